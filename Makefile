@@ -1,0 +1,71 @@
+# The front door. Meson does the building.
+
+PREFIX ?= /usr/local
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGED := meson.build pyproject.toml $(shell find src python -name '*.[ch]' -o -name '*.py' -o -name meson.build)
+
+# What follows `$(call configure,FOLDER,OPTIONS)` finds that build folder ready.
+configure = test -f $(1)/build.ninja || $(3) meson setup $(1) $(2) $(MESON_OPTIONS)
+SANITIZED := -Dtests=true -Db_lundef=false -Doptimization=1
+
+.PHONY: all install demo test test-c test-e2e test-sanitized fuzz lint bench clean
+.NOTPARALLEL:
+
+all:
+	@scripts/system-packages check build
+	@$(call configure,build,--prefix=$(PREFIX))
+	@ninja -C build
+
+install: all
+	@meson configure build --prefix=$(PREFIX) >/dev/null
+	meson install -C build
+
+demo: packages-demo all .venv/has-demo
+	@examples/demo
+
+test: test-c test-e2e
+
+test-c: packages-test
+	@$(call configure,build/asan,$(SANITIZED) -Db_sanitize=address$(COMMA)undefined)
+	meson test -C build/asan --print-errorlogs
+	@$(call configure,build/tsan,$(SANITIZED) -Db_sanitize=thread)
+	meson test -C build/tsan --print-errorlogs --suite threaded
+
+test-e2e: packages-test all .venv/has-test
+	$(BIN)/pytest --junitxml=build/e2e.xml $(PYTEST_OPTIONS)
+
+# The end-to-end tests that need no framework, against the program built with ASan and UBSan.
+test-sanitized: test-c .venv/has-test
+	ninja -C build/asan
+	LONGBOAT=build/asan/longboat $(BIN)/pytest --junitxml=build/sanitized.xml \
+		-m 'not framework and not release_build' $(PYTEST_OPTIONS)
+
+FUZZ_SECONDS ?= 5
+fuzz: packages-fuzz
+	@$(call configure,build/fuzz,$(SANITIZED) -Dfuzz=true -Db_sanitize=address$(COMMA)undefined,CC=clang)
+	meson test -C build/fuzz --print-errorlogs --suite fuzz --test-args=-max_total_time=$(FUZZ_SECONDS)
+
+lint: packages-lint test-c .venv/has-lint
+	scripts/lint
+
+bench: packages-bench all .venv/has-test
+	@ninja -C build bench-worker
+	$(BIN)/python bench/launch.py $(BENCH_OPTIONS)
+
+clean:
+	rm -rf build
+
+COMMA := ,
+
+packages-%:
+	@scripts/system-packages install $*
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# The package and one of its groups of extra requirements.
+.venv/has-%: $(PACKAGED) | $(BIN)/pip
+	@echo "Installing Longboat and its '$*' requirements into .venv"
+	$(BIN)/pip install --quiet '.[$*]'
+	@touch $@

@@ -1,0 +1,80 @@
+project(
+  'longboat',
+  'c',
+  version: '0.1.0',
+  meson_version: '>=0.61',
+  default_options: ['c_std=c11', 'warning_level=2', 'buildtype=debugoptimized'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-D_FILE_OFFSET_BITS=64',
+  '-DLONGBOAT_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments(
+    '-Wconversion',
+    '-Wformat=2',
+    '-Wmissing-prototypes',
+    '-Wshadow',
+    '-Wstrict-prototypes',
+    '-Wvla',
+    '-Wno-missing-field-initializers',
+    '-fstack-protector-strong',
+  ),
+  language: 'c',
+)
+
+# Libraries are linked statically where the system has an archive, so that the program needs only
+# libc and can be copied to another host. Debian 12 calls libuv's archive uv_a.
+libraries = [dependency('threads'), cc.find_library('dl', required: false)]
+foreach wanted : [['libuv', 'uv.h', ['uv_a', 'uv']], ['jansson', 'jansson.h', ['jansson']]]
+  found = dependency('', required: false)
+  foreach archive : wanted[2]
+    if not found.found() and cc.has_header(wanted[1])
+      found = cc.find_library(archive, static: true, required: false)
+    endif
+  endforeach
+  if not found.found()
+    found = dependency(wanted[0], required: false)
+  endif
+  if not found.found()
+    error(
+      wanted[0] + ' and its headers are missing.',
+      'On Debian or Ubuntu: apt-get install libuv1-dev libjansson-dev.',
+      'On Fedora: dnf install libuv-devel jansson-devel.',
+    )
+  endif
+  libraries += found
+endforeach
+
+subdir('src')
+
+longboat = executable('longboat', cli_sources, dependencies: core, install: true)
+
+executable('bench-worker', 'bench/worker.c', build_by_default: false)
+
+if get_option('python')
+  subdir('python')
+endif
+
+if meson.can_run_host_binaries()
+  datadir = get_option('datadir')
+  foreach page : [
+    [['man'], 'longboat.1', datadir / 'man/man1'],
+    [['completion', 'bash'], 'longboat.bash', datadir / 'bash-completion/completions'],
+    [['completion', 'zsh'], '_longboat', datadir / 'zsh/site-functions'],
+    [['completion', 'fish'], 'longboat.fish', datadir / 'fish/vendor_completions.d'],
+  ]
+    custom_target(
+      output: page[1],
+      command: [longboat, page[0]],
+      capture: true,
+      install: true,
+      install_dir: page[2],
+    )
+  endforeach
+endif
+
+if get_option('tests')
+  subdir('tests')
+endif

@@ -1,0 +1,18 @@
+python = import('python').find_installation()
+package = python.get_install_dir(pure: false) / 'longboat'
+
+python.install_sources(
+  'longboat/__init__.py',
+  'longboat/__main__.py',
+  pure: false,
+  subdir: 'longboat',
+)
+
+# `python -m longboat` runs this copy, since where pip puts commands depends on how it was called.
+custom_target(
+  input: longboat,
+  output: 'longboat-program',
+  command: ['cp', '@INPUT@', '@OUTPUT@'],
+  install: true,
+  install_dir: package,
+)

@@ -1,0 +1,159 @@
+#include "base/files.h"
+
+#include "base/buffer.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <limits.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+size_t write_all(int fd, const void *data, size_t length)
+{
+    size_t done = 0;
+    while (done < length) {
+        ssize_t written = write(fd, (const char *)data + done, length - done);
+        if (written > 0)
+            done += (size_t)written;
+        else if (written < 0 && errno == EAGAIN) /* whoever shares `fd` made it non-blocking */
+            poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1);
+        else if (written == 0 || errno != EINTR)
+            break;
+    }
+    return done;
+}
+
+int file_open_log(const char *path, bool truncate, mode_t mode)
+{
+    int flags = O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY;
+    return open(path, truncate ? flags | O_TRUNC : flags, mode);
+}
+
+bool file_write(const char *path, const char *text, bool truncate, mode_t mode)
+{
+    int fd = file_open_log(path, false, mode);
+    if (fd < 0)
+        return false;
+    size_t length = strlen(text);
+    /* ext4 flushes a file that was cut to nothing as soon as it is closed, which takes longer than
+     * starting a worker. So the old text is overwritten first, and only what is left is cut. */
+    bool written = !truncate || fcntl(fd, F_SETFL, 0) == 0;
+    written = written && write_all(fd, text, length) == length;
+    written = written && (!truncate || ftruncate(fd, (off_t)length) == 0);
+    int reason = errno;
+    close(fd);
+    errno = reason;
+    return written;
+}
+
+static bool read_to_end(int fd, struct buffer *contents, size_t limit)
+{
+    char chunk[4096];
+    ssize_t length;
+    while ((length = read(fd, chunk, sizeof chunk)) > 0 && contents->length <= limit)
+        buffer_append(contents, chunk, (size_t)length);
+    return length == 0 && contents->length <= limit;
+}
+
+char *file_read(struct arena *arena, const char *path, size_t limit)
+{
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0)
+        return NULL;
+    struct stat status;
+    struct buffer contents = {0};
+    char *text = NULL;
+    if (fstat(fd, &status) == 0 && S_ISREG(status.st_mode) && read_to_end(fd, &contents, limit))
+        text = buffer_finish(&contents, arena);
+    buffer_free(&contents);
+    close(fd);
+    return text;
+}
+
+bool error_is_full_disk(int number)
+{
+    return number == ENOSPC || number == EDQUOT || number == EFBIG;
+}
+
+static bool make_one_folder(const char *path, mode_t mode)
+{
+    if (mkdir(path, mode) == 0)
+        return true;
+    int reason = errno;
+    struct stat status;
+    if (stat(path, &status) == 0) {
+        errno = ENOTDIR;
+        return S_ISDIR(status.st_mode);
+    }
+    errno = reason;
+    return false;
+}
+
+bool folder_make(const char *path, mode_t mode)
+{
+    if (make_one_folder(path, mode))
+        return true;
+    char parent[PATH_MAX];
+    if (errno != ENOENT || !*path || snprintf(parent, sizeof parent, "%s", path) >= PATH_MAX)
+        return false;
+    for (char *slash = strchr(parent + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        if (!make_one_folder(parent, mode))
+            return false;
+        *slash = '/';
+    }
+    return make_one_folder(path, mode);
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+{
+    (void)status, (void)kind, (void)place;
+    remove(path);
+    return 0;
+}
+
+void folder_remove(const char *path)
+{
+    nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+}
+
+static void add_components(struct buffer *clean, const char *path)
+{
+    while (*path) {
+        size_t length = strcspn(path, "/");
+        if (length > 1 || (length == 1 && *path != '.')) {
+            buffer_add(clean, "/");
+            buffer_append(clean, path, length);
+        }
+        path += length + (path[length] == '/');
+    }
+}
+
+/* The parent of a real folder can be named without "..". That of a link cannot. */
+static void leave_leading_parents(struct buffer *folder, const char **path)
+{
+    while (folder->length > 0 && (text_starts(*path, "../") || text_equal(*path, ".."))) {
+        folder->length = (size_t)(strrchr(folder->data, '/') - folder->data);
+        folder->data[folder->length] = '\0';
+        *path += 2 + strspn(*path + 2, "/");
+    }
+}
+
+const char *path_absolute(struct arena *arena, const char *path)
+{
+    struct buffer clean = {0};
+    if (*path != '/') {
+        char folder[PATH_MAX];
+        if (!getcwd(folder, sizeof folder))
+            return path;
+        add_components(&clean, folder);
+        leave_leading_parents(&clean, &path);
+    }
+    add_components(&clean, path);
+    return clean.length ? buffer_finish(&clean, arena) : (buffer_free(&clean), "/");
+}

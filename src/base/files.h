@@ -1,0 +1,30 @@
+/* Files and folders. A function that returns false leaves the reason in errno. */
+#pragma once
+
+#include "base/alloc.h"
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+/* Returns how much was written, which is less than `length` after an error. */
+size_t write_all(int fd, const void *data, size_t length);
+
+/* Opens `path` for writing at its end, creating it if need be. */
+int file_open_log(const char *path, bool truncate, mode_t mode);
+
+bool file_write(const char *path, const char *text, bool truncate, mode_t mode);
+
+/* The whole of a regular file, or NULL when it cannot be read or is longer than `limit`. */
+char *file_read(struct arena *arena, const char *path, size_t limit);
+
+/* Whether an error number means that the disk, or the user's share of it, is full. */
+bool error_is_full_disk(int number);
+
+/* Creates `path` and any missing parents. */
+bool folder_make(const char *path, mode_t mode);
+
+/* Removes `path` and all that it holds, following no link and entering no other file system. */
+void folder_remove(const char *path);
+
+/* `path` from the root, without "." components or repeated and trailing slashes. */
+const char *path_absolute(struct arena *arena, const char *path);

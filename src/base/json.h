@@ -1,0 +1,11 @@
+/* Helpers over jansson. */
+#pragma once
+
+#include <jansson.h>
+
+/* A JSON string of any bytes, with those that are not UTF-8 replaced; null for NULL. */
+json_t *json_text(const char *text);
+
+/* A member's value, or "" and 0 when it is missing or has another type. */
+const char *json_get_text(const json_t *object, const char *key);
+int json_get_int(const json_t *object, const char *key);

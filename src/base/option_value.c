@@ -1,0 +1,92 @@
+#include "base/option_value.h"
+
+#include "base/text.h"
+
+#include <stdlib.h>
+#include <strings.h>
+
+enum {
+    LONGEST_WAIT_SECONDS = 1000000000
+};
+
+static const char *find_ignoring_case(struct arena *arena, const char *choices, const char *text)
+{
+    struct strlist list = strlist_split(arena, choices, '|');
+    const char *wanted = text_trim(arena_strdup(arena, text));
+    for (int i = 0; i < list.count; i++)
+        if (strcasecmp(list.items[i], wanted) == 0)
+            return list.items[i];
+    return NULL;
+}
+
+static bool convert_boolean(struct arena *arena, struct option_value *value, struct error *error)
+{
+    int number;
+    if (value->def->kind == OPTION_SWITCH && text_to_int(value->text, 0, 1 << 30, &number))
+        value->number = number != 0;
+    else if (find_ignoring_case(arena, "true|t|yes|y|on|1", value->text))
+        value->number = 1;
+    else if (find_ignoring_case(arena, "false|f|no|n|off|0", value->text))
+        value->number = 0;
+    else
+        return option_refuse(value, error, "true or false");
+    return true;
+}
+
+static bool convert_integer(struct arena *arena, struct option_value *value, struct error *error)
+{
+    const struct option_def *def = value->def;
+    int number;
+    if (!text_to_int(value->text, def->min, def->max, &number))
+        return option_refuse(
+            value, error, arena_printf(arena, "a whole number from %d to %d", def->min, def->max));
+    value->number = number;
+    return true;
+}
+
+static bool convert_seconds(struct option_value *value, struct error *error)
+{
+    char *end;
+    double seconds = strtod(value->text, &end);
+    if (end == value->text || !text_is_blank(end) ||
+        !(seconds >= 0 && seconds <= LONGEST_WAIT_SECONDS))
+        return option_refuse(value, error, "a number of seconds, such as 30 or 0.5");
+    value->number = (millis)(seconds * 1000);
+    return true;
+}
+
+static bool convert_choice(struct arena *arena, struct option_value *value, struct error *error)
+{
+    const char *choice = find_ignoring_case(arena, value->def->value, value->text);
+    if (!choice) {
+        struct strlist choices = strlist_split(arena, value->def->value, '|');
+        return option_refuse(value, error,
+                             arena_printf(arena, "one of %s", strlist_join(arena, &choices, ", ")));
+    }
+    value->text = choice;
+    return true;
+}
+
+bool option_value_set(struct arena *arena, struct option_value *value, const char *source,
+                      const char *text, struct error *error)
+{
+    if (value->def->refusal)
+        return refuse(error, "%s is not supported: %s", source, value->def->refusal);
+    value->source = source;
+    value->text = text;
+    switch (value->def->kind) {
+    case OPTION_SWITCH:
+    case OPTION_BOOLEAN:
+        return convert_boolean(arena, value, error);
+    case OPTION_INTEGER:
+        return convert_integer(arena, value, error);
+    case OPTION_SECONDS:
+        return convert_seconds(value, error);
+    case OPTION_CHOICE:
+        return convert_choice(arena, value, error);
+    case OPTION_TEXT:
+    case OPTION_PATH:
+        break;
+    }
+    return true;
+}

@@ -1,0 +1,243 @@
+#include "base/options.h"
+
+#include "base/option_value.h"
+#include "base/say.h"
+#include "base/text.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum match {
+    MATCH_NONE,
+    MATCH_PREFIX,
+    MATCH_EXACT,
+};
+
+static bool same_letter(char a, char b)
+{
+    return a == b || (a == '-' && b == '_') || (a == '_' && b == '-');
+}
+
+static enum match match_names(const struct option_def *def, const char *typed)
+{
+    enum match best = MATCH_NONE;
+    for (const char *name = def->names; *name;) {
+        size_t length = strcspn(name, " ");
+        size_t same = 0;
+        while (same < length && same_letter(name[same], typed[same]))
+            same++;
+        if (!typed[same] && same == length)
+            return MATCH_EXACT;
+        if (!typed[same] && same > 0)
+            best = MATCH_PREFIX;
+        name += length + (name[length] == ' ');
+    }
+    return best;
+}
+
+static struct option_value *find_exact(const struct options *options, const char *name)
+{
+    for (int i = 0; i < options->count; i++)
+        if (match_names(options->values[i].def, name) == MATCH_EXACT)
+            return &options->values[i];
+    return NULL;
+}
+
+const struct option_value *option(const struct options *options, const char *name)
+{
+    const struct option_value *value = find_exact(options, name);
+    if (!value) {
+        say(SAY_ERROR, "internal error: no option is named %s", name);
+        abort();
+    }
+    return value;
+}
+
+struct strlist option_names(struct arena *arena, const struct option_def *def)
+{
+    return strlist_split(arena, def->names, ' ');
+}
+
+static const char *flag_of(const struct options *options, const struct option_value *value)
+{
+    const char *names = value->def->names;
+    return arena_printf(options->arena, "--%.*s", (int)strcspn(names, " "), names);
+}
+
+static void refuse_unknown(const struct options *options, const char *flag, struct error *error)
+{
+    struct suggestion best = {0};
+    for (int i = 0; i < options->count; i++) {
+        struct strlist names = option_names(options->arena, options->values[i].def);
+        for (int n = 0; n < names.count; n++)
+            suggestion_consider(&best, flag + strspn(flag, "-"), names.items[n]);
+    }
+    if (best.word)
+        error_set(error, STATUS_USAGE, "unknown option %s; did you mean --%s?", flag, best.word);
+    else
+        error_set(error, STATUS_USAGE,
+                  "unknown option %s; a script's own options go after its name, and --help lists "
+                  "Longboat's",
+                  flag);
+}
+
+static struct option_value *find_long(const struct options *options, const char *flag,
+                                      struct error *error)
+{
+    struct option_value *found = find_exact(options, flag + 2);
+    struct strlist matches = {0};
+    for (unsigned tier = 0; !found && tier < TIER_COUNT; tier++) {
+        for (int i = 0; i < options->count; i++) {
+            struct option_value *value = &options->values[i];
+            if (value->group->tier == tier && match_names(value->def, flag + 2) == MATCH_PREFIX) {
+                found = value;
+                strlist_add(options->arena, &matches, flag_of(options, value));
+            }
+        }
+    }
+    if (matches.count > 1) {
+        error_set(error, STATUS_USAGE, "%s is ambiguous: it could be %s", flag,
+                  strlist_join(options->arena, &matches, ", "));
+        return NULL;
+    }
+    if (!found)
+        refuse_unknown(options, flag, error);
+    return found;
+}
+
+static struct option_value *find_letter(const struct options *options, char letter)
+{
+    for (int i = 0; i < options->count; i++)
+        if (options->values[i].def->letter == letter)
+            return &options->values[i];
+    return NULL;
+}
+
+static bool looks_like_option(const char *word)
+{
+    return word[0] == '-' && word[1] && !isdigit((unsigned char)word[1]) && word[1] != '.';
+}
+
+/* Sets `value` from the text `attached` to its flag, or else from the next word. */
+static bool take_value(struct options *options, struct option_value *value, const char *flag,
+                       const char *attached, const char *const **words, struct error *error)
+{
+    const struct option_def *def = value->def;
+    if (def->refusal || (def->kind == OPTION_SWITCH && !attached))
+        return option_value_set(options->arena, value, flag, "1", error);
+    if (def->kind == OPTION_SWITCH)
+        return refuse(error, "%s takes no value", flag);
+    if (!attached && (!**words || looks_like_option(**words)))
+        return refuse(error, "%s needs a value (%s)", flag, def->value);
+    return option_value_set(options->arena, value, flag, attached ? attached : *(*words)++, error);
+}
+
+static bool parse_long(struct options *options, const char *word, const char *const **words,
+                       struct error *error)
+{
+    size_t length = strcspn(word, "=");
+    const char *flag = arena_strndup(options->arena, word, length);
+    struct option_value *value = find_long(options, flag, error);
+    if (value && match_names(value->def, flag + 2) != MATCH_EXACT)
+        flag = flag_of(options, value);
+    return value &&
+           take_value(options, value, flag, word[length] ? word + length + 1 : NULL, words, error);
+}
+
+/* Whether `word` is a long option with one dash missing, rather than a run of letters. */
+static bool lacks_a_dash(const struct options *options, const char *word)
+{
+    return strlen(word) > 2 &&
+           find_exact(options, arena_strndup(options->arena, word + 1, strcspn(word + 1, "=")));
+}
+
+static bool parse_letters(struct options *options, const char *word, const char *const **words,
+                          struct error *error)
+{
+    for (const char *at = word + 1; *at; at++) {
+        struct option_value *value = lacks_a_dash(options, word) ? NULL : find_letter(options, *at);
+        if (!value) {
+            refuse_unknown(options, arena_strndup(options->arena, word, strcspn(word, "=")), error);
+            return false;
+        }
+        const char *flag = flag_of(options, value);
+        if (value->def->kind != OPTION_SWITCH)
+            return take_value(options, value, flag, at[1] ? at + 1 + (at[1] == '=') : NULL, words,
+                              error);
+        if (!take_value(options, value, flag, NULL, words, error))
+            return false;
+    }
+    return true;
+}
+
+static bool load_table(struct options *options, const struct option_group *const *table,
+                       struct error *error)
+{
+    size_t total = 0;
+    for (const struct option_group *const *group = table; *group; group++)
+        for (const struct option_def *def = (*group)->options; def->names; def++)
+            total++;
+    options->values = arena_alloc(options->arena, total, sizeof *options->values);
+    for (const struct option_group *const *group = table; *group; group++) {
+        for (const struct option_def *def = (*group)->options; def->names; def++) {
+            struct option_value *value = &options->values[options->count++];
+            *value = (struct option_value){.def = def, .group = *group};
+            if (def->fallback &&
+                !option_value_set(options->arena, value, def->names, def->fallback, error))
+                return false;
+            value->source = NULL;
+        }
+    }
+    return true;
+}
+
+bool options_parse(struct options *options, struct arena *arena,
+                   const struct option_group *const *table, const char *const *words,
+                   struct error *error)
+{
+    *options = (struct options){.arena = arena};
+    if (!load_table(options, table, error))
+        return false;
+    const struct option_value *help = option(options, "help");
+    while (*words && looks_like_option(*words) && !help->number) {
+        const char *word = *words++;
+        if (text_equal(word, "--"))
+            break;
+        if (!(word[1] == '-' ? parse_long : parse_letters)(options, word, &words, error))
+            return false;
+    }
+    for (; *words; words++)
+        strlist_add(arena, &options->operands, *words);
+    return true;
+}
+
+static bool read_variable(struct options *options, struct option_value *value,
+                          const struct env *env, struct error *error)
+{
+    struct strlist names = strlist_split(options->arena, value->def->variables, ' ');
+    for (int i = 0; i < names.count; i++) {
+        const char *text = env_get_or(env, names.items[i], NULL);
+        if (!text)
+            continue;
+        if (value->source && !text_equal(text, value->text))
+            say(SAY_WARNING, "%s overrides %s %s",
+                env_entry_masked(options->arena,
+                                 arena_printf(options->arena, "%s=%s", names.items[i], text)),
+                value->source, value->text);
+        return option_value_set(options->arena, value, names.items[i], text, error);
+    }
+    return true;
+}
+
+bool options_read_variables(struct options *options, const struct env *env,
+                            enum variable_precedence precedence, struct error *error)
+{
+    for (int i = 0; i < options->count; i++) {
+        struct option_value *value = &options->values[i];
+        if ((precedence == VARIABLES_WIN || !value->source) &&
+            !read_variable(options, value, env, error))
+            return false;
+    }
+    return true;
+}

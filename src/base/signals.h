@@ -1,0 +1,8 @@
+/* Signals by name. */
+#pragma once
+
+/* Such as "SIGTERM". The text for a signal with no name lasts until the next call. */
+const char *signal_name(int number);
+
+/* Takes "SIGTERM" or "TERM" in any letter case. Returns 0 for a name that is not known. */
+int signal_number(const char *name);

@@ -1,0 +1,30 @@
+/* Longboat's commands. */
+#pragma once
+
+#include "base/options.h"
+
+struct invocation {
+    struct arena *arena;
+    struct options options;
+    char **process_argv; /* as main() got it; the options hold copies */
+};
+
+struct cli_command {
+    const char *name;
+    const char *operands; /* as usage shows them */
+    const char *choices;  /* the words that its operand may be, or NULL for a script */
+    const char *summary;
+    const char *description;
+    const struct option_group *const *options;
+    int (*run)(struct invocation *invocation);
+};
+
+/* Ends with NULL. */
+extern const struct cli_command *const cli_commands[];
+
+extern const struct cli_command run_command, torchrun_command, completion_command, man_command;
+
+/* The table of a command that has no option but --help. */
+extern const struct option_group *const help_only[];
+
+#define LONGBOAT_SUMMARY "start distributed training jobs and keep them alive"

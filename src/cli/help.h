@@ -1,0 +1,18 @@
+/* --help, and the pieces of it that the man page and completion share. */
+#pragma once
+
+#include "cli/commands.h"
+
+#include <stdio.h>
+
+void help_print_overview(FILE *file);
+void help_print_command(struct arena *arena, const struct cli_command *command);
+
+/* Such as "-r, --redirects STREAMS". */
+const char *help_synopsis(struct arena *arena, const struct option_def *def);
+
+/* What the option does, with its default and its variables. */
+const char *help_explanation(struct arena *arena, const struct option_def *def);
+
+/* A sentence that names the command's refused options, or NULL if it has none. */
+const char *help_refusals(struct arena *arena, const struct cli_command *command);

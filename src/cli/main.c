@@ -1,0 +1,90 @@
+#include "base/say.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/help.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <unistd.h>
+
+const struct cli_command *const cli_commands[] = {&run_command, &torchrun_command,
+                                                  &completion_command, &man_command, NULL};
+
+/* Otherwise the first file that is opened would take a closed one's place. */
+static void fill_closed_standard_files(void)
+{
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0)
+            open("/dev/null", O_RDWR);
+}
+
+static const struct cli_command *find_command(const char *name)
+{
+    struct suggestion best = {0};
+    for (const struct cli_command *const *command = cli_commands; *command; command++) {
+        if (text_equal((*command)->name, name))
+            return *command;
+        suggestion_consider(&best, name, (*command)->name);
+    }
+    if (best.word)
+        say(SAY_ERROR, "unknown command '%s'; did you mean 'longboat %s'?", name, best.word);
+    else
+        say(SAY_ERROR,
+            "unknown command '%s'; a job starts with 'longboat run' for Paddle or "
+            "'longboat torchrun' for PyTorch",
+            name);
+    return NULL;
+}
+
+static int run(const struct cli_command *command, struct invocation *invocation,
+               const char *const *words)
+{
+    struct error error;
+    if (!options_parse(&invocation->options, invocation->arena, command->options, words, &error))
+        return error_report(&error);
+    if (option(&invocation->options, "help")->number) {
+        help_print_command(invocation->arena, command);
+        return 0;
+    }
+    if (*command->operands && invocation->options.operands.count == 0) {
+        say(SAY_ERROR, "%s needs %s; see 'longboat %s --help'", command->name,
+            command->choices ? command->operands : "a script to run", command->name);
+        return STATUS_USAGE;
+    }
+    return command->run(invocation);
+}
+
+static int dispatch(struct invocation *invocation, const struct strlist *words)
+{
+    const char *first = words->count > 0 ? words->items[0] : NULL;
+    if (text_equal(first, "--version") || text_equal(first, "version")) {
+        puts("longboat " LONGBOAT_VERSION);
+        return 0;
+    }
+    bool help = text_equal(first, "--help") || text_equal(first, "-h") || text_equal(first, "help");
+    if (!first || (help && words->count == 1)) {
+        help_print_overview(first ? stdout : stderr);
+        return first ? 0 : STATUS_USAGE;
+    }
+    const struct cli_command *command = find_command(help ? words->items[1] : first);
+    if (!command)
+        return STATUS_USAGE;
+    return run(command, invocation,
+               help ? (const char *const[]){"--help", NULL} : words->items + 1);
+}
+
+int main(int argc, char **argv)
+{
+    fill_closed_standard_files();
+    struct arena arena = {0};
+    struct strlist words = {0};
+    for (int i = 1; i < argc; i++)
+        strlist_add(&arena, &words, arena_strdup(&arena, argv[i]));
+    int status = dispatch(&(struct invocation){.arena = &arena, .process_argv = argv}, &words);
+    arena_free(&arena);
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        say(SAY_ERROR, "cannot write to standard output");
+        return status ? status : STATUS_INTERNAL;
+    }
+    return status;
+}

@@ -1,0 +1,103 @@
+/* `longboat man`: the manual page, made from the option tables. */
+#include "cli/help.h"
+
+static const char *const environment[][2] = {
+    {"CUDA_VISIBLE_DEVICES", "The GPUs that the job may use. Without it, NVML counts them."},
+    {"PYTHON_EXEC", "The Python interpreter for workers, unless --python names one."},
+    {"PORT_RANGE", "LOW:HIGH, within which longboat run chooses free ports."},
+    {"XDG_STATE_HOME", "Where a job with no log folder keeps its files, under longboat/."},
+    {"LONGBOAT_RESTART_COUNT", "Set for workers: the number of restarts before this attempt."},
+    {"LONGBOAT_JOB", "Set for workers: the name of the folder that holds the job's events."},
+};
+
+static const char *const signals[][2] = {
+    {"SIGTERM, SIGINT, SIGHUP, SIGQUIT",
+     "Passed on to the workers, which are killed after --shutdown-timeout or a second Ctrl-C."},
+    {"SIGUSR1, SIGUSR2", "Passed on to the workers, and the job continues."},
+    {"SIGTSTP", "Suspends the whole job until it is resumed."},
+};
+
+static const char *const statuses[][2] = {
+    {"0", "Every worker exited with 0."},
+    {"2", "Bad usage or configuration."},
+    {"125", "Longboat itself failed."},
+    {"126, 127", "The program could not be executed, or was not found."},
+    {"128 + N", "Signal N stopped the job, or killed the worker that caused the failure."},
+    {"any other", "The status of the worker that caused the failure."},
+};
+
+static void print_line(const char *request, const char *text)
+{
+    fputs(request, stdout);
+    fputs("\\&", stdout); /* or a leading dot would start a request */
+    for (; *text; text++) {
+        if (*text == '-' || *text == '\\')
+            fputs(*text == '-' ? "\\-" : "\\e", stdout);
+        else
+            putchar(*text);
+    }
+    putchar('\n');
+}
+
+static void print_item(const char *term, const char *text)
+{
+    print_line(".TP\n.B ", term);
+    print_line("", text);
+}
+
+static void print_items(const char *section, const char *const items[][2], size_t count)
+{
+    printf(".SH %s\n", section);
+    for (size_t i = 0; i < count; i++)
+        print_item(items[i][0], items[i][1]);
+}
+
+static void print_command(struct arena *arena, const struct cli_command *command)
+{
+    printf(".SH longboat %s\n", command->name);
+    print_line("", arena_printf(arena, "%s. %s", command->summary, command->description));
+    for (const struct option_group *const *group = command->options; *group; group++) {
+        if ((*group)->title)
+            printf(".SS %s\n", (*group)->title);
+        for (const struct option_def *def = (*group)->options; def->names; def++)
+            if (!def->refusal)
+                print_item(help_synopsis(arena, def), help_explanation(arena, def));
+    }
+    const char *refusals = help_refusals(arena, command);
+    if (refusals)
+        print_line(".PP\n", refusals);
+}
+
+static int print_page(struct invocation *invocation)
+{
+    struct arena *arena = invocation->arena;
+    puts(".TH LONGBOAT 1 \"\" \"Longboat " LONGBOAT_VERSION "\"\n.nh\n.ad l\n"
+         ".SH NAME\nlongboat \\- " LONGBOAT_SUMMARY "\n.SH SYNOPSIS");
+    for (const struct cli_command *const *command = cli_commands; *command; command++) {
+        printf(".B longboat %s\n", (*command)->name);
+        print_line("", arena_printf(arena, "[OPTION...] %s", (*command)->operands));
+        puts(".br");
+    }
+    print_line(
+        ".SH DESCRIPTION\n",
+        "Longboat takes the place of Paddle's launcher or of torchrun, with the same options "
+        "and scripts. When a worker fails it stops the rest, names the cause, restarts them "
+        "if asked, and leaves no process behind. In an option's name, - and _ are the same. "
+        "All that follows the script's name reaches the script untouched.");
+    for (const struct cli_command *const *command = cli_commands; *command; command++)
+        print_command(arena, *command);
+    print_items("ENVIRONMENT", environment, COUNT_OF(environment));
+    print_items("SIGNALS", signals, COUNT_OF(signals));
+    print_items("EXIT STATUS", statuses, COUNT_OF(statuses));
+    return 0;
+}
+
+const struct cli_command man_command = {
+    .name = "man",
+    .operands = "",
+    .choices = "",
+    .summary = "Print the manual page",
+    .description = "Read it with: longboat man | man -l -",
+    .options = help_only,
+    .run = print_page,
+};

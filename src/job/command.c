@@ -1,0 +1,154 @@
+#include "job/command.h"
+
+#include "base/say.h"
+#include "base/text.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* Set by `python -m longboat` to its own interpreter. */
+#define CALLING_PYTHON "LONGBOAT_CALLING_PYTHON"
+
+static int why_not_executable(const char *path)
+{
+    struct stat status;
+    if (stat(path, &status) < 0)
+        return errno == ENOTDIR ? ENOENT : errno;
+    if (S_ISDIR(status.st_mode))
+        return EISDIR;
+    return access(path, X_OK) == 0 ? 0 : errno;
+}
+
+/* Searches as a shell does. Returns 0 or an error number. */
+static int find_program(const struct job_spec *spec, const char *name, const char **path)
+{
+    *path = name;
+    if (strchr(name, '/') || !*name)
+        return why_not_executable(name);
+    int reason = ENOENT;
+    for (const char *folder = env_get_or(&spec->inherited, "PATH", "/usr/bin:/bin");; folder++) {
+        int length = (int)strcspn(folder, ":");
+        const char *candidate = length ? arena_printf(spec->arena, "%.*s/%s", length, folder, name)
+                                       : arena_printf(spec->arena, "./%s", name);
+        int problem = why_not_executable(candidate);
+        if (problem == 0) {
+            *path = candidate;
+            return 0;
+        }
+        if (problem == EACCES && access(candidate, F_OK) == 0)
+            reason = EACCES;
+        folder += length;
+        if (!*folder)
+            return reason;
+    }
+}
+
+static const char *advice_for(const char *program, int reason)
+{
+    bool exists = access(program, F_OK) == 0;
+    if (reason == ENOENT && exists && !strchr(program, '/'))
+        return "it is not on PATH; put ./ before the name of a file in this folder";
+    if (reason == ENOENT && exists)
+        return "the interpreter in its #! line is missing, or that line ends with CRLF";
+    if (reason == ENOENT)
+        return strchr(program, '/') ? "there is no such file" : "it is not on PATH";
+    if (reason == EACCES)
+        return "permission denied; make it executable with chmod +x";
+    if (reason == ENOEXEC)
+        return "it is not a program for this machine; a script needs a #! line";
+    return strerror(reason);
+}
+
+void command_explain(const char *program, int reason, struct error *error)
+{
+    int status = reason == ENOENT ? STATUS_NOT_FOUND : STATUS_CANNOT_EXECUTE;
+    if (reason == EAGAIN || reason == ENOMEM || reason == EMFILE || reason == ENFILE)
+        status = STATUS_INTERNAL;
+    error_set(error, status, "cannot run '%s': %s", program, advice_for(program, reason));
+}
+
+/* A dry run may be made on a machine that lacks the job's files. */
+static bool tolerated_in_dry_run(const struct job_spec *spec, const struct error *error)
+{
+    if (spec->dry_run)
+        say(SAY_WARNING, "%s", error->message);
+    return spec->dry_run;
+}
+
+static bool exists_in(struct arena *arena, const char *folder, const char *name)
+{
+    return access(arena_printf(arena, "%s/%s", folder, name), F_OK) == 0;
+}
+
+static const char *python_beside_program(struct arena *arena)
+{
+    char folder[PATH_MAX] = "";
+    char *slash =
+        readlink("/proc/self/exe", folder, sizeof folder - 1) > 0 ? strrchr(folder, '/') : NULL;
+    if (!slash)
+        return NULL;
+    *slash = '\0';
+    if (!exists_in(arena, folder, "../pyvenv.cfg") && !exists_in(arena, folder, "../conda-meta"))
+        return NULL;
+    const char *name = exists_in(arena, folder, "python") ? "python" : "python3";
+    return exists_in(arena, folder, name) ? arena_printf(arena, "%s/%s", folder, name) : NULL;
+}
+
+static const char *choose_python(const struct job_spec *spec, const struct options *options)
+{
+    const char *python = option(options, "python")->text;
+    if (!python)
+        python = env_get_or(&spec->inherited, "PYTHON_EXEC",
+                            env_get_or(&spec->inherited, CALLING_PYTHON, NULL));
+    if (!python)
+        python = python_beside_program(spec->arena);
+    return python ? python : "python3";
+}
+
+static void add_operands(struct job_spec *spec, const struct options *options)
+{
+    spec->command.script = options->operands.items[0];
+    for (int i = 0; i < options->operands.count; i++)
+        strlist_add(spec->arena, &spec->command.argv, options->operands.items[i]);
+    env_unset(&spec->inherited, CALLING_PYTHON);
+}
+
+static bool check_script(const struct job_spec *spec, struct error *error)
+{
+    const char *script = spec->command.script;
+    if (*script == '-' || access(script, R_OK) == 0)
+        return true;
+    error_set(error, STATUS_USAGE, "cannot read the script '%s': %s", script, strerror(errno));
+    return tolerated_in_dry_run(spec, error);
+}
+
+bool command_with_python(struct job_spec *spec, const struct options *options,
+                         struct python_call call, struct error *error)
+{
+    struct command *command = &spec->command;
+    const char *python = choose_python(spec, options);
+    int reason = find_program(spec, python, &command->path);
+    if (reason) {
+        command_explain(python, reason, error);
+        const char *problem = arena_strdup(spec->arena, error->message);
+        error_set(error, error->status, "%s; name a Python interpreter with --python", problem);
+        if (!tolerated_in_dry_run(spec, error))
+            return false;
+    }
+    strlist_add(spec->arena, &command->argv, command->path);
+    for (const char *const *flag = call.flags; *flag; flag++)
+        strlist_add(spec->arena, &command->argv, *flag);
+    add_operands(spec, options);
+    return !call.script_is_file || check_script(spec, error);
+}
+
+bool command_direct(struct job_spec *spec, const struct options *options, struct error *error)
+{
+    add_operands(spec, options);
+    int reason = find_program(spec, spec->command.script, &spec->command.path);
+    if (reason)
+        command_explain(spec->command.script, reason, error);
+    return !reason || tolerated_in_dry_run(spec, error);
+}

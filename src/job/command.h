@@ -1,0 +1,18 @@
+/* The command that workers run. What cannot start is refused here, before any worker is. */
+#pragma once
+
+#include "base/options.h"
+#include "job/spec.h"
+
+struct python_call {
+    const char *const *flags; /* for the interpreter; ends with NULL */
+    bool script_is_file;      /* rather than a module's name */
+};
+
+/* Both take the script and its arguments from the operands. */
+bool command_with_python(struct job_spec *spec, const struct options *options,
+                         struct python_call call, struct error *error);
+bool command_direct(struct job_spec *spec, const struct options *options, struct error *error);
+
+/* Describes why executing `program` failed with the error number `reason`. */
+void command_explain(const char *program, int reason, struct error *error);

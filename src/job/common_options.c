@@ -1,0 +1,108 @@
+#include "job/common_options.h"
+
+#include "base/text.h"
+
+static const struct option_def definitions[] = {
+    {"python", .kind = OPTION_PATH, .value = "PROGRAM",
+     .help = "The Python interpreter for workers. Otherwise PYTHON_EXEC, the one in the "
+             "environment that Longboat is installed in, or python3 on PATH."},
+    {"dry-run", .kind = OPTION_SWITCH,
+     .help = "Print each worker's command and variables, and start nothing."},
+    {"fatal-exit-codes", .value = "LIST",
+     .help = "Exit statuses that are never followed by a restart, such as 2,64-78."},
+    {"restart-backoff", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "0.5",
+     .help = "The first pause in a crash loop. It doubles with each crash, up to 30 seconds."},
+    {"cause-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "5",
+     .help = "When a rank dies of a lost connection, how long to wait for the real cause."},
+    {"kill-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "60",
+     .help = "How long to wait for processes that outlast SIGKILL."},
+    {"show-ranks", .value = "LIST",
+     .help = "The local ranks whose output is shown: all, none, or a list such as 0,4-7."},
+    {"rank-prefix", .kind = OPTION_SWITCH,
+     .help = "Start each line on the console with its rank. Shows all ranks unless --show-ranks "
+             "says otherwise."},
+    {"stdin-rank", .value = "RANK", .fallback = "0",
+     .help = "The local rank that gets standard input, or none."},
+    {"console-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "10",
+     .help = "At the end, how long to wait for a console that takes nothing, before saving the "
+             "rest of the output to a file."},
+    {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},
+    {0},
+};
+
+const struct option_group common_options = {"Longboat's options", definitions, TIER_LONGBOAT};
+
+static bool read_lifecycle(struct lifecycle_rules *rules, const struct options *options,
+                           struct error *error)
+{
+    rules->max_restarts = (int)option(options, "max-restarts")->number;
+    rules->restart_backoff = option(options, "restart-backoff")->number;
+    rules->cause_timeout = option(options, "cause-timeout")->number;
+    rules->shutdown_timeout = option(options, "shutdown-timeout")->number;
+    rules->kill_timeout = option(options, "kill-timeout")->number;
+    const struct option_value *fatal = option(options, "fatal-exit-codes");
+    if (fatal->text && !bitset_parse(&rules->fatal_statuses, fatal->text, 255))
+        return option_refuse(fatal, error, "exit statuses up to 255, such as 2,64-78");
+    return true;
+}
+
+static const char *local_ranks_text(const struct job_spec *spec)
+{
+    return spec->workers == 1 ? "0" : arena_printf(spec->arena, "0 to %d", spec->workers - 1);
+}
+
+static bool read_shown_ranks(struct job_spec *spec, const struct option_value *shown,
+                             struct error *error)
+{
+    struct console_rules *console = &spec->console;
+    console->ranks_chosen = shown->text || console->rank_prefix;
+    if (text_equal(shown->text, "none"))
+        return true;
+    const char *list = shown->text;
+    if (!list || text_equal(list, "all"))
+        list = arena_printf(spec->arena, "0-%d", spec->workers - 1);
+    if (bitset_parse(&console->ranks, list, spec->workers - 1))
+        return true;
+    return option_refuse(shown, error,
+                         arena_printf(spec->arena, "all, none or a list of local ranks (%s)",
+                                      local_ranks_text(spec)));
+}
+
+static bool read_stdin_rank(struct job_spec *spec, const struct option_value *rank,
+                            struct error *error)
+{
+    spec->console.stdin_rank = -1;
+    if (text_equal(rank->text, "none") ||
+        text_to_int(rank->text, 0, spec->workers - 1, &spec->console.stdin_rank))
+        return true;
+    return option_refuse(
+        rank, error,
+        arena_printf(spec->arena, "none or a local rank (%s)", local_ranks_text(spec)));
+}
+
+bool common_options_read(struct job_spec *spec, const struct options *options, struct error *error)
+{
+    spec->dry_run = option(options, "dry-run")->number;
+    spec->console.rank_prefix = option(options, "rank-prefix")->number;
+    spec->console.timeout = option(options, "console-timeout")->number;
+    return read_lifecycle(&spec->lifecycle, options, error) &&
+           read_shown_ranks(spec, option(options, "show-ranks"), error) &&
+           read_stdin_rank(spec, option(options, "stdin-rank"), error);
+}
+
+bool require_one_node(const struct options *options, const char *name, const char *advice,
+                      struct error *error)
+{
+    const struct option_value *nodes = option(options, name);
+    struct strlist ends = strlist_split(options->arena, nodes->text, ':');
+    int min;
+    int max;
+    if (ends.count < 1 || ends.count > 2 || !text_to_int(ends.items[0], 1, INT_MAX, &min) ||
+        !text_to_int(ends.items[ends.count - 1], min, INT_MAX, &max))
+        return option_refuse(nodes, error, "a number of nodes, or MIN:MAX");
+    if (max > 1)
+        return refuse(error,
+                      "%s %s is not supported: this release has no rendezvous between nodes%s",
+                      nodes->source, nodes->text, advice);
+    return true;
+}

@@ -1,0 +1,156 @@
+#include "job/folders.h"
+
+#include "base/files.h"
+#include "base/say.h"
+#include "base/text.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define JOB_NAME_PATTERN "[0-9]*-[0-9]*-[a-z][a-z][a-z][a-z][a-z][a-z]"
+
+enum {
+    PRUNE_ABOVE = 200,
+    /* Each job removes a few, so that none is kept from its workers for long. */
+    PRUNED_AT_ONCE = 2,
+};
+
+/* Returns the descriptor that holds the lock, or -1 with errno EAGAIN if a live launcher has it.
+ * This kind of lock reaches other hosts over NFS, and ends with its holder. */
+static int lock_folder(struct arena *arena, const char *folder)
+{
+    int fd = open(arena_printf(arena, "%s/lock", folder), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (fd < 0 || fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0)
+        return fd;
+    int reason = errno == EACCES ? EAGAIN : errno;
+    close(fd);
+    errno = reason;
+    return -1;
+}
+
+static const char *state_folder(const struct job_spec *spec)
+{
+    const char *state = env_get_or(&spec->inherited, "XDG_STATE_HOME", "");
+    if (*state == '/')
+        return arena_printf(spec->arena, "%s/longboat", state);
+    const char *home = env_get_or(&spec->inherited, "HOME", "");
+    return *home == '/' ? arena_printf(spec->arena, "%s/.local/state/longboat", home) : NULL;
+}
+
+static void use_logs(struct job_folders *folders, const struct job_spec *spec, const char *logs)
+{
+    folders->logs = logs;
+    folders->own = arena_printf(spec->arena, "%s/longboat/%s", logs, spec->name);
+}
+
+struct job_folders folders_preview(const struct job_spec *spec)
+{
+    struct job_folders folders = {.own = spec->temp_dir, .logs_lock = -1, .own_lock = -1};
+    if (spec->log_dir)
+        use_logs(&folders, spec, path_absolute(spec->arena, spec->log_dir));
+    else if ((folders.state = state_folder(spec)))
+        folders.own = arena_printf(spec->arena, "%s/%s", folders.state, spec->name);
+    return folders;
+}
+
+static bool claim_logs(struct job_folders *folders, const struct job_spec *spec)
+{
+    const char *lock_in = arena_printf(spec->arena, "%s/longboat", folders->logs);
+    if (!folder_make(lock_in, 0777))
+        return false;
+    folders->logs_lock = lock_folder(spec->arena, lock_in);
+    if (folders->logs_lock < 0 && errno == EAGAIN) {
+        const char *host = text_as_file_name(spec->arena, spec->host);
+        use_logs(folders, spec,
+                 arena_printf(spec->arena, "%s/%s.%s", folders->logs, host, spec->pod));
+        say(SAY_WARNING, "another launcher is using the log folder %s; this one logs to %s",
+            spec->log_dir, folders->logs);
+    } else if (folders->logs_lock < 0 && !error_is_full_disk(errno)) {
+        say(SAY_WARNING, "cannot lock the log folder %s (%s); give each launcher its own --log_dir",
+            spec->log_dir, strerror(errno));
+    }
+    return true;
+}
+
+static bool open_logs(struct job_folders *folders, const struct job_spec *spec, struct error *error)
+{
+    if ((!spec->log_names_collide || claim_logs(folders, spec)) && folder_make(folders->own, 0777))
+        return true;
+    if (!error_is_full_disk(errno))
+        return refuse(error, "cannot use the log folder %s: %s; choose another with --log_dir",
+                      spec->log_dir, strerror(errno));
+    say(SAY_WARNING, "cannot write to the log folder %s: %s; training goes on", spec->log_dir,
+        strerror(errno));
+    folders->own = spec->temp_dir;
+    mkdir(folders->own, 0700);
+    return true;
+}
+
+static void open_state(struct job_folders *folders, const struct job_spec *spec)
+{
+    if (folders->state && folder_make(folders->own, 0700)) {
+        folders->own_lock = lock_folder(spec->arena, folders->own);
+        return;
+    }
+    /* Containers often have no home folder to write to. */
+    folders->state = NULL;
+    folders->own = spec->temp_dir;
+    mkdir(folders->own, 0700);
+}
+
+bool folders_open(struct job_folders *folders, const struct job_spec *spec, struct error *error)
+{
+    *folders = folders_preview(spec);
+    if (folders->logs)
+        return open_logs(folders, spec, error);
+    open_state(folders, spec);
+    return true;
+}
+
+static int is_job(const struct dirent *entry)
+{
+    return fnmatch(JOB_NAME_PATTERN, entry->d_name, 0) == 0;
+}
+
+static bool remove_unless_live(const char *state, const char *name)
+{
+    struct arena arena = {0};
+    const char *folder = arena_printf(&arena, "%s/%s", state, name);
+    int lock = lock_folder(&arena, folder);
+    if (lock >= 0) {
+        close(lock); /* NFS cannot remove a folder that holds an open file */
+        folder_remove(folder);
+    }
+    arena_free(&arena);
+    return lock >= 0;
+}
+
+void folders_prune(const struct job_folders *folders)
+{
+    struct dirent **jobs;
+    int count = folders->state ? scandir(folders->state, &jobs, is_job, alphasort) : -1;
+    if (count < 0)
+        return;
+    for (int i = 0, removed = 0; i < count; i++) {
+        if (i < count - PRUNE_ABOVE && removed < PRUNED_AT_ONCE)
+            removed += remove_unless_live(folders->state, jobs[i]->d_name);
+        free(jobs[i]);
+    }
+    free(jobs);
+}
+
+void folders_close(struct job_folders *folders, const struct job_spec *spec)
+{
+    folder_remove(spec->temp_dir);
+    if (folders->logs_lock >= 0)
+        close(folders->logs_lock);
+    if (folders->own_lock >= 0)
+        close(folders->own_lock);
+    folders->logs_lock = folders->own_lock = -1;
+}

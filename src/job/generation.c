@@ -1,0 +1,138 @@
+#include "job/generation.h"
+
+#include "base/address.h"
+#include "base/say.h"
+
+#include <errno.h>
+#include <string.h>
+#include <unistd.h>
+
+bool endpoints_in_sequence(struct job_spec *spec, int first_port, struct error *error)
+{
+    if (first_port < 1 || first_port + spec->workers - 1 > LARGEST_PORT)
+        return refuse(error, "%d workers from port %d on need ports outside 1 to %d", spec->workers,
+                      first_port, LARGEST_PORT);
+    const struct strlist *hosts = &spec->nodes.hosts;
+    for (int node = 0; node < hosts->count; node++)
+        for (int i = 0; i < spec->workers; i++)
+            strlist_add(spec->arena, &spec->ports.endpoints,
+                        arena_printf(spec->arena, "%s:%d", hosts->items[node], first_port + i));
+    spec->ports.endpoint_source = ENDPOINTS_FIXED;
+    return true;
+}
+
+static bool keep(struct generation *generation, int reservation)
+{
+    if (reservation >= 0)
+        generation->reservations[generation->reservation_count++] = reservation;
+    return reservation >= 0;
+}
+
+static void release_all(struct generation *generation)
+{
+    while (generation->reservation_count > 0)
+        close(generation->reservations[--generation->reservation_count]);
+}
+
+static struct endpoint endpoint_at(struct generation *generation, const struct strlist *list,
+                                   int rank)
+{
+    struct endpoint endpoint = {0};
+    endpoint_parse(&generation->arena, list->items[rank], &endpoint);
+    return endpoint;
+}
+
+static bool reserve_free(struct generation *generation, const struct job_spec *spec, int avoid,
+                         int *port, struct error *error)
+{
+    struct port_range range = spec->ports.range;
+    if (keep(generation, port_reserve_free(range, avoid, port)))
+        return true;
+    if (errno == EADDRINUSE && range.high)
+        return refuse(error, "too few ports are free between %d and %d; widen PORT_RANGE",
+                      range.low, range.high);
+    return fail(error, STATUS_INTERNAL, "cannot reserve a port: %s", strerror(errno));
+}
+
+static bool choose_free_endpoints(struct generation *generation, const struct job_spec *spec,
+                                  int avoid, struct error *error)
+{
+    for (int i = 0; i < spec->workers; i++) {
+        int port;
+        if (!reserve_free(generation, spec, avoid, &port, error))
+            return false;
+        strlist_add(&generation->arena, &generation->endpoints,
+                    arena_printf(&generation->arena, "%s:%d", spec->nodes.hosts.items[0], port));
+    }
+    return true;
+}
+
+static bool claim_customary_endpoints(struct generation *generation, const struct job_spec *spec)
+{
+    for (int i = 0; i < spec->workers; i++) {
+        int port = endpoint_at(generation, &spec->ports.endpoints, i).port;
+        if (!keep(generation, port_lock(port)) || !keep(generation, port_reserve(port))) {
+            say(SAY_INFO, "port %d is taken, so this job uses free ports instead", port);
+            release_all(generation);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool choose_endpoints(struct generation *generation, const struct job_spec *spec, int avoid,
+                             struct error *error)
+{
+    const struct port_rules *rules = &spec->ports;
+    if (rules->endpoint_source == ENDPOINTS_FREE ||
+        (rules->endpoint_source == ENDPOINTS_CUSTOMARY &&
+         !claim_customary_endpoints(generation, spec)))
+        return choose_free_endpoints(generation, spec, avoid, error);
+    generation->endpoints = rules->endpoints;
+    return true;
+}
+
+/* With a stranger on the port, rank 0 would fail while the other ranks joined the stranger. */
+static bool reserve_given_store(struct generation *generation, const struct job_spec *spec,
+                                struct error *error)
+{
+    if (spec->nodes.self != 0 || spec->dry_run ||
+        keep(generation, port_reserve(generation->store_port)))
+        return true;
+    return refuse(error,
+                  "rank 0 cannot listen on port %d: %s; choose another port, or leave the "
+                  "choice to Longboat on one node",
+                  generation->store_port, strerror(errno));
+}
+
+static bool choose_store(struct generation *generation, const struct job_spec *spec, int avoid,
+                         struct error *error)
+{
+    generation->store_host = spec->nodes.hosts.items[0];
+    generation->store_port = spec->ports.store_port;
+    if (spec->ports.store_source == STORE_ON_FREE_PORT)
+        return reserve_free(generation, spec, avoid, &generation->store_port, error);
+    if (spec->ports.store_source == STORE_ON_FIRST_ENDPOINT) {
+        struct endpoint first = endpoint_at(generation, &generation->endpoints, 0);
+        generation->store_host = first.host;
+        generation->store_port = first.port;
+    }
+    return reserve_given_store(generation, spec, error);
+}
+
+bool generation_open(struct generation *generation, const struct job_spec *spec, int number,
+                     int last_store_port, struct error *error)
+{
+    *generation = (struct generation){.number = number};
+    /* At most a lock and a socket for each worker, and a socket for the store. */
+    size_t most = 2 * (size_t)spec->workers + 1;
+    generation->reservations = arena_alloc(&generation->arena, most, sizeof(int));
+    return choose_endpoints(generation, spec, last_store_port, error) &&
+           choose_store(generation, spec, last_store_port, error);
+}
+
+void generation_close(struct generation *generation)
+{
+    release_all(generation);
+    arena_free(&generation->arena);
+}

@@ -1,0 +1,192 @@
+/* python -m paddle.distributed.launch, and fleetrun. */
+#include "base/address.h"
+#include "base/text.h"
+#include "job/command.h"
+#include "job/common_options.h"
+#include "job/paddle/nodes.h"
+#include "job/paddle/records.h"
+#include "job/paddle/shared.h"
+
+#include <string.h>
+
+#define LIST_NODES_INSTEAD "; list the nodes with --ips, and give no --master"
+
+static void describe_job(struct plan *plan)
+{
+    const struct job_spec *spec = plan->spec;
+    const struct paddle_settings *settings = spec->settings;
+    const struct generation *generation = plan->generation;
+    struct env *env = &plan->variables;
+    paddle_describe_modern_job(plan);
+    env_set(env, "PADDLE_MASTER",
+            arena_printf(&plan->arena, "%s:%d", generation->store_host, generation->store_port));
+    env_set_int(env, "PADDLE_GLOBAL_SIZE", spec_world_size(spec));
+    env_set_int(env, "PADDLE_LOCAL_SIZE", spec->workers);
+    env_set_int(env, "PADDLE_NNODES", spec->nodes.hosts.count);
+    env_set_int(env, "PADDLE_AUTO_CLUSTER", settings->auto_cluster);
+    env_set(env, "PADDLE_LOG_DIR", plan->folders->logs);
+    env_set(env, "POD_NAME", spec->pod);
+}
+
+static void describe_worker(struct plan *plan, struct worker_plan *worker)
+{
+    paddle_describe_modern_worker(plan, worker);
+    env_set_int(&worker->variables, "PADDLE_GLOBAL_RANK", worker->rank);
+    env_set_int(&worker->variables, "PADDLE_LOCAL_RANK", worker->local_rank);
+    env_set(&worker->variables, "PADDLE_BACKUP_ENV_PATH",
+            paddle_log_path(plan, "backup_env.%d.json", worker->rank));
+}
+
+static const struct dialect dialect = {"paddle", describe_job, describe_worker,
+                                       paddle_write_records};
+
+static void choose_logged_gpus(struct job_spec *spec, const struct devices *devices,
+                               const struct options *options)
+{
+    const char *chosen = option(options, "devices")->text;
+    if (option(options, "enable_gpu_log")->number && text_equal(devices->type, "gpu"))
+        spec->gpu_log =
+            text_is_blank(chosen) ? devices->labels : strlist_split(spec->arena, chosen, ',');
+}
+
+static bool read_devices(struct job_spec *spec, struct paddle_settings *settings,
+                         const struct options *options, struct error *error)
+{
+    struct devices devices = devices_find(spec->arena, &spec->inherited);
+    struct strlist positions = {0};
+    if (!paddle_select_devices(spec->arena, &devices, option(options, "devices"), &positions,
+                               error))
+        return false;
+    if (positions.count == 0 && !devices.listed && !text_equal(devices.type, "gpu"))
+        return refuse(error, "cannot count devices of type %s; list them in %s or with --devices",
+                      devices.type, devices.variable);
+    const struct option_value *count = option(options, "nproc_per_node");
+    spec->workers = count->source ? (int)count->number : positions.count ? positions.count : 1;
+    if (positions.count > 0 && spec->workers > positions.count)
+        return refuse(error,
+                      "%s asks for %d workers, but only %d device%s can be used; run with "
+                      "%s='' to train on CPUs",
+                      count->source, spec->workers, positions.count, plural(positions.count),
+                      devices.variable);
+    settings->device_variable = arena_printf(spec->arena, "FLAGS_selected_%ss", devices.type);
+    settings->backend = positions.count == 0 ? "gloo" : devices.custom ? "xccl" : NULL;
+    if (spec->workers == 1 && positions.count > 0)
+        strlist_add(spec->arena, &settings->selections, strlist_join(spec->arena, &positions, ","));
+    else
+        settings->selections = positions;
+    choose_logged_gpus(spec, &devices, options);
+    return true;
+}
+
+static bool spans_hosts(struct arena *arena, const char *endpoints)
+{
+    struct strlist list = strlist_split(arena, endpoints, ',');
+    for (int i = 1; i < list.count; i++) {
+        size_t length = strcspn(list.items[0], ":");
+        if (strcspn(list.items[i], ":") != length ||
+            strncmp(list.items[i], list.items[0], length) != 0)
+            return true;
+    }
+    return false;
+}
+
+/* A cluster's list of endpoints takes the place of --master and --nnodes. */
+static const char *inherited_endpoints(const struct job_spec *spec)
+{
+    static const char *const names[] = {"DISTRIBUTED_TRAINER_ENDPOINTS",
+                                        "PADDLE_TRAINER_ENDPOINTS"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (env_get_or(&spec->inherited, names[i], NULL))
+            return names[i];
+    return NULL;
+}
+
+static bool is_static(const struct job_spec *spec, const struct options *options)
+{
+    bool has_master = !text_is_blank(option(options, "master")->text);
+    if (inherited_endpoints(spec))
+        has_master = text_equal(env_get_or(&spec->inherited, "PADDLE_LAUNCH_WITH_ARGS", "0"), "0");
+    return !has_master && !text_is_blank(option(options, "ips")->text) &&
+           option(options, "start_port")->number != 0;
+}
+
+static bool read_static_nodes(struct job_spec *spec, const struct options *options,
+                              struct error *error)
+{
+    const struct option_value *ips = option(options, "ips");
+    const struct option_value *port = option(options, "start_port");
+    if (!nodes_read_list(spec, ips->source, ips->text, error))
+        return false;
+    if (spec->nodes.hosts.count > 1 && strlist_find(&spec->nodes.hosts, "127.0.0.1") >= 0)
+        return refuse(error,
+                      "%s lists 127.0.0.1 among several nodes, which the others cannot reach",
+                      ips->source);
+    return nodes_find_self(spec, ips->source, option(options, "host")->text, error) &&
+           nodes_assign_ports(spec, (int)port->number, port->source != NULL, error);
+}
+
+static bool check_lone_node(const struct job_spec *spec, const struct options *options,
+                            struct error *error)
+{
+    const char *variable = inherited_endpoints(spec);
+    if (!variable)
+        return require_one_node(options, "nnodes", LIST_NODES_INSTEAD, error);
+    if (spans_hosts(spec->arena, env_get(&spec->inherited, variable)))
+        return refuse(error,
+                      "%s names several hosts, and this release has no rendezvous between "
+                      "nodes; unset it" LIST_NODES_INSTEAD,
+                      variable);
+    return true;
+}
+
+static bool read_lone_node(struct job_spec *spec, const struct options *options,
+                           struct error *error)
+{
+    const struct option_value *host = option(options, "host");
+    int fixed_port = 0;
+    if (!check_lone_node(spec, options, error) ||
+        !nodes_read_port(spec, "FLAGS_FIXED_PORT", &fixed_port, error))
+        return false;
+    if (!text_is_blank(host->text) && !host_is_valid(host->text))
+        return option_refuse(host, error, "a host name or an IPv4 address");
+    strlist_add(spec->arena, &spec->nodes.hosts,
+                text_is_blank(host->text) ? host_own_address(spec->arena) : host->text);
+    spec->ports.endpoint_source = ENDPOINTS_FREE;
+    if (!fixed_port)
+        return true;
+    /* Paddle adds the rank as it was given, so the default of -1 starts one port lower. */
+    int64_t first = fixed_port + option(options, "rank")->number;
+    return endpoints_in_sequence(spec, first > INT_MAX - MOST_WORKERS ? 0 : (int)first, error);
+}
+
+static bool read_nodes(struct job_spec *spec, const struct options *options, struct error *error)
+{
+    bool read = is_static(spec, options) ? read_static_nodes(spec, options, error)
+                                         : read_lone_node(spec, options, error);
+    /* It would show through where the job's own list is too long for a variable. */
+    env_unset(&spec->inherited, "PADDLE_TRAINER_ENDPOINTS");
+    return read;
+}
+
+static bool read_command(struct job_spec *spec, const struct options *options, struct error *error)
+{
+    const char *script = options->operands.items[0];
+    if (text_ends(script, ".py"))
+        return paddle_python_command(spec, options, error);
+    if (!text_ends(script, ".pyxes"))
+        return command_direct(spec, options, error);
+    struct python_call call = {.flags = (const char *const[]){NULL}, .script_is_file = true};
+    return command_with_python(spec, options, call, error);
+}
+
+bool paddle_read_current(struct job_spec *spec, struct paddle_settings *settings,
+                         struct options *options, struct error *error)
+{
+    spec->dialect = &dialect;
+    if (!options_read_variables(options, &spec->inherited, VARIABLES_WIN, error))
+        return false;
+    settings->auto_cluster = option(options, "auto_cluster_config")->number;
+    return read_devices(spec, settings, options, error) &&
+           paddle_read_shared(spec, settings, options, error) && read_nodes(spec, options, error) &&
+           read_command(spec, options, error);
+}

@@ -1,0 +1,113 @@
+#include "job/paddle/paddle.h"
+
+#include "base/address.h"
+#include "job/common_options.h"
+
+#define NO_PS "this release does not launch parameter-server jobs"
+#define NO_ELASTIC "this release has no elastic membership; --max_restart restarts a fixed job"
+#define NO_TUNER "Longboat does not run Paddle's tuners; use Paddle's launcher for tuning"
+#define NO_MAPPING "Longboat does not place ranks from a cluster description"
+
+static const struct option_def current[] = {
+    {"nproc_per_node", .kind = OPTION_INTEGER, .value = "N", .min = 1, .max = MOST_WORKERS,
+     .variables = "PADDLE_NPROC_PER_NODE",
+     .help = "Workers on this node. Otherwise one for each device, or one if there is none."},
+    {"devices gpus npus xpus", .value = "LIST", .variables = "PADDLE_DEVICES",
+     .help = "The devices to use, named as in CUDA_VISIBLE_DEVICES. With --compat 1.2, the "
+             "number of GPUs (8)."},
+    {"log_dir", .kind = OPTION_PATH, .value = "DIR", .fallback = "log",
+     .variables = "PADDLE_LOG_DIR", .help = "The folder for logs; mylog with --compat 1.2."},
+    {"log_overwrite", .kind = OPTION_BOOLEAN, .value = "BOOL", .fallback = "false",
+     .variables = "PADDLE_LOG_OVERWRITE",
+     .help = "Empty the workers' logs when the job starts. A restart always appends."},
+    {"log_level", .kind = OPTION_CHOICE,
+     .value = "NOTSET|DEBUG|INFO|WARN|WARNING|ERROR|FATAL|CRITICAL", .fallback = "INFO",
+     .variables = "PADDLE_LOG_LEVEL",
+     .help = "How much Longboat itself says. DEBUG shows the job's events."},
+    {"enable_gpu_log", .kind = OPTION_BOOLEAN, .value = "BOOL", .fallback = "true",
+     .help = "Sample the GPUs' use into <job_id>.gpu.log every 5 seconds."},
+    {"job_id", .value = "ID", .fallback = "default", .variables = "PADDLE_JOB_ID",
+     .help = "The job's name, which starts the names of its pod log and GPU log."},
+    {"run_mode", .value = "MODE", .variables = "PADDLE_RUN_MODE",
+     .help = "The kind of job. This release runs collective jobs."},
+    {"ips", .value = "LIST", .variables = "PADDLE_IPS",
+     .help = "The addresses of all nodes, in rank order. Run the same command on each."},
+    {"start_port", .kind = OPTION_INTEGER, .value = "PORT", .max = LARGEST_PORT, .fallback = "6070",
+     .variables = "PADDLE_START_PORT", .help = "With --ips, the port of each node's first worker."},
+    {"host", .value = "ADDRESS", .variables = "POD_IP", .help = "This node's address."},
+    {"nnodes", .value = "N", .fallback = "1", .variables = "PADDLE_NNODES",
+     .help = "The number of nodes that meet at --master. Only 1 in this release."},
+    {"master", .value = "HOST:PORT", .variables = "PADDLE_MASTER",
+     .help = "Where nodes meet. A job on one node does not open it."},
+    {"rank", .kind = OPTION_INTEGER, .value = "RANK", .min = -INT_MAX, .max = INT_MAX,
+     .fallback = "-1", .variables = "PADDLE_RANK PADDLE_TRAINER_ID",
+     .help = "This node's rank at --master. A lone node is always 0."},
+    {"sort_ip", .kind = OPTION_BOOLEAN, .value = "BOOL", .fallback = "false",
+     .variables = "PADDLE_SORT_IP", .help = "Rank the nodes at --master by their addresses."},
+    {"max_restart max_restarts", .kind = OPTION_INTEGER, .value = "N", .max = MOST_RESTARTS,
+     .variables = "PADDLE_MAX_RESTART",
+     .help = "Restart all workers after a failure, up to N times. Otherwise 3 with an elastic "
+             "option, and none without."},
+    {"elastic_level", .kind = OPTION_INTEGER, .value = "LEVEL", .min = -1, .max = INT_MAX,
+     .variables = "PADDLE_ELASTIC_LEVEL", .help = "1 or more restarts after a worker fails."},
+    {"elastic_timeout", .kind = OPTION_SECONDS, .value = "SECONDS",
+     .variables = "PADDLE_ELASTIC_TIMEOUT",
+     .help = "How long an elastic job waits for more nodes. On one node it only allows restarts."},
+    {"auto_cluster_config", .kind = OPTION_BOOLEAN, .value = "BOOL", .fallback = "false",
+     .variables = "PADDLE_AUTO_CLUSTER", .help = "Passed to workers as PADDLE_AUTO_CLUSTER."},
+    {"gloo_port", .kind = OPTION_INTEGER, .value = "PORT", .max = LARGEST_PORT,
+     .variables = "PADDLE_GLOO_PORT", .help = "Has no effect on a collective job, as in Paddle."},
+    {"with_gloo", .value = "LEVEL", .variables = "PADDLE_WITH_GLOO",
+     .help = "Has no effect on a collective job, as in Paddle."},
+    {"legacy", .kind = OPTION_BOOLEAN, .value = "BOOL", .fallback = "false",
+     .help = "Behave as paddle.distributed.fleet.launch. Any legacy option does the same."},
+    {"servers", .variables = "PADDLE_SERVERS_ENDPOINTS", .refusal = NO_PS},
+    {"trainers", .variables = "PADDLE_TRAINERS_ENDPOINTS", .refusal = NO_PS},
+    {"server_num", .variables = "PADDLE_SERVER_NUM", .refusal = NO_PS},
+    {"trainer_num", .variables = "PADDLE_TRAINER_NUM", .refusal = NO_PS},
+    {"auto_tuner_json", .refusal = NO_TUNER},
+    {"auto_parallel_config", .variables = "PADDLE_AUTO_PARALLEL_CONFIG", .refusal = NO_TUNER},
+    {0},
+};
+
+static const struct option_def legacy[] = {
+    {"backend", .kind = OPTION_CHOICE, .value = "auto|nccl|gloo|bkcl|heter|xccl|flagcx",
+     .help = "The library for collectives. Otherwise PADDLE_DISTRI_BACKEND, or auto, which "
+             "follows the devices found."},
+    {"selected_gpus", .value = "LIST", .help = "The same as --gpus."},
+    {"selected_xpus", .value = "LIST", .help = "The same as --xpus."},
+    {"workers", .refusal = NO_PS},
+    {"worker_num", .refusal = NO_PS},
+    {"coordinators", .refusal = NO_PS},
+    {"coordinator_num", .refusal = NO_PS},
+    {"heter_workers", .refusal = NO_PS},
+    {"heter_worker_num", .refusal = NO_PS},
+    {"heter_devices", .refusal = NO_PS},
+    {"http_port", .refusal = NO_PS},
+    {"elastic_server", .refusal = NO_ELASTIC},
+    {"elastic_pre_hook", .refusal = NO_ELASTIC},
+    {"np", .refusal = NO_ELASTIC},
+    {"scale", .refusal = NO_ELASTIC},
+    {"force", .refusal = NO_ELASTIC},
+    {"enable_auto_mapping", .refusal = NO_MAPPING},
+    {"cluster_topo_path", .refusal = NO_MAPPING},
+    {"rank_mapping_path rank_mapping_file", .refusal = NO_MAPPING},
+    {0},
+};
+
+static const struct option_def additions[] = {
+    {"compat", .kind = OPTION_CHOICE, .value = "1.2|legacy",
+     .help =
+         "Behave as an older launcher: that of Paddle 1.2, or paddle.distributed.fleet.launch."},
+    {"shutdown-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "30",
+     .help = "The time that workers have between a signal to stop and SIGKILL."},
+    {0},
+};
+
+static const struct option_group current_group = {"Paddle's options", current, TIER_NATIVE};
+static const struct option_group legacy_group = {"Paddle's legacy options", legacy, TIER_LEGACY};
+/* Without a title, it continues the group before it. */
+static const struct option_group additions_group = {NULL, additions, TIER_LONGBOAT};
+
+const struct option_group *const paddle_options[] = {&current_group, &legacy_group, &common_options,
+                                                     &additions_group, NULL};

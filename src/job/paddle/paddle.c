@@ -1,0 +1,36 @@
+#include "job/paddle/paddle.h"
+
+#include "base/text.h"
+#include "job/paddle/shared.h"
+
+static bool has_legacy_option(const struct options *options)
+{
+    for (int i = 0; i < options->count; i++)
+        if (options->values[i].source && options->values[i].group->tier == TIER_LEGACY)
+            return true;
+    return false;
+}
+
+static bool check_script_name(const char *script, struct error *error)
+{
+    if (text_equal(script, "ipu"))
+        return refuse(error, "ipu is not supported: Longboat does not launch IPU jobs; use poprun");
+    if (text_equal(script, "run_check"))
+        return refuse(error, "run_check is not supported: it needs a rendezvous between nodes, "
+                             "which this release does not have");
+    return true;
+}
+
+bool paddle_read(struct job_spec *spec, struct options *options, struct error *error)
+{
+    if (!check_script_name(options->operands.items[0], error))
+        return false;
+    struct paddle_settings *settings = arena_alloc(spec->arena, 1, sizeof *settings);
+    spec->settings = settings;
+    const char *compat = option(options, "compat")->text;
+    if (text_equal(compat, "1.2"))
+        return paddle_read_1_2(spec, settings, options, error);
+    if (compat || option(options, "legacy")->number || has_legacy_option(options))
+        return paddle_read_legacy(spec, settings, options, error);
+    return paddle_read_current(spec, settings, options, error);
+}

@@ -1,0 +1,10 @@
+/* `longboat run`: the command lines of Paddle's three generations of launcher. */
+#pragma once
+
+#include "base/options.h"
+#include "job/spec.h"
+
+extern const struct option_group *const paddle_options[];
+
+/* Picks the generation that the command line is written for, and fills the spec. */
+bool paddle_read(struct job_spec *spec, struct options *options, struct error *error);

@@ -1,0 +1,132 @@
+#include "job/paddle/records.h"
+
+#include "base/buffer.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "job/paddle/shared.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    PRIVATE = 0600,
+    DEFAULT_LONGEST_LIST = 48000,
+};
+
+/* One set of variables, in the forms that the two kinds of file need. */
+struct record {
+    struct env shown;
+    const char *json_members;
+};
+
+/* Any inherited variable could hold a secret, so only those that steer training are recorded. */
+static struct env steering_variables(struct arena *arena, const struct env *inherited)
+{
+    static const char *const prefixes[] = {"PADDLE_", "FLAGS_", "GLOG_", "NCCL_",  "GLOO_",
+                                           "CUDA_",   "XPU",    "BKCL_", "TORCH_", "OMP_",
+                                           "MKL_",    "PYTHON", "LD_",   "PATH=",  "TRAINER_IP_",
+                                           "POD_IP=", NULL};
+    struct env kept = {.arena = arena};
+    for (int i = 0; i < inherited->entries.count; i++)
+        if (text_starts_any(inherited->entries.items[i], prefixes))
+            strlist_add(arena, &kept.entries, inherited->entries.items[i]);
+    return kept;
+}
+
+static struct record record_of(struct arena *arena, const struct env *env)
+{
+    struct record record = {.shown.arena = arena};
+    json_t *object = json_object();
+    for (int i = 0; i < env->entries.count; i++) {
+        const char *entry = env_entry_masked(arena, env->entries.items[i]);
+        strlist_add(arena, &record.shown.entries, entry);
+        json_object_set_new(object, env_entry_name(arena, entry),
+                            json_text(env_entry_value(entry)));
+    }
+    char *members = json_dumps(object, JSON_EMBED | JSON_ENSURE_ASCII);
+    record.json_members = arena_strdup(arena, members ? members : "");
+    free(members);
+    json_decref(object);
+    return record;
+}
+
+static void write_envlog(struct plan *plan, const struct worker_plan *worker, struct env *shown)
+{
+    env_sort(shown);
+    struct buffer lines = {0};
+    buffer_add(&lines, strlist_join(shown->arena, &shown->entries, "\n"));
+    buffer_add(&lines, "\n");
+    file_write(paddle_log_path(plan, "envlog.%d", worker->local_rank), lines.data,
+               worker->streams[CHANNEL_STDOUT].truncate, PRIVATE);
+    buffer_free(&lines);
+}
+
+static bool write_backup(struct worker_plan *worker, const struct record *job,
+                         const struct record *own)
+{
+    struct buffer json = {0};
+    buffer_add(&json, "{");
+    buffer_add(&json, job->json_members);
+    buffer_printf(&json, ", %s}\n", own->json_members);
+    bool written =
+        file_write(env_get(&worker->variables, "PADDLE_BACKUP_ENV_PATH"), json.data, true, PRIVATE);
+    buffer_free(&json);
+    /* Paddle fails on a backup file that is named and cannot be read, and does well without one. */
+    if (!written)
+        env_unset(&worker->variables, "PADDLE_BACKUP_ENV_PATH");
+    return written;
+}
+
+static bool write_worker_records(struct plan *plan, struct worker_plan *worker,
+                                 const struct record *job)
+{
+    struct arena scratch = {0};
+    struct record own = record_of(&scratch, &worker->variables);
+    struct env shown = env_layer(&scratch, &job->shown, &own.shown);
+    write_envlog(plan, worker, &shown);
+    bool backed_up = write_backup(worker, job, &own);
+    arena_free(&scratch);
+    return backed_up;
+}
+
+static void write_pod_log(struct plan *plan, const struct record *job)
+{
+    struct arena *arena = job->shown.arena;
+    const struct job_spec *spec = plan->spec;
+    const char *path =
+        paddle_log_path(plan, "%s.%s.log", text_as_file_name(arena, spec->job_id), spec->pod);
+    file_write(path,
+               arena_printf(arena, "# attempt %d on %s\n%s\n", plan->generation->number, spec->host,
+                            strlist_join(arena, &job->shown.entries, "\n")),
+               false, PRIVATE);
+}
+
+static void leave_out_long_list(struct plan *plan)
+{
+    int limit;
+    if (!text_to_int(env_get_or(&plan->spec->inherited, "PADDLE_ENV_LIMIT_LEN", ""), 0, INT_MAX,
+                     &limit))
+        limit = DEFAULT_LONGEST_LIST;
+    if (strlen(env_get(&plan->variables, "PADDLE_TRAINER_ENDPOINTS")) >= (size_t)limit)
+        env_unset(&plan->variables, "PADDLE_TRAINER_ENDPOINTS");
+}
+
+void paddle_write_records(struct plan *plan)
+{
+    struct arena scratch = {0};
+    struct env inherited = steering_variables(&scratch, &plan->spec->inherited);
+    for (int i = 0; i < plan->workers[0].variables.entries.count; i++)
+        env_unset(&inherited, plan->workers[0].variables.entries.items[i]);
+    struct env job_wide = env_layer(&scratch, &inherited, &plan->variables);
+    env_sort(&job_wide);
+    /* Encoded once, since the endpoint list grows with the job. */
+    struct record job = record_of(&scratch, &job_wide);
+    write_pod_log(plan, &job);
+    bool backed_up = true;
+    for (int i = 0; i < plan->spec->workers; i++)
+        backed_up = write_worker_records(plan, &plan->workers[i], &job) && backed_up;
+    if (backed_up)
+        leave_out_long_list(plan);
+    arena_free(&scratch);
+}

@@ -1,0 +1,7 @@
+#pragma once
+
+#include "job/plan.h"
+
+/* Writes the pod log, envlog.<i> and backup_env.<rank>.json, as Paddle's current launcher does.
+ * An endpoint list that is too long for a variable then moves into the backup files. */
+void paddle_write_records(struct plan *plan);

@@ -1,0 +1,55 @@
+/* The plan says what each worker of one generation is given. Making it does no I/O. */
+#pragma once
+
+#include "job/folders.h"
+#include "job/generation.h"
+#include "job/spec.h"
+
+enum channel {
+    CHANNEL_STDOUT,
+    CHANNEL_STDERR,
+    CHANNEL_COUNT,
+};
+
+/* Where one of a worker's outputs goes. */
+struct stream_plan {
+    const char *path; /* its log, or NULL */
+    bool truncate;
+    bool shown;         /* on the console */
+    const char *prefix; /* for its lines there, or NULL */
+    bool filtered;      /* its lines are offered to the channel's filter */
+};
+
+/* Collects the lines that contain one of `needles`. */
+struct filter_plan {
+    const char *path; /* NULL for no filter */
+    struct strlist needles;
+};
+
+struct worker_plan {
+    int rank;
+    int local_rank;
+    struct env variables; /* on top of the plan's */
+    bool merged;          /* standard error follows the plan for standard output */
+    struct stream_plan streams[CHANNEL_COUNT];
+    const char *error_file; /* where PyTorch's @record leaves an exception, or NULL */
+};
+
+struct plan {
+    struct arena arena;
+    const struct job_spec *spec;
+    const struct job_folders *folders;
+    const struct generation *generation;
+    int restarts;
+    struct env variables; /* for all workers, on top of the inherited ones */
+    struct worker_plan *workers;
+    struct filter_plan filters[CHANNEL_COUNT];
+};
+
+struct plan *plan_make(const struct job_spec *spec, const struct job_folders *folders,
+                       const struct generation *generation, int restarts);
+void plan_free(struct plan *plan);
+
+/* All that Longboat sets for `worker`, without what it inherits. */
+struct env plan_variables(struct arena *arena, const struct plan *plan,
+                          const struct worker_plan *worker);

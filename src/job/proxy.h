@@ -1,0 +1,8 @@
+#pragma once
+
+#include "base/env.h"
+
+/* If `inherited` names a proxy, sets no_proxy in `variables` so that traffic to `hosts` and to
+ * loopback does not go through it. The frameworks speak HTTP between ranks in places. */
+void proxy_exempt_hosts(struct env *variables, const struct env *inherited,
+                        const struct strlist *hosts);

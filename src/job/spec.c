@@ -1,0 +1,40 @@
+#include "job/spec.h"
+
+#include "base/address.h"
+#include "base/files.h"
+#include "base/random.h"
+
+/* A launcher started by a Paddle worker would take these for orders that override its flags. */
+static void forget_outer_job(struct env *env)
+{
+    static const char *const names[] = {
+        "PADDLE_MASTER",          "PADDLE_NNODES",
+        "PADDLE_TRAINER_ID",      "PADDLE_TRAINER_ENDPOINTS",
+        "PADDLE_LOG_DIR",         "PADDLE_AUTO_CLUSTER",
+        "PADDLE_BACKUP_ENV_PATH",
+    };
+    if (!env_get(env, "LONGBOAT_JOB") || !env_get(env, "PADDLE_CURRENT_ENDPOINT"))
+        return;
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        env_unset(env, names[i]);
+}
+
+static const char *name_from_time(struct arena *arena, const char *pod)
+{
+    time_t now = time(NULL);
+    char stamp[32];
+    strftime(stamp, sizeof stamp, "%Y%m%d-%H%M%S", gmtime_r(&now, &(struct tm){0}));
+    return arena_printf(arena, "%s-%s", stamp, pod);
+}
+
+void spec_init(struct job_spec *spec, struct arena *arena, char *const *environment)
+{
+    *spec = (struct job_spec){.arena = arena, .inherited = env_from(arena, environment)};
+    forget_outer_job(&spec->inherited);
+    spec->pod = random_letters(arena, 6);
+    spec->name = name_from_time(arena, spec->pod);
+    spec->host = host_name(arena);
+    const char *temp_root = env_get_or(&spec->inherited, "TMPDIR", "/tmp");
+    spec->temp_dir = path_absolute(
+        arena, arena_printf(arena, "%s/longboat-%s", temp_root, random_letters(arena, 12)));
+}

@@ -1,0 +1,110 @@
+/* The job spec: what the user asked for, in terms that no longer depend on the dialect. */
+#pragma once
+
+#include "base/bitset.h"
+#include "base/clock.h"
+#include "base/env.h"
+#include "base/ports.h"
+
+/* On one node. */
+#define MOST_WORKERS 4096
+
+struct plan;
+struct worker_plan;
+
+/* What a dialect adds to each attempt's plan. */
+struct dialect {
+    const char *name;
+    void (*describe_job)(struct plan *plan);
+    void (*describe_worker)(struct plan *plan, struct worker_plan *worker);
+    /* Creates what the dialect keeps beside the logs. Optional, and skipped in a dry run. */
+    void (*write_files)(struct plan *plan);
+};
+
+struct command {
+    const char *path; /* of the program to execute */
+    struct strlist argv;
+    const char *script; /* as the user named it */
+};
+
+/* The job's nodes. Each runs the same number of workers. */
+struct membership {
+    struct strlist hosts;
+    int self;
+};
+
+struct port_rules {
+    struct port_range range;
+    enum {
+        ENDPOINTS_NONE,
+        ENDPOINTS_FREE,      /* a free port for each worker */
+        ENDPOINTS_FIXED,     /* those in `endpoints` */
+        ENDPOINTS_CUSTOMARY, /* those in `endpoints`, or free ports if another job has them */
+    } endpoint_source;
+    struct strlist endpoints; /* "host:port" for every rank of the job */
+    enum {
+        STORE_ON_FREE_PORT,
+        STORE_ON_FIXED_PORT,
+        STORE_ON_FIRST_ENDPOINT,
+    } store_source;
+    int store_port;
+};
+
+struct lifecycle_rules {
+    int max_restarts;
+    struct bitset fatal_statuses;
+    millis restart_backoff;
+    millis cause_timeout;
+    millis shutdown_timeout;
+    millis kill_timeout;
+};
+
+struct console_rules {
+    bool ranks_chosen; /* if not, the dialect decides which are shown */
+    struct bitset ranks;
+    bool rank_prefix;
+    int stdin_rank; /* -1 for none */
+    bool show_events;
+    millis timeout;
+};
+
+struct job_spec {
+    struct arena *arena;
+    const struct dialect *dialect;
+    const void *settings; /* the dialect's own */
+
+    const char *job_id; /* the user's name for the job, the same on every node */
+    const char *pod;    /* six random letters for this launcher */
+    const char *name;   /* the start time and the pod; names Longboat's own folder */
+    const char *host;   /* this machine's name */
+
+    struct command command;
+    struct env inherited;
+    int workers;
+    struct membership nodes;
+    struct port_rules ports;
+    struct bitset *cpus; /* for each worker, or NULL when they are not bound */
+
+    const char *log_dir;    /* NULL for none */
+    bool log_names_collide; /* with those of another launcher in the same folder */
+    const char *temp_dir;   /* created on demand, and removed with the job */
+    struct strlist gpu_log; /* the GPUs whose use is sampled */
+
+    struct lifecycle_rules lifecycle;
+    struct bitset stop_signals; /* on top of those that always stop a job */
+    struct console_rules console;
+    bool dry_run;
+};
+
+/* Starts a spec with fresh names and the environment `environment`. */
+void spec_init(struct job_spec *spec, struct arena *arena, char *const *environment);
+
+static inline int spec_world_size(const struct job_spec *spec)
+{
+    return spec->nodes.hosts.count * spec->workers;
+}
+
+static inline int spec_first_rank(const struct job_spec *spec)
+{
+    return spec->nodes.self * spec->workers;
+}

@@ -1,0 +1,31 @@
+#include "job/torch_variables.h"
+
+void torch_describe_job(struct plan *plan, const char *role)
+{
+    const struct job_spec *spec = plan->spec;
+    struct env *env = &plan->variables;
+    env_set(env, "MASTER_ADDR", plan->generation->store_host);
+    env_set_int(env, "MASTER_PORT", plan->generation->store_port);
+    env_set_int(env, "WORLD_SIZE", spec_world_size(spec));
+    env_set_int(env, "LOCAL_WORLD_SIZE", spec->workers);
+    env_set_int(env, "GROUP_RANK", spec->nodes.self);
+    env_set_int(env, "GROUP_WORLD_SIZE", spec->nodes.hosts.count);
+    env_set(env, "ROLE_NAME", role);
+    env_set_int(env, "ROLE_WORLD_SIZE", spec_world_size(spec));
+    env_set(env, "TORCHELASTIC_RUN_ID", spec->job_id);
+    env_set_int(env, "TORCHELASTIC_RESTART_COUNT", plan->restarts);
+    env_set_int(env, "TORCHELASTIC_MAX_RESTARTS", spec->lifecycle.max_restarts);
+    /* A store that outlived an attempt would hand its dead ranks' addresses to the next. */
+    env_set(env, "TORCHELASTIC_USE_AGENT_STORE", "False");
+    if (!env_get(&spec->inherited, "TORCH_NCCL_ASYNC_ERROR_HANDLING"))
+        env_set(env, "TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+}
+
+void torch_describe_worker(struct worker_plan *worker)
+{
+    struct env *env = &worker->variables;
+    env_set_int(env, "RANK", worker->rank);
+    env_set_int(env, "ROLE_RANK", worker->rank);
+    env_set_int(env, "LOCAL_RANK", worker->local_rank);
+    env_set(env, "TORCHELASTIC_ERROR_FILE", worker->error_file ? worker->error_file : "");
+}

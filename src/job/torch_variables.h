@@ -1,0 +1,9 @@
+/* The variables that PyTorch reads, which workers get from more than one dialect. */
+#pragma once
+
+#include "job/plan.h"
+
+void torch_describe_job(struct plan *plan, const char *role);
+
+/* Set `worker->error_file` first. */
+void torch_describe_worker(struct worker_plan *worker);

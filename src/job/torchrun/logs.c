@@ -1,0 +1,177 @@
+#include "job/torchrun/logs.h"
+
+#include "base/buffer.h"
+#include "base/files.h"
+#include "base/random.h"
+#include "base/say.h"
+#include "base/text.h"
+
+#include <ctype.h>
+#include <string.h>
+
+static const char *const channel_names[CHANNEL_COUNT] = {"stdout", "stderr"};
+
+static void mark_channels(struct bitset ranks[CHANNEL_COUNT], int rank, int mask)
+{
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++)
+        if (mask & (1 << channel))
+            bitset_add(&ranks[channel], rank);
+}
+
+/* Reads "3" for all ranks, or "0:1,1:3" for some. */
+static bool read_streams(const struct job_spec *spec, const struct option_value *value,
+                         struct bitset ranks[CHANNEL_COUNT], struct error *error)
+{
+    int mask;
+    if (text_to_int(value->text, 0, 3, &mask)) {
+        for (int rank = 0; rank < spec->workers; rank++)
+            mark_channels(ranks, rank, mask);
+        return true;
+    }
+    struct strlist entries = strlist_split(spec->arena, value->text, ',');
+    for (int i = 0; i < entries.count; i++) {
+        struct strlist pair = strlist_split(spec->arena, entries.items[i], ':');
+        int rank;
+        if (pair.count != 2 || !text_to_int(pair.items[0], 0, INT_MAX, &rank) ||
+            !text_to_int(pair.items[1], 0, 3, &mask))
+            return option_refuse(value, error,
+                                 "0 to 3, or pairs of a local rank and that, such as 0:1,1:3");
+        mark_channels(ranks, rank, mask);
+    }
+    return true;
+}
+
+/* Splits at commas, where two stand for a comma in the text. Blanks count. */
+static struct strlist read_needles(struct arena *arena, const char *list)
+{
+    struct strlist needles = {0};
+    struct buffer needle = {0};
+    for (const char *at = list; at && *list; at++) {
+        if (*at && (*at != ',' || at[1] == ',')) {
+            buffer_append(&needle, at, 1);
+            at += *at == ',';
+            continue;
+        }
+        strlist_add(arena, &needles, buffer_finish(&needle, arena));
+        if (!*at)
+            break;
+    }
+    return needles;
+}
+
+bool torchrun_logs_read(struct torchrun_logs *logs, struct job_spec *spec,
+                        const struct options *options, struct error *error)
+{
+    const char *log_dir = option(options, "log-dir")->text;
+    logs->discarded = text_equal(log_dir, "/dev/null");
+    spec->log_dir = logs->discarded || text_is_blank(log_dir) ? NULL : log_dir;
+    logs->role = option(options, "role")->text;
+    logs->run_folder =
+        arena_printf(spec->arena, "%s_%s", text_as_file_name(spec->arena, spec->job_id),
+                     random_letters(spec->arena, 8));
+    logs->needles[CHANNEL_STDOUT] =
+        read_needles(spec->arena, option(options, "duplicate-stdout-filters")->text);
+    logs->needles[CHANNEL_STDERR] =
+        read_needles(spec->arena, option(options, "duplicate-stderr-filters")->text);
+    const struct option_value *filter = option(options, "local-ranks-filter");
+    if (!bitset_parse(&logs->shown, filter->text, BITSET_SIZE - 1))
+        return option_refuse(filter, error, "local ranks, such as 0,1,2");
+    return read_streams(spec, option(options, "redirects"), logs->redirected, error) &&
+           read_streams(spec, option(options, "tee"), logs->teed, error);
+}
+
+static const char *attempt_folder(const struct torchrun_logs *logs, struct plan *plan)
+{
+    const struct job_folders *folders = plan->folders;
+    const char *run = folders->logs
+                          ? arena_printf(&plan->arena, "%s/%s", folders->logs, logs->run_folder)
+                          : folders->own;
+    return arena_printf(&plan->arena, "%s/attempt_%d", run, plan->generation->number);
+}
+
+void torchrun_logs_describe_job(const struct torchrun_logs *logs, struct plan *plan)
+{
+    for (int channel = 0; channel < CHANNEL_COUNT && !logs->discarded; channel++) {
+        if (logs->needles[channel].count == 0)
+            continue;
+        plan->filters[channel].needles = logs->needles[channel];
+        plan->filters[channel].path = arena_printf(
+            &plan->arena, "%s/filtered_%s.log", attempt_folder(logs, plan), channel_names[channel]);
+    }
+}
+
+/* The length of "$name" or "${name}" at `text`, or 0. */
+static size_t match_placeholder(const char *text, const char *name)
+{
+    size_t length = strlen(name);
+    if (text[0] != '$')
+        return 0;
+    if (text[1] == '{')
+        return text_starts(text + 2, name) && text[2 + length] == '}' ? length + 3 : 0;
+    if (!text_starts(text + 1, name))
+        return 0;
+    return isalnum((unsigned char)text[1 + length]) || text[1 + length] == '_' ? 0 : length + 1;
+}
+
+const char *torchrun_expand_prefix(struct arena *arena, const char *template, const char *role,
+                                   const struct worker_plan *worker)
+{
+    struct buffer prefix = {0};
+    for (size_t length; *template; template += length) {
+        if ((length = match_placeholder(template, "role_name"))) {
+            buffer_add(&prefix, role);
+        } else if ((length = match_placeholder(template, "local_rank"))) {
+            buffer_printf(&prefix, "%d", worker->local_rank);
+        } else if ((length = match_placeholder(template, "rank"))) {
+            buffer_printf(&prefix, "%d", worker->rank);
+        } else {
+            buffer_append(&prefix, template, 1);
+            length = text_starts(template, "$$") ? 2 : 1;
+        }
+    }
+    return buffer_finish(&prefix, arena);
+}
+
+static const char *tee_prefix(const struct torchrun_logs *logs, struct plan *plan,
+                              const struct worker_plan *worker)
+{
+    const char *template = env_get(&plan->spec->inherited, "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
+    if (!template || !*template)
+        template = "[${role_name}${local_rank}]:";
+    return torchrun_expand_prefix(&plan->arena, template, logs->role, worker);
+}
+
+void torchrun_logs_describe_worker(const struct torchrun_logs *logs, struct plan *plan,
+                                   struct worker_plan *worker)
+{
+    int rank = worker->local_rank;
+    const char *folder = arena_printf(&plan->arena, "%s/%d", attempt_folder(logs, plan), rank);
+    bool wanted = bitset_count(&logs->shown) == 0 || bitset_has(&logs->shown, rank);
+    if (!logs->discarded)
+        worker->error_file = arena_printf(&plan->arena, "%s/error.json", folder);
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
+        struct stream_plan *stream = &worker->streams[channel];
+        bool teed = !logs->discarded && bitset_has(&logs->teed[channel], rank);
+        bool redirected = !logs->discarded && bitset_has(&logs->redirected[channel], rank);
+        if (teed || redirected)
+            stream->path = arena_printf(&plan->arena, "%s/%s.log", folder, channel_names[channel]);
+        stream->shown = wanted && (teed || !redirected);
+        stream->prefix = teed ? tee_prefix(logs, plan, worker) : NULL;
+        stream->filtered = wanted && teed && plan->filters[channel].path;
+    }
+}
+
+void torchrun_logs_make_folders(const struct torchrun_logs *logs, struct plan *plan)
+{
+    if (logs->discarded)
+        return;
+    const char *attempt = attempt_folder(logs, plan);
+    bool has_logs = false;
+    for (int rank = 0; rank < plan->spec->workers; rank++) {
+        folder_make(arena_printf(&plan->arena, "%s/%d", attempt, rank), 0777);
+        for (int channel = 0; channel < CHANNEL_COUNT; channel++)
+            has_logs = has_logs || plan->workers[rank].streams[channel].path;
+    }
+    if (has_logs && !plan->folders->logs)
+        say(SAY_INFO, "logging to %s", attempt);
+}

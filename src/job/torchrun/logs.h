@@ -1,0 +1,28 @@
+/* Where torchrun's workers write: <run id>_<suffix>/attempt_<n>/<local rank>/ in the log folder. */
+#pragma once
+
+#include "base/options.h"
+#include "job/plan.h"
+
+struct torchrun_logs {
+    bool discarded; /* --log-dir /dev/null */
+    const char *role;
+    const char *run_folder;
+    struct bitset redirected[CHANNEL_COUNT];
+    struct bitset teed[CHANNEL_COUNT];
+    struct bitset shown; /* empty for all */
+    struct strlist needles[CHANNEL_COUNT];
+};
+
+/* The job's id and number of workers must be known. */
+bool torchrun_logs_read(struct torchrun_logs *logs, struct job_spec *spec,
+                        const struct options *options, struct error *error);
+
+void torchrun_logs_describe_job(const struct torchrun_logs *logs, struct plan *plan);
+void torchrun_logs_describe_worker(const struct torchrun_logs *logs, struct plan *plan,
+                                   struct worker_plan *worker);
+void torchrun_logs_make_folders(const struct torchrun_logs *logs, struct plan *plan);
+
+/* Fills in ${role_name}, ${rank} and ${local_rank}, as Python's string.Template would. */
+const char *torchrun_expand_prefix(struct arena *arena, const char *template, const char *role,
+                                   const struct worker_plan *worker);

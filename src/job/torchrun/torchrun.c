@@ -1,0 +1,242 @@
+#include "job/torchrun/torchrun.h"
+
+#include "base/address.h"
+#include "base/random.h"
+#include "base/say.h"
+#include "base/signals.h"
+#include "base/text.h"
+#include "job/command.h"
+#include "job/common_options.h"
+#include "job/devices.h"
+#include "job/numa.h"
+#include "job/torch_variables.h"
+#include "job/torchrun/logs.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <string.h>
+
+/* torchrun wraps such a script in @record, so its exception reaches the error file. */
+#define RUN_PATH_PROGRAM                                                                   \
+    "import runpy, sys\n"                                                                  \
+    "del sys.argv[0]\n"                                                                    \
+    "try:\n"                                                                               \
+    "    runpy.run_path(sys.argv[0], run_name='__main__')\n"                               \
+    "except Exception as error:\n"                                                         \
+    "    from torch.distributed.elastic.multiprocessing.errors import get_error_handler\n" \
+    "    get_error_handler().record_exception(error)\n"                                    \
+    "    raise\n"
+
+struct torchrun_settings {
+    struct torchrun_logs logs;
+    const char *signals;
+    struct strlist own_gpus; /* with --virtual-local-rank, each worker's */
+};
+
+static void describe_job(struct plan *plan)
+{
+    const struct torchrun_settings *settings = plan->spec->settings;
+    torch_describe_job(plan, settings->logs.role);
+    torchrun_logs_describe_job(&settings->logs, plan);
+    env_set(&plan->variables, "TORCHELASTIC_SIGNALS_TO_HANDLE", settings->signals);
+    if (plan->spec->workers > 1 && !env_get(&plan->spec->inherited, "OMP_NUM_THREADS"))
+        env_set(&plan->variables, "OMP_NUM_THREADS", "1");
+}
+
+static void describe_worker(struct plan *plan, struct worker_plan *worker)
+{
+    const struct torchrun_settings *settings = plan->spec->settings;
+    torchrun_logs_describe_worker(&settings->logs, plan, worker);
+    torch_describe_worker(worker);
+    if (settings->own_gpus.count > 0) {
+        env_set(&worker->variables, "LOCAL_RANK", "0");
+        env_set(&worker->variables, "CUDA_VISIBLE_DEVICES",
+                settings->own_gpus.items[worker->local_rank]);
+    }
+}
+
+static void write_files(struct plan *plan)
+{
+    const struct torchrun_settings *settings = plan->spec->settings;
+    torchrun_logs_make_folders(&settings->logs, plan);
+}
+
+static const struct dialect dialect = {"torchrun", describe_job, describe_worker, write_files};
+
+static int usable_cpus(void)
+{
+    struct bitset cpus = {0};
+    sched_getaffinity(0, sizeof cpus, (cpu_set_t *)&cpus);
+    return bitset_count(&cpus);
+}
+
+static bool read_worker_count(struct job_spec *spec, const struct option_value *count,
+                              struct error *error)
+{
+    bool gpus_only = text_equal(count->text, "gpu");
+    bool either = text_equal(count->text, "auto");
+    if (gpus_only || either)
+        spec->workers = devices_find_gpus(spec->arena, &spec->inherited).labels.count;
+    if (text_equal(count->text, "cpu") || (either && spec->workers == 0))
+        spec->workers = usable_cpus();
+    if (gpus_only && spec->workers == 0)
+        return refuse(error, "%s gpu: no GPU was found; check the driver and CUDA_VISIBLE_DEVICES",
+                      count->source);
+    if (text_equal(count->text, "xpu"))
+        return refuse(
+            error,
+            "%s xpu is not supported: Longboat cannot count Intel's devices; give their number",
+            count->source);
+    if ((spec->workers > 0 && spec->workers <= MOST_WORKERS) ||
+        text_to_int(count->text, 1, MOST_WORKERS, &spec->workers))
+        return true;
+    return option_refuse(
+        count, error,
+        arena_printf(spec->arena, "gpu, cpu, auto or a number from 1 to %d", MOST_WORKERS));
+}
+
+static bool check_rdzv_conf(struct arena *arena, const struct option_value *conf,
+                            struct error *error)
+{
+    struct strlist pairs = strlist_split(arena, conf->text, ',');
+    for (int i = 0; i < pairs.count; i++) {
+        const char *equals = strchr(pairs.items[i], '=');
+        /* The text is not repeated, since it may hold a password. */
+        if (!equals || equals == pairs.items[i] || !equals[1])
+            return refuse(error, "%s: entry %d is not KEY=VALUE", conf->source, i + 1);
+    }
+    return true;
+}
+
+static bool read_static_store(struct job_spec *spec, const struct options *options,
+                              struct endpoint *store, struct error *error)
+{
+    const struct option_value *endpoint = option(options, "rdzv-endpoint");
+    const struct option_value *address = option(options, "master-addr");
+    const struct option_value *node_rank = option(options, "node-rank");
+    if (node_rank->number != 0)
+        return option_refuse(node_rank, error, "0 in a job of one node");
+    if (!text_is_blank(endpoint->text)) {
+        if (!endpoint_parse(spec->arena, endpoint->text, store) || store->port < 0)
+            return option_refuse(endpoint, error, "HOST:PORT");
+        return true;
+    }
+    const char *joined = arena_printf(spec->arena, "%s:%d", address->text,
+                                      (int)option(options, "master-port")->number);
+    return endpoint_parse(spec->arena, joined, store) ||
+           option_refuse(address, error, "a host name or address");
+}
+
+static bool read_rendezvous(struct job_spec *spec, const struct options *options,
+                            struct error *error)
+{
+    const char *backend = option(options, "rdzv-backend")->text;
+    bool is_static = text_equal(backend, "static");
+    bool has_address = !text_is_blank(option(options, "rdzv-endpoint")->text) ||
+                       option(options, "master-port")->source;
+    bool standalone = option(options, "standalone")->number || (is_static && !has_address);
+    const char *local = option(options, "local-addr")->text;
+    struct endpoint store = {.host = text_is_blank(local) ? "localhost" : local};
+    if (!require_one_node(options, "nnodes", "", error) ||
+        !check_rdzv_conf(spec->arena, option(options, "rdzv-conf"), error) ||
+        (is_static && !standalone && !read_static_store(spec, options, &store, error)))
+        return false;
+    if (!standalone && text_starts(backend, "etcd"))
+        say(SAY_INFO, "a job on one node needs no rendezvous, so etcd is not contacted");
+    const char *id = option(options, "rdzv-id")->text;
+    spec->job_id = standalone || !*id ? random_uuid(spec->arena) : id;
+    strlist_add(spec->arena, &spec->nodes.hosts, store.host);
+    spec->ports.store_port = store.port;
+    spec->ports.store_source = store.port ? STORE_ON_FIXED_PORT : STORE_ON_FREE_PORT;
+    return true;
+}
+
+static bool can_stop_a_job(int signal)
+{
+    static const int others[] = {0,       SIGKILL, SIGSTOP, SIGCHLD, SIGCONT, SIGTSTP,
+                                 SIGPIPE, SIGXFSZ, SIGSEGV, SIGBUS,  SIGFPE,  SIGILL};
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        if (signal == others[i])
+            return false;
+    return true;
+}
+
+static bool read_signals(struct job_spec *spec, const struct option_value *list,
+                         struct error *error)
+{
+    struct strlist names = strlist_split(spec->arena, list->text, ',');
+    for (int i = 0; i < names.count; i++) {
+        int signal = signal_number(names.items[i]);
+        if (!can_stop_a_job(signal))
+            return refuse(error, "%s: '%s' is not a signal that can be handled", list->source,
+                          names.items[i]);
+        bitset_add(&spec->stop_signals, signal);
+    }
+    return true;
+}
+
+static bool read_own_gpus(struct job_spec *spec, struct strlist *gpus, struct error *error)
+{
+    const char *visible = env_get(&spec->inherited, "CUDA_VISIBLE_DEVICES");
+    *gpus = strlist_split(spec->arena, visible, ',');
+    if (visible && gpus->count == 0)
+        strlist_add(spec->arena, gpus, "");
+    if (visible && gpus->count < spec->workers)
+        return refuse(error,
+                      "--virtual-local-rank needs a GPU for each of the %d workers, and "
+                      "CUDA_VISIBLE_DEVICES is '%s'",
+                      spec->workers, visible);
+    for (int i = 0; !visible && i < spec->workers; i++)
+        strlist_add(spec->arena, gpus, arena_printf(spec->arena, "%d", i));
+    return true;
+}
+
+static bool read_command(struct job_spec *spec, const struct options *options, struct error *error)
+{
+    static const char *const script_flags[] = {"-u", NULL};
+    static const char *const module_flags[] = {"-u", "-m", NULL};
+    static const char *const run_path_flags[] = {"-u", "-c", RUN_PATH_PROGRAM, NULL};
+    bool module = option(options, "module")->number;
+    if (option(options, "run-path")->number)
+        return command_with_python(spec, options, (struct python_call){run_path_flags, true},
+                                   error);
+    if (!option(options, "no-python")->number)
+        return command_with_python(
+            spec, options, (struct python_call){module ? module_flags : script_flags, !module},
+            error);
+    if (module)
+        return refuse(error, "--module needs Python, so it cannot go with --no-python");
+    return command_direct(spec, options, error);
+}
+
+static void warn_of_agent_features(const struct env *env)
+{
+    static const char *const names[] = {"TORCHELASTIC_ENABLE_FILE_TIMER",
+                                        "TORCHELASTIC_HEALTH_CHECK_PORT",
+                                        "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (!text_equal(env_get_or(env, names[i], "0"), "0"))
+            say(SAY_WARNING, "%s has no effect: Longboat lacks that part of torchrun's agent",
+                names[i]);
+}
+
+bool torchrun_read(struct job_spec *spec, struct options *options, struct error *error)
+{
+    struct torchrun_settings *settings = arena_alloc(spec->arena, 1, sizeof *settings);
+    spec->dialect = &dialect;
+    spec->settings = settings;
+    if (!options_read_variables(options, &spec->inherited, FLAGS_WIN, error))
+        return false;
+    warn_of_agent_features(&spec->inherited);
+    settings->signals = option(options, "signals-to-handle")->text;
+    spec->console.show_events = text_equal(option(options, "event-log-handler")->text, "console");
+    const char *numa_mode = option(options, "numa-binding")->text;
+    return read_worker_count(spec, option(options, "nproc-per-node"), error) &&
+           common_options_read(spec, options, error) && read_rendezvous(spec, options, error) &&
+           read_signals(spec, option(options, "signals-to-handle"), error) &&
+           torchrun_logs_read(&settings->logs, spec, options, error) &&
+           (!option(options, "virtual-local-rank")->number ||
+            read_own_gpus(spec, &settings->own_gpus, error)) &&
+           (!numa_mode || numa_bind_workers(spec, numa_mode, error)) &&
+           read_command(spec, options, error);
+}

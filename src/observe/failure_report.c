@@ -1,0 +1,204 @@
+#include "observe/failure_report.h"
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "base/signals.h"
+#include "base/text.h"
+
+#include <signal.h>
+#include <string.h>
+
+enum {
+    MOST_QUOTED_LINES = 8,
+    LONGEST_QUOTE = 400,
+};
+
+struct report {
+    struct arena *arena;
+    struct buffer text;
+    const json_t *event;
+    const json_t *cause;
+    const char *reason;
+};
+
+static bool reason_is(const struct report *report, const char *reason)
+{
+    return text_equal(report->reason, reason);
+}
+
+/* A path or a host name must not add lines of its own. */
+static void add_row(struct report *report, const char *label, const char *text)
+{
+    char *row = arena_printf(report->arena, "  %-9s %s", label, text);
+    for (char *at = row; *at; at++)
+        if ((unsigned char)*at < ' ')
+            *at = '?';
+    buffer_printf(&report->text, "%s\n", row);
+}
+
+static const char *ranks_in(const struct report *report, const char *group)
+{
+    const char *ranks = json_get_text(report->event, group);
+    return *ranks ? arena_printf(report->arena, "rank%s %s", strpbrk(ranks, ",-") ? "s" : "", ranks)
+                  : NULL;
+}
+
+static const char *meaning_of(int signal)
+{
+    switch (signal) {
+    case SIGKILL:
+        return "sent from outside the job, as by kill -9";
+    case SIGBUS:
+        return "bus error; often /dev/shm is full";
+    case SIGSEGV:
+        return "segmentation fault";
+    case SIGABRT:
+        return "aborted";
+    default:
+        return strsignal(signal);
+    }
+}
+
+static const char *exit_in_words(const struct report *report)
+{
+    int signal = json_get_int(report->cause, "signal");
+    int code = json_get_int(report->cause, "exit_code");
+    if (signal)
+        return arena_printf(report->arena, "was killed by %s (%s)", signal_name(signal),
+                            meaning_of(signal));
+    if (code > STATUS_SIGNAL_BASE && code <= STATUS_SIGNAL_BASE + SIGSYS)
+        return arena_printf(report->arena, "exited with status %d, a shell's way of reporting %s",
+                            code, signal_name(code - STATUS_SIGNAL_BASE));
+    return arena_printf(report->arena, "exited with status %d", code);
+}
+
+static const char *what_happened(const struct report *report)
+{
+    if (reason_is(report, "out_of_memory"))
+        return "ran out of memory, and the kernel's OOM killer ended it with SIGKILL";
+    if (reason_is(report, "likely_out_of_memory"))
+        return "was killed by SIGKILL, probably for running out of memory: the OOM killer has been "
+               "active";
+    if (reason_is(report, "stuck_raising"))
+        return "raised an exception, and then did not exit until it was stopped";
+    if (reason_is(report, "left_early"))
+        return "exited with status 0 while other ranks still needed it";
+    if (reason_is(report, "lost_peer"))
+        return arena_printf(report->arena, "lost its connection to a peer and %s",
+                            exit_in_words(report));
+    if (reason_is(report, "timed_out"))
+        return arena_printf(report->arena, "timed out waiting for a peer and %s",
+                            exit_in_words(report));
+    return exit_in_words(report);
+}
+
+static void add_heading(struct report *report)
+{
+    const json_t *cause = report->cause;
+    bool restarting =
+        text_equal(json_get_text(json_object_get(report->event, "next"), "action"), "restart");
+    buffer_printf(&report->text, "longboat: %s failed: rank %d %s\n",
+                  restarting ? "attempt" : "job", json_get_int(cause, "rank"),
+                  what_happened(report));
+    add_row(report, "where",
+            arena_printf(report->arena, "host %s, pid %d, local rank %d, after %.1f s",
+                         json_get_text(cause, "host"), json_get_int(cause, "pid"),
+                         json_get_int(cause, "local_rank"),
+                         json_number_value(json_object_get(report->event, "seconds"))));
+}
+
+static const char *shortened(struct arena *arena, const char *line)
+{
+    if (strlen(line) <= LONGEST_QUOTE)
+        return line;
+    int length = LONGEST_QUOTE;
+    while (length > 0 && (line[length] & 0xc0) == 0x80) /* not in the middle of a character */
+        length--;
+    return arena_printf(arena, "%.*s...", length, line);
+}
+
+static void add_quotation(struct report *report)
+{
+    const json_t *lines = json_object_get(report->cause, "lines");
+    int witness = json_get_int(report->event, "witness");
+    const char *label = *json_get_text(report->cause, "exception") ? "error" : "output";
+    if (witness != json_get_int(report->cause, "rank"))
+        label = arena_printf(report->arena, "rank %d", witness);
+    if (json_array_size(lines) == 0)
+        add_row(report, label, "(none)");
+    for (size_t i = 0; i < json_array_size(lines) && i < MOST_QUOTED_LINES; i++) {
+        const char *line = json_string_value(json_array_get(lines, i));
+        add_row(report, i == 0 ? label : "", shortened(report->arena, line ? line : ""));
+    }
+}
+
+static void add_others(struct report *report)
+{
+    const char *followed = ranks_in(report, "followed");
+    const char *stopped = ranks_in(report, "stopped");
+    const char *also = ranks_in(report, "also_failed");
+    bool unexplained = reason_is(report, "lost_peer") || reason_is(report, "timed_out");
+    if (unexplained) {
+        add_row(report, "suspect",
+                stopped ? arena_printf(report->arena,
+                                       "%s: still running with no error, and perhaps hung", stopped)
+                        : "none on this node; look at the network, and at other nodes");
+        stopped = NULL;
+    }
+    struct buffer text = {0};
+    if (followed)
+        buffer_printf(&text, "%s (lost a peer)", followed);
+    if (stopped)
+        buffer_printf(&text, "%s%s (stopped by Longboat)", followed ? ", " : "", stopped);
+    if (text.length > 0)
+        add_row(report, "followed", text.data);
+    buffer_free(&text);
+    if (also)
+        add_row(report, "also", arena_printf(report->arena, "%s failed too", also));
+}
+
+/* Such as a data loader, whose worker then fails in some other way. */
+static void add_memory_note(struct report *report)
+{
+    int kills = json_get_int(report->cause, "oom_kills");
+    if (kills > 0 && reason_is(report, "exit"))
+        add_row(report, "memory",
+                arena_printf(report->arena,
+                             "the kernel's OOM killer ended %d process%s during this attempt",
+                             kills, kills == 1 ? "" : "es"));
+}
+
+static void add_next_step(struct report *report)
+{
+    const json_t *next = json_object_get(report->event, "next");
+    const char *action = json_get_text(next, "action");
+    int restarts = json_get_int(next, "restarts");
+    int allowed = json_get_int(next, "max_restarts");
+    double delay = json_number_value(json_object_get(next, "delay"));
+    const char *when = delay > 0 ? arena_printf(report->arena, "in %g s", delay) : "now";
+    if (text_equal(action, "restart"))
+        add_row(report, "next",
+                arena_printf(report->arena, "restart %d of %d, %s", restarts + 1, allowed, when));
+    else if (text_equal(action, "fatal_status"))
+        add_row(report, "next", "no restart, since this status is in --fatal-exit-codes");
+    else if (text_equal(action, "failed") && allowed > 0)
+        add_row(report, "next",
+                arena_printf(report->arena, "giving up after %d restart%s", restarts,
+                             plural(restarts)));
+}
+
+const char *failure_report(struct arena *arena, const json_t *event)
+{
+    struct report report = {
+        .arena = arena, .event = event, .cause = json_object_get(event, "cause")};
+    report.reason = json_get_text(report.cause, "reason");
+    add_heading(&report);
+    add_quotation(&report);
+    add_memory_note(&report);
+    if (*json_get_text(report.cause, "log"))
+        add_row(&report, "log", json_get_text(report.cause, "log"));
+    add_others(&report);
+    add_next_step(&report);
+    return buffer_finish(&report.text, arena);
+}

@@ -1,0 +1,105 @@
+#include "observe/gpu_log.h"
+
+#include "base/files.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "job/nvml.h"
+
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum {
+    SAMPLE_INTERVAL = 5000,
+    /* A failing GPU can hang any call to its driver, so the thread is not waited for long. */
+    STOP_TIMEOUT = 200,
+};
+
+struct gpu_log {
+    struct arena arena;
+    struct strlist labels;
+    int fd;
+    pthread_t thread;
+    sem_t stop;
+};
+
+static void write_identities(const struct gpu_log *log, const struct nvml *nvml)
+{
+    dprintf(log->fd, "index,uuid,driver_version,name\n");
+    for (int i = 0; i < log->labels.count; i++) {
+        struct nvml_gpu *gpu = nvml_find(nvml, log->labels.items[i]);
+        if (!gpu)
+            continue;
+        struct gpu_identity identity = nvml_identify(nvml, gpu);
+        dprintf(log->fd, "%u,%s,%s,%s\n", identity.index, identity.uuid, identity.driver,
+                identity.name);
+    }
+    dprintf(log->fd, "\nindex,utilization_gpu,memory_total,memory_used,memory_free,timestamp\n");
+}
+
+static void write_samples(const struct gpu_log *log, const struct nvml *nvml)
+{
+    time_t now = time(NULL);
+    char stamp[32];
+    strftime(stamp, sizeof stamp, "%Y/%m/%d %H:%M:%S", localtime_r(&now, &(struct tm){0}));
+    for (int i = 0; i < log->labels.count; i++) {
+        struct nvml_gpu *gpu = nvml_find(nvml, log->labels.items[i]);
+        struct gpu_usage usage;
+        if (gpu && nvml_sample(nvml, gpu, &usage))
+            dprintf(log->fd, "%u,%u,%llu,%llu,%llu,%s\n", nvml_identify(nvml, gpu).index,
+                    usage.busy_percent, usage.total_mib, usage.used_mib, usage.free_mib, stamp);
+    }
+}
+
+static void *sample_until_stopped(void *argument)
+{
+    struct gpu_log *log = argument;
+    struct nvml *nvml = nvml_open();
+    write_identities(log, nvml);
+    while (nvml) {
+        write_samples(log, nvml);
+        struct timespec next = clock_after(CLOCK_REALTIME, SAMPLE_INTERVAL);
+        if (sem_timedwait(&log->stop, &next) == 0)
+            break;
+    }
+    nvml_close(nvml);
+    return NULL;
+}
+
+static void gpu_log_free(struct gpu_log *log)
+{
+    if (log->fd >= 0)
+        close(log->fd);
+    sem_destroy(&log->stop);
+    arena_free(&log->arena);
+    free(log);
+}
+
+struct gpu_log *gpu_log_start(const struct job_spec *spec, const char *folder)
+{
+    if (spec->gpu_log.count == 0)
+        return NULL;
+    struct gpu_log *log = xcalloc(1, sizeof *log);
+    struct arena *arena = &log->arena;
+    for (int i = 0; i < spec->gpu_log.count; i++) /* the thread may outlive the spec */
+        strlist_add(arena, &log->labels, arena_strdup(arena, spec->gpu_log.items[i]));
+    const char *path =
+        arena_printf(arena, "%s/%s.gpu.log", folder, text_as_file_name(arena, spec->job_id));
+    log->fd = file_open_log(path, true, 0666);
+    sem_init(&log->stop, 0, 0);
+    if (log->fd >= 0 && thread_start(&log->thread, sample_until_stopped, log))
+        return log;
+    gpu_log_free(log);
+    return NULL;
+}
+
+void gpu_log_stop(struct gpu_log *log)
+{
+    if (!log)
+        return;
+    sem_post(&log->stop);
+    struct timespec deadline = clock_after(CLOCK_REALTIME, STOP_TIMEOUT);
+    if (pthread_timedjoin_np(log->thread, NULL, &deadline) == 0)
+        gpu_log_free(log);
+}

@@ -1,0 +1,210 @@
+#include "supervise/attempt.h"
+
+#include "base/json.h"
+#include "job/command.h"
+#include "supervise/failure/inquest.h"
+#include "supervise/spawn.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum {
+    /* Pseudo-terminals are few, and shared by the whole machine. */
+    MOST_WORKERS_ON_TERMINALS = 64,
+    SPARE_FILES = 32,
+};
+
+/* One pipe keeps the order of a worker's two outputs, where nothing needs them apart. */
+static bool shares_one_stream(const struct attempt *attempt, const struct worker_plan *worker)
+{
+    const struct stream_plan *out = &worker->streams[CHANNEL_STDOUT];
+    const struct stream_plan *err = &worker->streams[CHANNEL_STDERR];
+    return worker->merged || (attempt->context->display->count == 1 && !out->path && !err->path &&
+                              out->shown == err->shown);
+}
+
+static bool check_file_limit(const struct job_spec *spec, struct error *error)
+{
+    /* A worker has a port, a pipe and a log, or two pipes and two logs. */
+    rlim_t needed = (rlim_t)spec->workers * 4 + SPARE_FILES;
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) < 0 || needed <= limit.rlim_cur)
+        return true;
+    return refuse(
+        error, "%d workers need %llu open files, and the limit is %llu; raise it with ulimit -Hn",
+        spec->workers, (unsigned long long)needed, (unsigned long long)limit.rlim_cur);
+}
+
+static bool open_streams(struct attempt *attempt, const struct worker_plan *plan, int *ends)
+{
+    const struct attempt_context *context = attempt->context;
+    int count = shares_one_stream(attempt, plan) ? 1 : CHANNEL_COUNT;
+    struct stream **streams = attempt->workers[plan->local_rank].streams;
+    for (int channel = 0; channel < count; channel++) {
+        struct stream_request request = {
+            .plan = &plan->streams[channel],
+            .channel = (enum channel)channel,
+            .display = context->display,
+            .filter = &attempt->filters[channel],
+            .allow_terminal = context->spec->workers <= MOST_WORKERS_ON_TERMINALS,
+        };
+        streams[channel] = stream_open(context->loop, request, &ends[channel]);
+        if (!streams[channel])
+            return false;
+        ends[CHANNEL_STDERR] = ends[channel];
+    }
+    return true;
+}
+
+static pid_t spawn_worker(struct attempt *attempt, const struct worker_plan *plan,
+                          const struct env *shared, int no_input)
+{
+    const struct job_spec *spec = attempt->context->spec;
+    struct arena scratch = {0};
+    struct spawn_request request = {
+        .path = spec->command.path,
+        .argv = spec->command.argv.items,
+        .envp = env_layer(&scratch, shared, &plan->variables).entries.items,
+        .fds = {plan->local_rank == spec->console.stdin_rank ? STDIN_FILENO : no_input, -1, -1},
+        .cpus = spec->cpus ? &spec->cpus[plan->local_rank] : NULL,
+        .open_files = attempt->context->worker_file_limit,
+    };
+    pid_t pid = open_streams(attempt, plan, &request.fds[STDOUT_FILENO]) ? spawn(&request) : -1;
+    int reason = errno;
+    if (request.fds[STDOUT_FILENO] >= 0)
+        close(request.fds[STDOUT_FILENO]);
+    if (request.fds[STDERR_FILENO] != request.fds[STDOUT_FILENO])
+        close(request.fds[STDERR_FILENO]);
+    arena_free(&scratch);
+    errno = reason;
+    return pid;
+}
+
+static bool spawn_workers(struct attempt *attempt, struct error *error)
+{
+    const struct job_spec *spec = attempt->context->spec;
+    struct env shared = env_layer(&attempt->arena, &spec->inherited, &attempt->plan->variables);
+    int no_input = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    for (; attempt->started < spec->workers; attempt->started++) {
+        pid_t pid =
+            spawn_worker(attempt, &attempt->plan->workers[attempt->started], &shared, no_input);
+        if (pid < 0) {
+            command_explain(spec->command.path, errno, error);
+            break;
+        }
+        attempt->workers[attempt->started].pid = pid;
+    }
+    if (no_input >= 0)
+        close(no_input);
+    return attempt->started == spec->workers;
+}
+
+static void record_start(const struct attempt *attempt)
+{
+    json_t *pids = json_array();
+    for (int i = 0; i < attempt->started; i++)
+        json_array_append_new(pids, json_integer(attempt->workers[i].pid));
+    const struct generation *generation = &attempt->generation;
+    events_add(attempt->context->events, "attempt_started",
+               json_pack("{si so si si so}", "attempt", generation->number, "store_host",
+                         json_text(generation->store_host), "store_port", generation->store_port,
+                         "first_rank", spec_first_rank(attempt->context->spec), "pids", pids));
+}
+
+static void open_filters(struct attempt *attempt)
+{
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
+        const struct filter_plan *plan = &attempt->plan->filters[channel];
+        attempt->filters[channel].needles = plan->needles;
+        logfile_open(&attempt->filters[channel].log, plan->path, false);
+    }
+}
+
+bool attempt_start(struct attempt *attempt, const struct attempt_context *context, int number,
+                   int last_store_port, struct error *error)
+{
+    const struct job_spec *spec = context->spec;
+    *attempt =
+        (struct attempt){.context = context, .started_at = clock_now(), .oom = oom_count_now()};
+    attempt->workers =
+        arena_alloc(&attempt->arena, (size_t)spec->workers, sizeof *attempt->workers);
+    attempt->ends = arena_alloc(&attempt->arena, (size_t)spec->workers, sizeof *attempt->ends);
+    if (!check_file_limit(spec, error) ||
+        !generation_open(&attempt->generation, spec, number, last_store_port, error))
+        return false;
+    attempt->plan = plan_make(spec, context->folders, &attempt->generation, number);
+    if (spec->dialect->write_files)
+        spec->dialect->write_files(attempt->plan);
+    open_filters(attempt);
+    if (!spawn_workers(attempt, error))
+        return false;
+    record_start(attempt);
+    return true;
+}
+
+static void for_each_stream(const struct attempt *attempt, void (*action)(struct stream *stream))
+{
+    for (int i = 0; attempt->workers && i < attempt->context->spec->workers; i++)
+        for (int channel = 0; channel < CHANNEL_COUNT; channel++)
+            if (attempt->workers[i].streams[channel])
+                action(attempt->workers[i].streams[channel]);
+}
+
+void attempt_close(struct attempt *attempt)
+{
+    /* All are drained first, so that closing one does not break off another's last line. */
+    for_each_stream(attempt, stream_drain);
+    for_each_stream(attempt, stream_close);
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++)
+        logfile_close(&attempt->filters[channel].log);
+    plan_free(attempt->plan);
+    generation_close(&attempt->generation);
+    arena_free(&attempt->arena);
+    *attempt = (struct attempt){.context = attempt->context};
+}
+
+static enum casualties record_exit(struct attempt *attempt, int local_rank, int wait_status)
+{
+    struct worker *worker = &attempt->workers[local_rank];
+    struct worker_end *end = &attempt->ends[local_rank];
+    worker->ended_at = clock_now();
+    end->order = ++attempt->exited;
+    end->signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
+    end->exit_code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
+    events_add(attempt->context->events, "worker_exited",
+               json_pack("{si si si si si}", "attempt", attempt->generation.number, "rank",
+                         attempt->plan->workers[local_rank].rank, "pid", (int)worker->pid,
+                         "exit_code", end->exit_code, "signal", end->signal));
+    if (!worker_failed(end))
+        return CASUALTIES_NONE;
+    inquest_examine(attempt, local_rank);
+    return worker_is_victim(end) ? CASUALTIES_VICTIMS : CASUALTIES_CAUSE;
+}
+
+enum casualties attempt_reap(struct attempt *attempt)
+{
+    enum casualties worst = CASUALTIES_NONE;
+    int wait_status;
+    for (pid_t pid; (pid = waitpid(-1, &wait_status, WNOHANG | __WALL)) > 0;) {
+        for (int i = 0; i < attempt->started; i++) {
+            if (attempt->workers[i].pid != pid || !attempt_is_running(attempt, i))
+                continue;
+            enum casualties casualties = record_exit(attempt, i, wait_status);
+            worst = casualties > worst ? casualties : worst;
+        }
+    }
+    return worst;
+}
+
+const char *attempt_format_ranks(struct attempt *attempt, const struct bitset *local_ranks)
+{
+    return bitset_format(&attempt->arena, local_ranks, spec_first_rank(attempt->context->spec));
+}
+
+void attempt_resize_terminals(const struct attempt *attempt)
+{
+    for_each_stream(attempt, stream_resize);
+}

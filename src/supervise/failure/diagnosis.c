@@ -1,0 +1,194 @@
+#include "supervise/failure/diagnosis.h"
+
+#include "base/text.h"
+#include "supervise/failure/last_lines.h"
+#include "supervise/failure/traceback.h"
+
+#include <string.h>
+
+enum {
+    /* With more lines after it, an exception was handled and the program went on. */
+    STALE_AFTER = 20,
+    AFTERWORDS = 3,
+    MESSAGE_LINES = 4,
+};
+
+static const char *const framework_words[] = {"gloo",
+                                              "nccl",
+                                              "bkcl",
+                                              "c10d",
+                                              "torch.distributed",
+                                              "TCPStore",
+                                              "tcp_store",
+                                              "tcp_utils",
+                                              "TCP receive",
+                                              "TCP send",
+                                              "TensorPipe",
+                                              "monitoredBarrier",
+                                              "ProcessGroup",
+                                              "collective operation",
+                                              "operation to complete",
+                                              "closed by peer",
+                                              "closed by remote peer",
+                                              NULL};
+
+static const char *const lost_words[] = {"connection closed",
+                                         "connection reset",
+                                         "connection refused",
+                                         "connection aborted",
+                                         "ConnectionResetError",
+                                         "ConnectionRefusedError",
+                                         "ConnectionAbortedError",
+                                         "BrokenPipeError",
+                                         "broken pipe",
+                                         "socket closed",
+                                         NULL};
+
+/* These point to a peer only when they come from a framework. */
+static const char *const framework_lost_words[] = {"remote process exited",
+                                                   "ncclRemoteError",
+                                                   "communicator was aborted",
+                                                   "failed to recv",
+                                                   "TCP receive",
+                                                   "TCP send",
+                                                   "connectFullMesh",
+                                                   "pair closure",
+                                                   "read error",
+                                                   "eof: end of file",
+                                                   NULL};
+
+static const char *const late_words[] = {"timeout", "timed out", "failed to pass monitoredBarrier",
+                                         NULL};
+
+/* A framework's own errors that mention a connection or a time-out, and are the rank's own. */
+static const char *const own_words[] = {
+    "address already in use", "EADDRINUSE", "TypeError", "ValueError",
+    "AttributeError",         "NameError",  NULL};
+
+static enum symptom symptom_of(const char *message)
+{
+    bool lost = text_has_any(message, lost_words);
+    if (text_has_any(message, own_words))
+        return SYMPTOM_NONE;
+    if (!text_has_any(message, framework_words))
+        return lost ? SYMPTOM_CONNECTION : SYMPTOM_NONE;
+    if (lost || text_has_any(message, framework_lost_words))
+        return SYMPTOM_PEER_LOST;
+    return text_has_any(message, late_words) ? SYMPTOM_PEER_LATE : SYMPTOM_NONE;
+}
+
+static enum symptom symptom_in(struct arena *arena, const struct strlist *lines, int first,
+                               int count)
+{
+    int available = lines->count - first;
+    struct strlist message = strlist_slice(lines, first, count < available ? count : available);
+    return symptom_of(strlist_join(arena, &message, "\n"));
+}
+
+/* Frameworks explain themselves over several lines. After any other exception come only the
+ * complaints of a framework that is shutting down, which prove nothing. */
+static enum symptom symptom_at(struct arena *arena, const struct strlist *lines, int at)
+{
+    bool from_framework = text_has_any(lines->items[at], framework_words);
+    return symptom_in(arena, lines, at, from_framework ? MESSAGE_LINES : 1);
+}
+
+static bool is_stack_detail(const char *line)
+{
+    return *line == ' ' || text_starts(line, "frame #") ||
+           text_starts(line, "Exception raised from");
+}
+
+static int statements_after(const struct strlist *lines, int at)
+{
+    int count = 0;
+    for (at++; at < lines->count; at++)
+        count += !is_stack_detail(lines->items[at]);
+    return count;
+}
+
+static int last_line_with(const struct strlist *lines, const char *text)
+{
+    for (int at = lines->count - 1; at >= 0; at--)
+        if (strstr(lines->items[at], text))
+            return at;
+    return -1;
+}
+
+/* Quotes from `at` onward. If not all fits, the very last line is kept too. */
+static void quote_from(struct arena *arena, const struct strlist *lines, int at,
+                       struct strlist *excerpt)
+{
+    struct strlist rest = {0};
+    for (; at < lines->count; at++)
+        if (*lines->items[at] == ' ' || !is_stack_detail(lines->items[at]))
+            strlist_add(arena, &rest, lines->items[at]);
+    int room = EXCERPT_LINES - excerpt->count;
+    bool cut = rest.count > room && room >= 3;
+    for (int i = 0; i < rest.count && i < (cut ? room - 2 : room); i++)
+        strlist_add(arena, excerpt, rest.items[i]);
+    if (cut) {
+        strlist_add(arena, excerpt, "...");
+        strlist_add(arena, excerpt, rest.items[rest.count - 1]);
+    }
+}
+
+/* The first exception of a chain decides: a clean-up that fails too makes nobody a victim. */
+static struct diagnosis from_traceback(struct arena *arena, const struct strlist *lines,
+                                       struct traceback last)
+{
+    struct traceback root = traceback_root(lines, last);
+    struct diagnosis diagnosis = {
+        .symptom = symptom_at(arena, lines, root.exception),
+        .exception = lines->items[root.exception],
+        .ends_in_exception = statements_after(lines, last.exception) <= AFTERWORDS,
+    };
+    traceback_quote_frames(arena, lines, root, &diagnosis.excerpt);
+    if (root.exception != last.exception) {
+        strlist_add(arena, &diagnosis.excerpt, diagnosis.exception);
+        strlist_add(arena, &diagnosis.excerpt, "which led to");
+    }
+    quote_from(arena, lines, last.exception, &diagnosis.excerpt);
+    return diagnosis;
+}
+
+/* An uncaught C++ exception, or the dump of Python's fault handler. */
+static struct diagnosis from_abort(struct arena *arena, const struct strlist *lines, int at)
+{
+    struct diagnosis diagnosis = {.symptom = symptom_at(arena, lines, at),
+                                  .exception = lines->items[at]};
+    quote_from(arena, lines, at, &diagnosis.excerpt);
+    return diagnosis;
+}
+
+static struct diagnosis from_last_lines(struct arena *arena, const struct strlist *lines)
+{
+    struct diagnosis diagnosis = {0};
+    for (int at = lines->count - 1;
+         at >= 0 && at >= lines->count - AFTERWORDS && !diagnosis.symptom; at--)
+        diagnosis.symptom = symptom_in(arena, lines, at, 1);
+    for (int at = lines->count > EXCERPT_LINES ? lines->count - EXCERPT_LINES : 0;
+         at < lines->count; at++)
+        strlist_add(arena, &diagnosis.excerpt, lines->items[at]);
+    return diagnosis;
+}
+
+struct diagnosis diagnose(struct arena *arena, const char *output)
+{
+    struct strlist lines = last_lines_of(arena, output);
+    int abort_at = last_line_with(&lines, "what():");
+    if (abort_at < 0)
+        abort_at = last_line_with(&lines, "Fatal Python error:");
+    struct traceback traceback;
+    if (traceback_find(&lines, &traceback)) {
+        /* An abort right after an exception is only the interpreter shutting down badly. */
+        bool superseded = abort_at > traceback.exception + MESSAGE_LINES ||
+                          (abort_at < traceback.exception &&
+                           statements_after(&lines, traceback.exception) > STALE_AFTER);
+        if (!superseded)
+            return from_traceback(arena, &lines, traceback);
+    }
+    if (abort_at >= 0 && statements_after(&lines, abort_at) <= 4 * STALE_AFTER)
+        return from_abort(arena, &lines, abort_at);
+    return from_last_lines(arena, &lines);
+}

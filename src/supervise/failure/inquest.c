@@ -1,0 +1,158 @@
+#include "supervise/failure/inquest.h"
+
+#include "base/files.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "supervise/failure/error_file.h"
+
+#include <signal.h>
+
+/* Standard output that goes on for this long after standard error shows that the program did. */
+enum {
+    WENT_ON_AFTER = 1000
+};
+
+static struct diagnosis diagnose_stream(struct arena *arena, struct stream *stream)
+{
+    if (!stream)
+        return (struct diagnosis){0};
+    stream_drain(stream);
+    return diagnose(arena, tail_text(&stream->tail, arena));
+}
+
+static struct diagnosis diagnose_output(struct arena *arena, const struct worker *worker)
+{
+    struct stream *const *streams = worker->streams;
+    struct diagnosis out = diagnose_stream(arena, streams[CHANNEL_STDOUT]);
+    struct diagnosis err = diagnose_stream(arena, streams[CHANNEL_STDERR]);
+    if (err.excerpt.count == 0 || out.excerpt.count == 0)
+        return err.excerpt.count ? err : out;
+    bool went_on =
+        streams[CHANNEL_STDOUT]->active_at > streams[CHANNEL_STDERR]->active_at + WENT_ON_AFTER;
+    if (err.exception || err.symptom) {
+        err.ends_in_exception = err.ends_in_exception && !went_on;
+        return err;
+    }
+    return went_on || out.exception || out.symptom ? out : err;
+}
+
+/* Only the result is kept, since hundreds of workers may each have a long tail. */
+static struct diagnosis copy_of(struct arena *arena, struct diagnosis diagnosis)
+{
+    struct strlist lines = diagnosis.excerpt;
+    diagnosis.excerpt = (struct strlist){0};
+    for (int i = 0; i < lines.count; i++)
+        strlist_add(arena, &diagnosis.excerpt, arena_strdup(arena, lines.items[i]));
+    if (diagnosis.exception)
+        diagnosis.exception = arena_strdup(arena, diagnosis.exception);
+    return diagnosis;
+}
+
+static struct diagnosis examine(struct attempt *attempt, int local_rank)
+{
+    struct arena scratch = {0};
+    const char *recorded = error_file_read(&scratch, attempt->plan->workers[local_rank].error_file);
+    struct diagnosis diagnosis = recorded
+                                     ? diagnose(&scratch, recorded)
+                                     : diagnose_output(&scratch, &attempt->workers[local_rank]);
+    diagnosis = copy_of(&attempt->arena, diagnosis);
+    arena_free(&scratch);
+    return diagnosis;
+}
+
+void inquest_examine(struct attempt *attempt, int local_rank)
+{
+    struct worker *worker = &attempt->workers[local_rank];
+    struct worker_end *end = &attempt->ends[local_rank];
+    if (!end->had_raised) /* or its reaction to our signal would hide the exception */
+        end->diagnosis = examine(attempt, local_rank);
+    worker->oom_kills = !end->sent_signal || end->signal == SIGKILL
+                            ? oom_count_now().kills - attempt->oom.kills
+                            : 0;
+}
+
+void inquest_examine_running(struct attempt *attempt)
+{
+    for (int i = 0; i < attempt->plan->spec->workers; i++) {
+        struct worker_end *end = &attempt->ends[i];
+        if (!attempt_is_running(attempt, i))
+            continue;
+        end->diagnosis = examine(attempt, i);
+        end->had_raised =
+            end->diagnosis.ends_in_exception && end->diagnosis.symptom == SYMPTOM_NONE;
+    }
+}
+
+static const char *save_last_output(struct attempt *attempt, int local_rank)
+{
+    const struct plan *plan = attempt->plan;
+    if (text_equal(plan->folders->own, plan->spec->temp_dir))
+        return NULL;
+    const char *path = arena_printf(&attempt->arena, "%s/last-output.%d.%d.log", plan->folders->own,
+                                    plan->generation->number, plan->workers[local_rank].rank);
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
+        const struct stream *stream = attempt->workers[local_rank].streams[channel];
+        if (stream && !file_write(path, tail_text(&stream->tail, &attempt->arena), false, 0666))
+            return NULL;
+    }
+    return path;
+}
+
+/* The log that has the worker's standard error, if it is whole. */
+static const char *log_of(struct attempt *attempt, int local_rank)
+{
+    struct stream *const *streams = attempt->workers[local_rank].streams;
+    const struct logfile *log =
+        &streams[streams[CHANNEL_STDERR] ? CHANNEL_STDERR : CHANNEL_STDOUT]->log;
+    if (log->path && !log->incomplete)
+        return log->path;
+    const char *saved = save_last_output(attempt, local_rank);
+    return saved ? saved : log->path;
+}
+
+static const char *reason_name(const struct attempt *attempt, const struct verdict *verdict)
+{
+    static const char *const names[] = {
+        [REASON_EXIT] = "exit",
+        [REASON_STUCK_RAISING] = "stuck_raising",
+        [REASON_LEFT_EARLY] = "left_early",
+        [REASON_LOST_PEER] = "lost_peer",
+        [REASON_TIMED_OUT] = "timed_out",
+    };
+    /* A wrapper script reports its child's death as this status too. */
+    if (verdict->status == STATUS_SIGNAL_BASE + SIGKILL &&
+        attempt->workers[verdict->cause].oom_kills > 0)
+        return attempt->oom.whole_machine ? "likely_out_of_memory" : "out_of_memory";
+    return names[verdict->reason];
+}
+
+static json_t *describe_cause(struct attempt *attempt, const struct verdict *verdict)
+{
+    const struct worker *worker = &attempt->workers[verdict->cause];
+    const struct worker_end *end = &attempt->ends[verdict->cause];
+    const struct strlist *excerpt = &attempt->ends[verdict->witness].diagnosis.excerpt;
+    json_t *lines = json_array();
+    for (int i = 0; i < excerpt->count; i++)
+        json_array_append_new(lines, json_text(excerpt->items[i]));
+    return json_pack("{si si so si ss si si sI so so so}", "rank",
+                     attempt->plan->workers[verdict->cause].rank, "local_rank", verdict->cause,
+                     "host", json_text(attempt->plan->spec->host), "pid", (int)worker->pid,
+                     "reason", reason_name(attempt, verdict), "exit_code", end->exit_code, "signal",
+                     end->signal, "oom_kills",
+                     (json_int_t)(worker->oom_kills > 0 ? worker->oom_kills : 0), "exception",
+                     json_text(attempt->ends[verdict->witness].diagnosis.exception), "lines", lines,
+                     "log", json_text(log_of(attempt, verdict->cause)));
+}
+
+json_t *inquest_findings(struct attempt *attempt, const struct verdict *verdict)
+{
+    const struct plan *plan = attempt->plan;
+    millis failed_at = attempt->workers[verdict->witness].ended_at;
+    return json_pack("{si sf si so si ss ss ss}", "attempt", plan->generation->number, "seconds",
+                     clock_seconds((failed_at ? failed_at : clock_now()) - attempt->started_at),
+                     "status", verdict->status, "cause", describe_cause(attempt, verdict),
+                     "witness", plan->workers[verdict->witness].rank, "followed",
+                     attempt_format_ranks(attempt, &verdict->followed), "also_failed",
+                     attempt_format_ranks(attempt, &verdict->also_failed), "stopped",
+                     attempt_format_ranks(attempt, &verdict->stopped));
+}

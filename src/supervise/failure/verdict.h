@@ -1,0 +1,39 @@
+/* Telling the cause of a failure from its victims. It does no I/O. */
+#pragma once
+
+#include "base/bitset.h"
+#include "supervise/failure/diagnosis.h"
+
+/* How one worker ended. */
+struct worker_end {
+    int order;       /* 1 for the first to exit; 0 while it has not */
+    int exit_code;   /* if `signal` is 0 */
+    int signal;      /* that killed it */
+    int sent_signal; /* the last that Longboat sent it, or 0 */
+    bool had_raised; /* its output ended in an exception of its own when it was told to stop */
+    struct diagnosis diagnosis;
+};
+
+enum reason {
+    REASON_EXIT,          /* it failed by itself */
+    REASON_STUCK_RAISING, /* it raised an exception, and then failed to exit */
+    REASON_LEFT_EARLY,    /* it exited with 0, and the others failed for want of it */
+    REASON_LOST_PEER,     /* no rank showed a cause, so this is the first victim */
+    REASON_TIMED_OUT,     /* the same, for a victim of a time-out */
+};
+
+struct verdict {
+    int cause;   /* a local rank, or -1 if no worker failed */
+    int witness; /* whose error the report quotes */
+    enum reason reason;
+    int status;
+    /* The other workers, by local rank. */
+    struct bitset followed;    /* died of a lost connection or a time-out */
+    struct bitset also_failed; /* for reasons of their own */
+    struct bitset stopped;     /* by Longboat */
+};
+
+bool worker_failed(const struct worker_end *end);
+bool worker_is_victim(const struct worker_end *end);
+
+struct verdict verdict_reach(const struct worker_end *ends, int count);

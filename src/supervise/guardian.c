@@ -1,0 +1,199 @@
+#include "supervise/guardian.h"
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/say.h"
+#include "base/signals.h"
+#include "supervise/proctree.h"
+#include "supervise/supervisor.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define SUPERVISOR_NAME "lb-supervisor"
+
+enum {
+    /* Wrappers such as timeout(1) signal both their child and its group. That is one Ctrl-C. */
+    INTERRUPT_ECHO_TIME = 10,
+    KILL_ROUND = 10,
+};
+
+static bool is_ignored(int number)
+{
+    struct sigaction action;
+    return sigaction(number, NULL, &action) == 0 && action.sa_handler == SIG_IGN;
+}
+
+static void choose_signals(const struct job_spec *spec, struct guardian_link *link)
+{
+    static const int stopping[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT};
+    static const int others[] = {SIGUSR1, SIGUSR2, SIGTSTP, SIGWINCH};
+    sigemptyset(&link->stopping);
+    for (size_t i = 0; i < COUNT_OF(stopping); i++)
+        sigaddset(&link->stopping, stopping[i]);
+    for (int number = 1; number < NSIG; number++)
+        if (bitset_has(&spec->stop_signals, number))
+            sigaddset(&link->stopping, number);
+    if (is_ignored(SIGHUP)) /* nohup, which workers then inherit */
+        sigdelset(&link->stopping, SIGHUP);
+    link->awaited = link->stopping;
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        sigaddset(&link->awaited, others[i]);
+    sigaddset(&link->awaited, SIGCHLD);
+}
+
+/* Signals are blocked and never handled, so that workers start with the default for each. */
+static void take_over_signals(const struct guardian_link *link)
+{
+    static const int often_ignored[] = {SIGTERM, SIGINT, SIGQUIT, SIGCHLD, SIGPIPE, SIGXFSZ};
+    sigset_t blocked = link->awaited;
+    sigaddset(&blocked, SIGPIPE);
+    sigaddset(&blocked, SIGXFSZ);
+    sigprocmask(SIG_BLOCK, &blocked, NULL);
+    for (size_t i = 0; i < COUNT_OF(often_ignored); i++)
+        if (is_ignored(often_ignored[i]))
+            signal(often_ignored[i], SIG_DFL);
+}
+
+/* `pkill -9 longboat` and `pkill -9 -f train.py` then leave one process to clean up. */
+static void take_another_name(char **argv)
+{
+    char *end = argv[0];
+    for (int i = 0; argv[i] == end; i++)
+        end += strlen(end) + 1;
+    memset(argv[0], 0, (size_t)(end - argv[0]));
+    snprintf(argv[0], (size_t)(end - argv[0]), "%s", SUPERVISOR_NAME);
+    prctl(PR_SET_NAME, SUPERVISOR_NAME);
+}
+
+static sigset_t only(int number)
+{
+    sigset_t set;
+    sigemptyset(&set);
+    sigaddset(&set, number);
+    return set;
+}
+
+static void tell(int pipe_end, int number)
+{
+    write_all(pipe_end, &(unsigned char){(unsigned char)number}, 1);
+}
+
+/* Returns when the shell resumes the job, or at once if no shell could. */
+static void suspend_self(void)
+{
+    sigset_t suspend = only(SIGTSTP);
+    raise(SIGTSTP);
+    sigprocmask(SIG_UNBLOCK, &suspend, NULL);
+    sigprocmask(SIG_BLOCK, &suspend, NULL);
+}
+
+static void relay(int pipe_end, int number)
+{
+    if (number == SIGINT) {
+        sigset_t interrupt = only(SIGINT);
+        struct timespec echo_time = clock_span(INTERRUPT_ECHO_TIME);
+        sigtimedwait(&interrupt, NULL, &echo_time);
+    }
+    tell(pipe_end, number);
+    if (number == SIGTSTP) {
+        suspend_self();
+        tell(pipe_end, SIGCONT);
+    }
+}
+
+/* Other children are reaped too: as a container's first process, this one gets every orphan. */
+static bool reap(pid_t supervisor, int *wait_status)
+{
+    bool found = false;
+    int status;
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
+        if (pid == supervisor) {
+            *wait_status = status;
+            found = true;
+        }
+    }
+    return found;
+}
+
+static bool has_descendants(void)
+{
+    struct arena arena = {0};
+    int count = proctree_list(&arena).count;
+    arena_free(&arena);
+    return count > 0;
+}
+
+static void clean_up_after_supervisor(const struct job_spec *spec)
+{
+    millis deadline = clock_now() + spec->lifecycle.kill_timeout;
+    do {
+        proctree_kill_children();
+        proctree_signal(SIGKILL);
+        proctree_await_child(KILL_ROUND);
+        reap(0, &(int){0});
+    } while (has_descendants() && clock_now() < deadline);
+    folder_remove(spec->temp_dir);
+}
+
+static int guard(const struct job_spec *spec, const struct guardian_link *link, pid_t supervisor,
+                 int pipe_end)
+{
+    int wait_status = 0;
+    int stop_signal = 0;
+    for (int number = 0; number != SIGCHLD || !reap(supervisor, &wait_status);) {
+        number = sigwaitinfo(&link->awaited, NULL);
+        if (number <= 0 || number == SIGCHLD)
+            continue;
+        if (!stop_signal && sigismember(&link->stopping, number))
+            stop_signal = number;
+        relay(pipe_end, number);
+    }
+    if (WIFSIGNALED(wait_status) || WEXITSTATUS(wait_status) == STATUS_INTERNAL)
+        clean_up_after_supervisor(spec);
+    if (WIFSIGNALED(wait_status)) {
+        say(SAY_ERROR, "the supervising process was killed by %s, and the job with it",
+            signal_name(WTERMSIG(wait_status)));
+        return STATUS_INTERNAL;
+    }
+    /* Workers that a scheduler signals directly can finish before our pipe brings the news. */
+    if (WEXITSTATUS(wait_status) == 0 && stop_signal)
+        return STATUS_SIGNAL_BASE + stop_signal;
+    return WEXITSTATUS(wait_status);
+}
+
+static int cannot_start(void)
+{
+    say(SAY_ERROR, "cannot start the supervising process: %s", strerror(errno));
+    return STATUS_INTERNAL;
+}
+
+int guardian_run(const struct job_spec *spec, char **process_argv)
+{
+    struct guardian_link link = {.guardian = getpid()};
+    choose_signals(spec, &link);
+    take_over_signals(&link);
+    if (prctl(PR_SET_CHILD_SUBREAPER, 1) < 0 || !proctree_is_visible())
+        say(SAY_WARNING,
+            "workers' children that leave their process group cannot be found here, and "
+            "may outlive the job; that needs /proc and Linux 3.4");
+    int ends[2];
+    pid_t supervisor = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
+    if (supervisor < 0)
+        return cannot_start();
+    if (supervisor > 0) {
+        close(ends[0]);
+        return guard(spec, &link, supervisor, ends[1]);
+    }
+    close(ends[1]);
+    setsid();
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    take_another_name(process_argv);
+    link.fd = ends[0];
+    return supervisor_run(spec, &link);
+}

@@ -1,0 +1,196 @@
+#include "supervise/output/sink.h"
+
+#include "base/files.h"
+#include "base/thread.h"
+#include "supervise/output/backlog.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+enum {
+    /* Small enough that a slow terminal is seen to move. */
+    CHUNK_SIZE = 16 * 1024,
+    /* The room that must appear within the patience for a console to count as keeping up. */
+    WORTHWHILE_ROOM = 4 * CHUNK_SIZE,
+};
+
+struct sink {
+    int fd;
+    bool direct; /* it never blocks, and needs no thread */
+    struct sink_limits limits;
+    bool started;
+    pthread_t thread;
+
+    pthread_mutex_t lock; /* guards all below */
+    pthread_cond_t has_work;
+    pthread_cond_t progressed;
+    struct backlog backlog;
+    size_t in_flight; /* bytes of `chunk` that the thread is writing */
+    size_t written;
+    size_t dropped; /* since the last note */
+    bool closing;
+    bool abandoned; /* the thread frees the sink, should its write ever return */
+    char chunk[CHUNK_SIZE];
+};
+
+static bool never_blocks(int fd)
+{
+    struct stat status;
+    return fstat(fd, &status) < 0 || S_ISREG(status.st_mode) ||
+           (S_ISCHR(status.st_mode) && status.st_rdev == makedev(1, 3) /* /dev/null */);
+}
+
+struct sink *sink_open(int fd, const char *spool_folder, struct sink_limits limits)
+{
+    struct sink *sink = xcalloc(1, sizeof *sink);
+    sink->fd = fd;
+    sink->direct = never_blocks(fd);
+    sink->limits = limits;
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_mutex_init(&sink->lock, NULL);
+    pthread_cond_init(&sink->has_work, NULL);
+    pthread_cond_init(&sink->progressed, &monotonic);
+    backlog_init(&sink->backlog, limits.memory, spool_folder, limits.disk);
+    return sink;
+}
+
+static void sink_free(struct sink *sink)
+{
+    backlog_free(&sink->backlog);
+    pthread_cond_destroy(&sink->progressed);
+    pthread_cond_destroy(&sink->has_work);
+    pthread_mutex_destroy(&sink->lock);
+    free(sink);
+}
+
+/* Once the console has caught up, it learns what it missed. */
+static void note_dropped_output(struct sink *sink)
+{
+    if (sink->dropped == 0 || backlog_length(&sink->backlog) > 0)
+        return;
+    char note[96];
+    int length =
+        snprintf(note, sizeof note, "\nlongboat: the console fell behind and missed %zu bytes\n",
+                 sink->dropped);
+    backlog_push(&sink->backlog, note, (size_t)length);
+    sink->dropped = 0;
+}
+
+static void *write_backlog(void *argument)
+{
+    struct sink *sink = argument;
+    pthread_mutex_lock(&sink->lock);
+    while (!sink->closing) {
+        note_dropped_output(sink);
+        size_t length = sink->in_flight = backlog_take(&sink->backlog, sink->chunk, CHUNK_SIZE);
+        pthread_cond_signal(&sink->progressed);
+        if (length == 0) {
+            pthread_cond_wait(&sink->has_work, &sink->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&sink->lock);
+        write_all(sink->fd, sink->chunk, length); /* what a closed console refuses is of no use */
+        pthread_mutex_lock(&sink->lock);
+        sink->written += length;
+    }
+    bool abandoned = sink->abandoned;
+    pthread_mutex_unlock(&sink->lock);
+    if (abandoned)
+        sink_free(sink);
+    return NULL;
+}
+
+static bool is_drained(const struct sink *sink)
+{
+    return sink->in_flight == 0 && sink->dropped == 0 && backlog_length(&sink->backlog) == 0;
+}
+
+/* Waits until the sink is drained or has written `enough` more bytes. False if time ran out. */
+static bool await_progress(struct sink *sink, size_t enough, millis timeout)
+{
+    struct timespec deadline = clock_after(CLOCK_MONOTONIC, timeout);
+    size_t before = sink->written;
+    while (!is_drained(sink) && sink->written - before < enough)
+        if (pthread_cond_timedwait(&sink->progressed, &sink->lock, &deadline) != 0)
+            return false;
+    return true;
+}
+
+static void enqueue(struct sink *sink, const char *data, size_t length)
+{
+    while (sink->dropped == 0) {
+        size_t pushed = backlog_push(&sink->backlog, data, length);
+        data += pushed;
+        length -= pushed;
+        pthread_cond_signal(&sink->has_work);
+        if (length == 0 || !await_progress(sink, WORTHWHILE_ROOM, sink->limits.patience))
+            break;
+    }
+    sink->dropped += length;
+}
+
+void sink_write(struct sink *sink, const char *data, size_t length)
+{
+    if (!sink->direct && !sink->started) {
+        sink->started = thread_start(&sink->thread, write_backlog, sink);
+        sink->direct = !sink->started;
+    }
+    if (sink->direct) {
+        write_all(sink->fd, data, length);
+        return;
+    }
+    pthread_mutex_lock(&sink->lock);
+    enqueue(sink, data, length);
+    pthread_mutex_unlock(&sink->lock);
+}
+
+enum sink_state sink_wait(struct sink *sink, millis timeout)
+{
+    pthread_mutex_lock(&sink->lock);
+    size_t before = sink->written;
+    await_progress(sink, SIZE_MAX, timeout);
+    enum sink_state state = is_drained(sink)         ? SINK_DRAINED
+                            : sink->written > before ? SINK_MOVING
+                                                     : SINK_STALLED;
+    pthread_mutex_unlock(&sink->lock);
+    return state;
+}
+
+/* The chunk in flight is saved whole, though the console may have taken the start of it. */
+static size_t rescue(struct sink *sink, const char *path)
+{
+    int fd = file_open_log(path, false, 0666);
+    if (fd < 0)
+        return 0;
+    size_t saved = write_all(fd, sink->chunk, sink->in_flight);
+    char chunk[CHUNK_SIZE];
+    for (size_t length; (length = backlog_take(&sink->backlog, chunk, sizeof chunk)) > 0;)
+        saved += write_all(fd, chunk, length);
+    close(fd);
+    return saved;
+}
+
+size_t sink_close(struct sink *sink, const char *rescue_path)
+{
+    pthread_mutex_lock(&sink->lock);
+    bool stuck = !is_drained(sink);
+    size_t saved = stuck ? rescue(sink, rescue_path) : 0;
+    pthread_t thread = sink->thread;
+    sink->closing = true;
+    sink->abandoned = stuck;
+    pthread_cond_signal(&sink->has_work);
+    pthread_mutex_unlock(&sink->lock);
+    if (stuck) {
+        pthread_detach(thread);
+        return saved;
+    }
+    if (sink->started)
+        pthread_join(thread, NULL);
+    sink_free(sink);
+    return 0;
+}

@@ -1,0 +1,32 @@
+/* Writes to one of the launcher's own outputs without letting it hold up the job.
+ *
+ * The descriptor is shared with the user's shell, so it cannot be made non-blocking. A thread
+ * writes to it instead, from a backlog. Only when that is full is output dropped, with a note. */
+#pragma once
+
+#include "base/clock.h"
+
+#include <stdbool.h>
+#include <stddef.h>
+
+struct sink_limits {
+    size_t memory;
+    size_t disk;
+    millis patience; /* how long a write waits for room before it drops output */
+};
+
+struct sink *sink_open(int fd, const char *spool_folder, struct sink_limits limits);
+void sink_write(struct sink *sink, const char *data, size_t length);
+
+enum sink_state {
+    SINK_DRAINED,
+    SINK_MOVING,
+    SINK_STALLED,
+};
+
+/* Waits up to `timeout` for all to be written, and says how that went. */
+enum sink_state sink_wait(struct sink *sink, millis timeout);
+
+/* Frees the sink. What was never written goes to the file `rescue_path`, and its size is returned.
+ */
+size_t sink_close(struct sink *sink, const char *rescue_path);

@@ -1,0 +1,146 @@
+#include "supervise/output/stream.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <termios.h>
+#include <unistd.h>
+
+enum {
+    DEFAULT_PIPE_SIZE = 64 * 1024,
+    LARGE_PIPE_SIZE = 256 * 1024,
+    /* More than any pipe holds, so that a drain ends even while a stray child keeps writing. */
+    DRAIN_LIMIT = 2 * 1024 * 1024,
+};
+
+static void stop_reading(struct stream *stream)
+{
+    uv_poll_stop(&stream->poll);
+    close(stream->fd);
+    stream->fd = -1;
+}
+
+static void deliver(struct stream *stream, const char *data, size_t length)
+{
+    stream->active_at = clock_now();
+    logfile_write(&stream->log, data, length);
+    tail_add(&stream->tail, data, length);
+    if (stream->filtered.filter)
+        filter_feed(&stream->filtered, data, length);
+    if (stream->shown.console) {
+        console_feed(&stream->shown, data, length, stream->active_at);
+        display_pump(stream->display);
+    }
+}
+
+/* Returns how much was relayed. */
+static size_t relay_once(struct stream *stream)
+{
+    static char data[LARGE_PIPE_SIZE];
+    ssize_t length = read(stream->fd, data, sizeof data);
+    if (length <= 0) {
+        if (length == 0 || (errno != EAGAIN && errno != EINTR)) /* a terminal ends with EIO */
+            stop_reading(stream);
+        return 0;
+    }
+    /* Only pipes that fill up grow, since the kernel limits each user's total. */
+    if (length >= DEFAULT_PIPE_SIZE && !stream->enlarged) {
+        fcntl(stream->fd, F_SETPIPE_SZ, LARGE_PIPE_SIZE);
+        stream->enlarged = true;
+    }
+    deliver(stream, data, (size_t)length);
+    return (size_t)length;
+}
+
+static void on_readable(uv_poll_t *poll, int status, int events)
+{
+    (void)events;
+    struct stream *stream = poll->data;
+    if (status < 0)
+        stream_drain(stream);
+    else
+        relay_once(stream);
+}
+
+void stream_drain(struct stream *stream)
+{
+    size_t step = 1;
+    for (size_t total = 0; stream->fd >= 0 && step > 0 && total < DRAIN_LIMIT; total += step)
+        step = relay_once(stream);
+}
+
+void stream_resize(struct stream *stream)
+{
+    struct winsize size;
+    if (stream->terminal >= 0 && stream->fd >= 0 && ioctl(stream->terminal, TIOCGWINSZ, &size) == 0)
+        ioctl(stream->fd, TIOCSWINSZ, &size);
+}
+
+/* A pseudo-terminal that passes bytes through unchanged. */
+static bool open_terminal(int ends[2])
+{
+    char name[64];
+    struct termios modes;
+    ends[0] = posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC);
+    if (ends[0] < 0)
+        return false;
+    if (unlockpt(ends[0]) == 0 && ptsname_r(ends[0], name, sizeof name) == 0 &&
+        tcgetattr(ends[0], &modes) == 0) {
+        modes.c_oflag &= ~(tcflag_t)OPOST;
+        tcsetattr(ends[0], TCSANOW, &modes);
+        /* Write-only, so that a session's leader cannot come to be controlled by it. */
+        ends[1] = open(name, O_WRONLY | O_NOCTTY | O_CLOEXEC);
+        if (ends[1] >= 0)
+            return true;
+    }
+    close(ends[0]);
+    return false;
+}
+
+struct stream *stream_open(uv_loop_t *loop, struct stream_request request, int *worker_end)
+{
+    const struct stream_plan *plan = request.plan;
+    struct console *console =
+        plan->shown ? display_console(request.display, request.channel) : NULL;
+    int ends[2];
+    /* Where the replaced launcher hands its terminal to workers, they keep their colours and bars.
+     */
+    bool terminal = request.allow_terminal && console && console->terminal && !plan->path &&
+                    open_terminal(ends);
+    if (!terminal && pipe2(ends, O_CLOEXEC) < 0)
+        return NULL;
+    struct stream *stream = xcalloc(1, sizeof *stream);
+    stream->fd = ends[0];
+    stream->terminal = terminal ? STDOUT_FILENO + (int)request.channel : -1;
+    stream->display = request.display;
+    stream->shown = (struct console_source){.console = console, .prefix = plan->prefix};
+    stream->filtered = (struct filter_source){.filter = plan->filtered ? request.filter : NULL,
+                                              .prefix = plan->prefix};
+    logfile_open(&stream->log, plan->path, plan->truncate);
+    stream_resize(stream);
+    uv_poll_init(loop, &stream->poll, stream->fd);
+    stream->poll.data = stream;
+    uv_poll_start(&stream->poll, UV_READABLE, on_readable);
+    *worker_end = ends[1];
+    return stream;
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    free(handle->data);
+}
+
+void stream_close(struct stream *stream)
+{
+    stream_drain(stream);
+    uv_close((uv_handle_t *)&stream->poll, on_closed);
+    if (stream->fd >= 0)
+        close(stream->fd);
+    if (stream->shown.console)
+        console_source_close(&stream->shown);
+    if (stream->filtered.filter)
+        filter_source_close(&stream->filtered);
+    logfile_close(&stream->log);
+    tail_free(&stream->tail);
+}

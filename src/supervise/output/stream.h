@@ -1,0 +1,40 @@
+/* One output of one worker, relayed to its log, the console and a filter as its plan says. */
+#pragma once
+
+#include "job/plan.h"
+#include "supervise/output/display.h"
+#include "supervise/output/filter.h"
+#include "supervise/output/tail.h"
+
+struct stream {
+    uv_poll_t poll;
+    int fd;       /* our end; -1 after its end of file */
+    int terminal; /* the launcher's descriptor that it imitates, or -1 if it is a pipe */
+    bool enlarged;
+    struct display *display;
+    struct logfile log;
+    struct console_source shown;
+    struct filter_source filtered;
+    struct tail tail;
+    millis active_at;
+};
+
+struct stream_request {
+    const struct stream_plan *plan;
+    enum channel channel;
+    struct display *display;
+    struct filter *filter;
+    bool allow_terminal;
+};
+
+/* Returns NULL with errno set on failure. The caller closes `worker_end` once it is passed on. */
+struct stream *stream_open(uv_loop_t *loop, struct stream_request request, int *worker_end);
+
+/* Relays all that has been written so far, without waiting for more. */
+void stream_drain(struct stream *stream);
+
+/* Passes on the size of the launcher's terminal. */
+void stream_resize(struct stream *stream);
+
+/* Drains the stream, and frees it once the loop has run. */
+void stream_close(struct stream *stream);

@@ -1,0 +1,181 @@
+#include "supervise/proctree.h"
+
+#include "base/buffer.h"
+#include "base/files.h"
+#include "base/text.h"
+
+#include <dirent.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum {
+    LONGEST_STAT = 4096,
+    LONGEST_CHILD_LIST = 64 * 1024 * 1024,
+    /* Fields of /proc/<pid>/stat, counted from 1. */
+    FIELD_PARENT = 4,
+    FIELD_GROUP = 5,
+    FIELD_SESSION = 6,
+    FIELD_THREADS = 20,
+    FIELD_IGNORED = 33,
+};
+
+bool process_parse(const char *stat, struct process *process)
+{
+    /* The name may hold anything, parentheses and blanks included. */
+    const char *open = strchr(stat, '(');
+    const char *close = strrchr(stat, ')');
+    if (!open || !close || close < open || close[1] != ' ' || !close[2])
+        return false;
+    unsigned long fields[FIELD_IGNORED + 1] = {0};
+    const char *at = close + 3;
+    for (int field = FIELD_PARENT; field <= FIELD_IGNORED; field++) {
+        char *end;
+        fields[field] = strtoul(at, &end, 10);
+        if (end == at)
+            return false;
+        at = end;
+    }
+    *process = (struct process){
+        .pid = (pid_t)strtol(stat, NULL, 10),
+        .parent = (pid_t)fields[FIELD_PARENT],
+        .group = (pid_t)fields[FIELD_GROUP],
+        .session = (pid_t)fields[FIELD_SESSION],
+        .state = close[2],
+        .ignored_signals = fields[FIELD_IGNORED],
+    };
+    /* A process whose first thread has ended is shown as a zombie while the others run. */
+    if (process->state == 'Z' && fields[FIELD_THREADS] > 1)
+        process->state = 'S';
+    snprintf(process->name, sizeof process->name, "%.*s", (int)(close - open - 1), open + 1);
+    return true;
+}
+
+bool proctree_is_visible(void)
+{
+    char self[32] = "";
+    int pid;
+    return readlink("/proc/self", self, sizeof self - 1) > 0 &&
+           text_to_int(self, 1, INT_MAX, &pid) && pid == getpid();
+}
+
+static bool read_process(const char *pid, struct process *process)
+{
+    struct arena arena = {0};
+    const char *stat = file_read(&arena, arena_printf(&arena, "/proc/%s/stat", pid), LONGEST_STAT);
+    bool read = stat && process_parse(stat, process);
+    arena_free(&arena);
+    return read;
+}
+
+static int compare_pids(const void *left, const void *right)
+{
+    pid_t a = ((const struct process *)left)->pid;
+    pid_t b = ((const struct process *)right)->pid;
+    return (a > b) - (a < b);
+}
+
+/* Fills `table` with every process of the machine, sorted by pid. */
+static struct process_list read_all(struct buffer *table)
+{
+    DIR *proc = proctree_is_visible() ? opendir("/proc") : NULL;
+    if (!proc)
+        return (struct process_list){0};
+    struct process process;
+    for (const struct dirent *entry; (entry = readdir(proc));)
+        if (text_to_int(entry->d_name, 1, INT_MAX, &(int){0}) &&
+            read_process(entry->d_name, &process))
+            buffer_append(table, &process, sizeof process);
+    closedir(proc);
+    struct process_list all = {(struct process *)(void *)table->data,
+                               (int)(table->length / sizeof process)};
+    if (all.count > 0)
+        qsort(all.items, (size_t)all.count, sizeof process, compare_pids);
+    return all;
+}
+
+static bool descends_from(const struct process_list *all, const struct process *process, pid_t root,
+                          pid_t root_session)
+{
+    /* The table is not read in an instant, so reused pids could make it seem to have a loop. */
+    for (int depth = 0; process && process->session != root_session && depth < all->count;
+         depth++) {
+        if (process->parent == root)
+            return true;
+        process = bsearch(&(struct process){.pid = process->parent}, all->items, (size_t)all->count,
+                          sizeof *process, compare_pids);
+    }
+    return false;
+}
+
+struct process_list proctree_list(struct arena *arena)
+{
+    struct buffer table = {0};
+    struct process_list all = read_all(&table);
+    struct process_list ours = {.items = arena_alloc(arena, (size_t)all.count, sizeof *ours.items)};
+    pid_t self = getpid();
+    pid_t session = getsid(0);
+    for (int i = 0; i < all.count; i++)
+        if (all.items[i].state != 'Z' && descends_from(&all, &all.items[i], self, session))
+            ours.items[ours.count++] = all.items[i];
+    buffer_free(&table);
+    return ours;
+}
+
+void proctree_signal(int signal)
+{
+    struct arena arena = {0};
+    struct process_list tree = proctree_list(&arena);
+    for (int i = 0; i < tree.count; i++)
+        kill(tree.items[i].pid, signal);
+    arena_free(&arena);
+}
+
+/* A child's pid cannot be reused until it is reaped, so this hits nothing else. Killing its group
+ * in one call also catches a process that keeps forking to get away. */
+static void kill_child(pid_t pid)
+{
+    pid_t session = getsid(pid);
+    pid_t group = getpgid(pid);
+    if (session == getsid(0) || session < 0)
+        return;
+    if (group > 1)
+        kill(-group, SIGKILL);
+    kill(pid, SIGKILL);
+}
+
+void proctree_kill_children(void)
+{
+    struct arena arena = {0};
+    const char *list = proctree_is_visible()
+                           ? file_read(&arena, "/proc/thread-self/children", LONGEST_CHILD_LIST)
+                           : NULL;
+    if (!list) /* that file is an option of the kernel's */
+        proctree_signal(SIGKILL);
+    for (char *end; list; list = end) {
+        long pid = strtol(list, &end, 10);
+        if (pid <= 0)
+            break;
+        kill_child((pid_t)pid);
+    }
+    arena_free(&arena);
+}
+
+bool proctree_has_children(void)
+{
+    siginfo_t info;
+    return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0;
+}
+
+void proctree_await_child(millis timeout)
+{
+    sigset_t child;
+    sigemptyset(&child);
+    sigaddset(&child, SIGCHLD);
+    struct timespec span = clock_span(timeout);
+    sigtimedwait(&child, NULL, &span);
+}

@@ -1,0 +1,44 @@
+/* The processes below this one. It is a subreaper, so none can leave the tree by daemonising, and
+ * having no child proves that the tree is gone. */
+#pragma once
+
+#include "base/alloc.h"
+#include "base/clock.h"
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+struct process {
+    pid_t pid;
+    pid_t parent;
+    pid_t group;
+    pid_t session;
+    char state;
+    char name[64];
+    unsigned long ignored_signals; /* bit n - 1 for signal n */
+};
+
+struct process_list {
+    struct process *items;
+    int count;
+};
+
+/* Reads the text of /proc/<pid>/stat. */
+bool process_parse(const char *stat, struct process *process);
+
+/* Whether /proc is there, and numbers processes as this one does. */
+bool proctree_is_visible(void);
+
+/* The live descendants. Those in this process's own session are left out with all below them: no
+ * worker's can be there, but the shell that started the launcher may have left it a child. */
+struct process_list proctree_list(struct arena *arena);
+
+void proctree_signal(int signal);
+
+/* Kills the children, and their groups. Their children become ours in turn, so repeat it. */
+void proctree_kill_children(void);
+
+bool proctree_has_children(void);
+
+/* Sleeps until a child changes state. SIGCHLD must be blocked. */
+void proctree_await_child(millis timeout);

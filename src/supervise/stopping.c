@@ -1,0 +1,145 @@
+#include "supervise/stopping.h"
+
+#include "base/buffer.h"
+#include "base/text.h"
+#include "supervise/proctree.h"
+
+#include <signal.h>
+
+enum {
+    KILL_SLICE = 100,
+    KILL_ROUND = 10,
+    MOST_NAMED = 4,
+};
+
+/* The local rank of the worker whose process group `process` is in, or -1. */
+static int owner_of(const struct attempt *attempt, const struct process *process)
+{
+    for (int i = 0; i < attempt->started; i++)
+        if (attempt->workers[i].pid == process->group)
+            return i;
+    return -1;
+}
+
+/* PyTorch raises in the middle of whatever a worker is doing, such as saving a checkpoint, when
+ * one of its data loaders dies. They end with their worker anyway. */
+static bool is_data_loader(const struct process *process)
+{
+    return text_equal(process->name, "pt_data_worker");
+}
+
+void stopping_notify(const struct attempt *attempt, int signal)
+{
+    for (int i = 0; i < attempt->started; i++)
+        if (attempt_is_running(attempt, i))
+            kill(attempt->workers[i].pid, signal);
+}
+
+static void signal_workers(struct attempt *attempt, int signal, bool whole_groups)
+{
+    for (int i = 0; i < attempt->started; i++) {
+        if (!attempt_is_running(attempt, i))
+            continue;
+        kill(whole_groups ? -attempt->workers[i].pid : attempt->workers[i].pid, signal);
+        attempt->ends[i].sent_signal = signal;
+    }
+}
+
+static void signal_group_members(const struct attempt *attempt, int signal)
+{
+    struct arena arena = {0};
+    struct process_list tree = proctree_list(&arena);
+    for (int i = 0; i < tree.count; i++) {
+        const struct process *process = &tree.items[i];
+        int owner = owner_of(attempt, process);
+        if (owner >= 0 && attempt->ends[owner].sent_signal && process->pid != process->group &&
+            !is_data_loader(process))
+            kill(process->pid, signal);
+    }
+    arena_free(&arena);
+}
+
+void stopping_request(struct attempt *attempt, int signal)
+{
+    bool visible = proctree_is_visible();
+    signal_workers(attempt, signal, !visible);
+    if (visible)
+        signal_group_members(attempt, signal);
+    for (int i = 0; i < attempt->started; i++)
+        if (attempt_is_running(attempt, i))
+            kill(-attempt->workers[i].pid, SIGCONT);
+}
+
+/* Without /proc, the workers' groups are all that is known of the tree. */
+static void kill_groups_blindly(const struct attempt *attempt)
+{
+    for (int i = 0; i < attempt->started; i++)
+        kill(-attempt->workers[i].pid, SIGKILL);
+}
+
+void stopping_kill(struct attempt *attempt)
+{
+    signal_workers(attempt, SIGKILL, true);
+    if (!proctree_is_visible())
+        kill_groups_blindly(attempt);
+    for (millis deadline = clock_now() + KILL_SLICE; clock_now() < deadline;) {
+        proctree_kill_children();
+        attempt_reap(attempt);
+        if (!proctree_has_children())
+            return;
+        proctree_await_child(KILL_ROUND);
+    }
+    /* A process that is stuck in the kernel does not hand its children over. */
+    proctree_signal(SIGKILL);
+}
+
+/* A shell that wraps the trainer dies of our signal at once, while the trainer acts on it. */
+static bool is_finishing(const struct attempt *attempt, const struct process *process)
+{
+    int owner = owner_of(attempt, process);
+    if (owner < 0 || is_data_loader(process))
+        return false;
+    const struct worker_end *end = &attempt->ends[owner];
+    return end->sent_signal && worker_failed(end) &&
+           !(process->ignored_signals & (1UL << (end->sent_signal - 1)));
+}
+
+enum remains stopping_remains(const struct attempt *attempt)
+{
+    if (!proctree_has_children())
+        return REMAINS_NONE;
+    struct arena arena = {0};
+    struct process_list tree = proctree_list(&arena);
+    enum remains remains = REMAINS_STRAYS;
+    for (int i = 0; i < tree.count; i++)
+        if (is_finishing(attempt, &tree.items[i]))
+            remains = REMAINS_FINISHING;
+    arena_free(&arena);
+    return remains;
+}
+
+static const char *describe_processes(struct arena *arena)
+{
+    struct process_list tree = proctree_list(arena);
+    struct buffer text = {0};
+    for (int i = 0; i < tree.count && i < MOST_NAMED; i++)
+        buffer_printf(&text, "%spid %d (%s%s)", i ? ", " : "", (int)tree.items[i].pid,
+                      tree.items[i].name,
+                      tree.items[i].state == 'D' ? ", stuck in the kernel" : "");
+    if (tree.count > MOST_NAMED)
+        buffer_printf(&text, " and %d more", tree.count - MOST_NAMED);
+    return text.length ? buffer_finish(&text, arena) : "the workers' children";
+}
+
+const char *stopping_describe_survivors(struct attempt *attempt)
+{
+    struct bitset running = {0};
+    for (int i = 0; i < attempt->started; i++)
+        if (attempt_is_running(attempt, i) && attempt->ends[i].sent_signal != SIGKILL)
+            bitset_add(&running, i);
+    int count = bitset_count(&running);
+    if (count == 0)
+        return describe_processes(&attempt->arena);
+    return arena_printf(&attempt->arena, "rank%s %s", plural(count),
+                        attempt_format_ranks(attempt, &running));
+}

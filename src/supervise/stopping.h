@@ -1,0 +1,20 @@
+/* Signalling and killing the processes of an attempt. */
+#pragma once
+
+#include "supervise/attempt.h"
+
+/* Signals the running workers alone. Their children would die of a signal that they do not expect.
+ */
+void stopping_notify(const struct attempt *attempt, int signal);
+
+/* Signals the running workers and their process groups, and wakes any that were suspended. */
+void stopping_request(struct attempt *attempt, int signal);
+
+/* Kills and reaps descendants until none is left or a short time is up. */
+void stopping_kill(struct attempt *attempt);
+
+/* What is left, once no worker runs. */
+enum remains stopping_remains(const struct attempt *attempt);
+
+/* Names what is still alive, for a message. */
+const char *stopping_describe_survivors(struct attempt *attempt);
