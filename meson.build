@@ -58,7 +58,8 @@ if get_option('python')
 endif
 
 if meson.can_run_host_binaries()
-  datadir = get_option('datadir')
+  # A wheel's data folder is the environment's root, not its share folder.
+  datadir = get_option('python') ? get_option('datadir') / 'share' : get_option('datadir')
   foreach page : [
     [['man'], 'longboat.1', datadir / 'man/man1'],
     [['completion', 'bash'], 'longboat.bash', datadir / 'bash-completion/completions'],

@@ -32,6 +32,7 @@ def save(path: Path, epoch: int, network: nn.Layer, optimizer: paddle.optimizer.
 
 
 def main() -> None:
+    paddle.disable_signal_handler()  # which would answer SIGTERM with a C++ stack trace
     arguments = digits.parse_arguments()
     train, (test_images, test_labels) = digits.load()
     dist.init_parallel_env()

@@ -48,7 +48,7 @@ static const char *meaning_of(int signal)
 {
     switch (signal) {
     case SIGKILL:
-        return "sent from outside the job, as by kill -9";
+        return "as by kill -9";
     case SIGBUS:
         return "bus error; often /dev/shm is full";
     case SIGSEGV:

@@ -19,7 +19,6 @@ enum {
     /* Fields of /proc/<pid>/stat, counted from 1. */
     FIELD_PARENT = 4,
     FIELD_GROUP = 5,
-    FIELD_SESSION = 6,
     FIELD_THREADS = 20,
     FIELD_IGNORED = 33,
 };
@@ -44,7 +43,6 @@ bool process_parse(const char *stat, struct process *process)
         .pid = (pid_t)strtol(stat, NULL, 10),
         .parent = (pid_t)fields[FIELD_PARENT],
         .group = (pid_t)fields[FIELD_GROUP],
-        .session = (pid_t)fields[FIELD_SESSION],
         .state = close[2],
         .ignored_signals = fields[FIELD_IGNORED],
     };
@@ -79,16 +77,26 @@ static int compare_pids(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* Fills `table` with every process of the machine, sorted by pid. */
-static struct process_list read_all(struct buffer *table)
+/* Asking for a session is far cheaper than reading a file, and rules out the kernel's threads. */
+static bool may_be_ours(const char *name, pid_t own_session)
+{
+    int pid;
+    if (!text_to_int(name, 1, INT_MAX, &pid))
+        return false;
+    pid_t session = getsid(pid);
+    return session > 0 && session != own_session;
+}
+
+/* Fills `table` with the processes of other sessions, sorted by pid. */
+static struct process_list read_candidates(struct buffer *table)
 {
     DIR *proc = proctree_is_visible() ? opendir("/proc") : NULL;
     if (!proc)
         return (struct process_list){0};
+    pid_t session = getsid(0);
     struct process process;
     for (const struct dirent *entry; (entry = readdir(proc));)
-        if (text_to_int(entry->d_name, 1, INT_MAX, &(int){0}) &&
-            read_process(entry->d_name, &process))
+        if (may_be_ours(entry->d_name, session) && read_process(entry->d_name, &process))
             buffer_append(table, &process, sizeof process);
     closedir(proc);
     struct process_list all = {(struct process *)(void *)table->data,
@@ -98,12 +106,10 @@ static struct process_list read_all(struct buffer *table)
     return all;
 }
 
-static bool descends_from(const struct process_list *all, const struct process *process, pid_t root,
-                          pid_t root_session)
+static bool descends_from(const struct process_list *all, const struct process *process, pid_t root)
 {
     /* The table is not read in an instant, so reused pids could make it seem to have a loop. */
-    for (int depth = 0; process && process->session != root_session && depth < all->count;
-         depth++) {
+    for (int depth = 0; process && depth < all->count; depth++) {
         if (process->parent == root)
             return true;
         process = bsearch(&(struct process){.pid = process->parent}, all->items, (size_t)all->count,
@@ -115,12 +121,11 @@ static bool descends_from(const struct process_list *all, const struct process *
 struct process_list proctree_list(struct arena *arena)
 {
     struct buffer table = {0};
-    struct process_list all = read_all(&table);
+    struct process_list all = read_candidates(&table);
     struct process_list ours = {.items = arena_alloc(arena, (size_t)all.count, sizeof *ours.items)};
     pid_t self = getpid();
-    pid_t session = getsid(0);
     for (int i = 0; i < all.count; i++)
-        if (all.items[i].state != 'Z' && descends_from(&all, &all.items[i], self, session))
+        if (all.items[i].state != 'Z' && descends_from(&all, &all.items[i], self))
             ours.items[ours.count++] = all.items[i];
     buffer_free(&table);
     return ours;

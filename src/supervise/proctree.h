@@ -12,7 +12,6 @@ struct process {
     pid_t pid;
     pid_t parent;
     pid_t group;
-    pid_t session;
     char state;
     char name[64];
     unsigned long ignored_signals; /* bit n - 1 for signal n */

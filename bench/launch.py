@@ -1,0 +1,113 @@
+"""Compares Longboat with other launchers. Every ratio is to a peer measured in the same run."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import probes
+from launchers import (
+    ALL,
+    HYDRA,
+    PADDLE,
+    PIPES_INTO_CAT,
+    REAL_TORCHRUN,
+    REDIRECTED,
+    RUN,
+    SHELL,
+    TORCHRUN,
+    WORKER,
+    Launcher,
+)
+
+WORKERS = 8
+SLOW_RUNS = 3
+NO_OP = ["/bin/true"]
+FLOOD_MIB = 512
+
+
+def medians(
+    launchers: list[Launcher], runs: int, probe: Callable[[Launcher], float]
+) -> dict[Launcher, float]:
+    """The launchers take turns, so that a change in the machine's speed touches them alike."""
+    samples: dict[Launcher, list[float]] = {launcher: [] for launcher in launchers}
+    for run in range(runs):
+        for launcher in launchers:
+            if not launcher.slow or run < SLOW_RUNS:
+                samples[launcher].append(probe(launcher))
+    return {launcher: median(values) for launcher, values in samples.items()}
+
+
+def table(title: str, columns: list[str], rows: dict[Launcher, list[float]]) -> None:
+    print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
+    for launcher, values in rows.items():
+        cells = (f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values)
+        print(f"| {launcher.name} | {' | '.join(cells)} |", flush=True)
+
+
+def start() -> None:
+    seconds = medians(ALL, 101, partial(probes.wall_seconds, workers=WORKERS, program=NO_OP))
+    rows = {who: [s * 1e3, s / seconds[HYDRA], s / seconds[SHELL]] for who, s in seconds.items()}
+    table(f"{WORKERS} no-op workers, start to exit", ["ms", "x hydra", "x shell loop"], rows)
+
+
+def idle() -> None:
+    found = {launcher: probes.memory_and_wakeups(launcher, WORKERS) for launcher in ALL}
+    rows = {who: [mib, mib / found[HYDRA][0], wakeups] for who, (mib, wakeups) in found.items()}
+    table(f"Watching {WORKERS} idle workers", ["MiB (PSS)", "x hydra", "wake-ups/s"], rows)
+
+
+def reaction() -> None:
+    launchers = [RUN, TORCHRUN, REAL_TORCHRUN, PADDLE]  # hydra uses SIGKILL, and a shell nothing
+    seconds = medians(launchers, 15, partial(probes.reaction_seconds, workers=WORKERS))
+    rows = {who: [s * 1e3, s / seconds[REAL_TORCHRUN]] for who, s in seconds.items()}
+    table(f"One of {WORKERS} workers killed, to the last one's SIGTERM", ["ms", "x torchrun"], rows)
+
+
+def scale() -> None:
+    sizes = [8, 32, 128, 512]
+    launchers = [RUN, TORCHRUN, HYDRA, SHELL]
+    rows: dict[Launcher, list[float]] = {launcher: [] for launcher in launchers}
+    for size in sizes:
+        seconds = medians(launchers, 9, partial(probes.wall_seconds, workers=size, program=NO_OP))
+        for launcher in launchers:
+            rows[launcher].append(seconds[launcher] / size * 1e3)
+    for values in rows.values():
+        values.append(values[-1] / rows[SHELL][len(sizes) - 1])
+    columns = [*(f"{size} workers" for size in sizes), f"x shell loop at {sizes[-1]}"]
+    table("Milliseconds for each no-op worker, start to exit", columns, rows)
+
+
+def output() -> None:
+    launchers = [RUN, REDIRECTED, PIPES_INTO_CAT]
+    rows: dict[Launcher, list[float]] = {launcher: [] for launcher in launchers}
+    for workers in (1, WORKERS):
+        flood = [WORKER, "flood", str(FLOOD_MIB // workers)]
+        probe = partial(
+            probes.wall_seconds, workers=workers, program=flood, written=FLOOD_MIB << 20
+        )
+        seconds = medians(launchers, 7, probe)
+        for who, s in seconds.items():
+            rows[who] += [FLOOD_MIB / s, seconds[PIPES_INTO_CAT] / s]
+    columns = ["MiB/s, 1 worker", "x cat", f"MiB/s, {WORKERS} workers", "x cat"]
+    table(f"{FLOOD_MIB} MiB of output, relayed to files", columns, rows)
+
+
+def main() -> None:
+    suites = {suite.__name__: suite for suite in (start, idle, reaction, scale, output)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=list(suites))
+    chosen = parser.parse_args().only or list(suites)
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.split(":")[1].strip() for line in lines if "model name" in line), "CPU")
+    print(f"{len(os.sched_getaffinity(0))} cores of {model}, Linux {os.uname().release}")
+    for name in chosen:
+        suites[name]()
+
+
+if __name__ == "__main__":
+    main()

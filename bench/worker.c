@@ -1,0 +1,47 @@
+/* A worker for the benchmarks that costs next to nothing itself.
+ *
+ *   worker idle FOLDER   creates FOLDER/<pid>, waits for SIGTERM, and writes when that came
+ *   worker flood MIB     prints so many MiB of 64-byte lines */
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+static int idle(const char *folder)
+{
+    sigset_t stop;
+    sigemptyset(&stop);
+    sigaddset(&stop, SIGTERM);
+    sigprocmask(SIG_BLOCK, &stop, NULL);
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%d", folder, (int)getpid());
+    FILE *file = fopen(path, "w");
+    if (!file)
+        return 1;
+    sigwaitinfo(&stop, NULL);
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    fprintf(file, "%lld.%09ld\n", (long long)now.tv_sec, now.tv_nsec);
+    return fclose(file) != 0;
+}
+
+static int flood(long mebibytes)
+{
+    static char block[64 * 1024];
+    for (size_t i = 0; i < sizeof block; i++)
+        block[i] = i % 64 == 63 ? '\n' : 'x';
+    for (long i = 0; i < mebibytes * 16; i++)
+        if (write(STDOUT_FILENO, block, sizeof block) != (ssize_t)sizeof block)
+            return 1;
+    return 0;
+}
+
+int main(int argc, char **argv)
+{
+    if (argc != 3)
+        return 2;
+    return strcmp(argv[1], "idle") == 0 ? idle(argv[2]) : flood(strtol(argv[2], NULL, 10));
+}
