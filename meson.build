@@ -19,10 +19,14 @@ add_project_arguments(
     '-Wstrict-prototypes',
     '-Wvla',
     '-Wno-missing-field-initializers',
+    '-fno-sanitize-recover=all',
     '-fstack-protector-strong',
   ),
   language: 'c',
 )
+if get_option('fuzz')
+  add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+endif
 
 # Libraries are linked statically where the system has an archive, so that the program needs only
 # libc and can be copied to another host. Debian 12 calls libuv's archive uv_a.

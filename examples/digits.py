@@ -21,7 +21,9 @@ TEST_SIZE = 360
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train a small classifier on 8x8 digits.")
     parser.add_argument("--epochs", type=int, default=20)
-    parser.add_argument("--checkpoint", type=Path, help="save here each epoch, and resume from here")
+    parser.add_argument(
+        "--checkpoint", type=Path, help="save here each epoch, and resume from here"
+    )
     parser.add_argument("--crash-at", type=int, metavar="EPOCH", help="kill the last rank, once")
     return parser.parse_args()
 

@@ -44,7 +44,7 @@ static void choose_logged_gpus(struct job_spec *spec, const struct devices *devi
                                const struct options *options)
 {
     const char *chosen = option(options, "devices")->text;
-    if (option(options, "enable_gpu_log")->number && text_equal(devices->type, "gpu"))
+    if (option(options, "enable_gpu_log")->number)
         spec->gpu_log =
             text_is_blank(chosen) ? devices->labels : strlist_split(spec->arena, chosen, ',');
 }

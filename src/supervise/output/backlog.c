@@ -116,7 +116,7 @@ size_t backlog_take(struct backlog *backlog, char *data, size_t size)
 {
     struct ring *ring = &backlog->in_memory;
     if (ring->length == 0)
-        return backlog->on_disk.length ? take_from_disk(backlog, data, size) : 0;
+        return backlog->on_disk.length && size ? take_from_disk(backlog, data, size) : 0;
     size = smaller(size, ring_ready(ring));
     memcpy(data, backlog->memory + ring->start, size);
     ring_drop(ring, size);

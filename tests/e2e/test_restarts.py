@@ -1,0 +1,97 @@
+import signal
+
+import pytest
+from harness import FOREVER, wait_until
+
+FAIL_TWICE = """
+print("attempt", os.environ["TORCHELASTIC_RESTART_COUNT"])
+tell(f"port.{ATTEMPT}.{RANK}", os.environ.get("MASTER_PORT"))
+wait_for(f"port.{ATTEMPT}.0", f"port.{ATTEMPT}.1")
+if ATTEMPT < 2:
+    sys.exit(5) if RANK else hang()
+"""
+ALL_ATTEMPTS = "attempt 0\nattempt 1\nattempt 2\n"
+QUICKLY = "--restart-backoff 0"
+
+
+def attempts(box):
+    return len(box.events("attempt_started"))
+
+
+@pytest.mark.parametrize(
+    ("line", "log"),
+    [
+        ("run --nproc_per_node 2 --max_restart 2 --log_overwrite true", "log"),
+        ("run --nproc_per_node 2 --max-restarts 2 --backend gloo", "log"),
+        ("run --compat 1.2 --gpus 2 --max-restarts 2", "mylog"),
+    ],
+)
+def test_paddles_logs_keep_every_attempt(box, line, log):
+    box.run(f"{line} {QUICKLY}", box.script(FAIL_TWICE))
+    assert box.read(f"{log}/workerlog.0") == box.read(f"{log}/workerlog.1") == ALL_ATTEMPTS
+
+
+@pytest.mark.parametrize("flag", ["--max-restarts", "--max_restarts", "--max_restart"])
+def test_each_torchrun_attempt_has_its_own_logs_and_port(box, flag):
+    box.run(
+        f"torchrun --nproc-per-node 2 {flag} 2 -r 1 --log-dir log {QUICKLY}", box.script(FAIL_TWICE)
+    )
+    logs = sorted(box.path.glob("log/*/attempt_*/1/stdout.log"))
+    assert "".join(path.read_text() for path in logs) == ALL_ATTEMPTS
+    assert box.told("port.0.0") != box.told("port.1.0") != box.told("port.2.0")
+
+
+def test_a_fixed_port_stays(box, port):
+    box.run(
+        f"torchrun --nproc-per-node 2 --max-restarts 2 --master-port {port} {QUICKLY}",
+        box.script(FAIL_TWICE),
+    )
+    assert {box.told(f"port.{attempt}.0") for attempt in range(3)} == {str(port)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "starts"),
+    [
+        ("", {}, 1),
+        ("--max_restart 0", {}, 1),
+        ("--max_restart 2", {}, 3),
+        ("", {"PADDLE_MAX_RESTART": 1}, 2),
+        ("--elastic_level 1", {}, 4),
+        ("--elastic_timeout 10", {}, 4),
+        ("--elastic_level 0 --elastic_timeout 10", {}, 1),
+        ("--elastic_level 1 --max_restart 1", {}, 2),
+    ],
+)
+def test_run_restarts_only_when_asked_and_exactly_as_often(box, flags, env, starts):
+    box.run(f"run {flags} {QUICKLY} false", env=env, status=1)
+    assert attempts(box) == starts
+
+
+def test_the_first_restart_is_immediate_and_a_crash_loop_backs_off(box):
+    job = box.run("run --max_restart 4 --restart-backoff 0.05 false", status=1)
+    failures, starts = box.events("attempt_failed"), box.events("attempt_started")
+    assert [failure["next"]["delay"] for failure in failures] == [0, 0.05, 0.1, 0.2, 0]
+    assert starts[4]["time"] - starts[3]["time"] >= 0.19
+    assert job.report.endswith("giving up after 4 restarts")
+
+
+def test_a_signal_ends_the_pause(box):
+    job = box.start(f"run --max_restart 9 --restart-backoff {FOREVER} false")
+    wait_until(lambda: "restart 2 of 9" in job.err)
+    job.send(signal.SIGTERM)
+    job.finish(143)
+    assert attempts(box) == 2
+
+
+def test_fatal_statuses_are_not_restarted(box):
+    script = box.script("sys.exit([3, 70][ATTEMPT])")
+    job = box.run("torchrun --max-restarts 9 --fatal-exit-codes 2,64-78", script, status=70)
+    assert attempts(box) == 2
+    assert "--fatal-exit-codes" in job.report
+
+
+def test_restarts_leak_no_descriptor(box):
+    script = box.shell_script('ls /proc/$PPID/fd | wc -l; test "$LONGBOAT_RESTART_COUNT" = 40')
+    counts = [int(line) for line in box.run(f"run --max_restart 40 {QUICKLY}", script).out.split()]
+    assert len(counts) == 41
+    assert max(counts) <= min(counts) + 4  # the few that are open only while a worker starts

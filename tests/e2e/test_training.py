@@ -1,0 +1,176 @@
+"""Real training, through each dialect that a framework can use."""
+
+import re
+import signal
+import sys
+
+import pytest
+from harness import FOREVER, ROOT, Sandbox
+
+pytestmark = pytest.mark.framework
+
+EXAMPLES = {name: ROOT / "examples" / f"train_{name}.py" for name in ("paddle", "torch")}
+OWN_LAUNCHER = {"paddle": "paddle.distributed.launch", "torch": "torch.distributed.run"}
+EPOCHS = ["--epochs", 4]
+QUIET = {"PYTHONDONTWRITEBYTECODE": 1}
+
+
+def results(text):
+    return re.findall(r"^(?:epoch \d+: loss|test accuracy:) [\d.]+$", text, re.M)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    """The losses and accuracy of each example under its framework's own launcher."""
+    known = {}
+
+    def of(framework):
+        if framework not in known:
+            box = Sandbox(tmp_path_factory.mktemp("reference"))
+            program = [sys.executable, "-m", OWN_LAUNCHER[framework]]
+            job = box.run(
+                "--nproc_per_node 2", EXAMPLES[framework], *EPOCHS, program=program, env=QUIET
+            )
+            known[framework] = results(
+                box.read("log/workerlog.0") if framework == "paddle" else job.out
+            )
+            assert len(known[framework]) == 5 and float(known[framework][-1].split()[-1]) > 0.85
+        return known[framework]
+
+    return of
+
+
+@pytest.mark.parametrize(
+    ("framework", "line"),
+    [
+        ("paddle", "run"),
+        ("paddle", "run --backend gloo"),
+        ("torch", "torchrun"),
+        ("torch", "run"),
+        ("torch", "run --backend gloo"),
+    ],
+)
+def test_the_losses_are_those_of_the_frameworks_own_launcher(box, reference, framework, line):
+    job = box.run(f"{line} --nproc_per_node 2", EXAMPLES[framework], *EPOCHS, env=QUIET)
+    assert results(job.out) == reference(framework)
+
+
+def test_paddle_trains_through_the_1_2_dialect(box, reference):
+    # That launcher knew only GPUs, so on CPUs the script must name its backend itself.
+    script = box.script(f"""
+        import runpy
+        os.environ.update(PADDLE_DISTRI_BACKEND="gloo", OMP_NUM_THREADS="1")
+        sys.dont_write_bytecode = True
+        sys.path.insert(0, "{ROOT / "examples"}")
+        runpy.run_path("{EXAMPLES["paddle"]}", run_name="__main__")
+    """)
+    box.run("run --compat 1.2 --gpus 2", script, *EPOCHS)
+    assert results(box.read("mylog/workerlog.0")) == reference("paddle")
+
+
+@pytest.mark.parametrize("framework", ["paddle", "torch"])
+def test_two_listed_nodes_train_together(box, port, reference, framework):
+    line = f"run --ips 127.0.0.2,127.0.0.3 --start_port {port}"
+    jobs = [
+        box.start(
+            f"{line} --host 127.0.0.{host} --log_dir {host}",
+            EXAMPLES[framework],
+            *EPOCHS,
+            env=QUIET,
+        )
+        for host in (2, 3)
+    ]
+    jobs[1].finish()
+    assert results(jobs[0].finish().out) == reference(framework)
+
+
+@pytest.mark.parametrize(("framework", "command"), [("paddle", "run"), ("torch", "torchrun")])
+def test_a_killed_worker_costs_nothing_but_time(box, reference, framework, command):
+    arguments = [*EPOCHS, "--checkpoint", "saved", "--crash-at", 3]
+    job = box.run(
+        f"{command} --nproc_per_node 2 --max-restarts 1", EXAMPLES[framework], *arguments, env=QUIET
+    )
+    assert "attempt failed: rank 1 was killed by SIGKILL" in job.err
+    assert "resuming after epoch 2" in job.out
+    assert results(job.out) == reference(framework)
+
+
+TORCH_GROUP = """
+import datetime, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+group = dist.new_group(timeout=datetime.timedelta(seconds=float(sys.argv[1])))
+def all_reduce():
+    dist.all_reduce(torch.ones(1), group=group)
+"""
+
+
+# As a framework's tear-down does, while the process itself takes its time to exit.
+HANG_UP = """
+import contextlib, socket
+def hang_up():
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            peer = socket.socket(fileno=os.dup(int(name)))
+            peer.getpeername()
+            peer.shutdown(socket.SHUT_RDWR)
+"""
+
+RAISE_AND_OUTLIVE_RANK_0 = """
+import atexit
+def outlive():
+    hang_up()
+    while os.path.exists(f"/proc/{Path('ready.0').read_text()}"):
+        time.sleep(0.01)
+    os._exit(1)
+all_reduce()
+ready()
+if RANK == 1:
+    wait_for("ready.0")
+    atexit.register(outlive)
+    raise ValueError("bad batch")
+all_reduce()
+"""
+
+PADDLE_GROUP = """
+import paddle, paddle.distributed as dist
+dist.init_parallel_env()
+def all_reduce():
+    dist.all_reduce(paddle.ones([1]))
+"""
+
+
+@pytest.mark.parametrize("group", [TORCH_GROUP, PADDLE_GROUP], ids=["torch", "paddle"])
+def test_the_rank_that_raised_is_named_though_its_victim_exits_first(box, group):
+    script = box.script(group + HANG_UP + RAISE_AND_OUTLIVE_RANK_0)
+    job = box.run(f"run --nproc_per_node 2 --cause-timeout {FOREVER}", script, FOREVER, status=1)
+    assert job.report.startswith("longboat: job failed: rank 1 exited with status 1")
+    assert "ValueError: bad batch" in job.report
+    assert "followed  rank 0 (lost a peer)" in job.report
+    assert [event["rank"] for event in box.events("worker_exited")] == [0, 1]
+
+
+def test_a_real_time_out_points_to_the_rank_that_hangs(box):
+    script = box.script(TORCH_GROUP + "hang() if RANK == 0 else all_reduce()")
+    job = box.run("torchrun --nproc-per-node 2 --cause-timeout 0.1", script, 3, status=1)
+    assert "rank 1 timed out waiting for a peer" in job.report
+    assert "suspect   rank 0" in job.report
+
+
+def test_a_checkpoint_on_sigterm_is_not_cut_short_by_dying_data_loaders(box):
+    script = box.script("""
+        import torch
+        stop = []
+        signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
+        batches = iter(torch.utils.data.DataLoader(range(10**9), num_workers=2))
+        next(batches), next(batches), ready()
+        while not stop:
+            next(batches)
+        for _ in range(200):
+            next(batches)
+        tell("saved")
+    """)
+    job = box.start("torchrun", script)
+    box.ready(1)
+    job.send(signal.SIGTERM)
+    job.finish(128 + signal.SIGTERM)
+    assert (box.path / "saved").exists()

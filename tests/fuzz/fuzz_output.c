@@ -1,0 +1,42 @@
+/* A worker's output, through the console and through the diagnosis. */
+#include "fuzzing.h"
+
+#include "supervise/failure/diagnosis.h"
+#include "supervise/output/console.h"
+
+#include <string.h>
+
+static void discard(void *context, const char *text, size_t length)
+{
+    (void)context, (void)text, (void)length;
+}
+
+/* Each piece's first byte decides its length, its source and the pause after it. */
+static void merge(const uint8_t *data, size_t size)
+{
+    struct console console = {.write = discard, .terminal = size % 2};
+    struct console_source sources[2] = {{.console = &console},
+                                        {.console = &console, .prefix = "> "}};
+    millis now = 1;
+    for (size_t at = 0, length; at < size; at += length) {
+        length = data[at] % 8U + 1 < size - at ? data[at] % 8U + 1 : size - at;
+        console_feed(&sources[data[at] / 8 % 2], (const char *)data + at, length, now);
+        require(console_pump(&console, now) > now);
+        now += data[at];
+    }
+    console_source_close(&sources[0]);
+    console_source_close(&sources[1]);
+    require(console.held == 0 && !console.waiting);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct arena arena = {0};
+    struct diagnosis diagnosis = diagnose(&arena, as_text(&arena, data, size));
+    require(diagnosis.excerpt.count <= EXCERPT_LINES);
+    for (int i = 0; i < diagnosis.excerpt.count; i++)
+        require(!strpbrk(diagnosis.excerpt.items[i], "\n\r\033"));
+    merge(data, size);
+    arena_free(&arena);
+    return 0;
+}

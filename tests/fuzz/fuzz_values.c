@@ -1,0 +1,41 @@
+/* The parsers of single values. */
+#include "fuzzing.h"
+
+#include "base/address.h"
+#include "base/bitset.h"
+#include "base/files.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "job/devices.h"
+#include "job/torchrun/logs.h"
+#include "supervise/proctree.h"
+
+#include <string.h>
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct arena arena = {0};
+    const char *text = as_text(&arena, data, size);
+
+    struct bitset set;
+    struct bitset again;
+    if (bitset_parse(&set, text, BITSET_SIZE - 1))
+        require(bitset_parse(&again, bitset_format(&arena, &set, 0), BITSET_SIZE - 1) &&
+                memcmp(&set, &again, sizeof set) == 0);
+
+    struct endpoint endpoint;
+    if (endpoint_parse(&arena, text, &endpoint))
+        require(*endpoint.host && endpoint.port >= -1 && endpoint.port <= LARGEST_PORT);
+
+    json_t *string = json_string(text_as_utf8(&arena, text));
+    require(string);
+    json_decref(string);
+
+    const char *prefix = torchrun_expand_prefix(&arena, text, "role", &(struct worker_plan){0});
+    require(strchr(text, '$') || text_equal(prefix, text));
+    require(*path_absolute(&arena, text) == '/');
+    require((size_t)devices_parse_list(&arena, text).count <= size);
+    process_parse(text, &(struct process){0});
+    arena_free(&arena);
+    return 0;
+}

@@ -1,0 +1,36 @@
+cmocka = dependency('cmocka')
+
+foreach name : [
+  'backlog',
+  'base',
+  'console',
+  'diagnosis',
+  'lifecycle',
+  'numa',
+  'options',
+  'sink',
+  'verdict',
+]
+  test(
+    name,
+    executable('test_' + name, 'unit' / 'test_' + name + '.c', dependencies: [core, cmocka]),
+    suite: name == 'sink' ? ['unit', 'threaded'] : 'unit',
+    timeout: 120,
+  )
+endforeach
+
+# Without libFuzzer the targets are only compiled, which keeps them in the linters' sight.
+foreach name : ['command_line', 'error_file', 'output', 'values']
+  source = 'fuzz' / 'fuzz_' + name + '.c'
+  if not get_option('fuzz')
+    static_library('fuzz_' + name, source, dependencies: core)
+    continue
+  endif
+  test(
+    name,
+    executable('fuzz_' + name, source, dependencies: core, link_args: '-fsanitize=fuzzer'),
+    args: ['-seed=1', '-max_len=2048', '-dict=' + meson.current_source_dir() / 'fuzz/words.dict'],
+    suite: 'fuzz',
+    timeout: 0,
+  )
+endforeach

@@ -1,0 +1,110 @@
+#include "testing.h"
+
+#include "base/buffer.h"
+#include "supervise/failure/diagnosis.h"
+
+#include <string.h>
+
+#define TRACE "Traceback (most recent call last):\n  File \"t.py\", line 1, in <module>\n    f()\n"
+#define CLOSED \
+    "RuntimeError: [gloo/transport/tcp/pair.cc:1] Connection closed by peer [10.0.0.1]:5\n"
+#define THEN "\nDuring handling of the above exception, another exception occurred:\n\n"
+#define ABORT "terminate called after throwing an instance of 'c10::DistBackendError'\n  what():  "
+
+static struct arena arena;
+
+TEST(symptoms)
+{
+    static const struct {
+        const char *output;
+        enum symptom symptom;
+    } cases[] = {
+        {"", SYMPTOM_NONE},
+        {TRACE CLOSED, SYMPTOM_PEER_LOST},
+        {TRACE "RuntimeError: [gloo/pair.cc:1] Read error [::1]:4: Connection reset by peer\n",
+         SYMPTOM_PEER_LOST},
+        {TRACE "torch.distributed.DistBackendError: NCCL error in: x.cpp:1\nncclRemoteError: A "
+               "call failed\n",
+         SYMPTOM_PEER_LOST},
+        {TRACE "torch.distributed.DistNetworkError: Failed to recv, got 0 bytes.\n",
+         SYMPTOM_PEER_LOST},
+        {TRACE "RuntimeError: [gloo/pair.cc:584] TIMEOUT self_rank = 0 pair_rank = 1\n",
+         SYMPTOM_PEER_LATE},
+        {TRACE "RuntimeError: Timed out waiting 40ms for recv operation to complete\n",
+         SYMPTOM_PEER_LATE},
+        {ABORT "Watchdog caught collective operation timeout\nframe #0: a\nframe #1: b\n",
+         SYMPTOM_PEER_LATE},
+        {TRACE "BrokenPipeError: [Errno 32] Broken pipe\n", SYMPTOM_CONNECTION},
+        {"recv: connection reset by peer\n", SYMPTOM_CONNECTION},
+        {TRACE CLOSED THEN TRACE "RuntimeError: step failed\n", SYMPTOM_PEER_LOST},
+        {TRACE CLOSED "Exception ignored in: <function f>\n" TRACE "KeyError: 1\n",
+         SYMPTOM_PEER_LOST},
+        /* A rank's own errors, however much they look like a victim's. */
+        {TRACE "RuntimeError: DataLoader timed out after 5 seconds\n", SYMPTOM_NONE},
+        {TRACE "torch.distributed.DistNetworkError: timeout; EADDRINUSE\n", SYMPTOM_NONE},
+        {TRACE "RuntimeError: NCCL error: unhandled cuda error\nout of memory\n", SYMPTOM_NONE},
+        {TRACE "KeyError: 1\n" THEN TRACE CLOSED, SYMPTOM_NONE},
+        {TRACE "KeyError: 1\n[W TCPStore.cpp] recvValue failed: Connection reset by peer\n",
+         SYMPTOM_NONE},
+        {TRACE "KeyError: 1\n" ABORT CLOSED, SYMPTOM_NONE},
+        {TRACE "KeyError: 1\nException in thread pin:\n" TRACE "ConnectionResetError: 1\n",
+         SYMPTOM_NONE},
+        {TRACE CLOSED "retrying\n" TRACE "KeyError: 1\n", SYMPTOM_NONE},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        enum symptom symptom = diagnose(&arena, cases[i].output).symptom;
+        if (symptom != cases[i].symptom)
+            print_error("for:\n%s", cases[i].output);
+        assert_int_equal(symptom, cases[i].symptom);
+    }
+}
+
+static const char *excerpt_of(const char *output)
+{
+    struct diagnosis diagnosis = diagnose(&arena, output);
+    return strlist_join(&arena, &diagnosis.excerpt, "|");
+}
+
+TEST(the_excerpt_has_the_users_frame_and_the_innermost)
+{
+    assert_string_equal(excerpt_of("\r 5%|#[rank3]: Traceback (most recent call last):\r\n"
+                                   "[rank3]:   File \"t.py\", line 9, in main\r\n"
+                                   "[rank3]:     step()\r\n"
+                                   "[rank3]:   File \"/v/site-packages/a.py\", line 1, in a\r\n"
+                                   "[rank3]:   File \"/v/site-packages/b.py\", line 2, in b\r\n"
+                                   "[rank3]: \033[31mKeyError\033[0m: 1\r\n"),
+                        "File \"t.py\", line 9, in main|  step()|File \"/v/site-packages/b.py\", "
+                        "line 2, in b|KeyError: 1");
+}
+
+TEST(a_syntax_error_has_no_header)
+{
+    struct diagnosis diagnosis =
+        diagnose(&arena, "  File \"t.py\", line 1\n    )\n    ^\nSyntaxError: unmatched\n");
+    assert_string_equal(diagnosis.exception, "SyntaxError: unmatched");
+    assert_true(diagnosis.ends_in_exception);
+}
+
+TEST(an_exception_that_was_handled_long_ago_is_passed_over)
+{
+    struct buffer output = {0};
+    buffer_add(&output, TRACE CLOSED);
+    for (int step = 0; step < 30; step++)
+        buffer_printf(&output, "step %d\n", step);
+    struct diagnosis diagnosis = diagnose(&arena, buffer_finish(&output, &arena));
+    assert_null(diagnosis.exception);
+    assert_int_equal(diagnosis.symptom, SYMPTOM_NONE);
+    assert_int_equal(diagnosis.excerpt.count, EXCERPT_LINES);
+    assert_string_equal(diagnosis.excerpt.items[EXCERPT_LINES - 1], "step 29");
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(symptoms),
+        cmocka_unit_test(the_excerpt_has_the_users_frame_and_the_innermost),
+        cmocka_unit_test(a_syntax_error_has_no_header),
+        cmocka_unit_test(an_exception_that_was_handled_long_ago_is_passed_over),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

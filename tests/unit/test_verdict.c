@@ -1,0 +1,108 @@
+#include "testing.h"
+
+#include "supervise/failure/verdict.h"
+
+#include <signal.h>
+
+#define VICTIM(place)                                                            \
+    {                                                                            \
+        .order = (place), .exit_code = 1, .diagnosis.symptom = SYMPTOM_PEER_LOST \
+    }
+#define STOPPED(place)                                              \
+    {                                                               \
+        .order = (place), .signal = SIGTERM, .sent_signal = SIGTERM \
+    }
+#define REACH(...)                                    \
+    verdict_reach((struct worker_end[]){__VA_ARGS__}, \
+                  COUNT_OF(((struct worker_end[]){__VA_ARGS__})))
+
+TEST(a_job_that_was_only_stopped_has_no_cause)
+{
+    assert_int_equal(
+        REACH(STOPPED(1), {.order = 2, .signal = SIGSEGV, .sent_signal = SIGTERM}).cause, -1);
+}
+
+TEST(the_first_real_failure_wins)
+{
+    struct verdict verdict =
+        REACH(VICTIM(1), {.order = 3, .exit_code = 4}, {.order = 2, .exit_code = 5}, STOPPED(4));
+    assert_int_equal(verdict.cause, 2);
+    assert_int_equal(verdict.status, 5);
+    assert_true(bitset_has(&verdict.followed, 0));
+    assert_true(bitset_has(&verdict.also_failed, 1));
+    assert_true(bitset_has(&verdict.stopped, 3));
+}
+
+TEST(a_crash_that_took_long_to_finish_is_the_cause)
+{
+    struct verdict verdict =
+        REACH(VICTIM(1), STOPPED(2), {.order = 3, .signal = SIGSEGV, .sent_signal = SIGTERM});
+    assert_int_equal(verdict.cause, 2);
+    assert_int_equal(verdict.status, 128 + SIGSEGV);
+}
+
+TEST(a_killed_rank_is_no_victim_whatever_it_printed)
+{
+    assert_int_equal(
+        REACH(VICTIM(1), {.order = 2, .signal = SIGKILL, .diagnosis.symptom = SYMPTOM_PEER_LOST})
+            .cause,
+        1);
+}
+
+TEST(a_broken_download_explains_the_frameworks_errors)
+{
+    assert_int_equal(
+        REACH(VICTIM(1), {.order = 2, .exit_code = 1, .diagnosis.symptom = SYMPTOM_CONNECTION})
+            .cause,
+        1);
+}
+
+TEST(a_rank_that_left_early_is_the_cause_with_its_victims_status)
+{
+    struct verdict verdict = REACH(VICTIM(1), {.order = 2});
+    assert_int_equal(verdict.reason, REASON_LEFT_EARLY);
+    assert_int_equal(verdict.cause, 1);
+    assert_int_equal(verdict.witness, 0);
+    assert_int_equal(verdict.status, 1);
+}
+
+TEST(one_real_failure_is_found_among_any_victims_in_any_order)
+{
+    enum {
+        COUNT = 6
+    };
+    uint64_t seed = 6;
+    for (int round = 0; round < 2000; round++) {
+        struct worker_end ends[COUNT];
+        int shift = (int)pick(&seed, COUNT);
+        int cause = (int)pick(&seed, COUNT);
+        for (int i = 0; i < COUNT; i++) {
+            struct worker_end kinds[] = {
+                VICTIM(0),
+                STOPPED(0),
+                {0},
+                {.signal = SIGABRT, .diagnosis.symptom = SYMPTOM_PEER_LATE}};
+            ends[i] = i == cause ? (struct worker_end){.exit_code = 9}
+                                 : kinds[pick(&seed, COUNT_OF(kinds))];
+            ends[i].order = 1 + (i + shift) % COUNT;
+        }
+        struct verdict verdict = verdict_reach(ends, COUNT);
+        assert_int_equal(verdict.cause, cause);
+        assert_int_equal(verdict.status, 9);
+        assert_int_equal(bitset_count(&verdict.also_failed), 0);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_job_that_was_only_stopped_has_no_cause),
+        cmocka_unit_test(the_first_real_failure_wins),
+        cmocka_unit_test(a_crash_that_took_long_to_finish_is_the_cause),
+        cmocka_unit_test(a_killed_rank_is_no_victim_whatever_it_printed),
+        cmocka_unit_test(a_broken_download_explains_the_frameworks_errors),
+        cmocka_unit_test(a_rank_that_left_early_is_the_cause_with_its_victims_status),
+        cmocka_unit_test(one_real_failure_is_found_among_any_victims_in_any_order),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
