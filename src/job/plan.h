@@ -11,6 +11,11 @@ enum channel {
     CHANNEL_COUNT,
 };
 
+static inline const char *channel_name(int channel)
+{
+    return channel == CHANNEL_STDOUT ? "stdout" : "stderr";
+}
+
 /* Where one of a worker's outputs goes. */
 struct stream_plan {
     const char *path; /* its log, or NULL */

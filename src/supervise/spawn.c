@@ -37,8 +37,9 @@ static bool prepare(const struct spawn_request *request, pid_t parent)
     return sigprocmask(SIG_SETMASK, &none, NULL) == 0;
 }
 
-/* Runs in the parent's memory while the parent sleeps, so it makes nothing but system calls. */
-static int become_worker(void *argument)
+/* Runs in the parent's memory while the parent sleeps, so it makes nothing but system calls.
+ * AddressSanitizer would leave this frame marked after exec, on a stack that the parent reuses. */
+__attribute__((no_sanitize_address)) static int become_worker(void *argument)
 {
     struct handover *handover = argument;
     const struct spawn_request *request = handover->request;

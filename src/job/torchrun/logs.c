@@ -9,8 +9,6 @@
 #include <ctype.h>
 #include <string.h>
 
-static const char *const channel_names[CHANNEL_COUNT] = {"stdout", "stderr"};
-
 static void mark_channels(struct bitset ranks[CHANNEL_COUNT], int rank, int mask)
 {
     for (int channel = 0; channel < CHANNEL_COUNT; channel++)
@@ -96,7 +94,7 @@ void torchrun_logs_describe_job(const struct torchrun_logs *logs, struct plan *p
             continue;
         plan->filters[channel].needles = logs->needles[channel];
         plan->filters[channel].path = arena_printf(
-            &plan->arena, "%s/filtered_%s.log", attempt_folder(logs, plan), channel_names[channel]);
+            &plan->arena, "%s/filtered_%s.log", attempt_folder(logs, plan), channel_name(channel));
     }
 }
 
@@ -154,7 +152,7 @@ void torchrun_logs_describe_worker(const struct torchrun_logs *logs, struct plan
         bool teed = !logs->discarded && bitset_has(&logs->teed[channel], rank);
         bool redirected = !logs->discarded && bitset_has(&logs->redirected[channel], rank);
         if (teed || redirected)
-            stream->path = arena_printf(&plan->arena, "%s/%s.log", folder, channel_names[channel]);
+            stream->path = arena_printf(&plan->arena, "%s/%s.log", folder, channel_name(channel));
         stream->shown = wanted && (teed || !redirected);
         stream->prefix = teed ? tee_prefix(logs, plan, worker) : NULL;
         stream->filtered = wanted && teed && plan->filters[channel].path;

@@ -12,7 +12,7 @@ static bool between(char letter, char low, char high)
 /* Skips a control sequence, or a title or link, which runs up to a bell or another escape. */
 static const char *after_escape(const char *at, const char *end)
 {
-    char kind = ++at < end ? *at++ : '\0';
+    int kind = ++at < end ? *at++ : '\0';
     if (kind == '[') {
         while (at < end && between(*at, ' ', '?'))
             at++;

@@ -18,8 +18,6 @@ static const struct sink_limits limits = {
     .patience = 250,
 };
 
-static const char *const names[CHANNEL_COUNT] = {"stdout", "stderr"};
-
 static bool same_file(int a, int b)
 {
     struct stat first;
@@ -116,7 +114,7 @@ void display_close(struct display *display, millis timeout, bool (*interrupted)(
         console_finish(&display->consoles[channel]);
         await_sink(display, channel, timeout, interrupted, context);
         const char *path =
-            arena_printf(&arena, "%s/unshown-%s.log", display->folder, names[channel]);
+            arena_printf(&arena, "%s/unshown-%s.log", display->folder, channel_name(channel));
         size_t saved = sink_close(display->sinks[channel], path);
         if (saved > 0 && can_speak_of(display, channel))
             say(SAY_WARNING, "standard output did not take the last %zu bytes; they are in %s",

@@ -17,8 +17,7 @@ enum {
 static void stop_reading(struct stream *stream)
 {
     uv_poll_stop(&stream->poll);
-    close(stream->fd);
-    stream->fd = -1;
+    stream->ended = true;
 }
 
 static void deliver(struct stream *stream, const char *data, size_t length)
@@ -66,14 +65,14 @@ static void on_readable(uv_poll_t *poll, int status, int events)
 void stream_drain(struct stream *stream)
 {
     size_t step = 1;
-    for (size_t total = 0; stream->fd >= 0 && step > 0 && total < DRAIN_LIMIT; total += step)
+    for (size_t total = 0; !stream->ended && step > 0 && total < DRAIN_LIMIT; total += step)
         step = relay_once(stream);
 }
 
 void stream_resize(struct stream *stream)
 {
     struct winsize size;
-    if (stream->terminal >= 0 && stream->fd >= 0 && ioctl(stream->terminal, TIOCGWINSZ, &size) == 0)
+    if (stream->terminal >= 0 && ioctl(stream->terminal, TIOCGWINSZ, &size) == 0)
         ioctl(stream->fd, TIOCSWINSZ, &size);
 }
 
@@ -135,8 +134,7 @@ void stream_close(struct stream *stream)
 {
     stream_drain(stream);
     uv_close((uv_handle_t *)&stream->poll, on_closed);
-    if (stream->fd >= 0)
-        close(stream->fd);
+    close(stream->fd);
     if (stream->shown.console)
         console_source_close(&stream->shown);
     if (stream->filtered.filter)

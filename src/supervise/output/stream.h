@@ -8,7 +8,8 @@
 
 struct stream {
     uv_poll_t poll;
-    int fd;       /* our end; -1 after its end of file */
+    int fd; /* our end */
+    bool ended;
     int terminal; /* the launcher's descriptor that it imitates, or -1 if it is a pipe */
     bool enlarged;
     struct display *display;
