@@ -98,7 +98,10 @@ static void print_bash(struct arena *arena)
          "        ((i >= COMP_CWORD)) && flags='' operands=$words word=${word#=}\n"
          "    done\n"
          "    [[ $word == -* ]] && operands=$flags\n"
-         "    mapfile -t COMPREPLY < <(compgen -W \"$operands\" -- \"$word\")\n"
+         "    for i in $operands; do\n"
+         "        [[ ${i//_/-} == \"${word//_/-}\"* ]] && COMPREPLY+=(\"$i\")\n"
+         "    done\n"
+         "    return 0\n"
          "}\n\n"
          "complete -o default -F _longboat longboat");
 }

@@ -2,6 +2,10 @@
 
 #include "base/text.h"
 
+enum {
+    PAGER_TIMEOUT = 3600 * 1000
+};
+
 static const struct option_def definitions[] = {
     {"python", .kind = OPTION_PATH, .value = "PROGRAM",
      .help = "The Python interpreter for workers. Otherwise PYTHON_EXEC, the one in the "
@@ -84,7 +88,9 @@ bool common_options_read(struct job_spec *spec, const struct options *options, s
 {
     spec->dry_run = option(options, "dry-run")->number;
     spec->console.rank_prefix = option(options, "rank-prefix")->number;
-    spec->console.timeout = option(options, "console-timeout")->number;
+    const struct option_value *timeout = option(options, "console-timeout");
+    spec->console.timeout = timeout->number;
+    spec->console.pager_timeout = timeout->source ? timeout->number : PAGER_TIMEOUT;
     return read_lifecycle(&spec->lifecycle, options, error) &&
            read_shown_ranks(spec, option(options, "show-ranks"), error) &&
            read_stdin_rank(spec, option(options, "stdin-rank"), error);

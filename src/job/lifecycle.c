@@ -140,8 +140,9 @@ static struct orders on_signal(struct lifecycle *lifecycle, int signal, millis n
     settle(lifecycle, OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + signal);
     if (impatient || lifecycle->phase == PHASE_BACKING_OFF)
         return cut_short(lifecycle, now);
-    /* Passing SIGABRT on would have every worker dump core. */
-    int passed_on = signal == SIGABRT ? SIGTERM : signal;
+    /* These were meant for the launcher alone, and could have every worker dump core. */
+    bool own = signal == SIGABRT || signal == SIGALRM || signal == SIGXCPU;
+    int passed_on = own ? SIGTERM : signal;
     if (workers_are_unsignalled(lifecycle))
         return stop(lifecycle, passed_on, now);
     /* Schedulers repeat their signal, and a repeat could interrupt the checkpoint it asked for. */

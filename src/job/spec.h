@@ -66,6 +66,7 @@ struct console_rules {
     int stdin_rank; /* -1 for none */
     bool show_events;
     millis timeout;
+    millis pager_timeout; /* in its place, for a pipe with a person at the terminal */
 };
 
 struct job_spec {

@@ -133,6 +133,17 @@ static void add_quotation(struct report *report)
     }
 }
 
+static const char *describe_suspects(const struct report *report, const char *ranks)
+{
+    const json_t *first = json_object_get(report->event, "suspect");
+    if (!ranks)
+        return "none on this node; look at the network, and at other nodes";
+    return arena_printf(report->arena,
+                        "%s: still running with no error, and perhaps hung (rank %d: pid %d, %s)",
+                        ranks, json_get_int(first, "rank"), json_get_int(first, "pid"),
+                        json_get_text(first, "log"));
+}
+
 static void add_others(struct report *report)
 {
     const char *followed = ranks_in(report, "followed");
@@ -140,10 +151,7 @@ static void add_others(struct report *report)
     const char *also = ranks_in(report, "also_failed");
     bool unexplained = reason_is(report, "lost_peer") || reason_is(report, "timed_out");
     if (unexplained) {
-        add_row(report, "suspect",
-                stopped ? arena_printf(report->arena,
-                                       "%s: still running with no error, and perhaps hung", stopped)
-                        : "none on this node; look at the network, and at other nodes");
+        add_row(report, "suspect", describe_suspects(report, stopped));
         stopped = NULL;
     }
     struct buffer text = {0};

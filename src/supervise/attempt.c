@@ -59,6 +59,15 @@ static bool open_streams(struct attempt *attempt, const struct worker_plan *plan
     return true;
 }
 
+/* Only once the worker runs, so that a program that cannot start empties no log. */
+static void open_logs(struct worker *worker, const struct worker_plan *plan)
+{
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++)
+        if (worker->streams[channel])
+            logfile_open(&worker->streams[channel]->log, plan->streams[channel].path,
+                         plan->streams[channel].truncate);
+}
+
 static pid_t spawn_worker(struct attempt *attempt, const struct worker_plan *plan,
                           const struct env *shared, int no_input)
 {
@@ -96,6 +105,7 @@ static bool spawn_workers(struct attempt *attempt, struct error *error)
             break;
         }
         attempt->workers[attempt->started].pid = pid;
+        open_logs(&attempt->workers[attempt->started], &attempt->plan->workers[attempt->started]);
     }
     if (no_input >= 0)
         close(no_input);

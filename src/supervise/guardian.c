@@ -31,7 +31,7 @@ static bool is_ignored(int number)
 
 static void choose_signals(const struct job_spec *spec, struct guardian_link *link)
 {
-    static const int stopping[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT};
+    static const int stopping[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT, SIGALRM, SIGXCPU};
     static const int others[] = {SIGUSR1, SIGUSR2, SIGTSTP, SIGWINCH};
     sigemptyset(&link->stopping);
     for (size_t i = 0; i < COUNT_OF(stopping); i++)

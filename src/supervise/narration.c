@@ -130,6 +130,8 @@ void narrate_job_end(const struct attempt_context *context, const struct lifecyc
                          json_text(error->status ? error->message : NULL)));
     if (error->status)
         error_report(error);
+    else if (outcome == OUTCOME_SIGNALLED && !lifecycle->stop_signal)
+        say(SAY_WARNING, "the launcher was killed, and the job with it");
     else if (outcome == OUTCOME_SIGNALLED)
         say(SAY_WARNING, "job stopped by %s", signal_name(lifecycle->status - STATUS_SIGNAL_BASE));
 }

@@ -15,12 +15,15 @@
 
 enum {
     LONGEST_STAT = 4096,
-    LONGEST_CHILD_LIST = 64 * 1024 * 1024,
+    LONGEST_LIST = 64 * 1024 * 1024,
     /* Fields of /proc/<pid>/stat, counted from 1. */
     FIELD_PARENT = 4,
     FIELD_GROUP = 5,
+    FIELD_FLAGS = 9,
     FIELD_THREADS = 20,
     FIELD_IGNORED = 33,
+    FIELD_CAUGHT = 34,
+    FLAG_FORKED_WITHOUT_EXEC = 0x40,
 };
 
 bool process_parse(const char *stat, struct process *process)
@@ -30,9 +33,9 @@ bool process_parse(const char *stat, struct process *process)
     const char *close = strrchr(stat, ')');
     if (!open || !close || close < open || close[1] != ' ' || !close[2])
         return false;
-    unsigned long fields[FIELD_IGNORED + 1] = {0};
+    unsigned long fields[FIELD_CAUGHT + 1] = {0};
     const char *at = close + 3;
-    for (int field = FIELD_PARENT; field <= FIELD_IGNORED; field++) {
+    for (int field = FIELD_PARENT; field <= FIELD_CAUGHT; field++) {
         char *end;
         fields[field] = strtoul(at, &end, 10);
         if (end == at)
@@ -44,13 +47,35 @@ bool process_parse(const char *stat, struct process *process)
         .parent = (pid_t)fields[FIELD_PARENT],
         .group = (pid_t)fields[FIELD_GROUP],
         .state = close[2],
+        .only_forked = fields[FIELD_FLAGS] & FLAG_FORKED_WITHOUT_EXEC,
         .ignored_signals = fields[FIELD_IGNORED],
+        .caught_signals = fields[FIELD_CAUGHT],
     };
     /* A process whose first thread has ended is shown as a zombie while the others run. */
     if (process->state == 'Z' && fields[FIELD_THREADS] > 1)
         process->state = 'S';
     snprintf(process->name, sizeof process->name, "%.*s", (int)(close - open - 1), open + 1);
     return true;
+}
+
+bool process_ignores(const struct process *process, int signal)
+{
+    return process->ignored_signals & (1UL << (signal - 1));
+}
+
+bool process_catches(const struct process *process, int signal)
+{
+    return process->caught_signals & (1UL << (signal - 1));
+}
+
+bool process_has_library(const struct process *process, const char *name)
+{
+    struct arena arena = {0};
+    const char *maps =
+        file_read(&arena, arena_printf(&arena, "/proc/%d/maps", (int)process->pid), LONGEST_LIST);
+    bool found = maps && strstr(maps, name);
+    arena_free(&arena);
+    return found;
 }
 
 bool proctree_is_visible(void)
@@ -157,7 +182,7 @@ void proctree_kill_children(void)
 {
     struct arena arena = {0};
     const char *list = proctree_is_visible()
-                           ? file_read(&arena, "/proc/thread-self/children", LONGEST_CHILD_LIST)
+                           ? file_read(&arena, "/proc/thread-self/children", LONGEST_LIST)
                            : NULL;
     if (!list) /* that file is an option of the kernel's */
         proctree_signal(SIGKILL);

@@ -14,7 +14,9 @@ struct process {
     pid_t group;
     char state;
     char name[64];
+    bool only_forked;              /* it is a copy of its parent, and has executed nothing */
     unsigned long ignored_signals; /* bit n - 1 for signal n */
+    unsigned long caught_signals;
 };
 
 struct process_list {
@@ -25,7 +27,13 @@ struct process_list {
 /* Reads the text of /proc/<pid>/stat. */
 bool process_parse(const char *stat, struct process *process);
 
-/* Whether /proc is there, and numbers processes as this one does. */
+bool process_ignores(const struct process *process, int signal);
+bool process_catches(const struct process *process, int signal);
+
+/* Whether the process has loaded a library whose path contains `name`. */
+bool process_has_library(const struct process *process, const char *name);
+
+/* Whether /proc is there,and numbers processes as this one does. */
 bool proctree_is_visible(void);
 
 /* The live descendants. Those in this process's own session are left out with all below them: no

@@ -21,18 +21,40 @@ static int owner_of(const struct attempt *attempt, const struct process *process
     return -1;
 }
 
-/* PyTorch raises in the middle of whatever a worker is doing, such as saving a checkpoint, when
- * one of its data loaders dies. They end with their worker anyway. */
+/* Both frameworks raise in the middle of whatever a worker is doing, such as saving a checkpoint,
+ * when one of its data loaders dies. They end with their worker anyway. */
 static bool is_data_loader(const struct process *process)
 {
-    return text_equal(process->name, "pt_data_worker");
+    return text_equal(process->name, "pt_data_worker") ||
+           (process->only_forked && process_has_library(process, "/libpaddle."));
+}
+
+static bool parent_catches(const struct process_list *tree, const struct process *child, int signal)
+{
+    for (int i = 0; i < tree->count; i++)
+        if (tree->items[i].pid == child->parent)
+            return process_catches(&tree->items[i], signal);
+    return false;
 }
 
 void stopping_notify(const struct attempt *attempt, int signal)
 {
+    struct arena arena = {0};
+    struct process_list tree = proctree_list(&arena);
+    struct bitset notified = {0};
+    for (int i = 0; i < tree.count; i++) {
+        const struct process *process = &tree.items[i];
+        int owner = owner_of(attempt, process);
+        if (owner >= 0 && process_catches(process, signal) &&
+            !parent_catches(&tree, process, signal)) {
+            kill(process->pid, signal);
+            bitset_add(&notified, owner);
+        }
+    }
     for (int i = 0; i < attempt->started; i++)
-        if (attempt_is_running(attempt, i))
+        if (attempt_is_running(attempt, i) && !bitset_has(&notified, i))
             kill(attempt->workers[i].pid, signal);
+    arena_free(&arena);
 }
 
 static void signal_workers(struct attempt *attempt, int signal, bool whole_groups)
@@ -100,8 +122,7 @@ static bool is_finishing(const struct attempt *attempt, const struct process *pr
     if (owner < 0 || is_data_loader(process))
         return false;
     const struct worker_end *end = &attempt->ends[owner];
-    return end->sent_signal && worker_failed(end) &&
-           !(process->ignored_signals & (1UL << (end->sent_signal - 1)));
+    return end->sent_signal && worker_failed(end) && !process_ignores(process, end->sent_signal);
 }
 
 enum remains stopping_remains(const struct attempt *attempt)

@@ -3,8 +3,8 @@
 
 #include "supervise/attempt.h"
 
-/* Signals the running workers alone. Their children would die of a signal that they do not expect.
- */
+/* Signals each worker, or the processes behind a wrapper script that handle the signal. The rest
+ * of a worker's group would only die of it. */
 void stopping_notify(const struct attempt *attempt, int signal);
 
 /* Signals the running workers and their process groups, and wakes any that were suspended. */

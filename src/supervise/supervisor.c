@@ -276,8 +276,7 @@ static void run_job(struct supervisor *supervisor)
     gpu_log_stop(gpu_log);
     narrate_job_end(&supervisor->context, &supervisor->lifecycle, &supervisor->error);
     events_close(&supervisor->events);
-    display_close(&supervisor->display, spec->console.timeout, stop_waiting_for_console,
-                  supervisor);
+    display_close(&supervisor->display, &spec->console, stop_waiting_for_console, supervisor);
 }
 
 int supervisor_run(const struct job_spec *spec, const struct guardian_link *link)

@@ -128,7 +128,9 @@ def test_a_failed_exec_is_no_crash_and_is_not_retried(box):
     assert "CRLF" in box.run("run --max_restart 5", script, status=127).err
     assert box.events("attempt_failed") == []
     (box.path / script).write_text("true\n")
-    assert "#! line" in box.run("run", script, status=126).err
+    box.run("run echo kept")
+    assert "#! line" in box.run("run --log_overwrite 1", script, status=126).err
+    assert box.read("log/workerlog.0") == "kept\n"
 
 
 def test_python_is_found_in_order(box):
@@ -187,6 +189,7 @@ def test_bash_completion(box):
     assert bash_offers(box, "torchrun", "-r", "0", ":", "1", "--stand") == ["--standalone"]
     assert bash_offers(box, "torchrun", "--numa_binding", "s") == ["socket"]
     assert bash_offers(box, "run", "--compat", "=") == ["1.2", "legacy"]
+    assert bash_offers(box, "torchrun", "--nproc_") == ["--nproc-per-node"]
     assert bash_offers(box, "run", "train.py", "--") == []
 
 

@@ -175,3 +175,20 @@ def test_one_rank_may_outlive_the_others(box):
     box.touch("saved")
     job.finish(0)
     assert box.events("workers_signalled") == []
+
+
+def test_a_logged_exception_does_not_make_a_rank_the_cause(box):
+    script = box.script(f"""
+        import logging
+        if RANK == 0:
+            try:
+                open("no checkpoint")
+            except OSError:
+                logging.exception("starting afresh")
+            ready(), hang()
+        wait_for("ready.0")
+        {CLOSED}
+    """)
+    report = box.run("run --nproc_per_node 2 --cause-timeout 0.1", script, status=1).report
+    assert "rank 1 lost its connection" in report and "FileNotFoundError" not in report
+    assert f"(rank 0: pid {box.told('ready.0')}, {box.path}/log/workerlog.0)" in report

@@ -136,3 +136,21 @@ def test_workers_start_with_no_signal_blocked_or_ignored(box):
     job = box.run("run grep -E ^Sig(Blk|Ign) /proc/self/status", preexec_fn=deafen)
     masks = [int(line.split()[1], 16) & 0x7FFFFFFF for line in job.out.splitlines()]
     assert masks == [0, 0]
+
+
+def test_a_user_signal_finds_the_trainer_behind_a_wrapper_script(box):
+    wrapper = box.shell_script(f"python3 {box.script(CHECKPOINTING)}; echo finished")
+    job = box.start("run --nproc_per_node 2", wrapper)
+    box.ready(2)
+    job.send(signal.SIGUSR1)
+    await_signals(box, signal.SIGUSR1)
+    box.touch("saved")
+    assert job.finish(0).out == "finished\n"
+
+
+def test_a_limit_on_cpu_time_stops_the_job_gracefully(box):
+    job = start(box)
+    job.send(signal.SIGXCPU)
+    await_signals(box, signal.SIGTERM)
+    box.touch("saved")
+    job.finish(128 + signal.SIGXCPU)

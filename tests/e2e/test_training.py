@@ -156,21 +156,41 @@ def test_a_real_time_out_points_to_the_rank_that_hangs(box):
     assert "suspect   rank 0" in job.report
 
 
-def test_a_checkpoint_on_sigterm_is_not_cut_short_by_dying_data_loaders(box):
-    script = box.script("""
-        import torch
-        stop = []
-        signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
-        batches = iter(torch.utils.data.DataLoader(range(10**9), num_workers=2))
-        next(batches), next(batches), ready()
-        while not stop:
-            next(batches)
-        for _ in range(200):
-            next(batches)
-        tell("saved")
-    """)
-    job = box.start("torchrun", script)
+LOADERS = {
+    "torch": "from torch.utils.data import DataLoader, Dataset",
+    "paddle": "from paddle.io import DataLoader, Dataset",
+}
+SAMPLES = """
+import numpy
+class Samples(Dataset):
+    def __len__(self):
+        return 10**6
+    def __getitem__(self, index):
+        if index == int(sys.argv[1]):
+            raise ValueError(f"corrupt sample {index}")
+        return numpy.zeros(1, "float32")
+stop = []
+signal.signal(signal.SIGTERM, lambda *_: stop.append(True))
+batches = iter(DataLoader(Samples(), num_workers=2))
+next(batches), next(batches), ready()
+while not stop:
+    next(batches)
+for _ in range(200):
+    next(batches)
+tell("saved")
+"""
+
+
+@pytest.mark.parametrize("framework", LOADERS)
+def test_a_checkpoint_on_sigterm_is_not_cut_short_by_dying_data_loaders(box, framework):
+    job = box.start("run", box.script(LOADERS[framework] + SAMPLES), -1)
     box.ready(1)
     job.send(signal.SIGTERM)
     job.finish(128 + signal.SIGTERM)
     assert (box.path / "saved").exists()
+
+
+@pytest.mark.parametrize("framework", LOADERS)
+def test_a_data_loaders_own_exception_is_reported(box, framework):
+    job = box.run("run", box.script(LOADERS[framework] + SAMPLES), 17, status=1)
+    assert "ValueError: corrupt sample 17" in job.report

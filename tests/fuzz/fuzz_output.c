@@ -32,7 +32,8 @@ static void merge(const uint8_t *data, size_t size)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct arena arena = {0};
-    struct diagnosis diagnosis = diagnose(&arena, as_text(&arena, data, size));
+    struct diagnosis diagnosis =
+        diagnose(&arena, as_text(&arena, data, size), (enum ending)(size % 3));
     require(diagnosis.excerpt.count <= EXCERPT_LINES);
     for (int i = 0; i < diagnosis.excerpt.count; i++)
         require(!strpbrk(diagnosis.excerpt.items[i], "\n\r\033"));

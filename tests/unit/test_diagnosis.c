@@ -52,7 +52,7 @@ TEST(symptoms)
         {TRACE CLOSED "retrying\n" TRACE "KeyError: 1\n", SYMPTOM_NONE},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        enum symptom symptom = diagnose(&arena, cases[i].output).symptom;
+        enum symptom symptom = diagnose(&arena, cases[i].output, ENDING_STATUS_1).symptom;
         if (symptom != cases[i].symptom)
             print_error("for:\n%s", cases[i].output);
         assert_int_equal(symptom, cases[i].symptom);
@@ -61,7 +61,7 @@ TEST(symptoms)
 
 static const char *excerpt_of(const char *output)
 {
-    struct diagnosis diagnosis = diagnose(&arena, output);
+    struct diagnosis diagnosis = diagnose(&arena, output, ENDING_STATUS_1);
     return strlist_join(&arena, &diagnosis.excerpt, "|");
 }
 
@@ -79,23 +79,43 @@ TEST(the_excerpt_has_the_users_frame_and_the_innermost)
 
 TEST(a_syntax_error_has_no_header)
 {
-    struct diagnosis diagnosis =
-        diagnose(&arena, "  File \"t.py\", line 1\n    )\n    ^\nSyntaxError: unmatched\n");
+    struct diagnosis diagnosis = diagnose(
+        &arena, "  File \"t.py\", line 1\n    )\n    ^\nSyntaxError: unmatched\n", ENDING_STATUS_1);
     assert_string_equal(diagnosis.exception, "SyntaxError: unmatched");
     assert_true(diagnosis.ends_in_exception);
 }
 
-TEST(an_exception_that_was_handled_long_ago_is_passed_over)
+static const char *with_lines_after(const char *start, int count)
 {
     struct buffer output = {0};
-    buffer_add(&output, TRACE CLOSED);
-    for (int step = 0; step < 30; step++)
+    buffer_add(&output, start);
+    for (int step = 0; step < count; step++)
         buffer_printf(&output, "step %d\n", step);
-    struct diagnosis diagnosis = diagnose(&arena, buffer_finish(&output, &arena));
+    return buffer_finish(&output, &arena);
+}
+
+TEST(an_exception_that_was_handled_is_passed_over)
+{
+    const char *in_a_function =
+        "Traceback (most recent call last):\n  File \"t.py\", line 4, in load\n" CLOSED;
+    struct diagnosis diagnosis =
+        diagnose(&arena, with_lines_after(in_a_function, 30), ENDING_STATUS_1);
     assert_null(diagnosis.exception);
     assert_int_equal(diagnosis.symptom, SYMPTOM_NONE);
-    assert_int_equal(diagnosis.excerpt.count, EXCERPT_LINES);
     assert_string_equal(diagnosis.excerpt.items[EXCERPT_LINES - 1], "step 29");
+    assert_null(diagnose(&arena, with_lines_after(TRACE CLOSED, 30), ENDING_GAVE_UP).exception);
+    assert_null(diagnose(&arena, in_a_function, ENDING_UNWILLED).exception);
+    assert_null(
+        diagnose(&arena, "ERROR:root:no checkpoint\n" TRACE "KeyError: 1\n", ENDING_UNWILLED)
+            .exception);
+}
+
+TEST(exit_handlers_do_not_bury_an_uncaught_exception)
+{
+    struct diagnosis diagnosis =
+        diagnose(&arena, with_lines_after(TRACE CLOSED, 200), ENDING_STATUS_1);
+    assert_int_equal(diagnosis.symptom, SYMPTOM_PEER_LOST);
+    assert_string_equal(diagnosis.excerpt.items[EXCERPT_LINES - 1], "step 199");
 }
 
 int main(void)
@@ -104,7 +124,8 @@ int main(void)
         cmocka_unit_test(symptoms),
         cmocka_unit_test(the_excerpt_has_the_users_frame_and_the_innermost),
         cmocka_unit_test(a_syntax_error_has_no_header),
-        cmocka_unit_test(an_exception_that_was_handled_long_ago_is_passed_over),
+        cmocka_unit_test(an_exception_that_was_handled_is_passed_over),
+        cmocka_unit_test(exit_handlers_do_not_bury_an_uncaught_exception),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

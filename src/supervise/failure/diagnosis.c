@@ -133,15 +133,21 @@ static void quote_from(struct arena *arena, const struct strlist *lines, int at,
     }
 }
 
+static bool ends_in(const struct strlist *lines, struct traceback last)
+{
+    return traceback_looks_uncaught(lines, last) &&
+           statements_after(lines, last.exception) <= AFTERWORDS;
+}
+
 /* The first exception of a chain decides: a clean-up that fails too makes nobody a victim. */
 static struct diagnosis from_traceback(struct arena *arena, const struct strlist *lines,
                                        struct traceback last)
 {
-    struct traceback root = traceback_root(lines, last);
+    struct traceback root = traceback_origin(lines, last);
     struct diagnosis diagnosis = {
         .symptom = symptom_at(arena, lines, root.exception),
         .exception = lines->items[root.exception],
-        .ends_in_exception = statements_after(lines, last.exception) <= AFTERWORDS,
+        .ends_in_exception = ends_in(lines, last),
     };
     traceback_quote_frames(arena, lines, root, &diagnosis.excerpt);
     if (root.exception != last.exception) {
@@ -173,21 +179,26 @@ static struct diagnosis from_last_lines(struct arena *arena, const struct strlis
     return diagnosis;
 }
 
-struct diagnosis diagnose(struct arena *arena, const char *output)
+/* Exit handlers may print a great deal after the exception that ends a program. */
+static bool explains_the_end(const struct strlist *lines, struct traceback last, enum ending ending)
+{
+    if (ending == ENDING_UNWILLED)
+        return ends_in(lines, last);
+    return statements_after(lines, last.exception) <= STALE_AFTER ||
+           (ending == ENDING_STATUS_1 && traceback_looks_uncaught(lines, last));
+}
+
+struct diagnosis diagnose(struct arena *arena, const char *output, enum ending ending)
 {
     struct strlist lines = last_lines_of(arena, output);
     int abort_at = last_line_with(&lines, "what():");
     if (abort_at < 0)
         abort_at = last_line_with(&lines, "Fatal Python error:");
-    struct traceback traceback;
-    if (traceback_find(&lines, &traceback)) {
-        /* An abort right after an exception is only the interpreter shutting down badly. */
-        bool superseded = abort_at > traceback.exception + MESSAGE_LINES ||
-                          (abort_at < traceback.exception &&
-                           statements_after(&lines, traceback.exception) > STALE_AFTER);
-        if (!superseded)
-            return from_traceback(arena, &lines, traceback);
-    }
+    struct traceback last;
+    /* An abort right after an exception is only the interpreter shutting down badly. */
+    if (traceback_find(&lines, &last) && abort_at <= last.exception + MESSAGE_LINES &&
+        explains_the_end(&lines, last, ending))
+        return from_traceback(arena, &lines, last);
     if (abort_at >= 0 && statements_after(&lines, abort_at) <= 4 * STALE_AFTER)
         return from_abort(arena, &lines, abort_at);
     return from_last_lines(arena, &lines);

@@ -19,8 +19,15 @@ enum symptom {
 struct diagnosis {
     enum symptom symptom;
     const char *exception;  /* its first line, or NULL if there was none */
-    bool ends_in_exception; /* next to nothing was printed after it */
+    bool ends_in_exception; /* nothing caught it, and next to nothing was printed after it */
     struct strlist excerpt; /* for the report */
 };
 
-struct diagnosis diagnose(struct arena *arena, const char *output);
+/* How the worker ended, which decides how far an exception in its output is believed. */
+enum ending {
+    ENDING_STATUS_1, /* as Python does after an exception that nothing caught */
+    ENDING_GAVE_UP,  /* with another status, or by aborting */
+    ENDING_UNWILLED, /* by another signal, or not yet */
+};
+
+struct diagnosis diagnose(struct arena *arena, const char *output, enum ending ending);

@@ -12,19 +12,21 @@ enum {
     WENT_ON_AFTER = 1000
 };
 
-static struct diagnosis diagnose_stream(struct arena *arena, struct stream *stream)
+static struct diagnosis diagnose_stream(struct arena *arena, struct stream *stream,
+                                        enum ending ending)
 {
     if (!stream)
         return (struct diagnosis){0};
     stream_drain(stream);
-    return diagnose(arena, tail_text(&stream->tail, arena));
+    return diagnose(arena, tail_text(&stream->tail, arena), ending);
 }
 
-static struct diagnosis diagnose_output(struct arena *arena, const struct worker *worker)
+static struct diagnosis diagnose_output(struct arena *arena, const struct worker *worker,
+                                        enum ending ending)
 {
     struct stream *const *streams = worker->streams;
-    struct diagnosis out = diagnose_stream(arena, streams[CHANNEL_STDOUT]);
-    struct diagnosis err = diagnose_stream(arena, streams[CHANNEL_STDERR]);
+    struct diagnosis out = diagnose_stream(arena, streams[CHANNEL_STDOUT], ending);
+    struct diagnosis err = diagnose_stream(arena, streams[CHANNEL_STDERR], ending);
     if (err.excerpt.count == 0 || out.excerpt.count == 0)
         return err.excerpt.count ? err : out;
     bool went_on =
@@ -48,13 +50,21 @@ static struct diagnosis copy_of(struct arena *arena, struct diagnosis diagnosis)
     return diagnosis;
 }
 
+static enum ending ending_of(const struct worker_end *end)
+{
+    if (end->order == 0 || (end->signal && end->signal != SIGABRT))
+        return ENDING_UNWILLED;
+    return end->exit_code == 1 ? ENDING_STATUS_1 : ENDING_GAVE_UP;
+}
+
 static struct diagnosis examine(struct attempt *attempt, int local_rank)
 {
     struct arena scratch = {0};
     const char *recorded = error_file_read(&scratch, attempt->plan->workers[local_rank].error_file);
-    struct diagnosis diagnosis = recorded
-                                     ? diagnose(&scratch, recorded)
-                                     : diagnose_output(&scratch, &attempt->workers[local_rank]);
+    struct diagnosis diagnosis = recorded ? diagnose(&scratch, recorded, ENDING_GAVE_UP)
+                                          : diagnose_output(&scratch, &attempt->workers[local_rank],
+                                                            ending_of(&attempt->ends[local_rank]));
+    diagnosis.ends_in_exception |= recorded != NULL;
     diagnosis = copy_of(&attempt->arena, diagnosis);
     arena_free(&scratch);
     return diagnosis;
@@ -144,14 +154,26 @@ static json_t *describe_cause(struct attempt *attempt, const struct verdict *ver
                      "log", json_text(log_of(attempt, verdict->cause)));
 }
 
+/* With only victims to go by, the first rank that had to be stopped is the one to look at. */
+static json_t *describe_suspect(struct attempt *attempt, const struct verdict *verdict)
+{
+    int suspect = bitset_next(&verdict->stopped, 0);
+    if (suspect < 0 || (verdict->reason != REASON_LOST_PEER && verdict->reason != REASON_TIMED_OUT))
+        return json_null();
+    return json_pack("{si si so}", "rank", attempt->plan->workers[suspect].rank, "pid",
+                     (int)attempt->workers[suspect].pid, "log",
+                     json_text(log_of(attempt, suspect)));
+}
+
 json_t *inquest_findings(struct attempt *attempt, const struct verdict *verdict)
 {
     const struct plan *plan = attempt->plan;
     millis failed_at = attempt->workers[verdict->witness].ended_at;
-    return json_pack("{si sf si so si ss ss ss}", "attempt", plan->generation->number, "seconds",
+    return json_pack("{si sf si so so si ss ss ss}", "attempt", plan->generation->number, "seconds",
                      clock_seconds((failed_at ? failed_at : clock_now()) - attempt->started_at),
                      "status", verdict->status, "cause", describe_cause(attempt, verdict),
-                     "witness", plan->workers[verdict->witness].rank, "followed",
+                     "suspect", describe_suspect(attempt, verdict), "witness",
+                     plan->workers[verdict->witness].rank, "followed",
                      attempt_format_ranks(attempt, &verdict->followed), "also_failed",
                      attempt_format_ranks(attempt, &verdict->also_failed), "stopped",
                      attempt_format_ranks(attempt, &verdict->stopped));

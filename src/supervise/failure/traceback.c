@@ -54,7 +54,7 @@ static bool is_introduced_by(const struct strlist *lines, struct traceback trace
     return traceback.first > 0 && text_starts_any(lines->items[traceback.first - 1], introductions);
 }
 
-struct traceback traceback_root(const struct strlist *lines, struct traceback last)
+static struct traceback chain_root(const struct strlist *lines, struct traceback last)
 {
     static const char *const links[] = {"During handling of the above exception",
                                         "The above exception was the direct cause", NULL};
@@ -69,12 +69,35 @@ bool traceback_find(const struct strlist *lines, struct traceback *found)
     static const char *const asides[] = {"Exception ignored", "Exception in thread",
                                          "Process Process-", "Error in atexit", NULL};
     for (int end = lines->count; last_before(lines, end, found);) {
-        struct traceback root = traceback_root(lines, *found);
+        struct traceback root = chain_root(lines, *found);
         if (!is_introduced_by(lines, root, asides))
             return true;
         end = root.first;
     }
     return false;
+}
+
+bool traceback_looks_uncaught(const struct strlist *lines, struct traceback traceback)
+{
+    static const char *const outermost[] = {", in <module>", ", in _run_module_as_main", NULL};
+    static const char *const log_levels[] = {"ERROR", "WARN", "CRITICAL", NULL};
+    int before = chain_root(lines, traceback).first - 1;
+    for (const char *const *level = log_levels; *level && before >= 0; level++)
+        if (strstr(lines->items[before], *level))
+            return false;
+    /* A traceback starts at the frame that caught the exception. A syntax error has no header. */
+    return !is_header(lines->items[traceback.first]) ||
+           text_has_any(lines->items[traceback.first + 1], outermost);
+}
+
+struct traceback traceback_origin(const struct strlist *lines, struct traceback last)
+{
+    struct traceback root = chain_root(lines, last);
+    struct traceback earlier;
+    if (strstr(lines->items[root.exception], "the data reader raises an exception") &&
+        last_before(lines, root.first, &earlier))
+        return chain_root(lines, earlier);
+    return root;
 }
 
 static bool is_in_a_library(const char *frame)

@@ -106,13 +106,15 @@ static void await_sink(struct display *display, int channel, millis timeout,
     }
 }
 
-void display_close(struct display *display, millis timeout, bool (*interrupted)(void *context),
-                   void *context)
+void display_close(struct display *display, const struct console_rules *rules,
+                   bool (*interrupted)(void *context), void *context)
 {
     struct arena arena = {0};
     for (int channel = 0; channel < display->count; channel++) {
         console_finish(&display->consoles[channel]);
-        await_sink(display, channel, timeout, interrupted, context);
+        bool paged = isatty(STDIN_FILENO) && !display->consoles[channel].terminal;
+        await_sink(display, channel, paged ? rules->pager_timeout : rules->timeout, interrupted,
+                   context);
         const char *path =
             arena_printf(&arena, "%s/unshown-%s.log", display->folder, channel_name(channel));
         size_t saved = sink_close(display->sinks[channel], path);

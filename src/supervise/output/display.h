@@ -26,7 +26,7 @@ void display_pump(struct display *display);
 
 void display_announce(struct display *display, const char *lines);
 
-/* Waits until all is shown, the console has taken nothing for `timeout`, or `interrupted` says so.
+/* Waits until all is shown, the console has taken nothing for too long, or `interrupted` says so.
  * What is left then goes to a file. */
-void display_close(struct display *display, millis timeout, bool (*interrupted)(void *context),
-                   void *context);
+void display_close(struct display *display, const struct console_rules *rules,
+                   bool (*interrupted)(void *context), void *context);

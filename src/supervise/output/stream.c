@@ -116,7 +116,7 @@ struct stream *stream_open(uv_loop_t *loop, struct stream_request request, int *
     stream->shown = (struct console_source){.console = console, .prefix = plan->prefix};
     stream->filtered = (struct filter_source){.filter = plan->filtered ? request.filter : NULL,
                                               .prefix = plan->prefix};
-    logfile_open(&stream->log, plan->path, plan->truncate);
+
     stream_resize(stream);
     uv_poll_init(loop, &stream->poll, stream->fd);
     stream->poll.data = stream;

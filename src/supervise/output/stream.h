@@ -28,7 +28,8 @@ struct stream_request {
     bool allow_terminal;
 };
 
-/* Returns NULL with errno set on failure. The caller closes `worker_end` once it is passed on. */
+/* Returns NULL with errno set on failure. The caller closes `worker_end` once it is passed on, and
+ * opens the stream's log. */
 struct stream *stream_open(uv_loop_t *loop, struct stream_request request, int *worker_end);
 
 /* Relays all that has been written so far, without waiting for more. */
