@@ -1,12 +1,9 @@
 #include "base/alloc.h"
 
-#include "base/error.h"
-
 #include <stdalign.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 /* Under AddressSanitizer each allocation gets a block of its own, so that overruns are seen. */
 #ifdef __SANITIZE_ADDRESS__
@@ -30,7 +27,7 @@ static void *or_die(void *memory)
 {
     if (!memory) {
         fputs("longboat: out of memory\n", stderr);
-        _exit(STATUS_INTERNAL);
+        abort();
     }
     return memory;
 }

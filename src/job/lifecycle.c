@@ -178,6 +178,26 @@ static struct orders on_verdict(struct lifecycle *lifecycle, int status, millis 
     return NOTHING;
 }
 
+static void resume(struct lifecycle *lifecycle, millis now)
+{
+    millis pause = lifecycle->suspended_at == NEVER ? 0 : now - lifecycle->suspended_at;
+    if (lifecycle->deadline != NEVER)
+        lifecycle->deadline += pause;
+    if (lifecycle->explain_at != NEVER)
+        lifecycle->explain_at += pause;
+    lifecycle->suspended_at = NEVER;
+}
+
+static millis next_wake_up(const struct lifecycle *lifecycle, millis now)
+{
+    /* Killing goes round after round, since what is killed may have forked meanwhile. */
+    if (lifecycle->phase == PHASE_KILLING)
+        return now;
+    return lifecycle->suspended_at == NEVER
+               ? clock_earlier(lifecycle->deadline, lifecycle->explain_at)
+               : NEVER;
+}
+
 static struct orders react(struct lifecycle *lifecycle, struct input input, millis now)
 {
     switch (input.kind) {
@@ -193,6 +213,11 @@ static struct orders react(struct lifecycle *lifecycle, struct input input, mill
         return on_remains(lifecycle, (enum remains)input.value, now);
     case INPUT_SIGNAL:
         return on_signal(lifecycle, input.value, now);
+    case INPUT_SUSPEND:
+        lifecycle->suspended_at = clock_earlier(lifecycle->suspended_at, now);
+        return NOTHING;
+    case INPUT_RESUME:
+        return NOTHING;
     case INPUT_ABANDONED:
         settle(lifecycle, OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGKILL);
         return cut_short(lifecycle, now);
@@ -209,18 +234,17 @@ static struct orders react(struct lifecycle *lifecycle, struct input input, mill
 struct orders lifecycle_begin(struct lifecycle *lifecycle, const struct lifecycle_rules *rules,
                               millis now)
 {
-    *lifecycle = (struct lifecycle){.rules = rules, .wake_at = NEVER};
+    *lifecycle = (struct lifecycle){.rules = rules, .wake_at = NEVER, .suspended_at = NEVER};
     return start(lifecycle, now);
 }
 
 struct orders lifecycle_step(struct lifecycle *lifecycle, struct input input, millis now)
 {
+    if (input.kind == INPUT_RESUME || input.kind == INPUT_SIGNAL || input.kind == INPUT_ABANDONED)
+        resume(lifecycle, now);
     struct orders orders = react(lifecycle, input, now);
     if (orders.signal_workers)
         lifecycle->passed_signal = orders.signal_workers;
-    /* Killing goes round after round, since what is killed may have forked meanwhile. */
-    lifecycle->wake_at = lifecycle->phase == PHASE_KILLING
-                             ? now
-                             : clock_earlier(lifecycle->deadline, lifecycle->explain_at);
+    lifecycle->wake_at = next_wake_up(lifecycle, now);
     return orders;
 }

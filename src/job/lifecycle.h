@@ -31,11 +31,13 @@ enum remains {
 };
 
 enum input_kind {
-    INPUT_TIME,         /* `wake_at` has come */
-    INPUT_FAILURE,      /* a worker failed for a reason of its own */
-    INPUT_VICTIM,       /* a worker failed because it lost its peers */
-    INPUT_REMAINS,      /* no worker runs; value: enum remains */
-    INPUT_SIGNAL,       /* the job is to stop; value: the signal */
+    INPUT_TIME,    /* `wake_at` has come */
+    INPUT_FAILURE, /* a worker failed for a reason of its own */
+    INPUT_VICTIM,  /* a worker failed because it lost its peers */
+    INPUT_REMAINS, /* no worker runs; value: enum remains */
+    INPUT_SIGNAL,  /* the job is to stop; value: the signal */
+    INPUT_SUSPEND, /* Ctrl-Z: time stands still */
+    INPUT_RESUME,
     INPUT_ABANDONED,    /* the process that the user started is gone */
     INPUT_START_FAILED, /* value: the exit status */
     INPUT_VERDICT,      /* value: the attempt's exit status */
@@ -73,6 +75,7 @@ struct lifecycle {
     millis explain_at;
     millis wake_at;
     millis started_at;
+    millis suspended_at; /* or NEVER */
     int restarts;
     int crashes_in_a_row;
     millis backoff;    /* before the coming restart */

@@ -121,28 +121,45 @@ static bool reap(pid_t supervisor, int *wait_status)
     return found;
 }
 
-static bool has_descendants(void)
+static bool is_new_session(pid_t session, const void *context)
 {
-    struct arena arena = {0};
-    int count = proctree_list(&arena).count;
-    arena_free(&arena);
-    return count > 0;
+    const struct process_list *bystanders = context;
+    for (int i = 0; i < bystanders->count; i++)
+        if (bystanders->items[i].session == session)
+            return false;
+    return true;
 }
 
-static void clean_up_after_supervisor(const struct job_spec *spec)
+/* Returns how many there were. */
+static int kill_orphans(const struct process_list *bystanders)
+{
+    struct arena arena = {0};
+    struct process_list orphans = proctree_list_sessions(&arena, is_new_session, bystanders);
+    for (int i = 0; i < orphans.count; i++) {
+        if (orphans.items[i].group > 1)
+            kill(-orphans.items[i].group, SIGKILL);
+        kill(orphans.items[i].pid, SIGKILL);
+    }
+    arena_free(&arena);
+    return orphans.count;
+}
+
+static int clean_up_after_supervisor(const struct job_spec *spec,
+                                     const struct process_list *bystanders, int signal)
 {
     millis deadline = clock_now() + spec->lifecycle.kill_timeout;
-    do {
-        proctree_kill_children();
-        proctree_signal(SIGKILL);
+    while (kill_orphans(bystanders) > 0 && clock_now() < deadline) {
         proctree_await_child(KILL_ROUND);
         reap(0, &(int){0});
-    } while (has_descendants() && clock_now() < deadline);
+    }
     folder_remove(spec->temp_dir);
+    say(SAY_ERROR, "the supervising process was killed by %s, and the job with it",
+        signal_name(signal));
+    return STATUS_INTERNAL;
 }
 
 static int guard(const struct job_spec *spec, const struct guardian_link *link, pid_t supervisor,
-                 int pipe_end)
+                 int pipe_end, const struct process_list *bystanders)
 {
     int wait_status = 0;
     int stop_signal = 0;
@@ -154,13 +171,8 @@ static int guard(const struct job_spec *spec, const struct guardian_link *link, 
             stop_signal = number;
         relay(pipe_end, number);
     }
-    if (WIFSIGNALED(wait_status) || WEXITSTATUS(wait_status) == STATUS_INTERNAL)
-        clean_up_after_supervisor(spec);
-    if (WIFSIGNALED(wait_status)) {
-        say(SAY_ERROR, "the supervising process was killed by %s, and the job with it",
-            signal_name(WTERMSIG(wait_status)));
-        return STATUS_INTERNAL;
-    }
+    if (WIFSIGNALED(wait_status))
+        return clean_up_after_supervisor(spec, bystanders, WTERMSIG(wait_status));
     /* Workers that a scheduler signals directly can finish before our pipe brings the news. */
     if (WEXITSTATUS(wait_status) == 0 && stop_signal)
         return STATUS_SIGNAL_BASE + stop_signal;
@@ -182,13 +194,17 @@ int guardian_run(const struct job_spec *spec, char **process_argv)
         say(SAY_WARNING,
             "workers' children that leave their process group cannot be found here, and "
             "may outlive the job; that needs /proc and Linux 3.4");
+    /* An entry point may have started a daemon before it became this process. */
+    struct process_list bystanders = {0};
+    if (proctree_has_children())
+        bystanders = proctree_list(spec->arena);
     int ends[2];
     pid_t supervisor = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
     if (supervisor < 0)
         return cannot_start();
     if (supervisor > 0) {
         close(ends[0]);
-        return guard(spec, &link, supervisor, ends[1]);
+        return guard(spec, &link, supervisor, ends[1], &bystanders);
     }
     close(ends[1]);
     setsid();

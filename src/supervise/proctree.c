@@ -19,6 +19,7 @@ enum {
     /* Fields of /proc/<pid>/stat, counted from 1. */
     FIELD_PARENT = 4,
     FIELD_GROUP = 5,
+    FIELD_SESSION = 6,
     FIELD_FLAGS = 9,
     FIELD_THREADS = 20,
     FIELD_IGNORED = 33,
@@ -46,6 +47,7 @@ bool process_parse(const char *stat, struct process *process)
         .pid = (pid_t)strtol(stat, NULL, 10),
         .parent = (pid_t)fields[FIELD_PARENT],
         .group = (pid_t)fields[FIELD_GROUP],
+        .session = (pid_t)fields[FIELD_SESSION],
         .state = close[2],
         .only_forked = fields[FIELD_FLAGS] & FLAG_FORKED_WITHOUT_EXEC,
         .ignored_signals = fields[FIELD_IGNORED],
@@ -102,27 +104,23 @@ static int compare_pids(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* Asking for a session is far cheaper than reading a file, and rules out the kernel's threads. */
-static bool may_be_ours(const char *name, pid_t own_session)
-{
-    int pid;
-    if (!text_to_int(name, 1, INT_MAX, &pid))
-        return false;
-    pid_t session = getsid(pid);
-    return session > 0 && session != own_session;
-}
-
-/* Fills `table` with the processes of other sessions, sorted by pid. */
-static struct process_list read_candidates(struct buffer *table)
+/* Fills `table` with the processes of the wanted sessions, sorted by pid. Asking for a session is
+ * far cheaper than reading a file, and rules out the kernel's threads. */
+static struct process_list read_candidates(struct buffer *table, session_filter *wanted,
+                                           const void *context)
 {
     DIR *proc = proctree_is_visible() ? opendir("/proc") : NULL;
     if (!proc)
         return (struct process_list){0};
-    pid_t session = getsid(0);
+    pid_t own_session = getsid(0);
     struct process process;
-    for (const struct dirent *entry; (entry = readdir(proc));)
-        if (may_be_ours(entry->d_name, session) && read_process(entry->d_name, &process))
+    for (const struct dirent *entry; (entry = readdir(proc));) {
+        int pid;
+        pid_t session = text_to_int(entry->d_name, 1, INT_MAX, &pid) ? getsid(pid) : 0;
+        if (session > 0 && session != own_session && (!wanted || wanted(session, context)) &&
+            read_process(entry->d_name, &process))
             buffer_append(table, &process, sizeof process);
+    }
     closedir(proc);
     struct process_list all = {(struct process *)(void *)table->data,
                                (int)(table->length / sizeof process)};
@@ -143,10 +141,11 @@ static bool descends_from(const struct process_list *all, const struct process *
     return false;
 }
 
-struct process_list proctree_list(struct arena *arena)
+struct process_list proctree_list_sessions(struct arena *arena, session_filter *wanted,
+                                           const void *context)
 {
     struct buffer table = {0};
-    struct process_list all = read_candidates(&table);
+    struct process_list all = read_candidates(&table, wanted, context);
     struct process_list ours = {.items = arena_alloc(arena, (size_t)all.count, sizeof *ours.items)};
     pid_t self = getpid();
     for (int i = 0; i < all.count; i++)
@@ -154,6 +153,11 @@ struct process_list proctree_list(struct arena *arena)
             ours.items[ours.count++] = all.items[i];
     buffer_free(&table);
     return ours;
+}
+
+struct process_list proctree_list(struct arena *arena)
+{
+    return proctree_list_sessions(arena, NULL, NULL);
 }
 
 void proctree_signal(int signal)

@@ -12,6 +12,7 @@ struct process {
     pid_t pid;
     pid_t parent;
     pid_t group;
+    pid_t session;
     char state;
     char name[64];
     bool only_forked;              /* it is a copy of its parent, and has executed nothing */
@@ -39,6 +40,12 @@ bool proctree_is_visible(void);
 /* The live descendants. Those in this process's own session are left out with all below them: no
  * worker's can be there, but the shell that started the launcher may have left it a child. */
 struct process_list proctree_list(struct arena *arena);
+
+typedef bool session_filter(pid_t session, const void *context);
+
+/* The same, for the sessions that `wanted` accepts. It is quick however busy the machine is. */
+struct process_list proctree_list_sessions(struct arena *arena, session_filter *wanted,
+                                           const void *context);
 
 void proctree_signal(int signal);
 

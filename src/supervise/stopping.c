@@ -12,13 +12,19 @@ enum {
     MOST_NAMED = 4,
 };
 
-/* The local rank of the worker whose process group `process` is in, or -1. */
-static int owner_of(const struct attempt *attempt, const struct process *process)
+/* The local rank of the worker that leads `session`, or -1. Wrappers such as timeout(1) start a
+ * process group of their own, but stay in the session. */
+static int leader_of(const struct attempt *attempt, pid_t session)
 {
     for (int i = 0; i < attempt->started; i++)
-        if (attempt->workers[i].pid == process->group)
+        if (attempt->workers[i].pid == session)
             return i;
     return -1;
+}
+
+static bool is_workers_session(pid_t session, const void *attempt)
+{
+    return leader_of(attempt, session) >= 0;
 }
 
 /* Both frameworks raise in the middle of whatever a worker is doing, such as saving a checkpoint,
@@ -40,11 +46,11 @@ static bool parent_catches(const struct process_list *tree, const struct process
 void stopping_notify(const struct attempt *attempt, int signal)
 {
     struct arena arena = {0};
-    struct process_list tree = proctree_list(&arena);
+    struct process_list tree = proctree_list_sessions(&arena, is_workers_session, attempt);
     struct bitset notified = {0};
     for (int i = 0; i < tree.count; i++) {
         const struct process *process = &tree.items[i];
-        int owner = owner_of(attempt, process);
+        int owner = leader_of(attempt, process->session);
         if (owner >= 0 && process_catches(process, signal) &&
             !parent_catches(&tree, process, signal)) {
             kill(process->pid, signal);
@@ -57,39 +63,44 @@ void stopping_notify(const struct attempt *attempt, int signal)
     arena_free(&arena);
 }
 
-static void signal_workers(struct attempt *attempt, int signal, bool whole_groups)
+/* Signals their groups, which also reaches a child that is being forked just then, except for the
+ * workers that are to be signalled `alone`. */
+static void signal_running_workers(struct attempt *attempt, int signal, const struct bitset *alone)
 {
     for (int i = 0; i < attempt->started; i++) {
         if (!attempt_is_running(attempt, i))
             continue;
-        kill(whole_groups ? -attempt->workers[i].pid : attempt->workers[i].pid, signal);
+        pid_t pid = attempt->workers[i].pid;
+        kill(bitset_has(alone, i) ? pid : -pid, signal);
         attempt->ends[i].sent_signal = signal;
     }
 }
 
-static void signal_group_members(const struct attempt *attempt, int signal)
-{
-    struct arena arena = {0};
-    struct process_list tree = proctree_list(&arena);
-    for (int i = 0; i < tree.count; i++) {
-        const struct process *process = &tree.items[i];
-        int owner = owner_of(attempt, process);
-        if (owner >= 0 && attempt->ends[owner].sent_signal && process->pid != process->group &&
-            !is_data_loader(process))
-            kill(process->pid, signal);
-    }
-    arena_free(&arena);
-}
-
 void stopping_request(struct attempt *attempt, int signal)
 {
-    bool visible = proctree_is_visible();
-    signal_workers(attempt, signal, !visible);
-    if (visible)
-        signal_group_members(attempt, signal);
-    for (int i = 0; i < attempt->started; i++)
-        if (attempt_is_running(attempt, i))
-            kill(-attempt->workers[i].pid, SIGCONT);
+    /* Listed first, or a program that a signal handler starts to save with would be hit too. */
+    struct arena arena = {0};
+    struct process_list tree = proctree_list_sessions(&arena, is_workers_session, attempt);
+    bool *spared = arena_alloc(&arena, (size_t)tree.count, sizeof *spared);
+    struct bitset with_loaders = {0};
+    for (int i = 0; i < tree.count; i++)
+        if ((spared[i] = is_data_loader(&tree.items[i])))
+            bitset_add(&with_loaders, leader_of(attempt, tree.items[i].session));
+    signal_running_workers(attempt, signal, &with_loaders);
+    for (int i = 0; i < tree.count; i++) {
+        const struct process *process = &tree.items[i];
+        int owner = leader_of(attempt, process->session);
+        if (owner < 0 || !attempt->ends[owner].sent_signal)
+            continue;
+        bool reached =
+            attempt_is_running(attempt, owner) &&
+            process->session == (bitset_has(&with_loaders, owner) ? process->pid : process->group);
+        if (!reached && !spared[i])
+            kill(process->pid, signal);
+        if (process->state == 'T')
+            kill(process->pid, SIGCONT);
+    }
+    arena_free(&arena);
 }
 
 /* Without /proc, the workers' groups are all that is known of the tree. */
@@ -101,7 +112,7 @@ static void kill_groups_blindly(const struct attempt *attempt)
 
 void stopping_kill(struct attempt *attempt)
 {
-    signal_workers(attempt, SIGKILL, true);
+    signal_running_workers(attempt, SIGKILL, &(struct bitset){0});
     if (!proctree_is_visible())
         kill_groups_blindly(attempt);
     for (millis deadline = clock_now() + KILL_SLICE; clock_now() < deadline;) {
@@ -118,7 +129,7 @@ void stopping_kill(struct attempt *attempt)
 /* A shell that wraps the trainer dies of our signal at once, while the trainer acts on it. */
 static bool is_finishing(const struct attempt *attempt, const struct process *process)
 {
-    int owner = owner_of(attempt, process);
+    int owner = leader_of(attempt, process->session);
     if (owner < 0 || is_data_loader(process))
         return false;
     const struct worker_end *end = &attempt->ends[owner];
@@ -130,7 +141,7 @@ enum remains stopping_remains(const struct attempt *attempt)
     if (!proctree_has_children())
         return REMAINS_NONE;
     struct arena arena = {0};
-    struct process_list tree = proctree_list(&arena);
+    struct process_list tree = proctree_list_sessions(&arena, is_workers_session, attempt);
     enum remains remains = REMAINS_STRAYS;
     for (int i = 0; i < tree.count; i++)
         if (is_finishing(attempt, &tree.items[i]))

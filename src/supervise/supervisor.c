@@ -56,7 +56,7 @@ static struct orders start_attempt(struct supervisor *supervisor)
 static void signal_workers(struct supervisor *supervisor, int signal)
 {
     /* With the cause known there is nothing to look for, and no time to lose. */
-    if (!supervisor->cause_is_known && supervisor->attempt.exited > 0)
+    if (!supervisor->cause_is_known)
         inquest_examine_running(&supervisor->attempt);
     stopping_request(&supervisor->attempt, signal);
     narrate_signal_sent(&supervisor->attempt, signal);
@@ -148,19 +148,28 @@ static void on_stop_signal(struct supervisor *supervisor, int signal)
     obey(supervisor, consult(supervisor, INPUT_SIGNAL, signal));
 }
 
+/* The kernel drops SIGTSTP for a group that no shell controls, as a worker's is. */
+static void set_suspended(struct supervisor *supervisor, bool suspended)
+{
+    proctree_signal(suspended ? SIGSTOP : SIGCONT);
+    obey(supervisor, consult(supervisor, suspended ? INPUT_SUSPEND : INPUT_RESUME, 0));
+}
+
+static void pass_on(const struct attempt *attempt, int signal)
+{
+    if (signal == SIGWINCH)
+        attempt_resize_terminals(attempt);
+    stopping_notify(attempt, signal);
+}
+
 static void on_relayed_signal(struct supervisor *supervisor, int signal)
 {
-    if (sigismember(&supervisor->link->stopping, signal)) {
+    if (sigismember(&supervisor->link->stopping, signal))
         on_stop_signal(supervisor, signal);
-        return;
-    }
-    if (signal == SIGWINCH)
-        attempt_resize_terminals(&supervisor->attempt);
-    /* The kernel drops SIGTSTP for a group that no shell controls, as a worker's is. */
-    if (signal == SIGTSTP || signal == SIGCONT)
-        proctree_signal(signal == SIGTSTP ? SIGSTOP : SIGCONT);
+    else if (signal == SIGTSTP || signal == SIGCONT)
+        set_suspended(supervisor, signal == SIGTSTP);
     else
-        stopping_notify(&supervisor->attempt, signal);
+        pass_on(&supervisor->attempt, signal);
 }
 
 /* Returns a signal, 0 if none is waiting, or -1 if the guardian is gone. */

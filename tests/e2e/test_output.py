@@ -27,16 +27,14 @@ def test_lines_written_in_pieces_do_not_tear(box):
         random.seed(RANK)
         sizes = random.choices([1, 80, 5000, 200000], k=60)
         text = "".join(str(RANK) * size + "\\n" for size in sizes).encode()
-        tell(f"size.{RANK}", len(text))
+        tell(f"sizes.{RANK}", sizes)
         while text:
             text = text[os.write(1, text[: random.choice([1, 100, 70000])]) :]
     """)
     lines = box.run("torchrun --nproc-per-node 4", script).out.splitlines()
     assert all(len(set(line)) == 1 for line in lines)
     for rank in range(4):
-        own = [line for line in lines if line[0] == str(rank)]
-        assert sum(len(line) + 1 for line in own) >= box.told(f"size.{rank}")
-        assert sum(len(line) in (1, 80, 5000, 200000) for line in own) >= 60
+        assert [len(line) for line in lines if line[0] == str(rank)] == box.told(f"sizes.{rank}")
 
 
 def test_prefixes_and_the_choice_of_ranks(box):

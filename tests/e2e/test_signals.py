@@ -96,8 +96,9 @@ def test_nohup(box):
     job.finish(0)
 
 
-def test_a_trainer_behind_a_wrapper_script_gets_the_signal_and_the_grace_time(box):
-    wrapper = box.shell_script(f"python3 {box.script(CHECKPOINTING)}; echo unreachable")
+@pytest.mark.parametrize("runner", ["python3", "exec bash -mc 'python3 $0; true'"])
+def test_a_trainer_behind_a_wrapper_script_gets_the_signal_and_the_grace_time(box, runner):
+    wrapper = box.shell_script(f"{runner} {box.script(CHECKPOINTING)}; echo unreachable")
     job = box.start(f"run --nproc_per_node 2 --shutdown-timeout {FOREVER}", wrapper)
     box.ready(2)
     job.send(signal.SIGTERM)
@@ -154,3 +155,15 @@ def test_a_limit_on_cpu_time_stops_the_job_gracefully(box):
     await_signals(box, signal.SIGTERM)
     box.touch("saved")
     job.finish(128 + signal.SIGXCPU)
+
+
+def test_a_program_that_a_signal_handler_starts_is_not_hit_by_that_signal(box):
+    script = box.shell_script("""
+        trap 'sleep 0.1; echo saved $?; exit' TERM
+        (: >ready.$RANK; exec sleep 3600) &
+        wait
+    """)
+    job = box.start("run --nproc_per_node 40 --show-ranks all", script)
+    wait_until(lambda: len(list(box.path.glob("ready.*"))) == 40)
+    job.send(signal.SIGTERM)
+    assert job.finish(143).out == "saved 0\n" * 40

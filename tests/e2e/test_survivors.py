@@ -137,9 +137,11 @@ def test_nothing_of_one_attempt_meets_the_next(box):
     assert [event["attempt"] for event in box.events("attempt_started")] == [0, 1]
 
 
-def test_a_child_that_the_launcher_inherited_is_left_alone(box):
-    script = box.script("os.kill(os.getppid(), signal.SIGKILL); hang()")
-    line = f"sleep 3600 & echo $! >bystander; exec {LONGBOAT} run {script}"
+@pytest.mark.parametrize("end", ["sys.exit(125)", "os.kill(os.getppid(), 9); hang()"])
+@pytest.mark.parametrize("detach", ["", "setsid"])
+def test_a_child_that_the_launcher_inherited_is_left_alone(box, detach, end):
+    start = f"{detach} sh -c 'echo $$ >bystander; exec sleep 3600' &"
+    line = f"{start} until test -s bystander; do :; done; exec {LONGBOAT} run {box.script(end)}"
     box.run("-c", line, program=["sh"], status=125)
     bystander = box.told("bystander")
     assert state_of(bystander)

@@ -102,6 +102,20 @@ TEST(a_bar_makes_way_at_once_and_is_erased_on_a_terminal)
     end();
 }
 
+TEST(a_line_that_stdio_cut_at_the_end_of_a_block_waits_for_its_rest)
+{
+    char block[4096 + 1] = "";
+    memset(block, '\n', 4096 - 3);
+    memset(block + 4096 - 3, 'x', 3);
+    begin(false, false);
+    print(0, block);
+    pass(100L * CONSOLE_HOLD_TIME);
+    print(1, "other\n");
+    print(0, "y\n");
+    assert_string_equal(buffer_text(&screen) + 4096 - 3, "other\nxxxy\n");
+    end();
+}
+
 TEST(what_is_held_back_is_bounded)
 {
     begin(false, false);
@@ -188,6 +202,7 @@ int main(void)
         cmocka_unit_test(others_wait_for_a_line_that_is_being_written),
         cmocka_unit_test(a_line_that_was_broken_off_comes_again_whole),
         cmocka_unit_test(a_bar_makes_way_at_once_and_is_erased_on_a_terminal),
+        cmocka_unit_test(a_line_that_stdio_cut_at_the_end_of_a_block_waits_for_its_rest),
         cmocka_unit_test(what_is_held_back_is_bounded),
         cmocka_unit_test(every_line_arrives_whole_once_and_in_order),
     };

@@ -39,7 +39,11 @@ TEST(symptoms)
         {TRACE CLOSED THEN TRACE "RuntimeError: step failed\n", SYMPTOM_PEER_LOST},
         {TRACE CLOSED "Exception ignored in: <function f>\n" TRACE "KeyError: 1\n",
          SYMPTOM_PEER_LOST},
-        /* A rank's own errors, however much they look like a victim's. */
+        {TRACE "ValueError: (InvalidArgument) TCP connection reset by peer.\n", SYMPTOM_PEER_LOST},
+        {TRACE "ValueError: (InvalidArgument) TCPStore timeouted\n", SYMPTOM_PEER_LATE},
+        /* A rank's own errors,however much they look like a victim's. */
+        {"Retrying after connection reset\nloss is NaN\n", SYMPTOM_NONE},
+        {TRACE "ValueError: bad timeout for gloo\n", SYMPTOM_NONE},
         {TRACE "RuntimeError: DataLoader timed out after 5 seconds\n", SYMPTOM_NONE},
         {TRACE "torch.distributed.DistNetworkError: timeout; EADDRINUSE\n", SYMPTOM_NONE},
         {TRACE "RuntimeError: NCCL error: unhandled cuda error\nout of memory\n", SYMPTOM_NONE},

@@ -115,6 +115,18 @@ TEST(only_an_interrupt_cuts_the_grace_short)
     assert_int_equal(life.status, 128 + SIGTERM);
 }
 
+TEST(time_spent_suspended_does_not_count)
+{
+    begin(0);
+    give(INPUT_SIGNAL, SIGTERM);
+    now += 1000;
+    give(INPUT_SUSPEND, 0);
+    assert_true(life.wake_at == NEVER);
+    now += 100000;
+    give(INPUT_RESUME, 0);
+    assert_true(time_out_after(29000).kill);
+}
+
 static struct input random_input(uint64_t *seed)
 {
     static const struct input inputs[] = {{INPUT_FAILURE, 0},
@@ -174,6 +186,7 @@ int main(void)
         cmocka_unit_test(strays_get_a_moment_and_a_wrapped_trainer_gets_the_grace_time),
         cmocka_unit_test(nothing_is_started_on_top_of_a_survivor),
         cmocka_unit_test(only_an_interrupt_cuts_the_grace_short),
+        cmocka_unit_test(time_spent_suspended_does_not_count),
         cmocka_unit_test(any_schedule_ends_within_budget_and_never_overlaps_attempts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

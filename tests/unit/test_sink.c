@@ -6,6 +6,7 @@
 #include "base/thread.h"
 #include "supervise/output/sink.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -32,7 +33,7 @@ static struct sink *open_sink(size_t disk, millis patience)
     buffer_free(&sent);
     buffer_free(&received);
     assert_int_equal(pipe(ends), 0);
-    return sink_open(ends[1], "/tmp", (struct sink_limits){8192, disk, patience});
+    return sink_open(ends[1], "/tmp", (struct sink_limits){40000, disk, patience});
 }
 
 static void send_a_mebibyte(struct sink *sink)
@@ -43,6 +44,13 @@ static void send_a_mebibyte(struct sink *sink)
         buffer_printf(&sent, "%0*zu\n", (int)pick(&seed, 20000), before);
         sink_write(sink, sent.data + before, sent.length - before);
     }
+}
+
+/* So that the sink's thread cannot catch up between two of the sender's writes. */
+static void fill_the_pipe(void)
+{
+    buffer_printf(&sent, "%0*d", fcntl(ends[1], F_GETPIPE_SZ), 0);
+    assert_int_equal(write_all(ends[1], sent.data, sent.length), sent.length);
 }
 
 static void drain_and_close(struct sink *sink, pthread_t reader)
@@ -67,20 +75,20 @@ TEST(a_reader_that_keeps_reading_loses_nothing)
 TEST(a_stalled_reader_is_told_how_much_it_missed)
 {
     struct sink *sink = open_sink(10000, 1);
+    fill_the_pipe();
     send_a_mebibyte(sink);
     pthread_t reader;
     assert_true(thread_start(&reader, read_to_end, NULL));
     drain_and_close(sink, reader);
-    size_t missed = 0;
-    size_t shown = 0;
-    for (const char *at = buffer_text(&received), *note; *at; at = strchr(note + 1, '\n') + 1) {
-        note = strstr(at, "\nlongboat: the console fell behind and missed ");
-        assert_non_null(note);
-        shown += (size_t)(note - at);
-        missed += strtoul(note + strcspn(note, "0123456789"), NULL, 10);
-    }
-    assert_true(missed > 0);
-    assert_int_equal(shown + missed, sent.length);
+    const char *note =
+        strstr(buffer_text(&received), "\nlongboat: the console fell behind and missed ");
+    assert_non_null(note);
+    size_t before = (size_t)(note - received.data);
+    size_t missed = strtoul(note + strcspn(note, "0123456789"), NULL, 10);
+    const char *after = strchr(note + 1, '\n') + 1;
+    assert_memory_equal(received.data, sent.data, before);
+    assert_true(missed > 0 && *after);
+    assert_string_equal(after, sent.data + before + missed);
 }
 
 TEST(what_is_never_taken_is_rescued)

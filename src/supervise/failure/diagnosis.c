@@ -21,6 +21,7 @@ static const char *const framework_words[] = {"gloo",
                                               "TCPStore",
                                               "tcp_store",
                                               "tcp_utils",
+                                              "TCP connection",
                                               "TCP receive",
                                               "TCP send",
                                               "TensorPipe",
@@ -60,15 +61,21 @@ static const char *const framework_lost_words[] = {"remote process exited",
 static const char *const late_words[] = {"timeout", "timed out", "failed to pass monitoredBarrier",
                                          NULL};
 
-/* A framework's own errors that mention a connection or a time-out, and are the rank's own. */
-static const char *const own_words[] = {
-    "address already in use", "EADDRINUSE", "TypeError", "ValueError",
-    "AttributeError",         "NameError",  NULL};
+/* Errors that may mention a connection or a time-out, and are still the rank's own. */
+static bool is_own_error(const char *message)
+{
+    static const char *const port_taken[] = {"address already in use", "EADDRINUSE", NULL};
+    static const char *const mistakes[] = {"TypeError", "ValueError", "AttributeError", "NameError",
+                                           NULL};
+    /* Paddle's store raises all of its troubles as ValueError. */
+    return text_has_any(message, port_taken) ||
+           (text_has_any(message, mistakes) && !strstr(message, "(InvalidArgument) TCP"));
+}
 
 static enum symptom symptom_of(const char *message)
 {
     bool lost = text_has_any(message, lost_words);
-    if (text_has_any(message, own_words))
+    if (is_own_error(message))
         return SYMPTOM_NONE;
     if (!text_has_any(message, framework_words))
         return lost ? SYMPTOM_CONNECTION : SYMPTOM_NONE;
@@ -170,9 +177,12 @@ static struct diagnosis from_abort(struct arena *arena, const struct strlist *li
 static struct diagnosis from_last_lines(struct arena *arena, const struct strlist *lines)
 {
     struct diagnosis diagnosis = {0};
-    for (int at = lines->count - 1;
-         at >= 0 && at >= lines->count - AFTERWORDS && !diagnosis.symptom; at--)
-        diagnosis.symptom = symptom_in(arena, lines, at, 1);
+    int last = lines->count - 1;
+    for (int at = last; at >= 0 && at > last - AFTERWORDS && !diagnosis.symptom; at--) {
+        enum symptom symptom = symptom_in(arena, lines, at, 1);
+        if (at == last || symptom != SYMPTOM_CONNECTION) /* else it was only a retried request */
+            diagnosis.symptom = symptom;
+    }
     for (int at = lines->count > EXCERPT_LINES ? lines->count - EXCERPT_LINES : 0;
          at < lines->count; at++)
         strlist_add(arena, &diagnosis.excerpt, lines->items[at]);

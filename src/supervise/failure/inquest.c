@@ -7,9 +7,12 @@
 
 #include <signal.h>
 
-/* Standard output that goes on for this long after standard error shows that the program did. */
 enum {
-    WENT_ON_AFTER = 1000
+    /* Standard output that goes on for this long after standard error shows that the program did.
+     */
+    WENT_ON_AFTER = 1000,
+    /* A rank that hangs up on its peers does so soon after it has raised. */
+    RAISED_LATELY = 10000,
 };
 
 static struct diagnosis diagnose_stream(struct arena *arena, struct stream *stream,
@@ -81,15 +84,36 @@ void inquest_examine(struct attempt *attempt, int local_rank)
                             : 0;
 }
 
+/* An exception older than this cannot be behind the failures so far. */
+static millis earliest_relevant_time(const struct attempt *attempt)
+{
+    millis earliest = NEVER;
+    for (int i = 0; i < attempt->started; i++) {
+        const struct worker_end *end = &attempt->ends[i];
+        if (end->diagnosis.symptom == SYMPTOM_PEER_LATE)
+            return 0;
+        if (worker_failed(end))
+            earliest = clock_earlier(earliest, attempt->workers[i].ended_at - RAISED_LATELY);
+    }
+    return earliest;
+}
+
+static const struct stream *error_stream(const struct worker *worker)
+{
+    return worker->streams[worker->streams[CHANNEL_STDERR] ? CHANNEL_STDERR : CHANNEL_STDOUT];
+}
+
 void inquest_examine_running(struct attempt *attempt)
 {
-    for (int i = 0; i < attempt->plan->spec->workers; i++) {
+    millis since = earliest_relevant_time(attempt);
+    for (int i = 0; i < attempt->started && since != NEVER; i++) {
         struct worker_end *end = &attempt->ends[i];
-        if (!attempt_is_running(attempt, i))
+        if (!attempt_is_running(attempt, i) || end->sent_signal)
             continue;
         end->diagnosis = examine(attempt, i);
-        end->had_raised =
-            end->diagnosis.ends_in_exception && end->diagnosis.symptom == SYMPTOM_NONE;
+        end->had_raised = end->diagnosis.ends_in_exception &&
+                          end->diagnosis.symptom == SYMPTOM_NONE &&
+                          error_stream(&attempt->workers[i])->active_at >= since;
     }
 }
 
@@ -111,9 +135,7 @@ static const char *save_last_output(struct attempt *attempt, int local_rank)
 /* The log that has the worker's standard error, if it is whole. */
 static const char *log_of(struct attempt *attempt, int local_rank)
 {
-    struct stream *const *streams = attempt->workers[local_rank].streams;
-    const struct logfile *log =
-        &streams[streams[CHANNEL_STDERR] ? CHANNEL_STDERR : CHANNEL_STDOUT]->log;
+    const struct logfile *log = &error_stream(&attempt->workers[local_rank])->log;
     if (log->path && !log->incomplete)
         return log->path;
     const char *saved = save_last_output(attempt, local_rank);

@@ -4,9 +4,11 @@
 
 #define ERASE_LINE "\r\033[K"
 
-/* A longer line is continued where it was broken off, not shown again. */
 enum {
-    LONGEST_FRAGMENT = 4096
+    /* A longer line is continued where it was broken off, not shown again. */
+    LONGEST_FRAGMENT = 4096,
+    /* C's stdio writes to a pipe in such blocks, wherever its lines end. */
+    STDIO_BLOCK = 4096,
 };
 
 static void put(struct console *console, const char *text)
@@ -133,8 +135,11 @@ void console_feed(struct console_source *source, const char *data, size_t length
 {
     struct console *console = source->console;
     size_t lines = whole_lines(data, length);
-    if (lines > 0 || source->pending.length == source->complete)
-        source->partial_since = now;
+    if (length > 0 && length % STDIO_BLOCK == 0 && !memchr(data + lines, '\r', length - lines))
+        source->partial_due = NEVER; /* that is no prompt */
+    else if (lines > 0 || source->pending.length == source->complete ||
+             source->partial_due == NEVER)
+        source->partial_due = now + CONSOLE_PARTIAL_DELAY;
     if (lines > 0 && (!console->owner || console->owner == source)) {
         show_pending(source, source->pending.length);
         show(source, data, lines);
@@ -164,13 +169,12 @@ static bool may_write(struct console_source *source, millis now)
 static millis show_partial_if_due(struct console_source *source, millis now)
 {
     struct console *console = source->console;
-    millis due = source->partial_since + CONSOLE_PARTIAL_DELAY;
     if (source->complete > 0)
         return may_write(source, now) ? now : console->hold_until;
     if (source->pending.length == 0)
         return NEVER;
-    if (now < due && console->held <= CONSOLE_HOLD_BYTES)
-        return due;
+    if (now < source->partial_due && console->held <= CONSOLE_HOLD_BYTES)
+        return source->partial_due;
     if (!may_write(source, now))
         return console->hold_until;
     show_pending(source, source->pending.length);

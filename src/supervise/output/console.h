@@ -37,7 +37,7 @@ struct console_source {
 
     struct buffer pending; /* not yet shown */
     size_t complete;       /* how much of that is whole lines */
-    millis partial_since;  /* when the rest of it began to arrive */
+    millis partial_due;    /* when to show the rest of it */
     struct console_source *next_waiting;
 
     struct buffer fragment; /* what was shown of the current line */

@@ -90,7 +90,8 @@ static bool can_speak_of(const struct display *display, int channel)
 static void await_sink(struct display *display, int channel, millis timeout,
                        bool (*interrupted)(void *context), void *context)
 {
-    millis moved_at = clock_now();
+    millis began = clock_now();
+    millis moved_at = began;
     bool explained = !can_speak_of(display, channel);
     for (;;) {
         enum sink_state state = sink_wait(display->sinks[channel], WAIT_SLICE);
@@ -99,8 +100,9 @@ static void await_sink(struct display *display, int channel, millis timeout,
             moved_at = now;
         if (state == SINK_DRAINED || now - moved_at > timeout || interrupted(context))
             return;
-        if (!explained && now - moved_at >= EXPLAIN_AFTER) {
-            say(SAY_INFO, "waiting for whatever reads standard output to take the rest");
+        if (!explained && now - began >= EXPLAIN_AFTER) {
+            say(SAY_INFO, "waiting for whatever reads standard output to take the rest (Ctrl-C "
+                          "saves it to a file)");
             explained = true;
         }
     }

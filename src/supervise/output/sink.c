@@ -3,9 +3,10 @@
 #include "base/files.h"
 #include "base/thread.h"
 #include "supervise/output/backlog.h"
+#include "supervise/output/tail.h"
 
-#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <unistd.h>
@@ -30,7 +31,7 @@ struct sink {
     struct backlog backlog;
     size_t in_flight; /* bytes of `chunk` that the thread is writing */
     size_t written;
-    size_t dropped; /* since the last note */
+    struct tail dropped; /* since the last note */
     bool closing;
     bool abandoned; /* the thread frees the sink, should its write ever return */
     char chunk[CHUNK_SIZE];
@@ -62,23 +63,35 @@ struct sink *sink_open(int fd, const char *spool_folder, struct sink_limits limi
 static void sink_free(struct sink *sink)
 {
     backlog_free(&sink->backlog);
+    tail_free(&sink->dropped);
     pthread_cond_destroy(&sink->progressed);
     pthread_cond_destroy(&sink->has_work);
     pthread_mutex_destroy(&sink->lock);
     free(sink);
 }
 
-/* Once the console has caught up, it learns what it missed. */
+/* Once the console has caught up, it learns how much it missed, and gets the last lines of that:
+ * they may be the failure report. */
 static void note_dropped_output(struct sink *sink)
 {
-    if (sink->dropped == 0 || backlog_length(&sink->backlog) > 0)
+    if (sink->dropped.total == 0 || backlog_length(&sink->backlog) > 0)
         return;
-    char note[96];
-    int length =
-        snprintf(note, sizeof note, "\nlongboat: the console fell behind and missed %zu bytes\n",
-                 sink->dropped);
-    backlog_push(&sink->backlog, note, (size_t)length);
-    sink->dropped = 0;
+    struct arena arena = {0};
+    const char *last = tail_text(&sink->dropped, &arena);
+    last += strcspn(last, "\n");
+    last += *last == '\n';
+    const char *note =
+        arena_printf(&arena, "\nlongboat: the console fell behind and missed %zu bytes\n%s",
+                     sink->dropped.total - strlen(last), last);
+    backlog_push(&sink->backlog, note, strlen(note));
+    tail_free(&sink->dropped);
+    arena_free(&arena);
+}
+
+static size_t take(struct sink *sink, char chunk[CHUNK_SIZE])
+{
+    note_dropped_output(sink);
+    return backlog_take(&sink->backlog, chunk, CHUNK_SIZE);
 }
 
 static void *write_backlog(void *argument)
@@ -86,8 +99,7 @@ static void *write_backlog(void *argument)
     struct sink *sink = argument;
     pthread_mutex_lock(&sink->lock);
     while (!sink->closing) {
-        note_dropped_output(sink);
-        size_t length = sink->in_flight = backlog_take(&sink->backlog, sink->chunk, CHUNK_SIZE);
+        size_t length = sink->in_flight = take(sink, sink->chunk);
         pthread_cond_signal(&sink->progressed);
         if (length == 0) {
             pthread_cond_wait(&sink->has_work, &sink->lock);
@@ -107,7 +119,7 @@ static void *write_backlog(void *argument)
 
 static bool is_drained(const struct sink *sink)
 {
-    return sink->in_flight == 0 && sink->dropped == 0 && backlog_length(&sink->backlog) == 0;
+    return sink->in_flight == 0 && sink->dropped.total == 0 && backlog_length(&sink->backlog) == 0;
 }
 
 /* Waits until the sink is drained or has written `enough` more bytes. False if time ran out. */
@@ -123,7 +135,7 @@ static bool await_progress(struct sink *sink, size_t enough, millis timeout)
 
 static void enqueue(struct sink *sink, const char *data, size_t length)
 {
-    while (sink->dropped == 0) {
+    while (sink->dropped.total == 0) {
         size_t pushed = backlog_push(&sink->backlog, data, length);
         data += pushed;
         length -= pushed;
@@ -131,7 +143,8 @@ static void enqueue(struct sink *sink, const char *data, size_t length)
         if (length == 0 || !await_progress(sink, WORTHWHILE_ROOM, sink->limits.patience))
             break;
     }
-    sink->dropped += length;
+    if (length > 0)
+        tail_add(&sink->dropped, data, length);
 }
 
 void sink_write(struct sink *sink, const char *data, size_t length)
@@ -169,7 +182,7 @@ static size_t rescue(struct sink *sink, const char *path)
         return 0;
     size_t saved = write_all(fd, sink->chunk, sink->in_flight);
     char chunk[CHUNK_SIZE];
-    for (size_t length; (length = backlog_take(&sink->backlog, chunk, sizeof chunk)) > 0;)
+    for (size_t length; (length = take(sink, chunk)) > 0;)
         saved += write_all(fd, chunk, length);
     close(fd);
     return saved;

@@ -10,7 +10,7 @@
 #include <stddef.h>
 
 struct sink_limits {
-    size_t memory;
+    size_t memory; /* more than a tail holds */
     size_t disk;
     millis patience; /* how long a write waits for room before it drops output */
 };
