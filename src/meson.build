@@ -62,6 +62,7 @@ core_sources = files(
   'supervise/output/stream.c',
   'supervise/output/tail.c',
   'supervise/proctree.c',
+  'supervise/reaping.c',
   'supervise/spawn.c',
   'supervise/stopping.c',
   'supervise/supervisor.c',

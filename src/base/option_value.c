@@ -1,5 +1,6 @@
 #include "base/option_value.h"
 
+#include "base/strlist.h"
 #include "base/text.h"
 
 #include <stdlib.h>

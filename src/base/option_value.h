@@ -1,8 +1,43 @@
-/* Checking and converting one option's value. For the option parser alone. */
+/* One option: its definition, and checking and converting its value. */
 #pragma once
 
-#include "base/options.h"
+#include "base/clock.h"
+#include "base/error.h"
+
+enum option_kind {
+    OPTION_TEXT,
+    OPTION_PATH,
+    OPTION_SWITCH,  /* takes no value */
+    OPTION_BOOLEAN, /* takes true or false */
+    OPTION_INTEGER,
+    OPTION_SECONDS,
+    OPTION_CHOICE,
+};
+
+struct option_def {
+    const char *names; /* the name, then its aliases, separated by spaces */
+    char letter;
+    enum option_kind kind;
+    const char *value;     /* what help shows for the value; for a choice, "a|b|c" */
+    const char *fallback;  /* the value when the option is not given */
+    const char *variables; /* environment variables that also give it; the first one set counts */
+    int min, max;          /* of an integer */
+    const char *help;
+    const char *refusal; /* why the option is not supported; it then needs no help */
+};
+
+struct option_value {
+    const struct option_def *def;
+    const struct option_group *group;
+    const char *text;   /* NULL when it was not given and has no fallback */
+    const char *source; /* the flag or variable that gave it, or NULL */
+    int64_t number;     /* of a switch, boolean or integer; milliseconds for seconds */
+};
 
 /* `source` is the flag or variable that gave `text`, for messages. */
 bool option_value_set(struct arena *arena, struct option_value *value, const char *source,
                       const char *text, struct error *error);
+
+/* Refuses the value that was given, saying what was `expected`. */
+#define option_refuse(value, error, expected) \
+    refuse((error), "%s: expected %s, not '%s'", (value)->source, (expected), (value)->text)

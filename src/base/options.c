@@ -1,6 +1,5 @@
 #include "base/options.h"
 
-#include "base/option_value.h"
 #include "base/say.h"
 #include "base/text.h"
 

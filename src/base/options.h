@@ -5,31 +5,8 @@
  * first word that is not an option ends the options, and no word after it is looked at. */
 #pragma once
 
-#include "base/clock.h"
 #include "base/env.h"
-#include "base/error.h"
-
-enum option_kind {
-    OPTION_TEXT,
-    OPTION_PATH,
-    OPTION_SWITCH,  /* takes no value */
-    OPTION_BOOLEAN, /* takes true or false */
-    OPTION_INTEGER,
-    OPTION_SECONDS,
-    OPTION_CHOICE,
-};
-
-struct option_def {
-    const char *names; /* the name, then its aliases, separated by spaces */
-    char letter;
-    enum option_kind kind;
-    const char *value;     /* what help shows for the value; for a choice, "a|b|c" */
-    const char *fallback;  /* the value when the option is not given */
-    const char *variables; /* environment variables that also give it; the first one set counts */
-    int min, max;          /* of an integer */
-    const char *help;
-    const char *refusal; /* why the option is not supported; it then needs no help */
-};
+#include "base/option_value.h"
 
 struct option_group {
     const char *title;
@@ -42,14 +19,6 @@ struct option_group {
         TIER_LONGBOAT,
         TIER_COUNT
     } tier;
-};
-
-struct option_value {
-    const struct option_def *def;
-    const struct option_group *group;
-    const char *text;   /* NULL when it was not given and has no fallback */
-    const char *source; /* the flag or variable that gave it, or NULL */
-    int64_t number;     /* of a switch, boolean or integer; milliseconds for seconds */
 };
 
 struct options {
@@ -76,7 +45,3 @@ bool options_read_variables(struct options *options, const struct env *env,
 const struct option_value *option(const struct options *options, const char *name);
 
 struct strlist option_names(struct arena *arena, const struct option_def *def);
-
-/* Refuses the value that was given, saying what was `expected`. */
-#define option_refuse(value, error, expected) \
-    refuse((error), "%s: expected %s, not '%s'", (value)->source, (expected), (value)->text)

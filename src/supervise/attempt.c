@@ -2,13 +2,10 @@
 
 #include "base/json.h"
 #include "job/command.h"
-#include "supervise/failure/inquest.h"
 #include "supervise/spawn.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <string.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 enum {
@@ -174,39 +171,6 @@ void attempt_close(struct attempt *attempt)
     generation_close(&attempt->generation);
     arena_free(&attempt->arena);
     *attempt = (struct attempt){.context = attempt->context};
-}
-
-static enum casualties record_exit(struct attempt *attempt, int local_rank, int wait_status)
-{
-    struct worker *worker = &attempt->workers[local_rank];
-    struct worker_end *end = &attempt->ends[local_rank];
-    worker->ended_at = clock_now();
-    end->order = ++attempt->exited;
-    end->signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
-    end->exit_code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
-    events_add(attempt->context->events, "worker_exited",
-               json_pack("{si si si si si}", "attempt", attempt->generation.number, "rank",
-                         attempt->plan->workers[local_rank].rank, "pid", (int)worker->pid,
-                         "exit_code", end->exit_code, "signal", end->signal));
-    if (!worker_failed(end))
-        return CASUALTIES_NONE;
-    inquest_examine(attempt, local_rank);
-    return worker_is_victim(end) ? CASUALTIES_VICTIMS : CASUALTIES_CAUSE;
-}
-
-enum casualties attempt_reap(struct attempt *attempt)
-{
-    enum casualties worst = CASUALTIES_NONE;
-    int wait_status;
-    for (pid_t pid; (pid = waitpid(-1, &wait_status, WNOHANG | __WALL)) > 0;) {
-        for (int i = 0; i < attempt->started; i++) {
-            if (attempt->workers[i].pid != pid || !attempt_is_running(attempt, i))
-                continue;
-            enum casualties casualties = record_exit(attempt, i, wait_status);
-            worst = casualties > worst ? casualties : worst;
-        }
-    }
-    return worst;
 }
 
 const char *attempt_format_ranks(struct attempt *attempt, const struct bitset *local_ranks)

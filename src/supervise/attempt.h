@@ -50,15 +50,6 @@ bool attempt_start(struct attempt *attempt, const struct attempt_context *contex
 /* Relays the last of the output, and frees the attempt. */
 void attempt_close(struct attempt *attempt);
 
-enum casualties {
-    CASUALTIES_NONE,
-    CASUALTIES_VICTIMS,
-    CASUALTIES_CAUSE,
-};
-
-/* Collects every child that has exited, and says what failures were among them. */
-enum casualties attempt_reap(struct attempt *attempt);
-
 static inline bool attempt_is_running(const struct attempt *attempt, int local_rank)
 {
     return local_rank < attempt->started && attempt->ends[local_rank].order == 0;

@@ -3,6 +3,7 @@
 #include "base/buffer.h"
 #include "base/text.h"
 #include "supervise/proctree.h"
+#include "supervise/reaping.h"
 
 #include <signal.h>
 
@@ -117,7 +118,7 @@ void stopping_kill(struct attempt *attempt)
         kill_groups_blindly(attempt);
     for (millis deadline = clock_now() + KILL_SLICE; clock_now() < deadline;) {
         proctree_kill_children();
-        attempt_reap(attempt);
+        reap_children(attempt);
         if (!proctree_has_children())
             return;
         proctree_await_child(KILL_ROUND);

@@ -5,6 +5,7 @@
 #include "supervise/failure/inquest.h"
 #include "supervise/narration.h"
 #include "supervise/proctree.h"
+#include "supervise/reaping.h"
 #include "supervise/stopping.h"
 
 #include <errno.h>
@@ -133,7 +134,7 @@ static void obey(struct supervisor *supervisor, struct orders orders)
 
 static void on_children(struct supervisor *supervisor)
 {
-    enum casualties casualties = attempt_reap(&supervisor->attempt);
+    enum casualties casualties = reap_children(&supervisor->attempt);
     supervisor->cause_is_known |= casualties == CASUALTIES_CAUSE;
     if (casualties != CASUALTIES_NONE)
         obey(supervisor,
