@@ -32,7 +32,7 @@ test-c: packages-test
 	@$(call configure,build/tsan,$(SANITIZED) -Db_sanitize=thread)
 	meson test -C build/tsan --print-errorlogs --suite threaded
 
-test-e2e: packages-test all .venv/has-test
+test-e2e: packages-test all .venv/has-test .venv/paddle-3.1.0 .venv/paddle-3.0.0
 	$(BIN)/pytest --junitxml=build/e2e.xml $(PYTEST_OPTIONS)
 
 # The end-to-end tests that need no framework, against the program built with ASan and UBSan.
@@ -69,3 +69,8 @@ $(BIN)/pip:
 	@echo "Installing Longboat and its '$*' requirements into .venv"
 	$(BIN)/pip install --quiet '.[$*]'
 	@touch $@
+
+# Paddle's CPU wheels have its RPC up to 3.1.0, and its parameter server up to 3.0.0.
+.venv/paddle-%: | $(BIN)/pip
+	@echo "Installing Paddle $* into $@"
+	$(BIN)/pip install --quiet --no-deps --target $@ paddlepaddle==$* astor decorator 'protobuf<6'

@@ -6,9 +6,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
-enum {
-    LONGEST_WAIT_SECONDS = 1000000000
-};
+#define LONGEST_WAIT_SECONDS 1e9
 
 static const char *find_ignoring_case(struct arena *arena, const char *choices, const char *text)
 {

@@ -2,6 +2,7 @@
 
 #include "base/address.h"
 #include "base/say.h"
+#include "base/text.h"
 
 #include <errno.h>
 #include <string.h>
@@ -17,8 +18,14 @@ bool endpoints_in_sequence(struct job_spec *spec, int first_port, struct error *
         for (int i = 0; i < spec->workers; i++)
             strlist_add(spec->arena, &spec->ports.endpoints,
                         arena_printf(spec->arena, "%s:%d", hosts->items[node], first_port + i));
-    spec->ports.endpoint_source = ENDPOINTS_FIXED;
     return true;
+}
+
+void endpoints_on_free_ports(struct job_spec *spec)
+{
+    const char *any_port = arena_printf(spec->arena, "%s:0", spec->nodes.hosts.items[0]);
+    for (int i = 0; i < spec->workers; i++)
+        strlist_add(spec->arena, &spec->ports.endpoints, any_port);
 }
 
 static bool keep(struct generation *generation, int reservation)
@@ -54,16 +61,15 @@ static bool reserve_free(struct generation *generation, const struct job_spec *s
     return fail(error, STATUS_INTERNAL, "cannot reserve a port: %s", strerror(errno));
 }
 
-static bool choose_free_endpoints(struct generation *generation, const struct job_spec *spec,
-                                  int avoid, struct error *error)
+/* Puts a free port in the place of the one in `endpoint`. */
+static bool move_endpoint(struct generation *generation, const struct job_spec *spec, int avoid,
+                          const char **endpoint, struct error *error)
 {
-    for (int i = 0; i < spec->workers; i++) {
-        int port;
-        if (!reserve_free(generation, spec, avoid, &port, error))
-            return false;
-        strlist_add(&generation->arena, &generation->endpoints,
-                    arena_printf(&generation->arena, "%s:%d", spec->nodes.hosts.items[0], port));
-    }
+    int port;
+    if (!reserve_free(generation, spec, avoid, &port, error))
+        return false;
+    int host_length = (int)(strrchr(*endpoint, ':') - *endpoint);
+    *endpoint = arena_printf(&generation->arena, "%.*s:%d", host_length, *endpoint, port);
     return true;
 }
 
@@ -84,12 +90,17 @@ static bool choose_endpoints(struct generation *generation, const struct job_spe
                              struct error *error)
 {
     const struct port_rules *rules = &spec->ports;
-    if (rules->endpoint_source == ENDPOINTS_FREE ||
-        (rules->endpoint_source == ENDPOINTS_CUSTOMARY &&
-         !claim_customary_endpoints(generation, spec)))
-        return choose_free_endpoints(generation, spec, avoid, error);
-    generation->endpoints = rules->endpoints;
-    return true;
+    bool moved = rules->endpoints_may_move && !claim_customary_endpoints(generation, spec);
+    for (int rank = 0; rank < rules->endpoints.count; rank++) {
+        const char *endpoint = rules->endpoints.items[rank];
+        if ((moved || text_ends(endpoint, ":0")) &&
+            !move_endpoint(generation, spec, avoid, &endpoint, error))
+            return false;
+        strlist_add(&generation->arena, &generation->endpoints, endpoint);
+    }
+    generation->barrier = rules->barrier;
+    return !rules->barrier || !text_ends(rules->barrier, ":0") ||
+           move_endpoint(generation, spec, avoid, &generation->barrier, error);
 }
 
 /* With a stranger on the port, rank 0 would fail while the other ranks joined the stranger. */
@@ -124,8 +135,8 @@ bool generation_open(struct generation *generation, const struct job_spec *spec,
                      int last_store_port, struct error *error)
 {
     *generation = (struct generation){.number = number};
-    /* At most a lock and a socket for each worker, and a socket for the store. */
-    size_t most = 2 * (size_t)spec->workers + 1;
+    /* At most a lock and a socket for each worker, and a socket for the store and the barrier. */
+    size_t most = 2 * (size_t)spec->workers + 2;
     generation->reservations = arena_alloc(&generation->arena, most, sizeof(int));
     return choose_endpoints(generation, spec, last_store_port, error) &&
            choose_store(generation, spec, last_store_port, error);

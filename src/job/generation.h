@@ -10,6 +10,7 @@ struct generation {
     const char *store_host; /* where rank 0 hosts the frameworks' store */
     int store_port;
     struct strlist endpoints; /* "host:port" for every rank, if the dialect has them */
+    const char *barrier;      /* likewise, or NULL */
     int *reservations;
     int reservation_count;
 };
@@ -21,3 +22,6 @@ void generation_close(struct generation *generation);
 
 /* Gives each worker of each node the port `first_port` + its local rank. */
 bool endpoints_in_sequence(struct job_spec *spec, int first_port, struct error *error);
+
+/* Gives each worker of a job on one node a free port. */
+void endpoints_on_free_ports(struct job_spec *spec);

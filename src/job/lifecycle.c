@@ -18,8 +18,8 @@ static const struct orders NOTHING;
 
 static void enter(struct lifecycle *lifecycle, enum phase phase, millis now, millis duration)
 {
-    bool may_be_long =
-        phase == PHASE_SEEKING_CAUSE || phase == PHASE_STOPPING || phase == PHASE_KILLING;
+    bool may_be_long = phase == PHASE_WINDING_DOWN || phase == PHASE_SEEKING_CAUSE ||
+                       phase == PHASE_STOPPING || phase == PHASE_KILLING;
     lifecycle->phase = phase;
     lifecycle->deadline = duration == NEVER ? NEVER : now + duration;
     lifecycle->explain_at = may_be_long && duration > EXPLAIN_AFTER ? now + EXPLAIN_AFTER : NEVER;
@@ -73,7 +73,7 @@ static struct orders finish(struct lifecycle *lifecycle, millis now)
 
 static bool workers_are_unsignalled(const struct lifecycle *lifecycle)
 {
-    return lifecycle->phase == PHASE_RUNNING || lifecycle->phase == PHASE_SEEKING_CAUSE;
+    return lifecycle->phase < PHASE_STOPPING;
 }
 
 /* Ends the job without any more grace. */
@@ -87,6 +87,7 @@ static struct orders cut_short(struct lifecycle *lifecycle, millis now)
 static struct orders on_deadline(struct lifecycle *lifecycle, millis now)
 {
     switch (lifecycle->phase) {
+    case PHASE_WINDING_DOWN:
     case PHASE_SEEKING_CAUSE:
         return stop(lifecycle, SIGTERM, now);
     case PHASE_LINGERING:
@@ -208,6 +209,10 @@ static struct orders react(struct lifecycle *lifecycle, struct input input, mill
     case INPUT_VICTIM:
         if (lifecycle->phase == PHASE_RUNNING)
             enter(lifecycle, PHASE_SEEKING_CAUSE, now, lifecycle->rules->cause_timeout);
+        return NOTHING;
+    case INPUT_TRAINERS_DONE:
+        if (lifecycle->phase == PHASE_RUNNING)
+            enter(lifecycle, PHASE_WINDING_DOWN, now, lifecycle->rules->helper_timeout);
         return NOTHING;
     case INPUT_REMAINS:
         return on_remains(lifecycle, (enum remains)input.value, now);

@@ -6,13 +6,15 @@
  *      ^                                                                           |
  *      +------------------------------- BACKING_OFF <------------------------------+-> DONE
  *
- * An attempt skips the phases that it has no use for. */
+ * An attempt skips the phases that it has no use for. One whose trainers finish before its servers
+ * goes through WINDING_DOWN in the place of SEEKING_CAUSE. */
 #pragma once
 
 #include "job/spec.h"
 
 enum phase {
     PHASE_RUNNING,
+    PHASE_WINDING_DOWN,  /* the trainers have finished, and their helpers may exit by themselves */
     PHASE_SEEKING_CAUSE, /* only victims have exited, and the others are left alone for a while */
     PHASE_STOPPING,      /* the workers were signalled, and have their grace time */
     PHASE_LINGERING,     /* the workers are gone, and what they left may be about to follow */
@@ -31,12 +33,13 @@ enum remains {
 };
 
 enum input_kind {
-    INPUT_TIME,    /* `wake_at` has come */
-    INPUT_FAILURE, /* a worker failed for a reason of its own */
-    INPUT_VICTIM,  /* a worker failed because it lost its peers */
-    INPUT_REMAINS, /* no worker runs; value: enum remains */
-    INPUT_SIGNAL,  /* the job is to stop; value: the signal */
-    INPUT_SUSPEND, /* Ctrl-Z: time stands still */
+    INPUT_TIME,          /* `wake_at` has come */
+    INPUT_FAILURE,       /* a worker failed for a reason of its own */
+    INPUT_VICTIM,        /* a worker failed because it lost its peers */
+    INPUT_TRAINERS_DONE, /* all trainers exited with 0, and some helper runs */
+    INPUT_REMAINS,       /* no worker runs; value: enum remains */
+    INPUT_SIGNAL,        /* the job is to stop; value: the signal */
+    INPUT_SUSPEND,       /* Ctrl-Z: time stands still */
     INPUT_RESUME,
     INPUT_ABANDONED,    /* the process that the user started is gone */
     INPUT_START_FAILED, /* value: the exit status */

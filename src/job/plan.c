@@ -15,7 +15,8 @@ static void apply_console_rules(struct plan *plan, struct worker_plan *worker)
         else if (worker->merged && worker->local_rank == rules->stdin_rank && rules->stdin_rank > 0)
             stream->shown = true; /* whoever chose this rank for input wants to see its prompts */
         if (rules->rank_prefix)
-            stream->prefix = arena_printf(&plan->arena, "[rank %d] ", worker->rank);
+            stream->prefix =
+                arena_printf(&plan->arena, "[%s] ", part_name(&plan->arena, worker->part));
     }
 }
 
@@ -31,10 +32,12 @@ struct plan *plan_make(const struct job_spec *spec, const struct job_folders *fo
     env_set_int(&plan->variables, "LONGBOAT_RESTART_COUNT", restarts);
     proxy_exempt_hosts(&plan->variables, &spec->inherited, &spec->nodes.hosts);
     spec->dialect->describe_job(plan);
+    struct role_counts roles = spec_roles(spec);
     for (int i = 0; i < spec->workers; i++) {
         struct worker_plan *worker = &plan->workers[i];
         worker->rank = spec_first_rank(spec) + i;
         worker->local_rank = i;
+        worker->part = role_of_rank(&roles, worker->rank);
         worker->variables.arena = &plan->arena;
         spec->dialect->describe_worker(plan, worker);
         apply_console_rules(plan, worker);

@@ -34,6 +34,7 @@ struct filter_plan {
 struct worker_plan {
     int rank;
     int local_rank;
+    struct part part;
     struct env variables; /* on top of the plan's */
     bool merged;          /* standard error follows the plan for standard output */
     struct stream_plan streams[CHANNEL_COUNT];

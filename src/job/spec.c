@@ -38,3 +38,15 @@ void spec_init(struct job_spec *spec, struct arena *arena, char *const *environm
     spec->temp_dir = path_absolute(
         arena, arena_printf(arena, "%s/longboat-%s", temp_root, random_letters(arena, 12)));
 }
+
+int spec_trainers(const struct job_spec *spec)
+{
+    return spec->workers - role_first_rank(&spec->helpers, ROLE_COUNT);
+}
+
+struct role_counts spec_roles(const struct job_spec *spec)
+{
+    struct role_counts counts = spec->helpers;
+    counts.of[ROLE_TRAINER] = spec_world_size(spec);
+    return counts;
+}

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/env.h"
 #include "base/ports.h"
+#include "job/roles.h"
 
 /* On one node. */
 #define MOST_WORKERS 4096
@@ -35,13 +36,11 @@ struct membership {
 
 struct port_rules {
     struct port_range range;
-    enum {
-        ENDPOINTS_NONE,
-        ENDPOINTS_FREE,      /* a free port for each worker */
-        ENDPOINTS_FIXED,     /* those in `endpoints` */
-        ENDPOINTS_CUSTOMARY, /* those in `endpoints`, or free ports if another job has them */
-    } endpoint_source;
-    struct strlist endpoints; /* "host:port" for every rank of the job */
+    /* "host:port" for every rank of the job, if the dialect has them. Port 0 asks for a free one.
+     */
+    struct strlist endpoints;
+    bool endpoints_may_move; /* to free ports, if another job has them */
+    const char *barrier;     /* one more such endpoint, or NULL */
     enum {
         STORE_ON_FREE_PORT,
         STORE_ON_FIXED_PORT,
@@ -55,6 +54,7 @@ struct lifecycle_rules {
     struct bitset fatal_statuses;
     millis restart_backoff;
     millis cause_timeout;
+    millis helper_timeout;
     millis shutdown_timeout;
     millis kill_timeout;
 };
@@ -81,7 +81,8 @@ struct job_spec {
 
     struct command command;
     struct env inherited;
-    int workers;
+    int workers;                /* on this node, of all roles */
+    struct role_counts helpers; /* those of them that are not trainers */
     struct membership nodes;
     struct port_rules ports;
     struct bitset *cpus; /* for each worker, or NULL when they are not bound */
@@ -100,12 +101,19 @@ struct job_spec {
 /* Starts a spec with fresh names and the environment `environment`. */
 void spec_init(struct job_spec *spec, struct arena *arena, char *const *environment);
 
+/* On this node. */
+int spec_trainers(const struct job_spec *spec);
+
+/* The frameworks count trainers only. */
 static inline int spec_world_size(const struct job_spec *spec)
 {
-    return spec->nodes.hosts.count * spec->workers;
+    return spec->nodes.hosts.count * spec_trainers(spec);
 }
 
 static inline int spec_first_rank(const struct job_spec *spec)
 {
-    return spec->nodes.self * spec->workers;
+    return spec->nodes.self * spec_trainers(spec);
 }
+
+/* Over the whole job. Only a job on one node has helpers. */
+struct role_counts spec_roles(const struct job_spec *spec);

@@ -1,13 +1,12 @@
 #include "job/torch_variables.h"
 
-void torch_describe_job(struct plan *plan, const char *role)
+void torch_describe_job(const struct plan *plan, struct env *env, const char *role)
 {
     const struct job_spec *spec = plan->spec;
-    struct env *env = &plan->variables;
     env_set(env, "MASTER_ADDR", plan->generation->store_host);
     env_set_int(env, "MASTER_PORT", plan->generation->store_port);
     env_set_int(env, "WORLD_SIZE", spec_world_size(spec));
-    env_set_int(env, "LOCAL_WORLD_SIZE", spec->workers);
+    env_set_int(env, "LOCAL_WORLD_SIZE", spec_trainers(spec));
     env_set_int(env, "GROUP_RANK", spec->nodes.self);
     env_set_int(env, "GROUP_WORLD_SIZE", spec->nodes.hosts.count);
     env_set(env, "ROLE_NAME", role);

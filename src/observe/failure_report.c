@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/signals.h"
 #include "base/text.h"
+#include "job/roles.h"
 
 #include <signal.h>
 #include <string.h>
@@ -12,6 +13,7 @@
 enum {
     MOST_QUOTED_LINES = 8,
     LONGEST_QUOTE = 400,
+    MOST_IN_A_ROLE = 1 << 28, /* so that their sum is an int */
 };
 
 struct report {
@@ -20,6 +22,7 @@ struct report {
     const json_t *event;
     const json_t *cause;
     const char *reason;
+    struct role_counts roles;
 };
 
 static bool reason_is(const struct report *report, const char *reason)
@@ -39,9 +42,24 @@ static void add_row(struct report *report, const char *label, const char *text)
 
 static const char *ranks_in(const struct report *report, const char *group)
 {
-    const char *ranks = json_get_text(report->event, group);
-    return *ranks ? arena_printf(report->arena, "rank%s %s", strpbrk(ranks, ",-") ? "s" : "", ranks)
-                  : NULL;
+    return roles_name_ranks(report->arena, &report->roles, json_get_text(report->event, group));
+}
+
+static const char *name_of(const struct report *report, const json_t *holder, const char *key)
+{
+    return part_name(report->arena, role_of_rank(&report->roles, json_get_int(holder, key)));
+}
+
+/* An event that names no roles is of a job that has only trainers. */
+static struct role_counts roles_in(const json_t *event)
+{
+    const json_t *roles = json_object_get(event, "roles");
+    struct role_counts counts = {.of[ROLE_TRAINER] = MOST_IN_A_ROLE};
+    for (enum role role = ROLE_TRAINER; roles && role < ROLE_COUNT; role++) {
+        int count = json_get_int(roles, role_name(role));
+        counts.of[role] = count > 0 && count < MOST_IN_A_ROLE ? count : 0;
+    }
+    return counts;
 }
 
 static const char *meaning_of(int signal)
@@ -98,9 +116,8 @@ static void add_heading(struct report *report)
     const json_t *cause = report->cause;
     bool restarting =
         text_equal(json_get_text(json_object_get(report->event, "next"), "action"), "restart");
-    buffer_printf(&report->text, "longboat: %s failed: rank %d %s\n",
-                  restarting ? "attempt" : "job", json_get_int(cause, "rank"),
-                  what_happened(report));
+    buffer_printf(&report->text, "longboat: %s failed: %s %s\n", restarting ? "attempt" : "job",
+                  name_of(report, cause, "rank"), what_happened(report));
     add_row(report, "where",
             arena_printf(report->arena, "host %s, pid %d, local rank %d, after %.1f s",
                          json_get_text(cause, "host"), json_get_int(cause, "pid"),
@@ -124,7 +141,7 @@ static void add_quotation(struct report *report)
     int witness = json_get_int(report->event, "witness");
     const char *label = *json_get_text(report->cause, "exception") ? "error" : "output";
     if (witness != json_get_int(report->cause, "rank"))
-        label = arena_printf(report->arena, "rank %d", witness);
+        label = name_of(report, report->event, "witness");
     if (json_array_size(lines) == 0)
         add_row(report, label, "(none)");
     for (size_t i = 0; i < json_array_size(lines) && i < MOST_QUOTED_LINES; i++) {
@@ -138,10 +155,9 @@ static const char *describe_suspects(const struct report *report, const char *ra
     const json_t *first = json_object_get(report->event, "suspect");
     if (!ranks)
         return "none on this node; look at the network, and at other nodes";
-    return arena_printf(report->arena,
-                        "%s: still running with no error, and perhaps hung (rank %d: pid %d, %s)",
-                        ranks, json_get_int(first, "rank"), json_get_int(first, "pid"),
-                        json_get_text(first, "log"));
+    return arena_printf(
+        report->arena, "%s: still running with no error, and perhaps hung (%s: pid %d, %s)", ranks,
+        name_of(report, first, "rank"), json_get_int(first, "pid"), json_get_text(first, "log"));
 }
 
 static void add_others(struct report *report)
@@ -200,6 +216,7 @@ const char *failure_report(struct arena *arena, const json_t *event)
 {
     struct report report = {
         .arena = arena, .event = event, .cause = json_object_get(event, "cause")};
+    report.roles = roles_in(event);
     report.reason = json_get_text(report.cause, "reason");
     add_heading(&report);
     add_quotation(&report);

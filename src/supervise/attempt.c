@@ -173,6 +173,15 @@ void attempt_close(struct attempt *attempt)
     *attempt = (struct attempt){.context = attempt->context};
 }
 
+bool attempt_trainers_succeeded(const struct attempt *attempt)
+{
+    int trainers = spec_trainers(attempt->context->spec);
+    for (int i = 0; i < trainers; i++)
+        if (attempt->ends[i].order == 0 || worker_failed(&attempt->ends[i]))
+            return false;
+    return trainers > 0;
+}
+
 const char *attempt_format_ranks(struct attempt *attempt, const struct bitset *local_ranks)
 {
     return bitset_format(&attempt->arena, local_ranks, spec_first_rank(attempt->context->spec));

@@ -55,6 +55,9 @@ static inline bool attempt_is_running(const struct attempt *attempt, int local_r
     return local_rank < attempt->started && attempt->ends[local_rank].order == 0;
 }
 
+/* False for a job that has none: its servers are then waited for. */
+bool attempt_trainers_succeeded(const struct attempt *attempt);
+
 /* The global ranks of some local ones, as in "4,6-7". */
 const char *attempt_format_ranks(struct attempt *attempt, const struct bitset *local_ranks);
 

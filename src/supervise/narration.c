@@ -24,17 +24,27 @@ static double seconds_left(const struct lifecycle *lifecycle)
     return left > 0 ? clock_seconds(left) : 0;
 }
 
+static json_t *describe_roles(const struct job_spec *spec)
+{
+    struct role_counts counts = spec_roles(spec);
+    json_t *roles = json_object();
+    for (enum role role = ROLE_TRAINER; role < ROLE_COUNT; role++)
+        if (counts.of[role] > 0)
+            json_object_set_new(roles, role_name(role), json_integer(counts.of[role]));
+    return roles;
+}
+
 void narrate_job_start(const struct attempt_context *context, pid_t launcher)
 {
     const struct job_spec *spec = context->spec;
     events_add(context->events, "job_started",
-               json_pack("{ss ss ss so so si so si si si si so}", "longboat", LONGBOAT_VERSION,
+               json_pack("{ss ss ss so so si so si si si si so so}", "longboat", LONGBOAT_VERSION,
                          "name", spec->name, "dialect", spec->dialect->name, "job_id",
                          json_text(spec->job_id), "host", json_text(spec->host), "pid",
                          (int)launcher, "script", json_text(spec->command.script), "nodes",
                          spec->nodes.hosts.count, "node_rank", spec->nodes.self, "workers",
                          spec->workers, "max_restarts", spec->lifecycle.max_restarts, "log_dir",
-                         json_text(context->folders->logs)));
+                         json_text(context->folders->logs), "roles", describe_roles(spec)));
 }
 
 void narrate_signal_received(const struct attempt_context *context,
@@ -60,6 +70,10 @@ void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle)
     if (lifecycle->phase == PHASE_SEEKING_CAUSE)
         say(SAY_INFO, "a rank has lost its peers; waiting %.0f s more for %s to show why", left,
             survivors);
+    else if (lifecycle->phase == PHASE_WINDING_DOWN)
+        say(SAY_INFO,
+            "the trainers have finished; waiting %.0f s more for %s to exit (--server-timeout)",
+            left, survivors);
     else if (lifecycle->phase == PHASE_STOPPING)
         say(SAY_INFO,
             "waiting for %s to exit after %s; SIGKILL follows in %.0f s (--shutdown-timeout)",
@@ -97,6 +111,7 @@ json_t *narrate_findings(struct attempt *attempt, const struct verdict *verdict,
         return NULL;
     bool restarting = lifecycle->outcome == OUTCOME_OPEN;
     json_t *findings = inquest_findings(attempt, verdict);
+    json_object_set_new(findings, "roles", describe_roles(attempt->context->spec));
     json_object_set_new(findings, "next",
                         json_pack("{ss si si sf}", "action", outcome_names[lifecycle->outcome],
                                   "restarts", lifecycle->restarts, "max_restarts",

@@ -1,6 +1,5 @@
 #include "supervise/proctree.h"
 
-#include "base/buffer.h"
 #include "base/files.h"
 #include "base/text.h"
 
@@ -14,6 +13,7 @@
 #include <unistd.h>
 
 enum {
+    LIST_GROWTH = 64,
     LONGEST_STAT = 4096,
     LONGEST_LIST = 64 * 1024 * 1024,
     /* Fields of /proc/<pid>/stat, counted from 1. */
@@ -104,14 +104,21 @@ static int compare_pids(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* Fills `table` with the processes of the wanted sessions, sorted by pid. Asking for a session is
- * far cheaper than reading a file, and rules out the kernel's threads. */
-static struct process_list read_candidates(struct buffer *table, session_filter *wanted,
-                                           const void *context)
+static void append(struct process_list *list, const struct process *process)
 {
+    if (list->count % LIST_GROWTH == 0)
+        list->items = xrealloc(list->items, ((size_t)list->count + LIST_GROWTH) * sizeof *process);
+    list->items[list->count++] = *process;
+}
+
+/* The processes of the wanted sessions, sorted by pid, for the caller to free. Asking for a session
+ * is far cheaper than reading a file, and rules out the kernel's threads. */
+static struct process_list read_candidates(session_filter *wanted, const void *context)
+{
+    struct process_list all = {0};
     DIR *proc = proctree_is_visible() ? opendir("/proc") : NULL;
     if (!proc)
-        return (struct process_list){0};
+        return all;
     pid_t own_session = getsid(0);
     struct process process;
     for (const struct dirent *entry; (entry = readdir(proc));) {
@@ -119,11 +126,9 @@ static struct process_list read_candidates(struct buffer *table, session_filter 
         pid_t session = text_to_int(entry->d_name, 1, INT_MAX, &pid) ? getsid(pid) : 0;
         if (session > 0 && session != own_session && (!wanted || wanted(session, context)) &&
             read_process(entry->d_name, &process))
-            buffer_append(table, &process, sizeof process);
+            append(&all, &process);
     }
     closedir(proc);
-    struct process_list all = {(struct process *)(void *)table->data,
-                               (int)(table->length / sizeof process)};
     if (all.count > 0)
         qsort(all.items, (size_t)all.count, sizeof process, compare_pids);
     return all;
@@ -144,14 +149,13 @@ static bool descends_from(const struct process_list *all, const struct process *
 struct process_list proctree_list_sessions(struct arena *arena, session_filter *wanted,
                                            const void *context)
 {
-    struct buffer table = {0};
-    struct process_list all = read_candidates(&table, wanted, context);
+    struct process_list all = read_candidates(wanted, context);
     struct process_list ours = {.items = arena_alloc(arena, (size_t)all.count, sizeof *ours.items)};
     pid_t self = getpid();
     for (int i = 0; i < all.count; i++)
         if (all.items[i].state != 'Z' && descends_from(&all, &all.items[i], self))
             ours.items[ours.count++] = all.items[i];
-    buffer_free(&table);
+    free(all.items);
     return ours;
 }
 

@@ -31,7 +31,8 @@ enum casualties reap_children(struct attempt *attempt)
             if (attempt->workers[i].pid != pid || !attempt_is_running(attempt, i))
                 continue;
             enum casualties casualties = record_exit(attempt, i, wait_status);
-            worst = casualties > worst ? casualties : worst;
+            if (casualties > worst)
+                worst = casualties;
         }
     }
     return worst;

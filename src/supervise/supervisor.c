@@ -67,7 +67,8 @@ static struct orders survey_remains(struct supervisor *supervisor)
 {
     const struct attempt *attempt = &supervisor->attempt;
     if (attempt->exited < attempt->started)
-        return (struct orders){0};
+        return attempt_trainers_succeeded(attempt) ? consult(supervisor, INPUT_TRAINERS_DONE, 0)
+                                                   : (struct orders){0};
     return consult(supervisor, INPUT_REMAINS, (int)stopping_remains(attempt));
 }
 

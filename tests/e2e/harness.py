@@ -1,5 +1,6 @@
 """Running the program, and watching it from outside."""
 
+import fnmatch
 import json
 import os
 import signal
@@ -203,3 +204,10 @@ class Sandbox:
 
 def column(workers, name):
     return [worker.get(name) for worker in workers]
+
+
+def counted_files(folder):
+    """Paddle's tests count the plain files in the log folder, except for these."""
+    names = [path.name for path in folder.iterdir() if path.is_file()]
+    skipped = ["*gpu.log", "envlog*", "backup_env*"]
+    return [name for name in names if not any(fnmatch.fnmatch(name, skip) for skip in skipped)]

@@ -15,9 +15,16 @@ pytestmark = pytest.mark.framework
 
 # Each line is one write, since under torchrun the pieces of print() can tear.
 WORKER = f"""
-{DUMP}
+{DUMP.replace("seen.{RANK}", "seen.{os.getpid()}")}
 os.write(1, b"out %d %s\\n" % (RANK, b"apple" if RANK else b"a,b"))
 os.write(2, b"err %d\\n" % RANK)
+# The legacy launcher kills the other roles as soon as the trainers have finished.
+tell(f"written.{{os.getpid()}}")
+others = ["PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_ALL_HETER_TRAINER_IP_PORT_LIST"]
+others += ["PADDLE_COORDINATOR_ENDPOINTS", "PADDLE_TRAINER_ENDPOINTS"]
+cast = sum(os.environ.get(name, "").count(":") for name in others)
+while os.environ.get("TRAINING_ROLE") == "TRAINER" and len(list(Path().glob("written.*"))) < cast:
+    time.sleep(0.005)
 """
 ARGUMENTS = ["--lr", "0.1", "two words", "-m"]
 
@@ -43,6 +50,18 @@ PADDLE_CASES = [
     ("--backend gloo --nproc_per_node 2", {}, True),
     ("--legacy=true --log_dir old", {"PADDLE_WITH_GLOO": 1}, True),
     ("--backend gloo --nproc_per_node 2", CLOUD, False),
+    ("--run_mode rpc --master 127.0.0.1:1 --nproc_per_node 2", GPUS, True),
+    ("--run_mode ps", {}, True),
+    ("--server_num 2 --trainer_num 3 --with_gloo 0", {}, True),
+    ("--servers 127.0.0.1:7001,127.0.0.1:7002 --trainers 127.0.0.1:7003", {}, False),
+    ("--server_num 2 --worker_num 2", {"FLAGS_START_PORT": 7000}, False),
+    ("--servers 127.0.0.1:7001 --workers 127.0.0.1,127.0.0.1 --http_port 7002", {}, False),
+    ("--server_num 1 --worker_num 1 --coordinator_num 1", {}, True),
+    (
+        "--server_num 1 --worker_num 2 --heter_worker_num 2;1 --heter_devices gpu;cpu",
+        {"FLAGS_START_PORT": 7000},
+        False,
+    ),
 ]
 
 TORCHRUN_CASES = [
@@ -93,18 +112,24 @@ def without_chance(text, box):
     return re.sub(r"\.[a-z]{6}\.log$", ".POD.log", text)
 
 
+def identity(worker):
+    env = worker["env"]
+    rank = env.get("PADDLE_TRAINER_ID", env.get("ROLE_RANK", ""))
+    return env.get("TRAINING_ROLE", ""), env.get("STAGE_ID", ""), rank, env.get("PADDLE_PORT", "")
+
+
 def observe(base, program, line, env, free_ports):
     box = Sandbox(base)
     script = box.script(WORKER)
     job = box.run(line, "worker" if line.endswith("-m") else script, *ARGUMENTS, env=env, **program)
-    workers = box.seen()
+    workers = sorted(box.seen(), key=identity)
     for worker in workers:
         variables = {
             k: without_chance(v, box) for k, v in worker["env"].items() if k not in SET_ASIDE
         }
         variables["POD_NAME"] = len(variables.get("POD_NAME", ""))
         for name in variables if free_ports else []:
-            if re.search("MASTER|ENDPOINT", name):
+            if re.search("MASTER|ENDPOINT|PORT", name):
                 variables[name] = re.sub(r"(^|(?<=:))\d+(?=,|$)", "PORT", variables[name])
         worker["env"] = variables
         worker["argv"][0] = Path(worker["argv"][0]).name
@@ -112,7 +137,7 @@ def observe(base, program, line, env, free_ports):
     files = {}
     for path in box.path.rglob("*/*"):
         if path.is_file() and not {"longboat", "__pycache__"} & set(path.parts):
-            is_output = re.match("workerlog|std|filtered", path.name)
+            is_output = re.match(r"(worker|server|heter)log|coordinator\.|std|filtered", path.name)
             name = without_chance(str(path.relative_to(box.path)), box)
             files[name] = sorted(path.read_text().splitlines()) if is_output else None
     shown = [

@@ -1,21 +1,13 @@
 """Paddle's current launcher. The first tests are the one-node cases of Paddle's own."""
 
-import fnmatch
 import json
 import re
 import stat
 
 import pytest
-from harness import DUMP, LONGBOAT, column
+from harness import DUMP, LONGBOAT, column, counted_files
 
 EIGHT_GPUS = {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
-
-
-def counted_files(folder):
-    """Paddle's tests count the plain files in the log folder, except for these."""
-    names = [path.name for path in folder.iterdir() if path.is_file()]
-    skipped = ["*gpu.log", "envlog*", "backup_env*"]
-    return [name for name in names if not any(fnmatch.fnmatch(name, skip) for skip in skipped)]
 
 
 def test_without_a_device_flag_every_gpu_gets_a_worker(box):

@@ -194,3 +194,42 @@ def test_a_checkpoint_on_sigterm_is_not_cut_short_by_dying_data_loaders(box, fra
 def test_a_data_loaders_own_exception_is_reported(box, framework):
     job = box.run("run", box.script(LOADERS[framework] + SAMPLES), 17, status=1)
     assert "ValueError: corrupt sample 17" in job.report
+
+
+def test_pytorchs_rpc(box):
+    script = box.script("""
+        import torch, torch.distributed.rpc as rpc
+        rpc.init_rpc(f"worker{RANK}", rank=RANK, world_size=int(os.environ["WORLD_SIZE"]))
+        print("sum", rpc.rpc_sync(f"worker{1 - RANK}", torch.add, (torch.ones(1), 41)).item())
+        rpc.shutdown()
+    """)
+    job = box.run("run --run_mode rpc --master 127.0.0.1:1 --nproc_per_node 2", script)
+    assert "sum 42.0" in job.out and "sum 42.0" in box.read("log/workerlog.1")
+
+
+def older_paddle(version):
+    return {"PYTHONPATH": ROOT / ".venv" / f"paddle-{version}", "FLAGS_enable_pir_api": 0, **QUIET}
+
+
+def test_paddles_rpc(box):
+    script = box.script("""
+        import paddle.distributed.rpc as rpc
+        rpc.init_rpc(f"worker{RANK}")
+        print("peer", rpc.rpc_sync(f"worker{1 - RANK}", os.getenv, ("PADDLE_TRAINER_ID",)))
+        rpc.shutdown()
+    """)
+    box.run(
+        "run --run_mode rpc --master 127.0.0.1:1 --nproc_per_node 2",
+        script,
+        env=older_paddle("3.1.0"),
+    )
+    assert "peer 1" in box.read("log/workerlog.0") and "peer 0" in box.read("log/workerlog.1")
+
+
+@pytest.mark.parametrize("trainers", ["--trainer_num", "--worker_num"])
+def test_paddles_own_parameter_server_trains(box, trainers):
+    example = ROOT / "examples" / "train_paddle_ps.py"
+    box.run(f"run --server_num 2 {trainers} 2", example, "--epochs", 15, env=older_paddle("3.0.0"))
+    for trainer in (0, 1):
+        losses = [float(line.split()[-1]) for line in results(box.read(f"log/workerlog.{trainer}"))]
+        assert len(losses) == 15 and losses[-1] < losses[0] * 0.8

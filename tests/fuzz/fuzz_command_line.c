@@ -20,9 +20,10 @@ static void discard(void *context, const char *text, size_t length)
 
 static void make_plan(const struct job_spec *spec)
 {
-    struct generation generation = {.store_host = "localhost", .store_port = 1};
-    for (int rank = 0; rank < spec_world_size(spec); rank++)
-        strlist_add(spec->arena, &generation.endpoints, "localhost:1");
+    struct generation generation = {.store_host = "localhost",
+                                    .store_port = 1,
+                                    .endpoints = spec->ports.endpoints,
+                                    .barrier = spec->ports.barrier};
     struct job_folders folders = folders_preview(spec);
     plan_free(plan_make(spec, &folders, &generation, 0));
 }
@@ -62,7 +63,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         (torchrun ? torchrun_read : paddle_read)(&spec, &options, &error)) {
         require(spec.workers >= 1 && spec.workers <= MOST_WORKERS);
         require(spec.nodes.self >= 0 && spec.nodes.self < spec.nodes.hosts.count);
-        if (spec_world_size(&spec) <= LARGEST_PLANNED_JOB)
+        if (spec.workers * spec.nodes.hosts.count <= LARGEST_PLANNED_JOB)
             make_plan(&spec);
     }
     arena_free(&arena);

@@ -4,14 +4,17 @@
 
 #include <signal.h>
 
-#define VICTIM(place)                                                            \
-    {                                                                            \
-        .order = (place), .exit_code = 1, .diagnosis.symptom = SYMPTOM_PEER_LOST \
-    }
-#define STOPPED(place)                                              \
-    {                                                               \
-        .order = (place), .signal = SIGTERM, .sent_signal = SIGTERM \
-    }
+static struct worker_end victim(int place)
+{
+    return (struct worker_end){
+        .order = place, .exit_code = 1, .diagnosis.symptom = SYMPTOM_PEER_LOST};
+}
+
+static struct worker_end stopped(int place)
+{
+    return (struct worker_end){.order = place, .signal = SIGTERM, .sent_signal = SIGTERM};
+}
+
 #define REACH(...)                                    \
     verdict_reach((struct worker_end[]){__VA_ARGS__}, \
                   COUNT_OF(((struct worker_end[]){__VA_ARGS__})))
@@ -19,13 +22,13 @@
 TEST(a_job_that_was_only_stopped_has_no_cause)
 {
     assert_int_equal(
-        REACH(STOPPED(1), {.order = 2, .signal = SIGSEGV, .sent_signal = SIGTERM}).cause, -1);
+        REACH(stopped(1), {.order = 2, .signal = SIGSEGV, .sent_signal = SIGTERM}).cause, -1);
 }
 
 TEST(the_first_real_failure_wins)
 {
     struct verdict verdict =
-        REACH(VICTIM(1), {.order = 3, .exit_code = 4}, {.order = 2, .exit_code = 5}, STOPPED(4));
+        REACH(victim(1), {.order = 3, .exit_code = 4}, {.order = 2, .exit_code = 5}, stopped(4));
     assert_int_equal(verdict.cause, 2);
     assert_int_equal(verdict.status, 5);
     assert_true(bitset_has(&verdict.followed, 0));
@@ -36,7 +39,7 @@ TEST(the_first_real_failure_wins)
 TEST(a_crash_that_took_long_to_finish_is_the_cause)
 {
     struct verdict verdict =
-        REACH(VICTIM(1), STOPPED(2), {.order = 3, .signal = SIGSEGV, .sent_signal = SIGTERM});
+        REACH(victim(1), stopped(2), {.order = 3, .signal = SIGSEGV, .sent_signal = SIGTERM});
     assert_int_equal(verdict.cause, 2);
     assert_int_equal(verdict.status, 128 + SIGSEGV);
 }
@@ -44,7 +47,7 @@ TEST(a_crash_that_took_long_to_finish_is_the_cause)
 TEST(a_killed_rank_is_no_victim_whatever_it_printed)
 {
     assert_int_equal(
-        REACH(VICTIM(1), {.order = 2, .signal = SIGKILL, .diagnosis.symptom = SYMPTOM_PEER_LOST})
+        REACH(victim(1), {.order = 2, .signal = SIGKILL, .diagnosis.symptom = SYMPTOM_PEER_LOST})
             .cause,
         1);
 }
@@ -52,14 +55,14 @@ TEST(a_killed_rank_is_no_victim_whatever_it_printed)
 TEST(a_broken_download_explains_the_frameworks_errors)
 {
     assert_int_equal(
-        REACH(VICTIM(1), {.order = 2, .exit_code = 1, .diagnosis.symptom = SYMPTOM_CONNECTION})
+        REACH(victim(1), {.order = 2, .exit_code = 1, .diagnosis.symptom = SYMPTOM_CONNECTION})
             .cause,
         1);
 }
 
 TEST(a_rank_that_left_early_is_the_cause_with_its_victims_status)
 {
-    struct verdict verdict = REACH(VICTIM(1), {.order = 2});
+    struct verdict verdict = REACH(victim(1), {.order = 2});
     assert_int_equal(verdict.reason, REASON_LEFT_EARLY);
     assert_int_equal(verdict.cause, 1);
     assert_int_equal(verdict.witness, 0);
@@ -78,8 +81,8 @@ TEST(one_real_failure_is_found_among_any_victims_in_any_order)
         int cause = (int)pick(&seed, COUNT);
         for (int i = 0; i < COUNT; i++) {
             struct worker_end kinds[] = {
-                VICTIM(0),
-                STOPPED(0),
+                victim(0),
+                stopped(0),
                 {0},
                 {.signal = SIGABRT, .diagnosis.symptom = SYMPTOM_PEER_LATE}};
             ends[i] = i == cause ? (struct worker_end){.exit_code = 9}

@@ -1,11 +1,13 @@
 /* python -m paddle.distributed.launch, and fleetrun. */
-#include "base/address.h"
 #include "base/text.h"
 #include "job/command.h"
 #include "job/common_options.h"
 #include "job/paddle/nodes.h"
+#include "job/paddle/ps.h"
 #include "job/paddle/records.h"
+#include "job/paddle/rpc.h"
 #include "job/paddle/shared.h"
+#include "job/paddle/variables.h"
 
 #include <string.h>
 
@@ -15,17 +17,14 @@ static void describe_job(struct plan *plan)
 {
     const struct job_spec *spec = plan->spec;
     const struct paddle_settings *settings = spec->settings;
-    const struct generation *generation = plan->generation;
     struct env *env = &plan->variables;
     paddle_describe_modern_job(plan);
-    env_set(env, "PADDLE_MASTER",
-            arena_printf(&plan->arena, "%s:%d", generation->store_host, generation->store_port));
+    paddle_describe_pod(plan);
+    env_set(env, "PADDLE_MASTER", paddle_store_endpoint(plan));
     env_set_int(env, "PADDLE_GLOBAL_SIZE", spec_world_size(spec));
     env_set_int(env, "PADDLE_LOCAL_SIZE", spec->workers);
     env_set_int(env, "PADDLE_NNODES", spec->nodes.hosts.count);
     env_set_int(env, "PADDLE_AUTO_CLUSTER", settings->auto_cluster);
-    env_set(env, "PADDLE_LOG_DIR", plan->folders->logs);
-    env_set(env, "POD_NAME", spec->pod);
 }
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
@@ -33,21 +32,11 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
     paddle_describe_modern_worker(plan, worker);
     env_set_int(&worker->variables, "PADDLE_GLOBAL_RANK", worker->rank);
     env_set_int(&worker->variables, "PADDLE_LOCAL_RANK", worker->local_rank);
-    env_set(&worker->variables, "PADDLE_BACKUP_ENV_PATH",
-            paddle_log_path(plan, "backup_env.%d.json", worker->rank));
+    paddle_name_backup(plan, worker);
 }
 
 static const struct dialect dialect = {"paddle", describe_job, describe_worker,
                                        paddle_write_records};
-
-static void choose_logged_gpus(struct job_spec *spec, const struct devices *devices,
-                               const struct options *options)
-{
-    const char *chosen = option(options, "devices")->text;
-    if (option(options, "enable_gpu_log")->number)
-        spec->gpu_log =
-            text_is_blank(chosen) ? devices->labels : strlist_split(spec->arena, chosen, ',');
-}
 
 static bool read_devices(struct job_spec *spec, struct paddle_settings *settings,
                          const struct options *options, struct error *error)
@@ -62,19 +51,20 @@ static bool read_devices(struct job_spec *spec, struct paddle_settings *settings
                       devices.type, devices.variable);
     const struct option_value *count = option(options, "nproc_per_node");
     spec->workers = count->source ? (int)count->number : positions.count ? positions.count : 1;
-    if (positions.count > 0 && spec->workers > positions.count)
+    if (positions.count > 0 && spec->workers > positions.count &&
+        spec->dialect != &paddle_rpc_dialect)
         return refuse(error,
                       "%s asks for %d workers, but only %d device%s can be used; run with "
                       "%s='' to train on CPUs",
                       count->source, spec->workers, positions.count, plural(positions.count),
                       devices.variable);
-    settings->device_variable = arena_printf(spec->arena, "FLAGS_selected_%ss", devices.type);
+    settings->device_variable = paddle_device_variable(spec->arena, &devices);
     settings->backend = positions.count == 0 ? "gloo" : devices.custom ? "xccl" : NULL;
     if (spec->workers == 1 && positions.count > 0)
         strlist_add(spec->arena, &settings->selections, strlist_join(spec->arena, &positions, ","));
     else
         settings->selections = positions;
-    choose_logged_gpus(spec, &devices, options);
+    paddle_choose_logged_gpus(spec, &devices, options);
     return true;
 }
 
@@ -142,30 +132,36 @@ static bool check_lone_node(const struct job_spec *spec, const struct options *o
 static bool read_lone_node(struct job_spec *spec, const struct options *options,
                            struct error *error)
 {
-    const struct option_value *host = option(options, "host");
+    const char *address;
     int fixed_port = 0;
     if (!check_lone_node(spec, options, error) ||
-        !nodes_read_port(spec, "FLAGS_FIXED_PORT", &fixed_port, error))
+        !nodes_read_port(spec, "FLAGS_FIXED_PORT", &fixed_port, error) ||
+        !nodes_own_address(spec, option(options, "host"), &address, error))
         return false;
-    if (!text_is_blank(host->text) && !host_is_valid(host->text))
-        return option_refuse(host, error, "a host name or an IPv4 address");
-    strlist_add(spec->arena, &spec->nodes.hosts,
-                text_is_blank(host->text) ? host_own_address(spec->arena) : host->text);
-    spec->ports.endpoint_source = ENDPOINTS_FREE;
-    if (!fixed_port)
+    strlist_add(spec->arena, &spec->nodes.hosts, address);
+    if (!fixed_port) {
+        endpoints_on_free_ports(spec);
         return true;
+    }
     /* Paddle adds the rank as it was given, so the default of -1 starts one port lower. */
     int64_t first = fixed_port + option(options, "rank")->number;
     return endpoints_in_sequence(spec, first > INT_MAX - MOST_WORKERS ? 0 : (int)first, error);
 }
 
-static bool read_nodes(struct job_spec *spec, const struct options *options, struct error *error)
+static bool read_mode(struct job_spec *spec, struct paddle_settings *settings,
+                      const struct options *options, struct error *error)
 {
-    bool read = is_static(spec, options) ? read_static_nodes(spec, options, error)
-                                         : read_lone_node(spec, options, error);
-    /* It would show through where the job's own list is too long for a variable. */
-    env_unset(&spec->inherited, "PADDLE_TRAINER_ENDPOINTS");
-    return read;
+    const struct option_value *mode = option(options, "run_mode");
+    if (paddle_wants_ps(options))
+        return check_lone_node(spec, options, error) &&
+               paddle_read_ps(spec, settings, options, error);
+    spec->dialect = text_equal(mode->text, "rpc") ? &paddle_rpc_dialect : &dialect;
+    if (spec->dialect == &paddle_rpc_dialect && text_is_blank(option(options, "master")->text) &&
+        !inherited_endpoints(spec))
+        return refuse(error, "%s rpc needs --master HOST:PORT", mode->source);
+    return read_devices(spec, settings, options, error) &&
+           (is_static(spec, options) ? read_static_nodes(spec, options, error)
+                                     : read_lone_node(spec, options, error));
 }
 
 static bool read_command(struct job_spec *spec, const struct options *options, struct error *error)
@@ -182,11 +178,12 @@ static bool read_command(struct job_spec *spec, const struct options *options, s
 bool paddle_read_current(struct job_spec *spec, struct paddle_settings *settings,
                          struct options *options, struct error *error)
 {
-    spec->dialect = &dialect;
     if (!options_read_variables(options, &spec->inherited, VARIABLES_WIN, error))
         return false;
     settings->auto_cluster = option(options, "auto_cluster_config")->number;
-    return read_devices(spec, settings, options, error) &&
-           paddle_read_shared(spec, settings, options, error) && read_nodes(spec, options, error) &&
-           read_command(spec, options, error);
+    if (!read_mode(spec, settings, options, error))
+        return false;
+    /* It would show through where the job's own list is too long for a variable. */
+    env_unset(&spec->inherited, "PADDLE_TRAINER_ENDPOINTS");
+    return paddle_read_shared(spec, settings, options, error) && read_command(spec, options, error);
 }

@@ -6,6 +6,7 @@
 #include "job/common_options.h"
 #include "job/paddle/nodes.h"
 #include "job/paddle/shared.h"
+#include "job/paddle/variables.h"
 
 #include <string.h>
 
@@ -13,11 +14,6 @@ enum {
     FIRST_PORT = 6070,
     FIRST_CLOUD_PORT = 6170,
 };
-
-static const char *gloo_folder(struct plan *plan)
-{
-    return arena_printf(&plan->arena, "%s/gloo.%d", plan->spec->temp_dir, plan->generation->number);
-}
 
 /* Each rank's devices, with ":" within a rank and "," between ranks. */
 static const char *world_device_ids(struct plan *plan)
@@ -41,7 +37,7 @@ static void describe_job(struct plan *plan)
     env_set(env, "PADDLE_WORLD_DEVICE_IDS", world_device_ids(plan));
     env_set(env, "PADDLE_WITH_GLOO", env_get_or(&plan->spec->inherited, "PADDLE_WITH_GLOO", "0"));
     env_set(env, "PADDLE_GLOO_RENDEZVOUS", "3");
-    env_set(env, "PADDLE_GLOO_FS_PATH", gloo_folder(plan));
+    env_set(env, "PADDLE_GLOO_FS_PATH", paddle_gloo_folder(plan));
 }
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
@@ -57,22 +53,13 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
 
 static void write_files(struct plan *plan)
 {
-    folder_make(gloo_folder(plan), 0700);
+    folder_make(paddle_gloo_folder(plan), 0700);
     const char *endpoints = strlist_join(&plan->arena, &plan->generation->endpoints, "\n");
     file_write(paddle_log_path(plan, "endpoints.log"),
                arena_printf(&plan->arena, "PADDLE_TRAINER_ENDPOINTS: \n%s", endpoints), true, 0666);
 }
 
 static const struct dialect dialect = {"paddle-legacy", describe_job, describe_worker, write_files};
-
-static const struct option_value *chosen_devices(const struct options *options)
-{
-    static const char *const names[] = {"selected_gpus", "selected_xpus"};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (option(options, names[i])->source)
-            return option(options, names[i]);
-    return option(options, "devices");
-}
 
 static bool read_backend(const struct job_spec *spec, const struct options *options,
                          const char **backend, struct error *error)
@@ -130,7 +117,7 @@ static const char *backend_for(const struct devices *devices, int count)
 static bool read_devices(struct job_spec *spec, struct paddle_settings *settings,
                          const struct options *options, struct error *error)
 {
-    const struct option_value *chosen = chosen_devices(options);
+    const struct option_value *chosen = paddle_chosen_devices(options);
     struct strlist ids = {0};
     if (!read_backend(spec, options, &settings->backend, error))
         return false;
@@ -145,19 +132,13 @@ static bool read_devices(struct job_spec *spec, struct paddle_settings *settings
                           "the backend %s needs devices, and none was found; use --backend "
                           "gloo to train on CPUs",
                           settings->backend);
-        settings->device_variable = arena_printf(spec->arena, "FLAGS_selected_%ss", devices.type);
+        settings->device_variable = paddle_device_variable(spec->arena, &devices);
     } else if (chosen->source) {
         say(SAY_WARNING, "the backend gloo runs on CPUs, so %s has no effect", chosen->source);
     }
     const struct option_value *count = option(options, "nproc_per_node");
     spec->workers = count->source ? (int)count->number : ids.count ? ids.count : 1;
     return share_devices(spec, settings, &ids, error);
-}
-
-static bool on_paddle_cloud(const struct env *env)
-{
-    return env_get(env, "PADDLE_TRAINERS") && env_get(env, "POD_IP") &&
-           env_get(env, "PADDLE_TRAINER_ID") && env_get(env, "TRAINER_PORTS_NUM");
 }
 
 /* The cloud lists `group` endpoints for each node, of which its workers take the first. */
@@ -178,7 +159,6 @@ static bool take_cloud_endpoints(struct job_spec *spec, const char *list, int gr
         if (i % group < spec->workers)
             strlist_add(spec->arena, &spec->ports.endpoints, all.items[i]);
     }
-    spec->ports.endpoint_source = ENDPOINTS_FIXED;
     spec->ports.store_source = STORE_ON_FIRST_ENDPOINT;
     return true;
 }
@@ -210,15 +190,16 @@ static bool read_nodes(struct job_spec *spec, const struct options *options, str
     int start_port = 0;
     if (!nodes_read_port(spec, "FLAGS_START_PORT", &start_port, error))
         return false;
-    if (on_paddle_cloud(env) && !text_equal(env_get_or(env, "PADDLE_TRAINERS_NUM", "1"), "1"))
+    if (nodes_on_paddle_cloud(spec) &&
+        !text_equal(env_get_or(env, "PADDLE_TRAINERS_NUM", "1"), "1"))
         return read_cloud_nodes(spec, start_port, error);
     if (!nodes_read_list(spec, "--ips", ips ? ips : "127.0.0.1", error) ||
         !nodes_find_self(spec, "--ips", option(options, "host")->text, error))
         return false;
-    if (start_port || spec->nodes.hosts.count > 1 || on_paddle_cloud(env))
+    if (start_port || spec->nodes.hosts.count > 1 || nodes_on_paddle_cloud(spec))
         return nodes_assign_ports(spec, start_port ? start_port : FIRST_PORT, start_port != 0,
                                   error);
-    spec->ports.endpoint_source = ENDPOINTS_FREE;
+    endpoints_on_free_ports(spec);
     spec->ports.store_source = STORE_ON_FIRST_ENDPOINT;
     return true;
 }
@@ -255,6 +236,8 @@ bool paddle_read_legacy(struct job_spec *spec, struct paddle_settings *settings,
                                         "elastic_level",
                                         "elastic_timeout",
                                         NULL};
+    if (text_equal(option(options, "run_mode")->text, "rpc"))
+        return refuse(error, "--run_mode rpc is not a mode of the legacy launcher");
     spec->dialect = &dialect;
     /* Paddle's store would go there rather than to the first endpoint. */
     env_unset(&spec->inherited, "PADDLE_MASTER");

@@ -64,6 +64,20 @@ bool nodes_find_self(struct job_spec *spec, const char *source, const char *own_
     return *self >= 0 || find_by_address(spec, source, error);
 }
 
+bool nodes_own_address(struct job_spec *spec, const struct option_value *host, const char **address,
+                       struct error *error)
+{
+    *address = text_is_blank(host->text) ? host_own_address(spec->arena) : host->text;
+    return host_is_valid(*address) || option_refuse(host, error, "a host name or an IPv4 address");
+}
+
+bool nodes_on_paddle_cloud(const struct job_spec *spec)
+{
+    const struct env *env = &spec->inherited;
+    return env_get(env, "PADDLE_TRAINERS") && env_get(env, "POD_IP") &&
+           env_get(env, "PADDLE_TRAINER_ID") && env_get(env, "TRAINER_PORTS_NUM");
+}
+
 bool nodes_read_rank(struct job_spec *spec, struct error *error)
 {
     const char *rank = env_get_or(&spec->inherited, "PADDLE_TRAINER_ID", "0");
@@ -89,7 +103,6 @@ bool nodes_assign_ports(struct job_spec *spec, int first_port, bool chose, struc
     if (!endpoints_in_sequence(spec, first_port, error))
         return false;
     spec->ports.store_source = STORE_ON_FIRST_ENDPOINT;
-    if (!chose && spec->nodes.hosts.count == 1)
-        spec->ports.endpoint_source = ENDPOINTS_CUSTOMARY;
+    spec->ports.endpoints_may_move = !chose && spec->nodes.hosts.count == 1;
     return true;
 }

@@ -1,7 +1,7 @@
 #include "job/paddle/paddle.h"
 
 #include "base/text.h"
-#include "job/paddle/shared.h"
+#include "job/paddle/ps.h"
 
 static bool has_legacy_option(const struct options *options)
 {
@@ -30,7 +30,10 @@ bool paddle_read(struct job_spec *spec, struct options *options, struct error *e
     const char *compat = option(options, "compat")->text;
     if (text_equal(compat, "1.2"))
         return paddle_read_1_2(spec, settings, options, error);
-    if (compat || option(options, "legacy")->number || has_legacy_option(options))
-        return paddle_read_legacy(spec, settings, options, error);
-    return paddle_read_current(spec, settings, options, error);
+    if (!compat && !option(options, "legacy")->number && !has_legacy_option(options) &&
+        !text_equal(option(options, "run_mode")->text, "ps-heter"))
+        return paddle_read_current(spec, settings, options, error);
+    if (paddle_wants_ps(options) && !text_equal(option(options, "run_mode")->text, "collective"))
+        return paddle_read_legacy_ps(spec, settings, options, error);
+    return paddle_read_legacy(spec, settings, options, error);
 }

@@ -4,7 +4,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "job/paddle/shared.h"
+#include "job/paddle/variables.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -54,10 +54,14 @@ static struct record record_of(struct arena *arena, const struct env *env)
 static void write_envlog(struct plan *plan, const struct worker_plan *worker, struct env *shown)
 {
     env_sort(shown);
+    /* Paddle counts its servers first. */
+    int number = worker->part.role == ROLE_SERVER
+                     ? worker->part.index
+                     : plan->spec->helpers.of[ROLE_SERVER] + worker->local_rank;
     struct buffer lines = {0};
     buffer_add(&lines, strlist_join(shown->arena, &shown->entries, "\n"));
     buffer_add(&lines, "\n");
-    file_write(paddle_log_path(plan, "envlog.%d", worker->local_rank), lines.data,
+    file_write(paddle_log_path(plan, "envlog.%d", number), lines.data,
                worker->streams[CHANNEL_STDOUT].truncate, PRIVATE);
     buffer_free(&lines);
 }
@@ -85,7 +89,7 @@ static bool write_worker_records(struct plan *plan, struct worker_plan *worker,
     struct record own = record_of(&scratch, &worker->variables);
     struct env shown = env_layer(&scratch, &job->shown, &own.shown);
     write_envlog(plan, worker, &shown);
-    bool backed_up = write_backup(worker, job, &own);
+    bool backed_up = worker->part.role == ROLE_TRAINER && write_backup(worker, job, &own);
     arena_free(&scratch);
     return backed_up;
 }
@@ -108,7 +112,7 @@ static void leave_out_long_list(struct plan *plan)
     if (!text_to_int(env_get_or(&plan->spec->inherited, "PADDLE_ENV_LIMIT_LEN", ""), 0, INT_MAX,
                      &limit))
         limit = DEFAULT_LONGEST_LIST;
-    if (strlen(env_get(&plan->variables, "PADDLE_TRAINER_ENDPOINTS")) >= (size_t)limit)
+    if (strlen(env_get_or(&plan->variables, "PADDLE_TRAINER_ENDPOINTS", "")) >= (size_t)limit)
         env_unset(&plan->variables, "PADDLE_TRAINER_ENDPOINTS");
 }
 

@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "job/command.h"
 #include "job/common_options.h"
-#include "job/torch_variables.h"
 
 enum {
     ELASTIC_RESTARTS = 3
@@ -37,15 +36,6 @@ static bool read_port_range(struct job_spec *spec, struct error *error)
     return true;
 }
 
-static bool check_run_mode(const struct option_value *mode, struct error *error)
-{
-    if (text_is_blank(mode->text) || text_equal(mode->text, "collective") ||
-        text_equal(mode->text, "cpuonly"))
-        return true;
-    return refuse(error, "%s %s is not supported: this release runs collective jobs only",
-                  mode->source, mode->text);
-}
-
 bool paddle_read_shared(struct job_spec *spec, struct paddle_settings *settings,
                         const struct options *options, struct error *error)
 {
@@ -55,10 +45,10 @@ bool paddle_read_shared(struct job_spec *spec, struct paddle_settings *settings,
     spec->log_dir = log_dir->text;
     spec->log_names_collide = true;
     spec->job_id = option(options, "job_id")->text;
+    spec->lifecycle.helper_timeout = option(options, "server-timeout")->number;
     settings->overwrite_logs = option(options, "log_overwrite")->number;
     read_log_level(spec, option(options, "log_level")->text);
-    if (!check_run_mode(option(options, "run_mode"), error) || !read_port_range(spec, error) ||
-        !common_options_read(spec, options, error))
+    if (!read_port_range(spec, error) || !common_options_read(spec, options, error))
         return false;
     if (!option(options, "max_restart")->source && asks_for_elasticity(options))
         spec->lifecycle.max_restarts = ELASTIC_RESTARTS;
@@ -125,55 +115,25 @@ bool paddle_select_devices(struct arena *arena, const struct devices *devices,
     return true;
 }
 
-const char *paddle_log_path(struct plan *plan, const char *format, ...)
+const struct option_value *paddle_chosen_devices(const struct options *options)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    const char *name = arena_vprintf(&plan->arena, format, arguments);
-    va_end(arguments);
-    return arena_printf(&plan->arena, "%s/%s", plan->folders->logs, name);
+    static const char *const names[] = {"selected_gpus", "selected_xpus"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (option(options, names[i])->source)
+            return option(options, names[i]);
+    return option(options, "devices");
 }
 
-void paddle_describe_job(struct plan *plan)
+const char *paddle_device_variable(struct arena *arena, const struct devices *devices)
 {
-    env_set_int(&plan->variables, "PADDLE_TRAINERS_NUM", spec_world_size(plan->spec));
-    env_set(&plan->variables, "PADDLE_TRAINER_ENDPOINTS",
-            strlist_join(&plan->arena, &plan->generation->endpoints, ","));
+    return arena_printf(arena, "FLAGS_selected_%ss", devices->type);
 }
 
-void paddle_describe_worker(struct plan *plan, struct worker_plan *worker)
+void paddle_choose_logged_gpus(struct job_spec *spec, const struct devices *devices,
+                               const struct options *options)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
-    struct env *env = &worker->variables;
-    env_set_int(env, "PADDLE_TRAINER_ID", worker->rank);
-    env_set(env, "PADDLE_CURRENT_ENDPOINT", plan->generation->endpoints.items[worker->rank]);
-    if (settings->selections.count > 0)
-        env_set(env, settings->device_variable, settings->selections.items[worker->local_rank]);
-    worker->merged = true;
-    worker->streams[CHANNEL_STDOUT] = (struct stream_plan){
-        .path = paddle_log_path(plan, "workerlog.%d", worker->local_rank),
-        .truncate = settings->overwrite_logs && plan->generation->number == 0,
-    };
-}
-
-void paddle_describe_modern_job(struct plan *plan)
-{
-    const struct paddle_settings *settings = plan->spec->settings;
-    paddle_describe_job(plan);
-    torch_describe_job(plan, "default");
-    if (settings->backend)
-        env_set(&plan->variables, "PADDLE_DISTRI_BACKEND", settings->backend);
-    /* Paddle's launcher imports Paddle, which sets this, and so its workers have always had it. */
-    if (!env_get(&plan->spec->inherited, "OMP_NUM_THREADS"))
-        env_set(&plan->variables, "OMP_NUM_THREADS", "1");
-}
-
-void paddle_describe_modern_worker(struct plan *plan, struct worker_plan *worker)
-{
-    paddle_describe_worker(plan, worker);
-    env_set_int(&worker->variables, "PADDLE_RANK_IN_NODE", worker->local_rank);
-    worker->streams[CHANNEL_STDOUT].shown = worker->local_rank == 0;
-    worker->error_file = arena_printf(&plan->arena, "%s/error.%d.%d.json", plan->folders->own,
-                                      plan->generation->number, worker->rank);
-    torch_describe_worker(worker);
+    const char *chosen = option(options, "devices")->text;
+    if (option(options, "enable_gpu_log")->number)
+        spec->gpu_log =
+            text_is_blank(chosen) ? devices->labels : strlist_split(spec->arena, chosen, ',');
 }

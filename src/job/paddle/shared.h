@@ -3,7 +3,14 @@
 
 #include "base/options.h"
 #include "job/devices.h"
-#include "job/plan.h"
+#include "job/spec.h"
+
+/* A step of heterogeneous training: a run of trainers, or of heter workers. */
+struct stage {
+    const char *device;
+    int first;
+    int size;
+};
 
 struct paddle_settings {
     const char *device_variable; /* such as FLAGS_selected_gpus */
@@ -12,6 +19,12 @@ struct paddle_settings {
     const char *own_address;     /* in 1.2, which takes it from POD_IP and not from the list */
     bool auto_cluster;
     bool overwrite_logs;
+
+    /* Of parameter-server jobs. Their `selections` are dealt out in turn. */
+    const char *with_gloo;
+    bool fully_listed; /* both the servers and the trainers were */
+    struct stage *stages;
+    int stage_count;
 };
 
 bool paddle_read_current(struct job_spec *spec, struct paddle_settings *settings,
@@ -38,13 +51,9 @@ bool paddle_select_devices(struct arena *arena, const struct devices *devices,
                            const struct option_value *chosen, struct strlist *positions,
                            struct error *error);
 
-/* The variables and log that every generation gives. */
-void paddle_describe_job(struct plan *plan);
-void paddle_describe_worker(struct plan *plan, struct worker_plan *worker);
+/* The legacy launcher's --selected_gpus or --selected_xpus if one was given, else --devices. */
+const struct option_value *paddle_chosen_devices(const struct options *options);
 
-/* What the current and legacy generations add to those. */
-void paddle_describe_modern_job(struct plan *plan);
-void paddle_describe_modern_worker(struct plan *plan, struct worker_plan *worker);
-
-/* A path in the log folder. */
-const char *paddle_log_path(struct plan *plan, const char *format, ...) PRINTF_LIKE(2);
+const char *paddle_device_variable(struct arena *arena, const struct devices *devices);
+void paddle_choose_logged_gpus(struct job_spec *spec, const struct devices *devices,
+                               const struct options *options);

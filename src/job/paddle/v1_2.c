@@ -4,6 +4,7 @@
 #include "job/command.h"
 #include "job/paddle/nodes.h"
 #include "job/paddle/shared.h"
+#include "job/paddle/variables.h"
 
 #include <string.h>
 

@@ -36,7 +36,7 @@ struct torchrun_settings {
 static void describe_job(struct plan *plan)
 {
     const struct torchrun_settings *settings = plan->spec->settings;
-    torch_describe_job(plan, settings->logs.role);
+    torch_describe_job(plan, &plan->variables, settings->logs.role);
     torchrun_logs_describe_job(&settings->logs, plan);
     env_set(&plan->variables, "TORCHELASTIC_SIGNALS_TO_HANDLE", settings->signals);
     if (plan->spec->workers > 1 && !env_get(&plan->spec->inherited, "OMP_NUM_THREADS"))

@@ -1,0 +1,135 @@
+#include "job/paddle/ps.h"
+
+#include "base/text.h"
+#include "job/paddle/cast.h"
+#include "job/paddle/nodes.h"
+#include "job/paddle/records.h"
+#include "job/torch_variables.h"
+
+#include <string.h>
+
+enum {
+    LISTED_BARRIER_PORT = 6767
+};
+
+bool paddle_wants_ps(const struct options *options)
+{
+    static const char *const names[] = {"servers",       "server_num",       "trainers",
+                                        "trainer_num",   "workers",          "worker_num",
+                                        "heter_workers", "heter_worker_num", "heter_devices",
+                                        "coordinators",  "coordinator_num",  "http_port"};
+    const char *mode = option(options, "run_mode")->text;
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (!text_is_blank(option(options, names[i])->text))
+            return true;
+    return text_equal(mode, "ps") || text_equal(mode, "ps-heter");
+}
+
+const char *ps_endpoints(struct plan *plan, enum role role, int first, int count)
+{
+    struct role_counts counts = spec_roles(plan->spec);
+    struct strlist endpoints =
+        strlist_slice(&plan->generation->endpoints, role_first_rank(&counts, role) + first, count);
+    return strlist_join(&plan->arena, &endpoints, ",");
+}
+
+void ps_describe_job(struct plan *plan)
+{
+    const struct paddle_settings *settings = plan->spec->settings;
+    struct env *env = &plan->variables;
+    paddle_describe_job(plan);
+    paddle_limit_threads(plan);
+    env_set(env, "PADDLE_PSERVERS_IP_PORT_LIST",
+            ps_endpoints(plan, ROLE_SERVER, 0, plan->spec->helpers.of[ROLE_SERVER]));
+    /* A server finds itself by looking for POD_IP:PADDLE_PORT in that list. */
+    env_set(env, "POD_IP", plan->spec->nodes.hosts.items[plan->spec->nodes.self]);
+    env_set(env, "PADDLE_WITH_GLOO", settings->with_gloo);
+    env_set(env, "PADDLE_GLOO_RENDEZVOUS", "3");
+    env_set(env, "PADDLE_GLOO_FS_PATH", paddle_gloo_folder(plan));
+    env_set(env, "PADDLE_GLOO_HTTP_ENDPOINT", plan->generation->barrier);
+}
+
+void ps_describe_worker(struct plan *plan, struct worker_plan *worker)
+{
+    static const char *const paddle_roles[ROLE_COUNT] = {"TRAINER", "PSERVER", "HETER_TRAINER",
+                                                         "COORDINATOR"};
+    static const char *const logs[ROLE_COUNT] = {"workerlog", "serverlog", "heterlog",
+                                                 "coordinator"};
+    struct part part = worker->part;
+    struct env *env = &worker->variables;
+    env_set(env, "TRAINING_ROLE", paddle_roles[part.role]);
+    env_set(env, "PADDLE_PORT", strrchr(plan->generation->endpoints.items[worker->rank], ':') + 1);
+    if (part.role == ROLE_TRAINER || part.role == ROLE_COORDINATOR)
+        env_set_int(env, "PADDLE_TRAINER_ID", part.index);
+    paddle_log_to(plan, worker, logs[part.role], part.index);
+    if (part.role == ROLE_TRAINER) {
+        torch_describe_job(plan, env, "default");
+        paddle_describe_torch_worker(plan, worker);
+    }
+}
+
+static void describe_job(struct plan *plan)
+{
+    const struct paddle_settings *settings = plan->spec->settings;
+    ps_describe_job(plan);
+    paddle_describe_pod(plan);
+    if (!settings->fully_listed)
+        env_set_int(&plan->variables, "PADDLE_NNODES", plan->spec->nodes.hosts.count);
+}
+
+static void describe_worker(struct plan *plan, struct worker_plan *worker)
+{
+    const struct paddle_settings *settings = plan->spec->settings;
+    const struct strlist *devices = &settings->selections;
+    struct part part = worker->part;
+    ps_describe_worker(plan, worker);
+    env_set(&worker->variables, "PADDLE_ROLE", env_get(&worker->variables, "TRAINING_ROLE"));
+    /* Paddle shows its first child, which is a server if there is one. */
+    worker->streams[CHANNEL_STDOUT].shown =
+        part.index == 0 && (part.role == ROLE_SERVER || plan->spec->helpers.of[ROLE_SERVER] == 0);
+    if (part.role != ROLE_TRAINER)
+        return;
+    paddle_name_backup(plan, worker);
+    if (devices->count > 0)
+        env_set(&worker->variables, settings->device_variable,
+                devices->items[part.index % devices->count]);
+}
+
+static const struct dialect dialect = {"paddle-ps", describe_job, describe_worker,
+                                       paddle_write_records};
+
+static bool read_cast(struct job_spec *spec, struct paddle_settings *settings,
+                      const struct options *options, struct error *error)
+{
+    struct cast *cast = arena_alloc(spec->arena, 1, sizeof *cast);
+    struct cast_entry trainers =
+        cast_entry_of(option(options, "trainers"), option(options, "trainer_num"), 1);
+    struct cast_entry servers =
+        cast_entry_of(option(options, "servers"), option(options, "server_num"), 1);
+    settings->fully_listed = !text_is_blank(trainers.list) && !text_is_blank(servers.list);
+    struct cast_ports ports = {.barrier = (int)option(options, "gloo_port")->number};
+    if (settings->fully_listed && !ports.barrier)
+        ports.barrier = LISTED_BARRIER_PORT;
+    return cast_add(cast, spec, ROLE_TRAINER, trainers, error) >= 0 &&
+           cast_add(cast, spec, ROLE_SERVER, servers, error) >= 0 &&
+           (cast->host || nodes_own_address(spec, option(options, "host"), &ports.host, error)) &&
+           nodes_read_port(spec, "FLAGS_FIXED_PORT", &ports.first, error) &&
+           cast_finish(cast, spec, ports, error);
+}
+
+bool paddle_read_ps(struct job_spec *spec, struct paddle_settings *settings,
+                    const struct options *options, struct error *error)
+{
+    const struct option_value *count = option(options, "nproc_per_node");
+    if (count->source)
+        return refuse(error, "%s does not apply to a parameter-server job; use --trainer_num",
+                      count->source);
+    spec->dialect = &dialect;
+    settings->with_gloo = option(options, "with_gloo")->text;
+    struct devices devices = devices_find(spec->arena, &spec->inherited);
+    settings->device_variable = paddle_device_variable(spec->arena, &devices);
+    paddle_choose_logged_gpus(spec, &devices, options);
+    return paddle_select_devices(spec->arena, &devices, option(options, "devices"),
+                                 &settings->selections, error) &&
+           read_cast(spec, settings, options, error);
+}

@@ -1,0 +1,79 @@
+#include "job/roles.h"
+
+#include "base/buffer.h"
+#include "base/strlist.h"
+#include "base/text.h"
+
+#include <limits.h>
+#include <string.h>
+
+const char *role_name(enum role role)
+{
+    static const char *const names[ROLE_COUNT] = {"trainer", "server", "heter worker",
+                                                  "coordinator"};
+    return names[role];
+}
+
+int role_first_rank(const struct role_counts *counts, enum role role)
+{
+    int rank = 0;
+    for (int earlier = 0; earlier < (int)role; earlier++)
+        rank += counts->of[earlier];
+    return rank;
+}
+
+struct part role_of_rank(const struct role_counts *counts, int rank)
+{
+    struct part part = {ROLE_TRAINER, rank};
+    while (part.role + 1 < ROLE_COUNT && part.index >= counts->of[part.role])
+        part.index -= counts->of[part.role++];
+    return part;
+}
+
+static const char *noun_for(enum role role)
+{
+    return role == ROLE_TRAINER ? "rank" : role_name(role);
+}
+
+const char *part_name(struct arena *arena, struct part part)
+{
+    return arena_printf(arena, "%s %d", noun_for(part.role), part.index);
+}
+
+/* The ranks of `ranges` from `base` up to `base + count`, numbered from 0. */
+static const char *ranges_within(struct arena *arena, const struct strlist *ranges, int base,
+                                 int count)
+{
+    struct buffer list = {0};
+    for (int i = 0; i < ranges->count; i++) {
+        struct strlist ends = strlist_split(arena, ranges->items[i], '-');
+        int first;
+        int last;
+        if (ends.count == 0 || !text_to_int(ends.items[0], 0, INT_MAX, &first) ||
+            !text_to_int(ends.items[ends.count - 1], base, INT_MAX, &last))
+            continue;
+        first = first > base ? first - base : 0;
+        last = last - base < count ? last - base : count - 1;
+        if (first <= last)
+            buffer_printf(&list, "%s%d", list.length ? "," : "", first);
+        if (first < last)
+            buffer_printf(&list, "-%d", last);
+    }
+    return buffer_finish(&list, arena);
+}
+
+const char *roles_name_ranks(struct arena *arena, const struct role_counts *counts,
+                             const char *ranks)
+{
+    struct strlist ranges = strlist_split(arena, ranks, ',');
+    struct strlist words = {0};
+    for (enum role role = ROLE_TRAINER; role < ROLE_COUNT; role++) {
+        const char *list =
+            ranges_within(arena, &ranges, role_first_rank(counts, role), counts->of[role]);
+        if (*list)
+            strlist_add(arena, &words,
+                        arena_printf(arena, "%s%s %s", noun_for(role),
+                                     strpbrk(list, ",-") ? "s" : "", list));
+    }
+    return words.count ? strlist_join(arena, &words, ", ") : NULL;
+}

@@ -1,0 +1,36 @@
+/* What a worker is for. A collective job has only trainers.
+ *
+ * Workers are ranked role by role, in this order, so a trainer's rank is the one that the
+ * frameworks know it by. */
+#pragma once
+
+#include "base/alloc.h"
+
+enum role {
+    ROLE_TRAINER,
+    ROLE_SERVER,
+    ROLE_HETER_WORKER,
+    ROLE_COORDINATOR, /* of Paddle's federated learning */
+    ROLE_COUNT,
+};
+
+struct role_counts {
+    int of[ROLE_COUNT];
+};
+
+/* A rank, as its role and its number within that. */
+struct part {
+    enum role role;
+    int index;
+};
+
+const char *role_name(enum role role);
+int role_first_rank(const struct role_counts *counts, enum role role);
+struct part role_of_rank(const struct role_counts *counts, int rank);
+
+/* Such as "rank 3" or "server 0". */
+const char *part_name(struct arena *arena, struct part part);
+
+/* Puts a list such as "0-1,4" in words, such as "ranks 0-1, server 2". NULL for an empty list. */
+const char *roles_name_ranks(struct arena *arena, const struct role_counts *counts,
+                             const char *ranks);
