@@ -2,17 +2,20 @@
 
 FLAGS_enable_pir_api=0 longboat run --server_num 2 --trainer_num 2 examples/train_paddle_ps.py
 
-It needs a build of Paddle that has them. Of the CPU wheels, the last that does is 3.0.0.
+It needs a build of Paddle that has them. Of the CPU wheels, the last that does is 3.0.0. With
+the legacy --worker_num, also set PADDLE_WITH_GLOO=1, or trainers do not wait for initial weights.
 """
 
 from __future__ import annotations
+
+import socket
+import time
 
 import digits
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 from paddle.distributed import fleet
-from paddle.distributed.fleet.base.private_helper_function import wait_server_ready
 
 PIXELS, SHADES, WIDTH = 64, 17, 8
 
@@ -31,11 +34,22 @@ def build_loss() -> paddle.Tensor:
     return paddle.nn.functional.cross_entropy(scores, labels)
 
 
+def await_server(endpoint: str) -> None:
+    """Paddle 3.0 gives up on a server that is not listening yet."""
+    host, port = endpoint.split(":")
+    while True:
+        try:
+            return socket.create_connection((host, int(port))).close()
+        except ConnectionRefusedError:
+            time.sleep(0.05)
+
+
 def train(loss: paddle.Tensor, epochs: int) -> None:
     data, _ = digits.load()
     executor = paddle.static.Executor(paddle.CPUPlace())
     executor.run(paddle.static.default_startup_program())
-    wait_server_ready(fleet.server_endpoints())
+    for endpoint in fleet.server_endpoints():
+        await_server(endpoint)
     fleet.init_worker()
     for epoch in range(1, epochs + 1):
         losses = []
