@@ -133,6 +133,15 @@ static struct orders on_remains(struct lifecycle *lifecycle, enum remains remain
     return NOTHING;
 }
 
+static struct orders wind_down(struct lifecycle *lifecycle, millis now)
+{
+    if (lifecycle->phase == PHASE_RUNNING) {
+        lifecycle->trained = true;
+        enter(lifecycle, PHASE_WINDING_DOWN, now, lifecycle->rules->helper_timeout);
+    }
+    return NOTHING;
+}
+
 static struct orders on_signal(struct lifecycle *lifecycle, int signal, millis now)
 {
     bool impatient = lifecycle->stop_signal && signal == SIGINT;
@@ -168,7 +177,7 @@ static struct orders on_verdict(struct lifecycle *lifecycle, int status, millis 
 {
     if (status == 0)
         settle(lifecycle, OUTCOME_SUCCEEDED, 0);
-    else if (lifecycle->restarts >= lifecycle->rules->max_restarts)
+    else if (lifecycle->restarts >= lifecycle->rules->max_restarts || lifecycle->trained)
         settle(lifecycle, OUTCOME_FAILED, status);
     else if (bitset_has(&lifecycle->rules->fatal_statuses, status))
         settle(lifecycle, OUTCOME_FATAL_STATUS, status);
@@ -211,9 +220,7 @@ static struct orders react(struct lifecycle *lifecycle, struct input input, mill
             enter(lifecycle, PHASE_SEEKING_CAUSE, now, lifecycle->rules->cause_timeout);
         return NOTHING;
     case INPUT_TRAINERS_DONE:
-        if (lifecycle->phase == PHASE_RUNNING)
-            enter(lifecycle, PHASE_WINDING_DOWN, now, lifecycle->rules->helper_timeout);
-        return NOTHING;
+        return wind_down(lifecycle, now);
     case INPUT_REMAINS:
         return on_remains(lifecycle, (enum remains)input.value, now);
     case INPUT_SIGNAL:

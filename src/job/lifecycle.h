@@ -80,6 +80,7 @@ struct lifecycle {
     millis started_at;
     millis suspended_at; /* or NEVER */
     int restarts;
+    bool trained; /* the trainers have finished, so a restart would only do their work again */
     int crashes_in_a_row;
     millis backoff;    /* before the coming restart */
     int stop_signal;   /* the first that was received */

@@ -206,6 +206,8 @@ static void add_next_step(struct report *report)
                 arena_printf(report->arena, "restart %d of %d, %s", restarts + 1, allowed, when));
     else if (text_equal(action, "fatal_status"))
         add_row(report, "next", "no restart, since this status is in --fatal-exit-codes");
+    else if (text_equal(action, "failed") && restarts < allowed)
+        add_row(report, "next", "no restart, since the trainers had finished");
     else if (text_equal(action, "failed") && allowed > 0)
         add_row(report, "next",
                 arena_printf(report->arena, "giving up after %d restart%s", restarts,

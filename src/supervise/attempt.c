@@ -102,6 +102,7 @@ static bool spawn_workers(struct attempt *attempt, struct error *error)
             break;
         }
         attempt->workers[attempt->started].pid = pid;
+        attempt->ends[attempt->started].helper = attempt->started >= spec_trainers(spec);
         open_logs(&attempt->workers[attempt->started], &attempt->plan->workers[attempt->started]);
     }
     if (no_input >= 0)

@@ -7,6 +7,7 @@
 #include "supervise/failure/oom.h"
 #include "supervise/failure/verdict.h"
 #include "supervise/output/stream.h"
+#include "supervise/proctree.h"
 
 #include <sys/resource.h>
 
@@ -40,6 +41,8 @@ struct attempt {
     millis started_at;
     int started;
     int exited;
+    struct process_list at_stop; /* the workers' sessions, as they were when told to stop */
+    bool *spared; /* for each of those: it is a data loader, and has not been told yet */
     bool killing; /* it has come to SIGKILL */
 };
 

@@ -6,6 +6,7 @@
 #include "supervise/reaping.h"
 
 #include <signal.h>
+#include <unistd.h>
 
 enum {
     KILL_SLICE = 100,
@@ -36,12 +37,18 @@ static bool is_data_loader(const struct process *process)
            (process->only_forked && process_has_library(process, "/libpaddle."));
 }
 
+static int position_in(const struct process_list *list, pid_t pid)
+{
+    for (int i = 0; i < list->count; i++)
+        if (list->items[i].pid == pid)
+            return i;
+    return -1;
+}
+
 static bool parent_catches(const struct process_list *tree, const struct process *child, int signal)
 {
-    for (int i = 0; i < tree->count; i++)
-        if (tree->items[i].pid == child->parent)
-            return process_catches(&tree->items[i], signal);
-    return false;
+    int parent = position_in(tree, child->parent);
+    return parent >= 0 && process_catches(&tree->items[parent], signal);
 }
 
 void stopping_notify(const struct attempt *attempt, int signal)
@@ -59,7 +66,7 @@ void stopping_notify(const struct attempt *attempt, int signal)
         }
     }
     for (int i = 0; i < attempt->started; i++)
-        if (attempt_is_running(attempt, i) && !bitset_has(&notified, i))
+        if (attempt_is_running(attempt, i) && !bitset_has(&notified, i) && !attempt->ends[i].helper)
             kill(attempt->workers[i].pid, signal);
     arena_free(&arena);
 }
@@ -80,9 +87,10 @@ static void signal_running_workers(struct attempt *attempt, int signal, const st
 void stopping_request(struct attempt *attempt, int signal)
 {
     /* Listed first, or a program that a signal handler starts to save with would be hit too. */
-    struct arena arena = {0};
-    struct process_list tree = proctree_list_sessions(&arena, is_workers_session, attempt);
-    bool *spared = arena_alloc(&arena, (size_t)tree.count, sizeof *spared);
+    struct process_list tree = attempt->at_stop =
+        proctree_list_sessions(&attempt->arena, is_workers_session, attempt);
+    bool *spared = attempt->spared =
+        arena_alloc(&attempt->arena, (size_t)tree.count, sizeof *spared);
     struct bitset with_loaders = {0};
     for (int i = 0; i < tree.count; i++)
         if ((spared[i] = is_data_loader(&tree.items[i])))
@@ -101,7 +109,6 @@ void stopping_request(struct attempt *attempt, int signal)
         if (process->state == 'T')
             kill(process->pid, SIGCONT);
     }
-    arena_free(&arena);
 }
 
 /* Without /proc, the workers' groups are all that is known of the tree. */
@@ -127,26 +134,46 @@ void stopping_kill(struct attempt *attempt)
     proctree_signal(SIGKILL);
 }
 
-/* A shell that wraps the trainer dies of our signal at once, while the trainer acts on it. */
-static bool is_finishing(const struct attempt *attempt, const struct process *process)
+/* The signal that the worker of this process's session was sent, or 0. */
+static int stop_signal_of(const struct attempt *attempt, const struct process *process)
 {
     int owner = leader_of(attempt, process->session);
-    if (owner < 0 || is_data_loader(process))
-        return false;
-    const struct worker_end *end = &attempt->ends[owner];
-    return end->sent_signal && worker_failed(end) && !process_ignores(process, end->sent_signal);
+    return owner < 0 ? 0 : attempt->ends[owner].sent_signal;
 }
 
-enum remains stopping_remains(const struct attempt *attempt)
+/* What looked like a data loader may be a trainer too, so it is told once its parent is gone. */
+static void signal_if_orphaned_loader(struct attempt *attempt, const struct process *process)
+{
+    int earlier = position_in(&attempt->at_stop, process->pid);
+    if (earlier >= 0 && attempt->spared[earlier] && process->parent == getpid()) {
+        attempt->spared[earlier] = false;
+        kill(process->pid, stop_signal_of(attempt, process));
+    }
+}
+
+/* A wrapper script may be gone at once, while the trainer behind it acts on our signal. */
+static bool is_finishing(const struct attempt *attempt, const struct process *process)
+{
+    int signal = stop_signal_of(attempt, process);
+    int earlier = position_in(&attempt->at_stop, process->pid);
+    if (!signal || (earlier >= 0 && attempt->spared[earlier]))
+        return false;
+    /* A handler may well ignore the signal from then on, to protect its work. */
+    return !process_ignores(earlier >= 0 ? &attempt->at_stop.items[earlier] : process, signal);
+}
+
+enum remains stopping_remains(struct attempt *attempt)
 {
     if (!proctree_has_children())
         return REMAINS_NONE;
     struct arena arena = {0};
     struct process_list tree = proctree_list_sessions(&arena, is_workers_session, attempt);
     enum remains remains = REMAINS_STRAYS;
-    for (int i = 0; i < tree.count; i++)
+    for (int i = 0; i < tree.count; i++) {
+        signal_if_orphaned_loader(attempt, &tree.items[i]);
         if (is_finishing(attempt, &tree.items[i]))
             remains = REMAINS_FINISHING;
+    }
     arena_free(&arena);
     return remains;
 }

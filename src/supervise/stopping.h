@@ -4,7 +4,7 @@
 #include "supervise/attempt.h"
 
 /* Signals each worker, or the processes behind a wrapper script that handle the signal. The rest
- * of a worker's group would only die of it. */
+ * of a worker's group would only die of it, and so would a server that does not handle it. */
 void stopping_notify(const struct attempt *attempt, int signal);
 
 /* Signals the running workers and their sessions,and wakes any that were suspended. */
@@ -13,8 +13,8 @@ void stopping_request(struct attempt *attempt, int signal);
 /* Kills and reaps descendants until none is left or a short time is up. */
 void stopping_kill(struct attempt *attempt);
 
-/* What is left, once no worker runs. */
-enum remains stopping_remains(const struct attempt *attempt);
+/* What is left, once no worker runs. Data loaders that have lost their parent are signalled. */
+enum remains stopping_remains(struct attempt *attempt);
 
 /* Names what is still alive, for a message. */
 const char *stopping_describe_survivors(struct attempt *attempt);

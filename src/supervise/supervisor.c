@@ -65,7 +65,7 @@ static void signal_workers(struct supervisor *supervisor, int signal)
 
 static struct orders survey_remains(struct supervisor *supervisor)
 {
-    const struct attempt *attempt = &supervisor->attempt;
+    struct attempt *attempt = &supervisor->attempt;
     if (attempt->exited < attempt->started)
         return attempt_trainers_succeeded(attempt) ? consult(supervisor, INPUT_TRAINERS_DONE, 0)
                                                    : (struct orders){0};

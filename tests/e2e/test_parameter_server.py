@@ -67,9 +67,40 @@ def test_a_dead_server_restarts_the_job_and_is_named(box):
     assert len(box.events("attempt_started")) == 2
 
 
+def test_finished_training_is_not_run_again_for_a_server_that_fails_afterwards(box):
+    script = box.script(ROLES + "ROLE == 'TRAINER' or (wait_for('go'), sys.exit(3))")
+    job = box.start(f"run --run_mode ps --max_restart 1 --server-timeout {FOREVER}", script)
+    wait_until(lambda: "the trainers have finished" in job.err)
+    box.touch("go")
+    assert job.finish(3).report.endswith("no restart, since the trainers had finished")
+
+
+def test_a_user_signal_spares_a_server_that_does_not_handle_it(box):
+    script = box.script(
+        ROLES
+        + """
+if ROLE == "PSERVER":
+    serve()
+signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
+await_servers(), ready(), hang()
+"""
+    )
+    job = box.start("run --run_mode ps --server-timeout 0", script)
+    box.ready(1)
+    job.send(signal.SIGUSR1)
+    job.finish(0)
+    assert len(list(box.path.glob("saved.*"))) == 1
+
+
+def test_a_count_of_0_alone_does_not_choose_the_mode(box):
+    workers = box.variables("run --nproc_per_node 2", env={"PADDLE_TRAINER_NUM": 0})
+    assert column(workers, "PADDLE_GLOBAL_RANK") == ["0", "1"]
+
+
 def test_a_job_of_servers_alone_runs_until_it_is_stopped(box):
     job = box.start(
-        "run --trainer_num 0 --server-timeout 0", box.script(ROLES + "print(PORT); serve()")
+        "run --server_num 1 --trainer_num 0 --server-timeout 0",
+        box.script(ROLES + "print(PORT); serve()"),
     )
     wait_until(lambda: list(box.path.glob("up.*")))
     job.send(signal.SIGTERM)
@@ -93,12 +124,13 @@ def test_trainers_alone_get_devices_and_pytorchs_variables(box):
         ("--servers 127.0.0.1:1 --server_num 2", "lists 1 server, but"),
         ("--servers 127.0.0.1:1 --trainers 127.0.0.1:1", "two workers would listen"),
         ("--servers 127.0.0.1:1 --trainers 127.0.0.2:2", "on one node only"),
+        ("--servers 203.0.113.1:1", "not this machine"),
         ("--servers a:b", "not HOST:PORT"),
-        ("--server_num 0 --trainer_num 0", "both counts are 0"),
+        ("--run_mode ps --server_num 0 --trainer_num 0", "both counts are 0"),
         ("--server_num 1 --nproc_per_node 2", "use --trainer_num"),
         ("--server_num 1 --nnodes 2", "--nnodes 2 is not supported"),
         ("--worker_num 1", "needs --server_num or --servers"),
-        ("--worker_num 1 --server_num 1 --backend gloo", "--backend is not an option"),
+        ("--worker_num 1 --server_num 1 --backend gloo", "expected auto"),
         ("--worker_num 1 --server_num 1 --heter_worker_num 1", "needs --heter_devices"),
         ("--run_mode ps-heter", "needs --worker_num"),
         ("--run_mode rpc", "needs --master"),

@@ -167,3 +167,25 @@ def test_a_program_that_a_signal_handler_starts_is_not_hit_by_that_signal(box):
     wait_until(lambda: len(list(box.path.glob("ready.*"))) == 40)
     job.send(signal.SIGTERM)
     assert job.finish(143).out == "saved 0\n" * 40
+
+
+def test_a_trainer_keeps_its_grace_time_after_it_has_turned_deaf_and_its_wrapper_has_left(box):
+    script = box.script("""
+        def save(*_):
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            tell("saving"), wait_for("saved"), sys.exit(0)
+        signal.signal(signal.SIGTERM, save)
+        ready(), hang()
+    """)
+    wrapper = box.shell_script(f"""
+        trap 'until test -e saving; do :; done' TERM
+        python3 {script} &
+        wait
+        exit 0
+    """)
+    job = box.start(f"run --shutdown-timeout {FOREVER}", wrapper)
+    box.ready(1)
+    job.send(signal.SIGTERM)
+    wait_until(lambda: "waiting for pid" in job.err)
+    box.touch("saved")
+    assert "killing" not in job.finish(143).err

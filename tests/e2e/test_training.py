@@ -5,7 +5,7 @@ import signal
 import sys
 
 import pytest
-from harness import FOREVER, ROOT, Sandbox
+from harness import FOREVER, ROOT, Sandbox, wait_until
 
 pytestmark = pytest.mark.framework
 
@@ -194,6 +194,22 @@ def test_a_checkpoint_on_sigterm_is_not_cut_short_by_dying_data_loaders(box, fra
 def test_a_data_loaders_own_exception_is_reported(box, framework):
     job = box.run("run", box.script(LOADERS[framework] + SAMPLES), 17, status=1)
     assert "ValueError: corrupt sample 17" in job.report
+
+
+def test_a_trainer_forked_from_paddle_is_told_to_stop_once_its_parent_is_gone(box):
+    script = box.script("""
+        import paddle
+        if os.fork() == 0:
+            signal.signal(signal.SIGTERM, lambda *_: (wait_for("saved"), os._exit(0)))
+            ready()
+        hang()
+    """)
+    job = box.start(f"run --shutdown-timeout {FOREVER}", script)
+    box.ready(1)
+    job.send(signal.SIGTERM)
+    wait_until(lambda: "waiting for pid" in job.err)
+    box.touch("saved")
+    assert "killing" not in job.finish(143).err
 
 
 def test_pytorchs_rpc(box):

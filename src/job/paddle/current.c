@@ -185,5 +185,7 @@ bool paddle_read_current(struct job_spec *spec, struct paddle_settings *settings
         return false;
     /* It would show through where the job's own list is too long for a variable. */
     env_unset(&spec->inherited, "PADDLE_TRAINER_ENDPOINTS");
-    return paddle_read_shared(spec, settings, options, error) && read_command(spec, options, error);
+    return paddle_read_shared(spec, settings, options, error) &&
+           (!paddle_wants_ps(options) || ps_check_host(spec, error)) &&
+           read_command(spec, options, error);
 }

@@ -177,14 +177,35 @@ static bool read_device_labels(struct job_spec *spec, const struct option_value 
 bool paddle_read_legacy_ps(struct job_spec *spec, struct paddle_settings *settings,
                            const struct options *options, struct error *error)
 {
-    static const char *const known[] = {
-        "legacy",          "run_mode",      "servers",          "server_num",    "workers",
-        "worker_num",      "heter_workers", "heter_worker_num", "heter_devices", "coordinators",
-        "coordinator_num", "http_port",     "devices",          "selected_gpus", "selected_xpus",
-        "log_dir",         "log_level",     "job_id",           "max_restart",   NULL};
+    static const char *const known[] = {"legacy",
+                                        "run_mode",
+                                        "servers",
+                                        "server_num",
+                                        "workers",
+                                        "worker_num",
+                                        "heter_workers",
+                                        "heter_worker_num",
+                                        "heter_devices",
+                                        "coordinators",
+                                        "coordinator_num",
+                                        "http_port",
+                                        "devices",
+                                        "selected_gpus",
+                                        "selected_xpus",
+                                        "log_dir",
+                                        "log_level",
+                                        "job_id",
+                                        "max_restart",
+                                        "elastic_level",
+                                        "elastic_timeout",
+                                        "backend",
+                                        NULL};
     if (nodes_on_paddle_cloud(spec))
         return refuse(error, "PaddleCloud's variables describe a job on several nodes, and this "
                              "release runs parameter-server jobs on one node only");
+    const struct option_value *backend = option(options, "backend");
+    if (backend->source && !text_equal(backend->text, "auto"))
+        return option_refuse(backend, error, "auto in a parameter-server job");
     spec->dialect = &dialect;
     settings->with_gloo = env_get_or(&spec->inherited, "PADDLE_WITH_GLOO", "0");
     if (!paddle_refuse_others(options, known, "the legacy launcher's parameter-server jobs",
@@ -194,5 +215,5 @@ bool paddle_read_legacy_ps(struct job_spec *spec, struct paddle_settings *settin
         !paddle_read_shared(spec, settings, options, error))
         return false;
     settings->overwrite_logs = true;
-    return paddle_python_command(spec, options, error);
+    return ps_check_host(spec, error) && paddle_python_command(spec, options, error);
 }

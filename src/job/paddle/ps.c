@@ -19,10 +19,21 @@ bool paddle_wants_ps(const struct options *options)
                                         "heter_workers", "heter_worker_num", "heter_devices",
                                         "coordinators",  "coordinator_num",  "http_port"};
     const char *mode = option(options, "run_mode")->text;
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (!text_is_blank(option(options, names[i])->text))
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        const struct option_value *value = option(options, names[i]);
+        if (value->def->kind == OPTION_INTEGER ? value->number > 0 : !text_is_blank(value->text))
             return true;
+    }
     return text_equal(mode, "ps") || text_equal(mode, "ps-heter");
+}
+
+bool ps_check_host(struct job_spec *spec, struct error *error)
+{
+    const char *host = spec->nodes.hosts.items[0];
+    if (spec->dry_run || host_is_local(spec->arena, host))
+        return true;
+    return refuse(error, "the servers and trainers are to listen on %s, which is not this machine",
+                  host);
 }
 
 const char *ps_endpoints(struct plan *plan, enum role role, int first, int count)

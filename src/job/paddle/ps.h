@@ -12,6 +12,9 @@ bool paddle_read_legacy_ps(struct job_spec *spec, struct paddle_settings *settin
 /* Whether --run_mode, or any option that only such a job has, asks for one. */
 bool paddle_wants_ps(const struct options *options);
 
+/* Call it once the spec says whether this is a dry run. */
+bool ps_check_host(struct job_spec *spec, struct error *error);
+
 /* The endpoints of `count` workers of a role, from its `first` on, joined by commas. */
 const char *ps_endpoints(struct plan *plan, enum role role, int first, int count);
 

@@ -75,7 +75,7 @@ static int first_to_leave(const struct worker_end *ends, int count)
     int first = -1;
     for (int i = 0; i < count; i++)
         if (ends[i].order > 0 && !worker_failed(&ends[i]) && !ends[i].sent_signal &&
-            (first < 0 || ends[i].order < ends[first].order))
+            !ends[i].helper && (first < 0 || ends[i].order < ends[first].order))
             first = i;
     return first;
 }

@@ -6,6 +6,7 @@
 
 /* How one worker ended. */
 struct worker_end {
+    bool helper;     /* it is no trainer */
     int order;       /* 1 for the first to exit; 0 while it has not */
     int exit_code;   /* if `signal` is 0 */
     int signal;      /* that killed it */
