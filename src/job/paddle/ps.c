@@ -135,6 +135,12 @@ bool paddle_read_ps(struct job_spec *spec, struct paddle_settings *settings,
     if (count->source)
         return refuse(error, "%s does not apply to a parameter-server job; use --trainer_num",
                       count->source);
+    const struct option_value *ips = option(options, "ips");
+    if (ips->text && strchr(ips->text, ','))
+        return refuse(
+            error,
+            "%s lists several nodes, and this release runs parameter-server jobs on one node only",
+            ips->source);
     spec->dialect = &dialect;
     settings->with_gloo = option(options, "with_gloo")->text;
     struct devices devices = devices_find(spec->arena, &spec->inherited);
