@@ -1,7 +1,17 @@
+import signal
 import socket
 
 import pytest
 from harness import Sandbox
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ordinary_signals():
+    """Jobs would otherwise inherit what nohup, or a CI runner, has ignored or blocked."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @pytest.fixture

@@ -126,7 +126,7 @@ def test_trainers_alone_get_devices_and_pytorchs_variables(box):
         ("--servers 127.0.0.1:1 --trainers 127.0.0.2:2", "on one node only"),
         ("--servers 203.0.113.1:1", "not this machine"),
         ("--server_num 1 --ips 127.0.0.2,127.0.0.3", "on one node only"),
-        ("--servers a:b","not HOST:PORT"),
+        ("--servers a:b", "not HOST:PORT"),
         ("--run_mode ps --server_num 0 --trainer_num 0", "both counts are 0"),
         ("--server_num 1 --nproc_per_node 2", "use --trainer_num"),
         ("--server_num 1 --nnodes 2", "--nnodes 2 is not supported"),
