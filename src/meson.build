@@ -12,6 +12,7 @@ core_sources = files(
   'base/options.c',
   'base/ports.c',
   'base/random.c',
+  'base/range.c',
   'base/say.c',
   'base/signals.c',
   'base/strlist.c',

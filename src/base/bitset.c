@@ -1,8 +1,8 @@
 #include "base/bitset.h"
 
 #include "base/buffer.h"
+#include "base/range.h"
 #include "base/strlist.h"
-#include "base/text.h"
 
 static unsigned long bit_of(int number)
 {
@@ -55,13 +55,11 @@ void bitset_subtract(struct bitset *set, const struct bitset *other)
         set->words[i] &= ~other->words[i];
 }
 
-static bool add_range(struct arena *arena, struct bitset *set, const char *range, int max)
+static bool add_range(struct bitset *set, const char *range, int max)
 {
-    struct strlist ends = strlist_split(arena, range, '-');
     int first;
     int last;
-    if (ends.count < 1 || ends.count > 2 || !text_to_int(ends.items[0], 0, max, &first) ||
-        !text_to_int(ends.items[ends.count - 1], first, max, &last))
+    if (!range_parse(range, '-', 0, max, &first, &last))
         return false;
     for (int number = first; number <= last; number++)
         bitset_add(set, number);
@@ -75,7 +73,7 @@ bool bitset_parse(struct bitset *set, const char *text, int max)
     bool valid = true;
     *set = (struct bitset){0};
     for (int i = 0; valid && i < ranges.count; i++)
-        valid = add_range(&arena, set, ranges.items[i], max);
+        valid = add_range(set, ranges.items[i], max);
     arena_free(&arena);
     return valid;
 }

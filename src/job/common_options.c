@@ -1,5 +1,6 @@
 #include "job/common_options.h"
 
+#include "base/range.h"
 #include "base/text.h"
 
 enum {
@@ -100,11 +101,9 @@ bool require_one_node(const struct options *options, const char *name, const cha
                       struct error *error)
 {
     const struct option_value *nodes = option(options, name);
-    struct strlist ends = strlist_split(options->arena, nodes->text, ':');
     int min;
     int max;
-    if (ends.count < 1 || ends.count > 2 || !text_to_int(ends.items[0], 1, INT_MAX, &min) ||
-        !text_to_int(ends.items[ends.count - 1], min, INT_MAX, &max))
+    if (!range_parse(nodes->text, ':', 1, INT_MAX, &min, &max))
         return option_refuse(nodes, error, "a number of nodes, or MIN:MAX");
     if (max > 1)
         return refuse(error,

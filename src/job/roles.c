@@ -1,8 +1,8 @@
 #include "job/roles.h"
 
 #include "base/buffer.h"
+#include "base/range.h"
 #include "base/strlist.h"
-#include "base/text.h"
 
 #include <limits.h>
 #include <string.h>
@@ -46,11 +46,9 @@ static const char *ranges_within(struct arena *arena, const struct strlist *rang
 {
     struct buffer list = {0};
     for (int i = 0; i < ranges->count; i++) {
-        struct strlist ends = strlist_split(arena, ranges->items[i], '-');
         int first;
         int last;
-        if (ends.count == 0 || !text_to_int(ends.items[0], 0, INT_MAX, &first) ||
-            !text_to_int(ends.items[ends.count - 1], base, INT_MAX, &last))
+        if (!range_parse(ranges->items[i], '-', 0, INT_MAX, &first, &last) || last < base)
             continue;
         first = first > base ? first - base : 0;
         last = last - base < count ? last - base : count - 1;

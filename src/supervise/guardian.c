@@ -135,11 +135,8 @@ static int kill_orphans(const struct process_list *bystanders)
 {
     struct arena arena = {0};
     struct process_list orphans = proctree_list_sessions(&arena, is_new_session, bystanders);
-    for (int i = 0; i < orphans.count; i++) {
-        if (orphans.items[i].group > 1)
-            kill(-orphans.items[i].group, SIGKILL);
-        kill(orphans.items[i].pid, SIGKILL);
-    }
+    for (int i = 0; i < orphans.count; i++)
+        process_kill_with_group(orphans.items[i].pid, orphans.items[i].group);
     arena_free(&arena);
     return orphans.count;
 }

@@ -173,17 +173,19 @@ void proctree_signal(int signal)
     arena_free(&arena);
 }
 
-/* A child's pid cannot be reused until it is reaped, so this hits nothing else. Killing its group
- * in one call also catches a process that keeps forking to get away. */
-static void kill_child(pid_t pid)
+void process_kill_with_group(pid_t pid, pid_t group)
 {
-    pid_t session = getsid(pid);
-    pid_t group = getpgid(pid);
-    if (session == getsid(0) || session < 0)
-        return;
     if (group > 1)
         kill(-group, SIGKILL);
     kill(pid, SIGKILL);
+}
+
+/* A child's pid cannot be reused until it is reaped, so this hits nothing else. */
+static void kill_child(pid_t pid)
+{
+    pid_t session = getsid(pid);
+    if (session >= 0 && session != getsid(0))
+        process_kill_with_group(pid, getpgid(pid));
 }
 
 void proctree_kill_children(void)

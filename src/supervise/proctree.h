@@ -34,7 +34,10 @@ bool process_catches(const struct process *process, int signal);
 /* Whether the process has loaded a library whose path contains `name`. */
 bool process_has_library(const struct process *process, const char *name);
 
-/* Whether /proc is there,and numbers processes as this one does. */
+/* Killing its group in one call also catches a process that keeps forking to get away. */
+void process_kill_with_group(pid_t pid, pid_t group);
+
+/* Whether /proc is there, and numbers processes as this one does. */
 bool proctree_is_visible(void);
 
 /* The live descendants. Those in this process's own session are left out with all below them: no

@@ -7,7 +7,7 @@
  * of a worker's group would only die of it, and so would a server that does not handle it. */
 void stopping_notify(const struct attempt *attempt, int signal);
 
-/* Signals the running workers and their sessions,and wakes any that were suspended. */
+/* Signals the running workers and their sessions, and wakes any that were suspended. */
 void stopping_request(struct attempt *attempt, int signal);
 
 /* Kills and reaps descendants until none is left or a short time is up. */

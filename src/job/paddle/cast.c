@@ -1,6 +1,7 @@
 #include "job/paddle/cast.h"
 
 #include "base/text.h"
+#include "job/paddle/shared.h"
 
 struct cast_entry cast_entry_of(const struct option_value *list, const struct option_value *count,
                                 int fallback)
@@ -53,15 +54,6 @@ int cast_add(struct cast *cast, struct job_spec *spec, enum role role, struct ca
     return count;
 }
 
-/* Paddle numbers the servers' ports first. */
-static int place_in_sequence(const struct role_counts *counts, int rank)
-{
-    struct part part = role_of_rank(counts, rank);
-    if (part.role == ROLE_SERVER)
-        return part.index;
-    return part.role == ROLE_TRAINER ? counts->of[ROLE_SERVER] + part.index : rank;
-}
-
 bool cast_finish(const struct cast *cast, struct job_spec *spec, struct cast_ports ports,
                  struct error *error)
 {
@@ -73,11 +65,9 @@ bool cast_finish(const struct cast *cast, struct job_spec *spec, struct cast_por
         return refuse(error, "%d workers from port %d on need ports above %d", spec->workers,
                       ports.first, LARGEST_PORT);
     strlist_add(spec->arena, &spec->nodes.hosts, host);
-    struct role_counts counts = spec_roles(spec);
     for (int rank = 0; rank < spec->workers; rank++) {
-        int port = cast->ports[rank] || !ports.first
-                       ? cast->ports[rank]
-                       : ports.first + place_in_sequence(&counts, rank);
+        int port = cast->ports[rank] || !ports.first ? cast->ports[rank]
+                                                     : ports.first + paddle_position(spec, rank);
         const char *endpoint = arena_printf(spec->arena, "%s:%d", host, port);
         if (port && strlist_find(&spec->ports.endpoints, endpoint) >= 0)
             return refuse(error, "two workers would listen on %s", endpoint);

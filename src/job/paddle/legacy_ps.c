@@ -167,8 +167,7 @@ static bool read_device_labels(struct job_spec *spec, const struct option_value 
     if (devices.listed &&
         !paddle_select_devices(spec->arena, &devices, chosen, &(struct strlist){0}, error))
         return false;
-    *labels = text_is_blank(chosen->text) ? devices.labels
-                                          : strlist_split(spec->arena, chosen->text, ',');
+    *labels = paddle_chosen_labels(spec->arena, &devices, chosen);
     if (labels->count == 0) /* devices that the user has hidden stay so */
         strlist_add(spec->arena, labels, devices.listed ? "" : "0");
     return true;

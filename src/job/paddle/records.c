@@ -4,6 +4,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/text.h"
+#include "job/paddle/shared.h"
 #include "job/paddle/variables.h"
 
 #include <stdlib.h>
@@ -54,10 +55,7 @@ static struct record record_of(struct arena *arena, const struct env *env)
 static void write_envlog(struct plan *plan, const struct worker_plan *worker, struct env *shown)
 {
     env_sort(shown);
-    /* Paddle counts its servers first. */
-    int number = worker->part.role == ROLE_SERVER
-                     ? worker->part.index
-                     : plan->spec->helpers.of[ROLE_SERVER] + worker->local_rank;
+    int number = paddle_position(plan->spec, worker->local_rank);
     struct buffer lines = {0};
     buffer_add(&lines, strlist_join(shown->arena, &shown->entries, "\n"));
     buffer_add(&lines, "\n");

@@ -1,10 +1,13 @@
 #include "job/paddle/shared.h"
 
 #include "base/address.h"
+#include "base/range.h"
 #include "base/say.h"
 #include "base/text.h"
 #include "job/command.h"
 #include "job/common_options.h"
+
+#include <string.h>
 
 enum {
     ELASTIC_RESTARTS = 3
@@ -28,10 +31,8 @@ static bool asks_for_elasticity(const struct options *options)
 static bool read_port_range(struct job_spec *spec, struct error *error)
 {
     const char *text = env_get_or(&spec->inherited, "PORT_RANGE", "35100:64000");
-    struct strlist ends = strlist_split(spec->arena, text, ':');
     struct port_range *range = &spec->ports.range;
-    if (ends.count != 2 || !text_to_int(ends.items[0], 1, LARGEST_PORT, &range->low) ||
-        !text_to_int(ends.items[1], range->low, LARGEST_PORT, &range->high))
+    if (!strchr(text, ':') || !range_parse(text, ':', 1, LARGEST_PORT, &range->low, &range->high))
         return refuse(error, "PORT_RANGE: expected LOW:HIGH, such as 35100:64000, not '%s'", text);
     return true;
 }
@@ -95,12 +96,18 @@ static bool refuse_label(struct arena *arena, const struct devices *devices,
                   chosen->source, label, devices->variable);
 }
 
+struct strlist paddle_chosen_labels(struct arena *arena, const struct devices *devices,
+                                    const struct option_value *chosen)
+{
+    return text_is_blank(chosen->text) ? devices->labels : strlist_split(arena, chosen->text, ',');
+}
+
 bool paddle_select_devices(struct arena *arena, const struct devices *devices,
                            const struct option_value *chosen, struct strlist *positions,
                            struct error *error)
 {
     bool all = text_is_blank(chosen->text);
-    struct strlist labels = all ? devices->labels : strlist_split(arena, chosen->text, ',');
+    struct strlist labels = paddle_chosen_labels(arena, devices, chosen);
     for (int i = 0; i < labels.count; i++) {
         int position = all ? i : strlist_find(&devices->labels, labels.items[i]);
         /* Only NVIDIA's devices can be counted here. Paddle numbers the others from 0. */
@@ -132,8 +139,15 @@ const char *paddle_device_variable(struct arena *arena, const struct devices *de
 void paddle_choose_logged_gpus(struct job_spec *spec, const struct devices *devices,
                                const struct options *options)
 {
-    const char *chosen = option(options, "devices")->text;
     if (option(options, "enable_gpu_log")->number)
-        spec->gpu_log =
-            text_is_blank(chosen) ? devices->labels : strlist_split(spec->arena, chosen, ',');
+        spec->gpu_log = paddle_chosen_labels(spec->arena, devices, option(options, "devices"));
+}
+
+int paddle_position(const struct job_spec *spec, int local_rank)
+{
+    int trainers = spec_trainers(spec);
+    int servers = spec->helpers.of[ROLE_SERVER];
+    if (local_rank < trainers)
+        return servers + local_rank;
+    return local_rank < trainers + servers ? local_rank - trainers : local_rank;
 }

@@ -46,7 +46,11 @@ bool paddle_refuse_others(const struct options *options, const char *const *know
 bool paddle_python_command(struct job_spec *spec, const struct options *options,
                            struct error *error);
 
-/* The positions among `devices` of the labels in `chosen`, or of all if that was not given. */
+/* The labels in `chosen`, or those of all `devices` if that was not given. */
+struct strlist paddle_chosen_labels(struct arena *arena, const struct devices *devices,
+                                    const struct option_value *chosen);
+
+/* The positions among `devices` of those labels. */
 bool paddle_select_devices(struct arena *arena, const struct devices *devices,
                            const struct option_value *chosen, struct strlist *positions,
                            struct error *error);
@@ -57,3 +61,6 @@ const struct option_value *paddle_chosen_devices(const struct options *options);
 const char *paddle_device_variable(struct arena *arena, const struct devices *devices);
 void paddle_choose_logged_gpus(struct job_spec *spec, const struct devices *devices,
                                const struct options *options);
+
+/* A worker's place in Paddle's own order, where the servers come before the trainers. */
+int paddle_position(const struct job_spec *spec, int local_rank);
