@@ -143,7 +143,9 @@ def observe(base, program, line, env, free_ports):
     shown = [
         sorted(re.findall(r"^.*\b(?:out|err) \d\b.*$", text, re.M)) for text in (job.out, job.err)
     ]
-    assert workers and box.kill_all() == []
+    # The real launchers may leave a process behind, such as multiprocessing's resource tracker.
+    left_behind = box.kill_all()
+    assert workers and (program or not left_behind)
     return {"workers": workers, "files": files, "shown": shown}
 
 
