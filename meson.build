@@ -31,7 +31,11 @@ endif
 # Libraries are linked statically where the system has an archive, so that the program needs only
 # libc and can be copied to another host. Debian 12 calls libuv's archive uv_a.
 libraries = [dependency('threads'), cc.find_library('dl', required: false)]
-foreach wanted : [['libuv', 'uv.h', ['uv_a', 'uv']], ['jansson', 'jansson.h', ['jansson']]]
+foreach wanted : [
+  ['libuv', 'uv.h', ['uv_a', 'uv']],
+  ['jansson', 'jansson.h', ['jansson']],
+  ['libsodium', 'sodium.h', ['sodium']],
+]
   found = dependency('', required: false)
   foreach archive : wanted[2]
     if not found.found() and cc.has_header(wanted[1])
@@ -44,8 +48,8 @@ foreach wanted : [['libuv', 'uv.h', ['uv_a', 'uv']], ['jansson', 'jansson.h', ['
   if not found.found()
     error(
       wanted[0] + ' and its headers are missing.',
-      'On Debian or Ubuntu: apt-get install libuv1-dev libjansson-dev.',
-      'On Fedora: dnf install libuv-devel jansson-devel.',
+      'On Debian or Ubuntu: apt-get install libuv1-dev libjansson-dev libsodium-dev.',
+      'On Fedora: dnf install libuv-devel jansson-devel libsodium-devel.',
     )
   endif
   libraries += found

@@ -42,6 +42,11 @@ void *xrealloc(void *memory, size_t size)
     return or_die(realloc(memory, size ? size : 1));
 }
 
+char *xstrdup(const char *text)
+{
+    return or_die(strdup(text));
+}
+
 static struct arena_block *add_block(struct arena *arena, size_t at_least)
 {
     size_t size = at_least > BLOCK_SIZE ? at_least : BLOCK_SIZE;

@@ -11,6 +11,8 @@
 void *xcalloc(size_t count, size_t size) __attribute__((returns_nonnull));
 void *xrealloc(void *memory, size_t size) __attribute__((returns_nonnull));
 
+char *xstrdup(const char *text) __attribute__((returns_nonnull));
+
 /* A zeroed arena is empty and ready for use. */
 struct arena {
     struct arena_block *blocks;

@@ -26,6 +26,11 @@ static inline double clock_seconds(millis duration)
     return (double)duration / 1000;
 }
 
+static inline millis clock_later(millis a, millis b)
+{
+    return a > b ? a : b;
+}
+
 static inline millis clock_earlier(millis a, millis b)
 {
     return a < b ? a : b;

@@ -7,6 +7,7 @@
 
 enum exit_status {
     STATUS_USAGE = 2,
+    STATUS_TIMED_OUT = 124,
     STATUS_INTERNAL = 125,
     STATUS_CANNOT_EXECUTE = 126,
     STATUS_NOT_FOUND = 127,

@@ -3,6 +3,8 @@
 #include "base/random.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
 #include <netinet/in.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -100,6 +102,15 @@ int port_reserve_free(struct port_range range, int avoid, int *port)
 int port_reserve(int port)
 {
     return bind_wildcard(port, true);
+}
+
+int port_listen(struct port_range range, int *port)
+{
+    int fd = *port ? port_reserve(*port) : reserve_any(range, port);
+    /* The kernel cuts this down to its own limit, which may be above SOMAXCONN. */
+    if (fd >= 0 && (listen(fd, INT_MAX) < 0 || fcntl(fd, F_SETFL, O_NONBLOCK) < 0))
+        return close_and_fail(fd);
+    return fd;
 }
 
 int port_lock(int port)

@@ -19,5 +19,8 @@ int port_reserve_free(struct port_range range, int avoid, int *port);
 /* Reserves a given port. Fails with EADDRINUSE when something listens there. */
 int port_reserve(int port);
 
+/* Listens on a port of all interfaces, which may be reserved. Port 0 is a free one in `range`. */
+int port_listen(struct port_range range, int *port);
+
 /* Takes a lock on `port` that other launchers respect, since two can reserve the same port. */
 int port_lock(int port);

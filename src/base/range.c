@@ -1,7 +1,16 @@
 #include "base/range.h"
 
+#include "base/buffer.h"
 #include "base/strlist.h"
 #include "base/text.h"
+
+#include <limits.h>
+#include <stdlib.h>
+
+struct range {
+    int low;
+    int high;
+};
 
 bool range_parse(const char *text, char separator, int min, int max, int *low, int *high)
 {
@@ -11,4 +20,30 @@ bool range_parse(const char *text, char separator, int min, int max, int *low, i
                  text_to_int(ends.items[ends.count - 1], *low, max, high);
     arena_free(&arena);
     return valid;
+}
+
+static int by_low_end(const void *left, const void *right)
+{
+    return ((const struct range *)left)->low - ((const struct range *)right)->low;
+}
+
+const char *ranges_tidy(struct arena *arena, const char *list)
+{
+    struct strlist pieces = strlist_split(arena, list, ',');
+    struct range *ranges = arena_alloc(arena, (size_t)pieces.count, sizeof *ranges);
+    size_t count = 0;
+    for (int i = 0; i < pieces.count; i++)
+        count +=
+            range_parse(pieces.items[i], '-', 0, INT_MAX, &ranges[count].low, &ranges[count].high);
+    qsort(ranges, count, sizeof *ranges, by_low_end);
+    struct buffer tidy = {0};
+    for (size_t i = 0; i < count;) {
+        struct range joined = ranges[i++];
+        for (; i < count && ranges[i].low - 1 <= joined.high; i++)
+            joined.high = ranges[i].high > joined.high ? ranges[i].high : joined.high;
+        buffer_printf(&tidy, "%s%d", tidy.length ? "," : "", joined.low);
+        if (joined.high > joined.low)
+            buffer_printf(&tidy, "-%d", joined.high);
+    }
+    return buffer_finish(&tidy, arena);
 }

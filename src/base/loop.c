@@ -1,0 +1,89 @@
+#include "base/loop.h"
+
+#include "base/alloc.h"
+
+#include <stdlib.h>
+
+struct timer {
+    uv_timer_t handle;
+    loop_callback *callback;
+    void *context;
+};
+
+struct watch {
+    uv_poll_t handle;
+    loop_callback *callback;
+    void *context;
+    int events;
+};
+
+static void free_owner(uv_handle_t *handle)
+{
+    free(handle->data);
+}
+
+static void on_timer(uv_timer_t *handle)
+{
+    struct timer *timer = handle->data;
+    timer->callback(timer->context);
+}
+
+struct timer *timer_new(uv_loop_t *loop, loop_callback *callback, void *context)
+{
+    struct timer *timer = xcalloc(1, sizeof *timer);
+    *timer = (struct timer){.callback = callback, .context = context};
+    uv_timer_init(loop, &timer->handle);
+    timer->handle.data = timer;
+    return timer;
+}
+
+void timer_set(struct timer *timer, millis at)
+{
+    if (at == NEVER) {
+        uv_timer_stop(&timer->handle);
+        return;
+    }
+    uv_update_time(timer->handle.loop);
+    millis delay = at - clock_now();
+    /* Never at once, or a timer that sets itself would keep signals and sockets from their turn. */
+    uv_timer_start(&timer->handle, on_timer, delay > 1 ? (uint64_t)delay : 1, 0);
+}
+
+void timer_free(struct timer *timer)
+{
+    if (timer)
+        uv_close((uv_handle_t *)&timer->handle, free_owner);
+}
+
+static void on_poll(uv_poll_t *handle, int status, int events)
+{
+    (void)events;
+    struct watch *watch = handle->data;
+    /* libuv stops watching after an error, though more may be left to read before it. */
+    if (status < 0)
+        uv_poll_start(handle, watch->events, on_poll);
+    watch->callback(watch->context);
+}
+
+struct watch *watch_new(uv_loop_t *loop, int fd, int events, loop_callback *callback, void *context)
+{
+    struct watch *watch = xcalloc(1, sizeof *watch);
+    *watch = (struct watch){.callback = callback, .context = context};
+    uv_poll_init(loop, &watch->handle, fd);
+    watch->handle.data = watch;
+    watch_change(watch, events);
+    return watch;
+}
+
+void watch_change(struct watch *watch, int events)
+{
+    if (events != watch->events)
+        uv_poll_start(&watch->handle, events, on_poll);
+    watch->events = events;
+}
+
+void watch_free(struct watch *watch)
+{
+    if (watch)
+        uv_close((uv_handle_t *)&watch->handle, free_owner);
+}

@@ -1,0 +1,62 @@
+/* The handshake and the encryption of a connection, with no I/O. docs/protocol.md has the format.
+ *
+ * Each side greets the other with a fresh X25519 key. The session's keys depend on that exchange,
+ * on both greetings and on the token, so only a holder of the token can read or write a frame, and
+ * a recording is of no use later. Without a token the same steps run on an empty one. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    PROTOCOL_VERSION = 1,
+    CIPHER_KEY_BYTES = 32,
+    CIPHER_TAG_BYTES = 16,
+    /* Every version begins its greeting with the same name and its own number. */
+    GREETING_PREFIX_BYTES = 10,
+    GREETING_BYTES = 44,
+};
+
+struct token {
+    bool given;
+    unsigned char digest[CIPHER_KEY_BYTES];
+};
+
+/* `secret` is NULL for no token. False if there is no source of randomness. */
+bool token_make(struct token *token, const char *secret);
+
+struct cipher_direction {
+    unsigned char key[CIPHER_KEY_BYTES];
+    uint64_t count;
+};
+
+struct cipher {
+    bool is_server;
+    unsigned char greeting[GREETING_BYTES]; /* ours */
+    unsigned char secret_key[CIPHER_KEY_BYTES];
+    struct cipher_direction out, in;
+};
+
+enum greeting {
+    GREETING_GOOD,
+    GREETING_INCOMPLETE,
+    GREETING_FOREIGN,
+    GREETING_OTHER_VERSION,
+    GREETING_LACKS_TOKEN,
+    GREETING_HAS_TOKEN, /* and we have none */
+};
+
+/* Judges as much of the other side's greeting as has come. */
+enum greeting cipher_inspect(const struct token *token, bool is_server, const unsigned char *theirs,
+                             size_t length);
+int cipher_version_in(const unsigned char *greeting);
+
+/* Makes our greeting. */
+void cipher_begin(struct cipher *cipher, const struct token *token, bool is_server);
+/* Takes a good greeting, and makes the keys. */
+bool cipher_agree(struct cipher *cipher, const struct token *token, const unsigned char *theirs);
+
+/* Both work in place. The tag follows the text, and sealing needs room for it. */
+void cipher_seal(struct cipher *cipher, unsigned char *text, size_t length);
+bool cipher_open(struct cipher *cipher, unsigned char *text, size_t length);

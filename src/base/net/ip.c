@@ -1,0 +1,173 @@
+#include "base/net/ip.h"
+
+#include "base/text.h"
+
+#include <errno.h>
+#include <ifaddrs.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    MAPPED_PREFIX_BYTES = 12,
+    DISCARD_PORT = 9,
+};
+
+struct socket_address {
+    union {
+        struct sockaddr any;
+        struct sockaddr_in v4;
+        struct sockaddr_in6 v6;
+    };
+    socklen_t length;
+};
+
+static bool parse(const char *ip, int port, struct socket_address *address)
+{
+    struct addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
+    struct addrinfo *found;
+    if (getaddrinfo(ip, NULL, &hints, &found) != 0)
+        return false;
+    *address = (struct socket_address){.length = found->ai_addrlen};
+    memcpy(&address->v6, found->ai_addr, found->ai_addrlen);
+    freeaddrinfo(found);
+    address->v4.sin_port = htons((uint16_t)port); /* at the same place in both families */
+    return true;
+}
+
+struct ip ip_from_socket_address(const struct sockaddr *address, socklen_t length)
+{
+    struct socket_address plain = {.length = length};
+    struct ip ip = {0};
+    if (length > sizeof plain.v6)
+        return ip;
+    memcpy(&plain.v6, address, length);
+    if (address->sa_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&plain.v6.sin6_addr)) {
+        struct sockaddr_in v4 = {.sin_family = AF_INET};
+        memcpy(&v4.sin_addr, plain.v6.sin6_addr.s6_addr + MAPPED_PREFIX_BYTES, sizeof v4.sin_addr);
+        plain = (struct socket_address){.v4 = v4, .length = sizeof v4};
+    }
+    getnameinfo(&plain.any, plain.length, ip.text, sizeof ip.text, NULL, 0, NI_NUMERICHOST);
+    return ip;
+}
+
+bool ip_is_numeric(const char *host)
+{
+    return parse(host, 0, &(struct socket_address){0});
+}
+
+bool ip_is_loopback(const char *host)
+{
+    struct socket_address address;
+    if (!parse(host, 0, &address))
+        return text_equal(host, "localhost");
+    if (address.any.sa_family == AF_INET6)
+        return IN6_IS_ADDR_LOOPBACK(&address.v6.sin6_addr) ||
+               IN6_IS_ADDR_UNSPECIFIED(&address.v6.sin6_addr);
+    uint32_t number = ntohl(address.v4.sin_addr.s_addr);
+    return number >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET || number == INADDR_ANY;
+}
+
+int ip_compare(const char *a, const char *b)
+{
+    struct socket_address left;
+    struct socket_address right;
+    bool left_is_name = !parse(a, 0, &left);
+    bool right_is_name = !parse(b, 0, &right);
+    if (left_is_name || right_is_name)
+        return left_is_name == right_is_name ? strcmp(a, b) : left_is_name - right_is_name;
+    if (left.length != right.length)
+        return left.length < right.length ? -1 : 1;
+    return memcmp(&left.v6, &right.v6, left.length);
+}
+
+struct ip ip_routing_to(const char *ip)
+{
+    struct socket_address address;
+    struct ip own = {0};
+    if (!parse(ip, DISCARD_PORT, &address))
+        return own;
+    int fd = socket(address.any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return own;
+    if (connect(fd, &address.any, address.length) == 0)
+        own = socket_own_ip(fd);
+    close(fd);
+    return own;
+}
+
+struct ip ip_on_default_route(void)
+{
+    struct ip own = ip_routing_to("192.0.2.1"); /* kept for documentation, so on no local network */
+    return *own.text ? own : (struct ip){"127.0.0.1"};
+}
+
+bool ip_interface(const char *ip, char *name, size_t size)
+{
+    struct ifaddrs *all;
+    if (getifaddrs(&all) < 0)
+        return false;
+    bool found = false;
+    for (const struct ifaddrs *entry = all; entry && !found; entry = entry->ifa_next) {
+        int family = entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+        socklen_t length =
+            family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
+        found = (family == AF_INET || family == AF_INET6) &&
+                ip_compare(ip_from_socket_address(entry->ifa_addr, length).text, ip) == 0;
+        if (found)
+            snprintf(name, size, "%s", entry->ifa_name);
+    }
+    freeifaddrs(all);
+    return found;
+}
+
+/* bind() would do, but a host with ip_nonlocal_bind set takes any address. */
+bool ip_is_local(const char *ip)
+{
+    char name[1];
+    return ip_is_loopback(ip) || ip_interface(ip, name, sizeof name);
+}
+
+int socket_connect(const char *ip, int port)
+{
+    struct socket_address address;
+    errno = EINVAL;
+    if (!parse(ip, port, &address))
+        return -1;
+    int fd = socket(address.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    /* The kernel may lend this socket a port that a coordinator or a worker is about to bind. */
+    if (fd >= 0)
+        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+    if (fd < 0 || connect(fd, &address.any, address.length) == 0 || errno == EINPROGRESS)
+        return fd;
+    int reason = errno;
+    close(fd);
+    errno = reason;
+    return -1;
+}
+
+static struct ip end_of(int fd, bool own)
+{
+    struct socket_address address = {.length = sizeof address.v6};
+    int result = own ? getsockname(fd, &address.any, &address.length)
+                     : getpeername(fd, &address.any, &address.length);
+    return result == 0 ? ip_from_socket_address(&address.any, address.length) : (struct ip){0};
+}
+
+struct ip socket_own_ip(int fd)
+{
+    return end_of(fd, true);
+}
+
+struct ip socket_peer_ip(int fd)
+{
+    return end_of(fd, false);
+}
+
+void socket_abort(int fd)
+{
+    setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
+    close(fd);
+}

@@ -1,0 +1,77 @@
+#include "base/net/lookup.h"
+
+#include "base/alloc.h"
+#include "base/thread.h"
+
+#include <netdb.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+struct question {
+    char host[NI_MAXHOST];
+    int fd;
+};
+
+static void collect(struct addresses *addresses, const struct addrinfo *found, int family)
+{
+    for (; found && addresses->count < MOST_ADDRESSES; found = found->ai_next)
+        if (found->ai_family == family)
+            addresses->items[addresses->count++] =
+                ip_from_socket_address(found->ai_addr, found->ai_addrlen);
+}
+
+static void *answer(void *argument)
+{
+    struct question *question = argument;
+    struct addresses addresses = {0};
+    struct addrinfo *found;
+    if (getaddrinfo(question->host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found) ==
+        0) {
+        collect(&addresses, found, AF_INET);
+        collect(&addresses, found, AF_INET6);
+        freeaddrinfo(found);
+    }
+    int fd = question->fd;
+    free(question);
+    send(fd, &addresses, sizeof addresses, MSG_NOSIGNAL);
+    close(fd);
+    return NULL;
+}
+
+int lookup_start(const char *host)
+{
+    int ends[2];
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
+        return -1;
+    struct question *question = xcalloc(1, sizeof *question);
+    snprintf(question->host, sizeof question->host, "%s", host);
+    question->fd = ends[1];
+    pthread_t thread;
+    if (!ip_is_numeric(host) && thread_start(&thread, answer, question))
+        pthread_detach(thread);
+    else
+        answer(question);
+    return ends[0];
+}
+
+struct addresses lookup_finish(int fd)
+{
+    struct addresses addresses = {0};
+    if (recv(fd, &addresses, sizeof addresses, MSG_DONTWAIT) != sizeof addresses)
+        addresses.count = 0;
+    close(fd);
+    return addresses;
+}
+
+bool lookup_wait(const char *host, millis timeout, struct addresses *addresses)
+{
+    struct pollfd answered = {.fd = lookup_start(host), .events = POLLIN};
+    *addresses = (struct addresses){0};
+    if (answered.fd < 0)
+        return true;
+    bool in_time = poll(&answered, 1, (int)timeout) == 1;
+    *addresses = lookup_finish(answered.fd);
+    return in_time;
+}

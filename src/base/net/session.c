@@ -1,0 +1,98 @@
+#include "base/net/session.h"
+
+#include <endian.h>
+#include <string.h>
+
+/* In the place of the server's first frame, this length says that the client's did not open. */
+static const uint32_t TOKEN_REFUSED = 0;
+
+static void greet(struct session *session, bool is_server)
+{
+    cipher_begin(&session->cipher, session->token, is_server);
+    buffer_append(&session->out, session->cipher.greeting, GREETING_BYTES);
+}
+
+void session_begin(struct session *session, const struct token *token, bool is_server,
+                   size_t largest_frame)
+{
+    *session = (struct session){
+        .token = token, .cipher.is_server = is_server, .largest_frame = largest_frame};
+    if (!is_server)
+        greet(session, false);
+}
+
+static enum session_step take_greeting(struct session *session)
+{
+    bool is_server = session->cipher.is_server;
+    const unsigned char *theirs = (const unsigned char *)buffer_text(&session->in);
+    enum greeting greeting = cipher_inspect(session->token, is_server, theirs, session->in.length);
+    if (greeting == GREETING_INCOMPLETE)
+        return SESSION_WANTS_MORE;
+    if (greeting == GREETING_FOREIGN)
+        return SESSION_FOREIGN;
+    /* Even one that is refused gets our greeting, from which it learns why. */
+    if (is_server)
+        greet(session, true);
+    session->their_version = cipher_version_in(theirs);
+    if (greeting == GREETING_OTHER_VERSION)
+        return SESSION_OTHER_VERSION;
+    if (greeting != GREETING_GOOD)
+        return greeting == GREETING_LACKS_TOKEN ? SESSION_LACKS_TOKEN : SESSION_HAS_TOKEN;
+    session->opened = cipher_agree(&session->cipher, session->token, theirs);
+    session->taken = GREETING_BYTES;
+    return session->opened ? SESSION_OPENED : SESSION_FOREIGN;
+}
+
+static enum session_step take_frame(struct session *session, struct frame *frame)
+{
+    bool first = session->cipher.in.count == 0;
+    bool is_server = session->cipher.is_server;
+    size_t available = session->in.length - session->taken;
+    uint32_t length;
+    if (available < sizeof length)
+        return SESSION_WANTS_MORE;
+    char *start = session->in.data + session->taken;
+    memcpy(&length, start, sizeof length);
+    length = be32toh(length);
+    if (length == TOKEN_REFUSED && first && !is_server && session->token->given)
+        return SESSION_OTHER_TOKEN;
+    if (length == 0 || length > (first ? LARGEST_FIRST_FRAME : session->largest_frame))
+        return SESSION_FOREIGN;
+    if (available < sizeof length + length + CIPHER_TAG_BYTES)
+        return SESSION_WANTS_MORE;
+    session->taken += sizeof length + length + CIPHER_TAG_BYTES;
+    *frame = (struct frame){start + sizeof length, length};
+    if (cipher_open(&session->cipher, (unsigned char *)start + sizeof length, length))
+        return SESSION_FRAME;
+    if (!first || !is_server || !session->token->given)
+        return SESSION_FOREIGN;
+    buffer_append(&session->out, &TOKEN_REFUSED, sizeof TOKEN_REFUSED);
+    return SESSION_OTHER_TOKEN;
+}
+
+enum session_step session_step(struct session *session, struct frame *frame)
+{
+    enum session_step step = session->opened ? take_frame(session, frame) : take_greeting(session);
+    if (step == SESSION_WANTS_MORE) {
+        buffer_consume(&session->in, session->taken);
+        session->taken = 0;
+    }
+    return step;
+}
+
+void session_send(struct session *session, struct frame frame)
+{
+    static const char room_for_tag[CIPHER_TAG_BYTES];
+    uint32_t length = htobe32((uint32_t)frame.length);
+    buffer_append(&session->out, &length, sizeof length);
+    size_t start = session->out.length;
+    buffer_append(&session->out, frame.data, frame.length);
+    buffer_append(&session->out, room_for_tag, sizeof room_for_tag);
+    cipher_seal(&session->cipher, (unsigned char *)session->out.data + start, frame.length);
+}
+
+void session_free(struct session *session)
+{
+    buffer_free(&session->in);
+    buffer_free(&session->out);
+}
