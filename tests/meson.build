@@ -8,7 +8,8 @@ foreach name : [
   'lifecycle',
   'numa',
   'options',
-  'sink',
+  'restarts',
+  'session','sink',
   'verdict',
 ]
   test(
@@ -18,6 +19,19 @@ foreach name : [
     timeout: 120,
   )
 endforeach
+
+simulation = files(
+  'unit/simulation/cluster.c',
+  'unit/simulation/coordinators.c',
+  'unit/simulation/machines.c',
+  'unit/simulation/network.c',
+)
+test(
+  'membership',
+  executable('test_membership', 'unit/test_membership.c', simulation, dependencies: [core, cmocka]),
+  suite: 'unit',
+  timeout: 600,
+)
 
 # Without libFuzzer the targets are only compiled, which keeps them in the linters' sight.
 foreach name : ['command_line', 'error_file', 'output', 'values']

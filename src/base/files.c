@@ -75,6 +75,14 @@ char *file_read(struct arena *arena, const char *path, size_t limit)
     return text;
 }
 
+struct rlimit file_limit_raise(void)
+{
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+    return limit;
+}
+
 bool error_is_full_disk(int number)
 {
     return number == ENOSPC || number == EDQUOT || number == EFBIG;

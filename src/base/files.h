@@ -4,6 +4,7 @@
 #include "base/alloc.h"
 
 #include <stdbool.h>
+#include <sys/resource.h>
 #include <sys/types.h>
 
 /* Returns how much was written, which is less than `length` after an error. */
@@ -16,6 +17,9 @@ bool file_write(const char *path, const char *text, bool truncate, mode_t mode);
 
 /* The whole of a regular file, or NULL when it cannot be read or is longer than `limit`. */
 char *file_read(struct arena *arena, const char *path, size_t limit);
+
+/* Allows as many open files as the hard limit does. Returns the limit as it was. */
+struct rlimit file_limit_raise(void);
 
 /* Whether an error number means that the disk, or the user's share of it, is full. */
 bool error_is_full_disk(int number);

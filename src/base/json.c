@@ -2,6 +2,8 @@
 
 #include "base/text.h"
 
+#include <stdlib.h>
+
 json_t *json_text(const char *text)
 {
     if (!text)
@@ -10,6 +12,15 @@ json_t *json_text(const char *text)
     json_t *string = json_string_nocheck(text_as_utf8(&arena, text));
     arena_free(&arena);
     return string;
+}
+
+const char *json_finish(json_t *json, struct arena *arena)
+{
+    char *dumped = json ? json_dumps(json, JSON_COMPACT) : NULL;
+    const char *text = arena_strdup(arena, dumped ? dumped : "");
+    free(dumped);
+    json_decref(json);
+    return text;
 }
 
 const char *json_get_text(const json_t *object, const char *key)

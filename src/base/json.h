@@ -1,11 +1,16 @@
 /* Helpers over jansson. */
 #pragma once
 
+#include "base/alloc.h"
+
 #include <jansson.h>
 
 /* A JSON string of any bytes, with those that are not UTF-8 replaced; null for NULL. */
 json_t *json_text(const char *text);
 
-/* A member's value, or "" and 0 when it is missing or has another type. */
+/* Frees `json`, and returns it as text on one line; empty for NULL. */
+const char *json_finish(json_t *json, struct arena *arena);
+
+/* A member's value,or "" and 0 when it is missing or has another type. */
 const char *json_get_text(const json_t *object, const char *key);
 int json_get_int(const json_t *object, const char *key);

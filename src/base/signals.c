@@ -36,3 +36,13 @@ int signal_number(const char *name)
             return (int)number;
     return 0;
 }
+
+bool signal_can_stop_a_job(int signal)
+{
+    static const int others[] = {0,       SIGKILL, SIGSTOP, SIGCHLD, SIGCONT, SIGTSTP,
+                                 SIGPIPE, SIGXFSZ, SIGSEGV, SIGBUS,  SIGFPE,  SIGILL};
+    for (size_t i = 0; i < COUNT_OF(others); i++)
+        if (signal == others[i])
+            return false;
+    return true;
+}

@@ -22,7 +22,8 @@ struct cli_command {
 /* Ends with NULL. */
 extern const struct cli_command *const cli_commands[];
 
-extern const struct cli_command run_command, torchrun_command, completion_command, man_command;
+extern const struct cli_command run_command, torchrun_command, coordinator_command,
+    completion_command, man_command;
 
 /* The table of a command that has no option but --help. */
 extern const struct option_group *const help_only[];

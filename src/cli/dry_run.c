@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "job/plan.h"
+#include "job/roster.h"
 
 #include <stdio.h>
 
@@ -38,12 +39,18 @@ int dry_run(const struct job_spec *spec)
 {
     struct error error;
     struct generation generation;
-    if (!generation_open(&generation, spec, 0, 0, &error)) {
+    if (!generation_open(&generation, spec, 0, &error)) {
         generation_close(&generation);
         return error_report(&error);
     }
+    if (spec->meeting.deals_ranks) {
+        roster_imagine(&generation, spec);
+        printf("# As node %d of %d like it. Ranks, addresses and ports are settled when the nodes "
+               "meet.\n\n",
+               generation.node_rank, generation.nodes);
+    }
     struct job_folders folders = folders_preview(spec);
-    struct plan *plan = plan_make(spec, &folders, &generation, 0);
+    struct plan *plan = plan_make(spec, &folders, &generation, true);
     for (int i = 0; i < spec->workers; i++) {
         if (i > 0)
             putchar('\n');

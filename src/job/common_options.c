@@ -1,6 +1,5 @@
 #include "job/common_options.h"
 
-#include "base/range.h"
 #include "base/text.h"
 
 enum {
@@ -37,17 +36,20 @@ static const struct option_def definitions[] = {
 
 const struct option_group common_options = {"Longboat's options", definitions, TIER_LONGBOAT};
 
-static bool read_lifecycle(struct lifecycle_rules *rules, const struct options *options,
+static bool read_lifecycle(struct job_spec *spec, const struct options *options,
                            struct error *error)
 {
-    rules->max_restarts = (int)option(options, "max-restarts")->number;
-    rules->restart_backoff = option(options, "restart-backoff")->number;
+    struct lifecycle_rules *rules = &spec->lifecycle;
+    spec->restarts.max_restarts = (int)option(options, "max-restarts")->number;
+    spec->restarts.backoff = option(options, "restart-backoff")->number;
     rules->cause_timeout = option(options, "cause-timeout")->number;
     rules->shutdown_timeout = option(options, "shutdown-timeout")->number;
     rules->kill_timeout = option(options, "kill-timeout")->number;
     const struct option_value *fatal = option(options, "fatal-exit-codes");
-    if (fatal->text && !bitset_parse(&rules->fatal_statuses, fatal->text, 255))
+    struct bitset statuses = {0};
+    if (fatal->text && !bitset_parse(&statuses, fatal->text, LARGEST_STATUS))
         return option_refuse(fatal, error, "exit statuses up to 255, such as 2,64-78");
+    spec->restarts.fatal_statuses = bitset_format(spec->arena, &statuses, 0);
     return true;
 }
 
@@ -92,22 +94,7 @@ bool common_options_read(struct job_spec *spec, const struct options *options, s
     const struct option_value *timeout = option(options, "console-timeout");
     spec->console.timeout = timeout->number;
     spec->console.pager_timeout = timeout->source ? timeout->number : PAGER_TIMEOUT;
-    return read_lifecycle(&spec->lifecycle, options, error) &&
+    return read_lifecycle(spec, options, error) && meeting_read_options(spec, options, error) &&
            read_shown_ranks(spec, option(options, "show-ranks"), error) &&
            read_stdin_rank(spec, option(options, "stdin-rank"), error);
-}
-
-bool require_one_node(const struct options *options, const char *name, const char *advice,
-                      struct error *error)
-{
-    const struct option_value *nodes = option(options, name);
-    int min;
-    int max;
-    if (!range_parse(nodes->text, ':', 1, INT_MAX, &min, &max))
-        return option_refuse(nodes, error, "a number of nodes, or MIN:MAX");
-    if (max > 1)
-        return refuse(error,
-                      "%s %s is not supported: this release has no rendezvous between nodes%s",
-                      nodes->source, nodes->text, advice);
-    return true;
 }

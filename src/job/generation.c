@@ -17,13 +17,13 @@ bool endpoints_in_sequence(struct job_spec *spec, int first_port, struct error *
     for (int node = 0; node < hosts->count; node++)
         for (int i = 0; i < spec->workers; i++)
             strlist_add(spec->arena, &spec->ports.endpoints,
-                        arena_printf(spec->arena, "%s:%d", hosts->items[node], first_port + i));
+                        endpoint_format(spec->arena, hosts->items[node], first_port + i));
     return true;
 }
 
 void endpoints_on_free_ports(struct job_spec *spec)
 {
-    const char *any_port = arena_printf(spec->arena, "%s:0", spec->nodes.hosts.items[0]);
+    const char *any_port = endpoint_format(spec->arena, spec->nodes.hosts.items[0], 0);
     for (int i = 0; i < spec->workers; i++)
         strlist_add(spec->arena, &spec->ports.endpoints, any_port);
 }
@@ -56,8 +56,8 @@ static bool reserve_free(struct generation *generation, const struct job_spec *s
     if (keep(generation, port_reserve_free(range, avoid, port)))
         return true;
     if (errno == EADDRINUSE && range.high)
-        return refuse(error, "too few ports are free between %d and %d; widen PORT_RANGE",
-                      range.low, range.high);
+        return refuse(error, "too few ports are free between %d and %d; widen %s", range.low,
+                      range.high, spec->ports.confined ? "--port-range" : "PORT_RANGE");
     return fail(error, STATUS_INTERNAL, "cannot reserve a port: %s", strerror(errno));
 }
 
@@ -90,7 +90,9 @@ static bool choose_endpoints(struct generation *generation, const struct job_spe
                              struct error *error)
 {
     const struct port_rules *rules = &spec->ports;
-    bool moved = rules->endpoints_may_move && !claim_customary_endpoints(generation, spec);
+    bool moved = rules->endpoints_may_move &&
+                 (rules->confined || !claim_customary_endpoints(generation, spec));
+    generation->endpoints = (struct strlist){0};
     for (int rank = 0; rank < rules->endpoints.count; rank++) {
         const char *endpoint = rules->endpoints.items[rank];
         if ((moved || text_ends(endpoint, ":0")) &&
@@ -98,7 +100,7 @@ static bool choose_endpoints(struct generation *generation, const struct job_spe
             return false;
         strlist_add(&generation->arena, &generation->endpoints, endpoint);
     }
-    generation->barrier = rules->barrier;
+
     return !rules->barrier || !text_ends(rules->barrier, ":0") ||
            move_endpoint(generation, spec, avoid, &generation->barrier, error);
 }
@@ -119,8 +121,7 @@ static bool reserve_given_store(struct generation *generation, const struct job_
 static bool choose_store(struct generation *generation, const struct job_spec *spec, int avoid,
                          struct error *error)
 {
-    generation->store_host = spec->nodes.hosts.items[0];
-    generation->store_port = spec->ports.store_port;
+
     if (spec->ports.store_source == STORE_ON_FREE_PORT)
         return reserve_free(generation, spec, avoid, &generation->store_port, error);
     if (spec->ports.store_source == STORE_ON_FIRST_ENDPOINT) {
@@ -131,10 +132,42 @@ static bool choose_store(struct generation *generation, const struct job_spec *s
     return reserve_given_store(generation, spec, error);
 }
 
-bool generation_open(struct generation *generation, const struct job_spec *spec, int number,
+void generation_lay_out(struct generation *generation, const struct job_spec *spec)
+{
+    const struct known_nodes *known = &spec->nodes;
+    *generation = (struct generation){
+        .max_restarts = spec->restarts.max_restarts,
+        .nodes = known->hosts.count,
+        .node_rank = known->self,
+        .trainer_nodes = known->hosts.count,
+        .trainer_node_rank = known->self,
+        .hosts = known->hosts,
+        .address = known->hosts.items[known->self],
+        .roles = known->ranks ? known->totals : spec_own_roles(spec),
+        .store_host = known->hosts.items[0],
+        .store_port = spec->ports.store_port,
+        .endpoints = spec->ports.endpoints,
+        .barrier = spec->ports.barrier,
+    };
+    if (!known->ranks)
+        generation->roles.of[ROLE_TRAINER] *= known->hosts.count;
+    generation->ranks = arena_alloc(&generation->arena, (size_t)spec->workers, sizeof(int));
+    for (int i = 0; i < spec->workers; i++)
+        generation->ranks[i] = known->ranks ? known->ranks[i] : known->self * spec->workers + i;
+}
+
+int generation_barrier_port(const struct generation *generation)
+{
+    int port = 0;
+    if (generation->barrier)
+        text_to_int(strrchr(generation->barrier, ':') + 1, 0, LARGEST_PORT, &port);
+    return port;
+}
+
+bool generation_open(struct generation *generation, const struct job_spec *spec,
                      int last_store_port, struct error *error)
 {
-    *generation = (struct generation){.number = number};
+    generation_lay_out(generation, spec);
     /* At most a lock and a socket for each worker, and a socket for the store and the barrier. */
     size_t most = 2 * (size_t)spec->workers + 2;
     generation->reservations = arena_alloc(&generation->arena, most, sizeof(int));

@@ -1,27 +1,53 @@
-/* A generation is one start of the job's workers, with ports reserved for as long as it lasts. */
+/* A generation is one membership of the job with one start of its workers. Its ports are reserved
+ * for as long as it lasts. */
 #pragma once
 
-#include "base/error.h"
 #include "job/spec.h"
 
 struct generation {
     struct arena arena;
     int number;
+    int restarts; /* after failures, before this generation */
+    int max_restarts;
+
+    int nodes;
+    int node_rank;
+    int trainer_nodes; /* those that have trainers */
+    int trainer_node_rank;
+    struct strlist hosts; /* by node rank; empty in a job that has no use for them */
+    const char *address;  /* this node's */
+    struct role_counts roles;
+    int *ranks; /* of this node's workers */
+
     const char *store_host; /* where rank 0 hosts the frameworks' store */
     int store_port;
     struct strlist endpoints; /* "host:port" for every rank, if the dialect has them */
     const char *barrier;      /* likewise, or NULL */
+    const char *interface;    /* that has `address`, if the frameworks would choose another */
+
     int *reservations;
     int reservation_count;
 };
 
-/* A fresh store port differs from `last_store_port`. Close the generation even if this fails. */
-bool generation_open(struct generation *generation, const struct job_spec *spec, int number,
+/* Lays the job out as far as the spec knows it, with no port reserved. */
+void generation_lay_out(struct generation *generation, const struct job_spec *spec);
+
+/* The same with this node's ports. A fresh store port differs from `last_store_port`. Close the
+ * generation even if this fails. */
+bool generation_open(struct generation *generation, const struct job_spec *spec,
                      int last_store_port, struct error *error);
 void generation_close(struct generation *generation);
 
+/* The frameworks count trainers only. */
+static inline int generation_world_size(const struct generation *generation)
+{
+    return generation->roles.of[ROLE_TRAINER];
+}
+
+/* 0 if it has no barrier. */
+int generation_barrier_port(const struct generation *generation);
+
 /* Gives each worker of each node the port `first_port` + its local rank. */
 bool endpoints_in_sequence(struct job_spec *spec, int first_port, struct error *error);
-
-/* Gives each worker of a job on one node a free port. */
+/* Gives each of this node's workers a free port. */
 void endpoints_on_free_ports(struct job_spec *spec);

@@ -1,10 +1,8 @@
-/* When to wait, stop, kill, restart and give up.
+/* When to wait for, stop and kill the workers of one attempt on this node.
  *
  * This is a state machine with no I/O: it takes an input and the time, and returns orders.
  *
- *   RUNNING -> SEEKING_CAUSE -> STOPPING -> LINGERING -> CLEARING -> KILLING -> JUDGING
- *      ^                                                                           |
- *      +------------------------------- BACKING_OFF <------------------------------+-> DONE
+ *   RUNNING -> SEEKING_CAUSE -> STOPPING -> LINGERING -> CLEARING -> KILLING -> OVER
  *
  * An attempt skips the phases that it has no use for. One whose trainers finish before its servers
  * goes through WINDING_DOWN in the place of SEEKING_CAUSE. */
@@ -20,9 +18,7 @@ enum phase {
     PHASE_LINGERING,     /* the workers are gone, and what they left may be about to follow */
     PHASE_CLEARING,      /* what they left was sent SIGTERM */
     PHASE_KILLING,
-    PHASE_JUDGING, /* waiting for the attempt's verdict */
-    PHASE_BACKING_OFF,
-    PHASE_DONE,
+    PHASE_OVER, /* as it also is before the first attempt */
 };
 
 /* What is left of an attempt whose workers have all exited. */
@@ -32,18 +28,17 @@ enum remains {
     REMAINS_FINISHING, /* children of a wrapper script, say, still acting on our signal */
 };
 
+/* The workers that they speak of may be on any node. */
 enum input_kind {
     INPUT_TIME,          /* `wake_at` has come */
-    INPUT_FAILURE,       /* a worker failed for a reason of its own */
+    INPUT_FAILURE,       /* a worker failed for a reason of its own, or the membership changes */
     INPUT_VICTIM,        /* a worker failed because it lost its peers */
-    INPUT_TRAINERS_DONE, /* all trainers exited with 0, and some helper runs */
-    INPUT_REMAINS,       /* no worker runs; value: enum remains */
+    INPUT_TRAINERS_DONE, /* all trainers exited with 0 */
+    INPUT_REMAINS,       /* no worker runs here; value: enum remains */
     INPUT_SIGNAL,        /* the job is to stop; value: the signal */
+    INPUT_KILL,          /* with no grace */
     INPUT_SUSPEND,       /* Ctrl-Z: time stands still */
     INPUT_RESUME,
-    INPUT_ABANDONED,    /* the process that the user started is gone */
-    INPUT_START_FAILED, /* value: the exit status */
-    INPUT_VERDICT,      /* value: the attempt's exit status */
 };
 
 struct input {
@@ -51,24 +46,13 @@ struct input {
     int value;
 };
 
-/* At most one of `kill`, `judge` and `start` is set. */
+/* At most one of `kill` and `judge` is set. */
 struct orders {
     int signal_workers; /* a signal, or 0 */
     bool signal_strays;
     bool kill;    /* answer with INPUT_REMAINS */
     bool explain; /* tell the user what this phase is waiting for */
-    bool judge;   /* answer with INPUT_VERDICT */
-    bool start;
-};
-
-enum outcome {
-    OUTCOME_OPEN,
-    OUTCOME_SUCCEEDED,
-    OUTCOME_FAILED, /* with no restart left */
-    OUTCOME_FATAL_STATUS,
-    OUTCOME_SIGNALLED,
-    OUTCOME_START_FAILED,
-    OUTCOME_UNKILLABLE,
+    bool judge;   /* the attempt is over; whatever is left has outlasted SIGKILL */
 };
 
 struct lifecycle {
@@ -77,19 +61,16 @@ struct lifecycle {
     millis deadline; /* of the phase */
     millis explain_at;
     millis wake_at;
-    millis started_at;
     millis suspended_at; /* or NEVER */
-    int restarts;
-    bool trained; /* the trainers have finished, so a restart would only do their work again */
-    int crashes_in_a_row;
-    millis backoff;    /* before the coming restart */
-    int stop_signal;   /* the first that was received */
-    int passed_signal; /* the last that workers were sent */
-    enum outcome outcome;
-    int status;
+    int passed_signal;   /* the last that workers were sent */
 };
 
-/* Begins with the order to start. */
-struct orders lifecycle_begin(struct lifecycle *lifecycle, const struct lifecycle_rules *rules,
-                              millis now);
+void lifecycle_init(struct lifecycle *lifecycle, const struct lifecycle_rules *rules);
+/* Call it when an attempt starts. */
+void lifecycle_begin(struct lifecycle *lifecycle);
 struct orders lifecycle_step(struct lifecycle *lifecycle, struct input input, millis now);
+
+static inline bool lifecycle_has_signalled(const struct lifecycle *lifecycle)
+{
+    return lifecycle->phase >= PHASE_STOPPING;
+}

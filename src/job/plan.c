@@ -20,24 +20,45 @@ static void apply_console_rules(struct plan *plan, struct worker_plan *worker)
     }
 }
 
+static void describe_network(struct plan *plan)
+{
+    /* The second is for the transport of PyTorch's RPC. */
+    static const char *const names[] = {"GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"};
+    const struct generation *generation = plan->generation;
+    const struct env *inherited = &plan->spec->inherited;
+    struct strlist hosts = generation->hosts;
+    if (hosts.count == 0 || hosts.count > MOST_EXEMPT_HOSTS) {
+        hosts = (struct strlist){0};
+        strlist_add(&plan->arena, &hosts, generation->store_host);
+        strlist_add(&plan->arena, &hosts, generation->address);
+    }
+    proxy_exempt_hosts(&plan->variables, inherited, &hosts);
+    for (size_t i = 0; generation->interface && i < COUNT_OF(names); i++)
+        if (!env_get_or(inherited, names[i], NULL))
+            env_set(&plan->variables, names[i], generation->interface);
+}
+
 struct plan *plan_make(const struct job_spec *spec, const struct job_folders *folders,
-                       const struct generation *generation, int restarts)
+                       const struct generation *generation, bool is_first)
 {
     struct plan *plan = xcalloc(1, sizeof *plan);
     *plan = (struct plan){
-        .spec = spec, .folders = folders, .generation = generation, .restarts = restarts};
+        .spec = spec, .folders = folders, .generation = generation, .is_first = is_first};
     plan->variables.arena = &plan->arena;
     plan->workers = arena_alloc(&plan->arena, (size_t)spec->workers, sizeof *plan->workers);
     env_set(&plan->variables, "LONGBOAT_JOB", spec->name);
-    env_set_int(&plan->variables, "LONGBOAT_RESTART_COUNT", restarts);
-    proxy_exempt_hosts(&plan->variables, &spec->inherited, &spec->nodes.hosts);
+    env_set_int(&plan->variables, "LONGBOAT_GENERATION", generation->number);
+    env_set_int(&plan->variables, "LONGBOAT_RESTART_COUNT", generation->restarts);
+    describe_network(plan);
     spec->dialect->describe_job(plan);
-    struct role_counts roles = spec_roles(spec);
+
+    struct role_counts own_roles = spec_own_roles(spec);
     for (int i = 0; i < spec->workers; i++) {
         struct worker_plan *worker = &plan->workers[i];
-        worker->rank = spec_first_rank(spec) + i;
+        worker->rank = generation->ranks[i];
         worker->local_rank = i;
-        worker->part = role_of_rank(&roles, worker->rank);
+        worker->part = role_of_rank(&generation->roles, worker->rank);
+        worker->local_index = role_of_rank(&own_roles, i).index;
         worker->variables.arena = &plan->arena;
         spec->dialect->describe_worker(plan, worker);
         apply_console_rules(plan, worker);

@@ -35,6 +35,7 @@ struct worker_plan {
     int rank;
     int local_rank;
     struct part part;
+    int local_index;      /* within its role on this node */
     struct env variables; /* on top of the plan's */
     bool merged;          /* standard error follows the plan for standard output */
     struct stream_plan streams[CHANNEL_COUNT];
@@ -46,14 +47,14 @@ struct plan {
     const struct job_spec *spec;
     const struct job_folders *folders;
     const struct generation *generation;
-    int restarts;
+    bool is_first;        /* of this launcher's attempts */
     struct env variables; /* for all workers, on top of the inherited ones */
     struct worker_plan *workers;
     struct filter_plan filters[CHANNEL_COUNT];
 };
 
 struct plan *plan_make(const struct job_spec *spec, const struct job_folders *folders,
-                       const struct generation *generation, int restarts);
+                       const struct generation *generation, bool is_first);
 void plan_free(struct plan *plan);
 
 /* All that Longboat sets for `worker`, without what it inherits. */

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 
-static bool names_a_proxy(const struct env *env)
+bool proxy_is_set(const struct env *env)
 {
     static const char *const names[] = {"http_proxy", "https_proxy", "all_proxy",
                                         "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"};
@@ -38,7 +38,7 @@ static void extend(struct env *variables, const char *name, const char *exempt,
 void proxy_exempt_hosts(struct env *variables, const struct env *inherited,
                         const struct strlist *hosts)
 {
-    if (!names_a_proxy(inherited))
+    if (!proxy_is_set(inherited))
         return;
     /* Programs prefer the lower-case name, so a new one must keep what the other says. */
     const char *upper = env_get(inherited, "NO_PROXY");

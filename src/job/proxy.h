@@ -2,6 +2,13 @@
 
 #include "base/env.h"
 
+enum {
+    /* So that the list fits in a variable, whatever their names. */
+    MOST_EXEMPT_HOSTS = 480
+};
+
+bool proxy_is_set(const struct env *env);
+
 /* If `inherited` names a proxy, sets no_proxy in `variables` so that traffic to `hosts` and to
  * loopback does not go through it. The frameworks speak HTTP between ranks in places. */
 void proxy_exempt_hosts(struct env *variables, const struct env *inherited,

@@ -30,6 +30,15 @@ struct part role_of_rank(const struct role_counts *counts, int rank)
     return part;
 }
 
+json_t *roles_describe(const struct role_counts *counts)
+{
+    json_t *roles = json_object();
+    for (enum role role = ROLE_TRAINER; role < ROLE_COUNT; role++)
+        if (counts->of[role] > 0)
+            json_object_set_new(roles, role_name(role), json_integer(counts->of[role]));
+    return roles;
+}
+
 static const char *noun_for(enum role role)
 {
     return role == ROLE_TRAINER ? "rank" : role_name(role);

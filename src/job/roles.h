@@ -4,7 +4,7 @@
  * frameworks know it by. */
 #pragma once
 
-#include "base/alloc.h"
+#include "base/json.h"
 
 enum role {
     ROLE_TRAINER,
@@ -27,6 +27,9 @@ struct part {
 const char *role_name(enum role role);
 int role_first_rank(const struct role_counts *counts, enum role role);
 struct part role_of_rank(const struct role_counts *counts, int rank);
+
+/* As events have them. */
+json_t *roles_describe(const struct role_counts *counts);
 
 /* Such as "rank 3" or "server 0". */
 const char *part_name(struct arena *arena, struct part part);

@@ -30,6 +30,7 @@ static const char *name_from_time(struct arena *arena, const char *pod)
 void spec_init(struct job_spec *spec, struct arena *arena, char *const *environment)
 {
     *spec = (struct job_spec){.arena = arena, .inherited = env_from(arena, environment)};
+    spec->meeting = (struct meeting_rules){.min_nodes = 1, .max_nodes = 1, .rank = -1};
     forget_outer_job(&spec->inherited);
     spec->pod = random_letters(arena, 6);
     spec->name = name_from_time(arena, spec->pod);
@@ -44,9 +45,9 @@ int spec_trainers(const struct job_spec *spec)
     return spec->workers - role_first_rank(&spec->helpers, ROLE_COUNT);
 }
 
-struct role_counts spec_roles(const struct job_spec *spec)
+struct role_counts spec_own_roles(const struct job_spec *spec)
 {
     struct role_counts counts = spec->helpers;
-    counts.of[ROLE_TRAINER] = spec_world_size(spec);
+    counts.of[ROLE_TRAINER] = spec_trainers(spec);
     return counts;
 }

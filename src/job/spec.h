@@ -5,6 +5,8 @@
 #include "base/clock.h"
 #include "base/env.h"
 #include "base/ports.h"
+#include "job/meeting.h"
+#include "job/restarts.h"
 #include "job/roles.h"
 
 /* On one node. */
@@ -28,16 +30,20 @@ struct command {
     const char *script; /* as the user named it */
 };
 
-/* The job's nodes. Each runs the same number of workers. */
-struct membership {
+/* The nodes that are known beforehand: all of them, or this one alone if the coordinator deals out
+ * the ranks. */
+struct known_nodes {
     struct strlist hosts;
     int self;
+    /* Unless these list this node's ranks, every node is like this one. */
+    const int *ranks;
+    struct role_counts totals;
 };
 
 struct port_rules {
     struct port_range range;
-    /* "host:port" for every rank of the job, if the dialect has them. Port 0 asks for a free one.
-     */
+    bool confined; /* by --port-range, so that it also holds for ports that are only customary */
+    /* "host:port" for each known rank, if the dialect has them. Port 0 asks for a free one. */
     struct strlist endpoints;
     bool endpoints_may_move; /* to free ports, if another job has them */
     const char *barrier;     /* one more such endpoint, or NULL */
@@ -50,9 +56,6 @@ struct port_rules {
 };
 
 struct lifecycle_rules {
-    int max_restarts;
-    struct bitset fatal_statuses;
-    millis restart_backoff;
     millis cause_timeout;
     millis helper_timeout;
     millis shutdown_timeout;
@@ -80,10 +83,12 @@ struct job_spec {
     const char *host;   /* this machine's name */
 
     struct command command;
+    const char *pre_hook; /* a shell command to run before each start, or NULL */
     struct env inherited;
     int workers;                /* on this node, of all roles */
     struct role_counts helpers; /* those of them that are not trainers */
-    struct membership nodes;
+    struct known_nodes nodes;
+    struct meeting_rules meeting;
     struct port_rules ports;
     struct bitset *cpus; /* for each worker, or NULL when they are not bound */
 
@@ -93,6 +98,7 @@ struct job_spec {
     struct strlist gpu_log; /* the GPUs whose use is sampled */
 
     struct lifecycle_rules lifecycle;
+    struct restart_rules restarts;
     struct bitset stop_signals; /* on top of those that always stop a job */
     struct console_rules console;
     bool dry_run;
@@ -101,19 +107,6 @@ struct job_spec {
 /* Starts a spec with fresh names and the environment `environment`. */
 void spec_init(struct job_spec *spec, struct arena *arena, char *const *environment);
 
-/* On this node. */
+/* Both count the workers on this node. */
 int spec_trainers(const struct job_spec *spec);
-
-/* The frameworks count trainers only. */
-static inline int spec_world_size(const struct job_spec *spec)
-{
-    return spec->nodes.hosts.count * spec_trainers(spec);
-}
-
-static inline int spec_first_rank(const struct job_spec *spec)
-{
-    return spec->nodes.self * spec_trainers(spec);
-}
-
-/* Over the whole job. Only a job on one node has helpers. */
-struct role_counts spec_roles(const struct job_spec *spec);
+struct role_counts spec_own_roles(const struct job_spec *spec);

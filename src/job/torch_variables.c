@@ -3,17 +3,18 @@
 void torch_describe_job(const struct plan *plan, struct env *env, const char *role)
 {
     const struct job_spec *spec = plan->spec;
-    env_set(env, "MASTER_ADDR", plan->generation->store_host);
-    env_set_int(env, "MASTER_PORT", plan->generation->store_port);
-    env_set_int(env, "WORLD_SIZE", spec_world_size(spec));
+    const struct generation *generation = plan->generation;
+    env_set(env, "MASTER_ADDR", generation->store_host);
+    env_set_int(env, "MASTER_PORT", generation->store_port);
+    env_set_int(env, "WORLD_SIZE", generation_world_size(generation));
     env_set_int(env, "LOCAL_WORLD_SIZE", spec_trainers(spec));
-    env_set_int(env, "GROUP_RANK", spec->nodes.self);
-    env_set_int(env, "GROUP_WORLD_SIZE", spec->nodes.hosts.count);
+    env_set_int(env, "GROUP_RANK", generation->trainer_node_rank);
+    env_set_int(env, "GROUP_WORLD_SIZE", generation->trainer_nodes);
     env_set(env, "ROLE_NAME", role);
-    env_set_int(env, "ROLE_WORLD_SIZE", spec_world_size(spec));
+    env_set_int(env, "ROLE_WORLD_SIZE", generation_world_size(generation));
     env_set(env, "TORCHELASTIC_RUN_ID", spec->job_id);
-    env_set_int(env, "TORCHELASTIC_RESTART_COUNT", plan->restarts);
-    env_set_int(env, "TORCHELASTIC_MAX_RESTARTS", spec->lifecycle.max_restarts);
+    env_set_int(env, "TORCHELASTIC_RESTART_COUNT", generation->restarts);
+    env_set_int(env, "TORCHELASTIC_MAX_RESTARTS", generation->max_restarts);
     /* A store that outlived an attempt would hand its dead ranks' addresses to the next. */
     env_set(env, "TORCHELASTIC_USE_AGENT_STORE", "False");
     if (!env_get(&spec->inherited, "TORCH_NCCL_ASYNC_ERROR_HANDLING"))

@@ -119,10 +119,14 @@ static void add_heading(struct report *report)
     buffer_printf(&report->text, "longboat: %s failed: %s %s\n", restarting ? "attempt" : "job",
                   name_of(report, cause, "rank"), what_happened(report));
     add_row(report, "where",
-            arena_printf(report->arena, "host %s, pid %d, local rank %d, after %.1f s",
-                         json_get_text(cause, "host"), json_get_int(cause, "pid"),
-                         json_get_int(cause, "local_rank"),
-                         json_number_value(json_object_get(report->event, "seconds"))));
+            arena_printf(
+                report->arena, "host %s%s, pid %d, local rank %d, after %.1f s",
+                json_get_text(cause, "host"),
+                json_get_int(report->event, "nodes") > 1
+                    ? arena_printf(report->arena, " (node %d)", json_get_int(cause, "node_rank"))
+                    : "",
+                json_get_int(cause, "pid"), json_get_int(cause, "local_rank"),
+                json_number_value(json_object_get(report->event, "seconds"))));
 }
 
 static const char *shortened(struct arena *arena, const char *line)
@@ -154,10 +158,14 @@ static const char *describe_suspects(const struct report *report, const char *ra
 {
     const json_t *first = json_object_get(report->event, "suspect");
     if (!ranks)
-        return "none on this node; look at the network, and at other nodes";
-    return arena_printf(
-        report->arena, "%s: still running with no error, and perhaps hung (%s: pid %d, %s)", ranks,
-        name_of(report, first, "rank"), json_get_int(first, "pid"), json_get_text(first, "log"));
+        return "none that Longboat could see; look at the network, and at other nodes";
+    return arena_printf(report->arena,
+                        "%s: still running with no error, and perhaps hung (%s: %spid %d, %s)",
+                        ranks, name_of(report, first, "rank"),
+                        json_get_int(report->event, "nodes") > 1
+                            ? arena_printf(report->arena, "host %s, ", json_get_text(first, "host"))
+                            : "",
+                        json_get_int(first, "pid"), json_get_text(first, "log"));
 }
 
 static void add_others(struct report *report)
@@ -201,7 +209,10 @@ static void add_next_step(struct report *report)
     int allowed = json_get_int(next, "max_restarts");
     double delay = json_number_value(json_object_get(next, "delay"));
     const char *when = delay > 0 ? arena_printf(report->arena, "in %g s", delay) : "now";
-    if (text_equal(action, "restart"))
+    if (text_equal(action, "restart") && json_is_true(json_object_get(next, "asked_for")))
+        add_row(report, "next",
+                arena_printf(report->arena, "restart %s, as this status asks", when));
+    else if (text_equal(action, "restart"))
         add_row(report, "next",
                 arena_printf(report->arena, "restart %d of %d, %s", restarts + 1, allowed, when));
     else if (text_equal(action, "fatal_status"))

@@ -1,6 +1,7 @@
 #include "supervise/attempt.h"
 
 #include "base/json.h"
+#include "base/range.h"
 #include "job/command.h"
 #include "supervise/spawn.h"
 
@@ -11,7 +12,6 @@
 enum {
     /* Pseudo-terminals are few, and shared by the whole machine. */
     MOST_WORKERS_ON_TERMINALS = 64,
-    SPARE_FILES = 32,
 };
 
 /* One pipe keeps the order of a worker's two outputs, where nothing needs them apart. */
@@ -21,18 +21,6 @@ static bool shares_one_stream(const struct attempt *attempt, const struct worker
     const struct stream_plan *err = &worker->streams[CHANNEL_STDERR];
     return worker->merged || (attempt->context->display->count == 1 && !out->path && !err->path &&
                               out->shown == err->shown);
-}
-
-static bool check_file_limit(const struct job_spec *spec, struct error *error)
-{
-    /* A worker has a port, a pipe and a log, or two pipes and two logs. */
-    rlim_t needed = (rlim_t)spec->workers * 4 + SPARE_FILES;
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) < 0 || needed <= limit.rlim_cur)
-        return true;
-    return refuse(
-        error, "%d workers need %llu open files, and the limit is %llu; raise it with ulimit -Hn",
-        spec->workers, (unsigned long long)needed, (unsigned long long)limit.rlim_cur);
 }
 
 static bool open_streams(struct attempt *attempt, const struct worker_plan *plan, int *ends)
@@ -115,11 +103,13 @@ static void record_start(const struct attempt *attempt)
     json_t *pids = json_array();
     for (int i = 0; i < attempt->started; i++)
         json_array_append_new(pids, json_integer(attempt->workers[i].pid));
-    const struct generation *generation = &attempt->generation;
+    const struct generation *generation = attempt->generation;
     events_add(attempt->context->events, "attempt_started",
-               json_pack("{si so si si so}", "attempt", generation->number, "store_host",
-                         json_text(generation->store_host), "store_port", generation->store_port,
-                         "first_rank", spec_first_rank(attempt->context->spec), "pids", pids));
+               json_pack("{si so si si so si si si so}", "attempt", generation->number,
+                         "store_host", json_text(generation->store_host), "store_port",
+                         generation->store_port, "first_rank", generation->ranks[0], "pids", pids,
+                         "restarts", generation->restarts, "nodes", generation->nodes, "node_rank",
+                         generation->node_rank, "roles", roles_describe(&generation->roles)));
 }
 
 static void open_filters(struct attempt *attempt)
@@ -131,19 +121,19 @@ static void open_filters(struct attempt *attempt)
     }
 }
 
-bool attempt_start(struct attempt *attempt, const struct attempt_context *context, int number,
-                   int last_store_port, struct error *error)
+bool attempt_start(struct attempt *attempt, const struct attempt_context *context,
+                   const struct generation *generation, bool is_first, struct error *error)
 {
     const struct job_spec *spec = context->spec;
-    *attempt =
-        (struct attempt){.context = context, .started_at = clock_now(), .oom = oom_count_now()};
+    *attempt = (struct attempt){.context = context,
+                                .generation = generation,
+                                .started_at = clock_now(),
+                                .oom = oom_count_now()};
     attempt->workers =
         arena_alloc(&attempt->arena, (size_t)spec->workers, sizeof *attempt->workers);
     attempt->ends = arena_alloc(&attempt->arena, (size_t)spec->workers, sizeof *attempt->ends);
-    if (!check_file_limit(spec, error) ||
-        !generation_open(&attempt->generation, spec, number, last_store_port, error))
-        return false;
-    attempt->plan = plan_make(spec, context->folders, &attempt->generation, number);
+
+    attempt->plan = plan_make(spec, context->folders, generation, is_first);
     if (spec->dialect->write_files)
         spec->dialect->write_files(attempt->plan);
     open_filters(attempt);
@@ -169,23 +159,36 @@ void attempt_close(struct attempt *attempt)
     for (int channel = 0; channel < CHANNEL_COUNT; channel++)
         logfile_close(&attempt->filters[channel].log);
     plan_free(attempt->plan);
-    generation_close(&attempt->generation);
+
     arena_free(&attempt->arena);
     *attempt = (struct attempt){.context = attempt->context};
 }
 
-bool attempt_trainers_succeeded(const struct attempt *attempt)
+enum progress attempt_progress(const struct attempt *attempt)
 {
     int trainers = spec_trainers(attempt->context->spec);
-    for (int i = 0; i < trainers; i++)
-        if (attempt->ends[i].order == 0 || worker_failed(&attempt->ends[i]))
-            return false;
-    return trainers > 0;
+    int finished = 0;
+    for (int i = 0; i < trainers && i < attempt->started; i++)
+        finished += attempt->ends[i].order > 0 && !worker_failed(&attempt->ends[i]);
+    return finished == 0         ? PROGRESS_NONE
+           : finished < trainers ? PROGRESS_FINISHING
+                                 : PROGRESS_TRAINED;
+}
+
+void attempt_note_trouble_elsewhere(struct attempt *attempt, enum trouble trouble)
+{
+    if (!attempt->trouble_elsewhere)
+        attempt->trouble_elsewhere_at = clock_now();
+    attempt->trouble_elsewhere = trouble;
 }
 
 const char *attempt_format_ranks(struct attempt *attempt, const struct bitset *local_ranks)
 {
-    return bitset_format(&attempt->arena, local_ranks, spec_first_rank(attempt->context->spec));
+    struct strlist ranks = {0};
+    for (int i = -1; (i = bitset_next(local_ranks, i + 1)) >= 0;)
+        strlist_add(&attempt->arena, &ranks,
+                    arena_printf(&attempt->arena, "%d", attempt->generation->ranks[i]));
+    return ranges_tidy(&attempt->arena, strlist_join(&attempt->arena, &ranks, ","));
 }
 
 void attempt_resize_terminals(const struct attempt *attempt)

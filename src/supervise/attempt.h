@@ -32,7 +32,7 @@ struct worker {
 struct attempt {
     const struct attempt_context *context;
     struct arena arena;
-    struct generation generation;
+    const struct generation *generation;
     struct plan *plan;
     struct worker *workers;
     struct worker_end *ends;
@@ -41,14 +41,18 @@ struct attempt {
     millis started_at;
     int started;
     int exited;
+    bool has_failure;
+    enum trouble trouble_elsewhere; /* the worst on any other node */
+    millis trouble_elsewhere_at;
+
     struct process_list at_stop; /* the workers' sessions, as they were when told to stop */
     bool *spared; /* for each of those: it is a data loader, and has not been told yet */
     bool killing; /* it has come to SIGKILL */
 };
 
 /* Close the attempt even if this fails: some workers may be running. */
-bool attempt_start(struct attempt *attempt, const struct attempt_context *context, int number,
-                   int last_store_port, struct error *error);
+bool attempt_start(struct attempt *attempt, const struct attempt_context *context,
+                   const struct generation *generation, bool is_first, struct error *error);
 
 /* Relays the last of the output, and frees the attempt. */
 void attempt_close(struct attempt *attempt);
@@ -58,8 +62,10 @@ static inline bool attempt_is_running(const struct attempt *attempt, int local_r
     return local_rank < attempt->started && attempt->ends[local_rank].order == 0;
 }
 
-/* False for a job that has none: its servers are then waited for. */
-bool attempt_trainers_succeeded(const struct attempt *attempt);
+/* Of this node's trainers. */
+enum progress attempt_progress(const struct attempt *attempt);
+
+void attempt_note_trouble_elsewhere(struct attempt *attempt, enum trouble trouble);
 
 /* The global ranks of some local ones, as in "4,6-7". */
 const char *attempt_format_ranks(struct attempt *attempt, const struct bitset *local_ranks);

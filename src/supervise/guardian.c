@@ -11,6 +11,7 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -21,6 +22,8 @@ enum {
     /* Wrappers such as timeout(1) signal both their child and its group. That is one Ctrl-C. */
     INTERRUPT_ECHO_TIME = 10,
     KILL_ROUND = 10,
+    /* A new lease is longer than this, unless the node time-out is a second or so. */
+    FENCE_LOOK = 1000,
 };
 
 static bool is_ignored(int number)
@@ -155,13 +158,38 @@ static int clean_up_after_supervisor(const struct job_spec *spec,
     return STATUS_INTERNAL;
 }
 
+/* The other nodes go on without this one once its lease is over, even if the supervisor is stopped
+ * or waits for a dead file server. */
+static void fence_workers(const struct guardian_link *link, pid_t supervisor,
+                          const struct process_list *bystanders)
+{
+    struct arena arena = {0};
+    struct process_list tree = proctree_list_sessions(&arena, is_new_session, bystanders);
+    for (int i = 0; i < tree.count && clock_now() >= *link->fence_at; i++)
+        if (tree.items[i].session != supervisor)
+            process_kill_with_group(tree.items[i].pid, tree.items[i].group);
+    arena_free(&arena);
+}
+
+static int await_signal(const struct job_spec *spec, const struct guardian_link *link,
+                        pid_t supervisor, const struct process_list *bystanders)
+{
+    if (spec->meeting.way == MEET_NOBODY)
+        return sigwaitinfo(&link->awaited, NULL);
+    millis left = *link->fence_at - clock_now();
+    if (left <= 0)
+        fence_workers(link, supervisor, bystanders);
+    struct timespec wait = clock_span(left > 0 ? clock_earlier(left, FENCE_LOOK) : FENCE_LOOK);
+    return sigtimedwait(&link->awaited, NULL, &wait);
+}
+
 static int guard(const struct job_spec *spec, const struct guardian_link *link, pid_t supervisor,
                  int pipe_end, const struct process_list *bystanders)
 {
     int wait_status = 0;
     int stop_signal = 0;
     for (int number = 0; number != SIGCHLD || !reap(supervisor, &wait_status);) {
-        number = sigwaitinfo(&link->awaited, NULL);
+        number = await_signal(spec, link, supervisor, bystanders);
         if (number <= 0 || number == SIGCHLD)
             continue;
         if (!stop_signal && sigismember(&link->stopping, number))
@@ -195,6 +223,11 @@ int guardian_run(const struct job_spec *spec, char **process_argv)
     struct process_list bystanders = {0};
     if (proctree_has_children())
         bystanders = proctree_list(spec->arena);
+    link.fence_at = mmap(NULL, sizeof *link.fence_at, PROT_READ | PROT_WRITE,
+                         MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (link.fence_at == MAP_FAILED)
+        return cannot_start();
+    *link.fence_at = NEVER;
     int ends[2];
     pid_t supervisor = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
     if (supervisor < 0)

@@ -6,17 +6,9 @@
 #include "base/text.h"
 #include "observe/failure_report.h"
 #include "supervise/failure/error_file.h"
-#include "supervise/failure/inquest.h"
 #include "supervise/stopping.h"
 
 #include <signal.h>
-
-static const char *const outcome_names[] = {
-    [OUTCOME_OPEN] = "restart",          [OUTCOME_SUCCEEDED] = "succeeded",
-    [OUTCOME_FAILED] = "failed",         [OUTCOME_FATAL_STATUS] = "fatal_status",
-    [OUTCOME_SIGNALLED] = "signalled",   [OUTCOME_START_FAILED] = "start_failed",
-    [OUTCOME_UNKILLABLE] = "unkillable",
-};
 
 static double seconds_left(const struct lifecycle *lifecycle)
 {
@@ -24,34 +16,50 @@ static double seconds_left(const struct lifecycle *lifecycle)
     return left > 0 ? clock_seconds(left) : 0;
 }
 
-static json_t *describe_roles(const struct job_spec *spec)
-{
-    struct role_counts counts = spec_roles(spec);
-    json_t *roles = json_object();
-    for (enum role role = ROLE_TRAINER; role < ROLE_COUNT; role++)
-        if (counts.of[role] > 0)
-            json_object_set_new(roles, role_name(role), json_integer(counts.of[role]));
-    return roles;
-}
-
 void narrate_job_start(const struct attempt_context *context, pid_t launcher)
 {
     const struct job_spec *spec = context->spec;
+    bool unplaced = spec->meeting.deals_ranks;
+    struct generation known;
+    generation_lay_out(&known, spec);
     events_add(context->events, "job_started",
                json_pack("{ss ss ss so so si so si si si si so so}", "longboat", LONGBOAT_VERSION,
                          "name", spec->name, "dialect", spec->dialect->name, "job_id",
                          json_text(spec->job_id), "host", json_text(spec->host), "pid",
                          (int)launcher, "script", json_text(spec->command.script), "nodes",
-                         spec->nodes.hosts.count, "node_rank", spec->nodes.self, "workers",
-                         spec->workers, "max_restarts", spec->lifecycle.max_restarts, "log_dir",
-                         json_text(context->folders->logs), "roles", describe_roles(spec)));
+                         unplaced ? spec->meeting.max_nodes : known.nodes, "node_rank",
+                         unplaced ? spec->meeting.rank : known.node_rank, "workers", spec->workers,
+                         "max_restarts", spec->restarts.max_restarts, "log_dir",
+                         json_text(context->folders->logs), "roles", roles_describe(&known.roles)));
+    generation_close(&known);
+}
+
+void narrate_generation(const struct attempt_context *context, const struct generation *generation)
+{
+    if (context->spec->meeting.way != MEET_NOBODY)
+        say(SAY_INFO, "generation %d starts: this is node %d of %d, at %s", generation->number,
+            generation->node_rank, generation->nodes, generation->address);
+}
+
+void narrate_notice(const char *text)
+{
+    if (!text_is_blank(text))
+        say(SAY_INFO, "%s", text);
+}
+
+void narrate_change(const struct attempt_context *context, const char *text)
+{
+    if (text_is_blank(text))
+        return;
+    events_add(context->events, "membership_changed", json_pack("{so}", "what", json_text(text)));
+    say(SAY_WARNING, "%s", text);
 }
 
 void narrate_signal_received(const struct attempt_context *context,
-                             const struct lifecycle *lifecycle, int signal)
+                             const struct lifecycle *lifecycle, int signal, bool is_first)
 {
     events_add(context->events, "signal_received", json_pack("{si}", "signal", signal));
-    if (!lifecycle->stop_signal && lifecycle->phase < PHASE_STOPPING)
+    if (is_first && !lifecycle_has_signalled(lifecycle))
         say(SAY_INFO, "received %s; the workers have %g s to exit%s", signal_name(signal),
             clock_seconds(lifecycle->rules->shutdown_timeout),
             signal == SIGINT ? " (Ctrl-C again kills them now)" : "");
@@ -60,7 +68,7 @@ void narrate_signal_received(const struct attempt_context *context,
 void narrate_signal_sent(const struct attempt *attempt, int signal)
 {
     events_add(attempt->context->events, "workers_signalled",
-               json_pack("{si si}", "attempt", attempt->generation.number, "signal", signal));
+               json_pack("{si si}", "attempt", attempt->generation->number, "signal", signal));
 }
 
 void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle)
@@ -83,70 +91,62 @@ void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle)
             survivors);
 }
 
-void narrate_kill(struct attempt *attempt, const struct lifecycle *lifecycle)
+void narrate_kill(struct attempt *attempt)
 {
-    if (attempt->killing || lifecycle->outcome == OUTCOME_START_FAILED)
+    if (attempt->killing)
         return;
     attempt->killing = true;
     say(SAY_WARNING, "killing %s", stopping_describe_survivors(attempt));
     narrate_signal_sent(attempt, SIGKILL);
 }
 
-static void pass_on_error_file(struct attempt *attempt, const struct verdict *verdict,
-                               const json_t *findings)
+void narrate_ruling(const struct attempt_context *context, const struct message *message,
+                    const struct witness *witness)
 {
-    const char *destination =
-        env_get_or(&attempt->context->spec->inherited, "TORCHELASTIC_ERROR_FILE", NULL);
-    if (destination)
-        error_file_pass_on(attempt->plan->workers[verdict->witness].error_file, destination,
-                           verdict->status, failure_report(&attempt->arena, findings));
-}
-
-json_t *narrate_findings(struct attempt *attempt, const struct verdict *verdict,
-                         const struct lifecycle *lifecycle)
-{
-    /* A scheduler's signal may have reached a worker before it reached the launcher. */
-    if (verdict->cause < 0 || lifecycle->outcome == OUTCOME_START_FAILED ||
-        (lifecycle->stop_signal && verdict->status == STATUS_SIGNAL_BASE + lifecycle->stop_signal))
-        return NULL;
-    bool restarting = lifecycle->outcome == OUTCOME_OPEN;
-    json_t *findings = inquest_findings(attempt, verdict);
-    json_object_set_new(findings, "roles", describe_roles(attempt->context->spec));
-    json_object_set_new(findings, "next",
-                        json_pack("{ss si si sf}", "action", outcome_names[lifecycle->outcome],
-                                  "restarts", lifecycle->restarts, "max_restarts",
-                                  lifecycle->rules->max_restarts, "delay",
-                                  restarting ? clock_seconds(lifecycle->backoff) : 0.0));
-    if (!restarting)
-        pass_on_error_file(attempt, verdict, findings);
-    return findings;
-}
-
-void narrate_failure(const struct attempt_context *context, json_t *findings)
-{
+    const char *text = message->ruling.findings;
+    json_t *findings = text ? json_loads(text, 0, NULL) : NULL;
     if (!findings)
         return;
     struct arena arena = {0};
     const char *report = failure_report(&arena, findings);
+    const char *destination =
+        env_get_or(&context->spec->inherited, "TORCHELASTIC_ERROR_FILE", NULL);
+    if (destination && message->kind == MESSAGE_END)
+        error_file_pass_on(json_get_int(findings, "witness") == witness->rank ? witness->error_file
+                                                                              : NULL,
+                           destination, json_get_int(findings, "status"), report);
     events_add(context->events, "attempt_failed", findings);
     display_announce(context->display, report);
     arena_free(&arena);
 }
 
-void narrate_job_end(const struct attempt_context *context, const struct lifecycle *lifecycle,
-                     const struct error *error)
+static void tell_of_signal(const struct message *end, int own_signal, bool meets_others)
 {
-    enum outcome outcome = lifecycle->outcome;
+    const char *name = signal_name(end->ruling.status - STATUS_SIGNAL_BASE);
+    if (!own_signal && end->ruling.status == STATUS_SIGNAL_BASE + SIGKILL)
+        say(SAY_WARNING, "the launcher was killed, and %s with it",
+            meets_others ? "its workers" : "the job");
+    else if (!meets_others)
+        say(SAY_WARNING, "job stopped by %s", name);
+    else if (text_is_blank(end->text))
+        say(SAY_WARNING, "this node left the job on %s", name);
+    else
+        say(SAY_WARNING, "job stopped by %s: %s", name, end->text);
+}
+
+void narrate_job_end(const struct attempt_context *context, const struct message *end,
+                     const struct error *error, int own_signal)
+{
+    enum outcome outcome = (enum outcome)end->ruling.outcome;
+    const char *text = outcome == OUTCOME_SIGNALLED || text_is_blank(end->text) ? NULL : end->text;
+    text = error->status ? error->message : text;
     /* After a failure, the report is the last thing on the console. */
     context->events->shown &= outcome != OUTCOME_FAILED && outcome != OUTCOME_FATAL_STATUS;
     events_add(context->events, "job_ended",
-               json_pack("{si ss so}", "status", lifecycle->status, "outcome",
-                         outcome_names[outcome], "error",
-                         json_text(error->status ? error->message : NULL)));
-    if (error->status)
-        error_report(error);
-    else if (outcome == OUTCOME_SIGNALLED && !lifecycle->stop_signal)
-        say(SAY_WARNING, "the launcher was killed, and the job with it");
+               json_pack("{si ss so}", "status", end->ruling.status, "outcome",
+                         outcome_name(outcome), "error", json_text(text)));
+    if (text)
+        say(SAY_ERROR, "%s", text);
     else if (outcome == OUTCOME_SIGNALLED)
-        say(SAY_WARNING, "job stopped by %s", signal_name(lifecycle->status - STATUS_SIGNAL_BASE));
+        tell_of_signal(end, own_signal, context->spec->meeting.way != MEET_NOBODY);
 }

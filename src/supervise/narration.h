@@ -1,24 +1,26 @@
 /* What the supervisor tells of a job as it goes: its events, and messages on the console. */
 #pragma once
 
-#include "supervise/attempt.h"
+#include "supervise/failure/inquest.h"
 
 void narrate_job_start(const struct attempt_context *context, pid_t launcher);
+void narrate_generation(const struct attempt_context *context, const struct generation *generation);
+
+/* Both pass over a text that is NULL or empty. */
+void narrate_notice(const char *text);
+void narrate_change(const struct attempt_context *context, const char *text);
 
 /* Call it before the lifecycle hears of the signal. */
 void narrate_signal_received(const struct attempt_context *context,
-                             const struct lifecycle *lifecycle, int signal);
-
+                             const struct lifecycle *lifecycle, int signal, bool is_first);
 void narrate_signal_sent(const struct attempt *attempt, int signal);
 void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle);
-void narrate_kill(struct attempt *attempt, const struct lifecycle *lifecycle);
+void narrate_kill(struct attempt *attempt);
 
-/* The attempt's failure and what follows from it, or NULL if there is none to report. */
-json_t *narrate_findings(struct attempt *attempt, const struct verdict *verdict,
-                         const struct lifecycle *lifecycle);
+/* Records the findings in an AGAIN or END, if it has any, and shows their report. */
+void narrate_ruling(const struct attempt_context *context, const struct message *message,
+                    const struct witness *witness);
 
-/* Records those findings and shows the report. Call it after the attempt's last output. */
-void narrate_failure(const struct attempt_context *context, json_t *findings);
-
-void narrate_job_end(const struct attempt_context *context, const struct lifecycle *lifecycle,
-                     const struct error *error);
+/* `error` is this node's own, if it has a status. */
+void narrate_job_end(const struct attempt_context *context, const struct message *end,
+                     const struct error *error, int own_signal);

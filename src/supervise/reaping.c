@@ -4,7 +4,7 @@
 
 #include <sys/wait.h>
 
-static enum casualties record_exit(struct attempt *attempt, int local_rank, int wait_status)
+static enum trouble record_exit(struct attempt *attempt, int local_rank, int wait_status)
 {
     struct worker *worker = &attempt->workers[local_rank];
     struct worker_end *end = &attempt->ends[local_rank];
@@ -13,26 +13,29 @@ static enum casualties record_exit(struct attempt *attempt, int local_rank, int 
     end->signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
     end->exit_code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
     events_add(attempt->context->events, "worker_exited",
-               json_pack("{si si si si si}", "attempt", attempt->generation.number, "rank",
+               json_pack("{si si si si si}", "attempt", attempt->generation->number, "rank",
                          attempt->plan->workers[local_rank].rank, "pid", (int)worker->pid,
                          "exit_code", end->exit_code, "signal", end->signal));
     if (!worker_failed(end))
-        return CASUALTIES_NONE;
+        return TROUBLE_NONE;
     inquest_examine(attempt, local_rank);
-    return worker_is_victim(end) ? CASUALTIES_VICTIMS : CASUALTIES_CAUSE;
+    attempt->has_failure = true;
+    if (!worker_is_victim(end))
+        return TROUBLE_CAUSE;
+    return end->diagnosis.symptom == SYMPTOM_PEER_LATE ? TROUBLE_LATE_PEER : TROUBLE_LOST_PEER;
 }
 
-enum casualties reap_children(struct attempt *attempt)
+enum trouble reap_children(struct attempt *attempt)
 {
-    enum casualties worst = CASUALTIES_NONE;
+    enum trouble worst = TROUBLE_NONE;
     int wait_status;
     for (pid_t pid; (pid = waitpid(-1, &wait_status, WNOHANG | __WALL)) > 0;) {
         for (int i = 0; i < attempt->started; i++) {
             if (attempt->workers[i].pid != pid || !attempt_is_running(attempt, i))
                 continue;
-            enum casualties casualties = record_exit(attempt, i, wait_status);
-            if (casualties > worst)
-                worst = casualties;
+            enum trouble trouble = record_exit(attempt, i, wait_status);
+            if (trouble > worst)
+                worst = trouble;
         }
     }
     return worst;

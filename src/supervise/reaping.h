@@ -2,11 +2,5 @@
 
 #include "supervise/attempt.h"
 
-enum casualties {
-    CASUALTIES_NONE,
-    CASUALTIES_VICTIMS,
-    CASUALTIES_CAUSE,
-};
-
 /* Collects every child that has exited, and says what failures were among them. */
-enum casualties reap_children(struct attempt *attempt);
+enum trouble reap_children(struct attempt *attempt);

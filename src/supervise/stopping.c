@@ -197,8 +197,8 @@ const char *stopping_describe_survivors(struct attempt *attempt)
     for (int i = 0; i < attempt->started; i++)
         if (attempt_is_running(attempt, i) && attempt->ends[i].sent_signal != SIGKILL)
             bitset_add(&running, i);
-    struct role_counts roles = spec_roles(attempt->context->spec);
-    const char *ranks =
-        roles_name_ranks(&attempt->arena, &roles, attempt_format_ranks(attempt, &running));
+
+    const char *ranks = roles_name_ranks(&attempt->arena, &attempt->generation->roles,
+                                         attempt_format_ranks(attempt, &running));
     return ranks ? ranks : describe_processes(&attempt->arena);
 }

@@ -1,15 +1,18 @@
-/* The event loop that turns exits, signals and time into the lifecycle's inputs, and obeys it. */
+/* The supervising process: its event loop, its signals, and what lasts for the whole job. */
 #pragma once
 
 #include "job/spec.h"
 
 #include <signal.h>
+#include <stdatomic.h>
 
 struct guardian_link {
     pid_t guardian;
     int fd;            /* brings a byte for each signal, and ends when the guardian does */
     sigset_t stopping; /* the signals that stop the job */
     sigset_t awaited;  /* all that are blocked to be read, SIGCHLD included */
+    /* In shared memory: when the guardian is to kill the workers, if the supervisor is stuck. */
+    _Atomic millis *fence_at;
 };
 
 /* Returns the job's exit status, when no descendant is left. */

@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parents[2]
 LONGBOAT = str(Path(os.environ.get("LONGBOAT", ROOT / "build" / "longboat")).resolve())
 
 # Far longer than anything takes. A test that needs a grace time to be cut short sets it to FOREVER.
-PATIENCE = 120
+PATIENCE = int(os.environ.get("LONGBOAT_TEST_PATIENCE", "120"))
 FOREVER = 3600
 
 # Its prefix gets it past the 1.2 launcher's short list.

@@ -20,12 +20,11 @@ static void discard(void *context, const char *text, size_t length)
 
 static void make_plan(const struct job_spec *spec)
 {
-    struct generation generation = {.store_host = "localhost",
-                                    .store_port = 1,
-                                    .endpoints = spec->ports.endpoints,
-                                    .barrier = spec->ports.barrier};
+    struct generation generation;
+    generation_lay_out(&generation, spec);
     struct job_folders folders = folders_preview(spec);
-    plan_free(plan_make(spec, &folders, &generation, 0));
+    plan_free(plan_make(spec, &folders, &generation, true));
+    generation_close(&generation);
 }
 
 /* Words are separated by blanks, and those in capitals are variables. This node is always given an
@@ -39,7 +38,7 @@ static void split_input(struct arena *arena, const char *text, bool torchrun, st
     if (!torchrun)
         strlist_add(arena, words, "--host=127.0.0.1");
     for (int i = 0; i < all.count; i++)
-        if (!strstr(all.items[i], "--ho"))
+        if (!strstr(all.items[i], "--ho") && !strstr(all.items[i], "SLURM"))
             strlist_add(arena, isupper((unsigned char)*all.items[i]) ? variables : words,
                         all.items[i]);
     strlist_add(arena, words, "train.py");

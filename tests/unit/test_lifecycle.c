@@ -1,7 +1,6 @@
 /* The lifecycle on simulated time. */
 #include "testing.h"
 
-#include "base/error.h"
 #include "job/lifecycle.h"
 
 #include <signal.h>
@@ -10,15 +9,13 @@ static struct lifecycle_rules rules;
 static struct lifecycle life;
 static millis now;
 
-static void begin(int max_restarts)
+static void begin(void)
 {
-    rules = (struct lifecycle_rules){.max_restarts = max_restarts,
-                                     .restart_backoff = 500,
-                                     .cause_timeout = 5000,
-                                     .shutdown_timeout = 30000,
-                                     .kill_timeout = 60000};
+    rules = (struct lifecycle_rules){
+        .cause_timeout = 5000, .shutdown_timeout = 30000, .kill_timeout = 60000};
     now = 1000;
-    assert_true(lifecycle_begin(&life, &rules, now).start);
+    lifecycle_init(&life, &rules);
+    lifecycle_begin(&life);
 }
 
 static struct orders give(enum input_kind kind, int value)
@@ -38,22 +35,15 @@ static struct orders time_out_after(millis duration)
     return give(INPUT_TIME, 0);
 }
 
-static void crash(int status)
-{
-    assert_int_equal(give(INPUT_FAILURE, 0).signal_workers, SIGTERM);
-    assert_true(give(INPUT_REMAINS, REMAINS_NONE).judge);
-    give(INPUT_VERDICT, status);
-}
-
 TEST(a_running_job_needs_no_wake_up)
 {
-    begin(0);
+    begin();
     assert_true(life.wake_at == NEVER);
 }
 
 TEST(a_victim_delays_the_stop_and_grace_ends_in_a_kill)
 {
-    begin(0);
+    begin();
     assert_int_equal(give(INPUT_VICTIM, 0).signal_workers, 0);
     now += 1000;
     give(INPUT_VICTIM, 0);
@@ -63,29 +53,16 @@ TEST(a_victim_delays_the_stop_and_grace_ends_in_a_kill)
 
 TEST(the_cause_ends_the_wait_for_it)
 {
-    begin(0);
+    begin();
     give(INPUT_VICTIM, 0);
-    crash(7);
-    assert_int_equal(life.phase, PHASE_DONE);
-    assert_int_equal(life.status, 7);
-}
-
-TEST(a_crash_loop_backs_off_and_a_steady_run_resets_it)
-{
-    static const millis pauses[] = {0, 500, 1000, 2000, 4000, 8000, 16000, 30000, 30000};
-    begin(100);
-    for (size_t i = 0; i < COUNT_OF(pauses); i++) {
-        crash(1);
-        assert_true(time_out_after(pauses[i]).start);
-    }
-    now += 30000;
-    crash(1);
-    assert_true(time_out_after(0).start);
+    assert_int_equal(give(INPUT_FAILURE, 0).signal_workers, SIGTERM);
+    assert_true(give(INPUT_REMAINS, REMAINS_NONE).judge);
+    assert_int_equal(life.phase, PHASE_OVER);
 }
 
 TEST(strays_get_a_moment_and_a_wrapped_trainer_gets_the_grace_time)
 {
-    begin(0);
+    begin();
     give(INPUT_SIGNAL, SIGTERM);
     give(INPUT_REMAINS, REMAINS_FINISHING);
     assert_int_equal(life.deadline - now, 30000);
@@ -94,30 +71,26 @@ TEST(strays_get_a_moment_and_a_wrapped_trainer_gets_the_grace_time)
     assert_true(time_out_after(2000).kill);
 }
 
-TEST(nothing_is_started_on_top_of_a_survivor)
+TEST(a_survivor_is_not_waited_for_without_end)
 {
-    begin(5);
+    begin();
     give(INPUT_FAILURE, 0);
     time_out_after(30000);
     assert_true(time_out_after(60000).judge);
-    give(INPUT_VERDICT, 1);
-    assert_int_equal(life.phase, PHASE_DONE);
-    assert_int_equal(life.status, STATUS_INTERNAL);
 }
 
-TEST(only_an_interrupt_cuts_the_grace_short)
+TEST(a_repeated_signal_does_not_cut_the_grace_short)
 {
-    begin(0);
+    begin();
     assert_int_equal(give(INPUT_SIGNAL, SIGTERM).signal_workers, SIGTERM);
     struct orders repeat = give(INPUT_SIGNAL, SIGTERM);
     assert_false(repeat.kill || repeat.signal_workers);
-    assert_true(give(INPUT_SIGNAL, SIGINT).kill);
-    assert_int_equal(life.status, 128 + SIGTERM);
+    assert_true(give(INPUT_KILL, 0).kill);
 }
 
 TEST(time_spent_suspended_does_not_count)
 {
-    begin(0);
+    begin();
     give(INPUT_SIGNAL, SIGTERM);
     now += 1000;
     give(INPUT_SUSPEND, 0);
@@ -139,38 +112,34 @@ static struct input random_input(uint64_t *seed)
                                           {INPUT_TIME, 0},
                                           {INPUT_SIGNAL, SIGTERM},
                                           {INPUT_SIGNAL, SIGINT},
-                                          {INPUT_ABANDONED, 0}};
+                                          {INPUT_KILL, 0}};
     /* Reasons to end the job are rare, so that schedules get far. */
     return inputs[pick(seed, pick(seed, 8) ? COUNT_OF(inputs) - 3 : COUNT_OF(inputs))];
 }
 
 static void run_schedule(uint64_t seed)
 {
-    begin((int)pick(&seed, 4));
-    bool tree_alive = true;
-    bool told_to_end = false;
-    int starts = 1;
-    for (int step = 0; life.phase != PHASE_DONE; step++) {
+    begin();
+    int judged = 0;
+    for (int step = 0; life.phase != PHASE_OVER; step++) {
         assert_true(step < 10000);
         struct input input = random_input(&seed);
+        enum phase before = life.phase;
         now += pick(&seed, 20000);
         struct orders orders = give(input.kind, input.value);
-        told_to_end |= input.kind == INPUT_SIGNAL || input.kind == INPUT_ABANDONED;
-        tree_alive &= !(input.kind == INPUT_REMAINS && input.value == REMAINS_NONE);
-        assert_true(orders.kill + orders.judge + orders.start <= 1);
-        if (orders.judge)
-            orders = give(INPUT_VERDICT, (int)pick(&seed, 4));
-        assert_false(orders.start && (tree_alive || told_to_end));
-        tree_alive |= orders.start;
-        starts += orders.start;
+        bool tree_is_gone = input.kind == INPUT_REMAINS && input.value == REMAINS_NONE;
+        assert_true(life.phase >= before && orders.kill + orders.judge <= 1);
+        assert_true(!orders.judge || tree_is_gone || before == PHASE_KILLING);
+        judged += orders.judge;
         assert_int_equal(life.wake_at == NEVER,
-                         life.phase == PHASE_RUNNING || life.phase == PHASE_DONE);
+                         life.phase == PHASE_RUNNING || life.phase == PHASE_OVER);
     }
-    assert_true(starts <= rules.max_restarts + 1);
-    assert_int_equal(life.status > STATUS_SIGNAL_BASE, told_to_end);
+    struct orders late = give(random_input(&seed).kind, SIGTERM);
+    assert_int_equal(judged, 1);
+    assert_false(late.signal_workers || late.kill || late.judge);
 }
 
-TEST(any_schedule_ends_within_budget_and_never_overlaps_attempts)
+TEST(any_schedule_moves_forward_and_is_judged_once)
 {
     for (uint64_t seed = 0; seed < 5000; seed++)
         run_schedule(seed);
@@ -182,12 +151,11 @@ int main(void)
         cmocka_unit_test(a_running_job_needs_no_wake_up),
         cmocka_unit_test(a_victim_delays_the_stop_and_grace_ends_in_a_kill),
         cmocka_unit_test(the_cause_ends_the_wait_for_it),
-        cmocka_unit_test(a_crash_loop_backs_off_and_a_steady_run_resets_it),
         cmocka_unit_test(strays_get_a_moment_and_a_wrapped_trainer_gets_the_grace_time),
-        cmocka_unit_test(nothing_is_started_on_top_of_a_survivor),
-        cmocka_unit_test(only_an_interrupt_cuts_the_grace_short),
+        cmocka_unit_test(a_survivor_is_not_waited_for_without_end),
+        cmocka_unit_test(a_repeated_signal_does_not_cut_the_grace_short),
         cmocka_unit_test(time_spent_suspended_does_not_count),
-        cmocka_unit_test(any_schedule_ends_within_budget_and_never_overlaps_attempts),
+        cmocka_unit_test(any_schedule_moves_forward_and_is_judged_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -17,7 +17,7 @@ static struct worker_end stopped(int place)
 
 #define REACH(...)                                    \
     verdict_reach((struct worker_end[]){__VA_ARGS__}, \
-                  COUNT_OF(((struct worker_end[]){__VA_ARGS__})))
+                  COUNT_OF(((struct worker_end[]){__VA_ARGS__})), COMPANY_NONE)
 
 TEST(a_job_that_was_only_stopped_has_no_cause)
 {
@@ -89,7 +89,7 @@ TEST(one_real_failure_is_found_among_any_victims_in_any_order)
                                  : kinds[pick(&seed, COUNT_OF(kinds))];
             ends[i].order = 1 + (i + shift) % COUNT;
         }
-        struct verdict verdict = verdict_reach(ends, COUNT);
+        struct verdict verdict = verdict_reach(ends, COUNT, COMPANY_NONE);
         assert_int_equal(verdict.cause, cause);
         assert_int_equal(verdict.status, 9);
         assert_int_equal(bitset_count(&verdict.also_failed), 0);

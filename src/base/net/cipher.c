@@ -2,6 +2,7 @@
 
 #include <endian.h>
 #include <sodium.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define MAGIC "LONGBOAT"
@@ -17,15 +18,14 @@ enum {
 _Static_assert(KEY_AT + crypto_kx_PUBLICKEYBYTES == GREETING_BYTES, "a greeting ends with its key");
 _Static_assert(CIPHER_TAG_BYTES == crypto_aead_chacha20poly1305_ietf_ABYTES, "the size of a tag");
 
-bool token_make(struct token *token, const char *secret)
+void token_make(struct token *token, const char *secret)
 {
-    if (sodium_init() < 0)
-        return false;
+    if (sodium_init() < 0) /* as it does itself where there is no source of randomness */
+        abort();
     token->given = secret != NULL;
     crypto_generichash(token->digest, sizeof token->digest,
                        (const unsigned char *)(secret ? secret : ""), secret ? strlen(secret) : 0,
                        NULL, 0);
-    return true;
 }
 
 int cipher_version_in(const unsigned char *greeting)

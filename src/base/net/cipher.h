@@ -23,8 +23,8 @@ struct token {
     unsigned char digest[CIPHER_KEY_BYTES];
 };
 
-/* `secret` is NULL for no token. False if there is no source of randomness. */
-bool token_make(struct token *token, const char *secret);
+/* `secret` is NULL for no token. */
+void token_make(struct token *token, const char *secret);
 
 struct cipher_direction {
     unsigned char key[CIPHER_KEY_BYTES];

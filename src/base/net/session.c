@@ -96,3 +96,22 @@ void session_free(struct session *session)
     buffer_free(&session->in);
     buffer_free(&session->out);
 }
+
+const char *session_objection(struct arena *arena, enum session_step step, int their_version)
+{
+    switch (step) {
+    case SESSION_OTHER_VERSION:
+        return arena_printf(arena,
+                            "it speaks protocol version %d, and this Longboat version %d; use the "
+                            "same release on every node",
+                            their_version, PROTOCOL_VERSION);
+    case SESSION_LACKS_TOKEN:
+        return "it has no token, and this side has one (LONGBOAT_TOKEN or --token-file)";
+    case SESSION_HAS_TOKEN:
+        return "it has a token, and this side has none (LONGBOAT_TOKEN or --token-file)";
+    case SESSION_OTHER_TOKEN:
+        return "it has another token (LONGBOAT_TOKEN or --token-file)";
+    default:
+        return NULL;
+    }
+}

@@ -42,3 +42,6 @@ void session_begin(struct session *session, const struct token *token, bool is_s
 enum session_step session_step(struct session *session, struct frame *frame);
 void session_send(struct session *session, struct frame frame);
 void session_free(struct session *session);
+
+/* What is wrong with the other side, if it is Longboat and the user can put that right; or NULL. */
+const char *session_objection(struct arena *arena, enum session_step step, int their_version);

@@ -1,7 +1,16 @@
 #include "job/paddle/cast.h"
 
 #include "base/text.h"
+#include "job/paddle/nodes.h"
 #include "job/paddle/shared.h"
+
+#include <sodium.h>
+#include <string.h>
+
+enum {
+    CUSTOMARY_FIRST_PORT = 6170,
+    CUSTOMARY_BARRIER_PORT = 6767,
+};
 
 struct cast_entry cast_entry_of(const struct option_value *list, const struct option_value *count,
                                 int fallback)
@@ -10,70 +19,157 @@ struct cast_entry cast_entry_of(const struct option_value *list, const struct op
                                fallback};
 }
 
-static bool read_endpoint(struct cast *cast, struct arena *arena, const char *source,
-                          const char *text, int *port, struct error *error)
+static bool add_listed(struct cast *cast, const char *source, const char *text, struct error *error)
 {
     struct endpoint endpoint;
-    if (!endpoint_parse(arena, text, &endpoint) || !host_is_valid(endpoint.host))
+    if (!endpoint_parse(cast->arena, text, &endpoint) || !host_is_valid(endpoint.host))
         return refuse(error, "%s: '%s' is not HOST:PORT", source, text);
-    if (cast->host && !text_equal(cast->host, endpoint.host))
-        return refuse(error,
-                      "%s: both %s and %s are listed, and this release runs parameter-server jobs "
-                      "on one node only",
-                      source, cast->host, endpoint.host);
-    cast->host = endpoint.host;
-    *port = endpoint.port > 0 ? endpoint.port : 0;
+    if (strlist_find(&cast->hosts, endpoint.host) < 0)
+        strlist_add(cast->arena, &cast->hosts, endpoint.host);
+    strlist_add(cast->arena, &cast->endpoints, text);
     return true;
 }
 
-static bool check_count(const struct job_spec *spec, enum role role, struct cast_entry entry,
-                        int count, struct error *error)
+int cast_add(struct cast *cast, enum role role, struct cast_entry entry, struct error *error)
 {
-    if (entry.count >= 0 && entry.count != count)
-        return refuse(error, "%s lists %d %s%s, but their number is given as %d", entry.list_source,
-                      count, role_name(role), plural(count), entry.count);
-    if (count > MOST_WORKERS - spec->workers)
-        return refuse(error, "a node runs at most %d workers over all roles", MOST_WORKERS);
-    return true;
-}
-
-int cast_add(struct cast *cast, struct job_spec *spec, enum role role, struct cast_entry entry,
-             struct error *error)
-{
-    struct strlist listed = strlist_split(spec->arena, entry.list, ',');
+    struct strlist listed = strlist_split(cast->arena, entry.list, ',');
     int count = listed.count ? listed.count : entry.count >= 0 ? entry.count : entry.fallback;
-    if (!check_count(spec, role, entry, count, error))
+    if (entry.count >= 0 && entry.count != count) {
+        error_set(error, STATUS_USAGE, "%s lists %d %s%s, but their number is given as %d",
+                  entry.list_source, count, role_name(role), plural(count), entry.count);
         return -1;
-    for (int i = 0; i < listed.count; i++)
-        if (!read_endpoint(cast, spec->arena, entry.list_source, listed.items[i],
-                           &cast->ports[spec->workers + i], error))
+    }
+    for (int i = 0; i < count; i++) {
+        if (listed.count == 0)
+            strlist_add(cast->arena, &cast->endpoints, "");
+        else if (!add_listed(cast, entry.list_source, listed.items[i], error))
             return -1;
-    spec->workers += count;
-    if (role != ROLE_TRAINER)
-        spec->helpers.of[role] += count;
+    }
+    cast->counts.of[role] += count;
     return count;
+}
+
+/* Nodes that were given different lists would otherwise meet, and disagree about every rank. */
+static const char *describe_lists(const struct cast *cast)
+{
+    const char *lists = arena_printf(cast->arena, "%d %d %s", cast->counts.of[ROLE_TRAINER],
+                                     cast->counts.of[ROLE_SERVER],
+                                     strlist_join(cast->arena, &cast->endpoints, ","));
+    unsigned char sum[crypto_hash_sha256_BYTES];
+    crypto_hash_sha256(sum, (const unsigned char *)lists, strlen(lists));
+    return arena_printf(cast->arena, "lists of %d workers with the checksum %02x%02x%02x%02x",
+                        cast->endpoints.count, sum[0], sum[1], sum[2], sum[3]);
+}
+
+bool cast_read_nodes(const struct cast *cast, struct job_spec *spec, const char *own_address,
+                     struct error *error)
+{
+    spec->nodes.hosts = cast->hosts;
+    if (cast->hosts.count == 0)
+        strlist_add(spec->arena, &spec->nodes.hosts, "127.0.0.1");
+    if (cast->hosts.count <= 1)
+        return true;
+    if (strlist_find(&cast->endpoints, "") >= 0)
+        return refuse(error, "both %s and %s are listed, so every role needs a list, not a count",
+                      cast->hosts.items[0], cast->hosts.items[1]);
+    if (cast->hosts.count > MOST_NODES)
+        return refuse(error, "the lists name more than %d hosts", MOST_NODES);
+    if (!nodes_find_self(spec, "the lists of servers and trainers", own_address, error))
+        return false;
+    struct meeting_rules *meeting = &spec->meeting;
+    meeting->min_nodes = meeting->max_nodes = cast->hosts.count;
+    meeting->rank = spec->nodes.self;
+    meeting->address = cast->hosts.items[spec->nodes.self];
+    meeting->scope = describe_lists(cast);
+    return true;
+}
+
+static struct endpoint endpoint_of(const struct cast *cast, const struct job_spec *spec,
+                                   struct cast_ports ports, int rank)
+{
+    struct endpoint endpoint = {.host = spec->nodes.hosts.items[0]};
+    if (rank < cast->endpoints.count && *cast->endpoints.items[rank])
+        endpoint_parse(cast->arena, cast->endpoints.items[rank], &endpoint);
+    if (endpoint.port > 0)
+        return endpoint;
+    bool customary = rank < cast->counts.of[ROLE_TRAINER] && ports.customary_trainers;
+    int first = ports.first;
+    if (customary || (cast->hosts.count > 1 && !first))
+        first = spec->ports.confined ? spec->ports.range.low + 2 : CUSTOMARY_FIRST_PORT;
+    endpoint.port = first ? first + paddle_position(&cast->counts, rank) : 0;
+    return endpoint;
+}
+
+static bool place_workers(const struct cast *cast, struct job_spec *spec, struct cast_ports ports,
+                          struct error *error)
+{
+    int *ranks = arena_alloc(spec->arena, (size_t)cast->endpoints.count, sizeof *ranks);
+    for (int rank = 0; rank < cast->endpoints.count; rank++) {
+        struct endpoint endpoint = endpoint_of(cast, spec, ports, rank);
+        const char *text = endpoint_format(spec->arena, endpoint.host, endpoint.port);
+        enum role role = role_of_rank(&cast->counts, rank).role;
+        if (endpoint.port >= LARGEST_PORT && !*cast->endpoints.items[rank])
+            return refuse(error, "%d workers from port %d on need ports above %d",
+                          cast->endpoints.count, ports.first, LARGEST_PORT);
+        if (endpoint.port && strlist_find(&spec->ports.endpoints, text) >= 0)
+            return refuse(error, "two workers would listen on %s", text);
+        strlist_add(spec->arena, &spec->ports.endpoints, text);
+        if (!text_equal(endpoint.host, spec->nodes.hosts.items[spec->nodes.self]))
+            continue;
+        if (spec->workers == MOST_WORKERS)
+            return refuse(error, "a node runs at most %d workers over all roles", MOST_WORKERS);
+        ranks[spec->workers++] = rank;
+        spec->helpers.of[role] += role != ROLE_TRAINER;
+    }
+    spec->nodes.ranks = ranks;
+    spec->nodes.totals = cast->counts;
+    return true;
+}
+
+/* Launchers that know each other only from the lists meet beside the barrier. */
+static void choose_meeting_place(struct job_spec *spec, struct endpoint place)
+{
+    const char *text;
+    do
+        text = endpoint_format(spec->arena, place.host, place.port = place.port % LARGEST_PORT + 1);
+    while (strlist_find(&spec->ports.endpoints, text) >= 0);
+    spec->meeting.way = MEET_AT_ADDRESS;
+    spec->meeting.coordinator = place;
+    spec->meeting.hosting =
+        text_equal(place.host, spec->meeting.address) ? HOST_ALWAYS : HOST_NEVER;
+}
+
+/* A free port must not be one that was just taken from the start of the same range. */
+static void keep_free_ports_apart(struct job_spec *spec, int barrier)
+{
+    struct port_range *range = &spec->ports.range;
+    int taken = spec->ports.confined && barrier == range->low ? 2 : 0;
+    for (int i = 0; taken && i < spec->ports.endpoints.count; i++) {
+        struct endpoint endpoint;
+        endpoint_parse(spec->arena, spec->ports.endpoints.items[i], &endpoint);
+        int offset = endpoint.port - range->low;
+        taken = offset >= taken && offset < 2 + spec->ports.endpoints.count ? offset + 1 : taken;
+    }
+    range->low += range->low + taken <= range->high ? taken : 0;
 }
 
 bool cast_finish(const struct cast *cast, struct job_spec *spec, struct cast_ports ports,
                  struct error *error)
 {
-    const char *host = cast->host ? cast->host : ports.host;
-    if (spec->workers == 0)
+    if (cast->endpoints.count == 0)
         return refuse(error,
                       "a parameter-server job needs a server or a trainer, and both counts are 0");
-    if (ports.first + spec->workers > LARGEST_PORT)
-        return refuse(error, "%d workers from port %d on need ports above %d", spec->workers,
-                      ports.first, LARGEST_PORT);
-    strlist_add(spec->arena, &spec->nodes.hosts, host);
-    for (int rank = 0; rank < spec->workers; rank++) {
-        int port = cast->ports[rank] || !ports.first ? cast->ports[rank]
-                                                     : ports.first + paddle_position(spec, rank);
-        const char *endpoint = arena_printf(spec->arena, "%s:%d", host, port);
-        if (port && strlist_find(&spec->ports.endpoints, endpoint) >= 0)
-            return refuse(error, "two workers would listen on %s", endpoint);
-        strlist_add(spec->arena, &spec->ports.endpoints, endpoint);
-    }
-    int barrier = ports.barrier || !ports.first ? ports.barrier : ports.first + spec->workers;
-    spec->ports.barrier = arena_printf(spec->arena, "%s:%d", host, barrier);
+    if (!place_workers(cast, spec, ports, error))
+        return false;
+    struct endpoint barrier = endpoint_of(cast, spec, ports, cast->counts.of[ROLE_TRAINER]);
+    barrier.port = ports.barrier;
+    if (!barrier.port && (ports.customary_barrier || cast->hosts.count > 1))
+        barrier.port = spec->ports.confined ? spec->ports.range.low : CUSTOMARY_BARRIER_PORT;
+    if (!barrier.port && ports.first)
+        barrier.port = ports.first + cast->endpoints.count;
+    spec->ports.barrier = endpoint_format(spec->arena, barrier.host, barrier.port);
+    if (cast->hosts.count > 1 && spec->meeting.way == MEET_NOBODY)
+        choose_meeting_place(spec, barrier);
+    keep_free_ports_apart(spec, barrier.port);
     return true;
 }

@@ -1,14 +1,14 @@
 /* The cast of a parameter-server job: how many workers each role has, and where they listen. */
 #pragma once
 
-#include "base/address.h"
-#include "base/options.h"
 #include "job/spec.h"
 
-/* Start it zeroed, add to the roles in their order, and finish it. */
+/* Give it an arena, add to the roles in their order, read the nodes, and finish it. */
 struct cast {
-    const char *host;        /* the one that the lists name, if any do */
-    int ports[MOST_WORKERS]; /* by rank; 0 where none was given */
+    struct arena *arena;
+    struct role_counts counts;
+    struct strlist hosts;     /* those that the lists name, in the order in which they come */
+    struct strlist endpoints; /* by rank, as listed; empty text for a worker that is only counted */
 };
 
 /* One role's options, or one stage's. Where both are given they must agree. */
@@ -23,14 +23,20 @@ struct cast_entry cast_entry_of(const struct option_value *list, const struct op
                                 int fallback);
 
 /* Returns how many workers it added, or -1. */
-int cast_add(struct cast *cast, struct job_spec *spec, enum role role, struct cast_entry entry,
-             struct error *error);
+int cast_add(struct cast *cast, enum role role, struct cast_entry entry, struct error *error);
+
+/* The nodes are the listed hosts, or else loopback. `own_address` may be NULL. */
+bool cast_read_nodes(const struct cast *cast, struct job_spec *spec, const char *own_address,
+                     struct error *error);
 
 struct cast_ports {
-    const char *host; /* unless the lists name one */
-    int first;        /* from which ports that were not given are numbered, or 0 for free ones */
-    int barrier;      /* of Paddle's gloo barrier, or 0 to choose it likewise */
+    int first;   /* from which ports that were not given are numbered, or 0 for free ones */
+    int barrier; /* of Paddle's gloo barrier, or 0 to choose it likewise */
+    /* Paddle has fixed ports for these in the place of free ones, as all have on several hosts. */
+    bool customary_barrier;
+    bool customary_trainers;
 };
 
+/* Takes this node's workers from the cast. */
 bool cast_finish(const struct cast *cast, struct job_spec *spec, struct cast_ports ports,
                  struct error *error);

@@ -2,16 +2,13 @@
 #include "base/text.h"
 #include "job/command.h"
 #include "job/common_options.h"
+#include "job/paddle/master.h"
 #include "job/paddle/nodes.h"
 #include "job/paddle/ps.h"
 #include "job/paddle/records.h"
 #include "job/paddle/rpc.h"
 #include "job/paddle/shared.h"
 #include "job/paddle/variables.h"
-
-#include <string.h>
-
-#define LIST_NODES_INSTEAD "; list the nodes with --ips, and give no --master"
 
 static void describe_job(struct plan *plan)
 {
@@ -21,9 +18,9 @@ static void describe_job(struct plan *plan)
     paddle_describe_modern_job(plan);
     paddle_describe_pod(plan);
     env_set(env, "PADDLE_MASTER", paddle_store_endpoint(plan));
-    env_set_int(env, "PADDLE_GLOBAL_SIZE", spec_world_size(spec));
+    env_set_int(env, "PADDLE_GLOBAL_SIZE", generation_world_size(plan->generation));
     env_set_int(env, "PADDLE_LOCAL_SIZE", spec->workers);
-    env_set_int(env, "PADDLE_NNODES", spec->nodes.hosts.count);
+    env_set_int(env, "PADDLE_NNODES", plan->generation->nodes);
     env_set_int(env, "PADDLE_AUTO_CLUSTER", settings->auto_cluster);
 }
 
@@ -68,35 +65,9 @@ static bool read_devices(struct job_spec *spec, struct paddle_settings *settings
     return true;
 }
 
-static bool spans_hosts(struct arena *arena, const char *endpoints)
-{
-    struct strlist list = strlist_split(arena, endpoints, ',');
-    for (int i = 1; i < list.count; i++) {
-        size_t length = strcspn(list.items[0], ":");
-        if (strcspn(list.items[i], ":") != length ||
-            strncmp(list.items[i], list.items[0], length) != 0)
-            return true;
-    }
-    return false;
-}
-
-/* A cluster's list of endpoints takes the place of --master and --nnodes. */
-static const char *inherited_endpoints(const struct job_spec *spec)
-{
-    static const char *const names[] = {"DISTRIBUTED_TRAINER_ENDPOINTS",
-                                        "PADDLE_TRAINER_ENDPOINTS"};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (env_get_or(&spec->inherited, names[i], NULL))
-            return names[i];
-    return NULL;
-}
-
 static bool is_static(const struct job_spec *spec, const struct options *options)
 {
-    bool has_master = !text_is_blank(option(options, "master")->text);
-    if (inherited_endpoints(spec))
-        has_master = text_equal(env_get_or(&spec->inherited, "PADDLE_LAUNCH_WITH_ARGS", "0"), "0");
-    return !has_master && !text_is_blank(option(options, "ips")->text) &&
+    return !master_is_given(spec, options) && !text_is_blank(option(options, "ips")->text) &&
            option(options, "start_port")->number != 0;
 }
 
@@ -115,30 +86,13 @@ static bool read_static_nodes(struct job_spec *spec, const struct options *optio
            nodes_assign_ports(spec, (int)port->number, port->source != NULL, error);
 }
 
-static bool check_lone_node(const struct job_spec *spec, const struct options *options,
-                            struct error *error)
+static bool read_meeting_nodes(struct job_spec *spec, const struct options *options,
+                               struct error *error)
 {
-    const char *variable = inherited_endpoints(spec);
-    if (!variable)
-        return require_one_node(options, "nnodes", LIST_NODES_INSTEAD, error);
-    if (spans_hosts(spec->arena, env_get(&spec->inherited, variable)))
-        return refuse(error,
-                      "%s names several hosts, and this release has no rendezvous between "
-                      "nodes; unset it" LIST_NODES_INSTEAD,
-                      variable);
-    return true;
-}
-
-static bool read_lone_node(struct job_spec *spec, const struct options *options,
-                           struct error *error)
-{
-    const char *address;
     int fixed_port = 0;
-    if (!check_lone_node(spec, options, error) ||
-        !nodes_read_port(spec, "FLAGS_FIXED_PORT", &fixed_port, error) ||
-        !nodes_own_address(spec, option(options, "host"), &address, error))
+    if (!nodes_read_port(spec, "FLAGS_FIXED_PORT", &fixed_port, error) ||
+        !master_read_nodes(spec, options, error))
         return false;
-    strlist_add(spec->arena, &spec->nodes.hosts, address);
     if (!fixed_port) {
         endpoints_on_free_ports(spec);
         return true;
@@ -153,20 +107,24 @@ static bool read_mode(struct job_spec *spec, struct paddle_settings *settings,
 {
     const struct option_value *mode = option(options, "run_mode");
     if (paddle_wants_ps(options))
-        return check_lone_node(spec, options, error) &&
-               paddle_read_ps(spec, settings, options, error);
+        return paddle_read_ps(spec, settings, options, error);
     spec->dialect = text_equal(mode->text, "rpc") ? &paddle_rpc_dialect : &dialect;
-    if (spec->dialect == &paddle_rpc_dialect && text_is_blank(option(options, "master")->text) &&
-        !inherited_endpoints(spec))
+    if (spec->dialect == &paddle_rpc_dialect && !master_is_given(spec, options) &&
+        !text_equal(option(options, "nnodes")->text, "auto"))
         return refuse(error, "%s rpc needs --master HOST:PORT", mode->source);
     return read_devices(spec, settings, options, error) &&
            (is_static(spec, options) ? read_static_nodes(spec, options, error)
-                                     : read_lone_node(spec, options, error));
+                                     : read_meeting_nodes(spec, options, error));
 }
 
-static bool read_command(struct job_spec *spec, const struct options *options, struct error *error)
+static bool read_command(struct job_spec *spec, struct options *options, struct error *error)
 {
     const char *script = options->operands.items[0];
+    if (master_runs_check(options)) {
+        options->operands.items[0] = "paddle.distributed.launch.plugins.test";
+        struct python_call call = {.flags = (const char *const[]){"-u", "-m", NULL}};
+        return command_with_python(spec, options, call, error);
+    }
     if (text_ends(script, ".py"))
         return paddle_python_command(spec, options, error);
     if (!text_ends(script, ".pyxes"))

@@ -1,10 +1,13 @@
 /* python -m paddle.distributed.fleet.launch, in collective mode. */
 #include "base/address.h"
 #include "base/files.h"
+#include "base/range.h"
 #include "base/say.h"
 #include "base/text.h"
 #include "job/common_options.h"
+#include "job/paddle/legacy_elastic.h"
 #include "job/paddle/nodes.h"
+#include "job/paddle/records.h"
 #include "job/paddle/shared.h"
 #include "job/paddle/variables.h"
 
@@ -20,7 +23,7 @@ static const char *world_device_ids(struct plan *plan)
 {
     const struct paddle_settings *settings = plan->spec->settings;
     struct strlist ranks = {0};
-    for (int rank = 0; rank < spec_world_size(plan->spec); rank++) {
+    for (int rank = 0; rank < generation_world_size(plan->generation); rank++) {
         const char *selection = settings->selections.count
                                     ? settings->selections.items[rank % plan->spec->workers]
                                     : "";
@@ -38,6 +41,8 @@ static void describe_job(struct plan *plan)
     env_set(env, "PADDLE_WITH_GLOO", env_get_or(&plan->spec->inherited, "PADDLE_WITH_GLOO", "0"));
     env_set(env, "PADDLE_GLOO_RENDEZVOUS", "3");
     env_set(env, "PADDLE_GLOO_FS_PATH", paddle_gloo_folder(plan));
+    if (plan->spec->meeting.way == MEET_THROUGH_ETCD)
+        legacy_elastic_describe_job(plan);
 }
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
@@ -57,6 +62,7 @@ static void write_files(struct plan *plan)
     const char *endpoints = strlist_join(&plan->arena, &plan->generation->endpoints, "\n");
     file_write(paddle_log_path(plan, "endpoints.log"),
                arena_printf(&plan->arena, "PADDLE_TRAINER_ENDPOINTS: \n%s", endpoints), true, 0666);
+    paddle_spill_long_variables(plan);
 }
 
 static const struct dialect dialect = {"paddle-legacy", describe_job, describe_worker, write_files};
@@ -190,6 +196,8 @@ static bool read_nodes(struct job_spec *spec, const struct options *options, str
     int start_port = 0;
     if (!nodes_read_port(spec, "FLAGS_START_PORT", &start_port, error))
         return false;
+    if (legacy_elastic_is_wanted(spec, options))
+        return legacy_elastic_read(spec, options, start_port, error);
     if (nodes_on_paddle_cloud(spec) &&
         !text_equal(env_get_or(env, "PADDLE_TRAINERS_NUM", "1"), "1"))
         return read_cloud_nodes(spec, start_port, error);
@@ -204,11 +212,18 @@ static bool read_nodes(struct job_spec *spec, const struct options *options, str
     return true;
 }
 
-static bool check_gloo_on_one_node(const struct paddle_settings *settings,
-                                   const struct options *options, struct error *error)
+static bool check_size(const struct job_spec *spec, const struct paddle_settings *settings,
+                       const struct options *options, struct error *error)
 {
+    const struct option_value *nodes = option(options, "nnodes");
     const char *ips = option(options, "ips")->text;
-    if (text_equal(settings->backend, "gloo") && ips && strchr(ips, ','))
+    if (!range_parse(nodes->text, ':', 1, 1, &(int){0}, &(int){0}))
+        return refuse(error,
+                      "%s is not an option of the legacy launcher; list the nodes with --ips, or "
+                      "use --elastic_server and --np",
+                      nodes->source);
+    if (text_equal(settings->backend, "gloo") && !legacy_elastic_is_wanted(spec, options) && ips &&
+        strchr(ips, ','))
         return refuse(error,
                       "the legacy launcher runs the backend gloo on one node only; leave out "
                       "its options to run on CPUs across --ips");
@@ -235,6 +250,11 @@ bool paddle_read_legacy(struct job_spec *spec, struct paddle_settings *settings,
                                         "max_restart",
                                         "elastic_level",
                                         "elastic_timeout",
+                                        "elastic_server",
+                                        "elastic_pre_hook",
+                                        "np",
+                                        "scale",
+                                        "force",
                                         NULL};
     if (text_equal(option(options, "run_mode")->text, "rpc"))
         return refuse(error, "--run_mode rpc is not a mode of the legacy launcher");
@@ -245,9 +265,8 @@ bool paddle_read_legacy(struct job_spec *spec, struct paddle_settings *settings,
                options, known,
                "the legacy launcher, which --legacy, --backend and --selected_gpus choose",
                error) &&
-           require_one_node(options, "nnodes", "; list the nodes with --ips instead", error) &&
            read_devices(spec, settings, options, error) &&
-           check_gloo_on_one_node(settings, options, error) &&
-           paddle_read_shared(spec, settings, options, error) && read_nodes(spec, options, error) &&
+           check_size(spec, settings, options, error) && read_nodes(spec, options, error) &&
+           paddle_read_shared(spec, settings, options, error) &&
            paddle_python_command(spec, options, error);
 }

@@ -4,10 +4,7 @@
 #include "job/paddle/cast.h"
 #include "job/paddle/nodes.h"
 #include "job/paddle/ps.h"
-
-enum {
-    FIRST_UNLISTED_PORT = 6170
-};
+#include "job/paddle/records.h"
 
 /* Heterogeneous training is a pipeline. Its first stage, here number 0, is the trainers. */
 static const char *stage_endpoints(struct plan *plan, int stage)
@@ -51,8 +48,8 @@ static void describe_device(const struct paddle_settings *settings, struct worke
 {
     const struct strlist *labels = &settings->selections;
     const char *label =
-        labels
-            ->items[worker->part.role == ROLE_COORDINATOR ? 0 : worker->part.index % labels->count];
+        labels->items[worker->part.role == ROLE_COORDINATOR ? 0
+                                                            : worker->local_index % labels->count];
     env_set(&worker->variables, "CUDA_VISIBLE_DEVICES", label);
     env_set(&worker->variables, "XPU_VISIBLE_DEVICES", label);
     env_set(&worker->variables, "FLAGS_selected_gpus", "0");
@@ -62,7 +59,7 @@ static void describe_device(const struct paddle_settings *settings, struct worke
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
 {
     const struct paddle_settings *settings = plan->spec->settings;
-    const int *counts = plan->spec->helpers.of;
+    const int *counts = plan->generation->roles.of;
     enum role role = worker->part.role;
     struct env *env = &worker->variables;
     ps_describe_worker(plan, worker);
@@ -81,13 +78,14 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
         describe_stage(plan, worker);
 }
 
-static void make_gloo_folder(struct plan *plan)
+static void write_files(struct plan *plan)
 {
     folder_make(paddle_gloo_folder(plan), 0700);
+    paddle_spill_long_variables(plan);
 }
 
 static const struct dialect dialect = {"paddle-legacy-ps", ps_describe_job, describe_worker,
-                                       make_gloo_folder};
+                                       write_files};
 
 static bool wants_stages(const struct options *options)
 {
@@ -113,50 +111,50 @@ static bool read_stages(struct cast *cast, struct job_spec *spec, struct paddle_
     settings->stage_count = devices.count + 1;
     settings->stages =
         arena_alloc(spec->arena, (size_t)settings->stage_count, sizeof *settings->stages);
-    settings->stages[0] = (struct stage){.device = "cpu", .size = spec_trainers(spec)};
+    settings->stages[0] = (struct stage){.device = "cpu", .size = cast->counts.of[ROLE_TRAINER]};
     for (int i = 0; i < devices.count; i++) {
         struct cast_entry entry = {"--heter_workers", lists.count ? lists.items[i] : NULL,
                                    .count = -1};
         if (counts.count && !text_to_int(counts.items[i], 1, MOST_WORKERS, &entry.count))
             return option_refuse(count_option, error, "a number for each stage, such as '2;1'");
         struct stage *stage = &settings->stages[i + 1];
-        *stage = (struct stage){.device = devices.items[i],
-                                .first = spec->helpers.of[ROLE_HETER_WORKER]};
-        if ((stage->size = cast_add(cast, spec, ROLE_HETER_WORKER, entry, error)) < 0)
+        *stage =
+            (struct stage){.device = devices.items[i], .first = cast->counts.of[ROLE_HETER_WORKER]};
+        if ((stage->size = cast_add(cast, ROLE_HETER_WORKER, entry, error)) < 0)
             return false;
     }
     return true;
 }
 
-static bool add_required(struct cast *cast, struct job_spec *spec, enum role role,
-                         struct cast_entry entry, const char *flags, struct error *error)
+static bool add_required(struct cast *cast, enum role role, struct cast_entry entry,
+                         const char *flags, struct error *error)
 {
     if (text_is_blank(entry.list) && entry.count < 0)
         return refuse(error, "a parameter-server job of the legacy launcher needs %s", flags);
-    return cast_add(cast, spec, role, entry, error) >= 0;
+    return cast_add(cast, role, entry, error) >= 0;
 }
 
 static bool read_cast(struct job_spec *spec, struct paddle_settings *settings,
                       const struct options *options, struct error *error)
 {
-    struct cast *cast = arena_alloc(spec->arena, 1, sizeof *cast);
+    struct cast *cast = &(struct cast){.arena = spec->arena};
     struct cast_entry trainers =
         cast_entry_of(option(options, "workers"), option(options, "worker_num"), 0);
     struct cast_entry servers =
         cast_entry_of(option(options, "servers"), option(options, "server_num"), 0);
     struct cast_entry coordinators =
         cast_entry_of(option(options, "coordinators"), option(options, "coordinator_num"), 0);
-    struct cast_ports ports = {.host = "127.0.0.1",
-                               .barrier = (int)option(options, "http_port")->number};
-    if (!add_required(cast, spec, ROLE_TRAINER, trainers, "--worker_num or --workers", error) ||
-        !add_required(cast, spec, ROLE_SERVER, servers, "--server_num or --servers", error) ||
+    struct cast_ports ports = {.barrier = (int)option(options, "http_port")->number,
+                               .customary_trainers = !text_is_blank(trainers.list)};
+    const struct option_value *host = option(options, "host");
+    if (!add_required(cast, ROLE_TRAINER, trainers, "--worker_num or --workers", error) ||
+        !add_required(cast, ROLE_SERVER, servers, "--server_num or --servers", error) ||
         (wants_stages(options) && !read_stages(cast, spec, settings, options, error)) ||
-        cast_add(cast, spec, ROLE_COORDINATOR, coordinators, error) < 0)
+        cast_add(cast, ROLE_COORDINATOR, coordinators, error) < 0)
         return false;
-    for (int i = 0; !text_is_blank(trainers.list) && i < spec_trainers(spec); i++)
-        if (!cast->ports[i])
-            cast->ports[i] = FIRST_UNLISTED_PORT + spec->helpers.of[ROLE_SERVER] + i;
-    return nodes_read_port(spec, "FLAGS_START_PORT", &ports.first, error) &&
+    return cast_read_nodes(cast, spec,
+                           host->text ? host->text : env_get(&spec->inherited, "POD_IP"), error) &&
+           nodes_read_port(spec, "FLAGS_START_PORT", &ports.first, error) &&
            cast_finish(cast, spec, ports, error);
 }
 
@@ -171,6 +169,31 @@ static bool read_device_labels(struct job_spec *spec, const struct option_value 
     if (labels->count == 0) /* devices that the user has hidden stay so */
         strlist_add(spec->arena, labels, devices.listed ? "" : "0");
     return true;
+}
+
+static void describe_cloud_job(struct plan *plan)
+{
+    (void)plan;
+}
+
+static void describe_cloud_worker(struct plan *plan, struct worker_plan *worker)
+{
+    (void)plan;
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++)
+        worker->streams[channel].shown = true;
+}
+
+/* PaddleCloud starts a launcher for each worker, with the variables of its role already set. */
+static bool read_cloud_worker(struct job_spec *spec, struct paddle_settings *settings,
+                              const struct options *options, struct error *error)
+{
+    static const struct dialect as_it_is = {"paddle-legacy-ps", describe_cloud_job,
+                                            describe_cloud_worker, NULL};
+    spec->dialect = &as_it_is;
+    spec->workers = 1;
+    return nodes_read_list(spec, "POD_IP", env_get(&spec->inherited, "POD_IP"), error) &&
+           paddle_read_shared(spec, settings, options, error) &&
+           paddle_python_command(spec, options, error);
 }
 
 bool paddle_read_legacy_ps(struct job_spec *spec, struct paddle_settings *settings,
@@ -198,18 +221,18 @@ bool paddle_read_legacy_ps(struct job_spec *spec, struct paddle_settings *settin
                                         "elastic_level",
                                         "elastic_timeout",
                                         "backend",
+                                        "host",
                                         NULL};
-    if (nodes_on_paddle_cloud(spec))
-        return refuse(error, "PaddleCloud's variables describe a job on several nodes, and this "
-                             "release runs parameter-server jobs on one node only");
     const struct option_value *backend = option(options, "backend");
     if (backend->source && !text_equal(backend->text, "auto"))
         return option_refuse(backend, error, "auto in a parameter-server job");
     spec->dialect = &dialect;
     settings->with_gloo = env_get_or(&spec->inherited, "PADDLE_WITH_GLOO", "0");
-    if (!paddle_refuse_others(options, known, "the legacy launcher's parameter-server jobs",
-                              error) ||
-        !read_cast(spec, settings, options, error) ||
+    if (!paddle_refuse_others(options, known, "the legacy launcher's parameter-server jobs", error))
+        return false;
+    if (nodes_on_paddle_cloud(spec) && !wants_stages(options))
+        return read_cloud_worker(spec, settings, options, error);
+    if (!read_cast(spec, settings, options, error) ||
         !read_device_labels(spec, paddle_chosen_devices(options), &settings->selections, error) ||
         !paddle_read_shared(spec, settings, options, error))
         return false;

@@ -4,10 +4,6 @@
 #include "base/text.h"
 #include "job/generation.h"
 
-enum {
-    MOST_NODES = 16384
-};
-
 bool nodes_read_list(struct job_spec *spec, const char *source, const char *list,
                      struct error *error)
 {
@@ -100,6 +96,8 @@ bool nodes_read_port(const struct job_spec *spec, const char *name, int *port, s
 
 bool nodes_assign_ports(struct job_spec *spec, int first_port, bool chose, struct error *error)
 {
+    if (!chose && spec->ports.confined)
+        first_port = spec->ports.range.low;
     if (!endpoints_in_sequence(spec, first_port, error))
         return false;
     spec->ports.store_source = STORE_ON_FIRST_ENDPOINT;

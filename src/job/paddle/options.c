@@ -3,7 +3,6 @@
 #include "base/address.h"
 #include "job/common_options.h"
 
-#define NO_ELASTIC "this release has no elastic membership; --max_restart restarts a fixed job"
 #define NO_TUNER "Longboat does not run Paddle's tuners; use Paddle's launcher for tuning"
 #define NO_MAPPING "Longboat does not place ranks from a cluster description"
 
@@ -34,14 +33,17 @@ static const struct option_def current[] = {
      .help = "The addresses of all nodes, in rank order. Run the same command on each."},
     {"start_port", .kind = OPTION_INTEGER, .value = "PORT", .max = LARGEST_PORT, .fallback = "6070",
      .variables = "PADDLE_START_PORT", .help = "With --ips, the port of each node's first worker."},
-    {"host", .value = "ADDRESS", .variables = "POD_IP", .help = "This node's address."},
+    {"host", .value = "ADDRESS", .variables = "POD_IP",
+     .help = "This node's address. Otherwise the one that routes to --master."},
     {"nnodes", .value = "N", .fallback = "1", .variables = "PADDLE_NNODES",
-     .help = "The number of nodes that meet at --master. Only 1 in this release."},
+     .help = "The number of nodes that meet at --master, MIN:MAX for an elastic job, or auto for "
+             "those of a Slurm step."},
     {"master", .value = "HOST:PORT", .variables = "PADDLE_MASTER",
-     .help = "Where nodes meet. A job on one node does not open it."},
+     .help = "Where nodes meet: the launcher that has this address coordinates. Or "
+             "etcd://HOST:PORT,... A job on one node does not open it."},
     {"rank", .kind = OPTION_INTEGER, .value = "RANK", .min = -INT_MAX, .max = INT_MAX,
      .fallback = "-1", .variables = "PADDLE_RANK PADDLE_TRAINER_ID",
-     .help = "This node's rank at --master. A lone node is always 0."},
+     .help = "This node's rank at --master, or -1 to be given one. A lone node is always 0."},
     {"sort_ip", .kind = OPTION_BOOLEAN, .value = "BOOL", .fallback = "false",
      .variables = "PADDLE_SORT_IP", .help = "Rank the nodes at --master by their addresses."},
     {"max_restart max_restarts", .kind = OPTION_INTEGER, .value = "N", .max = MOST_RESTARTS,
@@ -49,10 +51,13 @@ static const struct option_def current[] = {
      .help = "Restart all workers after a failure, up to N times. Otherwise 3 with an elastic "
              "option, and none without."},
     {"elastic_level", .kind = OPTION_INTEGER, .value = "LEVEL", .min = -1, .max = INT_MAX,
-     .variables = "PADDLE_ELASTIC_LEVEL", .help = "1 or more restarts after a worker fails."},
+     .variables = "PADDLE_ELASTIC_LEVEL",
+     .help = "0 or more waits for a lost node to be replaced, and 1 or more also restarts after a "
+             "worker fails."},
     {"elastic_timeout", .kind = OPTION_SECONDS, .value = "SECONDS",
      .variables = "PADDLE_ELASTIC_TIMEOUT",
-     .help = "How long an elastic job waits for more nodes. On one node it only allows restarts."},
+     .help = "How long an elastic job waits for one more node. Otherwise 30. --join-timeout is "
+             "then ten times this."},
     {"auto_cluster_config", .kind = OPTION_BOOLEAN, .value = "BOOL", .fallback = "false",
      .variables = "PADDLE_AUTO_CLUSTER", .help = "Passed to workers as PADDLE_AUTO_CLUSTER."},
     {"server_num", .kind = OPTION_INTEGER, .value = "N", .max = MOST_WORKERS,
@@ -96,11 +101,15 @@ static const struct option_def legacy[] = {
     {"coordinators", .value = "LIST", .help = "Those coordinators, each as HOST:PORT."},
     {"http_port", .kind = OPTION_INTEGER, .value = "PORT", .max = LARGEST_PORT,
      .help = "The port of a parameter-server job's barrier."},
-    {"elastic_server", .refusal = NO_ELASTIC},
-    {"elastic_pre_hook", .refusal = NO_ELASTIC},
-    {"np", .refusal = NO_ELASTIC},
-    {"scale", .refusal = NO_ELASTIC},
-    {"force", .refusal = NO_ELASTIC},
+    {"elastic_server", .value = "HOST:PORT,...",
+     .help = "The etcd of an elastic job, which also needs --job_id and --np. Otherwise "
+             "PADDLE_ELASTIC_SERVER."},
+    {"np", .value = "N", .help = "Its number of nodes, or MIN:MAX. Otherwise PADDLE_ELASTIC_NP."},
+    {"elastic_pre_hook", .value = "COMMAND",
+     .help = "A shell command that each of its nodes runs before each start."},
+    {"scale", .kind = OPTION_INTEGER, .value = "N", .max = INT_MAX,
+     .help = "Has no effect, as in Paddle."},
+    {"force", .value = "BOOL", .help = "Has no effect, as in Paddle."},
     {"enable_auto_mapping", .refusal = NO_MAPPING},
     {"cluster_topo_path", .refusal = NO_MAPPING},
     {"rank_mapping_path rank_mapping_file", .refusal = NO_MAPPING},
@@ -123,5 +132,6 @@ static const struct option_group legacy_group = {"Paddle's legacy options", lega
 /* Without a title, it continues the group before it. */
 static const struct option_group additions_group = {NULL, additions, TIER_LONGBOAT};
 
-const struct option_group *const paddle_options[] = {&current_group, &legacy_group, &common_options,
-                                                     &additions_group, NULL};
+const struct option_group *const paddle_options[] = {
+    &current_group, &legacy_group, &common_options, &additions_group, &meeting_options,
+    &token_options, NULL};

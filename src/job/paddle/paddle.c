@@ -11,19 +11,11 @@ static bool has_legacy_option(const struct options *options)
     return false;
 }
 
-static bool check_script_name(const char *script, struct error *error)
-{
-    if (text_equal(script, "ipu"))
-        return refuse(error, "ipu is not supported: Longboat does not launch IPU jobs; use poprun");
-    if (text_equal(script, "run_check"))
-        return refuse(error, "run_check is not supported: it needs a rendezvous between nodes, "
-                             "which this release does not have");
-    return true;
-}
-
 bool paddle_read(struct job_spec *spec, struct options *options, struct error *error)
 {
-    if (!check_script_name(options->operands.items[0], error))
+    if (text_equal(options->operands.items[0], "ipu"))
+        return refuse(error, "ipu is not supported: Longboat does not launch IPU jobs; use poprun");
+    if (!paddle_read_port_range(spec, options, error))
         return false;
     struct paddle_settings *settings = arena_alloc(spec->arena, 1, sizeof *settings);
     spec->settings = settings;

@@ -2,15 +2,12 @@
 
 #include "base/text.h"
 #include "job/paddle/cast.h"
+#include "job/paddle/master.h"
 #include "job/paddle/nodes.h"
 #include "job/paddle/records.h"
 #include "job/torch_variables.h"
 
 #include <string.h>
-
-enum {
-    LISTED_BARRIER_PORT = 6767
-};
 
 bool paddle_wants_ps(const struct options *options)
 {
@@ -30,7 +27,7 @@ bool paddle_wants_ps(const struct options *options)
 bool ps_check_host(struct job_spec *spec, struct error *error)
 {
     const char *host = spec->nodes.hosts.items[0];
-    if (spec->dry_run || host_is_local(spec->arena, host))
+    if (spec->dry_run || spec->meeting.way != MEET_NOBODY || host_is_local(spec->arena, host))
         return true;
     return refuse(error, "the servers and trainers are to listen on %s, which is not this machine",
                   host);
@@ -38,9 +35,9 @@ bool ps_check_host(struct job_spec *spec, struct error *error)
 
 const char *ps_endpoints(struct plan *plan, enum role role, int first, int count)
 {
-    struct role_counts counts = spec_roles(plan->spec);
-    struct strlist endpoints =
-        strlist_slice(&plan->generation->endpoints, role_first_rank(&counts, role) + first, count);
+    const struct generation *generation = plan->generation;
+    struct strlist endpoints = strlist_slice(
+        &generation->endpoints, role_first_rank(&generation->roles, role) + first, count);
     return strlist_join(&plan->arena, &endpoints, ",");
 }
 
@@ -51,9 +48,9 @@ void ps_describe_job(struct plan *plan)
     paddle_describe_job(plan);
     paddle_limit_threads(plan);
     env_set(env, "PADDLE_PSERVERS_IP_PORT_LIST",
-            ps_endpoints(plan, ROLE_SERVER, 0, plan->spec->helpers.of[ROLE_SERVER]));
+            ps_endpoints(plan, ROLE_SERVER, 0, plan->generation->roles.of[ROLE_SERVER]));
     /* A server finds itself by looking for POD_IP:PADDLE_PORT in that list. */
-    env_set(env, "POD_IP", plan->spec->nodes.hosts.items[plan->spec->nodes.self]);
+    env_set(env, "POD_IP", plan->generation->address);
     env_set(env, "PADDLE_WITH_GLOO", settings->with_gloo);
     env_set(env, "PADDLE_GLOO_RENDEZVOUS", "3");
     env_set(env, "PADDLE_GLOO_FS_PATH", paddle_gloo_folder(plan));
@@ -72,7 +69,7 @@ void ps_describe_worker(struct plan *plan, struct worker_plan *worker)
     env_set(env, "PADDLE_PORT", strrchr(plan->generation->endpoints.items[worker->rank], ':') + 1);
     if (part.role == ROLE_TRAINER || part.role == ROLE_COORDINATOR)
         env_set_int(env, "PADDLE_TRAINER_ID", part.index);
-    paddle_log_to(plan, worker, logs[part.role], part.index);
+    paddle_log_to(plan, worker, logs[part.role], worker->local_index);
     if (part.role == ROLE_TRAINER) {
         torch_describe_job(plan, env, "default");
         paddle_describe_torch_worker(plan, worker);
@@ -85,7 +82,7 @@ static void describe_job(struct plan *plan)
     ps_describe_job(plan);
     paddle_describe_pod(plan);
     if (!settings->fully_listed)
-        env_set_int(&plan->variables, "PADDLE_NNODES", plan->spec->nodes.hosts.count);
+        env_set_int(&plan->variables, "PADDLE_NNODES", plan->generation->nodes);
 }
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
@@ -97,35 +94,49 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
     env_set(&worker->variables, "PADDLE_ROLE", env_get(&worker->variables, "TRAINING_ROLE"));
     /* Paddle shows its first child, which is a server if there is one. */
     worker->streams[CHANNEL_STDOUT].shown =
-        part.index == 0 && (part.role == ROLE_SERVER || plan->spec->helpers.of[ROLE_SERVER] == 0);
+        worker->local_index == 0 &&
+        (part.role == ROLE_SERVER || plan->spec->helpers.of[ROLE_SERVER] == 0);
     if (part.role != ROLE_TRAINER)
         return;
     paddle_name_backup(plan, worker);
     if (devices->count > 0)
         env_set(&worker->variables, settings->device_variable,
-                devices->items[part.index % devices->count]);
+                devices->items[worker->local_index % devices->count]);
 }
 
 static const struct dialect dialect = {"paddle-ps", describe_job, describe_worker,
                                        paddle_write_records};
 
+/* Counts are for each node that meets at --master. Lists are for the whole job. */
+static bool read_nodes(struct job_spec *spec, const struct cast *cast, bool fully_listed,
+                       const struct options *options, struct error *error)
+{
+    const struct option_value *nodes = option(options, "nnodes");
+    if (cast->hosts.count == 0)
+        return master_read_nodes(spec, options, error);
+    if (!fully_listed && !text_equal(nodes->text, "1"))
+        return refuse(error, "with %s, give counts of servers and trainers, or lists of both",
+                      nodes->source);
+    return cast_read_nodes(cast, spec, option(options, "host")->text, error) &&
+           (cast->hosts.count == 1 || master_read_rules(spec, options, error));
+}
+
 static bool read_cast(struct job_spec *spec, struct paddle_settings *settings,
                       const struct options *options, struct error *error)
 {
-    struct cast *cast = arena_alloc(spec->arena, 1, sizeof *cast);
+    struct cast cast = {.arena = spec->arena};
     struct cast_entry trainers =
         cast_entry_of(option(options, "trainers"), option(options, "trainer_num"), 1);
     struct cast_entry servers =
         cast_entry_of(option(options, "servers"), option(options, "server_num"), 1);
     settings->fully_listed = !text_is_blank(trainers.list) && !text_is_blank(servers.list);
-    struct cast_ports ports = {.barrier = (int)option(options, "gloo_port")->number};
-    if (settings->fully_listed && !ports.barrier)
-        ports.barrier = LISTED_BARRIER_PORT;
-    return cast_add(cast, spec, ROLE_TRAINER, trainers, error) >= 0 &&
-           cast_add(cast, spec, ROLE_SERVER, servers, error) >= 0 &&
-           (cast->host || nodes_own_address(spec, option(options, "host"), &ports.host, error)) &&
+    struct cast_ports ports = {.barrier = (int)option(options, "gloo_port")->number,
+                               .customary_barrier = settings->fully_listed};
+    return cast_add(&cast, ROLE_TRAINER, trainers, error) >= 0 &&
+           cast_add(&cast, ROLE_SERVER, servers, error) >= 0 &&
+           read_nodes(spec, &cast, settings->fully_listed, options, error) &&
            nodes_read_port(spec, "FLAGS_FIXED_PORT", &ports.first, error) &&
-           cast_finish(cast, spec, ports, error);
+           cast_finish(&cast, spec, ports, error);
 }
 
 bool paddle_read_ps(struct job_spec *spec, struct paddle_settings *settings,
@@ -136,11 +147,11 @@ bool paddle_read_ps(struct job_spec *spec, struct paddle_settings *settings,
         return refuse(error, "%s does not apply to a parameter-server job; use --trainer_num",
                       count->source);
     const struct option_value *ips = option(options, "ips");
-    if (ips->text && strchr(ips->text, ','))
-        return refuse(
-            error,
-            "%s lists several nodes, and this release runs parameter-server jobs on one node only",
-            ips->source);
+    if (ips->text && strchr(ips->text, ',') && !master_is_given(spec, options))
+        return refuse(error,
+                      "%s does not apply to a parameter-server job; use --master and --nnodes, or "
+                      "--servers and --trainers",
+                      ips->source);
     spec->dialect = &dialect;
     settings->with_gloo = option(options, "with_gloo")->text;
     struct devices devices = devices_find(spec->arena, &spec->inherited);

@@ -13,6 +13,8 @@
 enum {
     PRIVATE = 0600,
     DEFAULT_LONGEST_LIST = 48000,
+    /* Linux starts no program with an argument or variable of this size. */
+    TOO_LONG_FOR_EXEC = 128 * 1024 - 1,
 };
 
 /* One set of variables, in the forms that the two kinds of file need. */
@@ -55,7 +57,8 @@ static struct record record_of(struct arena *arena, const struct env *env)
 static void write_envlog(struct plan *plan, const struct worker_plan *worker, struct env *shown)
 {
     env_sort(shown);
-    int number = paddle_position(plan->spec, worker->local_rank);
+    struct role_counts counts = spec_own_roles(plan->spec);
+    int number = paddle_position(&counts, worker->local_rank);
     struct buffer lines = {0};
     buffer_add(&lines, strlist_join(shown->arena, &shown->entries, "\n"));
     buffer_add(&lines, "\n");
@@ -114,6 +117,26 @@ static void leave_out_long_list(struct plan *plan)
         env_unset(&plan->variables, "PADDLE_TRAINER_ENDPOINTS");
 }
 
+void paddle_spill_long_variables(struct plan *plan)
+{
+    struct env spilled = {.arena = &plan->arena};
+    for (int i = 0; i < plan->variables.entries.count; i++)
+        if (strlen(plan->variables.entries.items[i]) >= TOO_LONG_FOR_EXEC)
+            strlist_add(&plan->arena, &spilled.entries, plan->variables.entries.items[i]);
+    if (spilled.entries.count == 0)
+        return;
+    const char *path = paddle_log_path(plan, "backup_env.json");
+    const char *members = record_of(&plan->arena, &spilled).json_members;
+    if (file_write(path, arena_printf(&plan->arena, "{%s}\n", members), true, PRIVATE))
+        env_set(&plan->variables, "PADDLE_BACKUP_ENV_PATH", path);
+    for (int i = 0; i < spilled.entries.count; i++) {
+        env_unset(&plan->variables, spilled.entries.items[i]);
+        /* Or an inherited value would show through. */
+        if (env_get(&plan->spec->inherited, spilled.entries.items[i]))
+            env_set(&plan->variables, env_entry_name(&plan->arena, spilled.entries.items[i]), "");
+    }
+}
+
 void paddle_write_records(struct plan *plan)
 {
     struct arena scratch = {0};
@@ -130,5 +153,6 @@ void paddle_write_records(struct plan *plan)
         backed_up = write_worker_records(plan, &plan->workers[i], &job) && backed_up;
     if (backed_up)
         leave_out_long_list(plan);
+    paddle_spill_long_variables(plan);
     arena_free(&scratch);
 }

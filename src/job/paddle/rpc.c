@@ -10,7 +10,7 @@ static void describe_job(struct plan *plan)
     paddle_limit_threads(plan);
     torch_describe_job(plan, &plan->variables, "default");
     env_set(&plan->variables, "PADDLE_MASTER_ENDPOINT", paddle_store_endpoint(plan));
-    env_set_int(&plan->variables, "PADDLE_TRAINERS_NUM", spec_world_size(plan->spec));
+    env_set_int(&plan->variables, "PADDLE_TRAINERS_NUM", generation_world_size(plan->generation));
 }
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)

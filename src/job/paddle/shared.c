@@ -28,13 +28,14 @@ static bool asks_for_elasticity(const struct options *options)
     return level->source ? level->number >= 1 : option(options, "elastic_timeout")->source != NULL;
 }
 
-static bool read_port_range(struct job_spec *spec, struct error *error)
+bool paddle_read_port_range(struct job_spec *spec, const struct options *options,
+                            struct error *error)
 {
     const char *text = env_get_or(&spec->inherited, "PORT_RANGE", "35100:64000");
     struct port_range *range = &spec->ports.range;
     if (!strchr(text, ':') || !range_parse(text, ':', 1, LARGEST_PORT, &range->low, &range->high))
         return refuse(error, "PORT_RANGE: expected LOW:HIGH, such as 35100:64000, not '%s'", text);
-    return true;
+    return meeting_read_port_range(spec, options, error);
 }
 
 bool paddle_read_shared(struct job_spec *spec, struct paddle_settings *settings,
@@ -45,14 +46,14 @@ bool paddle_read_shared(struct job_spec *spec, struct paddle_settings *settings,
         return option_refuse(log_dir, error, "a folder");
     spec->log_dir = log_dir->text;
     spec->log_names_collide = true;
-    spec->job_id = option(options, "job_id")->text;
+    spec->job_id = spec->job_id ? spec->job_id : option(options, "job_id")->text;
     spec->lifecycle.helper_timeout = option(options, "server-timeout")->number;
     settings->overwrite_logs = option(options, "log_overwrite")->number;
     read_log_level(spec, option(options, "log_level")->text);
-    if (!read_port_range(spec, error) || !common_options_read(spec, options, error))
+    if (!common_options_read(spec, options, error))
         return false;
     if (!option(options, "max_restart")->source && asks_for_elasticity(options))
-        spec->lifecycle.max_restarts = ELASTIC_RESTARTS;
+        spec->restarts.max_restarts = ELASTIC_RESTARTS;
     return true;
 }
 
@@ -143,11 +144,11 @@ void paddle_choose_logged_gpus(struct job_spec *spec, const struct devices *devi
         spec->gpu_log = paddle_chosen_labels(spec->arena, devices, option(options, "devices"));
 }
 
-int paddle_position(const struct job_spec *spec, int local_rank)
+int paddle_position(const struct role_counts *counts, int rank)
 {
-    int trainers = spec_trainers(spec);
-    int servers = spec->helpers.of[ROLE_SERVER];
-    if (local_rank < trainers)
-        return servers + local_rank;
-    return local_rank < trainers + servers ? local_rank - trainers : local_rank;
+    int trainers = counts->of[ROLE_TRAINER];
+    int servers = counts->of[ROLE_SERVER];
+    if (rank < trainers)
+        return servers + rank;
+    return rank < trainers + servers ? rank - trainers : rank;
 }

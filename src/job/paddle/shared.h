@@ -34,7 +34,10 @@ bool paddle_read_legacy(struct job_spec *spec, struct paddle_settings *settings,
 bool paddle_read_1_2(struct job_spec *spec, struct paddle_settings *settings,
                      const struct options *options, struct error *error);
 
-/* Reads the options that mean the same in all three. The number of workers must be known. */
+bool paddle_read_port_range(struct job_spec *spec, const struct options *options,
+                            struct error *error);
+
+/* Reads the options that mean the same in all three. The workers and nodes must be known. */
 bool paddle_read_shared(struct job_spec *spec, struct paddle_settings *settings,
                         const struct options *options, struct error *error);
 
@@ -63,4 +66,4 @@ void paddle_choose_logged_gpus(struct job_spec *spec, const struct devices *devi
                                const struct options *options);
 
 /* A worker's place in Paddle's own order, where the servers come before the trainers. */
-int paddle_position(const struct job_spec *spec, int local_rank);
+int paddle_position(const struct role_counts *counts, int rank);

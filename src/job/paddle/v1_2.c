@@ -27,8 +27,8 @@ static void describe_job(struct plan *plan)
         if (!env_get(&plan->spec->inherited, defaults[i][0]))
             env_set(&plan->variables, defaults[i][0], defaults[i][1]);
     /* Then every dialect has this name for the attempt's number. */
-    if (plan->spec->lifecycle.max_restarts > 0)
-        env_set_int(&plan->variables, "TORCHELASTIC_RESTART_COUNT", plan->restarts);
+    if (plan->spec->restarts.max_restarts > 0)
+        env_set_int(&plan->variables, "TORCHELASTIC_RESTART_COUNT", plan->generation->restarts);
 }
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
@@ -96,7 +96,7 @@ bool paddle_read_1_2(struct job_spec *spec, struct paddle_settings *settings,
     if (!paddle_refuse_others(options, known,
                               "Paddle 1.2's launcher, which has --gpus and --log_dir", error) ||
         !read_gpus(spec, settings, option(options, "gpus"), error) ||
-        !paddle_read_shared(spec, settings, options, error) || !read_nodes(spec, settings, error) ||
+        !read_nodes(spec, settings, error) || !paddle_read_shared(spec, settings, options, error) ||
         !command_with_python(spec, options, call, error))
         return false;
     if (!option(options, "log_dir")->source)

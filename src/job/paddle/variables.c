@@ -19,8 +19,8 @@ const char *paddle_gloo_folder(struct plan *plan)
 
 const char *paddle_store_endpoint(struct plan *plan)
 {
-    return arena_printf(&plan->arena, "%s:%d", plan->generation->store_host,
-                        plan->generation->store_port);
+    return endpoint_format(&plan->arena, plan->generation->store_host,
+                           plan->generation->store_port);
 }
 
 void paddle_log_to(struct plan *plan, struct worker_plan *worker, const char *stem, int number)
@@ -29,7 +29,7 @@ void paddle_log_to(struct plan *plan, struct worker_plan *worker, const char *st
     worker->merged = true;
     worker->streams[CHANNEL_STDOUT] = (struct stream_plan){
         .path = paddle_log_path(plan, "%s.%d", stem, number),
-        .truncate = settings->overwrite_logs && plan->generation->number == 0,
+        .truncate = settings->overwrite_logs && plan->is_first,
     };
 }
 
@@ -62,7 +62,7 @@ void paddle_describe_torch_worker(struct plan *plan, struct worker_plan *worker)
 void paddle_describe_job(struct plan *plan)
 {
     struct strlist trainers =
-        strlist_slice(&plan->generation->endpoints, 0, spec_world_size(plan->spec));
+        strlist_slice(&plan->generation->endpoints, 0, generation_world_size(plan->generation));
     env_set_int(&plan->variables, "PADDLE_TRAINERS_NUM", trainers.count);
     env_set(&plan->variables, "PADDLE_TRAINER_ENDPOINTS",
             strlist_join(&plan->arena, &trainers, ","));

@@ -1,7 +1,5 @@
 #include "job/torchrun/torchrun.h"
 
-#include "base/address.h"
-#include "base/random.h"
 #include "base/say.h"
 #include "base/signals.h"
 #include "base/text.h"
@@ -11,10 +9,9 @@
 #include "job/numa.h"
 #include "job/torch_variables.h"
 #include "job/torchrun/logs.h"
+#include "job/torchrun/rendezvous.h"
 
 #include <sched.h>
-#include <signal.h>
-#include <string.h>
 
 /* torchrun wraps such a script in @record, so its exception reaches the error file. */
 #define RUN_PATH_PROGRAM                                                                   \
@@ -95,79 +92,13 @@ static bool read_worker_count(struct job_spec *spec, const struct option_value *
         arena_printf(spec->arena, "gpu, cpu, auto or a number from 1 to %d", MOST_WORKERS));
 }
 
-static bool check_rdzv_conf(struct arena *arena, const struct option_value *conf,
-                            struct error *error)
-{
-    struct strlist pairs = strlist_split(arena, conf->text, ',');
-    for (int i = 0; i < pairs.count; i++) {
-        const char *equals = strchr(pairs.items[i], '=');
-        /* The text is not repeated, since it may hold a password. */
-        if (!equals || equals == pairs.items[i] || !equals[1])
-            return refuse(error, "%s: entry %d is not KEY=VALUE", conf->source, i + 1);
-    }
-    return true;
-}
-
-static bool read_static_store(struct job_spec *spec, const struct options *options,
-                              struct endpoint *store, struct error *error)
-{
-    const struct option_value *endpoint = option(options, "rdzv-endpoint");
-    const struct option_value *address = option(options, "master-addr");
-    const struct option_value *node_rank = option(options, "node-rank");
-    if (node_rank->number != 0)
-        return option_refuse(node_rank, error, "0 in a job of one node");
-    if (!text_is_blank(endpoint->text)) {
-        if (!endpoint_parse(spec->arena, endpoint->text, store) || store->port < 0)
-            return option_refuse(endpoint, error, "HOST:PORT");
-        return true;
-    }
-    const char *joined = arena_printf(spec->arena, "%s:%d", address->text,
-                                      (int)option(options, "master-port")->number);
-    return endpoint_parse(spec->arena, joined, store) ||
-           option_refuse(address, error, "a host name or address");
-}
-
-static bool read_rendezvous(struct job_spec *spec, const struct options *options,
-                            struct error *error)
-{
-    const char *backend = option(options, "rdzv-backend")->text;
-    bool is_static = text_equal(backend, "static");
-    bool has_address = !text_is_blank(option(options, "rdzv-endpoint")->text) ||
-                       option(options, "master-port")->source;
-    bool standalone = option(options, "standalone")->number || (is_static && !has_address);
-    const char *local = option(options, "local-addr")->text;
-    struct endpoint store = {.host = text_is_blank(local) ? "localhost" : local};
-    if (!require_one_node(options, "nnodes", "", error) ||
-        !check_rdzv_conf(spec->arena, option(options, "rdzv-conf"), error) ||
-        (is_static && !standalone && !read_static_store(spec, options, &store, error)))
-        return false;
-    if (!standalone && text_starts(backend, "etcd"))
-        say(SAY_INFO, "a job on one node needs no rendezvous, so etcd is not contacted");
-    const char *id = option(options, "rdzv-id")->text;
-    spec->job_id = standalone || !*id ? random_uuid(spec->arena) : id;
-    strlist_add(spec->arena, &spec->nodes.hosts, store.host);
-    spec->ports.store_port = store.port;
-    spec->ports.store_source = store.port ? STORE_ON_FIXED_PORT : STORE_ON_FREE_PORT;
-    return true;
-}
-
-static bool can_stop_a_job(int signal)
-{
-    static const int others[] = {0,       SIGKILL, SIGSTOP, SIGCHLD, SIGCONT, SIGTSTP,
-                                 SIGPIPE, SIGXFSZ, SIGSEGV, SIGBUS,  SIGFPE,  SIGILL};
-    for (size_t i = 0; i < COUNT_OF(others); i++)
-        if (signal == others[i])
-            return false;
-    return true;
-}
-
 static bool read_signals(struct job_spec *spec, const struct option_value *list,
                          struct error *error)
 {
     struct strlist names = strlist_split(spec->arena, list->text, ',');
     for (int i = 0; i < names.count; i++) {
         int signal = signal_number(names.items[i]);
-        if (!can_stop_a_job(signal))
+        if (!signal_can_stop_a_job(signal))
             return refuse(error, "%s: '%s' is not a signal that can be handled", list->source,
                           names.items[i]);
         bitset_add(&spec->stop_signals, signal);
@@ -232,7 +163,8 @@ bool torchrun_read(struct job_spec *spec, struct options *options, struct error 
     spec->console.show_events = text_equal(option(options, "event-log-handler")->text, "console");
     const char *numa_mode = option(options, "numa-binding")->text;
     return read_worker_count(spec, option(options, "nproc-per-node"), error) &&
-           common_options_read(spec, options, error) && read_rendezvous(spec, options, error) &&
+           torchrun_read_rendezvous(spec, options, error) &&
+           common_options_read(spec, options, error) &&
            read_signals(spec, option(options, "signals-to-handle"), error) &&
            torchrun_logs_read(&settings->logs, spec, options, error) &&
            (!option(options, "virtual-local-rank")->number ||

@@ -6,6 +6,7 @@
 #include "supervise/failure/error_file.h"
 
 #include <signal.h>
+#include <stdio.h>
 
 enum {
     /* Standard output that goes on for this long after standard error shows that the program did.
@@ -88,6 +89,10 @@ void inquest_examine(struct attempt *attempt, int local_rank)
 static millis earliest_relevant_time(const struct attempt *attempt)
 {
     millis earliest = NEVER;
+    if (attempt->trouble_elsewhere == TROUBLE_LATE_PEER)
+        return 0;
+    if (attempt->trouble_elsewhere)
+        earliest = attempt->trouble_elsewhere_at - RAISED_LATELY;
     for (int i = 0; i < attempt->started; i++) {
         const struct worker_end *end = &attempt->ends[i];
         if (end->diagnosis.symptom == SYMPTOM_PEER_LATE)
@@ -158,45 +163,90 @@ static const char *reason_name(const struct attempt *attempt, const struct verdi
     return names[verdict->reason];
 }
 
+static json_t *describe_worker(struct attempt *attempt, int local_rank, const char *reason)
+{
+    const struct worker *worker = &attempt->workers[local_rank];
+    const struct worker_end *end = &attempt->ends[local_rank];
+    return json_pack("{si si si so si ss si si sI so}", "rank",
+                     attempt->plan->workers[local_rank].rank, "local_rank", local_rank, "node_rank",
+                     attempt->generation->node_rank, "host", json_text(attempt->plan->spec->host),
+                     "pid", (int)worker->pid, "reason", reason, "exit_code", end->exit_code,
+                     "signal", end->signal, "oom_kills",
+                     (json_int_t)(worker->oom_kills > 0 ? worker->oom_kills : 0), "log",
+                     json_text(attempt->trouble_elsewhere || attempt->has_failure
+                                   ? log_of(attempt, local_rank)
+                                   : error_stream(worker)->log.path));
+}
+
 static json_t *describe_cause(struct attempt *attempt, const struct verdict *verdict)
 {
-    const struct worker *worker = &attempt->workers[verdict->cause];
-    const struct worker_end *end = &attempt->ends[verdict->cause];
-    const struct strlist *excerpt = &attempt->ends[verdict->witness].diagnosis.excerpt;
+    const struct diagnosis *diagnosis = &attempt->ends[verdict->witness].diagnosis;
+    json_t *cause = describe_worker(attempt, verdict->cause, reason_name(attempt, verdict));
     json_t *lines = json_array();
-    for (int i = 0; i < excerpt->count; i++)
-        json_array_append_new(lines, json_text(excerpt->items[i]));
-    return json_pack("{si si so si ss si si sI so so so}", "rank",
-                     attempt->plan->workers[verdict->cause].rank, "local_rank", verdict->cause,
-                     "host", json_text(attempt->plan->spec->host), "pid", (int)worker->pid,
-                     "reason", reason_name(attempt, verdict), "exit_code", end->exit_code, "signal",
-                     end->signal, "oom_kills",
-                     (json_int_t)(worker->oom_kills > 0 ? worker->oom_kills : 0), "exception",
-                     json_text(attempt->ends[verdict->witness].diagnosis.exception), "lines", lines,
-                     "log", json_text(log_of(attempt, verdict->cause)));
+    for (int i = 0; i < diagnosis->excerpt.count; i++)
+        json_array_append_new(lines, json_text(diagnosis->excerpt.items[i]));
+    json_object_set_new(cause, "exception", json_text(diagnosis->exception));
+    json_object_set_new(cause, "lines", lines);
+    return cause;
 }
 
 /* With only victims to go by, the first rank that had to be stopped is the one to look at. */
 static json_t *describe_suspect(struct attempt *attempt, const struct verdict *verdict)
 {
     int suspect = bitset_next(&verdict->stopped, 0);
-    if (suspect < 0 || (verdict->reason != REASON_LOST_PEER && verdict->reason != REASON_TIMED_OUT))
+    bool unexplained =
+        verdict->cause < 0
+            ? attempt->trouble_elsewhere && attempt->trouble_elsewhere != TROUBLE_CAUSE
+            : verdict->reason == REASON_LOST_PEER || verdict->reason == REASON_TIMED_OUT;
+    if (suspect < 0 || !unexplained)
         return json_null();
-    return json_pack("{si si so}", "rank", attempt->plan->workers[suspect].rank, "pid",
+    return json_pack("{si so si so}", "rank", attempt->plan->workers[suspect].rank, "host",
+                     json_text(attempt->plan->spec->host), "pid",
                      (int)attempt->workers[suspect].pid, "log",
                      json_text(log_of(attempt, suspect)));
 }
 
-json_t *inquest_findings(struct attempt *attempt, const struct verdict *verdict)
+static void add_cause(json_t *findings, struct attempt *attempt, const struct verdict *verdict)
 {
-    const struct plan *plan = attempt->plan;
     millis failed_at = attempt->workers[verdict->witness].ended_at;
-    return json_pack("{si sf si so so si ss ss ss}", "attempt", plan->generation->number, "seconds",
-                     clock_seconds((failed_at ? failed_at : clock_now()) - attempt->started_at),
-                     "status", verdict->status, "cause", describe_cause(attempt, verdict),
-                     "suspect", describe_suspect(attempt, verdict), "witness",
-                     plan->workers[verdict->witness].rank, "followed",
-                     attempt_format_ranks(attempt, &verdict->followed), "also_failed",
-                     attempt_format_ranks(attempt, &verdict->also_failed), "stopped",
-                     attempt_format_ranks(attempt, &verdict->stopped));
+    json_object_update_new(
+        findings,
+        json_pack("{si sf si so si si so}", "attempt", attempt->generation->number, "seconds",
+                  clock_seconds((failed_at ? failed_at : clock_now()) - attempt->started_at),
+                  "status", verdict->status, "cause", describe_cause(attempt, verdict), "witness",
+                  attempt->plan->workers[verdict->witness].rank, "nodes",
+                  attempt->generation->nodes, "roles",
+                  roles_describe(&attempt->generation->roles)));
+}
+
+static json_t *write_findings(struct attempt *attempt, const struct verdict *verdict)
+{
+    json_t *findings = json_object();
+    if (verdict->cause >= 0)
+        add_cause(findings, attempt, verdict);
+    if (verdict->leaver >= 0 && attempt->generation->nodes > 1)
+        json_object_set_new(findings, "leaver",
+                            describe_worker(attempt, verdict->leaver, "left_early"));
+    json_object_update_new(
+        findings, json_pack("{so ss ss ss}", "suspect", describe_suspect(attempt, verdict),
+                            "followed", attempt_format_ranks(attempt, &verdict->followed),
+                            "also_failed", attempt_format_ranks(attempt, &verdict->also_failed),
+                            "stopped", attempt_format_ranks(attempt, &verdict->stopped)));
+    return findings;
+}
+
+struct testimony inquest_testify(struct attempt *attempt, struct arena *arena,
+                                 struct witness *witness)
+{
+    enum company company = attempt->trouble_elsewhere       ? COMPANY_IN_TROUBLE
+                           : attempt->generation->nodes > 1 ? COMPANY_QUIET
+                                                            : COMPANY_NONE;
+    struct verdict verdict = verdict_reach(attempt->ends, attempt->started, company);
+    const struct worker_plan *worker =
+        verdict.witness < 0 ? NULL : &attempt->plan->workers[verdict.witness];
+    witness->rank = worker && worker->error_file ? worker->rank : -1;
+    if (witness->rank >= 0)
+        snprintf(witness->error_file, sizeof witness->error_file, "%s", worker->error_file);
+    return (struct testimony){verdict.claim, verdict.status,
+                              json_finish(write_findings(attempt, &verdict), arena)};
 }

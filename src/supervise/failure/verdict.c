@@ -8,15 +8,6 @@ enum {
     UNCAUGHT_EXCEPTION_STATUS = 1
 };
 
-/* How good a claim a worker has to be the cause, from the best down. */
-enum claim {
-    CLAIM_FAILED_FIRST_HAND,
-    CLAIM_FAILED_SLOWLY, /* it was failing already when it was told to stop */
-    CLAIM_BROKEN_CONNECTION,
-    CLAIM_VICTIM,
-    CLAIM_NONE,
-};
-
 bool worker_failed(const struct worker_end *end)
 {
     return end->order > 0 && (end->signal || end->exit_code);
@@ -54,10 +45,10 @@ static enum claim claim_of(const struct worker_end *end)
     return end->diagnosis.symptom == SYMPTOM_CONNECTION ? CLAIM_BROKEN_CONNECTION : CLAIM_VICTIM;
 }
 
-static int best_claimant(const struct worker_end *ends, int count)
+static int best_claimant(const struct worker_end *ends, int count, enum company company)
 {
     int best = -1;
-    bool failed_unasked = false;
+    bool failed_unasked = company == COMPANY_IN_TROUBLE;
     for (int i = 0; i < count; i++) {
         enum claim claim = claim_of(&ends[i]);
         failed_unasked = failed_unasked || (worker_failed(&ends[i]) && !ends[i].sent_signal);
@@ -80,18 +71,18 @@ static int first_to_leave(const struct worker_end *ends, int count)
     return first;
 }
 
-static void explain(struct verdict *verdict, const struct worker_end *ends, int count)
+static void explain(struct verdict *verdict, const struct worker_end *ends, bool has_peers)
 {
     const struct worker_end *end = &ends[verdict->cause];
-    enum claim claim = claim_of(end);
+    enum claim claim = verdict->claim = claim_of(end);
     verdict->status = status_of(end);
     if (claim == CLAIM_FAILED_SLOWLY && !crashed_unprompted(end)) {
         verdict->reason = REASON_STUCK_RAISING;
         verdict->status = UNCAUGHT_EXCEPTION_STATUS;
-    } else if (claim == CLAIM_VICTIM && first_to_leave(ends, count) >= 0) {
+    } else if (claim == CLAIM_VICTIM && verdict->leaver >= 0) {
         verdict->reason = REASON_LEFT_EARLY;
-        verdict->cause = first_to_leave(ends, count);
-    } else if (claim == CLAIM_VICTIM && count > 1) {
+        verdict->cause = verdict->leaver;
+    } else if (claim == CLAIM_VICTIM && has_peers) {
         bool late = end->diagnosis.symptom == SYMPTOM_PEER_LATE;
         verdict->reason = late ? REASON_TIMED_OUT : REASON_LOST_PEER;
     }
@@ -108,13 +99,15 @@ static struct bitset *group_of(struct verdict *verdict, const struct worker_end 
     return raised || end->had_raised ? &verdict->also_failed : &verdict->stopped;
 }
 
-struct verdict verdict_reach(const struct worker_end *ends, int count)
+struct verdict verdict_reach(const struct worker_end *ends, int count, enum company company)
 {
-    int cause = best_claimant(ends, count);
-    struct verdict verdict = {.cause = cause, .witness = cause};
-    if (cause < 0)
-        return verdict;
-    explain(&verdict, ends, count);
+    int cause = best_claimant(ends, count, company);
+    struct verdict verdict = {.cause = cause,
+                              .witness = cause,
+                              .claim = CLAIM_NONE,
+                              .leaver = first_to_leave(ends, count)};
+    if (cause >= 0)
+        explain(&verdict, ends, count > 1 || company != COMPANY_NONE);
     for (int i = 0; i < count; i++) {
         struct bitset *group = i == verdict.cause ? NULL : group_of(&verdict, &ends[i]);
         if (group)

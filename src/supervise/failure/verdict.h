@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/bitset.h"
+#include "job/outcome.h"
 #include "supervise/failure/diagnosis.h"
 
 /* How one worker ended. */
@@ -26,6 +27,8 @@ enum reason {
 struct verdict {
     int cause;   /* a local rank, or -1 if no worker failed */
     int witness; /* whose error the report quotes */
+    int leaver;  /* the first trainer that exited with 0 unasked, or -1 */
+    enum claim claim;
     enum reason reason;
     int status;
     /* The other workers, by local rank. */
@@ -37,4 +40,12 @@ struct verdict {
 bool worker_failed(const struct worker_end *end);
 bool worker_is_victim(const struct worker_end *end);
 
-struct verdict verdict_reach(const struct worker_end *ends, int count);
+/* What is known of the job's other nodes. */
+enum company {
+    COMPANY_NONE,
+    COMPANY_QUIET,
+    COMPANY_IN_TROUBLE,
+};
+
+/* Over this node's workers. The coordinator weighs it against those of the other nodes. */
+struct verdict verdict_reach(const struct worker_end *ends, int count, enum company company);

@@ -1,0 +1,153 @@
+/* `longboat coordinator`: one job's coordinator with no workers beside it. */
+#include "base/files.h"
+#include "base/net/ip.h"
+#include "base/range.h"
+#include "base/say.h"
+#include "base/text.h"
+#include "cli/commands.h"
+#include "observe/failure_report.h"
+#include "rendezvous/server.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+
+static const struct option_def definitions[] = {
+    {"master listen rdzv-endpoint", .value = "[HOST:]PORT",
+     .help = "Where the nodes meet. The port is opened on all of this machine's addresses, and 0 "
+             "chooses a free one. Default: 29400."},
+    {"nnodes", .value = "N",
+     .help = "Refuse nodes whose count is not this N or MIN:MAX. Otherwise the first sets it."},
+    {"job-id rdzv-id", .value = "ID",
+     .help = "Refuse nodes of any other job. Otherwise the first sets it."},
+    {"join-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "600",
+     .help = "How long to wait for enough nodes, unless they have less patience."},
+    {"port-range", .value = "LOW:HIGH", .help = "Choose a free port in this range only."},
+    {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},
+    {0},
+};
+
+static const struct option_group group = {"Options", definitions, TIER_NATIVE};
+
+enum {
+    DEFAULT_PORT = 29400
+};
+
+static bool read_port(struct job_spec *spec, const struct option_value *place, struct error *error)
+{
+    struct endpoint *endpoint = &spec->meeting.coordinator;
+    *endpoint = (struct endpoint){.port = DEFAULT_PORT};
+    if (!place->text ||
+        text_to_int(place->text + (*place->text == ':'), 0, LARGEST_PORT, &endpoint->port))
+        return true;
+    if (!meeting_read_place(spec, place, DEFAULT_PORT, error))
+        return false;
+    if (spec->meeting.way == MEET_THROUGH_ETCD)
+        return refuse(error, "with etcd the nodes elect a coordinator, so none is started by hand");
+    const char *address = host_resolve(spec->arena, endpoint->host);
+    if (address && !ip_is_local(address))
+        say(SAY_WARNING, "%s is not this machine, so the nodes may not find it", endpoint->host);
+    return true;
+}
+
+static bool read_setup(struct job_spec *spec, const struct options *options,
+                       struct coordinator_setup *setup, struct error *error)
+{
+    const struct option_value *nodes = option(options, "nnodes");
+    const struct option_value *patience = option(options, "join-timeout");
+    *setup = (struct coordinator_setup){.job_id = option(options, "job-id")->text,
+                                        .patience = patience->number,
+                                        .host_is_dead = true};
+    if (options->operands.count > 0)
+        return refuse(error, "coordinator runs no script, and '%s' is no option",
+                      options->operands.items[0]);
+    if (nodes->text &&
+        !range_parse(nodes->text, ':', 1, MOST_NODES, &setup->min_nodes, &setup->max_nodes))
+        return option_refuse(nodes, error, "a number of nodes, or MIN:MAX");
+    if (patience->number == 0)
+        return option_refuse(patience, error, "a time above 0");
+    return meeting_read_port_range(spec, options, error) &&
+           read_port(spec, option(options, "master"), error) &&
+           meeting_read_token(spec->arena, options, &spec->inherited, &spec->meeting.token, error);
+}
+
+static void report(void *context, const struct message *message)
+{
+    (void)context;
+    bool rules = message->kind == MESSAGE_AGAIN || message->kind == MESSAGE_END;
+    json_t *findings =
+        rules && message->ruling.findings ? json_loads(message->ruling.findings, 0, NULL) : NULL;
+    struct arena arena = {0};
+    if (findings) {
+        const char *lines = failure_report(&arena, findings);
+        write_all(STDERR_FILENO, lines, strlen(lines));
+    }
+    if (!text_is_blank(message->text))
+        say(SAY_INFO, "%s", message->text);
+    else if (message->kind == MESSAGE_END && !findings)
+        say(SAY_INFO, "the job ended with status %d", message->ruling.status);
+    json_decref(findings);
+    arena_free(&arena);
+}
+
+static void on_finished(void *loop)
+{
+    uv_stop(loop);
+}
+
+static int serve(const struct job_spec *spec, struct coordinator_setup setup, int listener)
+{
+    uv_loop_t loop;
+    struct token token;
+    uv_loop_init(&loop);
+    token_make(&token, spec->meeting.token);
+    struct server *server = server_open(&(struct server_setup){
+        &loop, listener, &token, setup, &loop, .report = report, .finished = on_finished});
+    uv_run(&loop, UV_RUN_DEFAULT);
+    int status = coordinator_ruling(server_coordinator(server)).status;
+    server_close(server);
+    uv_run(&loop, UV_RUN_DEFAULT);
+    uv_loop_close(&loop);
+    close(listener);
+    return status;
+}
+
+static int coordinate(struct invocation *invocation)
+{
+    struct job_spec spec;
+    struct coordinator_setup setup;
+    struct error error;
+    spec_init(&spec, invocation->arena, environ);
+    if (!read_setup(&spec, &invocation->options, &setup, &error))
+        return error_report(&error);
+    struct endpoint *place = &spec.meeting.coordinator;
+    int listener = port_listen(spec.ports.range, &place->port);
+    if (listener < 0) {
+        say(SAY_ERROR, "the coordinator cannot listen on port %d: %s", place->port,
+            strerror(errno));
+        return STATUS_USAGE;
+    }
+    file_limit_raise();
+    signal(SIGPIPE, SIG_IGN); /* the job must outlive whatever reads our messages */
+    if (!spec.meeting.token)
+        meeting_warn_of_no_token();
+    say(SAY_INFO, "coordinating at %s",
+        endpoint_format(spec.arena,
+                        place->host ? place->host
+                                    : meeting_guess_address(spec.arena, &spec.meeting),
+                        place->port));
+    return serve(&spec, setup, listener);
+}
+
+const struct cli_command coordinator_command = {
+    .name = "coordinator",
+    .operands = "",
+    .summary = "Coordinate a job from a machine that runs no workers",
+    .description =
+        "Serves the nodes of one job, which name this machine as their --master or "
+        "--rdzv-endpoint, and exits with the job's status. If it is lost, the nodes wait "
+        "for it to be started again.",
+    .options = (const struct option_group *const[]){&group, &token_options, NULL},
+    .run = coordinate,
+};

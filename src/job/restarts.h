@@ -1,0 +1,41 @@
+/* Whether, and how soon, a job starts again after a failure. It does no I/O. */
+#pragma once
+
+#include "base/clock.h"
+#include "job/outcome.h"
+
+#include <stdbool.h>
+
+#define MOST_RESTARTS 1000000000
+#define LARGEST_STATUS 255
+
+struct restart_rules {
+    int max_restarts;
+    millis backoff;
+    const char *fatal_statuses; /* a list such as "2,64-78", or NULL */
+    int rerun_status;           /* a worker's way to ask for a restart that is free, or 0 */
+    int failure_status;         /* of a failed job, or 0 for that of its cause */
+};
+
+struct restart_count {
+    int restarts;
+    int crashes_in_a_row;
+};
+
+struct failed_attempt {
+    int status;
+    millis duration;
+    bool trained; /* the trainers had finished, so a restart would only do their work again */
+};
+
+struct restart_decision {
+    enum outcome outcome; /* OUTCOME_OPEN for a restart */
+    int status;
+    millis delay;
+    bool is_rerun;
+};
+
+/* Counts the restart, if it decides on one. */
+struct restart_decision restart_decide(struct restart_count *count,
+                                       const struct restart_rules *rules,
+                                       struct failed_attempt attempt);

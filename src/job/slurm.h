@@ -1,0 +1,13 @@
+/* `--nnodes auto`: a job's nodes from the Slurm allocation that the launcher runs in. */
+#pragma once
+
+#include "job/spec.h"
+
+/* Fills in the meeting's size, rank and scope. `source` is the option, for messages. */
+bool slurm_read_allocation(struct job_spec *spec, const char *source, struct error *error);
+
+/* Has the allocation's first node coordinate, on a port that follows from the job's number. */
+bool slurm_read_place(struct job_spec *spec, struct error *error);
+
+/* The first name in a list such as "gpu[07-09,12],login1", or NULL. */
+const char *slurm_first_node(struct arena *arena, const char *list);

@@ -1,0 +1,195 @@
+#include "job/torchrun/rendezvous.h"
+
+#include "base/random.h"
+#include "base/say.h"
+#include "base/text.h"
+#include "job/slurm.h"
+
+#include <string.h>
+
+enum {
+    STATIC_PORT = 29500,
+    C10D_PORT = 29400,
+};
+
+/* The keys of --rdzv-conf, with torchrun's defaults. Those that it needs for its own store are
+ * read and not used. */
+static const struct option_def conf_keys[] = {
+    {"join_timeout timeout", .kind = OPTION_SECONDS},
+    {"last_call_timeout", .kind = OPTION_SECONDS, .fallback = "30"},
+    {"keep_alive_interval", .kind = OPTION_SECONDS, .fallback = "5"},
+    {"keep_alive_max_attempt", .kind = OPTION_INTEGER, .fallback = "3", .min = 1, .max = 1000},
+    {"is_host", .kind = OPTION_BOOLEAN},
+    {"protocol", .kind = OPTION_CHOICE, .value = "http|https"},
+    {"ca_cert cacert"},
+    {"ssl_cert cert"},
+    {"ssl_cert_key key"},
+    {"etcd_prefix"},
+    {"store_type", .kind = OPTION_CHOICE, .value = "tcp"},
+    {"read_timeout close_timeout heartbeat_timeout use_libuv rank"},
+    {"help", .kind = OPTION_SWITCH},
+    {0},
+};
+
+static bool is_known_key(struct arena *arena, const char *key)
+{
+    for (const struct option_def *def = conf_keys; def->kind != OPTION_SWITCH; def++) {
+        struct strlist names = strlist_split(arena, def->names, ' ');
+        if (strlist_find(&names, key) >= 0)
+            return true;
+    }
+    return false;
+}
+
+/* No value is repeated in a message unless its key is known, since it may be a password. */
+static bool parse_conf(const struct job_spec *spec, const struct option_value *given,
+                       struct options *conf, struct error *error)
+{
+    static const struct option_group group = {NULL, conf_keys, TIER_NATIVE};
+    struct arena *arena = spec->arena;
+    struct strlist pairs = strlist_split(arena, given->text, ',');
+    struct strlist words = {0};
+    for (int i = 0; i < pairs.count; i++) {
+        const char *pair = pairs.items[i];
+        const char *equals = strchr(pair, '=');
+        if (!equals || equals == pair || !equals[1])
+            return refuse(error, "%s: entry %d is not KEY=VALUE", given->source, i + 1);
+        const char *key = text_trim(arena_strndup(arena, pair, (size_t)(equals - pair)));
+        if (spec->meeting.max_nodes == 1)
+            continue;
+        if (is_known_key(arena, key))
+            strlist_add(
+                arena, &words,
+                arena_printf(arena, "--%s=%s", key, text_trim(arena_strdup(arena, equals + 1))));
+        else
+            say(SAY_WARNING, "%s: %s is not a setting that Longboat knows", given->source, key);
+    }
+    strlist_add(arena, &words, "--");
+    if (options_parse(conf, arena, (const struct option_group *const[]){&group, NULL}, words.items,
+                      error))
+        return true;
+    return refuse(error, "%s: %s", given->source,
+                  arena_strdup(arena, error->message + strlen("--")));
+}
+
+static void apply_conf(struct meeting_rules *meeting, const struct options *conf)
+{
+    const struct option_value *interval = option(conf, "keep_alive_interval");
+    const struct option_value *attempts = option(conf, "keep_alive_max_attempt");
+    if (interval->source || attempts->source)
+        meeting->node_timeout = interval->number * attempts->number;
+    meeting->join_timeout = option(conf, "join_timeout")->number;
+    meeting->last_call = option(conf, "last_call_timeout")->number;
+    if (option(conf, "is_host")->source)
+        meeting->hosting = option(conf, "is_host")->number ? HOST_ALWAYS : HOST_NEVER;
+    meeting->etcd.tls |= text_equal(option(conf, "protocol")->text, "https");
+    meeting->etcd.ca_file = option(conf, "ca_cert")->text;
+    meeting->etcd.cert_file = option(conf, "ssl_cert")->text;
+    meeting->etcd.key_file = option(conf, "ssl_cert_key")->text;
+    meeting->etcd.prefix = option(conf, "etcd_prefix")->text;
+}
+
+static bool has_address(const struct options *options)
+{
+    return !text_is_blank(option(options, "rdzv-endpoint")->text) ||
+           option(options, "master-port")->source;
+}
+
+static bool read_static_address(struct job_spec *spec, const struct options *options, int port,
+                                struct endpoint *found, struct error *error)
+{
+    const struct option_value *endpoint = option(options, "rdzv-endpoint");
+    const struct option_value *address = option(options, "master-addr");
+    if (!text_is_blank(endpoint->text)) {
+        if (!endpoint_parse(spec->arena, endpoint->text, found) || found->port < 0)
+            return option_refuse(endpoint, error, "HOST:PORT");
+        return true;
+    }
+    if (option(options, "master-port")->source)
+        port = (int)option(options, "master-port")->number;
+    return endpoint_parse(spec->arena, arena_printf(spec->arena, "%s:%d", address->text, port),
+                          found) ||
+           option_refuse(address, error, "a host name or address");
+}
+
+static bool read_lone_node(struct job_spec *spec, const struct options *options,
+                           struct error *error)
+{
+    const char *backend = option(options, "rdzv-backend")->text;
+    const struct option_value *node_rank = option(options, "node-rank");
+    bool is_static = text_equal(backend, "static");
+    bool standalone = option(options, "standalone")->number || (is_static && !has_address(options));
+    const char *local = option(options, "local-addr")->text;
+    struct endpoint store = {.host = text_is_blank(local) ? "localhost" : local};
+    if (is_static && !standalone && node_rank->number != 0)
+        return option_refuse(node_rank, error, "0 in a job of one node");
+    if (is_static && !standalone && !read_static_address(spec, options, 0, &store, error))
+        return false;
+    if (!standalone && text_starts(backend, "etcd"))
+        say(SAY_INFO, "a job on one node needs no rendezvous, so etcd is not contacted");
+
+    const char *id = option(options, "rdzv-id")->text;
+    spec->job_id = standalone || !*id ? random_uuid(spec->arena) : id;
+    strlist_add(spec->arena, &spec->nodes.hosts, store.host);
+    spec->ports.store_port = store.port;
+    spec->ports.store_source = store.port ? STORE_ON_FIXED_PORT : STORE_ON_FREE_PORT;
+    return true;
+}
+
+static bool read_place(struct job_spec *spec, const struct options *options, struct error *error)
+{
+    struct meeting_rules *meeting = &spec->meeting;
+    const char *backend = option(options, "rdzv-backend")->text;
+    const struct option_value *endpoint = option(options, "rdzv-endpoint");
+    if (text_starts(backend, "etcd"))
+        return meeting_read_etcd(spec, endpoint, error);
+    if (meeting->from_slurm && text_is_blank(endpoint->text) &&
+        !option(options, "master-addr")->source) {
+        const struct option_value *port = option(options, "master-port");
+        bool found = slurm_read_place(spec, error);
+        meeting->coordinator.port = port->source ? (int)port->number : meeting->coordinator.port;
+        return found;
+    }
+    if (text_equal(backend, "c10d") && !text_is_blank(endpoint->text))
+        return meeting_read_place(spec, endpoint, C10D_PORT, error);
+    meeting->way = MEET_AT_ADDRESS;
+    return read_static_address(spec, options, text_equal(backend, "c10d") ? C10D_PORT : STATIC_PORT,
+                               &meeting->coordinator, error);
+}
+
+static void read_node_rank(struct meeting_rules *meeting, const struct options *options)
+{
+    const struct option_value *rank = option(options, "node-rank");
+    if (!rank->source || meeting->from_slurm)
+        return;
+    /* Batch scripts often pass the same rank to every node, which torchrun overlooks. */
+    if (text_equal(option(options, "rdzv-backend")->text, "static"))
+        meeting->rank = (int)rank->number;
+    else if (rank->number > 0)
+        say(SAY_INFO, "%s counts only with --rdzv-backend static, as in torchrun", rank->source);
+}
+
+bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *options,
+                              struct error *error)
+{
+    struct meeting_rules *meeting = &spec->meeting;
+    const struct option_value *standalone = option(options, "standalone");
+    struct options conf;
+    if (!meeting_read_port_range(spec, options, error) ||
+        !meeting_read_size(spec, option(options, "nnodes"), error))
+        return false;
+    if (standalone->number && meeting->min_nodes > 1)
+        return refuse(error, "%s runs one node, and the job needs %d", standalone->source,
+                      meeting->min_nodes);
+    meeting->max_nodes = standalone->number ? 1 : meeting->max_nodes;
+    if (!parse_conf(spec, option(options, "rdzv-conf"), &conf, error))
+        return false;
+    if (meeting->max_nodes == 1)
+        return read_lone_node(spec, options, error);
+    meeting->place_option = "--rdzv-endpoint";
+    apply_conf(meeting, &conf);
+    read_node_rank(meeting, options);
+    spec->job_id = option(options, "rdzv-id")->text;
+    return read_place(spec, options, error) &&
+           meeting_deal_ranks(spec, option(options, "local-addr"), error);
+}

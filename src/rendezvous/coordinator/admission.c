@@ -1,0 +1,182 @@
+/* Who may join the job. */
+#include "rendezvous/coordinator/state.h"
+
+#include "base/text.h"
+
+#include <stdlib.h>
+
+enum {
+    MOST_SPARES = 4096
+};
+
+static const char *size_in_words(struct arena *arena, int min, int max)
+{
+    return min == max ? arena_printf(arena, "%d", min) : arena_printf(arena, "%d:%d", min, max);
+}
+
+/* A coordinator that runs alone is bound by its own options until a node has joined. */
+static struct terms terms_to_meet(const struct coordinator *coordinator, const struct terms *theirs)
+{
+    const struct coordinator_setup *setup = &coordinator->setup;
+    if (coordinator->has_terms)
+        return coordinator->terms;
+    struct terms terms = *theirs;
+    terms.job_id = setup->job_id ? setup->job_id : theirs->job_id;
+    terms.min_nodes = setup->min_nodes ? setup->min_nodes : theirs->min_nodes;
+    terms.max_nodes = setup->max_nodes ? setup->max_nodes : theirs->max_nodes;
+    return terms;
+}
+
+/* NULL if there is none. */
+static const char *find_objection(struct coordinator *coordinator, const struct hello *hello)
+{
+    struct arena *arena = &coordinator->scratch;
+    const struct terms *theirs = &hello->terms;
+    struct terms ours = terms_to_meet(coordinator, theirs);
+    if (!text_equal(theirs->job_id, ours.job_id))
+        return arena_printf(arena, "its job id is '%s', and the coordinator's job is '%s'",
+                            theirs->job_id, ours.job_id);
+    if (theirs->min_nodes != ours.min_nodes || theirs->max_nodes != ours.max_nodes)
+        return arena_printf(arena, "its node count (--nnodes) is %s, and the job's is %s",
+                            size_in_words(arena, theirs->min_nodes, theirs->max_nodes),
+                            size_in_words(arena, ours.min_nodes, ours.max_nodes));
+    if (!text_equal(theirs->dialect, ours.dialect))
+        return arena_printf(arena, "its command and mode are %s, and the job's are %s",
+                            theirs->dialect, ours.dialect);
+    if (!text_equal(theirs->scope, ours.scope))
+        return arena_printf(arena, "it was started with %s, and the job with %s",
+                            *theirs->scope ? theirs->scope : "a plain node count",
+                            *ours.scope ? ours.scope : "a plain node count");
+    if (!host_is_valid_or_ipv6(hello->address) && theirs->node_timeout)
+        return arena_printf(arena, "'%s' is no address", hello->address);
+    if (coordinator->admitted >= ours.max_nodes + MOST_SPARES)
+        return arena_printf(arena, "the job has %d spares already", MOST_SPARES);
+    return coordinator->stage == STAGE_OVER ? "the job is over" : NULL;
+}
+
+static void adopt_terms(struct coordinator *coordinator, const struct terms *theirs)
+{
+    struct arena *arena = &coordinator->terms_arena;
+    struct terms *terms = &coordinator->terms;
+    arena_free(arena);
+    *terms = *theirs;
+    const char **texts[] = {&terms->job_id, &terms->dialect, &terms->scope, &terms->node_names,
+                            &terms->restarts.fatal_statuses};
+    for (size_t i = 0; i < COUNT_OF(texts); i++)
+        *texts[i] = arena_strdup(arena, *texts[i]);
+    coordinator->by_rank = arena_alloc(arena, (size_t)terms->max_nodes, sizeof(struct peer *));
+    coordinator->has_terms = true;
+}
+
+static void turn_away(struct coordinator *coordinator, struct peer *peer, const char *objection,
+                      millis now)
+{
+    struct arena *arena = &coordinator->scratch;
+    /* Not to all, or a stranger could fill every node's console. */
+    struct message notice = {
+        .kind = MESSAGE_NOTICE,
+        .text = arena_printf(arena, "refused %s: %s", peer_name(coordinator, peer), objection)};
+    notices_report(coordinator, &notice);
+    if (coordinator->setup.hosted && coordinator->peers[0]->standing == PEER_ADMITTED)
+        peer_send(coordinator, coordinator->peers[0], &notice);
+    peer_dismiss(coordinator, peer, (struct ruling){OUTCOME_REFUSED, STATUS_USAGE},
+                 arena_printf(arena, "the coordinator refused this node: %s", objection), now);
+}
+
+static void refuse_duplicate(struct coordinator *coordinator, struct peer *peer,
+                             const struct peer *holder, millis now)
+{
+    turn_away(coordinator, peer,
+              arena_printf(&coordinator->scratch, "duplicate node rank %d, which %s has already",
+                           peer->hello.rank, peer_name(coordinator, holder)),
+              now);
+}
+
+void admission_refuse_rival(struct coordinator *coordinator, struct peer *holder, millis now)
+{
+    refuse_duplicate(coordinator, holder->rival, holder, now);
+}
+
+void admission_admit(struct coordinator *coordinator, struct peer *peer, millis now)
+{
+    peer->standing = PEER_ADMITTED;
+    peer->joined_at = coordinator->last_arrival_at = now;
+    coordinator->admitted++;
+    coordinator->ready += peer->ready;
+    if (peer->hello.rank >= 0)
+        coordinator->by_rank[peer->hello.rank] = peer;
+    recall_history(coordinator, peer);
+    if (peer->ready)
+        recall_welcome_back(coordinator, peer);
+    if (peer->hello.patience)
+        sweep_by(coordinator, now + peer->hello.patience);
+    if (coordinator->stage == STAGE_GATHERING)
+        notices_expect(coordinator, now);
+    else
+        notices_tell_spare(coordinator, peer, true);
+}
+
+static void drop_earlier_connection(struct coordinator *coordinator, int64_t identity, millis now)
+{
+    for (int i = coordinator->peer_count - 1; i >= 0; i--) {
+        struct peer *other = coordinator->peers[i];
+        if (other->standing != PEER_NEW && other->hello.identity == identity)
+            peer_drop(coordinator, other, PARTING_RETURNED, now);
+    }
+}
+
+/* The holder of a rank may have died in silence, and this be its replacement. An answer tells. */
+static void claim_rank(struct coordinator *coordinator, struct peer *peer, millis now)
+{
+    struct peer *holder = peer->hello.rank < 0 ? NULL : coordinator->by_rank[peer->hello.rank];
+    if (!holder) {
+        admission_admit(coordinator, peer, now);
+    } else if (holder->rival) {
+        refuse_duplicate(coordinator, peer, holder, now);
+    } else {
+        peer->standing = PEER_RIVAL;
+        peer->rival = holder;
+        holder->rival = peer;
+        peer_send(coordinator, holder, &(struct message){.kind = MESSAGE_ROLL_CALL});
+    }
+}
+
+void admission_greet(struct coordinator *coordinator, struct peer *peer, const struct hello *hello,
+                     millis now)
+{
+    peer->hello = *hello;
+    peer->hello.terms = (struct terms){0};
+    peer->hello.host = xstrdup(hello->host);
+    peer->hello.address = xstrdup(hello->address);
+    /* A node that came first with a mistake in its command, and left, binds nobody. */
+    if (coordinator->admitted == 0 && !coordinator->has_planned && coordinator->round.size == 0)
+        coordinator->has_terms = false;
+    const char *objection = find_objection(coordinator, hello);
+    if (objection) {
+        turn_away(coordinator, peer, objection, now);
+        return;
+    }
+    if (!coordinator->has_terms)
+        adopt_terms(coordinator, &hello->terms);
+    if (coordinator->terms.node_timeout)
+        sweep_by(coordinator, now + coordinator->terms.node_timeout);
+    if (hello->returning)
+        drop_earlier_connection(coordinator, hello->identity, now);
+    claim_rank(coordinator, peer, now);
+}
+
+void admission_take_offer(struct coordinator *coordinator, struct peer *peer,
+                          const struct offer *offer, millis now)
+{
+    if (peer->seat)
+        return;
+    if (!roster_ports_fit(offer->ports, role_first_rank(&peer->hello.counts, ROLE_COUNT))) {
+        turn_away(coordinator, peer, "its ports do not fit its workers", now);
+        return;
+    }
+    free((char *)peer->offer.ports);
+    peer->offer = *offer;
+    peer->offer.ports = xstrdup(offer->ports);
+    peer_set_ready(coordinator, peer, true);
+    recall_welcome_back(coordinator, peer);
+}

@@ -1,0 +1,230 @@
+#include "rendezvous/coordinator/state.h"
+
+#include <stdlib.h>
+
+enum {
+    /* For a peer to say hello, and to hang up when it has been dismissed. */
+    COURTESY_TIME = 2000
+};
+
+struct coordinator *coordinator_new(const struct coordinator_setup *setup, millis now)
+{
+    struct coordinator *coordinator = xcalloc(1, sizeof *coordinator);
+    *coordinator = (struct coordinator){
+        .setup = *setup,
+        .born_at = now,
+        .authority_until = NEVER,
+        .generation = setup->has_record ? setup->record.generation : -1,
+        .waiting_since = now,
+        .sweep_at = setup->patience ? now + setup->patience : NEVER,
+        .notice_at = NEVER,
+    };
+    if (!setup->hosted)
+        notices_expect(coordinator, now);
+    return coordinator;
+}
+
+void coordinator_free(struct coordinator *coordinator)
+{
+    if (!coordinator)
+        return;
+    for (int i = 0; i < coordinator->peer_count; i++)
+        peer_free(coordinator->peers[i]);
+    free(coordinator->peers);
+    free(coordinator->ending_text);
+    arena_free(&coordinator->round.arena);
+    arena_free(&coordinator->terms_arena);
+    arena_free(&coordinator->scratch);
+    free(coordinator);
+}
+
+/* Takes whichever steps the last input has made possible. */
+static void advance(struct coordinator *coordinator, millis now)
+{
+    struct round *round = &coordinator->round;
+    if (coordinator->stage == STAGE_RUNNING && round->awaited == 0)
+        rule_on_generation(coordinator, now);
+    if (coordinator->stage == STAGE_GATHERING && round->recalled && round->fenced == 0)
+        recall_settle(coordinator, now);
+    if (now >= seating_due_at(coordinator)) {
+        if (coordinator->stage == STAGE_RUNNING)
+            running_make_way(coordinator, now);
+        else
+            seating_choose(coordinator, now);
+    }
+    starting_advance(coordinator, now);
+    arena_free(&coordinator->scratch);
+}
+
+struct peer *coordinator_connect(struct coordinator *coordinator, void *link,
+                                 const char *reached_at, millis now)
+{
+    if (coordinator->peer_count == coordinator->peer_capacity) {
+        coordinator->peer_capacity = coordinator->peer_capacity * 2 + 4;
+        coordinator->peers = xrealloc(coordinator->peers,
+                                      (size_t)coordinator->peer_capacity * sizeof(struct peer *));
+    }
+    struct peer *peer = xcalloc(1, sizeof *peer);
+    *peer = (struct peer){.link = link,
+                          .index = coordinator->peer_count,
+                          .heard_at = now,
+                          .arrival = coordinator->arrivals++,
+                          .reached_at = xstrdup(reached_at)};
+    peer->hosts = coordinator->setup.hosted && peer->arrival == 0;
+    return coordinator->peers[coordinator->peer_count++] = peer;
+}
+
+static void grant_lease(struct coordinator *coordinator, struct peer *peer, millis stamp,
+                        millis now)
+{
+    millis timeout = coordinator->terms.node_timeout;
+    millis length = clock_earlier(timeout, clock_later(coordinator->authority_until - now, 1));
+    peer_send(coordinator, peer,
+              &(struct message){.kind = MESSAGE_LEASE,
+                                .stamp = stamp,
+                                .lease = {length, timeout, coordinator->setup.hosted}});
+}
+
+static void take_from_seat(struct coordinator *coordinator, struct seat *seat,
+                           const struct message *message, millis now)
+{
+    enum stage stage = coordinator->stage;
+    if (message->generation != coordinator->generation)
+        return;
+    if (stage == STAGE_CHECKING && message->kind == MESSAGE_CHECKED)
+        starting_take_check(coordinator, seat, message);
+    else if (stage == STAGE_RELEASING && message->kind == MESSAGE_RELEASED)
+        seat_answer(coordinator, seat);
+    else if (stage == STAGE_RUNNING)
+        running_receive(coordinator, seat, message, now);
+}
+
+static void take_from_member(struct coordinator *coordinator, struct peer *peer,
+                             const struct message *message, millis now)
+{
+    peer->heard_at = now;
+    if (peer->standing == PEER_ADMITTED && peer->rival)
+        admission_refuse_rival(coordinator, peer, now);
+    if (message->kind == MESSAGE_PING)
+        grant_lease(coordinator, peer, message->stamp, now);
+    else if (message->kind == MESSAGE_READY)
+        admission_take_offer(coordinator, peer, &message->offer, now);
+    else if (message->kind == MESSAGE_LEAVING)
+        running_take_leave(coordinator, peer, message, now);
+    else if (peer->seat)
+        take_from_seat(coordinator, peer->seat, message, now);
+}
+
+void coordinator_receive(struct coordinator *coordinator, struct peer *peer,
+                         const struct message *message, millis now)
+{
+    if (peer->standing == PEER_NEW && message->kind != MESSAGE_HELLO) {
+        peer_drop(coordinator, peer, PARTING_DISMISSED, now);
+    } else if (peer->standing == PEER_NEW) {
+        admission_greet(coordinator, peer, &message->hello, now);
+        if (peer->standing != PEER_DISMISSED)
+            grant_lease(coordinator, peer, message->stamp, now);
+    } else if (peer->standing != PEER_DISMISSED) {
+        take_from_member(coordinator, peer, message, now);
+    }
+    advance(coordinator, now);
+}
+
+void coordinator_disconnect(struct coordinator *coordinator, struct peer *peer, millis now)
+{
+    peer_drop(coordinator, peer, PARTING_CLOSED, now);
+    advance(coordinator, now);
+}
+
+void coordinator_stray_is_dead(struct coordinator *coordinator, int generation, int node_rank,
+                               millis now)
+{
+    if (generation == coordinator->generation && node_rank < coordinator->round.size)
+        seat_unfence(coordinator, &coordinator->round.seats[node_rank]);
+    advance(coordinator, now);
+}
+
+void coordinator_recorded(struct coordinator *coordinator, int generation, millis now)
+{
+    if (coordinator->stage == STAGE_RECORDING && generation == coordinator->generation)
+        seating_announce(coordinator);
+    advance(coordinator, now);
+}
+
+void coordinator_limit_authority(struct coordinator *coordinator, millis until)
+{
+    coordinator->authority_until = until;
+}
+
+static millis silent_at(const struct coordinator *coordinator, const struct peer *peer)
+{
+    if (peer->standing == PEER_NEW || peer->standing == PEER_DISMISSED)
+        return peer->heard_at + COURTESY_TIME;
+    return coordinator->terms.node_timeout ? peer->heard_at + coordinator->terms.node_timeout
+                                           : NEVER;
+}
+
+static void give_up_if_due(struct coordinator *coordinator, millis now)
+{
+    millis at = give_up_at(coordinator);
+    if (now < at) {
+        sweep_by(coordinator, at);
+        return;
+    }
+    rule_end(coordinator, (struct ruling){OUTCOME_TIMED_OUT, STATUS_TIMED_OUT},
+             arena_printf(&coordinator->scratch, "timed out after %.3g s (--join-timeout): %s",
+                          clock_seconds(at - coordinator->waiting_since),
+                          notices_describe_wait(coordinator)),
+             now);
+}
+
+/* Looks at every deadline. Messages only move those later, so they need not look at any. */
+static void sweep(struct coordinator *coordinator, millis now)
+{
+    coordinator->sweep_at = NEVER;
+    for (int i = coordinator->peer_count - 1; i >= 0; i--) {
+        struct peer *peer = coordinator->peers[i];
+        if (now >= silent_at(coordinator, peer))
+            peer_drop(coordinator, peer, PARTING_SILENT, now);
+        else
+            sweep_by(coordinator, silent_at(coordinator, peer));
+    }
+    for (int rank = 0; rank < coordinator->round.size; rank++) {
+        struct seat *seat = &coordinator->round.seats[rank];
+        if (now >= seat->fenced_until)
+            seat_unfence(coordinator, seat);
+        else
+            sweep_by(coordinator, seat->fenced_until);
+    }
+    give_up_if_due(coordinator, now);
+}
+
+void coordinator_tick(struct coordinator *coordinator, millis now)
+{
+    if (now >= coordinator->sweep_at)
+        sweep(coordinator, now);
+    if (now >= coordinator->notice_at)
+        notices_send(coordinator, now);
+    advance(coordinator, now);
+}
+
+millis coordinator_wake_at(const struct coordinator *coordinator)
+{
+    return clock_earlier(clock_earlier(coordinator->sweep_at, coordinator->notice_at),
+                         seating_due_at(coordinator));
+}
+
+struct ruling coordinator_ruling(const struct coordinator *coordinator)
+{
+    return coordinator->stage == STAGE_OVER ? coordinator->ending : (struct ruling){0};
+}
+
+bool coordinator_is_idle(const struct coordinator *coordinator)
+{
+    return coordinator->stage != STAGE_RUNNING && coordinator->round.fenced == 0;
+}
+
+int coordinator_peer_count(const struct coordinator *coordinator)
+{
+    return coordinator->peer_count;
+}

@@ -1,0 +1,198 @@
+/* Deciding what follows a generation: another one, or the end of the job. */
+#include "rendezvous/coordinator/state.h"
+
+#include "base/json.h"
+#include "rendezvous/findings.h"
+
+#include <stdlib.h>
+
+enum {
+    /* A dying node takes its workers and their peers with it, and their failures may be heard of
+     * first. One that came this long before the node's last sign of life was none of those. */
+    CLEARLY_EARLIER = 1000
+};
+
+void rule_end(struct coordinator *coordinator, struct ruling ruling, const char *text, millis now)
+{
+    coordinator->stage = STAGE_OVER;
+    coordinator->notice_at = NEVER;
+    coordinator->ending = (struct ruling){ruling.outcome, ruling.status};
+    ruling.restarts = coordinator->count.restarts;
+    notices_report(coordinator,
+                   &(struct message){.kind = MESSAGE_END, .text = text, .ruling = ruling});
+    for (int i = 0; i < coordinator->peer_count; i++)
+        if (coordinator->peers[i]->standing != PEER_DISMISSED)
+            peer_dismiss(coordinator, coordinator->peers[i], ruling, text, now);
+}
+
+void rule_again(struct coordinator *coordinator, const char *text, const char *findings, millis now)
+{
+    struct round *round = &coordinator->round;
+    struct message again = {
+        .kind = MESSAGE_AGAIN,
+        .text = text,
+        .ruling = {.restarts = coordinator->count.restarts, .findings = findings}};
+    bool was_announced = coordinator->stage != STAGE_RECORDING;
+    if (coordinator->stage == STAGE_RUNNING)
+        coordinator->waiting_since = now;
+    coordinator->stage = STAGE_GATHERING;
+    notices_report(coordinator, &again);
+    for (int rank = 0; rank < round->size; rank++) {
+        struct peer *peer = round->seats[rank].peer;
+        if (!peer)
+            continue;
+        round->seats[rank].peer = NULL;
+        peer->seat = NULL;
+        if (peer->farewell.outcome)
+            peer_dismiss(coordinator, peer, peer->farewell, NULL, now);
+        else if (was_announced)
+            peer_send(coordinator, peer, &again);
+    }
+    notices_expect(coordinator, now);
+    sweep_by(coordinator, now);
+}
+
+static void go_on_after_change(struct coordinator *coordinator, millis now)
+{
+    int staying = 0;
+    const struct peer *leaver = NULL;
+    for (int i = 0; i < coordinator->peer_count; i++) {
+        const struct peer *peer = coordinator->peers[i];
+        if (peer->standing == PEER_ADMITTED && peer->farewell.outcome)
+            leaver = peer;
+        else
+            staying += peer->standing == PEER_ADMITTED;
+    }
+    if (staying == 0 && leaver && coordinator->round.fenced == 0)
+        rule_end(coordinator, leaver->farewell, NULL, now);
+    else
+        rule_again(coordinator, NULL, NULL, now);
+}
+
+static struct restart_decision decide(struct coordinator *coordinator, int status, millis now)
+{
+    const struct round *round = &coordinator->round;
+    struct failed_attempt attempt = {status, now - round->started_at,
+                                     round->has_trainers && round->untrained == 0};
+    struct restart_decision decision =
+        restart_decide(&coordinator->count, &coordinator->terms.restarts, attempt);
+    coordinator->not_before = now + decision.delay;
+    return decision;
+}
+
+/* Whether spares make up for the loss. A lost node that is back on a new connection is none. */
+static bool is_replaced(const struct coordinator *coordinator)
+{
+    int spares = 0;
+    for (int i = 0; i < coordinator->peer_count; i++)
+        spares +=
+            coordinator->peers[i]->standing == PEER_ADMITTED && !coordinator->peers[i]->has_run;
+    return spares > 0 && coordinator->admitted >= coordinator->terms.max_nodes &&
+           !coordinator->round.recalled;
+}
+
+void rule_on_loss(struct coordinator *coordinator, const struct change *loss, millis now)
+{
+    const struct terms *terms = &coordinator->terms;
+    struct arena *arena = &coordinator->scratch;
+    if (is_elastic(coordinator) || terms->replaceable || is_replaced(coordinator)) {
+        go_on_after_change(coordinator, now);
+        return;
+    }
+    struct restart_decision decision = decide(coordinator, loss->status, now);
+    if (decision.outcome) {
+        rule_end(coordinator, (struct ruling){decision.outcome, decision.status},
+                 arena_printf(arena, "job failed: %s", loss->text), now);
+        return;
+    }
+    rule_again(coordinator, NULL, NULL, now);
+    notices_tell_all(
+        coordinator,
+        arena_printf(arena, "attempt failed: %s; restart %d of %d follows once all nodes are there",
+                     loss->text, coordinator->count.restarts, terms->restarts.max_restarts));
+}
+
+static int trouble_order(const struct round *round, int rank)
+{
+    return round->seats[rank].trouble_order ? round->seats[rank].trouble_order : INT_MAX;
+}
+
+/* The node with the best claim to the cause, or -1 if no worker failed. */
+static int best_claimant(const struct round *round)
+{
+    int best = 0;
+    for (int rank = 1; rank < round->size; rank++) {
+        int claim = round->testimonies[rank].claim;
+        if (claim < round->testimonies[best].claim ||
+            (claim == round->testimonies[best].claim &&
+             trouble_order(round, rank) < trouble_order(round, best)))
+            best = rank;
+    }
+    return round->testimonies[best].claim == CLAIM_NONE ? -1 : best;
+}
+
+static const char *write_findings(struct coordinator *coordinator, int best, int restarts,
+                                  struct restart_decision decision)
+{
+    const struct round *round = &coordinator->round;
+    json_t *findings = findings_merge(round->testimonies, round->size, best);
+    json_object_set_new(findings, "next",
+                        json_pack("{ss si si sf sb}", "action", outcome_name(decision.outcome),
+                                  "restarts", restarts, "max_restarts",
+                                  coordinator->terms.restarts.max_restarts, "delay",
+                                  clock_seconds(decision.delay), "asked_for", decision.is_rerun));
+    return json_finish(findings, &coordinator->scratch);
+}
+
+static void rule_on_failure(struct coordinator *coordinator, int best, millis now)
+{
+    int restarts = coordinator->count.restarts;
+    struct restart_decision decision =
+        decide(coordinator, coordinator->round.testimonies[best].status, now);
+    const char *findings = write_findings(coordinator, best, restarts, decision);
+    if (decision.outcome)
+        rule_end(coordinator,
+                 (struct ruling){decision.outcome, decision.status, .findings = findings}, NULL,
+                 now);
+    else
+        rule_again(coordinator, NULL, findings, now);
+}
+
+/* A failure that came before the reason to end is still worth a report. But a scheduler's signal
+ * may have reached a worker before it reached the launcher. */
+static void carry_out_ending(struct coordinator *coordinator, int best, millis now)
+{
+    struct ruling ruling = coordinator->ending;
+    if (best >= 0 && ruling.outcome != OUTCOME_START_FAILED &&
+        coordinator->round.testimonies[best].status != ruling.status &&
+        coordinator->round.troubles_before_stop > 0)
+        ruling.findings =
+            write_findings(coordinator, best, coordinator->count.restarts,
+                           (struct restart_decision){.outcome = (enum outcome)ruling.outcome});
+    rule_end(coordinator, ruling, coordinator->ending_text, now);
+}
+
+static bool change_came_first(const struct round *round)
+{
+    return round->change.kind != CHANGE_NONE &&
+           (round->trouble != TROUBLE_CAUSE ||
+            round->trouble_at + CLEARLY_EARLIER > round->change.at);
+}
+
+void rule_on_generation(struct coordinator *coordinator, millis now)
+{
+    const struct round *round = &coordinator->round;
+    int best = best_claimant(round);
+    bool trained = round->has_trainers && round->untrained == 0;
+    bool changed = !trained && round->change.kind != CHANGE_NONE;
+    if (coordinator->ending.outcome)
+        carry_out_ending(coordinator, best, now);
+    else if (best >= 0 && !(changed && change_came_first(round)))
+        rule_on_failure(coordinator, best, now);
+    else if (changed && round->change.kind == CHANGE_LOSS)
+        rule_on_loss(coordinator, &round->change, now);
+    else if (changed)
+        go_on_after_change(coordinator, now);
+    else
+        rule_end(coordinator, (struct ruling){OUTCOME_SUCCEEDED}, NULL, now);
+}

@@ -1,0 +1,245 @@
+/* What happens to a generation while it runs: failures, signals, and nodes that come and go. */
+#include "rendezvous/coordinator/state.h"
+
+#include "base/signals.h"
+#include "base/text.h"
+
+#include <signal.h>
+#include <stdlib.h>
+
+enum {
+    /* A scheduler signals every node at about the same time, and that is one signal. */
+    SIGNAL_ECHO_TIME = 1000
+};
+
+static void send_to_others(struct coordinator *coordinator, const struct seat *sender,
+                           const struct message *message)
+{
+    for (int rank = 0; rank < coordinator->round.size; rank++) {
+        const struct seat *seat = &coordinator->round.seats[rank];
+        if (seat != sender && seat->peer)
+            peer_send(coordinator, seat->peer, message);
+    }
+}
+
+static void stop_others(struct coordinator *coordinator, const struct seat *sender, int signal,
+                        const char *text)
+{
+    struct message stop = {.kind = MESSAGE_STOP, .value = signal, .text = text};
+    coordinator->round.stop_signal = signal;
+    send_to_others(coordinator, sender, &stop);
+    notices_report(coordinator, &stop);
+}
+
+/* A loss explains more than a departure does, and that more than growth. */
+static void note_change(struct coordinator *coordinator, const struct seat *seat,
+                        struct change change)
+{
+    struct round *round = &coordinator->round;
+    if (change.kind <= round->change.kind)
+        return;
+    round->change = change;
+    round->change.text = arena_strdup(&round->arena, change.text);
+    if (!round->stop_signal)
+        stop_others(coordinator, seat, SIGTERM,
+                    arena_printf(&coordinator->scratch, "%s; stopping the workers", change.text));
+}
+
+void running_make_way(struct coordinator *coordinator, millis now)
+{
+    int room = coordinator->terms.max_nodes - coordinator->round.size;
+    int count = coordinator->ready < room ? coordinator->ready : room;
+    note_change(coordinator, NULL,
+                (struct change){CHANGE_GROWTH, now,
+                                .text = arena_printf(&coordinator->scratch, "%d more node%s joined",
+                                                     count, plural(count))});
+}
+
+static void take_trouble(struct coordinator *coordinator, struct seat *seat,
+                         const struct message *message, millis now)
+{
+    struct round *round = &coordinator->round;
+    if (message->value <= (int)seat->trouble || message->value > TROUBLE_CAUSE)
+        return;
+    seat->trouble = (enum trouble)message->value;
+    seat->trouble_order = ++round->troubles;
+    round->troubles_before_stop += !round->stop_signal;
+    if (seat->trouble <= round->trouble)
+        return;
+    round->trouble = seat->trouble;
+    round->trouble_at = now;
+    send_to_others(coordinator, seat, message);
+}
+
+static void take_progress(struct coordinator *coordinator, struct seat *seat,
+                          const struct message *message)
+{
+    struct round *round = &coordinator->round;
+    round->finishing = true;
+    if (message->value != PROGRESS_TRAINED || seat->trained || seat->trainers == 0)
+        return;
+    seat->trained = true;
+    if (--round->untrained == 0 && round->has_helpers)
+        send_to_seats(coordinator, message);
+}
+
+static void take_signal(struct coordinator *coordinator, const struct seat *seat,
+                        const struct message *message, millis now)
+{
+    millis *relayed_at = &coordinator->relayed_at[message->value == SIGUSR2];
+    if (message->value == SIGKILL && coordinator->ending.outcome) {
+        send_to_others(coordinator, seat, message);
+    } else if ((message->value == SIGUSR1 || message->value == SIGUSR2) &&
+               (seat == coordinator->round.signalled_by || now - *relayed_at >= SIGNAL_ECHO_TIME)) {
+        *relayed_at = now;
+        coordinator->round.signalled_by = seat;
+        send_to_others(coordinator, seat, message);
+    }
+}
+
+static void take_testimony(struct coordinator *coordinator, struct seat *seat,
+                           const struct testimony *testimony, millis now)
+{
+    struct round *round = &coordinator->round;
+    struct peer *peer = seat->peer;
+    if (!seat_answer(coordinator, seat))
+        return;
+    struct testimony *kept = &round->testimonies[seat_rank(coordinator, seat)];
+    *kept = *testimony;
+    kept->findings = arena_strdup(&round->arena, testimony->findings);
+    if (peer->farewell.outcome && !peer->hosts && round->awaited > 0)
+        peer_dismiss(coordinator, peer, peer->farewell, NULL, now);
+    else
+        notices_expect(coordinator, now);
+}
+
+void running_receive(struct coordinator *coordinator, struct seat *seat,
+                     const struct message *message, millis now)
+{
+    if (message->kind == MESSAGE_TROUBLE)
+        take_trouble(coordinator, seat, message, now);
+    else if (message->kind == MESSAGE_PROGRESS)
+        take_progress(coordinator, seat, message);
+    else if (message->kind == MESSAGE_SIGNAL)
+        take_signal(coordinator, seat, message, now);
+    else if (message->kind == MESSAGE_ENDED)
+        take_testimony(coordinator, seat, &message->testimony, now);
+}
+
+static int signal_in(const struct ruling *farewell)
+{
+    int signal = farewell->status - STATUS_SIGNAL_BASE;
+    return farewell->outcome == OUTCOME_SIGNALLED && signal > 0 && signal < NSIG ? signal : 0;
+}
+
+static const char *why_it_leaves(struct coordinator *coordinator, const struct peer *peer,
+                                 const struct message *message)
+{
+    const char *name = peer_name(coordinator, peer);
+    int signal = signal_in(&message->ruling);
+    return signal ? arena_printf(&coordinator->scratch, "%s received %s", name, signal_name(signal))
+                  : arena_printf(&coordinator->scratch, "%s failed: %s", name, message->text);
+}
+
+/* The first reason to end the job stands, but the workers are told of each new signal. */
+static void end_job_for(struct coordinator *coordinator, struct peer *peer,
+                        const struct message *message, millis now)
+{
+    const char *why = why_it_leaves(coordinator, peer, message);
+    int signal = signal_in(&message->ruling) ? signal_in(&message->ruling) : SIGTERM;
+    if (!coordinator->ending.outcome) {
+        coordinator->ending = (struct ruling){message->ruling.outcome, message->ruling.status};
+        coordinator->ending_text = xstrdup(why);
+    }
+    if (coordinator->stage != STAGE_RUNNING)
+        rule_end(coordinator, coordinator->ending, coordinator->ending_text, now);
+    else if (signal != coordinator->round.stop_signal)
+        stop_others(coordinator, peer->seat, signal, why);
+}
+
+static void depart(struct coordinator *coordinator, struct peer *peer,
+                   const struct message *message, millis now)
+{
+    struct seat *seat = coordinator->stage == STAGE_RUNNING ? peer->seat : NULL;
+    if (peer->farewell.outcome)
+        return;
+    peer->farewell = (struct ruling){message->ruling.outcome, message->ruling.status};
+    coordinator->closing |= peer->hosts;
+    if (seat && (seat->awaited || !seat->trained))
+        note_change(
+            coordinator, seat,
+            (struct change){CHANGE_DEPARTURE, now,
+                            .text = arena_printf(&coordinator->scratch, "%s, and leaves the job",
+                                                 why_it_leaves(coordinator, peer, message))});
+    /* The host stays until the generation is over, since it cannot end well without a coordinator.
+     */
+    if (seat && (seat->awaited || peer->hosts))
+        return;
+    if (coordinator->admitted == 1 && peer->standing == PEER_ADMITTED && peer->has_run &&
+        coordinator->round.fenced == 0)
+        rule_end(coordinator, peer->farewell, NULL, now);
+    else
+        peer_dismiss(coordinator, peer, peer->farewell, NULL, now);
+}
+
+void running_take_leave(struct coordinator *coordinator, struct peer *peer,
+                        const struct message *message, millis now)
+{
+    if (message->ruling.outcome == OUTCOME_OPEN || message->ruling.status == 0)
+        return;
+    /* Before a job has run, one node can be interrupted and corrected while the others wait. */
+    bool holds_job = peer->seat || (peer->has_run && coordinator->stage == STAGE_GATHERING);
+    if (holds_job && !is_elastic(coordinator))
+        end_job_for(coordinator, peer, message, now);
+    else
+        depart(coordinator, peer, message, now);
+}
+
+static struct change loss_of(struct coordinator *coordinator, const struct peer *peer,
+                             enum parting parting)
+{
+    struct arena *arena = &coordinator->scratch;
+    const char *how = parting == PARTING_SILENT
+                          ? arena_printf(arena, "nothing came from it for %g s (--node-timeout)",
+                                         clock_seconds(coordinator->terms.node_timeout))
+                      : parting == PARTING_CLOSED
+                          ? "its connection closed"
+                          : "its connection broke, and it stopped its workers";
+    return (struct change){CHANGE_LOSS, peer->heard_at,
+                           parting == PARTING_CLOSED ? STATUS_INTERNAL : STATUS_TIMED_OUT,
+                           arena_printf(arena, "%s was lost: %s", peer->seat->name, how)};
+}
+
+/* A closed connection does not prove that the node is dead, and its lease may still be good. */
+static void fence(struct coordinator *coordinator, const struct peer *peer, millis now)
+{
+    const struct coordinator_setup *setup = &coordinator->setup;
+    struct stray stray = {coordinator->generation, seat_rank(coordinator, peer->seat),
+                          peer->seat->address, peer->hello.beacon_port,
+                          peer->heard_at + coordinator->terms.node_timeout};
+    if (stray.until <= now)
+        return;
+    seat_fence(coordinator, peer->seat, stray.until);
+    if (setup->effects->look_for && stray.beacon_port)
+        setup->effects->look_for(setup->context, &stray);
+}
+
+void running_vacate(struct coordinator *coordinator, struct peer *peer, enum parting parting,
+                    millis now)
+{
+    struct seat *seat = peer->seat;
+    struct change loss = loss_of(coordinator, peer, parting);
+    bool dismissed = parting == PARTING_DISMISSED;
+    seat->peer = NULL;
+    seat->lost = !dismissed;
+    if (coordinator->stage == STAGE_RUNNING) {
+        bool was_running = seat_answer(coordinator, seat);
+        if (was_running)
+            fence(coordinator, peer, now);
+        if (!dismissed && (was_running || !seat->trained))
+            note_change(coordinator, seat, loss);
+    } else if (coordinator->stage != STAGE_OVER) {
+        rule_again(coordinator, dismissed ? NULL : loss.text, NULL, now);
+    }
+    peer->seat = NULL;
+}

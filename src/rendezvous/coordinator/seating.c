@@ -1,0 +1,266 @@
+/* Choosing the nodes of a generation, and telling each its place. */
+#include "rendezvous/coordinator/state.h"
+
+#include "base/net/ip.h"
+
+#include <stdlib.h>
+
+void round_reset(struct coordinator *coordinator, int size)
+{
+    struct round *round = &coordinator->round;
+    arena_free(&round->arena);
+    *round = (struct round){.size = size, .host_rank = -1};
+    round->seats = arena_alloc(&round->arena, (size_t)size, sizeof *round->seats);
+    round->testimonies = arena_alloc(&round->arena, (size_t)size, sizeof *round->testimonies);
+    for (int rank = 0; rank < size; rank++)
+        round->testimonies[rank].claim = CLAIM_NONE;
+}
+
+void seats_await(struct coordinator *coordinator, enum stage stage)
+{
+    coordinator->stage = stage;
+    coordinator->round.awaited = coordinator->round.size;
+    for (int rank = 0; rank < coordinator->round.size; rank++)
+        coordinator->round.seats[rank].awaited = true;
+}
+
+bool seat_answer(struct coordinator *coordinator, struct seat *seat)
+{
+    bool news = seat->awaited;
+    coordinator->round.awaited -= news;
+    seat->awaited = false;
+    return news;
+}
+
+static millis last_call_ends(const struct coordinator *coordinator, int nodes)
+{
+    return nodes >= coordinator->terms.max_nodes
+               ? 0
+               : coordinator->last_arrival_at + coordinator->terms.last_call;
+}
+
+static millis growth_due_at(const struct coordinator *coordinator)
+{
+    const struct round *round = &coordinator->round;
+    bool undisturbed = !round->stop_signal && !round->trouble && !round->finishing;
+    if (!undisturbed || coordinator->ready == 0 || round->size >= coordinator->terms.max_nodes ||
+        round->awaited < round->size)
+        return NEVER;
+    return last_call_ends(coordinator, round->size + coordinator->ready);
+}
+
+millis seating_due_at(const struct coordinator *coordinator)
+{
+    if (coordinator->closing || coordinator->admitted == 0)
+        return NEVER;
+    if (coordinator->stage == STAGE_RUNNING)
+        return growth_due_at(coordinator);
+    /* All must be ready, or a spare could take the place of a node that is a moment behind. */
+    if (coordinator->stage != STAGE_GATHERING || coordinator->round.fenced > 0 ||
+        coordinator->ready < coordinator->terms.min_nodes ||
+        coordinator->ready < coordinator->admitted)
+        return NEVER;
+    return clock_later(coordinator->not_before,
+                       coordinator->has_run ? 0 : last_call_ends(coordinator, coordinator->ready));
+}
+
+struct candidate {
+    struct peer *peer;
+    const char *address;
+    int seniority; /* the lower, the earlier */
+};
+
+/* Nodes of the latest generation keep their order. Then come those that asked for a rank. */
+static int seniority_of(const struct coordinator *coordinator, const struct peer *peer)
+{
+    const struct history *history = &peer->hello.history;
+    if (history->generation == coordinator->generation && history->node_rank >= 0)
+        return history->node_rank;
+    return MOST_NODES + (peer->hello.rank >= 0 ? peer->hello.rank : MOST_NODES);
+}
+
+static int by_seniority(const void *left, const void *right)
+{
+    const struct candidate *a = left;
+    const struct candidate *b = right;
+    return a->seniority != b->seniority ? a->seniority - b->seniority
+                                        : a->peer->arrival - b->peer->arrival;
+}
+
+static int by_address(const void *left, const void *right)
+{
+    int order = ip_compare(((const struct candidate *)left)->address,
+                           ((const struct candidate *)right)->address);
+    return order ? order : by_seniority(left, right);
+}
+
+/* A node on this machine may know itself only as loopback. Nodes elsewhere have found out better.
+ */
+static const char *address_of_this_machine(const struct coordinator *coordinator)
+{
+    for (int i = 0; i < coordinator->peer_count; i++) {
+        const struct peer *peer = coordinator->peers[i];
+        if (peer->standing == PEER_ADMITTED && *peer->reached_at &&
+            !ip_is_loopback(peer->reached_at))
+            return peer->reached_at;
+    }
+    return NULL;
+}
+
+static struct candidate *list_candidates(struct coordinator *coordinator)
+{
+    struct candidate *candidates =
+        arena_alloc(&coordinator->scratch, (size_t)coordinator->admitted, sizeof *candidates);
+    const char *this_machine = address_of_this_machine(coordinator);
+    for (int i = 0, count = 0; i < coordinator->peer_count; i++) {
+        struct peer *peer = coordinator->peers[i];
+        if (peer->standing != PEER_ADMITTED)
+            continue;
+        bool here =
+            this_machine && !peer->hello.address_is_given && ip_is_loopback(peer->hello.address);
+        candidates[count++] = (struct candidate){peer, here ? this_machine : peer->hello.address,
+                                                 seniority_of(coordinator, peer)};
+    }
+    qsort(candidates, (size_t)coordinator->admitted, sizeof *candidates, by_seniority);
+    return candidates;
+}
+
+static void take_seat(struct coordinator *coordinator, int rank, const struct candidate *candidate)
+{
+    struct round *round = &coordinator->round;
+    struct peer *peer = candidate->peer;
+    const struct role_counts *counts = &peer->hello.counts;
+    round->seats[rank] = (struct seat){
+        .peer = peer,
+        .name = arena_printf(&round->arena, "node %d (%s, %s)", rank, peer->hello.host,
+                             candidate->address),
+        .address = arena_strdup(&round->arena, candidate->address),
+        .trainers = counts->of[ROLE_TRAINER],
+    };
+    peer->seat = &round->seats[rank];
+    peer->hello.history.generation = coordinator->generation;
+    peer->hello.history.node_rank = rank;
+    round->host_rank = peer->hosts ? rank : round->host_rank;
+    round->untrained += counts->of[ROLE_TRAINER] > 0;
+    round->has_trainers |= counts->of[ROLE_TRAINER] > 0;
+    round->has_helpers |= role_first_rank(counts, ROLE_COUNT) > counts->of[ROLE_TRAINER];
+}
+
+/* In a job of a fixed size, a node gets the very rank that it asked for. */
+static void deal_seats(struct coordinator *coordinator, const struct candidate *candidates)
+{
+    const struct round *round = &coordinator->round;
+    bool exact = !is_elastic(coordinator) && !coordinator->terms.sort_by_address;
+    for (int i = 0; exact && i < round->size; i++)
+        if (candidates[i].peer->hello.rank >= 0)
+            take_seat(coordinator, candidates[i].peer->hello.rank, &candidates[i]);
+    for (int i = 0, rank = 0; i < round->size; i++) {
+        if (candidates[i].peer->seat)
+            continue;
+        while (round->seats[rank].peer)
+            rank++;
+        take_seat(coordinator, rank, &candidates[i]);
+    }
+}
+
+struct history seating_history(const struct coordinator *coordinator)
+{
+    return (struct history){.generation = coordinator->generation,
+                            .restarts = coordinator->count.restarts,
+                            .nodes = coordinator->round.size,
+                            .node_rank = -1,
+                            .host_rank = coordinator->round.host_rank};
+}
+
+void seating_choose(struct coordinator *coordinator, millis now)
+{
+    const struct coordinator_setup *setup = &coordinator->setup;
+    int size = coordinator->admitted < coordinator->terms.max_nodes ? coordinator->admitted
+                                                                    : coordinator->terms.max_nodes;
+    struct candidate *candidates = list_candidates(coordinator);
+    if (coordinator->terms.sort_by_address)
+        qsort(candidates, (size_t)size, sizeof *candidates, by_address);
+    for (int i = 0; i < coordinator->admitted; i++) /* a latecomer's may be the highest */
+        if (candidates[i].peer->hello.history.generation > coordinator->generation)
+            coordinator->generation = candidates[i].peer->hello.history.generation;
+    coordinator->generation++;
+    coordinator->has_planned = true;
+    coordinator->waiting_since = coordinator->was_blocked ? coordinator->waiting_since : now;
+    sweep_by(coordinator, now);
+    round_reset(coordinator, size);
+    deal_seats(coordinator, candidates);
+    coordinator->stage = STAGE_RECORDING;
+    struct history history = seating_history(coordinator);
+    if (setup->effects->record)
+        setup->effects->record(setup->context, &history);
+    else
+        seating_announce(coordinator);
+}
+
+/* The first node that has such workers, or else the first of all. */
+static const struct seat *first_with(const struct round *round, enum role role)
+{
+    for (int rank = 0; rank < round->size; rank++)
+        if (round->seats[rank].peer->hello.counts.of[role] > 0)
+            return &round->seats[rank];
+    return round->seats;
+}
+
+static const char *store_on(struct arena *arena, const struct seat *seat)
+{
+    return endpoint_format(arena, seat->address, seat->peer->offer.store_port);
+}
+
+static void add_counts(struct role_counts *sum, const struct role_counts *counts)
+{
+    for (int role = 0; role < ROLE_COUNT; role++)
+        sum->of[role] += counts->of[role];
+}
+
+static struct placement describe_job(struct coordinator *coordinator)
+{
+    const struct round *round = &coordinator->round;
+    struct arena *arena = &coordinator->scratch;
+    const struct seat *server = first_with(round, ROLE_SERVER);
+    struct placement job = {
+        .generation = coordinator->generation,
+        .restarts = coordinator->count.restarts,
+        .max_restarts = coordinator->terms.restarts.max_restarts,
+        .nodes = round->size,
+        .trainer_nodes = round->untrained,
+        .store = store_on(arena, first_with(round, ROLE_TRAINER)),
+        .barrier = endpoint_format(arena, server->address, server->peer->offer.barrier_port),
+    };
+    struct buffer roster = {0};
+    for (int rank = 0; rank < round->size; rank++) {
+        const struct seat *seat = &round->seats[rank];
+        add_counts(&job.totals, &seat->peer->hello.counts);
+        roster_add_node(&roster, seat->address, &seat->peer->hello.counts, seat->peer->offer.ports);
+    }
+    job.roster = buffer_finish(&roster, arena);
+    return job;
+}
+
+void seating_announce(struct coordinator *coordinator)
+{
+    const struct round *round = &coordinator->round;
+    struct message plan = {.kind = MESSAGE_PLAN, .placement = describe_job(coordinator)};
+    struct placement *placement = &plan.placement;
+    const char *roster = placement->roster;
+    plan.host_rank = round->host_rank;
+    seats_await(coordinator, STAGE_CHECKING);
+    for (int rank = 0; rank < round->size; rank++) {
+        const struct seat *seat = &round->seats[rank];
+        placement->node_rank = rank;
+        placement->address = seat->address;
+        placement->roster = seat->peer->hello.needs_roster ? roster : NULL;
+        plan.neighbour = store_on(&coordinator->scratch, &round->seats[(rank + 1) % round->size]);
+        peer_set_ready(coordinator, seat->peer, false);
+        peer_send(coordinator, seat->peer, &plan);
+        add_counts(&placement->before, &seat->peer->hello.counts);
+        placement->trainer_node_rank += seat->trainers > 0;
+    }
+    for (int i = 0; i < coordinator->peer_count; i++)
+        if (coordinator->peers[i]->standing == PEER_ADMITTED && !coordinator->peers[i]->seat)
+            notices_tell_spare(coordinator, coordinator->peers[i], !coordinator->has_run);
+}

@@ -1,0 +1,218 @@
+/* The coordinator's state, and what its parts call in each other. */
+#pragma once
+
+#include "rendezvous/coordinator/coordinator.h"
+
+enum stage {
+    STAGE_GATHERING,
+    STAGE_RECORDING,
+    STAGE_CHECKING,
+    STAGE_RELEASING,
+    STAGE_RUNNING,
+    STAGE_OVER,
+};
+
+/* One connection. */
+struct peer {
+    void *link;
+    int index;
+    enum {
+        PEER_NEW,
+        PEER_RIVAL, /* wants the rank of one that may have died unnoticed */
+        PEER_ADMITTED,
+        PEER_DISMISSED, /* has been sent END, and should hang up */
+    } standing;
+    millis heard_at;
+    millis joined_at;
+    int arrival;
+
+    struct hello hello; /* whose terms are not kept; `host` and `address` are its own copies */
+    char *reached_at;
+    bool hosts;   /* this coordinator */
+    bool has_run; /* in this job */
+    bool ready;
+    struct offer offer;     /* `ports` is its own copy */
+    struct ruling farewell; /* with an outcome once it is leaving */
+
+    struct seat *seat;
+    struct peer *rival; /* the other of two that want one rank */
+};
+
+/* A node's place in the latest generation. It outlasts the node. */
+struct seat {
+    struct peer *peer;
+    const char *name; /* for messages */
+    const char *address;
+    int trainers;
+    bool awaited; /* it has not answered in this stage */
+    bool trained;
+    enum trouble trouble;
+    int trouble_order;
+    millis fenced_until; /* 0 unless its workers may be running unheard */
+    bool lost;           /* and not back yet */
+};
+
+/* Why a generation ends, other than by its workers. */
+struct change {
+    enum {
+        CHANGE_NONE,
+        CHANGE_GROWTH,
+        CHANGE_DEPARTURE,
+        CHANGE_LOSS,
+    } kind;
+    millis at;
+    int status; /* if it counts as a failure */
+    const char *text;
+};
+
+/* The latest generation. */
+struct round {
+    struct arena arena;
+    struct seat *seats;
+    struct testimony *testimonies;
+    int size;
+    int awaited;
+    int fenced;
+    int untrained;
+    int troubles;
+    int troubles_before_stop;
+    int host_rank;
+    bool has_trainers;
+    bool has_helpers;
+    bool finishing;
+    bool recalled; /* it was another coordinator's, and who is left of it is not settled yet */
+    bool recalled_running; /* and as far as its nodes know, that did not see it end */
+    millis started_at;
+    enum trouble trouble;
+    millis trouble_at;
+    const struct seat *signalled_by; /* whose SIGUSR1 or SIGUSR2 was passed on last */
+    int stop_signal;                 /* the last that its nodes were told to send */
+    struct change change;
+    struct seat *blocked_ends[2];
+    const char *blocked;
+};
+
+struct coordinator {
+    struct coordinator_setup setup;
+    struct arena scratch; /* for the texts of one call */
+    millis born_at;
+    millis authority_until;
+
+    struct arena terms_arena;
+    bool has_terms;
+    struct terms terms;
+    struct peer **by_rank; /* the peers that asked for one */
+
+    struct peer **peers;
+    int peer_count;
+    int peer_capacity;
+    int admitted;
+    int ready;
+    int arrivals;
+    millis last_arrival_at;
+
+    enum stage stage;
+    int generation; /* the highest that is known, or -1 */
+    bool has_planned;
+    bool has_run; /* this job has, under whichever coordinator */
+    struct restart_count count;
+    struct round round;
+
+    bool closing;         /* its host is leaving, so it plans nothing more */
+    struct ruling ending; /* what will end the job once its workers are gone, or did */
+    char *ending_text;
+
+    millis waiting_since; /* for nodes to join, or for those that have to start */
+    bool was_blocked;     /* since then, so that trying again does not put the deadline off */
+    millis not_before;    /* for the next plan */
+    millis sweep_at;      /* no deadline of any peer or seat is earlier */
+    millis notice_at;
+    millis repeat_after;
+    millis relayed_at[2]; /* SIGUSR1 and SIGUSR2 */
+};
+
+/* peers.c */
+void peer_send(struct coordinator *coordinator, struct peer *peer, const struct message *message);
+void send_to_seats(struct coordinator *coordinator, const struct message *message);
+void peer_set_ready(struct coordinator *coordinator, struct peer *peer, bool ready);
+const char *peer_name(struct coordinator *coordinator, const struct peer *peer);
+enum parting {
+    PARTING_CLOSED,
+    PARTING_SILENT,
+    PARTING_RETURNED, /* on another connection */
+    PARTING_DISMISSED,
+};
+/* Takes it out of the job and frees it. It is hung up on unless it closed the connection itself. */
+void peer_drop(struct coordinator *coordinator, struct peer *peer, enum parting parting,
+               millis now);
+/* Takes it out of the job, and tells it to end. */
+void peer_dismiss(struct coordinator *coordinator, struct peer *peer, struct ruling ruling,
+                  const char *text, millis now);
+void peer_free(struct peer *peer);
+void sweep_by(struct coordinator *coordinator, millis at);
+
+/* admission.c */
+void admission_greet(struct coordinator *coordinator, struct peer *peer, const struct hello *hello,
+                     millis now);
+void admission_admit(struct coordinator *coordinator, struct peer *peer, millis now);
+void admission_refuse_rival(struct coordinator *coordinator, struct peer *holder, millis now);
+void admission_take_offer(struct coordinator *coordinator, struct peer *peer,
+                          const struct offer *offer, millis now);
+
+/* recall.c */
+void recall_history(struct coordinator *coordinator, struct peer *peer);
+void recall_welcome_back(struct coordinator *coordinator, const struct peer *peer);
+void recall_settle(struct coordinator *coordinator, millis now);
+void seat_fence(struct coordinator *coordinator, struct seat *seat, millis until);
+void seat_unfence(struct coordinator *coordinator, struct seat *seat);
+
+/* seating.c */
+void round_reset(struct coordinator *coordinator, int size);
+/* When the next generation may be planned, or the running one make way for a larger one. */
+millis seating_due_at(const struct coordinator *coordinator);
+void seating_choose(struct coordinator *coordinator, millis now);
+void seating_announce(struct coordinator *coordinator);
+struct history seating_history(const struct coordinator *coordinator);
+bool seat_answer(struct coordinator *coordinator, struct seat *seat);
+void seats_await(struct coordinator *coordinator, enum stage stage);
+
+/* starting.c */
+void starting_take_check(struct coordinator *coordinator, struct seat *seat,
+                         const struct message *message);
+void starting_advance(struct coordinator *coordinator, millis now);
+
+/* running.c */
+void running_receive(struct coordinator *coordinator, struct seat *seat,
+                     const struct message *message, millis now);
+void running_take_leave(struct coordinator *coordinator, struct peer *peer,
+                        const struct message *message, millis now);
+void running_vacate(struct coordinator *coordinator, struct peer *peer, enum parting parting,
+                    millis now);
+void running_make_way(struct coordinator *coordinator, millis now);
+
+/* rulings.c */
+void rule_on_generation(struct coordinator *coordinator, millis now);
+void rule_on_loss(struct coordinator *coordinator, const struct change *loss, millis now);
+/* Has the seated nodes reserve ports afresh. `findings` may be NULL. */
+void rule_again(struct coordinator *coordinator, const char *text, const char *findings,
+                millis now);
+void rule_end(struct coordinator *coordinator, struct ruling ruling, const char *text, millis now);
+
+/* notices.c */
+void notices_expect(struct coordinator *coordinator, millis now);
+void notices_send(struct coordinator *coordinator, millis now);
+void notices_tell_spare(struct coordinator *coordinator, struct peer *peer, bool aloud);
+void notices_tell_all(struct coordinator *coordinator, const char *text);
+void notices_report(struct coordinator *coordinator, const struct message *message);
+const char *notices_describe_wait(struct coordinator *coordinator);
+millis give_up_at(const struct coordinator *coordinator);
+
+static inline bool is_elastic(const struct coordinator *coordinator)
+{
+    return coordinator->terms.min_nodes < coordinator->terms.max_nodes;
+}
+
+static inline int seat_rank(const struct coordinator *coordinator, const struct seat *seat)
+{
+    return (int)(seat - coordinator->round.seats);
+}

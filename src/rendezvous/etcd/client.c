@@ -1,0 +1,152 @@
+#include "rendezvous/etcd/client.h"
+
+#include "base/json.h"
+#include "base/text.h"
+
+#include <ctype.h>
+#include <sodium.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    HTTP_OK = 200,
+    HTTP_BAD_REQUEST = 400,
+    HTTP_UNAUTHORIZED = 401,
+    HTTP_FORBIDDEN = 403,
+    BASE64 = sodium_base64_VARIANT_ORIGINAL,
+};
+
+json_t *etcd_bytes(const char *text)
+{
+    size_t size = sodium_base64_encoded_len(strlen(text), BASE64);
+    char *encoded = xcalloc(size, 1);
+    json_t *string = json_string(
+        sodium_bin2base64(encoded, size, (const unsigned char *)text, strlen(text), BASE64));
+    free(encoded);
+    return string;
+}
+
+json_t *etcd_number(int64_t number)
+{
+    return json_sprintf("%lld", (long long)number);
+}
+
+int64_t etcd_get_number(const json_t *object, const char *key)
+{
+    return strtoll(json_get_text(object, key), NULL, 10);
+}
+
+struct etcd_entry etcd_entry_in(const json_t *reply, size_t index)
+{
+    const json_t *answer = json_array_get(json_object_get(reply, "responses"), index);
+    const json_t *found =
+        json_array_get(json_object_get(json_object_get(answer, "response_range"), "kvs"), 0);
+    const char *encoded = json_get_text(found, "value");
+    struct etcd_entry entry = {.revision = etcd_get_number(found, "mod_revision")};
+    unsigned char *bytes = xcalloc(strlen(encoded), 1);
+    size_t length;
+    if (sodium_base642bin(bytes, strlen(encoded), encoded, strlen(encoded), NULL, &length, NULL,
+                          BASE64) == 0)
+        entry.value = json_loadb((const char *)bytes, length, 0, NULL);
+    free(bytes);
+    return entry;
+}
+
+static const char *printable(struct arena *arena, const char *text)
+{
+    char *line = text_trim(arena_strndup(arena, text, strnlen(text, 200)));
+    for (char *at = line; *at; at++)
+        *at = isprint((unsigned char)*at) ? *at : '?';
+    return line;
+}
+
+/* A stream's answer is wrapped, whether it is a result or an error. */
+static const char *complaint_in(const json_t *reply, const char *body)
+{
+    const char *message = json_get_text(reply, "message");
+    message = *message ? message : json_get_text(json_object_get(reply, "error"), "message");
+    return *message ? message : body;
+}
+
+/* `status` gets HTTP's, or 0. */
+static json_t *post(struct etcd *etcd, const char *path, const json_t *request, int *status,
+                    struct error *error)
+{
+    struct arena arena = {0};
+    const char *endpoint = etcd->rules->endpoints.items[etcd->endpoint];
+    struct http_reply answer = http_post(
+        etcd->http,
+        (struct http_request){
+            arena_printf(&arena, "http%s://%s/v3/%s", etcd->rules->tls ? "s" : "", endpoint, path),
+            etcd->login, json_finish(json_deep_copy(request), &arena), etcd->timeout});
+    const char *body = buffer_finish(&answer.body, &arena);
+    json_t *reply = json_loads(body, JSON_DISABLE_EOF_CHECK, NULL);
+    *status = answer.status;
+    if (answer.status != HTTP_OK || !json_is_object(reply) || json_object_get(reply, "error")) {
+        bool hopeless = answer.is_hopeless || answer.status == HTTP_BAD_REQUEST ||
+                        answer.status == HTTP_FORBIDDEN;
+        error_set(error, hopeless ? STATUS_USAGE : STATUS_TIMED_OUT, "etcd at %s: %s", endpoint,
+                  printable(&arena, answer.status ? complaint_in(reply, body) : answer.problem));
+        json_decref(reply);
+        reply = NULL;
+    }
+    arena_free(&arena);
+    return reply;
+}
+
+static void log_out(struct etcd *etcd)
+{
+    free(etcd->login);
+    etcd->login = NULL;
+}
+
+static bool log_in(struct etcd *etcd, struct error *error)
+{
+    if (!etcd->rules->user || etcd->login)
+        return true;
+    json_t *request = json_pack("{so so}", "name", json_text(etcd->rules->user), "password",
+                                json_text(etcd->rules->password));
+    json_t *reply = post(etcd, "auth/authenticate", request, &(int){0}, error);
+    const char *token = json_get_text(reply, "token");
+    if (reply && !strpbrk(token, "\r\n"))
+        etcd->login = xstrdup(token);
+    json_decref(request);
+    json_decref(reply);
+    return reply != NULL;
+}
+
+static json_t *call_endpoint(struct etcd *etcd, const char *path, const json_t *request,
+                             struct error *error)
+{
+    int status = 0;
+    bool had_login = etcd->login != NULL;
+    json_t *reply = log_in(etcd, error) ? post(etcd, path, request, &status, error) : NULL;
+    /* A login expires, and etcd's versions differ in how they say so. */
+    if (reply || !had_login || (status != HTTP_UNAUTHORIZED && status != HTTP_BAD_REQUEST))
+        return reply;
+    log_out(etcd);
+    return log_in(etcd, error) ? post(etcd, path, request, &status, error) : NULL;
+}
+
+json_t *etcd_call(struct etcd *etcd, const char *path, json_t *request, struct error *error)
+{
+    json_t *reply = NULL;
+    bool hopeless = true;
+    if (!etcd->http)
+        etcd->http = http_open(etcd->rules, etcd->cancelled, error);
+    for (int tried = 0; etcd->http && !reply && tried < etcd->rules->endpoints.count; tried++) {
+        if ((reply = call_endpoint(etcd, path, request, error)))
+            break;
+        hopeless &= error->status == STATUS_USAGE;
+        error->status = hopeless ? STATUS_USAGE : STATUS_TIMED_OUT;
+        etcd->endpoint = (etcd->endpoint + 1) % etcd->rules->endpoints.count;
+    }
+    json_decref(request);
+    return reply;
+}
+
+void etcd_close(struct etcd *etcd)
+{
+    http_close(etcd->http);
+    log_out(etcd);
+}

@@ -1,0 +1,34 @@
+/* Blocking calls to etcd's JSON gateway, which log in as needed and move on to another endpoint
+ * when one does not answer. */
+#pragma once
+
+#include "rendezvous/etcd/http.h"
+
+#include <jansson.h>
+
+struct etcd {
+    const struct etcd_rules *rules;
+    const atomic_bool *cancelled;
+    millis timeout; /* for each request to each endpoint */
+    struct http *http;
+    int endpoint; /* that answered last */
+    char *login;  /* etcd's token, or NULL */
+};
+
+/* Takes over `request`. On failure the error's status is STATUS_USAGE if trying again cannot help.
+ */
+json_t *etcd_call(struct etcd *etcd, const char *path, json_t *request, struct error *error);
+void etcd_close(struct etcd *etcd);
+
+/* The gateway has keys and values in base64, and 64-bit numbers as strings. */
+json_t *etcd_bytes(const char *text);
+json_t *etcd_number(int64_t number);
+int64_t etcd_get_number(const json_t *object, const char *key);
+
+struct etcd_entry {
+    json_t *value;    /* parsed as JSON, or NULL */
+    int64_t revision; /* of its last change, or 0 if there is no such key */
+};
+
+/* From the answer to one of a transaction's range requests. */
+struct etcd_entry etcd_entry_in(const json_t *reply, size_t index);

@@ -1,0 +1,241 @@
+#include "rendezvous/etcd/election.h"
+
+#include "base/net/dial.h"
+#include "base/say.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum {
+    REQUEST_TIMEOUT = 3000,
+    SHORTEST_REQUEST_TIMEOUT = 300,
+    RENEWALS_IN_A_TIMEOUT = 10,
+    PAUSE_AFTER_FAILURE = 100,
+};
+
+enum task {
+    TASK_NONE,
+    TASK_CAMPAIGN,
+    TASK_RENEW,
+    TASK_RECORD,
+    TASK_RESIGN,
+};
+
+/* The thread's alone, while its task is under way. */
+struct errand {
+    enum task task;
+    struct office office;
+    struct candidacy candidacy;
+    struct history history;
+    struct ruling ruling;
+    millis began_at;
+    struct ballot ballot;
+    enum tenure tenure;
+    struct error error;
+};
+
+struct election {
+    uv_loop_t *loop;
+    const struct election_handlers *handlers;
+    void *context;
+    uv_work_t work;
+    struct timer *timer;
+    struct errand errand;
+    atomic_bool cancelled;
+    millis interval; /* between renewals */
+
+    bool wants_campaign;
+    struct candidacy candidacy;
+    struct ballot last_ballot;
+    int64_t hung_up_revision;
+    char obstacle[400];
+
+    bool in_office;
+    bool has_complained;
+    millis renew_at;
+    bool wants_record;
+    struct history history;
+
+    loop_callback *closed;
+    bool wants_to_resign;
+    struct ruling ruling;
+};
+
+static void run_errand(uv_work_t *work)
+{
+    struct errand *errand = &((struct election *)work->data)->errand;
+    if (errand->task == TASK_CAMPAIGN)
+        office_campaign(&errand->office, errand->candidacy, &errand->ballot);
+    else if (errand->task == TASK_RENEW)
+        errand->tenure = office_renew(&errand->office, &errand->error);
+    else if (errand->task == TASK_RECORD)
+        errand->tenure = office_record(&errand->office, &errand->history, &errand->error);
+    else
+        office_resign(&errand->office, errand->ruling);
+}
+
+static void on_errand_done(uv_work_t *work, int status);
+
+static void send_on_errand(struct election *election, enum task task)
+{
+    struct errand *errand = &election->errand;
+    /* A renewal must leave time to try the other endpoints. */
+    millis haste = clock_later(election->interval, SHORTEST_REQUEST_TIMEOUT);
+    errand->office.etcd.timeout =
+        task == TASK_CAMPAIGN ? REQUEST_TIMEOUT : clock_earlier(haste, REQUEST_TIMEOUT);
+    errand->task = task;
+    errand->candidacy = election->candidacy;
+    errand->history = election->history;
+    errand->ruling = election->ruling;
+    errand->began_at = clock_now();
+    election->cancelled = false;
+    uv_queue_work(election->loop, &election->work, run_errand, on_errand_done);
+}
+
+static void destroy(struct election *election)
+{
+    loop_callback *closed = election->closed;
+    void *context = election->context;
+    etcd_close(&election->errand.office.etcd);
+    timer_free(election->timer);
+    free(election);
+    closed(context);
+}
+
+static void take_next_step(void *context)
+{
+    struct election *election = context;
+    if (election->errand.task != TASK_NONE)
+        return;
+    if (election->wants_to_resign && election->errand.office.revision) {
+        election->wants_to_resign = false;
+        send_on_errand(election, TASK_RESIGN);
+    } else if (election->closed) {
+        destroy(election);
+    } else if (election->wants_campaign) {
+        election->wants_campaign = false;
+        send_on_errand(election, TASK_CAMPAIGN);
+    } else if (election->in_office && clock_now() >= election->renew_at) {
+        send_on_errand(election, TASK_RENEW);
+    } else if (election->in_office && election->wants_record && !election->has_complained) {
+        send_on_errand(election, TASK_RECORD);
+    } else if (election->in_office) {
+        timer_set(election->timer, election->renew_at);
+    }
+}
+
+static void take_ballot(struct election *election)
+{
+    election->last_ballot = election->errand.ballot;
+    election->in_office = election->last_ballot.result == BALLOT_WON;
+    election->renew_at = clock_now() + election->interval;
+    election->wants_record = election->has_complained = false;
+    election->handlers->decided(election->context, &election->last_ballot);
+}
+
+static void take_tenure(struct election *election, enum task task)
+{
+    const struct errand *errand = &election->errand;
+    bool failed = errand->tenure == TENURE_UNKNOWN;
+    if (failed && !election->has_complained)
+        say(SAY_WARNING, "cannot renew the coordinator's lease, and will try until it ends: %s",
+            errand->error.message);
+    election->has_complained = failed;
+    if (failed) {
+        election->renew_at = clock_now() + PAUSE_AFTER_FAILURE;
+    } else if (errand->tenure == TENURE_LOST) {
+        election->in_office = false;
+        election->handlers->authorized(election->context, 0);
+    } else if (task == TASK_RENEW) {
+        election->renew_at = errand->began_at + election->interval;
+        election->handlers->authorized(election->context,
+                                       errand->began_at + errand->office.meeting->node_timeout);
+    } else if (errand->history.generation == election->history.generation) {
+        election->wants_record = false;
+        election->handlers->recorded(election->context, errand->history.generation);
+    }
+}
+
+/* The task stands until its handler has returned, so that nothing there frees the election. */
+static void on_errand_done(uv_work_t *work, int status)
+{
+    (void)status;
+    struct election *election = work->data;
+    enum task task = election->errand.task;
+    if (task == TASK_CAMPAIGN && !election->closed)
+        take_ballot(election);
+    else if (election->in_office)
+        take_tenure(election, task);
+    election->errand.task = TASK_NONE;
+    take_next_step(election);
+}
+
+struct election *election_open(uv_loop_t *loop, const struct job_spec *spec, int64_t identity,
+                               const struct election_handlers *handlers, void *context)
+{
+    const struct meeting_rules *meeting = &spec->meeting;
+    struct election *election = xcalloc(1, sizeof *election);
+    election->loop = loop;
+    election->handlers = handlers;
+    election->context = context;
+    election->work.data = election;
+    election->timer = timer_new(loop, take_next_step, election);
+    election->interval = meeting->node_timeout / RENEWALS_IN_A_TIMEOUT;
+    election->errand.office = (struct office){
+        .etcd = {.rules = &meeting->etcd, .cancelled = &election->cancelled},
+        .meeting = meeting,
+        .holder_key =
+            arena_printf(spec->arena, "%s/%s/coordinator", meeting->etcd.prefix, spec->job_id),
+        .record_key =
+            arena_printf(spec->arena, "%s/%s/generation", meeting->etcd.prefix, spec->job_id),
+        .identity = identity,
+    };
+    return election;
+}
+
+void election_campaign(struct election *election, int port, bool is_veteran)
+{
+    election->candidacy.port = port;
+    election->candidacy.is_veteran = is_veteran;
+    election->wants_campaign = true;
+    take_next_step(election);
+}
+
+void election_record(struct election *election, const struct history *history)
+{
+    election->history = *history;
+    election->wants_record = true;
+    take_next_step(election);
+}
+
+void election_step_down(struct election *election)
+{
+    election->in_office = false;
+    election->cancelled = true;
+}
+
+void election_note_hang_up(struct election *election)
+{
+    election->hung_up_revision = election->last_ballot.revision;
+}
+
+const char *election_note_obstacle(struct election *election, int reason)
+{
+    const struct ballot *ballot = &election->last_ballot;
+    if (reason == ECONNREFUSED && ballot->revision == election->hung_up_revision)
+        election->candidacy.dead_revision = ballot->revision;
+    snprintf(election->obstacle, sizeof election->obstacle, "etcd names port %d on %s: %s",
+             ballot->port, ballot->host, dial_explain(reason));
+    return election->obstacle;
+}
+
+void election_close(struct election *election, struct ruling ruling, bool idle,
+                    loop_callback *closed)
+{
+    election->wants_to_resign = election->in_office && (ruling.outcome || idle);
+    election->ruling = ruling;
+    election->closed = closed;
+    election_step_down(election);
+    take_next_step(election);
+}

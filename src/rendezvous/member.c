@@ -1,0 +1,430 @@
+#include "rendezvous/member.h"
+
+#include <signal.h>
+#include <stdio.h>
+
+/* In tenths of the node time-out: between pings, and before the end of a lease. */
+enum {
+    PING_INTERVAL = 1,
+    STOP_MARGIN = 4,
+    KILL_MARGIN = 2,
+    FENCE_MARGIN = 1,
+};
+
+enum {
+    FIRST_NOTICE_AFTER = 2000,
+    NOTICE_INTERVAL = 30000,
+    /* For the coordinator's last word, which gives all nodes the same status. */
+    HURRIED_WAIT = 1000,
+    SIGNAL_ECHO_TIME = 1000,
+};
+
+static millis tenths(const struct member *member, int count)
+{
+    return member->node_timeout * count / 10;
+}
+
+static millis before(const struct member *member, millis lease_end, int margin)
+{
+    return lease_end == NEVER ? NEVER : lease_end - tenths(member, margin);
+}
+
+static void tell(struct member *member, struct message message)
+{
+    message.generation = member->history.generation;
+    if (member->connected)
+        member->setup.effects->send(member->setup.context, &message);
+}
+
+static void act(struct member *member, struct message message)
+{
+    member->setup.effects->act(member->setup.context, &message);
+}
+
+void member_begin(struct member *member, const struct member_setup *setup, millis now)
+{
+    *member = (struct member){
+        .setup = *setup,
+        .history = NO_HISTORY,
+        .node_timeout = setup->hello.terms.node_timeout,
+        .alone_since = now,
+        .notice_at = now + FIRST_NOTICE_AFTER,
+        .finish_at = NEVER,
+    };
+}
+
+static void finish(struct member *member, const struct message *end)
+{
+    member->step = MEMBER_FINISHED;
+    member->connected = member->welcomed = false;
+    member->setup.effects->hang_up(member->setup.context);
+    act(member, *end);
+}
+
+/* The first reason stands. */
+static void resolve_to_end(struct member *member, struct ruling ruling, const char *text, millis at)
+{
+    if (!member->ending.outcome) {
+        member->ending = (struct ruling){ruling.outcome, ruling.status};
+        snprintf(member->ending_text, sizeof member->ending_text, "%s", text ? text : "");
+    }
+    member->finish_at = clock_earlier(member->finish_at, at);
+}
+
+static void ask_for_offer(struct member *member, struct message again)
+{
+    member->step = MEMBER_OFFERING;
+    member->seated = false;
+    again.kind = MESSAGE_AGAIN;
+    act(member, again);
+}
+
+void member_connected(struct member *member, const char *address, millis now)
+{
+    struct message message = {.kind = MESSAGE_HELLO, .stamp = now, .hello = member->setup.hello};
+    message.hello.history = member->history;
+    message.hello.returning = member->said_hello;
+    message.hello.address = message.hello.address_is_given ? message.hello.address : address;
+    member->connected = member->said_hello = true;
+    member->lease_end = member->node_timeout ? now + member->node_timeout : NEVER;
+    member->ping_at = member->node_timeout ? now + tenths(member, PING_INTERVAL) : NEVER;
+    tell(member, message);
+    if (member->step == MEMBER_IDLE && !member->ending.outcome)
+        ask_for_offer(member, (struct message){0});
+}
+
+void member_note_obstacle(struct member *member, const char *obstacle)
+{
+    snprintf(member->obstacle, sizeof member->obstacle, "%s", obstacle);
+}
+
+/* Whether losing the coordinator means that a node is lost which the job cannot do without. */
+static bool is_doomed(const struct member *member)
+{
+    const struct terms *terms = &member->setup.hello.terms;
+    return member->seated && member->history.host_rank >= 0 && !member->setup.can_elect &&
+           terms->min_nodes == terms->max_nodes && !terms->replaceable &&
+           member->history.restarts >= member->max_restarts;
+}
+
+static void lose_coordinator(struct member *member, bool silent, millis now)
+{
+    bool running = member->step == MEMBER_RUNNING;
+    bool was_welcomed = member->welcomed;
+    char text[sizeof member->ending_text];
+    const char *how = silent ? "it stopped answering (--node-timeout)" : "the connection closed";
+    if (is_doomed(member)) {
+        snprintf(text, sizeof text, "job failed: node %d was lost, with the coordinator at %s: %s",
+                 member->history.host_rank, member->setup.meets_at, how);
+        resolve_to_end(member,
+                       (struct ruling){OUTCOME_FAILED, silent ? STATUS_TIMED_OUT : STATUS_INTERNAL},
+                       text, now);
+    }
+    member->finish_at = member->ending.outcome ? now : NEVER;
+    member->connected = member->welcomed = member->seated = false;
+    member->step = running ? MEMBER_RUNNING : MEMBER_IDLE;
+    member_note_obstacle(member, how);
+    member->setup.effects->hang_up(member->setup.context);
+    if (!was_welcomed)
+        return;
+    member->alone_since = now;
+    member->notice_at = now + FIRST_NOTICE_AFTER;
+    snprintf(text, sizeof text, "lost the coordinator at %s: %s%s", member->setup.meets_at, how,
+             running ? "; stopping the workers" : "");
+    act(member, (struct message){.kind = MESSAGE_STOP, .value = SIGTERM, .text = text});
+}
+
+void member_disconnected(struct member *member, millis now)
+{
+    if (member->connected)
+        lose_coordinator(member, false, now);
+}
+
+static void take_lease(struct member *member, const struct message *message, millis now)
+{
+    member->welcomed = true;
+
+    member->node_timeout = message->lease.node_timeout;
+    if (!member->node_timeout)
+        return;
+    member->lease_end = clock_earlier(message->stamp, now) + message->lease.length;
+    member->ping_at = clock_earlier(member->ping_at, now + tenths(member, PING_INTERVAL));
+    if (member->seated)
+        member->workers_lease_end = member->lease_end;
+}
+
+static void take_plan(struct member *member, const struct message *plan)
+{
+    const struct placement *placement = &plan->placement;
+    member->history = (struct history){placement->generation, placement->restarts, placement->nodes,
+                                       placement->node_rank, plan->host_rank};
+    member->max_restarts = placement->max_restarts;
+    member->step = MEMBER_CHECKING;
+    act(member, *plan);
+}
+
+static void take_go(struct member *member, const struct message *go)
+{
+    if (member->ending.outcome) { /* it crossed our farewell */
+        member->step = MEMBER_ENDED;
+        member->seated = true;
+        tell(member, (struct message){.kind = MESSAGE_ENDED, .testimony.claim = CLAIM_NONE});
+        return;
+    }
+    member->step = MEMBER_RUNNING;
+    member->seated = member->history.running = true;
+    member->killed = false;
+    member->workers_lease_end = member->lease_end;
+    act(member, *go);
+}
+
+static void take_spare(struct member *member, const struct message *message)
+{
+    /* A node that is back from the same generation keeps its place in it. */
+    if (message->history.generation > member->history.generation && member->step != MEMBER_RUNNING)
+        member->history = message->history;
+    if (*message->text)
+        act(member, (struct message){.kind = MESSAGE_NOTICE, .text = message->text});
+}
+
+static void take_again(struct member *member, const struct message *again)
+{
+    member->history.restarts = again->ruling.restarts;
+    member->history.running = false;
+    if (member->ending.outcome)
+        member->step = MEMBER_IDLE;
+    else
+        ask_for_offer(member, *again);
+}
+
+static void take_end(struct member *member, const struct message *end, millis now)
+{
+    if (member->step == MEMBER_RUNNING) {
+        member_quit(member, end->ruling, end->text, now);
+        return;
+    }
+    struct message last = *end;
+    /* The job may have succeeded meanwhile, but a scheduler must see that this node was stopped. */
+    if (member->ending.outcome && end->ruling.status == 0)
+        last.ruling = member->ending;
+    if (*member->ending_text)
+        last.text = member->ending_text;
+    finish(member, &last);
+}
+
+/* Whether a signal that has come one way has not just come the other way too. */
+static bool is_news(millis *this_way, millis *other_way, millis now)
+{
+    bool echo = *other_way && now - *other_way < SIGNAL_ECHO_TIME;
+    *(echo ? other_way : this_way) = echo ? 0 : now;
+    return !echo;
+}
+
+static void take_while_running(struct member *member, const struct message *message, millis now)
+{
+    int which = message->value == SIGUSR2;
+    bool shared = message->value == SIGUSR1 || message->value == SIGUSR2;
+    if (message->kind == MESSAGE_SIGNAL && message->value != SIGKILL &&
+        !(shared && is_news(&member->relayed_signal_at[which], &member->own_signal_at[which], now)))
+        return;
+    act(member, *message);
+}
+
+static void take(struct member *member, const struct message *message, millis now)
+{
+    enum message_kind kind = message->kind;
+    if (kind == MESSAGE_LEASE) {
+        take_lease(member, message, now);
+    } else if (kind == MESSAGE_ROLL_CALL) {
+        tell(member, (struct message){.kind = MESSAGE_PING, .stamp = now});
+    } else if (kind == MESSAGE_NOTICE) {
+        act(member, *message);
+    } else if (kind == MESSAGE_SPARE) {
+        take_spare(member, message);
+    } else if (kind == MESSAGE_END) {
+        take_end(member, message, now);
+    } else if (kind == MESSAGE_PLAN && member->step == MEMBER_OFFERED && member->welcomed) {
+        take_plan(member, message);
+    } else if (kind == MESSAGE_RELEASE && member->step == MEMBER_CHECKED) {
+        member->step = MEMBER_RELEASING;
+        act(member, *message);
+    } else if (kind == MESSAGE_GO && member->step == MEMBER_RELEASED) {
+        take_go(member, message);
+    } else if (kind == MESSAGE_AGAIN && member->step != MEMBER_RUNNING) {
+        take_again(member, message);
+    } else if (member->seated && (kind == MESSAGE_TROUBLE || kind == MESSAGE_PROGRESS ||
+                                  kind == MESSAGE_SIGNAL || kind == MESSAGE_STOP)) {
+        take_while_running(member, message, now);
+    }
+}
+
+void member_receive(struct member *member, const struct message *message, millis now)
+{
+    /* After a long stall, what was waiting to be read is no longer to be trusted. But the end is.
+     */
+    if (member->connected && now >= before(member, member->lease_end, STOP_MARGIN) &&
+        message->kind != MESSAGE_END)
+        lose_coordinator(member, true, now);
+    else if (member->connected)
+        take(member, message, now);
+}
+
+/* An answer counts only while its question stands. */
+static void answer(struct member *member, unsigned question, struct message message)
+{
+    if (member->step != question)
+        return;
+    member->step++;
+    tell(member, message);
+}
+
+void member_offer(struct member *member, struct offer offer)
+{
+    answer(member, MEMBER_OFFERING, (struct message){.kind = MESSAGE_READY, .offer = offer});
+}
+
+void member_checked(struct member *member, const char *blocked, const char *reason)
+{
+    answer(member, MEMBER_CHECKING,
+           (struct message){.kind = MESSAGE_CHECKED, .blocked = blocked, .text = reason});
+}
+
+void member_released(struct member *member)
+{
+    answer(member, MEMBER_RELEASING, (struct message){.kind = MESSAGE_RELEASED});
+}
+
+void member_report(struct member *member, enum message_kind kind, int value)
+{
+    if (member->seated)
+        tell(member, (struct message){.kind = kind, .value = value});
+}
+
+void member_ended(struct member *member, struct testimony testimony)
+{
+    if (member->seated)
+        answer(member, MEMBER_RUNNING,
+               (struct message){.kind = MESSAGE_ENDED, .testimony = testimony});
+    else if (member->connected && !member->ending.outcome)
+        ask_for_offer(member, (struct message){0});
+    else
+        member->step = MEMBER_IDLE;
+}
+
+bool member_share_signal(struct member *member, int signal, millis now)
+{
+    int which = signal == SIGUSR2;
+    if (!is_news(&member->own_signal_at[which], &member->relayed_signal_at[which], now))
+        return false;
+    member_report(member, MESSAGE_SIGNAL, signal);
+    return true;
+}
+
+void member_leave(struct member *member, struct ruling ruling, const char *text, millis now)
+{
+    if (member->step == MEMBER_FINISHED)
+        return;
+    resolve_to_end(member, ruling, text, member->connected ? NEVER : now);
+    tell(member, (struct message){.kind = MESSAGE_LEAVING, .text = text, .ruling = ruling});
+    if (!member->seated && member->step == MEMBER_RUNNING)
+        member->finish_at = now;
+}
+
+void member_hurry(struct member *member, millis now)
+{
+
+    member->finish_at = clock_earlier(member->finish_at, now + HURRIED_WAIT);
+    member_report(member, MESSAGE_SIGNAL, SIGKILL);
+}
+
+void member_quit(struct member *member, struct ruling ruling, const char *text, millis now)
+{
+    resolve_to_end(member, ruling, text, now);
+    member->seated = false;
+    if (member->step == MEMBER_RUNNING && ruling.status != STATUS_SIGNAL_BASE + SIGKILL)
+        act(member, (struct message){.kind = MESSAGE_STOP, .value = SIGTERM});
+}
+
+static millis kill_at(const struct member *member)
+{
+    return member->step == MEMBER_RUNNING && !member->killed
+               ? before(member, member->workers_lease_end, KILL_MARGIN)
+               : NEVER;
+}
+
+static bool is_searching(const struct member *member)
+{
+    return !member->welcomed && !member->ending.outcome && member->node_timeout;
+}
+
+static void tell_of_search(struct member *member, millis now)
+{
+    millis patience = member->setup.hello.patience;
+    millis left = member->alone_since + patience - now;
+    const char *obstacle = *member->obstacle ? member->obstacle : "no answer";
+    char text[sizeof member->ending_text];
+    member->notice_at = now + NOTICE_INTERVAL;
+    if (left <= 0) {
+        snprintf(text, sizeof text,
+                 "timed out after %g s (--join-timeout): cannot reach the coordinator at %s: %s",
+                 clock_seconds(patience), member->setup.meets_at, obstacle);
+        member_quit(member, (struct ruling){OUTCOME_TIMED_OUT, STATUS_TIMED_OUT}, text, now);
+        return;
+    }
+    snprintf(text, sizeof text,
+             "waiting %.0f s more for the coordinator at %s (--join-timeout): %s",
+             clock_seconds(left), member->setup.meets_at, obstacle);
+    act(member, (struct message){.kind = MESSAGE_NOTICE, .text = text});
+}
+
+static millis search_wakes_at(const struct member *member)
+{
+    return is_searching(member) ? clock_earlier(member->notice_at,
+                                                member->alone_since + member->setup.hello.patience)
+                                : NEVER;
+}
+
+static millis finish_at(const struct member *member)
+{
+    return member->step == MEMBER_RUNNING ? NEVER : member->finish_at;
+}
+
+void member_tick(struct member *member, millis now)
+{
+    if (member->step == MEMBER_FINISHED)
+        return;
+    if (member->connected && now >= before(member, member->lease_end, STOP_MARGIN))
+        lose_coordinator(member, true, now);
+    if (member->connected && now >= member->ping_at) {
+        member->ping_at = now + tenths(member, PING_INTERVAL);
+        tell(member, (struct message){.kind = MESSAGE_PING, .stamp = now});
+    }
+    if (now >= kill_at(member)) {
+        member->killed = true;
+        act(member, (struct message){.kind = MESSAGE_SIGNAL, .value = SIGKILL});
+    }
+    if (now >= search_wakes_at(member))
+        tell_of_search(member, now);
+    if (now >= finish_at(member))
+        finish(member, &(struct message){.kind = MESSAGE_END,
+                                         .text = member->ending_text,
+                                         .ruling = member->ending});
+}
+
+millis member_wake_at(const struct member *member)
+{
+    if (member->step == MEMBER_FINISHED)
+        return NEVER;
+    millis at =
+        clock_earlier(clock_earlier(kill_at(member), finish_at(member)), search_wakes_at(member));
+    if (member->connected)
+        at = clock_earlier(clock_earlier(at, member->ping_at),
+                           before(member, member->lease_end, STOP_MARGIN));
+    return at;
+}
+
+millis member_fence_at(const struct member *member)
+{
+    return member->step == MEMBER_RUNNING ? before(member, member->workers_lease_end, FENCE_MARGIN)
+                                          : NEVER;
+}

@@ -1,0 +1,108 @@
+/* A node's side of the protocol. It does no I/O: it takes messages, reports from its node and the
+ * time, and calls its effects.
+ *
+ * Workers run only under a lease from the coordinator, which each ping renews. The lease is counted
+ * from when the ping was sent, so it ends before the coordinator can take this node for lost. As
+ * its end comes near, the workers are stopped, and then killed. */
+#pragma once
+
+#include "rendezvous/message.h"
+
+struct member_effects {
+    void (*send)(void *context, const struct message *message);
+    /* Drop the connection, and unless the member is finished, make another. */
+    void (*hang_up)(void *context);
+    /* What the node is to do or show, which may come from the member itself:
+     *
+     *   AGAIN    reserve fresh ports; member_offer()
+     *   PLAN     check the other nodes' ports; member_checked()
+     *   RELEASE  make the ports free for the workers; member_released()
+     *   GO       start the workers; member_ended() when they are gone
+     *   TROUBLE, PROGRESS, SIGNAL, STOP, NOTICE
+     *   END      the last
+     *
+     * It may call the functions below. */
+    void (*act)(void *context, const struct message *message);
+};
+
+struct member_setup {
+    const struct member_effects *effects;
+    void *context;
+    struct hello hello;   /* whose texts must last */
+    const char *meets_at; /* for messages */
+    bool can_elect;       /* another coordinator, when the node that has this one is lost */
+};
+
+struct member {
+    struct member_setup setup;
+    struct history history;
+    enum {
+        MEMBER_IDLE,
+        MEMBER_OFFERING,
+        MEMBER_OFFERED,
+        MEMBER_CHECKING,
+        MEMBER_CHECKED,
+        MEMBER_RELEASING,
+        MEMBER_RELEASED,
+        MEMBER_RUNNING,
+        MEMBER_ENDED,
+        MEMBER_FINISHED,
+    } step;
+    bool connected;
+    bool welcomed; /* on this connection */
+    bool seated;   /* likewise, in the generation that it is running or has run */
+    bool said_hello;
+
+    int max_restarts;
+
+    millis node_timeout;
+    millis lease_end;
+    millis workers_lease_end; /* which no later connection renews */
+    bool killed;
+    millis ping_at;
+
+    millis alone_since;
+    millis notice_at;
+    char obstacle[400]; /* why there is no connection */
+
+    struct ruling ending; /* with an outcome, once it is to finish whatever it may hear */
+    char ending_text[1024];
+    millis finish_at;
+
+    millis own_signal_at[2]; /* SIGUSR1 and SIGUSR2 */
+    millis relayed_signal_at[2];
+};
+
+void member_begin(struct member *member, const struct member_setup *setup, millis now);
+
+/* `address` is this node's on that connection. */
+void member_connected(struct member *member, const char *address, millis now);
+void member_receive(struct member *member, const struct message *message, millis now);
+void member_disconnected(struct member *member, millis now);
+void member_note_obstacle(struct member *member, const char *obstacle);
+
+void member_offer(struct member *member, struct offer offer);
+/* `blocked` is an endpoint that could not be reached for that reason, or NULL. */
+void member_checked(struct member *member, const char *blocked, const char *reason);
+void member_released(struct member *member);
+/* Sends MESSAGE_TROUBLE or MESSAGE_PROGRESS. */
+void member_report(struct member *member, enum message_kind kind, int value);
+void member_ended(struct member *member, struct testimony testimony);
+
+/* Passes on SIGUSR1 or SIGUSR2. False if it has just come by way of another node. */
+bool member_share_signal(struct member *member, int signal, millis now);
+
+/* The node is leaving, and is stopping its workers itself. END follows with the coordinator's
+ * ruling, or with this one if there is no coordinator to ask. */
+void member_leave(struct member *member, struct ruling ruling, const char *text, millis now);
+/* Then does not wait for other nodes, and in a job of a fixed size has their workers killed. */
+void member_hurry(struct member *member, millis now);
+/* Finishes without a word to the coordinator. Stops the workers first, unless the ruling says that
+ * they are being killed. */
+void member_quit(struct member *member, struct ruling ruling, const char *text, millis now);
+
+void member_tick(struct member *member, millis now);
+millis member_wake_at(const struct member *member);
+
+/* When the workers must be dead at the latest, even if this process is stuck; or NEVER. */
+millis member_fence_at(const struct member *member);

@@ -1,0 +1,249 @@
+#include "rendezvous/message.h"
+
+#include "base/net/connection.h"
+
+#include <endian.h>
+#include <signal.h>
+#include <string.h>
+
+#define LONGEST_TIME ((int64_t)1 << 50)
+
+enum {
+    SHORT_TEXT = 300,
+    LONG_TEXT = 1000,
+    LONGEST_PORT_LIST = MOST_WORKERS * 6,
+    LONGEST_TESTIMONY = LARGEST_FRAME_TO_COORDINATOR - 4096,
+    LONGEST_TO_NODE = LARGEST_FRAME_TO_NODE - 4096,
+};
+
+/* One description of each message serves both ways, so that the two cannot drift apart. */
+struct codec {
+    struct buffer *out; /* or NULL, to read `in` */
+    struct frame in;
+    bool failed;
+};
+
+static const char *take(struct codec *codec, size_t length)
+{
+    const char *start = codec->in.data;
+    codec->failed |= length > codec->in.length;
+    if (codec->failed)
+        return NULL;
+    codec->in = (struct frame){start + length, codec->in.length - length};
+    return start;
+}
+
+static void wide(struct codec *codec, int64_t *value, int64_t min, int64_t max)
+{
+    uint64_t bytes = htobe64((uint64_t)*value);
+    if (codec->out) {
+        buffer_append(codec->out, &bytes, sizeof bytes);
+        return;
+    }
+    const char *start = take(codec, sizeof bytes);
+    if (start)
+        memcpy(&bytes, start, sizeof bytes);
+    *value = (int64_t)be64toh(bytes);
+    codec->failed |= *value < min || *value > max;
+}
+
+static void number(struct codec *codec, int *value, int min, int max)
+{
+    int64_t widened = *value;
+    wide(codec, &widened, min, max);
+    *value = codec->failed ? 0 : (int)widened;
+}
+
+static void flag(struct codec *codec, bool *value)
+{
+    int bit = *value;
+    number(codec, &bit, 0, 1);
+    *value = bit;
+}
+
+static void duration(struct codec *codec, millis *value)
+{
+    wide(codec, value, 0, LONGEST_TIME);
+}
+
+static bool is_control(char byte)
+{
+    return (unsigned char)byte < ' ';
+}
+
+static void write_text(struct buffer *out, const char *value, size_t longest)
+{
+    size_t start = out->length;
+    buffer_append(out, value, strnlen(value, longest));
+    for (size_t i = start; i < out->length; i++)
+        if (is_control(out->data[i]))
+            out->data[i] = '?';
+    buffer_append(out, "", 1);
+}
+
+static void text(struct codec *codec, const char **value, size_t longest)
+{
+    if (codec->out) {
+        write_text(codec->out, *value ? *value : "", longest);
+        return;
+    }
+    size_t length = 0;
+    while (length < codec->in.length && !is_control(codec->in.data[length]))
+        length++;
+    *value = take(codec, length + 1);
+    codec->failed = codec->failed || length > longest || (*value)[length] != '\0';
+}
+
+static void counts(struct codec *codec, struct role_counts *value, int max)
+{
+    for (int role = 0; role < ROLE_COUNT; role++)
+        number(codec, &value->of[role], 0, max);
+    codec->failed |= role_first_rank(value, ROLE_COUNT) > max;
+}
+
+static void terms(struct codec *codec, struct terms *value)
+{
+    text(codec, &value->job_id, SHORT_TEXT);
+    text(codec, &value->dialect, SHORT_TEXT);
+    text(codec, &value->scope, SHORT_TEXT);
+    number(codec, &value->min_nodes, 1, MOST_NODES);
+    number(codec, &value->max_nodes, value->min_nodes, MOST_NODES);
+    text(codec, &value->node_names, LONG_TEXT);
+    flag(codec, &value->sort_by_address);
+    flag(codec, &value->replaceable);
+    duration(codec, &value->node_timeout);
+    duration(codec, &value->last_call);
+    number(codec, &value->restarts.max_restarts, 0, MOST_RESTARTS);
+    duration(codec, &value->restarts.backoff);
+    text(codec, &value->restarts.fatal_statuses, LONG_TEXT);
+    number(codec, &value->restarts.rerun_status, 0, LARGEST_STATUS);
+    number(codec, &value->restarts.failure_status, 0, LARGEST_STATUS);
+}
+
+static void history(struct codec *codec, struct history *value)
+{
+    number(codec, &value->generation, -1, LAST_GENERATION);
+    number(codec, &value->restarts, 0, MOST_RESTARTS);
+    number(codec, &value->nodes, 0, MOST_NODES);
+    number(codec, &value->node_rank, -1, value->nodes - 1);
+    number(codec, &value->host_rank, -1, value->nodes - 1);
+    flag(codec, &value->running);
+}
+
+static void hello(struct codec *codec, struct hello *value)
+{
+    terms(codec, &value->terms);
+    history(codec, &value->history);
+    wide(codec, &value->identity, INT64_MIN, INT64_MAX);
+    flag(codec, &value->returning);
+    text(codec, &value->host, SHORT_TEXT);
+    text(codec, &value->address, SHORT_TEXT);
+    flag(codec, &value->address_is_given);
+    number(codec, &value->beacon_port, 0, LARGEST_PORT);
+    counts(codec, &value->counts, MOST_WORKERS);
+    number(codec, &value->rank, -1, value->terms.max_nodes - 1);
+    flag(codec, &value->needs_roster);
+    duration(codec, &value->patience);
+}
+
+static void placement(struct codec *codec, struct placement *value)
+{
+    number(codec, &value->generation, 0, LAST_GENERATION);
+    number(codec, &value->restarts, 0, MOST_RESTARTS);
+    number(codec, &value->max_restarts, 0, MOST_RESTARTS);
+    number(codec, &value->nodes, 1, MOST_NODES);
+    number(codec, &value->node_rank, 0, value->nodes - 1);
+    number(codec, &value->trainer_nodes, 0, value->nodes);
+    number(codec, &value->trainer_node_rank, 0, value->trainer_nodes);
+    counts(codec, &value->totals, MOST_RANKS);
+    counts(codec, &value->before, MOST_RANKS);
+    text(codec, &value->address, SHORT_TEXT);
+    text(codec, &value->store, SHORT_TEXT);
+    text(codec, &value->barrier, SHORT_TEXT);
+    text(codec, &value->roster, LONGEST_TO_NODE);
+}
+
+static void ruling(struct codec *codec, struct ruling *value)
+{
+    number(codec, &value->outcome, 0, OUTCOME_COUNT - 1);
+    number(codec, &value->status, 0, LARGEST_STATUS);
+    number(codec, &value->restarts, 0, MOST_RESTARTS);
+    text(codec, &value->findings, LONGEST_TO_NODE);
+}
+
+static void body(struct codec *codec, struct message *message)
+{
+    switch (message->kind) {
+    case MESSAGE_HELLO:
+        hello(codec, &message->hello);
+        break;
+    case MESSAGE_READY:
+        number(codec, &message->offer.store_port, 0, LARGEST_PORT);
+        number(codec, &message->offer.barrier_port, 0, LARGEST_PORT);
+        text(codec, &message->offer.ports, LONGEST_PORT_LIST);
+        break;
+    case MESSAGE_CHECKED:
+        text(codec, &message->blocked, SHORT_TEXT);
+        break;
+    case MESSAGE_ENDED:
+        number(codec, &message->testimony.claim, 0, CLAIM_NONE);
+        number(codec, &message->testimony.status, 0, LARGEST_STATUS);
+        text(codec, &message->testimony.findings, LONGEST_TESTIMONY);
+        break;
+    case MESSAGE_LEASE:
+        duration(codec, &message->lease.length);
+        duration(codec, &message->lease.node_timeout);
+        flag(codec, &message->lease.hosted);
+        break;
+    case MESSAGE_SPARE:
+        history(codec, &message->history);
+        break;
+    case MESSAGE_PLAN:
+        placement(codec, &message->placement);
+        number(codec, &message->host_rank, -1, message->placement.nodes - 1);
+        text(codec, &message->neighbour, SHORT_TEXT);
+        break;
+    case MESSAGE_LEAVING:
+    case MESSAGE_AGAIN:
+    case MESSAGE_END:
+        ruling(codec, &message->ruling);
+        break;
+    default:
+        break;
+    }
+}
+
+static void transcribe(struct codec *codec, struct message *message)
+{
+    int kind = (int)message->kind;
+    number(codec, &kind, MESSAGE_HELLO, MESSAGE_KINDS - 1);
+    message->kind = (enum message_kind)kind;
+    number(codec, &message->generation, -1, LAST_GENERATION);
+    number(codec, &message->value, 0, NSIG - 1);
+    duration(codec, &message->stamp);
+    text(codec, &message->text, LONG_TEXT);
+    body(codec, message);
+}
+
+void message_encode(const struct message *message, struct buffer *bytes)
+{
+    struct message copy = *message;
+    transcribe(&(struct codec){.out = bytes}, &copy);
+}
+
+bool message_decode(struct frame frame, struct message *message)
+{
+    struct codec codec = {.in = frame};
+    memset(message, 0, sizeof *message);
+    transcribe(&codec, message);
+    /* What follows is left for later releases to add to. */
+    return !codec.failed;
+}
+
+void message_send(struct connection *connection, const struct message *message)
+{
+    struct buffer bytes = {0};
+    message_encode(message, &bytes);
+    connection_send(connection, (struct frame){bytes.data, bytes.length});
+    buffer_free(&bytes);
+}

@@ -1,0 +1,145 @@
+/* What nodes and their coordinator tell each other. docs/protocol.md has the format.
+ *
+ *   node         HELLO READY      CHECKED         RELEASED    ENDED              READY ...
+ *   coordinator  LEASE       PLAN         RELEASE          GO       END or AGAIN
+ *
+ * Texts hold no control characters, so they are safe to show. */
+#pragma once
+
+#include "base/net/session.h"
+#include "job/roster.h"
+
+enum {
+    /* Leaves room to count on from it. */
+    LAST_GENERATION = INT_MAX / 2,
+    LARGEST_FRAME_TO_COORDINATOR = 1024 * 1024,
+    LARGEST_FRAME_TO_NODE = 16 * 1024 * 1024,
+};
+
+enum message_kind {
+    /* From a node. */
+    MESSAGE_HELLO = 1,
+    MESSAGE_PING,
+    MESSAGE_READY,    /* it runs nothing, and has reserved ports */
+    MESSAGE_CHECKED,  /* it has tried the other nodes' ports */
+    MESSAGE_RELEASED, /* its own are free for the workers */
+    MESSAGE_ENDED,    /* its workers are gone */
+    MESSAGE_LEAVING,
+    /* From a node, and passed on to the others. Each has a `value`. */
+    MESSAGE_TROUBLE,  /* enum trouble */
+    MESSAGE_PROGRESS, /* enum progress */
+    MESSAGE_SIGNAL,   /* SIGUSR1, SIGUSR2, or SIGKILL for a second Ctrl-C */
+    /* From the coordinator. */
+    MESSAGE_LEASE, /* answers HELLO and PING */
+    MESSAGE_ROLL_CALL,
+    MESSAGE_NOTICE,
+    MESSAGE_SPARE, /* the job runs without this node */
+    MESSAGE_PLAN,
+    MESSAGE_RELEASE,
+    MESSAGE_GO,
+    MESSAGE_STOP,  /* `value` is the signal */
+    MESSAGE_AGAIN, /* the generation is over, and another will follow */
+    MESSAGE_END,
+    MESSAGE_KINDS,
+};
+
+/* The rules of a job. Its nodes must agree on the first five, and the first to come sets the rest.
+ */
+struct terms {
+    const char *job_id;
+    const char *dialect;
+    const char *scope;
+    int min_nodes;
+    int max_nodes;
+    const char *node_names; /* by rank and separated by commas, as far as they are known */
+    bool sort_by_address;
+    bool replaceable;
+    millis node_timeout; /* 0 where there is no network to fail */
+    millis last_call;
+    struct restart_rules restarts;
+};
+
+/* The last generation that a node has heard of. A new coordinator carries on from it. */
+struct history {
+    int generation; /* -1 for none */
+    int restarts;
+    int nodes;
+    int node_rank; /* -1 if this node was not in it */
+    int host_rank; /* of the node that also coordinated it, or -1 */
+    bool running;  /* it was started, and its end was not heard of */
+};
+
+#define NO_HISTORY ((struct history){.generation = -1, .node_rank = -1, .host_rank = -1})
+
+struct hello {
+    struct terms terms;
+    struct history history;
+    int64_t identity; /* of the launcher, over all its connections */
+    bool returning;   /* it has said hello before */
+    const char *host;
+    const char *address;
+    bool address_is_given;
+    int beacon_port; /* on which it listens for as long as it lives, or 0 */
+    struct role_counts counts;
+    int rank; /* that it asks for, or -1 */
+    bool needs_roster;
+    millis patience; /* with a job that does not form, or 0 for no end of it */
+};
+
+struct offer {
+    int store_port;
+    int barrier_port;
+    const char *ports;
+};
+
+struct lease {
+    millis length; /* from the `stamp` that it answers; 0 for no end */
+    millis node_timeout;
+    bool hosted; /* the coordinator is part of some node's launcher */
+};
+
+struct testimony {
+    int claim; /* enum claim: the best among this node's workers */
+    int status;
+    const char *findings; /* JSON, or empty */
+};
+
+/* How a generation, a job or one node's part in it ends. */
+struct ruling {
+    int outcome; /* enum outcome */
+    int status;
+    int restarts;
+    const char *findings; /* the fields of an "attempt_failed" event, or empty */
+};
+
+struct message {
+    enum message_kind kind;
+    int generation; /* of CHECKED, RELEASED and ENDED */
+    int value;
+    millis stamp;     /* a node's own clock, in HELLO and PING, and sent back in LEASE */
+    const char *text; /* for the user; in CHECKED, why `blocked` is */
+    union {
+        struct hello hello;
+        struct offer offer;
+        struct lease lease;
+        struct history history;
+        const char *blocked; /* an endpoint, or empty */
+        struct testimony testimony;
+        struct ruling ruling;
+        struct {
+            struct placement placement;
+            int host_rank;
+            const char *neighbour; /* an endpoint on the next node, to be checked */
+        };
+    };
+};
+
+/* Texts may be NULL, and are cut to their limits. */
+void message_encode(const struct message *message, struct buffer *bytes);
+
+/* The texts point into the frame, and are never NULL. Checks every number and length. */
+bool message_decode(struct frame frame, struct message *message);
+
+struct connection;
+
+void message_send(struct connection *connection, const struct message *message);

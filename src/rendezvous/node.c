@@ -1,0 +1,283 @@
+#include "rendezvous/node.h"
+
+#include "base/net/ip.h"
+#include "base/random.h"
+#include "base/say.h"
+#include "base/text.h"
+#include "rendezvous/port_check.h"
+#include "rendezvous/uplink.h"
+
+#include <net/if.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct node {
+    uv_loop_t *loop;
+    const struct job_spec *spec;
+    const struct node_handlers *handlers;
+    void *context;
+    struct member member;
+    struct uplink *uplink;
+    struct timer *timer;
+
+    struct generation generation;
+    struct port_check *check;
+    int last_store_port;
+    /* Either may be NULL. */
+    const char *address_as_given; /* of the name that this node is to go by */
+    const char *address_of_name;  /* of this machine's name */
+    bool closing;
+    bool has_warned_of_ipv6;
+};
+
+static bool meets_others(const struct node *node)
+{
+    return node->spec->meeting.way != MEET_NOBODY;
+}
+
+static void leave_for(struct node *node, const struct error *error)
+{
+    member_leave(&node->member, (struct ruling){OUTCOME_START_FAILED, error->status},
+                 error->message, clock_now());
+}
+
+static void drop_check(struct node *node)
+{
+    port_check_free(node->check);
+    node->check = NULL;
+}
+
+static void make_offer(struct node *node)
+{
+    const struct job_spec *spec = node->spec;
+    struct generation *generation = &node->generation;
+    struct error error;
+    drop_check(node);
+    generation_close(generation);
+    if (!generation_open(generation, spec, node->last_store_port, &error) ||
+        (meets_others(node) &&
+         !(node->check = port_check_open(node->loop, spec, generation, &error)))) {
+        leave_for(node, &error);
+        return;
+    }
+    node->last_store_port = generation->store_port;
+    member_offer(&node->member,
+                 (struct offer){generation->store_port, generation_barrier_port(generation),
+                                roster_own_ports(generation, spec)});
+}
+
+/* Left to itself, gloo listens on the address of the machine's name, or else on loopback. */
+static void choose_interface(struct node *node)
+{
+    struct generation *generation = &node->generation;
+    char name[IF_NAMESIZE];
+    const char *address = node->spec->meeting.address || !node->spec->meeting.deals_ranks
+                              ? node->address_as_given
+                              : generation->address;
+    if (address && !ip_is_loopback(address) && !text_equal(address, node->address_of_name) &&
+        ip_interface(address, name, sizeof name))
+        generation->interface = arena_strdup(&generation->arena, name);
+}
+
+static void warn_of_ipv6(struct node *node)
+{
+    if (node->has_warned_of_ipv6 || node->generation.endpoints.count == 0 ||
+        !strchr(node->generation.store_host, ':'))
+        return;
+    node->has_warned_of_ipv6 = true;
+    say(SAY_WARNING, "this job's addresses are IPv6, which PyTorch can use and Paddle cannot");
+}
+
+static void on_checked(void *context, const char *blocked, const char *reason)
+{
+    member_checked(&((struct node *)context)->member, blocked, reason);
+}
+
+static void take_place(struct node *node, const struct message *plan)
+{
+    struct error error;
+    if (!roster_place(&node->generation, node->spec, &plan->placement)) {
+        error_set(&error, STATUS_INTERNAL, "the coordinator's plan does not fit this node");
+        leave_for(node, &error);
+        return;
+    }
+    choose_interface(node);
+    warn_of_ipv6(node);
+    if (node->check && node->spec->meeting.port_check_timeout)
+        port_check_run(node->check, &node->generation, plan->neighbour, on_checked, node);
+    else
+        on_checked(node, NULL, NULL);
+}
+
+static void act(void *context, const struct message *message)
+{
+    struct node *node = context;
+    if (message->kind == MESSAGE_RELEASE || message->kind == MESSAGE_END)
+        drop_check(node);
+    if (message->kind == MESSAGE_PLAN)
+        take_place(node, message);
+    else
+        node->handlers->act(node->context, message);
+    if (message->kind == MESSAGE_AGAIN)
+        make_offer(node);
+}
+
+static void send_up(void *context, const struct message *message)
+{
+    uplink_send(((struct node *)context)->uplink, message);
+}
+
+static void hang_up(void *context)
+{
+    struct node *node = context;
+    if (node->member.step != MEMBER_FINISHED)
+        uplink_hang_up(node->uplink, node->member.history.generation >= 0);
+}
+
+void node_settle(struct node *node)
+{
+    bool finished = node->member.step == MEMBER_FINISHED;
+    timer_set(node->timer, member_wake_at(&node->member));
+    node->handlers->settled(node->context);
+    if (finished && !node->closing) {
+        node->closing = true;
+        uplink_close(node->uplink);
+    }
+}
+
+static void on_timer(void *context)
+{
+    struct node *node = context;
+    member_tick(&node->member, clock_now());
+    node_settle(node);
+}
+
+static void on_connected(void *context, const char *address, int beacon_port)
+{
+    struct node *node = context;
+    node->member.setup.hello.beacon_port = beacon_port;
+    member_connected(&node->member, address, clock_now());
+    node_settle(node);
+}
+
+static void on_received(void *context, const struct message *message)
+{
+    member_receive(node_member(context), message, clock_now());
+    node_settle(context);
+}
+
+static void on_disconnected(void *context)
+{
+    member_disconnected(node_member(context), clock_now());
+    node_settle(context);
+}
+
+static void on_hindered(void *context, const char *obstacle)
+{
+    member_note_obstacle(node_member(context), obstacle);
+}
+
+static void on_failed(void *context, struct ruling ruling, const char *text)
+{
+    member_quit(node_member(context), ruling, text, clock_now());
+    node_settle(context);
+}
+
+static void on_closed(void *context)
+{
+    struct node *node = context;
+    node->handlers->closed(node->context);
+}
+
+static struct terms terms_of(const struct job_spec *spec)
+{
+    const struct meeting_rules *meeting = &spec->meeting;
+    if (meeting->way == MEET_NOBODY)
+        return (struct terms){.min_nodes = 1, .max_nodes = 1, .restarts = spec->restarts};
+    return (struct terms){
+        .job_id = spec->job_id,
+        .dialect = spec->dialect->name,
+        .scope = meeting->scope,
+        .min_nodes = meeting->min_nodes,
+        .max_nodes = meeting->max_nodes,
+        .node_names =
+            meeting->deals_ranks ? NULL : strlist_join(spec->arena, &spec->nodes.hosts, ","),
+        .sort_by_address = meeting->sort_by_address,
+        .replaceable = meeting->replaceable,
+        .node_timeout = meeting->node_timeout,
+        .last_call = meeting->last_call,
+        .restarts = spec->restarts,
+    };
+}
+
+static struct hello hello_of(const struct job_spec *spec)
+{
+    const struct meeting_rules *meeting = &spec->meeting;
+    struct hello hello = {
+        .terms = terms_of(spec),
+        .identity = (int64_t)random_below(INT_MAX) << 32 | random_below(UINT_MAX),
+        .host = spec->host,
+        .address = meeting->address,
+        .address_is_given = meeting->address != NULL,
+        .counts = spec_own_roles(spec),
+        .needs_roster = roster_is_needed(spec),
+        .patience = meeting->way == MEET_NOBODY ? 0 : meeting->join_timeout,
+    };
+    hello.rank = meeting->rank < hello.terms.max_nodes ? meeting->rank : -1;
+    return hello;
+}
+
+/* Now, since a slow name server could later cost the node its lease. */
+static void look_up_own_names(struct node *node)
+{
+    const struct job_spec *spec = node->spec;
+    const char *given = spec->meeting.deals_ranks ? spec->meeting.address
+                                                  : spec->nodes.hosts.items[spec->nodes.self];
+    if ((!meets_others(node) && spec->nodes.hosts.count == 1) || (given && ip_is_loopback(given)))
+        return;
+    node->address_as_given = given ? host_resolve(spec->arena, given) : NULL;
+    node->address_of_name = host_resolve(spec->arena, spec->host);
+}
+
+struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
+                       const struct node_handlers *handlers, void *context)
+{
+    static const struct member_effects effects = {send_up, hang_up, act};
+    static const struct uplink_handlers uplink_handlers = {
+        on_connected, on_received, on_disconnected, on_hindered, on_failed, on_closed};
+    struct node *node = xcalloc(1, sizeof *node);
+    *node = (struct node){.loop = loop, .spec = spec, .handlers = handlers, .context = context};
+    look_up_own_names(node);
+    struct member_setup setup = {&effects, node, hello_of(spec),
+                                 meeting_place(spec->arena, &spec->meeting),
+                                 spec->meeting.way == MEET_THROUGH_ETCD};
+    member_begin(&node->member, &setup, clock_now());
+    node->timer = timer_new(loop, on_timer, node);
+    node->uplink = uplink_open(loop, spec, setup.hello.identity, &uplink_handlers, node);
+    return node;
+}
+
+void node_start(struct node *node)
+{
+    if (meets_others(node) && !node->spec->meeting.token)
+        meeting_warn_of_no_token();
+    uplink_start(node->uplink);
+    node_settle(node);
+}
+
+void node_free(struct node *node)
+{
+    timer_free(node->timer);
+    generation_close(&node->generation);
+    free(node);
+}
+
+struct member *node_member(struct node *node)
+{
+    return &node->member;
+}
+
+const struct generation *node_generation(const struct node *node)
+{
+    return &node->generation;
+}

@@ -1,0 +1,31 @@
+/* This launcher as a member of its job: the protocol, its connection, and each generation's ports.
+ * A job on one node goes the same way, with a coordinator of its own and no socket. */
+#pragma once
+
+#include "rendezvous/member.h"
+
+#include <uv.h>
+
+struct node_handlers {
+    /* Gets what struct member_effects lists, but for PLAN; AGAIN is only to be shown. Either may
+     * call any function of the member. */
+    void (*act)(void *context, const struct message *message);
+    /* The member's state may have changed. */
+    void (*settled)(void *context);
+    /* Comes after END, when all that is left is to free the node. */
+    void (*closed)(void *context);
+};
+
+struct node;
+
+struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
+                       const struct node_handlers *handlers, void *context);
+void node_start(struct node *node);
+void node_free(struct node *node);
+
+/* Call node_settle() after a call to it from outside the handlers. */
+struct member *node_member(struct node *node);
+void node_settle(struct node *node);
+
+/* Placed from RELEASE on, and until the next AGAIN. */
+const struct generation *node_generation(const struct node *node);

@@ -1,0 +1,280 @@
+#include "supervise/runner.h"
+
+#include "base/signals.h"
+#include "supervise/failure/inquest.h"
+#include "supervise/narration.h"
+#include "supervise/reaping.h"
+#include "supervise/stopping.h"
+
+#include <signal.h>
+
+static struct member *member_of(struct runner *runner)
+{
+    return node_member(runner->node);
+}
+
+static struct orders consult(struct runner *runner, enum input_kind kind, int value)
+{
+    return lifecycle_step(&runner->lifecycle, (struct input){kind, value}, clock_now());
+}
+
+static void leave_for_error(struct runner *runner, enum outcome outcome)
+{
+    member_leave(member_of(runner), (struct ruling){outcome, runner->error.status},
+                 runner->error.message, clock_now());
+}
+
+static void signal_workers(struct runner *runner, int signal)
+{
+    /* With the cause known there is nothing to look for, and no time to lose. */
+    if (!runner->cause_is_known)
+        inquest_examine_running(&runner->attempt);
+    stopping_request(&runner->attempt, signal);
+    narrate_signal_sent(&runner->attempt, signal);
+}
+
+static struct orders survey_remains(struct runner *runner)
+{
+    struct attempt *attempt = &runner->attempt;
+    if (attempt->exited < attempt->started || runner->lifecycle.phase == PHASE_OVER)
+        return (struct orders){0};
+    return consult(runner, INPUT_REMAINS, (int)stopping_remains(attempt));
+}
+
+static struct orders kill_remains(struct runner *runner)
+{
+    if (!runner->error.status)
+        narrate_kill(&runner->attempt);
+    stopping_kill(&runner->attempt);
+    return survey_remains(runner);
+}
+
+static void judge_attempt(struct runner *runner)
+{
+    struct attempt *attempt = &runner->attempt;
+    struct arena arena = {0};
+    /* A survivor may still hold its GPU, so nothing is started on top of it. */
+    if (proctree_has_children()) {
+        error_set(
+            &runner->error, STATUS_INTERNAL,
+            "%s outlasted SIGKILL and may still hold a GPU; check this node before using it again",
+            stopping_describe_survivors(attempt));
+        leave_for_error(runner, OUTCOME_UNKILLABLE);
+    }
+    struct testimony testimony = inquest_testify(attempt, &arena, &runner->witness);
+    attempt_close(attempt);
+    member_ended(member_of(runner), testimony);
+    arena_free(&arena);
+}
+
+static void obey(struct runner *runner, struct orders orders)
+{
+    for (;; orders = kill_remains(runner)) {
+        if (orders.signal_workers)
+            signal_workers(runner, orders.signal_workers);
+        if (orders.signal_strays)
+            proctree_signal(SIGTERM);
+        if (orders.explain)
+            narrate_wait(&runner->attempt, &runner->lifecycle);
+        if (!orders.kill)
+            break;
+    }
+    timer_set(runner->timer, runner->lifecycle.wake_at);
+    if (orders.judge)
+        judge_attempt(runner);
+}
+
+static void react(struct runner *runner, enum input_kind kind, int value)
+{
+    obey(runner, consult(runner, kind, value));
+}
+
+static void on_timer(void *context)
+{
+    struct runner *runner = context;
+    react(runner, INPUT_TIME, 0);
+    node_settle(runner->node);
+}
+
+static void start_attempt(struct runner *runner)
+{
+    const struct attempt_context *context = runner->context;
+    bool is_first = !runner->has_started;
+    runner->has_started = true;
+    runner->cause_is_known = false;
+    runner->progress = PROGRESS_NONE;
+    *runner->fence_at = member_fence_at(member_of(runner));
+    lifecycle_begin(&runner->lifecycle);
+    narrate_generation(context, node_generation(runner->node));
+    if (!attempt_start(&runner->attempt, context, node_generation(runner->node), is_first,
+                       &runner->error)) {
+        leave_for_error(runner, OUTCOME_START_FAILED);
+        react(runner, INPUT_KILL, 0);
+    } else if (runner->suspended) {
+        proctree_signal(SIGSTOP);
+    }
+    if (is_first) { /* neither is worth keeping the workers waiting */
+        runner->gpu_log = gpu_log_start(context->spec, context->folders->logs);
+        folders_prune(context->folders);
+    }
+}
+
+static void take_trouble(struct runner *runner, enum trouble trouble)
+{
+    runner->cause_is_known |= trouble == TROUBLE_CAUSE;
+    react(runner, trouble == TROUBLE_CAUSE ? INPUT_FAILURE : INPUT_VICTIM, 0);
+}
+
+static void stop_for_peer(struct runner *runner, const struct message *stop)
+{
+    narrate_change(runner->context, stop->text);
+    pre_hook_kill(&runner->hook);
+    if (stop->value == SIGTERM && lifecycle_has_signalled(&runner->lifecycle))
+        return;
+    runner->cause_is_known |= runner->lifecycle.phase != PHASE_SEEKING_CAUSE;
+    react(runner, INPUT_SIGNAL, signal_can_stop_a_job(stop->value) ? stop->value : SIGTERM);
+}
+
+static void end_job(struct runner *runner, const struct message *end)
+{
+    struct attempt nothing = {.context = runner->context};
+    runner->status = end->ruling.status;
+    pre_hook_kill(&runner->hook);
+    if (runner->context->spec->pre_hook && proctree_has_children())
+        stopping_kill(&nothing);
+    narrate_ruling(runner->context, end, &runner->witness);
+    narrate_job_end(runner->context, end, &runner->error, runner->stop_signal);
+}
+
+static void act(void *context, const struct message *message)
+{
+    struct runner *runner = context;
+    switch (message->kind) {
+    case MESSAGE_RELEASE:
+        if (!pre_hook_start(&runner->hook, runner->context, node_generation(runner->node)))
+            member_released(member_of(runner));
+        break;
+    case MESSAGE_GO:
+        start_attempt(runner);
+        break;
+    case MESSAGE_TROUBLE:
+        attempt_note_trouble_elsewhere(&runner->attempt, (enum trouble)message->value);
+        take_trouble(runner, (enum trouble)message->value);
+        break;
+    case MESSAGE_PROGRESS:
+        react(runner, INPUT_TRAINERS_DONE, 0);
+        break;
+    case MESSAGE_SIGNAL:
+        if (message->value == SIGKILL)
+            react(runner, INPUT_KILL, 0);
+        else
+            stopping_notify(&runner->attempt, message->value);
+        break;
+    case MESSAGE_STOP:
+        stop_for_peer(runner, message);
+        break;
+    case MESSAGE_AGAIN:
+        pre_hook_kill(&runner->hook);
+        narrate_ruling(runner->context, message, &runner->witness);
+        narrate_change(runner->context, message->text);
+        break;
+    case MESSAGE_END:
+        end_job(runner, message);
+        break;
+    default:
+        narrate_notice(message->text);
+    }
+}
+
+static void on_settled(void *context)
+{
+    struct runner *runner = context;
+    *runner->fence_at = member_fence_at(member_of(runner));
+}
+
+static void on_closed(void *context)
+{
+    uv_stop(((struct runner *)context)->context->loop);
+}
+
+void runner_start(struct runner *runner, const struct attempt_context *context,
+                  _Atomic millis *fence_at)
+{
+    static const struct node_handlers handlers = {act, on_settled, on_closed};
+    *runner = (struct runner){.context = context, .fence_at = fence_at, .attempt.context = context};
+    runner->timer = timer_new(context->loop, on_timer, runner);
+    lifecycle_init(&runner->lifecycle, &context->spec->lifecycle);
+    runner->node = node_open(context->loop, context->spec, &handlers, runner);
+    node_start(runner->node);
+}
+
+void runner_close(struct runner *runner)
+{
+    gpu_log_stop(runner->gpu_log);
+    node_free(runner->node);
+    timer_free(runner->timer);
+}
+
+static void report_progress(struct runner *runner)
+{
+    enum progress progress = attempt_progress(&runner->attempt);
+    if (runner->lifecycle.phase == PHASE_RUNNING && progress > runner->progress) {
+        runner->progress = progress;
+        member_report(member_of(runner), MESSAGE_PROGRESS, (int)progress);
+    }
+}
+
+void runner_reap(struct runner *runner)
+{
+    if (pre_hook_reap(&runner->hook))
+        member_released(member_of(runner));
+    enum trouble trouble = runner->hook.pid ? TROUBLE_NONE : reap_children(&runner->attempt);
+    /* How a worker takes our signal is no news. */
+    if (trouble != TROUBLE_NONE && !lifecycle_has_signalled(&runner->lifecycle)) {
+        member_report(member_of(runner), MESSAGE_TROUBLE, (int)trouble);
+        take_trouble(runner, trouble);
+    }
+    report_progress(runner);
+    obey(runner, survey_remains(runner));
+    node_settle(runner->node);
+}
+
+void runner_stop(struct runner *runner, int signal)
+{
+    bool impatient = runner->stop_signal && signal == SIGINT;
+    narrate_signal_received(runner->context, &runner->lifecycle, signal, !runner->stop_signal);
+    runner->stop_signal = runner->stop_signal ? runner->stop_signal : signal;
+    runner->suspended = false;
+    if (!impatient)
+        member_leave(member_of(runner),
+                     (struct ruling){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + signal}, NULL,
+                     clock_now());
+    else
+        member_hurry(member_of(runner), clock_now());
+    react(runner, impatient ? INPUT_KILL : INPUT_SIGNAL, signal);
+    node_settle(runner->node);
+}
+
+void runner_pass_on(struct runner *runner, int signal)
+{
+    if (signal == SIGWINCH)
+        attempt_resize_terminals(&runner->attempt);
+    if (signal == SIGWINCH || member_share_signal(member_of(runner), signal, clock_now()))
+        stopping_notify(&runner->attempt, signal);
+}
+
+/* The kernel drops SIGTSTP for a group that no shell controls, as a worker's is. */
+void runner_suspend(struct runner *runner, bool suspended)
+{
+    runner->suspended = suspended;
+    proctree_signal(suspended ? SIGSTOP : SIGCONT);
+    react(runner, suspended ? INPUT_SUSPEND : INPUT_RESUME, 0);
+}
+
+void runner_abandon(struct runner *runner)
+{
+    member_quit(member_of(runner), (struct ruling){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGKILL},
+                NULL, clock_now());
+    react(runner, INPUT_KILL, 0);
+    node_settle(runner->node);
+}

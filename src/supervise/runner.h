@@ -1,0 +1,45 @@
+/* Runs this node's attempts: obeys the coordinator and the lifecycle, and reports to the first. */
+#pragma once
+
+#include "base/loop.h"
+#include "observe/gpu_log.h"
+#include "rendezvous/node.h"
+#include "supervise/failure/inquest.h"
+#include "supervise/pre_hook.h"
+
+#include <stdatomic.h>
+
+struct runner {
+    const struct attempt_context *context;
+    _Atomic millis *fence_at; /* shared with the guardian */
+    struct node *node;
+    struct timer *timer;
+    struct lifecycle lifecycle;
+    struct attempt attempt;
+    struct pre_hook hook;
+    struct gpu_log *gpu_log;
+
+    bool has_started;
+    bool suspended;
+    bool cause_is_known;
+    enum progress progress; /* as reported, in this attempt */
+    struct witness witness; /* of the last failure here */
+
+    struct error error; /* why an attempt could not be started or cleared */
+    int stop_signal;    /* the first that this launcher received */
+    int status;
+};
+
+/* Stops the loop when the job is over. */
+void runner_start(struct runner *runner, const struct attempt_context *context,
+                  _Atomic millis *fence_at);
+void runner_close(struct runner *runner);
+
+void runner_reap(struct runner *runner);
+/* For a signal that stops the job. */
+void runner_stop(struct runner *runner, int signal);
+/* For one that the workers get, and live through. */
+void runner_pass_on(struct runner *runner, int signal);
+void runner_suspend(struct runner *runner, bool suspended);
+/* The process that the user started is gone. */
+void runner_abandon(struct runner *runner);

@@ -1,0 +1,148 @@
+/* A job's nodes and coordinators on simulated time. The members, the coordinators and the messages'
+ * encoding are the real ones; the network, the workers and etcd are models. */
+#pragma once
+
+#include "rendezvous/coordinator/coordinator.h"
+#include "rendezvous/member.h"
+
+enum {
+    MOST_MACHINES = 8,
+    HEAD = MOST_MACHINES - 1, /* runs no workers */
+    NODE_TIMEOUT = 10000,
+};
+
+enum topology {
+    COORDINATOR_ALONE,
+    COORDINATOR_HOSTED, /* by machine 0 */
+    COORDINATOR_ELECTED,
+};
+
+struct packet {
+    struct packet *next;
+    millis arrives_at;
+    struct buffer bytes; /* empty for the end of the connection */
+};
+
+enum side {
+    NODE_SIDE,
+    COORDINATOR_SIDE,
+};
+
+struct wire {
+    struct wire *next;
+    struct machine *ends[2];
+    bool open[2];
+    struct packet *towards[2];
+    struct peer *peer;
+    int revision; /* of the office that its coordinator held */
+};
+
+struct machine {
+    struct cluster *cluster;
+    int index;
+    int life; /* counts the launchers of the whole run, and stands for the beacon's port */
+    bool alive;
+    bool powered;
+    bool cut_off;
+    bool cut_off_etcd;
+    millis stalled_until; /* the launcher is, while its guardian and its workers run on */
+    char address[24];
+
+    struct member member;
+    struct wire *wire;
+    millis seek_at;
+    int hung_up_revision;
+    millis chore_at; /* when its port check or its pre-hook is done */
+    int status;      /* with which its last launcher exited, or -1 */
+
+    struct placement placement; /* its numbers only */
+    bool working;
+    millis workers_exit_at;
+    struct testimony testimony;
+
+    struct coordinator *coordinator;
+    bool has_served;   /* in this life */
+    bool knows_latest; /* some node has told it of the highest generation that was planned */
+    int revision;
+    millis renew_at;
+    millis record_at;
+    struct history to_record;
+    struct stray strays[MOST_MACHINES * 4];
+    int stray_count;
+};
+
+/* What was seen of one generation. */
+struct sighting {
+    int nodes;
+    int restarts;
+    int world_size;
+    int lives[MOST_MACHINES]; /* by node rank */
+    int first_ranks[MOST_MACHINES];
+    int ends[MOST_MACHINES];
+    bool started;
+};
+
+struct cluster {
+    uint64_t seed;
+    uint64_t first_seed;
+    millis now;
+    enum topology topology;
+    struct terms terms;
+    bool ranks_are_given;
+    bool exits_are_quick;
+    int loss_percent;
+    int machine_count;
+    struct machine machines[MOST_MACHINES];
+    struct wire *wires;
+    int lives;
+
+    struct {
+        struct machine *holder;
+        int holder_life;
+        int revision;
+        millis expires_at;
+        bool has_record;
+        struct history record;
+    } etcd;
+
+    struct sighting sightings[1024];
+    int highest_planned;
+    int highest_started;
+    int starts;
+    /* A new coordinator formed a job of nodes that knew nothing of the last generation. To it that
+     * is a new job, and the promises do not span the two. */
+    bool forgot;
+};
+
+struct cluster *cluster_new(uint64_t seed, enum topology topology, int machines, int min, int max);
+void cluster_free(struct cluster *cluster);
+void cluster_run(struct cluster *cluster, millis duration);
+int cluster_working(const struct cluster *cluster);
+
+void machine_boot(struct machine *machine);
+void machine_kill(struct machine *machine, bool loses_power);
+void machine_terminate(struct machine *machine);
+void machine_fail_worker(struct machine *machine);
+void machine_finish_workers(struct machine *machine);
+/* One end sees the connection end, and the other nothing. */
+void machine_reset_connection(struct machine *machine, enum side side);
+
+/* Between the parts of the simulation. */
+millis cluster_chance(struct cluster *cluster, int limit);
+void machine_serve(struct machine *machine, struct coordinator_setup setup);
+void machine_stop_serving(struct machine *machine);
+void machine_seek(struct machine *machine);
+millis machine_step(struct machine *machine);
+millis coordinator_step(struct machine *machine);
+
+struct wire *wire_connect(struct machine *node, struct machine *coordinator);
+void wire_send(struct wire *wire, enum side to, const struct message *message);
+void wire_close(struct wire *wire, enum side side, bool silently);
+bool machines_can_talk(const struct machine *a, const struct machine *b);
+millis wires_step(struct cluster *cluster);
+void wires_free(struct cluster *cluster);
+
+void check_plan(struct machine *machine);
+void check_start(struct machine *machine);
+#define CHECK(cluster, condition) ((condition) ? (void)0 : check_failed(cluster, #condition))
+void check_failed(const struct cluster *cluster, const char *condition) __attribute__((noreturn));

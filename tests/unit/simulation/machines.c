@@ -1,0 +1,186 @@
+/* What lies around a member: its launcher's life, and its workers. */
+#include "cluster.h"
+
+#include <signal.h>
+
+enum {
+    LONGEST_CHORE = 30,
+    QUICK_EXIT = 100,
+    /* Longer than a lease, so that some workers must be killed. */
+    SLOW_EXIT = 2 * NODE_TIMEOUT,
+    PATIENCE = 1000 * NODE_TIMEOUT,
+};
+
+static int workers_of(const struct machine *machine)
+{
+    return 1 + machine->index % 3;
+}
+
+static void send_up(void *context, const struct message *message)
+{
+    wire_send(((struct machine *)context)->wire, COORDINATOR_SIDE, message);
+}
+
+static void hang_up(void *context)
+{
+    struct machine *machine = context;
+    if (machine->wire)
+        wire_close(machine->wire, NODE_SIDE, !machine->powered);
+    machine->wire = NULL;
+    machine->seek_at = machine->cluster->now + 1;
+    if (machine->coordinator)
+        machine_stop_serving(machine);
+}
+
+static void stop_workers(struct machine *machine, bool at_once)
+{
+    struct cluster *cluster = machine->cluster;
+    millis delay = cluster_chance(
+        cluster, cluster_chance(cluster, 5) || cluster->exits_are_quick ? QUICK_EXIT : SLOW_EXIT);
+    if (machine->member.step == MEMBER_RUNNING)
+        machine->workers_exit_at =
+            clock_earlier(machine->workers_exit_at, cluster->now + (at_once ? 0 : delay));
+}
+
+static void act(void *context, const struct message *message)
+{
+    struct machine *machine = context;
+    struct cluster *cluster = machine->cluster;
+    if (message->kind == MESSAGE_AGAIN) {
+        member_offer(&machine->member, (struct offer){.store_port = machine->life});
+    } else if (message->kind == MESSAGE_PLAN || message->kind == MESSAGE_RELEASE) {
+        machine->chore_at = cluster->now + cluster_chance(cluster, LONGEST_CHORE);
+        if (message->kind == MESSAGE_PLAN) {
+            machine->placement = message->placement;
+            check_plan(machine);
+        }
+    } else if (message->kind == MESSAGE_GO) {
+        check_start(machine);
+        machine->working = true;
+        machine->testimony = (struct testimony){.claim = CLAIM_NONE};
+    } else if (message->kind == MESSAGE_END) {
+        CHECK(cluster, !machine->working);
+        machine->status = message->ruling.status;
+        machine->alive = false;
+    } else if (message->kind != MESSAGE_NOTICE) {
+        stop_workers(machine, message->kind == MESSAGE_SIGNAL);
+    }
+}
+
+void machine_boot(struct machine *machine)
+{
+    static const struct member_effects effects = {send_up, hang_up, act};
+    struct cluster *cluster = machine->cluster;
+    if (machine->alive)
+        return;
+    machine->alive = machine->powered = true;
+    machine->has_served = false;
+    machine->life = ++cluster->lives;
+    machine->hung_up_revision = machine->status = -1;
+    machine->stalled_until = 0;
+    machine->seek_at = cluster->now;
+    machine->chore_at = machine->workers_exit_at = NEVER;
+    if (machine->index == HEAD) {
+        machine_serve(machine, (struct coordinator_setup){.host_is_dead = true});
+        return;
+    }
+    struct hello hello = {.terms = cluster->terms,
+                          .identity = machine->life,
+                          .beacon_port = machine->life,
+                          .counts.of[ROLE_TRAINER] = workers_of(machine),
+                          .rank = cluster->ranks_are_given ? machine->index : -1,
+                          .patience = PATIENCE};
+    member_begin(&machine->member,
+                 &(struct member_setup){&effects, machine, hello, "there",
+                                        cluster->topology == COORDINATOR_ELECTED},
+                 cluster->now);
+}
+
+void machine_kill(struct machine *machine, bool loses_power)
+{
+    if (!machine->alive)
+        return;
+    machine->powered = !loses_power;
+    machine->alive = machine->working = false;
+    hang_up(machine);
+}
+
+static bool is_at_work(const struct machine *machine)
+{
+    return machine->alive && machine->working && machine->workers_exit_at == NEVER &&
+           machine->cluster->now >= machine->stalled_until;
+}
+
+void machine_terminate(struct machine *machine)
+{
+    if (!machine->alive || machine->index == HEAD || machine->cluster->now < machine->stalled_until)
+        return;
+    member_leave(&machine->member, (struct ruling){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGTERM},
+                 NULL, machine->cluster->now);
+    stop_workers(machine, false);
+}
+
+void machine_fail_worker(struct machine *machine)
+{
+    if (!is_at_work(machine))
+        return;
+    machine->testimony = (struct testimony){CLAIM_FAILED_FIRST_HAND, 1, "{\"cause\":{}}"};
+    member_report(&machine->member, MESSAGE_TROUBLE, TROUBLE_CAUSE);
+    stop_workers(machine, false);
+}
+
+void machine_finish_workers(struct machine *machine)
+{
+    if (!is_at_work(machine))
+        return;
+    member_report(&machine->member, MESSAGE_PROGRESS, PROGRESS_TRAINED);
+    stop_workers(machine, true);
+}
+
+/* The guardian's part, which goes on while the launcher is stalled. */
+static millis watch_over_workers(struct machine *machine)
+{
+    millis end = clock_earlier(machine->workers_exit_at, member_fence_at(&machine->member));
+    if (!machine->working || machine->cluster->now < end)
+        return machine->working ? end : NEVER;
+    machine->working = false;
+    machine->workers_exit_at = machine->cluster->now;
+    return NEVER;
+}
+
+static void step_launcher(struct machine *machine)
+{
+    struct member *member = &machine->member;
+    millis now = machine->cluster->now;
+    if (now >= member_wake_at(member))
+        member_tick(member, now);
+    if (machine->alive && !machine->working && now >= machine->workers_exit_at) {
+        machine->workers_exit_at = NEVER;
+        member_ended(member, machine->testimony);
+    }
+    if (machine->alive && now >= machine->chore_at) {
+        machine->chore_at = NEVER;
+        member_checked(member, NULL, NULL);
+        member_released(member);
+    }
+    if (machine->alive && now >= machine->seek_at)
+        machine_seek(machine);
+}
+
+millis machine_step(struct machine *machine)
+{
+    if (!machine->alive)
+        return NEVER;
+    bool is_node = machine->index != HEAD;
+    millis next = is_node ? watch_over_workers(machine) : NEVER;
+    if (machine->cluster->now < machine->stalled_until)
+        return clock_earlier(next, machine->stalled_until);
+    if (is_node)
+        step_launcher(machine);
+    next = clock_earlier(next, coordinator_step(machine));
+    if (!is_node || !machine->alive)
+        return next;
+    return clock_earlier(clock_earlier(next, member_wake_at(&machine->member)),
+                         clock_earlier(clock_earlier(machine->seek_at, machine->chore_at),
+                                       machine->workers_exit_at));
+}

@@ -1,0 +1,190 @@
+/* Membership under faults. The simulation checks its promises at every plan and start: one
+ * membership for each generation, no rank twice, survivors in order, and one generation at a time.
+ */
+#include "testing.h"
+
+#include "simulation/cluster.h"
+
+#include <stdlib.h>
+
+enum {
+    SCHEDULES = 1500, /* for each topology */
+    FAULTS = 24,
+    /* A lease that ends, a wait for the unheard, slow workers, and a last call, with room to spare.
+     */
+    RECOVERY_TIME = 12 * NODE_TIMEOUT,
+};
+
+static void boot_all(struct cluster *cluster)
+{
+    for (int i = 0; i < cluster->machine_count; i++)
+        machine_boot(&cluster->machines[i]);
+    if (cluster->topology == COORDINATOR_ALONE)
+        machine_boot(&cluster->machines[HEAD]);
+}
+
+static void disturb(struct cluster *cluster)
+{
+    int choices = cluster->machine_count + (cluster->topology == COORDINATOR_ALONE);
+    millis index = cluster_chance(cluster, choices);
+    struct machine *machine = &cluster->machines[index == cluster->machine_count ? HEAD : index];
+    bool elastic = cluster->terms.min_nodes < cluster->terms.max_nodes;
+    millis fault = cluster_chance(cluster, 14);
+    if (fault < 2)
+        machine_kill(machine, fault == 1);
+    else if (fault < 4)
+        machine->cut_off = !machine->cut_off;
+    else if (fault == 4)
+        machine->cut_off_etcd = !machine->cut_off_etcd;
+    else if (fault == 5)
+        machine->stalled_until = cluster->now + cluster_chance(cluster, 2 * NODE_TIMEOUT);
+    else if (fault < 8)
+        machine_reset_connection(machine, fault == 6 ? NODE_SIDE : COORDINATOR_SIDE);
+    else if (fault == 8)
+        machine_fail_worker(machine);
+    else if (fault == 9 && elastic)
+        machine_terminate(machine);
+    else if (fault == 10)
+        cluster->loss_percent = (int)cluster_chance(cluster, 50);
+    else
+        boot_all(cluster);
+}
+
+static void recover_and_finish(struct cluster *cluster)
+{
+    cluster->loss_percent = 0;
+    for (int i = 0; i < MOST_MACHINES; i++)
+        cluster->machines[i].cut_off = cluster->machines[i].cut_off_etcd = false;
+    /* As a scheduler would start again whatever exits. */
+    for (int round = 0; round < 6; round++) {
+        boot_all(cluster);
+        cluster_run(cluster, round < 5 ? NODE_TIMEOUT : RECOVERY_TIME);
+    }
+    CHECK(cluster, cluster_working(cluster) == cluster->terms.max_nodes);
+    for (int i = 0; i < cluster->machine_count; i++)
+        machine_finish_workers(&cluster->machines[i]);
+    cluster_run(cluster, 1000);
+    for (int i = 0; i < cluster->machine_count; i++)
+        CHECK(cluster, cluster->machines[i].status == 0);
+}
+
+static struct cluster *random_cluster(uint64_t seed, enum topology topology)
+{
+    uint64_t shape = seed;
+    int machines = 2 + (int)pick(&shape, HEAD - 1);
+    int max = 2 + (int)pick(&shape, (unsigned)machines - 1);
+    int min = 1 + (int)pick(&shape, (unsigned)max);
+    struct cluster *cluster = cluster_new(seed, topology, machines, min, max);
+    cluster->ranks_are_given = min == machines && pick(&shape, 2);
+    return cluster;
+}
+
+/* Returns in how many schedules some coordinator began a new job. */
+static int run_schedules(enum topology topology)
+{
+    const char *wanted = getenv("SCHEDULES");
+    int schedules = wanted ? (int)strtol(wanted, NULL, 10) : SCHEDULES;
+    int forgetful = 0;
+    long starts = 0;
+    for (int seed = 0; seed < schedules; seed++) {
+        struct cluster *cluster = random_cluster((uint64_t)seed, topology);
+        boot_all(cluster);
+        for (int fault = 0; fault < FAULTS; fault++) {
+            static const int paces[] = {30, 300, NODE_TIMEOUT / 2, 2 * NODE_TIMEOUT};
+            cluster_run(cluster, cluster_chance(cluster, paces[cluster_chance(cluster, 4)]));
+            disturb(cluster);
+        }
+        recover_and_finish(cluster);
+        forgetful += cluster->forgot;
+        starts += cluster->starts;
+        cluster_free(cluster);
+    }
+    print_message("%d schedules, %ld starts of a node, %d new jobs\n", schedules, starts,
+                  forgetful);
+    assert_true(starts > 8L * schedules);
+    return forgetful * 100 / schedules;
+}
+
+TEST(promises_hold_under_a_coordinator_that_runs_alone)
+{
+    assert_true(run_schedules(COORDINATOR_ALONE) < 25);
+}
+
+TEST(promises_hold_under_a_coordinator_in_a_launcher)
+{
+    assert_true(run_schedules(COORDINATOR_HOSTED) < 40);
+}
+
+TEST(promises_hold_without_exception_under_an_elected_coordinator)
+{
+    assert_int_equal(run_schedules(COORDINATOR_ELECTED), 0);
+}
+
+static struct cluster *running_cluster(enum topology topology, int machines, int min, int max)
+{
+    struct cluster *cluster = cluster_new(1, topology, machines, min, max);
+    cluster->exits_are_quick = true;
+    boot_all(cluster);
+    cluster_run(cluster, 1000);
+    assert_int_equal(cluster_working(cluster), max);
+    return cluster;
+}
+
+TEST(a_killed_node_is_not_waited_for_and_one_that_is_cut_off_is)
+{
+    struct cluster *cluster = running_cluster(COORDINATOR_HOSTED, 3, 1, 3);
+    const struct placement *first = &cluster->machines[0].placement;
+    machine_kill(&cluster->machines[2], false);
+    cluster_run(cluster, 500);
+    assert_int_equal(cluster_working(cluster), 2);
+    assert_int_equal(first->generation, 1);
+    cluster->machines[1].cut_off = true;
+    cluster_run(cluster, NODE_TIMEOUT * 85 / 100);
+    assert_false(cluster->machines[1].working);
+    assert_int_equal(first->generation, 1);
+    cluster_run(cluster, NODE_TIMEOUT * 20 / 100);
+    assert_int_equal(first->generation, 2);
+    assert_int_equal(first->restarts, 0);
+    cluster_free(cluster);
+}
+
+TEST(an_elected_coordinator_that_is_killed_is_replaced_at_once)
+{
+    struct cluster *cluster = running_cluster(COORDINATOR_ELECTED, 3, 2, 3);
+    machine_kill(cluster->etcd.holder, false);
+    cluster_run(cluster, 1500);
+    assert_int_equal(cluster_working(cluster), 2);
+    assert_int_equal(cluster->etcd.record.generation, 1);
+    cluster_free(cluster);
+}
+
+TEST(a_rank_may_outlive_the_others_for_a_day_while_a_newcomer_waits)
+{
+    struct cluster *cluster = cluster_new(1, COORDINATOR_HOSTED, 3, 2, 3);
+    machine_boot(&cluster->machines[0]);
+    machine_boot(&cluster->machines[1]);
+    cluster_run(cluster, NODE_TIMEOUT);
+    machine_finish_workers(&cluster->machines[0]);
+    machine_boot(&cluster->machines[2]);
+    cluster_run(cluster, 24 * 3600 * 1000);
+    assert_int_equal(cluster_working(cluster), 1);
+    machine_finish_workers(&cluster->machines[1]);
+    cluster_run(cluster, 1000);
+    for (int i = 0; i < 3; i++)
+        assert_int_equal(cluster->machines[i].status, 0);
+    assert_int_equal(cluster->starts, 2);
+    cluster_free(cluster);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(promises_hold_under_a_coordinator_that_runs_alone),
+        cmocka_unit_test(promises_hold_under_a_coordinator_in_a_launcher),
+        cmocka_unit_test(promises_hold_without_exception_under_an_elected_coordinator),
+        cmocka_unit_test(a_killed_node_is_not_waited_for_and_one_that_is_cut_off_is),
+        cmocka_unit_test(an_elected_coordinator_that_is_killed_is_replaced_at_once),
+        cmocka_unit_test(a_rank_may_outlive_the_others_for_a_day_while_a_newcomer_waits),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
