@@ -9,7 +9,7 @@ PACKAGED := meson.build pyproject.toml $(shell find src python -name '*.[ch]' -o
 configure = test -f $(1)/build.ninja || $(3) meson setup $(1) $(2) $(MESON_OPTIONS)
 SANITIZED := -Dtests=true -Db_lundef=false -Doptimization=1
 
-.PHONY: all install demo test test-c test-e2e test-sanitized fuzz lint bench clean
+.PHONY: all install demo test test-c test-e2e test-cluster test-sanitized fuzz lint bench clean
 .NOTPARALLEL:
 
 all:
@@ -34,6 +34,11 @@ test-c: packages-test
 
 test-e2e: packages-test all .venv/has-test .venv/paddle-3.1.0 .venv/paddle-3.0.0
 	$(BIN)/pytest --junitxml=build/e2e.xml $(PYTEST_OPTIONS)
+
+# Needs root, for its network namespaces. One at a time, since some depend on leases being renewed.
+test-cluster: packages-cluster all .venv/has-test .venv/paddle-3.1.0 .venv/paddle-3.0.0
+	@test "$$(id -u)" = 0 || { echo "make test-cluster needs root" >&2; exit 1; }
+	$(BIN)/pytest tests/cluster --numprocesses=0 --junitxml=build/cluster.xml $(PYTEST_OPTIONS)
 
 # The end-to-end tests that need no framework, against the program built with ASan and UBSan.
 test-sanitized: test-c .venv/has-test

@@ -94,7 +94,8 @@ TORCHRUN_CASES = [
 SET_ASIDE = {
     MARK,
     "LONGBOAT_JOB",
-    "LONGBOAT_RESTART_COUNT", "LONGBOAT_GENERATION",
+    "LONGBOAT_RESTART_COUNT",
+    "LONGBOAT_GENERATION",
     "TORCHELASTIC_USE_AGENT_STORE",
     # A side effect of importing the framework in the launcher, which each worker repeats.
     "CUSTOM_DEVICE_ROOT",

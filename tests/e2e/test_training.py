@@ -1,10 +1,10 @@
 """Real training, through each dialect that a framework can use."""
 
-import re
 import signal
 import sys
 
 import pytest
+from frameworks import QUIET, older_paddle, results
 from harness import FOREVER, ROOT, Sandbox, wait_until
 
 pytestmark = pytest.mark.framework
@@ -12,11 +12,6 @@ pytestmark = pytest.mark.framework
 EXAMPLES = {name: ROOT / "examples" / f"train_{name}.py" for name in ("paddle", "torch")}
 OWN_LAUNCHER = {"paddle": "paddle.distributed.launch", "torch": "torch.distributed.run"}
 EPOCHS = ["--epochs", 4]
-QUIET = {"PYTHONDONTWRITEBYTECODE": 1}
-
-
-def results(text):
-    return re.findall(r"^(?:epoch \d+: loss|test accuracy:) [\d.]+$", text, re.M)
 
 
 @pytest.fixture(scope="module")
@@ -221,10 +216,6 @@ def test_pytorchs_rpc(box):
     """)
     job = box.run("run --run_mode rpc --master 127.0.0.1:1 --nproc_per_node 2", script)
     assert "sum 42.0" in job.out and "sum 42.0" in box.read("log/workerlog.1")
-
-
-def older_paddle(version):
-    return {"PYTHONPATH": ROOT / ".venv" / f"paddle-{version}", "FLAGS_enable_pir_api": 0, **QUIET}
 
 
 def test_paddles_rpc(box):

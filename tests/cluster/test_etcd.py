@@ -1,0 +1,174 @@
+"""etcd's access control, what Longboat keeps there, and Paddle's legacy elastic form."""
+
+import signal
+import subprocess
+
+import pytest
+from harness import DUMP, FOREVER, column
+from nodes import REPORTER, Nodes, await_words
+
+PROXY = {"http_proxy": "http://10.77.0.99:1", "https_proxy": "http://10.77.0.99:1"}
+
+
+def form_a_pair(box, network, line, env=None):
+    nodes = Nodes(box, f"{line} --nnodes 2")
+    for name in "ab":
+        nodes.join(name, program=network.host().longboat, env={**PROXY, **(env or {})})
+    return nodes
+
+
+def make_certificates(folder, address):
+    def make(name, extras):
+        words = f"""openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2
+            -subj /CN={name} -keyout {name}.key -out {name}.pem {extras}"""
+        subprocess.run(words.split(), cwd=folder, check=True, capture_output=True)
+
+    signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE"
+    make("ca", "")
+    make("other-ca", "")
+    make("server", f"{signed} -addext subjectAltName=IP:{address}")
+    make("client", signed)
+
+
+def test_tls_with_client_certificates(box, network, new_etcd):
+    make_certificates(box.path, "10.77.0.1")
+    files = {"cert-file": "server.pem", "key-file": "server.key", "trusted-ca-file": "ca.pem"}
+    flags = ["--client-cert-auth", *(f"--{flag}={box.path / name}" for flag, name in files.items())]
+    etcd = new_etcd(1, flags, "https")
+    files = {"cert": "client.pem", "key": "client.key", "cacert": "ca.pem"}
+    etcd.client_flags = [f"--{flag}={box.path / name}" for flag, name in files.items()]
+    line = f"run --master etcd://{etcd.start().endpoints}"
+    own = "--etcd-cert client.pem --etcd-key client.key"
+    form_a_pair(box, network, f"{line} --etcd-cacert ca.pem {own}").finish()
+
+    conf = "protocol=https,ca_cert=ca.pem,ssl_cert=client.pem,ssl_cert_key=client.key"
+    torchrun = f"torchrun --rdzv-backend etcd-v2 --rdzv-endpoint {etcd.endpoints}"
+    form_a_pair(box, network, f"{torchrun} --rdzv-conf {conf},etcd_prefix=/mine").finish()
+    assert etcd.get("/mine/none/generation") == {"version": 1, "status": 0}
+
+    options = {"program": network.host().longboat, "status": 2}
+    for flags in (f"--etcd-cacert other-ca.pem {own}", "--etcd-cacert ca.pem"):
+        refused = box.run(f"{line} --nnodes 2 {flags}", box.script(DUMP), **options)
+        assert "certificate" in refused.err.splitlines()[-1]
+
+
+def test_passwords(box, network, new_etcd):
+    etcd = new_etcd(1, ["--auth-token=simple", "--bcrypt-cost=4"]).start()
+    for line in (
+        "user add root:rootword",
+        "user add trainer:s3cr3t-word",
+        "role add jobs",
+        "role grant-permission --prefix jobs readwrite /longboat/mine/",
+        "user grant-role trainer jobs",
+        "auth enable",
+    ):
+        assert etcd.ctl(line).returncode == 0
+    (box.path / "password").write_bytes(b"s3cr3t-word\r\n")
+    line = f"run --master etcd://{etcd.endpoints} --etcd-user trainer --job_id mine"
+    nodes = form_a_pair(box, network, f"{line} --etcd-password-file password --max_restart 1")
+    nodes.generation(0, 2)
+    # This voids the coordinator's login, which it needs for the next generation.
+    assert etcd.ctl("--user root:rootword auth disable").returncode == 0
+    assert etcd.ctl("auth enable").returncode == 0
+    box.touch("fail.0.0")
+    nodes.generation(1, 2)
+    assert all("s3cr3t" not in job.err for job in nodes.finish())
+
+    options = {"program": network.host().longboat, "status": 2}
+    for flags, password, words in [
+        (line, "guess", "authentication failed"),
+        (f"{line} --job_id theirs", "s3cr3t-word", "permission denied"),
+        (f"run --master etcd://{etcd.endpoints}", None, "user name is empty"),
+    ]:
+        env = {"LONGBOAT_ETCD_PASSWORD": password}
+        assert words in box.run(f"{flags} --nnodes 2", nodes.script, env=env, **options).err
+
+
+def test_jobs_share_an_etcd_and_an_id_can_be_used_again(box, network, new_etcd):
+    etcd = new_etcd(1).start()
+    hosts = network.host(), network.host()
+    script = box.script('print("generation", os.environ["LONGBOAT_GENERATION"])')
+    line = f"run --master etcd://10.77.0.1:1,{etcd.endpoints} --nnodes 2 --node-timeout {FOREVER}"
+    for _ in range(2):
+        jobs = [
+            box.start(
+                f"{line} --job_id {name} --log_dir {name}{host.name}", script, program=host.longboat
+            )
+            for name in ("job", "job2")
+            for host in hosts
+        ]
+        assert all(job.finish().out == "generation 0\n" for job in jobs)
+    assert etcd.get("/longboat/job/coordinator") is None
+
+
+def test_a_newer_format_and_an_absent_etcd_are_named(box, network, new_etcd):
+    etcd = new_etcd(1).start()
+    etcd.ctl('put /longboat/default/generation {"version":2}')
+    line = f"run --master etcd://{etcd.endpoints} --nnodes 2"
+    options = {"program": network.host().longboat}
+    assert "format version 2" in box.run(line, box.script(DUMP), status=2, **options).err
+    etcd.close()
+    waited = box.run(f"{line} --join-timeout 3", box.script(DUMP), status=124, **options)
+    assert f"etcd at {etcd.endpoints}: " in waited.err.splitlines()[-1]
+
+
+def test_a_job_pauses_while_etcd_is_away(box, network, new_etcd):
+    etcd = new_etcd(1).start()
+    nodes = form_a_pair(box, network, f"run --master etcd://{etcd.endpoints} --node-timeout 6")
+    nodes.generation(0, 2)
+    etcd.close()
+    await_words(nodes.jobs["b"], "stopping the workers")
+    etcd.start()
+    assert nodes.names(1, 2) == "ab"
+    nodes.finish()
+
+
+def test_a_node_that_missed_the_end_does_not_begin_again(box, network, new_etcd):
+    etcd = new_etcd(1).start()
+    line = f"run --master etcd://{etcd.endpoints} --nnodes 1:2 --node-timeout 4"
+    nodes = Nodes(box, line)
+    first, second = network.host(), network.host()
+    nodes.join("a", program=first.longboat)
+    nodes.join("b", program=second.longboat)
+    nodes.generation(0, 2)
+    second.cut_off()
+    nodes.generation(1, 1)
+    box.touch("finish")
+    nodes.jobs["a"].finish()
+    second.reconnect()
+    assert "while this node was out of touch" in nodes.jobs["b"].finish().err
+
+
+def legacy(box, network, etcd, size, script=REPORTER):
+    line = f"run --elastic_server {etcd.endpoints} --job_id old --np {size}"
+    hook = box.shell_script('echo "$PADDLE_TRAINERS" >>"hook.$NODE"; exit 1', "hook.sh")
+    nodes = Nodes(box, f"{line} --elastic_pre_hook {hook}", script)
+    return nodes, lambda name: nodes.join(name, program=network.host().longboat)
+
+
+def test_the_legacy_form_scales_and_runs_its_hook_before_each_start(box, network, new_etcd):
+    nodes, add = legacy(box, network, new_etcd(1).start(), "2:3")
+    for name in "abc":
+        add(name)
+    nodes.generation(0, 3)
+    nodes.jobs["b"].send(signal.SIGTERM)
+    nodes.jobs.pop("b").finish(143)
+    workers = nodes.generation(1, 2)
+    endpoints = ",".join(column(workers, "PADDLE_CURRENT_ENDPOINT"))
+    assert column(workers, "PADDLE_TRAINER_ID") == ["0", "1"]
+    assert set(column(workers, "DISTRIBUTED_TRAINER_ENDPOINTS")) == {endpoints}
+    assert box.read("hook.c").split() == ["10.77.0.2,10.77.0.3,10.77.0.4", "10.77.0.2,10.77.0.4"]
+    assert all("the pre-hook failed with status 1" in job.err for job in nodes.finish())
+
+
+@pytest.mark.parametrize(("size", "status"), [("2", 101), ("1:2", 7)])
+def test_the_legacy_forms_exit_codes(box, network, new_etcd, size, status):
+    script = """
+        generation = int(os.environ["LONGBOAT_GENERATION"])
+        sys.exit(102 if generation < 2 else 7) if RANK else hang()
+    """
+    nodes, add = legacy(box, network, new_etcd(1).start(), size, script)
+    add("a"), add("b")
+    for job in nodes.finish(status):
+        assert job.err.count("as this status asks") == 2
+        assert "rank 1 exited with status 7" in job.report

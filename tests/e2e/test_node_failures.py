@@ -1,0 +1,196 @@
+"""Failures and signals in a job of a fixed size."""
+
+import os
+import signal
+
+import pytest
+from harness import FOREVER, column, state_of, wait_until
+from nodes import REPORTER, Nodes, await_words, supervisor_of
+
+LOST_PEER = 'RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer")'
+
+
+def pair(box, port, flags="", script=REPORTER, command="run --master"):
+    nodes = Nodes(box, f"{command} 127.0.0.1:{port} --nnodes 2 {flags}", script)
+    nodes.start("a", "--rank 0" if command.startswith("run") else "--node-rank 0")
+    await_words(nodes.jobs["a"], "1 of 2")
+    nodes.start("b")
+    return nodes
+
+
+def one_report(nodes, status):
+    (report,) = {job.finish(status).report for job in nodes.jobs.values()}
+    return report
+
+
+@pytest.mark.parametrize("command", ["run --master", "torchrun --rdzv-endpoint"])
+def test_all_nodes_tell_the_same_cause_and_exit_alike(box, port, command):
+    nodes = pair(box, port, "--nproc_per_node 2", command=command)
+    os.kill(nodes.generation(0, 4)[3]["pid"], signal.SIGSEGV)
+    report = one_report(nodes, 128 + signal.SIGSEGV)
+    assert "rank 3 was killed by SIGSEGV" in report and "(node 1)" in report
+    assert "ranks 0-2 (stopped by Longboat)" in report
+
+
+def test_a_victim_on_one_node_does_not_hide_the_cause_on_another(box, port):
+    script = f"""
+        if RANK == 0:
+            wait_for("ready.1")
+            ready()
+            raise {LOST_PEER}
+        ready(), wait_for("go")
+        sys.exit(7)
+    """
+    nodes = pair(box, port, f"--cause-timeout {FOREVER}", script)
+    await_words(nodes.jobs["b"], "a rank has lost its peers")
+    box.touch("go")
+    report = one_report(nodes, 7)
+    assert "rank 1 exited with status 7" in report and "rank 0 (lost a peer)" in report
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ("hang()", "suspect   rank 1: still running with no error"),
+        ("sys.exit(0)", "rank 1 exited with status 0 while other ranks still needed it"),
+    ],
+)
+def test_a_victim_points_to_the_other_node(box, port, other, words):
+    script = f"""
+        if RANK == 1:
+            ready()
+            {other}
+        wait_for("go")
+        raise {LOST_PEER}
+    """
+    nodes = pair(box, port, "--cause-timeout 0.1", script)
+    pid = box.told("ready.1")
+    wait_until(lambda: other == "hang()" or nodes.events("b", "worker_exited"))
+    box.touch("go")
+    report = one_report(nodes, 1)
+    assert words in report and f"pid {pid}" in report and "Connection closed by peer" in report
+
+
+def test_a_rank_that_is_stuck_raising_is_found_from_another_node(box, port):
+    script = f"""
+        if RANK == 1:
+            import threading
+            threading.Thread(target=lambda: (threading.main_thread().join(), ready(), hang())).start()
+            raise ValueError("empty shard")
+        wait_for("ready.1")
+        raise {LOST_PEER}
+    """
+    report = one_report(pair(box, port, "--cause-timeout 0.1", script), 1)
+    assert "rank 1 raised an exception" in report and "empty shard" in report
+
+
+def test_restarts_are_job_wide_with_fresh_ports_and_one_budget(box, port):
+    nodes = pair(box, port, "--max_restart 2 --restart-backoff 0")
+    ports = []
+    for generation in range(3):
+        workers = nodes.generation(generation, 2)
+        assert column(workers, "NODE") == ["a", "b"]
+        assert column(workers, "TORCHELASTIC_RESTART_COUNT") == [str(generation)] * 2
+        ports.append(workers[0]["MASTER_PORT"])
+        box.touch(f"fail.{generation}.{generation % 2}")
+    assert "giving up after 2 restarts" in one_report(nodes, 1)
+    assert ports[0] != ports[1] != ports[2]
+
+
+@pytest.mark.parametrize("lost", "ab")
+def test_a_killed_node_fails_the_job_at_once(box, port, lost):
+    nodes = pair(box, port, f"--node-timeout {FOREVER}")
+    nodes.generation(0, 2)
+    nodes.kill(lost)
+    (survivor,) = nodes.jobs.values()
+    assert f"job failed: node {'ab'.index(lost)} " in survivor.finish(125).report
+
+
+@pytest.mark.parametrize("lost", "ab")
+def test_with_restarts_a_killed_node_is_waited_for(box, port, lost):
+    nodes = pair(box, port, f"--max_restart 1 --node-timeout {FOREVER}")
+    nodes.generation(0, 2)
+    nodes.kill(lost)
+    await_words(*nodes.jobs.values(), "1 of 2 nodes joined")
+    nodes.start("c")
+    assert column(nodes.generation(1, 2), "LONGBOAT_RESTART_COUNT") == ["1", "1"]
+    nodes.finish()
+
+
+def test_a_stuck_launchers_workers_are_killed_before_it_is_given_up(box, port):
+    nodes = pair(box, port, "--node-timeout 4")
+    worker = nodes.generation(0, 2)[1]["pid"]
+    stuck = supervisor_of(nodes.jobs["b"])
+    os.kill(stuck, signal.SIGSTOP)
+    assert "nothing came from it for 4 s" in nodes.jobs["a"].finish(124).report
+    assert state_of(worker) is None
+    os.kill(stuck, signal.SIGCONT)
+    nodes.jobs["b"].finish(124)
+
+
+def test_a_node_that_cannot_start_its_workers_ends_the_job(box, port):
+    line = f"run --master 127.0.0.1:{port} --nnodes 2 --max_restart 3"
+    doomed = box.shell_script("exit 0", "doomed.sh")
+    first = box.start(f"{line} --log_dir a", doomed)
+    await_words(first, "1 of 2")
+    (box.path / doomed).unlink()
+    second = box.start(f"{line} --log_dir b sleep {FOREVER}")
+    assert "doomed.sh" in first.finish(127).err
+    assert "node 0 " in second.finish(127).err and "doomed.sh" in second.err
+
+
+SAVER = """
+    def save(number, frame):
+        tell(f"saved.{RANK}", number)
+        sys.exit(0)
+    signal.signal(signal.SIGTERM, save), signal.signal(signal.SIGINT, save)
+    ready(), hang()
+"""
+
+
+@pytest.mark.parametrize("name", "ab")
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_one_node_reaches_all_ranks(box, port, name, number):
+    nodes = pair(box, port, "--nproc_per_node 2 --max_restart 3", SAVER)
+    box.ready(4)
+    nodes.jobs[name].send(number)
+    assert len({job.err.splitlines()[-1] for job in nodes.finish(128 + number)}) == 1
+    assert [box.told(f"saved.{rank}") for rank in range(4)] == [number] * 4
+
+
+def test_only_a_second_interrupt_on_the_same_node_kills_all(box, port):
+    script = """
+        signal.signal(signal.SIGINT, lambda *_: tell(f"saving.{RANK}"))
+        ready(), hang()
+    """
+    nodes = pair(box, port, f"--shutdown-timeout {FOREVER}", script)
+    pids = box.ready(2)
+    for job in nodes.jobs.values():
+        job.send(signal.SIGINT)
+    for job in nodes.jobs.values():
+        await_words(job, "to exit after SIGINT")
+    assert all(map(state_of, pids))
+    nodes.jobs["b"].send(signal.SIGINT)
+    nodes.finish(130)
+
+
+@pytest.mark.parametrize("receivers", ["b", "ab"])
+def test_sigusr1_reaches_each_rank(box, port, receivers):
+    script = """
+        signal.signal(signal.SIGUSR1, lambda *_: tell(f"told.{RANK}"))
+        ready(), wait_for("finish")
+    """
+    nodes = pair(box, port, script=script)
+    box.ready(2)
+    for name in receivers:
+        nodes.jobs[name].send(signal.SIGUSR1)
+    box.told("told.0"), box.told("told.1")
+    nodes.finish()
+
+
+def test_one_rank_outlives_the_others_and_all_wait_for_its_status(box, port):
+    script = 'ready()\nif RANK == 1:\n    wait_for("finish")\n    sys.exit(9)'
+    nodes = pair(box, port, "--node-timeout 4 --join-timeout 4", script)
+    await_words(nodes.jobs["a"], "to finish")
+    assert state_of(box.told("ready.1"))
+    assert all("rank 1 exited with status 9" in job.report for job in nodes.finish(9))

@@ -1,0 +1,135 @@
+"""Tokens, and what strangers can do at a job's ports."""
+
+import os
+import random
+import resource
+import select
+import socket
+import struct
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+
+import pytest
+from harness import column, state_of
+from nodes import Nodes, await_words, connect, greeting
+
+SECRET = "correct-horse-battery-staple"
+TOKEN = {"LONGBOAT_TOKEN": SECRET}
+
+
+@contextmanager
+def recording_relay(target):
+    """Yields its port, and what one connection through it carried each way."""
+    recorded = [bytearray(), bytearray()]
+
+    def relay():
+        with listener.accept()[0] as client, connect(target) as server, suppress(OSError):
+            ends = [client, server]
+            while True:
+                side = ends.index(select.select(ends, [], [])[0][0])
+                if not (data := ends[side].recv(65536)):
+                    return
+                recorded[side] += data
+                ends[1 - side].sendall(data)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, daemon=True).start()
+        yield listener.getsockname()[1], recorded
+
+
+def test_a_token_file_as_people_save_it_matches_the_variable(box, port):
+    (box.path / "token").write_bytes(b"\xef\xbb\xbf" + SECRET.encode() + b" \r\n\r\n")
+    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2", "ready()")
+    nodes.start("a", "--token-file token")
+    nodes.start("b", env=TOKEN)
+    assert all("token" not in job.err for job in nodes.finish())
+    logs = [path for path in (box.path / "log").rglob("*") if path.is_file()]
+    assert logs and not any(SECRET.encode() in path.read_bytes() for path in logs)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "message"),
+    [
+        (SECRET, SECRET + "!", "it has another token"),
+        (SECRET, None, "it has a token, and this side has none"),
+        (None, SECRET, "it has no token, and this side has one"),
+    ],
+)
+def test_a_node_with_another_token_is_refused(box, port, ours, theirs, message):
+    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2")
+    (first,) = nodes.join("a", env={"LONGBOAT_TOKEN": ours})
+    nodes.start("x", env={"LONGBOAT_TOKEN": theirs})
+    assert message in nodes.jobs.pop("x").finish(2).err
+    await_words(first, "refused a connection from 127.0.0.1")
+    nodes.start("b", env={"LONGBOAT_TOKEN": ours})
+    assert nodes.names(0, 2) == "ab"
+    nodes.finish()
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b" \n", "is empty"),
+        (b"ab\0cd", "is not text"),
+        (b"x" * 5000, "up to 4096"),
+        (None, "No such"),
+    ],
+)
+def test_a_bad_token_file_is_refused(box, contents, message):
+    if contents:
+        (box.path / "token").write_bytes(contents)
+    assert message in box.refused("run --nnodes 2 --token-file token")
+
+
+@pytest.mark.parametrize("env", [TOKEN, {}], ids=["token", "none"])
+def test_a_recording_shows_nothing_and_its_replay_does_nothing(box, port, env):
+    nodes = Nodes(box, "run --nnodes 2:3 --elastic_timeout 0 --job_id visible-job-name")
+    nodes.join("a", flags=f"--master 127.0.0.1:{port}", env=env)
+    with recording_relay(port) as (relay, recorded):
+        nodes.start("b", f"--master 127.0.0.1:{relay}", env=env)
+        pids = column(nodes.generation(0, 2), "pid")
+        assert not any(word in b"".join(recorded) for word in (b"horse", b"visible", b"127.0"))
+        with connect(port) as replay, suppress(ConnectionResetError):
+            replay.sendall(recorded[0])
+            assert len(replay.makefile("rb").read()) <= 48
+        assert all(map(state_of, pids))
+        assert all("generation 1" not in job.err for job in nodes.finish())
+
+
+def pester(port, stack, count):
+    chance = random.Random(1)
+    payloads = [
+        b"",
+        b"GET / HTTP/1.1\r\n\r\n",
+        greeting(token=1)[:20],
+        greeting(token=1),
+        greeting(token=1)[:12] + bytes(32),
+        greeting(token=1) + struct.pack(">I", 0xFFFFFFFF),
+        greeting(token=1) + struct.pack(">I", 4000) + b"slow",
+        greeting(token=1) + struct.pack(">I", 16) + os.urandom(32),
+        greeting(version=65535),
+        chance.randbytes(100_000),
+    ]
+    for _ in range(count):
+        with suppress(ConnectionError):
+            stack.enter_context(connect(port)).sendall(chance.choice(payloads))
+
+
+def test_strangers_disturb_neither_the_forming_nor_the_running_of_a_job(box, port):
+    """There are more of them than the coordinator may open files."""
+
+    def few_files():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (160, 160))
+
+    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 --max_restart 1")
+    (first,) = nodes.join("a", env=TOKEN, preexec_fn=few_files)
+    with ExitStack() as stack:
+        pester(port, stack, 400)
+        nodes.start("b", env=TOKEN)
+        pids = column(nodes.generation(0, 2), "pid")
+        pester(port, stack, 400)
+        assert all(map(state_of, pids))
+        box.touch("fail.0.1")
+        nodes.generation(1, 2)
+        nodes.finish()
+    assert first.err.count("refused a connection") < 10
