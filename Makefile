@@ -33,6 +33,7 @@ test-c: packages-test
 	meson test -C build/tsan --print-errorlogs --suite threaded
 
 test-e2e: packages-test all .venv/has-test .venv/paddle-3.1.0 .venv/paddle-3.0.0
+	@ninja -C build bench-peers
 	$(BIN)/pytest --junitxml=build/e2e.xml $(PYTEST_OPTIONS)
 
 # Needs root, for its network namespaces. One at a time, since some depend on leases being renewed.
@@ -42,7 +43,7 @@ test-cluster: packages-cluster all .venv/has-test .venv/paddle-3.1.0 .venv/paddl
 
 # The end-to-end tests that need no framework, against the program built with ASan and UBSan.
 test-sanitized: test-c .venv/has-test
-	ninja -C build/asan
+	ninja -C build/asan longboat bench-peers
 	LONGBOAT=build/asan/longboat $(BIN)/pytest --junitxml=build/sanitized.xml \
 		-m 'not framework and not release_build' $(PYTEST_OPTIONS)
 
@@ -55,7 +56,7 @@ lint: packages-lint test-c .venv/has-lint
 	scripts/lint
 
 bench: packages-bench all .venv/has-test
-	@ninja -C build bench-worker
+	@ninja -C build bench-worker bench-peers
 	$(BIN)/python bench/launch.py $(BENCH_OPTIONS)
 
 clean:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import nodes
 import probes
 from launchers import (
     ALL,
@@ -43,10 +44,14 @@ def medians(
 
 
 def table(title: str, columns: list[str], rows: dict[Launcher, list[float]]) -> None:
+    named_table(title, columns, {launcher.name: values for launcher, values in rows.items()})
+
+
+def named_table(title: str, columns: list[str], rows: dict[str, list[float]]) -> None:
     print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}")
-    for launcher, values in rows.items():
+    for name, values in rows.items():
         cells = (f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in values)
-        print(f"| {launcher.name} | {' | '.join(cells)} |", flush=True)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def start() -> None:
@@ -97,8 +102,39 @@ def output() -> None:
     table(f"{FLOOD_MIB} MiB of output, relayed to files", columns, rows)
 
 
+def forming() -> None:
+    launchers = [nodes.RUN, nodes.TORCHRUN, nodes.REAL_TORCHRUN, nodes.PADDLE]
+    rows: dict[Launcher, list[float]] = {launcher: [] for launcher in launchers}
+    columns = []
+    for size in (2, 16):
+        seconds = medians(launchers, 21, partial(nodes.forming_seconds, nodes=size))
+        faster_peer = min(seconds[nodes.REAL_TORCHRUN], seconds[nodes.PADDLE])
+        for who, s in seconds.items():
+            rows[who] += [s * 1e3, faster_peer / s]
+        columns += [f"ms, {size} nodes", "x as fast as the faster peer"]
+    table("Forming a job, from the first launcher's start to the last worker's", columns, rows)
+
+
+def recovery() -> None:
+    launchers = [nodes.RUN, nodes.TORCHRUN, nodes.REAL_TORCHRUN]  # Paddle's has none without etcd
+    seconds = medians(launchers, 21, partial(nodes.recovery_seconds, nodes=4))
+    rows = {who: [s * 1e3, s / seconds[nodes.REAL_TORCHRUN]] for who, s in seconds.items()}
+    table("One of 4 nodes killed, to the next generation's last worker", ["ms", "x torchrun"], rows)
+
+
+def crowd() -> None:
+    rows = {}
+    for dialect, sizes in ("torchrun", (100, 1000, 1024, 10000)), ("paddle", (100, 1000, 1024)):
+        for size in sizes:
+            seconds, cpu, mib = map(median, zip(*(nodes.crowd(size, dialect) for _ in range(5))))
+            rows[f"{size:,} peers, {dialect}"] = [seconds * 1e3, cpu * 1e3, cpu / size * 1e6, mib]
+    columns = ["ms to form", "coordinator's CPU, ms", "its µs for each", "its peak MiB"]
+    named_table("Peers of 8 workers each, forming one generation", columns, rows)
+
+
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (start, idle, reaction, scale, output)}
+    every = start, idle, reaction, scale, output, forming, recovery, crowd
+    suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=list(suites))
     chosen = parser.parse_args().only or list(suites)

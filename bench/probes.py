@@ -24,9 +24,11 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-def start(command: list[str], folder: Path) -> subprocess.Popen[bytes]:
+def start(
+    command: list[str], folder: Path, more: dict[str, str] | None = None
+) -> subprocess.Popen[bytes]:
     environment = {**os.environ, "XDG_STATE_HOME": str(folder), "TMPDIR": str(folder)}
-    environment["CUDA_VISIBLE_DEVICES"] = ""
+    environment.update(more or {}, CUDA_VISIBLE_DEVICES="")
     if "paddle.distributed.launch" in command:  # which takes an empty list for one GPU
         del environment["CUDA_VISIBLE_DEVICES"]
     quiet = subprocess.DEVNULL

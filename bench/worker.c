@@ -1,6 +1,7 @@
 /* A worker for the benchmarks that costs next to nothing itself.
  *
  *   worker idle FOLDER   creates FOLDER/<pid>, waits for SIGTERM, and writes when that came
+ *   worker stamp FILE    adds the time to FILE, and waits for a signal
  *   worker flood MIB     prints so many MiB of 64-byte lines */
 #include <limits.h>
 #include <signal.h>
@@ -9,6 +10,14 @@
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
+
+static int write_time(FILE *file)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    fprintf(file, "%lld.%09ld\n", (long long)now.tv_sec, now.tv_nsec);
+    return fclose(file) != 0;
+}
 
 static int idle(const char *folder)
 {
@@ -22,10 +31,13 @@ static int idle(const char *folder)
     if (!file)
         return 1;
     sigwaitinfo(&stop, NULL);
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    fprintf(file, "%lld.%09ld\n", (long long)now.tv_sec, now.tv_nsec);
-    return fclose(file) != 0;
+    return write_time(file);
+}
+
+static int stamp(const char *path)
+{
+    FILE *file = fopen(path, "a");
+    return !file || write_time(file) || pause();
 }
 
 static int flood(long mebibytes)
@@ -43,5 +55,7 @@ int main(int argc, char **argv)
 {
     if (argc != 3)
         return 2;
+    if (strcmp(argv[1], "stamp") == 0)
+        return stamp(argv[2]);
     return strcmp(argv[1], "idle") == 0 ? idle(argv[2]) : flood(strtol(argv[2], NULL, 10));
 }

@@ -34,7 +34,7 @@ test(
 )
 
 # Without libFuzzer the targets are only compiled, which keeps them in the linters' sight.
-foreach name : ['command_line', 'error_file', 'output', 'values']
+foreach name : ['command_line', 'error_file', 'etcd', 'messages', 'output', 'session', 'values']
   source = 'fuzz' / 'fuzz_' + name + '.c'
   if not get_option('fuzz')
     static_library('fuzz_' + name, source, dependencies: core)

@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 static const struct option_def definitions[] = {
-    {"master listen rdzv-endpoint", .value = "[HOST:]PORT",
+    {"master listen port rdzv-endpoint", .value = "[HOST:]PORT",
      .help = "Where the nodes meet. The port is opened on all of this machine's addresses, and 0 "
              "chooses a free one. Default: 29400."},
     {"nnodes", .value = "N",

@@ -46,12 +46,15 @@ static void look_for_explanation(json_t *merged, const json_t *other,
 {
     json_t *leaver = json_object_get(other, "leaver");
     json_t *suspect = json_object_get(other, "suspect");
+    const json_t *first = json_object_get(merged, "suspect");
     if (json_is_object(leaver)) {
         add_claimant(groups, merged, CLAIM_VICTIM);
         /* The victim's error stays, as the witness's. */
         json_object_update(json_object_get(merged, "cause"), leaver);
         json_object_set_new(merged, "suspect", json_null());
-    } else if (json_is_object(suspect) && !json_is_object(json_object_get(merged, "suspect"))) {
+    } else if (json_is_object(suspect) &&
+               (!json_is_object(first) ||
+                json_get_int(suspect, "rank") < json_get_int(first, "rank"))) {
         json_object_set(merged, "suspect", suspect);
     }
 }

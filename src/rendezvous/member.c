@@ -345,7 +345,7 @@ void member_quit(struct member *member, struct ruling ruling, const char *text, 
         act(member, (struct message){.kind = MESSAGE_STOP, .value = SIGTERM});
 }
 
-static millis kill_at(const struct member *member)
+millis member_kill_at(const struct member *member)
 {
     return member->step == MEMBER_RUNNING && !member->killed
                ? before(member, member->workers_lease_end, KILL_MARGIN)
@@ -399,7 +399,7 @@ void member_tick(struct member *member, millis now)
         member->ping_at = now + tenths(member, PING_INTERVAL);
         tell(member, (struct message){.kind = MESSAGE_PING, .stamp = now});
     }
-    if (now >= kill_at(member)) {
+    if (now >= member_kill_at(member)) {
         member->killed = true;
         act(member, (struct message){.kind = MESSAGE_SIGNAL, .value = SIGKILL});
     }
@@ -415,8 +415,8 @@ millis member_wake_at(const struct member *member)
 {
     if (member->step == MEMBER_FINISHED)
         return NEVER;
-    millis at =
-        clock_earlier(clock_earlier(kill_at(member), finish_at(member)), search_wakes_at(member));
+    millis at = clock_earlier(clock_earlier(member_kill_at(member), finish_at(member)),
+                              search_wakes_at(member));
     if (member->connected)
         at = clock_earlier(clock_earlier(at, member->ping_at),
                            before(member, member->lease_end, STOP_MARGIN));

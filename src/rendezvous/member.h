@@ -104,5 +104,7 @@ void member_quit(struct member *member, struct ruling ruling, const char *text, 
 void member_tick(struct member *member, millis now);
 millis member_wake_at(const struct member *member);
 
-/* When the workers must be dead at the latest, even if this process is stuck; or NEVER. */
+/* When the workers will be killed unless their lease is renewed, or NEVER. */
+millis member_kill_at(const struct member *member);
+/* When they must be dead at the latest,even if this process is stuck; or NEVER. */
 millis member_fence_at(const struct member *member);

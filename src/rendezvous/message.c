@@ -165,7 +165,9 @@ static void placement(struct codec *codec, struct placement *value)
 
 static void ruling(struct codec *codec, struct ruling *value)
 {
-    number(codec, &value->outcome, 0, OUTCOME_COUNT - 1);
+    int outcome = (int)value->outcome;
+    number(codec, &outcome, 0, OUTCOME_COUNT - 1);
+    value->outcome = (enum outcome)outcome;
     number(codec, &value->status, 0, LARGEST_STATUS);
     number(codec, &value->restarts, 0, MOST_RESTARTS);
     text(codec, &value->findings, LONGEST_TO_NODE);

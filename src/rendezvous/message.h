@@ -106,7 +106,7 @@ struct testimony {
 
 /* How a generation, a job or one node's part in it ends. */
 struct ruling {
-    int outcome; /* enum outcome */
+    enum outcome outcome;
     int status;
     int restarts;
     const char *findings; /* the fields of an "attempt_failed" event, or empty */

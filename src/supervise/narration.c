@@ -10,12 +10,6 @@
 
 #include <signal.h>
 
-static double seconds_left(const struct lifecycle *lifecycle)
-{
-    millis left = lifecycle->deadline - clock_now();
-    return left > 0 ? clock_seconds(left) : 0;
-}
-
 void narrate_job_start(const struct attempt_context *context, pid_t launcher)
 {
     const struct job_spec *spec = context->spec;
@@ -71,10 +65,12 @@ void narrate_signal_sent(const struct attempt *attempt, int signal)
                json_pack("{si si}", "attempt", attempt->generation->number, "signal", signal));
 }
 
-void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle)
+void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle, millis lease_kills_at)
 {
     const char *survivors = stopping_describe_survivors(attempt);
-    double left = seconds_left(lifecycle);
+    bool cut_short = lifecycle->phase == PHASE_STOPPING && lease_kills_at < lifecycle->deadline;
+    double left = clock_seconds(
+        clock_later((cut_short ? lease_kills_at : lifecycle->deadline) - clock_now(), 0));
     if (lifecycle->phase == PHASE_SEEKING_CAUSE)
         say(SAY_INFO, "a rank has lost its peers; waiting %.0f s more for %s to show why", left,
             survivors);
@@ -83,9 +79,9 @@ void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle)
             "the trainers have finished; waiting %.0f s more for %s to exit (--server-timeout)",
             left, survivors);
     else if (lifecycle->phase == PHASE_STOPPING)
-        say(SAY_INFO,
-            "waiting for %s to exit after %s; SIGKILL follows in %.0f s (--shutdown-timeout)",
-            survivors, signal_name(lifecycle->passed_signal), left);
+        say(SAY_INFO, "waiting for %s to exit after %s; SIGKILL follows in %.0f s (--%s-timeout)",
+            survivors, signal_name(lifecycle->passed_signal), left,
+            cut_short ? "node" : "shutdown");
     else
         say(SAY_WARNING, "waiting %.0f s more for %s to die of SIGKILL (--kill-timeout)", left,
             survivors);
@@ -137,7 +133,7 @@ static void tell_of_signal(const struct message *end, int own_signal, bool meets
 void narrate_job_end(const struct attempt_context *context, const struct message *end,
                      const struct error *error, int own_signal)
 {
-    enum outcome outcome = (enum outcome)end->ruling.outcome;
+    enum outcome outcome = end->ruling.outcome;
     const char *text = outcome == OUTCOME_SIGNALLED || text_is_blank(end->text) ? NULL : end->text;
     text = error->status ? error->message : text;
     /* After a failure, the report is the last thing on the console. */

@@ -14,7 +14,8 @@ void narrate_change(const struct attempt_context *context, const char *text);
 void narrate_signal_received(const struct attempt_context *context,
                              const struct lifecycle *lifecycle, int signal, bool is_first);
 void narrate_signal_sent(const struct attempt *attempt, int signal);
-void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle);
+void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle,
+                  millis lease_kills_at);
 void narrate_kill(struct attempt *attempt);
 
 /* Records the findings in an AGAIN or END, if it has any, and shows their report. */

@@ -75,7 +75,8 @@ static void obey(struct runner *runner, struct orders orders)
         if (orders.signal_strays)
             proctree_signal(SIGTERM);
         if (orders.explain)
-            narrate_wait(&runner->attempt, &runner->lifecycle);
+            narrate_wait(&runner->attempt, &runner->lifecycle,
+                         member_of(runner)->seated ? NEVER : member_kill_at(member_of(runner)));
         if (!orders.kill)
             break;
     }

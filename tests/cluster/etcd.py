@@ -19,8 +19,9 @@ class Etcd:
         peers = ",".join(f"{other.name}=http://{other.address}:2380" for other in self.hosts)
         clients, own = f"{self.scheme}://{host.address}:2379", f"http://{host.address}:2380"
         words = f"""etcd --name {host.name} --data-dir {self.folder}/etcd.{host.name}
-            --listen-client-urls {clients} --advertise-client-urls {clients}
-            --listen-peer-urls {own} --initial-advertise-peer-urls {own} --initial-cluster {peers}"""
+            --listen-client-urls {self.scheme}://0.0.0.0:2379 --advertise-client-urls {clients}
+            --listen-peer-urls {own} --initial-advertise-peer-urls {own}
+            --initial-cluster {peers}"""
         with (self.folder / f"etcd.{host.name}.log").open("ab") as log:
             command = host.command(*words.split(), *self.flags)
             self.members[host] = subprocess.Popen(command, stdout=log, stderr=log, env=ENVIRONMENT)

@@ -101,6 +101,15 @@ def test_jobs_share_an_etcd_and_an_id_can_be_used_again(box, network, new_etcd):
     assert etcd.get("/longboat/job/coordinator") is None
 
 
+def test_each_node_may_call_its_own_member_on_loopback(box, new_etcd):
+    etcd = new_etcd(2).start()
+    nodes = Nodes(box, "run --master etcd://localhost:2379 --nnodes 2")
+    for name, host in zip("ab", etcd.hosts):
+        nodes.join(name, program=host.longboat)
+    assert set(column(nodes.generation(0, 2), "MASTER_ADDR")) == {etcd.hosts[0].address}
+    nodes.finish()
+
+
 def test_a_newer_format_and_an_absent_etcd_are_named(box, network, new_etcd):
     etcd = new_etcd(1).start()
     etcd.ctl('put /longboat/default/generation {"version":2}')

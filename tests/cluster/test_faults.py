@@ -16,11 +16,10 @@ GENERATION, NODE = int(os.environ["LONGBOAT_GENERATION"]), os.environ["NODE"]
 marks = os.open(f"alive.{GENERATION}.{NODE}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 def keep_marking():
     while os.write(marks, b"%f\\n" % time.monotonic()):
-        if os.path.exists(f"stubborn.{GENERATION}.{NODE}"):
-            stubborn.append(True)
-        time.sleep(0.01)
-stubborn = []
-signal.signal(signal.SIGTERM, lambda *_: stubborn or os._exit(143))
+        told = signal.sigtimedwait([signal.SIGTERM], 0.01)
+        if told and not os.path.exists(f"stubborn.{GENERATION}.{NODE}"):
+            os._exit(143)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 threading.Thread(target=keep_marking, daemon=True).start()
 
 import torch, torch.distributed as dist

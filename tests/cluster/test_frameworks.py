@@ -10,8 +10,8 @@ EXAMPLES = ROOT / "examples"
 PROXY = dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY"], "http://10.77.0.99:3128")
 
 
-def run_on_both(box, network, line, *words, env=None):
-    hosts = network.host("worker"), network.host("worker")
+def run_on_both(box, network, line, *words, env=None, name_maps_to="127.0.1.1"):
+    hosts = network.host("worker", name_maps_to), network.host("worker", name_maps_to)
     first = f"[{hosts[0].address6}]" if network.ipv6 else hosts[0].address
     line = line.format(first=first, second=hosts[1].address)
     env = {**QUIET, **PROXY, "LONGBOAT_TOKEN": "a" * 32, **(env or {})}
@@ -97,7 +97,9 @@ def test_rpc(box, network, start, env):
 def test_paddles_own_parameter_server(box, network, cast):
     env = {**older_paddle("3.0.0"), "PADDLE_WITH_GLOO": 1}
     words = EXAMPLES / "train_paddle_ps.py", "--epochs", 15
-    run_on_both(box, network, f"run {cast} --server-timeout 0", *words, env=env)
+    line = f"run {cast} --server-timeout 0"
+    jobs = run_on_both(box, network, line, *words, env=env, name_maps_to="address")
+    assert "/etc/hosts" not in jobs[0].err
     for name in "ab":
         losses = [float(line.split()[-1]) for line in results(box.read(f"{name}/workerlog.0"))]
         assert len(losses) == 15 and losses[-1] < losses[0] * 0.8

@@ -77,7 +77,7 @@ def test_port_range_keeps_a_job_within_a_firewalls_opening(box, network, mode):
     endpoints = ",".join(worker[name] for name in names if name in worker).split(",")
     ports = [worker["MASTER_PORT"], *(endpoint.split(":")[1] for endpoint in endpoints)]
     assert all(41000 <= int(port) <= 41019 for port in ports)
-    nodes.finish()
+    assert ("map that name to 10.77.0.1 in /etc/hosts" in nodes.finish()[0].err) == bool(mode)
 
 
 def test_a_newcomer_behind_a_firewall_is_turned_away_and_the_job_goes_on(box, network):

@@ -5,8 +5,10 @@
 #include "base/bitset.h"
 #include "base/files.h"
 #include "base/json.h"
+#include "base/range.h"
 #include "base/text.h"
 #include "job/devices.h"
+#include "job/slurm.h"
 #include "job/torchrun/logs.h"
 #include "supervise/proctree.h"
 
@@ -22,6 +24,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (bitset_parse(&set, text, BITSET_SIZE - 1))
         require(bitset_parse(&again, bitset_format(&arena, &set, 0), BITSET_SIZE - 1) &&
                 memcmp(&set, &again, sizeof set) == 0);
+    const char *tidy = ranges_tidy(&arena, text);
+    require(text_equal(tidy, ranges_tidy(&arena, tidy)));
+    const char *node = slurm_first_node(&arena, text);
+    require(!node || host_is_valid(node));
 
     struct endpoint endpoint;
     if (endpoint_parse(&arena, text, &endpoint))

@@ -82,6 +82,7 @@ static void write_files(struct plan *plan)
 {
     folder_make(paddle_gloo_folder(plan), 0700);
     paddle_spill_long_variables(plan);
+    ps_warn_of_barrier(plan);
 }
 
 static const struct dialect dialect = {"paddle-legacy-ps", ps_describe_job, describe_worker,

@@ -1,5 +1,6 @@
 #include "job/paddle/ps.h"
 
+#include "base/say.h"
 #include "base/text.h"
 #include "job/paddle/cast.h"
 #include "job/paddle/master.h"
@@ -76,6 +77,22 @@ void ps_describe_worker(struct plan *plan, struct worker_plan *worker)
     }
 }
 
+void ps_warn_of_barrier(const struct plan *plan)
+{
+    const struct paddle_settings *settings = plan->spec->settings;
+    if (plan->is_first && plan->generation->interface && !text_equal(settings->with_gloo, "0"))
+        say(SAY_WARNING,
+            "the barrier of Paddle's own parameter server listens on the address of the name %s, "
+            "and cannot be told otherwise; if it fails, map that name to %s in /etc/hosts",
+            plan->spec->host, plan->generation->address);
+}
+
+static void write_files(struct plan *plan)
+{
+    ps_warn_of_barrier(plan);
+    paddle_write_records(plan);
+}
+
 static void describe_job(struct plan *plan)
 {
     const struct paddle_settings *settings = plan->spec->settings;
@@ -104,8 +121,7 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
                 devices->items[worker->local_index % devices->count]);
 }
 
-static const struct dialect dialect = {"paddle-ps", describe_job, describe_worker,
-                                       paddle_write_records};
+static const struct dialect dialect = {"paddle-ps", describe_job, describe_worker, write_files};
 
 /* Counts are for each node that meets at --master. Lists are for the whole job. */
 static bool read_nodes(struct job_spec *spec, const struct cast *cast, bool fully_listed,

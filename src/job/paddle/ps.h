@@ -20,3 +20,6 @@ const char *ps_endpoints(struct plan *plan, enum role role, int first, int count
 
 void ps_describe_job(struct plan *plan);
 void ps_describe_worker(struct plan *plan, struct worker_plan *worker);
+
+/* That barrier ignores GLOO_SOCKET_IFNAME. */
+void ps_warn_of_barrier(const struct plan *plan);

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "job/command.h"
 #include "job/paddle/nodes.h"
+#include "job/paddle/records.h"
 #include "job/paddle/shared.h"
 #include "job/paddle/variables.h"
 
@@ -40,7 +41,8 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
             arena_printf(&plan->arena, "%s%s", settings->own_address, port));
 }
 
-static const struct dialect dialect = {"paddle-1.2", describe_job, describe_worker, NULL};
+static const struct dialect dialect = {"paddle-1.2", describe_job, describe_worker,
+                                       paddle_spill_long_variables};
 
 /* Workers get physical ids, since they do not inherit CUDA_VISIBLE_DEVICES. */
 static bool read_gpus(struct job_spec *spec, struct paddle_settings *settings,

@@ -166,9 +166,8 @@ static void carry_out_ending(struct coordinator *coordinator, int best, millis n
     if (best >= 0 && ruling.outcome != OUTCOME_START_FAILED &&
         coordinator->round.testimonies[best].status != ruling.status &&
         coordinator->round.troubles_before_stop > 0)
-        ruling.findings =
-            write_findings(coordinator, best, coordinator->count.restarts,
-                           (struct restart_decision){.outcome = (enum outcome)ruling.outcome});
+        ruling.findings = write_findings(coordinator, best, coordinator->count.restarts,
+                                         (struct restart_decision){.outcome = ruling.outcome});
     rule_end(coordinator, ruling, coordinator->ending_text, now);
 }
 

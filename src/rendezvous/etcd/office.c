@@ -4,6 +4,7 @@
 #include "base/net/lookup.h"
 
 #include <stdio.h>
+#include <string.h>
 
 enum {
     FORMAT_VERSION = 1,
@@ -137,27 +138,56 @@ bool office_read(const struct office *office, const json_t *reply, struct candid
     return settled;
 }
 
-/* The others reach etcd too, so they can likely reach the address that routes to it. */
-static const char *own_address(struct arena *arena, const struct meeting_rules *meeting)
+/* Empty unless that is an address by which other machines could know this one. */
+static struct ip route_to(struct arena *arena, const char *url)
 {
-    for (int i = 0; !meeting->address && i < meeting->etcd.endpoints.count; i++) {
-        struct endpoint endpoint;
-        struct addresses found;
-        endpoint_parse(arena, meeting->etcd.endpoints.items[i], &endpoint);
+    const char *scheme_end = strstr(url, "://");
+    struct endpoint endpoint;
+    struct addresses found = {0};
+    if (endpoint_parse(arena, scheme_end ? scheme_end + strlen("://") : url, &endpoint))
         lookup_wait(endpoint.host, LOOKUP_TIMEOUT, &found);
-        struct ip own = found.count ? ip_routing_to(found.items[0].text) : (struct ip){0};
-        if (*own.text && !ip_is_loopback(own.text))
-            return arena_strdup(arena, own.text);
-    }
-    return meeting->address ? meeting->address : "127.0.0.1";
+    struct ip own = found.count ? ip_routing_to(found.items[0].text) : (struct ip){0};
+    return ip_is_loopback(own.text) ? (struct ip){0} : own;
 }
 
-/* Returns the answer if the office went to another. */
+/* An etcd that this node calls on loopback knows by which addresses others call it. */
+static struct ip route_to_members(struct office *office, struct arena *arena)
+{
+    json_t *reply =
+        etcd_call(&office->etcd, "cluster/member/list", json_object(), &(struct error){0});
+    const json_t *members = json_object_get(reply, "members");
+    struct ip own = {0};
+    for (size_t i = 0; i < json_array_size(members); i++) {
+        const json_t *urls = json_object_get(json_array_get(members, i), "clientURLs");
+        for (size_t j = 0; !*own.text && j < json_array_size(urls); j++)
+            if (json_is_string(json_array_get(urls, j)))
+                own = route_to(arena, json_string_value(json_array_get(urls, j)));
+    }
+    json_decref(reply);
+    return own;
+}
+
+/* The others reach etcd too, so they can likely reach the address that routes to it. */
+static void name_own_address(struct office *office, struct ballot *ballot)
+{
+    const struct meeting_rules *meeting = office->meeting;
+    struct arena arena = {0};
+    struct ip own = {0};
+    for (int i = 0; !meeting->address && !*own.text && i < meeting->etcd.endpoints.count; i++)
+        own = route_to(&arena, meeting->etcd.endpoints.items[i]);
+    if (!meeting->address && !*own.text)
+        own = route_to_members(office, &arena);
+    snprintf(ballot->host, sizeof ballot->host, "%s",
+             meeting->address ? meeting->address
+             : *own.text      ? own.text
+                              : "127.0.0.1");
+    arena_free(&arena);
+}
+
+/* Returns etcd's answer, or NULL if none came. */
 static json_t *claim(struct office *office, struct candidacy candidacy, struct ballot *ballot)
 {
-    struct arena arena = {0};
-    snprintf(ballot->host, sizeof ballot->host, "%s", own_address(&arena, office->meeting));
-    arena_free(&arena);
+    name_own_address(office, ballot);
     millis timeout = office->meeting->node_timeout;
     ballot->authority_until = clock_now() + timeout;
     if (!(office->lease = grant_lease(office, (timeout + 999) / 1000, &ballot->error)))

@@ -7,6 +7,7 @@
 
 #include <signal.h>
 #include <stdio.h>
+#include <string.h>
 
 enum {
     /* Standard output that goes on for this long after standard error shows that the program did.
@@ -14,6 +15,8 @@ enum {
     WENT_ON_AFTER = 1000,
     /* A rank that hangs up on its peers does so soon after it has raised. */
     RAISED_LATELY = 10000,
+    /* So that the findings fit in a message, however their lines are escaped. */
+    LONGEST_QUOTE = 8192,
 };
 
 static struct diagnosis diagnose_stream(struct arena *arena, struct stream *stream,
@@ -178,14 +181,20 @@ static json_t *describe_worker(struct attempt *attempt, int local_rank, const ch
                                    : error_stream(worker)->log.path));
 }
 
+static json_t *quote(struct attempt *attempt, const char *line)
+{
+    return json_text(line ? arena_strndup(&attempt->arena, line, strnlen(line, LONGEST_QUOTE))
+                          : NULL);
+}
+
 static json_t *describe_cause(struct attempt *attempt, const struct verdict *verdict)
 {
     const struct diagnosis *diagnosis = &attempt->ends[verdict->witness].diagnosis;
     json_t *cause = describe_worker(attempt, verdict->cause, reason_name(attempt, verdict));
     json_t *lines = json_array();
     for (int i = 0; i < diagnosis->excerpt.count; i++)
-        json_array_append_new(lines, json_text(diagnosis->excerpt.items[i]));
-    json_object_set_new(cause, "exception", json_text(diagnosis->exception));
+        json_array_append_new(lines, quote(attempt, diagnosis->excerpt.items[i]));
+    json_object_set_new(cause, "exception", quote(attempt, diagnosis->exception));
     json_object_set_new(cause, "lines", lines);
     return cause;
 }

@@ -1,0 +1,34 @@
+/* What etcd may answer, and what may be stored in it. */
+#include "fuzzing.h"
+
+#include "rendezvous/etcd/office.h"
+
+static json_t *found(const char *value)
+{
+    return json_pack("{s{s[{so ss}]}}", "response_range", "kvs", "value", etcd_bytes(value),
+                     "mod_revision", "5");
+}
+
+static void read_reply(json_t *reply)
+{
+    struct office office = {.holder_key = "holder", .record_key = "record", .identity = 1};
+    for (int dead = 0; dead <= 5; dead += 5) {
+        struct ballot ballot = {0};
+        office_read(&office, reply, (struct candidacy){1, true, dead}, &ballot);
+        const struct history *record = &ballot.predecessor.record;
+        require(record->nodes >= 1 && record->nodes <= MOST_NODES &&
+                record->host_rank < record->nodes);
+    }
+    json_decref(reply);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct arena arena = {0};
+    const char *text = as_text(&arena, data, size);
+    const char *value = arena_printf(&arena, "{\"version\":1,%s}", text);
+    read_reply(json_loads(text, 0, NULL));
+    read_reply(json_pack("{s[oo]}", "responses", found(value), found(value)));
+    arena_free(&arena);
+    return 0;
+}

@@ -1,0 +1,109 @@
+/* Messages from a peer that has the token. The input is decoded as it is, and is also spliced into
+ * a real conversation, to reach the coordinator's later stages and a node's reading of its plan. */
+#include "fuzzing.h"
+
+#include "job/plan.h"
+#include "observe/failure_report.h"
+#include "rendezvous/coordinator/coordinator.h"
+
+#include <string.h>
+
+#define FINDINGS \
+    "{\"cause\":{\"rank\":1,\"reason\":\"lost_peer\"},\"leaver\":{},\"stopped\":\"0,2-3\"}"
+
+static const struct message conversation[] = {
+    {MESSAGE_HELLO, .hello = {.terms = {"j", "d", "", 2, 3, .node_timeout = 900},
+                              .history = {-1, 0, 0, -1, -1},
+                              .address = "10.0.0.1",
+                              .counts = {{1, 1}},
+                              .rank = -1,
+                              .needs_roster = true}},
+    {MESSAGE_READY, .offer = {1, 2, "3,4"}},
+    {MESSAGE_CHECKED, .blocked = ""},
+    {MESSAGE_RELEASED},
+    {MESSAGE_TROUBLE, .value = TROUBLE_LOST_PEER},
+    {MESSAGE_ENDED, .testimony = {CLAIM_VICTIM, 1, FINDINGS}},
+    {MESSAGE_LEAVING, .ruling = {OUTCOME_SIGNALLED, 143}},
+    {MESSAGE_PING},
+};
+
+static void read_as_a_node(const struct message *message)
+{
+    struct arena arena = {0};
+    if (message->kind == MESSAGE_PLAN) {
+        struct job_spec spec = {.arena = &arena, .workers = 2, .helpers.of[ROLE_SERVER] = 1};
+        struct generation generation;
+        spec.meeting = (struct meeting_rules){MEET_AT_ADDRESS, .deals_ranks = true};
+        strlist_add(&arena, &spec.nodes.hosts, "localhost");
+        endpoints_on_free_ports(&spec);
+        generation_lay_out(&generation, &spec);
+        if (roster_place(&generation, &spec, &message->placement))
+            require(generation.ranks[1] < generation.endpoints.count);
+        generation_close(&generation);
+    } else if (message->kind == MESSAGE_END || message->kind == MESSAGE_AGAIN) {
+        json_t *findings = json_loads(message->ruling.findings, 0, NULL);
+        failure_report(&arena, findings);
+        json_decref(findings);
+    }
+    arena_free(&arena);
+}
+
+static void send_down(void *link, const struct message *message)
+{
+    (void)link;
+    struct buffer bytes = {0};
+    struct message copy;
+    message_encode(message, &bytes);
+    if (message_decode((struct frame){bytes.data, bytes.length}, &copy))
+        read_as_a_node(&copy);
+    buffer_free(&bytes);
+}
+
+static void hang_up(void *link)
+{
+    *(struct peer **)link = NULL;
+}
+
+/* Each step is four bytes: who says what, and which byte of it is changed to what. */
+static void converse(const uint8_t *data, size_t size)
+{
+    static const struct coordinator_effects effects = {send_down, hang_up};
+    struct coordinator *coordinator = coordinator_new(&(struct coordinator_setup){&effects}, 0);
+    struct peer *peers[4] = {0};
+    millis now = 0;
+    for (; size >= 4; data += 4, size -= 4) {
+        struct peer **peer = &peers[data[0] % COUNT_OF(peers)];
+        struct buffer bytes = {0};
+        struct message message;
+        message_encode(&conversation[data[0] / 4 % COUNT_OF(conversation)], &bytes);
+        if (data[1] & 1)
+            bytes.data[(data[2] + (data[1] & 2 ? 256U : 0)) % bytes.length] = (char)data[3];
+        now += data[1] & 4 ? data[3] * 4 : 0;
+        if (now >= coordinator_wake_at(coordinator))
+            coordinator_tick(coordinator, now);
+        if (!*peer)
+            *peer = coordinator_connect(coordinator, (void *)peer, "10.0.0.9", now);
+        if (message_decode((struct frame){bytes.data, bytes.length}, &message)) {
+            coordinator_receive(coordinator, *peer, &message, now);
+        } else {
+            coordinator_disconnect(coordinator, *peer, now);
+            *peer = NULL;
+        }
+        buffer_free(&bytes);
+    }
+    coordinator_free(coordinator);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct arena arena = {0};
+    struct message message;
+    if (message_decode((struct frame){(const char *)data, size}, &message))
+        read_as_a_node(&message);
+    struct placement placement = {.nodes = 1, .totals = {{1, 1}}, .address = "a", .store = "a:1"};
+    placement.roster = as_text(&arena, data, size);
+    read_as_a_node(&(struct message){MESSAGE_PLAN, .placement = placement});
+    arena_free(&arena);
+    converse(data, size < 400 ? size : 400);
+    return 0;
+}
