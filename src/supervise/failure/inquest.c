@@ -256,6 +256,6 @@ struct testimony inquest_testify(struct attempt *attempt, struct arena *arena,
     witness->rank = worker && worker->error_file ? worker->rank : -1;
     if (witness->rank >= 0)
         snprintf(witness->error_file, sizeof witness->error_file, "%s", worker->error_file);
-    return (struct testimony){verdict.claim, verdict.status,
+    return (struct testimony){(int)verdict.claim, verdict.status,
                               json_finish(write_findings(attempt, &verdict), arena)};
 }
