@@ -44,11 +44,14 @@ def free_port() -> int:
         return int(holder.getsockname()[1])
 
 
-def kill_tree(pid: int) -> None:
-    with suppress(OSError):
-        for member in descendants(pid):
-            with suppress(ProcessLookupError):
-                os.kill(member, signal.SIGKILL)
+def kill_tree(pid: int) -> float:
+    """Returns when the killing began."""
+    doomed = descendants(pid)
+    began = time.monotonic()
+    for member in doomed:
+        with suppress(ProcessLookupError):
+            os.kill(member, signal.SIGKILL)
+    return began
 
 
 @dataclass
@@ -101,11 +104,7 @@ def recovery_seconds(launcher: Launcher, nodes: int) -> float:
         time.sleep(10 if launcher.slow else 0.1)  # so that the first one coordinates
         last = [job.launch() for _ in range(nodes - 1)][-1]
         before = settled_count(job, nodes, quiet=10 if launcher.slow else 0.2)
-        doomed = descendants(last.pid)
-        killed_at = time.monotonic()
-        for pid in doomed:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        killed_at = kill_tree(last.pid)
         return max(job.started(before + nodes - 1)) - killed_at
 
 

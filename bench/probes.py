@@ -53,8 +53,10 @@ def wall_seconds(launcher: Launcher, workers: int, program: list[str], written: 
 
 
 def descendants(pid: int) -> list[int]:
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [int(child) for path in lists for child in path.read_text().split()]
+    children: list[int] = []
+    with suppress(OSError):  # it may be exiting
+        lists = Path(f"/proc/{pid}/task").glob("*/children")
+        children = [int(child) for path in lists for child in path.read_text().split()]
     return [pid, *(below for child in children for below in descendants(child))]
 
 

@@ -45,7 +45,8 @@ static struct endpoint endpoint_at(struct generation *generation, const struct s
                                    int rank)
 {
     struct endpoint endpoint = {0};
-    endpoint_parse(&generation->arena, list->items[rank], &endpoint);
+    if (rank < list->count)
+        endpoint_parse(&generation->arena, list->items[rank], &endpoint);
     return endpoint;
 }
 

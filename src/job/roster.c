@@ -153,26 +153,26 @@ void roster_imagine(struct generation *generation, const struct job_spec *spec)
     struct role_counts own = spec_own_roles(spec);
     const char *ports = roster_own_ports(generation, spec);
     int rank = meeting->rank > 0 && meeting->rank < meeting->max_nodes ? meeting->rank : 0;
-    struct strlist hosts = {0};
+    const char *address = meeting->address ? meeting->address : arena_printf(arena, "node%d", rank);
+    const char *first = rank == 0 ? address : "node0";
+    int nodes = meeting->max_nodes;
     struct buffer roster = {0};
-    for (int node = 0; node < meeting->max_nodes; node++) {
-        bool known = node == rank && meeting->address;
-        strlist_add(arena, &hosts, known ? meeting->address : arena_printf(arena, "node%d", node));
-        roster_add_node(&roster, hosts.items[node], &own, ports);
-    }
+    for (int node = 0; node < nodes; node++)
+        roster_add_node(&roster, node == rank ? address : arena_printf(arena, "node%d", node), &own,
+                        ports);
     struct placement placement = {
         .max_restarts = spec->restarts.max_restarts,
-        .nodes = hosts.count,
+        .nodes = nodes,
         .node_rank = rank,
-        .trainer_nodes = hosts.count,
+        .trainer_nodes = nodes,
         .trainer_node_rank = rank,
-        .address = hosts.items[rank],
-        .store = endpoint_format(arena, hosts.items[0], generation->store_port),
-        .barrier = endpoint_format(arena, hosts.items[0], generation_barrier_port(generation)),
+        .address = address,
+        .store = endpoint_format(arena, first, generation->store_port),
+        .barrier = endpoint_format(arena, first, generation_barrier_port(generation)),
         .roster = buffer_finish(&roster, arena),
     };
     for (int role = 0; role < ROLE_COUNT; role++) {
-        placement.totals.of[role] = own.of[role] * hosts.count;
+        placement.totals.of[role] = own.of[role] * nodes;
         placement.before.of[role] = own.of[role] * rank;
     }
     roster_place(generation, spec, &placement);

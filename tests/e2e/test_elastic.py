@@ -1,4 +1,4 @@
-"""Jobs whose nodes come and go. A time-out that is FOREVER shows that a step does not wait for it."""
+"""Jobs whose nodes come and go. A time-out of FOREVER shows that no step waits for it."""
 
 import os
 import signal

@@ -75,7 +75,8 @@ def test_a_rank_that_is_stuck_raising_is_found_from_another_node(box, port):
     script = f"""
         if RANK == 1:
             import threading
-            threading.Thread(target=lambda: (threading.main_thread().join(), ready(), hang())).start()
+            main = threading.main_thread()
+            threading.Thread(target=lambda: (main.join(), ready(), hang())).start()
             raise ValueError("empty shard")
         wait_for("ready.1")
         raise {LOST_PEER}

@@ -251,11 +251,10 @@ struct testimony inquest_testify(struct attempt *attempt, struct arena *arena,
                            : attempt->generation->nodes > 1 ? COMPANY_QUIET
                                                             : COMPANY_NONE;
     struct verdict verdict = verdict_reach(attempt->ends, attempt->started, company);
-    const struct worker_plan *worker =
-        verdict.witness < 0 ? NULL : &attempt->plan->workers[verdict.witness];
-    witness->rank = worker && worker->error_file ? worker->rank : -1;
-    if (witness->rank >= 0)
-        snprintf(witness->error_file, sizeof witness->error_file, "%s", worker->error_file);
+    const char *error_file =
+        verdict.witness < 0 ? NULL : attempt->plan->workers[verdict.witness].error_file;
+    witness->rank = error_file ? attempt->generation->ranks[verdict.witness] : -1;
+    snprintf(witness->error_file, sizeof witness->error_file, "%s", error_file ? error_file : "");
     return (struct testimony){(int)verdict.claim, verdict.status,
                               json_finish(write_findings(attempt, &verdict), arena)};
 }
