@@ -55,6 +55,7 @@ core_sources = files(
   'job/restarts.c',
   'job/roles.c',
   'job/roster.c',
+  'job/secrets.c',
   'job/slurm.c',
   'job/spec.c',
   'job/torch_variables.c',

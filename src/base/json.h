@@ -11,6 +11,6 @@ json_t *json_text(const char *text);
 /* Frees `json`, and returns it as text on one line; empty for NULL. */
 const char *json_finish(json_t *json, struct arena *arena);
 
-/* A member's value,or "" and 0 when it is missing or has another type. */
+/* A member's value, or "" and 0 when it is missing or has another type. */
 const char *json_get_text(const json_t *object, const char *key);
 int json_get_int(const json_t *object, const char *key);

@@ -5,10 +5,12 @@
 #include "base/say.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "job/secrets.h"
 #include "observe/failure_report.h"
 #include "rendezvous/server.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <string.h>
 #include <unistd.h>
@@ -30,18 +32,14 @@ static const struct option_def definitions[] = {
 
 static const struct option_group group = {"Options", definitions, TIER_NATIVE};
 
-enum {
-    DEFAULT_PORT = 29400
-};
-
 static bool read_port(struct job_spec *spec, const struct option_value *place, struct error *error)
 {
     struct endpoint *endpoint = &spec->meeting.coordinator;
-    *endpoint = (struct endpoint){.port = DEFAULT_PORT};
+    *endpoint = (struct endpoint){.port = CUSTOMARY_MEETING_PORT};
     if (!place->text ||
         text_to_int(place->text + (*place->text == ':'), 0, LARGEST_PORT, &endpoint->port))
         return true;
-    if (!meeting_read_place(spec, place, DEFAULT_PORT, error))
+    if (!meeting_read_place(spec, place, CUSTOMARY_MEETING_PORT, error))
         return false;
     if (spec->meeting.way == MEET_THROUGH_ETCD)
         return refuse(error, "with etcd the nodes elect a coordinator, so none is started by hand");
@@ -69,7 +67,16 @@ static bool read_setup(struct job_spec *spec, const struct options *options,
         return option_refuse(patience, error, "a time above 0");
     return meeting_read_port_range(spec, options, error) &&
            read_port(spec, option(options, "master"), error) &&
-           meeting_read_token(spec->arena, options, &spec->inherited, &spec->meeting.token, error);
+           secret_read_token(options, &spec->inherited, &spec->meeting.token, error);
+}
+
+/* Every node's lease would end while we waited for a stalled console, so the text is dropped. */
+static void write_if_taken(void *context, const char *text, size_t length)
+{
+    (void)context;
+    struct pollfd console = {.fd = STDERR_FILENO, .events = POLLOUT};
+    for (size_t at = 0; at < length && poll(&console, 1, 0) == 1; at += PIPE_BUF)
+        write_all(STDERR_FILENO, text + at, length - at < PIPE_BUF ? length - at : PIPE_BUF);
 }
 
 static void report(void *context, const struct message *message)
@@ -81,7 +88,7 @@ static void report(void *context, const struct message *message)
     struct arena arena = {0};
     if (findings) {
         const char *lines = failure_report(&arena, findings);
-        write_all(STDERR_FILENO, lines, strlen(lines));
+        write_if_taken(NULL, lines, strlen(lines));
     }
     if (!text_is_blank(message->text))
         say(SAY_INFO, "%s", message->text);
@@ -89,6 +96,12 @@ static void report(void *context, const struct message *message)
         say(SAY_INFO, "the job ended with status %d", message->ruling.status);
     json_decref(findings);
     arena_free(&arena);
+}
+
+/* As a container's first process, this one would otherwise ignore it. */
+static void exit_on_signal(int number)
+{
+    _exit(STATUS_SIGNAL_BASE + number);
 }
 
 static void on_finished(void *loop)
@@ -130,8 +143,11 @@ static int coordinate(struct invocation *invocation)
     }
     file_limit_raise();
     signal(SIGPIPE, SIG_IGN); /* the job must outlive whatever reads our messages */
+    signal(SIGTERM, exit_on_signal);
+    signal(SIGINT, exit_on_signal);
+    say_through(write_if_taken, NULL);
     if (!spec.meeting.token)
-        meeting_warn_of_no_token();
+        secret_warn_of_no_token();
     say(SAY_INFO, "coordinating at %s",
         endpoint_format(spec.arena,
                         place->host ? place->host

@@ -122,7 +122,6 @@ static bool reserve_given_store(struct generation *generation, const struct job_
 static bool choose_store(struct generation *generation, const struct job_spec *spec, int avoid,
                          struct error *error)
 {
-
     if (spec->ports.store_source == STORE_ON_FREE_PORT)
         return reserve_free(generation, spec, avoid, &generation->store_port, error);
     if (spec->ports.store_source == STORE_ON_FIRST_ENDPOINT) {

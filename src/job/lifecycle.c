@@ -159,7 +159,8 @@ void lifecycle_begin(struct lifecycle *lifecycle)
 
 struct orders lifecycle_step(struct lifecycle *lifecycle, struct input input, millis now)
 {
-    if (input.kind == INPUT_RESUME || input.kind == INPUT_SIGNAL || input.kind == INPUT_KILL)
+    /* Stopping wakes the workers, and other nodes may be waiting for it. */
+    if (input.kind != INPUT_SUSPEND && input.kind != INPUT_TIME && input.kind != INPUT_REMAINS)
         resume(lifecycle, now);
     struct orders orders = react(lifecycle, input, now);
     if (orders.signal_workers)

@@ -1,25 +1,19 @@
 #include "job/meeting.h"
 
-#include "base/files.h"
 #include "base/net/ip.h"
 #include "base/range.h"
-#include "base/say.h"
 #include "base/text.h"
+#include "job/secrets.h"
 #include "job/slurm.h"
 #include "job/spec.h"
 
 #include <errno.h>
 #include <string.h>
 #include <strings.h>
-#include <sys/stat.h>
 #include <unistd.h>
-
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 enum {
     ETCD_PORT = 2379,
-    LONGEST_SECRET = 4096,
-    SHORTEST_SAFE_TOKEN = 16,
     SHORTEST_NODE_TIMEOUT = 100,
 };
 
@@ -44,16 +38,8 @@ static const struct option_def definitions[] = {
     {0},
 };
 
-static const struct option_def token_definitions[] = {
-    {"token-file", .kind = OPTION_PATH, .value = "FILE",
-     .help = "A file with a secret that all nodes share, without which nobody can join or listen "
-             "in. Otherwise LONGBOAT_TOKEN."},
-    {0},
-};
-
 const struct option_group meeting_options = {"Longboat's options for several nodes", definitions,
                                              TIER_LONGBOAT};
-const struct option_group token_options = {NULL, token_definitions, TIER_LONGBOAT};
 
 bool meeting_read_size(struct job_spec *spec, const struct option_value *nodes, struct error *error)
 {
@@ -85,14 +71,22 @@ static bool read_address(struct arena *arena, const char *text, int default_port
     return endpoint->port >= 0;
 }
 
+bool meeting_refuse_credentials(const struct option_value *place, struct error *error)
+{
+    if (!place->text || !strchr(place->text, '@'))
+        return true;
+    return refuse(
+        error,
+        "%s has a user or password in it; for etcd, use --etcd-user and LONGBOAT_ETCD_PASSWORD",
+        place->source);
+}
+
 bool meeting_read_etcd(struct job_spec *spec, const struct option_value *list, struct error *error)
 {
     struct etcd_rules *etcd = &spec->meeting.etcd;
     struct strlist entries = strlist_split(spec->arena, list->text, ',');
-    if (list->text && strchr(list->text, '@')) /* which is not repeated, to keep it out of logs */
-        return refuse(error,
-                      "%s has a user or password in it; use --etcd-user and LONGBOAT_ETCD_PASSWORD",
-                      list->source);
+    if (!meeting_refuse_credentials(list, error))
+        return false;
     for (int i = 0; i < entries.count; i++) {
         const char *text = entries.items[i];
         struct endpoint endpoint;
@@ -120,8 +114,9 @@ bool meeting_read_place(struct job_spec *spec, const struct option_value *place,
     skip(&text, "http://");
     skip(&text, "tcp://");
     spec->meeting.way = MEET_AT_ADDRESS;
-    return read_address(spec->arena, text, default_port, &spec->meeting.coordinator) ||
-           option_refuse(place, error, "HOST:PORT, or etcd://HOST:PORT");
+    return meeting_refuse_credentials(place, error) &&
+           (read_address(spec->arena, text, default_port, &spec->meeting.coordinator) ||
+            option_refuse(place, error, "HOST:PORT, or etcd://HOST:PORT"));
 }
 
 bool meeting_deal_ranks(struct job_spec *spec, const struct option_value *address,
@@ -133,37 +128,6 @@ bool meeting_deal_ranks(struct job_spec *spec, const struct option_value *addres
     if (meeting->address && !host_is_valid_or_ipv6(meeting->address))
         return option_refuse(address, error, "a host name or address");
     strlist_add(spec->arena, &spec->nodes.hosts, meeting->address ? meeting->address : "localhost");
-    return true;
-}
-
-static bool read_secret(struct arena *arena, const struct option_value *file, const char *otherwise,
-                        const char **secret, struct error *error)
-{
-    errno = 0;
-    char *text =
-        file->text ? file_read(arena, file->text, LONGEST_SECRET) : arena_strdup(arena, otherwise);
-    if (!text)
-        return refuse(error, "%s: cannot read %s: %s", file->source, file->text,
-                      errno && errno != EFBIG ? strerror(errno)
-                                              : "it is no plain file of up to 4096 bytes");
-    struct stat status; /* all after a NUL would be lost, and with it most of the secret */
-    if (file->text && stat(file->text, &status) == 0 && (size_t)status.st_size > strlen(text))
-        return refuse(error, "%s: %s is not text; make one with `openssl rand -hex 32`",
-                      file->source, file->text);
-    text = text_trim(text + (text_starts(text, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0));
-    *secret = *text ? text : NULL;
-    return *secret || !file->text || refuse(error, "%s: %s is empty", file->source, file->text);
-}
-
-bool meeting_read_token(struct arena *arena, const struct options *options, const struct env *env,
-                        const char **token, struct error *error)
-{
-    if (!read_secret(arena, option(options, "token-file"), env_get_or(env, "LONGBOAT_TOKEN", ""),
-                     token, error))
-        return false;
-    if (*token && strlen(*token) < SHORTEST_SAFE_TOKEN)
-        say(SAY_WARNING,
-            "the token is short enough to guess; `openssl rand -hex 32` makes a safe one");
     return true;
 }
 
@@ -184,9 +148,8 @@ static bool read_etcd_access(struct job_spec *spec, const struct options *option
     if (!read_pem_file(option(options, "etcd-cacert"), &etcd->ca_file, error) ||
         !read_pem_file(option(options, "etcd-cert"), &etcd->cert_file, error) ||
         !read_pem_file(option(options, "etcd-key"), &etcd->key_file, error) ||
-        !read_secret(spec->arena, option(options, "etcd-password-file"),
-                     env_get_or(&spec->inherited, "LONGBOAT_ETCD_PASSWORD", ""), &etcd->password,
-                     error))
+        !secret_read(options, "etcd-password-file", &spec->inherited, "LONGBOAT_ETCD_PASSWORD",
+                     &etcd->password, error))
         return false;
     etcd->tls |= etcd->ca_file || etcd->cert_file;
     if (etcd->key_file && !etcd->cert_file)
@@ -233,20 +196,14 @@ bool meeting_read_options(struct job_spec *spec, const struct options *options, 
     if (meeting->rank >= meeting->max_nodes && meeting->min_nodes == meeting->max_nodes)
         return refuse(error, "this node's rank is %d, but a job of %d nodes has ranks 0 to %d",
                       meeting->rank, meeting->max_nodes, meeting->max_nodes - 1);
-    return meeting_read_token(spec->arena, options, &spec->inherited, &meeting->token, error) &&
+    return secret_read_token(options, &spec->inherited, &meeting->token, error) &&
            (meeting->way != MEET_THROUGH_ETCD || read_etcd_access(spec, options, error));
-}
-
-void meeting_warn_of_no_token(void)
-{
-    say(SAY_WARNING, "no token is set, so anyone who can reach the coordinator can join or stop "
-                     "this job; give all nodes the same LONGBOAT_TOKEN or --token-file");
 }
 
 const char *meeting_place(struct arena *arena, const struct meeting_rules *meeting)
 {
     if (meeting->way == MEET_THROUGH_ETCD)
-        return arena_printf(arena, "etcd://%.200s",
+        return arena_printf(arena, "etcd%s://%.200s", meeting->etcd.tls ? "s" : "",
                             strlist_join(arena, &meeting->etcd.endpoints, ","));
     return meeting->way == MEET_NOBODY
                ? "this node"
@@ -256,7 +213,6 @@ const char *meeting_place(struct arena *arena, const struct meeting_rules *meeti
 const char *meeting_guess_address(struct arena *arena, const struct meeting_rules *meeting)
 {
     const char *address = meeting->address ? meeting->address : host_own_address(arena);
-    return !meeting->address && ip_is_loopback(address)
-               ? arena_strdup(arena, ip_on_default_route().text)
-               : address;
+    return !meeting->address && ip_is_loopback(address) ? arena_strdup(arena, ip_likeliest().text)
+                                                        : address;
 }

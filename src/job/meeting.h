@@ -6,6 +6,8 @@
 #include "base/options.h"
 
 #define MOST_NODES 16384
+/* torchrun's for its c10d back end. */
+#define CUSTOMARY_MEETING_PORT 29400
 
 struct job_spec;
 
@@ -26,6 +28,7 @@ struct meeting_rules {
     struct endpoint coordinator; /* port 0 has this launcher choose one, and tell the user */
     enum {
         HOST_IF_LOCAL,
+        HOST_IF_UNANSWERED, /* too, since the address may lead here through NAT */
         HOST_ALWAYS,
         HOST_NEVER,
     } hosting;
@@ -50,7 +53,7 @@ struct meeting_rules {
     millis port_check_timeout;
 };
 
-extern const struct option_group meeting_options, token_options;
+extern const struct option_group meeting_options;
 
 /* Reads --port-range. Call it first, since some of the ports in the spec depend on it. */
 bool meeting_read_port_range(struct job_spec *spec, const struct options *options,
@@ -59,6 +62,9 @@ bool meeting_read_port_range(struct job_spec *spec, const struct options *option
 /* Reads "N", "MIN:MAX" or "auto". */
 bool meeting_read_size(struct job_spec *spec, const struct option_value *nodes,
                        struct error *error);
+
+/* Does not repeat the text, to keep it out of logs. */
+bool meeting_refuse_credentials(const struct option_value *place, struct error *error);
 
 /* Reads "HOST:PORT", or "etcd://HOST:PORT,...". A `default_port` of -1 makes the port a must. */
 bool meeting_read_place(struct job_spec *spec, const struct option_value *place, int default_port,
@@ -74,11 +80,6 @@ bool meeting_deal_ranks(struct job_spec *spec, const struct option_value *addres
  */
 bool meeting_read_options(struct job_spec *spec, const struct options *options,
                           struct error *error);
-
-/* From --token-file or LONGBOAT_TOKEN. Leaves NULL if there is neither. */
-bool meeting_read_token(struct arena *arena, const struct options *options, const struct env *env,
-                        const char **token, struct error *error);
-void meeting_warn_of_no_token(void);
 
 /* Where the nodes meet, for messages. */
 const char *meeting_place(struct arena *arena, const struct meeting_rules *meeting);

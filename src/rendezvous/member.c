@@ -16,7 +16,7 @@ enum {
     NOTICE_INTERVAL = 30000,
     /* For the coordinator's last word, which gives all nodes the same status. */
     HURRIED_WAIT = 1000,
-    SIGNAL_ECHO_TIME = 1000,
+    FAREWELL_WAIT = 10000, /* beyond the workers' grace time */
 };
 
 static millis tenths(const struct member *member, int count)
@@ -46,6 +46,7 @@ void member_begin(struct member *member, const struct member_setup *setup, milli
     *member = (struct member){
         .setup = *setup,
         .history = NO_HISTORY,
+        .max_restarts = setup->hello.terms.restarts.max_restarts,
         .node_timeout = setup->hello.terms.node_timeout,
         .alone_since = now,
         .notice_at = now + FIRST_NOTICE_AFTER,
@@ -99,11 +100,15 @@ void member_note_obstacle(struct member *member, const char *obstacle)
 }
 
 /* Whether losing the coordinator means that a node is lost which the job cannot do without. */
-static bool is_doomed(const struct member *member)
+static bool is_doomed(const struct member *member, bool silent)
 {
     const struct terms *terms = &member->setup.hello.terms;
-    return member->seated && member->history.host_rank >= 0 && !member->setup.can_elect &&
-           terms->min_nodes == terms->max_nodes && !terms->replaceable &&
+    /* The job can do without such a node, so its being cut off would prove nothing. */
+    bool is_idle =
+        member->history.node_rank < 0 || (member->step == MEMBER_ENDED && member->is_trained);
+    return (is_idle ? member->welcomed && !silent : member->seated) &&
+           member->history.host_rank >= 0 && !member->setup.can_elect &&
+           terms->min_nodes == terms->max_nodes && !member->replaceable &&
            member->history.restarts >= member->max_restarts;
 }
 
@@ -113,7 +118,9 @@ static void lose_coordinator(struct member *member, bool silent, millis now)
     bool was_welcomed = member->welcomed;
     char text[sizeof member->ending_text];
     const char *how = silent ? "it stopped answering (--node-timeout)" : "the connection closed";
-    if (is_doomed(member)) {
+    if (member->job_is_trained) {
+        resolve_to_end(member, (struct ruling){OUTCOME_SUCCEEDED}, NULL, now);
+    } else if (is_doomed(member, silent)) {
         snprintf(text, sizeof text, "job failed: node %d was lost, with the coordinator at %s: %s",
                  member->history.host_rank, member->setup.meets_at, how);
         resolve_to_end(member,
@@ -143,6 +150,7 @@ void member_disconnected(struct member *member, millis now)
 static void take_lease(struct member *member, const struct message *message, millis now)
 {
     member->welcomed = true;
+    member->replaceable = message->lease.replaceable;
 
     member->node_timeout = message->lease.node_timeout;
     if (!member->node_timeout)
@@ -173,7 +181,7 @@ static void take_go(struct member *member, const struct message *go)
     }
     member->step = MEMBER_RUNNING;
     member->seated = member->history.running = true;
-    member->killed = false;
+    member->killed = member->is_trained = false;
     member->workers_lease_end = member->lease_end;
     act(member, *go);
 }
@@ -220,8 +228,11 @@ static bool is_news(millis *this_way, millis *other_way, millis now)
     return !echo;
 }
 
-static void take_while_running(struct member *member, const struct message *message, millis now)
+static void take_while_seated(struct member *member, const struct message *message, millis now)
 {
+    /* So that the job ends as it was told to, even if the coordinator is killed first. */
+    if (message->kind == MESSAGE_STOP && message->ruling.outcome)
+        resolve_to_end(member, message->ruling, message->text, NEVER);
     int which = message->value == SIGUSR2;
     bool shared = message->value == SIGUSR1 || message->value == SIGUSR2;
     if (message->kind == MESSAGE_SIGNAL && message->value != SIGKILL &&
@@ -233,6 +244,7 @@ static void take_while_running(struct member *member, const struct message *mess
 static void take(struct member *member, const struct message *message, millis now)
 {
     enum message_kind kind = message->kind;
+    member->job_is_trained |= kind == MESSAGE_PROGRESS;
     if (kind == MESSAGE_LEASE) {
         take_lease(member, message, now);
     } else if (kind == MESSAGE_ROLL_CALL) {
@@ -254,7 +266,7 @@ static void take(struct member *member, const struct message *message, millis no
         take_again(member, message);
     } else if (member->seated && (kind == MESSAGE_TROUBLE || kind == MESSAGE_PROGRESS ||
                                   kind == MESSAGE_SIGNAL || kind == MESSAGE_STOP)) {
-        take_while_running(member, message, now);
+        take_while_seated(member, message, now);
     }
 }
 
@@ -296,6 +308,7 @@ void member_released(struct member *member)
 
 void member_report(struct member *member, enum message_kind kind, int value)
 {
+    member->is_trained |= kind == MESSAGE_PROGRESS && value == PROGRESS_TRAINED;
     if (member->seated)
         tell(member, (struct message){.kind = kind, .value = value});
 }
@@ -324,7 +337,8 @@ void member_leave(struct member *member, struct ruling ruling, const char *text,
 {
     if (member->step == MEMBER_FINISHED)
         return;
-    resolve_to_end(member, ruling, text, member->connected ? NEVER : now);
+    resolve_to_end(member, ruling, text,
+                   member->connected ? now + member->setup.grace + FAREWELL_WAIT : now);
     tell(member, (struct message){.kind = MESSAGE_LEAVING, .text = text, .ruling = ruling});
     if (!member->seated && member->step == MEMBER_RUNNING)
         member->finish_at = now;
@@ -332,7 +346,6 @@ void member_leave(struct member *member, struct ruling ruling, const char *text,
 
 void member_hurry(struct member *member, millis now)
 {
-
     member->finish_at = clock_earlier(member->finish_at, now + HURRIED_WAIT);
     member_report(member, MESSAGE_SIGNAL, SIGKILL);
 }

@@ -31,6 +31,7 @@ struct member_setup {
     struct hello hello;   /* whose texts must last */
     const char *meets_at; /* for messages */
     bool can_elect;       /* another coordinator, when the node that has this one is lost */
+    millis grace;         /* that workers have to stop */
 };
 
 struct member {
@@ -52,7 +53,10 @@ struct member {
     bool welcomed; /* on this connection */
     bool seated;   /* likewise, in the generation that it is running or has run */
     bool said_hello;
+    bool job_is_trained; /* so that it has succeeded, whatever becomes of the coordinator */
 
+    bool is_trained; /* this node has reported so, in its latest attempt */
+    bool replaceable;
     int max_restarts;
 
     millis node_timeout;
@@ -106,5 +110,5 @@ millis member_wake_at(const struct member *member);
 
 /* When the workers will be killed unless their lease is renewed, or NEVER. */
 millis member_kill_at(const struct member *member);
-/* When they must be dead at the latest,even if this process is stuck; or NEVER. */
+/* When they must be dead at the latest, even if this process is stuck; or NEVER. */
 millis member_fence_at(const struct member *member);

@@ -196,6 +196,7 @@ static void body(struct codec *codec, struct message *message)
         duration(codec, &message->lease.length);
         duration(codec, &message->lease.node_timeout);
         flag(codec, &message->lease.hosted);
+        flag(codec, &message->lease.replaceable);
         break;
     case MESSAGE_SPARE:
         history(codec, &message->history);
@@ -206,6 +207,7 @@ static void body(struct codec *codec, struct message *message)
         text(codec, &message->neighbour, SHORT_TEXT);
         break;
     case MESSAGE_LEAVING:
+    case MESSAGE_STOP:
     case MESSAGE_AGAIN:
     case MESSAGE_END:
         ruling(codec, &message->ruling);

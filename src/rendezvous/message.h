@@ -14,6 +14,8 @@ enum {
     LAST_GENERATION = INT_MAX / 2,
     LARGEST_FRAME_TO_COORDINATOR = 1024 * 1024,
     LARGEST_FRAME_TO_NODE = 16 * 1024 * 1024,
+    /* A scheduler signals every node within this time, and that is one signal. */
+    SIGNAL_ECHO_TIME = 1000,
 };
 
 enum message_kind {
@@ -37,7 +39,7 @@ enum message_kind {
     MESSAGE_PLAN,
     MESSAGE_RELEASE,
     MESSAGE_GO,
-    MESSAGE_STOP,  /* `value` is the signal */
+    MESSAGE_STOP,  /* `value` is the signal; the ruling has an outcome if the job is to end */
     MESSAGE_AGAIN, /* the generation is over, and another will follow */
     MESSAGE_END,
     MESSAGE_KINDS,
@@ -93,9 +95,10 @@ struct offer {
 };
 
 struct lease {
-    millis length; /* from the `stamp` that it answers; 0 for no end */
-    millis node_timeout;
-    bool hosted; /* the coordinator is part of some node's launcher */
+    millis length;       /* from the `stamp` that it answers */
+    millis node_timeout; /* 0 if the lease has no end */
+    bool hosted;         /* the coordinator is part of some node's launcher */
+    bool replaceable;    /* as in the job's terms */
 };
 
 struct testimony {
@@ -114,7 +117,7 @@ struct ruling {
 
 struct message {
     enum message_kind kind;
-    int generation; /* of CHECKED, RELEASED and ENDED */
+    int generation; /* from a node: the last that it was told of */
     int value;
     millis stamp;     /* a node's own clock, in HELLO and PING, and sent back in LEASE */
     const char *text; /* for the user; in CHECKED, why `blocked` is */

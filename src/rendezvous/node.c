@@ -4,6 +4,7 @@
 #include "base/random.h"
 #include "base/say.h"
 #include "base/text.h"
+#include "job/secrets.h"
 #include "rendezvous/port_check.h"
 #include "rendezvous/uplink.h"
 
@@ -248,9 +249,12 @@ struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
     struct node *node = xcalloc(1, sizeof *node);
     *node = (struct node){.loop = loop, .spec = spec, .handlers = handlers, .context = context};
     look_up_own_names(node);
-    struct member_setup setup = {&effects, node, hello_of(spec),
+    struct member_setup setup = {&effects,
+                                 node,
+                                 hello_of(spec),
                                  meeting_place(spec->arena, &spec->meeting),
-                                 spec->meeting.way == MEET_THROUGH_ETCD};
+                                 spec->meeting.way == MEET_THROUGH_ETCD,
+                                 spec->lifecycle.shutdown_timeout};
     member_begin(&node->member, &setup, clock_now());
     node->timer = timer_new(loop, on_timer, node);
     node->uplink = uplink_open(loop, spec, setup.hello.identity, &uplink_handlers, node);
@@ -260,7 +264,7 @@ struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
 void node_start(struct node *node)
 {
     if (meets_others(node) && !node->spec->meeting.token)
-        meeting_warn_of_no_token();
+        secret_warn_of_no_token();
     uplink_start(node->uplink);
     node_settle(node);
 }

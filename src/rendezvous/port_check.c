@@ -43,10 +43,16 @@ struct port_check {
 
 static void turn_callers_away(void *context)
 {
-    const struct stand_in *stand_in = context;
-    for (int i = 0, fd;
+    struct stand_in *stand_in = context;
+    int fd = 0;
+    for (int i = 0;
          i < ACCEPTED_AT_ONCE && (fd = accept4(stand_in->fd, NULL, NULL, SOCK_CLOEXEC)) >= 0; i++)
         socket_abort(fd);
+    /* The kernel goes on answering for us, until its queue is full. */
+    if (fd < 0 && (errno == EMFILE || errno == ENFILE)) {
+        watch_free(stand_in->watch);
+        stand_in->watch = NULL;
+    }
 }
 
 static bool stand_in_on(struct port_check *check, int port, struct error *error)

@@ -18,6 +18,8 @@ enum {
     /* A pause between tries is this share of the time spent so far, so it adds little to a wait. */
     PAUSE_SHARE = 8,
     LONGEST_PAUSE = 1000,
+    /* A coordinator may be too busy to answer, but not for this long. */
+    LONGEST_MUTENESS = 5000,
 };
 
 struct uplink {
@@ -41,10 +43,13 @@ struct uplink {
     bool met_a_lone_one; /* which is to be waited for, and not replaced */
     bool port_is_taken;  /* by whatever listens at the coordinator's address on this machine */
 
+    millis mute_since; /* of that, or NEVER */
+
     int listener;
     int port;
     struct server *server;
     struct election *election;
+    int64_t last_revision; /* of the office whose holder was last dialled */
 };
 
 static void seek_later(struct uplink *uplink)
@@ -65,6 +70,25 @@ static void give_up(struct uplink *uplink, const struct error *error)
     timer_set(uplink->timer, NEVER);
     uplink->handlers->failed(uplink->context, (struct ruling){OUTCOME_REFUSED, error->status},
                              error->message);
+}
+
+/* For a connection that was made, and on which no coordinator has greeted us. */
+static void give_up_or_go_on(struct uplink *uplink, bool is_foreign)
+{
+    struct error error;
+    uplink->mute_since = clock_earlier(uplink->mute_since, clock_now());
+    if (!uplink->port_is_taken || uplink->has_met) {
+        hindered(uplink, is_foreign ? "what listens there is not Longboat"
+                                    : "what listens there does not answer");
+        return;
+    }
+    error_set(&error, STATUS_USAGE,
+              "the coordinator cannot listen on port %d, which another program has; choose another",
+              uplink->port);
+    if (is_foreign || clock_now() - uplink->mute_since >= LONGEST_MUTENESS)
+        give_up(uplink, &error);
+    else
+        hindered(uplink, "another program seems to have that port");
 }
 
 static bool light_beacon(struct uplink *uplink)
@@ -203,7 +227,7 @@ static bool on_resolved(void *context, const struct addresses *addresses)
     struct uplink *uplink = context;
     const struct meeting_rules *meeting = &uplink->spec->meeting;
     struct dial *dial = uplink->dial;
-    bool is_ours = meeting->hosting == HOST_ALWAYS ||
+    bool is_ours = meeting->hosting == HOST_ALWAYS || uplink->listener >= 0 ||
                    text_equal(meeting->coordinator.host, uplink->spec->host);
     const char *local = is_ours ? "localhost" : NULL;
     for (int i = addresses->count - 1; i >= 0; i--)
@@ -244,15 +268,10 @@ static void on_end(void *context, enum session_step reason, int their_version)
     const char *objection = session_objection(&arena, reason, their_version);
     bool was_open = uplink->opened;
     struct error error = {0};
-    if (objection)
+    /* A greeting proves nothing, so it must not end a node that has a job to go back to. */
+    if (objection && !uplink->has_met)
         error_set(&error, STATUS_USAGE, "cannot join the coordinator at %s: %s",
                   meeting_place(&arena, &uplink->spec->meeting), objection);
-    else if (reason == SESSION_FOREIGN && uplink->port_is_taken && !uplink->has_met)
-        error_set(
-            &error, STATUS_USAGE,
-            "the coordinator cannot listen on port %d, which another program has; choose another",
-            uplink->port);
-    arena_free(&arena);
     drop_connection(uplink);
     if (was_open && uplink->election)
         election_note_hang_up(uplink->election);
@@ -260,9 +279,11 @@ static void on_end(void *context, enum session_step reason, int their_version)
         give_up(uplink, &error);
     else if (was_open)
         uplink->handlers->disconnected(uplink->context);
+    else if (objection)
+        hindered(uplink, objection);
     else
-        hindered(uplink, reason == SESSION_FOREIGN ? "what listens there is not Longboat"
-                                                   : "it closed the connection without a word");
+        give_up_or_go_on(uplink, reason == SESSION_FOREIGN);
+    arena_free(&arena);
 }
 
 static void on_dialled(void *context, int fd, int reason)
@@ -270,6 +291,9 @@ static void on_dialled(void *context, int fd, int reason)
     static const struct connection_handlers handlers = {on_opened, on_frame, on_end};
     struct uplink *uplink = context;
     uplink->dial = NULL;
+    if (fd < 0 && uplink->spec->meeting.hosting == HOST_IF_UNANSWERED && !uplink->has_met &&
+        try_to_host(uplink, "localhost"))
+        return;
     if (fd < 0) {
         hindered(uplink, uplink->election ? election_note_obstacle(uplink->election, reason)
                                           : dial_explain(reason));
@@ -279,6 +303,8 @@ static void on_dialled(void *context, int fd, int reason)
         uplink->loop, (struct connection_request){fd, false, &uplink->token, LARGEST_FRAME_TO_NODE,
                                                   &handlers, uplink});
     timer_set(uplink->timer, clock_now() + HANDSHAKE_TIMEOUT);
+    if (uplink->port_is_taken && !uplink->has_met)
+        uplink->handlers->hindered(uplink->context, "another program seems to have that port");
 }
 
 static void dial(struct uplink *uplink, struct endpoint endpoint)
@@ -296,6 +322,10 @@ static void on_ballot(void *context, const struct ballot *ballot)
         coordinator_limit_authority(server_coordinator(uplink->server), ballot->authority_until);
         announce_connection(uplink, ballot->host);
     } else if (ballot->result == BALLOT_LOST) {
+        if (ballot->revision != uplink->last_revision)
+            uplink->handlers->hindered(uplink->context,
+                                       election_note_obstacle(uplink->election, 0));
+        uplink->last_revision = ballot->revision;
         dial(uplink, (struct endpoint){ballot->host, ballot->port});
     } else if (ballot->result == BALLOT_HINDERED) {
         hindered(uplink, ballot->error.message);
@@ -323,7 +353,7 @@ static void seek(void *context)
     const struct meeting_rules *meeting = &uplink->spec->meeting;
     if (uplink->connection) {
         drop_connection(uplink);
-        hindered(uplink, "what listens there does not answer");
+        give_up_or_go_on(uplink, false);
     } else if (meeting->way == MEET_NOBODY) {
         serve(uplink, -1, (struct coordinator_setup){0});
         announce_connection(uplink, "");
@@ -347,6 +377,7 @@ struct uplink *uplink_open(uv_loop_t *loop, const struct job_spec *spec, int64_t
         .context = context,
         .timer = timer_new(loop, seek, uplink),
         .seeking_since = clock_now(),
+        .mute_since = NEVER,
         .beacon = -1,
         .listener = -1,
         .port = spec->meeting.coordinator.port,

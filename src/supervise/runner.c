@@ -97,6 +97,14 @@ static void on_timer(void *context)
     node_settle(runner->node);
 }
 
+/* Nothing is started in a job that the user has suspended. */
+static void get_ready(struct runner *runner)
+{
+    if (member_of(runner)->step == MEMBER_RELEASING && !runner->suspended && !runner->hook.pid &&
+        !pre_hook_start(&runner->hook, runner->context, node_generation(runner->node)))
+        member_released(member_of(runner));
+}
+
 static void start_attempt(struct runner *runner)
 {
     const struct attempt_context *context = runner->context;
@@ -130,7 +138,7 @@ static void stop_for_peer(struct runner *runner, const struct message *stop)
 {
     narrate_change(runner->context, stop->text);
     pre_hook_kill(&runner->hook);
-    if (stop->value == SIGTERM && lifecycle_has_signalled(&runner->lifecycle))
+    if (!stop->ruling.outcome && lifecycle_has_signalled(&runner->lifecycle))
         return;
     runner->cause_is_known |= runner->lifecycle.phase != PHASE_SEEKING_CAUSE;
     react(runner, INPUT_SIGNAL, signal_can_stop_a_job(stop->value) ? stop->value : SIGTERM);
@@ -152,8 +160,7 @@ static void act(void *context, const struct message *message)
     struct runner *runner = context;
     switch (message->kind) {
     case MESSAGE_RELEASE:
-        if (!pre_hook_start(&runner->hook, runner->context, node_generation(runner->node)))
-            member_released(member_of(runner));
+        get_ready(runner);
         break;
     case MESSAGE_GO:
         start_attempt(runner);
@@ -270,6 +277,7 @@ void runner_suspend(struct runner *runner, bool suspended)
     runner->suspended = suspended;
     proctree_signal(suspended ? SIGSTOP : SIGCONT);
     react(runner, suspended ? INPUT_SUSPEND : INPUT_RESUME, 0);
+    get_ready(runner);
 }
 
 void runner_abandon(struct runner *runner)

@@ -74,8 +74,9 @@ class Etcd:
 
     def leader(self):
         def leads(host):
-            status = json.loads(self.ctl("endpoint status -w json", host).stdout)[0]["Status"]
-            return status.get("leader") == status["header"]["member_id"]
+            answer = self.ctl("endpoint status -w json", host)
+            status = answer.returncode == 0 and json.loads(answer.stdout)[0]["Status"]
+            return status and status.get("leader") == status["header"]["member_id"]
 
         return wait_until(lambda: next(filter(leads, self.members), None))
 

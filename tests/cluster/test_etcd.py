@@ -110,6 +110,12 @@ def test_each_node_may_call_its_own_member_on_loopback(box, new_etcd):
     nodes.finish()
 
 
+def test_workers_inherit_no_socket_to_etcd(box, network, new_etcd):
+    line = f"run --master etcd://{new_etcd(1).start().endpoints} --nnodes 1:2 --elastic_timeout 0"
+    job = box.run(f"{line} ls -l /proc/self/fd/", program=network.host().longboat)
+    assert "pipe" in job.out and "socket" not in job.out
+
+
 def test_a_newer_format_and_an_absent_etcd_are_named(box, network, new_etcd):
     etcd = new_etcd(1).start()
     etcd.ctl('put /longboat/default/generation {"version":2}')

@@ -42,6 +42,25 @@ def test_a_name_that_does_not_resolve_yet_is_waited_for(box, network):
     nodes.finish()
 
 
+def test_rank_0_coordinates_at_an_address_that_only_leads_to_it(box, network):
+    """As a Kubernetes service's does."""
+    first, second = network.host(), network.host()
+    second.ip(f"route add 10.96.0.5 via {first.address}")
+    rule = "type nat hook prerouting priority 0; ip daddr 10.96.0.5 redirect;"
+    first.feed(["nft", "-f", "-"], f"table ip t {{ chain c {{ {rule} }}; }}")
+    nodes = Nodes(box, "torchrun --nnodes 2 --master-addr 10.96.0.5")
+    for rank, host in enumerate((first, second)):
+        nodes.start(host.name, f"--node-rank {rank}", program=host.longboat)
+    assert set(column(nodes.generation(0, 2), "MASTER_ADDR")) == {first.address}
+    nodes.finish()
+
+
+def test_with_no_default_route_the_address_to_join_is_still_a_real_one(box, network):
+    host = network.host()
+    job = box.run("coordinator --join-timeout 0.1", program=host.longboat, status=124)
+    assert f"coordinating at {host.address}:29400" in job.err
+
+
 def firewalled_pair(box, network, guarded, verdict, flags):
     hosts = network.host(), network.host()
     hosts[guarded].firewall(

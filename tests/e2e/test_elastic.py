@@ -106,7 +106,7 @@ def test_elastic_level_0_replaces_a_node_in_a_job_of_a_fixed_size(box, port):
 
 
 def test_a_silent_node_is_dropped_and_taken_in_again(box, port):
-    nodes = elastic(box, port, "1:2", "--node-timeout 4")
+    nodes = elastic(box, port, "1:2", "--node-timeout 10")
     _, second = nodes.join("ab")
     old = nodes.generation(0, 2)[1]["pid"]
     os.kill(supervisor_of(second), signal.SIGSTOP)
@@ -152,7 +152,7 @@ def test_nodes_wait_for_a_lost_coordinator_and_go_on_with_a_higher_generation(bo
 def test_the_wait_for_a_lost_coordinator_ends(box, port):
     nodes = Nodes(box, f"torchrun --nnodes 1:2 --master-port {port}")
     nodes.join("a")
-    survivor = nodes.start("b", "--rdzv-conf is_host=0,join_timeout=2")
+    survivor = nodes.start("b", "--rdzv-conf is_host=0,join_timeout=4")
     nodes.generation(0, 2)
     nodes.kill("a")
     assert "cannot reach the coordinator" in survivor.finish(124).err

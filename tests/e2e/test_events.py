@@ -1,6 +1,8 @@
 import json
 
+import pytest
 from harness import ROOT
+from nodes import Nodes
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -29,9 +31,27 @@ def record_a_job(box):
     return box.events()
 
 
-def test_events_keep_every_field_of_the_first_format(box):
-    events = record_a_job(box)
-    stored = [json.loads(line) for line in (FIXTURES / "events-v1.jsonl").read_text().splitlines()]
+def record_a_job_on_two_nodes(box, port):
+    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 1:2 --max_restart 1")
+    nodes.join("ab")
+    nodes.generation(0, 2)
+    box.touch("fail.0.1")
+    nodes.generation(1, 2)
+    nodes.kill("b")
+    nodes.generation(2, 1)
+    nodes.finish()
+    return nodes.events("a")
+
+
+@pytest.fixture(params=["events-v1.jsonl", "events-v1-nodes.jsonl"])
+def stored_and_fresh(request, box, port):
+    lines = (FIXTURES / request.param).read_text().splitlines()
+    fresh = record_a_job_on_two_nodes(box, port) if "nodes" in request.param else record_a_job(box)
+    return [json.loads(line) for line in lines], fresh
+
+
+def test_events_keep_every_field_of_the_first_format(stored_and_fresh):
+    stored, events = stored_and_fresh
     shapes = {event["event"]: shape(event) for event in events}
     for old in stored:
         assert contains(shapes[old["event"]], shape(old)), old
@@ -39,9 +59,9 @@ def test_events_keep_every_field_of_the_first_format(box):
     assert "hunter2" not in json.dumps(events)
 
 
-def test_the_docs_name_every_event_and_field(box):
+def test_the_docs_name_every_event_and_field(stored_and_fresh):
     page = (ROOT / "docs" / "events.md").read_text()
-    for event in record_a_job(box):
+    for event in stored_and_fresh[1]:
         nested = [key for value in event.values() if isinstance(value, dict) for key in value]
         for name in (event["event"], *event, *nested):
             assert f"`{name}`" in page

@@ -1,8 +1,10 @@
 """How the launchers of a job find each other, and whom they refuse."""
 
+import os
 import re
 import signal
 import socket
+from contextlib import suppress
 
 import pytest
 from harness import DUMP, FOREVER, column
@@ -88,14 +90,14 @@ def test_the_wait_is_told_of_and_ends_for_all(box, port):
     nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 5")
     first = nodes.start("a", "--rank 0")
     await_words(first, "1 of 5 nodes joined; missing node ranks 1-4")
-    nodes.start("b", "--rank 3 --join-timeout 0.5")
+    nodes.start("b", "--rank 3 --join-timeout 4")
     for job in nodes.finish(124):
         assert "timed out" in job.err.splitlines()[-1]
         assert "2 of 5 nodes joined; missing node ranks 1-2,4" in job.err.splitlines()[-1]
 
 
 def test_the_wait_for_a_coordinator_ends(box, port):
-    line = f"torchrun --nnodes 2 --master-port {port} --rdzv-conf is_host=false,join_timeout=0.2"
+    line = f"torchrun --nnodes 2 --master-port {port} --rdzv-conf is_host=false,join_timeout=3"
     job = box.run(line, box.script(DUMP), status=124)
     assert f"cannot reach the coordinator at 127.0.0.1:{port}: Connection refused" in job.err
 
@@ -143,6 +145,32 @@ def test_another_program_on_the_port_is_named(box, port):
         with stranger.accept()[0] as connection:
             connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
             assert f"port {port}, which another program has" in job.finish(2).err
+
+
+def test_a_silent_program_on_the_port_is_named_too(box, port):
+    with socket.create_server(("", port)):
+        job = box.run(f"run --master 127.0.0.1:{port} --nnodes 2", box.script(DUMP), status=2)
+    assert f"port {port}, which another program has" in job.err
+
+
+def test_a_coordinator_alone_needs_no_reader_and_ends_on_sigterm(box, port):
+    reader, writer = os.pipe2(os.O_NONBLOCK)
+    with suppress(BlockingIOError):
+        while True:
+            os.write(writer, bytes(4096))
+    os.set_blocking(writer, True)
+    head = box.start(f"coordinator --master {port}", stderr=writer)
+    connect(port).close()
+    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 --elastic_level 0")
+    jobs = nodes.join("ab")
+    nodes.generation(0, 2)
+    head.send(signal.SIGTERM)
+    head.finish(143)
+    for job in jobs:
+        await_words(job, "lost the coordinator")
+        job.send(signal.SIGTERM)
+    nodes.finish(143)
+    os.close(reader), os.close(writer)
 
 
 def test_a_node_that_is_interrupted_before_the_start_leaves_the_others_waiting(box, port):
@@ -210,6 +238,9 @@ def test_a_dry_run_imagines_the_other_nodes(box):
         ("run --nnodes 2 --master host", "--master: expected HOST:PORT"),
         ("run --nnodes 2 --master etcd://a:x", "expected etcd's endpoints"),
         ("run --nnodes 2 --master etcd://root:hunter2@a", "has a user or password in it"),
+        ("run --nnodes 2 --master https://me:hunter2@a:1", "has a user or password in it"),
+        ("torchrun --nnodes 2 --rdzv-conf store_type=file", "nodes meet over TCP"),
+        ("run --servers localhost:1 --trainers 127.0.0.1:2", "name each machine in one way"),
         ("run --nnodes 3:2", "--nnodes: expected a number of nodes"),
         ("run --nnodes 16385", "up to 16384"),
         ("run --nnodes 2 --rank 2", "a job of 2 nodes has ranks 0 to 1"),

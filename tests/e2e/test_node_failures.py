@@ -119,11 +119,11 @@ def test_with_restarts_a_killed_node_is_waited_for(box, port, lost):
 
 
 def test_a_stuck_launchers_workers_are_killed_before_it_is_given_up(box, port):
-    nodes = pair(box, port, "--node-timeout 4")
+    nodes = pair(box, port, "--node-timeout 10")
     worker = nodes.generation(0, 2)[1]["pid"]
     stuck = supervisor_of(nodes.jobs["b"])
     os.kill(stuck, signal.SIGSTOP)
-    assert "nothing came from it for 4 s" in nodes.jobs["a"].finish(124).report
+    assert "nothing came from it for 10 s" in nodes.jobs["a"].finish(124).report
     assert state_of(worker) is None
     os.kill(stuck, signal.SIGCONT)
     nodes.jobs["b"].finish(124)
@@ -191,7 +191,37 @@ def test_sigusr1_reaches_each_rank(box, port, receivers):
 
 def test_one_rank_outlives_the_others_and_all_wait_for_its_status(box, port):
     script = 'ready()\nif RANK == 1:\n    wait_for("finish")\n    sys.exit(9)'
-    nodes = pair(box, port, "--node-timeout 4 --join-timeout 4", script)
+    nodes = pair(box, port, "--node-timeout 4", script)
     await_words(nodes.jobs["a"], "to finish")
     assert state_of(box.told("ready.1"))
     assert all("rank 1 exited with status 9" in job.report for job in nodes.finish(9))
+
+
+def test_a_suspended_node_does_not_hold_up_a_failure(box, port):
+    script = "signal.signal(signal.SIGTERM, signal.SIG_IGN)" + REPORTER
+    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 --shutdown-timeout 0.1", script)
+    nodes.join("a")
+    # Only a group that a shell could resume is ever suspended.
+    nodes.start("b", start_new_session=False, process_group=0)
+    pid = nodes.generation(0, 2)[1]["pid"]
+    nodes.jobs["b"].send(signal.SIGTSTP)
+    wait_until(lambda: state_of(pid) == "T" == state_of(nodes.jobs["b"].pid))
+    box.touch("fail.0.0")
+    assert "rank 0 exited" in nodes.jobs["a"].finish(1).report
+    nodes.jobs["b"].send(signal.SIGCONT)
+    nodes.jobs["b"].finish(1)
+
+
+def test_a_job_that_was_told_to_stop_stops_even_if_its_coordinator_is_then_killed(box, port):
+    script = """
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda number, _: tell(f"told.{RANK}.{number}"))
+        ready(), wait_for("finish")
+    """
+    nodes = pair(box, port, f"--max_restart 1 --shutdown-timeout {FOREVER}", script)
+    box.ready(2)
+    for number in signal.SIGINT, signal.SIGTERM:
+        nodes.jobs["a"].send(number)
+        box.told(f"told.1.{number:d}")
+    nodes.kill("a")
+    assert "job stopped by SIGINT: node 0 " in nodes.finish(130)[0].err

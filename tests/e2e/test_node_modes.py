@@ -142,3 +142,31 @@ def test_rpc_logs_are_named_by_global_rank(box, port):
         "workerlog.2",
         "workerlog.3",
     ]
+
+
+def test_trainers_that_have_finished_are_not_run_again_for_a_lost_coordinator(box, port):
+    head = box.start(f"coordinator --master {port}")
+    await_words(head, "coordinating at")
+    line = f"run --master 127.0.0.1:{port} --nnodes 2 --run_mode ps --server-timeout {FOREVER}"
+    nodes = Nodes(box, line, CAST)
+    jobs = nodes.join("ab")
+    nodes.generation(0, 4)
+    box.touch("finish")
+    for job in jobs:
+        await_words(job, "the trainers have finished")
+    head.send(signal.SIGKILL)
+    head.finish(-signal.SIGKILL)
+    nodes.finish()
+
+
+def test_an_elastic_job_waits_for_a_role_that_it_has_lost(box, port):
+    line = f"run --master 127.0.0.1:{port} --nnodes 1:2 --run_mode ps --server-timeout 0"
+    nodes = Nodes(box, line, CAST)
+    (trainer,) = nodes.join("a", flags="--server_num 0")
+    nodes.start("b", "--trainer_num 0")
+    nodes.generation(0, 2)
+    nodes.kill("b")
+    await_words(trainer, "no node with a server is left")
+    nodes.start("c", "--trainer_num 0")
+    assert nodes.names(1, 2) == "ac"
+    nodes.finish()

@@ -6,6 +6,7 @@ import resource
 import select
 import socket
 import struct
+import subprocess
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -37,11 +38,14 @@ def recording_relay(target):
         yield listener.getsockname()[1], recorded
 
 
-def test_a_token_file_as_people_save_it_matches_the_variable(box, port):
+def test_a_token_file_as_people_save_it_matches_the_variable_and_a_pipe(box, port):
     (box.path / "token").write_bytes(b"\xef\xbb\xbf" + SECRET.encode() + b" \r\n\r\n")
-    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2", "ready()")
+    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 3", "ready()")
     nodes.start("a", "--token-file token")
     nodes.start("b", env=TOKEN)
+    nodes.start("c", "--token-file /dev/stdin", stdin=subprocess.PIPE)
+    with nodes.jobs["c"].process.stdin as pipe:
+        pipe.write(SECRET.encode())
     assert all("token" not in job.err for job in nodes.finish())
     logs = [path for path in (box.path / "log").rglob("*") if path.is_file()]
     assert logs and not any(SECRET.encode() in path.read_bytes() for path in logs)
@@ -90,7 +94,7 @@ def test_a_recording_shows_nothing_and_its_replay_does_nothing(box, port, env):
         pids = column(nodes.generation(0, 2), "pid")
         assert not any(word in b"".join(recorded) for word in (b"horse", b"visible", b"127.0"))
         with connect(port) as replay, suppress(ConnectionResetError):
-            replay.sendall(recorded[0])
+            replay.sendall(bytes(recorded[0]))
             assert len(replay.makefile("rb").read()) <= 48
         assert all(map(state_of, pids))
         assert all("generation 1" not in job.err for job in nodes.finish())

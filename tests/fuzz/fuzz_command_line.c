@@ -38,7 +38,8 @@ static void split_input(struct arena *arena, const char *text, bool torchrun, st
     if (!torchrun)
         strlist_add(arena, words, "--host=127.0.0.1");
     for (int i = 0; i < all.count; i++)
-        if (!strstr(all.items[i], "--ho") && !strstr(all.items[i], "SLURM"))
+        if (!strstr(all.items[i], "--ho") && !strstr(all.items[i], "SLURM") &&
+            !strstr(all.items[i], "/dev"))
             strlist_add(arena, isupper((unsigned char)*all.items[i]) ? variables : words,
                         all.items[i]);
     strlist_add(arena, words, "train.py");

@@ -3,7 +3,9 @@ import socket
 from contextlib import ExitStack, suppress
 
 import pytest
-from harness import Sandbox
+from harness import PATIENCE, Sandbox
+
+socket.setdefaulttimeout(PATIENCE)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,7 +23,7 @@ def box(tmp_path):
     sandbox = Sandbox(tmp_path)
     yield sandbox
     assert sandbox.kill_all() == []
-    assert list(sandbox.tmp.glob("longboat*")) == []
+    assert list(sandbox.tmp.rglob("longboat*")) == []
 
 
 def hold(stack, number=0):

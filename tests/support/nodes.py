@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import struct
@@ -30,7 +31,8 @@ class Nodes:
 
     def start(self, name, flags="", env=None, **options):
         line = f"{self.line} --log_dir log/{name} {flags}"
-        env = {"NODE": name, **(env or {})}
+        (self.box.tmp / name).mkdir(exist_ok=True)
+        env = {"NODE": name, "TMPDIR": self.box.tmp / name, **(env or {})}
         self.jobs[name] = self.box.start(line, self.script, env=env, **options)
         return self.jobs[name]
 
@@ -57,18 +59,20 @@ class Nodes:
     def kill(self, name):
         """As when a container is killed."""
         job = self.jobs.pop(name)
-        for pid in [*children_of(job.pid), job.pid]:
-            os.kill(pid, signal.SIGKILL)
+        job.send(signal.SIGSTOP)
+        os.kill(supervisor_of(job), signal.SIGKILL)
+        job.send(signal.SIGKILL)
         job.process.wait()
+        shutil.rmtree(self.box.tmp / name)
 
     def finish(self, status=0):
         self.box.touch("finish")
         return [job.finish(status) for job in self.jobs.values()]
 
-    def events(self, name, event):
+    def events(self, name, event=None):
         (path,) = (self.box.path / "log" / name).rglob("events.jsonl")
         events = [json.loads(line) for line in path.read_text().splitlines()]
-        return [entry for entry in events if entry["event"] == event]
+        return [entry for entry in events if event in (None, entry["event"])]
 
 
 def await_words(job, *choices):

@@ -41,7 +41,7 @@ TEST(symptoms)
          SYMPTOM_PEER_LOST},
         {TRACE "ValueError: (InvalidArgument) TCP connection reset by peer.\n", SYMPTOM_PEER_LOST},
         {TRACE "ValueError: (InvalidArgument) TCPStore timeouted\n", SYMPTOM_PEER_LATE},
-        /* A rank's own errors,however much they look like a victim's. */
+        /* A rank's own errors, however much they look like a victim's. */
         {"Retrying after connection reset\nloss is NaN\n", SYMPTOM_NONE},
         {TRACE "ValueError: bad timeout for gloo\n", SYMPTOM_NONE},
         {TRACE "RuntimeError: DataLoader timed out after 5 seconds\n", SYMPTOM_NONE},

@@ -176,6 +176,110 @@ TEST(a_rank_may_outlive_the_others_for_a_day_while_a_newcomer_waits)
     cluster_free(cluster);
 }
 
+/* A fixed job with no restart, whose first `max` machines have started it. */
+static struct cluster *strict_cluster(enum topology topology, int machines, int max)
+{
+    struct cluster *cluster = cluster_new(1, topology, machines, max, max);
+    cluster->terms.restarts.max_restarts = 0;
+    cluster->exits_are_quick = true;
+    if (topology == COORDINATOR_ALONE)
+        machine_boot(&cluster->machines[HEAD]);
+    for (int i = 0; i < machines; i++) {
+        machine_boot(&cluster->machines[i]);
+        cluster_run(cluster, 500);
+    }
+    assert_int_equal(cluster_working(cluster), max);
+    return cluster;
+}
+
+static void expect_work_after(struct cluster *cluster, millis duration, int nodes)
+{
+    cluster_run(cluster, duration);
+    assert_int_equal(cluster_working(cluster), nodes);
+    for (int i = 0; i < cluster->machine_count; i++)
+        assert_true(!cluster->machines[i].working || cluster->machines[i].placement.restarts == 0);
+}
+
+TEST(a_spare_replaces_an_elected_coordinator_for_nothing)
+{
+    struct cluster *cluster = strict_cluster(COORDINATOR_ELECTED, 3, 2);
+    machine_kill(cluster->etcd.holder, false);
+    expect_work_after(cluster, 2000, 2);
+    cluster_free(cluster);
+}
+
+TEST(a_node_that_was_replaced_becomes_a_spare_itself)
+{
+    struct cluster *cluster = strict_cluster(COORDINATOR_ALONE, 3, 2);
+    cluster->machines[1].cut_off = true;
+    expect_work_after(cluster, 2 * NODE_TIMEOUT, 2);
+    cluster->machines[1].cut_off = false;
+    cluster_run(cluster, 2000);
+    machine_kill(&cluster->machines[2], false);
+    expect_work_after(cluster, 2000, 2);
+    cluster_free(cluster);
+}
+
+TEST(a_coordinator_that_stalls_or_is_cut_off_blames_no_node)
+{
+    struct cluster *cluster = strict_cluster(COORDINATOR_ALONE, 2, 2);
+    cluster->machines[HEAD].stalled_until = cluster->now + NODE_TIMEOUT * 75 / 100;
+    expect_work_after(cluster, 2 * NODE_TIMEOUT, 2);
+    cluster->machines[HEAD].cut_off = true;
+    expect_work_after(cluster, 2 * NODE_TIMEOUT, 0);
+    cluster->machines[HEAD].cut_off = false;
+    expect_work_after(cluster, 2000, 2);
+    cluster_free(cluster);
+}
+
+TEST(both_sides_of_a_stall_and_a_spare_exit_alike)
+{
+    struct cluster *cluster = strict_cluster(COORDINATOR_HOSTED, 2, 2);
+    cluster->machines[1].stalled_until = cluster->now + NODE_TIMEOUT * 70 / 100;
+    cluster_run(cluster, NODE_TIMEOUT);
+    assert_true(cluster->machines[0].status == 124 && cluster->machines[1].status == 124);
+    cluster_free(cluster);
+    cluster = strict_cluster(COORDINATOR_HOSTED, 3, 2);
+    machine_kill(&cluster->machines[0], false);
+    cluster_run(cluster, 1000);
+    assert_true(cluster->machines[1].status == 125 && cluster->machines[2].status == 125);
+    cluster_free(cluster);
+}
+
+TEST(a_node_left_from_a_failed_job_does_not_fail_the_next)
+{
+    struct cluster *cluster = strict_cluster(COORDINATOR_ALONE, 2, 2);
+    cluster->machines[1].cut_off = true;
+    cluster_run(cluster, 2 * NODE_TIMEOUT);
+    assert_int_equal(cluster->machines[0].status, 124);
+    cluster->machines[1].cut_off = false;
+    boot_all(cluster);
+    cluster_run(cluster, 2 * NODE_TIMEOUT);
+    assert_int_equal(cluster->machines[1].status, 125);
+    boot_all(cluster);
+    expect_work_after(cluster, 1000, 2);
+    cluster_free(cluster);
+}
+
+TEST(a_shutdown_that_reaches_the_worker_first_is_a_departure)
+{
+    for (int killed = 0; killed < 2; killed++) {
+        struct cluster *cluster = running_cluster(COORDINATOR_HOSTED, 2, 1, 2);
+        struct machine *leaver = &cluster->machines[1];
+        machine_fail_worker(leaver);
+        leaver->testimony.status = 143;
+        leaver->workers_exit_at += killed ? NODE_TIMEOUT : 0;
+        cluster_run(cluster, 400);
+        millis exit_at = leaver->workers_exit_at;
+        machine_terminate(leaver);
+        leaver->workers_exit_at = exit_at;
+        cluster_run(cluster, 3000);
+        machine_kill(leaver, false);
+        expect_work_after(cluster, 1000, 1);
+        cluster_free(cluster);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -185,6 +289,12 @@ int main(void)
         cmocka_unit_test(a_killed_node_is_not_waited_for_and_one_that_is_cut_off_is),
         cmocka_unit_test(an_elected_coordinator_that_is_killed_is_replaced_at_once),
         cmocka_unit_test(a_rank_may_outlive_the_others_for_a_day_while_a_newcomer_waits),
+        cmocka_unit_test(a_spare_replaces_an_elected_coordinator_for_nothing),
+        cmocka_unit_test(a_node_that_was_replaced_becomes_a_spare_itself),
+        cmocka_unit_test(a_coordinator_that_stalls_or_is_cut_off_blames_no_node),
+        cmocka_unit_test(both_sides_of_a_stall_and_a_spare_exit_alike),
+        cmocka_unit_test(a_node_left_from_a_failed_job_does_not_fail_the_next),
+        cmocka_unit_test(a_shutdown_that_reaches_the_worker_first_is_a_departure),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <stdio.h>
@@ -98,29 +99,56 @@ struct ip ip_routing_to(const char *ip)
     return own;
 }
 
-struct ip ip_on_default_route(void)
+/* The first address of an interface that `wanted` accepts. `name` gets the interface's. */
+static struct ip find_address(bool (*wanted)(const struct ifaddrs *, const char *ip,
+                                             const char *clue),
+                              const char *clue, char *name, size_t size)
+{
+    struct ifaddrs *all;
+    struct ip found = {0};
+    if (getifaddrs(&all) < 0)
+        return found;
+    for (const struct ifaddrs *entry = all; entry && !*found.text; entry = entry->ifa_next) {
+        int family = entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
+        if (family != AF_INET && family != AF_INET6)
+            continue;
+        struct ip ip = ip_from_socket_address(entry->ifa_addr, family == AF_INET
+                                                                   ? sizeof(struct sockaddr_in)
+                                                                   : sizeof(struct sockaddr_in6));
+        if (wanted(entry, ip.text, clue)) {
+            found = ip;
+            snprintf(name, size, "%s", entry->ifa_name);
+        }
+    }
+    freeifaddrs(all);
+    return found;
+}
+
+static bool leads_outside(const struct ifaddrs *entry, const char *ip, const char *clue)
+{
+    static const char *const containers_bridges[] = {"docker", "br-", "virbr", "cni", "lxc", NULL};
+    (void)clue;
+    return (entry->ifa_flags & IFF_RUNNING) && !ip_is_loopback(ip) && !text_starts(ip, "fe80") &&
+           !text_starts_any(entry->ifa_name, containers_bridges);
+}
+
+struct ip ip_likeliest(void)
 {
     struct ip own = ip_routing_to("192.0.2.1"); /* kept for documentation, so on no local network */
+    if (!*own.text)
+        own = find_address(leads_outside, NULL, (char[1]){0}, 1);
     return *own.text ? own : (struct ip){"127.0.0.1"};
+}
+
+static bool is_address(const struct ifaddrs *entry, const char *ip, const char *clue)
+{
+    (void)entry;
+    return ip_compare(ip, clue) == 0;
 }
 
 bool ip_interface(const char *ip, char *name, size_t size)
 {
-    struct ifaddrs *all;
-    if (getifaddrs(&all) < 0)
-        return false;
-    bool found = false;
-    for (const struct ifaddrs *entry = all; entry && !found; entry = entry->ifa_next) {
-        int family = entry->ifa_addr ? entry->ifa_addr->sa_family : AF_UNSPEC;
-        socklen_t length =
-            family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
-        found = (family == AF_INET || family == AF_INET6) &&
-                ip_compare(ip_from_socket_address(entry->ifa_addr, length).text, ip) == 0;
-        if (found)
-            snprintf(name, size, "%s", entry->ifa_name);
-    }
-    freeifaddrs(all);
-    return found;
+    return find_address(is_address, ip, name, size).text[0] != '\0';
 }
 
 /* bind() would do, but a host with ip_nonlocal_bind set takes any address. */

@@ -10,6 +10,8 @@
 enum {
     CUSTOMARY_FIRST_PORT = 6170,
     CUSTOMARY_BARRIER_PORT = 6767,
+    LOWEST_DERIVED_PORT = 20000,
+    DERIVED_PORTS = 9000,
 };
 
 struct cast_entry cast_entry_of(const struct option_value *list, const struct option_value *count,
@@ -72,6 +74,10 @@ bool cast_read_nodes(const struct cast *cast, struct job_spec *spec, const char 
     if (strlist_find(&cast->endpoints, "") >= 0)
         return refuse(error, "both %s and %s are listed, so every role needs a list, not a count",
                       cast->hosts.items[0], cast->hosts.items[1]);
+    if (strlist_find(&cast->hosts, "localhost") >= 0 &&
+        strlist_find(&cast->hosts, "127.0.0.1") >= 0)
+        return refuse(error,
+                      "both localhost and 127.0.0.1 are listed; name each machine in one way");
     if (cast->hosts.count > MOST_NODES)
         return refuse(error, "the lists name more than %d hosts", MOST_NODES);
     if (!nodes_find_self(spec, "the lists of servers and trainers", own_address, error))
@@ -162,9 +168,12 @@ bool cast_finish(const struct cast *cast, struct job_spec *spec, struct cast_por
     if (!place_workers(cast, spec, ports, error))
         return false;
     struct endpoint barrier = endpoint_of(cast, spec, ports, cast->counts.of[ROLE_TRAINER]);
+    /* All nodes must arrive at the same port, and jobs with other servers should not. */
+    int agreed = ports.customary_barrier ? CUSTOMARY_BARRIER_PORT
+                                         : LOWEST_DERIVED_PORT + barrier.port * 2 % DERIVED_PORTS;
     barrier.port = ports.barrier;
     if (!barrier.port && (ports.customary_barrier || cast->hosts.count > 1))
-        barrier.port = spec->ports.confined ? spec->ports.range.low : CUSTOMARY_BARRIER_PORT;
+        barrier.port = spec->ports.confined ? spec->ports.range.low : agreed;
     if (!barrier.port && ports.first)
         barrier.port = ports.first + cast->endpoints.count;
     spec->ports.barrier = endpoint_format(spec->arena, barrier.host, barrier.port);

@@ -32,7 +32,7 @@ bool cast_read_nodes(const struct cast *cast, struct job_spec *spec, const char 
 struct cast_ports {
     int first;   /* from which ports that were not given are numbered, or 0 for free ones */
     int barrier; /* of Paddle's gloo barrier, or 0 to choose it likewise */
-    /* Paddle has fixed ports for these in the place of free ones, as all have on several hosts. */
+    /* Paddle has fixed ports for these in the place of free ones. */
     bool customary_barrier;
     bool customary_trainers;
 };

@@ -2,6 +2,7 @@
 
 #include "base/address.h"
 #include "job/common_options.h"
+#include "job/secrets.h"
 
 #define NO_TUNER "Longboat does not run Paddle's tuners; use Paddle's launcher for tuning"
 #define NO_MAPPING "Longboat does not place ranks from a cluster description"

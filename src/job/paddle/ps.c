@@ -1,5 +1,6 @@
 #include "job/paddle/ps.h"
 
+#include "base/range.h"
 #include "base/say.h"
 #include "base/text.h"
 #include "job/paddle/cast.h"
@@ -130,7 +131,7 @@ static bool read_nodes(struct job_spec *spec, const struct cast *cast, bool full
     const struct option_value *nodes = option(options, "nnodes");
     if (cast->hosts.count == 0)
         return master_read_nodes(spec, options, error);
-    if (!fully_listed && !text_equal(nodes->text, "1"))
+    if (!fully_listed && !range_parse(nodes->text, ':', 1, 1, &(int){0}, &(int){0}))
         return refuse(error, "with %s, give counts of servers and trainers, or lists of both",
                       nodes->source);
     return cast_read_nodes(cast, spec, option(options, "host")->text, error) &&

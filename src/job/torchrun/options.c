@@ -3,6 +3,7 @@
 #include "base/address.h"
 #include "job/common_options.h"
 #include "job/numa.h"
+#include "job/secrets.h"
 
 static const struct option_def definitions[] = {
     {"nproc-per-node", .value = "N", .fallback = "1", .variables = "PET_NPROC_PER_NODE",

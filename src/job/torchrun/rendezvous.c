@@ -9,7 +9,6 @@
 
 enum {
     STATIC_PORT = 29500,
-    C10D_PORT = 29400,
 };
 
 /* The keys of --rdzv-conf, with torchrun's defaults. Those that it needs for its own store are
@@ -25,7 +24,7 @@ static const struct option_def conf_keys[] = {
     {"ssl_cert cert"},
     {"ssl_cert_key key"},
     {"etcd_prefix"},
-    {"store_type", .kind = OPTION_CHOICE, .value = "tcp"},
+    {"store_type", .kind = OPTION_CHOICE, .value = "tcp|file"},
     {"read_timeout close_timeout heartbeat_timeout use_libuv rank"},
     {"help", .kind = OPTION_SWITCH},
     {0},
@@ -101,6 +100,8 @@ static bool read_static_address(struct job_spec *spec, const struct options *opt
     const struct option_value *endpoint = option(options, "rdzv-endpoint");
     const struct option_value *address = option(options, "master-addr");
     if (!text_is_blank(endpoint->text)) {
+        if (!meeting_refuse_credentials(endpoint, error))
+            return false;
         if (!endpoint_parse(spec->arena, endpoint->text, found) || found->port < 0)
             return option_refuse(endpoint, error, "HOST:PORT");
         return true;
@@ -151,9 +152,13 @@ static bool read_place(struct job_spec *spec, const struct options *options, str
         return found;
     }
     if (text_equal(backend, "c10d") && !text_is_blank(endpoint->text))
-        return meeting_read_place(spec, endpoint, C10D_PORT, error);
+        return meeting_read_place(spec, endpoint, CUSTOMARY_MEETING_PORT, error);
+    if (text_is_blank(endpoint->text) && !option(options, "master-addr")->source)
+        say(SAY_WARNING,
+            "with no --master-addr or --rdzv-endpoint, each machine's nodes meet only each other");
     meeting->way = MEET_AT_ADDRESS;
-    return read_static_address(spec, options, text_equal(backend, "c10d") ? C10D_PORT : STATIC_PORT,
+    return read_static_address(spec, options,
+                               text_equal(backend, "c10d") ? CUSTOMARY_MEETING_PORT : STATIC_PORT,
                                &meeting->coordinator, error);
 }
 
@@ -189,6 +194,12 @@ bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *optio
     meeting->place_option = "--rdzv-endpoint";
     apply_conf(meeting, &conf);
     read_node_rank(meeting, options);
+    if (meeting->rank == 0 && meeting->hosting == HOST_IF_LOCAL &&
+        !text_starts(option(options, "rdzv-backend")->text, "etcd"))
+        meeting->hosting = HOST_IF_UNANSWERED;
+    if (text_equal(option(&conf, "store_type")->text, "file"))
+        return refuse(error, "store_type=file is not supported: nodes meet over TCP; give "
+                             "--rdzv-endpoint HOST:PORT");
     spec->job_id = option(options, "rdzv-id")->text;
     return read_place(spec, options, error) &&
            meeting_deal_ranks(spec, option(options, "local-addr"), error);

@@ -41,12 +41,14 @@ static const char *find_objection(struct coordinator *coordinator, const struct 
                             size_in_words(arena, theirs->min_nodes, theirs->max_nodes),
                             size_in_words(arena, ours.min_nodes, ours.max_nodes));
     if (!text_equal(theirs->dialect, ours.dialect))
-        return arena_printf(arena, "its command and mode are %s, and the job's are %s",
+        return arena_printf(arena, "its launcher and mode are %s, and the job's are %s",
                             theirs->dialect, ours.dialect);
     if (!text_equal(theirs->scope, ours.scope))
-        return arena_printf(arena, "it was started with %s, and the job with %s",
-                            *theirs->scope ? theirs->scope : "a plain node count",
-                            *ours.scope ? ours.scope : "a plain node count");
+        return arena_printf(
+            arena,
+            "it was started with %s, and the job with %s; two jobs need different ports to meet at",
+            *theirs->scope ? theirs->scope : "a plain node count",
+            *ours.scope ? ours.scope : "a plain node count");
     if (!host_is_valid_or_ipv6(hello->address) && theirs->node_timeout)
         return arena_printf(arena, "'%s' is no address", hello->address);
     if (coordinator->admitted >= ours.max_nodes + MOST_SPARES)
@@ -101,11 +103,11 @@ void admission_admit(struct coordinator *coordinator, struct peer *peer, millis 
 {
     peer->standing = PEER_ADMITTED;
     peer->joined_at = coordinator->last_arrival_at = now;
-    coordinator->admitted++;
+    peer_count_in(coordinator, peer, 1);
     coordinator->ready += peer->ready;
     if (peer->hello.rank >= 0)
         coordinator->by_rank[peer->hello.rank] = peer;
-    recall_history(coordinator, peer);
+    recall_history(coordinator, peer, now);
     if (peer->ready)
         recall_welcome_back(coordinator, peer);
     if (peer->hello.patience)
@@ -138,7 +140,26 @@ static void claim_rank(struct coordinator *coordinator, struct peer *peer, milli
         peer->rival = holder;
         holder->rival = peer;
         peer_send(coordinator, holder, &(struct message){.kind = MESSAGE_ROLL_CALL});
+        peer_send(
+            coordinator, peer,
+            &(struct message){
+                .kind = MESSAGE_NOTICE,
+                .text = "another node has this rank; waiting to see whether it is still there"});
     }
+}
+
+static void tell_of_other_settings(struct coordinator *coordinator, struct peer *peer,
+                                   const struct terms *theirs)
+{
+    const struct terms *ours = &coordinator->terms;
+    if (theirs->restarts.max_restarts == ours->restarts.max_restarts &&
+        theirs->node_timeout == ours->node_timeout)
+        return;
+    const char *text =
+        arena_printf(&coordinator->scratch,
+                     "the first node's settings count: --max-restarts %d and --node-timeout %g",
+                     ours->restarts.max_restarts, clock_seconds(ours->node_timeout));
+    peer_send(coordinator, peer, &(struct message){.kind = MESSAGE_NOTICE, .text = text});
 }
 
 void admission_greet(struct coordinator *coordinator, struct peer *peer, const struct hello *hello,
@@ -162,6 +183,8 @@ void admission_greet(struct coordinator *coordinator, struct peer *peer, const s
         sweep_by(coordinator, now + coordinator->terms.node_timeout);
     if (hello->returning)
         drop_earlier_connection(coordinator, hello->identity, now);
+    else
+        tell_of_other_settings(coordinator, peer, &hello->terms);
     claim_rank(coordinator, peer, now);
 }
 

@@ -14,6 +14,7 @@ struct coordinator *coordinator_new(const struct coordinator_setup *setup, milli
         .setup = *setup,
         .born_at = now,
         .authority_until = NEVER,
+        .deaf_at = -NEVER / 2,
         .generation = setup->has_record ? setup->record.generation : -1,
         .waiting_since = now,
         .sweep_at = setup->patience ? now + setup->patience : NEVER,
@@ -41,10 +42,9 @@ void coordinator_free(struct coordinator *coordinator)
 /* Takes whichever steps the last input has made possible. */
 static void advance(struct coordinator *coordinator, millis now)
 {
-    struct round *round = &coordinator->round;
-    if (coordinator->stage == STAGE_RUNNING && round->awaited == 0)
+    if (now >= ruling_due_at(coordinator))
         rule_on_generation(coordinator, now);
-    if (coordinator->stage == STAGE_GATHERING && round->recalled && round->fenced == 0)
+    if (now >= recall_due_at(coordinator))
         recall_settle(coordinator, now);
     if (now >= seating_due_at(coordinator)) {
         if (coordinator->stage == STAGE_RUNNING)
@@ -82,7 +82,8 @@ static void grant_lease(struct coordinator *coordinator, struct peer *peer, mill
     peer_send(coordinator, peer,
               &(struct message){.kind = MESSAGE_LEASE,
                                 .stamp = stamp,
-                                .lease = {length, timeout, coordinator->setup.hosted}});
+                                .lease = {length, timeout, coordinator->setup.hosted,
+                                          coordinator->terms.replaceable}});
 }
 
 static void take_from_seat(struct coordinator *coordinator, struct seat *seat,
@@ -115,9 +116,18 @@ static void take_from_member(struct coordinator *coordinator, struct peer *peer,
         take_from_seat(coordinator, peer->seat, message, now);
 }
 
+static void note_contact(struct coordinator *coordinator, millis now)
+{
+    if (coordinator->stage == STAGE_RUNNING &&
+        now - coordinator->heard_anyone_at >= coordinator->terms.node_timeout / 2)
+        coordinator->deaf_at = now;
+    coordinator->heard_anyone_at = now;
+}
+
 void coordinator_receive(struct coordinator *coordinator, struct peer *peer,
                          const struct message *message, millis now)
 {
+    note_contact(coordinator, now);
     if (peer->standing == PEER_NEW && message->kind != MESSAGE_HELLO) {
         peer_drop(coordinator, peer, PARTING_DISMISSED, now);
     } else if (peer->standing == PEER_NEW) {
@@ -166,7 +176,7 @@ static millis silent_at(const struct coordinator *coordinator, const struct peer
 
 static void give_up_if_due(struct coordinator *coordinator, millis now)
 {
-    millis at = give_up_at(coordinator);
+    millis at = seating_gives_up_at(coordinator);
     if (now < at) {
         sweep_by(coordinator, at);
         return;
@@ -210,8 +220,10 @@ void coordinator_tick(struct coordinator *coordinator, millis now)
 
 millis coordinator_wake_at(const struct coordinator *coordinator)
 {
-    return clock_earlier(clock_earlier(coordinator->sweep_at, coordinator->notice_at),
-                         seating_due_at(coordinator));
+    millis step_at =
+        clock_earlier(clock_earlier(ruling_due_at(coordinator), recall_due_at(coordinator)),
+                      seating_due_at(coordinator));
+    return clock_earlier(clock_earlier(coordinator->sweep_at, coordinator->notice_at), step_at);
 }
 
 struct ruling coordinator_ruling(const struct coordinator *coordinator)
@@ -222,9 +234,4 @@ struct ruling coordinator_ruling(const struct coordinator *coordinator)
 bool coordinator_is_idle(const struct coordinator *coordinator)
 {
     return coordinator->stage != STAGE_RUNNING && coordinator->round.fenced == 0;
-}
-
-int coordinator_peer_count(const struct coordinator *coordinator)
-{
-    return coordinator->peer_count;
 }

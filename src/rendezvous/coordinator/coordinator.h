@@ -80,4 +80,3 @@ millis coordinator_wake_at(const struct coordinator *coordinator);
 struct ruling coordinator_ruling(const struct coordinator *coordinator);
 /* Whether no worker can be running on any node. */
 bool coordinator_is_idle(const struct coordinator *coordinator);
-int coordinator_peer_count(const struct coordinator *coordinator);

@@ -15,28 +15,6 @@ enum {
     MOST_NAMED = 3,
 };
 
-static bool has_enough(const struct coordinator *coordinator)
-{
-    return coordinator->admitted > 0 && coordinator->admitted >= coordinator->terms.min_nodes;
-}
-
-millis give_up_at(const struct coordinator *coordinator)
-{
-    /* With enough nodes, what is left to wait for has an end of its own. */
-    if (coordinator->stage >= STAGE_RUNNING ||
-        (coordinator->stage == STAGE_GATHERING && has_enough(coordinator) &&
-         !coordinator->was_blocked))
-        return NEVER;
-    millis since = coordinator->waiting_since;
-    millis at = coordinator->setup.patience ? since + coordinator->setup.patience : NEVER;
-    for (int i = 0; i < coordinator->peer_count; i++) {
-        const struct peer *peer = coordinator->peers[i];
-        if (peer->standing == PEER_ADMITTED && peer->hello.patience)
-            at = clock_earlier(at, clock_later(since, peer->joined_at) + peer->hello.patience);
-    }
-    return at;
-}
-
 void notices_expect(struct coordinator *coordinator, millis now)
 {
     if (coordinator->has_terms && !coordinator->terms.node_timeout)
@@ -102,15 +80,18 @@ static const char *describe_gathering(struct coordinator *coordinator)
     const struct terms *terms = &coordinator->terms;
     if (coordinator->admitted == 0)
         return "no node has joined";
-    if (has_enough(coordinator) && coordinator->round.fenced > 0)
+    if (seating_has_enough(coordinator) && coordinator->round.fenced > 0)
         return arena_printf(arena, "waiting until %s can no longer be training (--node-timeout)",
                             name_seats(coordinator, is_fenced));
-    if (has_enough(coordinator) && coordinator->round.blocked)
+    if (seating_has_enough(coordinator) && coordinator->round.blocked)
         return coordinator->round.blocked;
-    if (has_enough(coordinator))
+    if (seating_has_enough(coordinator))
         return arena_printf(arena, "%d of %d nodes joined", coordinator->admitted,
                             coordinator->admitted > terms->max_nodes ? coordinator->admitted
                                                                      : terms->max_nodes);
+    if (coordinator->admitted >= terms->min_nodes)
+        return arena_printf(arena, "no node with a %s is left",
+                            role_name(missing_role(coordinator)));
     const char *missing = name_missing_ranks(coordinator);
     missing = *missing ? missing : name_seats(coordinator, is_lost);
     return arena_printf(
@@ -153,7 +134,7 @@ void notices_tell_all(struct coordinator *coordinator, const char *text)
 static const char *describe_end_of_wait(struct coordinator *coordinator, millis now)
 {
     millis starts_at = coordinator->stage == STAGE_GATHERING ? seating_due_at(coordinator) : NEVER;
-    millis gives_up_at = give_up_at(coordinator);
+    millis gives_up_at = seating_gives_up_at(coordinator);
     if (starts_at != NEVER)
         return arena_printf(&coordinator->scratch, "; starting in %.0f s%s",
                             clock_seconds(starts_at - now),
@@ -166,11 +147,12 @@ static const char *describe_end_of_wait(struct coordinator *coordinator, millis 
 
 void notices_send(struct coordinator *coordinator, millis now)
 {
-    bool backing_off = coordinator->stage == STAGE_GATHERING && has_enough(coordinator) &&
+    bool backing_off = coordinator->stage == STAGE_GATHERING && seating_has_enough(coordinator) &&
                        now < coordinator->not_before;
     coordinator->notice_at = now + coordinator->repeat_after;
     coordinator->repeat_after = clock_earlier(coordinator->repeat_after * 2, LONGEST_REPEAT);
-    if (!backing_off && !coordinator->closing) /* of which the failure report has told */
+    if (!backing_off && (!coordinator->closing || coordinator->stage == STAGE_RUNNING) &&
+        ruling_due_at(coordinator) == NEVER) /* of which the failure report has told */
         notices_tell_all(coordinator, arena_printf(&coordinator->scratch, "%s%s",
                                                    notices_describe_wait(coordinator),
                                                    describe_end_of_wait(coordinator, now)));

@@ -29,6 +29,21 @@ const char *peer_name(struct coordinator *coordinator, const struct peer *peer)
     return arena_printf(&coordinator->scratch, "%s (%s)", peer->hello.host, peer->hello.address);
 }
 
+void peer_count_in(struct coordinator *coordinator, const struct peer *peer, int change)
+{
+    coordinator->admitted += change;
+    for (int role = 0; role < ROLE_COUNT; role++)
+        coordinator->nodes_with.of[role] += peer->hello.counts.of[role] > 0 ? change : 0;
+}
+
+enum role missing_role(const struct coordinator *coordinator)
+{
+    enum role role = ROLE_TRAINER;
+    while (role < ROLE_COUNT && (coordinator->nodes_with.of[role] || !coordinator->needed.of[role]))
+        role++;
+    return role;
+}
+
 void sweep_by(struct coordinator *coordinator, millis at)
 {
     coordinator->sweep_at = clock_earlier(coordinator->sweep_at, at);
@@ -45,7 +60,7 @@ static void withdraw(struct coordinator *coordinator, struct peer *peer, enum pa
         peer->rival = rival->rival = NULL;
     if (!was_admitted)
         return;
-    coordinator->admitted--;
+    peer_count_in(coordinator, peer, -1);
     if (peer->hello.rank >= 0)
         coordinator->by_rank[peer->hello.rank] = NULL;
     if (peer->seat)

@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "rendezvous/findings.h"
 
-#include <stdlib.h>
+#include <signal.h>
 
 enum {
     /* A dying node takes its workers and their peers with it, and their failures may be heard of
@@ -80,29 +80,64 @@ static struct restart_decision decide(struct coordinator *coordinator, int statu
     return decision;
 }
 
-/* Whether spares make up for the loss. A lost node that is back on a new connection is none. */
+/* A lost node that is back on a new connection is no spare, nor is the host of a new coordinator.
+ */
 static bool is_replaced(const struct coordinator *coordinator)
 {
     int spares = 0;
+    for (int i = 0; i < coordinator->peer_count; i++) {
+        const struct peer *peer = coordinator->peers[i];
+        spares += peer->standing == PEER_ADMITTED && !peer->is_veteran &&
+                  (!coordinator->round.recalled || peer->hello.history.generation >= 0);
+    }
+    return spares > 0 && coordinator->admitted >= coordinator->terms.max_nodes;
+}
+
+/* A coordinator that runs alone, and that all nodes gave up on, was the one that was lost. */
+static bool was_cut_off_itself(const struct coordinator *coordinator, const struct change *loss)
+{
+    bool all = !coordinator->setup.hosted && loss->status == STATUS_TIMED_OUT;
+    for (int rank = 0; all && rank < coordinator->round.size; rank++)
+        all = coordinator->round.seats[rank].peer == NULL;
+    return all;
+}
+
+/* What is left of an earlier job must not take a new one at the same address down with it. */
+static bool make_way_for_new_job(struct coordinator *coordinator, struct ruling ruling,
+                                 const char *text, millis now)
+{
+    int newcomers = 0;
+    for (int i = 0; coordinator->round.recalled && i < coordinator->peer_count; i++)
+        newcomers += coordinator->peers[i]->standing == PEER_ADMITTED &&
+                     coordinator->peers[i]->hello.history.generation < 0;
+    /* A host cannot be sent away. */
+    if (newcomers == 0 ||
+        (coordinator->setup.hosted && coordinator->peers[0]->hello.history.generation >= 0))
+        return false;
     for (int i = 0; i < coordinator->peer_count; i++)
-        spares +=
-            coordinator->peers[i]->standing == PEER_ADMITTED && !coordinator->peers[i]->has_run;
-    return spares > 0 && coordinator->admitted >= coordinator->terms.max_nodes &&
-           !coordinator->round.recalled;
+        if (coordinator->peers[i]->standing == PEER_ADMITTED &&
+            coordinator->peers[i]->hello.history.generation >= 0)
+            peer_dismiss(coordinator, coordinator->peers[i], ruling, text, now);
+    coordinator->has_run = false;
+    coordinator->count = (struct restart_count){0};
+    return true;
 }
 
 void rule_on_loss(struct coordinator *coordinator, const struct change *loss, millis now)
 {
     const struct terms *terms = &coordinator->terms;
     struct arena *arena = &coordinator->scratch;
-    if (is_elastic(coordinator) || terms->replaceable || is_replaced(coordinator)) {
+    if (is_elastic(coordinator) || terms->replaceable || is_replaced(coordinator) ||
+        was_cut_off_itself(coordinator, loss)) {
         go_on_after_change(coordinator, now);
         return;
     }
     struct restart_decision decision = decide(coordinator, loss->status, now);
     if (decision.outcome) {
-        rule_end(coordinator, (struct ruling){decision.outcome, decision.status},
-                 arena_printf(arena, "job failed: %s", loss->text), now);
+        struct ruling failed = {decision.outcome, decision.status};
+        const char *text = arena_printf(arena, "job failed: %s", loss->text);
+        if (!make_way_for_new_job(coordinator, failed, text, now))
+            rule_end(coordinator, failed, text, now);
         return;
     }
     rule_again(coordinator, NULL, NULL, now);
@@ -176,6 +211,18 @@ static bool change_came_first(const struct round *round)
     return round->change.kind != CHANGE_NONE &&
            (round->trouble != TROUBLE_CAUSE ||
             round->trouble_at + CLEARLY_EARLIER > round->change.at);
+}
+
+millis ruling_due_at(const struct coordinator *coordinator)
+{
+    const struct round *round = &coordinator->round;
+    if (coordinator->stage != STAGE_RUNNING || round->awaited > 0)
+        return NEVER;
+    /* A shutdown signals every process, and the worker may be quicker than its launcher. */
+    int best = is_elastic(coordinator) && !round->change.kind ? best_claimant(round) : -1;
+    bool may_be_leaving =
+        best >= 0 && round->testimonies[best].status == STATUS_SIGNAL_BASE + SIGTERM;
+    return may_be_leaving ? round->trouble_at + CLEARLY_EARLIER : 0;
 }
 
 void rule_on_generation(struct coordinator *coordinator, millis now)

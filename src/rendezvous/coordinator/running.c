@@ -7,11 +7,6 @@
 #include <signal.h>
 #include <stdlib.h>
 
-enum {
-    /* A scheduler signals every node at about the same time, and that is one signal. */
-    SIGNAL_ECHO_TIME = 1000
-};
-
 static void send_to_others(struct coordinator *coordinator, const struct seat *sender,
                            const struct message *message)
 {
@@ -25,7 +20,8 @@ static void send_to_others(struct coordinator *coordinator, const struct seat *s
 static void stop_others(struct coordinator *coordinator, const struct seat *sender, int signal,
                         const char *text)
 {
-    struct message stop = {.kind = MESSAGE_STOP, .value = signal, .text = text};
+    struct message stop = {
+        .kind = MESSAGE_STOP, .value = signal, .text = text, .ruling = coordinator->ending};
     coordinator->round.stop_signal = signal;
     send_to_others(coordinator, sender, &stop);
     notices_report(coordinator, &stop);
@@ -36,6 +32,8 @@ static void note_change(struct coordinator *coordinator, const struct seat *seat
                         struct change change)
 {
     struct round *round = &coordinator->round;
+    change.at = round->change.kind ? clock_earlier(change.at, round->change.at) : change.at;
+    round->change.at = change.at;
     if (change.kind <= round->change.kind)
         return;
     round->change = change;
@@ -79,8 +77,10 @@ static void take_progress(struct coordinator *coordinator, struct seat *seat,
     if (message->value != PROGRESS_TRAINED || seat->trained || seat->trainers == 0)
         return;
     seat->trained = true;
-    if (--round->untrained == 0 && round->has_helpers)
-        send_to_seats(coordinator, message);
+    round->untrained--;
+    for (int i = 0; round->untrained == 0 && i < coordinator->peer_count; i++)
+        if (coordinator->peers[i]->standing == PEER_ADMITTED)
+            peer_send(coordinator, coordinator->peers[i], message);
 }
 
 static void take_signal(struct coordinator *coordinator, const struct seat *seat,
@@ -147,14 +147,21 @@ static void end_job_for(struct coordinator *coordinator, struct peer *peer,
 {
     const char *why = why_it_leaves(coordinator, peer, message);
     int signal = signal_in(&message->ruling) ? signal_in(&message->ruling) : SIGTERM;
-    if (!coordinator->ending.outcome) {
+    bool is_news = !coordinator->ending.outcome;
+    if (is_news) {
         coordinator->ending = (struct ruling){message->ruling.outcome, message->ruling.status};
         coordinator->ending_text = xstrdup(why);
     }
     if (coordinator->stage != STAGE_RUNNING)
         rule_end(coordinator, coordinator->ending, coordinator->ending_text, now);
-    else if (signal != coordinator->round.stop_signal)
+    else if (is_news || signal != coordinator->round.stop_signal)
         stop_others(coordinator, peer->seat, signal, why);
+}
+
+/* For a node whose workers have all exited. */
+static bool has_work_left(const struct seat *seat)
+{
+    return seat->trouble != TROUBLE_NONE || (seat->trainers > 0 && !seat->trained);
 }
 
 static void depart(struct coordinator *coordinator, struct peer *peer,
@@ -165,7 +172,13 @@ static void depart(struct coordinator *coordinator, struct peer *peer,
         return;
     peer->farewell = (struct ruling){message->ruling.outcome, message->ruling.status};
     coordinator->closing |= peer->hosts;
-    if (seat && (seat->awaited || !seat->trained))
+    if (peer->hosts && coordinator->admitted > 1 && !coordinator->setup.effects->record)
+        peer_send(coordinator, peer,
+                  &(struct message){.kind = MESSAGE_NOTICE,
+                                    .text =
+                                        "this node coordinates, so the others will wait for a "
+                                        "launcher at its address; to end the job, stop them too"});
+    if (seat && (seat->awaited || has_work_left(seat)))
         note_change(
             coordinator, seat,
             (struct change){CHANGE_DEPARTURE, now,
@@ -173,9 +186,11 @@ static void depart(struct coordinator *coordinator, struct peer *peer,
                                                  why_it_leaves(coordinator, peer, message))});
     /* The host stays until the generation is over, since it cannot end well without a coordinator.
      */
-    if (seat && (seat->awaited || peer->hosts))
+    if (seat && (seat->awaited || peer->hosts)) {
+        notices_expect(coordinator, now);
         return;
-    if (coordinator->admitted == 1 && peer->standing == PEER_ADMITTED && peer->has_run &&
+    }
+    if (coordinator->admitted == 1 && peer->standing == PEER_ADMITTED && peer->is_veteran &&
         coordinator->round.fenced == 0)
         rule_end(coordinator, peer->farewell, NULL, now);
     else
@@ -188,17 +203,23 @@ void running_take_leave(struct coordinator *coordinator, struct peer *peer,
     if (message->ruling.outcome == OUTCOME_OPEN || message->ruling.status == 0)
         return;
     /* Before a job has run, one node can be interrupted and corrected while the others wait. */
-    bool holds_job = peer->seat || (peer->has_run && coordinator->stage == STAGE_GATHERING);
-    if (holds_job && !is_elastic(coordinator))
+    bool holds_job = peer->is_veteran || (peer->seat && coordinator->has_run);
+    if (holds_job && (peer->seat || coordinator->stage == STAGE_GATHERING) &&
+        !is_elastic(coordinator))
         end_job_for(coordinator, peer, message, now);
     else
         depart(coordinator, peer, message, now);
 }
 
 static struct change loss_of(struct coordinator *coordinator, const struct peer *peer,
-                             enum parting parting)
+                             enum parting parting, millis now)
 {
     struct arena *arena = &coordinator->scratch;
+    /* After so long a silence, it is the node that has given up on us. */
+    millis half = coordinator->terms.node_timeout / 2;
+    if (parting == PARTING_CLOSED &&
+        (now - peer->heard_at >= half || now - coordinator->deaf_at < half / 2))
+        parting = PARTING_RETURNED;
     const char *how = parting == PARTING_SILENT
                           ? arena_printf(arena, "nothing came from it for %g s (--node-timeout)",
                                          clock_seconds(coordinator->terms.node_timeout))
@@ -228,7 +249,7 @@ void running_vacate(struct coordinator *coordinator, struct peer *peer, enum par
                     millis now)
 {
     struct seat *seat = peer->seat;
-    struct change loss = loss_of(coordinator, peer, parting);
+    struct change loss = loss_of(coordinator, peer, parting, now);
     bool dismissed = parting == PARTING_DISMISSED;
     seat->peer = NULL;
     seat->lost = !dismissed;
@@ -236,7 +257,7 @@ void running_vacate(struct coordinator *coordinator, struct peer *peer, enum par
         bool was_running = seat_answer(coordinator, seat);
         if (was_running)
             fence(coordinator, peer, now);
-        if (!dismissed && (was_running || !seat->trained))
+        if (!dismissed && (was_running || has_work_left(seat)))
             note_change(coordinator, seat, loss);
     } else if (coordinator->stage != STAGE_OVER) {
         rule_again(coordinator, dismissed ? NULL : loss.text, NULL, now);

@@ -57,11 +57,35 @@ millis seating_due_at(const struct coordinator *coordinator)
         return growth_due_at(coordinator);
     /* All must be ready, or a spare could take the place of a node that is a moment behind. */
     if (coordinator->stage != STAGE_GATHERING || coordinator->round.fenced > 0 ||
+        coordinator->round.recalled || missing_role(coordinator) != ROLE_COUNT ||
         coordinator->ready < coordinator->terms.min_nodes ||
         coordinator->ready < coordinator->admitted)
         return NEVER;
     return clock_later(coordinator->not_before,
                        coordinator->has_run ? 0 : last_call_ends(coordinator, coordinator->ready));
+}
+
+bool seating_has_enough(const struct coordinator *coordinator)
+{
+    return coordinator->admitted > 0 && coordinator->admitted >= coordinator->terms.min_nodes &&
+           missing_role(coordinator) == ROLE_COUNT;
+}
+
+millis seating_gives_up_at(const struct coordinator *coordinator)
+{
+    /* With enough nodes, what is left to wait for has an end of its own. */
+    if (coordinator->stage >= STAGE_RUNNING ||
+        (coordinator->stage == STAGE_GATHERING && seating_has_enough(coordinator) &&
+         !coordinator->was_blocked))
+        return NEVER;
+    millis since = coordinator->waiting_since;
+    millis at = coordinator->setup.patience ? since + coordinator->setup.patience : NEVER;
+    for (int i = 0; i < coordinator->peer_count; i++) {
+        const struct peer *peer = coordinator->peers[i];
+        if (peer->standing == PEER_ADMITTED && peer->hello.patience)
+            at = clock_earlier(at, clock_later(since, peer->joined_at) + peer->hello.patience);
+    }
+    return at;
 }
 
 struct candidate {
@@ -143,7 +167,6 @@ static void take_seat(struct coordinator *coordinator, int rank, const struct ca
     round->host_rank = peer->hosts ? rank : round->host_rank;
     round->untrained += counts->of[ROLE_TRAINER] > 0;
     round->has_trainers |= counts->of[ROLE_TRAINER] > 0;
-    round->has_helpers |= role_first_rank(counts, ROLE_COUNT) > counts->of[ROLE_TRAINER];
 }
 
 /* In a job of a fixed size, a node gets the very rank that it asked for. */

@@ -33,13 +33,16 @@ void starting_take_check(struct coordinator *coordinator, struct seat *seat,
         seat->name, target.port, owner ? owner->name : target.host, message->text);
 }
 
-/* The later of the two ends to have joined, if the job ran without it. */
-static struct peer *newcomer_at_fault(const struct coordinator *coordinator)
+/* The later of the two ends to have joined, if the job has run without it or, at a second try, can.
+ */
+static struct peer *end_to_dismiss(const struct coordinator *coordinator)
 {
+    bool can_spare_one =
+        coordinator->was_blocked && coordinator->admitted > coordinator->terms.min_nodes;
     struct peer *latest = NULL;
     for (size_t i = 0; i < COUNT_OF(coordinator->round.blocked_ends); i++) {
         const struct seat *end = coordinator->round.blocked_ends[i];
-        if (end && !end->peer->has_run && !end->peer->hosts &&
+        if (end && (!end->peer->is_veteran || can_spare_one) && !end->peer->hosts &&
             (!latest || end->peer->arrival > latest->arrival))
             latest = end->peer;
     }
@@ -51,15 +54,15 @@ static void rule_on_block(struct coordinator *coordinator, millis now)
 {
     struct ruling blocked = {OUTCOME_PORT_BLOCKED, STATUS_USAGE};
     const char *text = coordinator->round.blocked;
-    struct peer *newcomer = newcomer_at_fault(coordinator);
+    struct peer *dismissed = end_to_dismiss(coordinator);
     if (!coordinator->has_run) {
         rule_end(coordinator, blocked, text, now);
         return;
     }
     rule_again(coordinator, text, NULL, now);
-    coordinator->was_blocked = !newcomer;
-    if (newcomer)
-        peer_dismiss(coordinator, newcomer, blocked, text, now);
+    coordinator->was_blocked = !dismissed;
+    if (dismissed)
+        peer_dismiss(coordinator, dismissed, blocked, text, now);
     else
         coordinator->not_before = now + PAUSE_AFTER_BLOCK;
 }
@@ -70,11 +73,12 @@ static void start(struct coordinator *coordinator, millis now)
     seats_await(coordinator, STAGE_RUNNING);
     coordinator->has_run = true;
     coordinator->was_blocked = false;
+    coordinator->needed = coordinator->nodes_with;
     coordinator->notice_at = NEVER;
     coordinator->sweep_at = coordinator->terms.node_timeout ? coordinator->sweep_at : NEVER;
     round->started_at = now;
-    for (int rank = 0; rank < round->size; rank++)
-        round->seats[rank].peer->has_run = true;
+    for (int i = 0; i < coordinator->peer_count; i++)
+        coordinator->peers[i]->is_veteran = coordinator->peers[i]->seat != NULL;
     send_to_seats(coordinator, &(struct message){.kind = MESSAGE_GO});
     notices_report(coordinator,
                    &(struct message){.kind = MESSAGE_NOTICE,

@@ -28,8 +28,8 @@ struct peer {
 
     struct hello hello; /* whose terms are not kept; `host` and `address` are its own copies */
     char *reached_at;
-    bool hosts;   /* this coordinator */
-    bool has_run; /* in this job */
+    bool hosts;      /* this coordinator */
+    bool is_veteran; /* of the last generation that was started */
     bool ready;
     struct offer offer;     /* `ports` is its own copy */
     struct ruling farewell; /* with an outcome once it is leaving */
@@ -78,7 +78,7 @@ struct round {
     int troubles_before_stop;
     int host_rank;
     bool has_trainers;
-    bool has_helpers;
+
     bool finishing;
     bool recalled; /* it was another coordinator's, and who is left of it is not settled yet */
     bool recalled_running; /* and as far as its nodes know, that did not see it end */
@@ -97,6 +97,8 @@ struct coordinator {
     struct arena scratch; /* for the texts of one call */
     millis born_at;
     millis authority_until;
+    millis heard_anyone_at;
+    millis deaf_at; /* when it last found that it had heard nobody for long */
 
     struct arena terms_arena;
     bool has_terms;
@@ -108,6 +110,8 @@ struct coordinator {
     int peer_capacity;
     int admitted;
     int ready;
+    struct role_counts nodes_with; /* of those admitted, how many have each role */
+    struct role_counts needed;     /* above 0 for the roles that the job has run with */
     int arrivals;
     millis last_arrival_at;
 
@@ -119,7 +123,7 @@ struct coordinator {
     struct round round;
 
     bool closing;         /* its host is leaving, so it plans nothing more */
-    struct ruling ending; /* what will end the job once its workers are gone, or did */
+    struct ruling ending; /* decided on while workers run, and carried out in STAGE_OVER */
     char *ending_text;
 
     millis waiting_since; /* for nodes to join, or for those that have to start */
@@ -149,6 +153,9 @@ void peer_drop(struct coordinator *coordinator, struct peer *peer, enum parting 
 void peer_dismiss(struct coordinator *coordinator, struct peer *peer, struct ruling ruling,
                   const char *text, millis now);
 void peer_free(struct peer *peer);
+void peer_count_in(struct coordinator *coordinator, const struct peer *peer, int change);
+/* ROLE_COUNT if none is missing. */
+enum role missing_role(const struct coordinator *coordinator);
 void sweep_by(struct coordinator *coordinator, millis at);
 
 /* admission.c */
@@ -160,8 +167,9 @@ void admission_take_offer(struct coordinator *coordinator, struct peer *peer,
                           const struct offer *offer, millis now);
 
 /* recall.c */
-void recall_history(struct coordinator *coordinator, struct peer *peer);
+void recall_history(struct coordinator *coordinator, struct peer *peer, millis now);
 void recall_welcome_back(struct coordinator *coordinator, const struct peer *peer);
+millis recall_due_at(const struct coordinator *coordinator);
 void recall_settle(struct coordinator *coordinator, millis now);
 void seat_fence(struct coordinator *coordinator, struct seat *seat, millis until);
 void seat_unfence(struct coordinator *coordinator, struct seat *seat);
@@ -170,6 +178,8 @@ void seat_unfence(struct coordinator *coordinator, struct seat *seat);
 void round_reset(struct coordinator *coordinator, int size);
 /* When the next generation may be planned, or the running one make way for a larger one. */
 millis seating_due_at(const struct coordinator *coordinator);
+bool seating_has_enough(const struct coordinator *coordinator);
+millis seating_gives_up_at(const struct coordinator *coordinator);
 void seating_choose(struct coordinator *coordinator, millis now);
 void seating_announce(struct coordinator *coordinator);
 struct history seating_history(const struct coordinator *coordinator);
@@ -191,6 +201,7 @@ void running_vacate(struct coordinator *coordinator, struct peer *peer, enum par
 void running_make_way(struct coordinator *coordinator, millis now);
 
 /* rulings.c */
+millis ruling_due_at(const struct coordinator *coordinator);
 void rule_on_generation(struct coordinator *coordinator, millis now);
 void rule_on_loss(struct coordinator *coordinator, const struct change *loss, millis now);
 /* Has the seated nodes reserve ports afresh. `findings` may be NULL. */
@@ -205,7 +216,6 @@ void notices_tell_spare(struct coordinator *coordinator, struct peer *peer, bool
 void notices_tell_all(struct coordinator *coordinator, const char *text);
 void notices_report(struct coordinator *coordinator, const struct message *message);
 const char *notices_describe_wait(struct coordinator *coordinator);
-millis give_up_at(const struct coordinator *coordinator);
 
 static inline bool is_elastic(const struct coordinator *coordinator)
 {

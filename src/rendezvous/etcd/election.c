@@ -52,9 +52,9 @@ struct election {
     char obstacle[400];
 
     bool in_office;
-    bool has_complained;
+    enum task failing; /* that the user has been told of, until it succeeds */
     millis renew_at;
-    bool wants_record;
+    millis record_at; /* or NEVER */
     struct history history;
 
     loop_callback *closed;
@@ -118,10 +118,10 @@ static void take_next_step(void *context)
         send_on_errand(election, TASK_CAMPAIGN);
     } else if (election->in_office && clock_now() >= election->renew_at) {
         send_on_errand(election, TASK_RENEW);
-    } else if (election->in_office && election->wants_record && !election->has_complained) {
+    } else if (election->in_office && clock_now() >= election->record_at) {
         send_on_errand(election, TASK_RECORD);
     } else if (election->in_office) {
-        timer_set(election->timer, election->renew_at);
+        timer_set(election->timer, clock_earlier(election->renew_at, election->record_at));
     }
 }
 
@@ -130,7 +130,8 @@ static void take_ballot(struct election *election)
     election->last_ballot = election->errand.ballot;
     election->in_office = election->last_ballot.result == BALLOT_WON;
     election->renew_at = clock_now() + election->interval;
-    election->wants_record = election->has_complained = false;
+    election->record_at = NEVER;
+    election->failing = TASK_NONE;
     election->handlers->decided(election->context, &election->last_ballot);
 }
 
@@ -138,12 +139,17 @@ static void take_tenure(struct election *election, enum task task)
 {
     const struct errand *errand = &election->errand;
     bool failed = errand->tenure == TENURE_UNKNOWN;
-    if (failed && !election->has_complained)
-        say(SAY_WARNING, "cannot renew the coordinator's lease, and will try until it ends: %s",
+    if (failed && election->failing == TASK_NONE) {
+        election->failing = task;
+        say(SAY_WARNING, "cannot %s, and will keep trying: %s",
+            task == TASK_RENEW ? "renew the coordinator's lease" : "record the next generation",
             errand->error.message);
-    election->has_complained = failed;
+    } else if (!failed && election->failing == task) {
+        election->failing = TASK_NONE;
+    }
     if (failed) {
-        election->renew_at = clock_now() + PAUSE_AFTER_FAILURE;
+        *(task == TASK_RENEW ? &election->renew_at : &election->record_at) =
+            clock_now() + PAUSE_AFTER_FAILURE;
     } else if (errand->tenure == TENURE_LOST) {
         election->in_office = false;
         election->handlers->authorized(election->context, 0);
@@ -152,7 +158,7 @@ static void take_tenure(struct election *election, enum task task)
         election->handlers->authorized(election->context,
                                        errand->began_at + errand->office.meeting->node_timeout);
     } else if (errand->history.generation == election->history.generation) {
-        election->wants_record = false;
+        election->record_at = NEVER;
         election->handlers->recorded(election->context, errand->history.generation);
     }
 }
@@ -165,6 +171,8 @@ static void on_errand_done(uv_work_t *work, int status)
     enum task task = election->errand.task;
     if (task == TASK_CAMPAIGN && !election->closed)
         take_ballot(election);
+    else if (task == TASK_CAMPAIGN) /* won too late; resigning says that nothing runs */
+        election->wants_to_resign = election->errand.ballot.predecessor.leases_are_out;
     else if (election->in_office)
         take_tenure(election, task);
     election->errand.task = TASK_NONE;
@@ -205,7 +213,7 @@ void election_campaign(struct election *election, int port, bool is_veteran)
 void election_record(struct election *election, const struct history *history)
 {
     election->history = *history;
-    election->wants_record = true;
+    election->record_at = 0;
     take_next_step(election);
 }
 
@@ -226,7 +234,7 @@ const char *election_note_obstacle(struct election *election, int reason)
     if (reason == ECONNREFUSED && ballot->revision == election->hung_up_revision)
         election->candidacy.dead_revision = ballot->revision;
     snprintf(election->obstacle, sizeof election->obstacle, "etcd names port %d on %s: %s",
-             ballot->port, ballot->host, dial_explain(reason));
+             ballot->port, ballot->host, reason ? dial_explain(reason) : "no answer");
     return election->obstacle;
 }
 

@@ -1,8 +1,10 @@
 #include "rendezvous/etcd/http.h"
 
+#include "base/bitset.h"
 #include "base/text.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -17,6 +19,7 @@ enum {
     SET_NO_SIGNAL = 99,
     SET_HTTP_VERSION = 84,
     SET_TIMEOUT = 155,
+    SET_QUICK_EXIT = 322,
     SET_WRITER_CONTEXT = 10001,
     SET_URL = 10002,
     SET_PROXY = 10004,
@@ -57,6 +60,7 @@ struct http {
     void (*free_handle)(void *handle);
     const char *(*explain)(int code);
     void *handle;
+    bool has_performed;
     char problem[CURL_ERROR_TEXT_SIZE];
 };
 
@@ -117,6 +121,7 @@ struct http *http_open(const struct etcd_rules *rules, const atomic_bool *cancel
     }
     http->set(http->handle, SET_PROXY, ""); /* a proxy in the environment is for the internet */
     http->set(http->handle, SET_NO_SIGNAL, 1L);
+    http->set(http->handle, SET_QUICK_EXIT, 1L); /* or a time-out waits for the name server */
     http->set(http->handle, SET_HTTP_VERSION, (long)HTTP_1_1);
     http->set(http->handle, SET_ERROR_TEXT, http->problem);
     http->set(http->handle, SET_WRITER, collect);
@@ -138,6 +143,21 @@ void http_close(struct http *http)
     free(http);
 }
 
+/* It makes a socket pair to wake itself with, which older versions leave for workers to inherit. */
+static int perform_first(struct http *http)
+{
+    struct bitset were_inherited = {0};
+    for (int fd = 0; fd < BITSET_SIZE; fd++)
+        if (fcntl(fd, F_GETFD) == 0)
+            bitset_add(&were_inherited, fd);
+    int code = http->perform(http->handle);
+    for (int fd = 0; fd < BITSET_SIZE; fd++)
+        if (!bitset_has(&were_inherited, fd) && fcntl(fd, F_GETFD) == 0)
+            fcntl(fd, F_SETFD, FD_CLOEXEC);
+    http->has_performed = true;
+    return code;
+}
+
 struct http_reply http_post(struct http *http, struct http_request request)
 {
     struct arena arena = {0};
@@ -152,7 +172,7 @@ struct http_reply http_post(struct http *http, struct http_request request)
     http->set(http->handle, SET_TIMEOUT, (long)request.timeout);
     http->set(http->handle, SET_WRITER_CONTEXT, &reply.body);
     *http->problem = '\0';
-    int code = http->perform(http->handle);
+    int code = http->has_performed ? http->perform(http->handle) : perform_first(http);
     long status = 0;
     if (code == 0)
         http->get(http->handle, INFO_STATUS, &status);

@@ -173,7 +173,9 @@ static void name_own_address(struct office *office, struct ballot *ballot)
     const struct meeting_rules *meeting = office->meeting;
     struct arena arena = {0};
     struct ip own = {0};
-    for (int i = 0; !meeting->address && !*own.text && i < meeting->etcd.endpoints.count; i++)
+    for (int i = 0; !meeting->address && !*own.text && !*office->etcd.cancelled &&
+                    i < meeting->etcd.endpoints.count;
+         i++)
         own = route_to(&arena, meeting->etcd.endpoints.items[i]);
     if (!meeting->address && !*own.text)
         own = route_to_members(office, &arena);

@@ -163,6 +163,14 @@ static void try_beacons(struct machine *machine)
     }
 }
 
+static bool has_peers(const struct machine *machine)
+{
+    for (const struct wire *wire = machine->cluster->wires; wire; wire = wire->next)
+        if (wire->ends[COORDINATOR_SIDE] == machine && wire->open[COORDINATOR_SIDE])
+            return true;
+    return false;
+}
+
 millis coordinator_step(struct machine *machine)
 {
     struct cluster *cluster = machine->cluster;
@@ -174,8 +182,8 @@ millis coordinator_step(struct machine *machine)
     try_beacons(machine);
     if (cluster->now >= coordinator_wake_at(machine->coordinator))
         coordinator_tick(machine->coordinator, cluster->now);
-    if (coordinator_ruling(machine->coordinator).outcome &&
-        coordinator_peer_count(machine->coordinator) == 0 && machine->index == HEAD) {
+    if (coordinator_ruling(machine->coordinator).outcome && !has_peers(machine) &&
+        machine->index == HEAD) {
         machine->status = coordinator_ruling(machine->coordinator).status;
         machine_kill(machine, false);
         return cluster->now;

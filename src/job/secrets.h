@@ -1,0 +1,15 @@
+/* Tokens and passwords. They come from a file or a variable, so that no command line shows them. */
+#pragma once
+
+#include "base/options.h"
+
+/* --token-file */
+extern const struct option_group token_options;
+
+/* From the file that an option names, or else from `variable`. Leaves NULL if there is neither. */
+bool secret_read(const struct options *options, const char *file_option, const struct env *env,
+                 const char *variable, const char **secret, struct error *error);
+
+bool secret_read_token(const struct options *options, const struct env *env, const char **token,
+                       struct error *error);
+void secret_warn_of_no_token(void);
