@@ -15,7 +15,7 @@ from pathlib import Path
 from launchers import BUILD, LONGBOAT, PADDLE_MODULE, TORCHRUN_MODULE, WORKER, Launcher
 from probes import descendants, scratch, start, sum_of_fields
 
-PATIENCE = 300
+PATIENCE = 120
 TOKEN = {"LONGBOAT_TOKEN": "only-for-the-benchmarks"}
 
 # A launcher's `command` takes the port here, and its first word is the number of nodes.
@@ -100,11 +100,15 @@ def recovery_seconds(launcher: Launcher, nodes: int) -> float:
     # The last call is torchrun's wait for more nodes, which it also makes after a loss.
     last_call = ["--rdzv-conf=last_call_timeout=1"] if launcher is REAL_TORCHRUN else []
     with job_of(launcher, [f"{nodes - 1}:{nodes}", *last_call]) as job:
-        job.launch()
-        time.sleep(10 if launcher.slow else 0.1)  # so that the first one coordinates
-        last = [job.launch() for _ in range(nodes - 1)][-1]
-        before = settled_count(job, nodes, quiet=10 if launcher.slow else 0.2)
-        killed_at = kill_tree(last.pid)
+        launchers = [job.launch()]
+        time.sleep(5 if launcher.slow else 0.1)  # so that the first one coordinates
+        launchers += [job.launch() for _ in range(nodes - 1)]
+        before = settled_count(job, nodes, quiet=5 if launcher.slow else 0.2)
+        killed_at = kill_tree(launchers.pop().pid)
+        # torchrun hears of a loss only from its own workers, which a collective would fail.
+        for survivor in launchers if launcher is REAL_TORCHRUN else []:
+            for worker in descendants(survivor.pid)[1:]:
+                os.kill(worker, signal.SIGKILL)
         return max(job.started(before + nodes - 1)) - killed_at
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import signal
 import subprocess
 import tempfile
@@ -114,6 +115,7 @@ def memory_and_wakeups(launcher: Launcher, workers: int) -> tuple[float, float]:
 def reaction_seconds(launcher: Launcher, workers: int) -> float:
     """From SIGKILL of one worker until the last of the others has received SIGTERM."""
     with idle_job(launcher, workers) as job:
+        time.sleep(random.random() if launcher.slow else 0)  # anywhere in its round of polling
         killed_at = time.monotonic()
         os.kill(job.workers[0], signal.SIGKILL)
         job.process.wait()
