@@ -130,3 +130,31 @@ core = declare_dependency(
   include_directories: '.',
   dependencies: libraries,
 )
+
+ps_sources = files(
+  'ps/config/config.c',
+  'ps/config/fleet_desc.c',
+  'ps/config/fleet_desc_schema.c',
+  'ps/config/prototext.c',
+  'ps/config/tokens.c',
+  'ps/rules/dense_rule.c',
+  'ps/rules/sparse_rule.c',
+  'ps/rules/sparse_update.c',
+  'ps/table/ctr.c',
+  'ps/table/pages.c',
+  'ps/table/rows.c',
+  'ps/table/shard.c',
+)
+
+# The rules' loops are to be vectorised, and with no fused multiply-add all machines get the same bits.
+ps = declare_dependency(
+  link_with: static_library(
+    'ps',
+    ps_sources,
+    c_args: ['-ffp-contract=off', '-fno-math-errno', '-fno-trapping-math'],
+    dependencies: core,
+    override_options: ['optimization=3'],
+    build_by_default: false,
+  ),
+  dependencies: [core, cc.find_library('m')],
+)

@@ -5,16 +5,22 @@ foreach name : [
   'base',
   'console',
   'diagnosis',
+  'fleet_desc',
   'lifecycle',
   'message',
-  'numa','options',
+  'numa',
+  'options',
   'restarts',
-  'session','sink',
+  'rows',
+  'rules',
+  'session',
+  'shard',
+  'sink',
   'verdict',
 ]
   test(
     name,
-    executable('test_' + name, 'unit' / 'test_' + name + '.c', dependencies: [core, cmocka]),
+    executable('test_' + name, 'unit' / 'test_' + name + '.c', dependencies: [ps, cmocka]),
     suite: name == 'sink' ? ['unit', 'threaded'] : 'unit',
     timeout: 120,
   )
@@ -34,15 +40,24 @@ test(
 )
 
 # Without libFuzzer the targets are only compiled, which keeps them in the linters' sight.
-foreach name : ['command_line', 'error_file', 'etcd', 'messages', 'output', 'session', 'values']
+foreach name : [
+  'command_line',
+  'error_file',
+  'etcd',
+  'fleet_desc',
+  'messages',
+  'output',
+  'session',
+  'values',
+]
   source = 'fuzz' / 'fuzz_' + name + '.c'
   if not get_option('fuzz')
-    static_library('fuzz_' + name, source, dependencies: core)
+    static_library('fuzz_' + name, source, dependencies: ps)
     continue
   endif
   test(
     name,
-    executable('fuzz_' + name, source, dependencies: core, link_args: '-fsanitize=fuzzer'),
+    executable('fuzz_' + name, source, dependencies: ps,link_args: '-fsanitize=fuzzer'),
     args: ['-seed=1', '-max_len=2048', '-dict=' + meson.current_source_dir() / 'fuzz/words.dict'],
     suite: 'fuzz',
     timeout: 0,

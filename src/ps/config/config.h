@@ -1,0 +1,66 @@
+/* What a parameter server's tables are, whichever way they were described. */
+#pragma once
+
+#include "base/error.h"
+#include "base/strlist.h"
+#include "ps/rules/dense_rule.h"
+#include "ps/rules/sparse_rule.h"
+
+enum {
+    MOST_TABLES = 4096,
+    LARGEST_DIM = 65536,
+};
+
+#define LARGEST_DENSE_SIZE INT32_MAX
+
+enum table_kind {
+    TABLE_SPARSE,
+    TABLE_CTR, /* sparse, with shows, clicks, and an embedding that a key has to earn */
+    TABLE_DENSE,
+};
+
+/* Paddle's accessors differ in the columns of their text files, and the first has no slot. */
+enum ctr_layout {
+    CTR_FEATURE_VALUE,
+    CTR_CLASSIC,
+    CTR_UNIT,
+};
+
+struct ctr_config {
+    enum ctr_layout layout;
+    struct sparse_rule embedx_rule;
+    bool scales_by_show;
+    bool starts_at_zero; /* a new key's embed_w */
+    double embedx_threshold;
+    double nonclk_coeff, click_coeff;
+    double base_threshold, delta_threshold, delta_keep_days;
+    double show_click_decay_rate, delete_threshold, delete_after_unseen_days;
+};
+
+struct table_config {
+    int id;
+    enum table_kind kind;
+    /* A row's weights, a CTR row's embedx, or a dense table's elements. The last may be 0, for the
+     * model to decide. */
+    size_t dim;
+    uint64_t seed;
+    struct sparse_rule rule; /* of a CTR table, that of embed_w */
+    struct ctr_config ctr;
+    struct dense_rule dense_rule;
+
+    /* For Paddle's text layout. */
+    int paddle_shards;
+    bool paddle_compresses;
+};
+
+struct ps_config {
+    struct table_config *tables;
+    int table_count;
+    struct strlist notices; /* of settings that have no effect here */
+};
+
+/* NULL if the table's numbers make sense, or else what is wrong. */
+const char *table_config_objection(const struct table_config *table);
+
+/* NULL if there is none. */
+const struct table_config *config_find_table(const struct ps_config *config, int id);

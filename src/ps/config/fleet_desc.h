@@ -1,0 +1,7 @@
+/* Paddle's description of a parameter server, in protocol buffers' text format. */
+#pragma once
+
+#include "ps/config/config.h"
+
+bool fleet_desc_read(struct ps_config *config, struct arena *arena, const char *text, size_t length,
+                     struct error *error);

@@ -1,0 +1,64 @@
+/* How a row's weights change with a gradient. A rule knows nothing of tables.
+ *
+ * A row is its weights, followed by the rule's state. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum sparse_rule_kind {
+    SPARSE_NAIVE,
+    SPARSE_ADAGRAD,       /* Paddle's, with one sum of squares for the row */
+    SPARSE_STD_ADAGRAD,   /* Paddle's, with one for each weight */
+    SPARSE_ADAM,          /* Paddle's, whose epsilon is not corrected for bias */
+    SPARSE_TORCH_ADAGRAD, /* PyTorch's */
+    SPARSE_TEXTBOOK_ADAM,
+    SPARSE_FTRL,
+    SPARSE_SUM, /* adds what it is given, as geo training needs */
+    SPARSE_RULE_COUNT,
+};
+
+struct sparse_rule {
+    enum sparse_rule_kind kind;
+    float learning_rate;
+    float initial_range;
+    float lowest, highest; /* of a weight */
+    float initial_g2sum;
+    float beta1, beta2; /* of Adam; FTRL has the first as its beta */
+    float epsilon;
+    float l1, l2;
+};
+
+const char *sparse_rule_name(enum sparse_rule_kind kind);
+struct sparse_rule sparse_rule_defaults(enum sparse_rule_kind kind);
+
+/* The number of floats in a row of `dim` weights. */
+size_t sparse_rule_width(const struct sparse_rule *rule, size_t dim);
+
+struct row_origin {
+    uint64_t seed;
+    uint64_t key;
+    uint32_t first_column; /* so that two parts of one row differ */
+};
+
+void sparse_rule_initial_weights(const struct sparse_rule *rule, struct row_origin origin,
+                                 float *weights, size_t dim);
+/* Sets the state that follows the weights. */
+void sparse_rule_initial_state(const struct sparse_rule *rule, float *row, size_t dim);
+
+/* `show`, above 0, is the number of examples in the gradient. Only Paddle's AdaGrads divide by it.
+ */
+typedef void sparse_update(const struct sparse_rule *rule, float *row, const float *gradient,
+                           size_t dim, float show);
+
+enum instructions {
+    INSTRUCTIONS_BASELINE,
+    INSTRUCTIONS_AVX2,
+    INSTRUCTIONS_AVX512,
+};
+
+enum instructions instructions_available(void);
+
+/* All give the same bits, so that a job's result does not depend on the machine. */
+sparse_update *sparse_rule_update(const struct sparse_rule *rule, enum instructions instructions);

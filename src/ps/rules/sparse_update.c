@@ -1,0 +1,168 @@
+/* The sparse rules' steps. Each is written once, and compiled for each instruction set.
+ *
+ * The build forbids fused multiply-adds here, and sums go by a fixed number of lanes, so the width
+ * of the vectors changes no result. */
+#include "ps/rules/sparse_rule.h"
+
+#include <math.h>
+
+#define STEP(name)                                                                                \
+    static inline __attribute__((always_inline)) void name(                                       \
+        struct sparse_rule rule, float *restrict row, const float *restrict gradient, size_t dim, \
+        float show __attribute__((unused)))
+
+enum {
+    LANES = 8
+};
+
+static inline __attribute__((always_inline)) float bounded(struct sparse_rule rule, float weight)
+{
+    weight = weight < rule.lowest ? rule.lowest : weight;
+    return weight > rule.highest ? rule.highest : weight;
+}
+
+STEP(naive)
+{
+    for (size_t i = 0; i < dim; i++)
+        row[i] = bounded(rule, row[i] - rule.learning_rate * gradient[i]);
+}
+
+STEP(sum)
+{
+    for (size_t i = 0; i < dim; i++)
+        row[i] = bounded(rule, row[i] + gradient[i]);
+}
+
+static inline __attribute__((always_inline)) double sum_of_squares(const float *values,
+                                                                   size_t count)
+{
+    double lanes[LANES] = {0};
+    size_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (size_t lane = 0; lane < LANES; lane++)
+            lanes[lane] += (double)values[i + lane] * values[i + lane];
+    double rest = 0;
+    for (; i < count; i++)
+        rest += (double)values[i] * values[i];
+    return ((lanes[0] + lanes[4]) + (lanes[2] + lanes[6])) +
+           ((lanes[1] + lanes[5]) + (lanes[3] + lanes[7])) + rest;
+}
+
+STEP(adagrad)
+{
+    float rate =
+        rule.learning_rate / show * sqrtf(rule.initial_g2sum / (rule.initial_g2sum + row[dim]));
+    for (size_t i = 0; i < dim; i++)
+        row[i] = bounded(rule, row[i] - rate * gradient[i]);
+    row[dim] =
+        (float)(row[dim] + sum_of_squares(gradient, dim) / ((double)show * show * (double)dim));
+}
+
+STEP(std_adagrad)
+{
+    float *restrict squares = row + dim;
+    for (size_t i = 0; i < dim; i++) {
+        float mean = gradient[i] / show;
+        float damping = sqrtf(rule.initial_g2sum / (rule.initial_g2sum + squares[i]));
+        row[i] = bounded(rule, row[i] - rule.learning_rate * mean * damping);
+        squares[i] += mean * mean;
+    }
+}
+
+STEP(torch_adagrad)
+{
+    float *restrict squares = row + dim;
+    for (size_t i = 0; i < dim; i++) {
+        squares[i] += gradient[i] * gradient[i];
+        row[i] = bounded(rule, row[i] - rule.learning_rate * gradient[i] /
+                                            (sqrtf(squares[i]) + rule.epsilon));
+    }
+}
+
+/* After the two moments come the two decay rates, each to the power of the coming step's number. */
+STEP(adam)
+{
+    float *restrict first = row + dim;
+    float *restrict second = row + 2 * dim;
+    float *powers = row + 3 * dim;
+    float correction = sqrtf(1 - powers[1]);
+    float rate = rule.learning_rate * correction / (1 - powers[0]);
+    float epsilon = rule.kind == SPARSE_TEXTBOOK_ADAM ? rule.epsilon * correction : rule.epsilon;
+    for (size_t i = 0; i < dim; i++) {
+        first[i] = rule.beta1 * first[i] + (1 - rule.beta1) * gradient[i];
+        second[i] = rule.beta2 * second[i] + (1 - rule.beta2) * gradient[i] * gradient[i];
+        row[i] = bounded(rule, row[i] - rate * first[i] / (sqrtf(second[i]) + epsilon));
+    }
+    /* They would otherwise end as denormal numbers, which are slow, and stay there. */
+    powers[0] = powers[0] > 1e-20F ? powers[0] * rule.beta1 : 0;
+    powers[1] = powers[1] > 1e-20F ? powers[1] * rule.beta2 : 0;
+}
+
+/* FTRL-Proximal. A weight follows from its linear term and its sum of squares. */
+STEP(ftrl)
+{
+    float *restrict linear = row + dim;
+    float *restrict squares = row + 2 * dim;
+    for (size_t i = 0; i < dim; i++) {
+        float old_root = sqrtf(squares[i]);
+        squares[i] += gradient[i] * gradient[i];
+        float root = sqrtf(squares[i]);
+        linear[i] += gradient[i] - (root - old_root) / rule.learning_rate * row[i];
+        float shrunk = copysignf(rule.l1, linear[i]) - linear[i];
+        float weight = shrunk / ((rule.beta1 + root) / rule.learning_rate + rule.l2);
+        row[i] = bounded(rule, fabsf(linear[i]) > rule.l1 ? weight : 0);
+    }
+}
+
+#define COMPILE(step, set, attributes)                                                 \
+    attributes static void step##_##set(const struct sparse_rule *rule, float *row,    \
+                                        const float *gradient, size_t dim, float show) \
+    {                                                                                  \
+        step(*rule, row, gradient, dim, show);                                         \
+    }
+
+#if defined(__x86_64__)
+#define COMPILE_FOR_EACH_SET(step)                                     \
+    COMPILE(step, baseline, )                                          \
+    COMPILE(step, avx2, __attribute__((target("avx2"))))               \
+    COMPILE(step, avx512, __attribute__((target("avx512f,avx512vl")))) \
+    static sparse_update *const step##_by_set[] = {step##_baseline, step##_avx2, step##_avx512};
+#else
+#define COMPILE_FOR_EACH_SET(step) \
+    COMPILE(step, baseline, )      \
+    static sparse_update *const step##_by_set[] = {step##_baseline};
+#endif
+
+COMPILE_FOR_EACH_SET(naive)
+COMPILE_FOR_EACH_SET(sum)
+COMPILE_FOR_EACH_SET(adagrad)
+COMPILE_FOR_EACH_SET(std_adagrad)
+COMPILE_FOR_EACH_SET(torch_adagrad)
+COMPILE_FOR_EACH_SET(adam)
+COMPILE_FOR_EACH_SET(ftrl)
+
+enum instructions instructions_available(void)
+{
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl"))
+        return INSTRUCTIONS_AVX512;
+    if (__builtin_cpu_supports("avx2"))
+        return INSTRUCTIONS_AVX2;
+#endif
+    return INSTRUCTIONS_BASELINE;
+}
+
+sparse_update *sparse_rule_update(const struct sparse_rule *rule, enum instructions instructions)
+{
+    static sparse_update *const *const by_kind[SPARSE_RULE_COUNT] = {
+        [SPARSE_NAIVE] = naive_by_set,
+        [SPARSE_ADAGRAD] = adagrad_by_set,
+        [SPARSE_STD_ADAGRAD] = std_adagrad_by_set,
+        [SPARSE_ADAM] = adam_by_set,
+        [SPARSE_TORCH_ADAGRAD] = torch_adagrad_by_set,
+        [SPARSE_TEXTBOOK_ADAM] = adam_by_set,
+        [SPARSE_FTRL] = ftrl_by_set,
+        [SPARSE_SUM] = sum_by_set,
+    };
+    return by_kind[rule->kind][instructions];
+}

@@ -1,0 +1,46 @@
+/* One thread's part of a sparse table, plain or CTR. It knows nothing of sockets. */
+#pragma once
+
+#include "ps/table/ctr.h"
+
+struct shard_limit {
+    size_t bytes; /* 0 for none */
+    bool evicts;  /* the coldest rows, and does not refuse new ones */
+};
+
+struct shard {
+    const struct table_config *table;
+    struct rows rows;
+    sparse_update *update;
+    struct ctr_store ctr;
+    size_t most_rows;
+    bool evicts;
+    uint32_t epoch; /* which rows are marked with when they change */
+    uint64_t evicted;
+};
+
+/* The floats for each key. */
+size_t table_pull_width(const struct table_config *table);
+size_t table_push_width(const struct table_config *table);
+
+void shard_init(struct shard *shard, const struct table_config *table, struct shard_limit limit);
+/* Leaves it empty, and ready for use. */
+void shard_clear(struct shard *shard);
+
+/* Makes sure that a pull or push of these keys can create their rows. It changes no row, so a batch
+ * that spans shards can be refused whole. */
+bool shard_make_room(struct shard *shard, const uint64_t *keys, size_t count, struct error *error);
+
+/* Creates no row: an unknown key reads as it would when new, which in a CTR table is as zeros. */
+void shard_peek(const struct shard *shard, const uint64_t *keys, size_t count, float *values);
+
+/* These two need room made. A pull creates rows only in a plain table. A key that is pushed twice
+ * takes two steps. In a CTR table, key 0 is padding. */
+void shard_pull(struct shard *shard, const uint64_t *keys, size_t count, float *values);
+void shard_push(struct shard *shard, const uint64_t *keys, size_t count, const float *gradients);
+
+/* Decays a CTR table's rows and deletes the poor ones, among at most `count` from row `*next` on.
+ * Returns whether any are left to do. */
+bool shard_shrink(struct shard *shard, uint32_t *next, size_t count);
+
+size_t shard_bytes(const struct shard *shard);

@@ -1,0 +1,111 @@
+#include "testing.h"
+
+#include "ps/table/keys.h"
+#include "ps/table/rows.h"
+
+#include <stdlib.h>
+
+static void add(struct rows *rows, uint64_t key)
+{
+    assert_true(rows_reserve(rows, 1));
+    rows_at(rows, rows_add(rows, key))->values[0] = (float)(key % 1000);
+}
+
+static void expect(const struct rows *rows, uint64_t key, bool present)
+{
+    uint32_t number = rows_find(rows, key);
+    uint32_t in_batch;
+    rows_find_batch(rows, &key, 1, &in_batch);
+    assert_int_equal(in_batch, number);
+    assert_int_equal(number != NO_ROW, present);
+    if (present)
+        assert_true(rows_at(rows, number)->key == key &&
+                    rows_at(rows, number)->values[0] == (float)(key % 1000));
+}
+
+/* The table grows all the while, so that many of the changes meet an index that is half built. */
+static void run_changes(uint64_t seed)
+{
+    enum {
+        KEYS = 20000
+    };
+    bool *present = calloc(KEYS, sizeof *present);
+    uint64_t stride = (uint64_t)1 << pick(&seed, 48);
+    struct rows rows;
+    rows_init(&rows, 1 + pick(&seed, 5));
+    for (int step = 0; step < 2 * KEYS; step++) {
+        unsigned i = pick(&seed, KEYS);
+        unsigned other = pick(&seed, KEYS);
+        expect(&rows, i * stride, present[i]);
+        if (!present[i]) {
+            add(&rows, i * stride);
+            present[i] = true;
+        } else if (pick(&seed, 2)) {
+            rows_remove(&rows, rows_find(&rows, i * stride));
+            present[i] = false;
+        } else if (!present[other]) {
+            uint32_t number = rows_find(&rows, i * stride);
+            rows_rekey(&rows, number, other * stride);
+            rows_at(&rows, number)->values[0] = (float)(other * stride % 1000);
+            present[i] = false;
+            present[other] = true;
+        }
+    }
+    rows_trim(&rows);
+    uint32_t count = 0;
+    for (unsigned i = 0; i < KEYS; count += present[i++])
+        expect(&rows, i * stride, present[i]);
+    assert_int_equal(rows.count, count);
+    rows_free(&rows);
+    free(present);
+}
+
+TEST(any_changes_leave_just_the_keys_that_a_plain_set_has)
+{
+    for (uint64_t seed = 0; seed < 20; seed++)
+        run_changes(seed);
+}
+
+TEST(growth_is_spread_over_the_rows_and_stays_within_90_bytes_for_each)
+{
+    struct rows rows;
+    int indexes = 0;
+    rows_init(&rows, 17);
+    for (uint64_t key = 0; key < 1000000; key++) {
+        uint32_t size = rows.index.size;
+        assert_true(rows_reserve(&rows, 1));
+        assert_true(key < 1000 || rows.index.size == size);
+        uint32_t indexed = rows.indexed;
+        rows_add(&rows, key);
+        assert_true((rows.index.size == size ? rows.indexed : rows.count) - indexed <= ROWS_BATCH);
+        indexes += rows.index.size != size;
+        if (key > 100000 && !rows.next_index.size)
+            assert_true(rows_bytes(&rows) <= 90 * (size_t)rows.count);
+    }
+    assert_true(indexes > 10);
+    expect(&rows, UINT64_MAX, false);
+    rows_free(&rows);
+}
+
+TEST(keys_with_any_stride_spread_evenly_over_shards)
+{
+    static const uint64_t strides[] = {
+        1, 2, 6, 1000, 1950, 1U << 16, (uint64_t)1 << 32, (uint64_t)1 << 47};
+    for (size_t i = 0; i < sizeof strides / sizeof *strides; i++) {
+        int counts[6] = {0};
+        for (uint64_t key = 0; key < 60000; key++)
+            counts[key_shard(key_hash(key * strides[i]), 6)]++;
+        for (int shard = 0; shard < 6; shard++)
+            assert_in_range(counts[shard], 9500, 10500);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(any_changes_leave_just_the_keys_that_a_plain_set_has),
+        cmocka_unit_test(growth_is_spread_over_the_rows_and_stays_within_90_bytes_for_each),
+        cmocka_unit_test(keys_with_any_stride_spread_evenly_over_shards),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}

@@ -1,0 +1,211 @@
+/* The update rules, against their formulas in float64. */
+#include "testing.h"
+
+#include "ps/rules/dense_rule.h"
+#include "ps/rules/sparse_rule.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    LARGEST = 70,
+    STEPS = 12,
+};
+
+#define assert_near(actual, expected) \
+    assert_true(fabs((actual) - (expected)) <= 1e-6 + 1e-4 * fabs(expected))
+
+static float noise(uint64_t *seed)
+{
+    return (float)pick(seed, 2001) / 1000 - 1;
+}
+
+TEST(paddles_rules_give_the_worked_values)
+{
+    static const double expected[][2] = {[SPARSE_NAIVE] = {-0.1, 0.3},
+                                         [SPARSE_ADAGRAD] = {-0.046004, 0.13801},
+                                         [SPARSE_STD_ADAGRAD] = {-0.049019, 0.13169},
+                                         [SPARSE_ADAM] = {-0.002, 0.002}};
+    for (enum sparse_rule_kind kind = SPARSE_NAIVE; kind <= SPARSE_ADAM; kind++) {
+        struct sparse_rule rule = sparse_rule_defaults(kind);
+        float row[8] = {0};
+        sparse_rule_initial_state(&rule, row, 2);
+        for (int step = 0; step < 2; step++)
+            sparse_rule_update(&rule, instructions_available())(&rule, row, (float[]){1, -3}, 2, 2);
+        assert_near(row[0], expected[kind][0]);
+        assert_near(row[1], expected[kind][1]);
+    }
+}
+
+struct element {
+    double weight, first, second;
+};
+
+static double adam_step(const struct sparse_rule *rule, struct element *at, double g, int step)
+{
+    double bias1 = 1 - pow(rule->beta1, step);
+    double bias2 = 1 - pow(rule->beta2, step);
+    at->first = rule->beta1 * at->first + (1.0 - rule->beta1) * g;
+    at->second = rule->beta2 * at->second + (1.0 - rule->beta2) * g * g;
+    if (rule->kind == SPARSE_ADAM)
+        return sqrt(bias2) / bias1 * at->first / (sqrt(at->second) + rule->epsilon);
+    return at->first / bias1 / (sqrt(at->second / bias2) + rule->epsilon);
+}
+
+static double ftrl_weight(const struct sparse_rule *rule, struct element *at, double g)
+{
+    at->first +=
+        g - (sqrt(at->second + g * g) - sqrt(at->second)) / rule->learning_rate * at->weight;
+    at->second += g * g;
+    double excess = fmax(fabs(at->first) - rule->l1, 0);
+    return -copysign(excess, at->first) /
+           ((rule->beta1 + sqrt(at->second)) / rule->learning_rate + rule->l2);
+}
+
+static double next_weight(const struct sparse_rule *rule, struct element *at, double g, double show,
+                          double shared_squares, int step)
+{
+    double old_squares = rule->kind == SPARSE_ADAGRAD ? shared_squares : at->second;
+    switch (rule->kind) {
+    case SPARSE_NAIVE:
+        return at->weight - rule->learning_rate * g;
+    case SPARSE_SUM:
+        return at->weight + g;
+    case SPARSE_ADAGRAD:
+    case SPARSE_STD_ADAGRAD:
+        at->second += g / show * g / show;
+        return at->weight - rule->learning_rate * g / show *
+                                sqrt(rule->initial_g2sum / (rule->initial_g2sum + old_squares));
+    case SPARSE_TORCH_ADAGRAD:
+        at->second += g * g;
+        return at->weight -
+               rule->learning_rate * g / (sqrt(rule->initial_g2sum + at->second) + rule->epsilon);
+    case SPARSE_FTRL:
+        return ftrl_weight(rule, at, g);
+    default:
+        return at->weight - rule->learning_rate * adam_step(rule, at, g, step);
+    }
+}
+
+static void check_sparse(struct sparse_rule rule, size_t dim, uint64_t seed)
+{
+    float rows[INSTRUCTIONS_AVX512 + 1][3 * LARGEST + 3] = {0};
+    struct element elements[LARGEST] = {0};
+    size_t width = sparse_rule_width(&rule, dim);
+    double shared_squares = 0;
+    for (int set = 0; set <= INSTRUCTIONS_AVX512; set++) {
+        sparse_rule_initial_weights(&rule, (struct row_origin){1, 2}, rows[set], dim);
+        sparse_rule_initial_state(&rule, rows[set], dim);
+    }
+    for (size_t i = 0; i < dim; i++)
+        elements[i].weight = rows[0][i];
+    for (int step = 1; step <= STEPS; step++) {
+        float gradient[LARGEST];
+        float show = 1 + (float)pick(&seed, 3);
+        double squares = 0;
+        for (size_t i = 0; i < dim; i++) {
+            gradient[i] = noise(&seed);
+            double weight =
+                next_weight(&rule, &elements[i], gradient[i], show, shared_squares, step);
+            elements[i].weight = fmin(fmax(weight, rule.lowest), rule.highest);
+            squares += pow((double)gradient[i] / show, 2);
+        }
+        shared_squares += squares / (double)dim;
+        for (enum instructions set = INSTRUCTIONS_BASELINE; set <= instructions_available();
+             set++) {
+            sparse_rule_update(&rule, set)(&rule, rows[set], gradient, dim, show);
+            assert_memory_equal(rows[set], rows[0], sizeof rows[0]);
+        }
+        for (size_t i = 0; i < dim; i++)
+            assert_near(rows[0][i], elements[i].weight);
+        assert_true(rows[0][width] == 0);
+    }
+}
+
+TEST(each_sparse_rule_follows_its_formula_on_each_instruction_set)
+{
+    for (enum sparse_rule_kind kind = SPARSE_NAIVE; kind < SPARSE_RULE_COUNT; kind++) {
+        for (size_t dim = 1; dim <= LARGEST; dim++) {
+            struct sparse_rule rule = sparse_rule_defaults(kind);
+            rule.initial_range = 0.1F;
+            rule.l1 = rule.l2 = 0.5F;
+            rule.epsilon = 0.01F; /* large enough to tell the two Adams apart */
+            rule.lowest = dim % 2 ? -0.08F : -INFINITY;
+            rule.highest = dim % 2 ? 0.09F : INFINITY;
+            check_sparse(rule, dim, dim);
+        }
+    }
+}
+
+static double next_dense_weight(const struct dense_rule *rule, struct element *at, double g,
+                                int step)
+{
+    double steps = (1 - pow(rule->beta2, step)) / (1 - rule->beta2);
+    at->first = rule->beta1 * at->first + (1 - rule->beta1) * g;
+    at->second =
+        rule->beta2 * at->second + (rule->kind == DENSE_ADAM ? 1 - rule->beta2 : 1) * g * g;
+    switch (rule->kind) {
+    case DENSE_SGD:
+        return at->weight - rule->learning_rate * g;
+    case DENSE_SUM:
+        return at->weight + g;
+    case DENSE_MOVING_AVERAGE:
+        return at->first;
+    case DENSE_ADAM_D2SUM:
+        return at->weight -
+               rule->learning_rate * at->first *
+                   sqrt((steps + rule->epsilon * steps) / (at->second + rule->epsilon * steps));
+    case DENSE_ADAM:
+        return at->weight - rule->learning_rate * at->first / (1 - pow(rule->beta1, step)) /
+                                (sqrt(at->second / (1 - pow(rule->beta2, step))) + rule->epsilon);
+    default:
+        return at->weight * rule->beta1 + g;
+    }
+}
+
+TEST(each_dense_rule_follows_its_formula)
+{
+    for (enum dense_rule_kind kind = DENSE_SGD; kind < DENSE_RULE_COUNT; kind++) {
+        struct dense_rule rule = {kind, 0.1, 0.8, 0.95, 0.01};
+        struct dense_progress progress = DENSE_START;
+        struct element elements[LARGEST] = {0};
+        float weights[LARGEST] = {0};
+        float moments[2 * LARGEST + 1] = {0};
+        uint64_t seed = kind;
+        for (int step = 1; step <= STEPS; step++) {
+            float gradient[LARGEST];
+            for (int i = 0; i < LARGEST; i++) {
+                gradient[i] = noise(&seed);
+                elements[i].weight = next_dense_weight(&rule, &elements[i], gradient[i], step);
+            }
+            dense_rule_advance(&rule, &progress);
+            dense_rule_update(&rule, &progress, (struct dense_slice){LARGEST, weights, moments},
+                              gradient);
+            for (int i = 0; i < LARGEST; i++)
+                assert_near(weights[i], elements[i].weight);
+        }
+        assert_true(moments[dense_rule_state(&rule) * LARGEST] == 0);
+    }
+}
+
+TEST(a_summary_in_double_counts_on_where_a_float_stops)
+{
+    struct dense_rule rule = {DENSE_SUMMARY_DOUBLE, .beta1 = 1};
+    float weight = 1 << 25;
+    float lost = 0;
+    for (int i = 0; i < 1000; i++)
+        dense_rule_update(&rule, &DENSE_START, (struct dense_slice){1, &weight, &lost},
+                          &(float){1});
+    assert_true(weight == (1 << 25) + 1000);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(paddles_rules_give_the_worked_values),
+        cmocka_unit_test(each_sparse_rule_follows_its_formula_on_each_instruction_set),
+        cmocka_unit_test(each_dense_rule_follows_its_formula),
+        cmocka_unit_test(a_summary_in_double_counts_on_where_a_float_stops),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
