@@ -56,7 +56,7 @@ lint: packages-lint test-c .venv/has-lint
 	scripts/lint
 
 bench: packages-bench all .venv/has-test
-	@ninja -C build bench-worker bench-peers
+	@ninja -C build bench-worker bench-peers bench-tables
 	$(BIN)/python bench/launch.py $(BENCH_OPTIONS)
 
 clean:

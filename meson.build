@@ -61,6 +61,7 @@ longboat = executable('longboat', cli_sources, dependencies: core, install: true
 
 executable('bench-worker', 'bench/worker.c', build_by_default: false)
 executable('bench-peers', 'bench/peers.c', dependencies: core, build_by_default: false)
+executable('bench-tables', 'bench/tables.c', dependencies: ps, build_by_default: false)
 
 if get_option('python')
   subdir('python')

@@ -12,6 +12,7 @@ core_sources = files(
   'base/net/cipher.c',
   'base/net/connection.c',
   'base/net/dial.c',
+  'base/net/gate.c',
   'base/net/ip.c',
   'base/net/lookup.c',
   'base/net/session.c',
@@ -132,6 +133,10 @@ core = declare_dependency(
 )
 
 ps_sources = files(
+  'ps/client/batch.c',
+  'ps/client/client.c',
+  'ps/client/exchange.c',
+  'ps/client/greeting.c',
   'ps/config/config.c',
   'ps/config/fleet_desc.c',
   'ps/config/fleet_desc_schema.c',
@@ -140,10 +145,14 @@ ps_sources = files(
   'ps/rules/dense_rule.c',
   'ps/rules/sparse_rule.c',
   'ps/rules/sparse_update.c',
+  'ps/server/keeper.c',
+  'ps/server/server.c',
+  'ps/server/store.c',
   'ps/table/ctr.c',
   'ps/table/pages.c',
   'ps/table/rows.c',
   'ps/table/shard.c',
+  'ps/wire/link.c',
 )
 
 # The rules' loops are to be vectorised, and with no fused multiply-add all machines get the same bits.

@@ -16,12 +16,12 @@ foreach name : [
   'session',
   'shard',
   'sink',
-  'verdict',
-]
+  'tables',
+  'verdict',]
   test(
     name,
     executable('test_' + name, 'unit' / 'test_' + name + '.c', dependencies: [ps, cmocka]),
-    suite: name == 'sink' ? ['unit', 'threaded'] : 'unit',
+    suite: name in ['sink', 'tables'] ? ['unit', 'threaded'] : 'unit',
     timeout: 120,
   )
 endforeach
@@ -47,7 +47,7 @@ foreach name : [
   'fleet_desc',
   'messages',
   'output',
-  'session',
+  'requests','session',
   'values',
 ]
   source = 'fuzz' / 'fuzz_' + name + '.c'

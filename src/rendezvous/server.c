@@ -1,49 +1,27 @@
 #include "rendezvous/server.h"
 
-#include "base/net/connection.h"
+#include "base/net/gate.h"
 #include "base/net/ip.h"
-#include "base/say.h"
 #include "rendezvous/beacons.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <sys/queue.h>
-#include <sys/resource.h>
-#include <unistd.h>
-
-enum {
-    HANDSHAKE_TIMEOUT = 10000,
-    /* Beyond this, or a quarter of the open files, each newcomer pushes the oldest stranger out. */
-    MOST_STRANGERS = 4096,
-    /* So that members get their turn in a flood. */
-    ACCEPTED_AT_ONCE = 64,
-    PAUSE_WITHOUT_FILES = 100,
-    COMPLAINT_INTERVAL = 10000,
-};
 
 struct link {
-    TAILQ_ENTRY(link) neighbours;
+    LIST_ENTRY(link) neighbours;
     struct server *server;
     struct connection *connection; /* NULL for the host's link */
-    struct peer *peer;             /* NULL for a stranger, which has not shown the token yet */
-    millis deadline;
+    struct peer *peer;
 };
-
-TAILQ_HEAD(links, link);
 
 struct server {
     struct server_setup setup;
     struct coordinator_effects effects;
     struct coordinator *coordinator;
     struct beacons *beacons;
-    struct watch *watch;
+    struct gate *gate;
     struct timer *timer;
-    millis listen_again_at;
-
-    struct links members, strangers;
-    int stranger_count;
-    int most_strangers;
-    millis complain_at;
+    LIST_HEAD(, link) members;
 
     struct link host;
     struct mailbox *to_host, *from_host;
@@ -52,30 +30,16 @@ struct server {
 static void settle(struct server *server)
 {
     bool over = coordinator_ruling(server->coordinator).outcome != OUTCOME_OPEN;
-    millis at = clock_earlier(coordinator_wake_at(server->coordinator), server->listen_again_at);
-    if (!TAILQ_EMPTY(&server->strangers))
-        at = clock_earlier(at, TAILQ_FIRST(&server->strangers)->deadline);
-    timer_set(server->timer, at);
-    if (over && TAILQ_EMPTY(&server->members))
+    timer_set(server->timer, coordinator_wake_at(server->coordinator));
+    if (over && LIST_EMPTY(&server->members))
         server->setup.finished(server->setup.context);
 }
 
 static void close_link(struct link *link)
 {
-    struct server *server = link->server;
-    struct links *list = link->peer ? &server->members : &server->strangers;
-    TAILQ_REMOVE(list, link, neighbours);
-    server->stranger_count -= !link->peer;
+    LIST_REMOVE(link, neighbours);
     connection_close(link->connection);
     free(link);
-}
-
-static void close_all(struct links *list)
-{
-    for (struct link *link = TAILQ_FIRST(list), *next; link; link = next) {
-        next = TAILQ_NEXT(link, neighbours);
-        close_link(link);
-    }
 }
 
 static void send_on(void *opaque, const struct message *message)
@@ -101,8 +65,7 @@ static void hang_up_on(void *opaque)
 static void lose(struct link *link)
 {
     struct server *server = link->server;
-    if (link->peer)
-        coordinator_disconnect(server->coordinator, link->peer, clock_now());
+    coordinator_disconnect(server->coordinator, link->peer, clock_now());
     close_link(link);
     settle(server);
 }
@@ -116,88 +79,33 @@ static void on_frame(void *context, struct frame frame)
         lose(link);
         return;
     }
-    if (!link->peer) {
-        TAILQ_REMOVE(&server->strangers, link, neighbours);
-        TAILQ_INSERT_TAIL(&server->members, link, neighbours);
-        server->stranger_count--;
-        link->peer = coordinator_connect(server->coordinator, link,
-                                         socket_own_ip(connection_socket(link->connection)).text,
-                                         clock_now());
-    }
     coordinator_receive(server->coordinator, link->peer, &message, clock_now());
     settle(server);
 }
 
 static void on_end(void *context, enum session_step reason, int their_version)
 {
-    struct link *link = context;
-    struct arena arena = {0};
-    const char *objection = session_objection(&arena, reason, their_version);
-    if (objection && clock_now() >= link->server->complain_at) {
-        link->server->complain_at = clock_now() + COMPLAINT_INTERVAL;
-        say(SAY_WARNING, "refused a connection from %s: %s",
-            socket_peer_ip(connection_socket(link->connection)).text, objection);
-    }
-    arena_free(&arena);
-    lose(link);
+    (void)reason, (void)their_version;
+    lose(context);
 }
 
-static void take_connection(struct server *server, int fd)
+static void admit(void *context, struct connection *connection, struct frame first)
 {
     static const struct connection_handlers handlers = {NULL, on_frame, on_end};
-    if (server->stranger_count >= server->most_strangers)
-        close_link(TAILQ_FIRST(&server->strangers));
-    struct link *link = xcalloc(1, sizeof *link);
-    *link = (struct link){.server = server, .deadline = clock_now() + HANDSHAKE_TIMEOUT};
-    link->connection =
-        connection_open(server->setup.loop,
-                        (struct connection_request){fd, true, server->setup.token,
-                                                    LARGEST_FRAME_TO_COORDINATOR, &handlers, link});
-    TAILQ_INSERT_TAIL(&server->strangers, link, neighbours);
-    server->stranger_count++;
-}
-
-static void pause_listening(struct server *server, millis until)
-{
-    watch_free(server->watch);
-    server->watch = NULL;
-    server->listen_again_at = until;
-}
-
-static void on_listener(void *context)
-{
     struct server *server = context;
-    for (int i = 0; i < ACCEPTED_AT_ONCE; i++) {
-        int fd = accept4(server->setup.listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-        if (fd < 0 && errno != EAGAIN && errno != ECONNABORTED)
-            pause_listening(server, clock_now() + PAUSE_WITHOUT_FILES);
-        if (fd < 0)
-            break;
-        take_connection(server, fd);
-    }
-    settle(server);
-}
-
-static void listen_now(struct server *server)
-{
-    server->listen_again_at = NEVER;
-    if (server->setup.listener >= 0)
-        server->watch =
-            watch_new(server->setup.loop, server->setup.listener, UV_READABLE, on_listener, server);
+    struct link *link = xcalloc(1, sizeof *link);
+    *link = (struct link){.server = server, .connection = connection};
+    LIST_INSERT_HEAD(&server->members, link, neighbours);
+    link->peer = coordinator_connect(
+        server->coordinator, link, socket_own_ip(connection_socket(connection)).text, clock_now());
+    connection_redirect(connection, &handlers, link);
+    on_frame(link, first);
 }
 
 static void on_timer(void *context)
 {
     struct server *server = context;
-    millis now = clock_now();
-    for (struct link *link = TAILQ_FIRST(&server->strangers), *next; link && now >= link->deadline;
-         link = next) {
-        next = TAILQ_NEXT(link, neighbours);
-        close_link(link);
-    }
-    if (now >= server->listen_again_at)
-        listen_now(server);
-    coordinator_tick(server->coordinator, now);
+    coordinator_tick(server->coordinator, clock_now());
     settle(server);
 }
 
@@ -237,8 +145,8 @@ static void record(void *context, const struct history *history)
  */
 static void stop_listening(struct server *server)
 {
-    pause_listening(server, NEVER);
-    close_all(&server->strangers);
+    gate_close(server->gate);
+    server->gate = NULL;
     if (server->setup.listener >= 0)
         shutdown(server->setup.listener, SHUT_RD);
 }
@@ -252,13 +160,6 @@ static void report(void *context, const struct message *message)
         server->setup.report(server->setup.context, message);
 }
 
-static int most_strangers(void)
-{
-    struct rlimit files = {0};
-    getrlimit(RLIMIT_NOFILE, &files);
-    return files.rlim_cur / 4 < MOST_STRANGERS ? (int)(files.rlim_cur / 4) + 1 : MOST_STRANGERS;
-}
-
 struct server *server_open(const struct server_setup *setup)
 {
     struct server *server = xcalloc(1, sizeof *server);
@@ -267,11 +168,9 @@ struct server *server_open(const struct server_setup *setup)
         .effects = {send_on, hang_up_on, look_for, setup->record ? record : NULL, report},
         .beacons = beacons_new(setup->loop, on_dead_stray, server),
         .timer = timer_new(setup->loop, on_timer, server),
-        .most_strangers = most_strangers(),
         .host.server = server,
     };
-    TAILQ_INIT(&server->members);
-    TAILQ_INIT(&server->strangers);
+
     server->setup.coordinator.effects = &server->effects;
     server->setup.coordinator.context = server;
     server->setup.coordinator.hosted = setup->host != NULL;
@@ -282,7 +181,9 @@ struct server *server_open(const struct server_setup *setup)
         server->host.peer =
             coordinator_connect(server->coordinator, &server->host, "", clock_now());
     }
-    listen_now(server);
+    if (setup->listener >= 0)
+        server->gate = gate_open((struct gate_setup){setup->loop, setup->listener, setup->token,
+                                                     LARGEST_FRAME_TO_COORDINATOR, admit, server});
     settle(server);
     return server;
 }
@@ -291,10 +192,12 @@ void server_close(struct server *server)
 {
     if (!server)
         return;
-    watch_free(server->watch);
+    gate_close(server->gate);
     timer_free(server->timer);
-    close_all(&server->members);
-    close_all(&server->strangers);
+    for (struct link *link = LIST_FIRST(&server->members), *next; link; link = next) {
+        next = LIST_NEXT(link, neighbours);
+        close_link(link);
+    }
     mailbox_free(server->to_host);
     mailbox_free(server->from_host);
     beacons_free(server->beacons);

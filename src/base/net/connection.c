@@ -111,13 +111,26 @@ int connection_socket(const struct connection *connection)
     return connection->fd;
 }
 
-void connection_close(struct connection *connection)
+void connection_redirect(struct connection *connection, const struct connection_handlers *handlers,
+                         void *context)
 {
-    if (!connection)
-        return;
+    connection->handlers = handlers;
+    connection->context = context;
+}
+
+int connection_release(struct connection *connection, struct cipher *cipher)
+{
+    int fd = connection->fd;
+    *cipher = connection->session.cipher;
     watch_free(connection->watch);
-    close(connection->fd);
     connection->closed = true;
     if (!connection->in_callback)
         destroy(connection);
+    return fd;
+}
+
+void connection_close(struct connection *connection)
+{
+    if (connection)
+        close(connection_release(connection, &(struct cipher){0}));
 }

@@ -26,5 +26,9 @@ struct connection;
 struct connection *connection_open(uv_loop_t *loop, struct connection_request request);
 void connection_send(struct connection *connection, struct frame frame);
 int connection_socket(const struct connection *connection);
+void connection_redirect(struct connection *connection, const struct connection_handlers *handlers,
+                         void *context);
+/* Frees it, and leaves its socket and its keys to the caller. The other side must be waiting. */
+int connection_release(struct connection *connection, struct cipher *cipher);
 /* Takes NULL too. What the kernel has not taken yet is lost. */
 void connection_close(struct connection *connection);

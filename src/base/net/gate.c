@@ -1,0 +1,139 @@
+#include "base/net/gate.h"
+
+#include "base/net/ip.h"
+#include "base/say.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/queue.h>
+#include <sys/resource.h>
+
+enum {
+    HANDSHAKE_TIMEOUT = 10000,
+    /* Beyond this, or a quarter of the open files, each newcomer pushes the oldest stranger out. */
+    MOST_STRANGERS = 4096,
+    /* So that those who are in get their turn in a flood. */
+    ACCEPTED_AT_ONCE = 64,
+    PAUSE_WITHOUT_FILES = 100,
+    COMPLAINT_INTERVAL = 10000,
+};
+
+struct stranger {
+    TAILQ_ENTRY(stranger) neighbours;
+    struct gate *gate;
+    struct connection *connection;
+    millis deadline;
+};
+
+struct gate {
+    struct gate_setup setup;
+    struct watch *watch; /* NULL during a pause */
+    struct timer *timer;
+    TAILQ_HEAD(, stranger) strangers;
+    int room;
+    millis complain_at;
+};
+
+static struct connection *forget(struct stranger *stranger)
+{
+    struct connection *connection = stranger->connection;
+    TAILQ_REMOVE(&stranger->gate->strangers, stranger, neighbours);
+    stranger->gate->room++;
+    free(stranger);
+    return connection;
+}
+
+static void turn_away_until(struct gate *gate, millis deadline)
+{
+    for (struct stranger *stranger = TAILQ_FIRST(&gate->strangers), *next; stranger;
+         stranger = next) {
+        next = TAILQ_NEXT(stranger, neighbours);
+        if (stranger->deadline > deadline) {
+            timer_set(gate->timer, stranger->deadline);
+            return;
+        }
+        connection_close(forget(stranger));
+    }
+}
+
+static void on_frame(void *context, struct frame frame)
+{
+    struct gate_setup setup = ((struct stranger *)context)->gate->setup;
+    setup.admit(setup.context, forget(context), frame);
+}
+
+static void on_end(void *context, enum session_step reason, int their_version)
+{
+    struct stranger *stranger = context;
+    struct arena arena = {0};
+    const char *objection = session_objection(&arena, reason, their_version);
+    if (objection && clock_now() >= stranger->gate->complain_at) {
+        stranger->gate->complain_at = clock_now() + COMPLAINT_INTERVAL;
+        say(SAY_WARNING, "refused a connection from %s: %s",
+            socket_peer_ip(connection_socket(stranger->connection)).text, objection);
+    }
+    arena_free(&arena);
+    connection_close(forget(stranger));
+}
+
+static void take_connection(struct gate *gate, int fd)
+{
+    static const struct connection_handlers handlers = {NULL, on_frame, on_end};
+    struct stranger *stranger = xcalloc(1, sizeof *stranger);
+    *stranger = (struct stranger){.gate = gate, .deadline = clock_now() + HANDSHAKE_TIMEOUT};
+    stranger->connection =
+        connection_open(gate->setup.loop, (struct connection_request){fd, true, gate->setup.token,
+                                                                      gate->setup.largest_frame,
+                                                                      &handlers, stranger});
+    TAILQ_INSERT_TAIL(&gate->strangers, stranger, neighbours);
+    if (--gate->room < 0)
+        connection_close(forget(TAILQ_FIRST(&gate->strangers)));
+}
+
+static void on_listener(void *context)
+{
+    struct gate *gate = context;
+    int fd = 0;
+    for (int i = 0; i < ACCEPTED_AT_ONCE && fd >= 0; i++)
+        if ((fd = accept4(gate->setup.listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK)) >= 0)
+            take_connection(gate, fd);
+    bool must_pause = fd < 0 && errno != EAGAIN && errno != ECONNABORTED;
+    turn_away_until(gate, clock_now());
+    if (must_pause) {
+        watch_free(gate->watch);
+        gate->watch = NULL;
+        timer_set(gate->timer, clock_now() + PAUSE_WITHOUT_FILES);
+    }
+}
+
+static void on_timer(void *context)
+{
+    struct gate *gate = context;
+    turn_away_until(gate, clock_now());
+    if (!gate->watch)
+        gate->watch =
+            watch_new(gate->setup.loop, gate->setup.listener, UV_READABLE, on_listener, gate);
+}
+
+struct gate *gate_open(struct gate_setup setup)
+{
+    struct rlimit files = {0};
+    getrlimit(RLIMIT_NOFILE, &files);
+    struct gate *gate = xcalloc(1, sizeof *gate);
+    *gate = (struct gate){.setup = setup, .timer = timer_new(setup.loop, on_timer, gate)};
+    gate->room =
+        files.rlim_cur / 4 < MOST_STRANGERS ? (int)(files.rlim_cur / 4) + 1 : MOST_STRANGERS;
+    TAILQ_INIT(&gate->strangers);
+    on_timer(gate);
+    return gate;
+}
+
+void gate_close(struct gate *gate)
+{
+    if (!gate)
+        return;
+    turn_away_until(gate, NEVER);
+    watch_free(gate->watch);
+    timer_free(gate->timer);
+    free(gate);
+}

@@ -1,0 +1,58 @@
+/* A client's links to all shards, and the carrying out of one call over them. A broken link is made
+ * again, and what was not answered is sent again under its old numbers. */
+#pragma once
+
+#include "base/address.h"
+#include "base/clock.h"
+#include "base/error.h"
+#include "ps/wire/link.h"
+
+#include <poll.h>
+
+struct exchange_setup {
+    const struct endpoint *servers; /* which must last */
+    int server_count;
+    const char *token; /* or NULL */
+    bool encrypted;
+    millis patience; /* with a server that cannot be reached, or does not answer */
+};
+
+struct route {
+    struct link link;
+    uint64_t sequence; /* of the last request of the calls before this one */
+    size_t pieces, answered;
+    size_t sent; /* on the present link, or before it and answered */
+    size_t ever_sent;
+};
+
+struct exchange {
+    struct exchange_setup setup;
+    struct token token;
+    uint64_t identity;
+    size_t shards_on_each;
+    size_t shards;
+    struct route *routes;
+    struct pollfd *polls;
+    bool is_spent;
+};
+
+/* A call is some pieces for each shard. Each function gets the context, the shard and the piece. */
+struct call {
+    size_t (*count_pieces)(const void *context, size_t shard);
+    /* Builds the payload, and returns the header but for its sequence. It may be asked again. */
+    struct header (*build)(const void *context, size_t shard, size_t piece, void *payload);
+    /* False if the answer has the wrong length. */
+    bool (*take)(const void *context, size_t shard, size_t piece, const void *payload,
+                 size_t length);
+    const void *context;
+};
+
+bool exchange_open(struct exchange *exchange, const struct exchange_setup *setup,
+                   struct error *error);
+void exchange_close(struct exchange *exchange);
+
+/* False, with the reason, once it has given up in the middle of a call. */
+bool exchange_is_usable(const struct exchange *exchange, struct error *error);
+
+/* After a refusal no more pieces are sent, and those before it stand. */
+bool exchange_run(struct exchange *exchange, const struct call *call, struct error *error);

@@ -1,0 +1,189 @@
+#include "ps/server/keeper.h"
+
+#include "base/loop.h"
+#include "base/thread.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/queue.h>
+
+enum {
+    /* Then the other clients get their turn. */
+    REQUESTS_IN_A_TURN = 4,
+};
+
+/* It outlasts its connections, to know which of the client's requests were carried out. */
+struct caller {
+    STAILQ_ENTRY(caller) next;
+    struct keeper *keeper;
+    uint64_t client;
+    struct link link;
+    struct watch *watch;
+    uint64_t last_sequence;
+    uint64_t refused; /* a bit for each of the latest requests, the last one lowest */
+};
+
+STAILQ_HEAD(callers, caller);
+
+struct keeper {
+    pthread_t thread;
+    uv_loop_t loop;
+    uv_async_t bell;
+    struct store store;
+    struct callers callers;
+
+    pthread_mutex_t lock; /* of the two below */
+    struct callers arrivals;
+    bool stopping;
+};
+
+static void hang_up(struct caller *caller)
+{
+    watch_free(caller->watch);
+    caller->watch = NULL;
+    link_close(&caller->link);
+}
+
+static bool serve_once(struct caller *caller, uint32_t *length, struct error *error)
+{
+    struct link *link = &caller->link;
+    uint64_t sequence = link->header.sequence;
+    bool is_new = sequence > caller->last_sequence;
+    uint64_t age = caller->last_sequence - sequence;
+    if (!is_new && operation_changes_rows(link->header.operation))
+        return (age < MOST_IN_FLIGHT && !(caller->refused >> age & 1)) ||
+               fail(error, STATUS_INTERNAL,
+                    "the server refused a change just before the connection broke");
+    bool served = store_serve(&caller->keeper->store, &link->header, link_payload(link),
+                              link_payload_to_send(link), length, error);
+    if (is_new) {
+        caller->refused = caller->refused << 1 | !served;
+        caller->last_sequence = sequence;
+    }
+    return served;
+}
+
+static void answer(struct caller *caller)
+{
+    struct header reply = {.sequence = caller->link.header.sequence, .operation = OPERATION_DONE};
+    struct error error;
+    if (!serve_once(caller, &reply.length, &error)) {
+        reply.operation = OPERATION_REFUSED;
+        reply.count = (uint32_t)error.status;
+        reply.length = (uint32_t)strlen(error.message);
+        memcpy(link_payload_to_send(&caller->link), error.message, reply.length);
+    }
+    link_post(&caller->link, reply);
+}
+
+/* No request is read while an answer waits, so a client that does not read holds up only itself. */
+static void on_ready(void *context)
+{
+    struct caller *caller = context;
+    enum transfer sending = link_flush(&caller->link);
+    enum transfer receiving = TRANSFER_DONE;
+    for (int turn = 0; turn < REQUESTS_IN_A_TURN && sending == TRANSFER_DONE; turn++) {
+        if ((receiving = link_receive(&caller->link)) != TRANSFER_DONE)
+            break;
+        answer(caller);
+        sending = link_flush(&caller->link);
+    }
+    if (sending == TRANSFER_BROKEN || receiving == TRANSFER_BROKEN)
+        hang_up(caller);
+    else
+        watch_change(caller->watch, sending == TRANSFER_DONE ? UV_READABLE : UV_WRITABLE);
+}
+
+static void take_in(struct keeper *keeper, struct caller *arrival)
+{
+    struct caller *caller = STAILQ_FIRST(&keeper->callers);
+    while (caller && caller->client != arrival->client)
+        caller = STAILQ_NEXT(caller, next);
+    if (caller) {
+        hang_up(caller);
+        caller->link = arrival->link;
+        free(arrival);
+    } else {
+        caller = arrival;
+        STAILQ_INSERT_HEAD(&keeper->callers, caller, next);
+    }
+    caller->watch = watch_new(&keeper->loop, caller->link.fd, UV_READABLE, on_ready, caller);
+}
+
+static void on_bell(uv_async_t *bell)
+{
+    struct keeper *keeper = bell->data;
+    pthread_mutex_lock(&keeper->lock);
+    struct caller *arrival = STAILQ_FIRST(&keeper->arrivals);
+    bool stopping = keeper->stopping;
+    STAILQ_INIT(&keeper->arrivals);
+    pthread_mutex_unlock(&keeper->lock);
+    for (struct caller *later; arrival; arrival = later) {
+        later = STAILQ_NEXT(arrival, next);
+        take_in(keeper, arrival);
+    }
+    if (stopping)
+        uv_stop(&keeper->loop);
+}
+
+static void *keep(void *context)
+{
+    struct keeper *keeper = context;
+    uv_run(&keeper->loop, UV_RUN_DEFAULT);
+    return NULL;
+}
+
+static void destroy(struct keeper *keeper)
+{
+    for (struct caller *caller = STAILQ_FIRST(&keeper->callers), *later; caller; caller = later) {
+        later = STAILQ_NEXT(caller, next);
+        hang_up(caller);
+        free(caller);
+    }
+    uv_close((uv_handle_t *)&keeper->bell, NULL);
+    uv_run(&keeper->loop, UV_RUN_DEFAULT);
+    uv_loop_close(&keeper->loop);
+    store_free(&keeper->store);
+    pthread_mutex_destroy(&keeper->lock);
+    free(keeper);
+}
+
+struct keeper *keeper_start(const struct ps_config *config, size_t shard, size_t shards,
+                            struct shard_limit limit)
+{
+    struct keeper *keeper = xcalloc(1, sizeof *keeper);
+    if (uv_loop_init(&keeper->loop) < 0) {
+        free(keeper);
+        return NULL;
+    }
+    uv_async_init(&keeper->loop, &keeper->bell, on_bell);
+    keeper->bell.data = keeper;
+    pthread_mutex_init(&keeper->lock, NULL);
+    STAILQ_INIT(&keeper->callers);
+    STAILQ_INIT(&keeper->arrivals);
+    store_init(&keeper->store, config, shard, shards, limit);
+    if (thread_start(&keeper->thread, keep, keeper))
+        return keeper;
+    destroy(keeper);
+    return NULL;
+}
+
+void keeper_hand_over(struct keeper *keeper, uint64_t client, const struct link *link)
+{
+    struct caller *arrival = xcalloc(1, sizeof *arrival);
+    *arrival = (struct caller){.keeper = keeper, .client = client, .link = *link};
+    pthread_mutex_lock(&keeper->lock);
+    STAILQ_INSERT_TAIL(&keeper->arrivals, arrival, next);
+    pthread_mutex_unlock(&keeper->lock);
+    uv_async_send(&keeper->bell);
+}
+
+void keeper_stop(struct keeper *keeper)
+{
+    pthread_mutex_lock(&keeper->lock);
+    keeper->stopping = true;
+    pthread_mutex_unlock(&keeper->lock);
+    uv_async_send(&keeper->bell);
+    pthread_join(keeper->thread, NULL);
+    destroy(keeper);
+}

@@ -1,0 +1,139 @@
+#include "ps/wire/link.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "rows travel as they lie in memory");
+
+enum {
+    /* The payload starts on a cache line, with the header just before it. */
+    PAYLOAD_AT = 64,
+    BUFFER_SIZE = PAYLOAD_AT + LARGEST_PAYLOAD + CIPHER_TAG_BYTES,
+};
+
+static size_t tag_size(const struct link *link)
+{
+    return link->encrypted ? CIPHER_TAG_BYTES : 0;
+}
+
+static size_t header_size(const struct link *link)
+{
+    return sizeof(struct header) + tag_size(link);
+}
+
+static unsigned char *start_in(const struct link *link, const struct pages *buffer)
+{
+    return (unsigned char *)buffer->start + PAYLOAD_AT - header_size(link);
+}
+
+bool link_open(struct link *link, int fd, const struct cipher *cipher, bool encrypted)
+{
+    *link = (struct link){.fd = fd, .encrypted = encrypted, .cipher = *cipher};
+    if (pages_grow(&link->in, BUFFER_SIZE) && pages_grow(&link->out, BUFFER_SIZE))
+        return true;
+    link_close(link);
+    return false;
+}
+
+void link_close(struct link *link)
+{
+    if (link->fd >= 0)
+        close(link->fd);
+    pages_free(&link->in);
+    pages_free(&link->out);
+    *link = (struct link){.fd = -1};
+}
+
+void *link_payload_to_send(const struct link *link)
+{
+    return link->out.start + PAYLOAD_AT;
+}
+
+void link_post(struct link *link, struct header header)
+{
+    unsigned char *start = start_in(link, &link->out);
+    memcpy(start, &header, sizeof header);
+    if (link->encrypted) {
+        cipher_seal(&link->cipher, start, sizeof header);
+        cipher_seal(&link->cipher, link_payload_to_send(link), header.length);
+    }
+    link->sent = 0;
+    link->to_send = header_size(link) + header.length + tag_size(link);
+}
+
+static enum transfer failure(void)
+{
+    return errno == EAGAIN || errno == EINTR ? TRANSFER_WAITING : TRANSFER_BROKEN;
+}
+
+enum transfer link_flush(struct link *link)
+{
+    while (link->sent < link->to_send) {
+        ssize_t sent = send(link->fd, start_in(link, &link->out) + link->sent,
+                            link->to_send - link->sent, MSG_NOSIGNAL | MSG_DONTWAIT);
+        if (sent < 0)
+            return failure();
+        link->sent += (size_t)sent;
+    }
+    return TRANSFER_DONE;
+}
+
+static enum transfer receive_up_to(struct link *link, size_t size)
+{
+    while (link->received < size) {
+        ssize_t length = recv(link->fd, start_in(link, &link->in) + link->received,
+                              size - link->received, MSG_DONTWAIT);
+        if (length <= 0)
+            return length == 0 ? TRANSFER_BROKEN : failure();
+        link->received += (size_t)length;
+    }
+    return TRANSFER_DONE;
+}
+
+static enum transfer receive_header(struct link *link)
+{
+    unsigned char *start = start_in(link, &link->in);
+    enum transfer transfer = receive_up_to(link, header_size(link));
+    if (transfer != TRANSFER_DONE)
+        return transfer;
+    if (link->encrypted && !cipher_open(&link->cipher, start, sizeof link->header))
+        return TRANSFER_BROKEN;
+    memcpy(&link->header, start, sizeof link->header);
+    return link->header.length <= LARGEST_PAYLOAD ? TRANSFER_DONE : TRANSFER_BROKEN;
+}
+
+enum transfer link_receive(struct link *link)
+{
+    enum transfer transfer =
+        link->received < header_size(link) ? receive_header(link) : TRANSFER_DONE;
+    if (transfer == TRANSFER_DONE)
+        transfer = receive_up_to(link, header_size(link) + link->header.length + tag_size(link));
+    if (transfer != TRANSFER_DONE)
+        return transfer;
+    link->received = 0;
+    bool genuine =
+        !link->encrypted || cipher_open(&link->cipher, (unsigned char *)link->in.start + PAYLOAD_AT,
+                                        link->header.length);
+    return genuine ? TRANSFER_DONE : TRANSFER_BROKEN;
+}
+
+const void *link_payload(const struct link *link)
+{
+    return link->in.start + PAYLOAD_AT;
+}
+
+/* With no early way out, so that it runs on vectors. */
+bool all_finite(const float *values, size_t count)
+{
+    const uint32_t exponent = 0x7f800000;
+    uint32_t overflows = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits;
+        memcpy(&bits, &values[i], sizeof bits);
+        overflows |=
+            (bits & exponent) + (1U << 23); /* into the sign, only from the last exponent */
+    }
+    return overflows >> 31 == 0;
+}
