@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import nodes
 import probes
 from launchers import (
     ALL,
+    BUILD,
     HYDRA,
     PADDLE,
     PIPES_INTO_CAT,
@@ -132,8 +134,26 @@ def crowd() -> None:
     named_table("Peers of 8 workers each, forming one generation", columns, rows)
 
 
+def tables() -> None:
+    reference = 1 << 22
+    cases = {
+        "the reference step": (reference, 16, 1, 0),
+        "2 threads": (reference, 16, 2, 0),
+        "encrypted": (reference, 16, 1, 1),
+        "ten times the rows": (10 * reference, 16, 1, 0),
+        **{f"{dim} weights": (reference, dim, 1, 0) for dim in (8, 32, 128)},
+    }
+    rows = {}
+    for name, numbers in cases.items():
+        output = subprocess.check_output([BUILD / "bench-tables", *map(str, numbers)])
+        ours, bare, row_bytes, slow_step = map(float, output.split())
+        rows[name] = [ours, bare, ours / bare, row_bytes, slow_step]
+    columns = ["M keys/s", "bare socket", "x bare socket", "bytes a row", "p99 ms in growth"]
+    named_table("Pulling and pushing 16,384 keys over TCP", columns, rows)
+
+
 def main() -> None:
-    every = start, idle, reaction, scale, output, forming, recovery, crowd
+    every = start, idle, reaction, scale, output, forming, recovery, crowd, tables
     suites = {suite.__name__: suite for suite in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=list(suites))

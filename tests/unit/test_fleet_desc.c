@@ -77,8 +77,8 @@ TEST(every_spelling_of_the_format_reads_alike)
     for (size_t i = 0; i < COUNT_OF(spellings); i++) {
         assert_true(read_text(spellings[i]));
         const struct table_config *table = config_find_table(&config, 16);
-        assert_true(table && table->kind == TABLE_CTR && table->dim == 3);
-        assert_true(table->rule.learning_rate == 0.05F);
+        assert_true(table && table->kind == TABLE_CTR && table->dim == 3 &&
+                    table->rule.learning_rate == 0.05F);
     }
     arena_free(&arena);
 }

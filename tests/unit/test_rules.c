@@ -191,12 +191,12 @@ TEST(each_dense_rule_follows_its_formula)
 TEST(a_summary_in_double_counts_on_where_a_float_stops)
 {
     struct dense_rule rule = {DENSE_SUMMARY_DOUBLE, .beta1 = 1};
-    float weight = 1 << 25;
+    float weight = 0x1p25F;
     float lost = 0;
     for (int i = 0; i < 1000; i++)
         dense_rule_update(&rule, &DENSE_START, (struct dense_slice){1, &weight, &lost},
                           &(float){1});
-    assert_true(weight == (1 << 25) + 1000);
+    assert_true(weight == 0x1p25F + 1000);
 }
 
 int main(void)

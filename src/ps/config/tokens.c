@@ -7,7 +7,7 @@
 
 static char peek(const struct tokens *tokens)
 {
-    return tokens->at < tokens->end ? *tokens->at : '\0';
+    return (char)(tokens->at < tokens->end ? *tokens->at : 0);
 }
 
 static bool is_one_of(char byte, const char *bytes)
