@@ -128,7 +128,7 @@ static bool leads_outside(const struct ifaddrs *entry, const char *ip, const cha
 {
     static const char *const containers_bridges[] = {"docker", "br-", "virbr", "cni", "lxc", NULL};
     (void)clue;
-    return (entry->ifa_flags & IFF_RUNNING) && !ip_is_loopback(ip) && !text_starts(ip, "fe80") &&
+    return (entry->ifa_flags & IFF_UP) && !ip_is_loopback(ip) && !text_starts(ip, "fe80") &&
            !text_starts_any(entry->ifa_name, containers_bridges);
 }
 
