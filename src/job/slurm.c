@@ -118,7 +118,7 @@ static const char *ask_scontrol(struct arena *arena, const char *node)
 static const char *host_of(struct arena *arena, const char *node)
 {
     const char *address = host_resolve(arena, node);
-    if (address && !ip_is_loopback(address))
+    if (ip_is_loopback(node) || (address && !ip_is_loopback(address)))
         return node;
     const char *field = strstr(ask_scontrol(arena, node), "NodeAddr=");
     if (!field)
@@ -141,7 +141,8 @@ bool slurm_read_place(struct job_spec *spec, struct error *error)
     int step = number_in(variable(spec, "SLURM_STEP_ID", "SLURM_STEPID"), 0);
     meeting->way = MEET_AT_ADDRESS;
     meeting->coordinator = (struct endpoint){
-        .host = host_of(spec->arena, first),
+        /* The first node learns its own address from those that reach it. */
+        .host = meeting->rank == 0 ? "localhost" : host_of(spec->arena, first),
         .port = range.low + (int)((job * PORTS_FOR_EACH_JOB + step) % (range.high - range.low + 1)),
     };
     meeting->hosting = meeting->rank == 0 ? HOST_ALWAYS : HOST_NEVER;

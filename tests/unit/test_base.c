@@ -5,7 +5,9 @@
 #include "base/buffer.h"
 #include "base/env.h"
 #include "base/files.h"
+#include "base/range.h"
 #include "base/text.h"
+#include "job/slurm.h"
 #include "supervise/output/tail.h"
 #include "supervise/proctree.h"
 
@@ -122,9 +124,30 @@ TEST(a_process_name_cannot_forge_its_fields)
     assert_false(process_parse("77 (a) S 5", &process));
 }
 
+TEST(ranges_are_sorted_and_joined)
+{
+    struct arena arena = {0};
+    assert_string_equal(ranges_tidy(&arena, "7,,2-3,x,4,9-12,10"), "2-4,7,9-12");
+    assert_string_equal(ranges_tidy(&arena, ""), "");
+    arena_free(&arena);
+}
+
+TEST(the_first_node_of_a_slurm_list_keeps_its_zeros)
+{
+    struct arena arena = {0};
+    assert_string_equal(slurm_first_node(&arena, "gpu[07-09,12],login1"), "gpu07");
+    assert_string_equal(slurm_first_node(&arena, "rack[1,4]-n[003-9].ib,b"), "rack1-n003.ib");
+    assert_string_equal(slurm_first_node(&arena, "a,b[1-2]"), "a");
+    assert_null(slurm_first_node(&arena, "n[1"));
+    assert_null(slurm_first_node(&arena, "--help"));
+    arena_free(&arena);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(ranges_are_sorted_and_joined),
+        cmocka_unit_test(the_first_node_of_a_slurm_list_keeps_its_zeros),
         cmocka_unit_test(a_formatted_set_parses_back),
         cmocka_unit_test(bad_sets_are_refused),
         cmocka_unit_test(any_bytes_become_utf8_and_utf8_is_kept),
