@@ -126,7 +126,6 @@ TEST(a_process_name_cannot_forge_its_fields)
 
 TEST(ranges_are_sorted_and_joined)
 {
-    struct arena arena = {0};
     assert_string_equal(ranges_tidy(&arena, "7,,2-3,x,4,9-12,10"), "2-4,7,9-12");
     assert_string_equal(ranges_tidy(&arena, ""), "");
     arena_free(&arena);
@@ -134,7 +133,6 @@ TEST(ranges_are_sorted_and_joined)
 
 TEST(the_first_node_of_a_slurm_list_keeps_its_zeros)
 {
-    struct arena arena = {0};
     assert_string_equal(slurm_first_node(&arena, "gpu[07-09,12],login1"), "gpu07");
     assert_string_equal(slurm_first_node(&arena, "rack[1,4]-n[003-9].ib,b"), "rack1-n003.ib");
     assert_string_equal(slurm_first_node(&arena, "a,b[1-2]"), "a");

@@ -50,8 +50,8 @@ static bool connect_to(struct exchange *exchange, size_t shard, struct link *lin
 {
     size_t each = exchange->shards_on_each ? exchange->shards_on_each : 1;
     size_t server = shard / each;
-    struct wire_hello hello = {WIRE_NAME, WIRE_VERSION, exchange->identity,
-                               (uint32_t)(shard % each), exchange->setup.encrypted};
+    struct wire_hello hello = {WIRE_NAME, WIRE_VERSION, (uint32_t)(shard % each),
+                               exchange->identity, exchange->setup.encrypted};
     struct wire_welcome welcome;
     for (bool has_told = false;;) {
         if (greet_shard(link, exchange->setup.servers[server], &exchange->token, hello, &welcome,

@@ -39,7 +39,7 @@ static bool read_welcome(struct frame frame, struct wire_welcome *welcome, struc
 {
     *welcome = (struct wire_welcome){0};
     memcpy(welcome, frame.data, frame.length < sizeof *welcome ? frame.length : sizeof *welcome);
-    if (memcmp(welcome->name, (char[])WIRE_NAME, sizeof welcome->name) != 0)
+    if (memcmp(welcome->name, WIRE_NAME, sizeof welcome->name) != 0)
         return refuse(error, "it is no parameter server");
     if (welcome->version != WIRE_VERSION)
         return refuse(error,

@@ -50,25 +50,22 @@ struct header {
 
 /* The first frame of the handshake, and its answer. */
 struct wire_hello {
-    char name[4];
+    char name[8];
     uint32_t version;
-    uint64_t client;
     uint32_t shard; /* on that server */
-    uint32_t encrypted;
+    uint64_t client;
+    uint64_t encrypted;
 };
 
 struct wire_welcome {
-    char name[4];
+    char name[8];
     uint32_t version;
     uint32_t shards; /* on this server */
     uint32_t encrypted;
     uint32_t index, servers;
 };
 
-#define WIRE_NAME          \
-    {                      \
-        'r', 'o', 'w', 's' \
-    }
+#define WIRE_NAME "lb-rows"
 
 struct statistics {
     uint64_t rows;
