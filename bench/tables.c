@@ -75,7 +75,7 @@ static int without_delay(int fd)
 
 static bool read_all(int fd, size_t length)
 {
-    return recv(fd, bytes, length, MSG_WAITALL) == (ssize_t)length;
+    return fd >= 0 && recv(fd, bytes, length, MSG_WAITALL) == (ssize_t)length;
 }
 
 static void serve_bytes(int listener, int threads)

@@ -76,7 +76,6 @@ static void ask_for_offer(struct member *member, struct message again)
 {
     member->step = MEMBER_OFFERING;
     member->seated = false;
-    again.kind = MESSAGE_AGAIN;
     act(member, again);
 }
 
@@ -91,7 +90,7 @@ void member_connected(struct member *member, const char *address, millis now)
     member->ping_at = member->node_timeout ? now + tenths(member, PING_INTERVAL) : NEVER;
     tell(member, message);
     if (member->step == MEMBER_IDLE && !member->ending.outcome)
-        ask_for_offer(member, (struct message){0});
+        ask_for_offer(member, (struct message){MESSAGE_AGAIN});
 }
 
 void member_note_obstacle(struct member *member, const char *obstacle)
@@ -319,7 +318,7 @@ void member_ended(struct member *member, struct testimony testimony)
         answer(member, MEMBER_RUNNING,
                (struct message){.kind = MESSAGE_ENDED, .testimony = testimony});
     else if (member->connected && !member->ending.outcome)
-        ask_for_offer(member, (struct message){0});
+        ask_for_offer(member, (struct message){MESSAGE_AGAIN});
     else
         member->step = MEMBER_IDLE;
 }

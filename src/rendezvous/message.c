@@ -221,7 +221,7 @@ static void transcribe(struct codec *codec, struct message *message)
 {
     int kind = (int)message->kind;
     number(codec, &kind, MESSAGE_HELLO, MESSAGE_KINDS - 1);
-    message->kind = (enum message_kind)kind;
+    message->kind = codec->failed ? MESSAGE_KINDS : (enum message_kind)kind;
     number(codec, &message->generation, -1, LAST_GENERATION);
     number(codec, &message->value, 0, NSIG - 1);
     duration(codec, &message->stamp);

@@ -83,7 +83,8 @@ static struct cluster *random_cluster(uint64_t seed, enum topology topology)
 static int run_schedules(enum topology topology)
 {
     const char *wanted = getenv("SCHEDULES");
-    int schedules = wanted ? (int)strtol(wanted, NULL, 10) : SCHEDULES;
+    int schedules = wanted ? (int)strtol(wanted, NULL, 10) : 0;
+    schedules = schedules > 0 ? schedules : SCHEDULES;
     int forgetful = 0;
     long starts = 0;
     for (int seed = 0; seed < schedules; seed++) {

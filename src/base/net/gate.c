@@ -22,6 +22,7 @@ struct stranger {
     TAILQ_ENTRY(stranger) neighbours;
     struct gate *gate;
     struct connection *connection;
+    struct ip from; /* which the socket no longer tells once it has been reset */
     millis deadline;
 };
 
@@ -69,8 +70,7 @@ static void on_end(void *context, enum session_step reason, int their_version)
     const char *objection = session_objection(&arena, reason, their_version);
     if (objection && clock_now() >= stranger->gate->complain_at) {
         stranger->gate->complain_at = clock_now() + COMPLAINT_INTERVAL;
-        say(SAY_WARNING, "refused a connection from %s: %s",
-            socket_peer_ip(connection_socket(stranger->connection)).text, objection);
+        say(SAY_WARNING, "refused a connection from %s: %s", stranger->from.text, objection);
     }
     arena_free(&arena);
     connection_close(forget(stranger));
@@ -80,7 +80,8 @@ static void take_connection(struct gate *gate, int fd)
 {
     static const struct connection_handlers handlers = {NULL, on_frame, on_end};
     struct stranger *stranger = xcalloc(1, sizeof *stranger);
-    *stranger = (struct stranger){.gate = gate, .deadline = clock_now() + HANDSHAKE_TIMEOUT};
+    *stranger = (struct stranger){
+        .gate = gate, .from = socket_peer_ip(fd), .deadline = clock_now() + HANDSHAKE_TIMEOUT};
     stranger->connection =
         connection_open(gate->setup.loop, (struct connection_request){fd, true, gate->setup.token,
                                                                       gate->setup.largest_frame,

@@ -40,20 +40,33 @@ static void *answer(void *argument)
     return NULL;
 }
 
-int lookup_start(const char *host)
+struct lookup {
+    int fd;
+    bool has_thread;
+    pthread_t thread;
+};
+
+static struct lookup begin(const char *host)
 {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
-        return -1;
+        return (struct lookup){.fd = -1};
+    struct lookup lookup = {.fd = ends[0]};
     struct question *question = xcalloc(1, sizeof *question);
     snprintf(question->host, sizeof question->host, "%s", host);
     question->fd = ends[1];
-    pthread_t thread;
-    if (!ip_is_numeric(host) && thread_start(&thread, answer, question))
-        pthread_detach(thread);
-    else
+    lookup.has_thread = !ip_is_numeric(host) && thread_start(&lookup.thread, answer, question);
+    if (!lookup.has_thread)
         answer(question);
-    return ends[0];
+    return lookup;
+}
+
+int lookup_start(const char *host)
+{
+    struct lookup lookup = begin(host);
+    if (lookup.has_thread)
+        pthread_detach(lookup.thread);
+    return lookup.fd;
 }
 
 struct addresses lookup_finish(int fd)
@@ -67,11 +80,16 @@ struct addresses lookup_finish(int fd)
 
 bool lookup_wait(const char *host, millis timeout, struct addresses *addresses)
 {
-    struct pollfd answered = {.fd = lookup_start(host), .events = POLLIN};
+    struct lookup lookup = begin(host);
     *addresses = (struct addresses){0};
-    if (answered.fd < 0)
+    if (lookup.fd < 0)
         return true;
-    bool in_time = poll(&answered, 1, (int)timeout) == 1;
-    *addresses = lookup_finish(answered.fd);
+    bool in_time = poll(&(struct pollfd){lookup.fd, POLLIN}, 1, (int)timeout) == 1;
+    *addresses = lookup_finish(lookup.fd);
+    /* The caller may fork next, which is best done with no other thread. */
+    if (lookup.has_thread && in_time)
+        pthread_join(lookup.thread, NULL);
+    else if (lookup.has_thread)
+        pthread_detach(lookup.thread);
     return in_time;
 }
