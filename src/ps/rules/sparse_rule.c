@@ -60,14 +60,10 @@ size_t sparse_rule_width(const struct sparse_rule *rule, size_t dim)
 void sparse_rule_initial_weights(const struct sparse_rule *rule, struct row_origin origin,
                                  float *weights, size_t dim)
 {
-    for (uint32_t i = 0; i < dim; i++) {
-        /* Not a product with 0, which could be -0. */
-        float weight =
-            rule->initial_range > 0
-                ? rule->initial_range * key_noise(origin.seed, origin.key, origin.first_column + i)
-                : 0;
-        weights[i] = fminf(fmaxf(weight, rule->lowest), rule->highest);
-    }
+    uint64_t source = key_source(origin.seed, origin.key);
+    for (uint32_t i = 0; i < dim; i++) /* adding 0 turns the -0 of an empty range into 0 */
+        weights[i] = sparse_rule_bound(
+            rule, rule->initial_range * key_noise(source, origin.first_column + i) + 0);
 }
 
 void sparse_rule_initial_state(const struct sparse_rule *rule, float *row, size_t dim)

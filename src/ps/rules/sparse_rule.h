@@ -33,6 +33,13 @@ struct sparse_rule {
 const char *sparse_rule_name(enum sparse_rule_kind kind);
 struct sparse_rule sparse_rule_defaults(enum sparse_rule_kind kind);
 
+static inline __attribute__((always_inline)) float sparse_rule_bound(const struct sparse_rule *rule,
+                                                                     float weight)
+{
+    weight = weight < rule->lowest ? rule->lowest : weight;
+    return weight > rule->highest ? rule->highest : weight;
+}
+
 /* The number of floats in a row of `dim` weights. */
 size_t sparse_rule_width(const struct sparse_rule *rule, size_t dim);
 

@@ -15,22 +15,16 @@ enum {
     LANES = 8
 };
 
-static inline __attribute__((always_inline)) float bounded(struct sparse_rule rule, float weight)
-{
-    weight = weight < rule.lowest ? rule.lowest : weight;
-    return weight > rule.highest ? rule.highest : weight;
-}
-
 STEP(naive)
 {
     for (size_t i = 0; i < dim; i++)
-        row[i] = bounded(rule, row[i] - rule.learning_rate * gradient[i]);
+        row[i] = sparse_rule_bound(&rule, row[i] - rule.learning_rate * gradient[i]);
 }
 
 STEP(sum)
 {
     for (size_t i = 0; i < dim; i++)
-        row[i] = bounded(rule, row[i] + gradient[i]);
+        row[i] = sparse_rule_bound(&rule, row[i] + gradient[i]);
 }
 
 static inline __attribute__((always_inline)) double sum_of_squares(const float *values,
@@ -53,7 +47,7 @@ STEP(adagrad)
     float rate =
         rule.learning_rate / show * sqrtf(rule.initial_g2sum / (rule.initial_g2sum + row[dim]));
     for (size_t i = 0; i < dim; i++)
-        row[i] = bounded(rule, row[i] - rate * gradient[i]);
+        row[i] = sparse_rule_bound(&rule, row[i] - rate * gradient[i]);
     row[dim] =
         (float)(row[dim] + sum_of_squares(gradient, dim) / ((double)show * show * (double)dim));
 }
@@ -64,7 +58,7 @@ STEP(std_adagrad)
     for (size_t i = 0; i < dim; i++) {
         float mean = gradient[i] / show;
         float damping = sqrtf(rule.initial_g2sum / (rule.initial_g2sum + squares[i]));
-        row[i] = bounded(rule, row[i] - rule.learning_rate * mean * damping);
+        row[i] = sparse_rule_bound(&rule, row[i] - rule.learning_rate * mean * damping);
         squares[i] += mean * mean;
     }
 }
@@ -74,8 +68,8 @@ STEP(torch_adagrad)
     float *restrict squares = row + dim;
     for (size_t i = 0; i < dim; i++) {
         squares[i] += gradient[i] * gradient[i];
-        row[i] = bounded(rule, row[i] - rule.learning_rate * gradient[i] /
-                                            (sqrtf(squares[i]) + rule.epsilon));
+        row[i] = sparse_rule_bound(&rule, row[i] - rule.learning_rate * gradient[i] /
+                                                       (sqrtf(squares[i]) + rule.epsilon));
     }
 }
 
@@ -91,7 +85,7 @@ STEP(adam)
     for (size_t i = 0; i < dim; i++) {
         first[i] = rule.beta1 * first[i] + (1 - rule.beta1) * gradient[i];
         second[i] = rule.beta2 * second[i] + (1 - rule.beta2) * gradient[i] * gradient[i];
-        row[i] = bounded(rule, row[i] - rate * first[i] / (sqrtf(second[i]) + epsilon));
+        row[i] = sparse_rule_bound(&rule, row[i] - rate * first[i] / (sqrtf(second[i]) + epsilon));
     }
     /* They would otherwise end as denormal numbers, which are slow, and stay there. */
     powers[0] = powers[0] > 1e-20F ? powers[0] * rule.beta1 : 0;
@@ -110,7 +104,7 @@ STEP(ftrl)
         linear[i] += gradient[i] - (root - old_root) / rule.learning_rate * row[i];
         float shrunk = copysignf(rule.l1, linear[i]) - linear[i];
         float weight = shrunk / ((rule.beta1 + root) / rule.learning_rate + rule.l2);
-        row[i] = bounded(rule, fabsf(linear[i]) > rule.l1 ? weight : 0);
+        row[i] = sparse_rule_bound(&rule, fabsf(linear[i]) > rule.l1 ? weight : 0);
     }
 }
 

@@ -25,11 +25,17 @@ static inline uint32_t key_shard(uint64_t hash, uint32_t count)
     return spread((uint32_t)hash, count);
 }
 
-/* Uniform in [-1, 1), from nothing but its arguments. */
-static inline float key_noise(uint64_t seed, uint64_t key, uint32_t column)
+#define GOLDEN_RATIO 0x9e3779b97f4a7c15U
+
+/* Where a key's run of chance begins. */
+static inline uint64_t key_source(uint64_t seed, uint64_t key)
 {
-    const uint64_t golden_ratio = 0x9e3779b97f4a7c15U;
-    uint64_t bits =
-        key_hash(key_hash(key ^ key_hash(seed + golden_ratio)) + (column + 1) * golden_ratio);
-    return (float)(bits >> 40) / (float)(1 << 23) - 1;
+    return key_hash(key ^ key_hash(seed + GOLDEN_RATIO));
+}
+
+/* Uniform in [-1, 1). */
+static inline float key_noise(uint64_t source, uint32_t column)
+{
+    int32_t bits = (int32_t)(key_hash(source + (column + 1) * GOLDEN_RATIO) >> 40);
+    return (float)bits / 0x1p23F - 1;
 }
