@@ -112,7 +112,7 @@ def test_with_restarts_a_killed_node_is_waited_for(box, port, lost):
     nodes = pair(box, port, f"--max_restart 1 --node-timeout {FOREVER}")
     nodes.generation(0, 2)
     nodes.kill(lost)
-    await_words(*nodes.jobs.values(), "1 of 2 nodes joined")
+    await_words(*nodes.jobs.values(), "restart 1 of 1 follows")
     nodes.start("c")
     assert column(nodes.generation(1, 2), "LONGBOAT_RESTART_COUNT") == ["1", "1"]
     nodes.finish()
@@ -202,7 +202,7 @@ def test_a_suspended_node_does_not_hold_up_a_failure(box, port):
     nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 --shutdown-timeout 0.1", script)
     nodes.join("a")
     # Only a group that a shell could resume is ever suspended.
-    nodes.start("b", start_new_session=False, process_group=0)
+    nodes.start("b", start_new_session=False, preexec_fn=os.setpgrp)
     pid = nodes.generation(0, 2)[1]["pid"]
     nodes.jobs["b"].send(signal.SIGTSTP)
     wait_until(lambda: state_of(pid) == "T" == state_of(nodes.jobs["b"].pid))
