@@ -46,7 +46,6 @@ void member_begin(struct member *member, const struct member_setup *setup, milli
     *member = (struct member){
         .setup = *setup,
         .history = NO_HISTORY,
-        .max_restarts = setup->hello.terms.restarts.max_restarts,
         .node_timeout = setup->hello.terms.node_timeout,
         .alone_since = now,
         .notice_at = now + FIRST_NOTICE_AFTER,
@@ -150,6 +149,7 @@ static void take_lease(struct member *member, const struct message *message, mil
 {
     member->welcomed = true;
     member->replaceable = message->lease.replaceable;
+    member->max_restarts = message->lease.max_restarts;
 
     member->node_timeout = message->lease.node_timeout;
     if (!member->node_timeout)
@@ -165,7 +165,7 @@ static void take_plan(struct member *member, const struct message *plan)
     const struct placement *placement = &plan->placement;
     member->history = (struct history){placement->generation, placement->restarts, placement->nodes,
                                        placement->node_rank, plan->host_rank};
-    member->max_restarts = placement->max_restarts;
+
     member->step = MEMBER_CHECKING;
     act(member, *plan);
 }

@@ -197,6 +197,7 @@ static void body(struct codec *codec, struct message *message)
         duration(codec, &message->lease.node_timeout);
         flag(codec, &message->lease.hosted);
         flag(codec, &message->lease.replaceable);
+        number(codec, &message->lease.max_restarts, 0, MOST_RESTARTS);
         break;
     case MESSAGE_SPARE:
         history(codec, &message->history);

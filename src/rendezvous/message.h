@@ -98,7 +98,9 @@ struct lease {
     millis length;       /* from the `stamp` that it answers */
     millis node_timeout; /* 0 if the lease has no end */
     bool hosted;         /* the coordinator is part of some node's launcher */
-    bool replaceable;    /* as in the job's terms */
+                         /* As in the job's terms. */
+    bool replaceable;
+    int max_restarts;
 };
 
 struct testimony {

@@ -291,7 +291,8 @@ static void on_dialled(void *context, int fd, int reason)
     static const struct connection_handlers handlers = {on_opened, on_frame, on_end};
     struct uplink *uplink = context;
     uplink->dial = NULL;
-    if (fd < 0 && uplink->spec->meeting.hosting == HOST_IF_UNANSWERED && !uplink->has_met &&
+    if (fd < 0 && reason != DIAL_UNKNOWN_NAME &&
+        uplink->spec->meeting.hosting == HOST_IF_UNANSWERED && !uplink->has_met &&
         try_to_host(uplink, "localhost"))
         return;
     if (fd < 0) {

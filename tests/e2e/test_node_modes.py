@@ -170,3 +170,19 @@ def test_an_elastic_job_waits_for_a_role_that_it_has_lost(box, port):
     nodes.start("c", "--trainer_num 0")
     assert nodes.names(1, 2) == "ac"
     nodes.finish()
+
+
+def test_the_spare_that_has_the_lost_role_steps_in(box, port):
+    line = f"run --master 127.0.0.1:{port} --nnodes 2 --run_mode ps --server-timeout 0"
+    nodes = Nodes(box, line, CAST)
+    for name, without in zip("abcd", ["server", "trainer"] * 2):
+        nodes.join(name, flags=f"--{without}_num 0")
+    nodes.generation(0, 2)
+    nodes.kill("b")
+    assert nodes.names(1, 2) == "ad"
+    nodes.finish()
+
+
+def test_a_barrier_that_is_chosen_keeps_off_the_listed_ports(box):
+    line = "run --servers a:25000,a:25001 --workers b --host a --dry-run"
+    assert "PADDLE_GLOO_HTTP_ENDPOINT=a:25002 " in box.run(line, box.script("")).out

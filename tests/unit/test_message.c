@@ -23,7 +23,7 @@ static const struct message samples[] = {
     {MESSAGE_READY, .offer = {1, 2, "3,4"}},
     {MESSAGE_CHECKED, .blocked = "a:1"},
     {MESSAGE_ENDED, .testimony = {1, 2, "{}"}},
-    {MESSAGE_LEASE, .lease = {1, 2, true, false}},
+    {MESSAGE_LEASE, .lease = {1, 2, true, false, 3}},
     {MESSAGE_SPARE, .history = {1, 2, 5, 4, 3, true}},
     {MESSAGE_PLAN,
      .placement = {1, 2, 3, 9, 8, 7, 6, {{10, 11, 12, 13}}, {{4, 5, 6, 7}}, "a", "b", "c", "d"},
@@ -40,7 +40,7 @@ TEST(the_format_is_that_of_version_1)
     char hex[17];
     crypto_hash_sha256(sum, (const unsigned char *)bytes.data, bytes.length);
     assert_int_equal(PROTOCOL_VERSION, 1);
-    assert_string_equal(sodium_bin2hex(hex, sizeof hex, sum, 8), "1022e17e726e3b18");
+    assert_string_equal(sodium_bin2hex(hex, sizeof hex, sum, 8), "e2cc8c96d059dda6");
     buffer_free(&bytes);
 }
 

@@ -132,13 +132,19 @@ static bool place_workers(const struct cast *cast, struct job_spec *spec, struct
     return true;
 }
 
+/* The first port from the given one on that no worker has. */
+static int unlisted_port(const struct job_spec *spec, struct endpoint from)
+{
+    while (strlist_find(&spec->ports.endpoints,
+                        endpoint_format(spec->arena, from.host, from.port)) >= 0)
+        from.port = from.port % LARGEST_PORT + 1;
+    return from.port;
+}
+
 /* Launchers that know each other only from the lists meet beside the barrier. */
 static void choose_meeting_place(struct job_spec *spec, struct endpoint place)
 {
-    const char *text;
-    do
-        text = endpoint_format(spec->arena, place.host, place.port = place.port % LARGEST_PORT + 1);
-    while (strlist_find(&spec->ports.endpoints, text) >= 0);
+    place.port = unlisted_port(spec, (struct endpoint){place.host, place.port % LARGEST_PORT + 1});
     spec->meeting.way = MEET_AT_ADDRESS;
     spec->meeting.coordinator = place;
     spec->meeting.hosting =
@@ -173,7 +179,9 @@ bool cast_finish(const struct cast *cast, struct job_spec *spec, struct cast_por
                                          : LOWEST_DERIVED_PORT + barrier.port * 2 % DERIVED_PORTS;
     barrier.port = ports.barrier;
     if (!barrier.port && (ports.customary_barrier || cast->hosts.count > 1))
-        barrier.port = spec->ports.confined ? spec->ports.range.low : agreed;
+        barrier.port = unlisted_port(
+            spec,
+            (struct endpoint){barrier.host, spec->ports.confined ? spec->ports.range.low : agreed});
     if (!barrier.port && ports.first)
         barrier.port = ports.first + cast->endpoints.count;
     spec->ports.barrier = endpoint_format(spec->arena, barrier.host, barrier.port);

@@ -172,6 +172,8 @@ static void read_node_rank(struct meeting_rules *meeting, const struct options *
         meeting->rank = (int)rank->number;
     else if (rank->number > 0)
         say(SAY_INFO, "%s counts only with --rdzv-backend static, as in torchrun", rank->source);
+    if (meeting->rank == 0 && meeting->hosting == HOST_IF_LOCAL)
+        meeting->hosting = HOST_IF_UNANSWERED;
 }
 
 bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *options,
@@ -194,9 +196,6 @@ bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *optio
     meeting->place_option = "--rdzv-endpoint";
     apply_conf(meeting, &conf);
     read_node_rank(meeting, options);
-    if (meeting->rank == 0 && meeting->hosting == HOST_IF_LOCAL &&
-        !text_starts(option(options, "rdzv-backend")->text, "etcd"))
-        meeting->hosting = HOST_IF_UNANSWERED;
     if (text_equal(option(&conf, "store_type")->text, "file"))
         return refuse(error, "store_type=file is not supported: nodes meet over TCP; give "
                              "--rdzv-endpoint HOST:PORT");

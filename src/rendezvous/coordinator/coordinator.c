@@ -83,7 +83,8 @@ static void grant_lease(struct coordinator *coordinator, struct peer *peer, mill
               &(struct message){.kind = MESSAGE_LEASE,
                                 .stamp = stamp,
                                 .lease = {length, timeout, coordinator->setup.hosted,
-                                          coordinator->terms.replaceable}});
+                                          coordinator->terms.replaceable,
+                                          coordinator->terms.restarts.max_restarts}});
 }
 
 static void take_from_seat(struct coordinator *coordinator, struct seat *seat,

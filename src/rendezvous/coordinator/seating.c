@@ -149,6 +149,24 @@ static struct candidate *list_candidates(struct coordinator *coordinator)
     return candidates;
 }
 
+/* A spare that has a missing role goes ahead of the last newcomer. */
+static void make_up_for_roles(const struct coordinator *coordinator, struct candidate *candidates,
+                              int size)
+{
+    int last = size - 1;
+    for (int role = 0; role < ROLE_COUNT; role++) {
+        int first = 0;
+        while (first < coordinator->admitted && candidates[first].peer->hello.counts.of[role] == 0)
+            first++;
+        if (!coordinator->needed.of[role] || first < size || first == coordinator->admitted ||
+            last < 0 || candidates[last].peer->is_veteran)
+            continue;
+        struct candidate displaced = candidates[last];
+        candidates[last--] = candidates[first];
+        candidates[first] = displaced;
+    }
+}
+
 static void take_seat(struct coordinator *coordinator, int rank, const struct candidate *candidate)
 {
     struct round *round = &coordinator->round;
@@ -201,6 +219,7 @@ void seating_choose(struct coordinator *coordinator, millis now)
     int size = coordinator->admitted < coordinator->terms.max_nodes ? coordinator->admitted
                                                                     : coordinator->terms.max_nodes;
     struct candidate *candidates = list_candidates(coordinator);
+    make_up_for_roles(coordinator, candidates, size);
     if (coordinator->terms.sort_by_address)
         qsort(candidates, (size_t)size, sizeof *candidates, by_address);
     for (int i = 0; i < coordinator->admitted; i++) /* a latecomer's may be the highest */
@@ -271,6 +290,7 @@ void seating_announce(struct coordinator *coordinator)
     struct placement *placement = &plan.placement;
     const char *roster = placement->roster;
     plan.host_rank = round->host_rank;
+    coordinator->round.totals = placement->totals;
     seats_await(coordinator, STAGE_CHECKING);
     for (int rank = 0; rank < round->size; rank++) {
         const struct seat *seat = &round->seats[rank];

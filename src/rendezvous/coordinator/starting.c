@@ -73,7 +73,7 @@ static void start(struct coordinator *coordinator, millis now)
     seats_await(coordinator, STAGE_RUNNING);
     coordinator->has_run = true;
     coordinator->was_blocked = false;
-    coordinator->needed = coordinator->nodes_with;
+    coordinator->needed = round->totals;
     coordinator->notice_at = NEVER;
     coordinator->sweep_at = coordinator->terms.node_timeout ? coordinator->sweep_at : NEVER;
     round->started_at = now;

@@ -77,6 +77,7 @@ struct round {
     int troubles;
     int troubles_before_stop;
     int host_rank;
+    struct role_counts totals;
     bool has_trainers;
 
     bool finishing;
