@@ -7,8 +7,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
-
 enum {
     LONGEST_SECRET = 4096,
     SHORTEST_SAFE_TOKEN = 16,

@@ -1,9 +1,9 @@
 #include "ps/config/tokens.h"
 
+#include "base/text.h"
+
 #include <ctype.h>
 #include <string.h>
-
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 static char peek(const struct tokens *tokens)
 {

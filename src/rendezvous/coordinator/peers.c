@@ -8,11 +8,14 @@ void peer_send(struct coordinator *coordinator, struct peer *peer, const struct 
     coordinator->setup.effects->send(peer->link, message);
 }
 
-void send_to_seats(struct coordinator *coordinator, const struct message *message)
+void send_to_seats(struct coordinator *coordinator, const struct seat *except,
+                   const struct message *message)
 {
-    for (int rank = 0; rank < coordinator->round.size; rank++)
-        if (coordinator->round.seats[rank].peer)
-            peer_send(coordinator, coordinator->round.seats[rank].peer, message);
+    for (int rank = 0; rank < coordinator->round.size; rank++) {
+        const struct seat *seat = &coordinator->round.seats[rank];
+        if (seat != except && seat->peer)
+            peer_send(coordinator, seat->peer, message);
+    }
 }
 
 void peer_set_ready(struct coordinator *coordinator, struct peer *peer, bool ready)

@@ -69,11 +69,15 @@ static void go_on_after_change(struct coordinator *coordinator, millis now)
         rule_again(coordinator, NULL, NULL, now);
 }
 
+static bool is_trained(const struct round *round)
+{
+    return round->has_trainers && round->untrained == 0;
+}
+
 static struct restart_decision decide(struct coordinator *coordinator, int status, millis now)
 {
     const struct round *round = &coordinator->round;
-    struct failed_attempt attempt = {status, now - round->started_at,
-                                     round->has_trainers && round->untrained == 0};
+    struct failed_attempt attempt = {status, now - round->started_at, is_trained(round)};
     struct restart_decision decision =
         restart_decide(&coordinator->count, &coordinator->terms.restarts, attempt);
     coordinator->not_before = now + decision.delay;
@@ -229,8 +233,7 @@ void rule_on_generation(struct coordinator *coordinator, millis now)
 {
     const struct round *round = &coordinator->round;
     int best = best_claimant(round);
-    bool trained = round->has_trainers && round->untrained == 0;
-    bool changed = !trained && round->change.kind != CHANGE_NONE;
+    bool changed = !is_trained(round) && round->change.kind != CHANGE_NONE;
     if (coordinator->ending.outcome)
         carry_out_ending(coordinator, best, now);
     else if (best >= 0 && !(changed && change_came_first(round)))

@@ -7,23 +7,13 @@
 #include <signal.h>
 #include <stdlib.h>
 
-static void send_to_others(struct coordinator *coordinator, const struct seat *sender,
-                           const struct message *message)
-{
-    for (int rank = 0; rank < coordinator->round.size; rank++) {
-        const struct seat *seat = &coordinator->round.seats[rank];
-        if (seat != sender && seat->peer)
-            peer_send(coordinator, seat->peer, message);
-    }
-}
-
 static void stop_others(struct coordinator *coordinator, const struct seat *sender, int signal,
                         const char *text)
 {
     struct message stop = {
         .kind = MESSAGE_STOP, .value = signal, .text = text, .ruling = coordinator->ending};
     coordinator->round.stop_signal = signal;
-    send_to_others(coordinator, sender, &stop);
+    send_to_seats(coordinator, sender, &stop);
     notices_report(coordinator, &stop);
 }
 
@@ -66,7 +56,7 @@ static void take_trouble(struct coordinator *coordinator, struct seat *seat,
         return;
     round->trouble = seat->trouble;
     round->trouble_at = now;
-    send_to_others(coordinator, seat, message);
+    send_to_seats(coordinator, seat, message);
 }
 
 static void take_progress(struct coordinator *coordinator, struct seat *seat,
@@ -88,12 +78,12 @@ static void take_signal(struct coordinator *coordinator, const struct seat *seat
 {
     millis *relayed_at = &coordinator->relayed_at[message->value == SIGUSR2];
     if (message->value == SIGKILL && coordinator->ending.outcome) {
-        send_to_others(coordinator, seat, message);
+        send_to_seats(coordinator, seat, message);
     } else if ((message->value == SIGUSR1 || message->value == SIGUSR2) &&
                (seat == coordinator->round.signalled_by || now - *relayed_at >= SIGNAL_ECHO_TIME)) {
         *relayed_at = now;
         coordinator->round.signalled_by = seat;
-        send_to_others(coordinator, seat, message);
+        send_to_seats(coordinator, seat, message);
     }
 }
 

@@ -79,7 +79,7 @@ static void start(struct coordinator *coordinator, millis now)
     round->started_at = now;
     for (int i = 0; i < coordinator->peer_count; i++)
         coordinator->peers[i]->is_veteran = coordinator->peers[i]->seat != NULL;
-    send_to_seats(coordinator, &(struct message){.kind = MESSAGE_GO});
+    send_to_seats(coordinator, NULL, &(struct message){.kind = MESSAGE_GO});
     notices_report(coordinator,
                    &(struct message){.kind = MESSAGE_NOTICE,
                                      .text = arena_printf(&coordinator->scratch,
@@ -95,7 +95,7 @@ void starting_advance(struct coordinator *coordinator, millis now)
     if (coordinator->stage == STAGE_CHECKING) {
         /* No worker may meet a listener that was only there for the check. */
         seats_await(coordinator, STAGE_RELEASING);
-        send_to_seats(coordinator, &(struct message){.kind = MESSAGE_RELEASE});
+        send_to_seats(coordinator, NULL, &(struct message){.kind = MESSAGE_RELEASE});
     } else if (coordinator->stage == STAGE_RELEASING) {
         (coordinator->round.blocked ? rule_on_block : start)(coordinator, now);
     }

@@ -138,7 +138,9 @@ struct coordinator {
 
 /* peers.c */
 void peer_send(struct coordinator *coordinator, struct peer *peer, const struct message *message);
-void send_to_seats(struct coordinator *coordinator, const struct message *message);
+/* `except` may be NULL. */
+void send_to_seats(struct coordinator *coordinator, const struct seat *except,
+                   const struct message *message);
 void peer_set_ready(struct coordinator *coordinator, struct peer *peer, bool ready);
 const char *peer_name(struct coordinator *coordinator, const struct peer *peer);
 enum parting {
