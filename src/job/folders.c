@@ -39,13 +39,14 @@ static int lock_folder(struct arena *arena, const char *folder)
     return lock_file(arena_printf(arena, "%s/lock", folder));
 }
 
-const char *folders_state(struct arena *arena, const struct env *env)
+/* From the launcher's own variables, since those for the workers may have no HOME. */
+const char *folders_state(struct arena *arena)
 {
-    const char *state = env_get_or(env, "XDG_STATE_HOME", "");
-    if (*state == '/')
+    const char *state = getenv("XDG_STATE_HOME");
+    if (state && *state == '/')
         return arena_printf(arena, "%s/longboat", state);
-    const char *home = env_get_or(env, "HOME", "");
-    return *home == '/' ? arena_printf(arena, "%s/.local/state/longboat", home) : NULL;
+    const char *home = getenv("HOME");
+    return home && *home == '/' ? arena_printf(arena, "%s/.local/state/longboat", home) : NULL;
 }
 
 static void use_logs(struct job_folders *folders, const struct job_spec *spec, const char *logs)
@@ -59,7 +60,7 @@ struct job_folders folders_preview(const struct job_spec *spec)
     struct job_folders folders = {.own = spec->temp_dir, .logs_lock = -1, .own_lock = -1};
     if (spec->log_dir)
         use_logs(&folders, spec, path_absolute(spec->arena, spec->log_dir));
-    else if ((folders.state = folders_state(spec->arena, &spec->own)))
+    else if ((folders.state = folders_state(spec->arena)))
         folders.own = arena_printf(spec->arena, "%s/%s", folders.state, spec->name);
     return folders;
 }
@@ -126,7 +127,7 @@ bool folders_open(struct job_folders *folders, const struct job_spec *spec, stru
 
 void folders_register(struct job_folders *folders, const struct job_spec *spec)
 {
-    const char *state = folders->logs ? folders_state(spec->arena, &spec->own) : NULL;
+    const char *state = folders->logs ? folders_state(spec->arena) : NULL;
     if (state && folder_make(state, 0700) &&
         file_write(arena_printf(spec->arena, "%s/%s", state, spec->name), folders->own, true,
                    0600)) {

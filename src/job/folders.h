@@ -14,7 +14,7 @@ struct job_folders {
 };
 
 /* The user's state folder, or NULL if there is no home for one. */
-const char *folders_state(struct arena *arena, const struct env *env);
+const char *folders_state(struct arena *arena);
 
 /* Where the folders would be, without touching anything. */
 struct job_folders folders_preview(const struct job_spec *spec);

@@ -29,12 +29,10 @@ static const char *name_from_time(struct arena *arena, const char *pod)
 
 void spec_init(struct job_spec *spec, struct arena *arena, char *const *environment)
 {
-    *spec = (struct job_spec){.arena = arena,
-                              .own = env_from(arena, environment),
-                              .inherited = env_from(arena, environment)};
+    *spec = (struct job_spec){.arena = arena, .inherited = env_from(arena, environment)};
     spec->meeting = (struct meeting_rules){.min_nodes = 1, .max_nodes = 1, .rank = -1};
-    if (!env_get(&spec->inherited,
-                 "LONGBOAT_JOB")) /* else a worker of that job has started this one */
+    /* Or else a worker of that job has started this one. */
+    if (!env_get(&spec->inherited, "LONGBOAT_JOB"))
         spec->submission = env_get_or(&spec->inherited, "LONGBOAT_SUBMISSION", NULL);
     forget_outer_job(&spec->inherited);
     spec->pod = random_letters(arena, 6);

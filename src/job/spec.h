@@ -101,8 +101,7 @@ struct job_spec {
 
     struct command command;
     const char *pre_hook;       /* a shell command to run before each start, or NULL */
-    struct env own;             /* the launcher's variables */
-    struct env inherited;       /* those of them that workers get */
+    struct env inherited;       /* the launcher's variables that workers get */
     int workers;                /* on this node, of all roles */
     struct role_counts helpers; /* those of them that are not trainers */
     struct known_nodes nodes;

@@ -11,7 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 enum {
     RECEIPT_VERSION = 1,
@@ -22,8 +21,7 @@ enum {
 
 static const char *receipts_folder(struct arena *arena)
 {
-    struct env env = env_from(arena, environ);
-    const char *state = folders_state(arena, &env);
+    const char *state = folders_state(arena);
     return state ? arena_printf(arena, "%s/submitted", state) : NULL;
 }
 

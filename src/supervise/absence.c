@@ -21,8 +21,10 @@ static bool may_not_have_served(const struct attempt *attempt, int local_rank)
 
 millis absence_review(struct attempt *attempt)
 {
+    if (!trainers_go_on(attempt))
+        return NEVER;
     millis next = NEVER;
-    for (int i = trainers_go_on(attempt) ? 0 : attempt->started; i < attempt->started; i++) {
+    for (int i = 0; i < attempt->started; i++) {
         if (!may_not_have_served(attempt, i))
             continue;
         struct worker *server = &attempt->workers[i];

@@ -284,8 +284,7 @@ static struct launchers sorted(struct launchers list)
 struct launchers launchers_of_user(struct arena *arena)
 {
     struct launchers list = {0};
-    struct env env = env_from(arena, environ);
-    const char *state = folders_state(arena, &env);
+    const char *state = folders_state(arena);
     if (state)
         add_entries(arena, &list, state);
     add_listeners(arena, &list);
