@@ -342,6 +342,7 @@ ps_sources = files(
   'ps/table/shard.c',
   'ps/table/tally.c',
   'ps/wire/control.c',
+  'ps/wire/greeting.c',
   'ps/wire/line.c',
   'ps/wire/link.c',
   'ps/wire/shared.c',

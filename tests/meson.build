@@ -93,6 +93,7 @@ foreach name : [
   'etcd',
   'fleet_desc',
   'framing',
+  'greeting',
   'history',
   'hostfile',
   'http',

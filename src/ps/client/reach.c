@@ -2,7 +2,6 @@
 
 #include "base/net/dial.h"
 #include "base/say.h"
-#include "ps/config/settings.h"
 #include "ps/wire/control.h"
 #include "ps/wire/shared.h"
 
@@ -40,26 +39,9 @@ bool server_blame(const struct server_list *servers, size_t server, struct error
 
 static bool read_welcome(const struct attempt *attempt, struct frame frame)
 {
-    struct wire_welcome *welcome = attempt->welcome;
-    struct error *error = attempt->error;
-    *welcome = (struct wire_welcome){0};
-    memcpy(welcome, frame.data, frame.length < sizeof *welcome ? frame.length : sizeof *welcome);
-    if (memcmp(welcome->name, WIRE_NAME, sizeof welcome->name) != 0)
-        return refuse(error, "it is no parameter server");
-    if (welcome->version != WIRE_VERSION)
-        return refuse(error,
-                      "it speaks version %u of the tables' protocol, and this Longboat version %d",
-                      welcome->version, WIRE_VERSION);
-    if (welcome->index != attempt->approach.server ||
-        welcome->servers != (uint32_t)attempt->servers->count)
-        return refuse(error, "it is server %u of %u, and this list of servers has %d",
-                      welcome->index, welcome->servers, attempt->servers->count);
-    if (welcome->shares_memory && welcome->encrypted)
-        return refuse(error, "it claims to encrypt the memory that it shares");
-    if (welcome->shards == 0 || welcome->shards > MOST_SHARDS)
-        return refuse(error, "it claims to have %u threads", welcome->shards);
-    return welcome->encrypted || !attempt->servers->encrypted ||
-           refuse(error, "it does not encrypt");
+    struct wanted_server wanted = {(uint32_t)attempt->approach.server,
+                                   (uint32_t)attempt->servers->count, attempt->servers->encrypted};
+    return welcome_read(attempt->welcome, frame, wanted, attempt->error);
 }
 
 static bool object(const struct attempt *attempt, enum session_step step)

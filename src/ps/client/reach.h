@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/address.h"
+#include "ps/wire/greeting.h"
 #include "ps/wire/line.h"
 
 /* A job's servers. What it points to must last. */

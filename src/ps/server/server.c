@@ -12,13 +12,6 @@
 #include <string.h>
 #include <unistd.h>
 
-static bool can_serve(const struct ps_server *server, const struct wire_hello *hello)
-{
-    return memcmp(hello->name, WIRE_NAME, sizeof hello->name) == 0 &&
-           hello->version == WIRE_VERSION &&
-           (hello->shard < (uint32_t)server->setup.shards || hello->shard == NO_SHARD);
-}
-
 static void send_welcome(const struct ps_server_setup *setup, struct connection *connection,
                          bool encrypted, bool shares_memory)
 {
@@ -51,18 +44,18 @@ static void hand_to_keeper(struct ps_server *server, struct connection *connecti
 static void admit(void *context, struct connection *connection, struct frame first)
 {
     struct ps_server *server = context;
-    struct wire_hello hello = {0};
-    memcpy(&hello, first.data, first.length < sizeof hello ? first.length : sizeof hello);
+    struct wire_hello hello;
+    bool can_serve = hello_read(&hello, first, (uint32_t)server->setup.shards);
     bool encrypted = hello.encrypted || server->setup.settings->encrypted;
     socket_keep_alive(connection_socket(connection));
-    if (hello.takes_steps)
+    if (can_serve && hello.takes_steps)
         trail_note_steps(&server->trail);
-    if (can_serve(server, &hello) && hello.shard != NO_SHARD) {
+    if (can_serve && hello.shard != NO_SHARD) {
         hand_to_keeper(server, connection, &hello, encrypted);
         return;
     }
     send_welcome(&server->setup, connection, encrypted, false);
-    if (can_serve(server, &hello))
+    if (can_serve)
         desk_admit(server->desk, connection);
     else
         connection_close(connection);

@@ -9,7 +9,6 @@
 #include "ps/table/pages.h"
 
 enum {
-    WIRE_VERSION = 1,
     /* A batch goes in pieces of about this size. They stay in the cache, and the two ends then work
      * on different pieces at once. */
     PIECE_BYTES = 256 * 1024,
@@ -57,29 +56,6 @@ struct header {
     uint32_t length; /* of the payload */
     uint64_t holder; /* a worker's index + 1, for a push that waits for OPERATION_APPLY */
 };
-
-/* The first frame of the handshake, and its answer. */
-struct wire_hello {
-    char name[8];
-    uint32_t version;
-    uint32_t shard; /* on that server, or NO_SHARD for a control line */
-    uint64_t client;
-    uint32_t encrypted;
-    uint32_t takes_steps; /* it trains in a mode that would not outlive a server */
-    uint64_t invitation;  /* to share memory, or 0 */
-};
-
-struct wire_welcome {
-    char name[8];
-    uint32_t version;
-    uint32_t shards; /* on this server */
-    uint32_t encrypted;
-    uint32_t index, servers;
-    uint32_t shares_memory;
-};
-
-#define WIRE_NAME "lb-rows"
-#define NO_SHARD UINT32_MAX
 
 struct statistics {
     uint64_t rows;

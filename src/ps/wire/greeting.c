@@ -1,0 +1,39 @@
+#include "ps/wire/greeting.h"
+
+#include "ps/config/settings.h"
+
+#include <string.h>
+
+/* Another version's may have any length, and must still be told by its version. */
+static void copy_padded(void *greeting, size_t size, struct frame frame)
+{
+    memset(greeting, 0, size);
+    memcpy(greeting, frame.data, frame.length < size ? frame.length : size);
+}
+
+bool hello_read(struct wire_hello *hello, struct frame frame, uint32_t shards)
+{
+    copy_padded(hello, sizeof *hello, frame);
+    return memcmp(hello->name, WIRE_NAME, sizeof hello->name) == 0 &&
+           hello->version == WIRE_VERSION && (hello->shard < shards || hello->shard == NO_SHARD);
+}
+
+bool welcome_read(struct wire_welcome *welcome, struct frame frame, struct wanted_server wanted,
+                  struct error *error)
+{
+    copy_padded(welcome, sizeof *welcome, frame);
+    if (memcmp(welcome->name, WIRE_NAME, sizeof welcome->name) != 0)
+        return refuse(error, "it is no parameter server");
+    if (welcome->version != WIRE_VERSION)
+        return refuse(error,
+                      "it speaks version %u of the tables' protocol, and this Longboat version %d",
+                      welcome->version, WIRE_VERSION);
+    if (welcome->index != wanted.index || welcome->servers != wanted.servers)
+        return refuse(error, "it is server %u of %u, and this list of servers has %u",
+                      welcome->index, welcome->servers, wanted.servers);
+    if (welcome->shares_memory && welcome->encrypted)
+        return refuse(error, "it claims to encrypt the memory that it shares");
+    if (welcome->shards == 0 || welcome->shards > MOST_SHARDS)
+        return refuse(error, "it claims to have %u threads", welcome->shards);
+    return welcome->encrypted || !wanted.encrypted || refuse(error, "it does not encrypt");
+}
