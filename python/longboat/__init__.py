@@ -32,6 +32,8 @@ def __getattr__(name: str) -> Any:
     # On first use, so that `python -m longboat` does not wait for NumPy.
     if name == "config":
         return importlib.import_module("longboat.config")
+    if name == "__version__":
+        return importlib.import_module("longboat._library").library.lb_version().decode()
     if name not in __all__:
         raise AttributeError(f"module 'longboat' has no attribute {name!r}")
     homes = (

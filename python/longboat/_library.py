@@ -86,7 +86,7 @@ def _load() -> ctypes.CDLL:
     for names, arguments in signatures.items():
         for name in names.split():
             getattr(library, f"lb_{name}").argtypes = arguments
-    library.lb_last_error.restype = c_char_p
+    library.lb_last_error.restype = library.lb_version.restype = c_char_p
     for name in ("config_runner", "config_phase", "config_json"):
         getattr(library, f"lb_{name}").restype = c_void_p
     return library

@@ -279,3 +279,7 @@ def test_an_unknown_transport_is_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("LONGBOAT_PS_TRANSPORT", "rdma")
     with pytest.raises(longboat.FleetError, match="can be auto or tcp"), embedded(tmp_path, sums()):
         pass
+
+
+def test_the_command_and_the_package_name_one_version(box):
+    assert box.run("--version").out == f"longboat {longboat.__version__}\n"
