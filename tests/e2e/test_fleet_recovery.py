@@ -155,6 +155,19 @@ def test_a_restarted_server_goes_on_though_the_checkpoint_folder_is_held(box):
     assert "another server still keeps its checkpoints" in job.out + job.err
 
 
+def test_a_job_that_was_refused_the_checkpoint_folder_does_not_get_it_by_restarting(box):
+    (box.path / "saved").mkdir()
+    options = {"tables": TABLES, "checkpoint_dir": "saved", "timeout": PATIENCE}
+    script = fleet_script(box, options, "pass", before_server="opt_info['timeout'] = 0.1")
+    with open(box.path / "saved/.longboat-claim", "w") as claim:
+        fcntl.lockf(claim, fcntl.LOCK_EX)
+        job = start_fleet(box, script, servers=1, flags="--max_restart 1")
+        wait_until(lambda: "giving up" in job.err or "may save over" in job.out + job.err)
+        assert "may save over" not in job.out + job.err
+        assert "another server keeps its checkpoints" in job.finish(1).err
+    assert os.listdir(box.path / "saved") == [".longboat-claim"]
+
+
 def test_a_server_that_exits_without_serving_is_named(box):
     script = fleet_script(box, {"tables": TABLES}, "pass", before_server="sys.exit()")
     job = start_fleet(box, script, flags="--server-timeout 0.1")
