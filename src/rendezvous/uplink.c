@@ -279,10 +279,11 @@ static void on_end(void *context, enum session_step reason, int their_version)
         give_up(uplink, &error);
     else if (was_open)
         uplink->handlers->disconnected(uplink->context);
-    else if (objection)
-        hindered(uplink, objection);
-    else
+    else if (!objection)
         give_up_or_go_on(uplink, reason == SESSION_FOREIGN);
+    /* Another token shows only once the connection is open. */
+    if (objection && !error.status)
+        hindered(uplink, objection);
     arena_free(&arena);
 }
 

@@ -4,6 +4,7 @@ import os
 import random
 import resource
 import select
+import signal
 import socket
 import struct
 import subprocess
@@ -11,8 +12,9 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
-from harness import column, state_of
-from nodes import Nodes, await_words, connect, greeting
+from harness import FOREVER, column, state_of, wait_until
+from nodes import REPORTER, Nodes, await_words, connect, greeting, supervisor_of
+from watching import far_away
 
 SECRET = "correct-horse-battery-staple"
 TOKEN = {"LONGBOAT_TOKEN": SECRET}
@@ -98,6 +100,33 @@ def test_a_recording_shows_nothing_and_its_replay_does_nothing(box, port, env):
             assert len(replay.makefile("rb").read()) <= 48
         assert all(map(state_of, pids))
         assert all("generation 1" not in job.err for job in nodes.finish())
+
+
+def test_a_holder_of_the_token_gets_answers_that_are_longer_than_a_handshake(box, port):
+    script = f'print(("x" * 99 + "\\n") * 100, end="", flush=True)\n{REPORTER}'
+    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2", script)
+    nodes.join("ab", env=TOKEN)
+    nodes.generation(0, 2)
+    afar = {**TOKEN, **far_away(box)}
+    wait_until(lambda: box.run(f"logs 127.0.0.1:{port}", env=afar).out.count("x" * 99) == 200)
+    nodes.finish()
+
+
+def test_a_waiting_node_says_that_the_new_coordinator_has_another_token(box, port):
+    head = box.start(f"coordinator --master {port}", env=TOKEN)
+    await_words(head, "coordinating at")
+    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 --node-timeout {FOREVER}")
+    (waiting,) = nodes.join("a", env=TOKEN)
+    os.kill(supervisor_of(waiting), signal.SIGSTOP)
+    head.send(signal.SIGTERM)
+    head.finish(143)
+    head = box.start(f"coordinator --master {port}", env={"LONGBOAT_TOKEN": SECRET + "!"})
+    await_words(head, "coordinating at")
+    os.kill(supervisor_of(waiting), signal.SIGCONT)
+    await_words(waiting, "(--join-timeout): it has another token")
+    for job in (waiting, head):
+        job.send(signal.SIGTERM)
+        job.finish(143)
 
 
 def pester(port, stack, count):

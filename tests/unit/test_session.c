@@ -133,6 +133,20 @@ TEST(a_stranger_is_held_to_a_small_frame)
     end(&pair);
 }
 
+TEST(the_first_answer_may_be_as_large_as_any)
+{
+    static const char large[LARGEST_FRAME + 1];
+    for (size_t excess = 0; excess < 2; excess++) {
+        struct pair pair;
+        shake_hands(&pair, SECRET, SECRET);
+        assert_int_equal(carry(&pair, &pair.client, NULL), SESSION_FRAME);
+        session_send(&pair.server, (struct frame){large, LARGEST_FRAME + excess});
+        assert_int_equal(carry(&pair, &pair.server, NULL),
+                         excess ? SESSION_FOREIGN : SESSION_FRAME);
+        end(&pair);
+    }
+}
+
 TEST(frames_survive_any_way_of_cutting_the_bytes)
 {
     static char text[5000];
@@ -168,6 +182,7 @@ int main(void)
         cmocka_unit_test(a_recording_opens_nothing_with_or_without_a_token),
         cmocka_unit_test(no_changed_bit_goes_unnoticed),
         cmocka_unit_test(a_stranger_is_held_to_a_small_frame),
+        cmocka_unit_test(the_first_answer_may_be_as_large_as_any),
         cmocka_unit_test(frames_survive_any_way_of_cutting_the_bytes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -56,7 +56,7 @@ static enum session_step take_frame(struct session *session, struct frame *frame
     length = be32toh(length);
     if (length == TOKEN_REFUSED && first && !is_server && session->token->given)
         return SESSION_OTHER_TOKEN;
-    if (length == 0 || length > (first ? LARGEST_FIRST_FRAME : session->largest_frame))
+    if (length == 0 || length > (first && is_server ? LARGEST_FIRST_FRAME : session->largest_frame))
         return SESSION_FOREIGN;
     if (available < sizeof length + length + CIPHER_TAG_BYTES)
         return SESSION_WANTS_MORE;
