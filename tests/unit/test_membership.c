@@ -194,6 +194,16 @@ TEST(a_rank_may_outlive_the_others_for_a_day_while_a_newcomer_waits)
     cluster_free(cluster);
 }
 
+TEST(a_long_wait_is_told_in_plain_digits)
+{
+    struct cluster *cluster = cluster_new(1, COORDINATOR_HOSTED, 2, 2, 2);
+    machine_boot(&cluster->machines[0]);
+    cluster_run(cluster, 24 * 3600 * 1000);
+    assert_string_equal(cluster->machines[0].last_words,
+                        "timed out after 10000 s (--join-timeout): 1 of 2 nodes joined");
+    cluster_free(cluster);
+}
+
 /* A fixed job with no restart, whose first `max` machines have started it. */
 static struct cluster *strict_cluster(enum topology topology, int machines, int max)
 {
@@ -345,6 +355,7 @@ int main(void)
         cmocka_unit_test(a_killed_node_is_not_waited_for_and_one_that_is_cut_off_is),
         cmocka_unit_test(an_elected_coordinator_that_is_killed_is_replaced_at_once),
         cmocka_unit_test(a_rank_may_outlive_the_others_for_a_day_while_a_newcomer_waits),
+        cmocka_unit_test(a_long_wait_is_told_in_plain_digits),
         cmocka_unit_test(a_spare_replaces_an_elected_coordinator_for_nothing),
         cmocka_unit_test(a_node_that_was_replaced_becomes_a_spare_itself),
         cmocka_unit_test(a_coordinator_that_stalls_or_is_cut_off_blames_no_node),

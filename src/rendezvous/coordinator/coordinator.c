@@ -222,10 +222,10 @@ static void give_up_if_due(struct coordinator *coordinator, millis now)
                  arena_printf(&coordinator->scratch, "job failed: %s", coordinator->shortage), now);
         return;
     }
+    millis waited = at - coordinator->waiting_since;
     rule_end(coordinator, (struct ruling){OUTCOME_TIMED_OUT, STATUS_TIMED_OUT},
-             arena_printf(&coordinator->scratch, "timed out after %.3g s (--join-timeout): %s",
-                          clock_seconds(at - coordinator->waiting_since),
-                          notices_describe_wait(coordinator)),
+             arena_printf(&coordinator->scratch, "timed out after %g s (--join-timeout): %s",
+                          clock_seconds(waited - waited % 100), notices_describe_wait(coordinator)),
              now);
 }
 

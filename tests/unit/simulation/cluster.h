@@ -55,6 +55,7 @@ struct machine {
     int hung_up_revision;
     millis chore_at; /* when its port check or its pre-hook is done */
     int status;      /* with which its last launcher exited, or -1 */
+    char last_words[200];
 
     struct placement placement; /* its numbers only */
     bool working;

@@ -2,6 +2,7 @@
 #include "cluster.h"
 
 #include <signal.h>
+#include <stdio.h>
 
 enum {
     LONGEST_CHORE = 30,
@@ -64,6 +65,7 @@ static void act(void *context, const struct message *message)
     } else if (message->kind == MESSAGE_END) {
         CHECK(cluster, !machine->working);
         machine->status = message->ruling.status;
+        snprintf(machine->last_words, sizeof machine->last_words, "%s", message->text);
         machine->alive = false;
     } else if (message->kind != MESSAGE_NOTICE && message->kind < MESSAGE_SET_ASIDE) {
         stop_workers(machine, message->kind == MESSAGE_SIGNAL);
