@@ -92,19 +92,39 @@ void member_connected(struct member *member, const char *address, millis now)
         ask_for_offer(member, (struct message){MESSAGE_AGAIN});
 }
 
-void member_note_obstacle(struct member *member, const char *obstacle)
+static const char *describe_loss(bool silent)
+{
+    return silent ? "it stopped answering (--node-timeout)" : "the connection closed";
+}
+
+static void fail_with_coordinator(struct member *member, bool silent, millis now)
+{
+    char text[sizeof member->ending_text];
+    snprintf(text, sizeof text, "job failed: node %d was lost, with the coordinator at %s: %s",
+             member->history.host_rank, member->setup.meets_at, describe_loss(silent));
+    resolve_to_end(member,
+                   (struct ruling){OUTCOME_FAILED, silent ? STATUS_TIMED_OUT : STATUS_INTERNAL},
+                   text, now);
+}
+
+void member_note_obstacle(struct member *member, const char *obstacle, millis now)
 {
     snprintf(member->obstacle, sizeof member->obstacle, "%s", obstacle);
+    if (member->is_on_last_try)
+        fail_with_coordinator(member, false, now);
+}
+
+/* The job can do without such a node, so its being cut off would prove nothing. */
+static bool is_idle(const struct member *member)
+{
+    return member->history.node_rank < 0 || (member->step == MEMBER_ENDED && member->is_trained);
 }
 
 /* Whether losing the coordinator means that a node is lost which the job cannot do without. */
 static bool is_doomed(const struct member *member, bool silent)
 {
     const struct terms *terms = &member->setup.hello.terms;
-    /* The job can do without such a node, so its being cut off would prove nothing. */
-    bool is_idle =
-        member->history.node_rank < 0 || (member->step == MEMBER_ENDED && member->is_trained);
-    return (is_idle ? member->welcomed && !silent : member->seated) &&
+    return (is_idle(member) ? member->welcomed && !silent : member->seated) &&
            member->history.host_rank >= 0 && !member->setup.can_elect &&
            terms->min_nodes == terms->max_nodes && !member->replaceable &&
            member->history.restarts >= member->max_restarts;
@@ -114,21 +134,20 @@ static void lose_coordinator(struct member *member, bool silent, millis now)
 {
     bool running = member->step == MEMBER_RUNNING;
     bool was_welcomed = member->welcomed;
+    bool doomed = is_doomed(member, silent);
+    bool hosts = member->history.node_rank == member->history.host_rank;
     char text[sizeof member->ending_text];
-    const char *how = silent ? "it stopped answering (--node-timeout)" : "the connection closed";
-    if (member->job_is_trained) {
+    const char *how = describe_loss(silent);
+    if (member->job_is_trained)
         resolve_to_end(member, (struct ruling){OUTCOME_SUCCEEDED}, NULL, now);
-    } else if (is_doomed(member, silent)) {
-        snprintf(text, sizeof text, "job failed: node %d was lost, with the coordinator at %s: %s",
-                 member->history.host_rank, member->setup.meets_at, how);
-        resolve_to_end(member,
-                       (struct ruling){OUTCOME_FAILED, silent ? STATUS_TIMED_OUT : STATUS_INTERNAL},
-                       text, now);
-    }
+    else if (doomed && is_idle(member) && !hosts) /* perhaps only its own connection broke */
+        member->is_on_last_try = true;
+    else if (doomed || member->is_on_last_try)
+        fail_with_coordinator(member, silent, now);
     member->finish_at = member->ending.outcome ? now : NEVER;
     member->connected = member->welcomed = member->seated = false;
     member->step = running ? MEMBER_RUNNING : MEMBER_IDLE;
-    member_note_obstacle(member, how);
+    snprintf(member->obstacle, sizeof member->obstacle, "%s", how);
     member->setup.effects->hang_up(member->setup.context);
     if (!was_welcomed)
         return;
@@ -152,6 +171,7 @@ void member_disconnected(struct member *member, millis now)
 static void take_lease(struct member *member, const struct message *message, millis now)
 {
     member->welcomed = true;
+    member->is_on_last_try = false;
     member->replaceable = message->lease.replaceable;
     member->max_restarts = message->lease.max_restarts;
 

@@ -56,6 +56,7 @@ struct member {
     bool seated;   /* likewise, in the generation that it is running or has run */
     bool said_hello;
     bool is_spare;
+    bool is_on_last_try; /* the job has failed, unless its next connection finds the coordinator */
     bool job_is_trained; /* so that it has succeeded, whatever becomes of the coordinator */
 
     bool is_trained; /* this node has reported so, in its latest attempt */
@@ -88,7 +89,8 @@ void member_begin(struct member *member, const struct member_setup *setup, milli
 void member_connected(struct member *member, const char *address, millis now);
 void member_receive(struct member *member, const struct message *message, millis now);
 void member_disconnected(struct member *member, millis now);
-void member_note_obstacle(struct member *member, const char *obstacle);
+/* A try to connect has failed. */
+void member_note_obstacle(struct member *member, const char *obstacle, millis now);
 
 void member_offer(struct member *member, struct offer offer);
 /* `blocked` is an endpoint that could not be reached for that reason, or NULL. */

@@ -132,7 +132,8 @@ static void hang_up(void *context)
 {
     struct node *node = context;
     if (node->member.step != MEMBER_FINISHED)
-        uplink_hang_up(node->uplink, node->member.history.generation >= 0);
+        uplink_hang_up(node->uplink, node->member.history.generation >= 0,
+                       node->member.is_on_last_try);
 }
 
 void node_settle(struct node *node)
@@ -175,7 +176,9 @@ static void on_disconnected(void *context)
 
 static void on_hindered(void *context, const char *obstacle)
 {
-    member_note_obstacle(node_member(context), obstacle);
+    struct node *node = context;
+    member_note_obstacle(&node->member, obstacle, clock_now());
+    timer_set(node->timer, member_wake_at(&node->member));
 }
 
 static void on_failed(void *context, struct ruling ruling, const char *text)

@@ -31,6 +31,7 @@ struct uplink {
     struct timer *timer;
     millis seeking_since;
     bool is_veteran;
+    bool only_dials;
     bool closing;
 
     int beacon; /* with etcd, this is also where the node takes connections when it is elected */
@@ -232,7 +233,7 @@ static bool on_resolved(void *context, const struct addresses *addresses)
     const char *local = is_ours ? "localhost" : NULL;
     for (int i = addresses->count - 1; i >= 0; i--)
         local = ip_is_local(addresses->items[i].text) ? addresses->items[i].text : local;
-    if (!local || meeting->hosting == HOST_NEVER || uplink->met_a_lone_one)
+    if (!local || meeting->hosting == HOST_NEVER || uplink->met_a_lone_one || uplink->only_dials)
         return true;
     uplink->dial = NULL;
     if (try_to_host(uplink, local))
@@ -404,9 +405,10 @@ void uplink_send(struct uplink *uplink, const struct message *message)
         message_send(uplink->connection, message);
 }
 
-void uplink_hang_up(struct uplink *uplink, bool is_veteran)
+void uplink_hang_up(struct uplink *uplink, bool is_veteran, bool only_dials)
 {
     uplink->is_veteran = is_veteran;
+    uplink->only_dials = only_dials;
     uplink->seeking_since = clock_earlier(uplink->seeking_since, clock_now());
     /* A coordinator that its own node has lost is no better for the others. */
     if (uplink->server && uplink->election)

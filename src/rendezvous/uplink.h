@@ -26,8 +26,9 @@ struct uplink *uplink_open(uv_loop_t *loop, const struct job_spec *spec, int64_t
 void uplink_start(struct uplink *uplink);
 void uplink_send(struct uplink *uplink, const struct message *message);
 
-/* Drops the connection and seeks another. `is_veteran`: the node knows of some generation. */
-void uplink_hang_up(struct uplink *uplink, bool is_veteran);
+/* Drops the connection and seeks another. `is_veteran`: the node knows of some generation.
+ * `only_dials`: it must not take the coordinator's address for itself. */
+void uplink_hang_up(struct uplink *uplink, bool is_veteran, bool only_dials);
 
 /* Lets a coordinator in this process see the other nodes off, frees the uplink and calls `closed`.
  */

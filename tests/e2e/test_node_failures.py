@@ -1,11 +1,15 @@
 """Failures and signals in a job of a fixed size."""
 
 import os
+import select
 import signal
+import socket
+import threading
+from contextlib import contextmanager, suppress
 
 import pytest
 from harness import FOREVER, column, state_of, wait_until
-from nodes import REPORTER, Nodes, await_words, supervisor_of
+from nodes import REPORTER, Nodes, await_words, connect, supervisor_of
 
 LOST_PEER = 'RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer")'
 
@@ -16,6 +20,29 @@ def pair(box, port, flags="", script=REPORTER, command="run --master"):
     await_words(nodes.jobs["a"], "1 of 2")
     nodes.start("b")
     return nodes
+
+
+@contextmanager
+def breakable_relay(target):
+    """Yields its port, and a function that ends the connection which it is carrying."""
+    ends = []
+
+    def carry():
+        while True:
+            side = ends.index(select.select(ends, [], [])[0][0])
+            if not (data := ends[side].recv(65536)):
+                return
+            ends[1 - side].sendall(data)
+
+    def relay():
+        for _ in range(2):
+            with suppress(OSError), listener.accept()[0] as client, connect(target) as server:
+                ends[:] = client, server
+                carry()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, daemon=True).start()
+        yield listener.getsockname()[1], lambda: ends[0].shutdown(socket.SHUT_RDWR)
 
 
 def one_report(nodes, status):
@@ -134,6 +161,25 @@ def test_with_restarts_a_killed_node_is_waited_for(box, port, lost):
     nodes.start("c")
     assert column(nodes.generation(1, 2), "LONGBOAT_RESTART_COUNT") == ["1", "1"]
     nodes.finish()
+
+
+def test_a_spare_that_could_take_the_coordinators_port_fails_with_the_job(box, port):
+    nodes = pair(box, port, f"--node-timeout {FOREVER}")
+    nodes.generation(0, 2)
+    await_words(nodes.start("c"), "waits as a spare")
+    nodes.kill("a")
+    assert all("job failed: node 0 " in job.finish(125).report for job in nodes.jobs.values())
+
+
+def test_a_spare_whose_connection_breaks_comes_back(box, port):
+    nodes = pair(box, port, f"--node-timeout {FOREVER}")
+    nodes.generation(0, 2)
+    with breakable_relay(port) as (relay, break_off):
+        spare = nodes.start("c", f"--master 127.0.0.1:{relay}")
+        await_words(spare, "waits as a spare")
+        break_off()
+        wait_until(lambda: spare.err.count("waits as a spare") == 2 or spare.process.poll())
+        nodes.finish()
 
 
 def test_a_stuck_launchers_workers_are_killed_before_it_is_given_up(box, port):

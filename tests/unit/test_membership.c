@@ -274,6 +274,23 @@ TEST(both_sides_of_a_stall_and_a_spare_exit_alike)
     cluster_free(cluster);
 }
 
+TEST(a_node_that_the_job_can_do_without_outlives_its_connection)
+{
+    for (enum side side = NODE_SIDE; side <= COORDINATOR_SIDE; side++) {
+        struct cluster *cluster = strict_cluster(COORDINATOR_HOSTED, 3, 2);
+        machine_finish_workers(&cluster->machines[1]);
+        cluster_run(cluster, 1000);
+        machine_reset_connection(&cluster->machines[1], side);
+        machine_reset_connection(&cluster->machines[2], side);
+        expect_work_after(cluster, 2 * NODE_TIMEOUT, 1);
+        machine_finish_workers(&cluster->machines[0]);
+        cluster_run(cluster, 1000);
+        for (int i = 0; i < 3; i++)
+            assert_int_equal(cluster->machines[i].status, 0);
+        cluster_free(cluster);
+    }
+}
+
 TEST(a_node_left_from_a_failed_job_does_not_fail_the_next)
 {
     struct cluster *cluster = strict_cluster(COORDINATOR_ALONE, 2, 2);
@@ -360,6 +377,7 @@ int main(void)
         cmocka_unit_test(a_node_that_was_replaced_becomes_a_spare_itself),
         cmocka_unit_test(a_coordinator_that_stalls_or_is_cut_off_blames_no_node),
         cmocka_unit_test(both_sides_of_a_stall_and_a_spare_exit_alike),
+        cmocka_unit_test(a_node_that_the_job_can_do_without_outlives_its_connection),
         cmocka_unit_test(a_node_left_from_a_failed_job_does_not_fail_the_next),
         cmocka_unit_test(a_shutdown_that_reaches_the_worker_first_is_a_departure),
         cmocka_unit_test(a_coordinating_node_that_is_set_aside_goes_on_coordinating),

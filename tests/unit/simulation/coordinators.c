@@ -111,8 +111,10 @@ void machine_seek(struct machine *machine)
         machine_serve(machine, (struct coordinator_setup){.host_is_dead = !machine->has_served});
     machine->seek_at = cluster->now + 1 + cluster_chance(cluster, PAUSE_BETWEEN_TRIES);
     if (!target || !target->coordinator || !machines_can_talk(machine, target) ||
-        cluster->now < target->stalled_until || coordinator_ruling(target->coordinator).outcome)
+        cluster->now < target->stalled_until || coordinator_ruling(target->coordinator).outcome) {
+        member_note_obstacle(&machine->member, "no way through", cluster->now);
         return;
+    }
     machine->seek_at = NEVER;
     machine->wire = wire_connect(machine, target);
     machine->wire->revision = target->revision;
