@@ -89,6 +89,64 @@ static json_t *describe_worker(const json_t *event, size_t local_rank)
                      "why");
 }
 
+static json_t *worker_named(const struct step *step)
+{
+    const json_t *workers = json_object_get(step->attempt, "workers");
+    int rank = whole_in(step->event, "rank", -1);
+    for (size_t i = 0; i < json_array_size(workers); i++)
+        if (json_get_int(json_array_get(workers, i), "rank") == rank)
+            return json_array_get(workers, i);
+    return NULL;
+}
+
+static void count_start(json_t *attempt, const char *way, int change)
+{
+    if (*way)
+        set_int(attempt, way, json_get_int(attempt, way) + change);
+}
+
+/* A worker that began warm may yet start again cold. */
+static void note_start(const struct step *step, const char *way)
+{
+    json_t *worker = worker_named(step);
+    if (!worker)
+        return;
+    count_start(step->attempt, json_get_text(worker, "started"), -1);
+    count_start(step->attempt, way, 1);
+    set_text(worker, "started", way);
+    json_object_set_new(worker, "why", text_in(step->event, "why"));
+}
+
+static void take_warm_start(const struct step *step)
+{
+    note_start(step, "warm");
+}
+
+/* That of a worker with no standby comes before its attempt's start, and waits in the record. */
+static void take_cold_start(const struct step *step)
+{
+    json_t *early = json_object_get(step->record, "early_starts");
+    if (step->attempt)
+        note_start(step, "cold");
+    else if (json_array_size(early) < MOST_WORKERS)
+        json_array_append_new(early, json_pack("{si si so}", "attempt",
+                                               whole_in(step->event, "attempt", -1), "rank",
+                                               whole_in(step->event, "rank", -1), "why",
+                                               text_in(step->event, "why")));
+}
+
+static void take_early_starts(json_t *record)
+{
+    json_t *early = json_object_get(record, "early_starts");
+    struct step step = {.record = record, .attempt = last_of(json_object_get(record, "attempts"))};
+    for (size_t i = 0; i < json_array_size(early); i++) {
+        step.event = json_array_get(early, i);
+        if (json_get_int(step.event, "attempt") == json_get_int(step.attempt, "number"))
+            note_start(&step, "cold");
+    }
+    json_array_clear(early);
+}
+
 static void take_attempt_start(const struct step *step)
 {
     const json_t *event = step->event;
@@ -107,35 +165,7 @@ static void take_attempt_start(const struct step *step)
                   whole_in(event, "store_port", 0), "start", step->time, "workers", workers, "warm",
                   0, "cold", 0, "first_output", "last_output", "first_heartbeat", "last_heartbeat",
                   "step"));
-}
-
-static json_t *worker_named(const struct step *step)
-{
-    const json_t *workers = json_object_get(step->attempt, "workers");
-    int rank = whole_in(step->event, "rank", -1);
-    for (size_t i = 0; i < json_array_size(workers); i++)
-        if (json_get_int(json_array_get(workers, i), "rank") == rank)
-            return json_array_get(workers, i);
-    return NULL;
-}
-
-static void count_start(json_t *attempt, const char *way, int change)
-{
-    if (*way)
-        set_int(attempt, way, json_get_int(attempt, way) + change);
-}
-
-/* A worker that began warm may yet start again cold. */
-static void take_worker_start(const struct step *step)
-{
-    json_t *worker = worker_named(step);
-    const char *way = text_ends(json_get_text(step->event, "event"), "warm") ? "warm" : "cold";
-    if (!worker)
-        return;
-    count_start(step->attempt, json_get_text(worker, "started"), -1);
-    count_start(step->attempt, way, 1);
-    set_text(worker, "started", way);
-    json_object_set_new(worker, "why", text_in(step->event, "why"));
+    take_early_starts(step->record);
 }
 
 static void take_worker_exit(const struct step *step)
@@ -292,8 +322,8 @@ static const struct {
 } takers[] = {
     {"job_started", take_job_start},
     {"attempt_started", take_attempt_start},
-    {"worker_started_warm", take_worker_start},
-    {"worker_started_cold", take_worker_start},
+    {"worker_started_warm", take_warm_start},
+    {"worker_started_cold", take_cold_start},
     {"worker_replaced", take_new_pid},
     {"worker_exited", take_worker_exit},
     {"server_restarted", take_server_restart},

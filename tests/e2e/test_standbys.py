@@ -49,6 +49,8 @@ def test_a_worker_whose_standby_died_starts_cold_and_says_why(box):
     box.touch("fail.0.0")
     assert standbys[1] in column(nodes.generation(1, 2), "pid")
     assert "starts cold: its standby was killed by SIGKILL" in nodes.finish()[0].err
+    box.run("report log/a -o page.html")
+    assert "1 warm, 1 cold <small>its standby was killed by SIGKILL" in box.read("page.html")
 
 
 def test_a_standby_that_cannot_take_over_costs_no_restart(box):
