@@ -12,13 +12,19 @@ HERE = os.path.dirname(__file__)
 def do_without(settings, reason):  # type: (str, str) -> None
     """Lets a worker run as if there were no shim. A standby must not reach its script."""
     socket = int(settings.partition('"socket":')[2].partition(",")[0])
-    if '"role":"standby"' in settings.replace(" ", ""):
-        os.write(socket, b"unfit " + reason[:500].encode("ascii", "replace") + b"\n")
+    is_standby = '"role":"standby"' in settings.replace(" ", "")
+    try:
+        if is_standby:
+            os.write(socket, b"unfit " + reason[:500].encode("ascii", "replace") + b"\n")
+        os.close(socket)
+    except OSError:  # a wrapper around Python has closed it
+        pass
+    if is_standby:
         os._exit(0)
-    os.close(socket)
-    rest = os.environ.pop("PYTHONPATH", "").partition(os.pathsep)[2]
+    folders = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
+    rest = [folder for folder in folders if os.path.abspath(folder) != HERE]
     if rest:
-        os.environ["PYTHONPATH"] = rest
+        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
 
 
 def begin():  # type: () -> None

@@ -432,6 +432,58 @@ def test_folders_that_a_wrapper_adds_to_pythonpath_are_kept(project):
     assert len(attempts.finish()) == 1
 
 
+def test_a_wrapper_that_closes_descriptors_costs_only_the_standby(project):
+    project.install("heavy.py")
+    wrapper = project.box.path / "python"
+    closing = "for fd in /proc/$$/fd/*; do fd=${fd##*/}; ((fd > 2)) && exec {fd}>&-; done"
+    wrapper.write_text(
+        f'#!/bin/bash\n{{ {closing}; PYTHONPATH=added:$PYTHONPATH exec {project.python} "$@"; }}\n'
+    )
+    wrapper.chmod(0o755)
+    project.python = wrapper
+    body = "import heavy; report([heavy.EARLY, os.environ['PYTHONPATH']])"
+    attempts = project.start(project.script(body), env={"PYTHONPATH": "own"})
+    assert attempts.reports() == attempts.kill() == [[False, "added:own"]]
+    assert len(attempts.finish()) == 1 and "sitecustomize" not in attempts.job.err
+
+
+DELEGATING_HOOK = """
+class Hook:
+    def find_spec(self, name, path=None, target=None):
+        for finder in sys.meta_path if name == "heavy" else ():
+            if finder is not self and (spec := finder.find_spec(name, path, target)):
+                spec.loader_state = (spec.loader_state or 0) + 1
+                return spec
+
+sys.meta_path.insert(0, Hook())
+"""
+
+
+def test_an_import_hook_that_asks_all_other_finders_acts_once(project):
+    project.install("hook.py", DELEGATING_HOOK)
+    (project.site / "hook.pth").write_text("import hook\n")
+    project.install("heavy.py")
+    body = "import heavy; report([heavy.EARLY, heavy.__spec__.loader_state])"
+    attempts = project.start(project.script(body))
+    assert attempts.reports() == [[False, 1]]
+    project.await_early("heavy")
+    assert attempts.again() == [[True, 1]] and attempts.finish() == []
+
+
+def test_a_python_that_keeps_its_module_locks_in_another_way_starts_cold(project):
+    hook = [
+        "import collections, os, _frozen_importlib",
+        "_frozen_importlib._module_locks = collections.UserDict()",
+        "open(f'early/{os.getpid()}', 'a').close()",
+    ]
+    (project.site / "other.pth").write_text("; ".join(hook) + "\n")
+    attempts = project.start(project.script("report()"))
+    wait_until(lambda: len(project.early()) == 2)
+    attempts.await_no_standby()
+    attempts.kill()
+    assert "_module_locks" in attempts.finish()[0]
+
+
 def test_a_lazy_import_does_not_get_ahead_of_the_scripts_logging(project):
     project.install("heavy/__init__.py")
     project.install("heavy/lazy.py", "import logging; logging.info('this sets up logging')")
@@ -656,6 +708,39 @@ def test_a_damaged_recipe_means_a_cold_start(project):
     assert attempts.finish()[0].startswith("the standby failed: ")
 
 
+def remove_shim(project):
+    """As a cleaner of old temporary files does in a long job."""
+    (folder,) = project.box.tmp.glob("*/standby")
+    shutil.rmtree(folder)
+
+
+def test_a_shim_that_was_removed_is_put_back_for_the_next_standby(project):
+    project.install("heavy.py")
+    attempts = project.run("import heavy; print('runs'); report(heavy.EARLY)", "heavy")
+    remove_shim(project)
+    assert attempts.kill() == attempts.again() == [True]
+    assert attempts.finish() == [] and attempts.job.out == "runs\n" * 3
+
+
+def test_a_standby_whose_shim_was_removed_does_not_start_afresh_into_the_script(project):
+    project.install("heavy.py")
+    project.install("awkward.py", "PORT = os.environ['MASTER_PORT']")
+    body = """
+        import heavy
+        while not os.path.exists("go"):
+            time.sleep(0.005)
+        import awkward
+        report()
+    """
+    attempts = project.start(project.script(body))
+    project.await_early("heavy")
+    remove_shim(project)
+    project.box.touch("go")
+    attempts.await_no_standby()
+    attempts.kill()
+    assert attempts.finish() == ["awkward reads MASTER_PORT when it is imported"]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_recipe_reads_the_same_however_its_growth_is_cut(tmp_path, monkeypatch, seed):
     monkeypatch.syspath_prepend(ROOT / "python" / "standby")
@@ -854,3 +939,15 @@ def test_a_spare_preloads_from_the_script_and_only_harmless_hints(project, port)
     project.await_early("c.last")
     finish_nodes(project, nodes)
     assert nodes.events("c", "worker_started_warm") and not nodes.events("c", "worker_started_cold")
+
+
+def test_a_spare_does_not_repeat_the_warnings_of_reading_the_script(project, port):
+    project.install("heavy.py")
+    (project.site / "warn.pth").write_text("import warnings; warnings.simplefilter('default')\n")
+    nodes = start_nodes(project, port, "2:2", "import heavy; report('\\d')", "abc")
+    wait_until(lambda: nodes.events("c", "standbys_ready"))
+    nodes.kill("b")
+    report_of(project.box, 1, 1, nodes.jobs.values())
+    finish_nodes(project, nodes)
+    assert nodes.events("c", "worker_started_warm")
+    assert (nodes.jobs["c"].out + nodes.jobs["c"].err).count("invalid escape") == 1

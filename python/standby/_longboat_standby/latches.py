@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
     from .packages import Step
 
-LOCKS: dict[str, object] = vars(_frozen_importlib).get("_module_locks", {})
+LOCKS: Any = vars(_frozen_importlib).get("_module_locks")
+if type(LOCKS) is not dict:  # no standby is better than one whose lazy parts never take effect
+    raise ImportError("this Python does not keep _module_locks as Longboat expects")
 
 
 def mark_as_loading(name: str, loading: bool) -> None:

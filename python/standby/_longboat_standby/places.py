@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import site
 import sys
@@ -52,6 +53,10 @@ class Places:
         return [f for f in path if isinstance(f, str) and self.of_path(f) == OWN]
 
 
+# The finders that are being asked, as thread, module and finder.
+ASKED: set[tuple[int, str, int]] = set()
+
+
 def find(name: str, path: Sequence[str] | None, asker: object) -> ModuleSpec | None:
     """What the finders after `asker` make of a name."""
     finders: list[object] = list(sys.meta_path)
@@ -59,7 +64,14 @@ def find(name: str, path: Sequence[str] | None, asker: object) -> ModuleSpec | N
         find_spec = getattr(finder, "find_spec", None)
         if find_spec is None:  # an old kind of finder, whose turn must not be taken
             return None
-        spec: ModuleSpec | None = find_spec(name, path, None)
+        question = (_thread.get_ident(), name, id(finder))
+        if question in ASKED:  # it is an import hook that asks all others, and so `asker` too
+            continue
+        ASKED.add(question)
+        try:
+            spec: ModuleSpec | None = find_spec(name, path, None)
+        finally:
+            ASKED.discard(question)
         if spec is not None:
             return spec
     return None

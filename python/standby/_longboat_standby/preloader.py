@@ -88,7 +88,9 @@ class Preloader:
 
     def start_afresh(self, reason: str, left_out: dict[str, str]) -> NoReturn:
         starts = self.launcher.settings.get("starts", 0) + 1
-        if starts > MOST_FRESH_STARTS or self.launcher.calls():
+        # Without the shim, which a cleaner of old files may have removed, it would run the script.
+        has_shim = os.path.exists(os.path.join(self.launcher.folder, "sitecustomize.py"))
+        if starts > MOST_FRESH_STARTS or not has_shim or self.launcher.calls():
             self.give_up(reason)
         self.output.release()
         self.launcher.run_again({"left_out": left_out, "starts": starts})

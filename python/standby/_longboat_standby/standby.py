@@ -42,7 +42,9 @@ class Standby:
         self.ready = False
 
     def scanned(self) -> Scan:
-        self.scan = self.scan or Scan(self.preloader.plain, self.places, self.launcher.command)
+        if not self.scan:
+            self.scan = Scan(self.preloader.plain, self.places, self.launcher.command)
+            self.preloader.output.take()  # Python warns of the same when it reads the script
         return self.scan
 
     def news(self) -> Iterator[tuple[str, Context]]:

@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum {
@@ -21,15 +22,31 @@ static const char *in_folder(struct arena *arena, const struct job_spec *spec, c
     return arena_printf(arena, "%s/%s", spec->temp_dir, name);
 }
 
+/* If it has been removed, somebody else may have made one of that name. */
+static bool is_own_folder(const char *path)
+{
+    struct stat status;
+    if (lstat(path, &status) < 0)
+        return false;
+    errno = EACCES;
+    return S_ISDIR(status.st_mode) && status.st_uid == geteuid();
+}
+
+static bool is_whole(const char *path, const char *text)
+{
+    struct stat status;
+    return stat(path, &status) == 0 && (size_t)status.st_size == strlen(text);
+}
+
 bool shim_install(const struct job_spec *spec)
 {
     struct arena arena = {0};
-    bool written = true;
+    bool written = is_own_folder(spec->temp_dir);
     for (const struct shim_file *file = shim_files; written && file->path; file++) {
         const char *path = arena_printf(&arena, "%s/standby/%s", spec->temp_dir, file->path);
-        written =
-            folder_make(arena_strndup(&arena, path, (size_t)(strrchr(path, '/') - path)), 0700) &&
-            file_write(path, file->text, true, 0600);
+        const char *folder = arena_strndup(&arena, path, (size_t)(strrchr(path, '/') - path));
+        written = is_whole(path, file->text) ||
+                  (folder_make(folder, 0700) && file_write(path, file->text, true, 0600));
     }
     int reason = errno;
     arena_free(&arena);
@@ -132,6 +149,10 @@ static void close_variables(struct shim *shim)
 bool shim_start(struct shim *shim, const struct attempt_context *context,
                 const struct worker_plan *plan, const struct env *env, enum shim_role role)
 {
+    /* In a long job, a cleaner of old files may have come by. A standby without the shim would run
+     * the script at once. */
+    if (!shim_install(context->spec) && role == SHIM_STANDBY)
+        return false;
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
         return false;
