@@ -363,6 +363,20 @@ TEST(a_restart_on_request_is_free_and_a_hang_is_not)
     cluster_free(cluster);
 }
 
+/* If it were, it would resign, and its successor would wait for no lease. */
+TEST(a_coordinator_is_not_idle_before_it_has_recalled_a_generation_that_may_run)
+{
+    for (int leases_are_out = 0; leases_are_out < 2; leases_are_out++) {
+        struct coordinator_setup setup = {.hosted = true,
+                                          .has_record = true,
+                                          .record = {.generation = 3, .nodes = 2},
+                                          .leases_are_out = leases_are_out};
+        struct coordinator *coordinator = coordinator_new(&setup, 0);
+        assert_int_equal(coordinator_is_idle(coordinator), leases_are_out);
+        coordinator_free(coordinator);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -383,6 +397,8 @@ int main(void)
         cmocka_unit_test(a_coordinating_node_that_is_set_aside_goes_on_coordinating),
         cmocka_unit_test(a_new_coordinator_is_told_who_was_set_aside),
         cmocka_unit_test(a_restart_on_request_is_free_and_a_hang_is_not),
+        cmocka_unit_test(
+            a_coordinator_is_not_idle_before_it_has_recalled_a_generation_that_may_run),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -276,5 +276,6 @@ struct ruling coordinator_ruling(const struct coordinator *coordinator)
 
 bool coordinator_is_idle(const struct coordinator *coordinator)
 {
-    return coordinator->stage != STAGE_RUNNING && coordinator->round.fenced == 0;
+    return coordinator->stage != STAGE_RUNNING && coordinator->round.fenced == 0 &&
+           !recall_is_owed(coordinator);
 }

@@ -42,17 +42,22 @@ static void recall(struct coordinator *coordinator, const struct history *histor
     }
 }
 
+bool recall_is_owed(const struct coordinator *coordinator)
+{
+    return !coordinator->has_planned && coordinator->round.size == 0 &&
+           coordinator->setup.has_record && !coordinator->setup.leases_are_out;
+}
+
 void recall_history(struct coordinator *coordinator, struct peer *peer, millis now)
 {
-    const struct coordinator_setup *setup = &coordinator->setup;
     struct history *history = &peer->hello.history;
     struct round *round = &coordinator->round;
     peer->is_veteran = history->node_rank >= 0 && (!coordinator->has_planned ||
                                                    history->generation == coordinator->generation);
     if (coordinator->has_planned)
         return;
-    if (round->size == 0 && setup->has_record && !setup->leases_are_out)
-        recall(coordinator, &setup->record, now);
+    if (recall_is_owed(coordinator))
+        recall(coordinator, &coordinator->setup.record, now);
     if (history->generation < 0)
         return;
     if (history->generation > coordinator->generation ||

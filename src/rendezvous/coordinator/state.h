@@ -205,6 +205,8 @@ void admission_take_offer(struct coordinator *coordinator, struct peer *peer,
                           const struct offer *offer, millis now);
 
 /* recall.c */
+/* Whether a generation on record may be running, and no node has come yet to begin its recall. */
+bool recall_is_owed(const struct coordinator *coordinator);
 void recall_history(struct coordinator *coordinator, struct peer *peer, millis now);
 void recall_welcome_back(struct coordinator *coordinator, const struct peer *peer);
 millis recall_due_at(const struct coordinator *coordinator);
