@@ -22,6 +22,10 @@ enum {
     LIKELIEST_VICTIM = 1000,
 };
 
+#define NONE_YET                                                                                 \
+    "no standby had been started yet; one follows once a worker has loaded Longboat's shim and " \
+    "stopped importing"
+
 static struct shim *standby_of(struct place *place)
 {
     return &place->shims[!place->live];
@@ -175,9 +179,7 @@ struct newborn place_start_worker(struct place *place, const struct worker_plan 
     if (place->is_taking_over)
         return place->shims[place->live].process;
     if (!quiet)
-        tell_of_cold_start(place, *place->why_none ? place->why_none
-                                                   : "no standby had been started yet; one follows "
-                                                     "once a worker has stopped importing");
+        tell_of_cold_start(place, *place->why_none ? place->why_none : NONE_YET);
     place->not_before = 0;
     live->hear = hear_from_worker;
     return shim_start(live, place->context, worker, env, SHIM_WORKER) ? live->process
