@@ -10,6 +10,7 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -57,7 +58,8 @@ static void use_logs(struct job_folders *folders, const struct job_spec *spec, c
 
 struct job_folders folders_preview(const struct job_spec *spec)
 {
-    struct job_folders folders = {.own = spec->temp_dir, .logs_lock = -1, .own_lock = -1};
+    struct job_folders folders = {
+        .own = spec->temp_dir, .temp_lock = -1, .logs_lock = -1, .own_lock = -1};
     if (spec->log_dir)
         use_logs(&folders, spec, path_absolute(spec->arena, spec->log_dir));
     else if ((folders.state = folders_state(spec->arena)))
@@ -108,13 +110,24 @@ static void open_state(struct job_folders *folders, const struct job_spec *spec)
     folders->own = spec->temp_dir;
 }
 
+/* systemd-tmpfiles removes files that are some days old, but none from a folder with this lock. */
+static int keep_from_cleaner(const char *folder)
+{
+    int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd >= 0)
+        flock(fd, LOCK_SH | LOCK_NB);
+    return fd;
+}
+
 bool folders_open(struct job_folders *folders, const struct job_spec *spec, struct error *error)
 {
     *folders = folders_preview(spec);
     /* Its name is new, so whatever is there already is somebody else's. */
     folders->has_temp =
         mkdir(spec->temp_dir, 0700) == 0 || (errno == ENOENT && folder_make(spec->temp_dir, 0700));
-    if (!folders->has_temp)
+    if (folders->has_temp)
+        folders->temp_lock = keep_from_cleaner(spec->temp_dir);
+    else
         say(SAY_WARNING,
             "cannot make %s (%s), so this job has no heartbeats or standbys, and 'longboat status' "
             "cannot reach it; set TMPDIR",
@@ -170,12 +183,17 @@ void folders_prune(const struct job_folders *folders)
     free(jobs);
 }
 
+static void unlock(int *lock)
+{
+    if (*lock >= 0)
+        close(*lock);
+    *lock = -1;
+}
+
 void folders_close(struct job_folders *folders, const struct job_spec *spec)
 {
     folder_remove(spec->temp_dir);
-    if (folders->logs_lock >= 0)
-        close(folders->logs_lock);
-    if (folders->own_lock >= 0)
-        close(folders->own_lock);
-    folders->logs_lock = folders->own_lock = -1;
+    unlock(&folders->temp_lock);
+    unlock(&folders->logs_lock);
+    unlock(&folders->own_lock);
 }

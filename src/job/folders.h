@@ -9,6 +9,7 @@ struct job_folders {
     const char *own;   /* for Longboat's own files */
     const char *state; /* the folder that holds or names `own`, if old jobs are pruned from it */
     bool has_temp;
+    int temp_lock;
     int logs_lock;
     int own_lock;
 };

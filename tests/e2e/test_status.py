@@ -63,6 +63,19 @@ def test_a_job_with_no_home_folder_is_found(box):
     finish(box, first, second)
 
 
+def test_a_long_job_outlasts_the_systems_cleaner_of_old_files(box):
+    job, pids = start(box, "run --nproc_per_node 2 --standby")
+    (box.tmp / "stale").mkdir()
+    (box.tmp / "stale/file").touch()
+    (shim,) = box.tmp.glob("longboat-*/standby/sitecustomize.py")
+    rules = box.path / "tmpfiles.conf"
+    rules.write_text(f"e {box.tmp} - - - 0\n")  # at that age, all is old
+    subprocess.run(["systemd-tmpfiles", "--clean", rules], check=True)
+    assert shim.exists() and not (box.tmp / "stale").exists()
+    assert column(status(box, job.pid)["ranks"], "pid") == pids
+    finish(box, job)
+
+
 def test_ranks_show_their_progress_and_what_they_use(box):
     body = """
     from longboat import heartbeat
