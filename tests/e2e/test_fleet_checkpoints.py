@@ -5,12 +5,14 @@ import json
 import os
 import shutil
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from fleets import (
+    PACKAGE,
     contents,
     embedded,
     fleet_script,
@@ -311,6 +313,26 @@ def test_a_save_keeps_as_many_as_there_were_and_the_tables_that_it_is_not_about(
     with embedded(box.path, sums(0), checkpoint_dir="saved", checkpoint_keep=1):
         pass
     assert contents(box, "saved")["table-1"]["keys"]
+
+
+def test_a_save_does_not_hold_all_kept_manifests_in_memory(box):
+    worker = """
+        import re, shutil
+        def peak():
+            return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
+        for table in fleet.table_ids():
+            fleet.table(table).pull(np.arange(64))
+        for _ in range(2):
+            fleet.save_model("model", keep=2)
+        for number in range(3, 43):
+            shutil.copy("model/manifest.json", f"model/manifest-{number:08}.json")
+        before = peak()
+        fleet.save_model("model")
+        growth = (peak() - before) / os.path.getsize("model/manifest.json")
+        assert growth < 100, growth
+    """
+    opt_info = {"threads": 4, "tables": [sums(table) for table in range(25)]}
+    box.run(fleet_script(box, opt_info, worker), program=[sys.executable], env=PACKAGE)
 
 
 def test_servers_do_not_begin_afresh_beside_earlier_saves_or_with_nowhere_to_save(box):

@@ -83,7 +83,19 @@ static void add_files(struct arena *arena, struct strlist *names, const struct m
     for (int i = 0; i < manifest->table_count; i++)
         for (int j = 0; j < manifest->tables[i].part_count; j++)
             for (int k = 0; k < manifest->tables[i].parts[j].file_count; k++)
-                strlist_add(arena, names, manifest->tables[i].parts[j].files[k].name);
+                strlist_add(arena, names,
+                            arena_strdup(arena, manifest->tables[i].parts[j].files[k].name));
+}
+
+/* There may be a thousand, and each takes far more memory than its files' names do. */
+static bool add_kept_files(struct arena *arena, struct strlist *names, const char *path)
+{
+    struct arena own = {0};
+    struct manifest manifest;
+    bool is_good = manifest_read(&manifest, &own, path, &(struct error){0}) == MANIFEST_GOOD;
+    add_files(arena, names, &manifest);
+    arena_free(&own);
+    return is_good;
 }
 
 static int by_text(const void *a, const void *b)
@@ -115,12 +127,9 @@ static void sweep(struct destination *destination, const struct manifest *latest
     struct strlist kept = destination_list_kept(arena, destination->path);
     strlist_add(arena, &needed, MANIFEST_NAME);
     add_files(arena, &needed, latest);
-    for (int i = 0; i < kept.count; i++) {
-        struct manifest manifest;
-        if (manifest_read(&manifest, arena, kept.items[i], &(struct error){0}) != MANIFEST_GOOD)
+    for (int i = 0; i < kept.count; i++)
+        if (!add_kept_files(arena, &needed, kept.items[i]))
             return;
-        add_files(arena, &needed, &manifest);
-    }
     qsort(needed.items, (size_t)needed.count, sizeof *needed.items, by_text);
     struct strlist names = folder_list(arena, destination->path);
     int pin = open(destination->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
