@@ -54,7 +54,7 @@ class Native:
         try:
             self.tickets.settle()
         except FleetError:
-            library.lb_stop(self.handle)
+            check(library.lb_stop(self.handle))  # a lost last save would be the worse news
             raise
         check(library.lb_stop(self.handle))
 

@@ -335,6 +335,28 @@ def test_a_save_does_not_hold_all_kept_manifests_in_memory(box):
     box.run(fleet_script(box, opt_info, worker), program=[sys.executable], env=PACKAGE)
 
 
+def test_pushes_that_are_refused_at_the_end_do_not_cost_the_last_save(box):
+    options = {"mode": "half_async", "memory_limit": "64KiB", "checkpoint_dir": "saved"}
+    with embedded(box.path, sums(), **options) as fleet:
+        fleet.table(0).push([7], [[1, 2]])
+        fleet.step()
+        fleet.table(0).push(KEYS + 8, ONES)
+        with pytest.raises(longboat.TableFull):
+            fleet.stop()
+    with embedded(box.path, sums(), **options) as fleet:
+        assert fleet.table(0).pull([7]).tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("mode", ["async", "half_async"])
+def test_a_failed_last_save_is_not_hidden_behind_a_refused_push(box, mode):
+    options = {"mode": mode, "memory_limit": "64KiB", "checkpoint_dir": "saved"}
+    with embedded(box.path, sums(), **options) as fleet:
+        fleet.table(0).push_async(KEYS, ONES)
+        (box.path / "saved/.longboat-lock").mkdir()
+        with pytest.raises(longboat.FleetError, match="the last save failed"):
+            fleet.stop()
+
+
 def test_servers_do_not_begin_afresh_beside_earlier_saves_or_with_nowhere_to_save(box):
     for _ in range(2):
         with embedded(box.path, sums(), checkpoint_dir="saved"):

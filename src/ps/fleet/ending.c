@@ -64,11 +64,20 @@ static bool see_job_out(lb_fleet *fleet, bool waits, struct error *error)
            await(fleet, (struct arrival){BARRIER_END, patience}, error);
 }
 
+/* Pushes that are refused are no reason to lose all that came before them. */
+static bool flush_and_save(lb_fleet *fleet, struct error *error)
+{
+    bool is_flushed = fleet_flush(fleet, FLUSH_ALL, error);
+    if (!is_flushed && error->status == STATUS_INTERRUPTED)
+        return false;
+    return save_last(fleet, error) && is_flushed;
+}
+
 /* What other threads may be using stays until the fleet is closed. */
 static bool finish_working(lb_fleet *fleet, bool waits, struct error *error)
 {
     bool has_worked = fleet->stage == STAGE_RUNNING;
-    bool is_good = !has_worked || (fleet_flush(fleet, FLUSH_ALL, error) && save_last(fleet, error));
+    bool is_good = !has_worked || flush_and_save(fleet, error);
     if (!is_good && error->status == STATUS_INTERRUPTED)
         return false;
     fleet->stage = STAGE_STOPPED;
