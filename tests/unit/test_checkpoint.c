@@ -4,6 +4,7 @@
 #include "testing.h"
 
 #include "ps/checkpoint/files.h"
+#include "ps/checkpoint/snapshot.h"
 #include "ps/table/record.h"
 
 #define WHOLE ((struct threads){{1}})
@@ -217,6 +218,26 @@ TEST(the_save_modes_choose_and_mark_rows)
     arena_free(&arena);
 }
 
+TEST(a_key_that_is_evicted_during_a_save_and_comes_back_is_in_the_next_delta)
+{
+    struct table_config table = ctr_table(CTR_FEATURE_VALUE, SPARSE_NAIVE, SPARSE_NAIVE);
+    struct cut cut = cut_new(&table, WHOLE, (struct shard_limit){.evicts = true});
+    pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    struct buffer deltas = {0};
+    struct snapshot snapshot = {".", ".", SAVE_DELTA, &lock, NULL, &arena, &deltas};
+    cut.shards->most_rows = 1;
+    cut_push(&cut, 2, (float[6]){100, 100});
+    assert_true(snapshot_rows(&snapshot, cut.shards, &(struct saved_part){0}, &error));
+    cut_push(&cut, 1, (float[6]){1});
+    cut_push(&cut, 2, (float[6]){1});
+    snapshot_settle(&snapshot, cut.shards);
+    cut_push(&cut, 2, (float[6]){2, 2});
+    assert_int_equal(save_in_mode(&cut, SAVE_DELTA, 2), 2);
+    buffer_free(&deltas);
+    cut_free(&cut);
+    arena_free(&arena);
+}
+
 static void expect_misfit(struct table_config saved, struct table_config table, size_t limit,
                           const char *words)
 {
@@ -294,6 +315,7 @@ int main(void)
         TEST_WITH_FOLDER(a_chain_of_incremental_saves_loads_as_the_table_was_whatever_came_between),
         TEST_WITH_FOLDER(no_change_is_lost_when_the_epochs_begin_again),
         TEST_WITH_FOLDER(the_save_modes_choose_and_mark_rows),
+        TEST_WITH_FOLDER(a_key_that_is_evicted_during_a_save_and_comes_back_is_in_the_next_delta),
         TEST_WITH_FOLDER(a_table_that_the_rows_do_not_fit_is_refused),
         cmocka_unit_test(the_first_formats_checkpoint_loads_on_any_processor),
     };

@@ -172,10 +172,13 @@ static bool settle_one(const struct snapshot *snapshot, const struct shard *shar
     if (number == NO_ROW)
         return true;
     struct row *row = rows_at(&shard->rows, number);
-    if (delta)
-        ctr_counters(row)->delta_score -= delta->score;
-    else
-        ctr_counters(row)->unseen_days++;
+    struct ctr_row *counters = ctr_counters(row);
+    if (!delta)
+        counters->unseen_days++;
+    else if (counters->delta_score > delta->score)
+        counters->delta_score -= delta->score;
+    else /* it has less if it was evicted meanwhile, and has come back */
+        counters->delta_score = 0;
     shard_mark_written(shard, row);
     return true;
 }
