@@ -13,6 +13,8 @@ __all__ = ["Ticket"]
 
 Result = TypeVar("Result")
 
+MOST_UNHEARD = 1024
+
 
 class Ticket(Generic[Result]):
     """A pull or a push that has been ordered. It keeps the arrays that the library is using."""
@@ -44,7 +46,7 @@ class OpenTickets:
 
     def __init__(self) -> None:
         self._tickets: deque[Ticket[Any]] = deque()
-        self._failed: deque[Ticket[Any]] = deque(maxlen=1024)
+        self._failed: list[Ticket[Any]] = []
         self._lock = threading.RLock()  # a signal handler may come in between
 
     def add(self, ticket: Ticket[Any]) -> None:
@@ -59,10 +61,12 @@ class OpenTickets:
             check(status if status == INTERRUPTED else 0)
         with self._lock:
             self._drop_done()
-            unheard = [ticket for ticket in self._failed if not ticket._was_heard]
-            self._failed.clear()
+            unheard, self._failed = self._unheard(), []
         if unheard:
             unheard[0].wait()
+
+    def _unheard(self) -> list[Ticket[Any]]:
+        return [ticket for ticket in self._failed if not ticket._was_heard]
 
     def _drop_done(self) -> None:
         with self._lock:
@@ -71,4 +75,4 @@ class OpenTickets:
                     self._tickets.popleft()
                 ticket._needs = None
                 if library.lb_ticket_await(ticket._handle):
-                    self._failed.append(ticket)
+                    self._failed = [*self._unheard(), ticket][:MOST_UNHEARD]

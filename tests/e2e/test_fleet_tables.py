@@ -181,6 +181,16 @@ def test_tickets_keep_their_order_and_their_arrays(tmp_path):
             fleet.barrier_worker()
 
 
+def test_failures_that_were_waited_for_do_not_crowd_out_one_that_was_not(tmp_path):
+    with embedded(tmp_path, sums(0), sums(1)) as fleet:
+        fleet.table(0).push_async([1], [[np.nan, 0]])
+        for _ in range(1100):
+            with pytest.raises(ValueError, match="table 1"):
+                fleet.table(1).push_async([1], [[np.nan, 0]]).wait()
+        with pytest.raises(ValueError, match="table 0"):
+            fleet.flush()
+
+
 def test_a_memory_limit_refuses_new_rows_or_evicts_the_coldest(tmp_path):
     hot = np.arange(100)
     with embedded(tmp_path, sums(), memory_limit="1MiB") as fleet:
