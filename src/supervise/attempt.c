@@ -62,7 +62,8 @@ static void close_streams(struct attempt *attempt, struct worker *worker)
     }
 }
 
-/* Its logs are opened only once it runs, so that a program that cannot start empties none. */
+/* Its logs are opened only once it runs, so that a program that cannot start empties none. Until
+ * then the process that it replaces keeps its streams too, for the report. */
 static bool start_worker(struct attempt *attempt, int local_rank, bool is_first)
 {
     const struct attempt_context *context = attempt->context;
@@ -77,6 +78,7 @@ static bool start_worker(struct attempt *attempt, int local_rank, bool is_first)
     errno = reason;
     if (newborn.pid < 0)
         return false;
+    close_streams(attempt, &attempt->workers[local_rank]);
     attempt->workers[local_rank].pid = newborn.pid;
     attempt->ends[local_rank] =
         (struct worker_end){.helper = local_rank >= spec_trainers(context->spec)};
@@ -124,7 +126,6 @@ bool attempt_start(struct attempt *attempt, const struct attempt_context *contex
 
 bool attempt_start_again(struct attempt *attempt, int local_rank)
 {
-    close_streams(attempt, &attempt->workers[local_rank]);
     bool had_exited = !attempt_is_running(attempt, local_rank);
     if (!start_worker(attempt, local_rank, false))
         return false;
