@@ -9,6 +9,9 @@
 #include <string.h>
 #include <unistd.h>
 
+/* Thousands of years of one core, and far from overflowing in a sum of milliseconds. */
+#define MOST_TICKS (UINT64_C(1) << 44)
+
 enum {
     LONGEST_STAT = 4096,
     LONGEST_MAPS = 64 * 1024 * 1024,
@@ -56,7 +59,7 @@ bool process_parse(const char *stat, struct process *process)
         .caught_signals = fields[FIELD_CAUGHT],
     };
     for (int field = FIELD_FIRST_TIME; field <= FIELD_LAST_TIME; field++)
-        process->cpu_time += (millis)(fields[field] % UINT_MAX) * 1000 / sysconf(_SC_CLK_TCK);
+        process->cpu_time += (millis)(fields[field] % MOST_TICKS) * 1000 / sysconf(_SC_CLK_TCK);
     /* A process whose first thread has ended is shown as a zombie while the others run. */
     if (process->state == 'Z' && fields[FIELD_THREADS] > 1)
         process->state = 'S';

@@ -13,6 +13,7 @@
 
 #include <jansson.h>
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -124,6 +125,18 @@ TEST(a_process_name_cannot_forge_its_fields)
     assert_false(process_parse("77 (a) S 5", &process));
 }
 
+TEST(cpu_time_outlasts_a_month_on_many_cores)
+{
+    const long long seconds = 30LL * 86400 * 64;
+    char stat[128];
+    struct process process;
+    snprintf(stat, sizeof stat,
+             "77 (a) R 5 6 7 0 -1 0 0 0 0 0 %lld 0 0 0 20 0 1 0 0 0 0 0 0 0 0 0 0 0 0 0 0",
+             seconds * sysconf(_SC_CLK_TCK));
+    assert_true(process_parse(stat, &process));
+    assert_int_equal(process.cpu_time, seconds * 1000);
+}
+
 TEST(ranges_are_sorted_and_joined)
 {
     assert_string_equal(ranges_tidy(&arena, "7,,2-3,x,4,9-12,10"), "2-4,7,9-12");
@@ -154,6 +167,7 @@ int main(void)
         cmocka_unit_test(variables_are_told_apart_by_their_whole_name),
         cmocka_unit_test(a_tail_is_the_end_of_what_was_added),
         cmocka_unit_test(a_process_name_cannot_forge_its_fields),
+        cmocka_unit_test(cpu_time_outlasts_a_month_on_many_cores),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
