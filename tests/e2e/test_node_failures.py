@@ -289,3 +289,20 @@ def test_a_job_that_was_told_to_stop_stops_even_if_its_coordinator_is_then_kille
         box.told(f"told.1.{number:d}")
     nodes.kill("a")
     assert "job stopped by SIGINT: node 0 " in nodes.finish(130)[0].err
+
+
+def test_the_last_output_of_a_rank_that_left_early_is_saved_once(box, port):
+    script = f"""
+        if RANK == 0:
+            print("all done")
+            sys.exit(0)
+        wait_for("go" if RANK == 1 else "never")
+        raise {LOST_PEER}
+    """
+    flags = "--nproc-per-node 2 --cause-timeout 0"
+    nodes = pair(box, port, flags, script, "torchrun --rdzv-backend c10d --rdzv-endpoint")
+    wait_until(lambda: nodes.events("a", "worker_exited"))
+    box.touch("go")
+    assert "rank 0 exited with status 0" in one_report(nodes, 1)
+    (saved,) = box.path.rglob("last-output.0.0.log")
+    assert saved.read_text() == "all done\n"

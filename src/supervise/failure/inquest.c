@@ -134,7 +134,8 @@ static const char *save_last_output(struct attempt *attempt, int local_rank)
                                     plan->generation->number, plan->workers[local_rank].rank);
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
         const struct stream *stream = attempt->workers[local_rank].streams[channel];
-        if (stream && !file_write(path, tail_text(&stream->tail, &attempt->arena), false, 0666))
+        bool is_first = channel == CHANNEL_STDOUT; /* the findings may name one worker twice */
+        if (stream && !file_write(path, tail_text(&stream->tail, &attempt->arena), is_first, 0666))
             return NULL;
     }
     return path;
