@@ -147,8 +147,9 @@ struct gpu_watch *runner_gpu_watch(struct runner *runner)
 {
     const struct job_spec *spec = runner->context->spec;
     const char *visible = env_get(&spec->inherited, "CUDA_VISIBLE_DEVICES");
-    if (runner->gpu_watch)
+    if (runner->has_sought_gpus)
         return runner->gpu_watch;
+    runner->has_sought_gpus = true;
     struct strlist labels = spec->gpu_log.count || !visible
                                 ? spec->gpu_log
                                 : devices_find_gpus(spec->arena, &spec->inherited).labels;

@@ -26,6 +26,7 @@ struct runner {
     struct dying_watch dying;
     struct gpu_log *gpu_log;
     struct gpu_watch *gpu_watch; /* NULL until it is of use */
+    bool has_sought_gpus;
 
     bool has_started;
     bool suspended;

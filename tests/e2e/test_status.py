@@ -1,5 +1,6 @@
 """`longboat status`, and how a job is found."""
 
+import fcntl
 import json
 import os
 import pty
@@ -13,7 +14,7 @@ import pytest
 from fleets import PACKAGE, fleet_script, start_fleet, sums
 from harness import ROOT, column, wait_until
 from nodes import await_words, supervisor_of
-from watching import TALKER, TOKEN, await_status, cluster, far_away, status
+from watching import LEAN, TALKER, TOKEN, await_status, cluster, far_away, memory_of, status
 
 
 def start(box, line="run --nproc_per_node 2", workers=2, **options):
@@ -340,3 +341,50 @@ def test_watching_redraws_only_a_terminal(box):
     on_terminal.finish()
     assert seen.count(b"\x1b[H") == 2 and b"succeeded" in seen
     assert in_file.out.count("script ") == 2 and "\x1b" not in in_file.out
+
+
+def test_a_launcher_with_no_gpus_does_not_grow_with_each_question(box):
+    job, _ = start(box, "torchrun", 1, env={"CUDA_VISIBLE_DEVICES": "-1" + "," * 100_000, **LEAN})
+    status(box)
+    before = memory_of(supervisor_of(job))
+    for _ in range(5):
+        status(box)
+    assert memory_of(supervisor_of(job)) - before < 4 << 20
+    finish(box, job)
+
+
+def test_the_temporary_folder_is_locked_against_being_cleaned_for_its_age(box):
+    job, _ = start(box)
+    (path,) = box.tmp.glob("longboat-*")
+    folder = os.open(path, os.O_RDONLY)
+    with pytest.raises(BlockingIOError):
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    os.close(folder)
+    finish(box, job)
+
+
+def test_logs_say_when_the_events_that_list_them_cannot_be_read(box):
+    box.run("run echo hello")
+    (path,) = box.path.rglob("events.jsonl")
+    *earlier, last = path.read_bytes().splitlines(keepends=True)
+    with path.open("wb") as events:
+        events.writelines(earlier)
+        events.seek(257 << 20)
+        events.write(b"\n" + last)
+    assert "larger than the 256 MiB" in box.run("logs log").err
+
+
+def test_watching_a_submitted_job_does_not_keep_each_answer(box):
+    box.shell_script("echo 12", "sbatch")
+    box.shell_script("echo 'ClusterName = test'", "scontrol")
+    box.shell_script('echo "12|RUNNING|0:0|0|1|N/A|n1|None|$(ls .longboat)|batch.sh|"', "squeue")
+    box.shell_script("grep RssAnon /proc/$PPID/status >> sizes; yes | head -c 1M", "srun")
+    env = {"PATH": f"{box.path}:{box.env['PATH']}", **LEAN}
+    name = box.run("submit --on slurm --detach -- run", box.script(""), env=env).out.strip()
+    watcher = box.start("status --watch --interval 0 --json", name, env=env)
+    wait_until(lambda: watcher.out.count("\n") >= 9)
+    box.shell_script('echo "12|COMPLETED|0:0|0|1|N/A|n1|None|$(ls .longboat)|batch.sh|"', "ended")
+    os.replace(box.path / "ended", box.path / "squeue")
+    watcher.finish()
+    kibibytes = [int(line.split()[1]) for line in box.read("sizes").splitlines()]
+    assert kibibytes[8] - kibibytes[2] < 3 << 10

@@ -14,6 +14,9 @@ from nodes import Nodes
 TOKEN = {"LONGBOAT_TOKEN": "correct-horse-battery-staple"}
 NOBODY = 65534
 
+# For a program whose memory is measured: AddressSanitizer would hold on to what it frees.
+LEAN = {"ASAN_OPTIONS": "quarantine_size_mb=0"}
+
 # It says who it is, and runs until `finish` exists or it is asked to fail.
 TALKER = """
 GENERATION = int(os.environ["LONGBOAT_GENERATION"])
@@ -34,6 +37,11 @@ def status(box, *words, **options):
 
 def await_status(box, name, condition, **options):
     return wait_until(lambda: condition(seen := status(box, name, **options)) and seen)
+
+
+def memory_of(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith("RssAnon:"))
 
 
 def cluster(box, port, size, flags="", script=TALKER):

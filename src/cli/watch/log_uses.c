@@ -123,7 +123,10 @@ struct log_uses log_uses_find(struct arena *arena, const struct job *job)
     for (int i = 0; i < job->launchers.count; i++) {
         struct error error;
         const struct launcher *launcher = job->launchers.items[i];
-        add_launcher(arena, &uses, launcher, history_record_load(launcher->events, &error), true);
+        json_t *record = history_record_load(launcher->events, &error);
+        if (!record && *launcher->log_dir)
+            uses.trouble = arena_strdup(arena, error.message);
+        add_launcher(arena, &uses, launcher, record, true);
     }
     add_later_jobs(arena, &uses, job);
     if (uses.count > 1)

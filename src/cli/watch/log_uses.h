@@ -19,6 +19,7 @@ struct log_use {
 struct log_uses {
     struct log_use *items;
     size_t count, capacity;
+    const char *trouble; /* why some launcher's events could not be read, or NULL */
 };
 
 /* Of the job's launchers whose files are at hand. Nothing from the network is taken as a path.

@@ -180,6 +180,8 @@ void pieces_search_files(struct pieces *pieces)
     const struct launchers *launchers = &pieces->job->launchers;
     struct search search = {.pieces = pieces};
     struct log_uses uses = log_uses_find(&search.arena, pieces->job);
+    if (uses.trouble)
+        pieces_warn(pieces, "some logs cannot be found: %s", uses.trouble);
     for (size_t i = 0; i < uses.count; i++)
         if (uses.items[i].is_this_jobs && uses.items[i].path)
             take_log(&search, &uses.items[i]);
