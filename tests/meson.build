@@ -62,6 +62,7 @@ foreach name : [
       sources,
       c_args: '-DFIXTURES="@0@"'.format(meson.current_source_dir() / 'fixtures'),
       dependencies: [submit, convert, cmocka],
+      link_args: name == 'destination' ? '-Wl,--wrap=folder_list' : [],
     ),
     suite: name in threaded ? ['unit', 'threaded'] : 'unit',
     timeout: 120,

@@ -18,6 +18,19 @@
 static struct table_config table;
 static struct cut cut;
 
+static int listings_until_failure = -1;
+
+/* The linker sends the product's calls here. */
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+struct strlist __real_folder_list(struct arena *owner, const char *path);
+struct strlist __wrap_folder_list(struct arena *owner, const char *path);
+
+struct strlist __wrap_folder_list(struct arena *owner, const char *path)
+{
+    return listings_until_failure-- == 0 ? (struct strlist){0} : __real_folder_list(owner, path);
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+
 static void train(struct cut *trained, uint64_t round)
 {
     cut_train(trained, round, round == 1 ? 1000 : 10);
@@ -89,6 +102,27 @@ TEST(files_stay_for_as_long_as_a_kept_save_builds_on_them)
     expect_round("model/manifest-00000005.json", 5);
     cut_save(&cut, "model", (struct save){.keep = 2});
     assert_string_equal(listing(), "manifest-00000006.json manifest.json 6 7");
+    end();
+}
+
+TEST(a_listing_that_fails_once_costs_no_kept_save)
+{
+    begin();
+    int failing = 0;
+    for (bool has_failed = true; has_failed;) {
+        folder_remove("model");
+        for (int i = 0; i < 3; i++)
+            cut_save(&cut, "model", (struct save){.keep = 3});
+        listings_until_failure = failing++;
+        cut_save(&cut, "model", (struct save){0});
+        has_failed = listings_until_failure < 0;
+        listings_until_failure = -1;
+        struct strlist kept = destination_list_kept(&arena, "model");
+        assert_true(kept.count >= 2);
+        for (int i = 0; i < kept.count; i++)
+            expect_round(kept.items[i], 1);
+    }
+    assert_true(failing > 3);
     end();
 }
 
@@ -218,6 +252,7 @@ int main(void)
         TEST_WITH_FOLDER(a_folder_that_another_server_has_just_made_is_no_dangling_link),
         TEST_WITH_FOLDER(the_last_saves_are_kept_and_each_loads_as_it_was),
         TEST_WITH_FOLDER(files_stay_for_as_long_as_a_kept_save_builds_on_them),
+        TEST_WITH_FOLDER(a_listing_that_fails_once_costs_no_kept_save),
         TEST_WITH_FOLDER(a_save_that_does_not_finish_leaves_the_last_one_and_nothing_else),
         TEST_WITH_FOLDER(a_manifest_that_cannot_be_written_leaves_the_last_one),
         TEST_WITH_FOLDER(what_a_killed_save_left_is_swept_away_and_the_users_files_are_not),

@@ -35,14 +35,18 @@ static int kept_number(struct arena *arena, const char *name)
                : 0;
 }
 
-struct strlist destination_list_kept(struct arena *arena, const char *path)
+static struct strlist kept_among(struct arena *arena, const char *path, struct strlist names)
 {
-    struct strlist names = folder_list(arena, path);
     struct strlist kept = {0};
     for (int i = 0; i < names.count; i++)
         if (kept_number(arena, names.items[i]))
             strlist_add(arena, &kept, arena_printf(arena, "%s/%s", path, names.items[i]));
     return kept;
+}
+
+struct strlist destination_list_kept(struct arena *arena, const char *path)
+{
+    return kept_among(arena, path, folder_list(arena, path));
 }
 
 /* Its holder deletes the file, so the one that we have locked may be no longer the one that counts.
@@ -119,19 +123,20 @@ static void sweep_folder(struct destination *destination, const char *folder,
     rmdir(path);
 }
 
-/* Deletes the files that no manifest needs. If one cannot be read, there is no telling which. */
+/* Deletes the files that no manifest needs. If one cannot be read, there is no telling which.
+ * One listing gives both the manifests and the files, so one that fails costs nothing. */
 static void sweep(struct destination *destination, const struct manifest *latest)
 {
     struct arena *arena = &destination->arena;
     struct strlist needed = {0};
-    struct strlist kept = destination_list_kept(arena, destination->path);
+    struct strlist names = folder_list(arena, destination->path);
+    struct strlist kept = kept_among(arena, destination->path, names);
     strlist_add(arena, &needed, MANIFEST_NAME);
     add_files(arena, &needed, latest);
     for (int i = 0; i < kept.count; i++)
         if (!add_kept_files(arena, &needed, kept.items[i]))
             return;
     qsort(needed.items, (size_t)needed.count, sizeof *needed.items, by_text);
-    struct strlist names = folder_list(arena, destination->path);
     int pin = open(destination->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     bool is_being_read = pin >= 0 && flock(pin, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
     for (int i = 0; !is_being_read && i < names.count; i++)
@@ -226,7 +231,9 @@ bool destination_commit(struct destination *destination, struct manifest *manife
 {
     const struct manifest *earlier = &destination->earlier;
     manifest->number = destination->number;
-    keep = keep ? keep : 1 + destination_list_kept(&destination->arena, destination->path).count;
+    int kept = destination_list_kept(&destination->arena, destination->path).count;
+    bool may_drop = keep || kept; /* that none is kept may only mean that the listing failed */
+    keep = keep ? keep : 1 + kept;
     if (!folder_sync(path_of(destination, destination->folder), error) ||
         (keep > 1 && earlier->number &&
          !put_manifest(destination, earlier, kept_name(&destination->arena, earlier->number),
@@ -239,7 +246,8 @@ bool destination_commit(struct destination *destination, struct manifest *manife
     if (!folder_sync(destination->path, error))
         return false;
     folder_sync(path_of(destination, ".."), &(struct error){0});
-    drop_old_manifests(destination, keep);
+    if (may_drop)
+        drop_old_manifests(destination, keep);
     sweep(destination, manifest);
     return true;
 }

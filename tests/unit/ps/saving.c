@@ -156,7 +156,7 @@ const struct saved_table *cut_save(struct cut *cut, const char *path, struct sav
     write_parts(cut, snapshot, saved);
     struct manifest manifest = {.tables = saved, .table_count = 1};
     if (!save.is_abandoned)
-        assert_true(destination_commit(&destination, &manifest, save.keep ? save.keep : 1, &error));
+        assert_true(destination_commit(&destination, &manifest, save.keep, &error));
     for (size_t i = 0; i < cut->count; i++, snapshot.deltas++) {
         if (cut->table->kind == TABLE_CTR && !save.is_abandoned)
             snapshot_settle(&snapshot, &cut->shards[i]);
