@@ -13,7 +13,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
-#include <sys/file.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
@@ -163,15 +162,6 @@ static void dismiss_standbys(struct attempt_context *context)
         stopping_kill(&nothing);
 }
 
-/* systemd removes what has lain in /tmp for some days, unless its folder is locked. */
-static int lock_temp_folder(const struct job_folders *folders, const struct job_spec *spec)
-{
-    int fd = folders->has_temp ? open(spec->temp_dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
-    if (fd >= 0)
-        flock(fd, LOCK_SH | LOCK_NB);
-    return fd;
-}
-
 static void run_job(struct supervisor *supervisor, struct rlimit worker_file_limit)
 {
     const struct job_spec *spec = supervisor->spec;
@@ -227,11 +217,8 @@ int supervisor_run(const struct job_spec *spec, const struct guardian_link *link
         return error_report(&error);
     bool opened =
         folders_open(&supervisor.folders, spec, &error) && open_metrics(&supervisor, &error);
-    int temp_lock = lock_temp_folder(&supervisor.folders, spec);
     if (opened)
         run_job(&supervisor, file_limit);
-    if (temp_lock >= 0)
-        close(temp_lock);
     folders_close(&supervisor.folders, spec);
     close_loop(&supervisor);
     return opened ? supervisor.runner.status : error_report(&error);

@@ -1,6 +1,5 @@
 """`longboat status`, and how a job is found."""
 
-import fcntl
 import json
 import os
 import pty
@@ -350,16 +349,6 @@ def test_a_launcher_with_no_gpus_does_not_grow_with_each_question(box):
     for _ in range(5):
         status(box)
     assert memory_of(supervisor_of(job)) - before < 4 << 20
-    finish(box, job)
-
-
-def test_the_temporary_folder_is_locked_against_being_cleaned_for_its_age(box):
-    job, _ = start(box)
-    (path,) = box.tmp.glob("longboat-*")
-    folder = os.open(path, os.O_RDONLY)
-    with pytest.raises(BlockingIOError):
-        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    os.close(folder)
     finish(box, job)
 
 
