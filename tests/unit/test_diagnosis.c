@@ -122,6 +122,26 @@ TEST(exit_handlers_do_not_bury_an_uncaught_exception)
     assert_string_equal(diagnosis.excerpt.items[EXCERPT_LINES - 1], "step 199");
 }
 
+static struct diagnosis after_training_on(const char *errors, int minutes, enum ending ending)
+{
+    return diagnosis_choose(diagnose(&arena, "step 9\nloss is NaN\n", ending),
+                            diagnose(&arena, errors, ending), (millis)minutes * 60 * 1000, ending);
+}
+
+TEST(an_error_that_training_went_on_from_makes_no_victim)
+{
+    const char *retried = "download failed: connection reset by peer\n";
+    struct diagnosis diagnosis = after_training_on(retried, 60, ENDING_STATUS_1);
+    assert_int_equal(diagnosis.symptom, SYMPTOM_NONE);
+    assert_string_equal(diagnosis.excerpt.items[1], "loss is NaN");
+    assert_null(after_training_on(TRACE CLOSED, 60, ENDING_GAVE_UP).exception);
+
+    assert_int_equal(after_training_on(retried, 0, ENDING_STATUS_1).symptom, SYMPTOM_CONNECTION);
+    assert_int_equal(after_training_on(TRACE CLOSED, 2, ENDING_GAVE_UP).symptom, SYMPTOM_PEER_LOST);
+    assert_int_equal(after_training_on(TRACE CLOSED, 60, ENDING_STATUS_1).symptom,
+                     SYMPTOM_PEER_LOST);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -130,6 +150,7 @@ int main(void)
         cmocka_unit_test(a_syntax_error_has_no_header),
         cmocka_unit_test(an_exception_that_was_handled_is_passed_over),
         cmocka_unit_test(exit_handlers_do_not_bury_an_uncaught_exception),
+        cmocka_unit_test(an_error_that_training_went_on_from_makes_no_victim),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

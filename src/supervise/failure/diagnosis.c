@@ -11,6 +11,10 @@ enum {
     STALE_AFTER = 20,
     AFTERWORDS = 3,
     MESSAGE_LINES = 4,
+    /* Standard output that goes on for this long after standard error shows that the program did,
+     * and for this long that it was not just saving what it could. */
+    WENT_ON_AFTER = 1000,
+    RECOVERED_AFTER = 10 * 60 * 1000,
 };
 
 static const char *const framework_words[] = {"gloo",
@@ -212,4 +216,18 @@ struct diagnosis diagnose(struct arena *arena, const char *output, enum ending e
     if (abort_at >= 0 && statements_after(&lines, abort_at) <= 4 * STALE_AFTER)
         return from_abort(arena, &lines, abort_at);
     return from_last_lines(arena, &lines);
+}
+
+struct diagnosis diagnosis_choose(struct diagnosis out, struct diagnosis err,
+                                  millis out_is_later_by, enum ending ending)
+{
+    bool went_on = out_is_later_by > WENT_ON_AFTER;
+    if (!err.exception && !err.symptom)
+        return went_on || out.exception || out.symptom ? out : err;
+    /* After an uncaught exception, Python waits for the other threads, however long they print. */
+    bool may_be_fatal = ending == ENDING_STATUS_1 && err.ends_in_exception;
+    if (out_is_later_by > RECOVERED_AFTER && !may_be_fatal)
+        return out;
+    err.ends_in_exception = err.ends_in_exception && !went_on;
+    return err;
 }

@@ -1,6 +1,7 @@
 /* What a worker's last output says about its end. */
 #pragma once
 
+#include "base/clock.h"
 #include "base/strlist.h"
 
 #include <stdbool.h>
@@ -31,3 +32,7 @@ enum ending {
 };
 
 struct diagnosis diagnose(struct arena *arena, const char *output, enum ending ending);
+
+/* Between those of standard output and standard error, when something was written to both. */
+struct diagnosis diagnosis_choose(struct diagnosis out, struct diagnosis err,
+                                  millis out_is_later_by, enum ending ending);

@@ -10,9 +10,6 @@
 #include <string.h>
 
 enum {
-    /* Standard output that goes on for this long after standard error shows that the program did.
-     */
-    WENT_ON_AFTER = 1000,
     /* A rank that hangs up on its peers does so soon after it has raised. */
     RAISED_LATELY = 10000,
     /* So that the findings fit in a message, however their lines are escaped. */
@@ -36,13 +33,8 @@ static struct diagnosis diagnose_output(struct arena *arena, const struct worker
     struct diagnosis err = diagnose_stream(arena, streams[CHANNEL_STDERR], ending);
     if (err.excerpt.count == 0 || out.excerpt.count == 0)
         return err.excerpt.count ? err : out;
-    bool went_on =
-        streams[CHANNEL_STDOUT]->active_at > streams[CHANNEL_STDERR]->active_at + WENT_ON_AFTER;
-    if (err.exception || err.symptom) {
-        err.ends_in_exception = err.ends_in_exception && !went_on;
-        return err;
-    }
-    return went_on || out.exception || out.symptom ? out : err;
+    return diagnosis_choose(
+        out, err, streams[CHANNEL_STDOUT]->active_at - streams[CHANNEL_STDERR]->active_at, ending);
 }
 
 /* Only the result is kept, since hundreds of workers may each have a long tail. */
