@@ -25,7 +25,6 @@ enum {
     START_CHECK_INTERVAL = 10,
     /* A set-up that takes longer is left to itself. */
     START_PATIENCE = 3000,
-    LONGEST_REPLAY = 64 << 20,
 };
 
 static const char *path_in(const struct receipt *receipt, const char *name)
@@ -118,6 +117,19 @@ static bool has_launcher(const struct receipt *receipt)
                          &(struct tool_result){0}, &(struct error){0});
 }
 
+static bool show_output(const struct receipt *receipt, int to)
+{
+    char bytes[1 << 16];
+    int fd = open(path_in(receipt, "output"), O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    for (ssize_t length; (length = read(fd, bytes, sizeof bytes)) > 0;)
+        if (write_all(to, bytes, (size_t)length) < (size_t)length)
+            break;
+    close(fd);
+    return true;
+}
+
 /* A line that the launcher refuses is a failed submission, not a job. */
 static bool await_start(struct receipt *receipt, pid_t keeper, struct error *error)
 {
@@ -127,9 +139,7 @@ static bool await_start(struct receipt *receipt, pid_t keeper, struct error *err
         if (has_launcher(receipt))
             break;
         if (has_ended && status != 0) {
-            const char *said =
-                file_read(receipt->arena, path_in(receipt, "output"), LONGEST_REPLAY);
-            fputs(said ? said : "", stderr);
+            show_output(receipt, STDERR_FILENO);
             return fail(error, status_of_wait(status), "the job did not start");
         }
         poll(NULL, 0, START_CHECK_INTERVAL);
@@ -190,10 +200,8 @@ static bool inspect(const struct receipt *receipt, struct progress *progress, st
 
 static bool replay(const struct receipt *receipt, struct error *error)
 {
-    const char *said = file_read(receipt->arena, path_in(receipt, "output"), LONGEST_REPLAY);
-    if (said)
-        fputs(said, stdout);
-    return said || refuse(error, "job %s has left no output here", receipt->id);
+    return show_output(receipt, STDOUT_FILENO) ||
+           refuse(error, "job %s has left no output here", receipt->id);
 }
 
 static bool cancel(const struct receipt *receipt, bool now, struct error *error)

@@ -6,7 +6,7 @@ import shutil
 import signal
 
 import pytest
-from harness import DUMP, FOREVER, ROOT, column, wait_until
+from harness import DUMP, FOREVER, LONGBOAT, ROOT, column, wait_until
 from watching import TALKER, await_status, status
 
 AWKWARD = ["a b", "it's", '"q"', "$HOME $(id) `id`", "two\nlines\n", "", "训练 é", "--", "\\", "%j"]
@@ -222,6 +222,16 @@ def test_a_detached_job_keeps_output_that_has_no_log_and_can_be_killed(box):
     box.run("stop --now", name)
     wait_until(lambda: not box.processes())
     assert "kept\n" in box.run("logs", name).out
+
+
+def test_a_console_is_shown_whole_whatever_its_size_and_bytes(box):
+    folder = box.state / "submitted" / "ctr-qwhzkmta"
+    shutil.copytree(ROOT / "tests/fixtures/submitted-v1", folder)
+    with (folder / "output").open("wb") as output:
+        output.seek(1 << 26)
+        output.write(b"the end")
+    shell = ("sh", "-c", f'"$0" logs {folder.name} | tail -c 7', LONGBOAT)
+    assert box.run("", program=shell).out == "the end"
 
 
 def test_a_detached_line_that_cannot_start_is_no_job(box):
