@@ -154,6 +154,7 @@ def ended_pod(conditions=(), **end):
     return {"phase": "Failed", "conditions": conditions, "containerStatuses": [container]}
 
 
+RUNNING = {"containerStatuses": [{"name": "longboat", "state": {"running": {}}}]}
 OUT_OF_MEMORY = ended_pod(exitCode=137, reason="OOMKilled")
 FAILED = ended_pod(exitCode=3, message="longboat ended with status 3")
 PREEMPTED = {"type": "DisruptionTarget", "status": "True", "message": "for\x1b you"}
@@ -186,8 +187,7 @@ def test_endings(box, job, pods, status, words, last_request):
 
 
 def test_a_loss_that_an_elastic_job_got_over_does_not_end_it_later(box):
-    running = {"containerStatuses": [{"name": "longboat", "state": {"running": {}}}]}
-    list_in_cluster(box, {}, [(0, running), (1, OUT_OF_MEMORY)])
+    list_in_cluster(box, {}, [(0, RUNNING), (1, OUT_OF_MEMORY)])
     line = backend(box, {"kubectl": box.shell_script(KUBECTL, "kubectl")}, nodes="1:2")
     job = box.start(f"{line} -- run", box.script(""))
     wait_until(lambda: "pod p1 of node 1 ran out of memory" in job.err)
@@ -241,3 +241,26 @@ def test_a_job_that_cannot_be_seen_is_left_running(box):
     job = box.run(f"{line} -- run", box.script(""), status=124)
     assert "no route" in job.err and "longboat status worker-" in job.err
     assert "delete" not in box.read("asked")
+
+
+def test_the_time_without_an_answer_counts_from_the_first_failure(box):
+    """Before it, `submit` may have been suspended, or held up by its reader."""
+    answers = """echo >>looks
+    case $(wc -l <looks) in 1) cat running.json ;; 2) exit 1 ;; *) cat list.json ;; esac"""
+    list_in_cluster(box, {}, [(0, RUNNING)])
+    (box.path / "list.json").rename(box.path / "running.json")
+    list_in_cluster(box, {}, [(0, FAILED)])
+    kubectl = box.shell_script(KUBECTL.replace("cat list.json", answers), "kubectl")
+    line = backend(box, {"kubectl": kubectl, "start_timeout": 0.1})
+    assert "cannot see the job" in box.run(f"{line} -- run", box.script(""), status=3).err
+
+
+def test_a_log_that_broke_off_after_new_lines_has_used_up_no_try(box):
+    logs = """*--follow*) echo 2024-01-02T03:04:05Z first; mv ended.json list.json; exit 1 ;;
+*logs*) echo >>tries; [ $(wc -l <tries) = 3 ] && echo 2024-01-02T03:04:06Z last ;;
+esac"""
+    list_in_cluster(box, {}, [(0, ended_pod(exitCode=0, startedAt="2024-01-02T03:04:05Z"))])
+    (box.path / "list.json").rename(box.path / "ended.json")
+    list_in_cluster(box, {}, [(0, RUNNING)])
+    line = backend(box, {"kubectl": box.shell_script(KUBECTL.replace("esac", logs), "kubectl")})
+    assert box.run(f"{line} -- run", box.script("")).out == "first\nlast\n"

@@ -29,8 +29,8 @@ struct follower {
     struct survey survey;
     struct strlist told; /* the pods whose trouble has been reported */
 
-    millis changed_at, heard_at;
-    bool is_out_of_touch;
+    millis changed_at;
+    millis out_of_touch_since; /* or NEVER */
 
     millis waiting_since; /* or NEVER */
     bool was_queued, was_short;
@@ -212,17 +212,18 @@ static bool attend_to_end(struct follower *follower)
     return true;
 }
 
+/* The last answer may be old only because this process was suspended, or held up by its reader. */
 static void lose_touch(struct follower *follower, const struct error *error)
 {
-    millis left = follower->heard_at + follower->kube->start_timeout - clock_now();
-    if (left <= 0) {
+    millis patience = follower->kube->start_timeout;
+    if (follower->out_of_touch_since == NEVER) {
+        follower->out_of_touch_since = clock_now();
+        say(SAY_WARNING, "cannot see the job, and trying for %.0f s more: %s",
+            clock_seconds(patience), error->message);
+    } else if (clock_now() - follower->out_of_touch_since >= patience) {
         say(SAY_ERROR, "timed out (kubernetes.start_timeout): %s", error->message);
         leave(follower, STATUS_TIMED_OUT);
-    } else if (!follower->is_out_of_touch) {
-        say(SAY_WARNING, "cannot see the job, and trying for %.0f s more: %s", clock_seconds(left),
-            error->message);
     }
-    follower->is_out_of_touch = true;
 }
 
 /* Returns whether the job has ended. */
@@ -235,8 +236,7 @@ static bool look(struct follower *follower)
             lose_touch(follower, &error);
         return false;
     }
-    follower->is_out_of_touch = false;
-    follower->heard_at = clock_now();
+    follower->out_of_touch_since = NEVER;
     if (fresh.running != survey->running || fresh.pod_count != survey->pod_count)
         follower->changed_at = clock_now();
     survey_free(survey);
@@ -276,7 +276,7 @@ int kube_follow(struct submission *submission, struct receipt *receipt)
         .grace = job_manifest_grace(submission),
         .streams = streams_new(receipt, true),
         .changed_at = clock_now(),
-        .heard_at = clock_now(),
+        .out_of_touch_since = NEVER,
         .waiting_since = NEVER,
         .ending_since = NEVER,
         .idle_since = NEVER,

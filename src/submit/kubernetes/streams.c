@@ -33,6 +33,7 @@ struct stream {
     millis not_before;
     bool is_last_call; /* begun when the log was whole, so that its end is the log's */
     bool seems_whole;  /* a call has followed it to an end, which may only have been the link's */
+    bool had_news;     /* in this call */
     bool is_listed;
     bool is_done;
 };
@@ -61,7 +62,8 @@ struct streams *streams_new(const struct receipt *receipt, bool follows)
 
 static void show(void *context, bool is_message, const char *bytes, size_t length)
 {
-    const struct stream *stream = context;
+    struct stream *stream = context;
+    stream->had_news = true;
     chorus_feed(stream->all->chorus, stream->node, is_message ? STDERR_FILENO : STDOUT_FILENO,
                 bytes, length);
 }
@@ -103,6 +105,7 @@ static void call(struct stream *stream, bool is_last)
     transcript_resume(&stream->transcript);
     buffer_free(&stream->complaint);
     stream->is_last_call = is_last;
+    stream->had_news = false;
     if (tool_start(&stream->tool, line.items, TOOL_OUTPUT | TOOL_ERRORS, &error))
         stream->all->open++;
     else
@@ -183,7 +186,8 @@ static bool read_from(struct stream *stream)
     stream->not_before = clock_now() + RESUME_PAUSE;
     bool has_failed = tool_wait(&stream->tool) != 0;
     stream->seems_whole |= !has_failed;
-    if (has_failed)
+    /* A link that is kept for hours breaks now and then, though the log can be read. */
+    if (has_failed && (stream->is_last_call || !stream->had_news))
         note_failure(stream, buffer_text(&stream->complaint));
     else if (stream->is_last_call)
         finish(stream);
