@@ -12,6 +12,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#define REPLACED_MARK " (deleted)"
+
 enum {
     LONGEST_TOKEN = 4096
 };
@@ -19,8 +21,11 @@ enum {
 const char *node_own_program(struct arena *arena)
 {
     char path[PATH_MAX] = "";
-    return readlink("/proc/self/exe", path, sizeof path - 1) > 0 ? arena_strdup(arena, path)
-                                                                 : "longboat";
+    if (readlink("/proc/self/exe", path, sizeof path - 1) <= 0)
+        return "longboat";
+    if (text_ends(path, REPLACED_MARK)) /* as by an upgrade, and the new one will have to do */
+        path[strlen(path) - strlen(REPLACED_MARK)] = '\0';
+    return arena_strdup(arena, path);
 }
 
 static const char *read_token(struct arena *arena, const char *folder, struct error *error)

@@ -62,6 +62,7 @@ bool receipt_parse(struct arena *arena, const char *text, struct receipt *receip
         .place = is_whole ? json_incref(place) : NULL,
         .has_ended = json_is_integer(json_object_get(json, "status")),
         .status = json_get_int(json, "status"),
+        .is_presumed = json_is_true(json_object_get(json, "presumed")),
     };
     json_decref(json);
     if (version > RECEIPT_VERSION)
@@ -144,10 +145,11 @@ bool receipt_save(const struct receipt *receipt, struct error *error)
     const char *path = file_in(arena, receipt->folder);
     const char *draft = arena_printf(arena, "%s.%d", path, (int)getpid());
     const char *text = json_finish(
-        json_pack("{si ss ss so sf sO so}", "version", RECEIPT_VERSION, "id", receipt->id,
+        json_pack("{si ss ss so sf sO so so*}", "version", RECEIPT_VERSION, "id", receipt->id,
                   "back_end", receipt->back_end, "script", json_text(receipt->script), "submitted",
                   receipt->submitted, "place", receipt->place, "status",
-                  receipt->has_ended ? json_integer(receipt->status) : json_null()),
+                  receipt->has_ended ? json_integer(receipt->status) : json_null(), "presumed",
+                  receipt->is_presumed ? json_true() : NULL),
         arena);
     if (file_write(draft, arena_printf(arena, "%s\n", text), true, 0600) &&
         rename(draft, path) == 0)
@@ -157,13 +159,26 @@ bool receipt_save(const struct receipt *receipt, struct error *error)
     return false;
 }
 
-void receipt_note_end(struct receipt *receipt, int status)
+static void amend(struct receipt *receipt, bool has_ended, int status, bool is_presumed)
 {
     struct error error;
-    receipt->has_ended = true;
+    receipt->has_ended = has_ended;
     receipt->status = status;
+    receipt->is_presumed = is_presumed;
     if (!receipt_save(receipt, &error))
         say(SAY_WARNING, "%s", error.message);
+}
+
+void receipt_note_end(struct receipt *receipt, int status)
+{
+    amend(receipt, true, status, false);
+}
+
+void receipt_note_sighting(struct receipt *receipt, bool has_ended, int status)
+{
+    bool is_presumed = has_ended && status == STATUS_INTERNAL;
+    if (receipt->has_ended ? receipt->is_presumed && !is_presumed : has_ended)
+        amend(receipt, has_ended, status, is_presumed);
 }
 
 void receipt_discard(const struct receipt *receipt)

@@ -15,6 +15,7 @@ struct receipt {
     json_t *place; /* an object, in which the back end notes where the job is */
     bool has_ended;
     int status;
+    bool is_presumed; /* the end, since the cluster could tell no more of the job */
 };
 
 /* Makes the folder, and removes the oldest of jobs that have ended. */
@@ -22,6 +23,9 @@ bool receipt_open(struct arena *arena, const char *id, struct receipt *receipt,
                   struct error *error);
 bool receipt_save(const struct receipt *receipt, struct error *error);
 void receipt_note_end(struct receipt *receipt, int status);
+/* What a later look has found. An end with 125 may only mean that the cluster could not tell, so it
+ * stands until another look finds more. Any other end stands for good. */
+void receipt_note_sighting(struct receipt *receipt, bool has_ended, int status);
 void receipt_discard(const struct receipt *receipt);
 
 bool receipt_exists(struct arena *arena, const char *id);

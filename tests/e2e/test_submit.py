@@ -211,6 +211,20 @@ def test_detached_jobs_are_reached_by_their_ids(box):
     assert status(box)["submissions"] == []
 
 
+def test_watching_a_job_outlasts_an_upgrade_of_the_program(box):
+    name = box.run("submit --on local -d -- run", box.script(TALKER)).out.strip()
+    await_status(box, name, lambda seen: seen["state"] == "running")
+    program = shutil.copy(LONGBOAT, box.path / "installed")
+    watcher = box.start("status --watch --interval 0.01 --json", name, program=[program])
+    wait_until(lambda: "\n" in watcher.out)
+    os.replace(shutil.copy(LONGBOAT, box.path / "upgraded"), program)
+    shown = watcher.out.count("\n")
+    wait_until(lambda: watcher.out.count("\n") >= shown + 2)
+    assert json.loads(watcher.out.splitlines()[shown + 1])["state"] == "running"
+    box.touch("finish")
+    watcher.finish()
+
+
 def test_a_detached_job_keeps_output_that_has_no_log_and_can_be_killed(box):
     script = box.script(
         "signal.signal(signal.SIGTERM, signal.SIG_IGN); print('kept', flush=True); ready(); hang()"

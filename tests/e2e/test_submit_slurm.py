@@ -89,6 +89,20 @@ def test_without_slurm_nothing_is_left(box):
     assert list((box.state / "submitted").iterdir()) == []
 
 
+def submit_to_stand_ins(box):
+    box.shell_script("echo 12", "sbatch")
+    box.shell_script("echo 'ClusterName = test'", "scontrol")
+    env = {"PATH": box.path}
+    return box.run("submit --on slurm --detach -- run", box.script(""), env=env).out.strip(), env
+
+
+def queue_line(state):
+    return f'echo "12|{state}|0:0|0|1|N/A|n1|None|$(/bin/ls .longboat)|batch.sh|"'
+
+
+FORGOTTEN = "echo 'error: Invalid job id specified' >&2; exit 1"
+
+
 @pytest.mark.parametrize(
     ("record", "status"),
     [
@@ -99,11 +113,36 @@ def test_without_slurm_nothing_is_left(box):
     ],
 )
 def test_accounting_tells_the_end_of_a_job_that_the_controller_has_forgotten(box, record, status):
-    box.shell_script("echo 12", "sbatch")
-    box.shell_script("echo 'error: Invalid job id specified' >&2; exit 1", "squeue")
-    box.shell_script("echo 'ClusterName = test'", "scontrol")
+    box.shell_script(FORGOTTEN, "squeue")
     box.shell_script(f'id=$(/bin/ls .longboat); echo "{record}"', "sacct")
-    env = {"PATH": box.path}
-    name = box.run("submit --on slurm --detach -- run", box.script(""), env=env).out.strip()
+    name, env = submit_to_stand_ins(box)
     assert json.loads(box.run("status --json", name, env=env).out)["status"] == status
     assert not (box.path / ".longboat" / name / "job.json").exists()
+
+
+def test_an_end_that_was_only_presumed_is_corrected_and_a_known_one_is_kept(box):
+    name, env = submit_to_stand_ins(box)
+
+    def recorded_after(squeue, sacct="exit 1"):
+        box.shell_script(squeue, "squeue")
+        box.shell_script(sacct, "sacct")
+        return json.loads(box.run("status --json", name, env=env).out)["submission"]["status"]
+
+    assert recorded_after(FORGOTTEN) == 125
+    assert recorded_after(queue_line("PENDING")) is None
+    assert recorded_after(FORGOTTEN) == 125
+    assert recorded_after(FORGOTTEN, 'echo "TIMEOUT|0:0|n1|$(/bin/ls .longboat)"') == 124
+    assert recorded_after(FORGOTTEN) == 124
+
+
+def test_a_wait_for_the_end_outlasts_a_controller_that_does_not_answer(box):
+    name, env = submit_to_stand_ins(box)
+    box.shell_script(": >cancelled", "scancel")
+    squeue = f"""
+        if [ ! -e cancelled ]; then {queue_line("PENDING")}
+        elif [ -e failed ]; then {queue_line("CANCELLED")}
+        else : >failed; echo 'Unable to contact slurm controller' >&2; exit 1; fi
+    """
+    box.shell_script(squeue, "squeue")
+    said = box.run("stop", name, env=env).err
+    assert "Unable to contact" in said and "has ended" in said

@@ -29,10 +29,10 @@ bool submitted_refresh(struct submitted *job, struct error *error)
         return false;
     job->progress =
         is_known ? progress : (struct progress){PROGRESS_ENDED, .where = receipt->back_end};
+    if (is_known)
+        receipt_note_sighting(receipt, progress.stage == PROGRESS_ENDED, progress.status);
     if (job->progress.stage != PROGRESS_ENDED)
         return true;
-    if (!receipt->has_ended)
-        receipt_note_end(receipt, job->progress.status);
     if (job->progress.status != receipt->status)
         job->progress.detail = NULL;
     job->progress.status = receipt->status;

@@ -11,6 +11,7 @@ struct submitted {
     struct receipt receipt;
     const struct back_end *back_end;
     struct progress progress;
+    int failed_looks; /* in a row, while waiting for it */
 };
 
 /* Whether the command's operand is the id of one. */

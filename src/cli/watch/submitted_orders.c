@@ -13,14 +13,24 @@ enum {
     LONGEST_PAUSE = 5000,
     /* From a node's start to its launcher's, unless the user is waiting for output anyway. */
     LAUNCHER_PATIENCE = 15000,
+    /* In a long wait that is five minutes, in which a controller can be restarted. */
+    MOST_FAILED_LOOKS = 60,
 };
+
+static bool look(struct submitted *job, struct error *error)
+{
+    job->failed_looks = submitted_refresh(job, error) ? 0 : job->failed_looks + 1;
+    if (job->failed_looks == 1)
+        say(SAY_WARNING, "cannot see the job, and trying again: %s", error->message);
+    return job->failed_looks < MOST_FAILED_LOOKS;
+}
 
 /* Each look costs the cluster's controller something, so they grow rarer. */
 static bool look_again(struct submitted *job, const struct vigil *vigil, struct error *error)
 {
     millis pause = clock_earlier(SHORTEST_PAUSE + (clock_now() - vigil->began) / 4, LONGEST_PAUSE);
     poll(NULL, 0, (int)clock_later(clock_earlier(pause, vigil->deadline - clock_now()), 0));
-    return submitted_refresh(job, error);
+    return look(job, error);
 }
 
 /* Its output is the last line of each rank. */
@@ -125,7 +135,7 @@ static bool is_not_over(const struct submitted *job, struct error *error)
 static bool await_end(struct submitted *job, struct vigil *vigil, const char *hint,
                       struct error *error)
 {
-    if (!submitted_refresh(job, error))
+    if (!look(job, error))
         return false;
     while (job->progress.stage != PROGRESS_ENDED) {
         if (clock_now() >= vigil->deadline)
