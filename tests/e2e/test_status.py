@@ -63,6 +63,14 @@ def test_a_job_with_no_home_folder_is_found(box):
     finish(box, first, second)
 
 
+def test_a_job_is_reached_though_its_sockets_path_is_too_long_for_an_address(box):
+    env = {"TMPDIR": box.tmp / ("deep" * 30)}
+    job, pids = start(box, env=env)
+    assert column(status(box, job.pid, env=env)["ranks"], "pid") == pids
+    box.run("stop", job.pid, env=env)
+    job.finish(128 + signal.SIGTERM)
+
+
 def test_a_long_job_outlasts_the_systems_cleaner_of_old_files(box):
     job, pids = start(box, "run --nproc_per_node 2 --standby")
     (box.tmp / "stale").mkdir()

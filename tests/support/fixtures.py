@@ -20,6 +20,13 @@ def ordinary_signals():
 
 
 @pytest.fixture
+def tmp_path(tmp_path_factory):
+    """Without the test's name. With it and a long user's, the sockets that Python's multiprocessing
+    makes in TMPDIR would pass the 107 bytes that their paths may have."""
+    return tmp_path_factory.mktemp("t")
+
+
+@pytest.fixture
 def box(tmp_path):
     """Every test also checks that its jobs left no process and no temporary folder."""
     sandbox = Sandbox(tmp_path)
