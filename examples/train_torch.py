@@ -10,6 +10,7 @@ from pathlib import Path
 import digits
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # or PyTorch imports it later, when it would keep the process group
 from torch import nn
 
 
@@ -65,6 +66,7 @@ def main() -> None:
         guesses = network(torch.from_numpy(test_images)).argmax(dim=1).numpy()
         print(f"test accuracy: {(guesses == test_labels).mean():.4f}")
     dist.barrier()
+    del model  # gloo's threads last while anything has the group, and may abort Python's exit
     dist.destroy_process_group()
 
 

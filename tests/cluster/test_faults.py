@@ -22,7 +22,7 @@ def keep_marking():
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 threading.Thread(target=keep_marking, daemon=True).start()
 
-import torch, torch.distributed as dist
+import torch, torch.distributed as dist, torch.distributed.nn
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 truth, network = torch.randn(8, 1), torch.nn.Linear(8, 1)
@@ -51,6 +51,7 @@ for step in range(first, 10**9):
         break
     time.sleep(0.005)
 dist.barrier()
+del model, loss  # as examples/train_torch.py explains
 dist.destroy_process_group()
 """
 
