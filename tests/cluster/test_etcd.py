@@ -203,7 +203,8 @@ def test_a_job_pauses_while_etcd_is_away(box, network, new_etcd):
     nodes.finish()
 
 
-def test_a_node_that_missed_the_end_does_not_begin_again(box, network, new_etcd):
+@pytest.mark.parametrize("status", [0, 128 + signal.SIGTERM])
+def test_a_node_that_missed_the_end_does_not_begin_again(box, network, new_etcd, status):
     etcd = new_etcd(1).start()
     line = f"run --master etcd://{etcd.endpoints} --nnodes 1:2 --node-timeout 4"
     nodes = Nodes(box, line)
@@ -213,10 +214,13 @@ def test_a_node_that_missed_the_end_does_not_begin_again(box, network, new_etcd)
     nodes.generation(0, 2)
     second.cut_off()
     nodes.generation(1, 1)
-    box.touch("finish")
-    nodes.jobs["a"].finish()
+    if status:
+        nodes.jobs["a"].send(signal.SIGTERM)
+    else:
+        box.touch("finish")
+    nodes.jobs["a"].finish(status)
     second.reconnect()
-    assert "while this node was out of touch" in nodes.jobs["b"].finish().err
+    assert "while this node was out of touch" in nodes.jobs["b"].finish(status).err
 
 
 def legacy(box, network, etcd, size, script=REPORTER):
