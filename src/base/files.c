@@ -30,6 +30,16 @@ size_t write_all(int fd, const void *data, size_t length)
     return done;
 }
 
+bool copy_bytes(int from, int to)
+{
+    char bytes[1 << 16];
+    ssize_t length;
+    while ((length = read(from, bytes, sizeof bytes)) > 0)
+        if (write_all(to, bytes, (size_t)length) < (size_t)length)
+            return false;
+    return length == 0;
+}
+
 int file_open_log(const char *path, bool truncate, mode_t mode)
 {
     int flags = O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NOCTTY;

@@ -9,6 +9,8 @@
 
 /* Returns how much was written, which is less than `length` after an error. */
 size_t write_all(int fd, const void *data, size_t length);
+/* All that is left to read of `from`. */
+bool copy_bytes(int from, int to);
 
 /* Opens `path` for writing at its end, creating it if need be. */
 int file_open_log(const char *path, bool truncate, mode_t mode);

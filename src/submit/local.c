@@ -119,13 +119,10 @@ static bool has_launcher(const struct receipt *receipt)
 
 static bool show_output(const struct receipt *receipt, int to)
 {
-    char bytes[1 << 16];
     int fd = open(path_in(receipt, "output"), O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
-    for (ssize_t length; (length = read(fd, bytes, sizeof bytes)) > 0;)
-        if (write_all(to, bytes, (size_t)length) < (size_t)length)
-            break;
+    copy_bytes(fd, to);
     close(fd);
     return true;
 }

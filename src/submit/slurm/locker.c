@@ -40,16 +40,6 @@ static bool make(struct locker locker)
     return false;
 }
 
-static bool copy_bytes(int from, int to)
-{
-    char bytes[1 << 16];
-    ssize_t length;
-    while ((length = read(from, bytes, sizeof bytes)) > 0)
-        if (write_all(to, bytes, (size_t)length) < (size_t)length)
-            return false;
-    return length == 0;
-}
-
 /* The installed one may be out of the nodes' sight, or be upgraded while the job waits. */
 static bool copy_program(struct locker locker)
 {
