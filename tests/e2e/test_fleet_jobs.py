@@ -280,6 +280,40 @@ def test_serve_outlives_its_workers_and_resumes_after_sigterm(box):
     assert list(map(float, counts)) == [1, 2, 3, 4, 5, 6]
 
 
+def test_serve_forgets_the_step_that_a_dead_job_left_unfinished(box):
+    options = {**SUMS, "mode": "sync"}
+    (box.path / "tables.json").write_text(json.dumps(options))
+    worker = """
+        if RANK == 1 and sys.argv[1] == "100":
+            hang()
+        fleet.table(0).push([1], [[float(sys.argv[1]), 0]])
+        fleet.dense(1).push([float(sys.argv[1])] * 3)
+        fleet.step()
+        tell(f"result.{RANK}", [fleet.table(0).pull([1]).tolist(), fleet.dense(1).pull().tolist()])
+    """
+    script = fleet_script(box, options, worker)
+    server = box.start("serve --config tables.json")
+    await_words(server, "serving 2 tables at")
+    address = re.search(r"serving 2 tables at (127.0.0.1:\d+)", server.err)[1]
+    role = {"TRAINING_ROLE": "TRAINER", "PADDLE_PSERVERS_IP_PORT_LIST": address}
+    env = {**PACKAGE, **role, "PADDLE_TRAINERS_NUM": 2}
+
+    def start_workers(pushed):
+        ranks = [{**env, "PADDLE_TRAINER_ID": rank} for rank in range(2)]
+        return [box.start(script, pushed, program=["python"], env=own) for own in ranks]
+
+    doomed = start_workers(100)
+    await_words(doomed[0], "waiting for worker 1 to end the step")
+    for job in doomed:
+        job.send(signal.SIGKILL)
+        job.finish(-signal.SIGKILL)
+    for job in start_workers(1):
+        job.finish()
+    server.send(signal.SIGTERM)
+    server.finish(128 + signal.SIGTERM)
+    assert box.told("result.0") == box.told("result.1") == [[[1, 0]], [1, 1, 1]]
+
+
 def test_serve_takes_its_place_from_the_launcher(box):
     (box.path / "tables.json").write_text(json.dumps(SUMS))
     worker = fleet_script(box, SUMS, "fleet.table(0).pull(range(99)); fleet.barrier_all()")

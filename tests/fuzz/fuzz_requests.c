@@ -21,7 +21,8 @@ static struct header header_in(const uint8_t *head, const struct ps_config *conf
                              head[3],
                              head[4],
                              head[5],
-                             head[6] < 250 ? head[6] % 4U : MOST_TRAINERS + 1};
+                             head[6] < 250 ? head[6] % 4U : MOST_TRAINERS + 1,
+                             head[7] >= 250};
     const struct table_config *table = config_find_table(config, (int)request.table);
     if (head[7] % 2 || !table || request.operation >= OPERATION_STATISTICS)
         return request;

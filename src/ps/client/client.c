@@ -100,7 +100,8 @@ static struct header header_for(const struct request *request, size_t count, siz
         .count = (uint32_t)count,
         .size = (uint32_t)(is_dense(request) ? request->count : table_pull_width(request->table)),
         .length = (uint32_t)length,
-        .holder = request->holder};
+        .holder = request->holder,
+        .job = request->job};
 }
 
 static struct header build_rows(const void *context, size_t shard, size_t piece, void *payload)
@@ -239,6 +240,7 @@ bool ps_apply(struct ps_client *client, const struct passage *step, struct error
     struct header header = {.operation = OPERATION_APPLY,
                             .count = (uint32_t)step->takers,
                             .size = (uint32_t)step->step,
+                            .job = (uint32_t)step->job,
                             .length =
                                 (uint32_t)((size_t)step->absent_count * sizeof *step->absent)};
     return circulate(client, (struct circular){header, step->absent}, error);

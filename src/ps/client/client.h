@@ -25,7 +25,7 @@ struct request {
     size_t count;         /* of the keys, or of all the elements */
     const float *sent;
     float *received;
-    uint64_t holder; /* as in a header */
+    uint32_t holder, job; /* as in a header */
 };
 
 /* The floats that it sends or receives. */

@@ -27,6 +27,7 @@ struct presence {
     struct standing standing;
     struct passage answer; /* the last for the standing's ticket */
     struct arena answer_arena;
+    atomic_int job; /* that of the last answer; it needs no lock */
 };
 
 /* The thread sees to a line that is broken. */
@@ -47,6 +48,7 @@ static void take_answer(struct presence *presence, json_t *message)
         struct arena last = presence->answer_arena;
         presence->answer_arena = arena;
         presence->answer = passage;
+        presence->job = passage.job;
         arena = last;
     }
     arena_free(&arena);
@@ -248,6 +250,11 @@ bool presence_pass(struct presence *presence, struct arrival arrival, struct pas
     pthread_mutex_unlock(&presence->lock);
     return has_passed && (!passage->news.status ||
                           fail(error, passage->news.status, "%s", passage->news.message));
+}
+
+int presence_job(const struct presence *presence)
+{
+    return presence->job;
 }
 
 void presence_leave(struct presence *presence, millis patience)

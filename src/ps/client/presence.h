@@ -28,6 +28,9 @@ struct arrival {
 bool presence_pass(struct presence *presence, struct arrival arrival, struct passage *passage,
                    struct error *error);
 
+/* As in the last passage. */
+int presence_job(const struct presence *presence);
+
 /* No barrier waits for this process from now on. Returns when server 0 knows, or after `patience`.
  */
 void presence_leave(struct presence *presence, millis patience);

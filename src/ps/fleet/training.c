@@ -126,7 +126,10 @@ static bool send_tally(const struct training *training, size_t place, struct err
         request.operation = OPERATION_PUSH;
         request.keys = tally_keys(tally, &request.count);
     }
-    request.holder = training->mode == MODE_SYNC ? (uint64_t)training->setup.worker + 1 : 0;
+    if (training->mode == MODE_SYNC) {
+        request.holder = (uint32_t)training->setup.worker + 1;
+        request.job = (uint32_t)presence_job(training->setup.presence);
+    }
     return !tally->is_used || pool_perform(training->setup.pool, request, error);
 }
 

@@ -25,7 +25,7 @@ struct roster {
     int servers, seat_count;
     struct seat *seats;
     int passed[COUNTED_BARRIERS];
-    int steps;
+    int job, steps;
     bool has_ended; /* so a worker that comes late need not wait for the servers again */
     /* How each kind last opened. One that missed the answer has kept it from opening again. */
     struct passage openings[BARRIER_NONE];
@@ -98,6 +98,8 @@ static bool find_room(struct roster *roster, const struct standing *standing, st
     if (worker_count(roster) > 0)
         roster->passed[BARRIER_ALL] = 0;
     seat_workers(roster, standing->workers);
+    /* Not a count, since the other servers may have outlived an earlier server 0. */
+    roster->job = (int)(standing->identity & INT_MAX);
     return true;
 }
 
@@ -263,6 +265,7 @@ static void answer(struct roster *roster, int number)
     }
     seat->standing.asks = false;
     passage.ticket = seat->standing.ticket;
+    passage.job = roster->job;
     passage.missing = missing.length ? buffer_text(&missing) : "the workers";
     roster->handlers.answer(roster->handlers.context, number, &passage);
     buffer_free(&missing);

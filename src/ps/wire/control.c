@@ -58,6 +58,7 @@ static void passage_fields(struct fields *fields, struct passage *passage)
     field_flag(fields, "is_open", &passage->is_open);
     field_text(fields, "missing", &passage->missing);
     field_int(fields, "leader", &passage->leader, -1, MOST_TRAINERS);
+    field_int(fields, "job", &passage->job, 0, INT_MAX);
     field_int(fields, "step", &passage->step, 0, INT_MAX);
     field_int(fields, "takers", &passage->takers, 0, MOST_TRAINERS);
     absent_field(fields, passage);

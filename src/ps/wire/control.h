@@ -44,6 +44,7 @@ struct passage {
     bool is_open;
     const char *missing; /* if it is not, in words */
     int leader;          /* the first of the workers that pass together, or -1 */
+    int job;             /* tells the jobs apart that come to the same servers one after another */
     int step, takers;    /* of a step: its number, and how many workers are in it */
     const uint32_t *absent;
     int absent_count;

@@ -6,7 +6,7 @@
 #include "base/net/session.h"
 
 enum {
-    WIRE_VERSION = 1
+    WIRE_VERSION = 2
 };
 
 #define WIRE_NAME "lb-rows"

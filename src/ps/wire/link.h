@@ -54,7 +54,8 @@ struct header {
     uint32_t offset;
     uint32_t size;
     uint32_t length; /* of the payload */
-    uint64_t holder; /* a worker's index + 1, for a push that waits for OPERATION_APPLY */
+    uint32_t holder; /* a worker's index + 1, for a push that waits for OPERATION_APPLY */
+    uint32_t job;    /* of such a push or of OPERATION_APPLY, as in a passage */
 };
 
 struct statistics {
