@@ -347,6 +347,21 @@ def test_pushes_that_are_refused_at_the_end_do_not_cost_the_last_save(box):
         assert fleet.table(0).pull([7]).tolist() == [[1, 2]]
 
 
+def test_a_failed_ticket_that_is_found_at_exit_does_not_cost_the_last_save(box):
+    script = box.script(f"""
+        from longboat import Fleet
+        fleets = {{"one": Fleet(), "two": Fleet()}}
+        for name, fleet in fleets.items():
+            fleet.init_worker({{"tables": [{sums()}], "checkpoint_dir": name}})
+            fleet.table(0).push([7], [[1, 2]])
+        fleet.table(0).push_async([8], [[float("nan"), 0]])
+    """)
+    assert "NaN" in box.run(script, program=["python"], env=PACKAGE, status=1).err
+    for name in ("one", "two"):
+        with embedded(box.path, sums(), checkpoint_dir=name) as fleet:
+            assert fleet.table(0).pull([7]).tolist() == [[1, 2]]
+
+
 @pytest.mark.parametrize("mode", ["async", "half_async"])
 def test_a_failed_last_save_is_not_hidden_behind_a_refused_push(box, mode):
     options = {"mode": mode, "memory_limit": "64KiB", "checkpoint_dir": "saved"}
