@@ -196,8 +196,9 @@ bool meeting_read_options(struct job_spec *spec, const struct options *options, 
         return refuse(error, "--node-timeout must be 0.1 seconds or more");
     if (meeting->join_timeout == 0)
         return refuse(error, "--join-timeout must be above 0");
-    if (meeting->way == MEET_NOBODY) /* parameter servers want the token even then */
-        return !spec->nodes.ranks ||
+    /* Parameter servers want the token even then, and a trial on one node is to find a bad file. */
+    if (meeting->way == MEET_NOBODY)
+        return (!spec->nodes.ranks && !option(options, "token-file")->text) ||
                secret_read_token(options, &spec->inherited, &meeting->token, error);
     if (meeting->rank >= meeting->max_nodes && meeting->min_nodes == meeting->max_nodes)
         return refuse(error, "this node's rank is %d, but a job of %d nodes has ranks 0 to %d",

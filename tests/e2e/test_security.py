@@ -84,7 +84,8 @@ def test_a_node_with_another_token_is_refused(box, port, ours, theirs, message):
 def test_a_bad_token_file_is_refused(box, contents, message):
     if contents:
         (box.path / "token").write_bytes(contents)
-    assert message in box.refused("run --nnodes 2 --token-file token")
+    for nodes in (1, 2):
+        assert message in box.refused(f"run --nnodes {nodes} --token-file token")
 
 
 @pytest.mark.parametrize("env", [TOKEN, {}], ids=["token", "none"])
