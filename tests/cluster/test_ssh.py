@@ -426,6 +426,17 @@ def test_a_detached_job_ends_when_its_first_host_falls_silent(site, box):
     assert "its output is missing" in logs.err
 
 
+def test_stop_warns_that_a_first_host_out_of_reach_may_train_on_alone(site, box):
+    first, _ = site.host("one"), site.host("two")
+    site.backend(nodes="1:2")
+    id_ = site.submit("--detach -- torchrun", box.script(WORKER)).finish().out.strip()
+    await_file(site, "job.of2.one", "job.of2.two")
+    first.machine.firewall("tcp dport 22 reject with tcp reset")
+    assert "its ranks may run on" in site.run(f"stop --timeout 0.1 {id_}", status=124).err
+    await_file(site, "job.of1.one")
+    (site.shared / "job.finish").touch()
+
+
 def test_a_job_that_meets_through_etcd_outlives_its_first_host(site, box, new_etcd):
     first, _ = site.host("one"), site.host("two")
     site.backend(nodes="1:2", launcher="--node-timeout 5")

@@ -85,17 +85,23 @@ static const char *absences(const struct crew *crew)
     return reasons.count ? strlist_join(crew->arena, &reasons, "; ") : NULL;
 }
 
+/* To run the job by themselves. */
+static bool unreached_hosts_suffice(const struct errand *errand)
+{
+    int unreached = 0;
+    for (int i = 0; i < errand->crew.count; i++)
+        unreached += !was_reached(&errand->crew.logins[i]);
+    return unreached >= errand->site.fewest_nodes &&
+           !(errand->site.has_lifelines && was_reached(&errand->crew.logins[0]));
+}
+
 /* A host that is out of reach may well run on, unless the others show that it cannot. */
 static bool may_run_unseen(const struct errand *errand, const struct ending *endings)
 {
-    int unseen = 0;
-    for (int i = 0; i < errand->crew.count; i++) {
-        unseen += !was_reached(&errand->crew.logins[i]);
+    for (int i = 0; i < errand->crew.count; i++)
         if (endings[i].kind == ENDING_OWN && endings[i].status == 0 && errand->site.has_lifelines)
             return false;
-    }
-    return unseen >= errand->site.fewest_nodes &&
-           !(errand->site.has_lifelines && was_reached(&errand->crew.logins[0]));
+    return unreached_hosts_suffice(errand);
 }
 
 static bool judge(const struct errand *errand, struct progress *progress, struct error *error)
@@ -205,11 +211,11 @@ bool errand_cancel(const struct receipt *receipt, bool now, struct error *error)
     if (!begin(&errand, receipt, error))
         return false;
     ask(&errand, 0, errand.crew.count, PACKET_CANCEL, json_pack("{sb}", "now", now));
-    bool is_told =
-        sum_up(&errand,
-               errand.site.has_lifelines ? "if it is up, it will stop when it misses the others"
-                                         : "if it is up, its ranks may run on",
-               error);
+    bool all_will_stop = errand.site.has_lifelines && !unreached_hosts_suffice(&errand);
+    bool is_told = sum_up(&errand,
+                          all_will_stop ? "if it is up, it will stop when it misses the others"
+                                        : "if it is up, its ranks may run on",
+                          error);
     end(&errand);
     return is_told;
 }
