@@ -248,7 +248,6 @@ static bool read_rules(const struct options *options, struct display_rules *rule
     return rank_choice_read(options, &rules->ranks, error);
 }
 
-/* Empties the job's arena between two looks. */
 static bool watch_submitted(struct submitted *job, struct display_rules *rules, struct error *error)
 {
     do {
@@ -258,7 +257,6 @@ static bool watch_submitted(struct submitted *job, struct display_rules *rules, 
             keep_chosen_ranks(snapshot, &rules->ranks);
         if (!show(rules, snapshot, is_last, view_job) || is_last)
             return true;
-        arena_free(job->arena);
         poll(NULL, 0, (int)clock_earlier(rules->interval, INT_MAX));
     } while (submitted_refresh(job, error));
     return false;
@@ -268,12 +266,8 @@ static int run_submitted(struct invocation *invocation, struct submitted *job)
 {
     struct display_rules rules;
     struct error error;
-    struct arena scratch = {0};
-    struct submitted watched = *job;
-    watched.arena = watched.receipt.arena = &scratch;
-    bool went_well = read_rules(&invocation->options, &rules, &error) &&
-                     watch_submitted(&watched, &rules, &error);
-    arena_free(&scratch);
+    bool went_well =
+        read_rules(&invocation->options, &rules, &error) && watch_submitted(job, &rules, &error);
     return went_well ? 0 : error_report(&error);
 }
 

@@ -24,9 +24,15 @@ bool submitted_refresh(struct submitted *job, struct error *error)
 {
     struct receipt *receipt = &job->receipt;
     struct progress progress = {0};
+    struct arena earlier = *job->arena;
+    *job->arena = (struct arena){0};
     bool is_known = job->back_end->inspect(receipt, &progress, error);
-    if (!is_known && !receipt->has_ended)
+    if (!is_known && !receipt->has_ended) {
+        arena_free(job->arena);
+        *job->arena = earlier;
         return false;
+    }
+    arena_free(&earlier);
     job->progress =
         is_known ? progress : (struct progress){PROGRESS_ENDED, .where = receipt->back_end};
     if (is_known)
@@ -41,10 +47,13 @@ bool submitted_refresh(struct submitted *job, struct error *error)
 
 int submitted_run(const struct cli_command *command, struct invocation *invocation)
 {
-    struct submitted job = {.arena = invocation->arena};
+    struct arena scratch = {0};
+    struct submitted job = {.arena = &scratch};
     struct error error;
-    if (!receipt_load(job.arena, invocation->options.operands.items[0], &job.receipt, &error))
+    if (!receipt_load(invocation->arena, invocation->options.operands.items[0], &job.receipt,
+                      &error))
         return error_report(&error);
+    job.receipt.arena = &scratch;
     job.back_end = back_end_named(job.receipt.back_end);
     if (!job.back_end)
         error_set(&error, STATUS_USAGE,
@@ -54,6 +63,7 @@ int submitted_run(const struct cli_command *command, struct invocation *invocati
                      ? command->run_submitted(invocation, &job)
                      : error_report(&error);
     receipt_free(&job.receipt);
+    arena_free(&scratch);
     return status;
 }
 

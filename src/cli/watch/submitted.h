@@ -19,6 +19,7 @@ bool submitted_is_meant(const struct invocation *invocation);
 /* Finds that job, and calls the command's `run_submitted`. */
 int submitted_run(const struct cli_command *command, struct invocation *invocation);
 
+/* If it succeeds, it frees all that the job's arena had, since a wait can take days. */
 bool submitted_refresh(struct submitted *job, struct error *error);
 /* Such as "queued (Resources)" or "failed (1)". */
 const char *submitted_state_in_words(const struct submitted *job);
