@@ -231,7 +231,7 @@ bool destination_commit(struct destination *destination, struct manifest *manife
 {
     const struct manifest *earlier = &destination->earlier;
     manifest->number = destination->number;
-    int kept = destination_list_kept(&destination->arena, destination->path).count;
+    int kept = keep ? 0 : destination_list_kept(&destination->arena, destination->path).count;
     bool may_drop = keep || kept; /* that none is kept may only mean that the listing failed */
     keep = keep ? keep : 1 + kept;
     if (!folder_sync(path_of(destination, destination->folder), error) ||
