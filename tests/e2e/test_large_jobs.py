@@ -48,7 +48,8 @@ def test_torchrun_starts_a_job_of_16384_ranks(box, port):
 
 def test_the_legacy_launcher_moves_a_list_that_is_too_long_into_a_file(box):
     hosts = ",".join(f"127.0.{node // 256}.{node % 256}" for node in range(2, 8194))
-    line = f"run --legacy true --ips {hosts} --host 127.0.0.2 --gpus 0,1"
+    # Not the first node, which would need port 6070 to be free.
+    line = f"run --legacy true --ips {hosts} --host 127.0.0.3 --gpus 0,1"
     worker, _ = box.variables(line)
     backup = json.loads(Path(worker["PADDLE_BACKUP_ENV_PATH"]).read_text())
     assert backup["PADDLE_TRAINER_ENDPOINTS"].count(",") == 16383
