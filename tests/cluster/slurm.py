@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from harness import PATIENCE, state_of, wait_until
+from harness import PATIENCE, read_each, state_of, wait_until
 
 # A requeued job is held for cred_expire seconds, which cannot be fewer.
 CONFIGURATION = """
@@ -91,12 +91,9 @@ class Slurm:
         """Only what these tests have started is in its namespace."""
         host = self.hosts[node]
         namespace = os.readlink(f"/proc/{host.pid}/ns/net")
-        found = []
-        for path in Path("/proc").glob("[0-9]*/ns/net"):
-            with suppress(OSError):
-                if os.readlink(path) == namespace and state_of(path.parts[2]):
-                    found.append(int(path.parts[2]))
-        return [pid for pid in found if pid != host.pid]
+        namespaces = read_each("/proc", "ns/net", os.readlink)
+        found = [pid for pid, own in namespaces.items() if own == namespace]
+        return [pid for pid in found if pid != host.pid and state_of(pid)]
 
     def crash(self, node):
         """All of its processes stop before any dies, so none can tell of the others."""

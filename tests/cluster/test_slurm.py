@@ -10,7 +10,7 @@ from pathlib import Path
 
 import ctr_job
 import pytest
-from harness import DUMP, FOREVER, LONGBOAT, PATIENCE, column, state_of, wait_until
+from harness import DUMP, FOREVER, LONGBOAT, PATIENCE, column, files_like, state_of, wait_until
 from network import Network
 from slurm import Slurm
 
@@ -196,7 +196,7 @@ def test_ctrl_c_cancels_and_lets_workers_save_and_a_second_kills(box, login):
     workers = box.ready(2)
     job.send(signal.SIGINT)
     assert login.saves() == SAVED_WELL
-    wait_until(lambda: not list(box.path.glob(".longboat/*/token")))
+    wait_until(lambda: not files_like(box.path, ".longboat/*/token"))
     assert all(map(state_of, workers))
     job.send(signal.SIGINT)
     assert "has ended: it was cancelled" in job.finish(130).err
@@ -333,7 +333,7 @@ def crash_midway(box, login, node, *sizes):
     jobs = []
     for size in sizes:
         login.backend(nodes=size, cpus=2)
-        line = f"-- torchrun --node-timeout 2 {box.script(SHRINKER, f'w{len(jobs)}.py')} {size}"
+        line = f"-- torchrun --node-timeout 5 {box.script(SHRINKER, f'w{len(jobs)}.py')} {size}"
         jobs.append(login.submit(line, env={"TMPDIR": login.slurm.folder}))
         login.number(jobs[-1])
     for size in sizes:

@@ -8,12 +8,11 @@ import select
 import shutil
 import signal
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import ctr_job
 import pytest
-from harness import FOREVER, LONGBOAT, wait_until
+from harness import FOREVER, LONGBOAT, files_like, read_each, wait_until
 from sshd import USER, Site
 
 AWKWARD = 'it\'s "a" $HOME `id` \\ ! * 船\n  second line'
@@ -66,9 +65,7 @@ def is_full(pipe):
 
 
 def command_lines():
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            yield path.read_bytes()
+    return read_each("/proc", "cmdline").values()
 
 
 def test_the_ctr_job_trains_on_hosts_that_have_nothing(site, box):
@@ -199,18 +196,22 @@ def impostor(site, name, text):
 def test_every_unusable_host_is_named_and_nothing_is_left(site, box):
     good = site.host("good")
     site.host("down").power_off()
-    site.host("silent").machine.firewall("tcp dport 22 drop")
     site.host("old", mounts=impostor(site, "getconf", "echo glibc 2.17"))
     site.host("mac", mounts=impostor(site, "uname", "echo Darwin"))
-    ssh = {"hosts": "good, down, silent, old, mac, nameless", "login_timeout": 3}
-    site.backend(ssh, nodes="2:6")
+    site.backend({"hosts": "good, down, old, mac, nameless"}, nodes="2:5")
     job = site.submit("-- run", box.script("")).finish(125)
     assert "down: ssh cannot log in: ssh: connect to host" in job.err
-    assert "silent: it has not answered in 3 s" in job.err
     assert "old: it has glibc 2.17, and this Longboat needs glibc 2." in job.err
     assert "mac: it is Darwin" in job.err and "nameless: ssh cannot log in" in job.err
-    assert "5 of 6 hosts cannot be used" in job.err
+    assert "4 of 5 hosts cannot be used" in job.err
     assert list(good.home.iterdir()) == [] and list(box.state.glob("submitted/*")) == []
+
+
+def test_a_silent_host_is_given_up(site, box):
+    site.host("silent").machine.firewall("tcp dport 22 drop")
+    site.backend({"login_timeout": 1})
+    job = site.submit("-- run", box.script("")).finish(125)
+    assert "silent: it has not answered in 1 s" in job.err
 
 
 def test_a_login_that_a_busy_sshd_drops_is_tried_again(site, box):
@@ -271,7 +272,7 @@ def test_ctrl_c_and_kill_end_one_job_and_no_other(site, box):
     killed.send(signal.SIGKILL)
     killed.finish(-signal.SIGKILL)
     await_file(site, "killed.signalled.one", "killed.signalled.two")
-    wait_until(lambda: len(list(hosts[0].jobs.rglob("token"))) == 2)
+    wait_until(lambda: len(files_like(hosts[0].jobs, "token")) == 2)
     assert stubborn.process.poll() is None
     os.killpg(stubborn.pid, signal.SIGINT)
     assert "was lost" not in stubborn.finish(130).err
@@ -374,7 +375,7 @@ def test_detached_listed_nodes_end_with_a_failure_and_not_with_a_success(site, b
     id_ = site.submit(line, script).finish().out.strip()
     await_file(site, *(f"ready.{rank}" for rank in range(4)))
     (site.shared / "end.1").touch()
-    wait_until(lambda: list(hosts[1].jobs.rglob("ending")))
+    wait_until(lambda: files_like(hosts[1].jobs, "ending"))
     (site.shared / "end.2").touch()
     await_silence(site)
     assert json.loads(site.run(f"status --json {id_}").out)["submission"]["status"] == 9

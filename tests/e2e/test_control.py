@@ -4,9 +4,9 @@ import json
 import re
 
 import pytest
-from harness import FOREVER, column, state_of
+from harness import FOREVER, column, state_of, wait_until
 from nodes import await_words
-from watching import TALKER, TOKEN, another_user, cluster, far_away, status
+from watching import TALKER, TOKEN, another_user, cluster, far_away, stacks, status
 
 COMMANDS = ["status", "logs", "stacks", "stop", "restart"]
 
@@ -120,9 +120,12 @@ def test_stacks_name_the_odd_rank_first_and_leave_the_job_running(box, port):
     nodes = cluster(box, port, "2", "--nproc_per_node 2", STUCK)
     nodes.join("ab")
     pids = box.ready(4)
+    # Until then a rank may still be in ready().
+    parked = ("rank 2 is in `load_batch`", "ranks 0, 1, 3 are in `all_reduce`")
+    wait_until(lambda: all(words in stacks(box)["summary"] for words in parked))
     text = box.run("stacks").out
     assert text.startswith("rank 2 ") and text.index("load_batch") < text.index("all_reduce")
-    seen = json.loads(box.run("stacks --json").out)
+    seen = stacks(box)
     assert (seen["version"], seen["odd_rank"], len(seen["groups"])) == (1, 2, 2)
     assert "load_batch" not in box.run("stacks --rank 0-1").out
     assert "has no rank 9" in box.run("stacks --rank 9", status=2).err

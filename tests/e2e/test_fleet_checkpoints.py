@@ -22,7 +22,7 @@ from fleets import (
     sums,
     train_each,
 )
-from harness import ROOT, wait_until
+from harness import ROOT, files_like, wait_until
 
 import longboat
 
@@ -278,7 +278,7 @@ def test_a_kill_in_the_middle_of_a_save_leaves_a_whole_checkpoint(box, victim):
     """
     job = start_fleet(box, fleet_script(box, {"tables": [sums()]}, worker), trainers=1)
     box.told("saved")
-    wait_until(lambda: len({path.parent for path in box.path.glob("model/save-*/table-*")}) > 1)
+    wait_until(lambda: len({path.parent for path in files_like(box.path, "save-*/table-*")}) > 1)
     os.kill(box.told(f"server.{victim}.0"), signal.SIGKILL)
     assert f"server {victim} was killed by SIGKILL" in job.finish(128 + signal.SIGKILL).report
     with embedded(box.path, sums()) as fleet:

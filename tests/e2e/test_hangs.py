@@ -9,6 +9,7 @@ from fleets import PACKAGE
 from frameworks import QUIET
 from harness import FOREVER, column, state_of, wait_until
 from nodes import Nodes, await_words
+from watching import stacks
 
 # Output is progress, so nothing is printed until every rank is where it will stay.
 STANDSTILL = """
@@ -221,7 +222,7 @@ def test_real_ranks_that_wait_in_a_collective_are_told_from_the_odd_one_and_kill
             os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
         import torch, torch.distributed as dist
         def load_batch():
-            wait_for("ready.0", "ready.2"); os.write(out, b"step"); time.sleep(3600)
+            ready(); wait_for("go"); os.write(out, b"step"); time.sleep(3600)
         def stay(*_):
             time.sleep(3600) if RANK != 1 else (wait_for("finish"), sys.exit(0))
         dist.init_process_group("gloo")
@@ -231,6 +232,9 @@ def test_real_ranks_that_wait_in_a_collective_are_told_from_the_odd_one_and_kill
     """
     line = f"run --nproc_per_node 3 {HANGS} --stuck-timeout {FOREVER}"
     job = box.start(line, box.script(body), env=QUIET)
+    box.ready(3)
+    wait_until(lambda: "ranks 0, 2 wait in `all_reduce`" in stacks(box)["summary"])
+    box.touch("go")
     await_words(job, "rank 0 is stuck in a collective")
     await_words(job, "rank 2 is stuck in a collective")
     box.touch("finish")

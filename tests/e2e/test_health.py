@@ -86,7 +86,7 @@ def test_a_node_that_keeps_causing_failures_is_set_aside_if_it_can_be(box, port,
 def test_a_coordinator_that_is_set_aside_does_not_wait_for_ever(box, port):
     nodes = with_spare(box, port, f"--nnodes 1:2 --max_restart 1 --elastic_timeout {FOREVER}")
     box.touch("sick.a")
-    host = nodes.start("a", "--join-timeout 3")
+    (host,) = nodes.join("a", flags="--join-timeout 3")
     nodes.start("b")
     assert nodes.names(1, 1) == "b"
     nodes.kill("b")

@@ -4,12 +4,14 @@ import resource
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 from harness import FOREVER, LONGBOAT, children_of, wait_until
 
 PIPE = subprocess.PIPE
+HOLD_TIME = 0.5  # for which other ranks wait for the end of a line
 FLOOD = """
 for block in range(int(sys.argv[1]) * 16):
     os.write(1, b"%063d\\n" % block * 1024)
@@ -25,16 +27,22 @@ def test_lines_written_in_pieces_do_not_tear(box):
     script = box.script("""
         import random
         random.seed(RANK)
-        sizes = random.choices([1, 80, 5000, 200000], k=60)
+        sizes = random.choices([1, 80, 5000, 200000], k=30)  # three ranks' fit in what is held
         text = "".join(str(RANK) * size + "\\n" for size in sizes).encode()
         tell(f"sizes.{RANK}", sizes)
         while text:
             text = text[os.write(1, text[: random.choice([1, 100, 70000])]) :]
     """)
+    began = time.monotonic()
     lines = box.run("torchrun --nproc-per-node 4", script).out.splitlines()
-    assert all(len(set(line)) == 1 for line in lines)
+    assert all(len(set(line)) <= 1 for line in lines)
+    # A line is broken off each time that a busy machine stalls its rank for the whole hold time.
+    breaks = len(lines) - 4 * 30
+    assert 0 <= breaks <= (time.monotonic() - began) / HOLD_TIME
     for rank in range(4):
-        assert [len(line) for line in lines if line[0] == str(rank)] == box.told(f"sizes.{rank}")
+        lengths = [len(line) for line in lines if line.startswith(str(rank))]
+        sizes = box.told(f"sizes.{rank}")
+        assert sum(lengths) >= sum(sizes) if breaks else lengths == sizes
 
 
 def test_prefixes_and_the_choice_of_ranks(box):

@@ -1,6 +1,5 @@
 """Stacks read from outside are those that Python itself reports."""
 
-import json
 import os
 import signal
 import sys
@@ -9,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 from frameworks import QUIET
 from harness import state_of, wait_until
+from watching import stacks
 
 PYTHONS = [
     sys.executable,
@@ -74,10 +74,6 @@ def running(box, line, *words, **options):
             os.kill(pid, signal.SIGCONT)
     job.send(signal.SIGTERM)
     job.finish(128 + signal.SIGTERM)
-
-
-def stacks(box):
-    return json.loads(box.run("stacks --json").out)
 
 
 def frames_of(thread):

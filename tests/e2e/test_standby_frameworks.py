@@ -90,7 +90,9 @@ def test_a_job_killed_ten_times_ends_with_the_weights_of_an_undisturbed_one(box)
     assert all(imports < cold_imports / 20 for *_, imports in reports)
     lines = {line.strip() for line in attempts.job.err.splitlines()}  # reports quote some again
     assert sum("The client socket is attempting to connect" in line for line in lines) == 2 * 11
-    assert "will retry" not in attempts.job.err and "[W" not in attempts.job.err
+    warnings = [line for line in lines if "[W" in line or "will retry" in line]
+    # That one comes from the machine's DNS.
+    assert [line for line in warnings if "hostname of the client socket" not in line] == []
 
     for path in (box.path / "reports").iterdir():
         path.unlink()

@@ -23,8 +23,10 @@ def reference(tmp_path_factory):
         if framework not in known:
             box = Sandbox(tmp_path_factory.mktemp("reference"))
             program = [sys.executable, "-m", OWN_LAUNCHER[framework]]
+            # Paddle does not hold the port that it picks, so it picks where no other test does.
+            env = {**QUIET, "PORT_RANGE": "21000:28999"}
             job = box.run(
-                "--nproc_per_node 2", EXAMPLES[framework], *EPOCHS, program=program, env=QUIET
+                "--nproc_per_node 2", EXAMPLES[framework], *EPOCHS, program=program, env=env
             )
             known[framework] = results(
                 box.read("log/workerlog.0") if framework == "paddle" else job.out

@@ -65,9 +65,31 @@ def state_of(pid):
     return None
 
 
+def read_each(folder, name, read=Path.read_bytes):
+    """A file of each process or thread in a folder of /proc, by id. Any may end meanwhile."""
+    found = {}
+    with suppress(OSError):
+        for id_ in filter(str.isdigit, os.listdir(folder)):
+            with suppress(OSError):
+                found[int(id_)] = read(Path(folder, id_, name))
+    return found
+
+
 def children_of(pid):
-    lists = Path(f"/proc/{pid}/task").glob("*/children")
-    return [int(child) for path in lists for child in path.read_text().split()]
+    lists = read_each(f"/proc/{pid}/task", "children").values()
+    return [int(child) for text in lists for child in text.split()]
+
+
+def files_like(folder, pattern):
+    """At any depth. Unlike rglob, it passes over a folder that is removed meanwhile."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return [path for path in paths if path.match(pattern)]
+
+
+def read_events(path, name=None):
+    """Without a last line that is still being written."""
+    events = [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+    return [event for event in events if name in (None, event["event"])]
 
 
 class Job:
@@ -182,17 +204,12 @@ class Sandbox:
 
     def events(self, name=None):
         (path,) = [*self.path.rglob("events.jsonl"), *self.state.rglob("events.jsonl")]
-        events = [json.loads(line) for line in path.read_text().splitlines()]
-        return [event for event in events if name in (None, event["event"])]
+        return read_events(path, name)
 
     def processes(self):
         mark = f"{MARK}={self.env[MARK]}".encode()
-        found = []
-        for path in Path("/proc").glob("[0-9]*/environ"):
-            with suppress(OSError):
-                if mark in path.read_bytes() and state_of(path.parent.name):
-                    found.append(int(path.parent.name))
-        return found
+        environments = read_each("/proc", "environ")
+        return [pid for pid, text in environments.items() if mark in text and state_of(pid)]
 
     def kill_all(self):
         found = self.processes()

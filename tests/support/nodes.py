@@ -7,7 +7,7 @@ import signal
 import socket
 import struct
 
-from harness import children_of, wait_until
+from harness import children_of, read_events, wait_until
 
 # Each worker tells what it was given. It then runs until `finish` exists, or fails when asked to.
 REPORTER = """
@@ -71,8 +71,7 @@ class Nodes:
 
     def events(self, name, event=None):
         (path,) = (self.box.path / "log" / name).rglob("events.jsonl")
-        events = [json.loads(line) for line in path.read_text().splitlines()]
-        return [entry for entry in events if event in (None, entry["event"])]
+        return read_events(path, event)
 
 
 def await_words(job, *choices):

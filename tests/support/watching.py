@@ -31,6 +31,10 @@ print(f"bye {GENERATION}.{RANK}")
 """
 
 
+def stacks(box):
+    return json.loads(box.run("stacks --json").out)
+
+
 def status(box, *words, **options):
     return json.loads(box.run("status --json", *words, **options).out)
 
