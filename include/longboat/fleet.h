@@ -89,6 +89,9 @@ lb_status lb_barrier_all(lb_fleet *fleet);
 lb_status lb_stop(lb_fleet *fleet);
 /* The same for a worker, which waits for the last save only if it is the last to finish. */
 lb_status lb_leave(lb_fleet *fleet);
+/* For bindings that find a failure when they can no longer see or set the exit status: a status of
+ * 0 becomes 1. Embedded servers then still make their last save, but a job sees its worker fail. */
+void lb_fail_at_exit(void);
 
 /* ---- Tables ---- */
 

@@ -9,7 +9,7 @@ import sys
 import traceback
 import warnings
 import weakref
-from typing import Any, Callable, ClassVar, Mapping
+from typing import Any, ClassVar, Mapping
 
 from longboat._library import FleetError, check, library
 from longboat.tickets import OpenTickets
@@ -58,9 +58,6 @@ class Native:
             raise
         check(library.lb_stop(self.handle))
 
-    def leave(self) -> None:
-        check(library.lb_leave(self.handle))
-
     def take_over_checkpoints(self, opt_info: Mapping[str, Any]) -> None:
         """A notebook's cell may be run again, and the last run's fleet would save over this one."""
         root, folder = opt_info.get("root") or ".", opt_info.get("checkpoint_dir")
@@ -78,27 +75,8 @@ def _is_helper_process() -> bool:
     return bool(multiprocessing and multiprocessing.parent_process())
 
 
-def _succeeds(call: Callable[[], None]) -> bool:
-    try:
-        call()
-    except FleetError:
-        traceback.print_exc()
-        return False
-    return True
-
-
-def _exit_with_failure(natives: list[Native]) -> None:
-    """An embedded server still saves, but a job must not take this process for finished."""
-    for native in natives:
-        if native is not Native.of_job:
-            _succeeds(native.leave)
-    sys.stdout.flush()
-    os._exit(1)  # what is raised at exit would not change the status
-
-
 @atexit.register
 def _before_exit() -> None:
-    still_open = []
     for native in list(Native.all):
         # Its arrays must outlast the interpreter, if a ticket is still open.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
@@ -108,7 +86,8 @@ def _before_exit() -> None:
             continue
         if _is_helper_process() and not library.lb_table_count(native.handle):
             library.lb_fleet_close(native.handle)
-        else:
-            still_open.append(native)
-    if not all(_succeeds(native.tickets.settle) for native in still_open):
-        _exit_with_failure(still_open)
+        try:
+            native.tickets.settle()
+        except FleetError:
+            traceback.print_exc()
+            library.lb_fail_at_exit()  # what is raised here would not change the status

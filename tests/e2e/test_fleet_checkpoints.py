@@ -347,7 +347,10 @@ def test_pushes_that_are_refused_at_the_end_do_not_cost_the_last_save(box):
         assert fleet.table(0).pull([7]).tolist() == [[1, 2]]
 
 
-def test_a_failed_ticket_that_is_found_at_exit_does_not_cost_the_last_save(box):
+@pytest.mark.parametrize(("own", "status", "row"), [(0, 1, [1, 2]), (3, 3, [0, 0])])
+def test_a_failed_ticket_at_exit_leaves_the_last_save_to_the_scripts_own_status(
+    box, own, status, row
+):
     script = box.script(f"""
         from longboat import Fleet
         fleets = {{"one": Fleet(), "two": Fleet()}}
@@ -355,11 +358,12 @@ def test_a_failed_ticket_that_is_found_at_exit_does_not_cost_the_last_save(box):
             fleet.init_worker({{"tables": [{sums()}], "checkpoint_dir": name}})
             fleet.table(0).push([7], [[1, 2]])
         fleet.table(0).push_async([8], [[float("nan"), 0]])
+        sys.exit({own})
     """)
-    assert "NaN" in box.run(script, program=["python"], env=PACKAGE, status=1).err
+    assert "NaN" in box.run(script, program=["python"], env=PACKAGE, status=status).err
     for name in ("one", "two"):
         with embedded(box.path, sums(), checkpoint_dir=name) as fleet:
-            assert fleet.table(0).pull([7]).tolist() == [[1, 2]]
+            assert fleet.table(0).pull([7]).tolist() == [row]
 
 
 @pytest.mark.parametrize("mode", ["async", "half_async"])

@@ -27,7 +27,6 @@ struct presence {
     struct standing standing;
     struct passage answer; /* the last for the standing's ticket */
     struct arena answer_arena;
-    atomic_int job; /* that of the last answer; it needs no lock */
 };
 
 /* The thread sees to a line that is broken. */
@@ -48,7 +47,6 @@ static void take_answer(struct presence *presence, json_t *message)
         struct arena last = presence->answer_arena;
         presence->answer_arena = arena;
         presence->answer = passage;
-        presence->job = passage.job;
         arena = last;
     }
     arena_free(&arena);
@@ -250,11 +248,6 @@ bool presence_pass(struct presence *presence, struct arrival arrival, struct pas
     pthread_mutex_unlock(&presence->lock);
     return has_passed && (!passage->news.status ||
                           fail(error, passage->news.status, "%s", passage->news.message));
-}
-
-int presence_job(const struct presence *presence)
-{
-    return presence->job;
 }
 
 void presence_leave(struct presence *presence, millis patience)

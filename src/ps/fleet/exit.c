@@ -9,6 +9,12 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, lb_fleet) open_fleets;
+static atomic_bool is_to_fail;
+
+void lb_fail_at_exit(void)
+{
+    is_to_fail = true;
+}
 
 /* A process that fails must not look to its job as if it had finished, nor one that loses its last
  * save as if it had succeeded. */
@@ -20,15 +26,17 @@ static void finish_open_fleets(int status, void *context)
     lb_on_wait(NULL, NULL);
     pthread_mutex_lock(&lock);
     for (fleet = LIST_FIRST(&open_fleets); status == 0 && fleet; fleet = LIST_NEXT(fleet, others)) {
+        if (is_to_fail && fleet->casting.company == COMPANY_JOB)
+            continue;
         if ((lb_is_server(fleet) ? lb_stop : lb_leave)(fleet) != LB_OK) {
             say(SAY_ERROR, "%s", lb_last_error());
             has_failed = true;
         }
     }
     pthread_mutex_unlock(&lock);
-    if (has_failed) {
+    if (has_failed || (is_to_fail && status == 0)) {
         fflush(NULL);
-        _exit(STATUS_INTERNAL);
+        _exit(has_failed ? STATUS_INTERNAL : EXIT_FAILURE);
     }
 }
 

@@ -12,24 +12,12 @@ static size_t padded(size_t length)
     return (length + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
 }
 
-/* A server may outlive a job that died in the middle of a step. */
-static void forget_other_jobs(struct held *held, uint32_t job)
-{
-    if (job == held->job)
-        return;
-    for (size_t worker = 0; worker < held->workers; worker++)
-        held->requests[worker].length = 0;
-    held->job = job;
-    held->last_step = 0;
-}
-
 bool held_add(struct store *store, const struct header *request, const void *payload,
               struct error *error)
 {
     struct held *held = &store->held;
     if (request->holder > MOST_TRAINERS)
         return refuse(error, "a job has %d workers at most", MOST_TRAINERS);
-    forget_other_jobs(held, request->job);
     if (request->holder > held->workers) {
         held->requests = xrealloc(held->requests, request->holder * sizeof *held->requests);
         while (held->workers < request->holder)
@@ -127,7 +115,6 @@ bool held_apply(struct store *store, const struct header *request, const void *p
     struct held *held = &store->held;
     if (request->count == 0)
         return refuse(error, "a step needs a worker");
-    forget_other_jobs(held, request->job);
     if (request->size != held->last_step) {
         held->last_step = request->size;
         tally_workers(store, payload, request->length / sizeof(uint32_t));
