@@ -23,12 +23,14 @@ static struct standing standings[SEATS];
 static struct buffer trace;
 static struct error error;
 static millis now;
+static int answered_job;
 
 static void note_answer(void *context, int seat, const struct passage *passage)
 {
     static const char *const names[] = {"S0", "S1", "W0", "W1", "W2"};
     (void)context;
     assert_int_equal(passage->ticket, standings[seat].ticket);
+    answered_job = passage->job;
     buffer_add(&trace, names[seat]);
     if (!passage->is_open)
         buffer_printf(&trace, " waits for %s", passage->missing);
@@ -247,6 +249,26 @@ TEST(a_new_roster_carries_on_from_the_standings)
     expect("W2 given up; W0; W1; ");
 }
 
+TEST(a_job_keeps_its_number_under_a_new_roster_and_the_next_gets_another)
+{
+    begin_training();
+    int job = answered_job;
+    for (int seat = S0; seat < SEATS; seat++)
+        standings[seat].job = job;
+    replace_roster();
+    for (int seat = W2; seat >= W0; seat--)
+        arrive(seat, BARRIER_STEP);
+    expect("W0 step 1 of 3; W1 step 1 of 3; W2 step 1 of 3; ");
+    assert_int_equal(answered_job, job);
+
+    for (int seat = W0; seat < SEATS; seat++)
+        roster_lose(roster, seat, now);
+    standings[W0] = (struct standing){9, false, 0, 1, .at = BARRIER_NONE};
+    arrive(W0, BARRIER_WORKERS);
+    expect("W0; ");
+    assert_int_not_equal(answered_job, job);
+}
+
 TEST(a_worker_that_is_slow_to_start_is_not_given_up)
 {
     begin();
@@ -292,6 +314,7 @@ int main(void)
         cmocka_unit_test(a_wait_that_was_called_off_does_not_count),
         cmocka_unit_test(servers_end_after_the_workers_and_after_server_0),
         cmocka_unit_test(a_new_roster_carries_on_from_the_standings),
+        cmocka_unit_test(a_job_keeps_its_number_under_a_new_roster_and_the_next_gets_another),
         cmocka_unit_test(a_worker_that_is_slow_to_start_is_not_given_up),
         cmocka_unit_test(a_stranger_is_refused_until_the_last_job_has_gone),
     };

@@ -239,6 +239,7 @@ bool presence_pass(struct presence *presence, struct arrival arrival, struct pas
     bool has_passed = is_free && await_passage(presence, arrival, error);
     if (has_passed) {
         *passage = presence->answer;
+        standing->job = passage->job;
         if (arrival.at < COUNTED_BARRIERS)
             standing->passed[arrival.at]++;
         standing->at = BARRIER_NONE;
@@ -248,6 +249,14 @@ bool presence_pass(struct presence *presence, struct arrival arrival, struct pas
     pthread_mutex_unlock(&presence->lock);
     return has_passed && (!passage->news.status ||
                           fail(error, passage->news.status, "%s", passage->news.message));
+}
+
+int presence_job(struct presence *presence)
+{
+    pthread_mutex_lock(&presence->lock);
+    int job = presence->standing.job;
+    pthread_mutex_unlock(&presence->lock);
+    return job;
 }
 
 void presence_leave(struct presence *presence, millis patience)

@@ -29,7 +29,7 @@ bool presence_pass(struct presence *presence, struct arrival arrival, struct pas
                    struct error *error);
 
 /* As in the last passage. */
-int presence_job(const struct presence *presence);
+int presence_job(struct presence *presence);
 
 /* No barrier waits for this process from now on. Returns when server 0 knows, or after `patience`.
  */

@@ -58,7 +58,9 @@ static void tally_workers(struct store *store, const uint32_t *absent, size_t ab
         struct buffer *requests = &held->requests[worker];
         for (size_t at = 0; at < requests->length;) {
             const struct header *request = (const struct header *)(requests->data + at);
-            tally_request(store, request);
+            /* A server may outlive a job that died in the middle of a step. */
+            if (request->job == held->last_job)
+                tally_request(store, request);
             at += sizeof *request + padded(request->length);
         }
         requests->length = 0;
@@ -115,7 +117,8 @@ bool held_apply(struct store *store, const struct header *request, const void *p
     struct held *held = &store->held;
     if (request->count == 0)
         return refuse(error, "a step needs a worker");
-    if (request->size != held->last_step) {
+    if (request->job != held->last_job || request->size != held->last_step) {
+        held->last_job = request->job;
         held->last_step = request->size;
         tally_workers(store, payload, request->length / sizeof(uint32_t));
         take_step(store, (float)request->count, &held->last_outcome);

@@ -114,6 +114,8 @@ static void catch_up(struct roster *roster, const struct standing *standing, mil
     for (int kind = 0; kind < COUNTED_BARRIERS; kind++)
         if (standing->passed[kind] > roster->passed[kind])
             roster->passed[kind] = standing->passed[kind];
+    if (!standing->is_server && standing->job)
+        roster->job = standing->job;
 }
 
 int roster_hear(struct roster *roster, const struct standing *standing, millis now,

@@ -15,7 +15,7 @@ struct held {
     size_t workers;
     struct tally *tallies; /* by table */
     struct batch batch;
-    uint32_t job, last_step;
+    uint32_t last_job, last_step;
     struct error last_outcome;
 };
 
