@@ -164,6 +164,9 @@ class Launcher:
                 self.tell(f"unfit {reason}")
                 os._exit(0)
             self.accept()
+        # Now, since the launcher may start the next standby before this has begun a new one.
+        if os.path.exists(self.settings["recipe"]):
+            os.unlink(self.settings["recipe"])
         if not self.tell(f"cold {reason}"):
             os.write(2, f"longboat: starting cold: {reason}\n".encode(errors="replace"))
             self.socket = os.open(os.devnull, os.O_RDWR)

@@ -157,7 +157,9 @@ bool shim_start(struct shim *shim, const struct attempt_context *context,
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
         return false;
     struct arena arena = {0};
-
+    /* If this worker is slow to begin its own recipe, no standby may follow the last one's. */
+    if (role == SHIM_WORKER)
+        unlink(shim_path(&arena, context->spec, "recipe", plan->local_rank));
     shim->length = 0;
     shim->socket = ends[0];
     shim->watch = watch_new(context->loop, ends[0], UV_READABLE, on_readable, shim);
