@@ -101,9 +101,10 @@ def test_paddles_own_parameter_server(box, network, cast):
     line = f"run {cast} --server-timeout 0"
     jobs = run_on_both(box, network, line, *words, env=env, name_maps_to="address")
     assert "/etc/hosts" not in jobs[0].err
-    for name in "ab":
-        losses = [float(line.split()[-1]) for line in results(box.read(f"{name}/workerlog.0"))]
-        assert len(losses) == 15 and losses[-1] < losses[0] * 0.8
+    logs = [results(box.read(f"{name}/workerlog.0")) for name in "ab"]
+    losses = [[float(line.split()[-1]) for line in log] for log in logs]
+    untrained = max(own[0] for own in losses)  # a trainer that is late finds a trained model
+    assert all(len(own) == 15 and own[-1] < untrained * 0.8 for own in losses)
 
 
 def test_longboats_servers_train_across_hosts_and_one_starts_again_alone(box, network):

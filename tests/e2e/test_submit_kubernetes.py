@@ -58,11 +58,11 @@ def test_each_key_has_its_place(box):
         "servers": {"node_selector": {"pool": None}, "resources": {"requests": {"cpu": 8}}},
     }
     keys = {"servers": 2, "trainers": 3, "cpus": 4, "gpus": 1, "memory": "4 GB"}
-    objects = dry_run(box, section, "run --shutdown-timeout 100", env={"A_KEY": "hush"}, **keys)
+    objects = dry_run(box, section, "run --shutdown-timeout 100", env={"A_KEY": "hush7"}, **keys)
     assert [item["kind"] for item in objects] == ["Job", "Secret", "Service", "ConfigMap", "Job"]
     assert {item["metadata"]["namespace"] for item in objects} == {"ml"}
     trainers, secret, service, _, servers = objects
-    assert set(secret["stringData"].values()) == {"***"} and "hush" not in json.dumps(objects)
+    assert set(secret["stringData"].values()) == {"***"} and "hush7" not in json.dumps(objects)
     assert (servers["spec"]["completions"], trainers["spec"]["completions"]) == (2, 3)
     for job in (trainers, servers):
         pod = pod_of(job)
@@ -225,7 +225,7 @@ def test_a_cluster_that_is_too_old_is_called_so(box, complaint):
 
 
 def test_an_interrupted_submission_is_undone(box):
-    slow = KUBECTL.replace("cat >created", "touch uploading; exec sleep 1000")
+    slow = KUBECTL.replace("cat >created", ": >uploading; exec sleep 1000")
     line = backend(box, {"kubectl": box.shell_script(slow, "kubectl")})
     job = box.start(f"{line} -- run", box.script(""))
     wait_until((box.path / "uploading").exists)

@@ -7,7 +7,7 @@ import signal
 import socket
 import struct
 
-from harness import children_of, read_events, wait_until
+from harness import children_of, read_events, state_of, wait_until
 
 # Each worker tells what it was given. It then runs until `finish` exists, or fails when asked to.
 REPORTER = """
@@ -60,9 +60,13 @@ class Nodes:
         """As when a container is killed."""
         job = self.jobs.pop(name)
         job.send(signal.SIGSTOP)
-        os.kill(supervisor_of(job), signal.SIGKILL)
+        supervisor = supervisor_of(job)
+        os.kill(supervisor, signal.SIGSTOP)
+        doomed = [supervisor, *children_of(supervisor)]
+        os.kill(supervisor, signal.SIGKILL)
         job.send(signal.SIGKILL)
         job.process.wait()
+        wait_until(lambda: not any(map(state_of, doomed)))  # a standby writes in the folder
         shutil.rmtree(self.box.tmp / name)
 
     def finish(self, status=0):
