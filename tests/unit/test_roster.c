@@ -249,16 +249,17 @@ TEST(a_new_roster_carries_on_from_the_standings)
     expect("W2 given up; W0; W1; ");
 }
 
-TEST(a_job_keeps_its_number_under_a_new_roster_and_the_next_gets_another)
+TEST(a_job_and_its_steps_keep_their_numbers_under_a_new_roster)
 {
     begin_training();
     int job = answered_job;
     for (int seat = S0; seat < SEATS; seat++)
         standings[seat].job = job;
+    standings[W1].step = 7;
     replace_roster();
     for (int seat = W2; seat >= W0; seat--)
         arrive(seat, BARRIER_STEP);
-    expect("W0 step 1 of 3; W1 step 1 of 3; W2 step 1 of 3; ");
+    expect("W0 step 8 of 3; W1 step 8 of 3; W2 step 8 of 3; ");
     assert_int_equal(answered_job, job);
 
     for (int seat = W0; seat < SEATS; seat++)
@@ -314,7 +315,7 @@ int main(void)
         cmocka_unit_test(a_wait_that_was_called_off_does_not_count),
         cmocka_unit_test(servers_end_after_the_workers_and_after_server_0),
         cmocka_unit_test(a_new_roster_carries_on_from_the_standings),
-        cmocka_unit_test(a_job_keeps_its_number_under_a_new_roster_and_the_next_gets_another),
+        cmocka_unit_test(a_job_and_its_steps_keep_their_numbers_under_a_new_roster),
         cmocka_unit_test(a_worker_that_is_slow_to_start_is_not_given_up),
         cmocka_unit_test(a_stranger_is_refused_until_the_last_job_has_gone),
     };

@@ -240,6 +240,7 @@ bool presence_pass(struct presence *presence, struct arrival arrival, struct pas
     if (has_passed) {
         *passage = presence->answer;
         standing->job = passage->job;
+        standing->step = passage->step ? passage->step : standing->step;
         if (arrival.at < COUNTED_BARRIERS)
             standing->passed[arrival.at]++;
         standing->at = BARRIER_NONE;

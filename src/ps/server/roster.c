@@ -116,6 +116,9 @@ static void catch_up(struct roster *roster, const struct standing *standing, mil
             roster->passed[kind] = standing->passed[kind];
     if (!standing->is_server && standing->job)
         roster->job = standing->job;
+    /* A shard would take a step with the last one's number for a repeat. */
+    if (standing->step > roster->steps)
+        roster->steps = standing->step;
 }
 
 int roster_hear(struct roster *roster, const struct standing *standing, millis now,

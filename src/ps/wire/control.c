@@ -23,6 +23,7 @@ static void standing_fields(struct fields *fields, struct standing *standing)
     field_int(fields, "workers", &standing->workers, 0, MOST_TRAINERS);
     field_int(fields, "index", &standing->index, 0, MOST_TRAINERS - 1);
     field_int(fields, "job", &standing->job, 0, INT_MAX);
+    field_int(fields, "step", &standing->step, 0, INT_MAX);
     field_int(fields, "passed_workers", &standing->passed[BARRIER_WORKERS], 0, INT_MAX - 1);
     field_int(fields, "passed_all", &standing->passed[BARRIER_ALL], 0, INT_MAX - 1);
     standing->at =

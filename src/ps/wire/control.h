@@ -36,7 +36,7 @@ struct standing {
     bool asks;               /* whom it is waiting for */
     struct error news;       /* for all at the barrier, if it has a status */
     char call[LONGEST_CALL]; /* that it is making, which must be the same for all; or empty */
-    int job;                 /* as in its last passage, or 0 */
+    int job, step;           /* the last that it was told, or 0 */
 };
 
 /* The answer to a standing. */
