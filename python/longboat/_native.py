@@ -9,17 +9,31 @@ import sys
 import traceback
 import warnings
 import weakref
-from typing import Any, ClassVar, Mapping
+from typing import Any, Callable, ClassVar, Mapping
 
 from longboat._library import FleetError, check, library
 from longboat.tickets import OpenTickets
 
 
-def _leave_and_close(handle: ctypes.c_void_p) -> None:
+def _finish(
+    handle: ctypes.c_void_p, tickets: OpenTickets, ending: Callable[[ctypes.c_void_p], int]
+) -> None:
     try:
-        check(library.lb_leave(handle))
+        tickets.settle()
+    except FleetError:
+        check(ending(handle))  # a lost last save would be the worse news
+        raise
+    check(ending(handle))
+
+
+def _leave_and_close(handle: ctypes.c_void_p, tickets: OpenTickets, process: int) -> None:
+    if process != os.getpid():
+        return
+    try:
+        _finish(handle, tickets, library.lb_leave)
     except FleetError as error:
-        warnings.warn(f"a Fleet that was dropped could not stop: {error}", stacklevel=1)
+        library.lb_fail_at_exit()  # there is nobody to raise it to
+        warnings.warn(f"a Fleet that was dropped has failed: {error}", stacklevel=1)
     finally:
         library.lb_fleet_close(handle)
 
@@ -38,7 +52,10 @@ class Native:
         else:
             check(library.lb_fleet_connect(self.handle, servers.encode(), token and token.encode()))
         # The library sees to an exit, since only it learns the status.
-        weakref.finalize(self, _leave_and_close, self.handle).atexit = False
+        finalizer = weakref.finalize(
+            self, _leave_and_close, self.handle, self.tickets, self.process
+        )
+        finalizer.atexit = False
         self.all.add(self)
 
     @classmethod
@@ -51,12 +68,7 @@ class Native:
         return cls.of_job
 
     def stop(self) -> None:
-        try:
-            self.tickets.settle()
-        except FleetError:
-            check(library.lb_stop(self.handle))  # a lost last save would be the worse news
-            raise
-        check(library.lb_stop(self.handle))
+        _finish(self.handle, self.tickets, library.lb_stop)
 
     def take_over_checkpoints(self, opt_info: Mapping[str, Any]) -> None:
         """A notebook's cell may be run again, and the last run's fleet would save over this one."""

@@ -16,7 +16,7 @@ from longboat._library import (
     check,
     library,
 )
-from longboat.tickets import Result, Ticket
+from longboat.tickets import Order, Result, Ticket
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -98,12 +98,12 @@ class Table:
         result: Result,
         needs: object,
     ) -> Ticket[Result]:
-        ticket = Ticket(result, (needs, self.fleet))
+        order = Order((needs, result))
         try:
-            check(function(self._handle, self.id, *arguments, ticket._handle))
+            check(function(self._handle, self.id, *arguments, order.handle))
         finally:  # even if a signal handler raises just as the call returns
-            self.fleet._native.tickets.add(ticket)
-        return ticket
+            self.fleet._native.tickets.add(order)
+        return Ticket(order, result, self.fleet)
 
 
 class SparseTable(Table):

@@ -16,48 +16,63 @@ Result = TypeVar("Result")
 MOST_UNHEARD = 1024
 
 
-class Ticket(Generic[Result]):
-    """A pull or a push that has been ordered. It keeps the arrays that the library is using."""
+class Order:
+    """The library's ticket, with the arrays that it is using. It does not hold the fleet, which
+    holds it."""
 
-    def __init__(self, result: Result, needs: object) -> None:
-        self._handle = ctypes.c_void_p()
-        self._result = result
-        self._needs = needs
-        self._was_heard = False
+    def __init__(self, needs: object) -> None:
+        self.handle = ctypes.c_void_p()
+        self.needs = needs
+        self.was_heard = False
 
     def __del__(self, library: Any = library) -> None:  # the module may be gone by then
-        if self._handle and library.lb_ticket_is_done(self._handle):
-            library.lb_wait(self._handle)
+        if self.handle and library.lb_ticket_is_done(self.handle):
+            library.lb_wait(self.handle)
+
+    def is_done(self) -> bool:
+        return bool(library.lb_ticket_is_done(self.handle))
+
+    def wait(self) -> None:
+        status = library.lb_ticket_await(self.handle)
+        self.was_heard = status != INTERRUPTED
+        check(status)
+
+
+class Ticket(Generic[Result]):
+    """A pull or a push that has been ordered. It keeps its fleet open."""
+
+    def __init__(self, order: Order, result: Result, fleet: object) -> None:
+        self._order = order
+        self._result = result
+        self._fleet = fleet
 
     def done(self) -> bool:
         """Whether `wait()` would return at once."""
-        return bool(library.lb_ticket_is_done(self._handle))
+        return self._order.is_done()
 
     def wait(self) -> Result:
         """Returns what was pulled, or raises what went wrong."""
-        status = library.lb_ticket_await(self._handle)
-        self._was_heard = status != INTERRUPTED
-        check(status)
+        self._order.wait()
         return self._result
 
 
 class OpenTickets:
-    """Keeps a fleet's tickets until they are done, and lets no failure go unheard."""
+    """Keeps a fleet's orders until they are done, and lets no failure go unheard."""
 
     def __init__(self) -> None:
-        self._tickets: deque[Ticket[Any]] = deque()
-        self._failed: list[Ticket[Any]] = []
+        self._orders: deque[Order] = deque()
+        self._failed: list[Order] = []
         self._lock = threading.RLock()  # a signal handler may come in between
 
-    def add(self, ticket: Ticket[Any]) -> None:
-        if ticket._handle:
-            self._tickets.append(ticket)
+    def add(self, order: Order) -> None:
+        if order.handle:
+            self._orders.append(order)
         self._drop_done()
 
     def settle(self) -> None:
         """Waits for all, and raises the first failure that nobody has waited for."""
-        for ticket in self._tickets.copy():
-            status = library.lb_ticket_await(ticket._handle)
+        for order in self._orders.copy():
+            status = library.lb_ticket_await(order.handle)
             check(status if status == INTERRUPTED else 0)
         with self._lock:
             self._drop_done()
@@ -65,14 +80,14 @@ class OpenTickets:
         if unheard:
             unheard[0].wait()
 
-    def _unheard(self) -> list[Ticket[Any]]:
-        return [ticket for ticket in self._failed if not ticket._was_heard]
+    def _unheard(self) -> list[Order]:
+        return [order for order in self._failed if not order.was_heard]
 
     def _drop_done(self) -> None:
         with self._lock:
-            while self._tickets and (ticket := self._tickets[0]).done():
-                if self._tickets and self._tickets[0] is ticket:
-                    self._tickets.popleft()
-                ticket._needs = None
-                if library.lb_ticket_await(ticket._handle):
-                    self._failed = [*self._unheard(), ticket][:MOST_UNHEARD]
+            while self._orders and (order := self._orders[0]).is_done():
+                if self._orders and self._orders[0] is order:
+                    self._orders.popleft()
+                order.needs = None
+                if library.lb_ticket_await(order.handle):
+                    self._failed = [*self._unheard(), order][:MOST_UNHEARD]

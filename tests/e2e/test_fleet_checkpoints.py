@@ -366,6 +366,27 @@ def test_a_failed_ticket_at_exit_leaves_the_last_save_to_the_scripts_own_status(
             assert fleet.table(0).pull([7]).tolist() == [row]
 
 
+@pytest.mark.parametrize(
+    ("mishap", "words"),
+    [
+        ("fleet.table(0).push_async([8], [[float('nan'), 0]])", "NaN"),
+        ("os.mkdir('saved/.longboat-lock')", "the last save failed"),
+    ],
+)
+def test_the_failure_of_a_fleet_that_is_dropped_fails_the_script(box, mishap, words):
+    script = box.script(f"""
+        import gc
+        from longboat import Fleet
+        def main():
+            fleet = Fleet()
+            fleet.init_worker({{"tables": [{sums()}], "checkpoint_dir": "saved"}})
+            {mishap}
+        main()
+        gc.collect()
+    """)
+    assert words in box.run(script, program=["python"], env=PACKAGE, status=1).err
+
+
 @pytest.mark.parametrize("mode", ["async", "half_async"])
 def test_a_failed_last_save_is_not_hidden_behind_a_refused_push(box, mode):
     options = {"mode": mode, "memory_limit": "64KiB", "checkpoint_dir": "saved"}

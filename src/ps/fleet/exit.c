@@ -56,6 +56,7 @@ static void after_fork_in_child(void)
     for (lb_fleet *fleet = LIST_FIRST(&open_fleets); fleet; fleet = LIST_NEXT(fleet, others))
         presence_forsake(fleet->presence);
     LIST_INIT(&open_fleets);
+    is_to_fail = false;
     pthread_mutex_unlock(&lock);
 }
 
