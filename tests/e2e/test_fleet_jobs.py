@@ -12,6 +12,8 @@ from fleets import PACKAGE, fleet_script, run_fleet, start_fleet, sums
 from harness import FOREVER, LONGBOAT, wait_until
 from nodes import await_words
 
+import longboat
+
 pytestmark = pytest.mark.release_build
 
 SUMS = {"tables": [sums(), {"id": 1, "size": 3, "rule": "sum"}]}
@@ -256,6 +258,11 @@ def test_a_job_on_two_nodes_takes_its_token_from_a_file(box, port):
         job.finish()
 
 
+def address_of(server):
+    await_words(server, "serving 2 tables at")
+    return re.search(r"serving 2 tables at (127.0.0.1:\d+)", server.err)[1]
+
+
 def test_serve_outlives_its_workers_and_resumes_after_sigterm(box):
     (box.path / "tables.json").write_bytes(b"\xef\xbb\xbf" + json.dumps(SUMS, indent=1).encode())
     script = box.script(f"""
@@ -270,8 +277,7 @@ def test_serve_outlives_its_workers_and_resumes_after_sigterm(box):
     counts = []
     for number in (signal.SIGTERM, signal.SIGINT):
         server = box.start("serve --config tables.json --checkpoint-dir saved")
-        await_words(server, "serving 2 tables at")
-        address = re.search(r"serving 2 tables at (127.0.0.1:\d+)", server.err)[1]
+        address = address_of(server)
         counts.append(box.run(script, address, program=["python"], env=PACKAGE).out)
         role = {"TRAINING_ROLE": "TRAINER", "PADDLE_PSERVERS_IP_PORT_LIST": address}
         counts += [box.run(script, program=["python"], env={**PACKAGE, **role}).out for _ in "ab"]
@@ -293,9 +299,7 @@ def test_serve_forgets_the_step_that_a_dead_job_left_unfinished(box):
     """
     script = fleet_script(box, options, worker)
     server = box.start("serve --config tables.json")
-    await_words(server, "serving 2 tables at")
-    address = re.search(r"serving 2 tables at (127.0.0.1:\d+)", server.err)[1]
-    role = {"TRAINING_ROLE": "TRAINER", "PADDLE_PSERVERS_IP_PORT_LIST": address}
+    role = {"TRAINING_ROLE": "TRAINER", "PADDLE_PSERVERS_IP_PORT_LIST": address_of(server)}
     env = {**PACKAGE, **role, "PADDLE_TRAINERS_NUM": 2}
 
     def start_workers(pushed):
@@ -312,6 +316,18 @@ def test_serve_forgets_the_step_that_a_dead_job_left_unfinished(box):
     server.send(signal.SIGTERM)
     server.finish(128 + signal.SIGTERM)
     assert box.told("result.0") == box.told("result.1") == [[[1, 0]], [1, 1, 1]]
+
+
+def test_a_token_may_be_passed_as_it_was_read_from_its_file(box):
+    (box.path / "tables.json").write_text(json.dumps(SUMS))
+    (box.path / "token").write_text("a long and secret token\n")
+    server = box.start("serve --config tables.json --token-file token")
+    fleet = longboat.Fleet(address_of(server), token=box.read("token"))
+    fleet.init_worker(SUMS)
+    assert fleet.table(0).pull([1]).tolist() == [[0, 0]]
+    fleet.stop()
+    server.send(signal.SIGTERM)
+    server.finish(128 + signal.SIGTERM)
 
 
 def test_serve_takes_its_place_from_the_launcher(box):

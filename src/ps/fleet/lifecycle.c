@@ -55,7 +55,7 @@ lb_status lb_fleet_connect(lb_fleet **fleet, const char *servers, const char *to
     struct env env = copy_environment(&(*fleet)->arena);
     struct casting *casting = &(*fleet)->casting;
     *casting = (struct casting){COMPANY_GUEST, .workers = 1,
-                                .token = token ? arena_strdup(&(*fleet)->arena, token)
+                                .token = token ? text_trim(arena_strdup(&(*fleet)->arena, token))
                                                : casting_find_token(&(*fleet)->arena, &env)};
     return hand_out(
         fleet,
