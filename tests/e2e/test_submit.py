@@ -87,6 +87,7 @@ def test_a_detached_job_that_is_stopped_in_its_setup_leaves_no_process(box):
     line = backend(box, setup=f"sh -c 'touch began; exec sleep {FOREVER}'")
     name = box.run(f"{line} --detach -- run", box.script("")).out.strip()
     wait_until((box.path / "began").exists)
+    assert "setup may be running" in box.run("status", name).out
     box.run("stop", name)
     wait_until(lambda: not box.processes())
     assert status(box, name)["status"] == 143

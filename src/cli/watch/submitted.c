@@ -165,10 +165,13 @@ static json_t *snapshot_from_receipt(const struct submitted *job)
 /* Text from a login script may come first. */
 static json_t *snapshot_from_launcher(struct submitted *job, bool all, struct error *error)
 {
-    struct tool_result result;
+    struct tool_result result = {0};
     const char *const options[] = {"--json", all ? "--all" : NULL, NULL};
-    if (!submitted_ask(job, "status", options, &result, error))
+    if (!submitted_ask(job, "status", options, &result, error)) {
+        if (result.status == STATUS_USAGE) /* it knows of no such job */
+            error_set(error, STATUS_INTERNAL, "no launcher has started yet; setup may be running");
         return NULL;
+    }
     const char *start = strstr(result.output, "{\"version\"");
     json_t *snapshot = start ? json_loads(start, JSON_DISABLE_EOF_CHECK, NULL) : NULL;
     if (!snapshot)
