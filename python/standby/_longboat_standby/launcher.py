@@ -165,8 +165,10 @@ class Launcher:
                 os._exit(0)
             self.accept()
         # Now, since the launcher may start the next standby before this has begun a new one.
-        if os.path.exists(self.settings["recipe"]):
+        try:  # noqa: SIM105 - the shim imports as little as it can
             os.unlink(self.settings["recipe"])
+        except OSError:
+            pass
         if not self.tell(f"cold {reason}"):
             os.write(2, f"longboat: starting cold: {reason}\n".encode(errors="replace"))
             self.socket = os.open(os.devnull, os.O_RDWR)
