@@ -29,11 +29,12 @@ def _finish(
 def _leave_and_close(handle: ctypes.c_void_p, tickets: OpenTickets, process: int) -> None:
     if process != os.getpid():
         return
+    tickets.forget_pulls()  # nobody can want their rows now
     try:
         _finish(handle, tickets, library.lb_leave)
-    except FleetError as error:
-        library.lb_fail_at_exit()  # there is nobody to raise it to
-        warnings.warn(f"a Fleet that was dropped has failed: {error}", stacklevel=1)
+    except BaseException as error:  # Ctrl-C too, since nothing can be raised from here
+        library.lb_fail_at_exit()
+        warnings.warn(f"a Fleet that was dropped has failed: {error!r}", stacklevel=1)
     finally:
         library.lb_fleet_close(handle)
 

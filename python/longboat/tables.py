@@ -98,7 +98,7 @@ class Table:
         result: Result,
         needs: object,
     ) -> Ticket[Result]:
-        order = Order((needs, result))
+        order = Order((needs, result), is_push=result is None)
         try:
             check(function(self._handle, self.id, *arguments, order.handle))
         finally:  # even if a signal handler raises just as the call returns

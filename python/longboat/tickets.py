@@ -20,14 +20,18 @@ class Order:
     """The library's ticket, with the arrays that it is using. It does not hold the fleet, which
     holds it."""
 
-    def __init__(self, needs: object) -> None:
+    def __init__(self, needs: object, is_push: bool) -> None:
         self.handle = ctypes.c_void_p()
         self.needs = needs
+        self.is_push = is_push
         self.was_heard = False
 
-    def __del__(self, library: Any = library) -> None:  # the module may be gone by then
+    # The module may be gone by then.
+    def __del__(self, library: Any = library, ctypes: Any = ctypes) -> None:
         if self.handle and library.lb_ticket_is_done(self.handle):
             library.lb_wait(self.handle)
+        elif self.handle:  # its fleet was dropped in an exit handler, where no finalizer runs
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.needs))
 
     def is_done(self) -> bool:
         return bool(library.lb_ticket_is_done(self.handle))
@@ -68,6 +72,11 @@ class OpenTickets:
         if order.handle:
             self._orders.append(order)
         self._drop_done()
+
+    def forget_pulls(self) -> None:
+        """Their failures will not be raised."""
+        for order in (*self._orders, *self._failed):
+            order.was_heard |= not order.is_push
 
     def settle(self) -> None:
         """Waits for all, and raises the first failure that nobody has waited for."""

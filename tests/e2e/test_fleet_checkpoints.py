@@ -387,6 +387,21 @@ def test_the_failure_of_a_fleet_that_is_dropped_fails_the_script(box, mishap, wo
     assert words in box.run(script, program=["python"], env=PACKAGE, status=1).err
 
 
+def test_a_failed_pull_of_a_fleet_that_is_dropped_is_no_failure(box):
+    script = box.script(f"""
+        from longboat import Fleet
+        fleet = Fleet()
+        fleet.init_worker({{"tables": [{sums()}], "memory_limit": "64KiB"}})
+        tickets = [fleet.table(0).pull_async(range(10**5)) for _ in range(2)]
+        try:
+            tickets[0].wait()
+        except Exception as error:
+            print(type(error).__name__)
+        del fleet, tickets
+    """)
+    assert box.run(script, program=["python"], env=PACKAGE).out == "TableFull\n"
+
+
 @pytest.mark.parametrize("mode", ["async", "half_async"])
 def test_a_failed_last_save_is_not_hidden_behind_a_refused_push(box, mode):
     options = {"mode": mode, "memory_limit": "64KiB", "checkpoint_dir": "saved"}
