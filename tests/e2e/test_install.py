@@ -36,6 +36,26 @@ def test_the_installed_package_beats_through_its_own_library(box):
     box.run("run", script, program=[BIN / "longboat"])
 
 
+def test_embedded_files_are_written_again_only_when_they_change(tmp_path):
+    """Otherwise the program is linked again, under the tests that are running it."""
+    (tmp_path / "package").mkdir()
+    source, output = tmp_path / "package/a.py", tmp_path / "files.c"
+
+    def is_written():
+        if output.exists():
+            os.utime(output, (0, 0))
+        line = [ROOT / "scripts/embed", "package", output, "files.d", "files.h", "file"]
+        subprocess.run(line, cwd=tmp_path, check=True)
+        return output.stat().st_mtime > 0
+
+    source.write_text("one")
+    assert is_written()
+    (tmp_path / "package/__pycache__").mkdir()
+    assert not is_written()
+    source.write_text("two")
+    assert is_written()
+
+
 def test_make_install_gives_a_program_and_a_library_that_need_no_python(box, tmp_path):
     subprocess.run(["make", "-C", ROOT, "install", f"DESTDIR={tmp_path}/root"], check=True)
     installed = files_under(tmp_path / "root")
