@@ -64,11 +64,12 @@ test-paddlerec: packages-demo all .venv/has-test .venv/paddlerec/complete
 	$(BIN)/pytest tests/paddlerec --numprocesses=0 $(PYTEST_OPTIONS)
 
 # The end-to-end tests that need no framework, against the program built with ASan and UBSan.
-# Python cannot load such a library, and gets the plain one.
+# Python cannot load such a library, and gets the plain one. They mostly wait, so even two cores can
+# take four at a time.
 test-sanitized: packages-test all c-tests .venv/has-test
 	ninja -C build/asan longboat bench-peers ctr-fm
 	LONGBOAT=build/asan/longboat LONGBOAT_LIBRARY="$(CURDIR)/build/liblongboat.so" $(BIN)/pytest \
-		--junitxml=build/sanitized.xml -m 'not ($(UNSANITIZED))' $(PYTEST_OPTIONS)
+		--numprocesses=4 --junitxml=build/sanitized.xml -m 'not ($(UNSANITIZED))' $(PYTEST_OPTIONS)
 
 FUZZ_SECONDS ?= 5
 fuzz: packages-fuzz
