@@ -340,6 +340,12 @@ def test_serve_takes_its_place_from_the_launcher(box):
     start_fleet(box, script, flags=f"--server-timeout {FOREVER}").finish()
 
 
+def test_a_failed_push_that_is_found_at_exit_fails_the_job(box):
+    worker = "fleet.table(0).push_async([1], [[np.nan, 0]]); sys.exit()"
+    report = run_fleet(box, SUMS, worker, status=1, servers=1, trainers=1).report
+    assert "exited with status 1" in report and "NaN" in report
+
+
 def test_a_signal_handler_may_save_while_a_ticket_is_waited_for(box):
     worker = """
         wait_for("server.0.0")
