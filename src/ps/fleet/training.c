@@ -119,6 +119,8 @@ bool training_perform(struct training *training, const struct request *request, 
 static bool send_tally(const struct training *training, size_t place, struct error *error)
 {
     const struct tally *tally = &training->tallies[place];
+    if (!tally->is_used)
+        return true;
     struct request request = {&training->setup.settings->config.tables[place],
                               OPERATION_DENSE_PUSH};
     request.sent = tally_values(tally, &request.count);
@@ -130,7 +132,7 @@ static bool send_tally(const struct training *training, size_t place, struct err
         request.holder = (uint32_t)training->setup.worker + 1;
         request.job = (uint32_t)presence_job(training->setup.presence);
     }
-    return !tally->is_used || pool_perform(training->setup.pool, request, error);
+    return pool_perform(training->setup.pool, request, error);
 }
 
 static bool send_all(struct training *training, bool fetches, struct error *error)
