@@ -85,7 +85,7 @@ class User:
         return wait_until(lambda: path.exists() and path.read_text().strip())
 
     def await_nothing_left(self):
-        wait_until(lambda: self.box.processes() == [])
+        self.box.await_silence()
         wait_until(lambda: self.cluster.objects() == [])
 
 

@@ -42,17 +42,13 @@ def site(box, network):
     site = Site(box, network)
     yield site
     try:
-        await_silence(site)  # a steward ends just after its login
+        site.box.await_silence()  # a steward ends just after its login
     finally:
         site.close()
 
 
 def await_file(site, *names):
     wait_until(lambda: all((site.shared / name).exists() for name in names))
-
-
-def await_silence(site):
-    wait_until(lambda: not site.box.processes())
 
 
 def job_id(job):
@@ -178,7 +174,7 @@ def test_old_consoles_and_releases_go_unless_a_job_has_them(site, box):
     with (nodes / "running" / "lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         own = job_id(site.submit("-- torchrun", box.script("")).finish()) + ".0"
-        await_silence(site)
+        site.box.await_silence()
     for folder in others:
         folder.rmdir()
     assert {path.name for path in nodes.glob("[!.]*")} == {"running", "recent", own}
@@ -281,7 +277,7 @@ def test_ctrl_c_and_kill_end_one_job_and_no_other(site, box):
     (site.shared / "bystander.finish").touch()
     assert "[two] hello from two" in bystander.finish().out
     assert hosts[1].logins == 1
-    await_silence(site)
+    site.box.await_silence()
 
 
 def test_a_lost_link_ends_a_job_whose_setup_swallowed_ctrl_c(site, box):
@@ -295,7 +291,7 @@ def test_a_lost_link_ends_a_job_whose_setup_swallowed_ctrl_c(site, box):
     await_file(site, "job.of1.one")
     job.send(signal.SIGKILL)
     job.finish(-signal.SIGKILL)
-    await_silence(site)
+    site.box.await_silence()
 
 
 def test_ctrl_c_reaches_a_job_whose_output_nobody_reads(site, box):
@@ -322,7 +318,7 @@ def test_a_pager_holds_no_job_up_and_a_silent_link_ends_it(site, box):
     job.process.communicate()
     assert "one: it has not answered in 2 s" in job.finish(125).err
     await_file(site, "job.signalled.one", "job.signalled.two")
-    await_silence(site)
+    site.box.await_silence()
 
 
 def test_an_elastic_job_outlives_any_host_but_the_first(site, box):
@@ -341,7 +337,7 @@ def test_an_elastic_job_outlives_any_host_but_the_first(site, box):
     hosts["one"].power_off()
     assert f"{members[0]}: the link to it was lost" in job.finish(125).err
     assert "node 0, which coordinates the job, is gone" in job.err
-    await_silence(site)
+    site.box.await_silence()
 
 
 def test_a_node_that_cannot_start_is_not_waited_for(site, box):
@@ -377,7 +373,7 @@ def test_detached_listed_nodes_end_with_a_failure_and_not_with_a_success(site, b
     (site.shared / "end.1").touch()
     wait_until(lambda: files_like(hosts[1].jobs, "ending"))
     (site.shared / "end.2").touch()
-    await_silence(site)
+    site.box.await_silence()
     assert json.loads(site.run(f"status --json {id_}").out)["submission"]["status"] == 9
     consoles = [next(host.jobs.rglob("console")).read_text() for host in hosts]
     assert ["another node has failed" in text for text in consoles] == [True, False, False, True]
@@ -395,7 +391,7 @@ def test_a_detached_job_outlives_its_links_and_is_reached_by_its_id(site, box):
     assert "hello from two" in site.run(f"logs {id_}").out
     site.run(f"stop {id_}")
     await_file(site, "job.signalled.one", "job.signalled.two")
-    await_silence(site)
+    site.box.await_silence()
     logs = site.run(f"logs {id_}").out
     assert "hello from one" in logs and "hello from two" in logs and "Welcome" not in logs
     assert json.loads(site.run(f"status --json {id_}").out)["submission"]["status"] == 143
@@ -418,7 +414,7 @@ def test_a_detached_job_ends_when_its_first_host_falls_silent(site, box):
     await_file(site, "job.of2.one", "job.of2.two")
     first.machine.cut_off()
     first.power_off()
-    await_silence(site)
+    site.box.await_silence()
     first.machine.reconnect()
     submission = json.loads(site.run(f"status --json {id_}").out)["submission"]
     assert submission["status"] == 125 and "one: ssh cannot log in" in submission["detail"]

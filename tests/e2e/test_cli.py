@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import DUMP, LONGBOAT, wait_until
+from harness import DUMP, LONGBOAT
 
 DIALECTS = ["run", "run --backend gloo", "run --compat 1.2 --gpus 1", "torchrun"]
 WATCHING = ["status", "logs", "stacks", "stop", "restart", "report"]
@@ -213,4 +213,4 @@ def test_zsh_completion(box):
     """
     seen = box.run("-c", script, program=["zsh", "-f"], env={"TERM": "dumb"}).out
     assert "socket" in seen and "dry-run" in seen
-    wait_until(lambda: not box.processes())  # zpty does not wait for its shell
+    box.await_silence()  # zpty does not wait for its shell

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from configs import job_file, lay_out, runner, saw, table, write
-from harness import DUMP, LONGBOAT, column, wait_until
+from harness import DUMP, LONGBOAT, column
 
 AWKWARD = ["a b", "it's", '"q"', "$HOME `id`", "two\nlines", "", "训练", "back\\slash"]
 
@@ -316,7 +316,7 @@ def test_a_detached_job_prints_only_its_id(box):
     job = box.run(f"{line} --on local --detach")
     assert job.out.startswith("fit-") and job.out.count("\n") == 1 and "Submit Envs" in job.err
     assert "I am TRAINER 0" in box.run("logs --follow", job.out.strip()).out
-    wait_until(lambda: not box.processes())
+    box.await_silence()
 
 
 def test_the_dialect_alone(box):

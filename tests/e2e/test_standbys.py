@@ -69,7 +69,7 @@ def test_standbys_do_not_outlive_a_launcher_that_is_killed(box, victim):
     job = nodes.jobs["a"]
     os.kill(job.pid if victim == "guardian" else supervisor_of(job), signal.SIGKILL)
     job.process.wait()
-    wait_until(lambda: not box.processes())
+    box.await_silence()
 
 
 def test_what_workers_leave_behind_is_still_cleared_before_a_restart(box):

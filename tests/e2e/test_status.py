@@ -236,7 +236,7 @@ def test_a_killed_launcher_is_not_called_running_nor_one_on_another_host_dead(bo
     os.kill(supervisor_of(job), signal.SIGKILL)
     job.send(signal.SIGKILL)
     job.process.wait()
-    wait_until(lambda: not box.processes())
+    box.await_silence()
     assert status(box, "log")["state"] == "killed"
     assert "its launcher was killed" in box.run("stop log", status=2).err
     rewrite_events(box.path, {"pid": os.getpid(), "time": 1e9})

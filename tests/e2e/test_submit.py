@@ -89,7 +89,7 @@ def test_a_detached_job_that_is_stopped_in_its_setup_leaves_no_process(box):
     wait_until((box.path / "began").exists)
     assert "setup may be running" in box.run("status", name).out
     box.run("stop", name)
-    wait_until(lambda: not box.processes())
+    box.await_silence()
     assert status(box, name)["status"] == 143
 
 
@@ -181,7 +181,7 @@ def test_a_signal_to_submit_ends_the_job(box, number):
     box.ready(1)
     job.send(number)
     job.finish(-number if number == signal.SIGKILL else 128 + number)
-    wait_until(lambda: not box.processes())
+    box.await_silence()
     (receipt,) = receipts(box)
     assert status(box, receipt.name)["status"] == 128 + number
     assert not (receipt / "token").exists()
@@ -208,7 +208,7 @@ def test_detached_jobs_are_reached_by_their_ids(box):
     assert "[rank 1] bye 1.1" in follower.finish().out
     assert "succeeded" in box.run("status --watch --interval 0", second).out
     assert "<html" in box.run("report -o -", second).out
-    wait_until(lambda: not box.processes())
+    box.await_silence()
     assert status(box)["submissions"] == []
 
 
@@ -235,7 +235,7 @@ def test_a_detached_job_keeps_output_that_has_no_log_and_can_be_killed(box):
     box.ready(1)
     box.run("stop --timeout 0.1", name, status=124)
     box.run("stop --now", name)
-    wait_until(lambda: not box.processes())
+    box.await_silence()
     assert "kept\n" in box.run("logs", name).out
 
 

@@ -72,7 +72,7 @@ def test_after_the_launcher_is_killed(box, kill):
     job = start_unruly(box)
     kill(job.pid, signal.SIGKILL)
     job.finish(-signal.SIGKILL)
-    wait_until(lambda: not box.processes())
+    box.await_silence()
     assert_clean(box)
 
 
@@ -104,7 +104,7 @@ def test_workers_die_even_when_both_launcher_processes_are_killed(box):
         for pid in both:
             os.kill(pid, number)
     job.finish(-signal.SIGKILL)
-    wait_until(lambda: not box.processes())
+    box.await_silence()
     (left,) = box.tmp.iterdir()
     shutil.rmtree(left)
 
@@ -161,4 +161,4 @@ def test_no_privilege_is_needed(box):
         wait_until(lambda: "up" in job.out)
         os.killpg(job.pid, signal.SIGKILL)
         job.finish(-signal.SIGKILL)
-        wait_until(lambda: not box.processes())
+        box.await_silence()

@@ -211,6 +211,9 @@ class Sandbox:
         environments = read_each("/proc", "environ")
         return [pid for pid, text in environments.items() if mark in text and state_of(pid)]
 
+    def await_silence(self):
+        wait_until(lambda: not self.processes())
+
     def kill_all(self):
         found = self.processes()
         for pid in found:
