@@ -8,6 +8,7 @@ import signal
 import socket
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 
 import overhead
@@ -25,6 +26,8 @@ TORCHRUN_JOINS_IN = 4
 class Choices:
     frameworks: list[str] = field(default_factory=lambda: list(TITLES))
     repeats: int | None = None
+    model: str = "small"
+    device: str = "cpu"
 
 
 CHOSEN = Choices()
@@ -56,7 +59,7 @@ def prepare_for_kill(job: Job) -> None:
         else:
             job.wait_for("the spare", lambda: "spare" in (spare.folder / "output").read_text())
     job.wait_for("a checkpoint", (job.folder / "checkpoint").exists)
-    if job.setup.launcher == "standby":
+    if job.setup.has_standbys:
         job.wait_for_standbys()
 
 
@@ -98,16 +101,19 @@ def measure(setup: Setup, jobs: int, kills: int) -> Times:
 def compare(framework: str, nodes: int) -> dict[str, list[float]]:
     """Standbys go first, so that the cold starts find the framework in the page cache."""
     many, few = CHOSEN.repeats or 5, CHOSEN.repeats or 3
-    standby = measure(Setup(framework, "standby", nodes), jobs=1, kills=many)
-    plain = measure(Setup(framework, "plain", nodes), jobs=few, kills=1)
+    setup = partial(Setup, framework, nodes=nodes, model=CHOSEN.model, device=CHOSEN.device)
+    standby = measure(setup("standby"), jobs=1, kills=many)
+    plain = measure(setup("plain"), jobs=few, kills=1)
     rows = {
         "cold start": plain.starts,
         "with --standby": standby.recoveries,
         "without": plain.recoveries,
     }
+    if CHOSEN.device == "cuda":
+        rows["with --standby-cuda"] = measure(setup("standby-cuda"), 1, many).recoveries
     if framework == "torch":
         kills = few if nodes == 1 else CHOSEN.repeats or 1
-        rows["torchrun"] = measure(Setup(framework, "torchrun", nodes), 1, kills).recoveries
+        rows["torchrun"] = measure(setup("torchrun"), 1, kills).recoveries
     cold = median(plain.starts)
     return {
         f"{TITLES[framework]}, {name}": [

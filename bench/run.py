@@ -19,10 +19,18 @@ def main() -> None:
     parser.add_argument("--only", action="append", choices=list(choices))
     parser.add_argument("--framework", choices=list(recovery.TITLES), help="for recovery alone")
     parser.add_argument("--repeats", type=int, help="for recovery alone: kills for each figure")
+    parser.add_argument("--transformer", action="store_true", help="recover 25M parameters")
+    parser.add_argument("--gpu", action="store_true", help="recover on a GPU, with NCCL")
     options = parser.parse_args()
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats must be at least 1")
     recovery.CHOSEN.repeats = options.repeats
+    recovery.CHOSEN.model = "transformer" if options.transformer else "small"
+    recovery.CHOSEN.device = "cuda" if options.gpu else "cpu"
+    if options.transformer or options.gpu:
+        if options.framework == "paddle":
+            parser.error("--transformer and --gpu are for PyTorch")
+        options.framework = "torch"
     if options.framework:
         recovery.CHOSEN.frameworks = [options.framework]
     chosen = [suite for name in options.only for suite in choices[name]] if options.only else suites

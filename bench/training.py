@@ -21,7 +21,6 @@ WORKERS = 2
 QUIET_SECONDS, QUIET_CPU_NANOSECONDS = 0.3, 10e6
 ENVIRONMENT = {
     **TOKEN,
-    "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "PYTHON_EXEC": sys.executable,
@@ -31,8 +30,14 @@ ENVIRONMENT = {
 @dataclass(frozen=True)
 class Setup:
     framework: str  # "torch" or "paddle"
-    launcher: str  # "standby", "plain" or "torchrun"
+    launcher: str  # "standby", "standby-cuda", "plain" or "torchrun"
     nodes: int = 1
+    model: str = "small"  # or "transformer", for PyTorch
+    device: str = "cpu"  # or "cuda", likewise
+
+    @property
+    def has_standbys(self) -> bool:
+        return self.launcher.startswith("standby")
 
     def command(self, port: int) -> list[str]:
         words = [f"--nnodes={self.nodes}", f"--nproc_per_node={WORKERS // self.nodes}"]
@@ -50,13 +55,16 @@ class Setup:
             words += ["--local-addr=127.0.0.1"]
         else:
             words += ["--restart-backoff=0"]  # or kills in quick succession count as a crash loop
-        if self.launcher == "standby":
-            words += ["--standby"]
+        if self.has_standbys:
+            words += [f"--{self.launcher}"]
         return [*program, *words, *(meeting if self.nodes > 1 else [])]
 
     def environment(self) -> dict[str, str]:
-        fresh_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        return {**os.environ, **ENVIRONMENT, **(fresh_store if self.launcher == "torchrun" else {})}
+        env = {**os.environ, **ENVIRONMENT, "BENCH_MODEL": self.model, "BENCH_DEVICE": self.device}
+        env["CUDA_VISIBLE_DEVICES"] = "0" if self.device == "cuda" else ""
+        if self.launcher == "torchrun":
+            env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        return env
 
 
 class Stamp(NamedTuple):
