@@ -5,7 +5,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGED := meson.build pyproject.toml scripts/embed $(shell find src include python -type f ! -name '*.pyc')
 
-# What follows `$(call configure,FOLDER,OPTIONS)` finds that build folder ready.
+# What follows `$(call configure,DIR,OPTIONS)` finds that build directory ready.
 configure = test -f $(1)/build.ninja || $(3) meson setup $(1) $(2) $(MESON_OPTIONS)
 OTHER_TORCHES := $(addprefix .venv/torch-,1.9.0 2.3.0 2.14.1)
 SANITIZED := -Dtests=true -Db_lundef=false -Doptimization=1
@@ -120,7 +120,7 @@ clean:
 
 COMMA := ,
 
-# `$(call conda_forge,FOLDER,PACKAGES)` installs what Debian does not have.
+# `$(call conda_forge,DIR,PACKAGES)` installs what Debian does not have.
 conda_forge = command -v micromamba >/dev/null || { echo "$(1) needs micromamba on PATH, to" \
 	"install from conda-forge; see https://mamba.readthedocs.io" >&2; exit 1; }; \
 	echo "Installing $(2) into $(1)"; rm -rf $(1); \

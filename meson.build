@@ -46,7 +46,7 @@ foreach wanted : [
 ]
   shared = dependency(wanted[1], required: false)
   # The archive that goes with the headers comes before the system's.
-  folders = shared.found() ? [shared.get_variable(pkgconfig: 'libdir', default_value: '/usr/lib')] : []
+  directories = shared.found() ? [shared.get_variable(pkgconfig: 'libdir', default_value: '/usr/lib')] : []
   if not shared.found()
     shared = cc.find_library(wanted[3][0], required: false)
   endif
@@ -56,7 +56,7 @@ foreach wanted : [
   found = dependency('', required: false)
   foreach archive : wanted[3]
     if not found.found() and cc.has_header(wanted[2])
-      found = cc.find_library(archive, dirs: folders, static: true, required: false)
+      found = cc.find_library(archive, dirs: directories, static: true, required: false)
     endif
   endforeach
   libraries += found.found() ? found : shared
@@ -142,7 +142,7 @@ if get_option('python')
 endif
 
 if meson.can_run_host_binaries()
-  # A wheel's data folder is the environment's root, not its share folder.
+  # A wheel's data directory is the environment's root, not its share directory.
   datadir = get_option('python') ? get_option('datadir') / 'share' : get_option('datadir')
   foreach page : [
     [['man'], 'longboat.1', datadir / 'man/man1'],

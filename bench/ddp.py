@@ -1,4 +1,4 @@
-"""The training loops that ddp_torch.py and ddp_paddle.py share: `SCRIPT resume|turns FOLDER`."""
+"""The training loops that ddp_torch.py and ddp_paddle.py share: `SCRIPT resume|turns DIR`."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ STEPS_BETWEEN_SAVES = 10
 ACCELERATOR_SECONDS = 0.02
 UNTIMED_STEPS, TIMED_STEPS = 2, 8
 
-FOLDER = Path(sys.argv[2])
-CHECKPOINT = FOLDER / "checkpoint"
+DIR = Path(sys.argv[2])
+CHECKPOINT = DIR / "checkpoint"
 
 
 def resume(
@@ -25,10 +25,10 @@ def resume(
     for step in count(done + 1):
         train()
         if step == done + 1:
-            with (FOLDER / "stamps").open("a") as stamps:
+            with (DIR / "stamps").open("a") as stamps:
                 stamps.write(f"{rank} {os.getpid()} {done} {time.monotonic()}\n")
         if rank == 0 and step % STEPS_BETWEEN_SAVES == 0:
-            draft = FOLDER / f"draft.{os.getpid()}"
+            draft = DIR / f"draft.{os.getpid()}"
             save(step, str(draft))
             draft.replace(CHECKPOINT)
         time.sleep(ACCELERATOR_SECONDS)
@@ -39,7 +39,7 @@ def take_turns(rank: int, train: Callable[[], None]) -> None:
     from longboat import heartbeat
 
     steps = count(1)
-    with (FOLDER / f"orders.{rank}").open("rb", 0) as orders, (FOLDER / "times").open("a") as times:
+    with (DIR / f"orders.{rank}").open("rb", 0) as orders, (DIR / "times").open("a") as times:
         while order := orders.read(1):
             for step in range(UNTIMED_STEPS + TIMED_STEPS):
                 if step == UNTIMED_STEPS:

@@ -71,13 +71,13 @@ class Job:
 
 @contextmanager
 def job_of(launcher: Launcher, size: list[str]) -> Iterator[Job]:
-    with scratch() as folder, ExitStack() as stack:
-        stamps = folder / "stamps"
+    with scratch() as directory, ExitStack() as stack:
+        stamps = directory / "stamps"
         stamps.touch()
         command = launcher.command(free_port(), [*size, WORKER, "stamp", str(stamps)])
 
         def launch() -> subprocess.Popen[bytes]:
-            own = folder / str(len(list(folder.iterdir())))
+            own = directory / str(len(list(directory.iterdir())))
             own.mkdir()
             process = stack.enter_context(start(command, own, TOKEN))
             stack.callback(kill_tree, process.pid)

@@ -35,8 +35,8 @@ class Turns:
         self.times = self._pipe("times")
 
     def _pipe(self, name: str) -> int:
-        os.mkfifo(self.job.folder / name)
-        fd = os.open(self.job.folder / name, os.O_RDWR)
+        os.mkfifo(self.job.directory / name)
+        fd = os.open(self.job.directory / name, os.O_RDWR)
         self.job.cleanup.callback(os.close, fd)
         return fd
 

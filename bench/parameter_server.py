@@ -188,8 +188,8 @@ def write_plainly(path: Path, data: memoryview) -> None:
         os.fsync(file.fileno())
 
 
-def drop_from_cache(folder: Path) -> None:
-    for path in filter(Path.is_file, folder.rglob("*")):
+def drop_from_cache(directory: Path) -> None:
+    for path in filter(Path.is_file, directory.rglob("*")):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -204,16 +204,16 @@ def read_plainly(path: Path) -> None:
 
 def checkpoint_turn(served: Served, data: memoryview) -> dict[str, list[float]]:
     """The seconds of the plain file, and then of Longboat."""
-    plain, fleet = served.folder / "plain", served.fleet
+    plain, fleet = served.directory / "plain", served.fleet
     plain.unlink(missing_ok=True)
-    shutil.rmtree(served.folder / "model")
+    shutil.rmtree(served.directory / "model")
     times = {
         "save, against a synced write": [
             seconds_of(lambda: write_plainly(plain, data)),
             seconds_of(lambda: fleet.save_pserver_model("model")),
         ]
     }
-    drop_from_cache(served.folder)
+    drop_from_cache(served.directory)
     for name in ("load from the disk", "load from the page cache"):
         times[name] = [
             seconds_of(lambda: read_plainly(plain)),
@@ -228,7 +228,7 @@ def checkpoints() -> None:
     with serve() as served:
         served.fill(reference.make_keys(REFERENCE_ROWS))
         served.fleet.save_pserver_model("model")
-        data = b"".join(path.read_bytes() for path in served.folder.glob("model/*/table-*"))
+        data = b"".join(path.read_bytes() for path in served.directory.glob("model/*/table-*"))
         turns = [checkpoint_turn(served, memoryview(data)) for _ in range(TURNS)]
     rows = {}
     for name in turns[0]:

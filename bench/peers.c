@@ -39,7 +39,7 @@ static struct {
     struct peer *peers;
     int count, connecting, started, finished;
     uint64_t began_at;
-    struct watch *input;
+    struct io_watcher *input;
     int status;
 } swarm;
 
@@ -51,28 +51,28 @@ static void settle(struct peer *peer)
 static void on_input_end(void *context)
 {
     (void)context;
-    watch_free(swarm.input);
+    io_watcher_free(swarm.input);
     for (int i = 0; i < swarm.count; i++) {
         member_report(&swarm.peers[i].member, MESSAGE_PROGRESS, COMPLETION_TRAINED);
-        member_ended(&swarm.peers[i].member, (struct testimony){.claim = CLAIM_NONE});
+        member_ended(&swarm.peers[i].member, (struct node_report){.claim = CAUSE_NONE});
     }
 }
 
 static void act(void *context, const struct message *message)
 {
     struct member *member = &((struct peer *)context)->member;
-    if (message->kind == MESSAGE_AGAIN) {
-        member_offer(member, (struct offer){.store_port = 1, .ports = swarm.ports});
+    if (message->kind == MESSAGE_RESTART) {
+        member_offer(member, (struct reserved_ports){.store_port = 1, .ports = swarm.ports});
     } else if (message->kind == MESSAGE_PLAN) {
         member_checked(member, NULL, NULL);
     } else if (message->kind == MESSAGE_RELEASE) {
         member_released(member);
-    } else if (message->kind == MESSAGE_GO && ++swarm.started == swarm.count) {
+    } else if (message->kind == MESSAGE_START && ++swarm.started == swarm.count) {
         printf("%.6f\n", (double)(uv_hrtime() - swarm.began_at) / 1e9);
         fflush(stdout);
-        swarm.input = watch_new(&swarm.loop, STDIN_FILENO, UV_READABLE, on_input_end, NULL);
+        swarm.input = io_watcher_new(&swarm.loop, STDIN_FILENO, UV_READABLE, on_input_end, NULL);
     } else if (message->kind == MESSAGE_END || message->kind == MESSAGE_STOP) {
-        swarm.status = message->kind == MESSAGE_END ? message->ruling.status : 1;
+        swarm.status = message->kind == MESSAGE_END ? message->decision.status : 1;
         if (swarm.status)
             fprintf(stderr, "%s\n", message->text);
         if (swarm.status || ++swarm.finished == swarm.count)
@@ -138,8 +138,8 @@ static void connect_next(void)
                  clock_now());
     peer->timer = timer_new(&swarm.loop, on_timer, peer);
     peer->connection = connection_open(
-        &swarm.loop, (struct connection_request){fd, false, &swarm.token, LARGEST_FRAME_TO_NODE,
-                                                 &handlers, peer});
+        &swarm.loop,
+        (struct connection_request){fd, false, &swarm.token, MAX_FRAME_TO_NODE, &handlers, peer});
 }
 
 static void describe_nodes(int nodes, int workers, const char *dialect)
@@ -155,7 +155,7 @@ static void describe_nodes(int nodes, int workers, const char *dialect)
         .host = "peer",
         .counts.of[ROLE_TRAINER] = workers,
         .rank = -1,
-        .needs_roster = is_paddle,
+        .needs_node_list = is_paddle,
         .patience = 10L * NODE_TIMEOUT,
     };
 }
@@ -164,10 +164,10 @@ int main(int argc, char **argv)
 {
     int nodes;
     int workers;
-    if (argc != 6 || !text_to_int(argv[1], 1, LARGEST_PORT, &swarm.port) ||
-        !text_to_int(argv[2], 1, MOST_NODES, &swarm.count) ||
-        !text_to_int(argv[3], swarm.count, MOST_NODES, &nodes) ||
-        !text_to_int(argv[4], 1, MOST_WORKERS, &workers))
+    if (argc != 6 || !text_to_int(argv[1], 1, MAX_PORT, &swarm.port) ||
+        !text_to_int(argv[2], 1, MAX_NODES, &swarm.count) ||
+        !text_to_int(argv[3], swarm.count, MAX_NODES, &nodes) ||
+        !text_to_int(argv[4], 1, MAX_WORKERS, &workers))
         return 2;
     file_limit_raise();
     uv_loop_init(&swarm.loop);

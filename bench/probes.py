@@ -1,4 +1,4 @@
-"""One measurement of one launcher, each in a fresh folder."""
+"""One measurement of one launcher, each in a fresh directory."""
 
 from __future__ import annotations
 
@@ -21,33 +21,33 @@ SETTLE_SECONDS = 0.3
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="bench-", dir=BUILD) as folder:
-        yield Path(folder)
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=BUILD) as directory:
+        yield Path(directory)
 
 
 def start(
-    command: list[str], folder: Path, more: dict[str, str] | None = None
+    command: list[str], directory: Path, more: dict[str, str] | None = None
 ) -> subprocess.Popen[bytes]:
-    environment = {**os.environ, "XDG_STATE_HOME": str(folder), "TMPDIR": str(folder)}
+    environment = {**os.environ, "XDG_STATE_HOME": str(directory), "TMPDIR": str(directory)}
     environment.update(more or {}, CUDA_VISIBLE_DEVICES="")
     if "paddle.distributed.launch" in command:  # which takes an empty list for one GPU
         del environment["CUDA_VISIBLE_DEVICES"]
     quiet = subprocess.DEVNULL
     # Hydra complains when its input ends after its workers do, so the input stays open.
     return subprocess.Popen(
-        command, cwd=folder, env=environment, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
+        command, cwd=directory, env=environment, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
     )
 
 
 def wall_seconds(launcher: Launcher, workers: int, program: list[str], written: int = 0) -> float:
     """From start to exit. The job must succeed, and leave `written` bytes or more in files."""
-    with scratch() as folder:
+    with scratch() as directory:
         command = launcher.command(workers, program)
         began = time.perf_counter()
-        with start(command, folder) as job:
+        with start(command, directory) as job:
             status = job.wait()
             seconds = time.perf_counter() - began
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        size = sum(path.stat().st_size for path in directory.rglob("*") if path.is_file())
     if status != 0 or size < written:
         raise RuntimeError(f"{command} exited with {status} and wrote {size} bytes")
     return seconds
@@ -73,10 +73,10 @@ class IdleJob:
 
 @contextmanager
 def idle_job(launcher: Launcher, workers: int) -> Iterator[IdleJob]:
-    with scratch() as folder:
-        stamps = folder / "stamps"
+    with scratch() as directory:
+        stamps = directory / "stamps"
         stamps.mkdir()
-        with start(launcher.command(workers, [WORKER, "idle", str(stamps)]), folder) as process:
+        with start(launcher.command(workers, [WORKER, "idle", str(stamps)]), directory) as process:
             while len(pids := [int(path.name) for path in stamps.iterdir()]) < workers:
                 if process.poll() is not None:
                     raise RuntimeError(f"{launcher.name} exited with {process.returncode}")

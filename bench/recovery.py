@@ -57,8 +57,8 @@ def prepare_for_kill(job: Job) -> None:
         if job.setup.launcher == "torchrun":
             time.sleep(TORCHRUN_JOINS_IN)
         else:
-            job.wait_for("the spare", lambda: "spare" in (spare.folder / "output").read_text())
-    job.wait_for("a checkpoint", (job.folder / "checkpoint").exists)
+            job.wait_for("the spare", lambda: "spare" in (spare.directory / "output").read_text())
+    job.wait_for("a checkpoint", (job.directory / "checkpoint").exists)
     if job.setup.has_standbys:
         job.wait_for_standbys()
 

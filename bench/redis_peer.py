@@ -72,8 +72,10 @@ def main() -> None:
     port = reference.free_port()
     command = ["redis-server", "--bind", LOOPBACK, "--port", str(port), "--loglevel", "warning"]
     command += ["--save", "", "--appendonly", "no"]
-    # An empty folder, since Redis loads any dump that it finds in its own.
-    with reference.scratch() as folder, reference.child([*command, "--dir", str(folder)]) as server:
+    # An empty directory, since Redis loads any dump that it finds in its own.
+    with reference.scratch() as directory, reference.child(
+        [*command, "--dir", str(directory)]
+    ) as server:
         reference.await_listener(server, port)
         print(reference.measure(RedisPeer(port, arguments.dim), server.pid, arguments))
 

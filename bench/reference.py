@@ -94,11 +94,11 @@ def free_port() -> int:
 
 @contextmanager
 def scratch() -> Iterator[Path]:
-    """A folder that is removed on SIGTERM too."""
+    """A directory that is removed on SIGTERM too."""
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with tempfile.TemporaryDirectory(prefix="bench-") as folder:
-            yield Path(folder)
+        with tempfile.TemporaryDirectory(prefix="bench-") as directory:
+            yield Path(directory)
     finally:
         signal.signal(signal.SIGTERM, previous)
 

@@ -139,8 +139,8 @@ def main() -> None:
     torch.set_num_threads(1)  # at this size, more threads only spin against the transport's
     if arguments.serve:
         return serve(arguments.serve, arguments.rows, arguments.dim)
-    with reference.scratch() as folder:
-        store = str(folder / "store")
+    with reference.scratch() as directory:
+        store = str(directory / "store")
         with reference.child(reference.server_command(store)) as server:
             join("worker", store)
             try:

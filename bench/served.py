@@ -30,8 +30,8 @@ def rates_from_c(dim: int, seconds: float, clients: int, *words: object) -> floa
 
 
 class Served:
-    def __init__(self, folder: Path, address: str, pid: int, opt_info: dict[str, Any]) -> None:
-        self.folder, self.address, self.pid, self.opt_info = folder, address, pid, opt_info
+    def __init__(self, directory: Path, address: str, pid: int, opt_info: dict[str, Any]) -> None:
+        self.directory, self.address, self.pid, self.opt_info = directory, address, pid, opt_info
         self.fleet = Fleet(address)
         self.fleet.init_worker(opt_info)
         self.table = self.fleet.table(0)
@@ -64,10 +64,10 @@ class Served:
 
     def use(self, batches: Sequence[Keys]) -> None:
         self.batches = list(batches)
-        np.concatenate(self.batches).tofile(self.folder / "batches")
+        np.concatenate(self.batches).tofile(self.directory / "batches")
 
     def rate_from_c(self, seconds: float, clients: int) -> float:
-        words = self.address, json.dumps(self.opt_info), self.folder / "batches"
+        words = self.address, json.dumps(self.opt_info), self.directory / "batches"
         return rates_from_c(self.table.dim, seconds, clients, *words)
 
     def rate_from_python(self, seconds: float) -> float:
@@ -83,10 +83,10 @@ def serve(dim: int = 16, transport: str = "tcp", **options: object) -> Iterator[
     os.environ["LONGBOAT_TOKEN"] = secrets.token_hex()
     os.environ["LONGBOAT_PS_TRANSPORT"] = transport
     port = reference.free_port()
-    with reference.scratch() as folder:
-        (folder / "tables.json").write_text(json.dumps(opt_info))
-        words = "serve", "--config", folder / "tables.json", "--root", folder, "--port", port
+    with reference.scratch() as directory:
+        (directory / "tables.json").write_text(json.dumps(opt_info))
+        words = "serve", "--config", directory / "tables.json", "--root", directory, "--port", port
         with reference.child([str(word) for word in (LONGBOAT, *words)]) as server:
-            served = Served(folder, f"{LOOPBACK}:{port}", server.pid, opt_info)
+            served = Served(directory, f"{LOOPBACK}:{port}", server.pid, opt_info)
             yield served
             served.fleet.stop()

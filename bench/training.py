@@ -92,10 +92,12 @@ def cpu_nanoseconds(pids: list[int]) -> int:
 @dataclass
 class Node:
     process: subprocess.Popen[bytes]
-    folder: Path
+    directory: Path
 
     def events(self, *names: str) -> list[dict[str, Any]]:
-        lines = (line for path in self.folder.rglob("events.jsonl") for line in whole_lines(path))
+        lines = (
+            line for path in self.directory.rglob("events.jsonl") for line in whole_lines(path)
+        )
         return [event for event in map(json.loads, lines) if event["event"] in names]
 
     def workers(self) -> list[int]:
@@ -114,7 +116,7 @@ class Node:
 @dataclass
 class Job:
     setup: Setup
-    folder: Path
+    directory: Path
     words: list[str]
     cleanup: ExitStack
     port: int = field(default_factory=free_port)
@@ -122,7 +124,7 @@ class Job:
     stamps_taken: int = 0
 
     def add_node(self) -> Node:
-        own = self.folder / f"node.{len(list(self.folder.glob('node.*')))}"
+        own = self.directory / f"node.{len(list(self.directory.glob('node.*')))}"
         own.mkdir()
         with (own / "output").open("wb") as output:
             process = subprocess.Popen(
@@ -139,7 +141,7 @@ class Job:
         return self.nodes[-1]
 
     def fail(self, problem: str) -> RuntimeError:
-        outputs = [(node.folder / "output").read_text()[-2000:] for node in self.nodes]
+        outputs = [(node.directory / "output").read_text()[-2000:] for node in self.nodes]
         return RuntimeError("\n".join([f"{self.setup}: {problem}", *outputs]))
 
     def wait_for(self, what: str, condition: Callable[[], object], pause: float = 0.1) -> None:
@@ -153,7 +155,7 @@ class Job:
 
     def next_first_step(self) -> list[Stamp]:
         """Of the next workers to start, by rank."""
-        path, first, end = self.folder / "stamps", self.stamps_taken, self.stamps_taken + WORKERS
+        path, first, end = self.directory / "stamps", self.stamps_taken, self.stamps_taken + WORKERS
         self.wait_for("a step", lambda: path.exists() and len(whole_lines(path)) >= end)
         self.stamps_taken = end
         rows = (line.split() for line in whole_lines(path)[first:end])
@@ -174,5 +176,5 @@ class Job:
 @contextmanager
 def job_of(setup: Setup, loop: str, *options: str) -> Iterator[Job]:
     script = str(Path(__file__).resolve().with_name(f"ddp_{setup.framework}.py"))
-    with scratch() as folder, ExitStack() as cleanup:
-        yield Job(setup, folder, [*options, script, loop, str(folder)], cleanup)
+    with scratch() as directory, ExitStack() as cleanup:
+        yield Job(setup, directory, [*options, script, loop, str(directory)], cleanup)

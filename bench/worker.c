@@ -1,6 +1,6 @@
 /* A worker for the benchmarks that costs next to nothing itself.
  *
- *   worker idle FOLDER   creates FOLDER/<pid>, waits for SIGTERM, and writes when that came
+ *   worker idle DIR   creates DIR/<pid>, waits for SIGTERM, and writes when that came
  *   worker stamp FILE    adds the time to FILE, and waits for a signal
  *   worker flood MIB     prints so many MiB of 64-byte lines */
 #include <limits.h>
@@ -19,14 +19,14 @@ static int write_time(FILE *file)
     return fclose(file) != 0;
 }
 
-static int idle(const char *folder)
+static int idle(const char *dir)
 {
     sigset_t stop;
     sigemptyset(&stop);
     sigaddset(&stop, SIGTERM);
     sigprocmask(SIG_BLOCK, &stop, NULL);
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%d", folder, (int)getpid());
+    snprintf(path, sizeof path, "%s/%d", dir, (int)getpid());
     FILE *file = fopen(path, "w");
     if (!file)
         return 1;

@@ -1,6 +1,6 @@
-"""The demo's saboteur: `kill_a_worker.py FOLDER EPOCH COMMAND...`.
+"""The demo's saboteur: `kill_a_worker.py DIR EPOCH COMMAND...`.
 
-Runs a launcher whose files are under FOLDER, and whose script pauses in EPOCH. Kills the last
+Runs a launcher whose files are under DIR, and whose script pauses in EPOCH. Kills the last
 worker there once the standbys are ready, and times the job's return.
 """
 
@@ -18,8 +18,8 @@ from typing import Any
 PATIENCE = 120
 
 
-def events(folder: Path, name: str) -> list[dict[str, Any]]:
-    texts = (path.read_text() for path in folder.rglob("events.jsonl"))
+def events(directory: Path, name: str) -> list[dict[str, Any]]:
+    texts = (path.read_text() for path in directory.rglob("events.jsonl"))
     found = (json.loads(line) for text in texts for line in text.split("\n")[:-1])
     return [event for event in found if event["event"] == name]
 
@@ -35,15 +35,15 @@ def relay_until(job: subprocess.Popen[str], words: str) -> float:
     sys.exit(f"demo: the job ended with status {job.wait()} before it printed {words!r}")
 
 
-def kill_when_ready(job: subprocess.Popen[str], folder: Path) -> float:
+def kill_when_ready(job: subprocess.Popen[str], directory: Path) -> float:
     print("demo: waiting for the standbys", flush=True)
     deadline = time.monotonic() + PATIENCE
-    while not events(folder, "standbys_ready"):
+    while not events(directory, "standbys_ready"):
         if job.poll() is not None or time.monotonic() > deadline:
             job.terminate()
             sys.exit("demo: the standbys did not get ready")
         time.sleep(0.1)
-    pid = events(folder, "attempt_started")[-1]["pids"][-1]
+    pid = events(directory, "attempt_started")[-1]["pids"][-1]
     print(f"demo: kill -KILL {pid}", flush=True)
     killed_at = time.monotonic()
     os.kill(pid, signal.SIGKILL)
@@ -51,13 +51,13 @@ def kill_when_ready(job: subprocess.Popen[str], folder: Path) -> float:
 
 
 def main() -> None:
-    folder, epoch, command = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+    directory, epoch, command = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
     print("+", *command, flush=True)
     began = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         cold_start = relay_until(job, "training from epoch") - began
         relay_until(job, f"epoch {epoch - 1}:")
-        killed_at = kill_when_ready(job, folder)
+        killed_at = kill_when_ready(job, directory)
         recovery = relay_until(job, "training from epoch") - killed_at
         print(job.stdout and job.stdout.read(), end="")
     if job.returncode:
@@ -66,7 +66,7 @@ def main() -> None:
         f"demo: the next step was finished {recovery * 1e3:,.0f} ms after the kill; "
         f"the job's first had taken {cold_start * 1e3:,.0f} ms"
     )
-    if not events(folder, "worker_started_warm") or events(folder, "worker_started_cold"):
+    if not events(directory, "worker_started_warm") or events(directory, "worker_started_cold"):
         sys.exit("demo: a worker started cold, and not from its standby")
 
 

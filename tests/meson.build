@@ -11,58 +11,7 @@ helpers = {
 }
 threaded = ['fleet', 'sink', 'steps', 'tables']
 
-foreach name : [
-  'archive',
-  'backlog',
-  'barriers',
-  'base',
-  'batch',
-  'beats',
-  'checkpoint',
-  'claim',
-  'console',
-  'damage',
-  'destination',
-  'diagnosis',
-  'fleet',
-  'fleet_desc',
-  'hang_clock',
-  'history',
-  'hostfile',
-  'keys',
-  'known_errors',
-  'lateness',
-  'lifecycle',
-  'message',
-  'metrics',
-  'numa',
-  'options',
-  'paddle_line',
-  'progress',
-  'restarts',
-  'resume',
-  'roster',
-  'rows',
-  'rules',
-  'runner',
-  'session',
-  'settings',
-  'shard',
-  'sink',
-  'slurm',
-  'stack_comparison',
-  'stack_lines',
-  'stack_source',
-  'steps',
-  'store',
-  'submission',
-  'suspects',
-  'tables',
-  'tcp_store',
-  'traceback',
-  'verdict',
-  'yaml',
-]
+foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/unit"; ls test_*.c | sed "s/^test_//; s/.c$//" | grep -vx membership', check: true).stdout().split()
   sources = ['unit' / 'test_' + name + '.c'] + helpers.get(name, [])
   test(
     name,
@@ -71,19 +20,14 @@ foreach name : [
       sources,
       c_args: '-DFIXTURES="@0@"'.format(meson.current_source_dir() / 'fixtures'),
       dependencies: [submit, convert, cmocka],
-      link_args: name == 'destination' ? '-Wl,--wrap=folder_list,--wrap=folder_read' : [],
+      link_args: name == 'destination' ? '-Wl,--wrap=dir_list,--wrap=dir_read' : [],
     ),
     suite: name in threaded ? ['unit', 'threaded'] : 'unit',
     timeout: 120,
   )
 endforeach
 
-simulation = files(
-  'unit/simulation/cluster.c',
-  'unit/simulation/coordinators.c',
-  'unit/simulation/machines.c',
-  'unit/simulation/network.c',
-)
+simulation = files(run_command(list, 'cd "$MESON_SOURCE_ROOT/tests"; ls unit/simulation/*.c', check: true).stdout().split())
 test(
   'membership',
   executable('test_membership', 'unit/test_membership.c', simulation, dependencies: [core, cmocka]),
@@ -92,42 +36,7 @@ test(
 )
 
 # Without libFuzzer the targets are only compiled, which keeps them in the linters' sight.
-foreach name : [
-  'answers',
-  'archive',
-  'beats',
-  'checkpoint',
-  'command_line',
-  'control',
-  'error_file',
-  'etcd',
-  'findings',
-  'fleet_desc',
-  'framing',
-  'greeting',
-  'handover',
-  'history',
-  'hostfile',
-  'http',
-  'kubernetes',
-  'messages',
-  'opt_info',
-  'output',
-  'progress',
-  'python_memory',
-  'python_source',
-  'requests',
-  'resolved',
-  'resume',
-  'session',
-  'slots',
-  'slurm',
-  'stack_report',
-  'submission',
-  'tcp_store',
-  'values',
-  'yaml',
-]
+foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/fuzz"; ls fuzz_*.c | sed "s/^fuzz_//; s/.c$//"', check: true).stdout().split()
   source = ['fuzz' / 'fuzz_' + name + '.c'] + (name == 'slots' ? slot_reader : [])
   if not get_option('fuzz')
     static_library('fuzz_' + name, source, dependencies: [submit, convert])

@@ -22,12 +22,11 @@ struct place {
 
 static struct place from_root(const struct options *options, const char *path, const char *tail)
 {
-    char folder[PATH_MAX];
-    bool needs_folder =
-        *path != '/' && *checkpoint_root(options) == '/' && getcwd(folder, sizeof folder);
+    char dir[PATH_MAX];
+    bool needs_dir = *path != '/' && *checkpoint_root(options) == '/' && getcwd(dir, sizeof dir);
     struct place place;
-    snprintf(place.path, sizeof place.path, "%s%s%s%s", needs_folder ? folder : "",
-             needs_folder ? "/" : "", path, tail);
+    snprintf(place.path, sizeof place.path, "%s%s%s%s", needs_dir ? dir : "", needs_dir ? "/" : "",
+             path, tail);
     return place;
 }
 

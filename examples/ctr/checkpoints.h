@@ -3,7 +3,7 @@
 
 #include "options.h"
 
-/* The servers' root: their working folder, unless the configuration names a path outside it. */
+/* The servers' root: their working directory, unless the configuration names a path outside it. */
 const char *checkpoint_root(const struct options *options);
 
 /* Both are collective. The second saves to CHECKPOINTS/EPOCH, counted from 0, if that is due. */

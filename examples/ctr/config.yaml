@@ -1,4 +1,4 @@
-# The factorisation machine. In a folder that has ctr-fm, data/train and data/test:
+# The factorisation machine. In a directory that has ctr-fm, data/train and data/test:
 #
 #     longboat submit -m config.yaml                                 two servers and two trainers
 #     longboat submit -m config.yaml -b backend.yaml --mode cluster  the same job on a cluster

@@ -14,7 +14,7 @@ static void check(lb_status status)
     }
 }
 
-static _Noreturn void refuse(const char *name, const char *wanted, unsigned long most)
+static _Noreturn void fail_invalid(const char *name, const char *wanted, unsigned long most)
 {
     fprintf(stderr, "ctr-fm: in the configuration, %s needs %s to %lu\n", name, wanted, most);
     exit(2);
@@ -34,15 +34,15 @@ static void read_count(const lb_config *section, const char *name, size_t *count
     int64_t value = (int64_t)*count;
     check(lb_config_integer(section, name, &value));
     if (value < 1 || value > most)
-        refuse(name, "a whole number from 1", (unsigned long)most);
+        fail_invalid(name, "a whole number from 1", (unsigned long)most);
     *count = (size_t)value;
 }
 
 static void read_amount(const lb_config *section, const char *name, double *amount)
 {
     check(lb_config_number(section, name, amount));
-    if (*amount < 0 || *amount > LARGEST_AMOUNT)
-        refuse(name, "a number from 0", LARGEST_AMOUNT);
+    if (*amount < 0 || *amount > MAX_AMOUNT)
+        fail_invalid(name, "a number from 0", MAX_AMOUNT);
 }
 
 static void read_runner(struct options *options, const lb_config *runner)
@@ -53,7 +53,7 @@ static void read_runner(struct options *options, const lb_config *runner)
     read_text(runner, "init_model_path", &options->init);
     if (options->only_scores)
         return;
-    read_count(runner, "epochs", &options->epochs, MOST_EPOCHS);
+    read_count(runner, "epochs", &options->epochs, MAX_EPOCHS);
     read_text(runner, "distribute_strategy", &options->mode);
     read_text(runner, "save_checkpoint_path", &options->checkpoints);
     check(lb_config_integer(runner, "save_checkpoint_interval", &options->checkpoint_interval));
@@ -74,12 +74,12 @@ static void read_test_path(struct options *options, const char *dataset)
 
 static void read_phase(struct options *options, const lb_config *phase)
 {
-    read_count(phase, "thread_num", &options->threads, MOST_THREADS);
+    read_count(phase, "thread_num", &options->threads, MAX_THREADS);
     read_text(phase, "dataset_name", &options->dataset);
     read_text(phase, "dataset.data_path", &options->train);
     read_text(phase, "dataset.sparse_slots", &options->sparse_slots);
     read_text(phase, "dataset.dense_slots", &options->dense_slots);
-    read_count(phase, "dataset.batch_size", &options->batch_size, LARGEST_BATCH);
+    read_count(phase, "dataset.batch_size", &options->batch_size, MAX_BATCH);
     const char *held_out = NULL;
     read_text(phase, options->only_scores ? "dataset_name" : "test_dataset_name", &held_out);
     if (held_out)
@@ -101,6 +101,6 @@ void configure(struct options *options)
     }
     read_text(config, "hyper_parameters.optimizer.class", &options->optimizer);
     read_amount(config, "hyper_parameters.optimizer.learning_rate", &options->learning_rate);
-    read_count(config, "hyper_parameters.sparse_feature_dim", &options->dim, LARGEST_DIM);
+    read_count(config, "hyper_parameters.sparse_feature_dim", &options->dim, MAX_DIM);
     read_amount(config, "hyper_parameters.reg", &options->l2);
 }

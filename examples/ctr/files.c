@@ -18,16 +18,16 @@ static char *first_sample_under(const char *path, struct problem *problem)
 {
     char **files;
     char *line = NULL;
-    bool is_good = succeeds(lb_list_files(path, 0, 1, &files), problem);
-    for (size_t i = 0; is_good && !line && files[i]; i++) {
+    bool ok = succeeds(lb_list_files(path, 0, 1, &files), problem);
+    for (size_t i = 0; ok && !line && files[i]; i++) {
         FILE *file = fopen(files[i], "r");
-        is_good = file || cannot_read(files[i], problem);
+        ok = file || cannot_read(files[i], problem);
         if (file) {
             line = first_sample(file);
             fclose(file);
         }
     }
-    if (is_good && !line)
+    if (ok && !line)
         complain(problem, "%s has no samples", path);
     lb_free((void *)files);
     return line;
@@ -38,9 +38,9 @@ bool find_schema(struct schema *schema, const struct options *options, struct pr
     if (options->sparse_slots)
         return schema_declare(schema, options->sparse_slots, options->dense_slots, problem);
     char *line = first_sample_under(options->train, problem);
-    bool is_good = line && schema_declare(schema, line, options->dense_slots, problem);
+    bool ok = line && schema_declare(schema, line, options->dense_slots, problem);
     free(line);
-    return is_good;
+    return ok;
 }
 
 bool check_slots_occur(struct schema *schema, const char *path, struct problem *problem)
@@ -48,22 +48,22 @@ bool check_slots_occur(struct schema *schema, const char *path, struct problem *
     char **files;
     if (!succeeds(lb_list_files(path, 0, 1, &files), problem))
         return false;
-    bool is_good = true;
-    for (size_t i = 0; is_good && files[i] && schema_first_unseen(schema); i++) {
+    bool ok = true;
+    for (size_t i = 0; ok && files[i] && schema_first_unseen(schema); i++) {
         FILE *file = fopen(files[i], "r");
         if (file)
             schema_mark_seen(schema, file);
         if (!file || ferror(file))
-            is_good = cannot_read(files[i], problem);
+            ok = cannot_read(files[i], problem);
         if (file)
             fclose(file);
     }
     lb_free((void *)files);
     const struct slot *absent = schema_first_unseen(schema);
-    if (is_good && absent)
+    if (ok && absent)
         return complain(problem, "slot %s is declared, and no sample of %s has it; is it mistyped?",
                         absent->name, path);
-    return is_good;
+    return ok;
 }
 
 static bool load_file(struct dataset *dataset, const struct schema *schema, const char *path,
@@ -72,20 +72,20 @@ static bool load_file(struct dataset *dataset, const struct schema *schema, cons
     FILE *file = fopen(path, "r");
     if (!file)
         return cannot_read(path, problem);
-    bool is_good = dataset_read(dataset, schema, file, path, share, problem);
+    bool ok = dataset_read(dataset, schema, file, path, share, problem);
     fclose(file);
-    return is_good;
+    return ok;
 }
 
 /* Frees `files`. */
 static bool load_files(struct dataset *dataset, const struct schema *schema, char **files,
                        struct share share, struct problem *problem)
 {
-    bool is_good = true;
-    for (size_t i = 0; is_good && files[i]; i++)
-        is_good = load_file(dataset, schema, files[i], &share, problem);
+    bool ok = true;
+    for (size_t i = 0; ok && files[i]; i++)
+        ok = load_file(dataset, schema, files[i], &share, problem);
     lb_free((void *)files);
-    return is_good;
+    return ok;
 }
 
 bool load_share(struct dataset *dataset, const struct schema *schema, const char *path, int worker,

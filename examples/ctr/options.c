@@ -11,7 +11,7 @@ static const char usage[] =
     "usage: ctr-fm --train PATH [OPTION...]\n"
     "Trains a factorisation machine on slot files, alone or under `longboat run`.\n"
     "Under `longboat submit`, config.yaml gives what the options leave out.\n\n"
-    "  --train PATH         a file or a folder\n"
+    "  --train PATH         a file or a directory\n"
     "  --test PATH          held-out samples, whose AUC is printed\n"
     "  --sparse-slots LIST  such as 'click user ad', the label first (the first sample's)\n"
     "  --dense-slots LIST   such as 'price:1 history:13' (none)\n"
@@ -43,7 +43,7 @@ static const struct option names[] = {
     {0},
 };
 
-static _Noreturn void refuse(const char *name, const char *wanted)
+static _Noreturn void fail_invalid(const char *name, const char *wanted)
 {
     fprintf(stderr, "ctr-fm: --%s needs %s, not '%s'\n", name, wanted, optarg);
     exit(2);
@@ -56,7 +56,7 @@ static size_t count_up_to(unsigned long most, const char *name)
     char wanted[64];
     snprintf(wanted, sizeof wanted, "a whole number from 1 to %lu", most);
     if (*end || count < 1 || count > most)
-        refuse(name, wanted);
+        fail_invalid(name, wanted);
     return count;
 }
 
@@ -64,8 +64,8 @@ static double amount(const char *name)
 {
     char *end;
     double number = strtod(optarg, &end);
-    if (end == optarg || *end || !(number >= 0 && number <= LARGEST_AMOUNT))
-        refuse(name, "a number from 0 to 1000");
+    if (end == optarg || *end || !(number >= 0 && number <= MAX_AMOUNT))
+        fail_invalid(name, "a number from 0 to 1000");
     return number;
 }
 
@@ -75,7 +75,7 @@ static const char *mode(const char *name)
     for (size_t i = 0; i < sizeof modes / sizeof *modes; i++)
         if (strcmp(optarg, modes[i]) == 0)
             return optarg;
-    refuse(name, "async, half_async, sync or geo");
+    fail_invalid(name, "async, half_async, sync or geo");
 }
 
 static void set(struct options *options, const struct option *option)
@@ -95,16 +95,16 @@ static void set(struct options *options, const struct option *option)
         options->dense_slots = optarg;
         break;
     case 'e':
-        options->epochs = count_up_to(MOST_EPOCHS, option->name);
+        options->epochs = count_up_to(MAX_EPOCHS, option->name);
         break;
     case 'b':
-        options->batch_size = count_up_to(LARGEST_BATCH, option->name);
+        options->batch_size = count_up_to(MAX_BATCH, option->name);
         break;
     case 'j':
-        options->threads = count_up_to(MOST_THREADS, option->name);
+        options->threads = count_up_to(MAX_THREADS, option->name);
         break;
     case 'd':
-        options->dim = count_up_to(LARGEST_DIM, option->name);
+        options->dim = count_up_to(MAX_DIM, option->name);
         break;
     case 'r':
         options->learning_rate = amount(option->name);

@@ -5,11 +5,11 @@
 #include <stdbool.h>
 
 enum {
-    MOST_EPOCHS = 1000000,
-    LARGEST_BATCH = 1000000,
-    MOST_THREADS = 256,
-    LARGEST_DIM = 1024,
-    LARGEST_AMOUNT = 1000,
+    MAX_EPOCHS = 1000000,
+    MAX_BATCH = 1000000,
+    MAX_THREADS = 256,
+    MAX_DIM = 1024,
+    MAX_AMOUNT = 1000,
 };
 
 struct options {

@@ -101,11 +101,11 @@ def adult_lines(vocabulary: Vocabulary, path: Path) -> Iterator[str]:
             sys.exit(f"{path}:{rows.line_num}: {error}")
 
 
-def write(folder: Path, lines: Sequence[str], parts: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def write(directory: Path, lines: Sequence[str], parts: int) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
     for part in range(parts):
-        (folder / f"part-{part}").write_text("".join(lines[part::parts]))
-    print(f"{len(lines)} samples in {folder}")
+        (directory / f"part-{part}").write_text("".join(lines[part::parts]))
+    print(f"{len(lines)} samples in {directory}")
 
 
 def hold_out(lines: Iterable[str]) -> tuple[list[str], list[str]]:
@@ -124,7 +124,7 @@ def parse_arguments() -> argparse.Namespace:
     adult.add_argument("train", type=Path, help="adult.data")
     adult.add_argument("test", type=Path, help="adult.test")
     for source in (flights, adult):
-        source.add_argument("out", type=Path, help="a folder for train/ and test/")
+        source.add_argument("out", type=Path, help="a directory for train/ and test/")
     return parser.parse_args()
 
 

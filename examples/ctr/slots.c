@@ -116,9 +116,9 @@ bool schema_declare(struct schema *schema, const char *sparse, const char *dense
     char *word = strtok_r(words, BLANKS, &rest);
     while (word && declare_dense(schema, word, problem))
         word = strtok_r(NULL, BLANKS, &rest);
-    bool is_good = !word;
+    bool ok = !word;
     free(words);
-    return is_good;
+    return ok;
 }
 
 void schema_free(struct schema *schema)
@@ -277,20 +277,20 @@ bool dataset_read(struct dataset *dataset, const struct schema *schema, FILE *fi
 {
     struct parser parser = {dataset, schema, allocate(schema->count, sizeof(size_t))};
     struct lines lines = {.file = file};
-    bool is_good = true;
-    for (char *line; is_good && (line = next_line(&lines));) {
+    bool ok = true;
+    for (char *line; ok && (line = next_line(&lines));) {
         if (lines.has_nul)
-            is_good = complain(&parser.problem, "this is not text; is the file compressed?");
+            ok = complain(&parser.problem, "this is not text; is the file compressed?");
         else if (share->seen++ % share->stride == share->offset)
-            is_good = parse_sample(&parser, line);
+            ok = parse_sample(&parser, line);
     }
-    if (!is_good)
+    if (!ok)
         complain(problem, "%s:%zu: %s", name, lines.number, parser.problem.text);
     else if (!feof(file))
-        is_good = complain(problem, "cannot read %s: %s", name, strerror(errno));
+        ok = complain(problem, "cannot read %s: %s", name, strerror(errno));
     free(lines.buffer);
     free(parser.counts);
-    return is_good;
+    return ok;
 }
 
 void dataset_free(struct dataset *dataset)

@@ -38,7 +38,7 @@ class Trainer(Protocol):
 
 
 def checkpoint_root(options: argparse.Namespace) -> str:
-    """The servers' working folder, unless the configuration names a path outside it."""
+    """The servers' working directory, unless the configuration names a path outside it."""
     paths = [Path(path) for path in (options.init, options.checkpoints) if path]
     return "/" if any(path.is_absolute() or ".." in path.parts for path in paths) else "."
 

@@ -1,4 +1,4 @@
-# The wide-and-deep model. In a folder that has this one's Python files, data/train and data/test:
+# The wide-and-deep model. In a directory that has this one's Python files, data/train and data/test:
 #
 #     longboat submit -m wide_deep.yaml
 workspace: .

@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--framework", choices=FRAMEWORKS.values())
-    add("--train", help="a file or a folder")
+    add("--train", help="a file or a directory")
     add("--test", help="held-out samples, whose AUC is printed")
     add("--sparse-slots", help="such as 'click user ad', the label first (the first sample's)")
     add("--dense-slots", default="", help="such as 'price:1 history:13' (none)")

@@ -57,9 +57,10 @@ char *lb_config_json(const lb_config *config, const char *name);
  * lb_free() frees it. After a failure it is NULL. */
 lb_status lb_config_files(const lb_config *config, const char *dataset, char ***files);
 
-/* The same for any file or folder; part 0 of 1 is all. The files at any depth, but for names that
- * start with a dot, are sorted by path and cut into runs, of which the first may have one more.
- * Links are followed. A folder with no files is LB_INVALID, though a part may have none. */
+/* The same for any file or directory; part 0 of 1 is all. The files at any depth, but for names
+ * that start with a dot, are sorted by path and cut into runs, of which the first may have one
+ * more. Links are followed. A directory with no files is LB_INVALID, though a part may have none.
+ */
 lb_status lb_list_files(const char *path, int part, int parts, char ***files);
 
 void lb_free(void *memory);

@@ -186,8 +186,8 @@ enum {
 };
 
 /* Not collective. It covers every push that was applied before it. `path` is under the servers'
- * root, or NULL for their checkpoint folder. `keep` saves stay there, with this one; 0 is the
- * checkpoint folder's own number, or else as many as are there. */
+ * root, or NULL for their checkpoint directory. `keep` saves stay there, with this one; 0 is the
+ * checkpoint directory's own number, or else as many as are there. */
 lb_status lb_save(lb_fleet *fleet, const char *path, int table, int how, int keep);
 /* The same as a collective call: it waits for all workers, and one of them saves. */
 lb_status lb_save_together(lb_fleet *fleet, const char *path, int table, int how, int keep);
@@ -201,7 +201,7 @@ lb_status lb_save_together_with_metadata(lb_fleet *fleet, const char *path, int 
                                          int keep, const char *metadata);
 
 /* After its initialisation, whether the tables have come from a save, at the start or by the last
- * load. If so it gives the checkpoint's folder and the save's metadata, "{}" for none. Both last
+ * load. If so it gives the checkpoint's directory and the save's metadata, "{}" for none. Both last
  * until the fleet is closed, and either pointer may be NULL. */
 int lb_resumed(const lb_fleet *fleet, const char **path, const char **metadata);
 

@@ -33,10 +33,10 @@ class Finder:
 
 def begin():  # type: () -> None
     here = os.path.dirname(__file__)
-    sys.path[:] = [folder for folder in sys.path if folder != here]
+    sys.path[:] = [directory for directory in sys.path if directory != here]
     sys.path_importer_cache.pop(here, None)
-    folders = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
-    rest = [folder for folder in folders if os.path.abspath(folder) != here]
+    directories = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
+    rest = [directory for directory in directories if os.path.abspath(directory) != here]
     if rest:
         os.environ["PYTHONPATH"] = os.pathsep.join(rest)
     if hasattr(sys, "implementation"):  # Python 2 has other finders, and no fault handler

@@ -80,10 +80,10 @@ class Native:
 
     def take_over_checkpoints(self, opt_info: Mapping[str, Any]) -> None:
         """A notebook's cell may be run again, and the last run's fleet would save over this one."""
-        root, folder = opt_info.get("root") or ".", opt_info.get("checkpoint_dir")
-        if not (isinstance(root, (str, os.PathLike)) and isinstance(folder, (str, os.PathLike))):
+        root, directory = opt_info.get("root") or ".", opt_info.get("checkpoint_dir")
+        if not (isinstance(root, (str, os.PathLike)) and isinstance(directory, (str, os.PathLike))):
             return
-        self.checkpoint_dir = os.path.realpath(os.path.join(root, folder))
+        self.checkpoint_dir = os.path.realpath(os.path.join(root, directory))
         for other in list(self.all):
             if other is not self and other.checkpoint_dir == self.checkpoint_dir:
                 other.stop(is_unfinished=True)

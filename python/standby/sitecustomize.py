@@ -21,8 +21,8 @@ def do_without(settings, reason):  # type: (str, str) -> None
         pass
     if is_standby:
         os._exit(0)
-    folders = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
-    rest = [folder for folder in folders if os.path.abspath(folder) != HERE]
+    directories = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
+    rest = [directory for directory in directories if os.path.abspath(directory) != HERE]
     if rest:
         os.environ["PYTHONPATH"] = os.pathsep.join(rest)
 
@@ -30,7 +30,7 @@ def do_without(settings, reason):  # type: (str, str) -> None
 def begin():  # type: () -> None
     settings = os.environ.pop("LONGBOAT_STANDBY", None)
     before = set(sys.modules)
-    path = [folder for folder in sys.path if folder != HERE]
+    path = [directory for directory in sys.path if directory != HERE]
     # Nothing of the user's may stand in for what the shim imports.
     library = os.path.dirname(os.__file__)
     sys.path[:] = [HERE] + [f for f in path if f.startswith(library) or f.endswith("lib-dynload")]
@@ -43,8 +43,10 @@ def begin():  # type: () -> None
     except Exception as error:
         do_without(settings or "", "the standby's code failed: " + repr(error))
     sys.path[:] = path
-    for folder in [folder for folder in sys.path_importer_cache if folder.startswith(HERE)]:
-        del sys.path_importer_cache[folder]
+    for directory in [
+        directory for directory in sys.path_importer_cache if directory.startswith(HERE)
+    ]:
+        del sys.path_importer_cache[directory]
     for name in set(sys.modules) - before:
         del sys.modules[name]
     if run:

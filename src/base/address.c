@@ -1,7 +1,7 @@
 #include "base/address.h"
 
+#include "base/log.h"
 #include "base/net/lookup.h"
-#include "base/say.h"
 #include "base/text.h"
 
 #include <ctype.h>
@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 enum {
-    LONGEST_HOST = 253,
+    MAX_HOST = 253,
     LOOKUP_TIMEOUT = 2000,
 };
 
@@ -19,7 +19,7 @@ static bool made_of(const char *text, const char *punctuation)
     for (const char *at = text; *at; at++)
         if (!isalnum((unsigned char)*at) && !strchr(punctuation, *at))
             return false;
-    return *text && strlen(text) <= LONGEST_HOST;
+    return *text && strlen(text) <= MAX_HOST;
 }
 
 bool host_is_valid(const char *text)
@@ -39,7 +39,7 @@ bool endpoint_parse(struct arena *arena, const char *text, struct endpoint *endp
     endpoint->port = -1;
     if (colon) {
         *colon = '\0';
-        if (!text_to_int(colon + 1, 0, LARGEST_PORT, &endpoint->port))
+        if (!text_to_int(colon + 1, 0, MAX_PORT, &endpoint->port))
             return false;
     }
     if (*host == '[' && text_ends(host, "]")) {
@@ -66,7 +66,7 @@ const char *host_resolve(struct arena *arena, const char *host)
 {
     struct addresses found;
     if (!lookup_wait(host, LOOKUP_TIMEOUT, &found))
-        say(SAY_WARNING, "no answer when looking up the address of %s; going on without it", host);
+        log_warning("no answer when looking up the address of %s; going on without it", host);
     return found.count ? arena_strdup(arena, found.items[0].text) : NULL;
 }
 

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 
 enum {
-    LARGEST_PORT = 65535
+    MAX_PORT = 65535
 };
 
 struct endpoint {

@@ -5,7 +5,7 @@
 
 enum {
     SMALLEST_CAPACITY = 128,
-    LARGEST_IDLE_CAPACITY = 64 * 1024,
+    MAX_IDLE_CAPACITY = 64 * 1024,
 };
 
 char *buffer_extend(struct buffer *buffer, size_t length)
@@ -47,7 +47,7 @@ void buffer_consume(struct buffer *buffer, size_t length)
     if (length == 0)
         return;
     buffer->length -= length;
-    if (buffer->length == 0 && buffer->capacity > LARGEST_IDLE_CAPACITY)
+    if (buffer->length == 0 && buffer->capacity > MAX_IDLE_CAPACITY)
         buffer_free(buffer);
     else
         memmove(buffer->data, buffer->data + length, buffer->length + 1);

@@ -110,7 +110,7 @@ bool has_url_credentials(const char *value)
     return authority && strchr(authority, '@');
 }
 
-const char *env_entry_masked(struct arena *arena, const char *entry)
+const char *env_entry_redacted(struct arena *arena, const char *entry)
 {
     static const char *const secret_words[] = {"TOKEN",      "SECRET", "PASS",   "KEY",
                                                "CREDENTIAL", "AUTH",   "COOKIE", NULL};

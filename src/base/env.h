@@ -33,4 +33,4 @@ const char *env_entry_value(const char *entry);
 
 bool has_url_credentials(const char *value);
 /* The entry as it may be shown or stored: what looks like a secret is masked. */
-const char *env_entry_masked(struct arena *arena, const char *entry);
+const char *env_entry_redacted(struct arena *arena, const char *entry);

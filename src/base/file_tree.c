@@ -8,18 +8,18 @@
 #include <string.h>
 #include <sys/stat.h>
 
-struct folder {
+struct dir {
     const char *path;
     dev_t device;
     ino_t inode;
-    const struct folder *parent;
-    struct folder *next;
+    const struct dir *parent;
+    struct dir *next;
 };
 
 struct walk {
     struct arena *arena;
     struct strlist *files;
-    struct folder *unread;
+    struct dir *unread;
     struct error *error;
 };
 
@@ -27,11 +27,11 @@ static bool cannot_read(const char *path, struct error *error)
 {
     int reason = errno;
     if (reason == ENOENT && lstat(path, &(struct stat){0}) == 0)
-        return refuse(error, "cannot read %s: it is a link to nothing", path);
-    return refuse(error, "cannot read %s: %s", path, strerror(reason));
+        return fail_invalid(error, "cannot read %s: it is a link to nothing", path);
+    return fail_invalid(error, "cannot read %s: %s", path, strerror(reason));
 }
 
-static bool visit(struct walk *walk, const char *path, const struct folder *parent)
+static bool visit(struct walk *walk, const char *path, const struct dir *parent)
 {
     struct stat status;
     if (stat(path, &status) != 0)
@@ -40,25 +40,26 @@ static bool visit(struct walk *walk, const char *path, const struct folder *pare
         strlist_add(walk->arena, walk->files, path);
         return true;
     }
-    for (const struct folder *above = parent; above; above = above->parent)
+    for (const struct dir *above = parent; above; above = above->parent)
         if (above->device == status.st_dev && above->inode == status.st_ino)
-            return refuse(walk->error, "%s leads back to %s; remove the link that makes this loop",
-                          path, above->path);
-    struct folder *folder = arena_alloc(walk->arena, 1, sizeof *folder);
-    *folder = (struct folder){path, status.st_dev, status.st_ino, parent, walk->unread};
-    walk->unread = folder;
+            return fail_invalid(walk->error,
+                                "%s leads back to %s; remove the link that makes this loop", path,
+                                above->path);
+    struct dir *dir = arena_alloc(walk->arena, 1, sizeof *dir);
+    *dir = (struct dir){path, status.st_dev, status.st_ino, parent, walk->unread};
+    walk->unread = dir;
     return true;
 }
 
-static bool read_folder(struct walk *walk, const struct folder *folder)
+static bool read_dir(struct walk *walk, const struct dir *dir)
 {
     struct strlist names;
-    if (!folder_read(&names, walk->arena, folder->path))
-        return cannot_read(folder->path, walk->error);
-    const char *slash = text_ends(folder->path, "/") ? "" : "/";
+    if (!dir_read(&names, walk->arena, dir->path))
+        return cannot_read(dir->path, walk->error);
+    const char *slash = text_ends(dir->path, "/") ? "" : "/";
     for (int i = 0; i < names.count; i++) {
-        const char *path = arena_printf(walk->arena, "%s%s%s", folder->path, slash, names.items[i]);
-        if (names.items[i][0] != '.' && !visit(walk, path, folder))
+        const char *path = arena_printf(walk->arena, "%s%s%s", dir->path, slash, names.items[i]);
+        if (names.items[i][0] != '.' && !visit(walk, path, dir))
             return false;
     }
     return true;
@@ -74,13 +75,13 @@ bool file_tree_list(struct strlist *files, struct arena *arena, const char *path
 {
     *files = (struct strlist){0};
     struct walk walk = {arena, files, .error = error};
-    bool is_good = visit(&walk, path, NULL);
-    while (is_good && walk.unread) {
-        const struct folder *folder = walk.unread;
-        walk.unread = folder->next;
-        is_good = read_folder(&walk, folder);
+    bool ok = visit(&walk, path, NULL);
+    while (ok && walk.unread) {
+        const struct dir *dir = walk.unread;
+        walk.unread = dir->next;
+        ok = read_dir(&walk, dir);
     }
     if (files->count)
         qsort((void *)files->items, (size_t)files->count, sizeof *files->items, by_path);
-    return is_good;
+    return ok;
 }

@@ -1,13 +1,14 @@
 #include "base/files.h"
 
 #include "base/buffer.h"
+#include "base/random.h"
 #include "base/text.h"
 
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
-#include <limits.h>
+#include <libgen.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -63,6 +64,58 @@ bool file_write(const char *path, const char *text, bool truncate, mode_t mode)
     return written;
 }
 
+bool file_replacement_open(struct file_replacement *file, const char *path, mode_t mode)
+{
+    const char *slash = strrchr(path, '/');
+    int dir_length = slash ? (int)(slash - path) + 1 : 0;
+    file->path = path;
+    if (snprintf(file->temporary_path, sizeof file->temporary_path, "%.*s.longboat-%08x%08x",
+                 dir_length, path, random_below(UINT_MAX), random_below(UINT_MAX)) >= PATH_MAX) {
+        errno = ENAMETOOLONG;
+        return false;
+    }
+    file->fd = open(file->temporary_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    return file->fd >= 0;
+}
+
+void file_replacement_abort(struct file_replacement *file)
+{
+    int reason = errno;
+    if (file->fd >= 0)
+        close(file->fd);
+    file->fd = -1;
+    unlink(file->temporary_path);
+    errno = reason;
+}
+
+bool file_replacement_commit(struct file_replacement *file, enum file_sync sync)
+{
+    if (sync == FILE_SYNCED && fsync(file->fd) != 0) {
+        file_replacement_abort(file);
+        return false;
+    }
+    int closed = close(file->fd); /* where NFS reports a full disk */
+    file->fd = -1;
+    if (closed != 0 || rename(file->temporary_path, file->path) != 0) {
+        file_replacement_abort(file);
+        return false;
+    }
+    return sync == FILE_SYNCED ? dir_fsync(dirname(file->temporary_path)) : true;
+}
+
+bool file_replace(const char *path, const void *data, size_t length, mode_t mode,
+                  enum file_sync sync)
+{
+    struct file_replacement file;
+    if (!file_replacement_open(&file, path, mode))
+        return false;
+    if (write_all(file.fd, data, length) < length) {
+        file_replacement_abort(&file);
+        return false;
+    }
+    return file_replacement_commit(&file, sync);
+}
+
 static bool read_to_end(int fd, struct buffer *contents, size_t limit)
 {
     char chunk[4096];
@@ -87,7 +140,7 @@ char *file_read(struct arena *arena, const char *path, size_t limit)
     return text;
 }
 
-long long file_figure(const char *path, const char *name)
+long long proc_file_number(const char *path, const char *name)
 {
     struct arena arena = {0};
     long long figure = -1;
@@ -125,7 +178,7 @@ bool error_is_full_disk(int number)
     return number == ENOSPC || number == EDQUOT || number == EFBIG;
 }
 
-static bool make_one_folder(const char *path, mode_t mode)
+static bool make_one_dir(const char *path, mode_t mode)
 {
     if (mkdir(path, mode) == 0)
         return true;
@@ -139,20 +192,33 @@ static bool make_one_folder(const char *path, mode_t mode)
     return false;
 }
 
-bool folder_make(const char *path, mode_t mode)
+bool dir_make(const char *path, mode_t mode)
 {
-    if (make_one_folder(path, mode))
+    if (make_one_dir(path, mode))
         return true;
     char parent[PATH_MAX];
     if (errno != ENOENT || !*path || snprintf(parent, sizeof parent, "%s", path) >= PATH_MAX)
         return false;
     for (char *slash = strchr(parent + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        if (!make_one_folder(parent, mode))
+        if (!make_one_dir(parent, mode))
             return false;
         *slash = '/';
     }
-    return make_one_folder(path, mode);
+    return make_one_dir(path, mode);
+}
+
+bool dir_fsync(const char *path)
+{
+    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    /* Some network file systems cannot sync a directory, and need not. */
+    bool ok = fsync(fd) == 0 || errno == EINVAL;
+    int reason = errno;
+    close(fd);
+    errno = reason;
+    return ok;
 }
 
 static int by_name(const struct dirent **a, const struct dirent **b)
@@ -160,7 +226,7 @@ static int by_name(const struct dirent **a, const struct dirent **b)
     return strcmp((*a)->d_name, (*b)->d_name);
 }
 
-bool folder_read(struct strlist *names, struct arena *arena, const char *path)
+bool dir_read(struct strlist *names, struct arena *arena, const char *path)
 {
     struct dirent **entries = NULL;
     int count = scandir(path, &entries, NULL, by_name);
@@ -176,10 +242,10 @@ bool folder_read(struct strlist *names, struct arena *arena, const char *path)
     return true;
 }
 
-struct strlist folder_list(struct arena *arena, const char *path)
+struct strlist dir_list(struct arena *arena, const char *path)
 {
     struct strlist names;
-    folder_read(&names, arena, path);
+    dir_read(&names, arena, path);
     return names;
 }
 
@@ -190,7 +256,7 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
     return 0;
 }
 
-void folder_remove(const char *path)
+void dir_remove(const char *path)
 {
     nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
@@ -207,12 +273,12 @@ static void add_components(struct buffer *clean, const char *path)
     }
 }
 
-/* The parent of a real folder can be named without "..". That of a link cannot. */
-static void leave_leading_parents(struct buffer *folder, const char **path)
+/* The parent of a real directory can be named without "..". That of a link cannot. */
+static void leave_leading_parents(struct buffer *dir, const char **path)
 {
-    while (folder->length > 0 && (text_starts(*path, "../") || text_equal(*path, ".."))) {
-        folder->length = (size_t)(strrchr(folder->data, '/') - folder->data);
-        folder->data[folder->length] = '\0';
+    while (dir->length > 0 && (text_starts(*path, "../") || text_equal(*path, ".."))) {
+        dir->length = (size_t)(strrchr(dir->data, '/') - dir->data);
+        dir->data[dir->length] = '\0';
         *path += 2 + strspn(*path + 2, "/");
     }
 }
@@ -221,10 +287,10 @@ const char *path_absolute(struct arena *arena, const char *path)
 {
     struct buffer clean = {0};
     if (*path != '/') {
-        char folder[PATH_MAX];
-        if (!getcwd(folder, sizeof folder))
+        char dir[PATH_MAX];
+        if (!getcwd(dir, sizeof dir))
             return path;
-        add_components(&clean, folder);
+        add_components(&clean, dir);
         leave_leading_parents(&clean, &path);
     }
     add_components(&clean, path);

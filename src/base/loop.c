@@ -10,7 +10,7 @@ struct timer {
     void *context;
 };
 
-struct watch {
+struct io_watcher {
     uv_poll_t handle;
     loop_callback *callback;
     void *context;
@@ -58,31 +58,32 @@ void timer_free(struct timer *timer)
 static void on_poll(uv_poll_t *handle, int status, int events)
 {
     (void)events;
-    struct watch *watch = handle->data;
+    struct io_watcher *watch = handle->data;
     /* libuv stops watching after an error, though more may be left to read before it. */
     if (status < 0)
         uv_poll_start(handle, watch->events, on_poll);
     watch->callback(watch->context);
 }
 
-struct watch *watch_new(uv_loop_t *loop, int fd, int events, loop_callback *callback, void *context)
+struct io_watcher *io_watcher_new(uv_loop_t *loop, int fd, int events, loop_callback *callback,
+                                  void *context)
 {
-    struct watch *watch = xcalloc(1, sizeof *watch);
-    *watch = (struct watch){.callback = callback, .context = context};
+    struct io_watcher *watch = xcalloc(1, sizeof *watch);
+    *watch = (struct io_watcher){.callback = callback, .context = context};
     uv_poll_init(loop, &watch->handle, fd);
     watch->handle.data = watch;
-    watch_change(watch, events);
+    io_watcher_set_events(watch, events);
     return watch;
 }
 
-void watch_change(struct watch *watch, int events)
+void io_watcher_set_events(struct io_watcher *watch, int events)
 {
     if (events != watch->events)
         uv_poll_start(&watch->handle, events, on_poll);
     watch->events = events;
 }
 
-void watch_free(struct watch *watch)
+void io_watcher_free(struct io_watcher *watch)
 {
     if (watch)
         uv_close((uv_handle_t *)&watch->handle, free_owner);

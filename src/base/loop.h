@@ -12,15 +12,15 @@ struct timer;
 struct timer *timer_new(uv_loop_t *loop, loop_callback *callback, void *context);
 /* Takes the place of the time that was set before. NEVER stops the timer. */
 void timer_set(struct timer *timer, millis at);
-/* Takes NULL too, as watch_free() does. */
+/* Takes NULL too, as io_watcher_free() does. */
 void timer_free(struct timer *timer);
 
-struct watch;
+struct io_watcher;
 
 /* Calls back while `fd` is ready for `events` (UV_READABLE, UV_WRITABLE) or has an error.
  * Makes `fd` non-blocking. */
-struct watch *watch_new(uv_loop_t *loop, int fd, int events, loop_callback *callback,
-                        void *context);
-void watch_change(struct watch *watch, int events);
+struct io_watcher *io_watcher_new(uv_loop_t *loop, int fd, int events, loop_callback *callback,
+                                  void *context);
+void io_watcher_set_events(struct io_watcher *watch, int events);
 /* Leaves the descriptor open. Close that only afterwards. */
-void watch_free(struct watch *watch);
+void io_watcher_free(struct io_watcher *watch);

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <strings.h>
 
-#define LONGEST_WAIT_SECONDS 1e9
+#define MAX_WAIT_SECONDS 1e9
 
 static const char *find_ignoring_case(struct arena *arena, const char *choices, const char *text)
 {
@@ -29,7 +29,7 @@ static bool convert_boolean(struct arena *arena, struct option_value *value, str
     else if (find_ignoring_case(arena, "false|f|no|n|off|0", value->text))
         value->number = 0;
     else
-        return option_refuse(value, error, "true or false");
+        return option_fail(value, error, "true or false");
     return true;
 }
 
@@ -38,8 +38,8 @@ static bool convert_integer(struct arena *arena, struct option_value *value, str
     const struct option_def *def = value->def;
     int number;
     if (!text_to_int(value->text, def->min, def->max, &number))
-        return option_refuse(
-            value, error, arena_printf(arena, "a whole number from %d to %d", def->min, def->max));
+        return option_fail(value, error,
+                           arena_printf(arena, "a whole number from %d to %d", def->min, def->max));
     value->number = number;
     return true;
 }
@@ -77,7 +77,7 @@ bool duration_parse(const char *text, millis *duration)
         larger = unit;
         total += amount * (double)unit;
     } while (!text_is_blank(text));
-    if (total > LONGEST_WAIT_SECONDS * 1000)
+    if (total > MAX_WAIT_SECONDS * 1000)
         return false;
     /* 0 switches many things off, so a tiny time must not become that. */
     *duration = clock_later((millis)(total * 2 + 1) / 2, total > 0);
@@ -89,8 +89,8 @@ static bool convert_choice(struct arena *arena, struct option_value *value, stru
     const char *choice = find_ignoring_case(arena, value->def->value, value->text);
     if (!choice) {
         struct strlist choices = strlist_split(arena, value->def->value, '|');
-        return option_refuse(value, error,
-                             arena_printf(arena, "one of %s", strlist_join(arena, &choices, ", ")));
+        return option_fail(value, error,
+                           arena_printf(arena, "one of %s", strlist_join(arena, &choices, ", ")));
     }
     value->text = choice;
     return true;
@@ -100,7 +100,7 @@ bool option_value_set(struct arena *arena, struct option_value *value, const cha
                       const char *text, struct error *error)
 {
     if (value->def->refusal)
-        return refuse(error, "%s is not supported: %s", source, value->def->refusal);
+        return fail_invalid(error, "%s is not supported: %s", source, value->def->refusal);
     value->source = source;
     value->text = text;
     switch (value->def->kind) {
@@ -110,7 +110,7 @@ bool option_value_set(struct arena *arena, struct option_value *value, const cha
     case OPTION_INTEGER:
         return convert_integer(arena, value, error);
     case OPTION_SECONDS:
-        return duration_parse(text, &value->number) || option_refuse(value, error, DURATION_FORMS);
+        return duration_parse(text, &value->number) || option_fail(value, error, DURATION_FORMS);
     case OPTION_CHOICE:
         return convert_choice(arena, value, error);
     case OPTION_TEXT:

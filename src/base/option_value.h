@@ -44,8 +44,8 @@ bool option_value_set(struct arena *arena, struct option_value *value, const cha
                       const char *text, struct error *error);
 
 /* Refuses the value that was given, saying what was `expected`. */
-#define option_refuse(value, error, expected) \
-    refuse((error), "%s: expected %s, not '%s'", (value)->source, (expected), (value)->text)
+#define option_fail(value, error, expected) \
+    fail_invalid((error), "%s: expected %s, not '%s'", (value)->source, (expected), (value)->text)
 
 /* One that a flag gave, as one word of a command line. */
 const char *option_value_as_word(struct arena *arena, const struct option_value *value);

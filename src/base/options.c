@@ -1,6 +1,6 @@
 #include "base/options.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 
 #include <ctype.h>
@@ -48,7 +48,7 @@ const struct option_value *option(const struct options *options, const char *nam
 {
     const struct option_value *value = find_exact(options, name);
     if (!value) {
-        say(SAY_ERROR, "internal error: no option is named %s", name);
+        log_error("internal error: no option is named %s", name);
         abort();
     }
     return value;
@@ -80,11 +80,11 @@ static void refuse_unknown(const struct options *options, const char *flag, stru
             suggestion_consider(&best, flag + strspn(flag, "-"), names.items[n]);
     }
     if (best.word)
-        error_set(error, STATUS_USAGE, "unknown option %s; did you mean --%s?", flag, best.word);
+        error_set(error, ERROR_INVALID, "unknown option %s; did you mean --%s?", flag, best.word);
     else if (!takes_a_script(options))
-        error_set(error, STATUS_USAGE, "unknown option %s; --help lists this command's", flag);
+        error_set(error, ERROR_INVALID, "unknown option %s; --help lists this command's", flag);
     else
-        error_set(error, STATUS_USAGE,
+        error_set(error, ERROR_INVALID,
                   "unknown option %s; a script's own options go after its name, and --help lists "
                   "Longboat's",
                   flag);
@@ -105,7 +105,7 @@ static struct option_value *find_long(const struct options *options, const char 
         }
     }
     if (matches.count > 1) {
-        error_set(error, STATUS_USAGE, "%s is ambiguous: it could be %s", flag,
+        error_set(error, ERROR_INVALID, "%s is ambiguous: it could be %s", flag,
                   strlist_join(options->arena, &matches, ", "));
         return NULL;
     }
@@ -141,14 +141,15 @@ static bool take_value(struct options *options, struct option_value *value, cons
 {
     const struct option_def *def = value->def;
     if (def->kind == OPTION_SWITCH && !attached && is_given_a_boolean(value, *words))
-        return refuse(error, "%s takes no value; to run a program named '%s', put -- before it",
-                      flag, **words);
+        return fail_invalid(error,
+                            "%s takes no value; to run a program named '%s', put -- before it",
+                            flag, **words);
     if (def->refusal || (def->kind == OPTION_SWITCH && !attached))
         return option_value_set(options->arena, value, flag, "1", error);
     if (def->kind == OPTION_SWITCH)
-        return refuse(error, "%s takes no value", flag);
+        return fail_invalid(error, "%s takes no value", flag);
     if (!attached && (!**words || looks_like_option(**words)))
-        return refuse(error, "%s needs a value (%s)", flag, def->value);
+        return fail_invalid(error, "%s needs a value (%s)", flag, def->value);
     return option_value_set(options->arena, value, flag, attached ? attached : *(*words)++, error);
 }
 
@@ -240,10 +241,10 @@ static bool read_variable(struct options *options, struct option_value *value,
         if (!text)
             continue;
         if (value->source && !text_equal(text, value->text))
-            say(SAY_WARNING, "%s overrides %s %s",
-                env_entry_masked(options->arena,
-                                 arena_printf(options->arena, "%s=%s", names.items[i], text)),
-                value->source, value->text);
+            log_warning("%s overrides %s %s",
+                        env_entry_redacted(options->arena, arena_printf(options->arena, "%s=%s",
+                                                                        names.items[i], text)),
+                        value->source, value->text);
         return option_value_set(options->arena, value, names.items[i], text, error);
     }
     return true;

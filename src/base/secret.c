@@ -20,7 +20,7 @@
 #define OTHER_WAYS "or give all nodes the same " TOKEN_VARIABLE ", or set " NO_TOKEN_VARIABLE "=1"
 
 enum {
-    LONGEST_SECRET = 4096
+    MAX_SECRET = 4096
 };
 
 static atomic_bool uses_user_token;
@@ -36,32 +36,33 @@ const char *secret_trim(struct arena *arena, const char *text)
 bool secret_read_file(struct arena *arena, const char *source, const char *path,
                       const char **secret, struct error *error)
 {
-    char *text = arena_alloc(arena, LONGEST_SECRET + 2, 1);
+    char *text = arena_alloc(arena, MAX_SECRET + 2, 1);
     FILE *file = fopen(path, "re");
-    size_t length = file ? fread(text, 1, LONGEST_SECRET + 1, file) : 0;
+    size_t length = file ? fread(text, 1, MAX_SECRET + 1, file) : 0;
     int reason = !file || ferror(file) ? errno : 0;
     if (file)
         fclose(file);
     if (reason)
-        return refuse(error, "%s: cannot read %s: %s", source, path, strerror(reason));
-    if (length > LONGEST_SECRET)
-        return refuse(error, "%s: %s is too long; a secret has up to %d bytes", source, path,
-                      LONGEST_SECRET);
+        return fail_invalid(error, "%s: cannot read %s: %s", source, path, strerror(reason));
+    if (length > MAX_SECRET)
+        return fail_invalid(error, "%s: %s is too long; a secret has up to %d bytes", source, path,
+                            MAX_SECRET);
     /* All after a NUL would be lost, and with it most of the secret. */
     if (strlen(text) < length)
-        return refuse(error, "%s: %s is not text; `openssl rand -hex 32` makes a secret that is",
-                      source, path);
+        return fail_invalid(error,
+                            "%s: %s is not text; `openssl rand -hex 32` makes a secret that is",
+                            source, path);
     *secret = secret_trim(arena, text);
-    return *secret || refuse(error, "%s: %s is empty", source, path);
+    return *secret || fail_invalid(error, "%s: %s is empty", source, path);
 }
 
 bool token_read_waiver(const struct env *env, bool *is_waived, struct error *error)
 {
     struct option_value value = {.def = &(struct option_def){.kind = OPTION_BOOLEAN}};
-    bool is_good = option_value_set(env->arena, &value, NO_TOKEN_VARIABLE,
-                                    env_get_or(env, NO_TOKEN_VARIABLE, "0"), error);
+    bool ok = option_value_set(env->arena, &value, NO_TOKEN_VARIABLE,
+                               env_get_or(env, NO_TOKEN_VARIABLE, "0"), error);
     *is_waived = value.number != 0;
-    return is_good;
+    return ok;
 }
 
 static const char *absolute_variable(const char *name)
@@ -91,8 +92,7 @@ static bool make_user_token(struct arena *arena, const char *path)
 {
     char *draft = arena_strdup(arena, arena_printf(arena, "%s.XXXXXX", path));
     const char *text = arena_printf(arena, "%s\n", random_token(arena));
-    int fd =
-        folder_make(dirname(arena_strdup(arena, path)), 0700) ? mkostemp(draft, O_CLOEXEC) : -1;
+    int fd = dir_make(dirname(arena_strdup(arena, path)), 0700) ? mkostemp(draft, O_CLOEXEC) : -1;
     if (fd < 0)
         return false;
     bool is_made = write_all(fd, text, strlen(text)) == strlen(text) && fsync(fd) == 0 &&
@@ -109,14 +109,14 @@ bool user_token_read(struct arena *arena, const char **token, struct error *erro
     const char *path = user_token_path(arena);
     struct stat status;
     if (!path)
-        return refuse(error,
-                      "there is no home for the per-user token; set XDG_CONFIG_HOME, " OTHER_WAYS);
+        return fail_invalid(
+            error, "there is no home for the per-user token; set XDG_CONFIG_HOME, " OTHER_WAYS);
     if (stat(path, &status) != 0 && (!make_user_token(arena, path) || stat(path, &status) != 0))
-        return refuse(error,
-                      "cannot make the per-user token %s: %s; set XDG_CONFIG_HOME, " OTHER_WAYS,
-                      path, strerror(errno));
+        return fail_invalid(
+            error, "cannot make the per-user token %s: %s; set XDG_CONFIG_HOME, " OTHER_WAYS, path,
+            strerror(errno));
     if (S_ISREG(status.st_mode) && status.st_mode & (S_IRWXG | S_IRWXO))
-        return refuse(
+        return fail_invalid(
             error,
             "other users can open the per-user token; run `chmod 600 %s`, or remove it to "
             "get a new one",
@@ -129,7 +129,7 @@ void user_token_recognise(const char *token)
 {
     struct arena arena = {0};
     const char *path = user_token_path(&arena);
-    if (path && text_equal(secret_trim(&arena, file_read(&arena, path, LONGEST_SECRET)), token))
+    if (path && text_equal(secret_trim(&arena, file_read(&arena, path, MAX_SECRET)), token))
         uses_user_token = true;
     arena_free(&arena);
 }

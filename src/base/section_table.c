@@ -23,7 +23,7 @@ uint64_t section_table_begin(struct section_table *table, const struct section_e
     uint64_t number = ADD(table->begun, 1);
     if (!entry->is_in_background)
         STORE(table->changed_at, entry->began_at);
-    for (int i = 0; i < MOST_OPEN_SECTIONS; i++) {
+    for (int i = 0; i < MAX_OPEN_SECTIONS; i++) {
         struct section_slot *slot = &table->slots[i];
         uint64_t seen = 0;
         if (!REPLACE(slot->number, seen, number))
@@ -38,7 +38,7 @@ uint64_t section_table_begin(struct section_table *table, const struct section_e
 static void add_to_total(struct section_table *table, const char *name, int64_t time)
 {
     uint64_t hash = section_hash(name, SECTION_NAME_SIZE);
-    for (int i = 0; i < MOST_SECTION_NAMES; i++) {
+    for (int i = 0; i < MAX_SECTION_NAMES; i++) {
         struct section_total *total = &table->totals[i];
         uint64_t seen = 0;
         if (REPLACE(total->name_hash, seen, hash))
@@ -56,7 +56,7 @@ static void add_to_total(struct section_table *table, const char *name, int64_t 
 
 void section_table_end(struct section_table *table, uint64_t number, int32_t pid, int64_t now)
 {
-    for (int i = 0; number && i < MOST_OPEN_SECTIONS; i++) {
+    for (int i = 0; number && i < MAX_OPEN_SECTIONS; i++) {
         struct section_slot *slot = &table->slots[i];
         if (LOAD(slot->number) != number || slot->entry.pid != pid)
             continue;
@@ -79,7 +79,7 @@ bool section_table_note_timeout(struct section_table *table, int64_t timeout)
 
 bool section_table_is_saving(const struct section_table *table)
 {
-    for (int i = 0; i < MOST_OPEN_SECTIONS; i++)
+    for (int i = 0; i < MAX_OPEN_SECTIONS; i++)
         if (LOAD(table->slots[i].number) && LOAD(table->slots[i].entry.is_saving))
             return true;
     return false;

@@ -2,14 +2,14 @@
  * taken, and an entry that was caught half written fails its check. */
 #pragma once
 
-#include "base/beat_file.h"
+#include "base/heartbeat_file.h"
 
 #include <stdbool.h>
 
 enum {
     SECTION_NAME_SIZE = 64,
-    MOST_OPEN_SECTIONS = 32,
-    MOST_SECTION_NAMES = 32,
+    MAX_OPEN_SECTIONS = 32,
+    MAX_SECTION_NAMES = 32,
 };
 
 /* Times are nanoseconds on CLOCK_MONOTONIC. */
@@ -40,13 +40,13 @@ struct section_table {
     uint64_t begun;
     int64_t changed_at;       /* when one last began or ended, but for those in the background */
     int64_t shortest_timeout; /* of all so far, or 0 */
-    struct section_slot slots[MOST_OPEN_SECTIONS];
-    struct section_total totals[MOST_SECTION_NAMES];
+    struct section_slot slots[MAX_OPEN_SECTIONS];
+    struct section_total totals[MAX_SECTION_NAMES];
 };
 
 /* The whole file that LONGBOAT_HEARTBEAT names. */
 struct progress_file {
-    struct beat_file beats;
+    struct heartbeat_file beats;
     uint32_t expects_beats;
     uint32_t signal_waits; /* set by the launcher while it puts off a signal for a save */
     struct section_table sections;

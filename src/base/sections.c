@@ -31,10 +31,10 @@ static millis as_timeout(int64_t nanoseconds)
 
 static void take_open(struct sections *sections, const struct section_table *table, millis now)
 {
-    struct section_slot slots[MOST_OPEN_SECTIONS];
+    struct section_slot slots[MAX_OPEN_SECTIONS];
     memcpy(slots, table->slots, sizeof slots);
-    qsort(slots, MOST_OPEN_SECTIONS, sizeof *slots, by_precedence);
-    for (int i = 0; i < MOST_OPEN_SECTIONS; i++) {
+    qsort(slots, MAX_OPEN_SECTIONS, sizeof *slots, by_precedence);
+    for (int i = 0; i < MAX_OPEN_SECTIONS; i++) {
         const struct section_entry *entry = &slots[i].entry;
         if (!slots[i].number || !is_past(entry->began_at, now) ||
             slots[i].check != (section_hash(entry, sizeof *entry) ^ slots[i].number))
@@ -51,7 +51,7 @@ static void take_open(struct sections *sections, const struct section_table *tab
 
 static void take_ended(struct sections *sections, const struct section_table *table)
 {
-    for (int i = 0; i < MOST_SECTION_NAMES; i++) {
+    for (int i = 0; i < MAX_SECTION_NAMES; i++) {
         const struct section_total *total = &table->totals[i];
         if (!total->count || total->count > INT64_MAX / 64 || total->time < 0 ||
             total->longest < 0 || total->name_hash != section_hash(total->name, SECTION_NAME_SIZE))
@@ -91,7 +91,7 @@ void sections_read(const char *path, pid_t worker, struct sections *sections)
         return;
     ssize_t length = pread(fd, &file, sizeof file, 0);
     close(fd);
-    if (length != sizeof file || file.beats.version > BEAT_FILE_VERSION)
+    if (length != sizeof file || file.beats.version > HEARTBEAT_FILE_VERSION)
         return;
     sections_interpret(&file, clock_now(), sections);
     int kept = 0;

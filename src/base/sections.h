@@ -22,11 +22,11 @@ struct section_time {
 
 struct sections {
     bool expects_beats;
-    millis changed_at;                       /* when one last began or ended, or 0 */
-    millis shortest_timeout;                 /* of all so far, or 0 */
-    struct section open[MOST_OPEN_SECTIONS]; /* background ones first, then the outermost */
+    millis changed_at;                      /* when one last began or ended, or 0 */
+    millis shortest_timeout;                /* of all so far, or 0 */
+    struct section open[MAX_OPEN_SECTIONS]; /* background ones first, then the outermost */
     int open_count;
-    struct section_time ended[MOST_SECTION_NAMES];
+    struct section_time ended[MAX_SECTION_NAMES];
     int ended_count;
 };
 

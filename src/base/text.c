@@ -10,8 +10,8 @@
 #define BLANKS " \t\r\n"
 
 enum {
-    LONGEST_FILE_NAME = 128,
-    LONGEST_SUGGESTION = 48,
+    MAX_FILE_NAME = 128,
+    MAX_SUGGESTION = 48,
 };
 
 bool text_equal(const char *a, const char *b)
@@ -138,7 +138,7 @@ const char *text_shell_quote(struct arena *arena, const char *text)
 
 const char *text_as_file_name(struct arena *arena, const char *text)
 {
-    char *name = arena_strndup(arena, text, strnlen(text, LONGEST_FILE_NAME));
+    char *name = arena_strndup(arena, text, strnlen(text, MAX_FILE_NAME));
     for (char *slash = strchr(name, '/'); slash; slash = strchr(slash, '/'))
         *slash = '_';
     return name;
@@ -158,7 +158,7 @@ static bool alike(char a, char b)
 /* Edits needed to turn `a` into `b`, where swapping two neighbours is one edit. */
 static size_t edit_distance(const char *a, size_t a_length, const char *b, size_t b_length)
 {
-    size_t cost[LONGEST_SUGGESTION + 1][LONGEST_SUGGESTION + 1] = {0};
+    size_t cost[MAX_SUGGESTION + 1][MAX_SUGGESTION + 1] = {0};
     for (size_t i = 0; i <= a_length; i++) {
         for (size_t j = 0; j <= b_length; j++) {
             if (i == 0 || j == 0) {
@@ -178,7 +178,7 @@ void suggestion_consider(struct suggestion *best, const char *typed, const char 
 {
     size_t typed_length = strlen(typed);
     size_t length = strlen(candidate);
-    if (typed_length > LONGEST_SUGGESTION || length > LONGEST_SUGGESTION)
+    if (typed_length > MAX_SUGGESTION || length > MAX_SUGGESTION)
         return;
     size_t distance = edit_distance(typed, typed_length, candidate, length);
     /* A mistyped abbreviation, such as "nprocs", is close to the start of its word. */
@@ -187,4 +187,33 @@ void suggestion_consider(struct suggestion *best, const char *typed, const char 
             smaller(distance, edit_distance(typed, typed_length, candidate, typed_length) + 1);
     if (distance <= (typed_length + 2) / 3 && (!best->word || distance < best->distance))
         *best = (struct suggestion){candidate, distance};
+}
+
+static bool is_control(const unsigned char *at)
+{
+    if (at[0] == 0xe2 && at[1] == 0x80) /* U+200E, U+200F, and U+2028 to U+202E */
+        return at[2] == 0x8e || at[2] == 0x8f || (at[2] >= 0xa8 && at[2] <= 0xae);
+    if (at[0] == 0xe2 && at[1] == 0x81) /* U+2066 to U+2069 */
+        return at[2] >= 0xa6 && at[2] <= 0xa9;
+    if (at[0] == 0xd8) /* U+061C */
+        return at[1] == 0x9c;
+    return at[0] < ' ' || at[0] == 0x7f || (at[0] == 0xc2 && at[1] < 0xa0);
+}
+
+bool utf8_is_printable(const char *text)
+{
+    return text_utf8_length(text) > 0 && !is_control((const unsigned char *)text);
+}
+
+char *text_printable_line(struct arena *arena, const char *text)
+{
+    struct buffer out = {0};
+    for (size_t length; *text; text += length ? length : 1) {
+        length = text_utf8_length(text);
+        if (utf8_is_printable(text))
+            buffer_append(&out, text, length);
+        else
+            buffer_add(&out, *text == '\n' || *text == '\t' ? " " : "?");
+    }
+    return buffer_finish(&out, arena);
 }

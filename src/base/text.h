@@ -28,6 +28,13 @@ bool text_to_int(const char *text, int min, int max, int *number);
 /* The length of the well-formed UTF-8 character at `text`, or 0. */
 size_t text_utf8_length(const char *text);
 
+/* Whether the character at `text` may go to a terminal. False for what is not UTF-8, for C0 and C1
+ * controls, for line and paragraph separators, and for Unicode's bidirectional controls. */
+bool utf8_is_printable(const char *text);
+
+/* `text` on one line: a newline or a tab becomes a blank, and any other such character a "?". */
+char *text_printable_line(struct arena *arena, const char *text);
+
 /* `text` with each byte that is not UTF-8 replaced by U+FFFD. */
 const char *text_as_utf8(struct arena *arena, const char *text);
 

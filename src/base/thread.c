@@ -2,8 +2,11 @@
 
 #include "base/files.h"
 
+#include <limits.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
+#include <sys/eventfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -30,7 +33,7 @@ void condition_wait(pthread_cond_t *condition, pthread_mutex_t *lock, millis tim
     pthread_cond_timedwait(condition, lock, &deadline);
 }
 
-bool thread_start(pthread_t *thread, void *(*body)(void *), void *argument)
+bool thread_create(pthread_t *thread, void *(*body)(void *), void *argument)
 {
     sigset_t all;
     sigset_t before;
@@ -39,6 +42,48 @@ bool thread_start(pthread_t *thread, void *(*body)(void *), void *argument)
     int result = pthread_create(thread, NULL, body, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return result == 0;
+}
+
+bool thread_start(struct thread *thread, void *(*body)(void *), void *argument)
+{
+    thread->stop_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (thread->stop_fd < 0)
+        return false;
+    thread->is_running = thread_create(&thread->id, body, argument);
+    if (!thread->is_running)
+        close(thread->stop_fd);
+    return thread->is_running;
+}
+
+bool thread_sleep(const struct thread *thread, millis duration)
+{
+    struct pollfd stop = {.fd = thread->stop_fd, .events = POLLIN};
+    return poll(&stop, 1, (int)clock_later(0, clock_earlier(duration, INT_MAX))) <= 0;
+}
+
+bool thread_stop_within(struct thread *thread, millis timeout)
+{
+    if (!thread->is_running)
+        return true;
+    thread->is_running = false;
+    eventfd_write(thread->stop_fd, 1);
+    if (timeout == NEVER) {
+        pthread_join(thread->id, NULL);
+    } else {
+        /* glibc 2.28 has no join on the monotonic clock. */
+        struct timespec deadline = clock_after(CLOCK_REALTIME, timeout);
+        if (pthread_timedjoin_np(thread->id, NULL, &deadline) != 0) {
+            pthread_detach(thread->id);
+            return false;
+        }
+    }
+    close(thread->stop_fd);
+    return true;
+}
+
+void thread_stop(struct thread *thread)
+{
+    thread_stop_within(thread, NEVER);
 }
 
 /* Returns a number above all descriptors in the new table, or 0 if it is still shared. Containers
@@ -51,7 +96,7 @@ static int unshare_table(int highest_kept)
 #else
     if (syscall(SYS_close_range, highest_kept + 1, ~0U, UNSHARE_TABLE) == 0)
         return highest_kept + 1;
-    long long size = file_figure("/proc/thread-self/status", "FDSize:");
+    long long size = proc_file_number("/proc/thread-self/status", "FDSize:");
     return size > 0 && unshare(CLONE_FILES) == 0 ? (int)size : 0;
 #endif
 }

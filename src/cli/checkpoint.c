@@ -1,5 +1,5 @@
 /* `longboat checkpoint`: looking into a parameter server's checkpoint, and converting it. */
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/opt_info.h"
@@ -7,7 +7,7 @@
 #include "ps/checkpoint/files.h"
 #include "ps/config/table_fields.h"
 #include "ps/convert/npy.h"
-#include "ps/convert/paddle_folder.h"
+#include "ps/convert/paddle_dir.h"
 #include "ps/wire/control.h"
 
 #include <inttypes.h>
@@ -127,17 +127,17 @@ static bool verify(struct task *task)
         for (int j = 0; j < manifest->tables[i].part_count; j++) {
             const struct saved_part *part = &manifest->tables[i].parts[j];
             for (int k = 0; k < part->file_count; k++, files++)
-                if (!file_read_saved(manifest->folder, &part->files[k], (struct file_reader){0},
+                if (!file_read_saved(manifest->dir, &part->files[k], (struct file_reader){0},
                                      &task->error))
                     damaged += error_report(&task->error) != 0;
         }
     }
     for (int i = 0; i < manifest->handover_count; i++, files++)
-        if (!file_read_saved(manifest->folder, &manifest->handovers[i], (struct file_reader){0},
+        if (!file_read_saved(manifest->dir, &manifest->handovers[i], (struct file_reader){0},
                              &task->error))
             damaged += error_report(&task->error) != 0;
     if (damaged)
-        return fail(&task->error, STATUS_INTERNAL,
+        return fail(&task->error, ERROR_FAILED,
                     "%s cannot be loaded: damage in %d of its %d file%s", task->source, damaged,
                     files, plural(files));
     printf("%s is whole: %d table%s in %d file%s\n", task->source, manifest->table_count,
@@ -169,7 +169,7 @@ static bool from_paddle(struct task *task)
     if (!opt_info_read(&settings, task->options, &task->error))
         return false;
     if (task->table != ALL_TABLES && !config_find_table(&settings.config, task->table))
-        return refuse(&task->error, "--config describes no table %d", task->table);
+        return fail_invalid(&task->error, "--config describes no table %d", task->table);
     return paddle_import(&settings.config, task->table, task->source, &task->output, &task->error);
 }
 
@@ -182,9 +182,9 @@ static const struct action {
 } actions[] = {
     {"inspect", "CHECKPOINT", "json", false, inspect},
     {"verify", "CHECKPOINT", NULL, false, verify},
-    {"export", "CHECKPOINT NEW_FOLDER", NULL, true, to_numpy},
-    {"to-paddle", "CHECKPOINT NEW_FOLDER", "servers", true, to_paddle},
-    {"from-paddle", "FOLDER NEW_CHECKPOINT", "config", true, from_paddle},
+    {"export", "CHECKPOINT NEW_DIR", NULL, true, to_numpy},
+    {"to-paddle", "CHECKPOINT NEW_DIR", "servers", true, to_paddle},
+    {"from-paddle", "DIR NEW_CHECKPOINT", "config", true, from_paddle},
 };
 
 static bool check_options(struct task *task, const struct action *action)
@@ -193,8 +193,8 @@ static bool check_options(struct task *task, const struct action *action)
         const char *given =
             actions[i].option ? option(task->options, actions[i].option)->source : NULL;
         if (given && &actions[i] != action)
-            return refuse(&task->error, "%s is for %s, and not for %s", given, actions[i].name,
-                          action->name);
+            return fail_invalid(&task->error, "%s is for %s, and not for %s", given,
+                                actions[i].name, action->name);
     }
     return true;
 }
@@ -210,7 +210,7 @@ static bool read_source(struct task *task)
     manifest->tables = (struct saved_table *)manifest_find(manifest, task->table);
     manifest->table_count = 1;
     return manifest->tables ||
-           refuse(&task->error, "%s has no table %d", task->source, task->table);
+           fail_invalid(&task->error, "%s has no table %d", task->source, task->table);
 }
 
 static bool carry_out(struct task *task, const struct strlist *operands)
@@ -218,11 +218,12 @@ static bool carry_out(struct task *task, const struct strlist *operands)
     const struct action *action = actions;
     while (!text_equal(action->name, operands->items[0]))
         if (++action == actions + COUNT_OF(actions))
-            return refuse(&task->error, "checkpoint can %s, and not '%s'",
-                          "inspect, verify, export, to-paddle or from-paddle", operands->items[0]);
+            return fail_invalid(&task->error, "checkpoint can %s, and not '%s'",
+                                "inspect, verify, export, to-paddle or from-paddle",
+                                operands->items[0]);
     if (operands->count != 2 + action->writes)
-        return refuse(&task->error, "usage: longboat checkpoint %s %s", action->name,
-                      action->operands);
+        return fail_invalid(&task->error, "usage: longboat checkpoint %s %s", action->name,
+                            action->operands);
     task->source = operands->items[1];
     if (!check_options(task, action) || (action->run != from_paddle && !read_source(task)))
         return false;
@@ -242,14 +243,15 @@ static int run(struct invocation *invocation)
 
 const struct cli_command checkpoint_command = {
     .name = "checkpoint",
-    .operands = "ACTION PATH [NEW_FOLDER]",
+    .operands = "ACTION PATH [NEW_DIR]",
     .choices = "inspect|verify|export|to-paddle|from-paddle",
     .takes_options_anywhere = true,
     .summary = "Inspect, verify or convert a parameter server's checkpoint",
-    .description = "inspect lists the tables of the checkpoint at PATH, and verify checks all its "
-                   "files. export writes them to NEW_FOLDER as NumPy arrays, and to-paddle in "
-                   "Paddle's text layout. from-paddle makes a checkpoint of such a folder, whose "
-                   "tables --config describes.",
+    .description =
+        "inspect lists the tables of the checkpoint at PATH, and verify checks all its "
+        "files. export writes them to NEW_DIR as NumPy arrays, and to-paddle in "
+        "Paddle's text layout. from-paddle makes a checkpoint of such a directory, whose "
+        "tables --config describes.",
     .options = (const struct option_group *const[]){&opt_info_options, &group, NULL},
     .run = run,
 };

@@ -1,5 +1,5 @@
 /* `longboat completion`: shell completion, made from the option tables. */
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
 
@@ -194,7 +194,7 @@ static int print_completion(struct invocation *invocation)
     } else if (text_equal(shell, "fish")) {
         print_fish(invocation->arena);
     } else {
-        say(SAY_ERROR, "there is completion for bash, zsh and fish, not for '%s'", shell);
+        log_error("there is completion for bash, zsh and fish, not for '%s'", shell);
         return STATUS_USAGE;
     }
     return 0;

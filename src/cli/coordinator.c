@@ -1,8 +1,8 @@
 /* `longboat coordinator`: one job's coordinator with no workers beside it. */
 #include "base/files.h"
+#include "base/log.h"
 #include "base/net/ip.h"
 #include "base/range.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "job/secrets.h"
@@ -36,30 +36,31 @@ static const struct option_group group = {"Options", definitions, TIER_NATIVE};
 
 static bool read_port(struct job_spec *spec, const struct option_value *place, struct error *error)
 {
-    struct endpoint *endpoint = &spec->meeting.coordinator;
-    *endpoint = (struct endpoint){.port = CUSTOMARY_MEETING_PORT};
+    struct endpoint *endpoint = &spec->rdzv.coordinator;
+    *endpoint = (struct endpoint){.port = DEFAULT_RDZV_PORT};
     if (!place->text ||
-        text_to_int(place->text + (*place->text == ':'), 0, LARGEST_PORT, &endpoint->port))
+        text_to_int(place->text + (*place->text == ':'), 0, MAX_PORT, &endpoint->port))
         return true;
-    if (!meeting_read_place(spec, place, CUSTOMARY_MEETING_PORT, error))
+    if (!rdzv_read_endpoint(spec, place, DEFAULT_RDZV_PORT, error))
         return false;
-    if (spec->meeting.way == MEET_THROUGH_ETCD)
-        return refuse(error, "with etcd the nodes elect a coordinator, so none is started by hand");
+    if (spec->rdzv.way == RDZV_ETCD)
+        return fail_invalid(error,
+                            "with etcd the nodes elect a coordinator, so none is started by hand");
     return true;
 }
 
 /* The nodes' name for this machine may stand for loopback here, so only --listen binds to it. */
 static int open_port(struct job_spec *spec, bool binds_host, struct error *error)
 {
-    struct endpoint *place = &spec->meeting.coordinator;
+    struct endpoint *place = &spec->rdzv.coordinator;
     const char *address = place->host ? host_resolve(spec->arena, place->host) : NULL;
     int listener = -1;
     if (!binds_host || !place->host) {
         if (address && !ip_is_local(address))
-            say(SAY_WARNING, "%s is not this machine, so the nodes may not find it", place->host);
+            log_warning("%s is not this machine, so the nodes may not find it", place->host);
         listener = port_listen(spec->ports.range, &place->port);
     } else if (!address) {
-        error_set(error, STATUS_USAGE, "--listen: %s does not resolve; give an address",
+        error_set(error, ERROR_INVALID, "--listen: %s does not resolve; give an address",
                   place->host);
         return -1;
     } else {
@@ -70,7 +71,7 @@ static int open_port(struct job_spec *spec, bool binds_host, struct error *error
             close(reservation);
     }
     if (listener < 0)
-        error_set(error, STATUS_USAGE, "the coordinator cannot listen on port %d%s: %s",
+        error_set(error, ERROR_INVALID, "the coordinator cannot listen on port %d%s: %s",
                   place->port,
                   binds_host && address ? arena_printf(spec->arena, " of %s", address) : "",
                   strerror(errno));
@@ -88,19 +89,19 @@ static bool read_setup(struct job_spec *spec, const struct options *options,
                                         .patience = patience->number,
                                         .host_is_dead = true};
     if (options->operands.count > 0)
-        return refuse(error, "coordinator runs no script, and '%s' is no option",
-                      options->operands.items[0]);
+        return fail_invalid(error, "coordinator runs no script, and '%s' is no option",
+                            options->operands.items[0]);
     if (nodes->text &&
-        !range_parse(nodes->text, ':', 1, MOST_NODES, &setup->min_nodes, &setup->max_nodes))
-        return option_refuse(nodes, error, "a number of nodes, or MIN:MAX");
+        !range_parse(nodes->text, ':', 1, MAX_NODES, &setup->min_nodes, &setup->max_nodes))
+        return option_fail(nodes, error, "a number of nodes, or MIN:MAX");
     if (master->text && bound->text)
-        return refuse(error, "%s and %s both name the port; give one", master->source,
-                      bound->source);
+        return fail_invalid(error, "%s and %s both name the port; give one", master->source,
+                            bound->source);
     if (patience->number == 0)
-        return option_refuse(patience, error, "a time above 0");
-    return meeting_read_port_range(spec, options, error) &&
+        return option_fail(patience, error, "a time above 0");
+    return rdzv_read_port_range(spec, options, error) &&
            read_port(spec, bound->text ? bound : master, error) &&
-           secret_read_token(options, &spec->inherited, &spec->meeting.token, error);
+           secret_read_token(options, &spec->inherited, &spec->rdzv.token, error);
 }
 
 /* Every node's lease would end while we waited for a stalled console, so the text is dropped. */
@@ -115,18 +116,19 @@ static void write_if_taken(void *context, const char *text, size_t length)
 static void report(void *context, const struct message *message)
 {
     (void)context;
-    bool rules = message->kind == MESSAGE_AGAIN || message->kind == MESSAGE_END;
-    json_t *findings =
-        rules && message->ruling.findings ? json_loads(message->ruling.findings, 0, NULL) : NULL;
+    bool rules = message->kind == MESSAGE_RESTART || message->kind == MESSAGE_END;
+    json_t *findings = rules && message->decision.findings
+                           ? json_loads(message->decision.findings, 0, NULL)
+                           : NULL;
     struct arena arena = {0};
     if (findings) {
         const char *lines = failure_report(&arena, findings);
         write_if_taken(NULL, lines, strlen(lines));
     }
     if (!text_is_blank(message->text))
-        say(SAY_INFO, "%s", message->text);
+        log_info("%s", message->text);
     else if (message->kind == MESSAGE_END && !findings)
-        say(SAY_INFO, "the job ended with status %d", message->ruling.status);
+        log_info("the job ended with status %d", message->decision.status);
     json_decref(findings);
     arena_free(&arena);
 }
@@ -147,8 +149,8 @@ static int serve(const struct job_spec *spec, struct coordinator_setup setup, in
     uv_loop_t loop;
     struct token token;
     uv_loop_init(&loop);
-    token_make(&token, spec->meeting.token);
-    struct holder_file *file = holder_file_open(&loop, spec->host, spec->meeting.coordinator.port);
+    token_make(&token, spec->rdzv.token);
+    struct holder_file *file = holder_file_open(&loop, spec->host, spec->rdzv.coordinator.port);
     struct server *server = server_open(&(struct server_setup){.loop = &loop,
                                                                .listener = listener,
                                                                .token = &token,
@@ -158,7 +160,7 @@ static int serve(const struct job_spec *spec, struct coordinator_setup setup, in
                                                                .report = report,
                                                                .finished = on_finished});
     uv_run(&loop, UV_RUN_DEFAULT);
-    int status = coordinator_ruling(server_coordinator(server)).status;
+    int status = coordinator_decision(server_coordinator(server)).status;
     server_close(server);
     holder_file_close(file);
     uv_run(&loop, UV_RUN_DEFAULT);
@@ -175,7 +177,7 @@ static int coordinate(struct invocation *invocation)
     spec_init(&spec, invocation->arena, environ);
     if (!read_setup(&spec, &invocation->options, &setup, &error))
         return error_report(&error);
-    struct endpoint *place = &spec.meeting.coordinator;
+    struct endpoint *place = &spec.rdzv.coordinator;
     int listener = open_port(&spec, option(&invocation->options, "listen")->text != NULL, &error);
     if (listener < 0)
         return error_report(&error);
@@ -183,14 +185,13 @@ static int coordinate(struct invocation *invocation)
     signal(SIGPIPE, SIG_IGN); /* the job must outlive whatever reads our messages */
     signal(SIGTERM, exit_on_signal);
     signal(SIGINT, exit_on_signal);
-    say_through(write_if_taken, NULL);
-    if (!spec.meeting.token)
+    log_set_handler(write_if_taken, NULL);
+    if (!spec.rdzv.token)
         secret_warn_of_no_token();
-    say(SAY_INFO, "coordinating at %s",
-        endpoint_format(spec.arena,
-                        place->host ? place->host
-                                    : meeting_guess_address(spec.arena, &spec.meeting),
-                        place->port));
+    log_info("coordinating at %s",
+             endpoint_format(spec.arena,
+                             place->host ? place->host : rdzv_guess_address(spec.arena, &spec.rdzv),
+                             place->port));
     return serve(&spec, setup, listener);
 }
 

@@ -1,14 +1,14 @@
 #include "cli/dry_run.h"
 
 #include "base/text.h"
+#include "job/placement.h"
 #include "job/plan.h"
-#include "job/roster.h"
 
 #include <stdio.h>
 
 static void print_heading(struct plan *plan, const struct worker_plan *worker)
 {
-    printf("# %s, local rank %d", part_name(&plan->arena, worker->part), worker->local_rank);
+    printf("# %s, local rank %d", role_rank_name(&plan->arena, worker->part), worker->local_rank);
     if (plan->spec->cpus)
         printf(", on CPUs %s",
                bitset_format(&plan->arena, &plan->spec->cpus[worker->local_rank], 0));
@@ -25,7 +25,7 @@ static void print_worker(struct plan *plan, const struct worker_plan *worker)
     struct env variables = plan_variables(&arena, plan, worker);
     env_sort(&variables);
     for (int i = 0; i < variables.entries.count; i++) {
-        const char *entry = env_entry_masked(&arena, variables.entries.items[i]);
+        const char *entry = env_entry_redacted(&arena, variables.entries.items[i]);
         printf("%s=%s \\\n", env_entry_name(&arena, entry),
                text_shell_quote(&arena, env_entry_value(entry)));
     }
@@ -43,14 +43,14 @@ int dry_run(const struct job_spec *spec)
         generation_close(&generation);
         return error_report(&error);
     }
-    if (spec->meeting.deals_ranks) {
-        roster_imagine(&generation, spec);
+    if (spec->rdzv.has_assigned_ranks) {
+        placement_for_dry_run(&generation, spec);
         printf("# As node %d of %d like it. Ranks, addresses and ports are settled when the nodes "
                "meet.\n\n",
                generation.node_rank, generation.nodes);
     }
-    struct job_folders folders = folders_preview(spec);
-    struct plan *plan = plan_make(spec, &folders, &generation, true);
+    struct job_dirs dirs = dirs_preview(spec);
+    struct plan *plan = plan_make(spec, &dirs, &generation, true);
     for (int i = 0; i < spec->workers; i++) {
         if (i > 0)
             putchar('\n');

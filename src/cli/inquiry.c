@@ -2,8 +2,8 @@
 
 #include "base/buffer.h"
 #include "base/json.h"
-#include "base/net/local.h"
-#include "base/say.h"
+#include "base/log.h"
+#include "base/net/unix_socket.h"
 #include "cli/visit.h"
 
 #include <errno.h>
@@ -16,12 +16,12 @@ enum {
     READ_SIZE = 64 * 1024,
     EXPLAIN_AFTER = 3000,
     /* The launcher may wait in vain for its coordinator, and then read its own workers' stacks. */
-    LOCAL_PATIENCE = INQUIRY_TIME + ANSWER_TIME,
+    LOCAL_PATIENCE = QUERY_TIMEOUT + QUERY_NODE_TIMEOUT,
 };
 
 bool inquiry_is_heard(const char *control)
 {
-    int fd = local_connect(control);
+    int fd = unix_socket_connect(control);
     if (fd >= 0)
         close(fd);
     return fd >= 0 || errno == EAGAIN;
@@ -32,9 +32,9 @@ static bool await(int fd, short events, struct error *error)
     struct pollfd wanted = {.fd = fd, .events = events};
     if (poll(&wanted, 1, EXPLAIN_AFTER) != 0)
         return true;
-    say(SAY_INFO, "waiting for the job to answer");
+    log_info("waiting for the job to answer");
     return poll(&wanted, 1, LOCAL_PATIENCE - EXPLAIN_AFTER) != 0 ||
-           fail(error, STATUS_TIMED_OUT,
+           fail(error, ERROR_TIMED_OUT,
                 "the job's launcher did not answer within %g s; it may be stopped",
                 clock_seconds(LOCAL_PATIENCE));
 }
@@ -65,29 +65,29 @@ static json_t *ask_launcher(const char *control, json_t *request, struct error *
     struct buffer reply = {0};
     json_t *result = NULL;
     const char *line = arena_printf(&arena, "%s\n", json_finish(request, &arena));
-    int fd = local_connect(control);
+    int fd = unix_socket_connect(control);
     if (fd < 0 && errno == EACCES)
         error_set(
-            error, STATUS_USAGE,
+            error, ERROR_INVALID,
             "that job is another user's; only its owner, or a holder of its token, may reach it");
     else if (fd < 0 && errno != ENOENT && errno != ECONNREFUSED)
-        error_set(error, STATUS_INTERNAL, "cannot reach the job's launcher in %s: %s", control,
+        error_set(error, ERROR_FAILED, "cannot reach the job's launcher in %s: %s", control,
                   strerror(errno));
     else if (fd < 0 || (exchange(fd, line, &reply, error) &&
                         !(result = json_loads(buffer_text(&reply), JSON_ALLOW_NUL, NULL))))
-        error_set(error, STATUS_NOT_FOUND, "the job has ended");
+        error_set(error, ERROR_NOT_FOUND, "the job has ended");
     if (fd >= 0)
         close(fd);
     buffer_free(&reply);
     arena_free(&arena);
     if (!json_object_get(result, "error"))
         return result;
-    error_set(error, STATUS_INTERNAL, "%s", json_get_text(result, "error"));
+    error_set(error, ERROR_FAILED, "%s", json_get_text(result, "error"));
     json_decref(result);
     return NULL;
 }
 
-json_t *inquire(const struct job_address *address, enum topic topic, const json_t *question,
+json_t *inquire(const struct job_address *address, enum query_kind topic, const json_t *question,
                 bool alone, struct error *error)
 {
     struct arena arena = {0};
@@ -98,7 +98,7 @@ json_t *inquire(const struct job_address *address, enum topic topic, const json_
                                                   copy, "alone", alone),
                                         error)
                          : visit(address,
-                                 (struct message){.kind = MESSAGE_ASK,
+                                 (struct message){.kind = MESSAGE_QUERY,
                                                   .value = (int)topic,
                                                   .document = json_finish(copy, &arena)},
                                  error);
@@ -106,12 +106,13 @@ json_t *inquire(const struct job_address *address, enum topic topic, const json_
     return result;
 }
 
-bool inquiry_order(const struct job_address *address, enum order order, struct error *error)
+bool inquiry_order(const struct job_address *address, enum control_action order,
+                   struct error *error)
 {
     json_t *result =
         address->control
             ? ask_launcher(address->control, json_pack("{si}", "order", (int)order), error)
-            : visit(address, (struct message){.kind = MESSAGE_ORDER, .value = (int)order}, error);
+            : visit(address, (struct message){.kind = MESSAGE_CONTROL, .value = (int)order}, error);
     bool taken = result != NULL;
     json_decref(result);
     return taken;

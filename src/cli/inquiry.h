@@ -3,25 +3,26 @@
 
 #include "base/address.h"
 #include "base/error.h"
-#include "job/topic.h"
+#include "job/query.h"
 
 #include <jansson.h>
 
 /* One of the job's launchers on this machine, or else its coordinator. */
 struct job_address {
-    const char *control; /* the launcher's temporary folder, or NULL */
+    const char *control; /* the launcher's temporary directory, or NULL */
     struct endpoint coordinator;
     const char *token;
 };
 
-/* Whether a launcher of this user's listens in that folder. */
+/* Whether a launcher of this user's listens in that directory. */
 bool inquiry_is_heard(const char *control);
 
 /* Returns {"answers": [one from each node], "missing": [nodes that gave none, in words]}, or NULL.
  * With `alone`, which needs `control`, only that launcher answers. `question` may be NULL. The
- * error's status is STATUS_NOT_FOUND if nothing listens there, as when the job has ended. */
-json_t *inquire(const struct job_address *address, enum topic topic, const json_t *question,
+ * error's kind is ERROR_NOT_FOUND if nothing listens there, as when the job has ended. */
+json_t *inquire(const struct job_address *address, enum query_kind topic, const json_t *question,
                 bool alone, struct error *error);
 
 /* Returns once the job has taken the order, and does not wait for its effect. */
-bool inquiry_order(const struct job_address *address, enum order order, struct error *error);
+bool inquiry_order(const struct job_address *address, enum control_action order,
+                   struct error *error);

@@ -17,9 +17,9 @@ static int launch(struct invocation *invocation, spec_reader *read_spec)
     spec_init(&spec, invocation->arena, environ);
     if (!read_spec(&spec, &invocation->options, &error))
         return error_report(&error);
-    if (spec.metrics_place && !metrics_place_is_valid(spec.metrics_place)) {
-        error_set(&error, STATUS_USAGE, "--metrics-port: expected a port, or HOST:PORT, not '%s'",
-                  spec.metrics_place);
+    if (spec.metrics_endpoint && !metrics_endpoint_is_valid(spec.metrics_endpoint)) {
+        error_set(&error, ERROR_INVALID, "--metrics-port: expected a port, or HOST:PORT, not '%s'",
+                  spec.metrics_endpoint);
         return error_report(&error);
     }
     return spec.dry_run ? dry_run(&spec) : guardian_run(&spec, invocation->process_argv);
@@ -39,9 +39,10 @@ const struct cli_command run_command = {
     .name = "run",
     .operands = "SCRIPT [ARGUMENT...]",
     .summary = "Launch a job as python -m paddle.distributed.launch does",
-    .description = "Starts a worker for each device and supervises them. Workers get Paddle's "
-                   "variables and PyTorch's. Each writes to workerlog.N in the log folder, and the "
-                   "first is shown. As in Paddle, a variable overrides its option.",
+    .description =
+        "Starts a worker for each device and supervises them. Workers get Paddle's "
+        "variables and PyTorch's. Each writes to workerlog.N in the log directory, and the "
+        "first is shown. As in Paddle, a variable overrides its option.",
     .options = paddle_options,
     .run = launch_paddle,
 };

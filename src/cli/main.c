@@ -1,4 +1,4 @@
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/help.h"
@@ -42,12 +42,11 @@ static const struct cli_command *find_command(const char *name)
         suggestion_consider(&best, name, (*command)->name);
     }
     if (best.word)
-        say(SAY_ERROR, "unknown command '%s'; did you mean 'longboat %s'?", name, best.word);
+        log_error("unknown command '%s'; did you mean 'longboat %s'?", name, best.word);
     else
-        say(SAY_ERROR,
-            "unknown command '%s'; a job starts with 'longboat run' for Paddle or "
-            "'longboat torchrun' for PyTorch",
-            name);
+        log_error("unknown command '%s'; a job starts with 'longboat run' for Paddle or "
+                  "'longboat torchrun' for PyTorch",
+                  name);
     return NULL;
 }
 
@@ -85,9 +84,9 @@ static int run(const struct cli_command *command, struct invocation *invocation,
     }
     if (*command->operands && *command->operands != '[' &&
         invocation->options.operands.count == 0) {
-        say(SAY_ERROR, "%s needs %s; see 'longboat %s --help'", command->name,
-            strstr(command->operands, "SCRIPT") ? "a script to run" : command->operands,
-            command->name);
+        log_error("%s needs %s; see 'longboat %s --help'", command->name,
+                  strstr(command->operands, "SCRIPT") ? "a script to run" : command->operands,
+                  command->name);
         return STATUS_USAGE;
     }
     if (command->run_submitted && submitted_is_meant(invocation))
@@ -124,7 +123,7 @@ int main(int argc, char **argv)
     int status = dispatch(&(struct invocation){.arena = &arena, .process_argv = argv}, &words);
     arena_free(&arena);
     if (fflush(stdout) != 0 || ferror(stdout)) {
-        say(SAY_ERROR, "cannot write to standard output");
+        log_error("cannot write to standard output");
         return status ? status : STATUS_INTERNAL;
     }
     return status;

@@ -6,12 +6,12 @@ static const char *const environment[][2] = {
     {"PYTHON_EXEC", "The Python interpreter for workers, unless --python names one."},
     {"PORT_RANGE", "LOW:HIGH, within which longboat run chooses free ports."},
     {"XDG_STATE_HOME",
-     "Under longboat/, the list of your jobs, and the files of those with no log folder."},
+     "Under longboat/, the list of your jobs, and the files of those with no log directory."},
     {"LONGBOAT_TOKEN", "The job's secret, for its nodes and for commands that name it by address."},
     {"LONGBOAT_NO_TOKEN", "With 1, as --no-token, unless a token is given."},
     {"XDG_CONFIG_HOME", "Under longboat/token, the secret for jobs that are given none."},
     {"LONGBOAT_RESTART_COUNT", "Set for workers: the number of restarts before this attempt."},
-    {"LONGBOAT_JOB", "Set for workers: the name of the folder that holds the job's events."},
+    {"LONGBOAT_JOB", "Set for workers: the name of the directory that holds the job's events."},
 };
 
 static const char *const signals[][2] = {

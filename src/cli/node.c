@@ -1,12 +1,12 @@
 /* `longboat node`: what a back end runs on each node of a submitted job. */
 #include "submit/node.h"
 #include "cli/commands.h"
-#include "job/meeting.h"
+#include "job/rdzv_config.h"
 
 static const struct option_def definitions[] = {
-    {"index", .kind = OPTION_INTEGER, .value = "N", .max = 2 * MOST_NODES, .fallback = "0",
+    {"index", .kind = OPTION_INTEGER, .value = "N", .max = 2 * MAX_NODES, .fallback = "0",
      .help = "This node's number."},
-    {"first", .kind = OPTION_INTEGER, .value = "N", .max = MOST_NODES, .fallback = "0",
+    {"first", .kind = OPTION_INTEGER, .value = "N", .max = MAX_NODES, .fallback = "0",
      .help = "Is added to that, where each role is numbered from 0."},
     {"master", .value = "HOST:PORT", .help = "Where node 0 is."},
     {"address", .value = "ADDRESS", .help = "This node's address, for the others to use."},
@@ -31,10 +31,10 @@ static int run(struct invocation *invocation)
 
 const struct cli_command node_command = {
     .name = "node",
-    .operands = "FOLDER",
+    .operands = "DIR",
     .takes_options_anywhere = true,
     .summary = "Be one node of a submitted job",
-    .description = "The back ends of 'longboat submit' run this. FOLDER has the job's papers.",
+    .description = "The back ends of 'longboat submit' run this. DIR has the job's papers.",
     .options = (const struct option_group *const[]){&group, NULL},
     .run = run,
 };

@@ -19,15 +19,15 @@ bool opt_info_read(struct ps_settings *settings, const struct options *options, 
     const char *path = option(options, "config")->text;
     struct error problem;
     if (!path)
-        return refuse(error, "give --config a file that describes the tables, such as "
-                             "{\"tables\": [{\"id\": 0, \"dim\": 16}]}");
+        return fail_invalid(error, "give --config a file that describes the tables, such as "
+                                   "{\"tables\": [{\"id\": 0, \"dim\": 16}]}");
     errno = 0;
-    const char *text = file_read(options->arena, path, LONGEST_OPT_INFO);
+    const char *text = file_read(options->arena, path, MAX_OPT_INFO);
     if (!text)
-        return refuse(error, "cannot read %s: %s", path,
-                      errno ? strerror(errno) : "it is no file of up to 16 MiB");
+        return fail_invalid(error, "cannot read %s: %s", path,
+                            errno ? strerror(errno) : "it is no file of up to 16 MiB");
     return settings_parse(settings, options->arena, text, &problem) ||
-           fail(error, problem.status, "%s: %s%s", path, problem.message,
+           fail(error, problem.kind, "%s: %s%s", path, problem.message,
                 text_ends(path, ".yaml") || text_ends(path, ".yml")
                     ? "; --config takes JSON or a fleet_desc, and not YAML"
                     : "");

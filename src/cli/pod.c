@@ -2,15 +2,15 @@
 #include "submit/kubernetes/pod.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "job/meeting.h"
+#include "job/rdzv_config.h"
 
 #include <stdlib.h>
 
 static const struct option_def definitions[] = {
-    {"first", .kind = OPTION_INTEGER, .value = "N", .max = MOST_NODES, .fallback = "0",
+    {"first", .kind = OPTION_INTEGER, .value = "N", .max = MAX_NODES, .fallback = "0",
      .help = "The node that this Job's index 0 is."},
     {"master", .value = "HOST", .fallback = "localhost", .help = "The name of node 0."},
-    {"port", .kind = OPTION_INTEGER, .value = "PORT", .min = 1, .max = LARGEST_PORT,
+    {"port", .kind = OPTION_INTEGER, .value = "PORT", .min = 1, .max = MAX_PORT,
      .fallback = "29400", .help = "The coordinator's port."},
     {"encrypted", .kind = OPTION_SWITCH,
      .help = "Decrypt the job's files with " POD_TOKEN_VARIABLE "."},
@@ -28,8 +28,8 @@ static int run(struct invocation *invocation)
     struct error error;
     bool is_encrypted = option(options, "encrypted")->number;
     const char *token = is_encrypted ? getenv(POD_TOKEN_VARIABLE) : NULL;
-    if ((is_encrypted && !token) || !index || !text_to_int(index, 0, MOST_NODES, &seat.index)) {
-        error_set(&error, STATUS_USAGE, "this is for the pods that 'longboat submit' creates");
+    if ((is_encrypted && !token) || !index || !text_to_int(index, 0, MAX_NODES, &seat.index)) {
+        error_set(&error, ERROR_INVALID, "this is for the pods that 'longboat submit' creates");
         return error_report(&error);
     }
     seat.index += (int)option(options, "first")->number;

@@ -1,7 +1,7 @@
 /* longboat report */
 #include "base/files.h"
+#include "base/log.h"
 #include "base/random.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "cli/watch/jobs.h"
 #include "cli/watch/submitted.h"
@@ -75,10 +75,10 @@ static int deliver(const struct invocation *invocation, const char *job, struct 
     struct error error;
     bool is_piped = text_equal(path, "-");
     bool saved = save(invocation->arena, path, html) ||
-                 fail(&error, STATUS_INTERNAL, "cannot write the report to %s: %s",
+                 fail(&error, ERROR_FAILED, "cannot write the report to %s: %s",
                       is_piped ? "standard output" : path, strerror(errno));
     if (saved && !is_piped)
-        say(SAY_INFO, "wrote the report of %s to %s", job, path);
+        log_info("wrote the report of %s to %s", job, path);
     buffer_free(html);
     return saved ? 0 : error_report(&error);
 }
@@ -105,7 +105,7 @@ static int run_submitted(struct invocation *invocation, struct submitted *job)
         return error_report(&error);
     struct buffer html = {0};
     buffer_append(&html, page.output, page.output_length);
-    return deliver(invocation, job->receipt.id, &html);
+    return deliver(invocation, job->job_record.id, &html);
 }
 
 const struct cli_command report_command = {

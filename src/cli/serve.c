@@ -1,5 +1,5 @@
 /* `longboat serve`: a parameter server with no script around it. */
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/opt_info.h"
@@ -16,15 +16,15 @@ static const struct option_def definitions[] = {
              "otherwise on loopback. Port 0, the default, is a free one."},
     {"servers", .value = "LIST",
      .help = "All servers as HOST:PORT,HOST:PORT, in the order that workers are given."},
-    {"index", .kind = OPTION_INTEGER, .value = "N", .max = MOST_SERVERS - 1,
+    {"index", .kind = OPTION_INTEGER, .value = "N", .max = MAX_SERVERS - 1,
      .help = "This server's place in --servers, from 0."},
-    {"threads", .kind = OPTION_INTEGER, .value = "N", .min = 1, .max = MOST_SHARDS,
+    {"threads", .kind = OPTION_INTEGER, .value = "N", .min = 1, .max = MAX_SHARDS,
      .help = "Threads for the tables. Otherwise one for each core, up to 16."},
     {"memory-limit", .value = "SIZE", .help = "For this server's sparse tables, such as 32GiB."},
-    {"root", .kind = OPTION_PATH, .value = "FOLDER",
-     .help = "Saves and loads stay under it. Otherwise the working folder."},
-    {"checkpoint-dir", .kind = OPTION_PATH, .value = "FOLDER",
-     .help = "Resume from this folder, and save to it when told to end."},
+    {"root", .kind = OPTION_PATH, .value = "DIR",
+     .help = "Saves and loads stay under it. Otherwise the working directory."},
+    {"checkpoint-dir", .kind = OPTION_PATH, .value = "DIR",
+     .help = "Resume from this directory, and save to it when told to end."},
     {"checkpoint-interval", .kind = OPTION_SECONDS, .value = "SECONDS",
      .help = "Also save to it this often."},
     {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},
@@ -40,59 +40,62 @@ static bool read_settings(struct ps_settings *settings, const struct options *op
     if (!opt_info_read(settings, options, error))
         return false;
     if (limit->text && !size_parse(limit->text, &settings->memory_limit))
-        return option_refuse(limit, error, "a size such as 32GiB");
+        return option_fail(limit, error, "a size such as 32GiB");
     if (option(options, "threads")->text)
         settings->threads = (int)option(options, "threads")->number;
     if (option(options, "root")->text)
         settings->root = option(options, "root")->text;
     if (option(options, "checkpoint-dir")->text)
-        settings->checkpoints.folder = option(options, "checkpoint-dir")->text;
+        settings->checkpoints.dir = option(options, "checkpoint-dir")->text;
     if (option(options, "checkpoint-interval")->text)
         settings->checkpoints.interval = option(options, "checkpoint-interval")->number;
     return settings_check(settings, error);
 }
 
-static bool read_lone_place(struct casting *casting, struct arena *arena,
+static bool read_lone_place(struct fleet_role *casting, struct arena *arena,
                             const struct option_value *place, struct error *error)
 {
     struct endpoint *own = casting->endpoints = arena_alloc(arena, 1, sizeof *own);
     casting->servers = 1;
     casting->binds_host = true;
     own->host = "127.0.0.1";
-    return !place->text || text_to_int(place->text, 0, LARGEST_PORT, &own->port) ||
+    return !place->text || text_to_int(place->text, 0, MAX_PORT, &own->port) ||
            (endpoint_parse(arena, place->text, own) && own->port >= 0 &&
             host_is_valid_or_ipv6(own->host)) ||
-           option_refuse(place, error, "a port, or HOST:PORT");
+           option_fail(place, error, "a port, or HOST:PORT");
 }
 
-static bool read_casting(struct casting *casting, const struct options *options,
+static bool read_casting(struct fleet_role *casting, const struct options *options,
                          const struct env *env, struct error *error)
 {
     const struct option_value *place = option(options, "listen");
     const struct option_value *servers = option(options, "servers");
     const struct option_value *index = option(options, "index");
     if (!place->text && !servers->text && env_get_or(env, "TRAINING_ROLE", NULL))
-        return casting_read(casting, options->arena, env, error) &&
+        return fleet_role_read(casting, options->arena, env, error) &&
                (casting->is_server ||
-                refuse(error, "this process was started as a trainer, and serve is for servers"));
-    *casting = (struct casting){COMPANY_GUEST, true, (int)index->number};
+                fail_invalid(error,
+                             "this process was started as a trainer, and serve is for servers"));
+    *casting = (struct fleet_role){COMPANY_GUEST, true, (int)index->number};
     if ((place->text && servers->text) || !servers->text != !index->text)
-        return refuse(error, "give --listen for a lone server, or both --servers and --index");
+        return fail_invalid(error,
+                            "give --listen for a lone server, or both --servers and --index");
     if (!servers->text)
         return read_lone_place(casting, options->arena, place, error);
-    return casting_read_servers(casting, options->arena, servers->text, servers->source, error) &&
+    return fleet_role_read_servers(casting, options->arena, servers->text, servers->source,
+                                   error) &&
            (casting->index < casting->servers ||
-            option_refuse(index, error, "a place in --servers, from 0"));
+            option_fail(index, error, "a place in --servers, from 0"));
 }
 
 static bool start(lb_fleet *fleet, const struct options *options, struct error *error)
 {
     struct env env = env_from(options->arena, environ);
-    struct casting *casting = &fleet->casting;
+    struct fleet_role *casting = &fleet->casting;
     if (options->operands.count > 0)
-        return refuse(error,
-                      "serve runs no script, and '%s' is no option; the tables come from --config",
-                      options->operands.items[0]);
+        return fail_invalid(
+            error, "serve runs no script, and '%s' is no option; the tables come from --config",
+            options->operands.items[0]);
     if (!read_settings(&fleet->settings, options, error) ||
         !read_casting(casting, options, &env, error) ||
         !secret_read_token(options, &env, &casting->token, error) ||
@@ -100,12 +103,12 @@ static bool start(lb_fleet *fleet, const struct options *options, struct error *
         return false;
     struct endpoint own = casting->endpoints[casting->index];
     if (!casting->token && casting->company != COMPANY_JOB)
-        say(SAY_WARNING,
+        log_warning(
             "this server has no token, as asked, so anyone who can reach it can read and change "
             "its tables");
-    say(SAY_INFO, "serving %d table%s at %s", fleet->settings.config.table_count,
-        plural(fleet->settings.config.table_count),
-        endpoint_format(options->arena, own.host, own.port));
+    log_info("serving %d table%s at %s", fleet->settings.config.table_count,
+             plural(fleet->settings.config.table_count),
+             endpoint_format(options->arena, own.host, own.port));
     return true;
 }
 
@@ -130,7 +133,7 @@ static int serve(struct invocation *invocation)
     while (status == 0 && fleet->casting.company != COMPANY_JOB)
         pause();
     if (status == 0 && lb_stop(fleet) != LB_OK) {
-        say(SAY_ERROR, "%s", lb_last_error());
+        log_error("%s", lb_last_error());
         status = STATUS_INTERNAL;
     }
     lb_fleet_close(fleet);

@@ -12,13 +12,14 @@ static int run_batch(struct invocation *invocation)
     const struct strlist *operands = &invocation->options.operands;
     struct strlist srun = strlist_slice(operands, 1, operands->count - 1);
     if (srun.count == 0)
-        return error_report(&(struct error){STATUS_USAGE, "slurm-batch needs a command to run"});
+        return error_report(&(struct error){.kind = ERROR_INVALID,
+                                            .message = "slurm-batch needs a command to run"});
     return batch_run(locker_of(invocation), &srun);
 }
 
 const struct cli_command slurm_batch_command = {
     .name = "slurm-batch",
-    .operands = "FOLDER SRUN...",
+    .operands = "DIR SRUN...",
     .summary = "Oversee the nodes of a job that was submitted to Slurm",
     .description = "The batch script of 'longboat submit' runs this.",
     .options = help_only,
@@ -41,7 +42,7 @@ static int run_task(struct invocation *invocation)
 
 const struct cli_command slurm_task_command = {
     .name = "slurm-task",
-    .operands = "FOLDER",
+    .operands = "DIR",
     .summary = "Be one node of a job that was submitted to Slurm",
     .description = "The batch script of 'longboat submit' has srun run this.",
     .options = (const struct option_group *const[]){&task_group, NULL},

@@ -42,17 +42,17 @@ static bool read_request(const struct invocation *invocation, struct request *re
         .detached = option(options, "detach")->number,
     };
     if (!request->model && options->operands.count == 0)
-        return refuse(error, "submit needs -m CONFIG.yaml, or a line such as '-- torchrun "
-                             "train.py'; see 'longboat submit --help'");
+        return fail_invalid(error, "submit needs -m CONFIG.yaml, or a line such as '-- torchrun "
+                                   "train.py'; see 'longboat submit --help'");
     if (request->model && options->operands.count > 0)
-        return refuse(error, "with -m the runner says what to run, so '%s' has no place",
-                      options->operands.items[0]);
+        return fail_invalid(error, "with -m the runner says what to run, so '%s' has no place",
+                            options->operands.items[0]);
     if (!request->model && text_ends(options->operands.items[0], ".yaml"))
-        return refuse(
+        return fail_invalid(
             error, "give %s after -m if it is a config.yaml, or after -b if it is a backend file",
             options->operands.items[0]);
     if (request->mode && !request->model)
-        return refuse(error, "--mode names a runner of a config.yaml, and needs -m");
+        return fail_invalid(error, "--mode names a runner of a config.yaml, and needs -m");
     return !request->backend_path ||
            document_read(request->arena, request->backend_path, &request->backend, error);
 }
@@ -80,8 +80,8 @@ static int run(struct invocation *invocation)
         return error_report(&error);
     if (!submission.back_end && request.dry_run)
         return 0; /* PaddleCloud's table is all that there is to show */
-    return submission_settle(&submission, &line, &error) ? submission_run(&submission)
-                                                         : error_report(&error);
+    return submission_resolve(&submission, &line, &error) ? submission_run(&submission)
+                                                          : error_report(&error);
 }
 
 const struct cli_command submit_command = {

@@ -30,16 +30,16 @@ static void leave(struct visit *visit)
     timer_free(visit->timer);
 }
 
-static void give_up(struct visit *visit, int status, const char *why)
+static void give_up(struct visit *visit, enum error_kind kind, const char *why)
 {
-    error_set(&visit->error, status, "cannot ask the job at %s: %s", visit->place, why);
+    error_set(&visit->error, kind, "cannot ask the job at %s: %s", visit->place, why);
     leave(visit);
 }
 
 static void on_opened(void *context)
 {
     struct visit *visit = context;
-    message_send(visit->connection, &(struct message){.kind = MESSAGE_VISIT});
+    message_send(visit->connection, &(struct message){.kind = MESSAGE_CLIENT_HELLO});
     message_send(visit->connection, &visit->request);
 }
 
@@ -48,17 +48,17 @@ static void on_frame(void *context, struct frame frame)
     struct visit *visit = context;
     struct message message;
     if (!message_decode(frame, &message)) {
-        give_up(visit, STATUS_USAGE,
+        give_up(visit, ERROR_INVALID,
                 "what listens there is no coordinator; is it a parameter server?");
         return;
     }
-    if (message.kind != MESSAGE_ANSWER && message.kind != MESSAGE_DONE) {
-        give_up(visit, STATUS_NOT_FOUND, "it has ended");
+    if (message.kind != MESSAGE_QUERY_REPLY && message.kind != MESSAGE_DONE) {
+        give_up(visit, ERROR_NOT_FOUND, "it has ended");
         return;
     }
     json_t *json = json_loads(message.document, JSON_ALLOW_NUL, NULL);
     if (message.kind == MESSAGE_DONE && *message.text) {
-        give_up(visit, STATUS_USAGE, message.text);
+        give_up(visit, ERROR_INVALID, message.text);
     } else if (message.kind == MESSAGE_DONE) {
         json_array_extend(visit->missing, json);
         leave(visit);
@@ -72,12 +72,12 @@ static void on_end(void *context, enum session_step reason, int their_version)
 {
     struct visit *visit = context;
     const char *objection =
-        session_objection(&visit->arena, reason,
-                          (struct session_peer){.host = visit->host, .version = their_version});
+        session_explain_error(&visit->arena, reason,
+                              (struct session_peer){.host = visit->host, .version = their_version});
     if (objection || reason == SESSION_FOREIGN)
-        give_up(visit, STATUS_USAGE, objection ? objection : "what listens there is not Longboat");
+        give_up(visit, ERROR_INVALID, objection ? objection : "what listens there is not Longboat");
     else
-        give_up(visit, STATUS_NOT_FOUND, "the connection closed");
+        give_up(visit, ERROR_NOT_FOUND, "the connection closed");
 }
 
 static void on_dialled(void *context, int fd, int reason)
@@ -87,19 +87,19 @@ static void on_dialled(void *context, int fd, int reason)
     visit->dial = NULL;
     if (fd < 0)
         give_up(visit,
-                reason == ECONNREFUSED        ? STATUS_NOT_FOUND
-                : reason == DIAL_UNKNOWN_NAME ? STATUS_USAGE
-                                              : STATUS_TIMED_OUT,
+                reason == ECONNREFUSED        ? ERROR_NOT_FOUND
+                : reason == DIAL_UNKNOWN_NAME ? ERROR_INVALID
+                                              : ERROR_TIMED_OUT,
                 dial_explain(reason));
     else
         visit->connection = connection_open(
-            &visit->loop, (struct connection_request){fd, false, &visit->token,
-                                                      LARGEST_FRAME_TO_NODE, &handlers, visit});
+            &visit->loop, (struct connection_request){fd, false, &visit->token, MAX_FRAME_TO_NODE,
+                                                      &handlers, visit});
 }
 
 static void on_silence(void *context)
 {
-    give_up(context, STATUS_TIMED_OUT, "its coordinator does not answer");
+    give_up(context, ERROR_TIMED_OUT, "its coordinator does not answer");
 }
 
 json_t *visit(const struct job_address *address, struct message request, struct error *error)
@@ -111,7 +111,7 @@ json_t *visit(const struct job_address *address, struct message request, struct 
     token_make(&visit.token, address->token);
     uv_loop_init(&visit.loop);
     visit.timer = timer_new(&visit.loop, on_silence, &visit);
-    timer_set(visit.timer, clock_now() + INQUIRY_TIME);
+    timer_set(visit.timer, clock_now() + QUERY_TIMEOUT);
     visit.dial =
         dial_start(&visit.loop, (struct dial_request){place->host, place->port, DIAL_TIMEOUT,
                                                       &visit, NULL, on_dialled});
@@ -119,7 +119,7 @@ json_t *visit(const struct job_address *address, struct message request, struct 
     uv_loop_close(&visit.loop);
     arena_free(&visit.arena);
     json_t *result = json_pack("{so so}", "answers", visit.answers, "missing", visit.missing);
-    if (!visit.error.status)
+    if (!visit.error.kind)
         return result;
     *error = visit.error;
     json_decref(result);

@@ -1,6 +1,6 @@
 #include "config/resolved.h"
 
-#include "base/conclusion.h"
+#include "base/api_status.h"
 #include "base/files.h"
 #include "base/text.h"
 
@@ -10,7 +10,7 @@
 
 enum {
     VERSION = 1,
-    LARGEST_MIB = 64,
+    MAX_MIB = 64,
 };
 
 #define NOT_RESOLVED "%s is not a configuration that `longboat submit` has resolved: "
@@ -19,12 +19,12 @@ static bool check_version(const json_t *json, const char *path, struct error *er
 {
     json_int_t version = json_integer_value(json_object_get(json, "version"));
     if (version < 1)
-        return refuse(error, NOT_RESOLVED "it has no version", path);
+        return fail_invalid(error, NOT_RESOLVED "it has no version", path);
     return version <= VERSION ||
-           refuse(error,
-                  "%s has version %lld, and the library of Longboat " LONGBOAT_VERSION
-                  " reads version %d; give this program the Longboat that submitted the job",
-                  path, (long long)version, VERSION);
+           fail_invalid(error,
+                        "%s has version %lld, and the library of Longboat " LONGBOAT_VERSION
+                        " reads version %d; give this program the Longboat that submitted the job",
+                        path, (long long)version, VERSION);
 }
 
 static struct lb_config section_of(struct resolved *file, const json_t *values, const char *kind)
@@ -42,7 +42,8 @@ static bool find_sections(struct resolved *file, const char *path, struct error 
     const json_t *splits_data = json_object_get(file->json, "splits_data");
     if (!json_is_object(values) || !json_is_object(runner) || !json_is_array(phases) ||
         !json_is_boolean(splits_data))
-        return refuse(error, NOT_RESOLVED "it needs values, runner, phases and splits_data", path);
+        return fail_invalid(error, NOT_RESOLVED "it needs values, runner, phases and splits_data",
+                            path);
     file->whole = (struct lb_config){values, "", file};
     file->runner = section_of(file, runner, "runner");
     file->splits_data = json_is_true(splits_data);
@@ -50,7 +51,7 @@ static bool find_sections(struct resolved *file, const char *path, struct error 
     file->phases = arena_alloc(&file->arena, file->phase_count, sizeof *file->phases);
     for (size_t i = 0; i < file->phase_count; i++) {
         if (!json_is_object(json_array_get(phases, i)))
-            return refuse(error, NOT_RESOLVED "phase %zu is no object", path, i);
+            return fail_invalid(error, NOT_RESOLVED "phase %zu is no object", path, i);
         file->phases[i] = section_of(file, json_array_get(phases, i), "phase");
     }
     return true;
@@ -69,7 +70,7 @@ bool resolved_parse(lb_config **config, const char *text, const char *path, stru
     json_t *json = json_loads(
         text + (text_starts(text, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0), 0, &problem);
     if (!json)
-        return refuse(error, NOT_RESOLVED "line %d is not JSON", path, problem.line);
+        return fail_invalid(error, NOT_RESOLVED "line %d is not JSON", path, problem.line);
     struct resolved *file = xcalloc(1, sizeof *file);
     file->json = json;
     if (!check_version(json, path, error) || !find_sections(file, path, error)) {
@@ -83,23 +84,24 @@ bool resolved_parse(lb_config **config, const char *text, const char *path, stru
 static bool read_resolved(lb_config **config, const char *path, struct error *error)
 {
     if (text_is_blank(path))
-        return refuse(error, "LONGBOAT_CONFIG is not set; start this program with "
-                             "`longboat submit -m config.yaml`");
+        return fail_invalid(error, "LONGBOAT_CONFIG is not set; start this program with "
+                                   "`longboat submit -m config.yaml`");
     struct arena arena = {0};
     errno = 0;
-    const char *text = file_read(&arena, path, (size_t)LARGEST_MIB << 20);
-    bool is_good = text    ? resolved_parse(config, text, path, error)
-                   : errno ? refuse(error, "cannot read %s: %s", path, strerror(errno))
-                           : refuse(error, "%s is not a file of up to %d MiB", path, LARGEST_MIB);
+    const char *text = file_read(&arena, path, (size_t)MAX_MIB << 20);
+    bool ok = text    ? resolved_parse(config, text, path, error)
+              : errno ? fail_invalid(error, "cannot read %s: %s", path, strerror(errno))
+                      : fail_invalid(error, "%s is not a file of up to %d MiB", path, MAX_MIB);
     arena_free(&arena);
-    return is_good;
+    return ok;
 }
 
 lb_status lb_config_open(lb_config **config, const char *path)
 {
     struct error error;
     *config = NULL;
-    return conclude(read_resolved(config, path ? path : getenv("LONGBOAT_CONFIG"), &error), &error);
+    return api_status(read_resolved(config, path ? path : getenv("LONGBOAT_CONFIG"), &error),
+                      &error);
 }
 
 void lb_config_close(lb_config *config)

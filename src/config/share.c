@@ -1,7 +1,7 @@
 /* A process's share of the data files. */
 #include "config/resolved.h"
 
-#include "base/conclusion.h"
+#include "base/api_status.h"
 #include "base/file_tree.h"
 #include "base/text.h"
 
@@ -39,31 +39,32 @@ static int first_file_of(int part, int parts, int files)
 static bool list_share(char ***files, const char *path, struct share share, struct error *error)
 {
     if (share.part < 0 || share.part >= share.parts)
-        return refuse(error, "there is no part %d of %d; parts count from 0", share.part,
-                      share.parts);
+        return fail_invalid(error, "there is no part %d of %d; parts count from 0", share.part,
+                            share.parts);
     struct arena arena = {0};
     struct strlist all;
-    bool is_good = file_tree_list(&all, &arena, path, error) &&
-                   (all.count || refuse(error, "%s has no files", path));
-    if (is_good)
+    bool ok = file_tree_list(&all, &arena, path, error) &&
+              (all.count || fail_invalid(error, "%s has no files", path));
+    if (ok)
         *files = pack(&all, first_file_of(share.part, share.parts, all.count),
                       first_file_of(share.part + 1, share.parts, all.count));
     arena_free(&arena);
-    return is_good;
+    return ok;
 }
 
 lb_status lb_list_files(const char *path, int part, int parts, char ***files)
 {
     struct error error;
     *files = NULL;
-    return conclude(list_share(files, path, (struct share){part, parts}, &error), &error);
+    return api_status(list_share(files, path, (struct share){part, parts}, &error), &error);
 }
 
 static bool read_variable(const char *name, int min, int max, int *number, struct error *error)
 {
     const char *text = getenv(name);
     return (text && text_to_int(text, min, max, number)) ||
-           refuse(error, "%s must be from %d to %d, not '%s'", name, min, max, text ? text : "");
+           fail_invalid(error, "%s must be from %d to %d, not '%s'", name, min, max,
+                        text ? text : "");
 }
 
 /* From the environment, since an elastic job has another size after each restart. */
@@ -98,7 +99,8 @@ static bool list_own_files(char ***files, const struct resolved *file, const cha
 {
     const char *path = data_path_of(file, dataset);
     if (!*path)
-        return refuse(error, "the configuration has no dataset '%s' with a data_path", dataset);
+        return fail_invalid(error, "the configuration has no dataset '%s' with a data_path",
+                            dataset);
     if (is_server()) {
         *files = xcalloc(1, sizeof **files);
         return true;
@@ -108,12 +110,12 @@ static bool list_own_files(char ***files, const struct resolved *file, const cha
         return false;
     struct error cause;
     return list_share(files, path, share, &cause) ||
-           refuse(error, "the data_path of dataset '%s': %s", dataset, cause.message);
+           fail_invalid(error, "the data_path of dataset '%s': %s", dataset, cause.message);
 }
 
 lb_status lb_config_files(const lb_config *config, const char *dataset, char ***files)
 {
     struct error error;
     *files = NULL;
-    return conclude(list_own_files(files, config->file, dataset, &error), &error);
+    return api_status(list_own_files(files, config->file, dataset, &error), &error);
 }

@@ -1,7 +1,7 @@
 /* Looking values up by dotted name. */
 #include "config/resolved.h"
 
-#include "base/conclusion.h"
+#include "base/api_status.h"
 #include "base/text.h"
 
 #include <locale.h>
@@ -51,9 +51,10 @@ static lb_status absent_or_wrong(const lb_config *config, const char *name, cons
                                  const char *wanted)
 {
     struct error error;
-    return conclude(!found || refuse(&error, "in the configuration, %s%s must be %s, not %s",
-                                     config->prefix, name, wanted, kind_of(found)),
-                    &error);
+    return api_status(!found ||
+                          fail_invalid(&error, "in the configuration, %s%s must be %s, not %s",
+                                       config->prefix, name, wanted, kind_of(found)),
+                      &error);
 }
 
 lb_status lb_config_text(const lb_config *config, const char *name, const char **value)

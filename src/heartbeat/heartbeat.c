@@ -1,6 +1,6 @@
 #include "longboat/heartbeat.h"
 
-#include "base/net/local.h"
+#include "base/net/unix_socket.h"
 #include "base/section_table.h"
 
 #include <errno.h>
@@ -20,7 +20,7 @@
 #include <unistd.h>
 
 #define SECOND INT64_C(1000000000)
-#define LONGEST_TIMEOUT_SECONDS 1e9
+#define MAX_TIMEOUT_SECONDS 1e9
 
 enum {
     SIGNAL_WAIT_MILLISECONDS = 1000
@@ -61,8 +61,8 @@ static void open_file(void)
 static void tell_launcher(const char *line)
 {
     int saved = errno;
-    char folder[PATH_MAX];
-    int fd = local_connect(dirname(memcpy(folder, path, sizeof folder)));
+    char dir[PATH_MAX];
+    int fd = unix_socket_connect(dirname(memcpy(dir, path, sizeof dir)));
     if (fd >= 0) {
         (void)send(fd, line, strlen(line), MSG_DONTWAIT | MSG_NOSIGNAL);
         close(fd);
@@ -87,7 +87,7 @@ void lb_heartbeat(int64_t step)
 {
     if (!has_launcher())
         return;
-    beat_file_add(&file->beats, step, now());
+    heartbeat_file_add(&file->beats, step, now());
     if (!has_told_launcher && !atomic_exchange(&has_told_launcher, true))
         tell_launcher("{\"heartbeat\":true}\n");
 }
@@ -130,8 +130,8 @@ lb_section lb_section_begin(const char *name, double timeout, bool saving)
                                   .session = getsid(0),
                                   .is_saving = saving,
                                   .is_in_background = syscall(SYS_gettid) != getpid()};
-    if (timeout > LONGEST_TIMEOUT_SECONDS)
-        timeout = LONGEST_TIMEOUT_SECONDS;
+    if (timeout > MAX_TIMEOUT_SECONDS)
+        timeout = MAX_TIMEOUT_SECONDS;
     if (timeout > 0)
         entry.timeout = (int64_t)(timeout * SECOND) + 1;
     copy_name(entry.name, name && *name ? name : "unnamed");

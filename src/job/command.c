@@ -1,6 +1,6 @@
 #include "job/command.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 enum {
-    LONGEST_SHEBANG = 256
+    MAX_SHEBANG = 256
 };
 
 static int why_not_executable(const char *path)
@@ -30,9 +30,9 @@ static int find_program(const struct job_spec *spec, const char *name, const cha
     if (strchr(name, '/') || !*name)
         return why_not_executable(name);
     int reason = ENOENT;
-    for (const char *folder = env_get_or(&spec->inherited, "PATH", "/usr/bin:/bin");; folder++) {
-        int length = (int)strcspn(folder, ":");
-        const char *candidate = length ? arena_printf(spec->arena, "%.*s/%s", length, folder, name)
+    for (const char *dir = env_get_or(&spec->inherited, "PATH", "/usr/bin:/bin");; dir++) {
+        int length = (int)strcspn(dir, ":");
+        const char *candidate = length ? arena_printf(spec->arena, "%.*s/%s", length, dir, name)
                                        : arena_printf(spec->arena, "./%s", name);
         int problem = why_not_executable(candidate);
         if (problem == 0) {
@@ -41,8 +41,8 @@ static int find_program(const struct job_spec *spec, const char *name, const cha
         }
         if (problem == EACCES && access(candidate, F_OK) == 0)
             reason = EACCES;
-        folder += length;
-        if (!*folder)
+        dir += length;
+        if (!*dir)
             return reason;
     }
 }
@@ -57,7 +57,7 @@ static const char *advice_for(const char *program, int reason)
 {
     bool exists = access(program, F_OK) == 0;
     if (reason == ENOENT && exists && !strchr(program, '/'))
-        return "it is not on PATH; put ./ before the name of a file in this folder";
+        return "it is not on PATH; put ./ before the name of a file in this directory";
     if (reason == ENOENT && exists)
         return "the interpreter in its #! line is missing, or that line ends with CRLF";
     if (reason == ENOENT)
@@ -71,37 +71,36 @@ static const char *advice_for(const char *program, int reason)
 
 void command_explain(const char *program, int reason, struct error *error)
 {
-    int status = reason == ENOENT ? STATUS_NOT_FOUND : STATUS_CANNOT_EXECUTE;
+    enum error_kind kind = reason == ENOENT ? ERROR_NOT_FOUND : ERROR_CANNOT_EXECUTE;
     if (reason == EAGAIN || reason == ENOMEM || reason == EMFILE || reason == ENFILE)
-        status = STATUS_INTERNAL;
-    error_set(error, status, "cannot run '%s': %s", program, advice_for(program, reason));
+        kind = ERROR_FAILED;
+    error_set(error, kind, "cannot run '%s': %s", program, advice_for(program, reason));
 }
 
 /* A dry run may be made on a machine that lacks the job's files. */
 static bool tolerated_in_dry_run(const struct job_spec *spec, const struct error *error)
 {
     if (spec->dry_run)
-        say(SAY_WARNING, "%s", error->message);
+        log_warning("%s", error->message);
     return spec->dry_run;
 }
 
-static bool exists_in(struct arena *arena, const char *folder, const char *name)
+static bool exists_in(struct arena *arena, const char *dir, const char *name)
 {
-    return access(arena_printf(arena, "%s/%s", folder, name), F_OK) == 0;
+    return access(arena_printf(arena, "%s/%s", dir, name), F_OK) == 0;
 }
 
 const char *python_beside_program(struct arena *arena)
 {
-    char folder[PATH_MAX] = "";
-    char *slash =
-        readlink("/proc/self/exe", folder, sizeof folder - 1) > 0 ? strrchr(folder, '/') : NULL;
+    char dir[PATH_MAX] = "";
+    char *slash = readlink("/proc/self/exe", dir, sizeof dir - 1) > 0 ? strrchr(dir, '/') : NULL;
     if (!slash)
         return NULL;
     *slash = '\0';
-    if (!exists_in(arena, folder, "../pyvenv.cfg") && !exists_in(arena, folder, "../conda-meta"))
+    if (!exists_in(arena, dir, "../pyvenv.cfg") && !exists_in(arena, dir, "../conda-meta"))
         return NULL;
-    const char *name = exists_in(arena, folder, "python") ? "python" : "python3";
-    return exists_in(arena, folder, name) ? arena_printf(arena, "%s/%s", folder, name) : NULL;
+    const char *name = exists_in(arena, dir, "python") ? "python" : "python3";
+    return exists_in(arena, dir, name) ? arena_printf(arena, "%s/%s", dir, name) : NULL;
 }
 
 const char *command_python(const struct job_spec *spec, const struct options *options)
@@ -128,7 +127,7 @@ static bool check_script(const struct job_spec *spec, struct error *error)
     const char *script = spec->command.script;
     if (*script == '-' || access(script, R_OK) == 0)
         return true;
-    error_set(error, STATUS_USAGE, "cannot read the script '%s': %s", script, strerror(errno));
+    error_set(error, ERROR_INVALID, "cannot read the script '%s': %s", script, strerror(errno));
     return tolerated_in_dry_run(spec, error);
 }
 
@@ -141,7 +140,7 @@ bool command_with_python(struct job_spec *spec, const struct options *options,
     if (reason) {
         command_explain(python, reason, error);
         const char *problem = arena_strdup(spec->arena, error->message);
-        error_set(error, error->status, "%s; name a Python interpreter with --python", problem);
+        error_set(error, error->kind, "%s; name a Python interpreter with --python", problem);
         if (!tolerated_in_dry_run(spec, error))
             return false;
     }
@@ -173,7 +172,7 @@ static bool names_python(const char *path)
 static bool runs_python(const struct job_spec *spec)
 {
     const struct command *command = &spec->command;
-    char line[LONGEST_SHEBANG] = "";
+    char line[MAX_SHEBANG] = "";
     if (names_python(command->path))
         return !isolates_python(command->argv.items + 1);
     FILE *file = fopen(command->path, "re");

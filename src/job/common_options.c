@@ -50,7 +50,7 @@ const struct option_group common_options = {"Longboat's options", definitions, T
 static bool read_lifecycle(struct job_spec *spec, const struct options *options,
                            struct error *error)
 {
-    struct lifecycle_rules *rules = &spec->lifecycle;
+    struct lifecycle_config *rules = &spec->lifecycle;
     spec->restarts.max_restarts = (int)option(options, "max-restarts")->number;
     spec->restarts.backoff = option(options, "restart-backoff")->number;
     rules->cause_timeout = option(options, "cause-timeout")->number;
@@ -60,8 +60,8 @@ static bool read_lifecycle(struct job_spec *spec, const struct options *options,
 
     const struct option_value *fatal = option(options, "fatal-exit-codes");
     struct bitset statuses = {0};
-    if (fatal->text && !bitset_parse(&statuses, fatal->text, LARGEST_STATUS))
-        return option_refuse(fatal, error, "exit statuses up to 255, such as 2,64-78");
+    if (fatal->text && !bitset_parse(&statuses, fatal->text, MAX_EXIT_STATUS))
+        return option_fail(fatal, error, "exit statuses up to 255, such as 2,64-78");
     spec->restarts.fatal_statuses = bitset_format(spec->arena, &statuses, 0);
     return true;
 }
@@ -74,8 +74,8 @@ static bool read_gpu_check(struct job_spec *spec, const struct options *options,
     spec->health.checks_gpus = !off->number;
     spec->health.gpu_timeout = timeout->number;
     if (timeout->source && off->number)
-        return refuse(error, "%s has no effect with %s", timeout->source, off->source);
-    return timeout->number > 0 || option_refuse(timeout, error, "a time above 0");
+        return fail_invalid(error, "%s has no effect with %s", timeout->source, off->source);
+    return timeout->number > 0 || option_fail(timeout, error, "a time above 0");
 }
 
 static const char *local_ranks_text(const struct job_spec *spec)
@@ -86,7 +86,7 @@ static const char *local_ranks_text(const struct job_spec *spec)
 static bool read_shown_ranks(struct job_spec *spec, const struct option_value *shown,
                              struct error *error)
 {
-    struct console_rules *console = &spec->console;
+    struct console_config *console = &spec->console;
     console->ranks_chosen = shown->text || console->rank_prefix;
     if (text_equal(shown->text, "none"))
         return true;
@@ -95,9 +95,9 @@ static bool read_shown_ranks(struct job_spec *spec, const struct option_value *s
         list = arena_printf(spec->arena, "0-%d", spec->workers - 1);
     if (bitset_parse(&console->ranks, list, spec->workers - 1))
         return true;
-    return option_refuse(shown, error,
-                         arena_printf(spec->arena, "all, none or a list of local ranks (%s)",
-                                      local_ranks_text(spec)));
+    return option_fail(shown, error,
+                       arena_printf(spec->arena, "all, none or a list of local ranks (%s)",
+                                    local_ranks_text(spec)));
 }
 
 static bool read_stdin_rank(struct job_spec *spec, const struct option_value *rank,
@@ -107,7 +107,7 @@ static bool read_stdin_rank(struct job_spec *spec, const struct option_value *ra
     if (text_equal(rank->text, "none") ||
         text_to_int(rank->text, 0, spec->workers - 1, &spec->console.stdin_rank))
         return true;
-    return option_refuse(
+    return option_fail(
         rank, error,
         arena_printf(spec->arena, "none or a local rank (%s)", local_ranks_text(spec)));
 }
@@ -115,13 +115,13 @@ static bool read_stdin_rank(struct job_spec *spec, const struct option_value *ra
 bool common_options_read(struct job_spec *spec, const struct options *options, struct error *error)
 {
     spec->dry_run = option(options, "dry-run")->number;
-    spec->metrics_place = option(options, "metrics-port")->text;
+    spec->metrics_endpoint = option(options, "metrics-port")->text;
     spec->console.rank_prefix = option(options, "rank-prefix")->number;
     const struct option_value *timeout = option(options, "console-timeout");
     spec->console.timeout = timeout->number;
     spec->console.pager_timeout = timeout->source ? timeout->number : PAGER_TIMEOUT;
     return read_lifecycle(spec, options, error) && recovery_options_read(spec, options, error) &&
-           read_gpu_check(spec, options, error) && meeting_read_options(spec, options, error) &&
+           read_gpu_check(spec, options, error) && rdzv_read_options(spec, options, error) &&
            read_shown_ranks(spec, option(options, "show-ranks"), error) &&
            read_stdin_rank(spec, option(options, "stdin-rank"), error);
 }

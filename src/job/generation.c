@@ -1,7 +1,7 @@
 #include "job/generation.h"
 
 #include "base/address.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -10,9 +10,9 @@
 
 bool endpoints_in_sequence(struct job_spec *spec, int first_port, struct error *error)
 {
-    if (first_port < 1 || first_port + spec->workers - 1 > LARGEST_PORT)
-        return refuse(error, "%d workers from port %d on need ports outside 1 to %d", spec->workers,
-                      first_port, LARGEST_PORT);
+    if (first_port < 1 || first_port + spec->workers - 1 > MAX_PORT)
+        return fail_invalid(error, "%d workers from port %d on need ports outside 1 to %d",
+                            spec->workers, first_port, MAX_PORT);
     const struct strlist *hosts = &spec->nodes.hosts;
     for (int node = 0; node < hosts->count; node++)
         for (int i = 0; i < spec->workers; i++)
@@ -57,9 +57,9 @@ static bool reserve_free(struct generation *generation, const struct job_spec *s
     if (keep(generation, port_reserve_free(range, avoid, port)))
         return true;
     if (errno == EADDRINUSE && range.high)
-        return refuse(error, "too few ports are free between %d and %d; widen %s", range.low,
-                      range.high, spec->ports.confined ? "--port-range" : "PORT_RANGE");
-    return fail(error, STATUS_INTERNAL, "cannot reserve a port: %s", strerror(errno));
+        return fail_invalid(error, "too few ports are free between %d and %d; widen %s", range.low,
+                            range.high, spec->ports.confined ? "--port-range" : "PORT_RANGE");
+    return fail(error, ERROR_FAILED, "cannot reserve a port: %s", strerror(errno));
 }
 
 /* Puts a free port in the place of the one in `endpoint`. */
@@ -79,7 +79,7 @@ static bool claim_customary_endpoints(struct generation *generation, const struc
     for (int i = 0; i < spec->workers; i++) {
         int port = endpoint_at(generation, &spec->ports.endpoints, i).port;
         if (!keep(generation, port_lock(port)) || !keep(generation, port_reserve(port))) {
-            say(SAY_INFO, "port %d is taken, so this job uses free ports instead", port);
+            log_info("port %d is taken, so this job uses free ports instead", port);
             release_all(generation);
             return false;
         }
@@ -90,7 +90,7 @@ static bool claim_customary_endpoints(struct generation *generation, const struc
 static bool choose_endpoints(struct generation *generation, const struct job_spec *spec, int avoid,
                              struct error *error)
 {
-    const struct port_rules *rules = &spec->ports;
+    const struct port_config *rules = &spec->ports;
     bool moved = rules->endpoints_may_move &&
                  (rules->confined || !claim_customary_endpoints(generation, spec));
     generation->endpoints = (struct strlist){0};
@@ -113,10 +113,10 @@ static bool reserve_given_store(struct generation *generation, const struct job_
     if (spec->nodes.self != 0 || spec->dry_run ||
         keep(generation, port_reserve(generation->store_port)))
         return true;
-    return refuse(error,
-                  "the store cannot listen on port %d: %s; choose another port, or leave the "
-                  "choice to Longboat on one node",
-                  generation->store_port, strerror(errno));
+    return fail_invalid(error,
+                        "the store cannot listen on port %d: %s; choose another port, or leave the "
+                        "choice to Longboat on one node",
+                        generation->store_port, strerror(errno));
 }
 
 static bool choose_store(struct generation *generation, const struct job_spec *spec, int avoid,
@@ -158,7 +158,7 @@ void generation_lay_out(struct generation *generation, const struct job_spec *sp
 
 bool generation_ports_are_fresh(const struct job_spec *spec)
 {
-    const struct port_rules *rules = &spec->ports;
+    const struct port_config *rules = &spec->ports;
     for (int i = 0; i < rules->endpoints.count; i++)
         if (!text_ends(rules->endpoints.items[i], ":0"))
             return false;
@@ -170,7 +170,7 @@ int generation_barrier_port(const struct generation *generation)
 {
     int port = 0;
     if (generation->barrier)
-        text_to_int(strrchr(generation->barrier, ':') + 1, 0, LARGEST_PORT, &port);
+        text_to_int(strrchr(generation->barrier, ':') + 1, 0, MAX_PORT, &port);
     return port;
 }
 

@@ -37,14 +37,14 @@ bool hang_clock_offer_section(struct hang_clock *clock, struct section_limit lim
     return true;
 }
 
-millis hang_clock_allowance(const struct hang_clock *clock, const struct health_rules *rules)
+millis hang_clock_allowance(const struct hang_clock *clock, const struct health_config *rules)
 {
     if (clock->section.timeout)
         return clock->section.timeout;
     return hang_clock_is_in_startup(clock) ? rules->startup_timeout : rules->hang_timeout;
 }
 
-millis hang_clock_due_at(const struct hang_clock *clock, const struct health_rules *rules)
+millis hang_clock_due_at(const struct hang_clock *clock, const struct health_config *rules)
 {
     /* The other ranks may well be waiting for one that is in a section. */
     if (clock->section.timeout)
@@ -53,14 +53,14 @@ millis hang_clock_due_at(const struct hang_clock *clock, const struct health_rul
                                : NEVER;
 }
 
-millis hang_clock_warn_at(const struct hang_clock *clock, const struct health_rules *rules)
+millis hang_clock_warn_at(const struct hang_clock *clock, const struct health_config *rules)
 {
     if (!rules->hang_warning || clock->warned_at || clock->section.timeout)
         return NEVER;
     return hang_clock_quiet_since(clock) + rules->hang_warning;
 }
 
-millis hang_clock_look_at(const struct hang_clock *clock, const struct health_rules *rules,
+millis hang_clock_look_at(const struct hang_clock *clock, const struct health_config *rules,
                           millis now)
 {
     /* Start-up may end and a section begin or end at any moment, and bring a deadline nearer. */

@@ -32,11 +32,11 @@ bool hang_clock_is_in_startup(const struct hang_clock *clock);
 /* Keeps `limit` and returns true if it runs out before the one that the clock has. */
 bool hang_clock_offer_section(struct hang_clock *clock, struct section_limit limit);
 
-millis hang_clock_allowance(const struct hang_clock *clock, const struct health_rules *rules);
+millis hang_clock_allowance(const struct hang_clock *clock, const struct health_config *rules);
 /* When the job is hung, unless there is progress first. NEVER with no time-out. */
-millis hang_clock_due_at(const struct hang_clock *clock, const struct health_rules *rules);
+millis hang_clock_due_at(const struct hang_clock *clock, const struct health_config *rules);
 /* The same for the warning, which is given once for each silence. */
-millis hang_clock_warn_at(const struct hang_clock *clock, const struct health_rules *rules);
+millis hang_clock_warn_at(const struct hang_clock *clock, const struct health_config *rules);
 /* When to ask the nodes again. */
-millis hang_clock_look_at(const struct hang_clock *clock, const struct health_rules *rules,
+millis hang_clock_look_at(const struct hang_clock *clock, const struct health_config *rules,
                           millis now);

@@ -12,7 +12,7 @@ enum {
     TIME_TO_EXIT_AFTER_SAVE = 1000,
 };
 
-static const struct orders NOTHING;
+static const struct lifecycle_actions NOTHING;
 
 static void enter(struct lifecycle *lifecycle, enum phase phase, millis now, millis duration)
 {
@@ -29,14 +29,14 @@ static millis save_stalls_at(const struct lifecycle *lifecycle)
     return lifecycle->saving_at == NEVER ? 0 : lifecycle->saving_at + patience;
 }
 
-static struct orders stop(struct lifecycle *lifecycle, int signal, millis now)
+static struct lifecycle_actions stop(struct lifecycle *lifecycle, int signal, millis now)
 {
     enter(lifecycle, PHASE_STOPPING, now, lifecycle->rules->shutdown_timeout);
     lifecycle->grace_end = lifecycle->deadline;
     lifecycle->deadline = clock_later(lifecycle->grace_end, save_stalls_at(lifecycle));
     if (lifecycle->saving_at != NEVER)
         lifecycle->saving_at = now;
-    return (struct orders){.signal_workers = signal};
+    return (struct lifecycle_actions){.signal_workers = signal};
 }
 
 static void on_save(struct lifecycle *lifecycle, bool is_done, millis now)
@@ -51,19 +51,19 @@ static void on_save(struct lifecycle *lifecycle, bool is_done, millis now)
                                                                     : save_stalls_at(lifecycle));
 }
 
-static struct orders kill_all(struct lifecycle *lifecycle, millis now)
+static struct lifecycle_actions kill_all(struct lifecycle *lifecycle, millis now)
 {
     enter(lifecycle, PHASE_KILLING, now, lifecycle->rules->kill_timeout);
-    return (struct orders){.kill = true};
+    return (struct lifecycle_actions){.kill = true};
 }
 
-static struct orders judge(struct lifecycle *lifecycle, bool give_up, millis now)
+static struct lifecycle_actions judge(struct lifecycle *lifecycle, bool give_up, millis now)
 {
     enter(lifecycle, PHASE_OVER, now, NEVER);
-    return (struct orders){.judge = true, .give_up = give_up};
+    return (struct lifecycle_actions){.judge = true, .give_up = give_up};
 }
 
-static struct orders on_deadline(struct lifecycle *lifecycle, millis now)
+static struct lifecycle_actions on_deadline(struct lifecycle *lifecycle, millis now)
 {
     switch (lifecycle->phase) {
     case PHASE_WINDING_DOWN:
@@ -72,7 +72,7 @@ static struct orders on_deadline(struct lifecycle *lifecycle, millis now)
     case PHASE_LINGERING:
         enter(lifecycle, PHASE_CLEARING, now,
               clock_earlier(STRAY_GRACE, lifecycle->rules->shutdown_timeout));
-        return (struct orders){.signal_strays = true};
+        return (struct lifecycle_actions){.signal_strays = true};
     case PHASE_STOPPING:
     case PHASE_CLEARING:
         return kill_all(lifecycle, now);
@@ -85,30 +85,31 @@ static struct orders on_deadline(struct lifecycle *lifecycle, millis now)
     return NOTHING;
 }
 
-static struct orders on_time(struct lifecycle *lifecycle, millis now)
+static struct lifecycle_actions on_time(struct lifecycle *lifecycle, millis now)
 {
     if (now >= lifecycle->deadline)
         return on_deadline(lifecycle, now);
-    struct orders orders = {.kill = lifecycle->phase == PHASE_KILLING,
-                            .explain = now >= lifecycle->explain_at};
+    struct lifecycle_actions orders = {.kill = lifecycle->phase == PHASE_KILLING,
+                                       .explain = now >= lifecycle->explain_at};
     if (orders.explain)
         lifecycle->explain_at = NEVER;
     return orders;
 }
 
-static struct orders on_remains(struct lifecycle *lifecycle, enum remains remains, millis now)
+static struct lifecycle_actions on_remains(struct lifecycle *lifecycle, enum leftovers remains,
+                                           millis now)
 {
     if (lifecycle->phase == PHASE_OVER)
         return NOTHING;
-    if (remains == REMAINS_NONE)
+    if (remains == LEFTOVERS_NONE)
         return judge(lifecycle, false, now);
     if (!lifecycle_has_signalled(lifecycle) ||
-        (lifecycle->phase == PHASE_STOPPING && remains == REMAINS_STRAYS))
+        (lifecycle->phase == PHASE_STOPPING && remains == LEFTOVERS_RUNNING))
         enter(lifecycle, PHASE_LINGERING, now, LINGER_TIME);
     return NOTHING;
 }
 
-static struct orders on_signal(struct lifecycle *lifecycle, int signal, millis now)
+static struct lifecycle_actions on_signal(struct lifecycle *lifecycle, int signal, millis now)
 {
     /* These were meant for the launcher alone, and could have every worker dump core. */
     bool own = signal == SIGABRT || signal == SIGALRM || signal == SIGXCPU;
@@ -117,7 +118,7 @@ static struct orders on_signal(struct lifecycle *lifecycle, int signal, millis n
         return stop(lifecycle, passed_on, now);
     /* Schedulers repeat their signal, and a repeat could interrupt the checkpoint it asked for. */
     bool news = lifecycle->phase == PHASE_STOPPING && passed_on != lifecycle->passed_signal;
-    return (struct orders){.signal_workers = news ? passed_on : 0};
+    return (struct lifecycle_actions){.signal_workers = news ? passed_on : 0};
 }
 
 static void resume(struct lifecycle *lifecycle, millis now)
@@ -141,7 +142,7 @@ static millis next_wake_up(const struct lifecycle *lifecycle, millis now)
                : NEVER;
 }
 
-static struct orders react(struct lifecycle *lifecycle, struct input input, millis now)
+static struct lifecycle_actions react(struct lifecycle *lifecycle, struct input input, millis now)
 {
     switch (input.kind) {
     case INPUT_TIME:
@@ -160,8 +161,8 @@ static struct orders react(struct lifecycle *lifecycle, struct input input, mill
     case INPUT_SAVED:
         on_save(lifecycle, input.kind == INPUT_SAVED, now);
         return NOTHING;
-    case INPUT_REMAINS:
-        return on_remains(lifecycle, (enum remains)input.value, now);
+    case INPUT_LEFTOVERS:
+        return on_remains(lifecycle, (enum leftovers)input.value, now);
     case INPUT_SIGNAL:
         return on_signal(lifecycle, input.value, now);
     case INPUT_SUSPEND:
@@ -175,7 +176,7 @@ static struct orders react(struct lifecycle *lifecycle, struct input input, mill
     return NOTHING;
 }
 
-void lifecycle_init(struct lifecycle *lifecycle, const struct lifecycle_rules *rules)
+void lifecycle_init(struct lifecycle *lifecycle, const struct lifecycle_config *rules)
 {
     *lifecycle = (struct lifecycle){
         .rules = rules, .saving_at = NEVER, .wake_at = NEVER, .suspended_at = NEVER};
@@ -189,13 +190,13 @@ void lifecycle_begin(struct lifecycle *lifecycle)
     lifecycle->saving_at = NEVER;
 }
 
-struct orders lifecycle_step(struct lifecycle *lifecycle, struct input input, millis now)
+struct lifecycle_actions lifecycle_step(struct lifecycle *lifecycle, struct input input, millis now)
 {
     /* Stopping wakes the workers, and other nodes may be waiting for it. */
-    if (input.kind != INPUT_SUSPEND && input.kind != INPUT_TIME && input.kind != INPUT_REMAINS &&
+    if (input.kind != INPUT_SUSPEND && input.kind != INPUT_TIME && input.kind != INPUT_LEFTOVERS &&
         input.kind != INPUT_SAVING && input.kind != INPUT_SAVED)
         resume(lifecycle, now);
-    struct orders orders = react(lifecycle, input, now);
+    struct lifecycle_actions orders = react(lifecycle, input, now);
     if (orders.signal_workers)
         lifecycle->passed_signal = orders.signal_workers;
     lifecycle->wake_at = next_wake_up(lifecycle, now);

@@ -22,10 +22,10 @@ enum phase {
 };
 
 /* What is left of an attempt whose workers have all exited. */
-enum remains {
-    REMAINS_NONE,
-    REMAINS_STRAYS,
-    REMAINS_FINISHING, /* children of a wrapper script, say, still acting on our signal */
+enum leftovers {
+    LEFTOVERS_NONE,
+    LEFTOVERS_RUNNING,
+    LEFTOVERS_FINISHING, /* children of a wrapper script, say, still acting on our signal */
 };
 
 /* The workers that they speak of may be on any node. */
@@ -36,10 +36,10 @@ enum input_kind {
     INPUT_TRAINERS_DONE, /* all trainers exited with 0 */
     INPUT_SAVING,        /* a save of the tables has made progress */
     INPUT_SAVED,
-    INPUT_REMAINS, /* no worker runs here; value: enum remains */
-    INPUT_SIGNAL,  /* the job is to stop; value: the signal */
-    INPUT_KILL,    /* with no grace */
-    INPUT_SUSPEND, /* Ctrl-Z: time stands still */
+    INPUT_LEFTOVERS, /* no worker runs here; value: enum remains */
+    INPUT_SIGNAL,    /* the job is to stop; value: the signal */
+    INPUT_KILL,      /* with no grace */
+    INPUT_SUSPEND,   /* Ctrl-Z: time stands still */
     INPUT_RESUME,
 };
 
@@ -49,17 +49,17 @@ struct input {
 };
 
 /* At most one of `kill` and `judge` is set. */
-struct orders {
+struct lifecycle_actions {
     int signal_workers; /* a signal, or 0 */
     bool signal_strays;
-    bool kill;    /* answer with INPUT_REMAINS */
+    bool kill;    /* answer with INPUT_LEFTOVERS */
     bool explain; /* tell the user what this phase is waiting for */
     bool judge;   /* the attempt is over */
     bool give_up; /* with that: whatever is left has outlasted SIGKILL */
 };
 
 struct lifecycle {
-    const struct lifecycle_rules *rules;
+    const struct lifecycle_config *rules;
     enum phase phase;
     millis deadline;  /* of the phase */
     millis grace_end; /* of PHASE_STOPPING. The time that saves take does not count. */
@@ -70,10 +70,11 @@ struct lifecycle {
     int passed_signal;   /* the last that workers were sent */
 };
 
-void lifecycle_init(struct lifecycle *lifecycle, const struct lifecycle_rules *rules);
+void lifecycle_init(struct lifecycle *lifecycle, const struct lifecycle_config *rules);
 /* Call it when an attempt starts. */
 void lifecycle_begin(struct lifecycle *lifecycle);
-struct orders lifecycle_step(struct lifecycle *lifecycle, struct input input, millis now);
+struct lifecycle_actions lifecycle_step(struct lifecycle *lifecycle, struct input input,
+                                        millis now);
 
 static inline bool lifecycle_has_signalled(const struct lifecycle *lifecycle)
 {

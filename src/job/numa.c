@@ -1,7 +1,7 @@
 #include "job/numa.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "job/devices.h"
 #include "job/nvml.h"
@@ -9,7 +9,7 @@
 #include <sched.h>
 
 enum {
-    LONGEST_SYSFS_FILE = 64 * 1024
+    MAX_SYSFS_FILE = 64 * 1024
 };
 
 /* CPUs that share a core or a cache. */
@@ -28,7 +28,7 @@ static const char *read_sysfs(const struct numa_machine *machine, const char *fo
     const char *name = arena_vprintf(machine->arena, format, arguments);
     va_end(arguments);
     const char *path = arena_printf(machine->arena, "%s/%s", machine->sysfs, name);
-    char *text = file_read(machine->arena, path, LONGEST_SYSFS_FILE);
+    char *text = file_read(machine->arena, path, MAX_SYSFS_FILE);
     return text ? text_trim(text) : "";
 }
 
@@ -128,10 +128,11 @@ static bool narrow_to_own_cores(const struct numa_machine *machine, int gpu, str
     int place = neighbours_among(machine, gpu, gpu);
     int sharers = neighbours_among(machine, gpu, machine->gpu_count);
     if (sharers < 1 || cores.count < sharers)
-        return refuse(error,
-                      "--numa-binding exclusive: NUMA node %d has %d usable core%s for %d workers; "
-                      "try --numa-binding node",
-                      machine->gpu_nodes[gpu], cores.count, plural(cores.count), sharers);
+        return fail_invalid(
+            error,
+            "--numa-binding exclusive: NUMA node %d has %d usable core%s for %d workers; "
+            "try --numa-binding node",
+            machine->gpu_nodes[gpu], cores.count, plural(cores.count), sharers);
     int each = cores.count / sharers;
     int spare = cores.count % sharers;
     int first = place * each + (place < spare ? place : spare);
@@ -163,10 +164,10 @@ bool numa_choose_cpus(const struct numa_machine *machine, const char *mode, int 
 {
     *cpus = cpus_of_node(machine, machine->gpu_nodes[gpu]);
     if (bitset_count(cpus) == 0)
-        return refuse(error,
-                      "--numa-binding: this process may use no CPU of NUMA node %d, where "
-                      "local rank %d belongs",
-                      machine->gpu_nodes[gpu], gpu);
+        return fail_invalid(error,
+                            "--numa-binding: this process may use no CPU of NUMA node %d, where "
+                            "local rank %d belongs",
+                            machine->gpu_nodes[gpu], gpu);
     if (text_equal(mode, "socket"))
         widen_to_socket(machine, cpus);
     if (text_equal(mode, "core-complex"))
@@ -190,8 +191,9 @@ static bool locate_gpus(struct numa_machine *machine, const struct strlist *labe
     }
     nvml_close(nvml);
     if (machine->gpu_count < labels->count)
-        return refuse(error, "--numa-binding: NVML knows no GPU '%s'; check CUDA_VISIBLE_DEVICES",
-                      labels->items[machine->gpu_count]);
+        return fail_invalid(error,
+                            "--numa-binding: NVML knows no GPU '%s'; check CUDA_VISIBLE_DEVICES",
+                            labels->items[machine->gpu_count]);
     return true;
 }
 
@@ -211,8 +213,8 @@ static void spread_over_nodes(struct numa_machine *machine, int workers)
         nodes[worker] = usable[worker * count / workers];
     machine->gpu_nodes = nodes;
     machine->gpu_count = workers;
-    say(SAY_INFO, "--numa-binding found no GPU; spreading the workers over %d NUMA node%s", count,
-        plural(count));
+    log_info("--numa-binding found no GPU; spreading the workers over %d NUMA node%s", count,
+             plural(count));
 }
 
 static bool bind_on(struct numa_machine *machine, struct job_spec *spec, const char *mode,
@@ -223,8 +225,9 @@ static bool bind_on(struct numa_machine *machine, struct job_spec *spec, const c
     if (gpus.labels.count == 0)
         spread_over_nodes(machine, spec->workers);
     else if (gpus.labels.count < spec->workers)
-        return refuse(error, "--numa-binding needs a GPU for each of the %d workers, and found %d",
-                      spec->workers, gpus.labels.count);
+        return fail_invalid(error,
+                            "--numa-binding needs a GPU for each of the %d workers, and found %d",
+                            spec->workers, gpus.labels.count);
     else if (!locate_gpus(machine, &gpus.labels, error))
         return false;
     spec->cpus = arena_alloc(spec->arena, (size_t)spec->workers, sizeof *spec->cpus);

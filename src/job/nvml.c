@@ -60,7 +60,7 @@ enum {
     ACTION_RESET_BUS = 6,
     ACTION_REBOOT_SYSTEM = 7,
     MIG_ENABLED = 1,
-    MOST_PROCESSES = 512, /* on one GPU, where each context takes hundreds of MB */
+    MAX_PROCESSES = 512, /* on one GPU, where each context takes hundreds of MB */
 };
 
 struct nvml {
@@ -235,11 +235,11 @@ bool nvml_uses_mig(const struct nvml *nvml, struct nvml_gpu *gpu)
 static bool list_processes_of(const struct nvml *nvml, struct nvml_gpu *device,
                               gpu_process_visitor *visit, void *context)
 {
-    struct process_info processes[MOST_PROCESSES];
-    unsigned count = MOST_PROCESSES;
+    struct process_info processes[MAX_PROCESSES];
+    unsigned count = MAX_PROCESSES;
     if (!CALL(nvml, processes, device, &count, processes))
         return false;
-    for (unsigned i = 0; i < count && i < MOST_PROCESSES; i++)
+    for (unsigned i = 0; i < count && i < MAX_PROCESSES; i++)
         visit(context, (pid_t)processes[i].pid, processes[i].gpu_instance);
     return true;
 }

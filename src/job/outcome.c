@@ -21,11 +21,11 @@ const char *outcome_name(enum outcome outcome)
 /* Lower is better. Only the failures of the best tier are compared by their times. */
 static int tier_of(const struct evidence *evidence, bool any_is_silent)
 {
-    if (evidence->claim == CLAIM_NONE)
+    if (evidence->claim == CAUSE_NONE)
         return 3;
     if (evidence->is_proven_victim)
         return 2;
-    return any_is_silent && evidence->claim >= CLAIM_BROKEN_CONNECTION;
+    return any_is_silent && evidence->claim >= CAUSE_BROKEN_CONNECTION;
 }
 
 static bool wins_tie(const struct evidence *a, const struct evidence *b)
@@ -39,9 +39,9 @@ int evidence_choose(const struct evidence *all, int count)
 {
     bool any_is_silent = false;
     for (int i = 0; i < count; i++)
-        any_is_silent |= all[i].is_silent && all[i].claim < CLAIM_BROKEN_CONNECTION;
+        any_is_silent |= all[i].is_silent && all[i].claim < CAUSE_BROKEN_CONNECTION;
     int first = -1;
-    int tier = tier_of(&(struct evidence){.claim = CLAIM_NONE}, any_is_silent);
+    int tier = tier_of(&(struct evidence){.claim = CAUSE_NONE}, any_is_silent);
     for (int i = 0; i < count; i++) {
         int own = tier_of(&all[i], any_is_silent);
         if (own < tier || (own == tier && first >= 0 && all[i].began_by < all[first].began_by)) {

@@ -24,25 +24,25 @@ enum outcome {
 const char *outcome_name(enum outcome outcome);
 
 /* What a worker's failure asks of the other workers, from the least urgent up. */
-enum trouble {
-    TROUBLE_NONE,
-    TROUBLE_LOST_PEER, /* so they are left alone for a while, to show the cause */
-    TROUBLE_LATE_PEER, /* the same, where the cause may be long past */
-    TROUBLE_CAUSE,
+enum failure_kind {
+    FAILURE_NONE,
+    FAILURE_LOST_PEER, /* so they are left alone for a while, to show the cause */
+    FAILURE_LATE_PEER, /* the same, where the cause may be long past */
+    FAILURE_OWN,
 };
 
 /* What the nature of a worker's failure says for its being the cause, from the most down. */
-enum claim {
-    CLAIM_FAILED_FIRST_HAND, /* a crash, or an error that no peer's failure is known to bring */
-    CLAIM_UNFAMILIAR_ERROR,
-    CLAIM_BROKEN_CONNECTION,
-    CLAIM_VICTIM,
-    CLAIM_NONE,
+enum cause_priority {
+    CAUSE_OWN_ERROR, /* a crash, or an error that no peer's failure is known to bring */
+    CAUSE_UNKNOWN_ERROR,
+    CAUSE_BROKEN_CONNECTION,
+    CAUSE_VICTIM,
+    CAUSE_NONE,
 };
 
 /* What is known of one worker's failure, or of the likeliest cause on one node. */
 struct evidence {
-    enum claim claim;
+    enum cause_priority claim;
     millis began_after, began_by;
     bool is_silent;        /* it gave no error, so it may have begun to fail long before it ended */
     bool is_proven_victim; /* the framework itself reported that a peer was missing */

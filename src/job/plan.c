@@ -6,7 +6,7 @@
 
 static void apply_console_rules(struct plan *plan, struct worker_plan *worker)
 {
-    const struct console_rules *rules = &plan->spec->console;
+    const struct console_config *rules = &plan->spec->console;
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
         struct stream_plan *stream = &worker->streams[channel];
         if (rules->ranks_chosen)
@@ -16,7 +16,7 @@ static void apply_console_rules(struct plan *plan, struct worker_plan *worker)
             stream->shown = true; /* whoever chose this rank for input wants to see its prompts */
         if (rules->rank_prefix)
             stream->prefix =
-                arena_printf(&plan->arena, "[%s] ", part_name(&plan->arena, worker->part));
+                arena_printf(&plan->arena, "[%s] ", role_rank_name(&plan->arena, worker->part));
     }
 }
 
@@ -27,7 +27,7 @@ static void describe_network(struct plan *plan)
     const struct generation *generation = plan->generation;
     const struct env *inherited = &plan->spec->inherited;
     struct strlist hosts = generation->hosts;
-    if (hosts.count == 0 || hosts.count > MOST_EXEMPT_HOSTS) {
+    if (hosts.count == 0 || hosts.count > MAX_EXEMPT_HOSTS) {
         hosts = (struct strlist){0};
         strlist_add(&plan->arena, &hosts, generation->store_host);
         strlist_add(&plan->arena, &hosts, generation->address);
@@ -38,12 +38,12 @@ static void describe_network(struct plan *plan)
             env_set(&plan->variables, names[i], generation->interface);
 }
 
-struct plan *plan_make(const struct job_spec *spec, const struct job_folders *folders,
+struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
                        const struct generation *generation, bool is_first)
 {
     struct plan *plan = xcalloc(1, sizeof *plan);
-    *plan = (struct plan){
-        .spec = spec, .folders = folders, .generation = generation, .is_first = is_first};
+    *plan =
+        (struct plan){.spec = spec, .dirs = dirs, .generation = generation, .is_first = is_first};
     plan->variables.arena = &plan->arena;
     plan->workers = arena_alloc(&plan->arena, (size_t)spec->workers, sizeof *plan->workers);
     env_set(&plan->variables, "LONGBOAT_JOB", spec->name);
@@ -87,14 +87,14 @@ bool plan_write_file(const struct plan *plan, const char *path, const char *text
     return plan->write != NULL;
 }
 
-bool plan_make_folder(const struct plan *plan, const char *path)
+bool plan_make_dir(const struct plan *plan, const char *path)
 {
     return plan_write_file(plan, path, NULL, false, 0);
 }
 
 void plan_move_error_files(struct plan *plan)
 {
-    for (int i = 0; plan->folders->has_temp && i < plan->spec->workers; i++) {
+    for (int i = 0; plan->dirs->has_temp && i < plan->spec->workers; i++) {
         struct worker_plan *worker = &plan->workers[i];
         if (!worker->error_file)
             continue;

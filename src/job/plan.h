@@ -1,7 +1,7 @@
 /* The plan says what each worker of one generation is given. Making it does no I/O. */
 #pragma once
 
-#include "job/folders.h"
+#include "job/dirs.h"
 #include "job/generation.h"
 #include "job/spec.h"
 
@@ -39,48 +39,48 @@ struct filter_plan {
 struct worker_plan {
     int rank;
     int local_rank;
-    struct part part;
+    struct role_rank part;
     int local_index;      /* within its role on this node */
     struct env variables; /* on top of the plan's */
     bool merged;          /* standard error follows the plan for standard output */
     struct stream_plan streams[CHANNEL_COUNT];
     const char *error_file; /* where PyTorch's @record leaves an exception, or NULL */
-    const char *error_copy; /* where that belongs, if it is in the temporary folder instead */
+    const char *error_copy; /* where that belongs, if it is in the temporary directory instead */
 
     const char *heartbeat; /* the file that its heartbeats go to */
 };
 
-/* Queues a file in the log folder, or with no `text` a folder. */
+/* Queues a file in the log directory, or with no `text` a directory. */
 typedef void plan_writer(void *context, const char *path, const char *text, bool truncate,
                          mode_t mode);
 
 struct plan {
     struct arena arena;
     const struct job_spec *spec;
-    const struct job_folders *folders;
+    const struct job_dirs *dirs;
     const struct generation *generation;
     bool is_first;        /* of this launcher's attempts */
     struct env variables; /* for all workers, on top of the inherited ones */
     struct worker_plan *workers;
     struct filter_plan filters[CHANNEL_COUNT];
-    const char *attempts_folder; /* has a folder with the logs of each attempt; or NULL */
+    const char *attempts_dir; /* has a directory with the logs of each attempt; or NULL */
 
     /* For the dialect's write_files(). */
-    plan_writer *write; /* NULL if the log folder has turned out not to take them */
+    plan_writer *write; /* NULL if the log directory has turned out not to take them */
     void *write_context;
     int64_t earlier_attempts; /* of this launcher */
 };
 
-struct plan *plan_make(const struct job_spec *spec, const struct job_folders *folders,
+struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
                        const struct generation *generation, bool is_first);
 void plan_free(struct plan *plan);
 
-/* These return false if the log folder is known not to take them. */
+/* These return false if the log directory is known not to take them. */
 bool plan_write_file(const struct plan *plan, const char *path, const char *text, bool truncate,
                      mode_t mode);
-bool plan_make_folder(const struct plan *plan, const char *path);
+bool plan_make_dir(const struct plan *plan, const char *path);
 
-/* Has workers leave their error files in the temporary folder. */
+/* Has workers leave their error files in the temporary directory. */
 void plan_move_error_files(struct plan *plan);
 
 /* All that Longboat sets for `worker`, without what it inherits. */

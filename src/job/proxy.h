@@ -4,7 +4,7 @@
 
 enum {
     /* So that the list fits in a variable, whatever their names. */
-    MOST_EXEMPT_HOSTS = 480
+    MAX_EXEMPT_HOSTS = 480
 };
 
 bool proxy_is_set(const struct env *env);

@@ -37,7 +37,7 @@ static const struct option_def definitions[] = {
     {"health-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "120",
      .help = "A health check that takes longer has failed."},
     {"max-node-failures", .kind = OPTION_INTEGER, .value = "N", .fallback = "3",
-     .max = MOST_RESTARTS,
+     .max = MAX_RESTARTS,
      .help = "Set a node aside once it has caused this many failures, if the job can do without "
              "it. 0 never does."},
     {0},
@@ -45,7 +45,7 @@ static const struct option_def definitions[] = {
 
 const struct option_group recovery_options = {"Recovery", definitions, TIER_LONGBOAT};
 
-static bool read_hang_rules(struct health_rules *health, const struct options *options,
+static bool read_hang_rules(struct health_config *health, const struct options *options,
                             struct error *error)
 {
     const struct option_value *hang = option(options, "hang-timeout");
@@ -56,8 +56,8 @@ static bool read_hang_rules(struct health_rules *health, const struct options *o
                                   ? startup->number
                                   : clock_later(hang->number * STARTUP_FACTOR, SHORTEST_STARTUP);
     if (startup->text && !hang->number)
-        return refuse(error, "%s needs --hang-timeout", startup->source);
-    return health->startup_timeout > 0 || option_refuse(startup, error, "a time above 0");
+        return fail_invalid(error, "%s needs --hang-timeout", startup->source);
+    return health->startup_timeout > 0 || option_fail(startup, error, "a time above 0");
 }
 
 bool recovery_options_read(struct job_spec *spec, const struct options *options,
@@ -74,10 +74,10 @@ bool recovery_options_read(struct job_spec *spec, const struct options *options,
     spec->health.check_timeout = patience->number;
     spec->health.max_node_failures = (int)option(options, "max-node-failures")->number;
     if (check->text && text_is_blank(check->text))
-        return option_refuse(check, error, "a shell command");
+        return option_fail(check, error, "a shell command");
     if (patience->source && !check->text)
-        return refuse(error, "%s needs --health-check", patience->source);
+        return fail_invalid(error, "%s needs --health-check", patience->source);
     if (patience->number == 0)
-        return option_refuse(patience, error, "a time above 0");
+        return option_fail(patience, error, "a time above 0");
     return read_hang_rules(&spec->health, options, error);
 }

@@ -3,10 +3,10 @@
 #include "base/bitset.h"
 
 enum {
-    LONGEST_BACKOFF = 30000
+    MAX_BACKOFF = 30000
 };
 
-static millis next_backoff(struct restart_count *count, const struct restart_rules *rules,
+static millis next_backoff(struct restart_count *count, const struct restart_config *rules,
                            millis duration)
 {
     millis pause = rules->backoff;
@@ -14,21 +14,20 @@ static millis next_backoff(struct restart_count *count, const struct restart_rul
         count->crashes_in_a_row = 0;
     if (count->crashes_in_a_row++ == 0)
         return 0;
-    for (int crash = 2; crash < count->crashes_in_a_row && pause && pause < LONGEST_BACKOFF;
-         crash++)
-        pause = clock_earlier(pause * 2, LONGEST_BACKOFF);
+    for (int crash = 2; crash < count->crashes_in_a_row && pause && pause < MAX_BACKOFF; crash++)
+        pause = clock_earlier(pause * 2, MAX_BACKOFF);
     return pause;
 }
 
-static bool is_fatal(const struct restart_rules *rules, int status)
+static bool is_fatal(const struct restart_config *rules, int status)
 {
     struct bitset fatal = {0};
-    return rules->fatal_statuses && bitset_parse(&fatal, rules->fatal_statuses, LARGEST_STATUS) &&
+    return rules->fatal_statuses && bitset_parse(&fatal, rules->fatal_statuses, MAX_EXIT_STATUS) &&
            bitset_has(&fatal, status);
 }
 
 struct restart_decision restart_decide(struct restart_count *count,
-                                       const struct restart_rules *rules,
+                                       const struct restart_config *rules,
                                        struct failed_attempt attempt)
 {
     struct restart_decision decision = {

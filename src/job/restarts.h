@@ -6,10 +6,10 @@
 
 #include <stdbool.h>
 
-#define MOST_RESTARTS 1000000000
-#define LARGEST_STATUS 255
+#define MAX_RESTARTS 1000000000
+#define MAX_EXIT_STATUS 255
 
-struct restart_rules {
+struct restart_config {
     int max_restarts;
     millis backoff;
     millis steady_after;        /* an attempt that lasted this long was no part of a crash loop */
@@ -38,5 +38,5 @@ struct restart_decision {
 
 /* Counts the restart, if it decides on one. */
 struct restart_decision restart_decide(struct restart_count *count,
-                                       const struct restart_rules *rules,
+                                       const struct restart_config *rules,
                                        struct failed_attempt attempt);

@@ -22,9 +22,9 @@ int role_first_rank(const struct role_counts *counts, enum role role)
     return rank;
 }
 
-struct part role_of_rank(const struct role_counts *counts, int rank)
+struct role_rank role_of_rank(const struct role_counts *counts, int rank)
 {
-    struct part part = {ROLE_TRAINER, rank};
+    struct role_rank part = {ROLE_TRAINER, rank};
     while (part.role + 1 < ROLE_COUNT && part.index >= counts->of[part.role])
         part.index -= counts->of[part.role++];
     return part;
@@ -44,7 +44,7 @@ static const char *noun_for(enum role role)
     return role == ROLE_TRAINER ? "rank" : role_name(role);
 }
 
-const char *part_name(struct arena *arena, struct part part)
+const char *role_rank_name(struct arena *arena, struct role_rank part)
 {
     return arena_printf(arena, "%s %d", noun_for(part.role), part.index);
 }

@@ -1,6 +1,6 @@
 #include "job/secrets.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/secret.h"
 
 #include <string.h>
@@ -38,12 +38,11 @@ bool secret_read_given_token(const struct options *options, const struct env *en
         return false;
     /* A submitted job always has a token of its own. */
     if (*token && waiver->number && !env_get(env, "LONGBOAT_SUBMISSION"))
-        return refuse(error, "%s and %s contradict each other; give one", waiver->source,
-                      file->text ? file->source : TOKEN_VARIABLE);
+        return fail_invalid(error, "%s and %s contradict each other; give one", waiver->source,
+                            file->text ? file->source : TOKEN_VARIABLE);
     *is_waived = !*token && (*is_waived || waiver->number);
     if (*token && strlen(*token) < SHORTEST_SAFE_TOKEN)
-        say(SAY_WARNING,
-            "the token is short enough to guess; `openssl rand -hex 32` makes a safe one");
+        log_warning("the token is short enough to guess; `openssl rand -hex 32` makes a safe one");
     return true;
 }
 
@@ -57,6 +56,6 @@ bool secret_read_token(const struct options *options, const struct env *env, con
 
 void secret_warn_of_no_token(void)
 {
-    say(SAY_WARNING, "the job has no token, as asked, so anyone who can reach the coordinator can "
-                     "join or stop it");
+    log_warning("the job has no token, as asked, so anyone who can reach the coordinator can "
+                "join or stop it");
 }

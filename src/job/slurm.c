@@ -1,8 +1,8 @@
 #include "job/slurm.h"
 
 #include "base/buffer.h"
+#include "base/log.h"
 #include "base/net/ip.h"
-#include "base/say.h"
 #include "base/text.h"
 
 #include <ctype.h>
@@ -22,7 +22,7 @@ enum {
     /* Steps of one job, and jobs with neighbouring numbers, then get different ports. */
     PORTS_FOR_EACH_JOB = 37,
     SCONTROL_TIMEOUT = 10000,
-    LONGEST_ANSWER = 64 * 1024,
+    MAX_QUERY_REPLY_BYTES = 64 * 1024,
 };
 
 /* That of the step under srun, or else that of the whole allocation. */
@@ -39,29 +39,30 @@ static int number_in(const char *text, int otherwise)
 
 bool slurm_read_allocation(struct job_spec *spec, const char *source, struct error *error)
 {
-    struct meeting_rules *meeting = &spec->meeting;
+    struct rdzv_config *rdzv = &spec->rdzv;
     const char *job = variable(&spec->inherited, "SLURM_JOB_ID", "SLURM_JOBID");
     const char *step = variable(&spec->inherited, "SLURM_STEP_ID", "SLURM_STEPID");
     int nodes = number_in(variable(&spec->inherited, "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES"),
                           number_in(env_get_or(&spec->inherited, "SLURM_NNODES", ""), 0));
     int tasks = number_in(env_get_or(&spec->inherited, "SLURM_STEP_NUM_TASKS", ""), nodes);
-    meeting->rank = number_in(env_get_or(&spec->inherited, "SLURM_NODEID", ""), nodes > 1 ? -1 : 0);
-    if (nodes < 1 || nodes > MOST_NODES || meeting->rank < 0 || meeting->rank >= nodes)
-        return refuse(error,
-                      "%s auto needs Slurm's SLURM_JOB_NUM_NODES and SLURM_NODEID; start Longboat "
-                      "with srun, or give the number of nodes",
-                      source);
+    rdzv->rank = number_in(env_get_or(&spec->inherited, "SLURM_NODEID", ""), nodes > 1 ? -1 : 0);
+    if (nodes < 1 || nodes > MAX_NODES || rdzv->rank < 0 || rdzv->rank >= nodes)
+        return fail_invalid(
+            error,
+            "%s auto needs Slurm's SLURM_JOB_NUM_NODES and SLURM_NODEID; start Longboat "
+            "with srun, or give the number of nodes",
+            source);
     if (tasks > nodes)
-        return refuse(error,
-                      "%s auto needs one task on each node, and this step has %d on %d; use srun "
-                      "--ntasks-per-node=1, and let Longboat start the workers",
-                      source, tasks, nodes);
+        return fail_invalid(
+            error,
+            "%s auto needs one task on each node, and this step has %d on %d; use srun "
+            "--ntasks-per-node=1, and let Longboat start the workers",
+            source, tasks, nodes);
     if (nodes > 1 && !*step)
-        say(SAY_WARNING, "this is no step of srun, so start Longboat on all %d nodes yourself",
-            nodes);
-    meeting->min_nodes = meeting->max_nodes = nodes;
-    meeting->scope = arena_printf(spec->arena, "Slurm job %s%s%s", job, *step ? "." : "", step);
-    meeting->from_slurm = true;
+        log_warning("this is no step of srun, so start Longboat on all %d nodes yourself", nodes);
+    rdzv->min_nodes = rdzv->max_nodes = nodes;
+    rdzv->scope = arena_printf(spec->arena, "Slurm job %s%s%s", job, *step ? "." : "", step);
+    rdzv->from_slurm = true;
     return true;
 }
 
@@ -85,7 +86,7 @@ static const char *read_until_end(struct arena *arena, int fd)
     struct buffer answer = {0};
     char bytes[BUFSIZ];
     ssize_t length;
-    while (answer.length < LONGEST_ANSWER &&
+    while (answer.length < MAX_QUERY_REPLY_BYTES &&
            poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, SCONTROL_TIMEOUT) == 1 &&
            (length = read(fd, bytes, sizeof bytes)) > 0)
         buffer_append(&answer, bytes, (size_t)length);
@@ -134,7 +135,7 @@ bool slurm_find_coordinator(const struct env *env, bool is_first, const struct p
     const char *list = variable(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST");
     const char *first = slurm_first_node(env->arena, list);
     if (!first)
-        return refuse(error, "SLURM_JOB_NODELIST: expected a list of nodes, not '%s'", list);
+        return fail_invalid(error, "SLURM_JOB_NODELIST: expected a list of nodes, not '%s'", list);
     struct port_range range = ports ? *ports : (struct port_range){LOWEST_PORT, HIGHEST_PORT};
     int64_t job = number_in(variable(env, "SLURM_JOB_ID", "SLURM_JOBID"), 0);
     int step = number_in(variable(env, "SLURM_STEP_ID", "SLURM_STEPID"), 0);
@@ -148,10 +149,10 @@ bool slurm_find_coordinator(const struct env *env, bool is_first, const struct p
 
 bool slurm_read_place(struct job_spec *spec, struct error *error)
 {
-    struct meeting_rules *meeting = &spec->meeting;
-    meeting->way = MEET_AT_ADDRESS;
-    meeting->hosting = meeting->rank == 0 ? HOST_ALWAYS : HOST_NEVER;
-    return slurm_find_coordinator(&spec->inherited, meeting->rank == 0,
+    struct rdzv_config *rdzv = &spec->rdzv;
+    rdzv->way = RDZV_ADDRESS;
+    rdzv->hosting = rdzv->rank == 0 ? HOST_ALWAYS : HOST_NEVER;
+    return slurm_find_coordinator(&spec->inherited, rdzv->rank == 0,
                                   spec->ports.confined ? &spec->ports.range : NULL,
-                                  &meeting->coordinator, error);
+                                  &rdzv->coordinator, error);
 }

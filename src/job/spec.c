@@ -30,7 +30,7 @@ static const char *name_from_time(struct arena *arena, const char *pod)
 void spec_init(struct job_spec *spec, struct arena *arena, char *const *environment)
 {
     *spec = (struct job_spec){.arena = arena, .inherited = env_from(arena, environment)};
-    spec->meeting = (struct meeting_rules){.min_nodes = 1, .max_nodes = 1, .rank = -1};
+    spec->rdzv = (struct rdzv_config){.min_nodes = 1, .max_nodes = 1, .rank = -1};
     /* Or else a worker of that job has started this one. */
     if (!env_get(&spec->inherited, "LONGBOAT_JOB"))
         spec->submission = env_get_or(&spec->inherited, "LONGBOAT_SUBMISSION", NULL);

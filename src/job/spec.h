@@ -5,12 +5,12 @@
 #include "base/clock.h"
 #include "base/env.h"
 #include "base/ports.h"
-#include "job/meeting.h"
+#include "job/rdzv_config.h"
 #include "job/restarts.h"
 #include "job/roles.h"
 
 /* On one node. */
-#define MOST_WORKERS 4096
+#define MAX_WORKERS 4096
 
 struct plan;
 struct worker_plan;
@@ -41,7 +41,7 @@ struct known_nodes {
     struct role_counts totals;
 };
 
-struct port_rules {
+struct port_config {
     struct port_range range;
     bool confined; /* by --port-range, so that it also holds for ports that are only customary */
     /* "host:port" for each known rank, if the dialect has them. Port 0 asks for a free one. */
@@ -57,7 +57,7 @@ struct port_rules {
     bool launcher_hosts_store; /* in place of rank 0 */
 };
 
-struct lifecycle_rules {
+struct lifecycle_config {
     millis cause_timeout;
     millis exit_timeout; /* for a worker that has raised; 0 for no limit */
     millis helper_timeout;
@@ -67,12 +67,12 @@ struct lifecycle_rules {
                              collective too */
 };
 
-struct standby_rules {
+struct standby_config {
     bool wanted;
     bool with_cuda;
 };
 
-struct health_rules {
+struct health_config {
     millis hang_warning; /* 0 for none */
     millis hang_timeout; /* 0 for none */
     millis startup_timeout;
@@ -83,7 +83,7 @@ struct health_rules {
     millis gpu_timeout;
 };
 
-struct console_rules {
+struct console_config {
     bool ranks_chosen; /* if not, the dialect decides which are shown */
     struct bitset ranks;
     bool rank_prefix;
@@ -100,7 +100,7 @@ struct job_spec {
 
     const char *job_id;     /* the user's name for the job, the same on every node */
     const char *pod;        /* six random letters for this launcher */
-    const char *name;       /* the start time and the pod; names Longboat's own folder */
+    const char *name;       /* the start time and the pod; names Longboat's own directory */
     const char *host;       /* this machine's name */
     const char *submission; /* the id that `longboat submit` gave the job, or NULL */
 
@@ -110,22 +110,22 @@ struct job_spec {
     int workers;                /* on this node, of all roles */
     struct role_counts helpers; /* those of them that are not trainers */
     struct known_nodes nodes;
-    struct meeting_rules meeting;
-    struct port_rules ports;
+    struct rdzv_config rdzv;
+    struct port_config ports;
     struct bitset *cpus; /* for each worker, or NULL when they are not bound */
 
     const char *log_dir;    /* NULL for none */
-    bool log_names_collide; /* with those of another launcher in the same folder */
+    bool log_names_collide; /* with those of another launcher in the same directory */
     const char *temp_dir;   /* removed with the job */
     struct strlist gpu_log; /* the GPUs whose use is sampled */
 
-    struct lifecycle_rules lifecycle;
-    struct restart_rules restarts;
-    struct standby_rules standby;
-    struct health_rules health;
-    const char *metrics_place;  /* "[HOST:]PORT", or NULL */
-    struct bitset stop_signals; /* on top of those that always stop a job */
-    struct console_rules console;
+    struct lifecycle_config lifecycle;
+    struct restart_config restarts;
+    struct standby_config standby;
+    struct health_config health;
+    const char *metrics_endpoint; /* "[HOST:]PORT", or NULL */
+    struct bitset stop_signals;   /* on top of those that always stop a job */
+    struct console_config console;
     bool dry_run;
 };
 

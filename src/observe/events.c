@@ -4,7 +4,7 @@
 #include "base/clock.h"
 #include "base/files.h"
 #include "base/json.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "observe/history.h"
 
 #include <errno.h>
@@ -76,15 +76,15 @@ static void close_task(void *context, const void *data, size_t length)
     free(file);
 }
 
-void events_open(struct event_log *log, struct file_queue *queue, const char *folder,
-                 const char *temp_folder)
+void events_open(struct event_log *log, struct file_queue *queue, const char *dir,
+                 const char *temp_dir)
 {
     struct arena arena = {0};
     *log = (struct event_log){.queue = queue, .file = xcalloc(1, sizeof *log->file), .copy = -1};
     *log->file = (struct event_file){
-        .queue = queue, .path = xstrdup(arena_printf(&arena, "%s/events.jsonl", folder)), .fd = -1};
-    if (temp_folder)
-        log->copy = open(temp_folder, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+        .queue = queue, .path = xstrdup(arena_printf(&arena, "%s/events.jsonl", dir)), .fd = -1};
+    if (temp_dir)
+        log->copy = open(temp_dir, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
     arena_free(&arena);
 }
 
@@ -102,7 +102,7 @@ static void move_copy_to_memory(struct event_log *log)
 static void add_to_copy(struct event_log *log, const struct buffer *line)
 {
     ssize_t length = (ssize_t)line->length;
-    if (log->copy_size > HISTORY_LARGEST_FILE)
+    if (log->copy_size > HISTORY_MAX_FILE_BYTES)
         return;
     if (pwrite(log->copy, line->data, line->length, log->copy_size) != length) {
         move_copy_to_memory(log);
@@ -134,7 +134,7 @@ void events_add_with_offsets(struct event_log *log, const char *name, json_t *fi
         file_queue_add(log->queue, write_task, log->file, line.data, line.length);
     }
     if (log->shown)
-        say(SAY_INFO, "%s", buffer_text(&line));
+        log_info("%s", buffer_text(&line));
     buffer_add(&line, "\n");
     add_to_copy(log, &line);
     if (log->listener)

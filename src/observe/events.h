@@ -13,7 +13,7 @@ enum {
 struct event_log {
     struct file_queue *queue;
     struct event_file *file; /* the queue's */
-    /* A local file with no name, to answer from while the log folder may hang. Or -1. */
+    /* A local file with no name, to answer from while the log directory may hang. Or -1. */
     int copy;
     off_t copy_size;
     bool shown;                                                       /* on the console too */
@@ -22,9 +22,9 @@ struct event_log {
 };
 
 /* A log that cannot be written is no reason to stop training, so these never fail. With no
- * `temp_folder` the copy is in memory. */
-void events_open(struct event_log *log, struct file_queue *queue, const char *folder,
-                 const char *temp_folder);
+ * `temp_dir` the copy is in memory. */
+void events_open(struct event_log *log, struct file_queue *queue, const char *dir,
+                 const char *temp_dir);
 
 /* Takes over `fields`. */
 void events_add(struct event_log *log, const char *name, json_t *fields);

@@ -2,7 +2,6 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "base/harmless.h"
 #include "base/json.h"
 #include "base/signals.h"
 #include "base/text.h"
@@ -12,12 +11,12 @@
 #include <string.h>
 
 enum {
-    MOST_LINES = 15,
-    MOST_QUOTED_LINES = 8,
-    MOST_ERRORS_IN_A_ROW = 32,
-    LONGEST_JOINED_ERROR = 160,
-    LONGEST_QUOTE = 400,
-    MOST_IN_A_ROLE = 1 << 28, /* so that their sum is an int */
+    MAX_LINES = 15,
+    MAX_QUOTED_LINES = 8,
+    MAX_ERRORS_IN_A_ROW = 32,
+    MAX_JOINED_ERROR = 160,
+    MAX_QUOTE = 400,
+    MAX_IN_A_ROLE = 1 << 28, /* so that their sum is an int */
 };
 
 struct report {
@@ -39,7 +38,7 @@ static bool reason_is(const struct report *report, const char *reason)
 static void add_row(struct report *report, const char *label, const char *text)
 {
     report->rows++;
-    buffer_printf(&report->text, "  %-9s %s\n", label, harmless_line(report->arena, text));
+    buffer_printf(&report->text, "  %-9s %s\n", label, text_printable_line(report->arena, text));
 }
 
 static const char *ranks_in(const struct report *report, const char *group)
@@ -49,17 +48,17 @@ static const char *ranks_in(const struct report *report, const char *group)
 
 static const char *name_of(const struct report *report, const json_t *holder, const char *key)
 {
-    return part_name(report->arena, role_of_rank(&report->roles, json_get_int(holder, key)));
+    return role_rank_name(report->arena, role_of_rank(&report->roles, json_get_int(holder, key)));
 }
 
 /* An event that names no roles is of a job that has only trainers. */
 static struct role_counts roles_in(const json_t *event)
 {
     const json_t *roles = json_object_get(event, "roles");
-    struct role_counts counts = {.of[ROLE_TRAINER] = MOST_IN_A_ROLE};
+    struct role_counts counts = {.of[ROLE_TRAINER] = MAX_IN_A_ROLE};
     for (enum role role = ROLE_TRAINER; roles && role < ROLE_COUNT; role++) {
         int count = json_get_int(roles, role_name(role));
-        counts.of[role] = count > 0 && count < MOST_IN_A_ROLE ? count : 0;
+        counts.of[role] = count > 0 && count < MAX_IN_A_ROLE ? count : 0;
     }
     return counts;
 }
@@ -164,10 +163,9 @@ static void add_quotation(struct report *report)
     /* A hung process that is not Python has no stack to quote. */
     if (json_array_size(lines) == 0 && !reason_is(report, "hung"))
         add_row(report, label, "(none)");
-    for (size_t i = 0; i < json_array_size(lines) && i < MOST_QUOTED_LINES; i++) {
+    for (size_t i = 0; i < json_array_size(lines) && i < MAX_QUOTED_LINES; i++) {
         const char *line = json_string_value(json_array_get(lines, i));
-        add_row(report, i == 0 ? label : "",
-                shortened(report->arena, line ? line : "", LONGEST_QUOTE));
+        add_row(report, i == 0 ? label : "", shortened(report->arena, line ? line : "", MAX_QUOTE));
     }
 }
 
@@ -253,12 +251,12 @@ static void add_other_errors(struct report *report, int rows)
     size_t at = 0;
     for (; at < count && (rows > 1 || at + 1 == count); at++, rows--)
         add_row(report, at == 0 ? "also" : "",
-                describe_error(report, json_array_get(errors, at), LONGEST_QUOTE));
+                describe_error(report, json_array_get(errors, at), MAX_QUOTE));
     const char *label = at == 0 ? "also" : "";
     struct buffer rest = {0};
-    for (int i = 0; at < count && i < MOST_ERRORS_IN_A_ROW; at++, i++)
+    for (int i = 0; at < count && i < MAX_ERRORS_IN_A_ROW; at++, i++)
         buffer_printf(&rest, "%s%s", i ? "; " : "",
-                      describe_error(report, json_array_get(errors, at), LONGEST_JOINED_ERROR));
+                      describe_error(report, json_array_get(errors, at), MAX_JOINED_ERROR));
     if (at < count)
         buffer_printf(&rest, "; events.jsonl has %zu more errors", count - at);
     if (rest.length > 0)
@@ -320,7 +318,7 @@ const char *failure_report(struct arena *arena, const json_t *event)
     if (*json_get_text(report.cause, "log"))
         add_row(&report, "log", json_get_text(report.cause, "log"));
     add_followers(&report);
-    add_other_errors(&report, MOST_LINES - 2 - report.rows); /* less the first and the last */
+    add_other_errors(&report, MAX_LINES - 2 - report.rows); /* less the first and the last */
     add_next_step(&report);
     return buffer_finish(&report.text, arena);
 }

@@ -2,9 +2,9 @@
 
 #include "base/buffer.h"
 #include "base/files.h"
-#include "base/queue.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/thread.h"
+#include "base/work_queue.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -19,7 +19,7 @@
 enum {
     /* Small writes are joined only this far behind, since it changes the order between files. */
     JOIN_AFTER = 100,
-    LARGEST_JOINED = 128 * 1024,
+    MAX_JOINED = 128 * 1024,
     /* The last output of a worker cannot be throttled, so a slow disk gets this times the room. */
     SLOW_DISK_ROOM = 8,
     DRAIN_SLICE = 50,
@@ -54,13 +54,13 @@ struct progress {
 struct file_queue {
     struct arena arena;
     struct file_queue_options options;
-    struct queue *thread; /* NULL if none could be started: the caller then does the work */
+    struct work_queue *thread; /* NULL if none could be started: the caller then does the work */
     int wakeup;
     bool has_own_table;
 
     /* The loop's. */
     struct file_queue *follower;
-    struct watch *watch;
+    struct io_watcher *watch;
     struct timer *timer;
     millis review_at;
     uint64_t added;
@@ -104,7 +104,7 @@ static bool await_number(struct file_queue *queue, uint64_t number, millis deadl
 {
     while (queue->thread) {
         millis left = clock_earlier(deadline, late_at(queue)) - clock_now();
-        if (queue_await(queue->thread, number, left))
+        if (work_queue_wait(queue->thread, number, left))
             break;
         if (left <= 0)
             return false;
@@ -189,7 +189,7 @@ static void submit(struct file_operation wanted, const void *data, size_t length
     pthread_mutex_unlock(&queue->lock);
     queue->added++;
     if (queue->thread)
-        queue_add(queue->thread, run_operation, operation);
+        work_queue_add(queue->thread, run_operation, operation);
     else
         run_operation(operation);
 }
@@ -216,7 +216,7 @@ void file_queue_append(struct file_queue *queue, struct file_operation **last, f
 {
     pthread_mutex_lock(&queue->lock);
     struct file_operation *operation = *last;
-    bool joins = operation && operation->data.length + length < LARGEST_JOINED &&
+    bool joins = operation && operation->data.length + length < MAX_JOINED &&
                  clock_now() - or_now(queue->progress.added_at) >= JOIN_AFTER;
     if (joins) {
         buffer_append(&operation->data, data, length);
@@ -273,7 +273,7 @@ int file_queue_failures(struct file_queue *queue)
 
 /* The path follows it, and then the text. */
 struct new_file {
-    bool is_folder;
+    bool is_dir;
     bool truncate;
     mode_t mode;
 };
@@ -283,8 +283,8 @@ static void create(void *queue, const void *data, size_t length)
     (void)length;
     const struct new_file *file = data;
     const char *path = (const char *)(file + 1);
-    if (file->is_folder ? folder_make(path, file->mode)
-                        : file_write(path, path + strlen(path) + 1, file->truncate, file->mode))
+    if (file->is_dir ? dir_make(path, file->mode)
+                     : file_write(path, path + strlen(path) + 1, file->truncate, file->mode))
         return;
     file_queue_report(queue, path, errno);
     count_failure(queue);
@@ -311,9 +311,9 @@ void file_queue_write_file(struct file_queue *queue, const char *path, const cha
     add_creation(queue, (struct new_file){.truncate = truncate, .mode = mode}, path, text);
 }
 
-void file_queue_make_folder(struct file_queue *queue, const char *path)
+void file_queue_make_dir(struct file_queue *queue, const char *path)
 {
-    add_creation(queue, (struct new_file){.is_folder = true, .mode = 0777}, path, "");
+    add_creation(queue, (struct new_file){.is_dir = true, .mode = 0777}, path, "");
 }
 
 bool file_queue_is_late(struct file_queue *queue)
@@ -329,8 +329,8 @@ static void warn_of_failure(struct file_queue *queue)
     queue->failed_path = NULL;
     pthread_mutex_unlock(&queue->lock);
     if (path)
-        say(SAY_WARNING, "cannot write %s: %s; training goes on, with gaps in its logs", path,
-            strerror(reason));
+        log_warning("cannot write %s: %s; training goes on, with gaps in its logs", path,
+                    strerror(reason));
     free(path);
 }
 
@@ -340,13 +340,13 @@ static void watch_for_hang(struct file_queue *queue)
     struct progress progress = progress_of(queue);
     bool is_hung = stalled_for(progress) >= options->limits.hung_after;
     if (options->name && is_hung && !queue->has_warned_of_hang)
-        say(SAY_WARNING,
+        log_warning(
             "%s has not answered for %g s; training goes on, with gaps in its logs once %zu MiB "
             "are waiting",
             options->name, clock_seconds(options->limits.hung_after),
             options->limits.most_bytes >> 20);
     if (options->name && !is_hung && queue->has_warned_of_hang)
-        say(SAY_INFO, "%s answers again", options->name);
+        log_info("%s answers again", options->name);
     queue->has_warned_of_hang = is_hung;
     if (is_hung)
         wake_after(queue, progress.done + 1);
@@ -469,20 +469,20 @@ bool file_queue_drain(struct file_queue *queue)
 {
     const struct file_queue_options *options = &queue->options;
     millis began = clock_now();
-    while (queue->thread && !queue_await(queue->thread, queue->added, DRAIN_SLICE)) {
+    while (queue->thread && !work_queue_wait(queue->thread, queue->added, DRAIN_SLICE)) {
         millis stalled = stalled_for(progress_of(queue));
         if (clock_later(stalled, clock_now() - began) < options->limits.patience)
             continue;
         if (options->gives_up(options->context, stalled)) {
             if (!queue->has_given_up)
-                say(SAY_WARNING, "giving up on %s; the last %zu KiB or so of its logs are lost",
-                    options->name, (bytes_left(queue) + 1023) >> 10);
+                log_warning("giving up on %s; the last %zu KiB or so of its logs are lost",
+                            options->name, (bytes_left(queue) + 1023) >> 10);
             queue->has_given_up = true;
             return false;
         }
         if (!queue->has_explained_wait)
-            say(SAY_INFO, "waiting for %s to take the rest of the logs (Ctrl-C gives them up)",
-                options->name);
+            log_info("waiting for %s to take the rest of the logs (Ctrl-C gives them up)",
+                     options->name);
         queue->has_explained_wait = true;
     }
     warn_of_failure(queue);
@@ -549,12 +549,12 @@ struct file_queue *file_queue_open(uv_loop_t *loop, struct file_queue_options op
     queue->wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (queue->wakeup < 0)
         return queue;
-    queue->watch = watch_new(loop, queue->wakeup, UV_READABLE, review, queue);
-    queue->thread = queue_start();
+    queue->watch = io_watcher_new(loop, queue->wakeup, UV_READABLE, review, queue);
+    queue->thread = work_queue_start();
     if (!queue->thread)
         return queue;
     file_queue_add(queue, take_own_table, queue, NULL, 0);
-    while (!queue_await(queue->thread, queue->added, DRAIN_SLICE))
+    while (!work_queue_wait(queue->thread, queue->added, DRAIN_SLICE))
         continue;
     if (queue->has_own_table)
         close_fds(queue, NULL, 0);
@@ -575,7 +575,7 @@ bool file_queue_close(struct file_queue *queue)
     bool is_done = await_number(queue, queue->added, NEVER);
     if (queue->options.leader)
         queue->options.leader->follower = NULL;
-    watch_free(queue->watch);
+    io_watcher_free(queue->watch);
     timer_free(queue->timer);
     if (!is_done) {
         pthread_mutex_lock(&queue->lock);
@@ -583,7 +583,7 @@ bool file_queue_close(struct file_queue *queue)
         pthread_mutex_unlock(&queue->lock);
         return false;
     }
-    queue_stop(queue->thread);
+    work_queue_stop(queue->thread);
     if (queue->wakeup >= 0)
         close(queue->wakeup);
     pthread_mutex_destroy(&queue->lock);

@@ -70,10 +70,10 @@ void file_queue_append(struct file_queue *queue, struct file_operation **last, f
 /* The next append begins a new operation. */
 void file_queue_split(struct file_queue *queue, struct file_operation **last);
 
-/* As file_write() and folder_make(), if there is room. */
+/* As file_write() and dir_make(), if there is room. */
 void file_queue_write_file(struct file_queue *queue, const char *path, const char *text,
                            bool truncate, mode_t mode);
-void file_queue_make_folder(struct file_queue *queue, const char *path);
+void file_queue_make_dir(struct file_queue *queue, const char *path);
 /* How many calls of those two have failed, or found no room. */
 int file_queue_failures(struct file_queue *queue);
 

@@ -8,11 +8,11 @@
 
 enum {
     /* A faulty program can cause Xids without end. */
-    MOST_XIDS_IN_A_LOOK = 1024,
+    MAX_XIDS_IN_A_LOOK = 1024,
     XID_CONTAINED_ERROR = 94,
     /* How long after the count of memory errors has risen the Xid that explains it may come. */
     XID_DELAY = 2000,
-    LONGEST_WARNING = 256,
+    MAX_WARNING = 256,
 };
 
 /* Those whose immediate action in NVIDIA's Xid catalogue is a reset of the GPU or a restart of the
@@ -60,8 +60,8 @@ struct gpu_health {
     struct nvml *nvml;
     struct gpu_set set;
     struct record *records;
-    bool assumes_gpu_job;          /* although no worker has been seen on a GPU */
-    char warning[LONGEST_WARNING]; /* that has not been taken yet, if `has_warning` */
+    bool assumes_gpu_job;      /* although no worker has been seen on a GPU */
+    char warning[MAX_WARNING]; /* that has not been taken yet, if `has_warning` */
     bool has_warning;
 };
 
@@ -202,7 +202,7 @@ void gpu_health_assume_gpu_job(struct gpu_health *health)
 const char *gpu_health_find_fault(struct gpu_health *health, bool before_start)
 {
     gpu_set_survey(&health->set);
-    for (int i = 0; i < MOST_XIDS_IN_A_LOOK; i++)
+    for (int i = 0; i < MAX_XIDS_IN_A_LOOK; i++)
         if (!take_xid(health, 0))
             break;
     for (int i = 0; i < health->set.count; i++) {

@@ -22,7 +22,7 @@ struct gpu_log {
     struct strlist labels;
     /* The thread may outlive the file queue, so it writes to a pipe, which the loop relays. */
     int fd, relayed_fd;
-    struct watch *watch;
+    struct io_watcher *watch;
     struct logfile *file;
     pthread_t thread;
     sem_t stop;
@@ -88,7 +88,7 @@ static void gpu_log_free(struct gpu_log *log)
     free(log);
 }
 
-struct gpu_log *gpu_log_start(const struct job_spec *spec, const char *folder, uv_loop_t *loop,
+struct gpu_log *gpu_log_start(const struct job_spec *spec, const char *dir, uv_loop_t *loop,
                               struct file_queue *queue)
 {
     int ends[2];
@@ -100,14 +100,14 @@ struct gpu_log *gpu_log_start(const struct job_spec *spec, const char *folder, u
     for (int i = 0; i < spec->gpu_log.count; i++) /* the thread may outlive the spec */
         strlist_add(arena, &log->labels, arena_strdup(arena, spec->gpu_log.items[i]));
     const char *path =
-        arena_printf(arena, "%s/%s.gpu.log", folder, text_as_file_name(arena, spec->job_id));
+        arena_printf(arena, "%s/%s.gpu.log", dir, text_as_file_name(arena, spec->job_id));
     sem_init(&log->stop, 0, 0);
-    if (!thread_start(&log->thread, sample_until_stopped, log)) {
+    if (!thread_create(&log->thread, sample_until_stopped, log)) {
         gpu_log_free(log);
         return NULL;
     }
     log->file = logfile_open(queue, path, true, 0666);
-    log->watch = watch_new(loop, log->relayed_fd, UV_READABLE, relay, log);
+    log->watch = io_watcher_new(loop, log->relayed_fd, UV_READABLE, relay, log);
     return log;
 }
 
@@ -119,7 +119,7 @@ void gpu_log_stop(struct gpu_log *log)
     struct timespec deadline = clock_after(CLOCK_REALTIME, STOP_TIMEOUT);
     bool has_ended = pthread_timedjoin_np(log->thread, NULL, &deadline) == 0;
     relay(log);
-    watch_free(log->watch);
+    io_watcher_free(log->watch);
     logfile_close(log->file);
     if (has_ended)
         gpu_log_free(log);

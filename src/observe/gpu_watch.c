@@ -1,6 +1,6 @@
 #include "observe/gpu_watch.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/thread.h"
 #include "observe/gpu_health.h"
 
@@ -124,7 +124,7 @@ static void on_bell(uv_async_t *bell)
     watch->post->warning = NULL;
     pthread_mutex_unlock(&watch->post->lock);
     if (warning)
-        say(SAY_WARNING, "%s", warning);
+        log_warning("%s", warning);
     report(watch, false);
 }
 
@@ -143,9 +143,8 @@ static void on_timer(void *context)
     pthread_mutex_unlock(&post->lock);
     if (must_wait && left > 0) {
         if (!watch->has_mentioned_wait)
-            say(SAY_INFO,
-                "waiting %.0f s more for the GPUs' driver to answer (--gpu-check-timeout)",
-                clock_seconds(left));
+            log_info("waiting %.0f s more for the GPUs' driver to answer (--gpu-check-timeout)",
+                     clock_seconds(left));
         watch->has_mentioned_wait = true;
         timer_set(watch->timer, watch->asked_at + watch->timeout);
         return;
@@ -184,7 +183,7 @@ struct gpu_watch *gpu_watch_start(uv_loop_t *loop, const struct gpu_request *req
     watch->bell.data = watch;
     watch->timer = timer_new(loop, on_timer, watch);
     watch->post = post_new(request, &watch->bell);
-    watch->has_thread = thread_start(&watch->thread, keep_watch, watch->post);
+    watch->has_thread = thread_create(&watch->thread, keep_watch, watch->post);
     if (!watch->has_thread)
         watch->post->answered = UINT64_MAX;
     return watch;

@@ -72,8 +72,8 @@
 
 enum {
     /* Of one launcher's events. A failure of a node with 8 workers takes about 4 KB. */
-    HISTORY_LARGEST_FILE = 256 << 20,
-    HISTORY_LONGEST_LINE = 4 << 20,
+    HISTORY_MAX_FILE_BYTES = 256 << 20,
+    HISTORY_MAX_LINE_BYTES = 4 << 20,
 };
 
 json_t *history_record_new(void);

@@ -5,7 +5,7 @@
 #include "observe/history_values.h"
 
 enum {
-    MOST_SECTION_ROWS = 256
+    MAX_SECTION_ROWS = 256
 };
 
 /* A last step is not taken for a hang unless it has lasted this many usual ones, and a second. */
@@ -246,7 +246,7 @@ static json_t *section_named(json_t *sections, const char *name)
     for (size_t i = 0; i < json_array_size(sections); i++)
         if (text_equal(json_get_text(json_array_get(sections, i), "name"), name))
             return json_array_get(sections, i);
-    if (json_array_size(sections) >= MOST_SECTION_ROWS)
+    if (json_array_size(sections) >= MAX_SECTION_ROWS)
         return NULL;
     json_array_append_new(sections, json_pack("{ss si sf sf}", "name", name, "count", 0, "seconds",
                                               0.0, "longest", 0.0));
@@ -328,7 +328,7 @@ static void sum_up_parts(const struct scene *scene, double stopped, double end)
     json_object_set(scene->generation, "step", step);
 }
 
-static void conclude(const struct scene *scene)
+static void api_status(const struct scene *scene)
 {
     struct arena arena = {0};
     name_ending(scene, end_parts(scene), &arena);
@@ -366,7 +366,7 @@ void history_conclude(json_t *history)
     for (size_t i = 0; i < json_array_size(generations); i++) {
         json_t *generation = json_array_get(generations, i);
         const json_t *next = json_array_get(generations, i + 1);
-        conclude(&(struct scene){
+        api_status(&(struct scene){
             .history = history,
             .generation = generation,
             .parts = json_object_get(generation, "parts"),

@@ -8,15 +8,15 @@
 #include "observe/failure_report.h"
 #include "observe/history.h"
 #include "observe/history_values.h"
-#include "observe/told_roles.h"
+#include "observe/roles_json.h"
 
 #include <string.h>
 
 enum {
-    LARGEST_NUMBER = 1 << 30,
-    MOST_WORKERS = 1 << 16,
-    MOST_QUOTED_LINES = 100,
-    MOST_SECTIONS = 256,
+    MAX_NUMBER = 1 << 30,
+    MAX_WORKERS = 1 << 16,
+    MAX_QUOTED_LINES = 100,
+    MAX_SECTIONS = 256,
 };
 
 /* A change of membership that is older than this is not why workers are stopped. */
@@ -32,8 +32,7 @@ struct step {
 static int whole_or(const json_t *value, int fallback)
 {
     json_int_t number = json_integer_value(value);
-    return json_is_integer(value) && number >= 0 && number < LARGEST_NUMBER ? (int)number
-                                                                            : fallback;
+    return json_is_integer(value) && number >= 0 && number < MAX_NUMBER ? (int)number : fallback;
 }
 
 static int whole_in(const json_t *object, const char *key, int fallback)
@@ -80,7 +79,7 @@ static json_t *describe_worker(const json_t *event, size_t local_rank)
     int rank = whole_or(json_array_get(json_object_get(event, "ranks"), local_rank),
                         whole_in(event, "first_rank", 0) + (int)local_rank);
     struct role_counts roles = told_roles(event);
-    struct part part = told_part(&roles, rank);
+    struct role_rank part = told_part(&roles, rank);
     const json_t *pid = json_array_get(json_object_get(event, "pids"), local_rank);
     const json_t *logs = json_array_get(json_object_get(event, "logs"), local_rank);
     const json_t *offsets = json_array_get(json_object_get(event, "log_offsets"), local_rank);
@@ -130,7 +129,7 @@ static void take_cold_start(const struct step *step)
     json_t *early = json_object_get(step->record, "early_starts");
     if (step->attempt)
         note_start(step, "cold");
-    else if (json_array_size(early) < MOST_WORKERS)
+    else if (json_array_size(early) < MAX_WORKERS)
         json_array_append_new(early, json_pack("{si si so}", "attempt",
                                                whole_in(step->event, "attempt", -1), "rank",
                                                whole_in(step->event, "rank", -1), "why",
@@ -154,7 +153,7 @@ static void take_attempt_start(const struct step *step)
     const json_t *event = step->event;
     json_t *attempts = json_object_get(step->record, "attempts");
     json_t *workers = json_array();
-    for (size_t i = 0; i < json_array_size(json_object_get(event, "pids")) && i < MOST_WORKERS; i++)
+    for (size_t i = 0; i < json_array_size(json_object_get(event, "pids")) && i < MAX_WORKERS; i++)
         json_array_append_new(workers, describe_worker(event, i));
     int number = whole_in(event, "attempt", -1);
     json_array_append_new(
@@ -248,7 +247,7 @@ static void take_failure(const struct step *step)
     const json_t *hang = json_object_get(step->event, "hang");
     const json_t *quoted = json_object_get(cause, "lines");
     json_t *lines = json_array();
-    for (size_t i = 0; i < json_array_size(quoted) && i < MOST_QUOTED_LINES; i++)
+    for (size_t i = 0; i < json_array_size(quoted) && i < MAX_QUOTED_LINES; i++)
         if (json_is_string(json_array_get(quoted, i)))
             json_array_append(lines, json_array_get(quoted, i));
     struct arena arena = {0};
@@ -343,7 +342,7 @@ static void take_sections(const struct step *step)
     const json_t *timed = json_object_get(step->event, "sections");
     const json_t *open = json_object_get(step->event, "open");
     json_t *sections = json_array(), *open_sections = json_array();
-    for (size_t i = 0; i < json_array_size(timed) && i < MOST_SECTIONS; i++) {
+    for (size_t i = 0; i < json_array_size(timed) && i < MAX_SECTIONS; i++) {
         const json_t *section = json_array_get(timed, i);
         json_array_append_new(sections,
                               json_pack("{ss si sf sf}", "name", json_get_text(section, "name"),
@@ -351,7 +350,7 @@ static void take_sections(const struct step *step)
                                         fmax(time_in(section, "seconds"), 0), "longest",
                                         fmax(time_in(section, "longest"), 0)));
     }
-    for (size_t i = 0; i < json_array_size(open) && i < MOST_WORKERS; i++) {
+    for (size_t i = 0; i < json_array_size(open) && i < MAX_WORKERS; i++) {
         const json_t *section = json_array_get(open, i);
         json_array_append_new(open_sections,
                               json_pack("{si ss sb}", "rank", whole_in(section, "rank", -1), "name",

@@ -40,7 +40,7 @@ static bool read_line(json_t *record, const char *line, size_t length, const cha
     }
     if (is_blank(line, length))
         return true;
-    json_t *event = length <= HISTORY_LONGEST_LINE ? json_loadb(line, length, 0, NULL) : NULL;
+    json_t *event = length <= HISTORY_MAX_LINE_BYTES ? json_loadb(line, length, 0, NULL) : NULL;
     json_int_t version = json_integer_value(json_object_get(event, "version"));
     double time = time_in(event, "time");
     if (version == EVENTS_VERSION && !isnan(time))
@@ -49,10 +49,11 @@ static bool read_line(json_t *record, const char *line, size_t length, const cha
         set_int(record, "damaged_lines", json_get_int(record, "damaged_lines") + 1);
     json_decref(event);
     return version <= EVENTS_VERSION ||
-           refuse(error,
-                  "%s has events of version %lld, and this Longboat reads version %d; use a newer "
-                  "release",
-                  source, (long long)version, EVENTS_VERSION);
+           fail_invalid(
+               error,
+               "%s has events of version %lld, and this Longboat reads version %d; use a newer "
+               "release",
+               source, (long long)version, EVENTS_VERSION);
 }
 
 bool history_record_read(json_t *record, const char *text, size_t length, size_t *used,
@@ -77,19 +78,19 @@ static bool read_file(json_t *record, const char *path, struct error *error)
 {
     struct stat about;
     if (stat(path, &about) < 0)
-        return refuse(error, "cannot read %s: %s", path, strerror(errno));
+        return fail_invalid(error, "cannot read %s: %s", path, strerror(errno));
     if (!S_ISREG(about.st_mode))
-        return refuse(error, "cannot read %s: it is not a regular file", path);
-    if (about.st_size > HISTORY_LARGEST_FILE)
-        return refuse(error, "%s is larger than the %d MiB of events that Longboat reads", path,
-                      HISTORY_LARGEST_FILE >> 20);
+        return fail_invalid(error, "cannot read %s: it is not a regular file", path);
+    if (about.st_size > HISTORY_MAX_FILE_BYTES)
+        return fail_invalid(error, "%s is larger than the %d MiB of events that Longboat reads",
+                            path, HISTORY_MAX_FILE_BYTES >> 20);
     FILE *file = fopen(path, "re");
     if (!file)
-        return refuse(error, "cannot read %s: %s", path, strerror(errno));
+        return fail_invalid(error, "cannot read %s: %s", path, strerror(errno));
     /* By length, since a machine that crashed can leave zeros in the middle. */
     char *text = xcalloc((size_t)about.st_size + 1, 1);
     size_t length = fread(text, 1, (size_t)about.st_size, file);
-    bool read = ferror(file) ? refuse(error, "cannot read %s: %s", path, strerror(errno))
+    bool read = ferror(file) ? fail_invalid(error, "cannot read %s: %s", path, strerror(errno))
                              : history_record_read(record, text, length, NULL, path, error);
     free(text);
     fclose(file);
@@ -101,7 +102,7 @@ json_t *history_record_load(const char *path, struct error *error)
     json_t *record = history_record_new();
     if (read_file(record, path, error) &&
         (history_record_has_job(record) ||
-         refuse(error, "%s is not a job's events: it has no job_started", path)))
+         fail_invalid(error, "%s is not a job's events: it has no job_started", path)))
         return record;
     json_decref(record);
     return NULL;

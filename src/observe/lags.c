@@ -8,7 +8,7 @@
 #define LEAST_DRIFT 0.02 /* of the time between beats */
 
 enum {
-    LONGEST_DELAY = 3600
+    MAX_DELAY = 3600
 };
 
 struct sighting {
@@ -49,7 +49,7 @@ static bool read_arrivals(struct rank_lags *rank, const json_t *beats, double de
 {
     const json_t *list = json_object_get(beats, "arrivals");
     uint64_t last = (uint64_t)json_integer_value(json_object_get(beats, "step"));
-    if (json_array_size(list) > 2 * BEATS_KEPT)
+    if (json_array_size(list) > 2 * HEARTBEATS_KEPT)
         return false;
     for (size_t i = 0; i + 1 < json_array_size(list); i += 2) {
         const json_t *before = json_array_get(list, i);
@@ -70,8 +70,8 @@ static bool read_arrivals(struct rank_lags *rank, const json_t *beats, double de
 
 static void measure_gaps(struct rank_lags *rank)
 {
-    double gaps[BEATS_KEPT] = {0};
-    double step_times[BEATS_KEPT] = {0};
+    double gaps[HEARTBEATS_KEPT] = {0};
+    double step_times[HEARTBEATS_KEPT] = {0};
     size_t count = 0;
     for (int i = 1; i < rank->arrival_count; i++, count++) {
         uint64_t steps = (uint64_t)rank->arrivals[i].step - (uint64_t)rank->arrivals[i - 1].step;
@@ -90,7 +90,7 @@ static bool read_rank(struct rank_lags *rank, const json_t *entry)
     const json_t *beats = json_object_get(entry, "beats");
     double delay = json_number_value(json_object_get(entry, "delay"));
     if (!json_is_integer(number) || json_integer_value(number) < 0 ||
-        json_integer_value(number) > INT_MAX || delay < -LONGEST_DELAY || delay > LONGEST_DELAY)
+        json_integer_value(number) > INT_MAX || delay < -MAX_DELAY || delay > MAX_DELAY)
         return false;
     *rank = (struct rank_lags){
         .rank = (int)json_integer_value(number),
@@ -153,7 +153,7 @@ static bool lags_drift(const struct rank_lags *rank)
 
 static void find_lags(struct arena *arena, struct rank_lags *ranks, size_t count)
 {
-    struct sighting *sightings = arena_alloc(arena, count * BEATS_KEPT, sizeof *sightings);
+    struct sighting *sightings = arena_alloc(arena, count * HEARTBEATS_KEPT, sizeof *sightings);
     double *times = arena_alloc(arena, count, sizeof *times);
     size_t total = 0;
     for (struct rank_lags *rank = ranks; rank < ranks + count; rank++)

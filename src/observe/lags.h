@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/alloc.h"
-#include "base/beat_file.h"
+#include "base/heartbeat_file.h"
 
 #include <jansson.h>
 #include <stdbool.h>
@@ -17,13 +17,13 @@ struct rank_lags {
     struct {
         int64_t step;
         double at; /* from now, so negative */
-    } arrivals[BEATS_KEPT];
+    } arrivals[HEARTBEATS_KEPT];
     double gap;       /* the median time from one arrival to the next */
     double step_time; /* which is less, if it beats only at some steps */
 
     /* For the steps that most ranks have reached: the time after the others' median. Sorted. */
     int lag_count;
-    double lags[BEATS_KEPT];
+    double lags[HEARTBEATS_KEPT];
     bool drifts; /* each lag builds on the last, which a wait for all ranks would have wiped out */
 };
 

@@ -121,7 +121,7 @@ static void judge_lags(struct record *record, const struct rank_lags *rank, bool
     record->lag = usual_lag(rank);
     record->drifted_at_step = rank->drifts ? rank->steps_made : record->drifted_at_step;
     bool has_drifted =
-        record->drifted_at_step > 0 && rank->steps_made - record->drifted_at_step < BEATS_KEPT;
+        record->drifted_at_step > 0 && rank->steps_made - record->drifted_at_step < HEARTBEATS_KEPT;
     /* A spell is harder to begin than to keep, so that a rank on the edge is not news each time. */
     bool is_in_spell = record->late_looks == LATE_LOOKS;
     if (is_in_spell ? 2 * telling <= rank->lag_count

@@ -21,7 +21,7 @@ struct lateness *lateness_new(void);
 /* Takes NULL too. */
 void lateness_free(struct lateness *lateness);
 
-/* Call it every few seconds. `ranks` is an untrusted array of {"rank", "beats": beats_describe(),
- * "delay": seconds since that was made}. Returns how many are late. They are in the order of their
- * ranks, and valid until the next call. */
+/* Call it every few seconds. `ranks` is an untrusted array of {"rank", "beats":
+ * heartbeats_to_json(), "delay": seconds since that was made}. Returns how many are late. They are
+ * in the order of their ranks, and valid until the next call. */
 int lateness_look(struct lateness *lateness, const json_t *ranks, const struct late_rank **late);

@@ -51,9 +51,9 @@ static bool ensure_open(struct logfile *log)
     if (log->fd >= 0)
         return true;
     log->fd = file_open_log(log->path, log->truncate, log->mode);
-    if (log->fd < 0 && errno == ENOENT) { /* the queue may have had no room to make its folder */
+    if (log->fd < 0 && errno == ENOENT) { /* the queue may have had no room to make its directory */
         char *copy = xstrdup(log->path);
-        if (folder_make(dirname(copy), 0700))
+        if (dir_make(dirname(copy), 0700))
             log->fd = file_open_log(log->path, log->truncate, log->mode);
         free(copy);
     }

@@ -2,7 +2,7 @@
 
 #include "base/buffer.h"
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -24,7 +24,7 @@ enum {
     PATIENCE = 2000,
     /* Enough for an automounter, or a server that is merely busy. */
     LONGER_PATIENCE = 10000,
-    MOST_BLOCKED = 8,
+    MAX_BLOCKED = 8,
 };
 
 struct request {
@@ -41,7 +41,7 @@ struct request {
 /* `length` bytes follow it. */
 struct response {
     int error;
-    bool is_folder;
+    bool is_dir;
     off_t size;
     size_t length;
 };
@@ -52,7 +52,7 @@ struct helper {
     char *mount; /* where it is blocked */
 };
 
-static struct helper helper, blocked[MOST_BLOCKED];
+static struct helper helper, blocked[MAX_BLOCKED];
 static int blocked_count;
 
 static bool read_part(const struct request *request, struct response *response, struct buffer *out)
@@ -74,11 +74,11 @@ static bool read_part(const struct request *request, struct response *response, 
     return length >= 0;
 }
 
-static bool list_folder(const char *path, struct buffer *out)
+static bool list_dir(const char *path, struct buffer *out)
 {
     struct arena arena = {0};
     struct strlist names;
-    if (!folder_read(&names, &arena, path))
+    if (!dir_read(&names, &arena, path))
         return false;
     for (int i = 0; i < names.count; i++)
         buffer_append(out, names.items[i], strlen(names.items[i]) + 1);
@@ -93,7 +93,7 @@ static bool resolve(const char *path, struct response *response, struct buffer *
     if (!realpath(path, real))
         return false;
     buffer_add(out, real);
-    response->is_folder = stat(real, &status) == 0 && S_ISDIR(status.st_mode);
+    response->is_dir = stat(real, &status) == 0 && S_ISDIR(status.st_mode);
     return true;
 }
 
@@ -106,7 +106,7 @@ static void perform(const struct request *request, struct response *response, st
     else if (request->kind == REQUEST_RESOLVE)
         is_done = resolve(request->path, response, out);
     else
-        is_done = list_folder(request->path, out);
+        is_done = list_dir(request->path, out);
     response->error = is_done ? 0 : errno;
     response->length = out->length;
 }
@@ -216,7 +216,7 @@ bool timed_is_blocked(const char *path)
     if (!path || blocked_count == 0)
         return blocked_count > 0;
     char *mount = mount_of(path);
-    bool is_blocked = blocked_count == MOST_BLOCKED;
+    bool is_blocked = blocked_count == MAX_BLOCKED;
     for (int i = 0; i < blocked_count; i++)
         is_blocked |= text_equal(blocked[i].mount, mount);
     free(mount);
@@ -225,7 +225,7 @@ bool timed_is_blocked(const char *path)
 
 bool timed_await_blocked(void)
 {
-    say(SAY_INFO, "waiting up to %d s for it", LONGER_PATIENCE / 1000);
+    log_info("waiting up to %d s for it", LONGER_PATIENCE / 1000);
     await_blocked(clock_now() + LONGER_PATIENCE);
     return blocked_count == 0;
 }
@@ -238,8 +238,8 @@ static bool ask_helper(const struct request *request, struct response *response,
     bool is_sent = send(helper.socket, request, sizeof *request, MSG_NOSIGNAL) == sizeof *request;
     if (is_sent && !responds_by(&helper, clock_now() + PATIENCE)) {
         helper.mount = mount_of(request->path);
-        say(SAY_WARNING, "the file system at %s does not answer, so its files are left out",
-            helper.mount);
+        log_warning("the file system at %s does not answer, so its files are left out",
+                    helper.mount);
         blocked[blocked_count++] = helper;
         helper = (struct helper){0};
         *response = (struct response){.error = ETIMEDOUT};
@@ -284,7 +284,7 @@ ssize_t timed_read(const char *path, char *bytes, size_t length, off_t offset, o
 
 static struct error listing_error;
 
-/* A search tries any name, other users' folders among them, and a hang has had its warning. */
+/* A search tries any name, other users' directories among them, and a hang has had its warning. */
 static bool means_nothing_to_list(int reason)
 {
     return reason == ENOENT || reason == ENOTDIR || reason == ELOOP || reason == ENAMETOOLONG ||
@@ -293,30 +293,30 @@ static bool means_nothing_to_list(int reason)
 
 bool timed_check_listings(struct error *error)
 {
-    if (listing_error.status)
+    if (listing_error.kind)
         *error = listing_error;
-    return !listing_error.status;
+    return !listing_error.kind;
 }
 
-struct strlist timed_folder_list(struct arena *arena, const char *path)
+struct strlist timed_dir_list(struct arena *arena, const char *path)
 {
     struct strlist names = {0};
     struct buffer out = {0};
     if (!call(&(struct request){.kind = REQUEST_LIST}, path, &(struct response){0}, &out) &&
         !means_nothing_to_list(errno))
-        error_set(&listing_error, STATUS_INTERNAL, "cannot list %s: %s", path, strerror(errno));
+        error_set(&listing_error, ERROR_FAILED, "cannot list %s: %s", path, strerror(errno));
     for (size_t at = 0; at < out.length; at += strlen(out.data + at) + 1)
         strlist_add(arena, &names, arena_strdup(arena, out.data + at));
     buffer_free(&out);
     return names;
 }
 
-char *timed_real_path(struct arena *arena, const char *path, bool *is_folder)
+char *timed_real_path(struct arena *arena, const char *path, bool *is_dir)
 {
     struct response response;
     struct buffer out = {0};
     bool is_found = call(&(struct request){.kind = REQUEST_RESOLVE}, path, &response, &out);
     char *real = buffer_finish(&out, arena);
-    *is_folder = response.is_folder;
+    *is_dir = response.is_dir;
     return is_found ? real : NULL;
 }

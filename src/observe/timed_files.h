@@ -15,13 +15,13 @@
 /* As pread(), for a regular file. `size`, which is optional, gets the whole file's. */
 ssize_t timed_read(const char *path, char *bytes, size_t length, off_t offset, off_t *size);
 
-/* As folder_list(). */
-struct strlist timed_folder_list(struct arena *arena, const char *path);
+/* As dir_list(). */
+struct strlist timed_dir_list(struct arena *arena, const char *path);
 /* Fails if an I/O error has made one of those lists empty, so that an answer may lack something. */
 bool timed_check_listings(struct error *error);
 
 /* As realpath(). */
-char *timed_real_path(struct arena *arena, const char *path, bool *is_folder);
+char *timed_real_path(struct arena *arena, const char *path, bool *is_dir);
 
 /* Whether `path` is on a mount where a call is still blocked; with NULL, whether any is. */
 bool timed_is_blocked(const char *path);

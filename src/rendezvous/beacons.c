@@ -10,7 +10,7 @@
 enum {
     /* A dying process closes its sockets one after another, so the first try may be too early. */
     FIRST_PAUSE = 2,
-    LONGEST_PAUSE = 1000,
+    MAX_PAUSE = 1000,
     DIAL_TIMEOUT = 2000,
 };
 
@@ -47,7 +47,7 @@ static void on_dialled(void *context, int fd, int reason)
     int64_t identity = search->beacon.identity;
     millis next_try = clock_now() + search->pause;
     search->dial = NULL;
-    search->pause = clock_earlier(search->pause * 2, LONGEST_PAUSE);
+    search->pause = clock_earlier(search->pause * 2, MAX_PAUSE);
     if (fd >= 0)
         socket_abort(fd);
     if (reason == ECONNREFUSED || next_try >= search->until)

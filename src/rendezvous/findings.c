@@ -7,11 +7,11 @@
 
 #include <stdio.h>
 
-#define LONGEST_AGE (INT64_C(1) << 48)
+#define MAX_AGE (INT64_C(1) << 48)
 
 enum {
     /* So that the merged findings fit in a message. */
-    MOST_ERRORS = 2048
+    MAX_ERRORS = 2048
 };
 
 enum group {
@@ -46,8 +46,8 @@ static void add_ranks(struct buffer groups[GROUP_COUNT], const json_t *findings)
 /* The worker that a node took for the cause, and that is not. */
 static void add_claimant(struct buffer groups[GROUP_COUNT], const json_t *findings, int claim)
 {
-    if (claim != CLAIM_NONE && !text_equal(reason_in(findings), "left_early"))
-        buffer_printf(&groups[claim <= CLAIM_UNFAMILIAR_ERROR ? ALSO_FAILED : FOLLOWED], ",%d",
+    if (claim != CAUSE_NONE && !text_equal(reason_in(findings), "left_early"))
+        buffer_printf(&groups[claim <= CAUSE_UNKNOWN_ERROR ? ALSO_FAILED : FOLLOWED], ",%d",
                       json_get_int(json_object_get(findings, "cause"), "rank"));
 }
 
@@ -55,7 +55,7 @@ void findings_add_error(json_t *errors, const char *ranks, const char *exception
 {
     struct arena arena = {0};
     exception =
-        exception && json_array_size(errors) < MOST_ERRORS ? text_as_utf8(&arena, exception) : "";
+        exception && json_array_size(errors) < MAX_ERRORS ? text_as_utf8(&arena, exception) : "";
     size_t at = 0;
     while (at < json_array_size(errors) &&
            !text_equal(json_get_text(json_array_get(errors, at), "exception"), exception))
@@ -83,7 +83,7 @@ static void add_claimants_error(json_t *errors, const json_t *findings, int clai
     const char *exception = json_get_text(cause, "exception");
     char rank[16];
     snprintf(rank, sizeof rank, "%d", json_get_int(cause, "rank"));
-    if (claim <= CLAIM_UNFAMILIAR_ERROR || (claim == CLAIM_BROKEN_CONNECTION && *exception))
+    if (claim <= CAUSE_UNKNOWN_ERROR || (claim == CAUSE_BROKEN_CONNECTION && *exception))
         findings_add_error(errors, rank, exception);
 }
 
@@ -93,19 +93,19 @@ static void look_for_leaver(json_t *merged, const json_t *other, struct buffer g
     json_t *cause = json_object_get(merged, "cause");
     if (!json_is_object(leaver))
         return;
-    add_claimant(groups, merged, CLAIM_VICTIM);
+    add_claimant(groups, merged, CAUSE_VICTIM);
     /* The victim's error stays, as the witness's. */
     json_object_del(cause, "peak_memory");
     json_object_del(cause, "was_stopped");
     json_object_update(cause, leaver);
 }
 
-static json_t *parse(const struct testimony *testimony)
+static json_t *parse(const struct node_report *node_report)
 {
-    return testimony->findings ? json_loads(testimony->findings, 0, NULL) : NULL;
+    return node_report->findings ? json_loads(node_report->findings, 0, NULL) : NULL;
 }
 
-json_t *findings_merge(const struct testimony *testimonies, int count, int best)
+json_t *findings_merge(const struct node_report *testimonies, int count, int best)
 {
     json_t *merged = parse(&testimonies[best]);
     if (!json_is_object(json_object_get(merged, "cause"))) {
@@ -156,20 +156,21 @@ void findings_set_evidence(json_t *findings, const struct evidence *evidence, mi
                   evidence->is_silent, "is_proven_victim", evidence->is_proven_victim));
 }
 
-static millis time_of(const struct testimony *testimony, const json_t *evidence, const char *key)
+static millis time_of(const struct node_report *node_report, const json_t *evidence,
+                      const char *key)
 {
     json_int_t age = json_integer_value(json_object_get(evidence, key));
-    return testimony->heard_at - (age > 0 && age < LONGEST_AGE ? age : 0);
+    return node_report->heard_at - (age > 0 && age < MAX_AGE ? age : 0);
 }
 
-struct evidence findings_evidence(const struct testimony *testimony)
+struct evidence findings_evidence(const struct node_report *node_report)
 {
-    struct evidence evidence = {.claim = (enum claim)testimony->claim};
-    json_t *findings = testimony->claim == CLAIM_NONE ? NULL : parse(testimony);
+    struct evidence evidence = {.claim = (enum cause_priority)node_report->claim};
+    json_t *findings = node_report->claim == CAUSE_NONE ? NULL : parse(node_report);
     const json_t *told = json_object_get(findings, "evidence");
     if (told) {
-        evidence.began_after = time_of(testimony, told, "most_age");
-        evidence.began_by = time_of(testimony, told, "least_age");
+        evidence.began_after = time_of(node_report, told, "most_age");
+        evidence.began_by = time_of(node_report, told, "least_age");
         evidence.is_silent = json_is_true(json_object_get(told, "is_silent"));
         evidence.is_proven_victim = json_is_true(json_object_get(told, "is_proven_victim"));
     }
@@ -177,20 +178,20 @@ struct evidence findings_evidence(const struct testimony *testimony)
     return evidence;
 }
 
-bool findings_name_lingering_rank(const struct testimony *testimony)
+bool findings_name_lingering_rank(const struct node_report *node_report)
 {
-    json_t *findings = parse(testimony);
+    json_t *findings = parse(node_report);
     bool lingers = text_equal(reason_in(findings), "stuck_raising");
     json_decref(findings);
     return lingers;
 }
 
-int findings_add_revivals(const struct testimony *testimonies, int count, int restarts)
+int findings_add_revivals(const struct node_report *testimonies, int count, int restarts)
 {
     for (int i = 0; i < count; i++) {
         json_t *findings = parse(&testimonies[i]);
         int revivals = json_get_int(findings, "revivals");
-        restarts += revivals > 0 && revivals <= MOST_RESTARTS - restarts ? revivals : 0;
+        restarts += revivals > 0 && revivals <= MAX_RESTARTS - restarts ? revivals : 0;
         json_decref(findings);
     }
     return restarts;

@@ -2,10 +2,10 @@
 
 #include "base/files.h"
 #include "base/json.h"
-#include "base/queue.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
-#include "job/folders.h"
+#include "base/work_queue.h"
+#include "job/dirs.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -16,8 +16,8 @@
 
 enum {
     FORMAT_VERSION = 1,
-    LARGEST_FILE = 8 * 1024 * 1024,
-    LONGEST_WAIT = 2000, /* for the file system */
+    MAX_FILE = 8 * 1024 * 1024,
+    MAX_WAIT = 2000, /* for the file system */
     /* A live coordinator writes its file again and again, so an old one binds nobody. The margin is
      * for a file server's clock and its outages. */
     REFRESH_INTERVAL = 60 * 1000,
@@ -33,11 +33,11 @@ enum file_task {
 
 struct holder_file {
     struct arena arena;
-    const char *folder; /* NULL if there is no home for one */
+    const char *dir; /* NULL if there is no home for one */
     const char *path;
-    struct queue *queue;
+    struct work_queue *queue;
     int done; /* an eventfd, for the end of each task */
-    struct watch *watch;
+    struct io_watcher *watch;
     struct timer *refresh_timer, *wait_timer;
 
     void (*read)(void *context, const struct lease_holders *holders);
@@ -64,9 +64,9 @@ static millis age_of(const struct stat *status)
 
 static void prune_files(struct holder_file *file)
 {
-    struct strlist names = folder_list(&file->task_arena, file->folder);
+    struct strlist names = dir_list(&file->task_arena, file->dir);
     for (int i = 0; i < names.count; i++) {
-        const char *path = arena_printf(&file->task_arena, "%s/%s", file->folder, names.items[i]);
+        const char *path = arena_printf(&file->task_arena, "%s/%s", file->dir, names.items[i]);
         struct stat status;
         if (stat(path, &status) == 0 && age_of(&status) > PRUNED_AFTER)
             unlink(path);
@@ -81,14 +81,14 @@ static int read_file(struct holder_file *file)
     if (stat(file->path, &status) < 0)
         return errno;
     file->age = age_of(&status);
-    file->task_text = file_read(&file->task_arena, file->path, LARGEST_FILE);
+    file->task_text = file_read(&file->task_arena, file->path, MAX_FILE);
     return file->task_text ? 0 : EIO;
 }
 
 /* In place, since a torn file is safe: it cannot be parsed, and all leases are then waited out. */
 static int write_file(const struct holder_file *file, const char *text)
 {
-    if (text && folder_make(file->folder, 0700) && file_write(file->path, text, true, 0600))
+    if (text && dir_make(file->dir, 0700) && file_write(file->path, text, true, 0600))
         return 0;
     int error = text ? errno : 0;
     unlink(file->path);
@@ -98,7 +98,7 @@ static int write_file(const struct holder_file *file, const char *text)
 static void run_task(void *argument)
 {
     struct holder_file *file = argument;
-    if (!file->folder)
+    if (!file->dir)
         file->error = ENOENT;
     else
         file->error = file->task == FILE_READ ? read_file(file) : write_file(file, file->task_text);
@@ -116,7 +116,7 @@ static void start_next_task(struct holder_file *file)
     file->wants_write = false;
     file->task_text = file->text ? arena_strdup(&file->task_arena, file->text) : NULL;
     file->began_at = clock_now();
-    queue_add(file->queue, run_task, file);
+    work_queue_add(file->queue, run_task, file);
 }
 
 bool holder_file_parse(struct arena *arena, const json_t *record, struct lease_holders *holders)
@@ -127,7 +127,7 @@ bool holder_file_parse(struct arena *arena, const json_t *record, struct lease_h
                                       .count = (int)count,
                                       .node_timeout = json_get_int(record, "node_timeout")};
     if (json_get_int(record, "version") != FORMAT_VERSION || !json_is_array(nodes) ||
-        count > MOST_NODES || holders->node_timeout < 0)
+        count > MAX_NODES || holders->node_timeout < 0)
         return false;
     for (size_t i = 0; i < count; i++) {
         const json_t *node = json_array_get(nodes, i);
@@ -135,8 +135,7 @@ bool holder_file_parse(struct arena *arena, const json_t *record, struct lease_h
         *beacon = (struct beacon){json_integer_value(json_object_get(node, "identity")),
                                   arena_strdup(arena, json_get_text(node, "address")),
                                   json_get_int(node, "port")};
-        if (!host_is_valid_or_ipv6(beacon->address) || beacon->port < 0 ||
-            beacon->port > LARGEST_PORT)
+        if (!host_is_valid_or_ipv6(beacon->address) || beacon->port < 0 || beacon->port > MAX_PORT)
             return false;
     }
     return true;
@@ -157,11 +156,11 @@ static void take_reading(struct holder_file *file)
     else if (is_parsed)
         file->read(file->context, &holders);
     else if (version > FORMAT_VERSION)
-        say(SAY_WARNING, "%s is in format version %d, and this Longboat reads version %d",
-            file->path, version, FORMAT_VERSION);
+        log_warning("%s is in format version %d, and this Longboat reads version %d", file->path,
+                    version, FORMAT_VERSION);
     else
-        say(SAY_WARNING, "cannot read %s: %s", file->path,
-            file->error ? strerror(file->error) : "it is damaged");
+        log_warning("cannot read %s: %s", file->path,
+                    file->error ? strerror(file->error) : "it is damaged");
     arena_free(&arena);
 }
 
@@ -169,10 +168,10 @@ static void take_reading(struct holder_file *file)
 static void report_write(struct holder_file *file, const char *problem)
 {
     if (problem && !file->has_warned)
-        say(SAY_WARNING,
+        log_warning(
             "cannot record the job's nodes in %s (%s), so a coordinator that replaces this one may "
             "not wait for those that are cut off; XDG_STATE_HOME can name another place",
-            file->folder ? file->folder : "a home folder", problem);
+            file->dir ? file->dir : "a home directory", problem);
     file->has_warned |= problem != NULL;
     file->owes_written = false;
     timer_set(file->wait_timer, NEVER);
@@ -187,7 +186,7 @@ static void on_task_done(void *context)
     if (eventfd_read(file->done, &count) < 0)
         return;
     /* The thread counts the task as done a moment after its signal. */
-    queue_await(file->queue, queue_last_number(file->queue), LONGEST_WAIT);
+    work_queue_wait(file->queue, work_queue_last_number(file->queue), MAX_WAIT);
     file->task = FILE_NONE;
     /* Only the last task of a row is answered. A callback may close the file. */
     if (file->wants_read || file->wants_write)
@@ -214,23 +213,23 @@ static void refresh(void *context)
 struct holder_file *holder_file_open(uv_loop_t *loop, const char *host, int port)
 {
     int done = eventfd(0, EFD_CLOEXEC);
-    struct queue *queue = done < 0 ? NULL : queue_start();
+    struct work_queue *queue = done < 0 ? NULL : work_queue_start();
     if (!queue) {
-        say(SAY_WARNING, "cannot start a thread, so this coordinator neither finds nor leaves a "
-                         "record of the job's nodes; check ulimit -u and -n");
+        log_warning("cannot start a thread, so this coordinator neither finds nor leaves a "
+                    "record of the job's nodes; check ulimit -u and -n");
         if (done >= 0)
             close(done);
         return NULL;
     }
     struct holder_file *file = xcalloc(1, sizeof *file);
     *file = (struct holder_file){.queue = queue, .done = done};
-    const char *state = folders_state(&file->arena);
+    const char *state = dirs_state(&file->arena);
     if (state) {
-        file->folder = arena_printf(&file->arena, "%s/coordinators", state);
-        file->path = arena_printf(&file->arena, "%s/%s.%d", file->folder,
+        file->dir = arena_printf(&file->arena, "%s/coordinators", state);
+        file->path = arena_printf(&file->arena, "%s/%s.%d", file->dir,
                                   text_as_file_name(&file->arena, host), port);
     }
-    file->watch = watch_new(loop, file->done, UV_READABLE, on_task_done, file);
+    file->watch = io_watcher_new(loop, file->done, UV_READABLE, on_task_done, file);
     file->refresh_timer = timer_new(loop, refresh, file);
     file->wait_timer = timer_new(loop, on_wait_over, file);
     return file;
@@ -270,7 +269,7 @@ void holder_file_write(struct holder_file *file, const struct lease_holders *hol
 {
     set_holders(file, holders);
     file->owes_written = true;
-    timer_set(file->wait_timer, file->began_at + LONGEST_WAIT);
+    timer_set(file->wait_timer, file->began_at + MAX_WAIT);
 }
 
 void holder_file_detach(struct holder_file *file, bool is_idle, bool is_over)
@@ -289,15 +288,15 @@ void holder_file_detach(struct holder_file *file, bool is_idle, bool is_over)
 
 static bool await_task(struct holder_file *file)
 {
-    return queue_await(file->queue, queue_last_number(file->queue),
-                       file->began_at + LONGEST_WAIT - clock_now());
+    return work_queue_wait(file->queue, work_queue_last_number(file->queue),
+                           file->began_at + MAX_WAIT - clock_now());
 }
 
 void holder_file_close(struct holder_file *file)
 {
     if (!file)
         return;
-    watch_free(file->watch);
+    io_watcher_free(file->watch);
     timer_free(file->refresh_timer);
     timer_free(file->wait_timer);
     if (await_task(file)) {
@@ -306,7 +305,7 @@ void holder_file_close(struct holder_file *file)
     }
     if (!await_task(file))
         return; /* the thread still uses it */
-    queue_stop(file->queue);
+    work_queue_stop(file->queue);
     close(file->done);
     free(file->text);
     arena_free(&file->task_arena);

@@ -1,5 +1,5 @@
 /* The beacons of a coordinator's lease holders, in a file for whichever coordinator has this
- * machine's port next. It is in the state folder, which outlasts a reboot but may be on a file
+ * machine's port next. It is in the state directory, which outlasts a reboot but may be on a file
  * server that hangs, so only a thread touches it. docs/protocol.md has the format. */
 #pragma once
 

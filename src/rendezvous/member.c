@@ -45,7 +45,7 @@ void member_begin(struct member *member, const struct member_setup *setup, milli
 {
     *member = (struct member){
         .setup = *setup,
-        .history = NO_HISTORY,
+        .history = NO_LAST_GENERATION,
         .node_timeout = setup->hello.terms.node_timeout,
         .gives_up_at = now + setup->hello.patience,
         .fails_at = NEVER,
@@ -61,19 +61,20 @@ static void finish(struct member *member, const struct message *end)
     member->setup.effects->hang_up(member->setup.context);
     struct message last = *end;
     /* To a scheduler that starts the node again, any other status would fail the whole job. */
-    bool is_replaced = member->setup.is_started_again && end->ruling.outcome == OUTCOME_SIGNALLED;
-    if (*member->lost_save && ruling_implies_save(&end->ruling) && !is_replaced) {
-        last.ruling = (struct ruling){.outcome = OUTCOME_FAILED, .status = STATUS_INTERNAL};
+    bool is_replaced = member->setup.is_started_again && end->decision.outcome == OUTCOME_SIGNALLED;
+    if (*member->lost_save && decision_implies_save(&end->decision) && !is_replaced) {
+        last.decision = (struct decision){.outcome = OUTCOME_FAILED, .status = STATUS_INTERNAL};
         last.text = member->lost_save;
     }
     act(member, last);
 }
 
 /* The first reason stands. */
-static void resolve_to_end(struct member *member, struct ruling ruling, const char *text, millis at)
+static void resolve_to_end(struct member *member, struct decision decision, const char *text,
+                           millis at)
 {
     if (!member->ending.outcome) {
-        member->ending = (struct ruling){ruling.outcome, ruling.status};
+        member->ending = (struct decision){decision.outcome, decision.status};
         snprintf(member->ending_text, sizeof member->ending_text, "%s", text ? text : "");
     }
     member->finish_at = clock_earlier(member->finish_at, at);
@@ -97,7 +98,7 @@ void member_connected(struct member *member, const char *address, millis now)
     member->ping_at = member->node_timeout ? now + tenths(member, PING_INTERVAL) : NEVER;
     tell(member, message);
     if (member->step == MEMBER_IDLE && !member->ending.outcome)
-        ask_for_offer(member, (struct message){MESSAGE_AGAIN});
+        ask_for_offer(member, (struct message){MESSAGE_RESTART});
 }
 
 static const char *describe_loss(const struct member *member, bool silent)
@@ -115,7 +116,7 @@ static void fail_with_coordinator(struct member *member, millis now)
              member->history.host_rank, member->setup.meets_at, describe_loss(member, silent));
     member->fails_at = NEVER;
     resolve_to_end(member,
-                   (struct ruling){OUTCOME_FAILED, silent ? STATUS_TIMED_OUT : STATUS_INTERNAL},
+                   (struct decision){OUTCOME_FAILED, silent ? STATUS_TIMED_OUT : STATUS_INTERNAL},
                    text, now);
 }
 
@@ -149,7 +150,7 @@ static bool is_idle(const struct member *member)
 /* Whether losing the coordinator means that a node is lost which the job cannot do without. */
 static bool is_doomed(const struct member *member, bool silent)
 {
-    const struct terms *terms = &member->setup.hello.terms;
+    const struct job_config *terms = &member->setup.hello.terms;
     return (is_idle(member) ? member->welcomed && !silent : member->seated) &&
            member->history.host_rank >= 0 && !member->setup.can_elect &&
            terms->min_nodes == terms->max_nodes && !member->replaceable &&
@@ -163,7 +164,7 @@ static void lose_coordinator(struct member *member, bool silent, millis now)
     char text[sizeof member->ending_text];
     const char *how = describe_loss(member, silent);
     if (member->ends_without_coordinator) {
-        resolve_to_end(member, (struct ruling){OUTCOME_SUCCEEDED}, NULL, now);
+        resolve_to_end(member, (struct decision){OUTCOME_SUCCEEDED}, NULL, now);
     } else if (is_doomed(member, silent)) {
         /* Perhaps only the connection broke. The coordinator waits as long for this node. */
         member->fails_at = silent ? member->lease_end : now + member->node_timeout;
@@ -219,12 +220,12 @@ static void take_lease(struct member *member, const struct message *message, mil
 static void take_plan(struct member *member, const struct message *plan)
 {
     const struct placement *placement = &plan->placement;
-    member->history = (struct history){.generation = placement->generation,
-                                       .restarts = placement->restarts,
-                                       .nodes = placement->nodes,
-                                       .node_rank = placement->node_rank,
-                                       .host_rank = plan->host_rank,
-                                       .node_timeout = member->node_timeout};
+    member->history = (struct last_generation){.generation = placement->generation,
+                                               .restarts = placement->restarts,
+                                               .nodes = placement->nodes,
+                                               .node_rank = placement->node_rank,
+                                               .host_rank = plan->host_rank,
+                                               .node_timeout = member->node_timeout};
     member->step = MEMBER_CHECKING;
     member->is_spare = false;
     *member->lost_save = '\0';
@@ -236,7 +237,7 @@ static void take_go(struct member *member, const struct message *go)
     if (member->ending.outcome) { /* it crossed our farewell */
         member->step = MEMBER_ENDED;
         member->seated = true;
-        tell(member, (struct message){.kind = MESSAGE_ENDED, .testimony.claim = CLAIM_NONE});
+        tell(member, (struct message){.kind = MESSAGE_ENDED, .node_report.claim = CAUSE_NONE});
         return;
     }
     member->step = MEMBER_RUNNING;
@@ -266,7 +267,7 @@ static void note_unfitness(struct member *member, const char *reason)
 
 static void take_again(struct member *member, const struct message *again)
 {
-    member->history.restarts = again->ruling.restarts;
+    member->history.restarts = again->decision.restarts;
     member->history.running = false;
     if (member->ending.outcome)
         member->step = MEMBER_IDLE;
@@ -277,15 +278,15 @@ static void take_again(struct member *member, const struct message *again)
 static void take_end(struct member *member, const struct message *end, millis now)
 {
     if (member->step == MEMBER_RUNNING) {
-        member_quit(member, end->ruling, end->text, now);
+        member_quit(member, end->decision, end->text, now);
         return;
     }
     struct message last = *end;
     /* The job may have succeeded meanwhile, but a scheduler must see that this node was stopped. */
-    if (member->ending.outcome && end->ruling.status == 0)
-        last.ruling = member->ending;
+    if (member->ending.outcome && end->decision.status == 0)
+        last.decision = member->ending;
     bool has_failed_since =
-        member->ending.outcome == OUTCOME_SIGNALLED && end->ruling.outcome == OUTCOME_FAILED;
+        member->ending.outcome == OUTCOME_SIGNALLED && end->decision.outcome == OUTCOME_FAILED;
     if (*member->ending_text && !has_failed_since)
         last.text = member->ending_text;
     finish(member, &last);
@@ -302,8 +303,8 @@ static bool is_news(millis *this_way, millis *other_way, millis now)
 static void take_while_seated(struct member *member, const struct message *message, millis now)
 {
     /* So that the job ends as it was told to, even if the coordinator is killed first. */
-    if (message->kind == MESSAGE_STOP && message->ruling.outcome)
-        resolve_to_end(member, message->ruling, message->text, NEVER);
+    if (message->kind == MESSAGE_STOP && message->decision.outcome)
+        resolve_to_end(member, message->decision, message->text, NEVER);
     int which = message->value == SIGUSR2;
     bool shared = message->value == SIGUSR1 || message->value == SIGUSR2;
     if (message->kind == MESSAGE_SIGNAL && message->value != SIGKILL &&
@@ -319,11 +320,11 @@ static void take(struct member *member, const struct message *message, millis no
     member->ends_without_coordinator |= kind == MESSAGE_PROGRESS && !message->needs_coordinator;
     if (kind == MESSAGE_LEASE) {
         take_lease(member, message, now);
-    } else if (kind == MESSAGE_ROLL_CALL) {
+    } else if (kind == MESSAGE_REQUEST_READY) {
         tell(member, (struct message){.kind = MESSAGE_PING, .stamp = now});
-    } else if (kind == MESSAGE_NOTICE || kind == MESSAGE_MODULES || kind >= MESSAGE_ASK) {
+    } else if (kind == MESSAGE_NOTICE || kind == MESSAGE_MODULES || kind >= MESSAGE_QUERY) {
         act(member, *message);
-    } else if (kind == MESSAGE_SET_ASIDE) {
+    } else if (kind == MESSAGE_QUARANTINE) {
         note_unfitness(member, message->text);
         member->is_spare = false;
         act(member, *message);
@@ -336,12 +337,12 @@ static void take(struct member *member, const struct message *message, millis no
     } else if (kind == MESSAGE_RELEASE && member->step == MEMBER_CHECKED) {
         member->step = MEMBER_RELEASING;
         act(member, *message);
-    } else if (kind == MESSAGE_GO && member->step == MEMBER_RELEASED) {
+    } else if (kind == MESSAGE_START && member->step == MEMBER_RELEASED) {
         take_go(member, message);
-    } else if (kind == MESSAGE_AGAIN && member->step != MEMBER_RUNNING) {
+    } else if (kind == MESSAGE_RESTART && member->step != MEMBER_RUNNING) {
         take_again(member, message);
     } else if (member->seated &&
-               (kind == MESSAGE_TROUBLE || kind == MESSAGE_PROGRESS || kind == MESSAGE_SIGNAL ||
+               (kind == MESSAGE_FAILURE || kind == MESSAGE_PROGRESS || kind == MESSAGE_SIGNAL ||
                 kind == MESSAGE_STOP || kind == MESSAGE_TABLES)) {
         take_while_seated(member, message, now);
     }
@@ -367,7 +368,7 @@ static void answer(struct member *member, unsigned question, struct message mess
     tell(member, message);
 }
 
-void member_offer(struct member *member, struct offer offer)
+void member_offer(struct member *member, struct reserved_ports offer)
 {
     answer(member, MEMBER_OFFERING,
            (struct message){.kind = MESSAGE_READY, .text = member->unfitness, .offer = offer});
@@ -391,30 +392,30 @@ void member_report(struct member *member, enum message_kind kind, int value)
         tell(member, (struct message){.kind = kind, .value = value});
 }
 
-void member_ended(struct member *member, struct testimony testimony)
+void member_ended(struct member *member, struct node_report node_report)
 {
     bool killed_servers = member->killed && member->setup.hello.counts.of[ROLE_SERVER] > 0;
-    member->own_status = testimony.claim != CLAIM_NONE ? testimony.status : 0;
+    member->own_status = node_report.claim != CAUSE_NONE ? node_report.status : 0;
     if (killed_servers && !member->own_status)
         member->own_status = STATUS_INTERNAL;
     snprintf(member->lost_save, sizeof member->lost_save, "%s",
-             testimony.lost_save ? testimony.lost_save : "");
+             node_report.lost_save ? node_report.lost_save : "");
     if (member->seated)
         answer(member, MEMBER_RUNNING,
-               (struct message){.kind = MESSAGE_ENDED, .testimony = testimony});
+               (struct message){.kind = MESSAGE_ENDED, .node_report = node_report});
     else if (member->connected && !member->ending.outcome)
-        ask_for_offer(member, (struct message){MESSAGE_AGAIN});
+        ask_for_offer(member, (struct message){MESSAGE_RESTART});
     else
         member->step = MEMBER_IDLE;
 }
 
-void member_declare_unfit(struct member *member, const char *reason)
+void member_report_unhealthy(struct member *member, const char *reason)
 {
     note_unfitness(member, reason);
-    tell(member, (struct message){.kind = MESSAGE_UNFIT, .text = member->unfitness});
+    tell(member, (struct message){.kind = MESSAGE_UNHEALTHY, .text = member->unfitness});
 }
 
-bool member_carry(struct member *member, struct message message)
+bool member_send(struct member *member, struct message message)
 {
     if (member->welcomed)
         tell(member, message);
@@ -430,16 +431,16 @@ bool member_share_signal(struct member *member, int signal, millis now)
     return true;
 }
 
-void member_leave(struct member *member, struct ruling ruling, const char *text, millis now)
+void member_leave(struct member *member, struct decision decision, const char *text, millis now)
 {
     if (member->step == MEMBER_FINISHED)
         return;
-    resolve_to_end(member, ruling, text,
+    resolve_to_end(member, decision, text,
                    member->connected ? now + member->setup.grace + FAREWELL_WAIT : now);
-    bool is_replaced = member->setup.is_started_again && ruling.outcome == OUTCOME_SIGNALLED;
+    bool is_replaced = member->setup.is_started_again && decision.outcome == OUTCOME_SIGNALLED;
     tell(member,
          (struct message){
-             .kind = MESSAGE_LEAVING, .value = is_replaced, .text = text, .ruling = ruling});
+             .kind = MESSAGE_LEAVING, .value = is_replaced, .text = text, .decision = decision});
     if (!member->seated && member->step == MEMBER_RUNNING)
         member->finish_at = now;
 }
@@ -458,11 +459,11 @@ void member_hurry(struct member *member, millis now)
     member_report(member, MESSAGE_SIGNAL, SIGKILL);
 }
 
-void member_quit(struct member *member, struct ruling ruling, const char *text, millis now)
+void member_quit(struct member *member, struct decision decision, const char *text, millis now)
 {
-    resolve_to_end(member, ruling, text, now);
+    resolve_to_end(member, decision, text, now);
     member->seated = false;
-    if (member->step == MEMBER_RUNNING && ruling.status != STATUS_SIGNAL_BASE + SIGKILL)
+    if (member->step == MEMBER_RUNNING && decision.status != STATUS_SIGNAL_BASE + SIGKILL)
         act(member, (struct message){.kind = MESSAGE_STOP, .value = SIGTERM});
 }
 
@@ -488,7 +489,7 @@ static void tell_of_search(struct member *member, millis now)
         snprintf(text, sizeof text,
                  "timed out after %g s (--join-timeout): cannot reach the coordinator at %s: %s",
                  clock_seconds(member->setup.hello.patience), place, obstacle);
-        member_quit(member, (struct ruling){OUTCOME_TIMED_OUT, STATUS_TIMED_OUT}, text, now);
+        member_quit(member, (struct decision){OUTCOME_TIMED_OUT, STATUS_TIMED_OUT}, text, now);
         return;
     }
     bool fails_first = member->fails_at < member->gives_up_at;
@@ -515,9 +516,9 @@ static millis finish_at(const struct member *member)
 static void finish_alone(struct member *member)
 {
     struct message end = {
-        .kind = MESSAGE_END, .text = member->ending_text, .ruling = member->ending};
-    if (member->ends_without_coordinator && end.ruling.status == 0 && member->own_status) {
-        end.ruling = (struct ruling){.outcome = OUTCOME_FAILED, .status = member->own_status};
+        .kind = MESSAGE_END, .text = member->ending_text, .decision = member->ending};
+    if (member->ends_without_coordinator && end.decision.status == 0 && member->own_status) {
+        end.decision = (struct decision){.outcome = OUTCOME_FAILED, .status = member->own_status};
         end.text = "job failed: the coordinator was lost after the trainers had finished, and a "
                    "server on this node failed or had to be killed; its last save may be missing";
     }

@@ -44,7 +44,7 @@ struct member_setup {
 
 struct member {
     struct member_setup setup;
-    struct history history;
+    struct last_generation history;
     enum {
         MEMBER_IDLE,
         MEMBER_OFFERING,
@@ -88,7 +88,7 @@ struct member {
     char unfitness[400]; /* why it is to run no more workers, or empty; any later coordinator is
                             told */
 
-    struct ruling ending; /* with an outcome, once it is to finish whatever it may hear */
+    struct decision ending; /* with an outcome, once it is to finish whatever it may hear */
     char ending_text[1024];
     millis finish_at;
     bool is_hurried;
@@ -107,32 +107,32 @@ void member_disconnected(struct member *member, millis now);
 void member_note_obstacle(struct member *member, enum obstacle obstacle, const char *text,
                           millis now);
 
-void member_offer(struct member *member, struct offer offer);
+void member_offer(struct member *member, struct reserved_ports offer);
 /* `blocked` is an endpoint that could not be reached for that reason, or NULL. */
 void member_checked(struct member *member, const char *blocked, const char *reason);
 void member_released(struct member *member);
-/* Sends MESSAGE_TROUBLE or MESSAGE_PROGRESS. */
+/* Sends MESSAGE_FAILURE or MESSAGE_PROGRESS. */
 void member_report(struct member *member, enum message_kind kind, int value);
-void member_ended(struct member *member, struct testimony testimony);
+void member_ended(struct member *member, struct node_report node_report);
 
 /* Has the coordinator set this node aside, and stop the generation if it is in it. */
-void member_declare_unfit(struct member *member, const char *reason);
+void member_report_unhealthy(struct member *member, const char *reason);
 /* Sends a message that is none of the member's own business, if there is a coordinator. */
-bool member_carry(struct member *member, struct message message);
+bool member_send(struct member *member, struct message message);
 
 /* Passes on SIGUSR1 or SIGUSR2. False if it has just come by way of another node. */
 bool member_share_signal(struct member *member, int signal, millis now);
 
 /* The node is leaving, and is stopping its workers itself. END follows with the coordinator's
  * ruling, or with this one if there is no coordinator to ask. */
-void member_leave(struct member *member, struct ruling ruling, const char *text, millis now);
+void member_leave(struct member *member, struct decision decision, const char *text, millis now);
 /* A save is making progress on some node, so the coordinator's ruling may take longer. */
 void member_note_saving(struct member *member, millis now);
 /* Then does not wait for other nodes, and in a job of a fixed size has their workers killed. */
 void member_hurry(struct member *member, millis now);
 /* Finishes without a word to the coordinator. Stops the workers first, unless the ruling says that
  * they are being killed. */
-void member_quit(struct member *member, struct ruling ruling, const char *text, millis now);
+void member_quit(struct member *member, struct decision decision, const char *text, millis now);
 
 void member_tick(struct member *member, millis now);
 millis member_wake_at(const struct member *member);

@@ -6,14 +6,14 @@
 #include <signal.h>
 #include <string.h>
 
-#define LONGEST_TIME ((int64_t)1 << 50)
+#define MAX_TIME ((int64_t)1 << 50)
 
 enum {
     SHORT_TEXT = 300,
     LONG_TEXT = 1000,
-    LONGEST_PORT_LIST = MOST_WORKERS * 6,
-    LONGEST_TESTIMONY = LARGEST_FRAME_TO_COORDINATOR - 4096,
-    LONGEST_TO_NODE = LARGEST_FRAME_TO_NODE - 4096,
+    MAX_PORT_LIST = MAX_WORKERS * 6,
+    MAX_TESTIMONY = MAX_FRAME_TO_COORDINATOR - 4096,
+    MAX_TO_NODE = MAX_FRAME_TO_NODE - 4096,
 };
 
 /* One description of each message serves both ways, so that the two cannot drift apart. */
@@ -63,7 +63,7 @@ static void flag(struct codec *codec, bool *value)
 
 static void duration(struct codec *codec, millis *value)
 {
-    wide(codec, value, 0, LONGEST_TIME);
+    wide(codec, value, 0, MAX_TIME);
 }
 
 static bool is_control(char byte)
@@ -101,32 +101,32 @@ static void counts(struct codec *codec, struct role_counts *value, int max)
     codec->failed |= role_first_rank(value, ROLE_COUNT) > max;
 }
 
-static void terms(struct codec *codec, struct terms *value)
+static void terms(struct codec *codec, struct job_config *value)
 {
     text(codec, &value->job_id, SHORT_TEXT);
     text(codec, &value->dialect, SHORT_TEXT);
     text(codec, &value->scope, SHORT_TEXT);
-    number(codec, &value->min_nodes, 1, MOST_NODES);
-    number(codec, &value->max_nodes, value->min_nodes, MOST_NODES);
+    number(codec, &value->min_nodes, 1, MAX_NODES);
+    number(codec, &value->max_nodes, value->min_nodes, MAX_NODES);
     text(codec, &value->node_names, LONG_TEXT);
     flag(codec, &value->sort_by_address);
     flag(codec, &value->replaceable);
     duration(codec, &value->node_timeout);
     duration(codec, &value->last_call);
-    number(codec, &value->restarts.max_restarts, 0, MOST_RESTARTS);
+    number(codec, &value->restarts.max_restarts, 0, MAX_RESTARTS);
     duration(codec, &value->restarts.backoff);
     text(codec, &value->restarts.fatal_statuses, LONG_TEXT);
-    number(codec, &value->restarts.rerun_status, 0, LARGEST_STATUS);
-    number(codec, &value->restarts.failure_status, 0, LARGEST_STATUS);
+    number(codec, &value->restarts.rerun_status, 0, MAX_EXIT_STATUS);
+    number(codec, &value->restarts.failure_status, 0, MAX_EXIT_STATUS);
     duration(codec, &value->restarts.steady_after);
-    number(codec, &value->max_node_failures, 0, MOST_RESTARTS);
+    number(codec, &value->max_node_failures, 0, MAX_RESTARTS);
 }
 
-static void history(struct codec *codec, struct history *value)
+static void history(struct codec *codec, struct last_generation *value)
 {
     number(codec, &value->generation, -1, LAST_GENERATION);
-    number(codec, &value->restarts, 0, MOST_RESTARTS);
-    number(codec, &value->nodes, 0, MOST_NODES);
+    number(codec, &value->restarts, 0, MAX_RESTARTS);
+    number(codec, &value->nodes, 0, MAX_NODES);
     number(codec, &value->node_rank, -1, value->nodes - 1);
     number(codec, &value->host_rank, -1, value->nodes - 1);
     flag(codec, &value->running);
@@ -143,38 +143,38 @@ static void hello(struct codec *codec, struct hello *value)
     text(codec, &value->host, SHORT_TEXT);
     text(codec, &value->address, SHORT_TEXT);
     flag(codec, &value->address_is_given);
-    number(codec, &value->beacon_port, 0, LARGEST_PORT);
-    counts(codec, &value->counts, MOST_WORKERS);
+    number(codec, &value->beacon_port, 0, MAX_PORT);
+    counts(codec, &value->counts, MAX_WORKERS);
     number(codec, &value->rank, -1, value->terms.max_nodes - 1);
-    flag(codec, &value->needs_roster);
+    flag(codec, &value->needs_node_list);
     duration(codec, &value->patience);
 }
 
 static void placement(struct codec *codec, struct placement *value)
 {
     number(codec, &value->generation, 0, LAST_GENERATION);
-    number(codec, &value->restarts, 0, MOST_RESTARTS);
-    number(codec, &value->max_restarts, 0, MOST_RESTARTS);
-    number(codec, &value->nodes, 1, MOST_NODES);
+    number(codec, &value->restarts, 0, MAX_RESTARTS);
+    number(codec, &value->max_restarts, 0, MAX_RESTARTS);
+    number(codec, &value->nodes, 1, MAX_NODES);
     number(codec, &value->node_rank, 0, value->nodes - 1);
     number(codec, &value->trainer_nodes, 0, value->nodes);
     number(codec, &value->trainer_node_rank, 0, value->trainer_nodes);
-    counts(codec, &value->totals, MOST_RANKS);
-    counts(codec, &value->before, MOST_RANKS);
+    counts(codec, &value->totals, MAX_RANKS);
+    counts(codec, &value->before, MAX_RANKS);
     text(codec, &value->address, SHORT_TEXT);
     text(codec, &value->store, SHORT_TEXT);
     text(codec, &value->barrier, SHORT_TEXT);
-    text(codec, &value->roster, LONGEST_TO_NODE);
+    text(codec, &value->node_list, MAX_TO_NODE);
 }
 
-static void ruling(struct codec *codec, struct ruling *value)
+static void decision(struct codec *codec, struct decision *value)
 {
     int outcome = (int)value->outcome;
     number(codec, &outcome, 0, OUTCOME_COUNT - 1);
     value->outcome = (enum outcome)outcome;
-    number(codec, &value->status, 0, LARGEST_STATUS);
-    number(codec, &value->restarts, 0, MOST_RESTARTS);
-    text(codec, &value->findings, LONGEST_TO_NODE);
+    number(codec, &value->status, 0, MAX_EXIT_STATUS);
+    number(codec, &value->restarts, 0, MAX_RESTARTS);
+    text(codec, &value->findings, MAX_TO_NODE);
 }
 
 static void resume_note(struct codec *codec, struct resume_note *value)
@@ -182,7 +182,7 @@ static void resume_note(struct codec *codec, struct resume_note *value)
     wide(codec, &value->job, INT64_MIN, INT64_MAX);
     wide(codec, &value->run, INT64_MIN, INT64_MAX);
     wide(codec, &value->serial, 0, INT64_MAX);
-    text(codec, &value->state, LONGEST_RESUME_NOTE);
+    text(codec, &value->state, MAX_RESUME_NOTE);
 }
 
 static void stop_cause(struct codec *codec, enum stop_cause *value)
@@ -192,11 +192,11 @@ static void stop_cause(struct codec *codec, enum stop_cause *value)
     *value = (enum stop_cause)cause;
 }
 
-static void testimony(struct codec *codec, struct testimony *value)
+static void node_report(struct codec *codec, struct node_report *value)
 {
-    number(codec, &value->claim, 0, CLAIM_NONE);
-    number(codec, &value->status, 0, LARGEST_STATUS);
-    text(codec, &value->findings, LONGEST_TESTIMONY);
+    number(codec, &value->claim, 0, CAUSE_NONE);
+    number(codec, &value->status, 0, MAX_EXIT_STATUS);
+    text(codec, &value->findings, MAX_TESTIMONY);
     text(codec, &value->lost_save, LONG_TEXT);
     flag(codec, &value->needs_lost_save);
     flag(codec, &value->servers_lived);
@@ -209,16 +209,16 @@ static void body(struct codec *codec, struct message *message)
         hello(codec, &message->hello);
         break;
     case MESSAGE_READY:
-        number(codec, &message->offer.store_port, 0, LARGEST_PORT);
-        number(codec, &message->offer.barrier_port, 0, LARGEST_PORT);
-        text(codec, &message->offer.ports, LONGEST_PORT_LIST);
+        number(codec, &message->offer.store_port, 0, MAX_PORT);
+        number(codec, &message->offer.barrier_port, 0, MAX_PORT);
+        text(codec, &message->offer.ports, MAX_PORT_LIST);
         resume_note(codec, &message->offer.resume);
         break;
     case MESSAGE_CHECKED:
         text(codec, &message->blocked, SHORT_TEXT);
         break;
     case MESSAGE_ENDED:
-        testimony(codec, &message->testimony);
+        node_report(codec, &message->node_report);
         break;
     case MESSAGE_PROGRESS:
         flag(codec, &message->needs_coordinator);
@@ -228,7 +228,7 @@ static void body(struct codec *codec, struct message *message)
         duration(codec, &message->lease.node_timeout);
         flag(codec, &message->lease.hosted);
         flag(codec, &message->lease.replaceable);
-        number(codec, &message->lease.max_restarts, 0, MOST_RESTARTS);
+        number(codec, &message->lease.max_restarts, 0, MAX_RESTARTS);
         break;
     case MESSAGE_SPARE:
         history(codec, &message->history);
@@ -241,23 +241,23 @@ static void body(struct codec *codec, struct message *message)
         break;
     case MESSAGE_TABLES:
         resume_note(codec, &message->resume);
-        number(codec, &message->trainer, 0, MOST_RANKS);
+        number(codec, &message->trainer, 0, MAX_RANKS);
         break;
     case MESSAGE_HUNG:
     case MESSAGE_MODULES:
-    case MESSAGE_ASK:
-    case MESSAGE_ANSWER:
+    case MESSAGE_QUERY:
+    case MESSAGE_QUERY_REPLY:
     case MESSAGE_DONE:
-        text(codec, &message->document, LONGEST_TESTIMONY);
+        text(codec, &message->document, MAX_TESTIMONY);
         break;
     case MESSAGE_STOP:
-        ruling(codec, &message->ruling);
+        decision(codec, &message->decision);
         stop_cause(codec, &message->stop_cause);
         break;
     case MESSAGE_LEAVING:
-    case MESSAGE_AGAIN:
+    case MESSAGE_RESTART:
     case MESSAGE_END:
-        ruling(codec, &message->ruling);
+        decision(codec, &message->decision);
         break;
     default:
         break;

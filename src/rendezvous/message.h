@@ -7,14 +7,14 @@
 #pragma once
 
 #include "base/net/session.h"
-#include "job/roster.h"
+#include "job/placement.h"
 #include "rendezvous/resume_note.h"
 
 enum {
     /* Leaves room to count on from it. */
     LAST_GENERATION = INT_MAX / 2,
-    LARGEST_FRAME_TO_COORDINATOR = 1024 * 1024,
-    LARGEST_FRAME_TO_NODE = 16 * 1024 * 1024,
+    MAX_FRAME_TO_COORDINATOR = 1024 * 1024,
+    MAX_FRAME_TO_NODE = 16 * 1024 * 1024,
     /* A scheduler signals every node within this time, and that is one signal. */
     SIGNAL_ECHO_TIME = 1000,
 };
@@ -29,34 +29,34 @@ enum message_kind {
     MESSAGE_ENDED,    /* its workers are gone */
     MESSAGE_LEAVING,
     /* From a node, and passed on to the others. Each has a `value`. */
-    MESSAGE_TROUBLE,  /* enum trouble */
+    MESSAGE_FAILURE,  /* enum trouble */
     MESSAGE_PROGRESS, /* enum completion */
     MESSAGE_SIGNAL,   /* SIGUSR1, SIGUSR2, or SIGKILL for a second Ctrl-C */
     /* From the coordinator. */
     MESSAGE_LEASE, /* answers HELLO and PING */
-    MESSAGE_ROLL_CALL,
+    MESSAGE_REQUEST_READY,
     MESSAGE_NOTICE, /* with a `value` if the membership has changed */
     MESSAGE_SPARE,  /* the job runs without this node */
     MESSAGE_PLAN,
     MESSAGE_RELEASE,
-    MESSAGE_GO,
-    MESSAGE_STOP,  /* `value` is the signal; the ruling has an outcome if the job is to end */
-    MESSAGE_AGAIN, /* the generation is over, and another will follow */
+    MESSAGE_START,
+    MESSAGE_STOP,    /* `value` is the signal; the ruling has an outcome if the job is to end */
+    MESSAGE_RESTART, /* the generation is over, and another will follow */
     MESSAGE_END,
-    MESSAGE_SET_ASIDE, /* the node is to run no more workers, for the reason in `text` */
+    MESSAGE_QUARANTINE, /* the node is to run no more workers, for the reason in `text` */
 
     /* From a node. */
-    MESSAGE_UNFIT,   /* it should not, for that reason */
-    MESSAGE_HUNG,    /* `document` has the findings */
-    MESSAGE_MODULES, /* `document` lists what a worker has imported, and is passed on to spares */
-    MESSAGE_TABLES,  /* `value` is an enum table_news, which is passed on to the other nodes */
+    MESSAGE_UNHEALTHY, /* it should not, for that reason */
+    MESSAGE_HUNG,      /* `document` has the findings */
+    MESSAGE_MODULES,   /* `document` lists what a worker has imported, and is passed on to spares */
+    MESSAGE_TABLES,    /* `value` is an enum table_news, which is passed on to the other nodes */
 
     /* From a node, or from a visitor that has begun with VISIT. `stamp` is echoed in each reply. */
-    MESSAGE_VISIT,
-    MESSAGE_ASK,    /* `value` is an enum topic; passed on to all nodes */
-    MESSAGE_ORDER,  /* `value` is an enum order */
-    MESSAGE_ANSWER, /* from each node, and passed on to whoever asked */
-    MESSAGE_DONE,   /* the last reply: a refusal in `text`, or in `document` who did not answer */
+    MESSAGE_CLIENT_HELLO,
+    MESSAGE_QUERY,       /* `value` is an enum topic; passed on to all nodes */
+    MESSAGE_CONTROL,     /* `value` is an enum order */
+    MESSAGE_QUERY_REPLY, /* from each node, and passed on to whoever asked */
+    MESSAGE_DONE, /* the last reply: a refusal in `text`, or in `document` who did not answer */
 
     MESSAGE_KINDS,
 };
@@ -68,18 +68,18 @@ enum stop_cause {
     STOP_CAUSES,
 };
 
-enum table_news {
-    NEWS_RESUME_NOTE, /* which only the coordinator keeps */
-    NEWS_TRAINER_FINISHED,
-    NEWS_SAVING, /* a save is making progress */
-    NEWS_SAVED,
-    NEWS_SAVES_FAIL, /* the periodic ones */
-    NEWS_SAVES_WORK,
+enum table_event {
+    TABLE_EVENT_RESUME_NOTE, /* which only the coordinator keeps */
+    TABLE_EVENT_TRAINER_FINISHED,
+    TABLE_EVENT_SAVING, /* a save is making progress */
+    TABLE_EVENT_SAVED,
+    TABLE_EVENT_SAVES_FAIL, /* the periodic ones */
+    TABLE_EVENT_SAVES_WORK,
 };
 
 /* The rules of a job. Its nodes must agree on the first five, and the first to come sets the rest.
  */
-struct terms {
+struct job_config {
     const char *job_id;
     const char *dialect;
     const char *scope;
@@ -90,12 +90,12 @@ struct terms {
     bool replaceable;
     millis node_timeout; /* 0 where there is no network to fail */
     millis last_call;
-    struct restart_rules restarts;
+    struct restart_config restarts;
     int max_node_failures;
 };
 
 /* The last generation that a node has heard of. A new coordinator carries on from it. */
-struct history {
+struct last_generation {
     int generation; /* -1 for none */
     int restarts;
     int nodes;
@@ -106,11 +106,12 @@ struct history {
     bool etcd_failed;    /* since its start, which can keep live nodes from their coordinator */
 };
 
-#define NO_HISTORY ((struct history){.generation = -1, .node_rank = -1, .host_rank = -1})
+#define NO_LAST_GENERATION \
+    ((struct last_generation){.generation = -1, .node_rank = -1, .host_rank = -1})
 
 struct hello {
-    struct terms terms;
-    struct history history;
+    struct job_config terms;
+    struct last_generation history;
     int64_t identity; /* of the launcher, over all its connections */
     bool returning;   /* it has said hello before */
     const char *host;
@@ -119,11 +120,11 @@ struct hello {
     int beacon_port; /* on which it listens for as long as it lives, or 0 */
     struct role_counts counts;
     int rank; /* that it asks for, or -1 */
-    bool needs_roster;
+    bool needs_node_list;
     millis patience; /* with a job that does not form, or 0 for no end of it */
 };
 
-struct offer {
+struct reserved_ports {
     int store_port;
     int barrier_port;
     const char *ports;
@@ -145,7 +146,7 @@ static inline bool lease_is_short(const struct lease *lease)
     return lease->length < lease->node_timeout * 7 / 10;
 }
 
-struct testimony {
+struct node_report {
     int claim; /* enum claim: the best among this node's workers */
     int status;
     const char *findings;  /* JSON, or empty */
@@ -156,7 +157,7 @@ struct testimony {
 };
 
 /* How a generation, a job or one node's part in it ends. */
-struct ruling {
+struct decision {
     enum outcome outcome;
     int status;
     int restarts;
@@ -164,10 +165,10 @@ struct ruling {
 };
 
 /* Whether a user would take it to mean that the servers have made their last save. */
-static inline bool ruling_implies_save(const struct ruling *ruling)
+static inline bool decision_implies_save(const struct decision *decision)
 {
-    return (ruling->outcome == OUTCOME_SUCCEEDED || ruling->outcome == OUTCOME_SIGNALLED) &&
-           !(ruling->findings && *ruling->findings);
+    return (decision->outcome == OUTCOME_SUCCEEDED || decision->outcome == OUTCOME_SIGNALLED) &&
+           !(decision->findings && *decision->findings);
 }
 
 struct message {
@@ -180,13 +181,13 @@ struct message {
     union {
         const char *document;
         struct hello hello;
-        struct offer offer;
+        struct reserved_ports offer;
         struct lease lease;
-        struct history history;
+        struct last_generation history;
         const char *blocked;    /* an endpoint, or empty */
         bool needs_coordinator; /* in PROGRESS: servers that have yet to save may be lost with it */
-        struct testimony testimony;
-        struct ruling ruling;
+        struct node_report node_report;
+        struct decision decision;
         struct {
             struct placement placement;
             int host_rank;

@@ -1,15 +1,15 @@
 #include "rendezvous/node.h"
 
 #include "base/files.h"
+#include "base/log.h"
 #include "base/net/ip.h"
-#include "base/net/local.h"
+#include "base/net/unix_socket.h"
 #include "base/random.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "job/secrets.h"
+#include "rendezvous/coordinator_client.h"
 #include "rendezvous/port_check.h"
 #include "rendezvous/tcp_store/server.h"
-#include "rendezvous/uplink.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -26,7 +26,7 @@ struct node {
     const struct node_handlers *handlers;
     void *context;
     struct member member;
-    struct uplink *uplink;
+    struct coordinator_client *coordinator_client;
     struct timer *timer;
 
     struct generation generation;
@@ -44,12 +44,12 @@ struct node {
 
 static bool meets_others(const struct node *node)
 {
-    return node->spec->meeting.way != MEET_NOBODY;
+    return node->spec->rdzv.way != RDZV_NONE;
 }
 
 static void leave_for(struct node *node, const struct error *error)
 {
-    member_leave(&node->member, (struct ruling){OUTCOME_START_FAILED, error->status},
+    member_leave(&node->member, (struct decision){OUTCOME_START_FAILED, error_exit_status(error)},
                  error->message, clock_now());
 }
 
@@ -75,10 +75,11 @@ static void make_offer(struct node *node)
         return;
     }
     node->last_store_port = generation->store_port;
-    member_offer(&node->member, (struct offer){.store_port = generation->store_port,
-                                               .barrier_port = generation_barrier_port(generation),
-                                               .ports = roster_own_ports(generation, spec),
-                                               .resume = node->resume});
+    member_offer(&node->member,
+                 (struct reserved_ports){.store_port = generation->store_port,
+                                         .barrier_port = generation_barrier_port(generation),
+                                         .ports = node_list_own_ports(generation, spec),
+                                         .resume = node->resume});
 }
 
 /* Left to itself, gloo listens on the address of the machine's name, or else on loopback. */
@@ -86,7 +87,7 @@ static void choose_interface(struct node *node)
 {
     struct generation *generation = &node->generation;
     char name[IF_NAMESIZE];
-    const char *address = node->spec->meeting.address || !node->spec->meeting.deals_ranks
+    const char *address = node->spec->rdzv.address || !node->spec->rdzv.has_assigned_ranks
                               ? node->address_as_given
                               : generation->address;
     if (address && !ip_is_loopback(address) && !text_equal(address, node->address_of_name) &&
@@ -100,7 +101,7 @@ static void warn_of_ipv6(struct node *node)
         !strchr(node->generation.store_host, ':'))
         return;
     node->has_warned_of_ipv6 = true;
-    say(SAY_WARNING, "this job's addresses are IPv6, which PyTorch can use and Paddle cannot");
+    log_warning("this job's addresses are IPv6, which PyTorch can use and Paddle cannot");
 }
 
 static void on_checked(void *context, const char *blocked, const char *reason)
@@ -108,7 +109,7 @@ static void on_checked(void *context, const char *blocked, const char *reason)
     member_checked(&((struct node *)context)->member, blocked, reason);
 }
 
-/* A new coordinator that has started before this node was back has begun a new job. The folders
+/* A new coordinator that has started before this node was back has begun a new job. The directories
  * that the earlier one has claimed in this launcher's name must be free for it. */
 static void leave_earlier_job(struct node *node)
 {
@@ -122,8 +123,8 @@ static void leave_earlier_job(struct node *node)
 static void take_place(struct node *node, const struct message *plan)
 {
     struct error error;
-    if (!roster_place(&node->generation, node->spec, &plan->placement)) {
-        error_set(&error, STATUS_INTERNAL, "the coordinator's plan does not fit this node");
+    if (!placement_apply(&node->generation, node->spec, &plan->placement)) {
+        error_set(&error, ERROR_FAILED, "the coordinator's plan does not fit this node");
         leave_for(node, &error);
         return;
     }
@@ -132,7 +133,7 @@ static void take_place(struct node *node, const struct message *plan)
     resume_note_keep(&node->resume, &plan->resume);
     choose_interface(node);
     warn_of_ipv6(node);
-    if (node->check && node->spec->meeting.port_check_timeout)
+    if (node->check && node->spec->rdzv.port_check_timeout)
         port_check_run(node->check, &node->generation, plan->neighbour, on_checked, node);
     else
         on_checked(node, NULL, NULL);
@@ -150,24 +151,25 @@ static bool open_store(struct node *node, struct error *error)
                           : ip_is_numeric(host)   ? host
                                                   : NULL;
     node->store = tcp_store_server_open(node->loop, address, generation->store_port);
-    return node->store || refuse(error, "the store cannot listen on port %d: %s",
-                                 generation->store_port, strerror(errno));
+    return node->store || fail_invalid(error, "the store cannot listen on port %d: %s",
+                                       generation->store_port, strerror(errno));
 }
 
 /* Launchers on one machine may well meet there, so it is named only once the others are late. */
 static void name_loopback(struct node *node, const struct message *message)
 {
-    const struct meeting_rules *meeting = &node->spec->meeting;
-    bool times_out = message->kind == MESSAGE_END && message->ruling.outcome == OUTCOME_TIMED_OUT;
+    const struct rdzv_config *rdzv = &node->spec->rdzv;
+    bool times_out = message->kind == MESSAGE_END && message->decision.outcome == OUTCOME_TIMED_OUT;
     if ((!times_out && (message->kind != MESSAGE_NOTICE || node->has_named_loopback)) ||
-        meeting->way != MEET_AT_ADDRESS || node->member.history.generation >= 0 ||
-        !ip_is_loopback(meeting->coordinator.host) || meeting->coordinator.port == 0)
+        rdzv->way != RDZV_ADDRESS || node->member.history.generation >= 0 ||
+        !ip_is_loopback(rdzv->coordinator.host) || rdzv->coordinator.port == 0)
         return;
     node->has_named_loopback = true;
-    say(times_out ? SAY_WARNING : SAY_INFO,
+    log_message(
+        times_out ? LOG_LEVEL_WARNING : LOG_LEVEL_INFO,
         "%s is a loopback address, so only nodes on this machine can join; for other hosts, give "
         "every node an address of the first that they can reach",
-        meeting->coordinator.host);
+        rdzv->coordinator.host);
 }
 
 static void act(void *context, const struct message *message)
@@ -183,31 +185,31 @@ static void act(void *context, const struct message *message)
         leave_for(node, &error);
     else
         node->handlers->act(node->context, message);
-    if (message->kind == MESSAGE_AGAIN)
+    if (message->kind == MESSAGE_RESTART)
         make_offer(node);
 }
 
 static void send_up(void *context, const struct message *message)
 {
-    uplink_send(((struct node *)context)->uplink, message);
+    coordinator_client_send(((struct node *)context)->coordinator_client, message);
 }
 
 static void hang_up(void *context)
 {
     struct node *node = context;
     if (node->member.step != MEMBER_FINISHED)
-        uplink_hang_up(node->uplink, node->member.history.generation >= 0,
-                       node->member.fails_at != NEVER);
+        coordinator_client_hang_up(node->coordinator_client, node->member.history.generation >= 0,
+                                   node->member.fails_at != NEVER);
 }
 
-void node_settle(struct node *node)
+void node_rearm_timers(struct node *node)
 {
     bool finished = node->member.step == MEMBER_FINISHED;
     timer_set(node->timer, member_wake_at(&node->member));
     node->handlers->settled(node->context);
     if (finished && !node->closing) {
         node->closing = true;
-        uplink_close(node->uplink);
+        coordinator_client_close(node->coordinator_client);
     }
 }
 
@@ -215,7 +217,7 @@ static void on_timer(void *context)
 {
     struct node *node = context;
     member_tick(&node->member, clock_now());
-    node_settle(node);
+    node_rearm_timers(node);
 }
 
 static void on_connected(void *context, const char *address, int beacon_port)
@@ -223,19 +225,19 @@ static void on_connected(void *context, const char *address, int beacon_port)
     struct node *node = context;
     node->member.setup.hello.beacon_port = beacon_port;
     member_connected(&node->member, address, clock_now());
-    node_settle(node);
+    node_rearm_timers(node);
 }
 
 static void on_received(void *context, const struct message *message)
 {
     member_receive(node_member(context), message, clock_now());
-    node_settle(context);
+    node_rearm_timers(context);
 }
 
 static void on_disconnected(void *context)
 {
     member_disconnected(node_member(context), clock_now());
-    node_settle(context);
+    node_rearm_timers(context);
 }
 
 static void on_hindered(void *context, enum obstacle obstacle, const char *text)
@@ -245,10 +247,10 @@ static void on_hindered(void *context, enum obstacle obstacle, const char *text)
     timer_set(node->timer, member_wake_at(&node->member));
 }
 
-static void on_failed(void *context, struct ruling ruling, const char *text)
+static void on_failed(void *context, struct decision decision, const char *text)
 {
-    member_quit(node_member(context), ruling, text, clock_now());
-    node_settle(context);
+    member_quit(node_member(context), decision, text, clock_now());
+    node_rearm_timers(context);
 }
 
 static void on_closed(void *context)
@@ -257,23 +259,23 @@ static void on_closed(void *context)
     node->handlers->closed(node->context);
 }
 
-static struct terms terms_of(const struct job_spec *spec)
+static struct job_config terms_of(const struct job_spec *spec)
 {
-    const struct meeting_rules *meeting = &spec->meeting;
-    if (meeting->way == MEET_NOBODY)
-        return (struct terms){.min_nodes = 1, .max_nodes = 1, .restarts = spec->restarts};
-    return (struct terms){
+    const struct rdzv_config *rdzv = &spec->rdzv;
+    if (rdzv->way == RDZV_NONE)
+        return (struct job_config){.min_nodes = 1, .max_nodes = 1, .restarts = spec->restarts};
+    return (struct job_config){
         .job_id = spec->job_id,
         .dialect = spec->dialect->name,
-        .scope = meeting->scope,
-        .min_nodes = meeting->min_nodes,
-        .max_nodes = meeting->max_nodes,
+        .scope = rdzv->scope,
+        .min_nodes = rdzv->min_nodes,
+        .max_nodes = rdzv->max_nodes,
         .node_names =
-            meeting->deals_ranks ? NULL : strlist_join(spec->arena, &spec->nodes.hosts, ","),
-        .sort_by_address = meeting->sort_by_address,
-        .replaceable = meeting->replaceable,
-        .node_timeout = meeting->node_timeout,
-        .last_call = meeting->last_call,
+            rdzv->has_assigned_ranks ? NULL : strlist_join(spec->arena, &spec->nodes.hosts, ","),
+        .sort_by_address = rdzv->sort_by_address,
+        .replaceable = rdzv->replaceable,
+        .node_timeout = rdzv->node_timeout,
+        .last_call = rdzv->last_call,
         .restarts = spec->restarts,
         .max_node_failures = spec->health.max_node_failures,
     };
@@ -281,18 +283,18 @@ static struct terms terms_of(const struct job_spec *spec)
 
 static struct hello hello_of(const struct job_spec *spec)
 {
-    const struct meeting_rules *meeting = &spec->meeting;
+    const struct rdzv_config *rdzv = &spec->rdzv;
     struct hello hello = {
         .terms = terms_of(spec),
         .identity = (int64_t)random_below(INT_MAX) << 32 | random_below(UINT_MAX),
         .host = spec->host,
-        .address = meeting->address,
-        .address_is_given = meeting->address != NULL,
+        .address = rdzv->address,
+        .address_is_given = rdzv->address != NULL,
         .counts = spec_own_roles(spec),
-        .needs_roster = roster_is_needed(spec),
-        .patience = meeting->way == MEET_NOBODY ? 0 : meeting->join_timeout,
+        .needs_node_list = node_list_is_needed(spec),
+        .patience = rdzv->way == RDZV_NONE ? 0 : rdzv->join_timeout,
     };
-    hello.rank = meeting->rank < hello.terms.max_nodes ? meeting->rank : -1;
+    hello.rank = rdzv->rank < hello.terms.max_nodes ? rdzv->rank : -1;
     return hello;
 }
 
@@ -300,8 +302,8 @@ static struct hello hello_of(const struct job_spec *spec)
 static void look_up_own_names(struct node *node)
 {
     const struct job_spec *spec = node->spec;
-    const char *given = spec->meeting.deals_ranks ? spec->meeting.address
-                                                  : spec->nodes.hosts.items[spec->nodes.self];
+    const char *given = spec->rdzv.has_assigned_ranks ? spec->rdzv.address
+                                                      : spec->nodes.hosts.items[spec->nodes.self];
     if (spec->ports.launcher_hosts_store && !meets_others(node) &&
         !text_equal(given, "localhost")) {
         const char *address = ip_is_numeric(given) ? given : host_resolve(spec->arena, given);
@@ -328,7 +330,7 @@ struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
                        const struct node_handlers *handlers, void *context)
 {
     static const struct member_effects effects = {send_up, hang_up, act};
-    static const struct uplink_handlers uplink_handlers = {
+    static const struct coordinator_client_handlers coordinator_client_handlers = {
         on_connected, on_received, on_disconnected, on_hindered, on_failed, on_closed};
     struct node *node = xcalloc(1, sizeof *node);
     *node = (struct node){.loop = loop, .spec = spec, .handlers = handlers, .context = context};
@@ -337,22 +339,23 @@ struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
     struct member_setup setup = {&effects,
                                  node,
                                  hello_of(spec),
-                                 meeting_place(spec->arena, &spec->meeting),
-                                 spec->meeting.way == MEET_THROUGH_ETCD,
+                                 rdzv_endpoint_text(spec->arena, &spec->rdzv),
+                                 spec->rdzv.way == RDZV_ETCD,
                                  spec->lifecycle.shutdown_timeout,
-                                 spec->meeting.is_started_again};
+                                 spec->rdzv.is_started_again};
     member_begin(&node->member, &setup, clock_now());
     node->timer = timer_new(loop, on_timer, node);
-    node->uplink = uplink_open(loop, spec, setup.hello.identity, &uplink_handlers, node);
+    node->coordinator_client = coordinator_client_open(loop, spec, setup.hello.identity,
+                                                       &coordinator_client_handlers, node);
     return node;
 }
 
 void node_start(struct node *node)
 {
-    if (meets_others(node) && !node->spec->meeting.token)
+    if (meets_others(node) && !node->spec->rdzv.token)
         secret_warn_of_no_token();
-    uplink_start(node->uplink);
-    node_settle(node);
+    coordinator_client_start(node->coordinator_client);
+    node_rearm_timers(node);
 }
 
 void node_free(struct node *node)
@@ -382,12 +385,12 @@ const struct resume_note *node_resume_note(const struct node *node)
 void node_keep_resume_state(struct node *node, int64_t serial, const char *state)
 {
     struct resume_note note = node->resume;
-    if (text_equal(note.state, state) || strlen(state) > LONGEST_RESUME_NOTE)
+    if (text_equal(note.state, state) || strlen(state) > MAX_RESUME_NOTE)
         return;
     note.serial = serial;
     note.state = state;
     resume_note_keep(&node->resume, &note);
-    member_carry(&node->member, (struct message){.kind = MESSAGE_TABLES,
-                                                 .value = NEWS_RESUME_NOTE,
-                                                 .resume = node->resume});
+    member_send(&node->member, (struct message){.kind = MESSAGE_TABLES,
+                                                .value = TABLE_EVENT_RESUME_NOTE,
+                                                .resume = node->resume});
 }

@@ -23,9 +23,9 @@ struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
 void node_start(struct node *node);
 void node_free(struct node *node);
 
-/* Call node_settle() after a call to it from outside the handlers. */
+/* Call node_rearm_timers() after a call to it from outside the handlers. */
 struct member *node_member(struct node *node);
-void node_settle(struct node *node);
+void node_rearm_timers(struct node *node);
 
 /* Placed from RELEASE on, and until the next AGAIN. */
 const struct generation *node_generation(const struct node *node);

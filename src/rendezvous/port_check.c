@@ -10,14 +10,14 @@
 
 enum {
     /* Each node takes its own turn of a long list, so that between them they try all. */
-    MOST_HELPERS_TRIED = 16,
-    MOST_TRIALS = MOST_HELPERS_TRIED + 3,
+    MAX_HELPERS_TRIED = 16,
+    MAX_TRIALS = MAX_HELPERS_TRIED + 3,
     ACCEPTED_AT_ONCE = 64,
 };
 
 struct stand_in {
     int fd;
-    struct watch *watch;
+    struct io_watcher *watch;
 };
 
 struct trial {
@@ -32,7 +32,7 @@ struct port_check {
     millis timeout;
     struct stand_in *stand_ins;
     int stand_in_count;
-    struct trial trials[MOST_TRIALS];
+    struct trial trials[MAX_TRIALS];
     int trial_count;
     int open_trials;
     const struct trial *blocked;
@@ -50,7 +50,7 @@ static void turn_callers_away(void *context)
         socket_abort(fd);
     /* The kernel goes on answering for us, until its queue is full. */
     if (fd < 0 && (errno == EMFILE || errno == ENFILE)) {
-        watch_free(stand_in->watch);
+        io_watcher_free(stand_in->watch);
         stand_in->watch = NULL;
     }
 }
@@ -60,10 +60,10 @@ static bool stand_in_on(struct port_check *check, int port, struct error *error)
     struct stand_in *stand_in = &check->stand_ins[check->stand_in_count];
     stand_in->fd = port_listen((struct port_range){0}, &port);
     if (stand_in->fd < 0)
-        return refuse(error, "a worker is to listen on port %d, and cannot: %s", port,
-                      strerror(errno));
+        return fail_invalid(error, "a worker is to listen on port %d, and cannot: %s", port,
+                            strerror(errno));
     stand_in->watch =
-        watch_new(check->loop, stand_in->fd, UV_READABLE, turn_callers_away, stand_in);
+        io_watcher_new(check->loop, stand_in->fd, UV_READABLE, turn_callers_away, stand_in);
     check->stand_in_count++;
     return true;
 }
@@ -81,7 +81,7 @@ struct port_check *port_check_open(uv_loop_t *loop, const struct job_spec *spec,
                                    const struct generation *generation, struct error *error)
 {
     struct port_check *check = xcalloc(1, sizeof *check);
-    *check = (struct port_check){.loop = loop, .timeout = spec->meeting.port_check_timeout};
+    *check = (struct port_check){.loop = loop, .timeout = spec->rdzv.port_check_timeout};
     check->stand_ins =
         arena_alloc(&check->arena, (size_t)spec->workers + 2, sizeof *check->stand_ins);
     /* A fixed barrier port may be shared with other nodes on this machine, and so is left alone. */
@@ -142,11 +142,11 @@ void port_check_run(struct port_check *check, const struct generation *generatio
                  endpoint_format(&check->arena, generation->store_host, generation->store_port));
     if (generation->barrier && generation->roles.of[ROLE_SERVER] > 0)
         try_endpoint(check, generation->barrier);
-    for (int i = 0; i < helpers && i < MOST_HELPERS_TRIED; i++)
+    for (int i = 0; i < helpers && i < MAX_HELPERS_TRIED; i++)
         try_endpoint(
             check,
             generation->endpoints
-                .items[trainers + (generation->node_rank * MOST_HELPERS_TRIED + i) % helpers]);
+                .items[trainers + (generation->node_rank * MAX_HELPERS_TRIED + i) % helpers]);
     try_endpoint(check, neighbour);
     if (check->open_trials == 0)
         result(context, NULL, NULL);
@@ -159,7 +159,7 @@ void port_check_free(struct port_check *check)
     for (int i = 0; i < check->trial_count; i++)
         dial_cancel(check->trials[i].dial);
     for (int i = 0; i < check->stand_in_count; i++) {
-        watch_free(check->stand_ins[i].watch);
+        io_watcher_free(check->stand_ins[i].watch);
         close(check->stand_ins[i].fd);
     }
     arena_free(&check->arena);

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 enum {
-    LONGEST_RESUME_NOTE = 512 * 1024
+    MAX_RESUME_NOTE = 512 * 1024
 };
 
 struct resume_note {

@@ -1,7 +1,7 @@
 #include "rendezvous/server.h"
 
-#include "base/net/gate.h"
 #include "base/net/ip.h"
+#include "base/net/listener.h"
 
 #include <stdlib.h>
 #include <sys/queue.h>
@@ -18,7 +18,7 @@ struct server {
     struct coordinator_effects effects;
     struct coordinator *coordinator;
     struct beacons *beacons;
-    struct gate *gate;
+    struct listener *gate;
     struct timer *timer;
     int recording; /* the generation */
     LIST_HEAD(, link) members;
@@ -29,7 +29,7 @@ struct server {
 
 static void settle(struct server *server)
 {
-    bool over = coordinator_ruling(server->coordinator).outcome != OUTCOME_OPEN;
+    bool over = coordinator_decision(server->coordinator).outcome != OUTCOME_OPEN;
     timer_set(server->timer, coordinator_wake_at(server->coordinator));
     if (over && LIST_EMPTY(&server->members))
         server->setup.finished(server->setup.context);
@@ -147,7 +147,7 @@ static void on_holders_written(void *context)
     server_recorded(server, server->recording);
 }
 
-static void record(void *context, const struct history *history,
+static void record(void *context, const struct last_generation *history,
                    const struct lease_holders *holders)
 {
     struct server *server = context;
@@ -162,7 +162,7 @@ static void record(void *context, const struct history *history,
  */
 static void stop_listening(struct server *server)
 {
-    gate_close(server->gate);
+    listener_close(server->gate);
     server->gate = NULL;
     if (server->setup.listener >= 0)
         shutdown(server->setup.listener, SHUT_RD);
@@ -204,8 +204,8 @@ struct server *server_open(const struct server_setup *setup)
             coordinator_connect(server->coordinator, &server->host, "", clock_now());
     }
     if (setup->listener >= 0)
-        server->gate = gate_open((struct gate_setup){setup->loop, setup->listener, setup->token,
-                                                     LARGEST_FRAME_TO_COORDINATOR, admit, server});
+        server->gate = listener_open((struct listener_config){
+            setup->loop, setup->listener, setup->token, MAX_FRAME_TO_COORDINATOR, admit, server});
     settle(server);
     return server;
 }
@@ -214,7 +214,7 @@ void server_close(struct server *server)
 {
     if (!server)
         return;
-    gate_close(server->gate);
+    listener_close(server->gate);
     timer_free(server->timer);
     for (struct link *link = LIST_FIRST(&server->members), *next; link; link = next) {
         next = LIST_NEXT(link, neighbours);
@@ -225,7 +225,7 @@ void server_close(struct server *server)
     beacons_free(server->beacons);
     if (server->setup.holder_file)
         holder_file_detach(server->setup.holder_file, coordinator_is_idle(server->coordinator),
-                           coordinator_ruling(server->coordinator).outcome != OUTCOME_OPEN);
+                           coordinator_decision(server->coordinator).outcome != OUTCOME_OPEN);
     coordinator_free(server->coordinator);
     free(server);
 }

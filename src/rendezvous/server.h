@@ -17,7 +17,7 @@ struct server_setup {
     /* Gets the messages for the node that hosts it. NULL for a coordinator that runs alone. */
     mailbox_reader *host;
     /* Optional, as in struct coordinator_effects. The first is for etcd. */
-    void (*record)(void *context, const struct history *history);
+    void (*record)(void *context, const struct last_generation *history);
     void (*report)(void *context, const struct message *message);
     /* The job is over, and all nodes have hung up. It may close the server. */
     loop_callback *finished;

@@ -1,7 +1,7 @@
 /* A place that jobs can be submitted to. Each has `longboat node` run once on every node. */
 #pragma once
 
-#include "submit/receipt.h"
+#include "submit/job_record.h"
 #include "submit/submission.h"
 
 struct progress {
@@ -28,23 +28,25 @@ struct back_end {
     /* Prints exactly what `start` would hand over, after the papers and the cargo's names. */
     void (*describe)(const struct submission *submission);
     /* Fills the receipt's `place`. If it fails or is interrupted, it leaves nothing behind. */
-    bool (*start)(struct submission *submission, struct receipt *receipt, struct error *error);
+    bool (*start)(struct submission *submission, struct job_record *job_record,
+                  struct error *error);
     /* Shows the output of the job that this process started, and returns the job's status. An
-     * interrupt stops the job, and a second Ctrl-C kills it. It calls receipt_note_end() once it
+     * interrupt stops the job, and a second Ctrl-C kills it. It calls job_record_note_end() once it
      * knows that the job has ended. */
-    int (*follow)(struct submission *submission, struct receipt *receipt);
+    int (*follow)(struct submission *submission, struct job_record *job_record);
 
     /* The rest have only a receipt, and may be called much later. */
-    bool (*inspect)(const struct receipt *receipt, struct progress *progress, struct error *error);
+    bool (*inspect)(const struct job_record *job_record, struct progress *progress,
+                    struct error *error);
     /* The command that runs `longboat WORDS` where a launcher of the job is, or where their files
      * are once it has ended. WORDS name the job as "@ID". False if there is no such place now. */
-    bool (*reach)(const struct receipt *receipt, const struct progress *progress,
+    bool (*reach)(const struct job_record *job_record, const struct progress *progress,
                   const struct strlist *words, struct strlist *command);
     /* Prints what the launchers' consoles have shown, for when they cannot be reached. */
-    bool (*replay)(const struct receipt *receipt, struct error *error);
+    bool (*replay)(const struct job_record *job_record, struct error *error);
     /* Stops the job, queued or running, and keeps it from being started again. The workers get
      * SIGTERM and their grace time, or with `now` are killed. It need not wait for that. */
-    bool (*cancel)(const struct receipt *receipt, bool now, struct error *error);
+    bool (*cancel)(const struct job_record *job_record, bool now, struct error *error);
 };
 
 /* Ends with NULL. */

@@ -1,8 +1,8 @@
 /* The keys of a backend file that mean the same for every back end. */
 #include "submit/submission.h"
 
+#include "base/log.h"
 #include "base/range.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "job/spec.h"
 #include "submit/back_end.h"
@@ -14,8 +14,8 @@
 #define BACK_END_NAMES "local, ssh, slurm or kubernetes"
 
 enum {
-    MOST_OF_A_ROLE = 1 << 20,
-    MOST_DEVICES = 4096,
+    MAX_OF_A_ROLE = 1 << 20,
+    MAX_DEVICES = 4096,
 };
 
 /* PaddleRec's older files keep the key under `engine`. */
@@ -45,8 +45,9 @@ static bool choose_by_file(struct submission *submission, struct error *error)
         return false;
     if (!name)
         return submission->request->on ||
-               refuse(error, "%s: backend: is missing; it is " BACK_END_NAMES ", or PaddleCloud",
-                      submission->file->file);
+               fail_invalid(error,
+                            "%s: backend: is missing; it is " BACK_END_NAMES ", or PaddleCloud",
+                            submission->file->file);
     submission->back_end = back_end_named(name);
     if (submission->back_end || strcasecmp(name, "PaddleCloud") == 0)
         return true;
@@ -63,16 +64,17 @@ static bool choose_back_end(struct submission *submission, struct error *error)
     if (on)
         submission->back_end = back_end_named(on);
     if (on && !submission->back_end)
-        return refuse(error, "--on: expected " BACK_END_NAMES ", not '%s'", on);
+        return fail_invalid(error, "--on: expected " BACK_END_NAMES ", not '%s'", on);
     return on || submission->file ||
-           refuse(error, "a job for a cluster needs -b BACKEND.yaml, or --on " BACK_END_NAMES);
+           fail_invalid(error,
+                        "a job for a cluster needs -b BACKEND.yaml, or --on " BACK_END_NAMES);
 }
 
 static void warn_of_idle_flag(const struct submission *submission, const char *flag,
                               const char *value, const struct back_end *owner)
 {
     if (value && submission->back_end != owner)
-        say(SAY_WARNING, "%s has no effect here; it is for --on %s", flag, owner->name);
+        log_warning("%s has no effect here; it is for --on %s", flag, owner->name);
 }
 
 static void warn_of_idle_flags(const struct submission *submission)
@@ -83,24 +85,24 @@ static void warn_of_idle_flags(const struct submission *submission)
     warn_of_idle_flag(submission, "--image", request->image, &kubernetes_back_end);
 }
 
-static bool read_shape(const struct value *file, struct shape *shape, struct error *error)
+static bool read_shape(const struct value *file, struct topology *shape, struct error *error)
 {
     const char *nodes = NULL;
     if (!setting_text(file, "nodes", &nodes, error))
         return false;
-    if (nodes && !range_parse(nodes, ':', 1, MOST_NODES, &shape->fewest_nodes, &shape->nodes))
+    if (nodes && !range_parse(nodes, ':', 1, MAX_NODES, &shape->fewest_nodes, &shape->nodes))
         return value_refuse(value_get(file, "nodes"), error,
-                            "expected a number up to %d, or MIN:MAX, not '%.60s'", MOST_NODES,
+                            "expected a number up to %d, or MIN:MAX, not '%.60s'", MAX_NODES,
                             nodes);
-    return setting_int(file, "servers", 1, MOST_OF_A_ROLE, &shape->servers, error) &&
-           setting_int(file, "trainers", 1, MOST_OF_A_ROLE, &shape->trainers, error) &&
-           setting_int(file, "workers", 1, MOST_WORKERS, &shape->workers, error);
+    return setting_int(file, "servers", 1, MAX_OF_A_ROLE, &shape->servers, error) &&
+           setting_int(file, "trainers", 1, MAX_OF_A_ROLE, &shape->trainers, error) &&
+           setting_int(file, "workers", 1, MAX_WORKERS, &shape->workers, error);
 }
 
-static bool read_needs(const struct value *file, struct needs *needs, struct error *error)
+static bool read_needs(const struct value *file, struct resources *needs, struct error *error)
 {
-    return setting_int(file, "cpus", 1, MOST_DEVICES, &needs->cpus, error) &&
-           setting_int(file, "gpus", 0, MOST_DEVICES, &needs->gpus, error) &&
+    return setting_int(file, "cpus", 1, MAX_DEVICES, &needs->cpus, error) &&
+           setting_int(file, "gpus", 0, MAX_DEVICES, &needs->gpus, error) &&
            setting_text(file, "memory", &needs->memory, error);
 }
 
@@ -185,16 +187,14 @@ static void warn_of_near_misses(const struct value *file)
         for (size_t j = 0; j < COUNT_OF(paddlerec_keys); j++)
             suggestion_consider(&best, value->key, paddlerec_keys[j]);
         if (section_for(value->key))
-            say(SAY_WARNING, "warning: %s:%d: %s has no effect at the top; indent it under '%s:'",
-                value->file, value->line, value->key, section_for(value->key));
+            log_warning("warning: %s:%d: %s has no effect at the top; indent it under '%s:'",
+                        value->file, value->line, value->key, section_for(value->key));
         else if (is_launchers_option(value->key))
-            say(SAY_WARNING,
-                "warning: %s:%d: %s has no effect as a key; write 'launcher: --%s ...'",
-                value->file, value->line, value->key, value->key);
+            log_warning("warning: %s:%d: %s has no effect as a key; write 'launcher: --%s ...'",
+                        value->file, value->line, value->key, value->key);
         else if (best.word && !text_equal(best.word, value->key))
-            say(SAY_WARNING,
-                "warning: %s:%d: %s is not a key that Longboat reads; did you mean '%s'?",
-                value->file, value->line, value->key, best.word);
+            log_warning("warning: %s:%d: %s is not a key that Longboat reads; did you mean '%s'?",
+                        value->file, value->line, value->key, best.word);
     }
 }
 

@@ -14,7 +14,7 @@
 
 enum {
     /* Of an unfinished line. Past this, it is shown as it comes. */
-    MOST_HELD = 64 * 1024,
+    MAX_HELD = 64 * 1024,
     REMEMBERED = 256,
     /* The same words after this long tell of something new. */
     ECHO_TIME = 30000,
@@ -182,7 +182,7 @@ void chorus_feed(struct chorus *chorus, int node, int fd, const char *bytes, siz
             chorus->open = NULL;
         else if (line_end)
             finish_line(chorus, node, fd, &out);
-        else if (stream->unfinished.length >= MOST_HELD)
+        else if (stream->unfinished.length >= MAX_HELD)
             open_line(chorus, node, fd, &out);
     }
     write_all(fd, out.data, out.length);

@@ -1,8 +1,8 @@
 /* This machine as a back end: one launcher. While the job lasts, its launcher's parent holds a lock
- * in the receipt's folder, and at the end it leaves the status there. */
+ * in the receipt's directory, and at the end it leaves the status there. */
 #include "base/address.h"
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/back_end.h"
 #include "submit/interrupts.h"
@@ -29,9 +29,9 @@ enum {
     START_PATIENCE = 3000,
 };
 
-static const char *path_in(const struct receipt *receipt, const char *name)
+static const char *path_in(const struct job_record *job_record, const char *name)
 {
-    return arena_printf(receipt->arena, "%s/%s", receipt->folder, name);
+    return arena_printf(job_record->arena, "%s/%s", job_record->dir, name);
 }
 
 static bool read_section(struct submission *submission, const struct value *section,
@@ -47,16 +47,16 @@ static void describe(const struct submission *submission)
     (void)submission;
 }
 
-static pid_t start_launcher(const struct receipt *receipt, const sigset_t *mask)
+static pid_t start_launcher(const struct job_record *job_record, const sigset_t *mask)
 {
     pid_t parent = getpid(), pid = fork();
     if (pid != 0)
         return pid;
-    struct error error = {.status = STATUS_INTERNAL};
+    struct error error = {.kind = ERROR_FAILED};
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     sigprocmask(SIG_SETMASK, mask, NULL);
     if (getppid() == parent)
-        node_become_launcher(receipt->arena, receipt->folder, (struct seat){0}, &error);
+        node_become_launcher(job_record->arena, job_record->dir, (struct seat){0}, &error);
     _exit(error_report(&error));
 }
 
@@ -103,10 +103,10 @@ static int await_launcher(pid_t pid, const sigset_t *awaited)
         close(probe);
     if (probe_pid > 0)
         waitpid(probe_pid, NULL, 0);
-    return status_of_wait(status);
+    return exit_status_of_wait(status);
 }
 
-static int keep_launcher(struct receipt *receipt)
+static int keep_launcher(struct job_record *job_record)
 {
     static const int passed_on[] = {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
     sigset_t awaited, before;
@@ -114,17 +114,19 @@ static int keep_launcher(struct receipt *receipt)
     for (size_t i = 0; i < COUNT_OF(passed_on); i++)
         sigaddset(&awaited, passed_on[i]);
     sigprocmask(SIG_BLOCK, &awaited, &before);
-    pid_t pid = start_launcher(receipt, &before);
+    pid_t pid = start_launcher(job_record, &before);
     if (pid < 0)
-        say(SAY_ERROR, "cannot start the launcher: %s", strerror(errno));
+        log_error("cannot start the launcher: %s", strerror(errno));
     else
-        file_write(path_in(receipt, "pid"), arena_printf(receipt->arena, "%d", pid), true, 0600);
+        file_write(path_in(job_record, "pid"), arena_printf(job_record->arena, "%d", pid), true,
+                   0600);
     int status = pid < 0 ? STATUS_INTERNAL : await_launcher(pid, &awaited);
     sigprocmask(SIG_SETMASK, &before, NULL);
-    papers_shred(receipt->arena, receipt->folder);
-    unlink(path_in(receipt, "pid"));
-    file_write(path_in(receipt, "status"), arena_printf(receipt->arena, "%d", status), true, 0600);
-    receipt_note_end(receipt, status);
+    papers_shred(job_record->arena, job_record->dir);
+    unlink(path_in(job_record, "pid"));
+    file_write(path_in(job_record, "status"), arena_printf(job_record->arena, "%d", status), true,
+               0600);
+    job_record_note_end(job_record, status);
     return status;
 }
 
@@ -136,27 +138,27 @@ static void leave_the_terminal(int output)
     dup2(output, STDERR_FILENO);
 }
 
-static bool reach(const struct receipt *receipt, const struct progress *progress,
+static bool reach(const struct job_record *job_record, const struct progress *progress,
                   const struct strlist *words, struct strlist *command)
 {
     (void)progress;
-    strlist_add(receipt->arena, command, node_own_program(receipt->arena));
+    strlist_add(job_record->arena, command, node_own_program(job_record->arena));
     for (int i = 0; i < words->count; i++)
-        strlist_add(receipt->arena, command, words->items[i]);
+        strlist_add(job_record->arena, command, words->items[i]);
     return true;
 }
 
-static bool has_launcher(const struct receipt *receipt)
+static bool has_launcher(const struct job_record *job_record)
 {
-    const char *const words[] = {node_own_program(receipt->arena), "logs", "-n0",
-                                 arena_printf(receipt->arena, "@%s", receipt->id), NULL};
-    return tool_succeeds(receipt->arena, (struct tool_call){words, .timeout = ASKING_TIMEOUT},
+    const char *const words[] = {node_own_program(job_record->arena), "logs", "-n0",
+                                 arena_printf(job_record->arena, "@%s", job_record->id), NULL};
+    return tool_succeeds(job_record->arena, (struct tool_call){words, .timeout = ASKING_TIMEOUT},
                          &(struct tool_result){0}, &(struct error){0});
 }
 
-static bool show_output(const struct receipt *receipt, int to)
+static bool show_output(const struct job_record *job_record, int to)
 {
-    int fd = open(path_in(receipt, "output"), O_RDONLY | O_CLOEXEC);
+    int fd = open(path_in(job_record, "output"), O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
     copy_bytes(fd, to);
@@ -165,29 +167,29 @@ static bool show_output(const struct receipt *receipt, int to)
 }
 
 /* A line that the launcher refuses is a failed submission, not a job. */
-static bool await_start(struct receipt *receipt, pid_t keeper, struct error *error)
+static bool await_start(struct job_record *job_record, pid_t keeper, struct error *error)
 {
     int status = 0;
     for (millis until = clock_now() + START_PATIENCE; clock_now() < until;) {
         bool has_ended = waitpid(keeper, &status, WNOHANG) == keeper;
-        if (has_launcher(receipt))
+        if (has_launcher(job_record))
             break;
         if (has_ended && status != 0) {
-            show_output(receipt, STDERR_FILENO);
-            return fail(error, status_of_wait(status), "the job did not start");
+            show_output(job_record, STDERR_FILENO);
+            return fail_with_status(error, exit_status_of_wait(status), "the job did not start");
         }
         poll(NULL, 0, START_CHECK_INTERVAL);
     }
     return true;
 }
 
-static bool start_detached(struct receipt *receipt, struct error *error)
+static bool start_detached(struct job_record *job_record, struct error *error)
 {
-    int output = file_open_log(path_in(receipt, "output"), true, 0600);
+    int output = file_open_log(path_in(job_record, "output"), true, 0600);
     pid_t keeper = output < 0 ? -1 : fork();
     if (keeper == 0) {
         leave_the_terminal(output);
-        int status = keep_launcher(receipt);
+        int status = keep_launcher(job_record);
         kill(0, SIGTERM); /* what a set-up was running when it was stopped; we hold it back */
         _exit(status);
     }
@@ -195,57 +197,59 @@ static bool start_detached(struct receipt *receipt, struct error *error)
     if (output >= 0)
         close(output);
     if (keeper < 0)
-        return fail(error, STATUS_INTERNAL, "cannot start the job: %s", strerror(reason));
-    return await_start(receipt, keeper, error);
+        return fail(error, ERROR_FAILED, "cannot start the job: %s", strerror(reason));
+    return await_start(job_record, keeper, error);
 }
 
-static bool start(struct submission *submission, struct receipt *receipt, struct error *error)
+static bool start(struct submission *submission, struct job_record *job_record, struct error *error)
 {
-    if (!papers_lock(receipt->arena, receipt->folder))
-        return fail(error, STATUS_INTERNAL, "cannot lock %s: %s", receipt->folder, strerror(errno));
-    json_object_set_new(receipt->place, "host", json_text(host_name(receipt->arena)));
-    return papers_write(submission, receipt->folder, error) &&
-           (!submission->request->detached || start_detached(receipt, error));
+    if (!papers_lock(job_record->arena, job_record->dir))
+        return fail(error, ERROR_FAILED, "cannot lock %s: %s", job_record->dir, strerror(errno));
+    json_object_set_new(job_record->place, "host", json_text(host_name(job_record->arena)));
+    return papers_write(submission, job_record->dir, error) &&
+           (!submission->request->detached || start_detached(job_record, error));
 }
 
-static int follow(struct submission *submission, struct receipt *receipt)
+static int follow(struct submission *submission, struct job_record *job_record)
 {
     (void)submission;
-    return keep_launcher(receipt);
+    return keep_launcher(job_record);
 }
 
-static bool inspect(const struct receipt *receipt, struct progress *progress, struct error *error)
+static bool inspect(const struct job_record *job_record, struct progress *progress,
+                    struct error *error)
 {
-    const char *host = json_get_text(receipt->place, "host");
-    bool is_running = papers_are_locked(receipt->arena, receipt->folder);
-    const char *text = file_read(receipt->arena, path_in(receipt, "status"), BUFSIZ);
+    const char *host = json_get_text(job_record->place, "host");
+    bool is_running = papers_are_locked(job_record->arena, job_record->dir);
+    const char *text = file_read(job_record->arena, path_in(job_record, "status"), BUFSIZ);
     *progress = (struct progress){PROGRESS_ENDED, .where = "this machine"};
     if (text && text_to_int(text, 0, INT_MAX, &progress->status))
         return true;
-    if (!text_equal(host, host_name(receipt->arena)))
-        return refuse(error, "job %s was started on %s; run this there", receipt->id, host);
+    if (!text_equal(host, host_name(job_record->arena)))
+        return fail_invalid(error, "job %s was started on %s; run this there", job_record->id,
+                            host);
     if (!is_running)
-        papers_shred(receipt->arena, receipt->folder);
+        papers_shred(job_record->arena, job_record->dir);
     progress->stage = is_running ? PROGRESS_RUNNING : PROGRESS_ENDED;
     progress->status = STATUS_SIGNAL_BASE + SIGKILL;
     progress->detail = is_running ? NULL : "it was killed";
     return true;
 }
 
-static bool replay(const struct receipt *receipt, struct error *error)
+static bool replay(const struct job_record *job_record, struct error *error)
 {
-    return show_output(receipt, STDOUT_FILENO) ||
-           refuse(error, "job %s has left no output here", receipt->id);
+    return show_output(job_record, STDOUT_FILENO) ||
+           fail_invalid(error, "job %s has left no output here", job_record->id);
 }
 
-static bool cancel(const struct receipt *receipt, bool now, struct error *error)
+static bool cancel(const struct job_record *job_record, bool now, struct error *error)
 {
-    const char *text = file_read(receipt->arena, path_in(receipt, "pid"), BUFSIZ);
+    const char *text = file_read(job_record->arena, path_in(job_record, "pid"), BUFSIZ);
     int pid;
     if (!text || !text_to_int(text, 2, INT_MAX, &pid))
-        return fail(error, STATUS_INTERNAL, "job %s has no launcher yet; try again", receipt->id);
+        return fail(error, ERROR_FAILED, "job %s has no launcher yet; try again", job_record->id);
     /* Its parent keeps the number from being used again until it lets go of the lock. */
-    if (papers_are_locked(receipt->arena, receipt->folder))
+    if (papers_are_locked(job_record->arena, job_record->dir))
         kill(pid, now ? SIGKILL : SIGTERM);
     return true;
 }

@@ -15,7 +15,7 @@
 #define REPLACED_MARK " (deleted)"
 
 enum {
-    LONGEST_TOKEN = 4096
+    MAX_TOKEN = 4096
 };
 
 const char *node_own_program(struct arena *arena)
@@ -28,23 +28,23 @@ const char *node_own_program(struct arena *arena)
     return arena_strdup(arena, path);
 }
 
-static const char *read_token(struct arena *arena, const char *folder, struct error *error)
+static const char *read_token(struct arena *arena, const char *dir, struct error *error)
 {
-    const char *path = arena_printf(arena, "%s/" TOKEN_FILE, folder);
-    const char *text = file_read(arena, path, LONGEST_TOKEN);
+    const char *path = arena_printf(arena, "%s/" TOKEN_FILE, dir);
+    const char *text = file_read(arena, path, MAX_TOKEN);
     if (!text)
-        error_set(error, STATUS_INTERNAL, "cannot read %s: %s", path, strerror(errno));
+        error_set(error, ERROR_FAILED, "cannot read %s: %s", path, strerror(errno));
     return text;
 }
 
 static struct env launchers_variables(struct arena *arena, const struct node_job *job,
-                                      const char *folder, const char *token)
+                                      const char *dir, const char *token)
 {
     struct env around = env_from(arena, environ);
     for (const char *const *name = seating_variables; *name; name++)
         env_unset(&around, *name);
     struct env env = env_layer(arena, &around, &job->variables);
-    const char *config = arena_printf(arena, "%s/" CONFIG_FILE, folder);
+    const char *config = arena_printf(arena, "%s/" CONFIG_FILE, dir);
     env_unset(&env, "LONGBOAT_JOB");
     env_unset(&env, "LONGBOAT_CONFIG");
     if (access(config, F_OK) == 0)
@@ -59,7 +59,8 @@ static struct env launchers_variables(struct arena *arena, const struct node_job
 static bool enter(const char *directory, struct env *env, struct error *error)
 {
     if (directory && chdir(directory) < 0)
-        return refuse(error, "cannot work in the directory %s: %s", directory, strerror(errno));
+        return fail_invalid(error, "cannot work in the directory %s: %s", directory,
+                            strerror(errno));
     if (directory)
         env_set(env, "PWD", path_absolute(env->arena, "."));
     return true;
@@ -74,17 +75,17 @@ const char *node_with_home(struct arena *arena, const char *path)
                : path;
 }
 
-void node_become_launcher(struct arena *arena, const char *folder, struct seat seat,
+void node_become_launcher(struct arena *arena, const char *dir, struct seat seat,
                           struct error *error)
 {
     struct node_job job;
-    folder = path_absolute(arena, folder);
+    dir = path_absolute(arena, dir);
     const char *token =
-        node_job_read(arena, folder, &job, error) ? read_token(arena, folder, error) : NULL;
+        node_job_read(arena, dir, &job, error) ? read_token(arena, dir, error) : NULL;
     if (!token)
         return;
     job.python = node_with_home(arena, job.python);
-    struct env env = launchers_variables(arena, &job, folder, token);
+    struct env env = launchers_variables(arena, &job, dir, token);
     if (!enter(node_with_home(arena, job.directory), &env, error))
         return;
     struct strlist words = {0}, line = node_job_line(arena, &job, seat);
@@ -94,5 +95,5 @@ void node_become_launcher(struct arena *arena, const char *folder, struct seat s
         words = setup_before(&job, &words, &env);
     interrupts_end();
     execve(words.items[0], (char *const *)words.items, (char *const *)env.entries.items);
-    error_set(error, STATUS_INTERNAL, "cannot run %s: %s", words.items[0], strerror(errno));
+    error_set(error, ERROR_FAILED, "cannot run %s: %s", words.items[0], strerror(errno));
 }

@@ -3,9 +3,9 @@
 
 #include "submit/node_job.h"
 
-/* Becomes the launcher of the job whose papers are in `folder`, in the same process and with
+/* Becomes the launcher of the job whose papers are in `dir`, in the same process and with
  * otherwise the same environment. It returns only if it fails. */
-void node_become_launcher(struct arena *arena, const char *folder, struct seat seat,
+void node_become_launcher(struct arena *arena, const char *dir, struct seat seat,
                           struct error *error);
 
 /* The path of the running program. */

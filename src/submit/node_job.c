@@ -9,12 +9,12 @@
 
 enum {
     NODE_JOB_VERSION = 1,
-    LONGEST_JOB_FILE = 16 << 20,
+    MAX_JOB_FILE = 16 << 20,
 };
 
 json_t *node_job_describe(const struct node_job *job)
 {
-    const struct shape *shape = &job->shape;
+    const struct topology *shape = &job->shape;
     return json_pack(
         "{si ss ss so so sb sb si si si si si sb sb so so so so}", "version", NODE_JOB_VERSION,
         "id", job->id, "command", job->command, "options", json_texts(&job->options), "operands",
@@ -39,12 +39,12 @@ static bool is_set(const json_t *json, const char *key)
 
 static bool is_whole(const struct node_job *job)
 {
-    const struct shape *shape = &job->shape;
+    const struct topology *shape = &job->shape;
     for (int i = 0; i < job->variables.entries.count; i++)
         if (!strchr(job->variables.entries.items[i], '='))
             return false;
     return job->id && (text_equal(job->command, "run") || text_equal(job->command, "torchrun")) &&
-           job->operands.count > 0 && shape->nodes > 0 && shape->nodes <= MOST_NODES &&
+           job->operands.count > 0 && shape->nodes > 0 && shape->nodes <= MAX_NODES &&
            shape->servers >= 0 && shape->trainers >= 0;
 }
 
@@ -71,21 +71,21 @@ bool node_job_parse(struct arena *arena, const char *text, struct node_job *job,
     };
     json_decref(json);
     if (version > NODE_JOB_VERSION)
-        return refuse(error,
-                      "this job's file is of version %d, and this node's Longboat " LONGBOAT_VERSION
-                      " is too old for it",
-                      version);
+        return fail_invalid(
+            error,
+            "this job's file is of version %d, and this node's Longboat " LONGBOAT_VERSION
+            " is too old for it",
+            version);
     return (version == NODE_JOB_VERSION && is_whole(job)) ||
-           refuse(error, "this job's file is damaged");
+           fail_invalid(error, "this job's file is damaged");
 }
 
-bool node_job_read(struct arena *arena, const char *folder, struct node_job *job,
-                   struct error *error)
+bool node_job_read(struct arena *arena, const char *dir, struct node_job *job, struct error *error)
 {
-    const char *path = arena_printf(arena, "%s/" JOB_FILE, folder);
-    const char *text = file_read(arena, path, LONGEST_JOB_FILE);
+    const char *path = arena_printf(arena, "%s/" JOB_FILE, dir);
+    const char *text = file_read(arena, path, MAX_JOB_FILE);
     if (!text)
-        return fail(error, STATUS_INTERNAL, "cannot read %s: %s", path, strerror(errno));
+        return fail(error, ERROR_FAILED, "cannot read %s: %s", path, strerror(errno));
     return node_job_parse(arena, text, job, error);
 }
 
@@ -117,7 +117,7 @@ static void add_workers(struct line *line, const struct node_job *job, struct se
 
 static void add_meeting(struct line *line, const struct node_job *job, struct seat seat)
 {
-    const struct shape *shape = &job->shape;
+    const struct topology *shape = &job->shape;
     bool is_torchrun = text_equal(job->command, "torchrun");
     bool is_elastic = shape->fewest_nodes > 0 && shape->fewest_nodes < shape->nodes;
     bool has_rank = !is_elastic && !job->has_own_meeting && seat.index < shape->nodes;

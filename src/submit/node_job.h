@@ -5,9 +5,9 @@
 #include "base/env.h"
 #include "base/error.h"
 #include "base/json.h"
-#include "submit/shape.h"
+#include "submit/topology.h"
 
-/* In the folder that `longboat node` is given. Only the job's owner may read them. */
+/* In the directory that `longboat node` is given. Only the job's owner may read them. */
 #define JOB_FILE "job.json"
 #define TOKEN_FILE "token"
 #define CONFIG_FILE "config.json" /* optional; workers find it in LONGBOAT_CONFIG */
@@ -19,7 +19,7 @@ struct node_job {
     struct strlist operands; /* the script and its arguments */
     bool lists_its_nodes;    /* as --ips does, so that a seat adds nothing */
     bool has_own_meeting;    /* through etcd */
-    struct shape shape;
+    struct topology shape;
     bool replaces_nodes; /* the back end starts a lost or stopped node again */
 
     struct env variables;
@@ -39,9 +39,8 @@ struct seat {
 json_t *node_job_describe(const struct node_job *job);
 bool node_job_parse(struct arena *arena, const char *text, struct node_job *job,
                     struct error *error);
-/* From the papers in `folder`. */
-bool node_job_read(struct arena *arena, const char *folder, struct node_job *job,
-                   struct error *error);
+/* From the papers in `dir`. */
+bool node_job_read(struct arena *arena, const char *dir, struct node_job *job, struct error *error);
 
 /* The words that follow `longboat` on that node. */
 struct strlist node_job_line(struct arena *arena, const struct node_job *job, struct seat seat);

@@ -3,15 +3,15 @@
 
 #include "submit/submission.h"
 
-/* `folder` must exist, and be private. */
-bool papers_write(const struct submission *submission, const char *folder, struct error *error);
+/* `dir` must exist, and be private. */
+bool papers_write(const struct submission *submission, const char *dir, struct error *error);
 /* Removes those that may hold a secret. */
-void papers_shred(struct arena *arena, const char *folder);
+void papers_shred(struct arena *arena, const char *dir);
 
-/* Marks the folder as that of a running job, until this process and its forks have ended. False
+/* Marks the directory as that of a running job, until this process and its forks have ended. False
  * leaves the reason in errno. */
-bool papers_lock(struct arena *arena, const char *folder);
-bool papers_are_locked(struct arena *arena, const char *folder);
+bool papers_lock(struct arena *arena, const char *dir);
+bool papers_are_locked(struct arena *arena, const char *dir);
 
 enum {
     /* In seconds. After this, what Longboat has put on a cluster for a job is pruned. */

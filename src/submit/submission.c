@@ -1,11 +1,11 @@
 /* Showing a settled submission, or sending it off. */
 #include "submit/submission.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/back_end.h"
 #include "submit/interrupts.h"
-#include "submit/masking.h"
+#include "submit/redact.h"
 #include "submit/shell_words.h"
 
 #include <stdio.h>
@@ -13,9 +13,9 @@
 #include <string.h>
 
 enum {
-    MOST_PAPERS = 3,
-    MOST_NODES_SHOWN = 8,
-    MOST_PARCELS_SHOWN = 50,
+    MAX_PAPERS = 3,
+    MAX_NODES_SHOWN = 8,
+    MAX_PARCELS_SHOWN = 50,
 };
 
 static const char *job_file(const struct submission *submission)
@@ -26,8 +26,8 @@ static const char *job_file(const struct submission *submission)
         const struct strlist *real = &submission->job.variables.entries;
         job.variables = (struct env){.arena = arena};
         for (int i = 0; i < real->count; i++)
-            strlist_add(arena, &job.variables.entries, env_entry_masked(arena, real->items[i]));
-        job.setup = job.setup ? commands_masked(arena, job.setup) : NULL;
+            strlist_add(arena, &job.variables.entries, env_entry_redacted(arena, real->items[i]));
+        job.setup = job.setup ? commands_redacted(arena, job.setup) : NULL;
     }
     json_t *json = node_job_describe(&job);
     char *text = json_dumps(json, JSON_INDENT(2));
@@ -39,7 +39,7 @@ static const char *job_file(const struct submission *submission)
 
 const struct paper *submission_papers(const struct submission *submission)
 {
-    struct paper *papers = arena_alloc(submission->arena, MOST_PAPERS + 1, sizeof *papers);
+    struct paper *papers = arena_alloc(submission->arena, MAX_PAPERS + 1, sizeof *papers);
     struct paper *next = papers;
     *next++ = (struct paper){JOB_FILE, job_file(submission)};
     if (submission->token)
@@ -57,7 +57,7 @@ static void describe_nodes(const struct submission *submission)
     printf("# %s, on %d node%s of the %s back end\n", job->id, nodes, plural(nodes),
            submission->back_end->name);
     for (int node = 0; node < nodes; node++) {
-        if (node >= MOST_NODES_SHOWN - 1 && node < nodes - 1)
+        if (node >= MAX_NODES_SHOWN - 1 && node < nodes - 1)
             continue;
         struct strlist line =
             node_job_line(submission->arena, job, (struct seat){node, .master = "NODE0:PORT"});
@@ -65,15 +65,15 @@ static void describe_nodes(const struct submission *submission)
     }
 }
 
-static void describe_cargo(const struct cargo *cargo)
+static void describe_cargo(const struct file_set *file_set)
 {
-    if (cargo->count > 0)
-        printf("\n# %d file%s of %lld bytes, for each node's working folder\n", cargo->count,
-               plural(cargo->count), (long long)cargo->size);
-    for (int i = 0; i < cargo->count && i < MOST_PARCELS_SHOWN; i++)
-        puts(cargo->items[i].name);
-    if (cargo->count > MOST_PARCELS_SHOWN)
-        printf("and %d more\n", cargo->count - MOST_PARCELS_SHOWN);
+    if (file_set->count > 0)
+        printf("\n# %d file%s of %lld bytes, for each node's working directory\n", file_set->count,
+               plural(file_set->count), (long long)file_set->size);
+    for (int i = 0; i < file_set->count && i < MAX_PARCELS_SHOWN; i++)
+        puts(file_set->items[i].name);
+    if (file_set->count > MAX_PARCELS_SHOWN)
+        printf("and %d more\n", file_set->count - MAX_PARCELS_SHOWN);
 }
 
 static void describe(const struct submission *submission)
@@ -81,38 +81,37 @@ static void describe(const struct submission *submission)
     describe_nodes(submission);
     printf("\n# %s, which each node gets with a fresh token%s\n%s", JOB_FILE,
            submission->config ? " and the resolved configuration" : "", job_file(submission));
-    describe_cargo(&submission->cargo);
+    describe_cargo(&submission->file_set);
     submission->back_end->describe(submission);
 }
 
 /* A job that nobody could find again must not be left running. */
-static bool start(struct submission *submission, struct receipt *receipt, struct error *error)
+static bool start(struct submission *submission, struct job_record *job_record, struct error *error)
 {
     const struct back_end *back_end = submission->back_end;
-    receipt->back_end = back_end->name;
-    receipt->script = submission->job.operands.items[0];
-    if (!back_end->start(submission, receipt, error))
+    job_record->back_end = back_end->name;
+    job_record->script = submission->job.operands.items[0];
+    if (!back_end->start(submission, job_record, error))
         return false;
-    if (receipt_save(receipt, error))
+    if (job_record_save(job_record, error))
         return true;
-    back_end->cancel(receipt, true, &(struct error){0});
+    back_end->cancel(job_record, true, &(struct error){0});
     return false;
 }
 
-static int see_through(struct submission *submission, struct receipt *receipt)
+static int see_through(struct submission *submission, struct job_record *job_record)
 {
     if (!submission->request->detached)
-        return submission->back_end->follow(submission, receipt);
-    puts(receipt->id);
-    say(SAY_INFO,
-        "submitted; 'longboat status %s' shows the job, and logs and stop take that id too",
-        receipt->id);
+        return submission->back_end->follow(submission, job_record);
+    puts(job_record->id);
+    log_info("submitted; 'longboat status %s' shows the job, and logs and stop take that id too",
+             job_record->id);
     return 0;
 }
 
 int submission_run(struct submission *submission)
 {
-    struct receipt receipt;
+    struct job_record job_record;
     struct error error;
     if (submission->request->dry_run) {
         describe(submission);
@@ -120,17 +119,18 @@ int submission_run(struct submission *submission)
     }
     fflush(stdout);
     interrupts_begin();
-    if (!receipt_open(submission->arena, submission->job.id, &receipt, &error))
+    if (!job_record_open(submission->arena, submission->job.id, &job_record, &error))
         return error_report(&error);
     int status;
-    if (start(submission, &receipt, &error)) {
-        status = see_through(submission, &receipt);
+    if (start(submission, &job_record, &error)) {
+        status = see_through(submission, &job_record);
     } else {
-        receipt_discard(&receipt);
+        job_record_discard(&job_record);
         int signal = interrupts_take();
-        error.status = signal ? STATUS_SIGNAL_BASE + signal : error.status;
+        if (signal)
+            error.exit_status = STATUS_SIGNAL_BASE + signal;
         status = error_report(&error);
     }
-    receipt_free(&receipt);
+    job_record_free(&job_record);
     return status;
 }

@@ -1,7 +1,7 @@
 /* One job on its way to a back end: begin it, give it a line, settle it, and run it. */
 #pragma once
 
-#include "submit/cargo.h"
+#include "submit/file_set.h"
 #include "submit/node_job.h"
 #include "submit/variables.h"
 #include "submit/yaml/document.h"
@@ -19,12 +19,12 @@ struct request {
 };
 
 /* Of one node. 0 and NULL leave it to the back end. */
-struct needs {
+struct resources {
     int cpus, gpus;
     const char *memory, *storage; /* as typed, such as "4Gi" */
 };
 
-/* A small file that each node needs in its private folder. */
+/* A small file that each node needs in its private directory. */
 struct paper {
     const char *name, *text;
 };
@@ -47,11 +47,11 @@ struct submission {
     const struct value *files; /* patterns, or NULL */
     struct strlist own_files;  /* which travel too, if they exist */
     const char *private_file;  /* which holds credentials, and never travels; or NULL */
-    struct cargo cargo;        /* once it is settled */
+    struct file_set file_set;  /* once it is settled */
 
     const char *image;
-    struct needs needs;        /* of a node */
-    struct needs server_needs; /* in their place, where a node has only servers */
+    struct resources needs;        /* of a node */
+    struct resources server_needs; /* in their place, where a node has only servers */
 
     void *settings; /* the back end's own */
 };
@@ -74,8 +74,8 @@ bool submission_set_variable(struct submission *submission, const struct value *
                              const char *name, const char *text, struct error *error);
 
 /* `line` starts with "run" or "torchrun". Nothing is started, and no cluster is asked. */
-bool submission_settle(struct submission *submission, const struct strlist *line,
-                       struct error *error);
+bool submission_resolve(struct submission *submission, const struct strlist *line,
+                        struct error *error);
 
 /* Ends with a zeroed entry. For a dry run the secrets in them are masked. */
 const struct paper *submission_papers(const struct submission *submission);

@@ -1,8 +1,8 @@
 #include "submit/tool.h"
 
 #include "base/buffer.h"
+#include "base/log.h"
 #include "base/pidfd.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "submit/interrupts.h"
 
@@ -21,8 +21,8 @@ enum {
     REMARK_EVERY = 30000,
     /* Where the kernel has no descriptor for a process's end. */
     END_CHECK_INTERVAL = 20,
-    LONGEST_OUTPUT = 256 << 20,
-    LONGEST_COMPLAINT = 800,
+    MAX_OUTPUT = 256 << 20,
+    MAX_COMPLAINT = 800,
 };
 
 static void close_fd(int *fd)
@@ -119,9 +119,9 @@ bool tool_start(struct tool *tool, const char *const *words, int pipes, struct e
         return true;
     close_all(tool);
     if (reason == ENOENT)
-        return fail(error, STATUS_NOT_FOUND, "cannot run '%s': it is not %s", words[0],
+        return fail(error, ERROR_NOT_FOUND, "cannot run '%s': it is not %s", words[0],
                     strchr(words[0], '/') ? "there" : "installed, or not on PATH");
-    return fail(error, STATUS_CANNOT_EXECUTE, "cannot run '%s': %s", words[0], strerror(reason));
+    return fail(error, ERROR_CANNOT_EXECUTE, "cannot run '%s': %s", words[0], strerror(reason));
 }
 
 bool tool_has_ended(const struct tool *tool)
@@ -131,19 +131,13 @@ bool tool_has_ended(const struct tool *tool)
            waitid(P_PID, (id_t)tool->pid, &info, WEXITED | WNOHANG | WNOWAIT) < 0 || info.si_pid;
 }
 
-int status_of_wait(int wait_status)
-{
-    return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status)
-                                  : STATUS_SIGNAL_BASE + WTERMSIG(wait_status);
-}
-
 int tool_wait(struct tool *tool)
 {
     int status = 0;
     close_all(tool);
     bool is_known = tool->pid > 0 && waitpid(tool->pid, &status, 0) > 0;
     tool->pid = 0;
-    return is_known ? status_of_wait(status) : STATUS_INTERNAL;
+    return is_known ? exit_status_of_wait(status) : STATUS_INTERNAL;
 }
 
 int tool_kill(struct tool *tool)
@@ -188,8 +182,7 @@ static void drain(int *fd, struct buffer *into)
 {
     char bytes[1 << 16];
     ssize_t length = 0;
-    while (*fd >= 0 && into->length < LONGEST_OUTPUT &&
-           (length = read(*fd, bytes, sizeof bytes)) > 0)
+    while (*fd >= 0 && into->length < MAX_OUTPUT && (length = read(*fd, bytes, sizeof bytes)) > 0)
         buffer_append(into, bytes, (size_t)length);
     if (length >= 0 || errno != EAGAIN)
         close_fd(fd);
@@ -224,14 +217,13 @@ static bool converse(struct exchange *exchange, struct error *error)
         if (has_ended)
             return true;
         if (call->is_interruptible && interrupts_pending())
-            return fail(error, STATUS_SIGNAL_BASE + SIGINT, "interrupted");
+            return fail(error, ERROR_INTERRUPTED, "interrupted");
         if (clock_now() >= deadline)
-            return fail(error, STATUS_TIMED_OUT, "%s has not finished in %g s%s%.*s",
-                        call->words[0], clock_seconds(call->timeout),
-                        exchange->errors.length ? ": " : "", LONGEST_COMPLAINT,
-                        buffer_text(&exchange->errors));
+            return fail(error, ERROR_TIMED_OUT, "%s has not finished in %g s%s%.*s", call->words[0],
+                        clock_seconds(call->timeout), exchange->errors.length ? ": " : "",
+                        MAX_COMPLAINT, buffer_text(&exchange->errors));
         if (clock_now() >= remark_at) {
-            say(SAY_INFO, "waiting for %s", call->words[0]);
+            log_info("waiting for %s", call->words[0]);
             remark_at = clock_now() + REMARK_EVERY;
         }
         await_activity(exchange, clock_earlier(deadline, remark_at));
@@ -266,7 +258,7 @@ bool tool_succeeds(struct arena *arena, struct tool_call call, struct tool_resul
         return false;
     const char *said = text_is_blank(result->errors) ? result->output : result->errors;
     return result->status == 0 ||
-           fail(error, STATUS_INTERNAL, "%s failed with status %d%s%.*s", call.words[0],
-                result->status, text_is_blank(said) ? "" : ": ", LONGEST_COMPLAINT,
+           fail(error, ERROR_FAILED, "%s failed with status %d%s%.*s", call.words[0],
+                result->status, text_is_blank(said) ? "" : ": ", MAX_COMPLAINT,
                 text_trim(arena_strdup(arena, said)));
 }

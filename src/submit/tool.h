@@ -28,9 +28,6 @@ int tool_wait(struct tool *tool);
 int tool_kill(struct tool *tool);
 bool tool_has_ended(const struct tool *tool);
 
-/* Any process's wait status, as a shell gives it. */
-int status_of_wait(int wait_status);
-
 struct tool_call {
     const char *const *words;
     const char *input;   /* or NULL */

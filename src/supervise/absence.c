@@ -1,6 +1,6 @@
 #include "supervise/absence.h"
 
-#include "base/say.h"
+#include "base/log.h"
 
 static bool trainers_go_on(const struct attempt *attempt)
 {
@@ -29,10 +29,10 @@ millis absence_review(struct attempt *attempt)
         millis due = server->ended_at + attempt->context->spec->lifecycle.helper_timeout;
         server->is_missed = clock_now() >= due;
         if (server->is_missed)
-            say(SAY_WARNING,
+            log_warning(
                 "%s has exited with 0, and the trainers may be waiting for it; does the script "
                 "start its server?",
-                part_name(&attempt->arena, attempt->plan->workers[i].part));
+                role_rank_name(&attempt->arena, attempt->plan->workers[i].part));
         else
             next = clock_earlier(next, due);
     }

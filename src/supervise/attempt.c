@@ -7,7 +7,7 @@
 #include "supervise/birth.h"
 #include "supervise/failure/error_file.h"
 #include "supervise/failure/fault_handler.h"
-#include "supervise/output/archive.h"
+#include "supervise/output/log_index.h"
 #include "supervise/spawn.h"
 #include "supervise/standby/standbys.h"
 
@@ -52,7 +52,7 @@ static void scan_output(void *context, const char *data, size_t length)
 static void open_stream(struct attempt *attempt, const struct worker_plan *plan,
                         enum channel channel, int fd, bool is_first)
 {
-    const struct attempt_context *context = attempt->context;
+    const struct supervisor_state *context = attempt->context;
     const struct stream_plan *wanted = &plan->streams[channel];
     struct stream *stream =
         stream_open(context->loop, (struct stream_request){wanted, channel, context->display,
@@ -66,9 +66,9 @@ static void open_stream(struct attempt *attempt, const struct worker_plan *plan,
     stream->on_data = scan_output;
     stream->data_context = output;
     stream->log = logfile_open(context->writes, wanted->path, is_first && wanted->truncate, 0666);
-    archive_add(context->archive, stream,
-                (struct archive_label){attempt->generation->number, plan->rank,
-                                       part_name(&attempt->arena, plan->part), channel});
+    log_index_add(context->archive, stream,
+                  (struct log_index_label){attempt->generation->number, plan->rank,
+                                           role_rank_name(&attempt->arena, plan->part), channel});
 }
 
 static void close_streams(struct attempt *attempt, struct worker *worker)
@@ -77,7 +77,7 @@ static void close_streams(struct attempt *attempt, struct worker *worker)
         if (!worker->streams[channel])
             continue;
         stream_drain(worker->streams[channel]);
-        archive_retire(attempt->context->archive, worker->streams[channel]);
+        log_index_retire(attempt->context->archive, worker->streams[channel]);
         stream_close(worker->streams[channel]);
         worker->streams[channel] = NULL;
         scanner_free(&worker->outputs[channel]->scanner);
@@ -93,7 +93,7 @@ static void close_streams(struct attempt *attempt, struct worker *worker)
  * then the process that it replaces keeps its streams too, for the report. */
 static bool start_worker(struct attempt *attempt, int local_rank, bool is_first)
 {
-    const struct attempt_context *context = attempt->context;
+    const struct supervisor_state *context = attempt->context;
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
     struct arena scratch = {0};
     struct env env = env_layer(&scratch, &attempt->shared, &plan->variables);
@@ -127,7 +127,7 @@ static void open_filters(struct attempt *attempt)
     }
 }
 
-bool attempt_start(struct attempt *attempt, const struct attempt_context *context,
+bool attempt_start(struct attempt *attempt, const struct supervisor_state *context,
                    struct plan *plan, struct error *error)
 {
     const struct job_spec *spec = context->spec;
@@ -140,9 +140,9 @@ bool attempt_start(struct attempt *attempt, const struct attempt_context *contex
     attempt->workers =
         arena_alloc(&attempt->arena, (size_t)spec->workers, sizeof *attempt->workers);
     attempt->ends = arena_alloc(&attempt->arena, (size_t)spec->workers, sizeof *attempt->ends);
-    if (spec->meeting.way != MEET_NOBODY)
+    if (spec->rdzv.way != RDZV_NONE)
         attempt->file_patience =
-            clock_earlier(FILE_PATIENCE, spec->meeting.node_timeout / FILE_PATIENCES_IN_LEASE);
+            clock_earlier(FILE_PATIENCE, spec->rdzv.node_timeout / FILE_PATIENCES_IN_LEASE);
     attempt->shared = env_layer(&attempt->arena, &spec->inherited, &attempt->plan->variables);
     open_filters(attempt);
     standbys_follow(context->standbys, attempt->plan);
@@ -213,7 +213,7 @@ enum completion attempt_progress(const struct attempt *attempt)
                                  : COMPLETION_TRAINED;
 }
 
-void attempt_note_trouble_elsewhere(struct attempt *attempt, enum trouble trouble)
+void attempt_note_trouble_elsewhere(struct attempt *attempt, enum failure_kind trouble)
 {
     if (!attempt->trouble_elsewhere)
         attempt->trouble_elsewhere_at = clock_now();
@@ -246,7 +246,7 @@ struct signs_of_life attempt_signs_of_life(const struct attempt *attempt, int fi
     struct signs_of_life signs = {0};
     for (int i = first; i < first + count; i++) {
         struct stream *const *streams = attempt->workers[i].streams;
-        struct beats beats;
+        struct heartbeat_summary beats;
         for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
             if (!streams[channel])
                 continue;
@@ -254,7 +254,7 @@ struct signs_of_life attempt_signs_of_life(const struct attempt *attempt, int fi
                           progress_filter_last(&streams[channel]->progress));
             signs.held_at = clock_later(signs.held_at, stream_held_at(streams[channel]));
         }
-        if (!beats_read(attempt->plan->workers[i].heartbeat, &beats))
+        if (!heartbeats_read(attempt->plan->workers[i].heartbeat, &beats))
             continue;
         if (beats.last_at >= signs.heartbeats.last)
             signs.latest = beats;

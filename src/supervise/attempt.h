@@ -1,17 +1,17 @@
 /* One attempt at the job on this node: the processes of one generation, and their output. */
 #pragma once
 
-#include "base/beats.h"
+#include "base/heartbeat_reader.h"
 #include "job/lifecycle.h"
 #include "job/plan.h"
 #include "observe/events.h"
 #include "observe/server_report.h"
 #include "observe/stacks/stacks.h"
-#include "supervise/context.h"
-#include "supervise/failure/verdict.h"
+#include "supervise/failure/root_cause.h"
 #include "supervise/memory.h"
 #include "supervise/output/stream.h"
 #include "supervise/proctree.h"
+#include "supervise/supervisor_state.h"
 
 #include <sys/resource.h>
 
@@ -49,7 +49,7 @@ struct worker {
 };
 
 struct attempt {
-    const struct attempt_context *context;
+    const struct supervisor_state *context;
     struct arena arena;
     const struct generation *generation;
     struct plan *plan;
@@ -68,7 +68,7 @@ struct attempt {
     loop_callback *on_error; /* optional; some worker has printed one */
     void *error_context;
     bool has_output, has_heartbeats;
-    enum trouble trouble_elsewhere; /* the worst on any other node */
+    enum failure_kind trouble_elsewhere; /* the worst on any other node */
     millis trouble_elsewhere_at;
 
     struct process_list at_stop; /* the workers' sessions, as they were when told to stop */
@@ -77,7 +77,7 @@ struct attempt {
 };
 
 /* Takes over the plan. Close the attempt even if this fails: some workers may be running. */
-bool attempt_start(struct attempt *attempt, const struct attempt_context *context,
+bool attempt_start(struct attempt *attempt, const struct supervisor_state *context,
                    struct plan *plan, struct error *error);
 
 /* Starts a worker whose process has just exited once more, as if it never had. */
@@ -110,15 +110,15 @@ struct activity {
 
 struct signs_of_life {
     struct activity output, heartbeats;
-    millis held_at;      /* when a stalled disk last held up their output, or 0 */
-    struct beats latest; /* of the worker that beat last */
+    millis held_at;                  /* when a stalled disk last held up their output, or 0 */
+    struct heartbeat_summary latest; /* of the worker that beat last */
 };
 
 /* Of `count` workers from the local rank `first`. */
 struct signs_of_life attempt_signs_of_life(const struct attempt *attempt, int first, int count);
 
 void attempt_note_heartbeat(struct attempt *attempt);
-void attempt_note_trouble_elsewhere(struct attempt *attempt, enum trouble trouble);
+void attempt_note_trouble_elsewhere(struct attempt *attempt, enum failure_kind trouble);
 
 /* The global ranks of some local ones, as in "4,6-7". */
 const char *attempt_format_ranks(struct attempt *attempt, const struct bitset *local_ranks);

@@ -11,7 +11,7 @@
 
 enum {
     /* Pseudo-terminals are few, and shared by the whole machine. */
-    MOST_WORKERS_ON_TERMINALS = 64,
+    MAX_WORKERS_ON_TERMINALS = 64,
 };
 
 /* A pseudo-terminal that passes bytes through unchanged. */
@@ -45,11 +45,11 @@ static bool shares_one_stream(const struct display *display, const struct worker
 }
 
 /* Where the replaced launcher hands its terminal to workers, they keep their colours and bars. */
-static bool open_output(const struct attempt_context *context, const struct stream_plan *plan,
+static bool open_output(const struct supervisor_state *context, const struct stream_plan *plan,
                         int channel, int ends[2])
 {
     struct winsize size;
-    bool wants_terminal = context->spec->workers <= MOST_WORKERS_ON_TERMINALS && plan->shown &&
+    bool wants_terminal = context->spec->workers <= MAX_WORKERS_ON_TERMINALS && plan->shown &&
                           !plan->path &&
                           display_console(context->display, (enum channel)channel)->terminal;
     if (!wants_terminal || !open_terminal(ends))
@@ -59,7 +59,7 @@ static bool open_output(const struct attempt_context *context, const struct stre
     return true;
 }
 
-static bool open_outputs(const struct attempt_context *context, const struct worker_plan *plan,
+static bool open_outputs(const struct supervisor_state *context, const struct worker_plan *plan,
                          int *ours, int *theirs)
 {
     int count = shares_one_stream(context->display, plan) ? 1 : CHANNEL_COUNT;
@@ -82,7 +82,7 @@ void newborn_close_outputs(struct newborn *newborn)
     }
 }
 
-struct newborn give_birth(const struct attempt_context *context, const struct worker_plan *plan,
+struct newborn give_birth(const struct supervisor_state *context, const struct worker_plan *plan,
                           const struct env *env, const int *kept_fds, int kept_count)
 {
     const struct job_spec *spec = context->spec;

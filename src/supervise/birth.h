@@ -2,7 +2,7 @@
 #pragma once
 
 #include "job/plan.h"
-#include "supervise/context.h"
+#include "supervise/supervisor_state.h"
 
 struct newborn {
     pid_t pid; /* -1, with errno set, if it could not be started */
@@ -10,6 +10,6 @@ struct newborn {
     int outputs[CHANNEL_COUNT];
 };
 
-struct newborn give_birth(const struct attempt_context *context, const struct worker_plan *plan,
+struct newborn give_birth(const struct supervisor_state *context, const struct worker_plan *plan,
                           const struct env *env, const int *kept_fds, int kept_count);
 void newborn_close_outputs(struct newborn *newborn);

@@ -1,7 +1,7 @@
 #include "supervise/deferral.h"
 
 #include "base/json.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/sections.h"
 #include "base/signals.h"
 #include "supervise/saving.h"
@@ -12,7 +12,7 @@ enum {
     /* For the rename that follows a save, or for the next file of the same checkpoint. */
     SETTLE_TIME = 100,
     /* After this many, the saves are taken for a loop, and the next gap is used at once. */
-    MOST_GAPS = 4,
+    MAX_GAPS = 4,
     /* For a worker that was never seen saving, and whose stack cannot be read. */
     UNKNOWN_PATIENCE = 200,
     COLLECTIVE_PATIENCE = 1000,
@@ -38,9 +38,9 @@ static void announce(const struct deferrals *deferrals, int local_rank, const ch
     events_add(attempt->context->events, "signal_deferred",
                json_pack("{si si si so}", "attempt", attempt->generation->number, "rank",
                          plan->rank, "signal", deferrals->signal, "why", json_text(evidence)));
-    say(SAY_INFO, "%s is saving (%s); its %s waits for that, within %g s (--shutdown-timeout)",
-        part_name(&attempt->arena, plan->part), evidence, signal_name(deferrals->signal),
-        clock_seconds(attempt->context->spec->lifecycle.shutdown_timeout));
+    log_info("%s is saving (%s); its %s waits for that, within %g s (--shutdown-timeout)",
+             role_rank_name(&attempt->arena, plan->part), evidence, signal_name(deferrals->signal),
+             clock_seconds(attempt->context->spec->lifecycle.shutdown_timeout));
 }
 
 /* Returns whether the signal still waits. */
@@ -51,7 +51,7 @@ static bool review(struct deferrals *deferrals, struct deferral *deferral, struc
         return deferral->saving_at || now - deferral->began_at < UNKNOWN_PATIENCE;
     if (saving.answer == SAVING_NO) {
         deferral->is_in_gap = true;
-        return deferral->saving_at && deferral->gaps < MOST_GAPS &&
+        return deferral->saving_at && deferral->gaps < MAX_GAPS &&
                now - deferral->saving_at < SETTLE_TIME;
     }
     if (!deferral->saving_at)

@@ -1,7 +1,7 @@
 #include "supervise/dying.h"
 
+#include "base/log.h"
 #include "base/pidfd.h"
-#include "base/say.h"
 #include "supervise/holdings.h"
 #include "supervise/memory.h"
 
@@ -23,7 +23,7 @@ enum {
 
 struct canary {
     struct dying_watch *owner;
-    struct watch *watch; /* NULL if there is none */
+    struct io_watcher *watch; /* NULL if there is none */
     int pidfd;
 };
 
@@ -39,7 +39,7 @@ static void canary_close(struct canary *canary)
 {
     if (!canary->watch)
         return;
-    watch_free(canary->watch);
+    io_watcher_free(canary->watch);
     close(canary->pidfd);
     canary->watch = NULL;
 }
@@ -64,8 +64,8 @@ static void watch_threads(struct dying_watch *watch, struct mortal *mortal)
             continue;
         canary_close(canary);
         *canary = (struct canary){.owner = watch, .pidfd = pidfd};
-        canary->watch =
-            watch_new(watch->attempt->context->loop, pidfd, UV_READABLE, on_thread_end, canary);
+        canary->watch = io_watcher_new(watch->attempt->context->loop, pidfd, UV_READABLE,
+                                       on_thread_end, canary);
         taken++;
     }
     arena_free(&arena);
@@ -97,7 +97,7 @@ void dying_watch_survey(struct dying_watch *watch)
         if (!attempt_is_running(attempt, i))
             continue;
         mortal->pid = attempt->workers[i].pid;
-        mortal->bytes = process_figure(mortal->pid, "status", "RssAnon:") * 1024;
+        mortal->bytes = process_status_number(mortal->pid, "status", "RssAnon:") * 1024;
         holdings_look(&mortal->holdings, mortal->pid, &chosen);
         if (!mortal->canaries[0].watch || !mortal->canaries[1].watch)
             watch_threads(watch, mortal);
@@ -206,8 +206,7 @@ static void await_end(pid_t pid, millis deadline)
 {
     while (waitpid(pid, NULL, WNOHANG) == 0) {
         if (clock_now() >= deadline) {
-            say(SAY_WARNING, "pid %d, a dead worker, is still being cleared by the kernel",
-                (int)pid);
+            log_warning("pid %d, a dead worker, is still being cleared by the kernel", (int)pid);
             return;
         }
         proctree_await_child(REAPING_ROUND);

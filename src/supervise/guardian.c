@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/signals.h"
 #include "observe/file_queue.h"
 #include "supervise/proctree.h"
@@ -27,7 +27,7 @@ enum {
     KILL_ROUND = 10,
     /* A new lease is longer than this, unless the node time-out is a second or so. */
     FENCE_LOOK = 1000,
-    /* For the supervisor to open its folders, once a signal has asked it to stop. */
+    /* For the supervisor to open its directories, once a signal has asked it to stop. */
     OPENING_TIME = 2000,
     /* For it to be reaped, once its main thread has ended. */
     REAPING_TIME = 500,
@@ -171,7 +171,7 @@ static void clean_up_after_supervisor(const struct guardian *guardian)
         proctree_await_child(KILL_ROUND);
         reap(0, &(int){0});
     }
-    folder_remove(guardian->spec->temp_dir);
+    dir_remove(guardian->spec->temp_dir);
 }
 
 static int report_killed_supervisor(const struct guardian *guardian, int signal)
@@ -179,8 +179,7 @@ static int report_killed_supervisor(const struct guardian *guardian, int signal)
     clean_up_after_supervisor(guardian);
     if (*guardian->error_path)
         dup2(file_open_log(guardian->error_path, false, 0666), STDERR_FILENO);
-    say(SAY_ERROR, "the supervising process was killed by %s, and the job with it",
-        signal_name(signal));
+    log_error("the supervising process was killed by %s, and the job with it", signal_name(signal));
     return STATUS_INTERNAL;
 }
 
@@ -201,7 +200,7 @@ static int await_signal(const struct guardian *guardian, millis deadline)
 {
     const struct guardian_link *link = guardian->link;
     millis now = clock_now();
-    if (guardian->spec->meeting.way != MEET_NOBODY) {
+    if (guardian->spec->rdzv.way != RDZV_NONE) {
         millis fence_at = link->shared->fence_at;
         if (fence_at <= now)
             fence_workers(guardian);
@@ -289,7 +288,7 @@ static void watch_pipe(int pipe_end)
 
 static int cannot_start(void)
 {
-    say(SAY_ERROR, "cannot start the supervising process: %s", strerror(errno));
+    log_error("cannot start the supervising process: %s", strerror(errno));
     return STATUS_INTERNAL;
 }
 
@@ -299,9 +298,8 @@ int guardian_run(const struct job_spec *spec, char **process_argv)
     choose_signals(spec, &link);
     take_over_signals(&link);
     if (prctl(PR_SET_CHILD_SUBREAPER, 1) < 0 || !proctree_is_visible())
-        say(SAY_WARNING,
-            "workers' children that leave their process group cannot be found here, and "
-            "may outlive the job; that needs /proc and Linux 3.4");
+        log_warning("workers' children that leave their process group cannot be found here, and "
+                    "may outlive the job; that needs /proc and Linux 3.4");
     /* An entry point may have started a daemon before it became this process. */
     struct guardian guardian = {.spec = spec, .link = &link};
     if (proctree_has_children())

@@ -13,13 +13,13 @@
 #define SOCKET_PREFIX "socket:["
 
 enum {
-    LONGEST_ROW = 512,
-    LONGEST_INFO = 64 * 1024,
+    MAX_ROW = 512,
+    MAX_INFO = 64 * 1024,
     /* Columns of /proc/net/tcp and its like. */
     IP_ADDRESS = 1,
     IP_STATE = 3,
     IP_INODE = 9,
-    MOST_COLUMNS,
+    MAX_COLUMNS,
     STATE_LISTENING = 0x0A,
     /* And of /proc/net/unix. */
     UNIX_INODE = 6,
@@ -36,11 +36,11 @@ struct ephemeral_ports {
     long first, last;
 };
 
-static int split_row(char *row, const char *columns[MOST_COLUMNS])
+static int split_row(char *row, const char *columns[MAX_COLUMNS])
 {
     char *rest = NULL;
     int count = 0;
-    while (count < MOST_COLUMNS && (columns[count] = strtok_r(count ? NULL : row, " \n", &rest)))
+    while (count < MAX_COLUMNS && (columns[count] = strtok_r(count ? NULL : row, " \n", &rest)))
         count++;
     return count;
 }
@@ -64,9 +64,9 @@ static bool read_table(struct chosen_sockets *chosen, const char *path, enum tab
                        struct ephemeral_ports ephemeral)
 {
     FILE *table = fopen(path, "re");
-    char row[LONGEST_ROW];
+    char row[MAX_ROW];
     while (table && fgets(row, sizeof row, table)) {
-        const char *columns[MOST_COLUMNS];
+        const char *columns[MAX_COLUMNS];
         int count = split_row(row, columns);
         if (kind == TABLE_UNIX && count > UNIX_NAME)
             add_socket(chosen, columns[UNIX_INODE]);
@@ -83,7 +83,7 @@ static bool read_table(struct chosen_sockets *chosen, const char *path, enum tab
 static void read_tables(struct chosen_sockets *chosen)
 {
     struct ephemeral_ports ephemeral = {0};
-    char *range = file_read(chosen->arena, "/proc/sys/net/ipv4/ip_local_port_range", LONGEST_ROW);
+    char *range = file_read(chosen->arena, "/proc/sys/net/ipv4/ip_local_port_range", MAX_ROW);
     if (range) {
         ephemeral.first = strtol(range, &range, 10);
         ephemeral.last = strtol(range, NULL, 10);
@@ -125,8 +125,8 @@ static bool is_exclusive(struct arena *arena, pid_t pid, const char *descriptor,
         strlist_add(arena, sockets, arena_strdup(arena, target));
     if (*target != '/')
         return false;
-    const char *info = file_read(
-        arena, arena_printf(arena, "/proc/%d/fdinfo/%s", (int)pid, descriptor), LONGEST_INFO);
+    const char *info =
+        file_read(arena, arena_printf(arena, "/proc/%d/fdinfo/%s", (int)pid, descriptor), MAX_INFO);
     return is_device(target) || (info && strstr(info, "\nlock:"));
 }
 
@@ -145,7 +145,7 @@ void holdings_look(struct holdings *holdings, pid_t pid, struct chosen_sockets *
         return;
     struct arena arena = {0};
     struct strlist sockets = {0};
-    struct strlist descriptors = folder_list(&arena, arena_printf(&arena, "/proc/%d/fd", (int)pid));
+    struct strlist descriptors = dir_list(&arena, arena_printf(&arena, "/proc/%d/fd", (int)pid));
     holdings->has_held = descriptors.count == 0;
     for (int i = 0; !holdings->has_held && i < descriptors.count; i++)
         holdings->has_held = is_exclusive(&arena, pid, descriptors.items[i], &sockets);

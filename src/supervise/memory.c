@@ -7,7 +7,7 @@
 #include <string.h>
 
 enum {
-    LONGEST_FILE = 64 * 1024,
+    MAX_FILE = 64 * 1024,
     MARGIN_SHARE = 20,
 };
 
@@ -33,7 +33,7 @@ static void cgroup_find(struct cgroup *cgroup)
     *cgroup = (struct cgroup){.names = &version_2};
     struct arena *arena = &cgroup->arena;
     struct strlist lines =
-        strlist_split(arena, file_read(arena, "/proc/self/cgroup", LONGEST_FILE), '\n');
+        strlist_split(arena, file_read(arena, "/proc/self/cgroup", MAX_FILE), '\n');
     for (int i = 0; i < lines.count; i++) {
         const char *memory = strstr(lines.items[i], ":memory:");
         if (memory) {
@@ -59,7 +59,7 @@ static void cgroup_go_up(struct cgroup *cgroup)
 
 static long long cgroup_figure(struct cgroup *cgroup, const char *file, const char *name)
 {
-    return file_figure(
+    return proc_file_number(
         arena_printf(&cgroup->arena, "%s%s/%s", cgroup->names->mount, cgroup->path, file), name);
 }
 
@@ -72,7 +72,7 @@ struct oom_count oom_count_now(void)
     arena_free(&cgroup.arena);
     return count.kills >= 0
                ? count
-               : (struct oom_count){(long)file_figure("/proc/vmstat", "oom_kill "), true};
+               : (struct oom_count){(long)proc_file_number("/proc/vmstat", "oom_kill "), true};
 }
 
 static long long spare_in(struct cgroup *cgroup)
@@ -89,11 +89,11 @@ static long long spare_in(struct cgroup *cgroup)
 long long memory_to_spare(void)
 {
     struct cgroup cgroup;
-    long long available = file_figure("/proc/meminfo", "MemAvailable:");
+    long long available = proc_file_number("/proc/meminfo", "MemAvailable:");
     long long least =
         available < 0
             ? LLONG_MAX
-            : (available - file_figure("/proc/meminfo", "MemTotal:") / MARGIN_SHARE) * 1024;
+            : (available - proc_file_number("/proc/meminfo", "MemTotal:") / MARGIN_SHARE) * 1024;
     for (cgroup_find(&cgroup); cgroup.path; cgroup_go_up(&cgroup)) {
         long long spare = spare_in(&cgroup);
         least = spare < least ? spare : least;

@@ -1,7 +1,7 @@
 #include "supervise/preflight.h"
 
 #include "base/error.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "job/plan.h"
 #include "supervise/spawn.h"
 
@@ -34,7 +34,7 @@ static void finish(struct preflight *preflight, const char *fault)
 
 static bool open_output(struct preflight *preflight)
 {
-    const struct attempt_context *context = preflight->context;
+    const struct supervisor_state *context = preflight->context;
     int ends[2];
     if (preflight->output)
         return true;
@@ -53,7 +53,7 @@ static bool open_output(struct preflight *preflight)
 /* It gets the variables that all workers share, and writes to standard error. */
 static bool run(struct preflight *preflight, const char *command)
 {
-    const struct attempt_context *context = preflight->context;
+    const struct supervisor_state *context = preflight->context;
     struct plan *plan = preflight->plan;
     struct env env = env_layer(&plan->arena, &context->spec->inherited, &plan->variables);
     pid_t pid = -1;
@@ -66,7 +66,7 @@ static bool run(struct preflight *preflight, const char *command)
             .open_files = context->worker_file_limit,
         });
     if (pid < 0)
-        say(SAY_WARNING, "cannot run /bin/sh: %s", strerror(errno));
+        log_warning("cannot run /bin/sh: %s", strerror(errno));
     preflight->pid = pid > 0 ? pid : 0;
     preflight->has_run_commands = true;
     return pid > 0;
@@ -83,7 +83,7 @@ static void run_hook(struct preflight *preflight)
 
 static void run_check(struct preflight *preflight)
 {
-    const struct health_rules *rules = &preflight->context->spec->health;
+    const struct health_config *rules = &preflight->context->spec->health;
     preflight->step = PREFLIGHT_CHECK;
     preflight->deadline = clock_now() + rules->check_timeout;
     timer_set(preflight->timer, clock_earlier(preflight->deadline, clock_now() + EXPLAIN_AFTER));
@@ -100,12 +100,12 @@ static void on_timer(void *context)
     struct error fault;
     if (left > 0) {
         if (left > EXPLAIN_AFTER / 10)
-            say(SAY_INFO, "waiting %.0f s more for the health check (--health-check-timeout)",
-                clock_seconds(left));
+            log_info("waiting %.0f s more for the health check (--health-check-timeout)",
+                     clock_seconds(left));
         timer_set(preflight->timer, preflight->deadline);
         return;
     }
-    error_set(&fault, 0, "its health check took more than %g s (--health-check-timeout)",
+    error_set(&fault, ERROR_FAILED, "its health check took more than %g s (--health-check-timeout)",
               clock_seconds(preflight->context->spec->health.check_timeout));
     finish(preflight, fault.message);
 }
@@ -115,20 +115,20 @@ static void queue_file(void *queue, const char *path, const char *text, bool tru
     if (text)
         file_queue_write_file(queue, path, text, truncate, mode);
     else
-        file_queue_make_folder(queue, path);
+        file_queue_make_dir(queue, path);
 }
 
 static struct plan *plan_anew(struct preflight *preflight)
 {
-    const struct attempt_context *context = preflight->context;
+    const struct supervisor_state *context = preflight->context;
     plan_free(preflight->plan);
-    preflight->plan = plan_make(context->spec, context->folders, preflight->generation,
+    preflight->plan = plan_make(context->spec, context->dirs, preflight->generation,
                                 preflight->earlier_attempts == 0);
     preflight->plan->earlier_attempts = preflight->earlier_attempts;
     return preflight->plan;
 }
 
-/* Workers would block on a file in a hung folder, or fail on one that is missing. */
+/* Workers would block on a file in a hung directory, or fail on one that is missing. */
 static void plan_without_files(struct preflight *preflight)
 {
     struct plan *plan = plan_anew(preflight);
@@ -200,22 +200,20 @@ void preflight_reap(struct preflight *preflight)
     struct error fault;
     if (!preflight->pid || waitpid(preflight->pid, &wait_status, WNOHANG) == 0)
         return;
-    int status = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status)
-                                        : STATUS_SIGNAL_BASE + WTERMSIG(wait_status);
+    int status = exit_status_of_wait(wait_status);
     bool is_check = preflight->step == PREFLIGHT_CHECK;
     preflight->pid = 0;
     stream_drain(preflight->output);
-    error_set(&fault, 0, "its health check failed with status %d", status);
+    error_set(&fault, ERROR_FAILED, "its health check failed with status %d", status);
     if (status != 0 && !is_check) /* as in Paddle */
-        say(SAY_WARNING, "the pre-hook failed with status %d; the workers start all the same",
-            status);
+        log_warning("the pre-hook failed with status %d; the workers start all the same", status);
     if (is_check && status == 0)
         run_hook(preflight);
     else
         finish(preflight, is_check ? fault.message : NULL);
 }
 
-void preflight_init(struct preflight *preflight, const struct attempt_context *context,
+void preflight_init(struct preflight *preflight, const struct supervisor_state *context,
                     preflight_result *result, void *owner)
 {
     *preflight = (struct preflight){.context = context,

@@ -5,14 +5,14 @@
 #include "base/loop.h"
 #include "job/generation.h"
 #include "observe/gpu_watch.h"
-#include "supervise/context.h"
 #include "supervise/output/stream.h"
+#include "supervise/supervisor_state.h"
 
 /* `fault` says why the node is unfit, or is NULL. */
 typedef void preflight_result(void *context, const char *fault);
 
 struct preflight {
-    const struct attempt_context *context;
+    const struct supervisor_state *context;
     preflight_result *result;
     void *owner;
     const struct generation *generation;
@@ -37,7 +37,7 @@ struct preflight {
     millis deadline;
 };
 
-void preflight_init(struct preflight *preflight, const struct attempt_context *context,
+void preflight_init(struct preflight *preflight, const struct supervisor_state *context,
                     preflight_result *result, void *owner);
 void preflight_close(struct preflight *preflight);
 

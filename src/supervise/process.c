@@ -10,11 +10,11 @@
 #include <unistd.h>
 
 /* Thousands of years of one core, and far from overflowing in a sum of milliseconds. */
-#define MOST_TICKS (UINT64_C(1) << 44)
+#define MAX_TICKS (UINT64_C(1) << 44)
 
 enum {
-    LONGEST_STAT = 4096,
-    LONGEST_MAPS = 64 * 1024 * 1024,
+    MAX_STAT = 4096,
+    MAX_MAPS = 64 * 1024 * 1024,
     /* Fields of /proc/<pid>/stat, counted from 1. */
     FIELD_PARENT = 4,
     FIELD_GROUP = 5,
@@ -59,7 +59,7 @@ bool process_parse(const char *stat, struct process *process)
         .caught_signals = fields[FIELD_CAUGHT],
     };
     for (int field = FIELD_FIRST_TIME; field <= FIELD_LAST_TIME; field++)
-        process->cpu_time += (millis)(fields[field] % MOST_TICKS) * 1000 / sysconf(_SC_CLK_TCK);
+        process->cpu_time += (millis)(fields[field] % MAX_TICKS) * 1000 / sysconf(_SC_CLK_TCK);
     /* A process whose first thread has ended is shown as a zombie while the others run. */
     if (process->state == 'Z' && fields[FIELD_THREADS] > 1)
         process->state = 'S';
@@ -81,16 +81,16 @@ bool process_has_library(const struct process *process, const char *name)
 {
     struct arena arena = {0};
     const char *maps =
-        file_read(&arena, arena_printf(&arena, "/proc/%d/maps", (int)process->pid), LONGEST_MAPS);
+        file_read(&arena, arena_printf(&arena, "/proc/%d/maps", (int)process->pid), MAX_MAPS);
     bool found = maps && strstr(maps, name);
     arena_free(&arena);
     return found;
 }
 
-long long process_figure(pid_t pid, const char *file, const char *name)
+long long process_status_number(pid_t pid, const char *file, const char *name)
 {
     struct arena arena = {0};
-    long long figure = file_figure(arena_printf(&arena, "/proc/%d/%s", (int)pid, file), name);
+    long long figure = proc_file_number(arena_printf(&arena, "/proc/%d/%s", (int)pid, file), name);
     arena_free(&arena);
     return figure > 0 ? figure : 0;
 }
@@ -98,8 +98,7 @@ long long process_figure(pid_t pid, const char *file, const char *name)
 bool process_read(pid_t pid, struct process *process)
 {
     struct arena arena = {0};
-    const char *stat =
-        file_read(&arena, arena_printf(&arena, "/proc/%d/stat", (int)pid), LONGEST_STAT);
+    const char *stat = file_read(&arena, arena_printf(&arena, "/proc/%d/stat", (int)pid), MAX_STAT);
     bool read = stat && process_parse(stat, process);
     arena_free(&arena);
     return read;
@@ -107,7 +106,7 @@ bool process_read(pid_t pid, struct process *process)
 
 struct strlist process_threads(struct arena *arena, pid_t pid)
 {
-    return folder_list(arena, arena_printf(arena, "/proc/%d/task", (int)pid));
+    return dir_list(arena, arena_printf(arena, "/proc/%d/task", (int)pid));
 }
 
 static bool all_threads_exit(pid_t pid)
@@ -119,7 +118,7 @@ static bool all_threads_exit(pid_t pid)
         struct process thread;
         const char *stat = file_read(
             &arena, arena_printf(&arena, "/proc/%d/task/%s/stat", (int)pid, threads.items[i]),
-            LONGEST_STAT);
+            MAX_STAT);
         all_exit = !stat || (process_parse(stat, &thread) && thread.is_exiting);
     }
     arena_free(&arena);

@@ -27,7 +27,7 @@ bool process_parse(const char *stat, struct process *process);
 
 bool process_read(pid_t pid, struct process *process);
 /* The number after `name` in a file of /proc/<pid>, or 0. */
-long long process_figure(pid_t pid, const char *file, const char *name);
+long long process_status_number(pid_t pid, const char *file, const char *name);
 bool process_ignores(const struct process *process, int signal);
 bool process_catches(const struct process *process, int signal);
 

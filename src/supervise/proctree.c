@@ -12,12 +12,12 @@
 
 enum {
     LIST_GROWTH = 64,
-    MOST_EXEMPT = 4096,
-    LONGEST_LIST = 64 * 1024 * 1024,
+    MAX_EXEMPT = 4096,
+    MAX_LIST = 64 * 1024 * 1024,
 };
 
 static struct {
-    pid_t children[MOST_EXEMPT];
+    pid_t children[MAX_EXEMPT];
     int count;
 } exempt;
 
@@ -32,7 +32,7 @@ static int exemption_of(pid_t pid)
 void proctree_exempt(pid_t child, bool is_exempt)
 {
     int at = exemption_of(child);
-    if (is_exempt && at < 0 && exempt.count < MOST_EXEMPT)
+    if (is_exempt && at < 0 && exempt.count < MAX_EXEMPT)
         exempt.children[exempt.count++] = child;
     else if (!is_exempt && at >= 0)
         exempt.children[at] = exempt.children[--exempt.count];
@@ -135,9 +135,8 @@ static void kill_child(pid_t pid)
 static int for_each_child(void (*action)(pid_t child))
 {
     struct arena arena = {0};
-    const char *list = proctree_is_visible()
-                           ? file_read(&arena, "/proc/thread-self/children", LONGEST_LIST)
-                           : NULL;
+    const char *list =
+        proctree_is_visible() ? file_read(&arena, "/proc/thread-self/children", MAX_LIST) : NULL;
     int count = list ? 0 : -1;
     for (char *end; list; list = end) {
         long pid = strtol(list, &end, 10);

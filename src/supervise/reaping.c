@@ -1,6 +1,6 @@
 #include "supervise/reaping.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/signals.h"
 #include "supervise/failure/examination.h"
 #include "supervise/revival.h"
@@ -8,8 +8,8 @@
 
 #include <sys/wait.h>
 
-static enum trouble record_exit(struct attempt *attempt, int local_rank, int wait_status,
-                                bool revives)
+static enum failure_kind record_exit(struct attempt *attempt, int local_rank, int wait_status,
+                                     bool revives)
 {
     struct worker *worker = &attempt->workers[local_rank];
     struct worker_end *end = &attempt->ends[local_rank];
@@ -25,10 +25,10 @@ static enum trouble record_exit(struct attempt *attempt, int local_rank, int wai
                          "exit_code", end->exit_code, "signal", end->signal));
     if (!worker_failed(end) ||
         (revives && !attempt->has_failure && revive_server(attempt, local_rank)))
-        return TROUBLE_NONE;
+        return FAILURE_NONE;
     examine_exited(attempt, local_rank);
     attempt->has_failure = true;
-    return worker_trouble(end);
+    return worker_failure_kind(end);
 }
 
 static bool replace_standby(struct attempt *attempt, int local_rank)
@@ -42,9 +42,9 @@ static bool replace_standby(struct attempt *attempt, int local_rank)
     return true;
 }
 
-enum trouble reap_children(struct attempt *attempt, bool revives)
+enum failure_kind reap_children(struct attempt *attempt, bool revives)
 {
-    enum trouble worst = TROUBLE_NONE;
+    enum failure_kind worst = FAILURE_NONE;
     int wait_status;
     struct rusage usage;
     for (pid_t pid; (pid = wait4(-1, &wait_status, WNOHANG | __WALL, &usage)) > 0;) {
@@ -59,7 +59,7 @@ enum trouble reap_children(struct attempt *attempt, bool revives)
             if (standbys_died_taking_over(attempt->context->standbys, i, wait_status) && revives &&
                 replace_standby(attempt, i))
                 continue;
-            enum trouble trouble = record_exit(attempt, i, wait_status, revives);
+            enum failure_kind trouble = record_exit(attempt, i, wait_status, revives);
             if (trouble > worst)
                 worst = trouble;
         }
@@ -67,13 +67,13 @@ enum trouble reap_children(struct attempt *attempt, bool revives)
     return worst;
 }
 
-enum trouble reap_dying(struct attempt *attempt, const struct dying_watch *watch)
+enum failure_kind reap_dying(struct attempt *attempt, const struct dying_watch *watch)
 {
-    enum trouble worst = TROUBLE_NONE;
+    enum failure_kind worst = FAILURE_NONE;
     for (int i = 0; i < attempt->started; i++) {
         if (!attempt_is_running(attempt, i) || !dying_status(watch, i))
             continue;
-        enum trouble trouble = record_exit(attempt, i, dying_status(watch, i), false);
+        enum failure_kind trouble = record_exit(attempt, i, dying_status(watch, i), false);
         if (trouble > worst)
             worst = trouble;
     }
@@ -89,9 +89,9 @@ void reap_stops(struct attempt *attempt)
             waitid(P_PID, (id_t)pid, &stop, WSTOPPED | WNOHANG) != 0 || !stop.si_pid)
             continue;
         struct arena arena = {0};
-        say(SAY_WARNING, "%s was stopped by %s; 'kill -CONT %d' lets it go on",
-            part_name(&arena, attempt->plan->workers[i].part), signal_name(stop.si_status),
-            (int)pid);
+        log_warning("%s was stopped by %s; 'kill -CONT %d' lets it go on",
+                    role_rank_name(&arena, attempt->plan->workers[i].part),
+                    signal_name(stop.si_status), (int)pid);
         arena_free(&arena);
     }
 }

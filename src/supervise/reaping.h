@@ -5,10 +5,10 @@
 
 /* Collects every child that has exited, and says what failures were among them. With `revives`, a
  * server that can start again alone does so, and is no trouble. */
-enum trouble reap_children(struct attempt *attempt, bool revives);
+enum failure_kind reap_children(struct attempt *attempt, bool revives);
 
 /* The same for the workers that are dying. They are collected later, in silence. */
-enum trouble reap_dying(struct attempt *attempt, const struct dying_watch *watch);
+enum failure_kind reap_dying(struct attempt *attempt, const struct dying_watch *watch);
 
 /* Warns of each worker that a signal has stopped since the last call. */
 void reap_stops(struct attempt *attempt);

@@ -3,12 +3,12 @@
 #include "base/buffer.h"
 #include "base/files.h"
 #include "base/text.h"
-#include "supervise/output/archive.h"
+#include "supervise/output/log_index.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* The attempt that a file or folder of this name belongs to, or -1. */
+/* The attempt that a file or directory of this name belongs to, or -1. */
 static long attempt_of(const char *name)
 {
     static const char *const prefixes[] = {
@@ -30,39 +30,39 @@ static bool is_kept(const struct retention *retention, long attempt)
 }
 
 /* It goes by what is there, so that it makes up for a pass that was missed. */
-static void prune_folder(const struct retention *retention, const char *folder)
+static void prune_dir(const struct retention *retention, const char *dir)
 {
     struct arena arena = {0};
-    struct strlist names = folder_list(&arena, folder);
+    struct strlist names = dir_list(&arena, dir);
     for (int i = 0; i < names.count; i++) {
         long attempt = attempt_of(names.items[i]);
         if (attempt >= 0 && !is_kept(retention, attempt))
-            folder_remove(arena_printf(&arena, "%s/%s", folder, names.items[i]));
+            dir_remove(arena_printf(&arena, "%s/%s", dir, names.items[i]));
     }
     arena_free(&arena);
 }
 
-/* The folder's path follows the retention. */
+/* The directory's path follows the retention. */
 static void prune_task(void *context, const void *data, size_t length)
 {
     (void)context, (void)length;
     const struct retention *retention = data;
-    prune_folder(retention, (const char *)(retention + 1));
+    prune_dir(retention, (const char *)(retention + 1));
 }
 
 static void prune_later(const struct retention *retention, struct file_queue *queue,
-                        const char *folder)
+                        const char *dir)
 {
     if (!file_queue_has_room(queue, LOAD_RECORDS))
         return;
     struct buffer data = {0};
     buffer_append(&data, retention, sizeof *retention);
-    buffer_add(&data, folder);
+    buffer_add(&data, dir);
     file_queue_add(queue, prune_task, NULL, data.data, data.length);
     buffer_free(&data);
 }
 
-void retention_prune(struct retention *retention, const struct attempt_context *context,
+void retention_prune(struct retention *retention, const struct supervisor_state *context,
                      const struct plan *plan)
 {
     int *slot = &retention->latest[retention->count % KEPT_ATTEMPTS];
@@ -72,11 +72,11 @@ void retention_prune(struct retention *retention, const struct attempt_context *
         retention->first = *slot;
     if (retention->count <= KEPT_ATTEMPTS)
         return;
-    if (context->folders->has_temp)
-        prune_folder(retention, context->spec->temp_dir);
-    prune_later(retention, context->writes, context->folders->own);
-    if (plan->attempts_folder && !text_equal(plan->attempts_folder, context->folders->own))
-        prune_later(retention, context->writes, plan->attempts_folder);
-    if (plan->attempts_folder && !is_kept(retention, oldest))
-        archive_forget_logs(context->archive, oldest);
+    if (context->dirs->has_temp)
+        prune_dir(retention, context->spec->temp_dir);
+    prune_later(retention, context->writes, context->dirs->own);
+    if (plan->attempts_dir && !text_equal(plan->attempts_dir, context->dirs->own))
+        prune_later(retention, context->writes, plan->attempts_dir);
+    if (plan->attempts_dir && !is_kept(retention, oldest))
+        log_index_forget_logs(context->archive, oldest);
 }

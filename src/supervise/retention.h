@@ -3,7 +3,7 @@
 #pragma once
 
 #include "job/plan.h"
-#include "supervise/context.h"
+#include "supervise/supervisor_state.h"
 
 /* The attempts' numbers, which may have gaps and may repeat. A zeroed one has none. */
 struct retention {
@@ -13,5 +13,5 @@ struct retention {
 };
 
 /* For each attempt, once its workers have started. */
-void retention_prune(struct retention *retention, const struct attempt_context *context,
+void retention_prune(struct retention *retention, const struct supervisor_state *context,
                      const struct plan *plan);

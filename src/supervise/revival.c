@@ -1,7 +1,7 @@
 #include "supervise/revival.h"
 
 #include "base/json.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/signals.h"
 
 #include <signal.h>
@@ -9,7 +9,7 @@
 
 static bool has_restart_left(const struct attempt *attempt, const struct worker_end *end)
 {
-    struct restart_rules rules = attempt->context->spec->restarts;
+    struct restart_config rules = attempt->context->spec->restarts;
     struct restart_count count = {attempt->generation->restarts + attempt->revivals};
     struct failed_attempt failure = {end->signal ? STATUS_SIGNAL_BASE + end->signal
                                                  : end->exit_code};
@@ -40,10 +40,10 @@ static void tell(struct attempt *attempt, int local_rank, struct worker_end end)
                          "rank", plan->rank, "server", plan->part.index, "pid",
                          (int)attempt->workers[local_rank].pid, "restarts", restarts, "checkpoint",
                          json_text(checkpoint), "lost_from", since, "lost_to", now));
-    say(SAY_WARNING,
+    log_warning(
         "%s %s, and starts again alone from %s (restart %d of %d); its updates of the %.1f s from "
         "%s to %s are lost",
-        part_name(arena, plan->part),
+        role_rank_name(arena, plan->part),
         end.signal ? arena_printf(arena, "was killed by %s", signal_name(end.signal))
                    : arena_printf(arena, "exited with status %d", end.exit_code),
         checkpoint ? arena_printf(arena, "the checkpoint at %s", checkpoint)

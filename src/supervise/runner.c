@@ -1,18 +1,18 @@
 #include "supervise/runner.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/signals.h"
 #include "base/text.h"
 #include "observe/gpu_watch.h"
 #include "supervise/absence.h"
+#include "supervise/failure/collect.h"
 #include "supervise/failure/examination.h"
-#include "supervise/failure/inquest.h"
-#include "supervise/narration.h"
+#include "supervise/job_events.h"
 #include "supervise/reaping.h"
 #include "supervise/standby/standbys.h"
 #include "supervise/stopping.h"
-#include "supervise/watch/answers.h"
 #include "supervise/watch/progress.h"
+#include "supervise/watch/query_handlers.h"
 #include "supervise/worker_gpus.h"
 
 #include <signal.h>
@@ -23,7 +23,7 @@ static struct member *member_of(struct runner *runner)
     return node_member(runner->node);
 }
 
-static struct orders consult(struct runner *runner, enum input_kind kind, int value)
+static struct lifecycle_actions consult(struct runner *runner, enum input_kind kind, int value)
 {
     runner->is_killed |= kind == INPUT_KILL;
     return lifecycle_step(&runner->lifecycle, (struct input){kind, value}, clock_now());
@@ -31,7 +31,7 @@ static struct orders consult(struct runner *runner, enum input_kind kind, int va
 
 static void leave_for_error(struct runner *runner, enum outcome outcome)
 {
-    member_leave(member_of(runner), (struct ruling){outcome, runner->error.status},
+    member_leave(member_of(runner), (struct decision){outcome, error_exit_status(&runner->error)},
                  runner->error.message, clock_now());
 }
 
@@ -56,21 +56,21 @@ static void signal_workers(struct runner *runner, int signal)
     narrate_signal_sent(&runner->attempt, signal);
 }
 
-static struct orders survey_remains(struct runner *runner)
+static struct lifecycle_actions survey_remains(struct runner *runner)
 {
     struct attempt *attempt = &runner->attempt;
     if (attempt->exited < attempt->started || runner->lifecycle.phase == PHASE_OVER)
-        return (struct orders){0};
+        return (struct lifecycle_actions){0};
     bool in_haste =
         runner->may_go_on && !runner->stop_signal && standbys_are_ready(runner->context->standbys);
     if (dying_must_wait(&runner->dying, in_haste))
-        return (struct orders){0};
-    return consult(runner, INPUT_REMAINS, (int)stopping_remains(attempt));
+        return (struct lifecycle_actions){0};
+    return consult(runner, INPUT_LEFTOVERS, (int)stopping_remains(attempt));
 }
 
-static struct orders kill_remains(struct runner *runner)
+static struct lifecycle_actions kill_remains(struct runner *runner)
 {
-    if (!runner->error.status)
+    if (!runner->error.kind)
         narrate_kill(&runner->attempt);
     stopping_kill(&runner->attempt);
     return survey_remains(runner);
@@ -83,7 +83,7 @@ static void judge_attempt(struct runner *runner, bool has_given_up)
     /* A survivor may still hold its GPU, so nothing is started on top of it. */
     if (has_given_up && proctree_has_children()) {
         error_set(
-            &runner->error, STATUS_INTERNAL,
+            &runner->error, ERROR_FAILED,
             "%s outlasted SIGKILL and may still hold a GPU; check this node before using it again",
             stopping_describe_survivors(attempt));
         leave_for_error(runner, OUTCOME_UNKILLABLE);
@@ -95,8 +95,8 @@ static void judge_attempt(struct runner *runner, bool has_given_up)
     exit_watch_end(&runner->exits);
     runner->last_signs = attempt_signs_of_life(attempt, 0, attempt->started);
     narrate_attempt_end(attempt, &runner->last_signs);
-    struct testimony testimony =
-        inquest_testify(attempt, &arena, &runner->witness, runner->is_hung);
+    struct node_report node_report =
+        failure_collect(attempt, &arena, &runner->witness, runner->is_hung);
     for (int i = 0; runner->gpu_watch && i < attempt->started; i++) {
         const char *exception = attempt->ends[i].diagnosis.exception;
         if (exception && error_mentions_gpu(exception))
@@ -104,13 +104,13 @@ static void judge_attempt(struct runner *runner, bool has_given_up)
     }
     /* A user who has the workers killed expects no save. The end of a lease kills them too. */
     if (!runner->is_killed || member_of(runner)->killed)
-        server_link_testify(runner, &arena, &testimony);
+        server_link_testify(runner, &arena, &node_report);
     attempt_close(attempt);
-    member_ended(member_of(runner), testimony);
+    member_ended(member_of(runner), node_report);
     arena_free(&arena);
 }
 
-static void obey(struct runner *runner, struct orders orders)
+static void obey(struct runner *runner, struct lifecycle_actions orders)
 {
     for (;; orders = kill_remains(runner)) {
         if (orders.signal_workers)
@@ -139,7 +139,7 @@ static void on_timer(void *context)
 {
     struct runner *runner = context;
     react(runner, INPUT_TIME, 0);
-    node_settle(runner->node);
+    node_rearm_timers(runner->node);
 }
 
 static void review_absence(void *context)
@@ -152,17 +152,17 @@ static void review_absence(void *context)
 static bool guards_gpus(const struct runner *runner)
 {
     const struct job_spec *spec = runner->context->spec;
-    return spec->health.checks_gpus && (spec->health.check || spec->restarts.max_restarts > 0 ||
-                                        spec->meeting.way != MEET_NOBODY);
+    return spec->health.checks_gpus &&
+           (spec->health.check || spec->restarts.max_restarts > 0 || spec->rdzv.way != RDZV_NONE);
 }
 
 static void on_gpu_fault(void *context, const char *text)
 {
     struct runner *runner = context;
     if (guards_gpus(runner))
-        member_declare_unfit(member_of(runner), text);
+        member_report_unhealthy(member_of(runner), text);
     else
-        say(SAY_WARNING, "%s", text);
+        log_warning("%s", text);
 }
 
 struct gpu_watch *runner_gpu_watch(struct runner *runner)
@@ -192,21 +192,21 @@ static void on_preflight(void *context, const char *fault)
 {
     struct runner *runner = context;
     if (fault)
-        member_declare_unfit(member_of(runner), fault);
+        member_report_unhealthy(member_of(runner), fault);
     else
         member_released(member_of(runner));
-    node_settle(runner->node);
+    node_rearm_timers(runner->node);
 }
 
 static void prune_jobs(void *context, const void *state, size_t length)
 {
     (void)context, (void)length;
-    folders_prune(state);
+    dirs_prune(state);
 }
 
 static void start_attempt(struct runner *runner)
 {
-    const struct attempt_context *context = runner->context;
+    const struct supervisor_state *context = runner->context;
     bool is_first = !runner->has_started;
     runner->has_started = true;
     runner->has_examined = runner->is_after_crash = runner->is_hung = runner->may_go_on = false;
@@ -229,10 +229,10 @@ static void start_attempt(struct runner *runner)
         proctree_signal(SIGSTOP);
     retention_prune(&runner->retention, context, runner->attempt.plan);
     if (is_first) { /* none of this is worth keeping the workers waiting */
-        const char *state = context->folders->state;
+        const char *state = context->dirs->state;
         runner->gpu_log =
-            gpu_log_start(context->spec, context->folders->logs, context->loop, context->writes);
-        /* It can take seconds, which must not count as a hang of the log folder. */
+            gpu_log_start(context->spec, context->dirs->logs, context->loop, context->writes);
+        /* It can take seconds, which must not count as a hang of the log directory. */
         if (state)
             file_queue_add(context->reads, prune_jobs, NULL, state, strlen(state));
         if (guards_gpus(runner))
@@ -240,14 +240,14 @@ static void start_attempt(struct runner *runner)
     }
 }
 
-static void take_trouble(struct runner *runner, enum trouble trouble)
+static void take_trouble(struct runner *runner, enum failure_kind trouble)
 {
     const struct generation *generation = node_generation(runner->node);
     runner->may_go_on = runner->is_after_crash = generation->restarts < generation->max_restarts;
-    if (trouble != TROUBLE_CAUSE) /* to see where the others are before they react */
+    if (trouble != FAILURE_OWN) /* to see where the others are before they react */
         exit_watch_read_soon(&runner->exits);
     watchdog_end(&runner->watchdog);
-    react(runner, trouble == TROUBLE_CAUSE ? INPUT_FAILURE : INPUT_VICTIM, 0);
+    react(runner, trouble == FAILURE_OWN ? INPUT_FAILURE : INPUT_VICTIM, 0);
 }
 
 static void stop_for_peer(struct runner *runner, const struct message *stop)
@@ -256,10 +256,10 @@ static void stop_for_peer(struct runner *runner, const struct message *stop)
     preflight_cancel(&runner->preflight);
     watchdog_end(&runner->watchdog);
     runner->is_after_crash = stop->stop_cause == STOP_AFTER_CRASH;
-    runner->may_go_on = !stop->ruling.outcome;
+    runner->may_go_on = !stop->decision.outcome;
     /* A loss comes with its words, and a hang's come with the ruling. */
     runner->is_hung = runner->is_after_crash && text_is_blank(stop->text);
-    if (!stop->ruling.outcome && lifecycle_has_signalled(&runner->lifecycle))
+    if (!stop->decision.outcome && lifecycle_has_signalled(&runner->lifecycle))
         return;
     react(runner, INPUT_SIGNAL, signal_can_stop_a_job(stop->value) ? stop->value : SIGTERM);
 }
@@ -267,12 +267,12 @@ static void stop_for_peer(struct runner *runner, const struct message *stop)
 static void end_job(struct runner *runner, const struct message *end)
 {
     struct attempt nothing = {.context = runner->context};
-    runner->status = end->ruling.status;
+    runner->status = end->decision.status;
     preflight_cancel(&runner->preflight);
     watchdog_end(&runner->watchdog);
     if (runner->preflight.has_run_commands && proctree_has_children())
         stopping_kill(&nothing);
-    narrate_ruling(runner->context, end, &runner->witness);
+    narrate_decision(runner->context, end, &runner->witness);
     narrate_job_end(runner->context, end, &runner->error, runner->stop_signal);
 }
 
@@ -283,12 +283,12 @@ static void act(void *context, const struct message *message)
     case MESSAGE_RELEASE:
         get_ready(runner);
         break;
-    case MESSAGE_GO:
+    case MESSAGE_START:
         start_attempt(runner);
         break;
-    case MESSAGE_TROUBLE:
-        attempt_note_trouble_elsewhere(&runner->attempt, (enum trouble)message->value);
-        take_trouble(runner, (enum trouble)message->value);
+    case MESSAGE_FAILURE:
+        attempt_note_trouble_elsewhere(&runner->attempt, (enum failure_kind)message->value);
+        take_trouble(runner, (enum failure_kind)message->value);
         break;
     case MESSAGE_PROGRESS:
         react(runner, INPUT_TRAINERS_DONE, 0);
@@ -302,17 +302,17 @@ static void act(void *context, const struct message *message)
     case MESSAGE_STOP:
         stop_for_peer(runner, message);
         break;
-    case MESSAGE_AGAIN:
+    case MESSAGE_RESTART:
         runner->last_signs = (struct signs_of_life){0};
         preflight_cancel(&runner->preflight);
         watchdog_end(&runner->watchdog);
-        narrate_ruling(runner->context, message, &runner->witness);
+        narrate_decision(runner->context, message, &runner->witness);
         narrate_change(runner->context, message->text);
         break;
     case MESSAGE_END:
         end_job(runner, message);
         break;
-    case MESSAGE_SET_ASIDE:
+    case MESSAGE_QUARANTINE:
         standbys_dismiss(runner->context->standbys);
         narrate_setting_aside(runner->context, message->text);
         break;
@@ -322,10 +322,10 @@ static void act(void *context, const struct message *message)
     case MESSAGE_TABLES:
         server_link_take_news(runner, message);
         break;
-    case MESSAGE_ASK:
-    case MESSAGE_ANSWER:
+    case MESSAGE_QUERY:
+    case MESSAGE_QUERY_REPLY:
     case MESSAGE_DONE:
-        inquirer_receive(runner->inquirer, message);
+        query_client_receive(runner->query_client, message);
         break;
     default:
         narrate_notice(runner->context, message);
@@ -345,8 +345,7 @@ static void on_closed(void *context)
 
 static void share_modules(void *context, const char *modules)
 {
-    member_carry(member_of(context),
-                 (struct message){.kind = MESSAGE_MODULES, .document = modules});
+    member_send(member_of(context), (struct message){.kind = MESSAGE_MODULES, .document = modules});
 }
 
 static void on_standbys_ready(void *context)
@@ -367,7 +366,7 @@ static void report_progress(struct runner *runner)
 
 /* A worker that has exited with an error is no cause if one that still runs has raised before it.
  * That one gets the usual time to exit by itself. */
-static enum trouble weigh_trouble(struct runner *runner, enum trouble trouble)
+static enum failure_kind weigh_trouble(struct runner *runner, enum failure_kind trouble)
 {
     struct attempt *attempt = &runner->attempt;
     if (!runner->has_examined && runner->exits.is_on) {
@@ -378,15 +377,15 @@ static enum trouble weigh_trouble(struct runner *runner, enum trouble trouble)
     int cause = verdict_reach(attempt->ends, attempt->started, COMPANY_NONE).witness;
     bool lingers =
         cause >= 0 && attempt_is_running(attempt, cause) && !attempt->ends[cause].is_overdue;
-    return trouble == TROUBLE_CAUSE && lingers ? TROUBLE_LOST_PEER : trouble;
+    return trouble == FAILURE_OWN && lingers ? FAILURE_LOST_PEER : trouble;
 }
 
-static void take_exits(struct runner *runner, enum trouble trouble)
+static void take_exits(struct runner *runner, enum failure_kind trouble)
 {
     /* How a worker takes our signal is no news. */
-    if (trouble != TROUBLE_NONE && !lifecycle_has_signalled(&runner->lifecycle)) {
+    if (trouble != FAILURE_NONE && !lifecycle_has_signalled(&runner->lifecycle)) {
         trouble = weigh_trouble(runner, trouble);
-        member_report(member_of(runner), MESSAGE_TROUBLE, (int)trouble);
+        member_report(member_of(runner), MESSAGE_FAILURE, (int)trouble);
         take_trouble(runner, trouble);
     }
     if (runner->lifecycle.phase == PHASE_RUNNING && !runner->suspended)
@@ -394,7 +393,7 @@ static void take_exits(struct runner *runner, enum trouble trouble)
     server_link_note_exits(runner);
     report_progress(runner);
     obey(runner, survey_remains(runner));
-    node_settle(runner->node);
+    node_rearm_timers(runner->node);
 }
 
 static void on_death(void *context)
@@ -411,10 +410,10 @@ static void on_overdue(void *context, int local_rank)
         return;
     attempt->has_failure = runner->has_examined = attempt->ends[local_rank].is_overdue = true;
     examine_running(attempt);
-    take_exits(runner, worker_trouble(&attempt->ends[local_rank]));
+    take_exits(runner, worker_failure_kind(&attempt->ends[local_rank]));
 }
 
-void runner_start(struct runner *runner, const struct attempt_context *context,
+void runner_start(struct runner *runner, const struct supervisor_state *context,
                   _Atomic millis *fence_at)
 {
     static const struct node_handlers handlers = {act, on_settled, on_closed};
@@ -423,9 +422,9 @@ void runner_start(struct runner *runner, const struct attempt_context *context,
     runner->absence_timer = timer_new(context->loop, review_absence, runner);
     lifecycle_init(&runner->lifecycle, &context->spec->lifecycle);
     runner->node = node_open(context->loop, context->spec, &handlers, runner);
-    runner->inquirer = inquirer_new(context->loop, member_of(runner), answer_question, runner);
+    runner->query_client = query_client_new(context->loop, member_of(runner), query_handle, runner);
     preflight_init(&runner->preflight, context, on_preflight, runner);
-    watchdog_init(&runner->watchdog, context, runner->inquirer, member_of(runner));
+    watchdog_init(&runner->watchdog, context, runner->query_client, member_of(runner));
     stuck_watch_init(&runner->stuck, &runner->attempt);
     deferrals_init(&runner->deferrals, &runner->attempt, &runner->stuck);
     dying_watch_init(&runner->dying, &runner->attempt, on_death, runner);
@@ -440,7 +439,7 @@ void runner_close(struct runner *runner)
     server_link_clear(&runner->servers);
     gpu_log_stop(runner->gpu_log);
     gpu_watch_stop(runner->gpu_watch);
-    inquirer_free(runner->inquirer);
+    query_client_free(runner->query_client);
     watchdog_close(&runner->watchdog);
     preflight_close(&runner->preflight);
     stuck_watch_close(&runner->stuck);
@@ -457,7 +456,7 @@ void runner_reap(struct runner *runner)
     preflight_reap(&runner->preflight); /* which may start an attempt */
     bool revives = runner->lifecycle.phase == PHASE_RUNNING && !runner->suspended;
     take_exits(runner,
-               runner->preflight.pid ? TROUBLE_NONE : reap_children(&runner->attempt, revives));
+               runner->preflight.pid ? FAILURE_NONE : reap_children(&runner->attempt, revives));
     review_absence(runner);
 }
 
@@ -478,12 +477,12 @@ void runner_stop(struct runner *runner, int signal)
     watchdog_end(&runner->watchdog);
     if (!impatient)
         member_leave(member_of(runner),
-                     (struct ruling){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + signal}, NULL,
+                     (struct decision){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + signal}, NULL,
                      clock_now());
     else
         member_hurry(member_of(runner), clock_now());
     react(runner, impatient ? INPUT_KILL : INPUT_SIGNAL, signal);
-    node_settle(runner->node);
+    node_rearm_timers(runner->node);
 }
 
 void runner_pass_on(struct runner *runner, int signal)
@@ -512,8 +511,9 @@ void runner_suspend(struct runner *runner, bool suspended)
 
 void runner_abandon(struct runner *runner)
 {
-    member_quit(member_of(runner), (struct ruling){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGKILL},
-                NULL, clock_now());
+    member_quit(member_of(runner),
+                (struct decision){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGKILL}, NULL,
+                clock_now());
     react(runner, INPUT_KILL, 0);
-    node_settle(runner->node);
+    node_rearm_timers(runner->node);
 }

@@ -6,8 +6,8 @@
 #include "rendezvous/node.h"
 #include "supervise/deferral.h"
 #include "supervise/dying.h"
+#include "supervise/failure/collect.h"
 #include "supervise/failure/exit_watch.h"
-#include "supervise/failure/inquest.h"
 #include "supervise/preflight.h"
 #include "supervise/retention.h"
 #include "supervise/server_link.h"
@@ -17,7 +17,7 @@
 #include <stdatomic.h>
 
 struct runner {
-    const struct attempt_context *context;
+    const struct supervisor_state *context;
     _Atomic millis *fence_at; /* shared with the guardian */
     struct node *node;
     struct timer *timer, *absence_timer;
@@ -25,7 +25,7 @@ struct runner {
     struct attempt attempt;
     struct preflight preflight;
     struct watchdog watchdog;
-    struct inquirer *inquirer;
+    struct query_client *query_client;
     struct stuck_watch stuck;
     struct deferrals deferrals;
     struct dying_watch dying;
@@ -54,7 +54,7 @@ struct runner {
 };
 
 /* Stops the loop when the job is over. */
-void runner_start(struct runner *runner, const struct attempt_context *context,
+void runner_start(struct runner *runner, const struct supervisor_state *context,
                   _Atomic millis *fence_at);
 void runner_close(struct runner *runner);
 

@@ -1,7 +1,6 @@
 #include "supervise/saving.h"
 
 #include "base/files.h"
-#include "base/harmless.h"
 #include "base/text.h"
 #include "observe/stacks/process.h"
 #include "supervise/worker_sections.h"
@@ -15,9 +14,9 @@
 #include <unistd.h>
 
 enum {
-    MOST_THREADS = 64,
+    MAX_THREADS = 64,
     READ_TRIES = 3,
-    LONGEST_INFO = 64 * 1024,
+    MAX_INFO = 64 * 1024,
 };
 
 /* Part of a path, and the start of a function's name after any underscores. A trainer's own
@@ -83,7 +82,7 @@ bool saving_is_checkpoint_path(const char *path)
 static void set_evidence(struct saving *saving, struct arena *arena, const char *words)
 {
     saving->answer = SAVING_YES;
-    snprintf(saving->evidence, sizeof saving->evidence, "%s", harmless_line(arena, words));
+    snprintf(saving->evidence, sizeof saving->evidence, "%s", text_printable_line(arena, words));
 }
 
 /* One that has outlasted its own time-out is not expected to finish. */
@@ -116,10 +115,10 @@ static struct thread_stack read_stack(const struct python_process *process, stru
 static void look_at_stacks(struct saving *saving, struct arena *arena, pid_t pid)
 {
     struct python_process *process = python_process_open(pid);
-    uint64_t threads[MOST_THREADS];
+    uint64_t threads[MAX_THREADS];
     int count =
-        process->problem ? 0 : interpreter_threads(&process->interpreter, threads, MOST_THREADS);
-    for (int i = 0; i < count && i < MOST_THREADS; i++) {
+        process->problem ? 0 : interpreter_threads(&process->interpreter, threads, MAX_THREADS);
+    for (int i = 0; i < count && i < MAX_THREADS; i++) {
         struct thread_stack read = read_stack(process, arena, threads[i]);
         const struct frame *frame = read.is_read ? saving_frame(read.stack) : NULL;
         if (i == 0 && !read.is_read && saving->answer == SAVING_NO)
@@ -143,7 +142,7 @@ static void look_at_stacks(struct saving *saving, struct arena *arena, pid_t pid
 /* By name alone, since looking at a file may block on its server. */
 static void look_at_files(struct saving *saving, struct arena *arena, pid_t pid)
 {
-    struct strlist descriptors = folder_list(arena, arena_printf(arena, "/proc/%d/fd", (int)pid));
+    struct strlist descriptors = dir_list(arena, arena_printf(arena, "/proc/%d/fd", (int)pid));
     for (int i = 0; i < descriptors.count && saving->answer != SAVING_YES; i++) {
         char path[PATH_MAX] = "";
         if (readlink(arena_printf(arena, "/proc/%d/fd/%s", (int)pid, descriptors.items[i]), path,
@@ -152,7 +151,7 @@ static void look_at_files(struct saving *saving, struct arena *arena, pid_t pid)
             continue;
         const char *info = file_read(
             arena, arena_printf(arena, "/proc/%d/fdinfo/%s", (int)pid, descriptors.items[i]),
-            LONGEST_INFO);
+            MAX_INFO);
         const char *flags = info ? strstr(info, "flags:") : NULL;
         /* A file that is open for reading too is more likely mapped data. */
         if (flags && (strtol(flags + strlen("flags:"), NULL, 8) & O_ACCMODE) == O_WRONLY)
@@ -169,7 +168,7 @@ static bool can_read_memory(struct arena *arena, const struct process *process)
     if (process->state != 'D')
         return true;
     const char *call =
-        file_read(arena, arena_printf(arena, "/proc/%d/syscall", (int)process->pid), LONGEST_INFO);
+        file_read(arena, arena_printf(arena, "/proc/%d/syscall", (int)process->pid), MAX_INFO);
     for (size_t i = 0; call && i < COUNT_OF(file_calls); i++)
         if (text_starts(call, arena_printf(arena, "%ld ", file_calls[i])))
             return true;

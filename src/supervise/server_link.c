@@ -1,9 +1,8 @@
 #include "supervise/server_link.h"
 
-#include "base/harmless.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "base/range.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "supervise/runner.h"
 
@@ -27,19 +26,19 @@ void server_link_clear(struct server_link *link)
 
 void server_link_take_news(struct runner *runner, const struct message *news)
 {
-    if (news->value == NEWS_TRAINER_FINISHED)
+    if (news->value == TABLE_EVENT_TRAINER_FINISHED)
         buffer_printf(&runner->servers.finished, ",%d", news->trainer);
-    else if (news->value == NEWS_SAVING || news->value == NEWS_SAVED)
-        runner_note_save(runner, news->value == NEWS_SAVED);
-    else if (news->value == NEWS_SAVES_FAIL || news->value == NEWS_SAVES_WORK)
-        runner->attempt.saves_fail = news->value == NEWS_SAVES_FAIL;
+    else if (news->value == TABLE_EVENT_SAVING || news->value == TABLE_EVENT_SAVED)
+        runner_note_save(runner, news->value == TABLE_EVENT_SAVED);
+    else if (news->value == TABLE_EVENT_SAVES_FAIL || news->value == TABLE_EVENT_SAVES_WORK)
+        runner->attempt.saves_fail = news->value == TABLE_EVENT_SAVES_FAIL;
 }
 
 /* With all nodes, this one included. */
-static void share(struct runner *runner, enum table_news kind, int trainer)
+static void share(struct runner *runner, enum table_event kind, int trainer)
 {
     struct message news = {.kind = MESSAGE_TABLES, .value = (int)kind, .trainer = trainer};
-    member_carry(node_member(runner->node), news);
+    member_send(node_member(runner->node), news);
     server_link_take_news(runner, &news);
 }
 
@@ -53,16 +52,16 @@ void server_link_note_exits(struct runner *runner)
         if (end->helper || !end->order || worker_failed(end) || attempt->workers[i].has_finished)
             continue;
         attempt->workers[i].has_finished = true;
-        share(runner, NEWS_TRAINER_FINISHED, attempt->plan->workers[i].part.index);
+        share(runner, TABLE_EVENT_TRAINER_FINISHED, attempt->plan->workers[i].part.index);
     }
 }
 
 /* The local rank of the server that has sent `request`, or -1. */
 static int find_server(const struct attempt *attempt, const json_t *request)
 {
-    struct part wanted = {.role = ROLE_SERVER, .index = json_get_int(request, "server")};
+    struct role_rank wanted = {.role = ROLE_SERVER, .index = json_get_int(request, "server")};
     for (int i = 0; i < attempt->started; i++) {
-        struct part part = attempt->plan->workers[i].part;
+        struct role_rank part = attempt->plan->workers[i].part;
         if (part.role == wanted.role && part.index == wanted.index)
             return i;
     }
@@ -106,10 +105,10 @@ static void take_save_progress(struct runner *runner, const json_t *request)
     if (json_object_get(request, "is_saving") &&
         (!link->saving_told_at || clock_now() - link->saving_told_at >= SAVING_NEWS_INTERVAL)) {
         link->saving_told_at = clock_now();
-        share(runner, NEWS_SAVING, 0);
+        share(runner, TABLE_EVENT_SAVING, 0);
     } else if (json_object_get(request, "resume") && link->saving_told_at) {
         link->saving_told_at = 0;
-        share(runner, NEWS_SAVED, 0);
+        share(runner, TABLE_EVENT_SAVED, 0);
     }
 }
 
@@ -124,7 +123,7 @@ static void take_event(struct runner *runner, const struct worker_plan *plan, co
     events_add(runner->context->events, name, fields);
     /* The server has said it too. */
     if (!plan->streams[plan->merged ? CHANNEL_STDOUT : CHANNEL_STDERR].shown)
-        say(SAY_INFO, "%s", harmless_line(&runner->attempt.arena, json_get_text(request, "text")));
+        log_info("%s", text_printable_line(&runner->attempt.arena, json_get_text(request, "text")));
 }
 
 static void take_report(struct runner *runner, int local_rank, const json_t *request)
@@ -138,7 +137,7 @@ static void take_report(struct runner *runner, int local_rank, const json_t *req
         return;
     bool saves_fail = server_report_save_error(report) != NULL;
     if (saves_fail != runner->attempt.saves_fail)
-        share(runner, saves_fail ? NEWS_SAVES_FAIL : NEWS_SAVES_WORK, 0);
+        share(runner, saves_fail ? TABLE_EVENT_SAVES_FAIL : TABLE_EVENT_SAVES_WORK, 0);
     const char *file = json_string_value(json_object_get(report->state, "resume_file"));
     free(runner->servers.resume_file);
     runner->servers.resume_file = file ? xstrdup(file) : NULL;
@@ -174,7 +173,7 @@ static const char *describe_lost_save(const struct attempt *attempt, int local_r
     const char *log = plan->streams[CHANNEL_STDOUT].path;
     return arena_printf(arena,
                         "job failed: %s %s, so its updates since the save before are lost%s%s",
-                        part_name(arena, plan->part),
+                        role_rank_name(arena, plan->part),
                         attempt->ends[local_rank].sent_signal == SIGKILL
                             ? "was killed before its last save was complete"
                             : "has ended without its last save",
@@ -182,20 +181,20 @@ static const char *describe_lost_save(const struct attempt *attempt, int local_r
 }
 
 void server_link_testify(const struct runner *runner, struct arena *arena,
-                         struct testimony *testimony)
+                         struct node_report *node_report)
 {
     const struct attempt *attempt = &runner->attempt;
-    testimony->servers_lived = !node_member(runner->node)->killed;
+    node_report->servers_lived = !node_member(runner->node)->killed;
     for (int i = 0; i < attempt->started; i++) {
         const struct server_report *report = &attempt->workers[i].report;
         const struct worker_end *end = &attempt->ends[i];
         bool has_died = !end->sent_signal || (end->signal && end->signal != end->sent_signal);
         if (server_report_says(report, "owes_last_save") &&
             (has_died || !server_report_says(report, "is_closed")))
-            testimony->servers_lived = false;
-        if ((!testimony->lost_save || has_died) && has_lost_last_save(runner, report)) {
-            testimony->lost_save = describe_lost_save(attempt, i, arena);
-            testimony->needs_lost_save = server_report_says(report, "restart_needs_last_save");
+            node_report->servers_lived = false;
+        if ((!node_report->lost_save || has_died) && has_lost_last_save(runner, report)) {
+            node_report->lost_save = describe_lost_save(attempt, i, arena);
+            node_report->needs_lost_save = server_report_says(report, "restart_needs_last_save");
         }
     }
 }
@@ -207,7 +206,7 @@ static void remove_resume_file(void *queue, const void *path, size_t length)
         file_queue_report(queue, path, errno);
 }
 
-/* In a queue of its own, since it must not wait for a log folder that hangs. */
+/* In a queue of its own, since it must not wait for a log directory that hangs. */
 bool server_link_confirm_success(struct runner *runner)
 {
     const char *path = runner->servers.resume_file;

@@ -26,7 +26,7 @@ void server_link_note_exits(struct runner *runner);
 
 /* For an attempt whose workers are gone. Adds how the servers' last save has gone. */
 void server_link_testify(const struct runner *runner, struct arena *arena,
-                         struct testimony *testimony);
+                         struct node_report *node_report);
 /* The job has succeeded, so the next one goes on from its last save. False as from
  * file_queue_close(). */
 bool server_link_confirm_success(struct runner *runner);

@@ -11,7 +11,7 @@
 enum {
     KILL_SLICE = 100,
     KILL_ROUND = 10,
-    MOST_NAMED = 4,
+    MAX_NAMED = 4,
 };
 
 /* Both frameworks raise in the middle of whatever a worker is doing, such as saving a checkpoint,
@@ -184,17 +184,17 @@ static bool is_finishing(const struct attempt *attempt, const struct process *pr
     return !process_ignores(earlier >= 0 ? &attempt->at_stop.items[earlier] : process, signal);
 }
 
-enum remains stopping_remains(struct attempt *attempt)
+enum leftovers stopping_remains(struct attempt *attempt)
 {
     if (!proctree_has_children())
-        return REMAINS_NONE;
+        return LEFTOVERS_NONE;
     struct arena arena = {0};
     struct process_list tree = attempt_processes(attempt, &arena);
-    enum remains remains = REMAINS_STRAYS;
+    enum leftovers remains = LEFTOVERS_RUNNING;
     for (int i = 0; i < tree.count; i++) {
         signal_if_orphaned_loader(attempt, &tree.items[i]);
         if (is_finishing(attempt, &tree.items[i]))
-            remains = REMAINS_FINISHING;
+            remains = LEFTOVERS_FINISHING;
     }
     arena_free(&arena);
     return remains;
@@ -204,12 +204,12 @@ static const char *describe_processes(struct arena *arena)
 {
     struct process_list tree = proctree_list(arena);
     struct buffer text = {0};
-    for (int i = 0; i < tree.count && i < MOST_NAMED; i++)
+    for (int i = 0; i < tree.count && i < MAX_NAMED; i++)
         buffer_printf(&text, "%spid %d (%s%s)", i ? ", " : "", (int)tree.items[i].pid,
                       tree.items[i].name,
                       tree.items[i].state == 'D' ? ", stuck in the kernel" : "");
-    if (tree.count > MOST_NAMED)
-        buffer_printf(&text, " and %d more", tree.count - MOST_NAMED);
+    if (tree.count > MAX_NAMED)
+        buffer_printf(&text, " and %d more", tree.count - MAX_NAMED);
     return text.length ? buffer_finish(&text, arena) : "the workers' children";
 }
 

@@ -23,7 +23,7 @@ void stopping_request_one(struct attempt *attempt, int local_rank, int signal);
 void stopping_kill(struct attempt *attempt);
 
 /* What is left, once no worker runs. Data loaders that have lost their parent are signalled. */
-enum remains stopping_remains(struct attempt *attempt);
+enum leftovers stopping_remains(struct attempt *attempt);
 
 /* Names what is still alive, for a message. */
 const char *stopping_describe_survivors(struct attempt *attempt);

@@ -1,7 +1,7 @@
 #include "supervise/stuck.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/signals.h"
 #include "base/text.h"
 #include "observe/stacks/stacks.h"
@@ -32,7 +32,7 @@ struct survivor {
     bool ignores;
     bool uses_nccl;
     bool has_moved; /* since the signal, and so its handler may have run */
-    struct glimpse glimpse;
+    struct stack_sample stack_sample;
     millis since;         /* when it last did anything */
     struct effort effort; /* by then */
 };
@@ -44,18 +44,18 @@ static struct effort effort_of(const struct process_list *tree, pid_t session)
         if (tree->items[i].session != session)
             continue;
         effort.cpu_time += tree->items[i].cpu_time;
-        effort.written += process_figure(tree->items[i].pid, "io", "wchar:");
+        effort.written += process_status_number(tree->items[i].pid, "io", "wchar:");
     }
     return effort;
 }
 
 /* One that is stuck in the kernel could block whoever reads its memory. */
-static struct glimpse glimpse_of(const struct process *process)
+static struct stack_sample glimpse_of(const struct process *process)
 {
-    struct glimpse glimpse = {0};
-    for (int i = 0; i < GLIMPSE_TRIES && !glimpse.known && process->state != 'D'; i++)
-        glimpse = stacks_glimpse(process->pid);
-    return glimpse;
+    struct stack_sample stack_sample = {0};
+    for (int i = 0; i < GLIMPSE_TRIES && !stack_sample.known && process->state != 'D'; i++)
+        stack_sample = stacks_sample(process->pid);
+    return stack_sample;
 }
 
 /* Every CUDA build of PyTorch loads libnccl, used or not. Its NCCL groups have threads with these
@@ -104,33 +104,34 @@ static millis patience_with(const struct stuck_watch *watch, const struct surviv
 static const char *examine(struct survivor *survivor, struct effort effort, millis timeout,
                            millis now)
 {
-    struct glimpse glimpse = glimpse_of(&survivor->process);
-    bool moved =
-        glimpse.known ? glimpse.position != survivor->glimpse.position : !survivor->ignores;
-    bool is_due = now - survivor->since >=
-                  (glimpse.in_collective ? clock_earlier(timeout, COLLECTIVE_PATIENCE) : timeout);
+    struct stack_sample stack_sample = glimpse_of(&survivor->process);
+    bool moved = stack_sample.known ? stack_sample.position != survivor->stack_sample.position
+                                    : !survivor->ignores;
+    bool is_due =
+        now - survivor->since >=
+        (stack_sample.in_collective ? clock_earlier(timeout, COLLECTIVE_PATIENCE) : timeout);
     survivor->has_moved |= moved && !survivor->ignores;
-    survivor->glimpse = glimpse;
+    survivor->stack_sample = stack_sample;
     if (moved || effort.written != survivor->effort.written ||
         (is_due && is_computing(survivor, effort, now))) {
         survivor->since = now;
         survivor->effort = effort;
         return NULL;
     }
-    if (!is_due || (survivor->has_moved && !glimpse.in_collective))
+    if (!is_due || (survivor->has_moved && !stack_sample.in_collective))
         return NULL;
-    return survivor->ignores       ? "is idle, and ignores"
-           : glimpse.in_collective ? "is stuck in a collective, and cannot finish acting on"
-                                   : "is stuck in a call, and has not moved since";
+    return survivor->ignores            ? "is idle, and ignores"
+           : stack_sample.in_collective ? "is stuck in a collective, and cannot finish acting on"
+                                        : "is stuck in a call, and has not moved since";
 }
 
 static void put_down(struct stuck_watch *watch, struct survivor *survivor, const char *how)
 {
     struct attempt *attempt = watch->attempt;
     int local_rank = survivor->local_rank;
-    say(SAY_WARNING, "%s %s %s; killing it (--stuck-timeout)",
-        part_name(&attempt->arena, attempt->plan->workers[local_rank].part), how,
-        signal_name(watch->signal));
+    log_warning("%s %s %s; killing it (--stuck-timeout)",
+                role_rank_name(&attempt->arena, attempt->plan->workers[local_rank].part), how,
+                signal_name(watch->signal));
     kill(survivor->process.pid, SIGKILL);
     if (survivor->process.pid == attempt->workers[local_rank].pid)
         attempt->ends[local_rank].sent_signal = SIGKILL;
@@ -199,7 +200,7 @@ static void add_survivors(struct stuck_watch *watch, const struct bitset *local_
             attempt->spared[i] || attempt->ends[survivor.local_rank].helper ||
             (!survivor.ignores && !process_catches(process, watch->signal)))
             continue;
-        survivor.glimpse = glimpse_of(process);
+        survivor.stack_sample = glimpse_of(process);
         survivor.uses_nccl = process->state != 'D' && uses_nccl(process);
         watch->survivors[watch->count++] = survivor;
     }

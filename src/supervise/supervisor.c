@@ -2,13 +2,13 @@
 
 #include "base/files.h"
 #include "observe/metrics/server.h"
-#include "supervise/narration.h"
-#include "supervise/output/archive.h"
+#include "supervise/job_events.h"
+#include "supervise/output/log_index.h"
 #include "supervise/runner.h"
 #include "supervise/standby/standbys.h"
 #include "supervise/stopping.h"
-#include "supervise/watch/answers.h"
 #include "supervise/watch/control.h"
+#include "supervise/watch/query_handlers.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -29,15 +29,15 @@ struct supervisor {
     const struct job_spec *spec;
     const struct guardian_link *link;
     uv_loop_t loop;
-    struct watch *link_watch;
-    struct watch *signal_watch;
+    struct io_watcher *link_watch;
+    struct io_watcher *signal_watch;
     int signal_fd;
 
-    struct job_folders folders;
+    struct job_dirs dirs;
     struct file_queue *writes, *reads;
     struct display display;
     struct event_log events;
-    struct attempt_context context;
+    struct supervisor_state context;
     struct runner runner;
     struct metrics_server *metrics;
 
@@ -81,7 +81,7 @@ static void on_link(void *context)
     if (signal > 0)
         on_relayed_signal(supervisor, signal);
     if (signal < 0) {
-        watch_free(supervisor->link_watch);
+        io_watcher_free(supervisor->link_watch);
         supervisor->link_watch = NULL;
         runner_abandon(&supervisor->runner);
     }
@@ -114,18 +114,18 @@ static bool open_loop(struct supervisor *supervisor, struct error *error)
     supervisor->signal_fd = signalfd(-1, &supervisor->link->awaited, SFD_CLOEXEC);
     int result = supervisor->signal_fd < 0 ? -errno : uv_loop_init(&supervisor->loop);
     if (result < 0)
-        return fail(error, STATUS_INTERNAL, "cannot set up an event loop: %s", strerror(-result));
+        return fail(error, ERROR_FAILED, "cannot set up an event loop: %s", strerror(-result));
     supervisor->link_watch =
-        watch_new(&supervisor->loop, supervisor->link->fd, UV_READABLE, on_link, supervisor);
-    supervisor->signal_watch =
-        watch_new(&supervisor->loop, supervisor->signal_fd, UV_READABLE, on_signal_fd, supervisor);
+        io_watcher_new(&supervisor->loop, supervisor->link->fd, UV_READABLE, on_link, supervisor);
+    supervisor->signal_watch = io_watcher_new(&supervisor->loop, supervisor->signal_fd, UV_READABLE,
+                                              on_signal_fd, supervisor);
     return true;
 }
 
 static void close_loop(struct supervisor *supervisor)
 {
-    watch_free(supervisor->link_watch);
-    watch_free(supervisor->signal_watch);
+    io_watcher_free(supervisor->link_watch);
+    io_watcher_free(supervisor->signal_watch);
     uv_run(&supervisor->loop, UV_RUN_DEFAULT);
     uv_loop_close(&supervisor->loop);
     close(supervisor->signal_fd);
@@ -137,13 +137,13 @@ static bool check_file_limit(const struct job_spec *spec, rlim_t limit, struct e
     rlim_t needed = (rlim_t)spec->workers * (4U + (spec->standby.wanted ? FILES_FOR_STANDBY : 0U)) +
                     SPARE_FILES;
     /* Any node may come to coordinate, and then has a connection to each. */
-    if (spec->meeting.way != MEET_NOBODY)
-        needed += (rlim_t)spec->meeting.max_nodes + SPARE_FILES_TO_MEET;
+    if (spec->rdzv.way != RDZV_NONE)
+        needed += (rlim_t)spec->rdzv.max_nodes + SPARE_FILES_TO_MEET;
     if (needed <= limit)
         return true;
-    return refuse(
+    return fail_invalid(
         error, "%d workers%s need %llu open files, and the limit is %llu; raise it with ulimit -Hn",
-        spec->workers, spec->meeting.way == MEET_NOBODY ? "" : " and the job's nodes",
+        spec->workers, spec->rdzv.way == RDZV_NONE ? "" : " and the job's nodes",
         (unsigned long long)needed, (unsigned long long)limit);
 }
 
@@ -166,25 +166,25 @@ static bool stop_waiting_for_files(void *context, millis stalled)
 static void open_files(struct supervisor *supervisor)
 {
     const struct job_spec *spec = supervisor->spec;
-    struct job_folders *folders = &supervisor->folders;
-    const char *temp = folders->has_temp ? spec->temp_dir : NULL;
-    folders_register(folders, spec);
+    struct job_dirs *dirs = &supervisor->dirs;
+    const char *temp = dirs->has_temp ? spec->temp_dir : NULL;
+    dirs_register(dirs, spec);
     supervisor->writes = file_queue_open(
-        &supervisor->loop, (struct file_queue_options){
-                               .name = arena_printf(spec->arena, "the folder %s",
-                                                    folders->logs ? folders->logs : folders->own),
-                               .limits = file_queue_defaults,
-                               .fds = &folders->logs_lock,
-                               .fd_count = 1,
-                               .gives_up = stop_waiting_for_files,
-                               .context = supervisor});
-    supervisor->reads = file_queue_open(&supervisor->loop,
-                                        (struct file_queue_options){.limits = file_queue_defaults,
-                                                                    .fds = &folders->own_lock,
-                                                                    .fd_count = 1});
-    folders->logs_lock = folders->own_lock = -1;
-    display_open(&supervisor->display, &supervisor->loop, folders->own, supervisor->writes, temp);
-    events_open(&supervisor->events, supervisor->writes, folders->own, temp);
+        &supervisor->loop,
+        (struct file_queue_options){.name = arena_printf(spec->arena, "the directory %s",
+                                                         dirs->logs ? dirs->logs : dirs->own),
+                                    .limits = file_queue_defaults,
+                                    .fds = &dirs->logs_lock,
+                                    .fd_count = 1,
+                                    .gives_up = stop_waiting_for_files,
+                                    .context = supervisor});
+    supervisor->reads =
+        file_queue_open(&supervisor->loop,
+                        (struct file_queue_options){
+                            .limits = file_queue_defaults, .fds = &dirs->own_lock, .fd_count = 1});
+    dirs->logs_lock = dirs->own_lock = -1;
+    display_open(&supervisor->display, &supervisor->loop, dirs->own, supervisor->writes, temp);
+    events_open(&supervisor->events, supervisor->writes, dirs->own, temp);
     supervisor->events.shown = spec->console.show_events;
     supervisor->events.listener = supervisor->metrics ? metrics_take_event : NULL;
     supervisor->events.context = supervisor->metrics;
@@ -201,7 +201,7 @@ static void close_files(struct supervisor *supervisor)
 }
 
 /* A package may have started a process of its own on being imported. */
-static void dismiss_standbys(struct attempt_context *context)
+static void dismiss_standbys(struct supervisor_state *context)
 {
     struct attempt nothing = {.context = context};
     if (!context->standbys)
@@ -217,15 +217,15 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
     const struct job_spec *spec = supervisor->spec;
     open_files(supervisor);
     supervisor->link->shared->takes_signals = true;
-    supervisor->context = (struct attempt_context){
+    supervisor->context = (struct supervisor_state){
         .spec = spec,
-        .folders = &supervisor->folders,
+        .dirs = &supervisor->dirs,
         .loop = &supervisor->loop,
         .writes = supervisor->writes,
         .reads = supervisor->reads,
         .display = &supervisor->display,
         .events = &supervisor->events,
-        .archive = archive_new(spec->name, supervisor->writes, supervisor->reads),
+        .archive = log_index_new(spec->name, supervisor->writes, supervisor->reads),
         .launcher = supervisor->link->guardian,
         .started = clock_wall(),
         .no_input = open("/dev/null", O_RDONLY | O_CLOEXEC),
@@ -243,22 +243,22 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
         supervisor->has_blocked_thread = true;
     runner_close(&supervisor->runner);
     dismiss_standbys(&supervisor->context);
-    archive_bequeath(supervisor->context.archive, supervisor->folders.own);
+    log_index_flush_tails(supervisor->context.archive, supervisor->dirs.own);
     events_close(&supervisor->events);
     /* Whoever finds the socket gone looks for the job's end in its files. */
     file_queue_wait(supervisor->writes, file_queue_defaults.patience);
     control_close(control);
     close_files(supervisor);
-    archive_free(supervisor->context.archive);
+    log_index_free(supervisor->context.archive);
     close(supervisor->context.no_input);
 }
 
 static bool open_metrics(struct supervisor *supervisor, struct error *error)
 {
     const struct job_spec *spec = supervisor->spec;
-    if (!spec->metrics_place)
+    if (!spec->metrics_endpoint)
         return true;
-    supervisor->metrics = metrics_open(&supervisor->loop, spec->metrics_place, answer_status,
+    supervisor->metrics = metrics_open(&supervisor->loop, spec->metrics_endpoint, query_status,
                                        &supervisor->runner, error);
     return supervisor->metrics != NULL;
 }
@@ -281,11 +281,10 @@ int supervisor_run(const struct job_spec *spec, const struct guardian_link *link
     struct error error;
     if (!check_file_limit(spec, file_limit.rlim_max, &error) || !open_loop(&supervisor, &error))
         return error_report(&error);
-    bool opened =
-        folders_open(&supervisor.folders, spec, &error) && open_metrics(&supervisor, &error);
+    bool opened = dirs_open(&supervisor.dirs, spec, &error) && open_metrics(&supervisor, &error);
     if (opened)
         run_job(&supervisor, file_limit);
-    folders_close(&supervisor.folders, spec);
+    dirs_close(&supervisor.dirs, spec);
     close_loop(&supervisor);
     if (supervisor.has_blocked_thread)
         leave_thread_behind(link, supervisor.runner.status);

@@ -10,7 +10,7 @@
 struct shared_state {
     _Atomic millis
         fence_at; /* when the guardian is to kill the workers, if the supervisor is stuck */
-    atomic_bool takes_signals; /* the supervisor has opened its folders, which can block */
+    atomic_bool takes_signals; /* the supervisor has opened its directories, which can block */
     /* -1 until the end. A thread that waits for a hung disk can keep a process from being reaped.
      */
     atomic_int status;

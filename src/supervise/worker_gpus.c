@@ -9,13 +9,13 @@
 
 enum {
     /* Pids may be reused during the walk, which could then go round in a circle. */
-    MOST_ANCESTORS = 64
+    MAX_ANCESTORS = 64
 };
 
 static bool is_descendant(pid_t pid)
 {
     struct process process = {.parent = pid};
-    for (int i = 0; i < MOST_ANCESTORS && process_read(process.parent, &process); i++)
+    for (int i = 0; i < MAX_ANCESTORS && process_read(process.parent, &process); i++)
         if (process.parent == getpid())
             return true;
     return false;
@@ -60,12 +60,12 @@ static bool add_worker(struct gpu_request *request, struct plan *plan,
     return !gpus.listed || gpus.labels.count > 0;
 }
 
-struct gpu_watch *worker_gpus_watch(const struct attempt_context *context,
+struct gpu_watch *worker_gpus_watch(const struct supervisor_state *context,
                                     const struct generation *generation,
                                     void (*on_fault)(void *owner, const char *text), void *owner)
 {
     const struct job_spec *spec = context->spec;
-    struct plan *plan = plan_make(spec, context->folders, generation, false);
+    struct plan *plan = plan_make(spec, context->dirs, generation, false);
     struct gpu_request request = {
         .is_in_bus_order = text_equal(env_get(&spec->inherited, "CUDA_DEVICE_ORDER"), "PCI_BUS_ID"),
         .precedes_workers = spec->health.check != NULL,

@@ -3,9 +3,9 @@
 
 #include "job/generation.h"
 #include "observe/gpu_watch.h"
-#include "supervise/context.h"
+#include "supervise/supervisor_state.h"
 
 /* NULL if no worker here can use a GPU. The rest is as for gpu_watch_start(). */
-struct gpu_watch *worker_gpus_watch(const struct attempt_context *context,
+struct gpu_watch *worker_gpus_watch(const struct supervisor_state *context,
                                     const struct generation *generation,
                                     void (*on_fault)(void *owner, const char *text), void *owner);

@@ -15,8 +15,8 @@ static inline void worker_sections(const struct attempt *attempt, int local_rank
 static inline millis worker_section_progress_at(const struct attempt *attempt, int local_rank,
                                                 const struct sections *sections)
 {
-    struct beats beats;
-    beats_read(attempt->plan->workers[local_rank].heartbeat, &beats);
+    struct heartbeat_summary beats;
+    heartbeats_read(attempt->plan->workers[local_rank].heartbeat, &beats);
     const struct section *innermost = sections_innermost(sections);
     return clock_later(clock_later(beats.last_at, sections->changed_at),
                        innermost ? innermost->began_at : 0);

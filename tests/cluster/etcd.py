@@ -12,7 +12,7 @@ SERVER = os.environ.get("LONGBOAT_TEST_ETCD", "etcd")
 
 class Etcd:
     def __init__(self, network, size, flags=(), scheme="http"):
-        self.folder = network.folder
+        self.directory = network.directory
         self.hosts = [network.host() for _ in range(size)]
         self.scheme, self.flags = scheme, list(flags)
         self.endpoints = ",".join(f"{host.address}:2379" for host in self.hosts)
@@ -22,11 +22,11 @@ class Etcd:
     def start_member(self, host):
         peers = ",".join(f"{other.name}=http://{other.address}:2380" for other in self.hosts)
         clients, own = f"{self.scheme}://{host.address}:2379", f"http://{host.address}:2380"
-        words = f"""--name {host.name} --data-dir {self.folder}/etcd.{host.name}
+        words = f"""--name {host.name} --data-dir {self.directory}/etcd.{host.name}
             --listen-client-urls {self.scheme}://0.0.0.0:2379 --advertise-client-urls {clients}
             --listen-peer-urls {own} --initial-advertise-peer-urls {own}
             --initial-cluster {peers}"""
-        with (self.folder / f"etcd.{host.name}.log").open("ab") as log:
+        with (self.directory / f"etcd.{host.name}.log").open("ab") as log:
             command = host.command(SERVER, *words.split(), *self.flags)
             self.members[host] = subprocess.Popen(command, stdout=log, stderr=log, env=ENVIRONMENT)
 

@@ -22,7 +22,7 @@ ADDRESS = "10.88.0.1"
 # It is the first process of its namespace, so all ends with it, when the tests' pipe does.
 START = f"""
 set -e
-for folder in /run /var/lib /var/log; do mount -t tmpfs tmpfs $folder; done
+for directory in /run /var/lib /var/log; do mount -t tmpfs tmpfs $directory; done
 ip link set lo up; ip link add br0 up type bridge; ip addr add {ADDRESS}/24 dev br0
 openssl genrsa -out accounts.key 2048
 etcd &
@@ -70,23 +70,23 @@ BRIDGE = {
 }
 
 
-def containerd_settings(folder):
+def containerd_settings(directory):
     return f"""
 version = 2
-root = "{folder}/containerd"
+root = "{directory}/containerd"
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{BARE_IMAGE}"
 disable_cgroup = true
 disable_apparmor = true
 restrict_oom_score_adj = true
-cni = {{bin_dir = "/usr/lib/cni", conf_dir = "{folder}/cni"}}
+cni = {{bin_dir = "/usr/lib/cni", conf_dir = "{directory}/cni"}}
 """
 
 
-def kubeconfig(folder, token):
+def kubeconfig(directory, token):
     server = {
         "server": "https://127.0.0.1:6443",
-        "certificate-authority": f"{folder}/pki/apiserver.crt",
+        "certificate-authority": f"{directory}/pki/apiserver.crt",
     }
     return {
         "apiVersion": "v1",
@@ -145,32 +145,32 @@ def save_image(root, name, path):
 class Kubernetes:
     def __init__(self):
         assert PROGRAMS.exists(), "run `make .venv/kubernetes`"
-        # Only root may enter pytest's own folders.
-        self.folder = Path(tempfile.mkdtemp(prefix="kubernetes-", dir="/tmp"))
-        self.kubeconfig = self.folder / "kubeconfig"
+        # Only root may enter pytest's own directories.
+        self.directory = Path(tempfile.mkdtemp(prefix="kubernetes-", dir="/tmp"))
+        self.kubeconfig = self.directory / "kubeconfig"
         self.processes = []
 
     def lay_out(self):
-        folder, token = self.folder, os.urandom(16).hex()
-        add_busybox(folder / "root")
-        save_image(folder / "root", BARE_IMAGE, folder / "bare.image")
-        add_longboat(folder / "root")
-        save_image(folder / "root", IMAGE, folder / "longboat.image")
-        (folder / "cni").mkdir()
+        directory, token = self.directory, os.urandom(16).hex()
+        add_busybox(directory / "root")
+        save_image(directory / "root", BARE_IMAGE, directory / "bare.image")
+        add_longboat(directory / "root")
+        save_image(directory / "root", IMAGE, directory / "longboat.image")
+        (directory / "cni").mkdir()
         for name, text in {
             "cni/test.conflist": json.dumps(
                 {"cniVersion": "0.4.0", "name": "test", "plugins": [BRIDGE]}
             ),
-            "containerd.toml": containerd_settings(folder),
+            "containerd.toml": containerd_settings(directory),
             "kubelet.json": json.dumps(KUBELET),
-            "kubeconfig": json.dumps(kubeconfig(folder, token)),
+            "kubeconfig": json.dumps(kubeconfig(directory, token)),
             "tokens": f"{token},admin,1,system:masters\n",
             "Corefile": f"cluster.local {{\nbind {ADDRESS}\n"
             "kubernetes {\nkubeconfig kubeconfig test\n}\n}\n",
         }.items():
-            (folder / name).write_text(text)
-        subprocess.run(["chown", "-R", f"{USER}:{USER}", folder], check=True)
-        folder.chmod(0o755)
+            (directory / name).write_text(text)
+        subprocess.run(["chown", "-R", f"{USER}:{USER}", directory], check=True)
+        directory.chmod(0o755)
 
     def make_users(self):
         holder = subprocess.Popen(["unshare", "--user", "cat"], stdin=subprocess.PIPE)
@@ -182,16 +182,16 @@ class Kubernetes:
 
     def start(self):
         self.lay_out()
-        # By its descriptor, since that user may not be allowed into the folders above it.
+        # By its descriptor, since that user may not be allowed into the directories above it.
         programs = os.open(PROGRAMS, os.O_RDONLY)
         apart = "unshare --net --mount --pid --uts --fork --mount-proc --kill-child"
-        with (self.folder / "log").open("w") as log:
+        with (self.directory / "log").open("w") as log:
             cluster = subprocess.Popen(
                 [*self.make_users(), *apart.split(), "sh", "-c", START],
-                cwd=self.folder,
+                cwd=self.directory,
                 env={
                     "PATH": f"/proc/self/fd/{programs}:/usr/bin:/bin:/usr/sbin:/sbin",
-                    "HOME": str(self.folder),
+                    "HOME": str(self.directory),
                     "KUBECONFIG": str(self.kubeconfig),
                 },
                 stdin=subprocess.PIPE,
@@ -204,7 +204,7 @@ class Kubernetes:
         self.enter = ["nsenter", f"--net=/proc/{cluster.pid}/ns/net"]
 
         def has_registered():
-            said = (self.folder / "log").read_text(errors="replace")
+            said = (self.directory / "log").read_text(errors="replace")
             assert cluster.poll() is None, said[-3000:]
             return "Successfully registered node" in said
 
@@ -216,7 +216,7 @@ class Kubernetes:
         self.kubectl(f"wait -n {namespace} --for=create sa/default --timeout={PATIENCE}s")
 
     def kubectl(self, line, *words, text=None):
-        access = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder}/cache"]
+        access = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.directory}/cache"]
         command = [*self.enter, PROGRAMS / "kubectl", *access, *line.split(), *words]
         result = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
         assert result.returncode == 0, result.stderr
@@ -226,13 +226,13 @@ class Kubernetes:
         """Those that Longboat has made, in any namespace."""
         return json.loads(self.kubectl(f"get {kinds} -A -l longboat/job -o json"))["items"]
 
-    def shared_folder(self):
+    def shared_dir(self):
         """For a hostPath volume."""
-        path = Path(tempfile.mkdtemp(dir=self.folder))
+        path = Path(tempfile.mkdtemp(dir=self.directory))
         path.chmod(0o777)
         return path
 
     def close(self):
         for process in reversed(self.processes):
             process.communicate()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)

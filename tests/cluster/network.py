@@ -38,7 +38,7 @@ class Host(Namespace):
         self.network, self.name = network, name
         self.address, self.address6 = f"10.77.0.{number}", f"fd77::{number}"
         self.cable = f"v{number}"
-        self.hosts_file = network.folder / f"hosts.{number}"
+        self.hosts_file = network.directory / f"hosts.{number}"
         own = self.address if name_maps_to == "address" else name_maps_to
         self.hosts_file.write_text("127.0.0.1 localhost\n" + (f"{own} {name}\n" if own else ""))
         # A container engine's bridge: it comes first, and has the same address everywhere.
@@ -75,9 +75,9 @@ class Host(Namespace):
 
 
 class Network(Namespace):
-    def __init__(self, folder):
+    def __init__(self, directory):
         super().__init__()
-        self.folder = folder
+        self.directory = directory
         self.ipv6 = False
         self.hosts = []
         self.ip("link add br0 up type bridge")

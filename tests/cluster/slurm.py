@@ -15,11 +15,11 @@ CONFIGURATION = """
 ClusterName=test
 SlurmctldHost=n3(10.77.0.3)
 SlurmUser=root
-AuthInfo=socket={folder}/munge.sock,cred_expire=5
-StateSaveLocation={folder}
-SlurmdSpoolDir={folder}/%n
-SlurmctldPidFile={folder}/controller.pid
-SlurmdPidFile={folder}/%n.pid
+AuthInfo=socket={directory}/munge.sock,cred_expire=5
+StateSaveLocation={directory}
+SlurmdSpoolDir={directory}/%n
+SlurmctldPidFile={directory}/controller.pid
+SlurmdPidFile={directory}/%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
@@ -46,28 +46,28 @@ class Slurm:
         self.hosts = {host.name: host for host in (network.host() for _ in range(3))}
         self.login = self.hosts["n3"]
         # munge wants all above its socket open to all.
-        self.folder = Path(tempfile.mkdtemp(dir="/tmp"))
-        self.folder.chmod(0o755)
-        self.env = {"SLURM_CONF": str(self.folder / "slurm.conf")}
+        self.directory = Path(tempfile.mkdtemp(dir="/tmp"))
+        self.directory.chmod(0o755)
+        self.env = {"SLURM_CONF": str(self.directory / "slurm.conf")}
         self.own_env = {**self.env, "PATH": "/usr/bin:/bin:/usr/sbin:/sbin"}
         self.daemons = {}
 
     def start(self):
-        folder = self.folder
-        (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
+        directory = self.directory
+        (directory / "slurm.conf").write_text(CONFIGURATION.format(directory=directory))
         # Any devices can stand in for GPUs.
-        (folder / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
-        subprocess.run(["mungekey", "-c", "-k", folder / "key"], check=True, env=self.own_env)
-        files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed")]
-        self.spawn("munge", ["munged", "--foreground", f"--socket={folder}/munge.sock", *files])
-        wait_until((folder / "munge.sock").exists)
+        (directory / "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")
+        subprocess.run(["mungekey", "-c", "-k", directory / "key"], check=True, env=self.own_env)
+        files = [f"--{name}-file={directory}/{name}" for name in ("key", "pid", "seed")]
+        self.spawn("munge", ["munged", "--foreground", f"--socket={directory}/munge.sock", *files])
+        wait_until((directory / "munge.sock").exists)
         self.start_controller()
         self.mend()
 
     def spawn(self, name, command):
-        with (self.network.folder / f"{name}.log").open("ab") as log:
+        with (self.network.directory / f"{name}.log").open("ab") as log:
             self.daemons[name] = subprocess.Popen(
-                command, env=self.own_env, stdout=log, stderr=log, cwd=self.folder
+                command, env=self.own_env, stdout=log, stderr=log, cwd=self.directory
             )
 
     def start_controller(self):
@@ -78,11 +78,11 @@ class Slurm:
         self.daemons.pop("controller").wait(PATIENCE)
 
     def hidden_from(self, node):
-        """A folder whose contents that node cannot see."""
-        return self.folder / f"not-on-{node}"
+        """A directory whose contents that node cannot see."""
+        return self.directory / f"not-on-{node}"
 
     def start_node(self, node):
-        for path in (self.folder / node, self.hidden_from(node)):
+        for path in (self.directory / node, self.hidden_from(node)):
             path.mkdir(exist_ok=True)
         script = 'mount -t tmpfs tmpfs "$0" && exec slurmd -D -N "$1"'
         self.spawn(node, self.hosts[node].command("sh", "-c", script, self.hidden_from(node), node))
@@ -113,7 +113,7 @@ class Slurm:
 
     def ask(self, line, *words, check=True):
         command = self.login.command(*line.split(), *words)
-        options = {"env": self.own_env, "cwd": self.folder, "timeout": PATIENCE}
+        options = {"env": self.own_env, "cwd": self.directory, "timeout": PATIENCE}
         done = subprocess.run(command, capture_output=True, text=True, **options)
         assert done.returncode == 0 or not check, done.stderr
         return done.stdout.strip()
@@ -124,4 +124,4 @@ class Slurm:
         for daemon in self.daemons.values():
             daemon.kill()
             daemon.wait()
-        shutil.rmtree(self.folder)
+        shutil.rmtree(self.directory)

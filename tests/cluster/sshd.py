@@ -40,7 +40,7 @@ class SshHost:
 
     def __init__(self, site, alias, shell, home, mounts, settings):
         self.alias, self.machine = alias, site.network.host()
-        own = site.folder / alias
+        own = site.directory / alias
         (own / "tmp").mkdir(parents=True)
         self.home = home or own / "home"
         self.jobs = self.home / "longboat-jobs"
@@ -53,12 +53,12 @@ class SshHost:
         (own / "passwd").write_text(entry + Path("/etc/passwd").read_text())
         binds = [own / "passwd", "/etc/passwd", self.home, site.home]
         for path in site.hidden:
-            binds += [site.folder / "empty" if path.is_dir() else "/dev/null", path]
+            binds += [site.directory / "empty" if path.is_dir() else "/dev/null", path]
         for source, target in mounts.items():
             binds += [source, target]
         options = {
-            "AuthorizedKeysFile": site.folder / "id.pub",
-            "HostKey": site.folder / "host",
+            "AuthorizedKeysFile": site.directory / "id.pub",
+            "HostKey": site.directory / "host",
             "PidFile": "none",
             "SetEnv": f"{MARK}={site.box.env[MARK]} TMPDIR={own}/tmp HOST_ALIAS={alias}",
             "StrictModes": "no",
@@ -90,19 +90,19 @@ class Site:
 
     def __init__(self, box, network):
         self.box, self.network = box, network
-        self.folder = network.folder / "site"
-        self.home = self.folder / "home"
-        self.shared = self.folder / "shared"
-        for folder in self.home, self.shared, self.folder / "empty":
-            folder.mkdir(parents=True)
+        self.directory = network.directory / "site"
+        self.home = self.directory / "home"
+        self.shared = self.directory / "shared"
+        for directory in self.home, self.shared, self.directory / "empty":
+            directory.mkdir(parents=True)
         for key in "host", "id":
-            command = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.folder / key]
+            command = ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", self.directory / key]
             subprocess.run(command, check=True)
-        (self.folder / "known").write_text("any " + (self.folder / "host.pub").read_text())
-        self.config = self.folder / "config"
+        (self.directory / "known").write_text("any " + (self.directory / "host.pub").read_text())
+        self.config = self.directory / "config"
         self.config.write_text(
-            f"User {USER}\nIdentityFile {self.folder}/id\nHostKeyAlias any\n"
-            f"UserKnownHostsFile {self.folder}/known\nKexAlgorithms curve25519-sha256\n"
+            f"User {USER}\nIdentityFile {self.directory}/id\nHostKeyAlias any\n"
+            f"UserKnownHostsFile {self.directory}/known\nKexAlgorithms curve25519-sha256\n"
         )
         self.hidden = hidden_paths(box)
         self.laptop = network.host("laptop")
@@ -118,7 +118,7 @@ class Site:
         return host
 
     def open_control_master(self, alias):
-        # A socket's path must be short, so it is named from the folder that jobs are submitted in.
+        # A socket's path must be short, so it is named from the dir that jobs are submitted in.
         with self.config.open("a") as config:
             config.write(f"Host {alias}\n  ControlMaster auto\n  ControlPath master.{alias}\n")
         command = self.laptop.command("ssh", "-F", self.config, "-N", alias)

@@ -20,11 +20,11 @@ def form_a_pair(box, network, line, env=None):
     return nodes
 
 
-def make_certificates(folder, address):
+def make_certificates(directory, address):
     def make(name, extras):
         words = f"""openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2
             -subj /CN={name} -keyout {name}.key -out {name}.pem {extras}"""
-        subprocess.run(words.split(), cwd=folder, check=True, capture_output=True)
+        subprocess.run(words.split(), cwd=directory, check=True, capture_output=True)
 
     signed = "-CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE"
     make("ca", "")

@@ -45,15 +45,15 @@ def cluster():
 
 
 class User:
-    """Has kubectl, and a folder that all pods see as /shared."""
+    """Has kubectl, and a directory that all pods see as /shared."""
 
     def __init__(self, box, cluster):
         self.box, self.cluster = box, cluster
-        self.shared = cluster.shared_folder()
+        self.shared = cluster.shared_dir()
         self.files = 0
         box.env["PATH"] = f"{PROGRAMS}:{box.env['PATH']}"
         box.env["KUBECONFIG"] = str(cluster.kubeconfig)
-        box.env["KUBECACHEDIR"] = str(cluster.folder / "cache")
+        box.env["KUBECACHEDIR"] = str(cluster.directory / "cache")
         preferences = Path(box.env["HOME"], ".kube", "kuberc")
         preferences.parent.mkdir(exist_ok=True)
         preferences.write_text(ASKS_BEFORE_DELETING)
@@ -139,11 +139,11 @@ def test_servers_and_trainers_reach_the_quality_in_pods_of_their_own(box, cluste
 
 def test_text_and_files_arrive_unchanged_and_a_failure_is_final(box, cluster, user):
     large = random.Random(0).randbytes(3 << 20)
-    folder = box.path / "in put" / "$(X) 船"
-    folder.mkdir(parents=True)
-    (folder / "large\n'one'").write_bytes(large)
-    (folder / "empty").touch()
-    (folder / ".env").touch()
+    directory = box.path / "in put" / "$(X) 船"
+    directory.mkdir(parents=True)
+    (directory / "large\n'one'").write_bytes(large)
+    (directory / "empty").touch()
+    (directory / ".env").touch()
     script = box.shell_script(r"""
         set -e
         echo made >here; echo made >/dev/shm/there

@@ -150,8 +150,8 @@ def test_text_and_wishes_arrive_from_inside_another_job_and_a_failure_is_told_on
     }
     script = box.script(f"""
         {DUMP}
-        tell(f"folder.{{RANK}}", os.getcwd())
-        wait_for("seen.0", "seen.1", "folder.0", "folder.1")
+        tell(f"directory.{{RANK}}", os.getcwd())
+        wait_for("seen.0", "seen.1", "directory.0", "directory.1")
         sys.exit(5) if RANK else hang()
     """)
     job = login.submit("-- run --port-range 31000:31099", script, AWKWARD, "", env=foreign)
@@ -162,7 +162,7 @@ def test_text_and_wishes_arrive_from_inside_another_job_and_a_failure_is_told_on
         assert worker["argv"][1:] == [AWKWARD, ""] and worker["env"]["ODD"] == AWKWARD
         assert worker["env"]["SLURMD_NODENAME"] == f"n{rank + 1}"
         assert worker["env"]["SLURM_CPUS_ON_NODE"] == "3"
-        assert box.told(f"folder.{rank}") == str(box.path)
+        assert box.told(f"directory.{rank}") == str(box.path)
     asked = login.slurm.ask("squeue -h -t all -o %P|%l|%m|%k|%C -j", login.number(job))
     assert asked == "all|1:00:00|512M|a 'b' $c|6"
 
@@ -225,39 +225,41 @@ def test_an_interrupt_for_the_batch_script_and_the_tasks_counts_once(box, login)
     assert (box.path / "saved").exists()
 
 
-def test_the_folders_of_jobs_that_ended_long_ago_are_pruned(box, login):
+def test_the_dirs_of_jobs_that_ended_long_ago_are_pruned(box, login):
     def detach(**keys):
         login.backend(nodes=1, **keys)
         return login.submit("--detach -- run", box.script("")).finish().out.strip()
 
-    folders = box.path / ".longboat"
+    directories = box.path / ".longboat"
     held = {"slurm": {"options": "--hold"}}
     ended, queued, cancelled = detach(), detach(**held), detach(**held)
     login.slurm.ask("scancel --name", cancelled)
-    wait_until((folders / ended / "outcome").read_text)
+    wait_until((directories / ended / "outcome").read_text)
     for name in "with-result", "recent", "no-receipt", "another-users":
-        shutil.copytree(folders / ended, folders / name)
-    shutil.copytree(folders / queued, folders / "queued-elsewhere")
-    (folders / "with-result" / "model.out").touch()
-    (folders / "no-job").mkdir()
-    (folders / "no-job" / "batch.sh").touch()
-    os.chown(folders / "another-users", 1000, 1000)
-    for path in folders.rglob("*"):
+        shutil.copytree(directories / ended, directories / name)
+    shutil.copytree(directories / queued, directories / "queued-elsewhere")
+    (directories / "with-result" / "model.out").touch()
+    (directories / "no-job").mkdir()
+    (directories / "no-job" / "batch.sh").touch()
+    os.chown(directories / "another-users", 1000, 1000)
+    for path in directories.rglob("*"):
         os.utime(path, (0, 0))
-    (folders / "recent" / "slurm.log").touch()
-    before = {path.name: set(path.iterdir()) for path in folders.iterdir()}
+    (directories / "recent" / "slurm.log").touch()
+    before = {path.name: set(path.iterdir()) for path in directories.iterdir()}
 
     latest = detach(**held)
-    after = {path.name: set(path.iterdir()) for path in folders.iterdir() if path.name != latest}
+    after = {
+        path.name: set(path.iterdir()) for path in directories.iterdir() if path.name != latest
+    }
     for name in ended, cancelled, "no-receipt":
         del before[name]
-    assert after == {**before, "with-result": {folders / "with-result" / "model.out"}}
+    assert after == {**before, "with-result": {directories / "with-result" / "model.out"}}
     assert [job["id"] for job in json.loads(login.run("status --json").out)["submissions"]] == [
         queued,
         latest,
     ]
     assert [login.status(name)["status"] for name in (ended, cancelled)] == [0, 143]
-    shutil.rmtree(folders / "queued-elsewhere")
+    shutil.rmtree(directories / "queued-elsewhere")
     for name in queued, latest:
         login.run("stop", name)
 
@@ -278,17 +280,17 @@ def test_a_detached_job_is_reached_queued_running_and_ended(box, login, tmp_path
     installed = {"program": login.slurm.login.command(program)}
     name = login.submit("--detach -- run", box.script(SAVER), **installed).finish().out.strip()
     Path(program).unlink()
-    folder = box.path / ".longboat" / name
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+    directory = box.path / ".longboat" / name
+    assert stat.S_IMODE(directory.stat().st_mode) == 0o700
     queued = login.status(name)
-    assert not (folder / "token").exists()
+    assert not (directory / "token").exists()
     assert queued["state"] == "queued" and "JobHeldUser" in queued["submission"]["detail"]
 
     number = queued["submission"]["where"].split()[-1]
     login.slurm.ask(f"scontrol update job={number} name=renamed")
     login.slurm.ask("scontrol release", number)
     box.ready(2)
-    assert (folder / "token").read_text() not in login.slurm.ask("scontrol -d show job", number)
+    assert (directory / "token").read_text() not in login.slurm.ask("scontrol -d show job", number)
     assert column(login.status(name)["ranks"], "host") == ["n1", "n2"]
     logs = login.start("logs -f", name)
     wait_until(lambda: "[rank 1] training 1" in logs.out)
@@ -333,7 +335,7 @@ def test_queued_jobs_outlast_their_terminal_and_the_controller_and_can_be_stoppe
     assert box.seen() == []
 
 
-def test_another_cluster_with_the_same_folders_does_not_end_a_job(box, login):
+def test_another_cluster_with_the_same_dirs_does_not_end_a_job(box, login):
     login.backend(slurm={"options": "--hold"})
     name = login.submit("--detach -- run", box.script(DUMP)).finish().out.strip()
     (box.path / "other").mkdir()
@@ -368,15 +370,15 @@ def test_a_refused_submission_leaves_nothing(box, login):
     assert list((box.state / "submitted").iterdir()) == []
 
 
-def test_a_folder_that_a_node_cannot_see_is_named_as_the_trouble(box, login):
+def test_a_dir_that_a_node_cannot_see_is_named_as_the_trouble(box, login):
     jobs = []
     for node in ("n1", "n2"):
         login.backend(slurm={"folder": str(login.slurm.hidden_from(node))})
         jobs.append(login.submit("-- run", box.script(DUMP)))
         login.number(jobs[-1])
     assert f"cannot see {login.slurm.hidden_from('n1')}" in jobs[0].finish(125).err
-    assert "node 1 (n2) cannot run Longboat from the job's folder" in jobs[1].finish(125).err
-    assert list(login.slurm.folder.glob("not-on-*/*/token")) == []
+    assert "node 1 (n2) cannot run Longboat from the job's directory" in jobs[1].finish(125).err
+    assert list(login.slurm.directory.glob("not-on-*/*/token")) == []
 
 
 SHRINKER = """
@@ -388,12 +390,12 @@ SHRINKER = """
 
 
 def crash_midway(box, login, node, *sizes):
-    """Killed launchers leave their temporary folders, so those are kept out of the sandbox's."""
+    """Killed launchers leave their temporary dirs, so those are kept out of the sandbox's."""
     jobs = []
     for size in sizes:
         login.backend(nodes=size, cpus=2)
         line = f"-- torchrun --node-timeout 5 {box.script(SHRINKER, f'w{len(jobs)}.py')} {size}"
-        jobs.append(login.submit(line, env={"TMPDIR": login.slurm.folder}))
+        jobs.append(login.submit(line, env={"TMPDIR": login.slurm.directory}))
         login.number(jobs[-1])
     for size in sizes:
         box.told(f"ready.{size}.0"), box.told(f"ready.{size}.1")

@@ -18,7 +18,7 @@ from sshd import USER, Site
 
 AWKWARD = 'it\'s "a" $HOME `id` \\ ! * 船\n  second line'
 
-# It tells of itself in the folder that all hosts share, and runs until it is told to finish.
+# It tells of itself in the directory that all hosts share, and runs until it is told to finish.
 WORKER = """
 os.chdir(os.environ["SHARED"])
 NAME = sys.argv[1] if sys.argv[1:] else "job"
@@ -115,11 +115,11 @@ def test_text_arrives_unchanged_and_a_release_is_copied_once(site, box):
         seen = [sys.argv[1:], os.environ["TEXT"], files, os.environ["LOCAL_WORLD_SIZE"]]
         tell(f"seen.{os.environ['RANK']}", seen)
     """)
-    folder = "my jobs/it's $x! 船"
-    ssh = {"hosts": ["one:2", "two"], "folder": f"~/{folder}"}
+    directory = "my jobs/it's $x! 船"
+    ssh = {"hosts": ["one:2", "two"], "folder": f"~/{directory}"}
     site.backend(ssh, env={"TEXT": AWKWARD}, files=["data"])
     job = site.submit("-- torchrun", script, AWKWARD, "", "-x").finish()
-    work = first.home / folder / job_id(job)
+    work = first.home / directory / job_id(job)
     files = {AWKWARD: (bytes(range(256)) * 3000).hex(), "empty": ""}
     assert [json.loads((work / f"seen.{rank}").read_text()) for rank in range(3)] == [
         [[AWKWARD, "", "-x"], AWKWARD, files, slots] for slots in "221"
@@ -132,7 +132,7 @@ def test_text_arrives_unchanged_and_a_release_is_copied_once(site, box):
     again = site.submit("-- torchrun --no-python", box.shell_script("exit 255")).finish(255)
     assert "copying Longboat" not in again.err and again.err.count("job failed") == 1
     assert sorted(path.name for path in (first.home / "mine").iterdir()) == ["kept", "worker.sh"]
-    assert len(list((first.home / folder / ".releases").iterdir())) == 1
+    assert len(list((first.home / directory / ".releases").iterdir())) == 1
 
 
 @pytest.mark.parametrize(
@@ -165,8 +165,8 @@ def test_old_consoles_and_releases_go_unless_a_job_has_them(site, box):
         (nodes / name / "lock").touch()
     shutil.copytree(releases / "ended", releases / "arriving")
     others = host.jobs / "ended", nodes / "foreign", releases / "foreign"
-    for folder in others:
-        folder.mkdir()
+    for directory in others:
+        directory.mkdir()
     for path in host.jobs.rglob("*"):
         if path != nodes / "recent":
             os.utime(path, (0, 0))
@@ -176,14 +176,14 @@ def test_old_consoles_and_releases_go_unless_a_job_has_them(site, box):
         fcntl.flock(lock, fcntl.LOCK_EX)
         own = job_id(site.submit("-- torchrun", box.script("")).finish()) + ".0"
         site.box.await_silence()
-    for folder in others:
-        folder.rmdir()
+    for directory in others:
+        directory.rmdir()
     assert {path.name for path in nodes.glob("[!.]*")} == {"running", "recent", own}
     used = (nodes / own / "release").resolve(strict=True).name
     assert {path.name for path in releases.iterdir()} == {"running", "recent", "arriving", used}
 
 
-def test_of_an_old_working_folder_only_what_the_job_wrote_stays(site, box):
+def test_of_an_old_working_dir_only_what_the_job_wrote_stays(site, box):
     host = site.host("one")
     for name in "data/deep/part", "model/weights", "model/base/part", "moved/part", "helper.py":
         (box.path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -244,7 +244,7 @@ def test_newer_files_in_the_users_directory_are_kept(site, box):
 
 
 def impostor(site, name, text):
-    path = site.folder / name
+    path = site.directory / name
     path.write_text(f"#!/bin/sh\n{text}\n")
     path.chmod(0o755)
     return {path: Path(shutil.which(name)).resolve()}

@@ -46,9 +46,9 @@ def lend_frameworks(venv):
     (packages / "frameworks.pth").write_text(sysconfig.get_path("platlib"))
 
 
-def check_needs_only_old_libc_and(box, folder, binary):
+def check_needs_only_old_libc_and(box, directory, binary):
     found = re.findall(r"=> (\S+)", box.run("--list", binary, program=OLD_LOADER).out)
-    assert found and all(path.startswith((str(OLD_LIBC), str(folder))) for path in found), found
+    assert found and all(path.startswith((str(OLD_LIBC), str(directory))) for path in found), found
 
 
 @pytest.mark.parametrize("source", [WHEEL, SDIST, None], ids=["wheel", "sdist", "git"])

@@ -185,7 +185,7 @@ def test_a_wrong_line_is_named_and_nothing_is_made(box, first, second, words):
     [
         ("checkpoint", "needs ACTION"),
         ("checkpoint look x", "inspect, verify"),
-        ("checkpoint export x", "usage: longboat checkpoint export CHECKPOINT NEW_FOLDER"),
+        ("checkpoint export x", "usage: longboat checkpoint export CHECKPOINT NEW_DIR"),
         ("checkpoint verify x", "there is no checkpoint at x"),
         ("checkpoint verify x --json", "--json is for inspect, and not for verify"),
         ("checkpoint from-paddle x y", "give --config"),

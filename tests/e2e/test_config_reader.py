@@ -35,7 +35,7 @@ RESOLVED = {
 
 @pytest.fixture
 def resolved(tmp_path, monkeypatch):
-    """Loads RESOLVED with some changes, in an empty folder and in no job."""
+    """Loads RESOLVED with some changes, in an empty directory and in no job."""
     monkeypatch.chdir(tmp_path)
     for name in ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM", "RANK", "WORLD_SIZE", "TRAINING_ROLE"):
         monkeypatch.delenv(name, raising=False)

@@ -193,7 +193,7 @@ def test_it_trains_saves_and_scores_from_its_config_alone(box):
 
 @pytest.mark.parametrize(("strategy", "optimizer"), [("sync", "adam"), ("geo", "SGD")])
 def test_a_configured_cluster_goes_on_from_a_checkpoint(box, strategy, optimizer):
-    """Its three trainers have uneven shares, and it saves outside its working folder."""
+    """Its three trainers have uneven shares, and it saves outside its working directory."""
     ctr_job.lay_out(box.path)
     keys = f"worker_num: 3\n  distribute_strategy: {strategy}\n  save_checkpoint_path: ../saved"
     config = box.path / "config.yaml"
@@ -246,8 +246,8 @@ def prepare(box, *words, **options):
     return box.run("", *words, program=[sys.executable, EXAMPLES / "prepare.py"], **options)
 
 
-def slot_lines(folder):
-    return [line for path in sorted(folder.iterdir()) for line in path.read_text().splitlines()]
+def slot_lines(directory):
+    return [line for path in sorted(directory.iterdir()) for line in path.read_text().splitlines()]
 
 
 def test_flights_become_slots_that_tell_nothing_of_the_delay(box):

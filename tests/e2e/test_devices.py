@@ -8,12 +8,12 @@ from harness import column, wait_until
 
 @pytest.fixture(scope="session")
 def three_gpus(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nvml")
+    directory = tmp_path_factory.mktemp("nvml")
     source = Path(__file__).with_name("fake_nvml.c")
     subprocess.run(
-        ["cc", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True
+        ["cc", "-shared", "-fPIC", source, "-o", directory / "libnvidia-ml.so.1"], check=True
     )
-    return {"LD_LIBRARY_PATH": folder}
+    return {"LD_LIBRARY_PATH": directory}
 
 
 @pytest.mark.parametrize(

@@ -254,7 +254,7 @@ def test_what_is_missing_is_a_warning_only_in_a_dry_run(box):
     (box.path / "job/net.py").unlink()
     before = set(box.path.rglob("*"))
     warnings = box.run(f"{line} --dry-run").err
-    for words in ("the model job/net.py", "the data folder job/data", "PaddleRec's trainer"):
+    for words in ("the model job/net.py", "the data directory job/data", "PaddleRec's trainer"):
         assert any("warning: config.yaml:" in one and words in one for one in warnings.splitlines())
     assert "phase[0].model: cannot read" in box.run(line, status=2).err
     assert set(box.path.rglob("*")) == before and not box.state.exists()
@@ -277,7 +277,7 @@ def test_a_job_for_a_cluster_does_not_queue_in_silence_for_what_is_missing(box):
     nowhere = {"PATH": box.tmp, "PYTHON_EXEC": sys.executable}
     job = box.start(f"{line} --on slurm", env=nowhere)
     assert job.process.wait() != 0 and "sbatch" in job.err
-    assert "the data folder job/data" in job.err and "absent.py" in job.err
+    assert "the data directory job/data" in job.err and "absent.py" in job.err
 
     lay_out(box, runner("cluster_train", command=None))
     (box.path / "job/net.py").unlink()

@@ -10,8 +10,8 @@ from harness import DUMP, LONGBOAT, column
 
 SECRETS = ["alice,hunter2", "access-4711", "secret-0815"]
 
-FOLDER = os.path.dirname(LONGBOAT)
-ABS_DIR = FOLDER if len(FOLDER) < 50 else f"... {FOLDER[-46:]}"
+DIR = os.path.dirname(LONGBOAT)
+ABS_DIR = DIR if len(DIR) < 50 else f"... {DIR[-46:]}"
 
 CLOUD = """\
 backend: "paddleCloud"
@@ -215,7 +215,7 @@ def test_nodes_can_have_their_own_data_and_env_wins_over_defaults(box):
     assert job_file(out)["variables"]["GLOG_v"] == "3"
 
 
-def test_code_from_outside_the_folder_travels_under_the_name_that_the_job_uses(box):
+def test_code_from_outside_the_dir_travels_under_the_name_that_the_job_uses(box):
     lay_out(box, runner("cluster_train", command="python -X utf8 ../worker.py"), workspace="../job")
     (box.path / "worker.py").rename(box.path.parent / "worker.py")
     (box.path / "config.yaml").rename(box.path.parent / "config.yaml")

@@ -32,12 +32,12 @@ KEYS = np.arange(20000)
 ONES = np.ones((len(KEYS), 2))
 
 
-def manifest(folder):
-    return json.loads((folder / "manifest.json").read_text())
+def manifest(directory):
+    return json.loads((directory / "manifest.json").read_text())
 
 
-def files_of(folder):
-    tables = manifest(folder)["tables"]
+def files_of(directory):
+    tables = manifest(directory)["tables"]
     return [file for table in tables for part in table["parts"] for file in part["files"]]
 
 
@@ -223,7 +223,7 @@ def test_saves_stay_under_the_root_and_spare_other_files(box):
             "",
         ]:
             for call in (fleet.save_pserver_model, fleet.load_model):
-                with pytest.raises(ValueError, match=r"outside the servers' root|folder|path"):
+                with pytest.raises(ValueError, match=r"outside the servers' root|directory|path"):
                     call(path)
         with pytest.raises(ValueError, match="is not Longboat's"):
             fleet.save_pserver_model("mine")
@@ -232,12 +232,13 @@ def test_saves_stay_under_the_root_and_spare_other_files(box):
     assert not list(outside.iterdir()) and (root / "mine/manifest.json").read_text() == "{}"
 
 
-def test_servers_with_no_shared_folder_say_so(box):
+def test_servers_with_no_shared_dir_say_so(box):
     worker = "fleet.table(0).pull(range(99)); fleet.save_pserver_model('model')"
     apart = "opt_info['root'] = f'disk{fleet.server_index()}'"
     script = fleet_script(box, {"tables": [sums()]}, worker, before_server=apart)
     assert (
-        "a folder that all of them share" in start_fleet(box, script, trainers=1).finish(1).report
+        "a directory that all of them share"
+        in start_fleet(box, script, trainers=1).finish(1).report
     )
     assert not list(box.path.glob("disk*/model/*"))
 
@@ -418,12 +419,12 @@ def test_servers_do_not_begin_afresh_beside_earlier_saves_or_with_nowhere_to_sav
             pass
     (box.path / "saved/manifest.json").unlink()
     box.touch("file")
-    for folder, words in [
+    for directory, words in [
         ("saved", r"copy \S+00001.json over"),
         ("file", "cannot keep checkpoints"),
     ]:
         with pytest.raises(ValueError, match=words), embedded(
-            box.path, sums(), checkpoint_dir=folder
+            box.path, sums(), checkpoint_dir=directory
         ):
             pass
 
@@ -455,10 +456,10 @@ def test_a_load_that_was_given_up_is_not_done_later(box):
         fleet.save_model("model")
         fleet.table(0).pull([1])
         # A load waits for this lock, as it would for a save that is deleting old files.
-        folder = os.open("model", os.O_RDONLY)
-        fcntl.flock(folder, fcntl.LOCK_EX)
+        directory = os.open("model", os.O_RDONLY)
+        fcntl.flock(directory, fcntl.LOCK_EX)
         def interrupt():
-            waiter = f"-> FLOCK .*:{os.fstat(folder).st_ino} "
+            waiter = f"-> FLOCK .*:{os.fstat(directory).st_ino} "
             while not re.search(waiter, Path("/proc/locks").read_text()):
                 time.sleep(0.005)
             os.kill(os.getpid(), signal.SIGINT)
@@ -466,7 +467,7 @@ def test_a_load_that_was_given_up_is_not_done_later(box):
             threading.Thread(target=interrupt).start()
             fleet.load_model("model")
         except KeyboardInterrupt:
-            os.close(folder)
+            os.close(directory)
         fleet.save_pserver_model("after")
         assert fleet.table(0).statistics()["rows"] == 1
     """

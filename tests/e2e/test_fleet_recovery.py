@@ -148,7 +148,7 @@ def test_servers_save_when_told_to_end_and_the_next_job_resumes(box, name):
         assert (fleet.table(0).pull(np.arange(1000)) == 5).all()
 
 
-def test_a_second_job_is_kept_from_the_checkpoint_folder(box):
+def test_a_second_job_is_kept_from_the_checkpoint_dir(box):
     job = start_three_pushes(box, "", checkpoint_dir="saved")
     (box.path / "tables.json").write_text(json.dumps({"tables": TABLES, "timeout": 0.1}))
     second = box.run("serve --config tables.json --checkpoint-dir saved", status=2)
@@ -163,7 +163,7 @@ def test_a_second_job_is_kept_from_the_checkpoint_folder(box):
 
 
 @pytest.mark.parametrize("first_attempt", ["pass", "ATTEMPT or sys.exit(1)"])
-def test_a_job_does_not_get_anothers_checkpoint_folder_by_restarting(box, first_attempt):
+def test_a_job_does_not_get_anothers_checkpoint_dir_by_restarting(box, first_attempt):
     (box.path / "saved").mkdir()
     options = {"tables": TABLES, "checkpoint_dir": "saved", "timeout": PATIENCE}
     script = fleet_script(
@@ -211,7 +211,7 @@ def test_a_last_save_does_not_wait_for_a_dead_server(box):
     assert "could not save on SIGTERM" in job.out + job.err
 
 
-def test_a_damaged_checkpoint_folder_is_not_trained_over(box):
+def test_a_damaged_checkpoint_dir_is_not_trained_over(box):
     with embedded(box.path, *TABLES, checkpoint_dir="saved") as fleet:
         fleet.table(0).pull(np.arange(1000))
     next(box.path.glob("saved/*/table-0*")).write_bytes(b"")

@@ -56,21 +56,21 @@ def crash_at_stop(box, generation, victim=None):
     os.kill(box.told(victim) if victim else trainer, signal.SIGKILL)
 
 
-def saves_in(box, folder):
-    paths = sorted((box.path / folder).glob("manifest*.json"))
+def saves_in(box, directory):
+    paths = sorted((box.path / directory).glob("manifest*.json"))
     return [json.loads(path.read_text()) for path in paths]
 
 
 @pytest.mark.parametrize("victim", [None, "server.1.0"])
 @pytest.mark.parametrize(
-    ("save_to", "folder"), [("model", None), ("model", "auto"), ("auto", "auto"), (None, "auto")]
+    ("save_to", "directory"), [("model", None), ("model", "auto"), ("auto", "auto"), (None, "auto")]
 )
-def test_a_restart_goes_back_to_the_scripts_save(box, save_to, folder, victim):
-    script = resuming_script(box, [7], save_to, checkpoint_dir=folder)
+def test_a_restart_goes_back_to_the_scripts_save(box, save_to, directory, victim):
+    script = resuming_script(box, [7], save_to, checkpoint_dir=directory)
     job = start_fleet(box, script, flags="--max_restart 1")
     crash_at_stop(box, 0, victim)
     job.finish()
-    path = str(box.path / (save_to or folder))
+    path = str(box.path / (save_to or directory))
     assert box.told("start.0.1") == [0, [0], None] and box.told("start.1.1") == [4, [4], path]
     assert box.told("result.0") == EXACT
     assert f"the tables go on from the script's save 1 at {path}" in job.out + job.err
@@ -263,7 +263,7 @@ def test_a_job_that_slurm_requeues_finds_its_save(box):
     assert not list(box.path.glob(".longboat-resume*"))
 
 
-def test_two_jobs_never_save_into_one_folder(box):
+def test_two_jobs_never_save_into_one_dir(box):
     job = start_fleet(box, resuming_script(box, [5]), flags="--max_restart 1")
     box.told("stopped.0.0")
     other = fleet_script(box, {"tables": TABLES, "timeout": 5}, "fleet.save_model('model')")
@@ -313,7 +313,7 @@ def test_a_script_with_its_own_server_goes_back_to_its_save_too(box):
 
 @pytest.mark.parametrize("first_end", ["sys.exit(1)", "fleet.stop(); sys.exit(1)"])
 @pytest.mark.parametrize("is_old", [False, True])
-def test_a_script_that_loads_the_checkpoint_folder_gets_its_own_save(box, first_end, is_old):
+def test_a_script_that_loads_the_checkpoint_dir_gets_its_own_save(box, first_end, is_old):
     """An old save has no origin, as after a conversion."""
     with embedded(box.path, TABLES[0]) as fleet:
         fleet.table(0).push(np.arange(1000), np.full((1000, 2), 4))
@@ -418,7 +418,7 @@ def test_only_a_whole_save_moves_the_scripts_position(box, afterwards, second):
     assert box.told("seen") == [[5], [second], str(box.path / "model"), {"step": 5}]
 
 
-def test_a_folder_stays_claimed_between_two_attempts(box):
+def test_a_dir_stays_claimed_between_two_attempts(box):
     worker = "fleet.resumed or fleet.save_model('model'); sys.exit(1)"
     script = fleet_script(box, {"tables": TABLES}, worker)
     job = start_fleet(box, script, trainers=1, flags="--max_restart 2 --restart-backoff 30")

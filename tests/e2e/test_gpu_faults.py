@@ -25,12 +25,12 @@ FAIL_ONCE_AFTER = """
 
 @pytest.fixture(scope="session")
 def library(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("nvml")
+    directory = tmp_path_factory.mktemp("nvml")
     source = Path(__file__).with_name("fake_nvml.c")
     subprocess.run(
-        ["cc", "-shared", "-fPIC", source, "-o", folder / "libnvidia-ml.so.1"], check=True
+        ["cc", "-shared", "-fPIC", source, "-o", directory / "libnvidia-ml.so.1"], check=True
     )
-    return folder
+    return directory
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Jobs whose log folder, state folder or console is on a file system that hangs or is slow."""
+"""Jobs whose log dir, state directory or console is on a file system that hangs or is slow."""
 
 import json
 import os
@@ -76,7 +76,7 @@ def test_a_job_restarts_and_answers_during_a_hang_and_its_files_catch_up(box, di
     disk.set(mode)
     box.touch("fail")
     box.told("restarted")
-    # Only the state folder leads to the job from another TMPDIR.
+    # Only the state directory leads to the job from another TMPDIR.
     seen = status(box, disk, disk.mount, env={"TMPDIR": box.path})
     assert (seen["state"], seen["generation"]) == ("running", 2)
     causes = [restart["cause"] for restart in seen["restarts"]]
@@ -106,10 +106,10 @@ def test_a_job_on_two_nodes_outlasts_its_lease_and_ends_with_its_own_status(box,
     for job in nodes.jobs.values():
         await_words(job, "has not answered for 5 s")
     for job in nodes.finish():
-        assert job.err.count("generation") == 1 and "giving up on the folder" in job.err
+        assert job.err.count("generation") == 1 and "giving up on the directory" in job.err
 
 
-def test_a_signal_ends_a_launcher_whose_console_and_state_folder_hang(box, disk):
+def test_a_signal_ends_a_launcher_whose_console_and_state_dir_hang(box, disk):
     env = {"XDG_STATE_HOME": disk.mount}
     script = box.script("ready()\nwhile True: print(time.sleep(0.01))")
     command = f"exec {LONGBOAT} torchrun --shutdown-timeout 1 --health-check 'echo fine' {script}"
@@ -153,7 +153,7 @@ def test_a_blocked_thread_keeps_no_pipe_open_and_no_killed_supervisor_alive(box,
     assert job.process.stdout.read() in (b"", b"late\n")
 
 
-def test_a_signal_ends_a_launcher_that_cannot_open_its_folder(box, disk):
+def test_a_signal_ends_a_launcher_that_cannot_open_its_dir(box, disk):
     disk.set("hangs")
     job = box.start(f"run --log_dir {disk.mount}/log true", program=disk.program)
     wait_until(lambda: list(box.tmp.iterdir()))
@@ -201,7 +201,7 @@ def test_a_slow_disk_loses_nothing_and_takes_little_memory(box, disk):
 
 
 @pytest.mark.parametrize("command", ["status --all", "status {log}", "logs {log}", "report {log}"])
-def test_a_folder_that_cannot_be_listed_is_not_taken_for_an_empty_one(box, disk, command):
+def test_a_dir_that_cannot_be_listed_is_not_taken_for_an_empty_one(box, disk, command):
     log = disk.mount / "log"
     options = {"program": disk.program, "env": {"XDG_STATE_HOME": disk.mount}}
     box.run(f"run --log_dir {log} /bin/true", **options)

@@ -158,8 +158,8 @@ def test_each_server_of_one_process_saves(box):
         import numpy as np
         from longboat import Fleet
         fleets = [Fleet(), Fleet()]
-        for fleet, folder in zip(fleets, ["saved", "second"]):
-            fleet.init_worker({{"tables": {TABLES}, "checkpoint_dir": folder}})
+        for fleet, directory in zip(fleets, ["saved", "second"]):
+            fleet.init_worker({{"tables": {TABLES}, "checkpoint_dir": directory}})
             {PUSH}
         os.kill(os.getpid(), signal.SIGTERM)
         hang()
@@ -197,8 +197,8 @@ def test_all_nodes_fail_when_a_stalled_last_save_is_killed(box, port, slow_disk,
         assert "was killed before its last save was complete" in job.err
 
 
-@pytest.mark.parametrize("folder", [None, "auto"])
-def test_servers_that_are_signalled_with_their_trainers_outlive_them(box, folder):
+@pytest.mark.parametrize("directory", [None, "auto"])
+def test_servers_that_are_signalled_with_their_trainers_outlive_them(box, directory):
     worker = f"""
         signal.signal(signal.SIGTERM, lambda *_: tell("told"))
         ready()
@@ -207,7 +207,7 @@ def test_servers_that_are_signalled_with_their_trainers_outlive_them(box, folder
         fleet.save_model("saved")
         sys.exit(0)
     """
-    script = fleet_script(box, {"tables": TABLES, "checkpoint_dir": folder}, worker)
+    script = fleet_script(box, {"tables": TABLES, "checkpoint_dir": directory}, worker)
     job = start_fleet(box, script, trainers=1, flags=f"--shutdown-timeout {FOREVER}")
     for pid in [box.told("server.0.0"), box.told("server.1.0"), *box.ready(1), job.pid]:
         os.kill(pid, signal.SIGTERM)

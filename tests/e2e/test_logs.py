@@ -114,7 +114,7 @@ def test_output_with_no_log_is_cut_at_a_line_and_the_gap_is_told_of(box):
     job.finish(143)
 
 
-def test_each_job_in_a_folder_has_only_its_own_output(box):
+def test_each_job_in_a_dir_has_only_its_own_output(box):
     for word in ("first", "second", "third"):
         box.run(f"run --job_id {word} echo {word}")
     assert [box.run("logs", word).out for word in ("first", "second")] == ["first\n", "second\n"]

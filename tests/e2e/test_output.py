@@ -188,5 +188,5 @@ def test_a_really_full_disk(box, size):
     job = box.run("sh -c", line, program=unshare)
     assert job.paths[0].read_bytes() == flood_text(2)
     assert "No space left on device" in job.err
-    if "nr_inodes" in size:  # with no room for a folder, the events go to the state folder
+    if "nr_inodes" in size:  # with no room for a directory, the events go to the state directory
         assert box.events()[-1]["event"] == "job_ended"

@@ -69,11 +69,11 @@ def test_what_it_cannot_do_is_refused(box):
     assert "--master is not an option" in box.refused("run --backend gloo --master 127.0.0.1:1")
 
 
-def test_the_gloo_folder_exists_while_the_job_runs(box):
+def test_the_gloo_dir_exists_while_the_job_runs(box):
     script = box.script("""
-        folder = Path(os.environ["PADDLE_GLOO_FS_PATH"])
-        (folder / "key").write_text("value")
-        tell("folder", str(folder))
+        directory = Path(os.environ["PADDLE_GLOO_FS_PATH"])
+        (directory / "key").write_text("value")
+        tell("folder", str(directory))
     """)
     box.run("run --backend gloo", script)
     assert box.told("folder").startswith(str(box.tmp))

@@ -132,16 +132,16 @@ def numbers_in(paths):
     return sorted(int(re.search(r"\d+", path.name)[0]) for path in paths)
 
 
-@pytest.mark.parametrize("folder", ["--log-dir log", ""])
-def test_only_the_first_and_the_latest_attempts_keep_their_folders(box, folder):
-    line = f"torchrun --no-python --max-restarts {LAST} {QUICKLY} --redirects 1 {folder}"
+@pytest.mark.parametrize("directory", ["--log-dir log", ""])
+def test_only_the_first_and_the_latest_attempts_keep_their_dirs(box, directory):
+    line = f"torchrun --no-python --max-restarts {LAST} {QUICKLY} --redirects 1 {directory}"
     job = box.start(line, box.shell_script(CRASH_LOOP))
     box.ready(1)
     running = box.run("logs")
     box.touch("finish")
     job.finish()
     ended = box.run("logs")
-    files = box.path if folder else box.state
+    files = box.path if directory else box.state
     assert numbers_in(files.rglob("attempt_*")) == KEPT
     assert numbers_in(files.rglob("last-output.*")) == KEPT[:-1]
     assert running.out == ended.out == "".join(f"attempt {number}\n" for number in KEPT)

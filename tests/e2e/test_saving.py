@@ -100,8 +100,8 @@ TRAINER = """
 import torch, transformers
 del os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"]
 class Trainer(transformers.Trainer):
-    def _save_rng_state(self, folder):
-        pause(); super()._save_rng_state(folder)
+    def _save_rng_state(self, directory):
+        pause(); super()._save_rng_state(directory)
 class Stay(transformers.TrainerCallback):
     def on_save(self, *_, **__):
         ATTEMPT == 0 and hang()

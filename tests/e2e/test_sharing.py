@@ -1,4 +1,4 @@
-"""Many jobs on one machine: ports, log folders and the state folder."""
+"""Many jobs on one machine: ports, log directories and the state directory."""
 
 import resource
 
@@ -69,21 +69,21 @@ def test_a_second_live_launcher_takes_a_subfolder_and_says_so(box):
     first = box.start("run", box.script("print('first'); ready(); wait_for('go')", "first.py"))
     box.ready(1)
     second = box.run("run --log_overwrite true printenv PADDLE_LOG_DIR")
-    folder = second.out.strip()
-    assert folder.startswith(f"{box.path}/log/") and folder in second.err
-    assert box.read(f"{folder}/workerlog.0") == second.out
+    directory = second.out.strip()
+    assert directory.startswith(f"{box.path}/log/") and directory in second.err
+    assert box.read(f"{directory}/workerlog.0") == second.out
     box.touch("go")
     first.finish()
     assert box.run("run echo third").err == ""
     assert box.read("log/workerlog.0") == "first\nthird\n"
 
 
-def test_a_log_folder_that_cannot_be_made_is_refused(box):
+def test_a_log_dir_that_cannot_be_made_is_refused(box):
     box.touch("file")
-    assert "cannot use the log folder file/log" in box.refused("run --log_dir file/log")
+    assert "cannot use the log directory file/log" in box.refused("run --log_dir file/log")
 
 
-def test_old_jobs_are_pruned_but_not_live_ones_or_other_folders(box):
+def test_old_jobs_are_pruned_but_not_live_ones_or_other_dirs(box):
     live = box.start("torchrun", box.script("ready(); wait_for('go')"))
     box.ready(1)
     (own,) = box.state.iterdir()
@@ -98,7 +98,7 @@ def test_old_jobs_are_pruned_but_not_live_ones_or_other_folders(box):
     live.finish()
 
 
-def test_no_home_folder_is_needed(box):
+def test_no_home_dir_is_needed(box):
     env = {"HOME": "/proc/none", "XDG_STATE_HOME": None}
     assert (
         "ValueError: x"

@@ -28,7 +28,7 @@ if EARLY:
 
 
 class Project:
-    """A working folder with a virtual environment inside it."""
+    """A working directory with a virtual environment inside it."""
 
     def __init__(self, box):
         self.box = box
@@ -67,8 +67,8 @@ class Project:
         wait_until(lambda: self.early() >= set(names))
 
     def forget_job(self):
-        for folder in ("reports", "log", "mylog", self.box.state):
-            shutil.rmtree(self.box.path / folder, ignore_errors=True)
+        for directory in ("reports", "log", "mylog", self.box.state):
+            shutil.rmtree(self.box.path / directory, ignore_errors=True)
         (self.box.path / "reports").mkdir()
 
 
@@ -417,7 +417,7 @@ def test_start_up_hooks_run_once_with_the_workers_variables(project):
     assert attempts.job.out == "hook 0\nhook 1\n"
 
 
-def test_folders_that_a_wrapper_adds_to_pythonpath_are_kept(project):
+def test_dirs_that_a_wrapper_adds_to_pythonpath_are_kept(project):
     project.install("heavy.py")
     project.module("added/extra.py")
     wrapper = project.box.path / "python"
@@ -518,27 +518,27 @@ def test_the_users_modules_are_never_imported_early_and_edits_take_effect(projec
     assert project.early() == {"heavy", "host", "last"}
 
 
-def record_installation(folder, name, *files):
-    (folder / f"{name}-1.0.dist-info").mkdir()
+def record_installation(directory, name, *files):
+    (directory / f"{name}-1.0.dist-info").mkdir()
     if files:
-        (folder / f"{name}-1.0.dist-info/RECORD").write_text("".join(f"{f},,\n" for f in files))
+        (directory / f"{name}-1.0.dist-info/RECORD").write_text("".join(f"{f},,\n" for f in files))
 
 
 @pytest.mark.parametrize("way", ["PYTHONPATH", "pth", "sitecustomize", "script"])
 def test_packages_that_were_installed_elsewhere_are_preloaded(project, way):
     """As cluster modules give them. A file of the user's may lie among them."""
     names = ["prefixed", "recorded", "unrecorded", "viewed", "torch", "own"]
-    folders = [project.box.path / name for name in ("lib/python3/site-packages", "target")]
-    project.module(folders[0] / "prefixed.py")
+    directories = [project.box.path / name for name in ("lib/python3/site-packages", "target")]
+    project.module(directories[0] / "prefixed.py")
     for name in ("recorded/__init__", "unrecorded", "torch/__init__", "own"):
-        project.module(folders[1] / f"{name}.py")
+        project.module(directories[1] / f"{name}.py")
     project.module("store/viewed.py")
-    (folders[1] / "viewed.py").symlink_to(project.box.path / "store/viewed.py")
-    (folders[1] / "own.egg-info").mkdir()
-    record_installation(folders[1], "other_name", "recorded/__init__.py")
-    record_installation(folders[1], "Unrecorded")
+    (directories[1] / "viewed.py").symlink_to(project.box.path / "store/viewed.py")
+    (directories[1] / "own.egg-info").mkdir()
+    record_installation(directories[1], "other_name", "recorded/__init__.py")
+    record_installation(directories[1], "Unrecorded")
     record_installation(project.box.path / "store", "viewed", "viewed.py")
-    paths = [str(folder) for folder in folders]
+    paths = [str(directory) for directory in directories]
     addition = f"import sys; sys.path += {paths}\n"
     if way == "pth":
         (project.site / "module.pth").write_text("\n".join(paths))
@@ -551,7 +551,7 @@ def test_packages_that_were_installed_elsewhere_are_preloaded(project, way):
     assert attempts.finish() == attempts.shortfalls() == []
 
 
-def test_only_an_installation_in_such_a_folder_means_a_cold_start(project):
+def test_only_an_installation_in_such_a_dir_means_a_cold_start(project):
     target = project.box.path / "target"
     project.module(target / "heavy.py")
     record_installation(target, "heavy", "heavy.py")
@@ -797,8 +797,8 @@ def test_a_damaged_recipe_means_a_cold_start(project):
 
 def remove_shim(project):
     """As a cleaner of old temporary files does in a long job."""
-    (folder,) = project.box.tmp.glob("*/standby")
-    shutil.rmtree(folder)
+    (directory,) = project.box.tmp.glob("*/standby")
+    shutil.rmtree(directory)
 
 
 def test_a_shim_that_was_removed_is_put_back_for_the_next_standby(project):
@@ -917,11 +917,11 @@ def test_paddles_shortcuts_leave_a_scripts_handlers_alone_and_need_no_blas(tmp_p
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cuda")
+    directory = tmp_path_factory.mktemp("cuda")
     source = Path(__file__).with_name("fake_cuda.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
-    (folder / "libnvidia-ml.so.1").touch()
-    return {"LD_LIBRARY_PATH": folder}
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", directory / "libcuda.so.1"], check=True)
+    (directory / "libnvidia-ml.so.1").touch()
+    return {"LD_LIBRARY_PATH": directory}
 
 
 GPU = "import ctypes; driver = ctypes.CDLL('libcuda.so.1'); driver.cuInit(0)"

@@ -56,7 +56,7 @@ def test_a_job_is_found_by_each_of_its_names(box):
     assert status(box)["jobs"] == [] and len(status(box, "--all")["jobs"]) == 1
 
 
-def test_a_job_with_no_home_folder_is_found(box):
+def test_a_job_with_no_home_dir_is_found(box):
     homeless = {"HOME": None, "XDG_STATE_HOME": None}
     first, _ = start(box, "torchrun", 1, env=homeless)
     second, _ = start(box, "run", 1, env=homeless)
@@ -134,7 +134,7 @@ def test_gpus_show_how_busy_they_are(box, tmp_path):
     finish(box, job)
 
 
-def test_restarts_have_their_causes_here_and_in_a_moved_folder(box):
+def test_restarts_have_their_causes_here_and_in_a_moved_dir(box):
     job, _ = start(box, "run --nproc_per_node 2 --max_restart 1")
     box.touch("fail.0.1")
     (restart,) = await_status(box, "log", lambda seen: seen["restarts"])["restarts"]
@@ -181,9 +181,9 @@ def test_servers_that_restarted_alone_count_after_the_job_has_ended(box):
     for node in range(2):
         story.add([node], 5, "server_restarted", attempt=1, rank=node, server=node, restarts=3)
     story.end(6, first=4)
-    folder = story.write(box.path / "log")
-    assert status(box, folder)["counted_restarts"] == 4
-    assert "restarts  4 of 5000 allowed" in box.run("status", folder).out
+    directory = story.write(box.path / "log")
+    assert status(box, directory)["counted_restarts"] == 4
+    assert "restarts  4 of 5000 allowed" in box.run("status", directory).out
 
 
 def test_a_part_of_a_name_must_tell_one_job(box):
@@ -215,7 +215,7 @@ def test_the_first_format_of_a_recovery_opens_whole(box):
     assert "gpu-002" in box.run("status", path).out
 
 
-def test_a_folder_gives_its_running_job_and_else_its_latest(box):
+def test_a_dir_gives_its_running_job_and_else_its_latest(box):
     box.run("run --job_id old true")
     box.run("run --job_id new false", status=1)
     assert status(box, "log")["job_id"] == "new"
@@ -250,8 +250,8 @@ def test_a_parameter_server_is_not_taken_for_a_job(box, port):
     server.finish(128 + signal.SIGTERM)
 
 
-def rewrite_events(folder, change):
-    (path,) = folder.rglob("events.jsonl")
+def rewrite_events(directory, change):
+    (path,) = directory.rglob("events.jsonl")
     events = [{**json.loads(line), **change} for line in path.read_text().splitlines()]
     path.write_text("".join(json.dumps(event) + "\n" for event in events))
 

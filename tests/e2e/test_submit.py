@@ -241,7 +241,7 @@ def files_that_travel(box, files, back_end="ssh"):
         box, backend=back_end, files=files, ssh={"hosts": "a"}, kubernetes={"image": "i"}
     )
     job = box.run(f"{line} --dry-run -- run", box.script(""))
-    names = job.out.partition("for each node's working folder\n")[2].partition("\n\n")[0]
+    names = job.out.partition("for each node's working directory\n")[2].partition("\n\n")[0]
     return set(names.splitlines()) - {"backend.yaml", "worker.py"}, job.err
 
 
@@ -261,7 +261,7 @@ def test_hidden_files_travel_only_by_name(box, back_end):
     )
 
 
-def test_a_pattern_for_hidden_files_does_not_match_the_folders_above(box):
+def test_a_pattern_for_hidden_files_does_not_match_the_dirs_above(box):
     (box.path / "src").mkdir()
     for name in "src/.flags", "src/other", "outside":
         (box.path / name).touch()
@@ -329,12 +329,12 @@ def test_a_detached_job_keeps_output_that_has_no_log_and_can_be_killed(box):
 
 
 def test_a_console_is_shown_whole_whatever_its_size_and_bytes(box):
-    folder = box.state / "submitted" / "ctr-qwhzkmta"
-    shutil.copytree(ROOT / "tests/fixtures/submitted-v1", folder)
-    with (folder / "output").open("wb") as output:
+    directory = box.state / "submitted" / "ctr-qwhzkmta"
+    shutil.copytree(ROOT / "tests/fixtures/submitted-v1", directory)
+    with (directory / "output").open("wb") as output:
         output.seek(1 << 26)
         output.write(b"the end")
-    shell = ("sh", "-c", f'"$0" logs {folder.name} | tail -c 7', LONGBOAT)
+    shell = ("sh", "-c", f'"$0" logs {directory.name} | tail -c 7', LONGBOAT)
     assert box.run("", program=shell).out == "the end"
 
 
@@ -345,14 +345,14 @@ def test_a_detached_line_that_cannot_start_is_no_job(box):
 
 
 def test_a_receipt_of_version_1_is_read_and_a_newer_one_refused(box):
-    folder = box.state / "submitted" / "ctr-qwhzkmta"
-    shutil.copytree(ROOT / "tests/fixtures/submitted-v1", folder)
-    seen = status(box, folder.name)
+    directory = box.state / "submitted" / "ctr-qwhzkmta"
+    shutil.copytree(ROOT / "tests/fixtures/submitted-v1", directory)
+    seen = status(box, directory.name)
     assert (seen["state"], seen["status"], seen["script"]) == ("ended", 3, "train.py")
     box.run("run", box.script(DUMP))
     assert seen.keys() == status(box, "log").keys()
-    (folder / "receipt.json").write_text('{"version": 2}')
-    assert "needs a newer Longboat" in box.run("status", folder.name, status=2).err
+    (directory / "receipt.json").write_text('{"version": 2}')
+    assert "needs a newer Longboat" in box.run("status", directory.name, status=2).err
 
 
 def test_nodes_of_one_submission_meet(box, port):

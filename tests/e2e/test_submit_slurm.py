@@ -16,7 +16,7 @@ def submit(box, keys, line="--dry-run -- run", **options):
 
 
 def parts_of(job):
-    """The script, sbatch's options, the job's folder, and srun's options."""
+    """The script, sbatch's options, the job's directory, and srun's options."""
     script, line = job.out.split("# batch.sh\n")[1].split("# the command that submits it\n")
     words = shlex.split(line)
     (at,) = [i for i, word in enumerate(words) if word.endswith("/batch.sh")]
@@ -43,23 +43,23 @@ slurm:
   srun_options: [--mpi=none, "--container-mounts=/a b:/c"]
 """
     job = submit(box, keys)
-    script, sbatch, folder, srun = parts_of(job)
+    script, sbatch, directory, srun = parts_of(job)
     assert {
         *("--partition=gpu,long", "--account=it's $mine", "--qos=high", "--time=1:00:00"),
         *("--gres=gpu:a100:4", "--mem=1536M", "--cpus-per-task=16", "--nodes=2-4", "--no-kill"),
         *("--no-requeue", "--signal=B:24@120", "--constraint", "a100|h100", "--exclusive"),
     } <= set(sbatch)
-    assert folder.startswith("/shared/%j é\n#SBATCH --hold/worker-")
+    assert directory.startswith("/shared/%j é\n#SBATCH --hold/worker-")
     assert {"--cpus-per-task=16", "--no-kill", "--cpu-bind=none"} <= set(srun)
     assert srun[-2:] == ["--mpi=none", "--container-mounts=/a b:/c"]
     assert "--shutdown-timeout=120" in job.out and job.err == ""
 
     plain = submit(box, "gpus: 2\n")
-    same_script, sbatch, folder, srun = parts_of(plain)
+    same_script, sbatch, directory, srun = parts_of(plain)
     assert same_script == script and "#SBATCH" not in script
     assert {"--nodes=1", "--gres=gpu:2", "--requeue"} <= set(sbatch)
     assert "--no-kill" not in sbatch + srun
-    assert folder.startswith(f"{box.path}/.longboat/worker-")
+    assert directory.startswith(f"{box.path}/.longboat/worker-")
     assert "Slurm may give each node only one" in plain.err
 
 

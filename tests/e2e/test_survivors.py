@@ -152,12 +152,12 @@ def test_a_child_that_the_launcher_inherited_is_left_alone(box, detach, end):
 
 
 def test_no_privilege_is_needed(box):
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        os.chmod(folder, 0o777)
-        program = shutil.copy(LONGBOAT, folder)
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        os.chmod(directory, 0o777)
+        program = shutil.copy(LONGBOAT, directory)
         user = {"user": 65534, "group": 65534} if os.getuid() == 0 else {}
         daemon = "setsid sh -c 'trap \"\" TERM; echo up; sleep 3600' & wait"
-        job = box.start(f"run --log_dir {folder}/log sh -c", daemon, program=[program], **user)
+        job = box.start(f"run --log_dir {directory}/log sh -c", daemon, program=[program], **user)
         wait_until(lambda: "up" in job.out)
         os.killpg(job.pid, signal.SIGKILL)
         job.finish(-signal.SIGKILL)

@@ -36,14 +36,14 @@ def test_a_fixed_port_that_is_taken_is_refused(box):
     assert box.seen() == []
 
 
-def test_outputs_stay_apart_and_nothing_is_written_to_the_working_folder(box):
+def test_outputs_stay_apart_and_nothing_is_written_to_the_working_dir(box):
     job = box.run("torchrun --nproc-per-node 2", box.script(BOTH_OUTPUTS))
     assert sorted(job.out.splitlines()) == ["out 0", "out 1"]
     assert sorted(job.err.splitlines()) == ["err 0", "err 1"]
     assert [path.name for path in box.path.iterdir()] == ["worker.py"]
 
 
-def test_redirects_with_no_log_folder_are_kept_and_named(box):
+def test_redirects_with_no_log_dir_are_kept_and_named(box):
     job = box.run("torchrun -r3", box.script(BOTH_OUTPUTS))
     (log,) = box.state.glob("*/attempt_0/0/stdout.log")
     assert log.read_text() == "out 0\n"

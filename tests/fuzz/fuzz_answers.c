@@ -81,26 +81,27 @@ static void fill_status(json_t *answer)
     json_object_set_new(answer, "late", any_items("rank seconds"));
 }
 
-json_t *inquire(const struct job_address *address, enum topic topic, const json_t *question,
+json_t *inquire(const struct job_address *address, enum query_kind topic, const json_t *question,
                 bool alone, struct error *error)
 {
     (void)address, (void)question, (void)alone, (void)error;
-    json_t *answers = any_items(topic == TOPIC_STATUS ? NODE_MEMBERS " script started generation"
+    json_t *answers = any_items(topic == QUERY_STATUS ? NODE_MEMBERS " script started generation"
                                                       : "oldest more");
     for (size_t i = 0; i < json_array_size(answers); i++) {
         json_t *answer = json_array_get(answers, i);
         json_object_set_new(answer, "name", json_string(next_byte() % 2 ? "a" : "b"));
-        if (topic == TOPIC_STATUS)
+        if (topic == QUERY_STATUS)
             fill_status(answer);
         else
             json_object_set_new(answer, json_object_get(question, "read") ? "parts" : "pieces",
                                 any_items(""));
     }
     return json_pack("{so so}", "answers", answers, "missing",
-                     topic == TOPIC_STATUS ? any_item("") : json_array());
+                     topic == QUERY_STATUS ? any_item("") : json_array());
 }
 
-bool inquiry_order(const struct job_address *address, enum order order, struct error *error)
+bool inquiry_order(const struct job_address *address, enum control_action order,
+                   struct error *error)
 {
     (void)address, (void)order, (void)error;
     return true;
@@ -121,8 +122,8 @@ static void show_status(struct job *job, const struct rank_choice *choice)
 {
     struct error error;
     struct buffer text = {0};
-    struct sample before = {job_ask(job, TOPIC_STATUS, NULL, &error), 1};
-    struct sample now = {job_ask(job, TOPIC_STATUS, NULL, &error), 2};
+    struct sample before = {job_ask(job, QUERY_STATUS, NULL, &error), 1};
+    struct sample now = {job_ask(job, QUERY_STATUS, NULL, &error), 2};
     json_t *snapshot = snapshot_whole(job, before, now, NULL);
     view_job(&(struct view){job->arena, &text, (int)next_byte(), false, choice}, snapshot);
     require(json_object_get(snapshot, "state") && !strchr(buffer_text(&text), '\033') &&
@@ -152,7 +153,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     /* So that no file is looked for. */
     strlist_add(&arena, &job.sought, "a");
     strlist_add(&arena, &job.sought, "b");
-    say_at_least(SAY_ERROR);
+    log_set_level(LOG_LEVEL_ERROR);
     input = data;
     input_end = size ? data + size : data;
     seek_in_logs(&job, &(struct rank_choice){0});

@@ -1,12 +1,12 @@
 /* Questions from the network about a node's output. */
 #include "fuzzing.h"
 
-#include "job/topic.h"
-#include "supervise/output/archive.h"
+#include "job/query.h"
+#include "supervise/output/log_index.h"
 
 static void check(void *context, json_t *answer)
 {
-    require(answer && json_dumpb(answer, NULL, 0, JSON_COMPACT) < LONGEST_ANSWER);
+    require(answer && json_dumpb(answer, NULL, 0, JSON_COMPACT) < MAX_QUERY_REPLY_BYTES);
     json_decref(answer);
     *(bool *)context = true;
 }
@@ -18,14 +18,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (!queue)
         queue = file_queue_open(uv_default_loop(),
                                 (struct file_queue_options){.limits = file_queue_defaults});
-    struct archive *archive = archive_new("a", queue, queue);
+    struct log_index *archive = log_index_new("a", queue, queue);
     struct stream streams[3] = {0};
     for (int i = 0; i < 3; i++) {
-        archive_add(archive, &streams[i], (struct archive_label){0, i, "rank", CHANNEL_STDOUT});
+        log_index_add(archive, &streams[i], (struct log_index_label){0, i, "rank", CHANNEL_STDOUT});
         if (i > 0)
             tail_add(&streams[i].tail, output, sizeof output);
     }
-    archive_retire(archive, &streams[1]);
+    log_index_retire(archive, &streams[1]);
 
     /* Chance would rarely spell a question, so the input also fills in one of each kind. */
     struct arena arena = {0};
@@ -35,13 +35,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (size_t i = 0; i < COUNT_OF(questions); i++) {
         json_t *question = json_loads(questions[i], 0, NULL);
         bool is_answered = false;
-        archive_answer(archive, question, check, &is_answered);
+        log_index_query(archive, question, check, &is_answered);
         require(is_answered);
         json_decref(question);
     }
     for (int i = 0; i < 3; i++)
         tail_free(&streams[i].tail);
-    archive_free(archive);
+    log_index_free(archive);
     arena_free(&arena);
     return 0;
 }

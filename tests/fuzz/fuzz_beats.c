@@ -1,7 +1,7 @@
 /* What workers and servers leave for the launcher, and what other nodes tell of theirs. */
 #include "fuzzing.h"
 
-#include "base/beats.h"
+#include "base/heartbeat_reader.h"
 #include "observe/lateness.h"
 #include "observe/server_report.h"
 
@@ -12,21 +12,21 @@
 /* With good checks, or the fuzzer would get no further than those. */
 static json_t *describe_file(const uint8_t *data, size_t size)
 {
-    struct beat_file file = {0};
+    struct heartbeat_file file = {0};
     if (size)
         memcpy(&file, data, size < sizeof file ? size : sizeof file);
-    file.name = BEAT_FILE_NAME;
-    file.version = BEAT_FILE_VERSION;
-    file.latest.check = beat_check(&file.latest);
-    for (int i = 0; i < BEATS_KEPT; i++) {
-        file.arrivals.beats[i].check = beat_check(&file.arrivals.beats[i]);
-        file.marks.beats[i].check = beat_check(&file.marks.beats[i]);
+    file.name = HEARTBEAT_FILE_MAGIC;
+    file.version = HEARTBEAT_FILE_VERSION;
+    file.latest.check = heartbeat_checksum(&file.latest);
+    for (int i = 0; i < HEARTBEATS_KEPT; i++) {
+        file.arrivals.beats[i].check = heartbeat_checksum(&file.arrivals.beats[i]);
+        file.marks.beats[i].check = heartbeat_checksum(&file.marks.beats[i]);
     }
-    struct beats beats;
-    if (!beats_interpret(&file, NOW, &beats))
+    struct heartbeat_summary beats;
+    if (!heartbeats_interpret(&file, NOW, &beats))
         return json_null();
     require(beats.first_at <= beats.last_at && beats.steps_per_second >= 0);
-    return beats_describe_at(&beats, NOW / 1000000);
+    return heartbeats_to_json_at(&beats, NOW / 1000000);
 }
 
 static void look(struct lateness *lateness, json_t *ranks)
@@ -43,8 +43,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct arena arena = {0};
     const char *text = as_text(&arena, data, size);
     struct lateness *lateness = lateness_new();
-    for (size_t skipped = 0; skipped <= size && skipped < 8 * sizeof(struct beat);
-         skipped += sizeof(struct beat))
+    for (size_t skipped = 0; skipped <= size && skipped < 8 * sizeof(struct heartbeat);
+         skipped += sizeof(struct heartbeat))
         look(lateness,
              json_pack("[{si so} {si so}]", "rank", 0, "beats", describe_file(data, size), "rank",
                        1, "beats", describe_file(data + skipped, size - skipped)));

@@ -1,7 +1,7 @@
 /* A command line and variables, through either command, as far as the plan. */
 #include "fuzzing.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "job/paddle/paddle.h"
 #include "job/plan.h"
 #include "job/torchrun/torchrun.h"
@@ -10,7 +10,7 @@
 #include <string.h>
 
 enum {
-    LARGEST_PLANNED_JOB = 64
+    MAX_PLANNED_JOB = 64
 };
 
 static void discard(void *context, const char *text, size_t length)
@@ -22,8 +22,8 @@ static void make_plan(const struct job_spec *spec)
 {
     struct generation generation;
     generation_lay_out(&generation, spec);
-    struct job_folders folders = folders_preview(spec);
-    plan_free(plan_make(spec, &folders, &generation, true));
+    struct job_dirs dirs = dirs_preview(spec);
+    plan_free(plan_make(spec, &dirs, &generation, true));
     generation_close(&generation);
 }
 
@@ -52,7 +52,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct strlist variables = {0};
     bool torchrun = size % 2;
     split_input(&arena, as_text(&arena, data, size), torchrun, &words, &variables);
-    say_through(discard, NULL);
+    log_set_handler(discard, NULL);
     struct options options;
     struct error error = {0};
     struct job_spec spec;
@@ -61,9 +61,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
                       &error) &&
         options.operands.count > 0 &&
         (torchrun ? torchrun_read : paddle_read)(&spec, &options, &error)) {
-        require(spec.workers >= 1 && spec.workers <= MOST_WORKERS);
+        require(spec.workers >= 1 && spec.workers <= MAX_WORKERS);
         require(spec.nodes.self >= 0 && spec.nodes.self < spec.nodes.hosts.count);
-        if (spec.workers * spec.nodes.hosts.count <= LARGEST_PLANNED_JOB)
+        if (spec.workers * spec.nodes.hosts.count <= MAX_PLANNED_JOB)
             make_plan(&spec);
     }
     arena_free(&arena);

@@ -52,7 +52,7 @@ static void hear(struct desk *desk, json_t *message, struct arena *arena)
     if (!standing_from_json(message, &standing, arena) || standing.workers > SEATS - SERVERS)
         return;
     int seat = roster_hear(desk->roster, &standing, desk->now, &error);
-    require(seat < SEATS && (seat >= 0 || error.status));
+    require(seat < SEATS && (seat >= 0 || error.kind));
     if (seat >= 0) {
         desk->is_seated[seat] = true;
         desk->tickets[seat] = standing.ticket;
@@ -71,7 +71,7 @@ static void read_message(struct desk *desk, const char *text, struct arena *aren
     }
     passage_from_json(message, &(struct passage){0}, arena);
     resume_report_from_json(message, &(struct resume_report){0}, arena);
-    require(result_from_json(message, &error) || error.status);
+    require(result_from_json(message, &error) || error.kind);
     hear(desk, message, arena);
     json_decref(message);
 }
@@ -89,7 +89,7 @@ static struct standing standing_in(const uint8_t *step, int seat)
                              step[3] & 8,
                              step[3] & 64,
                              step[3] & 16,
-                             {step[3] & 32, "news"}};
+                             {.kind = step[3] & 32 ? ERROR_FAILED : ERROR_NONE, .message = "news"}};
 }
 
 static void take_step(struct desk *desk, const uint8_t *step, struct arena *arena)

@@ -18,8 +18,8 @@ static void read_reply(json_t *reply)
         office_read(&office, reply,
                     (struct candidacy){.port = 1, .is_veteran = true, .dead_revision = dead},
                     &ballot);
-        const struct history *record = &ballot.predecessor.record;
-        require(record->nodes >= 1 && record->nodes <= MOST_NODES &&
+        const struct last_generation *record = &ballot.predecessor.record;
+        require(record->nodes >= 1 && record->nodes <= MAX_NODES &&
                 record->host_rank < record->nodes);
     }
     json_decref(reply);
@@ -35,7 +35,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     json_t *record = json_loads(value, 0, NULL);
     struct lease_holders holders;
     if (holder_file_parse(&arena, record, &holders))
-        require(holders.count <= MOST_NODES && holders.node_timeout >= 0);
+        require(holders.count <= MAX_NODES && holders.node_timeout >= 0);
     json_decref(record);
     arena_free(&arena);
     return 0;

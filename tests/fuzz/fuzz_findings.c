@@ -11,9 +11,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct arena arena = {0};
     const char *text = as_text(&arena, data, size);
     const char *second = strchrnul(text, '\n');
-    struct testimony testimonies[] = {
-        {.claim = CLAIM_VICTIM, .findings = arena_strndup(&arena, text, (size_t)(second - text))},
-        {.claim = (int)(size % (CLAIM_NONE + 1)), .findings = second},
+    struct node_report testimonies[] = {
+        {.claim = CAUSE_VICTIM, .findings = arena_strndup(&arena, text, (size_t)(second - text))},
+        {.claim = (int)(size % (CAUSE_NONE + 1)), .findings = second},
     };
     struct evidence evidence[] = {findings_evidence(&testimonies[0]),
                                   findings_evidence(&testimonies[1])};

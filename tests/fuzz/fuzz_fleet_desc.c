@@ -11,7 +11,7 @@ static void try_text(struct arena *arena, const char *text, size_t length)
     struct ps_config config;
     struct error error = {0};
     if (!fleet_desc_read(&config, arena, text, length, &error))
-        require(error.status == STATUS_USAGE && strstr(error.message, "fleet_desc"));
+        require(error.kind == ERROR_INVALID && strstr(error.message, "fleet_desc"));
     else
         require_working_rows(config.tables, arena);
 }

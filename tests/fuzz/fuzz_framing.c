@@ -33,7 +33,7 @@ static bool send_piece(struct feed *feed)
 static size_t check_message(const struct link *link, const struct feed *feed, size_t at)
 {
     const struct header *header = &link->header;
-    require(!link->encrypted && header->length <= LARGEST_PAYLOAD);
+    require(!link->encrypted && header->length <= MAX_PAYLOAD);
     require(memcmp(header, feed->data + at, sizeof *header) == 0);
     at += sizeof *header;
     const char *payload = link_payload(link), *shared = link->shared.start;
@@ -61,7 +61,7 @@ static void feed_link(struct feed *feed, uint8_t kind)
 static void hear(void *lines, const char *word, const char *rest)
 {
     require(!strpbrk(word, " \n") && !strchr(rest, '\n'));
-    require(strlen(word) + strlen(rest) < LONGEST_SHIM_LINE);
+    require(strlen(word) + strlen(rest) < MAX_SHIM_LINE);
     ++*(size_t *)lines;
 }
 

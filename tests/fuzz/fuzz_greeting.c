@@ -27,11 +27,11 @@ static void read_both_ways(struct frame frame)
         struct wire_welcome welcome;
         struct error error = {0};
         if (!welcome_read(&welcome, frame, (struct wanted_server){1, SERVERS, encrypted}, &error)) {
-            require(error.status == STATUS_USAGE && *error.message);
+            require(error.kind == ERROR_INVALID && *error.message);
             continue;
         }
         require(is_ours && welcome.index == 1 && welcome.servers == SERVERS);
-        require(welcome.shards >= 1 && welcome.shards <= MOST_SHARDS);
+        require(welcome.shards >= 1 && welcome.shards <= MAX_SHARDS);
         require(welcome.encrypted ? !welcome.shares_memory : !encrypted);
     }
 }

@@ -16,7 +16,7 @@ static void read_bytes(const struct buffer *bytes)
     struct store store;
     store_init(&store, (struct store_setup){.config = &config, .share = {0, 1}});
     handover_read(bytes, &recovery, &store, &records);
-    require(recovery.ancestor_count <= MOST_ANCESTORS);
+    require(recovery.ancestor_count <= MAX_ANCESTORS);
     require(records.length % sizeof(struct client_record) == 0);
     struct header apply = {.operation = OPERATION_APPLY,
                            .count = 1,

@@ -17,21 +17,21 @@ static const struct message conversation[] = {
                               .address = "10.0.0.1",
                               .counts = {{1, 1}},
                               .rank = -1,
-                              .needs_roster = true}},
+                              .needs_node_list = true}},
     {MESSAGE_READY, .offer = {1, 2, "3,4"}},
     {MESSAGE_CHECKED, .blocked = ""},
     {MESSAGE_RELEASED},
-    {MESSAGE_TROUBLE, .value = TROUBLE_LOST_PEER},
-    {MESSAGE_ENDED, .testimony = {CLAIM_VICTIM, 1, FINDINGS}},
-    {MESSAGE_LEAVING, .ruling = {OUTCOME_SIGNALLED, 143}},
+    {MESSAGE_FAILURE, .value = FAILURE_LOST_PEER},
+    {MESSAGE_ENDED, .node_report = {CAUSE_VICTIM, 1, FINDINGS}},
+    {MESSAGE_LEAVING, .decision = {OUTCOME_SIGNALLED, 143}},
     {MESSAGE_PING},
-    {MESSAGE_UNFIT, .text = "why"},
+    {MESSAGE_UNHEALTHY, .text = "why"},
     {MESSAGE_HUNG, .document = "{\"cause\":{\"reason\":\"hung\"},\"hang\":{\"is_clear\":true}}"},
     {MESSAGE_MODULES, .document = "a,b"},
-    {MESSAGE_VISIT},
-    {MESSAGE_ASK, .document = "{}"},
-    {MESSAGE_ANSWER, .stamp = 1, .document = "{}"},
-    {MESSAGE_ORDER, .value = 2},
+    {MESSAGE_CLIENT_HELLO},
+    {MESSAGE_QUERY, .document = "{}"},
+    {MESSAGE_QUERY_REPLY, .stamp = 1, .document = "{}"},
+    {MESSAGE_CONTROL, .value = 2},
 };
 
 static void read_as_a_node(const struct message *message)
@@ -40,15 +40,15 @@ static void read_as_a_node(const struct message *message)
     if (message->kind == MESSAGE_PLAN) {
         struct job_spec spec = {.arena = &arena, .workers = 2, .helpers.of[ROLE_SERVER] = 1};
         struct generation generation;
-        spec.meeting = (struct meeting_rules){MEET_AT_ADDRESS, .deals_ranks = true};
+        spec.rdzv = (struct rdzv_config){RDZV_ADDRESS, .has_assigned_ranks = true};
         strlist_add(&arena, &spec.nodes.hosts, "localhost");
         endpoints_on_free_ports(&spec);
         generation_lay_out(&generation, &spec);
-        if (roster_place(&generation, &spec, &message->placement))
+        if (placement_apply(&generation, &spec, &message->placement))
             require(generation.ranks[1] < generation.endpoints.count);
         generation_close(&generation);
-    } else if (message->kind == MESSAGE_END || message->kind == MESSAGE_AGAIN) {
-        json_t *findings = json_loads(message->ruling.findings, 0, NULL);
+    } else if (message->kind == MESSAGE_END || message->kind == MESSAGE_RESTART) {
+        json_t *findings = json_loads(message->decision.findings, 0, NULL);
         failure_report(&arena, findings);
         json_decref(findings);
     }
@@ -109,7 +109,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (message_decode((struct frame){(const char *)data, size}, &message))
         read_as_a_node(&message);
     struct placement placement = {.nodes = 1, .totals = {{1, 1}}, .address = "a", .store = "a:1"};
-    placement.roster = as_text(&arena, data, size);
+    placement.node_list = as_text(&arena, data, size);
     read_as_a_node(&(struct message){MESSAGE_PLAN, .placement = placement});
     arena_free(&arena);
     converse(data, size < 400 ? size : 400);

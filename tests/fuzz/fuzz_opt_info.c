@@ -29,7 +29,7 @@ static void try_text(struct arena *arena, const char *text)
     struct ps_settings settings;
     struct error error = {0};
     if (!settings_read(&settings, arena, text, &error)) {
-        require(error.status == STATUS_USAGE && *error.message);
+        require(error.kind == ERROR_INVALID && *error.message);
         return;
     }
     require(settings.config.table_count > 0 && settings.timeout > 0 && settings.wait_timeout > 0);

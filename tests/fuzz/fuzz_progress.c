@@ -17,11 +17,11 @@ static void read_sections(const uint8_t *data, size_t size)
     struct section_table *table = &file.sections;
     for (size_t i = 0; size && i < sizeof *table; i++)
         ((uint8_t *)table)[i] = data[i % size];
-    for (int i = 0; i < MOST_OPEN_SECTIONS; i++) {
+    for (int i = 0; i < MAX_OPEN_SECTIONS; i++) {
         struct section_slot *slot = &table->slots[i];
         slot->check = section_hash(&slot->entry, sizeof slot->entry) ^ slot->number;
     }
-    for (int i = 0; i < MOST_SECTION_NAMES; i++)
+    for (int i = 0; i < MAX_SECTION_NAMES; i++)
         table->totals[i].name_hash = section_hash(table->totals[i].name, SECTION_NAME_SIZE);
     struct sections sections;
     sections_interpret(&file, NOW, &sections);

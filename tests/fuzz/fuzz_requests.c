@@ -21,7 +21,7 @@ static struct header header_in(const uint8_t *head, const struct ps_config *conf
                              head[3],
                              head[4],
                              head[5],
-                             head[6] < 250 ? head[6] % 4U : MOST_TRAINERS + 1,
+                             head[6] < 250 ? head[6] % 4U : MAX_TRAINERS + 1,
                              .job = head[7] >= 250,
                              .step = head[7] / 2U % 4,
                              .ends_call = head[7] & 8};
@@ -47,12 +47,12 @@ static struct header header_in(const uint8_t *head, const struct ps_config *conf
 static void serve(struct store *store, struct reservation *reservation,
                   const struct header *request, const uint8_t *bytes)
 {
-    static uint64_t answer[LARGEST_PAYLOAD / sizeof(uint64_t)];
+    static uint64_t answer[MAX_PAYLOAD / sizeof(uint64_t)];
     struct error error = {0};
     uint32_t length = 0;
     void *payload = memcpy(xcalloc(request->length, 1), bytes, request->length);
     require(store_serve(store, reservation, request, payload, answer, &length, &error) ||
-            error.status);
+            error.kind);
     require(length <= sizeof answer);
     free(payload);
 }

@@ -9,7 +9,7 @@ static void check(struct arena *arena, const char *text)
     struct resume_state state;
     struct error error = {0};
     if (!resume_parse(&state, arena, text, "resume.json", &error)) {
-        require(error.status);
+        require(error.kind);
         return;
     }
     const char *written = resume_format(&state, arena);

@@ -18,7 +18,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         while ((step = session_step(&session, &(struct frame){0})) == SESSION_OPENED)
             continue;
         require(step != SESSION_FRAME);
-        require(session.in.length <= GREETING_BYTES + LARGEST_FIRST_FRAME + 100);
+        require(session.in.length <= GREETING_BYTES + MAX_FIRST_FRAME + 100);
     }
     session_free(&session);
     return 0;

@@ -2,9 +2,9 @@
 #include "fuzzing.h"
 
 #include "base/text.h"
-#include "submit/masking.h"
+#include "submit/job_record.h"
 #include "submit/node_job.h"
-#include "submit/receipt.h"
+#include "submit/redact.h"
 #include "submit/shell_words.h"
 
 #include <string.h>
@@ -24,11 +24,11 @@ static void try_files(struct arena *arena, const char *text)
 {
     struct error error;
     struct node_job job;
-    struct receipt receipt;
+    struct job_record job_record;
     if (node_job_parse(arena, text, &job, &error))
         require(node_job_line(arena, &job, (struct seat){1, "m:1", NULL}).count > 1);
-    receipt_parse(arena, text, &receipt, &error);
-    receipt_free(&receipt);
+    job_record_parse(arena, text, &job_record, &error);
+    job_record_free(&job_record);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -37,7 +37,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     const char *text = as_text(&arena, data, size);
     try_words(&arena, text);
     try_files(&arena, text);
-    const char *masked = commands_masked(&arena, text);
+    const char *masked = commands_redacted(&arena, text);
     require(strstr(masked, "***") || strcmp(masked, text) == 0);
     /* Of a repeated member the last counts, so this varies a file that is whole. */
     try_files(&arena, arena_printf(&arena,

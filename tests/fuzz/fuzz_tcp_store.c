@@ -9,15 +9,15 @@
 enum {
     CLIENTS = 3,
     MEMORY_LIMIT = 8192,
-    MOST_PARTS = 4,
+    MAX_PARTS = 4,
 };
 
 static void read_replies(struct tcp_store_client *client, size_t most)
 {
-    struct iovec parts[MOST_PARTS];
+    struct iovec parts[MAX_PARTS];
     size_t length = 0;
     volatile char last;
-    for (int i = tcp_store_replies(client, parts, MOST_PARTS) - 1; i >= 0; i--) {
+    for (int i = tcp_store_replies(client, parts, MAX_PARTS) - 1; i >= 0; i--) {
         require(parts[i].iov_len > 0);
         last = ((const char *)parts[i].iov_base)[parts[i].iov_len - 1];
         (void)last;

@@ -37,7 +37,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
     struct endpoint endpoint;
     if (endpoint_parse(&arena, text, &endpoint))
-        require(*endpoint.host && endpoint.port >= -1 && endpoint.port <= LARGEST_PORT);
+        require(*endpoint.host && endpoint.port >= -1 && endpoint.port <= MAX_PORT);
 
     json_t *string = json_string(text_as_utf8(&arena, text));
     require(string);

@@ -1,7 +1,7 @@
 /* A YAML file, as a backend file and as a config.yaml. What is accepted must resolve to JSON. */
 #include "fuzzing.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/paddlerec/master.h"
 #include "submit/paddlerec/program.h"
@@ -26,11 +26,11 @@ static void try_config(struct arena *arena, const struct value *root)
         !config_modes(&config, NULL, &modes, &error) ||
         !runner_read(&config, modes.items[0], &runner, &error) ||
         !program_choose(&runner, NULL, "f", &program, &error)) {
-        require(error.status == STATUS_USAGE && text_starts(error.message, "f:"));
+        require(error.kind == ERROR_INVALID && text_starts(error.message, "f:"));
         return;
     }
     require(program_script(&program.words) < program.words.count);
-    json_t *json = json_loads(resolved_text(&runner, &(struct cargo){0}, true), 0, NULL);
+    json_t *json = json_loads(resolved_text(&runner, &(struct file_set){0}, true), 0, NULL);
     require(json_array_size(json_object_get(json, "phases")) > 0);
     json_decref(json);
 }
@@ -42,7 +42,7 @@ static void try_backend(struct arena *arena, const struct value *root)
     struct master master = {&submission};
     struct error error;
     if (!submission_begin(&submission, &request, true, &error) || !master_read(&master, &error))
-        require(error.status == STATUS_USAGE);
+        require(error.kind == ERROR_INVALID);
     require(!env_get(&submission.job.variables, "PATH"));
 }
 
@@ -51,7 +51,7 @@ static void try_text(struct arena *arena, const char *text, size_t length)
     const struct value *root;
     struct error error;
     if (!document_parse(arena, "f", text, length, &root, &error)) {
-        require(error.status == STATUS_USAGE && text_starts(error.message, "f:"));
+        require(error.kind == ERROR_INVALID && text_starts(error.message, "f:"));
         return;
     }
     require(*value_python_text(arena, root) == '{');
@@ -63,7 +63,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static const char *const starts[] = {CONFIG, CONFIG "  command: ", BACKEND};
     struct arena arena = {0};
-    say_at_least(SAY_ERROR);
+    log_set_level(LOG_LEVEL_ERROR);
     try_text(&arena, (const char *)data, size);
     const char *text =
         arena_printf(&arena, "%s%s", starts[size % COUNT_OF(starts)], as_text(&arena, data, size));

@@ -53,11 +53,13 @@ def variables(on_cpu, tmp_path_factory):
     env.update(PYTHON_EXEC=sys.executable, PYTHONUSERBASE=site.getuserbase())
     env["TEST_DEVICE"] = "cpu" if on_cpu else "cuda"
     if on_cpu:
-        folder = tmp_path_factory.mktemp("drivers")
+        directory = tmp_path_factory.mktemp("drivers")
         for name, library in ("fake_nvml.c", "libnvidia-ml.so.1"), ("fake_cuda.c", "libcuda.so.1"):
             source = Path(__file__).parents[1] / "e2e" / name
-            subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / library], check=True)
-        env.update(LD_LIBRARY_PATH=str(folder), CUDA_VISIBLE_DEVICES="0")
+            subprocess.run(
+                ["cc", "-shared", "-fPIC", source, "-o", directory / library], check=True
+            )
+        env.update(LD_LIBRARY_PATH=str(directory), CUDA_VISIBLE_DEVICES="0")
     return env
 
 

@@ -50,16 +50,16 @@ def draw(options, number, most_faults):
     )
 
 
-def folder_of(options, number):
+def dir_of(options, number):
     return options.logs.resolve() / f"{options.seed}.{number}"
 
 
 def run_inside(options):
-    folder = folder_of(options, options.only)
+    directory = dir_of(options, options.only)
     job, faults = draw(options, options.only, options.faults)
     timeout = options.timeout * (1 if job.restarts else CAUTION)
     timeout += ETCD_ELECTION * job.has_etcd
-    bed = Testbed(folder, job, node_timeout=timeout, hang_timeout=1.5 * timeout)
+    bed = Testbed(directory, job, node_timeout=timeout, hang_timeout=1.5 * timeout)
     trial = Trial(bed)
     try:
         trial.run(faults)
@@ -75,7 +75,7 @@ def run_inside(options):
         },
         "longest_series": max(map(len, series), default=0),
     }
-    (folder / "outcome.json").write_text(json.dumps(outcome))
+    (directory / "outcome.json").write_text(json.dumps(outcome))
 
 
 def options_to_repeat(options, number, faults):
@@ -87,23 +87,23 @@ def options_to_repeat(options, number, faults):
 
 
 def run_schedule(options, number, job, faults):
-    folder, began = folder_of(options, number), time.monotonic()
+    directory, began = dir_of(options, number), time.monotonic()
     words = options_to_repeat(options, number, len(faults))
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(directory, ignore_errors=True)
     command = [sys.executable, Path(__file__).parent, "--inside", "--logs", options.logs, *words]
     ended = subprocess.run([*ENCLOSURE.split(), *command], stderr=subprocess.PIPE, text=True)
     if ended.returncode == 0:
-        outcome = json.loads((folder / "outcome.json").read_text())
+        outcome = json.loads((directory / "outcome.json").read_text())
     else:
         outcome = {"faults": [], "problems": [f"the campaign itself failed:\n{ended.stderr}"]}
     took = time.monotonic() - began
     lines = [f"schedule {number} ({job}): {summary.hits([outcome])} faults in {took:.0f} s"]
     if outcome["problems"]:
         lines += [f"  FAILED: {problem}" for problem in outcome["problems"][:5]]
-        lines.append(f"  seed {options.seed}; logs in {folder}; to repeat it:")
+        lines.append(f"  seed {options.seed}; logs in {directory}; to repeat it:")
         lines.append(f'  make soak SOAK_OPTIONS="{shlex.join(words)}"')
     else:
-        shutil.rmtree(folder)
+        shutil.rmtree(directory)
     print("\n".join(lines), flush=True)
     return outcome
 

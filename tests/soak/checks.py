@@ -112,20 +112,20 @@ def killed_worker_is_blamed(failures, killed):
             yield f"pid {killed} was killed, and the report blames {failure['cause']}"
 
 
-def load_checkpoint(folder, workload):
+def load_checkpoint(directory, workload):
     """As a state of the journal, or else with an `error`."""
     if workload not in tables.OPT_INFO:
         try:
-            step, weights = step_files.load(folder / "checkpoints")
+            step, weights = step_files.load(directory / "checkpoints")
         except ValueError as error:
             return {"error": str(error)}
         return {"what": "loaded", "progress": [step], "digest": model.digest(weights)}
-    command = [LONGBOAT, "checkpoint", "verify", folder / tables.CHECKPOINT]
+    command = [LONGBOAT, "checkpoint", "verify", directory / tables.CHECKPOINT]
     verified = subprocess.run(command, capture_output=True, text=True)
     if verified.returncode:
         return {"error": verified.stderr}
     try:
-        with embedded(folder, *tables.TABLES) as fleet:
+        with embedded(directory, *tables.TABLES) as fleet:
             fleet.load_model(tables.CHECKPOINT)
             if workload != "async":
                 return {"what": "loaded", **tables.exact_state(fleet)}
@@ -153,15 +153,15 @@ def no_remains_of_saves(checkpoint):
         yield f"a save left {path}"
 
 
-def nothing_is_left(processes, networks, temporary_folders):
+def nothing_is_left(processes, networks, temporary_dirs):
     """`networks` gives a process in each host's network, by the host's name."""
     for pid in processes:
         yield f"process {pid} is left: {procfs.command_of(pid)}"
     for name, pid in networks.items():
         for port in procfs.held_ports(pid):
             yield f"port {port} of {name} is still held"
-    for folder in temporary_folders:
-        for path in folder.iterdir():
+    for directory in temporary_dirs:
+        for path in directory.iterdir():
             if not path.name.startswith("torchinductor_"):  # PyTorch's cache
                 yield f"{path} is left"
 

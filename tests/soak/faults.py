@@ -335,7 +335,7 @@ class Striker:
         )
 
     def fill_log_disk(self):
-        """It has the temporary folder too. Four saves come with more than a page of output."""
+        """It has the temporary directory too. Four saves come with more than a page of output."""
         node = self.choose(self.working_nodes())
         node.disk.fill()
         saves = self.bed.watch_for("saved")

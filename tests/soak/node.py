@@ -15,21 +15,21 @@ STATUS = 0  # the control socket's topic
 
 
 class Node:
-    def __init__(self, host, words, folder, env, disk=None):
+    def __init__(self, host, words, directory, env, disk=None):
         """A lone coordinator has no disk."""
         self.host, self.name, self.disk = host, host.name, disk
-        self.words, self.folder, self.env = words, folder, env
+        self.words, self.directory, self.env = words, directory, env
         self.lives = 0
         self.is_down = False  # by a fault
 
     def start(self):
         self.lives += 1
         self.is_down = False
-        self.console = self.folder / f"{self.name}.{self.lives}.console"
+        self.console = self.directory / f"{self.name}.{self.lives}.console"
         with self.console.open("wb") as console:
             self.process = subprocess.Popen(
                 [*self.host.longboat, *map(str, self.words)],
-                cwd=self.folder,
+                cwd=self.directory,
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -78,11 +78,11 @@ class Node:
         """What each launcher that this one can reach says of itself, by its pid."""
         (started,) = self.events("job_started")
         with suppress(OSError, ValueError), socket.socket(socket.AF_UNIX) as line:
-            folder = os.open(started["control"], os.O_PATH)  # its path may be too long to dial
+            directory = os.open(started["control"], os.O_PATH)  # its path may be too long to dial
             try:
-                line.connect(f"/proc/self/fd/{folder}/control")
+                line.connect(f"/proc/self/fd/{directory}/control")
             finally:
-                os.close(folder)
+                os.close(directory)
             line.sendall(json.dumps({"topic": STATUS, "question": {}}).encode() + b"\n")
             reply = json.loads(line.makefile().readline())
             return {answer["pid"]: answer for answer in reply.get("answers", [])}

@@ -115,7 +115,7 @@ def draw_job(chance, number, workload, meeting):
     nnodes, hosts = chance.choice(SHAPES) if restarts else SHAPES[0]
     replaces_nodes, standby, spares_elder = (restarts and chance.random() < 0.5 for _ in range(3))
     standby &= workload in ("torch", "paddle")
-    # The frameworks read files in the log folder as they start.
+    # The frameworks read files in the log directory as they start.
     hangs = restarts and chance.random() < 0.5 and workload not in ("torch", "paddle")
     return Job(
         workload, meeting, nnodes, hosts, restarts, replaces_nodes, standby, spares_elder, hangs

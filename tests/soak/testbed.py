@@ -31,18 +31,18 @@ AMPLE = 60
 
 
 class Testbed:
-    def __init__(self, folder, job, node_timeout, hang_timeout):
+    def __init__(self, directory, job, node_timeout, hang_timeout):
         self.job, self.node_timeout, self.hang_timeout = job, node_timeout, hang_timeout
         self.join_timeout = 10 * AMPLE if job.restarts else 3 * node_timeout
-        self.box = Sandbox(folder)
+        self.box = Sandbox(directory)
         self.path = self.box.path
         self.box.touch("journal")
         (self.path / "trainers").mkdir()
         self.journal = Tail(self.path / "journal")
-        self.network = Network(folder)
+        self.network = Network(directory)
         self.checkpoints = Disk(self.path / "checkpoints", 8)
         self.disks = [self.checkpoints]
-        self.etcd = self.start_etcd(folder) if job.has_etcd else None
+        self.etcd = self.start_etcd(directory) if job.has_etcd else None
         hosts = [self.network.host() for _ in range(job.hosts)]
         self.head = self.make_head() if job.meeting == "alone" else None
         first = self.head.host if self.head else hosts[0]
@@ -51,10 +51,10 @@ class Testbed:
         self.launchers = [self.make_launcher(host) for host in hosts]
         self.nodes = self.launchers + [self.head] * bool(self.head)
 
-    def start_etcd(self, folder):
+    def start_etcd(self, directory):
         etcd = Etcd(self.network, 3)
-        self.disks.append(Disk(folder / "etcd", 1024))  # it reserves much, and syncs often
-        etcd.folder = self.disks[-1].path
+        self.disks.append(Disk(directory / "etcd", 1024))  # it reserves much, and syncs often
+        etcd.directory = self.disks[-1].path
         return etcd.start()
 
     def environment(self, **more):
@@ -143,7 +143,7 @@ class Testbed:
             subprocess.run(["umount", "--lazy", self.hanging_disk.mount], check=True)
         if self.etcd:
             self.etcd.close()
-            for member in self.etcd.folder.glob("*/member"):
+            for member in self.etcd.directory.glob("*/member"):
                 shutil.rmtree(member)
         self.network.close()
         for disk in self.disks:

@@ -30,7 +30,7 @@ FLAGS = [
 
 
 class Browser:
-    def __init__(self, folder):
+    def __init__(self, directory):
         commands, self.commands = os.pipe()
         self.replies, replies = os.pipe()
 
@@ -41,11 +41,11 @@ class Browser:
             os.dup2(moved[1], 4)
 
         moved = [0, 0]
-        self.log = folder / "chromium.log"
+        self.log = directory / "chromium.log"
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
-                ["chromium", *FLAGS, f"--user-data-dir={folder}/profile"],
-                env={"PATH": os.environ["PATH"], "HOME": str(folder)},
+                ["chromium", *FLAGS, f"--user-data-dir={directory}/profile"],
+                env={"PATH": os.environ["PATH"], "HOME": str(directory)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

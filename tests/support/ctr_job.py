@@ -23,22 +23,22 @@ def sample_lines(chance, count):
         yield (user - 1) // 4, f"click:{user % 2 == ad % 2:d} user:{user} ad:{ad}\n"
 
 
-def lay_out(folder):
+def lay_out(directory):
     """Writes config.yaml and FILES. The runner `laptop` is the default, and `cluster` the other."""
-    folder = Path(folder)
+    directory = Path(directory)
     chance = random.Random(0)
     for name in ("train", "test"):
-        (folder / "data" / name).mkdir(parents=True, exist_ok=True)
+        (directory / "data" / name).mkdir(parents=True, exist_ok=True)
     samples = list(sample_lines(chance, 8000))
     for part in range(TRAIN_FILES):
         lines = (line for owner, line in samples if owner == part)
-        (folder / "data" / "train" / f"part-{part}").write_text("".join(lines))
+        (directory / "data" / "train" / f"part-{part}").write_text("".join(lines))
     held_out = (line for _, line in sample_lines(chance, 1000))
-    (folder / "data" / "test" / "part-0").write_text("".join(held_out))
-    shutil.copy(EXAMPLE / "config.yaml", folder)
-    shutil.copy(PROGRAM, folder)
-    # The program also looks beside itself, which serves where the nodes share this folder.
-    shutil.copy(PROGRAM.with_name("liblongboat.so.0"), folder)
+    (directory / "data" / "test" / "part-0").write_text("".join(held_out))
+    shutil.copy(EXAMPLE / "config.yaml", directory)
+    shutil.copy(PROGRAM, directory)
+    # The program also looks beside itself, which serves where the nodes share this directory.
+    shutil.copy(PROGRAM.with_name("liblongboat.so.0"), directory)
 
 
 def check(output):

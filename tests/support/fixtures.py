@@ -28,7 +28,7 @@ def tmp_path(tmp_path_factory):
 
 @pytest.fixture
 def box(tmp_path):
-    """Every test also checks that its jobs left no process and no temporary folder."""
+    """Every test also checks that its jobs left no process and no temporary directory."""
     sandbox = Sandbox(tmp_path)
     yield sandbox
     assert sandbox.kill_all() == []
@@ -72,14 +72,14 @@ def small_cgroup():
     groups = dict(line.split(":")[1:] for line in Path("/proc/self/cgroup").read_text().split())
     version_1 = "memory" in groups
     parent = f"/sys/fs/cgroup/memory{groups['memory']}" if version_1 else "/sys/fs/cgroup"
-    folder = Path(parent, f"longboat-test-{uuid.uuid4().hex}")
+    directory = Path(parent, f"longboat-test-{uuid.uuid4().hex}")
     limits = ["limit_in_bytes", "memsw.limit_in_bytes"] if version_1 else ["max", "swap.max"]
     try:
-        folder.mkdir()
+        directory.mkdir()
     except OSError as error:
         pytest.skip(f"cannot make a cgroup: {error}")
-    for limit in (folder / f"memory.{name}" for name in limits):
+    for limit in (directory / f"memory.{name}" for name in limits):
         if limit.exists():
             limit.write_text(str(100 << 20))
-    yield folder / "cgroup.procs"
-    folder.rmdir()
+    yield directory / "cgroup.procs"
+    directory.rmdir()

@@ -73,10 +73,10 @@ def embedded(root, *tables, **options):
 
 def contents(box, checkpoint):
     """All that a checkpoint holds, as bytes by table and column, with rows in the order of keys."""
-    folder = box.path / f"export-{uuid.uuid4().hex}"
-    box.run("checkpoint export", checkpoint, folder)
+    directory = box.path / f"export-{uuid.uuid4().hex}"
+    box.run("checkpoint export", checkpoint, directory)
     found = {}
-    for table in folder.iterdir():
+    for table in directory.iterdir():
         columns = {path.stem: np.load(path) for path in table.iterdir()}
         order = np.argsort(columns["keys"]) if "keys" in columns else slice(None)
         found[table.name] = {name: values[order].tobytes() for name, values in columns.items()}

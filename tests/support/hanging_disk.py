@@ -1,4 +1,4 @@
-"""A FUSE file system over a folder, which can be made to hang or to be slow.
+"""A FUSE file system over a directory, which can be made to hang or to be slow.
 
 A request that it holds cannot be interrupted, even by SIGKILL. As on NFS, every close() waits for
 it too. It is mounted in a namespace of its own, so that nothing else can come to wait for it.
@@ -162,19 +162,19 @@ def serve(root, mount):
 class HangingDisk:
     """Commands that start with `enter` find it at `mount`. Tests read its files in `path`.
 
-    With no `working_folder`, it is mounted in the caller's namespace.
+    With no `working_dir`, it is mounted in the caller's namespace.
     """
 
-    def __init__(self, base, working_folder=None):
+    def __init__(self, base, working_dir=None):
         self.path, self.mount = base / "disk", base / "mount"
         self.path.mkdir()
         self.mount.mkdir()
         command = [sys.executable, __file__, self.path, self.mount]
-        command = ["unshare", "--mount", *command] if working_folder else command
+        command = ["unshare", "--mount", *command] if working_dir else command
         pipe = subprocess.PIPE
         self.server = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)
         self.enter = ["nsenter", f"--mount=/proc/{self.server.pid}/ns/mnt"]
-        self.enter += ["env", "--chdir", str(working_folder)]
+        self.enter += ["env", "--chdir", str(working_dir)]
         self.set("works")
 
     def set(self, mode):

@@ -65,13 +65,13 @@ def state_of(pid):
     return None
 
 
-def read_each(folder, name, read=Path.read_bytes):
-    """A file of each process or thread in a folder of /proc, by id. Any may end meanwhile."""
+def read_each(directory, name, read=Path.read_bytes):
+    """A file of each process or thread in a directory of /proc, by id. Any may end meanwhile."""
     found = {}
     with suppress(OSError):
-        for id_ in filter(str.isdigit, os.listdir(folder)):
+        for id_ in filter(str.isdigit, os.listdir(directory)):
             with suppress(OSError):
-                found[int(id_)] = read(Path(folder, id_, name))
+                found[int(id_)] = read(Path(directory, id_, name))
     return found
 
 
@@ -80,9 +80,9 @@ def children_of(pid):
     return [int(child) for text in lists for child in text.split()]
 
 
-def files_like(folder, pattern):
-    """At any depth. Unlike rglob, it passes over a folder that is removed meanwhile."""
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+def files_like(directory, pattern):
+    """At any depth. Unlike rglob, it passes over a directory that is removed meanwhile."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(directory) for name in names)
     return [path for path in paths if path.match(pattern)]
 
 
@@ -95,13 +95,13 @@ def read_events(path, name=None):
 class Job:
     """A running launcher. Unless told otherwise, its output goes to files."""
 
-    def __init__(self, command, folder, env, **options):
+    def __init__(self, command, directory, env, **options):
         name = uuid.uuid4().hex
-        self.paths = [folder.parent / f"{name}.out", folder.parent / f"{name}.err"]
+        self.paths = [directory.parent / f"{name}.out", directory.parent / f"{name}.err"]
         with self.paths[0].open("wb") as out, self.paths[1].open("wb") as err:
             options = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err, **options}
             options.setdefault("start_new_session", True)
-            self.process = subprocess.Popen(command, cwd=folder, env=env, **options)
+            self.process = subprocess.Popen(command, cwd=directory, env=env, **options)
         self.pid = self.process.pid
 
     @property
@@ -131,7 +131,7 @@ class Job:
 
 
 class Sandbox:
-    """A working folder with a clean environment, in which every process can be found again."""
+    """A working directory with a clean environment, in which every process can be found again."""
 
     def __init__(self, base):
         self.path = base / "work"
@@ -226,8 +226,8 @@ def column(workers, name):
     return [worker.get(name) for worker in workers]
 
 
-def counted_files(folder):
-    """Paddle's tests count the plain files in the log folder, except for these."""
-    names = [path.name for path in folder.iterdir() if path.is_file()]
+def counted_files(directory):
+    """Paddle's tests count the plain files in the log directory, except for these."""
+    names = [path.name for path in directory.iterdir() if path.is_file()]
     skipped = ["*gpu.log", "envlog*", "backup_env*"]
     return [name for name in names if not any(fnmatch.fnmatch(name, skip) for skip in skipped)]

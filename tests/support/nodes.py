@@ -66,7 +66,7 @@ class Nodes:
         os.kill(supervisor, signal.SIGKILL)
         job.send(signal.SIGKILL)
         job.process.wait()
-        wait_until(lambda: not any(map(state_of, doomed)))  # a standby writes in the folder
+        wait_until(lambda: not any(map(state_of, doomed)))  # a standby writes in the directory
         shutil.rmtree(self.box.tmp / name)
 
     def finish(self, status=0):

@@ -93,14 +93,14 @@ class Story:
             self.stop(time, first)
         self.add(self.members, time, "job_ended", status=status, outcome=outcome, error=error)
 
-    def write(self, folder, only=None):
-        """As a log folder that the launchers share."""
+    def write(self, directory, only=None):
+        """As a log directory that the launchers share."""
         for node in range(len(self.hosts)) if only is None else only:
-            own = folder / f"host.{node}" / "longboat" / self.events[node][0]["name"]
+            own = directory / f"host.{node}" / "longboat" / self.events[node][0]["name"]
             own.mkdir(parents=True)
             lines = [json.dumps(event) + "\n" for event in self.events[node]]
             (own / "events.jsonl").write_text("".join(lines))
-        return folder
+        return directory
 
 
 def eventful():

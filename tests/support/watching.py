@@ -55,17 +55,20 @@ def cluster(box, port, size, flags="", script=TALKER):
 
 
 def far_away(box):
-    """The environment of a machine that shares no folder with the job."""
+    """The environment of a machine that shares no directory with the job."""
     return {"XDG_STATE_HOME": box.path / "elsewhere", "TMPDIR": box.path / "elsewhere"}
 
 
 @contextmanager
 def another_user(box):
-    """Yields options for box.run(). The job's log folder is open to all, as most are."""
+    """Yields options for box.run(). The job's log directory is open to all, as most are."""
     if os.geteuid() != 0:
         pytest.skip("only root can act as another user")
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        os.chmod(folder, 0o755)
-        program = shutil.copy(LONGBOAT, folder)
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        os.chmod(directory, 0o755)
+        program = shutil.copy(LONGBOAT, directory)
         env = {"HOME": "/nonexistent", "XDG_STATE_HOME": None, "LD_LIBRARY_PATH": None}
-        yield Path(folder), {"program": [program], "user": NOBODY, "extra_groups": [], "env": env}
+        yield (
+            Path(directory),
+            {"program": [program], "user": NOBODY, "extra_groups": [], "env": env},
+        )

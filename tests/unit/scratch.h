@@ -1,4 +1,4 @@
-/* A folder for a test's files, which is removed afterwards. */
+/* A directory for a test's files, which is removed afterwards. */
 #pragma once
 
 #include "base/files.h"
@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define TEST_WITH_FOLDER(name) cmocka_unit_test_setup_teardown(name, make_scratch, remove_scratch)
+#define TEST_WITH_DIR(name) cmocka_unit_test_setup_teardown(name, make_scratch, remove_scratch)
 
-/* The working folder, so that the tests' paths can be short. */
+/* The working directory, so that the tests' paths can be short. */
 static inline int make_scratch(void **state)
 {
     char path[] = "/tmp/longboat-test-XXXXXX";
@@ -21,7 +21,7 @@ static inline int make_scratch(void **state)
 static inline int remove_scratch(void **state)
 {
     int result = chdir("/");
-    folder_remove(*state);
+    dir_remove(*state);
     free(*state);
     return result;
 }

@@ -4,8 +4,8 @@
 
 #include "base/buffer.h"
 #include "base/json.h"
-#include "job/topic.h"
-#include "supervise/output/archive.h"
+#include "job/query.h"
+#include "supervise/output/log_index.h"
 
 #include <sodium.h>
 #include <stdio.h>
@@ -13,18 +13,18 @@
 static uv_loop_t loop;
 static struct file_queue *writes, *reads;
 
-static struct archive *open_archive(void)
+static struct log_index *open_archive(void)
 {
     uv_loop_init(&loop);
     writes = file_queue_open(&loop, (struct file_queue_options){.limits = file_queue_defaults});
     reads = file_queue_open(&loop, (struct file_queue_options){.limits = file_queue_defaults});
-    return archive_new("me", writes, reads);
+    return log_index_new("me", writes, reads);
 }
 
-static void close_archive(struct archive *archive)
+static void close_archive(struct log_index *archive)
 {
     assert_true(file_queue_close(writes) && file_queue_close(reads));
-    archive_free(archive);
+    log_index_free(archive);
     uv_run(&loop, UV_RUN_DEFAULT);
     assert_int_equal(uv_loop_close(&loop), 0);
 }
@@ -40,20 +40,20 @@ static void take_answer(void *context, json_t *answer)
     *(json_t **)context = answer;
 }
 
-static json_t *ask(struct archive *archive, json_t *question)
+static json_t *ask(struct log_index *archive, json_t *question)
 {
     json_t *answer = NULL;
     await_writes();
-    archive_answer(archive, question, take_answer, (void *)&answer);
+    log_index_query(archive, question, take_answer, (void *)&answer);
     while (!answer)
         uv_run(&loop, UV_RUN_ONCE);
-    assert_in_range(json_dumpb(answer, NULL, 0, JSON_COMPACT), 1, LONGEST_ANSWER);
+    assert_in_range(json_dumpb(answer, NULL, 0, JSON_COMPACT), 1, MAX_QUERY_REPLY_BYTES);
     json_decref(question);
     return answer;
 }
 
 /* Returns the offset at which the bytes begin. */
-static int64_t fetch(struct archive *archive, int number, int offset, int length,
+static int64_t fetch(struct log_index *archive, int number, int offset, int length,
                      struct buffer *out)
 {
     json_t *answer = ask(archive, json_pack("{s{s[[iii]]}}", "read", "me", number, offset, length));
@@ -70,12 +70,12 @@ static int64_t fetch(struct archive *archive, int number, int offset, int length
     return from;
 }
 
-static void add(struct archive *archive, struct stream *stream, const char *path, int attempt,
+static void add(struct log_index *archive, struct stream *stream, const char *path, int attempt,
                 int rank)
 {
     *stream = (struct stream){0};
     stream->log = logfile_open(writes, path, false, 0600);
-    archive_add(archive, stream, (struct archive_label){attempt, rank, "rank", CHANNEL_STDOUT});
+    log_index_add(archive, stream, (struct log_index_label){attempt, rank, "rank", CHANNEL_STDOUT});
 }
 
 static void put(struct stream *stream, const char *data, size_t length)
@@ -84,14 +84,14 @@ static void put(struct stream *stream, const char *data, size_t length)
     tail_add(&stream->tail, data, length);
 }
 
-static void retire(struct archive *archive, struct stream *stream)
+static void retire(struct log_index *archive, struct stream *stream)
 {
-    archive_retire(archive, stream);
+    log_index_retire(archive, stream);
     logfile_close(stream->log);
     tail_free(&stream->tail);
 }
 
-static void check_a_read(struct archive *archive, int number, const struct buffer *written,
+static void check_a_read(struct log_index *archive, int number, const struct buffer *written,
                          bool has_file, uint64_t *seed)
 {
     struct buffer got = {0};
@@ -108,7 +108,7 @@ static void check_a_read(struct archive *archive, int number, const struct buffe
 TEST(what_is_read_is_what_was_written_there)
 {
     uint64_t seed = 1;
-    struct archive *archive = open_archive();
+    struct log_index *archive = open_archive();
     struct buffer written[12] = {0};
     for (int attempt = 0; attempt < (int)COUNT_OF(written); attempt++) {
         struct stream stream;
@@ -132,7 +132,7 @@ TEST(what_is_read_is_what_was_written_there)
 
 TEST(a_server_that_starts_again_carries_on_its_piece)
 {
-    struct archive *archive = open_archive();
+    struct log_index *archive = open_archive();
     struct stream server, trainer;
     struct buffer got = {0};
     add(archive, &server, "log", 0, 1);
@@ -157,7 +157,7 @@ TEST(a_server_that_starts_again_carries_on_its_piece)
 TEST(many_restarts_leave_only_the_latest_and_answers_stay_small)
 {
     static const char line[2000];
-    struct archive *archive = open_archive();
+    struct log_index *archive = open_archive();
     struct stream streams[2];
     struct buffer got = {0};
     for (int attempt = 0; attempt < 10000; attempt++) {
@@ -181,8 +181,8 @@ TEST(many_restarts_leave_only_the_latest_and_answers_stay_small)
 
 TEST(a_greedy_question_gets_a_bounded_answer)
 {
-    static const char block[ARCHIVE_MOST_BYTES];
-    struct archive *archive = open_archive();
+    static const char block[LOG_INDEX_MAX_BYTES];
+    struct log_index *archive = open_archive();
     struct stream stream;
     add(archive, &stream, "log", 0, 0);
     put(&stream, block, sizeof block);
@@ -190,7 +190,7 @@ TEST(a_greedy_question_gets_a_bounded_answer)
     for (int i = 0; i < 5000; i++)
         json_array_append_new(requests, json_pack("[iii]", 0, i, 1024));
     json_t *answer = ask(archive, json_pack("{s{so}}", "read", "me", requests));
-    assert_int_equal(json_array_size(json_object_get(answer, "parts")), ARCHIVE_MOST_BYTES / 1024);
+    assert_int_equal(json_array_size(json_object_get(answer, "parts")), LOG_INDEX_MAX_BYTES / 1024);
     json_decref(answer);
     retire(archive, &stream);
     close_archive(archive);
@@ -199,16 +199,16 @@ TEST(a_greedy_question_gets_a_bounded_answer)
 TEST(tails_are_left_behind_only_for_a_follower)
 {
     struct arena arena = {0};
-    struct archive *archive = open_archive();
+    struct log_index *archive = open_archive();
     struct stream stream;
     add(archive, &stream, NULL, 4, 7);
     put(&stream, "bye\n", 4);
     retire(archive, &stream);
-    archive_bequeath(archive, ".");
+    log_index_flush_tails(archive, ".");
     await_writes();
-    assert_int_equal(folder_list(&arena, ".").count, 0);
+    assert_int_equal(dir_list(&arena, ".").count, 0);
     json_decref(ask(archive, json_pack("{sb}", "following", true)));
-    archive_bequeath(archive, ".");
+    log_index_flush_tails(archive, ".");
     await_writes();
     assert_string_equal(file_read(&arena, "tail.4.7.0.0.log", 99), "bye\n");
     close_archive(archive);
@@ -218,11 +218,11 @@ TEST(tails_are_left_behind_only_for_a_follower)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST_WITH_FOLDER(what_is_read_is_what_was_written_there),
-        TEST_WITH_FOLDER(a_server_that_starts_again_carries_on_its_piece),
+        TEST_WITH_DIR(what_is_read_is_what_was_written_there),
+        TEST_WITH_DIR(a_server_that_starts_again_carries_on_its_piece),
         cmocka_unit_test(many_restarts_leave_only_the_latest_and_answers_stay_small),
-        TEST_WITH_FOLDER(a_greedy_question_gets_a_bounded_answer),
-        TEST_WITH_FOLDER(tails_are_left_behind_only_for_a_follower),
+        TEST_WITH_DIR(a_greedy_question_gets_a_bounded_answer),
+        TEST_WITH_DIR(tails_are_left_behind_only_for_a_follower),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

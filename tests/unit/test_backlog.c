@@ -7,11 +7,11 @@ enum {
     DISK = 333
 };
 
-static void push_and_take(const char *folder, size_t capacity)
+static void push_and_take(const char *dir, size_t capacity)
 {
     uint64_t seed = 4;
     struct backlog backlog;
-    backlog_init(&backlog, MEMORY, folder, DISK);
+    backlog_init(&backlog, MEMORY, dir, DISK);
     size_t pushed = 0;
     size_t taken = 0;
     size_t fullest = 0;

@@ -7,14 +7,14 @@
 #include "ps/server/roster.h"
 
 enum {
-    MOST_PROCESSES = 8,
+    MAX_PROCESSES = 8,
     STRETCHES = 5,
     STRETCH = 4, /* positions: a barrier, and then steps */
     TRAINED = STRETCHES * STRETCH,
     END,
     POSITIONS,
     TROUBLED_TICKS = 600,
-    MOST_TICKS = 20000,
+    MAX_TICKS = 20000,
 };
 
 struct process {
@@ -32,7 +32,7 @@ static struct job {
     int servers, count;
     bool takes_steps; /* such a job never has a new server 0 */
     enum barrier barriers[STRETCHES];
-    struct process processes[MOST_PROCESSES];
+    struct process processes[MAX_PROCESSES];
     struct roster *roster;
     millis now, wake_at;
     int step_numbers[POSITIONS];
@@ -67,7 +67,7 @@ static enum barrier barrier_at(const struct process *process, int position)
 
 static void check_step(int position, const struct passage *passage)
 {
-    bool is_absent[MOST_PROCESSES] = {0};
+    bool is_absent[MAX_PROCESSES] = {0};
     for (int i = 0; i < passage->absent_count; i++)
         is_absent[job.servers + (int)passage->absent[i]] = true;
     assert_int_equal(passage->takers + passage->absent_count, job.count - job.servers);
@@ -275,7 +275,7 @@ static void run_job(uint64_t seed)
         start(i);
     start_roster();
     for (int ticks = 0; tick(ticks < TROUBLED_TICKS); ticks++)
-        assert_true(ticks < MOST_TICKS);
+        assert_true(ticks < MAX_TICKS);
     roster_free(job.roster);
 }
 
@@ -325,7 +325,7 @@ TEST(a_worker_that_the_others_went_on_without_is_told_so)
     assert_true(may_return(BARRIER_NONE, &error));
     assert_false(may_return(BARRIER_STEP, &error));
     assert_false(may_return(BARRIER_WORKERS, &error));
-    assert_int_equal(error.status, STATUS_TIMED_OUT);
+    assert_int_equal(error.kind, ERROR_TIMED_OUT);
 }
 
 int main(void)

@@ -7,10 +7,10 @@
 #include <stdlib.h>
 
 enum {
-    MOST_KEYS = 3000
+    MAX_KEYS = 3000
 };
 
-static uint64_t keys[MOST_KEYS];
+static uint64_t keys[MAX_KEYS];
 
 static uint32_t next_place_of(size_t place, size_t count)
 {
@@ -44,7 +44,7 @@ TEST(every_key_is_in_its_shard_once_with_its_repeats_in_order)
         struct layout layout = {2, kind ? many : few};
         struct batch batch = {0};
         for (unsigned round = 0; round < 40; round++) {
-            size_t count = round < 20 ? round : pick(&seed, MOST_KEYS);
+            size_t count = round < 20 ? round : pick(&seed, MAX_KEYS);
             for (size_t i = 0; i < count; i++)
                 keys[i] = (uint64_t)pick(&seed, 1U << round % 20) << 40;
             for (int again = 0; again < 3; again++) {
@@ -59,30 +59,30 @@ TEST(every_key_is_in_its_shard_once_with_its_repeats_in_order)
 
 TEST(a_push_finds_its_rows_though_they_have_moved_since_the_pull)
 {
-    static float values[MOST_KEYS];
+    static float values[MAX_KEYS];
     struct table_config table = {.dim = 1, .rule = sparse_rule_defaults(SPARSE_SUM)};
     struct shard shard;
     struct error error;
     table.rule.initial_range = 0;
     shard_init(&shard, &table, (struct shard_limit){0});
     shard.recent = xcalloc(1, sizeof *shard.recent);
-    for (size_t i = 0; i < MOST_KEYS; i++)
+    for (size_t i = 0; i < MAX_KEYS; i++)
         keys[i] = i;
     for (int pulls = 0; pulls < 2; pulls++) {
-        assert_true(shard_make_room(&shard, keys, MOST_KEYS, &error));
-        shard_pull(&shard, keys, MOST_KEYS, values);
+        assert_true(shard_make_room(&shard, keys, MAX_KEYS, &error));
+        shard_pull(&shard, keys, MAX_KEYS, values);
     }
     for (int pushes = 1; pushes <= 2; pushes++) {
         for (uint32_t i = 0; i < 500; i++)
             rows_remove(&shard.rows, rows_find(&shard.rows, 2 * i));
-        for (size_t i = 0; i < MOST_KEYS; i++)
+        for (size_t i = 0; i < MAX_KEYS; i++)
             values[i] = (float)i;
-        assert_true(shard_make_room(&shard, keys, MOST_KEYS, &error));
-        shard_push(&shard, keys, MOST_KEYS, values);
-        shard_peek(&shard, keys, MOST_KEYS, values);
-        for (size_t i = 0; i < MOST_KEYS; i++)
+        assert_true(shard_make_room(&shard, keys, MAX_KEYS, &error));
+        shard_push(&shard, keys, MAX_KEYS, values);
+        shard_peek(&shard, keys, MAX_KEYS, values);
+        for (size_t i = 0; i < MAX_KEYS; i++)
             assert_true(values[i] == (float)i * (float)(i < 1000 && i % 2 == 0 ? 1 : pushes));
-        assert_int_equal(shard.rows.count, MOST_KEYS);
+        assert_int_equal(shard.rows.count, MAX_KEYS);
     }
     free(shard.recent);
     shard_clear(&shard);

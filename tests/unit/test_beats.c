@@ -1,7 +1,7 @@
 #include "scratch.h"
 #include "testing.h"
 
-#include "base/beats.h"
+#include "base/heartbeat_reader.h"
 #include "base/thread.h"
 #include "observe/server_report.h"
 
@@ -10,21 +10,21 @@
 #define MS INT64_C(1000000)
 #define START (1000000 * MS)
 
-static struct beat_file file;
+static struct heartbeat_file file;
 
 /* Returns the time of the last. */
 static int64_t beat_evenly(int64_t from, int64_t gap, int64_t count, int64_t stride)
 {
     int64_t first = file.count ? file.step + stride : 0;
     for (int64_t i = 0; i < count; i++)
-        beat_file_add(&file, first + i * stride, from + i * gap);
+        heartbeat_file_add(&file, first + i * stride, from + i * gap);
     return from + (count - 1) * gap;
 }
 
-static struct beats seen_at(int64_t now)
+static struct heartbeat_summary seen_at(int64_t now)
 {
-    struct beats beats;
-    assert_true(beats_interpret(&file, now, &beats));
+    struct heartbeat_summary beats;
+    assert_true(heartbeats_interpret(&file, now, &beats));
     return beats;
 }
 
@@ -35,20 +35,20 @@ static void assert_rate(int64_t now, double rate)
 
 TEST(the_first_beat_has_no_rate_and_the_latest_steps_are_kept)
 {
-    struct beats beats;
-    file = (struct beat_file){0};
-    assert_false(beats_interpret(&file, START, &beats));
-    beat_file_add(&file, -7, START);
+    struct heartbeat_summary beats;
+    file = (struct heartbeat_file){0};
+    assert_false(heartbeats_interpret(&file, START, &beats));
+    heartbeat_file_add(&file, -7, START);
     beats = seen_at(START);
     assert_true(beats.count == 1 && beats.step == -7 && beats.steps_per_second == 0);
     int64_t last = beat_evenly(START + MS, MS, 40, 1);
-    beat_file_add(&file, 33, last + 5 * MS);
+    heartbeat_file_add(&file, 33, last + 5 * MS);
     beats = seen_at(last + 9 * MS);
     assert_int_equal(beats.count, 42);
     assert_int_equal(beats.first_at, START / MS);
     assert_int_equal(beats.last_at, START / MS + 45);
-    assert_int_equal(beats.arrival_count, BEATS_KEPT);
-    for (int i = 0; i < BEATS_KEPT; i++) {
+    assert_int_equal(beats.arrival_count, HEARTBEATS_KEPT);
+    for (int i = 0; i < HEARTBEATS_KEPT; i++) {
         assert_int_equal(beats.arrivals[i].step, 18 + i);
         assert_int_equal(beats.arrivals[i].at, START / MS + 25 + i);
     }
@@ -58,7 +58,7 @@ TEST(the_rate_is_steady_for_steps_of_any_length)
 {
     static const int64_t gaps[] = {20000, MS, 300 * MS, 7000 * MS, 600000 * MS};
     for (size_t i = 0; i < COUNT_OF(gaps); i++) {
-        file = (struct beat_file){0};
+        file = (struct heartbeat_file){0};
         int64_t last = beat_evenly(START, gaps[i], 3 + 12000 * MS / gaps[i], 10);
         assert_rate(last, 10e9 / (double)gaps[i]);
         assert_rate(last + gaps[i], 10e9 / (double)gaps[i]);
@@ -67,7 +67,7 @@ TEST(the_rate_is_steady_for_steps_of_any_length)
 
 TEST(the_rate_follows_a_change_and_falls_to_nothing_in_a_silence)
 {
-    file = (struct beat_file){0};
+    file = (struct heartbeat_file){0};
     int64_t last = beat_evenly(START, 10 * MS, 2000, 1);
     last = beat_evenly(last + 100 * MS, 100 * MS, 60, 1);
     assert_rate(last, 10);
@@ -77,9 +77,9 @@ TEST(the_rate_follows_a_change_and_falls_to_nothing_in_a_silence)
 
 TEST(steps_that_start_again_in_each_epoch_still_give_the_rate)
 {
-    file = (struct beat_file){0};
+    file = (struct heartbeat_file){0};
     for (int64_t i = 0; i < 1000; i++)
-        beat_file_add(&file, i % 22, START + i * 10 * MS);
+        heartbeat_file_add(&file, i % 22, START + i * 10 * MS);
     assert_rate(START + 9990 * MS, 100);
 }
 
@@ -87,12 +87,12 @@ TEST(damage_never_invents_a_beat)
 {
     uint64_t seed = 1;
     for (int round = 0; round < 5000; round++) {
-        file = (struct beat_file){0};
+        file = (struct heartbeat_file){0};
         int64_t last = beat_evenly(START, 100 * MS, 1 + pick(&seed, 60), 1);
         for (unsigned flips = pick(&seed, 20); flips > 0; flips--)
             ((unsigned char *)&file)[pick(&seed, sizeof file)] = (unsigned char)pick(&seed, 256);
-        struct beats beats;
-        if (!beats_interpret(&file, last, &beats))
+        struct heartbeat_summary beats;
+        if (!heartbeats_interpret(&file, last, &beats))
             continue;
         assert_int_equal(beats.last_at, START / MS + beats.step * 100);
         assert_in_range(beats.first_at, 0, beats.last_at);
@@ -104,41 +104,41 @@ TEST(damage_never_invents_a_beat)
 static void *beat_often(void *argument)
 {
     for (int64_t i = 0; i < 50000; i++)
-        beat_file_add(&file, i, START + i * MS);
+        heartbeat_file_add(&file, i, START + i * MS);
     return argument;
 }
 
 TEST(threads_lose_no_beat)
 {
     pthread_t threads[4];
-    file = (struct beat_file){0};
+    file = (struct heartbeat_file){0};
     for (size_t i = 0; i < COUNT_OF(threads); i++)
-        assert_true(thread_start(&threads[i], beat_often, NULL));
+        assert_true(thread_create(&threads[i], beat_often, NULL));
     for (size_t i = 0; i < COUNT_OF(threads); i++)
         pthread_join(threads[i], NULL);
-    beat_file_add(&file, 7, 2 * START);
+    heartbeat_file_add(&file, 7, 2 * START);
     assert_int_equal(seen_at(2 * START).count, 200001);
 }
 
 static bool read_back(size_t length)
 {
-    struct beats beats;
+    struct heartbeat_summary beats;
     int fd = file_open_log("beats", true, 0600);
     write_all(fd, &file, length);
     close(fd);
-    return beats_read("beats", &beats);
+    return heartbeats_read("beats", &beats);
 }
 
 TEST(only_a_whole_file_of_this_version_from_the_past_is_read)
 {
-    struct beats beats;
-    assert_false(beats_read("missing", &beats));
+    struct heartbeat_summary beats;
+    assert_false(heartbeats_read("missing", &beats));
     assert_int_equal(mkfifo("pipe", 0600), 0);
-    assert_false(beats_read("pipe", &beats));
-    file = (struct beat_file){0};
-    beat_file_add(&file, 1, (clock_now() + 3600000) * MS);
+    assert_false(heartbeats_read("pipe", &beats));
+    file = (struct heartbeat_file){0};
+    heartbeat_file_add(&file, 1, (clock_now() + 3600000) * MS);
     assert_false(read_back(sizeof file));
-    beat_file_add(&file, 2, clock_now() * MS);
+    heartbeat_file_add(&file, 2, clock_now() * MS);
     assert_true(read_back(sizeof file));
     assert_false(read_back(sizeof file - 1));
     file.version++;
@@ -176,7 +176,7 @@ int main(void)
         cmocka_unit_test(steps_that_start_again_in_each_epoch_still_give_the_rate),
         cmocka_unit_test(damage_never_invents_a_beat),
         cmocka_unit_test(threads_lose_no_beat),
-        TEST_WITH_FOLDER(only_a_whole_file_of_this_version_from_the_past_is_read),
+        TEST_WITH_DIR(only_a_whole_file_of_this_version_from_the_past_is_read),
         cmocka_unit_test(a_silent_servers_figures_keep_their_counts_and_lose_their_rates),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

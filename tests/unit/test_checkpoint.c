@@ -77,7 +77,7 @@ TEST(records_may_straddle_the_chunks_of_a_file_or_be_larger_than_one)
     struct table_config ctr = ctr_table(CTR_UNIT, SPARSE_ADAGRAD, SPARSE_ADAM);
     ctr.dim = 151;
     check_large(ctr, 2000);
-    check_large(sparse_table(SPARSE_ADAM, LARGEST_DIM), 3);
+    check_large(sparse_table(SPARSE_ADAM, MAX_DIM), 3);
     check_large(dense_table(DENSE_ADAM, 2 * DENSE_PIECE + 5), 1);
 }
 
@@ -100,7 +100,7 @@ TEST(an_incremental_save_writes_just_the_rows_that_have_changed)
     cut_train(&cut, 1, 1000);
     assert_int_equal(cut_save(&cut, "model", INCREMENTAL)->parts->file_count, 1);
     assert_int_equal(cut_save(&cut, "model", INCREMENTAL)->parts->file_count, 1);
-    for (int layers = 2; layers <= MOST_LAYERS; layers++) {
+    for (int layers = 2; layers <= MAX_LAYERS; layers++) {
         cut_push(&cut, 5, (float[]){1, 1});
         const struct saved_part *part = cut_save(&cut, "model", INCREMENTAL)->parts;
         assert_int_equal(part->file_count, layers);
@@ -307,16 +307,16 @@ TEST(the_first_formats_checkpoint_loads_on_any_processor)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST_WITH_FOLDER(rows_under_every_rule_load_into_any_other_shares_and_train_on_alike),
-        TEST_WITH_FOLDER(so_do_elements_even_if_there_are_fewer_than_shares),
-        TEST_WITH_FOLDER(records_may_straddle_the_chunks_of_a_file_or_be_larger_than_one),
-        TEST_WITH_FOLDER(a_table_with_nothing_in_it_loads_as_such),
-        TEST_WITH_FOLDER(an_incremental_save_writes_just_the_rows_that_have_changed),
-        TEST_WITH_FOLDER(a_chain_of_incremental_saves_loads_as_the_table_was_whatever_came_between),
-        TEST_WITH_FOLDER(no_change_is_lost_when_the_epochs_begin_again),
-        TEST_WITH_FOLDER(the_save_modes_choose_and_mark_rows),
-        TEST_WITH_FOLDER(a_key_that_is_evicted_during_a_save_and_comes_back_is_in_the_next_delta),
-        TEST_WITH_FOLDER(a_table_that_the_rows_do_not_fit_is_refused),
+        TEST_WITH_DIR(rows_under_every_rule_load_into_any_other_shares_and_train_on_alike),
+        TEST_WITH_DIR(so_do_elements_even_if_there_are_fewer_than_shares),
+        TEST_WITH_DIR(records_may_straddle_the_chunks_of_a_file_or_be_larger_than_one),
+        TEST_WITH_DIR(a_table_with_nothing_in_it_loads_as_such),
+        TEST_WITH_DIR(an_incremental_save_writes_just_the_rows_that_have_changed),
+        TEST_WITH_DIR(a_chain_of_incremental_saves_loads_as_the_table_was_whatever_came_between),
+        TEST_WITH_DIR(no_change_is_lost_when_the_epochs_begin_again),
+        TEST_WITH_DIR(the_save_modes_choose_and_mark_rows),
+        TEST_WITH_DIR(a_key_that_is_evicted_during_a_save_and_comes_back_is_in_the_next_delta),
+        TEST_WITH_DIR(a_table_that_the_rows_do_not_fit_is_refused),
         cmocka_unit_test(the_first_formats_checkpoint_loads_on_any_processor),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -115,7 +115,7 @@ TEST(so_is_a_manifest)
 {
     begin(dense_table(DENSE_ADAM, 5));
     flip_each_byte(MANIFEST);
-    give_each_wrong_length(MANIFEST, strlen(file_read(&arena, MANIFEST, LONGEST_MANIFEST)) - 1);
+    give_each_wrong_length(MANIFEST, strlen(file_read(&arena, MANIFEST, MAX_MANIFEST)) - 1);
     assert_int_equal(rename(MANIFEST, "aside"), 0);
     expect_blame("there is no checkpoint at model");
     put_other_things_in_its_place(MANIFEST);
@@ -128,7 +128,7 @@ TEST(a_manifest_survives_other_line_ends_and_a_byte_order_mark)
     struct buffer text = {0};
     begin(sparse_table(SPARSE_SUM, 1));
     buffer_add(&text, "\xef\xbb\xbf");
-    for (const char *at = file_read(&arena, MANIFEST, LONGEST_MANIFEST); *at; at++)
+    for (const char *at = file_read(&arena, MANIFEST, MAX_MANIFEST); *at; at++)
         buffer_printf(&text, "%s%c", *at == '\n' ? "\r" : "", *at);
     assert_true(file_write(MANIFEST, buffer_finish(&text, &arena), true, 0666));
     end();
@@ -144,7 +144,7 @@ static void expect_unsound(struct saved_table saved, struct saved_part first, co
     assert_contains(error.message, words);
 }
 
-TEST(a_sealed_manifest_may_not_lead_outside_its_folder)
+TEST(a_sealed_manifest_may_not_lead_outside_its_dir)
 {
     static const char *const names[] = {"/etc/passwd", "../table-0", "save-00000001-abcdef/..",
                                         "save-00000001-abcdef/table-/../../../x", "save-1"};
@@ -174,11 +174,11 @@ TEST(a_sealed_manifest_must_have_each_element_once)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST_WITH_FOLDER(a_file_that_is_changed_cut_short_or_gone_is_named),
-        TEST_WITH_FOLDER(so_is_a_manifest),
-        TEST_WITH_FOLDER(a_manifest_survives_other_line_ends_and_a_byte_order_mark),
-        TEST_WITH_FOLDER(a_sealed_manifest_may_not_lead_outside_its_folder),
-        TEST_WITH_FOLDER(a_sealed_manifest_must_have_each_element_once),
+        TEST_WITH_DIR(a_file_that_is_changed_cut_short_or_gone_is_named),
+        TEST_WITH_DIR(so_is_a_manifest),
+        TEST_WITH_DIR(a_manifest_survives_other_line_ends_and_a_byte_order_mark),
+        TEST_WITH_DIR(a_sealed_manifest_may_not_lead_outside_its_dir),
+        TEST_WITH_DIR(a_sealed_manifest_must_have_each_element_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

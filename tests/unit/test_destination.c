@@ -1,4 +1,4 @@
-/* A checkpoint's folder over many saves: what is kept, swept away and left alone. */
+/* A checkpoint's directory over many saves: what is kept, swept away and left alone. */
 #include "ps/saving.h"
 #include "scratch.h"
 #include "testing.h"
@@ -23,23 +23,23 @@ static int listings_until_failure = -1;
 
 /* The linker sends the product's calls here. */
 /* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
-bool __real_folder_read(struct strlist *names, struct arena *owner, const char *path);
-bool __wrap_folder_read(struct strlist *names, struct arena *owner, const char *path);
-struct strlist __wrap_folder_list(struct arena *owner, const char *path);
+bool __real_dir_read(struct strlist *names, struct arena *owner, const char *path);
+bool __wrap_dir_read(struct strlist *names, struct arena *owner, const char *path);
+struct strlist __wrap_dir_list(struct arena *owner, const char *path);
 
-bool __wrap_folder_read(struct strlist *names, struct arena *owner, const char *path)
+bool __wrap_dir_read(struct strlist *names, struct arena *owner, const char *path)
 {
     if (listings_until_failure-- != 0)
-        return __real_folder_read(names, owner, path);
+        return __real_dir_read(names, owner, path);
     *names = (struct strlist){0};
     errno = EIO;
     return false;
 }
 
-struct strlist __wrap_folder_list(struct arena *owner, const char *path)
+struct strlist __wrap_dir_list(struct arena *owner, const char *path)
 {
     struct strlist names;
-    __wrap_folder_read(&names, owner, path);
+    __wrap_dir_read(&names, owner, path);
     return names;
 }
 /* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
@@ -71,13 +71,13 @@ static void expect_round(const char *path, uint64_t last)
     cut_free(&model);
 }
 
-/* With a save's folder as its number. */
+/* With a save's directory as its number. */
 static const char *listing(void)
 {
-    struct strlist names = folder_list(&arena, "model");
+    struct strlist names = dir_list(&arena, "model");
     for (int i = 0; i < names.count; i++)
-        if (save_folder_number(names.items[i]))
-            names.items[i] = arena_printf(&arena, "%d", save_folder_number(names.items[i]));
+        if (save_dir_number(names.items[i]))
+            names.items[i] = arena_printf(&arena, "%d", save_dir_number(names.items[i]));
     return strlist_join(&arena, &names, " ");
 }
 
@@ -141,7 +141,7 @@ TEST(a_listing_that_fails_once_costs_no_kept_save)
     int failing = 0;
     int refusals = 0;
     for (bool has_failed = true; has_failed;) {
-        folder_remove("model");
+        dir_remove("model");
         for (int i = 0; i < 3; i++)
             cut_save(&cut, "model", (struct save){.keep = 3});
         listings_until_failure = failing++;
@@ -211,11 +211,11 @@ TEST(a_manifest_that_cannot_be_written_leaves_the_last_one)
 TEST(what_a_killed_save_left_is_swept_away_and_the_users_files_are_not)
 {
     begin();
-    assert_true(folder_make("model/save-00000007-abcdef", 0777) &&
+    assert_true(dir_make("model/save-00000007-abcdef", 0777) &&
                 file_write("model/save-00000007-abcdef/draft", "{", true, 0666) &&
                 file_write("model/.longboat-lock", "", true, 0666) &&
                 file_write("model/manifest-7.json", "", true, 0666) &&
-                folder_make("model/save-me", 0777));
+                dir_make("model/save-me", 0777));
     cut_save(&cut, "model", (struct save){0});
     assert_string_equal(listing(), "manifest-7.json manifest.json 8 save-me");
     end();
@@ -253,7 +253,7 @@ static void expect_refusal(const char *words)
     assert_contains(error.message, words);
 }
 
-TEST(a_folder_that_is_in_use_or_not_ours_is_not_saved_to)
+TEST(a_dir_that_is_in_use_or_not_ours_is_not_saved_to)
 {
     struct destination first;
     assert_true(destination_open(&first, "model", 0, &error));
@@ -279,11 +279,11 @@ static void *make_and_remove(void *path)
     return NULL;
 }
 
-TEST(a_folder_that_another_server_has_just_made_is_no_dangling_link)
+TEST(a_dir_that_another_server_has_just_made_is_no_dangling_link)
 {
     char top[] = "/tmp/longboat-places-XXXXXX";
     struct arena own = {0};
-    struct ps_settings settings = {.root = mkdtemp(top), .checkpoints.folder = "saved"};
+    struct ps_settings settings = {.root = mkdtemp(top), .checkpoints.dir = "saved"};
     pthread_t other;
     pthread_create(&other, NULL, make_and_remove, (void *)arena_printf(&own, "%s/saved", top));
     bool is_found = true;
@@ -299,17 +299,17 @@ TEST(a_folder_that_another_server_has_just_made_is_no_dangling_link)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST_WITH_FOLDER(a_folder_that_another_server_has_just_made_is_no_dangling_link),
-        TEST_WITH_FOLDER(the_last_saves_are_kept_and_each_loads_as_it_was),
-        TEST_WITH_FOLDER(files_stay_for_as_long_as_a_kept_save_builds_on_them),
-        TEST_WITH_FOLDER(a_listing_that_fails_once_costs_no_kept_save),
-        TEST_WITH_FOLDER(automatic_saves_neither_replace_nor_rotate_out_the_scripts),
-        TEST_WITH_FOLDER(a_save_that_does_not_finish_leaves_the_last_one_and_nothing_else),
-        TEST_WITH_FOLDER(a_manifest_that_cannot_be_written_leaves_the_last_one),
-        TEST_WITH_FOLDER(what_a_killed_save_left_is_swept_away_and_the_users_files_are_not),
-        TEST_WITH_FOLDER(a_save_does_not_build_on_a_file_that_has_gone),
-        TEST_WITH_FOLDER(a_damaged_manifest_costs_no_files_until_a_new_save_is_whole),
-        TEST_WITH_FOLDER(a_folder_that_is_in_use_or_not_ours_is_not_saved_to),
+        TEST_WITH_DIR(a_dir_that_another_server_has_just_made_is_no_dangling_link),
+        TEST_WITH_DIR(the_last_saves_are_kept_and_each_loads_as_it_was),
+        TEST_WITH_DIR(files_stay_for_as_long_as_a_kept_save_builds_on_them),
+        TEST_WITH_DIR(a_listing_that_fails_once_costs_no_kept_save),
+        TEST_WITH_DIR(automatic_saves_neither_replace_nor_rotate_out_the_scripts),
+        TEST_WITH_DIR(a_save_that_does_not_finish_leaves_the_last_one_and_nothing_else),
+        TEST_WITH_DIR(a_manifest_that_cannot_be_written_leaves_the_last_one),
+        TEST_WITH_DIR(what_a_killed_save_left_is_swept_away_and_the_users_files_are_not),
+        TEST_WITH_DIR(a_save_does_not_build_on_a_file_that_has_gone),
+        TEST_WITH_DIR(a_damaged_manifest_costs_no_files_until_a_new_save_is_whole),
+        TEST_WITH_DIR(a_dir_that_is_in_use_or_not_ours_is_not_saved_to),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -192,7 +192,7 @@ TEST(a_pull_during_a_load_reads_the_old_row_or_the_new)
 static void remove_the_last_servers_rows(void)
 {
     struct arena arena = {0};
-    struct strlist names = folder_list(&arena, "model");
+    struct strlist names = dir_list(&arena, "model");
     require(unlink(arena_printf(&arena, "model/%s/table-0.part-3-of-4",
                                 names.items[names.count - 1])) == 0);
     arena_free(&arena);
@@ -293,15 +293,14 @@ TEST(the_barrier_for_all_does_not_wait_for_a_server_that_is_stopping_or_embedded
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        TEST_WITH_FOLDER(no_push_of_any_thread_is_lost),
-        TEST_WITH_FOLDER(tickets_are_done_in_order_and_each_has_its_own_result),
-        TEST_WITH_FOLDER(a_save_during_pushes_has_all_that_came_before_it_and_no_torn_row),
-        TEST_WITH_FOLDER(a_pull_during_a_load_reads_the_old_row_or_the_new),
-        TEST_WITH_FOLDER(a_load_that_fails_on_one_server_fails_for_all_workers_and_changes_nothing),
-        TEST_WITH_FOLDER(servers_save_when_all_have_stopped_and_the_next_job_goes_on_from_there),
-        TEST_WITH_FOLDER(threads_that_push_on_while_another_stops_get_an_error),
-        TEST_WITH_FOLDER(
-            the_barrier_for_all_does_not_wait_for_a_server_that_is_stopping_or_embedded),
+        TEST_WITH_DIR(no_push_of_any_thread_is_lost),
+        TEST_WITH_DIR(tickets_are_done_in_order_and_each_has_its_own_result),
+        TEST_WITH_DIR(a_save_during_pushes_has_all_that_came_before_it_and_no_torn_row),
+        TEST_WITH_DIR(a_pull_during_a_load_reads_the_old_row_or_the_new),
+        TEST_WITH_DIR(a_load_that_fails_on_one_server_fails_for_all_workers_and_changes_nothing),
+        TEST_WITH_DIR(servers_save_when_all_have_stopped_and_the_next_job_goes_on_from_there),
+        TEST_WITH_DIR(threads_that_push_on_while_another_stops_get_an_error),
+        TEST_WITH_DIR(the_barrier_for_all_does_not_wait_for_a_server_that_is_stopping_or_embedded),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,7 +1,7 @@
 #include "job/hang_clock.h"
 #include "testing.h"
 
-static const struct health_rules rules = {.hang_timeout = 10, .startup_timeout = 100};
+static const struct health_config rules = {.hang_timeout = 10, .startup_timeout = 100};
 
 TEST(start_up_has_its_own_allowance_until_the_first_progress)
 {
@@ -9,7 +9,7 @@ TEST(start_up_has_its_own_allowance_until_the_first_progress)
     assert_int_equal(hang_clock_due_at(&clock, &rules), 1100);
     clock.output_at = 1005;
     assert_int_equal(hang_clock_due_at(&clock, &rules), 1015);
-    assert_int_equal(hang_clock_due_at(&clock, &(struct health_rules){0}), NEVER);
+    assert_int_equal(hang_clock_due_at(&clock, &(struct health_config){0}), NEVER);
 }
 
 TEST(output_is_no_progress_once_there_are_heartbeats_but_a_pause_is)
@@ -53,7 +53,7 @@ TEST(output_does_not_end_the_start_up_of_a_script_that_will_beat_or_still_import
 
 TEST(the_first_section_to_run_out_takes_the_place_of_the_other_limits)
 {
-    struct health_rules warning = {.hang_warning = 5};
+    struct health_config warning = {.hang_warning = 5};
     struct hang_clock clock = {.started_at = 1000, .heartbeat_at = 1001};
     assert_int_equal(hang_clock_warn_at(&clock, &warning), 1006);
     assert_false(hang_clock_offer_section(&clock, (struct section_limit){.progress_at = 1001}));
@@ -72,10 +72,10 @@ TEST(the_first_section_to_run_out_takes_the_place_of_the_other_limits)
 
 TEST(a_job_that_makes_progress_is_looked_at_once_for_each_warning_time)
 {
-    struct health_rules warning = {.hang_warning = 600000};
+    struct health_config warning = {.hang_warning = 600000};
     struct hang_clock clock = {.started_at = 1000, .output_at = 601000};
     assert_int_equal(hang_clock_look_at(&clock, &warning, 601000), 1201000);
-    assert_int_equal(hang_clock_look_at(&clock, &(struct health_rules){0}, 601000), NEVER);
+    assert_int_equal(hang_clock_look_at(&clock, &(struct health_config){0}, 601000), NEVER);
     clock.warned_at = 1201000;
     assert_int_equal(hang_clock_warn_at(&clock, &warning), NEVER);
 }

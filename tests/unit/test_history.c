@@ -274,7 +274,7 @@ TEST(files_that_cannot_be_read_are_refused_by_name)
     file_write("newer", "{\"version\":2}\n", true, 0600);
     file_write("empty", "", true, 0600);
     file_write("large", "", true, 0600);
-    assert_int_equal(truncate("large", HISTORY_LARGEST_FILE + 1), 0);
+    assert_int_equal(truncate("large", HISTORY_MAX_FILE_BYTES + 1), 0);
     const char *cases[][2] = {{"newer", "newer has events of version 2"},
                               {"empty", "empty is not a job's events"},
                               {"large", "large is larger than the 256 MiB"},
@@ -429,7 +429,7 @@ int main(void)
         cmocka_unit_test(an_old_change_is_not_why_a_generation_ended),
         cmocka_unit_test(launchers_of_one_job_are_told_from_others),
         cmocka_unit_test(what_is_no_event_is_passed_over),
-        TEST_WITH_FOLDER(files_that_cannot_be_read_are_refused_by_name),
+        TEST_WITH_DIR(files_that_cannot_be_read_are_refused_by_name),
         cmocka_unit_test(events_read_in_any_pieces_give_the_same_record),
         cmocka_unit_test(any_events_give_times_that_are_in_order_and_add_up),
         cmocka_unit_test(a_generation_that_never_took_a_step_did_not_train),

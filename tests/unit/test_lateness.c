@@ -2,13 +2,13 @@
 #include "testing.h"
 
 #include "base/alloc.h"
-#include "base/beats.h"
+#include "base/heartbeat_reader.h"
 #include "observe/lateness.h"
 
 #include <stdlib.h>
 
 struct rank {
-    struct beat_file file;
+    struct heartbeat_file file;
     double next_at;
     int64_t step;
     int news;
@@ -58,7 +58,7 @@ static void end(struct job *job)
 
 static void beat(struct rank *rank)
 {
-    beat_file_add(&rank->file, ++rank->step, (int64_t)(rank->next_at * 1e9));
+    heartbeat_file_add(&rank->file, ++rank->step, (int64_t)(rank->next_at * 1e9));
 }
 
 static void train_in_lockstep(struct job *job)
@@ -94,11 +94,11 @@ static json_t *gather(struct job *job)
 {
     json_t *all = json_array();
     for (int i = job->size - 1; i >= 0; i--) {
-        struct beats beats;
-        if (!beats_interpret(&job->ranks[i].file, (int64_t)(job->now * 1e9), &beats))
+        struct heartbeat_summary beats;
+        if (!heartbeats_interpret(&job->ranks[i].file, (int64_t)(job->now * 1e9), &beats))
             continue;
         millis early = pick(&job->seed, 500);
-        json_t *described = beats_describe_at(&beats, (millis)(job->now * 1000) - early);
+        json_t *described = heartbeats_to_json_at(&beats, (millis)(job->now * 1000) - early);
         json_array_append_new(all, json_pack("{si so sf}", "rank", i, "beats", described, "delay",
                                              clock_seconds(early + pick(&job->seed, 5))));
     }
@@ -240,7 +240,7 @@ TEST(a_rank_that_starts_again_or_goes_is_forgotten)
     run(&job, 0, 3);
     assert_int_equal(job.late_count, 1);
     for (int i = 0; i < job.size; i++)
-        job.ranks[i].file = (struct beat_file){0};
+        job.ranks[i].file = (struct heartbeat_file){0};
     run(&job, 0, 1);
     assert_int_equal(job.late_count, 0);
     run(&job, 0, 1);

@@ -5,26 +5,26 @@
 
 #include <signal.h>
 
-static struct lifecycle_rules rules;
+static struct lifecycle_config rules;
 static struct lifecycle life;
 static millis now;
 
 static void begin(void)
 {
-    rules = (struct lifecycle_rules){
+    rules = (struct lifecycle_config){
         .cause_timeout = 5000, .shutdown_timeout = 30000, .kill_timeout = 60000};
     now = 1000;
     lifecycle_init(&life, &rules);
     lifecycle_begin(&life);
 }
 
-static struct orders give(enum input_kind kind, int value)
+static struct lifecycle_actions give(enum input_kind kind, int value)
 {
     return lifecycle_step(&life, (struct input){kind, value}, now);
 }
 
 /* Sleeps through any notice until the phase's deadline, which must be `duration` away. */
-static struct orders time_out_after(millis duration)
+static struct lifecycle_actions time_out_after(millis duration)
 {
     assert_int_equal(life.deadline - now, duration);
     if (life.wake_at < life.deadline && life.phase != PHASE_KILLING) {
@@ -79,7 +79,7 @@ TEST(the_cause_ends_the_wait_for_it)
     begin();
     give(INPUT_VICTIM, 0);
     assert_int_equal(give(INPUT_FAILURE, 0).signal_workers, SIGTERM);
-    struct orders last = give(INPUT_REMAINS, REMAINS_NONE);
+    struct lifecycle_actions last = give(INPUT_LEFTOVERS, LEFTOVERS_NONE);
     assert_true(last.judge && !last.give_up);
     assert_int_equal(life.phase, PHASE_OVER);
 }
@@ -88,9 +88,9 @@ TEST(strays_get_a_moment_and_a_wrapped_trainer_gets_the_grace_time)
 {
     begin();
     give(INPUT_SIGNAL, SIGTERM);
-    give(INPUT_REMAINS, REMAINS_FINISHING);
+    give(INPUT_LEFTOVERS, LEFTOVERS_FINISHING);
     assert_int_equal(life.deadline - now, 30000);
-    give(INPUT_REMAINS, REMAINS_STRAYS);
+    give(INPUT_LEFTOVERS, LEFTOVERS_RUNNING);
     assert_true(time_out_after(200).signal_strays);
     assert_true(time_out_after(2000).kill);
 }
@@ -107,7 +107,7 @@ TEST(a_repeated_signal_does_not_cut_the_grace_short)
 {
     begin();
     assert_int_equal(give(INPUT_SIGNAL, SIGTERM).signal_workers, SIGTERM);
-    struct orders repeat = give(INPUT_SIGNAL, SIGTERM);
+    struct lifecycle_actions repeat = give(INPUT_SIGNAL, SIGTERM);
     assert_false(repeat.kill || repeat.signal_workers);
     assert_true(give(INPUT_KILL, 0).kill);
 }
@@ -128,9 +128,9 @@ static struct input random_input(uint64_t *seed)
 {
     static const struct input inputs[] = {{INPUT_FAILURE, 0},
                                           {INPUT_VICTIM, 0},
-                                          {INPUT_REMAINS, REMAINS_NONE},
-                                          {INPUT_REMAINS, REMAINS_STRAYS},
-                                          {INPUT_REMAINS, REMAINS_FINISHING},
+                                          {INPUT_LEFTOVERS, LEFTOVERS_NONE},
+                                          {INPUT_LEFTOVERS, LEFTOVERS_RUNNING},
+                                          {INPUT_LEFTOVERS, LEFTOVERS_FINISHING},
                                           {INPUT_TIME, 0},
                                           {INPUT_TIME, 0},
                                           {INPUT_TIME, 0},
@@ -150,15 +150,15 @@ static void run_schedule(uint64_t seed)
         struct input input = random_input(&seed);
         enum phase before = life.phase;
         now += pick(&seed, 20000);
-        struct orders orders = give(input.kind, input.value);
-        bool tree_is_gone = input.kind == INPUT_REMAINS && input.value == REMAINS_NONE;
+        struct lifecycle_actions orders = give(input.kind, input.value);
+        bool tree_is_gone = input.kind == INPUT_LEFTOVERS && input.value == LEFTOVERS_NONE;
         assert_true(life.phase >= before && orders.kill + orders.judge <= 1);
         assert_true(!orders.judge || tree_is_gone || before == PHASE_KILLING);
         judged += orders.judge;
         assert_int_equal(life.wake_at == NEVER,
                          life.phase == PHASE_RUNNING || life.phase == PHASE_OVER);
     }
-    struct orders late = give(random_input(&seed).kind, SIGTERM);
+    struct lifecycle_actions late = give(random_input(&seed).kind, SIGTERM);
     assert_int_equal(judged, 1);
     assert_false(late.signal_workers || late.kill || late.judge);
 }

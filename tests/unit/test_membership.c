@@ -3,7 +3,7 @@
  */
 #include "testing.h"
 
-#include "job/topic.h"
+#include "job/query.h"
 #include "rendezvous/etcd/office.h"
 #include "simulation/cluster.h"
 
@@ -60,9 +60,9 @@ static void disturb(struct cluster *cluster)
     else if (fault == 11)
         machine_send(machine, HUNG);
     else if (fault == 12)
-        machine_send(machine, (struct message){MESSAGE_ORDER, .value = ORDER_RESTART});
+        machine_send(machine, (struct message){MESSAGE_CONTROL, .value = CONTROL_RESTART});
     else if (fault == 13)
-        machine_send(machine, (struct message){MESSAGE_ASK});
+        machine_send(machine, (struct message){MESSAGE_QUERY});
     else if (fault == 14 && cluster_chance(cluster, 2))
         machine_break_gpu(machine);
     else
@@ -72,7 +72,7 @@ static void disturb(struct cluster *cluster)
 static void recover_and_finish(struct cluster *cluster)
 {
     cluster->loss_percent = 0;
-    for (int i = 0; i < MOST_MACHINES; i++) {
+    for (int i = 0; i < MAX_MACHINES; i++) {
         cluster->machines[i].cut_off = cluster->machines[i].cut_off_etcd = false;
         if (*cluster->machines[i].member.unfitness) /* to be repaired */
             machine_kill(&cluster->machines[i], false);
@@ -146,7 +146,7 @@ static void interrupt(struct cluster *cluster)
     if (fault < 2) {
         machine_reset_connection(machine, fault == 0 ? NODE_SIDE : COORDINATOR_SIDE);
     } else if (fault == 2) {
-        machine_send(machine, (struct message){MESSAGE_ORDER, .value = ORDER_RESTART});
+        machine_send(machine, (struct message){MESSAGE_CONTROL, .value = CONTROL_RESTART});
     } else {
         let_nodes_reconnect(cluster);
         machine->cut_off = fault == 3;
@@ -431,7 +431,7 @@ TEST(a_shutdown_that_reaches_the_worker_first_is_a_departure)
         struct cluster *cluster = running_cluster(COORDINATOR_HOSTED, 2, 1, 2);
         struct machine *leaver = &cluster->machines[1];
         machine_fail_worker(leaver);
-        leaver->testimony.status = 143;
+        leaver->node_report.status = 143;
         leaver->workers_exit_at += killed ? NODE_TIMEOUT : 0;
         cluster_run(cluster, 400);
         millis exit_at = leaver->workers_exit_at;
@@ -473,7 +473,8 @@ TEST(a_new_coordinator_is_told_who_was_set_aside)
 TEST(a_restart_on_request_is_free_and_a_hang_is_not)
 {
     struct cluster *cluster = strict_cluster(COORDINATOR_HOSTED, 2, 2);
-    machine_send(&cluster->machines[1], (struct message){MESSAGE_ORDER, .value = ORDER_RESTART});
+    machine_send(&cluster->machines[1],
+                 (struct message){MESSAGE_CONTROL, .value = CONTROL_RESTART});
     expect_work_after(cluster, 1000, 2);
     assert_int_equal(cluster->machines[0].placement.generation, 1);
     machine_send(&cluster->machines[0], HUNG);
@@ -604,7 +605,8 @@ TEST(a_job_waits_while_etcd_renews_leases_and_records_nothing)
 {
     struct cluster *cluster = strict_cluster(COORDINATOR_ELECTED, 2, 2);
     cluster->etcd.is_full = true;
-    machine_send(&cluster->machines[1], (struct message){MESSAGE_ORDER, .value = ORDER_RESTART});
+    machine_send(&cluster->machines[1],
+                 (struct message){MESSAGE_CONTROL, .value = CONTROL_RESTART});
     expect_work_after(cluster, cluster->patience + NODE_TIMEOUT, 0);
     cluster->etcd.is_full = false;
     expect_work_after(cluster, NODE_TIMEOUT, 2);
@@ -644,7 +646,7 @@ TEST(without_a_lone_coordinator_a_trained_node_succeeds_if_its_servers_do)
         member_report(&machines[i].member, MESSAGE_PROGRESS, COMPLETION_TRAINED);
     cluster_run(cluster, 1000);
     machine_kill(&machines[HEAD], false);
-    machines[1].testimony = (struct testimony){.claim = CLAIM_FAILED_FIRST_HAND, .status = 7};
+    machines[1].node_report = (struct node_report){.claim = CAUSE_OWN_ERROR, .status = 7};
     machines[0].workers_exit_at = machines[1].workers_exit_at = cluster->now + 1000;
     cluster_run(cluster, NODE_TIMEOUT);
     assert_true(machines[0].status == 0 && machines[1].status == 7 && machines[2].status == 125);
@@ -659,7 +661,8 @@ TEST(a_new_job_waits_for_the_workers_of_one_that_has_ended)
         machine_reset_connection(&cluster->machines[1], COORDINATOR_SIDE);
         cluster->machines[1].cut_off = true;
         cluster->is_told_to_stop = true;
-        machine_send(&cluster->machines[0], (struct message){MESSAGE_ORDER, .value = ORDER_STOP});
+        machine_send(&cluster->machines[0],
+                     (struct message){MESSAGE_CONTROL, .value = CONTROL_STOP});
         cluster_run(cluster, 500);
         assert_true(cluster->machines[0].status == 143 && cluster->machines[1].working);
         cluster->machine_count = 3;
@@ -677,7 +680,7 @@ TEST(a_node_does_not_begin_again_a_job_whose_end_etcd_may_have_forgotten)
         struct candidacy candidacy = {.is_veteran = true, .alone_for = minutes * 60000};
         struct ballot ballot = {0};
         assert_int_equal(office_read(&office, NULL, candidacy, &ballot), minutes > 60);
-        assert_int_equal(ballot.ruling.status, minutes > 60 ? 124 : 0);
+        assert_int_equal(ballot.decision.status, minutes > 60 ? 124 : 0);
     }
 }
 

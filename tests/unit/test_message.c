@@ -33,17 +33,17 @@ static const struct message samples[] = {
                25}},
     {MESSAGE_READY, .offer = {1, 2, "3,4", {5, 6, 7, "{}"}}},
     {MESSAGE_CHECKED, .blocked = "a:1"},
-    {MESSAGE_ENDED, .testimony = {1, 2, "{}", "lost"}},
+    {MESSAGE_ENDED, .node_report = {1, 2, "{}", "lost"}},
     {MESSAGE_LEASE, .lease = {1, 2, true, false, 3}},
     {MESSAGE_SPARE, .history = {1, 2, 5, 4, 3, false, 6, true}},
     {MESSAGE_PROGRESS, .value = 2, .needs_coordinator = true},
     {MESSAGE_PLAN,
      .placement = {1, 2, 3, 9, 8, 7, 6, {{10, 11, 12, 13}}, {{4, 5, 6, 7}}, "a", "b", "c", "d"},
      .host_rank = 5, .neighbour = "e", .resume = {14, 15, 16, "f"}},
-    {MESSAGE_TABLES, .value = NEWS_TRAINER_FINISHED, .resume = {2, 3, 4, "a"}, .trainer = 5},
-    {MESSAGE_END, .ruling = {OUTCOME_PORT_BLOCKED, 2, 3, "{}"}},
-    {MESSAGE_STOP, .stop_cause = STOP_ON_REQUEST, .ruling = {OUTCOME_UNHEALTHY, 4, 5, ""}},
-    {MESSAGE_ASK, .value = 1, .stamp = 2, .document = "[]"},
+    {MESSAGE_TABLES, .value = TABLE_EVENT_TRAINER_FINISHED, .resume = {2, 3, 4, "a"}, .trainer = 5},
+    {MESSAGE_END, .decision = {OUTCOME_PORT_BLOCKED, 2, 3, "{}"}},
+    {MESSAGE_STOP, .stop_cause = STOP_ON_REQUEST, .decision = {OUTCOME_UNHEALTHY, 4, 5, ""}},
+    {MESSAGE_QUERY, .value = 1, .stamp = 2, .document = "[]"},
 };
 
 TEST(the_format_is_that_of_version_3)

@@ -1,8 +1,8 @@
 #include "testing.h"
 
 #include "base/buffer.h"
+#include "base/log.h"
 #include "base/net/ip.h"
-#include "base/say.h"
 #include "observe/metrics/http.h"
 #include "observe/metrics/server.h"
 
@@ -35,7 +35,7 @@ static int start_server(void **state)
 {
     (void)state;
     uv_loop_init(&loop);
-    say_through(note_port, NULL);
+    log_set_handler(note_port, NULL);
     statuses_given = 0;
     status_text = "{}";
     server = metrics_open(&loop, "0", give_status, NULL, &(struct error){0});
@@ -96,9 +96,9 @@ TEST(places_are_checked)
     const char *good[] = {"0", "9100", "0.0.0.0:1", "[::1]:65535", "node-1.example:80"};
     const char *bad[] = {"", "host", "65536", "-1", ":80", "host:", "a b:80", "[::1]", "1:2:3"};
     for (size_t i = 0; i < COUNT_OF(good); i++)
-        assert_true(metrics_place_is_valid(good[i]));
+        assert_true(metrics_endpoint_is_valid(good[i]));
     for (size_t i = 0; i < COUNT_OF(bad); i++)
-        assert_false(metrics_place_is_valid(bad[i]));
+        assert_false(metrics_endpoint_is_valid(bad[i]));
 }
 
 TEST(a_request_earns_the_same_status_in_any_pieces)
@@ -198,7 +198,7 @@ TEST(a_port_in_use_is_refused)
     struct error error;
     assert_null(metrics_open(&loop, arena_printf(&arena, "%d", port), NULL, NULL, &error));
     assert_contains(error.message, "Address already in use; give another port");
-    assert_int_equal(error.status, STATUS_USAGE);
+    assert_int_equal(error.kind, ERROR_INVALID);
 }
 
 int main(void)

@@ -14,8 +14,7 @@ static char root[] = "/tmp/longboat-test-XXXXXX";
 static void put(const char *name, const char *text)
 {
     char *path = arena_printf(&arena, "%s/devices/system/%s", root, name);
-    assert_true(
-        folder_make(arena_strndup(&arena, path, (size_t)(strrchr(path, '/') - path)), 0700));
+    assert_true(dir_make(arena_strndup(&arena, path, (size_t)(strrchr(path, '/') - path)), 0700));
     assert_true(file_write(path, arena_printf(&arena, "%s\n", text), true, 0600));
 }
 
@@ -73,7 +72,7 @@ TEST(the_four_modes)
     assert_string_equal(choose("core-complex", 3, "0-39"), "7-9,27-29");
     assert_non_null(strstr(choose("exclusive", 0, "5-6"), "2 usable cores for 3 workers"));
     assert_non_null(strstr(choose("node", 1, "0-9"), "no CPU of NUMA node 3"));
-    folder_remove(root);
+    dir_remove(root);
 }
 
 int main(void)

@@ -8,7 +8,7 @@
 #include <math.h>
 
 enum {
-    MOST_FLOATS = 64
+    MAX_FLOATS = 64
 };
 
 static struct table_config table;
@@ -62,8 +62,8 @@ TEST(each_accessor_has_paddles_order_of_columns)
 /* After one step from 0 with a gradient of 2, so that each column is known by its value. */
 static void expect_dense_columns(struct dense_rule rule, const char *ending)
 {
-    float record[MOST_FLOATS] = {0};
-    float copy[MOST_FLOATS];
+    float record[MAX_FLOATS] = {0};
+    float copy[MAX_FLOATS];
     struct dense_progress progress = DENSE_START;
     struct dense_progress read = DENSE_START;
     table = (struct table_config){.kind = TABLE_DENSE, .dense_rule = rule};

@@ -97,7 +97,7 @@ TEST(sections_that_begin_and_end_in_any_order_are_read_back)
     struct {
         uint64_t number;
         millis began_at;
-    } open[MOST_OPEN_SECTIONS];
+    } open[MAX_OPEN_SECTIONS];
     int count = 0;
     millis total = 0;
     uint64_t seed = 1;
@@ -106,7 +106,7 @@ TEST(sections_that_begin_and_end_in_any_order_are_read_back)
             struct section_entry entry = {
                 .began_at = now * MILLISECOND, .pid = 7, .name = {(char)('a' + now % 5)}};
             uint64_t number = section_table_begin(&file.sections, &entry);
-            assert_int_equal(number == 0, count == MOST_OPEN_SECTIONS);
+            assert_int_equal(number == 0, count == MAX_OPEN_SECTIONS);
             if (number) {
                 open[count].number = number;
                 open[count++].began_at = now;

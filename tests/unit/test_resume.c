@@ -163,7 +163,7 @@ TEST(tables_that_the_script_saves_one_by_one_count_together)
 TEST(the_resume_file_of_each_release_is_read)
 {
     begin(false);
-    const char *text = file_read(&run.arena, FIXTURES "/resume-v1.json", LONGEST_RESUME_STATE);
+    const char *text = file_read(&run.arena, FIXTURES "/resume-v1.json", MAX_RESUME_STATE);
     assert_true(resume_parse(&run.state, &run.arena, text, "", &(struct error){0}));
     const struct restore_plan *plan = &run.state.job_plan;
     assert_true(run.state.job == 0x0123456789abcdef && run.state.serial == 4);

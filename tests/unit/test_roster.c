@@ -40,7 +40,7 @@ static void note_answer(void *context, int seat, const struct passage *passage)
         buffer_printf(&trace, " step %d of %d", passage->step, passage->takers);
     for (int i = 0; i < passage->absent_count; i++)
         buffer_printf(&trace, " without %u", passage->absent[i]);
-    if (passage->news.status)
+    if (passage->news.kind)
         buffer_printf(&trace, " hears %s", passage->news.message);
     buffer_add(&trace, "; ");
 }
@@ -151,13 +151,13 @@ TEST(one_that_asks_is_told_who_is_missing)
 TEST(the_first_worker_that_is_left_leads_and_its_news_reaches_all_once)
 {
     begin_training();
-    error_set(&standings[W1].news, STATUS_INTERNAL, "no disk");
+    error_set(&standings[W1].news, ERROR_FAILED, "no disk");
     arrive(W1, BARRIER_WORKERS);
     arrive(W2, BARRIER_WORKERS);
     expect("");
     leave(W0);
     expect("W1 led by 1 hears no disk; W2 led by 1 hears no disk; ");
-    standings[W1].news.status = 0;
+    standings[W1].news.kind = 0;
     arrive(W2, BARRIER_WORKERS);
     arrive(W1, BARRIER_WORKERS);
     expect("W1 led by 1; W2 led by 1; ");

@@ -34,7 +34,7 @@ static const char *complaint(const char *text)
                    config_modes(&config, NULL, &modes, &error) &&
                    runner_read(&config, modes.items[0], &runner, &error) &&
                    program_choose(&runner, NULL, "f", &program, &error);
-    assert_int_equal(error.status, is_read ? 0 : STATUS_USAGE);
+    assert_int_equal(error.kind, is_read ? 0 : ERROR_INVALID);
     return arena_strdup(&arena, error.message);
 }
 
@@ -44,7 +44,7 @@ TEST(a_wrong_file_is_refused_with_its_line_and_key)
         {"", "f:1: the key 'workspace' is missing"},
         {"\nWorkspace: w", "f:2: Workspace: the key 'workspace' is missing; is this it?"},
         {"runner: {train_data_dir: d}", "f:1: runner: this is a file of PaddleRec 2"},
-        {"workspace: 7", "f:1: workspace: expected a folder's path"},
+        {"workspace: 7", "f:1: workspace: expected a directory's path"},
         {TOP "runner: {name: fit}", "f:3: runner: expected a list of maps"},
         {TOP "runner:\n" PHASES, "f:3: runner: this key needs a value"},
         {TOP PHASES "runner: [fit]", "f:4: runner[0]: expected a map"},
@@ -116,7 +116,7 @@ TEST(the_resolved_file_is_flattened_and_substituted)
                                                                      "workspace: ./\nmore: {phase: "
                                                                      "[{name: 7, x: 1e-3}]}"),
         "");
-    const char *text = resolved_text(&runner, &(struct cargo){0}, true);
+    const char *text = resolved_text(&runner, &(struct file_set){0}, true);
     assert_contains(text, "\"runner\":{\"name\":\"fit\",\"class\":\"train\",\"epochs\":2,"
                           "\"phases\":[\"p1\",\"p12\"]");
     assert_contains(text, "\"runner.fit.a.b\":1,\"runner.fit.a.c\":[\"{workspace}\"]");
@@ -133,7 +133,7 @@ TEST(known_keys_reach_the_job_with_the_types_that_they_were_checked_as)
                       "phase: [{name: p, model: m.py, dataset_name: 1, shuffle_filelist: 1}]\n"
                       "dataset: [{name: 1, data_path: 20200601, batch_size: '64'}]"),
         "");
-    const char *text = resolved_text(&runner, &(struct cargo){0}, true);
+    const char *text = resolved_text(&runner, &(struct file_set){0}, true);
     assert_contains(text, "\"class\":\"cluster_train\",\"epochs\":3,\"print_interval\"");
     assert_contains(text, "\"dataset_name\":\"1\",\"shuffle_filelist\":true");
     assert_contains(text, "\"dataset.1.data_path\":\"20200601\",\"dataset.1.batch_size\":64");
@@ -144,15 +144,15 @@ TEST(known_keys_reach_the_job_with_the_types_that_they_were_checked_as)
 
 TEST(paths_follow_the_files_that_travel)
 {
-    struct parcel parcels[] = {
+    struct file_entry parcels[] = {
         {"/x/w/data/a", "data/a"}, {"/x/w/d/b/c", "d/b/c"}, {"/x/w/m.py", "m.py"}};
-    struct cargo cargo = {parcels, COUNT_OF(parcels)};
+    struct file_set file_set = {parcels, COUNT_OF(parcels)};
     assert_string_equal(complaint(WITH("class: infer") "workspace: /x/w/"), "");
-    assert_contains(resolved_text(&runner, &cargo, true),
+    assert_contains(resolved_text(&runner, &file_set, true),
                     "\"dataset\":{\"name\":\"d\",\"data_path\":\"d\"");
-    assert_string_equal(packing_path_on_node(&arena, &cargo, "/x/w/m.py"), "m.py");
-    assert_string_equal(packing_path_on_node(&arena, &cargo, "/x/w"), "/x/w");
-    assert_string_equal(packing_path_on_node(&arena, &cargo, "/x/w/dat"), "/x/w/dat");
+    assert_string_equal(packing_path_on_node(&arena, &file_set, "/x/w/m.py"), "m.py");
+    assert_string_equal(packing_path_on_node(&arena, &file_set, "/x/w"), "/x/w");
+    assert_string_equal(packing_path_on_node(&arena, &file_set, "/x/w/dat"), "/x/w/dat");
 }
 
 int main(void)

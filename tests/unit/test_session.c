@@ -9,7 +9,7 @@
 #define WORDS "words that must not be readable"
 
 enum {
-    LARGEST_FRAME = 100000
+    MAX_FRAME = 100000
 };
 
 struct pair {
@@ -23,8 +23,8 @@ static void begin(struct pair *pair, const char *clients, const char *servers)
     *pair = (struct pair){0};
     token_make(&pair->tokens[0], clients);
     token_make(&pair->tokens[1], servers);
-    session_begin(&pair->client, &pair->tokens[0], false, LARGEST_FRAME);
-    session_begin(&pair->server, &pair->tokens[1], true, LARGEST_FRAME);
+    session_begin(&pair->client, &pair->tokens[0], false, MAX_FRAME);
+    session_begin(&pair->server, &pair->tokens[1], true, MAX_FRAME);
 }
 
 static void end(struct pair *pair)
@@ -123,7 +123,7 @@ TEST(no_changed_bit_goes_unnoticed)
 
 TEST(a_stranger_is_held_to_a_small_frame)
 {
-    static const char large[LARGEST_FIRST_FRAME + 1];
+    static const char large[MAX_FIRST_FRAME + 1];
     struct pair pair;
     shake_hands(&pair, SECRET, SECRET);
     buffer_free(&pair.client.out);
@@ -135,12 +135,12 @@ TEST(a_stranger_is_held_to_a_small_frame)
 
 TEST(the_first_answer_may_be_as_large_as_any)
 {
-    static const char large[LARGEST_FRAME + 1];
+    static const char large[MAX_FRAME + 1];
     for (size_t excess = 0; excess < 2; excess++) {
         struct pair pair;
         shake_hands(&pair, SECRET, SECRET);
         assert_int_equal(carry(&pair, &pair.client, NULL), SESSION_FRAME);
-        session_send(&pair.server, (struct frame){large, LARGEST_FRAME + excess});
+        session_send(&pair.server, (struct frame){large, MAX_FRAME + excess});
         assert_int_equal(carry(&pair, &pair.server, NULL),
                          excess ? SESSION_FOREIGN : SESSION_FRAME);
         end(&pair);
@@ -189,7 +189,7 @@ TEST(every_suite_that_is_offered_seals_and_opens_and_notices_a_changed_bit)
         struct cipher *to = &pair.client.cipher;
         cipher_switch(from, suite);
         cipher_switch(to, suite);
-        unsigned char text[sizeof WORDS + CIPHER_LONGEST_TAG] = WORDS;
+        unsigned char text[sizeof WORDS + CIPHER_MAX_TAG_BYTES] = WORDS;
         for (int i = 0; i < 70000; i++) {
             cipher_seal(from, text, sizeof WORDS);
             assert_memory_not_equal(text, WORDS, sizeof WORDS);

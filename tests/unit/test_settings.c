@@ -35,7 +35,7 @@ TEST(what_is_left_out_has_its_default)
     const struct table_config *tables = settings.config.tables;
     assert_true(settings.mode == MODE_ASYNC && !settings.threads && !settings.memory_limit);
     assert_true(settings.encryption == ENCRYPT_BETWEEN_HOSTS && !settings.evicts);
-    assert_true(!settings.checkpoints.folder && settings.checkpoints.resume == RESUME_SCRIPT);
+    assert_true(!settings.checkpoints.dir && settings.checkpoints.resume == RESUME_SCRIPT);
     assert_string_equal(settings.root, ".");
     assert_true(tables[0].kind == TABLE_SPARSE && tables[0].dim == 16 && tables[0].seed == 12);
     assert_true(tables[0].rule.kind == SPARSE_ADAGRAD && tables[0].rule.learning_rate == 0.05F);
@@ -66,7 +66,7 @@ TEST(every_option_is_read)
     assert_true(settings.memory_limit == 2 << 20 && settings.evicts);
     assert_true(settings.encryption == ENCRYPT_ALWAYS && rules->resume == RESUME_LATEST);
     assert_string_equal(settings.root, "a");
-    assert_string_equal(rules->folder, "b");
+    assert_string_equal(rules->dir, "b");
     assert_true(rules->interval == 1500 && rules->keep == 4 && rules->incremental);
     assert_true(settings.timeout == 1 && settings.wait_timeout == 1000000000000);
     arena_free(&arena);
@@ -108,15 +108,15 @@ TEST(a_bad_opt_info_is_refused_with_the_reason)
         {"{" TABLES ", 'memory_limit': 'lots'}", "a size such as"},
         {"{" TABLES ", 'memory_limit': -1}", "\"memory_limit\" must be"},
         {"{" TABLES ", 'checkpoint_interval': 1}", "needs a \"checkpoint_dir\""},
-        {"{" TABLES ", 'root': ''}", "must be a folder"},
+        {"{" TABLES ", 'root': ''}", "must be a directory"},
         {"{" TABLES ", 'timeout': 0}", "seconds above 0"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         assert_false(read_text(cases[i][0]));
-        assert_int_equal(error.status, STATUS_USAGE);
+        assert_int_equal(error.kind, ERROR_INVALID);
         assert_contains(error.message, cases[i][1]);
     }
-    assert_false(read_text(arena_printf(&arena, "%*s", LONGEST_OPT_INFO + 1, "")));
+    assert_false(read_text(arena_printf(&arena, "%*s", MAX_OPT_INFO + 1, "")));
     assert_contains(error.message, "16 MiB");
     arena_free(&arena);
 }

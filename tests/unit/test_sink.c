@@ -4,7 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "observe/logfile.h"
@@ -76,7 +76,7 @@ TEST(a_reader_that_keeps_reading_loses_nothing)
 {
     struct sink *sink = open_sink(10000, HOUR);
     pthread_t reader;
-    assert_true(thread_start(&reader, read_to_end, NULL));
+    assert_true(thread_create(&reader, read_to_end, NULL));
     send_a_mebibyte(sink);
     drain_and_close(sink, reader);
     assert_string_equal(buffer_text(&received), sent.data);
@@ -88,7 +88,7 @@ TEST(a_stalled_reader_is_told_how_much_it_missed)
     fill_the_pipe();
     send_a_mebibyte(sink);
     pthread_t reader;
-    assert_true(thread_start(&reader, read_to_end, NULL));
+    assert_true(thread_create(&reader, read_to_end, NULL));
     drain_and_close(sink, reader);
     const char *note =
         strstr(buffer_text(&received), "\nlongboat: the console fell behind and missed ");
@@ -140,7 +140,7 @@ static struct file_queue *open_queue(millis patience, struct file_queue *leader)
         uv_loop_init(&loop);
         sem_init(&has_blocked, 0, 0);
         sem_init(&may_return, 0, 0);
-        say_through(note_message, &said);
+        log_set_handler(note_message, &said);
     }
     struct file_queue_limits limits = {.throttle_bytes = 1000,
                                        .most_bytes = 100000,
@@ -281,9 +281,9 @@ int main(void)
         cmocka_unit_test(a_stalled_reader_is_told_how_much_it_missed),
         cmocka_unit_test(what_is_never_taken_is_rescued),
         cmocka_unit_test(a_closed_reader_takes_everything),
-        TEST_WITH_FOLDER(a_slow_disk_throttles_output_and_loses_none),
-        TEST_WITH_FOLDER(a_hung_disk_gets_what_fits_in_order_and_a_note_of_the_rest),
-        TEST_WITH_FOLDER(a_follower_writes_nothing_before_its_leader_has),
+        TEST_WITH_DIR(a_slow_disk_throttles_output_and_loses_none),
+        TEST_WITH_DIR(a_hung_disk_gets_what_fits_in_order_and_a_note_of_the_rest),
+        TEST_WITH_DIR(a_follower_writes_nothing_before_its_leader_has),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -3,8 +3,8 @@
 #include "base/buffer.h"
 #include "base/text.h"
 #include "scratch.h"
-#include "submit/cargo.h"
 #include "submit/chorus.h"
+#include "submit/file_set.h"
 #include "submit/kubernetes/bundle.h"
 #include "submit/node_job.h"
 #include "submit/shell_words.h"
@@ -23,8 +23,8 @@ TEST(every_server_and_trainer_gets_one_node_and_the_nodes_are_even)
 {
     uint64_t seed = 1;
     for (int round = 0; round < 2000; round++) {
-        struct shape shape = {.servers = 1 + (int)pick(&seed, 20),
-                              .trainers = 1 + (int)pick(&seed, 20)};
+        struct topology shape = {.servers = 1 + (int)pick(&seed, 20),
+                                 .trainers = 1 + (int)pick(&seed, 20)};
         int all = shape.servers + shape.trainers;
         shape.roles_apart = pick(&seed, 4) == 0;
         shape.nodes = shape.roles_apart ? all : 1 + (int)pick(&seed, (unsigned)all);
@@ -111,35 +111,38 @@ TEST(a_job_file_of_version_1_gives_each_node_its_line)
     assert_contains(error.message, "version 2");
 }
 
-static const char *names_in(const struct cargo *cargo)
+static const char *names_in(const struct file_set *file_set)
 {
     struct strlist names = {0};
-    for (int i = 0; i < cargo->count; i++)
-        strlist_add(&arena, &names, cargo->items[i].name);
+    for (int i = 0; i < file_set->count; i++)
+        strlist_add(&arena, &names, file_set->items[i].name);
     return strlist_join(&arena, &names, " ");
 }
 
-TEST(cargo_keeps_paths_below_the_folder_and_each_file_once)
+TEST(file_set_keeps_paths_below_the_dir_and_each_file_once)
 {
     static const char *const files[] = {"out.txt", "job/a.py", "job/b[1].py", "job/d/e/f",
                                         "job/d/__pycache__/x"};
-    folder_make("job/d/e", 0700);
-    folder_make("job/d/__pycache__", 0700);
+    dir_make("job/d/e", 0700);
+    dir_make("job/d/__pycache__", 0700);
     for (size_t i = 0; i < COUNT_OF(files); i++)
         assert_true(file_write(files[i], "12", true, 0600));
     assert_int_equal(chdir("job") | symlink("..", "d/e/loop"), 0);
-    struct cargo cargo = {0};
+    struct file_set file_set = {0};
     int matches;
-    assert_true(cargo_add_matches(&arena, &cargo, "./*.py", &matches, &error) && matches == 2);
-    assert_true(cargo_add_matches(&arena, &cargo, "b[1].py", &matches, &error) && matches == 1);
-    assert_true(cargo_add(&arena, &cargo, "d/", &error) &&
-                cargo_add(&arena, &cargo, "../out.txt", &error));
-    assert_true(cargo_add(&arena, &cargo, "d/../a.py", &error) && cargo_finish(&cargo, &error));
-    assert_string_equal(names_in(&cargo), "a.py b[1].py d/e/f out.txt");
-    assert_int_equal(cargo.size, 8);
+    assert_true(file_set_add_matches(&arena, &file_set, "./*.py", &matches, &error) &&
+                matches == 2);
+    assert_true(file_set_add_matches(&arena, &file_set, "b[1].py", &matches, &error) &&
+                matches == 1);
+    assert_true(file_set_add(&arena, &file_set, "d/", &error) &&
+                file_set_add(&arena, &file_set, "../out.txt", &error));
+    assert_true(file_set_add(&arena, &file_set, "d/../a.py", &error) &&
+                file_set_finish(&file_set, &error));
+    assert_string_equal(names_in(&file_set), "a.py b[1].py d/e/f out.txt");
+    assert_int_equal(file_set.size, 8);
     file_write("out.txt", "another", true, 0600);
-    assert_true(cargo_add(&arena, &cargo, "out.txt", &error));
-    assert_false(cargo_finish(&cargo, &error));
+    assert_true(file_set_add(&arena, &file_set, "out.txt", &error));
+    assert_false(file_set_finish(&file_set, &error));
     assert_contains(error.message, "would arrive as out.txt");
 }
 
@@ -150,7 +153,7 @@ static const char *after_install(const char *there, int64_t modified, mode_t mod
     unlink("file");
     assert_true(file_write("file", there, true, 0600) && file_write("draft", "sent", true, mode));
     modification_time_set("file", modified * SECOND);
-    assert_true(cargo_install(&arena, "draft", "file", 20 * SECOND, newer));
+    assert_true(file_set_install(&arena, "draft", "file", 20 * SECOND, newer));
     assert_int_equal(access("draft", F_OK), -1);
     return file_read(&arena, "file", 100);
 }
@@ -168,18 +171,18 @@ TEST(a_copy_replaces_any_file_but_a_newer_one)
     assert_true(stat("file", &status) == 0 && status.st_mode & S_IXUSR);
     assert_int_equal(newer.count, 0);
     assert_string_equal(after_install("mine", 21, 0600, &newer), "mine");
-    assert_contains(cargo_describe_newer(&arena, &newer), "keeps them: file;");
+    assert_contains(file_set_describe_newer(&arena, &newer), "keeps them: file;");
 }
 
 TEST(a_bundle_opens_only_with_its_token_and_yields_to_what_the_job_wrote)
 {
-    struct cargo cargo = {0};
+    struct file_set file_set = {0};
     struct buffer bundle = {0};
     struct stat status;
-    assert_true(file_write("private", "sent", true, 0600) && folder_make("parts", 0700));
+    assert_true(file_write("private", "sent", true, 0600) && dir_make("parts", 0700));
     modification_time_set("private", ((int64_t)time(NULL) + 3600) * SECOND);
-    assert_true(cargo_add(&arena, &cargo, "private", &error) &&
-                bundle_pack(&cargo, "token", &bundle, &error));
+    assert_true(file_set_add(&arena, &file_set, "private", &error) &&
+                bundle_pack(&file_set, "token", &bundle, &error));
     int part = file_open_log("parts/0", true, 0600);
     write_all(part, bundle.data, bundle.length);
     close(part);
@@ -200,7 +203,7 @@ TEST(a_bundle_of_version_1_opens)
     Bytef packed[100];
     uLongf length = sizeof packed;
     assert_int_equal(compress(packed, &length, (const Bytef *)plain, sizeof plain - 1), Z_OK);
-    folder_make("parts", 0700);
+    dir_make("parts", 0700);
     int part = file_open_log("parts/0", true, 0600);
     write_all(part, packed, length);
     close(part);
@@ -272,10 +275,10 @@ TEST(a_tool_is_fed_and_heard_at_once_and_is_given_up_in_time)
     assert_false(run_shell("echo no >&2; exit 3", (struct tool_call){0}, &result));
     assert_string_equal(error.message, "sh failed with status 3: no");
     assert_false(run_shell("exec sleep 1000", (struct tool_call){.timeout = 10}, &result));
-    assert_int_equal(error.status, STATUS_TIMED_OUT);
+    assert_int_equal(error.kind, ERROR_TIMED_OUT);
     assert_false(tool_run(&arena, (struct tool_call){(const char *const[]){"no-such-tool", NULL}},
                           &result, &error));
-    assert_int_equal(error.status, STATUS_NOT_FOUND);
+    assert_int_equal(error.kind, ERROR_NOT_FOUND);
 }
 
 int main(void)
@@ -285,12 +288,12 @@ int main(void)
         cmocka_unit_test(words_that_need_no_shell_are_those_that_a_shell_finds),
         cmocka_unit_test(what_only_a_shell_can_do_is_noticed),
         cmocka_unit_test(a_job_file_of_version_1_gives_each_node_its_line),
-        TEST_WITH_FOLDER(cargo_keeps_paths_below_the_folder_and_each_file_once),
-        TEST_WITH_FOLDER(a_copy_replaces_any_file_but_a_newer_one),
-        TEST_WITH_FOLDER(a_bundle_opens_only_with_its_token_and_yields_to_what_the_job_wrote),
-        TEST_WITH_FOLDER(a_bundle_of_version_1_opens),
-        TEST_WITH_FOLDER(the_chorus_breaks_a_long_line_only_for_another_node),
-        TEST_WITH_FOLDER(the_chorus_keeps_lines_whole_and_shows_a_shared_message_once),
+        TEST_WITH_DIR(file_set_keeps_paths_below_the_dir_and_each_file_once),
+        TEST_WITH_DIR(a_copy_replaces_any_file_but_a_newer_one),
+        TEST_WITH_DIR(a_bundle_opens_only_with_its_token_and_yields_to_what_the_job_wrote),
+        TEST_WITH_DIR(a_bundle_of_version_1_opens),
+        TEST_WITH_DIR(the_chorus_breaks_a_long_line_only_for_another_node),
+        TEST_WITH_DIR(the_chorus_keeps_lines_whole_and_shows_a_shared_message_once),
         cmocka_unit_test(a_tool_is_fed_and_heard_at_once_and_is_given_up_in_time),
     };
     int failures = cmocka_run_group_tests(tests, NULL, NULL);

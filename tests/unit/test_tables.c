@@ -306,7 +306,7 @@ TEST(no_push_of_several_clients_is_lost)
     fill_every_key();
     begin((struct plan){{2, 2}});
     for (size_t i = 0; i < COUNT_OF(threads); i++)
-        assert_true(thread_start(&threads[i], push_often, &failed));
+        assert_true(thread_create(&threads[i], push_often, &failed));
     for (size_t i = 0; i < COUNT_OF(threads); i++)
         pthread_join(threads[i], NULL);
     assert_false(failed);

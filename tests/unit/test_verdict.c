@@ -1,6 +1,6 @@
 #include "testing.h"
 
-#include "supervise/failure/verdict.h"
+#include "supervise/failure/root_cause.h"
 
 #include <signal.h>
 

@@ -26,7 +26,7 @@ static const char *complaint_of(const char *bytes, size_t length)
     const struct value *root;
     struct error error = {0};
     assert_false(document_parse(&arena, "f", bytes, length, &root, &error));
-    assert_int_equal(error.status, STATUS_USAGE);
+    assert_int_equal(error.kind, ERROR_INVALID);
     return arena_strdup(&arena, error.message);
 }
 
@@ -131,7 +131,7 @@ TEST(sizes_are_bounded)
     assert_contains(complaint(tower(100, "[", 1, "]")), "nest 64 deep");
     assert_contains(complaint(tower(100, "{<<: [", 1, "]}")), "nest 64 deep");
 
-    char *text = memset(arena_alloc(&arena, LARGEST_DOCUMENT + 2, 1), '[', LARGEST_DOCUMENT + 1);
+    char *text = memset(arena_alloc(&arena, MAX_DOCUMENT + 2, 1), '[', MAX_DOCUMENT + 1);
     assert_contains(complaint(text), "1 MiB at most");
     assert_contains(complaint(text + 1), "nest 64 deep");
     assert_contains(complaint(arena_printf(&arena, "a: 1%0300d", 0)), "256 digits");

@@ -22,9 +22,9 @@ FILES_ALWAYS_CHECKED = 200
 FILE_CHECK_SECONDS = 0.008
 
 
-def names_in(folder: str) -> set[str]:
+def names_in(directory: str) -> set[str]:
     try:
-        return set(os.listdir(folder or ".")) - {"__pycache__"}
+        return set(os.listdir(directory or ".")) - {"__pycache__"}
     except OSError:
         return set()
 
@@ -32,29 +32,33 @@ def names_in(folder: str) -> set[str]:
 LISTINGS: dict[tuple[int, ...], set[str]] = {}
 
 
-def stems_in(folder: str) -> set[str]:
+def stems_in(directory: str) -> set[str]:
     """Remembered, since a script may lie among a great many files."""
-    stamp = places.stamp(folder or ".")
+    stamp = places.stamp(directory or ".")
     if stamp not in LISTINGS:
-        LISTINGS[stamp] = {name.partition(".")[0] for name in names_in(folder)}
+        LISTINGS[stamp] = {name.partition(".")[0] for name in names_in(directory)}
     return LISTINGS[stamp]
 
 
 class Sites:
-    """Installing or removing anything changes the names in one of these folders. In the others on
+    """Installing or removing anything changes the names in one of these dirs. In the others on
     sys.path only an installer's records count, since the job may write its own files there."""
 
     def __init__(self, where: places.Places) -> None:
         self.sites = where.sites
-        folders = [*where.sites, *where.other_folders(sys.path)]
-        self.folders = {folder: (places.stamp(folder), self.names(folder)) for folder in folders}
+        directories = [*where.sites, *where.other_dirs(sys.path)]
+        self.directories = {
+            directory: (places.stamp(directory), self.names(directory)) for directory in directories
+        }
 
-    def names(self, folder: str) -> set[str]:
-        return {n for n in names_in(folder) if folder in self.sites or n.endswith(".dist-info")}
+    def names(self, directory: str) -> set[str]:
+        return {
+            n for n in names_in(directory) if directory in self.sites or n.endswith(".dist-info")
+        }
 
     def changed(self) -> str | None:
-        for folder, (stamp, names) in self.folders.items():
-            if places.stamp(folder) != stamp and (different := names ^ self.names(folder)):
+        for directory, (stamp, names) in self.directories.items():
+            if places.stamp(directory) != stamp and (different := names ^ self.names(directory)):
                 return f"{min(different)} was installed or removed after the standby had started"
         return None
 
@@ -81,9 +85,9 @@ def edited_settings(sources: dict[str, Source]) -> str | None:
 
 def shadowed(packages: list[Package], path: list[str], where: places.Places) -> str | None:
     """Whether another file would now be found in place of a module, or of one that was missing."""
-    folders = [stems_in(folder) for folder in where.other_folders(path)]
+    directories = [stems_in(directory) for directory in where.other_dirs(path)]
     for package in packages:
-        stems = {n for n in (package.name, *package.missed) if any(n in f for f in folders)}
+        stems = {n for n in (package.name, *package.missed) if any(n in f for f in directories)}
         if package.name in stems and package.origin not in (None, "built-in", "frozen"):
             spec = places.find_in(package.name, path)
             if spec and spec.origin and spec.origin != package.origin and package.modules:

@@ -59,9 +59,9 @@ def configure_logging(root: Any, handlers: list[object], level: int) -> None:
         root.setLevel(level)
 
 
-def extend_path(folders: list[str], first: bool) -> None:
+def extend_path(directories: list[str], first: bool) -> None:
     at = 0 if first else len(sys.path)
-    sys.path[at:at] = [folder for folder in folders if folder not in sys.path]
+    sys.path[at:at] = [directory for directory in directories if directory not in sys.path]
 
 
 class State:
@@ -83,7 +83,7 @@ class State:
         ):
             if signals:
                 effects.append(bind(_signal.pthread_sigmask, how, signals))
-        if added := [folder for folder in self.path if folder not in old.path]:
+        if added := [directory for directory in self.path if directory not in old.path]:
             effects.append(bind(extend_path, added, self.path[0] in added))
         if self.excepthook is not old.excepthook:
             effects.append(bind(setattr, sys, "excepthook", self.excepthook))

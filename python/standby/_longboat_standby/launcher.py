@@ -73,11 +73,11 @@ def flush_output() -> None:
 
 
 class Launcher:
-    def __init__(self, settings: str, folder: str) -> None:
+    def __init__(self, settings: str, directory: str) -> None:
         rules: Any = JsonRules()
         self.settings: dict[str, Any] = _json.make_scanner(rules)(settings.strip(), 0)[0]
         self.role: str = self.settings["role"]
-        self.folder = folder
+        self.directory = directory
         self.pid = os.getpid()
         self.command = read_file("/proc/self/cmdline").split(b"\0")[:-1]
         self.program = sys.executable
@@ -110,9 +110,9 @@ class Launcher:
         os.close(self.settings["socket"])
         self.inherited = descriptors()
         for variables in (self.variables, os.environb):
-            # A wrapper around Python may have added folders of its own.
-            folders = variables.pop(b"PYTHONPATH", b"").split(b":")
-            rest = [f for f in folders if os.path.abspath(os.fsdecode(f)) != self.folder]
+            # A wrapper around Python may have added directories of its own.
+            directories = variables.pop(b"PYTHONPATH", b"").split(b":")
+            rest = [f for f in directories if os.path.abspath(os.fsdecode(f)) != self.directory]
             if rest or self.settings["pythonpath"] is not None:
                 variables[b"PYTHONPATH"] = b":".join(rest)
 
@@ -188,7 +188,7 @@ class Launcher:
         own = self.variables.get(b"PYTHONPATH")
         variables = {
             **self.variables,
-            b"PYTHONPATH": os.fsencode(self.folder) + (b":" + own if own else b""),
+            b"PYTHONPATH": os.fsencode(self.directory) + (b":" + own if own else b""),
             b"LONGBOAT_STANDBY": to_json({**self.settings, **kept, **changes}).encode(),
         }
         os.execve(self.program, self.command, variables)

@@ -15,22 +15,22 @@ if TYPE_CHECKING:
 
 STANDARD, INSTALLED, OWN = "standard", "installed", "own"
 START_UP_HOOKS = ("sitecustomize", "usercustomize")
-# These count as installed even in a build folder, since a standby without them is of no use.
+# These count as installed even in a build directory, since a standby without them is of no use.
 FRAMEWORKS = ("torch", "torchgen", "functorch", "paddle")
 SITE_ENDINGS = ("/site-packages/", "/dist-packages/", ".egg/")
 
 
-def installed_names(folder: str) -> set[str]:
-    """The entries of a folder that an installer has put there, as `pip install --target` does. An
+def installed_names(directory: str) -> set[str]:
+    """The entries of a dir that an installer has put there, as `pip install --target` does. An
     .egg-info is no sign of that: building a project leaves one beside its source."""
     names = set()
     try:
-        records = [name for name in os.listdir(folder) if name.endswith(".dist-info")]
+        records = [name for name in os.listdir(directory) if name.endswith(".dist-info")]
     except OSError:
         return set()
     for record in records:
         try:
-            with open(os.path.join(folder, record, "RECORD"), "rb") as file:
+            with open(os.path.join(directory, record, "RECORD"), "rb") as file:
                 names |= {line.partition(b",")[0].partition(b"/")[0] for line in file}
         except OSError:  # some package managers remove it
             project = os.fsencode(record[: -len(".dist-info")].partition("-")[0].lower())
@@ -40,45 +40,51 @@ def installed_names(folder: str) -> set[str]:
 
 class Places:
     def __init__(self) -> None:
-        folders = [*getattr(site, "getsitepackages", list)(), site.USER_SITE]
-        self.sites = tuple(os.path.join(folder, "") for folder in folders if folder)
+        directories = [*getattr(site, "getsitepackages", list)(), site.USER_SITE]
+        self.sites = tuple(os.path.join(directory, "") for directory in directories if directory)
         library = [os.path.dirname(os.__file__), *(f for f in sys.path if f.endswith("-dynload"))]
-        self.library = tuple(os.path.join(folder, "") for folder in library)
+        self.library = tuple(os.path.join(directory, "") for directory in library)
         self.kinds: dict[tuple[str, str], str] = {}
         self.installed: dict[str, set[str]] = {}
 
     def of_path(self, path: str) -> str:
         path = os.path.join(path, "")
-        for folder in self.sites:
-            if path.startswith(folder):
-                return self.of_entry(folder, path)
+        for directory in self.sites:
+            if path.startswith(directory):
+                return self.of_entry(directory, path)
         if path.startswith(self.library):
             return STANDARD
-        # Cluster modules add their folders through PYTHONPATH, a .pth file or sitecustomize.
-        folders = (os.path.join(folder, "") for folder in sys.path if isinstance(folder, str))
-        kinds = {self.of_entry(f, path) for f in folders if f and f != path and path.startswith(f)}
+        # Cluster modules add their directories through PYTHONPATH, a .pth file or sitecustomize.
+        directories = (
+            os.path.join(directory, "") for directory in sys.path if isinstance(directory, str)
+        )
+        kinds = {
+            self.of_entry(f, path) for f in directories if f and f != path and path.startswith(f)
+        }
         return INSTALLED if INSTALLED in kinds else OWN
 
-    def of_entry(self, folder: str, path: str) -> str:
-        """Of the file or folder in `folder` that `path` lies in."""
-        name = path[len(folder) :].partition("/")[0]
-        if (folder, name) not in self.kinds:
-            self.kinds[folder, name] = INSTALLED if self.is_installed(folder, name) else OWN
-        return self.kinds[folder, name]
+    def of_entry(self, directory: str, path: str) -> str:
+        """Of the file or directory in `directory` that `path` lies in."""
+        name = path[len(directory) :].partition("/")[0]
+        if (directory, name) not in self.kinds:
+            self.kinds[directory, name] = INSTALLED if self.is_installed(directory, name) else OWN
+        return self.kinds[directory, name]
 
-    def is_installed(self, folder: str, name: str) -> bool:
-        if name in FRAMEWORKS and os.path.isfile(f"{folder}{name}/__init__.py"):
+    def is_installed(self, directory: str, name: str) -> bool:
+        if name in FRAMEWORKS and os.path.isfile(f"{directory}{name}/__init__.py"):
             return True
-        if os.path.islink(folder + name):  # in a view of installed packages, or an editable install
-            folder, name = os.path.split(os.path.realpath(folder + name))
-            folder = os.path.join(folder, "")
-            if "-packages/" in folder:
+        if os.path.islink(
+            directory + name
+        ):  # in a view of installed packages, or an editable install
+            directory, name = os.path.split(os.path.realpath(directory + name))
+            directory = os.path.join(directory, "")
+            if "-packages/" in directory:
                 return True
-        if folder in self.sites or folder.endswith(SITE_ENDINGS):
+        if directory in self.sites or directory.endswith(SITE_ENDINGS):
             return True
-        if folder not in self.installed:
-            self.installed[folder] = installed_names(folder)
-        return name in self.installed[folder]
+        if directory not in self.installed:
+            self.installed[directory] = installed_names(directory)
+        return name in self.installed[directory]
 
     def of(self, spec: ModuleSpec) -> str:
         if spec.name in START_UP_HOOKS:
@@ -87,10 +93,10 @@ class Places:
             return STANDARD
         if spec.has_location and spec.origin:
             return self.of_path(spec.origin)
-        kinds = {self.of_path(folder) for folder in spec.submodule_search_locations or ()}
+        kinds = {self.of_path(directory) for directory in spec.submodule_search_locations or ()}
         return OWN if OWN in kinds else INSTALLED
 
-    def other_folders(self, path: Sequence[str]) -> list[str]:
+    def other_dirs(self, path: Sequence[str]) -> list[str]:
         """Those that are not this Python's own."""
         usual = self.sites + self.library
         return [f for f in path if isinstance(f, str) and not f"{f}/".startswith(usual)]
@@ -157,7 +163,7 @@ def script_path() -> str | None:
     return os.path.abspath(words[0]) if words and os.path.isfile(words[0]) else None
 
 
-def first_folder() -> list[str]:
+def first_dir() -> list[str]:
     """What Python puts before sys.path once it has started."""
     if getattr(sys.flags, "safe_path", False):
         return []

@@ -47,14 +47,14 @@ class Preloader:
         self.alarm = _signal.getsignal(_signal.SIGALRM)
         self.argv = list(sys.argv)
         self.output = Output()
-        self.plain = Context({}, places.first_folder() + sys.path, self.argv, launcher.cwd)
+        self.plain = Context({}, places.first_dir() + sys.path, self.argv, launcher.cwd)
         self.step = Step(0, self.plain)
         self.target = ""  # what the step imports, while it runs
         self.entries: dict[str, Context] = {}  # what has been found, in order
         self.tried: set[str] = set()
         self.stamps: dict[str, tuple[int, ...]] = {}
         self.written: dict[bytes, bytes | None] = {}
-        self.added_folders: list[str] = []
+        self.added_dirs: list[str] = []
         self.walkers: set[str] = set()
         self.have_walked: set[str] = set()
         self.generators = Generators()
@@ -89,7 +89,7 @@ class Preloader:
     def start_afresh(self, reason: str, left_out: dict[str, str]) -> NoReturn:
         starts = self.launcher.settings.get("starts", 0) + 1
         # Without the shim, which a cleaner of old files may have removed, it would run the script.
-        has_shim = os.path.exists(os.path.join(self.launcher.folder, "sitecustomize.py"))
+        has_shim = os.path.exists(os.path.join(self.launcher.directory, "sitecustomize.py"))
         if starts > MOST_FRESH_STARTS or not has_shim or self.launcher.calls():
             self.give_up(reason)
         self.output.release()
@@ -171,7 +171,7 @@ class Preloader:
         if context is not self.step.context:
             wanted = variables.changed(self.base, {**self.written, **context.changes})
             variables.assign(variables.difference(variables.current(), wanted))
-        sys.path[:] = context.path + [f for f in self.added_folders if f not in context.path]
+        sys.path[:] = context.path + [f for f in self.added_dirs if f not in context.path]
         sys.argv[:] = context.argv
         os.chdir(context.cwd if os.path.isdir(context.cwd) else self.launcher.cwd)
         self.step = Step(self.step.number + 1, context, root)
@@ -188,7 +188,7 @@ class Preloader:
         self.inspect()
         self.target = ""
         after = State()
-        self.added_folders += [folder for folder in after.path if folder not in before.path]
+        self.added_dirs += [directory for directory in after.path if directory not in before.path]
         root = self.packages.of(name, self.step)
         self.packages.adopt_new_modules(self.step, root)
         for effect in after.changes_since(before, context.logs):

@@ -44,7 +44,7 @@ class Context:
 
     @staticmethod
     def now(changes: dict[bytes, bytes | None]) -> Context:
-        path = [str(folder) for folder in sys.path if isinstance(folder, str)]
+        path = [str(directory) for directory in sys.path if isinstance(directory, str)]
         logs = bool(getattr(root_logger(), "handlers", None))
         argv = [str(word) for word in sys.argv]
         return Context(dict(changes), path, argv, os.getcwd(), logs, blocked_modules())

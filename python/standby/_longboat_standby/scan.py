@@ -75,8 +75,8 @@ class Scan:
         if not parent:
             return places.find_in(name, self.context.path) or places.find(name, None, None)
         spec = self.locate(parent)
-        folders = spec and spec.submodule_search_locations
-        return places.find_in(child, list(folders)) if folders else None
+        directories = spec and spec.submodule_search_locations
+        return places.find_in(child, list(directories)) if directories else None
 
     def main_module(self, name: str) -> None:
         spec = self.locate(name)

@@ -167,16 +167,16 @@ class Standby:
         for module, (names, repair) in REPAIRS.items():
             if module in sys.modules and any(name in names for name in changed):
                 repair(sys.modules[module])
-        self.forget_folders()
+        self.forget_dirs()
         self.preloader.packages.link()
         self.hand_over()
 
-    def forget_folders(self) -> None:
-        """Python remembers what was in a folder, and that one did not exist."""
+    def forget_dirs(self) -> None:
+        """Python remembers what was in a directory, and that one did not exist."""
         installed = self.places.sites + self.places.library
-        for folder, finder in list(sys.path_importer_cache.items()):
-            if finder is None or not f"{folder}/".startswith(installed):
-                del sys.path_importer_cache[folder]
+        for directory, finder in list(sys.path_importer_cache.items()):
+            if finder is None or not f"{directory}/".startswith(installed):
+                del sys.path_importer_cache[directory]
 
     def hand_over(self) -> None:
         recorder = Recorder(self.launcher, self.places)

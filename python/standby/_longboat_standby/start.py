@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 
-def prepare(settings: str, folder: str) -> Callable[[], None] | None:
+def prepare(settings: str, directory: str) -> Callable[[], None] | None:
     """Imports what the role needs. What it returns then runs with the user's sys.path."""
-    launcher = Launcher(settings, folder)
+    launcher = Launcher(settings, directory)
     if launcher.is_helper():
         return None
     if launcher.role == "standby":

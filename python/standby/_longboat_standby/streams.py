@@ -44,10 +44,10 @@ class Output:
         self.streams: list[Any] = []
         self.effects: list[Effect] = []
 
-    def capture(self, folder: str) -> None:
+    def capture(self, directory: str) -> None:
         flush_output()
         for number in self.taken:
-            path = os.path.join(folder, f"output.{os.getpid()}.{number}")
+            path = os.path.join(directory, f"output.{os.getpid()}.{number}")
             file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o600)
             os.unlink(path)
             self.real[number], self.files[number] = set_aside(number), set_aside(file)

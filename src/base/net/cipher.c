@@ -13,7 +13,7 @@ enum {
     TOKEN_AT,
     KEY_AT,
     COUNT_ENDS_AT = 12, /* in a nonce, as the shortest does */
-    LONGEST_NONCE = 16,
+    MAX_NONCE = 16,
     /* AES-GCM is safe for about 350 GB under one key. So many of the largest messages are 17. */
     MESSAGES_FOR_A_KEY = 1 << 16,
 };
@@ -147,18 +147,18 @@ size_t cipher_tag_size(const struct cipher *cipher)
 }
 
 static void next_nonce(struct cipher_direction *direction, enum cipher_suite suite,
-                       unsigned char nonce[LONGEST_NONCE])
+                       unsigned char nonce[MAX_NONCE])
 {
     if (direction->count > 0 && direction->count % MESSAGES_FOR_A_KEY == 0)
         replace_key(direction, suite);
     uint64_t count = htobe64(direction->count++);
-    memset(nonce, 0, LONGEST_NONCE);
+    memset(nonce, 0, MAX_NONCE);
     memcpy(nonce + COUNT_ENDS_AT - sizeof count, &count, sizeof count);
 }
 
 void cipher_seal(struct cipher *cipher, unsigned char *text, size_t length)
 {
-    unsigned char nonce[LONGEST_NONCE];
+    unsigned char nonce[MAX_NONCE];
     next_nonce(&cipher->out, cipher->suite, nonce);
     suites[cipher->suite].seal(text, text + length, NULL, text, length, NULL, 0, NULL, nonce,
                                cipher->out.key);
@@ -166,7 +166,7 @@ void cipher_seal(struct cipher *cipher, unsigned char *text, size_t length)
 
 bool cipher_open(struct cipher *cipher, unsigned char *text, size_t length)
 {
-    unsigned char nonce[LONGEST_NONCE];
+    unsigned char nonce[MAX_NONCE];
     next_nonce(&cipher->in, cipher->suite, nonce);
     return suites[cipher->suite].open(text, NULL, text, length, text + length, NULL, 0, nonce,
                                       cipher->in.key) == 0;

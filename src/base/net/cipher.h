@@ -13,7 +13,7 @@ enum {
     PROTOCOL_VERSION = 3,
     CIPHER_KEY_BYTES = 32,
     CIPHER_TAG_BYTES = 16, /* of a frame, which has ChaCha20-Poly1305 */
-    CIPHER_LONGEST_TAG = 32,
+    CIPHER_MAX_TAG_BYTES = 32,
     /* Every version begins its greeting with the same name and its own number. */
     GREETING_PREFIX_BYTES = 10,
     GREETING_BYTES = 44,

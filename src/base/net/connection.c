@@ -8,12 +8,12 @@
 enum {
     READ_SIZE = 64 * 1024,
     /* A peer that is this far behind when more is to be sent does not read at all. */
-    LARGEST_BACKLOG = 32 * 1024 * 1024,
+    MAX_BACKLOG = 32 * 1024 * 1024,
 };
 
 struct connection {
     int fd;
-    struct watch *watch;
+    struct io_watcher *watch;
     struct session session;
     const struct connection_handlers *handlers;
     void *context;
@@ -36,7 +36,7 @@ static void flush(struct connection *connection)
         buffer_consume(out, (size_t)sent);
     else if (errno != EAGAIN && errno != EINTR)
         break_off(connection);
-    watch_change(connection->watch, UV_READABLE | (out->length ? UV_WRITABLE : 0));
+    io_watcher_set_events(connection->watch, UV_READABLE | (out->length ? UV_WRITABLE : 0));
 }
 
 /* False once the connection has ended. */
@@ -93,14 +93,14 @@ struct connection *connection_open(uv_loop_t *loop, struct connection_request re
         .fd = request.fd, .handlers = request.handlers, .context = request.context};
     setsockopt(request.fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     session_begin(&connection->session, request.token, request.is_server, request.largest_frame);
-    connection->watch = watch_new(loop, request.fd, UV_READABLE, on_ready, connection);
+    connection->watch = io_watcher_new(loop, request.fd, UV_READABLE, on_ready, connection);
     flush(connection);
     return connection;
 }
 
 void connection_send(struct connection *connection, struct frame frame)
 {
-    if (connection->session.out.length > LARGEST_BACKLOG)
+    if (connection->session.out.length > MAX_BACKLOG)
         break_off(connection);
     session_send(&connection->session, frame);
     flush(connection);
@@ -122,7 +122,7 @@ int connection_release(struct connection *connection, struct cipher *cipher)
 {
     int fd = connection->fd;
     *cipher = connection->session.cipher;
-    watch_free(connection->watch);
+    io_watcher_free(connection->watch);
     connection->closed = true;
     if (!connection->in_callback)
         destroy(connection);

@@ -18,7 +18,7 @@ struct dial {
     struct addresses addresses;
     int next;
     int fd; /* of the look-up, and then of each connection */
-    struct watch *watch;
+    struct io_watcher *watch;
     struct timer *timer;
     int reason;
 };
@@ -26,7 +26,7 @@ struct dial {
 static int take_descriptor(struct dial *dial)
 {
     int fd = dial->fd;
-    watch_free(dial->watch);
+    io_watcher_free(dial->watch);
     dial->watch = NULL;
     dial->fd = -1;
     return fd;
@@ -71,7 +71,7 @@ static void try_next_address(struct dial *dial)
         const char *ip = dial->addresses.items[dial->next++].text;
         dial->fd = socket_connect(ip, dial->request.port);
         if (dial->fd >= 0) {
-            dial->watch = watch_new(dial->loop, dial->fd, UV_WRITABLE, on_connected, dial);
+            dial->watch = io_watcher_new(dial->loop, dial->fd, UV_WRITABLE, on_connected, dial);
             timer_set(dial->timer, clock_now() + dial->request.timeout);
             return;
         }
@@ -121,7 +121,7 @@ struct dial *dial_start(uv_loop_t *loop, struct dial_request request)
     dial->timer = timer_new(loop, on_timeout, dial);
     timer_set(dial->timer, clock_now() + (dial->fd < 0 ? 0 : LOOKUP_TIMEOUT));
     if (dial->fd >= 0)
-        dial->watch = watch_new(loop, dial->fd, UV_READABLE, on_looked_up, dial);
+        dial->watch = io_watcher_new(loop, dial->fd, UV_READABLE, on_looked_up, dial);
     return dial;
 }
 

@@ -16,7 +16,7 @@ struct question {
 
 static void collect(struct addresses *addresses, const struct addrinfo *found, int family)
 {
-    for (; found && addresses->count < MOST_ADDRESSES; found = found->ai_next)
+    for (; found && addresses->count < MAX_ADDRESSES; found = found->ai_next)
         if (found->ai_family == family)
             addresses->items[addresses->count++] =
                 ip_from_socket_address(found->ai_addr, found->ai_addrlen);
@@ -55,7 +55,7 @@ static struct lookup begin(const char *host)
     struct question *question = xcalloc(1, sizeof *question);
     snprintf(question->host, sizeof question->host, "%s", host);
     question->fd = ends[1];
-    lookup.has_thread = !ip_is_numeric(host) && thread_start(&lookup.thread, answer, question);
+    lookup.has_thread = !ip_is_numeric(host) && thread_create(&lookup.thread, answer, question);
     if (!lookup.has_thread)
         answer(question);
     return lookup;

@@ -6,12 +6,12 @@
 #include "base/net/ip.h"
 
 enum {
-    MOST_ADDRESSES = 8
+    MAX_ADDRESSES = 8
 };
 
 /* IPv4 comes first, since Paddle knows no other. */
 struct addresses {
-    struct ip items[MOST_ADDRESSES];
+    struct ip items[MAX_ADDRESSES];
     int count;
 };
 

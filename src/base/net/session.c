@@ -58,7 +58,7 @@ static enum session_step take_frame(struct session *session, struct frame *frame
     length = be32toh(length);
     if (length == TOKEN_REFUSED && first && !is_server && session->token->given)
         return SESSION_OTHER_TOKEN;
-    if (length == 0 || length > (first && is_server ? LARGEST_FIRST_FRAME : session->largest_frame))
+    if (length == 0 || length > (first && is_server ? MAX_FIRST_FRAME : session->largest_frame))
         return SESSION_FOREIGN;
     if (available < sizeof length + length + CIPHER_TAG_BYTES)
         return SESSION_WANTS_MORE;
@@ -110,7 +110,8 @@ static const char *explain_other_token(struct arena *arena, struct session_peer 
                         command, peer.is_client ? "that side" : "this side");
 }
 
-const char *session_objection(struct arena *arena, enum session_step step, struct session_peer peer)
+const char *session_explain_error(struct arena *arena, enum session_step step,
+                                  struct session_peer peer)
 {
     switch (step) {
     case SESSION_OTHER_VERSION:

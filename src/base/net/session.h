@@ -6,7 +6,7 @@
 
 enum {
     /* Until a client has shown that it has the token. */
-    LARGEST_FIRST_FRAME = 4096
+    MAX_FIRST_FRAME = 4096
 };
 
 enum session_step {
@@ -51,5 +51,5 @@ void session_send(struct session *session, struct frame frame);
 void session_free(struct session *session);
 
 /* What is wrong with the other side, if it is Longboat and the user can put that right; or NULL. */
-const char *session_objection(struct arena *arena, enum session_step step,
-                              struct session_peer peer);
+const char *session_explain_error(struct arena *arena, enum session_step step,
+                                  struct session_peer peer);

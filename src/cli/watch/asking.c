@@ -2,9 +2,9 @@
 #include "cli/watch/jobs.h"
 
 struct request {
-    enum topic topic;
+    enum query_kind topic;
     const json_t *question;
-    const enum order *order; /* or NULL */
+    const enum control_action *order; /* or NULL */
     json_t *reply;
 };
 
@@ -19,11 +19,11 @@ static bool send_to(const struct job_address *address, struct request *request, 
 static bool send_request(struct job *job, struct request *request, struct error *error)
 {
     bool heard = false;
-    error_set(error, STATUS_NOT_FOUND, "job %s has ended", job->name);
+    error_set(error, ERROR_NOT_FOUND, "job %s has ended", job->name);
     if (job->coordinator.token) {
         if (send_to(&job->coordinator, request, error))
             return job->is_running = true;
-        heard = error->status != STATUS_NOT_FOUND;
+        heard = error->kind != ERROR_NOT_FOUND;
         if (heard && request->order)
             return false; /* as below */
     }
@@ -51,7 +51,7 @@ static struct launchers launchers_nearby(const struct job *job)
 {
     struct launchers nearby = launchers_of_user(job->arena);
     const char *logs =
-        job->launchers.count ? launcher_log_folder(job->arena, job->launchers.items[0]) : NULL;
+        job->launchers.count ? launcher_log_dir(job->arena, job->launchers.items[0]) : NULL;
     struct launchers logged = logs ? launchers_under(job->arena, logs) : (struct launchers){0};
     for (int i = 0; i < logged.count; i++)
         launchers_add(job->arena, &nearby, logged.items[i]);
@@ -76,7 +76,7 @@ static void adopt_launchers(struct job *job, const json_t *answers)
     }
 }
 
-json_t *job_ask(struct job *job, enum topic topic, const json_t *question, struct error *error)
+json_t *job_ask(struct job *job, enum query_kind topic, const json_t *question, struct error *error)
 {
     struct request request = {.topic = topic, .question = question};
     send_request(job, &request, error);
@@ -84,7 +84,7 @@ json_t *job_ask(struct job *job, enum topic topic, const json_t *question, struc
     return request.reply;
 }
 
-bool job_order(struct job *job, enum order order, struct error *error)
+bool job_order(struct job *job, enum control_action order, struct error *error)
 {
     return send_request(job, &(struct request){.order = &order}, error);
 }

@@ -2,16 +2,16 @@
 #include "cli/watch/pieces.h"
 
 #include "base/text.h"
-#include "supervise/output/archive.h"
+#include "supervise/output/log_index.h"
 
 #include <fcntl.h>
 #include <sodium.h>
 #include <unistd.h>
 
 enum {
-    MOST_READINGS = 8192,
+    MAX_READINGS = 8192,
     /* Of all nodes together, whose answers pass through the coordinator. */
-    MOST_BYTES = 2 * 1024 * 1024,
+    MAX_BYTES = 2 * 1024 * 1024,
 };
 
 static bool is_asked_for(const struct piece *piece)
@@ -26,11 +26,11 @@ bool piece_is_at_hand(const struct piece *piece)
 
 void batch_begin(struct batch *batch, const struct pieces *pieces)
 {
-    *batch = (struct batch){.room = MOST_BYTES};
-    size_t most = pieces->count < MOST_READINGS ? (size_t)pieces->count : MOST_READINGS;
+    *batch = (struct batch){.room = MAX_BYTES};
+    size_t most = pieces->count < MAX_READINGS ? (size_t)pieces->count : MAX_READINGS;
     batch->readings = arena_alloc(&batch->arena, most, sizeof *batch->readings);
     for (int i = 0; i < pieces->source_count; i++) {
-        pieces->sources[i]->room = ARCHIVE_MOST_BYTES;
+        pieces->sources[i]->room = LOG_INDEX_MAX_BYTES;
         pieces->sources[i]->reads = 0;
     }
 }
@@ -40,7 +40,7 @@ int64_t batch_add(struct batch *batch, struct piece *piece, int64_t offset, int6
     struct source *source = piece->source;
     length = length < source->room ? length : source->room;
     length = length < batch->room ? length : batch->room;
-    if (length <= 0 || batch->count == MOST_READINGS || source->reads == ARCHIVE_MOST_READS)
+    if (length <= 0 || batch->count == MAX_READINGS || source->reads == LOG_INDEX_MAX_READS)
         return 0;
     batch->readings[batch->count++] = (struct reading){piece, offset, length, NULL};
     batch->room -= length;
@@ -120,7 +120,7 @@ void batch_read(struct batch *batch, struct pieces *pieces)
     struct error error;
     json_t *question = json_pack("{sb so}", "following", pieces->is_followed, "read", requests);
     json_t *reply =
-        json_object_size(requests) > 0 ? job_ask(pieces->job, TOPIC_LOGS, question, &error) : NULL;
+        json_object_size(requests) > 0 ? job_ask(pieces->job, QUERY_LOGS, question, &error) : NULL;
     const json_t *answers = json_object_get(reply, "answers");
     for (size_t i = 0; i < json_array_size(answers); i++)
         batch_take_answer(batch, json_array_get(answers, i));

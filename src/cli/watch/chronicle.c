@@ -20,19 +20,19 @@ static json_int_t offset_of(const struct event_source *source, const char *name)
 
 static bool refuse_size(struct error *error)
 {
-    return refuse(error, "a launcher has more than the %d MiB of events that Longboat reads",
-                  HISTORY_LARGEST_FILE >> 20);
+    return fail_invalid(error, "a launcher has more than the %d MiB of events that Longboat reads",
+                        HISTORY_MAX_FILE_BYTES >> 20);
 }
 
 /* A running job can be shown without some launcher's past. A finished one is only its files. */
 static bool read_part(const struct job *job, const char *path, char *text, json_int_t offset,
                       size_t *length, struct error *error)
 {
-    ssize_t result = timed_read(path, text, HISTORY_LONGEST_LINE, offset, NULL);
+    ssize_t result = timed_read(path, text, HISTORY_MAX_LINE_BYTES, offset, NULL);
     while (result < 0 && errno == ETIMEDOUT && !launcher_is_alive(job_spokesman(job))) {
         if (!timed_await_blocked())
-            return fail(error, STATUS_TIMED_OUT, "cannot read %s: its file system hangs", path);
-        result = timed_read(path, text, HISTORY_LONGEST_LINE, offset, NULL);
+            return fail(error, ERROR_TIMED_OUT, "cannot read %s: its file system hangs", path);
+        result = timed_read(path, text, HISTORY_MAX_LINE_BYTES, offset, NULL);
     }
     *length = result > 0 ? (size_t)result : 0;
     return true;
@@ -43,18 +43,18 @@ static bool read_file(struct event_source *source, const struct job *job,
 {
     json_t *record = record_of(source, launcher->name);
     json_int_t offset = offset_of(source, launcher->name);
-    char *text = xrealloc(NULL, HISTORY_LONGEST_LINE);
+    char *text = xrealloc(NULL, HISTORY_MAX_LINE_BYTES);
     bool is_read = true;
     for (size_t length = 0, used = 1; is_read && used > 0; offset += (json_int_t)used) {
         used = 0;
-        if (offset > HISTORY_LARGEST_FILE)
+        if (offset > HISTORY_MAX_FILE_BYTES)
             is_read = refuse_size(error);
         else
             is_read = read_part(job, launcher->events, text, offset, &length, error);
         if (is_read)
             is_read = history_record_read(record, text, length, &used, launcher->events, error);
-        if (used == 0 && length == HISTORY_LONGEST_LINE)
-            used = HISTORY_LONGEST_LINE; /* which is no event */
+        if (used == 0 && length == HISTORY_MAX_LINE_BYTES)
+            used = HISTORY_MAX_LINE_BYTES; /* which is no event */
     }
     json_object_set_new(source->offsets, launcher->name, json_integer(offset));
     free(text);
@@ -71,7 +71,7 @@ static bool read_answer(struct event_source *source, const json_t *answer, bool 
     json_object_set_new(record, "running", json_true());
     if (offset <= offset_of(source, name))
         return true;
-    if (offset > HISTORY_LARGEST_FILE)
+    if (offset > HISTORY_MAX_FILE_BYTES)
         return refuse_size(error);
     json_object_set_new(source->offsets, name, json_integer(offset));
     *more |= json_is_true(json_object_get(answer, "more"));
@@ -84,7 +84,7 @@ static bool ask_nodes(struct event_source *source, struct job *job, struct error
     bool is_read = true;
     for (bool more = job->is_running; more && is_read;) {
         json_t *question = json_pack("{sO}", "offsets", source->offsets);
-        json_t *reply = job_ask(job, TOPIC_EVENTS, question, error);
+        json_t *reply = job_ask(job, QUERY_EVENTS, question, error);
         const json_t *answers = json_object_get(reply, "answers");
         more = false;
         for (size_t i = 0; is_read && i < json_array_size(answers); i++)
@@ -130,7 +130,7 @@ json_t *chronicle_update(struct chronicle *chronicle, struct job *job, struct er
     json_t *record;
     json_object_foreach(chronicle->answers.records, name, record)
         set_running(&chronicle->answers, name, false);
-    error->status = 0;
+    error->kind = 0;
     if (!ask_nodes(&chronicle->answers, job, error) || !read_files(chronicle, job, error))
         return NULL;
     /* Of a launcher's two records the longer counts, and else the later. */
@@ -140,8 +140,8 @@ json_t *chronicle_update(struct chronicle *chronicle, struct job *job, struct er
     json_object_foreach(chronicle->files.records, name, record) json_array_append(records, record);
     json_t *history = history_fold(records, clock_wall());
     json_decref(records);
-    if (!history && !(job->coordinator.token && error->status && error->status != STATUS_NOT_FOUND))
-        error_set(error, STATUS_USAGE, "no events of the job %s can be read", job->name);
+    if (!history && !(job->coordinator.token && error->kind && error->kind != ERROR_NOT_FOUND))
+        error_set(error, ERROR_INVALID, "no events of the job %s can be read", job->name);
     return history;
 }
 

@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/watch/words.h"
 #include "job/outcome.h"
@@ -17,7 +17,7 @@
 #include <unistd.h>
 
 enum {
-    MOST_LISTED = 8,
+    MAX_LISTED = 8,
     FEWEST_TELLING_LETTERS = 3,
 };
 
@@ -27,7 +27,7 @@ enum likeness {
     SAME_SUBMISSION,
     SAME_PID,
     SAME_JOB_ID,
-    IN_HUNG_FOLDER,
+    IN_HUNG_DIR,
     PART_OF_NAME,
     LIKENESS_COUNT,
 };
@@ -50,7 +50,7 @@ static bool is_like(struct arena *arena, const struct launcher *launcher, const 
         return *launcher->submission && text_equal(launcher->submission, word + (*word == '@'));
     if (likeness == SAME_PID)
         return text_to_int(word, 1, INT_MAX, &pid) && pid == launcher->pid;
-    if (likeness == IN_HUNG_FOLDER)
+    if (likeness == IN_HUNG_DIR)
         return timed_is_blocked(word) &&
                text_starts(launcher->events,
                            arena_printf(arena, "%s/", path_absolute(arena, word)));
@@ -86,16 +86,17 @@ static bool refuse_to_guess(struct arena *arena, const struct jobs *jobs, const 
                             struct error *error)
 {
     struct buffer list = {0};
-    int first = jobs->count > MOST_LISTED ? jobs->count - MOST_LISTED : 0;
+    int first = jobs->count > MAX_LISTED ? jobs->count - MAX_LISTED : 0;
     for (int i = first; i < jobs->count; i++) {
         const struct launcher *launcher = job_spokesman(&jobs->items[i]);
         buffer_printf(&list, "\n  %.40s  %s  pid %d  %s", jobs->items[i].name,
                       job_state_in_words(arena, &jobs->items[i]), launcher->pid,
-                      harmless_line(arena, arena_printf(arena, "%.50s", launcher->script)));
+                      text_printable_line(arena, arena_printf(arena, "%.50s", launcher->script)));
     }
     if (first > 0)
         buffer_printf(&list, "\n  and %d older", first);
-    return refuse(error, "%d jobs %s; name one:%s", jobs->count, how, buffer_finish(&list, arena));
+    return fail_invalid(error, "%d jobs %s; name one:%s", jobs->count, how,
+                        buffer_finish(&list, arena));
 }
 
 static bool was_turned_away(const struct job *job, const struct job *earlier)
@@ -136,10 +137,11 @@ static bool find_only(struct arena *arena, enum job_need need, struct job *job, 
 {
     struct jobs jobs = jobs_of_user(arena);
     if (jobs.count == 0 || (need == JOB_RUNNING && those_alive(arena, &jobs).count == 0))
-        return refuse(error,
-                      "you have no %sjob on this machine; name another by its log folder, or by "
-                      "its coordinator's HOST:PORT",
-                      need == JOB_RUNNING ? "running " : "");
+        return fail_invalid(
+            error,
+            "you have no %sjob on this machine; name another by its log directory, or by "
+            "its coordinator's HOST:PORT",
+            need == JOB_RUNNING ? "running " : "");
     return choose(arena, &jobs, job, error);
 }
 
@@ -155,12 +157,13 @@ static bool find_at_address(const struct invocation *invocation, struct endpoint
     if (!secret_read_token(&invocation->options, &env, &job->coordinator.token, error))
         return false;
     if (!job->coordinator.token)
-        return refuse(error,
-                      "the job %s answers only to a token; for a job with none, run this as its "
-                      "owner on one of its nodes",
-                      job->name);
+        return fail_invalid(
+            error,
+            "the job %s answers only to a token; for a job with none, run this as its "
+            "owner on one of its nodes",
+            job->name);
     json_t *question = roll_call();
-    json_t *reply = job_ask(job, TOPIC_EVENTS, question, error);
+    json_t *reply = job_ask(job, QUERY_EVENTS, question, error);
     json_decref(question);
     json_decref(reply);
     return job->is_running && reply;
@@ -168,20 +171,21 @@ static bool find_at_address(const struct invocation *invocation, struct endpoint
 
 static bool refuse_unknown(struct arena *arena, const char *word, struct error *error)
 {
-    const char *shown = harmless_line(arena, word);
+    const char *shown = text_printable_line(arena, word);
     if (timed_is_blocked(word))
-        return fail(error, STATUS_TIMED_OUT,
+        return fail(error, ERROR_TIMED_OUT,
                     "'%s' is none of the jobs that can be found while that file system hangs",
                     shown);
     if (access(word, F_OK) < 0 && errno != EACCES)
-        return refuse(error,
-                      "'%s' is no folder, and none of your jobs on this machine; "
-                      "'longboat status --all' lists them",
-                      shown);
+        return fail_invalid(error,
+                            "'%s' is no directory, and none of your jobs on this machine; "
+                            "'longboat status --all' lists them",
+                            shown);
     if (access(word, R_OK) < 0)
-        return refuse(error, "cannot read %s: %s", shown, strerror(errno));
-    return refuse(
-        error, "%s holds no job's events; a log folder has them in longboat/*/events.jsonl", shown);
+        return fail_invalid(error, "cannot read %s: %s", shown, strerror(errno));
+    return fail_invalid(
+        error, "%s holds no job's events; a log directory has them in longboat/*/events.jsonl",
+        shown);
 }
 
 static bool find_named(const struct invocation *invocation, const char *word, struct job *job,
@@ -191,9 +195,9 @@ static bool find_named(const struct invocation *invocation, const char *word, st
     struct launchers logged = launchers_under(arena, word);
     struct endpoint endpoint;
     if (logged.trouble && logged.count == 0)
-        return refuse(error, "%s", harmless_line(arena, logged.trouble));
+        return fail_invalid(error, "%s", text_printable_line(arena, logged.trouble));
     if (logged.trouble)
-        say(SAY_WARNING, "passing over a job: %s", harmless_line(arena, logged.trouble));
+        log_warning("passing over a job: %s", text_printable_line(arena, logged.trouble));
     if (logged.count > 0) {
         struct jobs jobs = jobs_gather(arena, &logged);
         return choose(arena, &jobs, job, error);
@@ -218,22 +222,22 @@ bool job_refuse(const struct job *job, struct error *error)
     const char *way_in = "its coordinator's HOST:PORT and its token (--token-file)";
     struct stat status;
     if (!launcher)
-        return refuse(error, "the job %s has ended", job->name);
+        return fail_invalid(error, "the job %s has ended", job->name);
     if (launcher->standing == STANDING_ENDED)
-        return refuse(error, "job %s has ended: %s", job->name,
-                      job_state_in_words(job->arena, job));
+        return fail_invalid(error, "job %s has ended: %s", job->name,
+                            job_state_in_words(job->arena, job));
     if (launcher->standing == STANDING_KILLED)
-        return refuse(error, "job %s is not running: its launcher was killed", job->name);
+        return fail_invalid(error, "job %s is not running: its launcher was killed", job->name);
     if (launcher->standing == STANDING_ELSEWHERE)
-        return refuse(error, "job %s was started on %s; run this there, or give %s", job->name,
-                      harmless_line(job->arena, launcher->host), way_in);
+        return fail_invalid(error, "job %s was started on %s; run this there, or give %s",
+                            job->name, text_printable_line(job->arena, launcher->host), way_in);
     if (stat(arena_printf(job->arena, "/proc/%d", launcher->pid), &status) == 0 &&
         status.st_uid != geteuid())
-        return refuse(error,
-                      "job %s is another user's; only its owner gets in, or someone who gives %s",
-                      job->name, way_in);
-    return refuse(error, "job %s runs as pid %d, but does not listen in %s", job->name,
-                  launcher->pid, harmless_line(job->arena, launcher->control));
+        return fail_invalid(
+            error, "job %s is another user's; only its owner gets in, or someone who gives %s",
+            job->name, way_in);
+    return fail_invalid(error, "job %s runs as pid %d, but does not listen in %s", job->name,
+                        launcher->pid, text_printable_line(job->arena, launcher->control));
 }
 
 static bool find_meant(const struct invocation *invocation, enum job_need need, struct job *job,
@@ -249,8 +253,8 @@ bool job_find(const struct invocation *invocation, enum job_need need, struct jo
 {
     const struct strlist *operands = &invocation->options.operands;
     if (operands->count > 1)
-        return refuse(error, "expected one job, and not '%s' as well",
-                      harmless_line(invocation->arena, operands->items[1]));
+        return fail_invalid(error, "expected one job, and not '%s' as well",
+                            text_printable_line(invocation->arena, operands->items[1]));
     bool is_found = find_meant(invocation, need, job, error);
     /* The job that is meant may be on a file system that is only slow. */
     if (!(is_found && job->is_running) && timed_is_blocked(NULL) && timed_await_blocked())

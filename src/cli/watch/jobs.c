@@ -50,7 +50,7 @@ static void unite_by_asking(const struct launchers *launchers, int *older, int i
     struct error error;
     json_t *question = roll_call();
     json_t *reply = inquire(&(struct job_address){.control = launchers->items[index]->control},
-                            TOPIC_EVENTS, question, false, &error);
+                            QUERY_EVENTS, question, false, &error);
     const json_t *answers = json_object_get(reply, "answers");
     for (size_t i = 0; i < json_array_size(answers); i++)
         for (int other = 0; other < launchers->count; other++)
@@ -117,7 +117,7 @@ struct jobs jobs_gather(struct arena *arena, const struct launchers *launchers)
         if (older[i] == i) {
             places[i] = jobs.count++;
             jobs.items[places[i]] =
-                (struct job){.arena = arena, .name = harmless_line(arena, launcher->name)};
+                (struct job){.arena = arena, .name = text_printable_line(arena, launcher->name)};
         }
         struct job *job = &jobs.items[places[oldest_of(older, i)]];
         launchers_add(arena, &job->launchers, launcher);
@@ -159,7 +159,7 @@ const char *job_state_in_words(struct arena *arena, const struct job *job)
     case STANDING_KILLED:
         return "killed";
     case STANDING_ELSEWHERE:
-        return arena_printf(arena, "on %s", harmless_line(arena, launcher->host));
+        return arena_printf(arena, "on %s", text_printable_line(arena, launcher->host));
     case STANDING_ENDED:
         return words_outcome(arena, launcher->outcome, launcher->status);
     case STANDING_CLOSED:

@@ -6,9 +6,9 @@
 #include "cli/watch/launchers.h"
 
 /* For the description of a command whose operand is "[JOB]". Its table needs token_options. */
-#define JOB_MEANING_HELP                                                                      \
-    "JOB is a job's name or a part of it, its --job-id, its launcher's pid, its log folder, " \
-    "the id that 'submit' gave it, or, "                                                      \
+#define JOB_MEANING_HELP                                                                         \
+    "JOB is a job's name or a part of it, its --job-id, its launcher's pid, its log directory, " \
+    "the id that 'submit' gave it, or, "                                                         \
     "with its token, the HOST:PORT of its coordinator."
 #define JOB_OPERAND_HELP \
     JOB_MEANING_HELP " Without one, it is your only running job on this machine"
@@ -55,13 +55,14 @@ bool job_refuse(const struct job *job, struct error *error);
 
 /* As inquire(), through any launcher that is left. If there is none, it clears `is_running`.
  * Nodes that answer join `launchers` if their files can be found here. */
-json_t *job_ask(struct job *job, enum topic topic, const json_t *question, struct error *error);
-bool job_order(struct job *job, enum order order, struct error *error);
+json_t *job_ask(struct job *job, enum query_kind topic, const json_t *question,
+                struct error *error);
+bool job_order(struct job *job, enum control_action order, struct error *error);
 
 /* The model of observe/history.h: from all nodes of a running job, and from the files at hand. */
 json_t *job_history(struct job *job, struct error *error);
 
 /* The nodes that gave no answer in a reply, as a new array that holds only texts. */
 json_t *missing_nodes(const json_t *reply);
-/* A question on TOPIC_EVENTS to which each node gives only its name. */
+/* A question on QUERY_EVENTS to which each node gives only its name. */
 json_t *roll_call(void);

@@ -5,7 +5,7 @@
 
 enum {
     FIRST_STRIDE = 4096,
-    LONGEST_STRIDE = 256 * 1024,
+    MAX_STRIDE = 256 * 1024,
 };
 
 /* Walks back through one output of one rank, from its latest generation. */
@@ -55,7 +55,7 @@ static void step_back(struct seeker *seeker, const struct reading *reading, bool
         piece->at = 0;
         seeker->lines = 0;
     }
-    seeker->stride = seeker->stride < LONGEST_STRIDE ? seeker->stride * 2 : LONGEST_STRIDE;
+    seeker->stride = seeker->stride < MAX_STRIDE ? seeker->stride * 2 : MAX_STRIDE;
 }
 
 static bool join_batch(struct batch *batch, struct seeker *seeker)

@@ -5,7 +5,7 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "cli/inquiry.h"
-#include "job/folders.h"
+#include "job/dirs.h"
 #include "observe/history.h"
 #include "observe/timed_files.h"
 
@@ -53,7 +53,7 @@ static bool read_range(json_t *record, const char *path, off_t from, off_t *size
     char *text = xrealloc(NULL, GLIMPSE_BYTES);
     ssize_t length = timed_read(path, text, GLIMPSE_BYTES, from, size);
     if (length < 0 && (errno == EACCES || *size > 0))
-        error_set(error, STATUS_USAGE, "cannot read %s: %s", path, strerror(errno));
+        error_set(error, ERROR_INVALID, "cannot read %s: %s", path, strerror(errno));
     bool is_read =
         length >= 0 && history_record_read(record, text, (size_t)length, &(size_t){0}, path, error);
     free(text);
@@ -61,10 +61,10 @@ static bool read_range(json_t *record, const char *path, off_t from, off_t *size
 }
 
 /* NULL if there is no job there. The error's status is then 0, unless something is wrong. */
-static json_t *glimpse(const char *path, struct error *error)
+static json_t *stack_sample(const char *path, struct error *error)
 {
     off_t size;
-    error->status = 0;
+    error->kind = 0;
     json_t *record = history_record_new();
     bool is_read = read_range(record, path, 0, &size, error);
     if (is_read && size > GLIMPSE_BYTES)
@@ -78,7 +78,7 @@ static json_t *glimpse(const char *path, struct error *error)
 json_t *launcher_glimpse(const struct launcher *launcher)
 {
     struct error error;
-    json_t *record = glimpse(launcher->events, &error);
+    json_t *record = stack_sample(launcher->events, &error);
     if (record)
         json_object_set_new(record, "running", json_boolean(launcher_is_alive(launcher)));
     return record;
@@ -153,16 +153,16 @@ bool launcher_lingers(const struct launcher *launcher)
     return lingers;
 }
 
-const char *launcher_log_folder(struct arena *arena, const struct launcher *launcher)
+const char *launcher_log_dir(struct arena *arena, const struct launcher *launcher)
 {
     const char *own = arena_printf(arena, "/longboat/%s", launcher->name);
-    if (!*launcher->log_dir || !text_ends(launcher->folder, own))
+    if (!*launcher->log_dir || !text_ends(launcher->dir, own))
         return NULL;
-    return arena_strndup(arena, launcher->folder, strlen(launcher->folder) - strlen(own));
+    return arena_strndup(arena, launcher->dir, strlen(launcher->dir) - strlen(own));
 }
 
 /* From its record, or from its own answer, which has nearly the same names. */
-static struct launcher *launcher_from(struct arena *arena, const json_t *facts, const char *folder)
+static struct launcher *launcher_from(struct arena *arena, const json_t *facts, const char *dir)
 {
     struct launcher *launcher = arena_alloc(arena, 1, sizeof *launcher);
     const json_t *time = json_object_get(facts, "start");
@@ -173,8 +173,8 @@ static struct launcher *launcher_from(struct arena *arena, const json_t *facts, 
         .submission = arena_strdup(arena, json_get_text(facts, "submission")),
         .script = arena_strdup(arena, json_get_text(facts, "script")),
         .dialect = arena_strdup(arena, json_get_text(facts, "dialect")),
-        .events = arena_printf(arena, "%s/events.jsonl", folder),
-        .folder = arena_strdup(arena, folder),
+        .events = arena_printf(arena, "%s/events.jsonl", dir),
+        .dir = arena_strdup(arena, dir),
         .log_dir = arena_strdup(arena, json_get_text(facts, "log_dir")),
         .control = arena_strdup(arena, json_get_text(facts, "control")),
         .pid = json_get_int(facts, "pid"),
@@ -186,17 +186,17 @@ static struct launcher *launcher_from(struct arena *arena, const json_t *facts, 
     return launcher;
 }
 
-static struct launcher *add_file(struct arena *arena, struct launchers *list, const char *folder,
+static struct launcher *add_file(struct arena *arena, struct launchers *list, const char *dir,
                                  const char *name)
 {
     struct error error;
-    const char *path = arena_printf(arena, "%s/%s", folder, name);
-    json_t *record = glimpse(path, &error);
-    if (!record && error.status)
+    const char *path = arena_printf(arena, "%s/%s", dir, name);
+    json_t *record = stack_sample(path, &error);
+    if (!record && error.kind)
         list->trouble = arena_strdup(arena, error.message);
     if (!record)
         return NULL;
-    struct launcher *launcher = launcher_from(arena, record, folder);
+    struct launcher *launcher = launcher_from(arena, record, dir);
     launcher->events = path;
     note_end(arena, launcher, record);
     launcher_refresh(arena, launcher);
@@ -205,9 +205,9 @@ static struct launcher *add_file(struct arena *arena, struct launchers *list, co
     return launcher;
 }
 
-static struct launcher *add_folder(struct arena *arena, struct launchers *list, const char *folder)
+static struct launcher *add_dir(struct arena *arena, struct launchers *list, const char *dir)
 {
-    return add_file(arena, list, folder, "events.jsonl");
+    return add_file(arena, list, dir, "events.jsonl");
 }
 
 static bool is_heard_at(const struct launchers *list, const char *control)
@@ -223,11 +223,11 @@ static void add_listener(struct arena *arena, struct launchers *list, const char
 {
     struct error error;
     json_t *reply =
-        inquire(&(struct job_address){.control = control}, TOPIC_STATUS, NULL, true, &error);
+        inquire(&(struct job_address){.control = control}, QUERY_STATUS, NULL, true, &error);
     const json_t *answer = json_array_get(json_object_get(reply, "answers"), 0);
-    const char *folder = json_get_text(answer, "folder");
-    if (answer && !add_folder(arena, list, folder)) {
-        struct launcher *launcher = launcher_from(arena, answer, folder);
+    const char *dir = json_get_text(answer, "folder");
+    if (answer && !add_dir(arena, list, dir)) {
+        struct launcher *launcher = launcher_from(arena, answer, dir);
         launcher->control = control;
         launcher->standing = STANDING_RUNNING;
         launchers_add(arena, list, launcher);
@@ -235,20 +235,20 @@ static void add_listener(struct arena *arena, struct launchers *list, const char
     json_decref(reply);
 }
 
-/* Each entry is a launcher's own folder, or a file as folders_register() writes it. All of those
- * are read first, since the folder that one names may hang. */
-static void add_entries(struct arena *arena, struct launchers *list, const char *folder)
+/* Each entry is a launcher's own directory, or a file as dirs_register() writes it. All of those
+ * are read first, since the directory that one names may hang. */
+static void add_entries(struct arena *arena, struct launchers *list, const char *dir)
 {
-    struct strlist names = timed_folder_list(arena, folder), owns = {0}, controls = {0};
+    struct strlist names = timed_dir_list(arena, dir), owns = {0}, controls = {0};
     for (int i = 0; i < names.count; i++) {
-        const char *path = arena_printf(arena, "%s/%s", folder, names.items[i]);
+        const char *path = arena_printf(arena, "%s/%s", dir, names.items[i]);
         char paths[2 * PATH_MAX + 2] = "";
         bool is_pointer = timed_read(path, paths, sizeof paths - 2, 0, NULL) > 0 && *paths == '/';
         strlist_add(arena, &owns, is_pointer ? arena_strdup(arena, paths) : path);
         strlist_add(arena, &controls, arena_strdup(arena, paths + strlen(paths) + 1));
     }
     for (int i = 0; i < owns.count; i++)
-        if (!add_folder(arena, list, owns.items[i]) && *controls.items[i] == '/' &&
+        if (!add_dir(arena, list, owns.items[i]) && *controls.items[i] == '/' &&
             inquiry_is_heard(controls.items[i]))
             add_listener(arena, list, controls.items[i]);
 }
@@ -257,7 +257,7 @@ static void add_listeners(struct arena *arena, struct launchers *list)
 {
     const char *root = getenv("TMPDIR");
     root = path_absolute(arena, text_is_blank(root) ? "/tmp" : root);
-    struct strlist names = folder_list(arena, root);
+    struct strlist names = dir_list(arena, root);
     for (int i = 0; i < names.count; i++) {
         if (!text_starts(names.items[i], "longboat-"))
             continue;
@@ -284,7 +284,7 @@ static struct launchers sorted(struct launchers list)
 struct launchers launchers_of_user(struct arena *arena)
 {
     struct launchers list = {0};
-    const char *state = folders_state(arena);
+    const char *state = dirs_state(arena);
     if (state)
         add_entries(arena, &list, state);
     add_listeners(arena, &list);
@@ -294,15 +294,15 @@ struct launchers launchers_of_user(struct arena *arena)
 struct launchers launchers_under(struct arena *arena, const char *path)
 {
     struct launchers list = {0};
-    bool is_folder;
-    char *place = timed_real_path(arena, path, &is_folder);
-    if (place && !is_folder) {
+    bool is_dir;
+    char *place = timed_real_path(arena, path, &is_dir);
+    if (place && !is_dir) {
         char *slash = strrchr(place, '/');
         *slash = '\0';
         add_file(arena, &list, place, slash + 1);
         return list;
     }
-    if (!place || add_folder(arena, &list, place))
+    if (!place || add_dir(arena, &list, place))
         return list;
     if (text_ends(place, "/longboat"))
         add_entries(arena, &list, place);
@@ -312,7 +312,7 @@ struct launchers launchers_under(struct arena *arena, const char *path)
         struct strlist below = {0};
         for (int i = 0; i < level.count; i++) {
             add_entries(arena, &list, arena_printf(arena, "%s/longboat", level.items[i]));
-            struct strlist names = depth < DEEPEST_SEARCH ? timed_folder_list(arena, level.items[i])
+            struct strlist names = depth < DEEPEST_SEARCH ? timed_dir_list(arena, level.items[i])
                                                           : (struct strlist){0};
             for (int j = 0; j < names.count; j++)
                 strlist_add(arena, &below,

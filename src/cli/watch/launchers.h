@@ -18,7 +18,7 @@ enum standing {
 struct launcher {
     const char *name, *host, *job_id, *submission, *script, *dialect;
     const char *events;  /* the path of that file, as it is now */
-    const char *folder;  /* which holds it */
+    const char *dir;     /* which holds it */
     const char *log_dir; /* where its logs were written, or "" */
     const char *control;
     int pid;
@@ -38,9 +38,10 @@ struct launchers {
 void launchers_add(struct arena *arena, struct launchers *list, struct launcher *launcher);
 struct launcher *launchers_named(const struct launchers *list, const char *name);
 
-/* Those in the user's state folder, and those that listen in the temporary one. Oldest first. */
+/* Those in the user's state directory, and those that listen in the temporary one. Oldest first. */
 struct launchers launchers_of_user(struct arena *arena);
-/* Those in a log folder and its subfolders, a launcher's own folder, or a file of events. */
+/* Those in a log directory and its subdirectories, a launcher's own directory, or a file of events.
+ */
 struct launchers launchers_under(struct arena *arena, const char *path);
 
 /* Brings its standing and its outcome up to date. */
@@ -48,7 +49,7 @@ void launcher_refresh(struct arena *arena, struct launcher *launcher);
 bool launcher_is_alive(const struct launcher *launcher);
 /* Whether its process is still on this machine, as it is for a moment after its job has ended. */
 bool launcher_lingers(const struct launcher *launcher);
-/* Where its log folder is now, or NULL if it had none or is no longer in it. */
-const char *launcher_log_folder(struct arena *arena, const struct launcher *launcher);
+/* Where its log directory is now, or NULL if it had none or is no longer in it. */
+const char *launcher_log_dir(struct arena *arena, const struct launcher *launcher);
 /* A record as in observe/history.h, from only the two ends of a long file. It may be NULL. */
 json_t *launcher_glimpse(const struct launcher *launcher);

@@ -8,10 +8,10 @@
 #include <string.h>
 #include <sys/stat.h>
 
-/* The log folder may have been copied or moved. */
+/* The log directory may have been copied or moved. */
 static const char *path_now(struct arena *arena, const struct launcher *launcher, const char *path)
 {
-    const char *logs = launcher_log_folder(arena, launcher);
+    const char *logs = launcher_log_dir(arena, launcher);
     const char *rest = text_starts(path, launcher->log_dir) ? path + strlen(launcher->log_dir) : "";
     return logs && *rest == '/' ? arena_printf(arena, "%s%s", logs, rest)
                                 : arena_strdup(arena, path);
@@ -77,13 +77,12 @@ static void add_later_jobs(struct arena *arena, struct log_uses *uses, const str
 {
     struct strlist searched = {0};
     for (int i = 0; i < job->launchers.count; i++) {
-        const char *folder = launcher_log_folder(arena, job->launchers.items[i]);
-        if (!folder || text_equal(job->launchers.items[i]->dialect, "torchrun") ||
-            strlist_find(&searched, folder) >= 0)
+        const char *dir = launcher_log_dir(arena, job->launchers.items[i]);
+        if (!dir || text_equal(job->launchers.items[i]->dialect, "torchrun") ||
+            strlist_find(&searched, dir) >= 0)
             continue;
-        strlist_add(arena, &searched, folder);
-        struct launchers others =
-            launchers_under(arena, arena_printf(arena, "%s/longboat", folder));
+        strlist_add(arena, &searched, dir);
+        struct launchers others = launchers_under(arena, arena_printf(arena, "%s/longboat", dir));
         for (int j = 0; j < others.count; j++)
             if (!launchers_named(&job->launchers, others.items[j]->name))
                 add_launcher(arena, uses, others.items[j], launcher_glimpse(others.items[j]),

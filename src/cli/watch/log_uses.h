@@ -1,5 +1,5 @@
 /* Which bytes of a log file are one worker's. Paddle's logs are appended to, or emptied, by later
- * generations and by later jobs in the same folder, and each records only where it began. */
+ * generations and by later jobs in the same directory, and each records only where it began. */
 #pragma once
 
 #include "cli/watch/jobs.h"

@@ -1,5 +1,5 @@
 /* `longboat logs`: the output of a job's workers, on all nodes. */
-#include "base/say.h"
+#include "base/log.h"
 #include "cli/watch/last_lines.h"
 #include "cli/watch/outlet.h"
 #include "cli/watch/patience.h"
@@ -123,11 +123,11 @@ static int finish(struct showing *showing)
     }
     outlets_end(&showing->outlets);
     if (is_cut_short && !ferror(stdout))
-        say(SAY_WARNING, "the last output may be missing: a node is gone or its disk hangs, and "
-                         "its files cannot be read here");
+        log_warning("the last output may be missing: a node is gone or its disk hangs, and "
+                    "its files cannot be read here");
     if (pieces->all_count == 0 && pieces->choice->text && json_object_size(pieces->warnings) == 0) {
-        say(SAY_ERROR, "job %s has had no rank %s",
-            harmless_line(pieces->job->arena, pieces->job->name), pieces->choice->text);
+        log_error("job %s has had no rank %s",
+                  text_printable_line(pieces->job->arena, pieces->job->name), pieces->choice->text);
         return STATUS_USAGE;
     }
     return pieces->is_incomplete && !pieces->is_followed ? STATUS_TIMED_OUT : 0;
@@ -138,13 +138,13 @@ static void tell_of_absences(const struct pieces *pieces)
     struct error error;
     json_t *history = pieces->job->is_running ? NULL : job_history(pieces->job, &error);
     if (json_is_false(json_object_get(history, "complete")))
-        say(SAY_WARNING, "some of the job's nodes are left out, since their files are not here");
+        log_warning("some of the job's nodes are left out, since their files are not here");
     if (pieces->is_followed && !pieces->job->is_running)
-        say(SAY_INFO, "the job is %s, so this follows its files until they record its end",
-            job_state_in_words(pieces->job->arena, pieces->job));
+        log_info("the job is %s, so this follows its files until they record its end",
+                 job_state_in_words(pieces->job->arena, pieces->job));
     if (pieces->is_followed && pieces->all_count == 0)
-        say(SAY_INFO, "waiting for %s%s to start", pieces->choice->text ? "rank " : "the workers",
-            pieces->choice->text ? pieces->choice->text : "");
+        log_info("waiting for %s%s to start", pieces->choice->text ? "rank " : "the workers",
+                 pieces->choice->text ? pieces->choice->text : "");
     json_decref(history);
 }
 

@@ -1,7 +1,7 @@
 #include "cli/watch/outlet.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/watch/words.h"
 
@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 enum {
-    MOST_IN_MEMORY = 16 * 1024 * 1024, /* of one unfinished line */
-    MOST_GAPS_TOLD = 8,
+    MAX_IN_MEMORY = 16 * 1024 * 1024, /* of one unfinished line */
+    MAX_GAPS_TOLD = 8,
 };
 
 struct outlet {
@@ -47,7 +47,7 @@ static void tell(struct outlets *outlets, const char *text)
         console_announce(&outlets->console, line, strlen(line));
     } else {
         fflush(stdout);
-        say(SAY_INFO, "%s", text);
+        log_info("%s", text);
     }
     arena_free(&arena);
 }
@@ -57,7 +57,7 @@ static void tell_of_gap(struct outlets *outlets, const struct piece *piece)
     struct arena arena = {0};
     int64_t skipped = piece->outlet->skipped;
     piece->outlet->skipped = 0;
-    if (skipped > 0 && outlets->gaps++ >= MOST_GAPS_TOLD)
+    if (skipped > 0 && outlets->gaps++ >= MAX_GAPS_TOLD)
         outlets->untold_bytes += skipped;
     else if (skipped > 0)
         tell(outlets,
@@ -72,9 +72,9 @@ static void spill_line(struct outlet *outlet)
 {
     struct buffer *line = &outlet->unfinished;
     if (outlet->spill < 0) {
-        const char *folder = getenv("TMPDIR");
+        const char *dir = getenv("TMPDIR");
         struct buffer path = {0};
-        buffer_printf(&path, "%s/longboat-line-XXXXXX", text_is_blank(folder) ? "/tmp" : folder);
+        buffer_printf(&path, "%s/longboat-line-XXXXXX", text_is_blank(dir) ? "/tmp" : dir);
         outlet->spill = mkostemp(path.data, O_CLOEXEC);
         if (outlet->spill >= 0)
             unlink(path.data);
@@ -132,7 +132,7 @@ static void show_lines(struct outlets *outlets, struct outlet *outlet, const cha
     for (const char *newline; (newline = memchr(at, '\n', (size_t)(end - at))); at = newline + 1)
         end_line(outlets, outlet, at, (size_t)(newline - at));
     buffer_append(&outlet->unfinished, at, (size_t)(end - at));
-    if (outlet->unfinished.length > MOST_IN_MEMORY)
+    if (outlet->unfinished.length > MAX_IN_MEMORY)
         spill_line(outlet);
 }
 
@@ -217,10 +217,10 @@ void outlets_end(const struct outlets *outlets)
         putchar('\n');
     fflush(stdout);
     if (outlets->untold_bytes > 0)
-        say(SAY_INFO, "skipped another %s in %d places",
-            words_bytes(&arena, (double)outlets->untold_bytes), outlets->gaps - MOST_GAPS_TOLD);
+        log_info("skipped another %s in %d places",
+                 words_bytes(&arena, (double)outlets->untold_bytes), outlets->gaps - MAX_GAPS_TOLD);
     if (outlets->gaps > 0)
-        say(SAY_INFO, "of output with no log file, a launcher keeps only the last 32 KiB; torchrun "
-                      "keeps it all with --log-dir DIR --tee 3");
+        log_info("of output with no log file, a launcher keeps only the last 32 KiB; torchrun "
+                 "keeps it all with --log-dir DIR --tee 3");
     arena_free(&arena);
 }

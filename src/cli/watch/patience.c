@@ -1,6 +1,6 @@
 #include "cli/watch/patience.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/watch/words.h"
 
@@ -8,12 +8,12 @@
 #include <stdio.h>
 
 enum {
-    LONGEST_SILENCE = 5 * 60 * 1000,
+    MAX_SILENCE = 5 * 60 * 1000,
     LINGERING_TIME = 3000,
     FIRST_REMARK = 2000,
     REMARK_INTERVAL = 10 * 1000,
     SHORTEST_PAUSE = 5,
-    LONGEST_PAUSE = 250,
+    MAX_PAUSE = 250,
 };
 
 bool silence_bear(struct silence *silence, bool answered, struct error *error)
@@ -23,11 +23,11 @@ bool silence_bear(struct silence *silence, bool answered, struct error *error)
     } else if (!silence->since) {
         silence->since = clock_now();
         fflush(stdout);
-        say(SAY_WARNING, "%s; trying for %d minutes more", error->message, LONGEST_SILENCE / 60000);
+        log_warning("%s; trying for %d minutes more", error->message, MAX_SILENCE / 60000);
     }
-    if (answered || clock_now() - silence->since < LONGEST_SILENCE)
+    if (answered || clock_now() - silence->since < MAX_SILENCE)
         return true;
-    error->status = STATUS_TIMED_OUT;
+    error->kind = ERROR_TIMED_OUT;
     return false;
 }
 
@@ -51,7 +51,7 @@ bool vigil_pause(const struct vigil *vigil)
     millis now = clock_now();
     if (now >= vigil->deadline)
         return false;
-    millis pause = clock_earlier(SHORTEST_PAUSE + (now - vigil->began) / 20, LONGEST_PAUSE);
+    millis pause = clock_earlier(SHORTEST_PAUSE + (now - vigil->began) / 20, MAX_PAUSE);
     poll(NULL, 0, (int)clock_earlier(pause, vigil->deadline - now));
     return true;
 }
@@ -90,7 +90,7 @@ const char *vigil_describe(struct arena *arena, const json_t *reply)
     if (live.count > 0)
         return arena_printf(arena, "%s to exit", words_ranks(arena, &live));
     if (missing)
-        return arena_printf(arena, "%s to answer", harmless_line(arena, missing));
+        return arena_printf(arena, "%s to answer", text_printable_line(arena, missing));
     if (!reply)
         return "the job to answer";
     return *why ? arena_printf(arena, "its nodes (%s)", why) : "its nodes";

@@ -24,5 +24,5 @@ struct vigil vigil_begin(millis timeout);
 bool vigil_pause(const struct vigil *vigil);
 /* Whether it is time to say what is being waited for. */
 bool vigil_should_remark(struct vigil *vigil);
-/* What a reply on TOPIC_STATUS says is still going on, such as "ranks 0-3 to exit". */
+/* What a reply on QUERY_STATUS says is still going on, such as "ranks 0-3 to exit". */
 const char *vigil_describe(struct arena *arena, const json_t *reply);

@@ -83,10 +83,10 @@ static bool has_error_output(const struct search *search, struct piece like)
 static void take_saved_tails(struct search *search, const struct launcher *launcher)
 {
     struct arena *arena = &search->arena;
-    struct strlist names = timed_folder_list(arena, launcher->folder);
+    struct strlist names = timed_dir_list(arena, launcher->dir);
     struct source *source = pieces_source(search->pieces, launcher->name);
     for (int i = names.count - 1; i >= 0; i--) { /* "tail" comes before "last-output" */
-        const char *path = arena_printf(arena, "%s/%s", launcher->folder, names.items[i]);
+        const char *path = arena_printf(arena, "%s/%s", launcher->dir, names.items[i]);
         int64_t numbers[4] = {0};
         bool is_tail = read_name(arena, names.items[i], "tail", numbers, 4);
         if (!is_tail && !read_name(arena, names.items[i], "last-output", numbers, 2))

@@ -1,6 +1,6 @@
 #include "cli/watch/pieces.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "cli/watch/words.h"
 #include "job/plan.h"
 
@@ -11,7 +11,7 @@
 
 enum {
     /* Far more than 10,000 restarts of 100 ranks would have. */
-    MOST_PIECES = 4 * 1000 * 1000,
+    MAX_PIECES = 4 * 1000 * 1000,
 };
 
 void pieces_begin(struct pieces *pieces, struct job *job, const struct rank_choice *choice,
@@ -42,12 +42,12 @@ void pieces_warn(struct pieces *pieces, const char *format, ...)
     struct arena arena = {0};
     va_list arguments;
     va_start(arguments, format);
-    const char *text = harmless_line(&arena, arena_vprintf(&arena, format, arguments));
+    const char *text = text_printable_line(&arena, arena_vprintf(&arena, format, arguments));
     va_end(arguments);
     if (!json_object_get(pieces->warnings, text)) {
         json_object_set_new(pieces->warnings, text, json_true());
         fflush(stdout);
-        say(SAY_WARNING, "%s", text);
+        log_warning("%s", text);
     }
     arena_free(&arena);
 }
@@ -99,15 +99,15 @@ struct piece *pieces_claim(struct pieces *pieces, struct piece like)
     if (like.rank < 0 || !rank_choice_has(pieces->choice, like.rank))
         return NULL;
     struct piece *piece = pieces_find(pieces, like);
-    if (piece || pieces->all_count == MOST_PIECES)
+    if (piece || pieces->all_count == MAX_PIECES)
         return piece;
     struct arena *arena = pieces->job->arena;
     struct key key = key_of(&like);
     piece = arena_alloc(arena, 1, sizeof *piece);
     *piece = like;
     piece->number = -1;
-    piece->name =
-        like.name ? harmless_line(arena, like.name) : arena_printf(arena, "rank %d", like.rank);
+    piece->name = like.name ? text_printable_line(arena, like.name)
+                            : arena_printf(arena, "rank %d", like.rank);
     make_room(pieces);
     json_object_set_new(pieces->known, key.text, json_integer(pieces->all_count));
     pieces->all[pieces->all_count++] = pieces->open[pieces->count++] = piece;
@@ -148,7 +148,7 @@ static bool pieces_take_list(struct pieces *pieces, const json_t *answer, int64_
     int64_t asked = *next, oldest = json_integer_value(json_object_get(answer, "oldest"));
     source->is_heard = true;
     if (json_is_true(json_object_get(answer, "stalled"))) {
-        pieces_warn(pieces, "the log folder of %s is slow or hangs, so some output is held up",
+        pieces_warn(pieces, "the log directory of %s is slow or hangs, so some output is held up",
                     source->name);
         pieces->is_incomplete = true;
     }
@@ -191,7 +191,7 @@ static bool ask_for_lists(struct pieces *pieces, struct error *error)
     json_t *question = json_pack("{sb so}", "following", pieces->is_followed, "list", starts);
     bool answered = true;
     for (bool more = true; more;) {
-        json_t *reply = job_ask(pieces->job, TOPIC_LOGS, question, error);
+        json_t *reply = job_ask(pieces->job, QUERY_LOGS, question, error);
         const json_t *answers = json_object_get(reply, "answers");
         answered = reply != NULL;
         more = false;

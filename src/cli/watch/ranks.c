@@ -27,7 +27,7 @@ bool rank_choice_read(const struct options *options, struct rank_choice *choice,
     for (int i = 0; valid && i < pieces.count; i++)
         valid = range_parse(pieces.items[i], '-', 0, INT_MAX, &choice->ranges[i].low,
                             &choice->ranges[i].high);
-    return valid || option_refuse(value, error, "a list of ranks such as 0,4-7");
+    return valid || option_fail(value, error, "a list of ranks such as 0,4-7");
 }
 
 bool rank_choice_has(const struct rank_choice *choice, int rank)

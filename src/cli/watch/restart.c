@@ -1,5 +1,5 @@
 /* `longboat restart`: starts a job's workers again, as a new generation. */
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/watch/patience.h"
 #include "cli/watch/submitted.h"
@@ -59,10 +59,10 @@ static bool find_in_history(struct job *job, int old, int *next, struct error *e
     json_decref(history);
     if (*next > old && status == 0)
         return true;
-    return fail(error, status > 0 && status < 256 ? status : STATUS_INTERNAL,
-                *next > old ? "job %s started again, and has ended: %s"
-                            : "job %s has ended, and not started again: %s",
-                job->name, job_state_in_words(job->arena, job));
+    return fail_with_status(error, status > 0 && status < 256 ? status : STATUS_INTERNAL,
+                            *next > old ? "job %s started again, and has ended: %s"
+                                        : "job %s has ended, and not started again: %s",
+                            job->name, job_state_in_words(job->arena, job));
 }
 
 static bool await_next(struct job *job, struct vigil *vigil, int old, int *next,
@@ -70,13 +70,13 @@ static bool await_next(struct job *job, struct vigil *vigil, int old, int *next,
 {
     for (bool in_time = true; in_time && job->is_running;) {
         struct arena arena = {0};
-        json_t *reply = job_ask(job, TOPIC_STATUS, NULL, error);
+        json_t *reply = job_ask(job, QUERY_STATUS, NULL, error);
         struct latest latest = latest_generation(reply);
         const char *awaited = vigil_describe(&arena, reply);
         bool has_begun = latest.number > old && latest.has_begun_everywhere;
         if (!has_begun && job->is_running && vigil_should_remark(vigil))
-            say(SAY_INFO, "waiting for %s", awaited);
-        error_set(error, STATUS_TIMED_OUT, "job %s has not restarted in time, and waits for %s",
+            log_info("waiting for %s", awaited);
+        error_set(error, ERROR_TIMED_OUT, "job %s has not restarted in time, and waits for %s",
                   job->name, awaited);
         json_decref(reply);
         arena_free(&arena);
@@ -109,7 +109,7 @@ static bool drops_updates(const json_t *reply)
 
 static bool check_job(struct job *job, bool is_forced, int *number, struct error *error)
 {
-    json_t *reply = job_ask(job, TOPIC_STATUS, NULL, error);
+    json_t *reply = job_ask(job, QUERY_STATUS, NULL, error);
     if (!reply)
         return false;
     struct latest latest = latest_generation(reply);
@@ -117,13 +117,14 @@ static bool check_job(struct job *job, bool is_forced, int *number, struct error
     json_decref(reply);
     *number = latest.number;
     if (!latest.runs_somewhere)
-        return refuse(error,
-                      "job %s has no workers to restart just now; 'longboat status' says why",
-                      job->name);
-    return !is_unsafe || refuse(error,
-                                "job %s has updates to its tables that no save has, and a restart "
-                                "would drop them; give --force to restart all the same",
-                                job->name);
+        return fail_invalid(error,
+                            "job %s has no workers to restart just now; 'longboat status' says why",
+                            job->name);
+    return !is_unsafe ||
+           fail_invalid(error,
+                        "job %s has updates to its tables that no save has, and a restart "
+                        "would drop them; give --force to restart all the same",
+                        job->name);
 }
 
 static int run(struct invocation *invocation)
@@ -136,13 +137,13 @@ static int run(struct invocation *invocation)
         !check_job(&job, option(options, "force")->number, &old, &error))
         return error_report(&error);
     struct vigil vigil = vigil_begin(option(options, "timeout")->number);
-    if (!job_order(&job, ORDER_RESTART, &error))
+    if (!job_order(&job, CONTROL_RESTART, &error))
         return error_report(&error);
     if (option(options, "no-wait")->number)
         return 0;
     if (!await_next(&job, &vigil, old, &next, &error))
         return error_report(&error);
-    say(SAY_INFO,
+    log_info(
         "generation %d has started, after %s; 'longboat status' shows whether it keeps running",
         next, words_duration(invocation->arena, clock_seconds(clock_now() - vigil.began)));
     return 0;

@@ -9,7 +9,7 @@ enum {
 };
 
 struct sample {
-    json_t *reply; /* on TOPIC_STATUS, or NULL */
+    json_t *reply; /* on QUERY_STATUS, or NULL */
     millis at;
 };
 

@@ -90,7 +90,7 @@ static json_t *silent_node(const struct job *job, const json_t *recorded, const 
     snapshot_copy(node, part, "node_rank:i");
     json_object_set_new(node, "state", json_string(state_of_silent(launcher, recorded)));
     json_object_set_new(node, "why", why_silent(recorded));
-    json_object_set_new(node, "folder", json_text(launcher ? launcher->folder : NULL));
+    json_object_set_new(node, "folder", json_text(launcher ? launcher->dir : NULL));
     json_object_set_new(node, "gpus", json_array());
     return node;
 }

@@ -1,5 +1,5 @@
 /* `longboat stacks`: where each rank of a running job is. */
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/watch/jobs.h"
 #include "cli/watch/ranks.h"
@@ -7,8 +7,8 @@
 #include "cli/watch/table.h"
 #include "cli/watch/words.h"
 #include "job/secrets.h"
+#include "observe/roles_json.h"
 #include "observe/stacks/comparison.h"
-#include "observe/told_roles.h"
 
 #include <stdio.h>
 
@@ -75,16 +75,16 @@ static int show(const struct invocation *invocation, const struct job *job, cons
                  : json_array_size(ranks) ? 0
                                           : STATUS_USAGE;
     if (json_array_size(ranks) == 0)
-        say(SAY_ERROR, "job %s has no %s%s just now", harmless_line(arena, job->name),
-            choice->text ? "rank " : "workers", choice->text ? choice->text : "");
+        log_error("job %s has no %s%s just now", text_printable_line(arena, job->name),
+                  choice->text ? "rank " : "workers", choice->text ? choice->text : "");
     else if (option(&invocation->options, "json")->number)
         print_json(&comparison, missing);
     else
         print_text(&comparison);
     fflush(stdout);
     for (size_t i = 0; i < json_array_size(missing); i++)
-        say(SAY_WARNING, "no answer from %s",
-            harmless_line(arena, json_string_value(json_array_get(missing, i))));
+        log_warning("no answer from %s",
+                    text_printable_line(arena, json_string_value(json_array_get(missing, i))));
     json_decref(comparison.groups);
     json_decref(missing);
     json_decref(ranks);
@@ -99,7 +99,7 @@ static int run(struct invocation *invocation)
     if (!rank_choice_read(&invocation->options, &choice, &error) ||
         !job_find(invocation, JOB_RUNNING, &job, &error))
         return error_report(&error);
-    json_t *reply = job_ask(&job, TOPIC_STACKS, NULL, &error);
+    json_t *reply = job_ask(&job, QUERY_STACKS, NULL, &error);
     int status = reply ? show(invocation, &job, reply, &choice) : error_report(&error);
     json_decref(reply);
     return status;

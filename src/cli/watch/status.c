@@ -7,7 +7,7 @@
 #include "cli/watch/table.h"
 #include "cli/watch/view.h"
 #include "cli/watch/words.h"
-#include "job/folders.h"
+#include "job/dirs.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
 
@@ -117,7 +117,7 @@ static void write_list(const struct view *view, const json_t *model)
     if (strrchr(name, '-') && isatty(STDOUT_FILENO)) {
         buffer_add(view->out, "\n");
         view_say(view, "For more on one: longboat status %s",
-                 harmless_line(view->arena, strrchr(name, '-') + 1));
+                 text_printable_line(view->arena, strrchr(name, '-') + 1));
     }
 }
 
@@ -136,11 +136,11 @@ static json_t *list_jobs(const struct display_rules *rules, int *alive)
         bool stands_in = *alive == 0 && !rules->json && i >= jobs.count - LATEST_FEW;
         if (!rules->all && !stands_in && !launcher_is_alive(job_spokesman(job)))
             continue;
-        json_t *reply = job->is_running ? job_ask(job, TOPIC_STATUS, NULL, &error) : NULL;
+        json_t *reply = job->is_running ? job_ask(job, QUERY_STATUS, NULL, &error) : NULL;
         json_array_append_new(briefs, snapshot_brief(job, reply, NULL));
         json_decref(reply);
     }
-    const char *state = folders_state(&arena);
+    const char *state = dirs_state(&arena);
     json_t *submissions =
         state && timed_is_blocked(state) ? json_array() : submitted_list(rules->all);
     arena_free(&arena);
@@ -174,7 +174,7 @@ static void take_sample(struct watcher *watcher)
     json_decref(watcher->before.reply);
     watcher->before = watcher->now;
     watcher->now.reply =
-        job->is_running ? job_ask(job, TOPIC_STATUS, NULL, &watcher->trouble) : NULL;
+        job->is_running ? job_ask(job, QUERY_STATUS, NULL, &watcher->trouble) : NULL;
     watcher->now.at = clock_now();
     if (watcher->before.reply && !job->is_running)
         job_await_launchers(job);

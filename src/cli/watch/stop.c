@@ -1,5 +1,5 @@
 /* `longboat stop`: ends a job on all its nodes. */
-#include "base/say.h"
+#include "base/log.h"
 #include "cli/watch/patience.h"
 #include "cli/watch/submitted.h"
 #include "cli/watch/words.h"
@@ -21,12 +21,12 @@ static bool await_end(struct job *job, struct vigil *vigil, bool is_killed, stru
     const char *hint = is_killed ? "" : "; 'longboat stop --now' kills the workers";
     for (bool in_time = true; in_time;) {
         struct arena arena = {0};
-        json_t *reply = job_ask(job, TOPIC_STATUS, NULL, error);
+        json_t *reply = job_ask(job, QUERY_STATUS, NULL, error);
         const char *awaited = vigil_describe(&arena, reply);
         if (job->is_running && vigil_should_remark(vigil))
-            say(SAY_INFO, "waiting for %s%s", awaited, hint);
+            log_info("waiting for %s%s", awaited, hint);
         in_time = job->is_running && vigil_pause(vigil);
-        error_set(error, STATUS_TIMED_OUT, "job %s has not ended in time, and waits for %s%s",
+        error_set(error, ERROR_TIMED_OUT, "job %s has not ended in time, and waits for %s%s",
                   job->name, awaited, hint);
         json_decref(reply);
         arena_free(&arena);
@@ -43,7 +43,7 @@ static int run(struct invocation *invocation)
         return error_report(&error);
     struct vigil vigil = vigil_begin(option(&invocation->options, "timeout")->number);
     /* It may end before it has said that it will. */
-    if ((!job_order(&job, is_killed ? ORDER_KILL : ORDER_STOP, &error) && job.is_running) ||
+    if ((!job_order(&job, is_killed ? CONTROL_KILL : CONTROL_STOP, &error) && job.is_running) ||
         !await_end(&job, &vigil, is_killed, &error))
         return error_report(&error);
     job_await_launchers(&job);
@@ -51,12 +51,12 @@ static int run(struct invocation *invocation)
     bool has_failed = !is_killed && json_get_int(history, "status") == STATUS_INTERNAL &&
                       json_is_string(json_object_get(history, "error"));
     if (has_failed) /* as when a last save is missing */
-        error_set(&error, STATUS_INTERNAL, "%s", words_member(invocation->arena, history, "error"));
+        error_set(&error, ERROR_FAILED, "%s", words_member(invocation->arena, history, "error"));
     json_decref(history);
     if (has_failed)
         return error_report(&error);
-    say(SAY_INFO, "job %s has ended, after %s", job.name,
-        words_duration(invocation->arena, clock_seconds(clock_now() - vigil.began)));
+    log_info("job %s has ended, after %s", job.name,
+             words_duration(invocation->arena, clock_seconds(clock_now() - vigil.began)));
     return 0;
 }
 

@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "cli/watch/snapshot.h"
 #include "cli/watch/words.h"
-#include "job/folders.h"
+#include "job/dirs.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
 
@@ -18,37 +18,37 @@ enum {
 bool submitted_is_meant(const struct invocation *invocation)
 {
     const struct strlist *operands = &invocation->options.operands;
-    const char *state = folders_state(invocation->arena);
+    const char *state = dirs_state(invocation->arena);
     if (operands->count != 1 || !state ||
         text_equal(operands->items[0], getenv("LONGBOAT_SUBMISSION")))
         return false;
-    timed_folder_list(invocation->arena, state); /* finds out whether it hangs */
-    return !timed_is_blocked(state) && receipt_exists(invocation->arena, operands->items[0]);
+    timed_dir_list(invocation->arena, state); /* finds out whether it hangs */
+    return !timed_is_blocked(state) && job_record_exists(invocation->arena, operands->items[0]);
 }
 
 /* A cluster forgets its jobs, so what was seen of the end counts for more than what it says now. */
 bool submitted_refresh(struct submitted *job, struct error *error)
 {
-    struct receipt *receipt = &job->receipt;
+    struct job_record *job_record = &job->job_record;
     struct progress progress = {0};
     struct arena earlier = *job->arena;
     *job->arena = (struct arena){0};
-    bool is_known = job->back_end->inspect(receipt, &progress, error);
-    if (!is_known && !receipt->has_ended) {
+    bool is_known = job->back_end->inspect(job_record, &progress, error);
+    if (!is_known && !job_record->has_ended) {
         arena_free(job->arena);
         *job->arena = earlier;
         return false;
     }
     arena_free(&earlier);
     job->progress =
-        is_known ? progress : (struct progress){PROGRESS_ENDED, .where = receipt->back_end};
+        is_known ? progress : (struct progress){PROGRESS_ENDED, .where = job_record->back_end};
     if (is_known)
-        receipt_note_sighting(receipt, progress.stage == PROGRESS_ENDED, progress.status);
+        job_record_note_sighting(job_record, progress.stage == PROGRESS_ENDED, progress.status);
     if (job->progress.stage != PROGRESS_ENDED)
         return true;
-    if (job->progress.status != receipt->status)
+    if (job->progress.status != job_record->status)
         job->progress.detail = NULL;
-    job->progress.status = receipt->status;
+    job->progress.status = job_record->status;
     return true;
 }
 
@@ -57,19 +57,19 @@ int submitted_run(const struct cli_command *command, struct invocation *invocati
     struct arena scratch = {0};
     struct submitted job = {.arena = &scratch};
     struct error error;
-    if (!receipt_load(invocation->arena, invocation->options.operands.items[0], &job.receipt,
-                      &error))
+    if (!job_record_load(invocation->arena, invocation->options.operands.items[0], &job.job_record,
+                         &error))
         return error_report(&error);
-    job.receipt.arena = &scratch;
-    job.back_end = back_end_named(job.receipt.back_end);
+    job.job_record.arena = &scratch;
+    job.back_end = back_end_named(job.job_record.back_end);
     if (!job.back_end)
-        error_set(&error, STATUS_USAGE,
-                  "job %s has the back end '%s', which needs a newer Longboat", job.receipt.id,
-                  harmless_line(job.arena, job.receipt.back_end));
+        error_set(&error, ERROR_INVALID,
+                  "job %s has the back end '%s', which needs a newer Longboat", job.job_record.id,
+                  text_printable_line(job.arena, job.job_record.back_end));
     int status = job.back_end && submitted_refresh(&job, &error)
                      ? command->run_submitted(invocation, &job)
                      : error_report(&error);
-    receipt_free(&job.receipt);
+    job_record_free(&job.job_record);
     arena_free(&scratch);
     return status;
 }
@@ -93,18 +93,19 @@ const char *submitted_state_in_words(const struct submitted *job)
                             : stage_name(progress);
     if (!progress->detail)
         return state;
-    return arena_printf(job->arena, "%s: %s", state, harmless_line(job->arena, progress->detail));
+    return arena_printf(job->arena, "%s: %s", state,
+                        text_printable_line(job->arena, progress->detail));
 }
 
 static bool command_for(struct submitted *job, struct strlist words, struct strlist *command,
                         struct error *error)
 {
-    strlist_add(job->arena, &words, arena_printf(job->arena, "@%s", job->receipt.id));
+    strlist_add(job->arena, &words, arena_printf(job->arena, "@%s", job->job_record.id));
     return (job->progress.stage != PROGRESS_QUEUED &&
-            job->back_end->reach(&job->receipt, &job->progress, &words, command)) ||
-           refuse(error, "job %s cannot be asked; it %s %s", job->receipt.id,
-                  job->progress.stage == PROGRESS_ENDED ? "has" : "is",
-                  submitted_state_in_words(job));
+            job->back_end->reach(&job->job_record, &job->progress, &words, command)) ||
+           fail_invalid(error, "job %s cannot be asked; it %s %s", job->job_record.id,
+                        job->progress.stage == PROGRESS_ENDED ? "has" : "is",
+                        submitted_state_in_words(job));
 }
 
 bool submitted_ask(struct submitted *job, const char *name, const char *const *options,
@@ -133,37 +134,37 @@ int submitted_pass_on(struct submitted *job, const char *name, const struct opti
     return tool_wait(&tool);
 }
 
-static json_t *describe_receipt(const struct receipt *receipt)
+static json_t *describe_receipt(const struct job_record *job_record)
 {
-    return json_pack("{ss so so sf so}", "id", receipt->id, "back_end",
-                     json_text(receipt->back_end), "script", json_text(receipt->script),
-                     "submitted", receipt->submitted, "status",
-                     receipt->has_ended ? json_integer(receipt->status) : json_null());
+    return json_pack("{ss so so sf so}", "id", job_record->id, "back_end",
+                     json_text(job_record->back_end), "script", json_text(job_record->script),
+                     "submitted", job_record->submitted, "status",
+                     job_record->has_ended ? json_integer(job_record->status) : json_null());
 }
 
 json_t *submitted_list(bool all)
 {
     struct arena arena = {0};
-    const char *folder = receipts_folder(&arena);
-    struct receipts receipts =
-        receipts_load(&arena, folder ? timed_folder_list(&arena, folder) : (struct strlist){0});
+    const char *dir = job_records_dir(&arena);
+    struct job_records job_records =
+        job_records_load(&arena, dir ? timed_dir_list(&arena, dir) : (struct strlist){0});
     json_t *list = json_array();
-    for (int i = 0; i < receipts.count; i++)
-        if (all || !receipts.items[i].has_ended)
-            json_array_append_new(list, describe_receipt(&receipts.items[i]));
-    receipts_free(&receipts);
+    for (int i = 0; i < job_records.count; i++)
+        if (all || !job_records.items[i].has_ended)
+            json_array_append_new(list, describe_receipt(&job_records.items[i]));
+    job_records_free(&job_records);
     arena_free(&arena);
     return list;
 }
 
 static json_t *snapshot_from_receipt(const struct submitted *job)
 {
-    const struct receipt *receipt = &job->receipt;
-    json_t *snapshot =
-        json_pack("{si sf ss so ss s[] s[] s[] s[]}", "version", SNAPSHOT_VERSION, "time",
-                  clock_wall(), "name", receipt->id, "script", json_text(receipt->script), "state",
-                  job->progress.stage == PROGRESS_RUNNING ? "starting" : stage_name(&job->progress),
-                  "restarts", "nodes", "ranks", "missing");
+    const struct job_record *job_record = &job->job_record;
+    json_t *snapshot = json_pack(
+        "{si sf ss so ss s[] s[] s[] s[]}", "version", SNAPSHOT_VERSION, "time", clock_wall(),
+        "name", job_record->id, "script", json_text(job_record->script), "state",
+        job->progress.stage == PROGRESS_RUNNING ? "starting" : stage_name(&job->progress),
+        "restarts", "nodes", "ranks", "missing");
     snapshot_copy(snapshot, NULL,
                   "job_id:t host:t started:n ended:n outcome:t status:i generation:i node_count:i "
                   "rank_count:i step:i steps_per_second:n cause:t error:t counted_restarts:i "
@@ -178,13 +179,13 @@ static json_t *snapshot_from_launcher(struct submitted *job, bool all, struct er
     const char *const options[] = {"--json", all ? "--all" : NULL, NULL};
     if (!submitted_ask(job, "status", options, &result, error)) {
         if (result.status == STATUS_USAGE) /* it knows of no such job */
-            error_set(error, STATUS_INTERNAL, "no launcher has started yet; setup may be running");
+            error_set(error, ERROR_FAILED, "no launcher has started yet; setup may be running");
         return NULL;
     }
     const char *start = strstr(result.output, "{\"version\"");
     json_t *snapshot = start ? json_loads(start, JSON_DISABLE_EOF_CHECK, NULL) : NULL;
     if (!snapshot)
-        error_set(error, STATUS_INTERNAL, "its launcher gave no status");
+        error_set(error, ERROR_FAILED, "its launcher gave no status");
     return snapshot;
 }
 
@@ -202,7 +203,7 @@ json_t *submitted_snapshot(struct submitted *job, bool all)
         json_object_update_new(snapshot,
                                json_pack("{ss ss si}", "state", "ended", "outcome",
                                          outcome_of(progress->status), "status", progress->status));
-    json_t *submission = describe_receipt(&job->receipt);
+    json_t *submission = describe_receipt(&job->job_record);
     json_object_update_new(submission, json_pack("{ss so so}", "stage", stage_name(progress),
                                                  "where", json_text(progress->where), "detail",
                                                  json_text(progress->detail)));

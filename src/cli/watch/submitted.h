@@ -8,7 +8,7 @@
 
 struct submitted {
     struct arena *arena;
-    struct receipt receipt;
+    struct job_record job_record;
     const struct back_end *back_end;
     struct progress progress;
     int failed_looks; /* in a row, while waiting for it */

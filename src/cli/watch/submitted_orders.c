@@ -1,5 +1,5 @@
 /* `logs`, `stop`, `restart` and `stacks` of a submitted job. */
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "cli/watch/patience.h"
 #include "cli/watch/submitted.h"
@@ -10,25 +10,25 @@
 
 enum {
     SHORTEST_PAUSE = 50,
-    LONGEST_PAUSE = 5000,
+    MAX_PAUSE = 5000,
     /* From a node's start to its launcher's, unless the user is waiting for output anyway. */
     LAUNCHER_PATIENCE = 15000,
     /* In a long wait that is five minutes, in which a controller can be restarted. */
-    MOST_FAILED_LOOKS = 60,
+    MAX_FAILED_LOOKS = 60,
 };
 
 static bool look(struct submitted *job, struct error *error)
 {
     job->failed_looks = submitted_refresh(job, error) ? 0 : job->failed_looks + 1;
     if (job->failed_looks == 1)
-        say(SAY_WARNING, "cannot see the job, and trying again: %s", error->message);
-    return job->failed_looks < MOST_FAILED_LOOKS;
+        log_warning("cannot see the job, and trying again: %s", error->message);
+    return job->failed_looks < MAX_FAILED_LOOKS;
 }
 
 /* Each look costs the cluster's controller something, so they grow rarer. */
 static bool look_again(struct submitted *job, const struct vigil *vigil, struct error *error)
 {
-    millis pause = clock_earlier(SHORTEST_PAUSE + (clock_now() - vigil->began) / 4, LONGEST_PAUSE);
+    millis pause = clock_earlier(SHORTEST_PAUSE + (clock_now() - vigil->began) / 4, MAX_PAUSE);
     poll(NULL, 0, (int)clock_later(clock_earlier(pause, vigil->deadline - clock_now()), 0));
     return look(job, error);
 }
@@ -50,15 +50,15 @@ static bool await_launcher(struct submitted *job, bool through_queue, struct err
             (job->progress.stage == PROGRESS_QUEUED && !through_queue))
             return false;
         if (vigil_should_remark(&vigil))
-            say(SAY_INFO, "waiting for the launchers of job %s, which is %s", job->receipt.id,
-                submitted_state_in_words(job));
+            log_info("waiting for the launchers of job %s, which is %s", job->job_record.id,
+                     submitted_state_in_words(job));
         if (!look_again(job, &vigil, error))
             return false;
     }
     return true;
 }
 
-/* Hosts that share no folder each have only their own ranks' logs. */
+/* Hosts that share no directory each have only their own ranks' logs. */
 static void turn_to_rank(struct submitted *job, const struct option_value *rank)
 {
     const char *const options[] = {"--tail=1", option_value_as_word(job->arena, rank), NULL};
@@ -69,7 +69,7 @@ static void turn_to_rank(struct submitted *job, const struct option_value *rank)
         if (submitted_ask(job, "logs", options, &(struct tool_result){0}, &(struct error){0}))
             return;
         if (vigil_should_remark(&vigil))
-            say(SAY_INFO, "looking for rank %s on the job's hosts", rank->text);
+            log_info("looking for rank %s on the job's hosts", rank->text);
     }
     progress->place = 0;
 }
@@ -86,9 +86,8 @@ static int logs_of_ended(struct submitted *job, const struct options *options)
     if (has_files && (is_picky || (probe.output_length > 0 && text_is_blank(probe.errors))))
         return submitted_pass_on(job, "logs", options);
     if (is_picky || probe.output_length > 0)
-        say(SAY_WARNING,
-            "not all ranks' logs are within reach, so this is all that the nodes showed");
-    if (job->back_end->replay(&job->receipt, &error))
+        log_warning("not all ranks' logs are within reach, so this is all that the nodes showed");
+    if (job->back_end->replay(&job->job_record, &error))
         return 0;
     return has_files ? submitted_pass_on(job, "logs", options) : error_report(&error);
 }
@@ -99,10 +98,10 @@ static int logs_of_running(struct submitted *job, const struct options *options)
     int status = submitted_pass_on(job, "logs", options);
     if (status != STATUS_SIGNAL_BASE + SIGTERM && status != STATUS_SIGNAL_BASE + SIGKILL)
         return status;
-    say(SAY_INFO,
+    log_info(
         "the cluster has stopped the node that was followed; 'longboat logs %s' shows what is kept "
         "of the rest",
-        job->receipt.id);
+        job->job_record.id);
     return 0;
 }
 
@@ -113,13 +112,13 @@ int submitted_logs(struct invocation *invocation, struct submitted *job)
     struct error error;
     if (job->progress.stage == PROGRESS_QUEUED && !follows) {
         /* It may have run before it was queued again. */
-        job->back_end->replay(&job->receipt, &error);
-        say(SAY_INFO, "job %s is %s; -f waits for it", job->receipt.id,
-            submitted_state_in_words(job));
+        job->back_end->replay(&job->job_record, &error);
+        log_info("job %s is %s; -f waits for it", job->job_record.id,
+                 submitted_state_in_words(job));
         return 0;
     }
     if (!await_launcher(job, follows, &error)) {
-        job->back_end->replay(&job->receipt, &(struct error){0});
+        job->back_end->replay(&job->job_record, &(struct error){0});
         return error_report(&error);
     }
     return job->progress.stage == PROGRESS_ENDED ? logs_of_ended(job, options)
@@ -129,7 +128,7 @@ int submitted_logs(struct invocation *invocation, struct submitted *job)
 static bool is_not_over(const struct submitted *job, struct error *error)
 {
     return job->progress.stage != PROGRESS_ENDED ||
-           refuse(error, "job %s has %s", job->receipt.id, submitted_state_in_words(job));
+           fail_invalid(error, "job %s has %s", job->job_record.id, submitted_state_in_words(job));
 }
 
 static bool await_end(struct submitted *job, struct vigil *vigil, const char *hint,
@@ -139,10 +138,10 @@ static bool await_end(struct submitted *job, struct vigil *vigil, const char *hi
         return false;
     while (job->progress.stage != PROGRESS_ENDED) {
         if (clock_now() >= vigil->deadline)
-            return fail(error, STATUS_TIMED_OUT, "job %s has not ended in time%s", job->receipt.id,
-                        hint);
+            return fail(error, ERROR_TIMED_OUT, "job %s has not ended in time%s",
+                        job->job_record.id, hint);
         if (vigil_should_remark(vigil))
-            say(SAY_INFO, "waiting for job %s to end%s", job->receipt.id, hint);
+            log_info("waiting for job %s to end%s", job->job_record.id, hint);
         if (!look_again(job, vigil, error))
             return false;
     }
@@ -154,12 +153,12 @@ int submitted_stop(struct invocation *invocation, struct submitted *job)
     bool is_killed = option(&invocation->options, "now")->number;
     struct vigil vigil = vigil_begin(option(&invocation->options, "timeout")->number);
     struct error error;
-    if (!is_not_over(job, &error) || !job->back_end->cancel(&job->receipt, is_killed, &error) ||
+    if (!is_not_over(job, &error) || !job->back_end->cancel(&job->job_record, is_killed, &error) ||
         !await_end(job, &vigil, is_killed ? "" : "; 'longboat stop --now' kills the workers",
                    &error))
         return error_report(&error);
-    say(SAY_INFO, "job %s has ended, after %s", job->receipt.id,
-        words_duration(job->arena, clock_seconds(clock_now() - vigil.began)));
+    log_info("job %s has ended, after %s", job->job_record.id,
+             words_duration(job->arena, clock_seconds(clock_now() - vigil.began)));
     return 0;
 }
 

@@ -9,7 +9,7 @@
 #include <string.h>
 
 enum {
-    MOST_RESTARTS_SHOWN = 8,
+    MAX_RESTARTS_SHOWN = 8,
     LABEL_WIDTH = 10,
 };
 
@@ -190,14 +190,14 @@ static void write_facts(const struct view *view, const json_t *job)
                    i                                               ? ""
                    : json_is_number(json_object_get(job, "ended")) ? "missing"
                                                                    : "no answer",
-                   harmless_line(arena, json_string_value(json_array_get(missing, i))));
+                   text_printable_line(arena, json_string_value(json_array_get(missing, i))));
 }
 
 static void write_restarts(const struct view *view, const json_t *restarts)
 {
     size_t count = json_array_size(restarts);
     size_t first =
-        count > MOST_RESTARTS_SHOWN && !view->is_complete ? count - MOST_RESTARTS_SHOWN : 0;
+        count > MAX_RESTARTS_SHOWN && !view->is_complete ? count - MAX_RESTARTS_SHOWN : 0;
     struct table table = table_begin(view->arena, "RESTART|>FROM GEN|>TOOK|CAUSE");
     for (size_t i = first; i < count; i++) {
         const json_t *restart = json_array_get(restarts, i);

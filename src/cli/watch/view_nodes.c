@@ -10,7 +10,7 @@
 #include <math.h>
 
 enum {
-    MOST_ROWS = 16,
+    MAX_ROWS = 16,
     /* Silence this long is worth a note. */
     QUIET_SECONDS = 60,
 };
@@ -185,12 +185,12 @@ void view_ranks(const struct view *view, const json_t *snapshot)
 {
     const json_t *ranks = json_object_get(snapshot, "ranks");
     size_t count = json_array_size(ranks), shown = 0;
-    bool is_cut = count > MOST_ROWS && !view->is_complete && !view->ranks->text;
+    bool is_cut = count > MAX_ROWS && !view->is_complete && !view->ranks->text;
     const char *usual = usual_state(view, ranks);
     struct table table =
         table_begin(view->arena,
                     ">RANK|ROLE|>NODE|>PID|STATE|>CPU|>MEMORY|>STEP|>STEPS/S|SECTION|STANDBY|NOTE");
-    for (size_t i = 0; i < count && !(is_cut && shown == MOST_ROWS); i++) {
+    for (size_t i = 0; i < count && !(is_cut && shown == MAX_ROWS); i++) {
         const json_t *rank = json_array_get(ranks, i);
         bool stands_out =
             !text_equal(state_of_rank(view, rank), usual) || *note_on_rank(view, rank);
@@ -203,8 +203,8 @@ void view_ranks(const struct view *view, const json_t *snapshot)
     table_write(&table, view->out, view->width);
     if (is_cut)
         view_say(view, "%zu more ranks%s%s%s; --rank LIST or --all shows them.", count - shown,
-                 shown < MOST_ROWS ? " (" : "", shown < MOST_ROWS ? usual : "",
-                 shown < MOST_ROWS ? ")" : "");
+                 shown < MAX_ROWS ? " (" : "", shown < MAX_ROWS ? usual : "",
+                 shown < MAX_ROWS ? ")" : "");
     write_servers(view, ranks);
 }
 
@@ -227,6 +227,6 @@ void view_gpus(const struct view *view, const json_t *snapshot)
             table_add(&table, "%s", words_member(view->arena, gpu, "name"));
         }
     }
-    if (count <= MOST_ROWS || view->is_complete)
+    if (count <= MAX_ROWS || view->is_complete)
         table_write(&table, view->out, view->width);
 }

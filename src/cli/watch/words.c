@@ -12,7 +12,7 @@
 
 const char *words_member(struct arena *arena, const json_t *object, const char *key)
 {
-    return harmless_line(arena, json_get_text(object, key));
+    return text_printable_line(arena, json_get_text(object, key));
 }
 
 const char *words_duration(struct arena *arena, double seconds)
@@ -79,7 +79,7 @@ const char *words_outcome(struct arena *arena, const char *outcome, int status)
     for (size_t i = 0; i < COUNT_OF(phrases); i++)
         if (text_equal(outcome, phrases[i][0]))
             outcome = phrases[i][1];
-    outcome = harmless_line(arena, outcome);
+    outcome = text_printable_line(arena, outcome);
     return status ? arena_printf(arena, "%s (%d)", outcome, status) : outcome;
 }
 

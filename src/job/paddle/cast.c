@@ -25,7 +25,7 @@ static bool add_listed(struct cast *cast, const char *source, const char *text, 
 {
     struct endpoint endpoint;
     if (!endpoint_parse(cast->arena, text, &endpoint) || !host_is_valid(endpoint.host))
-        return refuse(error, "%s: '%s' is not HOST:PORT", source, text);
+        return fail_invalid(error, "%s: '%s' is not HOST:PORT", source, text);
     if (strlist_find(&cast->hosts, endpoint.host) < 0)
         strlist_add(cast->arena, &cast->hosts, endpoint.host);
     strlist_add(cast->arena, &cast->endpoints, text);
@@ -37,7 +37,7 @@ int cast_add(struct cast *cast, enum role role, struct cast_entry entry, struct 
     struct strlist listed = strlist_split(cast->arena, entry.list, ',');
     int count = listed.count ? listed.count : entry.count >= 0 ? entry.count : entry.fallback;
     if (entry.count >= 0 && entry.count != count) {
-        error_set(error, STATUS_USAGE, "%s lists %d %s%s, but their number is given as %d",
+        error_set(error, ERROR_INVALID, "%s lists %d %s%s, but their number is given as %d",
                   entry.list_source, count, role_name(role), plural(count), entry.count);
         return -1;
     }
@@ -72,21 +72,22 @@ bool cast_read_nodes(const struct cast *cast, struct job_spec *spec, const char 
     if (cast->hosts.count <= 1)
         return true;
     if (strlist_find(&cast->endpoints, "") >= 0)
-        return refuse(error, "both %s and %s are listed, so every role needs a list, not a count",
-                      cast->hosts.items[0], cast->hosts.items[1]);
+        return fail_invalid(error,
+                            "both %s and %s are listed, so every role needs a list, not a count",
+                            cast->hosts.items[0], cast->hosts.items[1]);
     if (strlist_find(&cast->hosts, "localhost") >= 0 &&
         strlist_find(&cast->hosts, "127.0.0.1") >= 0)
-        return refuse(error,
-                      "both localhost and 127.0.0.1 are listed; name each machine in one way");
-    if (cast->hosts.count > MOST_NODES)
-        return refuse(error, "the lists name more than %d hosts", MOST_NODES);
+        return fail_invalid(
+            error, "both localhost and 127.0.0.1 are listed; name each machine in one way");
+    if (cast->hosts.count > MAX_NODES)
+        return fail_invalid(error, "the lists name more than %d hosts", MAX_NODES);
     if (!nodes_find_self(spec, "the lists of servers and trainers", own_address, error))
         return false;
-    struct meeting_rules *meeting = &spec->meeting;
-    meeting->min_nodes = meeting->max_nodes = cast->hosts.count;
-    meeting->rank = spec->nodes.self;
-    meeting->address = cast->hosts.items[spec->nodes.self];
-    meeting->scope = describe_lists(cast);
+    struct rdzv_config *rdzv = &spec->rdzv;
+    rdzv->min_nodes = rdzv->max_nodes = cast->hosts.count;
+    rdzv->rank = spec->nodes.self;
+    rdzv->address = cast->hosts.items[spec->nodes.self];
+    rdzv->scope = describe_lists(cast);
     return true;
 }
 
@@ -114,16 +115,17 @@ static bool place_workers(const struct cast *cast, struct job_spec *spec, struct
         struct endpoint endpoint = endpoint_of(cast, spec, ports, rank);
         const char *text = endpoint_format(spec->arena, endpoint.host, endpoint.port);
         enum role role = role_of_rank(&cast->counts, rank).role;
-        if (endpoint.port >= LARGEST_PORT && !*cast->endpoints.items[rank])
-            return refuse(error, "%d workers from port %d on need ports above %d",
-                          cast->endpoints.count, ports.first, LARGEST_PORT);
+        if (endpoint.port >= MAX_PORT && !*cast->endpoints.items[rank])
+            return fail_invalid(error, "%d workers from port %d on need ports above %d",
+                                cast->endpoints.count, ports.first, MAX_PORT);
         if (endpoint.port && strlist_find(&spec->ports.endpoints, text) >= 0)
-            return refuse(error, "two workers would listen on %s", text);
+            return fail_invalid(error, "two workers would listen on %s", text);
         strlist_add(spec->arena, &spec->ports.endpoints, text);
         if (!text_equal(endpoint.host, spec->nodes.hosts.items[spec->nodes.self]))
             continue;
-        if (spec->workers == MOST_WORKERS)
-            return refuse(error, "a node runs at most %d workers over all roles", MOST_WORKERS);
+        if (spec->workers == MAX_WORKERS)
+            return fail_invalid(error, "a node runs at most %d workers over all roles",
+                                MAX_WORKERS);
         ranks[spec->workers++] = rank;
         spec->helpers.of[role] += role != ROLE_TRAINER;
     }
@@ -137,18 +139,17 @@ static int unlisted_port(const struct job_spec *spec, struct endpoint from)
 {
     while (strlist_find(&spec->ports.endpoints,
                         endpoint_format(spec->arena, from.host, from.port)) >= 0)
-        from.port = from.port % LARGEST_PORT + 1;
+        from.port = from.port % MAX_PORT + 1;
     return from.port;
 }
 
 /* Launchers that know each other only from the lists meet beside the barrier. */
 static void choose_meeting_place(struct job_spec *spec, struct endpoint place)
 {
-    place.port = unlisted_port(spec, (struct endpoint){place.host, place.port % LARGEST_PORT + 1});
-    spec->meeting.way = MEET_AT_ADDRESS;
-    spec->meeting.coordinator = place;
-    spec->meeting.hosting =
-        text_equal(place.host, spec->meeting.address) ? HOST_ALWAYS : HOST_NEVER;
+    place.port = unlisted_port(spec, (struct endpoint){place.host, place.port % MAX_PORT + 1});
+    spec->rdzv.way = RDZV_ADDRESS;
+    spec->rdzv.coordinator = place;
+    spec->rdzv.hosting = text_equal(place.host, spec->rdzv.address) ? HOST_ALWAYS : HOST_NEVER;
 }
 
 /* A free port must not be one that was just taken from the start of the same range. */
@@ -169,8 +170,8 @@ bool cast_finish(const struct cast *cast, struct job_spec *spec, struct cast_por
                  struct error *error)
 {
     if (cast->endpoints.count == 0)
-        return refuse(error,
-                      "a parameter-server job needs a server or a trainer, and both counts are 0");
+        return fail_invalid(
+            error, "a parameter-server job needs a server or a trainer, and both counts are 0");
     if (!place_workers(cast, spec, ports, error))
         return false;
     struct endpoint barrier = endpoint_of(cast, spec, ports, cast->counts.of[ROLE_TRAINER]);
@@ -185,7 +186,7 @@ bool cast_finish(const struct cast *cast, struct job_spec *spec, struct cast_por
     if (!barrier.port && ports.first)
         barrier.port = ports.first + cast->endpoints.count;
     spec->ports.barrier = endpoint_format(spec->arena, barrier.host, barrier.port);
-    if (cast->hosts.count > 1 && spec->meeting.way == MEET_NOBODY)
+    if (cast->hosts.count > 1 && spec->rdzv.way == RDZV_NONE)
         choose_meeting_place(spec, barrier);
     keep_free_ports_apart(spec, barrier.port);
     return true;

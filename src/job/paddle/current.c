@@ -44,17 +44,18 @@ static bool read_devices(struct job_spec *spec, struct paddle_settings *settings
                                error))
         return false;
     if (positions.count == 0 && !devices.listed && !text_equal(devices.type, "gpu"))
-        return refuse(error, "cannot count devices of type %s; list them in %s or with --devices",
-                      devices.type, devices.variable);
+        return fail_invalid(error,
+                            "cannot count devices of type %s; list them in %s or with --devices",
+                            devices.type, devices.variable);
     const struct option_value *count = option(options, "nproc_per_node");
     spec->workers = count->source ? (int)count->number : positions.count ? positions.count : 1;
     if (positions.count > 0 && spec->workers > positions.count &&
         spec->dialect != &paddle_rpc_dialect)
-        return refuse(error,
-                      "%s asks for %d workers, but only %d device%s can be used; run with "
-                      "%s='' to train on CPUs",
-                      count->source, spec->workers, positions.count, plural(positions.count),
-                      devices.variable);
+        return fail_invalid(error,
+                            "%s asks for %d workers, but only %d device%s can be used; run with "
+                            "%s='' to train on CPUs",
+                            count->source, spec->workers, positions.count, plural(positions.count),
+                            devices.variable);
     settings->device_variable = paddle_device_variable(spec->arena, &devices);
     settings->backend = positions.count == 0 ? "gloo" : devices.custom ? "xccl" : NULL;
     if (spec->workers == 1 && positions.count > 0)
@@ -79,9 +80,9 @@ static bool read_static_nodes(struct job_spec *spec, const struct options *optio
     if (!nodes_read_list(spec, ips->source, ips->text, error))
         return false;
     if (spec->nodes.hosts.count > 1 && strlist_find(&spec->nodes.hosts, "127.0.0.1") >= 0)
-        return refuse(error,
-                      "%s lists 127.0.0.1 among several nodes, which the others cannot reach",
-                      ips->source);
+        return fail_invalid(error,
+                            "%s lists 127.0.0.1 among several nodes, which the others cannot reach",
+                            ips->source);
     return nodes_find_self(spec, ips->source, option(options, "host")->text, error) &&
            nodes_assign_ports(spec, (int)port->number, port->source != NULL, error);
 }
@@ -99,7 +100,7 @@ static bool read_meeting_nodes(struct job_spec *spec, const struct options *opti
     }
     /* Paddle adds the rank as it was given, so the default of -1 starts one port lower. */
     int64_t first = fixed_port + option(options, "rank")->number;
-    return endpoints_in_sequence(spec, first > INT_MAX - MOST_WORKERS ? 0 : (int)first, error);
+    return endpoints_in_sequence(spec, first > INT_MAX - MAX_WORKERS ? 0 : (int)first, error);
 }
 
 static bool read_mode(struct job_spec *spec, struct paddle_settings *settings,
@@ -111,7 +112,7 @@ static bool read_mode(struct job_spec *spec, struct paddle_settings *settings,
     spec->dialect = text_equal(mode->text, "rpc") ? &paddle_rpc_dialect : &dialect;
     if (spec->dialect == &paddle_rpc_dialect && !master_is_given(spec, options) &&
         !text_equal(option(options, "nnodes")->text, "auto"))
-        return refuse(error, "%s rpc needs --master HOST:PORT", mode->source);
+        return fail_invalid(error, "%s rpc needs --master HOST:PORT", mode->source);
     return read_devices(spec, settings, options, error) &&
            (is_static(spec, options) ? read_static_nodes(spec, options, error)
                                      : read_meeting_nodes(spec, options, error));

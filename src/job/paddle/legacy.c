@@ -1,8 +1,8 @@
 /* python -m paddle.distributed.fleet.launch, in collective mode. */
 #include "base/address.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/range.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "job/common_options.h"
 #include "job/paddle/legacy_elastic.h"
@@ -40,8 +40,8 @@ static void describe_job(struct plan *plan)
     env_set(env, "PADDLE_WORLD_DEVICE_IDS", world_device_ids(plan));
     env_set(env, "PADDLE_WITH_GLOO", env_get_or(&plan->spec->inherited, "PADDLE_WITH_GLOO", "0"));
     env_set(env, "PADDLE_GLOO_RENDEZVOUS", "3");
-    env_set(env, "PADDLE_GLOO_FS_PATH", paddle_gloo_folder(plan));
-    if (plan->spec->meeting.way == MEET_THROUGH_ETCD)
+    env_set(env, "PADDLE_GLOO_FS_PATH", paddle_gloo_dir(plan));
+    if (plan->spec->rdzv.way == RDZV_ETCD)
         legacy_elastic_describe_job(plan);
 }
 
@@ -58,7 +58,7 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
 
 static void write_files(struct plan *plan)
 {
-    folder_make(paddle_gloo_folder(plan), 0700);
+    dir_make(paddle_gloo_dir(plan), 0700);
     const char *endpoints = strlist_join(&plan->arena, &plan->generation->endpoints, "\n");
     plan_write_file(plan, paddle_log_path(plan, "endpoints.log"),
                     arena_printf(&plan->arena, "PADDLE_TRAINER_ENDPOINTS: \n%s", endpoints), true,
@@ -76,8 +76,8 @@ static bool read_backend(const struct job_spec *spec, const struct options *opti
         flag->source ? flag->text : env_get_or(&spec->inherited, "PADDLE_DISTRI_BACKEND", "auto");
     struct strlist known = strlist_split(spec->arena, flag->def->value, '|');
     if (strlist_find(&known, *backend) < 0)
-        return refuse(error, "PADDLE_DISTRI_BACKEND: expected one of %s, not '%s'",
-                      strlist_join(spec->arena, &known, ", "), *backend);
+        return fail_invalid(error, "PADDLE_DISTRI_BACKEND: expected one of %s, not '%s'",
+                            strlist_join(spec->arena, &known, ", "), *backend);
     return true;
 }
 
@@ -91,8 +91,8 @@ static bool select_devices(struct job_spec *spec, const struct option_value *cho
         return paddle_select_devices(spec->arena, devices, chosen, ids, error);
     *ids = strlist_split(spec->arena, chosen->text, ',');
     for (int i = 0; i < ids->count; i++)
-        if (i >= MOST_WORKERS || !text_to_int(ids->items[i], 0, INT_MAX, &(int){0}))
-            return option_refuse(chosen, error, "device numbers, such as 0,1");
+        if (i >= MAX_WORKERS || !text_to_int(ids->items[i], 0, INT_MAX, &(int){0}))
+            return option_fail(chosen, error, "device numbers, such as 0,1");
     return true;
 }
 
@@ -100,10 +100,10 @@ static bool share_devices(struct job_spec *spec, struct paddle_settings *setting
                           const struct strlist *ids, struct error *error)
 {
     if (ids->count % spec->workers != 0)
-        return refuse(error,
-                      "%d device%s cannot be shared equally by %d workers; change "
-                      "--nproc_per_node or --gpus",
-                      ids->count, plural(ids->count), spec->workers);
+        return fail_invalid(error,
+                            "%d device%s cannot be shared equally by %d workers; change "
+                            "--nproc_per_node or --gpus",
+                            ids->count, plural(ids->count), spec->workers);
     int each = ids->count / spec->workers;
     for (int i = 0; each > 0 && i < spec->workers; i++) {
         struct strlist share = strlist_slice(ids, i * each, each);
@@ -135,13 +135,13 @@ static bool read_devices(struct job_spec *spec, struct paddle_settings *settings
         if (text_equal(settings->backend, "auto"))
             settings->backend = backend_for(&devices, ids.count);
         else if (ids.count == 0)
-            return refuse(error,
-                          "the backend %s needs devices, and none was found; use --backend "
-                          "gloo to train on CPUs",
-                          settings->backend);
+            return fail_invalid(error,
+                                "the backend %s needs devices, and none was found; use --backend "
+                                "gloo to train on CPUs",
+                                settings->backend);
         settings->device_variable = paddle_device_variable(spec->arena, &devices);
     } else if (chosen->source) {
-        say(SAY_WARNING, "the backend gloo runs on CPUs, so %s has no effect", chosen->source);
+        log_warning("the backend gloo runs on CPUs, so %s has no effect", chosen->source);
     }
     const struct option_value *count = option(options, "nproc_per_node");
     spec->workers = count->source ? (int)count->number : ids.count ? ids.count : 1;
@@ -154,15 +154,15 @@ static bool take_cloud_endpoints(struct job_spec *spec, const char *list, int gr
 {
     struct strlist all = strlist_split(spec->arena, list, ',');
     if (all.count != spec->nodes.hosts.count * group || group < spec->workers)
-        return refuse(error,
-                      "DISTRIBUTED_TRAINER_ENDPOINTS has %d entries, which does not fit %d "
-                      "nodes with TRAINER_PORTS_NUM=%d and %d workers each",
-                      all.count, spec->nodes.hosts.count, group, spec->workers);
+        return fail_invalid(error,
+                            "DISTRIBUTED_TRAINER_ENDPOINTS has %d entries, which does not fit %d "
+                            "nodes with TRAINER_PORTS_NUM=%d and %d workers each",
+                            all.count, spec->nodes.hosts.count, group, spec->workers);
     for (int i = 0; i < all.count; i++) {
         struct endpoint endpoint;
         if (!endpoint_parse(spec->arena, all.items[i], &endpoint) || endpoint.port < 1)
-            return refuse(error, "DISTRIBUTED_TRAINER_ENDPOINTS: '%s' is not HOST:PORT",
-                          all.items[i]);
+            return fail_invalid(error, "DISTRIBUTED_TRAINER_ENDPOINTS: '%s' is not HOST:PORT",
+                                all.items[i]);
         if (i % group < spec->workers)
             strlist_add(spec->arena, &spec->ports.endpoints, all.items[i]);
     }
@@ -175,8 +175,9 @@ static bool read_cloud_nodes(struct job_spec *spec, int start_port, struct error
     const struct env *env = &spec->inherited;
     const char *ports = env_get(env, "TRAINER_PORTS_NUM");
     int group;
-    if (!text_to_int(ports, 1, LARGEST_PORT, &group))
-        return refuse(error, "TRAINER_PORTS_NUM: expected a number of ports, not '%s'", ports);
+    if (!text_to_int(ports, 1, MAX_PORT, &group))
+        return fail_invalid(error, "TRAINER_PORTS_NUM: expected a number of ports, not '%s'",
+                            ports);
     if (!nodes_read_list(spec, "PADDLE_TRAINERS", env_get(env, "PADDLE_TRAINERS"), error) ||
         !nodes_read_rank(spec, error))
         return false;
@@ -219,15 +220,16 @@ static bool check_size(const struct job_spec *spec, const struct paddle_settings
     const struct option_value *nodes = option(options, "nnodes");
     const char *ips = option(options, "ips")->text;
     if (!range_parse(nodes->text, ':', 1, 1, &(int){0}, &(int){0}))
-        return refuse(error,
-                      "%s is not an option of the legacy launcher; list the nodes with --ips, or "
-                      "use --elastic_server and --np",
-                      nodes->source);
+        return fail_invalid(
+            error,
+            "%s is not an option of the legacy launcher; list the nodes with --ips, or "
+            "use --elastic_server and --np",
+            nodes->source);
     if (text_equal(settings->backend, "gloo") && !legacy_elastic_is_wanted(spec, options) && ips &&
         strchr(ips, ','))
-        return refuse(error,
-                      "the legacy launcher runs the backend gloo on one node only; leave out "
-                      "its options to run on CPUs across --ips");
+        return fail_invalid(error,
+                            "the legacy launcher runs the backend gloo on one node only; leave out "
+                            "its options to run on CPUs across --ips");
     return true;
 }
 
@@ -258,7 +260,7 @@ bool paddle_read_legacy(struct job_spec *spec, struct paddle_settings *settings,
                                         "force",
                                         NULL};
     if (text_equal(option(options, "run_mode")->text, "rpc"))
-        return refuse(error, "--run_mode rpc is not a mode of the legacy launcher");
+        return fail_invalid(error, "--run_mode rpc is not a mode of the legacy launcher");
     spec->dialect = &dialect;
     /* Paddle's store would go there rather than to the first endpoint. */
     env_unset(&spec->inherited, "PADDLE_MASTER");

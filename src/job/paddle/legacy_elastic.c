@@ -55,35 +55,34 @@ static bool read_seconds(struct job_spec *spec, struct option_value value, milli
 
 static bool read_timeouts(struct job_spec *spec, const struct options *options, struct error *error)
 {
-    struct meeting_rules *meeting = &spec->meeting;
-    meeting->last_call = LAST_CALL;
+    struct rdzv_config *rdzv = &spec->rdzv;
+    rdzv->last_call = LAST_CALL;
     return read_seconds(spec, setting(spec, options, "elastic_timeout", "PADDLE_ELASTIC_TIMEOUT"),
-                        &meeting->last_call, error) &&
+                        &rdzv->last_call, error) &&
            read_seconds(spec, setting(spec, options, "node-timeout", "PADDLE_ELASTIC_TTL"),
-                        &meeting->node_timeout, error);
+                        &rdzv->node_timeout, error);
 }
 
 bool legacy_elastic_read(struct job_spec *spec, const struct options *options, int start_port,
                          struct error *error)
 {
-    struct meeting_rules *meeting = &spec->meeting;
+    struct rdzv_config *rdzv = &spec->rdzv;
     struct option_value host = setting(spec, options, "host", "POD_IP");
     struct elastic_settings settings;
     if (!find_settings(spec, options, &settings))
-        return refuse(error,
-                      "an elastic job of the legacy launcher needs --elastic_server, --job_id "
-                      "and --np, or their PADDLE_ELASTIC_* variables");
-    if (!meeting_read_size(spec, &settings.size, error) ||
-        !meeting_read_etcd(spec, &settings.server, error) || !read_timeouts(spec, options, error) ||
-        !meeting_deal_ranks(spec, &host, error))
+        return fail_invalid(
+            error, "an elastic job of the legacy launcher needs --elastic_server, --job_id "
+                   "and --np, or their PADDLE_ELASTIC_* variables");
+    if (!rdzv_read_size(spec, &settings.size, error) ||
+        !rdzv_read_etcd(spec, &settings.server, error) || !read_timeouts(spec, options, error) ||
+        !rdzv_use_assigned_ranks(spec, &host, error))
         return false;
-    meeting->replaceable = true;
+    rdzv->replaceable = true;
     spec->job_id = settings.job.text;
     const char *hook = option(options, "elastic_pre_hook")->text;
     spec->pre_hook = text_is_blank(hook) ? NULL : hook;
     spec->restarts.rerun_status = STATUS_RERUN;
-    spec->restarts.failure_status =
-        meeting->min_nodes == meeting->max_nodes ? STATUS_RESTART_ME : 0;
+    spec->restarts.failure_status = rdzv->min_nodes == rdzv->max_nodes ? STATUS_RESTART_ME : 0;
     spec->ports.store_source = STORE_ON_FIRST_ENDPOINT;
     if (start_port)
         return endpoints_in_sequence(spec, start_port, error);

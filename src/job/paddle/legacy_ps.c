@@ -17,7 +17,7 @@ static const char *stage_endpoints(struct plan *plan, int stage)
                         members->size);
 }
 
-static int stage_of(const struct paddle_settings *settings, struct part part)
+static int stage_of(const struct paddle_settings *settings, struct role_rank part)
 {
     int stage = part.role == ROLE_TRAINER ? 0 : settings->stage_count - 1;
     while (stage > 1 && part.index < settings->stages[stage].first)
@@ -80,7 +80,7 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
 
 static void write_files(struct plan *plan)
 {
-    folder_make(paddle_gloo_folder(plan), 0700);
+    dir_make(paddle_gloo_dir(plan), 0700);
     paddle_spill_long_variables(plan);
     ps_warn_of_barrier(plan);
 }
@@ -107,8 +107,9 @@ static bool read_stages(struct cast *cast, struct job_spec *spec, struct paddle_
     if (devices.count == 0 || lists.count + counts.count == 0 ||
         (lists.count && lists.count != devices.count) ||
         (counts.count && counts.count != devices.count))
-        return refuse(error, "heterogeneous training needs --heter_devices, and --heter_workers or "
-                             "--heter_worker_num, each with one entry for every stage");
+        return fail_invalid(error,
+                            "heterogeneous training needs --heter_devices, and --heter_workers or "
+                            "--heter_worker_num, each with one entry for every stage");
     settings->stage_count = devices.count + 1;
     settings->stages =
         arena_alloc(spec->arena, (size_t)settings->stage_count, sizeof *settings->stages);
@@ -116,8 +117,8 @@ static bool read_stages(struct cast *cast, struct job_spec *spec, struct paddle_
     for (int i = 0; i < devices.count; i++) {
         struct cast_entry entry = {"--heter_workers", lists.count ? lists.items[i] : NULL,
                                    .count = -1};
-        if (counts.count && !text_to_int(counts.items[i], 1, MOST_WORKERS, &entry.count))
-            return option_refuse(count_option, error, "a number for each stage, such as '2;1'");
+        if (counts.count && !text_to_int(counts.items[i], 1, MAX_WORKERS, &entry.count))
+            return option_fail(count_option, error, "a number for each stage, such as '2;1'");
         struct stage *stage = &settings->stages[i + 1];
         *stage =
             (struct stage){.device = devices.items[i], .first = cast->counts.of[ROLE_HETER_WORKER]};
@@ -131,7 +132,7 @@ static bool add_required(struct cast *cast, enum role role, struct cast_entry en
                          const char *flags, struct error *error)
 {
     if (text_is_blank(entry.list) && entry.count < 0)
-        return refuse(error, "a parameter-server job of the legacy launcher needs %s", flags);
+        return fail_invalid(error, "a parameter-server job of the legacy launcher needs %s", flags);
     return cast_add(cast, role, entry, error) >= 0;
 }
 
@@ -226,7 +227,7 @@ bool paddle_read_legacy_ps(struct job_spec *spec, struct paddle_settings *settin
                                         NULL};
     const struct option_value *backend = option(options, "backend");
     if (backend->source && !text_equal(backend->text, "auto"))
-        return option_refuse(backend, error, "auto in a parameter-server job");
+        return option_fail(backend, error, "auto in a parameter-server job");
     spec->dialect = &dialect;
     settings->with_gloo = env_get_or(&spec->inherited, "PADDLE_WITH_GLOO", "0");
     if (!paddle_refuse_others(options, known, "the legacy launcher's parameter-server jobs", error))

@@ -70,21 +70,21 @@ static bool read_size(struct job_spec *spec, const struct options *options, stru
     }
     if (master_runs_check(options) && text_equal(nodes.text, "1"))
         nodes.text = "2";
-    return meeting_read_size(spec, &nodes, error);
+    return rdzv_read_size(spec, &nodes, error);
 }
 
 bool master_read_rules(struct job_spec *spec, const struct options *options, struct error *error)
 {
-    struct meeting_rules *meeting = &spec->meeting;
+    struct rdzv_config *rdzv = &spec->rdzv;
     const struct option_value *level = option(options, "elastic_level");
     const struct option_value *timeout = option(options, "elastic_timeout");
     const struct option_value *master = option(options, "master");
-    meeting->place_option = "--master";
-    meeting->replaceable = level->source && level->number >= 0;
-    meeting->last_call = timeout->source ? timeout->number : LAST_CALL;
-    meeting->join_timeout = timeout->number * LAST_CALLS_TO_JOIN;
+    rdzv->endpoint_option = "--master";
+    rdzv->replaceable = level->source && level->number >= 0;
+    rdzv->last_call = timeout->source ? timeout->number : LAST_CALL;
+    rdzv->join_timeout = timeout->number * LAST_CALLS_TO_JOIN;
     return text_is_blank(master->text) || list_names_master(spec) ||
-           meeting_read_place(spec, master, -1, error);
+           rdzv_read_endpoint(spec, master, -1, error);
 }
 
 /* For a job with no --master. */
@@ -94,22 +94,22 @@ static bool choose_place(struct job_spec *spec, struct error *error)
         struct option_value first = {.source = inherited_endpoints(spec)};
         first.text =
             strlist_split(spec->arena, env_get(&spec->inherited, first.source), ',').items[0];
-        return meeting_read_place(spec, &first, CLUSTER_PORT, error);
+        return rdzv_read_endpoint(spec, &first, CLUSTER_PORT, error);
     }
-    if (spec->meeting.from_slurm)
+    if (spec->rdzv.from_slurm)
         return slurm_read_place(spec, error);
-    spec->meeting.way = MEET_AT_ADDRESS;
-    spec->meeting.coordinator = (struct endpoint){.host = "localhost"};
+    spec->rdzv.way = RDZV_ADDRESS;
+    spec->rdzv.coordinator = (struct endpoint){.host = "localhost"};
     return true;
 }
 
 bool master_read_nodes(struct job_spec *spec, const struct options *options, struct error *error)
 {
-    struct meeting_rules *meeting = &spec->meeting;
+    struct rdzv_config *rdzv = &spec->rdzv;
     const struct option_value *host = option(options, "host");
     if (!read_size(spec, options, error))
         return false;
-    if (meeting->max_nodes == 1) {
+    if (rdzv->max_nodes == 1) {
         const char *address;
         if (!nodes_own_address(spec, host, &address, error))
             return false;
@@ -117,10 +117,10 @@ bool master_read_nodes(struct job_spec *spec, const struct options *options, str
         return true;
     }
     int64_t rank = option(options, "rank")->number;
-    meeting->sort_by_address = option(options, "sort_ip")->number;
-    if (!meeting->from_slurm)
-        meeting->rank = rank < 0 || meeting->sort_by_address ? -1 : (int)rank;
+    rdzv->sort_by_address = option(options, "sort_ip")->number;
+    if (!rdzv->from_slurm)
+        rdzv->rank = rank < 0 || rdzv->sort_by_address ? -1 : (int)rank;
     return master_read_rules(spec, options, error) &&
-           (meeting->way != MEET_NOBODY || choose_place(spec, error)) &&
-           meeting_deal_ranks(spec, host, error);
+           (rdzv->way != RDZV_NONE || choose_place(spec, error)) &&
+           rdzv_use_assigned_ranks(spec, host, error);
 }

@@ -10,14 +10,14 @@
 #define OF_PADDLE_1 "it belongs to a launcher of Paddle 1; "
 
 static const struct option_def current[] = {
-    {"nproc_per_node", .kind = OPTION_INTEGER, .value = "N", .min = 1, .max = MOST_WORKERS,
+    {"nproc_per_node", .kind = OPTION_INTEGER, .value = "N", .min = 1, .max = MAX_WORKERS,
      .variables = "PADDLE_NPROC_PER_NODE",
      .help = "Workers on this node. Otherwise one for each device, or one if there is none."},
     {"devices gpus npus xpus", .value = "LIST", .variables = "PADDLE_DEVICES",
      .help = "The devices to use, named as in CUDA_VISIBLE_DEVICES. With --compat 1.2, the "
              "number of GPUs (8)."},
     {"log_dir", .kind = OPTION_PATH, .value = "DIR", .fallback = "log",
-     .variables = "PADDLE_LOG_DIR", .help = "The folder for logs; mylog with --compat 1.2."},
+     .variables = "PADDLE_LOG_DIR", .help = "The directory for logs; mylog with --compat 1.2."},
     {"log_overwrite", .kind = OPTION_BOOLEAN, .value = "BOOL", .fallback = "false",
      .variables = "PADDLE_LOG_OVERWRITE",
      .help = "Empty the workers' logs when the job starts. A restart always appends."},
@@ -34,7 +34,7 @@ static const struct option_def current[] = {
      .help = "The kind of job. Otherwise ps if servers or trainers are given, else collective."},
     {"ips", .value = "LIST", .variables = "PADDLE_IPS",
      .help = "The addresses of all nodes, in rank order. Run the same command on each."},
-    {"start_port", .kind = OPTION_INTEGER, .value = "PORT", .max = LARGEST_PORT, .fallback = "6070",
+    {"start_port", .kind = OPTION_INTEGER, .value = "PORT", .max = MAX_PORT, .fallback = "6070",
      .variables = "PADDLE_START_PORT", .help = "With --ips, the port of each node's first worker."},
     {"host", .value = "ADDRESS", .variables = "POD_IP",
      .help = "This node's address. Otherwise the one that routes to --master."},
@@ -49,7 +49,7 @@ static const struct option_def current[] = {
      .help = "This node's rank at --master, or -1 to be given one. A lone node is always 0."},
     {"sort_ip", .kind = OPTION_BOOLEAN, .value = "BOOL", .fallback = "false",
      .variables = "PADDLE_SORT_IP", .help = "Rank the nodes at --master by their addresses."},
-    {"max_restart max_restarts", .kind = OPTION_INTEGER, .value = "N", .max = MOST_RESTARTS,
+    {"max_restart max_restarts", .kind = OPTION_INTEGER, .value = "N", .max = MAX_RESTARTS,
      .variables = "PADDLE_MAX_RESTART",
      .help = "Restart all workers after a failure, up to N times. Otherwise 3 with an elastic "
              "option, and none without."},
@@ -63,17 +63,17 @@ static const struct option_def current[] = {
              "then ten times this."},
     {"auto_cluster_config", .kind = OPTION_BOOLEAN, .value = "BOOL", .fallback = "false",
      .variables = "PADDLE_AUTO_CLUSTER", .help = "Passed to workers as PADDLE_AUTO_CLUSTER."},
-    {"server_num", .kind = OPTION_INTEGER, .value = "N", .max = MOST_WORKERS,
+    {"server_num", .kind = OPTION_INTEGER, .value = "N", .max = MAX_WORKERS,
      .variables = "PADDLE_SERVER_NUM",
      .help = "Parameter servers on this node. Otherwise one in such a job."},
-    {"trainer_num", .kind = OPTION_INTEGER, .value = "N", .max = MOST_WORKERS,
+    {"trainer_num", .kind = OPTION_INTEGER, .value = "N", .max = MAX_WORKERS,
      .variables = "PADDLE_TRAINER_NUM",
      .help = "Trainers of a parameter-server job on this node. Otherwise one."},
     {"servers", .value = "LIST", .variables = "PADDLE_SERVERS_ENDPOINTS",
      .help = "The servers, each as HOST:PORT."},
     {"trainers", .value = "LIST", .variables = "PADDLE_TRAINERS_ENDPOINTS",
      .help = "The trainers, each as HOST:PORT."},
-    {"gloo_port", .kind = OPTION_INTEGER, .value = "PORT", .max = LARGEST_PORT,
+    {"gloo_port", .kind = OPTION_INTEGER, .value = "PORT", .max = MAX_PORT,
      .variables = "PADDLE_GLOO_PORT",
      .help = "The port of a parameter-server job's barrier. Otherwise a free one, or 6767 with "
              "both lists."},
@@ -92,17 +92,17 @@ static const struct option_def legacy[] = {
              "follows the devices found."},
     {"selected_gpus", .value = "LIST", .help = "The same as --gpus."},
     {"selected_xpus", .value = "LIST", .help = "The same as --xpus."},
-    {"worker_num", .kind = OPTION_INTEGER, .value = "N", .max = MOST_WORKERS,
+    {"worker_num", .kind = OPTION_INTEGER, .value = "N", .max = MAX_WORKERS,
      .help = "Trainers of a parameter-server job."},
     {"workers", .value = "LIST", .help = "Those trainers, each as HOST:PORT or HOST."},
     {"heter_worker_num", .value = "N;...",
      .help = "Heter workers in each stage after the trainers."},
     {"heter_workers", .value = "LIST;...", .help = "Those workers, each as HOST:PORT or HOST."},
     {"heter_devices", .value = "TYPE;...", .help = "The type of device of each such stage."},
-    {"coordinator_num", .kind = OPTION_INTEGER, .value = "N", .max = MOST_WORKERS,
+    {"coordinator_num", .kind = OPTION_INTEGER, .value = "N", .max = MAX_WORKERS,
      .help = "Coordinators for federated learning."},
     {"coordinators", .value = "LIST", .help = "Those coordinators, each as HOST:PORT."},
-    {"http_port", .kind = OPTION_INTEGER, .value = "PORT", .max = LARGEST_PORT,
+    {"http_port", .kind = OPTION_INTEGER, .value = "PORT", .max = MAX_PORT,
      .help = "The port of a parameter-server job's barrier."},
     {"elastic_server", .value = "HOST:PORT,...",
      .help = "The etcd of an elastic job, which also needs --job_id and --np. Otherwise "
@@ -140,5 +140,5 @@ static const struct option_group legacy_group = {"Paddle's legacy options", lega
 static const struct option_group additions_group = {NULL, additions, TIER_LONGBOAT};
 
 const struct option_group *const paddle_options[] = {
-    &current_group,    &legacy_group,    &common_options, &additions_group,
-    &recovery_options, &meeting_options, &token_options,  NULL};
+    &current_group,    &legacy_group, &common_options, &additions_group,
+    &recovery_options, &rdzv_options, &token_options,  NULL};

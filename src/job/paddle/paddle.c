@@ -23,7 +23,8 @@ bool paddle_is_of_old(const struct options *options)
 bool paddle_read(struct job_spec *spec, struct options *options, struct error *error)
 {
     if (text_equal(options->operands.items[0], "ipu"))
-        return refuse(error, "ipu is not supported: Longboat does not launch IPU jobs; use poprun");
+        return fail_invalid(error,
+                            "ipu is not supported: Longboat does not launch IPU jobs; use poprun");
     if (!paddle_read_port_range(spec, options, error))
         return false;
     struct paddle_settings *settings = arena_alloc(spec->arena, 1, sizeof *settings);
@@ -33,8 +34,9 @@ bool paddle_read(struct job_spec *spec, struct options *options, struct error *e
         return paddle_read_1_2(spec, settings, options, error);
     if (text_equal(compat, "paddlerec"))
         return paddle_is_of_old(options)
-                   ? refuse(error, "--compat paddlerec takes none of Paddle's legacy options; "
-                                   "count the workers with --server_num and --trainer_num")
+                   ? fail_invalid(error,
+                                  "--compat paddlerec takes none of Paddle's legacy options; "
+                                  "count the workers with --server_num and --trainer_num")
                    : paddlerec_read(spec, settings, options, error);
     if (!paddle_is_of_old(options))
         return paddle_read_current(spec, settings, options, error);

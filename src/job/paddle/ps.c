@@ -1,8 +1,8 @@
 #include "job/paddle/ps.h"
 
+#include "base/log.h"
 #include "base/random.h"
 #include "base/range.h"
-#include "base/say.h"
 #include "base/secret.h"
 #include "base/text.h"
 #include "job/paddle/cast.h"
@@ -31,10 +31,10 @@ bool paddle_wants_ps(const struct options *options)
 bool ps_check_host(struct job_spec *spec, struct error *error)
 {
     const char *host = spec->nodes.hosts.items[0];
-    if (spec->dry_run || spec->meeting.way != MEET_NOBODY || host_is_local(spec->arena, host))
+    if (spec->dry_run || spec->rdzv.way != RDZV_NONE || host_is_local(spec->arena, host))
         return true;
-    return refuse(error, "the servers and trainers are to listen on %s, which is not this machine",
-                  host);
+    return fail_invalid(
+        error, "the servers and trainers are to listen on %s, which is not this machine", host);
 }
 
 const char *ps_endpoints(struct plan *plan, enum role role, int first, int count)
@@ -49,20 +49,20 @@ const char *ps_endpoints(struct plan *plan, enum role role, int first, int count
 static bool is_whole_on_one_node(const struct plan *plan)
 {
     const struct job_spec *spec = plan->spec;
-    return plan->generation->nodes == 1 && spec->meeting.max_nodes <= 1 &&
-           spec_trainers(spec) > 0 && spec->helpers.of[ROLE_SERVER] > 0;
+    return plan->generation->nodes == 1 && spec->rdzv.max_nodes <= 1 && spec_trainers(spec) > 0 &&
+           spec->helpers.of[ROLE_SERVER] > 0;
 }
 
 static void describe_security(struct plan *plan)
 {
-    const char *token = plan->spec->meeting.token;
+    const char *token = plan->spec->rdzv.token;
     if (is_whole_on_one_node(plan)) {
         env_set(&plan->variables, "LONGBOAT_ONE_NODE", "1");
         token = token ? token : random_token(&plan->arena);
     }
     if (token)
         env_set(&plan->variables, TOKEN_VARIABLE, token);
-    else if (plan->spec->meeting.waives_token)
+    else if (plan->spec->rdzv.waives_token)
         env_set(&plan->variables, NO_TOKEN_VARIABLE, "1");
 }
 
@@ -79,7 +79,7 @@ void ps_describe_job(struct plan *plan)
     env_set(env, "POD_IP", plan->generation->address);
     env_set(env, "PADDLE_WITH_GLOO", settings->with_gloo);
     env_set(env, "PADDLE_GLOO_RENDEZVOUS", "3");
-    env_set(env, "PADDLE_GLOO_FS_PATH", paddle_gloo_folder(plan));
+    env_set(env, "PADDLE_GLOO_FS_PATH", paddle_gloo_dir(plan));
     env_set(env, "PADDLE_GLOO_HTTP_ENDPOINT", plan->generation->barrier);
 }
 
@@ -89,7 +89,7 @@ void ps_describe_worker(struct plan *plan, struct worker_plan *worker)
                                                          "COORDINATOR"};
     static const char *const logs[ROLE_COUNT] = {"workerlog", "serverlog", "heterlog",
                                                  "coordinator"};
-    struct part part = worker->part;
+    struct role_rank part = worker->part;
     struct env *env = &worker->variables;
     env_set(env, "TRAINING_ROLE", paddle_roles[part.role]);
     env_set(env, "PADDLE_PORT", strrchr(plan->generation->endpoints.items[worker->rank], ':') + 1);
@@ -116,7 +116,7 @@ void ps_warn_of_barrier(const struct plan *plan)
     const struct paddle_settings *settings = plan->spec->settings;
     if (plan->is_first && plan->generation->interface && may_run_python(&plan->spec->command) &&
         !text_equal(settings->with_gloo, "0"))
-        say(SAY_WARNING,
+        log_warning(
             "the barrier of Paddle's own parameter server listens on the address of the name %s, "
             "and cannot be told otherwise; if it fails, map that name to %s in /etc/hosts",
             plan->spec->host, plan->generation->address);
@@ -141,7 +141,7 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
 {
     const struct paddle_settings *settings = plan->spec->settings;
     const struct strlist *devices = &settings->selections;
-    struct part part = worker->part;
+    struct role_rank part = worker->part;
     ps_describe_worker(plan, worker);
     env_set(&worker->variables, "PADDLE_ROLE", env_get(&worker->variables, "TRAINING_ROLE"));
     /* Paddle shows its first child, which is a server if there is one. */
@@ -166,8 +166,8 @@ static bool read_nodes(struct job_spec *spec, const struct cast *cast, bool full
     if (cast->hosts.count == 0)
         return master_read_nodes(spec, options, error);
     if (!fully_listed && !range_parse(nodes->text, ':', 1, 1, &(int){0}, &(int){0}))
-        return refuse(error, "with %s, give counts of servers and trainers, or lists of both",
-                      nodes->source);
+        return fail_invalid(error, "with %s, give counts of servers and trainers, or lists of both",
+                            nodes->source);
     return cast_read_nodes(cast, spec, option(options, "host")->text, error) &&
            (cast->hosts.count == 1 || master_read_rules(spec, options, error));
 }
@@ -195,14 +195,15 @@ bool paddle_read_ps(struct job_spec *spec, struct paddle_settings *settings,
 {
     const struct option_value *count = option(options, "nproc_per_node");
     if (count->source)
-        return refuse(error, "%s does not apply to a parameter-server job; use --trainer_num",
-                      count->source);
+        return fail_invalid(error, "%s does not apply to a parameter-server job; use --trainer_num",
+                            count->source);
     const struct option_value *ips = option(options, "ips");
     if (ips->text && strchr(ips->text, ',') && !master_is_given(spec, options))
-        return refuse(error,
-                      "%s does not apply to a parameter-server job; use --master and --nnodes, or "
-                      "--servers and --trainers",
-                      ips->source);
+        return fail_invalid(
+            error,
+            "%s does not apply to a parameter-server job; use --master and --nnodes, or "
+            "--servers and --trainers",
+            ips->source);
     spec->dialect = &dialect;
     settings->with_gloo = option(options, "with_gloo")->text;
     struct devices devices = devices_find(spec->arena, &spec->inherited);

@@ -9,7 +9,7 @@
 
 #include <string.h>
 
-#define TEMP_FOLDER "engine_temp_path"
+#define TEMP_DIR "engine_temp_path"
 
 /* They are numbered over the whole job, as their workers are. */
 static void log_to(struct plan *plan, struct worker_plan *worker)
@@ -25,10 +25,10 @@ static bool has_engine(const struct job_spec *spec, const char *engine)
 }
 
 /* Only the early form of a backend file has it. */
-static void name_temp_folder(struct plan *plan)
+static void name_temp_dir(struct plan *plan)
 {
     if (env_get(&plan->spec->inherited, "engine_backend"))
-        env_set(&plan->variables, TEMP_FOLDER,
+        env_set(&plan->variables, TEMP_DIR,
                 arena_printf(&plan->arena, "%s/engine", plan->spec->temp_dir));
 }
 
@@ -47,7 +47,7 @@ static void describe_ps_job(struct plan *plan)
 {
     ps_describe_job(plan);
     describe_local_cluster(plan);
-    name_temp_folder(plan);
+    name_temp_dir(plan);
 }
 
 static void describe_ps_worker(struct plan *plan, struct worker_plan *worker)
@@ -66,7 +66,7 @@ static void describe_collective_job(struct plan *plan)
     const struct paddle_settings *settings = plan->spec->settings;
     paddle_describe_modern_job(plan);
     describe_local_cluster(plan);
-    name_temp_folder(plan);
+    name_temp_dir(plan);
     env_set(&plan->variables, "PADDLE_MASTER", paddle_store_endpoint(plan));
     env_set(&plan->variables, "TRAINING_ROLE", "TRAINER");
     if (settings->selections.count > 0 && env_get(&plan->variables, "CLUSTER_INSTANCE"))
@@ -83,9 +83,9 @@ static void describe_collective_worker(struct plan *plan, struct worker_plan *wo
 
 static void write_files(struct plan *plan)
 {
-    const char *folder = env_get(&plan->variables, TEMP_FOLDER);
-    if (folder)
-        folder_make(folder, 0700);
+    const char *dir = env_get(&plan->variables, TEMP_DIR);
+    if (dir)
+        dir_make(dir, 0700);
     paddle_spill_long_variables(plan);
 }
 
@@ -125,7 +125,7 @@ bool paddlerec_read(struct job_spec *spec, struct paddle_settings *settings,
     if (!options_read_variables(options, &spec->inherited, FLAGS_WIN, error))
         return false;
     if (text_equal(option(options, "run_mode")->text, "rpc"))
-        return refuse(error, "--compat paddlerec runs no RPC jobs; leave it out");
+        return fail_invalid(error, "--compat paddlerec runs no RPC jobs; leave it out");
     for (int i = 0; is_alone(spec, options) && i < options->count; i++)
         if (&options->values[i] == option(options, "host") && !options->values[i].source)
             options->values[i].text = "127.0.0.1";

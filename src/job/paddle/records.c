@@ -42,7 +42,7 @@ static struct record record_of(struct arena *arena, const struct env *env)
     struct record record = {.shown.arena = arena};
     json_t *object = json_object();
     for (int i = 0; i < env->entries.count; i++) {
-        const char *entry = env_entry_masked(arena, env->entries.items[i]);
+        const char *entry = env_entry_redacted(arena, env->entries.items[i]);
         strlist_add(arena, &record.shown.entries, entry);
         json_object_set_new(object, env_entry_name(arena, entry),
                             json_text(env_entry_value(entry)));
@@ -136,7 +136,7 @@ void paddle_spill_long_variables(struct plan *plan)
     const char *text =
         arena_printf(&plan->arena, "{%s}\n", record_of(&plan->arena, &spilled).json_members);
     bool is_written = plan_write_file(plan, path, text, true, PRIVATE);
-    if (!is_written && plan->folders->has_temp) {
+    if (!is_written && plan->dirs->has_temp) {
         path = arena_printf(&plan->arena, "%s/backup_env.json", plan->spec->temp_dir);
         is_written = file_write(path, text, true, PRIVATE);
     }

@@ -1,8 +1,8 @@
 #include "job/paddle/shared.h"
 
 #include "base/address.h"
+#include "base/log.h"
 #include "base/range.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "job/command.h"
 #include "job/common_options.h"
@@ -17,9 +17,9 @@ static void read_log_level(struct job_spec *spec, const char *level)
 {
     spec->console.show_events = text_equal(level, "DEBUG");
     if (text_starts(level, "WARN"))
-        say_at_least(SAY_WARNING);
+        log_set_level(LOG_LEVEL_WARNING);
     else if (text_starts_any(level, (const char *const[]){"ERROR", "FATAL", "CRITICAL", NULL}))
-        say_at_least(SAY_ERROR);
+        log_set_level(LOG_LEVEL_ERROR);
 }
 
 static bool asks_for_elasticity(const struct options *options)
@@ -33,9 +33,10 @@ bool paddle_read_port_range(struct job_spec *spec, const struct options *options
 {
     const char *text = env_get_or(&spec->inherited, "PORT_RANGE", "35100:64000");
     struct port_range *range = &spec->ports.range;
-    if (!strchr(text, ':') || !range_parse(text, ':', 1, LARGEST_PORT, &range->low, &range->high))
-        return refuse(error, "PORT_RANGE: expected LOW:HIGH, such as 35100:64000, not '%s'", text);
-    return meeting_read_port_range(spec, options, error);
+    if (!strchr(text, ':') || !range_parse(text, ':', 1, MAX_PORT, &range->low, &range->high))
+        return fail_invalid(error, "PORT_RANGE: expected LOW:HIGH, such as 35100:64000, not '%s'",
+                            text);
+    return rdzv_read_port_range(spec, options, error);
 }
 
 bool paddle_read_shared(struct job_spec *spec, struct paddle_settings *settings,
@@ -43,7 +44,7 @@ bool paddle_read_shared(struct job_spec *spec, struct paddle_settings *settings,
 {
     const struct option_value *log_dir = option(options, "log_dir");
     if (!*log_dir->text)
-        return option_refuse(log_dir, error, "a folder");
+        return option_fail(log_dir, error, "a directory");
     spec->log_dir = log_dir->text;
     spec->log_names_collide = true;
     spec->job_id = spec->job_id ? spec->job_id : option(options, "job_id")->text;
@@ -66,7 +67,7 @@ bool paddle_refuse_others(const struct options *options, const char *const *know
         for (const char *const *name = known; *name && !allowed; name++)
             allowed = option(options, *name) == value;
         if (!allowed)
-            return refuse(error, "%s is not an option of %s", value->source, launcher);
+            return fail_invalid(error, "%s is not an option of %s", value->source, launcher);
     }
     return true;
 }
@@ -86,15 +87,16 @@ static bool refuse_label(struct arena *arena, const struct devices *devices,
 {
     const char *labels = strlist_join(arena, &devices->labels, ",");
     if (devices->listed)
-        return refuse(error, "%s names the device '%s', which is not in %s='%s'", chosen->source,
-                      label, devices->variable, labels);
+        return fail_invalid(error, "%s names the device '%s', which is not in %s='%s'",
+                            chosen->source, label, devices->variable, labels);
     if (devices->labels.count > 0)
-        return refuse(error, "%s names the device '%s', but this machine's GPUs are %s",
-                      chosen->source, label, labels);
-    return refuse(error,
-                  "%s names the device '%s', but no device was found; list them in %s, or use "
-                  "--nproc_per_node to run on CPUs",
-                  chosen->source, label, devices->variable);
+        return fail_invalid(error, "%s names the device '%s', but this machine's GPUs are %s",
+                            chosen->source, label, labels);
+    return fail_invalid(
+        error,
+        "%s names the device '%s', but no device was found; list them in %s, or use "
+        "--nproc_per_node to run on CPUs",
+        chosen->source, label, devices->variable);
 }
 
 struct strlist paddle_chosen_labels(struct arena *arena, const struct devices *devices,
@@ -117,9 +119,9 @@ bool paddle_select_devices(struct arena *arena, const struct devices *devices,
             return refuse_label(arena, devices, chosen, labels.items[i], error);
         strlist_add(arena, positions, arena_printf(arena, "%d", position));
     }
-    if (positions->count > MOST_WORKERS)
-        return refuse(error, "%d devices are more than the limit of %d", positions->count,
-                      MOST_WORKERS);
+    if (positions->count > MAX_WORKERS)
+        return fail_invalid(error, "%d devices are more than the limit of %d", positions->count,
+                            MAX_WORKERS);
     return true;
 }
 

@@ -49,13 +49,13 @@ static bool read_gpus(struct job_spec *spec, struct paddle_settings *settings,
                       const struct option_value *count, struct error *error)
 {
     spec->workers = DEFAULT_GPUS;
-    if (count->source && !text_to_int(count->text, 1, MOST_WORKERS, &spec->workers))
-        return option_refuse(count, error, "a number of GPUs with --compat 1.2");
+    if (count->source && !text_to_int(count->text, 1, MAX_WORKERS, &spec->workers))
+        return option_fail(count, error, "a number of GPUs with --compat 1.2");
     const char *visible = env_get_or(&spec->inherited, "CUDA_VISIBLE_DEVICES", NULL);
     struct strlist labels = devices_parse_list(spec->arena, visible);
     if (visible && labels.count < spec->workers)
-        return refuse(error, "--gpus is %d, but CUDA_VISIBLE_DEVICES='%s' lists only %d",
-                      spec->workers, visible, labels.count);
+        return fail_invalid(error, "--gpus is %d, but CUDA_VISIBLE_DEVICES='%s' lists only %d",
+                            spec->workers, visible, labels.count);
     settings->device_variable = "FLAGS_selected_gpus";
     for (int i = 0; i < spec->workers; i++)
         strlist_add(spec->arena, &settings->selections,
@@ -67,8 +67,8 @@ static bool read_nodes(struct job_spec *spec, struct paddle_settings *settings, 
 {
     settings->own_address = env_get_or(&spec->inherited, "POD_IP", "127.0.0.1");
     if (!host_is_valid(settings->own_address))
-        return refuse(error, "POD_IP: '%s' is not a host name or an IPv4 address",
-                      settings->own_address);
+        return fail_invalid(error, "POD_IP: '%s' is not a host name or an IPv4 address",
+                            settings->own_address);
     const char *nodes = env_get_or(&spec->inherited, "PADDLE_TRAINERS", settings->own_address);
     return nodes_read_list(spec, "PADDLE_TRAINERS", nodes, error) && nodes_read_rank(spec, error) &&
            nodes_assign_ports(spec, FIRST_PORT, false, error);

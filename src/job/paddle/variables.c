@@ -9,10 +9,10 @@ const char *paddle_log_path(struct plan *plan, const char *format, ...)
     va_start(arguments, format);
     const char *name = arena_vprintf(&plan->arena, format, arguments);
     va_end(arguments);
-    return arena_printf(&plan->arena, "%s/%s", plan->folders->logs, name);
+    return arena_printf(&plan->arena, "%s/%s", plan->dirs->logs, name);
 }
 
-const char *paddle_gloo_folder(struct plan *plan)
+const char *paddle_gloo_dir(struct plan *plan)
 {
     return arena_printf(&plan->arena, "%s/gloo.%d", plan->spec->temp_dir, plan->generation->number);
 }
@@ -42,7 +42,7 @@ void paddle_limit_threads(struct plan *plan)
 
 void paddle_describe_pod(struct plan *plan)
 {
-    env_set(&plan->variables, "PADDLE_LOG_DIR", plan->folders->logs);
+    env_set(&plan->variables, "PADDLE_LOG_DIR", plan->dirs->logs);
     env_set(&plan->variables, "POD_NAME", plan->spec->pod);
 }
 
@@ -54,7 +54,7 @@ void paddle_name_backup(struct plan *plan, struct worker_plan *worker)
 
 void paddle_describe_torch_worker(struct plan *plan, struct worker_plan *worker)
 {
-    worker->error_file = arena_printf(&plan->arena, "%s/error.%d.%d.json", plan->folders->own,
+    worker->error_file = arena_printf(&plan->arena, "%s/error.%d.%d.json", plan->dirs->own,
                                       plan->generation->number, worker->rank);
     torch_describe_worker(worker);
 }

@@ -23,7 +23,7 @@ void paddle_limit_threads(struct plan *plan);
 /* Sends both of the worker's outputs to the log `stem`.`number`. */
 void paddle_log_to(struct plan *plan, struct worker_plan *worker, const char *stem, int number);
 
-/* A path in the log folder. */
+/* A path in the log directory. */
 const char *paddle_log_path(struct plan *plan, const char *format, ...) PRINTF_LIKE(2);
-const char *paddle_gloo_folder(struct plan *plan);
+const char *paddle_gloo_dir(struct plan *plan);
 const char *paddle_store_endpoint(struct plan *plan);

@@ -2,8 +2,8 @@
 
 #include "base/address.h"
 #include "base/buffer.h"
+#include "base/log.h"
 #include "base/random.h"
-#include "base/say.h"
 #include "base/text.h"
 
 #include <ctype.h>
@@ -32,8 +32,8 @@ static bool read_streams(const struct job_spec *spec, const struct option_value 
         int rank;
         if (pair.count != 2 || !text_to_int(pair.items[0], 0, INT_MAX, &rank) ||
             !text_to_int(pair.items[1], 0, 3, &mask))
-            return option_refuse(value, error,
-                                 "0 to 3, or pairs of a local rank and that, such as 0:1,1:3");
+            return option_fail(value, error,
+                               "0 to 3, or pairs of a local rank and that, such as 0:1,1:3");
         mark_channels(ranks, rank, mask);
     }
     return true;
@@ -66,38 +66,36 @@ bool torchrun_logs_read(struct torchrun_logs *logs, struct job_spec *spec,
     logs->role = option(options, "role")->text;
     const char *template = option(options, "log-line-prefix-template")->text;
     logs->template = template && *template ? template : "[${role_name}${local_rank}]:";
-    logs->run_folder =
-        arena_printf(spec->arena, "%s_%s", text_as_file_name(spec->arena, spec->job_id),
-                     random_letters(spec->arena, 8));
+    logs->run_dir = arena_printf(spec->arena, "%s_%s", text_as_file_name(spec->arena, spec->job_id),
+                                 random_letters(spec->arena, 8));
     logs->needles[CHANNEL_STDOUT] =
         read_needles(spec->arena, option(options, "duplicate-stdout-filters")->text);
     logs->needles[CHANNEL_STDERR] =
         read_needles(spec->arena, option(options, "duplicate-stderr-filters")->text);
     const struct option_value *filter = option(options, "local-ranks-filter");
     if (!bitset_parse(&logs->shown, filter->text, BITSET_SIZE - 1))
-        return option_refuse(filter, error, "local ranks, such as 0,1,2");
+        return option_fail(filter, error, "local ranks, such as 0,1,2");
     return read_streams(spec, option(options, "redirects"), logs->redirected, error) &&
            read_streams(spec, option(options, "tee"), logs->teed, error);
 }
 
-static const char *attempt_folder(struct plan *plan)
+static const char *attempt_dir(struct plan *plan)
 {
-    return arena_printf(&plan->arena, "%s/attempt_%d", plan->attempts_folder,
+    return arena_printf(&plan->arena, "%s/attempt_%d", plan->attempts_dir,
                         plan->generation->number);
 }
 
 void torchrun_logs_describe_job(const struct torchrun_logs *logs, struct plan *plan)
 {
-    const struct job_folders *folders = plan->folders;
-    plan->attempts_folder =
-        folders->logs ? arena_printf(&plan->arena, "%s/%s", folders->logs, logs->run_folder)
-                      : folders->own;
+    const struct job_dirs *dirs = plan->dirs;
+    plan->attempts_dir =
+        dirs->logs ? arena_printf(&plan->arena, "%s/%s", dirs->logs, logs->run_dir) : dirs->own;
     for (int channel = 0; channel < CHANNEL_COUNT && !logs->discarded; channel++) {
         if (logs->needles[channel].count == 0)
             continue;
         plan->filters[channel].needles = logs->needles[channel];
         plan->filters[channel].path = arena_printf(&plan->arena, "%s/filtered_%s.log",
-                                                   attempt_folder(plan), channel_name(channel));
+                                                   attempt_dir(plan), channel_name(channel));
     }
 }
 
@@ -139,16 +137,16 @@ void torchrun_logs_describe_worker(const struct torchrun_logs *logs, struct plan
                                    struct worker_plan *worker)
 {
     int rank = worker->local_rank;
-    const char *folder = arena_printf(&plan->arena, "%s/%d", attempt_folder(plan), rank);
+    const char *dir = arena_printf(&plan->arena, "%s/%d", attempt_dir(plan), rank);
     bool wanted = bitset_count(&logs->shown) == 0 || bitset_has(&logs->shown, rank);
     if (!logs->discarded)
-        worker->error_file = arena_printf(&plan->arena, "%s/error.json", folder);
+        worker->error_file = arena_printf(&plan->arena, "%s/error.json", dir);
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
         struct stream_plan *stream = &worker->streams[channel];
         bool teed = !logs->discarded && bitset_has(&logs->teed[channel], rank);
         bool redirected = !logs->discarded && bitset_has(&logs->redirected[channel], rank);
         if (teed || redirected)
-            stream->path = arena_printf(&plan->arena, "%s/%s.log", folder, channel_name(channel));
+            stream->path = arena_printf(&plan->arena, "%s/%s.log", dir, channel_name(channel));
         stream->shown = wanted && (teed || !redirected);
         stream->prefix =
             teed ? torchrun_expand_prefix(&plan->arena, logs->template, logs->role, worker) : NULL;
@@ -156,17 +154,17 @@ void torchrun_logs_describe_worker(const struct torchrun_logs *logs, struct plan
     }
 }
 
-void torchrun_logs_make_folders(const struct torchrun_logs *logs, struct plan *plan)
+void torchrun_logs_make_dirs(const struct torchrun_logs *logs, struct plan *plan)
 {
     if (logs->discarded || !plan->write)
         return;
-    const char *attempt = attempt_folder(plan);
+    const char *attempt = attempt_dir(plan);
     bool has_logs = false;
     for (int rank = 0; rank < plan->spec->workers; rank++) {
-        plan_make_folder(plan, arena_printf(&plan->arena, "%s/%d", attempt, rank));
+        plan_make_dir(plan, arena_printf(&plan->arena, "%s/%d", attempt, rank));
         for (int channel = 0; channel < CHANNEL_COUNT; channel++)
             has_logs = has_logs || plan->workers[rank].streams[channel].path;
     }
-    if (has_logs && !plan->folders->logs)
-        say(SAY_INFO, "logging to %s", attempt);
+    if (has_logs && !plan->dirs->logs)
+        log_info("logging to %s", attempt);
 }

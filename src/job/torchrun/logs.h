@@ -1,4 +1,5 @@
-/* Where torchrun's workers write: <run id>_<suffix>/attempt_<n>/<local rank>/ in the log folder. */
+/* Where torchrun's workers write: <run id>_<suffix>/attempt_<n>/<local rank>/ in the log directory.
+ */
 #pragma once
 
 #include "base/options.h"
@@ -8,7 +9,7 @@ struct torchrun_logs {
     bool discarded; /* --log-dir /dev/null */
     const char *role;
     const char *template; /* of the prefix of --tee */
-    const char *run_folder;
+    const char *run_dir;
     struct bitset redirected[CHANNEL_COUNT];
     struct bitset teed[CHANNEL_COUNT];
     struct bitset shown; /* empty for all */
@@ -22,7 +23,7 @@ bool torchrun_logs_read(struct torchrun_logs *logs, struct job_spec *spec,
 void torchrun_logs_describe_job(const struct torchrun_logs *logs, struct plan *plan);
 void torchrun_logs_describe_worker(const struct torchrun_logs *logs, struct plan *plan,
                                    struct worker_plan *worker);
-void torchrun_logs_make_folders(const struct torchrun_logs *logs, struct plan *plan);
+void torchrun_logs_make_dirs(const struct torchrun_logs *logs, struct plan *plan);
 
 /* Fills in ${role_name}, ${rank}, ${local_rank} and ${hostname}, as Python's string.Template would.
  */

@@ -13,7 +13,7 @@ static const struct option_def definitions[] = {
      .help = "The number of nodes, MIN:MAX for an elastic job, or auto for those of a Slurm step."},
     {"standalone", .kind = OPTION_SWITCH, .variables = "PET_STANDALONE",
      .help = "Run on this node with a free port and a fresh id, whatever the --rdzv options say."},
-    {"max-restarts max-restart", .kind = OPTION_INTEGER, .value = "N", .max = MOST_RESTARTS,
+    {"max-restarts max-restart", .kind = OPTION_INTEGER, .value = "N", .max = MAX_RESTARTS,
      .fallback = "0", .variables = "PET_MAX_RESTARTS",
      .help = "Restart all workers after a failure, up to N times."},
     {"shutdown-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "30",
@@ -31,7 +31,7 @@ static const struct option_def definitions[] = {
     {"role", .value = "NAME", .fallback = "default", .variables = "PET_ROLE",
      .help = "The workers' ROLE_NAME, which also starts the lines of --tee."},
     {"log-dir", .kind = OPTION_PATH, .value = "DIR", .variables = "PET_LOG_DIR",
-     .help = "The folder in which each job makes a subfolder for its logs."},
+     .help = "The directory in which each job makes a subdirectory for its logs."},
     {"redirects", .letter = 'r', .value = "STREAMS", .fallback = "0", .variables = "PET_REDIRECTS",
      .help = "Send output to log files: 1 for stdout, 2 for stderr, 3 for both, or for each local "
              "rank as in 0:1,1:3."},
@@ -55,7 +55,7 @@ static const struct option_def definitions[] = {
     {"master-addr", .value = "HOST", .fallback = "127.0.0.1", .variables = "PET_MASTER_ADDR",
      .help = "Where the nodes of a static rendezvous meet. On one node, the address of rank 0's "
              "store."},
-    {"master-port", .kind = OPTION_INTEGER, .value = "PORT", .max = LARGEST_PORT,
+    {"master-port", .kind = OPTION_INTEGER, .value = "PORT", .max = MAX_PORT,
      .variables = "PET_MASTER_PORT",
      .help = "The port there: 29500 on several nodes, and on one a fresh port for each attempt."},
     {"node-rank", .kind = OPTION_INTEGER, .value = "RANK", .max = INT_MAX,
@@ -88,4 +88,4 @@ static const struct option_def definitions[] = {
 static const struct option_group group = {"torchrun's options", definitions, TIER_NATIVE};
 
 const struct option_group *const torchrun_options[] = {
-    &group, &common_options, &recovery_options, &meeting_options, &token_options, NULL};
+    &group, &common_options, &recovery_options, &rdzv_options, &token_options, NULL};

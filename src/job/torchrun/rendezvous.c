@@ -1,7 +1,7 @@
 #include "job/torchrun/rendezvous.h"
 
+#include "base/log.h"
 #include "base/random.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "job/slurm.h"
 
@@ -53,23 +53,23 @@ static bool parse_conf(const struct job_spec *spec, const struct option_value *g
         const char *pair = pairs.items[i];
         const char *equals = strchr(pair, '=');
         if (!equals || equals == pair || !equals[1])
-            return refuse(error, "%s: entry %d is not KEY=VALUE", given->source, i + 1);
+            return fail_invalid(error, "%s: entry %d is not KEY=VALUE", given->source, i + 1);
         const char *key = text_trim(arena_strndup(arena, pair, (size_t)(equals - pair)));
-        if (spec->meeting.max_nodes == 1)
+        if (spec->rdzv.max_nodes == 1)
             continue;
         if (is_known_key(arena, key))
             strlist_add(
                 arena, &words,
                 arena_printf(arena, "--%s=%s", key, text_trim(arena_strdup(arena, equals + 1))));
         else
-            say(SAY_WARNING, "%s: %s is not a setting that Longboat knows", given->source, key);
+            log_warning("%s: %s is not a setting that Longboat knows", given->source, key);
     }
     strlist_add(arena, &words, "--");
     if (options_parse(conf, arena, (const struct option_group *const[]){&group, NULL}, words.items,
                       error))
         return true;
-    return refuse(error, "%s: %s", given->source,
-                  arena_strdup(arena, error->message + strlen("--")));
+    return fail_invalid(error, "%s: %s", given->source,
+                        arena_strdup(arena, error->message + strlen("--")));
 }
 
 /* torchrun's older back ends call it `timeout`, which the others pass over. */
@@ -80,29 +80,27 @@ static millis join_timeout_of(const char *backend, const struct options *conf)
     if (text_equal(backend, "static") || text_equal(backend, "etcd"))
         return join->source && !timeout->source ? join->number : timeout->number;
     if (timeout->source && !join->source)
-        say(SAY_INFO,
-            "--rdzv-conf timeout does not count with the %s back end, as in torchrun; "
-            "join_timeout limits the wait for other nodes",
-            backend);
+        log_info("--rdzv-conf timeout does not count with the %s back end, as in torchrun; "
+                 "join_timeout limits the wait for other nodes",
+                 backend);
     return join->number;
 }
 
-static void apply_conf(struct meeting_rules *meeting, const char *backend,
-                       const struct options *conf)
+static void apply_conf(struct rdzv_config *rdzv, const char *backend, const struct options *conf)
 {
     const struct option_value *interval = option(conf, "keep_alive_interval");
     const struct option_value *attempts = option(conf, "keep_alive_max_attempt");
     if (interval->source || attempts->source)
-        meeting->node_timeout = interval->number * attempts->number;
-    meeting->join_timeout = join_timeout_of(backend, conf);
-    meeting->last_call = option(conf, "last_call_timeout")->number;
+        rdzv->node_timeout = interval->number * attempts->number;
+    rdzv->join_timeout = join_timeout_of(backend, conf);
+    rdzv->last_call = option(conf, "last_call_timeout")->number;
     if (option(conf, "is_host")->source)
-        meeting->hosting = option(conf, "is_host")->number ? HOST_ALWAYS : HOST_NEVER;
-    meeting->etcd.tls |= text_equal(option(conf, "protocol")->text, "https");
-    meeting->etcd.ca_file = option(conf, "ca_cert")->text;
-    meeting->etcd.cert_file = option(conf, "ssl_cert")->text;
-    meeting->etcd.key_file = option(conf, "ssl_cert_key")->text;
-    meeting->etcd.prefix = option(conf, "etcd_prefix")->text;
+        rdzv->hosting = option(conf, "is_host")->number ? HOST_ALWAYS : HOST_NEVER;
+    rdzv->etcd.tls |= text_equal(option(conf, "protocol")->text, "https");
+    rdzv->etcd.ca_file = option(conf, "ca_cert")->text;
+    rdzv->etcd.cert_file = option(conf, "ssl_cert")->text;
+    rdzv->etcd.key_file = option(conf, "ssl_cert_key")->text;
+    rdzv->etcd.prefix = option(conf, "etcd_prefix")->text;
 }
 
 static bool has_address(const struct options *options)
@@ -117,17 +115,17 @@ static bool read_static_address(struct job_spec *spec, const struct options *opt
     const struct option_value *endpoint = option(options, "rdzv-endpoint");
     const struct option_value *address = option(options, "master-addr");
     if (!text_is_blank(endpoint->text)) {
-        if (!meeting_refuse_credentials(endpoint, error))
+        if (!rdzv_reject_credentials(endpoint, error))
             return false;
         if (!endpoint_parse(spec->arena, endpoint->text, found) || found->port < 0)
-            return option_refuse(endpoint, error, "HOST:PORT");
+            return option_fail(endpoint, error, "HOST:PORT");
         return true;
     }
     if (option(options, "master-port")->source)
         port = (int)option(options, "master-port")->number;
     return endpoint_parse(spec->arena, arena_printf(spec->arena, "%s:%d", address->text, port),
                           found) ||
-           option_refuse(address, error, "a host name or address");
+           option_fail(address, error, "a host name or address");
 }
 
 static bool read_lone_node(struct job_spec *spec, const struct options *options,
@@ -140,11 +138,11 @@ static bool read_lone_node(struct job_spec *spec, const struct options *options,
     const char *local = option(options, "local-addr")->text;
     struct endpoint store = {.host = text_is_blank(local) ? "localhost" : local};
     if (is_static && !standalone && node_rank->number != 0)
-        return option_refuse(node_rank, error, "0 in a job of one node");
+        return option_fail(node_rank, error, "0 in a job of one node");
     if (is_static && !standalone && !read_static_address(spec, options, 0, &store, error))
         return false;
     if (!standalone && text_starts(backend, "etcd"))
-        say(SAY_INFO, "a job on one node needs no rendezvous, so etcd is not contacted");
+        log_info("a job on one node needs no rendezvous, so etcd is not contacted");
 
     const char *id = option(options, "rdzv-id")->text;
     spec->job_id = standalone || !*id ? random_uuid(spec->arena) : id;
@@ -156,67 +154,67 @@ static bool read_lone_node(struct job_spec *spec, const struct options *options,
 
 static bool read_place(struct job_spec *spec, const struct options *options, struct error *error)
 {
-    struct meeting_rules *meeting = &spec->meeting;
+    struct rdzv_config *rdzv = &spec->rdzv;
     const char *backend = option(options, "rdzv-backend")->text;
     const struct option_value *endpoint = option(options, "rdzv-endpoint");
     if (text_starts(backend, "etcd"))
-        return meeting_read_etcd(spec, endpoint, error);
-    if (meeting->from_slurm && text_is_blank(endpoint->text) &&
+        return rdzv_read_etcd(spec, endpoint, error);
+    if (rdzv->from_slurm && text_is_blank(endpoint->text) &&
         !option(options, "master-addr")->source) {
         const struct option_value *port = option(options, "master-port");
         bool found = slurm_read_place(spec, error);
-        meeting->coordinator.port = port->source ? (int)port->number : meeting->coordinator.port;
+        rdzv->coordinator.port = port->source ? (int)port->number : rdzv->coordinator.port;
         return found;
     }
     if (text_equal(backend, "c10d") && !text_is_blank(endpoint->text))
-        return meeting_read_place(spec, endpoint, CUSTOMARY_MEETING_PORT, error);
+        return rdzv_read_endpoint(spec, endpoint, DEFAULT_RDZV_PORT, error);
     if (text_is_blank(endpoint->text) && !option(options, "master-addr")->source)
-        say(SAY_WARNING,
+        log_warning(
             "with no --master-addr or --rdzv-endpoint, each machine's nodes meet only each other");
-    meeting->way = MEET_AT_ADDRESS;
+    rdzv->way = RDZV_ADDRESS;
     return read_static_address(spec, options,
-                               text_equal(backend, "c10d") ? CUSTOMARY_MEETING_PORT : STATIC_PORT,
-                               &meeting->coordinator, error);
+                               text_equal(backend, "c10d") ? DEFAULT_RDZV_PORT : STATIC_PORT,
+                               &rdzv->coordinator, error);
 }
 
-static void read_node_rank(struct meeting_rules *meeting, const struct options *options)
+static void read_node_rank(struct rdzv_config *rdzv, const struct options *options)
 {
     const struct option_value *rank = option(options, "node-rank");
-    if (!rank->source || meeting->from_slurm)
+    if (!rank->source || rdzv->from_slurm)
         return;
     /* Batch scripts often pass the same rank to every node, which torchrun overlooks. */
     if (text_equal(option(options, "rdzv-backend")->text, "static"))
-        meeting->rank = (int)rank->number;
+        rdzv->rank = (int)rank->number;
     else if (rank->number > 0)
-        say(SAY_INFO, "%s counts only with --rdzv-backend static, as in torchrun", rank->source);
-    if (meeting->rank == 0 && meeting->hosting == HOST_IF_LOCAL)
-        meeting->hosting = HOST_IF_UNANSWERED;
+        log_info("%s counts only with --rdzv-backend static, as in torchrun", rank->source);
+    if (rdzv->rank == 0 && rdzv->hosting == HOST_IF_LOCAL)
+        rdzv->hosting = HOST_IF_UNANSWERED;
 }
 
 bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *options,
                               struct error *error)
 {
-    struct meeting_rules *meeting = &spec->meeting;
+    struct rdzv_config *rdzv = &spec->rdzv;
     const struct option_value *standalone = option(options, "standalone");
     struct options conf;
-    if (!meeting_read_port_range(spec, options, error) ||
-        !meeting_read_size(spec, option(options, "nnodes"), error))
+    if (!rdzv_read_port_range(spec, options, error) ||
+        !rdzv_read_size(spec, option(options, "nnodes"), error))
         return false;
-    if (standalone->number && meeting->min_nodes > 1)
-        return refuse(error, "%s runs one node, and the job needs %d", standalone->source,
-                      meeting->min_nodes);
-    meeting->max_nodes = standalone->number ? 1 : meeting->max_nodes;
+    if (standalone->number && rdzv->min_nodes > 1)
+        return fail_invalid(error, "%s runs one node, and the job needs %d", standalone->source,
+                            rdzv->min_nodes);
+    rdzv->max_nodes = standalone->number ? 1 : rdzv->max_nodes;
     if (!parse_conf(spec, option(options, "rdzv-conf"), &conf, error))
         return false;
-    if (meeting->max_nodes == 1)
+    if (rdzv->max_nodes == 1)
         return read_lone_node(spec, options, error);
-    meeting->place_option = "--rdzv-endpoint";
-    apply_conf(meeting, option(options, "rdzv-backend")->text, &conf);
-    read_node_rank(meeting, options);
+    rdzv->endpoint_option = "--rdzv-endpoint";
+    apply_conf(rdzv, option(options, "rdzv-backend")->text, &conf);
+    read_node_rank(rdzv, options);
     if (text_equal(option(&conf, "store_type")->text, "file"))
-        return refuse(error, "store_type=file is not supported: nodes meet over TCP; give "
-                             "--rdzv-endpoint HOST:PORT");
+        return fail_invalid(error, "store_type=file is not supported: nodes meet over TCP; give "
+                                   "--rdzv-endpoint HOST:PORT");
     spec->job_id = option(options, "rdzv-id")->text;
     return read_place(spec, options, error) &&
-           meeting_deal_ranks(spec, option(options, "local-addr"), error);
+           rdzv_use_assigned_ranks(spec, option(options, "local-addr"), error);
 }

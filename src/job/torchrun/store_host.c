@@ -1,7 +1,7 @@
 #include "job/torchrun/store_host.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 
 #include <limits.h>
@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 enum {
-    LONGEST_FILE = 1 << 20
+    MAX_FILE = 1 << 20
 };
 
 /* In the order of their numbers. A PyTorch that has the first few of them can be served. */
@@ -34,12 +34,12 @@ static const char *torch_in(struct arena *arena, const char *directory)
 static const char *torch_in_site(struct arena *arena, const char *site)
 {
     const char *torch = torch_in(arena, site);
-    struct strlist names = torch ? (struct strlist){0} : folder_list(arena, site);
+    struct strlist names = torch ? (struct strlist){0} : dir_list(arena, site);
     for (int i = 0; !torch && i < names.count; i++) {
         if (!text_ends(names.items[i], ".pth"))
             continue;
         const char *path = arena_printf(arena, "%s/%s", site, names.items[i]);
-        struct strlist lines = strlist_split(arena, file_read(arena, path, LONGEST_FILE), '\n');
+        struct strlist lines = strlist_split(arena, file_read(arena, path, MAX_FILE), '\n');
         for (int line = 0; !torch && line < lines.count; line++)
             if (*lines.items[line] == '/')
                 torch = torch_in(arena, lines.items[line]);
@@ -72,8 +72,7 @@ static const char *find_torch(struct arena *arena, const struct env *env, const 
     /* A virtual environment's packages come first, then the user's, then the installation's. */
     const char *version = strrchr(real, '/') + 1;
     const char *prefix = parent_of(arena, parent_of(arena, python));
-    const char *settings =
-        file_read(arena, arena_printf(arena, "%s/pyvenv.cfg", prefix), LONGEST_FILE);
+    const char *settings = file_read(arena, arena_printf(arena, "%s/pyvenv.cfg", prefix), MAX_FILE);
     if (settings)
         torch = torch_under(arena, prefix, version);
     if (torch || (settings && !strstr(settings, "include-system-site-packages = true")))
@@ -90,7 +89,7 @@ static const char *declared_operations(struct arena *arena, const char *torch)
     const char *c10d = arena_printf(arena, "%s/include/torch/csrc/distributed/c10d", torch);
     char *text = NULL;
     for (size_t i = 0; !text && i < COUNT_OF(headers); i++)
-        text = file_read(arena, arena_printf(arena, "%s/%s", c10d, headers[i]), LONGEST_FILE);
+        text = file_read(arena, arena_printf(arena, "%s/%s", c10d, headers[i]), MAX_FILE);
     char *start = text ? strstr(text, "enum class QueryType") : NULL;
     start = start ? strchr(start, '{') : NULL;
     if (!start)
@@ -109,7 +108,7 @@ static const char *declared_operations(struct arena *arena, const char *torch)
 /* The protocol has begun with VALIDATE since 2.2. */
 static bool is_too_old(struct arena *arena, const char *torch)
 {
-    const char *text = file_read(arena, arena_printf(arena, "%s/version.py", torch), LONGEST_FILE);
+    const char *text = file_read(arena, arena_printf(arena, "%s/version.py", torch), MAX_FILE);
     const char *line = text ? strstr(text, "__version__ = ") : NULL;
     if (!line)
         return false;
@@ -140,8 +139,7 @@ bool torchrun_launcher_hosts_store(const struct job_spec *spec, const char *pyth
     bool differs = operations ? !text_starts(KNOWN_OPERATIONS, operations)
                               : torch && is_too_old(&arena, torch);
     if (differs)
-        say(SAY_INFO, "rank 0 hosts the store, since the PyTorch in %s has another protocol",
-            torch);
+        log_info("rank 0 hosts the store, since the PyTorch in %s has another protocol", torch);
     arena_free(&arena);
     return !differs;
 }

@@ -1,6 +1,6 @@
 #include "job/torchrun/torchrun.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/signals.h"
 #include "base/text.h"
 #include "job/command.h"
@@ -57,7 +57,7 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
 static void write_files(struct plan *plan)
 {
     const struct torchrun_settings *settings = plan->spec->settings;
-    torchrun_logs_make_folders(&settings->logs, plan);
+    torchrun_logs_make_dirs(&settings->logs, plan);
 }
 
 static const struct dialect dialect = {"torchrun", describe_job, describe_worker, write_files};
@@ -79,19 +79,20 @@ static bool read_worker_count(struct job_spec *spec, const struct option_value *
     if (text_equal(count->text, "cpu") || (either && spec->workers == 0))
         spec->workers = usable_cpus();
     if (gpus_only && spec->workers == 0)
-        return refuse(error, "%s gpu: no GPU was found; check the driver and CUDA_VISIBLE_DEVICES",
-                      count->source);
+        return fail_invalid(error,
+                            "%s gpu: no GPU was found; check the driver and CUDA_VISIBLE_DEVICES",
+                            count->source);
     if (text_equal(count->text, "xpu"))
-        return refuse(
+        return fail_invalid(
             error,
             "%s xpu is not supported: Longboat cannot count Intel's devices; give their number",
             count->source);
-    if ((spec->workers > 0 && spec->workers <= MOST_WORKERS) ||
-        text_to_int(count->text, 1, MOST_WORKERS, &spec->workers))
+    if ((spec->workers > 0 && spec->workers <= MAX_WORKERS) ||
+        text_to_int(count->text, 1, MAX_WORKERS, &spec->workers))
         return true;
-    return option_refuse(
+    return option_fail(
         count, error,
-        arena_printf(spec->arena, "gpu, cpu, auto or a number from 1 to %d", MOST_WORKERS));
+        arena_printf(spec->arena, "gpu, cpu, auto or a number from 1 to %d", MAX_WORKERS));
 }
 
 static bool read_signals(struct job_spec *spec, const struct option_value *list,
@@ -101,8 +102,8 @@ static bool read_signals(struct job_spec *spec, const struct option_value *list,
     for (int i = 0; i < names.count; i++) {
         int signal = signal_number(names.items[i]);
         if (!signal_can_stop_a_job(signal))
-            return refuse(error, "%s: '%s' is not a signal that can be handled", list->source,
-                          names.items[i]);
+            return fail_invalid(error, "%s: '%s' is not a signal that can be handled", list->source,
+                                names.items[i]);
         bitset_add(&spec->stop_signals, signal);
     }
     return true;
@@ -115,10 +116,10 @@ static bool read_own_gpus(struct job_spec *spec, struct strlist *gpus, struct er
     if (visible && gpus->count == 0)
         strlist_add(spec->arena, gpus, "");
     if (visible && gpus->count < spec->workers)
-        return refuse(error,
-                      "--virtual-local-rank needs a GPU for each of the %d workers, and "
-                      "CUDA_VISIBLE_DEVICES is '%s'",
-                      spec->workers, visible);
+        return fail_invalid(error,
+                            "--virtual-local-rank needs a GPU for each of the %d workers, and "
+                            "CUDA_VISIBLE_DEVICES is '%s'",
+                            spec->workers, visible);
     for (int i = 0; !visible && i < spec->workers; i++)
         strlist_add(spec->arena, gpus, arena_printf(spec->arena, "%d", i));
     return true;
@@ -138,7 +139,7 @@ static bool read_command(struct job_spec *spec, const struct options *options, s
             spec, options, (struct python_call){module ? module_flags : script_flags, !module},
             error);
     if (module)
-        return refuse(error, "--module needs Python, so it cannot go with --no-python");
+        return fail_invalid(error, "--module needs Python, so it cannot go with --no-python");
     return command_direct(spec, options, error);
 }
 
@@ -158,8 +159,7 @@ static void warn_of_agent_features(const struct env *env)
                                         "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"};
     for (size_t i = 0; i < COUNT_OF(names); i++)
         if (!text_equal(env_get_or(env, names[i], "0"), "0"))
-            say(SAY_WARNING, "%s has no effect: Longboat lacks that part of torchrun's agent",
-                names[i]);
+            log_warning("%s has no effect: Longboat lacks that part of torchrun's agent", names[i]);
 }
 
 bool torchrun_read(struct job_spec *spec, struct options *options, struct error *error)

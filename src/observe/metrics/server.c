@@ -1,10 +1,10 @@
 #include "observe/metrics/server.h"
 
 #include "base/address.h"
+#include "base/log.h"
 #include "base/loop.h"
 #include "base/net/ip.h"
 #include "base/ports.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "observe/history.h"
 #include "observe/metrics/exposition.h"
@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 enum {
-    MOST_CLIENTS = 32,
+    MAX_CLIENTS = 32,
     CLIENT_TIMEOUT = 10000, /* from its arrival to its last byte */
     /* Scrapes in between wait and share one answer, so a flood cannot hold up the supervisor. */
     SCRAPE_INTERVAL = 50,
@@ -32,7 +32,7 @@ struct client {
         CLIENT_LEAVING, /* to close with its bytes unread would reset the connection */
     } state;
     int fd;
-    struct watch *watch;
+    struct io_watcher *watch;
     millis deadline;
     struct http_request request;
     struct buffer response;
@@ -43,20 +43,20 @@ struct client {
 struct metrics_server {
     uv_loop_t *loop;
     int listener;
-    struct watch *watch; /* NULL during a pause */
+    struct io_watcher *watch; /* NULL during a pause */
     struct timer *timer;
     millis listen_at, scrape_at;
     json_t *record; /* of the events so far */
     json_t *(*status)(void *context);
     void *context;
-    struct client clients[MOST_CLIENTS];
+    struct client clients[MAX_CLIENTS];
 };
 
 static void drop(struct client *client)
 {
     if (client->state == CLIENT_ABSENT)
         return;
-    watch_free(client->watch);
+    io_watcher_free(client->watch);
     close(client->fd);
     http_free(&client->request);
     buffer_free(&client->response);
@@ -66,7 +66,7 @@ static void drop(struct client *client)
 static void schedule(struct metrics_server *server)
 {
     millis next = server->watch ? NEVER : server->listen_at;
-    for (struct client *client = server->clients; client < server->clients + MOST_CLIENTS;
+    for (struct client *client = server->clients; client < server->clients + MAX_CLIENTS;
          client++) {
         if (client->state != CLIENT_ABSENT)
             next = clock_earlier(next, client->deadline);
@@ -80,7 +80,7 @@ static void respond(struct client *client, const char *metrics)
 {
     http_respond(&client->request, metrics, &client->response);
     client->state = CLIENT_READING;
-    watch_change(client->watch, UV_WRITABLE);
+    io_watcher_set_events(client->watch, UV_WRITABLE);
 }
 
 static bool should_try_again(ssize_t result)
@@ -98,7 +98,7 @@ static void send_more(struct client *client)
     } else if ((client->sent += (size_t)sent) == client->response.length) {
         shutdown(client->fd, SHUT_WR);
         client->state = CLIENT_LEAVING;
-        watch_change(client->watch, UV_READABLE);
+        io_watcher_set_events(client->watch, UV_READABLE);
     }
 }
 
@@ -116,7 +116,7 @@ static void receive_more(struct client *client)
         if (client->request.wants_metrics) {
             /* It may close its side and still await the answer, so that is not watched for. */
             client->state = CLIENT_WAITING;
-            watch_change(client->watch, 0);
+            io_watcher_set_events(client->watch, 0);
         } else {
             respond(client, NULL);
         }
@@ -138,7 +138,7 @@ static void on_client(void *context)
 static struct client *free_place(struct metrics_server *server)
 {
     struct client *oldest = server->clients;
-    for (struct client *client = oldest; client < server->clients + MOST_CLIENTS; client++)
+    for (struct client *client = oldest; client < server->clients + MAX_CLIENTS; client++)
         if (client->deadline < oldest->deadline) /* an absent one's is 0 */
             oldest = client;
     drop(oldest);
@@ -152,11 +152,11 @@ static void on_listener(void *context)
     if (fd >= 0) {
         struct client *client = free_place(server);
         *client = (struct client){server, CLIENT_ASKING, fd,
-                                  watch_new(server->loop, fd, UV_READABLE, on_client, client),
+                                  io_watcher_new(server->loop, fd, UV_READABLE, on_client, client),
                                   clock_now() + CLIENT_TIMEOUT};
         http_begin(&client->request);
     } else if (!should_try_again(fd) && errno != ECONNABORTED) {
-        watch_free(server->watch);
+        io_watcher_free(server->watch);
         server->watch = NULL;
         server->listen_at = clock_now() + PAUSE_WITHOUT_FILES;
     }
@@ -182,7 +182,7 @@ static void scrape(struct metrics_server *server)
     json_t *history = history_fold(records, clock_wall());
     struct buffer text = {0};
     metrics_write(&text, status, history);
-    for (struct client *client = server->clients; client < server->clients + MOST_CLIENTS; client++)
+    for (struct client *client = server->clients; client < server->clients + MAX_CLIENTS; client++)
         if (client->state == CLIENT_WAITING)
             respond(client, buffer_text(&text));
     buffer_free(&text);
@@ -197,7 +197,7 @@ static void on_timer(void *context)
     struct metrics_server *server = context;
     millis now = clock_now();
     bool is_awaited = false;
-    for (struct client *client = server->clients; client < server->clients + MOST_CLIENTS;
+    for (struct client *client = server->clients; client < server->clients + MAX_CLIENTS;
          client++) {
         if (client->deadline <= now)
             drop(client);
@@ -206,19 +206,20 @@ static void on_timer(void *context)
     if (is_awaited && now >= server->scrape_at)
         scrape(server);
     if (!server->watch && now >= server->listen_at)
-        server->watch = watch_new(server->loop, server->listener, UV_READABLE, on_listener, server);
+        server->watch =
+            io_watcher_new(server->loop, server->listener, UV_READABLE, on_listener, server);
     schedule(server);
 }
 
 static bool parse_place(struct arena *arena, const char *place, struct endpoint *endpoint)
 {
     endpoint->host = "127.0.0.1";
-    return text_to_int(place, 0, LARGEST_PORT, &endpoint->port) ||
+    return text_to_int(place, 0, MAX_PORT, &endpoint->port) ||
            (endpoint_parse(arena, place, endpoint) && endpoint->port >= 0 &&
             host_is_valid_or_ipv6(endpoint->host));
 }
 
-bool metrics_place_is_valid(const char *place)
+bool metrics_endpoint_is_valid(const char *place)
 {
     struct arena arena = {0};
     bool is_valid = parse_place(&arena, place, &(struct endpoint){0});
@@ -230,18 +231,18 @@ static bool listen_at(struct arena *arena, const char *place, int *listener, str
 {
     struct endpoint at;
     if (!parse_place(arena, place, &at))
-        return refuse(error, "--metrics-port: expected [HOST:]PORT, not '%s'", place);
+        return fail_invalid(error, "--metrics-port: expected [HOST:]PORT, not '%s'", place);
     const char *ip = ip_is_numeric(at.host) ? at.host : host_resolve(arena, at.host);
     if (!ip)
-        return refuse(error, "--metrics-port: cannot find the address of %s", at.host);
+        return fail_invalid(error, "--metrics-port: cannot find the address of %s", at.host);
     if ((*listener = port_listen_at(ip, &at.port)) < 0) {
         int reason = errno;
-        return refuse(error, "--metrics-port: cannot listen at %s: %s; %s",
-                      endpoint_format(arena, ip, at.port), strerror(reason),
-                      reason == EADDRNOTAVAIL ? "give one of this machine's addresses"
-                                              : "give another port, or 0 for a free one");
+        return fail_invalid(error, "--metrics-port: cannot listen at %s: %s; %s",
+                            endpoint_format(arena, ip, at.port), strerror(reason),
+                            reason == EADDRNOTAVAIL ? "give one of this machine's addresses"
+                                                    : "give another port, or 0 for a free one");
     }
-    say(SAY_INFO, "metrics are at http://%s/metrics", endpoint_format(arena, ip, at.port));
+    log_info("metrics are at http://%s/metrics", endpoint_format(arena, ip, at.port));
     return true;
 }
 
@@ -259,7 +260,7 @@ struct metrics_server *metrics_open(uv_loop_t *loop, const char *place,
     *server = (struct metrics_server){
         .loop = loop,
         .listener = listener,
-        .watch = watch_new(loop, listener, UV_READABLE, on_listener, server),
+        .watch = io_watcher_new(loop, listener, UV_READABLE, on_listener, server),
         .timer = timer_new(loop, on_timer, server),
         .record = history_record_new(),
         .status = status,
@@ -273,9 +274,9 @@ void metrics_close(struct metrics_server *server)
 {
     if (!server)
         return;
-    for (struct client *client = server->clients; client < server->clients + MOST_CLIENTS; client++)
+    for (struct client *client = server->clients; client < server->clients + MAX_CLIENTS; client++)
         drop(client);
-    watch_free(server->watch);
+    io_watcher_free(server->watch);
     timer_free(server->timer);
     close(server->listener);
     json_decref(server->record);

@@ -9,9 +9,9 @@
 struct metrics_server;
 
 /* "[HOST:]PORT": on loopback unless a host is given, and on a free port for 0. */
-bool metrics_place_is_valid(const char *place);
+bool metrics_endpoint_is_valid(const char *place);
 
-/* Says where it listens. `status` returns a new reference to this node's TOPIC_STATUS answer, and
+/* Says where it listens. `status` returns a new reference to this node's QUERY_STATUS answer, and
  * is never called from within this function. */
 struct metrics_server *metrics_open(uv_loop_t *loop, const char *place,
                                     json_t *(*status)(void *context), void *context,

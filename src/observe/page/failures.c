@@ -1,12 +1,12 @@
 /* Each failure with its report, and for a job with many, what they had in common. */
 #include "base/text.h"
-#include "observe/page/writing.h"
+#include "observe/page/html.h"
 
 #include <string.h>
 
 enum {
-    MOST_OPEN = 8,
-    MOST_IN_A_TALLY = 5,
+    MAX_OPEN = 8,
+    MAX_IN_A_TALLY = 5,
 };
 
 static const char *failure_host(const struct page *page, const json_t *failure)
@@ -50,14 +50,14 @@ static void add_tally(const struct page *page, const char *title,
     size_t count = json_array_size(rows);
     put(page, "<table class=\"card\"><tr><th>%s</th><th class=\"number\">Failures</th></tr>\n",
         title);
-    for (size_t i = 0; i < count && i < MOST_IN_A_TALLY; i++) {
+    for (size_t i = 0; i < count && i < MAX_IN_A_TALLY; i++) {
         const json_t *row = json_array_get(rows, count - 1 - i);
         put(page, "<tr><td class=\"words\">%s</td><td class=\"number\">%d</td></tr>\n",
             json_get_text(row, "name"), json_get_int(row, "count"));
     }
-    if (count > MOST_IN_A_TALLY)
+    if (count > MAX_IN_A_TALLY)
         put(page, "<tr><td colspan=\"2\"><small>and %zu more</small></td></tr>\n",
-            count - MOST_IN_A_TALLY);
+            count - MAX_IN_A_TALLY);
     put(page, "</table>\n");
     json_decref(by_name);
     json_decref(rows);
@@ -98,15 +98,15 @@ void page_add_failures(const struct page *page)
     put(page, "<section id=\"failures\">\n<h2>Failures <small>%zu</small></h2>\n", count);
     if (count == 0)
         put(page, "<p class=\"card empty\">No failure is on record.</p>\n");
-    if (count > MOST_OPEN) {
+    if (count > MAX_OPEN) {
         put(page, "<div class=\"tallies\">\n");
         add_tally(page, "Commonest causes", failure_sort);
         add_tally(page, "Commonest hosts", failure_host);
         put(page, "</div>\n");
     }
-    put(page, "<div class=\"%s\">\n", count > MOST_OPEN ? "long" : "");
+    put(page, "<div class=\"%s\">\n", count > MAX_OPEN ? "long" : "");
     for (size_t i = 0; i < json_array_size(page->generations); i++)
         if (is_set(json_array_get(page->generations, i), "failure"))
-            add_failure(page, i, ++written == count || count <= MOST_OPEN);
+            add_failure(page, i, ++written == count || count <= MAX_OPEN);
     put(page, "</div>\n</section>\n");
 }

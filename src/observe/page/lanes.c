@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 enum {
-    MOST_SEPARATE_LANES = 16
+    MAX_SEPARATE_LANES = 16
 };
 
 /* Lanes with no room for stints yet only count them. */
@@ -88,7 +88,7 @@ struct lanes lanes_lay_out(const struct page *page)
         };
     deal_stints(page, lanes.items);
     qsort(lanes.items, lanes.count, sizeof *lanes.items, compare_lanes);
-    if (lanes.count > MOST_SEPARATE_LANES)
+    if (lanes.count > MAX_SEPARATE_LANES)
         merge_lanes(&lanes);
     for (size_t i = 0; i < lanes.count; i++)
         lanes.stints += lanes.items[i].count;

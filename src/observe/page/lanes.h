@@ -1,7 +1,7 @@
 /* The timeline's lanes: one for each launcher, or in a large job for all that fared alike. */
 #pragma once
 
-#include "observe/page/writing.h"
+#include "observe/page/html.h"
 
 /* A launcher's part in a generation. */
 struct stint {

@@ -1,7 +1,7 @@
 #include "observe/page/page.h"
 
+#include "observe/page/html.h"
 #include "observe/page/style.h"
-#include "observe/page/writing.h"
 
 #include <time.h>
 

@@ -1,6 +1,6 @@
 /* The headline, and where the time went. */
 #include "base/text.h"
-#include "observe/page/writing.h"
+#include "observe/page/html.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 /* The page's lists. */
 #include "base/text.h"
-#include "observe/page/writing.h"
+#include "observe/page/html.h"
 
 #include <math.h>
 

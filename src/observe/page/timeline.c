@@ -7,9 +7,9 @@
 enum {
     DRAWING_WIDTH = 10000,
     /* Beyond these, a node's generations share a bar, and brief losses are not widened. */
-    MOST_BARS = 1000,
+    MAX_BARS = 1000,
     FEW_GENERATIONS = 40,
-    MOST_TICKS = 9,
+    MAX_TICKS = 9,
     ZOOM_FACTOR = 8, /* as in the style sheet */
     ZOOM_LEVELS = 3,
 };
@@ -177,7 +177,7 @@ static void add_axis(const struct page *page, int levels)
 {
     begin_row(page, "axis", "", "");
     for (int level = 0; level < levels; level++) {
-        double interval = tick_interval(page->wall / (MOST_TICKS * pow(ZOOM_FACTOR, level)));
+        double interval = tick_interval(page->wall / (MAX_TICKS * pow(ZOOM_FACTOR, level)));
         put(page, "<div class=\"level-%d\">", level);
         /* The last label needs room to its right. */
         for (int i = 0; i * interval + page->wall / (12 * pow(ZOOM_FACTOR, level)) < page->wall;
@@ -246,7 +246,7 @@ void page_add_timeline(const struct page *page)
     add_job_row(page);
     put(page, "</div>\n");
     for (size_t i = 0; i < lanes.count; i++)
-        add_lane(page, &lanes.items[i], lanes.stints > MOST_BARS || generations > FEW_GENERATIONS);
+        add_lane(page, &lanes.items[i], lanes.stints > MAX_BARS || generations > FEW_GENERATIONS);
     put(page, "</div></div>\n");
     add_legend(page, &lanes);
     put(page, "</div>\n</section>\n");

@@ -1,7 +1,7 @@
 #include "observe/stacks/comparison.h"
 
 #include "base/text.h"
-#include "observe/stacks/wording.h"
+#include "observe/stacks/format.h"
 
 #include <limits.h>
 

@@ -7,10 +7,10 @@
 #include <string.h>
 
 enum {
-    MOST_BASES = 64,
-    MOST_ARGUMENTS = 4,
-    MOST_GENERATORS = 64,
-    MOST_ENTRIES = 16384,
+    MAX_BASES = 64,
+    MAX_ARGUMENTS = 4,
+    MAX_GENERATORS = 64,
+    MAX_ENTRIES = 16384,
     DEEPEST_TRACEBACK = 4096,
     /* From the end of an object's header, which is longer in free-threaded builds. */
     TYPE_NAME = 8,
@@ -69,7 +69,7 @@ static uint64_t look_up(const struct interpreter *python, struct arena *arena, u
         if (memory_u8(memory, keys + 10) != 0) /* with only strings as keys, no hashes are kept */
             entry_size = 16;
     }
-    for (; count > 0 && count <= MOST_ENTRIES && !memory->failed; count--) {
+    for (; count > 0 && count <= MAX_ENTRIES && !memory->failed; count--) {
         uint64_t end = entries + count * entry_size;
         uint64_t key = memory_u64(memory, end - 16);
         if (key && object_field(python, key, OBJECT_SIZE) == strlen(name) &&
@@ -88,7 +88,7 @@ static const char *text_of(const struct interpreter *python, struct arena *arena
     const char *quote = text_equal(type, "KeyError") ? "'" : "";
     const char *separator = ": ";
     buffer_add(&text, type);
-    for (uint64_t i = 0; i < count && i < MOST_ARGUMENTS; i++) {
+    for (uint64_t i = 0; i < count && i < MAX_ARGUMENTS; i++) {
         uint64_t item = tuple_item(python, arguments, i);
         const char *words =
             is_a(python, arena, item, "str") ? object_string_start(python, arena, item) : NULL;
@@ -152,7 +152,7 @@ static struct exception read_exception(const struct interpreter *python, struct 
         return exception;
     uint64_t mro = member(python, object_field(python, address, OBJECT_TYPE), TYPE_MRO);
     uint64_t count = object_field(python, mro, OBJECT_SIZE);
-    for (uint64_t i = 0; i < count && i < MOST_BASES; i++)
+    for (uint64_t i = 0; i < count && i < MAX_BASES; i++)
         strlist_add(arena, &exception.types, type_name(python, arena, tuple_item(python, mro, i)));
     if (python->memory->failed || !exception.types.items ||
         strlist_find(&exception.types, "BaseException") < 0)
@@ -173,7 +173,7 @@ struct exception exception_being_handled(const struct interpreter *python, struc
         memory_u64(python->memory, thread + (is_old ? 144 : layout->of[THREAD_NATIVE_ID] - 40));
     struct exception exception = {0};
     /* Each running generator has an item of its own. */
-    for (int i = 0; item && !exception.address && i < MOST_GENERATORS; i++) {
+    for (int i = 0; item && !exception.address && i < MAX_GENERATORS; i++) {
         exception = read_exception(python, arena, memory_u64(python->memory, item + 8ULL * is_old));
         item = memory_u64(python->memory, item + (is_old ? 24 : 8));
     }

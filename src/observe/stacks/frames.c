@@ -79,7 +79,7 @@ static bool is_wait(const struct frame *frame)
 
 static bool is_own(const struct frame *frame)
 {
-    /* A framework may be installed from its source folder. */
+    /* A framework may be installed from its source directory. */
     static const char *const frameworks[] = {"/torch/nn/", "/torch/utils/", "/torch/_tensor.py",
                                              "<decorator-gen", NULL};
     return !is_package(frame) && !is_standard(frame) && !is_under(frame, frameworks) &&

@@ -1,20 +1,20 @@
 #include "observe/stacks/groups.h"
 
 #include "base/text.h"
-#include "observe/told_roles.h"
+#include "observe/roles_json.h"
 
 #include <limits.h>
 #include <stdlib.h>
 
 enum {
-    MOST_FRAMES = 256,
+    MAX_FRAMES = 256,
 };
 
 struct member {
     const json_t *json;
     uint64_t key; /* equal within a group */
     int rank;
-    struct part part;
+    struct role_rank part;
     enum standing standing;
 };
 
@@ -28,7 +28,7 @@ struct stack stack_from_json(struct arena *arena, const json_t *process, size_t 
 {
     const json_t *frames =
         json_object_get(json_array_get(json_object_get(process, "threads"), thread), "frames");
-    size_t count = json_array_size(frames) < MOST_FRAMES ? json_array_size(frames) : MOST_FRAMES;
+    size_t count = json_array_size(frames) < MAX_FRAMES ? json_array_size(frames) : MAX_FRAMES;
     struct stack stack = {arena_alloc(arena, count, sizeof *stack.frames), (int)count};
     for (size_t i = 0; i < count; i++) {
         const json_t *frame = json_array_get(frames, i);
@@ -85,7 +85,7 @@ static bool is_moving(const struct member *member)
            !json_is_true(json_object_get(member->json, "spins_in_place"));
 }
 
-/* Folders are left out, since they may differ from node to node. */
+/* Directories are left out, since they may differ from node to node. */
 static uint64_t key_of(const struct member *member, struct stack stack)
 {
     uint64_t key = hash_number(hash_number(HASH_START, member->standing), member->part.role);

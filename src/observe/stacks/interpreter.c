@@ -6,9 +6,9 @@
 #include <stdlib.h>
 
 enum {
-    MOST_LIBRARIES = 1024,
-    MOST_THREADS = 8192,
-    MOST_INTERPRETERS = 1024,
+    MAX_LIBRARIES = 1024,
+    MAX_THREADS = 8192,
+    MAX_INTERPRETERS = 1024,
     DEEPEST = 200000,
     TRIES = 24,
     CONFIRMATIONS = 4,
@@ -33,7 +33,7 @@ static int find_minor(struct memory *memory, struct program program, int objects
 enum finding interpreter_find(struct interpreter *python, struct memory *memory,
                               struct program program)
 {
-    int objects = MOST_LIBRARIES;
+    int objects = MAX_LIBRARIES;
     if (!symbol_find(memory, program, "Py_Initialize", &objects))
         return FOUND_NO_PYTHON;
     *python = (struct interpreter){
@@ -51,7 +51,7 @@ enum finding interpreter_find(struct interpreter *python, struct memory *memory,
 uint64_t interpreter_main(const struct interpreter *python)
 {
     uint64_t found = object_field(python, python->runtime, RUNTIME_INTERPRETER);
-    for (int i = 0; found && python->layout.of[INTERPRETER_NEXT] && i < MOST_INTERPRETERS; i++) {
+    for (int i = 0; found && python->layout.of[INTERPRETER_NEXT] && i < MAX_INTERPRETERS; i++) {
         uint64_t next = object_field(python, found, INTERPRETER_NEXT);
         if (!next)
             break;
@@ -67,14 +67,14 @@ static int list_threads(const struct interpreter *python, uint64_t *all)
     uint64_t interpreter = interpreter_main(python);
     uint64_t thread = interpreter ? object_field(python, interpreter, INTERPRETER_THREADS) : 0;
     int count = 0;
-    for (; thread && count < MOST_THREADS; thread = object_field(python, thread, THREAD_NEXT))
+    for (; thread && count < MAX_THREADS; thread = object_field(python, thread, THREAD_NEXT))
         all[count++] = thread;
     return thread || python->memory->failed ? 0 : count;
 }
 
 int interpreter_threads(const struct interpreter *python, uint64_t *threads, int most)
 {
-    uint64_t *all = xrealloc(NULL, MOST_THREADS * sizeof *all);
+    uint64_t *all = xrealloc(NULL, MAX_THREADS * sizeof *all);
     int count = 0;
     /* A thread that ends meanwhile may cut the list short, and so pass for the main one. */
     for (uint64_t try = 0, oldest = 0; try < TRIES; try++) {

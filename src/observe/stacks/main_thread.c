@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 enum {
-    LONGEST_SOURCE = 4 * 1024 * 1024,
+    MAX_SOURCE = 4 * 1024 * 1024,
     START_TIME_FIELD = 20, /* after the name, in /proc/PID/stat */
 };
 
@@ -59,8 +59,7 @@ static double seconds_in(struct timespec time)
 /* In seconds, rounded down; 0 if /proc does not say. */
 static double process_age(struct arena *arena, pid_t pid)
 {
-    const char *stat =
-        file_read(arena, arena_printf(arena, "/proc/%d/stat", (int)pid), LONGEST_SOURCE);
+    const char *stat = file_read(arena, arena_printf(arena, "/proc/%d/stat", (int)pid), MAX_SOURCE);
     const char *field = stat ? strrchr(stat, ')') : NULL;
     for (int i = 0; field && i < START_TIME_FIELD; i++)
         field = strchr(field + 1, ' ');
@@ -80,7 +79,7 @@ static const char *read_source(struct arena *arena, pid_t pid, const char *file)
     double age = process_age(arena, pid);
     if (stat(path, &status) < 0 || clock_wall() - seconds_in(status.st_mtim) < age)
         return NULL;
-    return file_read(arena, path, LONGEST_SOURCE);
+    return file_read(arena, path, MAX_SOURCE);
 }
 
 static bool frame_lets_through(pid_t pid, const struct frame *frame, enum frame_role role,

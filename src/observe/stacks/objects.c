@@ -6,7 +6,7 @@
 #include <string.h>
 
 enum {
-    LONGEST_LINE_TABLE = 1024 * 1024,
+    MAX_LINE_TABLE = 1024 * 1024,
     REFERENCE_TAG = 3, /* the low bits of a reference on the stack, from 3.14 */
     INSTRUCTION_SIZE = 2,
     REPLACEMENT_CHARACTER = 0xfffd,
@@ -69,12 +69,12 @@ static const char *read_string(const struct interpreter *python, struct arena *a
     if (width != 1 && width != 2 && width != 4)
         return NULL;
     uint64_t length = object_field(python, string, OBJECT_SIZE);
-    size_t kept = length < LONGEST_NAME ? length : LONGEST_NAME;
-    uint8_t characters[LONGEST_NAME * 4];
+    size_t kept = length < MAX_NAME ? length : MAX_NAME;
+    uint8_t characters[MAX_NAME * 4];
     uint64_t skipped = keeps_end ? length - kept : 0;
     memory_read(python->memory, string_data(python, string, state) + skipped * width, characters,
                 kept * width);
-    char text[LONGEST_NAME * 4];
+    char text[MAX_NAME * 4];
     char *end = text;
     for (size_t i = 0; i < kept; i++) {
         uint32_t point = 0;
@@ -117,7 +117,7 @@ static int find_line(const struct interpreter *python, uint64_t code, int64_t of
 {
     uint64_t object = object_field(python, code, CODE_LINE_TABLE);
     uint64_t length = object_field(python, object, OBJECT_SIZE);
-    if (length > LONGEST_LINE_TABLE)
+    if (length > MAX_LINE_TABLE)
         return 0;
     uint8_t *bytes = xrealloc(NULL, length + 1);
     memory_read(python->memory, object + python->layout.of[BYTES_DATA], bytes, length);

@@ -4,7 +4,7 @@
 #include "observe/stacks/interpreter.h"
 
 enum {
-    LONGEST_NAME = 256, /* in characters; of a longer one, the end is kept */
+    MAX_NAME = 256, /* in characters; of a longer one, the end is kept */
 };
 
 struct raw_frame {

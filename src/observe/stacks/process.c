@@ -13,14 +13,14 @@
 #include <unistd.h>
 
 enum {
-    LONGEST_FILE = 4096,
+    MAX_FILE = 4096,
     SECOND_LOOK_MS = 10,
-    MOST_READS = 4 * 1000 * 1000,
+    MAX_READS = 4 * 1000 * 1000,
 };
 
-static struct process_facts read_task(struct arena *arena, const char *folder)
+static struct process_facts read_task(struct arena *arena, const char *dir)
 {
-    const char *stat = file_read(arena, arena_printf(arena, "%s/stat", folder), LONGEST_FILE);
+    const char *stat = file_read(arena, arena_printf(arena, "%s/stat", dir), MAX_FILE);
     /* The name may hold anything, parentheses included. */
     const char *open = stat ? strchr(stat, '(') : NULL;
     const char *close = open ? strrchr(open, ')') : NULL;
@@ -33,15 +33,15 @@ static struct process_facts read_task(struct arena *arena, const char *folder)
     };
 }
 
-/* The folder of a thread that is uninterruptible for longer than a read from disk, or NULL. */
+/* The directory of a thread that is uninterruptible for longer than a read from disk, or NULL. */
 static const char *find_uninterruptible(struct arena *arena, const char *process)
 {
-    struct strlist tasks = folder_list(arena, arena_printf(arena, "%s/task", process));
+    struct strlist tasks = dir_list(arena, arena_printf(arena, "%s/task", process));
     struct strlist suspects = {0};
     for (int i = 0; i < tasks.count; i++) {
-        const char *folder = arena_printf(arena, "%s/task/%s", process, tasks.items[i]);
-        if (read_task(arena, folder).state == 'D')
-            strlist_add(arena, &suspects, folder);
+        const char *dir = arena_printf(arena, "%s/task/%s", process, tasks.items[i]);
+        if (read_task(arena, dir).state == 'D')
+            strlist_add(arena, &suspects, dir);
     }
     if (suspects.count > 0) {
         struct timespec pause = clock_span(SECOND_LOOK_MS);
@@ -55,16 +55,16 @@ static const char *find_uninterruptible(struct arena *arena, const char *process
 
 struct process_facts process_facts(struct arena *arena, pid_t pid)
 {
-    const char *folder = arena_printf(arena, "/proc/%d", (int)pid);
-    struct process_facts facts = read_task(arena, folder);
+    const char *dir = arena_printf(arena, "/proc/%d", (int)pid);
+    struct process_facts facts = read_task(arena, dir);
     facts.pid = pid;
-    const char *stuck = find_uninterruptible(arena, folder);
+    const char *stuck = find_uninterruptible(arena, dir);
     if (stuck)
         facts.state = 'D';
     else if (facts.state == 'D')
         facts.state = 'R';
     const char *channel =
-        file_read(arena, arena_printf(arena, "%s/wchan", stuck ? stuck : folder), LONGEST_FILE);
+        file_read(arena, arena_printf(arena, "%s/wchan", stuck ? stuck : dir), MAX_FILE);
     if (!text_is_blank(channel) && !text_equal(channel, "0"))
         facts.wait_channel = channel;
     return facts;
@@ -139,7 +139,7 @@ struct python_process *python_process_open(pid_t pid)
     }
     process->memory.read_block = read_block;
     process->memory.context = process;
-    process->memory.reads_left = MOST_READS;
+    process->memory.reads_left = MAX_READS;
     enum finding finding =
         interpreter_find(&process->interpreter, &process->memory, find_program(pid));
     process->is_python = finding != FOUND_NO_PYTHON;

@@ -7,28 +7,28 @@
 #include <string.h>
 
 enum {
-    MOST_PROCESSES = 256,
-    MOST_THREADS = 64,
+    MAX_PROCESSES = 256,
+    MAX_THREADS = 64,
     LOOKS = 4,
-    MOST_LOOKS = 50,
+    MAX_LOOKS = 50,
     PAUSE_MS = 3,
 };
 
-struct glimpse stacks_glimpse(pid_t pid)
+struct stack_sample stacks_sample(pid_t pid)
 {
-    struct glimpse glimpse = {0};
+    struct stack_sample stack_sample = {0};
     struct python_process *process = python_process_open(pid);
     uint64_t thread;
     if (!process->problem && interpreter_threads(&process->interpreter, &thread, 1) > 0) {
         struct arena arena = {0};
         struct thread_stack read =
             interpreter_stack(&process->interpreter, &arena, thread, NAMES_ONLY);
-        glimpse =
-            (struct glimpse){read.is_read, read.position, stack_collective(read.stack) != NULL};
+        stack_sample = (struct stack_sample){read.is_read, read.position,
+                                             stack_collective(read.stack) != NULL};
         arena_free(&arena);
     }
     python_process_close(process);
-    return glimpse;
+    return stack_sample;
 }
 
 static void pause_briefly(void)
@@ -52,7 +52,7 @@ static bool spins_in_place(pid_t pid, uint64_t position)
     int64_t before = cpu_nanoseconds(pid);
     for (int look = 0; look < LOOKS; look++) {
         pause_briefly();
-        if (stacks_glimpse(pid).position != position)
+        if (stacks_sample(pid).position != position)
             return false;
     }
     return cpu_nanoseconds(pid) > before;
@@ -79,14 +79,14 @@ static void read_threads(struct arena *arena, struct portrait *portrait, int mos
     portrait->problem = process->problem;
     portrait->count = 0;
     if (!process->problem) {
-        uint64_t threads[MOST_THREADS];
+        uint64_t threads[MAX_THREADS];
         portrait->total = interpreter_threads(&process->interpreter, threads, most);
         portrait->count = portrait->total < most ? portrait->total : most;
         portrait->threads = arena_alloc(arena, (size_t)most, sizeof *portrait->threads);
         for (int i = 0; i < portrait->count; i++)
             portrait->threads[i] =
                 read_patiently(&process->interpreter, arena, threads[i],
-                               i == 0 && portrait->facts.state == 'R' ? MOST_LOOKS : 1);
+                               i == 0 && portrait->facts.state == 'R' ? MAX_LOOKS : 1);
         if (printed)
             portrait->main =
                 main_thread_read(&process->interpreter, arena, portrait->facts.pid,
@@ -154,7 +154,7 @@ static int by_interest(const void *left, const void *right)
 /* Leaves out the trainer and its wrappers, unless they are stuck. Returns how many are left. */
 static int keep_children(struct portrait *all, int count, int trainer)
 {
-    bool is_above[MOST_PROCESSES] = {0};
+    bool is_above[MAX_PROCESSES] = {0};
     for (int i = 0, below = trainer; i < count; i++) {
         if (!is_above[i] && all[i].facts.pid == all[below].facts.parent) {
             is_above[i] = true;
@@ -175,7 +175,7 @@ json_t *stacks_of_worker(const pid_t *processes, int count)
     if (count <= 0)
         return json_pack("{s:i, s:s, s:[], s:[]}", "pid", 0, "state", "gone", "threads",
                          "children");
-    count = count < MOST_PROCESSES ? count : MOST_PROCESSES;
+    count = count < MAX_PROCESSES ? count : MAX_PROCESSES;
     struct arena arena = {0};
     struct portrait *all = arena_alloc(&arena, (size_t)count, sizeof *all);
     for (int i = 0; i < count; i++) {
@@ -184,7 +184,7 @@ json_t *stacks_of_worker(const pid_t *processes, int count)
     }
     int found = find_trainer(all, count);
     struct portrait trainer = all[found];
-    read_threads(&arena, &trainer, MOST_THREADS, NULL);
+    read_threads(&arena, &trainer, MAX_THREADS, NULL);
     trainer.spins_in_place = trainer.facts.state == 'R' && !trainer.problem &&
                              spins_in_place(trainer.facts.pid, trainer.threads[0].position);
     json_t *json = portrait_json(&trainer, all, keep_children(all, count, found));
@@ -197,7 +197,7 @@ json_t *stacks_of_main_thread(const pid_t *processes, int count, struct caught_a
     struct arena arena = {0};
     struct portrait trainer = {.facts = {.name = "", .state = 'X'}};
     /* Parents nearly always come first, so the data loaders need not be read. */
-    for (int i = 0; i < count && i < MOST_PROCESSES && !trainer.is_python; i++) {
+    for (int i = 0; i < count && i < MAX_PROCESSES && !trainer.is_python; i++) {
         struct portrait process = {.facts = process_facts(&arena, processes[i])};
         read_threads(&arena, &process, 1, &printed);
         if (i == 0 || process.is_python)

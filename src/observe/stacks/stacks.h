@@ -38,11 +38,11 @@ struct caught_at {
  * `threads`) of the exception that it is handling or has died of. */
 json_t *stacks_of_main_thread(const pid_t *processes, int count, struct caught_at printed);
 
-struct glimpse {
+struct stack_sample {
     bool known;
     uint64_t position; /* a hash of the main thread's frames and their instructions */
     bool in_collective;
 };
 
 /* Takes about a millisecond, but may block as stacks_of_worker() may. */
-struct glimpse stacks_glimpse(pid_t pid);
+struct stack_sample stacks_sample(pid_t pid);

@@ -4,9 +4,9 @@
 #include <string.h>
 
 enum {
-    MOST_HEADERS = 64,
-    MOST_DYNAMIC_ENTRIES = 512,
-    LONGEST_CHAIN = 256,
+    MAX_HEADERS = 64,
+    MAX_DYNAMIC_ENTRIES = 512,
+    MAX_CHAIN = 256,
     /* In struct r_debug and struct link_map, which are the same in glibc and musl. */
     DEBUG_FIRST_LINK = 8,
     LINK_BASE = 0,
@@ -22,7 +22,7 @@ struct object {
 static struct object read_object(struct memory *memory, uint64_t base, uint64_t dynamic)
 {
     struct object object = {.base = base};
-    for (uint64_t i = 0; i < MOST_DYNAMIC_ENTRIES; i++) {
+    for (uint64_t i = 0; i < MAX_DYNAMIC_ENTRIES; i++) {
         Elf64_Dyn entry;
         memory_read(memory, dynamic + i * sizeof entry, &entry, sizeof entry);
         /* glibc relocates these in place, and musl does not. */
@@ -47,7 +47,7 @@ static struct object read_program(struct memory *memory, struct program program)
 {
     uint64_t base = 0;
     uint64_t dynamic = 0;
-    for (uint64_t i = 0; i < program.header_count && i < MOST_HEADERS; i++) {
+    for (uint64_t i = 0; i < program.header_count && i < MAX_HEADERS; i++) {
         Elf64_Phdr header;
         memory_read(memory, program.headers + i * sizeof header, &header, sizeof header);
         if (header.p_type == PT_PHDR)
@@ -86,7 +86,7 @@ static uint64_t find_by_gnu_hash(struct memory *memory, const struct object *obj
     uint64_t buckets = object->gnu_hash + sizeof table + 8ULL * table.filter_words;
     uint64_t chains = buckets + 4ULL * table.buckets;
     uint64_t first = memory_u32(memory, buckets + 4ULL * (hash % table.buckets));
-    for (uint64_t index = first; first && index < first + LONGEST_CHAIN; index++) {
+    for (uint64_t index = first; first && index < first + MAX_CHAIN; index++) {
         uint32_t link = memory_u32(memory, chains + 4 * (index - table.first_symbol));
         uint64_t address =
             (link | 1) == (hash | 1) ? address_if_named(memory, object, index, name) : 0;
@@ -109,7 +109,7 @@ static uint64_t find_by_sysv_hash(struct memory *memory, const struct object *ob
         return 0;
     uint64_t buckets = object->sysv_hash + 8;
     uint64_t index = memory_u32(memory, buckets + 4 * (hash % bucket_count));
-    for (int step = 0; index && step < LONGEST_CHAIN; step++) {
+    for (int step = 0; index && step < MAX_CHAIN; step++) {
         uint64_t address = address_if_named(memory, object, index, name);
         if (address)
             return address;

@@ -1,7 +1,7 @@
 #include "ps/checkpoint/destination.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "ps/checkpoint/files.h"
 
@@ -48,7 +48,7 @@ bool destination_list_kept(struct strlist *kept, struct arena *arena, const char
                            struct error *error)
 {
     struct strlist names;
-    if (!folder_read(&names, arena, path) && errno != ENOENT && errno != ENOTDIR)
+    if (!dir_read(&names, arena, path) && errno != ENOENT && errno != ENOTDIR)
         return fail_to_read(path, error);
     *kept = kept_among(arena, path, names);
     return true;
@@ -84,10 +84,10 @@ static bool take_lock(struct destination *destination, millis patience, struct e
         }
         close(fd);
         if (wait_is_over(&wait))
-            return fail(error, STATUS_TIMED_OUT, "another job is still saving to %s",
+            return fail(error, ERROR_TIMED_OUT, "another job is still saving to %s",
                         destination->path);
         if (wait_is_news(&wait))
-            say(SAY_INFO, "waiting for another job's save to %s", destination->path);
+            log_info("waiting for another job's save to %s", destination->path);
     }
     return false;
 }
@@ -148,16 +148,16 @@ static int by_text(const void *a, const void *b)
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
-static void sweep_folder(struct destination *destination, const char *folder,
-                         const struct strlist *needed)
+static void sweep_dir(struct destination *destination, const char *dir,
+                      const struct strlist *needed)
 {
     struct stat status;
-    const char *path = path_of(destination, folder);
+    const char *path = path_of(destination, dir);
     if (lstat(path, &status) != 0 || !S_ISDIR(status.st_mode))
         return;
-    struct strlist files = folder_list(&destination->arena, path);
+    struct strlist files = dir_list(&destination->arena, path);
     for (int i = 0; i < files.count; i++) {
-        const char *name = arena_printf(&destination->arena, "%s/%s", folder, files.items[i]);
+        const char *name = arena_printf(&destination->arena, "%s/%s", dir, files.items[i]);
         if (!bsearch(&name, needed->items, (size_t)needed->count, sizeof name, by_text))
             unlink(path_of(destination, name));
     }
@@ -165,7 +165,7 @@ static void sweep_folder(struct destination *destination, const char *folder,
 }
 
 /* Deletes the manifests beyond the quota, and the files that no manifest needs. `names` is one
- * listing of the folder, which gives both. */
+ * listing of the directory, which gives both. */
 static void sweep(struct destination *destination, const struct manifest *last,
                   struct strlist names, struct quota quota)
 {
@@ -183,15 +183,15 @@ static void sweep(struct destination *destination, const struct manifest *last,
     int pin = open(destination->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     bool is_being_read = pin >= 0 && flock(pin, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
     for (int i = 0; !is_being_read && i < names.count; i++)
-        if (save_folder_number(names.items[i]))
-            sweep_folder(destination, names.items[i], &needed);
+        if (save_dir_number(names.items[i]))
+            sweep_dir(destination, names.items[i], &needed);
     checkpoint_unpin(pin);
 }
 
 int checkpoint_pin(const char *path)
 {
     struct arena arena = {0};
-    int pin = open(manifest_folder(&arena, path), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int pin = open(manifest_dir(&arena, path), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (pin >= 0)
         flock(pin, LOCK_SH);
     arena_free(&arena);
@@ -212,7 +212,7 @@ static int highest_number(struct destination *destination, struct strlist names)
     int highest = 0;
     for (int i = 0; i < names.count; i++) {
         int number =
-            save_folder_number(names.items[i]) + kept_number(&destination->arena, names.items[i]);
+            save_dir_number(names.items[i]) + kept_number(&destination->arena, names.items[i]);
         highest = number > highest ? number : highest;
     }
     return highest;
@@ -222,7 +222,7 @@ bool destination_open(struct destination *destination, const char *path, millis 
                       struct error *error)
 {
     *destination = (struct destination){.path = path, .lock = -1};
-    if (!folder_make(path, 0777))
+    if (!dir_make(path, 0777))
         return fail_to_write(path, error);
     if (!take_lock(destination, patience, error))
         return false;
@@ -232,33 +232,34 @@ bool destination_open(struct destination *destination, const char *path, millis 
         return false;
     destination->is_unreadable = state == MANIFEST_DAMAGED;
     struct strlist names;
-    if (!folder_read(&names, &destination->arena, path))
+    if (!dir_read(&names, &destination->arena, path))
         return fail_to_read(path, error);
     if (state != MANIFEST_DAMAGED) /* what failed saves have left may be filling the disk */
         sweep(destination, earlier, names, (struct quota){.left = INT32_MAX});
     destination->kept_count = kept_among(&destination->arena, path, names).count;
     int highest = highest_number(destination, names);
     if (state == MANIFEST_DAMAGED && highest == 0)
-        return refuse(error,
-                      "%s has a " MANIFEST_NAME " that is not Longboat's; save to another folder",
-                      path);
+        return fail_invalid(
+            error, "%s has a " MANIFEST_NAME " that is not Longboat's; save to another directory",
+            path);
     destination->number = (earlier->number > highest ? earlier->number : highest) + 1;
-    const char *folder = save_folder_name(&destination->arena, destination->number);
-    if (mkdir(path_of(destination, folder), 0777) != 0)
+    const char *dir = save_dir_name(&destination->arena, destination->number);
+    if (mkdir(path_of(destination, dir), 0777) != 0)
         return fail_to_write(path, error);
-    destination->folder = folder;
+    destination->dir = dir;
     return true;
 }
 
-/* It is written in the save's folder, so that it goes with that if the save fails. */
+/* It is written in the save's directory, so that it goes with that if the save fails. */
 static bool put_manifest(struct destination *destination, const struct manifest *manifest,
                          const char *name, struct error *error)
 {
     const char *text = manifest_format(manifest, &destination->arena);
-    if (strlen(text) > LONGEST_MANIFEST)
-        return refuse(error, "the manifest would be longer than 256 MiB; save fewer tables at "
-                             "once, or not incrementally");
-    struct saved_file draft = {arena_printf(&destination->arena, "%s/draft", destination->folder)};
+    if (strlen(text) > MAX_MANIFEST)
+        return fail_invalid(error,
+                            "the manifest would be longer than 256 MiB; save fewer tables at "
+                            "once, or not incrementally");
+    struct saved_file draft = {arena_printf(&destination->arena, "%s/draft", destination->dir)};
     struct file_writer *writer = file_writer_new(destination->path, &draft);
     return file_writer_finish(writer, file_writer_add(writer, text, strlen(text), error), error) &&
            (rename(path_of(destination, draft.name), path_of(destination, name)) == 0 ||
@@ -282,30 +283,30 @@ bool destination_commit(struct destination *destination, struct manifest *manife
     bool spares_last = destination->spares_last;
     manifest->number = destination->number;
     keep = keep ? keep : 1 + destination->kept_count;
-    if (!folder_sync(path_of(destination, destination->folder), error))
+    if (!dir_sync(path_of(destination, destination->dir), error))
         return false;
     if (keeps_earlier(destination, manifest, keep) &&
         !put_manifest(destination, earlier, kept_name(arena, earlier->number), error))
         return false;
-    if (!folder_sync(destination->path, error) ||
+    if (!dir_sync(destination->path, error) ||
         !put_manifest(destination, manifest,
                       spares_last ? kept_name(arena, manifest->number) : MANIFEST_NAME, error))
         return false;
     destination->is_committed = true;
     /* Until then a crash could bring the earlier manifest back, and it needs its files. */
-    if (!folder_sync(destination->path, error))
+    if (!dir_sync(destination->path, error))
         return false;
-    folder_sync(path_of(destination, ".."), &(struct error){0});
+    dir_sync(path_of(destination, ".."), &(struct error){0});
     /* The save stands even if this listing fails, and the next one deletes what is left. */
-    sweep(destination, spares_last ? earlier : manifest, folder_list(arena, destination->path),
+    sweep(destination, spares_last ? earlier : manifest, dir_list(arena, destination->path),
           (struct quota){.is_automatic = is_automatic(manifest), .left = keep - !spares_last});
     return true;
 }
 
 void destination_close(struct destination *destination)
 {
-    if (destination->folder && !destination->is_committed)
-        folder_remove(path_of(destination, destination->folder));
+    if (destination->dir && !destination->is_committed)
+        dir_remove(path_of(destination, destination->dir));
     if (destination->lock >= 0) {
         unlink(path_of(destination, LOCK_NAME));
         close(destination->lock);

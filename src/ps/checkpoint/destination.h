@@ -1,5 +1,5 @@
-/* A checkpoint's folder while it is saved to. Each save writes into a folder of its own within it,
- * and counts once its manifest has been renamed over the last. */
+/* A checkpoint's directory while it is saved to. Each save writes into a directory of its own
+ * within it, and counts once its manifest has been renamed over the last. */
 #pragma once
 
 #include "ps/checkpoint/manifest.h"
@@ -12,8 +12,8 @@ struct destination {
     struct manifest earlier; /* with no tables if there is none that can be read */
     bool is_unreadable;
     int number;
-    const char *folder; /* this save's */
-    int kept_count;     /* of earlier manifests, when it was opened */
+    const char *dir; /* this save's */
+    int kept_count;  /* of earlier manifests, when it was opened */
     bool is_committed;
 
     /* The caller may set these before the commit. */
@@ -39,7 +39,7 @@ bool destination_list_kept(struct strlist *kept, struct arena *arena, const char
                            struct error *error);
 const char *destination_kept_path(struct arena *arena, const char *path, int number);
 
-/* While a reader holds a pin, saves go on and delete no file. It does nothing where folders cannot
- * be locked. `path` is as for manifest_read(). */
+/* While a reader holds a pin, saves go on and delete no file. It does nothing where directories
+ * cannot be locked. `path` is as for manifest_read(). */
 int checkpoint_pin(const char *path);
 void checkpoint_unpin(int pin);

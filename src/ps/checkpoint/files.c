@@ -16,7 +16,7 @@ enum {
     /* The disk begins on so much while the next is written, and the last sync has little to do. */
     WRITE_BACK_BYTES = 8 * 1024 * 1024,
     /* A writer is no further ahead of the disk, so that what it has written shows its progress. */
-    MOST_UNWRITTEN_BYTES = 8 * WRITE_BACK_BYTES,
+    MAX_UNWRITTEN_BYTES = 8 * WRITE_BACK_BYTES,
 };
 
 struct file_writer {
@@ -39,12 +39,12 @@ static XXH3_state_t *checksum_new(void)
 
 bool fail_to_read(const char *path, struct error *error)
 {
-    return fail(error, STATUS_INTERNAL, "cannot read %s: %s", path, strerror(errno));
+    return fail(error, ERROR_FAILED, "cannot read %s: %s", path, strerror(errno));
 }
 
 bool fail_to_write(const char *path, struct error *error)
 {
-    return fail(error, STATUS_INTERNAL, "cannot write %s: %s", path, strerror(errno));
+    return fail(error, ERROR_FAILED, "cannot write %s: %s", path, strerror(errno));
 }
 
 struct file_writer *file_writer_new(const char *checkpoint, struct saved_file *file)
@@ -75,26 +75,26 @@ bool file_writer_add(struct file_writer *writer, const void *bytes, size_t lengt
                     SYNC_FILE_RANGE_WRITE);
     writer->written_back += WRITE_BACK_BYTES;
     /* The kernel reports a failed write only once, so the last sync would not. */
-    if (writer->written_back > MOST_UNWRITTEN_BYTES &&
-        sync_file_range(writer->fd, 0, (off_t)(writer->written_back - MOST_UNWRITTEN_BYTES),
+    if (writer->written_back > MAX_UNWRITTEN_BYTES &&
+        sync_file_range(writer->fd, 0, (off_t)(writer->written_back - MAX_UNWRITTEN_BYTES),
                         SYNC_FILE_RANGE_WAIT_BEFORE) != 0 &&
         (errno == EIO || error_is_full_disk(errno)))
         return fail_to_write(writer->path, error);
     return waiting_goes_on(error);
 }
 
-bool file_writer_finish(struct file_writer *writer, bool is_good, struct error *error)
+bool file_writer_finish(struct file_writer *writer, bool ok, struct error *error)
 {
     writer->file->checksum = XXH3_64bits_digest(writer->checksum);
     if (writer->fd >= 0) {
-        is_good = is_good && (fsync(writer->fd) == 0 || fail_to_write(writer->path, error));
-        if (close(writer->fd) != 0 && is_good)
-            is_good = fail_to_write(writer->path, error);
+        ok = ok && (fsync(writer->fd) == 0 || fail_to_write(writer->path, error));
+        if (close(writer->fd) != 0 && ok)
+            ok = fail_to_write(writer->path, error);
     }
     XXH3_freeState(writer->checksum);
     arena_free(&writer->arena);
     free(writer);
-    return is_good;
+    return ok;
 }
 
 struct reading {
@@ -112,9 +112,8 @@ static bool check_length(const struct reading *reading, struct error *error)
     if (reading->fd < 0 || fstat(reading->fd, &status) != 0)
         return fail_to_read(reading->path, error);
     return (S_ISREG(status.st_mode) && (uint64_t)status.st_size == reading->file->bytes) ||
-           fail(error, STATUS_INTERNAL,
-                "%s is damaged: it has %lld bytes, and should have %" PRIu64, reading->path,
-                (long long)status.st_size, reading->file->bytes);
+           fail(error, ERROR_FAILED, "%s is damaged: it has %lld bytes, and should have %" PRIu64,
+                reading->path, (long long)status.st_size, reading->file->bytes);
 }
 
 /* After a refusal it reads on, since damage would be the better explanation. */
@@ -136,8 +135,8 @@ static bool read_through(const struct reading *reading, struct error *error)
     if (length < 0)
         return fail_to_read(reading->path, error);
     if (XXH3_64bits_digest(reading->checksum) != reading->file->checksum)
-        return fail(error, STATUS_INTERNAL, "%s is damaged: its checksum is wrong", reading->path);
-    return is_taken && (kept == 0 || fail(error, STATUS_INTERNAL,
+        return fail(error, ERROR_FAILED, "%s is damaged: its checksum is wrong", reading->path);
+    return is_taken && (kept == 0 || fail(error, ERROR_FAILED,
                                           "%s is damaged: it ends within a row", reading->path));
 }
 
@@ -150,15 +149,15 @@ bool file_read_saved(const char *checkpoint, const struct saved_file *file,
     reading.bytes = arena_alloc(&arena, FILE_CHUNK + reader.largest_record, 1);
     reading.checksum = checksum_new();
     reading.fd = open(reading.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    bool is_good = check_length(&reading, error);
-    if (is_good)
+    bool ok = check_length(&reading, error);
+    if (ok)
         posix_fadvise(reading.fd, 0, 0, POSIX_FADV_SEQUENTIAL);
-    is_good = is_good && read_through(&reading, error);
+    ok = ok && read_through(&reading, error);
     if (reading.fd >= 0)
         close(reading.fd);
     XXH3_freeState(reading.checksum);
     arena_free(&arena);
-    return is_good;
+    return ok;
 }
 
 /* By opening it, which makes NFS ask its server. */
@@ -174,12 +173,9 @@ bool saved_file_is_there(const char *checkpoint, const struct saved_file *file)
     return is_there;
 }
 
-/* Some file systems have no such thing, and say EINVAL. */
-bool folder_sync(const char *path, struct error *error)
+bool dir_sync(const char *path, struct error *error)
 {
-    int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    bool is_synced = (fd >= 0 && (fsync(fd) == 0 || errno == EINVAL)) || fail_to_write(path, error);
-    if (fd >= 0)
-        close(fd);
-    return is_synced;
+    if (!dir_fsync(path))
+        return fail_to_write(path, error);
+    return true;
 }

@@ -14,8 +14,8 @@ struct file_writer;
 struct file_writer *file_writer_new(const char *checkpoint, struct saved_file *file);
 bool file_writer_add(struct file_writer *writer, const void *bytes, size_t length,
                      struct error *error);
-/* Puts the file on the disk, if `is_good`, and frees the writer. */
-bool file_writer_finish(struct file_writer *writer, bool is_good, struct error *error);
+/* Puts the file on the disk, if `ok`, and frees the writer. */
+bool file_writer_finish(struct file_writer *writer, bool ok, struct error *error);
 
 struct file_reader {
     /* Takes as many whole records as there are, and sets `*taken` to their bytes. Optional. */
@@ -32,8 +32,8 @@ bool file_read_saved(const char *checkpoint, const struct saved_file *file,
 /* Whether it is there, with its length. */
 bool saved_file_is_there(const char *checkpoint, const struct saved_file *file);
 
-/* Puts a folder's list of files on the disk. */
-bool folder_sync(const char *path, struct error *error);
+/* Puts a directory's list of files on the disk. */
+bool dir_sync(const char *path, struct error *error);
 
 /* For errno. Both are false. */
 bool fail_to_read(const char *path, struct error *error);

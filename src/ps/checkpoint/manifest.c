@@ -18,47 +18,46 @@
 #include <sys/stat.h>
 
 #define FORMAT "longboat-checkpoint"
-#define FOLDER_PREFIX "save-"
+#define DIR_PREFIX "save-"
 #define DIGITS "0123456789"
 #define LETTERS "abcdefghijklmnopqrstuvwxyz"
 
 enum {
-    MOST_PARTS = MOST_SERVERS * MOST_SHARDS,
-    FOLDER_DIGITS = 8,
-    FOLDER_LETTERS = 6,
-    FOLDER_LENGTH = sizeof FOLDER_PREFIX + FOLDER_DIGITS + FOLDER_LETTERS,
+    MAX_PARTS = MAX_SERVERS * MAX_SHARDS,
+    DIR_DIGITS = 8,
+    DIR_LETTERS = 6,
+    DIR_LENGTH = sizeof DIR_PREFIX + DIR_DIGITS + DIR_LETTERS,
     LAST_NUMBER = 99999999,
 };
 
 /* The letters keep a save apart from what an earlier one with its number has left. */
-const char *save_folder_name(struct arena *arena, int number)
+const char *save_dir_name(struct arena *arena, int number)
 {
-    return arena_printf(arena, FOLDER_PREFIX "%0*d-%s", FOLDER_DIGITS, number,
-                        random_letters(arena, FOLDER_LETTERS));
+    return arena_printf(arena, DIR_PREFIX "%0*d-%s", DIR_DIGITS, number,
+                        random_letters(arena, DIR_LETTERS));
 }
 
-static bool starts_with_folder(const char *name)
+static bool starts_with_dir(const char *name)
 {
-    const char *digits = name + (text_starts(name, FOLDER_PREFIX) ? strlen(FOLDER_PREFIX) : 0);
-    return digits != name && strspn(digits, DIGITS) == FOLDER_DIGITS &&
-           digits[FOLDER_DIGITS] == '-' &&
-           strspn(digits + FOLDER_DIGITS + 1, LETTERS) == FOLDER_LETTERS;
+    const char *digits = name + (text_starts(name, DIR_PREFIX) ? strlen(DIR_PREFIX) : 0);
+    return digits != name && strspn(digits, DIGITS) == DIR_DIGITS && digits[DIR_DIGITS] == '-' &&
+           strspn(digits + DIR_DIGITS + 1, LETTERS) == DIR_LETTERS;
 }
 
-int save_folder_number(const char *name)
+int save_dir_number(const char *name)
 {
-    return starts_with_folder(name) && !name[FOLDER_LENGTH]
-               ? (int)strtol(name + strlen(FOLDER_PREFIX), NULL, 10)
+    return starts_with_dir(name) && !name[DIR_LENGTH]
+               ? (int)strtol(name + strlen(DIR_PREFIX), NULL, 10)
                : 0;
 }
 
-/* So that no manifest can lead outside its folder. */
+/* So that no manifest can lead outside its directory. */
 static bool is_file_name(const char *name)
 {
     static const char *const kinds[] = {"/table-", "/server-", NULL};
-    if (!name || !starts_with_folder(name) || !text_starts_any(name + FOLDER_LENGTH, kinds))
+    if (!name || !starts_with_dir(name) || !text_starts_any(name + DIR_LENGTH, kinds))
         return false;
-    const char *file = name + FOLDER_LENGTH + 1;
+    const char *file = name + DIR_LENGTH + 1;
     return !file[strspn(file, LETTERS DIGITS "-.")];
 }
 
@@ -76,26 +75,26 @@ static void part_fields(struct fields fields, struct saved_part *part)
     int index = (int)part->share.index;
     int of = (int)part->share.of;
     field_int(&fields, "table", &part->table, 0, INT_MAX);
-    field_int(&fields, "share", &index, 0, MOST_PARTS);
-    field_int(&fields, "of", &of, 1, MOST_PARTS);
+    field_int(&fields, "share", &index, 0, MAX_PARTS);
+    field_int(&fields, "of", &of, 1, MAX_PARTS);
     part->share = (struct share){(size_t)index, (size_t)of};
     field_count(&fields, "rows", &part->rows, UINT32_MAX);
     field_bits(&fields, "lineage", &part->lineage);
     field_count(&fields, "epoch", &part->epoch, LAST_EPOCH);
-    field_count(&fields, "size", &part->size, LARGEST_DENSE_SIZE);
+    field_count(&fields, "size", &part->size, MAX_DENSE_SIZE);
     if (part->size) {
         field_double(&fields, "decayed_steps", &part->progress.decayed_steps);
         field_double(&fields, "beta1_power", &part->progress.beta1_power);
         field_double(&fields, "beta2_power", &part->progress.beta2_power);
     }
-    part->file_count = field_list(&fields, "files", part->file_count, MOST_LAYERS);
+    part->file_count = field_list(&fields, "files", part->file_count, MAX_LAYERS);
     for (int i = 0; i < part->file_count; i++)
         file_fields(field_item(&fields, "files", (size_t)i), &part->files[i]);
 }
 
 void saved_parts_fields(struct fields *fields, struct saved_part **parts, int *count)
 {
-    *count = field_list(fields, "parts", *count, MOST_PARTS);
+    *count = field_list(fields, "parts", *count, MAX_PARTS);
     if (!fields->writing)
         *parts = arena_alloc(fields->arena, (size_t)*count, sizeof **parts);
     for (int i = 0; i < *count && fields_are_good(fields); i++)
@@ -106,7 +105,7 @@ void handovers_fields(struct fields *fields, struct saved_file **files, int *cou
 {
     if (fields->writing && *count == 0)
         return;
-    *count = field_list(fields, "handovers", *count, MOST_SERVERS);
+    *count = field_list(fields, "handovers", *count, MAX_SERVERS);
     if (!fields->writing)
         *files = arena_alloc(fields->arena, (size_t)*count, sizeof **files);
     for (int i = 0; i < *count && fields_are_good(fields); i++)
@@ -144,7 +143,8 @@ static void saved_table_fields(struct fields fields, struct saved_table *table)
     table->mode = (enum save_mode)mode;
     saved_parts_fields(&fields, &table->parts, &table->part_count);
     if (!fields.writing && fields_are_good(&fields) && !saved_table_is_complete(table))
-        error_set(fields.error, STATUS_USAGE, "%s: its parts do not make up a table", fields.where);
+        error_set(fields.error, ERROR_INVALID, "%s: its parts do not make up a table",
+                  fields.where);
 }
 
 static const char *const origins[] = {"unknown", "script", "automatic", "finished", "extra"};
@@ -167,12 +167,13 @@ json_t *metadata_parse(const char *text)
 
 bool metadata_check(const char *text, struct error *error)
 {
-    if (strlen(text) > LONGEST_METADATA)
-        return refuse(error, "a save's metadata may have 64 KiB as JSON, and this has %zu bytes",
-                      strlen(text));
+    if (strlen(text) > MAX_METADATA)
+        return fail_invalid(error,
+                            "a save's metadata may have 64 KiB as JSON, and this has %zu bytes",
+                            strlen(text));
     json_t *json = metadata_parse(text);
     json_decref(json);
-    return json || refuse(error, "a save's metadata must be a JSON object, in UTF-8");
+    return json || fail_invalid(error, "a save's metadata must be a JSON object, in UTF-8");
 }
 
 static void origin_fields(struct fields *fields, struct manifest *manifest)
@@ -196,7 +197,7 @@ static void manifest_fields(struct fields *fields, struct manifest *manifest)
     if (!fields->writing && manifest->number == 0)
         field_refuse(fields, "number", "given");
     origin_fields(fields, manifest);
-    manifest->table_count = field_list(fields, "tables", manifest->table_count, MOST_TABLES);
+    manifest->table_count = field_list(fields, "tables", manifest->table_count, MAX_TABLES);
     if (!fields->writing)
         manifest->tables =
             arena_alloc(fields->arena, (size_t)manifest->table_count, sizeof *manifest->tables);
@@ -234,7 +235,7 @@ const char *manifest_format(const struct manifest *manifest, struct arena *arena
 
 static enum manifest_state damaged(const char *name, const char *how, struct error *error)
 {
-    error_set(error, STATUS_INTERNAL, "%s is damaged: %s", name, how);
+    error_set(error, ERROR_FAILED, "%s is damaged: %s", name, how);
     return MANIFEST_DAMAGED;
 }
 
@@ -245,7 +246,7 @@ static enum manifest_state take_apart(struct manifest *manifest, struct arena *a
     if (!text_equal(json_get_text(json, "format"), FORMAT))
         return damaged(name, "it is no manifest of Longboat's", error);
     if (json_get_int(json, "version") > CHECKPOINT_VERSION) {
-        error_set(error, STATUS_USAGE,
+        error_set(error, ERROR_INVALID,
                   "%s has format version %d, and this Longboat reads up to %d; use a later release",
                   name, json_get_int(json, "version"), CHECKPOINT_VERSION);
         return MANIFEST_NEWER;
@@ -277,7 +278,7 @@ enum manifest_state manifest_parse(struct manifest *manifest, struct arena *aren
 
 static const char *hint_for(struct arena *arena, const char *path)
 {
-    struct strlist names = folder_list(arena, path);
+    struct strlist names = dir_list(arena, path);
     for (int i = names.count; i-- > 0;) {
         if (text_starts(names.items[i], "manifest-"))
             return arena_printf(arena, ", though %s is an earlier one", names.items[i]);
@@ -288,7 +289,7 @@ static const char *hint_for(struct arena *arena, const char *path)
     return "";
 }
 
-const char *manifest_folder(struct arena *arena, const char *path)
+const char *manifest_dir(struct arena *arena, const char *path)
 {
     struct stat status;
     const char *slash = strrchr(path, '/');
@@ -300,24 +301,24 @@ const char *manifest_folder(struct arena *arena, const char *path)
 enum manifest_state manifest_read(struct manifest *manifest, struct arena *arena, const char *path,
                                   struct error *error)
 {
-    const char *folder = manifest_folder(arena, path);
-    const char *name = folder == path ? arena_printf(arena, "%s/" MANIFEST_NAME, path) : path;
+    const char *dir = manifest_dir(arena, path);
+    const char *name = dir == path ? arena_printf(arena, "%s/" MANIFEST_NAME, path) : path;
     *manifest = (struct manifest){0};
     errno = 0;
-    const char *text = file_read(arena, name, LONGEST_MANIFEST);
+    const char *text = file_read(arena, name, MAX_MANIFEST);
     if (!text && (errno == ENOENT || errno == ENOTDIR)) {
-        error_set(error, STATUS_USAGE, "there is no checkpoint at %s%s", path,
+        error_set(error, ERROR_INVALID, "there is no checkpoint at %s%s", path,
                   hint_for(arena, path));
         return MANIFEST_ABSENT;
     }
     if (!text) {
         int reason = errno;
-        error_set(error, STATUS_INTERNAL, "cannot read %s: %s", name,
+        error_set(error, ERROR_FAILED, "cannot read %s: %s", name,
                   reason ? strerror(reason) : "it is no file of up to 256 MiB");
         return reason ? MANIFEST_UNREADABLE : MANIFEST_DAMAGED;
     }
     enum manifest_state state = manifest_parse(manifest, arena, text, name, error);
-    manifest->folder = arena_strdup(arena, folder);
+    manifest->dir = arena_strdup(arena, dir);
     return state;
 }
 

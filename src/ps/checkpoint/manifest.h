@@ -9,13 +9,13 @@
 
 enum {
     CHECKPOINT_VERSION = 1,
-    MOST_LAYERS = 16,
-    LONGEST_METADATA = 64 * 1024,
-    LONGEST_MANIFEST = 256 * 1024 * 1024,
+    MAX_LAYERS = 16,
+    MAX_METADATA = 64 * 1024,
+    MAX_MANIFEST = 256 * 1024 * 1024,
 };
 
 struct saved_file {
-    const char *name; /* "FOLDER/FILE", within the checkpoint */
+    const char *name; /* "DIR/FILE", within the checkpoint */
     uint64_t bytes, checksum;
 };
 
@@ -29,7 +29,7 @@ struct saved_part {
     uint64_t size; /* of a whole dense table; 0 if it had no values */
     struct dense_progress progress;
     /* A row in a later file takes the place of one in an earlier. */
-    struct saved_file files[MOST_LAYERS];
+    struct saved_file files[MAX_LAYERS];
     int file_count;
 };
 
@@ -51,9 +51,9 @@ enum save_origin {
 };
 
 struct manifest {
-    const char *folder; /* the checkpoint's, where it was read */
-    int number;         /* counts the saves to that */
-    double time;        /* when the save began, in seconds since the epoch */
+    const char *dir; /* the checkpoint's, where it was read */
+    int number;      /* counts the saves to that */
+    double time;     /* when the save began, in seconds since the epoch */
     struct saved_table *tables;
     int table_count;
     uint64_t checksum;
@@ -73,10 +73,10 @@ enum manifest_state {
     MANIFEST_UNREADABLE, /* just now; it may be whole */
 };
 
-/* `path` is a checkpoint's folder, or one of the manifests in it. */
+/* `path` is a checkpoint's directory, or one of the manifests in it. */
 enum manifest_state manifest_read(struct manifest *manifest, struct arena *arena, const char *path,
                                   struct error *error);
-const char *manifest_folder(struct arena *arena, const char *path);
+const char *manifest_dir(struct arena *arena, const char *path);
 /* `name` is for messages. */
 enum manifest_state manifest_parse(struct manifest *manifest, struct arena *arena, const char *text,
                                    const char *name, struct error *error);
@@ -96,6 +96,6 @@ bool saved_table_is_complete(const struct saved_table *table);
 void handovers_fields(struct fields *fields, struct saved_file **files, int *count);
 void saved_parts_fields(struct fields *fields, struct saved_part **parts, int *count);
 
-/* Returns the number in the name of a save's folder, or 0 for any other name. */
-int save_folder_number(const char *name);
-const char *save_folder_name(struct arena *arena, int number);
+/* Returns the number in the name of a save's directory, or 0 for any other name. */
+int save_dir_number(const char *name);
+const char *save_dir_name(struct arena *arena, int number);

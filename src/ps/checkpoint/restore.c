@@ -12,20 +12,20 @@ const struct saved_table *restore_find(const struct manifest *manifest,
     const struct saved_table *saved = manifest_find(manifest, table->id);
     struct arena arena = {0};
     uint64_t size = saved && table->kind == TABLE_DENSE ? saved->parts[0].size : 0;
-    error->status = 0;
+    error->kind = 0;
     if (!saved)
-        error_set(error, STATUS_USAGE, "the checkpoint at %s has no table %d", manifest->folder,
+        error_set(error, ERROR_INVALID, "the checkpoint at %s has no table %d", manifest->dir,
                   table->id);
     else if (!table_configs_match(&saved->config, table))
-        error_set(error, STATUS_USAGE, "table %d is %s in the checkpoint at %s, and %s here",
-                  table->id, table_summary(&arena, &saved->config), manifest->folder,
+        error_set(error, ERROR_INVALID, "table %d is %s in the checkpoint at %s, and %s here",
+                  table->id, table_summary(&arena, &saved->config), manifest->dir,
                   table_summary(&arena, table));
     else if (size && table->dim && size != table->dim)
-        error_set(error, STATUS_USAGE,
+        error_set(error, ERROR_INVALID,
                   "dense table %d has %" PRIu64 " elements in the checkpoint at %s, and %zu here",
-                  table->id, size, manifest->folder, table->dim);
+                  table->id, size, manifest->dir, table->dim);
     arena_free(&arena);
-    return error->status ? NULL : saved;
+    return error->kind ? NULL : saved;
 }
 
 struct row_target {
@@ -50,7 +50,7 @@ static void reserve_for(const struct manifest *manifest, const struct saved_tabl
         uint64_t fitting = part->files[0].bytes / record_least_size(&saved->config);
         rows += part->rows < fitting ? part->rows : fitting;
         if (part->file_count && shares_overlap(part->share, target.share) &&
-            !saved_file_is_there(manifest->folder, &part->files[0]))
+            !saved_file_is_there(manifest->dir, &part->files[0]))
             return;
     }
     rows /= target.share.of;
@@ -67,7 +67,7 @@ bool restore_rows(const struct manifest *manifest, const struct saved_table *sav
     for (int i = 0; i < saved->part_count; i++) {
         const struct saved_part *part = &saved->parts[i];
         for (int j = 0; shares_overlap(part->share, share) && j < part->file_count; j++)
-            if (!file_read_saved(manifest->folder, &part->files[j], reader, error))
+            if (!file_read_saved(manifest->dir, &part->files[j], reader, error))
                 return false;
     }
     return true;
@@ -109,7 +109,7 @@ bool restore_elements(const struct manifest *manifest, const struct saved_table 
         if (!shares_overlap(part->share, share))
             continue;
         dense->progress = part->progress;
-        if (part->file_count && !file_read_saved(manifest->folder, part->files, reader, error))
+        if (part->file_count && !file_read_saved(manifest->dir, part->files, reader, error))
             return false;
     }
     return true;

@@ -36,7 +36,7 @@ static void plan_add(struct restore_plan *plan, struct arena *arena, struct rest
 {
     /* Empty tables have nothing to change. A shrink that is left out only brings poor rows back. */
     if (!restore_reads_save(&step) && (plan->count == 0 || (step.action == RESTORE_SHRINK &&
-                                                            plan->count >= MOST_RESTORE_STEPS / 2)))
+                                                            plan->count >= MAX_RESTORE_STEPS / 2)))
         return;
     struct restore_step *steps = arena_alloc(arena, (size_t)plan->count + 1, sizeof *steps);
     int count = 0;
@@ -231,7 +231,7 @@ static void step_fields(struct fields fields, struct restore_step *step)
 
 static void plan_fields(struct fields *fields, const char *name, struct restore_plan *plan)
 {
-    plan->count = field_list(fields, name, plan->count, MOST_RESTORE_STEPS);
+    plan->count = field_list(fields, name, plan->count, MAX_RESTORE_STEPS);
     if (!fields->writing)
         plan->steps = arena_alloc(fields->arena, (size_t)plan->count, sizeof *plan->steps);
     for (int i = 0; i < plan->count && fields_are_good(fields); i++)
@@ -266,12 +266,13 @@ static bool take_apart(struct resume_state *state, struct arena *arena, json_t *
 {
     if (!text_equal(json_get_text(json, "format"), FORMAT) ||
         !json_is_array(json_object_get(json, "job_plan")))
-        return fail(error, STATUS_INTERNAL, "%s is damaged, or is not Longboat's", name);
+        return fail(error, ERROR_FAILED, "%s is damaged, or is not Longboat's", name);
     if (json_get_int(json, "version") > RESUME_VERSION)
-        return refuse(error,
-                      "%s has format version %d, and this Longboat reads up to %d; use a later "
-                      "release",
-                      name, json_get_int(json, "version"), RESUME_VERSION);
+        return fail_invalid(
+            error,
+            "%s has format version %d, and this Longboat reads up to %d; use a later "
+            "release",
+            name, json_get_int(json, "version"), RESUME_VERSION);
     struct fields fields = fields_to_read(json, name, arena, error);
     state_fields(&fields, state);
     return fields_are_good(&fields);
@@ -283,7 +284,7 @@ bool resume_parse(struct resume_state *state, struct arena *arena, const char *t
     text += text_starts(text, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0;
     json_t *json = json_loads(text, JSON_REJECT_DUPLICATES, NULL);
     *state = (struct resume_state){0};
-    bool is_good = take_apart(state, arena, json, name, error);
+    bool ok = take_apart(state, arena, json, name, error);
     json_decref(json);
-    return is_good;
+    return ok;
 }

@@ -9,8 +9,8 @@
 #include "ps/wire/control.h"
 
 enum {
-    MOST_RESTORE_STEPS = 1000,
-    LONGEST_RESUME_STATE = 256 * 1024, /* as text */
+    MAX_RESTORE_STEPS = 1000,
+    MAX_RESUME_STATE = 256 * 1024, /* as text */
 };
 
 enum restore_action {
@@ -24,8 +24,9 @@ enum restore_action {
 struct restore_step {
     enum restore_action action;
     int table; /* or ALL_TABLES */
-    /* Of a load or a merge. The number and the time tell one save in a folder from all others. */
-    const char *path; /* as a client would give it; NULL for the checkpoint folder */
+    /* Of a load or a merge. The number and the time tell one save in a directory from all others.
+     */
+    const char *path; /* as a client would give it; NULL for the checkpoint directory */
     int number;
     double time;
     bool is_saved; /* by this job, and not only loaded */
@@ -51,7 +52,7 @@ struct resume_state {
     struct restore_plan server_plan; /* for one server alone: as late as the saves allow */
     enum anchor anchor;
     bool has_partial_save; /* in mode 1 or 2, which leaves rows out and so is in no plan */
-    /* Of the checkpoint folder's manifest.json when the job began; 0 for none. */
+    /* Of the checkpoint directory's manifest.json when the job began; 0 for none. */
     double first_time;
 };
 
@@ -78,7 +79,7 @@ enum save_origin resume_origin(const struct resume_state *state, const struct re
 bool resume_advance(struct resume_state *state, struct arena *arena,
                     const struct resume_rules *rules, const struct table_change *change);
 
-/* Going on from a save in the checkpoint folder. */
+/* Going on from a save in the checkpoint directory. */
 struct resume_state resume_from_manifest(struct arena *arena, const struct manifest *manifest);
 
 static inline bool restore_reads_save(const struct restore_step *step)
@@ -91,7 +92,7 @@ static inline bool restore_loads_all(const struct restore_step *step)
     return step->action == RESTORE_LOAD && step->table == ALL_TABLES;
 }
 
-/* Whether it is the load of that save in the checkpoint folder, and nothing else. */
+/* Whether it is the load of that save in the checkpoint directory, and nothing else. */
 bool plan_is_only(const struct restore_plan *plan, int number);
 /* The step that the script's position goes by, or NULL: the last that reads a save of the job's
  * own, or else any save. */

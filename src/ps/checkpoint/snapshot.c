@@ -19,10 +19,10 @@ struct walk {
     uint64_t rows;        /* that the checkpoint will have */
 };
 
-const char *saved_file_name(struct arena *arena, const char *folder, const struct saved_part *part)
+const char *saved_file_name(struct arena *arena, const char *dir, const struct saved_part *part)
 {
-    return arena_printf(arena, "%s/table-%d.part-%zu-of-%zu", folder, part->table,
-                        part->share.index, part->share.of);
+    return arena_printf(arena, "%s/table-%d.part-%zu-of-%zu", dir, part->table, part->share.index,
+                        part->share.of);
 }
 
 static void note_delta(const struct snapshot *snapshot, struct record *record)
@@ -66,7 +66,7 @@ static bool is_worth_adding_to(const char *checkpoint, const struct saved_part *
         if (!saved_file_is_there(checkpoint, &earlier->files[i]))
             return false;
     }
-    return earlier->file_count < MOST_LAYERS && later_bytes < earlier->files[0].bytes;
+    return earlier->file_count < MAX_LAYERS && later_bytes < earlier->files[0].bytes;
 }
 
 static const struct saved_part *find_base(const struct snapshot *snapshot,
@@ -85,7 +85,7 @@ static const struct saved_part *find_base(const struct snapshot *snapshot,
 static struct file_writer *add_file(const struct snapshot *snapshot, struct saved_part *part)
 {
     struct saved_file *file = &part->files[part->file_count];
-    file->name = saved_file_name(snapshot->arena, snapshot->folder, part);
+    file->name = saved_file_name(snapshot->arena, snapshot->dir, part);
     return file_writer_new(snapshot->checkpoint, file);
 }
 
@@ -97,12 +97,12 @@ static bool add_bytes(const struct snapshot *snapshot, struct file_writer *write
     return file_writer_add(writer, bytes, length, error);
 }
 
-static bool finish_file(struct file_writer *writer, struct saved_part *part, bool is_good,
+static bool finish_file(struct file_writer *writer, struct saved_part *part, bool ok,
                         struct error *error)
 {
-    is_good = file_writer_finish(writer, is_good, error);
+    ok = file_writer_finish(writer, ok, error);
     part->file_count += part->files[part->file_count].bytes > 0;
-    return is_good;
+    return ok;
 }
 
 static bool write_rows(const struct snapshot *snapshot, struct shard *shard,
@@ -122,12 +122,12 @@ static bool write_rows(const struct snapshot *snapshot, struct shard *shard,
 
     char *bytes = xcalloc(FILE_CHUNK + record_largest_size(shard->table), 1);
     struct file_writer *writer = add_file(snapshot, part);
-    bool is_good = true;
-    while (is_good && walk.next < walk.end)
-        is_good = add_bytes(snapshot, writer, bytes, copy_rows(&walk, bytes), error);
+    bool ok = true;
+    while (ok && walk.next < walk.end)
+        ok = add_bytes(snapshot, writer, bytes, copy_rows(&walk, bytes), error);
     free(bytes);
     part->rows = walk.rows;
-    return finish_file(writer, part, is_good, error);
+    return finish_file(writer, part, ok, error);
 }
 
 bool snapshot_rows(const struct snapshot *snapshot, struct shard *shard, struct saved_part *part,
@@ -156,17 +156,17 @@ bool snapshot_elements(const struct snapshot *snapshot, const struct dense_part 
     size_t floats = dense_record_floats(dense->table);
     float *records = xcalloc(DENSE_PIECE * floats, sizeof *records);
     struct file_writer *writer = add_file(snapshot, part);
-    bool is_good = true;
-    for (size_t offset = 0; is_good && offset < part->rows; offset += DENSE_PIECE) {
+    bool ok = true;
+    for (size_t offset = 0; ok && offset < part->rows; offset += DENSE_PIECE) {
         size_t count = dense_piece_length(part->rows, offset);
         pthread_mutex_lock(snapshot->lock);
         for (size_t i = 0; i < count; i++)
             dense_pack(dense, offset + i, records + i * floats);
         pthread_mutex_unlock(snapshot->lock);
-        is_good = add_bytes(snapshot, writer, records, count * floats * sizeof *records, error);
+        ok = add_bytes(snapshot, writer, records, count * floats * sizeof *records, error);
     }
     free(records);
-    return finish_file(writer, part, is_good, error);
+    return finish_file(writer, part, ok, error);
 }
 
 /* Returns false when there is no such row to settle. */

@@ -14,7 +14,7 @@ enum {
 
 struct snapshot {
     const char *checkpoint;
-    const char *folder; /* of this save, within that */
+    const char *dir; /* of this save, within that */
     enum save_mode mode;
     pthread_mutex_t *lock;             /* of the shard */
     const struct saved_table *earlier; /* to add to if that can be done, or NULL */
@@ -35,4 +35,4 @@ bool snapshot_elements(const struct snapshot *snapshot, const struct dense_part 
 /* What the mode does to a CTR table, once the whole save has succeeded. */
 void snapshot_settle(const struct snapshot *snapshot, struct shard *shard);
 
-const char *saved_file_name(struct arena *arena, const char *folder, const struct saved_part *part);
+const char *saved_file_name(struct arena *arena, const char *dir, const struct saved_part *part);

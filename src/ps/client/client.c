@@ -45,25 +45,26 @@ size_t request_floats(const struct request *request)
 
 static bool refuse_values(const struct table_config *table, struct error *error)
 {
-    return refuse(error,
-                  "the values for table %d hold a NaN or an infinity, or could add up to one, so "
-                  "none was sent",
-                  table->id);
+    return fail_invalid(
+        error,
+        "the values for table %d hold a NaN or an infinity, or could add up to one, so "
+        "none was sent",
+        table->id);
 }
 
 bool request_check(const struct request *request, struct error *error)
 {
     const struct table_config *table = request->table;
     if (is_dense(request) != (table->kind == TABLE_DENSE))
-        return refuse(error, "table %d is %s", table->id,
-                      is_dense(request) ? "not dense" : "dense, and has no keys");
-    if (!is_dense(request) && request->count > LARGEST_BATCH)
-        return refuse(error, "a batch has %u keys at most", LARGEST_BATCH);
+        return fail_invalid(error, "table %d is %s", table->id,
+                            is_dense(request) ? "not dense" : "dense, and has no keys");
+    if (!is_dense(request) && request->count > MAX_BATCH)
+        return fail_invalid(error, "a batch has %u keys at most", MAX_BATCH);
     if (is_dense(request) && table->dim && request->count != table->dim)
-        return refuse(error, "dense table %d has %zu elements, not %zu", table->id, table->dim,
-                      request->count);
-    if (is_dense(request) && request->count > LARGEST_DENSE_SIZE)
-        return refuse(error, "a dense table has %d elements at most", LARGEST_DENSE_SIZE);
+        return fail_invalid(error, "dense table %d has %zu elements, not %zu", table->id,
+                            table->dim, request->count);
+    if (is_dense(request) && request->count > MAX_DENSE_SIZE)
+        return fail_invalid(error, "a dense table has %d elements at most", MAX_DENSE_SIZE);
     return !request->sent ||
            all_summable(request->sent, request_floats(request), request->summands) ||
            refuse_values(table, error);
@@ -272,8 +273,7 @@ bool ps_perform(struct ps_client *client, const struct request *request, struct 
     task.in_a_piece = PIECE_BYTES / row_bytes ? PIECE_BYTES / row_bytes : 1;
     if (!batch_sort(&client->batch, request->keys, request->count,
                     (struct layout){(uint32_t)exchange->servers.count, exchange->firsts}))
-        return fail(error, STATUS_INTERNAL, "out of memory for a batch of %zu keys",
-                    request->count);
+        return fail(error, ERROR_FAILED, "out of memory for a batch of %zu keys", request->count);
     if (request->sent && !sums_are_finite(&task))
         return refuse_values(request->table, error);
     if (needs_reservation(&task))

@@ -1,13 +1,13 @@
 #include "ps/client/errands.h"
 
-#include "base/say.h"
+#include "base/log.h"
 
 #include <poll.h>
 #include <stdio.h>
 
 enum {
     /* More would be a server that dies of this very errand. */
-    MOST_TRIES = 3
+    MAX_TRIES = 3
 };
 
 bool errand_send(struct errand_call *call, struct error *error)
@@ -35,7 +35,7 @@ json_t *errand_await(struct errand_call *call, struct wait *wait, struct error *
         snprintf(what, sizeof what, "the servers to %s", verbs[call->errand->kind]);
     json_t *answer;
     for (int tries = 1; !(answer = line_await(&call->line, wait, what, error)); tries++)
-        if (call->line.fd >= 0 || tries == MOST_TRIES || !can_be_repeated(call->errand) ||
+        if (call->line.fd >= 0 || tries == MAX_TRIES || !can_be_repeated(call->errand) ||
             !errand_send(call, error))
             return NULL;
     if (result_from_json(answer, error))
@@ -62,13 +62,13 @@ bool errand_run(const struct server_list *servers, struct errand errand, millis 
     json_t *answer;
     while (!(answer =
                  ask(servers, errand.is_alone ? (size_t)errand.asker : 0, &errand, &wait, error))) {
-        if (error->status != STATUS_ASK_NEXT_SERVER)
+        if (error->kind != ERROR_UNAVAILABLE)
             return false;
-        error->status = STATUS_TIMED_OUT;
+        error->kind = ERROR_TIMED_OUT;
         if (wait_is_over(&wait))
             return false;
         if (wait_is_news(&wait))
-            say(SAY_INFO, "waiting, since %s", error->message);
+            log_info("waiting, since %s", error->message);
         poll(NULL, 0, WAIT_SLICE);
         if (!waiting_goes_on(error))
             return false;
@@ -84,7 +84,7 @@ bool errand_describe(const struct server_list *servers, size_t server, struct re
     json_t *answer = ask(servers, server, &(struct errand){.kind = ERRAND_DESCRIBE}, &wait, error);
     if (!answer)
         return false;
-    bool is_good = resume_report_from_json(answer, report, arena);
+    bool ok = resume_report_from_json(answer, report, arena);
     json_decref(answer);
-    return is_good || server_blame(servers, server, error, STATUS_INTERNAL, "it sent no answer");
+    return ok || server_blame(servers, server, error, ERROR_FAILED, "it sent no answer");
 }

@@ -1,6 +1,6 @@
 #include "ps/client/exchange.h"
 
-#include "base/say.h"
+#include "base/log.h"
 
 #include <sodium.h>
 #include <stdlib.h>
@@ -37,7 +37,7 @@ static bool open_link(struct exchange *exchange, struct approach approach, struc
                                .is_client = true,
                                .suite = (enum cipher_suite)welcome.suite};
     if (!link_open(&route->link, setup))
-        return fail(error, STATUS_INTERNAL, "out of memory");
+        return fail(error, ERROR_FAILED, "out of memory");
     if (!server_check_for_loss(&exchange->servers, route->server, route->seen, &welcome, error)) {
         link_close(&route->link);
         return false;
@@ -57,7 +57,7 @@ static bool connect_to(struct exchange *exchange, size_t shard, struct wait wait
     uint32_t shards;
     return open_link(exchange, approach, route, &shards, error) &&
            (shards == shards_on(exchange, route->server) ||
-            server_blame(&exchange->servers, route->server, error, STATUS_USAGE,
+            server_blame(&exchange->servers, route->server, error, ERROR_INVALID,
                          "it has started again with another number of threads"));
 }
 
@@ -139,11 +139,12 @@ static void take_refusal(struct run *run, size_t shard)
     struct error reason;
     uint32_t status = link->header.count;
     error_set(&reason,
-              status == STATUS_USAGE || status == STATUS_TABLE_FULL ? (int)status : STATUS_INTERNAL,
+              status == ERROR_INVALID || status == ERROR_TABLE_FULL ? (enum error_kind)status
+                                                                    : ERROR_FAILED,
               "%.*s", (int)link->header.length, (const char *)link_payload(link));
-    if (!run->error->status)
+    if (!run->error->kind)
         server_blame(&run->exchange->servers, run->exchange->routes[shard].server, run->error,
-                     reason.status, reason.message);
+                     reason.kind, reason.message);
     for (size_t i = 0; i < run->exchange->shards; i++)
         run->exchange->routes[i].pieces = run->exchange->routes[i].ever_sent;
 }
@@ -178,7 +179,7 @@ static bool has_patience(struct run *run, size_t shard)
         run->silence = wait_begin(servers->patience);
     run->has_heard = false;
     return !wait_is_over(&run->silence) ||
-           server_blame(servers, run->exchange->routes[shard].server, run->error, STATUS_TIMED_OUT,
+           server_blame(servers, run->exchange->routes[shard].server, run->error, ERROR_TIMED_OUT,
                         "it has not answered in time (timeout)");
 }
 
@@ -211,7 +212,7 @@ static bool await_shards(struct run *run, size_t awaited)
     if (!has_patience(run, awaited))
         return false;
     if (wait_is_news(&run->silence))
-        say(SAY_INFO, "waiting for server %zu to answer", exchange->routes[awaited].server);
+        log_info("waiting for server %zu to answer", exchange->routes[awaited].server);
     return poll(exchange->polls, exchange->shards, WAIT_SLICE) > 0 || waiting_goes_on(run->error);
 }
 
@@ -242,7 +243,7 @@ bool exchange_run(struct exchange *exchange, const struct call *call, struct err
         route->pieces = call->count_pieces(call->context, shard);
         exchange->polls[shard].revents = POLLOUT;
     }
-    error->status = 0;
+    error->kind = 0;
     exchange->is_spent = !carry_out(&(struct run){exchange, call, error, .has_heard = true});
-    return error->status == 0;
+    return error->kind == 0;
 }

@@ -1,7 +1,7 @@
 #include "ps/client/launcher.h"
 
 #include "base/buffer.h"
-#include "base/net/local.h"
+#include "base/net/unix_socket.h"
 #include "ps/config/fields.h"
 
 #include <errno.h>
@@ -16,7 +16,7 @@ enum {
     TELLING_TIME = 2000,
     /* For one that it must have before this process is gone. */
     TIME_TO_TELL_OF_SAVE = 60000,
-    LONGEST_ANSWER = 4 * 1024 * 1024,
+    MAX_QUERY_REPLY_BYTES = 4 * 1024 * 1024,
 };
 
 static bool await(int fd, short events, millis deadline)
@@ -43,7 +43,8 @@ static json_t *receive_answer(int fd, millis deadline)
     struct buffer answer = {0};
     char bytes[4096];
     ssize_t length;
-    while ((length = recv(fd, bytes, sizeof bytes, 0)) != 0 && answer.length < LONGEST_ANSWER) {
+    while ((length = recv(fd, bytes, sizeof bytes, 0)) != 0 &&
+           answer.length < MAX_QUERY_REPLY_BYTES) {
         if (length > 0)
             buffer_append(&answer, bytes, (size_t)length);
         else if (errno != EAGAIN || !await(fd, POLLIN, deadline))
@@ -57,7 +58,7 @@ static json_t *receive_answer(int fd, millis deadline)
 /* Takes over `message`. NULL if no answer came. */
 static json_t *call(const struct launcher_address *launcher, json_t *message, millis patience)
 {
-    int fd = launcher->folder ? local_connect(launcher->folder) : -1;
+    int fd = launcher->dir ? unix_socket_connect(launcher->dir) : -1;
     if (fd < 0) {
         json_decref(message);
         return NULL;
@@ -85,7 +86,7 @@ struct job_facts launcher_ask(const struct launcher_address *launcher, struct ar
                               millis patience)
 {
     json_t *answer = call(launcher, json_pack("{sb}", "asks", true), patience);
-    struct job_facts facts = {.is_unreachable = launcher->folder && !answer};
+    struct job_facts facts = {.is_unreachable = launcher->dir && !answer};
     /* It refuses a server that a script has started by itself. */
     if (json_object_get(answer, "job")) {
         struct error error;

@@ -9,7 +9,7 @@
 #include <stdbool.h>
 
 struct launcher_address {
-    const char *folder; /* NULL for no launcher */
+    const char *dir; /* NULL for no launcher */
     int generation;
     int server; /* this process's index, or -1 for a worker */
 };

@@ -1,7 +1,7 @@
 #include "ps/client/presence.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/thread.h"
 #include "ps/checkpoint/checksum.h"
 
@@ -16,7 +16,7 @@
 enum {
     /* How long a wait that is over goes on, to learn who was missing. */
     LAST_QUESTION_TIME = 1000,
-    LONGEST_BOOT_ID = 256,
+    MAX_BOOT_ID = 256,
 };
 
 struct presence {
@@ -45,8 +45,8 @@ static void take_answer(struct presence *presence, json_t *message)
     struct arena arena = {0};
     struct passage passage;
     if (!passage_from_json(message, &passage, &arena)) {
-        error_set(&presence->failure, STATUS_INTERNAL, "server 0 sent what is no answer");
-    } else if (!passage.is_open && passage.news.status) {
+        error_set(&presence->failure, ERROR_FAILED, "server 0 sent what is no answer");
+    } else if (!passage.is_open && passage.news.kind) {
         presence->failure = passage.news;
     } else if (passage.ticket == presence->standing.ticket && !presence->answer.is_open) {
         struct arena last = presence->answer_arena;
@@ -63,7 +63,7 @@ static void take_answer(struct presence *presence, json_t *message)
 static void listen_until_broken(struct presence *presence)
 {
     struct pollfd wanted = {presence->line.fd, POLLIN};
-    while (!presence->is_stopping && !presence->failure.status) {
+    while (!presence->is_stopping && !presence->failure.kind) {
         json_t *message = NULL;
         enum transfer transfer = line_receive(&presence->line, 0, &message);
         if (transfer == TRANSFER_BROKEN)
@@ -82,7 +82,7 @@ static void listen_until_broken(struct presence *presence)
 static bool is_over(const struct presence *presence)
 {
     const struct standing *standing = &presence->standing;
-    return presence->is_stopping || presence->failure.status ||
+    return presence->is_stopping || presence->failure.kind ||
            (standing->is_leaving && !standing->is_server && presence->has_been_heard &&
             standing->at == BARRIER_NONE);
 }
@@ -108,8 +108,8 @@ static void *keep_present(void *context)
         listen_until_broken(presence);
         line_close(&presence->line);
     }
-    if (!presence->failure.status)
-        error_set(&presence->failure, STATUS_TIMED_OUT, "server 0 has stopped");
+    if (!presence->failure.kind)
+        error_set(&presence->failure, ERROR_TIMED_OUT, "server 0 has stopped");
     pthread_cond_broadcast(&presence->has_news);
     pthread_mutex_unlock(&presence->lock);
     return NULL;
@@ -136,10 +136,10 @@ struct presence *presence_start(const struct server_list *servers, struct standi
 
     pthread_mutex_init(&presence->lock, NULL);
     condition_init(&presence->has_news);
-    if (thread_start(&presence->thread, keep_present, presence))
+    if (thread_create(&presence->thread, keep_present, presence))
         return presence;
     destroy(presence);
-    error_set(error, STATUS_INTERNAL, "cannot start a thread");
+    error_set(error, ERROR_FAILED, "cannot start a thread");
     return NULL;
 }
 
@@ -186,8 +186,8 @@ static uint64_t take_ticket(struct presence *presence, struct arrival arrival)
 
 static bool await_news(struct presence *presence, struct error *error)
 {
-    if (presence->failure.status)
-        return fail(error, presence->failure.status, "%s", presence->failure.message);
+    if (presence->failure.kind)
+        return fail(error, presence->failure.kind, "%s", presence->failure.message);
     condition_wait(&presence->has_news, &presence->lock, WAIT_SLICE);
     if (presence->answer.is_open)
         return true;
@@ -206,7 +206,7 @@ static void ask_who_is_missing(struct presence *presence)
 
 static bool await_passage(struct presence *presence, struct arrival arrival, struct error *error)
 {
-    char aim[2 * LONGEST_CALL];
+    char aim[2 * MAX_CALL];
     if (arrival.call)
         snprintf(aim, sizeof aim, "reach %s, which every worker must call", arrival.call);
     else
@@ -217,15 +217,16 @@ static bool await_passage(struct presence *presence, struct arrival arrival, str
     millis last_asked_at = NEVER;
     while (!answer->is_open) {
         if (presence->standing.ticket != ticket)
-            return refuse(error, "this process has stopped while it was waiting at a barrier");
+            return fail_invalid(error,
+                                "this process has stopped while it was waiting at a barrier");
         if (last_asked_at != NEVER &&
             (answer->missing || clock_now() - last_asked_at > LAST_QUESTION_TIME))
-            return fail(error, STATUS_TIMED_OUT,
+            return fail(error, ERROR_TIMED_OUT,
                         "gave up after %g s (wait_timeout) waiting for %s to %s",
                         clock_seconds(arrival.patience),
                         answer->missing ? answer->missing : "server 0", aim);
         if (answer->missing)
-            say(SAY_INFO, "waiting for %s to %s", answer->missing, aim);
+            log_info("waiting for %s to %s", answer->missing, aim);
         presence->answer.missing = NULL;
         if (last_asked_at == NEVER && wait_is_over(&wait)) {
             last_asked_at = clock_now();
@@ -244,9 +245,10 @@ bool presence_pass(struct presence *presence, struct arrival arrival, struct pas
 {
     struct standing *standing = &presence->standing;
     pthread_mutex_lock(&presence->lock);
-    bool is_free = standing->at == BARRIER_NONE ||
-                   refuse(error, "this process is waiting at a barrier already; one thread of it "
-                                 "makes the collective calls");
+    bool is_free =
+        standing->at == BARRIER_NONE ||
+        fail_invalid(error, "this process is waiting at a barrier already; one thread of it "
+                            "makes the collective calls");
     bool has_passed = is_free && await_passage(presence, arrival, error);
     if (has_passed) {
         *passage = presence->answer;
@@ -259,8 +261,8 @@ bool presence_pass(struct presence *presence, struct arrival arrival, struct pas
         take_ticket(presence, (struct arrival){BARRIER_NONE});
     }
     pthread_mutex_unlock(&presence->lock);
-    return has_passed && (!passage->news.status ||
-                          fail(error, passage->news.status, "%s", passage->news.message));
+    return has_passed &&
+           (!passage->news.kind || fail(error, passage->news.kind, "%s", passage->news.message));
 }
 
 void presence_last_step(struct presence *presence, uint32_t *job, uint32_t *step)
@@ -275,7 +277,7 @@ uint64_t presence_pid_space(void)
 {
     struct arena arena = {0};
     struct stat space;
-    const char *boot = file_read(&arena, "/proc/sys/kernel/random/boot_id", LONGEST_BOOT_ID);
+    const char *boot = file_read(&arena, "/proc/sys/kernel/random/boot_id", MAX_BOOT_ID);
     uint64_t name = 0;
     if (boot && stat("/proc/self/ns/pid", &space) == 0)
         name = XXH3_64bits_withSeed(boot, strlen(boot), space.st_ino);

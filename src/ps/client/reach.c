@@ -1,7 +1,7 @@
 #include "ps/client/reach.h"
 
+#include "base/log.h"
 #include "base/net/dial.h"
-#include "base/say.h"
 #include "ps/wire/control.h"
 #include "ps/wire/shared.h"
 
@@ -27,12 +27,12 @@ struct attempt {
     struct error *error;
 };
 
-bool server_blame(const struct server_list *servers, size_t server, struct error *error, int status,
-                  const char *problem)
+bool server_blame(const struct server_list *servers, size_t server, struct error *error,
+                  enum error_kind kind, const char *problem)
 {
     struct arena arena = {0};
     struct endpoint at = servers->endpoints[server];
-    error_set(error, status, "server %zu at %s: %s", server,
+    error_set(error, kind, "server %zu at %s: %s", server,
               endpoint_format(&arena, at.host, at.port), arena_strdup(&arena, problem));
     arena_free(&arena);
     return false;
@@ -50,8 +50,8 @@ static bool object(const struct attempt *attempt, enum session_step step)
     struct arena arena = {0};
     struct session_peer peer = {.host = attempt->servers->endpoints[attempt->approach.server].host,
                                 .version = attempt->line->session.their_version};
-    const char *objection = session_objection(&arena, step, peer);
-    error_set(attempt->error, STATUS_USAGE, "%s", objection ? objection : "it is not Longboat's");
+    const char *objection = session_explain_error(&arena, step, peer);
+    error_set(attempt->error, ERROR_INVALID, "%s", objection ? objection : "it is not Longboat's");
     arena_free(&arena);
     return false;
 }
@@ -70,7 +70,7 @@ static bool shake_hands(struct attempt *attempt, uint64_t invitation)
         enum session_step step = SESSION_WANTS_MORE;
         enum transfer transfer = line_step(attempt->line, WAIT_SLICE, &step, &frame);
         if (transfer == TRANSFER_BROKEN)
-            return fail(attempt->error, STATUS_TIMED_OUT, "%s", strerror(errno));
+            return fail(attempt->error, ERROR_TIMED_OUT, "%s", strerror(errno));
         if (transfer == TRANSFER_WAITING && !waiting_goes_on(attempt->error))
             return false;
         if (step == SESSION_OPENED) {
@@ -83,7 +83,7 @@ static bool shake_hands(struct attempt *attempt, uint64_t invitation)
             return step == SESSION_FRAME ? read_welcome(attempt, frame) : object(attempt, step);
         }
     }
-    return fail(attempt->error, STATUS_TIMED_OUT, "it does not answer");
+    return fail(attempt->error, ERROR_TIMED_OUT, "it does not answer");
 }
 
 /* Each handshake has its own invitation, or an earlier one's memory could be taken for this one's.
@@ -96,7 +96,7 @@ static bool shake_hands_and_share(struct attempt *attempt)
     if (is_welcome && attempt->welcome->shares_memory &&
         (invitation < 0 || !shared_accept(invitation, SHARED_BYTES, attempt->approach.shared))) {
         attempt->approach.shared = NULL;
-        is_welcome = fail(attempt->error, STATUS_TIMED_OUT, "its memory cannot be shared");
+        is_welcome = fail(attempt->error, ERROR_TIMED_OUT, "its memory cannot be shared");
     }
     if (invitation >= 0)
         close(invitation);
@@ -107,10 +107,10 @@ static bool try_address(struct attempt *attempt, const char *ip, int port)
 {
     struct line *line = attempt->line;
     if ((line->fd = socket_connect(ip, port)) < 0)
-        return fail(attempt->error, STATUS_TIMED_OUT, "%s", strerror(errno));
+        return fail(attempt->error, ERROR_TIMED_OUT, "%s", strerror(errno));
     setsockopt(line->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     socket_keep_alive(line->fd);
-    session_begin(&line->session, &attempt->token, false, LARGEST_CONTROL_ANSWER);
+    session_begin(&line->session, &attempt->token, false, MAX_CONTROL_ANSWER);
     bool is_welcome = shake_hands_and_share(attempt);
     line->session.token = NULL;
     if (!is_welcome)
@@ -118,14 +118,14 @@ static bool try_address(struct attempt *attempt, const char *ip, int port)
     return is_welcome;
 }
 
-/* The error's status is STATUS_TIMED_OUT if another try may help. */
+/* The error's kind is ERROR_TIMED_OUT if another try may help. */
 static bool try_once(struct attempt *attempt)
 {
     struct endpoint server = attempt->servers->endpoints[attempt->approach.server];
     struct addresses found;
     lookup_wait(server.host, LOOKUP_TIMEOUT, &found);
-    error_set(attempt->error, STATUS_TIMED_OUT, "%s", dial_explain(DIAL_UNKNOWN_NAME));
-    for (int i = 0; i < found.count && attempt->error->status == STATUS_TIMED_OUT; i++) {
+    error_set(attempt->error, ERROR_TIMED_OUT, "%s", dial_explain(DIAL_UNKNOWN_NAME));
+    for (int i = 0; i < found.count && attempt->error->kind == ERROR_TIMED_OUT; i++) {
         const struct pages *wanted = attempt->approach.shared;
         if (try_address(attempt, found.items[i].text, server.port) ||
             (wanted != attempt->approach.shared && /* only the sharing has failed */
@@ -143,14 +143,14 @@ bool server_reach(const struct server_list *servers, struct approach approach, s
     token_make(&attempt.token, servers->token);
     *line = NO_LINE;
     while (!try_once(&attempt)) {
-        server_blame(servers, approach.server, &problem, problem.status, problem.message);
-        if (problem.status != STATUS_TIMED_OUT || (servers->is_hurried && *servers->is_hurried))
-            return fail(error, problem.status, "%s", problem.message);
+        server_blame(servers, approach.server, &problem, problem.kind, problem.message);
+        if (problem.kind != ERROR_TIMED_OUT || (servers->is_hurried && *servers->is_hurried))
+            return fail(error, problem.kind, "%s", problem.message);
         if (wait_is_over(&approach.wait))
-            return fail(error, STATUS_TIMED_OUT, "%s; gave up after %g s (timeout)",
-                        problem.message, clock_seconds(approach.wait.patience));
+            return fail(error, ERROR_TIMED_OUT, "%s; gave up after %g s (timeout)", problem.message,
+                        clock_seconds(approach.wait.patience));
         if (wait_is_news(&approach.wait))
-            say(SAY_INFO, "waiting for %s", problem.message);
+            log_info("waiting for %s", problem.message);
         poll(NULL, 0, (int)clock_earlier(1 + (clock_now() - approach.wait.since) / 8, WAIT_SLICE));
         if (!waiting_goes_on(error))
             return false;
@@ -174,13 +174,13 @@ bool server_check_for_loss(const struct server_list *servers, size_t server,
         !seen_versions_find_loss(servers->seen, server, own, welcome))
         return true;
     if (welcome->on_loss == LOSS_WARNS) {
-        say(SAY_WARNING,
+        log_warning(
             "server %zu has started again from its last save, and its later updates are lost "
             "(checkpoint_interval)",
             server);
         return true;
     }
-    return server_blame(servers, server, error, STATUS_INTERNAL,
+    return server_blame(servers, server, error, ERROR_FAILED,
                         "it has started again, and has lost pushes that it had acknowledged; load "
                         "a checkpoint and train on from there, or give the servers a "
                         "checkpoint_interval to accept such a loss");

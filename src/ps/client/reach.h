@@ -21,8 +21,8 @@ struct server_list {
 };
 
 /* Puts the server's name before `problem`, and is false. */
-bool server_blame(const struct server_list *servers, size_t server, struct error *error, int status,
-                  const char *problem);
+bool server_blame(const struct server_list *servers, size_t server, struct error *error,
+                  enum error_kind kind, const char *problem);
 
 struct approach {
     size_t server;

@@ -96,9 +96,9 @@ static const char *ctr_objection(const struct ctr_config *ctr)
 const char *table_config_objection(const struct table_config *table)
 {
     if (table->kind == TABLE_DENSE)
-        return table->dim > LARGEST_DENSE_SIZE ? "it has more than 2,147,483,647 elements"
-                                               : dense_objection(&table->dense_rule);
-    if (table->dim < 1 || table->dim > LARGEST_DIM)
+        return table->dim > MAX_DENSE_SIZE ? "it has more than 2,147,483,647 elements"
+                                           : dense_objection(&table->dense_rule);
+    if (table->dim < 1 || table->dim > MAX_DIM)
         return "its rows must have from 1 to 65,536 weights";
     const char *objection = sparse_objection(&table->rule);
     return objection || table->kind == TABLE_SPARSE ? objection : ctr_objection(&table->ctr);

@@ -7,12 +7,12 @@
 #include "ps/rules/sparse_rule.h"
 
 enum {
-    MOST_TABLES = 4096,
-    LARGEST_DIM = 65536,
+    MAX_TABLES = 4096,
+    MAX_DIM = 65536,
     CUSTOMARY_PADDLE_SHARDS = 1000,
 };
 
-#define LARGEST_DENSE_SIZE INT32_MAX
+#define MAX_DENSE_SIZE INT32_MAX
 
 enum table_kind {
     TABLE_SPARSE,

@@ -24,15 +24,15 @@ static struct fields fields_within(const struct fields *outer, json_t *object, c
 {
     if (outer->writing)
         return fields_to_write();
-    if (!json_is_object(object) && !outer->error->status)
-        error_set(outer->error, STATUS_USAGE, "%s must be a mapping of names to values", where);
+    if (!json_is_object(object) && !outer->error->kind)
+        error_set(outer->error, ERROR_INVALID, "%s must be a mapping of names to values", where);
     return (struct fields){object, false, where, outer->arena, outer->error};
 }
 
 struct fields fields_to_read(json_t *object, const char *where, struct arena *arena,
                              struct error *error)
 {
-    error->status = 0;
+    error->kind = 0;
     return fields_within(&(struct fields){.arena = arena, .error = error}, object, where);
 }
 
@@ -48,10 +48,10 @@ json_t *field_value(struct fields *fields, const char *name)
 
 void field_refuse(struct fields *fields, const char *name, const char *expected)
 {
-    if (fields->error->status)
+    if (fields->error->kind)
         return;
     char *given = json_dumps(json_object_get(fields->object, name), JSON_ENCODE_ANY);
-    error_set(fields->error, STATUS_USAGE, "%s: \"%s\" must be %s%s%.60s", fields->where, name,
+    error_set(fields->error, ERROR_INVALID, "%s: \"%s\" must be %s%s%.60s", fields->where, name,
               expected, given ? ", not " : "", given ? given : "");
     free(given);
 }
@@ -213,10 +213,10 @@ void fields_refuse_unknown(struct fields *fields)
     json_t *value;
     json_object_foreach(fields->object, name, value)
     {
-        if (fields->writing || fields->error->status || strlist_find(&fields->known, name) >= 0)
+        if (fields->writing || fields->error->kind || strlist_find(&fields->known, name) >= 0)
             continue;
         const char *likely = fields_suggest(fields, name);
-        error_set(fields->error, STATUS_USAGE, "%s: \"%.60s\" is unknown here; %s %s%s",
+        error_set(fields->error, ERROR_INVALID, "%s: \"%.60s\" is unknown here; %s %s%s",
                   fields->where, name, likely ? "did you mean" : "there are",
                   likely ? likely : strlist_join(fields->arena, &fields->known, ", "),
                   likely ? "?" : "");

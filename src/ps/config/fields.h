@@ -53,5 +53,5 @@ void fields_refuse_unknown(struct fields *fields);
 
 static inline bool fields_are_good(const struct fields *fields)
 {
-    return fields->writing || !fields->error->status;
+    return fields->writing || !fields->error->kind;
 }

@@ -75,7 +75,8 @@ struct reader {
 static bool object_to(struct reader *reader, const json_t *message, const char *field,
                       const char *what)
 {
-    return refuse(reader->error, SOURCE ", line %d: %s", prototext_line(message, field), what);
+    return fail_invalid(reader->error, SOURCE ", line %d: %s", prototext_line(message, field),
+                        what);
 }
 
 static void notice(struct reader *reader, const char *text)
@@ -282,11 +283,11 @@ static bool read_tables(struct reader *reader, const json_t *root)
     struct ps_config *config = reader->config;
     size_t count = json_array_size(tables);
     if (count == 0)
-        return refuse(reader->error,
-                      SOURCE " describes no table; give it server_param { "
-                             "downpour_server_param { downpour_table_param { ... } } }");
-    if (count > MOST_TABLES)
-        return object_to(reader, json_array_get(tables, MOST_TABLES), NULL,
+        return fail_invalid(reader->error,
+                            SOURCE " describes no table; give it server_param { "
+                                   "downpour_server_param { downpour_table_param { ... } } }");
+    if (count > MAX_TABLES)
+        return object_to(reader, json_array_get(tables, MAX_TABLES), NULL,
                          "there can be 4,096 tables at most");
     config->tables = arena_alloc(reader->arena, count, sizeof *config->tables);
     for (size_t i = 0; i < count; i++, config->table_count++)
@@ -294,7 +295,7 @@ static bool read_tables(struct reader *reader, const json_t *root)
             return false;
     if (*json_get_text(json_object_get(root, "fs_client_param"), "hadoop_bin"))
         notice(reader,
-               SOURCE "'s hadoop_bin is never run, so checkpoints are in local folders only");
+               SOURCE "'s hadoop_bin is never run, so checkpoints are in local directories only");
     return true;
 }
 

@@ -18,9 +18,9 @@
 
 enum {
     DEEPEST = 16,
-    LONGEST_NAME = 64,
-    MOST_REPEATS = 100000,
-    MOST_MESSAGES = 100000,
+    MAX_NAME = 64,
+    MAX_REPEATS = 100000,
+    MAX_MESSAGES = 100000,
 };
 
 struct level {
@@ -40,18 +40,18 @@ struct parser {
     struct level levels[DEEPEST];
     int depth;
     int messages;
-    char name[LONGEST_NAME]; /* of the current field, as the schema spells it */
+    char name[MAX_NAME]; /* of the current field, as the schema spells it */
 };
 
 static bool complain(struct parser *parser, const char *expected)
 {
     const struct tokens *tokens = &parser->tokens;
     if (tokens->kind == TOKEN_BAD)
-        return refuse(parser->error, "%s, line %d: %s", parser->source, tokens->line,
-                      tokens->text.data);
-    return refuse(parser->error, "%s, line %d: expected %s%s%s%s", parser->source,
-                  tokens->token_line, expected, *parser->name ? " for " : "", parser->name,
-                  tokens->kind == TOKEN_END ? ", and the text ends" : "");
+        return fail_invalid(parser->error, "%s, line %d: %s", parser->source, tokens->line,
+                            tokens->text.data);
+    return fail_invalid(parser->error, "%s, line %d: expected %s%s%s%s", parser->source,
+                        tokens->token_line, expected, *parser->name ? " for " : "", parser->name,
+                        tokens->kind == TOKEN_END ? ", and the text ends" : "");
 }
 
 /* The place of `word` among `words`, or -1. `spelling` gets the list's own, if it is not NULL. */
@@ -61,7 +61,7 @@ static int find_word(const char *words, const char *word, char *spelling)
         size_t length = strcspn(words, " ");
         if (length == strlen(word) && strncasecmp(words, word, length) == 0) {
             if (spelling)
-                snprintf(spelling, LONGEST_NAME, "%.*s", (int)length, words);
+                snprintf(spelling, MAX_NAME, "%.*s", (int)length, words);
             return place;
         }
         words += length + (words[length] == ' ');
@@ -113,7 +113,7 @@ static bool store(struct parser *parser, json_t *list, json_t *value)
     if (!list)
         return json_object_set_new(parser->levels[parser->depth].object, parser->name, value) == 0;
     json_array_append_new(list, value);
-    return json_array_size(list) <= MOST_REPEATS || complain(parser, "at most 100,000 values");
+    return json_array_size(list) <= MAX_REPEATS || complain(parser, "at most 100,000 values");
 }
 
 static bool read_scalar(struct parser *parser, const struct proto_field *field, json_t *list)
@@ -150,7 +150,7 @@ static bool open_message(struct parser *parser, const struct proto_field *field,
     bool has_braces = tokens_take(&parser->tokens, '{');
     if (!has_braces && !tokens_take(&parser->tokens, '<'))
         return complain(parser, "{");
-    if (parser->depth + 1 == DEEPEST || ++parser->messages > MOST_MESSAGES)
+    if (parser->depth + 1 == DEEPEST || ++parser->messages > MAX_MESSAGES)
         return complain(parser, "at most 100,000 blocks, nested 15 deep,");
     json_t *object =
         list ? NULL : json_object_get(parser->levels[parser->depth].object, parser->name);
@@ -208,8 +208,9 @@ static const struct proto_field *read_name(struct parser *parser)
     while (field->names && find_word(field->names, tokens->text.data, parser->name) < 0)
         field++;
     if (!field->names) {
-        error_set(parser->error, STATUS_USAGE, "%s, line %d: there is no field %.64s in this place",
-                  parser->source, tokens->token_line, tokens->text.data);
+        error_set(parser->error, ERROR_INVALID,
+                  "%s, line %d: there is no field %.64s in this place", parser->source,
+                  tokens->token_line, tokens->text.data);
         return NULL;
     }
     note_line(level->object, parser->name, tokens->token_line);
@@ -242,8 +243,8 @@ static bool read_field(struct parser *parser)
 json_t *prototext_parse(const struct proto_field *schema, const char *source, const char *text,
                         size_t length, struct error *error)
 {
-    if (length > LONGEST_PROTOTEXT) {
-        error_set(error, STATUS_USAGE, "%s is longer than 16 MiB", source);
+    if (length > MAX_PROTOTEXT) {
+        error_set(error, ERROR_INVALID, "%s is longer than 16 MiB", source);
         return NULL;
     }
     json_t *root = json_object();

@@ -8,7 +8,7 @@
 #include <jansson.h>
 
 enum {
-    LONGEST_PROTOTEXT = 16 * 1024 * 1024
+    MAX_PROTOTEXT = 16 * 1024 * 1024
 };
 
 enum proto_type {

@@ -9,8 +9,8 @@
 #include <string.h>
 #include <strings.h>
 
-#define LARGEST_SIZE ((uint64_t)1 << 60)
-#define LONGEST_SECONDS 1e9
+#define MAX_SIZE ((uint64_t)1 << 60)
+#define MAX_SECONDS 1e9
 #define EXAMPLE "{\"tables\": [{\"id\": 0, \"dim\": 16, \"rule\": \"adagrad\"}]}"
 
 struct ps_settings settings_defaults(void)
@@ -48,7 +48,7 @@ bool size_parse(const char *text, uint64_t *bytes)
     for (const char *step = units; unit && step <= unit; step++)
         value *= is_decimal ? 1000 : 1024;
     bool has_good_end = !*text || is_decimal || (unit && strcasecmp(text, "ib") == 0);
-    if (!has_good_end || !(value <= (double)LARGEST_SIZE))
+    if (!has_good_end || !(value <= (double)MAX_SIZE))
         return false;
     *bytes = (uint64_t)value;
     return true;
@@ -58,7 +58,7 @@ static void read_size(struct fields *fields, const char *name, uint64_t *bytes)
 {
     const char *text = json_string_value(field_value(fields, name));
     if (!text)
-        field_count(fields, name, bytes, LARGEST_SIZE);
+        field_count(fields, name, bytes, MAX_SIZE);
     else if (!size_parse(text, bytes))
         field_refuse(fields, name, "a number of bytes, or a size such as \"4GiB\"");
 }
@@ -73,17 +73,17 @@ static void read_seconds(struct fields *fields, const char *name, millis *durati
     else
         field_double(fields, name, &seconds);
     if (seconds > 0)
-        *duration = clock_later(
-            (millis)(1000 * (seconds < LONGEST_SECONDS ? seconds : LONGEST_SECONDS)), 1);
+        *duration =
+            clock_later((millis)(1000 * (seconds < MAX_SECONDS ? seconds : MAX_SECONDS)), 1);
     else if (seconds < 0 || *duration)
         field_refuse(fields, name, "a number of seconds above 0, or a time such as \"10m\"");
 }
 
-static void read_folder(struct fields *fields, const char *name, const char **folder)
+static void read_dir(struct fields *fields, const char *name, const char **dir)
 {
-    field_text(fields, name, folder);
-    if (*folder && !**folder)
-        field_refuse(fields, name, "a folder");
+    field_text(fields, name, dir);
+    if (*dir && !**dir)
+        field_refuse(fields, name, "a directory");
 }
 
 static void read_options(struct fields *fields, struct ps_settings *settings)
@@ -93,7 +93,7 @@ static void read_options(struct fields *fields, struct ps_settings *settings)
     struct checkpoint_rules *checkpoints = &settings->checkpoints;
     settings->mode = (enum training_mode)field_choice(fields, "mode", 0, modes, COUNT_OF(modes));
     field_int(fields, "geo_steps", &settings->geo_steps, 1, INT32_MAX);
-    field_int(fields, "threads", &settings->threads, 1, MOST_SHARDS);
+    field_int(fields, "threads", &settings->threads, 1, MAX_SHARDS);
     read_size(fields, "memory_limit", &settings->memory_limit);
     field_flag(fields, "evict", &settings->evicts);
     bool encrypts = false;
@@ -102,10 +102,10 @@ static void read_options(struct fields *fields, struct ps_settings *settings)
         settings->encryption = encrypts ? ENCRYPT_ALWAYS : ENCRYPT_NEVER;
     checkpoints->resume =
         (enum resume_rule)field_choice(fields, "resume", 0, resume_rules, COUNT_OF(resume_rules));
-    read_folder(fields, "root", &settings->root);
-    read_folder(fields, "checkpoint_dir", &checkpoints->folder);
+    read_dir(fields, "root", &settings->root);
+    read_dir(fields, "checkpoint_dir", &checkpoints->dir);
     read_seconds(fields, "checkpoint_interval", &checkpoints->interval);
-    field_int(fields, "checkpoint_keep", &checkpoints->keep, 1, MOST_KEPT);
+    field_int(fields, "checkpoint_keep", &checkpoints->keep, 1, MAX_KEPT);
     field_flag(fields, "checkpoint_incremental", &checkpoints->incremental);
     read_seconds(fields, "timeout", &settings->timeout);
     read_seconds(fields, "wait_timeout", &settings->wait_timeout);
@@ -113,7 +113,7 @@ static void read_options(struct fields *fields, struct ps_settings *settings)
 
 static void read_tables(struct fields *fields, struct ps_config *config, uint64_t seed)
 {
-    int count = field_list(fields, "tables", 0, MOST_TABLES);
+    int count = field_list(fields, "tables", 0, MAX_TABLES);
     config->tables = arena_alloc(fields->arena, (size_t)count, sizeof *config->tables);
     for (int i = 0; i < count && fields_are_good(fields); i++, config->table_count++) {
         struct fields entry = field_item(fields, "tables", (size_t)i);
@@ -151,11 +151,12 @@ static bool read_object(struct fields *fields, struct ps_settings *settings)
     if (!fields_are_good(fields))
         return false;
     if (description && config->table_count)
-        return refuse(fields->error, "opt_info has both \"tables\" and \"fleet_desc\"; give one");
+        return fail_invalid(fields->error,
+                            "opt_info has both \"tables\" and \"fleet_desc\"; give one");
     if (!description && !config->table_count)
-        return refuse(fields->error,
-                      "opt_info describes no tables; give it \"tables\", as in " EXAMPLE
-                      ", or Paddle's \"fleet_desc\"");
+        return fail_invalid(fields->error,
+                            "opt_info describes no tables; give it \"tables\", as in " EXAMPLE
+                            ", or Paddle's \"fleet_desc\"");
     if (!description) {
         fields_refuse_unknown(fields);
         return fields_are_good(fields);
@@ -171,16 +172,18 @@ static bool read_object(struct fields *fields, struct ps_settings *settings)
 bool settings_check(const struct ps_settings *settings, struct error *error)
 {
     if (settings->evicts && !settings->memory_limit)
-        return refuse(error, "opt_info: \"evict\" needs a \"memory_limit\"");
-    if (settings->checkpoints.interval && !settings->checkpoints.folder)
-        return refuse(error, "opt_info: \"checkpoint_interval\" needs a \"checkpoint_dir\"");
-    if (settings->checkpoints.resume == RESUME_NONE && settings->checkpoints.folder)
-        return refuse(error, "opt_info: with \"resume\": \"none\" the servers would start empty, "
-                             "and save over their \"checkpoint_dir\"; give only one of the two");
+        return fail_invalid(error, "opt_info: \"evict\" needs a \"memory_limit\"");
+    if (settings->checkpoints.interval && !settings->checkpoints.dir)
+        return fail_invalid(error, "opt_info: \"checkpoint_interval\" needs a \"checkpoint_dir\"");
+    if (settings->checkpoints.resume == RESUME_NONE && settings->checkpoints.dir)
+        return fail_invalid(error,
+                            "opt_info: with \"resume\": \"none\" the servers would start empty, "
+                            "and save over their \"checkpoint_dir\"; give only one of the two");
     for (int i = 0; i < settings->config.table_count; i++)
         if (settings->mode == MODE_GEO && settings->config.tables[i].kind == TABLE_CTR)
-            return refuse(error, "opt_info: table %d is a CTR table, which geo mode cannot train",
-                          settings->config.tables[i].id);
+            return fail_invalid(error,
+                                "opt_info: table %d is a CTR table, which geo mode cannot train",
+                                settings->config.tables[i].id);
     return true;
 }
 
@@ -192,8 +195,9 @@ static bool refuse_json(const char *text, const json_error_t *problem, struct er
     for (const char *byte = text; byte < at; byte++)
         line += *byte == '\n' || (*byte == '\r' && byte[1] != '\n');
     if (*at == '#' || text_starts(at, "//") || text_starts(at, "/*"))
-        return refuse(error, "opt_info, line %d: JSON cannot have a comment; remove it", line);
-    return refuse(error, "opt_info, line %d: %s", line, problem->text);
+        return fail_invalid(error, "opt_info, line %d: JSON cannot have a comment; remove it",
+                            line);
+    return fail_invalid(error, "opt_info, line %d: %s", line, problem->text);
 }
 
 /* A fleet_desc may begin with a comment too, and never goes on with a bracket. */
@@ -211,9 +215,9 @@ bool settings_parse(struct ps_settings *settings, struct arena *arena, const cha
                     struct error *error)
 {
     *settings = settings_defaults();
-    size_t length = strnlen(text, LONGEST_OPT_INFO + 1);
-    if (length > LONGEST_OPT_INFO)
-        return refuse(error, "an opt_info may be 16 MiB long at most");
+    size_t length = strnlen(text, MAX_OPT_INFO + 1);
+    if (length > MAX_OPT_INFO)
+        return fail_invalid(error, "an opt_info may be 16 MiB long at most");
     const char *start = text + (text_starts(text, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0);
     if (text_is_blank(start))
         start = "{}";

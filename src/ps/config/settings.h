@@ -5,9 +5,9 @@
 #include "ps/config/config.h"
 
 enum {
-    MOST_SHARDS = 256, /* on one server */
-    MOST_KEPT = 1000,
-    LONGEST_OPT_INFO = 16 * 1024 * 1024,
+    MAX_SHARDS = 256, /* on one server */
+    MAX_KEPT = 1000,
+    MAX_OPT_INFO = 16 * 1024 * 1024,
 };
 
 enum training_mode {
@@ -37,8 +37,8 @@ enum resume_rule {
 
 struct checkpoint_rules {
     enum resume_rule resume;
-    const char *folder; /* or NULL */
-    millis interval;    /* or 0 */
+    const char *dir; /* or NULL */
+    millis interval; /* or 0 */
     int keep;
     bool incremental;
 };

@@ -128,9 +128,9 @@ static void shape_fields(struct fields *fields, struct table_config *table)
         (enum table_kind)field_choice(fields, "type", (int)table->kind, kinds, COUNT_OF(kinds));
     int dim = (int)table->dim;
     if (table->kind == TABLE_DENSE)
-        field_int(fields, "size", &dim, 0, LARGEST_DENSE_SIZE);
+        field_int(fields, "size", &dim, 0, MAX_DENSE_SIZE);
     else
-        field_int(fields, "dim", &dim, 1, LARGEST_DIM);
+        field_int(fields, "dim", &dim, 1, MAX_DIM);
     table->dim = (size_t)dim;
 }
 
@@ -156,12 +156,12 @@ void table_fields(struct fields *fields, struct table_config *table, uint64_t se
         ctr_fields(fields, table);
     field_flag(fields, "compress_in_save", &table->paddle_compresses);
     fields_refuse_unknown(fields);
-    if (fields->writing || fields->error->status)
+    if (fields->writing || fields->error->kind)
         return;
     const char *objection = table->id < 0 ? "it needs an \"id\", such as 0"
                             : table->dim == 0 && table->kind != TABLE_DENSE
                                 ? "it needs a \"dim\" for its rows, or a \"size\" if it is dense"
                                 : table_config_objection(table);
     if (objection)
-        error_set(fields->error, STATUS_USAGE, "%s: %s", fields->where, objection);
+        error_set(fields->error, ERROR_INVALID, "%s: %s", fields->where, objection);
 }

@@ -10,7 +10,7 @@
 enum {
     /* Room for any shape, so that it can be written last. */
     HEADER_SIZE = 128,
-    MOST_COLUMNS = 12,
+    MAX_COLUMNS = 12,
     SCALAR = 0,
 };
 
@@ -26,9 +26,9 @@ struct column {
 struct export
 {
     struct arena *arena;
-    const char *folder;
+    const char *dir;
     const struct table_config *table;
-    struct column columns[MOST_COLUMNS];
+    struct column columns[MAX_COLUMNS];
     int column_count;
     size_t rows;
     char *record;
@@ -38,7 +38,7 @@ static void add_column(struct export *export, const char *name, const char *type
                        size_t width)
 {
     export->columns[export->column_count++] = (struct column){
-        type, offset, width, arena_printf(export->arena, "%s/%s.npy", export->folder, name)};
+        type, offset, width, arena_printf(export->arena, "%s/%s.npy", export->dir, name)};
 }
 
 /* A rule's weights and then its state, if it has any. */
@@ -133,24 +133,24 @@ bool npy_export(const struct manifest *manifest, const struct saved_table *table
     const struct table_config *config = &table->config;
     struct export export = {
         output->arena,
-        output_folder(output, arena_printf(output->arena, "table-%d", config->id), error), config};
-    if (!export.folder)
+        output_dir(output, arena_printf(output->arena, "table-%d", config->id), error), config};
+    if (!export.dir)
         return false;
     export.record = arena_alloc(output->arena, saved_record_size(config), 1);
     choose_columns(&export);
-    bool is_good = true;
-    for (int i = 0; is_good && i < export.column_count; i++) {
+    bool ok = true;
+    for (int i = 0; ok && i < export.column_count; i++) {
         struct column *column = &export.columns[i];
-        is_good = ((column->file = fopen(column->path, "wxe")) && write_header(&export, column)) ||
-                  fail_to_write(column->path, error);
+        ok = ((column->file = fopen(column->path, "wxe")) && write_header(&export, column)) ||
+             fail_to_write(column->path, error);
     }
-    is_good = is_good &&
-              saved_table_visit(manifest, table,
+    ok =
+        ok && saved_table_visit(manifest, table,
                                 (struct table_visitor){write_rows, write_elements, &export}, error);
     for (int i = 0; i < export.column_count && export.columns[i].file; i++) {
         bool is_written = write_header(&export, &export.columns[i]);
-        if ((fclose(export.columns[i].file) != 0 || !is_written) && is_good)
-            is_good = fail_to_write(export.columns[i].path, error);
+        if ((fclose(export.columns[i].file) != 0 || !is_written) && ok)
+            ok = fail_to_write(export.columns[i].path, error);
     }
-    return is_good;
+    return ok;
 }

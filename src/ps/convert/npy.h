@@ -1,4 +1,4 @@
-/* A checkpoint as NumPy arrays: a folder for each table, with an .npy file for each column. */
+/* A checkpoint as NumPy arrays: a directory for each table, with an .npy file for each column. */
 #pragma once
 
 #include "ps/convert/output.h"

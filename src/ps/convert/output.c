@@ -17,26 +17,26 @@ bool output_begin(struct output *output, struct arena *arena, const char *path, 
         arena, path,
         arena_printf(arena, "%s" UNFINISHED_SUFFIX "%s", path, random_letters(arena, 6))};
     struct strlist names;
-    bool is_listed = folder_read(&names, arena, path);
+    bool is_listed = dir_read(&names, arena, path);
     if (is_listed ? names.count > 0 : errno == ENOTDIR)
-        return refuse(error, "%s is there already; name a new folder", path);
+        return fail_invalid(error, "%s is there already; name a new directory", path);
     if (!is_listed && errno != ENOENT)
         return fail_to_read(path, error);
-    return folder_make(output->draft, 0777) || fail_to_write(path, error);
+    return dir_make(output->draft, 0777) || fail_to_write(path, error);
 }
 
-bool output_end(const struct output *output, bool is_good, struct error *error)
+bool output_end(const struct output *output, bool ok, struct error *error)
 {
-    if (is_good && (rename(output->draft, output->path) == 0 || fail_to_write(output->path, error)))
+    if (ok && (rename(output->draft, output->path) == 0 || fail_to_write(output->path, error)))
         return true;
-    folder_remove(output->draft);
+    dir_remove(output->draft);
     return false;
 }
 
-const char *output_folder(const struct output *output, const char *name, struct error *error)
+const char *output_dir(const struct output *output, const char *name, struct error *error)
 {
     const char *path = arena_printf(output->arena, "%s/%s", output->draft, name);
-    return folder_make(path, 0777) || fail_to_write(path, error) ? path : NULL;
+    return dir_make(path, 0777) || fail_to_write(path, error) ? path : NULL;
 }
 
 size_t saved_record_size(const struct table_config *table)
@@ -48,20 +48,20 @@ size_t saved_record_size(const struct table_config *table)
 static bool visit_part(const struct manifest *manifest, const struct saved_table *table,
                        struct share share, struct table_visitor visitor, struct error *error)
 {
-    bool is_good;
+    bool ok;
     if (table->config.kind == TABLE_DENSE) {
         struct dense_part part = {0};
-        is_good = restore_elements(manifest, table, &table->config, share, &part, error) &&
-                  (!part.size || visitor.elements(visitor.context, &part, error));
+        ok = restore_elements(manifest, table, &table->config, share, &part, error) &&
+             (!part.size || visitor.elements(visitor.context, &part, error));
         dense_free(&part);
     } else {
         struct shard shard;
         shard_init(&shard, &table->config, (struct shard_limit){0});
-        is_good = restore_rows(manifest, table, share, &shard, error) &&
-                  visitor.rows(visitor.context, &shard, error);
+        ok = restore_rows(manifest, table, share, &shard, error) &&
+             visitor.rows(visitor.context, &shard, error);
         shard_clear(&shard);
     }
-    return is_good;
+    return ok;
 }
 
 bool saved_table_visit(const struct manifest *manifest, const struct saved_table *table,

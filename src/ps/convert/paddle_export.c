@@ -1,18 +1,18 @@
 #include "ps/checkpoint/files.h"
-#include "ps/convert/paddle_folder.h"
+#include "ps/convert/paddle_dir.h"
 #include "ps/convert/paddle_line.h"
 
 #include <stdlib.h>
 #include <zlib.h>
 
 enum {
-    MOST_FILES = 100000, /* that five digits can name */
+    MAX_FILES = 100000, /* that five digits can name */
     FLUSH_BYTES = 1024 * 1024,
 };
 
 struct export
 {
-    const char *folder;
+    const char *dir;
     const struct table_config *table;
     size_t servers;
     bool compresses;
@@ -26,15 +26,15 @@ static bool flush(struct export *export, size_t server, size_t shard, struct err
     struct arena arena = {0};
     const char *suffix =
         export->table->kind == TABLE_DENSE ? "" : arena_printf(&arena, "-%05zu", shard);
-    const char *path = arena_printf(&arena, "%s/part-%03zu%s%s", export->folder, server, suffix,
+    const char *path = arena_printf(&arena, "%s/part-%03zu%s%s", export->dir, server, suffix,
                                     export->compresses ? ".gz" : "");
     gzFile file = gzopen(path, export->compresses ? "ae1" : "aeT");
-    bool is_good = file && gzfwrite(buffer_text(&export->text), 1, export->text.length, file) ==
-                               export->text.length;
-    is_good = (file && gzclose(file) == Z_OK && is_good) || fail_to_write(path, error);
+    bool ok = file && gzfwrite(buffer_text(&export->text), 1, export->text.length, file) ==
+                          export->text.length;
+    ok = (file && gzclose(file) == Z_OK && ok) || fail_to_write(path, error);
     export->text.length = 0;
     arena_free(&arena);
-    return is_good;
+    return ok;
 }
 
 static bool flush_shard(struct export *export, size_t shard, struct error *error)
@@ -56,17 +56,17 @@ static bool write_rows(void *context, const struct shard *shard, struct error *e
         nexts[i] = *first;
         *first = i + 1;
     }
-    bool is_good = true;
+    bool ok = true;
     for (size_t file = 0; file < files; file++) {
-        for (uint32_t at = firsts[file]; is_good && at; at = nexts[at - 1]) {
+        for (uint32_t at = firsts[file]; ok && at; at = nexts[at - 1]) {
             record_pack(shard, rows_at(rows, at - 1), export->record);
             paddle_format_row(export->table, export->record, &export->text);
             if (export->text.length >= FLUSH_BYTES || !nexts[at - 1])
-                is_good = flush_shard(export, file, error);
+                ok = flush_shard(export, file, error);
         }
     }
     free(firsts);
-    return is_good;
+    return ok;
 }
 
 static bool write_elements(void *context, const struct dense_part *part, struct error *error)
@@ -91,20 +91,19 @@ bool paddle_export(const struct manifest *manifest, const struct saved_table *ta
 {
     const struct table_config *config = &table->config;
     bool is_dense = config->kind == TABLE_DENSE;
-    if (!is_dense && config->paddle_shards > MOST_FILES)
-        return refuse(error, "table %d has a shard_num above %d", config->id, MOST_FILES);
+    if (!is_dense && config->paddle_shards > MAX_FILES)
+        return fail_invalid(error, "table %d has a shard_num above %d", config->id, MAX_FILES);
     struct export export = {
-        output_folder(output, arena_printf(output->arena, "%03d", config->id), error), config,
+        output_dir(output, arena_printf(output->arena, "%03d", config->id), error), config,
         (size_t)servers, config->paddle_compresses && save_is_whole(table->mode)};
     export.record = arena_alloc(output->arena, saved_record_size(config), 1);
-    bool is_good = export.folder != NULL;
+    bool ok = export.dir != NULL;
     /* Paddle wants every file, however empty. */
-    for (size_t i = 0; is_good && i < (is_dense ? export.servers : (size_t)config->paddle_shards);
-         i++)
-        is_good = is_dense ? flush(&export, i, 0, error) : flush_shard(&export, i, error);
-    is_good = is_good &&
-              saved_table_visit(manifest, table,
+    for (size_t i = 0; ok && i < (is_dense ? export.servers : (size_t)config->paddle_shards); i++)
+        ok = is_dense ? flush(&export, i, 0, error) : flush_shard(&export, i, error);
+    ok =
+        ok && saved_table_visit(manifest, table,
                                 (struct table_visitor){write_rows, write_elements, &export}, error);
     buffer_free(&export.text);
-    return is_good;
+    return ok;
 }

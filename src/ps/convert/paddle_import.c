@@ -3,7 +3,7 @@
 #include "ps/checkpoint/destination.h"
 #include "ps/checkpoint/files.h"
 #include "ps/checkpoint/snapshot.h"
-#include "ps/convert/paddle_folder.h"
+#include "ps/convert/paddle_dir.h"
 #include "ps/convert/paddle_line.h"
 #include "ps/wire/control.h"
 
@@ -16,11 +16,11 @@
 
 enum {
     /* With room to spare for the widest row. */
-    LONGEST_LINE = 8 * 1024 * 1024,
+    MAX_LINE = 8 * 1024 * 1024,
     /* A sparse table gets a part for so much text, so that no reader need hold or read all of it.
      */
     TEXT_IN_A_PART = 128 * 1024 * 1024,
-    MOST_PARTS = 512,
+    MAX_PARTS = 512,
 };
 
 struct outlet {
@@ -54,8 +54,8 @@ static bool take_line(struct import *import, const char *line, struct error *err
         is_dense ? 0 : key_share(((struct record *)import->record)->key, (size_t)saved->part_count);
     struct outlet *outlet = &import->outlets[place];
     buffer_append(&outlet->records, import->record, size);
-    if (++saved->parts[place].rows > LARGEST_DENSE_SIZE)
-        return refuse(error, "the table is too large");
+    if (++saved->parts[place].rows > MAX_DENSE_SIZE)
+        return fail_invalid(error, "the table is too large");
     return size > 0 && (outlet->records.length < FILE_CHUNK || flush(outlet, error));
 }
 
@@ -63,36 +63,36 @@ static bool take_lines(struct import *import, gzFile file, const char *path, str
 {
     struct error problem;
     size_t number = 1;
-    for (z_off_t start = 0; gzgets(file, import->line, LONGEST_LINE);
-         start = gztell(file), number++) {
+    for (z_off_t start = 0; gzgets(file, import->line, MAX_LINE); start = gztell(file), number++) {
         size_t length = strlen(import->line);
         const char *line =
             import->line +
             (text_starts(import->line, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0);
-        if ((z_off_t)length != gztell(file) - start || length == LONGEST_LINE - 1)
-            return refuse(error, "%s, line %zu: this is no line of text of up to 8 MiB", path,
-                          number);
+        if ((z_off_t)length != gztell(file) - start || length == MAX_LINE - 1)
+            return fail_invalid(error, "%s, line %zu: this is no line of text of up to 8 MiB", path,
+                                number);
         if (text_is_blank(line))
             continue;
         const char *first_return = strchr(line, '\r');
         if (first_return && !text_is_blank(first_return))
-            return refuse(error, "%s has lines that end with CR alone; save it with LF or CRLF",
-                          path);
+            return fail_invalid(
+                error, "%s has lines that end with CR alone; save it with LF or CRLF", path);
         /* A row that is cut within a number, or before its embedx, would still parse. */
         if (!text_ends(line, "\n"))
-            return refuse(error,
-                          "%s, line %zu has no line end, so the file seems to be cut short; copy "
-                          "it again, or end the line if it is whole",
-                          path, number);
+            return fail_invalid(
+                error,
+                "%s, line %zu has no line end, so the file seems to be cut short; copy "
+                "it again, or end the line if it is whole",
+                path, number);
         if (!take_line(import, line, &problem))
-            return fail(error, problem.status, "%s, line %zu: %s", path, number, problem.message);
+            return fail(error, problem.kind, "%s, line %zu: %s", path, number, problem.message);
     }
     int code;
     const char *reason = gzerror(file, &code);
     if (code != Z_OK)
-        return refuse(error, "cannot read %s", reason); /* which begins with the path */
+        return fail_invalid(error, "cannot read %s", reason); /* which begins with the path */
     if (number == 1 && gzdirect(file) && text_ends(path, ".gz"))
-        return refuse(error, "%s is cut short: even an empty gzip file has a header", path);
+        return fail_invalid(error, "%s is cut short: even an empty gzip file has a header", path);
     return true;
 }
 
@@ -101,10 +101,10 @@ static bool take_file(struct import *import, const char *path, struct error *err
 {
     gzFile file = gzopen(path, "re");
     if (!file)
-        return refuse(error, "cannot read %s: %s", path, strerror(errno));
-    bool is_good = take_lines(import, file, path, error);
+        return fail_invalid(error, "cannot read %s: %s", path, strerror(errno));
+    bool ok = take_lines(import, file, path, error);
     gzclose(file);
-    return is_good;
+    return ok;
 }
 
 /* The number that a finished file's name ends with: its shard's, or for a dense table its server's.
@@ -117,12 +117,12 @@ static int number_in_name(struct arena *arena, const char *name)
     return number;
 }
 
-static bool list_files(const struct table_config *table, struct arena *arena, const char *folder,
+static bool list_files(const struct table_config *table, struct arena *arena, const char *dir,
                        struct strlist *paths, struct error *error)
 {
     struct strlist names;
-    if (!folder_read(&names, arena, folder) && errno != ENOENT)
-        return fail_to_read(folder, error);
+    if (!dir_read(&names, arena, dir) && errno != ENOENT)
+        return fail_to_read(dir, error);
     const char **by_shard = arena_alloc(arena, (size_t)names.count, sizeof *by_shard);
     for (int i = 0; i < names.count; i++) {
         const char *name = names.items[i];
@@ -130,31 +130,32 @@ static bool list_files(const struct table_config *table, struct arena *arena, co
             continue;
         int number = number_in_name(arena, name);
         if (number < 0)
-            return refuse(error,
-                          "%s/%s is not named as a finished file is; let the save or the copy end, "
-                          "or remove it",
-                          folder, name);
+            return fail_invalid(
+                error,
+                "%s/%s is not named as a finished file is; let the save or the copy end, "
+                "or remove it",
+                dir, name);
         if (table->kind == TABLE_DENSE && number != paths->count)
-            return refuse(error, "%s has %s where part-%03d should come", folder, name,
-                          paths->count);
+            return fail_invalid(error, "%s has %s where part-%03d should come", dir, name,
+                                paths->count);
         if (table->kind != TABLE_DENSE && number >= table->paddle_shards)
-            return refuse(error, "%s has %s, and table %d has a shard_num of %d", folder, name,
-                          table->id, table->paddle_shards);
+            return fail_invalid(error, "%s has %s, and table %d has a shard_num of %d", dir, name,
+                                table->id, table->paddle_shards);
         if (number < names.count) { /* or else files are missing, which is found below */
             if (by_shard[number])
-                return refuse(error, "%s has both %s and %s for one shard", folder,
-                              by_shard[number], name);
+                return fail_invalid(error, "%s has both %s and %s for one shard", dir,
+                                    by_shard[number], name);
             by_shard[number] = name;
         }
-        strlist_add(arena, paths, arena_printf(arena, "%s/%s", folder, name));
+        strlist_add(arena, paths, arena_printf(arena, "%s/%s", dir, name));
     }
     if (paths->count == 0)
-        return refuse(error,
-                      "%s has no files named part-*, for table %d; --table converts just one",
-                      folder, table->id);
+        return fail_invalid(error,
+                            "%s has no files named part-*, for table %d; --table converts just one",
+                            dir, table->id);
     return table->kind == TABLE_DENSE || paths->count == table->paddle_shards ||
-           refuse(error, "%s has %d files, and table %d has a shard_num of %d", folder,
-                  paths->count, table->id, table->paddle_shards);
+           fail_invalid(error, "%s has %d files, and table %d has a shard_num of %d", dir,
+                        paths->count, table->id, table->paddle_shards);
 }
 
 static int count_parts(const struct table_config *table, const struct strlist *paths)
@@ -164,7 +165,7 @@ static int count_parts(const struct table_config *table, const struct strlist *p
         struct stat status;
         bytes += stat(paths->items[i], &status) == 0 ? status.st_size : 0;
     }
-    return bytes / TEXT_IN_A_PART < MOST_PARTS ? (int)(bytes / TEXT_IN_A_PART) + 1 : MOST_PARTS;
+    return bytes / TEXT_IN_A_PART < MAX_PARTS ? (int)(bytes / TEXT_IN_A_PART) + 1 : MAX_PARTS;
 }
 
 static void open_outlets(struct import *import, struct destination *destination, int count)
@@ -179,43 +180,43 @@ static void open_outlets(struct import *import, struct destination *destination,
         /* Paddle does not save Adam's powers. Trained moments want no correction, which is a power
          * of 0. */
         *part = (struct saved_part){saved->config.id, {(size_t)i, (size_t)count}};
-        part->files[0].name = saved_file_name(arena, destination->folder, part);
+        part->files[0].name = saved_file_name(arena, destination->dir, part);
         import->outlets[i].writer = file_writer_new(destination->path, part->files);
     }
 }
 
-static bool close_outlets(const struct import *import, bool is_good, struct error *error)
+static bool close_outlets(const struct import *import, bool ok, struct error *error)
 {
     for (int i = 0; i < import->saved->part_count; i++) {
         struct outlet *outlet = &import->outlets[i];
-        is_good = file_writer_finish(outlet->writer, is_good && flush(outlet, error), error);
+        ok = file_writer_finish(outlet->writer, ok && flush(outlet, error), error);
         buffer_free(&outlet->records);
         import->saved->parts[i].file_count = import->saved->parts[i].rows > 0;
     }
-    return is_good;
+    return ok;
 }
 
 static bool import_table(struct saved_table *saved, const char *source,
                          struct destination *destination, struct error *error)
 {
     const struct table_config *table = &saved->config;
-    const char *folder = arena_printf(&destination->arena, "%s/%03d", source, table->id);
+    const char *dir = arena_printf(&destination->arena, "%s/%03d", source, table->id);
     struct strlist paths = {0};
-    if (!list_files(table, &destination->arena, folder, &paths, error))
+    if (!list_files(table, &destination->arena, dir, &paths, error))
         return false;
-    struct import import = {table, saved, .line = xcalloc(LONGEST_LINE, 1),
+    struct import import = {table, saved, .line = xcalloc(MAX_LINE, 1),
                             xcalloc(saved_record_size(table), 1)};
     open_outlets(&import, destination, count_parts(table, &paths));
-    bool is_good = true;
-    for (int i = 0; is_good && i < paths.count; i++)
-        is_good = take_file(&import, paths.items[i], error);
-    is_good = close_outlets(&import, is_good, error);
+    bool ok = true;
+    for (int i = 0; ok && i < paths.count; i++)
+        ok = take_file(&import, paths.items[i], error);
+    ok = close_outlets(&import, ok, error);
     free(import.line);
     free(import.record);
     uint64_t size = saved->parts->size = table->kind == TABLE_DENSE ? saved->parts->rows : 0;
-    return is_good && (!size || !table->dim || size == table->dim ||
-                       refuse(error, "%s has %" PRIu64 " elements, and table %d has %zu", folder,
-                              size, table->id, table->dim));
+    return ok && (!size || !table->dim || size == table->dim ||
+                  fail_invalid(error, "%s has %" PRIu64 " elements, and table %d has %zu", dir,
+                               size, table->id, table->dim));
 }
 
 bool paddle_import(const struct ps_config *config, int table, const char *source,
@@ -224,19 +225,18 @@ bool paddle_import(const struct ps_config *config, int table, const char *source
     struct destination destination;
     struct manifest manifest = {.time = clock_wall()};
     if (strstr(strrchr(path_absolute(output->arena, source), '/'), UNFINISHED_SUFFIX))
-        return refuse(error, "%s is what an interrupted conversion has left; convert again",
-                      source);
+        return fail_invalid(error, "%s is what an interrupted conversion has left; convert again",
+                            source);
     manifest.tables =
         arena_alloc(output->arena, (size_t)config->table_count, sizeof *manifest.tables);
-    bool is_good = destination_open(&destination, output->draft, 0, error);
-    for (int i = 0; is_good && i < config->table_count; i++) {
+    bool ok = destination_open(&destination, output->draft, 0, error);
+    for (int i = 0; ok && i < config->table_count; i++) {
         if (table != ALL_TABLES && table != config->tables[i].id)
             continue;
         manifest.tables[manifest.table_count].config = config->tables[i];
-        is_good =
-            import_table(&manifest.tables[manifest.table_count++], source, &destination, error);
+        ok = import_table(&manifest.tables[manifest.table_count++], source, &destination, error);
     }
-    is_good = is_good && destination_commit(&destination, &manifest, 1, error);
+    ok = ok && destination_commit(&destination, &manifest, 1, error);
     destination_close(&destination);
-    return is_good;
+    return ok;
 }

@@ -11,7 +11,7 @@
 #define BLANKS " \t\r\n"
 
 enum {
-    LONGEST_NUMBER = 32
+    MAX_NUMBER = 32
 };
 
 /* One description of a line's columns serves both ways. */
@@ -29,8 +29,8 @@ static bool has_more(const struct columns *columns)
 
 static void object(struct columns *columns, const char *what)
 {
-    if (columns->error && !columns->error->status)
-        error_set(columns->error, STATUS_USAGE, "field %zu %s", columns->count, what);
+    if (columns->error && !columns->error->kind)
+        error_set(columns->error, ERROR_INVALID, "field %zu %s", columns->count, what);
 }
 
 static double read_number(struct columns *columns, double largest)
@@ -40,17 +40,16 @@ static double read_number(struct columns *columns, double largest)
     if (!has_more(columns))
         object(columns, "is missing; is this the table that was saved?");
     double value = strtod(columns->in, &end);
-    bool is_good =
-        end != columns->in && strchr(BLANKS, *end) && value >= -largest && value <= largest;
-    if (!is_good)
+    bool ok = end != columns->in && strchr(BLANKS, *end) && value >= -largest && value <= largest;
+    if (!ok)
         object(columns, "is no finite number");
     columns->in = end;
-    return is_good ? value : 0;
+    return ok ? value : 0;
 }
 
 static void write_number(struct columns *columns, double value, int digits)
 {
-    char text[LONGEST_NUMBER];
+    char text[MAX_NUMBER];
     int length = snprintf(text, sizeof text, "%s%.*g", columns->count++ ? " " : "", digits, value);
     buffer_append(columns->out, text, (size_t)length);
 }
@@ -132,7 +131,7 @@ static void element_columns(struct columns *columns, const struct table_config *
 void paddle_format_row(const struct table_config *table, const struct record *record,
                        struct buffer *text)
 {
-    char key[LONGEST_NUMBER];
+    char key[MAX_NUMBER];
     buffer_append(text, key, (size_t)snprintf(key, sizeof key, "%" PRIu64, (uint64_t)record->key));
     row_columns(&(struct columns){text, .count = 1}, table, (struct record *)record);
     buffer_add(text, "\n");
@@ -151,7 +150,7 @@ static size_t finish(struct columns *columns, size_t size)
     columns->count++;
     if (has_more(columns))
         object(columns, "is one too many; is this the table that was saved?");
-    return columns->error->status ? 0 : size;
+    return columns->error->kind ? 0 : size;
 }
 
 size_t paddle_parse_row(const struct table_config *table, const char *line, struct record *record,
@@ -159,7 +158,7 @@ size_t paddle_parse_row(const struct table_config *table, const char *line, stru
 {
     char *end;
     line += strspn(line, BLANKS);
-    errno = error->status = 0;
+    errno = error->kind = 0;
     record->key = strtoull(line, &end, 10);
     struct columns columns = {NULL, end, 1, error};
     if (!isdigit((unsigned char)*line) || errno || !strchr(BLANKS, *end))
@@ -172,7 +171,7 @@ size_t paddle_parse_element(const struct table_config *table, const char *line, 
 {
     struct columns columns = {NULL, line, 0, error};
     size_t size = dense_record_floats(table) * sizeof *record;
-    error->status = 0;
+    error->kind = 0;
     memset(record, 0, size);
     element_columns(&columns, table, record, progress);
     return finish(&columns, size);

@@ -7,7 +7,7 @@
 
 enum {
     /* A worker that is this far ahead of the servers waits for them. */
-    MOST_OPEN_TICKETS = 64
+    MAX_OPEN_TICKETS = 64
 };
 
 struct lb_ticket {
@@ -24,7 +24,7 @@ const struct table_config *fleet_find_table(const lb_fleet *fleet, int id, struc
         return NULL;
     const struct table_config *table = config_find_table(&fleet->settings.config, id);
     if (!table)
-        error_set(error, STATUS_USAGE, "opt_info describes no table %d", id);
+        error_set(error, ERROR_INVALID, "opt_info describes no table %d", id);
     return table;
 }
 
@@ -32,8 +32,8 @@ const struct table_config *fleet_find_table(const lb_fleet *fleet, int id, struc
 static bool await_ticket(lb_fleet *fleet, uint64_t number, struct error *error)
 {
     if (fleet->process != getpid())
-        return refuse(error, "a forked child cannot wait for a ticket");
-    while (!queue_await(fleet->tickets, number, WAIT_SLICE))
+        return fail_invalid(error, "a forked child cannot wait for a ticket");
+    while (!work_queue_wait(fleet->tickets, number, WAIT_SLICE))
         if (!waiting_goes_on(error))
             return false;
     return true;
@@ -42,7 +42,7 @@ static bool await_ticket(lb_fleet *fleet, uint64_t number, struct error *error)
 /* Waits for the tickets so far. */
 static bool fleet_catch_up(lb_fleet *fleet, struct error *error)
 {
-    return await_ticket(fleet, queue_last_number(fleet->tickets), error);
+    return await_ticket(fleet, work_queue_last_number(fleet->tickets), error);
 }
 
 bool fleet_flush(lb_fleet *fleet, enum flush flush, struct error *error)
@@ -69,20 +69,21 @@ static bool complete(lb_fleet *fleet, int table, struct request *request, struct
         return false;
     bool is_dense = request->table->kind == TABLE_DENSE;
     if (request->count && ((!request->sent && !request->received) || (!is_dense && !request->keys)))
-        return refuse(error, "an array for table %d is NULL", table);
+        return fail_invalid(error, "an array for table %d is NULL", table);
     if (request->operation != OPERATION_DENSE_PUSH || !is_dense)
         return true;
     return find_dense_size(fleet, request->table, &size, error) &&
            (size == request->count ||
-            refuse(error, "dense table %d has %zu elements, not %zu", table, size, request->count));
+            fail_invalid(error, "dense table %d has %zu elements, not %zu", table, size,
+                         request->count));
 }
 
 static lb_status call(lb_fleet *fleet, int table, struct request request)
 {
     struct error error;
-    return conclude(complete(fleet, table, &request, &error) && fleet_catch_up(fleet, &error) &&
-                        training_perform(fleet->training, &request, &error),
-                    &error);
+    return api_status(complete(fleet, table, &request, &error) && fleet_catch_up(fleet, &error) &&
+                          training_perform(fleet->training, &request, &error),
+                      &error);
 }
 
 static void redeem(void *context)
@@ -90,9 +91,9 @@ static void redeem(void *context)
     lb_ticket *ticket = context;
     waiting_obey(&ticket->fleet->is_over);
     if (training_perform(ticket->fleet->training, &ticket->request, &ticket->outcome))
-        ticket->outcome.status = 0;
-    else if (ticket->outcome.status == STATUS_INTERRUPTED)
-        error_set(&ticket->outcome, STATUS_INTERNAL, "the fleet was stopped first");
+        ticket->outcome.kind = 0;
+    else if (ticket->outcome.kind == ERROR_INTERRUPTED)
+        error_set(&ticket->outcome, ERROR_FAILED, "the fleet was stopped first");
     ticket->is_done = true;
 }
 
@@ -101,14 +102,14 @@ static lb_status order(lb_fleet *fleet, int table, struct request request, lb_ti
     struct error error;
     *ticket = NULL;
     if (!complete(fleet, table, &request, &error))
-        return conclude(false, &error);
-    uint64_t last = queue_last_number(fleet->tickets);
-    if (last >= MOST_OPEN_TICKETS && !await_ticket(fleet, last - MOST_OPEN_TICKETS + 1, &error))
-        return conclude(false, &error);
+        return api_status(false, &error);
+    uint64_t last = work_queue_last_number(fleet->tickets);
+    if (last >= MAX_OPEN_TICKETS && !await_ticket(fleet, last - MAX_OPEN_TICKETS + 1, &error))
+        return api_status(false, &error);
     *ticket = xcalloc(1, sizeof **ticket);
     (*ticket)->fleet = fleet;
     (*ticket)->request = request;
-    (*ticket)->number = queue_add(fleet->tickets, redeem, *ticket);
+    (*ticket)->number = work_queue_add(fleet->tickets, redeem, *ticket);
     return LB_OK;
 }
 
@@ -121,8 +122,8 @@ lb_status lb_ticket_await(const lb_ticket *ticket)
 {
     struct error error;
     if (!ticket->is_done && !await_ticket(ticket->fleet, ticket->number, &error))
-        return conclude(false, &error);
-    return conclude(!ticket->outcome.status, &ticket->outcome);
+        return api_status(false, &error);
+    return api_status(!ticket->outcome.kind, &ticket->outcome);
 }
 
 lb_status lb_wait(lb_ticket *ticket)
@@ -136,7 +137,7 @@ lb_status lb_wait(lb_ticket *ticket)
 lb_status lb_flush(lb_fleet *fleet)
 {
     struct error error;
-    return conclude(fleet_is_working(fleet, &error) && fleet_catch_up(fleet, &error), &error);
+    return api_status(fleet_is_working(fleet, &error) && fleet_catch_up(fleet, &error), &error);
 }
 
 static struct request receiving(enum operation operation, const uint64_t *keys, size_t count,
@@ -218,27 +219,27 @@ lb_status lb_step(lb_fleet *fleet)
 {
     struct error error;
     /* An async step must not end the overlap that tickets are for. */
-    return conclude(fleet_is_working(fleet, &error) &&
-                        (fleet->settings.mode == MODE_ASYNC || fleet_catch_up(fleet, &error)) &&
-                        training_step(fleet->training, &error),
-                    &error);
+    return api_status(fleet_is_working(fleet, &error) &&
+                          (fleet->settings.mode == MODE_ASYNC || fleet_catch_up(fleet, &error)) &&
+                          training_step(fleet->training, &error),
+                      &error);
 }
 
 lb_status lb_set_step_threads(lb_fleet *fleet, int threads)
 {
     struct error error;
-    return conclude(fleet_is_working(fleet, &error) &&
-                        (threads > 0 || refuse(&error, "a step needs a thread")) &&
-                        training_set_threads(fleet->training, threads, &error),
-                    &error);
+    return api_status(fleet_is_working(fleet, &error) &&
+                          (threads > 0 || fail_invalid(&error, "a step needs a thread")) &&
+                          training_set_threads(fleet->training, threads, &error),
+                      &error);
 }
 
 lb_status lb_finish_steps(lb_fleet *fleet)
 {
     struct error error;
-    return conclude(fleet_is_working(fleet, &error) &&
-                        training_set_threads(fleet->training, 0, &error),
-                    &error);
+    return api_status(fleet_is_working(fleet, &error) &&
+                          training_set_threads(fleet->training, 0, &error),
+                      &error);
 }
 
 int lb_table_count(const lb_fleet *fleet)
@@ -259,14 +260,14 @@ lb_status lb_describe_table(lb_fleet *fleet, int table, lb_table_info *info)
     struct error error;
     const struct table_config *config = fleet_find_table(fleet, table, &error);
     if (!config)
-        return conclude(false, &error);
+        return api_status(false, &error);
     *info = (lb_table_info){table, kinds[config->kind], table_pull_width(config),
                             table_push_width(config)};
     if (config->kind != TABLE_DENSE)
         return LB_OK;
     bool is_known = find_dense_size(fleet, config, &info->pull_width, &error);
     info->push_width = info->pull_width;
-    return conclude(is_known, &error);
+    return api_status(is_known, &error);
 }
 
 lb_status lb_table_statistics(lb_fleet *fleet, int table, lb_statistics *statistics)
@@ -274,8 +275,8 @@ lb_status lb_table_statistics(lb_fleet *fleet, int table, lb_statistics *statist
     struct error error;
     struct statistics totals = {0};
     const struct table_config *config = fleet_find_table(fleet, table, &error);
-    bool is_good = config && fleet_catch_up(fleet, &error) &&
-                   pool_statistics(&fleet->pool, config, &totals, &error);
+    bool ok = config && fleet_catch_up(fleet, &error) &&
+              pool_statistics(&fleet->pool, config, &totals, &error);
     *statistics = (lb_statistics){totals.rows, totals.embedx_rows, totals.bytes, totals.evicted};
-    return conclude(is_good, &error);
+    return api_status(ok, &error);
 }

@@ -20,10 +20,10 @@ static bool pass(lb_fleet *fleet, struct arrival arrival, int *leader, struct er
     struct passage passage = {0};
     const struct error *news = arrival.news;
     arrival.patience = fleet->settings.wait_timeout;
-    bool is_good = fleet->presence ? presence_pass(fleet->presence, arrival, &passage, error)
-                                   : !news || fail(error, news->status, "%s", news->message);
+    bool ok = fleet->presence ? presence_pass(fleet->presence, arrival, &passage, error)
+                              : !news || fail(error, news->kind, "%s", news->message);
     *leader = passage.leader;
-    return is_good;
+    return ok;
 }
 
 bool fleet_meet(lb_fleet *fleet, enum barrier barrier, const char *call, struct error *error)
@@ -33,7 +33,7 @@ bool fleet_meet(lb_fleet *fleet, enum barrier barrier, const char *call, struct 
         return barrier == BARRIER_WORKERS || pass(fleet, arrival, &(int){0}, error);
     if (fleet->casting.is_server)
         return barrier == BARRIER_WORKERS ||
-               refuse(error, "call barrier_all between init_pserver and stop");
+               fail_invalid(error, "call barrier_all between init_pserver and stop");
     if (fleet->casting.company == COMPANY_EMBEDDED) /* its server is this very process */
         arrival.at = BARRIER_WORKERS;
     return fleet_is_working(fleet, error) && fleet_flush(fleet, FLUSH_ALL, error) &&
@@ -43,13 +43,13 @@ bool fleet_meet(lb_fleet *fleet, enum barrier barrier, const char *call, struct 
 lb_status lb_barrier_worker(lb_fleet *fleet)
 {
     struct error error;
-    return conclude(fleet_meet(fleet, BARRIER_WORKERS, "barrier_worker", &error), &error);
+    return api_status(fleet_meet(fleet, BARRIER_WORKERS, "barrier_worker", &error), &error);
 }
 
 lb_status lb_barrier_all(lb_fleet *fleet)
 {
     struct error error;
-    return conclude(fleet_meet(fleet, BARRIER_ALL, "barrier_all", &error), &error);
+    return api_status(fleet_meet(fleet, BARRIER_ALL, "barrier_all", &error), &error);
 }
 
 /* Returns with all workers knowing how it went. A new server 0 names no leader to those who missed
@@ -60,22 +60,21 @@ static bool lead_or_follow(lb_fleet *fleet, int leader, struct deed deed, struct
     int own = fleet->casting.index;
     bool leads = leader == own || (leader < 0 && own == 0);
     if (leads && deed.act(fleet, deed.argument, &failure))
-        failure.status = 0;
-    bool is_interrupted = failure.status == STATUS_INTERRUPTED;
+        failure.kind = 0;
+    bool is_interrupted = failure.kind == ERROR_INTERRUPTED;
     if (is_interrupted)
-        error_set(&failure, STATUS_INTERNAL, "worker %d was interrupted while it did this for all",
+        error_set(&failure, ERROR_FAILED, "worker %d was interrupted while it did this for all",
                   own);
     int last_leader;
-    bool is_good =
-        pass(fleet, (struct arrival){BARRIER_WORKERS, .news = failure.status ? &failure : NULL},
-             &last_leader, error);
-    if (is_interrupted || (is_good && failure.status))
-        return fail(error, is_interrupted ? STATUS_INTERRUPTED : failure.status, "%s",
+    bool ok = pass(fleet, (struct arrival){BARRIER_WORKERS, .news = failure.kind ? &failure : NULL},
+                   &last_leader, error);
+    if (is_interrupted || (ok && failure.kind))
+        return fail(error, is_interrupted ? ERROR_INTERRUPTED : failure.kind, "%s",
                     failure.message);
-    return is_good && (leads || (leader >= 0 && last_leader == leader) ||
-                       fail(error, STATUS_INTERNAL,
-                            "this may not have been done: the worker that did it for all, or "
-                            "server 0, was lost meanwhile"));
+    return ok && (leads || (leader >= 0 && last_leader == leader) ||
+                  fail(error, ERROR_FAILED,
+                       "this may not have been done: the worker that did it for all, or "
+                       "server 0, was lost meanwhile"));
 }
 
 /* The first of the workers that are still there does it, and its failure is that of all. */
@@ -89,8 +88,8 @@ static bool do_together(lb_fleet *fleet, struct deed deed, struct error *error)
     /* Tables that lack pushes must not be saved over a checkpoint that is right. */
     if (!servers_check_for_loss(&fleet->servers, true, &loss))
         arrival.news = &loss;
-    if (arrival.news && loss.status == STATUS_INTERRUPTED)
-        return fail(error, loss.status, "%s", loss.message);
+    if (arrival.news && loss.kind == ERROR_INTERRUPTED)
+        return fail(error, loss.kind, "%s", loss.message);
     if (!pass(fleet, arrival, &leader, error) || !lead_or_follow(fleet, leader, deed, error))
         return false;
     for (int i = 0; deed.replaces && i < fleet->settings.config.table_count; i++)
@@ -128,11 +127,11 @@ static bool set_initial_values(lb_fleet *fleet, const void *argument, struct err
 lb_status lb_init_pserver_model(lb_fleet *fleet, const lb_dense_values *dense, size_t count)
 {
     struct error error;
-    return conclude(do_together(fleet,
-                                (struct deed){"init_pserver_model", set_initial_values,
-                                              &(struct initial_values){dense, count}, true},
-                                &error),
-                    &error);
+    return api_status(do_together(fleet,
+                                  (struct deed){"init_pserver_model", set_initial_values,
+                                                &(struct initial_values){dense, count}, true},
+                                  &error),
+                      &error);
 }
 
 struct data_norm {
@@ -151,20 +150,21 @@ static bool shrink_data_norm(lb_fleet *fleet, const void *argument, struct error
     size_t size = request.count = totals.dense_size;
     if (norm->count > size || norm->sizes > size - norm->count || norm->sums > size - norm->count ||
         !norm->stride)
-        return refuse(error,
-                      "batch_size and batch_sum must lie within the %zu elements of table %d, and "
-                      "emb_dim be above 0",
-                      size, norm->table);
+        return fail_invalid(
+            error,
+            "batch_size and batch_sum must lie within the %zu elements of table %d, and "
+            "emb_dim be above 0",
+            size, norm->table);
     float *weights = request.received = xcalloc(size, sizeof *weights);
-    bool is_good = pool_perform(&fleet->pool, request, error);
+    bool ok = pool_perform(&fleet->pool, request, error);
     for (size_t i = 0; i < norm->count; i += norm->stride)
         weights[norm->sums + i] += weights[norm->sizes + i] * norm->shift;
-    is_good = is_good &&
-              pool_perform(
-                  &fleet->pool,
-                  (struct request){request.table, OPERATION_DENSE_SET, NULL, size, weights}, error);
+    ok = ok &&
+         pool_perform(&fleet->pool,
+                      (struct request){request.table, OPERATION_DENSE_SET, NULL, size, weights},
+                      error);
     free(weights);
-    return is_good;
+    return ok;
 }
 
 lb_status lb_shrink_dense(lb_fleet *fleet, int table, double log_decay, size_t emb_dim,
@@ -172,10 +172,10 @@ lb_status lb_shrink_dense(lb_fleet *fleet, int table, double log_decay, size_t e
 {
     struct error error;
     struct data_norm norm = {table, batch_size, batch_sum, count, emb_dim, (float)log_decay};
-    return conclude(do_together(fleet,
-                                (struct deed){"shrink_dense_table", shrink_data_norm, &norm, true},
-                                &error),
-                    &error);
+    return api_status(
+        do_together(fleet, (struct deed){"shrink_dense_table", shrink_data_norm, &norm, true},
+                    &error),
+        &error);
 }
 
 static bool run_errand(lb_fleet *fleet, const void *argument, struct error *error)
@@ -184,11 +184,12 @@ static bool run_errand(lb_fleet *fleet, const void *argument, struct error *erro
     if (errand->table != ALL_TABLES && !fleet_find_table(fleet, errand->table, error))
         return false;
     if (errand->path && (!*errand->path || strlen(errand->path) >= PATH_MAX))
-        return refuse(error, "a checkpoint's path must have from 1 to %d bytes", PATH_MAX - 1);
+        return fail_invalid(error, "a checkpoint's path must have from 1 to %d bytes",
+                            PATH_MAX - 1);
     json_t *as_text = json_string(errand->path ? errand->path : "");
     json_decref(as_text);
     if (!as_text)
-        return refuse(error, "a checkpoint's path must be UTF-8");
+        return fail_invalid(error, "a checkpoint's path must be UTF-8");
     return errand_run(&fleet->servers, *errand, fleet->settings.wait_timeout, error);
 }
 
@@ -211,14 +212,14 @@ static bool describe_save(struct errand *errand, int how, struct error *error)
 {
     int mode = how & ~(LB_SAVE_INCREMENTAL | LB_SAVE_EXPORT);
     if (mode < LB_SAVE_CHECKPOINT || mode > LB_SAVE_END_OF_DAY)
-        return refuse(error, "a save's mode must be 0, 1, 2 or 3");
+        return fail_invalid(error, "a save's mode must be 0, 1, 2 or 3");
     if (errand->metadata && !metadata_check(errand->metadata, error))
         return false;
     errand->mode = (enum save_mode)mode;
     errand->is_incremental = how & LB_SAVE_INCREMENTAL;
     errand->is_export = how & LB_SAVE_EXPORT;
-    return (errand->keep >= 0 && errand->keep <= MOST_KEPT) ||
-           refuse(error, "up to %d saves can be kept", MOST_KEPT);
+    return (errand->keep >= 0 && errand->keep <= MAX_KEPT) ||
+           fail_invalid(error, "up to %d saves can be kept", MAX_KEPT);
 }
 
 lb_status lb_save_with_metadata(lb_fleet *fleet, const char *path, int table, int how, int keep,
@@ -227,12 +228,12 @@ lb_status lb_save_with_metadata(lb_fleet *fleet, const char *path, int table, in
     struct error error;
     struct errand errand = {
         .kind = ERRAND_SAVE, .path = path, .table = table, .keep = keep, .metadata = metadata};
-    return conclude(describe_save(&errand, how, &error) && fleet_is_working(fleet, &error) &&
-                        fleet_flush(fleet, FLUSH_OWN, &error) &&
-                        servers_check_for_loss(&fleet->servers, true, &error) &&
-                        run_errand(fleet, &errand, &error) &&
-                        fleet_learn_resume_state(fleet, false, &error),
-                    &error);
+    return api_status(describe_save(&errand, how, &error) && fleet_is_working(fleet, &error) &&
+                          fleet_flush(fleet, FLUSH_OWN, &error) &&
+                          servers_check_for_loss(&fleet->servers, true, &error) &&
+                          run_errand(fleet, &errand, &error) &&
+                          fleet_learn_resume_state(fleet, false, &error),
+                      &error);
 }
 
 lb_status lb_save_together_with_metadata(lb_fleet *fleet, const char *path, int table, int how,
@@ -241,8 +242,8 @@ lb_status lb_save_together_with_metadata(lb_fleet *fleet, const char *path, int 
     struct error error;
     struct errand errand = {
         .kind = ERRAND_SAVE, .path = path, .table = table, .keep = keep, .metadata = metadata};
-    return conclude(describe_save(&errand, how, &error) && run_together(fleet, &errand, &error),
-                    &error);
+    return api_status(describe_save(&errand, how, &error) && run_together(fleet, &errand, &error),
+                      &error);
 }
 
 lb_status lb_save(lb_fleet *fleet, const char *path, int table, int how, int keep)
@@ -258,14 +259,14 @@ lb_status lb_save_together(lb_fleet *fleet, const char *path, int table, int how
 static lb_status replace_together(lb_fleet *fleet, struct errand errand)
 {
     struct error error;
-    return conclude(run_together(fleet, &errand, &error), &error);
+    return api_status(run_together(fleet, &errand, &error), &error);
 }
 
 lb_status lb_load(lb_fleet *fleet, const char *path, int table, int how)
 {
     struct error error;
     if (how & ~LB_LOAD_MERGE)
-        return conclude(refuse(&error, "a load has no flag but LB_LOAD_MERGE"), &error);
+        return api_status(fail_invalid(&error, "a load has no flag but LB_LOAD_MERGE"), &error);
     return replace_together(fleet, (struct errand){ERRAND_LOAD, .path = path, .table = table,
                                                    .merges = how & LB_LOAD_MERGE});
 }

@@ -24,10 +24,10 @@ void fleet_stop_serving(lb_fleet *fleet, millis grace)
 static bool save_last(lb_fleet *fleet, bool is_unfinished, struct error *error)
 {
     struct error problem;
-    if (!fleet->server || !fleet->settings.checkpoints.folder)
+    if (!fleet->server || !fleet->settings.checkpoints.dir)
         return true;
     if (!ps_server_save_last(fleet->server, is_unfinished, &problem))
-        return fail(error, problem.status, "the last save failed: %s", problem.message);
+        return fail(error, problem.kind, "the last save failed: %s", problem.message);
     const char *unconfirmed = ps_server_unconfirmed_file(fleet->server);
     if (unconfirmed && fleet->casting.company == COMPANY_EMBEDDED)
         exit_remove_on_success(unconfirmed);
@@ -48,16 +48,16 @@ static bool finish_serving(lb_fleet *fleet, struct error *error)
     if (!presence_pass(fleet->presence, (struct arrival){BARRIER_TRAINED, NEVER}, &trained, error))
         return false;
     bool is_saved = fleet->casting.index > 0 || save_last(fleet, trained.is_unfinished, &failure);
-    bool is_good = await(
+    bool ok = await(
         fleet,
         (struct arrival){BARRIER_END, fleet->settings.wait_timeout, is_saved ? NULL : &failure},
         error);
-    if (!is_good && error->status == STATUS_INTERRUPTED)
+    if (!ok && error->kind == ERROR_INTERRUPTED)
         return false;
     presence_hang_up(fleet->presence);
     fleet_stop_serving(fleet, HANGING_UP_TIME);
     fleet->stage = STAGE_STOPPED;
-    return is_good;
+    return ok;
 }
 
 /* The others may train on for hours, which is no failure. But a launcher gives servers little time
@@ -66,8 +66,8 @@ static bool see_job_out(lb_fleet *fleet, bool waits, struct error *error)
 {
     millis patience = fleet->settings.wait_timeout;
     if (!await(fleet, (struct arrival){BARRIER_TRAINED, waits ? patience : 0}, error))
-        return error->status != STATUS_INTERRUPTED;
-    return !fleet->settings.checkpoints.folder ||
+        return error->kind != ERROR_INTERRUPTED;
+    return !fleet->settings.checkpoints.dir ||
            await(fleet, (struct arrival){BARRIER_END, patience}, error);
 }
 
@@ -75,7 +75,7 @@ static bool see_job_out(lb_fleet *fleet, bool waits, struct error *error)
 static bool flush_and_save(lb_fleet *fleet, struct error *error)
 {
     bool is_flushed = fleet_flush(fleet, FLUSH_ALL, error);
-    if (!is_flushed && error->status == STATUS_INTERRUPTED)
+    if (!is_flushed && error->kind == ERROR_INTERRUPTED)
         return false;
     if (is_flushed)
         is_flushed = servers_check_for_loss(&fleet->servers, false, error);
@@ -86,36 +86,35 @@ static bool flush_and_save(lb_fleet *fleet, struct error *error)
 static bool finish_working(lb_fleet *fleet, bool waits, struct error *error)
 {
     bool has_worked = fleet->stage == STAGE_RUNNING;
-    bool is_good = !has_worked || flush_and_save(fleet, error);
-    if (!is_good && error->status == STATUS_INTERRUPTED)
+    bool ok = !has_worked || flush_and_save(fleet, error);
+    if (!ok && error->kind == ERROR_INTERRUPTED)
         return false;
     fleet->stage = STAGE_STOPPED;
     if (fleet->casting.company == COMPANY_JOB && fleet_become_present(fleet, &(struct error){0})) {
         presence_leave(fleet->presence, fleet->is_unfinished,
                        has_worked ? LEAVING_TIME : FIRST_CONTACT_TIME);
-        is_good = is_good && (!has_worked || see_job_out(fleet, waits, error));
+        ok = ok && (!has_worked || see_job_out(fleet, waits, error));
     }
     if (fleet->presence)
         presence_hang_up(fleet->presence);
     fleet->is_over = true;
     pool_drain(&fleet->pool);
     fleet_stop_serving(fleet, 0);
-    return is_good;
+    return ok;
 }
 
 static bool finish(lb_fleet *fleet, bool waits, struct error *error)
 {
     if (fleet->casting.is_server && !waits)
-        return refuse(error, "a server cannot leave; it stops when the workers have");
+        return fail_invalid(error, "a server cannot leave; it stops when the workers have");
     /* Another thread may be at it, or this one, if a signal handler has come in between. */
     if (fleet->process != getpid() || atomic_exchange(&fleet->is_finishing, true))
         return true;
-    bool is_good =
-        fleet->stage == STAGE_STOPPED ||
-        (fleet->casting.is_server ? fleet->stage == STAGE_NEW || finish_serving(fleet, error)
-                                  : finish_working(fleet, waits, error));
+    bool ok = fleet->stage == STAGE_STOPPED ||
+              (fleet->casting.is_server ? fleet->stage == STAGE_NEW || finish_serving(fleet, error)
+                                        : finish_working(fleet, waits, error));
     fleet->is_finishing = false;
-    return is_good;
+    return ok;
 }
 
 void lb_mark_unfinished(lb_fleet *fleet)
@@ -133,11 +132,11 @@ void lb_mark_interrupted(lb_fleet *fleet)
 lb_status lb_stop(lb_fleet *fleet)
 {
     struct error error;
-    return conclude(finish(fleet, true, &error), &error);
+    return api_status(finish(fleet, true, &error), &error);
 }
 
 lb_status lb_leave(lb_fleet *fleet)
 {
     struct error error;
-    return conclude(finish(fleet, false, &error), &error);
+    return api_status(finish(fleet, false, &error), &error);
 }

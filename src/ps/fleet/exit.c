@@ -1,6 +1,6 @@
 #include "ps/fleet/exit.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "ps/fleet/state.h"
 #include "ps/server/last_save.h"
 
@@ -46,9 +46,9 @@ static void save_after_signal(lb_fleet *fleet)
 {
     struct error error;
     if (fleet->casting.company == COMPANY_EMBEDDED && fleet->server &&
-        fleet->settings.checkpoints.folder && ps_server_has_changed_since_signal(fleet->server) &&
+        fleet->settings.checkpoints.dir && ps_server_has_changed_since_signal(fleet->server) &&
         !ps_server_save_last(fleet->server, true, &error))
-        say(SAY_ERROR, "the last save failed: %s", error.message);
+        log_error("the last save failed: %s", error.message);
 }
 
 void lb_fail_at_exit(void)
@@ -72,7 +72,7 @@ static void finish_open_fleets(int status, void *context)
             continue;
         fleet->is_unfinished = is_to_fail;
         if ((lb_is_server(fleet) ? lb_stop : lb_leave)(fleet) != LB_OK) {
-            say(SAY_ERROR, "%s", lb_last_error());
+            log_error("%s", lb_last_error());
             has_failed = true;
         }
     }
@@ -95,8 +95,8 @@ static void after_fork_in_parent(void)
     pthread_mutex_unlock(&lock);
 }
 
-/* Its copies of the line to server 0, and of the locks on folders, would make the parent seem alive
- * after its death. */
+/* Its copies of the line to server 0, and of the locks on directories, would make the parent seem
+ * alive after its death. */
 static void after_fork_in_child(void)
 {
     for (lb_fleet *fleet = LIST_FIRST(&open_fleets); fleet; fleet = LIST_NEXT(fleet, others)) {

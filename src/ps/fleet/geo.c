@@ -69,7 +69,7 @@ static bool fetch_rows(struct geo_table *geo, const struct buffer *wanted, struc
     if (count == 0)
         return true;
     if (!rows_reserve(&geo->old, count) || !rows_reserve(&geo->local.rows, count))
-        return fail(error, STATUS_INTERNAL, "this worker has no memory for its copy of table %d",
+        return fail(error, ERROR_FAILED, "this worker has no memory for its copy of table %d",
                     geo->table->id);
     float *theirs = xcalloc(count * geo->table->dim, sizeof *theirs);
     bool is_fetched = pool_perform(
@@ -108,14 +108,14 @@ static bool push_rows(struct geo_table *geo, const struct request *request, stru
     struct tally merged = {0};
     size_t count = request->count;
     tally_add_rows(&merged, request->keys, count, request->sent, geo->table->dim);
-    bool is_good = tally_merge(&merged, &batch, geo->table, error);
+    bool ok = tally_merge(&merged, &batch, geo->table, error);
     const float *sums = tally_values(&merged, &count);
     const uint64_t *keys = tally_keys(&merged, &count);
-    if (is_good)
+    if (ok)
         shard_push(&geo->local, keys, count, sums);
     tally_free(&merged);
     batch_free(&batch);
-    return is_good;
+    return ok;
 }
 
 /* What a pull would give, with nothing changed. */
@@ -226,9 +226,9 @@ static bool send_changes(struct geo_table *geo, struct error *error)
         add_changes(geo, dense_weights(&geo->dense), geo->old_elements, geo->dense.size, &changes);
     }
     request.sent = (const float *)changes.data;
-    error->status = 0;
-    bool has_left = !request.sent || pool_perform(geo->pool, request, error) ||
-                    error->status != STATUS_TABLE_FULL;
+    error->kind = 0;
+    bool has_left =
+        !request.sent || pool_perform(geo->pool, request, error) || error->kind != ERROR_TABLE_FULL;
     if (has_left)
         note_sent(geo, &request);
     buffer_free(&keys);
@@ -241,7 +241,7 @@ bool geo_trade(struct geo_table *geo, bool fetches, struct error *error)
     geo->round++;
     if (!send_changes(geo, error))
         return false;
-    bool is_traded = !error->status && (!fetches || fetch_rows(geo, &geo->used, error));
+    bool is_traded = !error->kind && (!fetches || fetch_rows(geo, &geo->used, error));
     geo->used.length = 0;
     return is_traded;
 }

@@ -1,6 +1,6 @@
 /* Opening a fleet, starting its server or its worker, and closing it. */
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/secret.h"
 #include "base/text.h"
 #include "ps/fleet/exit.h"
@@ -31,13 +31,13 @@ static struct env copy_environment(struct arena *arena)
     return env;
 }
 
-static lb_status hand_out(lb_fleet **fleet, bool is_good, const struct error *error)
+static lb_status hand_out(lb_fleet **fleet, bool ok, const struct error *error)
 {
-    if (!is_good) {
+    if (!ok) {
         lb_fleet_close(*fleet);
         *fleet = NULL;
     }
-    return conclude(is_good, error);
+    return api_status(ok, error);
 }
 
 lb_status lb_fleet_open(lb_fleet **fleet)
@@ -45,10 +45,10 @@ lb_status lb_fleet_open(lb_fleet **fleet)
     struct error error;
     *fleet = fleet_new();
     struct env env = copy_environment(&(*fleet)->arena);
-    struct casting *casting = &(*fleet)->casting;
-    bool is_good = casting_read(casting, &(*fleet)->arena, &env, &error) &&
-                   (casting->token || casting_find_token(casting, &(*fleet)->arena, &env, &error));
-    return hand_out(fleet, is_good, &error);
+    struct fleet_role *casting = &(*fleet)->casting;
+    bool ok = fleet_role_read(casting, &(*fleet)->arena, &env, &error) &&
+              (casting->token || fleet_role_find_token(casting, &(*fleet)->arena, &env, &error));
+    return hand_out(fleet, ok, &error);
 }
 
 lb_status lb_fleet_connect(lb_fleet **fleet, const char *servers, const char *token)
@@ -57,19 +57,19 @@ lb_status lb_fleet_connect(lb_fleet **fleet, const char *servers, const char *to
     *fleet = fleet_new();
     struct arena *arena = &(*fleet)->arena;
     struct env env = copy_environment(arena);
-    struct casting *casting = &(*fleet)->casting;
-    *casting = (struct casting){
+    struct fleet_role *casting = &(*fleet)->casting;
+    *casting = (struct fleet_role){
         .company = COMPANY_GUEST, .workers = 1, .token = secret_trim(arena, token)};
-    bool is_good = casting_read_servers(casting, arena, servers, "the list of servers", &error) &&
-                   (casting->token || casting_find_token(casting, arena, &env, &error));
-    return hand_out(fleet, is_good, &error);
+    bool ok = fleet_role_read_servers(casting, arena, servers, "the list of servers", &error) &&
+              (casting->token || fleet_role_find_token(casting, arena, &env, &error));
+    return hand_out(fleet, ok, &error);
 }
 
 /* Leaves it as it was before its initialisation. */
 static void take_down(lb_fleet *fleet)
 {
     fleet->is_over = true;
-    queue_stop(fleet->tickets);
+    work_queue_stop(fleet->tickets);
     training_free(fleet->training);
     pool_drain(&fleet->pool);
     presence_stop(atomic_exchange(&fleet->presence, NULL));
@@ -129,22 +129,22 @@ lb_training_mode lb_mode(const lb_fleet *fleet)
 static bool is_usable(const lb_fleet *fleet, struct error *error)
 {
     if (fleet->process != getpid())
-        return refuse(error,
-                      "a fleet cannot be used in a forked child, such as a data loader's worker");
-    return fleet->stage != STAGE_STOPPED || refuse(error, "this fleet has been stopped");
+        return fail_invalid(
+            error, "a fleet cannot be used in a forked child, such as a data loader's worker");
+    return fleet->stage != STAGE_STOPPED || fail_invalid(error, "this fleet has been stopped");
 }
 
 bool fleet_is_working(const lb_fleet *fleet, struct error *error)
 {
     if (fleet->casting.is_server)
-        return refuse(error, "this process is a server, and only workers use the tables");
+        return fail_invalid(error, "this process is a server, and only workers use the tables");
     return is_usable(fleet, error) &&
-           (fleet->stage == STAGE_RUNNING || refuse(error, "call init_worker first"));
+           (fleet->stage == STAGE_RUNNING || fail_invalid(error, "call init_worker first"));
 }
 
 static bool list_servers(lb_fleet *fleet, struct error *error)
 {
-    const struct casting *casting = &fleet->casting;
+    const struct fleet_role *casting = &fleet->casting;
     const char *transport = getenv("LONGBOAT_PS_TRANSPORT");
     if (!transport || text_is_blank(transport))
         transport = "auto";
@@ -162,12 +162,12 @@ static bool list_servers(lb_fleet *fleet, struct error *error)
                                           .keeps_to_tcp = keeps_to_tcp,
                                           .seen = fleet->servers.seen};
     return keeps_to_tcp || strcasecmp(transport, "auto") == 0 ||
-           refuse(error, "LONGBOAT_PS_TRANSPORT is '%s'; it can be auto or tcp", transport);
+           fail_invalid(error, "LONGBOAT_PS_TRANSPORT is '%s'; it can be auto or tcp", transport);
 }
 
 bool fleet_become_present(lb_fleet *fleet, struct error *error)
 {
-    const struct casting *casting = &fleet->casting;
+    const struct fleet_role *casting = &fleet->casting;
     bool stands_alone = casting->company != COMPANY_JOB && casting->is_server;
     struct standing standing = {fleet->identity,
                                 casting->is_server,
@@ -186,14 +186,14 @@ static bool start_server(lb_fleet *fleet, struct error *error)
     static const enum server_kind kinds[] = {[COMPANY_JOB] = SERVER_OF_JOB,
                                              [COMPANY_EMBEDDED] = SERVER_EMBEDDED,
                                              [COMPANY_GUEST] = SERVER_STANDS_ALONE};
-    const struct casting *casting = &fleet->casting;
+    const struct fleet_role *casting = &fleet->casting;
     int threads =
-        fleet->settings.threads ? fleet->settings.threads : casting_count_threads(casting);
+        fleet->settings.threads ? fleet->settings.threads : fleet_role_count_threads(casting);
     struct ps_server_setup setup = {.settings = &fleet->settings,
                                     .servers = fleet->servers,
                                     .index = casting->index,
                                     .shards = threads,
-                                    .listener = casting_listen(casting, error),
+                                    .listener = fleet_role_listen(casting, error),
                                     .kind = kinds[casting->company],
                                     .launcher = casting->launcher,
                                     .resume_file = casting->resume_file,
@@ -203,9 +203,9 @@ static bool start_server(lb_fleet *fleet, struct error *error)
         return false;
     fleet->server = server;
     for (int i = 0; casting->index == 0 && i < fleet->settings.config.notices.count; i++)
-        say(SAY_INFO, "%s", fleet->settings.config.notices.items[i]);
+        log_info("%s", fleet->settings.config.notices.items[i]);
     /* First, so that no push is acknowledged which a signal could lose. */
-    bool saves = fleet->settings.checkpoints.folder != NULL;
+    bool saves = fleet->settings.checkpoints.dir != NULL;
     if (saves || setup.kind == SERVER_OF_JOB)
         signals_watch((struct signal_watch){.server = fleet->server,
                                             .index = casting->index,
@@ -227,7 +227,7 @@ bool fleet_start_serving(lb_fleet *fleet, struct error *error)
 
 static bool start_working(lb_fleet *fleet, struct error *error)
 {
-    const struct casting *casting = &fleet->casting;
+    const struct fleet_role *casting = &fleet->casting;
     file_limit_raise();
     if (!list_servers(fleet, error) ||
         (casting->company == COMPANY_EMBEDDED && !start_server(fleet, error)) ||
@@ -238,8 +238,8 @@ static bool start_working(lb_fleet *fleet, struct error *error)
                                      sizeof *fleet->dense_sizes);
     fleet->training = training_new((struct training_setup){
         &fleet->settings, &fleet->pool, fleet->presence, casting->index, casting->workers});
-    if (!(fleet->tickets = queue_start()))
-        return fail(error, STATUS_INTERNAL, "cannot start a thread");
+    if (!(fleet->tickets = work_queue_start()))
+        return fail(error, ERROR_FAILED, "cannot start a thread");
     fleet->stage = STAGE_RUNNING;
     return true;
 }
@@ -247,12 +247,13 @@ static bool start_working(lb_fleet *fleet, struct error *error)
 static bool initialise(lb_fleet *fleet, const char *opt_info, bool as_server, struct error *error)
 {
     if (as_server != fleet->casting.is_server)
-        return refuse(error, "this process is a %s, so it calls %s; is_server() tells which",
-                      as_server ? "worker" : "server", as_server ? "init_worker" : "init_pserver");
+        return fail_invalid(error, "this process is a %s, so it calls %s; is_server() tells which",
+                            as_server ? "worker" : "server",
+                            as_server ? "init_worker" : "init_pserver");
     if (!is_usable(fleet, error))
         return false;
     if (fleet->stage == STAGE_RUNNING && !text_equal(opt_info, fleet->opt_info))
-        say(SAY_WARNING, "this fleet has its tables already, and the new opt_info is passed over");
+        log_warning("this fleet has its tables already, and the new opt_info is passed over");
     if (fleet->stage == STAGE_NEW)
         fleet->opt_info = arena_strdup(&fleet->arena, opt_info ? opt_info : "");
     if (fleet->stage == STAGE_NEW &&
@@ -270,11 +271,11 @@ static bool initialise(lb_fleet *fleet, const char *opt_info, bool as_server, st
 lb_status lb_init_pserver(lb_fleet *fleet, const char *opt_info)
 {
     struct error error;
-    return conclude(initialise(fleet, opt_info, true, &error), &error);
+    return api_status(initialise(fleet, opt_info, true, &error), &error);
 }
 
 lb_status lb_init_worker(lb_fleet *fleet, const char *opt_info)
 {
     struct error error;
-    return conclude(initialise(fleet, opt_info, false, &error), &error);
+    return api_status(initialise(fleet, opt_info, false, &error), &error);
 }

@@ -35,8 +35,8 @@ bool fleet_learn_start(lb_fleet *fleet, struct error *error)
 
 bool fleet_learn_resume_state(lb_fleet *fleet, bool is_loaded, struct error *error)
 {
-    const struct casting *casting = &fleet->casting;
-    bool tells_launcher = casting->launcher.folder && !casting->is_on_one_node;
+    const struct fleet_role *casting = &fleet->casting;
+    bool tells_launcher = casting->launcher.dir && !casting->is_on_one_node;
     if (!tells_launcher && !is_loaded)
         return true;
     struct arena arena = {0};

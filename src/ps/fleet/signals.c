@@ -1,6 +1,6 @@
 #include "ps/fleet/signals.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/signals.h"
 #include "base/thread.h"
 #include "ps/server/last_save.h"
@@ -72,12 +72,12 @@ static void save(const struct signal_watch *setup, int number)
 {
     struct error error;
     if (ps_server_save_last(setup->server, true, &error)) {
-        say(SAY_INFO, "server %d has saved its tables on %s", setup->index, signal_name(number));
+        log_info("server %d has saved its tables on %s", setup->index, signal_name(number));
         return;
     }
     watch.has_failed = true;
-    say(SAY_WARNING, "server %d could not save on %s, and any earlier checkpoint stands: %s",
-        setup->index, signal_name(number), error.message);
+    log_warning("server %d could not save on %s, and any earlier checkpoint stands: %s",
+                setup->index, signal_name(number), error.message);
 }
 
 static void end_servers(size_t which)
@@ -130,7 +130,7 @@ static bool start_thread(void)
     if (watch.process == getpid())
         return true;
     sem_init(&watch.bell, 0, 0);
-    if (!thread_start(&thread, await_signals, NULL))
+    if (!thread_create(&thread, await_signals, NULL))
         return false;
     pthread_detach(thread);
     if (!watch.process)

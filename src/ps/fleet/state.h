@@ -1,10 +1,10 @@
 /* What the files behind the public API share. */
 #pragma once
 
-#include "base/conclusion.h"
-#include "base/queue.h"
+#include "base/api_status.h"
+#include "base/work_queue.h"
 #include "longboat/fleet.h"
-#include "ps/fleet/casting.h"
+#include "ps/fleet/role.h"
 #include "ps/fleet/training.h"
 #include "ps/server/server.h"
 
@@ -22,7 +22,7 @@ struct lb_fleet {
     struct arena arena;
     pid_t process;
     uint64_t identity;
-    struct casting casting;
+    struct fleet_role casting;
     const char *opt_info;
     struct ps_settings settings;
     struct server_list servers;
@@ -39,7 +39,7 @@ struct lb_fleet {
     /* A worker's. */
     struct pool pool;
     struct training *training;
-    struct queue *tickets;
+    struct work_queue *tickets;
     _Atomic size_t *dense_sizes; /* by table, once the servers have told */
 };
 

@@ -2,7 +2,7 @@
 
 const char *lb_last_error(void)
 {
-    return conclusion_last_error();
+    return api_last_error();
 }
 
 const char *lb_version(void)

@@ -1,6 +1,6 @@
 #include "ps/fleet/training.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/thread.h"
 #include "ps/fleet/geo.h"
 #include "ps/table/tally.h"
@@ -8,7 +8,7 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#define MOST_HELD_BYTES ((size_t)4 << 30)
+#define MAX_HELD_BYTES ((size_t)4 << 30)
 
 struct training {
     struct training_setup setup;
@@ -71,7 +71,8 @@ static bool lock(struct training *training, struct error *error)
     } while (result == ETIMEDOUT && waiting_goes_on(error));
     return result == 0 ||
            (result != ETIMEDOUT &&
-            refuse(error, "this cannot be done in a signal handler that has interrupted a step"));
+            fail_invalid(error,
+                         "this cannot be done in a signal handler that has interrupted a step"));
 }
 
 static bool unlock(struct training *training, bool result)
@@ -85,12 +86,12 @@ static bool hold(struct tally *tally, const struct request *request, struct erro
     size_t floats = request_floats(request);
     bool is_dense = request->table->kind == TABLE_DENSE;
     if (is_dense && tally->is_used && tally->values.length != floats * sizeof(float))
-        return refuse(error, "this step's pushes to dense table %d differ in size",
-                      request->table->id);
-    if (!is_dense && tally->values.length > MOST_HELD_BYTES)
-        return refuse(error,
-                      "4 GiB of pushes to table %d are being held; end each step with step()",
-                      request->table->id);
+        return fail_invalid(error, "this step's pushes to dense table %d differ in size",
+                            request->table->id);
+    if (!is_dense && tally->values.length > MAX_HELD_BYTES)
+        return fail_invalid(error,
+                            "4 GiB of pushes to table %d are being held; end each step with step()",
+                            request->table->id);
     if (is_dense)
         tally_add_elements(tally, floats, (struct span){0, floats}, request->sent);
     else if (request->count)
@@ -138,23 +139,23 @@ static bool send_tally(const struct training *training, size_t place, struct err
 
 static bool is_cut_off(const struct error *error)
 {
-    return error->status == STATUS_TIMED_OUT || error->status == STATUS_INTERRUPTED;
+    return error->kind == ERROR_TIMED_OUT || error->kind == ERROR_INTERRUPTED;
 }
 
 /* A table that is refused does not keep the others' pushes back. The first refusal is the error. */
 static bool send_all(struct training *training, bool fetches, struct error *error)
 {
-    error->status = 0;
+    error->kind = 0;
     for (size_t i = 0; i < training->tables; i++) {
         struct error refusal;
         if (!is_cut_off(error) &&
             !(training->mode == MODE_GEO ? geo_trade(&training->copies[i], fetches, &refusal)
                                          : send_tally(training, i, &refusal)) &&
-            (!error->status || is_cut_off(&refusal)))
+            (!error->kind || is_cut_off(&refusal)))
             *error = refusal;
         tally_empty(&training->tallies[i]);
     }
-    return !error->status;
+    return !error->kind;
 }
 
 /* Even a worker whose pushes were refused takes the step, so that none of them is left for the
@@ -169,7 +170,7 @@ static bool end_step(struct training *training, struct error *error)
     bool is_taken = training->mode != MODE_SYNC || is_cut_off(&refusal) ||
                     (presence_pass(setup->presence, arrival, &step, error) &&
                      pool_apply(setup->pool, &step, error));
-    return is_taken && (is_sent || fail(error, refusal.status, "%s", refusal.message));
+    return is_taken && (is_sent || fail(error, refusal.kind, "%s", refusal.message));
 }
 
 static void end_step_if_all_are_here(struct training *training)
@@ -177,7 +178,7 @@ static void end_step_if_all_are_here(struct training *training)
     if (training->arrived == 0 || training->arrived < training->threads)
         return;
     if (end_step(training, &training->outcome))
-        training->outcome.status = 0;
+        training->outcome.kind = 0;
     training->arrived = 0;
     training->steps++;
     pthread_cond_broadcast(&training->has_stepped);
@@ -186,10 +187,10 @@ static void end_step_if_all_are_here(struct training *training)
 static bool await_other_threads(struct training *training, struct wait *wait, struct error *error)
 {
     if (wait_is_over(wait))
-        return fail(error, STATUS_TIMED_OUT,
+        return fail(error, ERROR_TIMED_OUT,
                     "gave up waiting for this worker's other threads to end the step");
     if (wait_is_news(wait))
-        say(SAY_INFO, "waiting for this worker's other threads to end the step");
+        log_info("waiting for this worker's other threads to end the step");
     uint64_t steps = training->steps;
     condition_wait(&training->has_stepped, &training->lock, WAIT_SLICE);
     return training->steps != steps || waiting_goes_on(error);
@@ -208,7 +209,7 @@ static bool step_with_other_threads(struct training *training, struct error *err
         }
     }
     *error = training->outcome;
-    return !error->status;
+    return !error->kind;
 }
 
 bool training_step(struct training *training, struct error *error)
@@ -246,7 +247,7 @@ bool training_flush(struct training *training, enum flush flush, struct error *e
         return true;
     /* A signal handler may save in the middle of a step, which is being sent in any case. */
     if (!lock(training, error))
-        return error->status != STATUS_INTERRUPTED;
+        return error->kind != ERROR_INTERRUPTED;
     for (size_t i = 0; flush == FLUSH_FORGET && i < training->tables; i++)
         geo_forget(&training->copies[i]);
     if (training->mode == MODE_GEO)

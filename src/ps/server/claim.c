@@ -1,7 +1,7 @@
 #include "ps/server/claim.h"
 
 #include "base/files.h"
-#include "base/net/local.h"
+#include "base/net/unix_socket.h"
 #include "base/text.h"
 #include "ps/wire/waiting.h"
 
@@ -27,10 +27,10 @@ struct claim_path {
     char text[PATH_MAX];
 };
 
-static struct claim_path path_in(const char *folder)
+static struct claim_path path_in(const char *dir)
 {
     struct claim_path path;
-    snprintf(path.text, sizeof path.text, "%s/" CLAIM_NAME, folder);
+    snprintf(path.text, sizeof path.text, "%s/" CLAIM_NAME, dir);
     return path;
 }
 
@@ -42,22 +42,22 @@ struct holder {
 };
 
 /* `job` begins with the job's id. */
-static bool launcher_runs_job(const char *folder, const char *job)
+static bool launcher_runs_job(const char *dir, const char *job)
 {
     struct claim_path left;
-    snprintf(left.text, sizeof left.text, "%s/" LEFT_JOB_PREFIX "%.16s", folder, job);
-    int launcher = access(left.text, F_OK) == 0 ? -1 : local_connect(folder);
+    snprintf(left.text, sizeof left.text, "%s/" LEFT_JOB_PREFIX "%.16s", dir, job);
+    int launcher = access(left.text, F_OK) == 0 ? -1 : unix_socket_connect(dir);
     if (launcher >= 0)
         close(launcher);
     return launcher >= 0;
 }
 
 /* The locks are those of open files, so closing this descriptor leaves our own alone. */
-static struct holder find_holder(const char *folder)
+static struct holder find_holder(const char *dir)
 {
     struct holder holder = {0};
     struct flock lock = {.l_type = F_WRLCK};
-    int fd = open(path_in(folder).text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    int fd = open(path_in(dir).text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
     if (fd < 0)
         return holder;
     holder.has_file = true;
@@ -76,15 +76,15 @@ static bool is_of_job(const struct holder *holder, uint64_t job)
     return *holder->text && strtoull(holder->text, NULL, 16) == job;
 }
 
-static bool refuse_folder(const char *folder, struct error *error)
+static bool refuse_dir(const char *dir, struct error *error)
 {
-    return refuse(error,
-                  "another server keeps its checkpoints in %s, and each would save over the "
-                  "other; stop that one, or choose another folder",
-                  folder);
+    return fail_invalid(error,
+                        "another server keeps its checkpoints in %s, and each would save over the "
+                        "other; stop that one, or choose another directory",
+                        dir);
 }
 
-/* False if another process was quicker. A folder where no file can be made is used unguarded. */
+/* False if another process was quicker. A directory where no file can be made is used unguarded. */
 static bool lock_file(struct claim *claim, const char *path)
 {
     struct stat opened;
@@ -110,32 +110,32 @@ static bool lock_file(struct claim *claim, const char *path)
 
 bool claim_take(struct claim *claim, struct claim_request request, struct error *error)
 {
-    struct claim_path path = path_in(request.folder);
+    struct claim_path path = path_in(request.dir);
     uint64_t own;
     randombytes_buf(&own, sizeof own);
     snprintf(claim->text, sizeof claim->text, "%016" PRIx64 " %016" PRIx64 "\n%s", request.job, own,
              request.launcher ? request.launcher : "");
     for (struct wait wait = wait_begin(request.patience);; poll(NULL, 0, LOOK_INTERVAL)) {
-        struct holder holder = find_holder(request.folder);
+        struct holder holder = find_holder(request.dir);
         if (holder.is_locked && request.takes_over && is_of_job(&holder, request.job))
             holder.is_locked = unlink(path.text) != 0;
         if (!holder.is_locked && lock_file(claim, path.text))
             break;
         if (wait_is_over(&wait))
-            return refuse_folder(request.folder, error);
+            return refuse_dir(request.dir, error);
     }
-    claim->folder = xstrdup(request.folder);
+    claim->dir = xstrdup(request.dir);
     return true;
 }
 
 bool claim_check(struct claim *claim, struct claim_request request, struct error *error)
 {
-    struct holder holder = find_holder(claim->folder);
+    struct holder holder = find_holder(claim->dir);
     if (holder.has_file && claim->fd < 0)
-        return !holder.is_locked || refuse_folder(claim->folder, error);
+        return !holder.is_locked || refuse_dir(claim->dir, error);
     if (holder.has_file)
         return !*claim->text || text_equal(holder.text, claim->text) ||
-               refuse_folder(claim->folder, error);
+               refuse_dir(claim->dir, error);
     struct claim renewed = NO_CLAIM;
     request.takes_over = false;
     if (!claim_take(&renewed, request, error))
@@ -148,12 +148,12 @@ bool claim_check(struct claim *claim, struct claim_request request, struct error
 void claim_release(struct claim *claim, bool removes_file)
 {
     int fd = atomic_exchange(&claim->fd, -1);
-    if (fd >= 0 && removes_file && text_equal(find_holder(claim->folder).text, claim->text))
-        unlink(path_in(claim->folder).text);
+    if (fd >= 0 && removes_file && text_equal(find_holder(claim->dir).text, claim->text))
+        unlink(path_in(claim->dir).text);
     if (fd >= 0)
         close(fd);
-    free(claim->folder);
-    claim->folder = NULL;
+    free(claim->dir);
+    claim->dir = NULL;
 }
 
 void claim_close_after_fork(struct claim *claim)
@@ -166,17 +166,17 @@ void claim_close_after_fork(struct claim *claim)
 bool claim_await_others(struct claim_request request, struct error *error)
 {
     for (struct wait wait = wait_begin(request.patience);; poll(NULL, 0, LOOK_INTERVAL)) {
-        struct holder holder = find_holder(request.folder);
+        struct holder holder = find_holder(request.dir);
         if (!holder.is_locked || is_of_job(&holder, request.job))
             return true;
         if (wait_is_over(&wait))
-            return refuse_folder(request.folder, error);
+            return refuse_dir(request.dir, error);
     }
 }
 
-void claim_remove_stale(const char *folder)
+void claim_remove_stale(const char *dir)
 {
-    struct holder holder = find_holder(folder);
+    struct holder holder = find_holder(dir);
     if (holder.has_file && !holder.is_locked)
-        unlink(path_in(folder).text);
+        unlink(path_in(dir).text);
 }

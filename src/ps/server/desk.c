@@ -1,7 +1,7 @@
 /* Control lines. A standing goes to the roster, and an errand to a queue. */
 #include "base/files.h"
+#include "base/log.h"
 #include "base/range.h"
-#include "base/say.h"
 #include "base/strlist.h"
 #include "ps/client/presence.h"
 #include "ps/server/roster.h"
@@ -79,8 +79,7 @@ static bool has_ended(void *context, const struct standing *last)
 static void on_give_up(void *context, int worker)
 {
     (void)context;
-    say(SAY_WARNING, "worker %d has gone without stopping, and no barrier waits for it now",
-        worker);
+    log_warning("worker %d has gone without stopping, and no barrier waits for it now", worker);
 }
 
 static void settle(void *context)
@@ -112,12 +111,12 @@ static void on_facts(uv_async_t *has_facts)
     bool is_stopping = desk->is_stopping;
     pthread_mutex_unlock(&desk->facts_lock);
     for (int i = 0, first, last; i < finished.count; i++)
-        if (range_parse(finished.items[i], '-', 0, MOST_TRAINERS, &first, &last))
+        if (range_parse(finished.items[i], '-', 0, MAX_TRAINERS, &first, &last))
             roster_note_exits(desk->roster, first, last);
     /* For a server whose script has taken the signal for itself, and waits in stop(). */
     if (is_stopping && desk->server->recovery.signalled_at == NEVER &&
         !roster_has_present_worker(desk->roster))
-        roster_note_exits(desk->roster, 0, MOST_TRAINERS);
+        roster_note_exits(desk->roster, 0, MAX_TRAINERS);
     settle(desk);
     arena_free(&arena);
 }
@@ -229,7 +228,7 @@ static void on_frame(void *context, struct frame frame)
         chore->line = line_adopt(fd, &cipher);
         if (is_urgent(&chore->errand))
             server->is_hurried = ++server->urgent_saves > 0;
-        queue_add(chore->errand.is_part ? server->helping : server->leading, do_chore, chore);
+        work_queue_add(chore->errand.is_part ? server->helping : server->leading, do_chore, chore);
     } else if (standing_from_json(message, &standing, &chore->arena)) {
         take_standing(visitor, &standing);
     } else {
@@ -268,7 +267,7 @@ static void on_save_time(void *context)
     struct chore *chore = chore_new(server);
     chore->errand =
         (struct errand){.kind = ERRAND_SAVE, .table = ALL_TABLES, .cause = CAUSE_INTERVAL};
-    queue_add(server->leading, do_chore, chore);
+    work_queue_add(server->leading, do_chore, chore);
 }
 
 struct desk *desk_open(struct ps_server *server)
@@ -283,7 +282,7 @@ struct desk *desk_open(struct ps_server *server)
     pthread_mutex_init(&desk->facts_lock, NULL);
     uv_async_init(&server->loop, &desk->has_facts, on_facts);
     desk->has_facts.data = desk;
-    desk->seated = xcalloc((size_t)servers + MOST_TRAINERS, sizeof(struct visitor *));
+    desk->seated = xcalloc((size_t)servers + MAX_TRAINERS, sizeof(struct visitor *));
     desk->roster_timer = timer_new(&server->loop, settle, desk);
     desk->save_timer = timer_new(&server->loop, on_save_time, desk);
     set_save_timer(desk);

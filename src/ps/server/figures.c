@@ -113,7 +113,7 @@ struct figures *figures_start(struct figures_setup setup)
     figures->setup = setup;
     pthread_mutex_init(&figures->lock, NULL);
     condition_init(&figures->stop);
-    if (thread_start(&figures->thread, keep_figures, figures))
+    if (thread_create(&figures->thread, keep_figures, figures))
         return figures;
     figures_free(figures);
     return NULL;

@@ -35,7 +35,7 @@ void handover_write(struct buffer *bytes, const struct recovery *recovery, uint6
                     struct store *stores, struct keeper *const *keepers)
 {
     size_t earlier =
-        recovery->ancestor_count < MOST_ANCESTORS ? recovery->ancestor_count : MOST_ANCESTORS - 1;
+        recovery->ancestor_count < MAX_ANCESTORS ? recovery->ancestor_count : MAX_ANCESTORS - 1;
     struct handover_head head = {.wire_version = WIRE_VERSION,
                                  .shards = (uint32_t)recovery->setup->shards,
                                  .ancestor_count = earlier + 1};
@@ -110,7 +110,7 @@ bool handover_read(const struct buffer *bytes, struct recovery *recovery, struct
         return false;
     if (head.wire_version != WIRE_VERSION || head.shards != (uint32_t)recovery->setup->shards)
         return true;
-    if (head.ancestor_count > MOST_ANCESTORS ||
+    if (head.ancestor_count > MAX_ANCESTORS ||
         !take(&cursor, recovery->ancestors, head.ancestor_count * sizeof *recovery->ancestors))
         return false;
     recovery->ancestor_count = (uint32_t)head.ancestor_count;

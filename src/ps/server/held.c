@@ -3,7 +3,7 @@
 #include <string.h>
 
 enum {
-    MOST_HELD_BYTES = 1 << 30, /* for each worker */
+    MAX_HELD_BYTES = 1 << 30, /* for each worker */
     ALIGNMENT = sizeof(uint64_t),
 };
 
@@ -34,7 +34,7 @@ bool held_join_job(struct store *store, const struct header *request, struct err
         return true;
     for (size_t i = 0; i < held->ended_job_count && i < ENDED_JOBS_REMEMBERED; i++)
         if (held->ended_jobs[i] == request->job)
-            return fail(error, STATUS_INTERNAL, "a later job has taken this one's place");
+            return fail(error, ERROR_FAILED, "a later job has taken this one's place");
     if (held->workers > 0)
         held->ended_jobs[held->ended_job_count++ % ENDED_JOBS_REMEMBERED] = held->job;
     for (size_t worker = 0; worker < held->workers; worker++)
@@ -42,7 +42,7 @@ bool held_join_job(struct store *store, const struct header *request, struct err
     release_rows(store);
     held->job = request->job;
     held->last_step = request->step;
-    held->last_outcome.status = 0;
+    held->last_outcome.kind = 0;
     return true;
 }
 
@@ -50,13 +50,13 @@ bool held_add(struct store *store, const struct header *request, const void *pay
               struct error *error)
 {
     struct held *held = &store->held;
-    if (request->holder > MOST_TRAINERS)
-        return refuse(error, "a job has %d workers at most", MOST_TRAINERS);
+    if (request->holder > MAX_TRAINERS)
+        return fail_invalid(error, "a job has %d workers at most", MAX_TRAINERS);
     if (!held_join_job(store, request, error))
         return false;
     if (is_later(request->step, held->last_step)) {
         held->last_step = request->step;
-        held->last_outcome.status = 0;
+        held->last_outcome.kind = 0;
     }
     if (request->holder > held->workers) {
         held->requests = xrealloc(held->requests, request->holder * sizeof *held->requests);
@@ -64,9 +64,8 @@ bool held_add(struct store *store, const struct header *request, const void *pay
             held->requests[held->workers++] = (struct buffer){0};
     }
     struct buffer *requests = &held->requests[request->holder - 1];
-    if (requests->length > MOST_HELD_BYTES)
-        return fail(error, STATUS_INTERNAL,
-                    "a worker's step may bring 1 GiB to each thread at most");
+    if (requests->length > MAX_HELD_BYTES)
+        return fail(error, ERROR_FAILED, "a worker's step may bring 1 GiB to each thread at most");
     char *copy = buffer_extend(requests, held_size(request));
     memset(copy + held_size(request) - ALIGNMENT, 0, ALIGNMENT);
     memcpy(copy, request, sizeof *request);
@@ -143,10 +142,10 @@ static void take_step(struct store *store, float workers, struct error *outcome)
 {
     struct tally *tallies = store->held.tallies;
     struct error later;
-    outcome->status = 0;
+    outcome->kind = 0;
     release_rows(store);
     for (size_t i = 0; i < (size_t)store->setup.config->table_count; i++) {
-        if (tallies[i].is_used && prepare(store, i, workers, outcome->status ? &later : outcome))
+        if (tallies[i].is_used && prepare(store, i, workers, outcome->kind ? &later : outcome))
             apply(store, i);
         tally_empty(&tallies[i]);
     }
@@ -157,7 +156,7 @@ bool held_apply(struct store *store, const struct header *request, const void *p
 {
     struct held *held = &store->held;
     if (request->count == 0)
-        return refuse(error, "a step needs a worker");
+        return fail_invalid(error, "a step needs a worker");
     if (request->job != held->job)
         return true;
     if (is_later(request->size, held->last_step)) {
@@ -165,6 +164,6 @@ bool held_apply(struct store *store, const struct header *request, const void *p
         tally_workers(store, payload, request->length / sizeof(uint32_t));
         take_step(store, (float)request->count, &held->last_outcome);
     }
-    return request->size != held->last_step || !held->last_outcome.status ||
-           fail(error, held->last_outcome.status, "%s", held->last_outcome.message);
+    return request->size != held->last_step || !held->last_outcome.kind ||
+           fail(error, held->last_outcome.kind, "%s", held->last_outcome.message);
 }

@@ -57,7 +57,7 @@ static struct snapshot snapshot_for(struct hand *hand, size_t place,
 {
     const struct work *work = hand->work;
     return (struct snapshot){.checkpoint = work->path,
-                             .folder = work->errand->folder,
+                             .dir = work->errand->dir,
                              .mode = work->errand->mode,
                              .lock = &hand->store->lock,
                              .earlier = manifest_find(&work->manifest, table->id),
@@ -104,17 +104,17 @@ static bool merge_rows(struct hand *hand, size_t place)
     const struct shard *loaded = &hand->loaded.sparse[place];
     struct shard *shard = &hand->store->sparse[place];
     struct record *record = arena_alloc(&hand->arena, record_largest_size(shard->table), 1);
-    bool is_good = true;
-    for (uint32_t next = 0; is_good && next < loaded->rows.count; sched_yield()) {
+    bool ok = true;
+    for (uint32_t next = 0; ok && next < loaded->rows.count; sched_yield()) {
         pthread_mutex_lock(&hand->store->lock);
-        for (int i = 0; is_good && i < ROWS_IN_A_TURN && next < loaded->rows.count; i++)
-            is_good = records_unpack(shard, hand->store->setup.share, (const char *)record,
-                                     record_pack(loaded, rows_at(&loaded->rows, next++), record),
-                                     &(size_t){0}, &hand->error);
+        for (int i = 0; ok && i < ROWS_IN_A_TURN && next < loaded->rows.count; i++)
+            ok = records_unpack(shard, hand->store->setup.share, (const char *)record,
+                                record_pack(loaded, rows_at(&loaded->rows, next++), record),
+                                &(size_t){0}, &hand->error);
         shard->lineage++; /* these rows are not marked as changed */
         pthread_mutex_unlock(&hand->store->lock);
     }
-    return is_good;
+    return ok;
 }
 
 static bool read_table(struct hand *hand, size_t place, const struct table_config *table)
@@ -178,17 +178,17 @@ static bool on_all_shards(const struct work *work, table_task *task, struct erro
     for (int i = 0; i < shards; i++) {
         struct hand *hand = &work->hands[i];
         hand->task = task;
-        if (!(hand->has_thread = thread_start(&hand->thread, do_tables, hand)))
+        if (!(hand->has_thread = thread_create(&hand->thread, do_tables, hand)))
             do_tables(hand);
     }
-    error->status = 0;
+    error->kind = 0;
     for (int i = 0; i < shards; i++) {
         if (work->hands[i].has_thread)
             pthread_join(work->hands[i].thread, NULL);
-        if (!error->status)
+        if (!error->kind)
             *error = work->hands[i].error;
     }
-    return !error->status;
+    return !error->kind;
 }
 
 static void hire_hands(struct work *work)
@@ -249,9 +249,9 @@ bool server_hands_over(const struct ps_server *server)
            (server->recovery.facts.is_known && server->setup.settings->checkpoints.interval);
 }
 
-const char *handover_name(struct arena *arena, const char *folder, size_t server, size_t servers)
+const char *handover_name(struct arena *arena, const char *dir, size_t server, size_t servers)
 {
-    return arena_printf(arena, "%s/server-%zu-of-%zu", folder, server, servers);
+    return arena_printf(arena, "%s/server-%zu-of-%zu", dir, server, servers);
 }
 
 /* Before the rows, so that it never claims a request that they lack. */
@@ -262,29 +262,29 @@ static bool write_handover(struct work *work, struct arena *arena, struct error 
         return true;
     struct buffer bytes = {0};
     handover_write(&bytes, &server->recovery, work->version, server->stores, server->keepers);
-    work->handover.name = handover_name(arena, work->errand->folder, (size_t)server->setup.index,
+    work->handover.name = handover_name(arena, work->errand->dir, (size_t)server->setup.index,
                                         (size_t)server->setup.servers.count);
     struct file_writer *writer = file_writer_new(work->path, &work->handover);
-    bool is_good =
+    bool ok =
         file_writer_finish(writer, file_writer_add(writer, bytes.data, bytes.length, error), error);
     buffer_free(&bytes);
-    return is_good;
+    return ok;
 }
 
 static bool refuse_unshared(const struct work *work, struct error *error)
 {
-    return refuse(error,
-                  "server %d does not see at %s what server 0 does; the servers need a folder that "
-                  "all of them share",
-                  work->server->setup.index, work->path);
+    return fail_invalid(
+        error,
+        "server %d does not see at %s what server 0 does; the servers need a directory that "
+        "all of them share",
+        work->server->setup.index, work->path);
 }
 
 static bool get_ready(struct work *work, struct arena *arena, struct error *error)
 {
     const struct errand *errand = work->errand;
     if (work->closing && errand->kind != ERRAND_SAVE)
-        return fail(error, STATUS_ASK_NEXT_SERVER, "server %d is stopping",
-                    work->server->setup.index);
+        return fail(error, ERROR_UNAVAILABLE, "server %d is stopping", work->server->setup.index);
     if (errand->kind != ERRAND_SAVE && errand->kind != ERRAND_LOAD)
         return true;
     if (!(work->path = places_resolve(&work->server->places, arena, errand->path, error)))
@@ -296,9 +296,9 @@ static bool get_ready(struct work *work, struct arena *arena, struct error *erro
         return state != MANIFEST_DAMAGED && state != MANIFEST_UNREADABLE &&
                (work->manifest.checksum == errand->checksum || refuse_unshared(work, error)) &&
                on_all_shards(work, read_table, error);
-    bool has_folder = errand->folder && save_folder_number(errand->folder) &&
-                      access(arena_printf(arena, "%s/%s", work->path, errand->folder), F_OK) == 0;
-    if (!has_folder)
+    bool has_dir = errand->dir && save_dir_number(errand->dir) &&
+                   access(arena_printf(arena, "%s/%s", work->path, errand->dir), F_OK) == 0;
+    if (!has_dir)
         return refuse_unshared(work, error);
     note_progress(work);
     bool is_written = write_handover(work, arena, error) && on_all_shards(work, write_table, error);

@@ -26,7 +26,7 @@ struct caller {
     bool has_changed_rows;
     struct reservation reservation;
     struct link link;
-    struct watch *watch;
+    struct io_watcher *watch;
     millis hung_up_at; /* NEVER while it is connected */
 };
 
@@ -54,7 +54,7 @@ static void hang_up(struct caller *caller)
     caller->hung_up_at = clock_now();
     pthread_mutex_unlock(&store->lock);
     caller->keeper->connected -= caller->watch != NULL;
-    watch_free(caller->watch);
+    io_watcher_free(caller->watch);
     caller->watch = NULL;
     link_close(&caller->link);
 }
@@ -69,8 +69,8 @@ static bool serve_once(struct caller *caller, uint32_t *length, struct error *er
     bool changes_rows = operation_changes_rows(link->header.operation);
     uint64_t age = record->last_sequence - sequence;
     if (!is_new && changes_rows)
-        return (age < MOST_IN_FLIGHT && !(record->refused >> age & 1)) ||
-               fail(error, STATUS_INTERNAL,
+        return (age < MAX_IN_FLIGHT && !(record->refused >> age & 1)) ||
+               fail(error, ERROR_FAILED,
                     "the server refused a change just before the connection broke");
     bool served = store_serve(store, &caller->reservation, &link->header, link_payload(link),
                               link_payload_to_send(link, sequence), length, error);
@@ -100,7 +100,7 @@ static bool answer(struct caller *caller)
         return false;
     if (!is_served) {
         reply.operation = OPERATION_REFUSED;
-        reply.count = (uint32_t)error.status;
+        reply.count = (uint32_t)error.kind;
         reply.length = (uint32_t)strlen(error.message);
         memcpy(link_payload_to_send(&caller->link, reply.sequence), error.message, reply.length);
     }
@@ -122,7 +122,7 @@ static void on_ready(void *context)
     if (sending == TRANSFER_BROKEN || receiving == TRANSFER_BROKEN)
         hang_up(caller);
     else
-        watch_change(caller->watch, sending == TRANSFER_DONE ? UV_READABLE : UV_WRITABLE);
+        io_watcher_set_events(caller->watch, sending == TRANSFER_DONE ? UV_READABLE : UV_WRITABLE);
 }
 
 /* Drops those that are long gone on its way. */
@@ -160,7 +160,7 @@ static void take_in(struct keeper *keeper, struct caller *arrival)
     pthread_mutex_lock(&keeper->store->lock);
     caller->hung_up_at = NEVER;
     pthread_mutex_unlock(&keeper->store->lock);
-    caller->watch = watch_new(&keeper->loop, caller->link.fd, UV_READABLE, on_ready, caller);
+    caller->watch = io_watcher_new(&keeper->loop, caller->link.fd, UV_READABLE, on_ready, caller);
 }
 
 static void on_bell(uv_async_t *bell)
@@ -228,7 +228,7 @@ struct keeper *keeper_start(struct store *store, struct recovery *recovery,
     keeper->store = store;
     keeper->recovery = recovery;
     add_records(keeper, records);
-    if (thread_start(&keeper->thread, keep, keeper))
+    if (thread_create(&keeper->thread, keep, keeper))
         return keeper;
     destroy(keeper);
     return NULL;

@@ -1,6 +1,6 @@
 #include "ps/server/last_save.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "ps/client/errands.h"
 #include "ps/server/state.h"
 
@@ -55,8 +55,8 @@ static bool await_clients(const struct ps_server *server, millis patience,
         if (wait_is_over(&wait))
             return true;
         if (wait_is_news(&wait))
-            say(SAY_INFO, "server %d was told to end, and waits for its workers to end first",
-                server->setup.index);
+            log_info("server %d was told to end, and waits for its workers to end first",
+                     server->setup.index);
     }
     return false;
 }
@@ -121,7 +121,7 @@ bool ps_server_save_last(struct ps_server *server, bool is_unfinished, struct er
         recovery_note_end_of_job(recovery);
     ps_server_close_tables(server);
     errand.closing = recovery->closing;
-    error_set(error, STATUS_INTERNAL, "server 0 was lost before it had confirmed the save");
+    error_set(error, ERROR_FAILED, "server 0 was lost before it had confirmed the save");
     struct error problem;
     if (!recovery->has_last_save && !run_save(server, errand, &problem))
         *error = problem;

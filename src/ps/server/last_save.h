@@ -16,7 +16,7 @@ void ps_server_close_tables(struct ps_server *server);
 /* For a script that lives on after a signal. */
 void ps_server_reopen_tables(struct ps_server *server);
 
-/* Closes the tables, and has all servers save to their checkpoint folder. It waits for none that
+/* Closes the tables, and has all servers save to their checkpoint directory. It waits for none that
  * cannot be reached. With `is_unfinished`, a worker may have been cut short. */
 bool ps_server_save_last(struct ps_server *server, bool is_unfinished, struct error *error);
 

@@ -1,7 +1,7 @@
 /* Server 0 sees an errand through by two-phase commit. In the first round, every server gets ready
  * and changes nothing. Only if all are ready does the second make it count. */
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "ps/checkpoint/destination.h"
 #include "ps/checkpoint/files.h"
@@ -20,7 +20,7 @@ struct round {
     struct errand_call *calls;
     size_t count;
     struct wait wait;
-    bool is_to_own_folder;
+    bool is_to_own_dir;
     struct saved_part *parts; /* of a save, from all servers in their order */
     int part_count;
     struct buffer handovers; /* likewise, as `struct saved_file` */
@@ -77,7 +77,7 @@ static bool is_still_wanted(struct round *round)
     bool is_wanted = round->part.cause != CAUSE_SCRIPT ||
                      line_receive(&round->chore->line, 0, &message) == TRANSFER_WAITING;
     json_decref(message);
-    return is_wanted || fail(&round->chore->error, STATUS_INTERRUPTED, "it was called off");
+    return is_wanted || fail(&round->chore->error, ERROR_INTERRUPTED, "it was called off");
 }
 
 static bool have_all_go_ahead(struct round *round)
@@ -94,7 +94,7 @@ static bool have_all_go_ahead(struct round *round)
         json_decref(answer);
     }
     return have_all ||
-           fail(error, error->status, "%s; other servers have changed their tables, so do it again",
+           fail(error, error->kind, "%s; other servers have changed their tables, so do it again",
                 arena_strdup(&round->chore->arena, error->message));
 }
 
@@ -106,14 +106,14 @@ static bool has_position(const struct round *round)
 }
 
 static struct table_change describe_change(const struct round *round, enum restore_action action,
-                                           const char *folder, const struct manifest *manifest)
+                                           const char *dir, const struct manifest *manifest)
 {
     struct table_change change = {.step = {.action = action, .table = round->part.table},
                                   .cause = round->part.cause,
                                   .has_updates = round->has_updates};
     if (!manifest)
         return change;
-    change.step.path = places_name(&round->chore->server->places, folder);
+    change.step.path = places_name(&round->chore->server->places, dir);
     change.step.number = manifest->number;
     change.step.time = manifest->time;
     change.step.is_saved = round->part.kind == ERRAND_SAVE;
@@ -126,7 +126,7 @@ static struct table_change describe_change(const struct round *round, enum resto
 }
 
 /* Takes the change into the resume state, and makes the order for the second round. */
-static bool plan_change(struct round *round, const struct table_change *change, const char *folder,
+static bool plan_change(struct round *round, const struct table_change *change, const char *dir,
                         const char *metadata)
 {
     struct arena *arena = &round->chore->arena;
@@ -136,21 +136,21 @@ static bool plan_change(struct round *round, const struct table_change *change, 
     order->serial = round->state.serial;
     order->time = change->step.is_saved ? change->step.time : clock_wall();
     const struct restore_step *last = plan_last_save(&round->state.job_plan);
-    bool is_resumed_from = folder && last && last->time == change->step.time &&
+    bool is_resumed_from = dir && last && last->time == change->step.time &&
                            (change->cause == CAUSE_SCRIPT || change->has_updates);
     if (is_resumed_from) {
-        order->path = folder;
+        order->path = dir;
         if (metadata || change->step.is_saved || restore_loads_all(&change->step))
             order->metadata = metadata;
     }
-    return (round->state.server_plan.count <= MOST_RESTORE_STEPS &&
-            round->state.job_plan.count <= MOST_RESTORE_STEPS &&
-            strlen(order->state) <= LONGEST_RESUME_STATE) ||
-           refuse(&round->chore->error,
-                  "a restart would have too many loads to do again; save all tables first");
+    return (round->state.server_plan.count <= MAX_RESTORE_STEPS &&
+            round->state.job_plan.count <= MAX_RESTORE_STEPS &&
+            strlen(order->state) <= MAX_RESUME_STATE) ||
+           fail_invalid(&round->chore->error,
+                        "a restart would have too many loads to do again; save all tables first");
 }
 
-/* The resume file is there only while the job does not go on from the checkpoint folder's last
+/* The resume file is there only while the job does not go on from the checkpoint directory's last
  * save, whose number is `last`. */
 static bool store_state(const struct round *round, int last, struct error *error)
 {
@@ -165,7 +165,7 @@ static void store_state_or_warn(const struct round *round)
 {
     struct error problem;
     if (!store_state(round, 0, &problem))
-        say(SAY_WARNING, "%s; a later job will not go on from this", problem.message);
+        log_warning("%s; a later job will not go on from this", problem.message);
 }
 
 /* `manifest` is that of a load. */
@@ -174,10 +174,10 @@ static bool change_tables(struct round *round, enum restore_action action,
 {
     if (!get_all_ready(round) || !is_still_wanted(round))
         return false;
-    const char *folder = manifest ? manifest->folder : NULL;
-    struct table_change change = describe_change(round, action, folder, manifest);
+    const char *dir = manifest ? manifest->dir : NULL;
+    struct table_change change = describe_change(round, action, dir, manifest);
     struct restore_plan before = round->state.job_plan;
-    if (!plan_change(round, &change, folder, manifest ? manifest->metadata : NULL))
+    if (!plan_change(round, &change, dir, manifest ? manifest->metadata : NULL))
         return false;
     if (round->state.job_plan.steps != before.steps)
         store_state_or_warn(round);
@@ -224,20 +224,21 @@ static bool gather_table(struct round *round, const char *path, struct saved_tab
             continue;
         table->parts[found++] = *part;
         if (part->file_count && !saved_file_is_there(path, &part->files[part->file_count - 1]))
-            return refuse(&chore->error,
-                          "server 0 cannot see what another server wrote to %s; the servers need a "
-                          "folder that all of them share",
-                          path);
+            return fail_invalid(
+                &chore->error,
+                "server 0 cannot see what another server wrote to %s; the servers need a "
+                "directory that all of them share",
+                path);
     }
     return saved_table_is_complete(table) ||
-           refuse(&chore->error,
-                  "the servers disagree about table %d; give them all the same tables, "
-                  "and save after its initial values are set",
-                  table->config.id);
+           fail_invalid(&chore->error,
+                        "the servers disagree about table %d; give them all the same tables, "
+                        "and save after its initial values are set",
+                        table->config.id);
 }
 
-/* A save of one table leaves the checkpoint's others in it. So does one to the checkpoint folder,
- * which nobody may have asked for, with those that this job does not have. */
+/* A save of one table leaves the checkpoint's others in it. So does one to the checkpoint
+ * directory, which nobody may have asked for, with those that this job does not have. */
 static bool gather(struct round *round, const struct destination *destination,
                    struct manifest *manifest)
 {
@@ -252,7 +253,7 @@ static bool gather(struct round *round, const struct destination *destination,
         sizeof *manifest->tables);
     for (int i = 0; i < earlier->table_count; i++)
         if (!errand_covers(errand, &earlier->tables[i].config) ||
-            (round->is_to_own_folder &&
+            (round->is_to_own_dir &&
              !config_find_table(round->config, earlier->tables[i].config.id)))
             manifest->tables[manifest->table_count++] = earlier->tables[i];
     for (int i = 0; i < round->config->table_count; i++) {
@@ -280,46 +281,47 @@ static bool spares_checkpoint(const struct round *round, const struct destinatio
     const struct manifest *earlier = &destination->earlier;
     struct error *error = &round->chore->error;
     bool is_partial = !save_is_whole(round->part.mode) || round->part.table != ALL_TABLES;
-    if (is_partial && round->is_to_own_folder)
-        return refuse(error, "the servers resume from %s, so it takes only saves of everything",
-                      destination->path);
+    if (is_partial && round->is_to_own_dir)
+        return fail_invalid(error,
+                            "the servers resume from %s, so it takes only saves of everything",
+                            destination->path);
     if (round->part.table != ALL_TABLES && round->config->table_count > 1 && has_position(round) &&
         text_equal(round->order.path, destination->path))
-        return refuse(error,
-                      "a restart goes on from %s, whose metadata would no longer fit all its "
-                      "tables; save all of them there, or this one to another folder",
-                      destination->path);
+        return fail_invalid(error,
+                            "a restart goes on from %s, whose metadata would no longer fit all its "
+                            "tables; save all of them there, or this one to another directory",
+                            destination->path);
     if (is_partial && destination->is_unreadable)
-        return refuse(
+        return fail_invalid(
             error, "the manifest at %s cannot be read, so only a save of everything may replace it",
             destination->path);
     for (int i = 0; i < earlier->table_count; i++)
         if (save_is_whole(earlier->tables[i].mode) &&
             leaves_rows_out(round, &earlier->tables[i].config))
-            return refuse(
+            return fail_invalid(
                 error,
                 "a save in mode %d leaves rows out, and would replace the whole checkpoint "
-                "at %s; save it to another folder",
+                "at %s; save it to another directory",
                 round->part.mode, destination->path);
     return true;
 }
 
-/* `taken` gets a new claim, on a folder that a restart may have to go back to. */
+/* `taken` gets a new claim, on a directory that a restart may have to go back to. */
 static bool claim_destination(struct round *round, const char *path, struct claim *taken)
 {
     struct ps_server *server = round->chore->server;
     struct error *error = &round->chore->error;
-    struct claim_request request = {.folder = path,
+    struct claim_request request = {.dir = path,
                                     .job = server->job,
-                                    .launcher = server->setup.launcher.folder,
+                                    .launcher = server->setup.launcher.dir,
                                     .takes_over = true};
     struct claim *claims[] = {&server->own_claim, &server->save_claim, taken};
     for (size_t i = 0; i < COUNT_OF(claims); i++)
-        if (claims[i]->folder && text_equal(claims[i]->folder, path))
+        if (claims[i]->dir && text_equal(claims[i]->dir, path))
             return claim_check(claims[i], request, error);
-    if (server->recovery.facts.is_known && !round->is_to_own_folder)
+    if (server->recovery.facts.is_known && !round->is_to_own_dir)
         return claim_take(taken, request, error);
-    if (!round->is_to_own_folder)
+    if (!round->is_to_own_dir)
         claim_remove_stale(path);
     return claim_await_others(request, error);
 }
@@ -330,10 +332,10 @@ static bool can_save_alone(const struct round *round, const struct destination *
     const struct ps_server *server = round->chore->server;
     return (destination->earlier.number && destination->earlier.job == server->job &&
             access(server->recovery.resume_file, F_OK) != 0) ||
-           refuse(&round->chore->error, "the other servers have no save to add to");
+           fail_invalid(&round->chore->error, "the other servers have no save to add to");
 }
 
-/* Keeps the saves in the checkpoint folder that a restart needs. One that does not count leaves
+/* Keeps the saves in the checkpoint directory that a restart needs. One that does not count leaves
  * manifest.json to the script, which may load it by name. */
 static void protect_saves(struct round *round, struct destination *destination,
                           enum save_origin origin)
@@ -373,7 +375,7 @@ static bool record_save(struct round *round, const struct manifest *manifest)
     if (manifest->origin != ORIGIN_SCRIPT)
         return server_store_resume_state(server, NULL, error);
     if (server->places.checkpoints)
-        return store_state(round, round->is_to_own_folder ? manifest->number : 0, error);
+        return store_state(round, round->is_to_own_dir ? manifest->number : 0, error);
     store_state_or_warn(round);
     return true;
 }
@@ -395,7 +397,7 @@ static bool commit(struct round *round, struct destination *destination, struct 
         return false;
     manifest->job = server->job;
     manifest->serial = round->state.serial;
-    if (round->is_to_own_folder)
+    if (round->is_to_own_dir)
         protect_saves(round, destination, manifest->origin);
     return destination_commit(destination, manifest, keep, error);
 }
@@ -405,7 +407,7 @@ static bool save_to(struct round *round, struct destination *destination, int ke
 {
     struct ps_server *server = round->chore->server;
     struct manifest manifest = {.time = clock_wall()};
-    round->part.folder = destination->folder;
+    round->part.dir = destination->dir;
     if ((round->part.is_alone && !can_save_alone(round, destination)) ||
         !spares_checkpoint(round, destination) || !get_all_ready(round) ||
         !gather(round, destination, &manifest) || !is_still_wanted(round) ||
@@ -413,7 +415,7 @@ static bool save_to(struct round *round, struct destination *destination, int ke
         !commit(round, destination, &manifest, keep))
         return false;
     const struct restore_step *last = plan_last_save(&round->state.job_plan);
-    if (taken->folder && last && last->time == manifest.time) {
+    if (taken->dir && last && last->time == manifest.time) {
         claim_release(&server->save_claim, true);
         server->save_claim = *taken;
         *taken = NO_CLAIM;
@@ -432,14 +434,14 @@ static bool save(struct round *round, const char *path)
     struct error *error = &round->chore->error;
     const struct checkpoint_rules *rules = &server->setup.settings->checkpoints;
     struct errand *errand = &round->part;
-    bool is_own = round->is_to_own_folder = text_equal(path, server->places.checkpoints);
+    bool is_own = round->is_to_own_dir = text_equal(path, server->places.checkpoints);
     if (errand->cause != CAUSE_SCRIPT && !is_own)
-        return refuse(error, "the servers save by themselves only to their checkpoint_dir");
+        return fail_invalid(error, "the servers save by themselves only to their checkpoint_dir");
     /* Servers that are stopped together each ask, and one save does for all that had closed. */
     if (errand->closing && server->saved_closings[errand->asker] == errand->closing)
         return true;
     errand->is_incremental |= is_own && rules->incremental;
-    if (!folder_make(path, 0777))
+    if (!dir_make(path, 0777))
         return fail_to_write(path, error);
     struct claim taken = NO_CLAIM;
     if (!claim_destination(round, path, &taken))
@@ -454,7 +456,7 @@ static bool save(struct round *round, const char *path)
 }
 
 /* A job's last save replaces the script's as manifest.json before the job is known to have
- * finished. If it had not, a script that loads the folder wants its own. */
+ * finished. If it had not, a script that loads the directory wants its own. */
 static bool read_manifest_to_load(struct round *round, struct manifest *manifest, const char *path)
 {
     struct chore *chore = round->chore;
@@ -473,18 +475,16 @@ static bool load(struct round *round, const char *path)
 {
     struct manifest manifest;
     int pin = checkpoint_pin(path);
-    bool is_good = read_manifest_to_load(round, &manifest, path);
+    bool ok = read_manifest_to_load(round, &manifest, path);
     round->part.checksum = manifest.checksum;
-    is_good = is_good &&
-              change_tables(round, round->part.merges ? RESTORE_MERGE : RESTORE_LOAD, &manifest);
-    for (int i = 0; is_good && !round->part.merges && i < manifest.table_count; i++)
+    ok = ok && change_tables(round, round->part.merges ? RESTORE_MERGE : RESTORE_LOAD, &manifest);
+    for (int i = 0; ok && !round->part.merges && i < manifest.table_count; i++)
         if (manifest.tables[i].mode == SAVE_DELTA &&
             errand_covers(&round->part, &manifest.tables[i].config))
-            say(SAY_WARNING,
-                "table %d now has only the rows of a delta; merge one to keep the others",
-                manifest.tables[i].config.id);
+            log_warning("table %d now has only the rows of a delta; merge one to keep the others",
+                        manifest.tables[i].config.id);
     checkpoint_unpin(pin);
-    return is_good;
+    return ok;
 }
 
 static bool lead(struct round *round)
@@ -492,11 +492,11 @@ static bool lead(struct round *round)
     struct chore *chore = round->chore;
     const struct errand *errand = &round->part;
     if (errand->table != ALL_TABLES && !config_find_table(round->config, errand->table))
-        return refuse(&chore->error, "the servers have no table %d", errand->table);
+        return fail_invalid(&chore->error, "the servers have no table %d", errand->table);
     if (errand->asker >= chore->server->setup.servers.count)
-        return refuse(&chore->error, "the job has no server %d", errand->asker);
+        return fail_invalid(&chore->error, "the job has no server %d", errand->asker);
     if (errand->metadata && errand->table != ALL_TABLES)
-        return refuse(&chore->error, "only a save of all tables can have metadata");
+        return fail_invalid(&chore->error, "only a save of all tables can have metadata");
     if (errand->metadata && !metadata_check(errand->metadata, &chore->error))
         return false;
     if (!resume_parse(&round->state, &chore->arena, round->order.state, "the resume state",

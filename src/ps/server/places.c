@@ -13,8 +13,8 @@ static bool is_remote(const char *path, struct error *error)
 {
     if (!text_starts(path, "hdfs:") && !text_starts(path, "afs:") && !strstr(path, "://"))
         return false;
-    error_set(error, STATUS_USAGE,
-              "%s is no local folder; mount it, or copy checkpoints there afterwards", path);
+    error_set(error, ERROR_INVALID,
+              "%s is no local directory; mount it, or copy checkpoints there afterwards", path);
     return true;
 }
 
@@ -45,7 +45,7 @@ static bool find_place(const char **place, struct arena *arena, const char *path
     if (is_remote(path, error))
         return false;
     *place = follow(arena, path);
-    return *place || refuse(error, "cannot use the folder %s: %s", path, strerror(errno));
+    return *place || fail_invalid(error, "cannot use the directory %s: %s", path, strerror(errno));
 }
 
 static const char *from_root(const struct places *places, struct arena *arena, const char *path)
@@ -56,7 +56,7 @@ static const char *from_root(const struct places *places, struct arena *arena, c
 bool places_find(struct places *places, struct arena *arena, const struct ps_settings *settings,
                  struct error *error)
 {
-    const char *checkpoints = settings->checkpoints.folder;
+    const char *checkpoints = settings->checkpoints.dir;
     *places = (struct places){0};
     return find_place(&places->root, arena, settings->root, error) &&
            (!checkpoints || (!is_remote(checkpoints, error) &&
@@ -64,10 +64,10 @@ bool places_find(struct places *places, struct arena *arena, const struct ps_set
                                         from_root(places, arena, checkpoints), error)));
 }
 
-static bool is_within(const char *path, const char *folder)
+static bool is_within(const char *path, const char *dir)
 {
-    return folder && (text_equal(folder, "/") ||
-                      (text_starts(path, folder) && strchr("/", path[strlen(folder)])));
+    return dir &&
+           (text_equal(dir, "/") || (text_starts(path, dir) && strchr("/", path[strlen(dir)])));
 }
 
 const char *places_resolve(const struct places *places, struct arena *arena, const char *path,
@@ -75,14 +75,14 @@ const char *places_resolve(const struct places *places, struct arena *arena, con
 {
     const char *place = NULL;
     if (!path && !places->checkpoints)
-        error_set(error, STATUS_USAGE, "give a path, or give the servers a checkpoint_dir");
+        error_set(error, ERROR_INVALID, "give a path, or give the servers a checkpoint_dir");
     if (!path)
         return places->checkpoints;
     if (is_remote(path, error) || !find_place(&place, arena, from_root(places, arena, path), error))
         return NULL;
     if (is_within(place, places->root) || is_within(place, places->checkpoints))
         return place;
-    error_set(error, STATUS_USAGE,
+    error_set(error, ERROR_INVALID,
               "%s is outside the servers' root, %s; to allow it, start them with another \"root\" "
               "in opt_info",
               place, places->root);

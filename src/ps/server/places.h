@@ -13,7 +13,7 @@ bool places_find(struct places *places, struct arena *arena, const struct ps_set
                  struct error *error);
 
 /* Where a client's path leads, or NULL if that is outside both. NULL asks for the checkpoint
- * folder. */
+ * directory. */
 const char *places_resolve(const struct places *places, struct arena *arena, const char *path,
                            struct error *error);
 

@@ -1,6 +1,6 @@
 #include "ps/server/recovery.h"
 
-#include "base/say.h"
+#include "base/log.h"
 
 #include <sodium.h>
 
@@ -39,7 +39,7 @@ static bool restarts_alone(const struct recovery *recovery)
 static bool counts_last_save(const struct recovery *recovery)
 {
     const struct checkpoint_rules *rules = &recovery->setup->settings->checkpoints;
-    return rules->folder && (recovery->anchor == ANCHOR_NONE || rules->resume == RESUME_LATEST);
+    return rules->dir && (recovery->anchor == ANCHOR_NONE || rules->resume == RESUME_LATEST);
 }
 
 static bool ask_with_lock(struct recovery *recovery, bool (*question)(const struct recovery *))
@@ -63,19 +63,19 @@ bool recovery_counts_last_save(struct recovery *recovery)
 static json_t *describe_state(const struct recovery *recovery)
 {
     const struct checkpoint_rules *rules = &recovery->setup->settings->checkpoints;
-    bool is_file_needless_after_success = !rules->folder || recovery->is_unconfirmed;
+    bool is_file_needless_after_success = !rules->dir || recovery->is_unconfirmed;
     /* A script that has only loaded would lose all of its training. */
     bool keeps_updates_on_stop =
-        counts_last_save(recovery) || (rules->folder && recovery->anchor == ANCHOR_SAVE);
+        counts_last_save(recovery) || (rules->dir && recovery->anchor == ANCHOR_SAVE);
     return json_pack(
         "{sb so sf sf sb sb sb sb sb si so so}", "restarts_alone", restarts_alone(recovery),
         "checkpoint", json_text(recovery->checkpoint), "since", recovery->since, "saved_at",
         recovery->saved_at, "has_updates", recovery->version > recovery->plan_version,
         "saves_on_stop", keeps_updates_on_stop, "owes_last_save",
-        rules->folder && recovery->has_had_client && !recovery->has_last_save, "is_closed",
+        rules->dir && recovery->has_had_client && !recovery->has_last_save, "is_closed",
         recovery->closing != 0, "restart_needs_last_save",
         counts_last_save(recovery) && !rules->interval, "failed_saves", recovery->failed_saves,
-        "save_error", json_text(recovery->save_error.status ? recovery->save_error.message : NULL),
+        "save_error", json_text(recovery->save_error.kind ? recovery->save_error.message : NULL),
         "resume_file", json_text(is_file_needless_after_success ? recovery->resume_file : NULL));
 }
 
@@ -173,7 +173,7 @@ void recovery_advance(struct recovery *recovery, const struct recovery_point *po
     }
     if (point->checkpoint && point->is_saved) {
         recovery->saved_at = point->report.time;
-        recovery->save_error.status = 0;
+        recovery->save_error.kind = 0;
     }
     if (!point->report.has_updates)
         recovery->plan_version = point->version;
@@ -211,7 +211,7 @@ void recovery_note_failed_save(struct recovery *recovery, const struct error *er
 {
     struct arena arena = {0};
     pthread_mutex_lock(&recovery->lock);
-    bool is_news = !recovery->save_error.status ||
+    bool is_news = !recovery->save_error.kind ||
                    clock_now() - recovery->save_error_told_at >= REMINDER_INTERVAL;
     if (is_news)
         recovery->save_error_told_at = clock_now();
@@ -237,7 +237,7 @@ void recovery_note_failed_save(struct recovery *recovery, const struct error *er
 void recovery_announce(struct recovery *recovery, const char *text, const char *event,
                        json_t *fields)
 {
-    say(SAY_INFO, "%s", text);
+    log_info("%s", text);
     report(recovery,
            json_pack("{so ss so}", "text", json_text(text), "event", event, "fields", fields));
 }

@@ -13,7 +13,7 @@ struct recovery {
     struct job_facts facts;  /* as they were at the start */
     const char *resume_file; /* that holds the resume state for a later launcher, or NULL */
     uint64_t run;
-    struct table_version ancestors[MOST_ANCESTORS];
+    struct table_version ancestors[MAX_ANCESTORS];
     uint32_t ancestor_count;
 
     /* A change is counted under its shard's lock, once it is made and before it is acknowledged. */
@@ -63,7 +63,7 @@ struct recovery_point {
     struct resume_report
         report;             /* `has_updates` is false if the tables are now as the plan has it */
     uint64_t version;       /* that it has made of the tables */
-    const char *checkpoint; /* the folder, if it has all that they held; or NULL */
+    const char *checkpoint; /* the directory, if it has all that they held; or NULL */
     bool is_saved;          /* there, and not loaded */
     bool is_last;
 };

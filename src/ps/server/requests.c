@@ -35,7 +35,7 @@ static struct dense_part *part_of(const struct call *call)
 static bool refuse_shape(const struct call *call)
 {
     struct arena arena = {0};
-    error_set(call->error, STATUS_USAGE,
+    error_set(call->error, ERROR_INVALID,
               "its table %d is %s, and does not suit a request of width %u; give servers and "
               "workers the same tables",
               call->table->id, table_summary(&arena, call->table), call->request->size);
@@ -46,7 +46,8 @@ static bool refuse_shape(const struct call *call)
 static bool check_gradients(const struct call *call, const float *values, size_t count)
 {
     return all_finite(values, count) ||
-           refuse(call->error, "a push to table %d holds a NaN or an infinity", call->table->id);
+           fail_invalid(call->error, "a push to table %d holds a NaN or an infinity",
+                        call->table->id);
 }
 
 void store_release(struct store *store, struct reservation *reservation)
@@ -117,7 +118,7 @@ static bool serve_rows(struct call *call)
     size_t floats = count * (sends ? table_push_width : table_pull_width)(call->table);
     size_t bytes = floats * sizeof(float);
     if (kind == TABLE_DENSE || (kind == TABLE_CTR && request->operation == OPERATION_ADD) ||
-        request->size != table_pull_width(call->table) || bytes > LARGEST_PAYLOAD ||
+        request->size != table_pull_width(call->table) || bytes > MAX_PAYLOAD ||
         request->length != count * sizeof *keys + (sends ? bytes : 0))
         return refuse_shape(call);
     if (sends) {
@@ -146,13 +147,14 @@ static bool check_dense_size(const struct call *call)
 {
     size_t size = dense_size(call);
     if (size == 0 && call->request->operation < OPERATION_DENSE_SET)
-        return refuse(call->error, "dense table %d has no size yet; set its initial values first",
-                      call->table->id);
-    if (size == 0 && (call->request->size == 0 || call->request->size > LARGEST_DENSE_SIZE))
-        return refuse(call->error, "a dense table has from 1 to %d elements", LARGEST_DENSE_SIZE);
+        return fail_invalid(call->error,
+                            "dense table %d has no size yet; set its initial values first",
+                            call->table->id);
+    if (size == 0 && (call->request->size == 0 || call->request->size > MAX_DENSE_SIZE))
+        return fail_invalid(call->error, "a dense table has from 1 to %d elements", MAX_DENSE_SIZE);
     return size == 0 || size == call->request->size ||
-           refuse(call->error, "dense table %d has %zu elements, not %u", call->table->id, size,
-                  call->request->size);
+           fail_invalid(call->error, "dense table %d has %zu elements, not %u", call->table->id,
+                        size, call->request->size);
 }
 
 static void change_elements(const struct call *call)
@@ -228,12 +230,12 @@ bool store_serve(struct store *store, struct reservation *reservation, const str
         return true;
     }
     if (!table)
-        return refuse(error, "it has no table %u; give servers and workers the same tables",
-                      request->table);
+        return fail_invalid(error, "it has no table %u; give servers and workers the same tables",
+                            request->table);
     if (operation == OPERATION_RESERVE)
         return serve_reservation(&call);
     if (operation < OPERATION_PULL || operation > OPERATION_STATISTICS)
-        return refuse(error, "it knows no operation %u", operation);
+        return fail_invalid(error, "it knows no operation %u", operation);
     bool served = operation <= OPERATION_ADD                ? serve_rows(&call)
                   : operation <= OPERATION_DENSE_INITIALISE ? serve_elements(&call)
                                                             : serve_statistics(&call);

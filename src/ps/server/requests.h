@@ -12,7 +12,7 @@ struct reservation {
     size_t rows;
 };
 
-/* Writes the answer's payload, of up to LARGEST_PAYLOAD, and its length. A request that is refused
+/* Writes the answer's payload, of up to MAX_PAYLOAD, and its length. A request that is refused
  * has changed nothing. `reservation` is the client's. */
 bool store_serve(struct store *store, struct reservation *reservation, const struct header *request,
                  const void *payload, void *answer, uint32_t *length, struct error *error);

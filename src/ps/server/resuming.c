@@ -1,8 +1,8 @@
 /* Where a server's tables come from when it starts.
  *
  * The resume state reaches it in two ways: from the launchers, within a job; and from the disk, as
- * resume.json in the checkpoint folder, or as that folder's last save where there is no such file.
- * Every server has the same two, and so makes the same choice. */
+ * resume.json in the checkpoint directory, or as that directory's last save where there is no such
+ * file. Every server has the same two, and so makes the same choice. */
 #include "base/files.h"
 #include "base/text.h"
 #include "ps/checkpoint/destination.h"
@@ -28,7 +28,7 @@ struct resumption {
     struct arena arena;
     struct error *error;
 
-    struct manifest last; /* in the checkpoint folder; with no number if there is none */
+    struct manifest last; /* in the checkpoint directory; with no number if there is none */
     struct strlist kept;  /* the other manifests there */
     struct resume_state state;
     bool is_from_file, is_from_launcher;
@@ -58,17 +58,17 @@ bool server_store_resume_state(const struct ps_server *server, const char *text,
     const char *path = server->recovery.resume_file;
     if (!path)
         return true;
-    char folder[PATH_MAX];
-    snprintf(folder, sizeof folder, "%.*s/", (int)(strrchr(path, '/') - path), path);
+    char dir[PATH_MAX];
+    snprintf(dir, sizeof dir, "%.*s/", (int)(strrchr(path, '/') - path), path);
     if (!text) {
         if (unlink(path) == 0)
-            return folder_sync(folder, error);
+            return dir_sync(dir, error);
         return errno == ENOENT || fail_to_write(path, error);
     }
     struct arena arena = {0};
     struct saved_file draft = {.name = arena_printf(&arena, "%s.new", strrchr(path, '/') + 1)};
     const char *draft_path = arena_printf(&arena, "%s.new", path);
-    struct file_writer *writer = file_writer_new(folder, &draft);
+    struct file_writer *writer = file_writer_new(dir, &draft);
     bool is_stored =
         file_writer_finish(writer, file_writer_add(writer, text, strlen(text), error), error);
     if (is_stored && rename(draft_path, path) != 0)
@@ -76,25 +76,25 @@ bool server_store_resume_state(const struct ps_server *server, const char *text,
     if (!is_stored)
         unlink(draft_path);
     arena_free(&arena);
-    return is_stored && folder_sync(folder, error);
+    return is_stored && dir_sync(dir, error);
 }
 
-static struct claim_request claim_on(const struct ps_server *server, const char *folder)
+static struct claim_request claim_on(const struct ps_server *server, const char *dir)
 {
     return (struct claim_request){
-        .folder = folder,
+        .dir = dir,
         .job = server->job,
-        .launcher = server->recovery.facts.is_known ? server->setup.launcher.folder : NULL,
+        .launcher = server->recovery.facts.is_known ? server->setup.launcher.dir : NULL,
         .takes_over = server->recovery.facts.is_known,
         .patience = clock_earlier(TIME_TO_LEAVE, server->setup.settings->timeout)};
 }
 
-/* The other servers wait too, or they could read the folder before another job's last save. */
-static bool claim_own_folder(struct ps_server *server, struct error *error)
+/* The other servers wait too, or they could read the directory before another job's last save. */
+static bool claim_own_dir(struct ps_server *server, struct error *error)
 {
     const char *own = server->places.checkpoints;
-    if (!folder_make(own, 0777) || access(own, W_OK | X_OK) != 0)
-        return refuse(error, "cannot keep checkpoints in %s: %s", own, strerror(errno));
+    if (!dir_make(own, 0777) || access(own, W_OK | X_OK) != 0)
+        return fail_invalid(error, "cannot keep checkpoints in %s: %s", own, strerror(errno));
     if (server->setup.index == 0)
         return claim_take(&server->own_claim, claim_on(server, own), error);
     return claim_await_others(claim_on(server, own), error);
@@ -121,7 +121,7 @@ static bool fail_with_way_out(struct resumption *resumption, const struct error 
     const struct strlist *kept = &resumption->kept;
     const char *way_out = "";
     if (resumption->is_from_file && server->places.checkpoints)
-        way_out = arena_printf(arena, "; to go on from what that folder has instead, remove %s",
+        way_out = arena_printf(arena, "; to go on from what that directory has instead, remove %s",
                                server->recovery.resume_file);
     else if (!server->places.checkpoints)
         way_out = "; if the script loads its tables itself, give opt_info \"resume\": \"none\"";
@@ -129,7 +129,7 @@ static bool fail_with_way_out(struct resumption *resumption, const struct error 
         way_out =
             arena_printf(arena, "; to go on from an earlier save, copy %s over " MANIFEST_NAME,
                          kept->items[kept->count - 1]);
-    return fail(resumption->error, problem->status, "%s%s", problem->message, way_out);
+    return fail(resumption->error, problem->kind, "%s%s", problem->message, way_out);
 }
 
 static bool read_resume_file(struct resumption *resumption)
@@ -141,7 +141,7 @@ static bool read_resume_file(struct resumption *resumption)
     if (!path || !is_for_this_start)
         return true;
     errno = EFBIG;
-    const char *text = file_read(&resumption->arena, path, LONGEST_RESUME_STATE);
+    const char *text = file_read(&resumption->arena, path, MAX_RESUME_STATE);
     if (!text)
         return errno == ENOENT || fail_to_read(path, resumption->error);
     struct error problem;
@@ -150,7 +150,8 @@ static bool read_resume_file(struct resumption *resumption)
            fail_with_way_out(resumption, &problem);
 }
 
-/* As when a script that does not know the folder has saved there, or a user has copied a save in.
+/* As when a script that does not know the directory has saved there, or a user has copied a save
+ * in.
  */
 static bool has_newer_save_than_file(const struct resumption *resumption)
 {
@@ -207,10 +208,10 @@ static bool take_launchers_state(struct resumption *resumption)
                       "the launcher's resume state", resumption->error))
         return false;
     if (last->number && last->job != server->job && last->time != told.first_time)
-        return refuse(resumption->error,
-                      "another job has saved to %s since this one began; give each its own "
-                      "checkpoint_dir",
-                      server->places.checkpoints);
+        return fail_invalid(resumption->error,
+                            "another job has saved to %s since this one began; give each its own "
+                            "checkpoint_dir",
+                            server->places.checkpoints);
     if (resumption->state.job != server->job || resumption->state.serial <= told.serial) {
         resumption->state = told;
         /* In a job's first attempt, it is only what a quicker server has read from the disk. */
@@ -230,7 +231,7 @@ static bool choose_state(struct resumption *resumption)
     if (rule == RESUME_NONE)
         return true;
     if (facts->is_unreachable && server->setup.has_predecessor && !server->places.checkpoints)
-        return fail(resumption->error, STATUS_INTERNAL,
+        return fail(resumption->error, ERROR_FAILED,
                     "server %d cannot ask its launcher which save to go on from; let it reach the "
                     "launcher's TMPDIR, or give it a checkpoint_dir",
                     server->setup.index);
@@ -260,27 +261,27 @@ static bool is_successor_of(const struct manifest *manifest, const struct restor
            (manifest->origin == ORIGIN_SCRIPT || manifest->origin == ORIGIN_AUTOMATIC);
 }
 
-static bool find_save(struct resumption *resumption, const char *folder,
+static bool find_save(struct resumption *resumption, const char *dir,
                       const struct restore_step *step, struct error *problem)
 {
     struct arena *arena = &resumption->arena;
     struct manifest *found = &resumption->loaded;
     struct manifest last;
-    enum manifest_state state = manifest_read(&last, arena, folder, problem);
-    bool is_good = state == MANIFEST_GOOD;
-    if (!(is_good && is_save_of(&last, step)) &&
-        manifest_read(found, arena, destination_kept_path(arena, folder, step->number),
+    enum manifest_state state = manifest_read(&last, arena, dir, problem);
+    bool ok = state == MANIFEST_GOOD;
+    if (!(ok && is_save_of(&last, step)) &&
+        manifest_read(found, arena, destination_kept_path(arena, dir, step->number),
                       &(struct error){0}) == MANIFEST_GOOD &&
         is_save_of(found, step))
         return true;
     *found = last;
-    if (is_good && (is_save_of(&last, step) || is_successor_of(&last, step, resumption->state.job)))
+    if (ok && (is_save_of(&last, step) || is_successor_of(&last, step, resumption->state.job)))
         return true;
-    if (!is_good && state != MANIFEST_ABSENT)
+    if (!ok && state != MANIFEST_ABSENT)
         return false;
-    return fail(problem, STATUS_INTERNAL, "the tables are to go on from save %d at %s, which is %s",
-                step->number, folder,
-                is_good ? "no longer there: another has taken its place" : "not there");
+    return fail(problem, ERROR_FAILED, "the tables are to go on from save %d at %s, which is %s",
+                step->number, dir,
+                ok ? "no longer there: another has taken its place" : "not there");
 }
 
 static bool take_bytes(void *context, const char *bytes, size_t length, size_t *taken,
@@ -303,14 +304,14 @@ static bool take_over(struct resumption *resumption, struct error *problem)
         struct buffer bytes = {0};
         if (!text_ends(file->name, ending))
             continue;
-        bool is_good =
-            file_read_saved(manifest->folder, file,
+        bool ok =
+            file_read_saved(manifest->dir, file,
                             (struct file_reader){.take = take_bytes, .context = &bytes}, problem);
-        if (is_good && !handover_read(&bytes, &server->recovery, server->stores, server->records))
-            is_good = fail(problem, STATUS_INTERNAL, "%s/%s does not suit these tables",
-                           manifest->folder, file->name);
+        if (ok && !handover_read(&bytes, &server->recovery, server->stores, server->records))
+            ok = fail(problem, ERROR_FAILED, "%s/%s does not suit these tables", manifest->dir,
+                      file->name);
         buffer_free(&bytes);
-        return is_good;
+        return ok;
     }
     return true;
 }
@@ -319,11 +320,11 @@ static bool load_step(struct resumption *resumption, struct restore_step *step,
                       struct error *problem)
 {
     struct ps_server *server = resumption->server;
-    const char *folder = places_resolve(&server->places, &resumption->arena, step->path, problem);
-    if (!folder)
+    const char *dir = places_resolve(&server->places, &resumption->arena, step->path, problem);
+    if (!dir)
         return false;
-    int pin = checkpoint_pin(folder);
-    bool is_loaded = find_save(resumption, folder, step, problem) &&
+    int pin = checkpoint_pin(dir);
+    bool is_loaded = find_save(resumption, dir, step, problem) &&
                      restore_by_step(server, step, &resumption->loaded, problem);
     bool is_whole = restore_loads_all(step);
     bool outlived = server->recovery.facts.is_alone || server->setup.kind == SERVER_STANDS_ALONE;
@@ -349,7 +350,7 @@ static bool follow_plan(struct resumption *resumption)
     const struct restore_plan *plan = is_alone ? &state->server_plan : &state->job_plan;
     struct error problem;
     if (plan->count == 0 && state->has_partial_save && !server->places.checkpoints) {
-        error_set(&problem, STATUS_USAGE,
+        error_set(&problem, ERROR_INVALID,
                   "the tables cannot go on from the script's saves, which are all in mode 1 or 2 "
                   "and leave rows out; save in mode 0 too");
         return fail_with_way_out(resumption, &problem);
@@ -366,7 +367,7 @@ static bool follow_plan(struct resumption *resumption)
     if (server->setup.index > 0 || !server->recovery.facts.is_known || !last || !last->is_saved ||
         !last->path)
         return true;
-    return claim_take(&server->save_claim, claim_on(server, resumption->position.folder),
+    return claim_take(&server->save_claim, claim_on(server, resumption->position.dir),
                       resumption->error);
 }
 
@@ -384,7 +385,7 @@ static void announce(struct resumption *resumption)
                             loaded->origin == ORIGIN_SCRIPT    ? "the script's "
                             : loaded->origin == ORIGIN_UNKNOWN ? ""
                                                                : "the automatic ",
-                            loaded->number, loaded->folder);
+                            loaded->number, loaded->dir);
     if (resumption->steps > 1)
         text = arena_printf(arena, "%s, as one of %d saves, loads and changes that are done again",
                             text, resumption->steps);
@@ -393,10 +394,10 @@ static void announce(struct resumption *resumption)
         text = arena_printf(arena,
                             "%s, and not from the later automatic save %d in %s, which "
                             "\"resume\": \"latest\" would take",
-                            text, later.number, later.folder);
+                            text, later.number, later.dir);
     recovery_announce(
         &server->recovery, text, "tables_resumed",
-        json_pack("{so so so}", "checkpoint", json_text(loaded->folder), "save",
+        json_pack("{so so so}", "checkpoint", json_text(loaded->dir), "save",
                   loaded->number ? json_integer(loaded->number) : json_null(), "origin",
                   json_text(loaded->number ? save_origin_name(loaded->origin) : NULL)));
 }
@@ -423,16 +424,16 @@ static void record_start(struct resumption *resumption)
         recovery->version = 1;
     struct resume_report report = {.state = resume_format(&resumption->state, &resumption->arena),
                                    .serial = resumption->state.serial,
-                                   .path = is_blank(loaded) ? NULL : loaded->folder,
+                                   .path = is_blank(loaded) ? NULL : loaded->dir,
                                    .metadata = resumption->metadata};
     recovery_advance(recovery,
-                     &(struct recovery_point){.report = report, .checkpoint = loaded->folder});
+                     &(struct recovery_point){.report = report, .checkpoint = loaded->dir});
 }
 
 bool server_resume(struct ps_server *server, struct error *error)
 {
     const char *own = server->places.checkpoints;
-    if (own && !claim_own_folder(server, error))
+    if (own && !claim_own_dir(server, error))
         return false;
     server->recovery.resume_file = find_resume_file(server);
     struct resumption resumption = {.server = server, .error = error};

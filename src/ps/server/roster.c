@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 enum {
-    LONGEST_LIST = 200
+    MAX_LIST = 200
 };
 
 struct seat {
@@ -78,8 +78,8 @@ bool roster_has_present_worker(const struct roster *roster)
 static bool find_room(struct roster *roster, const struct standing *standing, struct error *error)
 {
     if (standing->index >= (standing->is_server ? roster->servers : standing->workers))
-        return refuse(error, "the job has no %s %d", standing->is_server ? "server" : "worker",
-                      standing->index);
+        return fail_invalid(error, "the job has no %s %d",
+                            standing->is_server ? "server" : "worker", standing->index);
     if (standing->is_server)
         return true;
     if (standing->workers == worker_count(roster)) {
@@ -91,7 +91,7 @@ static bool find_room(struct roster *roster, const struct standing *standing, st
             return true;
     }
     if (roster_has_present_worker(roster))
-        return refuse(
+        return fail_invalid(
             error,
             "the servers have %d workers already, and cannot take another as worker %d of %d",
             worker_count(roster), standing->index, standing->workers);
@@ -131,7 +131,7 @@ int roster_hear(struct roster *roster, const struct standing *standing, millis n
     bool is_same = seat->is_known && seat->standing.identity == standing->identity;
     /* Its barriers would open at once, and its collective saves seem done. */
     if (is_same && seat->is_left_behind) {
-        error_set(error, STATUS_TIMED_OUT,
+        error_set(error, ERROR_TIMED_OUT,
                   "worker %d lost its connection to server 0 for over %g s, and the others have "
                   "gone on without it; check the network, and start the job again",
                   standing->index, clock_seconds(ABSENCE_GRACE));
@@ -214,8 +214,8 @@ static void compare_calls(const struct roster *roster, struct passage *opening, 
 {
     const char *first = roster->seats[roster->servers + opening->leader].standing.call;
     const char *own = roster->seats[roster->servers + worker].standing.call;
-    if (!opening->news.status && !text_equal(first, own))
-        error_set(&opening->news, STATUS_USAGE,
+    if (!opening->news.kind && !text_equal(first, own))
+        error_set(&opening->news, ERROR_INVALID,
                   "worker %d has called %s, and worker %d %s; every worker must make the same "
                   "collective calls in the same order",
                   opening->leader, *first ? first : "nothing", worker, *own ? own : "nothing");
@@ -238,7 +238,7 @@ static void open_barrier(struct roster *roster, enum barrier kind)
         seat->passed_ticket = seat->standing.ticket;
         if (worker >= 0 && opening->takers++ == 0)
             opening->leader = worker;
-        if (!opening->news.status)
+        if (!opening->news.kind)
             opening->news = seat->standing.news;
         if (worker >= 0)
             compare_calls(roster, opening, worker);
@@ -267,7 +267,7 @@ static void name_missing(const struct roster *roster, enum barrier kind, bool ar
     const char *list = ranges_tidy(&arena, buffer_finish(&numbers, &arena));
     if (count > 0)
         buffer_printf(names, "%s%s%s %.*s", names->length ? " and " : "",
-                      are_servers ? "server" : "worker", count > 1 ? "s" : "", LONGEST_LIST, list);
+                      are_servers ? "server" : "worker", count > 1 ? "s" : "", MAX_LIST, list);
     arena_free(&arena);
 }
 

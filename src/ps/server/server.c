@@ -40,7 +40,7 @@ static struct wire_welcome make_welcome(const struct ps_server *server,
 
 static void send_welcome(struct connection *connection, const struct wire_welcome *welcome)
 {
-    size_t unused = (MOST_ANCESTORS - welcome->ancestor_count) * sizeof *welcome->ancestors;
+    size_t unused = (MAX_ANCESTORS - welcome->ancestor_count) * sizeof *welcome->ancestors;
     connection_send(connection, (struct frame){(const char *)welcome, sizeof *welcome - unused});
 }
 
@@ -91,7 +91,7 @@ static void admit(void *context, struct connection *connection, struct frame fir
 static void close_doors(void *context)
 {
     struct ps_server *server = context;
-    gate_close(server->gate);
+    listener_close(server->gate);
     desk_close(server->desk);
     uv_close((uv_handle_t *)&server->stop, NULL);
 }
@@ -161,10 +161,9 @@ static bool open_doors(struct ps_server *server)
     uv_async_init(&server->loop, &server->stop, on_stop);
     server->stop.data = server;
     server->desk = desk_open(server);
-    server->gate =
-        gate_open((struct gate_setup){&server->loop, server->setup.listener, &server->token,
-                                      LARGEST_CONTROL_REQUEST, admit, server});
-    if (thread_start(&server->thread, take_connections, server))
+    server->gate = listener_open((struct listener_config){
+        &server->loop, server->setup.listener, &server->token, MAX_CONTROL_REQUEST, admit, server});
+    if (thread_create(&server->thread, take_connections, server))
         return true;
     close_doors(server);
     take_connections(server);
@@ -180,8 +179,8 @@ static bool start_threads(struct ps_server *server)
         if (!server->keepers[i])
             return false;
     }
-    server->leading = queue_start();
-    server->helping = queue_start();
+    server->leading = work_queue_start();
+    server->helping = work_queue_start();
     return server->leading && server->helping;
 }
 
@@ -189,8 +188,8 @@ static void destroy(struct ps_server *server)
 {
     close(server->setup.listener);
     server->is_stopping = true;
-    queue_stop(server->leading);
-    queue_stop(server->helping);
+    work_queue_stop(server->leading);
+    work_queue_stop(server->helping);
     for (int i = 0; i < server->setup.shards; i++) {
         if (server->keepers[i])
             keeper_stop(server->keepers[i]);
@@ -220,8 +219,7 @@ struct ps_server *ps_server_new(const struct ps_server_setup *setup, struct erro
     make_stores(server);
     if (places_find(&server->places, &server->arena, setup->settings, error) &&
         server_resume(server, error) &&
-        (start_threads(server) ||
-         fail(error, STATUS_INTERNAL, "cannot start the server's threads")))
+        (start_threads(server) || fail(error, ERROR_FAILED, "cannot start the server's threads")))
         return server;
     destroy(server);
     return NULL;
@@ -239,7 +237,7 @@ bool ps_server_open(struct ps_server *server, struct error *error)
                 server->setup.index == 0 && facts->watches_workers ? desk_take_facts : NULL,
             .context = server->desk});
     return (server->is_open && (server->figures || !facts->is_known)) ||
-           fail(error, STATUS_INTERNAL, "cannot start the server's threads");
+           fail(error, ERROR_FAILED, "cannot start the server's threads");
 }
 
 void ps_server_stop(struct ps_server *server, millis grace)

@@ -23,7 +23,8 @@ struct ps_server_setup {
     enum server_kind kind;
     struct launcher_address launcher;
     bool has_predecessor; /* in this job, which may also have lost or gained a node */
-    /* In the launcher's folder, for an embedded server, which the launcher does not know; or NULL.
+    /* In the launcher's directory, for an embedded server, which the launcher does not know; or
+     * NULL.
      */
     const char *resume_file;
 };
@@ -36,7 +37,7 @@ bool ps_server_open(struct ps_server *server, struct error *error);
 /* First gives the other processes up to `grace` to hang up. Takes NULL too. */
 void ps_server_stop(struct ps_server *server, millis grace);
 
-/* In a forked child, closes its copies of the locks on folders. Takes NULL too. */
+/* In a forked child, closes its copies of the locks on directories. Takes NULL too. */
 void ps_server_close_after_fork(struct ps_server *server);
 
 struct resume_report ps_server_describe(struct ps_server *server, struct arena *arena);

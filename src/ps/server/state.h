@@ -1,8 +1,8 @@
 /* What the files of a server share. */
 #pragma once
 
-#include "base/net/gate.h"
-#include "base/queue.h"
+#include "base/net/listener.h"
+#include "base/work_queue.h"
 #include "ps/checkpoint/manifest.h"
 #include "ps/server/claim.h"
 #include "ps/server/figures.h"
@@ -18,16 +18,16 @@ struct ps_server {
     struct token token;
     struct places places;
     uint64_t job;
-    /* Server 0's, on the checkpoint folder and on that of the script's last save elsewhere. */
+    /* Server 0's, on the checkpoint directory and on that of the script's last save elsewhere. */
     struct claim own_claim, save_claim;
     struct recovery recovery;
     struct figures *figures;
     struct store *stores;
     struct buffer *records; /* by shard: an earlier server's, until the keepers start */
-    struct keeper *keepers[MOST_SHARDS];
+    struct keeper *keepers[MAX_SHARDS];
 
     /* Errands for all servers, and this server's parts of them. Server 0 waits for its own part. */
-    struct queue *leading, *helping;
+    struct work_queue *leading, *helping;
     atomic_bool is_hurried, is_stopping, has_timed_save;
     atomic_int urgent_saves;  /* in the queue */
     uint64_t *saved_closings; /* by server: what the last save that this one led has covered */
@@ -38,7 +38,7 @@ struct ps_server {
     uv_loop_t loop;
     uv_async_t stop;
     _Atomic millis grace;
-    struct gate *gate;
+    struct listener *gate;
     struct desk *desk;
 };
 
@@ -73,9 +73,9 @@ void help_with_errand(struct chore *chore);
 /* Does a step of a plan on this server. `manifest` is that of a load or a merge. */
 bool restore_by_step(struct ps_server *server, const struct restore_step *step,
                      const struct manifest *manifest, struct error *error);
-/* Whether saves have a handover, and its name within a save's folder. */
+/* Whether saves have a handover, and its name within a save's directory. */
 bool server_hands_over(const struct ps_server *server);
-const char *handover_name(struct arena *arena, const char *folder, size_t server, size_t servers);
+const char *handover_name(struct arena *arena, const char *dir, size_t server, size_t servers);
 
 /* resuming.c: chooses the saves that the tables go on from, and loads them. */
 bool server_resume(struct ps_server *server, struct error *error);

@@ -123,7 +123,7 @@ bool batch_sort(struct batch *batch, const uint64_t *keys, size_t count, struct 
     if (is_sorted_already(batch, keys, count))
         return true;
     size_t shards = layout.firsts[layout.servers];
-    size_t spare_size = 2 * power_of_two_from(2 * count, LARGEST_BATCH);
+    size_t spare_size = 2 * power_of_two_from(2 * count, MAX_BATCH);
     size_t numbers = (shards + 1) + (count + 1) + 3 * count + spare_size;
     if (!pages_reserve(&batch->memory, count * sizeof *keys + numbers * sizeof(uint32_t)))
         return false;

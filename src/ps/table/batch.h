@@ -5,7 +5,7 @@
 #include "ps/table/floats.h"
 #include "ps/table/pages.h"
 
-#define LARGEST_BATCH (1U << 30)
+#define MAX_BATCH (1U << 30)
 #define NO_REPEAT UINT32_MAX
 
 /* Start it zeroed. Its memory serves one batch after another, all for the same layout. */

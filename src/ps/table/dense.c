@@ -11,7 +11,7 @@ bool dense_make(struct dense_part *part, const struct table_config *table, size_
     struct span span = share_span(share, size);
     struct pages memory = {0};
     if (!pages_grow(&memory, (span.count * dense_record_floats(table) + 1) * sizeof(float)))
-        return fail(error, STATUS_INTERNAL, "there is no memory for dense table %d", table->id);
+        return fail(error, ERROR_FAILED, "there is no memory for dense table %d", table->id);
     *part = (struct dense_part){table, size, span, memory, DENSE_START};
     return true;
 }

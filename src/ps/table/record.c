@@ -56,7 +56,7 @@ static bool unpack_batch(struct shard *shard, const struct record *const *record
     struct rows *rows = &shard->rows;
     bool is_ctr = shard->table->kind == TABLE_CTR;
     if (!rows_reserve(rows, count) || (is_ctr && !ctr_store_reserve(&shard->ctr, count)))
-        return fail(error, STATUS_INTERNAL, "there is no memory for table %d", shard->table->id);
+        return fail(error, ERROR_FAILED, "there is no memory for table %d", shard->table->id);
     for (size_t i = 0; i < count && i < ROWS_LEAD; i++)
         rows_expect(rows, records[i]->key);
     for (size_t i = 0; i < count; i++) {
@@ -64,7 +64,7 @@ static bool unpack_batch(struct shard *shard, const struct record *const *record
             rows_expect(rows, records[i + ROWS_LEAD]->key);
         uint32_t number = rows_find(rows, records[i]->key);
         if (number == NO_ROW && rows->count >= shard->most_rows && !(shard->evicts && rows->count))
-            return fail(error, STATUS_INTERNAL,
+            return fail(error, ERROR_FAILED,
                         "table %d does not fit within the memory limit; raise it, or add servers",
                         shard->table->id);
         if (number == NO_ROW)

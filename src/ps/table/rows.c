@@ -261,7 +261,7 @@ void rows_guess(const struct rows *rows, const uint64_t *keys, size_t count, uin
 
 bool rows_reserve(struct rows *rows, size_t more)
 {
-    if (more > MOST_ROWS - rows->count)
+    if (more > MAX_ROWS - rows->count)
         return false;
     size_t wanted = rows->count + more;
     return pages_reserve(&rows->memory, wanted * rows->row_size) && reserve_index(rows, wanted);

@@ -13,7 +13,7 @@
 
 enum {
     /* Leaves a slot two bits of the hash. */
-    MOST_ROWS = 1 << 29,
+    MAX_ROWS = 1 << 29,
     CACHE_LINE = 64,
     /* Of rows that go into a new index together, with their slots fetched first. */
     ROWS_BATCH = 64,

@@ -8,7 +8,7 @@
 
 enum {
     /* For each row, while one index is being built beside another. */
-    MOST_INDEX_BYTES = 14,
+    MAX_INDEX_BYTES = 14,
     HOTTEST = 255,
     AMPLE_ROOM = 16, /* times what is asked for */
 };
@@ -35,7 +35,7 @@ size_t table_push_width(const struct table_config *table)
 
 void shard_init(struct shard *shard, const struct table_config *table, struct shard_limit limit)
 {
-    *shard = (struct shard){.table = table, .evicts = limit.evicts, .most_rows = MOST_ROWS};
+    *shard = (struct shard){.table = table, .evicts = limit.evicts, .most_rows = MAX_ROWS};
     randombytes_buf(&shard->lineage, sizeof shard->lineage);
     shard->update = sparse_rule_update(&table->rule, instructions_available());
     rows_init(&shard->rows,
@@ -44,8 +44,8 @@ void shard_init(struct shard *shard, const struct table_config *table, struct sh
         ctr_store_init(&shard->ctr, table);
     /* Every key may earn its embedx, and then it would be too late to refuse it. */
     size_t fitting =
-        limit.bytes / (shard->rows.row_size + MOST_INDEX_BYTES + shard->ctr.embedx_size);
-    if (limit.bytes && fitting < MOST_ROWS)
+        limit.bytes / (shard->rows.row_size + MAX_INDEX_BYTES + shard->ctr.embedx_size);
+    if (limit.bytes && fitting < MAX_ROWS)
         shard->most_rows = fitting;
 }
 
@@ -107,7 +107,7 @@ static bool has_room(const struct shard *shard, size_t unknown, struct error *er
 {
     return unknown <= unreserved_room(shard) ||
            fail(
-               error, STATUS_TABLE_FULL,
+               error, ERROR_TABLE_FULL,
                "table %d is full: the memory_limit gives a thread %zu rows of it, and one that has "
                "%u was asked for %zu more; raise the memory limit, add servers, or let it evict",
                shard->table->id, shard->most_rows, shard->rows.count, shard->reserved + unknown);
@@ -137,7 +137,7 @@ bool shard_make_room(struct shard *shard, const uint64_t *keys, size_t count, st
     if (rows_reserve(&shard->rows, count < room ? count : room) &&
         (!is_ctr(shard) || ctr_store_reserve(&shard->ctr, count)))
         return true;
-    return fail(error, STATUS_INTERNAL, "table %d cannot grow: the server is out of memory",
+    return fail(error, ERROR_FAILED, "table %d cannot grow: the server is out of memory",
                 shard->table->id);
 }
 

@@ -51,10 +51,10 @@ bool tally_merge(struct tally *tally, struct batch *batch, const struct table_co
 {
     size_t count;
     if (table->kind != TABLE_DENSE && !merge_repeats(tally, batch, table))
-        return fail(error, STATUS_INTERNAL, "out of memory for the pushes to table %d", table->id);
+        return fail(error, ERROR_FAILED, "out of memory for the pushes to table %d", table->id);
     const float *sums = tally_values(tally, &count);
     return all_finite(sums, count) ||
-           refuse(error, "the pushes to table %d add up to an infinity", table->id);
+           fail_invalid(error, "the pushes to table %d add up to an infinity", table->id);
 }
 
 void tally_empty(struct tally *tally)

@@ -8,8 +8,10 @@
 
 static void news_fields(struct fields *fields, struct error *news)
 {
-    const char *message = news->status ? news->message : NULL;
-    field_int(fields, "status", &news->status, 0, UCHAR_MAX);
+    const char *message = news->kind ? news->message : NULL;
+    int kind = (int)news->kind;
+    field_int(fields, "status", &kind, 0, ERROR_KIND_COUNT - 1);
+    news->kind = (enum error_kind)kind;
     field_text(fields, "message", &message);
     if (!fields->writing)
         snprintf(news->message, sizeof news->message, "%s", message ? message : "");
@@ -20,8 +22,8 @@ static void standing_fields(struct fields *fields, struct standing *standing)
     static const char *const barriers[] = {"workers", "all", "step", "trained", "end", "none"};
     field_bits(fields, "identity", &standing->identity);
     field_flag(fields, "is_server", &standing->is_server);
-    field_int(fields, "workers", &standing->workers, 0, MOST_TRAINERS);
-    field_int(fields, "index", &standing->index, 0, MOST_TRAINERS - 1);
+    field_int(fields, "workers", &standing->workers, 0, MAX_TRAINERS);
+    field_int(fields, "index", &standing->index, 0, MAX_TRAINERS - 1);
     field_int(fields, "job", &standing->job, 0, INT_MAX);
     field_int(fields, "step", &standing->step, 0, INT_MAX);
     field_int(fields, "passed_workers", &standing->passed[BARRIER_WORKERS], 0, INT_MAX - 1);
@@ -46,7 +48,7 @@ static void standing_fields(struct fields *fields, struct standing *standing)
 
 static void absent_field(struct fields *fields, struct passage *passage)
 {
-    int count = field_list(fields, "absent", passage->absent_count, MOST_TRAINERS);
+    int count = field_list(fields, "absent", passage->absent_count, MAX_TRAINERS);
     json_t *list = json_object_get(fields->object, "absent");
     for (int i = 0; fields->writing && i < count; i++)
         json_array_append_new(list, json_integer(passage->absent[i]));
@@ -64,10 +66,10 @@ static void passage_fields(struct fields *fields, struct passage *passage)
     field_count(fields, "ticket", &passage->ticket, INT64_MAX);
     field_flag(fields, "is_open", &passage->is_open);
     field_text(fields, "missing", &passage->missing);
-    field_int(fields, "leader", &passage->leader, -1, MOST_TRAINERS);
+    field_int(fields, "leader", &passage->leader, -1, MAX_TRAINERS);
     field_int(fields, "job", &passage->job, 0, INT_MAX);
     field_int(fields, "step", &passage->step, 0, INT_MAX);
-    field_int(fields, "takers", &passage->takers, 0, MOST_TRAINERS);
+    field_int(fields, "takers", &passage->takers, 0, MAX_TRAINERS);
     field_flag(fields, "is_unfinished", &passage->is_unfinished);
     absent_field(fields, passage);
     news_fields(fields, &passage->news);
@@ -91,13 +93,13 @@ static void errand_fields(struct fields *fields, struct errand *errand)
     field_text(fields, "metadata", &errand->metadata);
     errand->cause = (enum save_cause)field_choice(fields, "cause", (int)errand->cause, causes,
                                                   COUNT_OF(causes));
-    field_int(fields, "asker", &errand->asker, 0, MOST_SERVERS - 1);
+    field_int(fields, "asker", &errand->asker, 0, MAX_SERVERS - 1);
     field_bits(fields, "closing", &errand->closing);
     field_flag(fields, "closes_all", &errand->closes_all);
     field_flag(fields, "is_confirmed", &errand->is_confirmed);
     field_flag(fields, "is_alone", &errand->is_alone);
-    field_int(fields, "keep", &errand->keep, 0, MOST_KEPT);
-    field_text(fields, "folder", &errand->folder);
+    field_int(fields, "keep", &errand->keep, 0, MAX_KEPT);
+    field_text(fields, "folder", &errand->dir);
     field_bits(fields, "checksum", &errand->checksum);
 }
 
@@ -183,5 +185,8 @@ json_t *result_to_json(const struct error *error)
 bool result_from_json(const json_t *json, struct error *error)
 {
     int status = json_get_int(json, "status");
-    return !status || fail(error, status, "%s", json_get_text(json, "message"));
+    return !status ||
+           fail(error,
+                status > 0 && status < ERROR_KIND_COUNT ? (enum error_kind)status : ERROR_FAILED,
+                "%s", json_get_text(json, "message"));
 }

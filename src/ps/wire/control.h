@@ -5,11 +5,11 @@
 #include "ps/table/ctr.h"
 
 enum {
-    MOST_SERVERS = 4096,
-    LARGEST_CONTROL_REQUEST = 1024 * 1024,
-    LARGEST_CONTROL_ANSWER = 256 * 1024 * 1024,
+    MAX_SERVERS = 4096,
+    MAX_CONTROL_REQUEST = 1024 * 1024,
+    MAX_CONTROL_ANSWER = 256 * 1024 * 1024,
     ALL_TABLES = -1,
-    LONGEST_CALL = 256,
+    MAX_CALL = 256,
 };
 
 enum barrier {
@@ -30,13 +30,13 @@ struct standing {
     int workers; /* in the job; a server may not know */
     int passed[COUNTED_BARRIERS];
     enum barrier at;
-    uint64_t ticket;         /* counts its waits */
-    bool is_leaving;         /* so that no barrier need wait for it */
-    bool stands_alone;       /* a server that outlives its jobs, and is at none of their barriers */
-    bool asks;               /* whom it is waiting for */
-    struct error news;       /* for all at the barrier, if it has a status */
-    char call[LONGEST_CALL]; /* that it is making, which must be the same for all; or empty */
-    int job, step;           /* the last that it was told, or 0 */
+    uint64_t ticket;     /* counts its waits */
+    bool is_leaving;     /* so that no barrier need wait for it */
+    bool stands_alone;   /* a server that outlives its jobs, and is at none of their barriers */
+    bool asks;           /* whom it is waiting for */
+    struct error news;   /* for all at the barrier, if it has a status */
+    char call[MAX_CALL]; /* that it is making, which must be the same for all; or empty */
+    int job, step;       /* the last that it was told, or 0 */
 
     bool is_unfinished; /* it is leaving, and may have been cut short */
     /* For telling a worker that has ended from one whose connection is down. */
@@ -81,7 +81,7 @@ enum save_cause {
 struct errand {
     enum errand_kind kind;
     bool is_part;     /* from server 0 */
-    const char *path; /* NULL for the checkpoint folder */
+    const char *path; /* NULL for the checkpoint directory */
     int table;
     enum save_mode mode;
     bool is_incremental, is_export, merges;
@@ -96,8 +96,8 @@ struct errand {
     bool is_confirmed; /* the job is sure to have finished */
     bool is_alone;     /* it is of the asker's share only, and the asker leads it */
 
-    const char *folder; /* of a part of a save, within the path */
-    uint64_t checksum;  /* of the manifest, for a part of a load */
+    const char *dir;   /* of a part of a save, within the path */
+    uint64_t checksum; /* of the manifest, for a part of a load */
 };
 
 /* Where the tables have come from, and where they would after a restart. Server 0 also sends one as

@@ -24,21 +24,21 @@ bool welcome_read(struct wire_welcome *welcome, struct frame frame, struct wante
 {
     copy_padded(welcome, sizeof *welcome, frame);
     if (memcmp(welcome->name, WIRE_NAME, sizeof welcome->name) != 0)
-        return refuse(error, "it is no parameter server");
+        return fail_invalid(error, "it is no parameter server");
     if (welcome->version != WIRE_VERSION)
-        return refuse(error,
-                      "it speaks version %u of the tables' protocol, and this Longboat version %d",
-                      welcome->version, WIRE_VERSION);
+        return fail_invalid(
+            error, "it speaks version %u of the tables' protocol, and this Longboat version %d",
+            welcome->version, WIRE_VERSION);
     if (welcome->index != wanted.index || welcome->servers != wanted.servers)
-        return refuse(error, "it is server %u of %u, and this list of servers has %u",
-                      welcome->index, welcome->servers, wanted.servers);
+        return fail_invalid(error, "it is server %u of %u, and this list of servers has %u",
+                            welcome->index, welcome->servers, wanted.servers);
     if (welcome->shares_memory && welcome->encrypted)
-        return refuse(error, "it claims to encrypt the memory that it shares");
-    if (welcome->shards == 0 || welcome->shards > MOST_SHARDS)
-        return refuse(error, "it claims to have %u threads", welcome->shards);
+        return fail_invalid(error, "it claims to encrypt the memory that it shares");
+    if (welcome->shards == 0 || welcome->shards > MAX_SHARDS)
+        return fail_invalid(error, "it claims to have %u threads", welcome->shards);
     if (welcome->suite >= SUITE_COUNT || !(cipher_suites() >> welcome->suite & 1))
-        return refuse(error, "it has chosen a cipher that was not offered");
-    if (welcome->ancestor_count > MOST_ANCESTORS)
-        return refuse(error, "it claims to follow %u runs", welcome->ancestor_count);
-    return welcome->encrypted || !wanted.encrypted || refuse(error, "it does not encrypt");
+        return fail_invalid(error, "it has chosen a cipher that was not offered");
+    if (welcome->ancestor_count > MAX_ANCESTORS)
+        return fail_invalid(error, "it claims to follow %u runs", welcome->ancestor_count);
+    return welcome->encrypted || !wanted.encrypted || fail_invalid(error, "it does not encrypt");
 }

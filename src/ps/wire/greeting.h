@@ -6,8 +6,8 @@
 #include "base/net/session.h"
 
 enum {
-    WIRE_VERSION = 3,
-    MOST_ANCESTORS = 64,
+    WIRE_VERSION = 4,
+    MAX_ANCESTORS = 64,
 };
 
 #define WIRE_NAME "lb-rows"
@@ -42,7 +42,7 @@ struct wire_welcome {
     uint32_t ancestor_count;
     uint64_t run;
     /* How much of the earlier runs in this server's place its tables have. */
-    struct table_version ancestors[MOST_ANCESTORS];
+    struct table_version ancestors[MAX_ANCESTORS];
 };
 
 /* What a client does on finding that a server has lost changes that it had acknowledged. */

@@ -1,6 +1,6 @@
 #include "ps/wire/line.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "ps/wire/control.h"
 
 #include <errno.h>
@@ -19,8 +19,8 @@ enum {
 
 struct line line_adopt(int fd, const struct cipher *cipher)
 {
-    return (struct line){
-        fd, {.cipher = *cipher, .opened = true, .largest_frame = LARGEST_CONTROL_REQUEST}};
+    return (struct line){fd,
+                         {.cipher = *cipher, .opened = true, .largest_frame = MAX_CONTROL_REQUEST}};
 }
 
 void line_close(struct line *line)
@@ -115,18 +115,18 @@ json_t *line_await(struct line *line, struct wait *wait, const char *what, struc
     enum transfer transfer;
     while ((transfer = line_receive(line, WAIT_SLICE, &message)) == TRANSFER_WAITING) {
         if (wait_is_over(wait)) {
-            error_set(error, STATUS_TIMED_OUT, "gave up waiting for %s after %g s (wait_timeout)",
+            error_set(error, ERROR_TIMED_OUT, "gave up waiting for %s after %g s (wait_timeout)",
                       what, clock_seconds(wait->patience));
             return NULL;
         }
         if (wait_is_news(wait))
-            say(SAY_INFO, "waiting for %s", what);
+            log_info("waiting for %s", what);
         if (!waiting_goes_on(error))
             return NULL;
     }
     if (transfer == TRANSFER_BROKEN) {
         line_close(line);
-        error_set(error, STATUS_INTERNAL, "the connection broke while waiting for %s", what);
+        error_set(error, ERROR_FAILED, "the connection broke while waiting for %s", what);
     }
     return message;
 }

@@ -12,10 +12,10 @@ enum {
      * kernel copies ten times as slowly to a place that is less than 32 bytes further into its page
      * than the source, and the kernel's side tends to be at the start of one. */
     PAYLOAD_AT = 2048,
-    BUFFER_SIZE = PAYLOAD_AT + LARGEST_PAYLOAD + CIPHER_LONGEST_TAG,
+    BUFFER_SIZE = PAYLOAD_AT + MAX_PAYLOAD + CIPHER_MAX_TAG_BYTES,
 };
 
-_Static_assert(sizeof(struct header) + CIPHER_LONGEST_TAG <= PAYLOAD_AT, "the header must fit");
+_Static_assert(sizeof(struct header) + CIPHER_MAX_TAG_BYTES <= PAYLOAD_AT, "the header must fit");
 
 static size_t tag_size(const struct link *link)
 {
@@ -58,13 +58,13 @@ void link_close(struct link *link)
 
 size_t link_most_in_flight(const struct link *link)
 {
-    return link->shared.start ? SHARED_IN_FLIGHT : MOST_IN_FLIGHT;
+    return link->shared.start ? SHARED_IN_FLIGHT : MAX_IN_FLIGHT;
 }
 
 static char *shared_place(const struct link *link, uint64_t sequence, bool is_answer)
 {
     size_t place = sequence % SHARED_IN_FLIGHT + (is_answer ? SHARED_IN_FLIGHT : 0);
-    return link->shared.start + place * LARGEST_PAYLOAD;
+    return link->shared.start + place * MAX_PAYLOAD;
 }
 
 /* What of a message goes through the socket. */
@@ -129,7 +129,7 @@ static enum transfer receive_header(struct link *link)
     if (link->encrypted && !cipher_open(&link->cipher, start, sizeof link->header))
         return TRANSFER_BROKEN;
     memcpy(&link->header, start, sizeof link->header);
-    return link->header.length <= LARGEST_PAYLOAD ? TRANSFER_DONE : TRANSFER_BROKEN;
+    return link->header.length <= MAX_PAYLOAD ? TRANSFER_DONE : TRANSFER_BROKEN;
 }
 
 enum transfer link_receive(struct link *link)

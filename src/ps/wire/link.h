@@ -13,14 +13,14 @@ enum {
      * on different pieces at once. */
     PIECE_BYTES = 256 * 1024,
     /* With room for one row of the largest kind. */
-    LARGEST_PAYLOAD = PIECE_BYTES + 4096,
+    MAX_PAYLOAD = PIECE_BYTES + 4096,
     /* Of one client's requests to a shard. The shard remembers how so many went. */
-    MOST_IN_FLIGHT = 64,
+    MAX_IN_FLIGHT = 64,
     /* The same with shared memory, where each has a place for its payload and one for its answer's.
      */
     SHARED_IN_FLIGHT = 4,
-    SHARED_BYTES = 2 * SHARED_IN_FLIGHT * LARGEST_PAYLOAD,
-    MOST_TRAINERS = 65536,
+    SHARED_BYTES = 2 * SHARED_IN_FLIGHT * MAX_PAYLOAD,
+    MAX_TRAINERS = 65536,
 };
 
 enum operation {

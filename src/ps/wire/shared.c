@@ -1,7 +1,7 @@
 #include "ps/wire/shared.h"
 
 #include "base/files.h"
-#include "base/net/local.h"
+#include "base/net/unix_socket.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -19,26 +19,26 @@ enum {
 };
 
 /* One byte, with one descriptor. */
-struct parcel {
+struct file_entry {
     char byte;
     struct iovec data;
     _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
     struct msghdr message;
 };
 
-static struct msghdr *parcel_open(struct parcel *parcel)
+static struct msghdr *parcel_open(struct file_entry *parcel)
 {
-    *parcel = (struct parcel){.data = {&parcel->byte, 1},
-                              .message = {.msg_iov = &parcel->data,
-                                          .msg_iovlen = 1,
-                                          .msg_control = parcel->control,
-                                          .msg_controllen = sizeof parcel->control}};
+    *parcel = (struct file_entry){.data = {&parcel->byte, 1},
+                                  .message = {.msg_iov = &parcel->data,
+                                              .msg_iovlen = 1,
+                                              .msg_control = parcel->control,
+                                              .msg_controllen = sizeof parcel->control}};
     return &parcel->message;
 }
 
 static bool send_file(int socket, int file)
 {
-    struct parcel parcel;
+    struct file_entry parcel;
     struct cmsghdr *header = CMSG_FIRSTHDR(parcel_open(&parcel));
     *header = (struct cmsghdr){
         .cmsg_len = CMSG_LEN(sizeof file), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
@@ -48,7 +48,7 @@ static bool send_file(int socket, int file)
 
 static int receive_file(int socket)
 {
-    struct parcel parcel;
+    struct file_entry parcel;
     int file = -1;
     if (recvmsg(socket, parcel_open(&parcel), MSG_CMSG_CLOEXEC) != 1)
         return -1;
@@ -92,7 +92,7 @@ int shared_invite(uint64_t *name)
 
 bool shared_accept(int invitation, size_t size, struct pages *memory)
 {
-    int server = local_accept(invitation);
+    int server = unix_socket_accept(invitation);
     if (server < 0)
         return false;
     int file = receive_file(server);
@@ -107,7 +107,7 @@ bool shared_accept(int invitation, size_t size, struct pages *memory)
 /* Its pages are counted only when they are touched, and a strict system refuses one with SIGBUS. */
 static bool give_size(int file, size_t size)
 {
-    bool is_strict = file_figure("/proc/sys/vm/overcommit_memory", "") == STRICT_OVERCOMMIT;
+    bool is_strict = proc_file_number("/proc/sys/vm/overcommit_memory", "") == STRICT_OVERCOMMIT;
     return (is_strict ? fallocate(file, 0, 0, (off_t)size) : ftruncate(file, (off_t)size)) == 0;
 }
 
@@ -131,7 +131,7 @@ bool shared_offer(uint64_t name, size_t size, struct pages *memory)
     int client = open_named(name, false);
     if (client < 0)
         return false;
-    bool is_sent = local_peer(client) == geteuid() && make_and_send(client, size, memory);
+    bool is_sent = unix_socket_peer_uid(client) == geteuid() && make_and_send(client, size, memory);
     close(client);
     if (!is_sent)
         pages_free(memory);

@@ -38,7 +38,7 @@ static bool main_thread_stops(void)
 bool waiting_goes_on(struct error *error)
 {
     bool stops = (own_flag && *own_flag) || main_thread_stops();
-    return !stops || fail(error, STATUS_INTERRUPTED, "the wait was interrupted");
+    return !stops || fail(error, ERROR_INTERRUPTED, "the wait was interrupted");
 }
 
 bool wait_is_news(struct wait *wait)

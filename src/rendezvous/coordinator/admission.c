@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 enum {
-    MOST_SPARES = 4096
+    MAX_SPARES = 4096
 };
 
 static const char *size_in_words(struct arena *arena, int min, int max)
@@ -15,12 +15,13 @@ static const char *size_in_words(struct arena *arena, int min, int max)
 }
 
 /* A coordinator that runs alone is bound by its own options until a node has joined. */
-static struct terms terms_to_meet(const struct coordinator *coordinator, const struct terms *theirs)
+static struct job_config terms_to_meet(const struct coordinator *coordinator,
+                                       const struct job_config *theirs)
 {
     const struct coordinator_setup *setup = &coordinator->setup;
     if (coordinator->has_terms)
         return coordinator->terms;
-    struct terms terms = *theirs;
+    struct job_config terms = *theirs;
     terms.job_id = setup->job_id ? setup->job_id : theirs->job_id;
     terms.min_nodes = setup->min_nodes ? setup->min_nodes : theirs->min_nodes;
     terms.max_nodes = setup->max_nodes ? setup->max_nodes : theirs->max_nodes;
@@ -31,8 +32,8 @@ static struct terms terms_to_meet(const struct coordinator *coordinator, const s
 static const char *find_objection(struct coordinator *coordinator, const struct hello *hello)
 {
     struct arena *arena = &coordinator->scratch;
-    const struct terms *theirs = &hello->terms;
-    struct terms ours = terms_to_meet(coordinator, theirs);
+    const struct job_config *theirs = &hello->terms;
+    struct job_config ours = terms_to_meet(coordinator, theirs);
     if (!text_equal(theirs->job_id, ours.job_id))
         return arena_printf(arena, "its job id is '%s', and the coordinator's job is '%s'",
                             theirs->job_id, ours.job_id);
@@ -51,15 +52,15 @@ static const char *find_objection(struct coordinator *coordinator, const struct 
             *ours.scope ? ours.scope : "a plain node count");
     if (!host_is_valid_or_ipv6(hello->address) && theirs->node_timeout)
         return arena_printf(arena, "'%s' is no address", hello->address);
-    if (coordinator->admitted >= ours.max_nodes + MOST_SPARES)
-        return arena_printf(arena, "the job has %d spares already", MOST_SPARES);
+    if (coordinator->admitted >= ours.max_nodes + MAX_SPARES)
+        return arena_printf(arena, "the job has %d spares already", MAX_SPARES);
     return coordinator->stage == STAGE_OVER ? "the job is over" : NULL;
 }
 
-static void adopt_terms(struct coordinator *coordinator, const struct terms *theirs)
+static void adopt_terms(struct coordinator *coordinator, const struct job_config *theirs)
 {
     struct arena *arena = &coordinator->terms_arena;
-    struct terms *terms = &coordinator->terms;
+    struct job_config *terms = &coordinator->terms;
     arena_free(arena);
     *terms = *theirs;
     const char **texts[] = {&terms->job_id, &terms->dialect, &terms->scope, &terms->node_names,
@@ -81,7 +82,7 @@ static void turn_away(struct coordinator *coordinator, struct peer *peer, const 
     notices_report(coordinator, &notice);
     if (coordinator->setup.hosted && coordinator->peers[0]->standing == PEER_ADMITTED)
         peer_send(coordinator, coordinator->peers[0], &notice);
-    peer_dismiss(coordinator, peer, (struct ruling){OUTCOME_REFUSED, STATUS_USAGE},
+    peer_dismiss(coordinator, peer, (struct decision){OUTCOME_REFUSED, STATUS_USAGE},
                  arena_printf(arena, "the coordinator refused this node: %s", objection), now);
 }
 
@@ -140,7 +141,7 @@ static void claim_rank(struct coordinator *coordinator, struct peer *peer, milli
         peer->standing = PEER_RIVAL;
         peer->rival = holder;
         holder->rival = peer;
-        peer_send(coordinator, holder, &(struct message){.kind = MESSAGE_ROLL_CALL});
+        peer_send(coordinator, holder, &(struct message){.kind = MESSAGE_REQUEST_READY});
         peer_send(
             coordinator, peer,
             &(struct message){
@@ -150,9 +151,9 @@ static void claim_rank(struct coordinator *coordinator, struct peer *peer, milli
 }
 
 static void tell_of_other_settings(struct coordinator *coordinator, struct peer *peer,
-                                   const struct terms *theirs)
+                                   const struct job_config *theirs)
 {
-    const struct terms *ours = &coordinator->terms;
+    const struct job_config *ours = &coordinator->terms;
     if (theirs->restarts.max_restarts == ours->restarts.max_restarts &&
         theirs->node_timeout == ours->node_timeout)
         return;
@@ -167,7 +168,7 @@ void admission_greet(struct coordinator *coordinator, struct peer *peer, const s
                      millis now)
 {
     peer->hello = *hello;
-    peer->hello.terms = (struct terms){0};
+    peer->hello.terms = (struct job_config){0};
     peer->hello.host = xstrdup(hello->host);
     peer->hello.address = xstrdup(hello->address);
     /* A node that came first with a mistake in its command, and left, binds nobody. */
@@ -190,11 +191,11 @@ void admission_greet(struct coordinator *coordinator, struct peer *peer, const s
 }
 
 void admission_take_offer(struct coordinator *coordinator, struct peer *peer,
-                          const struct offer *offer, millis now)
+                          const struct reserved_ports *offer, millis now)
 {
     if (peer->seat)
         return;
-    if (!roster_ports_fit(offer->ports, role_first_rank(&peer->hello.counts, ROLE_COUNT))) {
+    if (!node_list_ports_fit(offer->ports, role_first_rank(&peer->hello.counts, ROLE_COUNT))) {
         turn_away(coordinator, peer, "its ports do not fit its workers", now);
         return;
     }

@@ -5,7 +5,7 @@
 enum {
     /* For a peer to say hello, and to hang up when it has been dismissed. */
     COURTESY_TIME = 2000,
-    LONGEST_VISIT = 30000, /* between two messages */
+    MAX_VISIT = 30000, /* between two messages */
 };
 
 struct coordinator *coordinator_new(const struct coordinator_setup *setup, millis now)
@@ -39,7 +39,7 @@ void coordinator_free(struct coordinator *coordinator)
     free(coordinator->shortage);
     free(coordinator->modules);
     resume_note_clear(&coordinator->resume);
-    for (int i = 0; i < MOST_INQUIRIES; i++)
+    for (int i = 0; i < MAX_INQUIRIES; i++)
         json_decref(coordinator->inquiries[i].missing);
     arena_free(&coordinator->round.arena);
     arena_free(&coordinator->terms_arena);
@@ -62,7 +62,7 @@ static millis farewell_due_at(const struct coordinator *coordinator)
 /* Takes whichever steps the last input has made possible. */
 static void advance(struct coordinator *coordinator, millis now)
 {
-    if (now >= ruling_due_at(coordinator))
+    if (now >= decision_due_at(coordinator))
         rule_on_generation(coordinator, now);
     if (now >= recall_due_at(coordinator))
         recall_settle(coordinator, now);
@@ -141,8 +141,8 @@ static void take_from_visitor(struct coordinator *coordinator, struct peer *peer
 {
     peer->standing = PEER_VISITOR;
     peer->heard_at = now;
-    sweep_by(coordinator, now + LONGEST_VISIT);
-    if (message->kind == MESSAGE_ASK || message->kind == MESSAGE_ORDER)
+    sweep_by(coordinator, now + MAX_VISIT);
+    if (message->kind == MESSAGE_QUERY || message->kind == MESSAGE_CONTROL)
         inquiries_receive(coordinator, peer, message, now);
 }
 
@@ -154,9 +154,9 @@ static void take_from_member(struct coordinator *coordinator, struct peer *peer,
         admission_refuse_rival(coordinator, peer, now);
     if (message->kind == MESSAGE_PING)
         grant_lease(coordinator, peer, message->stamp, now);
-    else if (message->kind >= MESSAGE_ASK)
+    else if (message->kind >= MESSAGE_QUERY)
         inquiries_receive(coordinator, peer, message, now);
-    else if (message->kind == MESSAGE_UNFIT)
+    else if (message->kind == MESSAGE_UNHEALTHY)
         fitness_take_word(coordinator, peer, message->text, now);
     else if (message->kind == MESSAGE_READY)
         take_readiness(coordinator, peer, message, now);
@@ -170,7 +170,7 @@ void coordinator_receive(struct coordinator *coordinator, struct peer *peer,
                          const struct message *message, millis now)
 {
     bool visits = peer->standing == PEER_VISITOR ||
-                  (peer->standing == PEER_NEW && message->kind == MESSAGE_VISIT);
+                  (peer->standing == PEER_NEW && message->kind == MESSAGE_CLIENT_HELLO);
     if (visits) {
         take_from_visitor(coordinator, peer, message, now);
     } else if (peer->standing == PEER_NEW && message->kind != MESSAGE_HELLO) {
@@ -221,7 +221,7 @@ static millis silent_at(const struct coordinator *coordinator, const struct peer
     if (peer->standing == PEER_NEW || peer->standing == PEER_DISMISSED)
         return peer->heard_at + COURTESY_TIME;
     if (peer->standing == PEER_VISITOR)
-        return peer->heard_at + LONGEST_VISIT;
+        return peer->heard_at + MAX_VISIT;
     return coordinator->terms.node_timeout ? peer->heard_at + coordinator->terms.node_timeout
                                            : NEVER;
 }
@@ -238,12 +238,12 @@ static void give_up_if_due(struct coordinator *coordinator, millis now)
         return;
     }
     if (now >= fitness_gives_up_at(coordinator)) {
-        rule_end(coordinator, (struct ruling){OUTCOME_UNHEALTHY, STATUS_INTERNAL},
+        rule_end(coordinator, (struct decision){OUTCOME_UNHEALTHY, STATUS_INTERNAL},
                  arena_printf(&coordinator->scratch, "job failed: %s", coordinator->shortage), now);
         return;
     }
     millis waited = at - coordinator->waiting_since;
-    rule_end(coordinator, (struct ruling){OUTCOME_TIMED_OUT, STATUS_TIMED_OUT},
+    rule_end(coordinator, (struct decision){OUTCOME_TIMED_OUT, STATUS_TIMED_OUT},
              arena_printf(&coordinator->scratch, "timed out after %g s (--join-timeout): %s",
                           clock_seconds(waited - waited % 100),
                           notices_describe_wait(coordinator, now)),
@@ -278,16 +278,16 @@ void coordinator_tick(struct coordinator *coordinator, millis now)
 millis coordinator_wake_at(const struct coordinator *coordinator)
 {
     millis step_at =
-        clock_earlier(clock_earlier(ruling_due_at(coordinator), recall_due_at(coordinator)),
+        clock_earlier(clock_earlier(decision_due_at(coordinator), recall_due_at(coordinator)),
                       seating_due_at(coordinator));
     step_at = clock_earlier(
         step_at, clock_earlier(inquiries_due_at(coordinator), farewell_due_at(coordinator)));
     return clock_earlier(clock_earlier(coordinator->sweep_at, coordinator->notice_at), step_at);
 }
 
-struct ruling coordinator_ruling(const struct coordinator *coordinator)
+struct decision coordinator_decision(const struct coordinator *coordinator)
 {
-    return coordinator->stage == STAGE_OVER ? coordinator->ending : (struct ruling){0};
+    return coordinator->stage == STAGE_OVER ? coordinator->ending : (struct decision){0};
 }
 
 bool coordinator_is_idle(const struct coordinator *coordinator)

@@ -38,7 +38,7 @@ struct coordinator_effects {
     /* Answer with coordinator_node_is_dead() if it refuses a connection. Try at least once. */
     void (*look_for)(void *context, const struct beacon *beacon, millis until);
     /* Answer with coordinator_recorded() once no later coordinator can miss it. */
-    void (*record)(void *context, const struct history *history,
+    void (*record)(void *context, const struct last_generation *history,
                    const struct lease_holders *holders);
     /* Gets each notice and ruling that is for all nodes. */
     void (*report)(void *context, const struct message *message);
@@ -59,7 +59,7 @@ struct coordinator_setup {
 
     /* What is known of the coordinator before this one. */
     bool has_record;
-    struct history record;
+    struct last_generation record;
     bool host_is_dead;   /* if it was part of a node's launcher */
     bool leases_are_out; /* none that it gave can still be valid */
     bool awaits_holders; /* which coordinator_take_holders() brings, if they can be read */
@@ -91,6 +91,6 @@ void coordinator_tick(struct coordinator *coordinator, millis now);
 millis coordinator_wake_at(const struct coordinator *coordinator);
 
 /* How the job ended. Its outcome is OUTCOME_OPEN until then. */
-struct ruling coordinator_ruling(const struct coordinator *coordinator);
+struct decision coordinator_decision(const struct coordinator *coordinator);
 /* Whether no worker can be running on any node. */
 bool coordinator_is_idle(const struct coordinator *coordinator);

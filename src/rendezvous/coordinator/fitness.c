@@ -57,7 +57,7 @@ void fitness_blame(struct coordinator *coordinator, int node_rank)
 
 static bool waits_for_replacements(const struct coordinator *coordinator)
 {
-    const struct terms *terms = &coordinator->terms;
+    const struct job_config *terms = &coordinator->terms;
     return is_elastic(coordinator) || terms->replaceable || terms->restarts.max_restarts > 0;
 }
 
@@ -74,7 +74,7 @@ void fitness_set_aside(struct coordinator *coordinator, struct peer *peer, milli
                              .text = arena_printf(&coordinator->scratch, "%s is set aside: %s",
                                                   peer_name(coordinator, peer), peer->unfitness)};
     peer_send(coordinator, peer,
-              &(struct message){.kind = MESSAGE_SET_ASIDE, .text = peer->unfitness});
+              &(struct message){.kind = MESSAGE_QUARANTINE, .text = peer->unfitness});
     peer_withdraw(coordinator, peer, PARTING_DISMISSED, now);
     peer->standing = PEER_SET_ASIDE;
     peer->is_veteran = false;

@@ -2,19 +2,19 @@
 #include "rendezvous/coordinator/state.h"
 
 #include "base/json.h"
-#include "job/topic.h"
+#include "job/query.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 enum {
     /* For one asker at a time. More would look to its connection like a peer that does not read. */
-    MOST_RELAYED_BYTES = 24 * 1024 * 1024,
-    MOST_NAMED = 1000,
+    MAX_RELAYED_BYTES = 24 * 1024 * 1024,
+    MAX_NAMED = 1000,
 };
 
-static void conclude(struct coordinator *coordinator, struct peer *asker, millis stamp,
-                     const char *refusal, const char *missing)
+static void api_status(struct coordinator *coordinator, struct peer *asker, millis stamp,
+                       const char *refusal, const char *missing)
 {
     peer_send(coordinator, asker,
               &(struct message){
@@ -35,7 +35,7 @@ static uint32_t bit_of(const struct coordinator *coordinator, const struct inqui
 static void note_missing(struct coordinator *coordinator, struct inquiry *inquiry,
                          const struct peer *peer)
 {
-    if (json_array_size(inquiry->missing) < MOST_NAMED)
+    if (json_array_size(inquiry->missing) < MAX_NAMED)
         json_array_append_new(inquiry->missing, json_text(peer_name(coordinator, peer)));
 }
 
@@ -50,7 +50,7 @@ static void close_inquiry(struct coordinator *coordinator, struct inquiry *inqui
     }
     const char *missing = json_finish(inquiry->missing, &coordinator->scratch);
     if (tells_asker)
-        conclude(coordinator, inquiry->asker, inquiry->their_stamp, NULL, missing);
+        api_status(coordinator, inquiry->asker, inquiry->their_stamp, NULL, missing);
     *inquiry = (struct inquiry){0};
 }
 
@@ -65,15 +65,15 @@ static void ask_all(struct coordinator *coordinator, struct peer *asker,
                     const struct message *question, millis now)
 {
     struct inquiry *inquiry = coordinator->inquiries;
-    while (inquiry < coordinator->inquiries + MOST_INQUIRIES && inquiry->asker)
+    while (inquiry < coordinator->inquiries + MAX_INQUIRIES && inquiry->asker)
         inquiry++;
-    if (inquiry == coordinator->inquiries + MOST_INQUIRIES) {
-        conclude(coordinator, asker, question->stamp, "the job is being asked too much at once",
-                 NULL);
+    if (inquiry == coordinator->inquiries + MAX_INQUIRIES) {
+        api_status(coordinator, asker, question->stamp, "the job is being asked too much at once",
+                   NULL);
         return;
     }
     *inquiry = (struct inquiry){asker, question->stamp, ++coordinator->inquiries_made,
-                                now + ANSWER_TIME, .missing = json_array()};
+                                now + QUERY_NODE_TIMEOUT, .missing = json_array()};
     struct message passed = *question;
     passed.stamp = inquiry->stamp;
     for (int i = 0; i < coordinator->peer_count; i++) {
@@ -91,20 +91,20 @@ static void ask_all(struct coordinator *coordinator, struct peer *asker,
 static size_t relayed_to(const struct coordinator *coordinator, const struct peer *asker)
 {
     size_t bytes = 0;
-    for (int i = 0; i < MOST_INQUIRIES; i++)
+    for (int i = 0; i < MAX_INQUIRIES; i++)
         bytes += coordinator->inquiries[i].asker == asker ? coordinator->inquiries[i].relayed : 0;
     return bytes;
 }
 
 static void take_answer(struct coordinator *coordinator, struct peer *peer, struct message answer)
 {
-    for (int i = 0; i < MOST_INQUIRIES; i++) {
+    for (int i = 0; i < MAX_INQUIRIES; i++) {
         struct inquiry *inquiry = &coordinator->inquiries[i];
         if (inquiry->stamp != answer.stamp || !(peer->owed_answers & bit_of(coordinator, inquiry)))
             continue;
         answer.stamp = inquiry->their_stamp;
         inquiry->relayed += strlen(answer.document);
-        if (relayed_to(coordinator, inquiry->asker) <= MOST_RELAYED_BYTES)
+        if (relayed_to(coordinator, inquiry->asker) <= MAX_RELAYED_BYTES)
             peer_send(coordinator, inquiry->asker, &answer);
         else
             note_missing(coordinator, inquiry, peer);
@@ -117,34 +117,34 @@ static void take_order(struct coordinator *coordinator, struct peer *peer,
                        const struct message *order, millis now)
 {
     /* A stop may dismiss everybody at once, so it is acknowledged first. */
-    if (order->value != ORDER_RESTART)
-        conclude(coordinator, peer, order->stamp, NULL, NULL);
+    if (order->value != CONTROL_RESTART)
+        api_status(coordinator, peer, order->stamp, NULL, NULL);
     const char *refusal = running_take_order(coordinator, order->value, now);
-    if (order->value == ORDER_RESTART)
-        conclude(coordinator, peer, order->stamp, refusal, NULL);
+    if (order->value == CONTROL_RESTART)
+        api_status(coordinator, peer, order->stamp, refusal, NULL);
 }
 
 void inquiries_receive(struct coordinator *coordinator, struct peer *peer,
                        const struct message *message, millis now)
 {
-    if (message->kind == MESSAGE_ANSWER)
+    if (message->kind == MESSAGE_QUERY_REPLY)
         take_answer(coordinator, peer, *message);
     else if (coordinator->stage == STAGE_OVER)
-        conclude(coordinator, peer, message->stamp, "the job is over", NULL);
+        api_status(coordinator, peer, message->stamp, "the job is over", NULL);
     else if (!is_trusted(coordinator, peer))
-        conclude(
+        api_status(
             coordinator, peer, message->stamp,
             "the job has no token, so it answers only to its owner on a node that runs its workers",
             NULL);
-    else if (message->kind == MESSAGE_ASK)
+    else if (message->kind == MESSAGE_QUERY)
         ask_all(coordinator, peer, message, now);
-    else if (message->kind == MESSAGE_ORDER && message->value < ORDER_COUNT)
+    else if (message->kind == MESSAGE_CONTROL && message->value < CONTROL_COUNT)
         take_order(coordinator, peer, message, now);
 }
 
 void inquiries_forget(struct coordinator *coordinator, struct peer *peer)
 {
-    for (int i = 0; i < MOST_INQUIRIES; i++) {
+    for (int i = 0; i < MAX_INQUIRIES; i++) {
         struct inquiry *inquiry = &coordinator->inquiries[i];
         if (inquiry->asker == peer) {
             close_inquiry(coordinator, inquiry, false);
@@ -157,7 +157,7 @@ void inquiries_forget(struct coordinator *coordinator, struct peer *peer)
 
 void inquiries_expire(struct coordinator *coordinator, millis now)
 {
-    for (int i = 0; i < MOST_INQUIRIES; i++)
+    for (int i = 0; i < MAX_INQUIRIES; i++)
         if (coordinator->inquiries[i].asker && now >= coordinator->inquiries[i].deadline)
             close_inquiry(coordinator, &coordinator->inquiries[i], true);
 }
@@ -165,7 +165,7 @@ void inquiries_expire(struct coordinator *coordinator, millis now)
 millis inquiries_due_at(const struct coordinator *coordinator)
 {
     millis at = NEVER;
-    for (int i = 0; i < MOST_INQUIRIES; i++)
+    for (int i = 0; i < MAX_INQUIRIES; i++)
         if (coordinator->inquiries[i].asker)
             at = clock_earlier(at, coordinator->inquiries[i].deadline);
     return at;

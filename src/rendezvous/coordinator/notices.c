@@ -11,8 +11,8 @@ enum {
     /* A notice goes to every node, so a large job gets fewer. */
     NODES_FOR_EACH_MILLISECOND = 4,
     SHORTEST_REPEAT = 30000,
-    LONGEST_REPEAT = 600000,
-    MOST_NAMED = 3,
+    MAX_REPEAT = 600000,
+    MAX_NAMED = 3,
 };
 
 void notices_expect(struct coordinator *coordinator, millis now)
@@ -28,8 +28,8 @@ void notices_expect(struct coordinator *coordinator, millis now)
 
 static const char *name_some(struct arena *arena, struct strlist names)
 {
-    int more = names.count - MOST_NAMED;
-    names.count = more > 0 ? MOST_NAMED : names.count;
+    int more = names.count - MAX_NAMED;
+    names.count = more > 0 ? MAX_NAMED : names.count;
     const char *list = strlist_join(arena, &names, ", ");
     return more > 0 ? arena_printf(arena, "%s and %d more", list, more) : list;
 }
@@ -66,7 +66,7 @@ static bool is_lost(const struct seat *seat)
 static const char *name_missing_ranks(struct coordinator *coordinator)
 {
     struct arena *arena = &coordinator->scratch;
-    const struct terms *terms = &coordinator->terms;
+    const struct job_config *terms = &coordinator->terms;
     struct strlist known = strlist_split(arena, terms->node_names, ',');
     struct strlist missing = {0};
     bool named = known.count == terms->max_nodes;
@@ -85,7 +85,7 @@ static const char *name_missing_ranks(struct coordinator *coordinator)
 static const char *describe_gathering(struct coordinator *coordinator, millis now)
 {
     struct arena *arena = &coordinator->scratch;
-    const struct terms *terms = &coordinator->terms;
+    const struct job_config *terms = &coordinator->terms;
     if (coordinator->admitted == 0)
         return coordinator->farewell.outcome
                    ? "all nodes that were in touch have left, but others may be cut off"
@@ -171,9 +171,9 @@ void notices_send(struct coordinator *coordinator, millis now)
     bool backing_off = coordinator->stage == STAGE_GATHERING && seating_has_enough(coordinator) &&
                        now < coordinator->not_before;
     coordinator->notice_at = now + coordinator->repeat_after;
-    coordinator->repeat_after = clock_earlier(coordinator->repeat_after * 2, LONGEST_REPEAT);
+    coordinator->repeat_after = clock_earlier(coordinator->repeat_after * 2, MAX_REPEAT);
     if (!backing_off && (!coordinator->closing || coordinator->stage == STAGE_RUNNING) &&
-        (ruling_due_at(coordinator) == NEVER || first_lost_seat(coordinator)))
+        (decision_due_at(coordinator) == NEVER || first_lost_seat(coordinator)))
         notices_tell_all(coordinator, arena_printf(&coordinator->scratch, "%s%s",
                                                    notices_describe_wait(coordinator, now),
                                                    describe_end_of_wait(coordinator, now)));

@@ -66,7 +66,7 @@ void peer_withdraw(struct coordinator *coordinator, struct peer *peer, enum part
     peer_count_in(coordinator, peer, -1);
     if (peer->hello.rank >= 0)
         coordinator->by_rank[peer->hello.rank] = NULL;
-    coordinator->farewell = peer->is_veteran ? peer->farewell : (struct ruling){0};
+    coordinator->farewell = peer->is_veteran ? peer->farewell : (struct decision){0};
     absent_note_loss(coordinator, peer, parting,
                      coordinator->stage == STAGE_RUNNING && peer->seat && peer->seat->awaited, now);
     if (peer->seat)
@@ -80,11 +80,11 @@ void peer_withdraw(struct coordinator *coordinator, struct peer *peer, enum part
     sweep_by(coordinator, now); /* the job may have fallen short, and so have a deadline again */
 }
 
-void peer_dismiss(struct coordinator *coordinator, struct peer *peer, struct ruling ruling,
+void peer_dismiss(struct coordinator *coordinator, struct peer *peer, struct decision decision,
                   const char *text, millis now)
 {
     peer_send(coordinator, peer,
-              &(struct message){.kind = MESSAGE_END, .text = text, .ruling = ruling});
+              &(struct message){.kind = MESSAGE_END, .text = text, .decision = decision});
     peer_withdraw(coordinator, peer, PARTING_DISMISSED, now);
     peer->heard_at = now;
     sweep_by(coordinator, now);

@@ -74,7 +74,7 @@ void absent_note_loss(struct coordinator *coordinator, const struct peer *peer,
         .fenced_until =
             was_running && peer->heard_at + timeout > now ? peer->heard_at + timeout : 0,
         .expected_until = may_return ? search_ends_at(coordinator, now) : 0};
-    if (!node.fenced_until && (!may_return || coordinator->absent_count >= MOST_NODES)) {
+    if (!node.fenced_until && (!may_return || coordinator->absent_count >= MAX_NODES)) {
         coordinator->unlisted_until = clock_later(coordinator->unlisted_until, node.expected_until);
         return;
     }
@@ -86,7 +86,7 @@ void absent_note_loss(struct coordinator *coordinator, const struct peer *peer,
 /* Its place in the latest generation, by what it said in its hello; or NULL. */
 static struct seat *former_seat(const struct coordinator *coordinator, const struct peer *peer)
 {
-    const struct history *history = &peer->hello.history;
+    const struct last_generation *history = &peer->hello.history;
     if (history->generation != coordinator->generation || history->node_rank < 0 ||
         history->node_rank >= coordinator->round.size)
         return NULL;
@@ -186,7 +186,8 @@ millis recall_uncertain_until(const struct coordinator *coordinator)
            clock_later(coordinator->terms.node_timeout, coordinator->earlier_timeout);
 }
 
-static void recall(struct coordinator *coordinator, const struct history *history, millis now)
+static void recall(struct coordinator *coordinator, const struct last_generation *history,
+                   millis now)
 {
     const struct coordinator_setup *setup = &coordinator->setup;
     struct round *round = &coordinator->round;
@@ -221,7 +222,7 @@ bool recall_is_owed(const struct coordinator *coordinator)
 
 void recall_history(struct coordinator *coordinator, struct peer *peer, millis now)
 {
-    struct history *history = &peer->hello.history;
+    struct last_generation *history = &peer->hello.history;
     struct round *round = &coordinator->round;
     peer->is_veteran = history->node_rank >= 0 && (!coordinator->has_planned ||
                                                    history->generation == coordinator->generation);
@@ -247,7 +248,7 @@ void recall_history(struct coordinator *coordinator, struct peer *peer, millis n
 
 millis recall_due_at(const struct coordinator *coordinator)
 {
-    const struct terms *terms = &coordinator->terms;
+    const struct job_config *terms = &coordinator->terms;
     if (coordinator->stage != STAGE_GATHERING || !coordinator->round.recalled ||
         coordinator->fenced > 0)
         return NEVER;

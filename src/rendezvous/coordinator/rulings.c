@@ -13,26 +13,27 @@ enum {
     CLEARLY_EARLIER = 1000
 };
 
-void rule_end(struct coordinator *coordinator, struct ruling ruling, const char *text, millis now)
+void rule_end(struct coordinator *coordinator, struct decision decision, const char *text,
+              millis now)
 {
     coordinator->stage = STAGE_OVER;
     coordinator->notice_at = NEVER;
-    coordinator->ending = (struct ruling){ruling.outcome, ruling.status};
-    ruling.restarts = coordinator->count.restarts;
+    coordinator->ending = (struct decision){decision.outcome, decision.status};
+    decision.restarts = coordinator->count.restarts;
     notices_report(coordinator,
-                   &(struct message){.kind = MESSAGE_END, .text = text, .ruling = ruling});
+                   &(struct message){.kind = MESSAGE_END, .text = text, .decision = decision});
     for (int i = 0; i < coordinator->peer_count; i++)
         if (coordinator->peers[i]->standing != PEER_DISMISSED)
-            peer_dismiss(coordinator, coordinator->peers[i], ruling, text, now);
+            peer_dismiss(coordinator, coordinator->peers[i], decision, text, now);
 }
 
 void rule_again(struct coordinator *coordinator, const char *text, const char *findings, millis now)
 {
     struct round *round = &coordinator->round;
     struct message again = {
-        .kind = MESSAGE_AGAIN,
+        .kind = MESSAGE_RESTART,
         .text = text,
-        .ruling = {.restarts = coordinator->count.restarts, .findings = findings}};
+        .decision = {.restarts = coordinator->count.restarts, .findings = findings}};
     bool was_announced = coordinator->stage != STAGE_RECORDING;
     if (coordinator->stage == STAGE_RUNNING || !was_announced)
         coordinator->waiting_since = now;
@@ -99,7 +100,7 @@ static bool was_cut_off_itself(const struct coordinator *coordinator, const stru
 }
 
 /* What is left of an earlier job must not take a new one at the same address down with it. */
-static bool make_way_for_new_job(struct coordinator *coordinator, struct ruling ruling,
+static bool make_way_for_new_job(struct coordinator *coordinator, struct decision decision,
                                  const char *text, millis now)
 {
     int newcomers = 0;
@@ -113,7 +114,7 @@ static bool make_way_for_new_job(struct coordinator *coordinator, struct ruling 
     for (int i = 0; i < coordinator->peer_count; i++)
         if (coordinator->peers[i]->standing == PEER_ADMITTED &&
             coordinator->peers[i]->hello.history.generation >= 0)
-            peer_dismiss(coordinator, coordinator->peers[i], ruling, text, now);
+            peer_dismiss(coordinator, coordinator->peers[i], decision, text, now);
     coordinator->has_run = false;
     coordinator->count = (struct restart_count){0};
     resume_note_clear(&coordinator->resume);
@@ -122,7 +123,7 @@ static bool make_way_for_new_job(struct coordinator *coordinator, struct ruling 
 
 void rule_on_loss(struct coordinator *coordinator, const struct change *loss, millis now)
 {
-    const struct terms *terms = &coordinator->terms;
+    const struct job_config *terms = &coordinator->terms;
     struct arena *arena = &coordinator->scratch;
     if (!pays_for_losses(coordinator) || was_cut_off_itself(coordinator, loss)) {
         rule_again(coordinator, NULL, NULL, now);
@@ -130,7 +131,7 @@ void rule_on_loss(struct coordinator *coordinator, const struct change *loss, mi
     }
     struct restart_decision decision = decide(coordinator, loss->status, now);
     if (decision.outcome) {
-        struct ruling failed = {decision.outcome, decision.status};
+        struct decision failed = {decision.outcome, decision.status};
         const char *text = arena_printf(arena, "job failed: %s", loss->text);
         if (!make_way_for_new_job(coordinator, failed, text, now))
             rule_end(coordinator, failed, text, now);
@@ -181,10 +182,10 @@ struct failure {
 
 static struct failure failure_of_worker(const struct round *round, int best)
 {
-    const struct testimony *testimony = &round->testimonies[best];
-    return (struct failure){testimony->status,
+    const struct node_report *node_report = &round->testimonies[best];
+    return (struct failure){node_report->status,
                             findings_merge(round->testimonies, round->size, best),
-                            testimony->claim <= CLAIM_UNFAMILIAR_ERROR ? best : -1};
+                            node_report->claim <= CAUSE_UNKNOWN_ERROR ? best : -1};
 }
 
 static struct failure failure_of_hang(const struct round *round, int best)
@@ -204,11 +205,11 @@ static const char *find_failed_save(const struct round *round)
 {
     const char *text = NULL;
     for (int rank = 0; rank < round->size; rank++) {
-        const struct testimony *testimony = &round->testimonies[rank];
-        if (!testimony->servers_lived)
+        const struct node_report *node_report = &round->testimonies[rank];
+        if (!node_report->servers_lived)
             return NULL;
-        if (testimony->needs_lost_save)
-            text = testimony->lost_save;
+        if (node_report->needs_lost_save)
+            text = node_report->lost_save;
     }
     return text;
 }
@@ -227,8 +228,8 @@ static void rule_on_failure(struct coordinator *coordinator, struct failure fail
     const char *findings = write_findings(coordinator, failure.findings, restarts, decision);
     if (decision.outcome) {
         rule_end(coordinator,
-                 (struct ruling){decision.outcome, round->hang ? failure.status : decision.status,
-                                 .findings = findings},
+                 (struct decision){decision.outcome, round->hang ? failure.status : decision.status,
+                                   .findings = findings},
                  failed_save, now);
         return;
     }
@@ -238,38 +239,38 @@ static void rule_on_failure(struct coordinator *coordinator, struct failure fail
 }
 
 /* Neither a success nor a clean stop is reported without the servers' last save. */
-static void end_after_last_save(struct coordinator *coordinator, struct ruling ruling,
+static void end_after_last_save(struct coordinator *coordinator, struct decision decision,
                                 const char *text, millis now)
 {
     const struct round *round = &coordinator->round;
-    for (int rank = 0; rank < round->size && ruling_implies_save(&ruling); rank++) {
+    for (int rank = 0; rank < round->size && decision_implies_save(&decision); rank++) {
         if (round->testimonies[rank].lost_save) {
-            ruling = (struct ruling){.outcome = OUTCOME_FAILED, .status = STATUS_INTERNAL};
+            decision = (struct decision){.outcome = OUTCOME_FAILED, .status = STATUS_INTERNAL};
             text = round->testimonies[rank].lost_save;
         }
     }
-    rule_end(coordinator, ruling, text, now);
+    rule_end(coordinator, decision, text, now);
 }
 
 /* A failure that came before the reason to end is still worth a report. But a scheduler's signal
  * may have reached a worker before it reached the launcher. */
 static void carry_out_ending(struct coordinator *coordinator, int best, millis now)
 {
-    struct ruling ruling = coordinator->ending;
-    if (best >= 0 && ruling.outcome != OUTCOME_START_FAILED &&
-        coordinator->round.testimonies[best].status != ruling.status &&
+    struct decision decision = coordinator->ending;
+    if (best >= 0 && decision.outcome != OUTCOME_START_FAILED &&
+        coordinator->round.testimonies[best].status != decision.status &&
         coordinator->round.troubles_before_stop > 0)
-        ruling.findings = write_findings(
+        decision.findings = write_findings(
             coordinator, failure_of_worker(&coordinator->round, best).findings,
-            coordinator->count.restarts, (struct restart_decision){.outcome = ruling.outcome});
-    end_after_last_save(coordinator, ruling, coordinator->ending_text, now);
+            coordinator->count.restarts, (struct restart_decision){.outcome = decision.outcome});
+    end_after_last_save(coordinator, decision, coordinator->ending_text, now);
 }
 
 /* Whether a change in the membership, and no worker, is why the generation has ended. */
 static bool ended_for_change(const struct round *round)
 {
     return round->change.kind != CHANGE_NONE && !is_trained(round) && !round->hang &&
-           (round->trouble != TROUBLE_CAUSE ||
+           (round->trouble != FAILURE_OWN ||
             round->trouble_at + CLEARLY_EARLIER > round->change.at || best_claimant(round) < 0);
 }
 
@@ -292,7 +293,7 @@ const struct seat *first_lost_seat(const struct coordinator *coordinator)
     return first;
 }
 
-millis ruling_due_at(const struct coordinator *coordinator)
+millis decision_due_at(const struct coordinator *coordinator)
 {
     const struct round *round = &coordinator->round;
     if (coordinator->stage != STAGE_RUNNING || round->awaited > 0)
@@ -319,7 +320,8 @@ void rule_on_generation(struct coordinator *coordinator, millis now)
     if (coordinator->ending.outcome)
         carry_out_ending(coordinator, best, now);
     else if (changed && failed_save)
-        rule_end(coordinator, (struct ruling){.outcome = OUTCOME_FAILED, .status = STATUS_INTERNAL},
+        rule_end(coordinator,
+                 (struct decision){.outcome = OUTCOME_FAILED, .status = STATUS_INTERNAL},
                  failed_save, now);
     else if (round->hang)
         rule_on_failure(coordinator, failure_of_hang(round, best), now);
@@ -330,5 +332,5 @@ void rule_on_generation(struct coordinator *coordinator, millis now)
     else if (best >= 0)
         rule_on_failure(coordinator, failure_of_worker(round, best), now);
     else
-        end_after_last_save(coordinator, (struct ruling){OUTCOME_SUCCEEDED}, NULL, now);
+        end_after_last_save(coordinator, (struct decision){OUTCOME_SUCCEEDED}, NULL, now);
 }

@@ -3,7 +3,7 @@
 
 #include "base/signals.h"
 #include "base/text.h"
-#include "job/topic.h"
+#include "job/query.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -15,7 +15,7 @@ static void stop_others(struct coordinator *coordinator, const struct seat *send
                            .value = signal,
                            .text = text,
                            .stop_cause = cause,
-                           .ruling = coordinator->ending};
+                           .decision = coordinator->ending};
     coordinator->round.stop_signal = signal;
     send_to_seats(coordinator, sender, &stop);
     notices_report(coordinator, &stop);
@@ -73,9 +73,9 @@ static void take_trouble(struct coordinator *coordinator, struct seat *seat,
                          const struct message *message, millis now)
 {
     struct round *round = &coordinator->round;
-    if (message->value <= (int)seat->trouble || message->value > TROUBLE_CAUSE)
+    if (message->value <= (int)seat->trouble || message->value > FAILURE_OWN)
         return;
-    seat->trouble = (enum trouble)message->value;
+    seat->trouble = (enum failure_kind)message->value;
     seat->trouble_order = ++round->troubles;
     round->troubles_before_stop += !round->stop_signal;
     if (seat->trouble <= round->trouble)
@@ -116,19 +116,19 @@ static void take_signal(struct coordinator *coordinator, const struct seat *seat
 }
 
 static void take_testimony(struct coordinator *coordinator, struct seat *seat,
-                           const struct testimony *testimony, millis now)
+                           const struct node_report *node_report, millis now)
 {
     struct round *round = &coordinator->round;
     struct peer *peer = seat->peer;
     if (!seat_answer(coordinator, seat))
         return;
-    struct testimony *kept = &round->testimonies[seat_rank(coordinator, seat)];
-    *kept = *testimony;
+    struct node_report *kept = &round->testimonies[seat_rank(coordinator, seat)];
+    *kept = *node_report;
     kept->heard_at = now;
-    kept->findings = arena_strdup(&round->arena, testimony->findings);
-    kept->lost_save = text_is_blank(testimony->lost_save)
+    kept->findings = arena_strdup(&round->arena, node_report->findings);
+    kept->lost_save = text_is_blank(node_report->lost_save)
                           ? NULL
-                          : arena_strdup(&round->arena, testimony->lost_save);
+                          : arena_strdup(&round->arena, node_report->lost_save);
     if (peer->farewell.outcome && !peer->hosts && round->awaited > 0)
         peer_dismiss(coordinator, peer, peer->farewell, NULL, now);
     else
@@ -138,14 +138,14 @@ static void take_testimony(struct coordinator *coordinator, struct seat *seat,
 void running_receive(struct coordinator *coordinator, struct seat *seat,
                      const struct message *message, millis now)
 {
-    if (message->kind == MESSAGE_TROUBLE)
+    if (message->kind == MESSAGE_FAILURE)
         take_trouble(coordinator, seat, message, now);
     else if (message->kind == MESSAGE_PROGRESS)
         take_progress(coordinator, seat, message);
     else if (message->kind == MESSAGE_SIGNAL)
         take_signal(coordinator, seat, message, now);
     else if (message->kind == MESSAGE_ENDED)
-        take_testimony(coordinator, seat, &message->testimony, now);
+        take_testimony(coordinator, seat, &message->node_report, now);
     else if (message->kind == MESSAGE_HUNG)
         take_hang(coordinator, message->document);
     else if (message->kind == MESSAGE_MODULES)
@@ -154,7 +154,7 @@ void running_receive(struct coordinator *coordinator, struct seat *seat,
         tables_take_news(coordinator, seat, message);
 }
 
-static int signal_in(const struct ruling *farewell)
+static int signal_in(const struct decision *farewell)
 {
     int signal = farewell->status - STATUS_SIGNAL_BASE;
     return farewell->outcome == OUTCOME_SIGNALLED && signal > 0 && signal < NSIG ? signal : 0;
@@ -164,19 +164,19 @@ static const char *why_it_leaves(struct coordinator *coordinator, const struct p
                                  const struct message *message)
 {
     const char *name = peer_name(coordinator, peer);
-    int signal = signal_in(&message->ruling);
+    int signal = signal_in(&message->decision);
     return signal ? arena_printf(&coordinator->scratch, "%s received %s", name, signal_name(signal))
                   : arena_printf(&coordinator->scratch, "%s failed: %s", name, message->text);
 }
 
 /* The first reason to end the job stands, but the workers are told of each new signal. */
 static void end_job(struct coordinator *coordinator, const struct seat *sender,
-                    struct ruling ruling, const char *why, millis now)
+                    struct decision decision, const char *why, millis now)
 {
-    int signal = signal_in(&ruling) ? signal_in(&ruling) : SIGTERM;
+    int signal = signal_in(&decision) ? signal_in(&decision) : SIGTERM;
     bool is_news = !coordinator->ending.outcome;
     if (is_news) {
-        coordinator->ending = (struct ruling){ruling.outcome, ruling.status};
+        coordinator->ending = (struct decision){decision.outcome, decision.status};
         coordinator->ending_text = xstrdup(why);
     }
     if (coordinator->stage != STAGE_RUNNING)
@@ -202,11 +202,11 @@ static const char *restart_on_request(struct coordinator *coordinator, millis no
 
 const char *running_take_order(struct coordinator *coordinator, int order, millis now)
 {
-    if (order == ORDER_RESTART)
+    if (order == CONTROL_RESTART)
         return restart_on_request(coordinator, now);
-    end_job(coordinator, NULL, (struct ruling){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGTERM},
+    end_job(coordinator, NULL, (struct decision){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGTERM},
             "'longboat stop' was run", now);
-    if (order == ORDER_KILL && coordinator->stage == STAGE_RUNNING)
+    if (order == CONTROL_KILL && coordinator->stage == STAGE_RUNNING)
         send_to_seats(coordinator, NULL,
                       &(struct message){.kind = MESSAGE_SIGNAL, .value = SIGKILL});
     return NULL;
@@ -215,7 +215,7 @@ const char *running_take_order(struct coordinator *coordinator, int order, milli
 /* For a node whose workers have all exited. */
 static bool has_work_left(const struct seat *seat)
 {
-    return seat->trouble != TROUBLE_NONE || (seat->trainers > 0 && !seat->trained);
+    return seat->trouble != FAILURE_NONE || (seat->trainers > 0 && !seat->trained);
 }
 
 static void depart(struct coordinator *coordinator, struct peer *peer,
@@ -224,7 +224,7 @@ static void depart(struct coordinator *coordinator, struct peer *peer,
     struct seat *seat = coordinator->stage == STAGE_RUNNING ? peer->seat : NULL;
     if (peer->farewell.outcome)
         return;
-    peer->farewell = (struct ruling){message->ruling.outcome, message->ruling.status};
+    peer->farewell = (struct decision){message->decision.outcome, message->decision.status};
     coordinator->closing |= peer->hosts;
     bool leaves_others = coordinator->admitted > 1 || coordinator->absent_count > 0;
     if (peer->hosts && leaves_others && !coordinator->setup.elected && !message->value)
@@ -250,7 +250,7 @@ static void depart(struct coordinator *coordinator, struct peer *peer,
 void running_take_leave(struct coordinator *coordinator, struct peer *peer,
                         const struct message *message, millis now)
 {
-    if (message->ruling.outcome == OUTCOME_OPEN || message->ruling.status == 0)
+    if (message->decision.outcome == OUTCOME_OPEN || message->decision.status == 0)
         return;
     /* Before a job has run, one node can be interrupted and corrected while the others wait. */
     bool holds_job = peer->is_veteran || (peer->seat && coordinator->has_run);
@@ -258,8 +258,8 @@ void running_take_leave(struct coordinator *coordinator, struct peer *peer,
     bool is_spare =
         !peer->seat && coordinator->stage != STAGE_GATHERING && coordinator->stage != STAGE_RUNNING;
     if (holds_job && !is_spare && !is_elastic(coordinator) && !is_replaced)
-        end_job(coordinator, peer->seat, message->ruling, why_it_leaves(coordinator, peer, message),
-                now);
+        end_job(coordinator, peer->seat, message->decision,
+                why_it_leaves(coordinator, peer, message), now);
     else
         depart(coordinator, peer, message, now);
 }
@@ -288,7 +288,7 @@ static void take_loss(struct coordinator *coordinator, const struct peer *peer,
     struct change loss = loss_of(coordinator, peer, parting);
     if (!seat->loss.kind) {
         seat->loss = loss;
-        if (parting != PARTING_SILENT && seat->trouble != TROUBLE_CAUSE)
+        if (parting != PARTING_SILENT && seat->trouble != FAILURE_OWN)
             seat->due_back = now + coordinator->terms.node_timeout;
     }
     note_change(coordinator, seat, loss);

@@ -13,7 +13,7 @@ void round_reset(struct coordinator *coordinator, int size)
     round->seats = arena_alloc(&round->arena, (size_t)size, sizeof *round->seats);
     round->testimonies = arena_alloc(&round->arena, (size_t)size, sizeof *round->testimonies);
     for (int rank = 0; rank < size; rank++)
-        round->testimonies[rank].claim = CLAIM_NONE;
+        round->testimonies[rank].claim = CAUSE_NONE;
 }
 
 void seats_await(struct coordinator *coordinator, enum stage stage)
@@ -101,10 +101,10 @@ struct candidate {
 /* Nodes of the latest generation keep their order. Then come those that asked for a rank. */
 static int seniority_of(const struct coordinator *coordinator, const struct peer *peer)
 {
-    const struct history *history = &peer->hello.history;
+    const struct last_generation *history = &peer->hello.history;
     if (history->generation == coordinator->generation && history->node_rank >= 0)
         return history->node_rank;
-    return MOST_NODES + (peer->hello.rank >= 0 ? peer->hello.rank : MOST_NODES);
+    return MAX_NODES + (peer->hello.rank >= 0 ? peer->hello.rank : MAX_NODES);
 }
 
 static int by_seniority(const void *left, const void *right)
@@ -209,20 +209,20 @@ static void deal_seats(struct coordinator *coordinator, const struct candidate *
     }
 }
 
-struct history seating_history(const struct coordinator *coordinator)
+struct last_generation seating_history(const struct coordinator *coordinator)
 {
-    return (struct history){.generation = coordinator->generation,
-                            .restarts = coordinator->count.restarts,
-                            .nodes = coordinator->round.size,
-                            .node_rank = -1,
-                            .host_rank = coordinator->round.host_rank,
-                            .node_timeout = coordinator->terms.node_timeout};
+    return (struct last_generation){.generation = coordinator->generation,
+                                    .restarts = coordinator->count.restarts,
+                                    .nodes = coordinator->round.size,
+                                    .node_rank = -1,
+                                    .host_rank = coordinator->round.host_rank,
+                                    .node_timeout = coordinator->terms.node_timeout};
 }
 
 static void record_generation(struct coordinator *coordinator)
 {
     const struct round *round = &coordinator->round;
-    struct history history = seating_history(coordinator);
+    struct last_generation history = seating_history(coordinator);
     struct lease_holders holders = {
         .beacons = arena_alloc(&coordinator->scratch, (size_t)round->size, sizeof(struct beacon)),
         .node_timeout = history.node_timeout};
@@ -291,13 +291,14 @@ static struct placement describe_job(struct coordinator *coordinator)
         .store = store_on(arena, first_with(round, ROLE_TRAINER)),
         .barrier = endpoint_format(arena, server->address, server->peer->offer.barrier_port),
     };
-    struct buffer roster = {0};
+    struct buffer node_list = {0};
     for (int rank = 0; rank < round->size; rank++) {
         const struct seat *seat = &round->seats[rank];
         add_counts(&job.totals, &seat->peer->hello.counts);
-        roster_add_node(&roster, seat->address, &seat->peer->hello.counts, seat->peer->offer.ports);
+        node_list_add(&node_list, seat->address, &seat->peer->hello.counts,
+                      seat->peer->offer.ports);
     }
-    job.roster = buffer_finish(&roster, arena);
+    job.node_list = buffer_finish(&node_list, arena);
     return job;
 }
 
@@ -306,7 +307,7 @@ void seating_announce(struct coordinator *coordinator, millis now)
     const struct round *round = &coordinator->round;
     struct message plan = {.kind = MESSAGE_PLAN, .placement = describe_job(coordinator)};
     struct placement *placement = &plan.placement;
-    const char *roster = placement->roster;
+    const char *node_list = placement->node_list;
     plan.host_rank = round->host_rank;
     plan.resume = tables_settle_note(coordinator);
     coordinator->round.totals = placement->totals;
@@ -317,7 +318,7 @@ void seating_announce(struct coordinator *coordinator, millis now)
         const struct seat *seat = &round->seats[rank];
         placement->node_rank = rank;
         placement->address = seat->address;
-        placement->roster = seat->peer->hello.needs_roster ? roster : NULL;
+        placement->node_list = seat->peer->hello.needs_node_list ? node_list : NULL;
         plan.neighbour = store_on(&coordinator->scratch, &round->seats[(rank + 1) % round->size]);
         peer_set_ready(coordinator, seat->peer, false);
         peer_send(coordinator, seat->peer, &plan);

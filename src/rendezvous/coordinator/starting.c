@@ -53,7 +53,7 @@ static struct peer *end_to_dismiss(const struct coordinator *coordinator)
 /* Both ends have answered since, so neither was simply lost. */
 static void rule_on_block(struct coordinator *coordinator, millis now)
 {
-    struct ruling blocked = {OUTCOME_PORT_BLOCKED, STATUS_USAGE};
+    struct decision blocked = {OUTCOME_PORT_BLOCKED, STATUS_USAGE};
     const char *text = coordinator->round.blocked;
     struct peer *dismissed = end_to_dismiss(coordinator);
     if (!coordinator->has_run) {
@@ -85,7 +85,7 @@ static void start(struct coordinator *coordinator, millis now)
         peer->is_veteran = peer->seat != NULL;
         peer->has_worked |= peer->is_veteran;
     }
-    send_to_seats(coordinator, NULL, &(struct message){.kind = MESSAGE_GO});
+    send_to_seats(coordinator, NULL, &(struct message){.kind = MESSAGE_START});
     notices_report(coordinator,
                    &(struct message){.kind = MESSAGE_NOTICE,
                                      .text = arena_printf(&coordinator->scratch,

@@ -35,8 +35,8 @@ struct peer {
     bool is_veteran; /* of the last generation that was started */
     bool has_worked; /* on this connection, and so not only by its own word */
     bool ready;
-    struct offer offer;     /* `ports` is its own copy, and the resume note has no state */
-    struct ruling farewell; /* with an outcome once it is leaving */
+    struct reserved_ports offer; /* `ports` is its own copy, and the resume note has no state */
+    struct decision farewell;    /* with an outcome once it is leaving */
 
     struct seat *seat;
     struct peer *rival; /* the other of two that want one rank */
@@ -69,7 +69,7 @@ struct seat {
     int trainers;
     bool awaited; /* it has not answered in this stage */
     bool trained;
-    enum trouble trouble;
+    enum failure_kind trouble;
     int trouble_order;
     bool lost;          /* and not back yet */
     struct change loss; /* with a kind if it counts against the job */
@@ -90,7 +90,7 @@ struct absent_node {
 struct round {
     struct arena arena;
     struct seat *seats;
-    struct testimony *testimonies;
+    struct node_report *testimonies;
     int size;
     int awaited;
     int untrained;
@@ -105,7 +105,7 @@ struct round {
     bool recalled; /* it was another coordinator's, and who is left of it is not settled yet */
     bool recalled_running; /* and as far as its nodes know, that did not see it end */
     millis started_at;
-    enum trouble trouble;
+    enum failure_kind trouble;
     millis trouble_at;
     const struct seat *signalled_by; /* whose SIGUSR1 or SIGUSR2 was passed on last */
     int stop_signal;                 /* the last that its nodes were told to send */
@@ -116,7 +116,7 @@ struct round {
 };
 
 enum {
-    MOST_INQUIRIES = 32
+    MAX_INQUIRIES = 32
 };
 
 /* A question on its way round the nodes. */
@@ -139,7 +139,7 @@ struct coordinator {
 
     struct arena terms_arena;
     bool has_terms;
-    struct terms terms;
+    struct job_config terms;
     struct peer **by_rank; /* the peers that asked for one */
 
     struct peer **peers;
@@ -172,12 +172,12 @@ struct coordinator {
         HOLDERS_UNREAD,
         HOLDERS_MISSING,
     } earlier_holders;
-    millis earlier_timeout; /* the longest that nodes say an earlier coordinator had */
-    bool etcd_failed;       /* they say, since that one's last generation began */
-    struct ruling farewell; /* of the last node to go, if it had worked and was told to leave */
+    millis earlier_timeout;   /* the longest that nodes say an earlier coordinator had */
+    bool etcd_failed;         /* they say, since that one's last generation began */
+    struct decision farewell; /* of the last node to go, if it had worked and was told to leave */
 
-    bool closing;         /* its host is leaving, so it plans nothing more */
-    struct ruling ending; /* decided on while workers run, and carried out in STAGE_OVER */
+    bool closing;           /* its host is leaving, so it plans nothing more */
+    struct decision ending; /* decided on while workers run, and carried out in STAGE_OVER */
     char *ending_text;
 
     millis waiting_since; /* for nodes to join, or for those that have to start */
@@ -190,7 +190,7 @@ struct coordinator {
 
     char *shortage; /* why a job that has no restart left is short of a node, or NULL */
     millis short_since;
-    struct inquiry inquiries[MOST_INQUIRIES];
+    struct inquiry inquiries[MAX_INQUIRIES];
     millis inquiries_made;
     char *modules; /* that workers import, for spares; or NULL */
     struct resume_note resume;
@@ -213,7 +213,7 @@ enum parting {
 void peer_drop(struct coordinator *coordinator, struct peer *peer, enum parting parting,
                millis now);
 /* Takes it out of the job, and tells it to end. */
-void peer_dismiss(struct coordinator *coordinator, struct peer *peer, struct ruling ruling,
+void peer_dismiss(struct coordinator *coordinator, struct peer *peer, struct decision decision,
                   const char *text, millis now);
 /* Takes it out of the job, and leaves it connected. */
 void peer_withdraw(struct coordinator *coordinator, struct peer *peer, enum parting parting,
@@ -230,7 +230,7 @@ void admission_greet(struct coordinator *coordinator, struct peer *peer, const s
 void admission_admit(struct coordinator *coordinator, struct peer *peer, millis now);
 void admission_refuse_rival(struct coordinator *coordinator, struct peer *holder, millis now);
 void admission_take_offer(struct coordinator *coordinator, struct peer *peer,
-                          const struct offer *offer, millis now);
+                          const struct reserved_ports *offer, millis now);
 
 /* recall.c */
 /* Whether a generation on record may be running, and no node has come yet to begin its recall. */
@@ -261,7 +261,7 @@ bool seating_has_enough(const struct coordinator *coordinator);
 millis seating_gives_up_at(const struct coordinator *coordinator);
 void seating_choose(struct coordinator *coordinator, millis now);
 void seating_announce(struct coordinator *coordinator, millis now);
-struct history seating_history(const struct coordinator *coordinator);
+struct last_generation seating_history(const struct coordinator *coordinator);
 bool seat_answer(struct coordinator *coordinator, struct seat *seat);
 void seats_await(struct coordinator *coordinator, enum stage stage);
 
@@ -313,13 +313,14 @@ void tables_take_news(struct coordinator *coordinator, const struct seat *seat,
 /* rulings.c */
 /* Of the seats whose loss counts against the job, the first to be certain; or NULL. */
 const struct seat *first_lost_seat(const struct coordinator *coordinator);
-millis ruling_due_at(const struct coordinator *coordinator);
+millis decision_due_at(const struct coordinator *coordinator);
 void rule_on_generation(struct coordinator *coordinator, millis now);
 void rule_on_loss(struct coordinator *coordinator, const struct change *loss, millis now);
 /* Has the seated nodes reserve ports afresh. `findings` may be NULL. */
 void rule_again(struct coordinator *coordinator, const char *text, const char *findings,
                 millis now);
-void rule_end(struct coordinator *coordinator, struct ruling ruling, const char *text, millis now);
+void rule_end(struct coordinator *coordinator, struct decision decision, const char *text,
+              millis now);
 
 /* notices.c */
 void notices_expect(struct coordinator *coordinator, millis now);

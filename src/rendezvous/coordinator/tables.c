@@ -30,9 +30,9 @@ static void send_to_servers(struct coordinator *coordinator, const struct seat *
 void tables_take_news(struct coordinator *coordinator, const struct seat *seat,
                       const struct message *news)
 {
-    if (news->value == NEWS_RESUME_NOTE)
+    if (news->value == TABLE_EVENT_RESUME_NOTE)
         tables_take_note(coordinator, &news->resume);
-    else if (news->value == NEWS_TRAINER_FINISHED)
+    else if (news->value == TABLE_EVENT_TRAINER_FINISHED)
         send_to_servers(coordinator, seat, news);
     else
         send_to_seats(coordinator, seat, news);

@@ -114,7 +114,7 @@ static json_t *post(struct etcd *etcd, const char *path, const json_t *request,
     if (answer->status != HTTP_OK || !json_is_object(reply) || json_object_get(reply, "error")) {
         const char *complaint =
             printable(&arena, answer->status ? complaint_in(reply, body) : answer->problem);
-        error_set(error, is_hopeless(answer, reply, complaint) ? STATUS_USAGE : STATUS_TIMED_OUT,
+        error_set(error, is_hopeless(answer, reply, complaint) ? ERROR_INVALID : ERROR_TIMED_OUT,
                   "etcd at %s: %s%s", endpoint, complaint,
                   advice_for(etcd, answer, reply, complaint));
         json_decref(reply);
@@ -170,8 +170,8 @@ json_t *etcd_call(struct etcd *etcd, const char *path, json_t *request, struct e
     for (int tried = 0; etcd->http && !reply && tried < etcd->rules->endpoints.count; tried++) {
         if ((reply = call_endpoint(etcd, path, request, error)))
             break;
-        hopeless &= error->status == STATUS_USAGE;
-        error->status = hopeless ? STATUS_USAGE : STATUS_TIMED_OUT;
+        hopeless &= error->kind == ERROR_INVALID;
+        error->kind = hopeless ? ERROR_INVALID : ERROR_TIMED_OUT;
         etcd->endpoint = (etcd->endpoint + 1) % etcd->rules->endpoints.count;
     }
     json_decref(request);

@@ -7,7 +7,7 @@
 #include <jansson.h>
 
 struct etcd {
-    const struct etcd_rules *rules;
+    const struct etcd_config *rules;
     const atomic_bool *cancelled;
     millis timeout; /* for each request to each endpoint */
     struct http *http;
@@ -15,7 +15,7 @@ struct etcd {
     char *login;  /* etcd's token, which is empty if it needs none; or NULL */
 };
 
-/* Takes over `request`. On failure the error's status is STATUS_USAGE if trying again cannot help.
+/* Takes over `request`. On failure the error's kind is ERROR_INVALID if trying again cannot help.
  */
 json_t *etcd_call(struct etcd *etcd, const char *path, json_t *request, struct error *error);
 void etcd_close(struct etcd *etcd);

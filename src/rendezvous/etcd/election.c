@@ -1,7 +1,7 @@
 #include "rendezvous/etcd/election.h"
 
+#include "base/log.h"
 #include "base/net/dial.h"
-#include "base/say.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -27,8 +27,8 @@ struct errand {
     enum task task;
     struct office office;
     struct candidacy candidacy;
-    struct history history;
-    struct ruling ruling;
+    struct last_generation history;
+    struct decision decision;
     bool is_idle;
     millis began_at;
     struct ballot ballot;
@@ -56,11 +56,11 @@ struct election {
     enum task failing; /* that the user has been told of, until it succeeds */
     millis renew_at;
     millis record_at; /* or NEVER */
-    struct history history;
+    struct last_generation history;
 
     loop_callback *closed;
     bool wants_to_resign;
-    struct ruling ruling;
+    struct decision decision;
     bool is_idle;
 };
 
@@ -74,7 +74,7 @@ static void run_errand(uv_work_t *work)
     else if (errand->task == TASK_RECORD)
         errand->tenure = office_record(&errand->office, &errand->history, &errand->error);
     else
-        office_resign(&errand->office, errand->ruling, errand->is_idle);
+        office_resign(&errand->office, errand->decision, errand->is_idle);
 }
 
 static void on_errand_done(uv_work_t *work, int status);
@@ -89,7 +89,7 @@ static void send_on_errand(struct election *election, enum task task)
     errand->task = task;
     errand->candidacy = election->candidacy;
     errand->history = election->history;
-    errand->ruling = election->ruling;
+    errand->decision = election->decision;
     errand->is_idle = election->is_idle;
     errand->began_at = clock_now();
     election->cancelled = false;
@@ -144,9 +144,10 @@ static void take_tenure(struct election *election, enum task task)
     bool failed = errand->tenure == TENURE_UNKNOWN;
     if (failed && election->failing == TASK_NONE) {
         election->failing = task;
-        say(SAY_WARNING, "cannot %s, and will keep trying: %s",
-            task == TASK_RENEW ? "renew the coordinator's lease" : "record the next generation",
-            errand->error.message);
+        log_warning("cannot %s, and will keep trying: %s",
+                    task == TASK_RENEW ? "renew the coordinator's lease"
+                                       : "record the next generation",
+                    errand->error.message);
     } else if (!failed && election->failing == task) {
         election->failing = TASK_NONE;
     }
@@ -159,7 +160,7 @@ static void take_tenure(struct election *election, enum task task)
     } else if (task == TASK_RENEW) {
         election->renew_at = errand->began_at + election->interval;
         election->handlers->authorized(election->context,
-                                       errand->began_at + errand->office.meeting->node_timeout);
+                                       errand->began_at + errand->office.rdzv->node_timeout);
     } else if (errand->history.generation == election->history.generation) {
         election->record_at = NEVER;
         election->handlers->recorded(election->context, errand->history.generation);
@@ -186,21 +187,21 @@ static void on_errand_done(uv_work_t *work, int status)
 struct election *election_open(uv_loop_t *loop, const struct job_spec *spec, int64_t identity,
                                const struct election_handlers *handlers, void *context)
 {
-    const struct meeting_rules *meeting = &spec->meeting;
+    const struct rdzv_config *rdzv = &spec->rdzv;
     struct election *election = xcalloc(1, sizeof *election);
     election->loop = loop;
     election->handlers = handlers;
     election->context = context;
     election->work.data = election;
     election->timer = timer_new(loop, take_next_step, election);
-    election->interval = meeting->node_timeout / RENEWALS_IN_A_TIMEOUT;
+    election->interval = rdzv->node_timeout / RENEWALS_IN_A_TIMEOUT;
     election->errand.office = (struct office){
-        .etcd = {.rules = &meeting->etcd, .cancelled = &election->cancelled},
-        .meeting = meeting,
+        .etcd = {.rules = &rdzv->etcd, .cancelled = &election->cancelled},
+        .rdzv = rdzv,
         .holder_key =
-            arena_printf(spec->arena, "%s/%s/coordinator", meeting->etcd.prefix, spec->job_id),
+            arena_printf(spec->arena, "%s/%s/coordinator", rdzv->etcd.prefix, spec->job_id),
         .record_key =
-            arena_printf(spec->arena, "%s/%s/generation", meeting->etcd.prefix, spec->job_id),
+            arena_printf(spec->arena, "%s/%s/generation", rdzv->etcd.prefix, spec->job_id),
         .identity = identity,
     };
     return election;
@@ -215,7 +216,7 @@ void election_campaign(struct election *election, int port, bool is_veteran, mil
     take_next_step(election);
 }
 
-void election_record(struct election *election, const struct history *history)
+void election_record(struct election *election, const struct last_generation *history)
 {
     election->history = *history;
     election->record_at = 0;
@@ -243,11 +244,11 @@ const char *election_note_obstacle(struct election *election, int reason)
     return election->obstacle;
 }
 
-void election_close(struct election *election, struct ruling ruling, bool idle,
+void election_close(struct election *election, struct decision decision, bool idle,
                     loop_callback *closed)
 {
-    election->wants_to_resign = election->in_office && (ruling.outcome || idle);
-    election->ruling = ruling;
+    election->wants_to_resign = election->in_office && (decision.outcome || idle);
+    election->decision = decision;
     election->is_idle = idle;
     election->closed = closed;
     election_step_down(election);

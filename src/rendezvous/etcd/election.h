@@ -21,7 +21,7 @@ struct election *election_open(uv_loop_t *loop, const struct job_spec *spec, int
 
 /* `port` is where this node would take connections. */
 void election_campaign(struct election *election, int port, bool is_veteran, millis alone_for);
-void election_record(struct election *election, const struct history *history);
+void election_record(struct election *election, const struct last_generation *history);
 void election_step_down(struct election *election);
 
 /* A holder that has closed our connection and then refuses another is dead, and its lease is not
@@ -31,5 +31,5 @@ const char *election_note_obstacle(struct election *election, int reason);
 
 /* A holder leaves the ruling if the job is over, and resigns if it is `idle`. Frees the election,
  * and then calls `closed`. */
-void election_close(struct election *election, struct ruling ruling, bool idle,
+void election_close(struct election *election, struct decision decision, bool idle,
                     loop_callback *closed);

@@ -30,7 +30,7 @@ enum {
     SET_PROGRESS_CONTEXT = 10057,
     SET_AUTHORITY = 10065,
     SET_KEY = 10087,
-    SET_AUTHORITY_FOLDER = 10097,
+    SET_AUTHORITY_DIR = 10097,
     SET_WRITER = 20011,
     SET_SOCKET_OPENER = 20163,
     SET_PROGRESS = 20219,
@@ -55,7 +55,7 @@ struct curl_header {
 };
 
 enum {
-    LARGEST_REPLY = 1024 * 1024
+    MAX_REPLY = 1024 * 1024
 };
 
 struct http {
@@ -72,7 +72,7 @@ struct http {
 static size_t collect(const char *bytes, size_t size, size_t count, void *context)
 {
     struct buffer *body = context;
-    if (body->length + size * count > LARGEST_REPLY)
+    if (body->length + size * count > MAX_REPLY)
         return 0;
     buffer_append(body, bytes, size * count);
     return size * count;
@@ -114,12 +114,12 @@ static bool load_curl(struct http *http)
            init(CURL_INIT_TLS) == 0 && (http->handle = new_handle());
 }
 
-struct http *http_open(const struct etcd_rules *rules, const atomic_bool *cancelled,
+struct http *http_open(const struct etcd_config *rules, const atomic_bool *cancelled,
                        struct error *error)
 {
     struct http *http = xcalloc(1, sizeof *http);
     if (!load_curl(http)) {
-        error_set(error, STATUS_USAGE,
+        error_set(error, ERROR_INVALID,
                   "etcd needs libcurl.so.4, which cannot be loaded; install the package libcurl4");
         free(http);
         return NULL;
@@ -138,7 +138,7 @@ struct http *http_open(const struct etcd_rules *rules, const atomic_bool *cancel
     http->set(http->handle, SET_KEY, rules->key_file);
     if (rules->ca_file) {
         http->set(http->handle, SET_AUTHORITY, rules->ca_file);
-        http->set(http->handle, SET_AUTHORITY_FOLDER, NULL); /* or the system's would count too */
+        http->set(http->handle, SET_AUTHORITY_DIR, NULL); /* or the system's would count too */
     }
     return http;
 }

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "job/meeting.h"
+#include "job/rdzv_config.h"
 
 #include <stdatomic.h>
 
 struct http;
 
 /* Requests end early while `cancelled` is set. */
-struct http *http_open(const struct etcd_rules *rules, const atomic_bool *cancelled,
+struct http *http_open(const struct etcd_config *rules, const atomic_bool *cancelled,
                        struct error *error);
 /* Takes NULL too. */
 void http_close(struct http *http);

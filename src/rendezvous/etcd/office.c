@@ -66,8 +66,8 @@ static bool is_readable(struct etcd_entry entry, const char *key, struct ballot 
     if (entry.revision == 0 || version == FORMAT_VERSION)
         return true;
     ballot->result = BALLOT_HOPELESS;
-    ballot->ruling = (struct ruling){OUTCOME_REFUSED, STATUS_USAGE};
-    return refuse(
+    ballot->decision = (struct decision){OUTCOME_REFUSED, STATUS_USAGE};
+    return fail_invalid(
         &ballot->error,
         "etcd's key %s is in format version %d, and this Longboat reads version %d; upgrade "
         "it, or choose another job id",
@@ -83,9 +83,9 @@ static int int_within(const json_t *object, const char *key, int min, int max)
 static void read_record(const json_t *record, struct coordinator_setup *setup)
 {
     setup->has_record = json_is_integer(json_object_get(record, "generation"));
-    setup->record = NO_HISTORY;
+    setup->record = NO_LAST_GENERATION;
     setup->record.generation = int_within(record, "generation", 0, LAST_GENERATION - 1);
-    setup->record.nodes = int_within(record, "nodes", 1, MOST_NODES);
+    setup->record.nodes = int_within(record, "nodes", 1, MAX_NODES);
     setup->record.host_rank = int_within(record, "host_rank", -1, setup->record.nodes - 1);
     setup->record.node_timeout = int_within(record, "node_timeout", 0, INT_MAX);
 }
@@ -95,17 +95,17 @@ static bool read_ending(struct etcd_entry entry, struct candidacy candidacy, str
     const json_t *record = entry.value;
     if (entry.revision == 0 && candidacy.alone_for >= (millis)ENDING_KEPT_FOR * 1000) {
         ballot->result = BALLOT_HOPELESS;
-        ballot->ruling = (struct ruling){OUTCOME_TIMED_OUT, STATUS_TIMED_OUT};
-        error_set(&ballot->error, STATUS_TIMED_OUT,
+        ballot->decision = (struct decision){OUTCOME_TIMED_OUT, STATUS_TIMED_OUT};
+        error_set(&ballot->error, ERROR_TIMED_OUT,
                   "etcd no longer knows the job, which has probably ended while this node was out "
                   "of touch for over an hour");
         return true;
     }
     if (!json_is_integer(json_object_get(record, "status")))
         return false;
-    int status = int_within(record, "status", 0, LARGEST_STATUS);
+    int status = int_within(record, "status", 0, MAX_EXIT_STATUS);
     ballot->result = BALLOT_HOPELESS;
-    ballot->ruling = (struct ruling){status ? OUTCOME_FAILED : OUTCOME_SUCCEEDED, status};
+    ballot->decision = (struct decision){status ? OUTCOME_FAILED : OUTCOME_SUCCEEDED, status};
     error_set(&ballot->error, status,
               "the job ended with status %d while this node was out of touch", status);
     return true;
@@ -120,7 +120,7 @@ static void read_holder(const json_t *holder, struct ballot *ballot)
 {
     const char *host = json_get_text(holder, "host");
     ballot->result = BALLOT_LOST;
-    ballot->port = int_within(holder, "port", 1, LARGEST_PORT);
+    ballot->port = int_within(holder, "port", 1, MAX_PORT);
     snprintf(ballot->host, sizeof ballot->host, "%s", host_is_valid_or_ipv6(host) ? host : "");
 }
 
@@ -179,19 +179,19 @@ static struct ip route_to_members(struct office *office, struct arena *arena)
 /* The others reach etcd too, so they can likely reach the address that routes to it. */
 static void name_own_address(struct office *office, struct ballot *ballot)
 {
-    const struct meeting_rules *meeting = office->meeting;
+    const struct rdzv_config *rdzv = office->rdzv;
     struct arena arena = {0};
     struct ip own = {0};
-    for (int i = 0; !meeting->address && !*own.text && !*office->etcd.cancelled &&
-                    i < meeting->etcd.endpoints.count;
+    for (int i = 0;
+         !rdzv->address && !*own.text && !*office->etcd.cancelled && i < rdzv->etcd.endpoints.count;
          i++)
-        own = route_to(&arena, meeting->etcd.endpoints.items[i]);
-    if (!meeting->address && !*own.text)
+        own = route_to(&arena, rdzv->etcd.endpoints.items[i]);
+    if (!rdzv->address && !*own.text)
         own = route_to_members(office, &arena);
     snprintf(ballot->host, sizeof ballot->host, "%s",
-             meeting->address ? meeting->address
-             : *own.text      ? own.text
-                              : "127.0.0.1");
+             rdzv->address ? rdzv->address
+             : *own.text   ? own.text
+                           : "127.0.0.1");
     arena_free(&arena);
 }
 
@@ -199,7 +199,7 @@ static void name_own_address(struct office *office, struct ballot *ballot)
 static json_t *claim(struct office *office, struct candidacy candidacy, struct ballot *ballot)
 {
     name_own_address(office, ballot);
-    millis timeout = office->meeting->node_timeout;
+    millis timeout = office->rdzv->node_timeout;
     ballot->authority_until = clock_now() + timeout;
     /* Whoever finds this key gone takes all leases for ended, the last holder's too. */
     millis length = clock_later(timeout, ballot->predecessor.record.node_timeout);
@@ -224,16 +224,16 @@ void office_campaign(struct office *office, struct candidacy candidacy, struct b
 {
     *ballot = (struct ballot){0};
     office->revision = 0;
-    error_set(&ballot->error, STATUS_TIMED_OUT, "the election in etcd is not decided");
+    error_set(&ballot->error, ERROR_TIMED_OUT, "the election in etcd is not decided");
     json_t *reply = etcd_call(&office->etcd, "kv/txn",
                               json_pack("{so}", "success", read_both(office)), &ballot->error);
     if (reply && !office_read(office, reply, candidacy, ballot)) {
         json_decref(reply);
         reply = claim(office, candidacy, ballot);
     }
-    if (!reply && ballot->error.status == STATUS_USAGE) {
+    if (!reply && ballot->error.kind == ERROR_INVALID) {
         ballot->result = BALLOT_HOPELESS;
-        ballot->ruling = (struct ruling){OUTCOME_REFUSED, STATUS_USAGE};
+        ballot->decision = (struct decision){OUTCOME_REFUSED, STATUS_USAGE};
     }
     json_decref(reply);
 }
@@ -259,7 +259,8 @@ enum tenure office_renew(struct office *office, struct error *error)
                                  json_pack("[o]", read_request(office->holder_key)), error));
 }
 
-enum tenure office_record(struct office *office, const struct history *history, struct error *error)
+enum tenure office_record(struct office *office, const struct last_generation *history,
+                          struct error *error)
 {
     json_t *record = json_pack("{si si si sI}", "generation", history->generation, "nodes",
                                history->nodes, "host_rank", history->host_rank, "node_timeout",
@@ -269,16 +270,16 @@ enum tenure office_record(struct office *office, const struct history *history, 
                                  error));
 }
 
-void office_resign(struct office *office, struct ruling ruling, bool idle)
+void office_resign(struct office *office, struct decision decision, bool idle)
 {
     struct error error;
     json_t *requests =
         idle ? json_pack("[{s{so}}]", "request_delete_range", "key", etcd_bytes(office->holder_key))
              : json_array();
-    int64_t lease = ruling.outcome ? grant_lease(office, ENDING_KEPT_FOR, &error) : 0;
+    int64_t lease = decision.outcome ? grant_lease(office, ENDING_KEPT_FOR, &error) : 0;
     if (lease)
         json_array_append_new(
             requests,
-            write_request(office->record_key, json_pack("{si}", "status", ruling.status), lease));
+            write_request(office->record_key, json_pack("{si}", "status", decision.status), lease));
     json_decref(transact(office, office->revision, requests, &error));
 }

@@ -7,7 +7,7 @@
 
 struct office {
     struct etcd etcd;
-    const struct meeting_rules *meeting;
+    const struct rdzv_config *rdzv;
     const char *holder_key;
     const char *record_key;
     int64_t identity;
@@ -34,7 +34,7 @@ struct ballot {
     int64_t revision;
     struct coordinator_setup predecessor; /* when won */
     millis authority_until;               /* likewise */
-    struct ruling ruling;                 /* when hopeless */
+    struct decision decision;             /* when hopeless */
     struct error error;
 };
 
@@ -48,11 +48,11 @@ enum tenure {
 
 /* If it is held, that lasts for the node time-out from before this call. */
 enum tenure office_renew(struct office *office, struct error *error);
-enum tenure office_record(struct office *office, const struct history *history,
+enum tenure office_record(struct office *office, const struct last_generation *history,
                           struct error *error);
 /* Makes way for a successor at once if no worker can be running. A ruling with an outcome is left
  * for nodes that missed it. */
-void office_resign(struct office *office, struct ruling ruling, bool idle);
+void office_resign(struct office *office, struct decision decision, bool idle);
 
 /* Reads what a transaction's two range requests found: the holder, and the record. False if the
  * office is to be had. */

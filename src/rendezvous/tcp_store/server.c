@@ -1,9 +1,9 @@
 #include "rendezvous/tcp_store/server.h"
 
 #include "base/alloc.h"
+#include "base/log.h"
 #include "base/net/ip.h"
 #include "base/ports.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "rendezvous/tcp_store/store.h"
@@ -20,7 +20,7 @@
 
 enum {
     MEMORY_LIMIT_MIB = 256,
-    MOST_LISTENERS = 3,
+    MAX_LISTENERS = 3,
     ACCEPT_AGAIN_AFTER = 100,
     RECEIVE_BYTES = 256 * 1024,
     EVENTS_AT_ONCE = 256,
@@ -31,7 +31,7 @@ enum {
 };
 
 struct listeners {
-    int fds[MOST_LISTENERS];
+    int fds[MAX_LISTENERS];
     int count;
 };
 
@@ -47,8 +47,8 @@ struct tcp_store_server {
     struct listeners listeners;
 
     /* The loop's. */
-    struct watch *listener_watches[MOST_LISTENERS]; /* until the thread starts */
-    struct watch *problem_watch;
+    struct io_watcher *listener_watches[MAX_LISTENERS]; /* until the thread starts */
+    struct io_watcher *problem_watch;
     bool has_thread;
     pthread_t thread;
     unsigned reported_problems;
@@ -77,18 +77,18 @@ static void report_problems(void *context)
     unsigned problems = atomic_load(&server->problems) & ~server->reported_problems;
     server->reported_problems |= problems;
     if (problems & 1U << TCP_STORE_OTHER_PROTOCOL)
-        say(SAY_WARNING, "the store dropped a client whose protocol it does not know; if that is a "
-                         "worker, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 to have rank 0 host it");
+        log_warning("the store dropped a client whose protocol it does not know; if that is a "
+                    "worker, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 to have rank 0 host it");
     if (problems & 1U << TCP_STORE_NOT_A_NUMBER)
-        say(SAY_WARNING, "the store dropped a client that added to a value which is not a number");
+        log_warning("the store dropped a client that added to a value which is not a number");
     if (problems & 1U << TCP_STORE_FULL)
-        say(SAY_WARNING,
+        log_warning(
             "the store dropped a client whose request did not fit in its %d MiB; delete old keys, "
             "or set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 to have rank 0 host it with no limit",
             MEMORY_LIMIT_MIB);
     if (problems & 1U << OUT_OF_DESCRIPTORS)
-        say(SAY_WARNING, "the store cannot accept more clients for now: each needs an open file; "
-                         "raise the hard limit of `ulimit -n`");
+        log_warning("the store cannot accept more clients for now: each needs an open file; "
+                    "raise the hard limit of `ulimit -n`");
 }
 
 static bool watch_fd(struct tcp_store_server *server, int operation, int fd, uint32_t events,
@@ -216,7 +216,7 @@ static bool serve_events(struct tcp_store_server *server)
 static void *serve(void *context)
 {
     struct tcp_store_server *server = context;
-    int kept[3 + MOST_LISTENERS] = {server->epoll, server->stop_event, server->problem_event};
+    int kept[3 + MAX_LISTENERS] = {server->epoll, server->stop_event, server->problem_event};
     memcpy(kept + 3, server->listeners.fds, sizeof server->listeners.fds);
     thread_take_own_descriptors(kept, 3 + server->listeners.count);
     server->store = tcp_store_new((size_t)MEMORY_LIMIT_MIB << 20);
@@ -236,7 +236,7 @@ static void *serve(void *context)
 static void stop_watching_listeners(struct tcp_store_server *server)
 {
     for (int i = 0; i < server->listeners.count; i++) {
-        watch_free(server->listener_watches[i]);
+        io_watcher_free(server->listener_watches[i]);
         server->listener_watches[i] = NULL;
     }
 }
@@ -261,13 +261,13 @@ static void start_thread(void *context)
     for (int i = 0; is_ready && i < server->listeners.count; i++)
         is_ready =
             watch_fd(server, EPOLL_CTL_ADD, server->listeners.fds[i], EPOLLIN | EPOLLET, NULL);
-    server->has_thread = is_ready && thread_start(&server->thread, serve, server);
+    server->has_thread = is_ready && thread_create(&server->thread, serve, server);
     if (server->has_thread) {
-        server->problem_watch =
-            watch_new(server->loop, server->problem_event, UV_READABLE, report_problems, server);
+        server->problem_watch = io_watcher_new(server->loop, server->problem_event, UV_READABLE,
+                                               report_problems, server);
         return;
     }
-    say(SAY_ERROR, "cannot start the store, for lack of threads or open files; see `ulimit -u -n`");
+    log_error("cannot start the store, for lack of threads or open files; see `ulimit -u -n`");
     stop_listening(server);
 }
 
@@ -317,7 +317,7 @@ struct tcp_store_server *tcp_store_server_open(uv_loop_t *loop, const char *ip, 
         /* Accepted sockets inherit it. */
         setsockopt(listeners.fds[i], IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
         server->listener_watches[i] =
-            watch_new(loop, listeners.fds[i], UV_READABLE, start_thread, server);
+            io_watcher_new(loop, listeners.fds[i], UV_READABLE, start_thread, server);
     }
     return server;
 }
@@ -332,7 +332,7 @@ void tcp_store_server_close(struct tcp_store_server *server)
         report_problems(server);
     }
     stop_watching_listeners(server);
-    watch_free(server->problem_watch);
+    io_watcher_free(server->problem_watch);
     stop_listening(server);
     close_listeners(&server->listeners);
     const int fds[] = {server->epoll, server->stop_event, server->problem_event};

@@ -12,11 +12,11 @@
 
 enum {
     MAGIC_NUMBER = 0x3C85F7CE,
-    MOST_KEYS_IN_REQUEST = 1 << 17, /* as in PyTorch's server */
+    MAX_KEYS_IN_REQUEST = 1 << 17, /* as in PyTorch's server */
     /* Before 2.2 there was no VALIDATE, and a connection began with an operation up to this. */
     LAST_OLD_OPERATION = 11,
     TLS_HANDSHAKE = 0x16,
-    LONGEST_NUMBER = 32,
+    MAX_NUMBER = 32,
     /* What is counted for malloc's header, and for a tree node or a place in a list of replies. */
     ALLOCATION_OVERHEAD = 64,
     /* Above all that a request allocates for each of its strings, apart from their bytes. */
@@ -371,7 +371,7 @@ static void run_compare_set(struct request *request)
 static struct key_entry *add_to(struct request *request, struct span key, int64_t *number)
 {
     struct key_entry *entry = entry_find_or_add(request->store, key);
-    char text[LONGEST_NUMBER] = "";
+    char text[MAX_NUMBER] = "";
     if (entry->value) {
         struct span old = value_bytes(entry->value);
         char *end;
@@ -561,7 +561,7 @@ static size_t measure(const struct tcp_store *store, struct span input, size_t *
         return length;
     if (operation->takes_list)
         memcpy(&number, input.data + 1, sizeof number);
-    if (number > MOST_KEYS_IN_REQUEST)
+    if (number > MAX_KEYS_IN_REQUEST)
         return SIZE_MAX;
     *count = number;
     for (size_t left = *count * (size_t)operation->strings; left > 0; left--) {

@@ -1,6 +1,5 @@
 #include "submit/kubernetes/as_yaml.h"
 
-#include "base/harmless.h"
 #include "base/text.h"
 
 #include <ctype.h>
@@ -41,7 +40,7 @@ static void add_text(struct buffer *out, const char *text)
         unsigned point = code_point(text, length);
         if (point == '\n')
             buffer_add(out, "\\n");
-        else if (point < ' ' || !is_harmless(text) || (point >= 0xfeff && point <= 0xffff))
+        else if (point < ' ' || !utf8_is_printable(text) || (point >= 0xfeff && point <= 0xffff))
             buffer_printf(out, "\\U%08x", point);
         else
             buffer_printf(out, "%s%.*s", strchr("\"\\", *text) ? "\\" : "", (int)length, text);

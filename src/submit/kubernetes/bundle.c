@@ -1,8 +1,8 @@
 #include "submit/kubernetes/bundle.h"
 
 #include "base/files.h"
+#include "base/log.h"
 #include "base/random.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "submit/kubernetes/encryption.h"
 
@@ -21,9 +21,9 @@
 #define DAMAGED "this job's files are damaged"
 
 enum {
-    MOST_BYTES = MOST_BUNDLED_MIB << 20,
+    MAX_BYTES = MAX_BUNDLED_MIB << 20,
     /* With their names. */
-    LONGEST_BUNDLE = 2 * MOST_BYTES,
+    MAX_BUNDLE = 2 * MAX_BYTES,
     OCTAL = 8,
 };
 
@@ -32,16 +32,15 @@ bool bundle_append_file(struct buffer *buffer, const char *path, struct error *e
     char bytes[1 << 16];
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     ssize_t length = -1;
-    while (fd >= 0 && buffer->length <= LONGEST_BUNDLE &&
-           (length = read(fd, bytes, sizeof bytes)) > 0)
+    while (fd >= 0 && buffer->length <= MAX_BUNDLE && (length = read(fd, bytes, sizeof bytes)) > 0)
         buffer_append(buffer, bytes, (size_t)length);
     int reason = length > 0 ? EFBIG : errno;
     if (fd >= 0)
         close(fd);
-    return length == 0 || refuse(error, "cannot read %s: %s", path, strerror(reason));
+    return length == 0 || fail_invalid(error, "cannot read %s: %s", path, strerror(reason));
 }
 
-static bool add_parcel(struct buffer *plain, const struct parcel *parcel, struct error *error)
+static bool add_parcel(struct buffer *plain, const struct file_entry *parcel, struct error *error)
 {
     buffer_printf(plain, "%o %lld %lld %s", parcel->mode, (long long)parcel->modified,
                   (long long)parcel->size, parcel->name);
@@ -49,35 +48,36 @@ static bool add_parcel(struct buffer *plain, const struct parcel *parcel, struct
     size_t before = plain->length;
     return bundle_append_file(plain, parcel->source, error) &&
            (plain->length - before == (size_t)parcel->size ||
-            refuse(error, "%s changed while it was being read; try again", parcel->source));
+            fail_invalid(error, "%s changed while it was being read; try again", parcel->source));
 }
 
-static bool refuse_size(const struct cargo *cargo, struct error *error)
+static bool refuse_size(const struct file_set *file_set, struct error *error)
 {
-    const struct parcel *largest = cargo->items;
-    for (int i = 1; i < cargo->count; i++)
-        largest = cargo->items[i].size > largest->size ? &cargo->items[i] : largest;
-    return refuse(error,
-                  "the job's files have %.1f MiB, and Kubernetes can be sent %d MiB; the largest "
-                  "is %s. Put data on a volume (kubernetes.volumes), and programs in the image",
-                  (double)cargo->size / (1 << 20), MOST_BUNDLED_MIB, largest->name);
+    const struct file_entry *largest = file_set->items;
+    for (int i = 1; i < file_set->count; i++)
+        largest = file_set->items[i].size > largest->size ? &file_set->items[i] : largest;
+    return fail_invalid(
+        error,
+        "the job's files have %.1f MiB, and Kubernetes can be sent %d MiB; the largest "
+        "is %s. Put data on a volume (kubernetes.volumes), and programs in the image",
+        (double)file_set->size / (1 << 20), MAX_BUNDLED_MIB, largest->name);
 }
 
-bool bundle_pack(const struct cargo *cargo, const char *token, struct buffer *bundle,
+bool bundle_pack(const struct file_set *file_set, const char *token, struct buffer *bundle,
                  struct error *error)
 {
-    if (cargo->size > MOST_BYTES)
-        return refuse_size(cargo, error);
+    if (file_set->size > MAX_BYTES)
+        return refuse_size(file_set, error);
     struct buffer plain = {0};
     bool ok = true;
     buffer_append(&plain, BUNDLE_HEADING, sizeof BUNDLE_HEADING);
-    for (int i = 0; ok && i < cargo->count; i++)
-        ok = add_parcel(&plain, &cargo->items[i], error);
-    if (ok && cargo->count > 0) {
+    for (int i = 0; ok && i < file_set->count; i++)
+        ok = add_parcel(&plain, &file_set->items[i], error);
+    if (ok && file_set->count > 0) {
         uLongf length = compressBound(plain.length);
         Bytef *packed = xcalloc(length, 1);
         ok = compress(packed, &length, (const Bytef *)plain.data, plain.length) == Z_OK ||
-             fail(error, STATUS_INTERNAL, "cannot compress the job's files");
+             fail(error, ERROR_FAILED, "cannot compress the job's files");
         buffer_append(bundle, packed, ok ? length : 0);
         free(packed);
         encrypt_with_token(bundle, token);
@@ -112,7 +112,7 @@ static const char *read_file(const char *at, const char *end, bool is_first_vers
     } else if (!read_number(&at, OCTAL, &mode) || !read_number(&at, 10, &modified)) {
         return NULL;
     }
-    if (!read_number(&at, 10, &size) || size > end - heading_end - 1 || !cargo_name_is_safe(at))
+    if (!read_number(&at, 10, &size) || size > end - heading_end - 1 || !file_set_name_is_safe(at))
         return NULL;
     *file = (struct bundled_file){.name = at,
                                   .bytes = heading_end + 1,
@@ -126,15 +126,16 @@ bool bundle_read(const char *bytes, size_t length, bundle_taker *take, const voi
                  struct error *error)
 {
     if (length < sizeof BUNDLE_HEADING || memcmp(bytes, BUNDLE_NAME, strlen(BUNDLE_NAME)) != 0)
-        return refuse(error, DAMAGED);
+        return fail_invalid(error, DAMAGED);
     bool is_first_version = memcmp(bytes, FIRST_HEADING, sizeof FIRST_HEADING) == 0;
     if (!is_first_version && memcmp(bytes, BUNDLE_HEADING, sizeof BUNDLE_HEADING) != 0)
-        return refuse(error, "this job's files are in a newer format than the image's Longboat "
-                             "" LONGBOAT_VERSION " can read");
+        return fail_invalid(error,
+                            "this job's files are in a newer format than the image's Longboat "
+                            "" LONGBOAT_VERSION " can read");
     struct bundled_file file;
     for (const char *at = bytes + sizeof BUNDLE_HEADING; at < bytes + length;) {
         if (!(at = read_file(at, bytes + length, is_first_version, &file)))
-            return refuse(error, DAMAGED);
+            return fail_invalid(error, DAMAGED);
         if (!take(context, &file, error))
             return false;
     }
@@ -143,20 +144,20 @@ bool bundle_read(const char *bytes, size_t length, bundle_taker *take, const voi
 
 struct unpacking {
     struct arena *arena;
-    const char *folder;
+    const char *dir;
     struct strlist *newer;
 };
 
-/* Under another name at first, since pods may share the folder. A file with no time replaces what
- * is there, as the release that submitted it would have. */
+/* Under another name at first, since pods may share the directory. A file with no time replaces
+ * what is there, as the release that submitted it would have. */
 static bool write_file(const void *context, const struct bundled_file *file, struct error *error)
 {
     const struct unpacking *unpacking = context;
     struct arena *arena = unpacking->arena;
-    const char *path = arena_printf(arena, "%s/%s", unpacking->folder, file->name);
+    const char *path = arena_printf(arena, "%s/%s", unpacking->dir, file->name);
     const char *parent = arena_strndup(arena, path, (size_t)(strrchr(path, '/') - path));
     const char *draft = arena_printf(arena, "%s/.%s", parent, random_letters(arena, 16));
-    int fd = folder_make(parent, 0777)
+    int fd = dir_make(parent, 0777)
                  ? open(draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, file->mode)
                  : -1;
     bool ok = fd >= 0 && write_all(fd, file->bytes, file->size) == file->size;
@@ -164,9 +165,9 @@ static bool write_file(const void *context, const struct bundled_file *file, str
     if (ok && file->modified < 0)
         ok = rename(draft, path) == 0;
     else if (ok)
-        ok = cargo_install(arena, draft, path, file->modified, unpacking->newer);
+        ok = file_set_install(arena, draft, path, file->modified, unpacking->newer);
     if (!ok) {
-        error_set(error, STATUS_INTERNAL, "cannot write %s: %s", path, strerror(errno));
+        error_set(error, ERROR_FAILED, "cannot write %s: %s", path, strerror(errno));
         unlink(draft);
     }
     return ok;
@@ -176,9 +177,9 @@ static bool join_parts(const char *parts, struct buffer *bundle, struct error *e
 {
     struct arena arena = {0};
     struct strlist names;
-    bool ok = folder_read(&names, &arena, parts) || errno == ENOENT ||
-              fail(error, STATUS_INTERNAL, "cannot list the job's files in %s: %s", parts,
-                   strerror(errno));
+    bool ok =
+        dir_read(&names, &arena, parts) || errno == ENOENT ||
+        fail(error, ERROR_FAILED, "cannot list the job's files in %s: %s", parts, strerror(errno));
     for (int i = 0; ok && i < names.count; i++)
         if (*names.items[i] != '.') /* the kubelet's own */
             ok = bundle_append_file(bundle, arena_printf(&arena, "%s/%s", parts, names.items[i]),
@@ -187,25 +188,25 @@ static bool join_parts(const char *parts, struct buffer *bundle, struct error *e
     return ok;
 }
 
-bool bundle_unpack(const char *parts, const char *token, const char *folder, struct error *error)
+bool bundle_unpack(const char *parts, const char *token, const char *dir, struct error *error)
 {
     struct arena arena = {0};
     struct buffer bundle = {0};
     struct strlist newer = {0};
     bool ok = join_parts(parts, &bundle, error);
     if (ok && bundle.length > 0) {
-        const struct unpacking unpacking = {.arena = &arena, .folder = folder, .newer = &newer};
-        uLongf length = LONGEST_BUNDLE;
+        const struct unpacking unpacking = {.arena = &arena, .dir = dir, .newer = &newer};
+        uLongf length = MAX_BUNDLE;
         Bytef *plain = xcalloc(length, 1);
         if ((token && !decrypt_with_token(&bundle, token)) ||
             uncompress(plain, &length, (const Bytef *)bundle.data, bundle.length) != Z_OK)
-            ok = refuse(error, DAMAGED);
+            ok = fail_invalid(error, DAMAGED);
         else
             ok = bundle_read((const char *)plain, length, write_file, &unpacking, error);
         free(plain);
     }
     if (newer.count > 0)
-        say(SAY_WARNING, "%s", cargo_describe_newer(&arena, &newer));
+        log_warning("%s", file_set_describe_newer(&arena, &newer));
     buffer_free(&bundle);
     arena_free(&arena);
     return ok;

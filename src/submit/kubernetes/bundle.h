@@ -3,15 +3,15 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "submit/cargo.h"
+#include "submit/file_set.h"
 
 enum {
-    MOST_BUNDLED_MIB = 16,
+    MAX_BUNDLED_MIB = 16,
     BUNDLE_PART = 1000 * 1000,
 };
 
 /* Leaves `bundle` empty if there are no files. Too many are refused before any is read. */
-bool bundle_pack(const struct cargo *cargo, const char *token, struct buffer *bundle,
+bool bundle_pack(const struct file_set *file_set, const char *token, struct buffer *bundle,
                  struct error *error);
 
 struct bundled_file {
@@ -29,9 +29,9 @@ typedef bool bundle_taker(const void *context, const struct bundled_file *file,
 bool bundle_read(const char *bytes, size_t length, bundle_taker *take, const void *context,
                  struct error *error);
 
-/* Joins the parts in the folder `parts`, if there are any, and writes their files into `folder`.
+/* Joins the parts in the directory `parts`, if there are any, and writes their files into `dir`.
  * `token` is NULL for parts that are not encrypted. */
-bool bundle_unpack(const char *parts, const char *token, const char *folder, struct error *error);
+bool bundle_unpack(const char *parts, const char *token, const char *dir, struct error *error);
 
 /* Adds a file's bytes, of which there may be as many as in a bundle. */
 bool bundle_append_file(struct buffer *buffer, const char *path, struct error *error);

@@ -1,6 +1,6 @@
 #include "submit/kubernetes/cluster.h"
 
-#include "job/meeting.h"
+#include "job/rdzv_config.h"
 #include "submit/kubernetes/manifests.h"
 
 #include <unistd.h>
@@ -24,31 +24,31 @@ static struct survey_terms terms_in(const json_t *place)
 {
     int nodes = json_get_int(place, "nodes");
     return (struct survey_terms){
-        .shape = {.nodes = nodes > 0 && nodes <= MOST_NODES ? nodes : 1,
+        .shape = {.nodes = nodes > 0 && nodes <= MAX_NODES ? nodes : 1,
                   .fewest_nodes = json_get_int(place, "fewest_nodes"),
                   .roles_apart = json_is_true(json_object_get(place, "roles_apart"))},
         .needs_first_node = json_is_true(json_object_get(place, "needs_first_node")),
     };
 }
 
-bool cluster_change_spec(const struct receipt *receipt, const char *job, const char *change,
+bool cluster_change_spec(const struct job_record *job_record, const char *job, const char *change,
                          struct error *error)
 {
-    const char *patch = arena_printf(receipt->arena, "--patch={\"spec\":{%s}}", change);
-    return kubectl_run(receipt->arena, receipt,
+    const char *patch = arena_printf(job_record->arena, "--patch={\"spec\":{%s}}", change);
+    return kubectl_run(job_record->arena, job_record,
                        (struct tool_call){WORDS("patch", "jobs.batch", job, "--type=merge", patch)},
                        NULL, error);
 }
 
-bool cluster_survey(const struct receipt *receipt, bool is_interruptible, struct survey *survey,
-                    struct error *error)
+bool cluster_survey(const struct job_record *job_record, bool is_interruptible,
+                    struct survey *survey, struct error *error)
 {
     struct arena arena = {0};
     struct tool_call call = {
-        WORDS("get", "jobs.batch,pods", kubectl_selector(&arena, receipt), "--output=json"),
+        WORDS("get", "jobs.batch,pods", kubectl_selector(&arena, job_record), "--output=json"),
         .is_interruptible = is_interruptible};
-    json_t *list = kubectl_json(receipt, call, error);
-    struct survey_terms terms = terms_in(receipt->place);
+    json_t *list = kubectl_json(job_record, call, error);
+    struct survey_terms terms = terms_in(job_record->place);
     bool ok = list != NULL;
     if (ok)
         survey_read(survey, list, &terms);
@@ -57,20 +57,20 @@ bool cluster_survey(const struct receipt *receipt, bool is_interruptible, struct
     return ok;
 }
 
-static const char *latest_event(struct arena *arena, const struct receipt *receipt,
+static const char *latest_event(struct arena *arena, const struct job_record *job_record,
                                 const char *name, const char *filter)
 {
     struct tool_call call = {
         WORDS("get", "events", "--output=json",
               arena_printf(arena, "--field-selector=involvedObject.name=%s%s", name, filter)),
         .timeout = BRIEF_TIMEOUT, .is_interruptible = true};
-    json_t *events = kubectl_json(receipt, call, &(struct error){0});
+    json_t *events = kubectl_json(job_record, call, &(struct error){0});
     const char *message = kube_latest_event(arena, events);
     json_decref(events);
     return message;
 }
 
-const char *cluster_explain_wait(const struct receipt *receipt, struct survey *survey)
+const char *cluster_explain_wait(const struct job_record *job_record, struct survey *survey)
 {
     struct arena *arena = &survey->arena;
     const struct kube_pod *silent = NULL;
@@ -85,9 +85,9 @@ const char *cluster_explain_wait(const struct receipt *receipt, struct survey *s
     const char *event;
     for (int i = 0; i < survey->job_count; i++)
         if (survey->jobs[i].lacks_pods &&
-            (event = latest_event(arena, receipt, survey->jobs[i].name, ",reason=FailedCreate")))
+            (event = latest_event(arena, job_record, survey->jobs[i].name, ",reason=FailedCreate")))
             return arena_printf(arena, "a pod was refused: %s", event);
-    if (silent && (event = latest_event(arena, receipt, silent->name, "")))
+    if (silent && (event = latest_event(arena, job_record, silent->name, "")))
         return arena_printf(arena, "pod %s has not started: %s", silent->name, event);
     return silent ? arena_printf(arena, "pod %s is being set up, or its image pulled", silent->name)
                   : NULL;
@@ -95,71 +95,74 @@ const char *cluster_explain_wait(const struct receipt *receipt, struct survey *s
 
 /* A kuberc may make kubectl ask first, and with no answer it deletes nothing and succeeds. Before
  * 1.29 it has no option against that. */
-static bool run_deletion(const struct receipt *receipt, const char *const *words,
+static bool run_deletion(const struct job_record *job_record, const char *const *words,
                          struct error *error)
 {
-    return kubectl_run(receipt->arena, receipt, (struct tool_call){words, "y\n"}, NULL, error);
+    return kubectl_run(job_record->arena, job_record, (struct tool_call){words, "y\n"}, NULL,
+                       error);
 }
 
-static bool delete_job(const struct receipt *receipt, const char *which, struct error *error)
+static bool delete_job(const struct job_record *job_record, const char *which, struct error *error)
 {
-    return run_deletion(
-        receipt, WORDS("delete", "jobs.batch", which, "--wait=false", "--ignore-not-found"), error);
+    return run_deletion(job_record,
+                        WORDS("delete", "jobs.batch", which, "--wait=false", "--ignore-not-found"),
+                        error);
 }
 
 /* A Job that is past its deadline ends, and so expires. A suspended one has no deadline. */
-bool cluster_sweep(const struct receipt *receipt, const struct survey *survey, struct error *error)
+bool cluster_sweep(const struct job_record *job_record, const struct survey *survey,
+                   struct error *error)
 {
     bool ok = true;
     for (int i = 0; ok && i < survey->job_count; i++) {
         const struct kube_job *job = &survey->jobs[i];
         if (job->is_suspended)
-            ok = delete_job(receipt, job->name, error);
+            ok = delete_job(job_record, job->name, error);
         else if (job->is_open)
-            ok = cluster_change_spec(receipt, job->name, "\"activeDeadlineSeconds\":1", error);
+            ok = cluster_change_spec(job_record, job->name, "\"activeDeadlineSeconds\":1", error);
     }
     return ok;
 }
 
-bool cluster_delete(const struct receipt *receipt, struct error *error)
+bool cluster_delete(const struct job_record *job_record, struct error *error)
 {
-    return delete_job(receipt, kubectl_selector(receipt->arena, receipt), error);
+    return delete_job(job_record, kubectl_selector(job_record->arena, job_record), error);
 }
 
 /* A kubelet that has begun to stop a pod keeps to the time that it began with, so the launchers are
  * told too. */
-bool cluster_kill(const struct receipt *receipt, struct error *error)
+bool cluster_kill(const struct job_record *job_record, struct error *error)
 {
-    struct arena *arena = receipt->arena;
+    struct arena *arena = job_record->arena;
     struct survey survey;
     struct strlist command = {0};
-    if (!cluster_survey(receipt, false, &survey, error))
+    if (!cluster_survey(job_record, false, &survey, error))
         return false;
-    if (cluster_reach(receipt, &survey,
-                      WORDS("stop", "--now", arena_printf(arena, "@%s", receipt->id)), &command))
+    if (cluster_reach(job_record, &survey,
+                      WORDS("stop", "--now", arena_printf(arena, "@%s", job_record->id)), &command))
         tool_run(arena, (struct tool_call){command.items, .timeout = BRIEF_TIMEOUT},
                  &(struct tool_result){0}, &(struct error){0});
     survey_free(&survey);
-    return run_deletion(receipt,
-                        WORDS("delete", "pods", kubectl_selector(arena, receipt), "--now",
+    return run_deletion(job_record,
+                        WORDS("delete", "pods", kubectl_selector(arena, job_record), "--now",
                               "--wait=false", "--ignore-not-found"),
                         error);
 }
 
-const char *cluster_stop_file(const struct receipt *receipt)
+const char *cluster_stop_file(const struct job_record *job_record)
 {
-    return arena_printf(receipt->arena, "%s/stopped", receipt->folder);
+    return arena_printf(job_record->arena, "%s/stopped", job_record->dir);
 }
 
-bool cluster_was_stopped(const struct receipt *receipt)
+bool cluster_was_stopped(const struct job_record *job_record)
 {
-    return access(cluster_stop_file(receipt), F_OK) == 0;
+    return access(cluster_stop_file(job_record), F_OK) == 0;
 }
 
-bool cluster_reach(const struct receipt *receipt, const struct survey *survey,
+bool cluster_reach(const struct job_record *job_record, const struct survey *survey,
                    const char *const *words, struct strlist *command)
 {
-    struct arena *arena = receipt->arena;
+    struct arena *arena = job_record->arena;
     const struct kube_pod *best = NULL;
     for (int i = 0; i < survey->pod_count; i++)
         if (survey->pods[i].state == POD_RUNS && (!best || survey->pods[i].node <= best->node))
@@ -167,9 +170,9 @@ bool cluster_reach(const struct receipt *receipt, const struct survey *survey,
     if (!best)
         return false;
     *command =
-        kubectl_line(arena, receipt,
+        kubectl_line(arena, job_record,
                      WORDS("exec", arena_strdup(arena, best->name), "--container", CONTAINER_NAME,
-                           "--", arena_strdup(arena, json_get_text(receipt->place, "program"))));
+                           "--", arena_strdup(arena, json_get_text(job_record->place, "program"))));
     for (; *words; words++)
         strlist_add(arena, command, *words);
     return true;

@@ -1,6 +1,6 @@
 #include "submit/kubernetes/follow.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/interrupts.h"
 #include "submit/kubernetes/manifests.h"
@@ -11,7 +11,7 @@
 enum {
     /* Between two looks at the cluster. They grow rarer while nothing changes. */
     SHORTEST_PAUSE = 250,
-    LONGEST_PAUSE = 5000,
+    MAX_PAUSE = 5000,
     PAUSE_SHARE = 4,
     /* Most waits are shorter, and are not worth a word. */
     FIRST_REMARK_AFTER = 5000,
@@ -22,7 +22,7 @@ enum {
 };
 
 struct follower {
-    struct receipt *receipt;
+    struct job_record *job_record;
     const struct kube_section *kube;
     millis grace;
     struct streams *streams;
@@ -47,9 +47,9 @@ struct follower {
 
 static void leave(struct follower *follower, int status)
 {
-    const char *id = follower->receipt->id;
-    say(SAY_INFO,
-        "job %s is left to the cluster; reach it with 'longboat status %s', logs and stop", id, id);
+    const char *id = follower->job_record->id;
+    log_info("job %s is left to the cluster; reach it with 'longboat status %s', logs and stop", id,
+             id);
     follower->is_leaving = true;
     follower->status = status;
 }
@@ -61,7 +61,7 @@ static void note_ending(struct follower *follower, int status, const char *reaso
     follower->ending_since = follower->changed_at = clock_now();
     follower->repeat_at = 0;
     follower->status = status;
-    follower->reason = reason ? arena_strdup(follower->receipt->arena, reason) : NULL;
+    follower->reason = reason ? arena_strdup(follower->job_record->arena, reason) : NULL;
 }
 
 static void cancel(struct follower *follower, int status, const char *reason)
@@ -69,10 +69,10 @@ static void cancel(struct follower *follower, int status, const char *reason)
     struct error error;
     note_ending(follower, status, reason);
     follower->is_cancelled = true;
-    if (cluster_delete(follower->receipt, &error))
+    if (cluster_delete(follower->job_record, &error))
         return;
-    say(SAY_ERROR, "%s%scannot stop the job: %s", reason ? reason : "", reason ? "; " : "",
-        error.message);
+    log_error("%s%scannot stop the job: %s", reason ? reason : "", reason ? "; " : "",
+              error.message);
     leave(follower, status);
 }
 
@@ -83,13 +83,13 @@ static void take_interrupt(struct follower *follower, int signal)
         leave(follower, STATUS_SIGNAL_BASE + signal);
     } else if (!follower->was_interrupted) {
         follower->was_interrupted = true;
-        say(SAY_INFO, "stopping job %s; a second Ctrl-C kills it", follower->receipt->id);
+        log_info("stopping job %s; a second Ctrl-C kills it", follower->job_record->id);
         cancel(follower, STATUS_SIGNAL_BASE + signal, NULL);
     } else if (signal == SIGINT) {
-        say(SAY_INFO, "killing job %s", follower->receipt->id);
-        if (!cluster_kill(follower->receipt, &error))
-            say(SAY_ERROR, "%s", error.message);
-        receipt_note_end(follower->receipt, follower->status);
+        log_info("killing job %s", follower->job_record->id);
+        if (!cluster_kill(follower->job_record, &error))
+            log_error("%s", error.message);
+        job_record_note_end(follower->job_record, follower->status);
         follower->is_leaving = true;
     }
 }
@@ -105,7 +105,7 @@ static bool dooms_the_job(const struct survey *survey, const struct kube_pod *po
 /* A pod stays listed long after the job has got over its loss. */
 static void attend_to_pod(struct follower *follower, const struct kube_pod *pod)
 {
-    struct arena *arena = follower->receipt->arena;
+    struct arena *arena = follower->job_record->arena;
     if (!pod->trouble || follower->ending_since != NEVER ||
         strlist_find(&follower->told, pod->name) >= 0)
         return;
@@ -114,14 +114,14 @@ static void attend_to_pod(struct follower *follower, const struct kube_pod *pod)
                arena_printf(arena, "pod %s %s", pod->name, pod->trouble));
     } else if (pod->state == POD_HAS_ENDED && !follower->survey.is_decided) {
         strlist_add(arena, &follower->told, arena_strdup(arena, pod->name));
-        say(SAY_WARNING, "pod %s of node %d %s", pod->name, pod->node, pod->trouble);
+        log_warning("pod %s of node %d %s", pod->name, pod->node, pod->trouble);
     }
 }
 
 static void explain_wait(struct follower *follower, millis deadline, const char *key)
 {
     struct survey *survey = &follower->survey;
-    const char *why = cluster_explain_wait(follower->receipt, survey);
+    const char *why = cluster_explain_wait(follower->job_record, survey);
     millis now = clock_now();
     why = why ? why : "Kubernetes has yet to create a pod";
     follower->explain_at = now + clock_earlier(now - follower->waiting_since, EXPLAIN_EVERY);
@@ -130,14 +130,13 @@ static void explain_wait(struct follower *follower, millis deadline, const char 
                arena_printf(&survey->arena, "timed out after %g s (kubernetes.%s): %s",
                             clock_seconds(deadline - follower->waiting_since), key, why));
     } else if (!text_equal(why, follower->explanation) || now >= follower->repeat_at) {
-        follower->explanation = arena_strdup(follower->receipt->arena, why);
+        follower->explanation = arena_strdup(follower->job_record->arena, why);
         follower->repeat_at = now + REPEAT_EVERY;
         if (deadline == NEVER)
-            say(SAY_INFO, "going on with %d pod%s: %s", survey->running, plural(survey->running),
-                why);
+            log_info("going on with %d pod%s: %s", survey->running, plural(survey->running), why);
         else
-            say(SAY_INFO, "waiting %.0f s more (kubernetes.%s): %s", clock_seconds(deadline - now),
-                key, why);
+            log_info("waiting %.0f s more (kubernetes.%s): %s", clock_seconds(deadline - now), key,
+                     why);
     }
 }
 
@@ -179,11 +178,10 @@ static bool attend_to_logs(struct follower *follower)
     if (streams_are_done(follower->streams))
         return true;
     if (quiet >= LOG_PATIENCE) {
-        say(SAY_WARNING, "the end of some pod's log has not arrived");
+        log_warning("the end of some pod's log has not arrived");
     } else if (quiet >= FIRST_REMARK_AFTER && now >= follower->repeat_at) {
         follower->repeat_at = now + REPEAT_EVERY;
-        say(SAY_INFO, "waiting %.0f s more for the pods' logs",
-            clock_seconds(LOG_PATIENCE - quiet));
+        log_info("waiting %.0f s more for the pods' logs", clock_seconds(LOG_PATIENCE - quiet));
     }
     return quiet >= LOG_PATIENCE;
 }
@@ -197,19 +195,19 @@ static bool attend_to_end(struct follower *follower)
     if (!follower->is_cancelled && !follower->is_swept &&
         (survey->running == 0 || waited >= TIME_TO_SETTLE)) {
         follower->is_swept = true;
-        if (!cluster_sweep(follower->receipt, survey, &error))
-            say(SAY_WARNING, "some pods may be left waiting: %s", error.message);
+        if (!cluster_sweep(follower->job_record, survey, &error))
+            log_warning("some pods may be left waiting: %s", error.message);
     }
     if (survey->running == 0)
         return attend_to_logs(follower);
     if (waited >= FIRST_REMARK_AFTER && now >= follower->repeat_at) {
         follower->repeat_at = now + REPEAT_EVERY;
-        say(SAY_INFO, "waiting for %d pod%s to end", survey->running, plural(survey->running));
+        log_info("waiting for %d pod%s to end", survey->running, plural(survey->running));
     }
     if (waited < follower->grace + follower->kube->start_timeout)
         return false;
-    say(SAY_WARNING, "gave up on %d pod%s, whose machines may be down", survey->running,
-        plural(survey->running));
+    log_warning("gave up on %d pod%s, whose machines may be down", survey->running,
+                plural(survey->running));
     return true;
 }
 
@@ -219,10 +217,10 @@ static void lose_touch(struct follower *follower, const struct error *error)
     millis patience = follower->kube->start_timeout;
     if (follower->out_of_touch_since == NEVER) {
         follower->out_of_touch_since = clock_now();
-        say(SAY_WARNING, "cannot see the job, and trying for %.0f s more: %s",
-            clock_seconds(patience), error->message);
+        log_warning("cannot see the job, and trying for %.0f s more: %s", clock_seconds(patience),
+                    error->message);
     } else if (clock_now() - follower->out_of_touch_since >= patience) {
-        say(SAY_ERROR, "timed out (kubernetes.start_timeout): %s", error->message);
+        log_error("timed out (kubernetes.start_timeout): %s", error->message);
         leave(follower, STATUS_TIMED_OUT);
     }
 }
@@ -232,7 +230,7 @@ static bool look(struct follower *follower)
 {
     struct survey *survey = &follower->survey, fresh;
     struct error error;
-    if (!cluster_survey(follower->receipt, true, &fresh, &error)) {
+    if (!cluster_survey(follower->job_record, true, &fresh, &error)) {
         if (!interrupts_pending())
             lose_touch(follower, &error);
         return false;
@@ -245,7 +243,7 @@ static bool look(struct follower *follower)
     streams_update(follower->streams, survey);
     for (int i = 0; i < survey->pod_count; i++)
         attend_to_pod(follower, &survey->pods[i]);
-    if (survey->is_deleted && cluster_was_stopped(follower->receipt))
+    if (survey->is_deleted && cluster_was_stopped(follower->job_record))
         note_ending(follower, STATUS_SIGNAL_BASE + SIGTERM, NULL);
     if (survey->is_decided)
         note_ending(follower, survey->status, survey->reason);
@@ -259,8 +257,7 @@ static bool look(struct follower *follower)
 static void pump_until_next_look(struct follower *follower)
 {
     millis now = clock_now(), earliest = now + SHORTEST_PAUSE;
-    millis until =
-        earliest + clock_earlier((now - follower->changed_at) / PAUSE_SHARE, LONGEST_PAUSE);
+    millis until = earliest + clock_earlier((now - follower->changed_at) / PAUSE_SHARE, MAX_PAUSE);
     while (clock_now() < until && !interrupts_pending()) {
         if (streams_pump(follower->streams, until)) {
             follower->changed_at = clock_now();
@@ -269,20 +266,20 @@ static void pump_until_next_look(struct follower *follower)
     }
 }
 
-int kube_follow(struct submission *submission, struct receipt *receipt)
+int kube_follow(struct submission *submission, struct job_record *job_record)
 {
     struct follower follower = {
-        .receipt = receipt,
+        .job_record = job_record,
         .kube = submission->settings,
         .grace = job_manifest_grace(submission),
-        .streams = streams_new(receipt, true),
+        .streams = streams_new(job_record, true),
         .changed_at = clock_now(),
         .out_of_touch_since = NEVER,
         .waiting_since = NEVER,
         .ending_since = NEVER,
         .idle_since = NEVER,
     };
-    say(SAY_INFO, "submitted job %s to %s", receipt->id, kubectl_where(receipt));
+    log_info("submitted job %s to %s", job_record->id, kubectl_where(job_record));
     while (!follower.is_leaving && !look(&follower)) {
         if (!follower.is_leaving)
             pump_until_next_look(&follower);
@@ -294,7 +291,7 @@ int kube_follow(struct submission *submission, struct receipt *receipt)
     if (follower.is_leaving)
         return follower.status;
     if (follower.reason)
-        say(SAY_ERROR, "job %s failed: %s", receipt->id, follower.reason);
-    receipt_note_end(receipt, follower.status);
+        log_error("job %s failed: %s", job_record->id, follower.reason);
+    job_record_note_end(job_record, follower.status);
     return follower.status;
 }

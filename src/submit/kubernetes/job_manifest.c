@@ -5,7 +5,7 @@
 #include "submit/kubernetes/patch.h"
 #include "submit/kubernetes/pod.h"
 #include "submit/kubernetes/section.h"
-#include "submit/line.h"
+#include "submit/launcher_argv.h"
 
 #define SHARED_MEMORY "/dev/shm"
 
@@ -20,7 +20,7 @@ struct draft {
     const struct submission *submission;
     const struct kube_section *kube;
     const struct pod_wishes *wishes[2]; /* of all pods, and of this role's */
-    struct needs needs;
+    struct resources needs;
     int first, count; /* of the job's nodes */
     int parts;
 };
@@ -66,7 +66,7 @@ millis job_manifest_grace(const struct submission *submission)
 /* There is no limit on CPUs, which would only throttle the workers. */
 static json_t *resources(const struct draft *draft)
 {
-    const struct needs *needs = &draft->needs;
+    const struct resources *needs = &draft->needs;
     json_t *requests =
         json_pack("{so* ss* ss*}", "cpu", needs->cpus ? json_integer(needs->cpus) : NULL, "memory",
                   needs->memory, "ephemeral-storage", needs->storage);
@@ -223,9 +223,9 @@ static json_t *job_spec(const struct draft *draft, json_t *pod_labels)
 }
 
 /* Servers have no use for a GPU. */
-static struct needs servers_needs(const struct submission *submission)
+static struct resources servers_needs(const struct submission *submission)
 {
-    struct needs needs = submission->server_needs;
+    struct resources needs = submission->server_needs;
     needs.cpus = needs.cpus ? needs.cpus : submission->needs.cpus;
     needs.memory = needs.memory ? needs.memory : submission->needs.memory;
     needs.storage = needs.storage ? needs.storage : submission->needs.storage;
@@ -235,7 +235,7 @@ static struct needs servers_needs(const struct submission *submission)
 json_t *job_manifest(const struct submission *submission, bool of_servers, int parts)
 {
     const struct kube_section *kube = submission->settings;
-    const struct shape *shape = &submission->job.shape;
+    const struct topology *shape = &submission->job.shape;
     int servers = shape->roles_apart ? shape->servers : 0;
     struct draft draft = {
         .submission = submission,

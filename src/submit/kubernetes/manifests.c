@@ -10,7 +10,7 @@
 #include <string.h>
 
 enum {
-    LARGEST_SECRET = 1 << 20
+    MAX_SECRET = 1 << 20
 };
 
 json_t *manifest_begin(const struct submission *submission, const char *version, const char *kind,
@@ -112,9 +112,10 @@ bool manifests_check(const struct submission *submission, struct error *error)
     size_t size = 0;
     for (const struct paper *paper = submission_papers(submission); paper->name; paper++)
         size += strlen(paper->text) + ENCRYPTION_OVERHEAD;
-    return size <= LARGEST_SECRET ||
-           refuse(error,
-                  "the job's line, variables and configuration have %zu bytes, and a Secret holds "
-                  "1 MiB; send what is long as a file",
-                  size);
+    return size <= MAX_SECRET ||
+           fail_invalid(
+               error,
+               "the job's line, variables and configuration have %zu bytes, and a Secret holds "
+               "1 MiB; send what is long as a file",
+               size);
 }

@@ -19,7 +19,7 @@ static bool write_paper(struct arena *arena, const char *name, const char *text,
 {
     const char *path = arena_printf(arena, POD_PAPERS "/%s", name);
     return file_write(path, text, true, 0600) ||
-           fail(error, STATUS_INTERNAL, "cannot write %s: %s", path, strerror(errno));
+           fail(error, ERROR_FAILED, "cannot write %s: %s", path, strerror(errno));
 }
 
 static bool decrypt_paper(struct arena *arena, const char *name, const char *token,
@@ -29,7 +29,8 @@ static bool decrypt_paper(struct arena *arena, const char *name, const char *tok
     struct buffer bytes = {0};
     bool ok = bundle_append_file(&bytes, path, error);
     if (ok && !decrypt_with_token(&bytes, token))
-        ok = refuse(error, "cannot decrypt %s; does a patch set " POD_TOKEN_VARIABLE "?", path);
+        ok = fail_invalid(error, "cannot decrypt %s; does a patch set " POD_TOKEN_VARIABLE "?",
+                          path);
     const char *text = buffer_finish(&bytes, arena);
     return ok && write_paper(arena, name, text, error);
 }
@@ -44,18 +45,18 @@ static bool decrypt_papers(struct arena *arena, const char *token, struct error 
            decrypt_paper(arena, CONFIG_FILE, token, error);
 }
 
-static bool enter_working_folder(struct arena *arena, const char *token, struct error *error)
+static bool enter_working_dir(struct arena *arena, const char *token, struct error *error)
 {
     struct node_job job;
     if ((token && !decrypt_papers(arena, token, error)) ||
         !node_job_read(arena, POD_PAPERS, &job, error))
         return false;
-    if (!folder_make(POD_WORK, 0700) || chdir(POD_WORK) < 0)
-        return fail(error, STATUS_INTERNAL, "cannot work in " POD_WORK ": %s", strerror(errno));
+    if (!dir_make(POD_WORK, 0700) || chdir(POD_WORK) < 0)
+        return fail(error, ERROR_FAILED, "cannot work in " POD_WORK ": %s", strerror(errno));
     setenv("PWD", POD_WORK, 1);
-    const char *folder = job.directory ? node_with_home(arena, job.directory) : ".";
+    const char *dir = job.directory ? node_with_home(arena, job.directory) : ".";
     /* That a directory is missing is for the launcher's start to say. */
-    return access(folder, F_OK) < 0 || bundle_unpack(POD_BUNDLE, token, folder, error);
+    return access(dir, F_OK) < 0 || bundle_unpack(POD_BUNDLE, token, dir, error);
 }
 
 static pid_t start_launcher(struct arena *arena, struct seat seat, const char *token,
@@ -66,7 +67,7 @@ static pid_t start_launcher(struct arena *arena, struct seat seat, const char *t
         return pid;
     struct error error;
     sigprocmask(SIG_SETMASK, mask, NULL);
-    if (enter_working_folder(arena, token, &error))
+    if (enter_working_dir(arena, token, &error))
         node_become_launcher(arena, POD_PAPERS, seat, &error);
     _exit(error_report(&error));
 }
@@ -81,7 +82,7 @@ static int await_launcher(pid_t launcher, const sigset_t *awaited, bool *was_sto
         *was_stopped |= signal > 0 && signal != SIGCHLD && signal != SIGUSR1 && signal != SIGUSR2;
         for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
             if (pid == launcher)
-                return status_of_wait(status);
+                return exit_status_of_wait(status);
     }
 }
 
@@ -97,7 +98,7 @@ int pod_run(struct arena *arena, struct seat seat, const char *token)
     pid_t launcher = start_launcher(arena, seat, token, &before);
     if (launcher < 0) {
         struct error error;
-        error_set(&error, STATUS_INTERNAL, "cannot start the launcher: %s", strerror(errno));
+        error_set(&error, ERROR_FAILED, "cannot start the launcher: %s", strerror(errno));
         return error_report(&error);
     }
     bool was_stopped = false;

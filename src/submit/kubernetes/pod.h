@@ -4,7 +4,8 @@
 #include "base/error.h"
 #include "submit/node_job.h"
 
-/* An empty folder that any user can write to, with the Secret and the ConfigMaps mounted below. */
+/* An empty directory that any user can write to, with the Secret and the ConfigMaps mounted below.
+ */
 #define POD_ROOT "/longboat"
 #define POD_PAPERS POD_ROOT "/papers" /* in memory */
 #define POD_ENCRYPTED_PAPERS POD_ROOT "/secret"

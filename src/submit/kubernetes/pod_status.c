@@ -2,7 +2,6 @@
 #include "submit/kubernetes/survey.h"
 
 #include "base/buffer.h"
-#include "base/harmless.h"
 #include "base/text.h"
 #include "submit/kubernetes/manifests.h"
 #include "submit/kubernetes/pod.h"
@@ -10,7 +9,7 @@
 #include <string.h>
 
 enum {
-    LONGEST_MESSAGE = 600,
+    MAX_MESSAGE = 600,
     HIGHEST_STATUS = 255,
 };
 
@@ -38,9 +37,9 @@ const char *kube_message(struct arena *arena, const json_t *holder)
     const char *at =
         json_get_text(holder, *json_get_text(holder, "message") ? "message" : "reason");
     struct buffer text = {0};
-    for (size_t length; *at && text.length < LONGEST_MESSAGE; at += length) {
+    for (size_t length; *at && text.length < MAX_MESSAGE; at += length) {
         length = text_utf8_length(at) ? text_utf8_length(at) : 1;
-        if (is_harmless(at) && (unsigned char)*at >= ' ')
+        if (utf8_is_printable(at) && (unsigned char)*at >= ' ')
             buffer_append(&text, at, length);
         else
             buffer_add(&text, " ");

@@ -1,7 +1,7 @@
 #include "submit/kubernetes/section.h"
 
+#include "base/log.h"
 #include "base/random.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "submit/settings.h"
 
@@ -13,7 +13,7 @@
 #define EXPECTED_SIZE "expected a size with its unit, such as 512Mi or 4Gi, not '%.60s'"
 
 enum {
-    MOST_RETRIES = 1000,
+    MAX_RETRIES = 1000,
     START_TIMEOUT = 600 * 1000,
     DAY = 24 * 3600 * 1000,
     /* Else the job could be gone before its status has been read. */
@@ -46,10 +46,10 @@ static bool settle_size(const struct submission *submission, const char *key, co
         return true;
     const struct value *source = value_get(submission->file, key);
     return source ? value_refuse(source, error, EXPECTED_SIZE, typed)
-                  : refuse(error, "the backend file's %s: " EXPECTED_SIZE, key, typed);
+                  : fail_invalid(error, "the backend file's %s: " EXPECTED_SIZE, key, typed);
 }
 
-static bool settle_needs(const struct submission *submission, struct needs *needs,
+static bool settle_needs(const struct submission *submission, struct resources *needs,
                          struct error *error)
 {
     return settle_size(submission, "memory", &needs->memory, error) &&
@@ -92,8 +92,8 @@ static bool read_role(const struct value *section, const char *key, struct pod_w
            settings_refuse_others(role, known, error) && read_wishes(role, wishes, error);
 }
 
-static bool read_roles(struct shape *shape, const struct value *section, struct kube_section *kube,
-                       struct error *error)
+static bool read_roles(struct topology *shape, const struct value *section,
+                       struct kube_section *kube, struct error *error)
 {
     bool are_apart = true;
     if (!setting_switch(section, "roles_apart", &are_apart, error))
@@ -103,7 +103,7 @@ static bool read_roles(struct shape *shape, const struct value *section, struct 
                             "with roles_apart: false, servers have no pods of their own");
     const struct value *servers = value_get(section, "servers");
     if (servers && !shape->servers)
-        say(SAY_WARNING,
+        log_warning(
             "%s:%d: kubernetes.servers has no effect, since servers have pods of their own only "
             "with the key servers at the top of the file",
             servers->file, servers->line);
@@ -134,8 +134,8 @@ static bool read_image(struct submission *submission, const struct value *sectio
     if (!text_is_blank(submission->request->image))
         submission->image = submission->request->image;
     if (text_is_blank(submission->image))
-        return refuse(error, "Kubernetes needs an image that has Longboat; give --image, or "
-                             "image: under kubernetes: in the backend file");
+        return fail_invalid(error, "Kubernetes needs an image that has Longboat; give --image, or "
+                                   "image: under kubernetes: in the backend file");
     return read_pull_policy(section, &kube->pull_policy, error) &&
            setting_words(submission->arena, section, "pull_secrets", &kube->pull_secrets, error) &&
            setting_text(section, "program", &kube->program, error);
@@ -155,7 +155,7 @@ static bool read_storage(struct arena *arena, const struct value *section,
 
 static bool read_limits(const struct value *section, struct kube_section *kube, struct error *error)
 {
-    if (!setting_int(section, "retries", 0, MOST_RETRIES, &kube->retries, error) ||
+    if (!setting_int(section, "retries", 0, MAX_RETRIES, &kube->retries, error) ||
         !setting_seconds(section, "start_timeout", &kube->start_timeout, error) ||
         !setting_seconds(section, "queue_timeout", &kube->queue_timeout, error) ||
         !setting_seconds(section, "keep", &kube->keep, error))

@@ -1,8 +1,8 @@
 #include "submit/kubernetes/streams.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
-#include "job/meeting.h"
+#include "job/rdzv_config.h"
 #include "submit/chorus.h"
 #include "submit/interrupts.h"
 #include "submit/kubernetes/manifests.h"
@@ -15,10 +15,10 @@
 
 enum {
     /* Each is a kubectl, with tens of megabytes. The others have their turn as these end. */
-    MOST_AT_ONCE = 64,
-    MOST_FAILURES = 3,
+    MAX_AT_ONCE = 64,
+    MAX_FAILURES = 3,
     RESUME_PAUSE = 1000,
-    LONGEST_COMPLAINT = 600,
+    MAX_COMPLAINT = 600,
 };
 
 struct stream {
@@ -40,7 +40,7 @@ struct stream {
 
 struct streams {
     struct arena arena;
-    const struct receipt *receipt;
+    const struct job_record *job_record;
     struct chorus *chorus;
     struct stream *first;
     int open;
@@ -49,12 +49,12 @@ struct streams {
     bool has_warned, has_told_of_limit;
 };
 
-struct streams *streams_new(const struct receipt *receipt, bool follows)
+struct streams *streams_new(const struct job_record *job_record, bool follows)
 {
-    int nodes = json_get_int(receipt->place, "nodes");
+    int nodes = json_get_int(job_record->place, "nodes");
     struct streams *streams = xcalloc(1, sizeof *streams);
-    streams->receipt = receipt;
-    streams->chorus = chorus_new(nodes > 0 && nodes <= MOST_NODES ? nodes : 1);
+    streams->job_record = job_record;
+    streams->chorus = chorus_new(nodes > 0 && nodes <= MAX_NODES ? nodes : 1);
     streams->follows = follows;
     streams->heard_at = clock_now();
     return streams;
@@ -78,13 +78,13 @@ static void finish(struct stream *stream)
 static void note_failure(struct stream *stream, const char *why)
 {
     struct streams *streams = stream->all;
-    if (++stream->failures < MOST_FAILURES)
+    if (++stream->failures < MAX_FAILURES)
         return;
     /* The log of a deleted pod goes before the pod does. */
     if (!streams->has_warned && !(stream->is_last_call && stream->seems_whole)) {
         streams->has_warned = true;
-        say(SAY_WARNING, "cannot read the log of pod %s: %s", stream->pod,
-            text_trim(arena_strdup(&streams->arena, why)));
+        log_warning("cannot read the log of pod %s: %s", stream->pod,
+                    text_trim(arena_strdup(&streams->arena, why)));
     }
     if (stream->is_last_call)
         finish(stream);
@@ -95,7 +95,7 @@ static void call(struct stream *stream, bool is_last)
     struct arena arena = {0};
     struct error error;
     struct strlist line =
-        kubectl_line(&arena, stream->all->receipt,
+        kubectl_line(&arena, stream->all->job_record,
                      WORDS("logs", stream->pod, "--container", CONTAINER_NAME, "--timestamps"));
     if (!is_last)
         strlist_add(&arena, &line, "--follow");
@@ -133,14 +133,13 @@ static void attend(struct streams *streams, const struct kube_pod *pod)
     stream->is_listed = true;
     if (stream->is_done || stream->tool.pid || (!is_last && clock_now() < stream->not_before))
         return;
-    if (streams->open < (streams->follows ? MOST_AT_ONCE : 1)) {
+    if (streams->open < (streams->follows ? MAX_AT_ONCE : 1)) {
         call(stream, is_last);
     } else if (!is_last && !streams->has_told_of_limit) {
         streams->has_told_of_limit = true;
-        say(SAY_INFO,
-            "following %d pods, and the others when they have ended; 'longboat logs -f "
-            "%s' follows every worker",
-            MOST_AT_ONCE, streams->receipt->id);
+        log_info("following %d pods, and the others when they have ended; 'longboat logs -f "
+                 "%s' follows every worker",
+                 MAX_AT_ONCE, streams->job_record->id);
     }
 }
 
@@ -158,10 +157,10 @@ void streams_update(struct streams *streams, const struct survey *survey)
 
 static void read_complaint(struct stream *stream)
 {
-    char bytes[LONGEST_COMPLAINT];
+    char bytes[MAX_COMPLAINT];
     ssize_t length;
     while ((length = read(stream->tool.errors, bytes, sizeof bytes)) > 0)
-        if (stream->complaint.length < LONGEST_COMPLAINT)
+        if (stream->complaint.length < MAX_COMPLAINT)
             buffer_append(&stream->complaint, bytes, (size_t)length);
     if (length == 0) {
         close(stream->tool.errors);
@@ -198,7 +197,7 @@ static bool read_from(struct stream *stream)
 
 static bool pump_once(struct streams *streams, millis longest)
 {
-    struct pollfd watches[2 * MOST_AT_ONCE + 1] = {{interrupts_fd(), POLLIN, 0}};
+    struct pollfd watches[2 * MAX_AT_ONCE + 1] = {{interrupts_fd(), POLLIN, 0}};
     nfds_t count = 1;
     for (const struct stream *stream = streams->first; stream; stream = stream->next) {
         if (!stream->tool.pid)

@@ -11,7 +11,7 @@ enum {
 struct streams;
 
 /* With `follows` false, each log is shown as far as it goes now. */
-struct streams *streams_new(const struct receipt *receipt, bool follows);
+struct streams *streams_new(const struct job_record *job_record, bool follows);
 /* Starts those that are new, and those that have broken off. */
 void streams_update(struct streams *streams, const struct survey *survey);
 /* Returns at `until`, at an interrupt, or with true when a stream has ended. */

@@ -139,7 +139,7 @@ static bool failed_earlier(const struct berth *berth, const struct berth *other)
 static void judge(struct reading *reading)
 {
     struct survey *survey = reading->survey;
-    const struct shape *shape = &reading->terms->shape;
+    const struct topology *shape = &reading->terms->shape;
     const struct berth *berths = reading->berths;
     int failed = 0, earliest = -1;
     bool has_succeeded = false;

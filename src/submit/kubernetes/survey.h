@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "submit/shape.h"
+#include "submit/topology.h"
 
 struct kube_pod {
     const char *name;
@@ -49,7 +49,7 @@ struct survey {
 
 /* The little that has to be known of the job. */
 struct survey_terms {
-    struct shape shape;
+    struct topology shape;
     bool needs_first_node; /* which coordinates */
 };
 

@@ -8,11 +8,11 @@
 #define DIGITS "0123456789"
 
 enum {
-    LONGEST_LINE = 1 << 20
+    MAX_LINE = 1 << 20
 };
 
 /* Reads "2024-01-02T03:04:05.678Z ", and returns its length or 0. `second` has no fraction. */
-static size_t read_stamp(const char *line, char second[LONGEST_STAMP])
+static size_t read_stamp(const char *line, char second[MAX_STAMP])
 {
     static const char pattern[] = "0000-00-00T00:00:00";
     size_t whole = strlen(pattern);
@@ -24,11 +24,11 @@ static size_t read_stamp(const char *line, char second[LONGEST_STAMP])
     size_t zone_length = strspn(zone, "Z+-:" DIGITS);
     if (zone[zone_length] != ' ' || zone_length > strlen("+00:00"))
         return 0;
-    snprintf(second, LONGEST_STAMP, "%.*s%.*s", (int)whole, line, (int)zone_length, zone);
+    snprintf(second, MAX_STAMP, "%.*s%.*s", (int)whole, line, (int)zone_length, zone);
     return (size_t)(zone - line) + zone_length + 1;
 }
 
-static bool is_news(struct transcript *transcript, const char second[LONGEST_STAMP])
+static bool is_news(struct transcript *transcript, const char second[MAX_STAMP])
 {
     int order = strcmp(second, transcript->second);
     if (order == 0 && transcript->repeats > 0) {
@@ -50,7 +50,7 @@ static void hand_over(struct transcript *transcript, transcript_taker *take, voi
     const char *text = buffer_text(line);
     size_t start = 0;
     if (!transcript->is_in_long_line) {
-        char second[LONGEST_STAMP];
+        char second[MAX_STAMP];
         start = read_stamp(text, second);
         transcript->shows_long_line = start > 0 && is_news(transcript, second);
         if (transcript->shows_long_line)
@@ -72,7 +72,7 @@ void transcript_feed(struct transcript *transcript, const char *bytes, size_t le
         const char *next = line_end ? line_end + 1 : end;
         buffer_append(&transcript->unfinished, bytes, (size_t)(next - bytes));
         bytes = next;
-        if (line_end || transcript->unfinished.length >= LONGEST_LINE)
+        if (line_end || transcript->unfinished.length >= MAX_LINE)
             hand_over(transcript, take, context);
     }
 }

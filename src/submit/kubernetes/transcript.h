@@ -7,14 +7,14 @@
 #include <stdbool.h>
 
 enum {
-    LONGEST_STAMP = 40
+    MAX_STAMP = 40
 };
 
 /* Start it zeroed. */
 struct transcript {
-    char second[LONGEST_STAMP]; /* for --since-time; empty before the first line */
-    long seen;                  /* lines of that second */
-    long repeats;               /* of those, that are yet to come again */
+    char second[MAX_STAMP]; /* for --since-time; empty before the first line */
+    long seen;              /* lines of that second */
+    long repeats;           /* of those, that are yet to come again */
     struct buffer unfinished;
     bool is_in_long_line, shows_long_line;
     bool is_in_message;

@@ -8,8 +8,8 @@
 #include <string.h>
 
 enum {
-    MOST_ENTRIES = 1000,
-    LONGEST_NAME = 255,
+    MAX_ENTRIES = 1000,
+    MAX_NAME = 255,
 };
 
 const char *workspace_put(struct arena *arena, const char *text, const char *workspace)
@@ -58,8 +58,8 @@ static bool check_element(const struct value *element, struct error *error)
         return false;
     if (!name)
         return value_refuse(element, error, "the key 'name' is missing");
-    if (strlen(name) > LONGEST_NAME)
-        return value_refuse(element, error, "a name can have %d bytes at most", LONGEST_NAME);
+    if (strlen(name) > MAX_NAME)
+        return value_refuse(element, error, "a name can have %d bytes at most", MAX_NAME);
     return check_lists(element, error);
 }
 
@@ -70,9 +70,9 @@ static bool check_lists(const struct value *map, struct error *error)
         const struct value *value = map->items[i];
         if (value->kind == VALUE_MAP && !check_lists(value, error))
             return false;
-        if (config_enters(value) && value->count > MOST_ENTRIES)
+        if (config_enters(value) && value->count > MAX_ENTRIES)
             return value_refuse(value, error, "this list can have %d elements at most",
-                                MOST_ENTRIES);
+                                MAX_ENTRIES);
         for (int j = 0; config_enters(value) && j < value->count; j++)
             if (!check_element(value->items[j], error))
                 return false;
@@ -149,7 +149,7 @@ static bool take_workspace(struct config *config, struct error *error)
     if (!workspace)
         return refuse_missing(config->root, "workspace", error);
     if (workspace->kind != VALUE_STRING || strlen(workspace->text) >= PATH_MAX)
-        return value_refuse(workspace, error, "expected a folder's path, such as \".\"");
+        return value_refuse(workspace, error, "expected a directory's path, such as \".\"");
     config->workspace = workspace->text;
     return true;
 }
@@ -198,7 +198,7 @@ bool config_refuse_name(const struct value *source, const char *name, const stru
     if (source)
         value_complain(source, error, "%s", absence);
     else
-        error_set(error, STATUS_USAGE, "--mode: %s", absence);
+        error_set(error, ERROR_INVALID, "--mode: %s", absence);
     arena_free(&arena);
     return false;
 }

@@ -1,6 +1,6 @@
 #include "submit/paddlerec/engine.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "job/paddle/paddle.h"
 #include "submit/back_end.h"
@@ -25,13 +25,14 @@ struct turn {
 
 static bool refuse_paddlecloud(const struct submission *submission, struct error *error)
 {
-    return refuse(error,
-                  "%s: PaddleCloud is a closed service, which Longboat cannot submit to; run this "
-                  "job elsewhere with --on local, ssh, slurm or kubernetes",
-                  submission->file->file);
+    return fail_invalid(
+        error,
+        "%s: PaddleCloud is a closed service, which Longboat cannot submit to; run this "
+        "job elsewhere with --on local, ssh, slurm or kubernetes",
+        submission->file->file);
 }
 
-static struct strlist launcher_line(const struct turn *turn, const struct program *program)
+static struct strlist launcher_argv(const struct turn *turn, const struct program *program)
 {
     const struct runner *runner = &turn->runner;
     struct arena *arena = runner->config->arena;
@@ -55,22 +56,21 @@ static struct strlist launcher_line(const struct turn *turn, const struct progra
     return line;
 }
 
-static struct shape local_shape(const struct runner *runner)
+static struct topology local_shape(const struct runner *runner)
 {
     if (runner->engine == ENGINE_SINGLE || runner->is_collective)
-        return (struct shape){.workers = runner->workers};
-    return (struct shape){.servers = runner->servers, .trainers = runner->workers};
+        return (struct topology){.workers = runner->workers};
+    return (struct topology){.servers = runner->servers, .trainers = runner->workers};
 }
 
-static void mention_unused_counts(const struct runner *runner, const struct shape *shape)
+static void mention_unused_counts(const struct runner *runner, const struct topology *shape)
 {
     const struct value *count = value_get(runner->keys, "worker_num");
     count = count ? count : value_get(runner->keys, "server_num");
     if (count && !shape->nodes && !shape->servers && !shape->trainers && !shape->workers)
-        say(SAY_INFO,
-            "%s:%d: %s counts only in a local cluster; for this one, give the backend "
-            "file servers and trainers, or nodes",
-            count->file, count->line, count->key);
+        log_info("%s:%d: %s counts only in a local cluster; for this one, give the backend "
+                 "file servers and trainers, or nodes",
+                 count->file, count->line, count->key);
 }
 
 static bool begin(struct turn *turn, const struct request *request, struct error *error)
@@ -111,11 +111,11 @@ static bool prepare(struct turn *turn, const struct request *request, enum stric
     worker_set_variables(runner, &submission->job.variables);
     if (runner->engine != ENGINE_CLUSTER)
         submission->job.shape = local_shape(runner);
-    struct strlist line = launcher_line(turn, &program);
-    if (submission->back_end && !submission_settle(submission, &line, error))
+    struct strlist line = launcher_argv(turn, &program);
+    if (submission->back_end && !submission_resolve(submission, &line, error))
         return false;
     packing_warn_of_data_left(submission, runner);
-    submission->config = resolved_text(runner, &submission->cargo, turn->master.splits_data);
+    submission->config = resolved_text(runner, &submission->file_set, turn->master.splits_data);
     return true;
 }
 
@@ -134,7 +134,7 @@ static bool rehearse(const struct request *request, const struct config *config,
     struct request rehearsal = *request;
     rehearsal.dry_run = true;
     bool is_sound = true;
-    say_at_least(SAY_ERROR);
+    log_set_level(LOG_LEVEL_ERROR);
     for (int i = 0; is_sound && i < modes->count; i++) {
         struct turn turn;
         is_sound =
@@ -143,7 +143,7 @@ static bool rehearse(const struct request *request, const struct config *config,
                              : prepare(&turn, &rehearsal,
                                        request->dry_run ? WARN_OF_ALL : WARN_OF_DATA, error));
     }
-    say_at_least(SAY_INFO);
+    log_set_level(LOG_LEVEL_INFO);
     return is_sound;
 }
 
@@ -164,11 +164,11 @@ static int take_turn(const struct request *request, const struct config *config,
         master_print(&turn.master);
     worker_print(&turn.submission.job.variables, table_stream(request));
     if (request->dry_run)
-        resolved_print(&turn.runner, &turn.submission.cargo);
+        resolved_print(&turn.runner, &turn.submission.file_set);
     if (turn.submission.back_end)
         return submission_run(&turn.submission);
-    say(SAY_INFO, "Longboat cannot submit to PaddleCloud; --on local, ssh, slurm or kubernetes "
-                  "runs this job elsewhere");
+    log_info("Longboat cannot submit to PaddleCloud; --on local, ssh, slurm or kubernetes "
+             "runs this job elsewhere");
     return 0;
 }
 
@@ -188,15 +188,15 @@ static bool find_workspace(const struct request *request, struct config *config,
     config->package_base = find_package(request);
     if (!config->package_base) {
         value_complain(value_get(config->root, "workspace"), error,
-                       "this names a folder of PaddleRec's package, which is not on this "
+                       "this names a directory of PaddleRec's package, which is not on this "
                        "machine; " PACKAGE_ADVICE);
         if (!request->dry_run)
             return false;
-        say(SAY_WARNING, "warning: %s", error->message);
+        log_warning("warning: %s", error->message);
     }
-    config->workspace = package_folder(
-        request->arena, config->package_base ? config->package_base : "$PACKAGE_BASE",
-        config->workspace);
+    config->workspace =
+        package_dir(request->arena, config->package_base ? config->package_base : "$PACKAGE_BASE",
+                    config->workspace);
     return true;
 }
 
@@ -208,11 +208,11 @@ static bool read_config(const struct request *request, struct config *config, st
     if (package_names(path)) {
         const char *base = find_package(request);
         if (!base)
-            return refuse(error,
-                          "%s names a model of PaddleRec's package, which is not on this "
-                          "machine; " PACKAGE_ADVICE,
-                          path);
-        path = arena_printf(arena, "%s/config.yaml", package_folder(arena, base, path));
+            return fail_invalid(error,
+                                "%s names a model of PaddleRec's package, which is not on this "
+                                "machine; " PACKAGE_ADVICE,
+                                path);
+        path = arena_printf(arena, "%s/config.yaml", package_dir(arena, base, path));
     }
     return document_read(arena, path, &root, error) && config_take(arena, root, config, error) &&
            find_workspace(request, config, error);
@@ -257,10 +257,9 @@ static bool check_for_cluster(const struct request *request, const struct config
                             "cluster_train goes to %s; %s. To run it here, name no back end",
                             back_end->name, advice);
     if (back_end != &local_back_end || request->backend)
-        say(SAY_WARNING,
-            "this job runs on this machine: only a runner of the class cluster_train "
-            "goes to a back end; %s",
-            advice);
+        log_warning("this job runs on this machine: only a runner of the class cluster_train "
+                    "goes to a back end; %s",
+                    advice);
     return true;
 }
 
@@ -287,13 +286,13 @@ int engine_submit(const struct request *request)
         return error_report(&error);
     for (int i = 0; i < modes.count; i++) {
         if (modes.count > 1)
-            say(SAY_INFO, "mode %d of %d: %s", i + 1, modes.count, modes.items[i]);
+            log_info("mode %d of %d: %s", i + 1, modes.count, modes.items[i]);
         bool is_last = i == modes.count - 1;
         int status = take_turn(request, &config, modes.items[i], is_last);
         int signal = status || is_last ? 0 : interrupts_take();
         fflush(stdout);
         if ((status || signal) && !is_last)
-            say(SAY_INFO, "%s and what follows it will not run", modes.items[i + 1]);
+            log_info("%s and what follows it will not run", modes.items[i + 1]);
         if (status || signal)
             return status ? status : STATUS_SIGNAL_BASE + signal;
     }

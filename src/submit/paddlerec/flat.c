@@ -8,7 +8,7 @@
 #include <strings.h>
 
 enum {
-    MOST_VARIABLES = 2000
+    MAX_VARIABLES = 2000
 };
 
 struct flattening {
@@ -47,9 +47,9 @@ static bool add_entry(struct flattening *flattening, const struct value *value, 
 {
     struct arena *arena = flattening->arena;
     struct flat *flat = flattening->flat;
-    if (flat->count == MOST_VARIABLES)
+    if (flat->count == MAX_VARIABLES)
         return value_refuse(value, flattening->error, "a backend file can have %d values at most",
-                            MOST_VARIABLES);
+                            MAX_VARIABLES);
     const char *text = value_python_text(arena, value);
     if (flattening->workspace)
         text = workspace_put(arena, text, flattening->workspace);
@@ -82,7 +82,7 @@ bool flat_read(struct arena *arena, const struct value *file, struct flat *flat,
 {
     const struct value *workspace = value_get(value_get(file, "engine"), "workspace");
     struct flattening flattening = {arena, flat, workspace ? workspace->text : NULL, NULL, error};
-    *flat = (struct flat){.entries = arena_alloc(arena, MOST_VARIABLES, sizeof *flat->entries)};
+    *flat = (struct flat){.entries = arena_alloc(arena, MAX_VARIABLES, sizeof *flat->entries)};
     for (int i = 0; file && i < file->count; i++) {
         flattening.section = file->items[i]->key;
         if (!add_value(&flattening, file->items[i], file->items[i]->key, false))

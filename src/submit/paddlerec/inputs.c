@@ -1,7 +1,7 @@
 #include "submit/paddlerec/inputs.h"
 
 #include "base/file_tree.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "job/devices.h"
 #include "submit/back_end.h"
@@ -12,7 +12,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#define FROM_HERE "; a relative path starts from the current folder"
+#define FROM_HERE "; a relative path starts from the current directory"
 
 /* Of the job's failing for want of something that is not on this machine. */
 enum odds {
@@ -29,7 +29,7 @@ static bool runs_as_it_is_here(const struct submission *submission)
            !(job->python && *job->python == '~');
 }
 
-/* Whether the nodes look for it in this very folder, or in a copy. */
+/* Whether the nodes look for it in this very directory, or in a copy. */
 static bool comes_from_here(const struct submission *submission, const char *path)
 {
     const struct node_job *job = &submission->job;
@@ -41,14 +41,14 @@ static bool comes_from_here(const struct submission *submission, const char *pat
 static bool tolerate(const struct inputs *inputs, enum odds odds, const struct error *error)
 {
     if (inputs->strictness == WARN_OF_ALL || odds == ODDS_LIKELY)
-        say(SAY_WARNING, "warning: %s", error->message);
+        log_warning("warning: %s", error->message);
     return inputs->strictness == WARN_OF_ALL || odds != ODDS_CERTAIN;
 }
 
 static void lower_workers(struct runner *runner, const char *path, int files)
 {
-    say(SAY_INFO, "%s has only %d data file%s, so %s runs %d trainer%s, not %d", path, files,
-        plural(files), runner->name, files, plural(files), runner->workers);
+    log_info("%s has only %d data file%s, so %s runs %d trainer%s, not %d", path, files,
+             plural(files), runner->name, files, plural(files), runner->workers);
     runner->workers = files;
     runner->gpus.count = runner->on_gpu ? files : runner->gpus.count;
 }
@@ -83,12 +83,12 @@ static bool check_data(const struct inputs *inputs, const struct value *dataset,
         return true;
     }
     if (is_listed)
-        value_complain(source, error, "the folder %s has no data files", path);
+        value_complain(source, error, "the directory %s has no data files", path);
     else if (access(path, F_OK) == 0)
         value_complain(source, error, "%s", cause.message);
     else
-        value_complain(source, error, "cannot read the data folder %s: %s%s", path, strerror(errno),
-                       *path == '/' ? "" : FROM_HERE);
+        value_complain(source, error, "cannot read the data directory %s: %s%s", path,
+                       strerror(errno), *path == '/' ? "" : FROM_HERE);
     return tolerate(inputs, odds, error);
 }
 
@@ -147,9 +147,9 @@ static bool check_program(const struct inputs *inputs, struct error *error)
     if (!program->source ||
         program_resolve(&spec, &submission->launcher_options, &program->words, error))
         return true;
-    int status = error->status;
+    enum error_kind kind = error->kind;
     value_complain(program->source, error, "%s", arena_strdup(submission->arena, error->message));
-    error->status = status;
+    error->kind = kind;
     return tolerate(inputs, odds_without_program(inputs), error);
 }
 
@@ -160,10 +160,9 @@ static void warn_of_workspace(const struct inputs *inputs)
     const struct value *source = value_get(config->root, "workspace");
     if (packing_is_needed(inputs->submission) && inputs->program->needs_paddlerec &&
         (*config->workspace == '/' || text_starts(config->workspace, "..")))
-        say(SAY_WARNING,
-            "%s:%d: the workspace %s must be at that path on every node; one below the "
-            "current folder would travel with the job",
-            source->file, source->line, config->workspace);
+        log_warning("%s:%d: the workspace %s must be at that path on every node; one below the "
+                    "current directory would travel with the job",
+                    source->file, source->line, config->workspace);
 }
 
 static void warn_if_no_gpu(const struct runner *runner)
@@ -173,8 +172,8 @@ static void warn_if_no_gpu(const struct runner *runner)
     struct env env = env_from(arena, environ);
     if (runner->on_gpu && runner->engine != ENGINE_CLUSTER &&
         devices_find(arena, &env).labels.count == 0)
-        say(SAY_WARNING, "warning: %s:%d: %s asks for a GPU, and none was found on this machine",
-            source->file, source->line, runner->name);
+        log_warning("warning: %s:%d: %s asks for a GPU, and none was found on this machine",
+                    source->file, source->line, runner->name);
 }
 
 bool inputs_check(const struct inputs *inputs, struct error *error)

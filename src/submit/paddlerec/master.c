@@ -13,7 +13,7 @@
 #include <strings.h>
 
 enum {
-    LONGEST_VARIABLE = 128 * 1024 - 2 /* the kernel's limit, less "=" and the end */
+    MAX_VARIABLE = 128 * 1024 - 2 /* the kernel's limit, less "=" and the end */
 };
 
 FILE *table_stream(const struct request *request)
@@ -44,7 +44,7 @@ static bool export_file(struct master *master, struct error *error)
         table_set(&master->exports, entry->name, entry->shown);
         if (!is_exported(entry) || value_get(env, entry->name))
             continue;
-        if (strlen(entry->name) + strlen(entry->text) > LONGEST_VARIABLE)
+        if (strlen(entry->name) + strlen(entry->text) > MAX_VARIABLE)
             return value_refuse(entry->source, error, "a variable can have 128 KiB at most");
         if (!submission_set_variable(submission, entry->source, entry->name, entry->text, error))
             return false;
@@ -75,7 +75,7 @@ static void export_role(struct master *master)
         master_offer_variable(master, "CPU_NUM", threads);
         /* The dialect makes it, since one on this machine would be of no use to the nodes. */
         if (value_get(value_get(master->submission->file, "engine"), "backend"))
-            table_set(&master->exports, "engine_temp_path", "(a fresh folder on each node)");
+            table_set(&master->exports, "engine_temp_path", "(a fresh directory on each node)");
     }
     if (request->backend_path)
         table_set(&master->exports, "backend_yaml", request->backend_path);
@@ -85,9 +85,9 @@ static void export_role(struct master *master)
 }
 
 /* Longboat's own keys win over PaddleRec's. */
-static void offer_counts(const struct master *master, struct shape offered)
+static void offer_counts(const struct master *master, struct topology offered)
 {
-    struct shape *shape = &master->submission->job.shape;
+    struct topology *shape = &master->submission->job.shape;
     if (master->is_collective) {
         offered.nodes = offered.nodes ? offered.nodes : offered.trainers;
         offered.servers = offered.trainers = 0;
@@ -107,11 +107,11 @@ static bool offer_text(const struct value *section, const char *key, const char 
 
 static bool read_threads(const struct master *master, struct error *error)
 {
-    struct needs *needs = &master->submission->needs;
+    struct resources *needs = &master->submission->needs;
     const char *text = getenv("CPU_NUM");
     int threads = master->runner ? master->runner->most_threads : 0;
-    if (!text_is_blank(text) && !text_to_int(text, 1, MOST_WORKERS, &threads))
-        return refuse(error, "CPU_NUM: expected a number of threads, not '%.60s'", text);
+    if (!text_is_blank(text) && !text_to_int(text, 1, MAX_WORKERS, &threads))
+        return fail_invalid(error, "CPU_NUM: expected a number of threads, not '%.60s'", text);
     if (!text_is_blank(text))
         master_offer_variable(master, "CPU_NUM",
                               arena_printf(master->submission->arena, "%d", threads));
@@ -120,7 +120,7 @@ static bool read_threads(const struct master *master, struct error *error)
 }
 
 /* PaddleRec's Kubernetes keys, and those of its early form. */
-static bool read_engine(struct master *master, struct shape *offered, struct error *error)
+static bool read_engine(struct master *master, struct topology *offered, struct error *error)
 {
     struct submission *submission = master->submission;
     const struct value *engine = NULL, *submit = NULL;
@@ -133,9 +133,9 @@ static bool read_engine(struct master *master, struct shape *offered, struct err
         !offer_text(submit, "memory", &submission->needs.memory, error) ||
         !offer_text(submit, "storage", &submission->needs.storage, error) ||
         !setting_text(submit, "log_level", &level, error) ||
-        !setting_int(submit, "nodes", 1, MOST_NODES, &offered->nodes, error) ||
-        !setting_int(submit, "trainer_num", 1, MOST_NODES, &offered->trainers, error) ||
-        !setting_int(submit, "server_num", 0, MOST_NODES, &offered->servers, error))
+        !setting_int(submit, "nodes", 1, MAX_NODES, &offered->nodes, error) ||
+        !setting_int(submit, "trainer_num", 1, MAX_NODES, &offered->trainers, error) ||
+        !setting_int(submit, "server_num", 0, MAX_NODES, &offered->servers, error))
         return false;
     if (level)
         master_offer_variable(master, "GLOG_v", level);
@@ -147,7 +147,7 @@ static bool read_engine(struct master *master, struct shape *offered, struct err
 /* One file serves all of a config's runners, so each takes the counts that mean something to it. */
 static void keep_own_counts(const struct master *master)
 {
-    struct shape *shape = &master->submission->job.shape;
+    struct topology *shape = &master->submission->job.shape;
     if (!master->runner->is_collective) {
         shape->workers = 0;
         return;
@@ -160,7 +160,7 @@ static void keep_own_counts(const struct master *master)
 bool master_read(struct master *master, struct error *error)
 {
     struct submission *submission = master->submission;
-    struct shape offered = {0};
+    struct topology offered = {0};
     master->exports = (struct table){submission->arena, "Submit Envs"};
     master->cloud = (struct table){submission->arena, "Cluster Envs"};
     master->splits_data = true;

@@ -43,7 +43,7 @@ bool package_names(const char *name)
     return text_starts(name, PREFIX) && access(name, F_OK) < 0;
 }
 
-const char *package_folder(struct arena *arena, const char *base, const char *name)
+const char *package_dir(struct arena *arena, const char *base, const char *name)
 {
     char *below = arena_strdup(arena, name + strlen(PREFIX));
     for (char *dot = below; (dot = strchr(dot, '.'));)

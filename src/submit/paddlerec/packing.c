@@ -1,7 +1,7 @@
 #include "submit/paddlerec/packing.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/back_end.h"
 #include "submit/shell_words.h"
@@ -29,7 +29,7 @@ bool packing_key_is_code(const char *key)
            text_equal(key, "trainer_class") || text_ends(key, "_class_path");
 }
 
-/* An absolute path outside the current folder is taken to be the nodes' own. */
+/* An absolute path outside the current directory is taken to be the nodes' own. */
 static bool pack(struct submission *submission, const char *path)
 {
     struct arena *arena = submission->arena;
@@ -86,7 +86,7 @@ static void pack_scripts(struct submission *submission, struct strlist *words)
     }
     if (place >= 0 && pack(submission, words->items[place]) && !keeps_its_name(words->items[place]))
         words->items[place] =
-            arena_printf(arena, "./%s", cargo_name_of(arena, words->items[place]));
+            arena_printf(arena, "./%s", file_set_name_of(arena, words->items[place]));
 }
 
 void packing_add_code(struct submission *submission, const struct runner *runner,
@@ -109,8 +109,8 @@ static bool carries(const struct submission *submission, const char *path)
 {
     const char *whole = path_absolute(submission->arena, path);
     const char *inside = arena_printf(submission->arena, "%s/", whole);
-    for (int i = 0; i < submission->cargo.count; i++) {
-        const char *source = submission->cargo.items[i].source;
+    for (int i = 0; i < submission->file_set.count; i++) {
+        const char *source = submission->file_set.items[i].source;
         if (text_equal(source, whole) || text_starts(source, inside))
             return true;
     }
@@ -122,7 +122,7 @@ void packing_warn_of_data_left(const struct submission *submission, const struct
     for (int i = 0; packing_is_needed(submission) && i < runner->phase_count; i++) {
         const char *path = config_path(runner->config, runner_new_dataset(runner, i), "data_path");
         if (path && *path != '/' && access(path, F_OK) == 0 && !carries(submission, path))
-            say(SAY_WARNING,
+            log_warning(
                 "the data in %s does not travel with the job; unless the nodes have it, add it to "
                 "the backend file's 'files'",
                 path);
@@ -132,16 +132,17 @@ void packing_warn_of_data_left(const struct submission *submission, const struct
 const char *packing_config_path(const struct submission *submission, const struct config *config)
 {
     const char *path = config->root->file;
-    return packing_is_needed(submission) ? cargo_name_of(config->arena, path) : path;
+    return packing_is_needed(submission) ? file_set_name_of(config->arena, path) : path;
 }
 
-const char *packing_path_on_node(struct arena *arena, const struct cargo *cargo, const char *path)
+const char *packing_path_on_node(struct arena *arena, const struct file_set *file_set,
+                                 const char *path)
 {
     if (keeps_its_name(path))
         return path;
     const char *whole = path_absolute(arena, path);
-    for (int i = 0; i < cargo->count; i++) {
-        const struct parcel *parcel = &cargo->items[i];
+    for (int i = 0; i < file_set->count; i++) {
+        const struct file_entry *parcel = &file_set->items[i];
         const char *below =
             text_starts(parcel->source, whole) ? parcel->source + strlen(whole) : NULL;
         if (below && (!*below || *below == '/') && text_ends(parcel->name, below))

@@ -4,7 +4,7 @@
 #include "submit/paddlerec/program.h"
 #include "submit/submission.h"
 
-/* Whether the nodes get copies of files, rather than seeing this folder or one of their own. */
+/* Whether the nodes get copies of files, rather than seeing this directory or one of their own. */
 bool packing_is_needed(const struct submission *submission);
 
 /* Has the config, the models and the scripts travel, and makes the program's words fit. */
@@ -20,6 +20,7 @@ const char *packing_config_path(const struct submission *submission, const struc
 /* Whether a key's value is the path of a file that is loaded as code. */
 bool packing_key_is_code(const char *key);
 
-/* Where the file or folder `path` is for the job's processes: elsewhere only if it travels, and
+/* Where the file or directory `path` is for the job's processes: elsewhere only if it travels, and
  * arrives under another name. */
-const char *packing_path_on_node(struct arena *arena, const struct cargo *cargo, const char *path);
+const char *packing_path_on_node(struct arena *arena, const struct file_set *file_set,
+                                 const char *path);

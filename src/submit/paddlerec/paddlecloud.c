@@ -1,6 +1,6 @@
 #include "submit/paddlerec/paddlecloud.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "job/spec.h"
 #include "submit/back_end.h"
@@ -98,11 +98,12 @@ static bool heed_absence(const struct master *master, const struct cloud_key *ke
 {
     bool is_for_cloud = !master->submission->back_end;
     if (key->need == REQUIRED && is_for_cloud)
-        return refuse(error, "%s:%d: %s is empty or missing, and PaddleCloud needs it",
-                      nearest->file, nearest->line, key->path);
+        return fail_invalid(error, "%s:%d: %s is empty or missing, and PaddleCloud needs it",
+                            nearest->file, nearest->line, key->path);
     if (key->need == CREDENTIAL || (key->need == ADVISED && is_for_cloud))
-        say(SAY_WARNING, "warning: %s:%d: %s is empty or missing%s", nearest->file, nearest->line,
-            key->path, key->need == CREDENTIAL ? "; only PaddleCloud itself would need it" : "");
+        log_warning("warning: %s:%d: %s is empty or missing%s", nearest->file, nearest->line,
+                    key->path,
+                    key->need == CREDENTIAL ? "; only PaddleCloud itself would need it" : "");
     return true;
 }
 
@@ -124,7 +125,7 @@ static bool read_keys(struct master *master, const struct cloud_key *keys, struc
     return true;
 }
 
-static bool read_mpi(struct master *master, const struct value *submit, struct shape *offered,
+static bool read_mpi(struct master *master, const struct value *submit, struct topology *offered,
                      struct error *error)
 {
     const struct runner *runner = master->runner;
@@ -134,14 +135,14 @@ static bool read_mpi(struct master *master, const struct value *submit, struct s
             "mpi runs only fleet_mode ps on cpu, which the runner %s is not; use k8s",
             runner->name);
     offered->nodes = 1;
-    /* PaddleCloud gives each node its own part of the data. One machine has only one folder. */
+    /* PaddleCloud gives each node its own part of the data. One machine has only one directory. */
     master->splits_data = master->submission->back_end == &local_back_end;
     master_offer_variable(master, "FLAGS_rpc_deadline", "300000");
     return read_keys(master, mpi_keys, error) &&
-           setting_int(submit, "nodes", 1, MOST_NODES, &offered->nodes, error);
+           setting_int(submit, "nodes", 1, MAX_NODES, &offered->nodes, error);
 }
 
-static bool read_k8s_ps(struct master *master, const struct value *submit, struct shape *offered,
+static bool read_k8s_ps(struct master *master, const struct value *submit, struct topology *offered,
                         struct error *error)
 {
     struct submission *submission = master->submission;
@@ -152,10 +153,10 @@ static bool read_k8s_ps(struct master *master, const struct value *submit, struc
             "PaddleCloud has no parameter servers for GPUs; add 'fleet_mode: collective'");
     offered->trainers = offered->servers = 1;
     if (!read_keys(master, k8s_ps_keys, error) ||
-        !setting_int(submit, "k8s_trainers", 1, MOST_NODES, &offered->trainers, error) ||
-        !setting_int(submit, "k8s_cpu_cores", 1, MOST_WORKERS, &cores, error) ||
-        !setting_int(submit, "k8s_ps_num", 1, MOST_NODES, &offered->servers, error) ||
-        !setting_int(submit, "k8s_ps_cores", 1, MOST_WORKERS, &server_cores, error))
+        !setting_int(submit, "k8s_trainers", 1, MAX_NODES, &offered->trainers, error) ||
+        !setting_int(submit, "k8s_cpu_cores", 1, MAX_WORKERS, &cores, error) ||
+        !setting_int(submit, "k8s_ps_num", 1, MAX_NODES, &offered->servers, error) ||
+        !setting_int(submit, "k8s_ps_cores", 1, MAX_WORKERS, &server_cores, error))
         return false;
     if (!submission->needs.cpus) {
         submission->needs.cpus = cores;
@@ -165,15 +166,15 @@ static bool read_k8s_ps(struct master *master, const struct value *submit, struc
 }
 
 static bool read_k8s_collective(struct master *master, const struct value *submit,
-                                struct shape *offered, struct error *error)
+                                struct topology *offered, struct error *error)
 {
     struct submission *submission = master->submission;
     int cores = 1, cards = 1;
     offered->trainers = 1;
     if (!read_keys(master, k8s_collective_keys, error) ||
-        !setting_int(submit, "k8s_trainers", 1, MOST_NODES, &offered->trainers, error) ||
-        !setting_int(submit, "k8s_gpu_card", 0, MOST_WORKERS, &cards, error) ||
-        !setting_int(submit, "k8s_cpu_cores", 1, MOST_WORKERS, &cores, error))
+        !setting_int(submit, "k8s_trainers", 1, MAX_NODES, &offered->trainers, error) ||
+        !setting_int(submit, "k8s_gpu_card", 0, MAX_WORKERS, &cards, error) ||
+        !setting_int(submit, "k8s_cpu_cores", 1, MAX_WORKERS, &cores, error))
         return false;
     submission->needs.cpus = submission->needs.cpus ? submission->needs.cpus : cores;
     bool wants_gpus =
@@ -193,7 +194,7 @@ static bool read_job(struct submission *submission, const struct value *submit, 
     return submission->name || setting_text(submit, "job_name", &submission->name, error);
 }
 
-bool paddlecloud_read(struct master *master, struct shape *offered, struct error *error)
+bool paddlecloud_read(struct master *master, struct topology *offered, struct error *error)
 {
     const struct value *file = master->submission->file, *submit = NULL, *config = NULL;
     const char *type = NULL;

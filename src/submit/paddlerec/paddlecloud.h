@@ -5,4 +5,4 @@
 #include "submit/paddlerec/master.h"
 
 /* Fills the master's `cloud` table, and gives the counts in `offered`. */
-bool paddlecloud_read(struct master *master, struct shape *offered, struct error *error);
+bool paddlecloud_read(struct master *master, struct topology *offered, struct error *error);

@@ -1,7 +1,7 @@
 #include "submit/paddlerec/program.h"
 
 #include "base/buffer.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "job/paddle/paddle.h"
 #include "job/paddle/rec.h"
@@ -109,10 +109,9 @@ bool program_choose(const struct runner *runner, const struct value *start_cmd,
         return false;
     bool is_paddlerec_run = program->source && runs_module(&program->words, "paddlerec.run");
     if (is_paddlerec_run && !suits_paddlerec_run(runner)) {
-        say(SAY_INFO,
-            "%s:%d: paddlerec.run would not run just the runner %s, so its trainer is started "
-            "directly",
-            program->source->file, program->source->line, runner->name);
+        log_info("%s:%d: paddlerec.run would not run just the runner %s, so its trainer is started "
+                 "directly",
+                 program->source->file, program->source->line, runner->name);
         program->source = NULL;
     }
     if (!program->source)

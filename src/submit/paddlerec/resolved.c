@@ -14,7 +14,7 @@ enum {
 
 struct resolving {
     const struct config *config;
-    const struct cargo *cargo;
+    const struct file_set *file_set;
 };
 
 static json_t *describe(const struct resolving *resolving, const struct value *value);
@@ -28,7 +28,7 @@ static json_t *describe_map(const struct resolving *resolving, const struct valu
     return json;
 }
 
-/* The engine takes "3" for a count and 2020 for a folder, and so must the job's processes. */
+/* The engine takes "3" for a count and 2020 for a directory, and so must the job's processes. */
 static enum value_kind kind_meant(const struct value *value)
 {
     static const char *const entries[] = {"runner[", "phase[", "dataset[", NULL};
@@ -92,7 +92,8 @@ static json_t *describe(const struct resolving *resolving, const struct value *v
         return json_text(workspace_put(config->arena, value->text, config->workspace));
     const char *text = config_expand(config, value->text);
     bool is_path = packing_key_is_code(value->key) || text_equal(value->key, "data_path");
-    return json_text(is_path ? packing_path_on_node(config->arena, resolving->cargo, text) : text);
+    return json_text(is_path ? packing_path_on_node(config->arena, resolving->file_set, text)
+                             : text);
 }
 
 typedef void leaf_taker(const struct resolving *resolving, const char *name,
@@ -185,9 +186,10 @@ static json_t *describe_phase(const struct resolving *resolving, const struct ph
     return json;
 }
 
-const char *resolved_text(const struct runner *runner, const struct cargo *cargo, bool splits_data)
+const char *resolved_text(const struct runner *runner, const struct file_set *file_set,
+                          bool splits_data)
 {
-    const struct resolving resolving = {runner->config, cargo};
+    const struct resolving resolving = {runner->config, file_set};
     json_t *phases = json_array(), *values = json_object();
     for (int i = 0; i < runner->phase_count; i++)
         json_array_append_new(phases, describe_phase(&resolving, &runner->phases[i]));
@@ -220,12 +222,12 @@ static void add_row(const struct resolving *resolving, const char *name, const s
     json_decref(json);
 }
 
-void resolved_print(const struct runner *runner, const struct cargo *cargo)
+void resolved_print(const struct runner *runner, const struct file_set *file_set)
 {
     struct arena *arena = runner->config->arena;
     struct showing showing = {{arena, "paddlerec Global Envs"},
                               arena_printf(arena, "runner.%s.", runner->name)};
-    flatten(&(struct resolving){runner->config, cargo}, runner->config->root, "", add_row,
+    flatten(&(struct resolving){runner->config, file_set}, runner->config->root, "", add_row,
             &showing);
     table_print(&showing.table, stdout);
 }

@@ -3,11 +3,12 @@
  */
 #pragma once
 
-#include "submit/cargo.h"
+#include "submit/file_set.h"
 #include "submit/paddlerec/runner.h"
 
-/* The paths of code and data that are in `cargo` become those under which they arrive. */
-const char *resolved_text(const struct runner *runner, const struct cargo *cargo, bool splits_data);
+/* The paths of code and data that are in `file_set` become those under which they arrive. */
+const char *resolved_text(const struct runner *runner, const struct file_set *file_set,
+                          bool splits_data);
 
 /* For a dry run: the flattened values as PaddleRec's table, without the other runners'. */
-void resolved_print(const struct runner *runner, const struct cargo *cargo);
+void resolved_print(const struct runner *runner, const struct file_set *file_set);

@@ -1,6 +1,6 @@
 #include "submit/paddlerec/runner.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "job/spec.h"
 #include "submit/settings.h"
@@ -12,7 +12,7 @@
 #include <strings.h>
 
 enum {
-    MOST_THREADS = 4096
+    MAX_THREADS = 4096
 };
 
 /* `choices` are joined by ", ". The result is spelt as it is there. */
@@ -48,7 +48,7 @@ static bool read_gpus(struct runner *runner, struct error *error)
     for (int i = 0, number; i < pieces.count; i++) {
         if (!*pieces.items[i])
             continue;
-        if (runner->on_gpu && (!text_to_int(pieces.items[i], 0, MOST_WORKERS, &number) ||
+        if (runner->on_gpu && (!text_to_int(pieces.items[i], 0, MAX_WORKERS, &number) ||
                                strlist_find(&runner->gpus, pieces.items[i]) >= 0))
             return value_refuse(value, error,
                                 "expected the numbers of different GPUs, such as \"0,1\"");
@@ -91,8 +91,8 @@ static bool check_numbers(struct runner *runner, struct error *error)
                          &(int){0}, error))
             return false;
     return runner->engine != ENGINE_LOCAL_CLUSTER ||
-           (setting_int(keys, "worker_num", 1, MOST_WORKERS, &runner->workers, error) &&
-            setting_int(keys, "server_num", runner->is_collective ? 0 : 1, MOST_WORKERS,
+           (setting_int(keys, "worker_num", 1, MAX_WORKERS, &runner->workers, error) &&
+            setting_int(keys, "server_num", runner->is_collective ? 0 : 1, MAX_WORKERS,
                         &runner->servers, error));
 }
 
@@ -102,10 +102,9 @@ static void choose_local_fleet_mode(struct runner *runner)
     bool wants_collective = text_equal(runner->fleet_mode, "collective");
     bool is_collective = runner->on_gpu || (wants_collective && runner->uses_gloo);
     if (wants_collective && !is_collective)
-        say(SAY_WARNING,
-            "%s: on CPUs a local cluster has parameter servers; for a collective one, "
-            "add 'collective_backend: gloo'",
-            runner->name);
+        log_warning("%s: on CPUs a local cluster has parameter servers; for a collective one, "
+                    "add 'collective_backend: gloo'",
+                    runner->name);
     runner->fleet_mode = is_collective ? "collective" : "ps";
 }
 
@@ -113,8 +112,8 @@ static bool choose_engine(struct runner *runner, struct error *error)
 {
     if (runner->on_gpu && runner->gpus.count > 1 &&
         !text_equal(runner->class, "local_cluster_train")) {
-        say(SAY_INFO, "%s selects %d GPUs, and so runs as local_cluster_train, not as %s",
-            runner->name, runner->gpus.count, runner->class);
+        log_info("%s selects %d GPUs, and so runs as local_cluster_train, not as %s", runner->name,
+                 runner->gpus.count, runner->class);
         runner->class = "local_cluster_train";
     }
     runner->infers = text_equal(runner->class, "infer");
@@ -141,7 +140,8 @@ static bool read_dataset(const struct runner *runner, struct phase *phase, struc
         return !name || config->datasets->count == 0 ||
                config_refuse_name(value_get(phase->keys, "dataset_name"), name, config->datasets,
                                   error);
-    return require(phase->dataset, "data_path", "it names the folder of the data files", error) &&
+    return require(phase->dataset, "data_path", "it names the directory of the data files",
+                   error) &&
            setting_int(phase->dataset, "batch_size", 1, INT_MAX, &(int){0}, error);
 }
 
@@ -149,7 +149,7 @@ static bool add_phase(struct runner *runner, const struct value *keys, struct er
 {
     struct phase *phase = &runner->phases[runner->phase_count++];
     *phase = (struct phase){.keys = keys, .threads = 1};
-    if (!setting_int(keys, "thread_num", 1, MOST_THREADS, &phase->threads, error))
+    if (!setting_int(keys, "thread_num", 1, MAX_THREADS, &phase->threads, error))
         return false;
     runner->most_threads =
         phase->threads > runner->most_threads ? phase->threads : runner->most_threads;
@@ -231,9 +231,8 @@ static void warn_of_near_misses(const struct value *keys)
         for (size_t j = 0; j < COUNT_OF(known); j++)
             suggestion_consider(&best, value->key, known[j]);
         if (best.word && !text_equal(best.word, value->key) && !value_get(keys, best.word))
-            say(SAY_WARNING,
-                "warning: %s:%d: %s is not a key that Longboat reads; did you mean '%s'?",
-                value->file, value->line, value->key, best.word);
+            log_warning("warning: %s:%d: %s is not a key that Longboat reads; did you mean '%s'?",
+                        value->file, value->line, value->key, best.word);
     }
 }
 

@@ -2,9 +2,8 @@
 
 #include "base/buffer.h"
 #include "base/env.h"
-#include "base/harmless.h"
 #include "base/text.h"
-#include "submit/masking.h"
+#include "submit/redact.h"
 
 #include <string.h>
 
@@ -22,7 +21,7 @@ const char *table_masked(struct arena *arena, const char *name, const char *text
     for (char *sign = label; (sign = strchr(sign, '='));)
         *sign = ' ';
     const char *entry = arena_printf(arena, "%s=%s", label, text);
-    return env_entry_masked(arena, entry) != entry ? MASK : commands_masked(arena, text);
+    return env_entry_redacted(arena, entry) != entry ? MASK : commands_redacted(arena, text);
 }
 
 /* A row stays one line, and sends a terminal no commands. */
@@ -31,7 +30,7 @@ static const char *printable(struct arena *arena, const char *text)
     struct buffer out = {0};
     for (size_t length; *text; text += length) {
         length = text_utf8_length(text) ? text_utf8_length(text) : 1;
-        if (is_harmless(text) && *text != '\n' && *text != '\t')
+        if (utf8_is_printable(text) && *text != '\n' && *text != '\t')
             buffer_append(&out, text, length);
         else
             buffer_add(&out, " ");

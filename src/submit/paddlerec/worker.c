@@ -145,11 +145,10 @@ static bool provide_config(const struct runner *runner, struct env *env, struct 
     if (env_get(env, "LONGBOAT_SUBMISSION") && env_get(env, "LONGBOAT_CONFIG"))
         return true;
     bool splits_data = strcasecmp(env_get_or(env, "PADDLEREC_CLUSTER_TYPE", "MPI"), "K8S") == 0;
-    const char *text = resolved_text(runner, &(struct cargo){0}, splits_data);
+    const char *text = resolved_text(runner, &(struct file_set){0}, splits_data);
     int fd = memfd_create("config.json", 0);
     if (fd < 0 || write_all(fd, text, strlen(text)) < strlen(text))
-        return fail(error, STATUS_INTERNAL, "cannot hand over the configuration: %s",
-                    strerror(errno));
+        return fail(error, ERROR_FAILED, "cannot hand over the configuration: %s", strerror(errno));
     env_set(env, "LONGBOAT_CONFIG", arena_printf(env->arena, "/proc/%d/fd/%d", getpid(), fd));
     return true;
 }
@@ -183,7 +182,6 @@ int worker_run(const struct runner *runner, bool is_last)
     if (pid > 0 && waitpid(pid, &status, 0) == pid)
         return WIFEXITED(status) ? WEXITSTATUS(status) : STATUS_SIGNAL_BASE + WTERMSIG(status);
     struct error error;
-    error_set(&error, STATUS_INTERNAL, "cannot run the runner %s: %s", runner->name,
-              strerror(errno));
+    error_set(&error, ERROR_FAILED, "cannot run the runner %s: %s", runner->name, strerror(errno));
     return error_report(&error);
 }

@@ -1,8 +1,8 @@
 /* Slurm as a back end. sbatch runs a script, which becomes the batch process. That has srun start a
- * task on each node, and each task keeps a launcher. All of them share the job's folder. */
+ * task on each node, and each task keeps a launcher. All of them share the job's directory. */
 #include "submit/back_end.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "job/command.h"
 #include "submit/interrupts.h"
@@ -43,7 +43,7 @@ static void prepare_variables(struct arena *arena)
         setenv(CALLING_PYTHON, python, false);
 }
 
-/* sbatch may have been heard even so. Without its folder such a job would end as it starts. */
+/* sbatch may have been heard even so. Without its directory such a job would end as it starts. */
 static void withdraw(const struct submission *submission)
 {
     const char *const words[] = {"scancel", "--name", submission->job.id, NULL};
@@ -61,7 +61,7 @@ static bool run_sbatch(const struct submission *submission, struct ticket *ticke
     prepare_variables(arena);
     if (!tool_run(arena, (struct tool_call){line.items, .timeout = SBATCH_TIMEOUT}, &result,
                   error)) {
-        if (error->status == STATUS_TIMED_OUT)
+        if (error->kind == ERROR_TIMED_OUT)
             withdraw(submission);
         return false;
     }
@@ -73,40 +73,40 @@ static bool run_sbatch(const struct submission *submission, struct ticket *ticke
     }
     if (result.status == 0 || strstr(said, "timed out")) {
         withdraw(submission);
-        return fail(error, STATUS_INTERNAL, "sbatch gave no job number: %.800s",
+        return fail(error, ERROR_FAILED, "sbatch gave no job number: %.800s",
                     *said ? said : result.output);
     }
-    return fail(error, strstr(said, "Unable to contact") ? STATUS_INTERNAL : STATUS_USAGE,
+    return fail(error, strstr(said, "Unable to contact") ? ERROR_FAILED : ERROR_INVALID,
                 "Slurm did not take the job: %.900s", said);
 }
 
-static bool start(struct submission *submission, struct receipt *receipt, struct error *error)
+static bool start(struct submission *submission, struct job_record *job_record, struct error *error)
 {
     struct slurm_job job = {
-        .locker = {submission->arena, wishes_folder(submission)},
+        .locker = {submission->arena, wishes_dir(submission)},
         .ticket.id = submission->job.id,
         .nodes = submission->job.shape.nodes,
     };
     const struct slurm_wishes *wishes = submission->settings;
-    prune_lockers(wishes->folder);
+    prune_lockers(wishes->dir);
     bool is_queued = locker_fill(job.locker, submission, wishes_script(submission), error) &&
                      run_sbatch(submission, &job.ticket, error);
     if (is_queued && !job.ticket.cluster)
         job.home = queue_setting(submission->arena, "ClusterName", &(struct error){0});
     if (is_queued && !interrupts_pending()) {
-        slurm_job_note(&job, receipt);
+        slurm_job_note(&job, job_record);
         return true;
     }
     if (is_queued && queue_cancel(submission->arena, &job.ticket, error))
-        error_set(error, STATUS_INTERNAL, "interrupted; Slurm job %s is cancelled",
-                  job.ticket.number);
+        error_set(error, ERROR_FAILED, "interrupted; Slurm job %s is cancelled", job.ticket.number);
     locker_remove(job.locker);
     return false;
 }
 
-static bool inspect(const struct receipt *receipt, struct progress *progress, struct error *error)
+static bool inspect(const struct job_record *job_record, struct progress *progress,
+                    struct error *error)
 {
-    struct slurm_job job = slurm_job_of(receipt->arena, receipt);
+    struct slurm_job job = slurm_job_of(job_record->arena, job_record);
     return standing_find(&job, &(struct sighting){0}, progress, error);
 }
 
@@ -136,36 +136,36 @@ static void add_way_in(const struct slurm_job *job, struct strlist *command)
     strlist_add(arena, command, locker_file(job->locker, PROGRAM_FILE));
 }
 
-static bool reach(const struct receipt *receipt, const struct progress *progress,
+static bool reach(const struct job_record *job_record, const struct progress *progress,
                   const struct strlist *words, struct strlist *command)
 {
-    struct slurm_job job = slurm_job_of(receipt->arena, receipt);
+    struct slurm_job job = slurm_job_of(job_record->arena, job_record);
     /* Slurm starts no step in a job that it has suspended, or is ending. */
     if (progress->stage == PROGRESS_RUNNING && progress->detail)
         return false;
     if (progress->stage == PROGRESS_RUNNING)
         add_way_in(&job, command);
     else
-        strlist_add(receipt->arena, command, node_own_program(receipt->arena));
+        strlist_add(job_record->arena, command, node_own_program(job_record->arena));
     for (int i = 0; i < words->count; i++)
-        strlist_add(receipt->arena, command, words->items[i]);
+        strlist_add(job_record->arena, command, words->items[i]);
     return true;
 }
 
-static bool replay(const struct receipt *receipt, struct error *error)
+static bool replay(const struct job_record *job_record, struct error *error)
 {
-    struct slurm_job job = slurm_job_of(receipt->arena, receipt);
+    struct slurm_job job = slurm_job_of(job_record->arena, job_record);
     if (access(job.locker.path, R_OK) < 0)
-        return refuse(error, "cannot read the output of job %s in %s: %s", receipt->id,
-                      job.locker.path, strerror(errno));
+        return fail_invalid(error, "cannot read the output of job %s in %s: %s", job_record->id,
+                            job.locker.path, strerror(errno));
     struct consoles consoles = consoles_open(job.locker.path, job.nodes, STDOUT_FILENO);
     consoles_close(&consoles);
     return true;
 }
 
-static bool cancel(const struct receipt *receipt, bool now, struct error *error)
+static bool cancel(const struct job_record *job_record, bool now, struct error *error)
 {
-    struct slurm_job job = slurm_job_of(receipt->arena, receipt);
+    struct slurm_job job = slurm_job_of(job_record->arena, job_record);
     return slurm_job_cancel(&job, now, error);
 }
 

@@ -2,10 +2,10 @@
 
 #include "base/buffer.h"
 #include "base/files.h"
+#include "base/log.h"
 #include "base/random.h"
-#include "base/say.h"
 #include "base/text.h"
-#include "job/meeting.h"
+#include "job/rdzv_config.h"
 #include "submit/slurm/queue.h"
 #include "submit/slurm/roll.h"
 #include "submit/slurm/shield.h"
@@ -26,7 +26,7 @@ enum {
     /* Launchers that end together do so within this time. */
     LINGER = 3000,
     REMARK_EVERY = 30000,
-    LONGEST_LINE = 64 * 1024,
+    MAX_LINE = 64 * 1024,
     STOPPED = STATUS_SIGNAL_BASE + SIGTERM,
 };
 
@@ -53,7 +53,7 @@ static int become_srun(void *context)
     dup2(batch->news[1], STDOUT_FILENO);
     dup2(batch->news[1], STDERR_FILENO);
     execvp(batch->words->items[0], (char *const *)batch->words->items);
-    say(SAY_ERROR, "cannot run %s on this node: %s", batch->words->items[0], strerror(errno));
+    log_error("cannot run %s on this node: %s", batch->words->items[0], strerror(errno));
     return STATUS_NOT_FOUND;
 }
 
@@ -61,7 +61,7 @@ static bool start_srun(struct batch *batch, struct error *error)
 {
     if (pipe2(batch->pulses, O_CLOEXEC) < 0 || pipe2(batch->news, O_CLOEXEC) < 0 ||
         !shield_start(&batch->srun, true, become_srun, batch))
-        return fail(error, STATUS_INTERNAL, "cannot start srun: %s", strerror(errno));
+        return fail(error, ERROR_FAILED, "cannot start srun: %s", strerror(errno));
     close(batch->pulses[0]);
     close(batch->news[1]);
     fcntl(batch->pulses[1], F_SETFL, O_NONBLOCK);
@@ -92,7 +92,7 @@ static void take_lines(struct batch *batch)
             fprintf(stderr, "%s\n", unread->data);
         buffer_consume(unread, (size_t)(end - unread->data) + 1);
     }
-    if (unread->length > LONGEST_LINE)
+    if (unread->length > MAX_LINE)
         buffer_consume(unread, unread->length);
 }
 
@@ -120,8 +120,8 @@ static void mark_silent_nodes(const struct batch *batch)
         const char *mark = locker_node_file((struct locker){&arena, batch->locker.path},
                                             queue_own_restarts(), i, "silent");
         if (access(mark, F_OK) < 0 && file_write(mark, "", true, 0600))
-            say(SAY_WARNING, "node %d (%s) has been silent for %g s", i, node->name,
-                clock_seconds(batch->interval * PULSES_OF_PATIENCE));
+            log_warning("node %d (%s) has been silent for %g s", i, node->name,
+                        clock_seconds(batch->interval * PULSES_OF_PATIENCE));
         arena_free(&arena);
     }
 }
@@ -143,8 +143,7 @@ static void keep_time(struct batch *batch)
         stop_nodes(batch);
     const struct roll_node *left = roll_first_left(&batch->roll);
     if (now >= batch->remark_at && left)
-        say(SAY_INFO, "waiting for node %d (%s) to end", (int)(left - batch->roll.nodes),
-            left->name);
+        log_info("waiting for node %d (%s) to end", (int)(left - batch->roll.nodes), left->name);
     if (now >= batch->remark_at)
         batch->remark_at = now + REMARK_EVERY;
 }
@@ -172,7 +171,7 @@ static void take_signal(struct batch *batch, int signal)
     stop_nodes(batch);
     if (signal == WARNING_SIGNAL) {
         batch->was_warned = true;
-        say(SAY_INFO, "the job's time is nearly up, so its workers are being stopped");
+        log_info("the job's time is nearly up, so its workers are being stopped");
     } else {
         batch->was_signalled = true;
         shred_if_last_run(batch);
@@ -199,7 +198,7 @@ static void oversee(struct batch *batch)
         for (int signal; (signal = inside_take_signal(batch->signals));)
             take_signal(batch, signal);
     }
-    roll_close(&batch->roll, status_of_wait(shield_wait(&batch->srun)));
+    roll_close(&batch->roll, exit_status_of_wait(shield_wait(&batch->srun)));
 }
 
 /* Slurm takes a job that ends within a pre-emption's grace time for one that has failed. */
@@ -209,10 +208,10 @@ static bool requeue_after_preemption(const struct batch *batch, const struct sig
     if (!sighting->may_requeue || !sighting_is(sighting, "RUNNING") ||
         locker_order(batch->locker) != ORDER_NONE)
         return false;
-    say(SAY_INFO, "the job was pre-empted, and its workers have stopped");
+    log_info("the job was pre-empted, and its workers have stopped");
     if (queue_requeue(batch->locker.arena, &batch->ticket, &error))
         return true;
-    say(SAY_WARNING, "%s", error.message);
+    log_warning("%s", error.message);
     return false;
 }
 
@@ -254,16 +253,16 @@ static bool begin(struct batch *batch, struct error *error)
     const char *count = getenv("SLURM_JOB_NUM_NODES"), *names = getenv("SLURM_JOB_NODELIST");
     struct node_job job;
     int nodes;
-    if (!count || !names || !text_to_int(count, 1, MOST_NODES, &nodes))
-        return refuse(error, "this is for the batch script of 'longboat submit' to run");
+    if (!count || !names || !text_to_int(count, 1, MAX_NODES, &nodes))
+        return fail_invalid(error, "this is for the batch script of 'longboat submit' to run");
     if (!node_job_read(batch->locker.arena, batch->locker.path, &job, error))
         return false;
     batch->ticket = ticket_of_own_job(job.id);
     batch->roll = roll_begin(batch->locker.arena, &job, nodes);
     batch->interval = inside_pulse_interval(batch->locker.arena, &job);
     batch->signals = inside_hold_signals(signals);
-    say(SAY_INFO, "Slurm job %s %s on %s", batch->ticket.number,
-        queue_own_restarts() ? "starts again" : "starts", names);
+    log_info("Slurm job %s %s on %s", batch->ticket.number,
+             queue_own_restarts() ? "starts again" : "starts", names);
     unsetenv("SLURM_CLUSTERS");
     queue_clear_filters();
     choose_shield(batch->locker.arena);

@@ -1,7 +1,7 @@
 #include "submit/slurm/consoles.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/chorus.h"
 
@@ -14,12 +14,12 @@
 
 enum {
     /* So that a node that floods keeps neither the others nor Ctrl-C waiting. */
-    MOST_AT_ONCE = 4 << 20
+    MAX_AT_ONCE = 4 << 20
 };
 
-struct consoles consoles_open(const char *folder, int nodes, int errors_to)
+struct consoles consoles_open(const char *dir, int nodes, int errors_to)
 {
-    return (struct consoles){folder, nodes, errors_to, chorus_new(nodes), json_object(), false};
+    return (struct consoles){dir, nodes, errors_to, chorus_new(nodes), json_object(), false};
 }
 
 /* It is opened anew each time, which is when NFS looks for changes. `node` is -1 for the log. */
@@ -31,7 +31,7 @@ static bool show_file(struct consoles *consoles, struct locker locker, const cha
         return false;
     off_t from = json_integer_value(json_object_get(consoles->shown, name)), at = from;
     char bytes[1 << 16];
-    for (ssize_t length; (consoles->is_closing || at - from < MOST_AT_ONCE) &&
+    for (ssize_t length; (consoles->is_closing || at - from < MAX_AT_ONCE) &&
                          (length = pread(fd, bytes, sizeof bytes, at)) > 0;
          at += length)
         if (node < 0)
@@ -70,12 +70,11 @@ static bool show_node(struct consoles *consoles, struct locker locker, const cha
 bool consoles_show(struct consoles *consoles, bool *has_news)
 {
     struct arena arena = {0};
-    struct locker locker = {&arena, consoles->folder};
+    struct locker locker = {&arena, consoles->dir};
     struct strlist files;
-    bool is_listed = folder_read(&files, &arena, consoles->folder) || errno == ENOENT;
+    bool is_listed = dir_read(&files, &arena, consoles->dir) || errno == ENOENT;
     if (!is_listed && !consoles->is_unlisted)
-        say(SAY_ERROR, "cannot list the nodes' output in %s: %s", consoles->folder,
-            strerror(errno));
+        log_error("cannot list the nodes' output in %s: %s", consoles->dir, strerror(errno));
     consoles->is_unlisted = !is_listed;
     bool had_any = *has_news = show_file(consoles, locker, LOG_FILE, -1, consoles->errors_to);
     for (int i = 0; i < files.count; i++)

@@ -1,10 +1,11 @@
-/* The launchers' consoles and the batch script's log, read from the job's folder as they grow. */
+/* The launchers' consoles and the batch script's log, read from the job's directory as they grow.
+ */
 #pragma once
 
 #include "submit/slurm/locker.h"
 
 struct consoles {
-    const char *folder;
+    const char *dir;
     int nodes;
     int errors_to; /* where standard error is shown */
     struct chorus *chorus;
@@ -14,7 +15,7 @@ struct consoles {
     int run;          /* the latest that has been shown */
 };
 
-struct consoles consoles_open(const char *folder, int nodes, int errors_to);
+struct consoles consoles_open(const char *dir, int nodes, int errors_to);
 /* Shows what is new, up to a limit for each file. Returns whether there was any. `has_news` is set
  * if the batch script's log was among it. */
 bool consoles_show(struct consoles *consoles, bool *has_news);

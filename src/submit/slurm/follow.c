@@ -1,7 +1,8 @@
-/* Following a job. Its folder tells of output and of its end, so the controller is asked seldom. */
+/* Following a job. Its directory tells of output and of its end, so the controller is asked seldom.
+ */
 #include "submit/slurm/standing.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/interrupts.h"
 #include "submit/slurm/consoles.h"
@@ -13,10 +14,10 @@
 enum {
     READ_INTERVAL = 100,
     READ_INTERVAL_PER_NODE = 5,
-    LONGEST_READ_INTERVAL = 3000,
+    MAX_READ_INTERVAL = 3000,
     QUIET_SHARE = 20,
     SHORTEST_PAUSE = 500,
-    LONGEST_PAUSE = 30000,
+    MAX_PAUSE = 30000,
     REMARK_EVERY = 300000,
 };
 
@@ -42,10 +43,10 @@ static void look_soon(struct follower *follower)
     follower->look_at = clock_earlier(follower->look_at, clock_now() + SHORTEST_PAUSE);
 }
 
-static void remark(struct follower *follower, enum say_level level, const char *words)
+static void remark(struct follower *follower, enum log_level level, const char *words)
 {
     if (*words && (!text_equal(words, follower->remark) || clock_now() >= follower->remark_at)) {
-        say(level, "%s", words);
+        log_message(level, "%s", words);
         follower->remark_at = clock_now() + REMARK_EVERY;
     }
     snprintf(follower->remark, sizeof follower->remark, "%s", words);
@@ -57,8 +58,7 @@ static void tell_progress(struct follower *follower, const struct sighting *sigh
     const char *detail = progress->detail, *words = "";
     if (sighting->restarts > follower->restarts) {
         follower->restarts = sighting->restarts;
-        say(SAY_INFO, "%s was requeued; its workers resume from their own checkpoints",
-            progress->where);
+        log_info("%s was requeued; its workers resume from their own checkpoints", progress->where);
         look_soon(follower);
     }
     /* A job has no reason to wait until the scheduler has looked at it. */
@@ -67,7 +67,7 @@ static void tell_progress(struct follower *follower, const struct sighting *sigh
                              detail ? ": " : "", detail ? detail : "");
     else if (progress->stage == PROGRESS_RUNNING && detail)
         words = detail;
-    remark(follower, SAY_INFO, words);
+    remark(follower, LOG_LEVEL_INFO, words);
 }
 
 static void look(struct follower *follower)
@@ -81,11 +81,11 @@ static void look(struct follower *follower)
         standing_find(&follower->job, &sighting, &follower->progress, &error))
         tell_progress(follower, &sighting);
     else if (!interrupts_pending())
-        remark(follower, SAY_WARNING,
+        remark(follower, LOG_LEVEL_WARNING,
                arena_printf(&follower->arena, "cannot reach Slurm, and will try again: %s",
                             error.message));
     follower->look_at = clock_now() + follower->pause;
-    follower->pause = clock_earlier(follower->pause * 3 / 2, LONGEST_PAUSE);
+    follower->pause = clock_earlier(follower->pause * 3 / 2, MAX_PAUSE);
 }
 
 /* False if the job is to be left to itself. */
@@ -93,7 +93,7 @@ static bool take_interrupt(struct follower *follower, int signal)
 {
     const char *id = follower->job.ticket.id;
     if (signal == SIGHUP || (signal == SIGINT && follower->wants_kill)) {
-        say(SAY_WARNING,
+        log_warning(
             "no longer following Slurm job %s; 'longboat status %s' shows it, and logs and stop "
             "take that id too",
             follower->job.ticket.number, id);
@@ -107,8 +107,8 @@ static bool take_interrupt(struct follower *follower, int signal)
     follower->look_at = 0;
     follower->stirred_at = clock_now();
     look_soon(follower);
-    say(SAY_INFO,
-        follower->wants_kill ? "killing the job" : "cancelling the job; Ctrl-C again kills it");
+    log_info(follower->wants_kill ? "killing the job"
+                                  : "cancelling the job; Ctrl-C again kills it");
     return true;
 }
 
@@ -118,7 +118,7 @@ static millis time_to_next_read(struct follower *follower, bool had_output)
 {
     follower->stirred_at = had_output ? clock_now() : follower->stirred_at;
     millis interval = READ_INTERVAL + (clock_now() - follower->stirred_at) / QUIET_SHARE;
-    return (had_output ? 0 : clock_earlier(interval, LONGEST_READ_INTERVAL)) +
+    return (had_output ? 0 : clock_earlier(interval, MAX_READ_INTERVAL)) +
            (millis)READ_INTERVAL_PER_NODE * follower->job.nodes;
 }
 
@@ -129,7 +129,7 @@ static int stay_with_job(struct follower *follower)
         bool had_output = consoles_show(&follower->consoles, &has_news);
         if (has_news)
             look_soon(follower);
-        if (!standing_by_folder(&follower->job, &follower->progress) &&
+        if (!standing_by_dir(&follower->job, &follower->progress) &&
             clock_now() >= follower->look_at)
             look(follower);
         if (follower->progress.stage == PROGRESS_ENDED)
@@ -141,26 +141,27 @@ static int stay_with_job(struct follower *follower)
     }
 }
 
-static int conclude(const struct follower *follower, struct receipt *receipt)
+static int api_status(const struct follower *follower, struct job_record *job_record)
 {
     const struct progress *progress = &follower->progress;
     bool was_ours = follower->signal && progress->status > STATUS_SIGNAL_BASE;
     if (progress->detail)
-        say(was_ours ? SAY_INFO : SAY_ERROR, "%s has ended: %s", progress->where, progress->detail);
-    receipt_note_end(receipt, progress->status);
+        log_message(was_ours ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR, "%s has ended: %s",
+                    progress->where, progress->detail);
+    job_record_note_end(job_record, progress->status);
     return was_ours ? STATUS_SIGNAL_BASE + follower->signal : progress->status;
 }
 
-int slurm_follow(struct submission *submission, struct receipt *receipt)
+int slurm_follow(struct submission *submission, struct job_record *job_record)
 {
     struct follower follower = {.look_at = NEVER, .stirred_at = clock_now()};
-    follower.job = slurm_job_of(&follower.arena, receipt);
+    follower.job = slurm_job_of(&follower.arena, job_record);
     follower.consoles = consoles_open(follower.job.locker.path, follower.job.nodes, STDERR_FILENO);
-    say(SAY_INFO, "submitted %s as Slurm job %s", submission->job.id, follower.job.ticket.number);
+    log_info("submitted %s as Slurm job %s", submission->job.id, follower.job.ticket.number);
     look_soon(&follower);
     int signal = stay_with_job(&follower);
     consoles_close(&follower.consoles);
-    int status = signal ? STATUS_SIGNAL_BASE + signal : conclude(&follower, receipt);
+    int status = signal ? STATUS_SIGNAL_BASE + signal : api_status(&follower, job_record);
     arena_free(&follower.arena);
     return status;
 }

@@ -1,6 +1,6 @@
 #include "submit/slurm/inside.h"
 
-#include "submit/line.h"
+#include "submit/launcher_argv.h"
 #include "submit/slurm/roll.h"
 
 #include <sys/signalfd.h>

@@ -35,7 +35,7 @@ static const char *parent_of(struct locker locker)
 /* Another submission that fails may take the empty parent away in between. */
 static bool make(struct locker locker)
 {
-    for (int tries = 0; tries < MAKING_TRIES && folder_make(parent_of(locker), 0777); tries++)
+    for (int tries = 0; tries < MAKING_TRIES && dir_make(parent_of(locker), 0777); tries++)
         if (mkdir(locker.path, 0700) == 0)
             return true;
     return false;
@@ -69,15 +69,16 @@ bool locker_fill(struct locker locker, const struct submission *submission, cons
     const char *advice = "slurm.folder in the backend file can name another that the nodes share";
     struct statvfs system;
     if (!make(locker) || !write_files(locker, script))
-        return refuse(error, "cannot write to %s: %s; %s", locker.path, strerror(errno), advice);
+        return fail_invalid(error, "cannot write to %s: %s; %s", locker.path, strerror(errno),
+                            advice);
     if (statvfs(locker.path, &system) == 0 && system.f_flag & ST_NOEXEC)
-        return refuse(error, "no program may run from %s; %s", locker.path, advice);
+        return fail_invalid(error, "no program may run from %s; %s", locker.path, advice);
     return papers_write(submission, locker.path, error);
 }
 
 void locker_remove(struct locker locker)
 {
-    folder_remove(locker.path);
+    dir_remove(locker.path);
     if (text_ends(parent_of(locker), "/.longboat"))
         rmdir(parent_of(locker));
 }
@@ -104,7 +105,7 @@ static bool is_own_file(const char *name)
 
 void locker_prune(struct locker locker)
 {
-    struct strlist names = folder_list(locker.arena, locker.path);
+    struct strlist names = dir_list(locker.arena, locker.path);
     for (int i = 0; i < names.count; i++)
         if (is_own_file(names.items[i]))
             unlink(locker_file(locker, names.items[i]));
@@ -121,7 +122,7 @@ bool locker_issue_token(struct locker locker, const char *token, struct error *e
 {
     const char *path = locker_file(locker, TOKEN_FILE);
     return file_write(path, token, true, 0600) ||
-           fail(error, STATUS_INTERNAL, "cannot write %s: %s", path, strerror(errno));
+           fail(error, ERROR_FAILED, "cannot write %s: %s", path, strerror(errno));
 }
 
 void locker_revoke_token(struct locker locker, const char *token)

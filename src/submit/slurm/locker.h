@@ -1,4 +1,4 @@
-/* A Slurm job's private folder, which the submitting machine and all of its nodes see.
+/* A Slurm job's private directory, which the submitting machine and all of its nodes see.
  * docs/slurm.md lists its files. */
 #pragma once
 
@@ -33,7 +33,7 @@ bool locker_fill(struct locker locker, const struct submission *submission, cons
 void locker_remove(struct locker locker);
 /* Whether it has the files that locker_fill() makes and that outlast the job. */
 bool locker_is_filled(struct locker locker);
-/* Removes Longboat's own files, and the folder if it has no others. */
+/* Removes Longboat's own files, and the directory if it has no others. */
 void locker_prune(struct locker locker);
 /* Removes what only a job that may still start needs. */
 void locker_shred(struct locker locker);
@@ -52,7 +52,7 @@ void locker_note_outcome(struct locker locker, struct outcome_note outcome);
 bool locker_outcome(struct locker locker, struct outcome_note *outcome);
 bool outcome_note_parse(struct arena *arena, const char *text, struct outcome_note *outcome);
 
-/* Whether the batch script has ever got as far as this folder. */
+/* Whether the batch script has ever got as far as this directory. */
 bool locker_was_reached(struct locker locker);
 
 /* A file of one node in one run of the job. They sort by run, and then by node. */

@@ -20,7 +20,7 @@ static bool is_recent(struct locker locker)
 {
     struct strlist names;
     if (has_changed_within(locker.path, ENDED_JOB_KEPT_FOR) ||
-        !folder_read(&names, locker.arena, locker.path))
+        !dir_read(&names, locker.arena, locker.path))
         return true;
     for (int i = 0; i < names.count; i++)
         if (has_changed_within(locker_file(locker, names.items[i]), ENDED_JOB_KEPT_FOR))
@@ -28,34 +28,35 @@ static bool is_recent(struct locker locker)
     return false;
 }
 
-/* The folder may have the only record of the job's status, so that goes into its receipt. After one
- * question that Slurm has not answered, `may_ask` spares the submission the wait for the others. */
+/* The directory may have the only record of the job's status, so that goes into its receipt. After
+ * one question that Slurm has not answered, `may_ask` spares the submission the wait for the
+ * others. */
 static bool has_ended(struct locker locker, const char *id, bool *may_ask)
 {
-    struct receipt receipt;
+    struct job_record job_record;
     struct progress progress = {0};
     struct error error;
     /* The copy of the program is removed when a job has ended, and none can start without it. */
-    if (!receipt_load(locker.arena, id, &receipt, &error))
+    if (!job_record_load(locker.arena, id, &job_record, &error))
         return access(locker_file(locker, PROGRAM_FILE), F_OK) < 0 && errno == ENOENT;
-    struct slurm_job job = slurm_job_of(locker.arena, &receipt);
+    struct slurm_job job = slurm_job_of(locker.arena, &job_record);
     job.locker = locker;
-    bool is_known = standing_by_folder(&job, &progress);
+    bool is_known = standing_by_dir(&job, &progress);
     if (!is_known && *may_ask) {
         is_known = standing_find(&job, &(struct sighting){0}, &progress, &error);
-        *may_ask = is_known || error.status == STATUS_USAGE; /* that is another cluster's job */
+        *may_ask = is_known || error.kind == ERROR_INVALID; /* that is another cluster's job */
     }
     bool is_over = is_known && progress.stage == PROGRESS_ENDED;
     if (is_over)
-        receipt_note_sighting(&receipt, true, progress.status);
-    receipt_free(&receipt);
+        job_record_note_sighting(&job_record, true, progress.status);
+    job_record_free(&job_record);
     return is_over;
 }
 
 void prune_lockers(const char *parent)
 {
     struct arena arena = {0};
-    struct strlist ids = folder_list(&arena, parent);
+    struct strlist ids = dir_list(&arena, parent);
     bool may_ask = true;
     for (int i = 0; i < ids.count; i++) {
         struct arena scratch = {0};

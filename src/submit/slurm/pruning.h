@@ -1,4 +1,4 @@
-/* Removing the folders of jobs that ended long ago. */
+/* Removing the directories of jobs that ended long ago. */
 #pragma once
 
 /* Looks at this user's jobs in `parent`, which is a slurm.folder. */

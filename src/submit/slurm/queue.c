@@ -29,7 +29,7 @@ enum field {
 
 enum {
     CONTROLLER_TIMEOUT = 30000,
-    LONGEST_NUMBER = 10,
+    MAX_NUMBER = 10,
 };
 
 bool ticket_parse(struct arena *arena, const char *output, struct ticket *ticket)
@@ -39,7 +39,7 @@ bool ticket_parse(struct arena *arena, const char *output, struct ticket *ticket
     for (int i = lines.count - 1; i >= 0; i--) {
         const char *line = lines.items[i];
         size_t length = strspn(line, DIGITS);
-        if (length == 0 || length > LONGEST_NUMBER || (line[length] && line[length] != ';'))
+        if (length == 0 || length > MAX_NUMBER || (line[length] && line[length] != ';'))
             continue;
         ticket->number = arena_strndup(arena, line, length);
         ticket->cluster = line[length] && line[length + 1] ? line + length + 1 : NULL;
@@ -185,7 +185,7 @@ bool queue_look(struct arena *arena, const struct ticket *ticket, struct sightin
     if (!tool_succeeds(arena, call, &result, error) && !strstr(result.errors, "Invalid job id"))
         return false;
     return sighting_parse(arena, result.output, ticket, sighting) ||
-           fail(error, STATUS_INTERNAL, "cannot understand squeue's answer: %.200s", result.output);
+           fail(error, ERROR_FAILED, "cannot understand squeue's answer: %.200s", result.output);
 }
 
 bool account_parse(struct arena *arena, const char *output, const struct ticket *ticket,
@@ -242,7 +242,7 @@ const char *queue_setting(struct arena *arena, const char *name, struct error *e
         if (sides.count == 2 && text_equal(sides.items[0], name))
             return sides.items[1];
     }
-    error_set(error, STATUS_INTERNAL, "'scontrol show config' has no %s", name);
+    error_set(error, ERROR_FAILED, "'scontrol show config' has no %s", name);
     return NULL;
 }
 

@@ -69,7 +69,8 @@ static void take_news(struct roll *roll, struct roll_node *node, const char *con
         end(roll, node, STATUS_INTERNAL, "was lost: its launcher was killed");
     else if (text_equal(words[WORD_NEWS], "unfit"))
         end(roll, node, STATUS_INTERNAL,
-            "cannot run Longboat from the job's folder; submit from a folder that all nodes share, "
+            "cannot run Longboat from the job's directory; submit from a directory that all nodes "
+            "share, "
             "or name one in slurm.folder");
     else if (words[WORD_STATUS] && text_to_int(words[WORD_STATUS], 0, UINT8_MAX, &status))
         end(roll, node, status, NULL);

@@ -4,20 +4,20 @@
 
 #include "submit/slurm/inside.h"
 
-#define SCRIPT                                                                           \
-    "#!/bin/sh\n"                                                                        \
-    "# Its arguments are the job's folder, and then options for srun.\n"                 \
-    "folder=$1\n"                                                                        \
-    "shift\n"                                                                            \
-    "test -e \"$folder/" PROGRAM_FILE "\" || exit 125\n"                                 \
-    "exec >>\"$folder/" LOG_FILE "\" 2>&1\n"                                             \
-    "task='if \"$0/" PROGRAM_FILE "\" --version >/dev/null\n"                            \
-    "    then exec \"$0/" PROGRAM_FILE "\" slurm-task %s\"$0\"\n"                        \
-    "    else echo \"lb $SLURM_NODEID $SLURMD_NODENAME unfit\"; fi'\n"                   \
-    "exec \"$folder/" PROGRAM_FILE "\" slurm-batch \"$folder\" srun \"$@\" --quiet \\\n" \
-    "    --nodes=\"$SLURM_JOB_NUM_NODES\" --ntasks=\"$SLURM_JOB_NUM_NODES\" "            \
-    "--ntasks-per-node=1 \\\n"                                                           \
-    "    --input=all --kill-on-bad-exit=0 --wait=0 /bin/sh -c \"$task\" \"$folder\"\n"
+#define SCRIPT                                                                                 \
+    "#!/bin/sh\n"                                                                              \
+    "# Its arguments are the job's directory, and then options for srun.\n"                    \
+    "directory=$1\n"                                                                           \
+    "shift\n"                                                                                  \
+    "test -e \"$directory/" PROGRAM_FILE "\" || exit 125\n"                                    \
+    "exec >>\"$directory/" LOG_FILE "\" 2>&1\n"                                                \
+    "task='if \"$0/" PROGRAM_FILE "\" --version >/dev/null\n"                                  \
+    "    then exec \"$0/" PROGRAM_FILE "\" slurm-task %s\"$0\"\n"                              \
+    "    else echo \"lb $SLURM_NODEID $SLURMD_NODENAME unfit\"; fi'\n"                         \
+    "exec \"$directory/" PROGRAM_FILE "\" slurm-batch \"$directory\" srun \"$@\" --quiet \\\n" \
+    "    --nodes=\"$SLURM_JOB_NUM_NODES\" --ntasks=\"$SLURM_JOB_NUM_NODES\" "                  \
+    "--ntasks-per-node=1 \\\n"                                                                 \
+    "    --input=all --kill-on-bad-exit=0 --wait=0 /bin/sh -c \"$task\" \"$directory\"\n"
 
 struct line {
     struct arena *arena;
@@ -44,7 +44,7 @@ static void add_all(struct line *line, const struct strlist *words)
 /* srun inherits neither of these from sbatch. */
 static void add_for_both(struct line *line, const struct submission *submission)
 {
-    const struct shape *shape = &submission->job.shape;
+    const struct topology *shape = &submission->job.shape;
     if (submission->needs.cpus)
         add(line, arena_printf(line->arena, "--cpus-per-task=%d", submission->needs.cpus));
     if (shape->fewest_nodes < shape->nodes)
@@ -71,7 +71,7 @@ static void add_wishes(struct line *line, const struct submission *submission)
 
 /* The first is one that can be spared, should the user's last option lack its value. One task on
  * each node is the default: asking for it would hold an elastic job to its fewest nodes. */
-static void add_necessities(struct line *line, const struct shape *shape)
+static void add_necessities(struct line *line, const struct topology *shape)
 {
     add(line, "--input=/dev/null");
     add(line, "--output=/dev/null");
@@ -82,10 +82,10 @@ static void add_necessities(struct line *line, const struct shape *shape)
     add(line, "--parsable");
 }
 
-const char *wishes_folder(const struct submission *submission)
+const char *wishes_dir(const struct submission *submission)
 {
     const struct slurm_wishes *wishes = submission->settings;
-    return arena_printf(submission->arena, "%s/%s", wishes->folder, submission->job.id);
+    return arena_printf(submission->arena, "%s/%s", wishes->dir, submission->job.id);
 }
 
 const char *wishes_script(const struct submission *submission)
@@ -101,8 +101,8 @@ struct strlist wishes_sbatch_line(const struct submission *submission)
     add(&line, "sbatch");
     add_wishes(&line, submission);
     add_necessities(&line, &submission->job.shape);
-    add(&line, arena_printf(line.arena, "%s/" SCRIPT_FILE, wishes_folder(submission)));
-    add(&line, wishes_folder(submission));
+    add(&line, arena_printf(line.arena, "%s/" SCRIPT_FILE, wishes_dir(submission)));
+    add(&line, wishes_dir(submission));
     add_for_both(&line, submission);
     /* The launcher places its workers, among all the CPUs that the job has on its node. */
     add(&line, "--cpu-bind=none");

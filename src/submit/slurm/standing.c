@@ -41,25 +41,25 @@ static const struct {
     {"Assoc", "a limit of its account holds it back"},
 };
 
-void slurm_job_note(const struct slurm_job *job, struct receipt *receipt)
+void slurm_job_note(const struct slurm_job *job, struct job_record *job_record)
 {
-    json_object_update_new(receipt->place,
+    json_object_update_new(job_record->place,
                            json_pack("{so so so si so}", "job", json_text(job->ticket.number),
                                      "cluster", json_text(job->ticket.cluster), "folder",
                                      json_text(job->locker.path), "nodes", job->nodes, "home",
                                      json_text(job->home)));
 }
 
-struct slurm_job slurm_job_of(struct arena *arena, const struct receipt *receipt)
+struct slurm_job slurm_job_of(struct arena *arena, const struct job_record *job_record)
 {
-    const char *cluster = json_get_text(receipt->place, "cluster");
-    const char *folder = json_get_text(receipt->place, "folder");
-    int nodes = json_get_int(receipt->place, "nodes");
+    const char *cluster = json_get_text(job_record->place, "cluster");
+    const char *dir = json_get_text(job_record->place, "folder");
+    int nodes = json_get_int(job_record->place, "nodes");
     return (struct slurm_job){
-        {arena, *folder == '/' ? folder : receipt->folder},
-        {receipt->id, json_get_text(receipt->place, "job"), *cluster ? cluster : NULL},
+        {arena, *dir == '/' ? dir : job_record->dir},
+        {job_record->id, json_get_text(job_record->place, "job"), *cluster ? cluster : NULL},
         nodes > 0 ? nodes : 1,
-        json_string_value(json_object_get(receipt->place, "home")),
+        json_string_value(json_object_get(job_record->place, "home")),
     };
 }
 
@@ -75,7 +75,7 @@ static struct progress ended(const struct slurm_job *job, struct outcome_note ou
     return (struct progress){PROGRESS_ENDED, outcome.status, where(job), outcome.words};
 }
 
-bool standing_by_folder(const struct slurm_job *job, struct progress *progress)
+bool standing_by_dir(const struct slurm_job *job, struct progress *progress)
 {
     struct outcome_note outcome;
     if (!locker_outcome(job->locker, &outcome))
@@ -104,14 +104,15 @@ static struct outcome_note failure(const struct slurm_job *job, const struct sig
         return (struct outcome_note){
             STATUS_INTERNAL, locker_was_reached(job->locker)
                                  ? "Slurm has forgotten it, and it left no status"
-                                 : "Slurm has forgotten it, and it never ran in its folder"};
+                                 : "Slurm has forgotten it, and it never ran in its directory"};
     if (!locker_was_reached(job->locker) && sighting->wait_status == W_EXITCODE(STATUS_INTERNAL, 0))
         return (struct outcome_note){
             STATUS_INTERNAL,
-            arena_printf(arena,
-                         "the first of its nodes (%s) cannot see %s; submit from a folder that all "
-                         "nodes share, or name one in slurm.folder",
-                         sighting->nodes, job->locker.path)};
+            arena_printf(
+                arena,
+                "the first of its nodes (%s) cannot see %s; submit from a directory that all "
+                "nodes share, or name one in slurm.folder",
+                sighting->nodes, job->locker.path)};
     int status = WIFEXITED(sighting->wait_status) ? WEXITSTATUS(sighting->wait_status) : 0;
     return (struct outcome_note){status ? status : STATUS_INTERNAL,
                                  arena_printf(arena, "Slurm says that its batch script failed (%s)",
@@ -138,7 +139,8 @@ struct progress standing_by_sighting(const struct slurm_job *job, const struct s
     return progress;
 }
 
-/* Clusters may share their users' folders, and that another does not know the job says nothing. */
+/* Clusters may share their users' directories, and that another does not know the job says nothing.
+ */
 static bool is_asked_at_home(const struct slurm_job *job, struct error *error)
 {
     if (!job->home)
@@ -146,9 +148,10 @@ static bool is_asked_at_home(const struct slurm_job *job, struct error *error)
     const char *here = queue_setting(job->locker.arena, "ClusterName", error);
     return here &&
            (text_equal(here, job->home) ||
-            refuse(error,
-                   "job %s was submitted to the Slurm cluster %s, and this is %s; run this there",
-                   job->ticket.id, job->home, here));
+            fail_invalid(
+                error,
+                "job %s was submitted to the Slurm cluster %s, and this is %s; run this there",
+                job->ticket.id, job->home, here));
 }
 
 /* The controller forgets a job within minutes. Accounting may be behind, or list it for ever. */
@@ -166,13 +169,13 @@ bool standing_find(const struct slurm_job *job, struct sighting *sighting,
                    struct progress *progress, struct error *error)
 {
     *sighting = (struct sighting){0};
-    if (standing_by_folder(job, progress))
+    if (standing_by_dir(job, progress))
         return true;
     if (!queue_look(job->locker.arena, &job->ticket, sighting, error) ||
         (!sighting->is_known && !is_asked_at_home(job, error)))
         return false;
     /* It may have ended in between. */
-    if (standing_by_folder(job, progress))
+    if (standing_by_dir(job, progress))
         return true;
     *progress = standing_by_sighting(job, sighting);
     if (!sighting->is_known)

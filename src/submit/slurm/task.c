@@ -1,11 +1,11 @@
 #include "submit/slurm/inside.h"
 
 #include "base/files.h"
+#include "base/log.h"
 #include "base/range.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "job/slurm.h"
-#include "submit/line.h"
+#include "submit/launcher_argv.h"
 #include "submit/node.h"
 #include "submit/slurm/queue.h"
 #include "submit/slurm/roll.h"
@@ -52,21 +52,22 @@ static bool divert_console(const struct task *task, struct error *error)
                                             fd == STDOUT_FILENO ? "out" : "err");
         int file = file_open_log(path, false, 0600);
         if (file < 0 || dup2(file, fd) < 0)
-            return fail(error, STATUS_INTERNAL, "cannot write %s: %s", path, strerror(errno));
+            return fail(error, ERROR_FAILED, "cannot write %s: %s", path, strerror(errno));
     }
     return true;
 }
 
-/* Slurm goes to /tmp where the folder is missing. */
-static bool enter_submit_folder(const struct task *task, struct error *error)
+/* Slurm goes to /tmp where the directory is missing. */
+static bool enter_submit_dir(const struct task *task, struct error *error)
 {
-    const char *folder = getenv("SLURM_SUBMIT_DIR"), *own = task->job.directory;
-    if (!folder || (own && (*own == '/' || *own == '~')) || chdir(folder) == 0)
+    const char *dir = getenv("SLURM_SUBMIT_DIR"), *own = task->job.directory;
+    if (!dir || (own && (*own == '/' || *own == '~')) || chdir(dir) == 0)
         return true;
-    return refuse(error,
-                  "%s cannot enter %s: %s; submit from a folder that all nodes share, or name one "
-                  "as the backend file's directory",
-                  task->name, folder, strerror(errno));
+    return fail_invalid(
+        error,
+        "%s cannot enter %s: %s; submit from a directory that all nodes share, or name one "
+        "as the backend file's directory",
+        task->name, dir, strerror(errno));
 }
 
 static bool find_seat(const struct task *task, struct seat *seat, struct error *error)
@@ -75,7 +76,7 @@ static bool find_seat(const struct task *task, struct seat *seat, struct error *
     const char *text = option(line_of_job(env.arena, &task->job), "port-range")->text;
     struct port_range ports;
     struct endpoint first;
-    bool is_confined = text && range_parse(text, strchr(text, ':') ? ':' : '-', 1, LARGEST_PORT,
+    bool is_confined = text && range_parse(text, strchr(text, ':') ? ':' : '-', 1, MAX_PORT,
                                            &ports.low, &ports.high);
     *seat = (struct seat){.index = task->index, .most_nodes = task->nodes};
     if (task->job.has_own_meeting || task->job.lists_its_nodes)
@@ -91,7 +92,7 @@ static int become_launcher(void *context)
     const struct task *task = context;
     struct seat seat;
     struct error error;
-    if (divert_console(task, &error) && enter_submit_folder(task, &error) &&
+    if (divert_console(task, &error) && enter_submit_dir(task, &error) &&
         find_seat(task, &seat, &error))
         node_become_launcher(task->locker.arena, task->locker.path, seat, &error);
     return error_report(&error);
@@ -236,15 +237,15 @@ static bool begin(struct task *task, bool is_shielded, struct error *error)
                                   SIGTSTP, SIGCONT, SIGALRM, SIGXCPU, 0};
     struct env env = env_from(task->locker.arena, environ);
     task->name = text_as_file_name(env.arena, env_get_or(&env, "SLURMD_NODENAME", "unnamed"));
-    if (!text_to_int(env_get_or(&env, "SLURM_STEP_NUM_NODES", ""), 1, MOST_NODES, &task->nodes) ||
+    if (!text_to_int(env_get_or(&env, "SLURM_STEP_NUM_NODES", ""), 1, MAX_NODES, &task->nodes) ||
         !text_to_int(env_get_or(&env, "SLURM_NODEID", ""), 0, task->nodes - 1, &task->index))
-        return refuse(error, "this is for the batch script of 'longboat submit' to run");
+        return fail_invalid(error, "this is for the batch script of 'longboat submit' to run");
     task->signals = inside_hold_signals(signals);
     if (node_job_read(env.arena, task->locker.path, &task->job, error) &&
         (shield_start(&task->launcher, is_shielded, become_launcher, task) ||
-         fail(error, STATUS_INTERNAL, "cannot start the launcher: %s", strerror(errno))))
+         fail(error, ERROR_FAILED, "cannot start the launcher: %s", strerror(errno))))
         return true;
-    report(task, arena_printf(env.arena, "ended %d", error->status));
+    report(task, arena_printf(env.arena, "ended %d", error_exit_status(error)));
     return false;
 }
 

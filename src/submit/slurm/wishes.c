@@ -1,7 +1,7 @@
 #include "submit/slurm/wishes.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/node.h"
 #include "submit/settings.h"
@@ -14,8 +14,8 @@
 #define DIGITS "0123456789"
 
 enum {
-    LONGEST_WARNING = 65535000,
-    MOST_GPUS = 4096,
+    MAX_WARNING = 65535000,
+    MAX_GPUS = 4096,
 };
 
 /* What a free-form option may not set, and why. */
@@ -114,7 +114,7 @@ static bool read_memory(const struct submission *submission, struct slurm_wishes
     const char *complaint =
         arena_printf(submission->arena, "expected a size such as 512M or 16Gi, not '%.60s'", text);
     return value ? value_refuse(value, error, "%s", complaint)
-                 : refuse(error, "the job's memory: %s", complaint);
+                 : fail_invalid(error, "the job's memory: %s", complaint);
 }
 
 static bool read_gpus(const struct submission *submission, const struct value *section,
@@ -125,7 +125,7 @@ static bool read_gpus(const struct submission *submission, const struct value *s
     if (!setting_text(section, "gpus", &wishes->gpus, error))
         return false;
     const char *colon = strrchr(wishes->gpus, ':');
-    if (!text_to_int(colon ? colon + 1 : wishes->gpus, 0, MOST_GPUS, &count))
+    if (!text_to_int(colon ? colon + 1 : wishes->gpus, 0, MAX_GPUS, &count))
         return value_refuse(value_get(section, "gpus"), error,
                             "expected a number for each node, or TYPE:NUMBER, not '%.60s'",
                             wishes->gpus);
@@ -144,32 +144,33 @@ static bool read_times(const struct value *section, struct slurm_wishes *wishes,
         strcasecmp(time, "UNLIMITED") != 0 && strcasecmp(time, "INFINITE") != 0)
         return value_refuse(value_get(section, "time"), error,
                             "expected MINUTES, HOURS:MM:SS or DAYS-HOURS, not '%.60s'", time);
-    return wishes->warning <= LONGEST_WARNING ||
+    return wishes->warning <= MAX_WARNING ||
            value_refuse(value_get(section, "save_time"), error, "Slurm allows up to %d seconds",
-                        LONGEST_WARNING / 1000);
+                        MAX_WARNING / 1000);
 }
 
-static bool read_folder(struct arena *arena, const struct value *section,
-                        struct slurm_wishes *wishes, struct error *error)
+static bool read_dir(struct arena *arena, const struct value *section, struct slurm_wishes *wishes,
+                     struct error *error)
 {
-    wishes->folder = ".longboat";
-    if (!setting_text(section, "folder", &wishes->folder, error))
+    wishes->dir = ".longboat";
+    if (!setting_text(section, "folder", &wishes->dir, error))
         return false;
-    wishes->folder = path_absolute(arena, node_with_home(arena, wishes->folder));
-    const char *clean = text_as_utf8(arena, wishes->folder);
-    return text_equal(clean, wishes->folder) ||
-           refuse(error, "the path %s is not UTF-8; name another folder in slurm.folder", clean);
+    wishes->dir = path_absolute(arena, node_with_home(arena, wishes->dir));
+    const char *clean = text_as_utf8(arena, wishes->dir);
+    return text_equal(clean, wishes->dir) ||
+           fail_invalid(error, "the path %s is not UTF-8; name another directory in slurm.folder",
+                        clean);
 }
 
 static void warn_of_few_cpus(const struct submission *submission, const struct slurm_wishes *wishes)
 {
     static const char *const remedies[] = {"cpu", "--exclusive", " -c", NULL};
-    const struct shape *shape = &submission->job.shape;
+    const struct topology *shape = &submission->job.shape;
     const char *options = arena_printf(
         submission->arena, " %s", strlist_join(submission->arena, &wishes->sbatch_options, " "));
     if (!submission->needs.cpus && !text_has_any(options, remedies) &&
         (shape->workers > 1 || shape->servers > 0 || wishes->gpus))
-        say(SAY_WARNING, "with no cpus in the backend file, Slurm may give each node only one");
+        log_warning("with no cpus in the backend file, Slurm may give each node only one");
 }
 
 bool wishes_read(struct submission *submission, const struct value *section, struct error *error)
@@ -189,7 +190,7 @@ bool wishes_read(struct submission *submission, const struct value *section, str
         setting_switch(section, "requeue", &wishes->requeue, error) &&
         setting_switch(section, "shield", &wishes->shield, error) &&
         read_times(section, wishes, error) && read_gpus(submission, section, wishes, error) &&
-        read_memory(submission, wishes, error) && read_folder(arena, section, wishes, error) &&
+        read_memory(submission, wishes, error) && read_dir(arena, section, wishes, error) &&
         read_options(arena, section, "options", &wishes->sbatch_options, error) &&
         read_options(arena, section, "srun_options", &wishes->srun_options, error);
     if (!is_read)

@@ -17,7 +17,7 @@ enum {
  * left for `read` and `head`. It writes nothing to disk until it is told to. */
 static const char script[] =
     "case $lb_root in /*) ;; *) lb_root=$HOME/$lb_root ;; esac\n"
-    "lb_copy=$lb_root/" RELEASES_FOLDER "/$lb_release lb_has=yes lb_made=no\n"
+    "lb_copy=$lb_root/" RELEASES_DIR "/$lb_release lb_has=yes lb_made=no\n"
     "[ -x \"$lb_copy/" RELEASE_PROGRAM "\" ] || lb_has=no\n"
     "echo \"" GREETING "$(uname -s):$(uname -m):$(getconf GNU_LIBC_VERSION 2>/dev/null):$lb_has\"\n"
     "read -r lb_node lb_size || exit\n"
@@ -31,7 +31,7 @@ static const char script[] =
     "    [ $(wc -c <\"$lb_program\") = \"$lb_size\" ] && chmod 700 \"$lb_program\" &&\n"
     "    \"$lb_program\" --version >/dev/null; }; then\n"
     "    rm -rf \"$lb_copy\"\n"
-    "    rmdir \"$lb_root/" RELEASES_FOLDER "\" 2>/dev/null\n"
+    "    rmdir \"$lb_root/" RELEASES_DIR "\" 2>/dev/null\n"
     "    [ $lb_made = no ] || rmdir \"$lb_root\" 2>/dev/null\n"
     "    exit 125\n"
     "  fi\n"
@@ -43,9 +43,8 @@ static const char script[] =
 const char *boot_script(struct arena *arena, const struct site *site)
 {
     return arena_printf(arena, "{\nlb_root=%s lb_release=%s lb_id=%s lb_patience=%lld\n%s}\n",
-                        text_shell_quote(arena, site->folder),
-                        text_shell_quote(arena, site->release), text_shell_quote(arena, site->id),
-                        (long long)site->link_timeout, script);
+                        text_shell_quote(arena, site->dir), text_shell_quote(arena, site->release),
+                        text_shell_quote(arena, site->id), (long long)site->link_timeout, script);
 }
 
 size_t boot_read_greeting(struct arena *arena, const char *bytes, size_t length,

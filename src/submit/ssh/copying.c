@@ -1,10 +1,10 @@
 /* Sending all hosts their files at once, each at its own pace. */
 #include "submit/ssh/voyage.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/interrupts.h"
-#include "submit/line.h"
+#include "submit/launcher_argv.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -58,7 +58,7 @@ static void plan(struct copying *copying, int node, bool takes_slots)
         delivery->paper_count++;
         copying->size += (off_t)strlen(paper->text);
     }
-    copying->size += own.cargo.size;
+    copying->size += own.file_set.size;
     if (!delivery->login->facts.has_release) {
         delivery->release_count = voyage->release.count;
         delivery->program_left = voyage->release.program.size;
@@ -86,7 +86,7 @@ static bool boot_some(struct copying *copying)
 
 static struct item next_item(const struct voyage *voyage, struct delivery *delivery)
 {
-    const struct cargo *cargo = &voyage->submission->cargo;
+    const struct file_set *file_set = &voyage->submission->file_set;
     int index = delivery->next++;
     if (index < delivery->release_count)
         return voyage->release.others[index];
@@ -97,9 +97,9 @@ static struct item next_item(const struct voyage *voyage, struct delivery *deliv
                              (off_t)strlen(paper->text)};
     }
     index -= delivery->paper_count;
-    if (index >= cargo->count)
+    if (index >= file_set->count)
         return (struct item){0};
-    const struct parcel *parcel = &cargo->items[index];
+    const struct file_entry *parcel = &file_set->items[index];
     return (struct item){.shelf = SHELF_WORK,
                          .name = parcel->name,
                          .source = parcel->source,
@@ -126,7 +126,7 @@ static bool begin_item(struct voyage *voyage, struct delivery *delivery, struct 
         return delivery->is_sent = true;
     }
     if (item->source && (delivery->fd = open(item->source, O_RDONLY | O_CLOEXEC)) < 0)
-        return refuse(error, "cannot read %s: %s", item->source, strerror(errno));
+        return fail_invalid(error, "cannot read %s: %s", item->source, strerror(errno));
     struct buffer header = {0};
     buffer_printf(&header, "%c%03o%lld %s", item->shelf, item->mode | PRIVATE_MODE,
                   (long long)item->modified, item->name);
@@ -148,8 +148,9 @@ static bool send_piece(struct copying *copying, struct delivery *delivery, struc
     ssize_t got =
         item->source ? pread(delivery->fd, bytes, length, delivery->offset) : (ssize_t)length;
     if (got != (ssize_t)length)
-        return refuse(error, "cannot read %s: %s", item->source,
-                      got < 0 ? strerror(errno) : "it has changed since the submission began");
+        return fail_invalid(error, "cannot read %s: %s", item->source,
+                            got < 0 ? strerror(errno)
+                                    : "it has changed since the submission began");
     wire_send(&delivery->login->wire, PACKET_BYTES,
               item->source ? bytes : item->bytes + delivery->offset, length);
     delivery->offset += got;
@@ -194,9 +195,8 @@ static void tell_progress(const struct copying *copying)
     int done = 0;
     for (int i = 0; i < crew->count; i++)
         done += copying->deliveries[i].is_sent && !crew->logins[i].is_awaited;
-    say(SAY_INFO, "copied %s of %s; %d of %d hosts are ready",
-        size_in_words(crew->arena, copying->sent), size_in_words(crew->arena, copying->size), done,
-        crew->count);
+    log_info("copied %s of %s; %d of %d hosts are ready", size_in_words(crew->arena, copying->sent),
+             size_in_words(crew->arena, copying->size), done, crew->count);
 }
 
 /* After one host has failed, the others are only given the time to start, or to fail likewise. */
@@ -223,7 +223,7 @@ static bool deliver(struct copying *copying, struct error *error)
         if (!crew_is_awaited(crew) || is_in_vain(crew))
             return crew_is_whole(crew, error);
         if (interrupts_pending())
-            return fail(error, STATUS_SIGNAL_BASE + SIGINT, "interrupted");
+            return fail(error, ERROR_INTERRUPTED, "interrupted");
         if (clock_now() >= progress_at) {
             tell_progress(copying);
             progress_at = clock_now() + PROGRESS_EVERY;
@@ -234,16 +234,16 @@ static bool deliver(struct copying *copying, struct error *error)
 static void announce(const struct voyage *voyage)
 {
     const struct crew *crew = &voyage->crew;
-    const struct cargo *cargo = &voyage->submission->cargo;
+    const struct file_set *file_set = &voyage->submission->file_set;
     int lacking = 0;
     for (int i = 0; i < crew->count; i++)
         lacking += !crew->logins[i].facts.has_release;
     if (lacking > 0)
-        say(SAY_INFO, "copying Longboat (%s) to %d host%s",
-            size_in_words(crew->arena, voyage->release.size), lacking, plural(lacking));
-    if (cargo->count > 0)
-        say(SAY_INFO, "copying %d file%s (%s) to %d host%s", cargo->count, plural(cargo->count),
-            size_in_words(crew->arena, cargo->size), crew->count, plural(crew->count));
+        log_info("copying Longboat (%s) to %d host%s",
+                 size_in_words(crew->arena, voyage->release.size), lacking, plural(lacking));
+    if (file_set->count > 0)
+        log_info("copying %d file%s (%s) to %d host%s", file_set->count, plural(file_set->count),
+                 size_in_words(crew->arena, file_set->size), crew->count, plural(crew->count));
 }
 
 bool voyage_copy(struct voyage *voyage, struct error *error)

@@ -1,7 +1,7 @@
 #include "submit/ssh/crew.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/interrupts.h"
 #include "submit/ssh/login.h"
@@ -16,7 +16,7 @@ enum {
     OTHER_FILES = 32,
     REMARK_AFTER = 5000,
     REMARK_EVERY = 30000,
-    LONGEST_STEP = 1000,
+    MAX_STEP = 1000,
     HOSTS_NAMED = 5,
     CLEARING_PATIENCE = 10000,
 };
@@ -36,8 +36,9 @@ bool crew_open(struct crew *crew, struct arena *arena, const struct site *site, 
             (struct login){.node = i, .label = host_label(arena, &site->hosts.items[i])};
     size_t files = count * FILES_OF_A_LOGIN + OTHER_FILES;
     return file_limit_raise().rlim_max >= files ||
-           refuse(error, "%zu hosts need a hard limit of %zu open files here; see 'ulimit -Hn'",
-                  count, files);
+           fail_invalid(error,
+                        "%zu hosts need a hard limit of %zu open files here; see 'ulimit -Hn'",
+                        count, files);
 }
 
 void crew_log_in(struct crew *crew, int node)
@@ -91,7 +92,7 @@ static void await_activity(struct crew *crew, millis until, int interrupts)
         watches[1] = (struct pollfd){is_live ? login->ssh.errors : -1, POLLIN, 0};
         watches[2] = (struct pollfd){login->wire.unsent.length ? login->wire.out : -1, POLLOUT, 0};
     }
-    millis wait = clock_earlier(clock_later(until - clock_now(), 0), LONGEST_STEP);
+    millis wait = clock_earlier(clock_later(until - clock_now(), 0), MAX_STEP);
     poll(crew->watches, (nfds_t)crew->count * WATCHES_OF_A_LOGIN + 1,
          has_live_login ? (int)wait : 0);
 }
@@ -137,15 +138,15 @@ void crew_remark(struct crew *crew, const char *what)
         else
             others += crew->logins[i].is_awaited;
     if (named.count > 0)
-        say(SAY_INFO, "waiting for %s%s %s", strlist_join(crew->arena, &named, ", "),
-            others ? arena_printf(crew->arena, " and %d more", others) : "", what);
+        log_info("waiting for %s%s %s", strlist_join(crew->arena, &named, ", "),
+                 others ? arena_printf(crew->arena, " and %d more", others) : "", what);
 }
 
 bool crew_await(struct crew *crew, const char *what, struct error *error)
 {
     for (crew->remark_at = 0; crew_is_awaited(crew); crew_remark(crew, what)) {
         if (error && interrupts_pending())
-            return fail(error, STATUS_SIGNAL_BASE + SIGINT, "interrupted");
+            return fail(error, ERROR_INTERRUPTED, "interrupted");
         step(crew, NEVER, error ? interrupts_fd() : -1);
     }
     return true;
@@ -156,12 +157,12 @@ bool crew_is_whole(const struct crew *crew, struct error *error)
     int failures = 0;
     for (int i = 0; i < crew->count; i++) {
         if (crew->logins[i].failure)
-            say(SAY_ERROR, "%s: %s", crew->logins[i].label, crew->logins[i].failure);
+            log_error("%s: %s", crew->logins[i].label, crew->logins[i].failure);
         failures += crew->logins[i].failure != NULL;
     }
-    return failures == 0 || fail(error, STATUS_INTERNAL,
-                                 "%d of %d host%s cannot be used, so the job was not started",
-                                 failures, crew->count, plural(crew->count));
+    return failures == 0 ||
+           fail(error, ERROR_FAILED, "%d of %d host%s cannot be used, so the job was not started",
+                failures, crew->count, plural(crew->count));
 }
 
 /* The end of its input makes a host clear up, and then its login ends. */

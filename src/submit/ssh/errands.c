@@ -1,7 +1,7 @@
 #include "submit/ssh/errands.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "submit/chorus.h"
 #include "submit/node.h"
@@ -23,11 +23,11 @@ struct errand {
 };
 
 /* A login that ends early must not end this process. */
-static bool begin(struct errand *errand, const struct receipt *receipt, struct error *error)
+static bool begin(struct errand *errand, const struct job_record *job_record, struct error *error)
 {
     *errand = (struct errand){0};
-    if (!site_recall(receipt, &errand->site, error) ||
-        !crew_open(&errand->crew, receipt->arena, &errand->site, error))
+    if (!site_recall(job_record, &errand->site, error) ||
+        !crew_open(&errand->crew, job_record->arena, &errand->site, error))
         return false;
     errand->crew.boots_at_once = true;
     errand->crew.context = errand;
@@ -120,15 +120,16 @@ static bool judge(const struct errand *errand, struct progress *progress, struct
                                   arena_printf(crew->arena, WHERE "%s", best->label),
                                   absences(crew), .other_places = is_running ? 0 : crew->count - 1};
     return is_running || !may_run_unseen(errand, endings) ||
-           fail(error, STATUS_INTERNAL, "cannot tell how job %s is: %s", errand->site.id,
+           fail(error, ERROR_FAILED, "cannot tell how job %s is: %s", errand->site.id,
                 progress->detail);
 }
 
 /* While node 0 runs, one login is enough. */
-bool errand_inspect(const struct receipt *receipt, struct progress *progress, struct error *error)
+bool errand_inspect(const struct job_record *job_record, struct progress *progress,
+                    struct error *error)
 {
     struct errand errand;
-    if (!begin(&errand, receipt, error))
+    if (!begin(&errand, job_record, error))
         return false;
     ask(&errand, 0, 1, PACKET_INSPECT, NULL);
     if (ending_of(errand.crew.logins).kind != ENDING_NONE)
@@ -138,12 +139,12 @@ bool errand_inspect(const struct receipt *receipt, struct progress *progress, st
     return is_known;
 }
 
-bool errand_reach(const struct receipt *receipt, const struct progress *progress,
+bool errand_reach(const struct job_record *job_record, const struct progress *progress,
                   const struct strlist *words, struct strlist *command)
 {
-    struct arena *arena = receipt->arena;
+    struct arena *arena = job_record->arena;
     struct site site;
-    if (!text_starts(progress->where, WHERE) || !site_recall(receipt, &site, &(struct error){0}))
+    if (!text_starts(progress->where, WHERE) || !site_recall(job_record, &site, &(struct error){0}))
         return false;
     int node = site.hosts.count - 1;
     while (node > 0 &&
@@ -151,7 +152,7 @@ bool errand_reach(const struct receipt *receipt, const struct progress *progress
         node--;
     strlist_add(arena, command, node_own_program(arena));
     strlist_add(arena, command, "ssh-visit");
-    strlist_add(arena, command, receipt->id);
+    strlist_add(arena, command, job_record->id);
     strlist_add(arena, command,
                 arena_printf(arena, "%d", (node + progress->place) % site.hosts.count));
     strlist_extend(arena, command, words);
@@ -166,12 +167,11 @@ static bool sum_up(const struct errand *errand, const char *consequence, struct 
     for (int i = 0; i < crew->count; i++)
         failures += crew->logins[i].failure != NULL;
     if (failures == crew->count)
-        return fail(error, STATUS_INTERNAL, "cannot reach job %s: %s", errand->site.id,
+        return fail(error, ERROR_FAILED, "cannot reach job %s: %s", errand->site.id,
                     absences(crew));
     for (int i = 0; i < crew->count; i++)
         if (crew->logins[i].failure)
-            say(SAY_WARNING, "%s: %s; %s", crew->logins[i].label, crew->logins[i].failure,
-                consequence);
+            log_warning("%s: %s; %s", crew->logins[i].label, crew->logins[i].failure, consequence);
     return true;
 }
 
@@ -183,10 +183,10 @@ static void hear_console(void *context, struct login *login, struct packet packe
         buffer_append(&consoles[login->node], packet.data, packet.length);
 }
 
-bool errand_replay(const struct receipt *receipt, struct error *error)
+bool errand_replay(const struct job_record *job_record, struct error *error)
 {
     struct errand errand;
-    if (!begin(&errand, receipt, error))
+    if (!begin(&errand, job_record, error))
         return false;
     struct crew *crew = &errand.crew;
     struct buffer *consoles = arena_alloc(crew->arena, (size_t)crew->count, sizeof *consoles);
@@ -205,10 +205,10 @@ bool errand_replay(const struct receipt *receipt, struct error *error)
     return is_shown;
 }
 
-bool errand_cancel(const struct receipt *receipt, bool now, struct error *error)
+bool errand_cancel(const struct job_record *job_record, bool now, struct error *error)
 {
     struct errand errand;
-    if (!begin(&errand, receipt, error))
+    if (!begin(&errand, job_record, error))
         return false;
     ask(&errand, 0, errand.crew.count, PACKET_CANCEL, json_pack("{sb}", "now", now));
     bool all_will_stop = errand.site.has_lifelines && !unreached_hosts_suffice(&errand);
@@ -240,11 +240,11 @@ static void hear_visit(void *context, struct login *login, struct packet packet)
     }
 }
 
-int errand_visit(const struct receipt *receipt, int node, const struct strlist *words)
+int errand_visit(const struct job_record *job_record, int node, const struct strlist *words)
 {
     struct errand errand;
     struct error error;
-    if (!begin(&errand, receipt, &error))
+    if (!begin(&errand, job_record, &error))
         return error_report(&error);
     node %= errand.crew.count;
     struct login *login = &errand.crew.logins[node];
@@ -254,7 +254,7 @@ int errand_visit(const struct receipt *receipt, int node, const struct strlist *
     while (login_is_live(login) && !login->failure)
         crew_step(&errand.crew, NEVER);
     if (errand.ending.kind == ENDING_NONE)
-        say(SAY_ERROR, "%s: %s", login->label, login->failure);
+        log_error("%s: %s", login->label, login->failure);
     end(&errand);
     return errand.ending.kind == ENDING_NONE ? STATUS_INTERNAL : errand.ending.status;
 }

@@ -1,7 +1,7 @@
 /* Showing a job's output until it ends, and passing interrupts on. */
 #include "submit/ssh/voyage.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "submit/chorus.h"
 #include "submit/interrupts.h"
 #include "submit/ssh/login.h"
@@ -91,8 +91,8 @@ static void take_interrupts(void *following)
 static void tell_of_stop(struct following *following)
 {
     if (following->signal && !following->has_told_of_it)
-        say(SAY_INFO, "stopping the job%s",
-            following->signal == SIGINT ? "; Ctrl-C again kills it" : "");
+        log_info("stopping the job%s",
+                 following->signal == SIGINT ? "; Ctrl-C again kills it" : "");
     following->has_told_of_it = following->signal != 0;
 }
 
@@ -104,8 +104,8 @@ static int take_stock(struct voyage *voyage)
         struct login *login = &voyage->crew.logins[i];
         struct ending *ending = &voyage->endings[i];
         if (login->stage == LOGIN_CLOSED && ending->kind == ENDING_NONE) {
-            say(SAY_WARNING, "%s: %s; if it is up, it stops its ranks by itself", login->label,
-                login->failure);
+            log_warning("%s: %s; if it is up, it stops its ranks by itself", login->label,
+                        login->failure);
             *ending = (struct ending){ENDING_UNKNOWN, STATUS_INTERNAL};
         }
         login->is_awaited = login->stage != LOGIN_CLOSED;
@@ -124,8 +124,8 @@ static void stop_if_stranded(struct following *following, int sound)
     following->stranded_at = clock_earlier(following->stranded_at, clock_now() + STRANDED_AFTER);
     if (clock_now() < following->stranded_at)
         return;
-    say(SAY_ERROR, "only %d of the %d nodes that the job needs are left; stopping them", sound,
-        site->fewest_nodes);
+    log_error("only %d of the %d nodes that the job needs are left; stopping them", sound,
+              site->fewest_nodes);
     following->voyage->is_stranded = true;
     signal_all(&following->voyage->crew, SIGTERM);
 }
@@ -135,7 +135,7 @@ static bool has_lost_coordinator(const struct voyage *voyage)
     return voyage->site.has_lifelines && voyage->endings[0].kind != ENDING_NONE;
 }
 
-int voyage_follow(struct voyage *voyage, struct receipt *receipt)
+int voyage_follow(struct voyage *voyage, struct job_record *job_record)
 {
     struct crew *crew = &voyage->crew;
     struct following following = {voyage, .stranded_at = NEVER, .give_up_at = NEVER};
@@ -158,6 +158,6 @@ int voyage_follow(struct voyage *voyage, struct receipt *receipt)
     int status = following.signal ? STATUS_SIGNAL_BASE + following.signal
                                   : endings_status(&voyage->site, voyage->endings);
     voyage_end(voyage);
-    receipt_note_end(receipt, status);
+    job_record_note_end(job_record, status);
     return status;
 }

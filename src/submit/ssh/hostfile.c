@@ -17,14 +17,14 @@
 #define NO_BREAK_SPACE "\xc2\xa0"
 
 enum {
-    LONGEST_HOSTFILE = 16 << 20,
-    LONGEST_NAME = 253,
+    MAX_HOSTFILE = 16 << 20,
+    MAX_NAME = 253,
     UNSAID = -1,
 };
 
 struct reader {
     struct arena *arena;
-    struct host *hosts; /* with room for MOST_NODES, or for every entry */
+    struct host *hosts; /* with room for MAX_NODES, or for every entry */
     int count;
     json_t *places; /* of those, by their labels in lower case */
 };
@@ -34,7 +34,7 @@ static bool is_name(const char *text, const char *punctuation)
     for (const char *at = text; *at; at++)
         if (!isalnum((unsigned char)*at) && !strchr(punctuation, *at))
             return false;
-    return *text && *text != '-' && strlen(text) <= LONGEST_NAME;
+    return *text && *text != '-' && strlen(text) <= MAX_NAME;
 }
 
 static bool is_any(const char *key, const char *const *names)
@@ -46,16 +46,16 @@ static bool is_any(const char *key, const char *const *names)
 
 static bool read_slots(const char *text, struct host *host, struct error *error)
 {
-    return text_to_int(text, 0, MOST_WORKERS, &host->slots) ||
-           refuse(error,
-                  "expected a number of slots up to %d, not '%.60s'; a port is given as port=N",
-                  MOST_WORKERS, text);
+    return text_to_int(text, 0, MAX_WORKERS, &host->slots) ||
+           fail_invalid(
+               error, "expected a number of slots up to %d, not '%.60s'; a port is given as port=N",
+               MAX_WORKERS, text);
 }
 
 static bool read_user(const char *text, struct host *host, struct error *error)
 {
     host->user = text;
-    return is_name(text, "._-@\\") || refuse(error, "'%.60s' cannot be a user's name", text);
+    return is_name(text, "._-@\\") || fail_invalid(error, "'%.60s' cannot be a user's name", text);
 }
 
 /* Cuts ":SLOTS" and brackets off. An IPv6 address with no brackets has no slots. */
@@ -84,16 +84,16 @@ static bool read_destination(char *word, struct host *host, struct error *error)
     host->name = name;
     /* Skipping a heading would put the hosts of all groups, and their variables, into the job. */
     if (has_brackets && !ip_is_numeric(name))
-        return refuse(error,
-                      "'[%.60s]' is no host: brackets are for an IPv6 address. If it heads a "
-                      "group, list the job's hosts without it",
-                      name + (*name == '['));
+        return fail_invalid(error,
+                            "'[%.60s]' is no host: brackets are for an IPv6 address. If it heads a "
+                            "group, list the job's hosts without it",
+                            name + (*name == '['));
     if (strchr(name, '['))
-        return refuse(error, "'%.60s' is no host; write out each host of a range", name);
+        return fail_invalid(error, "'%.60s' is no host; write out each host of a range", name);
     /* ssh would take a lone number for an address. */
     if (!is_name(name, "._-+%:") || !name[strspn(name, "0123456789")] ||
         (strchr(name, ':') && !ip_is_numeric(name)))
-        return refuse(error, "'%.60s' is no host name, address or ssh alias", name);
+        return fail_invalid(error, "'%.60s' is no host name, address or ssh alias", name);
     return (!at || read_user(word, host, error)) && (!slots || read_slots(slots, host, error));
 }
 
@@ -105,10 +105,11 @@ static bool read_setting(char *word, struct host *host, struct error *error)
     static const char *const for_mpi[] = {"max_slots", "max-slots", "slots_max", "slots-max", NULL};
     char *value = strchr(word, '=');
     if (!value)
-        return refuse(error,
-                      "'%.60s' follows the host %s; hosts are parted by lines or commas, and a "
-                      "count is given as slots=N",
-                      word, host->name);
+        return fail_invalid(
+            error,
+            "'%.60s' follows the host %s; hosts are parted by lines or commas, and a "
+            "count is given as slots=N",
+            word, host->name);
     *value++ = '\0';
     if (is_any(word, slots))
         return read_slots(value, host, error);
@@ -117,13 +118,13 @@ static bool read_setting(char *word, struct host *host, struct error *error)
     if (is_any(word, addresses)) {
         host->address = value;
         return (host_is_valid_or_ipv6(value) && *value != '-') ||
-               refuse(error, "'%.60s' is no address", value);
+               fail_invalid(error, "'%.60s' is no address", value);
     }
     if (strcasecmp(word, "port") == 0)
-        return text_to_int(value, 1, LARGEST_PORT, &host->port) ||
-               refuse(error, "'%.60s' is no port", value);
+        return text_to_int(value, 1, MAX_PORT, &host->port) ||
+               fail_invalid(error, "'%.60s' is no port", value);
     return is_any(word, for_mpi) ||
-           refuse(error, "expected slots, user, port or address, not '%.60s'", word);
+           fail_invalid(error, "expected slots, user, port or address, not '%.60s'", word);
 }
 
 /* Open MPI allows "slots = 4". */
@@ -150,10 +151,10 @@ static bool merge(struct host *known, const struct host *again, struct error *er
 {
     known->slots = at_least_one(known->slots) + at_least_one(again->slots);
     if (known->address && again->address && !text_equal(known->address, again->address))
-        return refuse(error, "%s is given two addresses", known->name);
+        return fail_invalid(error, "%s is given two addresses", known->name);
     known->address = known->address ? known->address : again->address;
-    return known->slots <= MOST_WORKERS ||
-           refuse(error, "%s has more than the limit of %d slots", known->name, MOST_WORKERS);
+    return known->slots <= MAX_WORKERS ||
+           fail_invalid(error, "%s has more than the limit of %d slots", known->name, MAX_WORKERS);
 }
 
 static bool add_host(struct reader *reader, const struct host *host, struct error *error)
@@ -164,8 +165,8 @@ static bool add_host(struct reader *reader, const struct host *host, struct erro
     const json_t *place = json_object_get(reader->places, key);
     if (place)
         return merge(&reader->hosts[json_integer_value(place)], host, error);
-    if (reader->count == MOST_NODES)
-        return refuse(error, "there are more than the limit of %d hosts", MOST_NODES);
+    if (reader->count == MAX_NODES)
+        return fail_invalid(error, "there are more than the limit of %d hosts", MAX_NODES);
     json_object_set_new(reader->places, key, json_integer(reader->count));
     reader->hosts[reader->count++] = *host;
     return true;
@@ -232,19 +233,20 @@ bool hosts_parse(struct arena *arena, const char *source, bool has_lines, const 
                  size_t length, struct hosts *hosts, struct error *error)
 {
     if (memchr(text, '\0', length))
-        return refuse(error, "%s is not UTF-8 text; if it is UTF-16, save it as UTF-8", source);
-    size_t room = length < MOST_NODES ? length + 1 : MOST_NODES;
+        return fail_invalid(error, "%s is not UTF-8 text; if it is UTF-16, save it as UTF-8",
+                            source);
+    size_t room = length < MAX_NODES ? length + 1 : MAX_NODES;
     struct reader reader = {arena, arena_alloc(arena, room, sizeof *reader.hosts), 0,
                             json_object()};
     int wrong_line = read_lines(&reader, arena_strndup(arena, text, length), error);
     json_decref(reader.places);
     if (wrong_line)
-        return refuse(error, "%s%s: %s", source,
-                      has_lines ? arena_printf(arena, ":%d", wrong_line) : "",
-                      text_as_utf8(arena, arena_strdup(arena, error->message)));
+        return fail_invalid(error, "%s%s: %s", source,
+                            has_lines ? arena_printf(arena, ":%d", wrong_line) : "",
+                            text_as_utf8(arena, arena_strdup(arena, error->message)));
     *hosts = those_with_slots(&reader);
-    return hosts->count > 0 ||
-           refuse(error, "%s names no host%s", source, reader.count ? " that has a slot" : "");
+    return hosts->count > 0 || fail_invalid(error, "%s names no host%s", source,
+                                            reader.count ? " that has a slot" : "");
 }
 
 /* It may be a pipe, as from <(...). */
@@ -254,13 +256,13 @@ bool hosts_read_file(struct arena *arena, const char *path, struct hosts *hosts,
     FILE *file = fopen(path, "re");
     struct buffer text = {0};
     char bytes[BUFSIZ];
-    while (file && !feof(file) && !ferror(file) && text.length <= LONGEST_HOSTFILE)
+    while (file && !feof(file) && !ferror(file) && text.length <= MAX_HOSTFILE)
         buffer_append(&text, bytes, fread(bytes, 1, sizeof bytes, file));
     bool is_read = false;
     if (!file || ferror(file))
-        error_set(error, STATUS_USAGE, "cannot read the hostfile %s: %s", path, strerror(errno));
-    else if (text.length > LONGEST_HOSTFILE)
-        error_set(error, STATUS_USAGE, "the hostfile %s is over the limit of 16 MiB", path);
+        error_set(error, ERROR_INVALID, "cannot read the hostfile %s: %s", path, strerror(errno));
+    else if (text.length > MAX_HOSTFILE)
+        error_set(error, ERROR_INVALID, "the hostfile %s is over the limit of 16 MiB", path);
     else
         is_read = hosts_parse(arena, path, true, buffer_text(&text), text.length, hosts, error);
     if (file)

@@ -1,15 +1,15 @@
-/* What a job has in the site's folder on a host. Hosts may share that folder.
+/* What a job has in the site's directory on a host. Hosts may share that directory.
  *
- *   ID/                     the working folder
+ *   ID/                     the working directory
  *   .nodes/ID.N/            node N's papers, its console and how it ended
  *   .releases/NAME/         a copy of Longboat; until the job starts, NAME.ID.N
  */
 #pragma once
 
-#define NODES_FOLDER ".nodes"
-#define RELEASES_FOLDER ".releases"
+#define NODES_DIR ".nodes"
+#define RELEASES_DIR ".releases"
 
-/* In a node's folder. */
+/* In a node's directory. */
 #define NODE_CONSOLE "console"
 #define NODE_RELEASE "release" /* a link to the one that it uses */
 #define NODE_ENDING "ending"

@@ -47,7 +47,7 @@ static const struct link_map *load_match(const char *pattern)
 
 static const struct link_map *load_own(struct arena *arena)
 {
-    /* A build folder or `python -m longboat`; pip's command; `make install`. */
+    /* A build directory or `python -m longboat`; pip's command; `make install`. */
     static const char *const places[] = {
         LIBRARY_NAME,
         "../lib*/python3*/*-packages/longboat/" LIBRARY_NAME,

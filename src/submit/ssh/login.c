@@ -1,7 +1,7 @@
 #include "submit/ssh/login.h"
 
+#include "base/log.h"
 #include "base/random.h"
-#include "base/say.h"
 #include "base/text.h"
 
 #include <ctype.h>
@@ -12,13 +12,13 @@
 
 enum {
     SSH_FAILED = 255,
-    LONGEST_BANNER = 1 << 20,
+    MAX_BANNER = 1 << 20,
     COMPLAINTS_KEPT = 4096,
     LINES_QUOTED = 2,
     /* From the end of ssh's output to its own. */
     EXIT_PATIENCE = 1000,
     EXIT_CHECK_INTERVAL = 10,
-    MOST_DROPS = 3,
+    MAX_DROPS = 3,
     PAUSE_AFTER_DROP = 300,
 };
 
@@ -38,7 +38,7 @@ void login_close(struct login *login, const char *failure)
     login->failure = login->failure ? login->failure : failure;
 }
 
-/* If that folder is gone, ssh will say what it misses. */
+/* If that directory is gone, ssh will say what it misses. */
 static bool start_ssh(const struct site *site, const struct strlist *words, struct tool *ssh,
                       struct error *error)
 {
@@ -46,7 +46,7 @@ static bool start_ssh(const struct site *site, const struct strlist *words, stru
     bool has_moved = here >= 0 && chdir(site->from) == 0;
     bool has_started = tool_start(ssh, words->items, TOOL_INPUT | TOOL_OUTPUT | TOOL_ERRORS, error);
     if (has_moved && fchdir(here) < 0)
-        say(SAY_WARNING, "cannot return to the current folder: %s", strerror(errno));
+        log_warning("cannot return to the current directory: %s", strerror(errno));
     if (here >= 0)
         close(here);
     return has_started;
@@ -147,7 +147,7 @@ static void explain_end(struct crew *crew, struct login *login)
     read_complaints(login);
     const char *words = last_words(arena, login);
     int status = tool_kill(&login->ssh);
-    if (login->stage == LOGIN_DIALLING && status == SSH_FAILED && login->drops < MOST_DROPS &&
+    if (login->stage == LOGIN_DIALLING && status == SSH_FAILED && login->drops < MAX_DROPS &&
         was_dropped(login)) {
         queue_again(login);
         return;
@@ -199,7 +199,7 @@ static void look_for_greeting(struct crew *crew, struct login *login)
 {
     struct buffer *received = &login->wire.received;
     if (!boot_read_greeting(crew->arena, received->data, received->length, &login->facts)) {
-        if (received->length > LONGEST_BANNER)
+        if (received->length > MAX_BANNER)
             login_close(login, "its login prints without end");
         return;
     }

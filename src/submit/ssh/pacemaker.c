@@ -40,7 +40,7 @@ struct pacemaker *pacemaker_start(struct crew *crew, void (*tend)(void *context)
     pthread_mutex_init(&pacemaker->lock, NULL);
     condition_init(&pacemaker->stopping);
     pthread_mutex_lock(&pacemaker->lock);
-    if (thread_start(&pacemaker->thread, keep_pace, pacemaker))
+    if (thread_create(&pacemaker->thread, keep_pace, pacemaker))
         return pacemaker;
     pthread_mutex_unlock(&pacemaker->lock);
     free(pacemaker);

@@ -1,6 +1,6 @@
 #include "submit/ssh/release.h"
 
-#include "base/say.h"
+#include "base/log.h"
 #include "submit/ssh/layout.h"
 #include "submit/ssh/libraries.h"
 #include "submit/ssh/package_files.h"
@@ -28,8 +28,7 @@ static bool load(struct arena *arena, const char *path, const char *name, struct
         *item = (struct item){SHELF_RELEASE, name, bytes, NULL, status.st_size};
     }
     if (!is_read)
-        error_set(error, STATUS_INTERNAL, "cannot read %s for the hosts: %s", path,
-                  strerror(errno));
+        error_set(error, ERROR_FAILED, "cannot read %s for the hosts: %s", path, strerror(errno));
     if (file)
         fclose(file);
     return is_read;
@@ -39,9 +38,8 @@ static bool load_libraries(struct arena *arena, const struct libraries *librarie
                            struct release *release, struct error *error)
 {
     if (!libraries->own) {
-        say(SAY_WARNING,
-            "liblongboat was not found, so workers on the hosts will have no parameter "
-            "server or heartbeats; LONGBOAT_LIBRARY can name it");
+        log_warning("liblongboat was not found, so workers on the hosts will have no parameter "
+                    "server or heartbeats; LONGBOAT_LIBRARY can name it");
         return true;
     }
     for (int i = 0; i < libraries->names.count; i++)

@@ -9,7 +9,7 @@
 enum {
     /* sshd begins to drop connections at 10 that have yet to log in, and a jump host sees all. */
     PARALLEL_LOGINS = 8,
-    MOST_PARALLEL_LOGINS = 1024,
+    MAX_PARALLEL_LOGINS = 1024,
     LOGIN_TIMEOUT = 20000,
     LINK_TIMEOUT = 60000,
     SHORTEST_TIMEOUT = 1000,
@@ -43,7 +43,7 @@ static bool read_hosts(const struct request *request, const struct value *sectio
     const struct value *list = value_get(section, "hosts");
     const char *path = NULL;
     if (request->hosts && request->hostfile)
-        return refuse(error, "give --hosts or --hostfile, and not both");
+        return fail_invalid(error, "give --hosts or --hostfile, and not both");
     if (request->hosts)
         return read_list(arena, "--hosts", request->hosts, hosts, error);
     if (request->hostfile)
@@ -54,9 +54,10 @@ static bool read_hosts(const struct request *request, const struct value *sectio
         return value_refuse(list, error, "give hosts or a hostfile, and not both");
     if (list)
         return read_listed(arena, list, hosts, error);
-    return path ? hosts_read_file(arena, path, hosts, error)
-                : refuse(error, "the ssh back end needs hosts: give --hosts or --hostfile, or "
-                                "ssh.hosts or ssh.hostfile in the backend file");
+    return path
+               ? hosts_read_file(arena, path, hosts, error)
+               : fail_invalid(error, "the ssh back end needs hosts: give --hosts or --hostfile, or "
+                                     "ssh.hosts or ssh.hostfile in the backend file");
 }
 
 static bool read_timeout(const struct value *section, const char *key, millis *timeout,
@@ -77,12 +78,12 @@ static bool read_command(struct arena *arena, const struct value *section, struc
     return setting_words(arena, section, "options", command, error);
 }
 
-static bool fit_shape(struct shape *shape, int hosts, struct error *error)
+static bool fit_shape(struct topology *shape, int hosts, struct error *error)
 {
     int fewest = shape->fewest_nodes ? shape->fewest_nodes : shape->nodes;
     if (fewest > hosts)
-        return refuse(error, "the job needs %d nodes, and only %d host%s given", fewest, hosts,
-                      hosts == 1 ? " is" : "s are");
+        return fail_invalid(error, "the job needs %d nodes, and only %d host%s given", fewest,
+                            hosts, hosts == 1 ? " is" : "s are");
     if (!shape->nodes)
         shape->fewest_nodes = hosts;
     if (!shape->nodes || shape->nodes > hosts)
@@ -96,22 +97,22 @@ bool site_read(struct submission *submission, const struct value *section, struc
     static const char *const keys[] = {"hosts",         "hostfile",     "command",
                                        "options",       "folder",       "parallel",
                                        "login_timeout", "link_timeout", NULL};
-    *site = (struct site){.folder = "~/longboat-jobs",
+    *site = (struct site){.dir = "~/longboat-jobs",
                           .parallel = PARALLEL_LOGINS,
                           .login_timeout = LOGIN_TIMEOUT,
                           .link_timeout = LINK_TIMEOUT};
     if (!settings_refuse_others(section, keys, error) ||
         !read_command(submission->arena, section, &site->command, error) ||
-        !setting_text(section, "folder", &site->folder, error) ||
-        !setting_int(section, "parallel", 1, MOST_PARALLEL_LOGINS, &site->parallel, error) ||
+        !setting_text(section, "folder", &site->dir, error) ||
+        !setting_int(section, "parallel", 1, MAX_PARALLEL_LOGINS, &site->parallel, error) ||
         !read_timeout(section, "login_timeout", &site->login_timeout, error) ||
         !read_timeout(section, "link_timeout", &site->link_timeout, error))
         return false;
-    if (strpbrk(site->folder, ":;"))
+    if (strpbrk(site->dir, ":;"))
         return value_refuse(value_get(section, "folder"), error,
                             "it goes on the workers' search paths, and so can have no ':' or ';'");
-    if (text_starts(site->folder, "~/") || text_equal(site->folder, "~"))
-        site->folder += 1 + strspn(site->folder + 1, "/");
+    if (text_starts(site->dir, "~/") || text_equal(site->dir, "~"))
+        site->dir += 1 + strspn(site->dir + 1, "/");
     return read_hosts(submission->request, section, &site->hosts, error) &&
            fit_shape(&submission->job.shape, site->hosts.count, error);
 }
@@ -134,39 +135,40 @@ struct site site_of(const struct submission *submission)
     return site;
 }
 
-void site_note(const struct site *site, struct receipt *receipt)
+void site_note(const struct site *site, struct job_record *job_record)
 {
     json_t *hosts = json_array(), *command = json_texts(&site->command);
     for (int i = 0; i < site->hosts.count; i++)
-        json_array_append_new(hosts, json_text(host_entry(receipt->arena, &site->hosts.items[i])));
+        json_array_append_new(hosts,
+                              json_text(host_entry(job_record->arena, &site->hosts.items[i])));
     json_object_update_new(
-        receipt->place,
+        job_record->place,
         json_pack("{so so so so ss si sI sI si sb}", "hosts", hosts, "command", command, "from",
-                  json_text(path_absolute(receipt->arena, ".")), "folder", json_text(site->folder),
+                  json_text(path_absolute(job_record->arena, ".")), "folder", json_text(site->dir),
                   "release", site->release, "parallel", site->parallel, "login_timeout",
                   (json_int_t)site->login_timeout, "link_timeout", (json_int_t)site->link_timeout,
                   "fewest_nodes", site->fewest_nodes, "has_lifelines", site->has_lifelines));
 }
 
-bool site_recall(const struct receipt *receipt, struct site *site, struct error *error)
+bool site_recall(const struct job_record *job_record, struct site *site, struct error *error)
 {
-    struct arena *arena = receipt->arena;
-    const json_t *place = receipt->place;
+    struct arena *arena = job_record->arena;
+    const json_t *place = job_record->place;
     struct strlist entries = json_get_texts(arena, place, "hosts");
     *site = (struct site){
         .command = json_get_texts(arena, place, "command"),
-        .folder = json_get_text(place, "folder"),
+        .dir = json_get_text(place, "folder"),
         .parallel = json_get_int(place, "parallel"),
         .login_timeout = json_integer_value(json_object_get(place, "login_timeout")),
         .link_timeout = json_integer_value(json_object_get(place, "link_timeout")),
         .from = json_get_text(place, "from"),
-        .id = receipt->id,
+        .id = job_record->id,
         .release = json_get_text(place, "release"),
         .fewest_nodes = json_get_int(place, "fewest_nodes"),
         .has_lifelines = json_is_true(json_object_get(place, "has_lifelines")),
     };
     if (site->command.count == 0 || site->parallel < 1 || site->link_timeout < SHORTEST_TIMEOUT)
-        return refuse(error, "the receipt of job %s is damaged", receipt->id);
+        return fail_invalid(error, "the receipt of job %s is damaged", job_record->id);
     return read_list(arena, "the job's receipt", strlist_join(arena, &entries, "\n"), &site->hosts,
                      error);
 }

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "base/clock.h"
-#include "submit/receipt.h"
+#include "submit/job_record.h"
 #include "submit/ssh/hostfile.h"
 #include "submit/submission.h"
 
 struct site {
     struct hosts hosts;
     struct strlist command; /* ssh and the user's options */
-    const char *folder;     /* on each host; from the home folder, unless it is absolute */
+    const char *dir;        /* on each host; from the home directory, unless it is absolute */
     int parallel;           /* logins at a time */
     millis login_timeout;
     millis link_timeout; /* the silence after which either end gives a link up */
@@ -29,8 +29,8 @@ bool job_takes_any_hosts(const struct node_job *job);
 /* The site of a settled job, with only the hosts that it uses. */
 struct site site_of(const struct submission *submission);
 
-void site_note(const struct site *site, struct receipt *receipt);
-bool site_recall(const struct receipt *receipt, struct site *site, struct error *error);
+void site_note(const struct site *site, struct job_record *job_record);
+bool site_recall(const struct job_record *job_record, struct site *site, struct error *error);
 
 /* The command that gives a POSIX shell on `host`, which reads its input. */
 struct strlist site_login(struct arena *arena, const struct site *site, const struct host *host);

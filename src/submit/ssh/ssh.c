@@ -1,6 +1,6 @@
 /* Hosts that the user can log in to, as a back end. docs/ssh.md tells how it works. */
 #include "submit/back_end.h"
-#include "submit/line.h"
+#include "submit/launcher_argv.h"
 #include "submit/shell_words.h"
 #include "submit/ssh/errands.h"
 #include "submit/ssh/voyage.h"
@@ -51,14 +51,14 @@ static void describe(const struct submission *submission)
     printf("\n# What each host's shell is sent\n%s", boot_script(arena, &site));
 }
 
-static bool start(struct submission *submission, struct receipt *receipt, struct error *error)
+static bool start(struct submission *submission, struct job_record *job_record, struct error *error)
 {
-    return voyage_start(submission->settings, receipt, error);
+    return voyage_start(submission->settings, job_record, error);
 }
 
-static int follow(struct submission *submission, struct receipt *receipt)
+static int follow(struct submission *submission, struct job_record *job_record)
 {
-    return voyage_follow(submission->settings, receipt);
+    return voyage_follow(submission->settings, job_record);
 }
 
 const struct back_end ssh_back_end = {

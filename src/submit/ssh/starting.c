@@ -2,11 +2,11 @@
 #include "submit/ssh/voyage.h"
 
 #include "base/address.h"
+#include "base/log.h"
 #include "base/random.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "submit/interrupts.h"
-#include "submit/line.h"
+#include "submit/launcher_argv.h"
 #include "submit/ssh/login.h"
 
 #include <signal.h>
@@ -21,13 +21,13 @@ static bool settle(struct crew *crew, const char *what, struct error *error)
 static void leave_out_unusable(struct voyage *voyage)
 {
     struct crew *crew = &voyage->crew;
-    struct shape *shape = &voyage->submission->job.shape;
+    struct topology *shape = &voyage->submission->job.shape;
     struct host *hosts = voyage->site.hosts.items;
     int kept = 0;
     for (int i = 0; i < crew->count; i++) {
         struct login *login = &crew->logins[i];
         if (login->failure) {
-            say(SAY_WARNING, "%s: %s; the job does without it", login->label, login->failure);
+            log_warning("%s: %s; the job does without it", login->label, login->failure);
             login_close(login, NULL);
             continue;
         }
@@ -122,25 +122,25 @@ static bool launch(struct voyage *voyage, struct error *error)
     crew_await(crew, "to start the job", NULL);
     for (const struct login *login = crew->logins; login < crew->logins + crew->count; login++)
         if (*json_get_text(login->answer, "warning"))
-            say(SAY_WARNING, "%s: %s", login->label, json_get_text(login->answer, "warning"));
+            log_warning("%s: %s", login->label, json_get_text(login->answer, "warning"));
     return crew_is_whole(crew, error);
 }
 
 /* The receipt comes first, since it is the only way back to a job that outlives its links. */
-static bool let_go(struct voyage *voyage, const struct receipt *receipt, struct error *error)
+static bool let_go(struct voyage *voyage, const struct job_record *job_record, struct error *error)
 {
     struct crew *crew = &voyage->crew;
     if (interrupts_pending())
-        return fail(error, STATUS_SIGNAL_BASE + SIGINT, "interrupted");
-    if (!receipt_save(receipt, error))
+        return fail(error, ERROR_INTERRUPTED, "interrupted");
+    if (!job_record_save(job_record, error))
         return false;
     for (struct login *login = crew->logins; login < crew->logins + crew->count; login++)
         login_ask(login, PACKET_LET_GO, NULL);
     crew_await(crew, "to let go of the job", NULL);
     for (struct login *login = crew->logins; login < crew->logins + crew->count; login++)
         if (!json_is_true(json_object_get(login->answer, "is_let_go")))
-            say(SAY_WARNING, "%s: %s; the job may have to do without it", login->label,
-                login->failure ? login->failure : "its launcher has ended");
+            log_warning("%s: %s; the job may have to do without it", login->label,
+                        login->failure ? login->failure : "its launcher has ended");
     return true;
 }
 
@@ -148,26 +148,26 @@ static void announce(const struct voyage *voyage)
 {
     const struct crew *crew = &voyage->crew;
     int spares = crew->count - voyage->submission->job.shape.nodes;
-    const char *folder = json_get_text(crew->logins[0].answer, "work");
+    const char *dir = json_get_text(crew->logins[0].answer, "work");
     bool is_same = true;
     for (int i = 1; i < crew->count; i++)
-        is_same &= text_equal(json_get_text(crew->logins[i].answer, "work"), folder);
-    say(SAY_INFO, "job %s runs on %d host%s%s; its files are in %s%s", voyage->site.id, crew->count,
-        plural(crew->count),
-        spares > 0 ? arena_printf(crew->arena, ", %d of them spare", spares) : "", folder,
-        is_same ? ""
-                : arena_printf(crew->arena, " on %s, and likewise on the others",
-                               crew->logins[0].label));
+        is_same &= text_equal(json_get_text(crew->logins[i].answer, "work"), dir);
+    log_info("job %s runs on %d host%s%s; its files are in %s%s", voyage->site.id, crew->count,
+             plural(crew->count),
+             spares > 0 ? arena_printf(crew->arena, ", %d of them spare", spares) : "", dir,
+             is_same ? ""
+                     : arena_printf(crew->arena, " on %s, and likewise on the others",
+                                    crew->logins[0].label));
 }
 
-bool voyage_start(struct voyage *voyage, struct receipt *receipt, struct error *error)
+bool voyage_start(struct voyage *voyage, struct job_record *job_record, struct error *error)
 {
     struct submission *submission = voyage->submission;
     struct site *site = &voyage->site;
     int listed = site->hosts.count;
     *site = site_of(submission);
     if (site->hosts.count < listed)
-        say(SAY_INFO, "the job takes the first %d of %d hosts", site->hosts.count, listed);
+        log_info("the job takes the first %d of %d hosts", site->hosts.count, listed);
     if (!release_gather(submission->arena, &voyage->release, error))
         return false;
     site->release = voyage->release.name;
@@ -176,11 +176,11 @@ bool voyage_start(struct voyage *voyage, struct receipt *receipt, struct error *
     bool has_started = check_hosts(voyage, error) && voyage_copy(voyage, error) &&
                        (!needs_introducing(voyage) || introduce(voyage, error)) &&
                        launch(voyage, error);
-    site_note(site, receipt);
+    site_note(site, job_record);
     if (has_started)
         announce(voyage);
     if (has_started && submission->request->detached)
-        has_started = let_go(voyage, receipt, error);
+        has_started = let_go(voyage, job_record, error);
     if (!has_started || submission->request->detached)
         voyage_end(voyage);
     return has_started;

@@ -16,12 +16,12 @@ struct voyage {
     struct pacemaker *pacemaker;
 };
 
-bool voyage_start(struct voyage *voyage, struct receipt *receipt, struct error *error);
+bool voyage_start(struct voyage *voyage, struct job_record *job_record, struct error *error);
 /* Boots the hosts, which have greeted, and sends each what it lacks. */
 bool voyage_copy(struct voyage *voyage, struct error *error);
 /* Shows the launchers' consoles from here on, since one may speak before the last has started. */
 void voyage_listen(struct voyage *voyage);
-int voyage_follow(struct voyage *voyage, struct receipt *receipt);
+int voyage_follow(struct voyage *voyage, struct job_record *job_record);
 /* Closes the logins. */
 void voyage_end(struct voyage *voyage);
 

@@ -8,7 +8,7 @@
 
 enum {
     HEADER_BYTES = 1 + sizeof(uint32_t),
-    LONGEST_PACKET = 16 << 20,
+    MAX_PACKET = 16 << 20,
     BEATS_IN_A_TIMEOUT = 10,
 };
 
@@ -73,7 +73,7 @@ bool wire_take(struct wire *wire, struct packet *packet)
         uint32_t size;
         memcpy(&size, start + 1, sizeof size);
         size = le32toh(size);
-        wire->has_ended |= !isalpha((unsigned char)*start) || size > LONGEST_PACKET;
+        wire->has_ended |= !isalpha((unsigned char)*start) || size > MAX_PACKET;
         if (!isalpha((unsigned char)*start) || size > left - HEADER_BYTES)
             return false;
         wire->taken += HEADER_BYTES + size;

@@ -32,11 +32,11 @@ static bool charge(struct expansion *expansion, const struct value *source, int 
     if (depth > DEEPEST_NESTING)
         return value_refuse(source, expansion->error, "lists and maps can nest %d deep at most",
                             DEEPEST_NESTING);
-    if (++expansion->values > MOST_VALUES || expansion->bytes > LARGEST_EXPANSION)
+    if (++expansion->values > MAX_VALUES || expansion->bytes > MAX_EXPANSION)
         return value_refuse(source, expansion->error,
                             "with its aliases written out, a file can have "
                             "%d keys and values, and %d MiB, at most",
-                            MOST_VALUES, LARGEST_EXPANSION >> 20);
+                            MAX_VALUES, MAX_EXPANSION >> 20);
     return true;
 }
 
@@ -156,9 +156,9 @@ static bool expand(struct expansion *expansion, struct value *value, int depth)
 bool document_parse(struct arena *arena, const char *name, const char *bytes, size_t length,
                     const struct value **root, struct error *error)
 {
-    if (length > LARGEST_DOCUMENT)
-        return refuse(error, "%s: a YAML file can have %d MiB at most", name,
-                      LARGEST_DOCUMENT >> 20);
+    if (length > MAX_DOCUMENT)
+        return fail_invalid(error, "%s: a YAML file can have %d MiB at most", name,
+                            MAX_DOCUMENT >> 20);
     const struct value *syntax, empty = {.kind = VALUE_MAP, .text = "", .file = name, .line = 1};
     if (!syntax_parse(arena, name, length ? bytes : "", length, &syntax, error))
         return false;
@@ -178,7 +178,7 @@ static bool read_bytes(const char *path, struct buffer *bytes)
         return false;
     char chunk[4096];
     ssize_t length = fcntl(fd, F_SETFL, 0);
-    while (length >= 0 && bytes->length <= LARGEST_DOCUMENT &&
+    while (length >= 0 && bytes->length <= MAX_DOCUMENT &&
            (length = read(fd, chunk, sizeof chunk)) > 0)
         buffer_append(bytes, chunk, (size_t)length);
     int reason = errno;
@@ -193,7 +193,7 @@ bool document_read(struct arena *arena, const char *path, const struct value **r
     struct buffer bytes = {0};
     bool is_read = read_bytes(path, &bytes)
                        ? document_parse(arena, path, bytes.data, bytes.length, root, error)
-                       : refuse(error, "cannot read %s: %s", path, strerror(errno));
+                       : fail_invalid(error, "cannot read %s: %s", path, strerror(errno));
     buffer_free(&bytes);
     return is_read;
 }

@@ -32,10 +32,10 @@ struct value {
 };
 
 enum {
-    LARGEST_DOCUMENT = 1 << 20,
+    MAX_DOCUMENT = 1 << 20,
     DEEPEST_NESTING = 64,
-    MOST_VALUES = 100 * 1000,     /* keys too, with every alias written out */
-    LARGEST_EXPANSION = 16 << 20, /* bytes of their texts and paths, likewise */
+    MAX_VALUES = 100 * 1000,  /* keys too, with every alias written out */
+    MAX_EXPANSION = 16 << 20, /* bytes of their texts and paths, likewise */
 };
 
 /* The root is a map, which is empty if the file is. Dates stay strings. */

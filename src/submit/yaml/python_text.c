@@ -10,9 +10,9 @@
 #include <string.h>
 
 enum {
-    MOST_DIGITS = 17,
+    MAX_DIGITS = 17,
     SMALLEST_PLAIN_EXPONENT = -4,
-    LARGEST_PLAIN_EXPONENT = 15,
+    MAX_PLAIN_EXPONENT = 15,
 };
 
 /* The controls, separators, format marks and private characters, which repr() escapes. It also
@@ -79,7 +79,7 @@ static int shortest_digits(double number, char *text, size_t size)
 {
     for (int decimals = 0;; decimals++) {
         snprintf(text, size, "%.*e", decimals, number);
-        if (strtod(text, NULL) == number || decimals == MOST_DIGITS - 1)
+        if (strtod(text, NULL) == number || decimals == MAX_DIGITS - 1)
             return decimals;
         char *last = text + strcspn(text, "e") - 1;
         *last = (char)(*last + (*last < '9'));
@@ -97,7 +97,7 @@ static void add_float(struct buffer *out, double number)
     char text[32];
     int decimals = shortest_digits(number, text, sizeof text);
     int exponent = (int)strtol(text + strcspn(text, "e") + 1, NULL, 10);
-    if (exponent < SMALLEST_PLAIN_EXPONENT || exponent > LARGEST_PLAIN_EXPONENT)
+    if (exponent < SMALLEST_PLAIN_EXPONENT || exponent > MAX_PLAIN_EXPONENT)
         buffer_add(out, text);
     else
         buffer_printf(out, "%.*f", decimals > exponent ? decimals - exponent : 1, number);

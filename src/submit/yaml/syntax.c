@@ -60,16 +60,16 @@ static bool refuse_syntax(const struct reader *reader)
 {
     const yaml_parser_t *parser = &reader->parser;
     if (!parser->problem)
-        return fail(reader->error, STATUS_INTERNAL, "%s: out of memory", reader->name);
+        return fail(reader->error, ERROR_FAILED, "%s: out of memory", reader->name);
     if (parser->error == YAML_READER_ERROR)
-        return refuse(reader->error, "%s:%d: %s; the file must be text in UTF-8", reader->name,
-                      line_at(reader, parser->problem_offset), parser->problem);
+        return fail_invalid(reader->error, "%s:%d: %s; the file must be text in UTF-8",
+                            reader->name, line_at(reader, parser->problem_offset), parser->problem);
     const char *context = parser->context
                               ? arena_printf(reader->arena, " (%s, from line %zu)", parser->context,
                                              parser->context_mark.line + 1)
                               : "";
-    return refuse(reader->error, "%s:%zu: %s%s; %s", reader->name, parser->problem_mark.line + 1,
-                  parser->problem, context, advice(reader));
+    return fail_invalid(reader->error, "%s:%zu: %s%s; %s", reader->name,
+                        parser->problem_mark.line + 1, parser->problem, context, advice(reader));
 }
 
 static bool advance(struct reader *reader)
@@ -162,11 +162,11 @@ static bool read_scalar(struct reader *reader, const struct value **result)
     } else if (tag && !apply_tag(tag, value)) {
         return refuse_tag(reader);
     }
-    if (value->kind == VALUE_INTEGER && event->data.scalar.length > LONGEST_INTEGER)
+    if (value->kind == VALUE_INTEGER && event->data.scalar.length > MAX_INTEGER)
         return value_refuse(value, reader->error,
                             "an integer can have %d digits at most; put "
                             "it in quotes",
-                            LONGEST_INTEGER);
+                            MAX_INTEGER);
     if (value->kind != VALUE_NULL && value->kind != VALUE_STRING)
         value->number = scalar_number(value->kind, value->text);
     remember(reader, keep(reader, event->data.scalar.anchor), value);

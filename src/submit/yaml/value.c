@@ -21,7 +21,7 @@ void value_complain(const struct value *value, struct error *error, const char *
     va_start(arguments, format);
     const char *complaint = arena_vprintf(&arena, format, arguments);
     va_end(arguments);
-    error_set(error, STATUS_USAGE, "%s:%d: %s%s%s", value->file, value->line, value->path,
+    error_set(error, ERROR_INVALID, "%s:%d: %s%s%s", value->file, value->line, value->path,
               *value->path ? ": " : "", complaint);
     arena_free(&arena);
 }

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 enum {
-    LONGEST_FILE = 1024 * 1024
+    MAX_FILE = 1024 * 1024
 };
 
 const char *error_file_parse(struct arena *arena, const char *json)
@@ -25,14 +25,14 @@ const char *error_file_parse(struct arena *arena, const char *json)
 
 const char *error_file_read(struct arena *arena, const char *path)
 {
-    const char *json = file_read(arena, path, LONGEST_FILE);
+    const char *json = file_read(arena, path, MAX_FILE);
     return json ? error_file_parse(arena, json) : NULL;
 }
 
 void error_file_copy(struct file_queue *queue, const char *path, const char *destination)
 {
     struct arena arena = {0};
-    const char *json = file_read(&arena, path, LONGEST_FILE);
+    const char *json = file_read(&arena, path, MAX_FILE);
     if (json)
         file_queue_write_file(queue, destination, json, true, 0666);
     arena_free(&arena);
@@ -49,7 +49,7 @@ static void pass_on(void *context, const void *data, size_t length)
     (void)data, (void)length;
     struct passing *passing = context;
     struct arena *arena = &passing->arena;
-    const char *recorded = passing->path ? file_read(arena, passing->path, LONGEST_FILE) : NULL;
+    const char *recorded = passing->path ? file_read(arena, passing->path, MAX_FILE) : NULL;
     json_t *root = recorded ? json_loads(recorded, JSON_ALLOW_NUL, NULL) : NULL;
     if (!root)
         root = json_pack("{s{sos{ss}}}", "message", "message", json_text(passing->summary),

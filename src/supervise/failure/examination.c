@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "base/text.h"
-#include "observe/stacks/wording.h"
+#include "observe/stacks/format.h"
 #include "rendezvous/suspects.h"
 #include "supervise/failure/error_file.h"
 #include "supervise/failure/exit_watch.h"
@@ -165,7 +165,7 @@ void examine_exited(struct attempt *attempt, int local_rank)
 
 static bool follows_time_out(const struct attempt *attempt)
 {
-    bool is_late = attempt->trouble_elsewhere == TROUBLE_LATE_PEER;
+    bool is_late = attempt->trouble_elsewhere == FAILURE_LATE_PEER;
     for (int i = 0; i < attempt->started; i++)
         is_late |= attempt->ends[i].diagnosis.symptom == SYMPTOM_PEER_LATE;
     return is_late;

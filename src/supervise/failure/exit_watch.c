@@ -1,8 +1,8 @@
 #include "supervise/failure/exit_watch.h"
 
-#include "base/beats.h"
+#include "base/heartbeat_reader.h"
 #include "base/json.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "supervise/watch/stack_reading.h"
 
 #include <malloc.h>
@@ -10,7 +10,7 @@
 #include <string.h>
 
 enum {
-    LONGEST_INTERVAL = 10000,
+    MAX_INTERVAL = 10000,
     SHORTEST_INTERVAL = 100,
     READINGS_IN_TIMEOUT = 3,
     /* A main thread that still runs this long after a traceback has survived it. */
@@ -111,10 +111,10 @@ static void note_reading(struct worker *worker, json_t *process, millis read_at,
 static void clear_failure_if_beating(struct attempt *attempt, int local_rank)
 {
     struct main_record *record = &attempt->workers[local_rank].main;
-    struct beats beats;
+    struct heartbeat_summary beats;
     if (!record->failing_since || record->state != MAIN_UNWINDING)
         return;
-    beats_read(attempt->plan->workers[local_rank].heartbeat, &beats);
+    heartbeats_read(attempt->plan->workers[local_rank].heartbeat, &beats);
     if (beats.last_at <= record->exception_by)
         return;
     record->state = MAIN_HANDLING;
@@ -125,7 +125,7 @@ static void note_readings(struct exit_watch *watch, json_t *ranks, millis read_a
 {
     struct attempt *attempt = watch->attempt;
     bool keeps_stacks = attempt->has_failure || attempt->trouble_elsewhere ||
-                        (watch->error_at && read_at - watch->error_at < LONGEST_INTERVAL);
+                        (watch->error_at && read_at - watch->error_at < MAX_INTERVAL);
     for (int i = 0; i < attempt->started && (size_t)i < json_array_size(ranks); i++) {
         if (!attempt_is_running(attempt, i) || attempt->workers[i].main.read_at > read_at)
             continue;
@@ -152,7 +152,7 @@ static void schedule(struct exit_watch *watch)
     millis timeout = watch->attempt->context->spec->lifecycle.exit_timeout;
     millis last = clock_later(watch->asked_at, watch->began_at);
     millis next =
-        timeout ? last + clock_earlier(timeout / READINGS_IN_TIMEOUT, LONGEST_INTERVAL) : NEVER;
+        timeout ? last + clock_earlier(timeout / READINGS_IN_TIMEOUT, MAX_INTERVAL) : NEVER;
     if (watch->error_at + SECOND_READING > last && watch->error_at)
         next = clock_earlier(next, watch->error_at + SECOND_READING);
     for (int i = 0; i < watch->attempt->started; i++) {
@@ -173,9 +173,10 @@ static void explain(struct exit_watch *watch, int local_rank, millis left)
 {
     struct arena arena = {0};
     watch->has_explained = true;
-    say(SAY_WARNING,
+    log_warning(
         "%s has raised an exception and has not exited; it has %.0f s more (--exit-timeout)",
-        part_name(&arena, watch->attempt->plan->workers[local_rank].part), clock_seconds(left));
+        role_rank_name(&arena, watch->attempt->plan->workers[local_rank].part),
+        clock_seconds(left));
     arena_free(&arena);
 }
 
@@ -234,7 +235,7 @@ static bool follows_plain_kill(const struct exit_watch *watch)
     bool was_killed = false;
     for (int i = 0; i < attempt->started; i++)
         was_killed |= attempt->ends[i].signal == SIGKILL;
-    return was_killed && (!watch->error_at || clock_now() - watch->error_at > LONGEST_INTERVAL);
+    return was_killed && (!watch->error_at || clock_now() - watch->error_at > MAX_INTERVAL);
 }
 
 void exit_watch_read_now(struct exit_watch *watch)

@@ -8,7 +8,7 @@
 #include <string.h>
 
 enum {
-    LONGEST_MESSAGE = 8192
+    MAX_MESSAGE = 8192
 };
 
 enum kind {
@@ -189,7 +189,7 @@ struct wording wording_of(const char *message)
                                             [LATE] = SYMPTOM_PEER_LATE};
     if (has_own_exception_type(message))
         return (struct wording){.is_own = true};
-    char squeezed[LONGEST_MESSAGE];
+    char squeezed[MAX_MESSAGE];
     squeeze(squeezed, sizeof squeezed, message, strcspn(message, "\n"));
     bool from_framework = is_from_framework(squeezed);
     if (from_framework)

@@ -6,18 +6,18 @@
 #include <string.h>
 
 enum {
-    LONGEST_LINE = 8192,
+    MAX_LINE = 8192,
     /* Of a flood with no sign of an error, only the end is read line by line. */
     FLOOD_END = 512,
     FLOOD = 4 * FLOOD_END,
     LINES_BEFORE_FLOOD = 64,
-    MOST_MISSES = 64,
+    MAX_MISSES = 64,
 };
 
 static void take_line(struct scanner *scanner, const char *start, size_t length, millis now)
 {
-    char room[LONGEST_LINE + 1];
-    const char *line = line_as_seen(room, start, length < LONGEST_LINE ? length : LONGEST_LINE);
+    char room[MAX_LINE + 1];
+    const char *line = line_as_seen(room, start, length < MAX_LINE ? length : MAX_LINE);
     bool is_blank = text_is_blank(line);
     sequence_read(&scanner->sequence, line);
     bool is_dump = !is_blank && crash_read(&scanner->crash, line, now);
@@ -33,7 +33,7 @@ static void take_line(struct scanner *scanner, const char *start, size_t length,
 static bool has_sign(const char *at, const char *end, const char *sign)
 {
     size_t length = strlen(sign);
-    for (int misses = 0; misses < MOST_MISSES; misses++, at++) {
+    for (int misses = 0; misses < MAX_MISSES; misses++, at++) {
         at = memchr(at, *sign, (size_t)(end - at));
         if (!at || (size_t)(end - at) < length)
             return false;
@@ -63,8 +63,8 @@ static void keep_part(struct buffer *line, const char *data, size_t length)
         length -= (size_t)(overwritten + 1 - data);
         data = overwritten + 1;
     }
-    if (length > LONGEST_LINE - line->length)
-        length = LONGEST_LINE - line->length;
+    if (length > MAX_LINE - line->length)
+        length = MAX_LINE - line->length;
     if (length > 0)
         buffer_append(line, data, length);
 }

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define LARGEST_NUMBER (1LL << 52)
+#define MAX_NUMBER (1LL << 52)
 
 static bool number_after(const char *line, const char *label, long long *number)
 {
@@ -15,7 +15,7 @@ static bool number_after(const char *line, const char *label, long long *number)
         return false;
     char *end;
     *number = strtoll(at + strlen(label), &end, 10);
-    return end > at + strlen(label) && *number >= -1 && *number < LARGEST_NUMBER;
+    return end > at + strlen(label) && *number >= -1 && *number < MAX_NUMBER;
 }
 
 /* "PG ID" counts a rank's own groups, and so differs between ranks. */

@@ -10,10 +10,10 @@
 #include <string.h>
 
 enum {
-    LONGEST_TEXT = 16 * 1024,
+    MAX_TEXT = 16 * 1024,
     /* Other threads may print in the middle of a traceback. */
-    MOST_STRAYS = 50,
-    MOST_NATIVE_FRAMES = 200,
+    MAX_STRAYS = 50,
+    MAX_NATIVE_FRAMES = 200,
     /* The sentence between two exceptions of a chain may be wrapped. */
     LINK_LINES = 8,
     /* The parts of one traceback are printed within this time. */
@@ -38,7 +38,7 @@ static size_t trimmed_length(const char *text)
 
 static void add_text(struct buffer *buffer, const char *separator, const char *text, size_t length)
 {
-    if (buffer->length < LONGEST_TEXT)
+    if (buffer->length < MAX_TEXT)
         buffer_printf(buffer, "%s%.*s", buffer->length ? separator : "", (int)length, text);
 }
 
@@ -271,7 +271,7 @@ static void read_in_box(struct traceback_reader *reader, const char *line)
         else if (box_marked_source(contents))
             frame_quote_add_source(&reader->slots[SLOT_CURRENT].frames,
                                    text_trim(arena_strdup(&arena, box_marked_source(contents))));
-    } else if (++reader->strays > MOST_STRAYS) {
+    } else if (++reader->strays > MAX_STRAYS) {
         reader->stage = STAGE_IDLE;
     }
     arena_free(&arena);
@@ -328,7 +328,7 @@ static void read_among_frames(struct traceback_reader *reader, const char *line,
         take_exception(reader, line, now);
     } else if (reader->has_bare_frames && reader->strays++ < reader->frame_count) {
         frame_quote_add_source(frames, line);
-    } else if (!reader->has_header || ++reader->strays > MOST_STRAYS) {
+    } else if (!reader->has_header || ++reader->strays > MAX_STRAYS) {
         reader->stage = STAGE_IDLE;
     }
 }
@@ -424,7 +424,7 @@ static bool read_line(struct traceback_reader *reader, const char *line, millis 
         return false;
     }
     if (reader->stage == STAGE_NATIVE_STACK) {
-        if (text_starts(line, "Error Message Summary") || ++reader->strays > MOST_NATIVE_FRAMES)
+        if (text_starts(line, "Error Message Summary") || ++reader->strays > MAX_NATIVE_FRAMES)
             reader->stage = STAGE_MESSAGE;
         return false;
     }

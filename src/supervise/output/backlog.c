@@ -37,11 +37,10 @@ static void ring_drop(struct ring *ring, size_t length)
     ring->start = ring->length ? (ring->start + length) % ring->capacity : 0;
 }
 
-void backlog_init(struct backlog *backlog, size_t memory_limit, const char *folder,
-                  size_t disk_limit)
+void backlog_init(struct backlog *backlog, size_t memory_limit, const char *dir, size_t disk_limit)
 {
     *backlog = (struct backlog){.in_memory.capacity = memory_limit,
-                                .folder = folder,
+                                .dir = dir,
                                 .spool = -1,
                                 .on_disk.capacity = disk_limit};
 }
@@ -64,10 +63,10 @@ static size_t push_to_memory(struct backlog *backlog, const char *data, size_t l
     return length;
 }
 
-static int open_spool(const char *folder)
+static int open_spool(const char *dir)
 {
     char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/spool-XXXXXX", folder);
+    snprintf(path, sizeof path, "%s/spool-XXXXXX", dir);
     int fd = mkostemp(path, O_CLOEXEC);
     if (fd >= 0)
         unlink(path);
@@ -77,8 +76,8 @@ static int open_spool(const char *folder)
 static size_t push_to_disk(struct backlog *backlog, const char *data, size_t length)
 {
     struct ring *ring = &backlog->on_disk;
-    if (backlog->spool < 0 && backlog->folder)
-        backlog->spool = open_spool(backlog->folder);
+    if (backlog->spool < 0 && backlog->dir)
+        backlog->spool = open_spool(backlog->dir);
     ssize_t written =
         pwrite(backlog->spool, data, smaller(length, ring_room(ring)), (off_t)ring_end(ring));
     if (written <= 0)

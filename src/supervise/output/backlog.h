@@ -13,13 +13,12 @@ struct ring {
 struct backlog {
     char *memory;
     struct ring in_memory;
-    const char *folder; /* for the spool file, which has no name; NULL for none */
+    const char *dir; /* for the spool file, which has no name; NULL for none */
     int spool;
     struct ring on_disk;
 };
 
-void backlog_init(struct backlog *backlog, size_t memory_limit, const char *folder,
-                  size_t disk_limit);
+void backlog_init(struct backlog *backlog, size_t memory_limit, const char *dir, size_t disk_limit);
 void backlog_free(struct backlog *backlog);
 
 /* Returns how much of `data` there was room for. */

@@ -6,7 +6,7 @@
 
 enum {
     /* A longer line is continued where it was broken off, not shown again. */
-    LONGEST_FRAGMENT = 4096,
+    MAX_FRAGMENT = 4096,
     /* C's stdio writes to a pipe in such blocks, wherever its lines end. */
     STDIO_BLOCK = 4096,
 };
@@ -81,7 +81,7 @@ static void remember_line(struct console_source *source, const char *data, size_
     const char *last_return = memrchr(fragment->data, '\r', fragment->length - 1);
     if (last_return) /* only the newest picture of a progress bar matters */
         buffer_consume(fragment, (size_t)(last_return - fragment->data) + 1);
-    if (fragment->length > LONGEST_FRAGMENT)
+    if (fragment->length > MAX_FRAGMENT)
         buffer_consume(fragment, fragment->length);
 }
 

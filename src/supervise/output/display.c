@@ -1,7 +1,7 @@
 #include "supervise/output/display.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "supervise/output/sink.h"
 
 #include <fcntl.h>
@@ -67,11 +67,11 @@ static void open_files(struct display *display, uv_loop_t *loop, int first, int 
     }
     if (fds[CHANNEL_STDOUT] < 0 && fds[CHANNEL_STDERR] < 0)
         return;
-    struct file_queue_options options = file_queue_options_of(display->folder_queue);
+    struct file_queue_options options = file_queue_options_of(display->dir_queue);
     options.name = "the console's file";
     options.fds = fds;
     options.fd_count = CHANNEL_COUNT;
-    options.leader = display->folder_queue;
+    options.leader = display->dir_queue;
     struct file_queue *queue = file_queue_open(loop, options);
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
         if (fds[channel] < 0)
@@ -81,10 +81,10 @@ static void open_files(struct display *display, uv_loop_t *loop, int first, int 
     }
 }
 
-void display_open(struct display *display, uv_loop_t *loop, const char *folder,
-                  struct file_queue *folder_queue, const char *spool_folder)
+void display_open(struct display *display, uv_loop_t *loop, const char *dir,
+                  struct file_queue *dir_queue, const char *spool_dir)
 {
-    *display = (struct display){.folder = folder, .folder_queue = folder_queue, .wake_at = NEVER};
+    *display = (struct display){.dir = dir, .dir_queue = dir_queue, .wake_at = NEVER};
     enum output_sharing sharing = compare_outputs();
     display->count = sharing == SAME_FILE ? 1 : CHANNEL_COUNT;
     int together = sharing == DIFFERENT_DISKS ? 1 : CHANNEL_COUNT;
@@ -97,13 +97,13 @@ void display_open(struct display *display, uv_loop_t *loop, const char *folder,
                 (struct console){.write = write_to_file, .context = display->files[channel]};
             continue;
         }
-        display->sinks[channel] = sink_open(fd, spool_folder, limits);
+        display->sinks[channel] = sink_open(fd, spool_dir, limits);
         display->consoles[channel] = (struct console){
             .write = write_to_sink, .context = display->sinks[channel], .terminal = isatty(fd)};
     }
     uv_timer_init(loop, &display->timer);
     display->timer.data = display;
-    say_through(write_message, display);
+    log_set_handler(write_message, display);
 }
 
 struct console *display_console(struct display *display, enum channel channel)
@@ -161,8 +161,8 @@ static void await_sink(struct display *display, int channel, millis timeout,
         if (state == SINK_DRAINED || now - moved_at > timeout || interrupted(context))
             return;
         if (!explained && now - began >= EXPLAIN_AFTER) {
-            say(SAY_INFO, "waiting for whatever reads standard output to take the rest (Ctrl-C "
-                          "saves it to a file)");
+            log_info("waiting for whatever reads standard output to take the rest (Ctrl-C "
+                     "saves it to a file)");
             explained = true;
         }
     }
@@ -195,15 +195,15 @@ static void close_sink(struct display *display, int channel)
 {
     struct arena arena = {0};
     struct rescue rescue = {
-        .queue = display->folder_queue,
-        .path = arena_printf(&arena, "%s/unshown-%s.log", display->folder, channel_name(channel))};
+        .queue = display->dir_queue,
+        .path = arena_printf(&arena, "%s/unshown-%s.log", display->dir, channel_name(channel))};
     size_t saved = sink_close(display->sinks[channel], save_unshown, &rescue);
     bool is_saved =
         rescue.log && file_queue_drain(rescue.queue) && !logfile_state(rescue.log).has_gaps;
     logfile_close(rescue.log);
     if (saved > 0)
-        say(SAY_WARNING, "standard output did not take the last %zu bytes; they %s in %s", saved,
-            is_saved ? "are" : "could not all be saved", rescue.path);
+        log_warning("standard output did not take the last %zu bytes; they %s in %s", saved,
+                    is_saved ? "are" : "could not all be saved", rescue.path);
     arena_free(&arena);
 }
 
@@ -212,13 +212,13 @@ static void discard_message(void *context, const char *text, size_t length)
     (void)context, (void)text, (void)length;
 }
 
-bool display_close(struct display *display, const struct console_rules *rules,
+bool display_close(struct display *display, const struct console_config *rules,
                    bool (*interrupted)(void *context), void *context)
 {
     for (int channel = 0; channel < display->count; channel++) {
         console_finish(&display->consoles[channel]);
         if (!can_speak_of(display, channel))
-            say_through(discard_message, NULL);
+            log_set_handler(discard_message, NULL);
         if (display->files[channel]) {
             logfile_close(display->files[channel]);
             file_queue_drain(display->queues[channel]);
@@ -234,6 +234,6 @@ bool display_close(struct display *display, const struct console_rules *rules,
     if (display->queues[CHANNEL_STDERR] != display->queues[CHANNEL_STDOUT])
         is_closed = file_queue_close(display->queues[CHANNEL_STDERR]);
     is_closed &= file_queue_close(display->queues[CHANNEL_STDOUT]);
-    say_through(NULL, NULL);
+    log_set_handler(NULL, NULL);
     return is_closed;
 }

@@ -8,8 +8,8 @@
 #include <uv.h>
 
 struct display {
-    const char *folder;              /* for what the console does not take in time */
-    struct file_queue *folder_queue; /* which writes there */
+    const char *dir;              /* for what the console does not take in time */
+    struct file_queue *dir_queue; /* which writes there */
     /* One when both outputs are the same terminal, pipe or file, so that order holds there. */
     int count;
     /* A regular file is written as a log is, and anything else through a sink. */
@@ -22,9 +22,9 @@ struct display {
 };
 
 /* Longboat's own messages go through the display while it is open. A file gets nothing before
- * `folder_queue` has written what came earlier. With no `spool_folder`, only memory is used. */
-void display_open(struct display *display, uv_loop_t *loop, const char *folder,
-                  struct file_queue *folder_queue, const char *spool_folder);
+ * `dir_queue` has written what came earlier. With no `spool_dir`, only memory is used. */
+void display_open(struct display *display, uv_loop_t *loop, const char *dir,
+                  struct file_queue *dir_queue, const char *spool_dir);
 
 struct console *display_console(struct display *display, enum channel channel);
 /* NULL if that console is no regular file. */
@@ -37,5 +37,5 @@ void display_announce(struct display *display, const char *lines);
 
 /* Waits until all is shown, the console has taken nothing for too long, or `interrupted` says so.
  * What is left then goes to a file. Returns what file_queue_close() does. */
-bool display_close(struct display *display, const struct console_rules *rules,
+bool display_close(struct display *display, const struct console_config *rules,
                    bool (*interrupted)(void *context), void *context);

@@ -4,7 +4,7 @@
 
 /* A longer line is looked at in pieces. */
 enum {
-    LONGEST_LINE = 64 * 1024
+    MAX_LINE = 64 * 1024
 };
 
 static bool matches(const struct filter *filter, const struct buffer *line)
@@ -38,7 +38,7 @@ void filter_feed(struct filter_source *source, const char *data, size_t length)
         const char *newline = memchr(data, '\n', (size_t)(end - data));
         const char *next = newline ? newline + 1 : end;
         buffer_append(&source->line, data, (size_t)(next - data));
-        if (newline || source->line.length >= LONGEST_LINE)
+        if (newline || source->line.length >= MAX_LINE)
             end_line(source);
         data = next;
     }

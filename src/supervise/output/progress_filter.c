@@ -8,7 +8,7 @@
 
 enum {
     /* Of one read. A flood is judged by its end, so that relaying it stays quick. */
-    MOST_EXAMINED = 2048,
+    MAX_EXAMINED = 2048,
     /* A line with no indentation that is shorter than this is not taken for a warning's. */
     SHORTEST_CONTINUATION = 24,
 };
@@ -154,8 +154,8 @@ static void end_line(struct progress_filter *filter, bool is_same_write, millis 
 /* Goes on from the start of a line near the end, as if in a warning. */
 static size_t skip_flood(struct progress_filter *filter, const char *data, size_t length)
 {
-    const char *from = data + length - MOST_EXAMINED;
-    const char *line_end = memchr(from, '\n', MOST_EXAMINED / 2);
+    const char *from = data + length - MAX_EXAMINED;
+    const char *line_end = memchr(from, '\n', MAX_EXAMINED / 2);
     filter->length = 0;
     *filter->line = '\0';
     filter->in_warning = true;
@@ -165,7 +165,7 @@ static size_t skip_flood(struct progress_filter *filter, const char *data, size_
 void progress_filter_feed(struct progress_filter *filter, const char *data, size_t length,
                           millis now)
 {
-    bool is_flood = length > MOST_EXAMINED, is_same_write = is_flood;
+    bool is_flood = length > MAX_EXAMINED, is_same_write = is_flood;
     filter->line_at = now;
     for (size_t i = is_flood ? skip_flood(filter, data, length) : 0; i < length; i++) {
         if (data[i] == '\n' || data[i] == '\r') {

@@ -44,7 +44,7 @@ static bool never_blocks(int fd)
            (S_ISCHR(status.st_mode) && status.st_rdev == makedev(1, 3) /* /dev/null */);
 }
 
-struct sink *sink_open(int fd, const char *spool_folder, struct sink_limits limits)
+struct sink *sink_open(int fd, const char *spool_dir, struct sink_limits limits)
 {
     struct sink *sink = xcalloc(1, sizeof *sink);
     sink->fd = fd;
@@ -53,7 +53,7 @@ struct sink *sink_open(int fd, const char *spool_folder, struct sink_limits limi
     pthread_mutex_init(&sink->lock, NULL);
     pthread_cond_init(&sink->has_work, NULL);
     condition_init(&sink->progressed);
-    backlog_init(&sink->backlog, limits.memory, spool_folder, limits.disk);
+    backlog_init(&sink->backlog, limits.memory, spool_dir, limits.disk);
     return sink;
 }
 
@@ -147,7 +147,7 @@ static void enqueue(struct sink *sink, const char *data, size_t length)
 void sink_write(struct sink *sink, const char *data, size_t length)
 {
     if (!sink->direct && !sink->started) {
-        sink->started = thread_start(&sink->thread, write_backlog, sink);
+        sink->started = thread_create(&sink->thread, write_backlog, sink);
         sink->direct = !sink->started;
     }
     if (sink->direct) {

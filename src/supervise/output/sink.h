@@ -15,7 +15,7 @@ struct sink_limits {
     millis patience; /* how long a write waits for room before it drops output */
 };
 
-struct sink *sink_open(int fd, const char *spool_folder, struct sink_limits limits);
+struct sink *sink_open(int fd, const char *spool_dir, struct sink_limits limits);
 void sink_write(struct sink *sink, const char *data, size_t length);
 
 enum sink_state {

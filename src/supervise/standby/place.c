@@ -2,7 +2,7 @@
 
 #include "base/files.h"
 #include "base/json.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/signals.h"
 #include "base/text.h"
 #include "supervise/proctree.h"
@@ -16,9 +16,9 @@
 enum {
     /* Times the number of its standbys that have died. */
     PAUSE_AFTER_DEATH = 10000,
-    MOST_DEATHS_COUNTED = 60,
+    MAX_DEATHS_COUNTED = 60,
     /* The shim gives up an import of its own accord well before this. */
-    LONGEST_TAKEOVER = 10000,
+    MAX_TAKEOVER = 10000,
     LIKELIEST_VICTIM = 1000,
 };
 
@@ -42,7 +42,7 @@ static void tell_of_cold_start(struct place *place, const char *why)
     events_add(place->context->events, "worker_started_cold",
                json_pack("{si si so}", "attempt", place->attempt, "rank", place->rank, "why",
                          json_text(why)));
-    say(SAY_WARNING, "rank %d starts cold: %s", place->rank, why);
+    log_warning("rank %d starts cold: %s", place->rank, why);
 }
 
 /* `shortfall` is empty if the standby had done all that it should. */
@@ -52,7 +52,7 @@ static void tell_of_warm_start(struct place *place, const char *shortfall)
                json_pack("{si si so*}", "attempt", place->attempt, "rank", place->rank, "why",
                          *shortfall ? json_text(shortfall) : NULL));
     if (*shortfall)
-        say(SAY_WARNING, "rank %d starts only partly warm: %s", place->rank, shortfall);
+        log_warning("rank %d starts only partly warm: %s", place->rank, shortfall);
 }
 
 static void hear_from_worker(void *context, const char *word, const char *rest)
@@ -135,7 +135,7 @@ void place_give_up(struct place *place, const char *why, millis not_before)
 static void give_up_for_exit(struct place *place, int wait_status)
 {
     struct arena arena = {0};
-    place->deaths += place->deaths < MOST_DEATHS_COUNTED;
+    place->deaths += place->deaths < MAX_DEATHS_COUNTED;
     place_give_up(
         place,
         WIFSIGNALED(wait_status)
@@ -201,10 +201,10 @@ void place_watch_takeover(struct place *place, millis waited)
     struct process process;
     shim_listen(&place->shims[place->live]);
     if (!place->is_taking_over || !process_read(pid, &process) ||
-        (process.state != 'T' && waited < LONGEST_TAKEOVER))
+        (process.state != 'T' && waited < MAX_TAKEOVER))
         return;
-    say(SAY_WARNING, "rank %d's standby %s; killing it", place->rank,
-        process.state == 'T' ? "is stopped" : "does not answer");
+    log_warning("rank %d's standby %s; killing it", place->rank,
+                process.state == 'T' ? "is stopped" : "does not answer");
     process_kill_with_group(pid, pid);
 }
 

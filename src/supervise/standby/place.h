@@ -10,7 +10,7 @@ enum standby_state {
 };
 
 struct place {
-    const struct attempt_context *context;
+    const struct supervisor_state *context;
     loop_callback *on_change; /* of `state` */
     void *owner;
 
@@ -20,8 +20,8 @@ struct place {
     bool is_taking_over; /* the live one has not said yet that it runs the script */
 
     enum standby_state state;
-    char why_none[LONGEST_SHIM_LINE]; /* empty if nothing is wrong */
-    millis not_before;                /* for the next standby */
+    char why_none[MAX_SHIM_LINE]; /* empty if nothing is wrong */
+    millis not_before;            /* for the next standby */
     int deaths;
 };
 

@@ -14,16 +14,16 @@
 
 enum {
     /* Of what one call takes in, since the script could write to the line too. */
-    MOST_READS = 64
+    MAX_READS = 64
 };
 
-static const char *in_folder(struct arena *arena, const struct job_spec *spec, const char *name)
+static const char *in_dir(struct arena *arena, const struct job_spec *spec, const char *name)
 {
     return arena_printf(arena, "%s/%s", spec->temp_dir, name);
 }
 
 /* If it has been removed, somebody else may have made one of that name. */
-static bool is_own_folder(const char *path)
+static bool is_own_dir(const char *path)
 {
     struct stat status;
     if (lstat(path, &status) < 0)
@@ -41,12 +41,12 @@ static bool is_whole(const char *path, const char *text)
 bool shim_write(const struct job_spec *spec, const char *name, const struct shim_file *files)
 {
     struct arena arena = {0};
-    bool written = is_own_folder(spec->temp_dir);
+    bool written = is_own_dir(spec->temp_dir);
     for (const struct shim_file *file = files; written && file->path; file++) {
         const char *path = arena_printf(&arena, "%s/%s/%s", spec->temp_dir, name, file->path);
-        const char *folder = arena_strndup(&arena, path, (size_t)(strrchr(path, '/') - path));
+        const char *dir = arena_strndup(&arena, path, (size_t)(strrchr(path, '/') - path));
         written = is_whole(path, file->text) ||
-                  (folder_make(folder, 0700) && file_write(path, file->text, true, 0600));
+                  (dir_make(dir, 0700) && file_write(path, file->text, true, 0600));
     }
     int reason = errno;
     arena_free(&arena);
@@ -69,11 +69,11 @@ void shim_write_hints(const struct job_spec *spec, const char *modules)
 {
     struct arena arena = {0};
     char *lines = arena_printf(&arena, "%s\n", modules);
-    const char *draft = in_folder(&arena, spec, "hints.new");
+    const char *draft = in_dir(&arena, spec, "hints.new");
     for (char *comma = lines; (comma = strchr(comma, ','));)
         *comma = '\n';
     if (file_write(draft, lines, true, 0600))
-        rename(draft, in_folder(&arena, spec, "hints"));
+        rename(draft, in_dir(&arena, spec, "hints"));
     arena_free(&arena);
 }
 
@@ -81,24 +81,24 @@ static struct env with_shim(struct arena *arena, const struct job_spec *spec, co
                             int local_rank, const int fds[2])
 {
     const char *own = env_get(env, "PYTHONPATH");
-    const char *folder = in_folder(arena, spec, "standby");
+    const char *dir = in_dir(arena, spec, "standby");
     struct env added = {.arena = arena};
     json_t *orders =
         json_pack("{ss si si so so so so sb so?}", "role", fds[1] < 0 ? "worker" : "standby",
                   "socket", fds[0], "memory", fds[1], "pythonpath", json_text(own), "recipe",
                   json_text(shim_path(arena, spec, "recipe", local_rank)), "modules",
                   json_text(shim_path(arena, spec, "modules", local_rank)), "hints",
-                  json_text(in_folder(arena, spec, "hints")), "cuda", spec->standby.with_cuda,
+                  json_text(in_dir(arena, spec, "hints")), "cuda", spec->standby.with_cuda,
                   "script", json_string(spec->command.script));
     env_set(&added, "LONGBOAT_STANDBY", json_finish(orders, arena));
-    env_set(&added, "PYTHONPATH", own && *own ? arena_printf(arena, "%s:%s", folder, own) : folder);
+    env_set(&added, "PYTHONPATH", own && *own ? arena_printf(arena, "%s:%s", dir, own) : dir);
     return env_layer(arena, env, &added);
 }
 
 static void hear_lines(struct shim *shim)
 {
     for (char *end; (end = memchr(shim->heard, '\n', shim->length));) {
-        char line[LONGEST_SHIM_LINE];
+        char line[MAX_SHIM_LINE];
         size_t length = (size_t)(end - shim->heard);
         memcpy(line, shim->heard, length);
         line[length] = '\0';
@@ -113,7 +113,7 @@ static void hear_lines(struct shim *shim)
 
 void shim_listen(struct shim *shim)
 {
-    for (int reads = 0; shim->watch && reads < MOST_READS; reads++) {
+    for (int reads = 0; shim->watch && reads < MAX_READS; reads++) {
         ssize_t length =
             read(shim->socket, shim->heard + shim->length, sizeof shim->heard - shim->length);
         if (length < 0 && errno == EAGAIN)
@@ -151,7 +151,7 @@ static void close_variables(struct shim *shim)
     shim->variables = -1;
 }
 
-bool shim_start(struct shim *shim, const struct attempt_context *context,
+bool shim_start(struct shim *shim, const struct supervisor_state *context,
                 const struct worker_plan *plan, const struct env *env, enum shim_role role)
 {
     /* In a long job, a cleaner of old files may have come by. A standby without the shim would run
@@ -167,7 +167,7 @@ bool shim_start(struct shim *shim, const struct attempt_context *context,
         unlink(shim_path(&arena, context->spec, "recipe", plan->local_rank));
     shim->length = 0;
     shim->socket = ends[0];
-    shim->watch = watch_new(context->loop, ends[0], UV_READABLE, on_readable, shim);
+    shim->watch = io_watcher_new(context->loop, ends[0], UV_READABLE, on_readable, shim);
     /* In memory, since variables hold secrets and may be more than a socket takes at once. */
     shim->variables = role == SHIM_STANDBY ? memfd_create("variables", MFD_CLOEXEC) : -1;
     shim->process.pid = -1;
@@ -196,7 +196,7 @@ void shim_hang_up(struct shim *shim)
 {
     if (!shim->watch)
         return;
-    watch_free(shim->watch);
+    io_watcher_free(shim->watch);
     shim->watch = NULL;
     close(shim->socket);
     close_variables(shim);

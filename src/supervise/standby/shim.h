@@ -17,7 +17,7 @@ struct shim_file {
 /* Made from python/standby. Ends with a zeroed entry. */
 extern const struct shim_file shim_files[];
 
-/* Writes those of `files` that are missing into the folder `name` of the job's temporary one. */
+/* Writes those of `files` that are missing into the directory `name` of the job's temporary one. */
 bool shim_write(const struct job_spec *spec, const char *name, const struct shim_file *files);
 /* The same for the standby's. */
 bool shim_install(const struct job_spec *spec);
@@ -28,16 +28,16 @@ const char *shim_path(struct arena *arena, const struct job_spec *spec, const ch
 void shim_write_hints(const struct job_spec *spec, const char *modules);
 
 enum {
-    LONGEST_SHIM_LINE = 1024
+    MAX_SHIM_LINE = 1024
 };
 
 /* One interpreter. A zeroed one has no process. */
 struct shim {
     struct newborn process;
     int socket;
-    int variables;       /* the file that a standby reads them from */
-    struct watch *watch; /* NULL once the line has ended */
-    char heard[LONGEST_SHIM_LINE];
+    int variables;            /* the file that a standby reads them from */
+    struct io_watcher *watch; /* NULL once the line has ended */
+    char heard[MAX_SHIM_LINE];
     size_t length;
     void (*hear)(void *context, const char *word, const char *rest);
     void *context;
@@ -49,7 +49,7 @@ enum shim_role {
 };
 
 /* Set `hear` and `context` first. It must not move while it has a line. False leaves errno set. */
-bool shim_start(struct shim *shim, const struct attempt_context *context,
+bool shim_start(struct shim *shim, const struct supervisor_state *context,
                 const struct worker_plan *plan, const struct env *env, enum shim_role role);
 /* Takes in all that it has said so far. */
 void shim_listen(struct shim *shim);

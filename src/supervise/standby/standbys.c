@@ -1,9 +1,9 @@
 #include "supervise/standby/standbys.h"
 
 #include "base/files.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "base/text.h"
-#include "job/roster.h"
+#include "job/placement.h"
 #include "supervise/memory.h"
 #include "supervise/proctree.h"
 #include "supervise/standby/place.h"
@@ -21,18 +21,18 @@ enum {
     SLOW_LOOK = 2000,
     /* Workers are up once they have imported nothing for this long. */
     QUIET_TIME = 500,
-    LONGEST_WAIT = 20000,
+    MAX_WAIT = 20000,
     PAUSE_WHILE_SHORT = 10000,
-    LONGEST_BURIAL = 5000,
+    MAX_BURIAL = 5000,
     /* More than PyTorch's imports take. A worker that is smaller shows that its own take less. */
     USUAL_SIZE = 512 << 20,
-    LONGEST_LIST = 512 * 1024,
+    MAX_LIST = 512 * 1024,
 };
 
 #define SHORT_OF_MEMORY "memory is too short for a standby"
 
 struct standbys {
-    const struct attempt_context *context;
+    const struct supervisor_state *context;
     struct place *places;
     int count;
     struct timer *timer;
@@ -80,7 +80,7 @@ static bool workers_are_up(struct standbys *standbys, millis now)
     if (bytes != standbys->recipe_bytes)
         standbys->changed_at = now;
     standbys->recipe_bytes = bytes;
-    return now >= standbys->changed_at + QUIET_TIME || now >= standbys->followed_at + LONGEST_WAIT;
+    return now >= standbys->changed_at + QUIET_TIME || now >= standbys->followed_at + MAX_WAIT;
 }
 
 static void share_modules(struct standbys *standbys)
@@ -92,7 +92,7 @@ static void share_modules(struct standbys *standbys)
     struct arena arena = {0};
     struct strlist names = strlist_split(
         &arena,
-        file_read(&arena, shim_path(&arena, standbys->context->spec, "modules", 0), LONGEST_LIST),
+        file_read(&arena, shim_path(&arena, standbys->context->spec, "modules", 0), MAX_LIST),
         '\n');
     standbys->shared_bytes = bytes;
     standbys->listener.share(standbys->listener.context, strlist_join(&arena, &names, ","));
@@ -102,7 +102,7 @@ static void share_modules(struct standbys *standbys)
 static void give_up_for_memory(struct standbys *standbys, struct place *place, millis now)
 {
     if (!standbys->has_warned)
-        say(SAY_WARNING, "memory is short, so some workers have no standby for now");
+        log_warning("memory is short, so some workers have no standby for now");
     standbys->has_warned = true;
     place_give_up(place, SHORT_OF_MEMORY, now + PAUSE_WHILE_SHORT);
 }
@@ -110,7 +110,7 @@ static void give_up_for_memory(struct standbys *standbys, struct place *place, m
 static long long likely_size(const struct place *place)
 {
     pid_t worker = place->shims[place->live].process.pid;
-    long long size = worker ? process_figure(worker, "status", "RssAnon:") * 1024 : 0;
+    long long size = worker ? process_status_number(worker, "status", "RssAnon:") * 1024 : 0;
     return size > 0 && size < USUAL_SIZE ? size : USUAL_SIZE;
 }
 
@@ -129,7 +129,7 @@ static void prepare(struct standbys *standbys, const struct plan *plan, millis n
     for (int i = 0; i < standbys->count; i++) {
         struct place *place = &standbys->places[i];
         if (place->state != STANDBY_NONE && spare < 0) {
-            spare += process_figure(place_standby(place), "status", "RssAnon:") * 1024;
+            spare += process_status_number(place_standby(place), "status", "RssAnon:") * 1024;
             give_up_for_memory(standbys, place, now);
         } else if (wants_standby(standbys, i, now) && spare < likely_size(place)) {
             give_up_for_memory(standbys, place, now);
@@ -147,9 +147,9 @@ static void prepare_on_spare(struct standbys *standbys, millis now)
     struct generation generation;
     struct error error;
     if (generation_open(&generation, spec, 0, &error)) {
-        if (spec->meeting.deals_ranks)
-            roster_imagine(&generation, spec);
-        struct plan *plan = plan_make(spec, standbys->context->folders, &generation, false);
+        if (spec->rdzv.has_assigned_ranks)
+            placement_for_dry_run(&generation, spec);
+        struct plan *plan = plan_make(spec, standbys->context->dirs, &generation, false);
         prepare(standbys, plan, now);
         plan_free(plan);
     }
@@ -173,12 +173,11 @@ static void look(void *context)
     }
     if (standbys->plan && standbys->were_ready)
         standbys->listener.on_ready(standbys->listener.context);
-    bool is_settled =
-        are_up && (standbys->were_ready || now >= standbys->followed_at + LONGEST_WAIT);
+    bool is_settled = are_up && (standbys->were_ready || now >= standbys->followed_at + MAX_WAIT);
     timer_set(standbys->timer, now + (is_settled ? SLOW_LOOK : QUICK_LOOK));
 }
 
-static const char *find_obstacle(const struct attempt_context *context)
+static const char *find_obstacle(const struct supervisor_state *context)
 {
     const struct job_spec *spec = context->spec;
     if (!spec->command.is_python)
@@ -187,16 +186,16 @@ static const char *find_obstacle(const struct attempt_context *context)
         return "they need /proc";
     if (strchr(spec->temp_dir, ':'))
         return "TMPDIR has a colon, which PYTHONPATH cannot hold";
-    if (!context->folders->has_temp || !shim_install(spec))
+    if (!context->dirs->has_temp || !shim_install(spec))
         return arena_printf(spec->arena, "cannot write to %s", spec->temp_dir);
     return NULL;
 }
 
-struct standbys *standbys_open(const struct attempt_context *context)
+struct standbys *standbys_open(const struct supervisor_state *context)
 {
     const char *obstacle = context->spec->standby.wanted ? find_obstacle(context) : NULL;
     if (obstacle)
-        say(SAY_WARNING, "there will be no standbys, and workers start cold: %s", obstacle);
+        log_warning("there will be no standbys, and workers start cold: %s", obstacle);
     if (obstacle || !context->spec->standby.wanted)
         return NULL;
     struct standbys *standbys = xcalloc(1, sizeof *standbys);
@@ -232,7 +231,7 @@ void standbys_close(struct standbys *standbys)
 {
     if (!standbys)
         return;
-    millis deadline = clock_now() + LONGEST_BURIAL;
+    millis deadline = clock_now() + MAX_BURIAL;
     standbys_dismiss(standbys);
     for (int i = 0; i < standbys->count; i++) {
         bury(&standbys->places[i], deadline);
@@ -323,7 +322,7 @@ json_t *standbys_memory(const struct standbys *standbys)
     for (int i = 0, pid; i < pids.count; i++) {
         if (!text_to_int(pids.items[i], 1, INT_MAX, &pid))
             continue;
-        bytes += process_figure(pid, "status", "VmRSS:") * 1024;
+        bytes += process_status_number(pid, "status", "VmRSS:") * 1024;
         /* The interpreter may be the child of a wrapper. */
         const char *path = arena_printf(&arena, "/proc/%d/task/%d/children", pid, pid);
         struct strlist children = strlist_split(&arena, file_read(&arena, path, BUFSIZ), ' ');

@@ -7,7 +7,7 @@
 struct standbys;
 
 /* NULL if none are wanted, or if none can be kept, which it says. */
-struct standbys *standbys_open(const struct attempt_context *context);
+struct standbys *standbys_open(const struct supervisor_state *context);
 /* Kills them, for good. */
 void standbys_dismiss(struct standbys *standbys);
 /* The same, and waits until they are gone. */

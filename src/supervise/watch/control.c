@@ -2,8 +2,8 @@
 
 #include "base/buffer.h"
 #include "base/json.h"
-#include "base/net/local.h"
-#include "base/say.h"
+#include "base/log.h"
+#include "base/net/unix_socket.h"
 #include "supervise/watch/progress.h"
 
 #include <errno.h>
@@ -15,9 +15,9 @@
 #include <unistd.h>
 
 enum {
-    MOST_CALLERS = 16,
+    MAX_CALLERS = 16,
     READ_SIZE = 16 * 1024,
-    LONGEST_REQUEST = LONGEST_QUESTION + 1024,
+    MAX_REQUEST = MAX_QUERY_BYTES + 1024,
     /* To send a request, and to take the reply. */
     CALLER_TIME = 10000,
     PAUSE_WITHOUT_FILES = 100,
@@ -27,18 +27,18 @@ struct caller {
     LIST_ENTRY(caller) neighbours;
     struct control *control;
     int fd;
-    struct watch *watch; /* NULL while the job is being asked */
+    struct io_watcher *watch; /* NULL while the job is being asked */
     struct timer *timer;
     struct buffer bytes; /* the request, and then the reply */
     size_t sent;
-    enum order order;
+    enum control_action order;
 };
 
 struct control {
     struct runner *runner;
     uv_loop_t *loop;
     int listener;
-    struct watch *watch;
+    struct io_watcher *watch;
     struct timer *pause;
     LIST_HEAD(, caller) callers;
     int count;
@@ -46,7 +46,7 @@ struct control {
 
 static void listen_again(void *context)
 {
-    watch_change(((struct control *)context)->watch, UV_READABLE);
+    io_watcher_set_events(((struct control *)context)->watch, UV_READABLE);
 }
 
 static void hang_up(void *context)
@@ -55,7 +55,7 @@ static void hang_up(void *context)
     LIST_REMOVE(caller, neighbours);
     caller->control->count--;
     listen_again(caller->control);
-    watch_free(caller->watch);
+    io_watcher_free(caller->watch);
     timer_free(caller->timer);
     close(caller->fd);
     buffer_free(&caller->bytes);
@@ -78,7 +78,8 @@ static void reply(void *context, json_t *result)
     struct arena arena = {0};
     buffer_printf(&caller->bytes, "%s\n", json_finish(result, &arena));
     arena_free(&arena);
-    caller->watch = watch_new(caller->control->loop, caller->fd, UV_WRITABLE, on_writable, caller);
+    caller->watch =
+        io_watcher_new(caller->control->loop, caller->fd, UV_WRITABLE, on_writable, caller);
     timer_set(caller->timer, clock_now() + CALLER_TIME);
     on_writable(caller);
 }
@@ -88,19 +89,19 @@ static void on_order_taken(void *context, json_t *result)
 {
     struct caller *caller = context;
     struct runner *runner = caller->control->runner;
-    enum order order = caller->order;
-    bool stops_alone = order != ORDER_RESTART && json_object_del(result, "error") == 0;
+    enum control_action order = caller->order;
+    bool stops_alone = order != CONTROL_RESTART && json_object_del(result, "error") == 0;
     reply(caller, result);
     if (stops_alone)
         runner_stop(runner, SIGTERM);
-    if (stops_alone && order == ORDER_KILL)
+    if (stops_alone && order == CONTROL_KILL)
         runner_stop(runner, SIGINT);
 }
 
-static void take_order(struct caller *caller, enum order order)
+static void take_order(struct caller *caller, enum control_action order)
 {
     caller->order = order;
-    if (!inquirer_order(caller->control->runner->inquirer, order, on_order_taken, caller))
+    if (!query_client_order(caller->control->runner->query_client, order, on_order_taken, caller))
         on_order_taken(caller,
                        json_pack("{ss}", "error", "the job is waiting for its coordinator"));
 }
@@ -125,12 +126,12 @@ static void take_request(struct caller *caller, const json_t *request)
         hang_up(caller);
     } else if (json_object_get(request, "tables")) {
         reply(caller, server_link_answer(runner, json_object_get(request, "tables")));
-    } else if (has_choice(request, "order", ORDER_COUNT)) {
-        take_order(caller, (enum order)json_get_int(request, "order"));
-    } else if (has_choice(request, "topic", TOPIC_COUNT)) {
-        inquirer_ask(runner->inquirer, (enum topic)json_get_int(request, "topic"),
-                     json_object_get(request, "question"),
-                     json_is_true(json_object_get(request, "alone")), reply, caller);
+    } else if (has_choice(request, "order", CONTROL_COUNT)) {
+        take_order(caller, (enum control_action)json_get_int(request, "order"));
+    } else if (has_choice(request, "topic", QUERY_KIND_COUNT)) {
+        query_client_ask(runner->query_client, (enum query_kind)json_get_int(request, "topic"),
+                         json_object_get(request, "question"),
+                         json_is_true(json_object_get(request, "alone")), reply, caller);
     } else {
         reply(caller, json_pack("{ss}", "error",
                                 "the job's launcher, Longboat " LONGBOAT_VERSION
@@ -145,7 +146,7 @@ static void on_readable(void *context)
     ssize_t length = recv(caller->fd, bytes, sizeof bytes, 0);
     if (length < 0 && errno == EAGAIN)
         return;
-    if (length <= 0 || caller->bytes.length > LONGEST_REQUEST) {
+    if (length <= 0 || caller->bytes.length > MAX_REQUEST) {
         hang_up(caller);
         return;
     }
@@ -154,7 +155,7 @@ static void on_readable(void *context)
         return;
     json_t *request = json_loadb(caller->bytes.data, caller->bytes.length, 0, NULL);
     buffer_free(&caller->bytes);
-    watch_free(caller->watch);
+    io_watcher_free(caller->watch);
     caller->watch = NULL;
     timer_set(caller->timer, NEVER);
     take_request(caller, request);
@@ -164,41 +165,42 @@ static void on_readable(void *context)
 static void on_call(void *context)
 {
     struct control *control = context;
-    int fd = local_accept(control->listener);
+    int fd = unix_socket_accept(control->listener);
     if (fd < 0 && errno != EAGAIN) {
-        watch_change(control->watch, 0);
+        io_watcher_set_events(control->watch, 0);
         timer_set(control->pause, clock_now() + PAUSE_WITHOUT_FILES);
     }
     if (fd < 0)
         return;
     struct caller *caller = xcalloc(1, sizeof *caller);
-    *caller =
-        (struct caller){.control = control,
-                        .fd = fd,
-                        .watch = watch_new(control->loop, fd, UV_READABLE, on_readable, caller),
-                        .timer = timer_new(control->loop, hang_up, caller)};
+    *caller = (struct caller){
+        .control = control,
+        .fd = fd,
+        .watch = io_watcher_new(control->loop, fd, UV_READABLE, on_readable, caller),
+        .timer = timer_new(control->loop, hang_up, caller)};
     timer_set(caller->timer, clock_now() + CALLER_TIME);
     LIST_INSERT_HEAD(&control->callers, caller, neighbours);
-    if (++control->count == MOST_CALLERS)
-        watch_change(control->watch, 0);
+    if (++control->count == MAX_CALLERS)
+        io_watcher_set_events(control->watch, 0);
 }
 
-struct control *control_open(struct runner *runner, const struct attempt_context *context)
+struct control *control_open(struct runner *runner, const struct supervisor_state *context)
 {
-    if (!context->folders->has_temp)
+    if (!context->dirs->has_temp)
         return NULL;
-    int listener = local_listen(context->spec->temp_dir);
+    int listener = unix_socket_listen(context->spec->temp_dir);
     if (listener < 0) {
-        say(SAY_WARNING,
+        log_warning(
             "cannot make a socket in %s (%s), so 'longboat status' cannot reach this job; set "
-            "TMPDIR to a local folder",
+            "TMPDIR to a local directory",
             context->spec->temp_dir, strerror(errno));
         return NULL;
     }
     struct control *control = xcalloc(1, sizeof *control);
-    *control = (struct control){runner, context->loop, listener,
-                                watch_new(context->loop, listener, UV_READABLE, on_call, control),
-                                timer_new(context->loop, listen_again, control)};
+    *control =
+        (struct control){runner, context->loop, listener,
+                         io_watcher_new(context->loop, listener, UV_READABLE, on_call, control),
+                         timer_new(context->loop, listen_again, control)};
     return control;
 }
 
@@ -210,7 +212,7 @@ void control_close(struct control *control)
         next = LIST_NEXT(caller, neighbours);
         hang_up(caller);
     }
-    watch_free(control->watch);
+    io_watcher_free(control->watch);
     timer_free(control->pause);
     close(control->listener);
     free(control);

@@ -5,7 +5,7 @@
 
 struct control;
 
-/* NULL if there is no folder for it. The runner is not used before the loop runs. */
-struct control *control_open(struct runner *runner, const struct attempt_context *context);
+/* NULL if there is no directory for it. The runner is not used before the loop runs. */
+struct control *control_open(struct runner *runner, const struct supervisor_state *context);
 /* Takes NULL too. Close the runner first. */
 void control_close(struct control *control);

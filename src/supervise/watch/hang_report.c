@@ -1,10 +1,9 @@
 #include "supervise/watch/hang_report.h"
 
 #include "base/error.h"
-#include "base/harmless.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "base/range.h"
-#include "base/say.h"
 #include "base/text.h"
 #include "observe/stacks/comparison.h"
 
@@ -12,8 +11,8 @@
 
 enum {
     /* More than this is only saved. */
-    LONGEST_SHOWN = 16 * 1024,
-    MOST_SECTIONS_NAMED = 3,
+    MAX_SHOWN = 16 * 1024,
+    MAX_SECTIONS_NAMED = 3,
 };
 
 static json_t *ranks_in(const json_t *stacks)
@@ -38,7 +37,7 @@ static const char *sections_in_words(struct arena *arena, const json_t *sections
 {
     struct strlist names = {0};
     const char *words = "";
-    for (size_t i = 0; i < json_array_size(sections) && names.count < MOST_SECTIONS_NAMED; i++) {
+    for (size_t i = 0; i < json_array_size(sections) && names.count < MAX_SECTIONS_NAMED; i++) {
         const char *name = json_get_text(json_array_get(sections, i), "name");
         if (strlist_find(&names, name) >= 0)
             continue;
@@ -52,7 +51,7 @@ static const char *sections_in_words(struct arena *arena, const json_t *sections
         }
         words = arena_printf(arena, "%s; rank%s %s %s in section `%s`", words, plural(ranks.count),
                              ranges_tidy(arena, strlist_join(arena, &ranks, ",")),
-                             ranks.count == 1 ? "is" : "are", harmless_line(arena, name));
+                             ranks.count == 1 ? "is" : "are", text_printable_line(arena, name));
     }
     return words;
 }
@@ -82,8 +81,8 @@ static struct stack_comparison compare(struct arena *arena, const struct hang *h
 static const char *save(const struct hang *hang, struct arena *arena,
                         const struct stack_comparison *comparison)
 {
-    const char *path = arena_printf(arena, "%s/stacks.%d.txt", hang->context->folders->own,
-                                    hang->generation->number);
+    const char *path =
+        arena_printf(arena, "%s/stacks.%d.txt", hang->context->dirs->own, hang->generation->number);
     file_queue_write_file(hang->context->writes, path,
                           arena_printf(arena, "%s\n\n%s", comparison->summary, comparison->details),
                           true, 0666);
@@ -94,10 +93,10 @@ static void show(const struct hang *hang, struct arena *arena,
                  const struct stack_comparison *comparison)
 {
     const char *path = save(hang, arena, comparison);
-    say(SAY_WARNING, "the job is hung: %s", comparison->summary);
-    if (strlen(comparison->details) <= LONGEST_SHOWN)
+    log_warning("the job is hung: %s", comparison->summary);
+    if (strlen(comparison->details) <= MAX_SHOWN)
         display_announce(hang->context->display, comparison->details);
-    say(SAY_WARNING, "all stacks are in %s", path);
+    log_warning("all stacks are in %s", path);
 }
 
 static json_t *describe_cause(const struct stack_comparison *comparison)
@@ -119,7 +118,8 @@ static json_t *describe(const struct hang *hang, struct arena *arena,
     const struct hang_clock *clock = hang->clock;
     const struct generation *generation = hang->generation;
     const char *section =
-        hang->limiting ? harmless_line(arena, json_get_text(hang->limiting, "limited_by")) : NULL;
+        hang->limiting ? text_printable_line(arena, json_get_text(hang->limiting, "limited_by"))
+                       : NULL;
     json_t *facts = json_pack(
         "{sf sb so sb so}", "seconds",
         clock_seconds(hang_clock_allowance(clock, &hang->context->spec->health)), "in_startup",
@@ -161,8 +161,8 @@ void hang_warn(const struct hang *hang)
                              json_text(comparison.summary), "in_startup",
                              hang_clock_is_in_startup(clock), "expects_heartbeats",
                              clock->expects_heartbeats));
-        say(SAY_WARNING, "no progress for %g s (--hang-warning): %s",
-            clock_seconds(hang->context->spec->health.hang_warning), comparison.summary);
+        log_warning("no progress for %g s (--hang-warning): %s",
+                    clock_seconds(hang->context->spec->health.hang_warning), comparison.summary);
     }
     json_decref(comparison.groups);
     json_decref(ranks);

@@ -3,10 +3,10 @@
 
 #include "job/generation.h"
 #include "job/hang_clock.h"
-#include "supervise/context.h"
+#include "supervise/supervisor_state.h"
 
 struct hang {
-    const struct attempt_context *context;
+    const struct supervisor_state *context;
     const struct generation *generation;
     const struct hang_clock *clock;
     const json_t *stacks;   /* an inquirer's result */

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 enum {
-    MOST_READ = 1024 * 1024
+    MAX_READ = 1024 * 1024
 };
 
 struct script_scan {
@@ -47,9 +47,9 @@ static void scan_task(void *context, const void *path, size_t length)
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
         return;
-    char *text = xcalloc(MOST_READ, 1);
+    char *text = xcalloc(MAX_READ, 1);
     /* Unlike read(), it takes nothing from a script that is a pipe. */
-    ssize_t size = pread(fd, text, MOST_READ, 0);
+    ssize_t size = pread(fd, text, MAX_READ, 0);
     scan->has_heartbeats = size > 0 && script_text_has_heartbeats(text, (size_t)size);
     free(text);
     close(fd);

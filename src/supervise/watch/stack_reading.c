@@ -9,10 +9,10 @@
 #include <stdlib.h>
 
 enum {
-    MOST_THREADS = 16,
+    MAX_THREADS = 16,
     LOOK_INTERVAL = 2,
     SLOW_LOOK_INTERVAL = 50,
-    READING_TIME = ANSWER_TIME - 1500,
+    READING_TIME = QUERY_NODE_TIMEOUT - 1500,
 };
 
 struct target {
@@ -23,7 +23,7 @@ struct target {
 
 static atomic_int live_threads;
 /* By local rank, the worker whose periodic reading has not returned, as on a hung file system. */
-static _Atomic pid_t blocked_pids[MOST_WORKERS];
+static _Atomic pid_t blocked_pids[MAX_WORKERS];
 
 struct reading {
     pthread_cond_t progress;
@@ -100,7 +100,7 @@ static void make_fit(json_t *answer)
 {
     json_t *ranks = json_object_get(answer, "ranks");
     for (int round = 0; round < 3 && json_dumpb(answer, NULL, 0, JSON_COMPACT) >
-                                         LONGEST_ANSWER - LONGEST_ANSWER / 8;
+                                         MAX_QUERY_REPLY_BYTES - MAX_QUERY_REPLY_BYTES / 8;
          round++) {
         for (size_t i = 0; i < json_array_size(ranks); i++) {
             json_t *rank = json_array_get(ranks, i);
@@ -198,7 +198,7 @@ static struct reading *begin(const struct attempt *attempt, bool main_only, int 
     pthread_mutex_lock(&reading->lock);
     for (int i = 0; i < reading->count && i < threads; i++) {
         pthread_t thread;
-        if (thread_start(&thread, read_stacks, reading) && pthread_detach(thread) == 0) {
+        if (thread_create(&thread, read_stacks, reading) && pthread_detach(thread) == 0) {
             reading->holders++;
             live_threads++;
         }
@@ -220,13 +220,13 @@ static void reply_later(struct reading *reading, uv_loop_t *loop, millis interva
 
 void stack_reading_start(const struct attempt *attempt, json_taker *reply, void *context)
 {
-    reply_later(begin(attempt, false, MOST_THREADS), attempt->context->loop, LOOK_INTERVAL, reply,
+    reply_later(begin(attempt, false, MAX_THREADS), attempt->context->loop, LOOK_INTERVAL, reply,
                 context);
 }
 
 bool stack_reading_start_main(const struct attempt *attempt, json_taker *reply, void *context)
 {
-    if (live_threads >= MOST_THREADS)
+    if (live_threads >= MAX_THREADS)
         return false;
     reply_later(begin(attempt, true, 1), attempt->context->loop, SLOW_LOOK_INTERVAL, reply,
                 context);
@@ -236,7 +236,7 @@ bool stack_reading_start_main(const struct attempt *attempt, json_taker *reply, 
 json_t *stack_reading_await_main(const struct attempt *attempt, millis patience)
 {
     millis deadline = clock_now() + patience;
-    struct reading *reading = begin(attempt, true, MOST_THREADS);
+    struct reading *reading = begin(attempt, true, MAX_THREADS);
     pthread_mutex_lock(&reading->lock);
     while (reading->finished < reading->count && clock_now() < deadline)
         condition_wait(&reading->progress, &reading->lock, deadline - clock_now());

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "supervise/attempt.h"
-#include "supervise/watch/inquirer.h"
+#include "supervise/watch/query_client.h"
 
 /* Replies within a few seconds, with what it has by then. The attempt may end meanwhile. */
 void stack_reading_start(const struct attempt *attempt, json_taker *reply, void *context);

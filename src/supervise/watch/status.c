@@ -1,5 +1,5 @@
 /* This node and its workers as they are now, for `longboat status` and for metrics. */
-#include "supervise/watch/answers.h"
+#include "supervise/watch/query_handlers.h"
 
 #include "base/json.h"
 #include "supervise/runner.h"
@@ -38,9 +38,9 @@ static json_t *describe_use(const struct process_list *processes, pid_t session,
             continue;
         cpu_time += process->cpu_time;
         /* A forked child shares most of its pages with its parent. */
-        memory +=
-            process_figure(process->pid, "status", process->only_forked ? "RssShmem:" : "VmRSS:") *
-            1024;
+        memory += process_status_number(process->pid, "status",
+                                        process->only_forked ? "RssShmem:" : "VmRSS:") *
+                  1024;
         if (is_running && process->state == 'T')
             state = "stopped";
         else if (is_running && process->state == 'D' && process->pid == session)
@@ -118,7 +118,7 @@ static json_t *describe_ranks(const struct attempt *attempt)
     return ranks;
 }
 
-static json_t *describe_standbys(const struct attempt_context *context)
+static json_t *describe_standbys(const struct supervisor_state *context)
 {
     json_t *states = json_array();
     for (int i = 0; context->standbys && i < context->spec->workers; i++)
@@ -126,23 +126,23 @@ static json_t *describe_standbys(const struct attempt_context *context)
     return states;
 }
 
-json_t *answer_status(void *context)
+json_t *query_status(void *context)
 {
     struct runner *runner = context;
     const struct job_spec *spec = runner->context->spec;
     const struct member *member = node_member(runner->node);
-    const struct history *history = &member->history;
+    const struct last_generation *history = &member->history;
     struct gpu_watch *gpus = runner_gpu_watch(runner);
     const char *why = *member->unfitness                       ? member->unfitness
                       : !member->welcomed && *member->obstacle ? member->obstacle
                                                                : NULL;
     json_t *status = json_pack(
         "{ss ss so so so si so so sf so ss so si si si si si so so so so sb}", "name", spec->name,
-        "dialect", spec->dialect->name, "log_dir", json_text(runner->context->folders->logs),
+        "dialect", spec->dialect->name, "log_dir", json_text(runner->context->dirs->logs),
         "submission", json_text(spec->submission), "host", json_text(spec->host), "pid",
         (int)runner->context->launcher, "job_id", json_text(spec->job_id), "script",
         json_text(spec->command.script), "started", runner->context->started, "folder",
-        json_text(runner->context->folders->own), "state", state_of_node(runner, member), "why",
+        json_text(runner->context->dirs->own), "state", state_of_node(runner, member), "why",
         json_text(why), "generation", history->generation, "node_rank",
         *member->unfitness && member->step != MEMBER_RUNNING ? -1 : history->node_rank, "nodes",
         history->nodes, "restarts", history->restarts + runner->attempt.revivals, "max_restarts",

@@ -1,7 +1,7 @@
 #include "supervise/watch/watchdog.h"
 
 #include "base/json.h"
-#include "base/say.h"
+#include "base/log.h"
 #include "observe/lateness.h"
 #include "supervise/watch/hang_report.h"
 #include "supervise/watch/script_scan.h"
@@ -34,12 +34,12 @@ static void look_later(struct watchdog *watchdog)
     look_at(watchdog, at);
 }
 
-static void ask(struct watchdog *watchdog, enum topic topic, json_taker *take)
+static void ask(struct watchdog *watchdog, enum query_kind topic, json_taker *take)
 {
     json_t *question = watchdog->lateness ? json_pack("{sb}", "beats", true) : json_object();
     watchdog->asked_at = clock_now();
     watchdog->answer_is_stale = false;
-    inquirer_ask(watchdog->inquirer, topic, question, false, take, watchdog);
+    query_client_ask(watchdog->query_client, topic, question, false, take, watchdog);
     json_decref(question);
 }
 
@@ -77,8 +77,8 @@ static void declare_hang(struct watchdog *watchdog, const json_t *stacks)
     struct hang hang = hang_of(watchdog, stacks);
     json_t *findings = hang_report(&hang);
     if (findings)
-        member_carry(watchdog->member, (struct message){.kind = MESSAGE_HUNG,
-                                                        .document = json_finish(findings, &arena)});
+        member_send(watchdog->member, (struct message){.kind = MESSAGE_HUNG,
+                                                       .document = json_finish(findings, &arena)});
     look_at(watchdog, clock_now() + REPEAT_AFTER);
     arena_free(&arena);
 }
@@ -120,7 +120,7 @@ static void notice_new_progress(struct watchdog *watchdog)
     watchdog->clock.warned_at = 0;
     events_add(watchdog->context->events, "progress_resumed",
                json_pack("{si sf}", "attempt", watchdog->generation->number, "seconds", seconds));
-    say(SAY_INFO, "there is progress again, after about %.0f s", seconds);
+    log_info("there is progress again, after about %.0f s", seconds);
 }
 
 static void take_age(millis *latest, const json_t *answer, const char *key, millis now)
@@ -176,7 +176,7 @@ static void look_for_late_ranks(struct watchdog *watchdog, const json_t *answers
             watchdog->late, json_pack("{si sf}", "rank", late[i].rank, "seconds", late[i].seconds));
         if (!late[i].is_news)
             continue;
-        say(SAY_WARNING, "%s", late[i].text);
+        log_warning("%s", late[i].text);
         events_add(watchdog->context->events, "rank_late",
                    json_pack("{si si sf so}", "attempt", watchdog->generation->number, "rank",
                              late[i].rank, "seconds", late[i].seconds, "text",
@@ -211,9 +211,9 @@ static void take_pulse(struct watchdog *watchdog, const json_t *result)
     if (!is_whole)
         look_at(watchdog, now + LATENESS_INTERVAL);
     else if (now >= hang_clock_due_at(clock, &watchdog->rules))
-        ask(watchdog, TOPIC_STACKS, on_stacks_of_hang);
+        ask(watchdog, QUERY_STACKS, on_stacks_of_hang);
     else if (now >= hang_clock_warn_at(clock, &watchdog->rules))
-        ask(watchdog, TOPIC_STACKS, on_stacks_for_warning);
+        ask(watchdog, QUERY_STACKS, on_stacks_for_warning);
     else
         look_later(watchdog);
 }
@@ -248,7 +248,7 @@ static void tell_of_section(struct watchdog *watchdog)
     json_t *question = json_pack("{si si sI}", "generation", watchdog->own_generation->number,
                                  "node_rank", watchdog->own_generation->node_rank, "timeout",
                                  (json_int_t)watchdog->own_timeout);
-    inquirer_ask(watchdog->inquirer, TOPIC_PULSE, question, false, on_told, watchdog);
+    query_client_ask(watchdog->query_client, QUERY_PROGRESS, question, false, on_told, watchdog);
     json_decref(question);
 }
 
@@ -262,7 +262,7 @@ static void on_timer(void *context)
     if (clock_now() - watchdog->look_at > FROZEN_FOR)
         watchdog->clock.pause_at = clock_now();
     if (!watchdog->asked_at)
-        ask(watchdog, TOPIC_PULSE, on_pulse);
+        ask(watchdog, QUERY_PROGRESS, on_pulse);
 }
 
 void watchdog_begin(struct watchdog *watchdog, const struct generation *generation)
@@ -337,11 +337,11 @@ json_t *watchdog_late_ranks(const struct watchdog *watchdog)
     return json_deep_copy(watchdog->late);
 }
 
-void watchdog_init(struct watchdog *watchdog, const struct attempt_context *context,
-                   struct inquirer *inquirer, struct member *member)
+void watchdog_init(struct watchdog *watchdog, const struct supervisor_state *context,
+                   struct query_client *query_client, struct member *member)
 {
     *watchdog = (struct watchdog){.context = context,
-                                  .inquirer = inquirer,
+                                  .query_client = query_client,
                                   .member = member,
                                   .timer = timer_new(context->loop, on_timer, watchdog),
                                   .sections = json_array(),

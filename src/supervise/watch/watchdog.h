@@ -4,16 +4,16 @@
 
 #include "job/generation.h"
 #include "job/hang_clock.h"
-#include "supervise/context.h"
-#include "supervise/watch/inquirer.h"
+#include "supervise/supervisor_state.h"
+#include "supervise/watch/query_client.h"
 
 struct watchdog {
-    const struct attempt_context *context;
-    struct inquirer *inquirer;
+    const struct supervisor_state *context;
+    struct query_client *query_client;
     struct member *member;
     struct timer *timer;
     const struct generation *generation; /* NULL while it does not watch */
-    struct health_rules rules;
+    struct health_config rules;
     struct hang_clock clock;
     json_t *sections;         /* the open ones of all nodes, as of the last answer */
     const json_t *limiting;   /* the one of those that the clock has, or NULL */
@@ -36,8 +36,8 @@ struct watchdog {
     json_t *late;
 };
 
-void watchdog_init(struct watchdog *watchdog, const struct attempt_context *context,
-                   struct inquirer *inquirer, struct member *member);
+void watchdog_init(struct watchdog *watchdog, const struct supervisor_state *context,
+                   struct query_client *query_client, struct member *member);
 void watchdog_close(struct watchdog *watchdog);
 
 /* For each generation. It must last until watchdog_end(). */
@@ -48,6 +48,6 @@ void watchdog_end(struct watchdog *watchdog);
 void watchdog_note_heartbeats(struct watchdog *watchdog);
 /* One has begun a section with the shortest time-out so far. */
 void watchdog_note_section(struct watchdog *watchdog, millis timeout);
-/* For each question on TOPIC_PULSE, which is how another node tells of the same. */
+/* For each question on QUERY_PROGRESS, which is how another node tells of the same. */
 void watchdog_hear(struct watchdog *watchdog, const json_t *question);
 json_t *watchdog_late_ranks(const struct watchdog *watchdog);

@@ -8,21 +8,21 @@ import numpy as np
 from jobs import model
 
 
-def saved_steps(folder):
-    return sorted(int(path.suffix[1:]) for path in Path(folder).glob("step.*"))
+def saved_steps(directory):
+    return sorted(int(path.suffix[1:]) for path in Path(directory).glob("step.*"))
 
 
-def load(folder):
-    for step in saved_steps(folder)[-1:]:
-        return step, np.fromfile(f"{folder}/step.{step}", np.float32).reshape(model.SHAPE)
+def load(directory):
+    for step in saved_steps(directory)[-1:]:
+        return step, np.fromfile(f"{directory}/step.{step}", np.float32).reshape(model.SHAPE)
     return 0, np.zeros(model.SHAPE, np.float32)
 
 
-def save(folder, step, weights, midway=lambda: None):
-    draft = f"{folder}/draft.{os.getpid()}"
+def save(directory, step, weights, midway=lambda: None):
+    draft = f"{directory}/draft.{os.getpid()}"
     with open(draft, "wb") as file:
         midway()
         file.write(weights.tobytes())
-    os.replace(draft, f"{folder}/step.{step}")
-    for earlier in saved_steps(folder)[:-2]:
-        Path(f"{folder}/step.{earlier}").unlink(missing_ok=True)
+    os.replace(draft, f"{directory}/step.{step}")
+    for earlier in saved_steps(directory)[:-2]:
+        Path(f"{directory}/step.{earlier}").unlink(missing_ok=True)

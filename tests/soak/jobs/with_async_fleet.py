@@ -1,4 +1,4 @@
-"""Async training on Longboat's servers, which resume from their checkpoint folder.
+"""Async training on Longboat's servers, which resume from their checkpoint directory.
 
 Its weights depend on timing, so each trainer counts its pushes in elements of its own, and notes
 any that the servers have too many or too few of.

@@ -1,6 +1,6 @@
 """A script that takes its step from `fleet.resumed`, and never loads.
 
-Its servers are async, and make saves of their own in another folder. Barriers keep it exact.
+Its servers are async, and make saves of their own in another directory. Barriers keep it exact.
 """
 
 import numpy as np

@@ -1,6 +1,6 @@
 """Sync training on Longboat's servers, with collective saves, which are exact cuts.
 
-It has no checkpoint folder, so only a job that has lost all of its launchers needs to load.
+It has no checkpoint directory, so only a job that has lost all of its launchers needs to load.
 """
 
 import os

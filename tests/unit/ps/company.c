@@ -9,13 +9,13 @@
 #include <unistd.h>
 
 enum {
-    MOST_THREADS = 8
+    MAX_THREADS = 8
 };
 
 static uint64_t keys[KEYS];
 static struct company running;
 static const char *opt_info;
-static lb_fleet *fleets[MOST_THREADS];
+static lb_fleet *fleets[MAX_THREADS];
 
 void require_at(bool holds, const char *condition, const char *file, int line)
 {
@@ -41,10 +41,10 @@ static void *run_hand(void *context)
 
 void in_threads(lb_fleet *fleet, int count, work *body)
 {
-    struct hand hands[MOST_THREADS];
+    struct hand hands[MAX_THREADS];
     for (int i = 0; i < count; i++) {
         hands[i] = (struct hand){.fleet = fleet, i, body};
-        require(thread_start(&hands[i].thread, run_hand, &hands[i]));
+        require(thread_create(&hands[i].thread, run_hand, &hands[i]));
     }
     for (int i = 0; i < count; i++)
         pthread_join(hands[i].thread, NULL);
@@ -94,8 +94,8 @@ static void open_fleets(const int *ports)
 void company_run(struct company company)
 {
     struct arena arena = {0};
-    int ports[MOST_THREADS] = {0};
-    int reservations[MOST_THREADS];
+    int ports[MAX_THREADS] = {0};
+    int reservations[MAX_THREADS];
     running = company;
     opt_info = arena_printf(
         &arena,

@@ -146,13 +146,9 @@ const struct saved_table *cut_save(struct cut *cut, const char *path, struct sav
     struct manifest earlier = {0}; /* the destination's own would go with it */
     if (save.is_incremental)
         manifest_read(&earlier, &arena, path, &error);
-    struct snapshot snapshot = {path,
-                                destination.folder,
-                                save.mode,
-                                &lock,
-                                manifest_find(&earlier, cut->table->id),
-                                &arena,
-                                deltas};
+    struct snapshot snapshot = {
+        path,   destination.dir, save.mode, &lock, manifest_find(&earlier, cut->table->id),
+        &arena, deltas};
     write_parts(cut, snapshot, saved);
     struct manifest manifest = {.tables = saved, .table_count = 1};
     if (!save.is_abandoned)
@@ -171,15 +167,15 @@ bool cut_load(struct cut *cut, const char *path)
     struct arena own = {0};
     struct manifest manifest;
     const struct saved_table *saved = NULL;
-    bool is_good = manifest_read(&manifest, &own, path, &error) == MANIFEST_GOOD &&
-                   (saved = restore_find(&manifest, cut->table, &error));
-    for (size_t i = 0; is_good && i < cut->count; i++)
-        is_good = cut->table->kind == TABLE_DENSE
-                      ? restore_elements(&manifest, saved, cut->table, cut->shares[i],
-                                         &cut->parts[i], &error)
-                      : restore_rows(&manifest, saved, cut->shares[i], &cut->shards[i], &error);
+    bool ok = manifest_read(&manifest, &own, path, &error) == MANIFEST_GOOD &&
+              (saved = restore_find(&manifest, cut->table, &error));
+    for (size_t i = 0; ok && i < cut->count; i++)
+        ok = cut->table->kind == TABLE_DENSE
+                 ? restore_elements(&manifest, saved, cut->table, cut->shares[i], &cut->parts[i],
+                                    &error)
+                 : restore_rows(&manifest, saved, cut->shares[i], &cut->shards[i], &error);
     arena_free(&own);
-    return is_good;
+    return ok;
 }
 
 /* From the rows themselves, so that a mistake in packing them cannot cancel out. */

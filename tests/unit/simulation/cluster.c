@@ -10,7 +10,7 @@ enum {
     LAST_CALL = 3000,
     PATIENCE = 1000 * NODE_TIMEOUT,
     /* More steps than this at one moment are a loop. */
-    MOST_STEPS_AT_ONCE = 10000,
+    MAX_STEPS_AT_ONCE = 10000,
 };
 
 millis cluster_chance(struct cluster *cluster, int limit)
@@ -75,7 +75,7 @@ void check_announcement(struct machine *machine, const struct placement *plan)
 }
 
 /* Nodes that leave do not end the job for one that has not. */
-void check_ending(struct machine *machine, struct ruling ruling)
+void check_ending(struct machine *machine, struct decision decision)
 {
     struct cluster *cluster = machine->cluster;
     for (int i = 0; i < cluster->machine_count; i++) {
@@ -83,7 +83,7 @@ void check_ending(struct machine *machine, struct ruling ruling)
         bool carries_on = node->alive && !node->is_left_over && !node->member.ending.outcome &&
                           !*node->member.unfitness && node->member.history.generation >= 0;
         CHECK(cluster,
-              ruling.outcome != OUTCOME_SIGNALLED || !carries_on || cluster->is_told_to_stop);
+              decision.outcome != OUTCOME_SIGNALLED || !carries_on || cluster->is_told_to_stop);
         node->is_left_over = true;
     }
 }
@@ -141,13 +141,13 @@ struct cluster *cluster_new(uint64_t seed, enum topology topology, int machines,
     cluster->machine_count = machines;
     cluster->highest_planned = -1;
     cluster->patience = PATIENCE;
-    cluster->terms = (struct terms){
+    cluster->terms = (struct job_config){
         .min_nodes = min,
         .max_nodes = max,
         .node_timeout = NODE_TIMEOUT,
         .last_call = LAST_CALL,
-        .restarts = {.max_restarts = MOST_RESTARTS, .backoff = 10, .steady_after = 30000}};
-    for (int i = 0; i < MOST_MACHINES; i++) {
+        .restarts = {.max_restarts = MAX_RESTARTS, .backoff = 10, .steady_after = 30000}};
+    for (int i = 0; i < MAX_MACHINES; i++) {
         struct machine *machine = &cluster->machines[i];
         *machine = (struct machine){.cluster = cluster, .index = i, .powered = true, .status = -1};
         snprintf(machine->address, sizeof machine->address, "10.0.0.%d", i);
@@ -157,7 +157,7 @@ struct cluster *cluster_new(uint64_t seed, enum topology topology, int machines,
 
 void cluster_free(struct cluster *cluster)
 {
-    for (int i = 0; i < MOST_MACHINES; i++)
+    for (int i = 0; i < MAX_MACHINES; i++)
         coordinator_free(cluster->machines[i].coordinator);
     wires_free(cluster);
     free(cluster);
@@ -166,7 +166,7 @@ void cluster_free(struct cluster *cluster)
 static millis step(struct cluster *cluster)
 {
     millis next = NEVER;
-    for (int i = 0; i < MOST_MACHINES; i++)
+    for (int i = 0; i < MAX_MACHINES; i++)
         next = clock_earlier(next, machine_step(&cluster->machines[i]));
     return clock_earlier(next, wires_step(cluster));
 }
@@ -176,7 +176,7 @@ void cluster_run(struct cluster *cluster, millis duration)
     millis end = cluster->now + duration;
     for (int steps = 0; cluster->now < end; steps++) {
         millis next = clock_earlier(step(cluster), end);
-        CHECK(cluster, steps < MOST_STEPS_AT_ONCE);
+        CHECK(cluster, steps < MAX_STEPS_AT_ONCE);
         if (next > cluster->now) {
             cluster->now = next;
             steps = 0;

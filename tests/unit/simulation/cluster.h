@@ -6,8 +6,8 @@
 #include "rendezvous/member.h"
 
 enum {
-    MOST_MACHINES = 8,
-    HEAD = MOST_MACHINES - 1, /* runs no workers */
+    MAX_MACHINES = 8,
+    HEAD = MAX_MACHINES - 1, /* runs no workers */
     NODE_TIMEOUT = 10000,
 };
 
@@ -70,7 +70,7 @@ struct machine {
     struct sighting *sighting;  /* of that generation */
     bool working;
     millis workers_exit_at;
-    struct testimony testimony;
+    struct node_report node_report;
 
     struct coordinator *coordinator;
     int serial;        /* counts the coordinators of the whole run */
@@ -80,15 +80,15 @@ struct machine {
     int revision;
     millis renew_at;
     millis record_at;
-    struct history to_record;
+    struct last_generation to_record;
     millis read_at;
-    struct probe probes[MOST_MACHINES * 4];
+    struct probe probes[MAX_MACHINES * 4];
     int probe_count;
 
     /* Its coordinator's file, which outlasts the launcher and a loss of power. */
     bool has_file;
     struct lease_holders holders;
-    struct beacon beacons[MOST_MACHINES];
+    struct beacon beacons[MAX_MACHINES];
 };
 
 /* What was seen of one generation. */
@@ -98,9 +98,9 @@ struct sighting {
     int nodes;
     int restarts;
     int world_size;
-    int lives[MOST_MACHINES]; /* by node rank */
-    int first_ranks[MOST_MACHINES];
-    int ends[MOST_MACHINES];
+    int lives[MAX_MACHINES]; /* by node rank */
+    int first_ranks[MAX_MACHINES];
+    int ends[MAX_MACHINES];
     bool follows; /* its coordinator knew of the one before */
     bool started;
 };
@@ -110,7 +110,7 @@ struct cluster {
     uint64_t first_seed;
     millis now;
     enum topology topology;
-    struct terms terms;
+    struct job_config terms;
     millis patience;
     bool has_servers; /* one on each node */
     bool all_nodes_live;
@@ -122,7 +122,7 @@ struct cluster {
     bool loses_disks;
     int loss_percent;
     int machine_count;
-    struct machine machines[MOST_MACHINES];
+    struct machine machines[MAX_MACHINES];
     struct wire *wires;
     int lives;
     int serials;
@@ -135,8 +135,8 @@ struct cluster {
         millis expires_at;
         bool is_full; /* and refuses writes */
         bool has_record;
-        struct history record;
-        struct ruling ending;
+        struct last_generation record;
+        struct decision ending;
     } etcd;
 
     struct sighting sightings[1024]; /* in the order of their plans */
@@ -180,7 +180,7 @@ millis wires_step(struct cluster *cluster);
 void wires_free(struct cluster *cluster);
 
 void check_announcement(struct machine *machine, const struct placement *plan);
-void check_ending(struct machine *machine, struct ruling ruling);
+void check_ending(struct machine *machine, struct decision decision);
 void check_plan(struct machine *machine);
 void check_start(struct machine *machine);
 #define CHECK(cluster, condition) ((condition) ? (void)0 : check_failed(cluster, #condition))

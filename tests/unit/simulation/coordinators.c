@@ -5,7 +5,7 @@
 
 enum {
     PAUSE_BETWEEN_TRIES = 300,
-    LONGEST_WRITE = 50,
+    MAX_WRITE = 50,
 };
 
 static void send_down(void *link, const struct message *message)
@@ -33,12 +33,12 @@ static void look_for(void *context, const struct beacon *beacon, millis until)
         (struct probe){beacon->port, machine_at(machine->cluster, beacon->address), until};
 }
 
-static void record(void *context, const struct history *history,
+static void record(void *context, const struct last_generation *history,
                    const struct lease_holders *holders)
 {
     struct machine *machine = context;
     machine->to_record = *history;
-    machine->record_at = machine->cluster->now + cluster_chance(machine->cluster, LONGEST_WRITE);
+    machine->record_at = machine->cluster->now + cluster_chance(machine->cluster, MAX_WRITE);
     machine->has_recorded = machine->has_file = true;
     machine->holders = *holders;
     machine->holders.beacons = machine->beacons;
@@ -52,7 +52,7 @@ static void record(void *context, const struct history *history,
 static void report(void *context, const struct message *message)
 {
     if (message->kind == MESSAGE_END)
-        check_ending(context, message->ruling);
+        check_ending(context, message->decision);
 }
 
 void machine_serve(struct machine *machine, struct coordinator_setup setup)
@@ -70,8 +70,7 @@ void machine_serve(struct machine *machine, struct coordinator_setup setup)
     machine->knows_latest = setup.has_record;
     machine->has_recorded = false;
     machine->probe_count = 0;
-    machine->read_at =
-        setup.elected ? NEVER : cluster->now + cluster_chance(cluster, LONGEST_WRITE);
+    machine->read_at = setup.elected ? NEVER : cluster->now + cluster_chance(cluster, MAX_WRITE);
     machine->record_at = NEVER;
     machine->renew_at = setup.elected ? cluster->now : NEVER;
     machine->has_served = true;
@@ -140,7 +139,7 @@ void machine_seek(struct machine *machine)
     bool is_in_reach = target && machines_can_talk(machine, target);
     bool refuses =
         is_in_reach && (!target->alive ||
-                        (target->coordinator && coordinator_ruling(target->coordinator).outcome));
+                        (target->coordinator && coordinator_decision(target->coordinator).outcome));
     if (!is_in_reach || refuses || !target->coordinator || cluster->now < target->stalled_until) {
         member_note_obstacle(&machine->member, refuses ? OBSTACLE_REFUSED : OBSTACLE_OTHER,
                              "no way through", cluster->now);
@@ -161,16 +160,16 @@ static bool holds_office(const struct machine *machine)
 void machine_resign(struct machine *machine)
 {
     struct cluster *cluster = machine->cluster;
-    struct ruling ruling = coordinator_ruling(machine->coordinator);
+    struct decision decision = coordinator_decision(machine->coordinator);
     bool is_idle = coordinator_is_idle(machine->coordinator);
     if (is_idle) {
-        machine->has_file &= !ruling.outcome;
+        machine->has_file &= !decision.outcome;
         machine->holders.count = 0;
     }
     if (!reaches_etcd(machine) || !holds_office(machine))
         return;
-    if (ruling.outcome) {
-        cluster->etcd.ending = ruling;
+    if (decision.outcome) {
+        cluster->etcd.ending = decision;
         cluster->etcd.has_record = false;
         cluster->highest_planned = -1;
     }
@@ -194,7 +193,7 @@ static void call_etcd(struct machine *machine)
     coordinator_limit_authority(machine->coordinator, cluster->now + machine_timeout(machine));
     if (recording && !cluster->etcd.is_full) {
         cluster->etcd.has_record = true;
-        cluster->etcd.ending = (struct ruling){0};
+        cluster->etcd.ending = (struct decision){0};
         cluster->etcd.record = machine->to_record;
         machine->record_at = NEVER;
         coordinator_recorded(machine->coordinator, machine->to_record.generation, cluster->now);
@@ -248,9 +247,9 @@ millis coordinator_step(struct machine *machine)
     try_beacons(machine);
     if (cluster->now >= coordinator_wake_at(machine->coordinator))
         coordinator_tick(machine->coordinator, cluster->now);
-    if (coordinator_ruling(machine->coordinator).outcome && !has_peers(machine) &&
+    if (coordinator_decision(machine->coordinator).outcome && !has_peers(machine) &&
         machine->index == HEAD) {
-        machine->status = coordinator_ruling(machine->coordinator).status;
+        machine->status = coordinator_decision(machine->coordinator).status;
         machine_resign(machine);
         machine_kill(machine, false);
         return cluster->now;

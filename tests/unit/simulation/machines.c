@@ -5,7 +5,7 @@
 #include <stdio.h>
 
 enum {
-    LONGEST_CHORE = 30,
+    MAX_CHORE = 30,
     QUICK_EXIT = 100,
     /* Longer than a lease, so that some workers must be killed. */
     SLOW_EXIT = 2 * NODE_TIMEOUT,
@@ -48,28 +48,28 @@ static void act(void *context, const struct message *message)
 {
     struct machine *machine = context;
     struct cluster *cluster = machine->cluster;
-    if (message->kind == MESSAGE_AGAIN) {
-        member_offer(&machine->member, (struct offer){.store_port = machine->life});
+    if (message->kind == MESSAGE_RESTART) {
+        member_offer(&machine->member, (struct reserved_ports){.store_port = machine->life});
     } else if (message->kind == MESSAGE_PLAN || message->kind == MESSAGE_RELEASE) {
-        machine->chore_at = cluster->now + cluster_chance(cluster, LONGEST_CHORE);
+        machine->chore_at = cluster->now + cluster_chance(cluster, MAX_CHORE);
         if (message->kind == MESSAGE_PLAN) {
             machine->placement = message->placement;
             check_plan(machine);
         }
-    } else if (message->kind == MESSAGE_GO) {
+    } else if (message->kind == MESSAGE_START) {
         check_start(machine);
         CHECK(cluster, !machine->is_set_aside);
         machine->is_left_over = false;
         machine->working = true;
-        machine->testimony = (struct testimony){.claim = CLAIM_NONE};
-    } else if (message->kind == MESSAGE_SET_ASIDE) {
+        machine->node_report = (struct node_report){.claim = CAUSE_NONE};
+    } else if (message->kind == MESSAGE_QUARANTINE) {
         machine->is_set_aside = true;
     } else if (message->kind == MESSAGE_END) {
         CHECK(cluster, !machine->working);
-        machine->status = message->ruling.status;
+        machine->status = message->decision.status;
         snprintf(machine->last_words, sizeof machine->last_words, "%s", message->text);
         machine->alive = false;
-    } else if (message->kind != MESSAGE_NOTICE && message->kind < MESSAGE_SET_ASIDE) {
+    } else if (message->kind != MESSAGE_NOTICE && message->kind < MESSAGE_QUARANTINE) {
         stop_workers(machine, message->kind == MESSAGE_SIGNAL);
     }
 }
@@ -133,8 +133,9 @@ void machine_terminate(struct machine *machine)
 {
     if (!machine->alive || machine->index == HEAD || machine->cluster->now < machine->stalled_until)
         return;
-    member_leave(&machine->member, (struct ruling){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGTERM},
-                 NULL, machine->cluster->now);
+    member_leave(&machine->member,
+                 (struct decision){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGTERM}, NULL,
+                 machine->cluster->now);
     stop_workers(machine, false);
 }
 
@@ -142,8 +143,8 @@ void machine_fail_worker(struct machine *machine)
 {
     if (!is_at_work(machine))
         return;
-    machine->testimony = (struct testimony){CLAIM_FAILED_FIRST_HAND, 1, "{\"cause\":{}}"};
-    member_report(&machine->member, MESSAGE_TROUBLE, TROUBLE_CAUSE);
+    machine->node_report = (struct node_report){CAUSE_OWN_ERROR, 1, "{\"cause\":{}}"};
+    member_report(&machine->member, MESSAGE_FAILURE, FAILURE_OWN);
     stop_workers(machine, false);
 }
 
@@ -156,13 +157,13 @@ static bool is_awake_node(const struct machine *machine)
 void machine_send(struct machine *machine, struct message message)
 {
     if (is_awake_node(machine))
-        member_carry(&machine->member, message);
+        member_send(&machine->member, message);
 }
 
 void machine_break_gpu(struct machine *machine)
 {
     if (is_awake_node(machine))
-        member_declare_unfit(&machine->member, "its GPU is lost");
+        member_report_unhealthy(&machine->member, "its GPU is lost");
 }
 
 void machine_finish_workers(struct machine *machine)
@@ -192,7 +193,7 @@ static void step_launcher(struct machine *machine)
         member_tick(member, now);
     if (machine->alive && !machine->working && now >= machine->workers_exit_at) {
         machine->workers_exit_at = NEVER;
-        member_ended(member, machine->testimony);
+        member_ended(member, machine->node_report);
     }
     if (machine->alive && now >= machine->chore_at) {
         machine->chore_at = NEVER;

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 enum {
-    LONGEST_LATENCY = 20,
+    MAX_LATENCY = 20,
     FIRST_RETRANSMISSION = 200,
 };
 
@@ -30,7 +30,7 @@ void wire_send(struct wire *wire, enum side to, const struct message *message)
     struct packet *packet = xcalloc(1, sizeof *packet);
     packet->arrives_at = cluster->now;
     if (wire->ends[0] != wire->ends[1]) {
-        packet->arrives_at += cluster_chance(cluster, LONGEST_LATENCY);
+        packet->arrives_at += cluster_chance(cluster, MAX_LATENCY);
         for (millis wait = FIRST_RETRANSMISSION;
              cluster_chance(cluster, 100) < cluster->loss_percent; wait *= 2)
             packet->arrives_at += clock_earlier(wait, NODE_TIMEOUT);

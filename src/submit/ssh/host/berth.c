@@ -3,7 +3,7 @@
 #include "base/address.h"
 #include "base/files.h"
 #include "base/text.h"
-#include "submit/cargo.h"
+#include "submit/file_set.h"
 #include "submit/node.h"
 #include "submit/ssh/layout.h"
 
@@ -20,12 +20,12 @@
 enum {
     MODE_DIGITS = 3,
     OCTAL = 8,
-    FOLDERS_OPEN = 16,
+    DIRS_OPEN = 16,
 };
 
-static const char *joined(const struct berth *berth, const char *folder, const char *name)
+static const char *joined(const struct berth *berth, const char *dir, const char *name)
 {
-    return arena_printf(berth->arena, "%s/%s", folder, name);
+    return arena_printf(berth->arena, "%s/%s", dir, name);
 }
 
 const char *berth_path(const struct berth *berth, const char *name)
@@ -42,8 +42,8 @@ void berth_find(struct berth *berth, struct arena *arena, const char *root, cons
         .root = root,
         .id = id,
         .node = node,
-        .release = arena_printf(arena, "%s/" RELEASES_FOLDER "/%s", root, release),
-        .own = arena_printf(arena, "%s/" NODES_FOLDER "/%s.%d", root, id, node),
+        .release = arena_printf(arena, "%s/" RELEASES_DIR "/%s", root, release),
+        .own = arena_printf(arena, "%s/" NODES_DIR "/%s.%d", root, id, node),
         .made_root = made_root,
         .fd = -1,
     };
@@ -53,14 +53,14 @@ void berth_find(struct berth *berth, struct arena *arena, const char *root, cons
 
 static bool cannot(const char *what, const char *path, struct error *error)
 {
-    return fail(error, STATUS_INTERNAL, "cannot %s %s: %s", what, path, strerror(errno));
+    return fail(error, ERROR_FAILED, "cannot %s %s: %s", what, path, strerror(errno));
 }
 
-static bool make_folder(struct berth *berth, const char *path, mode_t mode, struct error *error)
+static bool make_dir(struct berth *berth, const char *path, mode_t mode, struct error *error)
 {
     if (mkdir(path, mode) < 0)
         return errno == EEXIST || cannot("make", path, error);
-    strlist_add(berth->arena, &berth->made_folders, path);
+    strlist_add(berth->arena, &berth->made_dirs, path);
     return true;
 }
 
@@ -68,7 +68,7 @@ static bool claim_release(const struct berth *berth, struct error *error)
 {
     const char *path = berth_path(berth, NODE_RELEASE);
     const char *target =
-        arena_printf(berth->arena, "../../" RELEASES_FOLDER "%s", strrchr(berth->release, '/'));
+        arena_printf(berth->arena, "../../" RELEASES_DIR "%s", strrchr(berth->release, '/'));
     return symlink(target, path) == 0 || cannot("make", path, error);
 }
 
@@ -80,12 +80,12 @@ bool berth_prepare(struct berth *berth, const char *directory, struct error *err
     berth->has_own_work = !directory;
     if (directory && access(joined(berth, directory, "."), X_OK) < 0)
         return cannot("work in the directory", berth->work, error);
-    return make_folder(berth, joined(berth, berth->root, NODES_FOLDER), 0700, error) &&
-           make_folder(berth, berth->own, 0700, error) && claim_release(berth, error) &&
-           (directory || make_folder(berth, berth->work, 0700, error));
+    return make_dir(berth, joined(berth, berth->root, NODES_DIR), 0700, error) &&
+           make_dir(berth, berth->own, 0700, error) && claim_release(berth, error) &&
+           (directory || make_dir(berth, berth->work, 0700, error));
 }
 
-static const char *folder_of(const struct berth *berth, char shelf)
+static const char *dir_of(const struct berth *berth, char shelf)
 {
     if (shelf == SHELF_RELEASE)
         return berth->new_release;
@@ -95,8 +95,8 @@ static const char *folder_of(const struct berth *berth, char shelf)
 static bool make_parents(struct berth *berth, const char *path, size_t known, struct error *error)
 {
     for (const char *slash = path + known; (slash = strchr(slash + 1, '/'));)
-        if (!make_folder(berth, arena_strndup(berth->arena, path, (size_t)(slash - path)), 0777,
-                         error))
+        if (!make_dir(berth, arena_strndup(berth->arena, path, (size_t)(slash - path)), 0777,
+                      error))
             return false;
     return true;
 }
@@ -120,18 +120,19 @@ bool berth_begin_file(struct berth *berth, struct packet header, struct error *e
 {
     const char *text = arena_strndup(berth->arena, header.data, header.length);
     const char *blank = strlen(text) > 1 + MODE_DIGITS ? strchr(text, ' ') : NULL;
-    const char *folder = blank ? folder_of(berth, *text) : NULL;
+    const char *dir = blank ? dir_of(berth, *text) : NULL;
     if (!berth_end_file(berth, error))
         return false;
-    if (!folder || !berth->work || !cargo_name_is_safe(blank + 1))
-        return fail(error, STATUS_INTERNAL, "it was sent a file that has no place in the job");
+    if (!dir || !berth->work || !file_set_name_is_safe(blank + 1))
+        return fail(error, ERROR_FAILED, "it was sent a file that has no place in the job");
     mode_t mode = (mode_t)strtoul(arena_strndup(berth->arena, text + 1, MODE_DIGITS), NULL, OCTAL);
     int64_t modified = strtoll(text + 1 + MODE_DIGITS, NULL, 10);
-    berth->path = joined(berth, folder, blank + 1);
-    if (!make_parents(berth, berth->path, strlen(folder), error))
+    berth->path = joined(berth, dir, blank + 1);
+    if (!make_parents(berth, berth->path, strlen(dir), error))
         return false;
     if (access(joined(berth, berth->path, "."), F_OK) == 0)
-        return refuse(error, "cannot write %s: a folder of that name is there", berth->path);
+        return fail_invalid(error, "cannot write %s: a directory of that name is there",
+                            berth->path);
     berth->fd = open(*text == SHELF_WORK ? draft_of(berth, berth->path, modified) : berth->path,
                      O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     return berth->fd >= 0 || cannot("write", berth->path, error);
@@ -168,21 +169,23 @@ static bool publish_release(const struct berth *berth, struct error *error)
     if (rename(berth->new_release, berth->release) == 0)
         return true;
     if (access(joined(berth, berth->release, RELEASE_PROGRAM), X_OK) < 0)
-        return fail(error, STATUS_INTERNAL, "%s is damaged; remove it", berth->release);
-    folder_remove(berth->new_release);
+        return fail(error, ERROR_FAILED, "%s is damaged; remove it", berth->release);
+    dir_remove(berth->new_release);
     return true;
 }
 
-/* A host that shares the job's folder may be using its copy already, and on NFS would lose it. */
+/* A host that shares the job's directory may be using its copy already, and on NFS would lose it.
+ */
 static bool publish_file(struct berth *berth, const struct draft *draft, struct error *error)
 {
     if (berth->has_own_work && access(draft->final, F_OK) == 0)
         return unlink(draft->path) == 0 || cannot("remove", draft->path, error);
-    return cargo_install(berth->arena, draft->path, draft->final, draft->modified, &berth->newer) ||
+    return file_set_install(berth->arena, draft->path, draft->final, draft->modified,
+                            &berth->newer) ||
            cannot("write", draft->final, error);
 }
 
-/* By this, pruning tells the copies in the job's own folder from what the job has written. */
+/* By this, pruning tells the copies in the job's own directory from what the job has written. */
 static bool write_inventory(const struct berth *berth, struct error *error)
 {
     json_t *copies = json_object();
@@ -228,16 +231,16 @@ void berth_leave(struct berth *berth)
         return;
     for (const struct draft *draft = berth->drafts; draft; draft = draft->next)
         unlink(draft->path);
-    folder_remove(berth->own);
+    dir_remove(berth->own);
     if (berth->new_release)
-        folder_remove(berth->new_release);
-    for (int i = berth->made_folders.count; i-- > 0;)
-        rmdir(berth->made_folders.items[i]);
+        dir_remove(berth->new_release);
+    for (int i = berth->made_dirs.count; i-- > 0;)
+        rmdir(berth->made_dirs.items[i]);
     /* Hosts with one home have made these together, and the last to leave finds them empty. */
-    nftw(joined(berth, berth->root, berth->id), remove_if_empty, FOLDERS_OPEN,
+    nftw(joined(berth, berth->root, berth->id), remove_if_empty, DIRS_OPEN,
          FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
-    rmdir(joined(berth, berth->root, NODES_FOLDER));
-    rmdir(joined(berth, berth->root, RELEASES_FOLDER));
+    rmdir(joined(berth, berth->root, NODES_DIR));
+    rmdir(joined(berth, berth->root, RELEASES_DIR));
     if (berth->made_root)
         rmdir(berth->root);
 }

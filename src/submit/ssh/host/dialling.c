@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 enum {
-    MOST_TRIED = 32,
-    LONGEST_ID = 64,
+    MAX_TRIED = 32,
+    MAX_ID = 64,
     DIAL_TIMEOUT = 5000,
 };
 
@@ -34,7 +34,7 @@ static struct strlist numeric_addresses(struct arena *arena, const struct strlis
 /* Returns 0 or an error number. */
 static int expect(int fd, const char *text, millis until)
 {
-    char heard[LONGEST_ID];
+    char heard[MAX_ID];
     size_t wanted = strnlen(text, sizeof heard);
     for (size_t length = 0; length < wanted;) {
         if (poll(&(struct pollfd){fd, POLLIN, 0}, 1, (int)clock_later(until - clock_now(), 0)) <= 0)
@@ -65,8 +65,8 @@ bool lifelines_dial(struct lifelines *lifelines, const json_t *order, json_t *an
     millis timeout = clock_earlier(DIAL_TIMEOUT, lifelines->timeout / 2);
     struct strlist named = json_get_texts(arena, order, "addresses"), failures = {0};
     struct strlist addresses = numeric_addresses(arena, &named, timeout / 2);
-    int port = json_get_int(order, "port"), fds[MOST_TRIED], reasons[MOST_TRIED];
-    int count = addresses.count < MOST_TRIED ? addresses.count : MOST_TRIED;
+    int port = json_get_int(order, "port"), fds[MAX_TRIED], reasons[MAX_TRIED];
+    int count = addresses.count < MAX_TRIED ? addresses.count : MAX_TRIED;
     for (int i = 0; i < count; i++)
         reasons[i] = (fds[i] = socket_connect(addresses.items[i], port)) < 0 ? errno : 0;
     millis until = clock_now() + timeout;
@@ -84,7 +84,7 @@ bool lifelines_dial(struct lifelines *lifelines, const json_t *order, json_t *an
                     arena_printf(arena, "%s: %s", addresses.items[i], strerror(reasons[i])));
     }
     return lifelines->count > 0 ||
-           fail(error, STATUS_INTERNAL,
+           fail(error, ERROR_FAILED,
                 "it cannot reach port %d on node 0, %s (%.600s); give that host an "
                 "address=ADDRESS, or "
                 "open a firewall's ports and name them with --port-range",

@@ -23,14 +23,14 @@ enum {
     /* Room beyond what the job's nodes need. The oldest makes way for the next. */
     STRANGERS = 256,
     OTHER_FILES = 32,
-    LONGEST_PASSWORD = 64,
+    MAX_PASSWORD = 64,
     PROBES_IN_A_TIMEOUT = 4,
-    LONGEST_PROBE_INTERVAL = 3600,
+    MAX_PROBE_INTERVAL = 3600,
 };
 
 struct lifeline {
     bool is_proven;
-    char heard[LONGEST_PASSWORD];
+    char heard[MAX_PASSWORD];
     size_t length;
     millis since;
 };
@@ -48,7 +48,7 @@ static void make_room(struct lifelines *lifelines, int count)
 static void keep_alive(int fd, millis timeout)
 {
     int interval = (int)clock_earlier(clock_later(timeout / 1000 / PROBES_IN_A_TIMEOUT, 1),
-                                      LONGEST_PROBE_INTERVAL);
+                                      MAX_PROBE_INTERVAL);
     setsockopt(fd, SOL_SOCKET, SO_KEEPALIVE, &(int){1}, sizeof(int));
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &interval, sizeof interval);
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &interval, sizeof interval);
@@ -107,18 +107,18 @@ bool lifelines_listen(struct lifelines *lifelines, const json_t *order, json_t *
     struct port_range range = {0};
     int port = 0;
     if (*text &&
-        !range_parse(text, strchr(text, ':') ? ':' : '-', 1, LARGEST_PORT, &range.low, &range.high))
-        return refuse(error, "--port-range: expected LOW:HIGH, such as 40000:40100, not '%s'",
-                      text);
+        !range_parse(text, strchr(text, ':') ? ':' : '-', 1, MAX_PORT, &range.low, &range.high))
+        return fail_invalid(error, "--port-range: expected LOW:HIGH, such as 40000:40100, not '%s'",
+                            text);
     int most = (int)sysconf(_SC_OPEN_MAX) - OTHER_FILES;
     lifelines->others = json_get_int(order, "others");
     if (lifelines->others >= most)
-        return fail(error, STATUS_INTERNAL,
+        return fail(error, ERROR_FAILED,
                     "its limit of open files is too low to coordinate %d others; see 'ulimit -Hn'",
                     lifelines->others);
     int listener = port_listen(range, &port);
     if (listener < 0)
-        return fail(error, STATUS_INTERNAL, "it has no free port for the coordinator: %s",
+        return fail(error, ERROR_FAILED, "it has no free port for the coordinator: %s",
                     strerror(errno));
     lifelines->password = arena_strdup(lifelines->arena, json_get_text(order, "password"));
     struct strlist addresses = own_addresses(lifelines->arena);
@@ -163,7 +163,7 @@ static void hear_stranger(struct lifelines *lifelines, int index)
 {
     struct lifeline *line = &lifelines->lines[index];
     int fd = lifelines->watches[index].fd;
-    size_t wanted = strnlen(lifelines->password, LONGEST_PASSWORD);
+    size_t wanted = strnlen(lifelines->password, MAX_PASSWORD);
     ssize_t length = read(fd, line->heard + line->length, wanted - line->length);
     line->length += length > 0 ? (size_t)length : 0;
     if (length > 0 && line->length < wanted)

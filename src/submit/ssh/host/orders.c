@@ -2,7 +2,7 @@
 #include "submit/ssh/host/steward.h"
 
 #include "base/text.h"
-#include "submit/cargo.h"
+#include "submit/file_set.h"
 #include "submit/ssh/layout.h"
 
 #include <errno.h>
@@ -10,15 +10,14 @@
 #include <string.h>
 #include <unistd.h>
 
-static void put_first(struct env *env, const char *name, const char *release, const char *folder)
+static void put_first(struct env *env, const char *name, const char *release, const char *dir)
 {
     const char *rest = env_get_or(env, name, NULL);
-    env_set(
-        env, name,
-        arena_printf(env->arena, "%s/%s%s%s", release, folder, rest ? ":" : "", rest ? rest : ""));
+    env_set(env, name,
+            arena_printf(env->arena, "%s/%s%s%s", release, dir, rest ? ":" : "", rest ? rest : ""));
 }
 
-/* The package's folder has no library but liblongboat, so no other program is affected. */
+/* The package's directory has no library but liblongboat, so no other program is affected. */
 static struct env with_release(const struct berth *berth)
 {
     struct env env = env_from(berth->arena, environ);
@@ -59,7 +58,7 @@ static bool leave_session(struct steward *steward, struct error *error)
     int tether[2];
     pid_t pid = pipe2(tether, O_CLOEXEC) < 0 ? -1 : fork();
     if (pid < 0)
-        return fail(error, STATUS_INTERNAL, "cannot start a process: %s", strerror(errno));
+        return fail(error, ERROR_FAILED, "cannot start a process: %s", strerror(errno));
     close(tether[pid > 0]);
     if (pid > 0) {
         lifelines_close(&steward->lifelines, false);
@@ -76,7 +75,7 @@ static bool launch(struct steward *steward, const json_t *order, json_t *answer,
     struct berth *berth = &steward->berth;
     struct strlist words = node_line(berth, order);
     struct env env = with_release(berth);
-    if (berth->has_own_work) /* any other is entered by `longboat node`, from the home folder */
+    if (berth->has_own_work) /* any other is entered by `longboat node`, from the home directory */
         env_set(&env, "PWD", berth->work);
     lifelines_stop_listening(&steward->lifelines);
     steward->fewest_nodes = json_get_int(order, "fewest");
@@ -86,12 +85,12 @@ static bool launch(struct steward *steward, const json_t *order, json_t *answer,
         return false;
     if (!ward_start(&steward->ward, &words, &env, berth->has_own_work ? berth->work : NULL,
                     error)) {
-        record_end(&steward->record, (struct ending){ENDING_OWN, error->status});
+        record_end(&steward->record, (struct ending){ENDING_OWN, error_exit_status(error)});
         return false;
     }
     json_object_set_new(answer, "work", json_text(berth->work));
     json_object_set_new(answer, "warning",
-                        json_text(cargo_describe_newer(berth->arena, &berth->newer)));
+                        json_text(file_set_describe_newer(berth->arena, &berth->newer)));
     return steward->has_ward = steward->is_launcher = true;
 }
 
@@ -134,7 +133,7 @@ static bool answer_order(struct steward *steward, enum packet_kind kind, const j
     case PACKET_VISIT:
         return visit(steward, order, error);
     default:
-        return fail(error, STATUS_INTERNAL, "it was sent an order that it does not know");
+        return fail(error, ERROR_FAILED, "it was sent an order that it does not know");
     }
 }
 

@@ -16,10 +16,10 @@ enum {
     DAY = 24 * 60 * 60
 };
 
-/* The site's folder may be one that other programs use, with names like ours. */
-static bool holds(struct arena *arena, const char *folder, const char *name)
+/* The site's directory may be one that other programs use, with names like ours. */
+static bool holds(struct arena *arena, const char *dir, const char *name)
 {
-    return lstat(arena_printf(arena, "%s/%s", folder, name), &(struct stat){0}) == 0;
+    return lstat(arena_printf(arena, "%s/%s", dir, name), &(struct stat){0}) == 0;
 }
 
 /* NULL if it has none that this release can read. */
@@ -59,25 +59,25 @@ static bool is_as_copied(struct arena *arena, const char *work, const char *name
                modification_time(&status) == json_integer_value(json_object_get(copy, "modified"));
     if (text_ends(path, "/__pycache__"))
         return true;
-    struct strlist names = folder_list(arena, path);
+    struct strlist names = dir_list(arena, path);
     for (int i = 0; i < names.count; i++)
         if (!is_as_copied(arena, work, arena_printf(arena, "%s/%s", name, names.items[i]), copies))
             return false;
-    return names.count > 0; /* no empty folder is copied, and this one may be unreadable */
+    return names.count > 0; /* no empty directory is copied, and this one may be unreadable */
 }
 
-/* A folder that the job has written in stays whole, since a checkpoint that was sent and then
+/* A directory that the job has written in stays whole, since a checkpoint that was sent and then
  * updated needs its unchanged files too. */
 static void prune_work(struct arena *arena, const char *work, const json_t *copies)
 {
-    struct strlist names = folder_list(arena, work);
+    struct strlist names = dir_list(arena, work);
     for (int i = 0; i < names.count; i++)
         if (is_as_copied(arena, work, names.items[i], copies))
-            folder_remove(arena_printf(arena, "%s/%s", work, names.items[i]));
+            dir_remove(arena_printf(arena, "%s/%s", work, names.items[i]));
     rmdir(work);
 }
 
-/* By the id alone, since hosts may mount the site's folder in different places. */
+/* By the id alone, since hosts may mount the site's directory in different places. */
 static bool is_worked_in(struct arena *arena, const char *id, const struct strlist *directories)
 {
     const char *component = arena_printf(arena, "/%s/", id);
@@ -97,11 +97,11 @@ static void note_release(struct arena *arena, const char *node, struct strlist *
         strlist_add(arena, releases, arena_strdup(arena, slash + 1));
 }
 
-/* It stays while another node of its job, or a later job, works in its working folder. */
+/* It stays while another node of its job, or a later job, works in its working directory. */
 static void prune_node(const char *root, const char *name, const struct strlist *directories)
 {
     struct arena arena = {0};
-    const char *node = arena_printf(&arena, "%s/" NODES_FOLDER "/%s", root, name);
+    const char *node = arena_printf(&arena, "%s/" NODES_DIR "/%s", root, name);
     const char *id = arena_strndup(&arena, name, strcspn(name, "."));
     if (!is_worked_in(&arena, id, directories)) {
         json_t *inventory = load_inventory(&arena, node);
@@ -109,7 +109,7 @@ static void prune_node(const char *root, const char *name, const struct strlist 
             prune_work(&arena, arena_printf(&arena, "%s/%s", root, id),
                        json_object_get(inventory, "copies"));
         json_decref(inventory);
-        folder_remove(node);
+        dir_remove(node);
     }
     arena_free(&arena);
 }
@@ -117,12 +117,12 @@ static void prune_node(const char *root, const char *name, const struct strlist 
 /* `releases` gets those of the nodes that are wanted. False if there is no telling which. */
 static bool prune_nodes(struct arena *arena, const char *root, struct strlist *releases)
 {
-    const char *folder = arena_printf(arena, "%s/" NODES_FOLDER, root);
+    const char *dir = arena_printf(arena, "%s/" NODES_DIR, root);
     struct strlist names, directories = {0}, expired = {0};
-    if (!folder_read(&names, arena, folder))
+    if (!dir_read(&names, arena, dir))
         return false;
     for (int i = 0; i < names.count; i++) {
-        const char *node = arena_printf(arena, "%s/%s", folder, names.items[i]);
+        const char *node = arena_printf(arena, "%s/%s", dir, names.items[i]);
         json_t *inventory = load_inventory(arena, node);
         if (is_wanted(arena, node, inventory)) {
             note_release(arena, node, releases);
@@ -139,26 +139,26 @@ static bool prune_nodes(struct arena *arena, const char *root, struct strlist *r
 }
 
 /* Each loses its name first, so that no login takes half of one for a whole. */
-static void prune_releases(struct arena *arena, const char *folder, const struct strlist *used)
+static void prune_releases(struct arena *arena, const char *dir, const struct strlist *used)
 {
-    struct strlist names = folder_list(arena, folder);
+    struct strlist names = dir_list(arena, dir);
     for (int i = 0; i < names.count; i++) {
-        const char *release = arena_printf(arena, "%s/%s", folder, names.items[i]);
+        const char *release = arena_printf(arena, "%s/%s", dir, names.items[i]);
         const char *aside = arena_printf(arena, "%s.old", release);
         if (strlist_find(used, names.items[i]) < 0 &&
             !has_changed_within(release, ENDED_JOB_KEPT_FOR) &&
             holds(arena, release, RELEASE_PROGRAM) && rename(release, aside) == 0)
-            folder_remove(aside);
+            dir_remove(aside);
     }
 }
 
-/* Once a day, or each of the hosts that share a folder would look at the nodes of all. */
+/* Once a day, or each of the hosts that share a directory would look at the nodes of all. */
 void prune_site(struct arena *arena, const char *root)
 {
-    const char *stamp = arena_printf(arena, "%s/" NODES_FOLDER "/.pruned", root);
+    const char *stamp = arena_printf(arena, "%s/" NODES_DIR "/.pruned", root);
     if (has_changed_within(stamp, DAY) || !file_write(stamp, "\n", true, 0600))
         return;
     struct strlist used = {0};
     if (prune_nodes(arena, root, &used))
-        prune_releases(arena, arena_printf(arena, "%s/" RELEASES_FOLDER, root), &used);
+        prune_releases(arena, arena_printf(arena, "%s/" RELEASES_DIR, root), &used);
 }

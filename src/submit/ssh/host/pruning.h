@@ -1,4 +1,4 @@
-/* Removing what old jobs have left in a site's folder, except for what they wrote themselves. */
+/* Removing what old jobs have left in a site's directory, except for what they wrote themselves. */
 #pragma once
 
 #include "base/alloc.h"

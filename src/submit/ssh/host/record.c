@@ -15,7 +15,7 @@
 #define OLD_CONSOLE NODE_CONSOLE ".old"
 
 enum {
-    LONGEST_CONSOLE = 8 << 20
+    MAX_CONSOLE = 8 << 20
 };
 
 bool record_open(struct record *record, const struct berth *berth, struct error *error)
@@ -25,7 +25,7 @@ bool record_open(struct record *record, const struct berth *berth, struct error 
         file_write(berth_path(berth, "pid"), arena_printf(berth->arena, "%d", (int)getpid()), true,
                    0600))
         return true;
-    return fail(error, STATUS_INTERNAL,
+    return fail(error, ERROR_FAILED,
                 "cannot write and lock files in %s: %s; ssh.folder can name another place",
                 berth->own, strerror(errno));
 }
@@ -33,7 +33,7 @@ bool record_open(struct record *record, const struct berth *berth, struct error 
 void record_console(struct record *record, const char *bytes, size_t length)
 {
     const struct berth *berth = record->berth;
-    if (record->console_size > LONGEST_CONSOLE) {
+    if (record->console_size > MAX_CONSOLE) {
         close(record->console);
         rename(berth_path(berth, NODE_CONSOLE), berth_path(berth, OLD_CONSOLE));
         *record =

@@ -1,5 +1,5 @@
-/* What a node keeps in its folder for later logins: a lock that its steward holds while it lives,
- * the steward's pid, the launcher's console, and how it ended. */
+/* What a node keeps in its directory for later logins: a lock that its steward holds while it
+ * lives, the steward's pid, the launcher's console, and how it ended. */
 #pragma once
 
 #include "submit/ssh/ending.h"

@@ -16,10 +16,10 @@ enum {
     /* A killed launcher's second process holds the streams until the workers are gone. So may a
      * daemon that `setup` has started, for ever. */
     DRAINING_TIME = 3000,
-    LONGEST_WAIT = 60000,
+    MAX_WAIT = 60000,
 };
 
-enum watch {
+enum io_watcher {
     WATCH_INPUT,
     WATCH_OUTPUT,
     WATCH_SIGNALS,
@@ -174,7 +174,7 @@ static int time_to_wait(const struct steward *steward)
     millis until = clock_earlier(steward->stranded_at, steward->drained_at);
     if (steward->is_linked)
         until = clock_earlier(until, steward->wire.beat_at);
-    return (int)clock_earlier(clock_later(until - clock_now(), 0), LONGEST_WAIT);
+    return (int)clock_earlier(clock_later(until - clock_now(), 0), MAX_WAIT);
 }
 
 static void step(struct steward *steward)

@@ -1,6 +1,6 @@
 #include "submit/ssh/host/ward.h"
 
-#include "base/say.h"
+#include "base/log.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -10,30 +10,30 @@
 #include <unistd.h>
 
 static void become(const struct ward *ward, const struct strlist *words, const struct env *env,
-                   const char *folder)
+                   const char *dir)
 {
     setsid();
     setrlimit(RLIMIT_NOFILE, &ward->open_files);
     sigprocmask(SIG_SETMASK, &ward->mask, NULL);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    if (!folder || chdir(folder) == 0)
+    if (!dir || chdir(dir) == 0)
         execve(words->items[0], (char *const *)words->items, (char *const *)env->entries.items);
-    say(SAY_ERROR, "cannot run %s: %s", words->items[0], strerror(errno));
+    log_error("cannot run %s: %s", words->items[0], strerror(errno));
 }
 
 bool ward_start(struct ward *ward, const struct strlist *words, const struct env *env,
-                const char *folder, struct error *error)
+                const char *dir, struct error *error)
 {
     int output[2], errors[2];
     pid_t steward = getpid();
     pid_t pid = pipe2(output, O_CLOEXEC) < 0 || pipe2(errors, O_CLOEXEC) < 0 ? -1 : fork();
     if (pid < 0)
-        return fail(error, STATUS_INTERNAL, "cannot start a process: %s", strerror(errno));
+        return fail(error, ERROR_FAILED, "cannot start a process: %s", strerror(errno));
     if (pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         if (getppid() == steward && dup2(output[1], STDOUT_FILENO) >= 0 &&
             dup2(errors[1], STDERR_FILENO) >= 0)
-            become(ward, words, env, folder);
+            become(ward, words, env, dir);
         _exit(STATUS_INTERNAL);
     }
     close(output[1]);

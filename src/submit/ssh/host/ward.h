@@ -22,9 +22,9 @@ struct ward {
     struct rlimit open_files;
 };
 
-/* `folder` may be NULL. */
+/* `dir` may be NULL. */
 bool ward_start(struct ward *ward, const struct strlist *words, const struct env *env,
-                const char *folder, struct error *error);
+                const char *dir, struct error *error);
 void ward_signal(const struct ward *ward, int number);
 /* True if it has just ended. What it left in its process group is killed. */
 bool ward_reap(struct ward *ward);

@@ -1,0 +1,18 @@
+/* A launcher's control socket: a Unix socket in its temporary directory, whose path may be of any
+ * length. Both ends are non-blocking. Each function returns a socket, or -1 with errno set. */
+#pragma once
+
+/* A launcher that has gone over to another job has a file of this name beside its socket, followed
+ * by the earlier job's id in 16 hex digits. */
+#define LEFT_JOB_PREFIX "left-job-"
+
+#include <sys/types.h>
+
+int unix_socket_listen(const char *dir);
+/* Passes over callers of other users. */
+int unix_socket_accept(int listener);
+/* Fails with EACCES if another user's launcher listens there, unless this is root. */
+int unix_socket_connect(const char *dir);
+
+/* The user at the other end of any Unix socket. */
+uid_t unix_socket_peer_uid(int fd);

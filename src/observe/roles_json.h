@@ -1,0 +1,10 @@
+/* Roles as an event or a node's answer tells them, which is not trusted. */
+#pragma once
+
+#include "job/roles.h"
+
+/* From the member "roles" of `holder`. A count that makes no sense is 0. */
+struct role_counts told_roles(const json_t *holder);
+
+/* A rank that the counts do not cover is a trainer. `roles` may be NULL. */
+struct role_rank told_part(const struct role_counts *roles, int rank);

@@ -1,0 +1,217 @@
+#include "supervise/job_events.h"
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/signals.h"
+#include "base/text.h"
+#include "observe/failure_report.h"
+#include "supervise/failure/error_file.h"
+#include "supervise/stopping.h"
+
+#include <signal.h>
+#include <unistd.h>
+
+void narrate_job_start(const struct supervisor_state *context)
+{
+    const struct job_spec *spec = context->spec;
+    bool unplaced = spec->rdzv.has_assigned_ranks;
+    struct generation known;
+    generation_lay_out(&known, spec);
+    events_add(context->events, "job_started",
+               json_pack("{ss ss ss so so si so si si si si so so so sb si so}", "longboat",
+                         LONGBOAT_VERSION, "name", spec->name, "dialect", spec->dialect->name,
+                         "job_id", json_text(spec->job_id), "host", json_text(spec->host), "pid",
+                         (int)context->launcher, "script", json_text(spec->command.script), "nodes",
+                         unplaced ? spec->rdzv.max_nodes : known.nodes, "node_rank",
+                         unplaced ? spec->rdzv.rank : known.node_rank, "workers", spec->workers,
+                         "max_restarts", spec->restarts.max_restarts, "log_dir",
+                         json_text(context->dirs->logs), "roles", roles_describe(&known.roles),
+                         "control", json_text(spec->temp_dir), "standby", context->standbys != NULL,
+                         "min_nodes", unplaced ? spec->rdzv.min_nodes : known.nodes, "submission",
+                         json_text(spec->submission)));
+    generation_close(&known);
+}
+
+void narrate_generation(const struct supervisor_state *context, const struct generation *generation)
+{
+    if (context->spec->rdzv.way != RDZV_NONE)
+        log_info("generation %d starts: this is node %d of %d, at %s", generation->number,
+                 generation->node_rank, generation->nodes, generation->address);
+}
+
+void narrate_attempt_start(struct attempt *attempt)
+{
+    const struct generation *generation = attempt->generation;
+    struct worker_logs *logs = arena_alloc(&attempt->arena, (size_t)attempt->started, sizeof *logs);
+    json_t *pids = json_array();
+    json_t *ranks = json_array();
+    json_t *paths = json_array();
+    for (int i = 0; i < attempt->started; i++) {
+        json_t *pair = json_array();
+        for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
+            const struct stream *stream = attempt->workers[i].streams[channel];
+            logs[i].of[channel] = stream ? stream->log : NULL;
+            json_array_append_new(pair, json_text(logfile_path(logs[i].of[channel])));
+        }
+        json_array_append_new(paths, pair);
+        json_array_append_new(pids, json_integer(attempt->workers[i].pid));
+        json_array_append_new(ranks, json_integer(generation->ranks[i]));
+    }
+    json_t *fields = json_pack("{si so si si so si si si so so so}", "attempt", generation->number,
+                               "store_host", json_text(generation->store_host), "store_port",
+                               generation->store_port, "first_rank", generation->ranks[0], "pids",
+                               pids, "restarts", generation->restarts, "nodes", generation->nodes,
+                               "node_rank", generation->node_rank, "roles",
+                               roles_describe(&generation->roles), "ranks", ranks, "logs", paths);
+    events_add_with_offsets(attempt->context->events, "attempt_started", fields, logs,
+                            attempt->started);
+}
+
+static json_t *wall_time_of(millis at)
+{
+    return at ? json_real(clock_wall() - clock_seconds(clock_now() - at)) : json_null();
+}
+
+void narrate_attempt_end(const struct attempt *attempt, const struct signs_of_life *signs)
+{
+    events_add(attempt->context->events, "attempt_ended",
+               json_pack("{si so so so so so}", "attempt", attempt->generation->number,
+                         "first_output", wall_time_of(signs->output.first), "last_output",
+                         wall_time_of(signs->output.last), "first_heartbeat",
+                         wall_time_of(signs->heartbeats.first), "last_heartbeat",
+                         wall_time_of(signs->heartbeats.last), "step",
+                         signs->heartbeats.last ? json_integer(signs->latest.step) : json_null()));
+}
+
+void narrate_notice(const struct supervisor_state *context, const struct message *notice)
+{
+    if (notice->value)
+        narrate_change(context, notice->text);
+    else if (!text_is_blank(notice->text))
+        log_info("%s", notice->text);
+}
+
+void narrate_stop(const struct supervisor_state *context, const struct message *stop)
+{
+    if (stop->stop_cause == STOP_ON_REQUEST)
+        events_add(context->events, "restart_requested", json_object());
+    narrate_change(context, stop->text);
+}
+
+void narrate_setting_aside(const struct supervisor_state *context, const char *why)
+{
+    events_add(context->events, "node_set_aside", json_pack("{so}", "why", json_text(why)));
+    if (context->spec->rdzv.way != RDZV_NONE)
+        log_warning("this node is set aside, and runs no more workers in this job: %s", why);
+}
+
+void narrate_change(const struct supervisor_state *context, const char *text)
+{
+    if (text_is_blank(text))
+        return;
+    events_add(context->events, "membership_changed", json_pack("{so}", "what", json_text(text)));
+    log_warning("%s", text);
+}
+
+void narrate_signal_received(const struct supervisor_state *context,
+                             const struct lifecycle *lifecycle, int signal, bool is_first)
+{
+    events_add(context->events, "signal_received", json_pack("{si}", "signal", signal));
+    if (is_first && !lifecycle_has_signalled(lifecycle))
+        log_info("received %s; the workers have %g s to exit%s", signal_name(signal),
+                 clock_seconds(lifecycle->rules->shutdown_timeout),
+                 signal == SIGINT ? " (Ctrl-C again kills them now)" : "");
+}
+
+void narrate_signal_sent(const struct attempt *attempt, int signal)
+{
+    events_add(attempt->context->events, "workers_signalled",
+               json_pack("{si si}", "attempt", attempt->generation->number, "signal", signal));
+}
+
+void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle, millis lease_kills_at,
+                  bool may_be_stuck)
+{
+    const char *survivors = stopping_describe_survivors(attempt);
+    bool cut_short = lifecycle->phase == PHASE_STOPPING && lease_kills_at < lifecycle->deadline;
+    double left = clock_seconds(
+        clock_later((cut_short ? lease_kills_at : lifecycle->deadline) - clock_now(), 0));
+    if (lifecycle->phase == PHASE_SEEKING_CAUSE)
+        log_info("a rank has lost its peers; waiting %.0f s more for %s to show why", left,
+                 survivors);
+    else if (lifecycle->phase == PHASE_WINDING_DOWN)
+        log_info(
+            "the trainers have finished; waiting %.0f s more for %s to exit (--server-timeout)",
+            left, survivors);
+    else if (lifecycle->phase == PHASE_STOPPING && lifecycle->saving_at != NEVER && !cut_short)
+        log_info("waiting for %s, for as long as the save of the tables makes progress", survivors);
+    else if (lifecycle->phase == PHASE_STOPPING)
+        log_info("waiting for %s to exit after %s; SIGKILL follows in %.0f s (--%s-timeout)%s",
+                 survivors, signal_name(lifecycle->passed_signal), left,
+                 cut_short ? "node" : "shutdown",
+                 may_be_stuck ? ", or sooner for a worker that is stuck" : "");
+    else
+        log_warning("waiting %.0f s more for %s to die of SIGKILL (--kill-timeout)", left,
+                    survivors);
+}
+
+void narrate_kill(struct attempt *attempt)
+{
+    if (attempt->killing)
+        return;
+    attempt->killing = true;
+    log_warning("killing %s", stopping_describe_survivors(attempt));
+    narrate_signal_sent(attempt, SIGKILL);
+}
+
+void narrate_decision(const struct supervisor_state *context, const struct message *message,
+                      const struct witness *witness)
+{
+    const char *text = message->decision.findings;
+    json_t *findings = text ? json_loads(text, 0, NULL) : NULL;
+    if (!findings)
+        return;
+    struct arena arena = {0};
+    const char *report = failure_report(&arena, findings);
+    const char *destination =
+        env_get_or(&context->spec->inherited, "TORCHELASTIC_ERROR_FILE", NULL);
+    if (destination && message->kind == MESSAGE_END)
+        error_file_pass_on(context->writes,
+                           json_get_int(findings, "witness") == witness->rank ? witness->error_file
+                                                                              : NULL,
+                           destination, json_get_int(findings, "status"), report);
+    events_add(context->events, "attempt_failed", findings);
+    display_announce(context->display, report);
+    arena_free(&arena);
+}
+
+static void tell_of_signal(const struct message *end, int own_signal, bool meets_others)
+{
+    const char *name = signal_name(end->decision.status - STATUS_SIGNAL_BASE);
+    if (!own_signal && end->decision.status == STATUS_SIGNAL_BASE + SIGKILL)
+        log_warning("the launcher was killed, and %s with it",
+                    meets_others ? "its workers" : "the job");
+    else if (!meets_others)
+        log_warning("job stopped by %s", name);
+    else if (text_is_blank(end->text))
+        log_warning("this node left the job on %s", name);
+    else
+        log_warning("job stopped by %s: %s", name, end->text);
+}
+
+void narrate_job_end(const struct supervisor_state *context, const struct message *end,
+                     const struct error *error, int own_signal)
+{
+    enum outcome outcome = end->decision.outcome;
+    const char *text = outcome == OUTCOME_SIGNALLED || text_is_blank(end->text) ? NULL : end->text;
+    text = error->kind ? error->message : text;
+    /* After a failure, the report is the last thing on the console. */
+    context->events->shown &= outcome != OUTCOME_FAILED && outcome != OUTCOME_FATAL_STATUS;
+    events_add(context->events, "job_ended",
+               json_pack("{si ss so}", "status", end->decision.status, "outcome",
+                         outcome_name(outcome), "error", json_text(text)));
+    if (text)
+        log_error("%s", text);
+    else if (outcome == OUTCOME_SIGNALLED)
+        tell_of_signal(end, own_signal, context->spec->rdzv.way != RDZV_NONE);
+}
