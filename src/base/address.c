@@ -10,26 +10,26 @@
 #include <unistd.h>
 
 enum {
-    MAX_HOST = 253,
+    MAX_HOST_LENGTH = 253,
     LOOKUP_TIMEOUT = 2000,
 };
 
-static bool made_of(const char *text, const char *punctuation)
+static bool has_only_host_characters(const char *text, const char *punctuation)
 {
     for (const char *at = text; *at; at++)
         if (!isalnum((unsigned char)*at) && !strchr(punctuation, *at))
             return false;
-    return *text && strlen(text) <= MAX_HOST;
+    return *text && strlen(text) <= MAX_HOST_LENGTH;
 }
 
 bool host_is_valid(const char *text)
 {
-    return made_of(text, "._-");
+    return has_only_host_characters(text, "._-");
 }
 
 bool host_is_valid_or_ipv6(const char *text)
 {
-    return made_of(text, "._-:%") && (!strchr(text, ':') || ip_is_numeric(text));
+    return has_only_host_characters(text, "._-:%") && (!strchr(text, ':') || ip_is_numeric(text));
 }
 
 bool endpoint_parse(struct arena *arena, const char *text, struct endpoint *endpoint)
@@ -47,7 +47,7 @@ bool endpoint_parse(struct arena *arena, const char *text, struct endpoint *endp
         host++;
     }
     endpoint->host = host;
-    return made_of(host, "._-:%");
+    return has_only_host_characters(host, "._-:%");
 }
 
 const char *host_name(struct arena *arena)

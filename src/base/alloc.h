@@ -1,4 +1,4 @@
-/* Allocation that cannot fail, and arenas for data that is freed all at once. */
+/* Allocation that cannot fail, and arenas (bump allocators) for data that is freed all at once. */
 #pragma once
 
 #include <stdarg.h>
@@ -7,7 +7,7 @@
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
-/* These end the process when memory runs out. The other launcher process then ends the job. */
+/* These end the process when memory runs out. The guardian then kills the job's processes. */
 void *xcalloc(size_t count, size_t size) __attribute__((returns_nonnull));
 void *xrealloc(void *memory, size_t size) __attribute__((returns_nonnull));
 

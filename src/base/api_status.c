@@ -7,11 +7,19 @@ lb_status api_status(bool ok, const struct error *error)
     if (ok)
         return LB_OK;
     last_error = *error;
-    return error->kind == ERROR_INVALID       ? LB_INVALID
-           : error->kind == ERROR_TIMED_OUT   ? LB_TIMED_OUT
-           : error->kind == ERROR_TABLE_FULL  ? LB_FULL
-           : error->kind == ERROR_INTERRUPTED ? LB_INTERRUPTED
-                                              : LB_FAILED;
+    switch (error->kind) {
+    case ERROR_INVALID:
+        return LB_INVALID;
+    case ERROR_TIMED_OUT:
+    case ERROR_UNAVAILABLE: /* which reaches the caller only once the retries have run out */
+        return LB_TIMED_OUT;
+    case ERROR_TABLE_FULL:
+        return LB_FULL;
+    case ERROR_INTERRUPTED:
+        return LB_INTERRUPTED;
+    default:
+        return LB_FAILED;
+    }
 }
 
 const char *api_last_error(void)

@@ -83,8 +83,10 @@ static int compare_names(const void *left, const void *right)
 {
     const unsigned char *a = *(const unsigned char *const *)left;
     const unsigned char *b = *(const unsigned char *const *)right;
-    while (*a == *b && *a != '=')
-        a++, b++;
+    while (*a == *b && *a != '=') {
+        a++;
+        b++;
+    }
     return (*a == '=' ? 0 : *a) - (*b == '=' ? 0 : *b);
 }
 

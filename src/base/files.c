@@ -16,6 +16,14 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+int close_and_fail(int fd)
+{
+    int reason = errno;
+    close(fd);
+    errno = reason;
+    return -1;
+}
+
 size_t write_all(int fd, const void *data, size_t length)
 {
     size_t done = 0;
@@ -47,21 +55,26 @@ int file_open_log(const char *path, bool truncate, mode_t mode)
     return open(path, truncate ? flags | O_TRUNC : flags, mode);
 }
 
+/* ext4 flushes a file that was truncated to nothing as soon as it is closed, which takes longer
+ * than starting a worker. So the old text is overwritten first, and only what is left is cut. */
+static bool overwrite(int fd, const char *text, size_t length)
+{
+    if (fcntl(fd, F_SETFL, 0) != 0 || write_all(fd, text, length) < length)
+        return false;
+    return ftruncate(fd, (off_t)length) == 0;
+}
+
 bool file_write(const char *path, const char *text, bool truncate, mode_t mode)
 {
     int fd = file_open_log(path, false, mode);
     if (fd < 0)
         return false;
     size_t length = strlen(text);
-    /* ext4 flushes a file that was cut to nothing as soon as it is closed, which takes longer than
-     * starting a worker. So the old text is overwritten first, and only what is left is cut. */
-    bool written = !truncate || fcntl(fd, F_SETFL, 0) == 0;
-    written = written && write_all(fd, text, length) == length;
-    written = written && (!truncate || ftruncate(fd, (off_t)length) == 0);
+    bool ok = truncate ? overwrite(fd, text, length) : write_all(fd, text, length) == length;
     int reason = errno;
     close(fd);
     errno = reason;
-    return written;
+    return ok;
 }
 
 bool file_replacement_open(struct file_replacement *file, const char *path, mode_t mode)
@@ -143,17 +156,17 @@ char *file_read(struct arena *arena, const char *path, size_t limit)
 long long proc_file_number(const char *path, const char *name)
 {
     struct arena arena = {0};
-    long long figure = -1;
+    long long number = -1;
     const char *line = file_read(&arena, path, (size_t)64 << 10);
     while (line && strncmp(line, name, strlen(name)) != 0)
         line = strchr(line, '\n') ? strchr(line, '\n') + 1 : NULL;
     if (line) {
         char *end;
-        figure = strtoll(line + strlen(name), &end, 10);
-        figure = end == line + strlen(name) ? -1 : figure;
+        number = strtoll(line + strlen(name), &end, 10);
+        number = end == line + strlen(name) ? -1 : number;
     }
     arena_free(&arena);
-    return figure;
+    return number;
 }
 
 void file_replace_with_null(int fd)
@@ -249,9 +262,9 @@ struct strlist dir_list(struct arena *arena, const char *path)
     return names;
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk)
 {
-    (void)status, (void)kind, (void)place;
+    (void)status, (void)kind, (void)walk;
     remove(path);
     return 0;
 }
@@ -294,5 +307,7 @@ const char *path_absolute(struct arena *arena, const char *path)
         leave_leading_parents(&clean, &path);
     }
     add_components(&clean, path);
-    return clean.length ? buffer_finish(&clean, arena) : (buffer_free(&clean), "/");
+    if (clean.length == 0)
+        buffer_add(&clean, "/");
+    return buffer_finish(&clean, arena);
 }

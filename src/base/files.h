@@ -8,6 +8,9 @@
 #include <sys/resource.h>
 #include <sys/types.h>
 
+/* Closes `fd` on an error path: errno stays as it was. Returns -1. */
+int close_and_fail(int fd);
+
 /* Returns how much was written, which is less than `length` after an error. */
 size_t write_all(int fd, const void *data, size_t length);
 /* All that is left to read of `from`. */

@@ -1,6 +1,6 @@
 /* The file through which a worker's heartbeats reach its launcher. The worker maps it, and the
  * launcher reads it at any moment. There is no lock, which a killed process could leave taken: a
- * beat that was caught half written fails its check, and is passed over. */
+ * heartbeat that is read while half written fails its checksum, and is ignored. */
 #pragma once
 
 #include <stdint.h>
@@ -27,7 +27,7 @@ struct heartbeat_ring {
 };
 
 struct heartbeat_file {
-    uint32_t name, version;
+    uint32_t magic, version;
     int64_t first_at;
 
     /* The writers' running state. */

@@ -10,12 +10,12 @@
 #define SECOND (1000 * MILLISECOND)
 #define RATE_WINDOW (5 * SECOND)
 
-struct sound_beats {
+struct valid_heartbeats {
     struct heartbeat beats[HEARTBEATS_KEPT];
     int count;
 };
 
-static bool is_sound(const struct heartbeat *beat, int64_t now)
+static bool is_valid(const struct heartbeat *beat, int64_t now)
 {
     return beat->check == heartbeat_checksum(beat) && beat->number >= 1 &&
            beat->number <= INT64_MAX && beat->at >= 0 && beat->at <= now;
@@ -30,24 +30,25 @@ static int compare_times(const void *a, const void *b)
     return (first->number > second->number) - (first->number < second->number);
 }
 
-static struct sound_beats oldest_first(const struct heartbeat_ring *ring, int64_t now)
+static struct valid_heartbeats oldest_first(const struct heartbeat_ring *ring, int64_t now)
 {
-    struct sound_beats sound = {0};
+    struct valid_heartbeats valid = {0};
     for (int i = 0; i < HEARTBEATS_KEPT; i++)
-        if (is_sound(&ring->beats[i], now))
-            sound.beats[sound.count++] = ring->beats[i];
-    qsort(sound.beats, (size_t)sound.count, sizeof *sound.beats, compare_times);
-    return sound;
+        if (is_valid(&ring->beats[i], now))
+            valid.beats[valid.count++] = ring->beats[i];
+    qsort(valid.beats, (size_t)valid.count, sizeof *valid.beats, compare_times);
+    return valid;
 }
 
 static const struct heartbeat *later_of(const struct heartbeat *beat,
-                                        const struct sound_beats *others)
+                                        const struct valid_heartbeats *others)
 {
     const struct heartbeat *other = others->count ? &others->beats[others->count - 1] : NULL;
     return !beat || (other && compare_times(other, beat) > 0) ? other : beat;
 }
 
-static double find_rate(const struct sound_beats *marks, const struct heartbeat *last, int64_t now)
+static double find_rate(const struct valid_heartbeats *marks, const struct heartbeat *last,
+                        int64_t now)
 {
     const struct heartbeat *from = &marks->beats[0];
     for (int i = 1; i < marks->count && last->at - marks->beats[i].at >= RATE_WINDOW; i++)
@@ -57,21 +58,23 @@ static double find_rate(const struct sound_beats *marks, const struct heartbeat 
         return 0;
     double span = (double)(last->at - from->at);
     double rate = (double)(last->steps_made - from->steps_made) * SECOND / span;
-    /* The window slides on over a silence, but not over the usual wait for the next beat. */
+    /* Once the next heartbeat is overdue by twice the usual interval, the rate decays to 0. */
     double overdue = (double)(now - last->at) - 2 * span / (double)(last->number - from->number);
     double window = span > RATE_WINDOW ? span : RATE_WINDOW;
-    return overdue <= 0 ? rate : overdue < window ? rate * (1 - overdue / window) : 0;
+    if (overdue <= 0)
+        return rate;
+    return overdue < window ? rate * (1 - overdue / window) : 0;
 }
 
 bool heartbeats_interpret(const struct heartbeat_file *file, int64_t now,
                           struct heartbeat_summary *beats)
 {
     *beats = (struct heartbeat_summary){0};
-    if (file->name != HEARTBEAT_FILE_MAGIC || file->version != HEARTBEAT_FILE_VERSION)
+    if (file->magic != HEARTBEAT_FILE_MAGIC || file->version != HEARTBEAT_FILE_VERSION)
         return false;
-    struct sound_beats arrivals = oldest_first(&file->arrivals, now);
-    struct sound_beats marks = oldest_first(&file->marks, now);
-    const struct heartbeat *last = is_sound(&file->latest, now) ? &file->latest : NULL;
+    struct valid_heartbeats arrivals = oldest_first(&file->arrivals, now);
+    struct valid_heartbeats marks = oldest_first(&file->marks, now);
+    const struct heartbeat *last = is_valid(&file->latest, now) ? &file->latest : NULL;
     last = later_of(later_of(last, &arrivals), &marks);
     if (!last)
         return false;
@@ -85,15 +88,16 @@ bool heartbeats_interpret(const struct heartbeat_file *file, int64_t now,
                                         .steps_made = last->steps_made,
                                         .arrival_count = arrivals.count};
     for (int i = 0; i < arrivals.count; i++)
-        beats->arrivals[i] =
-            (struct arrival){arrivals.beats[i].step, arrivals.beats[i].at / MILLISECOND};
+        beats->arrivals[i] = (struct arrival){.step = arrivals.beats[i].step,
+                                              .at = arrivals.beats[i].at / MILLISECOND};
     return true;
 }
 
 static void warn_once_of_version(const struct heartbeat_file *file)
 {
     static bool has_warned;
-    if (has_warned || file->name != HEARTBEAT_FILE_MAGIC || file->version <= HEARTBEAT_FILE_VERSION)
+    if (has_warned || file->magic != HEARTBEAT_FILE_MAGIC ||
+        file->version <= HEARTBEAT_FILE_VERSION)
         return;
     has_warned = true;
     log_warning(
@@ -112,8 +116,9 @@ bool heartbeats_read(const char *path, struct heartbeat_summary *beats)
     ssize_t length = pread(fd, &file, sizeof file, 0);
     close(fd);
     warn_once_of_version(&file);
-    return length == sizeof file &&
-           heartbeats_interpret(&file, (clock_now() + 1) * MILLISECOND, beats);
+    if (length != sizeof file)
+        return false;
+    return heartbeats_interpret(&file, (clock_now() + 1) * MILLISECOND, beats);
 }
 
 json_t *heartbeats_to_json_at(const struct heartbeat_summary *beats, millis now)

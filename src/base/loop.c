@@ -45,7 +45,7 @@ void timer_set(struct timer *timer, millis at)
     }
     uv_update_time(timer->handle.loop);
     millis delay = at - clock_now();
-    /* Never at once, or a timer that sets itself would keep signals and sockets from their turn. */
+    /* Never 0, or a timer that sets itself again would starve signals and sockets. */
     uv_timer_start(&timer->handle, on_timer, delay > 1 ? (uint64_t)delay : 1, 0);
 }
 
@@ -58,33 +58,33 @@ void timer_free(struct timer *timer)
 static void on_poll(uv_poll_t *handle, int status, int events)
 {
     (void)events;
-    struct io_watcher *watch = handle->data;
+    struct io_watcher *watcher = handle->data;
     /* libuv stops watching after an error, though more may be left to read before it. */
     if (status < 0)
-        uv_poll_start(handle, watch->events, on_poll);
-    watch->callback(watch->context);
+        uv_poll_start(handle, watcher->events, on_poll);
+    watcher->callback(watcher->context);
 }
 
 struct io_watcher *io_watcher_new(uv_loop_t *loop, int fd, int events, loop_callback *callback,
                                   void *context)
 {
-    struct io_watcher *watch = xcalloc(1, sizeof *watch);
-    *watch = (struct io_watcher){.callback = callback, .context = context};
-    uv_poll_init(loop, &watch->handle, fd);
-    watch->handle.data = watch;
-    io_watcher_set_events(watch, events);
-    return watch;
+    struct io_watcher *watcher = xcalloc(1, sizeof *watcher);
+    *watcher = (struct io_watcher){.callback = callback, .context = context};
+    uv_poll_init(loop, &watcher->handle, fd);
+    watcher->handle.data = watcher;
+    io_watcher_set_events(watcher, events);
+    return watcher;
 }
 
-void io_watcher_set_events(struct io_watcher *watch, int events)
+void io_watcher_set_events(struct io_watcher *watcher, int events)
 {
-    if (events != watch->events)
-        uv_poll_start(&watch->handle, events, on_poll);
-    watch->events = events;
+    if (events != watcher->events)
+        uv_poll_start(&watcher->handle, events, on_poll);
+    watcher->events = events;
 }
 
-void io_watcher_free(struct io_watcher *watch)
+void io_watcher_free(struct io_watcher *watcher)
 {
-    if (watch)
-        uv_close((uv_handle_t *)&watch->handle, free_owner);
+    if (watcher)
+        uv_close((uv_handle_t *)&watcher->handle, free_owner);
 }

@@ -1,4 +1,5 @@
-/* Timers and descriptor watches on libuv whose owner may be freed at once, even in a callback. */
+/* Timers and I/O watchers on libuv's event loop. Unlike libuv's handles they can be freed at any
+ * time, even in their own callback. */
 #pragma once
 
 #include "base/clock.h"
@@ -21,6 +22,6 @@ struct io_watcher;
  * Makes `fd` non-blocking. */
 struct io_watcher *io_watcher_new(uv_loop_t *loop, int fd, int events, loop_callback *callback,
                                   void *context);
-void io_watcher_set_events(struct io_watcher *watch, int events);
+void io_watcher_set_events(struct io_watcher *watcher, int events);
 /* Leaves the descriptor open. Close that only afterwards. */
-void io_watcher_free(struct io_watcher *watch);
+void io_watcher_free(struct io_watcher *watcher);

@@ -64,17 +64,17 @@ static millis read_unit(const char **text)
 bool duration_parse(const char *text, millis *duration)
 {
     double total = 0;
-    millis larger = NEVER;
+    millis previous_unit = NEVER;
     do {
         char *end;
         double amount = strtod(text, &end);
         if (end == text || !(amount >= 0))
             return false;
         text = end;
-        millis unit = larger == NEVER && text_is_blank(text) ? 1000 : read_unit(&text);
-        if (unit == 0 || unit >= larger)
+        millis unit = previous_unit == NEVER && text_is_blank(text) ? 1000 : read_unit(&text);
+        if (unit == 0 || unit >= previous_unit)
             return false;
-        larger = unit;
+        previous_unit = unit;
         total += amount * (double)unit;
     } while (!text_is_blank(text));
     if (total > MAX_WAIT_SECONDS * 1000)
@@ -110,7 +110,9 @@ bool option_value_set(struct arena *arena, struct option_value *value, const cha
     case OPTION_INTEGER:
         return convert_integer(arena, value, error);
     case OPTION_SECONDS:
-        return duration_parse(text, &value->number) || option_fail(value, error, DURATION_FORMS);
+        if (!duration_parse(text, &value->number))
+            return option_fail(value, error, DURATION_FORMS);
+        break;
     case OPTION_CHOICE:
         return convert_choice(arena, value, error);
     case OPTION_TEXT:

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <strings.h>
 
-enum match {
+enum name_match {
     MATCH_NONE,
     MATCH_PREFIX,
     MATCH_EXACT,
@@ -19,9 +19,9 @@ static bool same_letter(char a, char b)
     return a == b || (a == '-' && b == '_') || (a == '_' && b == '-');
 }
 
-static enum match match_names(const struct option_def *def, const char *typed)
+static enum name_match match_names(const struct option_def *def, const char *typed)
 {
-    enum match best = MATCH_NONE;
+    enum name_match best = MATCH_NONE;
     for (const char *name = def->names; *name;) {
         size_t length = strcspn(name, " ");
         size_t same = 0;
@@ -71,7 +71,7 @@ static bool takes_a_script(const struct options *options)
     return find_exact(options, "standby") != NULL;
 }
 
-static void refuse_unknown(const struct options *options, const char *flag, struct error *error)
+static void fail_unknown(const struct options *options, const char *flag, struct error *error)
 {
     struct suggestion best = {0};
     for (int i = 0; i < options->count; i++) {
@@ -110,7 +110,7 @@ static struct option_value *find_long(const struct options *options, const char 
         return NULL;
     }
     if (!found)
-        refuse_unknown(options, flag, error);
+        fail_unknown(options, flag, error);
     return found;
 }
 
@@ -159,10 +159,11 @@ static bool parse_long(struct options *options, const char *word, const char *co
     size_t length = strcspn(word, "=");
     const char *flag = arena_strndup(options->arena, word, length);
     struct option_value *value = find_long(options, flag, error);
-    if (value && match_names(value->def, flag + 2) != MATCH_EXACT)
+    if (!value)
+        return false;
+    if (match_names(value->def, flag + 2) != MATCH_EXACT)
         flag = flag_of(options, value);
-    return value &&
-           take_value(options, value, flag, word[length] ? word + length + 1 : NULL, words, error);
+    return take_value(options, value, flag, word[length] ? word + length + 1 : NULL, words, error);
 }
 
 /* Whether `word` is a long option with one dash missing, rather than a run of letters. */
@@ -178,7 +179,7 @@ static bool parse_letters(struct options *options, const char *word, const char 
     for (const char *at = word + 1; *at; at++) {
         struct option_value *value = lacks_a_dash(options, word) ? NULL : find_letter(options, *at);
         if (!value) {
-            refuse_unknown(options, arena_strndup(options->arena, word, strcspn(word, "=")), error);
+            fail_unknown(options, arena_strndup(options->arena, word, strcspn(word, "=")), error);
             return false;
         }
         const char *flag = flag_of(options, value);

@@ -1,5 +1,6 @@
 #include "base/ports.h"
 
+#include "base/files.h"
 #include "base/random.h"
 
 #include <arpa/inet.h>
@@ -19,14 +20,6 @@ union any_address {
     struct sockaddr_in v4;
     struct sockaddr_in6 v6;
 };
-
-static int close_and_fail(int fd)
-{
-    int reason = errno;
-    close(fd);
-    errno = reason;
-    return -1;
-}
 
 static void allow_reuse(int fd)
 {
@@ -121,9 +114,10 @@ int port_listen(struct port_range range, int *port)
 
 int port_listen_at(const char *ip, int *port)
 {
-    union any_address address = {.v4 = {AF_INET, htons((uint16_t)*port)}};
+    union any_address address = {.v4 = {.sin_family = AF_INET, .sin_port = htons((uint16_t)*port)}};
     if (inet_pton(AF_INET, ip, &address.v4.sin_addr) != 1) {
-        address.v6 = (struct sockaddr_in6){AF_INET6, htons((uint16_t)*port)};
+        address.v6 =
+            (struct sockaddr_in6){.sin6_family = AF_INET6, .sin6_port = htons((uint16_t)*port)};
         errno = EINVAL;
         if (inet_pton(AF_INET6, ip, &address.v6.sin6_addr) != 1)
             return -1;

@@ -1,4 +1,4 @@
-/* Random names and numbers, for telling jobs apart.  */
+/* Random names, numbers and tokens. */
 #pragma once
 
 #include "base/alloc.h"

@@ -17,10 +17,10 @@
 #include <unistd.h>
 
 #define TOKEN_IN_HOME ".config/longboat/token"
-#define OTHER_WAYS "or give all nodes the same " TOKEN_VARIABLE ", or set " NO_TOKEN_VARIABLE "=1"
+#define ALTERNATIVES "or give all nodes the same " TOKEN_VARIABLE ", or set " NO_TOKEN_VARIABLE "=1"
 
 enum {
-    MAX_SECRET = 4096
+    MAX_SECRET_BYTES = 4096
 };
 
 static atomic_bool uses_user_token;
@@ -36,24 +36,26 @@ const char *secret_trim(struct arena *arena, const char *text)
 bool secret_read_file(struct arena *arena, const char *source, const char *path,
                       const char **secret, struct error *error)
 {
-    char *text = arena_alloc(arena, MAX_SECRET + 2, 1);
+    char *text = arena_alloc(arena, MAX_SECRET_BYTES + 2, 1);
     FILE *file = fopen(path, "re");
-    size_t length = file ? fread(text, 1, MAX_SECRET + 1, file) : 0;
+    size_t length = file ? fread(text, 1, MAX_SECRET_BYTES + 1, file) : 0;
     int reason = !file || ferror(file) ? errno : 0;
     if (file)
         fclose(file);
     if (reason)
         return fail_invalid(error, "%s: cannot read %s: %s", source, path, strerror(reason));
-    if (length > MAX_SECRET)
+    if (length > MAX_SECRET_BYTES)
         return fail_invalid(error, "%s: %s is too long; a secret has up to %d bytes", source, path,
-                            MAX_SECRET);
+                            MAX_SECRET_BYTES);
     /* All after a NUL would be lost, and with it most of the secret. */
     if (strlen(text) < length)
         return fail_invalid(error,
                             "%s: %s is not text; `openssl rand -hex 32` makes a secret that is",
                             source, path);
     *secret = secret_trim(arena, text);
-    return *secret || fail_invalid(error, "%s: %s is empty", source, path);
+    if (!*secret)
+        return fail_invalid(error, "%s: %s is empty", source, path);
+    return true;
 }
 
 bool token_read_waiver(const struct env *env, bool *is_waived, struct error *error)
@@ -86,20 +88,23 @@ static const char *user_token_path(struct arena *arena)
     return home ? arena_printf(arena, "%s/" TOKEN_IN_HOME, home) : NULL;
 }
 
-/* Of the nodes that race to make it, one wins. A link is atomic on NFS too, and replaces nothing.
+/* Several nodes may race to make it. link() replaces nothing and is atomic on NFS too, so one wins.
  */
 static bool make_user_token(struct arena *arena, const char *path)
 {
-    char *draft = arena_strdup(arena, arena_printf(arena, "%s.XXXXXX", path));
+    char *temporary = arena_printf(arena, "%s.XXXXXX", path);
     const char *text = arena_printf(arena, "%s\n", random_token(arena));
-    int fd = dir_make(dirname(arena_strdup(arena, path)), 0700) ? mkostemp(draft, O_CLOEXEC) : -1;
+    if (!dir_make(dirname(arena_strdup(arena, path)), 0700))
+        return false;
+    int fd = mkostemp(temporary, O_CLOEXEC);
     if (fd < 0)
         return false;
-    bool is_made = write_all(fd, text, strlen(text)) == strlen(text) && fsync(fd) == 0 &&
-                   (link(draft, path) == 0 || errno == EEXIST);
+    bool is_made = false;
+    if (write_all(fd, text, strlen(text)) == strlen(text) && fsync(fd) == 0)
+        is_made = link(temporary, path) == 0 || errno == EEXIST;
     int reason = errno;
     close(fd);
-    unlink(draft);
+    unlink(temporary);
     errno = reason;
     return is_made;
 }
@@ -110,11 +115,11 @@ bool user_token_read(struct arena *arena, const char **token, struct error *erro
     struct stat status;
     if (!path)
         return fail_invalid(
-            error, "there is no home for the per-user token; set XDG_CONFIG_HOME, " OTHER_WAYS);
+            error, "there is no home for the per-user token; set XDG_CONFIG_HOME, " ALTERNATIVES);
     if (stat(path, &status) != 0 && (!make_user_token(arena, path) || stat(path, &status) != 0))
         return fail_invalid(
-            error, "cannot make the per-user token %s: %s; set XDG_CONFIG_HOME, " OTHER_WAYS, path,
-            strerror(errno));
+            error, "cannot make the per-user token %s: %s; set XDG_CONFIG_HOME, " ALTERNATIVES,
+            path, strerror(errno));
     if (S_ISREG(status.st_mode) && status.st_mode & (S_IRWXG | S_IRWXO))
         return fail_invalid(
             error,
@@ -129,7 +134,7 @@ void user_token_recognise(const char *token)
 {
     struct arena arena = {0};
     const char *path = user_token_path(&arena);
-    if (path && text_equal(secret_trim(&arena, file_read(&arena, path, MAX_SECRET)), token))
+    if (path && text_equal(secret_trim(&arena, file_read(&arena, path, MAX_SECRET_BYTES)), token))
         uses_user_token = true;
     arena_free(&arena);
 }

@@ -2,12 +2,12 @@
 
 #include <string.h>
 
-#define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
-#define STORE(place, value) __atomic_store_n(&(place), (value), __ATOMIC_RELEASE)
-#define ADD(place, amount) __atomic_add_fetch(&(place), (amount), __ATOMIC_RELAXED)
+#define LOAD(field) __atomic_load_n(&(field), __ATOMIC_ACQUIRE)
+#define STORE(field, value) __atomic_store_n(&(field), (value), __ATOMIC_RELEASE)
+#define ADD(field, amount) __atomic_add_fetch(&(field), (amount), __ATOMIC_RELAXED)
 /* On failure, `seen` becomes what is there. */
-#define REPLACE(place, seen, value)                                                  \
-    __atomic_compare_exchange_n(&(place), &(seen), (value), false, __ATOMIC_ACQ_REL, \
+#define COMPARE_EXCHANGE(field, seen, value)                                         \
+    __atomic_compare_exchange_n(&(field), &(seen), (value), false, __ATOMIC_ACQ_REL, \
                                 __ATOMIC_ACQUIRE)
 
 uint64_t section_hash(const void *bytes, uint64_t length)
@@ -26,7 +26,7 @@ uint64_t section_table_begin(struct section_table *table, const struct section_e
     for (int i = 0; i < MAX_OPEN_SECTIONS; i++) {
         struct section_slot *slot = &table->slots[i];
         uint64_t seen = 0;
-        if (!REPLACE(slot->number, seen, number))
+        if (!COMPARE_EXCHANGE(slot->number, seen, number))
             continue;
         slot->entry = *entry;
         STORE(slot->check, section_hash(entry, sizeof *entry) ^ number);
@@ -41,14 +41,14 @@ static void add_to_total(struct section_table *table, const char *name, int64_t 
     for (int i = 0; i < MAX_SECTION_NAMES; i++) {
         struct section_total *total = &table->totals[i];
         uint64_t seen = 0;
-        if (REPLACE(total->name_hash, seen, hash))
+        if (COMPARE_EXCHANGE(total->name_hash, seen, hash))
             memcpy(total->name, name, SECTION_NAME_SIZE);
         else if (seen != hash)
             continue;
         ADD(total->count, 1);
         ADD(total->time, time);
         int64_t longest = LOAD(total->longest);
-        while (time > longest && !REPLACE(total->longest, longest, time))
+        while (time > longest && !COMPARE_EXCHANGE(total->longest, longest, time))
             continue;
         return;
     }
@@ -72,7 +72,7 @@ bool section_table_note_timeout(struct section_table *table, int64_t timeout)
 {
     int64_t shortest = LOAD(table->shortest_timeout);
     while (timeout > 0 && (shortest == 0 || timeout < shortest))
-        if (REPLACE(table->shortest_timeout, shortest, timeout))
+        if (COMPARE_EXCHANGE(table->shortest_timeout, shortest, timeout))
             return true;
     return false;
 }

@@ -1,5 +1,5 @@
 /* A worker's sections, which follow its heartbeats in the same mapped file. As there, no lock is
- * taken, and an entry that was caught half written fails its check. */
+ * taken, and an entry that was read while half written fails its checksum. */
 #pragma once
 
 #include "base/heartbeat_file.h"
@@ -48,11 +48,11 @@ struct section_table {
 struct progress_file {
     struct heartbeat_file beats;
     uint32_t expects_beats;
-    uint32_t signal_waits; /* set by the launcher while it puts off a signal for a save */
+    uint32_t signal_waits; /* set by the launcher while it defers a stop signal for a save */
     struct section_table sections;
 };
 
-/* Never 0. */
+/* 64-bit FNV-1a, but never 0. It is part of the file's format. */
 uint64_t section_hash(const void *bytes, uint64_t length);
 
 /* Returns the section's number, or 0 if too many are open. */

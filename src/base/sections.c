@@ -29,7 +29,7 @@ static millis as_timeout(int64_t nanoseconds)
     return nanoseconds > 0 ? clock_later(nanoseconds / MILLISECOND, 1) : 0;
 }
 
-static void take_open(struct sections *sections, const struct section_table *table, millis now)
+static void read_open(struct sections *sections, const struct section_table *table, millis now)
 {
     struct section_slot slots[MAX_OPEN_SECTIONS];
     memcpy(slots, table->slots, sizeof slots);
@@ -49,7 +49,7 @@ static void take_open(struct sections *sections, const struct section_table *tab
     }
 }
 
-static void take_ended(struct sections *sections, const struct section_table *table)
+static void read_ended(struct sections *sections, const struct section_table *table)
 {
     for (int i = 0; i < MAX_SECTION_NAMES; i++) {
         const struct section_total *total = &table->totals[i];
@@ -71,8 +71,8 @@ void sections_interpret(const struct progress_file *file, millis now, struct sec
         .expects_beats = file->expects_beats != 0,
         .shortest_timeout = as_timeout(table->shortest_timeout),
         .changed_at = is_past(table->changed_at, now) ? table->changed_at / MILLISECOND : 0};
-    take_open(sections, table, now);
-    take_ended(sections, table);
+    read_open(sections, table, now);
+    read_ended(sections, table);
 }
 
 /* A session that is the worker's shows that the pid is of this process's namespace. */

@@ -10,8 +10,8 @@
 #define BLANKS " \t\r\n"
 
 enum {
-    MAX_FILE_NAME = 128,
-    MAX_SUGGESTION = 48,
+    MAX_FILE_NAME_LENGTH = 128,
+    MAX_SUGGESTION_LENGTH = 48,
 };
 
 bool text_equal(const char *a, const char *b)
@@ -138,7 +138,7 @@ const char *text_shell_quote(struct arena *arena, const char *text)
 
 const char *text_as_file_name(struct arena *arena, const char *text)
 {
-    char *name = arena_strndup(arena, text, strnlen(text, MAX_FILE_NAME));
+    char *name = arena_strndup(arena, text, strnlen(text, MAX_FILE_NAME_LENGTH));
     for (char *slash = strchr(name, '/'); slash; slash = strchr(slash, '/'))
         *slash = '_';
     return name;
@@ -155,10 +155,10 @@ static bool alike(char a, char b)
            (strchr("-_", a) && strchr("-_", b));
 }
 
-/* Edits needed to turn `a` into `b`, where swapping two neighbours is one edit. */
+/* Damerau-Levenshtein distance (optimal string alignment): a swap of neighbours is one edit. */
 static size_t edit_distance(const char *a, size_t a_length, const char *b, size_t b_length)
 {
-    size_t cost[MAX_SUGGESTION + 1][MAX_SUGGESTION + 1] = {0};
+    size_t cost[MAX_SUGGESTION_LENGTH + 1][MAX_SUGGESTION_LENGTH + 1] = {0};
     for (size_t i = 0; i <= a_length; i++) {
         for (size_t j = 0; j <= b_length; j++) {
             if (i == 0 || j == 0) {
@@ -178,7 +178,7 @@ void suggestion_consider(struct suggestion *best, const char *typed, const char 
 {
     size_t typed_length = strlen(typed);
     size_t length = strlen(candidate);
-    if (typed_length > MAX_SUGGESTION || length > MAX_SUGGESTION)
+    if (typed_length > MAX_SUGGESTION_LENGTH || length > MAX_SUGGESTION_LENGTH)
         return;
     size_t distance = edit_distance(typed, typed_length, candidate, length);
     /* A mistyped abbreviation, such as "nprocs", is close to the start of its word. */
@@ -186,7 +186,7 @@ void suggestion_consider(struct suggestion *best, const char *typed, const char 
         distance =
             smaller(distance, edit_distance(typed, typed_length, candidate, typed_length) + 1);
     if (distance <= (typed_length + 2) / 3 && (!best->word || distance < best->distance))
-        *best = (struct suggestion){candidate, distance};
+        *best = (struct suggestion){.word = candidate, .distance = distance};
 }
 
 static bool is_control(const unsigned char *at)

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
-struct entry {
-    STAILQ_ENTRY(entry) next;
+struct work_item {
+    STAILQ_ENTRY(work_item) next;
     void (*task)(void *argument);
     void *argument;
 };
@@ -16,17 +16,17 @@ struct work_queue {
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t has_work, has_done;
-    STAILQ_HEAD(, entry) entries;
+    STAILQ_HEAD(, work_item) entries;
     uint64_t added, done;
     bool stopping;
 };
 
-static void *work(void *context)
+static void *run_tasks(void *context)
 {
     struct work_queue *queue = context;
     pthread_mutex_lock(&queue->lock);
     while (!queue->stopping || !STAILQ_EMPTY(&queue->entries)) {
-        struct entry *entry = STAILQ_FIRST(&queue->entries);
+        struct work_item *entry = STAILQ_FIRST(&queue->entries);
         if (!entry) {
             pthread_cond_wait(&queue->has_work, &queue->lock);
             continue;
@@ -58,7 +58,7 @@ struct work_queue *work_queue_start(void)
     condition_init(&queue->has_work);
     condition_init(&queue->has_done);
     STAILQ_INIT(&queue->entries);
-    if (thread_create(&queue->thread, work, queue))
+    if (thread_create(&queue->thread, run_tasks, queue))
         return queue;
     destroy(queue);
     return NULL;
@@ -78,8 +78,8 @@ void work_queue_stop(struct work_queue *queue)
 
 uint64_t work_queue_add(struct work_queue *queue, void (*task)(void *argument), void *argument)
 {
-    struct entry *entry = xcalloc(1, sizeof *entry);
-    *entry = (struct entry){.task = task, .argument = argument};
+    struct work_item *entry = xcalloc(1, sizeof *entry);
+    *entry = (struct work_item){.task = task, .argument = argument};
     pthread_mutex_lock(&queue->lock);
     STAILQ_INSERT_TAIL(&queue->entries, entry, next);
     uint64_t number = ++queue->added;

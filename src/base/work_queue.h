@@ -1,4 +1,4 @@
-/* A thread that does tasks one after another, in the order in which they were added. */
+/* A worker thread that runs tasks one at a time, first in, first out. */
 #pragma once
 
 #include "base/clock.h"

@@ -29,21 +29,21 @@ enum {
 static pthread_once_t opening = PTHREAD_ONCE_INIT;
 static struct progress_file *file; /* NULL without a launcher */
 static char path[PATH_MAX];
-static atomic_bool has_told_launcher;
+static atomic_bool has_notified_launcher;
 
-/* Its zeros are given room first, or a full disk would turn a beat into SIGBUS. Beats that another
- * process of this rank has made are kept. */
+/* Its blocks are allocated first, or a full disk would turn a write into SIGBUS. Heartbeats that
+ * another process of this rank has made are kept. */
 static struct progress_file *map_file(void)
 {
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY, 0600);
     if (fd < 0)
         return NULL;
-    int problem;
+    int result;
     do
-        problem = posix_fallocate(fd, 0, sizeof *file);
-    while (problem == EINTR);
+        result = posix_fallocate(fd, 0, sizeof *file);
+    while (result == EINTR);
     void *memory =
-        problem ? MAP_FAILED : mmap(NULL, sizeof *file, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+        result ? MAP_FAILED : mmap(NULL, sizeof *file, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     close(fd);
     return memory == MAP_FAILED ? NULL : memory;
 }
@@ -57,8 +57,9 @@ static void open_file(void)
     errno = saved;
 }
 
-/* So that it need not watch the file in a job that never uses one. */
-static void tell_launcher(const char *line)
+/* The launcher starts to poll the file only after this, so a job without heartbeats pays nothing.
+ */
+static void notify_launcher(const char *line)
 {
     int saved = errno;
     char dir[PATH_MAX];
@@ -88,8 +89,8 @@ void lb_heartbeat(int64_t step)
     if (!has_launcher())
         return;
     heartbeat_file_add(&file->beats, step, now());
-    if (!has_told_launcher && !atomic_exchange(&has_told_launcher, true))
-        tell_launcher("{\"heartbeat\":true}\n");
+    if (!has_notified_launcher && !atomic_exchange(&has_notified_launcher, true))
+        notify_launcher("{\"heartbeat\":true}\n");
 }
 
 void lb_expect_heartbeats(void)
@@ -137,7 +138,7 @@ lb_section lb_section_begin(const char *name, double timeout, bool saving)
     copy_name(entry.name, name && *name ? name : "unnamed");
     lb_section section = section_table_begin(&file->sections, &entry);
     if (section_table_note_timeout(&file->sections, entry.timeout))
-        tell_launcher("{\"section\":true}\n");
+        notify_launcher("{\"section\":true}\n");
     return section;
 }
 

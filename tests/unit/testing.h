@@ -1,4 +1,4 @@
-/* cmocka, and a seeded source of chance for property tests. */
+/* cmocka, and a seeded random generator for property tests. */
 #pragma once
 
 #include <setjmp.h>

@@ -8,17 +8,19 @@
 #define MAGIC "LONGBOAT"
 
 enum {
-    VERSION_AT = sizeof MAGIC - 1,
-    SIDE_AT = GREETING_PREFIX_BYTES,
-    TOKEN_AT,
-    KEY_AT,
-    COUNT_ENDS_AT = 12, /* in a nonce, as the shortest does */
-    MAX_NONCE = 16,
-    /* AES-GCM is safe for about 350 GB under one key. So many of the largest messages are 17. */
-    MESSAGES_FOR_A_KEY = 1 << 16,
+    VERSION_OFFSET = sizeof MAGIC - 1,
+    SIDE_OFFSET = GREETING_PREFIX_BYTES,
+    TOKEN_OFFSET,
+    KEY_OFFSET,
+    NONCE_COUNTER_END = 12, /* which is the size of the shortest nonce */
+    MAX_NONCE_BYTES = 16,
+    /* AES-GCM is safe for about 350 GB under one key; this many of the largest messages are 17 GB.
+     */
+    MESSAGES_PER_KEY = 1 << 16,
 };
 
-_Static_assert(KEY_AT + crypto_kx_PUBLICKEYBYTES == GREETING_BYTES, "a greeting ends with its key");
+_Static_assert(KEY_OFFSET + crypto_kx_PUBLICKEYBYTES == GREETING_BYTES,
+               "a greeting ends with its key");
 _Static_assert(CIPHER_TAG_BYTES == crypto_aead_chacha20poly1305_ietf_ABYTES, "the size of a tag");
 
 void token_make(struct token *token, const char *secret)
@@ -33,21 +35,21 @@ void token_make(struct token *token, const char *secret)
 
 int cipher_version_in(const unsigned char *greeting)
 {
-    return greeting[VERSION_AT] << 8 | greeting[VERSION_AT + 1];
+    return greeting[VERSION_OFFSET] << 8 | greeting[VERSION_OFFSET + 1];
 }
 
 enum greeting cipher_inspect(const struct token *token, bool is_server, const unsigned char *theirs,
                              size_t length)
 {
-    if (memcmp(theirs, MAGIC, length < VERSION_AT ? length : VERSION_AT) != 0)
+    if (memcmp(theirs, MAGIC, length < VERSION_OFFSET ? length : VERSION_OFFSET) != 0)
         return GREETING_FOREIGN;
     if (length >= GREETING_PREFIX_BYTES && cipher_version_in(theirs) != PROTOCOL_VERSION)
         return GREETING_OTHER_VERSION;
     if (length < GREETING_BYTES)
         return GREETING_INCOMPLETE;
-    if (theirs[SIDE_AT] != !is_server || theirs[TOKEN_AT] > 1)
+    if (theirs[SIDE_OFFSET] != !is_server || theirs[TOKEN_OFFSET] > 1)
         return GREETING_FOREIGN;
-    if (theirs[TOKEN_AT] == token->given)
+    if (theirs[TOKEN_OFFSET] == token->given)
         return GREETING_GOOD;
     return token->given ? GREETING_LACKS_TOKEN : GREETING_HAS_TOKEN;
 }
@@ -55,11 +57,11 @@ enum greeting cipher_inspect(const struct token *token, bool is_server, const un
 void cipher_begin(struct cipher *cipher, const struct token *token, bool is_server)
 {
     *cipher = (struct cipher){.is_server = is_server, .greeting = MAGIC};
-    cipher->greeting[VERSION_AT] = PROTOCOL_VERSION >> 8;
-    cipher->greeting[VERSION_AT + 1] = PROTOCOL_VERSION & 0xff;
-    cipher->greeting[SIDE_AT] = is_server;
-    cipher->greeting[TOKEN_AT] = token->given;
-    crypto_kx_keypair(cipher->greeting + KEY_AT, cipher->secret_key);
+    cipher->greeting[VERSION_OFFSET] = PROTOCOL_VERSION >> 8;
+    cipher->greeting[VERSION_OFFSET + 1] = PROTOCOL_VERSION & 0xff;
+    cipher->greeting[SIDE_OFFSET] = is_server;
+    cipher->greeting[TOKEN_OFFSET] = token->given;
+    crypto_kx_keypair(cipher->greeting + KEY_OFFSET, cipher->secret_key);
 }
 
 static void bind_key(unsigned char *key, const struct token *token, const unsigned char *client,
@@ -77,8 +79,8 @@ bool cipher_agree(struct cipher *cipher, const struct token *token, const unsign
 {
     int result =
         (cipher->is_server ? crypto_kx_server_session_keys : crypto_kx_client_session_keys)(
-            cipher->in.key, cipher->out.key, cipher->greeting + KEY_AT, cipher->secret_key,
-            theirs + KEY_AT);
+            cipher->in.key, cipher->out.key, cipher->greeting + KEY_OFFSET, cipher->secret_key,
+            theirs + KEY_OFFSET);
     sodium_memzero(cipher->secret_key, sizeof cipher->secret_key);
     const unsigned char *client = cipher->is_server ? theirs : cipher->greeting;
     const unsigned char *server = cipher->is_server ? cipher->greeting : theirs;
@@ -127,7 +129,7 @@ enum cipher_suite cipher_choose(uint32_t their_suites)
     return (enum cipher_suite)suite;
 }
 
-static void replace_key(struct cipher_direction *direction, enum cipher_suite suite)
+static void rekey(struct cipher_direction *direction, enum cipher_suite suite)
 {
     unsigned char label = (unsigned char)suite;
     crypto_generichash(direction->key, CIPHER_KEY_BYTES, &label, sizeof label, direction->key,
@@ -137,8 +139,8 @@ static void replace_key(struct cipher_direction *direction, enum cipher_suite su
 void cipher_switch(struct cipher *cipher, enum cipher_suite suite)
 {
     cipher->suite = suite;
-    replace_key(&cipher->in, suite);
-    replace_key(&cipher->out, suite);
+    rekey(&cipher->in, suite);
+    rekey(&cipher->out, suite);
 }
 
 size_t cipher_tag_size(const struct cipher *cipher)
@@ -147,18 +149,18 @@ size_t cipher_tag_size(const struct cipher *cipher)
 }
 
 static void next_nonce(struct cipher_direction *direction, enum cipher_suite suite,
-                       unsigned char nonce[MAX_NONCE])
+                       unsigned char nonce[MAX_NONCE_BYTES])
 {
-    if (direction->count > 0 && direction->count % MESSAGES_FOR_A_KEY == 0)
-        replace_key(direction, suite);
+    if (direction->count > 0 && direction->count % MESSAGES_PER_KEY == 0)
+        rekey(direction, suite);
     uint64_t count = htobe64(direction->count++);
-    memset(nonce, 0, MAX_NONCE);
-    memcpy(nonce + COUNT_ENDS_AT - sizeof count, &count, sizeof count);
+    memset(nonce, 0, MAX_NONCE_BYTES);
+    memcpy(nonce + NONCE_COUNTER_END - sizeof count, &count, sizeof count);
 }
 
 void cipher_seal(struct cipher *cipher, unsigned char *text, size_t length)
 {
-    unsigned char nonce[MAX_NONCE];
+    unsigned char nonce[MAX_NONCE_BYTES];
     next_nonce(&cipher->out, cipher->suite, nonce);
     suites[cipher->suite].seal(text, text + length, NULL, text, length, NULL, 0, NULL, nonce,
                                cipher->out.key);
@@ -166,7 +168,7 @@ void cipher_seal(struct cipher *cipher, unsigned char *text, size_t length)
 
 bool cipher_open(struct cipher *cipher, unsigned char *text, size_t length)
 {
-    unsigned char nonce[MAX_NONCE];
+    unsigned char nonce[MAX_NONCE_BYTES];
     next_nonce(&cipher->in, cipher->suite, nonce);
     return suites[cipher->suite].open(text, NULL, text, length, text + length, NULL, 0, nonce,
                                       cipher->in.key) == 0;

@@ -27,7 +27,7 @@ struct token {
 /* `secret` is NULL for no token. */
 void token_make(struct token *token, const char *secret);
 
-/* From the slowest up. The numbers travel. */
+/* From the slowest up. The numbers are part of the protocol. */
 enum cipher_suite {
     SUITE_CHACHA20_POLY1305,
     SUITE_AES_256_GCM,
@@ -57,7 +57,7 @@ enum greeting {
     GREETING_HAS_TOKEN, /* and we have none */
 };
 
-/* Judges as much of the other side's greeting as has come. */
+/* Checks as much of the other side's greeting as has come. */
 enum greeting cipher_inspect(const struct token *token, bool is_server, const unsigned char *theirs,
                              size_t length);
 int cipher_version_in(const unsigned char *greeting);

@@ -7,13 +7,13 @@
 
 enum {
     READ_SIZE = 64 * 1024,
-    /* A peer that is this far behind when more is to be sent does not read at all. */
-    MAX_BACKLOG = 32 * 1024 * 1024,
+    /* A peer that is this far behind is taken not to be reading, and is disconnected. */
+    MAX_UNSENT_BYTES = 32 * 1024 * 1024,
 };
 
 struct connection {
     int fd;
-    struct io_watcher *watch;
+    struct io_watcher *watcher;
     struct session session;
     const struct connection_handlers *handlers;
     void *context;
@@ -21,8 +21,8 @@ struct connection {
     bool closed;
 };
 
-/* The watch then finds the connection ended, and tells the owner. */
-static void break_off(struct connection *connection)
+/* The watcher then sees the end of the connection, and calls the owner's handler. */
+static void abort_connection(struct connection *connection)
 {
     buffer_free(&connection->session.out);
     shutdown(connection->fd, SHUT_RDWR);
@@ -35,12 +35,12 @@ static void flush(struct connection *connection)
     if (sent >= 0)
         buffer_consume(out, (size_t)sent);
     else if (errno != EAGAIN && errno != EINTR)
-        break_off(connection);
-    io_watcher_set_events(connection->watch, UV_READABLE | (out->length ? UV_WRITABLE : 0));
+        abort_connection(connection);
+    io_watcher_set_events(connection->watcher, UV_READABLE | (out->length ? UV_WRITABLE : 0));
 }
 
 /* False once the connection has ended. */
-static bool fill(struct connection *connection)
+static bool receive(struct connection *connection)
 {
     char bytes[READ_SIZE];
     ssize_t length = recv(connection->fd, bytes, sizeof bytes, 0);
@@ -73,7 +73,7 @@ static void destroy(struct connection *connection)
 static void on_ready(void *context)
 {
     struct connection *connection = context;
-    bool connected = fill(connection);
+    bool connected = receive(connection);
     connection->in_callback = true;
     enum session_step step = deliver(connection);
     connection->in_callback = false;
@@ -93,15 +93,15 @@ struct connection *connection_open(uv_loop_t *loop, struct connection_request re
         .fd = request.fd, .handlers = request.handlers, .context = request.context};
     setsockopt(request.fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     session_begin(&connection->session, request.token, request.is_server, request.largest_frame);
-    connection->watch = io_watcher_new(loop, request.fd, UV_READABLE, on_ready, connection);
+    connection->watcher = io_watcher_new(loop, request.fd, UV_READABLE, on_ready, connection);
     flush(connection);
     return connection;
 }
 
 void connection_send(struct connection *connection, struct frame frame)
 {
-    if (connection->session.out.length > MAX_BACKLOG)
-        break_off(connection);
+    if (connection->session.out.length > MAX_UNSENT_BYTES)
+        abort_connection(connection);
     session_send(&connection->session, frame);
     flush(connection);
 }
@@ -122,7 +122,7 @@ int connection_release(struct connection *connection, struct cipher *cipher)
 {
     int fd = connection->fd;
     *cipher = connection->session.cipher;
-    io_watcher_free(connection->watch);
+    io_watcher_free(connection->watcher);
     connection->closed = true;
     if (!connection->in_callback)
         destroy(connection);

@@ -1,4 +1,5 @@
-/* A session on a socket. */
+/* An authenticated, encrypted connection that carries frames: a session (session.h) on a
+ * non-blocking TCP socket and the event loop. */
 #pragma once
 
 #include "base/loop.h"

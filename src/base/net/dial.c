@@ -18,7 +18,7 @@ struct dial {
     struct addresses addresses;
     int next;
     int fd; /* of the look-up, and then of each connection */
-    struct io_watcher *watch;
+    struct io_watcher *watcher;
     struct timer *timer;
     int reason;
 };
@@ -26,8 +26,8 @@ struct dial {
 static int take_descriptor(struct dial *dial)
 {
     int fd = dial->fd;
-    io_watcher_free(dial->watch);
-    dial->watch = NULL;
+    io_watcher_free(dial->watcher);
+    dial->watcher = NULL;
     dial->fd = -1;
     return fd;
 }
@@ -55,7 +55,8 @@ static void finish(struct dial *dial, int fd)
     request.done(request.context, fd, reason);
 }
 
-/* A refusal says that the host is there, so it is the reason only if every address gave it. */
+/* ECONNREFUSED tells the caller that the host is up, so it is reported only if all addresses gave
+ * it. */
 static void note_failure(struct dial *dial, int reason)
 {
     if (dial->next == 1 || (reason != ECONNREFUSED && reason != EADDRNOTAVAIL))
@@ -71,7 +72,7 @@ static void try_next_address(struct dial *dial)
         const char *ip = dial->addresses.items[dial->next++].text;
         dial->fd = socket_connect(ip, dial->request.port);
         if (dial->fd >= 0) {
-            dial->watch = io_watcher_new(dial->loop, dial->fd, UV_WRITABLE, on_connected, dial);
+            dial->watcher = io_watcher_new(dial->loop, dial->fd, UV_WRITABLE, on_connected, dial);
             timer_set(dial->timer, clock_now() + dial->request.timeout);
             return;
         }
@@ -121,7 +122,7 @@ struct dial *dial_start(uv_loop_t *loop, struct dial_request request)
     dial->timer = timer_new(loop, on_timeout, dial);
     timer_set(dial->timer, clock_now() + (dial->fd < 0 ? 0 : LOOKUP_TIMEOUT));
     if (dial->fd >= 0)
-        dial->watch = io_watcher_new(loop, dial->fd, UV_READABLE, on_looked_up, dial);
+        dial->watcher = io_watcher_new(loop, dial->fd, UV_READABLE, on_looked_up, dial);
     return dial;
 }
 

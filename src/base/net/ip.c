@@ -1,5 +1,6 @@
 #include "base/net/ip.h"
 
+#include "base/files.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -108,8 +109,8 @@ struct ip ip_routing_to(const char *ip)
 
 /* The first address of an interface that `wanted` accepts. `name` gets the interface's. */
 static struct ip find_address(bool (*wanted)(const struct ifaddrs *, const char *ip,
-                                             const char *clue),
-                              const char *clue, char *name, size_t size)
+                                             const char *target),
+                              const char *target, char *name, size_t size)
 {
     struct ifaddrs *all;
     struct ip found = {0};
@@ -122,7 +123,7 @@ static struct ip find_address(bool (*wanted)(const struct ifaddrs *, const char 
         struct ip ip = ip_from_socket_address(entry->ifa_addr, family == AF_INET
                                                                    ? sizeof(struct sockaddr_in)
                                                                    : sizeof(struct sockaddr_in6));
-        if (wanted(entry, ip.text, clue)) {
+        if (wanted(entry, ip.text, target)) {
             found = ip;
             snprintf(name, size, "%s", entry->ifa_name);
         }
@@ -131,26 +132,26 @@ static struct ip find_address(bool (*wanted)(const struct ifaddrs *, const char 
     return found;
 }
 
-static bool leads_outside(const struct ifaddrs *entry, const char *ip, const char *clue)
+static bool is_external(const struct ifaddrs *entry, const char *ip, const char *target)
 {
     static const char *const containers_bridges[] = {"docker", "br-", "virbr", "cni", "lxc", NULL};
-    (void)clue;
+    (void)target;
     return (entry->ifa_flags & IFF_UP) && !ip_is_loopback(ip) && !text_starts(ip, "fe80") &&
            !text_starts_any(entry->ifa_name, containers_bridges);
 }
 
 struct ip ip_likeliest(void)
 {
-    struct ip own = ip_routing_to("192.0.2.1"); /* kept for documentation, so on no local network */
+    struct ip own = ip_routing_to("192.0.2.1"); /* TEST-NET-1, so on no local network */
     if (!*own.text)
-        own = find_address(leads_outside, NULL, (char[1]){0}, 1);
+        own = find_address(is_external, NULL, (char[1]){0}, 1);
     return *own.text ? own : (struct ip){"127.0.0.1"};
 }
 
-static bool is_address(const struct ifaddrs *entry, const char *ip, const char *clue)
+static bool is_address(const struct ifaddrs *entry, const char *ip, const char *target)
 {
     (void)entry;
-    return ip_compare(ip, clue) == 0;
+    return ip_compare(ip, target) == 0;
 }
 
 bool ip_interface(const char *ip, char *name, size_t size)
@@ -177,13 +178,10 @@ int socket_connect(const char *ip, int port)
         setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
     if (fd < 0 || connect(fd, &address.any, address.length) == 0 || errno == EINPROGRESS)
         return fd;
-    int reason = errno;
-    close(fd);
-    errno = reason;
-    return -1;
+    return close_and_fail(fd);
 }
 
-static struct ip end_of(int fd, bool own)
+static struct ip socket_end_ip(int fd, bool own)
 {
     struct socket_address address = {.length = sizeof address.v6};
     int result = own ? getsockname(fd, &address.any, &address.length)
@@ -193,12 +191,12 @@ static struct ip end_of(int fd, bool own)
 
 struct ip socket_own_ip(int fd)
 {
-    return end_of(fd, true);
+    return socket_end_ip(fd, true);
 }
 
 struct ip socket_peer_ip(int fd)
 {
-    return end_of(fd, false);
+    return socket_end_ip(fd, false);
 }
 
 bool socket_is_local(int fd)

@@ -1,5 +1,6 @@
-/* Takes connections on a listener, and passes on those that show the token. Strangers have little
- * time and little memory, and in a flood push out only each other. */
+/* Accepts TCP connections, and hands over those that prove that they have the token. Until then a
+ * connection is pending: its time and memory are bounded, and in a flood the oldest pending one is
+ * dropped, so established connections are not affected. */
 #pragma once
 
 #include "base/net/connection.h"
@@ -9,13 +10,13 @@ struct listener_config {
     int listener; /* which stays its owner's */
     const struct token *token;
     size_t largest_frame;
-    /* Takes over the connection, and must redirect or close it. It may close the gate. */
+    /* Takes over the connection, and must redirect or close it. It may close the listener. */
     void (*admit)(void *context, struct connection *connection, struct frame first);
     void *context;
 };
 
 struct listener;
 
-struct listener *listener_open(struct listener_config setup);
+struct listener *listener_open(struct listener_config config);
 /* Takes NULL too. */
-void listener_close(struct listener *gate);
+void listener_close(struct listener *listener);

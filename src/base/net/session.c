@@ -5,10 +5,10 @@
 #include <endian.h>
 #include <string.h>
 
-/* In the place of the server's first frame, this length says that the client's did not open. */
+/* In the place of the server's first frame, this length says that the client's did not decrypt. */
 static const uint32_t TOKEN_REFUSED = 0;
 
-static void greet(struct session *session, bool is_server)
+static void send_greeting(struct session *session, bool is_server)
 {
     cipher_begin(&session->cipher, session->token, is_server);
     buffer_append(&session->out, session->cipher.greeting, GREETING_BYTES);
@@ -20,10 +20,10 @@ void session_begin(struct session *session, const struct token *token, bool is_s
     *session = (struct session){
         .token = token, .cipher.is_server = is_server, .largest_frame = largest_frame};
     if (!is_server)
-        greet(session, false);
+        send_greeting(session, false);
 }
 
-static enum session_step take_greeting(struct session *session)
+static enum session_step read_greeting(struct session *session)
 {
     bool is_server = session->cipher.is_server;
     const unsigned char *theirs = (const unsigned char *)buffer_text(&session->in);
@@ -34,26 +34,26 @@ static enum session_step take_greeting(struct session *session)
         return SESSION_FOREIGN;
     /* Even one that is refused gets our greeting, from which it learns why. */
     if (is_server)
-        greet(session, true);
+        send_greeting(session, true);
     session->their_version = cipher_version_in(theirs);
     if (greeting == GREETING_OTHER_VERSION)
         return SESSION_OTHER_VERSION;
     if (greeting != GREETING_GOOD)
         return greeting == GREETING_LACKS_TOKEN ? SESSION_LACKS_TOKEN : SESSION_HAS_TOKEN;
     session->opened = cipher_agree(&session->cipher, session->token, theirs);
-    session->taken = GREETING_BYTES;
+    session->consumed = GREETING_BYTES;
     return session->opened ? SESSION_OPENED : SESSION_FOREIGN;
 }
 
-static enum session_step take_frame(struct session *session, struct frame *frame)
+static enum session_step read_frame(struct session *session, struct frame *frame)
 {
     bool first = session->cipher.in.count == 0;
     bool is_server = session->cipher.is_server;
-    size_t available = session->in.length - session->taken;
+    size_t available = session->in.length - session->consumed;
     uint32_t length;
     if (available < sizeof length)
         return SESSION_WANTS_MORE;
-    char *start = session->in.data + session->taken;
+    char *start = session->in.data + session->consumed;
     memcpy(&length, start, sizeof length);
     length = be32toh(length);
     if (length == TOKEN_REFUSED && first && !is_server && session->token->given)
@@ -62,8 +62,8 @@ static enum session_step take_frame(struct session *session, struct frame *frame
         return SESSION_FOREIGN;
     if (available < sizeof length + length + CIPHER_TAG_BYTES)
         return SESSION_WANTS_MORE;
-    session->taken += sizeof length + length + CIPHER_TAG_BYTES;
-    *frame = (struct frame){start + sizeof length, length};
+    session->consumed += sizeof length + length + CIPHER_TAG_BYTES;
+    *frame = (struct frame){.data = start + sizeof length, .length = length};
     if (cipher_open(&session->cipher, (unsigned char *)start + sizeof length, length))
         return SESSION_FRAME;
     if (!first || !is_server || !session->token->given)
@@ -74,10 +74,10 @@ static enum session_step take_frame(struct session *session, struct frame *frame
 
 enum session_step session_step(struct session *session, struct frame *frame)
 {
-    enum session_step step = session->opened ? take_frame(session, frame) : take_greeting(session);
+    enum session_step step = session->opened ? read_frame(session, frame) : read_greeting(session);
     if (step == SESSION_WANTS_MORE) {
-        buffer_consume(&session->in, session->taken);
-        session->taken = 0;
+        buffer_consume(&session->in, session->consumed);
+        session->consumed = 0;
     }
     return step;
 }

@@ -35,7 +35,7 @@ struct session {
     size_t largest_frame;
     int their_version;
     struct buffer in;  /* append what was received */
-    size_t taken;      /* of that */
+    size_t consumed;   /* of that */
     struct buffer out; /* send it, and consume it */
 };
 

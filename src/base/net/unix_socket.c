@@ -1,5 +1,7 @@
 #include "base/net/unix_socket.h"
 
+#include "base/files.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdbool.h>
@@ -10,33 +12,35 @@
 
 #define SOCKET_NAME "control"
 
-static int close_for(int fd, int reason)
+static int open_at_address(const struct sockaddr_un *address, bool listens)
 {
-    if (fd >= 0)
-        close(fd);
-    errno = reason;
-    return -1;
+    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd < 0)
+        return -1;
+    const struct sockaddr *generic = (const struct sockaddr *)address;
+    if (!listens)
+        return connect(fd, generic, sizeof *address) == 0 ? fd : close_and_fail(fd);
+    if (bind(fd, generic, sizeof *address) != 0 || listen(fd, SOMAXCONN) != 0)
+        return close_and_fail(fd);
+    return fd;
 }
 
 static int open_socket(const char *dir, bool listens)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    size_t room = sizeof address.sun_path;
-    int handle = -1;
+    size_t size = sizeof address.sun_path;
+    if ((size_t)snprintf(address.sun_path, size, "%s/" SOCKET_NAME, dir) < size)
+        return open_at_address(&address, listens);
     /* An address holds 107 bytes, so a longer path goes by way of a descriptor. */
-    if ((size_t)snprintf(address.sun_path, room, "%s/" SOCKET_NAME, dir) >= room) {
-        if ((handle = open(dir, O_PATH | O_DIRECTORY | O_CLOEXEC)) < 0)
-            return -1;
-        snprintf(address.sun_path, room, "/proc/self/fd/%d/" SOCKET_NAME, handle);
-    }
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    const struct sockaddr *generic = (const struct sockaddr *)&address;
-    bool done =
-        fd >= 0 && (listens ? bind(fd, generic, sizeof address) == 0 && listen(fd, SOMAXCONN) == 0
-                            : connect(fd, generic, sizeof address) == 0);
-    int reason = errno;
-    close_for(handle, 0);
-    return done ? fd : close_for(fd, reason);
+    int dir_fd = open(dir, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (dir_fd < 0)
+        return -1;
+    snprintf(address.sun_path, size, "/proc/self/fd/%d/" SOCKET_NAME, dir_fd);
+    int fd = open_at_address(&address, listens);
+    if (fd < 0)
+        return close_and_fail(dir_fd);
+    close(dir_fd);
+    return fd;
 }
 
 uid_t unix_socket_peer_uid(int fd)
@@ -67,5 +71,6 @@ int unix_socket_connect(const char *dir)
     int fd = open_socket(dir, false);
     if (fd < 0 || geteuid() == 0 || unix_socket_peer_uid(fd) == geteuid())
         return fd;
-    return close_for(fd, EACCES);
+    errno = EACCES;
+    return close_and_fail(fd);
 }

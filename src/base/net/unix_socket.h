@@ -2,14 +2,14 @@
  * length. Both ends are non-blocking. Each function returns a socket, or -1 with errno set. */
 #pragma once
 
-/* A launcher that has gone over to another job has a file of this name beside its socket, followed
+/* A launcher that has moved to another job has a file of this name beside its socket, followed
  * by the earlier job's id in 16 hex digits. */
 #define LEFT_JOB_PREFIX "left-job-"
 
 #include <sys/types.h>
 
 int unix_socket_listen(const char *dir);
-/* Passes over callers of other users. */
+/* Drops connections from other users, root excepted. */
 int unix_socket_accept(int listener);
 /* Fails with EACCES if another user's launcher listens there, unless this is root. */
 int unix_socket_connect(const char *dir);

@@ -15,7 +15,7 @@ static json_t *describe_file(const uint8_t *data, size_t size)
     struct heartbeat_file file = {0};
     if (size)
         memcpy(&file, data, size < sizeof file ? size : sizeof file);
-    file.name = HEARTBEAT_FILE_MAGIC;
+    file.magic = HEARTBEAT_FILE_MAGIC;
     file.version = HEARTBEAT_FILE_VERSION;
     file.latest.check = heartbeat_checksum(&file.latest);
     for (int i = 0; i < HEARTBEATS_KEPT; i++) {
