@@ -87,8 +87,9 @@ static int run(struct invocation *invocation)
 {
     struct error error;
     struct job job;
-    json_t *history =
-        job_find(invocation, JOB_RUNNING_OR_NOT, &job, &error) ? job_history(&job, &error) : NULL;
+    json_t *history = job_resolve(invocation, JOB_RUNNING_OR_NOT, &job, &error)
+                          ? job_history(&job, &error)
+                          : NULL;
     if (!history)
         return error_report(&error);
     struct buffer html = {0};

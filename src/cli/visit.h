@@ -1,7 +1,7 @@
 /* Asking a job's coordinator from anywhere, with the job's token. */
 #pragma once
 
-#include "cli/inquiry.h"
+#include "cli/watch/control_client.h"
 #include "rendezvous/message.h"
 
 /* Sends an ASK or an ORDER, and returns what inquire() does. */

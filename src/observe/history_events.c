@@ -78,8 +78,8 @@ static json_t *describe_worker(const json_t *event, size_t local_rank)
 {
     int rank = whole_or(json_array_get(json_object_get(event, "ranks"), local_rank),
                         whole_in(event, "first_rank", 0) + (int)local_rank);
-    struct role_counts roles = told_roles(event);
-    struct role_rank part = told_part(&roles, rank);
+    struct role_counts roles = roles_from_json(event);
+    struct role_rank part = role_of_rank_or_trainer(&roles, rank);
     const json_t *pid = json_array_get(json_object_get(event, "pids"), local_rank);
     const json_t *logs = json_array_get(json_object_get(event, "logs"), local_rank);
     const json_t *offsets = json_array_get(json_object_get(event, "log_offsets"), local_rank);

@@ -27,7 +27,7 @@ struct rank_lags {
     bool drifts; /* each lag builds on the last, which a wait for all ranks would have wiped out */
 };
 
-/* Reads what lateness_look() is given, without what makes no sense. Sorted by rank. */
+/* Reads what straggler_detector_update() is given, without what makes no sense. Sorted by rank. */
 struct rank_lags *lags_measure(struct arena *arena, const json_t *ranks, size_t *count);
 
 void numbers_sort(double *numbers, size_t count);

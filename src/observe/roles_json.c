@@ -4,7 +4,7 @@ enum {
     MAX_IN_A_ROLE = 1 << 24
 };
 
-struct role_counts told_roles(const json_t *holder)
+struct role_counts roles_from_json(const json_t *holder)
 {
     struct role_counts roles = {0};
     for (enum role role = ROLE_TRAINER; role < ROLE_COUNT; role++) {
@@ -14,7 +14,7 @@ struct role_counts told_roles(const json_t *holder)
     return roles;
 }
 
-struct role_rank told_part(const struct role_counts *roles, int rank)
+struct role_rank role_of_rank_or_trainer(const struct role_counts *roles, int rank)
 {
     struct role_rank part = roles ? role_of_rank(roles, rank) : (struct role_rank){0};
     return roles && part.index < roles->of[part.role] ? part

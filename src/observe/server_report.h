@@ -1,25 +1,37 @@
-/* What one of Longboat's parameter servers has told its launcher. docs/ps-protocol.md has the
- * messages. */
+/* What one of Longboat's parameter servers last reported to its launcher, over the control socket:
+ * the state of its saves, and its statistics. */
 #pragma once
 
+#include "base/alloc.h"
 #include "base/clock.h"
 
 #include <jansson.h>
 #include <stdbool.h>
 
-/* Zeroed for any other process. */
+/* Zeroed for any other process. Its texts may be NULL, and last until the next update. */
 struct server_report {
-    json_t *state, *figures;
+    bool has_state;               /* it has reported the members that follow */
+    bool restarts_alone;          /* it may be restarted while the other workers go on */
+    bool has_updates;             /* that no save has */
+    bool saves_on_stop;           /* so a restart of the job keeps those */
+    bool owes_last_save;          /* it must save before it exits, and has not yet */
+    bool restart_needs_last_save; /* since it has no periodic save to resume from */
+    bool is_closed;               /* it is shutting down */
+    const char *checkpoint;       /* that it would restart from */
+    double since;                 /* the time after which a restart from that loses the updates */
+    double saved_at;              /* when its last good save began, or 0 */
+    int failed_saves;
+    const char *save_error;  /* why its periodic saves fail */
+    const char *resume_file; /* to remove once the job has succeeded */
+    struct arena arena;
+
+    json_t *figures;
     millis figures_at;
 };
 
-void server_report_take(struct server_report *report, const json_t *message, millis now);
+/* `message` may hold the state, the statistics, both or neither. */
+void server_report_update(struct server_report *report, const json_t *message, millis now);
 void server_report_free(struct server_report *report);
-
-/* Whether that member of its state is true. */
-bool server_report_says(const struct server_report *report, const char *flag);
-/* Why its periodic saves fail, or NULL. */
-const char *server_report_save_error(const struct server_report *report);
 
 /* A new object for `status` and metrics. NULL until the server has sent its figures. */
 json_t *server_report_describe(const struct server_report *report, millis now);

@@ -14,7 +14,8 @@ static bool may_not_have_served(const struct attempt *attempt, int local_rank)
 {
     const struct worker *worker = &attempt->workers[local_rank];
     return attempt->plan->workers[local_rank].part.role == ROLE_SERVER &&
-           !attempt_is_running(attempt, local_rank) && !worker->is_missed && !worker->report.state;
+           !attempt_is_running(attempt, local_rank) && !worker->is_missed &&
+           !worker->report.has_state;
 }
 
 millis absence_review(struct attempt *attempt)

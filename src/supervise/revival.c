@@ -28,11 +28,11 @@ static const char *time_of_day(struct arena *arena, double seconds)
 
 static void tell(struct attempt *attempt, int local_rank, struct worker_end end)
 {
-    const json_t *state = attempt->workers[local_rank].report.state;
+    const struct server_report *report = &attempt->workers[local_rank].report;
     struct arena *arena = &attempt->arena;
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
-    const char *checkpoint = json_string_value(json_object_get(state, "checkpoint"));
-    double since = json_number_value(json_object_get(state, "since"));
+    const char *checkpoint = report->checkpoint;
+    double since = report->since;
     double now = clock_wall();
     int restarts = attempt->generation->restarts + attempt->revivals;
     events_add(attempt->context->events, "server_restarted",
@@ -57,8 +57,7 @@ bool revive_server(struct attempt *attempt, int local_rank)
     struct worker *worker = &attempt->workers[local_rank];
     struct worker_end end = attempt->ends[local_rank];
     /* While saves fail, more would be lost than the interval that the user has accepted. */
-    if (!server_report_says(&worker->report, "restarts_alone") || attempt->saves_fail ||
-        !has_restart_left(attempt, &end))
+    if (!worker->report.restarts_alone || attempt->saves_fail || !has_restart_left(attempt, &end))
         return false;
     /* Behind a wrapper script that has died, the server itself may still hold the port. */
     kill(-worker->pid, SIGKILL);

@@ -130,15 +130,15 @@ static void take_report(struct runner *runner, int local_rank, const json_t *req
 {
     const struct worker_plan *plan = &runner->attempt.plan->workers[local_rank];
     struct server_report *report = &runner->attempt.workers[local_rank].report;
-    server_report_take(report, request, clock_now());
+    server_report_update(report, request, clock_now());
     take_save_progress(runner, request);
     take_event(runner, plan, request);
     if (plan->part.index > 0) /* server 0 leads all saves */
         return;
-    bool saves_fail = server_report_save_error(report) != NULL;
+    bool saves_fail = report->save_error != NULL;
     if (saves_fail != runner->attempt.saves_fail)
         share(runner, saves_fail ? TABLE_EVENT_SAVES_FAIL : TABLE_EVENT_SAVES_WORK, 0);
-    const char *file = json_string_value(json_object_get(report->state, "resume_file"));
+    const char *file = report->resume_file;
     free(runner->servers.resume_file);
     runner->servers.resume_file = file ? xstrdup(file) : NULL;
 }
@@ -162,8 +162,8 @@ json_t *server_link_answer(struct runner *runner, const json_t *request)
 
 static bool has_lost_last_save(const struct runner *runner, const struct server_report *report)
 {
-    return server_report_says(report, "owes_last_save") &&
-           (node_member(runner->node)->job_is_trained || server_report_says(report, "has_updates"));
+    return report->owes_last_save &&
+           (node_member(runner->node)->job_is_trained || report->has_updates);
 }
 
 static const char *describe_lost_save(const struct attempt *attempt, int local_rank,
@@ -189,12 +189,11 @@ void server_link_testify(const struct runner *runner, struct arena *arena,
         const struct server_report *report = &attempt->workers[i].report;
         const struct worker_end *end = &attempt->ends[i];
         bool has_died = !end->sent_signal || (end->signal && end->signal != end->sent_signal);
-        if (server_report_says(report, "owes_last_save") &&
-            (has_died || !server_report_says(report, "is_closed")))
+        if (report->owes_last_save && (has_died || !report->is_closed))
             node_report->servers_lived = false;
         if ((!node_report->lost_save || has_died) && has_lost_last_save(runner, report)) {
             node_report->lost_save = describe_lost_save(attempt, i, arena);
-            node_report->needs_lost_save = server_report_says(report, "restart_needs_last_save");
+            node_report->needs_lost_save = report->restart_needs_last_save;
         }
     }
 }

@@ -7,7 +7,7 @@
 #include "supervise/runner.h"
 #include "supervise/standby/standbys.h"
 #include "supervise/stopping.h"
-#include "supervise/watch/control.h"
+#include "supervise/watch/control_socket.h"
 #include "supervise/watch/query_handlers.h"
 
 #include <errno.h>
@@ -186,7 +186,7 @@ static void open_files(struct supervisor *supervisor)
     display_open(&supervisor->display, &supervisor->loop, dirs->own, supervisor->writes, temp);
     events_open(&supervisor->events, supervisor->writes, dirs->own, temp);
     supervisor->events.shown = spec->console.show_events;
-    supervisor->events.listener = supervisor->metrics ? metrics_take_event : NULL;
+    supervisor->events.listener = supervisor->metrics ? metrics_on_event : NULL;
     supervisor->events.context = supervisor->metrics;
 }
 
@@ -232,7 +232,7 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
         .worker_file_limit = worker_file_limit,
     };
     supervisor->context.standbys = standbys_open(&supervisor->context);
-    struct control *control = control_open(&supervisor->runner, &supervisor->context);
+    struct control_socket *control = control_socket_open(&supervisor->runner, &supervisor->context);
     narrate_job_start(&supervisor->context);
     runner_start(&supervisor->runner, &supervisor->context, &supervisor->link->shared->fence_at);
     uv_run(&supervisor->loop, UV_RUN_DEFAULT);
@@ -247,7 +247,7 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
     events_close(&supervisor->events);
     /* Whoever finds the socket gone looks for the job's end in its files. */
     file_queue_wait(supervisor->writes, file_queue_defaults.patience);
-    control_close(control);
+    control_socket_close(control);
     close_files(supervisor);
     log_index_free(supervisor->context.archive);
     close(supervisor->context.no_input);

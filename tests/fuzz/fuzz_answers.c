@@ -5,6 +5,7 @@
 /* The commands are in no library. NOLINTBEGIN(bugprone-suspicious-include) */
 #include "cli/watch/asking.c"
 #include "cli/watch/batch.c"
+#include "cli/watch/format.c"
 #include "cli/watch/jobs.c"
 #include "cli/watch/last_lines.c"
 #include "cli/watch/launchers.c"
@@ -12,10 +13,9 @@
 #include "cli/watch/ranks.c"
 #include "cli/watch/snapshot.c"
 #include "cli/watch/snapshot_nodes.c"
-#include "cli/watch/table.c"
+#include "cli/watch/text_table.c"
 #include "cli/watch/view.c"
 #include "cli/watch/view_nodes.c"
-#include "cli/watch/words.c"
 /* NOLINTEND(bugprone-suspicious-include) */
 
 static const uint8_t *input, *input_end;
@@ -81,8 +81,8 @@ static void fill_status(json_t *answer)
     json_object_set_new(answer, "late", any_items("rank seconds"));
 }
 
-json_t *inquire(const struct job_address *address, enum query_kind topic, const json_t *question,
-                bool alone, struct error *error)
+json_t *control_client_query(const struct job_address *address, enum query_kind topic,
+                             const json_t *question, bool alone, struct error *error)
 {
     (void)address, (void)question, (void)alone, (void)error;
     json_t *answers = any_items(topic == QUERY_STATUS ? NODE_MEMBERS " script started generation"
@@ -100,14 +100,14 @@ json_t *inquire(const struct job_address *address, enum query_kind topic, const 
                      topic == QUERY_STATUS ? any_item("") : json_array());
 }
 
-bool inquiry_order(const struct job_address *address, enum control_action order,
-                   struct error *error)
+bool control_client_send_action(const struct job_address *address, enum control_action order,
+                                struct error *error)
 {
     (void)address, (void)order, (void)error;
     return true;
 }
 
-bool inquiry_is_heard(const char *control)
+bool control_client_can_connect(const char *control)
 {
     (void)control;
     return false;
@@ -122,8 +122,8 @@ static void show_status(struct job *job, const struct rank_choice *choice)
 {
     struct error error;
     struct buffer text = {0};
-    struct sample before = {job_ask(job, QUERY_STATUS, NULL, &error), 1};
-    struct sample now = {job_ask(job, QUERY_STATUS, NULL, &error), 2};
+    struct sample before = {job_query(job, QUERY_STATUS, NULL, &error), 1};
+    struct sample now = {job_query(job, QUERY_STATUS, NULL, &error), 2};
     json_t *snapshot = snapshot_whole(job, before, now, NULL);
     view_job(&(struct view){job->arena, &text, (int)next_byte(), false, choice}, snapshot);
     require(json_object_get(snapshot, "state") && !strchr(buffer_text(&text), '\033') &&

@@ -2,8 +2,8 @@
 #include "fuzzing.h"
 
 #include "base/heartbeat_reader.h"
-#include "observe/lateness.h"
 #include "observe/server_report.h"
+#include "observe/straggler.h"
 
 #include <string.h>
 
@@ -29,10 +29,10 @@ static json_t *describe_file(const uint8_t *data, size_t size)
     return heartbeats_to_json_at(&beats, NOW / 1000000);
 }
 
-static void look(struct lateness *lateness, json_t *ranks)
+static void look(struct straggler_detector *lateness, json_t *ranks)
 {
-    const struct late_rank *late;
-    int count = lateness_look(lateness, ranks, &late);
+    const struct straggler *late;
+    int count = straggler_detector_update(lateness, ranks, &late);
     for (int i = 0; i < count; i++)
         require(late[i].text && (i == 0 || late[i - 1].rank < late[i].rank));
     json_decref(ranks);
@@ -42,17 +42,17 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct arena arena = {0};
     const char *text = as_text(&arena, data, size);
-    struct lateness *lateness = lateness_new();
+    struct straggler_detector *lateness = straggler_detector_new();
     for (size_t skipped = 0; skipped <= size && skipped < 8 * sizeof(struct heartbeat);
          skipped += sizeof(struct heartbeat))
         look(lateness,
              json_pack("[{si so} {si so}]", "rank", 0, "beats", describe_file(data, size), "rank",
                        1, "beats", describe_file(data + skipped, size - skipped)));
     look(lateness, json_loads(text, 0, NULL));
-    lateness_free(lateness);
+    straggler_detector_free(lateness);
     struct server_report report = {0};
     json_t *message = json_loads(text, 0, NULL);
-    server_report_take(&report, message, 0);
+    server_report_update(&report, message, 0);
     json_decref(message);
     json_decref(server_report_describe(&report, (millis)size * 100));
     server_report_free(&report);

@@ -151,7 +151,7 @@ static double figure(millis age, const char *name)
     json_t *message =
         json_pack("{s{si si}}", "figures", "pulled_keys", 3, "pulled_keys_per_second", 5);
     assert_null(server_report_describe(&report, 0));
-    server_report_take(&report, message, 0);
+    server_report_update(&report, message, 0);
     json_t *server = server_report_describe(&report, age);
     double value = json_number_value(json_object_get(server, name));
     json_decref(server);

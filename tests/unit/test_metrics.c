@@ -84,7 +84,7 @@ static const char *scrape(void)
 
 static void record(const char *text)
 {
-    metrics_take_event(server, text, strlen(text));
+    metrics_on_event(server, text, strlen(text));
 }
 
 #define EVENT(name, fields) "{\"version\":1,\"time\":1,\"event\":\"" name "\"" fields "}\n"

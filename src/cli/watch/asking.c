@@ -11,8 +11,8 @@ struct request {
 static bool send_to(const struct job_address *address, struct request *request, struct error *error)
 {
     if (request->order)
-        return inquiry_order(address, *request->order, error);
-    request->reply = inquire(address, request->topic, request->question, false, error);
+        return control_client_send_action(address, *request->order, error);
+    request->reply = control_client_query(address, request->topic, request->question, false, error);
     return request->reply != NULL;
 }
 
@@ -30,13 +30,13 @@ static bool send_request(struct job *job, struct request *request, struct error 
     for (int i = 0; i < job->launchers.count; i++) {
         struct launcher *launcher = job->launchers.items[i];
         struct error trouble;
-        if (launcher->standing == STANDING_RUNNING &&
+        if (launcher->state == LAUNCHER_RUNNING &&
             send_to(&(struct job_address){.control = launcher->control}, request, &trouble))
             return true;
-        bool was_running = launcher->standing == STANDING_RUNNING;
+        bool was_running = launcher->state == LAUNCHER_RUNNING;
         if (was_running)
             launcher_refresh(job->arena, launcher);
-        if (launcher->standing != STANDING_RUNNING)
+        if (launcher->state != LAUNCHER_RUNNING)
             continue;
         heard = true;
         *error = trouble;
@@ -65,18 +65,19 @@ static void adopt_launchers(struct job *job, const json_t *answers)
     bool has_looked = false;
     for (size_t i = 0; i < json_array_size(answers); i++) {
         const char *name = json_get_text(json_array_get(answers, i), "name");
-        if (launchers_named(&job->launchers, name) || strlist_find(&job->sought, name) >= 0)
+        if (launchers_find(&job->launchers, name) || strlist_find(&job->sought, name) >= 0)
             continue;
         strlist_add(job->arena, &job->sought, arena_strdup(job->arena, name));
         if (!has_looked)
             nearby = launchers_nearby(job);
         has_looked = true;
-        if (launchers_named(&nearby, name))
-            launchers_add(job->arena, &job->launchers, launchers_named(&nearby, name));
+        if (launchers_find(&nearby, name))
+            launchers_add(job->arena, &job->launchers, launchers_find(&nearby, name));
     }
 }
 
-json_t *job_ask(struct job *job, enum query_kind topic, const json_t *question, struct error *error)
+json_t *job_query(struct job *job, enum query_kind topic, const json_t *question,
+                  struct error *error)
 {
     struct request request = {.topic = topic, .question = question};
     send_request(job, &request, error);
@@ -84,7 +85,7 @@ json_t *job_ask(struct job *job, enum query_kind topic, const json_t *question, 
     return request.reply;
 }
 
-bool job_order(struct job *job, enum control_action order, struct error *error)
+bool job_send_action(struct job *job, enum control_action order, struct error *error)
 {
     return send_request(job, &(struct request){.order = &order}, error);
 }
@@ -100,7 +101,7 @@ json_t *missing_nodes(const json_t *reply)
     return missing;
 }
 
-json_t *roll_call(void)
+json_t *query_names_only(void)
 {
     return json_pack("{ss}", "only", "nobody");
 }

@@ -119,8 +119,9 @@ void batch_read(struct batch *batch, struct pieces *pieces)
     }
     struct error error;
     json_t *question = json_pack("{sb so}", "following", pieces->is_followed, "read", requests);
-    json_t *reply =
-        json_object_size(requests) > 0 ? job_ask(pieces->job, QUERY_LOGS, question, &error) : NULL;
+    json_t *reply = json_object_size(requests) > 0
+                        ? job_query(pieces->job, QUERY_LOGS, question, &error)
+                        : NULL;
     const json_t *answers = json_object_get(reply, "answers");
     for (size_t i = 0; i < json_array_size(answers); i++)
         batch_take_answer(batch, json_array_get(answers, i));

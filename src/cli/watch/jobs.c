@@ -1,7 +1,7 @@
 #include "cli/watch/jobs.h"
 
 #include "base/text.h"
-#include "cli/watch/words.h"
+#include "cli/watch/format.h"
 #include "observe/history.h"
 
 enum {
@@ -12,15 +12,15 @@ enum {
 static bool is_later(const struct launcher *a, const struct launcher *b)
 {
     if (launcher_is_alive(a) || launcher_is_alive(b))
-        return a->standing > b->standing;
-    double lead = a->standing == b->standing      ? 0
-                  : a->standing == STANDING_ENDED ? END_SLACK_SECONDS
-                  : b->standing == STANDING_ENDED ? -END_SLACK_SECONDS
-                                                  : 0;
+        return a->state > b->state;
+    double lead = a->state == b->state         ? 0
+                  : a->state == LAUNCHER_ENDED ? END_SLACK_SECONDS
+                  : b->state == LAUNCHER_ENDED ? -END_SLACK_SECONDS
+                                               : 0;
     return a->last_event + lead > b->last_event;
 }
 
-const struct launcher *job_spokesman(const struct job *job)
+const struct launcher *job_primary_launcher(const struct job *job)
 {
     const struct launcher *best = NULL;
     for (int i = 0; i < job->launchers.count; i++)
@@ -48,9 +48,10 @@ static void unite(int *older, int a, int b)
 static void unite_by_asking(const struct launchers *launchers, int *older, int index)
 {
     struct error error;
-    json_t *question = roll_call();
-    json_t *reply = inquire(&(struct job_address){.control = launchers->items[index]->control},
-                            QUERY_EVENTS, question, false, &error);
+    json_t *question = query_names_only();
+    json_t *reply =
+        control_client_query(&(struct job_address){.control = launchers->items[index]->control},
+                             QUERY_EVENTS, question, false, &error);
     const json_t *answers = json_object_get(reply, "answers");
     for (size_t i = 0; i < json_array_size(answers); i++)
         for (int other = 0; other < launchers->count; other++)
@@ -65,7 +66,7 @@ static bool may_have_running_peer(const struct launchers *launchers, const int *
 {
     const struct launcher *launcher = launchers->items[index];
     for (int other = index + 1; other < launchers->count; other++)
-        if (launchers->items[other]->standing == STANDING_RUNNING &&
+        if (launchers->items[other]->state == LAUNCHER_RUNNING &&
             text_equal(launchers->items[other]->job_id, launcher->job_id) &&
             oldest_of(older, other) != oldest_of(older, index))
             return true;
@@ -75,7 +76,7 @@ static bool may_have_running_peer(const struct launchers *launchers, const int *
 static bool has_running(const struct launchers *launchers, const int *older, int index)
 {
     for (int other = 0; other < launchers->count; other++)
-        if (launchers->items[other]->standing == STANDING_RUNNING &&
+        if (launchers->items[other]->state == LAUNCHER_RUNNING &&
             oldest_of(older, other) == oldest_of(older, index))
             return true;
     return false;
@@ -86,7 +87,7 @@ static void unite_by_likeness(const struct launchers *launchers, int *older)
 {
     json_t *records = json_array();
     for (int i = 0; i < launchers->count; i++) {
-        json_t *record = launcher_glimpse(launchers->items[i]);
+        json_t *record = launcher_read_summary(launchers->items[i]);
         json_array_append_new(records, record ? record : history_record_new());
     }
     for (int a = 0; a < launchers->count; a++)
@@ -105,7 +106,7 @@ struct jobs jobs_gather(struct arena *arena, const struct launchers *launchers)
     for (int i = 0; i < launchers->count; i++)
         older[i] = i;
     for (int i = 0; i < launchers->count; i++)
-        if (launchers->items[i]->standing == STANDING_RUNNING && older[i] == i &&
+        if (launchers->items[i]->state == LAUNCHER_RUNNING && older[i] == i &&
             may_have_running_peer(launchers, older, i))
             unite_by_asking(launchers, older, i);
     unite_by_likeness(launchers, older);
@@ -121,7 +122,7 @@ struct jobs jobs_gather(struct arena *arena, const struct launchers *launchers)
         }
         struct job *job = &jobs.items[places[oldest_of(older, i)]];
         launchers_add(arena, &job->launchers, launcher);
-        job->is_running |= launcher->standing == STANDING_RUNNING;
+        job->is_running |= launcher->state == LAUNCHER_RUNNING;
     }
     return jobs;
 }
@@ -131,39 +132,39 @@ void job_refresh(struct job *job)
     bool heard = job->coordinator.token && job->is_running;
     for (int i = 0; i < job->launchers.count; i++) {
         launcher_refresh(job->arena, job->launchers.items[i]);
-        heard |= job->launchers.items[i]->standing == STANDING_RUNNING;
+        heard |= job->launchers.items[i]->state == LAUNCHER_RUNNING;
     }
     job->is_running = heard;
 }
 
-bool job_may_go_on(const struct job *job)
+bool job_may_be_running(const struct job *job)
 {
-    const struct launcher *launcher = job_spokesman(job);
+    const struct launcher *launcher = job_primary_launcher(job);
     return job->is_running ||
            (launcher && !job->coordinator.token && job->sought.count == 0 &&
-            (launcher->standing == STANDING_ELSEWHERE || launcher->standing == STANDING_CLOSED));
+            (launcher->state == LAUNCHER_REMOTE || launcher->state == LAUNCHER_INACCESSIBLE));
 }
 
-bool job_is_closed(const struct job *job)
+bool job_denies_access(const struct job *job)
 {
     return !job->is_running && job->launchers.count > 0 &&
-           job_spokesman(job)->standing == STANDING_CLOSED;
+           job_primary_launcher(job)->state == LAUNCHER_INACCESSIBLE;
 }
 
-const char *job_state_in_words(struct arena *arena, const struct job *job)
+const char *job_state_text(struct arena *arena, const struct job *job)
 {
-    const struct launcher *launcher = job_spokesman(job);
+    const struct launcher *launcher = job_primary_launcher(job);
     if (!launcher)
         return job->is_running ? "running" : "ended";
-    switch (launcher->standing) {
-    case STANDING_KILLED:
+    switch (launcher->state) {
+    case LAUNCHER_KILLED:
         return "killed";
-    case STANDING_ELSEWHERE:
+    case LAUNCHER_REMOTE:
         return arena_printf(arena, "on %s", text_printable_line(arena, launcher->host));
-    case STANDING_ENDED:
-        return words_outcome(arena, launcher->outcome, launcher->status);
-    case STANDING_CLOSED:
-    case STANDING_RUNNING:
+    case LAUNCHER_ENDED:
+        return format_outcome(arena, launcher->outcome, launcher->status);
+    case LAUNCHER_INACCESSIBLE:
+    case LAUNCHER_RUNNING:
         break;
     }
     return "running";

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/commands.h"
-#include "cli/inquiry.h"
+#include "cli/watch/control_client.h"
 #include "cli/watch/launchers.h"
 
 /* For the description of a command whose operand is "[JOB]". Its table needs token_options. */
@@ -36,28 +36,28 @@ enum job_need {
 };
 
 /* From the command's operand, if it has one, and its --token-file. */
-bool job_find(const struct invocation *invocation, enum job_need need, struct job *job,
-              struct error *error);
+bool job_resolve(const struct invocation *invocation, enum job_need need, struct job *job,
+                 struct error *error);
 
 /* The launcher that says most about how the job stands. NULL if it has only an address. */
-const struct launcher *job_spokesman(const struct job *job);
+const struct launcher *job_primary_launcher(const struct job *job);
 
 /* Looks at its launchers' files and processes again. */
 void job_refresh(struct job *job);
 /* Whether it runs, or may on another host. */
-bool job_may_go_on(const struct job *job);
+bool job_may_be_running(const struct job *job);
 /* Whether it runs on this machine, and will not let us in. */
-bool job_is_closed(const struct job *job);
+bool job_denies_access(const struct job *job);
 /* A word or two, such as "running", "failed (1)" or "killed". */
-const char *job_state_in_words(struct arena *arena, const struct job *job);
+const char *job_state_text(struct arena *arena, const struct job *job);
 /* Sets the error that says why a job that is not `is_running` cannot be asked. Returns false. */
-bool job_refuse(const struct job *job, struct error *error);
+bool job_fail_unreachable(const struct job *job, struct error *error);
 
 /* As inquire(), through any launcher that is left. If there is none, it clears `is_running`.
  * Nodes that answer join `launchers` if their files can be found here. */
-json_t *job_ask(struct job *job, enum query_kind topic, const json_t *question,
-                struct error *error);
-bool job_order(struct job *job, enum control_action order, struct error *error);
+json_t *job_query(struct job *job, enum query_kind topic, const json_t *question,
+                  struct error *error);
+bool job_send_action(struct job *job, enum control_action order, struct error *error);
 
 /* The model of observe/history.h: from all nodes of a running job, and from the files at hand. */
 json_t *job_history(struct job *job, struct error *error);
@@ -65,4 +65,4 @@ json_t *job_history(struct job *job, struct error *error);
 /* The nodes that gave no answer in a reply, as a new array that holds only texts. */
 json_t *missing_nodes(const json_t *reply);
 /* A question on QUERY_EVENTS to which each node gives only its name. */
-json_t *roll_call(void);
+json_t *query_names_only(void);

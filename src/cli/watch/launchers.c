@@ -4,7 +4,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "cli/inquiry.h"
+#include "cli/watch/control_client.h"
 #include "job/dirs.h"
 #include "observe/history.h"
 #include "observe/timed_files.h"
@@ -26,7 +26,7 @@ enum {
 
 void launchers_add(struct arena *arena, struct launchers *list, struct launcher *launcher)
 {
-    if (launchers_named(list, launcher->name))
+    if (launchers_find(list, launcher->name))
         return;
     if (list->count == list->capacity) {
         list->capacity = list->capacity * 2 + 4;
@@ -39,7 +39,7 @@ void launchers_add(struct arena *arena, struct launchers *list, struct launcher 
     list->items[list->count++] = launcher;
 }
 
-struct launcher *launchers_named(const struct launchers *list, const char *name)
+struct launcher *launchers_find(const struct launchers *list, const char *name)
 {
     for (int i = 0; i < list->count; i++)
         if (text_equal(list->items[i]->name, name))
@@ -75,7 +75,7 @@ static json_t *stack_sample(const char *path, struct error *error)
     return NULL;
 }
 
-json_t *launcher_glimpse(const struct launcher *launcher)
+json_t *launcher_read_summary(const struct launcher *launcher)
 {
     struct error error;
     json_t *record = stack_sample(launcher->events, &error);
@@ -105,14 +105,15 @@ static bool is_here(struct arena *arena, const struct launcher *launcher)
     return text_equal(launcher->host, text_as_utf8(arena, host_name(arena)));
 }
 
-static enum standing standing_without_end(struct arena *arena, const struct launcher *launcher)
+static enum launcher_state standing_without_end(struct arena *arena,
+                                                const struct launcher *launcher)
 {
-    if (*launcher->control && inquiry_is_heard(launcher->control))
-        return STANDING_RUNNING;
+    if (*launcher->control && control_client_can_connect(launcher->control))
+        return LAUNCHER_RUNNING;
     if (!is_here(arena, launcher))
-        return STANDING_ELSEWHERE;
-    return process_is_alive(arena, launcher->pid, launcher->started) ? STANDING_CLOSED
-                                                                     : STANDING_KILLED;
+        return LAUNCHER_REMOTE;
+    return process_is_alive(arena, launcher->pid, launcher->started) ? LAUNCHER_INACCESSIBLE
+                                                                     : LAUNCHER_KILLED;
 }
 
 static void note_end(struct arena *arena, struct launcher *launcher, const json_t *record)
@@ -121,30 +122,30 @@ static void note_end(struct arena *arena, struct launcher *launcher, const json_
         fmax(launcher->last_event, json_number_value(json_object_get(record, "last")));
     if (!json_is_number(json_object_get(record, "end")))
         return;
-    launcher->standing = STANDING_ENDED;
+    launcher->state = LAUNCHER_ENDED;
     launcher->outcome = arena_strdup(arena, json_get_text(record, "outcome"));
     launcher->status = json_get_int(record, "status");
 }
 
 void launcher_refresh(struct arena *arena, struct launcher *launcher)
 {
-    if (launcher->standing == STANDING_ENDED)
+    if (launcher->state == LAUNCHER_ENDED)
         return;
     struct arena scratch = {0};
-    launcher->standing = standing_without_end(&scratch, launcher);
+    launcher->state = standing_without_end(&scratch, launcher);
     arena_free(&scratch);
     /* Only now, or one that ended in between would seem to have been killed. */
-    json_t *record = launcher_glimpse(launcher);
+    json_t *record = launcher_read_summary(launcher);
     note_end(arena, launcher, record);
     json_decref(record);
 }
 
 bool launcher_is_alive(const struct launcher *launcher)
 {
-    return launcher->standing >= STANDING_CLOSED;
+    return launcher->state >= LAUNCHER_INACCESSIBLE;
 }
 
-bool launcher_lingers(const struct launcher *launcher)
+bool launcher_process_exists(const struct launcher *launcher)
 {
     struct arena arena = {0};
     bool lingers =
@@ -222,14 +223,14 @@ static bool is_heard_at(const struct launchers *list, const char *control)
 static void add_listener(struct arena *arena, struct launchers *list, const char *control)
 {
     struct error error;
-    json_t *reply =
-        inquire(&(struct job_address){.control = control}, QUERY_STATUS, NULL, true, &error);
+    json_t *reply = control_client_query(&(struct job_address){.control = control}, QUERY_STATUS,
+                                         NULL, true, &error);
     const json_t *answer = json_array_get(json_object_get(reply, "answers"), 0);
     const char *dir = json_get_text(answer, "folder");
     if (answer && !add_dir(arena, list, dir)) {
         struct launcher *launcher = launcher_from(arena, answer, dir);
         launcher->control = control;
-        launcher->standing = STANDING_RUNNING;
+        launcher->state = LAUNCHER_RUNNING;
         launchers_add(arena, list, launcher);
     }
     json_decref(reply);
@@ -249,7 +250,7 @@ static void add_entries(struct arena *arena, struct launchers *list, const char 
     }
     for (int i = 0; i < owns.count; i++)
         if (!add_dir(arena, list, owns.items[i]) && *controls.items[i] == '/' &&
-            inquiry_is_heard(controls.items[i]))
+            control_client_can_connect(controls.items[i]))
             add_listener(arena, list, controls.items[i]);
 }
 
@@ -262,7 +263,7 @@ static void add_listeners(struct arena *arena, struct launchers *list)
         if (!text_starts(names.items[i], "longboat-"))
             continue;
         const char *control = arena_printf(arena, "%s/%s", root, names.items[i]);
-        if (!is_heard_at(list, control) && inquiry_is_heard(control))
+        if (!is_heard_at(list, control) && control_client_can_connect(control))
             add_listener(arena, list, control);
     }
 }

@@ -84,8 +84,8 @@ static void add_later_jobs(struct arena *arena, struct log_uses *uses, const str
         strlist_add(arena, &searched, dir);
         struct launchers others = launchers_under(arena, arena_printf(arena, "%s/longboat", dir));
         for (int j = 0; j < others.count; j++)
-            if (!launchers_named(&job->launchers, others.items[j]->name))
-                add_launcher(arena, uses, others.items[j], launcher_glimpse(others.items[j]),
+            if (!launchers_find(&job->launchers, others.items[j]->name))
+                add_launcher(arena, uses, others.items[j], launcher_read_summary(others.items[j]),
                              false);
     }
 }

@@ -1,10 +1,10 @@
 /* `longboat logs`: the output of a job's workers, on all nodes. */
 #include "base/log.h"
+#include "cli/watch/deadline.h"
+#include "cli/watch/format.h"
 #include "cli/watch/last_lines.h"
 #include "cli/watch/outlet.h"
-#include "cli/watch/patience.h"
 #include "cli/watch/submitted.h"
-#include "cli/watch/words.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
 
@@ -89,14 +89,14 @@ static bool show_new(struct showing *showing)
 static bool follow(struct showing *showing, struct error *error)
 {
     struct pieces *pieces = &showing->pieces;
-    struct silence silence = {0};
-    while (show_new(showing) && job_may_go_on(pieces->job)) {
+    struct retry_timer silence = {0};
+    while (show_new(showing) && job_may_be_running(pieces->job)) {
         poll(NULL, 0, POLL_INTERVAL + POLL_INTERVAL_PER_NODE * pieces->source_count);
-        if (!silence_bear(&silence, pieces_survey(pieces, error), error))
+        if (!retry_timer_update(&silence, pieces_survey(pieces, error), error))
             return false;
     }
     /* Other nodes end a moment after the first. */
-    job_await_launchers(pieces->job);
+    job_wait_for_launchers(pieces->job);
     pieces_survey(pieces, error);
     show_new(showing);
     return true;
@@ -141,7 +141,7 @@ static void tell_of_absences(const struct pieces *pieces)
         log_warning("some of the job's nodes are left out, since their files are not here");
     if (pieces->is_followed && !pieces->job->is_running)
         log_info("the job is %s, so this follows its files until they record its end",
-                 job_state_in_words(pieces->job->arena, pieces->job));
+                 job_state_text(pieces->job->arena, pieces->job));
     if (pieces->is_followed && pieces->all_count == 0)
         log_info("waiting for %s%s to start", pieces->choice->text ? "rank " : "the workers",
                  pieces->choice->text ? pieces->choice->text : "");
@@ -172,11 +172,11 @@ static int run(struct invocation *invocation)
     struct job job;
     struct error error;
     if (!rank_choice_read(options, &choice, &error) ||
-        !job_find(invocation, JOB_RUNNING_OR_NOT, &job, &error) ||
-        (job_is_closed(&job) && !job_refuse(&job, &error)))
+        !job_resolve(invocation, JOB_RUNNING_OR_NOT, &job, &error) ||
+        (job_denies_access(&job) && !job_fail_unreachable(&job, &error)))
         return error_report(&error);
     struct showing showing = {.may_have_prefixes = !option(options, "no-prefix")->number};
-    bool is_followed = option(options, "follow")->number && job_may_go_on(&job);
+    bool is_followed = option(options, "follow")->number && job_may_be_running(&job);
     pieces_begin(&showing.pieces, &job, &choice, is_followed);
     outlets_begin(&showing.outlets, is_followed && isatty(STDOUT_FILENO));
     int status = show(&showing, options);

@@ -3,7 +3,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "cli/watch/words.h"
+#include "cli/watch/format.h"
 
 #include <fcntl.h>
 #include <stdio.h>
@@ -62,7 +62,7 @@ static void tell_of_gap(struct outlets *outlets, const struct piece *piece)
     else if (skipped > 0)
         tell(outlets,
              arena_printf(&arena, "skipping %s from %s in generation %d, which is no longer kept",
-                          words_bytes(&arena, (double)skipped), piece->name, piece->attempt));
+                          format_bytes(&arena, (double)skipped), piece->name, piece->attempt));
     arena_free(&arena);
 }
 
@@ -218,7 +218,8 @@ void outlets_end(const struct outlets *outlets)
     fflush(stdout);
     if (outlets->untold_bytes > 0)
         log_info("skipped another %s in %d places",
-                 words_bytes(&arena, (double)outlets->untold_bytes), outlets->gaps - MAX_GAPS_TOLD);
+                 format_bytes(&arena, (double)outlets->untold_bytes),
+                 outlets->gaps - MAX_GAPS_TOLD);
     if (outlets->gaps > 0)
         log_info("of output with no log file, a launcher keeps only the last 32 KiB; torchrun "
                  "keeps it all with --log-dir DIR --tee 3");

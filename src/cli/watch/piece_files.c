@@ -4,8 +4,8 @@
 #include "base/files.h"
 #include "base/range.h"
 #include "base/text.h"
+#include "cli/watch/format.h"
 #include "cli/watch/log_uses.h"
-#include "cli/watch/words.h"
 #include "observe/timed_files.h"
 
 #include <limits.h>
@@ -28,7 +28,7 @@ struct search {
 
 static bool is_gone(const struct launcher *launcher)
 {
-    return launcher->standing == STANDING_ENDED || launcher->standing == STANDING_KILLED;
+    return launcher->state == LAUNCHER_ENDED || launcher->state == LAUNCHER_KILLED;
 }
 
 static bool is_sought(const struct source *source)
@@ -140,14 +140,14 @@ static void tell_of_losses(struct search *search)
         pieces_warn(search->pieces,
                     "output of %s was not kept, but for the last lines of one that failed; "
                     "torchrun keeps it all with --log-dir DIR --tee 3",
-                    words_ranks(&search->arena, &search->unkept));
+                    format_ranks(&search->arena, &search->unkept));
     if (search->lost.count == 0)
         return;
     const char *generations =
         ranges_tidy(&search->arena, strlist_join(&search->arena, &search->lost_generations, ","));
     pieces_warn(search->pieces,
                 "logs of %s in generation%s %s have been removed or overwritten since",
-                words_ranks(&search->arena, &search->lost), strpbrk(generations, ",-") ? "s" : "",
+                format_ranks(&search->arena, &search->lost), strpbrk(generations, ",-") ? "s" : "",
                 generations);
 }
 
@@ -155,7 +155,8 @@ static void tell_of_losses(struct search *search)
 static void await_last_words(const struct launcher *launcher)
 {
     millis deadline = clock_now() + LAST_WORDS_PATIENCE;
-    while (*launcher->control && inquiry_is_heard(launcher->control) && clock_now() < deadline)
+    while (*launcher->control && control_client_can_connect(launcher->control) &&
+           clock_now() < deadline)
         poll(NULL, 0, 5);
 }
 
@@ -170,7 +171,7 @@ static bool prepare(struct pieces *pieces)
         if (is_gone(launcher) && pieces->is_followed)
             await_last_words(launcher);
         is_wanted |= is_gone(launcher) ||
-                     (launcher->standing != STANDING_RUNNING && clock_now() >= pieces->files_due);
+                     (launcher->state != LAUNCHER_RUNNING && clock_now() >= pieces->files_due);
     }
     return is_wanted;
 }

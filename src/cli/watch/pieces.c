@@ -1,7 +1,7 @@
 #include "cli/watch/pieces.h"
 
 #include "base/log.h"
-#include "cli/watch/words.h"
+#include "cli/watch/format.h"
 #include "job/plan.h"
 
 #include <limits.h>
@@ -191,7 +191,7 @@ static bool ask_for_lists(struct pieces *pieces, struct error *error)
     json_t *question = json_pack("{sb so}", "following", pieces->is_followed, "list", starts);
     bool answered = true;
     for (bool more = true; more;) {
-        json_t *reply = job_ask(pieces->job, QUERY_LOGS, question, error);
+        json_t *reply = job_query(pieces->job, QUERY_LOGS, question, error);
         const json_t *answers = json_object_get(reply, "answers");
         answered = reply != NULL;
         more = false;

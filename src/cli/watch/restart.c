@@ -1,9 +1,9 @@
 /* `longboat restart`: starts a job's workers again, as a new generation. */
 #include "base/log.h"
 #include "base/text.h"
-#include "cli/watch/patience.h"
+#include "cli/watch/deadline.h"
+#include "cli/watch/format.h"
 #include "cli/watch/submitted.h"
-#include "cli/watch/words.h"
 #include "job/secrets.h"
 #include "observe/history_values.h"
 
@@ -51,7 +51,7 @@ static struct latest latest_generation(const json_t *reply)
 /* A short script may have run again, and finished, between two questions. */
 static bool find_in_history(struct job *job, int old, int *next, struct error *error)
 {
-    job_await_launchers(job);
+    job_wait_for_launchers(job);
     json_t *history = job_history(job, error);
     const json_t *last = last_of(json_object_get(history, "generations"));
     int status = json_get_int(history, "status");
@@ -62,19 +62,19 @@ static bool find_in_history(struct job *job, int old, int *next, struct error *e
     return fail_with_status(error, status > 0 && status < 256 ? status : STATUS_INTERNAL,
                             *next > old ? "job %s started again, and has ended: %s"
                                         : "job %s has ended, and not started again: %s",
-                            job->name, job_state_in_words(job->arena, job));
+                            job->name, job_state_text(job->arena, job));
 }
 
-static bool await_next(struct job *job, struct vigil *vigil, int old, int *next,
+static bool await_next(struct job *job, struct poll_deadline *vigil, int old, int *next,
                        struct error *error)
 {
     for (bool in_time = true; in_time && job->is_running;) {
         struct arena arena = {0};
-        json_t *reply = job_ask(job, QUERY_STATUS, NULL, error);
+        json_t *reply = job_query(job, QUERY_STATUS, NULL, error);
         struct latest latest = latest_generation(reply);
         const char *awaited = vigil_describe(&arena, reply);
         bool has_begun = latest.number > old && latest.has_begun_everywhere;
-        if (!has_begun && job->is_running && vigil_should_remark(vigil))
+        if (!has_begun && job->is_running && poll_deadline_should_log(vigil))
             log_info("waiting for %s", awaited);
         error_set(error, ERROR_TIMED_OUT, "job %s has not restarted in time, and waits for %s",
                   job->name, awaited);
@@ -83,7 +83,7 @@ static bool await_next(struct job *job, struct vigil *vigil, int old, int *next,
         *next = latest.number;
         if (has_begun)
             return true;
-        in_time = vigil_pause(vigil);
+        in_time = poll_deadline_sleep(vigil);
     }
     return !job->is_running && find_in_history(job, old, next, error);
 }
@@ -109,7 +109,7 @@ static bool drops_updates(const json_t *reply)
 
 static bool check_job(struct job *job, bool is_forced, int *number, struct error *error)
 {
-    json_t *reply = job_ask(job, QUERY_STATUS, NULL, error);
+    json_t *reply = job_query(job, QUERY_STATUS, NULL, error);
     if (!reply)
         return false;
     struct latest latest = latest_generation(reply);
@@ -133,11 +133,11 @@ static int run(struct invocation *invocation)
     struct job job;
     struct error error;
     int old, next;
-    if (!job_find(invocation, JOB_RUNNING, &job, &error) ||
+    if (!job_resolve(invocation, JOB_RUNNING, &job, &error) ||
         !check_job(&job, option(options, "force")->number, &old, &error))
         return error_report(&error);
-    struct vigil vigil = vigil_begin(option(options, "timeout")->number);
-    if (!job_order(&job, CONTROL_RESTART, &error))
+    struct poll_deadline vigil = poll_deadline_start(option(options, "timeout")->number);
+    if (!job_send_action(&job, CONTROL_RESTART, &error))
         return error_report(&error);
     if (option(options, "no-wait")->number)
         return 0;
@@ -145,7 +145,7 @@ static int run(struct invocation *invocation)
         return error_report(&error);
     log_info(
         "generation %d has started, after %s; 'longboat status' shows whether it keeps running",
-        next, words_duration(invocation->arena, clock_seconds(clock_now() - vigil.began)));
+        next, format_duration(invocation->arena, clock_seconds(clock_now() - vigil.began)));
     return 0;
 }
 

@@ -42,16 +42,16 @@ static const char *state_of_nodes(const json_t *answers)
 
 static const char *state_of(const struct job *job, const json_t *reply)
 {
-    const struct launcher *launcher = job_spokesman(job);
+    const struct launcher *launcher = job_primary_launcher(job);
     if (reply)
         return state_of_nodes(json_object_get(reply, "answers"));
     if (job->is_running)
         return "unresponsive";
-    if (!launcher || launcher->standing == STANDING_ENDED)
+    if (!launcher || launcher->state == LAUNCHER_ENDED)
         return "ended";
-    return launcher->standing == STANDING_KILLED      ? "killed"
-           : launcher->standing == STANDING_ELSEWHERE ? "elsewhere"
-                                                      : "running";
+    return launcher->state == LAUNCHER_KILLED   ? "killed"
+           : launcher->state == LAUNCHER_REMOTE ? "elsewhere"
+                                                : "running";
 }
 
 static json_t *known_text(const char *text)
@@ -61,7 +61,7 @@ static json_t *known_text(const char *text)
 
 static json_t *identify_by_files(const struct job *job, const char *state)
 {
-    const struct launcher *first = job->launchers.items[0], *last = job_spokesman(job);
+    const struct launcher *first = job->launchers.items[0], *last = job_primary_launcher(job);
     for (int i = 1; i < job->launchers.count; i++)
         first = job->launchers.items[i]->started < first->started ? job->launchers.items[i] : first;
     bool has_ended = text_equal(state, "ended");

@@ -2,7 +2,7 @@
 #include "cli/watch/snapshot.h"
 
 #include "base/text.h"
-#include "cli/watch/words.h"
+#include "cli/watch/format.h"
 #include "observe/history_values.h"
 
 #include <math.h>
@@ -58,13 +58,13 @@ static json_t *answering_node(const json_t *answer)
 static const char *state_of_silent(const struct launcher *launcher, const json_t *recorded)
 {
     static const char *const states[] = {
-        [STANDING_KILLED] = "killed",        [STANDING_ELSEWHERE] = "elsewhere",
-        [STANDING_ENDED] = "ended",          [STANDING_CLOSED] = "running",
-        [STANDING_RUNNING] = "unresponsive",
+        [LAUNCHER_KILLED] = "killed",        [LAUNCHER_REMOTE] = "elsewhere",
+        [LAUNCHER_ENDED] = "ended",          [LAUNCHER_INACCESSIBLE] = "running",
+        [LAUNCHER_RUNNING] = "unresponsive",
     };
     if (json_is_number(json_object_get(recorded, "end")))
         return "ended";
-    return launcher ? states[launcher->standing] : "unresponsive";
+    return launcher ? states[launcher->state] : "unresponsive";
 }
 
 static json_t *why_silent(const json_t *recorded)
@@ -75,8 +75,8 @@ static json_t *why_silent(const json_t *recorded)
     if (json_is_object(set_aside))
         why = arena_printf(&arena, "set aside: %s", json_get_text(set_aside, "why"));
     else if (json_is_number(json_object_get(recorded, "end")))
-        why = words_outcome(&arena, json_get_text(recorded, "outcome"),
-                            json_get_int(recorded, "status"));
+        why = format_outcome(&arena, json_get_text(recorded, "outcome"),
+                             json_get_int(recorded, "status"));
     json_t *text = json_text(why);
     arena_free(&arena);
     return text;
@@ -85,7 +85,7 @@ static json_t *why_silent(const json_t *recorded)
 static json_t *silent_node(const struct job *job, const json_t *recorded, const json_t *part)
 {
     const struct launcher *launcher =
-        launchers_named(&job->launchers, json_get_text(recorded, "name"));
+        launchers_find(&job->launchers, json_get_text(recorded, "name"));
     json_t *node = copy_of(recorded, NODE_MEMBERS);
     snapshot_copy(node, part, "node_rank:i");
     json_object_set_new(node, "state", json_string(state_of_silent(launcher, recorded)));

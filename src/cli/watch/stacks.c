@@ -1,11 +1,11 @@
 /* `longboat stacks`: where each rank of a running job is. */
 #include "base/log.h"
 #include "base/text.h"
+#include "cli/watch/format.h"
 #include "cli/watch/jobs.h"
 #include "cli/watch/ranks.h"
 #include "cli/watch/submitted.h"
-#include "cli/watch/table.h"
-#include "cli/watch/words.h"
+#include "cli/watch/text_table.h"
 #include "job/secrets.h"
 #include "observe/roles_json.h"
 #include "observe/stacks/comparison.h"
@@ -32,7 +32,7 @@ static json_t *choose_ranks(const json_t *answers, const struct rank_choice *cho
         const json_t *answer = json_array_get(answers, i);
         const json_t *ranks = json_object_get(answer, "ranks");
         if (json_array_size(ranks) > 0)
-            *roles = told_roles(answer);
+            *roles = roles_from_json(answer);
         for (size_t j = 0; j < json_array_size(ranks); j++)
             if (rank_choice_has(choice, json_get_int(json_array_get(ranks, j), "rank")))
                 json_array_append(chosen, json_array_get(ranks, j));
@@ -97,9 +97,9 @@ static int run(struct invocation *invocation)
     struct job job;
     struct error error;
     if (!rank_choice_read(&invocation->options, &choice, &error) ||
-        !job_find(invocation, JOB_RUNNING, &job, &error))
+        !job_resolve(invocation, JOB_RUNNING, &job, &error))
         return error_report(&error);
-    json_t *reply = job_ask(&job, QUERY_STACKS, NULL, &error);
+    json_t *reply = job_query(&job, QUERY_STACKS, NULL, &error);
     int status = reply ? show(invocation, &job, reply, &choice) : error_report(&error);
     json_decref(reply);
     return status;

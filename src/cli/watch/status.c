@@ -1,12 +1,12 @@
 /* `longboat status`: the user's jobs, or one of them. */
 #include "base/text.h"
-#include "cli/watch/chronicle.h"
-#include "cli/watch/patience.h"
+#include "cli/watch/deadline.h"
+#include "cli/watch/event_reader.h"
+#include "cli/watch/format.h"
 #include "cli/watch/snapshot.h"
 #include "cli/watch/submitted.h"
-#include "cli/watch/table.h"
+#include "cli/watch/text_table.h"
 #include "cli/watch/view.h"
-#include "cli/watch/words.h"
 #include "job/dirs.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
@@ -129,14 +129,14 @@ static json_t *list_jobs(const struct display_rules *rules, int *alive)
     json_t *briefs = json_array();
     *alive = 0;
     for (int i = 0; i < jobs.count; i++)
-        *alive += launcher_is_alive(job_spokesman(&jobs.items[i]));
+        *alive += launcher_is_alive(job_primary_launcher(&jobs.items[i]));
     for (int i = 0; i < jobs.count; i++) {
         struct job *job = &jobs.items[i];
         struct error error;
         bool stands_in = *alive == 0 && !rules->json && i >= jobs.count - LATEST_FEW;
-        if (!rules->all && !stands_in && !launcher_is_alive(job_spokesman(job)))
+        if (!rules->all && !stands_in && !launcher_is_alive(job_primary_launcher(job)))
             continue;
-        json_t *reply = job->is_running ? job_ask(job, QUERY_STATUS, NULL, &error) : NULL;
+        json_t *reply = job->is_running ? job_query(job, QUERY_STATUS, NULL, &error) : NULL;
         json_array_append_new(briefs, snapshot_brief(job, reply, NULL));
         json_decref(reply);
     }
@@ -174,10 +174,10 @@ static void take_sample(struct watcher *watcher)
     json_decref(watcher->before.reply);
     watcher->before = watcher->now;
     watcher->now.reply =
-        job->is_running ? job_ask(job, QUERY_STATUS, NULL, &watcher->trouble) : NULL;
+        job->is_running ? job_query(job, QUERY_STATUS, NULL, &watcher->trouble) : NULL;
     watcher->now.at = clock_now();
     if (watcher->before.reply && !job->is_running)
-        job_await_launchers(job);
+        job_wait_for_launchers(job);
 }
 
 static void pause_and_sample(struct watcher *watcher, millis pause)
@@ -186,7 +186,7 @@ static void pause_and_sample(struct watcher *watcher, millis pause)
     do {
         poll(NULL, 0, (int)clock_earlier(clock_later(until - clock_now(), 0), END_CHECK_INTERVAL));
         job_refresh(&watcher->job);
-    } while (clock_now() < until && job_may_go_on(&watcher->job));
+    } while (clock_now() < until && job_may_be_running(&watcher->job));
     take_sample(watcher);
 }
 
@@ -233,7 +233,7 @@ static bool watch_job(struct watcher *watcher, struct display_rules *rules, stru
         if (!snapshot)
             return false;
         /* A job that ends just after it has answered is shown once more, as it ended. */
-        bool is_last = !rules->watch || (!watcher->now.reply && !job_may_go_on(&watcher->job));
+        bool is_last = !rules->watch || (!watcher->now.reply && !job_may_be_running(&watcher->job));
         if (rules->json)
             keep_chosen_ranks(snapshot, &rules->ranks);
         if (!show(rules, snapshot, is_last, view_job) || is_last)
@@ -287,9 +287,10 @@ static int run(struct invocation *invocation)
         return error_report(&error);
     if (options->operands.count == 0 && !rules.ranks.text)
         return show_jobs(&rules);
-    bool went_well = job_find(invocation, JOB_RUNNING_OR_NOT, &watcher.job, &error) &&
-                     (!job_is_closed(&watcher.job) || job_refuse(&watcher.job, &error)) &&
-                     watch_job(&watcher, &rules, &error);
+    bool went_well =
+        job_resolve(invocation, JOB_RUNNING_OR_NOT, &watcher.job, &error) &&
+        (!job_denies_access(&watcher.job) || job_fail_unreachable(&watcher.job, &error)) &&
+        watch_job(&watcher, &rules, &error);
     json_decref(watcher.before.reply);
     json_decref(watcher.now.reply);
     chronicle_free(&watcher.chronicle);

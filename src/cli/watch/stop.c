@@ -1,8 +1,8 @@
 /* `longboat stop`: ends a job on all its nodes. */
 #include "base/log.h"
-#include "cli/watch/patience.h"
+#include "cli/watch/deadline.h"
+#include "cli/watch/format.h"
 #include "cli/watch/submitted.h"
-#include "cli/watch/words.h"
 #include "job/secrets.h"
 
 static const struct option_def definitions[] = {
@@ -16,16 +16,17 @@ static const struct option_def definitions[] = {
 
 static const struct option_group group = {"Options", definitions, TIER_NATIVE};
 
-static bool await_end(struct job *job, struct vigil *vigil, bool is_killed, struct error *error)
+static bool await_end(struct job *job, struct poll_deadline *vigil, bool is_killed,
+                      struct error *error)
 {
     const char *hint = is_killed ? "" : "; 'longboat stop --now' kills the workers";
     for (bool in_time = true; in_time;) {
         struct arena arena = {0};
-        json_t *reply = job_ask(job, QUERY_STATUS, NULL, error);
+        json_t *reply = job_query(job, QUERY_STATUS, NULL, error);
         const char *awaited = vigil_describe(&arena, reply);
-        if (job->is_running && vigil_should_remark(vigil))
+        if (job->is_running && poll_deadline_should_log(vigil))
             log_info("waiting for %s%s", awaited, hint);
-        in_time = job->is_running && vigil_pause(vigil);
+        in_time = job->is_running && poll_deadline_sleep(vigil);
         error_set(error, ERROR_TIMED_OUT, "job %s has not ended in time, and waits for %s%s",
                   job->name, awaited, hint);
         json_decref(reply);
@@ -39,14 +40,16 @@ static int run(struct invocation *invocation)
     struct job job;
     struct error error;
     bool is_killed = option(&invocation->options, "now")->number;
-    if (!job_find(invocation, JOB_RUNNING, &job, &error))
+    if (!job_resolve(invocation, JOB_RUNNING, &job, &error))
         return error_report(&error);
-    struct vigil vigil = vigil_begin(option(&invocation->options, "timeout")->number);
+    struct poll_deadline vigil =
+        poll_deadline_start(option(&invocation->options, "timeout")->number);
     /* It may end before it has said that it will. */
-    if ((!job_order(&job, is_killed ? CONTROL_KILL : CONTROL_STOP, &error) && job.is_running) ||
+    if ((!job_send_action(&job, is_killed ? CONTROL_KILL : CONTROL_STOP, &error) &&
+         job.is_running) ||
         !await_end(&job, &vigil, is_killed, &error))
         return error_report(&error);
-    job_await_launchers(&job);
+    job_wait_for_launchers(&job);
     json_t *history = job_history(&job, &error);
     bool has_failed = !is_killed && json_get_int(history, "status") == STATUS_INTERNAL &&
                       json_is_string(json_object_get(history, "error"));
@@ -56,7 +59,7 @@ static int run(struct invocation *invocation)
     if (has_failed)
         return error_report(&error);
     log_info("job %s has ended, after %s", job.name,
-             words_duration(invocation->arena, clock_seconds(clock_now() - vigil.began)));
+             format_duration(invocation->arena, clock_seconds(clock_now() - vigil.began)));
     return 0;
 }
 

@@ -1,8 +1,8 @@
 #include "cli/watch/submitted.h"
 
 #include "base/text.h"
+#include "cli/watch/format.h"
 #include "cli/watch/snapshot.h"
-#include "cli/watch/words.h"
 #include "job/dirs.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"

@@ -1,9 +1,9 @@
 /* `logs`, `stop`, `restart` and `stacks` of a submitted job. */
 #include "base/log.h"
 #include "base/text.h"
-#include "cli/watch/patience.h"
+#include "cli/watch/deadline.h"
+#include "cli/watch/format.h"
 #include "cli/watch/submitted.h"
-#include "cli/watch/words.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -26,7 +26,8 @@ static bool look(struct submitted *job, struct error *error)
 }
 
 /* Each look costs the cluster's controller something, so they grow rarer. */
-static bool look_again(struct submitted *job, const struct vigil *vigil, struct error *error)
+static bool look_again(struct submitted *job, const struct poll_deadline *vigil,
+                       struct error *error)
 {
     millis pause = clock_earlier(SHORTEST_PAUSE + (clock_now() - vigil->began) / 4, MAX_PAUSE);
     poll(NULL, 0, (int)clock_later(clock_earlier(pause, vigil->deadline - clock_now()), 0));
@@ -43,13 +44,13 @@ static bool has_launcher(struct submitted *job, struct tool_result *result, stru
 /* Until a launcher answers, or the job has ended. */
 static bool await_launcher(struct submitted *job, bool through_queue, struct error *error)
 {
-    struct vigil vigil = vigil_begin(through_queue ? INT32_MAX : LAUNCHER_PATIENCE);
+    struct poll_deadline vigil = poll_deadline_start(through_queue ? INT32_MAX : LAUNCHER_PATIENCE);
     while (job->progress.stage != PROGRESS_ENDED &&
            !has_launcher(job, &(struct tool_result){0}, error)) {
         if (clock_now() >= vigil.deadline ||
             (job->progress.stage == PROGRESS_QUEUED && !through_queue))
             return false;
-        if (vigil_should_remark(&vigil))
+        if (poll_deadline_should_log(&vigil))
             log_info("waiting for the launchers of job %s, which is %s", job->job_record.id,
                      submitted_state_in_words(job));
         if (!look_again(job, &vigil, error))
@@ -63,12 +64,12 @@ static void turn_to_rank(struct submitted *job, const struct option_value *rank)
 {
     const char *const options[] = {"--tail=1", option_value_as_word(job->arena, rank), NULL};
     struct progress *progress = &job->progress;
-    struct vigil vigil = vigil_begin(INT32_MAX);
+    struct poll_deadline vigil = poll_deadline_start(INT32_MAX);
     for (; progress->other_places > 0 && progress->place <= progress->other_places;
          progress->place++) {
         if (submitted_ask(job, "logs", options, &(struct tool_result){0}, &(struct error){0}))
             return;
-        if (vigil_should_remark(&vigil))
+        if (poll_deadline_should_log(&vigil))
             log_info("looking for rank %s on the job's hosts", rank->text);
     }
     progress->place = 0;
@@ -131,7 +132,7 @@ static bool is_not_over(const struct submitted *job, struct error *error)
            fail_invalid(error, "job %s has %s", job->job_record.id, submitted_state_in_words(job));
 }
 
-static bool await_end(struct submitted *job, struct vigil *vigil, const char *hint,
+static bool await_end(struct submitted *job, struct poll_deadline *vigil, const char *hint,
                       struct error *error)
 {
     if (!look(job, error))
@@ -140,7 +141,7 @@ static bool await_end(struct submitted *job, struct vigil *vigil, const char *hi
         if (clock_now() >= vigil->deadline)
             return fail(error, ERROR_TIMED_OUT, "job %s has not ended in time%s",
                         job->job_record.id, hint);
-        if (vigil_should_remark(vigil))
+        if (poll_deadline_should_log(vigil))
             log_info("waiting for job %s to end%s", job->job_record.id, hint);
         if (!look_again(job, vigil, error))
             return false;
@@ -151,14 +152,15 @@ static bool await_end(struct submitted *job, struct vigil *vigil, const char *hi
 int submitted_stop(struct invocation *invocation, struct submitted *job)
 {
     bool is_killed = option(&invocation->options, "now")->number;
-    struct vigil vigil = vigil_begin(option(&invocation->options, "timeout")->number);
+    struct poll_deadline vigil =
+        poll_deadline_start(option(&invocation->options, "timeout")->number);
     struct error error;
     if (!is_not_over(job, &error) || !job->back_end->cancel(&job->job_record, is_killed, &error) ||
         !await_end(job, &vigil, is_killed ? "" : "; 'longboat stop --now' kills the workers",
                    &error))
         return error_report(&error);
     log_info("job %s has ended, after %s", job->job_record.id,
-             words_duration(job->arena, clock_seconds(clock_now() - vigil.began)));
+             format_duration(job->arena, clock_seconds(clock_now() - vigil.began)));
     return 0;
 }
 

@@ -2,8 +2,8 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "cli/watch/table.h"
-#include "cli/watch/words.h"
+#include "cli/watch/format.h"
+#include "cli/watch/text_table.h"
 #include "observe/history_values.h"
 
 #include <string.h>
@@ -50,7 +50,7 @@ static const char *state_in_words(const struct view *view, const json_t *job)
         return arena_printf(view->arena, "on %s", words_member(view->arena, job, "host"));
     if (!json_is_string(json_object_get(job, "outcome")))
         return state;
-    return words_outcome(view->arena, json_get_text(job, "outcome"), json_get_int(job, "status"));
+    return format_outcome(view->arena, json_get_text(job, "outcome"), json_get_int(job, "status"));
 }
 
 /* The dialects' defaults say nothing. */
@@ -65,15 +65,15 @@ static const char *lifetime(const struct view *view, const json_t *job)
 {
     double end =
         json_is_number(json_object_get(job, "ended")) ? number_in(job, "ended") : clock_wall();
-    return words_duration(view->arena, end - number_in(job, "started"));
+    return format_duration(view->arena, end - number_in(job, "started"));
 }
 
 static const char *state_in_full(const struct view *view, const json_t *job)
 {
     struct arena *arena = view->arena;
     const char *state = json_get_text(job, "state"), *words = state_in_words(view, job);
-    const char *started = cell_in(view, job, "started", words_time);
-    const char *ended = cell_in(view, job, "ended", words_time);
+    const char *started = cell_in(view, job, "started", format_time);
+    const char *ended = cell_in(view, job, "ended", format_time);
     if (text_equal(state, "killed"))
         return arena_printf(
             arena, "killed: its launcher is gone and recorded no end; started %s, last event %s",
@@ -95,7 +95,7 @@ static const char *state_in_full(const struct view *view, const json_t *job)
 static const char *pace(const struct view *view, const json_t *job)
 {
     const json_t *ranks = json_object_get(job, "ranks");
-    const char *lowest = cell_in(view, job, "steps_per_second", words_amount);
+    const char *lowest = cell_in(view, job, "steps_per_second", format_si);
     double highest = 0;
     for (size_t i = 0; i < json_array_size(ranks); i++) {
         double rate =
@@ -104,7 +104,7 @@ static const char *pace(const struct view *view, const json_t *job)
     }
     if (!*lowest || highest <= 2 * json_number_value(json_object_get(job, "steps_per_second")))
         return lowest;
-    return arena_printf(view->arena, "%s to %s", lowest, words_amount(view->arena, highest));
+    return arena_printf(view->arena, "%s to %s", lowest, format_si(view->arena, highest));
 }
 
 static const char *progress(const struct view *view, const json_t *job)
@@ -129,7 +129,7 @@ static const char *progress(const struct view *view, const json_t *job)
 
 static const char *last_progress(const struct view *view, const json_t *job)
 {
-    const char *age = cell_in(view, job, "progress_age", words_duration);
+    const char *age = cell_in(view, job, "progress_age", format_duration);
     const json_t *ranks = json_object_get(job, "ranks");
     const char *section = "";
     for (size_t i = 0; i < json_array_size(ranks) && !*section; i++)
@@ -160,7 +160,7 @@ static const char *submission_in_words(const struct view *view, const json_t *su
     if (!json_is_object(submission))
         return "";
     return arena_printf(arena, "%s as %s: %s%s%s",
-                        cell_in(view, submission, "submitted", words_time),
+                        cell_in(view, submission, "submitted", format_time),
                         words_member(arena, submission, "id"),
                         words_member(arena, submission, "where"), *detail ? "; " : "", detail);
 }
@@ -198,18 +198,18 @@ static void write_restarts(const struct view *view, const json_t *restarts)
     size_t count = json_array_size(restarts);
     size_t first =
         count > MAX_RESTARTS_SHOWN && !view->is_complete ? count - MAX_RESTARTS_SHOWN : 0;
-    struct table table = table_begin(view->arena, "RESTART|>FROM GEN|>TOOK|CAUSE");
+    struct text_table table = text_table_new(view->arena, "RESTART|>FROM GEN|>TOOK|CAUSE");
     for (size_t i = first; i < count; i++) {
         const json_t *restart = json_array_get(restarts, i);
-        table_add(&table, "%s", cell_in(view, restart, "time", words_time));
-        table_add(&table, "%s", cell_whole(view, restart, "generation"));
-        table_add(&table, "%s%s", cell_in(view, restart, "recovery", words_duration),
-                  text_equal(json_get_text(restart, "recovery_until"), "output")
-                      ? " to first output"
-                      : "");
-        table_add(&table, "%s", words_member(view->arena, restart, "cause"));
+        text_table_add(&table, "%s", cell_in(view, restart, "time", format_time));
+        text_table_add(&table, "%s", cell_whole(view, restart, "generation"));
+        text_table_add(&table, "%s%s", cell_in(view, restart, "recovery", format_duration),
+                       text_equal(json_get_text(restart, "recovery_until"), "output")
+                           ? " to first output"
+                           : "");
+        text_table_add(&table, "%s", words_member(view->arena, restart, "cause"));
     }
-    table_write(&table, view->out, view->width);
+    text_table_write(&table, view->out, view->width);
     if (first > 0)
         view_say(view, "--all shows the %zu earlier one%s.", first, plural((long)first));
 }
@@ -225,38 +225,39 @@ void view_job(const struct view *view, const json_t *snapshot)
 
 void view_list(const struct view *view, const json_t *briefs)
 {
-    struct table table =
-        table_begin(view->arena, "JOB|ID|STATE|STARTED|>TIME|>RANKS|>GEN|>STEP|>QUIET|SCRIPT");
+    struct text_table table =
+        text_table_new(view->arena, "JOB|ID|STATE|STARTED|>TIME|>RANKS|>GEN|>STEP|>QUIET|SCRIPT");
     for (size_t i = 0; i < json_array_size(briefs); i++) {
         const json_t *job = json_array_get(briefs, i);
         const char *script = words_member(view->arena, job, "script"),
                    *slash = strrchr(script, '/');
-        table_add(&table, "%s", words_member(view->arena, job, "name"));
-        table_add(&table, "%s", telling_id(view, job));
-        table_add(&table, "%s", state_in_words(view, job));
-        table_add(&table, "%s", cell_in(view, job, "started", words_time));
-        table_add(&table, "%s",
-                  text_equal(json_get_text(job, "state"), "elsewhere") ? "" : lifetime(view, job));
-        table_add(&table, "%s", cell_whole(view, job, "rank_count"));
-        table_add(&table, "%s", cell_whole(view, job, "generation"));
-        table_add(&table, "%s", cell_whole(view, job, "step"));
-        table_add(&table, "%s", cell_in(view, job, "progress_age", words_duration));
-        table_add(&table, "%s", slash ? slash + 1 : script);
+        text_table_add(&table, "%s", words_member(view->arena, job, "name"));
+        text_table_add(&table, "%s", telling_id(view, job));
+        text_table_add(&table, "%s", state_in_words(view, job));
+        text_table_add(&table, "%s", cell_in(view, job, "started", format_time));
+        text_table_add(&table, "%s",
+                       text_equal(json_get_text(job, "state"), "elsewhere") ? ""
+                                                                            : lifetime(view, job));
+        text_table_add(&table, "%s", cell_whole(view, job, "rank_count"));
+        text_table_add(&table, "%s", cell_whole(view, job, "generation"));
+        text_table_add(&table, "%s", cell_whole(view, job, "step"));
+        text_table_add(&table, "%s", cell_in(view, job, "progress_age", format_duration));
+        text_table_add(&table, "%s", slash ? slash + 1 : script);
     }
-    table_write(&table, view->out, view->width);
+    text_table_write(&table, view->out, view->width);
 }
 
 void view_submissions(const struct view *view, const json_t *submissions)
 {
-    struct table table = table_begin(view->arena, "SUBMITTED JOB|TO|AT|LAST SEEN|SCRIPT");
+    struct text_table table = text_table_new(view->arena, "SUBMITTED JOB|TO|AT|LAST SEEN|SCRIPT");
     for (size_t i = 0; i < json_array_size(submissions); i++) {
         const json_t *job = json_array_get(submissions, i);
         const char *status = cell_whole(view, job, "status");
-        table_add(&table, "%s", words_member(view->arena, job, "id"));
-        table_add(&table, "%s", words_member(view->arena, job, "back_end"));
-        table_add(&table, "%s", cell_in(view, job, "submitted", words_time));
-        table_add(&table, "%s%s", *status ? "ended with status " : "not ended", status);
-        table_add(&table, "%s", words_member(view->arena, job, "script"));
+        text_table_add(&table, "%s", words_member(view->arena, job, "id"));
+        text_table_add(&table, "%s", words_member(view->arena, job, "back_end"));
+        text_table_add(&table, "%s", cell_in(view, job, "submitted", format_time));
+        text_table_add(&table, "%s%s", *status ? "ended with status " : "not ended", status);
+        text_table_add(&table, "%s", words_member(view->arena, job, "script"));
     }
-    table_write(&table, view->out, view->width);
+    text_table_write(&table, view->out, view->width);
 }

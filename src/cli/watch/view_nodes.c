@@ -4,8 +4,8 @@
 #include "base/range.h"
 #include "base/signals.h"
 #include "base/text.h"
-#include "cli/watch/table.h"
-#include "cli/watch/words.h"
+#include "cli/watch/format.h"
+#include "cli/watch/text_table.h"
 
 #include <math.h>
 
@@ -37,7 +37,7 @@ static bool is_on(const json_t *rank, const json_t *node)
     return json_is_integer(number) && json_equal(json_object_get(rank, "node_rank"), number);
 }
 
-static void add_use_of_node(const struct view *view, struct table *table, const json_t *node,
+static void add_use_of_node(const struct view *view, struct text_table *table, const json_t *node,
                             const json_t *ranks)
 {
     struct arena *arena = view->arena;
@@ -55,10 +55,10 @@ static void add_use_of_node(const struct view *view, struct table *table, const 
     const json_t *gpus = json_object_get(node, "gpus");
     for (size_t i = 0; i < json_array_size(gpus); i++)
         add_to(&busy, json_array_get(gpus, i), "busy_percent");
-    table_add(table, "%s", ranges_tidy(arena, strlist_join(arena, &own, ",")));
-    table_add(table, "%s", cpu.count ? words_percent(arena, cpu.total) : "");
-    table_add(table, "%s", memory.count ? words_bytes(arena, memory.total) : "");
-    table_add(table, "%s", busy.count ? words_percent(arena, busy.total / busy.count) : "");
+    text_table_add(table, "%s", ranges_tidy(arena, strlist_join(arena, &own, ",")));
+    text_table_add(table, "%s", cpu.count ? words_percent(arena, cpu.total) : "");
+    text_table_add(table, "%s", memory.count ? format_bytes(arena, memory.total) : "");
+    text_table_add(table, "%s", busy.count ? words_percent(arena, busy.total / busy.count) : "");
 }
 
 static const char *note_on_node(const struct view *view, const json_t *node)
@@ -73,20 +73,20 @@ static const char *note_on_node(const struct view *view, const json_t *node)
 void view_nodes(const struct view *view, const json_t *snapshot)
 {
     const json_t *nodes = json_object_get(snapshot, "nodes");
-    struct table table =
-        table_begin(view->arena, ">NODE|HOST|>PID|STATE|RANKS|>CPU|>MEMORY|>GPU|NOTE");
+    struct text_table table =
+        text_table_new(view->arena, ">NODE|HOST|>PID|STATE|RANKS|>CPU|>MEMORY|>GPU|NOTE");
     for (size_t i = 0; i < json_array_size(nodes); i++) {
         const json_t *node = json_array_get(nodes, i);
         const char *number = cell_whole(view, node, "node_rank");
         const char *state = words_member(view->arena, node, "state");
-        table_add(&table, "%s", *number ? number : "-");
-        table_add(&table, "%s", words_member(view->arena, node, "host"));
-        table_add(&table, "%s", cell_whole(view, node, "pid"));
-        table_add(&table, "%s", text_equal(state, "set_aside") ? "set aside" : state);
+        text_table_add(&table, "%s", *number ? number : "-");
+        text_table_add(&table, "%s", words_member(view->arena, node, "host"));
+        text_table_add(&table, "%s", cell_whole(view, node, "pid"));
+        text_table_add(&table, "%s", text_equal(state, "set_aside") ? "set aside" : state);
         add_use_of_node(view, &table, node, json_object_get(snapshot, "ranks"));
-        table_add(&table, "%s", note_on_node(view, node));
+        text_table_add(&table, "%s", note_on_node(view, node));
     }
-    table_write(&table, view->out, view->width);
+    text_table_write(&table, view->out, view->width);
 }
 
 static const char *state_of_rank(const struct view *view, const json_t *rank)
@@ -102,24 +102,24 @@ static const char *state_of_rank(const struct view *view, const json_t *rank)
 static const char *section_of_rank(const struct view *view, const json_t *rank)
 {
     const char *name = words_member(view->arena, rank, "section");
-    const char *limit = cell_in(view, rank, "section_timeout", words_duration);
+    const char *limit = cell_in(view, rank, "section_timeout", format_duration);
     if (!*name)
         return "";
     return arena_printf(view->arena, "%s, %s%s%s", name,
-                        cell_in(view, rank, "section_age", words_duration), *limit ? " of " : "",
+                        cell_in(view, rank, "section_age", format_duration), *limit ? " of " : "",
                         limit);
 }
 
 static const char *note_on_rank(const struct view *view, const json_t *rank)
 {
-    const char *late = cell_in(view, rank, "late_seconds", words_duration);
+    const char *late = cell_in(view, rank, "late_seconds", format_duration);
     if (*late)
         return arena_printf(view->arena, "late by %s", late);
     if (json_number_value(json_object_get(rank, "heartbeat_age")) < QUIET_SECONDS ||
         text_equal(json_get_text(rank, "state"), "exited"))
         return "";
     return arena_printf(view->arena, "no step for %s",
-                        cell_in(view, rank, "heartbeat_age", words_duration));
+                        cell_in(view, rank, "heartbeat_age", format_duration));
 }
 
 /* The state that most are in, if most are in one. */
@@ -134,49 +134,49 @@ static const char *usual_state(const struct view *view, const json_t *ranks)
     return usual;
 }
 
-static void add_rank(const struct view *view, struct table *table, const json_t *rank,
+static void add_rank(const struct view *view, struct text_table *table, const json_t *rank,
                      bool with_node)
 {
     const char *role = words_member(view->arena, rank, "role");
     bool is_helper = *role && !text_equal(role, "trainer");
-    table_add(table, "%s", cell_whole(view, rank, "rank"));
-    table_add(table, "%s%s%s", is_helper ? role : "", is_helper ? " " : "",
-              is_helper ? cell_whole(view, rank, "index") : "");
-    table_add(table, "%s", with_node ? cell_whole(view, rank, "node_rank") : "");
-    table_add(table, "%s", cell_whole(view, rank, "pid"));
-    table_add(table, "%s", state_of_rank(view, rank));
-    table_add(table, "%s", cell_in(view, rank, "cpu_percent", words_percent));
-    table_add(table, "%s", cell_in(view, rank, "memory_bytes", words_bytes));
-    table_add(table, "%s", cell_whole(view, rank, "step"));
-    table_add(table, "%s", cell_in(view, rank, "steps_per_second", words_amount));
-    table_add(table, "%s", section_of_rank(view, rank));
-    table_add(table, "%s", words_member(view->arena, rank, "standby"));
-    table_add(table, "%s", note_on_rank(view, rank));
+    text_table_add(table, "%s", cell_whole(view, rank, "rank"));
+    text_table_add(table, "%s%s%s", is_helper ? role : "", is_helper ? " " : "",
+                   is_helper ? cell_whole(view, rank, "index") : "");
+    text_table_add(table, "%s", with_node ? cell_whole(view, rank, "node_rank") : "");
+    text_table_add(table, "%s", cell_whole(view, rank, "pid"));
+    text_table_add(table, "%s", state_of_rank(view, rank));
+    text_table_add(table, "%s", cell_in(view, rank, "cpu_percent", words_percent));
+    text_table_add(table, "%s", cell_in(view, rank, "memory_bytes", format_bytes));
+    text_table_add(table, "%s", cell_whole(view, rank, "step"));
+    text_table_add(table, "%s", cell_in(view, rank, "steps_per_second", format_si));
+    text_table_add(table, "%s", section_of_rank(view, rank));
+    text_table_add(table, "%s", words_member(view->arena, rank, "standby"));
+    text_table_add(table, "%s", note_on_rank(view, rank));
 }
 
 static void write_servers(const struct view *view, const json_t *ranks)
 {
-    struct table table = table_begin(
+    struct text_table table = text_table_new(
         view->arena, ">SERVER|>ROWS|>SIZE|>KEYS PULLED/S|>KEYS PUSHED/S|>LAST SAVE|>FAILED SAVES");
     const char *save_error = "";
     for (size_t i = 0; i < json_array_size(ranks); i++) {
         const json_t *rank = json_array_get(ranks, i), *server = json_object_get(rank, "server");
         if (!json_is_object(server) || !rank_choice_has(view->ranks, json_get_int(rank, "rank")))
             continue;
-        table_add(&table, "%s", cell_whole(view, rank, "index"));
-        table_add(&table, "%s", cell_whole(view, server, "rows"));
-        table_add(&table, "%s", cell_in(view, server, "bytes", words_bytes));
-        table_add(&table, "%s", cell_in(view, server, "pulled_keys_per_second", words_amount));
-        table_add(&table, "%s", cell_in(view, server, "pushed_keys_per_second", words_amount));
-        const char *age = cell_in(view, server, "last_save_age", words_duration);
-        table_add(&table, "%s%s", age, *age ? " ago" : "");
-        table_add(&table, "%s",
-                  json_get_int(server, "failed_saves") ? cell_whole(view, server, "failed_saves")
-                                                       : "");
+        text_table_add(&table, "%s", cell_whole(view, rank, "index"));
+        text_table_add(&table, "%s", cell_whole(view, server, "rows"));
+        text_table_add(&table, "%s", cell_in(view, server, "bytes", format_bytes));
+        text_table_add(&table, "%s", cell_in(view, server, "pulled_keys_per_second", format_si));
+        text_table_add(&table, "%s", cell_in(view, server, "pushed_keys_per_second", format_si));
+        const char *age = cell_in(view, server, "last_save_age", format_duration);
+        text_table_add(&table, "%s%s", age, *age ? " ago" : "");
+        text_table_add(
+            &table, "%s",
+            json_get_int(server, "failed_saves") ? cell_whole(view, server, "failed_saves") : "");
         if (!*save_error)
             save_error = words_member(view->arena, server, "save_error");
     }
-    table_write(&table, view->out, view->width);
+    text_table_write(&table, view->out, view->width);
     if (*save_error)
         view_say(view, "The latest periodic save failed: %s", save_error);
 }
@@ -187,9 +187,9 @@ void view_ranks(const struct view *view, const json_t *snapshot)
     size_t count = json_array_size(ranks), shown = 0;
     bool is_cut = count > MAX_ROWS && !view->is_complete && !view->ranks->text;
     const char *usual = usual_state(view, ranks);
-    struct table table =
-        table_begin(view->arena,
-                    ">RANK|ROLE|>NODE|>PID|STATE|>CPU|>MEMORY|>STEP|>STEPS/S|SECTION|STANDBY|NOTE");
+    struct text_table table = text_table_new(
+        view->arena,
+        ">RANK|ROLE|>NODE|>PID|STATE|>CPU|>MEMORY|>STEP|>STEPS/S|SECTION|STANDBY|NOTE");
     for (size_t i = 0; i < count && !(is_cut && shown == MAX_ROWS); i++) {
         const json_t *rank = json_array_get(ranks, i);
         bool stands_out =
@@ -200,7 +200,7 @@ void view_ranks(const struct view *view, const json_t *snapshot)
         add_rank(view, &table, rank, json_array_size(json_object_get(snapshot, "nodes")) > 1);
         shown++;
     }
-    table_write(&table, view->out, view->width);
+    text_table_write(&table, view->out, view->width);
     if (is_cut)
         view_say(view, "%zu more ranks%s%s%s; --rank LIST or --all shows them.", count - shown,
                  shown < MAX_ROWS ? " (" : "", shown < MAX_ROWS ? usual : "",
@@ -212,21 +212,21 @@ void view_ranks(const struct view *view, const json_t *snapshot)
 void view_gpus(const struct view *view, const json_t *snapshot)
 {
     const json_t *nodes = json_object_get(snapshot, "nodes");
-    struct table table = table_begin(view->arena, ">GPU|>NODE|>BUSY|>MEMORY|>OF|NAME");
+    struct text_table table = text_table_new(view->arena, ">GPU|>NODE|>BUSY|>MEMORY|>OF|NAME");
     size_t count = 0;
     for (size_t i = 0; i < json_array_size(nodes); i++) {
         const json_t *node = json_array_get(nodes, i), *gpus = json_object_get(node, "gpus");
         const char *number = cell_whole(view, node, "node_rank");
         for (size_t j = 0; j < json_array_size(gpus); j++, count++) {
             const json_t *gpu = json_array_get(gpus, j);
-            table_add(&table, "%s", cell_whole(view, gpu, "index"));
-            table_add(&table, "%s", json_array_size(nodes) == 1 ? "" : *number ? number : "-");
-            table_add(&table, "%s", cell_in(view, gpu, "busy_percent", words_percent));
-            table_add(&table, "%s", cell_in(view, gpu, "memory_used_bytes", words_bytes));
-            table_add(&table, "%s", cell_in(view, gpu, "memory_total_bytes", words_bytes));
-            table_add(&table, "%s", words_member(view->arena, gpu, "name"));
+            text_table_add(&table, "%s", cell_whole(view, gpu, "index"));
+            text_table_add(&table, "%s", json_array_size(nodes) == 1 ? "" : *number ? number : "-");
+            text_table_add(&table, "%s", cell_in(view, gpu, "busy_percent", words_percent));
+            text_table_add(&table, "%s", cell_in(view, gpu, "memory_used_bytes", format_bytes));
+            text_table_add(&table, "%s", cell_in(view, gpu, "memory_total_bytes", format_bytes));
+            text_table_add(&table, "%s", words_member(view->arena, gpu, "name"));
         }
     }
     if (count <= MAX_ROWS || view->is_complete)
-        table_write(&table, view->out, view->width);
+        text_table_write(&table, view->out, view->width);
 }

@@ -163,7 +163,7 @@ static void on_listener(void *context)
     schedule(server);
 }
 
-void metrics_take_event(void *server, const char *line, size_t length)
+void metrics_on_event(void *server, const char *line, size_t length)
 {
     json_t *record = ((struct metrics_server *)server)->record;
     const json_t *attempts = json_object_get(record, "attempts");

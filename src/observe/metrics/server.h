@@ -18,7 +18,7 @@ struct metrics_server *metrics_open(uv_loop_t *loop, const char *place,
                                     struct error *error);
 
 /* For each of this launcher's events, as a line of events.jsonl. */
-void metrics_take_event(void *server, const char *line, size_t length);
+void metrics_on_event(void *server, const char *line, size_t length);
 
 /* Takes NULL too. */
 void metrics_close(struct metrics_server *server);

@@ -108,7 +108,7 @@ static struct member read_member(const json_t *json, const struct role_counts *r
     struct arena arena = {0};
     struct stack stack = stack_from_json(&arena, json, 0);
     struct member member = {.json = json, .rank = count_from(json, "rank")};
-    member.part = told_part(roles, member.rank);
+    member.part = role_of_rank_or_trainer(roles, member.rank);
     member.standing = standing_of(json, member.part.role, stack);
     member.key = key_of(&member, stack);
     arena_free(&arena);

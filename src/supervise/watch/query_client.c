@@ -14,7 +14,7 @@ struct errand {
     int topic; /* -1 for an order */
     json_t *question, *answers, *missing;
     struct timer *timer;
-    json_taker *done; /* NULL if it came from the coordinator */
+    json_callback *done; /* NULL if it came from the coordinator */
     void *context;
 };
 
@@ -28,7 +28,7 @@ struct query_client {
 };
 
 static struct errand *errand_new(struct query_client *query_client, int topic,
-                                 const json_t *question, json_taker *done, void *context)
+                                 const json_t *question, json_callback *done, void *context)
 {
     struct errand *errand = xcalloc(1, sizeof *errand);
     *errand = (struct errand){.query_client = query_client,
@@ -44,7 +44,7 @@ static struct errand *errand_new(struct query_client *query_client, int topic,
 
 static void tell_result(struct errand *errand, const char *error)
 {
-    json_taker *done = errand->done;
+    json_callback *done = errand->done;
     errand->done = NULL;
     if (done)
         done(errand->context,
@@ -131,8 +131,8 @@ static bool send_off(struct errand *errand, struct message message)
     return true;
 }
 
-void query_client_ask(struct query_client *query_client, enum query_kind topic,
-                      const json_t *question, bool alone, json_taker *done, void *context)
+void query_client_send(struct query_client *query_client, enum query_kind topic,
+                       const json_t *question, bool alone, json_callback *done, void *context)
 {
     struct arena arena = {0};
     struct errand *errand = errand_new(query_client, (int)topic, question, done, context);
@@ -146,8 +146,8 @@ void query_client_ask(struct query_client *query_client, enum query_kind topic,
     arena_free(&arena);
 }
 
-bool query_client_order(struct query_client *query_client, enum control_action order,
-                        json_taker *done, void *context)
+bool query_client_send_action(struct query_client *query_client, enum control_action order,
+                              json_callback *done, void *context)
 {
     struct errand *errand = errand_new(query_client, -1, NULL, done, context);
     if (send_off(errand, (struct message){.kind = MESSAGE_CONTROL, .value = (int)order}))

@@ -8,9 +8,9 @@
 #include <jansson.h>
 
 /* A taker is called once, perhaps at once, and takes over the JSON. */
-typedef void json_taker(void *context, json_t *json);
+typedef void json_callback(void *context, json_t *json);
 typedef void answerer(void *context, enum query_kind topic, const json_t *question,
-                      json_taker *reply, void *reply_context);
+                      json_callback *reply, void *reply_context);
 
 struct query_client;
 
@@ -21,11 +21,11 @@ void query_client_free(struct query_client *query_client);
 
 /* The result is {"answers": [...], "missing": [...]}, or {"error": text}. With no coordinator to go
  * through, or if it is to be `alone`, only this node answers. */
-void query_client_ask(struct query_client *query_client, enum query_kind topic,
-                      const json_t *question, bool alone, json_taker *done, void *context);
+void query_client_send(struct query_client *query_client, enum query_kind topic,
+                       const json_t *question, bool alone, json_callback *done, void *context);
 /* False, with no call back, if there is no coordinator. */
-bool query_client_order(struct query_client *query_client, enum control_action order,
-                        json_taker *done, void *context);
+bool query_client_send_action(struct query_client *query_client, enum control_action order,
+                              json_callback *done, void *context);
 
 /* For ASK, ANSWER and DONE. */
 void query_client_receive(struct query_client *query_client, const struct message *message);

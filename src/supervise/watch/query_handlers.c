@@ -67,7 +67,7 @@ static json_t *answer_events(const struct supervisor_state *context, const json_
 struct held_answer {
     struct file_waiter waiter;
     json_t *answer;
-    json_taker *reply;
+    json_callback *reply;
     void *context;
 };
 
@@ -81,7 +81,7 @@ static void release_answer(void *context, bool is_done)
 
 /* Whoever has seen a state will find what led to it in the files, unless they are late. */
 static void reply_after_writes(const struct supervisor_state *context, json_t *answer,
-                               json_taker *reply, void *reply_context)
+                               json_callback *reply, void *reply_context)
 {
     struct held_answer *held = xcalloc(1, sizeof *held);
     *held = (struct held_answer){.waiter = {.callback = release_answer, .context = held},
@@ -91,8 +91,8 @@ static void reply_after_writes(const struct supervisor_state *context, json_t *a
     file_queue_flush(context->writes, &held->waiter);
 }
 
-void query_handle(void *context, enum query_kind topic, const json_t *question, json_taker *reply,
-                  void *reply_context)
+void query_handle(void *context, enum query_kind topic, const json_t *question,
+                  json_callback *reply, void *reply_context)
 {
     struct runner *runner = context;
     if (topic == QUERY_STACKS)

@@ -39,7 +39,7 @@ struct reading {
     int count;
     struct timer *timer;
     millis deadline, interval;
-    json_taker *reply;
+    json_callback *reply;
     void *context;
 };
 
@@ -138,7 +138,7 @@ static void look(void *context)
         timer_set(reading->timer, clock_now() + reading->interval);
         return;
     }
-    json_taker *reply = reading->reply;
+    json_callback *reply = reading->reply;
     context = reading->context;
     reply(context, take_answer(reading));
 }
@@ -208,7 +208,7 @@ static struct reading *begin(const struct attempt *attempt, bool main_only, int 
 }
 
 static void reply_later(struct reading *reading, uv_loop_t *loop, millis interval,
-                        json_taker *reply, void *context)
+                        json_callback *reply, void *context)
 {
     reading->deadline = clock_now() + READING_TIME;
     reading->interval = interval;
@@ -218,13 +218,13 @@ static void reply_later(struct reading *reading, uv_loop_t *loop, millis interva
     timer_set(reading->timer, clock_now() + interval);
 }
 
-void stack_reading_start(const struct attempt *attempt, json_taker *reply, void *context)
+void stack_reading_start(const struct attempt *attempt, json_callback *reply, void *context)
 {
     reply_later(begin(attempt, false, MAX_THREADS), attempt->context->loop, LOOK_INTERVAL, reply,
                 context);
 }
 
-bool stack_reading_start_main(const struct attempt *attempt, json_taker *reply, void *context)
+bool stack_reading_start_main(const struct attempt *attempt, json_callback *reply, void *context)
 {
     if (live_threads >= MAX_THREADS)
         return false;

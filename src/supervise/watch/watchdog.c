@@ -2,7 +2,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
-#include "observe/lateness.h"
+#include "observe/straggler.h"
 #include "supervise/watch/hang_report.h"
 #include "supervise/watch/script_scan.h"
 
@@ -34,12 +34,12 @@ static void look_later(struct watchdog *watchdog)
     look_at(watchdog, at);
 }
 
-static void ask(struct watchdog *watchdog, enum query_kind topic, json_taker *take)
+static void ask(struct watchdog *watchdog, enum query_kind topic, json_callback *take)
 {
     json_t *question = watchdog->lateness ? json_pack("{sb}", "beats", true) : json_object();
     watchdog->asked_at = clock_now();
     watchdog->answer_is_stale = false;
-    query_client_ask(watchdog->query_client, topic, question, false, take, watchdog);
+    query_client_send(watchdog->query_client, topic, question, false, take, watchdog);
     json_decref(question);
 }
 
@@ -168,13 +168,13 @@ static void look_for_late_ranks(struct watchdog *watchdog, const json_t *answers
     json_t *ranks = json_array();
     for (size_t i = 0; i < json_array_size(answers); i++)
         json_array_extend(ranks, json_object_get(json_array_get(answers, i), "ranks"));
-    const struct late_rank *late;
-    int count = lateness_look(watchdog->lateness, ranks, &late);
+    const struct straggler *late;
+    int count = straggler_detector_update(watchdog->lateness, ranks, &late);
     json_array_clear(watchdog->late);
     for (int i = 0; i < count; i++) {
         json_array_append_new(
             watchdog->late, json_pack("{si sf}", "rank", late[i].rank, "seconds", late[i].seconds));
-        if (!late[i].is_news)
+        if (!late[i].is_new)
             continue;
         log_warning("%s", late[i].text);
         events_add(watchdog->context->events, "rank_late",
@@ -248,7 +248,7 @@ static void tell_of_section(struct watchdog *watchdog)
     json_t *question = json_pack("{si si sI}", "generation", watchdog->own_generation->number,
                                  "node_rank", watchdog->own_generation->node_rank, "timeout",
                                  (json_int_t)watchdog->own_timeout);
-    query_client_ask(watchdog->query_client, QUERY_PROGRESS, question, false, on_told, watchdog);
+    query_client_send(watchdog->query_client, QUERY_PROGRESS, question, false, on_told, watchdog);
     json_decref(question);
 }
 
@@ -289,7 +289,7 @@ void watchdog_end(struct watchdog *watchdog)
     watchdog->generation = watchdog->own_generation = NULL;
     watchdog->own_timeout = 0;
     watchdog->answer_is_stale = true;
-    lateness_free(watchdog->lateness);
+    straggler_detector_free(watchdog->lateness);
     watchdog->lateness = NULL;
     json_array_clear(watchdog->late);
     look_at(watchdog, NEVER);
@@ -301,7 +301,7 @@ void watchdog_note_heartbeats(struct watchdog *watchdog)
     if (!watchdog->generation || watchdog->lateness ||
         generation_world_size(watchdog->generation) < 2)
         return;
-    watchdog->lateness = lateness_new();
+    watchdog->lateness = straggler_detector_new();
     look_later(watchdog);
 }
 

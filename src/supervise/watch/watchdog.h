@@ -30,9 +30,9 @@ struct watchdog {
     } heard; /* the shortest that another node has told of */
 
     millis look_at;
-    millis asked_at;           /* 0 unless a question is out */
-    bool answer_is_stale;      /* that question was about an earlier generation */
-    struct lateness *lateness; /* NULL until there are heartbeats */
+    millis asked_at;                     /* 0 unless a question is out */
+    bool answer_is_stale;                /* that question was about an earlier generation */
+    struct straggler_detector *lateness; /* NULL until there are heartbeats */
     json_t *late;
 };
 

@@ -1,4 +1,4 @@
-#include "cli/watch/chronicle.h"
+#include "cli/watch/event_reader.h"
 
 #include "observe/history.h"
 #include "observe/timed_files.h"
@@ -29,7 +29,7 @@ static bool read_part(const struct job *job, const char *path, char *text, json_
                       size_t *length, struct error *error)
 {
     ssize_t result = timed_read(path, text, HISTORY_MAX_LINE_BYTES, offset, NULL);
-    while (result < 0 && errno == ETIMEDOUT && !launcher_is_alive(job_spokesman(job))) {
+    while (result < 0 && errno == ETIMEDOUT && !launcher_is_alive(job_primary_launcher(job))) {
         if (!timed_await_blocked())
             return fail(error, ERROR_TIMED_OUT, "cannot read %s: its file system hangs", path);
         result = timed_read(path, text, HISTORY_MAX_LINE_BYTES, offset, NULL);
@@ -84,7 +84,7 @@ static bool ask_nodes(struct event_source *source, struct job *job, struct error
     bool is_read = true;
     for (bool more = job->is_running; more && is_read;) {
         json_t *question = json_pack("{sO}", "offsets", source->offsets);
-        json_t *reply = job_ask(job, QUERY_EVENTS, question, error);
+        json_t *reply = job_query(job, QUERY_EVENTS, question, error);
         const json_t *answers = json_object_get(reply, "answers");
         more = false;
         for (size_t i = 0; is_read && i < json_array_size(answers); i++)

@@ -3,9 +3,10 @@
 
 #include "supervise/runner.h"
 
-struct control;
+struct control_socket;
 
 /* NULL if there is no directory for it. The runner is not used before the loop runs. */
-struct control *control_open(struct runner *runner, const struct supervisor_state *context);
+struct control_socket *control_socket_open(struct runner *runner,
+                                           const struct supervisor_state *context);
 /* Takes NULL too. Close the runner first. */
-void control_close(struct control *control);
+void control_socket_close(struct control_socket *control);

@@ -1,4 +1,4 @@
-#include "observe/lateness.h"
+#include "observe/straggler.h"
 
 #include "observe/lags.h"
 
@@ -44,19 +44,19 @@ struct record {
     int slow_stretches;
 };
 
-struct lateness {
+struct straggler_detector {
     struct arena arena; /* of the last look */
     struct record *records;
     size_t count;
     int looks_until_lockstep;
 };
 
-struct lateness *lateness_new(void)
+struct straggler_detector *straggler_detector_new(void)
 {
-    return xcalloc(1, sizeof(struct lateness));
+    return xcalloc(1, sizeof(struct straggler_detector));
 }
 
-void lateness_free(struct lateness *lateness)
+void straggler_detector_free(struct straggler_detector *lateness)
 {
     if (lateness)
         arena_free(&lateness->arena);
@@ -70,8 +70,8 @@ static bool continues(const struct record *record, const struct rank_lags *rank)
 }
 
 /* A rank that has gone, or has started again, is forgotten. */
-static void carry_over(const struct lateness *lateness, const struct rank_lags *ranks, size_t count,
-                       struct record *records)
+static void carry_over(const struct straggler_detector *lateness, const struct rank_lags *ranks,
+                       size_t count, struct record *records)
 {
     size_t old = 0;
     for (size_t i = 0; i < count; i++) {
@@ -175,10 +175,10 @@ static const char *duration(struct arena *arena, double seconds)
                            : arena_printf(arena, "%.3g us", seconds * 1e6);
 }
 
-static struct late_rank describe(struct arena *arena, const struct record *record,
+static struct straggler describe(struct arena *arena, const struct record *record,
                                  const struct rank_lags *rank)
 {
-    struct late_rank late = {.rank = record->rank, .is_news = !record->was_named};
+    struct straggler late = {.rank = record->rank, .is_new = !record->was_named};
     const char *how;
     if (record->slow_stretches == SLOW_STRETCHES) {
         late.seconds = record->pace - record->others_pace;
@@ -193,10 +193,10 @@ static struct late_rank describe(struct arena *arena, const struct record *recor
     return late;
 }
 
-static int name_the_late(struct lateness *lateness, const struct rank_lags *ranks,
-                         const struct late_rank **late)
+static int name_the_late(struct straggler_detector *lateness, const struct rank_lags *ranks,
+                         const struct straggler **late)
 {
-    struct late_rank *named = arena_alloc(&lateness->arena, lateness->count + 1, sizeof *named);
+    struct straggler *named = arena_alloc(&lateness->arena, lateness->count + 1, sizeof *named);
     int count = 0;
     for (size_t i = 0; i < lateness->count; i++) {
         struct record *record = &lateness->records[i];
@@ -210,7 +210,8 @@ static int name_the_late(struct lateness *lateness, const struct rank_lags *rank
     return count;
 }
 
-int lateness_look(struct lateness *lateness, const json_t *ranks, const struct late_rank **late)
+int straggler_detector_update(struct straggler_detector *lateness, const json_t *ranks,
+                              const struct straggler **late)
 {
     struct arena scratch = {0};
     struct arena kept = {0};
@@ -220,7 +221,7 @@ int lateness_look(struct lateness *lateness, const json_t *ranks, const struct l
     carry_over(lateness, lags, count, records);
     int wait = run_free(lags, count) ? LOOKS_TO_REGAIN_LOCKSTEP : lateness->looks_until_lockstep;
     arena_free(&lateness->arena);
-    *lateness = (struct lateness){kept, records, count, wait > 0 ? wait - 1 : 0};
+    *lateness = (struct straggler_detector){kept, records, count, wait > 0 ? wait - 1 : 0};
     for (size_t i = 0; i < count; i++) {
         judge_lags(&records[i], &lags[i], wait == 0);
         take_pace(&records[i], &lags[i]);

@@ -4,19 +4,19 @@
 #include "base/buffer.h"
 #include "base/strlist.h"
 
-struct table {
+struct text_table {
     struct arena *arena;
     struct strlist headings;
     struct strlist cells;
 };
 
 /* `headings` are separated by "|". One that starts with ">" is aligned to the right. */
-struct table table_begin(struct arena *arena, const char *headings);
+struct text_table text_table_new(struct arena *arena, const char *headings);
 /* Cells come row by row, and must be fit for a terminal. */
-void table_add(struct table *table, const char *format, ...) PRINTF_LIKE(2);
+void text_table_add(struct text_table *table, const char *format, ...) PRINTF_LIKE(2);
 /* Writes nothing if there is no row, and leaves a blank line after other text. The last column is
  * wrapped to stay within `width`. */
-void table_write(const struct table *table, struct buffer *out, int width);
+void text_table_write(const struct text_table *table, struct buffer *out, int width);
 
 /* Writes `text` from column `indent`, where the line stands already, and wraps it to there. */
 void write_wrapped(struct buffer *out, const char *text, int indent, int width);

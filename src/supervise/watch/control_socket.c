@@ -1,4 +1,4 @@
-#include "supervise/watch/control.h"
+#include "supervise/watch/control_socket.h"
 
 #include "base/buffer.h"
 #include "base/json.h"
@@ -25,7 +25,7 @@ enum {
 
 struct caller {
     LIST_ENTRY(caller) neighbours;
-    struct control *control;
+    struct control_socket *control;
     int fd;
     struct io_watcher *watch; /* NULL while the job is being asked */
     struct timer *timer;
@@ -34,7 +34,7 @@ struct caller {
     enum control_action order;
 };
 
-struct control {
+struct control_socket {
     struct runner *runner;
     uv_loop_t *loop;
     int listener;
@@ -46,7 +46,7 @@ struct control {
 
 static void listen_again(void *context)
 {
-    io_watcher_set_events(((struct control *)context)->watch, UV_READABLE);
+    io_watcher_set_events(((struct control_socket *)context)->watch, UV_READABLE);
 }
 
 static void hang_up(void *context)
@@ -101,7 +101,8 @@ static void on_order_taken(void *context, json_t *result)
 static void take_order(struct caller *caller, enum control_action order)
 {
     caller->order = order;
-    if (!query_client_order(caller->control->runner->query_client, order, on_order_taken, caller))
+    if (!query_client_send_action(caller->control->runner->query_client, order, on_order_taken,
+                                  caller))
         on_order_taken(caller,
                        json_pack("{ss}", "error", "the job is waiting for its coordinator"));
 }
@@ -129,9 +130,9 @@ static void take_request(struct caller *caller, const json_t *request)
     } else if (has_choice(request, "order", CONTROL_COUNT)) {
         take_order(caller, (enum control_action)json_get_int(request, "order"));
     } else if (has_choice(request, "topic", QUERY_KIND_COUNT)) {
-        query_client_ask(runner->query_client, (enum query_kind)json_get_int(request, "topic"),
-                         json_object_get(request, "question"),
-                         json_is_true(json_object_get(request, "alone")), reply, caller);
+        query_client_send(runner->query_client, (enum query_kind)json_get_int(request, "topic"),
+                          json_object_get(request, "question"),
+                          json_is_true(json_object_get(request, "alone")), reply, caller);
     } else {
         reply(caller, json_pack("{ss}", "error",
                                 "the job's launcher, Longboat " LONGBOAT_VERSION
@@ -164,7 +165,7 @@ static void on_readable(void *context)
 
 static void on_call(void *context)
 {
-    struct control *control = context;
+    struct control_socket *control = context;
     int fd = unix_socket_accept(control->listener);
     if (fd < 0 && errno != EAGAIN) {
         io_watcher_set_events(control->watch, 0);
@@ -184,7 +185,8 @@ static void on_call(void *context)
         io_watcher_set_events(control->watch, 0);
 }
 
-struct control *control_open(struct runner *runner, const struct supervisor_state *context)
+struct control_socket *control_socket_open(struct runner *runner,
+                                           const struct supervisor_state *context)
 {
     if (!context->dirs->has_temp)
         return NULL;
@@ -196,15 +198,15 @@ struct control *control_open(struct runner *runner, const struct supervisor_stat
             context->spec->temp_dir, strerror(errno));
         return NULL;
     }
-    struct control *control = xcalloc(1, sizeof *control);
-    *control =
-        (struct control){runner, context->loop, listener,
-                         io_watcher_new(context->loop, listener, UV_READABLE, on_call, control),
-                         timer_new(context->loop, listen_again, control)};
+    struct control_socket *control = xcalloc(1, sizeof *control);
+    *control = (struct control_socket){
+        runner, context->loop, listener,
+        io_watcher_new(context->loop, listener, UV_READABLE, on_call, control),
+        timer_new(context->loop, listen_again, control)};
     return control;
 }
 
-void control_close(struct control *control)
+void control_socket_close(struct control_socket *control)
 {
     if (!control)
         return;

@@ -1,4 +1,4 @@
-#include "cli/watch/words.h"
+#include "cli/watch/format.h"
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -15,7 +15,7 @@ const char *words_member(struct arena *arena, const json_t *object, const char *
     return text_printable_line(arena, json_get_text(object, key));
 }
 
-const char *words_duration(struct arena *arena, double seconds)
+const char *format_duration(struct arena *arena, double seconds)
 {
     seconds = fmin(fmax(seconds, 0), 1e9);
     if (seconds < 9.95)
@@ -30,7 +30,7 @@ const char *words_duration(struct arena *arena, double seconds)
     return arena_printf(arena, "%ldd %02ldh", whole / 86400, whole / 3600 % 24);
 }
 
-const char *words_time(struct arena *arena, double time)
+const char *format_time(struct arena *arena, double time)
 {
     char text[32];
     struct tm then, now;
@@ -45,7 +45,7 @@ const char *words_time(struct arena *arena, double time)
     return arena_strdup(arena, text);
 }
 
-const char *words_bytes(struct arena *arena, double bytes)
+const char *format_bytes(struct arena *arena, double bytes)
 {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
     size_t unit = 0;
@@ -55,7 +55,7 @@ const char *words_bytes(struct arena *arena, double bytes)
     return arena_printf(arena, "%.*f %s", unit > 0 && bytes < 99.95, bytes, units[unit]);
 }
 
-const char *words_amount(struct arena *arena, double amount)
+const char *format_si(struct arena *arena, double amount)
 {
     static const char *const units[] = {"", " k", " M", " G", " T"};
     size_t unit = 0;
@@ -66,7 +66,7 @@ const char *words_amount(struct arena *arena, double amount)
     return arena_printf(arena, "%.*f%s", decimals, amount, units[unit]);
 }
 
-const char *words_outcome(struct arena *arena, const char *outcome, int status)
+const char *format_outcome(struct arena *arena, const char *outcome, int status)
 {
     static const char *const phrases[][2] = {
         {"fatal_status", "failed"},       {"start_failed", "could not start"},
@@ -83,7 +83,7 @@ const char *words_outcome(struct arena *arena, const char *outcome, int status)
     return status ? arena_printf(arena, "%s (%d)", outcome, status) : outcome;
 }
 
-const char *words_ranks(struct arena *arena, const struct strlist *ranks)
+const char *format_ranks(struct arena *arena, const struct strlist *ranks)
 {
     const char *list = ranges_tidy(arena, strlist_join(arena, ranks, ","));
     return arena_printf(arena, "rank%s %s", strpbrk(list, ",-") ? "s" : "", list);

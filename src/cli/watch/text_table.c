@@ -1,4 +1,4 @@
-#include "cli/watch/table.h"
+#include "cli/watch/text_table.h"
 
 #include "base/text.h"
 
@@ -13,12 +13,12 @@ enum {
     NARROWEST_WRAP = 24,
 };
 
-struct table table_begin(struct arena *arena, const char *headings)
+struct text_table text_table_new(struct arena *arena, const char *headings)
 {
-    return (struct table){.arena = arena, .headings = strlist_split(arena, headings, '|')};
+    return (struct text_table){.arena = arena, .headings = strlist_split(arena, headings, '|')};
 }
 
-void table_add(struct table *table, const char *format, ...)
+void text_table_add(struct text_table *table, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
@@ -72,14 +72,14 @@ void write_wrapped(struct buffer *out, const char *text, int indent, int width)
     buffer_add(out, "\n");
 }
 
-static const char *heading_of(const struct table *table, int column)
+static const char *heading_of(const struct text_table *table, int column)
 {
     const char *heading = table->headings.items[column];
     return heading + (*heading == '>');
 }
 
 /* 0 for a column that is left out. */
-static int column_width(const struct table *table, int column)
+static int column_width(const struct text_table *table, int column)
 {
     int width = 0;
     for (int i = column; i < table->cells.count; i += table->headings.count)
@@ -90,8 +90,8 @@ static int column_width(const struct table *table, int column)
 }
 
 /* Row -1 is the headings. */
-static void write_row(const struct table *table, int row, const int *widths, struct buffer *out,
-                      int width)
+static void write_row(const struct text_table *table, int row, const int *widths,
+                      struct buffer *out, int width)
 {
     int columns = table->headings.count, at = 0;
     for (int column = 0; column < columns; column++) {
@@ -112,7 +112,7 @@ static void write_row(const struct table *table, int row, const int *widths, str
     write_wrapped(out, "", 0, width);
 }
 
-void table_write(const struct table *table, struct buffer *out, int width)
+void text_table_write(const struct text_table *table, struct buffer *out, int width)
 {
     int columns = table->headings.count;
     int *widths = arena_alloc(table->arena, (size_t)columns, sizeof *widths);

@@ -1,8 +1,8 @@
-#include "cli/watch/patience.h"
+#include "cli/watch/deadline.h"
 
 #include "base/log.h"
 #include "base/text.h"
-#include "cli/watch/words.h"
+#include "cli/watch/format.h"
 
 #include <poll.h>
 #include <stdio.h>
@@ -16,7 +16,7 @@ enum {
     MAX_PAUSE = 250,
 };
 
-bool silence_bear(struct silence *silence, bool answered, struct error *error)
+bool retry_timer_update(struct retry_timer *silence, bool answered, struct error *error)
 {
     if (answered) {
         silence->since = 0;
@@ -31,22 +31,22 @@ bool silence_bear(struct silence *silence, bool answered, struct error *error)
     return false;
 }
 
-void job_await_launchers(struct job *job)
+void job_wait_for_launchers(struct job *job)
 {
     millis deadline = clock_now() + LINGERING_TIME;
     for (int i = 0; i < job->launchers.count; i++)
-        while (launcher_lingers(job->launchers.items[i]) && clock_now() < deadline)
+        while (launcher_process_exists(job->launchers.items[i]) && clock_now() < deadline)
             poll(NULL, 0, SHORTEST_PAUSE);
     job_refresh(job);
 }
 
-struct vigil vigil_begin(millis timeout)
+struct poll_deadline poll_deadline_start(millis timeout)
 {
     millis now = clock_now();
-    return (struct vigil){now, now + timeout, now + FIRST_REMARK};
+    return (struct poll_deadline){now, now + timeout, now + FIRST_REMARK};
 }
 
-bool vigil_pause(const struct vigil *vigil)
+bool poll_deadline_sleep(const struct poll_deadline *vigil)
 {
     millis now = clock_now();
     if (now >= vigil->deadline)
@@ -56,7 +56,7 @@ bool vigil_pause(const struct vigil *vigil)
     return true;
 }
 
-bool vigil_should_remark(struct vigil *vigil)
+bool poll_deadline_should_log(struct poll_deadline *vigil)
 {
     if (clock_now() < vigil->remark_at)
         return false;
@@ -88,7 +88,7 @@ const char *vigil_describe(struct arena *arena, const json_t *reply)
             why = words_member(arena, answer, "why");
     }
     if (live.count > 0)
-        return arena_printf(arena, "%s to exit", words_ranks(arena, &live));
+        return arena_printf(arena, "%s to exit", format_ranks(arena, &live));
     if (missing)
         return arena_printf(arena, "%s to answer", text_printable_line(arena, missing));
     if (!reply)

@@ -3,7 +3,7 @@
 
 #include "base/alloc.h"
 #include "base/heartbeat_reader.h"
-#include "observe/lateness.h"
+#include "observe/straggler.h"
 
 #include <stdlib.h>
 
@@ -26,10 +26,10 @@ struct job {
     double stall;    /* for the slow rank's next step alone */
 
     struct rank *ranks;
-    struct lateness *lateness;
+    struct straggler_detector *lateness;
     double now;
     int late_count;
-    const struct late_rank *late;
+    const struct straggler *late;
 };
 
 static double work(struct job *job, int rank)
@@ -45,14 +45,14 @@ static double work(struct job *job, int rank)
 static void begin(struct job *job)
 {
     job->ranks = xcalloc((size_t)job->size, sizeof *job->ranks);
-    job->lateness = lateness_new();
+    job->lateness = straggler_detector_new();
     for (int i = 0; i < job->size; i++)
         job->ranks[i].next_at = work(job, i);
 }
 
 static void end(struct job *job)
 {
-    lateness_free(job->lateness);
+    straggler_detector_free(job->lateness);
     free(job->ranks);
 }
 
@@ -112,10 +112,10 @@ static void run(struct job *job, int steps, int looks)
         job->now += 3;
         (job->is_lockstep ? train_in_lockstep : train_freely)(job);
         json_t *ranks = gather(job);
-        job->late_count = lateness_look(job->lateness, ranks, &job->late);
+        job->late_count = straggler_detector_update(job->lateness, ranks, &job->late);
         json_decref(ranks);
         for (int i = 0; i < job->late_count; i++)
-            job->ranks[job->late[i].rank].news += job->late[i].is_news;
+            job->ranks[job->late[i].rank].news += job->late[i].is_new;
     }
 }
 
@@ -262,15 +262,15 @@ TEST(nonsense_is_passed_over)
          " {\"rank\": 1, \"delay\": 1e308, \"beats\": {\"count\": 1}},"
          " {\"rank\": 2, \"beats\": {\"count\": 1, \"step\": -9223372036854775808,"
          "  \"arrivals\": [9223372036854775807, -9223372036854775808, 1, 0, 1, 0]}}]")};
-    struct lateness *lateness = lateness_new();
+    struct straggler_detector *lateness = straggler_detector_new();
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
-        const struct late_rank *late;
+        const struct straggler *late;
         json_t *ranks = json_loads(texts[i], JSON_DECODE_ANY, NULL);
         assert_non_null(ranks);
-        assert_int_equal(lateness_look(lateness, ranks, &late), 0);
+        assert_int_equal(straggler_detector_update(lateness, ranks, &late), 0);
         json_decref(ranks);
     }
-    lateness_free(lateness);
+    straggler_detector_free(lateness);
 }
 
 int main(void)

@@ -1,4 +1,4 @@
-#include "cli/inquiry.h"
+#include "cli/watch/control_client.h"
 
 #include "base/buffer.h"
 #include "base/json.h"
@@ -19,7 +19,7 @@ enum {
     LOCAL_PATIENCE = QUERY_TIMEOUT + QUERY_NODE_TIMEOUT,
 };
 
-bool inquiry_is_heard(const char *control)
+bool control_client_can_connect(const char *control)
 {
     int fd = unix_socket_connect(control);
     if (fd >= 0)
@@ -87,8 +87,8 @@ static json_t *ask_launcher(const char *control, json_t *request, struct error *
     return NULL;
 }
 
-json_t *inquire(const struct job_address *address, enum query_kind topic, const json_t *question,
-                bool alone, struct error *error)
+json_t *control_client_query(const struct job_address *address, enum query_kind topic,
+                             const json_t *question, bool alone, struct error *error)
 {
     struct arena arena = {0};
     json_t *copy = question ? json_deep_copy(question) : json_object();
@@ -106,8 +106,8 @@ json_t *inquire(const struct job_address *address, enum query_kind topic, const 
     return result;
 }
 
-bool inquiry_order(const struct job_address *address, enum control_action order,
-                   struct error *error)
+bool control_client_send_action(const struct job_address *address, enum control_action order,
+                                struct error *error)
 {
     json_t *result =
         address->control

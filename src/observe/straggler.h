@@ -8,20 +8,21 @@
 #include <jansson.h>
 #include <stdbool.h>
 
-struct lateness;
+struct straggler_detector;
 
-struct late_rank {
+struct straggler {
     int rank;
     double seconds; /* by which it reaches each step later, or by which its steps are longer */
     const char *text;
-    bool is_news; /* in the first look of a spell */
+    bool is_new; /* in the first look of a spell */
 };
 
-struct lateness *lateness_new(void);
+struct straggler_detector *straggler_detector_new(void);
 /* Takes NULL too. */
-void lateness_free(struct lateness *lateness);
+void straggler_detector_free(struct straggler_detector *lateness);
 
 /* Call it every few seconds. `ranks` is an untrusted array of {"rank", "beats":
  * heartbeats_to_json(), "delay": seconds since that was made}. Returns how many are late. They are
  * in the order of their ranks, and valid until the next call. */
-int lateness_look(struct lateness *lateness, const json_t *ranks, const struct late_rank **late);
+int straggler_detector_update(struct straggler_detector *lateness, const json_t *ranks,
+                              const struct straggler **late);

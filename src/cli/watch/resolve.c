@@ -5,7 +5,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "cli/watch/words.h"
+#include "cli/watch/format.h"
 #include "job/outcome.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
@@ -77,7 +77,7 @@ static struct jobs those_alive(struct arena *arena, const struct jobs *all)
 {
     struct jobs found = {arena_alloc(arena, (size_t)all->count, sizeof *found.items), 0};
     for (int i = 0; i < all->count; i++)
-        if (launcher_is_alive(job_spokesman(&all->items[i])))
+        if (launcher_is_alive(job_primary_launcher(&all->items[i])))
             found.items[found.count++] = all->items[i];
     return found;
 }
@@ -88,9 +88,9 @@ static bool refuse_to_guess(struct arena *arena, const struct jobs *jobs, const 
     struct buffer list = {0};
     int first = jobs->count > MAX_LISTED ? jobs->count - MAX_LISTED : 0;
     for (int i = first; i < jobs->count; i++) {
-        const struct launcher *launcher = job_spokesman(&jobs->items[i]);
+        const struct launcher *launcher = job_primary_launcher(&jobs->items[i]);
         buffer_printf(&list, "\n  %.40s  %s  pid %d  %s", jobs->items[i].name,
-                      job_state_in_words(arena, &jobs->items[i]), launcher->pid,
+                      job_state_text(arena, &jobs->items[i]), launcher->pid,
                       text_printable_line(arena, arena_printf(arena, "%.50s", launcher->script)));
     }
     if (first > 0)
@@ -101,9 +101,9 @@ static bool refuse_to_guess(struct arena *arena, const struct jobs *jobs, const 
 
 static bool was_turned_away(const struct job *job, const struct job *earlier)
 {
-    const struct launcher *launcher = job_spokesman(job);
+    const struct launcher *launcher = job_primary_launcher(job);
     return text_equal(launcher->outcome, outcome_name(OUTCOME_REFUSED)) &&
-           job_spokesman(earlier)->last_event > launcher->started;
+           job_primary_launcher(earlier)->last_event > launcher->started;
 }
 
 /* A launcher that a running job has refused does not hide that job afterwards. */
@@ -162,8 +162,8 @@ static bool find_at_address(const struct invocation *invocation, struct endpoint
             "the job %s answers only to a token; for a job with none, run this as its "
             "owner on one of its nodes",
             job->name);
-    json_t *question = roll_call();
-    json_t *reply = job_ask(job, QUERY_EVENTS, question, error);
+    json_t *question = query_names_only();
+    json_t *reply = job_query(job, QUERY_EVENTS, question, error);
     json_decref(question);
     json_decref(reply);
     return job->is_running && reply;
@@ -216,19 +216,19 @@ static bool find_named(const struct invocation *invocation, const char *word, st
     return refuse_unknown(arena, word, error);
 }
 
-bool job_refuse(const struct job *job, struct error *error)
+bool job_fail_unreachable(const struct job *job, struct error *error)
 {
-    const struct launcher *launcher = job_spokesman(job);
+    const struct launcher *launcher = job_primary_launcher(job);
     const char *way_in = "its coordinator's HOST:PORT and its token (--token-file)";
     struct stat status;
     if (!launcher)
         return fail_invalid(error, "the job %s has ended", job->name);
-    if (launcher->standing == STANDING_ENDED)
+    if (launcher->state == LAUNCHER_ENDED)
         return fail_invalid(error, "job %s has ended: %s", job->name,
-                            job_state_in_words(job->arena, job));
-    if (launcher->standing == STANDING_KILLED)
+                            job_state_text(job->arena, job));
+    if (launcher->state == LAUNCHER_KILLED)
         return fail_invalid(error, "job %s is not running: its launcher was killed", job->name);
-    if (launcher->standing == STANDING_ELSEWHERE)
+    if (launcher->state == LAUNCHER_REMOTE)
         return fail_invalid(error, "job %s was started on %s; run this there, or give %s",
                             job->name, text_printable_line(job->arena, launcher->host), way_in);
     if (stat(arena_printf(job->arena, "/proc/%d", launcher->pid), &status) == 0 &&
@@ -248,8 +248,8 @@ static bool find_meant(const struct invocation *invocation, enum job_need need, 
                            : find_only(invocation->arena, need, job, error);
 }
 
-bool job_find(const struct invocation *invocation, enum job_need need, struct job *job,
-              struct error *error)
+bool job_resolve(const struct invocation *invocation, enum job_need need, struct job *job,
+                 struct error *error)
 {
     const struct strlist *operands = &invocation->options.operands;
     if (operands->count > 1)
@@ -263,5 +263,5 @@ bool job_find(const struct invocation *invocation, enum job_need need, struct jo
         return false;
     if (!is_found)
         return false;
-    return job->is_running || need == JOB_RUNNING_OR_NOT || job_refuse(job, error);
+    return job->is_running || need == JOB_RUNNING_OR_NOT || job_fail_unreachable(job, error);
 }
