@@ -4,9 +4,9 @@
 
 static bool trainers_go_on(const struct attempt *attempt)
 {
-    return attempt->started > 0 && spec_trainers(attempt->context->spec) > 0 &&
+    return attempt->started > 0 && spec_trainers(attempt->supervisor->spec) > 0 &&
            !attempt->has_failure && !attempt->ends[0].sent_signal &&
-           attempt_progress(attempt) == COMPLETION_NONE;
+           attempt_completion(attempt) == COMPLETION_NONE;
 }
 
 /* Paddle's own servers make no report, and exit just before their trainers. Hence the delay. */
@@ -27,7 +27,7 @@ millis absence_review(struct attempt *attempt)
         if (!may_not_have_served(attempt, i))
             continue;
         struct worker *server = &attempt->workers[i];
-        millis due = server->ended_at + attempt->context->spec->lifecycle.helper_timeout;
+        millis due = server->ended_at + attempt->supervisor->spec->lifecycle.helper_timeout;
         server->is_missed = clock_now() >= due;
         if (server->is_missed)
             log_warning(

@@ -27,7 +27,7 @@ static void note_first(struct attempt *attempt, bool *is_noted, const char *sign
     if (*is_noted || !attempt->generation)
         return;
     *is_noted = true;
-    events_add(attempt->context->events, "attempt_progressed",
+    events_add(attempt->supervisor->events, "attempt_progressed",
                json_pack("{si ss}", "attempt", attempt->generation->number, "first", sign));
 }
 
@@ -52,7 +52,7 @@ static void scan_output(void *context, const char *data, size_t length)
 static void open_stream(struct attempt *attempt, const struct worker_plan *plan,
                         enum channel channel, int fd, bool is_first)
 {
-    const struct supervisor_state *context = attempt->context;
+    const struct supervisor_state *context = attempt->supervisor;
     const struct stream_plan *wanted = &plan->streams[channel];
     struct stream *stream =
         stream_open(context->loop, (struct stream_request){wanted, channel, context->display,
@@ -77,7 +77,7 @@ static void close_streams(struct attempt *attempt, struct worker *worker)
         if (!worker->streams[channel])
             continue;
         stream_drain(worker->streams[channel]);
-        log_index_retire(attempt->context->archive, worker->streams[channel]);
+        log_index_retire(attempt->supervisor->archive, worker->streams[channel]);
         stream_close(worker->streams[channel]);
         worker->streams[channel] = NULL;
         scanner_free(&worker->outputs[channel]->scanner);
@@ -93,7 +93,7 @@ static void close_streams(struct attempt *attempt, struct worker *worker)
  * then the process that it replaces keeps its streams too, for the report. */
 static bool start_worker(struct attempt *attempt, int local_rank, bool is_first)
 {
-    const struct supervisor_state *context = attempt->context;
+    const struct supervisor_state *context = attempt->supervisor;
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
     struct arena scratch = {0};
     struct env env = env_layer(&scratch, &attempt->shared, &plan->variables);
@@ -123,7 +123,7 @@ static void open_filters(struct attempt *attempt)
         const struct filter_plan *plan = &attempt->plan->filters[channel];
         attempt->filters[channel].needles = plan->needles;
         attempt->filters[channel].log =
-            logfile_open(attempt->context->writes, plan->path, false, 0666);
+            logfile_open(attempt->supervisor->writes, plan->path, false, 0666);
     }
 }
 
@@ -131,17 +131,17 @@ bool attempt_start(struct attempt *attempt, const struct supervisor_state *conte
                    struct plan *plan, struct error *error)
 {
     const struct job_spec *spec = context->spec;
-    *attempt = (struct attempt){.context = context,
+    *attempt = (struct attempt){.supervisor = context,
                                 .generation = plan->generation,
                                 .plan = plan,
-                                .file_patience = FILE_PATIENCE,
+                                .evidence_wait_left = FILE_PATIENCE,
                                 .started_at = clock_now(),
                                 .oom = oom_count_now()};
     attempt->workers =
         arena_alloc(&attempt->arena, (size_t)spec->workers, sizeof *attempt->workers);
     attempt->ends = arena_alloc(&attempt->arena, (size_t)spec->workers, sizeof *attempt->ends);
     if (spec->rdzv.way != RDZV_NONE)
-        attempt->file_patience =
+        attempt->evidence_wait_left =
             clock_earlier(FILE_PATIENCE, spec->rdzv.node_timeout / FILE_PATIENCES_IN_LEASE);
     attempt->shared = env_layer(&attempt->arena, &spec->inherited, &attempt->plan->variables);
     open_filters(attempt);
@@ -167,14 +167,14 @@ bool attempt_start_again(struct attempt *attempt, int local_rank)
 bool attempt_await_files(struct attempt *attempt, struct file_queue *queue)
 {
     millis began = clock_now();
-    bool is_done = file_queue_wait(queue, attempt->file_patience);
-    attempt->file_patience -= clock_now() - began;
+    bool is_done = file_queue_wait(queue, attempt->evidence_wait_left);
+    attempt->evidence_wait_left -= clock_now() - began;
     return is_done;
 }
 
 static void for_each_stream(const struct attempt *attempt, void (*action)(struct stream *stream))
 {
-    for (int i = 0; attempt->workers && i < attempt->context->spec->workers; i++)
+    for (int i = 0; attempt->workers && i < attempt->supervisor->spec->workers; i++)
         for (int channel = 0; channel < CHANNEL_COUNT; channel++)
             if (attempt->workers[i].streams[channel])
                 action(attempt->workers[i].streams[channel]);
@@ -191,20 +191,20 @@ void attempt_close(struct attempt *attempt)
         server_report_free(&attempt->workers[i].report);
         unlink(plan->heartbeat);
         if (plan->error_copy)
-            error_file_copy(attempt->context->writes, plan->error_file, plan->error_copy);
+            error_file_copy(attempt->supervisor->writes, plan->error_file, plan->error_copy);
     }
-    standbys_follow(attempt->context->standbys, NULL);
+    standbys_follow(attempt->supervisor->standbys, NULL);
     for (int channel = 0; channel < CHANNEL_COUNT; channel++)
         logfile_close(attempt->filters[channel].log);
     plan_free(attempt->plan);
 
     arena_free(&attempt->arena);
-    *attempt = (struct attempt){.context = attempt->context};
+    *attempt = (struct attempt){.supervisor = attempt->supervisor};
 }
 
-enum completion attempt_progress(const struct attempt *attempt)
+enum completion attempt_completion(const struct attempt *attempt)
 {
-    int trainers = spec_trainers(attempt->context->spec);
+    int trainers = spec_trainers(attempt->supervisor->spec);
     int finished = 0;
     for (int i = 0; i < trainers && i < attempt->started; i++)
         finished += attempt->ends[i].order > 0 && !worker_failed(&attempt->ends[i]);
@@ -213,11 +213,11 @@ enum completion attempt_progress(const struct attempt *attempt)
                                  : COMPLETION_TRAINED;
 }
 
-void attempt_note_trouble_elsewhere(struct attempt *attempt, enum failure_kind trouble)
+void attempt_set_remote_failure(struct attempt *attempt, enum failure_kind trouble)
 {
-    if (!attempt->trouble_elsewhere)
-        attempt->trouble_elsewhere_at = clock_now();
-    attempt->trouble_elsewhere = trouble;
+    if (!attempt->remote_failure)
+        attempt->remote_failure_at = clock_now();
+    attempt->remote_failure = trouble;
 }
 
 const char *attempt_format_ranks(struct attempt *attempt, const struct bitset *local_ranks)
@@ -234,16 +234,16 @@ void attempt_resize_terminals(const struct attempt *attempt)
     for_each_stream(attempt, stream_resize);
 }
 
-static void note_activity(struct activity *activity, millis first, millis last)
+static void note_activity(struct time_span *activity, millis first, millis last)
 {
     if (first && (!activity->first || first < activity->first))
         activity->first = first;
     activity->last = clock_later(activity->last, last);
 }
 
-struct signs_of_life attempt_signs_of_life(const struct attempt *attempt, int first, int count)
+struct worker_activity attempt_activity(const struct attempt *attempt, int first, int count)
 {
-    struct signs_of_life signs = {0};
+    struct worker_activity signs = {0};
     for (int i = first; i < first + count; i++) {
         struct stream *const *streams = attempt->workers[i].streams;
         struct heartbeat_summary beats;
@@ -254,6 +254,10 @@ struct signs_of_life attempt_signs_of_life(const struct attempt *attempt, int fi
                           progress_filter_last(&streams[channel]->progress));
             signs.held_at = clock_later(signs.held_at, stream_held_at(streams[channel]));
         }
+        struct sections sections;
+        attempt_read_sections(attempt, i, &sections);
+        signs.section_changed_at = clock_later(signs.section_changed_at, sections.changed_at);
+        signs.expects_heartbeats |= sections.expects_beats;
         if (!heartbeats_read(attempt->plan->workers[i].heartbeat, &beats))
             continue;
         if (beats.last_at >= signs.heartbeats.last)
@@ -263,7 +267,7 @@ struct signs_of_life attempt_signs_of_life(const struct attempt *attempt, int fi
     return signs;
 }
 
-int attempt_owner_of(const struct attempt *attempt, pid_t session)
+int attempt_rank_of_session(const struct attempt *attempt, pid_t session)
 {
     for (int i = 0; i < attempt->started; i++)
         if (attempt->workers[i].pid == session)
@@ -273,7 +277,7 @@ int attempt_owner_of(const struct attempt *attempt, pid_t session)
 
 static bool is_workers_session(pid_t session, const void *attempt)
 {
-    return attempt_owner_of(attempt, session) >= 0;
+    return attempt_rank_of_session(attempt, session) >= 0;
 }
 
 struct process_list attempt_processes(const struct attempt *attempt, struct arena *arena)
@@ -288,4 +292,33 @@ millis worker_last_output_at(const struct worker *worker)
         if (worker->streams[channel])
             last = clock_later(last, worker->streams[channel]->active_at);
     return last;
+}
+
+struct traceback *worker_traceback(const struct worker *worker)
+{
+    struct traceback *latest = NULL;
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
+        struct scanned_output *output = worker->outputs[channel];
+        struct traceback *found = output ? traceback_find(&output->scanner.tracebacks) : NULL;
+        if (found && (!latest || found->is_confirmed ||
+                      (!latest->is_confirmed && found->printed_at >= latest->printed_at)))
+            latest = found;
+    }
+    return latest;
+}
+
+void attempt_read_sections(const struct attempt *attempt, int local_rank, struct sections *sections)
+{
+    sections_read(attempt->plan->workers[local_rank].heartbeat, attempt->workers[local_rank].pid,
+                  sections);
+}
+
+millis attempt_section_progress_at(const struct attempt *attempt, int local_rank,
+                                   const struct sections *sections)
+{
+    struct heartbeat_summary beats;
+    heartbeats_read(attempt->plan->workers[local_rank].heartbeat, &beats);
+    const struct section *innermost = sections_innermost(sections);
+    return clock_later(clock_later(beats.last_at, sections->changed_at),
+                       innermost ? innermost->began_at : 0);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/heartbeat_reader.h"
+#include "base/sections.h"
 #include "job/lifecycle.h"
 #include "job/plan.h"
 #include "observe/events.h"
@@ -49,7 +50,7 @@ struct worker {
 };
 
 struct attempt {
-    const struct supervisor_state *context;
+    const struct supervisor_state *supervisor;
     struct arena arena;
     const struct generation *generation;
     struct plan *plan;
@@ -59,17 +60,18 @@ struct attempt {
     struct filter filters[CHANNEL_COUNT];
     struct oom_count oom; /* at the start */
     millis started_at;
-    millis file_patience; /* what is left of the time that the loop may wait for a file queue */
+    millis
+        evidence_wait_left; /* what is left of the time that the loop may wait for a file queue */
     int started;
     int exited;
-    int revivals;    /* of servers that were started again alone */
-    bool saves_fail; /* the servers' periodic ones */
+    int server_restarts; /* of servers that were started again alone */
+    bool saves_fail;     /* the servers' periodic ones */
     bool has_failure;
     loop_callback *on_error; /* optional; some worker has printed one */
     void *error_context;
     bool has_output, has_heartbeats;
-    enum failure_kind trouble_elsewhere; /* the worst on any other node */
-    millis trouble_elsewhere_at;
+    enum failure_kind remote_failure; /* the worst on any other node */
+    millis remote_failure_at;
 
     struct process_list at_stop; /* the workers' sessions, as they were when told to stop */
     bool *spared; /* for each of those: it is a data loader, and has not been told yet */
@@ -96,29 +98,31 @@ static inline bool attempt_is_running(const struct attempt *attempt, int local_r
 
 /* The local rank of the worker that leads `session`, or -1. Wrappers such as timeout(1) start a
  * process group of their own, but stay in the session. */
-int attempt_owner_of(const struct attempt *attempt, pid_t session);
+int attempt_rank_of_session(const struct attempt *attempt, pid_t session);
 /* All in the workers' sessions. */
 struct process_list attempt_processes(const struct attempt *attempt, struct arena *arena);
 
 /* Of this node's trainers. */
-enum completion attempt_progress(const struct attempt *attempt);
+enum completion attempt_completion(const struct attempt *attempt);
 
 /* Both are 0 if there has been none. */
-struct activity {
+struct time_span {
     millis first, last;
 };
 
-struct signs_of_life {
-    struct activity output, heartbeats;
+struct worker_activity {
+    struct time_span output, heartbeats;
+    millis section_changed_at;       /* when a section last began or ended, or 0 */
+    bool expects_heartbeats;         /* some worker has declared that it will send them */
     millis held_at;                  /* when a stalled disk last held up their output, or 0 */
     struct heartbeat_summary latest; /* of the worker that beat last */
 };
 
 /* Of `count` workers from the local rank `first`. */
-struct signs_of_life attempt_signs_of_life(const struct attempt *attempt, int first, int count);
+struct worker_activity attempt_activity(const struct attempt *attempt, int first, int count);
 
 void attempt_note_heartbeat(struct attempt *attempt);
-void attempt_note_trouble_elsewhere(struct attempt *attempt, enum failure_kind trouble);
+void attempt_set_remote_failure(struct attempt *attempt, enum failure_kind trouble);
 
 /* The global ranks of some local ones, as in "4,6-7". */
 const char *attempt_format_ranks(struct attempt *attempt, const struct bitset *local_ranks);
@@ -127,3 +131,12 @@ void attempt_resize_terminals(const struct attempt *attempt);
 
 /* On either channel, or 0. */
 millis worker_last_output_at(const struct worker *worker);
+
+/* The latest traceback that could end the worker, on either channel; or NULL. */
+struct traceback *worker_traceback(const struct worker *worker);
+
+void attempt_read_sections(const struct attempt *attempt, int local_rank,
+                           struct sections *sections);
+/* When a section's time-out began to run: at the rank's last heartbeat or change of section. */
+millis attempt_section_progress_at(const struct attempt *attempt, int local_rank,
+                                   const struct sections *sections);

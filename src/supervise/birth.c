@@ -91,7 +91,7 @@ struct newborn give_birth(const struct supervisor_state *context, const struct w
         .path = spec->command.path,
         .argv = spec->command.argv.items,
         .envp = env->entries.items,
-        .fds = {plan->local_rank == spec->console.stdin_rank ? STDIN_FILENO : context->no_input, -1,
+        .fds = {plan->local_rank == spec->console.stdin_rank ? STDIN_FILENO : context->dev_null, -1,
                 -1},
         .kept_fds = kept_fds,
         .kept_count = kept_count,

@@ -35,12 +35,12 @@ static void announce(const struct deferrals *deferrals, int local_rank, const ch
     struct attempt *attempt = deferrals->attempt;
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
     sections_set_signal_waits(plan->heartbeat, true);
-    events_add(attempt->context->events, "signal_deferred",
+    events_add(attempt->supervisor->events, "signal_deferred",
                json_pack("{si si si so}", "attempt", attempt->generation->number, "rank",
                          plan->rank, "signal", deferrals->signal, "why", json_text(evidence)));
     log_info("%s is saving (%s); its %s waits for that, within %g s (--shutdown-timeout)",
              role_rank_name(&attempt->arena, plan->part), evidence, signal_name(deferrals->signal),
-             clock_seconds(attempt->context->spec->lifecycle.shutdown_timeout));
+             clock_seconds(attempt->supervisor->spec->lifecycle.shutdown_timeout));
 }
 
 /* Returns whether the signal still waits. */
@@ -109,7 +109,7 @@ void deferrals_begin(struct deferrals *deferrals, int signal, bool is_after_cras
         deferrals->items =
             arena_alloc(&attempt->arena, (size_t)attempt->started, sizeof *deferrals->items);
     deferrals->signal = signal;
-    deferrals->has_lost_peer = is_after_crash || attempt->has_failure || attempt->trouble_elsewhere;
+    deferrals->has_lost_peer = is_after_crash || attempt->has_failure || attempt->remote_failure;
     for (int i = 0; i < attempt->started; i++) {
         /* A server saves from a thread of its own, and a worker that has been signalled saves for
          * that reason. */
@@ -140,7 +140,7 @@ void deferrals_init(struct deferrals *deferrals, struct attempt *attempt, struct
 {
     *deferrals = (struct deferrals){.attempt = attempt,
                                     .stuck = stuck,
-                                    .timer = timer_new(attempt->context->loop, look, deferrals)};
+                                    .timer = timer_new(attempt->supervisor->loop, look, deferrals)};
 }
 
 void deferrals_close(struct deferrals *deferrals)

@@ -64,7 +64,7 @@ static void watch_threads(struct dying_watch *watch, struct mortal *mortal)
             continue;
         canary_close(canary);
         *canary = (struct canary){.owner = watch, .pidfd = pidfd};
-        canary->watch = io_watcher_new(watch->attempt->context->loop, pidfd, UV_READABLE,
+        canary->watch = io_watcher_new(watch->attempt->supervisor->loop, pidfd, UV_READABLE,
                                        on_thread_end, canary);
         taken++;
     }
@@ -73,7 +73,7 @@ static void watch_threads(struct dying_watch *watch, struct mortal *mortal)
 
 static int mortal_count(const struct dying_watch *watch)
 {
-    return watch->mortals ? spec_trainers(watch->attempt->context->spec) : 0;
+    return watch->mortals ? spec_trainers(watch->attempt->supervisor->spec) : 0;
 }
 
 /* One that is still there is a leftover like any other. */
@@ -86,7 +86,7 @@ static void take_back(struct dying_watch *watch)
 void dying_watch_survey(struct dying_watch *watch)
 {
     struct attempt *attempt = watch->attempt;
-    const struct job_spec *spec = attempt->context->spec;
+    const struct job_spec *spec = attempt->supervisor->spec;
     struct arena arena = {0};
     struct chosen_sockets chosen = {&arena, attempt->generation->store_port};
     take_back(watch);
@@ -97,7 +97,7 @@ void dying_watch_survey(struct dying_watch *watch)
         if (!attempt_is_running(attempt, i))
             continue;
         mortal->pid = attempt->workers[i].pid;
-        mortal->bytes = process_status_number(mortal->pid, "status", "RssAnon:") * 1024;
+        mortal->bytes = process_read_number(mortal->pid, "status", "RssAnon:") * 1024;
         holdings_look(&mortal->holdings, mortal->pid, &chosen);
         if (!mortal->canaries[0].watch || !mortal->canaries[1].watch)
             watch_threads(watch, mortal);
@@ -162,10 +162,11 @@ static bool are_alone_and_harmless(const struct dying_watch *watch)
     struct process_list tree = proctree_list(&arena);
     bool are_alone = true;
     for (int i = 0; are_alone && i < tree.count; i++)
-        are_alone = dying_status(watch, attempt_owner_of(watch->attempt, tree.items[i].pid)) != 0;
+        are_alone =
+            dying_status(watch, attempt_rank_of_session(watch->attempt, tree.items[i].pid)) != 0;
     arena_free(&arena);
     return are_alone && memory_to_spare() > bytes &&
-           generation_ports_are_fresh(watch->attempt->context->spec);
+           generation_ports_are_fresh(watch->attempt->supervisor->spec);
 }
 
 bool dying_must_wait(struct dying_watch *watch, bool in_haste)
@@ -198,8 +199,8 @@ void dying_watch_init(struct dying_watch *watch, struct attempt *attempt, loop_c
                       void *context)
 {
     *watch = (struct dying_watch){attempt, on_death, context,
-                                  timer_new(attempt->context->loop, look, watch)};
-    watch->left_behind = xcalloc((size_t)attempt->context->spec->workers, sizeof(pid_t));
+                                  timer_new(attempt->supervisor->loop, look, watch)};
+    watch->left_behind = xcalloc((size_t)attempt->supervisor->spec->workers, sizeof(pid_t));
 }
 
 static void await_end(pid_t pid, millis deadline)

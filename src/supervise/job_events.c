@@ -63,7 +63,7 @@ void narrate_attempt_start(struct attempt *attempt)
                                pids, "restarts", generation->restarts, "nodes", generation->nodes,
                                "node_rank", generation->node_rank, "roles",
                                roles_describe(&generation->roles), "ranks", ranks, "logs", paths);
-    events_add_with_offsets(attempt->context->events, "attempt_started", fields, logs,
+    events_add_with_offsets(attempt->supervisor->events, "attempt_started", fields, logs,
                             attempt->started);
 }
 
@@ -72,9 +72,9 @@ static json_t *wall_time_of(millis at)
     return at ? json_real(clock_wall() - clock_seconds(clock_now() - at)) : json_null();
 }
 
-void narrate_attempt_end(const struct attempt *attempt, const struct signs_of_life *signs)
+void narrate_attempt_end(const struct attempt *attempt, const struct worker_activity *signs)
 {
-    events_add(attempt->context->events, "attempt_ended",
+    events_add(attempt->supervisor->events, "attempt_ended",
                json_pack("{si so so so so so}", "attempt", attempt->generation->number,
                          "first_output", wall_time_of(signs->output.first), "last_output",
                          wall_time_of(signs->output.last), "first_heartbeat",
@@ -125,7 +125,7 @@ void narrate_signal_received(const struct supervisor_state *context,
 
 void narrate_signal_sent(const struct attempt *attempt, int signal)
 {
-    events_add(attempt->context->events, "workers_signalled",
+    events_add(attempt->supervisor->events, "workers_signalled",
                json_pack("{si si}", "attempt", attempt->generation->number, "signal", signal));
 }
 

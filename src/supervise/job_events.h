@@ -8,7 +8,7 @@ void narrate_generation(const struct supervisor_state *context,
                         const struct generation *generation);
 
 void narrate_attempt_start(struct attempt *attempt);
-void narrate_attempt_end(const struct attempt *attempt, const struct signs_of_life *signs);
+void narrate_attempt_end(const struct attempt *attempt, const struct worker_activity *signs);
 
 /* These pass over a text that is NULL or empty. */
 void narrate_notice(const struct supervisor_state *context, const struct message *notice);

@@ -34,7 +34,7 @@ static void finish(struct preflight *preflight, const char *fault)
 
 static bool open_output(struct preflight *preflight)
 {
-    const struct supervisor_state *context = preflight->context;
+    const struct supervisor_state *context = preflight->supervisor;
     int ends[2];
     if (preflight->output)
         return true;
@@ -53,7 +53,7 @@ static bool open_output(struct preflight *preflight)
 /* It gets the variables that all workers share, and writes to standard error. */
 static bool run(struct preflight *preflight, const char *command)
 {
-    const struct supervisor_state *context = preflight->context;
+    const struct supervisor_state *context = preflight->supervisor;
     struct plan *plan = preflight->plan;
     struct env env = env_layer(&plan->arena, &context->spec->inherited, &plan->variables);
     pid_t pid = -1;
@@ -62,7 +62,7 @@ static bool run(struct preflight *preflight, const char *command)
             .path = "/bin/sh",
             .argv = (const char *const[]){"sh", "-c", command, NULL},
             .envp = env.entries.items,
-            .fds = {context->no_input, preflight->output_fd, preflight->output_fd},
+            .fds = {context->dev_null, preflight->output_fd, preflight->output_fd},
             .open_files = context->worker_file_limit,
         });
     if (pid < 0)
@@ -74,7 +74,7 @@ static bool run(struct preflight *preflight, const char *command)
 
 static void run_hook(struct preflight *preflight)
 {
-    const char *hook = preflight->context->spec->pre_hook;
+    const char *hook = preflight->supervisor->spec->pre_hook;
     preflight->step = PREFLIGHT_HOOK;
     timer_set(preflight->timer, NEVER);
     if (!hook || !run(preflight, hook))
@@ -83,7 +83,7 @@ static void run_hook(struct preflight *preflight)
 
 static void run_check(struct preflight *preflight)
 {
-    const struct health_config *rules = &preflight->context->spec->health;
+    const struct health_config *rules = &preflight->supervisor->spec->health;
     preflight->step = PREFLIGHT_CHECK;
     preflight->deadline = clock_now() + rules->check_timeout;
     timer_set(preflight->timer, clock_earlier(preflight->deadline, clock_now() + EXPLAIN_AFTER));
@@ -106,7 +106,7 @@ static void on_timer(void *context)
         return;
     }
     error_set(&fault, ERROR_FAILED, "its health check took more than %g s (--health-check-timeout)",
-              clock_seconds(preflight->context->spec->health.check_timeout));
+              clock_seconds(preflight->supervisor->spec->health.check_timeout));
     finish(preflight, fault.message);
 }
 
@@ -120,7 +120,7 @@ static void queue_file(void *queue, const char *path, const char *text, bool tru
 
 static struct plan *plan_anew(struct preflight *preflight)
 {
-    const struct supervisor_state *context = preflight->context;
+    const struct supervisor_state *context = preflight->supervisor;
     plan_free(preflight->plan);
     preflight->plan = plan_make(context->spec, context->dirs, preflight->generation,
                                 preflight->earlier_attempts == 0);
@@ -142,14 +142,15 @@ static void plan_without_files(struct preflight *preflight)
 static void on_files_written(void *context, bool is_done)
 {
     struct preflight *preflight = context;
-    if (!is_done || file_queue_failures(preflight->context->writes) != preflight->earlier_failures)
+    if (!is_done ||
+        file_queue_failures(preflight->supervisor->writes) != preflight->earlier_failures)
         plan_without_files(preflight);
     run_check(preflight);
 }
 
 static void write_files(struct preflight *preflight)
 {
-    struct file_queue *queue = preflight->context->writes;
+    struct file_queue *queue = preflight->supervisor->writes;
     struct plan *plan = plan_anew(preflight);
     plan->write = queue_file;
     plan->write_context = queue;
@@ -216,7 +217,7 @@ void preflight_reap(struct preflight *preflight)
 void preflight_init(struct preflight *preflight, const struct supervisor_state *context,
                     preflight_result *result, void *owner)
 {
-    *preflight = (struct preflight){.context = context,
+    *preflight = (struct preflight){.supervisor = context,
                                     .result = result,
                                     .owner = owner,
                                     .files = {.callback = on_files_written, .context = preflight},

@@ -12,7 +12,7 @@
 typedef void preflight_result(void *context, const char *fault);
 
 struct preflight {
-    const struct supervisor_state *context;
+    const struct supervisor_state *supervisor;
     preflight_result *result;
     void *owner;
     const struct generation *generation;

@@ -2,7 +2,7 @@
  * having no child proves that the tree is gone. */
 #pragma once
 
-#include "supervise/process.h"
+#include "base/proc_stat.h"
 
 struct process_list {
     struct process *items;

@@ -19,7 +19,7 @@ static enum failure_kind record_exit(struct attempt *attempt, int local_rank, in
         end->had_raised = end->may_have_raised = false;
     end->signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
     end->exit_code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;
-    events_add(attempt->context->events, "worker_exited",
+    events_add(attempt->supervisor->events, "worker_exited",
                json_pack("{si si si si si}", "attempt", attempt->generation->number, "rank",
                          attempt->plan->workers[local_rank].rank, "pid", (int)worker->pid,
                          "exit_code", end->exit_code, "signal", end->signal));
@@ -35,7 +35,7 @@ static bool replace_standby(struct attempt *attempt, int local_rank)
 {
     if (!attempt_start_again(attempt, local_rank))
         return false;
-    events_add(attempt->context->events, "worker_replaced",
+    events_add(attempt->supervisor->events, "worker_replaced",
                json_pack("{si si si}", "attempt", attempt->generation->number, "rank",
                          attempt->plan->workers[local_rank].rank, "pid",
                          (int)attempt->workers[local_rank].pid));
@@ -49,15 +49,15 @@ enum failure_kind reap_children(struct attempt *attempt, bool revives)
     struct rusage usage;
     for (pid_t pid; (pid = wait4(-1, &wait_status, WNOHANG | __WALL, &usage)) > 0;) {
         proctree_exempt(pid, false);
-        standbys_note_exit(attempt->context->standbys, pid, wait_status);
+        standbys_note_exit(attempt->supervisor->standbys, pid, wait_status);
         for (int i = 0; i < attempt->started; i++) {
             if (attempt->workers[i].pid != pid)
                 continue;
             attempt->workers[i].peak_memory = usage.ru_maxrss * 1024LL;
             if (!attempt_is_running(attempt, i))
                 continue;
-            if (standbys_died_taking_over(attempt->context->standbys, i, wait_status) && revives &&
-                replace_standby(attempt, i))
+            if (standbys_died_taking_over(attempt->supervisor->standbys, i, wait_status) &&
+                revives && replace_standby(attempt, i))
                 continue;
             enum failure_kind trouble = record_exit(attempt, i, wait_status, revives);
             if (trouble > worst)

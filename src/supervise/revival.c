@@ -9,8 +9,8 @@
 
 static bool has_restart_left(const struct attempt *attempt, const struct worker_end *end)
 {
-    struct restart_config rules = attempt->context->spec->restarts;
-    struct restart_count count = {attempt->generation->restarts + attempt->revivals};
+    struct restart_config rules = attempt->supervisor->spec->restarts;
+    struct restart_count count = {attempt->generation->restarts + attempt->server_restarts};
     struct failed_attempt failure = {end->signal ? STATUS_SIGNAL_BASE + end->signal
                                                  : end->exit_code};
     rules.max_restarts = attempt->generation->max_restarts;
@@ -34,8 +34,8 @@ static void tell(struct attempt *attempt, int local_rank, struct worker_end end)
     const char *checkpoint = report->checkpoint;
     double since = report->since;
     double now = clock_wall();
-    int restarts = attempt->generation->restarts + attempt->revivals;
-    events_add(attempt->context->events, "server_restarted",
+    int restarts = attempt->generation->restarts + attempt->server_restarts;
+    events_add(attempt->supervisor->events, "server_restarted",
                json_pack("{si si si si si so sf sf}", "attempt", attempt->generation->number,
                          "rank", plan->rank, "server", plan->part.index, "pid",
                          (int)attempt->workers[local_rank].pid, "restarts", restarts, "checkpoint",
@@ -62,11 +62,11 @@ bool revive_server(struct attempt *attempt, int local_rank)
     /* Behind a wrapper script that has died, the server itself may still hold the port. */
     kill(-worker->pid, SIGKILL);
     env_set_int(&attempt->plan->workers[local_rank].variables, "LONGBOAT_RESTART_COUNT",
-                attempt->generation->restarts + attempt->revivals + 1);
+                attempt->generation->restarts + attempt->server_restarts + 1);
     if (!attempt_start_again(attempt, local_rank))
         return false;
     worker->is_revived = true;
-    attempt->revivals++;
+    attempt->server_restarts++;
     tell(attempt, local_rank, end);
     return true;
 }

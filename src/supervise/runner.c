@@ -39,12 +39,12 @@ static void signal_workers(struct runner *runner, int signal)
 {
     struct attempt *attempt = &runner->attempt;
     if (runner->exits.is_on &&
-        (attempt->has_failure || attempt->trouble_elsewhere || runner->is_hung)) {
+        (attempt->has_failure || attempt->remote_failure || runner->is_hung)) {
         exit_watch_read_now(&runner->exits);
         examine_running(attempt);
     }
     exit_watch_end(&runner->exits);
-    standbys_follow(runner->context->standbys, NULL);
+    standbys_follow(runner->supervisor->standbys, NULL);
     stopping_survey(&runner->attempt);
     deferrals_begin(&runner->deferrals, signal, runner->is_after_crash);
     if (runner->is_after_crash)
@@ -61,8 +61,8 @@ static struct lifecycle_actions survey_remains(struct runner *runner)
     struct attempt *attempt = &runner->attempt;
     if (attempt->exited < attempt->started || runner->lifecycle.phase == PHASE_OVER)
         return (struct lifecycle_actions){0};
-    bool in_haste =
-        runner->may_go_on && !runner->stop_signal && standbys_are_ready(runner->context->standbys);
+    bool in_haste = runner->may_go_on && !runner->stop_signal &&
+                    standbys_are_ready(runner->supervisor->standbys);
     if (dying_must_wait(&runner->dying, in_haste))
         return (struct lifecycle_actions){0};
     return consult(runner, INPUT_LEFTOVERS, (int)stopping_remains(attempt));
@@ -93,8 +93,8 @@ static void judge_attempt(struct runner *runner, bool has_given_up)
     dying_watch_end(&runner->dying);
     progress_record(attempt);
     exit_watch_end(&runner->exits);
-    runner->last_signs = attempt_signs_of_life(attempt, 0, attempt->started);
-    narrate_attempt_end(attempt, &runner->last_signs);
+    runner->last_activity = attempt_activity(attempt, 0, attempt->started);
+    narrate_attempt_end(attempt, &runner->last_activity);
     struct node_report node_report =
         failure_collect(attempt, &arena, &runner->witness, runner->is_hung);
     for (int i = 0; runner->gpu_watch && i < attempt->started; i++) {
@@ -151,7 +151,7 @@ static void review_absence(void *context)
 /* A job that has only one go is left to find out about a bad GPU by itself. */
 static bool guards_gpus(const struct runner *runner)
 {
-    const struct job_spec *spec = runner->context->spec;
+    const struct job_spec *spec = runner->supervisor->spec;
     return spec->health.checks_gpus &&
            (spec->health.check || spec->restarts.max_restarts > 0 || spec->rdzv.way != RDZV_NONE);
 }
@@ -173,7 +173,7 @@ struct gpu_watch *runner_gpu_watch(struct runner *runner)
         return runner->gpu_watch;
     runner->has_sought_gpus = true;
     runner->gpu_watch =
-        worker_gpus_watch(runner->context, node_generation(runner->node), on_gpu_fault, runner);
+        worker_gpus_watch(runner->supervisor, node_generation(runner->node), on_gpu_fault, runner);
     return runner->gpu_watch;
 }
 
@@ -183,7 +183,7 @@ static void get_ready(struct runner *runner)
     if (member_of(runner)->step != MEMBER_RELEASING || runner->suspended)
         return;
     /* NVML can take seconds to start, which only a user who wants checks should wait for. */
-    bool asks_gpus = runner->has_started || runner->context->spec->health.check;
+    bool asks_gpus = runner->has_started || runner->supervisor->spec->health.check;
     preflight_begin(&runner->preflight, node_generation(runner->node), runner->retention.count,
                     asks_gpus && guards_gpus(runner) ? runner_gpu_watch(runner) : NULL);
 }
@@ -206,7 +206,7 @@ static void prune_jobs(void *context, const void *state, size_t length)
 
 static void start_attempt(struct runner *runner)
 {
-    const struct supervisor_state *context = runner->context;
+    const struct supervisor_state *context = runner->supervisor;
     bool is_first = !runner->has_started;
     runner->has_started = true;
     runner->has_examined = runner->is_after_crash = runner->is_hung = runner->may_go_on = false;
@@ -252,7 +252,7 @@ static void take_trouble(struct runner *runner, enum failure_kind trouble)
 
 static void stop_for_peer(struct runner *runner, const struct message *stop)
 {
-    narrate_stop(runner->context, stop);
+    narrate_stop(runner->supervisor, stop);
     preflight_cancel(&runner->preflight);
     watchdog_end(&runner->watchdog);
     runner->is_after_crash = stop->stop_cause == STOP_AFTER_CRASH;
@@ -266,14 +266,14 @@ static void stop_for_peer(struct runner *runner, const struct message *stop)
 
 static void end_job(struct runner *runner, const struct message *end)
 {
-    struct attempt nothing = {.context = runner->context};
+    struct attempt nothing = {.supervisor = runner->supervisor};
     runner->status = end->decision.status;
     preflight_cancel(&runner->preflight);
     watchdog_end(&runner->watchdog);
     if (runner->preflight.has_run_commands && proctree_has_children())
         stopping_kill(&nothing);
-    narrate_decision(runner->context, end, &runner->witness);
-    narrate_job_end(runner->context, end, &runner->error, runner->stop_signal);
+    narrate_decision(runner->supervisor, end, &runner->witness);
+    narrate_job_end(runner->supervisor, end, &runner->error, runner->stop_signal);
 }
 
 static void act(void *context, const struct message *message)
@@ -287,7 +287,7 @@ static void act(void *context, const struct message *message)
         start_attempt(runner);
         break;
     case MESSAGE_FAILURE:
-        attempt_note_trouble_elsewhere(&runner->attempt, (enum failure_kind)message->value);
+        attempt_set_remote_failure(&runner->attempt, (enum failure_kind)message->value);
         take_trouble(runner, (enum failure_kind)message->value);
         break;
     case MESSAGE_PROGRESS:
@@ -303,21 +303,21 @@ static void act(void *context, const struct message *message)
         stop_for_peer(runner, message);
         break;
     case MESSAGE_RESTART:
-        runner->last_signs = (struct signs_of_life){0};
+        runner->last_activity = (struct worker_activity){0};
         preflight_cancel(&runner->preflight);
         watchdog_end(&runner->watchdog);
-        narrate_decision(runner->context, message, &runner->witness);
-        narrate_change(runner->context, message->text);
+        narrate_decision(runner->supervisor, message, &runner->witness);
+        narrate_change(runner->supervisor, message->text);
         break;
     case MESSAGE_END:
         end_job(runner, message);
         break;
     case MESSAGE_QUARANTINE:
-        standbys_dismiss(runner->context->standbys);
-        narrate_setting_aside(runner->context, message->text);
+        standbys_dismiss(runner->supervisor->standbys);
+        narrate_setting_aside(runner->supervisor, message->text);
         break;
     case MESSAGE_MODULES:
-        standbys_take_hints(runner->context->standbys, message->document);
+        standbys_take_hints(runner->supervisor->standbys, message->document);
         break;
     case MESSAGE_TABLES:
         server_link_take_news(runner, message);
@@ -328,7 +328,7 @@ static void act(void *context, const struct message *message)
         query_client_receive(runner->query_client, message);
         break;
     default:
-        narrate_notice(runner->context, message);
+        narrate_notice(runner->supervisor, message);
     }
 }
 
@@ -340,7 +340,7 @@ static void on_settled(void *context)
 
 static void on_closed(void *context)
 {
-    uv_stop(((struct runner *)context)->context->loop);
+    uv_stop(((struct runner *)context)->supervisor->loop);
 }
 
 static void share_modules(void *context, const char *modules)
@@ -357,7 +357,7 @@ static void on_standbys_ready(void *context)
 
 static void report_progress(struct runner *runner)
 {
-    enum completion progress = attempt_progress(&runner->attempt);
+    enum completion progress = attempt_completion(&runner->attempt);
     if (runner->lifecycle.phase == PHASE_RUNNING && progress > runner->progress) {
         runner->progress = progress;
         member_report(member_of(runner), MESSAGE_PROGRESS, (int)progress);
@@ -417,7 +417,8 @@ void runner_start(struct runner *runner, const struct supervisor_state *context,
                   _Atomic millis *fence_at)
 {
     static const struct node_handlers handlers = {act, on_settled, on_closed};
-    *runner = (struct runner){.context = context, .fence_at = fence_at, .attempt.context = context};
+    *runner =
+        (struct runner){.supervisor = context, .fence_at = fence_at, .attempt.supervisor = context};
     runner->timer = timer_new(context->loop, on_timer, runner);
     runner->absence_timer = timer_new(context->loop, review_absence, runner);
     lifecycle_init(&runner->lifecycle, &context->spec->lifecycle);
@@ -470,7 +471,7 @@ void runner_note_save(struct runner *runner, bool is_done)
 void runner_stop(struct runner *runner, int signal)
 {
     bool impatient = runner->stop_signal && signal == SIGINT;
-    narrate_signal_received(runner->context, &runner->lifecycle, signal, !runner->stop_signal);
+    narrate_signal_received(runner->supervisor, &runner->lifecycle, signal, !runner->stop_signal);
     runner->stop_signal = runner->stop_signal ? runner->stop_signal : signal;
     runner->suspended = runner->is_after_crash = false;
     stuck_watch_end(&runner->stuck);
@@ -503,7 +504,7 @@ void runner_suspend(struct runner *runner, bool suspended)
         preflight_cancel(&runner->preflight);
     stuck_watch_end(&runner->stuck);
     exit_watch_suspend(&runner->exits, suspended);
-    standbys_suspend(runner->context->standbys, suspended);
+    standbys_suspend(runner->supervisor->standbys, suspended);
     proctree_signal(suspended ? SIGSTOP : SIGCONT);
     react(runner, suspended ? INPUT_SUSPEND : INPUT_RESUME, 0);
     get_ready(runner);

@@ -17,7 +17,7 @@
 #include <stdatomic.h>
 
 struct runner {
-    const struct supervisor_state *context;
+    const struct supervisor_state *supervisor;
     _Atomic millis *fence_at; /* shared with the guardian */
     struct node *node;
     struct timer *timer, *absence_timer;
@@ -45,8 +45,9 @@ struct runner {
     bool may_go_on;           /* with another attempt, after this one has been stopped */
     bool is_after_crash;      /* and collectives that the workers are in will never complete */
     enum completion progress; /* as reported, in this attempt */
-    struct signs_of_life last_signs; /* of an attempt that is over here, and may go on elsewhere */
-    struct witness witness;          /* of the last failure here */
+    struct worker_activity
+        last_activity;      /* of an attempt that is over here, and may go on elsewhere */
+    struct witness witness; /* of the last failure here */
 
     struct error error; /* why an attempt could not be started or cleared */
     int stop_signal;    /* the first that this launcher received */

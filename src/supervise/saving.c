@@ -3,7 +3,6 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "observe/stacks/process.h"
-#include "supervise/worker_sections.h"
 
 #include <fcntl.h>
 #include <limits.h>
@@ -90,13 +89,13 @@ static void look_at_sections(struct saving *saving, struct arena *arena,
                              const struct attempt *attempt, int local_rank)
 {
     struct sections sections;
-    worker_sections(attempt, local_rank, &sections);
+    attempt_read_sections(attempt, local_rank, &sections);
     for (int i = 0; i < sections.open_count; i++) {
         const struct section *section = &sections.open[i];
         if (!section->is_saving)
             continue;
         if (section->timeout && section == sections_limiting(&sections) &&
-            clock_now() - worker_section_progress_at(attempt, local_rank, &sections) >=
+            clock_now() - attempt_section_progress_at(attempt, local_rank, &sections) >=
                 section->timeout)
             return;
         set_evidence(saving, arena, arena_printf(arena, "section `%s`", section->name));

@@ -78,7 +78,7 @@ static const char *list_finished(struct server_link *link, struct arena *arena)
 
 static json_t *describe_job(struct runner *runner, const struct worker *server)
 {
-    const struct job_spec *spec = runner->context->spec;
+    const struct job_spec *spec = runner->supervisor->spec;
     const struct resume_note *note = node_resume_note(runner->node);
     struct arena arena = {0};
     const char *run_name = spec->submission;
@@ -120,7 +120,7 @@ static void take_event(struct runner *runner, const struct worker_plan *plan, co
     json_t *fields = json_pack("{si si si}", "attempt", runner->attempt.generation->number, "rank",
                                plan->rank, "server", plan->part.index);
     json_object_update_missing(fields, json_object_get(request, "fields"));
-    events_add(runner->context->events, name, fields);
+    events_add(runner->supervisor->events, name, fields);
     /* The server has said it too. */
     if (!plan->streams[plan->merged ? CHANNEL_STDOUT : CHANNEL_STDERR].shown)
         log_info("%s", text_printable_line(&runner->attempt.arena, json_get_text(request, "text")));
@@ -211,12 +211,12 @@ bool server_link_confirm_success(struct runner *runner)
     const char *path = runner->servers.resume_file;
     if (!path)
         return true;
-    struct file_queue_options options = file_queue_options_of(runner->context->writes);
+    struct file_queue_options options = file_queue_options_of(runner->supervisor->writes);
     struct file_queue *queue = file_queue_open(
-        runner->context->loop, (struct file_queue_options){.name = path,
-                                                           .limits = options.limits,
-                                                           .gives_up = options.gives_up,
-                                                           .context = options.context});
+        runner->supervisor->loop, (struct file_queue_options){.name = path,
+                                                              .limits = options.limits,
+                                                              .gives_up = options.gives_up,
+                                                              .context = options.context});
     file_queue_add(queue, remove_resume_file, queue, path, strlen(path));
     file_queue_drain(queue);
     return file_queue_close(queue);

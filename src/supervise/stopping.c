@@ -43,7 +43,7 @@ void stopping_notify(const struct attempt *attempt, int signal)
     struct bitset notified = {0};
     for (int i = 0; i < tree.count; i++) {
         const struct process *process = &tree.items[i];
-        int owner = attempt_owner_of(attempt, process->session);
+        int owner = attempt_rank_of_session(attempt, process->session);
         if (owner >= 0 && process_catches(process, signal) &&
             !parent_catches(&tree, process, signal)) {
             kill(process->pid, signal);
@@ -107,11 +107,11 @@ void stopping_request(struct attempt *attempt, int signal, const struct bitset *
     struct bitset with_loaders = {0};
     for (int i = 0; i < tree.count; i++)
         if (spared[i])
-            bitset_add(&with_loaders, attempt_owner_of(attempt, tree.items[i].session));
+            bitset_add(&with_loaders, attempt_rank_of_session(attempt, tree.items[i].session));
     signal_running_workers(attempt, signal, &with_loaders, deferred);
     for (int i = 0; i < tree.count; i++) {
         const struct process *process = &tree.items[i];
-        int owner = attempt_owner_of(attempt, process->session);
+        int owner = attempt_rank_of_session(attempt, process->session);
         if (owner < 0 || !attempt->ends[owner].sent_signal)
             continue;
         bool reached =
@@ -159,7 +159,7 @@ void stopping_kill(struct attempt *attempt)
 /* The signal that the worker of this process's session was sent, or 0. */
 static int stop_signal_of(const struct attempt *attempt, const struct process *process)
 {
-    int owner = attempt_owner_of(attempt, process->session);
+    int owner = attempt_rank_of_session(attempt, process->session);
     return owner < 0 ? 0 : attempt->ends[owner].sent_signal;
 }
 

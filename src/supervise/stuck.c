@@ -44,7 +44,7 @@ static struct effort effort_of(const struct process_list *tree, pid_t session)
         if (tree->items[i].session != session)
             continue;
         effort.cpu_time += tree->items[i].cpu_time;
-        effort.written += process_status_number(tree->items[i].pid, "io", "wchar:");
+        effort.written += process_read_number(tree->items[i].pid, "io", "wchar:");
     }
     return effort;
 }
@@ -91,7 +91,7 @@ static bool is_computing(const struct survivor *survivor, struct effort effort, 
  */
 static millis patience_with(const struct stuck_watch *watch, const struct survivor *survivor)
 {
-    const struct job_spec *spec = watch->attempt->context->spec;
+    const struct job_spec *spec = watch->attempt->supervisor->spec;
     if (spec->lifecycle.stuck_timeout != NEVER)
         return spec->lifecycle.stuck_timeout;
     bool wants_speed = spec->standby.wanted || spec->health.hang_timeout;
@@ -191,7 +191,8 @@ static void add_survivors(struct stuck_watch *watch, const struct bitset *local_
     for (int i = 0; i < attempt->at_stop.count; i++) {
         const struct process *process = &attempt->at_stop.items[i];
         struct survivor survivor = {.process = *process,
-                                    .local_rank = attempt_owner_of(attempt, process->session),
+                                    .local_rank =
+                                        attempt_rank_of_session(attempt, process->session),
                                     .since = now};
         survivor.ignores =
             process_ignores(process, watch->signal) && process->pid == process->session;
@@ -212,7 +213,7 @@ void stuck_watch_begin(struct stuck_watch *watch, int signal, bool follows_hang,
 {
     struct bitset signalled = {0};
     stuck_watch_end(watch);
-    if (!watch->attempt->context->spec->lifecycle.stuck_timeout)
+    if (!watch->attempt->supervisor->spec->lifecycle.stuck_timeout)
         return;
     watch->signal = signal;
     watch->follows_hang = follows_hang;
@@ -238,7 +239,7 @@ void stuck_watch_end(struct stuck_watch *watch)
 
 void stuck_watch_init(struct stuck_watch *watch, struct attempt *attempt)
 {
-    *watch = (struct stuck_watch){attempt, timer_new(attempt->context->loop, look, watch)};
+    *watch = (struct stuck_watch){attempt, timer_new(attempt->supervisor->loop, look, watch)};
 }
 
 void stuck_watch_close(struct stuck_watch *watch)

@@ -203,7 +203,7 @@ static void close_files(struct supervisor *supervisor)
 /* A package may have started a process of its own on being imported. */
 static void dismiss_standbys(struct supervisor_state *context)
 {
-    struct attempt nothing = {.context = context};
+    struct attempt nothing = {.supervisor = context};
     if (!context->standbys)
         return;
     standbys_close(context->standbys);
@@ -228,7 +228,7 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
         .archive = log_index_new(spec->name, supervisor->writes, supervisor->reads),
         .launcher = supervisor->link->guardian,
         .started = clock_wall(),
-        .no_input = open("/dev/null", O_RDONLY | O_CLOEXEC),
+        .dev_null = open("/dev/null", O_RDONLY | O_CLOEXEC),
         .worker_file_limit = worker_file_limit,
     };
     supervisor->context.standbys = standbys_open(&supervisor->context);
@@ -250,7 +250,7 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
     control_socket_close(control);
     close_files(supervisor);
     log_index_free(supervisor->context.archive);
-    close(supervisor->context.no_input);
+    close(supervisor->context.dev_null);
 }
 
 static bool open_metrics(struct supervisor *supervisor, struct error *error)

@@ -21,6 +21,6 @@ struct supervisor_state {
     struct standbys *standbys;       /* or NULL */
     pid_t launcher;                  /* the process that the user started */
     double started;                  /* on the wall clock */
-    int no_input;                    /* /dev/null */
+    int dev_null;                    /* /dev/null */
     struct rlimit worker_file_limit; /* the one that the launcher was started with */
 };

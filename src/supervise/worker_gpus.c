@@ -1,9 +1,9 @@
 #include "supervise/worker_gpus.h"
 
+#include "base/proc_stat.h"
 #include "base/text.h"
 #include "job/devices.h"
 #include "job/plan.h"
-#include "supervise/process.h"
 
 #include <unistd.h>
 

@@ -6,12 +6,12 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/option_value.h"
+#include "base/proc_stat.h"
 #include "base/range.h"
 #include "base/text.h"
 #include "job/devices.h"
 #include "job/slurm.h"
 #include "job/torchrun/logs.h"
-#include "supervise/process.h"
 
 #include <string.h>
 

@@ -5,11 +5,11 @@
 #include "base/buffer.h"
 #include "base/env.h"
 #include "base/files.h"
+#include "base/proc_stat.h"
 #include "base/range.h"
 #include "base/text.h"
 #include "job/slurm.h"
 #include "supervise/output/tail.h"
-#include "supervise/process.h"
 
 #include <jansson.h>
 #include <signal.h>

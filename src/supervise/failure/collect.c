@@ -32,7 +32,7 @@ static const char *save_last_output(struct attempt *attempt, int local_rank)
         return NULL;
     const char *path = arena_printf(&attempt->arena, "%s/last-output.%d.%d.log", plan->dirs->own,
                                     plan->generation->number, plan->workers[local_rank].rank);
-    struct file_queue *queue = attempt->context->writes;
+    struct file_queue *queue = attempt->supervisor->writes;
     int earlier_failures = file_queue_failures(queue);
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
         const struct stream *stream = attempt->workers[local_rank].streams[channel];
@@ -50,7 +50,7 @@ static const char *log_of(struct attempt *attempt, int local_rank)
 {
     struct logfile *log = error_stream(&attempt->workers[local_rank])->log;
     if (log)
-        attempt_await_files(attempt, attempt->context->writes);
+        attempt_await_files(attempt, attempt->supervisor->writes);
     if (log && !logfile_state(log).has_gaps)
         return logfile_path(log);
     const char *saved = save_last_output(attempt, local_rank);
@@ -83,7 +83,7 @@ static json_t *describe_worker(struct attempt *attempt, int local_rank, const ch
                      "pid", (int)worker->pid, "reason", reason, "exit_code", end->exit_code,
                      "signal", end->signal, "oom_kills",
                      (json_int_t)(worker->oom_kills > 0 ? worker->oom_kills : 0), "log",
-                     json_text(attempt->trouble_elsewhere || attempt->has_failure
+                     json_text(attempt->remote_failure || attempt->has_failure
                                    ? log_of(attempt, local_rank)
                                    : logfile_path(error_stream(worker)->log)));
 }
@@ -149,7 +149,7 @@ static bool failed_after_time_out(const struct attempt *attempt, const struct ve
 {
     const struct main_record *main = &attempt->workers[local_rank].main;
     millis timed_out_at =
-        attempt->trouble_elsewhere == FAILURE_LATE_PEER ? attempt->trouble_elsewhere_at : NEVER;
+        attempt->remote_failure == FAILURE_LATE_PEER ? attempt->remote_failure_at : NEVER;
     if (verdict->reason == REASON_TIMED_OUT)
         timed_out_at = clock_earlier(timed_out_at, verdict->evidence.began_by);
     return attempt->ends[local_rank].diagnosis.symptom == SYMPTOM_PEER_LOST && main->process &&
@@ -191,7 +191,7 @@ static json_t *describe_candidates(struct attempt *attempt, const struct verdict
 static bool is_unexplained(const struct attempt *attempt, const struct verdict *verdict)
 {
     if (verdict->cause < 0)
-        return attempt->trouble_elsewhere && attempt->trouble_elsewhere != FAILURE_OWN;
+        return attempt->remote_failure && attempt->remote_failure != FAILURE_OWN;
     return verdict->reason == REASON_LOST_PEER || verdict->reason == REASON_TIMED_OUT;
 }
 
@@ -215,8 +215,8 @@ static json_t *write_findings(struct attempt *attempt, const struct verdict *ver
     json_t *findings = json_object();
     if (verdict->cause >= 0)
         add_cause(findings, attempt, verdict);
-    if (attempt->revivals > 0)
-        json_object_set_new(findings, "revivals", json_integer(attempt->revivals));
+    if (attempt->server_restarts > 0)
+        json_object_set_new(findings, "revivals", json_integer(attempt->server_restarts));
     if (verdict->leaver >= 0 && attempt->generation->nodes > 1)
         json_object_set_new(findings, "leaver",
                             describe_worker(attempt, verdict->leaver, "left_early"));
@@ -235,9 +235,9 @@ static json_t *write_findings(struct attempt *attempt, const struct verdict *ver
 struct node_report failure_collect(struct attempt *attempt, struct arena *arena,
                                    struct witness *witness, bool is_hung)
 {
-    enum company company = attempt->trouble_elsewhere || is_hung ? COMPANY_IN_TROUBLE
-                           : attempt->generation->nodes > 1      ? COMPANY_QUIET
-                                                                 : COMPANY_NONE;
+    enum company company = attempt->remote_failure || is_hung ? COMPANY_IN_TROUBLE
+                           : attempt->generation->nodes > 1   ? COMPANY_QUIET
+                                                              : COMPANY_NONE;
     struct verdict verdict = verdict_reach(attempt->ends, attempt->started, company);
     const char *error_file =
         verdict.witness < 0 ? NULL : attempt->plan->workers[verdict.witness].error_file;

@@ -98,10 +98,10 @@ static void free_task(void *context, const void *data, size_t length)
 static const char *read_error_file(struct attempt *attempt, struct arena *arena, int local_rank)
 {
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
-    struct file_queue *queue = attempt->context->reads;
+    struct file_queue *queue = attempt->supervisor->reads;
     if (plan->error_copy)
         return error_file_read(arena, plan->error_file);
-    if (!plan->error_file || attempt->file_patience <= 0 || file_queue_is_late(queue))
+    if (!plan->error_file || attempt->evidence_wait_left <= 0 || file_queue_is_late(queue))
         return NULL;
     struct error_reading *reading = xcalloc(1, sizeof *reading);
     file_queue_add(queue, read_task, reading, plan->error_file, strlen(plan->error_file));
@@ -165,7 +165,7 @@ void examine_exited(struct attempt *attempt, int local_rank)
 
 static bool follows_time_out(const struct attempt *attempt)
 {
-    bool is_late = attempt->trouble_elsewhere == FAILURE_LATE_PEER;
+    bool is_late = attempt->remote_failure == FAILURE_LATE_PEER;
     for (int i = 0; i < attempt->started; i++)
         is_late |= attempt->ends[i].diagnosis.symptom == SYMPTOM_PEER_LATE;
     return is_late;
@@ -173,7 +173,7 @@ static bool follows_time_out(const struct attempt *attempt)
 
 static millis first_failure_at(const struct attempt *attempt)
 {
-    millis first = attempt->trouble_elsewhere ? attempt->trouble_elsewhere_at : clock_now();
+    millis first = attempt->remote_failure ? attempt->remote_failure_at : clock_now();
     for (int i = 0; i < attempt->started; i++)
         if (worker_failed(&attempt->ends[i]))
             first = clock_earlier(first, attempt->workers[i].ended_at);

@@ -19,19 +19,6 @@ enum {
     STILL_FRESH = 20,
 };
 
-struct traceback *worker_traceback(const struct worker *worker)
-{
-    struct traceback *latest = NULL;
-    for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
-        struct scanned_output *output = worker->outputs[channel];
-        struct traceback *found = output ? traceback_find(&output->scanner.tracebacks) : NULL;
-        if (found && (!latest || found->is_confirmed ||
-                      (!latest->is_confirmed && found->printed_at >= latest->printed_at)))
-            latest = found;
-    }
-    return latest;
-}
-
 bool main_record_matches(const struct main_record *record, const char *text)
 {
     const char *name = json_get_text(record->exception, "exception");
@@ -124,7 +111,7 @@ static void clear_failure_if_beating(struct attempt *attempt, int local_rank)
 static void note_readings(struct exit_watch *watch, json_t *ranks, millis read_at)
 {
     struct attempt *attempt = watch->attempt;
-    bool keeps_stacks = attempt->has_failure || attempt->trouble_elsewhere ||
+    bool keeps_stacks = attempt->has_failure || attempt->remote_failure ||
                         (watch->error_at && read_at - watch->error_at < MAX_INTERVAL);
     for (int i = 0; i < attempt->started && (size_t)i < json_array_size(ranks); i++) {
         if (!attempt_is_running(attempt, i) || attempt->workers[i].main.read_at > read_at)
@@ -140,7 +127,7 @@ static millis waited_since(const struct exit_watch *watch, int local_rank)
     const struct attempt *attempt = watch->attempt;
     millis since = attempt->workers[local_rank].main.failing_since;
     if (!since || !attempt_is_running(attempt, local_rank) ||
-        attempt->ends[local_rank].is_overdue || !attempt->context->spec->lifecycle.exit_timeout)
+        attempt->ends[local_rank].is_overdue || !attempt->supervisor->spec->lifecycle.exit_timeout)
         return NEVER;
     return clock_later(since, watch->resumed_at);
 }
@@ -149,7 +136,7 @@ static void schedule(struct exit_watch *watch)
 {
     if (!watch->is_on)
         return;
-    millis timeout = watch->attempt->context->spec->lifecycle.exit_timeout;
+    millis timeout = watch->attempt->supervisor->spec->lifecycle.exit_timeout;
     millis last = clock_later(watch->asked_at, watch->began_at);
     millis next =
         timeout ? last + clock_earlier(timeout / READINGS_IN_TIMEOUT, MAX_INTERVAL) : NEVER;
@@ -183,7 +170,7 @@ static void explain(struct exit_watch *watch, int local_rank, millis left)
 static void on_reading(void *context, json_t *ranks)
 {
     struct exit_watch *watch = context;
-    millis timeout = watch->attempt->context->spec->lifecycle.exit_timeout;
+    millis timeout = watch->attempt->supervisor->spec->lifecycle.exit_timeout;
     watch->is_reading = false;
     if (watch->is_on)
         note_readings(watch, ranks, watch->asked_at);
@@ -250,9 +237,9 @@ void exit_watch_read_now(struct exit_watch *watch)
     if (follows_plain_kill(watch))
         return;
     millis began = clock_now();
-    json_t *ranks = stack_reading_await_main(attempt, attempt->file_patience / 2);
+    json_t *ranks = stack_reading_await_main(attempt, attempt->evidence_wait_left / 2);
     watch->awaited_at = clock_now();
-    attempt->file_patience -= watch->awaited_at - began;
+    attempt->evidence_wait_left -= watch->awaited_at - began;
     note_readings(watch, ranks, began);
     json_decref(ranks);
     schedule(watch);
@@ -288,7 +275,7 @@ void exit_watch_init(struct exit_watch *watch, struct attempt *attempt, overdue_
     *watch = (struct exit_watch){.attempt = attempt,
                                  .on_overdue = on_overdue,
                                  .context = context,
-                                 .timer = timer_new(attempt->context->loop, on_timer, watch)};
+                                 .timer = timer_new(attempt->supervisor->loop, on_timer, watch)};
 }
 
 void exit_watch_close(struct exit_watch *watch)

@@ -34,8 +34,5 @@ void exit_watch_read_soon(struct exit_watch *watch);
 /* Waits for the reading, out of the attempt's time for evidence. */
 void exit_watch_read_now(struct exit_watch *watch);
 
-/* The latest that could end the worker, on either output; or NULL. */
-struct traceback *worker_traceback(const struct worker *worker);
-
 /* Whether `text` names the class of the exception in `record`. */
 bool main_record_matches(const struct main_record *record, const char *text);

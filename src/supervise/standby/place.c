@@ -39,7 +39,7 @@ static void enter(struct place *place, enum standby_state state)
 
 static void tell_of_cold_start(struct place *place, const char *why)
 {
-    events_add(place->context->events, "worker_started_cold",
+    events_add(place->supervisor->events, "worker_started_cold",
                json_pack("{si si so}", "attempt", place->attempt, "rank", place->rank, "why",
                          json_text(why)));
     log_warning("rank %d starts cold: %s", place->rank, why);
@@ -48,7 +48,7 @@ static void tell_of_cold_start(struct place *place, const char *why)
 /* `shortfall` is empty if the standby had done all that it should. */
 static void tell_of_warm_start(struct place *place, const char *shortfall)
 {
-    events_add(place->context->events, "worker_started_warm",
+    events_add(place->supervisor->events, "worker_started_warm",
                json_pack("{si si so*}", "attempt", place->attempt, "rank", place->rank, "why",
                          *shortfall ? json_text(shortfall) : NULL));
     if (*shortfall)
@@ -110,7 +110,7 @@ void place_prepare(struct place *place, const struct plan *plan, const struct wo
     struct env own = plan_variables(&arena, plan, worker);
     struct env env = env_layer(&arena, &plan->spec->inherited, &own);
     standby->hear = hear_from_standby;
-    if (shim_start(standby, place->context, worker, &env, SHIM_STANDBY)) {
+    if (shim_start(standby, place->supervisor, worker, &env, SHIM_STANDBY)) {
         set_oom_score(standby->process.pid, true);
         proctree_exempt(standby->process.pid, true);
         *place->why_none = '\0';
@@ -191,8 +191,9 @@ struct newborn place_start_worker(struct place *place, const struct worker_plan 
         tell_of_cold_start(place, *place->why_none ? place->why_none : NONE_YET);
     place->not_before = 0;
     live->hear = hear_from_worker;
-    return shim_start(live, place->context, worker, env, SHIM_WORKER) ? live->process
-                                                                      : (struct newborn){.pid = -1};
+    return shim_start(live, place->supervisor, worker, env, SHIM_WORKER)
+               ? live->process
+               : (struct newborn){.pid = -1};
 }
 
 void place_watch_takeover(struct place *place, millis waited)

@@ -10,7 +10,7 @@ enum standby_state {
 };
 
 struct place {
-    const struct supervisor_state *context;
+    const struct supervisor_state *supervisor;
     loop_callback *on_change; /* of `state` */
     void *owner;
 

@@ -32,7 +32,7 @@ enum {
 #define SHORT_OF_MEMORY "memory is too short for a standby"
 
 struct standbys {
-    const struct supervisor_state *context;
+    const struct supervisor_state *supervisor;
     struct place *places;
     int count;
     struct timer *timer;
@@ -54,7 +54,7 @@ static void on_change(void *context)
         are_ready &= standbys->places[i].state == STANDBY_READY;
     if (are_ready && !standbys->were_ready) {
         standbys->listener.on_ready(standbys->listener.context);
-        events_add(standbys->context->events, "standbys_ready",
+        events_add(standbys->supervisor->events, "standbys_ready",
                    json_pack("{si si}", "attempt",
                              standbys->is_spare ? -1 : standbys->places->attempt, "count",
                              standbys->count));
@@ -66,7 +66,8 @@ static long long size_of(const struct standbys *standbys, const char *name, int 
 {
     struct arena arena = {0};
     struct stat status;
-    bool exists = stat(shim_path(&arena, standbys->context->spec, name, local_rank), &status) == 0;
+    bool exists =
+        stat(shim_path(&arena, standbys->supervisor->spec, name, local_rank), &status) == 0;
     arena_free(&arena);
     return exists ? status.st_size : 0;
 }
@@ -92,7 +93,7 @@ static void share_modules(struct standbys *standbys)
     struct arena arena = {0};
     struct strlist names = strlist_split(
         &arena,
-        file_read(&arena, shim_path(&arena, standbys->context->spec, "modules", 0), MAX_LIST),
+        file_read(&arena, shim_path(&arena, standbys->supervisor->spec, "modules", 0), MAX_LIST),
         '\n');
     standbys->shared_bytes = bytes;
     standbys->listener.share(standbys->listener.context, strlist_join(&arena, &names, ","));
@@ -110,7 +111,7 @@ static void give_up_for_memory(struct standbys *standbys, struct place *place, m
 static long long likely_size(const struct place *place)
 {
     pid_t worker = place->shims[place->live].process.pid;
-    long long size = worker ? process_status_number(worker, "status", "RssAnon:") * 1024 : 0;
+    long long size = worker ? process_read_number(worker, "status", "RssAnon:") * 1024 : 0;
     return size > 0 && size < USUAL_SIZE ? size : USUAL_SIZE;
 }
 
@@ -129,7 +130,7 @@ static void prepare(struct standbys *standbys, const struct plan *plan, millis n
     for (int i = 0; i < standbys->count; i++) {
         struct place *place = &standbys->places[i];
         if (place->state != STANDBY_NONE && spare < 0) {
-            spare += process_status_number(place_standby(place), "status", "RssAnon:") * 1024;
+            spare += process_read_number(place_standby(place), "status", "RssAnon:") * 1024;
             give_up_for_memory(standbys, place, now);
         } else if (wants_standby(standbys, i, now) && spare < likely_size(place)) {
             give_up_for_memory(standbys, place, now);
@@ -143,13 +144,13 @@ static void prepare(struct standbys *standbys, const struct plan *plan, millis n
 /* Its place in the job is not known yet, so that of a dry run will have to do. */
 static void prepare_on_spare(struct standbys *standbys, millis now)
 {
-    const struct job_spec *spec = standbys->context->spec;
+    const struct job_spec *spec = standbys->supervisor->spec;
     struct generation generation;
     struct error error;
     if (generation_open(&generation, spec, 0, &error)) {
         if (spec->rdzv.has_assigned_ranks)
             placement_for_dry_run(&generation, spec);
-        struct plan *plan = plan_make(spec, standbys->context->dirs, &generation, false);
+        struct plan *plan = plan_make(spec, standbys->supervisor->dirs, &generation, false);
         prepare(standbys, plan, now);
         plan_free(plan);
     }
@@ -199,7 +200,7 @@ struct standbys *standbys_open(const struct supervisor_state *context)
     if (obstacle || !context->spec->standby.wanted)
         return NULL;
     struct standbys *standbys = xcalloc(1, sizeof *standbys);
-    *standbys = (struct standbys){.context = context,
+    *standbys = (struct standbys){.supervisor = context,
                                   .count = context->spec->workers,
                                   .timer = timer_new(context->loop, look, standbys)};
     standbys->places = xcalloc((size_t)standbys->count, sizeof *standbys->places);
@@ -257,7 +258,7 @@ void standbys_take_hints(struct standbys *standbys, const char *modules)
 {
     if (!standbys || standbys->plan)
         return;
-    shim_write_hints(standbys->context->spec, modules);
+    shim_write_hints(standbys->supervisor->spec, modules);
     standbys->is_spare = true;
     timer_set(standbys->timer, clock_now());
 }
@@ -322,7 +323,7 @@ json_t *standbys_memory(const struct standbys *standbys)
     for (int i = 0, pid; i < pids.count; i++) {
         if (!text_to_int(pids.items[i], 1, INT_MAX, &pid))
             continue;
-        bytes += process_status_number(pid, "status", "VmRSS:") * 1024;
+        bytes += process_read_number(pid, "status", "VmRSS:") * 1024;
         /* The interpreter may be the child of a wrapper. */
         const char *path = arena_printf(&arena, "/proc/%d/task/%d/children", pid, pid);
         struct strlist children = strlist_split(&arena, file_read(&arena, path, BUFSIZ), ' ');

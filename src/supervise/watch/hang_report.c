@@ -81,9 +81,9 @@ static struct stack_comparison compare(struct arena *arena, const struct hang *h
 static const char *save(const struct hang *hang, struct arena *arena,
                         const struct stack_comparison *comparison)
 {
-    const char *path =
-        arena_printf(arena, "%s/stacks.%d.txt", hang->context->dirs->own, hang->generation->number);
-    file_queue_write_file(hang->context->writes, path,
+    const char *path = arena_printf(arena, "%s/stacks.%d.txt", hang->supervisor->dirs->own,
+                                    hang->generation->number);
+    file_queue_write_file(hang->supervisor->writes, path,
                           arena_printf(arena, "%s\n\n%s", comparison->summary, comparison->details),
                           true, 0666);
     return path;
@@ -95,7 +95,7 @@ static void show(const struct hang *hang, struct arena *arena,
     const char *path = save(hang, arena, comparison);
     log_warning("the job is hung: %s", comparison->summary);
     if (strlen(comparison->details) <= MAX_SHOWN)
-        display_announce(hang->context->display, comparison->details);
+        display_announce(hang->supervisor->display, comparison->details);
     log_warning("all stacks are in %s", path);
 }
 
@@ -122,7 +122,7 @@ static json_t *describe(const struct hang *hang, struct arena *arena,
                        : NULL;
     json_t *facts = json_pack(
         "{sf sb so sb so}", "seconds",
-        clock_seconds(hang_clock_allowance(clock, &hang->context->spec->health)), "in_startup",
+        clock_seconds(hang_clock_allowance(clock, &hang->supervisor->spec->health)), "in_startup",
         hang_clock_is_in_startup(clock), "summary", json_text(comparison->summary), "is_clear",
         comparison->is_clear, "section", json_text(section));
     return json_pack("{si sf si so si si so so sn ss ss ss}", "attempt", generation->number,
@@ -155,14 +155,14 @@ void hang_warn(const struct hang *hang)
     if (comparison.odd) {
         const struct hang_clock *clock = hang->clock;
         save(hang, &arena, &comparison);
-        events_add(hang->context->events, "hang_warning",
+        events_add(hang->supervisor->events, "hang_warning",
                    json_pack("{si sf so sb sb}", "attempt", hang->generation->number, "seconds",
                              clock_seconds(clock_now() - hang_clock_quiet_since(clock)), "summary",
                              json_text(comparison.summary), "in_startup",
                              hang_clock_is_in_startup(clock), "expects_heartbeats",
                              clock->expects_heartbeats));
         log_warning("no progress for %g s (--hang-warning): %s",
-                    clock_seconds(hang->context->spec->health.hang_warning), comparison.summary);
+                    clock_seconds(hang->supervisor->spec->health.hang_warning), comparison.summary);
     }
     json_decref(comparison.groups);
     json_decref(ranks);

@@ -6,7 +6,7 @@
 #include "supervise/supervisor_state.h"
 
 struct hang {
-    const struct supervisor_state *context;
+    const struct supervisor_state *supervisor;
     const struct generation *generation;
     const struct hang_clock *clock;
     const json_t *stacks;   /* an inquirer's result */

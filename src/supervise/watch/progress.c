@@ -1,7 +1,6 @@
 #include "supervise/watch/progress.h"
 
 #include "base/json.h"
-#include "supervise/worker_sections.h"
 
 json_t *progress_age_of(millis at)
 {
@@ -19,18 +18,18 @@ static json_t *describe_open(const struct attempt *attempt, int local_rank,
             open,
             json_pack("{so sI so}", "limited_by", json_text(limiting->name), "timeout",
                       (json_int_t)limiting->timeout, "progress",
-                      progress_age_of(worker_section_progress_at(attempt, local_rank, sections))));
+                      progress_age_of(attempt_section_progress_at(attempt, local_rank, sections))));
     return open;
 }
 
-json_t *progress_describe(const struct attempt *attempt, const struct signs_of_life *signs)
+json_t *progress_describe(const struct attempt *attempt, const struct worker_activity *signs)
 {
     json_t *open = json_array();
     millis changed_at = 0;
     bool expects_heartbeats = false;
     for (int i = 0; i < attempt->started; i++) {
         struct sections sections;
-        worker_sections(attempt, i, &sections);
+        attempt_read_sections(attempt, i, &sections);
         changed_at = clock_later(changed_at, sections.changed_at);
         expects_heartbeats |= sections.expects_beats;
         if (sections.open_count > 0 && attempt_is_running(attempt, i))
@@ -47,7 +46,7 @@ millis progress_shortest_timeout(const struct attempt *attempt)
     millis shortest = NEVER;
     for (int i = 0; i < attempt->started; i++) {
         struct sections sections;
-        worker_sections(attempt, i, &sections);
+        attempt_read_sections(attempt, i, &sections);
         if (sections.shortest_timeout)
             shortest = clock_earlier(shortest, sections.shortest_timeout);
     }
@@ -95,7 +94,7 @@ void progress_record(const struct attempt *attempt)
     bool expects_heartbeats = false;
     for (int i = 0; i < attempt->started; i++) {
         struct sections sections;
-        worker_sections(attempt, i, &sections);
+        attempt_read_sections(attempt, i, &sections);
         changed_at = clock_later(changed_at, sections.changed_at);
         expects_heartbeats |= sections.expects_beats;
         keep_slowest(slowest, &sections,
@@ -109,10 +108,10 @@ void progress_record(const struct attempt *attempt)
     for (void *at = json_object_iter(slowest); at; at = json_object_iter_next(slowest, at))
         json_array_append(times, json_object_iter_value(at));
     if (expects_heartbeats && !attempt->has_heartbeats)
-        events_add(attempt->context->events, "heartbeats_missed",
+        events_add(attempt->supervisor->events, "heartbeats_missed",
                    json_pack("{si}", "attempt", attempt->generation->number));
     if (json_array_size(times) > 0)
-        events_add(attempt->context->events, "sections_timed",
+        events_add(attempt->supervisor->events, "sections_timed",
                    json_pack("{si sO sO so}", "attempt", attempt->generation->number, "sections",
                              times, "open", open, "last_change",
                              changed_at

@@ -8,7 +8,7 @@
  * null; "expects_heartbeats"; and "sections", with an entry for each rank that is in one: its
  * "rank" and the "name" of the innermost; and if any has a time-out, that one's name as
  * "limited_by", its "timeout", and the age of the rank's last "progress". */
-json_t *progress_describe(const struct attempt *attempt, const struct signs_of_life *signs);
+json_t *progress_describe(const struct attempt *attempt, const struct worker_activity *signs);
 
 /* Of any section that a worker has begun in this attempt, or 0. */
 millis progress_shortest_timeout(const struct attempt *attempt);

@@ -32,8 +32,8 @@ static json_t *describe_beats(const struct attempt *attempt)
 static json_t *answer_pulse(struct runner *runner, const json_t *question)
 {
     const struct attempt *attempt = &runner->attempt;
-    struct signs_of_life signs =
-        attempt->started ? attempt_signs_of_life(attempt, 0, attempt->started) : runner->last_signs;
+    struct worker_activity signs =
+        attempt->started ? attempt_activity(attempt, 0, attempt->started) : runner->last_activity;
     millis paused_at = runner->suspended ? clock_now() : runner->resumed_at;
     json_t *answer = progress_describe(attempt, &signs);
     json_object_set_new(answer, "pause", progress_age_of(clock_later(paused_at, signs.held_at)));
@@ -98,11 +98,11 @@ void query_handle(void *context, enum query_kind topic, const json_t *question,
     if (topic == QUERY_STACKS)
         stack_reading_start(&runner->attempt, reply, reply_context);
     else if (topic == QUERY_STATUS)
-        reply_after_writes(runner->context, query_status(runner), reply, reply_context);
+        reply_after_writes(runner->supervisor, query_status(runner), reply, reply_context);
     else if (topic == QUERY_LOGS)
-        log_index_query(runner->context->archive, question, reply, reply_context);
+        log_index_query(runner->supervisor->archive, question, reply, reply_context);
     else if (topic == QUERY_EVENTS)
-        reply(reply_context, answer_events(runner->context, question));
+        reply(reply_context, answer_events(runner->supervisor, question));
     else
         reply(reply_context,
               topic == QUERY_PROGRESS ? answer_pulse(runner, question) : json_object());

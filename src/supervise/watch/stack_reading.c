@@ -3,7 +3,6 @@
 #include "base/json.h"
 #include "base/thread.h"
 #include "observe/stacks/stacks.h"
-#include "supervise/failure/exit_watch.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -151,7 +150,7 @@ static json_t *describe_rank(const struct attempt *attempt, int local_rank)
         worker->streams[worker->streams[CHANNEL_STDERR] ? CHANNEL_STDERR : CHANNEL_STDOUT];
     return json_pack("{si si si so so si ss ss}", "rank", attempt->generation->ranks[local_rank],
                      "local_rank", local_rank, "node_rank", attempt->generation->node_rank, "host",
-                     json_text(attempt->context->spec->host), "log",
+                     json_text(attempt->supervisor->spec->host), "log",
                      json_text(errors ? logfile_path(errors->log) : NULL), "pid", (int)worker->pid,
                      "state", "running", "problem", "its memory could not be read in time");
 }
@@ -183,7 +182,7 @@ static void choose_targets(struct reading *reading, const struct attempt *attemp
 
 static struct reading *begin(const struct attempt *attempt, bool main_only, int threads)
 {
-    const struct job_spec *spec = attempt->context->spec;
+    const struct job_spec *spec = attempt->supervisor->spec;
     const struct generation *generation = attempt->generation;
     struct reading *reading = xcalloc(1, sizeof *reading);
     json_t *ranks = json_array();
@@ -220,7 +219,7 @@ static void reply_later(struct reading *reading, uv_loop_t *loop, millis interva
 
 void stack_reading_start(const struct attempt *attempt, json_callback *reply, void *context)
 {
-    reply_later(begin(attempt, false, MAX_THREADS), attempt->context->loop, LOOK_INTERVAL, reply,
+    reply_later(begin(attempt, false, MAX_THREADS), attempt->supervisor->loop, LOOK_INTERVAL, reply,
                 context);
 }
 
@@ -228,7 +227,7 @@ bool stack_reading_start_main(const struct attempt *attempt, json_callback *repl
 {
     if (live_threads >= MAX_THREADS)
         return false;
-    reply_later(begin(attempt, true, 1), attempt->context->loop, SLOW_LOOK_INTERVAL, reply,
+    reply_later(begin(attempt, true, 1), attempt->supervisor->loop, SLOW_LOOK_INTERVAL, reply,
                 context);
     return true;
 }

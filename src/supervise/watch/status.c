@@ -4,7 +4,6 @@
 #include "base/json.h"
 #include "supervise/runner.h"
 #include "supervise/standby/standbys.h"
-#include "supervise/worker_sections.h"
 
 static const char *state_of_node(const struct runner *runner, const struct member *member)
 {
@@ -38,8 +37,8 @@ static json_t *describe_use(const struct process_list *processes, pid_t session,
             continue;
         cpu_time += process->cpu_time;
         /* A forked child shares most of its pages with its parent. */
-        memory += process_status_number(process->pid, "status",
-                                        process->only_forked ? "RssShmem:" : "VmRSS:") *
+        memory += process_read_number(process->pid, "status",
+                                      process->only_forked ? "RssShmem:" : "VmRSS:") *
                   1024;
         if (is_running && process->state == 'T')
             state = "stopped";
@@ -52,7 +51,7 @@ static json_t *describe_use(const struct process_list *processes, pid_t session,
 
 static json_t *describe_progress(const struct attempt *attempt, int local_rank)
 {
-    struct signs_of_life signs = attempt_signs_of_life(attempt, local_rank, 1);
+    struct worker_activity signs = attempt_activity(attempt, local_rank, 1);
     bool beats = signs.heartbeats.last != 0;
     return json_pack("{so so so so}", "step", beats ? json_integer(signs.latest.step) : json_null(),
                      "steps_per_second",
@@ -64,7 +63,7 @@ static json_t *describe_progress(const struct attempt *attempt, int local_rank)
 static json_t *describe_section(const struct attempt *attempt, int local_rank)
 {
     struct sections sections;
-    worker_sections(attempt, local_rank, &sections);
+    attempt_read_sections(attempt, local_rank, &sections);
     const struct section *section =
         attempt_is_running(attempt, local_rank) ? sections_innermost(&sections) : NULL;
     return json_pack(
@@ -77,12 +76,12 @@ static json_t *describe_section(const struct attempt *attempt, int local_rank)
 /* As the watchdog counts it, but for this node alone. */
 static json_t *progress_age(const struct attempt *attempt)
 {
-    struct signs_of_life signs = attempt_signs_of_life(attempt, 0, attempt->started);
+    struct worker_activity signs = attempt_activity(attempt, 0, attempt->started);
     struct hang_clock clock = {.output_at = signs.output.last,
                                .heartbeat_at = signs.heartbeats.last};
     for (int i = 0; i < attempt->started; i++) {
         struct sections sections;
-        worker_sections(attempt, i, &sections);
+        attempt_read_sections(attempt, i, &sections);
         clock.section_at = clock_later(clock.section_at, sections.changed_at);
     }
     return seconds_since(hang_clock_progress_at(&clock));
@@ -98,7 +97,7 @@ static json_t *describe_rank(const struct attempt *attempt, const struct process
         json_pack("{si si ss si si si si ss? so?}", "rank", plan->rank, "local_rank", local_rank,
                   "role", role_name(plan->part.role), "index", plan->part.index, "pid", (int)pid,
                   "exit_code", end->exit_code, "signal", end->signal, "standby",
-                  standbys_state(attempt->context->standbys, local_rank), "server",
+                  standbys_state(attempt->supervisor->standbys, local_rank), "server",
                   server_report_describe(&attempt->workers[local_rank].report, clock_now()));
     json_object_update_new(rank,
                            describe_use(processes, pid, attempt_is_running(attempt, local_rank)));
@@ -129,7 +128,7 @@ static json_t *describe_standbys(const struct supervisor_state *context)
 json_t *query_status(void *context)
 {
     struct runner *runner = context;
-    const struct job_spec *spec = runner->context->spec;
+    const struct job_spec *spec = runner->supervisor->spec;
     const struct member *member = node_member(runner->node);
     const struct last_generation *history = &member->history;
     struct gpu_watch *gpus = runner_gpu_watch(runner);
@@ -138,19 +137,20 @@ json_t *query_status(void *context)
                                                                : NULL;
     json_t *status = json_pack(
         "{ss ss so so so si so so sf so ss so si si si si si so so so so sb}", "name", spec->name,
-        "dialect", spec->dialect->name, "log_dir", json_text(runner->context->dirs->logs),
+        "dialect", spec->dialect->name, "log_dir", json_text(runner->supervisor->dirs->logs),
         "submission", json_text(spec->submission), "host", json_text(spec->host), "pid",
-        (int)runner->context->launcher, "job_id", json_text(spec->job_id), "script",
-        json_text(spec->command.script), "started", runner->context->started, "folder",
-        json_text(runner->context->dirs->own), "state", state_of_node(runner, member), "why",
+        (int)runner->supervisor->launcher, "job_id", json_text(spec->job_id), "script",
+        json_text(spec->command.script), "started", runner->supervisor->started, "folder",
+        json_text(runner->supervisor->dirs->own), "state", state_of_node(runner, member), "why",
         json_text(why), "generation", history->generation, "node_rank",
         *member->unfitness && member->step != MEMBER_RUNNING ? -1 : history->node_rank, "nodes",
-        history->nodes, "restarts", history->restarts + runner->attempt.revivals, "max_restarts",
-        member->max_restarts, "ranks", describe_ranks(&runner->attempt), "standbys",
-        describe_standbys(runner->context), "late", watchdog_late_ranks(&runner->watchdog), "gpus",
-        gpus ? gpu_watch_usage(gpus) : json_array(), "has_servers",
+        history->nodes, "restarts", history->restarts + runner->attempt.server_restarts,
+        "max_restarts", member->max_restarts, "ranks", describe_ranks(&runner->attempt), "standbys",
+        describe_standbys(runner->supervisor), "late", watchdog_late_ranks(&runner->watchdog),
+        "gpus", gpus ? gpu_watch_usage(gpus) : json_array(), "has_servers",
         runner->attempt.started > 0 && runner->attempt.generation->roles.of[ROLE_SERVER] > 0);
-    json_object_set_new(status, "standby_memory_bytes", standbys_memory(runner->context->standbys));
+    json_object_set_new(status, "standby_memory_bytes",
+                        standbys_memory(runner->supervisor->standbys));
     json_object_set_new(status, "progress_age", progress_age(&runner->attempt));
     return status;
 }

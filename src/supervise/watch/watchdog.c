@@ -54,7 +54,7 @@ static bool accept_answer(struct watchdog *watchdog)
 
 static struct hang hang_of(const struct watchdog *watchdog, const json_t *stacks)
 {
-    return (struct hang){.context = watchdog->context,
+    return (struct hang){.supervisor = watchdog->supervisor,
                          .generation = watchdog->generation,
                          .clock = &watchdog->clock,
                          .stacks = stacks,
@@ -118,7 +118,7 @@ static void notice_new_progress(struct watchdog *watchdog)
         return;
     double seconds = clock_seconds(progress_at - watchdog->warned_since);
     watchdog->clock.warned_at = 0;
-    events_add(watchdog->context->events, "progress_resumed",
+    events_add(watchdog->supervisor->events, "progress_resumed",
                json_pack("{si sf}", "attempt", watchdog->generation->number, "seconds", seconds));
     log_info("there is progress again, after about %.0f s", seconds);
 }
@@ -177,7 +177,7 @@ static void look_for_late_ranks(struct watchdog *watchdog, const json_t *answers
         if (!late[i].is_new)
             continue;
         log_warning("%s", late[i].text);
-        events_add(watchdog->context->events, "rank_late",
+        events_add(watchdog->supervisor->events, "rank_late",
                    json_pack("{si si sf so}", "attempt", watchdog->generation->number, "rank",
                              late[i].rank, "seconds", late[i].seconds, "text",
                              json_text(late[i].text)));
@@ -267,7 +267,7 @@ static void on_timer(void *context)
 
 void watchdog_begin(struct watchdog *watchdog, const struct generation *generation)
 {
-    const struct job_spec *spec = watchdog->context->spec;
+    const struct job_spec *spec = watchdog->supervisor->spec;
     watchdog_end(watchdog);
     watchdog->own_generation = generation;
     if (generation->node_rank != 0 && watchdog->member->node_timeout)
@@ -280,7 +280,7 @@ void watchdog_begin(struct watchdog *watchdog, const struct generation *generati
     watchdog->clock = (struct hang_clock){.started_at = clock_now()};
     watch_sections_of(watchdog, heard_timeout(watchdog));
     if (spec->health.hang_timeout && spec->command.script && !watchdog->scan)
-        watchdog->scan = script_scan_start(watchdog->context->reads, spec->command.script);
+        watchdog->scan = script_scan_start(watchdog->supervisor->reads, spec->command.script);
     look_later(watchdog);
 }
 
@@ -340,7 +340,7 @@ json_t *watchdog_late_ranks(const struct watchdog *watchdog)
 void watchdog_init(struct watchdog *watchdog, const struct supervisor_state *context,
                    struct query_client *query_client, struct member *member)
 {
-    *watchdog = (struct watchdog){.context = context,
+    *watchdog = (struct watchdog){.supervisor = context,
                                   .query_client = query_client,
                                   .member = member,
                                   .timer = timer_new(context->loop, on_timer, watchdog),

@@ -8,7 +8,7 @@
 #include "supervise/watch/query_client.h"
 
 struct watchdog {
-    const struct supervisor_state *context;
+    const struct supervisor_state *supervisor;
     struct query_client *query_client;
     struct member *member;
     struct timer *timer;

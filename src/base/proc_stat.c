@@ -1,4 +1,4 @@
-#include "supervise/process.h"
+#include "base/proc_stat.h"
 
 #include "base/files.h"
 
@@ -13,8 +13,8 @@
 #define MAX_TICKS (UINT64_C(1) << 44)
 
 enum {
-    MAX_STAT = 4096,
-    MAX_MAPS = 64 * 1024 * 1024,
+    MAX_STAT_BYTES = 4096,
+    MAX_MAPS_BYTES = 64 * 1024 * 1024,
     /* Fields of /proc/<pid>/stat, counted from 1. */
     FIELD_PARENT = 4,
     FIELD_GROUP = 5,
@@ -23,12 +23,18 @@ enum {
     FIELD_FIRST_TIME = 14,
     FIELD_LAST_TIME = 17,
     FIELD_THREADS = 20,
+    FIELD_START_TIME = 22,
     FIELD_IGNORED = 33,
     FIELD_CAUGHT = 34,
     FIELD_EXIT_CODE = 52,
     FLAG_EXITING = 0x4,
     FLAG_FORKED_WITHOUT_EXEC = 0x40,
 };
+
+static millis ticks_to_millis(unsigned long ticks)
+{
+    return (millis)(ticks % MAX_TICKS) * 1000 / sysconf(_SC_CLK_TCK);
+}
 
 bool process_parse(const char *stat, struct process *process)
 {
@@ -57,9 +63,10 @@ bool process_parse(const char *stat, struct process *process)
         .wait_status = (int)(fields[FIELD_EXIT_CODE] & USHRT_MAX),
         .ignored_signals = fields[FIELD_IGNORED],
         .caught_signals = fields[FIELD_CAUGHT],
+        .started_at = ticks_to_millis(fields[FIELD_START_TIME]),
     };
     for (int field = FIELD_FIRST_TIME; field <= FIELD_LAST_TIME; field++)
-        process->cpu_time += (millis)(fields[field] % MAX_TICKS) * 1000 / sysconf(_SC_CLK_TCK);
+        process->cpu_time += ticks_to_millis(fields[field]);
     /* A process whose first thread has ended is shown as a zombie while the others run. */
     if (process->state == 'Z' && fields[FIELD_THREADS] > 1)
         process->state = 'S';
@@ -81,24 +88,25 @@ bool process_has_library(const struct process *process, const char *name)
 {
     struct arena arena = {0};
     const char *maps =
-        file_read(&arena, arena_printf(&arena, "/proc/%d/maps", (int)process->pid), MAX_MAPS);
+        file_read(&arena, arena_printf(&arena, "/proc/%d/maps", (int)process->pid), MAX_MAPS_BYTES);
     bool found = maps && strstr(maps, name);
     arena_free(&arena);
     return found;
 }
 
-long long process_status_number(pid_t pid, const char *file, const char *name)
+long long process_read_number(pid_t pid, const char *file, const char *name)
 {
     struct arena arena = {0};
-    long long figure = proc_file_number(arena_printf(&arena, "/proc/%d/%s", (int)pid, file), name);
+    long long number = proc_file_number(arena_printf(&arena, "/proc/%d/%s", (int)pid, file), name);
     arena_free(&arena);
-    return figure > 0 ? figure : 0;
+    return number > 0 ? number : 0;
 }
 
 bool process_read(pid_t pid, struct process *process)
 {
     struct arena arena = {0};
-    const char *stat = file_read(&arena, arena_printf(&arena, "/proc/%d/stat", (int)pid), MAX_STAT);
+    const char *stat =
+        file_read(&arena, arena_printf(&arena, "/proc/%d/stat", (int)pid), MAX_STAT_BYTES);
     bool read = stat && process_parse(stat, process);
     arena_free(&arena);
     return read;
@@ -118,7 +126,7 @@ static bool all_threads_exit(pid_t pid)
         struct process thread;
         const char *stat = file_read(
             &arena, arena_printf(&arena, "/proc/%d/task/%s/stat", (int)pid, threads.items[i]),
-            MAX_STAT);
+            MAX_STAT_BYTES);
         all_exit = !stat || (process_parse(stat, &thread) && thread.is_exiting);
     }
     arena_free(&arena);
