@@ -8,7 +8,8 @@
 
 static void print_heading(struct plan *plan, const struct worker_plan *worker)
 {
-    printf("# %s, local rank %d", role_rank_name(&plan->arena, worker->part), worker->local_rank);
+    printf("# %s, local rank %d", role_rank_name(&plan->arena, worker->role_rank),
+           worker->local_rank);
     if (plan->spec->cpus)
         printf(", on CPUs %s",
                bitset_format(&plan->arena, &plan->spec->cpus[worker->local_rank], 0));

@@ -15,8 +15,8 @@ static void apply_console_rules(struct plan *plan, struct worker_plan *worker)
         else if (worker->merged && worker->local_rank == rules->stdin_rank && rules->stdin_rank > 0)
             stream->shown = true; /* whoever chose this rank for input wants to see its prompts */
         if (rules->rank_prefix)
-            stream->prefix =
-                arena_printf(&plan->arena, "[%s] ", role_rank_name(&plan->arena, worker->part));
+            stream->prefix = arena_printf(&plan->arena, "[%s] ",
+                                          role_rank_name(&plan->arena, worker->role_rank));
     }
 }
 
@@ -60,7 +60,7 @@ struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
         struct worker_plan *worker = &plan->workers[i];
         worker->rank = generation->ranks[i];
         worker->local_rank = i;
-        worker->part = role_of_rank(&generation->roles, worker->rank);
+        worker->role_rank = role_of_rank(&generation->roles, worker->rank);
         worker->local_index = role_of_rank(&own_roles, i).index;
         worker->variables.arena = &plan->arena;
         spec->dialect->describe_worker(plan, worker);

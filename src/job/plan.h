@@ -39,7 +39,7 @@ struct filter_plan {
 struct worker_plan {
     int rank;
     int local_rank;
-    struct role_rank part;
+    struct role_rank role_rank;
     int local_index;      /* within its role on this node */
     struct env variables; /* on top of the plan's */
     bool merged;          /* standard error follows the plan for standard output */

@@ -27,9 +27,9 @@ enum {
 
 const struct file_queue_limits file_queue_defaults = {
     .throttle_bytes = (size_t)1 << 20,
-    .most_bytes = (size_t)32 << 20,
+    .max_bytes = (size_t)32 << 20,
     .throttle_time = 500,
-    .patience = 2000,
+    .late_after = 2000,
     .hung_after = 5000,
 };
 
@@ -96,7 +96,7 @@ static millis stalled_for(struct progress progress)
 
 static millis late_at(struct file_queue *queue)
 {
-    return or_now(progress_of(queue).added_at) + queue->options.limits.patience;
+    return or_now(progress_of(queue).added_at) + queue->options.limits.late_after;
 }
 
 /* Any thread may call it. */
@@ -199,7 +199,7 @@ bool file_queue_has_room(struct file_queue *queue, enum file_load load)
     const struct file_queue_limits *limits = &queue->options.limits;
     struct progress progress = progress_of(queue);
     bool is_hung = stalled_for(progress) >= limits->hung_after;
-    return progress.bytes[load] < limits->most_bytes * (is_hung ? 1 : SLOW_DISK_ROOM);
+    return progress.bytes[load] < limits->max_bytes * (is_hung ? 1 : SLOW_DISK_ROOM);
 }
 
 void file_queue_add(struct file_queue *queue, file_task *task, void *context, const void *data,
@@ -344,7 +344,7 @@ static void watch_for_hang(struct file_queue *queue)
             "%s has not answered for %g s; training goes on, with gaps in its logs once %zu MiB "
             "are waiting",
             options->name, clock_seconds(options->limits.hung_after),
-            options->limits.most_bytes >> 20);
+            options->limits.max_bytes >> 20);
     if (options->name && !is_hung && queue->has_warned_of_hang)
         log_info("%s answers again", options->name);
     queue->has_warned_of_hang = is_hung;
@@ -441,7 +441,7 @@ bool file_queue_throttle(struct file_queue *queue, struct file_waiter *waiter)
     struct progress progress = progress_of(queue);
     size_t bytes = progress.bytes[LOAD_OUTPUT];
     millis until = or_now(progress.began_at) +
-                   (bytes < limits->most_bytes ? limits->throttle_time : limits->hung_after);
+                   (bytes < limits->max_bytes ? limits->throttle_time : limits->hung_after);
     if (bytes < limits->throttle_bytes || clock_now() >= until)
         return false;
     *waiter = (struct file_waiter){.callback = waiter->callback,
@@ -471,9 +471,9 @@ bool file_queue_drain(struct file_queue *queue)
     millis began = clock_now();
     while (queue->thread && !work_queue_wait(queue->thread, queue->added, DRAIN_SLICE)) {
         millis stalled = stalled_for(progress_of(queue));
-        if (clock_later(stalled, clock_now() - began) < options->limits.patience)
+        if (clock_later(stalled, clock_now() - began) < options->limits.late_after)
             continue;
-        if (options->gives_up(options->context, stalled)) {
+        if (options->should_give_up(options->context, stalled)) {
             if (!queue->has_given_up)
                 log_warning("giving up on %s; the last %zu KiB or so of its logs are lost",
                             options->name, (bytes_left(queue) + 1023) >> 10);

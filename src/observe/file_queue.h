@@ -19,9 +19,9 @@ struct file_queue;
 
 struct file_queue_limits {
     size_t throttle_bytes; /* of output, above which input is throttled */
-    size_t most_bytes;     /* of each load, while the disk is hung */
-    millis throttle_time;  /* for which one operation throttles input, below `most_bytes` */
-    millis patience;       /* for an operation to be done; then the queue is late */
+    size_t max_bytes;      /* of each load, while the disk is hung */
+    millis throttle_time;  /* for which one operation throttles input, below `max_bytes` */
+    millis late_after;     /* for an operation to be done; then the queue is late */
     millis hung_after;
 };
 
@@ -36,7 +36,7 @@ struct file_queue_options {
     /* Optional. Each operation waits for those added there before it, unless that queue is late. */
     struct file_queue *leader;
     /* Asked by file_queue_drain(), with the time that the current operation has taken. */
-    bool (*gives_up)(void *context, millis stalled);
+    bool (*should_give_up)(void *context, millis stalled);
     void *context;
 };
 
@@ -107,7 +107,7 @@ void file_waiter_cancel(struct file_waiter *waiter);
 
 /* Blocks until all is done, the queue is late, or `timeout` has passed. True if all is done. */
 bool file_queue_wait(struct file_queue *queue, millis timeout);
-/* For the exit. Blocks until all is done or, after the patience, `gives_up` says so. */
+/* For the exit. Blocks until all is done or, after the patience, `should_give_up` says so. */
 bool file_queue_drain(struct file_queue *queue);
 
 bool file_is_regular(int fd);

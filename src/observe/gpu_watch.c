@@ -204,7 +204,7 @@ void gpu_watch_note_gpu_error(struct gpu_watch *watch)
     pthread_mutex_unlock(&watch->post->lock);
 }
 
-void gpu_watch_look(struct gpu_watch *watch, loop_callback *done, void *context)
+void gpu_watch_check(struct gpu_watch *watch, loop_callback *done, void *context)
 {
     struct post *post = watch->post;
     if (!watch->done) { /* or a run of requests would put the deadline off for ever */

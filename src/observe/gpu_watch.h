@@ -23,7 +23,7 @@ void gpu_watch_note_gpu_error(struct gpu_watch *watch);
 
 /* Has it look before a start of the workers. It calls back in the loop when it has, or after the
  * watch's timeout, which is a fault. A new request replaces the one before. */
-void gpu_watch_look(struct gpu_watch *watch, loop_callback *done, void *context);
+void gpu_watch_check(struct gpu_watch *watch, loop_callback *done, void *context);
 
 /* A new array of the latest samples: {"index", "uuid", "name", "busy_percent", "memory_used_bytes",
  * "memory_total_bytes"}. Empty after a fault, when the driver is let go so that it can be reset. */

@@ -13,7 +13,7 @@ static bool trainers_go_on(const struct attempt *attempt)
 static bool may_not_have_served(const struct attempt *attempt, int local_rank)
 {
     const struct worker *worker = &attempt->workers[local_rank];
-    return attempt->plan->workers[local_rank].part.role == ROLE_SERVER &&
+    return attempt->plan->workers[local_rank].role_rank.role == ROLE_SERVER &&
            !attempt_is_running(attempt, local_rank) && !worker->is_missed &&
            !worker->report.has_state;
 }
@@ -33,7 +33,7 @@ millis absence_review(struct attempt *attempt)
             log_warning(
                 "%s has exited with 0, and the trainers may be waiting for it; does the script "
                 "start its server?",
-                role_rank_name(&attempt->arena, attempt->plan->workers[i].part));
+                role_rank_name(&attempt->arena, attempt->plan->workers[i].role_rank));
         else
             next = clock_earlier(next, due);
     }

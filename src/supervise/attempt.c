@@ -66,9 +66,10 @@ static void open_stream(struct attempt *attempt, const struct worker_plan *plan,
     stream->on_data = scan_output;
     stream->data_context = output;
     stream->log = logfile_open(context->writes, wanted->path, is_first && wanted->truncate, 0666);
-    log_index_add(context->archive, stream,
+    log_index_add(context->log_index, stream,
                   (struct log_index_label){attempt->generation->number, plan->rank,
-                                           role_rank_name(&attempt->arena, plan->part), channel});
+                                           role_rank_name(&attempt->arena, plan->role_rank),
+                                           channel});
 }
 
 static void close_streams(struct attempt *attempt, struct worker *worker)
@@ -77,7 +78,7 @@ static void close_streams(struct attempt *attempt, struct worker *worker)
         if (!worker->streams[channel])
             continue;
         stream_drain(worker->streams[channel]);
-        log_index_retire(attempt->supervisor->archive, worker->streams[channel]);
+        log_index_retire(attempt->supervisor->log_index, worker->streams[channel]);
         stream_close(worker->streams[channel]);
         worker->streams[channel] = NULL;
         scanner_free(&worker->outputs[channel]->scanner);

@@ -39,7 +39,8 @@ static void announce(const struct deferrals *deferrals, int local_rank, const ch
                json_pack("{si si si so}", "attempt", attempt->generation->number, "rank",
                          plan->rank, "signal", deferrals->signal, "why", json_text(evidence)));
     log_info("%s is saving (%s); its %s waits for that, within %g s (--shutdown-timeout)",
-             role_rank_name(&attempt->arena, plan->part), evidence, signal_name(deferrals->signal),
+             role_rank_name(&attempt->arena, plan->role_rank), evidence,
+             signal_name(deferrals->signal),
              clock_seconds(attempt->supervisor->spec->lifecycle.shutdown_timeout));
 }
 

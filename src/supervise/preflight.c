@@ -183,7 +183,7 @@ void preflight_begin(struct preflight *preflight, const struct generation *gener
     preflight->gpus = gpus;
     preflight->step = PREFLIGHT_GPUS;
     if (gpus)
-        gpu_watch_look(gpus, on_gpus_seen, preflight);
+        gpu_watch_check(gpus, on_gpus_seen, preflight);
     else
         write_files(preflight);
 }

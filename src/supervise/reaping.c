@@ -90,7 +90,7 @@ void reap_stops(struct attempt *attempt)
             continue;
         struct arena arena = {0};
         log_warning("%s was stopped by %s; 'kill -CONT %d' lets it go on",
-                    role_rank_name(&arena, attempt->plan->workers[i].part),
+                    role_rank_name(&arena, attempt->plan->workers[i].role_rank),
                     signal_name(stop.si_status), (int)pid);
         arena_free(&arena);
     }

@@ -78,5 +78,5 @@ void retention_prune(struct retention *retention, const struct supervisor_state 
     if (plan->attempts_dir && !text_equal(plan->attempts_dir, context->dirs->own))
         prune_later(retention, context->writes, plan->attempts_dir);
     if (plan->attempts_dir && !is_kept(retention, oldest))
-        log_index_forget_logs(context->archive, oldest);
+        log_index_forget_logs(context->log_index, oldest);
 }

@@ -37,13 +37,13 @@ static void tell(struct attempt *attempt, int local_rank, struct worker_end end)
     int restarts = attempt->generation->restarts + attempt->server_restarts;
     events_add(attempt->supervisor->events, "server_restarted",
                json_pack("{si si si si si so sf sf}", "attempt", attempt->generation->number,
-                         "rank", plan->rank, "server", plan->part.index, "pid",
+                         "rank", plan->rank, "server", plan->role_rank.index, "pid",
                          (int)attempt->workers[local_rank].pid, "restarts", restarts, "checkpoint",
                          json_text(checkpoint), "lost_from", since, "lost_to", now));
     log_warning(
         "%s %s, and starts again alone from %s (restart %d of %d); its updates of the %.1f s from "
         "%s to %s are lost",
-        role_rank_name(arena, plan->part),
+        role_rank_name(arena, plan->role_rank),
         end.signal ? arena_printf(arena, "was killed by %s", signal_name(end.signal))
                    : arena_printf(arena, "exited with status %d", end.exit_code),
         checkpoint ? arena_printf(arena, "the checkpoint at %s", checkpoint)

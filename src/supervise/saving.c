@@ -50,10 +50,10 @@ static const struct {
     {"/longboat/fleet.py", "save"},
 };
 
-const struct frame *saving_frame(struct stack stack)
+const struct stack_frame *saving_frame(struct stack stack)
 {
     for (int i = stack.count - 1; i >= 0; i--) {
-        const struct frame *frame = &stack.frames[i];
+        const struct stack_frame *frame = &stack.frames[i];
         const char *function = frame->function + strspn(frame->function, "_");
         for (size_t j = 0; j < COUNT_OF(saves); j++)
             if (text_starts(function, saves[j].function) && strstr(frame->file, saves[j].path))
@@ -119,7 +119,7 @@ static void look_at_stacks(struct saving *saving, struct arena *arena, pid_t pid
         process->problem ? 0 : interpreter_threads(&process->interpreter, threads, MAX_THREADS);
     for (int i = 0; i < count && i < MAX_THREADS; i++) {
         struct thread_stack read = read_stack(process, arena, threads[i]);
-        const struct frame *frame = read.is_read ? saving_frame(read.stack) : NULL;
+        const struct stack_frame *frame = read.is_read ? saving_frame(read.stack) : NULL;
         if (i == 0 && !read.is_read && saving->answer == SAVING_NO)
             saving->answer = SAVING_UNKNOWN;
         if (frame && saving->answer != SAVING_YES)

@@ -22,5 +22,5 @@ struct saving saving_look(const struct attempt *attempt, const struct process_li
                           int local_rank, bool reads_stacks);
 
 /* The outermost frame that is a library's save, or NULL. */
-const struct frame *saving_frame(struct stack stack);
+const struct stack_frame *saving_frame(struct stack stack);
 bool saving_is_checkpoint_path(const char *path);

@@ -52,7 +52,7 @@ void server_link_note_exits(struct runner *runner)
         if (end->helper || !end->order || worker_failed(end) || attempt->workers[i].has_finished)
             continue;
         attempt->workers[i].has_finished = true;
-        share(runner, TABLE_EVENT_TRAINER_FINISHED, attempt->plan->workers[i].part.index);
+        share(runner, TABLE_EVENT_TRAINER_FINISHED, attempt->plan->workers[i].role_rank.index);
     }
 }
 
@@ -61,7 +61,7 @@ static int find_server(const struct attempt *attempt, const json_t *request)
 {
     struct role_rank wanted = {.role = ROLE_SERVER, .index = json_get_int(request, "server")};
     for (int i = 0; i < attempt->started; i++) {
-        struct role_rank part = attempt->plan->workers[i].part;
+        struct role_rank part = attempt->plan->workers[i].role_rank;
         if (part.role == wanted.role && part.index == wanted.index)
             return i;
     }
@@ -118,7 +118,7 @@ static void take_event(struct runner *runner, const struct worker_plan *plan, co
     if (!text_equal(name, "tables_resumed") && !text_equal(name, "save_failed"))
         return;
     json_t *fields = json_pack("{si si si}", "attempt", runner->attempt.generation->number, "rank",
-                               plan->rank, "server", plan->part.index);
+                               plan->rank, "server", plan->role_rank.index);
     json_object_update_missing(fields, json_object_get(request, "fields"));
     events_add(runner->supervisor->events, name, fields);
     /* The server has said it too. */
@@ -133,7 +133,7 @@ static void take_report(struct runner *runner, int local_rank, const json_t *req
     server_report_update(report, request, clock_now());
     take_save_progress(runner, request);
     take_event(runner, plan, request);
-    if (plan->part.index > 0) /* server 0 leads all saves */
+    if (plan->role_rank.index > 0) /* server 0 leads all saves */
         return;
     bool saves_fail = report->save_error != NULL;
     if (saves_fail != runner->attempt.saves_fail)
@@ -173,7 +173,7 @@ static const char *describe_lost_save(const struct attempt *attempt, int local_r
     const char *log = plan->streams[CHANNEL_STDOUT].path;
     return arena_printf(arena,
                         "job failed: %s %s, so its updates since the save before are lost%s%s",
-                        role_rank_name(arena, plan->part),
+                        role_rank_name(arena, plan->role_rank),
                         attempt->ends[local_rank].sent_signal == SIGKILL
                             ? "was killed before its last save was complete"
                             : "has ended without its last save",
@@ -212,11 +212,12 @@ bool server_link_confirm_success(struct runner *runner)
     if (!path)
         return true;
     struct file_queue_options options = file_queue_options_of(runner->supervisor->writes);
-    struct file_queue *queue = file_queue_open(
-        runner->supervisor->loop, (struct file_queue_options){.name = path,
-                                                              .limits = options.limits,
-                                                              .gives_up = options.gives_up,
-                                                              .context = options.context});
+    struct file_queue *queue =
+        file_queue_open(runner->supervisor->loop,
+                        (struct file_queue_options){.name = path,
+                                                    .limits = options.limits,
+                                                    .should_give_up = options.should_give_up,
+                                                    .context = options.context});
     file_queue_add(queue, remove_resume_file, queue, path, strlen(path));
     file_queue_drain(queue);
     return file_queue_close(queue);

@@ -130,7 +130,7 @@ static void put_down(struct stuck_watch *watch, struct survivor *survivor, const
     struct attempt *attempt = watch->attempt;
     int local_rank = survivor->local_rank;
     log_warning("%s %s %s; killing it (--stuck-timeout)",
-                role_rank_name(&attempt->arena, attempt->plan->workers[local_rank].part), how,
+                role_rank_name(&attempt->arena, attempt->plan->workers[local_rank].role_rank), how,
                 signal_name(watch->signal));
     kill(survivor->process.pid, SIGKILL);
     if (survivor->process.pid == attempt->workers[local_rank].pid)

@@ -176,7 +176,7 @@ static void open_files(struct supervisor *supervisor)
                                     .limits = file_queue_defaults,
                                     .fds = &dirs->logs_lock,
                                     .fd_count = 1,
-                                    .gives_up = stop_waiting_for_files,
+                                    .should_give_up = stop_waiting_for_files,
                                     .context = supervisor});
     supervisor->reads =
         file_queue_open(&supervisor->loop,
@@ -225,7 +225,7 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
         .reads = supervisor->reads,
         .display = &supervisor->display,
         .events = &supervisor->events,
-        .archive = log_index_new(spec->name, supervisor->writes, supervisor->reads),
+        .log_index = log_index_new(spec->name, supervisor->writes, supervisor->reads),
         .launcher = supervisor->link->guardian,
         .started = clock_wall(),
         .dev_null = open("/dev/null", O_RDONLY | O_CLOEXEC),
@@ -243,13 +243,13 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
         supervisor->has_blocked_thread = true;
     runner_close(&supervisor->runner);
     dismiss_standbys(&supervisor->context);
-    log_index_flush_tails(supervisor->context.archive, supervisor->dirs.own);
+    log_index_flush_tails(supervisor->context.log_index, supervisor->dirs.own);
     events_close(&supervisor->events);
     /* Whoever finds the socket gone looks for the job's end in its files. */
-    file_queue_wait(supervisor->writes, file_queue_defaults.patience);
+    file_queue_wait(supervisor->writes, file_queue_defaults.late_after);
     control_socket_close(control);
     close_files(supervisor);
-    log_index_free(supervisor->context.archive);
+    log_index_free(supervisor->context.log_index);
     close(supervisor->context.dev_null);
 }
 

@@ -17,7 +17,7 @@ struct supervisor_state {
     struct file_queue *writes, *reads;
     struct display *display;
     struct event_log *events;
-    struct log_index *archive;
+    struct log_index *log_index;
     struct standbys *standbys;       /* or NULL */
     pid_t launcher;                  /* the process that the user started */
     double started;                  /* on the wall clock */

@@ -73,7 +73,7 @@ struct gpu_watch *worker_gpus_watch(const struct supervisor_state *context,
     };
     bool has_gpus = false;
     for (int i = 0; i < spec->workers; i++) {
-        enum role role = plan->workers[i].part.role;
+        enum role role = plan->workers[i].role_rank.role;
         if (role == ROLE_TRAINER || role == ROLE_HETER_WORKER)
             has_gpus |= add_worker(&request, plan, &plan->workers[i]);
     }

@@ -9,7 +9,7 @@
 #include "cli/watch/jobs.c"
 #include "cli/watch/last_lines.c"
 #include "cli/watch/launchers.c"
-#include "cli/watch/pieces.c"
+#include "cli/watch/log_reader.c"
 #include "cli/watch/ranks.c"
 #include "cli/watch/snapshot.c"
 #include "cli/watch/snapshot_nodes.c"

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "observe/stacks/exceptions.h"
-#include "observe/stacks/lines.h"
+#include "observe/stacks/line_table.h"
 
 #include <string.h>
 
@@ -27,7 +27,7 @@ static void read_stacks(const struct interpreter *python)
     for (int i = 0; i < count && i < THREADS; i++) {
         struct stack stack = interpreter_stack(python, &arena, threads[i], WITH_LINES).stack;
         require(stack.count <= KEPT_INNERMOST + KEPT_OUTERMOST);
-        for (const struct frame *frame = stack.frames; stack.count-- > 0; frame++)
+        for (const struct stack_frame *frame = stack.frames; stack.count-- > 0; frame++)
             require(frame->line >= 0 && text_as_utf8(&arena, frame->file) == frame->file);
     }
     python->memory->reads_left = 3000;

@@ -159,7 +159,7 @@ TEST(a_script_is_known_to_beat_by_its_code)
 
 TEST(a_save_is_known_by_its_frame_or_its_file)
 {
-    struct frame frames[] = {
+    struct stack_frame frames[] = {
         {.function = "_save", .file = "/lib/torch/serialization.py"},
         {.function = "_save_checkpoint", .file = "/lib/transformers/trainer.py"},
         {.function = "load", .file = "/lib/torch/serialization.py"},

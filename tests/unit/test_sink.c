@@ -143,9 +143,9 @@ static struct file_queue *open_queue(millis patience, struct file_queue *leader)
         log_set_handler(note_message, &said);
     }
     struct file_queue_limits limits = {.throttle_bytes = 1000,
-                                       .most_bytes = 100000,
+                                       .max_bytes = 100000,
                                        .throttle_time = patience,
-                                       .patience = patience,
+                                       .late_after = patience,
                                        .hung_after = patience};
     return file_queue_open(
         &loop, (struct file_queue_options){.name = "the disk", .limits = limits, .leader = leader});

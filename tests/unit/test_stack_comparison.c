@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "observe/stacks/comparison.h"
-#include "observe/stacks/portrait.h"
+#include "observe/stacks/dump.h"
 #include "observe/stacks/stacks.h"
 
 #include <stdlib.h>
@@ -259,9 +259,9 @@ TEST(a_rank_fits_in_a_message_whatever_its_names)
 {
     for (size_t length = 1; length <= 256; length *= 4) {
         char *name = memset(arena_alloc(&arena, length + 1, 1), '\001', length);
-        struct frame frames[KEPT_INNERMOST + KEPT_OUTERMOST];
+        struct stack_frame frames[KEPT_INNERMOST + KEPT_OUTERMOST];
         for (int i = 0; i < (int)COUNT_OF(frames); i++)
-            frames[i] = (struct frame){name, name, i + 1, i == KEPT_INNERMOST - 1 ? 1000 : 0};
+            frames[i] = (struct stack_frame){name, name, i + 1, i == KEPT_INNERMOST - 1 ? 1000 : 0};
         struct thread_stack threads[64];
         struct portrait all[64];
         for (size_t i = 0; i < COUNT_OF(all); i++) {
@@ -269,7 +269,7 @@ TEST(a_rank_fits_in_a_message_whatever_its_names)
             all[i] = (struct portrait){.facts.name = name, .threads = threads, .count = 64};
         }
         json_t *json = portrait_json(all, all, COUNT_OF(all));
-        assert_in_range(json_dumpb(json, NULL, 0, JSON_COMPACT), 1, STACKS_LONGEST_JSON);
+        assert_in_range(json_dumpb(json, NULL, 0, JSON_COMPACT), 1, STACKS_MAX_JSON_BYTES);
         const json_t *kept =
             json_object_get(json_array_get(json_object_get(json, "threads"), 0), "frames");
         int depth = 0;

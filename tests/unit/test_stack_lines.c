@@ -1,7 +1,7 @@
 #include "testing.h"
 
 #include "base/buffer.h"
-#include "observe/stacks/lines.h"
+#include "observe/stacks/line_table.h"
 
 #include <stdbool.h>
 

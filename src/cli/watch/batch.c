@@ -1,5 +1,5 @@
 /* Reading from many pieces at once, with one question for all nodes. */
-#include "cli/watch/pieces.h"
+#include "cli/watch/log_reader.h"
 
 #include "base/text.h"
 #include "supervise/output/log_index.h"

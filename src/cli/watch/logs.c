@@ -3,7 +3,7 @@
 #include "cli/watch/deadline.h"
 #include "cli/watch/format.h"
 #include "cli/watch/last_lines.h"
-#include "cli/watch/outlet.h"
+#include "cli/watch/log_printer.h"
 #include "cli/watch/submitted.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"

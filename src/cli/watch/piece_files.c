@@ -1,11 +1,11 @@
 /* Where the output of a launcher that does not answer is: in logs, or in tails that it saved. */
-#include "cli/watch/pieces.h"
+#include "cli/watch/log_reader.h"
 
 #include "base/files.h"
 #include "base/range.h"
 #include "base/text.h"
 #include "cli/watch/format.h"
-#include "cli/watch/log_uses.h"
+#include "cli/watch/log_ranges.h"
 #include "observe/timed_files.h"
 
 #include <limits.h>

@@ -29,7 +29,7 @@ static void describe_stage(struct plan *plan, struct worker_plan *worker)
 {
     const struct paddle_settings *settings = plan->spec->settings;
     struct env *env = &worker->variables;
-    int stage = stage_of(settings, worker->part);
+    int stage = stage_of(settings, worker->role_rank);
     struct strlist sizes = {0};
     for (int i = 0; i < settings->stage_count; i++)
         strlist_add(&plan->arena, &sizes,
@@ -47,9 +47,9 @@ static void describe_stage(struct plan *plan, struct worker_plan *worker)
 static void describe_device(const struct paddle_settings *settings, struct worker_plan *worker)
 {
     const struct strlist *labels = &settings->selections;
-    const char *label =
-        labels->items[worker->part.role == ROLE_COORDINATOR ? 0
-                                                            : worker->local_index % labels->count];
+    const char *label = labels->items[worker->role_rank.role == ROLE_COORDINATOR
+                                          ? 0
+                                          : worker->local_index % labels->count];
     env_set(&worker->variables, "CUDA_VISIBLE_DEVICES", label);
     env_set(&worker->variables, "XPU_VISIBLE_DEVICES", label);
     env_set(&worker->variables, "FLAGS_selected_gpus", "0");
@@ -60,7 +60,7 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
 {
     const struct paddle_settings *settings = plan->spec->settings;
     const int *counts = plan->generation->roles.of;
-    enum role role = worker->part.role;
+    enum role role = worker->role_rank.role;
     struct env *env = &worker->variables;
     ps_describe_worker(plan, worker);
     if (role != ROLE_SERVER)

@@ -89,7 +89,7 @@ void ps_describe_worker(struct plan *plan, struct worker_plan *worker)
                                                          "COORDINATOR"};
     static const char *const logs[ROLE_COUNT] = {"workerlog", "serverlog", "heterlog",
                                                  "coordinator"};
-    struct role_rank part = worker->part;
+    struct role_rank part = worker->role_rank;
     struct env *env = &worker->variables;
     env_set(env, "TRAINING_ROLE", paddle_roles[part.role]);
     env_set(env, "PADDLE_PORT", strrchr(plan->generation->endpoints.items[worker->rank], ':') + 1);
@@ -141,7 +141,7 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
 {
     const struct paddle_settings *settings = plan->spec->settings;
     const struct strlist *devices = &settings->selections;
-    struct role_rank part = worker->part;
+    struct role_rank part = worker->role_rank;
     ps_describe_worker(plan, worker);
     env_set(&worker->variables, "PADDLE_ROLE", env_get(&worker->variables, "TRAINING_ROLE"));
     /* Paddle shows its first child, which is a server if there is one. */

@@ -14,8 +14,8 @@
 /* They are numbered over the whole job, as their workers are. */
 static void log_to(struct plan *plan, struct worker_plan *worker)
 {
-    bool is_server = worker->part.role == ROLE_SERVER;
-    paddle_log_to(plan, worker, is_server ? "server" : "worker", worker->part.index);
+    bool is_server = worker->role_rank.role == ROLE_SERVER;
+    paddle_log_to(plan, worker, is_server ? "server" : "worker", worker->role_rank.index);
     worker->streams[CHANNEL_STDOUT].shown = !is_server && worker->local_index == 0;
 }
 
@@ -56,7 +56,7 @@ static void describe_ps_worker(struct plan *plan, struct worker_plan *worker)
     const struct strlist *devices = &settings->selections;
     ps_describe_worker(plan, worker);
     log_to(plan, worker);
-    if (worker->part.role == ROLE_TRAINER && devices->count > 0)
+    if (worker->role_rank.role == ROLE_TRAINER && devices->count > 0)
         env_set(&worker->variables, settings->device_variable,
                 devices->items[worker->local_index % devices->count]);
 }

@@ -97,7 +97,8 @@ static bool write_worker_records(struct plan *plan, struct worker_plan *worker,
     struct env shown = env_layer(&scratch, &job->shown, &own.shown);
     if (logs_variables(plan))
         write_envlog(plan, worker, &shown);
-    bool backed_up = worker->part.role == ROLE_TRAINER && write_backup(plan, worker, job, &own);
+    bool backed_up =
+        worker->role_rank.role == ROLE_TRAINER && write_backup(plan, worker, job, &own);
     arena_free(&scratch);
     return backed_up;
 }

@@ -1,28 +1,340 @@
 #include "observe/stacks/comparison.h"
 
 #include "base/text.h"
-#include "observe/stacks/format.h"
+#include "observe/roles_json.h"
 
 #include <limits.h>
+#include <stdlib.h>
 
 enum {
+    MAX_FRAMES = 256,
+    MAX_NAME_BYTES = 80,
+    MAX_PATH_BYTES = 1024,
     GROUPS_IN_SUMMARY = 4,
     RANGES_IN_SUMMARY = 8,
     EXCERPT_LINES = 6,
     EXCERPT_LOADER_LINES = 2,
 };
 
+/* ---- Grouping ---- */
+
+struct member {
+    const json_t *json;
+    uint64_t key; /* equal within a group */
+    int rank;
+    struct role_rank part;
+    enum stack_kind kind;
+};
+
+static int count_from(const json_t *object, const char *key)
+{
+    json_int_t number = json_integer_value(json_object_get(object, key));
+    return number > 0 && number < INT_MAX ? (int)number : 0;
+}
+
+struct stack stack_from_json(struct arena *arena, const json_t *process, size_t thread)
+{
+    const json_t *frames =
+        json_object_get(json_array_get(json_object_get(process, "threads"), thread), "frames");
+    size_t count = json_array_size(frames) < MAX_FRAMES ? json_array_size(frames) : MAX_FRAMES;
+    struct stack stack = {arena_alloc(arena, count, sizeof *stack.frames), (int)count};
+    for (size_t i = 0; i < count; i++) {
+        const json_t *frame = json_array_get(frames, i);
+        stack.frames[i] = (struct stack_frame){
+            .function = json_get_text(frame, "function"),
+            .file = json_get_text(frame, "file"),
+            .line = count_from(frame, "line"),
+            .omitted = count_from(frame, "omitted"),
+        };
+    }
+    return stack;
+}
+
+static bool process_json_is(const json_t *process, const char *state)
+{
+    return text_equal(json_get_text(process, "state"), state);
+}
+
+static bool process_json_is_stuck(const json_t *process)
+{
+    return process_json_is(process, "stopped") || process_json_is(process, "uninterruptible");
+}
+
+static const json_t *process_json_stuck_child(const json_t *process)
+{
+    const json_t *children = json_object_get(process, "children");
+    for (size_t i = 0; i < json_array_size(children); i++)
+        if (process_json_is_stuck(json_array_get(children, i)))
+            return json_array_get(children, i);
+    return NULL;
+}
+
+static enum stack_kind standing_of(const json_t *json, enum role role, struct stack stack)
+{
+    if (process_json_is_stuck(json))
+        return STACK_STUCK;
+    if (process_json_is(json, "gone"))
+        return STACK_GONE;
+    bool waits = stack_collective(stack) != NULL;
+    if (role == ROLE_SERVER || role == ROLE_COORDINATOR)
+        return !waits && stack.count > 0 && process_json_is(json, "running") ? STACK_BUSY_SERVER
+                                                                             : STACK_IDLE_SERVER;
+    if (waits)
+        return STACK_WAITING;
+    if (process_json_stuck_child(json))
+        return STACK_CHILD_STUCK;
+    return stack.count > 0 ? STACK_OUTSIDE : STACK_UNKNOWN;
+}
+
+/* A busy loop is caught at any of its lines, or in any library that it calls. */
+static bool is_moving(const struct member *member)
+{
+    return member->kind != STACK_WAITING && process_json_is(member->json, "running") &&
+           !json_is_true(json_object_get(member->json, "spins_in_place"));
+}
+
+/* Directories are left out, since they may differ from node to node. */
+static uint64_t key_of(const struct member *member, struct stack stack)
+{
+    uint64_t key = hash_number(hash_number(HASH_START, member->kind), member->part.role);
+    if (member->kind == STACK_STUCK || stack.count == 0)
+        key = hash_text(hash_text(key, json_get_text(member->json, "state")),
+                        json_get_text(member->json, "problem"));
+    if (process_json_is(member->json, "uninterruptible"))
+        key = hash_text(key, json_get_text(member->json, "wait_channel"));
+    int loop = is_moving(member) ? stack_own_frame(stack) : -1;
+    for (int i = loop < 0 ? 0 : loop; i < stack.count; i++) {
+        const struct stack_frame *frame = &stack.frames[i];
+        key = hash_text(hash_text(key, frame->function), frame_base_name(frame));
+        key = hash_number(key, i == loop ? 0 : (uint64_t)frame->line);
+    }
+    return key;
+}
+
+static struct member read_member(const json_t *json, const struct role_counts *roles)
+{
+    struct arena arena = {0};
+    struct stack stack = stack_from_json(&arena, json, 0);
+    struct member member = {.json = json, .rank = count_from(json, "rank")};
+    member.part = role_of_rank_or_trainer(roles, member.rank);
+    member.kind = standing_of(json, member.part.role, stack);
+    member.key = key_of(&member, stack);
+    arena_free(&arena);
+    return member;
+}
+
+static int by_key_and_rank(const void *left, const void *right)
+{
+    const struct member *a = left;
+    const struct member *b = right;
+    return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
+}
+
+static int by_suspicion(const void *left, const void *right)
+{
+    const struct rank_group *a = left;
+    const struct rank_group *b = right;
+    if (a->kind != b->kind)
+        return (int)a->kind - (int)b->kind;
+    return a->count != b->count ? a->count - b->count : a->first_rank - b->first_rank;
+}
+
+static struct rank_group begin_group(struct arena *arena, const struct member *first)
+{
+    struct stack stack = stack_from_json(arena, first->json, 0);
+    return (struct rank_group){
+        .first = first->json,
+        .stack = stack,
+        .collective = stack_collective(stack),
+        .kind = first->kind,
+        .role = first->part.role,
+        .first_rank = first->rank,
+    };
+}
+
+struct rank_groups rank_groups_build(struct arena *arena, const json_t *ranks,
+                                     const struct role_counts *roles)
+{
+    size_t count = json_array_size(ranks);
+    struct member *members = arena_alloc(arena, count, sizeof *members);
+    for (size_t i = 0; i < count; i++)
+        members[i] = read_member(json_array_get(ranks, i), roles);
+    qsort(members, count, sizeof *members, by_key_and_rank);
+    struct rank_groups groups = {.items = arena_alloc(arena, count, sizeof *groups.items)};
+    int *indices = arena_alloc(arena, count, sizeof *indices);
+    for (size_t i = 0; i < count; i++) {
+        if (i == 0 || members[i].key != members[i - 1].key) {
+            groups.items[groups.count] = begin_group(arena, &members[i]);
+            groups.items[groups.count++].indices = &indices[i];
+        }
+        indices[i] = members[i].part.index;
+        groups.items[groups.count - 1].count++;
+    }
+    qsort(groups.items, (size_t)groups.count, sizeof *groups.items, by_suspicion);
+    return groups;
+}
+
+/* ---- Formatting ---- */
+
+static void put_at_most(struct buffer *text, const char *untrusted, size_t most)
+{
+    const char *at = untrusted;
+    while (*at && (size_t)(at - untrusted) < most) {
+        size_t length = text_utf8_length(at);
+        if (!utf8_is_printable(at))
+            buffer_add(text, "?");
+        else
+            buffer_append(text, at, length);
+        at += length ? length : 1;
+    }
+    if (*at)
+        buffer_add(text, "...");
+}
+
+static void put_harmless(struct buffer *text, const char *untrusted)
+{
+    put_at_most(text, untrusted, MAX_NAME_BYTES);
+}
+
+static void put_ranks(struct buffer *text, const struct rank_group *group, int most_ranges)
+{
+    const int *indices = group->indices;
+    buffer_printf(text, "%s%s ", group->role == ROLE_TRAINER ? "rank" : role_name(group->role),
+                  plural(group->count));
+    int i = 0;
+    for (int ranges = 0; i < group->count && ranges < most_ranges; ranges++) {
+        int last = i;
+        while (last + 1 < group->count && indices[last + 1] - indices[last] <= 1)
+            last++;
+        buffer_printf(text, "%s%d", i ? ", " : "", indices[i]);
+        if (indices[last] > indices[i])
+            buffer_printf(text, "%s%d", indices[last] - indices[i] > 1 ? "-" : ", ", indices[last]);
+        i = last + 1;
+    }
+    if (i < group->count)
+        buffer_printf(text, " and %d more", group->count - i);
+}
+
+static void put_function(struct buffer *text, const char *function)
+{
+    buffer_add(text, " in `");
+    put_harmless(text, function);
+    buffer_add(text, "`");
+}
+
+static void put_line(struct buffer *text, const struct stack_frame *frame)
+{
+    buffer_add(text, " at ");
+    put_harmless(text, frame_base_name(frame));
+    if (frame->line > 0)
+        buffer_printf(text, ":%d", frame->line);
+}
+
+static void put_stuck_state(struct buffer *text, const json_t *process, bool more_follows)
+{
+    if (process_json_is(process, "stopped")) {
+        bool traced = json_is_true(json_object_get(process, "traced"));
+        buffer_add(text, traced ? " stopped (by a debugger)" : " stopped (SIGSTOP)");
+        return;
+    }
+    buffer_add(text, " uninterruptible");
+    const char *channel = json_get_text(process, "wait_channel");
+    if (*channel) {
+        buffer_add(text, ", in the kernel's ");
+        put_harmless(text, channel);
+        buffer_add(text, more_follows ? "," : "");
+    }
+}
+
+static void put_lack_of_stack(struct buffer *text, const json_t *process)
+{
+    buffer_add(text, process_json_is(process, "running")    ? " running"
+                     : process_json_is(process, "sleeping") ? " sleeping"
+                                                            : " in an unknown state");
+    const char *problem = json_get_text(process, "problem");
+    if (*problem) {
+        buffer_add(text, " (no stack: ");
+        put_harmless(text, problem);
+        buffer_add(text, ")");
+    }
+}
+
+static void put_whereabouts(struct buffer *text, const json_t *process, struct stack stack,
+                            bool many)
+{
+    if (process_json_is(process, "gone")) {
+        buffer_add(text, many ? " have ended" : " has ended");
+        return;
+    }
+    buffer_add(text, many ? " are" : " is");
+    int own = stack_own_frame(stack);
+    if (process_json_is_stuck(process))
+        put_stuck_state(text, process, own >= 0);
+    else if (own < 0)
+        put_lack_of_stack(text, process);
+    if (own >= 0) {
+        put_function(text, stack.frames[own].function);
+        put_line(text, &stack.frames[own]);
+    }
+}
+
+void rank_group_format_state(struct buffer *text, const struct rank_group *group, bool with_caller)
+{
+    bool many = group->count > 1;
+    if (group->kind == STACK_IDLE_SERVER) {
+        buffer_add(text, many ? " are idle" : " is idle");
+    } else if (group->kind == STACK_WAITING) {
+        buffer_add(text, many ? " wait" : " waits");
+        put_function(text, group->collective);
+        if (with_caller)
+            put_line(text, &group->stack.frames[stack_own_frame(group->stack)]);
+    } else {
+        put_whereabouts(text, group->first, group->stack, many);
+    }
+}
+
+static void put_child(struct buffer *text, const json_t *child)
+{
+    struct arena arena = {0};
+    struct stack stack = stack_from_json(&arena, child, 0);
+    buffer_printf(text, "process %d", json_get_int(child, "pid"));
+    if (stack.count == 0 && *json_get_text(child, "name")) {
+        buffer_add(text, " (");
+        put_harmless(text, json_get_text(child, "name"));
+        buffer_add(text, ")");
+    }
+    /* Further out, a forked loader has the frames of its parent. */
+    if (stack_as_loader(&stack) == LOADER_IDLE && !process_json_is_stuck(child))
+        buffer_add(text, " is an idle data loader");
+    else
+        put_whereabouts(text, child, stack, false);
+    arena_free(&arena);
+}
+
+static void put_frame(struct buffer *text, const struct stack_frame *frame)
+{
+    buffer_add(text, "File \"");
+    put_at_most(text, frame->file, MAX_PATH_BYTES);
+    buffer_add(text, "\"");
+    if (frame->line > 0)
+        buffer_printf(text, ", line %d", frame->line);
+    buffer_add(text, ", in ");
+    put_harmless(text, frame->function);
+}
+
+/* ---- The comparison ---- */
+
 static bool is_clear(struct rank_groups groups)
 {
     const struct rank_group *odd = &groups.items[0];
     int rivals = 0;
-    for (int i = 1; i < groups.count && groups.items[i].standing != STANDING_IDLE_SERVER; i++) {
-        if (groups.items[i].standing != odd->standing || groups.items[i].count > odd->count)
+    for (int i = 1; i < groups.count && groups.items[i].kind != STACK_IDLE_SERVER; i++) {
+        if (groups.items[i].kind != odd->kind || groups.items[i].count > odd->count)
             return true;
         rivals++;
     }
     /* With no one to compare it with, a rank is the cause unless it waits for another. */
-    return rivals == 0 && odd->count == 1 && odd->standing < STANDING_WAITING;
+    return rivals == 0 && odd->count == 1 && odd->kind < STACK_WAITING;
 }
 
 /* The child that a rank probably waits for, or NULL. */
@@ -60,8 +372,7 @@ static void put_awaited(struct buffer *text, struct arena *arena, const struct r
 static bool has_namesake(struct rank_groups groups, int of)
 {
     for (int i = 0; i < groups.count && i < GROUPS_IN_SUMMARY; i++)
-        if (i != of && groups.items[i].standing == STANDING_WAITING &&
-            groups.items[of].collective &&
+        if (i != of && groups.items[i].kind == STACK_WAITING && groups.items[of].collective &&
             text_equal(groups.items[i].collective, groups.items[of].collective))
             return true;
     return false;
@@ -73,17 +384,17 @@ static const char *summarize(struct arena *arena, struct rank_groups groups)
     int elsewhere = 0;
     for (int i = 0; i < groups.count; i++) {
         const struct rank_group *group = &groups.items[i];
-        if (i > 0 && group->standing == STANDING_IDLE_SERVER)
+        if (i > 0 && group->kind == STACK_IDLE_SERVER)
             break;
         /* The last group, which is usually the crowd that waits, always has its place. */
-        bool is_last = i + 1 == groups.count || group[1].standing == STANDING_IDLE_SERVER;
+        bool is_last = i + 1 == groups.count || group[1].kind == STACK_IDLE_SERVER;
         if (i >= GROUPS_IN_SUMMARY - 1 && !is_last) {
             elsewhere += group->count;
             continue;
         }
         buffer_add(&text, i ? "; " : "");
         put_ranks(&text, group, RANGES_IN_SUMMARY);
-        put_doing(&text, group, i == 0 || has_namesake(groups, i));
+        rank_group_format_state(&text, group, i == 0 || has_namesake(groups, i));
         if (i == 0)
             put_awaited(&text, arena, group);
     }
@@ -92,7 +403,7 @@ static const char *summarize(struct arena *arena, struct rank_groups groups)
     return buffer_finish(&text, arena);
 }
 
-static void add_frame(struct arena *arena, struct strlist *lines, const struct frame *frame)
+static void add_frame(struct arena *arena, struct strlist *lines, const struct stack_frame *frame)
 {
     struct buffer line = {0};
     put_frame(&line, frame);
@@ -183,7 +494,7 @@ static void put_children(struct buffer *text, struct arena *arena, const json_t 
 static void put_group(struct buffer *text, const struct rank_group *group)
 {
     put_ranks(text, group, INT_MAX);
-    put_doing(text, group, true);
+    rank_group_format_state(text, group, true);
     buffer_printf(text, "\n  %s, process %d",
                   group->count > 1 ? "the first of them" : "main thread",
                   json_get_int(group->first, "pid"));
@@ -207,7 +518,7 @@ static json_t *group_json(const struct rank_group *group)
                                                   group->indices[i] - group->indices[0]));
     struct buffer text = {0};
     put_ranks(&text, group, RANGES_IN_SUMMARY);
-    put_doing(&text, group, true);
+    rank_group_format_state(&text, group, true);
     json_t *json = json_pack("{s:o, s:o, s:o, s:o}", "ranks", ranks, "summary",
                              json_text(buffer_text(&text)), "collective",
                              json_text(group->collective), "first", json_deep_copy(group->first));
@@ -218,7 +529,7 @@ static json_t *group_json(const struct rank_group *group)
 struct stack_comparison stacks_compare(struct arena *arena, const json_t *ranks,
                                        const struct role_counts *roles)
 {
-    struct rank_groups groups = rank_groups_form(arena, ranks, roles);
+    struct rank_groups groups = rank_groups_build(arena, ranks, roles);
     if (groups.count == 0)
         return (struct stack_comparison){
             .summary = "no rank's stack is known", .details = "", .groups = json_array()};

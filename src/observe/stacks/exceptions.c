@@ -128,7 +128,7 @@ static void read_traceback(const struct interpreter *python, struct arena *arena
         return;
     if (!object_name_frame(python, arena, frame_in(python, traceback), WITH_LINES,
                            &exception->handler))
-        exception->handler = (struct frame){0};
+        exception->handler = (struct stack_frame){0};
     uint64_t entries[KEPT_INNERMOST];
     int depth = 0;
     for (; traceback && depth < DEEPEST_TRACEBACK; depth++) {

@@ -9,7 +9,7 @@ struct exception {
     struct strlist types; /* the name of its class, and those of all its bases */
     const char *text;     /* such as "ValueError: bad shard", from its arguments that are strings */
     struct stack stack;   /* from where it was raised to the frame that it has reached */
-    struct frame handler; /* that last frame, at the line that it runs now */
+    struct stack_frame handler; /* that last frame, at the line that it runs now */
 };
 
 /* The one for which `thread` is in an `except` or `finally` block, or in an `__exit__`. */

@@ -44,7 +44,7 @@ static const struct {
     {"/longboat/fleet.py", "stop"},
 };
 
-static bool is_under(const struct frame *frame, const char *const *paths)
+static bool is_under(const struct stack_frame *frame, const char *const *paths)
 {
     for (; *paths; paths++)
         if (strstr(frame->file, *paths))
@@ -52,7 +52,7 @@ static bool is_under(const struct frame *frame, const char *const *paths)
     return false;
 }
 
-static bool is_package(const struct frame *frame)
+static bool is_package(const struct stack_frame *frame)
 {
     static const char *const paths[] = {"/site-packages/", "/dist-packages/", "/python/longboat/",
                                         NULL};
@@ -60,7 +60,7 @@ static bool is_package(const struct frame *frame)
 }
 
 /* The standard library, and the import hooks that come with --standby. */
-static bool is_standard(const struct frame *frame)
+static bool is_standard(const struct stack_frame *frame)
 {
     const char *temporary = strstr(frame->file, "/longboat-");
     if (temporary && strstr(temporary, "/standby/"))
@@ -69,7 +69,7 @@ static bool is_standard(const struct frame *frame)
     return is_under(frame, paths) && !is_package(frame);
 }
 
-static bool is_wait(const struct frame *frame)
+static bool is_wait(const struct stack_frame *frame)
 {
     for (size_t i = 0; i < COUNT_OF(waits); i++)
         if (text_starts(frame->function, waits[i].function) && strstr(frame->file, waits[i].path))
@@ -77,7 +77,7 @@ static bool is_wait(const struct frame *frame)
     return false;
 }
 
-static bool is_own(const struct frame *frame)
+static bool is_own(const struct stack_frame *frame)
 {
     /* A framework may be installed from its source directory. */
     static const char *const frameworks[] = {"/torch/nn/", "/torch/utils/", "/torch/_tensor.py",
@@ -87,25 +87,25 @@ static bool is_own(const struct frame *frame)
 }
 
 /* Whether it only passes a call on, and so says nothing of what is being done. */
-static bool is_plumbing(const struct frame *frame)
+static bool is_plumbing(const struct stack_frame *frame)
 {
     static const char *const paths[] = {"/torch/_ops.py", "/torch/futures/",
                                         "/torch/utils/_contextlib.py", "/longboat/_", NULL};
     return is_standard(frame) || is_under(frame, paths);
 }
 
-static bool is_public(const struct frame *frame)
+static bool is_public(const struct stack_frame *frame)
 {
     return frame->function[0] != '_' && frame->function[0] != '<' &&
            !strstr(frame->function, "wrap");
 }
 
-static bool is_import(const struct frame *frame)
+static bool is_import(const struct stack_frame *frame)
 {
     return text_starts(frame->file, "<frozen importlib");
 }
 
-const char *frame_base_name(const struct frame *frame)
+const char *frame_base_name(const struct stack_frame *frame)
 {
     const char *slash = strrchr(frame->file, '/');
     return slash ? slash + 1 : frame->file;
@@ -127,7 +127,7 @@ const char *stack_collective(struct stack stack)
 {
     const char *name = NULL;
     for (int i = 0; i < stack.count; i++) {
-        const struct frame *frame = &stack.frames[i];
+        const struct stack_frame *frame = &stack.frames[i];
         if (is_import(frame))
             return NULL;
         if (is_wait(frame))

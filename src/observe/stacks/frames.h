@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-struct frame {
+struct stack_frame {
     const char *function;
     const char *file;
     int line;    /* 0 if it is not known */
@@ -12,11 +12,11 @@ struct frame {
 };
 
 struct stack {
-    struct frame *frames; /* the innermost first */
+    struct stack_frame *frames; /* the innermost first */
     int count;
 };
 
-const char *frame_base_name(const struct frame *frame);
+const char *frame_base_name(const struct stack_frame *frame);
 
 /* The innermost frame of the user's own code, or failing that the most telling. -1 if empty. */
 int stack_own_frame(struct stack stack);

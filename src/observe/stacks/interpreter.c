@@ -163,7 +163,7 @@ static bool walk_frames(const struct interpreter *python, uint64_t thread, struc
 }
 
 /* From 3.13, a call of a class that has grown hot goes through a frame that no traceback shows. */
-static bool is_trampoline(const struct frame *frame)
+static bool is_trampoline(const struct stack_frame *frame)
 {
     return text_equal(frame->file, "__init__") && text_equal(frame->function, "__init__");
 }
@@ -178,7 +178,7 @@ static bool name_frames(const struct interpreter *python, struct arena *arena,
             if (stack->count > 0)
                 stack->frames[stack->count - 1].omitted = walk->depth - KEPT;
         }
-        struct frame *frame = &stack->frames[stack->count];
+        struct stack_frame *frame = &stack->frames[stack->count];
         if (!object_name_frame(python, arena, walk->frames[slot_for(depth)], detail, frame))
             return false;
         stack->count += !is_trampoline(frame);

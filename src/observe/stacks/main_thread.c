@@ -82,7 +82,7 @@ static const char *read_source(struct arena *arena, pid_t pid, const char *file)
     return file_read(arena, path, MAX_SOURCE);
 }
 
-static bool frame_lets_through(pid_t pid, const struct frame *frame, enum frame_role role,
+static bool frame_lets_through(pid_t pid, const struct stack_frame *frame, enum frame_role role,
                                const struct strlist *types)
 {
     /* These catch exceptions only to pass them on. */
@@ -96,7 +96,7 @@ static bool frame_lets_through(pid_t pid, const struct frame *frame, enum frame_
     return lets_through;
 }
 
-static int find_handler(struct stack stack, const struct frame *handler)
+static int find_handler(struct stack stack, const struct stack_frame *handler)
 {
     for (int i = 0; handler->file && i < stack.count; i++)
         if (stack.frames[i].line == handler->line &&
@@ -127,10 +127,10 @@ static bool will_end_script(pid_t pid, struct stack stack, const struct exceptio
                             calls_exit ? FRAME_CALLS_EXIT : FRAME_HANDLES, types))
         return false;
     for (int i = handler + 1; i < stack.count; i++) {
-        const struct frame *frame = &stack.frames[i];
+        const struct stack_frame *frame = &stack.frames[i];
         /* As with torchrun's --run-path. */
         bool is_command = i + 1 == stack.count && text_equal(frame->file, "<string>");
-        const struct frame *callee = &stack.frames[i - 1];
+        const struct stack_frame *callee = &stack.frames[i - 1];
         enum frame_role role =
             text_equal(callee->function, "__exit__") ? FRAME_CALLS_EXIT : FRAME_IS_CALLER;
         if (callee->omitted > 0 || interpreter_may_drop(callee->function, types) ||
@@ -141,7 +141,8 @@ static bool will_end_script(pid_t pid, struct stack stack, const struct exceptio
 }
 
 static enum main_state state_after_script(pid_t pid, struct stack stack,
-                                          const struct exception *uncaught, struct frame printed)
+                                          const struct exception *uncaught,
+                                          struct stack_frame printed)
 {
     /* A library may have set it for an exception that never came as far as the script. */
     if (is_failure(uncaught) && (!uncaught->handler.file || is_script(uncaught->handler.function)))
@@ -158,7 +159,7 @@ static enum main_state state_after_script(pid_t pid, struct stack stack,
 
 struct main_thread main_thread_read(const struct interpreter *python, struct arena *arena,
                                     pid_t pid, uint64_t thread, const struct thread_stack *read,
-                                    struct caught_at printed)
+                                    struct source_location printed)
 {
     struct main_thread result = {.state = MAIN_UNKNOWN};
     if ((thread && !read->is_read) || !is_plain_interpreter(arena, pid))
@@ -170,7 +171,7 @@ struct main_thread main_thread_read(const struct interpreter *python, struct are
             result.exception = exception_left_uncaught(python, arena);
         result.state =
             state_after_script(pid, read->stack, &result.exception,
-                               (struct frame){.file = printed.file, .line = printed.line});
+                               (struct stack_frame){.file = printed.file, .line = printed.line});
     } else {
         result.exception = exception_being_handled(python, arena, thread);
         result.state = result.exception.address ? MAIN_HANDLING : MAIN_RUNNING;

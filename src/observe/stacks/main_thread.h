@@ -14,4 +14,4 @@ struct main_thread {
  * source files, and so may block. */
 struct main_thread main_thread_read(const struct interpreter *python, struct arena *arena,
                                     pid_t pid, uint64_t thread, const struct thread_stack *read,
-                                    struct caught_at printed);
+                                    struct source_location printed);

@@ -1,6 +1,6 @@
 #include "observe/stacks/objects.h"
 
-#include "observe/stacks/lines.h"
+#include "observe/stacks/line_table.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -133,13 +133,13 @@ static int find_line(const struct interpreter *python, uint64_t code, int64_t of
 }
 
 bool object_name_frame(const struct interpreter *python, struct arena *arena, struct raw_frame raw,
-                       enum detail detail, struct frame *frame)
+                       enum detail detail, struct stack_frame *frame)
 {
     int64_t offset;
     if (object_field(python, raw.code, OBJECT_TYPE) != python->code_type ||
         !find_offset(python, raw, &offset))
         return false;
-    *frame = (struct frame){
+    *frame = (struct stack_frame){
         .function = object_string(python, arena, object_field(python, raw.code, CODE_NAME)),
         .file = object_string(python, arena, object_field(python, raw.code, CODE_FILE)),
         .line = detail == WITH_LINES ? find_line(python, raw.code, offset) : 0,

@@ -24,4 +24,4 @@ struct raw_frame object_frame(const struct interpreter *python, uint64_t frame);
 
 /* False if `raw` is not what it should be. The names are valid UTF-8. */
 bool object_name_frame(const struct interpreter *python, struct arena *arena, struct raw_frame raw,
-                       enum detail detail, struct frame *frame);
+                       enum detail detail, struct stack_frame *frame);

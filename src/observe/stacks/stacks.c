@@ -1,7 +1,7 @@
 #include "observe/stacks/stacks.h"
 
 #include "base/clock.h"
-#include "observe/stacks/portrait.h"
+#include "observe/stacks/dump.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -72,7 +72,7 @@ static struct thread_stack read_patiently(const struct interpreter *python, stru
 
 /* With `printed`, it also finds the main thread's state. */
 static void read_threads(struct arena *arena, struct portrait *portrait, int most,
-                         const struct caught_at *printed)
+                         const struct source_location *printed)
 {
     struct python_process *process = python_process_open(portrait->facts.pid);
     portrait->is_python = process->is_python;
@@ -170,7 +170,7 @@ static int keep_children(struct portrait *all, int count, int trainer)
     return kept;
 }
 
-json_t *stacks_of_worker(const pid_t *processes, int count)
+json_t *stacks_dump_worker(const pid_t *processes, int count)
 {
     if (count <= 0)
         return json_pack("{s:i, s:s, s:[], s:[]}", "pid", 0, "state", "gone", "threads",
@@ -192,7 +192,7 @@ json_t *stacks_of_worker(const pid_t *processes, int count)
     return json;
 }
 
-json_t *stacks_of_main_thread(const pid_t *processes, int count, struct caught_at printed)
+json_t *stacks_dump_main_thread(const pid_t *processes, int count, struct source_location printed)
 {
     struct arena arena = {0};
     struct portrait trainer = {.facts = {.name = "", .state = 'X'}};

@@ -9,13 +9,13 @@
 #include <sys/types.h>
 
 enum {
-    STACKS_LONGEST_JSON = 47 * 1024, /* leaves a kibibyte for the caller's own members */
+    STACKS_MAX_JSON_BYTES = 47 * 1024, /* leaves a kibibyte for the caller's own members */
 };
 
 /* Describes the topmost Python process of a worker, as docs/stacks.md shows. `processes` are the
  * pids of the worker's session, with its leader first. Thread-safe; may block on a process that is
  * stuck in the kernel, so callers use a thread. */
-json_t *stacks_of_worker(const pid_t *processes, int count);
+json_t *stacks_dump_worker(const pid_t *processes, int count);
 
 enum main_state {
     MAIN_UNKNOWN, /* it is not Python, or cannot be read */
@@ -28,7 +28,7 @@ enum main_state {
 };
 
 /* The outermost frame of the traceback that a worker printed last, if `file` is not NULL. */
-struct caught_at {
+struct source_location {
     const char *file;
     int line;
 };
@@ -36,7 +36,7 @@ struct caught_at {
 /* The same for that process's main thread alone, and much cheaper. If its state is known, "main"
  * has `state`, an enum main_state; and the `id`, the text (`exception`) and the traceback (as
  * `threads`) of the exception that it is handling or has died of. */
-json_t *stacks_of_main_thread(const pid_t *processes, int count, struct caught_at printed);
+json_t *stacks_dump_main_thread(const pid_t *processes, int count, struct source_location printed);
 
 struct stack_sample {
     bool known;
@@ -44,5 +44,5 @@ struct stack_sample {
     bool in_collective;
 };
 
-/* Takes about a millisecond, but may block as stacks_of_worker() may. */
+/* Takes about a millisecond, but may block as stacks_dump_worker() may. */
 struct stack_sample stacks_sample(pid_t pid);

@@ -162,7 +162,7 @@ static void explain(struct exit_watch *watch, int local_rank, millis left)
     watch->has_explained = true;
     log_warning(
         "%s has raised an exception and has not exited; it has %.0f s more (--exit-timeout)",
-        role_rank_name(&arena, watch->attempt->plan->workers[local_rank].part),
+        role_rank_name(&arena, watch->attempt->plan->workers[local_rank].role_rank),
         clock_seconds(left));
     arena_free(&arena);
 }

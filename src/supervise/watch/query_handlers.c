@@ -100,7 +100,7 @@ void query_handle(void *context, enum query_kind topic, const json_t *question,
     else if (topic == QUERY_STATUS)
         reply_after_writes(runner->supervisor, query_status(runner), reply, reply_context);
     else if (topic == QUERY_LOGS)
-        log_index_query(runner->supervisor->archive, question, reply, reply_context);
+        log_index_query(runner->supervisor->log_index, question, reply, reply_context);
     else if (topic == QUERY_EVENTS)
         reply(reply_context, answer_events(runner->supervisor, question));
     else

@@ -17,7 +17,7 @@ enum {
 struct target {
     pid_t *processes;
     int count;
-    struct caught_at printed;
+    struct source_location printed;
 };
 
 static atomic_int live_threads;
@@ -75,9 +75,10 @@ static void *read_stacks(void *argument)
             continue;
         }
         pthread_mutex_unlock(&reading->lock);
-        json_t *stacks = reading->main_only ? stacks_of_main_thread(target->processes,
-                                                                    target->count, target->printed)
-                                            : stacks_of_worker(target->processes, target->count);
+        json_t *stacks =
+            reading->main_only
+                ? stacks_dump_main_thread(target->processes, target->count, target->printed)
+                : stacks_dump_worker(target->processes, target->count);
         if (reading->is_periodic)
             blocked_pids[index] = 0;
         pthread_mutex_lock(&reading->lock);
@@ -168,9 +169,9 @@ static void choose_targets(struct reading *reading, const struct attempt *attemp
         *target = (struct target){pids, attempt_is_running(attempt, i)};
         const struct traceback *printed = worker_traceback(&attempt->workers[i]);
         if (printed && !printed->survived_at && printed->top_file.length > 0)
-            target->printed =
-                (struct caught_at){.file = arena_strdup(&reading->arena, printed->top_file.data),
-                                   .line = printed->top_line};
+            target->printed = (struct source_location){
+                .file = arena_strdup(&reading->arena, printed->top_file.data),
+                .line = printed->top_line};
         pids[0] = attempt->workers[i].pid;
         for (int at = 0; at < tree.count && target->count > 0; at++)
             if (tree.items[at].session == pids[0] && tree.items[at].pid != pids[0])

@@ -8,7 +8,7 @@
 /* Replies within a few seconds, with what it has by then. The attempt may end meanwhile. */
 void stack_reading_start(const struct attempt *attempt, json_callback *reply, void *context);
 
-/* These two give an array of what stacks_of_main_thread() says, by local rank. */
+/* These two give an array of what stacks_dump_main_thread() says, by local rank. */
 
 /* With one thread. False, with no reply, while too many earlier ones are blocked. */
 bool stack_reading_start_main(const struct attempt *attempt, json_callback *reply, void *context);

@@ -95,8 +95,8 @@ static json_t *describe_rank(const struct attempt *attempt, const struct process
     pid_t pid = attempt->workers[local_rank].pid;
     json_t *rank =
         json_pack("{si si ss si si si si ss? so?}", "rank", plan->rank, "local_rank", local_rank,
-                  "role", role_name(plan->part.role), "index", plan->part.index, "pid", (int)pid,
-                  "exit_code", end->exit_code, "signal", end->signal, "standby",
+                  "role", role_name(plan->role_rank.role), "index", plan->role_rank.index, "pid",
+                  (int)pid, "exit_code", end->exit_code, "signal", end->signal, "standby",
                   standbys_state(attempt->supervisor->standbys, local_rank), "server",
                   server_report_describe(&attempt->workers[local_rank].report, clock_now()));
     json_object_update_new(rank,

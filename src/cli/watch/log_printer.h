@@ -1,7 +1,7 @@
 /* Puts the pieces of a job's output on standard output, in whole lines. */
 #pragma once
 
-#include "cli/watch/pieces.h"
+#include "cli/watch/log_reader.h"
 #include "supervise/output/console.h"
 
 struct outlets {

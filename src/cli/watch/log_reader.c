@@ -1,4 +1,4 @@
-#include "cli/watch/pieces.h"
+#include "cli/watch/log_reader.h"
 
 #include "base/log.h"
 #include "cli/watch/format.h"

@@ -1,4 +1,4 @@
-#include "cli/watch/log_uses.h"
+#include "cli/watch/log_ranges.h"
 
 #include "base/text.h"
 #include "job/roles.h"

@@ -1,4 +1,4 @@
-#include "observe/stacks/portrait.h"
+#include "observe/stacks/dump.h"
 
 #include "observe/stacks/stacks.h"
 
@@ -28,7 +28,7 @@ static json_t *frames_json(struct stack stack, int most)
     json_t *last = NULL;
     json_int_t omitted = 0;
     for (int i = 0; i < stack.count; i++) {
-        const struct frame *frame = &stack.frames[i];
+        const struct stack_frame *frame = &stack.frames[i];
         if (i >= innermost && i < stack.count - outermost) {
             omitted += 1 + frame->omitted;
             continue;
@@ -110,7 +110,7 @@ json_t *portrait_json(const struct portrait *trainer, const struct portrait *chi
     for (size_t i = 0;; i++) {
         json_t *json = json_within(&allowances[i], trainer, children, count);
         if (i + 1 == COUNT_OF(allowances) ||
-            json_dumpb(json, NULL, 0, JSON_COMPACT) <= STACKS_LONGEST_JSON)
+            json_dumpb(json, NULL, 0, JSON_COMPACT) <= STACKS_MAX_JSON_BYTES)
             return json;
         json_decref(json);
     }

@@ -1,4 +1,4 @@
-#include "observe/stacks/lines.h"
+#include "observe/stacks/line_table.h"
 
 #include <limits.h>
 #include <stdbool.h>

@@ -1,4 +1,4 @@
-#include "cli/watch/outlet.h"
+#include "cli/watch/log_printer.h"
 
 #include "base/files.h"
 #include "base/log.h"
