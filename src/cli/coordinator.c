@@ -43,7 +43,7 @@ static bool read_port(struct job_spec *spec, const struct option_value *place, s
         return true;
     if (!rdzv_read_endpoint(spec, place, DEFAULT_RDZV_PORT, error))
         return false;
-    if (spec->rdzv.way == RDZV_ETCD)
+    if (spec->rdzv.mode == RDZV_ETCD)
         return fail_invalid(error,
                             "with etcd the nodes elect a coordinator, so none is started by hand");
     return true;

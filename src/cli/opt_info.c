@@ -26,7 +26,7 @@ bool opt_info_read(struct ps_settings *settings, const struct options *options, 
     if (!text)
         return fail_invalid(error, "cannot read %s: %s", path,
                             errno ? strerror(errno) : "it is no file of up to 16 MiB");
-    return settings_parse(settings, options->arena, text, &problem) ||
+    return ps_settings_parse(settings, options->arena, text, &problem) ||
            fail(error, problem.kind, "%s: %s%s", path, problem.message,
                 text_ends(path, ".yaml") || text_ends(path, ".yml")
                     ? "; --config takes JSON or a fleet_desc, and not YAML"

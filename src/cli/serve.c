@@ -49,7 +49,7 @@ static bool read_settings(struct ps_settings *settings, const struct options *op
         settings->checkpoints.dir = option(options, "checkpoint-dir")->text;
     if (option(options, "checkpoint-interval")->text)
         settings->checkpoints.interval = option(options, "checkpoint-interval")->number;
-    return settings_check(settings, error);
+    return ps_settings_check(settings, error);
 }
 
 static bool read_lone_place(struct fleet_role *casting, struct arena *arena,

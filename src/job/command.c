@@ -69,7 +69,7 @@ static const char *advice_for(const char *program, int reason)
     return strerror(reason);
 }
 
-void command_explain(const char *program, int reason, struct error *error)
+void command_exec_error(const char *program, int reason, struct error *error)
 {
     enum error_kind kind = reason == ENOENT ? ERROR_NOT_FOUND : ERROR_CANNOT_EXECUTE;
     if (reason == EAGAIN || reason == ENOMEM || reason == EMFILE || reason == ENFILE)
@@ -134,11 +134,11 @@ static bool check_script(const struct job_spec *spec, struct error *error)
 bool command_with_python(struct job_spec *spec, const struct options *options,
                          struct python_call call, struct error *error)
 {
-    struct command *command = &spec->command;
+    struct worker_command *command = &spec->command;
     const char *python = command_python(spec, options);
     int reason = find_program(spec, python, &command->path);
     if (reason) {
-        command_explain(python, reason, error);
+        command_exec_error(python, reason, error);
         const char *problem = arena_strdup(spec->arena, error->message);
         error_set(error, error->kind, "%s; name a Python interpreter with --python", problem);
         if (!tolerated_in_dry_run(spec, error))
@@ -171,7 +171,7 @@ static bool names_python(const char *path)
 /* The interpreter itself, or a script whose #! line names it. */
 static bool runs_python(const struct job_spec *spec)
 {
-    const struct command *command = &spec->command;
+    const struct worker_command *command = &spec->command;
     char line[MAX_SHEBANG] = "";
     if (names_python(command->path))
         return !isolates_python(command->argv.items + 1);
@@ -191,7 +191,7 @@ bool command_direct(struct job_spec *spec, const struct options *options, struct
     add_operands(spec, options);
     int reason = find_program(spec, spec->command.script, &spec->command.path);
     if (reason)
-        command_explain(spec->command.script, reason, error);
-    spec->command.is_python = !reason && spec->standby.wanted && runs_python(spec);
+        command_exec_error(spec->command.script, reason, error);
+    spec->command.is_python = !reason && spec->standby.enabled && runs_python(spec);
     return !reason || tolerated_in_dry_run(spec, error);
 }

@@ -26,4 +26,4 @@ const char *command_python(const struct job_spec *spec, const struct options *op
 const char *command_find(const struct job_spec *spec, const char *name);
 
 /* Describes why executing `program` failed with the error number `reason`. */
-void command_explain(const char *program, int reason, struct error *error);
+void command_exec_error(const char *program, int reason, struct error *error);

@@ -58,7 +58,7 @@ static bool reserve_free(struct generation *generation, const struct job_spec *s
         return true;
     if (errno == EADDRINUSE && range.high)
         return fail_invalid(error, "too few ports are free between %d and %d; widen %s", range.low,
-                            range.high, spec->ports.confined ? "--port-range" : "PORT_RANGE");
+                            range.high, spec->ports.restricted ? "--port-range" : "PORT_RANGE");
     return fail(error, ERROR_FAILED, "cannot reserve a port: %s", strerror(errno));
 }
 
@@ -92,7 +92,7 @@ static bool choose_endpoints(struct generation *generation, const struct job_spe
 {
     const struct port_config *rules = &spec->ports;
     bool moved = rules->endpoints_may_move &&
-                 (rules->confined || !claim_customary_endpoints(generation, spec));
+                 (rules->restricted || !claim_customary_endpoints(generation, spec));
     generation->endpoints = (struct strlist){0};
     for (int rank = 0; rank < rules->endpoints.count; rank++) {
         const char *endpoint = rules->endpoints.items[rank];
@@ -132,7 +132,7 @@ static bool choose_store(struct generation *generation, const struct job_spec *s
     return reserve_given_store(generation, spec, error);
 }
 
-void generation_lay_out(struct generation *generation, const struct job_spec *spec)
+void generation_init(struct generation *generation, const struct job_spec *spec)
 {
     const struct known_nodes *known = &spec->nodes;
     *generation = (struct generation){
@@ -162,7 +162,7 @@ bool generation_ports_are_fresh(const struct job_spec *spec)
     for (int i = 0; i < rules->endpoints.count; i++)
         if (!text_ends(rules->endpoints.items[i], ":0"))
             return false;
-    return rules->store_source != STORE_ON_FIXED_PORT && !rules->confined &&
+    return rules->store_source != STORE_ON_FIXED_PORT && !rules->restricted &&
            (!rules->barrier || text_ends(rules->barrier, ":0"));
 }
 
@@ -177,7 +177,7 @@ int generation_barrier_port(const struct generation *generation)
 bool generation_open(struct generation *generation, const struct job_spec *spec,
                      int last_store_port, struct error *error)
 {
-    generation_lay_out(generation, spec);
+    generation_init(generation, spec);
     /* At most a lock and a socket for each worker, and a socket for the store and the barrier. */
     size_t most = 2 * (size_t)spec->workers + 2;
     generation->reservations = arena_alloc(&generation->arena, most, sizeof(int));

@@ -30,7 +30,7 @@ struct generation {
 };
 
 /* Lays the job out as far as the spec knows it, with no port reserved. */
-void generation_lay_out(struct generation *generation, const struct job_spec *spec);
+void generation_init(struct generation *generation, const struct job_spec *spec);
 
 /* The same with this node's ports. A fresh store port differs from `last_store_port`. Close the
  * generation even if this fails. */

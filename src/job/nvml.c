@@ -310,7 +310,7 @@ static bool note_result(struct gpu_condition *condition, int result)
 {
     condition->is_lost |= result == RESULT_GPU_IS_LOST;
     if (result == RESULT_RESET_REQUIRED)
-        condition->remedy = GPU_NEEDS_RESET;
+        condition->recovery = GPU_NEEDS_RESET;
     return result == 0;
 }
 
@@ -319,14 +319,14 @@ static bool note_result(struct gpu_condition *condition, int result)
 static void note_action(struct gpu_condition *condition, unsigned action)
 {
     if (action == ACTION_RESET_GPU)
-        condition->remedy = GPU_NEEDS_RESET;
+        condition->recovery = GPU_NEEDS_RESET;
     else if (action == ACTION_RESET_BUS)
-        condition->remedy = GPU_NEEDS_BUS_RESET;
+        condition->recovery = GPU_NEEDS_BUS_RESET;
     else if (action == ACTION_REBOOT_NODE || action == ACTION_REBOOT_SYSTEM)
-        condition->remedy = GPU_NEEDS_REBOOT;
+        condition->recovery = GPU_NEEDS_REBOOT;
 }
 
-struct gpu_condition nvml_examine(const struct nvml *nvml, struct nvml_gpu *gpu)
+struct gpu_condition nvml_query_condition(const struct nvml *nvml, struct nvml_gpu *gpu)
 {
     struct gpu_condition found = {0};
     struct memory_info memory;

@@ -26,7 +26,7 @@ struct gpu_usage {
 };
 
 /* The driver's recovery actions that no restart of a program can stand in for. */
-enum gpu_remedy {
+enum gpu_recovery {
     GPU_NEEDS_NOTHING,
     GPU_NEEDS_RESET,
     GPU_NEEDS_BUS_RESET,
@@ -43,7 +43,7 @@ struct gpu_xid {
 /* What a GPU or its driver cannot tell is false. */
 struct gpu_condition {
     bool is_lost, remapping_failed;
-    enum gpu_remedy remedy;
+    enum gpu_recovery recovery;
     bool counts_errors;
     unsigned long long uncorrected_errors; /* of its memory, since the driver was loaded */
 };
@@ -73,7 +73,7 @@ bool nvml_sample(const struct nvml *nvml, struct nvml_gpu *gpu, struct gpu_usage
 
 /* Whether that is why nvml_find() finds none. */
 bool nvml_is_lost(const struct nvml *nvml, const char *label);
-struct gpu_condition nvml_examine(const struct nvml *nvml, struct nvml_gpu *gpu);
+struct gpu_condition nvml_query_condition(const struct nvml *nvml, struct nvml_gpu *gpu);
 
 /* From now on, this GPU's Xids are kept. */
 void nvml_listen_for_xids(struct nvml *nvml, struct nvml_gpu *gpu);

@@ -124,7 +124,7 @@ bool placement_apply(struct generation *generation, const struct job_spec *spec,
     generation->number = placement->generation;
     generation->restarts = placement->restarts;
     generation->max_restarts = placement->max_restarts;
-    if (spec->rdzv.way == RDZV_NONE)
+    if (spec->rdzv.mode == RDZV_NONE)
         return true;
     struct endpoint store;
     if (!read_endpoint(arena, placement->store, &store) ||

@@ -14,7 +14,7 @@ enum control_action {
     CONTROL_STOP,
     CONTROL_KILL, /* a stop with no grace time */
     CONTROL_RESTART,
-    CONTROL_COUNT,
+    CONTROL_ACTION_COUNT,
 };
 
 enum {

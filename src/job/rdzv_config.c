@@ -46,7 +46,8 @@ static const struct option_def definitions[] = {
 const struct option_group rdzv_options = {"Longboat's options for several nodes", definitions,
                                           TIER_LONGBOAT};
 
-bool rdzv_read_size(struct job_spec *spec, const struct option_value *nodes, struct error *error)
+bool rdzv_read_node_count(struct job_spec *spec, const struct option_value *nodes,
+                          struct error *error)
 {
     struct rdzv_config *rdzv = &spec->rdzv;
     if (strcasecmp(nodes->text, "auto") == 0)
@@ -106,7 +107,7 @@ bool rdzv_read_etcd(struct job_spec *spec, const struct option_value *list, stru
     if (entries.count == 0)
         strlist_add(spec->arena, &etcd->endpoints,
                     endpoint_format(spec->arena, "localhost", ETCD_PORT));
-    spec->rdzv.way = RDZV_ETCD;
+    spec->rdzv.mode = RDZV_ETCD;
     return true;
 }
 
@@ -118,7 +119,7 @@ bool rdzv_read_endpoint(struct job_spec *spec, const struct option_value *place,
         return rdzv_read_etcd(spec, place, error);
     skip(&text, "http://");
     skip(&text, "tcp://");
-    spec->rdzv.way = RDZV_ADDRESS;
+    spec->rdzv.mode = RDZV_ADDRESS;
     return rdzv_reject_credentials(place, error) &&
            (read_address(spec->arena, text, default_port, &spec->rdzv.coordinator) ||
             option_fail(place, error, "HOST:PORT, or etcd://HOST:PORT"));
@@ -177,7 +178,7 @@ bool rdzv_read_port_range(struct job_spec *spec, const struct options *options, 
     if (!range_parse(value->text, strchr(value->text, ':') ? ':' : '-', 1, MAX_PORT, &range->low,
                      &range->high))
         return option_fail(value, error, "LOW:HIGH, such as 40000:40100");
-    spec->ports.confined = true;
+    spec->ports.restricted = true;
     return true;
 }
 
@@ -189,10 +190,9 @@ static millis given_or(const struct option_value *value, millis dialects)
 static bool read_token(struct job_spec *spec, const struct options *options, struct error *error)
 {
     struct rdzv_config *rdzv = &spec->rdzv;
-    if (!secret_read_given_token(options, &spec->inherited, &rdzv->token, &rdzv->waives_token,
-                                 error))
+    if (!secret_read_given_token(options, &spec->inherited, &rdzv->token, &rdzv->no_token, error))
         return false;
-    if (rdzv->token || rdzv->waives_token || rdzv->way == RDZV_NONE)
+    if (rdzv->token || rdzv->no_token || rdzv->mode == RDZV_NONE)
         return true;
     if (!spec->dry_run && user_token_read(spec->arena, &rdzv->token, error))
         return true;
@@ -205,7 +205,7 @@ static bool check_scopes(const struct job_spec *spec, struct error *error)
 {
     struct strlist hosts = {0};
     strlist_extend(spec->arena, &hosts, &spec->nodes.hosts);
-    if (spec->rdzv.way == RDZV_ADDRESS)
+    if (spec->rdzv.mode == RDZV_ADDRESS)
         strlist_add(spec->arena, &hosts, spec->rdzv.coordinator.host);
     for (int i = 0; i < spec->rdzv.etcd.endpoints.count; i++) {
         struct endpoint endpoint;
@@ -227,8 +227,8 @@ bool rdzv_read_options(struct job_spec *spec, const struct options *options, str
     struct rdzv_config *rdzv = &spec->rdzv;
     rdzv->join_timeout = given_or(option(options, "join-timeout"), rdzv->join_timeout);
     rdzv->node_timeout = given_or(option(options, "node-timeout"), rdzv->node_timeout);
-    rdzv->is_started_again = option(options, "replace-nodes")->number != 0;
-    rdzv->replaceable |= rdzv->is_started_again;
+    rdzv->is_respawned = option(options, "replace-nodes")->number != 0;
+    rdzv->replaceable |= rdzv->is_respawned;
     rdzv->port_check_timeout = option(options, "port-check-timeout")->number;
     if (rdzv->node_timeout < SHORTEST_NODE_TIMEOUT)
         return fail_invalid(error, "--node-timeout must be 0.1 seconds or more");
@@ -237,7 +237,7 @@ bool rdzv_read_options(struct job_spec *spec, const struct options *options, str
     if (!check_scopes(spec, error))
         return false;
     /* Parameter servers want the token even then, and a trial on one node is to find a bad file. */
-    if (rdzv->way == RDZV_NONE)
+    if (rdzv->mode == RDZV_NONE)
         return (!spec->nodes.ranks && !option(options, "token-file")->text) ||
                read_token(spec, options, error);
     if (rdzv->rank >= rdzv->max_nodes && rdzv->min_nodes == rdzv->max_nodes)
@@ -245,15 +245,15 @@ bool rdzv_read_options(struct job_spec *spec, const struct options *options, str
                             "this node's rank is %d, but a job of %d nodes has ranks 0 to %d",
                             rdzv->rank, rdzv->max_nodes, rdzv->max_nodes - 1);
     return read_token(spec, options, error) &&
-           (rdzv->way != RDZV_ETCD || read_etcd_access(spec, options, error));
+           (rdzv->mode != RDZV_ETCD || read_etcd_access(spec, options, error));
 }
 
 const char *rdzv_endpoint_text(struct arena *arena, const struct rdzv_config *rdzv)
 {
-    if (rdzv->way == RDZV_ETCD)
+    if (rdzv->mode == RDZV_ETCD)
         return arena_printf(arena, "etcd%s://%.200s", rdzv->etcd.tls ? "s" : "",
                             strlist_join(arena, &rdzv->etcd.endpoints, ","));
-    return rdzv->way == RDZV_NONE
+    return rdzv->mode == RDZV_NONE
                ? "this node"
                : endpoint_format(arena, rdzv->coordinator.host, rdzv->coordinator.port);
 }

@@ -24,14 +24,14 @@ struct rdzv_config {
         RDZV_NONE, /* a job on one node, or on nodes that make no contact */
         RDZV_ADDRESS,
         RDZV_ETCD,
-    } way;
+    } mode;
     struct endpoint coordinator; /* port 0 has this launcher choose one, and tell the user */
     enum {
-        HOST_IF_LOCAL,
-        HOST_IF_UNANSWERED, /* too, since the address may lead here through NAT */
-        HOST_ALWAYS,
-        HOST_NEVER,
-    } hosting;
+        RDZV_HOST_IF_LOCAL,
+        RDZV_HOST_IF_UNREACHABLE, /* too, since the address may lead here through NAT */
+        RDZV_HOST_ALWAYS,
+        RDZV_HOST_NEVER,
+    } host_policy;
     const char *endpoint_option; /* that names the coordinator, for messages */
     struct etcd_config etcd;
 
@@ -40,7 +40,7 @@ struct rdzv_config {
     int rank; /* -1 leaves it to the coordinator */
     bool sort_by_address;
     bool replaceable;        /* even with a fixed size, losing a node is no failure */
-    bool is_started_again;   /* this node, so that a stop signal for it is none for the job */
+    bool is_respawned;       /* this node, so that a stop signal for it is none for the job */
     bool has_assigned_ranks; /* the spec knows this node alone, and the coordinator places the rest
                               */
     bool from_slurm;
@@ -48,7 +48,7 @@ struct rdzv_config {
 
     const char *address; /* for the others to use, or NULL for the one that routes to them */
     const char *token;   /* NULL if it is waived, or if the launcher meets nobody and has none */
-    bool waives_token;
+    bool no_token;
 
     millis node_timeout;
     millis join_timeout;
@@ -63,7 +63,8 @@ bool rdzv_read_port_range(struct job_spec *spec, const struct options *options,
                           struct error *error);
 
 /* Reads "N", "MIN:MAX" or "auto". */
-bool rdzv_read_size(struct job_spec *spec, const struct option_value *nodes, struct error *error);
+bool rdzv_read_node_count(struct job_spec *spec, const struct option_value *nodes,
+                          struct error *error);
 
 /* Does not repeat the text, to keep it out of logs. */
 bool rdzv_reject_credentials(const struct option_value *place, struct error *error);

@@ -67,8 +67,8 @@ bool recovery_options_read(struct job_spec *spec, const struct options *options,
     const struct option_value *patience = option(options, "health-check-timeout");
     const struct option_value *stuck = option(options, "stuck-timeout");
     spec->standby.with_cuda = option(options, "standby-cuda")->number;
-    spec->standby.wanted = option(options, "standby")->number || spec->standby.with_cuda;
-    spec->restarts.steady_after = spec->standby.wanted ? STEADY_AFTER_WARM_START : STEADY_AFTER;
+    spec->standby.enabled = option(options, "standby")->number || spec->standby.with_cuda;
+    spec->restarts.steady_after = spec->standby.enabled ? STEADY_AFTER_WARM_START : STEADY_AFTER;
     spec->lifecycle.stuck_timeout = stuck->text ? stuck->number : NEVER;
     spec->health.check = check->text;
     spec->health.check_timeout = patience->number;

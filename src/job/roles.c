@@ -30,7 +30,7 @@ struct role_rank role_of_rank(const struct role_counts *counts, int rank)
     return part;
 }
 
-json_t *roles_describe(const struct role_counts *counts)
+json_t *roles_to_json(const struct role_counts *counts)
 {
     json_t *roles = json_object();
     for (enum role role = ROLE_TRAINER; role < ROLE_COUNT; role++)
@@ -69,8 +69,8 @@ static const char *ranges_within(struct arena *arena, const struct strlist *rang
     return buffer_finish(&list, arena);
 }
 
-const char *roles_name_ranks(struct arena *arena, const struct role_counts *counts,
-                             const char *ranks)
+const char *roles_format_ranks(struct arena *arena, const struct role_counts *counts,
+                               const char *ranks)
 {
     struct strlist ranges = strlist_split(arena, ranks, ',');
     struct strlist words = {0};

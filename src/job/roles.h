@@ -29,11 +29,11 @@ int role_first_rank(const struct role_counts *counts, enum role role);
 struct role_rank role_of_rank(const struct role_counts *counts, int rank);
 
 /* As events have them. */
-json_t *roles_describe(const struct role_counts *counts);
+json_t *roles_to_json(const struct role_counts *counts);
 
 /* Such as "rank 3" or "server 0". */
 const char *role_rank_name(struct arena *arena, struct role_rank part);
 
 /* Puts a list such as "0-1,4" in words, such as "ranks 0-1, server 2". NULL for an empty list. */
-const char *roles_name_ranks(struct arena *arena, const struct role_counts *counts,
-                             const char *ranks);
+const char *roles_format_ranks(struct arena *arena, const struct role_counts *counts,
+                               const char *ranks);

@@ -147,12 +147,12 @@ bool slurm_find_coordinator(const struct env *env, bool is_first, const struct p
     return true;
 }
 
-bool slurm_read_place(struct job_spec *spec, struct error *error)
+bool slurm_read_coordinator(struct job_spec *spec, struct error *error)
 {
     struct rdzv_config *rdzv = &spec->rdzv;
-    rdzv->way = RDZV_ADDRESS;
-    rdzv->hosting = rdzv->rank == 0 ? HOST_ALWAYS : HOST_NEVER;
+    rdzv->mode = RDZV_ADDRESS;
+    rdzv->host_policy = rdzv->rank == 0 ? RDZV_HOST_ALWAYS : RDZV_HOST_NEVER;
     return slurm_find_coordinator(&spec->inherited, rdzv->rank == 0,
-                                  spec->ports.confined ? &spec->ports.range : NULL,
+                                  spec->ports.restricted ? &spec->ports.range : NULL,
                                   &rdzv->coordinator, error);
 }

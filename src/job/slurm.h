@@ -7,7 +7,7 @@
 bool slurm_read_allocation(struct job_spec *spec, const char *source, struct error *error);
 
 /* Has the allocation's first node coordinate, on a port that follows from the job's number. */
-bool slurm_read_place(struct job_spec *spec, struct error *error);
+bool slurm_read_coordinator(struct job_spec *spec, struct error *error);
 
 /* That place, as the first node or another one is to name it. `ports` may be NULL. */
 bool slurm_find_coordinator(const struct env *env, bool is_first, const struct port_range *ports,

@@ -24,7 +24,7 @@ struct dialect {
     void (*write_files)(struct plan *plan);
 };
 
-struct command {
+struct worker_command {
     const char *path; /* of the program to execute */
     struct strlist argv;
     const char *script; /* as the user named it */
@@ -43,7 +43,7 @@ struct known_nodes {
 
 struct port_config {
     struct port_range range;
-    bool confined; /* by --port-range, so that it also holds for ports that are only customary */
+    bool restricted; /* by --port-range, so that it also holds for ports that are only customary */
     /* "host:port" for each known rank, if the dialect has them. Port 0 asks for a free one. */
     struct strlist endpoints;
     bool endpoints_may_move; /* to free ports, if another job has them */
@@ -68,7 +68,7 @@ struct lifecycle_config {
 };
 
 struct standby_config {
-    bool wanted;
+    bool enabled;
     bool with_cuda;
 };
 
@@ -96,7 +96,7 @@ struct console_config {
 struct job_spec {
     struct arena *arena;
     const struct dialect *dialect;
-    const void *settings; /* the dialect's own */
+    const void *dialect_data;
 
     const char *job_id;     /* the user's name for the job, the same on every node */
     const char *pod;        /* six random letters for this launcher */
@@ -104,7 +104,7 @@ struct job_spec {
     const char *host;       /* this machine's name */
     const char *submission; /* the id that `longboat submit` gave the job, or NULL */
 
-    struct command command;
+    struct worker_command command;
     const char *pre_hook;       /* a shell command to run before each start, or NULL */
     struct env inherited;       /* the launcher's variables that workers get */
     int workers;                /* on this node, of all roles */

@@ -43,7 +43,7 @@ static void add_row(struct report *report, const char *label, const char *text)
 
 static const char *ranks_in(const struct report *report, const char *group)
 {
-    return roles_name_ranks(report->arena, &report->roles, json_get_text(report->event, group));
+    return roles_format_ranks(report->arena, &report->roles, json_get_text(report->event, group));
 }
 
 static const char *name_of(const struct report *report, const json_t *holder, const char *key)
@@ -192,7 +192,7 @@ static const char *add_suspects(struct report *report)
     /* Older events suspect all that were stopped. */
     const char *ranks =
         json_object_get(first, "ranks")
-            ? roles_name_ranks(report->arena, &report->roles, json_get_text(first, "ranks"))
+            ? roles_format_ranks(report->arena, &report->roles, json_get_text(first, "ranks"))
             : ranks_in(report, "stopped");
     if (!ranks) {
         add_row(report, "suspect",
@@ -208,7 +208,7 @@ static const char *add_suspects(struct report *report)
                          ? arena_printf(report->arena, "host %s, ", json_get_text(first, "host"))
                          : "",
                      json_get_int(first, "pid"), *log ? ", " : "", log));
-    return roles_name_ranks(report->arena, &report->roles, json_get_text(first, "other_stopped"));
+    return roles_format_ranks(report->arena, &report->roles, json_get_text(first, "other_stopped"));
 }
 
 static void add_followers(struct report *report)
@@ -229,7 +229,7 @@ static void add_followers(struct report *report)
 static const char *describe_error(const struct report *report, const json_t *entry, int longest)
 {
     const char *ranks =
-        roles_name_ranks(report->arena, &report->roles, json_get_text(entry, "ranks"));
+        roles_format_ranks(report->arena, &report->roles, json_get_text(entry, "ranks"));
     const char *text = json_get_text(entry, "exception");
     ranks = ranks ? ranks : "others";
     if (!*text)

@@ -154,8 +154,8 @@ static const char *fault_in(const struct gpu_condition *condition)
     };
     if (condition->is_lost)
         return "is lost to its driver";
-    if (condition->remedy != GPU_NEEDS_NOTHING)
-        return remedies[condition->remedy];
+    if (condition->recovery != GPU_NEEDS_NOTHING)
+        return remedies[condition->recovery];
     return condition->remapping_failed ? "could not remap a bad row of its memory" : NULL;
 }
 
@@ -163,7 +163,7 @@ static void examine(struct gpu_health *health, struct gpu *gpu, struct record *r
 {
     struct gpu_condition condition = {.is_lost = true};
     if (gpu->handle)
-        condition = nvml_examine(health->nvml, gpu->handle);
+        condition = nvml_query_condition(health->nvml, gpu->handle);
     record->fault = fault_in(&condition);
     record->fault_is_old = record->fault && !record->is_examined;
     record->is_examined = true;

@@ -102,13 +102,13 @@ static bool light_beacon(struct coordinator_client *coordinator_client)
 {
     struct port_range range = coordinator_client->spec->ports.range;
     struct error error;
-    if (coordinator_client->beacon >= 0 || coordinator_client->spec->rdzv.way == RDZV_NONE)
+    if (coordinator_client->beacon >= 0 || coordinator_client->spec->rdzv.mode == RDZV_NONE)
         return true;
     coordinator_client->beacon_port = 0;
     if ((coordinator_client->beacon = port_listen(range, &coordinator_client->beacon_port)) >= 0)
         return true;
     error_set(&error, ERROR_INVALID, "cannot listen on a port%s: %s",
-              coordinator_client->spec->ports.confined ? " within --port-range" : "",
+              coordinator_client->spec->ports.restricted ? " within --port-range" : "",
               strerror(errno));
     give_up(coordinator_client, &error);
     return false;
@@ -247,12 +247,12 @@ static bool on_resolved(void *context, const struct addresses *addresses)
     struct coordinator_client *coordinator_client = context;
     const struct rdzv_config *rdzv = &coordinator_client->spec->rdzv;
     struct dial *dial = coordinator_client->dial;
-    bool is_ours = rdzv->hosting == HOST_ALWAYS || coordinator_client->listener >= 0 ||
+    bool is_ours = rdzv->host_policy == RDZV_HOST_ALWAYS || coordinator_client->listener >= 0 ||
                    text_equal(rdzv->coordinator.host, coordinator_client->spec->host);
     const char *local = is_ours ? "localhost" : NULL;
     for (int i = addresses->count - 1; i >= 0; i--)
         local = ip_is_local(addresses->items[i].text) ? addresses->items[i].text : local;
-    if (!local || rdzv->hosting == HOST_NEVER || coordinator_client->met_a_lone_one ||
+    if (!local || rdzv->host_policy == RDZV_HOST_NEVER || coordinator_client->met_a_lone_one ||
         (coordinator_client->only_dials && coordinator_client->listener < 0))
         return true;
     coordinator_client->dial = NULL;
@@ -317,7 +317,7 @@ static void on_dialled(void *context, int fd, int reason)
     struct coordinator_client *coordinator_client = context;
     coordinator_client->dial = NULL;
     if (fd < 0 && reason != DIAL_UNKNOWN_NAME &&
-        coordinator_client->spec->rdzv.hosting == HOST_IF_UNANSWERED &&
+        coordinator_client->spec->rdzv.host_policy == RDZV_HOST_IF_UNREACHABLE &&
         !coordinator_client->has_met && try_to_host(coordinator_client, "localhost"))
         return;
     if (fd < 0) {
@@ -391,10 +391,10 @@ static void seek(void *context)
     if (coordinator_client->connection) {
         drop_connection(coordinator_client);
         give_up_or_go_on(coordinator_client, false);
-    } else if (rdzv->way == RDZV_NONE) {
+    } else if (rdzv->mode == RDZV_NONE) {
         serve(coordinator_client, -1, (struct coordinator_setup){0});
         announce_connection(coordinator_client, "");
-    } else if (rdzv->way == RDZV_ADDRESS) {
+    } else if (rdzv->mode == RDZV_ADDRESS) {
         dial(coordinator_client,
              (struct endpoint){rdzv->coordinator.host, coordinator_client->port});
     } else if (light_beacon(coordinator_client)) {
@@ -423,9 +423,9 @@ coordinator_client_open(uv_loop_t *loop, const struct job_spec *spec, int64_t id
         .listener = -1,
         .port = spec->rdzv.coordinator.port,
     };
-    if (spec->rdzv.way != RDZV_NONE)
+    if (spec->rdzv.mode != RDZV_NONE)
         token_make(&coordinator_client->token, spec->rdzv.token);
-    if (spec->rdzv.way == RDZV_ETCD)
+    if (spec->rdzv.mode == RDZV_ETCD)
         coordinator_client->election =
             election_open(loop, spec, identity, &election_handlers, coordinator_client);
     return coordinator_client;

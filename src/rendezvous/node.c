@@ -44,7 +44,7 @@ struct node {
 
 static bool meets_others(const struct node *node)
 {
-    return node->spec->rdzv.way != RDZV_NONE;
+    return node->spec->rdzv.mode != RDZV_NONE;
 }
 
 static void leave_for(struct node *node, const struct error *error)
@@ -161,7 +161,7 @@ static void name_loopback(struct node *node, const struct message *message)
     const struct rdzv_config *rdzv = &node->spec->rdzv;
     bool times_out = message->kind == MESSAGE_END && message->decision.outcome == OUTCOME_TIMED_OUT;
     if ((!times_out && (message->kind != MESSAGE_NOTICE || node->has_named_loopback)) ||
-        rdzv->way != RDZV_ADDRESS || node->member.history.generation >= 0 ||
+        rdzv->mode != RDZV_ADDRESS || node->member.history.generation >= 0 ||
         !ip_is_loopback(rdzv->coordinator.host) || rdzv->coordinator.port == 0)
         return;
     node->has_named_loopback = true;
@@ -262,7 +262,7 @@ static void on_closed(void *context)
 static struct job_config terms_of(const struct job_spec *spec)
 {
     const struct rdzv_config *rdzv = &spec->rdzv;
-    if (rdzv->way == RDZV_NONE)
+    if (rdzv->mode == RDZV_NONE)
         return (struct job_config){.min_nodes = 1, .max_nodes = 1, .restarts = spec->restarts};
     return (struct job_config){
         .job_id = spec->job_id,
@@ -292,7 +292,7 @@ static struct hello hello_of(const struct job_spec *spec)
         .address_is_given = rdzv->address != NULL,
         .counts = spec_own_roles(spec),
         .needs_node_list = node_list_is_needed(spec),
-        .patience = rdzv->way == RDZV_NONE ? 0 : rdzv->join_timeout,
+        .patience = rdzv->mode == RDZV_NONE ? 0 : rdzv->join_timeout,
     };
     hello.rank = rdzv->rank < hello.terms.max_nodes ? rdzv->rank : -1;
     return hello;
@@ -340,9 +340,9 @@ struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
                                  node,
                                  hello_of(spec),
                                  rdzv_endpoint_text(spec->arena, &spec->rdzv),
-                                 spec->rdzv.way == RDZV_ETCD,
+                                 spec->rdzv.mode == RDZV_ETCD,
                                  spec->lifecycle.shutdown_timeout,
-                                 spec->rdzv.is_started_again};
+                                 spec->rdzv.is_respawned};
     member_begin(&node->member, &setup, clock_now());
     node->timer = timer_new(loop, on_timer, node);
     node->coordinator_client = coordinator_client_open(loop, spec, setup.hello.identity,

@@ -146,7 +146,7 @@ void line_fold_nodes(const struct launcher_argv *line, struct topology *shape)
 
 static bool is_legacy(const struct launcher_argv *line)
 {
-    return !line->is_torchrun && paddle_is_of_old(&line->options);
+    return !line->is_torchrun && paddle_is_legacy_line(&line->options);
 }
 
 static bool check_shape(const struct launcher_argv *line, const struct topology *shape,

@@ -141,7 +141,7 @@ bool attempt_start(struct attempt *attempt, const struct supervisor_state *conte
     attempt->workers =
         arena_alloc(&attempt->arena, (size_t)spec->workers, sizeof *attempt->workers);
     attempt->ends = arena_alloc(&attempt->arena, (size_t)spec->workers, sizeof *attempt->ends);
-    if (spec->rdzv.way != RDZV_NONE)
+    if (spec->rdzv.mode != RDZV_NONE)
         attempt->evidence_wait_left =
             clock_earlier(FILE_PATIENCE, spec->rdzv.node_timeout / FILE_PATIENCES_IN_LEASE);
     attempt->shared = env_layer(&attempt->arena, &spec->inherited, &attempt->plan->variables);
@@ -149,7 +149,7 @@ bool attempt_start(struct attempt *attempt, const struct supervisor_state *conte
     standbys_follow(context->standbys, attempt->plan);
     for (; attempt->started < spec->workers; attempt->started++) {
         if (!start_worker(attempt, attempt->started, true)) {
-            command_explain(spec->command.path, errno, error);
+            command_exec_error(spec->command.path, errno, error);
             return false;
         }
     }

@@ -200,7 +200,7 @@ static int await_signal(const struct guardian *guardian, millis deadline)
 {
     const struct guardian_link *link = guardian->link;
     millis now = clock_now();
-    if (guardian->spec->rdzv.way != RDZV_NONE) {
+    if (guardian->spec->rdzv.mode != RDZV_NONE) {
         millis fence_at = link->shared->fence_at;
         if (fence_at <= now)
             fence_workers(guardian);

@@ -16,7 +16,7 @@ void narrate_job_start(const struct supervisor_state *context)
     const struct job_spec *spec = context->spec;
     bool unplaced = spec->rdzv.has_assigned_ranks;
     struct generation known;
-    generation_lay_out(&known, spec);
+    generation_init(&known, spec);
     events_add(context->events, "job_started",
                json_pack("{ss ss ss so so si so si si si si so so so sb si so}", "longboat",
                          LONGBOAT_VERSION, "name", spec->name, "dialect", spec->dialect->name,
@@ -25,7 +25,7 @@ void narrate_job_start(const struct supervisor_state *context)
                          unplaced ? spec->rdzv.max_nodes : known.nodes, "node_rank",
                          unplaced ? spec->rdzv.rank : known.node_rank, "workers", spec->workers,
                          "max_restarts", spec->restarts.max_restarts, "log_dir",
-                         json_text(context->dirs->logs), "roles", roles_describe(&known.roles),
+                         json_text(context->dirs->logs), "roles", roles_to_json(&known.roles),
                          "control", json_text(spec->temp_dir), "standby", context->standbys != NULL,
                          "min_nodes", unplaced ? spec->rdzv.min_nodes : known.nodes, "submission",
                          json_text(spec->submission)));
@@ -34,7 +34,7 @@ void narrate_job_start(const struct supervisor_state *context)
 
 void narrate_generation(const struct supervisor_state *context, const struct generation *generation)
 {
-    if (context->spec->rdzv.way != RDZV_NONE)
+    if (context->spec->rdzv.mode != RDZV_NONE)
         log_info("generation %d starts: this is node %d of %d, at %s", generation->number,
                  generation->node_rank, generation->nodes, generation->address);
 }
@@ -62,7 +62,7 @@ void narrate_attempt_start(struct attempt *attempt)
                                generation->store_port, "first_rank", generation->ranks[0], "pids",
                                pids, "restarts", generation->restarts, "nodes", generation->nodes,
                                "node_rank", generation->node_rank, "roles",
-                               roles_describe(&generation->roles), "ranks", ranks, "logs", paths);
+                               roles_to_json(&generation->roles), "ranks", ranks, "logs", paths);
     events_add_with_offsets(attempt->supervisor->events, "attempt_started", fields, logs,
                             attempt->started);
 }
@@ -101,7 +101,7 @@ void narrate_stop(const struct supervisor_state *context, const struct message *
 void narrate_setting_aside(const struct supervisor_state *context, const char *why)
 {
     events_add(context->events, "node_set_aside", json_pack("{so}", "why", json_text(why)));
-    if (context->spec->rdzv.way != RDZV_NONE)
+    if (context->spec->rdzv.mode != RDZV_NONE)
         log_warning("this node is set aside, and runs no more workers in this job: %s", why);
 }
 
@@ -213,5 +213,5 @@ void narrate_job_end(const struct supervisor_state *context, const struct messag
     if (text)
         log_error("%s", text);
     else if (outcome == OUTCOME_SIGNALLED)
-        tell_of_signal(end, own_signal, context->spec->rdzv.way != RDZV_NONE);
+        tell_of_signal(end, own_signal, context->spec->rdzv.mode != RDZV_NONE);
 }

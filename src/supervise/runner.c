@@ -153,7 +153,7 @@ static bool guards_gpus(const struct runner *runner)
 {
     const struct job_spec *spec = runner->supervisor->spec;
     return spec->health.checks_gpus &&
-           (spec->health.check || spec->restarts.max_restarts > 0 || spec->rdzv.way != RDZV_NONE);
+           (spec->health.check || spec->restarts.max_restarts > 0 || spec->rdzv.mode != RDZV_NONE);
 }
 
 static void on_gpu_fault(void *context, const char *text)

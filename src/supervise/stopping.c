@@ -220,7 +220,7 @@ const char *stopping_describe_survivors(struct attempt *attempt)
         if (attempt_is_running(attempt, i) && attempt->ends[i].sent_signal != SIGKILL)
             bitset_add(&running, i);
 
-    const char *ranks = roles_name_ranks(&attempt->arena, &attempt->generation->roles,
-                                         attempt_format_ranks(attempt, &running));
+    const char *ranks = roles_format_ranks(&attempt->arena, &attempt->generation->roles,
+                                           attempt_format_ranks(attempt, &running));
     return ranks ? ranks : describe_processes(&attempt->arena);
 }

@@ -94,7 +94,7 @@ static millis patience_with(const struct stuck_watch *watch, const struct surviv
     const struct job_spec *spec = watch->attempt->supervisor->spec;
     if (spec->lifecycle.stuck_timeout != NEVER)
         return spec->lifecycle.stuck_timeout;
-    bool wants_speed = spec->standby.wanted || spec->health.hang_timeout;
+    bool wants_speed = spec->standby.enabled || spec->health.hang_timeout;
     bool is_suspect = watch->follows_hang ||
                       (wants_speed && survivor->process.state == 'R' && survivor->uses_nccl);
     return is_suspect ? SUSPECT_PATIENCE : NEVER;

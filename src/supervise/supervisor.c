@@ -134,16 +134,17 @@ static void close_loop(struct supervisor *supervisor)
 static bool check_file_limit(const struct job_spec *spec, rlim_t limit, struct error *error)
 {
     /* A worker has a port, a pipe and a log, or two pipes and two logs. */
-    rlim_t needed = (rlim_t)spec->workers * (4U + (spec->standby.wanted ? FILES_FOR_STANDBY : 0U)) +
-                    SPARE_FILES;
+    rlim_t needed =
+        (rlim_t)spec->workers * (4U + (spec->standby.enabled ? FILES_FOR_STANDBY : 0U)) +
+        SPARE_FILES;
     /* Any node may come to coordinate, and then has a connection to each. */
-    if (spec->rdzv.way != RDZV_NONE)
+    if (spec->rdzv.mode != RDZV_NONE)
         needed += (rlim_t)spec->rdzv.max_nodes + SPARE_FILES_TO_MEET;
     if (needed <= limit)
         return true;
     return fail_invalid(
         error, "%d workers%s need %llu open files, and the limit is %llu; raise it with ulimit -Hn",
-        spec->workers, spec->rdzv.way == RDZV_NONE ? "" : " and the job's nodes",
+        spec->workers, spec->rdzv.mode == RDZV_NONE ? "" : " and the job's nodes",
         (unsigned long long)needed, (unsigned long long)limit);
 }
 

@@ -21,7 +21,7 @@ static void discard(void *context, const char *text, size_t length)
 static void make_plan(const struct job_spec *spec)
 {
     struct generation generation;
-    generation_lay_out(&generation, spec);
+    generation_init(&generation, spec);
     struct job_dirs dirs = dirs_preview(spec);
     plan_free(plan_make(spec, &dirs, &generation, true));
     generation_close(&generation);

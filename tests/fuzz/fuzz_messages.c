@@ -43,7 +43,7 @@ static void read_as_a_node(const struct message *message)
         spec.rdzv = (struct rdzv_config){RDZV_ADDRESS, .has_assigned_ranks = true};
         strlist_add(&arena, &spec.nodes.hosts, "localhost");
         endpoints_on_free_ports(&spec);
-        generation_lay_out(&generation, &spec);
+        generation_init(&generation, &spec);
         if (placement_apply(&generation, &spec, &message->placement))
             require(generation.ranks[1] < generation.endpoints.count);
         generation_close(&generation);

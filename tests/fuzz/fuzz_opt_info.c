@@ -28,7 +28,7 @@ static void try_text(struct arena *arena, const char *text)
 {
     struct ps_settings settings;
     struct error error = {0};
-    if (!settings_read(&settings, arena, text, &error)) {
+    if (!ps_settings_read(&settings, arena, text, &error)) {
         require(error.kind == ERROR_INVALID && *error.message);
         return;
     }

@@ -18,7 +18,7 @@ static bool read_text(const char *quoted)
     char *text = arena_strdup(&arena, quoted);
     for (char *quote = text; (quote = strchr(quote, '\''));)
         *quote = '"';
-    return settings_read(&settings, &arena, text, &error);
+    return ps_settings_read(&settings, &arena, text, &error);
 }
 
 static const struct table_config *read_table(const char *members)
@@ -61,7 +61,7 @@ TEST(every_option_is_read)
         "'evict': true, 'encrypt': true, 'root': 'a', 'checkpoint_dir': 'b', "
         "'checkpoint_interval': 1.5, 'checkpoint_keep': 4, 'checkpoint_incremental': true, "
         "'resume': 'latest', 'timeout': 1e-9, 'wait_timeout': 1e300}"));
-    const struct checkpoint_rules *rules = &settings.checkpoints;
+    const struct checkpoint_config *rules = &settings.checkpoints;
     assert_true(settings.mode == MODE_GEO && settings.geo_steps == 7 && settings.threads == 3);
     assert_true(settings.memory_limit == 2 << 20 && settings.evicts);
     assert_true(settings.encryption == ENCRYPT_ALWAYS && rules->resume == RESUME_LATEST);

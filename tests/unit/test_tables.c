@@ -78,7 +78,7 @@ static void describe_tables(void)
 static void begin(struct plan plan)
 {
     describe_tables();
-    settings = settings_defaults();
+    settings = ps_settings_defaults();
     settings.config = (struct ps_config){tables, COUNT_OF(tables)};
     settings.encryption = plan.encrypted ? ENCRYPT_ALWAYS : ENCRYPT_BETWEEN_HOSTS;
     settings.memory_limit = plan.memory_limit;

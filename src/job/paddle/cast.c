@@ -102,7 +102,7 @@ static struct endpoint endpoint_of(const struct cast *cast, const struct job_spe
     bool customary = rank < cast->counts.of[ROLE_TRAINER] && ports.customary_trainers;
     int first = ports.first;
     if (customary || (cast->hosts.count > 1 && !first))
-        first = spec->ports.confined ? spec->ports.range.low + 2 : CUSTOMARY_FIRST_PORT;
+        first = spec->ports.restricted ? spec->ports.range.low + 2 : CUSTOMARY_FIRST_PORT;
     endpoint.port = first ? first + paddle_position(&cast->counts, rank) : 0;
     return endpoint;
 }
@@ -147,16 +147,17 @@ static int unlisted_port(const struct job_spec *spec, struct endpoint from)
 static void choose_meeting_place(struct job_spec *spec, struct endpoint place)
 {
     place.port = unlisted_port(spec, (struct endpoint){place.host, place.port % MAX_PORT + 1});
-    spec->rdzv.way = RDZV_ADDRESS;
+    spec->rdzv.mode = RDZV_ADDRESS;
     spec->rdzv.coordinator = place;
-    spec->rdzv.hosting = text_equal(place.host, spec->rdzv.address) ? HOST_ALWAYS : HOST_NEVER;
+    spec->rdzv.host_policy =
+        text_equal(place.host, spec->rdzv.address) ? RDZV_HOST_ALWAYS : RDZV_HOST_NEVER;
 }
 
 /* A free port must not be one that was just taken from the start of the same range. */
 static void keep_free_ports_apart(struct job_spec *spec, int barrier)
 {
     struct port_range *range = &spec->ports.range;
-    int taken = spec->ports.confined && barrier == range->low ? 2 : 0;
+    int taken = spec->ports.restricted && barrier == range->low ? 2 : 0;
     for (int i = 0; taken && i < spec->ports.endpoints.count; i++) {
         struct endpoint endpoint;
         endpoint_parse(spec->arena, spec->ports.endpoints.items[i], &endpoint);
@@ -181,12 +182,12 @@ bool cast_finish(const struct cast *cast, struct job_spec *spec, struct cast_por
     barrier.port = ports.barrier;
     if (!barrier.port && (ports.customary_barrier || cast->hosts.count > 1))
         barrier.port = unlisted_port(
-            spec,
-            (struct endpoint){barrier.host, spec->ports.confined ? spec->ports.range.low : agreed});
+            spec, (struct endpoint){barrier.host,
+                                    spec->ports.restricted ? spec->ports.range.low : agreed});
     if (!barrier.port && ports.first)
         barrier.port = ports.first + cast->endpoints.count;
     spec->ports.barrier = endpoint_format(spec->arena, barrier.host, barrier.port);
-    if (cast->hosts.count > 1 && spec->rdzv.way == RDZV_NONE)
+    if (cast->hosts.count > 1 && spec->rdzv.mode == RDZV_NONE)
         choose_meeting_place(spec, barrier);
     keep_free_ports_apart(spec, barrier.port);
     return true;

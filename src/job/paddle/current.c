@@ -13,7 +13,7 @@
 static void describe_job(struct plan *plan)
 {
     const struct job_spec *spec = plan->spec;
-    const struct paddle_settings *settings = spec->settings;
+    const struct paddle_settings *settings = spec->dialect_data;
     struct env *env = &plan->variables;
     paddle_describe_modern_job(plan);
     paddle_describe_pod(plan);

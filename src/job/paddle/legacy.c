@@ -21,7 +21,7 @@ enum {
 /* Each rank's devices, with ":" within a rank and "," between ranks. */
 static const char *world_device_ids(struct plan *plan)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     struct strlist ranks = {0};
     for (int rank = 0; rank < generation_world_size(plan->generation); rank++) {
         const char *selection = settings->selections.count
@@ -41,13 +41,13 @@ static void describe_job(struct plan *plan)
     env_set(env, "PADDLE_WITH_GLOO", env_get_or(&plan->spec->inherited, "PADDLE_WITH_GLOO", "0"));
     env_set(env, "PADDLE_GLOO_RENDEZVOUS", "3");
     env_set(env, "PADDLE_GLOO_FS_PATH", paddle_gloo_dir(plan));
-    if (plan->spec->rdzv.way == RDZV_ETCD)
+    if (plan->spec->rdzv.mode == RDZV_ETCD)
         legacy_elastic_describe_job(plan);
 }
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     const char *devices =
         settings->selections.count ? settings->selections.items[worker->local_rank] : "";
     paddle_describe_modern_worker(plan, worker);

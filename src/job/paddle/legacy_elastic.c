@@ -73,7 +73,7 @@ bool legacy_elastic_read(struct job_spec *spec, const struct options *options, i
         return fail_invalid(
             error, "an elastic job of the legacy launcher needs --elastic_server, --job_id "
                    "and --np, or their PADDLE_ELASTIC_* variables");
-    if (!rdzv_read_size(spec, &settings.size, error) ||
+    if (!rdzv_read_node_count(spec, &settings.size, error) ||
         !rdzv_read_etcd(spec, &settings.server, error) || !read_timeouts(spec, options, error) ||
         !rdzv_use_assigned_ranks(spec, &host, error))
         return false;

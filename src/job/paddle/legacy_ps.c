@@ -9,7 +9,7 @@
 /* Heterogeneous training is a pipeline. Its first stage, here number 0, is the trainers. */
 static const char *stage_endpoints(struct plan *plan, int stage)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     if (stage < 0 || stage >= settings->stage_count)
         return "";
     const struct stage *members = &settings->stages[stage];
@@ -27,7 +27,7 @@ static int stage_of(const struct paddle_settings *settings, struct role_rank par
 
 static void describe_stage(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     struct env *env = &worker->variables;
     int stage = stage_of(settings, worker->role_rank);
     struct strlist sizes = {0};
@@ -58,7 +58,7 @@ static void describe_device(const struct paddle_settings *settings, struct worke
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     const int *counts = plan->generation->roles.of;
     enum role role = worker->role_rank.role;
     struct env *env = &worker->variables;

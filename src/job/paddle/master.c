@@ -70,7 +70,7 @@ static bool read_size(struct job_spec *spec, const struct options *options, stru
     }
     if (master_runs_check(options) && text_equal(nodes.text, "1"))
         nodes.text = "2";
-    return rdzv_read_size(spec, &nodes, error);
+    return rdzv_read_node_count(spec, &nodes, error);
 }
 
 bool master_read_rules(struct job_spec *spec, const struct options *options, struct error *error)
@@ -97,8 +97,8 @@ static bool choose_place(struct job_spec *spec, struct error *error)
         return rdzv_read_endpoint(spec, &first, CLUSTER_PORT, error);
     }
     if (spec->rdzv.from_slurm)
-        return slurm_read_place(spec, error);
-    spec->rdzv.way = RDZV_ADDRESS;
+        return slurm_read_coordinator(spec, error);
+    spec->rdzv.mode = RDZV_ADDRESS;
     spec->rdzv.coordinator = (struct endpoint){.host = "localhost"};
     return true;
 }
@@ -121,6 +121,6 @@ bool master_read_nodes(struct job_spec *spec, const struct options *options, str
     if (!rdzv->from_slurm)
         rdzv->rank = rank < 0 || rdzv->sort_by_address ? -1 : (int)rank;
     return master_read_rules(spec, options, error) &&
-           (rdzv->way != RDZV_NONE || choose_place(spec, error)) &&
+           (rdzv->mode != RDZV_NONE || choose_place(spec, error)) &&
            rdzv_use_assigned_ranks(spec, host, error);
 }

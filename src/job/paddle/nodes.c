@@ -99,7 +99,7 @@ bool nodes_read_port(const struct job_spec *spec, const char *name, int *port, s
 
 bool nodes_assign_ports(struct job_spec *spec, int first_port, bool chose, struct error *error)
 {
-    if (!chose && spec->ports.confined)
+    if (!chose && spec->ports.restricted)
         first_port = spec->ports.range.low;
     if (!endpoints_in_sequence(spec, first_port, error))
         return false;

@@ -12,7 +12,7 @@ static bool has_legacy_option(const struct options *options)
     return false;
 }
 
-bool paddle_is_of_old(const struct options *options)
+bool paddle_is_legacy_line(const struct options *options)
 {
     const char *compat = option(options, "compat")->text;
     return text_equal(compat, "1.2") || text_equal(compat, "legacy") ||
@@ -28,17 +28,17 @@ bool paddle_read(struct job_spec *spec, struct options *options, struct error *e
     if (!paddle_read_port_range(spec, options, error))
         return false;
     struct paddle_settings *settings = arena_alloc(spec->arena, 1, sizeof *settings);
-    spec->settings = settings;
+    spec->dialect_data = settings;
     const char *compat = option(options, "compat")->text;
     if (text_equal(compat, "1.2"))
         return paddle_read_1_2(spec, settings, options, error);
     if (text_equal(compat, "paddlerec"))
-        return paddle_is_of_old(options)
+        return paddle_is_legacy_line(options)
                    ? fail_invalid(error,
                                   "--compat paddlerec takes none of Paddle's legacy options; "
                                   "count the workers with --server_num and --trainer_num")
                    : paddlerec_read(spec, settings, options, error);
-    if (!paddle_is_of_old(options))
+    if (!paddle_is_legacy_line(options))
         return paddle_read_current(spec, settings, options, error);
     if (paddle_wants_ps(options) && !text_equal(option(options, "run_mode")->text, "collective"))
         return paddle_read_legacy_ps(spec, settings, options, error);

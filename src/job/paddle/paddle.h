@@ -10,4 +10,4 @@ extern const struct option_group *const paddle_options[];
 bool paddle_read(struct job_spec *spec, struct options *options, struct error *error);
 
 /* Whether the line is for the legacy launcher or that of 1.2. */
-bool paddle_is_of_old(const struct options *options);
+bool paddle_is_legacy_line(const struct options *options);

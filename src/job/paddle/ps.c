@@ -31,7 +31,7 @@ bool paddle_wants_ps(const struct options *options)
 bool ps_check_host(struct job_spec *spec, struct error *error)
 {
     const char *host = spec->nodes.hosts.items[0];
-    if (spec->dry_run || spec->rdzv.way != RDZV_NONE || host_is_local(spec->arena, host))
+    if (spec->dry_run || spec->rdzv.mode != RDZV_NONE || host_is_local(spec->arena, host))
         return true;
     return fail_invalid(
         error, "the servers and trainers are to listen on %s, which is not this machine", host);
@@ -62,13 +62,13 @@ static void describe_security(struct plan *plan)
     }
     if (token)
         env_set(&plan->variables, TOKEN_VARIABLE, token);
-    else if (plan->spec->rdzv.waives_token)
+    else if (plan->spec->rdzv.no_token)
         env_set(&plan->variables, NO_TOKEN_VARIABLE, "1");
 }
 
 void ps_describe_job(struct plan *plan)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     struct env *env = &plan->variables;
     paddle_describe_job(plan);
     paddle_limit_threads(plan);
@@ -102,7 +102,7 @@ void ps_describe_worker(struct plan *plan, struct worker_plan *worker)
     }
 }
 
-static bool may_run_python(const struct command *command)
+static bool may_run_python(const struct worker_command *command)
 {
     for (int i = 0; i < command->argv.count; i++)
         if (text_has_any(command->argv.items[i],
@@ -113,7 +113,7 @@ static bool may_run_python(const struct command *command)
 
 void ps_warn_of_barrier(const struct plan *plan)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     if (plan->is_first && plan->generation->interface && may_run_python(&plan->spec->command) &&
         !text_equal(settings->with_gloo, "0"))
         log_warning(
@@ -130,7 +130,7 @@ static void write_files(struct plan *plan)
 
 static void describe_job(struct plan *plan)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     ps_describe_job(plan);
     paddle_describe_pod(plan);
     if (!settings->fully_listed)
@@ -139,7 +139,7 @@ static void describe_job(struct plan *plan)
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     const struct strlist *devices = &settings->selections;
     struct role_rank part = worker->role_rank;
     ps_describe_worker(plan, worker);

@@ -52,7 +52,7 @@ static void describe_ps_job(struct plan *plan)
 
 static void describe_ps_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     const struct strlist *devices = &settings->selections;
     ps_describe_worker(plan, worker);
     log_to(plan, worker);
@@ -63,7 +63,7 @@ static void describe_ps_worker(struct plan *plan, struct worker_plan *worker)
 
 static void describe_collective_job(struct plan *plan)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     paddle_describe_modern_job(plan);
     describe_local_cluster(plan);
     name_temp_dir(plan);

@@ -63,7 +63,7 @@ static void name_python_in_text(const struct job_spec *spec, const struct option
 /* Under the name sh, bash keeps to POSIX. */
 static void prefer_bash(struct job_spec *spec)
 {
-    struct command *command = &spec->command;
+    struct worker_command *command = &spec->command;
     const char *bash = command_find(spec, "bash");
     bool is_script =
         !is_sh(command->script) && command_find(spec, command->path) && is_sh_script(command->path);

@@ -34,7 +34,7 @@ static void describe_job(struct plan *plan)
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     paddle_describe_worker(plan, worker);
     const char *port = strrchr(plan->generation->endpoints.items[worker->rank], ':');
     env_set(&worker->variables, "PADDLE_CURRENT_ENDPOINT",

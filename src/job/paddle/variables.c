@@ -25,7 +25,7 @@ const char *paddle_store_endpoint(struct plan *plan)
 
 void paddle_log_to(struct plan *plan, struct worker_plan *worker, const char *stem, int number)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     worker->merged = true;
     worker->streams[CHANNEL_STDOUT] = (struct stream_plan){
         .path = paddle_log_path(plan, "%s.%d", stem, number),
@@ -70,7 +70,7 @@ void paddle_describe_job(struct plan *plan)
 
 void paddle_describe_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     struct env *env = &worker->variables;
     env_set_int(env, "PADDLE_TRAINER_ID", worker->rank);
     env_set(env, "PADDLE_CURRENT_ENDPOINT", plan->generation->endpoints.items[worker->rank]);
@@ -81,7 +81,7 @@ void paddle_describe_worker(struct plan *plan, struct worker_plan *worker)
 
 void paddle_describe_modern_job(struct plan *plan)
 {
-    const struct paddle_settings *settings = plan->spec->settings;
+    const struct paddle_settings *settings = plan->spec->dialect_data;
     paddle_describe_job(plan);
     paddle_limit_threads(plan);
     torch_describe_job(plan, &plan->variables, "default");

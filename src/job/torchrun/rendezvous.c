@@ -95,7 +95,7 @@ static void apply_conf(struct rdzv_config *rdzv, const char *backend, const stru
     rdzv->join_timeout = join_timeout_of(backend, conf);
     rdzv->last_call = option(conf, "last_call_timeout")->number;
     if (option(conf, "is_host")->source)
-        rdzv->hosting = option(conf, "is_host")->number ? HOST_ALWAYS : HOST_NEVER;
+        rdzv->host_policy = option(conf, "is_host")->number ? RDZV_HOST_ALWAYS : RDZV_HOST_NEVER;
     rdzv->etcd.tls |= text_equal(option(conf, "protocol")->text, "https");
     rdzv->etcd.ca_file = option(conf, "ca_cert")->text;
     rdzv->etcd.cert_file = option(conf, "ssl_cert")->text;
@@ -162,7 +162,7 @@ static bool read_place(struct job_spec *spec, const struct options *options, str
     if (rdzv->from_slurm && text_is_blank(endpoint->text) &&
         !option(options, "master-addr")->source) {
         const struct option_value *port = option(options, "master-port");
-        bool found = slurm_read_place(spec, error);
+        bool found = slurm_read_coordinator(spec, error);
         rdzv->coordinator.port = port->source ? (int)port->number : rdzv->coordinator.port;
         return found;
     }
@@ -171,7 +171,7 @@ static bool read_place(struct job_spec *spec, const struct options *options, str
     if (text_is_blank(endpoint->text) && !option(options, "master-addr")->source)
         log_warning(
             "with no --master-addr or --rdzv-endpoint, each machine's nodes meet only each other");
-    rdzv->way = RDZV_ADDRESS;
+    rdzv->mode = RDZV_ADDRESS;
     return read_static_address(spec, options,
                                text_equal(backend, "c10d") ? DEFAULT_RDZV_PORT : STATIC_PORT,
                                &rdzv->coordinator, error);
@@ -187,8 +187,8 @@ static void read_node_rank(struct rdzv_config *rdzv, const struct options *optio
         rdzv->rank = (int)rank->number;
     else if (rank->number > 0)
         log_info("%s counts only with --rdzv-backend static, as in torchrun", rank->source);
-    if (rdzv->rank == 0 && rdzv->hosting == HOST_IF_LOCAL)
-        rdzv->hosting = HOST_IF_UNANSWERED;
+    if (rdzv->rank == 0 && rdzv->host_policy == RDZV_HOST_IF_LOCAL)
+        rdzv->host_policy = RDZV_HOST_IF_UNREACHABLE;
 }
 
 bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *options,
@@ -198,7 +198,7 @@ bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *optio
     const struct option_value *standalone = option(options, "standalone");
     struct options conf;
     if (!rdzv_read_port_range(spec, options, error) ||
-        !rdzv_read_size(spec, option(options, "nnodes"), error))
+        !rdzv_read_node_count(spec, option(options, "nnodes"), error))
         return false;
     if (standalone->number && rdzv->min_nodes > 1)
         return fail_invalid(error, "%s runs one node, and the job needs %d", standalone->source,

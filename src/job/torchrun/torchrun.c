@@ -34,7 +34,7 @@ struct torchrun_settings {
 
 static void describe_job(struct plan *plan)
 {
-    const struct torchrun_settings *settings = plan->spec->settings;
+    const struct torchrun_settings *settings = plan->spec->dialect_data;
     torch_describe_job(plan, &plan->variables, settings->logs.role);
     torchrun_logs_describe_job(&settings->logs, plan);
     env_set(&plan->variables, "TORCHELASTIC_SIGNALS_TO_HANDLE", settings->signals);
@@ -44,7 +44,7 @@ static void describe_job(struct plan *plan)
 
 static void describe_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct torchrun_settings *settings = plan->spec->settings;
+    const struct torchrun_settings *settings = plan->spec->dialect_data;
     torchrun_logs_describe_worker(&settings->logs, plan, worker);
     torch_describe_worker(worker);
     if (settings->own_gpus.count > 0) {
@@ -56,7 +56,7 @@ static void describe_worker(struct plan *plan, struct worker_plan *worker)
 
 static void write_files(struct plan *plan)
 {
-    const struct torchrun_settings *settings = plan->spec->settings;
+    const struct torchrun_settings *settings = plan->spec->dialect_data;
     torchrun_logs_make_dirs(&settings->logs, plan);
 }
 
@@ -166,7 +166,7 @@ bool torchrun_read(struct job_spec *spec, struct options *options, struct error 
 {
     struct torchrun_settings *settings = arena_alloc(spec->arena, 1, sizeof *settings);
     spec->dialect = &dialect;
-    spec->settings = settings;
+    spec->dialect_data = settings;
     if (!options_read_variables(options, &spec->inherited, FLAGS_WIN, error))
         return false;
     warn_of_agent_features(&spec->inherited);

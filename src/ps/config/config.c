@@ -93,7 +93,7 @@ static const char *ctr_objection(const struct ctr_config *ctr)
     return sparse_objection(&ctr->embedx_rule);
 }
 
-const char *table_config_objection(const struct table_config *table)
+const char *table_config_problem(const struct table_config *table)
 {
     if (table->kind == TABLE_DENSE)
         return table->dim > MAX_DENSE_SIZE ? "it has more than 2,147,483,647 elements"

@@ -74,7 +74,7 @@ struct ps_config {
 };
 
 /* NULL if the table's numbers make sense, or else what is wrong. */
-const char *table_config_objection(const struct table_config *table);
+const char *table_config_problem(const struct table_config *table);
 
 /* Whether rows or elements of one can be those of the other. Rates and the like may differ. */
 bool table_configs_match(const struct table_config *a, const struct table_config *b);

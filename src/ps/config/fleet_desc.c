@@ -270,7 +270,7 @@ static bool read_table(struct reader *reader, const json_t *message, struct tabl
         !(kind == ACCESSOR_DENSE ? read_dense(reader, accessor, table)
                                  : read_sparse(reader, accessor, kind, table)))
         return false;
-    const char *objection = table_config_objection(table);
+    const char *objection = table_config_problem(table);
     return !objection || object_to(reader, message, "accessor",
                                    arena_printf(reader->arena, "table %zu: %s", id, objection));
 }

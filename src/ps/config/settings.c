@@ -13,7 +13,7 @@
 #define MAX_SECONDS 1e9
 #define EXAMPLE "{\"tables\": [{\"id\": 0, \"dim\": 16, \"rule\": \"adagrad\"}]}"
 
-struct ps_settings settings_defaults(void)
+struct ps_settings ps_settings_defaults(void)
 {
     return (struct ps_settings){.geo_steps = 100,
                                 .root = ".",
@@ -90,7 +90,7 @@ static void read_options(struct fields *fields, struct ps_settings *settings)
 {
     static const char *const modes[] = {"async", "half_async", "sync", "geo"};
     static const char *const resume_rules[] = {"script", "latest", "none"};
-    struct checkpoint_rules *checkpoints = &settings->checkpoints;
+    struct checkpoint_config *checkpoints = &settings->checkpoints;
     settings->mode = (enum training_mode)field_choice(fields, "mode", 0, modes, COUNT_OF(modes));
     field_int(fields, "geo_steps", &settings->geo_steps, 1, INT32_MAX);
     field_int(fields, "threads", &settings->threads, 1, MAX_SHARDS);
@@ -101,11 +101,11 @@ static void read_options(struct fields *fields, struct ps_settings *settings)
     if (json_is_boolean(json_object_get(fields->object, "encrypt")))
         settings->encryption = encrypts ? ENCRYPT_ALWAYS : ENCRYPT_NEVER;
     checkpoints->resume =
-        (enum resume_rule)field_choice(fields, "resume", 0, resume_rules, COUNT_OF(resume_rules));
+        (enum resume_policy)field_choice(fields, "resume", 0, resume_rules, COUNT_OF(resume_rules));
     read_dir(fields, "root", &settings->root);
     read_dir(fields, "checkpoint_dir", &checkpoints->dir);
     read_seconds(fields, "checkpoint_interval", &checkpoints->interval);
-    field_int(fields, "checkpoint_keep", &checkpoints->keep, 1, MAX_KEPT);
+    field_int(fields, "checkpoint_keep", &checkpoints->keep, 1, MAX_KEPT_SAVES);
     field_flag(fields, "checkpoint_incremental", &checkpoints->incremental);
     read_seconds(fields, "timeout", &settings->timeout);
     read_seconds(fields, "wait_timeout", &settings->wait_timeout);
@@ -169,7 +169,7 @@ static bool read_object(struct fields *fields, struct ps_settings *settings)
     return true;
 }
 
-bool settings_check(const struct ps_settings *settings, struct error *error)
+bool ps_settings_check(const struct ps_settings *settings, struct error *error)
 {
     if (settings->evicts && !settings->memory_limit)
         return fail_invalid(error, "opt_info: \"evict\" needs a \"memory_limit\"");
@@ -211,10 +211,10 @@ static bool is_json(const char *text)
     return *text == '{' || *text == '[' || *text == '/';
 }
 
-bool settings_parse(struct ps_settings *settings, struct arena *arena, const char *text,
-                    struct error *error)
+bool ps_settings_parse(struct ps_settings *settings, struct arena *arena, const char *text,
+                       struct error *error)
 {
-    *settings = settings_defaults();
+    *settings = ps_settings_defaults();
     size_t length = strnlen(text, MAX_OPT_INFO + 1);
     if (length > MAX_OPT_INFO)
         return fail_invalid(error, "an opt_info may be 16 MiB long at most");
@@ -233,8 +233,8 @@ bool settings_parse(struct ps_settings *settings, struct arena *arena, const cha
     return good;
 }
 
-bool settings_read(struct ps_settings *settings, struct arena *arena, const char *text,
-                   struct error *error)
+bool ps_settings_read(struct ps_settings *settings, struct arena *arena, const char *text,
+                      struct error *error)
 {
-    return settings_parse(settings, arena, text, error) && settings_check(settings, error);
+    return ps_settings_parse(settings, arena, text, error) && ps_settings_check(settings, error);
 }

@@ -6,7 +6,7 @@
 
 enum {
     MAX_SHARDS = 256, /* on one server */
-    MAX_KEPT = 1000,
+    MAX_KEPT_SAVES = 1000,
     MAX_OPT_INFO = 16 * 1024 * 1024,
 };
 
@@ -29,14 +29,14 @@ static inline bool encryption_applies(enum encryption encryption, bool is_on_one
 }
 
 /* Which save the tables go on from after a restart. */
-enum resume_rule {
+enum resume_policy {
     RESUME_SCRIPT,
     RESUME_LATEST,
     RESUME_NONE,
 };
 
-struct checkpoint_rules {
-    enum resume_rule resume;
+struct checkpoint_config {
+    enum resume_policy resume;
     const char *dir; /* or NULL */
     millis interval; /* or 0 */
     int keep;
@@ -52,21 +52,21 @@ struct ps_settings {
     bool evicts;
     enum encryption encryption;
     const char *root;
-    struct checkpoint_rules checkpoints;
+    struct checkpoint_config checkpoints;
     millis timeout;      /* for a server that cannot be reached or does not answer */
     millis wait_timeout; /* for barriers, saves and loads */
 };
 
-struct ps_settings settings_defaults(void);
+struct ps_settings ps_settings_defaults(void);
 
 /* `text` is a JSON object, or else a fleet_desc. */
-bool settings_read(struct ps_settings *settings, struct arena *arena, const char *text,
-                   struct error *error);
+bool ps_settings_read(struct ps_settings *settings, struct arena *arena, const char *text,
+                      struct error *error);
 
 /* Its two halves, between which options can be overridden. */
-bool settings_parse(struct ps_settings *settings, struct arena *arena, const char *text,
-                    struct error *error);
-bool settings_check(const struct ps_settings *settings, struct error *error);
+bool ps_settings_parse(struct ps_settings *settings, struct arena *arena, const char *text,
+                       struct error *error);
+bool ps_settings_check(const struct ps_settings *settings, struct error *error);
 
 /* Reads a size such as "512MiB", "4G" or "1000000". */
 bool size_parse(const char *text, uint64_t *bytes);

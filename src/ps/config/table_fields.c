@@ -161,7 +161,7 @@ void table_fields(struct fields *fields, struct table_config *table, uint64_t se
     const char *objection = table->id < 0 ? "it needs an \"id\", such as 0"
                             : table->dim == 0 && table->kind != TABLE_DENSE
                                 ? "it needs a \"dim\" for its rows, or a \"size\" if it is dense"
-                                : table_config_objection(table);
+                                : table_config_problem(table);
     if (objection)
         error_set(fields->error, ERROR_INVALID, "%s: %s", fields->where, objection);
 }

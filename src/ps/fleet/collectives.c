@@ -218,8 +218,8 @@ static bool describe_save(struct errand *errand, int how, struct error *error)
     errand->mode = (enum save_mode)mode;
     errand->is_incremental = how & LB_SAVE_INCREMENTAL;
     errand->is_export = how & LB_SAVE_EXPORT;
-    return (errand->keep >= 0 && errand->keep <= MAX_KEPT) ||
-           fail_invalid(error, "up to %d saves can be kept", MAX_KEPT);
+    return (errand->keep >= 0 && errand->keep <= MAX_KEPT_SAVES) ||
+           fail_invalid(error, "up to %d saves can be kept", MAX_KEPT_SAVES);
 }
 
 lb_status lb_save_with_metadata(lb_fleet *fleet, const char *path, int table, int how, int keep,

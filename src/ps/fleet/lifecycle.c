@@ -16,7 +16,7 @@ lb_fleet *fleet_new(void)
 {
     lb_fleet *fleet = xcalloc(1, sizeof *fleet);
     fleet->process = getpid();
-    fleet->settings = settings_defaults();
+    fleet->settings = ps_settings_defaults();
     randombytes_buf(&fleet->identity, sizeof fleet->identity);
     pool_init(&fleet->pool, &fleet->servers);
     exit_watch(fleet);
@@ -257,7 +257,7 @@ static bool initialise(lb_fleet *fleet, const char *opt_info, bool as_server, st
     if (fleet->stage == STAGE_NEW)
         fleet->opt_info = arena_strdup(&fleet->arena, opt_info ? opt_info : "");
     if (fleet->stage == STAGE_NEW &&
-        !(settings_read(&fleet->settings, &fleet->arena, fleet->opt_info, error) &&
+        !(ps_settings_read(&fleet->settings, &fleet->arena, fleet->opt_info, error) &&
           (as_server ? fleet_start_serving : start_working)(fleet, error))) {
         take_down(fleet);
         return false;

@@ -432,7 +432,7 @@ static bool save(struct round *round, const char *path)
 {
     struct ps_server *server = round->chore->server;
     struct error *error = &round->chore->error;
-    const struct checkpoint_rules *rules = &server->setup.settings->checkpoints;
+    const struct checkpoint_config *rules = &server->setup.settings->checkpoints;
     struct errand *errand = &round->part;
     bool is_own = round->is_to_own_dir = text_equal(path, server->places.checkpoints);
     if (errand->cause != CAUSE_SCRIPT && !is_own)

@@ -38,7 +38,7 @@ static bool restarts_alone(const struct recovery *recovery)
 
 static bool counts_last_save(const struct recovery *recovery)
 {
-    const struct checkpoint_rules *rules = &recovery->setup->settings->checkpoints;
+    const struct checkpoint_config *rules = &recovery->setup->settings->checkpoints;
     return rules->dir && (recovery->anchor == ANCHOR_NONE || rules->resume == RESUME_LATEST);
 }
 
@@ -62,7 +62,7 @@ bool recovery_counts_last_save(struct recovery *recovery)
 
 static json_t *describe_state(const struct recovery *recovery)
 {
-    const struct checkpoint_rules *rules = &recovery->setup->settings->checkpoints;
+    const struct checkpoint_config *rules = &recovery->setup->settings->checkpoints;
     bool is_file_needless_after_success = !rules->dir || recovery->is_unconfirmed;
     /* A script that has only loaded would lose all of its training. */
     bool keeps_updates_on_stop =

@@ -226,7 +226,7 @@ static bool choose_state(struct resumption *resumption)
 {
     const struct ps_server *server = resumption->server;
     const struct job_facts *facts = &server->recovery.facts;
-    enum resume_rule rule = server->setup.settings->checkpoints.resume;
+    enum resume_policy rule = server->setup.settings->checkpoints.resume;
     struct manifest later;
     if (rule == RESUME_NONE)
         return true;

@@ -98,7 +98,7 @@ static void errand_fields(struct fields *fields, struct errand *errand)
     field_flag(fields, "closes_all", &errand->closes_all);
     field_flag(fields, "is_confirmed", &errand->is_confirmed);
     field_flag(fields, "is_alone", &errand->is_alone);
-    field_int(fields, "keep", &errand->keep, 0, MAX_KEPT);
+    field_int(fields, "keep", &errand->keep, 0, MAX_KEPT_SAVES);
     field_text(fields, "folder", &errand->dir);
     field_bits(fields, "checksum", &errand->checksum);
 }

@@ -138,7 +138,7 @@ void inquiries_receive(struct coordinator *coordinator, struct peer *peer,
             NULL);
     else if (message->kind == MESSAGE_QUERY)
         ask_all(coordinator, peer, message, now);
-    else if (message->kind == MESSAGE_CONTROL && message->value < CONTROL_COUNT)
+    else if (message->kind == MESSAGE_CONTROL && message->value < CONTROL_ACTION_COUNT)
         take_order(coordinator, peer, message, now);
 }
 

@@ -103,7 +103,7 @@ static void launch_for_each_card(struct job_spec *spec, const char *cards)
         strlist_add(spec->arena, &words, launcher[i]);
     for (int i = 1; i < spec->command.argv.count; i++)
         strlist_add(spec->arena, &words, spec->command.argv.items[i]);
-    spec->command = (struct command){.path = own, .argv = words};
+    spec->command = (struct worker_command){.path = own, .argv = words};
 }
 
 static bool prepare(const struct runner *runner, struct job_spec *spec, struct error *error)
@@ -163,7 +163,7 @@ static int become_program(const struct runner *runner)
     interrupts_end();
     execve(spec.command.path, (char *const *)spec.command.argv.items,
            (char *const *)spec.inherited.entries.items);
-    command_explain(spec.command.path, errno, &error);
+    command_exec_error(spec.command.path, errno, &error);
     return error_report(&error);
 }
 

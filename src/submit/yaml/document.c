@@ -2,6 +2,7 @@
 #include "submit/yaml/document.h"
 
 #include "base/buffer.h"
+#include "submit/shell_words.h"
 #include "submit/yaml/syntax.h"
 
 #include <errno.h>
@@ -196,4 +197,20 @@ bool document_read(struct arena *arena, const char *path, const struct value **r
                        : fail_invalid(error, "cannot read %s: %s", path, strerror(errno));
     buffer_free(&bytes);
     return is_read;
+}
+
+void field_words(struct fields *fields, const char *name, struct strlist *words)
+{
+    const struct value *value = field_yaml(fields, name);
+    struct shell_words split = {0};
+    if (!value || !fields_ok(fields))
+        return;
+    if (value->kind == VALUE_LIST)
+        field_strings(fields, name, words);
+    else if (value->kind == VALUE_MAP)
+        field_fail(fields, name, "a list, or words on a line");
+    else if (shell_words_split(fields->arena, value->text, &split))
+        strlist_extend(fields->arena, words, &split.words);
+    else
+        value_error(value, fields->error, "a quote is not closed");
 }

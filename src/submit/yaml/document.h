@@ -1,35 +1,7 @@
 /* A YAML 1.1 file as a tree of values, each of which knows where it was written. */
 #pragma once
 
-#include "base/error.h"
-#include "base/json.h"
-
-enum value_kind {
-    VALUE_NULL,
-    VALUE_BOOLEAN,
-    VALUE_INTEGER,
-    VALUE_FLOAT,
-    VALUE_STRING,
-    VALUE_LIST,
-    VALUE_MAP,
-};
-
-struct value {
-    enum value_kind kind;
-    /* A scalar as it was typed, without its quotes: YAML 1.1 takes 2:4 for the number 124. */
-    const char *text;
-    double number; /* of a boolean, an integer or a float */
-
-    /* Of a list, or of a map: there a repeated key keeps its first place and its last value. */
-    const struct value **items;
-    int count;
-
-    const char *key;               /* in its map, as it was typed; or NULL */
-    const struct value *typed_key; /* the same as a scalar, which may be a number */
-    const char *path;              /* such as "runner[1].class"; empty for the root */
-    const char *file;
-    int line;
-};
+#include "base/fields.h"
 
 enum {
     MAX_DOCUMENT = 1 << 20,
@@ -44,13 +16,12 @@ bool document_read(struct arena *arena, const char *path, const struct value **r
 bool document_parse(struct arena *arena, const char *name, const char *bytes, size_t length,
                     const struct value **root, struct error *error);
 
-/* NULL if `map` is NULL or no map, if it lacks the key, or if the key's value is null. */
-const struct value *value_get(const struct value *map, const char *key);
+/* Appends the items of a list, or the words of a string as a shell would split it. */
+void field_words(struct fields *fields, const char *name, struct strlist *words);
 
-/* Sets an error of the form "FILE:LINE: PATH: ...". */
-void value_complain(const struct value *value, struct error *error, const char *format, ...)
-    PRINTF_LIKE(3);
-#define value_refuse(value, error, ...) (value_complain((value), (error), __VA_ARGS__), false)
+/* Old names, until their last users have moved. */
+#define value_complain value_error
+#define value_refuse value_fail
 
 /* What Python's str() makes of it. */
 const char *value_python_text(struct arena *arena, const struct value *value);

@@ -4,6 +4,7 @@
 #include "submit/yaml/document.h"
 #include "submit/yaml/scalar.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -154,4 +155,45 @@ const char *value_python_text(struct arena *arena, const struct value *value)
     struct buffer out = {0};
     add_repr(arena, &out, value);
     return buffer_finish(&out, arena);
+}
+
+static json_t *number_json(const struct value *value)
+{
+    struct arena arena = {0};
+    const char *text = value_python_text(&arena, value);
+    errno = 0;
+    long long integer = strtoll(text, NULL, 10);
+    json_t *json = value->kind == VALUE_INTEGER && errno == 0 ? json_integer(integer)
+                   : isfinite(value->number)                  ? json_real(value->number)
+                                                              : json_string(text);
+    arena_free(&arena);
+    return json;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): the depth is bounded */
+json_t *value_json(const struct value *value)
+{
+    json_t *json = NULL;
+    switch (value->kind) {
+    case VALUE_NULL:
+        return json_null();
+    case VALUE_BOOLEAN:
+        return json_boolean(value->number != 0);
+    case VALUE_INTEGER:
+    case VALUE_FLOAT:
+        return number_json(value);
+    case VALUE_STRING:
+        return json_text(value->text);
+    case VALUE_LIST:
+        json = json_array();
+        for (int i = 0; i < value->count; i++)
+            json_array_append_new(json, value_json(value->items[i]));
+        break;
+    case VALUE_MAP:
+        json = json_object();
+        for (int i = 0; i < value->count; i++)
+            json_object_set_new(json, value->items[i]->key, value_json(value->items[i]));
+        break;
+    }
+    return json;
 }

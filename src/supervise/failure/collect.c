@@ -206,8 +206,7 @@ static void add_cause(json_t *findings, struct attempt *attempt, const struct ve
                   clock_seconds((failed_at ? failed_at : clock_now()) - attempt->started_at),
                   "status", verdict->status, "cause", describe_cause(attempt, verdict), "witness",
                   attempt->plan->workers[verdict->witness].rank, "nodes",
-                  attempt->generation->nodes, "roles",
-                  roles_describe(&attempt->generation->roles)));
+                  attempt->generation->nodes, "roles", roles_to_json(&attempt->generation->roles)));
 }
 
 static json_t *write_findings(struct attempt *attempt, const struct verdict *verdict)

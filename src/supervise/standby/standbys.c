@@ -194,10 +194,10 @@ static const char *find_obstacle(const struct supervisor_state *context)
 
 struct standbys *standbys_open(const struct supervisor_state *context)
 {
-    const char *obstacle = context->spec->standby.wanted ? find_obstacle(context) : NULL;
+    const char *obstacle = context->spec->standby.enabled ? find_obstacle(context) : NULL;
     if (obstacle)
         log_warning("there will be no standbys, and workers start cold: %s", obstacle);
-    if (obstacle || !context->spec->standby.wanted)
+    if (obstacle || !context->spec->standby.enabled)
         return NULL;
     struct standbys *standbys = xcalloc(1, sizeof *standbys);
     *standbys = (struct standbys){.supervisor = context,

@@ -127,7 +127,7 @@ static void take_request(struct caller *caller, const json_t *request)
         hang_up(caller);
     } else if (json_object_get(request, "tables")) {
         reply(caller, server_link_answer(runner, json_object_get(request, "tables")));
-    } else if (has_choice(request, "order", CONTROL_COUNT)) {
+    } else if (has_choice(request, "order", CONTROL_ACTION_COUNT)) {
         take_order(caller, (enum control_action)json_get_int(request, "order"));
     } else if (has_choice(request, "topic", QUERY_KIND_COUNT)) {
         query_client_send(runner->query_client, (enum query_kind)json_get_int(request, "topic"),

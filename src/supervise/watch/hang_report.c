@@ -129,7 +129,7 @@ static json_t *describe(const struct hang *hang, struct arena *arena,
                      "seconds", clock_seconds(clock_now() - clock->started_at), "status",
                      STATUS_TIMED_OUT, "cause", describe_cause(comparison), "witness",
                      json_get_int(comparison->odd, "rank"), "nodes", generation->nodes, "roles",
-                     roles_describe(&generation->roles), "hang", facts, "suspect", "followed", "",
+                     roles_to_json(&generation->roles), "hang", facts, "suspect", "followed", "",
                      "also_failed", "", "stopped", "");
 }
 

@@ -194,7 +194,7 @@ static struct reading *begin(const struct attempt *attempt, bool main_only, int 
     reading->answer =
         json_pack("{ss so si so? so}", "name", spec->name, "host", json_text(spec->host),
                   "node_rank", generation ? generation->node_rank : -1, "roles",
-                  generation ? roles_describe(&generation->roles) : NULL, "ranks", ranks);
+                  generation ? roles_to_json(&generation->roles) : NULL, "ranks", ranks);
     pthread_mutex_lock(&reading->lock);
     for (int i = 0; i < reading->count && i < threads; i++) {
         pthread_t thread;
