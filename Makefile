@@ -1,4 +1,4 @@
-# The front door. Meson does the building.
+# The commands for users and contributors. Meson does the building.
 
 PREFIX ?= /usr/local
 PYTHON ?= python3
@@ -10,8 +10,8 @@ configure = test -f $(1)/build.ninja || $(3) meson setup $(1) $(2) $(MESON_OPTIO
 OTHER_TORCHES := $(addprefix .venv/torch-,1.9.0 2.3.0 2.14.1)
 SANITIZED := -Dtests=true -Db_lundef=false -Doptimization=1
 
-.PHONY: all install demo demo-ps test test-c test-e2e test-cluster test-sanitized fuzz lint bench \
-	dist test-dist test-arm64 test-gpu test-paddlerec test-torch-versions soak c-tests environments clean
+.PHONY: all install demo demo-ps test test-c test-e2e test-cluster test-sanitized test-threads fuzz \
+	fuzz-corpus lint bench dist test-dist test-arm64 test-gpu test-paddlerec test-torch-versions soak c-tests environments clean
 .NOTPARALLEL:
 
 all:
@@ -38,12 +38,10 @@ build/asan/build.ninja: | packages-test
 	@$(call configure,build/asan,$(SANITIZED) -Db_sanitize=address$(COMMA)undefined)
 
 c-tests: build/asan/build.ninja
-	@ninja -C build/asan
+	@ninja -C build/asan all bench-peers
 
 test-c: c-tests
 	meson test -C build/asan --print-errorlogs
-	@$(call configure,build/tsan,$(SANITIZED) -Db_sanitize=thread)
-	meson test -C build/tsan --print-errorlogs --suite threaded
 
 test-e2e: packages-test all .venv/has-test .venv/paddle-3.1.0 .venv/paddle-3.0.0
 	@ninja -C build bench-peers
@@ -67,18 +65,36 @@ soak: packages-soak all .venv/has-test
 test-paddlerec: packages-demo all .venv/has-test .venv/paddlerec/complete
 	$(BIN)/pytest tests/paddlerec --numprocesses=0 $(PYTEST_OPTIONS)
 
-# The end-to-end tests that need no framework, against the program built with ASan and UBSan.
-# Python cannot load such a library, and gets the plain one. They mostly wait, so even two cores can
-# take four at a time.
-test-sanitized: packages-test all c-tests .venv/has-test
-	ninja -C build/asan longboat bench-peers ctr-fm
-	LONGBOAT=build/asan/longboat LONGBOAT_LIBRARY="$(CURDIR)/build/liblongboat.so" $(BIN)/pytest \
-		--numprocesses=4 --junitxml=build/sanitized.xml -m 'not ($(UNSANITIZED))' $(PYTEST_OPTIONS)
+# The end-to-end tests that need no framework, against the program and the library built with ASan
+# and UBSan. They mostly wait, so even two cores can take four at a time.
+test-sanitized: packages-test c-tests .venv/has-test
+	LONGBOAT=build/asan/longboat LD_PRELOAD="$$($(CC) -print-file-name=libasan.so)" \
+		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --numprocesses=4 --junitxml=build/sanitized.xml \
+		-m 'not ($(UNSANITIZED))' $(PYTEST_OPTIONS)
 
+# Under TSan: the threaded C tests, and the end-to-end tests of the launcher's threads.
+THREADED := $(patsubst %,tests/e2e/test_%.py,output logs store gpu_faults hung_disk)
+test-threads: packages-test all .venv/has-test
+	@$(call configure,build/tsan,$(SANITIZED) -Db_sanitize=thread)
+	ninja -C build/tsan longboat
+	meson test -C build/tsan --print-errorlogs --suite threaded
+	LONGBOAT=build/tsan/longboat LONGBOAT_LIBRARY="$(CURDIR)/build/liblongboat.so" $(BIN)/pytest \
+		$(THREADED) --numprocesses=4 --junitxml=build/threads.xml -m 'not ($(UNSANITIZED))' \
+		$(PYTEST_OPTIONS)
+
+# Each target starts from the committed corpus. The seed comes from the commit, so that a run can
+# be repeated, and yet each commit tries other inputs.
 FUZZ_SECONDS ?= 5
+FUZZ_SEED ?= $(shell git rev-parse HEAD 2>/dev/null | cksum | cut -c1-9 | cut -d' ' -f1)
 fuzz: packages-fuzz
 	@$(call configure,build/fuzz,$(SANITIZED) -Dfuzz=true -Db_sanitize=address$(COMMA)undefined,CC=clang)
-	meson test -C build/fuzz --print-errorlogs --suite fuzz --test-args=-max_total_time=$(FUZZ_SECONDS)
+	scripts/fuzz-corpus unpack build/fuzz
+	meson test -C build/fuzz --print-errorlogs --suite fuzz \
+		--test-args='-max_total_time=$(FUZZ_SECONDS) -seed=$(FUZZ_SEED)'
+
+# Keeps what the fuzzers have found, in the committed corpus.
+fuzz-corpus: fuzz
+	scripts/fuzz-corpus pack build/fuzz
 
 lint: packages-lint build/asan/build.ninja .venv/has-lint
 	scripts/lint
@@ -137,7 +153,7 @@ $(BIN)/pip:
 # last two have the tests'.
 .venv/has-%: $(PACKAGED) | $(BIN)/pip
 	@echo "Installing Longboat and its '$*' requirements into .venv"
-	$(BIN)/pip install --quiet '.[$*]'
+	$(BIN)/pip install --quiet --config-settings=build-dir=build/package '.[$*]'
 	@touch $@ .venv/has-demo $(if $(filter lint bench,$*),.venv/has-test)
 
 # Paddle's CPU wheels have its RPC up to 3.1.0, and its parameter server up to 3.0.0.

@@ -35,11 +35,11 @@ test(
   timeout: 600,
 )
 
-# Without libFuzzer the targets are only compiled, which keeps them in the linters' sight.
+# Without libFuzzer the targets are only declared, which gives clang-tidy their commands.
 foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/fuzz"; ls fuzz_*.c | sed "s/^fuzz_//; s/.c$//"', check: true).stdout().split()
   source = ['fuzz' / 'fuzz_' + name + '.c'] + (name == 'slots' ? slot_reader : [])
   if not get_option('fuzz')
-    static_library('fuzz_' + name, source, dependencies: [submit, convert])
+    static_library('fuzz_' + name, source, dependencies: [submit, convert], build_by_default: false)
     continue
   endif
   test(
@@ -50,7 +50,11 @@ foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/fuzz"; ls fuzz_*.
       dependencies: [submit, convert],
       link_args: '-fsanitize=fuzzer',
     ),
-    args: ['-seed=1', '-max_len=2048', '-dict=' + meson.current_source_dir() / 'fuzz/words.dict'],
+    args: [
+      '-max_len=2048',
+      '-dict=' + meson.current_source_dir() / 'fuzz/words.dict',
+      meson.project_build_root() / 'corpus' / name,
+    ],
     suite: 'fuzz',
     timeout: 0,
   )

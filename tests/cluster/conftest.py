@@ -1,6 +1,6 @@
 import pytest
 from etcd import Etcd
-from fixtures import box, ordinary_signals  # noqa: F401
+from fixtures import box, clean_process  # noqa: F401
 from network import Network
 
 

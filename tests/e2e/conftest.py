@@ -1,1 +1,1 @@
-from fixtures import box, more_ports, ordinary_signals, port, small_cgroup, tmp_path, two_ports  # noqa: F401
+from fixtures import box, clean_process, more_ports, port, small_cgroup, tmp_path, two_ports  # noqa: F401

@@ -7,8 +7,6 @@ import sys
 import pytest
 from fleets import PACKAGE
 
-pytestmark = pytest.mark.release_build
-
 
 def beat(box, body, **env):
     env = {**PACKAGE, "LONGBOAT_HEARTBEAT": box.path / "beats", **env}

@@ -16,7 +16,7 @@ if PACKAGE is None:
 os.environ.setdefault("LONGBOAT", str(Path(PACKAGE.origin).with_name("longboat-program")))
 
 # The harness reads that variable as it loads.
-from fixtures import box, ordinary_signals, tmp_path  # noqa: E402, F401
+from fixtures import box, clean_process, tmp_path  # noqa: E402, F401
 
 # What a machine may need for its GPU, its PyTorch or its Python to work.
 INHERITED = ("PATH", "LD_", "PYTHON", "CUDA_", "NVIDIA_", "LONGBOAT_LIBRARY")

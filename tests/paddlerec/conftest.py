@@ -1,1 +1,1 @@
-from fixtures import box, ordinary_signals  # noqa: F401
+from fixtures import box, clean_process  # noqa: F401

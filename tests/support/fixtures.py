@@ -1,3 +1,4 @@
+import os
 import signal
 import socket
 import uuid
@@ -5,14 +6,17 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
-from harness import PATIENCE, Sandbox
+from harness import ASAN_RUNTIME, PATIENCE, Sandbox
 
 socket.setdefaulttimeout(PATIENCE)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def ordinary_signals():
-    """Jobs would otherwise inherit what nohup, or a CI runner, has ignored or blocked."""
+def clean_process():
+    """Jobs would otherwise inherit the signals that nohup or a CI runner has ignored or blocked,
+    and tools such as the compiler would inherit ASan's runtime."""
+    if ASAN_RUNTIME:
+        del os.environ["LD_PRELOAD"]
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -32,6 +36,7 @@ def box(tmp_path):
     sandbox = Sandbox(tmp_path)
     yield sandbox
     assert sandbox.kill_all() == []
+    assert sandbox.sanitizer_reports() == []
     assert list(sandbox.tmp.rglob("longboat*")) == []
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from harness import LONGBOAT, ROOT, wait_until
+from harness import ASAN_RUNTIME, LONGBOAT, ROOT, wait_until
 
 import longboat
 
@@ -20,6 +20,7 @@ PACKAGE = {
     "PYTHONDONTWRITEBYTECODE": 1,
     "LONGBOAT_LIBRARY": LIBRARY,
     "OPENBLAS_NUM_THREADS": 1,
+    **ASAN_RUNTIME,
 }
 
 SKELETON = """

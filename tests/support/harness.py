@@ -19,6 +19,12 @@ LONGBOAT = str(Path(os.environ.get("LONGBOAT", ROOT / "build" / "longboat")).res
 PATIENCE = int(os.environ.get("LONGBOAT_TEST_PATIENCE", "120"))
 FOREVER = 3600
 
+# `make test-sanitized` starts pytest with ASan's runtime preloaded, which any Python needs in order
+# to load the sanitized library.
+PRELOADED = os.environ.get("LD_PRELOAD", "")
+ASAN_RUNTIME = {"LD_PRELOAD": PRELOADED} if "libasan" in PRELOADED else {}
+IS_SANITIZED = Path(LONGBOAT).parent.name in ("asan", "tsan")
+
 # Its prefix gets it past the 1.2 launcher's short list.
 MARK = "NCCL_LONGBOAT_TEST"
 
@@ -130,6 +136,14 @@ class Job:
         return self
 
 
+def sanitizer_options(log_path):
+    """Reports go to files, so that those of workers and of killed jobs are seen too. Python and the
+    shell never free their memory, so leaks count only in the programs that `leak_checked` names."""
+    leaks = f"detect_leaks=0:include_if_exists={Path(__file__).parent}/leak_checked/%b"
+    log = f"log_path={log_path}"
+    return {"ASAN_OPTIONS": f"{leaks}:{log}", "UBSAN_OPTIONS": log, "TSAN_OPTIONS": log}
+
+
 class Sandbox:
     """A working directory with a clean environment, in which every process can be found again."""
 
@@ -150,6 +164,11 @@ class Sandbox:
             MARK: uuid.uuid4().hex,
         }
         (base / "libnvidia-ml.so.1").touch()
+        if IS_SANITIZED:
+            self.env.update(sanitizer_options(base / "sanitizer"))
+
+    def sanitizer_reports(self):
+        return [path.read_text() for path in self.path.parent.glob("sanitizer.*")]
 
     def script(self, body, name="worker.py"):
         (self.path / name).write_text(PRELUDE + textwrap.dedent(body) + "\n")
