@@ -6,66 +6,79 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
-struct dir {
-    const char *path;
-    dev_t device;
-    ino_t inode;
-    const struct dir *parent;
-    struct dir *next;
-};
-
-struct walk {
-    struct arena *arena;
-    struct strlist *files;
-    struct dir *unread;
-    struct error *error;
-};
-
-static bool cannot_read(const char *path, struct error *error)
+static void stat_entry(const struct dir_walk *walk, struct walk_entry *entry)
 {
-    int reason = errno;
-    if (reason == ENOENT && lstat(path, &(struct stat){0}) == 0)
-        return fail_invalid(error, "cannot read %s: it is a link to nothing", path);
-    return fail_invalid(error, "cannot read %s: %s", path, strerror(reason));
-}
-
-static bool visit(struct walk *walk, const char *path, const struct dir *parent)
-{
-    struct stat status;
-    if (stat(path, &status) != 0)
-        return cannot_read(path, walk->error);
-    if (!S_ISDIR(status.st_mode)) {
-        strlist_add(walk->arena, walk->files, path);
-        return true;
+    if ((walk->follows_links ? stat : lstat)(entry->path, &entry->status) < 0) {
+        entry->stat_error = errno;
+        return;
     }
-    for (const struct dir *above = parent; above; above = above->parent)
-        if (above->device == status.st_dev && above->inode == status.st_ino)
-            return fail_invalid(walk->error,
-                                "%s leads back to %s; remove the link that makes this loop", path,
-                                above->path);
-    struct dir *dir = arena_alloc(walk->arena, 1, sizeof *dir);
-    *dir = (struct dir){path, status.st_dev, status.st_ino, parent, walk->unread};
-    walk->unread = dir;
-    return true;
+    for (const struct walk_entry *above = entry->parent; above; above = above->parent)
+        if (above->status.st_dev == entry->status.st_dev &&
+            above->status.st_ino == entry->status.st_ino)
+            entry->loops_to = above;
 }
 
-static bool read_dir(struct walk *walk, const struct dir *dir)
+/* NOLINTNEXTLINE(misc-no-recursion): the length of a path bounds the depth */
+static bool walk_from(const struct dir_walk *walk, struct walk_entry *entry, struct error *error)
 {
+    stat_entry(walk, entry);
+    enum walk_action action = walk->visit(walk->context, entry, error);
+    if (action != WALK_CONTINUE || !S_ISDIR(entry->status.st_mode) || entry->loops_to)
+        return action != WALK_STOP;
+
     struct strlist names;
-    if (!dir_read(&names, walk->arena, dir->path))
-        return cannot_read(dir->path, walk->error);
-    const char *slash = text_ends(dir->path, "/") ? "" : "/";
+    if (!dir_read(&names, walk->arena, entry->path))
+        return fail_invalid(error, "cannot read %s: %s", entry->path, strerror(errno));
+    const char *slash = text_ends(entry->path, "/") ? "" : "/";
+    size_t root_length = entry->parent ? (size_t)(entry->relative - entry->path)
+                                       : strlen(entry->path) + strlen(slash);
     for (int i = 0; i < names.count; i++) {
-        const char *path = arena_printf(walk->arena, "%s%s%s", dir->path, slash, names.items[i]);
-        if (names.items[i][0] != '.' && !visit(walk, path, dir))
+        const char *path = arena_printf(walk->arena, "%s%s%s", entry->path, slash, names.items[i]);
+        struct walk_entry child = {.path = path,
+                                   .relative = path + root_length,
+                                   .name = names.items[i],
+                                   .depth = entry->depth + 1,
+                                   .parent = entry};
+        if (!walk_from(walk, &child, error))
             return false;
     }
     return true;
 }
 
-static int by_path(const void *left, const void *right)
+bool dir_walk(const struct dir_walk *walk, const char *root, struct error *error)
+{
+    return walk_from(walk, &(struct walk_entry){.path = root, .relative = "", .name = ""}, error);
+}
+
+struct file_listing {
+    struct arena *arena;
+    struct strlist *files;
+};
+
+static enum walk_action list_entry(void *context, const struct walk_entry *entry,
+                                   struct error *error)
+{
+    const struct file_listing *listing = context;
+    if (*entry->name == '.')
+        return WALK_SKIP;
+    if (entry->stat_error) {
+        bool is_broken = entry->stat_error == ENOENT && lstat(entry->path, &(struct stat){0}) == 0;
+        error_set(error, ERROR_INVALID, "cannot read %s: %s", entry->path,
+                  is_broken ? "it is a link to nothing" : strerror(entry->stat_error));
+        return WALK_STOP;
+    }
+    if (entry->loops_to) {
+        error_set(error, ERROR_INVALID, "%s leads back to %s; remove the link that makes this loop",
+                  entry->path, entry->loops_to->path);
+        return WALK_STOP;
+    }
+    if (!S_ISDIR(entry->status.st_mode))
+        strlist_add(listing->arena, listing->files, entry->path);
+    return WALK_CONTINUE;
+}
+
+static int compare_paths(const void *left, const void *right)
 {
     return strcmp(*(const char *const *)left, *(const char *const *)right);
 }
@@ -74,14 +87,12 @@ bool file_tree_list(struct strlist *files, struct arena *arena, const char *path
                     struct error *error)
 {
     *files = (struct strlist){0};
-    struct walk walk = {arena, files, .error = error};
-    bool ok = visit(&walk, path, NULL);
-    while (ok && walk.unread) {
-        const struct dir *dir = walk.unread;
-        walk.unread = dir->next;
-        ok = read_dir(&walk, dir);
-    }
+    struct dir_walk walk = {.arena = arena,
+                            .follows_links = true,
+                            .visit = list_entry,
+                            .context = &(struct file_listing){arena, files}};
+    bool ok = dir_walk(&walk, path, error);
     if (files->count)
-        qsort((void *)files->items, (size_t)files->count, sizeof *files->items, by_path);
+        qsort((void *)files->items, (size_t)files->count, sizeof *files->items, compare_paths);
     return ok;
 }

@@ -19,7 +19,7 @@ static const struct option_group group = {"Options", definitions, TIER_NATIVE};
 static int run(struct invocation *invocation)
 {
     const struct options *options = &invocation->options;
-    struct seat seat = {
+    struct node_assignment seat = {
         .index = (int)(option(options, "first")->number + option(options, "index")->number),
         .master = option(options, "master")->text,
         .address = option(options, "address")->text,

@@ -24,7 +24,7 @@ static int run(struct invocation *invocation)
 {
     const struct options *options = &invocation->options;
     const char *index = getenv("JOB_COMPLETION_INDEX"), *own = getenv(POD_ADDRESS_VARIABLE);
-    struct seat seat = {0};
+    struct node_assignment seat = {0};
     struct error error;
     bool is_encrypted = option(options, "encrypted")->number;
     const char *token = is_encrypted ? getenv(POD_TOKEN_VARIABLE) : NULL;

@@ -101,8 +101,8 @@ static int run(struct invocation *invocation)
 static int run_submitted(struct invocation *invocation, struct submitted *job)
 {
     struct error error;
-    struct tool_result page;
-    if (!submitted_ask(job, "report", (const char *const[]){"--output=-", NULL}, &page, &error))
+    struct subprocess_result page;
+    if (!submitted_call(job, "report", (const char *const[]){"--output=-", NULL}, &page, &error))
         return error_report(&error);
     struct buffer html = {0};
     buffer_append(&html, page.output, page.output_length);

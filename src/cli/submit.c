@@ -1,8 +1,8 @@
 /* `longboat submit`: sends a job to this machine or to a cluster. */
+#include "submit/submit.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "submit/paddlerec/engine.h"
-#include "submit/submission.h"
 
 static const struct option_def definitions[] = {
     {"model", .letter = 'm', .kind = OPTION_PATH, .value = "FILE",
@@ -25,11 +25,11 @@ static const struct option_def definitions[] = {
 
 static const struct option_group group = {"Options", definitions, TIER_NATIVE};
 
-static bool read_request(const struct invocation *invocation, struct request *request,
+static bool read_request(const struct invocation *invocation, struct submit_request *request,
                          struct error *error)
 {
     const struct options *options = &invocation->options;
-    *request = (struct request){
+    *request = (struct submit_request){
         .arena = invocation->arena,
         .model = option(options, "model")->text,
         .mode = option(options, "mode")->text,
@@ -67,7 +67,7 @@ static struct strlist without_program(const struct strlist *line)
 
 static int run(struct invocation *invocation)
 {
-    struct request request;
+    struct submit_request request;
     struct submission submission;
     struct error error;
     if (!read_request(invocation, &request, &error))

@@ -4,11 +4,11 @@
 #include "submit/job_record.h"
 #include "submit/submission.h"
 
-struct progress {
+struct submission_state {
     enum {
-        PROGRESS_QUEUED, /* no launcher runs, and one will */
-        PROGRESS_RUNNING,
-        PROGRESS_ENDED,
+        SUBMISSION_QUEUED, /* no launcher runs, and one will */
+        SUBMISSION_RUNNING,
+        SUBMISSION_ENDED,
     } stage;
     int status;         /* once it has ended; 125 if that is no longer known */
     const char *where;  /* such as "Slurm job 123" */
@@ -19,7 +19,7 @@ struct progress {
 
 struct back_end {
     const char *name; /* as in --on; also the key of its section in a backend file */
-    bool needs_cargo;
+    bool uploads_files;
     bool is_one_node;
 
     /* Reads its section, which may be NULL, into `settings`. It may give the shape its count of
@@ -36,11 +36,11 @@ struct back_end {
     int (*follow)(struct submission *submission, struct job_record *job_record);
 
     /* The rest have only a receipt, and may be called much later. */
-    bool (*inspect)(const struct job_record *job_record, struct progress *progress,
+    bool (*inspect)(const struct job_record *job_record, struct submission_state *progress,
                     struct error *error);
     /* The command that runs `longboat WORDS` where a launcher of the job is, or where their files
      * are once it has ended. WORDS name the job as "@ID". False if there is no such place now. */
-    bool (*reach)(const struct job_record *job_record, const struct progress *progress,
+    bool (*reach)(const struct job_record *job_record, const struct submission_state *progress,
                   const struct strlist *words, struct strlist *command);
     /* Prints what the launchers' consoles have shown, for when they cannot be reached. */
     bool (*replay)(const struct job_record *job_record, struct error *error);

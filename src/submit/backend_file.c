@@ -1,5 +1,5 @@
 /* The keys of a backend file that mean the same for every back end. */
-#include "submit/submission.h"
+#include "submit/backend_file.h"
 
 #include "base/log.h"
 #include "base/range.h"
@@ -24,12 +24,12 @@ static const struct value *holder_of_backend(const struct value *file)
     return value_get(file, "backend") ? file : value_get(file, "engine");
 }
 
-static const char *implied_by_flags(const struct request *request)
+static const char *implied_by_flags(const struct submit_request *request)
 {
     return request->hosts || request->hostfile ? "ssh" : request->image ? "kubernetes" : NULL;
 }
 
-const struct back_end *request_back_end(const struct request *request)
+const struct back_end *request_back_end(const struct submit_request *request)
 {
     const struct value *named = value_get(holder_of_backend(request->backend), "backend");
     const char *name = request->on ? request->on : named ? named->text : implied_by_flags(request);
@@ -57,7 +57,7 @@ static bool choose_by_file(struct submission *submission, struct error *error)
 
 static bool choose_back_end(struct submission *submission, struct error *error)
 {
-    const struct request *request = submission->request;
+    const struct submit_request *request = submission->request;
     if (submission->file && !choose_by_file(submission, error))
         return false;
     const char *on = request->on || submission->file ? request->on : implied_by_flags(request);
@@ -79,31 +79,31 @@ static void warn_of_idle_flag(const struct submission *submission, const char *f
 
 static void warn_of_idle_flags(const struct submission *submission)
 {
-    const struct request *request = submission->request;
+    const struct submit_request *request = submission->request;
     warn_of_idle_flag(submission, "--hosts", request->hosts, &ssh_back_end);
     warn_of_idle_flag(submission, "--hostfile", request->hostfile, &ssh_back_end);
     warn_of_idle_flag(submission, "--image", request->image, &kubernetes_back_end);
 }
 
-static bool read_shape(const struct value *file, struct topology *shape, struct error *error)
+static bool read_shape(const struct value *file, struct topology *topology, struct error *error)
 {
     const char *nodes = NULL;
     if (!setting_text(file, "nodes", &nodes, error))
         return false;
-    if (nodes && !range_parse(nodes, ':', 1, MAX_NODES, &shape->fewest_nodes, &shape->nodes))
+    if (nodes && !range_parse(nodes, ':', 1, MAX_NODES, &topology->min_nodes, &topology->nodes))
         return value_refuse(value_get(file, "nodes"), error,
                             "expected a number up to %d, or MIN:MAX, not '%.60s'", MAX_NODES,
                             nodes);
-    return setting_int(file, "servers", 1, MAX_OF_A_ROLE, &shape->servers, error) &&
-           setting_int(file, "trainers", 1, MAX_OF_A_ROLE, &shape->trainers, error) &&
-           setting_int(file, "workers", 1, MAX_WORKERS, &shape->workers, error);
+    return setting_int(file, "servers", 1, MAX_OF_A_ROLE, &topology->servers, error) &&
+           setting_int(file, "trainers", 1, MAX_OF_A_ROLE, &topology->trainers, error) &&
+           setting_int(file, "workers", 1, MAX_WORKERS, &topology->workers, error);
 }
 
-static bool read_needs(const struct value *file, struct resources *needs, struct error *error)
+static bool read_needs(const struct value *file, struct resources *resources, struct error *error)
 {
-    return setting_int(file, "cpus", 1, MAX_DEVICES, &needs->cpus, error) &&
-           setting_int(file, "gpus", 0, MAX_DEVICES, &needs->gpus, error) &&
-           setting_text(file, "memory", &needs->memory, error);
+    return setting_int(file, "cpus", 1, MAX_DEVICES, &resources->cpus, error) &&
+           setting_int(file, "gpus", 0, MAX_DEVICES, &resources->gpus, error) &&
+           setting_text(file, "memory", &resources->memory, error);
 }
 
 bool submission_set_variable(struct submission *submission, const struct value *source,
@@ -206,8 +206,8 @@ static bool read_common_keys(struct submission *submission, struct error *error)
     submission->start_cmd = value_get(file, "start_cmd");
     submission->files = value_get(file, "files");
     return setting_text(file, "job_name", &submission->name, error) &&
-           read_shape(file, &job->shape, error) && read_needs(file, &submission->needs, error) &&
-           read_variables(submission, error) &&
+           read_shape(file, &job->topology, error) &&
+           read_needs(file, &submission->resources, error) && read_variables(submission, error) &&
            setting_words(submission->arena, file, "launcher", &submission->launcher_options,
                          error) &&
            setting_text(file, "directory", &job->directory, error) &&
@@ -215,7 +215,7 @@ static bool read_common_keys(struct submission *submission, struct error *error)
            setting_text(file, "setup", &job->setup, error);
 }
 
-bool submission_begin(struct submission *submission, const struct request *request,
+bool submission_begin(struct submission *submission, const struct submit_request *request,
                       bool for_cluster, struct error *error)
 {
     *submission = (struct submission){

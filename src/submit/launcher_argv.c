@@ -35,20 +35,21 @@ static bool has_legacy_etcd(const struct launcher_argv *line)
     return !line->is_torchrun && has(line, "elastic_server");
 }
 
-static bool lists_its_nodes(const struct launcher_argv *line)
+static bool lists_nodes(const struct launcher_argv *line)
 {
     return !line->is_torchrun && (has(line, "servers") || has_legacy_etcd(line) ||
                                   (has(line, "ips") && !has(line, "master")));
 }
 
-static bool has_own_meeting(const struct launcher_argv *line)
+static bool uses_etcd(const struct launcher_argv *line)
 {
     const char *text = named(line, line->is_torchrun ? "rdzv-backend" : "master")->text;
     return text && strncasecmp(text, "etcd", strlen("etcd")) == 0 &&
            (line->is_torchrun || strstr(text, "://"));
 }
 
-static bool read_size(const struct launcher_argv *line, struct topology *shape, struct error *error)
+static bool read_size(const struct launcher_argv *line, struct topology *topology,
+                      struct error *error)
 {
     const struct option_value *size = named(line, has_legacy_etcd(line) ? "np" : "nnodes");
     int fewest, most;
@@ -56,12 +57,12 @@ static bool read_size(const struct launcher_argv *line, struct topology *shape, 
         return true;
     if (!range_parse(size->text, ':', 1, MAX_NODES, &fewest, &most))
         return option_fail(size, error, "a number of nodes, or MIN:MAX");
-    if (!shape->nodes) {
-        shape->fewest_nodes = fewest;
-        shape->nodes = most;
-    } else if (most != shape->nodes) {
-        log_info("the backend file asks for %d node%s, which overrides %s %s", shape->nodes,
-                 plural(shape->nodes), size->source, size->text);
+    if (!topology->nodes) {
+        topology->min_nodes = fewest;
+        topology->nodes = most;
+    } else if (most != topology->nodes) {
+        log_info("the backend file asks for %d node%s, which overrides %s %s", topology->nodes,
+                 plural(topology->nodes), size->source, size->text);
     }
     return true;
 }
@@ -76,7 +77,7 @@ static bool parse(struct arena *arena, struct launcher_argv *line, const struct 
 }
 
 bool line_read(struct arena *arena, const struct strlist *words, const struct strlist *more,
-               struct launcher_argv *line, struct topology *shape, struct error *error)
+               struct launcher_argv *line, struct topology *topology, struct error *error)
 {
     const char *command = words->count ? words->items[0] : "";
     line->is_torchrun = text_equal(command, "torchrun");
@@ -105,7 +106,7 @@ bool line_read(struct arena *arena, const struct strlist *words, const struct st
             error, "the line to submit needs a script to run; see 'longboat %s --help'", command);
     if (named(line, "dry-run")->source)
         return fail_invalid(error, "--dry-run goes before the '--', as an option of submit");
-    return read_size(line, shape, error);
+    return read_size(line, topology, error);
 }
 
 const char *line_python_file(const struct launcher_argv *line)
@@ -128,19 +129,19 @@ static bool wants_servers(const struct launcher_argv *line)
     return !line->is_torchrun && paddle_wants_ps(&line->options);
 }
 
-void line_fold_nodes(const struct launcher_argv *line, struct topology *shape)
+void line_fold_nodes(const struct launcher_argv *line, struct topology *topology)
 {
-    int nodes = shape->nodes;
-    shape->nodes = shape->fewest_nodes = 1;
-    if (nodes <= 1 || shape->servers || lists_its_nodes(line))
+    int nodes = topology->nodes;
+    topology->nodes = topology->min_nodes = 1;
+    if (nodes <= 1 || topology->servers || lists_nodes(line))
         return;
     log_info("the job's %d nodes run as one on this machine", nodes);
     if (wants_servers(line)) {
-        shape->servers = nodes * count_given(line, "server_num");
-        shape->trainers = nodes * count_given(line, "trainer_num");
+        topology->servers = nodes * count_given(line, "server_num");
+        topology->trainers = nodes * count_given(line, "trainer_num");
     } else {
-        shape->workers =
-            nodes * (shape->workers ? shape->workers : count_given(line, "nproc_per_node"));
+        topology->workers =
+            nodes * (topology->workers ? topology->workers : count_given(line, "nproc_per_node"));
     }
 }
 
@@ -149,18 +150,18 @@ static bool is_legacy(const struct launcher_argv *line)
     return !line->is_torchrun && paddle_is_legacy_line(&line->options);
 }
 
-static bool check_shape(const struct launcher_argv *line, const struct topology *shape,
+static bool check_shape(const struct launcher_argv *line, const struct topology *topology,
                         struct error *error)
 {
-    if (shape->servers && (line->is_torchrun || is_legacy(line) || lists_its_nodes(line)))
+    if (topology->servers && (line->is_torchrun || is_legacy(line) || lists_nodes(line)))
         return fail_invalid(error,
                             "the backend file's servers and trainers need a line of 'longboat "
                             "run' with no lists and no legacy option; else give only its nodes");
-    if (shape->workers && !shape->servers && wants_servers(line))
+    if (topology->workers && !topology->servers && wants_servers(line))
         return fail_invalid(error,
                             "the backend file's workers are those of a collective job; give this "
                             "one servers and trainers");
-    if (shape->nodes > 1 && is_legacy(line) && !lists_its_nodes(line))
+    if (topology->nodes > 1 && is_legacy(line) && !lists_nodes(line))
         return fail_invalid(error,
                             "the nodes of Paddle's older launchers do not find each other; list "
                             "them with --ips, or leave out --compat and the legacy options");
@@ -170,36 +171,37 @@ static bool check_shape(const struct launcher_argv *line, const struct topology 
 static bool is_given_by_seat(const struct launcher_argv *line, const struct option_value *value,
                              const struct node_job *job)
 {
-    if ((job->shape.servers && is_one_of(line, value, "server_num trainer_num")) ||
-        ((job->shape.servers || job->shape.workers) && is_one_of(line, value, "nproc_per_node")))
+    if ((job->topology.servers && is_one_of(line, value, "server_num trainer_num")) ||
+        ((job->topology.servers || job->topology.workers) &&
+         is_one_of(line, value, "nproc_per_node")))
         return true;
-    if (job->lists_its_nodes)
+    if (job->lists_nodes)
         return false;
     if (line->is_torchrun)
         return is_one_of(line, value,
                          "nnodes standalone master-addr master-port node-rank local-addr") ||
-               (!job->has_own_meeting && is_one_of(line, value, "rdzv-backend rdzv-endpoint"));
+               (!job->uses_etcd && is_one_of(line, value, "rdzv-backend rdzv-endpoint"));
     /* An RPC job wants a --master even where it does not open it. */
     return is_one_of(line, value, "nnodes rank host ips") ||
-           (!job->has_own_meeting && job->shape.nodes > 1 && is_one_of(line, value, "master"));
+           (!job->uses_etcd && job->topology.nodes > 1 && is_one_of(line, value, "master"));
 }
 
 bool line_hand_over(const struct launcher_argv *line, struct node_job *job, struct error *error)
 {
     struct arena *arena = line->options.arena;
-    if (!check_shape(line, &job->shape, error))
+    if (!check_shape(line, &job->topology, error))
         return false;
     job->command = line->is_torchrun ? "torchrun" : "run";
     job->operands = line->options.operands;
-    job->lists_its_nodes = lists_its_nodes(line);
-    job->has_own_meeting = has_own_meeting(line);
+    job->lists_nodes = lists_nodes(line);
+    job->uses_etcd = uses_etcd(line);
     for (int i = 0; i < line->options.count; i++) {
         const struct option_value *value = &line->options.values[i];
         if (value->source && !is_given_by_seat(line, value, job))
             strlist_add(arena, &job->options, option_value_as_word(arena, value));
     }
     const char *name = line->is_torchrun ? "rdzv-id" : "job_id";
-    if (job->shape.nodes > 1 && !is_legacy(line) && !has(line, name))
+    if (job->topology.nodes > 1 && !is_legacy(line) && !has(line, name))
         strlist_add(arena, &job->options, arena_printf(arena, "--%s=%s", name, job->id));
     return true;
 }
@@ -220,6 +222,6 @@ struct options *line_of_job(struct arena *arena, const struct node_job *job)
 bool line_counts_workers(struct arena *arena, const struct node_job *job)
 {
     const struct launcher_argv *line = read_again(arena, job);
-    return job->shape.workers || job->shape.servers || has(line, "nproc_per_node") ||
+    return job->topology.workers || job->topology.servers || has(line, "nproc_per_node") ||
            (!line->is_torchrun && has(line, "devices")) || wants_servers(line) || is_legacy(line);
 }

@@ -9,16 +9,16 @@ struct launcher_argv {
     struct options options;
 };
 
-/* `words` start with "run" or "torchrun". The line's own options override `more`. Gives `shape` the
- * line's count of nodes, if it has none. */
+/* `words` start with "run" or "torchrun". The line's own options override `more`. Gives `topology`
+ * the line's count of nodes, if it has none. */
 bool line_read(struct arena *arena, const struct strlist *words, const struct strlist *more,
-               struct launcher_argv *line, struct topology *shape, struct error *error);
+               struct launcher_argv *line, struct topology *topology, struct error *error);
 
 /* The Python file that the line runs, or NULL if that may be found in another way. */
 const char *line_python_file(const struct launcher_argv *line);
 
 /* Makes one node of the shape's, with as many workers as they would have had together. */
-void line_fold_nodes(const struct launcher_argv *line, struct topology *shape);
+void line_fold_nodes(const struct launcher_argv *line, struct topology *topology);
 
 /* Fills the job's command, options and operands, once it has its id and its shape. */
 bool line_hand_over(const struct launcher_argv *line, struct node_job *job, struct error *error);

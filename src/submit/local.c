@@ -56,7 +56,8 @@ static pid_t start_launcher(const struct job_record *job_record, const sigset_t 
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     sigprocmask(SIG_SETMASK, mask, NULL);
     if (getppid() == parent)
-        node_become_launcher(job_record->arena, job_record->dir, (struct seat){0}, &error);
+        node_become_launcher(job_record->arena, job_record->dir, (struct node_assignment){0},
+                             &error);
     _exit(error_report(&error));
 }
 
@@ -138,11 +139,11 @@ static void leave_the_terminal(int output)
     dup2(output, STDERR_FILENO);
 }
 
-static bool reach(const struct job_record *job_record, const struct progress *progress,
+static bool reach(const struct job_record *job_record, const struct submission_state *progress,
                   const struct strlist *words, struct strlist *command)
 {
     (void)progress;
-    strlist_add(job_record->arena, command, node_own_program(job_record->arena));
+    strlist_add(job_record->arena, command, own_program_path(job_record->arena));
     for (int i = 0; i < words->count; i++)
         strlist_add(job_record->arena, command, words->items[i]);
     return true;
@@ -150,7 +151,7 @@ static bool reach(const struct job_record *job_record, const struct progress *pr
 
 static bool has_launcher(const struct job_record *job_record)
 {
-    const char *const words[] = {node_own_program(job_record->arena), "logs", "-n0",
+    const char *const words[] = {own_program_path(job_record->arena), "logs", "-n0",
                                  arena_printf(job_record->arena, "@%s", job_record->id), NULL};
     return tool_succeeds(job_record->arena, (struct tool_call){words, .timeout = ASKING_TIMEOUT},
                          &(struct tool_result){0}, &(struct error){0});
@@ -216,13 +217,13 @@ static int follow(struct submission *submission, struct job_record *job_record)
     return keep_launcher(job_record);
 }
 
-static bool inspect(const struct job_record *job_record, struct progress *progress,
+static bool inspect(const struct job_record *job_record, struct submission_state *progress,
                     struct error *error)
 {
     const char *host = json_get_text(job_record->place, "host");
     bool is_running = papers_are_locked(job_record->arena, job_record->dir);
     const char *text = file_read(job_record->arena, path_in(job_record, "status"), BUFSIZ);
-    *progress = (struct progress){PROGRESS_ENDED, .where = "this machine"};
+    *progress = (struct submission_state){SUBMISSION_ENDED, .where = "this machine"};
     if (text && text_to_int(text, 0, INT_MAX, &progress->status))
         return true;
     if (!text_equal(host, host_name(job_record->arena)))
@@ -230,7 +231,7 @@ static bool inspect(const struct job_record *job_record, struct progress *progre
                             host);
     if (!is_running)
         papers_shred(job_record->arena, job_record->dir);
-    progress->stage = is_running ? PROGRESS_RUNNING : PROGRESS_ENDED;
+    progress->stage = is_running ? SUBMISSION_RUNNING : SUBMISSION_ENDED;
     progress->status = STATUS_SIGNAL_BASE + SIGKILL;
     progress->detail = is_running ? NULL : "it was killed";
     return true;

@@ -18,7 +18,7 @@ enum {
     MAX_TOKEN = 4096
 };
 
-const char *node_own_program(struct arena *arena)
+const char *own_program_path(struct arena *arena)
 {
     char path[PATH_MAX] = "";
     if (readlink("/proc/self/exe", path, sizeof path - 1) <= 0)
@@ -75,7 +75,7 @@ const char *node_with_home(struct arena *arena, const char *path)
                : path;
 }
 
-void node_become_launcher(struct arena *arena, const char *dir, struct seat seat,
+void node_become_launcher(struct arena *arena, const char *dir, struct node_assignment seat,
                           struct error *error)
 {
     struct node_job job;
@@ -89,7 +89,7 @@ void node_become_launcher(struct arena *arena, const char *dir, struct seat seat
     if (!enter(node_with_home(arena, job.directory), &env, error))
         return;
     struct strlist words = {0}, line = node_job_line(arena, &job, seat);
-    strlist_add(arena, &words, node_own_program(arena));
+    strlist_add(arena, &words, own_program_path(arena));
     strlist_extend(arena, &words, &line);
     if (job.setup)
         words = setup_before(&job, &words, &env);

@@ -14,14 +14,14 @@ enum {
 
 json_t *node_job_describe(const struct node_job *job)
 {
-    const struct topology *shape = &job->shape;
+    const struct topology *topology = &job->topology;
     return json_pack(
         "{si ss ss so so sb sb si si si si si sb sb so so so so}", "version", NODE_JOB_VERSION,
         "id", job->id, "command", job->command, "options", json_texts(&job->options), "operands",
-        json_texts(&job->operands), "lists_its_nodes", job->lists_its_nodes, "has_own_meeting",
-        job->has_own_meeting, "nodes", shape->nodes, "fewest_nodes", shape->fewest_nodes, "servers",
-        shape->servers, "trainers", shape->trainers, "workers", shape->workers, "roles_apart",
-        shape->roles_apart, "replaces_nodes", job->replaces_nodes, "variables",
+        json_texts(&job->operands), "lists_its_nodes", job->lists_nodes, "has_own_meeting",
+        job->uses_etcd, "nodes", topology->nodes, "fewest_nodes", topology->min_nodes, "servers",
+        topology->servers, "trainers", topology->trainers, "workers", topology->workers,
+        "roles_apart", topology->roles_apart, "replaces_nodes", job->replaces_nodes, "variables",
         json_texts(&job->variables.entries), "directory", json_text(job->directory), "python",
         json_text(job->python), "setup", json_text(job->setup));
 }
@@ -39,13 +39,13 @@ static bool is_set(const json_t *json, const char *key)
 
 static bool is_whole(const struct node_job *job)
 {
-    const struct topology *shape = &job->shape;
+    const struct topology *topology = &job->topology;
     for (int i = 0; i < job->variables.entries.count; i++)
         if (!strchr(job->variables.entries.items[i], '='))
             return false;
     return job->id && (text_equal(job->command, "run") || text_equal(job->command, "torchrun")) &&
-           job->operands.count > 0 && shape->nodes > 0 && shape->nodes <= MAX_NODES &&
-           shape->servers >= 0 && shape->trainers >= 0;
+           job->operands.count > 0 && topology->nodes > 0 && topology->nodes <= MAX_NODES &&
+           topology->servers >= 0 && topology->trainers >= 0;
 }
 
 bool node_job_parse(struct arena *arena, const char *text, struct node_job *job,
@@ -58,11 +58,11 @@ bool node_job_parse(struct arena *arena, const char *text, struct node_job *job,
         .command = text_in(arena, json, "command"),
         .options = json_get_texts(arena, json, "options"),
         .operands = json_get_texts(arena, json, "operands"),
-        .lists_its_nodes = is_set(json, "lists_its_nodes"),
-        .has_own_meeting = is_set(json, "has_own_meeting"),
-        .shape = {json_get_int(json, "nodes"), json_get_int(json, "fewest_nodes"),
-                  json_get_int(json, "servers"), json_get_int(json, "trainers"),
-                  json_get_int(json, "workers"), is_set(json, "roles_apart")},
+        .lists_nodes = is_set(json, "lists_its_nodes"),
+        .uses_etcd = is_set(json, "has_own_meeting"),
+        .topology = {json_get_int(json, "nodes"), json_get_int(json, "fewest_nodes"),
+                     json_get_int(json, "servers"), json_get_int(json, "trainers"),
+                     json_get_int(json, "workers"), is_set(json, "roles_apart")},
         .replaces_nodes = is_set(json, "replaces_nodes"),
         .variables = {arena, json_get_texts(arena, json, "variables")},
         .directory = text_in(arena, json, "directory"),
@@ -104,30 +104,30 @@ static void add_number(struct line *line, const char *option, int number)
     add(line, option, arena_printf(line->arena, "%d", number));
 }
 
-static void add_workers(struct line *line, const struct node_job *job, struct seat seat)
+static void add_workers(struct line *line, const struct node_job *job, struct node_assignment seat)
 {
-    struct share share = shape_share(&job->shape, seat.index);
-    if (job->shape.servers > 0) {
+    struct share share = shape_share(&job->topology, seat.index);
+    if (job->topology.servers > 0) {
         add_number(line, "server_num", share.servers);
         add_number(line, "trainer_num", share.trainers);
-    } else if (job->shape.workers > 0) {
-        add_number(line, "nproc_per_node", job->shape.workers);
+    } else if (job->topology.workers > 0) {
+        add_number(line, "nproc_per_node", job->topology.workers);
     }
 }
 
-static void add_meeting(struct line *line, const struct node_job *job, struct seat seat)
+static void add_meeting(struct line *line, const struct node_job *job, struct node_assignment seat)
 {
-    const struct topology *shape = &job->shape;
+    const struct topology *topology = &job->topology;
     bool is_torchrun = text_equal(job->command, "torchrun");
-    bool is_elastic = shape->fewest_nodes > 0 && shape->fewest_nodes < shape->nodes;
-    bool has_rank = !is_elastic && !job->has_own_meeting && seat.index < shape->nodes;
+    bool is_elastic = topology->min_nodes > 0 && topology->min_nodes < topology->nodes;
+    bool has_rank = !is_elastic && !job->uses_etcd && seat.index < topology->nodes;
     add(line, "nnodes",
-        is_elastic ? arena_printf(line->arena, "%d:%d", shape->fewest_nodes,
-                                  seat.most_nodes ? seat.most_nodes : shape->nodes)
-                   : arena_printf(line->arena, "%d", shape->nodes));
-    if (!job->has_own_meeting && is_torchrun && !has_rank)
+        is_elastic ? arena_printf(line->arena, "%d:%d", topology->min_nodes,
+                                  seat.most_nodes ? seat.most_nodes : topology->nodes)
+                   : arena_printf(line->arena, "%d", topology->nodes));
+    if (!job->uses_etcd && is_torchrun && !has_rank)
         add(line, "rdzv-backend", "c10d");
-    if (!job->has_own_meeting && seat.master)
+    if (!job->uses_etcd && seat.master)
         add(line, is_torchrun ? "rdzv-endpoint" : "master", seat.master);
     if (has_rank)
         add_number(line, is_torchrun ? "node-rank" : "rank", seat.index);
@@ -137,14 +137,15 @@ static void add_meeting(struct line *line, const struct node_job *job, struct se
         strlist_add(line->arena, &line->words, "--replace-nodes");
 }
 
-struct strlist node_job_line(struct arena *arena, const struct node_job *job, struct seat seat)
+struct strlist node_job_line(struct arena *arena, const struct node_job *job,
+                             struct node_assignment seat)
 {
     struct line line = {.arena = arena};
     strlist_add(arena, &line.words, job->command);
     for (int i = 0; i < job->options.count; i++)
         strlist_add(arena, &line.words, job->options.items[i]);
     add_workers(&line, job, seat);
-    if (job->shape.nodes > 1 && !job->lists_its_nodes)
+    if (job->topology.nodes > 1 && !job->lists_nodes)
         add_meeting(&line, job, seat);
     if (*job->operands.items[0] == '-')
         strlist_add(arena, &line.words, "--");

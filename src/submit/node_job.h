@@ -17,9 +17,9 @@ struct node_job {
     const char *command;     /* "run" or "torchrun" */
     struct strlist options;  /* each as one word, and none that a seat gives */
     struct strlist operands; /* the script and its arguments */
-    bool lists_its_nodes;    /* as --ips does, so that a seat adds nothing */
-    bool has_own_meeting;    /* through etcd */
-    struct topology shape;
+    bool lists_nodes;        /* as --ips does, so that a seat adds nothing */
+    bool uses_etcd;          /* through etcd */
+    struct topology topology;
     bool replaces_nodes; /* the back end starts a lost or stopped node again */
 
     struct env variables;
@@ -29,7 +29,7 @@ struct node_job {
 };
 
 /* One node's place in the job. */
-struct seat {
+struct node_assignment {
     int index;
     const char *master;  /* "HOST:PORT" of node 0; a job of one node needs none */
     const char *address; /* for the others to use, or NULL */
@@ -43,4 +43,5 @@ bool node_job_parse(struct arena *arena, const char *text, struct node_job *job,
 bool node_job_read(struct arena *arena, const char *dir, struct node_job *job, struct error *error);
 
 /* The words that follow `longboat` on that node. */
-struct strlist node_job_line(struct arena *arena, const struct node_job *job, struct seat seat);
+struct strlist node_job_line(struct arena *arena, const struct node_job *job,
+                             struct node_assignment seat);

@@ -1,5 +1,5 @@
 /* From what was asked for, to exactly what each node will be given. */
-#include "submit/submission.h"
+#include "submit/submit.h"
 
 #include "base/log.h"
 #include "base/random.h"
@@ -40,33 +40,33 @@ static const char *make_id(struct arena *arena, const char *name)
 }
 
 /* Either count alone makes it a parameter-server job, with one of the other role on each node. */
-static void complete_roles(struct topology *shape)
+static void complete_roles(struct topology *topology)
 {
-    if (!shape->servers && !shape->trainers)
+    if (!topology->servers && !topology->trainers)
         return;
-    int nodes = shape->nodes ? shape->nodes : 1;
-    shape->servers = shape->servers ? shape->servers : nodes;
-    shape->trainers = shape->trainers ? shape->trainers : nodes;
+    int nodes = topology->nodes ? topology->nodes : 1;
+    topology->servers = topology->servers ? topology->servers : nodes;
+    topology->trainers = topology->trainers ? topology->trainers : nodes;
 }
 
-static bool complete_shape(struct topology *shape, struct error *error)
+static bool complete_shape(struct topology *topology, struct error *error)
 {
-    int processes = shape->servers + shape->trainers;
-    if (processes > 0 && (shape->roles_apart || shape->nodes > processes)) {
-        if (!shape->roles_apart)
+    int processes = topology->servers + topology->trainers;
+    if (processes > 0 && (topology->roles_apart || topology->nodes > processes)) {
+        if (!topology->roles_apart)
             log_info("the job's %d servers and trainers need only as many of its %d nodes",
-                     processes, shape->nodes);
-        bool is_fixed = shape->fewest_nodes == shape->nodes;
-        shape->nodes = processes;
-        shape->fewest_nodes = is_fixed ? processes : shape->fewest_nodes;
+                     processes, topology->nodes);
+        bool is_fixed = topology->min_nodes == topology->nodes;
+        topology->nodes = processes;
+        topology->min_nodes = is_fixed ? processes : topology->min_nodes;
     }
-    shape->nodes = shape->nodes ? shape->nodes : 1;
-    if (!shape->fewest_nodes || shape->fewest_nodes > shape->nodes)
-        shape->fewest_nodes = shape->nodes;
-    if (shape->nodes > MAX_NODES)
-        return fail_invalid(error, "the job would have %d nodes, and the limit is %d", shape->nodes,
-                            MAX_NODES);
-    if (shape->workers > MAX_WORKERS || processes > shape->nodes * MAX_WORKERS)
+    topology->nodes = topology->nodes ? topology->nodes : 1;
+    if (!topology->min_nodes || topology->min_nodes > topology->nodes)
+        topology->min_nodes = topology->nodes;
+    if (topology->nodes > MAX_NODES)
+        return fail_invalid(error, "the job would have %d nodes, and the limit is %d",
+                            topology->nodes, MAX_NODES);
+    if (topology->workers > MAX_WORKERS || processes > topology->nodes * MAX_WORKERS)
         return fail_invalid(error, "a node would run more than the limit of %d workers",
                             MAX_WORKERS);
     return true;
@@ -173,18 +173,18 @@ bool submission_resolve(struct submission *submission, const struct strlist *wor
                             "PaddleCloud is a closed service, which Longboat cannot submit to; "
                             "run this job elsewhere with --on local, ssh, slurm or kubernetes");
     if (!check_text(arena, words, error) ||
-        !line_read(arena, words, &submission->launcher_options, &line, &job->shape, error))
+        !line_read(arena, words, &submission->launcher_options, &line, &job->topology, error))
         return false;
     const char *script = line_python_file(&line);
     job->id = make_id(arena, submission->name ? submission->name
                                               : script_stem(arena, line.options.operands.items[0]));
     submission->token = random_token(arena);
-    complete_roles(&job->shape);
+    complete_roles(&job->topology);
     if (back_end->is_one_node)
-        line_fold_nodes(&line, &job->shape);
+        line_fold_nodes(&line, &job->topology);
     return setting_section(submission->file, back_end->name, &section, error) &&
-           back_end->read(submission, section, error) && complete_shape(&job->shape, error) &&
+           back_end->read(submission, section, error) && complete_shape(&job->topology, error) &&
            line_hand_over(&line, job, error) &&
-           (!back_end->needs_cargo || load_cargo(submission, error)) &&
+           (!back_end->uploads_files || load_cargo(submission, error)) &&
            check_script(submission, script, error);
 }

@@ -13,3 +13,7 @@ struct shell_words {
 /* False if a quote is left open. */
 bool shell_words_split(struct arena *arena, const char *text, struct shell_words *split);
 const char *shell_words_join(struct arena *arena, const struct strlist *words);
+
+/* Masks each assignment or option that is named like a secret, and each URL with a password, to the
+ * end of its line, since it may have quoted blanks. */
+const char *shell_redact_secrets(struct arena *arena, const char *text);

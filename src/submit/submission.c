@@ -1,11 +1,10 @@
 /* Showing a settled submission, or sending it off. */
-#include "submit/submission.h"
+#include "submit/submit.h"
 
 #include "base/log.h"
 #include "base/text.h"
 #include "submit/back_end.h"
 #include "submit/interrupts.h"
-#include "submit/redact.h"
 #include "submit/shell_words.h"
 
 #include <stdio.h>
@@ -27,7 +26,7 @@ static const char *job_file(const struct submission *submission)
         job.variables = (struct env){.arena = arena};
         for (int i = 0; i < real->count; i++)
             strlist_add(arena, &job.variables.entries, env_entry_redacted(arena, real->items[i]));
-        job.setup = job.setup ? commands_redacted(arena, job.setup) : NULL;
+        job.setup = job.setup ? shell_redact_secrets(arena, job.setup) : NULL;
     }
     json_t *json = node_job_describe(&job);
     char *text = json_dumps(json, JSON_INDENT(2));
@@ -53,14 +52,14 @@ const struct paper *submission_papers(const struct submission *submission)
 static void describe_nodes(const struct submission *submission)
 {
     const struct node_job *job = &submission->job;
-    int nodes = job->shape.nodes;
+    int nodes = job->topology.nodes;
     printf("# %s, on %d node%s of the %s back end\n", job->id, nodes, plural(nodes),
            submission->back_end->name);
     for (int node = 0; node < nodes; node++) {
         if (node >= MAX_NODES_SHOWN - 1 && node < nodes - 1)
             continue;
-        struct strlist line =
-            node_job_line(submission->arena, job, (struct seat){node, .master = "NODE0:PORT"});
+        struct strlist line = node_job_line(submission->arena, job,
+                                            (struct node_assignment){node, .master = "NODE0:PORT"});
         printf("node %d: longboat %s\n", node, shell_words_join(submission->arena, &line));
     }
 }

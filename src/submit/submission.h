@@ -7,7 +7,7 @@
 #include "submit/yaml/document.h"
 
 /* What the command line asked for. Any pointer may be NULL. */
-struct request {
+struct submit_request {
     struct arena *arena;
     const char *model; /* config.yaml */
     const char *mode;  /* in the place of its own */
@@ -31,7 +31,7 @@ struct paper {
 
 struct submission {
     struct arena *arena;
-    const struct request *request;
+    const struct submit_request *request;
     const struct back_end *back_end;
     const struct value *file; /* the backend file, or NULL if this job takes none */
     const char *name;         /* the user's, or NULL */
@@ -50,35 +50,11 @@ struct submission {
     struct file_set file_set;  /* once it is settled */
 
     const char *image;
-    struct resources needs;        /* of a node */
-    struct resources server_needs; /* in their place, where a node has only servers */
+    struct resources resources;        /* of a node */
+    struct resources server_resources; /* in their place, where a node has only servers */
 
     void *settings; /* the back end's own */
 };
 
-/* NULL if it names none, or PaddleCloud, or an unknown one. */
-const struct back_end *request_back_end(const struct request *request);
-
-/* Chooses the back end, and reads the keys that all share. A job that is not `for_cluster` runs on
- * this machine and takes no backend file. */
-bool submission_begin(struct submission *submission, const struct request *request,
-                      bool for_cluster, struct error *error);
-
-/* Whether a key at the top of a backend file is Longboat's, rather than PaddleRec's or the user's.
- */
-bool backend_file_owns(const char *key);
-
-/* Sets a variable that the key `source` of a backend file asks for. It refuses the names that
- * decide which code is loaded, and those that Longboat steers a job with. */
-bool submission_set_variable(struct submission *submission, const struct value *source,
-                             const char *name, const char *text, struct error *error);
-
-/* `line` starts with "run" or "torchrun". Nothing is started, and no cluster is asked. */
-bool submission_resolve(struct submission *submission, const struct strlist *line,
-                        struct error *error);
-
 /* Ends with a zeroed entry. For a dry run the secrets in them are masked. */
 const struct paper *submission_papers(const struct submission *submission);
-
-/* Prints it for a dry run. Else starts it, and follows it unless it is detached. */
-int submission_run(struct submission *submission);

@@ -6,7 +6,7 @@
 /* A count of 0 has not been given. */
 struct topology {
     int nodes;
-    int fewest_nodes; /* below `nodes` in an elastic job */
+    int min_nodes; /* below `nodes` in an elastic job */
     /* Of a parameter-server job, over all nodes. Without them the launcher's line decides. */
     int servers, trainers;
     int workers;      /* of a collective job, on each node; likewise */
@@ -17,4 +17,4 @@ struct share {
     int servers, trainers;
 };
 
-struct share shape_share(const struct topology *shape, int node);
+struct share shape_share(const struct topology *topology, int node);

@@ -14,14 +14,14 @@
 
 static void read_list(const char *text)
 {
-    const struct survey_terms terms = {{.nodes = 3, .fewest_nodes = 3}, true};
+    const struct survey_terms terms = {{.nodes = 3, .min_nodes = 3}, true};
     json_t *list = json_loads(text, JSON_ALLOW_NUL, NULL);
     struct survey survey;
     survey_read(&survey, list, &terms);
     kube_latest_event(&survey.arena, list);
     require(survey.status >= 0 && survey.status <= 255);
     for (int i = 0; i < survey.pod_count; i++)
-        require(survey.pods[i].node >= 0 && survey.pods[i].node < terms.shape.nodes);
+        require(survey.pods[i].node >= 0 && survey.pods[i].node < terms.topology.nodes);
     survey_free(&survey);
     json_decref(list);
 }

@@ -9,7 +9,7 @@
 
 static void call_roll(struct arena *arena, const char *text)
 {
-    struct roll roll = roll_begin(arena, &(struct node_job){.shape = {3, 2}}, 3);
+    struct roll roll = roll_begin(arena, &(struct node_job){.topology = {3, 2}}, 3);
     struct strlist lines = strlist_split(arena, text, '\n');
     for (int i = 0; i < lines.count; i++) {
         if (!roll_hear(&roll, arena_printf(arena, "lb %s", lines.items[i])))
@@ -22,7 +22,7 @@ static void call_roll(struct arena *arena, const char *text)
 
 static void judge(struct slurm_job *job, const struct sighting *sighting)
 {
-    struct progress progress = standing_by_sighting(job, sighting);
+    struct submission_state progress = standing_by_sighting(job, sighting);
     require(progress.status == 0 || progress.detail);
 }
 

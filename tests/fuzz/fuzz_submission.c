@@ -4,7 +4,6 @@
 #include "base/text.h"
 #include "submit/job_record.h"
 #include "submit/node_job.h"
-#include "submit/redact.h"
 #include "submit/shell_words.h"
 
 #include <string.h>
@@ -26,7 +25,7 @@ static void try_files(struct arena *arena, const char *text)
     struct node_job job;
     struct job_record job_record;
     if (node_job_parse(arena, text, &job, &error))
-        require(node_job_line(arena, &job, (struct seat){1, "m:1", NULL}).count > 1);
+        require(node_job_line(arena, &job, (struct node_assignment){1, "m:1", NULL}).count > 1);
     job_record_parse(arena, text, &job_record, &error);
     job_record_free(&job_record);
 }
@@ -37,7 +36,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     const char *text = as_text(&arena, data, size);
     try_words(&arena, text);
     try_files(&arena, text);
-    const char *masked = commands_redacted(&arena, text);
+    const char *masked = shell_redact_secrets(&arena, text);
     require(strstr(masked, "***") || strcmp(masked, text) == 0);
     /* Of a repeated member the last counts, so this varies a file that is whole. */
     try_files(&arena, arena_printf(&arena,

@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "submit/backend_file.h"
 #include "submit/paddlerec/master.h"
 #include "submit/paddlerec/program.h"
 #include "submit/paddlerec/resolved.h"
@@ -37,7 +38,7 @@ static void try_config(struct arena *arena, const struct value *root)
 
 static void try_backend(struct arena *arena, const struct value *root)
 {
-    struct request request = {arena, .backend = root, .dry_run = true};
+    struct submit_request request = {arena, .backend = root, .dry_run = true};
     struct submission submission;
     struct master master = {&submission};
     struct error error;

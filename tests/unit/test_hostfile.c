@@ -117,7 +117,7 @@ TEST(a_host_is_judged_by_its_greeting)
 
 static int status_of(bool has_lifelines, int fewest, struct ending first, struct ending second)
 {
-    struct site site = {.hosts.count = 2, .fewest_nodes = fewest, .has_lifelines = has_lifelines};
+    struct site site = {.hosts.count = 2, .min_nodes = fewest, .has_lifelines = has_lifelines};
     return endings_status(&site, (struct ending[]){first, second});
 }
 

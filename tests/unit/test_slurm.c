@@ -42,7 +42,7 @@ TEST(only_our_own_job_is_seen)
     assert_false(sighting_parse(&arena, "12|RUNNING\n", &job.ticket, &ours));
 }
 
-static struct progress standing(const char *state, const char *code, const char *reason)
+static struct submission_state standing(const char *state, const char *code, const char *reason)
 {
     struct sighting sighting = seen(
         arena_printf(&arena, "12|%s|%s|0|1|N/A|n1|%s|train-abcdefgh|x|\n", state, code, reason));
@@ -62,14 +62,14 @@ TEST(each_end_has_words_and_a_status)
         {"FAILED", "7:0", 7, "script failed"},      {"FAILED", "9", 125, "script failed"},
     };
     for (size_t i = 0; i < COUNT_OF(ends); i++) {
-        struct progress progress = standing(ends[i].state, ends[i].code, "None");
-        assert_int_equal(progress.stage, PROGRESS_ENDED);
+        struct submission_state progress = standing(ends[i].state, ends[i].code, "None");
+        assert_int_equal(progress.stage, SUBMISSION_ENDED);
         assert_int_equal(progress.status, ends[i].status);
         assert_contains(progress.detail, ends[i].words);
     }
-    assert_int_equal(standing("REQUEUE_HOLD", "0", "None").stage, PROGRESS_QUEUED);
-    assert_int_equal(standing("EXPEDITING", "0", "None").stage, PROGRESS_QUEUED);
-    assert_int_equal(standing("SOMETHING_NEW", "0", "None").stage, PROGRESS_RUNNING);
+    assert_int_equal(standing("REQUEUE_HOLD", "0", "None").stage, SUBMISSION_QUEUED);
+    assert_int_equal(standing("EXPEDITING", "0", "None").stage, SUBMISSION_QUEUED);
+    assert_int_equal(standing("SOMETHING_NEW", "0", "None").stage, SUBMISSION_RUNNING);
     assert_contains(standing("PENDING", "0", "PartitionTimeLimit").detail, "may never start");
     assert_string_equal(standing("PENDING", "0", "Licenses").detail, "Licenses");
 }
@@ -120,7 +120,7 @@ static void let_fall_silent(struct roll *roll, int node)
 
 TEST(an_elastic_job_goes_on_while_it_has_enough_nodes)
 {
-    struct roll roll = roll_begin(&arena, &(struct node_job){.shape = {3, 2}}, 3);
+    struct roll roll = roll_begin(&arena, &(struct node_job){.topology = {3, 2}}, 3);
     assert_false(roll_hear(&roll, "a prolog's line"));
     assert_false(roll_hear(&roll, "lb 3 n3 alive"));
     let_fall_silent(&roll, 2);
@@ -137,7 +137,7 @@ TEST(only_etcd_lets_a_job_do_without_its_first_launcher)
 {
     for (int etcd = 0; etcd < 2; etcd++) {
         struct roll roll =
-            roll_begin(&arena, &(struct node_job){.shape = {2, 1}, .has_own_meeting = etcd}, 2);
+            roll_begin(&arena, &(struct node_job){.topology = {2, 1}, .uses_etcd = etcd}, 2);
         tell(&roll, 0, "killed");
         assert_int_equal(roll.is_decided, !etcd);
     }
@@ -145,7 +145,7 @@ TEST(only_etcd_lets_a_job_do_without_its_first_launcher)
 
 TEST(a_node_that_never_starts_is_waited_for_only_while_the_job_may_run)
 {
-    struct roll roll = roll_begin(&arena, &(struct node_job){.shape = {2, 2}}, 2);
+    struct roll roll = roll_begin(&arena, &(struct node_job){.topology = {2, 2}}, 2);
     for (int pulse = 0; pulse < 5 * PULSES_OF_PATIENCE; pulse++)
         roll_pulse(&roll);
     assert_false(roll.is_decided);
@@ -163,9 +163,9 @@ TEST(however_the_nodes_end_the_job_is_decided)
     for (uint64_t round = 0; round < 2000; round++) {
         uint64_t seed = round;
         int nodes = 1 + (int)pick(&seed, 5), first = (int)pick(&seed, 5), succeeded = 0;
-        struct node_job plan = {.shape = {nodes, nodes}, .lists_its_nodes = pick(&seed, 2)};
-        if (!plan.lists_its_nodes)
-            plan.shape.fewest_nodes -= (int)pick(&seed, (unsigned)nodes);
+        struct node_job plan = {.topology = {nodes, nodes}, .lists_nodes = pick(&seed, 2)};
+        if (!plan.lists_nodes)
+            plan.topology.min_nodes -= (int)pick(&seed, (unsigned)nodes);
         struct roll roll = roll_begin(&arena, &plan, nodes);
         for (int i = 0; i < nodes; i++) {
             unsigned how = pick(&seed, COUNT_OF(ends) + 1);
@@ -178,7 +178,7 @@ TEST(however_the_nodes_end_the_job_is_decided)
         assert_true(roll.is_decided);
         assert_null(roll_first_left(&roll));
         assert_int_equal(roll.outcome.status == 0,
-                         plan.lists_its_nodes ? succeeded == nodes : succeeded > 0);
+                         plan.lists_nodes ? succeeded == nodes : succeeded > 0);
         arena_free(&arena);
     }
 }

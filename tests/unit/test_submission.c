@@ -23,20 +23,20 @@ TEST(every_server_and_trainer_gets_one_node_and_the_nodes_are_even)
 {
     uint64_t seed = 1;
     for (int round = 0; round < 2000; round++) {
-        struct topology shape = {.servers = 1 + (int)pick(&seed, 20),
-                                 .trainers = 1 + (int)pick(&seed, 20)};
-        int all = shape.servers + shape.trainers;
-        shape.roles_apart = pick(&seed, 4) == 0;
-        shape.nodes = shape.roles_apart ? all : 1 + (int)pick(&seed, (unsigned)all);
+        struct topology topology = {.servers = 1 + (int)pick(&seed, 20),
+                                    .trainers = 1 + (int)pick(&seed, 20)};
+        int all = topology.servers + topology.trainers;
+        topology.roles_apart = pick(&seed, 4) == 0;
+        topology.nodes = topology.roles_apart ? all : 1 + (int)pick(&seed, (unsigned)all);
         struct share sum = {0};
-        for (int node = 0; node < shape.nodes; node++) {
-            struct share share = shape_share(&shape, node);
-            assert_in_range(share.servers + share.trainers, all / shape.nodes,
-                            (all + shape.nodes - 1) / shape.nodes);
+        for (int node = 0; node < topology.nodes; node++) {
+            struct share share = shape_share(&topology, node);
+            assert_in_range(share.servers + share.trainers, all / topology.nodes,
+                            (all + topology.nodes - 1) / topology.nodes);
             sum = (struct share){sum.servers + share.servers, sum.trainers + share.trainers};
         }
-        assert_int_equal(sum.servers, shape.servers);
-        assert_int_equal(sum.trainers, shape.trainers);
+        assert_int_equal(sum.servers, topology.servers);
+        assert_int_equal(sum.trainers, topology.trainers);
     }
 }
 
@@ -89,7 +89,7 @@ TEST(what_only_a_shell_can_do_is_noticed)
 
 static const char *line_of(const struct node_job *job, int node)
 {
-    struct strlist line = node_job_line(&arena, job, (struct seat){node, "m:1", NULL});
+    struct strlist line = node_job_line(&arena, job, (struct node_assignment){node, "m:1", NULL});
     return strlist_join(&arena, &line, " ");
 }
 
@@ -103,7 +103,7 @@ TEST(a_job_file_of_version_1_gives_each_node_its_line)
     assert_string_equal(env_get(&again.variables, "NOTE"), "a\n'b'");
     assert_string_equal(line_of(&again, 1), "run --job_id=ctr --server_num=0 --trainer_num=2 "
                                             "--nnodes=2 --master=m:1 --rank=1 train.py a b");
-    job = (struct node_job){.command = "torchrun", .operands = job.operands, .shape = {4, 2}};
+    job = (struct node_job){.command = "torchrun", .operands = job.operands, .topology = {4, 2}};
     assert_string_equal(
         line_of(&job, 1),
         "torchrun --nnodes=2:4 --rdzv-backend=c10d --rdzv-endpoint=m:1 train.py a b");

@@ -258,7 +258,7 @@ static bool watch_submitted(struct submitted *job, struct display_rules *rules, 
 {
     do {
         json_t *snapshot = submitted_snapshot(job, rules->all);
-        bool is_last = !rules->watch || job->progress.stage == PROGRESS_ENDED;
+        bool is_last = !rules->watch || job->state.stage == SUBMISSION_ENDED;
         if (rules->json)
             keep_chosen_ranks(snapshot, &rules->ranks);
         if (!show(rules, snapshot, is_last, view_job) || is_last)

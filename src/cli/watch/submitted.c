@@ -30,7 +30,7 @@ bool submitted_is_meant(const struct invocation *invocation)
 bool submitted_refresh(struct submitted *job, struct error *error)
 {
     struct job_record *job_record = &job->job_record;
-    struct progress progress = {0};
+    struct submission_state progress = {0};
     struct arena earlier = *job->arena;
     *job->arena = (struct arena){0};
     bool is_known = job->back_end->inspect(job_record, &progress, error);
@@ -40,15 +40,16 @@ bool submitted_refresh(struct submitted *job, struct error *error)
         return false;
     }
     arena_free(&earlier);
-    job->progress =
-        is_known ? progress : (struct progress){PROGRESS_ENDED, .where = job_record->back_end};
+    job->state = is_known
+                     ? progress
+                     : (struct submission_state){SUBMISSION_ENDED, .where = job_record->back_end};
     if (is_known)
-        job_record_note_sighting(job_record, progress.stage == PROGRESS_ENDED, progress.status);
-    if (job->progress.stage != PROGRESS_ENDED)
+        job_record_note_sighting(job_record, progress.stage == SUBMISSION_ENDED, progress.status);
+    if (job->state.stage != SUBMISSION_ENDED)
         return true;
-    if (job->progress.status != job_record->status)
-        job->progress.detail = NULL;
-    job->progress.status = job_record->status;
+    if (job->state.status != job_record->status)
+        job->state.detail = NULL;
+    job->state.status = job_record->status;
     return true;
 }
 
@@ -79,16 +80,16 @@ static const char *outcome_of(int status)
     return status == 0 ? "succeeded" : status > STATUS_SIGNAL_BASE ? "signalled" : "failed";
 }
 
-static const char *stage_name(const struct progress *progress)
+static const char *stage_name(const struct submission_state *progress)
 {
     static const char *const names[] = {"queued", "running", "ended"};
     return names[progress->stage];
 }
 
-const char *submitted_state_in_words(const struct submitted *job)
+const char *submitted_state_text(const struct submitted *job)
 {
-    const struct progress *progress = &job->progress;
-    const char *state = progress->stage == PROGRESS_ENDED
+    const struct submission_state *progress = &job->state;
+    const char *state = progress->stage == SUBMISSION_ENDED
                             ? arena_printf(job->arena, "ended with status %d", progress->status)
                             : stage_name(progress);
     if (!progress->detail)
@@ -101,37 +102,40 @@ static bool command_for(struct submitted *job, struct strlist words, struct strl
                         struct error *error)
 {
     strlist_add(job->arena, &words, arena_printf(job->arena, "@%s", job->job_record.id));
-    return (job->progress.stage != PROGRESS_QUEUED &&
-            job->back_end->reach(&job->job_record, &job->progress, &words, command)) ||
+    return (job->state.stage != SUBMISSION_QUEUED &&
+            job->back_end->reach(&job->job_record, &job->state, &words, command)) ||
            fail_invalid(error, "job %s cannot be asked; it %s %s", job->job_record.id,
-                        job->progress.stage == PROGRESS_ENDED ? "has" : "is",
-                        submitted_state_in_words(job));
+                        job->state.stage == SUBMISSION_ENDED ? "has" : "is",
+                        submitted_state_text(job));
 }
 
-bool submitted_ask(struct submitted *job, const char *name, const char *const *options,
-                   struct tool_result *result, struct error *error)
+bool submitted_call(struct submitted *job, const char *name, const char *const *options,
+                    struct subprocess_result *result, struct error *error)
 {
     struct strlist words = {0}, command = {0};
     strlist_add(job->arena, &words, name);
     for (; *options; options++)
         strlist_add(job->arena, &words, *options);
     return command_for(job, words, &command, error) &&
-           tool_succeeds(job->arena, (struct tool_call){command.items, .timeout = ASKING_TIMEOUT},
-                         result, error);
+           subprocess_check(
+               job->arena,
+               (struct subprocess_options){.argv = command.items, .timeout = ASKING_TIMEOUT},
+               result, error);
 }
 
 int submitted_pass_on(struct submitted *job, const char *name, const struct options *options)
 {
     struct strlist words = {0}, command = {0};
     struct error error;
-    struct tool tool;
     strlist_add(job->arena, &words, name);
     for (int i = 0; i < options->count; i++)
         if (options->values[i].source && options->values[i].group != &token_options)
             strlist_add(job->arena, &words, option_value_as_word(job->arena, &options->values[i]));
-    if (!command_for(job, words, &command, &error) || !tool_start(&tool, command.items, 0, &error))
+    if (!command_for(job, words, &command, &error))
         return error_report(&error);
-    return tool_wait(&tool);
+    struct subprocess_options call = {.argv = command.items, .ignores_terminal_signals = true};
+    pid_t pid = subprocess_spawn(&call, NULL, &error);
+    return pid < 0 ? error_report(&error) : subprocess_wait(pid);
 }
 
 static json_t *describe_receipt(const struct job_record *job_record)
@@ -163,8 +167,8 @@ static json_t *snapshot_from_receipt(const struct submitted *job)
     json_t *snapshot = json_pack(
         "{si sf ss so ss s[] s[] s[] s[]}", "version", SNAPSHOT_VERSION, "time", clock_wall(),
         "name", job_record->id, "script", json_text(job_record->script), "state",
-        job->progress.stage == PROGRESS_RUNNING ? "starting" : stage_name(&job->progress),
-        "restarts", "nodes", "ranks", "missing");
+        job->state.stage == SUBMISSION_RUNNING ? "starting" : stage_name(&job->state), "restarts",
+        "nodes", "ranks", "missing");
     snapshot_copy(snapshot, NULL,
                   "job_id:t host:t started:n ended:n outcome:t status:i generation:i node_count:i "
                   "rank_count:i step:i steps_per_second:n cause:t error:t counted_restarts:i "
@@ -175,9 +179,9 @@ static json_t *snapshot_from_receipt(const struct submitted *job)
 /* Text from a login script may come first. */
 static json_t *snapshot_from_launcher(struct submitted *job, bool all, struct error *error)
 {
-    struct tool_result result = {0};
+    struct subprocess_result result = {0};
     const char *const options[] = {"--json", all ? "--all" : NULL, NULL};
-    if (!submitted_ask(job, "status", options, &result, error)) {
+    if (!submitted_call(job, "status", options, &result, error)) {
         if (result.status == STATUS_USAGE) /* it knows of no such job */
             error_set(error, ERROR_FAILED, "no launcher has started yet; setup may be running");
         return NULL;
@@ -191,15 +195,16 @@ static json_t *snapshot_from_launcher(struct submitted *job, bool all, struct er
 
 json_t *submitted_snapshot(struct submitted *job, bool all)
 {
-    const struct progress *progress = &job->progress;
+    const struct submission_state *progress = &job->state;
     struct error error;
     json_t *snapshot = snapshot_from_launcher(job, all, &error);
     if (!snapshot) {
         snapshot = snapshot_from_receipt(job);
-        if (progress->stage == PROGRESS_RUNNING)
+        if (progress->stage == SUBMISSION_RUNNING)
             json_array_append_new(json_object_get(snapshot, "missing"), json_text(error.message));
     }
-    if (progress->stage == PROGRESS_ENDED && !json_is_integer(json_object_get(snapshot, "status")))
+    if (progress->stage == SUBMISSION_ENDED &&
+        !json_is_integer(json_object_get(snapshot, "status")))
         json_object_update_new(snapshot,
                                json_pack("{ss ss si}", "state", "ended", "outcome",
                                          outcome_of(progress->status), "status", progress->status));

@@ -2,15 +2,15 @@
  * ours run beside one of its launchers. */
 #pragma once
 
+#include "base/subprocess.h"
 #include "cli/commands.h"
 #include "submit/back_end.h"
-#include "submit/tool.h"
 
 struct submitted {
     struct arena *arena;
     struct job_record job_record;
     const struct back_end *back_end;
-    struct progress progress;
+    struct submission_state state;
     int failed_looks; /* in a row, while waiting for it */
 };
 
@@ -22,11 +22,11 @@ int submitted_run(const struct cli_command *command, struct invocation *invocati
 /* If it succeeds, it frees all that the job's arena had, since a wait can take days. */
 bool submitted_refresh(struct submitted *job, struct error *error);
 /* Such as "queued (Resources)" or "failed (1)". */
-const char *submitted_state_in_words(const struct submitted *job);
+const char *submitted_state_text(const struct submitted *job);
 
 /* Runs `longboat NAME OPTIONS @ID` there; `options` ends with NULL. False unless it succeeds. */
-bool submitted_ask(struct submitted *job, const char *name, const char *const *options,
-                   struct tool_result *result, struct error *error);
+bool submitted_call(struct submitted *job, const char *name, const char *const *options,
+                    struct subprocess_result *result, struct error *error);
 /* The same with the options that the user gave, and with our output. Returns its status. */
 int submitted_pass_on(struct submitted *job, const char *name, const struct options *options);
 

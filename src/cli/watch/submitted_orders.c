@@ -35,9 +35,10 @@ static bool look_again(struct submitted *job, const struct poll_deadline *vigil,
 }
 
 /* Its output is the last line of each rank. */
-static bool has_launcher(struct submitted *job, struct tool_result *result, struct error *error)
+static bool has_launcher(struct submitted *job, struct subprocess_result *result,
+                         struct error *error)
 {
-    return submitted_ask(job, "logs", (const char *const[]){"--tail=1", NULL}, result, error) ||
+    return submitted_call(job, "logs", (const char *const[]){"--tail=1", NULL}, result, error) ||
            result->status == STATUS_TIMED_OUT;
 }
 
@@ -45,14 +46,14 @@ static bool has_launcher(struct submitted *job, struct tool_result *result, stru
 static bool await_launcher(struct submitted *job, bool through_queue, struct error *error)
 {
     struct poll_deadline vigil = poll_deadline_start(through_queue ? INT32_MAX : LAUNCHER_PATIENCE);
-    while (job->progress.stage != PROGRESS_ENDED &&
-           !has_launcher(job, &(struct tool_result){0}, error)) {
+    while (job->state.stage != SUBMISSION_ENDED &&
+           !has_launcher(job, &(struct subprocess_result){0}, error)) {
         if (clock_now() >= vigil.deadline ||
-            (job->progress.stage == PROGRESS_QUEUED && !through_queue))
+            (job->state.stage == SUBMISSION_QUEUED && !through_queue))
             return false;
         if (poll_deadline_should_log(&vigil))
             log_info("waiting for the launchers of job %s, which is %s", job->job_record.id,
-                     submitted_state_in_words(job));
+                     submitted_state_text(job));
         if (!look_again(job, &vigil, error))
             return false;
     }
@@ -63,11 +64,12 @@ static bool await_launcher(struct submitted *job, bool through_queue, struct err
 static void turn_to_rank(struct submitted *job, const struct option_value *rank)
 {
     const char *const options[] = {"--tail=1", option_value_as_word(job->arena, rank), NULL};
-    struct progress *progress = &job->progress;
+    struct submission_state *progress = &job->state;
     struct poll_deadline vigil = poll_deadline_start(INT32_MAX);
     for (; progress->other_places > 0 && progress->place <= progress->other_places;
          progress->place++) {
-        if (submitted_ask(job, "logs", options, &(struct tool_result){0}, &(struct error){0}))
+        if (submitted_call(job, "logs", options, &(struct subprocess_result){0},
+                           &(struct error){0}))
             return;
         if (poll_deadline_should_log(&vigil))
             log_info("looking for rank %s on the job's hosts", rank->text);
@@ -78,7 +80,7 @@ static void turn_to_rank(struct submitted *job, const struct option_value *rank)
 /* The consoles cover all nodes, and workers that had no log, but cannot be taken apart by rank. */
 static int logs_of_ended(struct submitted *job, const struct options *options)
 {
-    struct tool_result probe = {0};
+    struct subprocess_result probe = {0};
     struct error error;
     if (option(options, "rank")->source)
         turn_to_rank(job, option(options, "rank"));
@@ -111,25 +113,24 @@ int submitted_logs(struct invocation *invocation, struct submitted *job)
     const struct options *options = &invocation->options;
     bool follows = option(options, "follow")->number;
     struct error error;
-    if (job->progress.stage == PROGRESS_QUEUED && !follows) {
+    if (job->state.stage == SUBMISSION_QUEUED && !follows) {
         /* It may have run before it was queued again. */
         job->back_end->replay(&job->job_record, &error);
-        log_info("job %s is %s; -f waits for it", job->job_record.id,
-                 submitted_state_in_words(job));
+        log_info("job %s is %s; -f waits for it", job->job_record.id, submitted_state_text(job));
         return 0;
     }
     if (!await_launcher(job, follows, &error)) {
         job->back_end->replay(&job->job_record, &(struct error){0});
         return error_report(&error);
     }
-    return job->progress.stage == PROGRESS_ENDED ? logs_of_ended(job, options)
-                                                 : logs_of_running(job, options);
+    return job->state.stage == SUBMISSION_ENDED ? logs_of_ended(job, options)
+                                                : logs_of_running(job, options);
 }
 
 static bool is_not_over(const struct submitted *job, struct error *error)
 {
-    return job->progress.stage != PROGRESS_ENDED ||
-           fail_invalid(error, "job %s has %s", job->job_record.id, submitted_state_in_words(job));
+    return job->state.stage != SUBMISSION_ENDED ||
+           fail_invalid(error, "job %s has %s", job->job_record.id, submitted_state_text(job));
 }
 
 static bool await_end(struct submitted *job, struct poll_deadline *vigil, const char *hint,
@@ -137,7 +138,7 @@ static bool await_end(struct submitted *job, struct poll_deadline *vigil, const 
 {
     if (!look(job, error))
         return false;
-    while (job->progress.stage != PROGRESS_ENDED) {
+    while (job->state.stage != SUBMISSION_ENDED) {
         if (clock_now() >= vigil->deadline)
             return fail(error, ERROR_TIMED_OUT, "job %s has not ended in time%s",
                         job->job_record.id, hint);

@@ -15,18 +15,18 @@ void cluster_note_terms(const struct submission *submission, json_t *place)
     const struct node_job *job = &submission->job;
     json_object_update_new(place,
                            json_pack("{ss si si sb sb}", "program", kube->program, "nodes",
-                                     job->shape.nodes, "fewest_nodes", job->shape.fewest_nodes,
-                                     "roles_apart", job->shape.roles_apart, "needs_first_node",
-                                     !job->has_own_meeting && !job->lists_its_nodes));
+                                     job->topology.nodes, "fewest_nodes", job->topology.min_nodes,
+                                     "roles_apart", job->topology.roles_apart, "needs_first_node",
+                                     !job->uses_etcd && !job->lists_nodes));
 }
 
 static struct survey_terms terms_in(const json_t *place)
 {
     int nodes = json_get_int(place, "nodes");
     return (struct survey_terms){
-        .shape = {.nodes = nodes > 0 && nodes <= MAX_NODES ? nodes : 1,
-                  .fewest_nodes = json_get_int(place, "fewest_nodes"),
-                  .roles_apart = json_is_true(json_object_get(place, "roles_apart"))},
+        .topology = {.nodes = nodes > 0 && nodes <= MAX_NODES ? nodes : 1,
+                     .min_nodes = json_get_int(place, "fewest_nodes"),
+                     .roles_apart = json_is_true(json_object_get(place, "roles_apart"))},
         .needs_first_node = json_is_true(json_object_get(place, "needs_first_node")),
     };
 }

@@ -20,7 +20,7 @@ struct draft {
     const struct submission *submission;
     const struct kube_section *kube;
     const struct pod_wishes *wishes[2]; /* of all pods, and of this role's */
-    struct resources needs;
+    struct resources resources;
     int first, count; /* of the job's nodes */
     int parts;
 };
@@ -66,12 +66,12 @@ millis job_manifest_grace(const struct submission *submission)
 /* There is no limit on CPUs, which would only throttle the workers. */
 static json_t *resources(const struct draft *draft)
 {
-    const struct resources *needs = &draft->needs;
+    const struct resources *resources = &draft->resources;
     json_t *requests =
-        json_pack("{so* ss* ss*}", "cpu", needs->cpus ? json_integer(needs->cpus) : NULL, "memory",
-                  needs->memory, "ephemeral-storage", needs->storage);
-    json_t *limits = json_pack("{ss* so*}", "memory", needs->memory, "nvidia.com/gpu",
-                               needs->gpus ? json_integer(needs->gpus) : NULL);
+        json_pack("{so* ss* ss*}", "cpu", resources->cpus ? json_integer(resources->cpus) : NULL,
+                  "memory", resources->memory, "ephemeral-storage", resources->storage);
+    json_t *limits = json_pack("{ss* so*}", "memory", resources->memory, "nvidia.com/gpu",
+                               resources->gpus ? json_integer(resources->gpus) : NULL);
     json_t *all =
         json_pack("{so* so*}", "requests", unless_empty(requests), "limits", unless_empty(limits));
     for (size_t i = 0; i < COUNT_OF(draft->wishes); i++)
@@ -138,7 +138,7 @@ static json_t *command(const struct draft *draft)
     return json_pack("[s s s s s s]", draft->kube->program, "pod", "--encrypted",
                      arena_printf(arena, "--first=%d", draft->first),
                      arena_printf(arena, "--master=%s-0.%s",
-                                  job_name(submission, submission->job.shape.roles_apart),
+                                  job_name(submission, submission->job.topology.roles_apart),
                                   submission->job.id),
                      arena_printf(arena, "--port=%d", draft->kube->port));
 }
@@ -225,25 +225,25 @@ static json_t *job_spec(const struct draft *draft, json_t *pod_labels)
 /* Servers have no use for a GPU. */
 static struct resources servers_needs(const struct submission *submission)
 {
-    struct resources needs = submission->server_needs;
-    needs.cpus = needs.cpus ? needs.cpus : submission->needs.cpus;
-    needs.memory = needs.memory ? needs.memory : submission->needs.memory;
-    needs.storage = needs.storage ? needs.storage : submission->needs.storage;
-    return needs;
+    struct resources resources = submission->server_resources;
+    resources.cpus = resources.cpus ? resources.cpus : submission->resources.cpus;
+    resources.memory = resources.memory ? resources.memory : submission->resources.memory;
+    resources.storage = resources.storage ? resources.storage : submission->resources.storage;
+    return resources;
 }
 
 json_t *job_manifest(const struct submission *submission, bool of_servers, int parts)
 {
     const struct kube_section *kube = submission->settings;
-    const struct topology *shape = &submission->job.shape;
-    int servers = shape->roles_apart ? shape->servers : 0;
+    const struct topology *topology = &submission->job.topology;
+    int servers = topology->roles_apart ? topology->servers : 0;
     struct draft draft = {
         .submission = submission,
         .kube = kube,
         .wishes = {&kube->of_all, of_servers ? &kube->of_servers : &kube->of_trainers},
-        .needs = of_servers ? servers_needs(submission) : submission->needs,
+        .resources = of_servers ? servers_needs(submission) : submission->resources,
         .first = of_servers ? 0 : servers,
-        .count = of_servers ? servers : shape->nodes - servers,
+        .count = of_servers ? servers : topology->nodes - servers,
         .parts = parts,
     };
     json_t *job = manifest_begin(submission, "batch/v1", "Job", job_name(submission, of_servers));

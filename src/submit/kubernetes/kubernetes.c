@@ -51,11 +51,11 @@ static const char *describe_wait(const struct job_record *job_record, struct sur
     return NULL;
 }
 
-static bool inspect(const struct job_record *job_record, struct progress *progress,
+static bool inspect(const struct job_record *job_record, struct submission_state *progress,
                     struct error *error)
 {
     struct survey survey;
-    *progress = (struct progress){PROGRESS_ENDED, .where = kubectl_where(job_record)};
+    *progress = (struct submission_state){SUBMISSION_ENDED, .where = kubectl_where(job_record)};
     if (!cluster_survey(job_record, false, &survey, error))
         return false;
     bool was_stopped = survey.is_deleted && cluster_was_stopped(job_record);
@@ -65,7 +65,7 @@ static bool inspect(const struct job_record *job_record, struct progress *progre
         if (!cluster_sweep(job_record, &survey, error))
             log_warning("some pods may be left waiting: %s", error->message);
     } else {
-        progress->stage = survey.running > 0 ? PROGRESS_RUNNING : PROGRESS_QUEUED;
+        progress->stage = survey.running > 0 ? SUBMISSION_RUNNING : SUBMISSION_QUEUED;
         detail = was_stopped ? "it is being stopped" : describe_wait(job_record, &survey);
     }
     progress->detail = detail ? arena_strdup(job_record->arena, detail) : NULL;
@@ -73,11 +73,11 @@ static bool inspect(const struct job_record *job_record, struct progress *progre
     return true;
 }
 
-static bool reach(const struct job_record *job_record, const struct progress *progress,
+static bool reach(const struct job_record *job_record, const struct submission_state *progress,
                   const struct strlist *words, struct strlist *command)
 {
     struct survey survey;
-    if (progress->stage != PROGRESS_RUNNING ||
+    if (progress->stage != SUBMISSION_RUNNING ||
         !cluster_survey(job_record, false, &survey, &(struct error){0}))
         return false;
     bool is_there = cluster_reach(job_record, &survey, words->items, command);
@@ -144,7 +144,7 @@ static bool cancel(const struct job_record *job_record, bool now, struct error *
 
 const struct back_end kubernetes_back_end = {
     .name = "kubernetes",
-    .needs_cargo = true,
+    .uploads_files = true,
     .read = kube_section_read,
     .describe = describe,
     .start = kube_create,

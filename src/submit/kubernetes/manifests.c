@@ -98,11 +98,11 @@ json_t *manifests_make(const struct submission *submission, const struct buffer 
     int parts = (int)((bundle->length + BUNDLE_PART - 1) / BUNDLE_PART);
     json_t *objects =
         json_pack("[o o]", job_manifest(submission, false, parts), secret(submission));
-    if (submission->job.shape.nodes > 1)
+    if (submission->job.topology.nodes > 1)
         json_array_append_new(objects, service(submission));
     for (int part = 0; part < parts; part++)
         json_array_append_new(objects, config_map(submission, bundle, part));
-    if (submission->job.shape.roles_apart)
+    if (submission->job.topology.roles_apart)
         json_array_append_new(objects, job_manifest(submission, true, parts));
     return objects;
 }

@@ -59,7 +59,7 @@ static bool enter_working_dir(struct arena *arena, const char *token, struct err
     return access(dir, F_OK) < 0 || bundle_unpack(POD_BUNDLE, token, dir, error);
 }
 
-static pid_t start_launcher(struct arena *arena, struct seat seat, const char *token,
+static pid_t start_launcher(struct arena *arena, struct node_assignment seat, const char *token,
                             const sigset_t *mask)
 {
     pid_t pid = fork();
@@ -86,7 +86,7 @@ static int await_launcher(pid_t launcher, const sigset_t *awaited, bool *was_sto
     }
 }
 
-int pod_run(struct arena *arena, struct seat seat, const char *token)
+int pod_run(struct arena *arena, struct node_assignment seat, const char *token)
 {
     /* An image may name another signal than SIGTERM to be stopped with. */
     static const int signals[] = {SIGCHLD, SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};

@@ -34,4 +34,4 @@ static inline bool pod_code_is_from_outside(int code)
 
 /* Unpacks the job's files, runs the seat's launcher, and returns the pod's exit code. `token` is
  * NULL for an older release's job, which has nothing encrypted and its Secret at POD_PAPERS. */
-int pod_run(struct arena *arena, struct seat seat, const char *token);
+int pod_run(struct arena *arena, struct node_assignment seat, const char *token);

@@ -49,11 +49,11 @@ static bool settle_size(const struct submission *submission, const char *key, co
                   : fail_invalid(error, "the backend file's %s: " EXPECTED_SIZE, key, typed);
 }
 
-static bool settle_needs(const struct submission *submission, struct resources *needs,
+static bool settle_needs(const struct submission *submission, struct resources *resources,
                          struct error *error)
 {
-    return settle_size(submission, "memory", &needs->memory, error) &&
-           settle_size(submission, "storage", &needs->storage, error);
+    return settle_size(submission, "memory", &resources->memory, error) &&
+           settle_size(submission, "storage", &resources->storage, error);
 }
 
 static bool read_maps(const struct value *section, const char *key, const struct value **list,
@@ -92,7 +92,7 @@ static bool read_role(const struct value *section, const char *key, struct pod_w
            settings_refuse_others(role, known, error) && read_wishes(role, wishes, error);
 }
 
-static bool read_roles(struct topology *shape, const struct value *section,
+static bool read_roles(struct topology *topology, const struct value *section,
                        struct kube_section *kube, struct error *error)
 {
     bool are_apart = true;
@@ -102,12 +102,12 @@ static bool read_roles(struct topology *shape, const struct value *section,
         return value_refuse(value_get(section, "servers"), error,
                             "with roles_apart: false, servers have no pods of their own");
     const struct value *servers = value_get(section, "servers");
-    if (servers && !shape->servers)
+    if (servers && !topology->servers)
         log_warning(
             "%s:%d: kubernetes.servers has no effect, since servers have pods of their own only "
             "with the key servers at the top of the file",
             servers->file, servers->line);
-    shape->roles_apart = are_apart && shape->servers > 0;
+    topology->roles_apart = are_apart && topology->servers > 0;
     return read_wishes(section, &kube->of_all, error) &&
            read_role(section, "servers", &kube->of_servers, error) &&
            read_role(section, "trainers", &kube->of_trainers, error);
@@ -199,9 +199,9 @@ bool kube_section_read(struct submission *submission, const struct value *sectio
     submission->job.replaces_nodes = true;
     return settings_refuse_others(section, known, error) &&
            read_access(arena, section, kube, error) && read_storage(arena, section, kube, error) &&
-           read_roles(&submission->job.shape, section, kube, error) &&
+           read_roles(&submission->job.topology, section, kube, error) &&
            read_limits(section, kube, error) &&
-           settle_needs(submission, &submission->needs, error) &&
-           settle_needs(submission, &submission->server_needs, error) &&
+           settle_needs(submission, &submission->resources, error) &&
+           settle_needs(submission, &submission->server_resources, error) &&
            read_image(submission, section, kube, error);
 }

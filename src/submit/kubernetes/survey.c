@@ -49,7 +49,7 @@ static int by_age(const void *left, const void *right)
 static void read_pod(struct reading *reading, const json_t *json)
 {
     struct survey *survey = reading->survey;
-    int nodes = reading->terms->shape.nodes;
+    int nodes = reading->terms->topology.nodes;
     int first = number_in(json, "labels", FIRST_NODE_LABEL, nodes);
     int index = number_in(json, "annotations", INDEX_ANNOTATION, nodes - first);
     if (first < 0 || index < 0)
@@ -68,7 +68,7 @@ static void read_indexes(struct reading *reading, const char *list, int first, b
 {
     struct strlist ranges = strlist_split(&reading->survey->arena, list, ',');
     for (int i = 0, low, high; i < ranges.count; i++) {
-        if (!range_parse(ranges.items[i], '-', 0, reading->terms->shape.nodes - first - 1, &low,
+        if (!range_parse(ranges.items[i], '-', 0, reading->terms->topology.nodes - first - 1, &low,
                          &high))
             continue;
         for (int node = first + low; node <= first + high; node++) {
@@ -83,7 +83,7 @@ static void read_job(struct reading *reading, const json_t *json)
     struct survey *survey = reading->survey;
     const json_t *spec = json_object_get(json, "spec"), *status = json_object_get(json, "status");
     const json_t *failure = kube_condition(json, "Failed", "True");
-    int nodes = reading->terms->shape.nodes;
+    int nodes = reading->terms->topology.nodes;
     int first = number_in(json, "labels", FIRST_NODE_LABEL, nodes);
     if (first < 0 || in_metadata(json, "deletionTimestamp") ||
         survey->job_count == COUNT_OF(survey->jobs))
@@ -139,24 +139,24 @@ static bool failed_earlier(const struct berth *berth, const struct berth *other)
 static void judge(struct reading *reading)
 {
     struct survey *survey = reading->survey;
-    const struct topology *shape = &reading->terms->shape;
+    const struct topology *topology = &reading->terms->topology;
     const struct berth *berths = reading->berths;
     int failed = 0, earliest = -1;
     bool has_succeeded = false;
-    for (int node = 0; node < shape->nodes; node++) {
+    for (int node = 0; node < topology->nodes; node++) {
         has_succeeded |= berths[node].has_succeeded;
         failed += berths[node].has_failed;
         if (berths[node].has_failed &&
             (earliest < 0 || failed_earlier(&berths[node], &berths[earliest])))
             earliest = node;
     }
-    survey->awaits_pods = survey->running + failed < shape->nodes;
+    survey->awaits_pods = survey->running + failed < topology->nodes;
     if (has_succeeded)
         decide(survey, 0, NULL);
-    else if (shape->fewest_nodes < shape->nodes && reading->terms->needs_first_node &&
+    else if (topology->min_nodes < topology->nodes && reading->terms->needs_first_node &&
              berths[0].has_failed)
         decide_by_node(survey, &berths[0], 0);
-    else if (failed > 0 && shape->nodes - failed < shape->fewest_nodes)
+    else if (failed > 0 && topology->nodes - failed < topology->min_nodes)
         decide_by_node(survey, &berths[earliest], earliest);
     else if (reading->failure)
         decide(survey,
@@ -176,7 +176,7 @@ void survey_read(struct survey *survey, const json_t *list, const struct survey_
     struct arena *arena = &survey->arena;
     const json_t **items = (const json_t **)arena_alloc(arena, count + 1, sizeof(const json_t *));
     struct reading reading = {
-        survey, terms, arena_alloc(arena, (size_t)terms->shape.nodes + 1, sizeof(struct berth))};
+        survey, terms, arena_alloc(arena, (size_t)terms->topology.nodes + 1, sizeof(struct berth))};
     survey->pods = arena_alloc(arena, count + 1, sizeof *survey->pods);
     for (size_t i = 0; i < count; i++)
         items[i] = json_array_get(array, i);
@@ -188,8 +188,8 @@ void survey_read(struct survey *survey, const json_t *list, const struct survey_
         if (text_equal(json_get_text(items[i], "kind"), "Job"))
             read_job(&reading, items[i]);
     const struct kube_pod *first = reading.berths[0].pod;
-    survey->is_deleted = survey->job_count < 1 + terms->shape.roles_apart;
-    survey->is_short = survey->running < terms->shape.fewest_nodes ||
+    survey->is_deleted = survey->job_count < 1 + terms->topology.roles_apart;
+    survey->is_short = survey->running < terms->topology.min_nodes ||
                        (terms->needs_first_node && (!first || first->state != POD_RUNS));
     judge(&reading);
 }

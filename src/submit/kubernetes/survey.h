@@ -49,7 +49,7 @@ struct survey {
 
 /* The little that has to be known of the job. */
 struct survey_terms {
-    struct topology shape;
+    struct topology topology;
     bool needs_first_node; /* which coordinates */
 };
 

@@ -11,6 +11,7 @@
 #include "submit/paddlerec/packing.h"
 #include "submit/paddlerec/resolved.h"
 #include "submit/paddlerec/worker.h"
+#include "submit/submit.h"
 
 #include <stdlib.h>
 #include <strings.h>
@@ -63,17 +64,18 @@ static struct topology local_shape(const struct runner *runner)
     return (struct topology){.servers = runner->servers, .trainers = runner->workers};
 }
 
-static void mention_unused_counts(const struct runner *runner, const struct topology *shape)
+static void mention_unused_counts(const struct runner *runner, const struct topology *topology)
 {
     const struct value *count = value_get(runner->keys, "worker_num");
     count = count ? count : value_get(runner->keys, "server_num");
-    if (count && !shape->nodes && !shape->servers && !shape->trainers && !shape->workers)
+    if (count && !topology->nodes && !topology->servers && !topology->trainers &&
+        !topology->workers)
         log_info("%s:%d: %s counts only in a local cluster; for this one, give the backend "
                  "file servers and trainers, or nodes",
                  count->file, count->line, count->key);
 }
 
-static bool begin(struct turn *turn, const struct request *request, struct error *error)
+static bool begin(struct turn *turn, const struct submit_request *request, struct error *error)
 {
     const struct runner *runner = &turn->runner;
     struct submission *submission = &turn->submission;
@@ -86,14 +88,14 @@ static bool begin(struct turn *turn, const struct request *request, struct error
     if (is_cluster) {
         env_set(&submission->job.variables, "PADDLEREC_CLUSTER_TYPE",
                 turn->master.splits_data ? "K8S" : "MPI");
-        mention_unused_counts(runner, &submission->job.shape);
+        mention_unused_counts(runner, &submission->job.topology);
     }
     submission->name = submission->name ? submission->name : runner->name;
     return true;
 }
 
-static bool prepare(struct turn *turn, const struct request *request, enum strictness strictness,
-                    struct error *error)
+static bool prepare(struct turn *turn, const struct submit_request *request,
+                    enum strictness strictness, struct error *error)
 {
     struct runner *runner = &turn->runner;
     struct submission *submission = &turn->submission;
@@ -110,7 +112,7 @@ static bool prepare(struct turn *turn, const struct request *request, enum stric
     packing_add_code(submission, runner, &program);
     worker_set_variables(runner, &submission->job.variables);
     if (runner->engine != ENGINE_CLUSTER)
-        submission->job.shape = local_shape(runner);
+        submission->job.topology = local_shape(runner);
     struct strlist line = launcher_argv(turn, &program);
     if (submission->back_end && !submission_resolve(submission, &line, error))
         return false;
@@ -128,10 +130,10 @@ static bool read_runner(struct turn *turn, const struct config *config, const ch
 }
 
 /* Quietly, since each is prepared again when its turn comes and its data is there. */
-static bool rehearse(const struct request *request, const struct config *config,
+static bool rehearse(const struct submit_request *request, const struct config *config,
                      const struct strlist *modes, struct error *error)
 {
-    struct request rehearsal = *request;
+    struct submit_request rehearsal = *request;
     rehearsal.dry_run = true;
     bool is_sound = true;
     log_set_level(LOG_LEVEL_ERROR);
@@ -147,8 +149,8 @@ static bool rehearse(const struct request *request, const struct config *config,
     return is_sound;
 }
 
-static int take_turn(const struct request *request, const struct config *config, const char *name,
-                     bool is_last)
+static int take_turn(const struct submit_request *request, const struct config *config,
+                     const char *name, bool is_last)
 {
     struct turn turn;
     struct error error;
@@ -172,7 +174,7 @@ static int take_turn(const struct request *request, const struct config *config,
     return 0;
 }
 
-static const char *find_package(const struct request *request)
+static const char *find_package(const struct submit_request *request)
 {
     const struct value *python = value_get(request->backend, "python");
     const char *base = package_base(request->arena, NULL, &(struct strlist){0});
@@ -180,7 +182,7 @@ static const char *find_package(const struct request *request)
                            : package_base(request->arena, python->text, &(struct strlist){0});
 }
 
-static bool find_workspace(const struct request *request, struct config *config,
+static bool find_workspace(const struct submit_request *request, struct config *config,
                            struct error *error)
 {
     if (!package_names(config->workspace))
@@ -200,7 +202,8 @@ static bool find_workspace(const struct request *request, struct config *config,
     return true;
 }
 
-static bool read_config(const struct request *request, struct config *config, struct error *error)
+static bool read_config(const struct submit_request *request, struct config *config,
+                        struct error *error)
 {
     struct arena *arena = request->arena;
     const char *path = request->model;
@@ -219,7 +222,7 @@ static bool read_config(const struct request *request, struct config *config, st
 }
 
 /* A worker whose start_cmd is `longboat submit` runs only the runner that was submitted. */
-static const char *chosen_mode(const struct request *request)
+static const char *chosen_mode(const struct submit_request *request)
 {
     return !request->mode && worker_role_is_ours() && getenv("LONGBOAT_SUBMISSION") ? getenv("mode")
                                                                                     : request->mode;
@@ -237,7 +240,7 @@ static struct strlist cluster_runners(const struct config *config)
 }
 
 /* Or a job that was meant for a cluster would train on its login node. */
-static bool check_for_cluster(const struct request *request, const struct config *config,
+static bool check_for_cluster(const struct submit_request *request, const struct config *config,
                               const struct strlist *modes, struct error *error)
 {
     struct strlist runners = cluster_runners(config);
@@ -263,7 +266,7 @@ static bool check_for_cluster(const struct request *request, const struct config
     return true;
 }
 
-static bool read_modes(const struct request *request, const struct config *config,
+static bool read_modes(const struct submit_request *request, const struct config *config,
                        struct strlist *modes, struct error *error)
 {
     if (!config_modes(config, chosen_mode(request), modes, error))
@@ -277,7 +280,7 @@ static bool read_modes(const struct request *request, const struct config *confi
            (modes->count == 1 || rehearse(request, config, modes, error));
 }
 
-int engine_submit(const struct request *request)
+int engine_submit(const struct submit_request *request)
 {
     struct config config;
     struct strlist modes = {0};
@@ -311,7 +314,7 @@ static bool is_collective_line(struct arena *arena, const struct strlist *line)
 
 bool master_prepare(struct submission *submission, const struct strlist *line, struct error *error)
 {
-    const struct request *request = submission->request;
+    const struct submit_request *request = submission->request;
     struct master master = {submission, NULL, is_collective_line(request->arena, line)};
     if (!master_read(&master, error))
         return false;

@@ -4,7 +4,7 @@
 #include "submit/submission.h"
 
 /* Runs the config's modes one after another, and returns the status of the first that fails. */
-int engine_submit(const struct request *request);
+int engine_submit(const struct submit_request *request);
 
 /* For a job with no config.yaml, whose submission has been begun: takes what PaddleRec's keys in
  * the backend file ask for, and prints the master's table if that is of interest. */

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "job/spec.h"
+#include "submit/backend_file.h"
 #include "submit/node.h"
 #include "submit/paddlerec/packing.h"
 #include "submit/paddlerec/paddlecloud.h"
@@ -16,7 +17,7 @@ enum {
     MAX_VARIABLE = 128 * 1024 - 2 /* the kernel's limit, less "=" and the end */
 };
 
-FILE *table_stream(const struct request *request)
+FILE *table_stream(const struct submit_request *request)
 {
     return request->detached && !request->dry_run ? stderr : stdout;
 }
@@ -61,7 +62,7 @@ static void export(struct master *master, const char *name, const char *text)
 static void export_role(struct master *master)
 {
     const struct runner *runner = master->runner;
-    const struct request *request = master->submission->request;
+    const struct submit_request *request = master->submission->request;
     table_set(&master->exports, "engine_role", "MASTER");
     if (runner) {
         const char *threads = arena_printf(request->arena, "%d", runner->most_threads);
@@ -81,22 +82,22 @@ static void export_role(struct master *master)
         table_set(&master->exports, "backend_yaml", request->backend_path);
     /* This program stands for PaddleRec's scripts. */
     table_set(&master->exports, "abs_dir",
-              dirname(arena_strdup(request->arena, node_own_program(request->arena))));
+              dirname(arena_strdup(request->arena, own_program_path(request->arena))));
 }
 
 /* Longboat's own keys win over PaddleRec's. */
 static void offer_counts(const struct master *master, struct topology offered)
 {
-    struct topology *shape = &master->submission->job.shape;
+    struct topology *topology = &master->submission->job.topology;
     if (master->is_collective) {
         offered.nodes = offered.nodes ? offered.nodes : offered.trainers;
         offered.servers = offered.trainers = 0;
     }
-    if (!shape->nodes)
-        shape->nodes = shape->fewest_nodes = offered.nodes;
-    shape->servers = shape->servers ? shape->servers : offered.servers;
-    shape->trainers = shape->trainers ? shape->trainers : offered.trainers;
-    shape->workers = shape->workers ? shape->workers : offered.workers;
+    if (!topology->nodes)
+        topology->nodes = topology->min_nodes = offered.nodes;
+    topology->servers = topology->servers ? topology->servers : offered.servers;
+    topology->trainers = topology->trainers ? topology->trainers : offered.trainers;
+    topology->workers = topology->workers ? topology->workers : offered.workers;
 }
 
 static bool offer_text(const struct value *section, const char *key, const char **text,
@@ -107,7 +108,7 @@ static bool offer_text(const struct value *section, const char *key, const char 
 
 static bool read_threads(const struct master *master, struct error *error)
 {
-    struct resources *needs = &master->submission->needs;
+    struct resources *resources = &master->submission->resources;
     const char *text = getenv("CPU_NUM");
     int threads = master->runner ? master->runner->most_threads : 0;
     if (!text_is_blank(text) && !text_to_int(text, 1, MAX_WORKERS, &threads))
@@ -115,7 +116,7 @@ static bool read_threads(const struct master *master, struct error *error)
     if (!text_is_blank(text))
         master_offer_variable(master, "CPU_NUM",
                               arena_printf(master->submission->arena, "%d", threads));
-    needs->cpus = needs->cpus ? needs->cpus : threads;
+    resources->cpus = resources->cpus ? resources->cpus : threads;
     return true;
 }
 
@@ -130,8 +131,8 @@ static bool read_engine(struct master *master, struct topology *offered, struct 
         !offer_text(engine, "job_name", &submission->name, error) ||
         !offer_text(submit, "jobname", &submission->name, error) ||
         !offer_text(submit, "docker_image", &submission->image, error) ||
-        !offer_text(submit, "memory", &submission->needs.memory, error) ||
-        !offer_text(submit, "storage", &submission->needs.storage, error) ||
+        !offer_text(submit, "memory", &submission->resources.memory, error) ||
+        !offer_text(submit, "storage", &submission->resources.storage, error) ||
         !setting_text(submit, "log_level", &level, error) ||
         !setting_int(submit, "nodes", 1, MAX_NODES, &offered->nodes, error) ||
         !setting_int(submit, "trainer_num", 1, MAX_NODES, &offered->trainers, error) ||
@@ -147,14 +148,14 @@ static bool read_engine(struct master *master, struct topology *offered, struct 
 /* One file serves all of a config's runners, so each takes the counts that mean something to it. */
 static void keep_own_counts(const struct master *master)
 {
-    struct topology *shape = &master->submission->job.shape;
+    struct topology *topology = &master->submission->job.topology;
     if (!master->runner->is_collective) {
-        shape->workers = 0;
+        topology->workers = 0;
         return;
     }
-    if (!shape->nodes)
-        shape->nodes = shape->fewest_nodes = shape->trainers;
-    shape->servers = shape->trainers = 0;
+    if (!topology->nodes)
+        topology->nodes = topology->min_nodes = topology->trainers;
+    topology->servers = topology->trainers = 0;
 }
 
 bool master_read(struct master *master, struct error *error)

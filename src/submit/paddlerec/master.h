@@ -25,4 +25,4 @@ void master_print(const struct master *master);
 void master_offer_variable(const struct master *master, const char *name, const char *text);
 
 /* Where tables go, so that a detached job's id is alone on standard output. */
-FILE *table_stream(const struct request *request);
+FILE *table_stream(const struct submit_request *request);

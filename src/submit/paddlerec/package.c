@@ -1,8 +1,9 @@
 #include "submit/paddlerec/package.h"
 
+#include "base/subprocess.h"
 #include "base/text.h"
+#include "submit/interrupts.h"
 #include "submit/paddlerec/program.h"
-#include "submit/tool.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -24,13 +25,13 @@ const char *package_base(struct arena *arena, const char *python, const struct s
     if (python)
         env_set(&spec.inherited, "PYTHON_EXEC", python);
     struct strlist probe = {(const char *[]){"python", "-c", PROBE, NULL}, .count = 3};
-    struct tool_result result;
+    struct subprocess_result result;
     struct error error;
     if (!program_resolve(&spec, options, &probe, &error))
         return NULL;
-    struct tool_call call = {
-        .words = spec.command.argv.items, .timeout = PROBE_TIMEOUT, .is_interruptible = true};
-    if (!tool_succeeds(arena, call, &result, &error))
+    struct subprocess_options call = {
+        .argv = spec.command.argv.items, .timeout = PROBE_TIMEOUT, .cancel_fd = interrupts_fd()};
+    if (!subprocess_check(arena, call, &result, &error))
         return NULL;
     /* A sitecustomize may have printed something first. */
     struct strlist lines =

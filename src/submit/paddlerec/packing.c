@@ -14,7 +14,8 @@
 
 bool packing_is_needed(const struct submission *submission)
 {
-    return submission->back_end && submission->back_end->needs_cargo && !submission->job.directory;
+    return submission->back_end && submission->back_end->uploads_files &&
+           !submission->job.directory;
 }
 
 static bool is_file(const char *path)

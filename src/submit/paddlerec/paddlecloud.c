@@ -158,9 +158,9 @@ static bool read_k8s_ps(struct master *master, const struct value *submit, struc
         !setting_int(submit, "k8s_ps_num", 1, MAX_NODES, &offered->servers, error) ||
         !setting_int(submit, "k8s_ps_cores", 1, MAX_WORKERS, &server_cores, error))
         return false;
-    if (!submission->needs.cpus) {
-        submission->needs.cpus = cores;
-        submission->server_needs.cpus = server_cores;
+    if (!submission->resources.cpus) {
+        submission->resources.cpus = cores;
+        submission->server_resources.cpus = server_cores;
     }
     return true;
 }
@@ -176,11 +176,11 @@ static bool read_k8s_collective(struct master *master, const struct value *submi
         !setting_int(submit, "k8s_gpu_card", 0, MAX_WORKERS, &cards, error) ||
         !setting_int(submit, "k8s_cpu_cores", 1, MAX_WORKERS, &cores, error))
         return false;
-    submission->needs.cpus = submission->needs.cpus ? submission->needs.cpus : cores;
+    submission->resources.cpus = submission->resources.cpus ? submission->resources.cpus : cores;
     bool wants_gpus =
         master->runner ? master->runner->on_gpu : value_get(submit, "k8s_gpu_card") != NULL;
     if (wants_gpus && !value_get(submission->file, "gpus"))
-        submission->needs.gpus = cards;
+        submission->resources.gpus = cards;
     offered->workers = master->runner ? cards : 0;
     return true;
 }

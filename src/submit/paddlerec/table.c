@@ -3,7 +3,7 @@
 #include "base/buffer.h"
 #include "base/env.h"
 #include "base/text.h"
-#include "submit/redact.h"
+#include "submit/shell_words.h"
 
 #include <string.h>
 
@@ -21,7 +21,7 @@ const char *table_masked(struct arena *arena, const char *name, const char *text
     for (char *sign = label; (sign = strchr(sign, '='));)
         *sign = ' ';
     const char *entry = arena_printf(arena, "%s=%s", label, text);
-    return env_entry_redacted(arena, entry) != entry ? MASK : commands_redacted(arena, text);
+    return env_entry_redacted(arena, entry) != entry ? MASK : shell_redact_secrets(arena, text);
 }
 
 /* A row stays one line, and sends a terminal no commands. */

@@ -95,7 +95,7 @@ bool worker_role_is_ours(void)
 /* A platform starts one process on a node, and leaves it to start one for each card. */
 static void launch_for_each_card(struct job_spec *spec, const char *cards)
 {
-    const char *own = node_own_program(spec->arena);
+    const char *own = own_program_path(spec->arena);
     const char *const launcher[] = {
         own, "run", "--log_dir=logs", "--nproc_per_node", cards, spec->command.path};
     struct strlist words = {0};

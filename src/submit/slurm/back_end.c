@@ -85,7 +85,7 @@ static bool start(struct submission *submission, struct job_record *job_record, 
     struct slurm_job job = {
         .locker = {submission->arena, wishes_dir(submission)},
         .ticket.id = submission->job.id,
-        .nodes = submission->job.shape.nodes,
+        .nodes = submission->job.topology.nodes,
     };
     const struct slurm_wishes *wishes = submission->settings;
     prune_lockers(wishes->dir);
@@ -103,7 +103,7 @@ static bool start(struct submission *submission, struct job_record *job_record, 
     return false;
 }
 
-static bool inspect(const struct job_record *job_record, struct progress *progress,
+static bool inspect(const struct job_record *job_record, struct submission_state *progress,
                     struct error *error)
 {
     struct slurm_job job = slurm_job_of(job_record->arena, job_record);
@@ -136,17 +136,17 @@ static void add_way_in(const struct slurm_job *job, struct strlist *command)
     strlist_add(arena, command, locker_file(job->locker, PROGRAM_FILE));
 }
 
-static bool reach(const struct job_record *job_record, const struct progress *progress,
+static bool reach(const struct job_record *job_record, const struct submission_state *progress,
                   const struct strlist *words, struct strlist *command)
 {
     struct slurm_job job = slurm_job_of(job_record->arena, job_record);
     /* Slurm starts no step in a job that it has suspended, or is ending. */
-    if (progress->stage == PROGRESS_RUNNING && progress->detail)
+    if (progress->stage == SUBMISSION_RUNNING && progress->detail)
         return false;
-    if (progress->stage == PROGRESS_RUNNING)
+    if (progress->stage == SUBMISSION_RUNNING)
         add_way_in(&job, command);
     else
-        strlist_add(job_record->arena, command, node_own_program(job_record->arena));
+        strlist_add(job_record->arena, command, own_program_path(job_record->arena));
     for (int i = 0; i < words->count; i++)
         strlist_add(job_record->arena, command, words->items[i]);
     return true;

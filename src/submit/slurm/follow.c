@@ -25,7 +25,7 @@ struct follower {
     struct arena arena; /* of one round */
     struct slurm_job job;
     struct consoles consoles;
-    struct progress progress;
+    struct submission_state progress;
 
     millis pause, look_at;
     millis stirred_at; /* by output, or by an interrupt */
@@ -54,7 +54,7 @@ static void remark(struct follower *follower, enum log_level level, const char *
 
 static void tell_progress(struct follower *follower, const struct sighting *sighting)
 {
-    const struct progress *progress = &follower->progress;
+    const struct submission_state *progress = &follower->progress;
     const char *detail = progress->detail, *words = "";
     if (sighting->restarts > follower->restarts) {
         follower->restarts = sighting->restarts;
@@ -62,10 +62,10 @@ static void tell_progress(struct follower *follower, const struct sighting *sigh
         look_soon(follower);
     }
     /* A job has no reason to wait until the scheduler has looked at it. */
-    if (progress->stage == PROGRESS_QUEUED && (detail || follower->pause > 4 * SHORTEST_PAUSE))
+    if (progress->stage == SUBMISSION_QUEUED && (detail || follower->pause > 4 * SHORTEST_PAUSE))
         words = arena_printf(&follower->arena, "%s waits in the queue%s%s", progress->where,
                              detail ? ": " : "", detail ? detail : "");
-    else if (progress->stage == PROGRESS_RUNNING && detail)
+    else if (progress->stage == SUBMISSION_RUNNING && detail)
         words = detail;
     remark(follower, LOG_LEVEL_INFO, words);
 }
@@ -132,7 +132,7 @@ static int stay_with_job(struct follower *follower)
         if (!standing_by_dir(&follower->job, &follower->progress) &&
             clock_now() >= follower->look_at)
             look(follower);
-        if (follower->progress.stage == PROGRESS_ENDED)
+        if (follower->progress.stage == SUBMISSION_ENDED)
             return 0;
         interrupts_pause(time_to_next_read(follower, had_output));
         int signal = interrupts_take();
@@ -143,7 +143,7 @@ static int stay_with_job(struct follower *follower)
 
 static int api_status(const struct follower *follower, struct job_record *job_record)
 {
-    const struct progress *progress = &follower->progress;
+    const struct submission_state *progress = &follower->progress;
     bool was_ours = follower->signal && progress->status > STATUS_SIGNAL_BASE;
     if (progress->detail)
         log_message(was_ours ? LOG_LEVEL_INFO : LOG_LEVEL_ERROR, "%s has ended: %s",

@@ -34,7 +34,7 @@ static bool is_recent(struct locker locker)
 static bool has_ended(struct locker locker, const char *id, bool *may_ask)
 {
     struct job_record job_record;
-    struct progress progress = {0};
+    struct submission_state progress = {0};
     struct error error;
     /* The copy of the program is removed when a job has ended, and none can start without it. */
     if (!job_record_load(locker.arena, id, &job_record, &error))
@@ -46,7 +46,7 @@ static bool has_ended(struct locker locker, const char *id, bool *may_ask)
         is_known = standing_find(&job, &(struct sighting){0}, &progress, &error);
         *may_ask = is_known || error.kind == ERROR_INVALID; /* that is another cluster's job */
     }
-    bool is_over = is_known && progress.stage == PROGRESS_ENDED;
+    bool is_over = is_known && progress.stage == SUBMISSION_ENDED;
     if (is_over)
         job_record_note_sighting(&job_record, true, progress.status);
     job_record_free(&job_record);

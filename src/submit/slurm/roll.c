@@ -14,14 +14,14 @@ enum {
 
 struct roll roll_begin(struct arena *arena, const struct node_job *job, int nodes)
 {
-    int fewest = job->shape.fewest_nodes;
+    int fewest = job->topology.min_nodes;
     struct roll roll = {
         .arena = arena,
         .nodes = arena_alloc(arena, (size_t)nodes, sizeof *roll.nodes),
         .count = nodes,
         .fewest = fewest > 0 && fewest < nodes ? fewest : nodes,
-        .needs_first = !job->has_own_meeting && !job->lists_its_nodes,
-        .ends_as_one = !job->lists_its_nodes,
+        .needs_first = !job->uses_etcd && !job->lists_nodes,
+        .ends_as_one = !job->lists_nodes,
     };
     for (int i = 0; i < nodes; i++)
         roll.nodes[i].name = "not yet heard from";

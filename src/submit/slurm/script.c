@@ -44,10 +44,10 @@ static void add_all(struct line *line, const struct strlist *words)
 /* srun inherits neither of these from sbatch. */
 static void add_for_both(struct line *line, const struct submission *submission)
 {
-    const struct topology *shape = &submission->job.shape;
-    if (submission->needs.cpus)
-        add(line, arena_printf(line->arena, "--cpus-per-task=%d", submission->needs.cpus));
-    if (shape->fewest_nodes < shape->nodes)
+    const struct topology *topology = &submission->job.topology;
+    if (submission->resources.cpus)
+        add(line, arena_printf(line->arena, "--cpus-per-task=%d", submission->resources.cpus));
+    if (topology->min_nodes < topology->nodes)
         add(line, "--no-kill");
 }
 
@@ -71,14 +71,14 @@ static void add_wishes(struct line *line, const struct submission *submission)
 
 /* The first is one that can be spared, should the user's last option lack its value. One task on
  * each node is the default: asking for it would hold an elastic job to its fewest nodes. */
-static void add_necessities(struct line *line, const struct topology *shape)
+static void add_necessities(struct line *line, const struct topology *topology)
 {
     add(line, "--input=/dev/null");
     add(line, "--output=/dev/null");
     add(line, "--error=/dev/null");
-    add(line, shape->fewest_nodes < shape->nodes
-                  ? arena_printf(line->arena, "--nodes=%d-%d", shape->fewest_nodes, shape->nodes)
-                  : arena_printf(line->arena, "--nodes=%d", shape->nodes));
+    add(line, topology->min_nodes < topology->nodes
+                  ? arena_printf(line->arena, "--nodes=%d-%d", topology->min_nodes, topology->nodes)
+                  : arena_printf(line->arena, "--nodes=%d", topology->nodes));
     add(line, "--parsable");
 }
 
@@ -100,7 +100,7 @@ struct strlist wishes_sbatch_line(const struct submission *submission)
     struct line line = {.arena = submission->arena};
     add(&line, "sbatch");
     add_wishes(&line, submission);
-    add_necessities(&line, &submission->job.shape);
+    add_necessities(&line, &submission->job.topology);
     add(&line, arena_printf(line.arena, "%s/" SCRIPT_FILE, wishes_dir(submission)));
     add(&line, wishes_dir(submission));
     add_for_both(&line, submission);

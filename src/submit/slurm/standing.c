@@ -70,12 +70,12 @@ static const char *where(const struct slurm_job *job)
                         cluster ? " of " : "", cluster ? cluster : "");
 }
 
-static struct progress ended(const struct slurm_job *job, struct outcome_note outcome)
+static struct submission_state ended(const struct slurm_job *job, struct outcome_note outcome)
 {
-    return (struct progress){PROGRESS_ENDED, outcome.status, where(job), outcome.words};
+    return (struct submission_state){SUBMISSION_ENDED, outcome.status, where(job), outcome.words};
 }
 
-bool standing_by_dir(const struct slurm_job *job, struct progress *progress)
+bool standing_by_dir(const struct slurm_job *job, struct submission_state *progress)
 {
     struct outcome_note outcome;
     if (!locker_outcome(job->locker, &outcome))
@@ -119,16 +119,17 @@ static struct outcome_note failure(const struct slurm_job *job, const struct sig
                                               *sighting->reason ? sighting->reason : "no reason")};
 }
 
-struct progress standing_by_sighting(const struct slurm_job *job, const struct sighting *sighting)
+struct submission_state standing_by_sighting(const struct slurm_job *job,
+                                             const struct sighting *sighting)
 {
     for (size_t i = 0; i < COUNT_OF(endings); i++)
         if (sighting_is(sighting, endings[i].state))
             return ended(job, endings[i].outcome);
     if (!sighting->is_known || sighting_is(sighting, "FAILED"))
         return ended(job, failure(job, sighting));
-    struct progress progress = {PROGRESS_RUNNING, .where = where(job)};
+    struct submission_state progress = {SUBMISSION_RUNNING, .where = where(job)};
     if (sighting_is_queued(sighting)) {
-        progress.stage = PROGRESS_QUEUED;
+        progress.stage = SUBMISSION_QUEUED;
         progress.detail = why_waiting(job->locker.arena, sighting);
     } else if (sighting_is(sighting, "COMPLETING")) {
         progress.detail =
@@ -155,18 +156,18 @@ static bool is_asked_at_home(const struct slurm_job *job, struct error *error)
 }
 
 /* The controller forgets a job within minutes. Accounting may be behind, or list it for ever. */
-static void ask_accounting(const struct slurm_job *job, struct progress *progress)
+static void ask_accounting(const struct slurm_job *job, struct submission_state *progress)
 {
     struct sighting record;
     if (!queue_recall(job->locker.arena, &job->ticket, &record))
         return;
-    struct progress recorded = standing_by_sighting(job, &record);
-    if (recorded.stage == PROGRESS_ENDED)
+    struct submission_state recorded = standing_by_sighting(job, &record);
+    if (recorded.stage == SUBMISSION_ENDED)
         *progress = recorded;
 }
 
 bool standing_find(const struct slurm_job *job, struct sighting *sighting,
-                   struct progress *progress, struct error *error)
+                   struct submission_state *progress, struct error *error)
 {
     *sighting = (struct sighting){0};
     if (standing_by_dir(job, progress))
@@ -180,7 +181,7 @@ bool standing_find(const struct slurm_job *job, struct sighting *sighting,
     *progress = standing_by_sighting(job, sighting);
     if (!sighting->is_known)
         ask_accounting(job, progress);
-    if (progress->stage == PROGRESS_ENDED)
+    if (progress->stage == SUBMISSION_ENDED)
         locker_shred(job->locker);
     return true;
 }
@@ -188,13 +189,13 @@ bool standing_find(const struct slurm_job *job, struct sighting *sighting,
 bool slurm_job_cancel(const struct slurm_job *job, bool now, struct error *error)
 {
     struct sighting sighting;
-    struct progress progress;
+    struct submission_state progress;
     locker_give_order(job->locker, now ? ORDER_KILL : ORDER_STOP);
     if (!standing_find(job, &sighting, &progress, error))
         return false;
-    if (progress.stage != PROGRESS_ENDED && !queue_cancel(job->locker.arena, &job->ticket, error))
+    if (progress.stage != SUBMISSION_ENDED && !queue_cancel(job->locker.arena, &job->ticket, error))
         return false;
-    if (progress.stage == PROGRESS_QUEUED)
+    if (progress.stage == SUBMISSION_QUEUED)
         locker_shred(job->locker);
     return true;
 }

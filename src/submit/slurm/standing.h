@@ -16,11 +16,12 @@ void slurm_job_note(const struct slurm_job *job, struct job_record *job_record);
 struct slurm_job slurm_job_of(struct arena *arena, const struct job_record *job_record);
 
 /* True if the job has left its outcome, so that the controller need not be asked. */
-bool standing_by_dir(const struct slurm_job *job, struct progress *progress);
-struct progress standing_by_sighting(const struct slurm_job *job, const struct sighting *sighting);
+bool standing_by_dir(const struct slurm_job *job, struct submission_state *progress);
+struct submission_state standing_by_sighting(const struct slurm_job *job,
+                                             const struct sighting *sighting);
 /* By both. The secrets of a job that has ended are removed. */
 bool standing_find(const struct slurm_job *job, struct sighting *sighting,
-                   struct progress *progress, struct error *error);
+                   struct submission_state *progress, struct error *error);
 
 bool slurm_job_cancel(const struct slurm_job *job, bool now, struct error *error);
 

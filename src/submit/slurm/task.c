@@ -70,7 +70,7 @@ static bool enter_submit_dir(const struct task *task, struct error *error)
         task->name, dir, strerror(errno));
 }
 
-static bool find_seat(const struct task *task, struct seat *seat, struct error *error)
+static bool find_seat(const struct task *task, struct node_assignment *seat, struct error *error)
 {
     struct env env = env_from(task->locker.arena, environ);
     const char *text = option(line_of_job(env.arena, &task->job), "port-range")->text;
@@ -78,8 +78,8 @@ static bool find_seat(const struct task *task, struct seat *seat, struct error *
     struct endpoint first;
     bool is_confined = text && range_parse(text, strchr(text, ':') ? ':' : '-', 1, MAX_PORT,
                                            &ports.low, &ports.high);
-    *seat = (struct seat){.index = task->index, .most_nodes = task->nodes};
-    if (task->job.has_own_meeting || task->job.lists_its_nodes)
+    *seat = (struct node_assignment){.index = task->index, .most_nodes = task->nodes};
+    if (task->job.uses_etcd || task->job.lists_nodes)
         return true;
     if (!slurm_find_coordinator(&env, task->index == 0, is_confined ? &ports : NULL, &first, error))
         return false;
@@ -90,7 +90,7 @@ static bool find_seat(const struct task *task, struct seat *seat, struct error *
 static int become_launcher(void *context)
 {
     const struct task *task = context;
-    struct seat seat;
+    struct node_assignment seat;
     struct error error;
     if (divert_console(task, &error) && enter_submit_dir(task, &error) &&
         find_seat(task, &seat, &error))

@@ -102,7 +102,7 @@ bool wishes_parse_memory(const char *text, long long *mebibytes)
 static bool read_memory(const struct submission *submission, struct slurm_wishes *wishes,
                         struct error *error)
 {
-    const char *text = submission->needs.memory;
+    const char *text = submission->resources.memory;
     const struct value *value = value_get(submission->file, "memory");
     long long mebibytes;
     if (!text)
@@ -120,7 +120,7 @@ static bool read_memory(const struct submission *submission, struct slurm_wishes
 static bool read_gpus(const struct submission *submission, const struct value *section,
                       struct slurm_wishes *wishes, struct error *error)
 {
-    int count = submission->needs.gpus;
+    int count = submission->resources.gpus;
     wishes->gpus = arena_printf(submission->arena, "%d", count);
     if (!setting_text(section, "gpus", &wishes->gpus, error))
         return false;
@@ -165,11 +165,11 @@ static bool read_dir(struct arena *arena, const struct value *section, struct sl
 static void warn_of_few_cpus(const struct submission *submission, const struct slurm_wishes *wishes)
 {
     static const char *const remedies[] = {"cpu", "--exclusive", " -c", NULL};
-    const struct topology *shape = &submission->job.shape;
+    const struct topology *topology = &submission->job.topology;
     const char *options = arena_printf(
         submission->arena, " %s", strlist_join(submission->arena, &wishes->sbatch_options, " "));
-    if (!submission->needs.cpus && !text_has_any(options, remedies) &&
-        (shape->workers > 1 || shape->servers > 0 || wishes->gpus))
+    if (!submission->resources.cpus && !text_has_any(options, remedies) &&
+        (topology->workers > 1 || topology->servers > 0 || wishes->gpus))
         log_warning("with no cpus in the backend file, Slurm may give each node only one");
 }
 

@@ -52,7 +52,7 @@ static void plan(struct copying *copying, int node, bool takes_slots)
     struct delivery *delivery = &copying->deliveries[node];
     struct submission own = *voyage->submission;
     if (takes_slots)
-        own.job.shape.workers = voyage->site.hosts.items[node].slots;
+        own.job.topology.workers = voyage->site.hosts.items[node].slots;
     *delivery = (struct delivery){&voyage->crew.logins[node], submission_papers(&own), .fd = -1};
     for (const struct paper *paper = delivery->papers; paper->name; paper++) {
         delivery->paper_count++;

@@ -30,7 +30,7 @@ int endings_status(const struct site *site, const struct ending *endings)
     int status = failure ? failure : STATUS_INTERNAL;
     if (site->has_lifelines && endings[0].kind == ENDING_OWN)
         status = endings[0].status;
-    else if (successes >= (site->has_lifelines ? 1 : site->fewest_nodes))
+    else if (successes >= (site->has_lifelines ? 1 : site->min_nodes))
         status = 0;
     /* That signal came from a steward that had lost its link, and not from the user. */
     return has_loss && status == STATUS_SIGNAL_BASE + SIGTERM ? STATUS_INTERNAL : status;

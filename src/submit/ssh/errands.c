@@ -91,7 +91,7 @@ static bool unreached_hosts_suffice(const struct errand *errand)
     int unreached = 0;
     for (int i = 0; i < errand->crew.count; i++)
         unreached += !was_reached(&errand->crew.logins[i]);
-    return unreached >= errand->site.fewest_nodes &&
+    return unreached >= errand->site.min_nodes &&
            !(errand->site.has_lifelines && was_reached(&errand->crew.logins[0]));
 }
 
@@ -104,7 +104,8 @@ static bool may_run_unseen(const struct errand *errand, const struct ending *end
     return unreached_hosts_suffice(errand);
 }
 
-static bool judge(const struct errand *errand, struct progress *progress, struct error *error)
+static bool judge(const struct errand *errand, struct submission_state *progress,
+                  struct error *error)
 {
     const struct crew *crew = &errand->crew;
     struct ending *endings = arena_alloc(crew->arena, (size_t)crew->count, sizeof *endings);
@@ -115,7 +116,8 @@ static bool judge(const struct errand *errand, struct progress *progress, struct
             best = &crew->logins[i];
     }
     bool is_running = endings[best->node].kind == ENDING_NONE;
-    *progress = (struct progress){is_running ? PROGRESS_RUNNING : PROGRESS_ENDED,
+    *progress =
+        (struct submission_state){is_running ? SUBMISSION_RUNNING : SUBMISSION_ENDED,
                                   is_running ? 0 : endings_status(&errand->site, endings),
                                   arena_printf(crew->arena, WHERE "%s", best->label),
                                   absences(crew), .other_places = is_running ? 0 : crew->count - 1};
@@ -125,7 +127,7 @@ static bool judge(const struct errand *errand, struct progress *progress, struct
 }
 
 /* While node 0 runs, one login is enough. */
-bool errand_inspect(const struct job_record *job_record, struct progress *progress,
+bool errand_inspect(const struct job_record *job_record, struct submission_state *progress,
                     struct error *error)
 {
     struct errand errand;
@@ -139,7 +141,7 @@ bool errand_inspect(const struct job_record *job_record, struct progress *progre
     return is_known;
 }
 
-bool errand_reach(const struct job_record *job_record, const struct progress *progress,
+bool errand_reach(const struct job_record *job_record, const struct submission_state *progress,
                   const struct strlist *words, struct strlist *command)
 {
     struct arena *arena = job_record->arena;
@@ -150,7 +152,7 @@ bool errand_reach(const struct job_record *job_record, const struct progress *pr
     while (node > 0 &&
            !text_equal(host_label(arena, &site.hosts.items[node]), progress->where + strlen(WHERE)))
         node--;
-    strlist_add(arena, command, node_own_program(arena));
+    strlist_add(arena, command, own_program_path(arena));
     strlist_add(arena, command, "ssh-visit");
     strlist_add(arena, command, job_record->id);
     strlist_add(arena, command,

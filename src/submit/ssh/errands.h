@@ -3,9 +3,9 @@
 
 #include "submit/back_end.h"
 
-bool errand_inspect(const struct job_record *job_record, struct progress *progress,
+bool errand_inspect(const struct job_record *job_record, struct submission_state *progress,
                     struct error *error);
-bool errand_reach(const struct job_record *job_record, const struct progress *progress,
+bool errand_reach(const struct job_record *job_record, const struct submission_state *progress,
                   const struct strlist *words, struct strlist *command);
 bool errand_replay(const struct job_record *job_record, struct error *error);
 bool errand_cancel(const struct job_record *job_record, bool now, struct error *error);

@@ -118,14 +118,14 @@ static int take_stock(struct voyage *voyage)
 static void stop_if_stranded(struct following *following, int sound)
 {
     const struct site *site = &following->voyage->site;
-    if (site->has_lifelines || sound >= site->fewest_nodes || following->signal ||
+    if (site->has_lifelines || sound >= site->min_nodes || following->signal ||
         following->voyage->is_stranded)
         return;
     following->stranded_at = clock_earlier(following->stranded_at, clock_now() + STRANDED_AFTER);
     if (clock_now() < following->stranded_at)
         return;
     log_error("only %d of the %d nodes that the job needs are left; stopping them", sound,
-              site->fewest_nodes);
+              site->min_nodes);
     following->voyage->is_stranded = true;
     signal_all(&following->voyage->crew, SIGTERM);
 }

@@ -54,7 +54,7 @@ static const struct link_map *load_own(struct arena *arena)
         "../lib*/" LIBRARY_SONAME,
         "../lib/*/" LIBRARY_SONAME,
     };
-    const char *chosen = getenv("LONGBOAT_LIBRARY"), *program = node_own_program(arena);
+    const char *chosen = getenv("LONGBOAT_LIBRARY"), *program = own_program_path(arena);
     const char *slash = strrchr(program, '/');
     const struct link_map *map = text_is_blank(chosen) ? NULL : load(chosen);
     for (size_t i = 0; !map && slash && i < COUNT_OF(places); i++)

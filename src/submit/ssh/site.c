@@ -36,7 +36,7 @@ static bool read_listed(struct arena *arena, const struct value *list, struct ho
                      strlist_join(arena, &entries, "\n"), hosts, error);
 }
 
-static bool read_hosts(const struct request *request, const struct value *section,
+static bool read_hosts(const struct submit_request *request, const struct value *section,
                        struct hosts *hosts, struct error *error)
 {
     struct arena *arena = request->arena;
@@ -78,16 +78,16 @@ static bool read_command(struct arena *arena, const struct value *section, struc
     return setting_words(arena, section, "options", command, error);
 }
 
-static bool fit_shape(struct topology *shape, int hosts, struct error *error)
+static bool fit_shape(struct topology *topology, int hosts, struct error *error)
 {
-    int fewest = shape->fewest_nodes ? shape->fewest_nodes : shape->nodes;
+    int fewest = topology->min_nodes ? topology->min_nodes : topology->nodes;
     if (fewest > hosts)
         return fail_invalid(error, "the job needs %d nodes, and only %d host%s given", fewest,
                             hosts, hosts == 1 ? " is" : "s are");
-    if (!shape->nodes)
-        shape->fewest_nodes = hosts;
-    if (!shape->nodes || shape->nodes > hosts)
-        shape->nodes = hosts;
+    if (!topology->nodes)
+        topology->min_nodes = hosts;
+    if (!topology->nodes || topology->nodes > hosts)
+        topology->nodes = hosts;
     return true;
 }
 
@@ -114,24 +114,24 @@ bool site_read(struct submission *submission, const struct value *section, struc
     if (text_starts(site->dir, "~/") || text_equal(site->dir, "~"))
         site->dir += 1 + strspn(site->dir + 1, "/");
     return read_hosts(submission->request, section, &site->hosts, error) &&
-           fit_shape(&submission->job.shape, site->hosts.count, error);
+           fit_shape(&submission->job.topology, site->hosts.count, error);
 }
 
 /* Elsewhere each node has a rank or a role of its own, which a spare could take from it. */
 bool job_takes_any_hosts(const struct node_job *job)
 {
-    return job->shape.fewest_nodes < job->shape.nodes && !job->shape.servers &&
-           !job->lists_its_nodes;
+    return job->topology.min_nodes < job->topology.nodes && !job->topology.servers &&
+           !job->lists_nodes;
 }
 
 struct site site_of(const struct submission *submission)
 {
     const struct node_job *job = &submission->job;
     struct site site = *(const struct site *)submission->settings;
-    site.hosts.count = job_takes_any_hosts(job) ? site.hosts.count : job->shape.nodes;
+    site.hosts.count = job_takes_any_hosts(job) ? site.hosts.count : job->topology.nodes;
     site.id = job->id;
-    site.fewest_nodes = job->shape.fewest_nodes;
-    site.has_lifelines = site.hosts.count > 1 && !job->has_own_meeting && !job->lists_its_nodes;
+    site.min_nodes = job->topology.min_nodes;
+    site.has_lifelines = site.hosts.count > 1 && !job->uses_etcd && !job->lists_nodes;
     return site;
 }
 
@@ -147,7 +147,7 @@ void site_note(const struct site *site, struct job_record *job_record)
                   json_text(path_absolute(job_record->arena, ".")), "folder", json_text(site->dir),
                   "release", site->release, "parallel", site->parallel, "login_timeout",
                   (json_int_t)site->login_timeout, "link_timeout", (json_int_t)site->link_timeout,
-                  "fewest_nodes", site->fewest_nodes, "has_lifelines", site->has_lifelines));
+                  "fewest_nodes", site->min_nodes, "has_lifelines", site->has_lifelines));
 }
 
 bool site_recall(const struct job_record *job_record, struct site *site, struct error *error)
@@ -164,7 +164,7 @@ bool site_recall(const struct job_record *job_record, struct site *site, struct 
         .from = json_get_text(place, "from"),
         .id = job_record->id,
         .release = json_get_text(place, "release"),
-        .fewest_nodes = json_get_int(place, "fewest_nodes"),
+        .min_nodes = json_get_int(place, "fewest_nodes"),
         .has_lifelines = json_is_true(json_object_get(place, "has_lifelines")),
     };
     if (site->command.count == 0 || site->parallel < 1 || site->link_timeout < SHORTEST_TIMEOUT)

@@ -17,7 +17,7 @@ struct site {
     const char *from; /* where it was submitted, or NULL for here: `command` may name files there */
     const char *id;
     const char *release; /* the name of the copy of Longboat that the job uses */
-    int fewest_nodes;
+    int min_nodes;
     bool has_lifelines; /* node 0 coordinates, and its steward and the others' watch each other */
 };
 

@@ -63,7 +63,7 @@ static int follow(struct submission *submission, struct job_record *job_record)
 
 const struct back_end ssh_back_end = {
     .name = "ssh",
-    .needs_cargo = true,
+    .uploads_files = true,
     .read = read_section,
     .describe = describe,
     .start = start,

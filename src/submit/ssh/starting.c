@@ -21,7 +21,7 @@ static bool settle(struct crew *crew, const char *what, struct error *error)
 static void leave_out_unusable(struct voyage *voyage)
 {
     struct crew *crew = &voyage->crew;
-    struct topology *shape = &voyage->submission->job.shape;
+    struct topology *topology = &voyage->submission->job.topology;
     struct host *hosts = voyage->site.hosts.items;
     int kept = 0;
     for (int i = 0; i < crew->count; i++) {
@@ -36,7 +36,7 @@ static void leave_out_unusable(struct voyage *voyage)
         crew->logins[kept++] = *login;
     }
     crew->count = voyage->site.hosts.count = kept;
-    shape->nodes = shape->nodes < kept ? shape->nodes : kept;
+    topology->nodes = topology->nodes < kept ? topology->nodes : kept;
     voyage->site = site_of(voyage->submission);
 }
 
@@ -56,7 +56,7 @@ static bool check_hosts(struct voyage *voyage, struct error *error)
                 boot_objection(crew->arena, &login->facts, own.machine, voyage->release.glibc);
         usable += !login->failure;
     }
-    if (job_takes_any_hosts(&voyage->submission->job) && usable >= voyage->site.fewest_nodes)
+    if (job_takes_any_hosts(&voyage->submission->job) && usable >= voyage->site.min_nodes)
         leave_out_unusable(voyage);
     return crew_is_whole(crew, error);
 }
@@ -93,8 +93,8 @@ static bool needs_introducing(const struct voyage *voyage)
     const struct submission *submission = voyage->submission;
     int count = voyage->crew.count;
     return voyage->site.has_lifelines ||
-           (submission->request->detached && submission->job.lists_its_nodes && count > 1 &&
-            voyage->site.fewest_nodes == count);
+           (submission->request->detached && submission->job.lists_nodes && count > 1 &&
+            voyage->site.min_nodes == count);
 }
 
 static const char *master_for(const struct voyage *voyage, int node)
@@ -116,7 +116,7 @@ static bool launch(struct voyage *voyage, struct error *error)
         login_ask(&crew->logins[i], PACKET_LAUNCH,
                   json_pack("{so so si sb sb}", "master", json_text(master_for(voyage, i)),
                             "address", json_text(voyage->site.hosts.items[i].address), "fewest",
-                            voyage->site.fewest_nodes, "detached",
+                            voyage->site.min_nodes, "detached",
                             voyage->submission->request->detached, "ends_alone",
                             !voyage->site.has_lifelines));
     crew_await(crew, "to start the job", NULL);
@@ -147,7 +147,7 @@ static bool let_go(struct voyage *voyage, const struct job_record *job_record, s
 static void announce(const struct voyage *voyage)
 {
     const struct crew *crew = &voyage->crew;
-    int spares = crew->count - voyage->submission->job.shape.nodes;
+    int spares = crew->count - voyage->submission->job.topology.nodes;
     const char *dir = json_get_text(crew->logins[0].answer, "work");
     bool is_same = true;
     for (int i = 1; i < crew->count; i++)

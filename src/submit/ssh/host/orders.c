@@ -78,7 +78,7 @@ static bool launch(struct steward *steward, const json_t *order, json_t *answer,
     if (berth->has_own_work) /* any other is entered by `longboat node`, from the home directory */
         env_set(&env, "PWD", berth->work);
     lifelines_stop_listening(&steward->lifelines);
-    steward->fewest_nodes = json_get_int(order, "fewest");
+    steward->min_nodes = json_get_int(order, "fewest");
     steward->ends_alone = json_is_true(json_object_get(order, "ends_alone"));
     if ((json_is_true(json_object_get(order, "detached")) && !leave_session(steward, error)) ||
         !record_open(&steward->record, berth, error) || !berth_make_fast(berth, error))

@@ -126,8 +126,7 @@ static const char *stranding(const struct steward *steward)
                    ? "another node has failed or is gone; stopping this one"
                    : NULL;
     if (lifelines->others > 0)
-        return !lifelines->succeeded &&
-                       1 + lifelines->others - lifelines->lost < steward->fewest_nodes
+        return !lifelines->succeeded && 1 + lifelines->others - lifelines->lost < steward->min_nodes
                    ? "too few hosts are left for the job, and no other will come; stopping it"
                    : NULL;
     return lifelines->succeeded ? "the job has ended without this node; stopping it"

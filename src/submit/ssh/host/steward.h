@@ -20,7 +20,7 @@ struct steward {
     bool has_ward, is_launcher, is_stopping;
     struct record record;
     struct lifelines lifelines;
-    int fewest_nodes;
+    int min_nodes;
     bool ends_alone; /* no launcher coordinates, so another's success says nothing of this one */
     bool is_stranded;
     millis stranded_at;
