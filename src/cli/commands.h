@@ -1,4 +1,5 @@
-/* Longboat's commands. */
+/* Longboat's commands. Each is a table of options and a function; --help, the man page and shell
+ * completion are generated from the tables. */
 #pragma once
 
 #include "base/options.h"
@@ -20,7 +21,7 @@ struct cli_command {
     const char *description;
     const struct option_group *const *options;
     int (*run)(struct invocation *invocation);
-    /* Optional: in its place, when the operand is the id of a submitted job. */
+    /* Optional. Runs instead when the operand is the id of a submitted job. */
     int (*run_submitted)(struct invocation *invocation, struct submitted *job);
 };
 

@@ -32,8 +32,7 @@ static const char *values_of(struct arena *arena, const struct option_def *def)
     return def->kind == OPTION_CHOICE ? spaced(arena, def->value) : NULL;
 }
 
-/* The first sentence of its help. */
-static const char *gist_of(struct arena *arena, const struct option_def *def)
+static const char *first_sentence(struct arena *arena, const struct option_def *def)
 {
     const char *end = strstr(def->help, ". ");
     return arena_strndup(arena, def->help, end ? (size_t)(end - def->help) : strlen(def->help) - 1);
@@ -118,7 +117,7 @@ static void print_zsh_option(struct arena *arena, const struct cli_command *comm
                          : def->kind == OPTION_PATH ? "_files"
                                                     : " ";
     bool takes_value = def->kind != OPTION_SWITCH;
-    const char *rest = arena_printf(arena, "[%s]%s%s", gist_of(arena, def),
+    const char *rest = arena_printf(arena, "[%s]%s%s", first_sentence(arena, def),
                                     takes_value ? ":value:" : "", takes_value ? action : "");
     for (int i = 0; i < names.count; i++)
         printf(" \\\n        %s",
@@ -168,7 +167,7 @@ static void print_fish_option(struct arena *arena, const struct cli_command *com
         fputs(def->kind == OPTION_PATH ? " -r" : " -x", stdout);
     if (values)
         printf(" -a '%s'", values);
-    printf(" -d %s\n", text_shell_quote(arena, gist_of(arena, def)));
+    printf(" -d %s\n", text_shell_quote(arena, first_sentence(arena, def)));
 }
 
 static void print_fish(struct arena *arena)

@@ -5,6 +5,7 @@
 #include "base/range.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "job/rdzv_options.h"
 #include "job/secrets.h"
 #include "observe/failure_report.h"
 #include "rendezvous/server.h"

@@ -46,8 +46,8 @@ int dry_run(const struct job_spec *spec)
     }
     if (spec->rdzv.has_assigned_ranks) {
         placement_for_dry_run(&generation, spec);
-        printf("# As node %d of %d like it. Ranks, addresses and ports are settled when the nodes "
-               "meet.\n\n",
+        printf("# As node %d of %d like it. Ranks, addresses and ports are assigned at the "
+               "rendezvous.\n\n",
                generation.node_rank, generation.nodes);
     }
     struct job_dirs dirs = dirs_preview(spec);

@@ -1,3 +1,4 @@
+/* --dry-run: plans the first attempt as a real launch would, and prints it. */
 #pragma once
 
 #include "job/spec.h"

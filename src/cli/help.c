@@ -13,7 +13,8 @@ static const struct option_def help_option[] = {
     {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},
     {0},
 };
-static const struct option_group help_group = {"Options", help_option, TIER_NATIVE};
+static const struct option_group help_group = {
+    .title = "Options", .options = help_option, .tier = TIER_NATIVE};
 const struct option_group *const help_only[] = {&help_group, NULL};
 
 const char *help_synopsis(struct arena *arena, const struct option_def *def)
@@ -40,7 +41,7 @@ const char *help_explanation(struct arena *arena, const struct option_def *def)
     return buffer_finish(&text, arena);
 }
 
-const char *help_refusals(struct arena *arena, const struct cli_command *command)
+const char *help_unsupported(struct arena *arena, const struct cli_command *command)
 {
     struct strlist names = {0};
     for (const struct option_group *const *group = command->options; *group; group++)
@@ -97,10 +98,10 @@ void help_print_command(struct arena *arena, const struct cli_command *command)
         putchar('\n');
         print_wrapped(HELP_ON_SECONDS, 0);
     }
-    const char *refusals = help_refusals(arena, command);
-    if (refusals) {
+    const char *unsupported = help_unsupported(arena, command);
+    if (unsupported) {
         putchar('\n');
-        print_wrapped(refusals, 0);
+        print_wrapped(unsupported, 0);
     }
 }
 

@@ -16,5 +16,5 @@ const char *help_synopsis(struct arena *arena, const struct option_def *def);
 /* What the option does, with its default and its variables. */
 const char *help_explanation(struct arena *arena, const struct option_def *def);
 
-/* A sentence that names the command's refused options, or NULL if it has none. */
-const char *help_refusals(struct arena *arena, const struct cli_command *command);
+/* A sentence that names the command's unsupported options, or NULL if it has none. */
+const char *help_unsupported(struct arena *arena, const struct cli_command *command);

@@ -1,3 +1,4 @@
+/* The program's entry: finds the command, parses its options and runs it. */
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/commands.h"
@@ -22,8 +23,8 @@ static const struct cli_command *const internal_commands[] = {
     NULL,
 };
 
-/* Otherwise the first file that is opened would take a closed one's place. */
-static void fill_closed_standard_files(void)
+/* Otherwise the first file that is opened would become a closed stdin, stdout or stderr. */
+static void open_closed_standard_fds(void)
 {
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         if (fcntl(fd, F_GETFD) < 0)
@@ -51,13 +52,13 @@ static const struct cli_command *find_command(const char *name)
 }
 
 /* The parser stops at an operand, so it is run again with each taken out. */
-static bool parse(const struct cli_command *command, struct invocation *invocation,
-                  const char *const *words, struct error *error)
+static bool parse_command_line(const struct cli_command *command, struct invocation *invocation,
+                               const char *const *args, struct error *error)
 {
     struct arena *arena = invocation->arena;
     struct options *options = &invocation->options;
     struct strlist operands = {0};
-    while (options_parse(options, arena, command->options, words, error)) {
+    while (options_parse(options, arena, command->options, args, error)) {
         if (!command->takes_options_anywhere)
             return true;
         if (options->operands.count == 0 || option(options, "help")->number) {
@@ -65,18 +66,18 @@ static bool parse(const struct cli_command *command, struct invocation *invocati
             return true;
         }
         struct strlist others = {.items = arena_alloc(arena, 1, sizeof(char *))};
-        for (; *words; words++)
-            strlist_add(arena, *words == options->operands.items[0] ? &operands : &others, *words);
-        words = others.items;
+        for (; *args; args++)
+            strlist_add(arena, *args == options->operands.items[0] ? &operands : &others, *args);
+        args = others.items;
     }
     return false;
 }
 
-static int run(const struct cli_command *command, struct invocation *invocation,
-               const char *const *words)
+static int execute(const struct cli_command *command, struct invocation *invocation,
+                   const char *const *args)
 {
     struct error error;
-    if (!parse(command, invocation, words, &error))
+    if (!parse_command_line(command, invocation, args, &error))
         return error_report(&error);
     if (option(&invocation->options, "help")->number) {
         help_print_command(invocation->arena, command);
@@ -94,33 +95,33 @@ static int run(const struct cli_command *command, struct invocation *invocation,
     return command->run(invocation);
 }
 
-static int dispatch(struct invocation *invocation, const struct strlist *words)
+static int dispatch(struct invocation *invocation, const struct strlist *args)
 {
-    const char *first = words->count > 0 ? words->items[0] : NULL;
+    const char *first = args->count > 0 ? args->items[0] : NULL;
     if (text_equal(first, "--version") || text_equal(first, "version")) {
         puts("longboat " LONGBOAT_VERSION);
         return 0;
     }
     bool help = text_equal(first, "--help") || text_equal(first, "-h") || text_equal(first, "help");
-    if (!first || (help && words->count == 1)) {
+    if (!first || (help && args->count == 1)) {
         help_print_overview(first ? stdout : stderr);
         return first ? 0 : STATUS_USAGE;
     }
-    const struct cli_command *command = find_command(help ? words->items[1] : first);
+    const struct cli_command *command = find_command(help ? args->items[1] : first);
     if (!command)
         return STATUS_USAGE;
-    return run(command, invocation,
-               help ? (const char *const[]){"--help", NULL} : words->items + 1);
+    return execute(command, invocation,
+                   help ? (const char *const[]){"--help", NULL} : args->items + 1);
 }
 
 int main(int argc, char **argv)
 {
-    fill_closed_standard_files();
+    open_closed_standard_fds();
     struct arena arena = {0};
-    struct strlist words = {0};
+    struct strlist args = {0};
     for (int i = 1; i < argc; i++)
-        strlist_add(&arena, &words, arena_strdup(&arena, argv[i]));
-    int status = dispatch(&(struct invocation){.arena = &arena, .process_argv = argv}, &words);
+        strlist_add(&arena, &args, arena_strdup(&arena, argv[i]));
+    int status = dispatch(&(struct invocation){.arena = &arena, .process_argv = argv}, &args);
     arena_free(&arena);
     if (fflush(stdout) != 0 || ferror(stdout)) {
         log_error("cannot write to standard output");

@@ -68,9 +68,9 @@ static void print_command(struct arena *arena, const struct cli_command *command
             if (!def->refusal)
                 print_item(help_synopsis(arena, def), help_explanation(arena, def));
     }
-    const char *refusals = help_refusals(arena, command);
-    if (refusals)
-        print_line(".PP\n", refusals);
+    const char *unsupported = help_unsupported(arena, command);
+    if (unsupported)
+        print_line(".PP\n", unsupported);
 }
 
 static int print_page(struct invocation *invocation)
@@ -83,12 +83,11 @@ static int print_page(struct invocation *invocation)
         print_line("", arena_printf(arena, "[OPTION...] %s", (*command)->operands));
         puts(".br");
     }
-    print_line(
-        ".SH DESCRIPTION\n",
-        "Longboat takes the place of Paddle's launcher or of torchrun, with the same options "
-        "and scripts. When a worker fails it stops the rest, names the cause, restarts them "
-        "if asked, and leaves no process behind. In an option's name, - and _ are the same. "
-        "All that follows the script's name reaches the script untouched. " HELP_ON_SECONDS);
+    print_line(".SH DESCRIPTION\n",
+               "Longboat replaces Paddle's launcher or of torchrun, with the same options "
+               "and scripts. When a worker fails it stops the rest, names the cause, restarts them "
+               "if asked, and leaves no process behind. In an option's name, - and _ are the same. "
+               "All that follows the script's name reaches the script untouched. " HELP_ON_SECONDS);
     for (const struct cli_command *const *command = cli_commands; *command; command++)
         print_command(arena, *command);
     print_items("ENVIRONMENT", environment, COUNT_OF(environment));

@@ -12,7 +12,8 @@ static const struct option_def definitions[] = {
     {0},
 };
 
-const struct option_group opt_info_options = {"Options", definitions, TIER_NATIVE};
+const struct option_group opt_info_options = {
+    .title = "Options", .options = definitions, .tier = TIER_NATIVE};
 
 bool opt_info_read(struct ps_settings *settings, const struct options *options, struct error *error)
 {
@@ -26,9 +27,10 @@ bool opt_info_read(struct ps_settings *settings, const struct options *options, 
     if (!text)
         return fail_invalid(error, "cannot read %s: %s", path,
                             errno ? strerror(errno) : "it is no file of up to 16 MiB");
-    return ps_settings_parse(settings, options->arena, text, &problem) ||
-           fail(error, problem.kind, "%s: %s%s", path, problem.message,
-                text_ends(path, ".yaml") || text_ends(path, ".yml")
-                    ? "; --config takes JSON or a fleet_desc, and not YAML"
-                    : "");
+    if (!ps_settings_parse(settings, options->arena, text, &problem))
+        return fail(error, problem.kind, "%s: %s%s", path, problem.message,
+                    text_ends(path, ".yaml") || text_ends(path, ".yml")
+                        ? "; --config takes JSON or a fleet_desc, and not YAML"
+                        : "");
+    return true;
 }

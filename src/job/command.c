@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 enum {
-    MAX_SHEBANG = 256
+    MAX_SHEBANG_BYTES = 256
 };
 
 static int why_not_executable(const char *path)
@@ -53,7 +53,7 @@ const char *command_find(const struct job_spec *spec, const char *name)
     return find_program(spec, name, &path) == 0 ? path : NULL;
 }
 
-static const char *advice_for(const char *program, int reason)
+static const char *exec_error_text(const char *program, int reason)
 {
     bool exists = access(program, F_OK) == 0;
     if (reason == ENOENT && exists && !strchr(program, '/'))
@@ -74,7 +74,7 @@ void command_exec_error(const char *program, int reason, struct error *error)
     enum error_kind kind = reason == ENOENT ? ERROR_NOT_FOUND : ERROR_CANNOT_EXECUTE;
     if (reason == EAGAIN || reason == ENOMEM || reason == EMFILE || reason == ENFILE)
         kind = ERROR_FAILED;
-    error_set(error, kind, "cannot run '%s': %s", program, advice_for(program, reason));
+    error_set(error, kind, "cannot run '%s': %s", program, exec_error_text(program, reason));
 }
 
 /* A dry run may be made on a machine that lacks the job's files. */
@@ -149,7 +149,9 @@ bool command_with_python(struct job_spec *spec, const struct options *options,
     for (const char *const *flag = call.flags; *flag; flag++)
         strlist_add(spec->arena, &command->argv, *flag);
     add_operands(spec, options);
-    return !call.script_is_file || check_script(spec, error);
+    if (!call.script_is_file)
+        return true;
+    return check_script(spec, error);
 }
 
 /* `words` follow the interpreter's name. Its -E, -I and -S keep a standby's shim from loading. */
@@ -172,7 +174,7 @@ static bool names_python(const char *path)
 static bool runs_python(const struct job_spec *spec)
 {
     const struct worker_command *command = &spec->command;
-    char line[MAX_SHEBANG] = "";
+    char line[MAX_SHEBANG_BYTES] = "";
     if (names_python(command->path))
         return !isolates_python(command->argv.items + 1);
     FILE *file = fopen(command->path, "re");
@@ -193,5 +195,7 @@ bool command_direct(struct job_spec *spec, const struct options *options, struct
     if (reason)
         command_exec_error(spec->command.script, reason, error);
     spec->command.is_python = !reason && spec->standby.enabled && runs_python(spec);
-    return !reason || tolerated_in_dry_run(spec, error);
+    if (reason)
+        return tolerated_in_dry_run(spec, error);
+    return true;
 }

@@ -1,4 +1,4 @@
-/* The command that workers run. What cannot start is refused here, before any worker is. */
+/* The command that workers run. One that cannot be executed is rejected here, before any starts. */
 #pragma once
 
 #include "base/options.h"
@@ -7,7 +7,7 @@
 /* Set by `python -m longboat` to its own interpreter. */
 #define CALLING_PYTHON "LONGBOAT_CALLING_PYTHON"
 
-/* That of the venv or conda environment that this program is in, or NULL. */
+/* The interpreter of the venv or conda environment that this program is in, or NULL. */
 const char *python_beside_program(struct arena *arena);
 
 struct python_call {
@@ -25,5 +25,5 @@ const char *command_python(const struct job_spec *spec, const struct options *op
 /* The path that a shell would execute, or NULL. */
 const char *command_find(const struct job_spec *spec, const char *name);
 
-/* Describes why executing `program` failed with the error number `reason`. */
+/* Sets the error for an exec of `program` that failed with the error number `reason`. */
 void command_exec_error(const char *program, int reason, struct error *error);

@@ -1,13 +1,18 @@
 #include "job/common_options.h"
 
 #include "base/text.h"
-#include "job/recovery_options.h"
+#include "job/rdzv_options.h"
 
 enum {
-    PAGER_TIMEOUT = 3600 * 1000
+    PAGER_TIMEOUT = 3600 * 1000,
+    STARTUP_FACTOR = 5, /* times --hang-timeout */
+    MIN_STARTUP_TIMEOUT = 60000,
+    /* A failure within this time of a start counts as a crash loop. A standby starts sooner. */
+    STEADY_AFTER = 30000,
+    STEADY_AFTER_WARM_START = 1000,
 };
 
-static const struct option_def definitions[] = {
+static const struct option_def common_definitions[] = {
     {"python", .kind = OPTION_PATH, .value = "PROGRAM",
      .help = "The Python interpreter for workers. Otherwise PYTHON_EXEC, the one in the "
              "environment that Longboat is installed in, or python3 on PATH."},
@@ -18,16 +23,17 @@ static const struct option_def definitions[] = {
     {"restart-backoff", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "0.5",
      .help = "The first pause in a crash loop. It doubles with each crash, up to 30 seconds."},
     {"cause-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "5",
-     .help = "When a rank dies of a lost connection, how long to wait for the real cause."},
+     .help = "When a rank fails on a lost connection, how long to wait for the rank that "
+             "caused it to fail too."},
     {"exit-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "30",
      .help = "How long a rank may take to exit after an uncaught exception, or 0 for no limit."},
     {"kill-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "60",
      .help = "How long to wait for processes that outlast SIGKILL."},
     {"no-gpu-check", .kind = OPTION_SWITCH,
-     .help = "Never set this node aside for what NVML reports about the workers' GPUs."},
+     .help = "Never exclude this node for a GPU fault that NVML reports."},
     {"gpu-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "60",
      .help = "Before a start, how long to wait for NVML. A node whose driver takes longer to "
-             "answer is set aside."},
+             "answer is excluded."},
     {"show-ranks", .value = "LIST",
      .help = "The local ranks whose output is shown: all, none, or a list such as 0,4-7."},
     {"rank-prefix", .kind = OPTION_SWITCH,
@@ -36,7 +42,7 @@ static const struct option_def definitions[] = {
     {"stdin-rank", .value = "RANK", .fallback = "0",
      .help = "The local rank that gets standard input, or none."},
     {"console-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "10",
-     .help = "At the end, how long to wait for a console that takes nothing, before saving the "
+     .help = "At the end, how long to wait for a console that is not being read, before saving the "
              "rest of the output to a file."},
     {"metrics-port", .value = "[HOST:]PORT",
      .help = "Serve this node's Prometheus metrics at /metrics: on loopback, unless HOST names "
@@ -45,18 +51,54 @@ static const struct option_def definitions[] = {
     {0},
 };
 
-const struct option_group common_options = {"Longboat's options", definitions, TIER_LONGBOAT};
+const struct option_group common_options = {
+    .title = "Longboat's options", .options = common_definitions, .tier = TIER_LONGBOAT};
+
+static const struct option_def recovery_definitions[] = {
+    {"standby", .kind = OPTION_SWITCH,
+     .help = "Keep a second Python beside each worker, with its packages imported, to take over at "
+             "a restart."},
+    {"standby-cuda", .kind = OPTION_SWITCH,
+     .help = "The same, with a CUDA context made beforehand. That takes GPU memory."},
+    {"stuck-timeout", .kind = OPTION_SECONDS, .value = "SECONDS",
+     .help = "After a crash or a hang, kill any worker that is still idle this long after SIGTERM. "
+             "Without this option, only workers that wait in a collective are killed early, and "
+             "after a hang all that are idle for 3 s. 0 kills none early."},
+    {"hang-warning", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "10m",
+     .help = "After this long with no progress, print where each rank is, and keep running. 0 "
+             "turns this off."},
+    {"hang-timeout", .kind = OPTION_SECONDS, .value = "SECONDS",
+     .help =
+         "Treat the job as hung after this long with no output from any rank, or with no "
+         "heartbeat once there has been one. Show its stacks, and restart it or exit with 124."},
+    {"startup-timeout", .kind = OPTION_SECONDS, .value = "SECONDS",
+     .help = "The same before an attempt's first heartbeat, or its first output if the "
+             "script sends none. Otherwise five times --hang-timeout, and at least 60."},
+    {"health-check", .value = "COMMAND",
+     .help = "A shell command that this node runs before each start of the workers. If it "
+             "fails, the node is excluded and a spare takes over."},
+    {"health-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "120",
+     .help = "A health check that takes longer has failed."},
+    {"max-node-failures", .kind = OPTION_INTEGER, .value = "N", .fallback = "3",
+     .max = MAX_RESTARTS,
+     .help = "Exclude a node once it has caused this many failures, if the job can do without "
+             "it. 0 turns this off."},
+    {0},
+};
+
+const struct option_group recovery_options = {
+    .title = "Recovery", .options = recovery_definitions, .tier = TIER_LONGBOAT};
 
 static bool read_lifecycle(struct job_spec *spec, const struct options *options,
                            struct error *error)
 {
-    struct lifecycle_config *rules = &spec->lifecycle;
+    struct lifecycle_config *lifecycle = &spec->lifecycle;
     spec->restarts.max_restarts = (int)option(options, "max-restarts")->number;
     spec->restarts.backoff = option(options, "restart-backoff")->number;
-    rules->cause_timeout = option(options, "cause-timeout")->number;
-    rules->exit_timeout = option(options, "exit-timeout")->number;
-    rules->shutdown_timeout = option(options, "shutdown-timeout")->number;
-    rules->kill_timeout = option(options, "kill-timeout")->number;
+    lifecycle->cause_timeout = option(options, "cause-timeout")->number;
+    lifecycle->exit_timeout = option(options, "exit-timeout")->number;
+    lifecycle->shutdown_timeout = option(options, "shutdown-timeout")->number;
+    lifecycle->kill_timeout = option(options, "kill-timeout")->number;
 
     const struct option_value *fatal = option(options, "fatal-exit-codes");
     struct bitset statuses = {0};
@@ -64,6 +106,44 @@ static bool read_lifecycle(struct job_spec *spec, const struct options *options,
         return option_fail(fatal, error, "exit statuses up to 255, such as 2,64-78");
     spec->restarts.fatal_statuses = bitset_format(spec->arena, &statuses, 0);
     return true;
+}
+
+static bool read_hang_timeouts(struct health_config *health, const struct options *options,
+                               struct error *error)
+{
+    const struct option_value *hang = option(options, "hang-timeout");
+    const struct option_value *startup = option(options, "startup-timeout");
+    health->hang_warning = option(options, "hang-warning")->number;
+    health->hang_timeout = hang->number;
+    health->startup_timeout = startup->text
+                                  ? startup->number
+                                  : clock_later(hang->number * STARTUP_FACTOR, MIN_STARTUP_TIMEOUT);
+    if (startup->text && !hang->number)
+        return fail_invalid(error, "%s needs --hang-timeout", startup->source);
+    if (health->startup_timeout <= 0)
+        return option_fail(startup, error, "a time above 0");
+    return true;
+}
+
+static bool read_recovery(struct job_spec *spec, const struct options *options, struct error *error)
+{
+    const struct option_value *check = option(options, "health-check");
+    const struct option_value *timeout = option(options, "health-check-timeout");
+    const struct option_value *stuck = option(options, "stuck-timeout");
+    spec->standby.with_cuda = option(options, "standby-cuda")->number;
+    spec->standby.enabled = option(options, "standby")->number || spec->standby.with_cuda;
+    spec->restarts.steady_after = spec->standby.enabled ? STEADY_AFTER_WARM_START : STEADY_AFTER;
+    spec->lifecycle.stuck_timeout = stuck->text ? stuck->number : NEVER;
+    spec->health.check = check->text;
+    spec->health.check_timeout = timeout->number;
+    spec->health.max_node_failures = (int)option(options, "max-node-failures")->number;
+    if (check->text && text_is_blank(check->text))
+        return option_fail(check, error, "a shell command");
+    if (timeout->source && !check->text)
+        return fail_invalid(error, "%s needs --health-check", timeout->source);
+    if (timeout->number == 0)
+        return option_fail(timeout, error, "a time above 0");
+    return read_hang_timeouts(&spec->health, options, error);
 }
 
 static bool read_gpu_check(struct job_spec *spec, const struct options *options,
@@ -75,7 +155,9 @@ static bool read_gpu_check(struct job_spec *spec, const struct options *options,
     spec->health.gpu_timeout = timeout->number;
     if (timeout->source && off->number)
         return fail_invalid(error, "%s has no effect with %s", timeout->source, off->source);
-    return timeout->number > 0 || option_fail(timeout, error, "a time above 0");
+    if (timeout->number <= 0)
+        return option_fail(timeout, error, "a time above 0");
+    return true;
 }
 
 static const char *local_ranks_text(const struct job_spec *spec)
@@ -120,8 +202,9 @@ bool common_options_read(struct job_spec *spec, const struct options *options, s
     const struct option_value *timeout = option(options, "console-timeout");
     spec->console.timeout = timeout->number;
     spec->console.pager_timeout = timeout->source ? timeout->number : PAGER_TIMEOUT;
-    return read_lifecycle(spec, options, error) && recovery_options_read(spec, options, error) &&
-           read_gpu_check(spec, options, error) && rdzv_read_options(spec, options, error) &&
-           read_shown_ranks(spec, option(options, "show-ranks"), error) &&
-           read_stdin_rank(spec, option(options, "stdin-rank"), error);
+    if (!read_lifecycle(spec, options, error) || !read_recovery(spec, options, error) ||
+        !read_gpu_check(spec, options, error) || !rdzv_read_options(spec, options, error) ||
+        !read_shown_ranks(spec, option(options, "show-ranks"), error))
+        return false;
+    return read_stdin_rank(spec, option(options, "stdin-rank"), error);
 }

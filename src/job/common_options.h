@@ -5,7 +5,9 @@
 #include "job/spec.h"
 
 extern const struct option_group common_options;
+/* For standbys, hangs and bad nodes. */
+extern const struct option_group recovery_options;
 
-/* Also reads "max-restarts" and "shutdown-timeout", which each dialect lists with its own
- * variables. Call it once the workers and the nodes are known. */
+/* Reads both groups, the rendezvous options, and "max-restarts" and "shutdown-timeout", which each
+ * dialect defines itself. Call it once the workers and the nodes are known. */
 bool common_options_read(struct job_spec *spec, const struct options *options, struct error *error);

@@ -17,7 +17,7 @@ struct strlist devices_parse_list(struct arena *arena, const char *list)
 static struct devices listed_in(struct arena *arena, const struct env *env, const char *type,
                                 const char *variable)
 {
-    /* Slurm says the first to a job that was given no GPU, and containers know the others. */
+    /* Slurm sets the first for a job with no GPU, and container runtimes use the others. */
     static const char *const no_devices[] = {"NoDevFiles", "none", "None", "void", NULL};
     struct devices devices = {.type = type, .variable = variable};
     const char *list = env_get(env, variable);
@@ -44,7 +44,7 @@ struct devices devices_find_gpus(struct arena *arena, const struct env *env)
     return gpus;
 }
 
-/* CUDA's list ends at the first GPU that is not there, and one that is there twice voids it. */
+/* CUDA's list ends at the first GPU that is not there, and is empty if it names one twice. */
 static int count_present(const struct strlist *labels)
 {
     struct nvml *nvml = nvml_open();

@@ -1,4 +1,4 @@
-/* The accelerators that a job may use. */
+/* Finding the accelerators that a job may use, from the visibility variables or from NVML. */
 #pragma once
 
 #include "base/env.h"

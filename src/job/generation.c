@@ -28,7 +28,8 @@ void endpoints_on_free_ports(struct job_spec *spec)
         strlist_add(spec->arena, &spec->ports.endpoints, any_port);
 }
 
-static bool keep(struct generation *generation, int reservation)
+/* `reservation` is a descriptor, or -1 after a failure. */
+static bool hold_reservation(struct generation *generation, int reservation)
 {
     if (reservation >= 0)
         generation->reservations[generation->reservation_count++] = reservation;
@@ -54,7 +55,7 @@ static bool reserve_free(struct generation *generation, const struct job_spec *s
                          int *port, struct error *error)
 {
     struct port_range range = spec->ports.range;
-    if (keep(generation, port_reserve_free(range, avoid, port)))
+    if (hold_reservation(generation, port_reserve_free(range, avoid, port)))
         return true;
     if (errno == EADDRINUSE && range.high)
         return fail_invalid(error, "too few ports are free between %d and %d; widen %s", range.low,
@@ -62,7 +63,7 @@ static bool reserve_free(struct generation *generation, const struct job_spec *s
     return fail(error, ERROR_FAILED, "cannot reserve a port: %s", strerror(errno));
 }
 
-/* Puts a free port in the place of the one in `endpoint`. */
+/* Replaces the port in `endpoint` with a free one. */
 static bool move_endpoint(struct generation *generation, const struct job_spec *spec, int avoid,
                           const char **endpoint, struct error *error)
 {
@@ -74,11 +75,12 @@ static bool move_endpoint(struct generation *generation, const struct job_spec *
     return true;
 }
 
-static bool claim_customary_endpoints(struct generation *generation, const struct job_spec *spec)
+static bool reserve_default_endpoints(struct generation *generation, const struct job_spec *spec)
 {
     for (int i = 0; i < spec->workers; i++) {
         int port = endpoint_at(generation, &spec->ports.endpoints, i).port;
-        if (!keep(generation, port_lock(port)) || !keep(generation, port_reserve(port))) {
+        if (!hold_reservation(generation, port_lock(port)) ||
+            !hold_reservation(generation, port_reserve(port))) {
             log_info("port %d is taken, so this job uses free ports instead", port);
             release_all(generation);
             return false;
@@ -90,28 +92,32 @@ static bool claim_customary_endpoints(struct generation *generation, const struc
 static bool choose_endpoints(struct generation *generation, const struct job_spec *spec, int avoid,
                              struct error *error)
 {
-    const struct port_config *rules = &spec->ports;
-    bool moved = rules->endpoints_may_move &&
-                 (rules->restricted || !claim_customary_endpoints(generation, spec));
+    const struct port_config *ports = &spec->ports;
+    bool moved = ports->endpoints_may_move;
+    if (moved && !ports->restricted)
+        moved = !reserve_default_endpoints(generation, spec);
     generation->endpoints = (struct strlist){0};
-    for (int rank = 0; rank < rules->endpoints.count; rank++) {
-        const char *endpoint = rules->endpoints.items[rank];
+    for (int rank = 0; rank < ports->endpoints.count; rank++) {
+        const char *endpoint = ports->endpoints.items[rank];
         if ((moved || text_ends(endpoint, ":0")) &&
             !move_endpoint(generation, spec, avoid, &endpoint, error))
             return false;
         strlist_add(&generation->arena, &generation->endpoints, endpoint);
     }
 
-    return !rules->barrier || !text_ends(rules->barrier, ":0") ||
-           move_endpoint(generation, spec, avoid, &generation->barrier, error);
+    if (!ports->barrier || !text_ends(ports->barrier, ":0"))
+        return true;
+    return move_endpoint(generation, spec, avoid, &generation->barrier, error);
 }
 
-/* With a stranger on the port, rank 0 would fail while the other ranks joined the stranger. */
-static bool reserve_given_store(struct generation *generation, const struct job_spec *spec,
-                                struct error *error)
+/* If another process had the port, rank 0 would fail while the other ranks connected to that one.
+ */
+static bool reserve_fixed_store_port(struct generation *generation, const struct job_spec *spec,
+                                     struct error *error)
 {
-    if (spec->nodes.self != 0 || spec->dry_run ||
-        keep(generation, port_reserve(generation->store_port)))
+    if (spec->nodes.self != 0 || spec->dry_run)
+        return true;
+    if (hold_reservation(generation, port_reserve(generation->store_port)))
         return true;
     return fail_invalid(error,
                         "the store cannot listen on port %d: %s; choose another port, or leave the "
@@ -129,7 +135,7 @@ static bool choose_store(struct generation *generation, const struct job_spec *s
         generation->store_host = first.host;
         generation->store_port = first.port;
     }
-    return reserve_given_store(generation, spec, error);
+    return reserve_fixed_store_port(generation, spec, error);
 }
 
 void generation_init(struct generation *generation, const struct job_spec *spec)
@@ -158,12 +164,12 @@ void generation_init(struct generation *generation, const struct job_spec *spec)
 
 bool generation_ports_are_fresh(const struct job_spec *spec)
 {
-    const struct port_config *rules = &spec->ports;
-    for (int i = 0; i < rules->endpoints.count; i++)
-        if (!text_ends(rules->endpoints.items[i], ":0"))
+    const struct port_config *ports = &spec->ports;
+    for (int i = 0; i < ports->endpoints.count; i++)
+        if (!text_ends(ports->endpoints.items[i], ":0"))
             return false;
-    return rules->store_source != STORE_ON_FIXED_PORT && !rules->restricted &&
-           (!rules->barrier || text_ends(rules->barrier, ":0"));
+    return ports->store_source != STORE_ON_FIXED_PORT && !ports->restricted &&
+           (!ports->barrier || text_ends(ports->barrier, ":0"));
 }
 
 int generation_barrier_port(const struct generation *generation)
@@ -179,10 +185,11 @@ bool generation_open(struct generation *generation, const struct job_spec *spec,
 {
     generation_init(generation, spec);
     /* At most a lock and a socket for each worker, and a socket for the store and the barrier. */
-    size_t most = 2 * (size_t)spec->workers + 2;
-    generation->reservations = arena_alloc(&generation->arena, most, sizeof(int));
-    return choose_endpoints(generation, spec, last_store_port, error) &&
-           choose_store(generation, spec, last_store_port, error);
+    size_t capacity = 2 * (size_t)spec->workers + 2;
+    generation->reservations = arena_alloc(&generation->arena, capacity, sizeof(int));
+    if (!choose_endpoints(generation, spec, last_store_port, error))
+        return false;
+    return choose_store(generation, spec, last_store_port, error);
 }
 
 void generation_close(struct generation *generation)

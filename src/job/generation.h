@@ -1,5 +1,5 @@
-/* A generation is one membership of the job with one start of its workers. Its ports are reserved
- * for as long as it lasts. */
+/* A generation is one start of the job's workers on one set of nodes: their ranks, addresses and
+ * ports. This node's ports stay reserved, by bound sockets, until the generation is closed. */
 #pragma once
 
 #include "job/spec.h"
@@ -22,18 +22,18 @@ struct generation {
     const char *store_host; /* of the frameworks' store: the node of rank 0 */
     int store_port;
     struct strlist endpoints; /* "host:port" for every rank, if the dialect has them */
-    const char *barrier;      /* likewise, or NULL */
+    const char *barrier;      /* the endpoint of Paddle's gloo barrier, or NULL */
     const char *interface;    /* that has `address`, if the frameworks would choose another */
 
     int *reservations;
     int reservation_count;
 };
 
-/* Lays the job out as far as the spec knows it, with no port reserved. */
+/* Fills in what the spec alone determines, and reserves no port. */
 void generation_init(struct generation *generation, const struct job_spec *spec);
 
-/* The same with this node's ports. A fresh store port differs from `last_store_port`. Close the
- * generation even if this fails. */
+/* The same, and reserves this node's ports. A free store port differs from `last_store_port`. Close
+ * the generation even if this fails. */
 bool generation_open(struct generation *generation, const struct job_spec *spec,
                      int last_store_port, struct error *error);
 void generation_close(struct generation *generation);

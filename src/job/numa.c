@@ -9,7 +9,7 @@
 #include <sched.h>
 
 enum {
-    MAX_SYSFS_FILE = 64 * 1024
+    MAX_SYSFS_BYTES = 64 * 1024
 };
 
 /* CPUs that share a core or a cache. */
@@ -18,7 +18,7 @@ struct cpu_groups {
     int count;
 };
 
-typedef struct bitset sharing_rule(const struct numa_machine *machine, int cpu);
+typedef struct bitset sibling_finder(const struct numa_machine *machine, int cpu);
 
 PRINTF_LIKE(2)
 static const char *read_sysfs(const struct numa_machine *machine, const char *format, ...)
@@ -28,7 +28,7 @@ static const char *read_sysfs(const struct numa_machine *machine, const char *fo
     const char *name = arena_vprintf(machine->arena, format, arguments);
     va_end(arguments);
     const char *path = arena_printf(machine->arena, "%s/%s", machine->sysfs, name);
-    char *text = file_read(machine->arena, path, MAX_SYSFS_FILE);
+    char *text = file_read(machine->arena, path, MAX_SYSFS_BYTES);
     return text ? text_trim(text) : "";
 }
 
@@ -97,13 +97,13 @@ static struct bitset same_last_cache(const struct numa_machine *machine, int cpu
 }
 
 static struct cpu_groups group_cpus(const struct numa_machine *machine, struct bitset cpus,
-                                    sharing_rule *rule)
+                                    sibling_finder *siblings_of)
 {
     struct cpu_groups groups = {
         .members = arena_alloc(machine->arena, (size_t)bitset_count(&cpus), sizeof cpus)};
     for (int cpu; (cpu = bitset_next(&cpus, 0)) >= 0; groups.count++) {
         struct bitset *group = &groups.members[groups.count];
-        *group = rule(machine, cpu);
+        *group = siblings_of(machine, cpu);
         bitset_add(group, cpu);
         bitset_intersect(group, &cpus);
         bitset_subtract(&cpus, group);
@@ -120,33 +120,33 @@ static int neighbours_among(const struct numa_machine *machine, int gpu, int lim
     return count;
 }
 
-/* Deals the node's cores out in runs, the first GPUs getting any that are left over. */
+/* Divides the node's cores into contiguous ranges. The first GPUs get any that are left over. */
 static bool narrow_to_own_cores(const struct numa_machine *machine, int gpu, struct bitset *cpus,
                                 struct error *error)
 {
     struct cpu_groups cores = group_cpus(machine, *cpus, same_core);
-    int place = neighbours_among(machine, gpu, gpu);
-    int sharers = neighbours_among(machine, gpu, machine->gpu_count);
-    if (sharers < 1 || cores.count < sharers)
+    int index = neighbours_among(machine, gpu, gpu);
+    int gpus = neighbours_among(machine, gpu, machine->gpu_count);
+    if (gpus < 1 || cores.count < gpus)
         return fail_invalid(
             error,
             "--numa-binding exclusive: NUMA node %d has %d usable core%s for %d workers; "
             "try --numa-binding node",
-            machine->gpu_nodes[gpu], cores.count, plural(cores.count), sharers);
-    int each = cores.count / sharers;
-    int spare = cores.count % sharers;
-    int first = place * each + (place < spare ? place : spare);
+            machine->gpu_nodes[gpu], cores.count, plural(cores.count), gpus);
+    int each = cores.count / gpus;
+    int extra = cores.count % gpus;
+    int first = index * each + (index < extra ? index : extra);
     *cpus = (struct bitset){0};
-    for (int core = first; core < first + each + (place < spare); core++)
+    for (int core = first; core < first + each + (index < extra); core++)
         bitset_unite(cpus, &cores.members[core]);
     return true;
 }
 
-/* Deals the node's caches out in turn, those with most usable CPUs first. */
+/* Assigns the node's last-level caches round-robin, those with most usable CPUs first. */
 static void narrow_to_one_cache(const struct numa_machine *machine, int gpu, struct bitset *cpus)
 {
     struct cpu_groups caches = group_cpus(machine, *cpus, same_last_cache);
-    int place = neighbours_among(machine, gpu, gpu);
+    int index = neighbours_among(machine, gpu, gpu);
     for (int cache = 0; cache < caches.count; cache++) {
         int size = bitset_count(&caches.members[cache]);
         int ahead = 0;
@@ -154,7 +154,7 @@ static void narrow_to_one_cache(const struct numa_machine *machine, int gpu, str
             int other_size = bitset_count(&caches.members[other]);
             ahead += other_size > size || (other_size == size && other < cache);
         }
-        if (ahead == place % caches.count)
+        if (ahead == index % caches.count)
             *cpus = caches.members[cache];
     }
 }
@@ -172,7 +172,9 @@ bool numa_choose_cpus(const struct numa_machine *machine, const char *mode, int 
         widen_to_socket(machine, cpus);
     if (text_equal(mode, "core-complex"))
         narrow_to_one_cache(machine, gpu, cpus);
-    return !text_equal(mode, "exclusive") || narrow_to_own_cores(machine, gpu, cpus, error);
+    if (!text_equal(mode, "exclusive"))
+        return true;
+    return narrow_to_own_cores(machine, gpu, cpus, error);
 }
 
 static bool locate_gpus(struct numa_machine *machine, const struct strlist *labels,
@@ -185,7 +187,7 @@ static bool locate_gpus(struct numa_machine *machine, const struct strlist *labe
         struct nvml_gpu *gpu = nvml_find(nvml, labels->items[machine->gpu_count]);
         if (!gpu)
             break;
-        /* A machine with one node says -1, which reads as 0. */
+        /* A machine with one node reports -1, which reads as 0. */
         nodes[machine->gpu_count] = as_number(read_sysfs(machine, "bus/pci/devices/%s/numa_node",
                                                          nvml_identify(nvml, gpu).pci_address));
     }
@@ -197,7 +199,7 @@ static bool locate_gpus(struct numa_machine *machine, const struct strlist *labe
     return true;
 }
 
-/* With no GPU to follow, workers take the usable nodes in equal runs. */
+/* With no GPU, the workers are divided evenly among the usable nodes. */
 static void spread_over_nodes(struct numa_machine *machine, int workers)
 {
     struct bitset online = online_nodes(machine);
@@ -217,8 +219,8 @@ static void spread_over_nodes(struct numa_machine *machine, int workers)
              plural(count));
 }
 
-static bool bind_on(struct numa_machine *machine, struct job_spec *spec, const char *mode,
-                    struct error *error)
+static bool choose_all_cpus(struct numa_machine *machine, struct job_spec *spec, const char *mode,
+                            struct error *error)
 {
     sched_getaffinity(0, sizeof machine->allowed, (cpu_set_t *)&machine->allowed);
     struct devices gpus = devices_find_gpus(machine->arena, &spec->inherited);
@@ -241,7 +243,7 @@ bool numa_bind_workers(struct job_spec *spec, const char *mode, struct error *er
 {
     struct arena scratch = {0};
     struct numa_machine machine = {.arena = &scratch, .sysfs = "/sys"};
-    bool bound = bind_on(&machine, spec, mode, error);
+    bool ok = choose_all_cpus(&machine, spec, mode, error);
     arena_free(&scratch);
-    return bound;
+    return ok;
 }

@@ -9,33 +9,33 @@
 #include <string.h>
 
 /* These follow the library's binary interface. Each function returns 0 for success. */
-struct pci_info {
+struct nvml_pci_info {
     char legacy_id[16];
     unsigned domain, bus, device, device_id, subsystem_id;
     char id[32];
 };
 
-struct memory_info {
+struct nvml_memory {
     unsigned long long total, free, used;
 };
 
-struct utilization {
+struct nvml_utilization {
     unsigned gpu, memory;
 };
 
-struct event {
+struct nvml_event {
     struct nvml_gpu *gpu;
     unsigned long long type, data;
     unsigned gpu_instance, compute_instance;
 };
 
-struct process_info {
+struct nvml_process_info {
     unsigned pid;
     unsigned long long memory;
     unsigned gpu_instance, compute_instance;
 };
 
-struct field {
+struct nvml_field_value {
     unsigned id, scope;
     long long timestamp, latency;
     int type, result;
@@ -65,7 +65,7 @@ enum {
 
 struct nvml {
     void *library;
-    struct event_set *events; /* or NULL */
+    struct nvml_event_set *events; /* or NULL */
     int (*init)(void);
     int (*shutdown)(void);
     int (*count)(unsigned *count);
@@ -74,24 +74,24 @@ struct nvml {
     int (*by_uuid)(const char *uuid, struct nvml_gpu **gpu);
     int (*parent)(struct nvml_gpu *mig, struct nvml_gpu **gpu);
     int (*mig_mode)(struct nvml_gpu *gpu, unsigned *current, unsigned *pending);
-    int (*most_migs)(struct nvml_gpu *gpu, unsigned *count);
+    int (*max_migs)(struct nvml_gpu *gpu, unsigned *count);
     int (*mig_by_index)(struct nvml_gpu *gpu, unsigned index, struct nvml_gpu **mig);
     int (*instance)(struct nvml_gpu *mig, unsigned *number);
-    int (*processes)(struct nvml_gpu *gpu, unsigned *count, struct process_info *processes);
+    int (*processes)(struct nvml_gpu *gpu, unsigned *count, struct nvml_process_info *processes);
     int (*index)(struct nvml_gpu *gpu, unsigned *index);
     int (*uuid)(struct nvml_gpu *gpu, char *text, unsigned size);
     int (*name)(struct nvml_gpu *gpu, char *text, unsigned size);
-    int (*pci)(struct nvml_gpu *gpu, struct pci_info *info);
-    int (*memory)(struct nvml_gpu *gpu, struct memory_info *info);
-    int (*utilization)(struct nvml_gpu *gpu, struct utilization *rates);
+    int (*pci)(struct nvml_gpu *gpu, struct nvml_pci_info *info);
+    int (*memory)(struct nvml_gpu *gpu, struct nvml_memory *info);
+    int (*utilization)(struct nvml_gpu *gpu, struct nvml_utilization *rates);
     int (*errors)(struct nvml_gpu *gpu, int type, int counter, unsigned long long *count);
     int (*remapped_rows)(struct nvml_gpu *gpu, unsigned *corrected, unsigned *uncorrected,
                          unsigned *is_pending, unsigned *has_failed);
-    int (*fields)(struct nvml_gpu *gpu, int count, struct field *fields);
-    int (*new_events)(struct event_set **events);
-    int (*listen)(struct nvml_gpu *gpu, unsigned long long types, struct event_set *events);
-    int (*next_event)(struct event_set *events, struct event *event, unsigned timeout);
-    int (*free_events)(struct event_set *events);
+    int (*fields)(struct nvml_gpu *gpu, int count, struct nvml_field_value *fields);
+    int (*new_events)(struct nvml_event_set **events);
+    int (*listen)(struct nvml_gpu *gpu, unsigned long long types, struct nvml_event_set *events);
+    int (*next_event)(struct nvml_event_set *events, struct nvml_event *event, unsigned timeout);
+    int (*free_events)(struct nvml_event_set *events);
 };
 
 /* An older driver may lack a function, which then counts as a failed call. */
@@ -114,7 +114,7 @@ static void load_functions(struct nvml *nvml)
     load(nvml, &nvml->by_uuid, "nvmlDeviceGetHandleByUUID");
     load(nvml, &nvml->parent, "nvmlDeviceGetDeviceHandleFromMigDeviceHandle");
     load(nvml, &nvml->mig_mode, "nvmlDeviceGetMigMode");
-    load(nvml, &nvml->most_migs, "nvmlDeviceGetMaxMigDeviceCount");
+    load(nvml, &nvml->max_migs, "nvmlDeviceGetMaxMigDeviceCount");
     load(nvml, &nvml->mig_by_index, "nvmlDeviceGetMigDeviceHandleByIndex");
     load(nvml, &nvml->instance, "nvmlDeviceGetGpuInstanceId");
     load(nvml, &nvml->processes, "nvmlDeviceGetComputeRunningProcesses_v3");
@@ -168,12 +168,12 @@ static unsigned count_all(const struct nvml *nvml)
     return nvml && CALL(nvml, count, &count) ? count : 0;
 }
 
-/* NVML numbers the GPUs that this user may not open too, and CUDA passes over them. */
-static int open_gpu(const struct nvml *nvml, int place, struct nvml_gpu **gpu)
+/* NVML numbers the GPUs that this user may not open too, and CUDA skips them. */
+static int open_gpu(const struct nvml *nvml, int position, struct nvml_gpu **gpu)
 {
     for (unsigned index = 0, count = count_all(nvml); index < count; index++) {
         int result = RESULT(nvml, by_index, index, gpu);
-        if (result != RESULT_NO_PERMISSION && place-- == 0)
+        if (result != RESULT_NO_PERMISSION && position-- == 0)
             return result;
     }
     return RESULT_NOT_FOUND;
@@ -200,17 +200,19 @@ static struct nvml_gpu *find_by_uuid(const struct nvml *nvml, const char *start,
 
 struct nvml_gpu *nvml_find(const struct nvml *nvml, const char *label)
 {
-    int place;
+    int position;
     struct nvml_gpu *gpu;
     if (!nvml)
         return NULL;
-    if (text_to_int(label, 0, INT_MAX, &place))
-        return open_gpu(nvml, place, &gpu) == 0 ? gpu : NULL;
+    if (text_to_int(label, 0, INT_MAX, &position))
+        return open_gpu(nvml, position, &gpu) == 0 ? gpu : NULL;
     /* The older form, MIG-GPU-<uuid>/<instance>/<instance>, has its parent in its name. */
     label += text_starts(label, "MIG-GPU-") ? strlen("MIG-") : 0;
-    if (text_starts(label, "MIG-"))
-        return CALL(nvml, by_uuid, label, &gpu) && CALL(nvml, parent, gpu, &gpu) ? gpu : NULL;
-    return find_by_uuid(nvml, label, strcspn(label, "/"));
+    if (!text_starts(label, "MIG-"))
+        return find_by_uuid(nvml, label, strcspn(label, "/"));
+    if (!CALL(nvml, by_uuid, label, &gpu) || !CALL(nvml, parent, gpu, &gpu))
+        return NULL;
+    return gpu;
 }
 
 unsigned nvml_find_instance(const struct nvml *nvml, const char *label)
@@ -222,8 +224,9 @@ unsigned nvml_find_instance(const struct nvml *nvml, const char *label)
         return NVML_WHOLE_GPU;
     if (slash)
         return (unsigned)strtoul(slash + 1, NULL, 10);
-    return CALL(nvml, by_uuid, label, &mig) && CALL(nvml, instance, mig, &number) ? number
-                                                                                  : NVML_WHOLE_GPU;
+    if (!CALL(nvml, by_uuid, label, &mig) || !CALL(nvml, instance, mig, &number))
+        return NVML_WHOLE_GPU;
+    return number;
 }
 
 bool nvml_uses_mig(const struct nvml *nvml, struct nvml_gpu *gpu)
@@ -235,7 +238,7 @@ bool nvml_uses_mig(const struct nvml *nvml, struct nvml_gpu *gpu)
 static bool list_processes_of(const struct nvml *nvml, struct nvml_gpu *device,
                               gpu_process_visitor *visit, void *context)
 {
-    struct process_info processes[MAX_PROCESSES];
+    struct nvml_process_info processes[MAX_PROCESSES];
     unsigned count = MAX_PROCESSES;
     if (!CALL(nvml, processes, device, &count, processes))
         return false;
@@ -248,9 +251,9 @@ bool nvml_list_processes(const struct nvml *nvml, struct nvml_gpu *gpu, gpu_proc
                          void *context)
 {
     unsigned count;
-    if (!nvml_uses_mig(nvml, gpu) || !CALL(nvml, most_migs, gpu, &count))
+    if (!nvml_uses_mig(nvml, gpu) || !CALL(nvml, max_migs, gpu, &count))
         return list_processes_of(nvml, gpu, visit, context);
-    /* Only a privileged user may ask about the parent. */
+    /* Only a privileged user may query the parent. */
     bool is_listed = false;
     struct nvml_gpu *mig;
     for (unsigned index = 0; index < count; index++)
@@ -262,7 +265,7 @@ bool nvml_list_processes(const struct nvml *nvml, struct nvml_gpu *gpu, gpu_proc
 struct gpu_identity nvml_identify(const struct nvml *nvml, struct nvml_gpu *gpu)
 {
     struct gpu_identity identity = {0};
-    struct pci_info pci;
+    struct nvml_pci_info pci;
     (void)CALL(nvml, index, gpu, &identity.index);
     (void)CALL(nvml, uuid, gpu, identity.uuid, sizeof identity.uuid);
     (void)CALL(nvml, name, gpu, identity.name, sizeof identity.name);
@@ -275,38 +278,40 @@ struct gpu_identity nvml_identify(const struct nvml *nvml, struct nvml_gpu *gpu)
 
 bool nvml_sample(const struct nvml *nvml, struct nvml_gpu *gpu, struct gpu_usage *usage)
 {
-    struct memory_info memory;
-    struct utilization rates = {0};
+    struct nvml_memory memory;
+    struct nvml_utilization rates = {0};
     if (!CALL(nvml, memory, gpu, &memory))
         return false;
     (void)CALL(nvml, utilization, gpu, &rates); /* a GPU that is split with MIG has none */
-    *usage =
-        (struct gpu_usage){rates.gpu, memory.total >> 20, memory.used >> 20, memory.free >> 20};
+    *usage = (struct gpu_usage){.busy_percent = rates.gpu,
+                                .total_mib = memory.total >> 20,
+                                .used_mib = memory.used >> 20,
+                                .free_mib = memory.free >> 20};
     return true;
 }
 
 /* Drivers often have only "unknown error" for a GPU that has fallen off the bus. */
-static bool is_lost_at(const struct nvml *nvml, int place)
+static bool is_lost_at(const struct nvml *nvml, int position)
 {
     struct nvml_gpu *gpu;
-    int result = open_gpu(nvml, place, &gpu);
+    int result = open_gpu(nvml, position, &gpu);
     return result == RESULT_GPU_IS_LOST || result == RESULT_UNKNOWN;
 }
 
-/* A lost GPU cannot tell its UUID, so one that no other has is taken to be its. */
+/* A lost GPU cannot report its UUID, so an unknown UUID is assumed to be a lost GPU's. */
 bool nvml_is_lost(const struct nvml *nvml, const char *label)
 {
-    int place;
-    if (text_to_int(label, 0, INT_MAX, &place))
-        return is_lost_at(nvml, place);
-    for (place = text_starts(label, "GPU-") ? nvml_count(nvml) : 0; place > 0; place--)
-        if (is_lost_at(nvml, place - 1))
+    int position;
+    if (text_to_int(label, 0, INT_MAX, &position))
+        return is_lost_at(nvml, position);
+    for (position = text_starts(label, "GPU-") ? nvml_count(nvml) : 0; position > 0; position--)
+        if (is_lost_at(nvml, position - 1))
             return true;
     return false;
 }
 
-/* Any call may be the one that tells of a lost GPU. Returns whether it succeeded. */
-static bool note_result(struct gpu_condition *condition, int result)
+/* Any call may report a lost GPU. Returns whether it succeeded. */
+static bool check_result(struct gpu_condition *condition, int result)
 {
     condition->is_lost |= result == RESULT_GPU_IS_LOST;
     if (result == RESULT_RESET_REQUIRED)
@@ -316,7 +321,7 @@ static bool note_result(struct gpu_condition *condition, int result)
 
 /* The other actions leave the GPU able to run work: they ask to drain it at some later time, to
  * stop peer-to-peer traffic, which a restart does, or to repair a service that spans nodes. */
-static void note_action(struct gpu_condition *condition, unsigned action)
+static void set_recovery(struct gpu_condition *condition, unsigned action)
 {
     if (action == ACTION_RESET_GPU)
         condition->recovery = GPU_NEEDS_RESET;
@@ -329,18 +334,19 @@ static void note_action(struct gpu_condition *condition, unsigned action)
 struct gpu_condition nvml_query_condition(const struct nvml *nvml, struct nvml_gpu *gpu)
 {
     struct gpu_condition found = {0};
-    struct memory_info memory;
-    struct field action = {.id = FIELD_RECOVERY_ACTION};
+    struct nvml_memory memory;
+    struct nvml_field_value action = {.id = FIELD_RECOVERY_ACTION};
     unsigned corrected, uncorrected, is_pending, has_failed = 0;
-    note_result(&found, RESULT(nvml, memory, gpu, &memory));
-    found.counts_errors = note_result(&found, RESULT(nvml, errors, gpu, ERRORS_UNCORRECTED,
-                                                     COUNTER_VOLATILE, &found.uncorrected_errors));
-    if (note_result(&found, RESULT(nvml, remapped_rows, gpu, &corrected, &uncorrected, &is_pending,
-                                   &has_failed)))
+    check_result(&found, RESULT(nvml, memory, gpu, &memory));
+    found.counts_errors = check_result(&found, RESULT(nvml, errors, gpu, ERRORS_UNCORRECTED,
+                                                      COUNTER_VOLATILE, &found.uncorrected_errors));
+    if (check_result(&found, RESULT(nvml, remapped_rows, gpu, &corrected, &uncorrected, &is_pending,
+                                    &has_failed)))
         found.remapping_failed = has_failed;
-    if (note_result(&found, RESULT(nvml, fields, gpu, 1, &action)) &&
-        note_result(&found, action.result))
-        note_action(&found, action.number);
+    if (!check_result(&found, RESULT(nvml, fields, gpu, 1, &action)))
+        return found;
+    if (check_result(&found, action.result))
+        set_recovery(&found, action.number);
     return found;
 }
 
@@ -354,7 +360,7 @@ void nvml_listen_for_xids(struct nvml *nvml, struct nvml_gpu *gpu)
 
 bool nvml_next_xid(const struct nvml *nvml, unsigned timeout, struct gpu_xid *xid)
 {
-    struct event event;
+    struct nvml_event event;
     if (!nvml->events || !CALL(nvml, next_event, nvml->events, &event, timeout))
         return false;
     *xid = (struct gpu_xid){.gpu = event.gpu, .number = event.data, .instance = event.gpu_instance};

@@ -25,7 +25,7 @@ struct gpu_usage {
     unsigned long long free_mib;
 };
 
-/* The driver's recovery actions that no restart of a program can stand in for. */
+/* The driver's recovery actions that restarting the program cannot replace. */
 enum gpu_recovery {
     GPU_NEEDS_NOTHING,
     GPU_NEEDS_RESET,
@@ -40,7 +40,7 @@ struct gpu_xid {
     unsigned instance;
 };
 
-/* What a GPU or its driver cannot tell is false. */
+/* What a GPU or its driver does not report is false. */
 struct gpu_condition {
     bool is_lost, remapping_failed;
     enum gpu_recovery recovery;
@@ -48,11 +48,11 @@ struct gpu_condition {
     unsigned long long uncorrected_errors; /* of its memory, since the driver was loaded */
 };
 
-/* NULL when there is no driver, or it does not answer. */
+/* NULL when there is no driver, or it fails to initialise. */
 struct nvml *nvml_open(void);
 void nvml_close(struct nvml *nvml);
 
-/* Of the GPUs that this user may open, by which indices go too. */
+/* Counts the GPUs that this user may open. Indices number only those too. */
 int nvml_count(const struct nvml *nvml);
 
 /* The GPU that an entry of CUDA_VISIBLE_DEVICES names (an index, a UUID or the start of one, or a
@@ -71,11 +71,11 @@ bool nvml_list_processes(const struct nvml *nvml, struct nvml_gpu *gpu, gpu_proc
 struct gpu_identity nvml_identify(const struct nvml *nvml, struct nvml_gpu *gpu);
 bool nvml_sample(const struct nvml *nvml, struct nvml_gpu *gpu, struct gpu_usage *usage);
 
-/* Whether that is why nvml_find() finds none. */
+/* Whether nvml_find() fails for `label` because that GPU has fallen off the bus. */
 bool nvml_is_lost(const struct nvml *nvml, const char *label);
 struct gpu_condition nvml_query_condition(const struct nvml *nvml, struct nvml_gpu *gpu);
 
-/* From now on, this GPU's Xids are kept. */
+/* Starts queueing this GPU's Xids. */
 void nvml_listen_for_xids(struct nvml *nvml, struct nvml_gpu *gpu);
-/* Takes the oldest that was kept, or waits for one for at most `timeout` milliseconds. */
+/* Takes the oldest from the queue, or waits for one for at most `timeout` milliseconds. */
 bool nvml_next_xid(const struct nvml *nvml, unsigned timeout, struct gpu_xid *xid);

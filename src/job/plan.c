@@ -53,7 +53,7 @@ struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
     if (!env_get(&spec->inherited, "PYTHONFAULTHANDLER"))
         env_set(&plan->variables, "PYTHONFAULTHANDLER", "1");
     describe_network(plan);
-    spec->dialect->describe_job(plan);
+    spec->dialect->plan_job(plan);
 
     struct role_counts own_roles = spec_own_roles(spec);
     for (int i = 0; i < spec->workers; i++) {
@@ -63,7 +63,7 @@ struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
         worker->role_rank = role_of_rank(&generation->roles, worker->rank);
         worker->local_index = role_of_rank(&own_roles, i).index;
         worker->variables.arena = &plan->arena;
-        spec->dialect->describe_worker(plan, worker);
+        spec->dialect->plan_worker(plan, worker);
         worker->heartbeat =
             arena_printf(&plan->arena, "%s/beats.%d.%d", spec->temp_dir, generation->number, i);
         env_set(&worker->variables, "LONGBOAT_HEARTBEAT", worker->heartbeat);

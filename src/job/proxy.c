@@ -18,8 +18,8 @@ static void add_once(struct arena *arena, struct strlist *list, const char *host
         strlist_add(arena, list, host);
 }
 
-static void extend(struct env *variables, const char *name, const char *exempt,
-                   const struct strlist *hosts)
+static void extend_no_proxy(struct env *variables, const char *name, const char *exempt,
+                            const struct strlist *hosts)
 {
     if (text_equal(exempt, "*")) /* which means every host only while it stands alone */
         return;
@@ -40,9 +40,9 @@ void proxy_exempt_hosts(struct env *variables, const struct env *inherited,
 {
     if (!proxy_is_set(inherited))
         return;
-    /* Programs prefer the lower-case name, so a new one must keep what the other says. */
+    /* Programs prefer the lower-case name, so a new one must keep the other's entries. */
     const char *upper = env_get(inherited, "NO_PROXY");
-    extend(variables, "no_proxy", env_get_or(inherited, "no_proxy", upper), hosts);
+    extend_no_proxy(variables, "no_proxy", env_get_or(inherited, "no_proxy", upper), hosts);
     if (upper)
-        extend(variables, "NO_PROXY", upper, hosts);
+        extend_no_proxy(variables, "NO_PROXY", upper, hosts);
 }

@@ -1,3 +1,4 @@
+/* Keeps traffic between a job's nodes away from an HTTP proxy, by extending no_proxy. */
 #pragma once
 
 #include "base/env.h"

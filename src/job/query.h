@@ -1,4 +1,5 @@
-/* What can be asked of a running job, and ordered. The numbers travel between nodes. */
+/* The queries and commands that a running job accepts. The numbers are part of the node protocol.
+ */
 #pragma once
 
 enum query_kind {
@@ -12,7 +13,7 @@ enum query_kind {
 
 enum control_action {
     CONTROL_STOP,
-    CONTROL_KILL, /* a stop with no grace time */
+    CONTROL_KILL, /* a stop with no grace period */
     CONTROL_RESTART,
     CONTROL_ACTION_COUNT,
 };
@@ -21,7 +22,7 @@ enum {
     /* As JSON on one line. */
     MAX_QUERY_BYTES = 900 * 1024,
     MAX_QUERY_REPLY_BYTES = 900 * 1024,
-    /* In milliseconds: what the nodes have, and how long whoever asks waits for the coordinator. */
+    /* In milliseconds: the coordinator's wait for the nodes, and a client's wait for it. */
     QUERY_NODE_TIMEOUT = 5000,
     QUERY_TIMEOUT = 7000,
 };

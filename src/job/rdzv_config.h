@@ -1,15 +1,14 @@
-/* How the launchers of a job find each other: the part of the spec that all dialects fill alike. */
+/* The rendezvous settings: how the launchers of a job find each other, and how long they wait. */
 #pragma once
 
 #include "base/address.h"
 #include "base/clock.h"
-#include "base/options.h"
+#include "base/error.h"
+#include "base/strlist.h"
 
 #define MAX_NODES 16384
-/* torchrun's for its c10d back end. */
+/* torchrun's default for its c10d backend. */
 #define DEFAULT_RDZV_PORT 29400
-
-struct job_spec;
 
 struct etcd_config {
     struct strlist endpoints; /* "host:port" */
@@ -21,14 +20,16 @@ struct etcd_config {
 
 struct rdzv_config {
     enum {
-        RDZV_NONE, /* a job on one node, or on nodes that make no contact */
+        RDZV_NONE, /* a job on one node, or on listed nodes that never contact each other */
         RDZV_ADDRESS,
         RDZV_ETCD,
     } mode;
-    struct endpoint coordinator; /* port 0 has this launcher choose one, and tell the user */
+    struct endpoint coordinator; /* port 0 has this launcher choose one, and log it */
+                                 /* When this launcher runs the coordinator. */
     enum {
-        RDZV_HOST_IF_LOCAL,
-        RDZV_HOST_IF_UNREACHABLE, /* too, since the address may lead here through NAT */
+        RDZV_HOST_IF_LOCAL,       /* if `coordinator` is an address of this machine */
+        RDZV_HOST_IF_UNREACHABLE, /* also if nothing listens there, as it may lead here through NAT
+                                   */
         RDZV_HOST_ALWAYS,
         RDZV_HOST_NEVER,
     } host_policy;
@@ -39,16 +40,15 @@ struct rdzv_config {
     int max_nodes;
     int rank; /* -1 leaves it to the coordinator */
     bool sort_by_address;
-    bool replaceable;        /* even with a fixed size, losing a node is no failure */
-    bool is_respawned;       /* this node, so that a stop signal for it is none for the job */
-    bool has_assigned_ranks; /* the spec knows this node alone, and the coordinator places the rest
-                              */
+    bool replaceable;  /* even with a fixed size, losing a node is no failure */
+    bool is_respawned; /* a scheduler restarts this node, so its SIGTERM does not stop the job */
+    bool has_assigned_ranks; /* by the coordinator; the spec knows only this node */
     bool from_slurm;
     const char *scope; /* what the nodes must have in common beside the job's id, or NULL */
 
     const char *address; /* for the others to use, or NULL for the one that routes to them */
-    const char *token;   /* NULL if it is waived, or if the launcher meets nobody and has none */
-    bool no_token;
+    const char *token;   /* NULL with `no_token`, or if none was given and none is needed */
+    bool no_token;       /* --no-token */
 
     millis node_timeout;
     millis join_timeout;
@@ -56,35 +56,8 @@ struct rdzv_config {
     millis port_check_timeout;
 };
 
-extern const struct option_group rdzv_options;
-
-/* Reads --port-range. Call it first, since some of the ports in the spec depend on it. */
-bool rdzv_read_port_range(struct job_spec *spec, const struct options *options,
-                          struct error *error);
-
-/* Reads "N", "MIN:MAX" or "auto". */
-bool rdzv_read_node_count(struct job_spec *spec, const struct option_value *nodes,
-                          struct error *error);
-
-/* Does not repeat the text, to keep it out of logs. */
-bool rdzv_reject_credentials(const struct option_value *place, struct error *error);
-
-/* Reads "HOST:PORT", or "etcd://HOST:PORT,...". A `default_port` of -1 makes the port a must. */
-bool rdzv_read_endpoint(struct job_spec *spec, const struct option_value *place, int default_port,
-                        struct error *error);
-/* The same for a list that can only be etcd's. */
-bool rdzv_read_etcd(struct job_spec *spec, const struct option_value *list, struct error *error);
-
-/* Takes the address that the user gave, if any, and leaves the job's ranks to the coordinator. */
-bool rdzv_use_assigned_ranks(struct job_spec *spec, const struct option_value *address,
-                             struct error *error);
-
-/* Reads the other options. A time-out that the dialect has set stands unless its option is given.
- */
-bool rdzv_read_options(struct job_spec *spec, const struct options *options, struct error *error);
-
-/* Where the nodes meet, for messages. */
+/* The rendezvous endpoint, for messages. */
 const char *rdzv_endpoint_text(struct arena *arena, const struct rdzv_config *rdzv);
 
-/* This machine's likeliest address, while there is no other node to ask. */
+/* This machine's most likely address, for use before it has connected to another node. */
 const char *rdzv_guess_address(struct arena *arena, const struct rdzv_config *rdzv);

@@ -24,10 +24,10 @@ int role_first_rank(const struct role_counts *counts, enum role role)
 
 struct role_rank role_of_rank(const struct role_counts *counts, int rank)
 {
-    struct role_rank part = {ROLE_TRAINER, rank};
-    while (part.role + 1 < ROLE_COUNT && part.index >= counts->of[part.role])
-        part.index -= counts->of[part.role++];
-    return part;
+    struct role_rank who = {ROLE_TRAINER, rank};
+    while (who.role + 1 < ROLE_COUNT && who.index >= counts->of[who.role])
+        who.index -= counts->of[who.role++];
+    return who;
 }
 
 json_t *roles_to_json(const struct role_counts *counts)
@@ -44,9 +44,9 @@ static const char *noun_for(enum role role)
     return role == ROLE_TRAINER ? "rank" : role_name(role);
 }
 
-const char *role_rank_name(struct arena *arena, struct role_rank part)
+const char *role_rank_name(struct arena *arena, struct role_rank who)
 {
-    return arena_printf(arena, "%s %d", noun_for(part.role), part.index);
+    return arena_printf(arena, "%s %d", noun_for(who.role), who.index);
 }
 
 /* The ranks of `ranges` from `base` up to `base + count`, numbered from 0. */
@@ -73,14 +73,14 @@ const char *roles_format_ranks(struct arena *arena, const struct role_counts *co
                                const char *ranks)
 {
     struct strlist ranges = strlist_split(arena, ranks, ',');
-    struct strlist words = {0};
+    struct strlist parts = {0};
     for (enum role role = ROLE_TRAINER; role < ROLE_COUNT; role++) {
         const char *list =
             ranges_within(arena, &ranges, role_first_rank(counts, role), counts->of[role]);
         if (*list)
-            strlist_add(arena, &words,
+            strlist_add(arena, &parts,
                         arena_printf(arena, "%s%s %s", noun_for(role),
                                      strpbrk(list, ",-") ? "s" : "", list));
     }
-    return words.count ? strlist_join(arena, &words, ", ") : NULL;
+    return parts.count ? strlist_join(arena, &parts, ", ") : NULL;
 }

@@ -10,9 +10,9 @@ extern const struct option_group token_options;
 bool secret_read(const struct options *options, const char *file_option, const struct env *env,
                  const char *variable, const char **secret, struct error *error);
 
-/* Leaves NULL if the user has given none. */
+/* From --token-file or LONGBOAT_TOKEN, or else NULL. `no_token` is for --no-token. */
 bool secret_read_given_token(const struct options *options, const struct env *env,
-                             const char **token, bool *is_waived, struct error *error);
+                             const char **token, bool *no_token, struct error *error);
 /* That, or else the per-user one. Leaves NULL only if the user has asked for none. */
 bool secret_read_token(const struct options *options, const struct env *env, const char **token,
                        struct error *error);

@@ -3,15 +3,15 @@
 
 #include "job/spec.h"
 
-/* Fills in the meeting's size, rank and scope. `source` is the option, for messages. */
+/* Fills in the rendezvous's node count, rank and scope. `source` is the option, for messages. */
 bool slurm_read_allocation(struct job_spec *spec, const char *source, struct error *error);
 
-/* Has the allocation's first node coordinate, on a port that follows from the job's number. */
+/* Makes the allocation's first node the coordinator, on a port derived from the job's id. */
 bool slurm_read_coordinator(struct job_spec *spec, struct error *error);
 
-/* That place, as the first node or another one is to name it. `ports` may be NULL. */
+/* That endpoint, as seen from the first node or from another one. `ports` may be NULL. */
 bool slurm_find_coordinator(const struct env *env, bool is_first, const struct port_range *ports,
-                            struct endpoint *place, struct error *error);
+                            struct endpoint *endpoint, struct error *error);
 
 /* The first name in a list such as "gpu[07-09,12],login1", or NULL. */
 const char *slurm_first_node(struct arena *arena, const char *list);

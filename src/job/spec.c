@@ -4,8 +4,8 @@
 #include "base/files.h"
 #include "base/random.h"
 
-/* A launcher started by a Paddle worker would take these for orders that override its flags. */
-static void forget_outer_job(struct env *env)
+/* A launcher started by a Paddle worker would let these override its flags. */
+static void unset_outer_job_variables(struct env *env)
 {
     static const char *const names[] = {
         "PADDLE_MASTER",          "PADDLE_NNODES",
@@ -31,10 +31,10 @@ void spec_init(struct job_spec *spec, struct arena *arena, char *const *environm
 {
     *spec = (struct job_spec){.arena = arena, .inherited = env_from(arena, environment)};
     spec->rdzv = (struct rdzv_config){.min_nodes = 1, .max_nodes = 1, .rank = -1};
-    /* Or else a worker of that job has started this one. */
+    /* A launcher that a worker has started is not itself the submitted job. */
     if (!env_get(&spec->inherited, "LONGBOAT_JOB"))
         spec->submission = env_get_or(&spec->inherited, "LONGBOAT_SUBMISSION", NULL);
-    forget_outer_job(&spec->inherited);
+    unset_outer_job_variables(&spec->inherited);
     spec->pod = random_letters(arena, 6);
     spec->name = name_from_time(arena, spec->pod);
     spec->host = host_name(arena);

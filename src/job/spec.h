@@ -1,4 +1,12 @@
-/* The job spec: what the user asked for, in terms that no longer depend on the dialect. */
+/* The job spec: what the command line asked for, in terms that do not depend on its dialect
+ * (Paddle's or torchrun's). From a command line to a worker's environment:
+ *
+ *     options_parse()                    the words, checked against the dialect's option table
+ *     paddle_read() or torchrun_read()   the options and the environment -> struct job_spec
+ *     generation_open(), rendezvous      for each start: nodes, ranks, ports -> struct generation
+ *     plan_make()                        calls `spec->dialect` -> each worker's variables and logs
+ *
+ * cli/dry_run.c goes through the last two steps without starting anything. */
 #pragma once
 
 #include "base/bitset.h"
@@ -15,11 +23,13 @@
 struct plan;
 struct worker_plan;
 
-/* What a dialect adds to each attempt's plan. */
+/* The launcher that is being imitated, as functions that fill in each attempt's plan. */
 struct dialect {
     const char *name;
-    void (*describe_job)(struct plan *plan);
-    void (*describe_worker)(struct plan *plan, struct worker_plan *worker);
+    /* Sets the variables that all of this node's workers share. */
+    void (*plan_job)(struct plan *plan);
+    /* Sets one worker's variables, and where its output goes. */
+    void (*plan_worker)(struct plan *plan, struct worker_plan *worker);
     /* Creates what the dialect keeps beside the logs. Optional, and skipped in a dry run. */
     void (*write_files)(struct plan *plan);
 };
@@ -28,26 +38,26 @@ struct worker_command {
     const char *path; /* of the program to execute */
     struct strlist argv;
     const char *script; /* as the user named it */
-    bool is_python;     /* as far as can be told, and one that heeds PYTHONPATH */
+    bool is_python;     /* known to be a Python that honours PYTHONPATH */
 };
 
-/* The nodes that are known beforehand: all of them, or this one alone if the coordinator deals out
+/* The nodes that are known beforehand: all of them, or this one alone if the coordinator assigns
  * the ranks. */
 struct known_nodes {
     struct strlist hosts;
-    int self;
-    /* Unless these list this node's ranks, every node is like this one. */
+    int self; /* this node's index in `hosts` */
+    /* This node's ranks and the whole job's counts. If `ranks` is NULL, all nodes are alike. */
     const int *ranks;
     struct role_counts totals;
 };
 
 struct port_config {
     struct port_range range;
-    bool restricted; /* by --port-range, so that it also holds for ports that are only customary */
+    bool restricted; /* by --port-range, which also replaces the dialect's default ports */
     /* "host:port" for each known rank, if the dialect has them. Port 0 asks for a free one. */
     struct strlist endpoints;
     bool endpoints_may_move; /* to free ports, if another job has them */
-    const char *barrier;     /* one more such endpoint, or NULL */
+    const char *barrier;     /* the endpoint of Paddle's gloo barrier, or NULL */
     enum {
         STORE_ON_FREE_PORT,
         STORE_ON_FIXED_PORT,
@@ -58,13 +68,12 @@ struct port_config {
 };
 
 struct lifecycle_config {
-    millis cause_timeout;
-    millis exit_timeout; /* for a worker that has raised; 0 for no limit */
-    millis helper_timeout;
-    millis shutdown_timeout;
-    millis kill_timeout;
-    millis stuck_timeout; /* after a crash, for a worker that shows no reaction; 0 spares those in a
-                             collective too */
+    millis cause_timeout;    /* after a lost connection, for the worker that caused it to fail */
+    millis exit_timeout;     /* for a worker that has raised; 0 for no limit */
+    millis helper_timeout;   /* for the helpers to exit once the trainers have */
+    millis shutdown_timeout; /* from the stop signal to SIGKILL */
+    millis kill_timeout;     /* for processes that outlast SIGKILL */
+    millis stuck_timeout;    /* --stuck-timeout, or NEVER if that was not given */
 };
 
 struct standby_config {
@@ -90,7 +99,7 @@ struct console_config {
     int stdin_rank; /* -1 for none */
     bool show_events;
     millis timeout;
-    millis pager_timeout; /* in its place, for a pipe with a person at the terminal */
+    millis pager_timeout; /* replaces it for a pipe in an interactive session, as to `less` */
 };
 
 struct job_spec {
@@ -108,7 +117,7 @@ struct job_spec {
     const char *pre_hook;       /* a shell command to run before each start, or NULL */
     struct env inherited;       /* the launcher's variables that workers get */
     int workers;                /* on this node, of all roles */
-    struct role_counts helpers; /* those of them that are not trainers */
+    struct role_counts helpers; /* those that are not trainers, such as servers */
     struct known_nodes nodes;
     struct rdzv_config rdzv;
     struct port_config ports;
@@ -129,7 +138,7 @@ struct job_spec {
     bool dry_run;
 };
 
-/* Starts a spec with fresh names and the environment `environment`. */
+/* Generates the launcher's names, and sets the defaults of a job on one node. */
 void spec_init(struct job_spec *spec, struct arena *arena, char *const *environment);
 
 /* Both count the workers on this node. */

@@ -1,6 +1,6 @@
 #include "job/torch_variables.h"
 
-void torch_describe_job(const struct plan *plan, struct env *env, const char *role)
+void torch_set_job_env(const struct plan *plan, struct env *env, const char *role)
 {
     const struct job_spec *spec = plan->spec;
     const struct generation *generation = plan->generation;
@@ -21,7 +21,7 @@ void torch_describe_job(const struct plan *plan, struct env *env, const char *ro
         env_set(env, "TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
 }
 
-void torch_describe_worker(struct worker_plan *worker)
+void torch_set_worker_env(struct worker_plan *worker)
 {
     struct env *env = &worker->variables;
     env_set_int(env, "RANK", worker->rank);

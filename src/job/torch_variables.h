@@ -3,7 +3,7 @@
 
 #include "job/plan.h"
 
-void torch_describe_job(const struct plan *plan, struct env *env, const char *role);
+void torch_set_job_env(const struct plan *plan, struct env *env, const char *role);
 
 /* Set `worker->error_file` first. */
-void torch_describe_worker(struct worker_plan *worker);
+void torch_set_worker_env(struct worker_plan *worker);

@@ -1,8 +1,17 @@
-/* Jobs whose nodes are listed beforehand, and so need no rendezvous. */
+/* The nodes of a Paddle job. They are either listed beforehand (--ips, or a cluster's variables)
+ * and need no rendezvous, or they join at --master. */
 #pragma once
 
 #include "base/options.h"
 #include "job/spec.h"
+
+/* Whether --nnodes allows just one node. */
+bool nodes_is_single(const struct options *options);
+
+/* Reads a port from the variable `name`, and leaves `port` alone if that is not set. */
+bool nodes_read_port(const struct job_spec *spec, const char *name, int *port, struct error *error);
+
+/* Listed nodes. */
 
 /* Fills `spec->nodes.hosts` from `list`, which the flag or variable `source` gave. */
 bool nodes_read_list(struct job_spec *spec, const char *source, const char *list,
@@ -12,18 +21,21 @@ bool nodes_read_list(struct job_spec *spec, const char *source, const char *list
 bool nodes_find_self(struct job_spec *spec, const char *source, const char *own_address,
                      struct error *error);
 
-/* The address of a job's only node: that of --host, or else the machine's own. */
-bool nodes_own_address(struct job_spec *spec, const struct option_value *host, const char **address,
-                       struct error *error);
-
-bool nodes_on_paddle_cloud(const struct job_spec *spec);
-
-/* Takes this node's place from PADDLE_TRAINER_ID, which is a node's rank on these clusters. */
+/* Takes this node's index in the list from PADDLE_TRAINER_ID, as PaddleCloud sets it. */
 bool nodes_read_rank(struct job_spec *spec, struct error *error);
 
-/* Reads a port from the variable `name`, and leaves `port` alone if that is not set. */
-bool nodes_read_port(const struct job_spec *spec, const char *name, int *port, struct error *error);
+/* Numbers the workers' ports from `first_port`, with the store on the first of them. Unless that
+ * port `is_explicit`, a job on one node moves to free ports if another job has these. */
+bool nodes_assign_ports(struct job_spec *spec, int first_port, bool is_explicit,
+                        struct error *error);
 
-/* Numbers the workers' ports from `first_port`, with the store on the first of them. Unless the
- * user `chose` that port, a job on one node makes way for another that has it. */
-bool nodes_assign_ports(struct job_spec *spec, int first_port, bool chose, struct error *error);
+/* Nodes that join at --master. */
+
+/* From that option, or from a cluster's list of endpoints. */
+bool nodes_have_master(const struct job_spec *spec, const struct options *options);
+
+/* Reads --master, if that is given, and the elastic options. */
+bool nodes_read_master(struct job_spec *spec, const struct options *options, struct error *error);
+
+/* Fills in the nodes of a job that lists none: a single node, or --nnodes of them. */
+bool nodes_read_unlisted(struct job_spec *spec, const struct options *options, struct error *error);

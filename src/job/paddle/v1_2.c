@@ -1,11 +1,11 @@
-/* The launcher of Paddle 1.2, from 2018. */
+#include "job/paddle/v1_2.h"
+
 #include "base/address.h"
 #include "base/text.h"
 #include "job/command.h"
+#include "job/paddle/env_files.h"
 #include "job/paddle/nodes.h"
-#include "job/paddle/records.h"
-#include "job/paddle/shared.h"
-#include "job/paddle/variables.h"
+#include "job/paddle/worker_env.h"
 
 #include <string.h>
 
@@ -14,7 +14,7 @@ enum {
     FIRST_PORT = 6170,
 };
 
-static void describe_job(struct plan *plan)
+static void plan_job(struct plan *plan)
 {
     static const char *const defaults[][2] = {
         {"NCCL_DEBUG", "INFO"},
@@ -23,26 +23,30 @@ static void describe_job(struct plan *plan)
         {"NCCL_IB_RETRY_CNT", "0"},
         {"GLOG_v", "0"},
     };
-    paddle_describe_job(plan);
+    paddle_set_trainer_list(plan);
     for (size_t i = 0; i < COUNT_OF(defaults); i++)
         if (!env_get(&plan->spec->inherited, defaults[i][0]))
             env_set(&plan->variables, defaults[i][0], defaults[i][1]);
-    /* Then every dialect has this name for the attempt's number. */
+    /* So that scripts find the restart count under the same name in every dialect. */
     if (plan->spec->restarts.max_restarts > 0)
         env_set_int(&plan->variables, "TORCHELASTIC_RESTART_COUNT", plan->generation->restarts);
 }
 
-static void describe_worker(struct plan *plan, struct worker_plan *worker)
+static void plan_worker(struct plan *plan, struct worker_plan *worker)
 {
     const struct paddle_settings *settings = plan->spec->dialect_data;
-    paddle_describe_worker(plan, worker);
+    paddle_plan_basic_worker(plan, worker);
     const char *port = strrchr(plan->generation->endpoints.items[worker->rank], ':');
     env_set(&worker->variables, "PADDLE_CURRENT_ENDPOINT",
             arena_printf(&plan->arena, "%s%s", settings->own_address, port));
 }
 
-static const struct dialect dialect = {"paddle-1.2", describe_job, describe_worker,
-                                       paddle_spill_long_variables};
+static const struct dialect dialect = {
+    .name = "paddle-1.2",
+    .plan_job = plan_job,
+    .plan_worker = plan_worker,
+    .write_files = paddle_spill_long_variables,
+};
 
 /* Workers get physical ids, since they do not inherit CUDA_VISIBLE_DEVICES. */
 static bool read_gpus(struct job_spec *spec, struct paddle_settings *settings,
@@ -58,7 +62,7 @@ static bool read_gpus(struct job_spec *spec, struct paddle_settings *settings,
                             spec->workers, visible, labels.count);
     settings->device_variable = "FLAGS_selected_gpus";
     for (int i = 0; i < spec->workers; i++)
-        strlist_add(spec->arena, &settings->selections,
+        strlist_add(spec->arena, &settings->device_values,
                     visible ? labels.items[i] : arena_printf(spec->arena, "%d", i));
     return true;
 }
@@ -70,11 +74,13 @@ static bool read_nodes(struct job_spec *spec, struct paddle_settings *settings, 
         return fail_invalid(error, "POD_IP: '%s' is not a host name or an IPv4 address",
                             settings->own_address);
     const char *nodes = env_get_or(&spec->inherited, "PADDLE_TRAINERS", settings->own_address);
-    return nodes_read_list(spec, "PADDLE_TRAINERS", nodes, error) && nodes_read_rank(spec, error) &&
-           nodes_assign_ports(spec, FIRST_PORT, false, error);
+    if (!nodes_read_list(spec, "PADDLE_TRAINERS", nodes, error) || !nodes_read_rank(spec, error))
+        return false;
+    return nodes_assign_ports(spec, FIRST_PORT, false, error);
 }
 
-static void keep_short_list(struct env *env)
+/* This launcher passes on only a few of its own variables. */
+static void keep_inherited_subset(struct env *env)
 {
     static const char *const prefixes[] = {
         "PATH=", "PYTHONPATH=", "LD_LIBRARY_PATH=", "LD_PRELOAD=", "FLAGS_", "NCCL_",
@@ -92,18 +98,19 @@ static void keep_short_list(struct env *env)
 bool paddle_read_1_2(struct job_spec *spec, struct paddle_settings *settings,
                      const struct options *options, struct error *error)
 {
-    static const char *const known[] = {"gpus", "log_dir", "log_level", "max_restart", NULL};
+
     struct python_call call = {.flags = (const char *const[]){"-u", NULL}, .script_is_file = true};
     spec->dialect = &dialect;
-    if (!paddle_refuse_others(options, known,
-                              "Paddle 1.2's launcher, which has --gpus and --log_dir", error) ||
+    if (!paddle_reject_other_options(options, "gpus log_dir log_level max_restart",
+                                     "Paddle 1.2's launcher, which has --gpus and --log_dir",
+                                     error) ||
         !read_gpus(spec, settings, option(options, "gpus"), error) ||
-        !read_nodes(spec, settings, error) || !paddle_read_shared(spec, settings, options, error) ||
+        !read_nodes(spec, settings, error) || !paddle_read_common(spec, settings, options, error) ||
         !command_with_python(spec, options, call, error))
         return false;
     if (!option(options, "log_dir")->source)
         spec->log_dir = "mylog";
     settings->overwrite_logs = true;
-    keep_short_list(&spec->inherited);
+    keep_inherited_subset(&spec->inherited);
     return true;
 }

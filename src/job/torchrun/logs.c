@@ -39,7 +39,7 @@ static bool read_streams(const struct job_spec *spec, const struct option_value 
     return true;
 }
 
-/* Splits at commas, where two stand for a comma in the text. Blanks count. */
+/* Splits at commas, where two stand for a comma in the text. Spaces are kept. */
 static struct strlist read_needles(struct arena *arena, const char *list)
 {
     struct strlist needles = {0};
@@ -75,8 +75,9 @@ bool torchrun_logs_read(struct torchrun_logs *logs, struct job_spec *spec,
     const struct option_value *filter = option(options, "local-ranks-filter");
     if (!bitset_parse(&logs->shown, filter->text, BITSET_SIZE - 1))
         return option_fail(filter, error, "local ranks, such as 0,1,2");
-    return read_streams(spec, option(options, "redirects"), logs->redirected, error) &&
-           read_streams(spec, option(options, "tee"), logs->teed, error);
+    if (!read_streams(spec, option(options, "redirects"), logs->redirected, error))
+        return false;
+    return read_streams(spec, option(options, "tee"), logs->teed, error);
 }
 
 static const char *attempt_dir(struct plan *plan)
@@ -85,7 +86,7 @@ static const char *attempt_dir(struct plan *plan)
                         plan->generation->number);
 }
 
-void torchrun_logs_describe_job(const struct torchrun_logs *logs, struct plan *plan)
+void torchrun_logs_plan_job(const struct torchrun_logs *logs, struct plan *plan)
 {
     const struct job_dirs *dirs = plan->dirs;
     plan->attempts_dir =
@@ -133,8 +134,8 @@ const char *torchrun_expand_prefix(struct arena *arena, const char *template, co
     return buffer_finish(&prefix, arena);
 }
 
-void torchrun_logs_describe_worker(const struct torchrun_logs *logs, struct plan *plan,
-                                   struct worker_plan *worker)
+void torchrun_logs_plan_worker(const struct torchrun_logs *logs, struct plan *plan,
+                               struct worker_plan *worker)
 {
     int rank = worker->local_rank;
     const char *dir = arena_printf(&plan->arena, "%s/%d", attempt_dir(plan), rank);

@@ -20,8 +20,8 @@ struct torchrun_logs {
 bool torchrun_logs_read(struct torchrun_logs *logs, struct job_spec *spec,
                         const struct options *options, struct error *error);
 
-void torchrun_logs_describe_job(const struct torchrun_logs *logs, struct plan *plan);
-void torchrun_logs_describe_worker(const struct torchrun_logs *logs, struct plan *plan,
+void torchrun_logs_plan_job(const struct torchrun_logs *logs, struct plan *plan);
+void torchrun_logs_plan_worker(const struct torchrun_logs *logs, struct plan *plan,
                                    struct worker_plan *worker);
 void torchrun_logs_make_dirs(const struct torchrun_logs *logs, struct plan *plan);
 

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
+#include "job/rdzv_options.h"
 #include "job/slurm.h"
 
 #include <string.h>
@@ -45,7 +46,7 @@ static bool is_known_key(struct arena *arena, const char *key)
 static bool parse_conf(const struct job_spec *spec, const struct option_value *given,
                        struct options *conf, struct error *error)
 {
-    static const struct option_group group = {NULL, conf_keys, TIER_NATIVE};
+    static const struct option_group group = {.options = conf_keys, .tier = TIER_NATIVE};
     struct arena *arena = spec->arena;
     struct strlist pairs = strlist_split(arena, given->text, ',');
     struct strlist words = {0};
@@ -72,7 +73,7 @@ static bool parse_conf(const struct job_spec *spec, const struct option_value *g
                         arena_strdup(arena, error->message + strlen("--")));
 }
 
-/* torchrun's older back ends call it `timeout`, which the others pass over. */
+/* torchrun's older back ends call it `timeout`, which the others ignore. */
 static millis join_timeout_of(const char *backend, const struct options *conf)
 {
     const struct option_value *timeout = option(conf, "timeout");
@@ -123,13 +124,14 @@ static bool read_static_address(struct job_spec *spec, const struct options *opt
     }
     if (option(options, "master-port")->source)
         port = (int)option(options, "master-port")->number;
-    return endpoint_parse(spec->arena, arena_printf(spec->arena, "%s:%d", address->text, port),
-                          found) ||
-           option_fail(address, error, "a host name or address");
+    if (!endpoint_parse(spec->arena, arena_printf(spec->arena, "%s:%d", address->text, port),
+                        found))
+        return option_fail(address, error, "a host name or address");
+    return true;
 }
 
-static bool read_lone_node(struct job_spec *spec, const struct options *options,
-                           struct error *error)
+static bool read_single_node(struct job_spec *spec, const struct options *options,
+                             struct error *error)
 {
     const char *backend = option(options, "rdzv-backend")->text;
     const struct option_value *node_rank = option(options, "node-rank");
@@ -152,7 +154,8 @@ static bool read_lone_node(struct job_spec *spec, const struct options *options,
     return true;
 }
 
-static bool read_place(struct job_spec *spec, const struct options *options, struct error *error)
+static bool read_coordinator(struct job_spec *spec, const struct options *options,
+                             struct error *error)
 {
     struct rdzv_config *rdzv = &spec->rdzv;
     const char *backend = option(options, "rdzv-backend")->text;
@@ -162,9 +165,11 @@ static bool read_place(struct job_spec *spec, const struct options *options, str
     if (rdzv->from_slurm && text_is_blank(endpoint->text) &&
         !option(options, "master-addr")->source) {
         const struct option_value *port = option(options, "master-port");
-        bool found = slurm_read_coordinator(spec, error);
-        rdzv->coordinator.port = port->source ? (int)port->number : rdzv->coordinator.port;
-        return found;
+        if (!slurm_read_coordinator(spec, error))
+            return false;
+        if (port->source)
+            rdzv->coordinator.port = (int)port->number;
+        return true;
     }
     if (text_equal(backend, "c10d") && !text_is_blank(endpoint->text))
         return rdzv_read_endpoint(spec, endpoint, DEFAULT_RDZV_PORT, error);
@@ -182,7 +187,7 @@ static void read_node_rank(struct rdzv_config *rdzv, const struct options *optio
     const struct option_value *rank = option(options, "node-rank");
     if (!rank->source || rdzv->from_slurm)
         return;
-    /* Batch scripts often pass the same rank to every node, which torchrun overlooks. */
+    /* Batch scripts often pass the same rank to every node, which torchrun ignores. */
     if (text_equal(option(options, "rdzv-backend")->text, "static"))
         rdzv->rank = (int)rank->number;
     else if (rank->number > 0)
@@ -207,7 +212,7 @@ bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *optio
     if (!parse_conf(spec, option(options, "rdzv-conf"), &conf, error))
         return false;
     if (rdzv->max_nodes == 1)
-        return read_lone_node(spec, options, error);
+        return read_single_node(spec, options, error);
     rdzv->endpoint_option = "--rdzv-endpoint";
     apply_conf(rdzv, option(options, "rdzv-backend")->text, &conf);
     read_node_rank(rdzv, options);
@@ -215,6 +220,7 @@ bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *optio
         return fail_invalid(error, "store_type=file is not supported: nodes meet over TCP; give "
                                    "--rdzv-endpoint HOST:PORT");
     spec->job_id = option(options, "rdzv-id")->text;
-    return read_place(spec, options, error) &&
-           rdzv_use_assigned_ranks(spec, option(options, "local-addr"), error);
+    if (!read_coordinator(spec, options, error))
+        return false;
+    return rdzv_use_assigned_ranks(spec, option(options, "local-addr"), error);
 }

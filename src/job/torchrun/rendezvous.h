@@ -1,6 +1,7 @@
 /* torchrun's --nnodes, --master-* and --rdzv-* options. */
 #pragma once
 
+#include "base/options.h"
 #include "job/spec.h"
 
 /* Fills in the job's id, its nodes and its store. */

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 enum {
-    MAX_FILE = 1 << 20
+    MAX_FILE_BYTES = 1 << 20
 };
 
 /* In the order of their numbers. A PyTorch that has the first few of them can be served. */
@@ -24,9 +24,9 @@ static const char *parent_of(struct arena *arena, const char *path)
     return slash ? arena_strndup(arena, path, (size_t)(slash - path)) : ".";
 }
 
-static const char *torch_in(struct arena *arena, const char *directory)
+static const char *torch_in(struct arena *arena, const char *dir)
 {
-    const char *torch = arena_printf(arena, "%s/torch", directory);
+    const char *torch = arena_printf(arena, "%s/torch", dir);
     return access(arena_printf(arena, "%s/version.py", torch), R_OK) == 0 ? torch : NULL;
 }
 
@@ -39,7 +39,7 @@ static const char *torch_in_site(struct arena *arena, const char *site)
         if (!text_ends(names.items[i], ".pth"))
             continue;
         const char *path = arena_printf(arena, "%s/%s", site, names.items[i]);
-        struct strlist lines = strlist_split(arena, file_read(arena, path, MAX_FILE), '\n');
+        struct strlist lines = strlist_split(arena, file_read(arena, path, MAX_FILE_BYTES), '\n');
         for (int line = 0; !torch && line < lines.count; line++)
             if (*lines.items[line] == '/')
                 torch = torch_in(arena, lines.items[line]);
@@ -72,7 +72,8 @@ static const char *find_torch(struct arena *arena, const struct env *env, const 
     /* A virtual environment's packages come first, then the user's, then the installation's. */
     const char *version = strrchr(real, '/') + 1;
     const char *prefix = parent_of(arena, parent_of(arena, python));
-    const char *settings = file_read(arena, arena_printf(arena, "%s/pyvenv.cfg", prefix), MAX_FILE);
+    const char *settings =
+        file_read(arena, arena_printf(arena, "%s/pyvenv.cfg", prefix), MAX_FILE_BYTES);
     if (settings)
         torch = torch_under(arena, prefix, version);
     if (torch || (settings && !strstr(settings, "include-system-site-packages = true")))
@@ -89,7 +90,7 @@ static const char *declared_operations(struct arena *arena, const char *torch)
     const char *c10d = arena_printf(arena, "%s/include/torch/csrc/distributed/c10d", torch);
     char *text = NULL;
     for (size_t i = 0; !text && i < COUNT_OF(headers); i++)
-        text = file_read(arena, arena_printf(arena, "%s/%s", c10d, headers[i]), MAX_FILE);
+        text = file_read(arena, arena_printf(arena, "%s/%s", c10d, headers[i]), MAX_FILE_BYTES);
     char *start = text ? strstr(text, "enum class QueryType") : NULL;
     start = start ? strchr(start, '{') : NULL;
     if (!start)
@@ -108,7 +109,8 @@ static const char *declared_operations(struct arena *arena, const char *torch)
 /* The protocol has begun with VALIDATE since 2.2. */
 static bool is_too_old(struct arena *arena, const char *torch)
 {
-    const char *text = file_read(arena, arena_printf(arena, "%s/version.py", torch), MAX_FILE);
+    const char *text =
+        file_read(arena, arena_printf(arena, "%s/version.py", torch), MAX_FILE_BYTES);
     const char *line = text ? strstr(text, "__version__ = ") : NULL;
     if (!line)
         return false;
@@ -117,7 +119,7 @@ static bool is_too_old(struct arena *arena, const char *torch)
     return major < 2 || (major == 2 && *end == '.' && strtol(end + 1, NULL, 10) < 2);
 }
 
-static bool asks_for_tls(const struct env *env)
+static bool uses_tls(const struct env *env)
 {
     for (int i = 0; i < env->entries.count; i++) {
         const char *entry = env->entries.items[i];
@@ -131,7 +133,7 @@ static bool asks_for_tls(const struct env *env)
 bool torchrun_launcher_hosts_store(const struct job_spec *spec, const char *python)
 {
     if (text_equal(env_get(&spec->inherited, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"), "1") ||
-        asks_for_tls(&spec->inherited))
+        uses_tls(&spec->inherited))
         return false;
     struct arena arena = {0};
     const char *torch = find_torch(&arena, &spec->inherited, python);

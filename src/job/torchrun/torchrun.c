@@ -1,5 +1,6 @@
 #include "job/torchrun/torchrun.h"
 
+#include "base/address.h"
 #include "base/log.h"
 #include "base/signals.h"
 #include "base/text.h"
@@ -7,6 +8,8 @@
 #include "job/common_options.h"
 #include "job/devices.h"
 #include "job/numa.h"
+#include "job/rdzv_options.h"
+#include "job/secrets.h"
 #include "job/torch_variables.h"
 #include "job/torchrun/logs.h"
 #include "job/torchrun/rendezvous.h"
@@ -14,6 +17,92 @@
 
 #include <sched.h>
 #include <string.h>
+
+static const struct option_def definitions[] = {
+    {"nproc-per-node", .value = "N", .fallback = "1", .variables = "PET_NPROC_PER_NODE",
+     .help = "Workers on this node: a number, gpu, cpu, or auto for the GPUs if there are any."},
+    {"nnodes", .value = "N", .fallback = "1:1", .variables = "PET_NNODES",
+     .help = "The number of nodes, MIN:MAX for an elastic job, or auto for those of a Slurm step."},
+    {"standalone", .kind = OPTION_SWITCH, .variables = "PET_STANDALONE",
+     .help = "Run on this node with a free port and a fresh id, whatever the --rdzv options say."},
+    {"max-restarts max-restart", .kind = OPTION_INTEGER, .value = "N", .max = MAX_RESTARTS,
+     .fallback = "0", .variables = "PET_MAX_RESTARTS",
+     .help = "Restart all workers after a failure, up to N times."},
+    {"shutdown-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "30",
+     .variables = "PET_SHUTDOWN_TIMEOUT TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
+     .help = "The time that workers have between a signal to stop and SIGKILL."},
+    {"signals-to-handle", .value = "LIST", .fallback = "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+     .variables = "PET_SIGNALS_TO_HANDLE",
+     .help = "Signals that are passed on and stop the job. The default four always do."},
+    {"module", .letter = 'm', .kind = OPTION_SWITCH, .variables = "PET_MODULE",
+     .help = "The script is a module, to be run as by python -m."},
+    {"no-python", .kind = OPTION_SWITCH, .variables = "PET_NO_PYTHON",
+     .help = "The script is a program, to be run without Python."},
+    {"run-path", .kind = OPTION_SWITCH, .variables = "PET_RUN_PATH",
+     .help = "Run the script with runpy.run_path, and record its exception in the error file."},
+    {"role", .value = "NAME", .fallback = "default", .variables = "PET_ROLE",
+     .help = "The workers' ROLE_NAME, which also starts the lines of --tee."},
+    {"log-dir", .kind = OPTION_PATH, .value = "DIR", .variables = "PET_LOG_DIR",
+     .help = "The directory in which each job makes a subdirectory for its logs."},
+    {"redirects", .letter = 'r', .value = "STREAMS", .fallback = "0", .variables = "PET_REDIRECTS",
+     .help = "Send output to log files: 1 for stdout, 2 for stderr, 3 for both, or for each local "
+             "rank as in 0:1,1:3."},
+    {"tee", .letter = 't', .value = "STREAMS", .fallback = "0", .variables = "PET_TEE",
+     .help = "Send output both to log files and to the console, in the form of --redirects."},
+    {"log-line-prefix-template", .value = "TEXT",
+     .variables = "PET_LOG_LINE_PREFIX_TEMPLATE TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE",
+     .help = "What starts the lines of --tee, with ${role_name}, ${rank}, ${local_rank} and "
+             "${hostname} filled in."},
+    {"local-ranks-filter", .value = "LIST", .variables = "PET_LOCAL_RANKS_FILTER",
+     .help = "Show only these local ranks on the console."},
+    {"duplicate-stdout-filters", .value = "LIST", .variables = "PET_DUPLICATE_STDOUT_FILTERS",
+     .help = "Copy the lines of --tee that contain one of these texts to filtered_stdout.log. "
+             "Two commas stand for one."},
+    {"duplicate-stderr-filters", .value = "LIST", .variables = "PET_DUPLICATE_STDERR_FILTERS",
+     .help = "The same for standard error and filtered_stderr.log."},
+    {"numa-binding", .kind = OPTION_CHOICE, .value = NUMA_MODES,
+     .help = "Bind each worker to CPUs near its GPU."},
+    {"virtual-local-rank", .kind = OPTION_SWITCH, .variables = "PET_VIRTUAL_LOCAL_RANK",
+     .help = "Show each worker only its own GPU, and give it LOCAL_RANK 0."},
+    {"master-addr", .value = "HOST", .fallback = "127.0.0.1", .variables = "PET_MASTER_ADDR",
+     .help = "The host of a static rendezvous. On one node, the address of rank 0's "
+             "store."},
+    {"master-port", .kind = OPTION_INTEGER, .value = "PORT", .max = MAX_PORT,
+     .variables = "PET_MASTER_PORT",
+     .help = "The port on that host: 29500 on several nodes, and on one a fresh port for each "
+             "attempt."},
+    {"node-rank", .kind = OPTION_INTEGER, .value = "RANK", .max = INT_MAX,
+     .variables = "PET_NODE_RANK",
+     .help = "This node's rank in a static rendezvous. Otherwise it is assigned one."},
+    {"local-addr", .value = "HOST", .variables = "PET_LOCAL_ADDR",
+     .help = "This node's address. Otherwise the one that routes to the other nodes."},
+    {"rdzv-backend", .kind = OPTION_CHOICE, .value = "static|c10d|etcd|etcd-v2",
+     .fallback = "static", .variables = "PET_RDZV_BACKEND",
+     .help = "The kind of rendezvous. A job on one node contacts no service."},
+    {"rdzv-endpoint", .value = "HOST:PORT", .variables = "PET_RDZV_ENDPOINT",
+     .help = "The coordinator's address, or etcd's endpoints."},
+    {"rdzv-id", .value = "ID", .fallback = "none", .variables = "PET_RDZV_ID",
+     .help = "The job's name, which its nodes must share, and its TORCHELASTIC_RUN_ID."},
+    {"rdzv-conf", .value = "KEY=VALUE,...", .variables = "PET_RDZV_CONF",
+     .help = "Settings of the rendezvous, such as join_timeout, last_call_timeout and is_host."},
+    {"event-log-handler", .kind = OPTION_CHOICE, .value = "null|console", .fallback = "null",
+     .variables = "PET_EVENT_LOG_HANDLER", .help = "With console, show the job's events."},
+    {"logs-specs", .kind = OPTION_CHOICE, .value = "default",
+     .help = "The layout of logs. Python plug-ins cannot be loaded."},
+    {"monitor-interval", .kind = OPTION_SECONDS, .value = "SECONDS",
+     .variables = "PET_MONITOR_INTERVAL",
+     .help = "Not needed: Longboat learns of an exit at once, without polling."},
+    {"start-method", .kind = OPTION_CHOICE, .value = "spawn|fork|forkserver",
+     .variables = "PET_START_METHOD", .help = "Not needed: each worker is always a new process."},
+    {"print-completion", .refusal = "use 'longboat completion'"},
+    {0},
+};
+
+static const struct option_group group = {
+    .title = "torchrun's options", .options = definitions, .tier = TIER_NATIVE};
+
+const struct option_group *const torchrun_options[] = {
+    &group, &common_options, &recovery_options, &rdzv_options, &token_options, NULL};
 
 /* torchrun wraps such a script in @record, so its exception reaches the error file. */
 #define RUN_PATH_PROGRAM                                                                   \
@@ -29,28 +118,28 @@
 struct torchrun_settings {
     struct torchrun_logs logs;
     const char *signals;
-    struct strlist own_gpus; /* with --virtual-local-rank, each worker's */
+    struct strlist worker_gpus; /* with --virtual-local-rank, one for each worker */
 };
 
-static void describe_job(struct plan *plan)
+static void plan_job(struct plan *plan)
 {
     const struct torchrun_settings *settings = plan->spec->dialect_data;
-    torch_describe_job(plan, &plan->variables, settings->logs.role);
-    torchrun_logs_describe_job(&settings->logs, plan);
+    torch_set_job_env(plan, &plan->variables, settings->logs.role);
+    torchrun_logs_plan_job(&settings->logs, plan);
     env_set(&plan->variables, "TORCHELASTIC_SIGNALS_TO_HANDLE", settings->signals);
     if (plan->spec->workers > 1 && !env_get(&plan->spec->inherited, "OMP_NUM_THREADS"))
         env_set(&plan->variables, "OMP_NUM_THREADS", "1");
 }
 
-static void describe_worker(struct plan *plan, struct worker_plan *worker)
+static void plan_worker(struct plan *plan, struct worker_plan *worker)
 {
     const struct torchrun_settings *settings = plan->spec->dialect_data;
-    torchrun_logs_describe_worker(&settings->logs, plan, worker);
-    torch_describe_worker(worker);
-    if (settings->own_gpus.count > 0) {
+    torchrun_logs_plan_worker(&settings->logs, plan, worker);
+    torch_set_worker_env(worker);
+    if (settings->worker_gpus.count > 0) {
         env_set(&worker->variables, "LOCAL_RANK", "0");
         env_set(&worker->variables, "CUDA_VISIBLE_DEVICES",
-                settings->own_gpus.items[worker->local_rank]);
+                settings->worker_gpus.items[worker->local_rank]);
     }
 }
 
@@ -60,7 +149,12 @@ static void write_files(struct plan *plan)
     torchrun_logs_make_dirs(&settings->logs, plan);
 }
 
-static const struct dialect dialect = {"torchrun", describe_job, describe_worker, write_files};
+static const struct dialect dialect = {
+    .name = "torchrun",
+    .plan_job = plan_job,
+    .plan_worker = plan_worker,
+    .write_files = write_files,
+};
 
 static int usable_cpus(void)
 {
@@ -109,7 +203,7 @@ static bool read_signals(struct job_spec *spec, const struct option_value *list,
     return true;
 }
 
-static bool read_own_gpus(struct job_spec *spec, struct strlist *gpus, struct error *error)
+static bool read_worker_gpus(struct job_spec *spec, struct strlist *gpus, struct error *error)
 {
     const char *visible = env_get(&spec->inherited, "CUDA_VISIBLE_DEVICES");
     *gpus = strlist_split(spec->arena, visible, ',');
@@ -130,21 +224,22 @@ static bool read_command(struct job_spec *spec, const struct options *options, s
     static const char *const script_flags[] = {"-u", NULL};
     static const char *const module_flags[] = {"-u", "-m", NULL};
     static const char *const run_path_flags[] = {"-u", "-c", RUN_PATH_PROGRAM, NULL};
-    bool module = option(options, "module")->number;
+    bool is_module = option(options, "module")->number;
+    bool no_python = option(options, "no-python")->number;
+    struct python_call call = {.flags = script_flags, .script_is_file = true};
     if (option(options, "run-path")->number)
-        return command_with_python(spec, options, (struct python_call){run_path_flags, true},
-                                   error);
-    if (!option(options, "no-python")->number)
-        return command_with_python(
-            spec, options, (struct python_call){module ? module_flags : script_flags, !module},
-            error);
-    if (module)
+        call.flags = run_path_flags;
+    else if (no_python && is_module)
         return fail_invalid(error, "--module needs Python, so it cannot go with --no-python");
-    return command_direct(spec, options, error);
+    else if (no_python)
+        return command_direct(spec, options, error);
+    else if (is_module)
+        call = (struct python_call){.flags = module_flags, .script_is_file = false};
+    return command_with_python(spec, options, call, error);
 }
 
 /* A command that is not Python most often starts the one on PATH. */
-static const char *likeliest_python(const struct job_spec *spec, const struct options *options)
+static const char *guess_python(const struct job_spec *spec, const struct options *options)
 {
     const char *path = spec->command.path;
     if (!option(options, "no-python")->number || (path && text_starts(basename(path), "python")))
@@ -177,13 +272,16 @@ bool torchrun_read(struct job_spec *spec, struct options *options, struct error 
         !torchrun_read_rendezvous(spec, options, error) ||
         !common_options_read(spec, options, error) ||
         !read_signals(spec, option(options, "signals-to-handle"), error) ||
-        !torchrun_logs_read(&settings->logs, spec, options, error) ||
-        (option(options, "virtual-local-rank")->number &&
-         !read_own_gpus(spec, &settings->own_gpus, error)) ||
-        (numa_mode && !numa_bind_workers(spec, numa_mode, error)) ||
-        !read_command(spec, options, error))
+        !torchrun_logs_read(&settings->logs, spec, options, error))
+        return false;
+    if (option(options, "virtual-local-rank")->number &&
+        !read_worker_gpus(spec, &settings->worker_gpus, error))
+        return false;
+    if (numa_mode && !numa_bind_workers(spec, numa_mode, error))
+        return false;
+    if (!read_command(spec, options, error))
         return false;
     spec->ports.launcher_hosts_store =
-        torchrun_launcher_hosts_store(spec, likeliest_python(spec, options));
+        torchrun_launcher_hosts_store(spec, guess_python(spec, options));
     return true;
 }

@@ -1,4 +1,6 @@
-/* `longboat torchrun`: the command line of torchrun, as of torch 2.13. */
+/* `longboat torchrun`: the command line of torchrun, as of torch 2.13. torchrun_read() fills the
+ * job spec from it, and sets `spec->dialect` to the functions that give workers their environment.
+ */
 #pragma once
 
 #include "base/options.h"

@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "job/paddle/paddle.h"
-#include "job/paddle/rec.h"
+#include "job/paddle/paddlerec.h"
 #include "submit/shell_words.h"
 
 #include <string.h>

@@ -1,6 +1,6 @@
-#include "job/paddle/variables.h"
+#include "job/paddle/worker_env.h"
 
-#include "job/paddle/shared.h"
+#include "job/paddle/common.h"
 #include "job/torch_variables.h"
 
 const char *paddle_log_path(struct plan *plan, const char *format, ...)
@@ -23,7 +23,7 @@ const char *paddle_store_endpoint(struct plan *plan)
                            plan->generation->store_port);
 }
 
-void paddle_log_to(struct plan *plan, struct worker_plan *worker, const char *stem, int number)
+void paddle_set_log(struct plan *plan, struct worker_plan *worker, const char *stem, int number)
 {
     const struct paddle_settings *settings = plan->spec->dialect_data;
     worker->merged = true;
@@ -40,26 +40,26 @@ void paddle_limit_threads(struct plan *plan)
         env_set(&plan->variables, "OMP_NUM_THREADS", "1");
 }
 
-void paddle_describe_pod(struct plan *plan)
+void paddle_set_pod_env(struct plan *plan)
 {
     env_set(&plan->variables, "PADDLE_LOG_DIR", plan->dirs->logs);
     env_set(&plan->variables, "POD_NAME", plan->spec->pod);
 }
 
-void paddle_name_backup(struct plan *plan, struct worker_plan *worker)
+void paddle_set_backup_path(struct plan *plan, struct worker_plan *worker)
 {
     env_set(&worker->variables, "PADDLE_BACKUP_ENV_PATH",
             paddle_log_path(plan, "backup_env.%d.json", worker->rank));
 }
 
-void paddle_describe_torch_worker(struct plan *plan, struct worker_plan *worker)
+void paddle_set_torch_env(struct plan *plan, struct worker_plan *worker)
 {
     worker->error_file = arena_printf(&plan->arena, "%s/error.%d.%d.json", plan->dirs->own,
                                       plan->generation->number, worker->rank);
-    torch_describe_worker(worker);
+    torch_set_worker_env(worker);
 }
 
-void paddle_describe_job(struct plan *plan)
+void paddle_set_trainer_list(struct plan *plan)
 {
     struct strlist trainers =
         strlist_slice(&plan->generation->endpoints, 0, generation_world_size(plan->generation));
@@ -68,31 +68,31 @@ void paddle_describe_job(struct plan *plan)
             strlist_join(&plan->arena, &trainers, ","));
 }
 
-void paddle_describe_worker(struct plan *plan, struct worker_plan *worker)
+void paddle_plan_basic_worker(struct plan *plan, struct worker_plan *worker)
 {
     const struct paddle_settings *settings = plan->spec->dialect_data;
     struct env *env = &worker->variables;
     env_set_int(env, "PADDLE_TRAINER_ID", worker->rank);
     env_set(env, "PADDLE_CURRENT_ENDPOINT", plan->generation->endpoints.items[worker->rank]);
-    if (settings->selections.count > 0)
-        env_set(env, settings->device_variable, settings->selections.items[worker->local_rank]);
-    paddle_log_to(plan, worker, "workerlog", worker->local_rank);
+    if (settings->device_values.count > 0)
+        env_set(env, settings->device_variable, settings->device_values.items[worker->local_rank]);
+    paddle_set_log(plan, worker, "workerlog", worker->local_rank);
 }
 
-void paddle_describe_modern_job(struct plan *plan)
+void paddle_plan_collective_job(struct plan *plan)
 {
     const struct paddle_settings *settings = plan->spec->dialect_data;
-    paddle_describe_job(plan);
+    paddle_set_trainer_list(plan);
     paddle_limit_threads(plan);
-    torch_describe_job(plan, &plan->variables, "default");
+    torch_set_job_env(plan, &plan->variables, "default");
     if (settings->backend)
         env_set(&plan->variables, "PADDLE_DISTRI_BACKEND", settings->backend);
 }
 
-void paddle_describe_modern_worker(struct plan *plan, struct worker_plan *worker)
+void paddle_plan_collective_worker(struct plan *plan, struct worker_plan *worker)
 {
-    paddle_describe_worker(plan, worker);
-    paddle_describe_torch_worker(plan, worker);
+    paddle_plan_basic_worker(plan, worker);
+    paddle_set_torch_env(plan, worker);
     env_set_int(&worker->variables, "PADDLE_RANK_IN_NODE", worker->local_rank);
     worker->streams[CHANNEL_STDOUT].shown = worker->local_rank == 0;
 }

@@ -1,8 +1,7 @@
-/* `--compat paddlerec`: the current launcher, with the logs and variables of PaddleRec's engines.
- */
+/* `--compat paddlerec`: paddle.distributed.launch with the logs and variables of PaddleRec. */
 #pragma once
 
-#include "job/paddle/shared.h"
+#include "job/paddle/common.h"
 
 bool paddlerec_read(struct job_spec *spec, struct paddle_settings *settings,
                     struct options *options, struct error *error);

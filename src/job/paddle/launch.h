@@ -1,0 +1,11 @@
+/* python -m paddle.distributed.launch and fleetrun, in their modes collective, rpc and ps. */
+#pragma once
+
+#include "job/paddle/common.h"
+
+bool paddle_read_launch(struct job_spec *spec, struct paddle_settings *settings,
+                        struct options *options, struct error *error);
+
+/* The same, without reading the options' environment variables or the command. */
+bool paddle_read_launch_job(struct job_spec *spec, struct paddle_settings *settings,
+                            const struct options *options, struct error *error);

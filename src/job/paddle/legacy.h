@@ -1,0 +1,7 @@
+/* python -m paddle.distributed.fleet.launch: collective, elastic and parameter-server jobs. */
+#pragma once
+
+#include "job/paddle/common.h"
+
+bool paddle_read_legacy(struct job_spec *spec, struct paddle_settings *settings,
+                        const struct options *options, struct error *error);
