@@ -9,7 +9,7 @@ helpers = {
   'paddle_line': ['unit/ps/saving.c'],
   'steps': ['unit/ps/company.c'],
 }
-threaded = ['fleet', 'sink', 'steps', 'tables']
+threaded = ['fleet', 'log_index', 'logfile', 'sink', 'steps', 'tables']
 
 foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/unit"; ls test_*.c | sed "s/^test_//; s/.c$//" | grep -vx membership', check: true).stdout().split()
   sources = ['unit' / 'test_' + name + '.c'] + helpers.get(name, [])

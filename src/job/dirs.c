@@ -1,10 +1,10 @@
 #include "job/dirs.h"
 
+#include "base/file_tree.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -17,7 +17,6 @@
 #define JOB_NAME_PATTERN "[0-9]*-[0-9]*-[a-z][a-z][a-z][a-z][a-z][a-z]"
 
 enum {
-    PRUNE_ABOVE = 200,
     /* Each job removes a few, so that none is kept from its workers for long. */
     PRUNED_AT_ONCE = 2,
 };
@@ -74,7 +73,8 @@ struct job_dirs dirs_preview(const struct job_spec *spec)
     return dirs;
 }
 
-static bool claim_logs(struct job_dirs *dirs, const struct job_spec *spec)
+/* If another launcher has the log directory, this one moves to a subdirectory of it. */
+static bool lock_logs(struct job_dirs *dirs, const struct job_spec *spec)
 {
     const char *lock_in = arena_printf(spec->arena, "%s/longboat", dirs->logs);
     if (!dir_make(lock_in, 0777))
@@ -105,7 +105,8 @@ static void open_state(struct job_dirs *dirs, const struct job_spec *spec)
 
 static bool open_logs(struct job_dirs *dirs, const struct job_spec *spec, struct error *error)
 {
-    if ((!spec->log_names_collide || claim_logs(dirs, spec)) && dir_make(dirs->own, 0777))
+    bool is_usable = spec->log_names_collide ? lock_logs(dirs, spec) : true;
+    if (is_usable && dir_make(dirs->own, 0777))
         return true;
     if (!error_is_full_disk(errno))
         return fail_invalid(error,
@@ -118,9 +119,8 @@ static bool open_logs(struct job_dirs *dirs, const struct job_spec *spec, struct
     return true;
 }
 
-/* systemd-tmpfiles removes files that are some days old, but none from a directory with this lock.
- */
-static int keep_from_cleaner(const char *dir)
+/* systemd-tmpfiles removes old files, but none from a directory that has this lock. */
+static int lock_against_tmpfiles(const char *dir)
 {
     int fd = open(dir, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd >= 0)
@@ -132,10 +132,11 @@ bool dirs_open(struct job_dirs *dirs, const struct job_spec *spec, struct error 
 {
     *dirs = dirs_preview(spec);
     /* Its name is new, so whatever is there already is somebody else's. */
-    dirs->has_temp =
-        mkdir(spec->temp_dir, 0700) == 0 || (errno == ENOENT && dir_make(spec->temp_dir, 0700));
+    dirs->has_temp = mkdir(spec->temp_dir, 0700) == 0;
+    if (!dirs->has_temp && errno == ENOENT)
+        dirs->has_temp = dir_make(spec->temp_dir, 0700);
     if (dirs->has_temp)
-        dirs->temp_lock = keep_from_cleaner(spec->temp_dir);
+        dirs->temp_lock = lock_against_tmpfiles(spec->temp_dir);
     else
         log_warning(
             "cannot make %s (%s), so this job has no heartbeats or standbys, and 'longboat status' "
@@ -166,38 +167,78 @@ void dirs_register(struct job_dirs *dirs, const struct job_spec *spec)
     }
 }
 
-static int is_job(const struct dirent *entry)
+/* Their paths, oldest first, since a job's name starts with its time. */
+static struct strlist list_jobs(struct arena *arena, const char *state)
 {
-    return fnmatch(JOB_NAME_PATTERN, entry->d_name, 0) == 0;
+    struct strlist names = dir_list(arena, state), jobs = {0};
+    for (int i = 0; i < names.count; i++)
+        if (fnmatch(JOB_NAME_PATTERN, names.items[i], 0) == 0)
+            strlist_add(arena, &jobs, arena_printf(arena, "%s/%s", state, names.items[i]));
+    return jobs;
 }
 
-static bool remove_unless_live(const char *state, const char *name)
+static bool has_finished(struct arena *arena, const char *job)
 {
-    struct arena arena = {0};
-    const char *dir = arena_printf(&arena, "%s/%s", state, name);
-    int lock = lock_dir(&arena, dir);
-    if (lock < 0 && errno == ENOTDIR) /* it only names a directory among some logs */
-        lock = lock_file(dir);
-    if (lock >= 0) {
+    int lock = lock_dir(arena, job);
+    if (lock < 0 && errno == ENOTDIR) /* it is a file from dirs_register() */
+        lock = lock_file(job);
+    if (lock >= 0)
         close(lock); /* NFS cannot remove a directory that holds an open file */
-        dir_remove(dir);
-    }
-    arena_free(&arena);
     return lock >= 0;
 }
 
 void dirs_prune(const char *state)
 {
-    struct dirent **jobs;
-    int count = scandir(state, &jobs, is_job, alphasort);
-    if (count < 0)
-        return;
-    for (int i = 0, removed = 0; i < count; i++) {
-        if (i < count - PRUNE_ABOVE && removed < PRUNED_AT_ONCE)
-            removed += remove_unless_live(state, jobs[i]->d_name);
-        free(jobs[i]);
+    struct arena arena = {0};
+    struct strlist jobs = list_jobs(&arena, state);
+    for (int i = 0, removed = 0; i < jobs.count - STATE_DIR_MAX_JOBS && removed < PRUNED_AT_ONCE;
+         i++) {
+        if (!has_finished(&arena, jobs.items[i]))
+            continue;
+        dir_remove(jobs.items[i]);
+        removed++;
     }
-    free(jobs);
+    arena_free(&arena);
+}
+
+/* The paths in a job's own directory that hold workers' output. */
+static struct strlist list_output(struct arena *arena, const char *job)
+{
+    static const char *const prefixes[] = {OUTPUT_DIR_PREFIX, "attempt_", "unshown-", NULL};
+    struct strlist names = dir_list(arena, job), paths = {0};
+    for (int i = 0; i < names.count; i++)
+        if (text_starts_any(names.items[i], prefixes))
+            strlist_add(arena, &paths, arena_printf(arena, "%s/%s", job, names.items[i]));
+    return paths;
+}
+
+static enum walk_action add_size(void *total, const struct walk_entry *entry, struct error *error)
+{
+    (void)error;
+    if (!entry->stat_error && S_ISREG(entry->status.st_mode))
+        *(int64_t *)total += entry->status.st_size;
+    return WALK_CONTINUE;
+}
+
+void dirs_trim_output(const char *state, int64_t max_bytes)
+{
+    struct arena arena = {0};
+    struct strlist jobs = list_jobs(&arena, state);
+    int64_t total = 0;
+    for (int i = jobs.count - 1; i >= 0; i--) {
+        struct arena scratch = {0};
+        struct dir_walk walk = {.arena = &scratch, .visit = add_size, .context = &total};
+        /* A job that has output has taken its lock, so testing that cannot get in its way. */
+        struct strlist paths = list_output(&scratch, jobs.items[i]);
+        if (paths.count > 0 && !has_finished(&scratch, jobs.items[i]))
+            paths.count = 0;
+        for (int j = 0; j < paths.count && total <= max_bytes; j++)
+            dir_walk(&walk, paths.items[j], &(struct error){0});
+        for (int j = 0; j < paths.count && total > max_bytes; j++)
+            dir_remove(paths.items[j]);
+        arena_free(&scratch);
+    }
+    arena_free(&arena);
 }
 
 static void unlock(int *lock)

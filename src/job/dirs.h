@@ -1,14 +1,24 @@
-/* The directories that a job writes to. */
+/* The directories that a job writes to: the user's log directory, a directory of Longboat's own for
+ * each launcher, the state directory in which jobs are found again, and a temporary directory. */
 #pragma once
 
 #include "base/error.h"
 #include "job/spec.h"
 
+/* With an attempt's number, it names the directory in `own` for that attempt's rotating logs. */
+#define OUTPUT_DIR_PREFIX "output."
+
+enum {
+    STATE_DIR_MAX_JOBS = 200,
+    STATE_DIR_MAX_OUTPUT_BYTES = 1 << 30, /* of finished jobs */
+};
+
 struct job_dirs {
     const char *logs;  /* the user's log directory or this launcher's part of it; NULL for none */
-    const char *own;   /* for Longboat's own files */
-    const char *state; /* the directory that holds or names `own`, if old jobs are pruned from it */
+    const char *own;   /* for Longboat's own files: in `logs`, else `state`, else the temporary one */
+    const char *state; /* the state directory, or NULL if this job has no entry in it */
     bool has_temp;
+    /* Descriptors that hold locks, or -1. */
     int temp_lock;
     int logs_lock;
     int own_lock;
@@ -20,14 +30,18 @@ const char *dirs_state(struct arena *arena);
 /* Where the directories would be, without touching anything. */
 struct job_dirs dirs_preview(const struct job_spec *spec);
 
-/* Creates and claims them. A full disk is only a warning, since training can go on without logs. */
+/* Creates and locks them. A full disk is only a warning, since training can go on without logs. */
 bool dirs_open(struct job_dirs *dirs, const struct job_spec *spec, struct error *error);
 
 /* If `own` is not in the state directory, leaves a file there by which the job can be found. It has
  * that path, a zero byte, and the path of the temporary directory. */
 void dirs_register(struct job_dirs *dirs, const struct job_spec *spec);
-/* Removes the oldest finished jobs from the state directory, once there are too many. */
-void dirs_prune(const char *state);
 
-/* Gives up the claims, and removes the job's temporary directory. */
+/* Removes a few of the oldest finished jobs from the state directory, if there are too many. */
+void dirs_prune(const char *state);
+/* Removes the output of the oldest finished jobs from it, until no more than `max_bytes` is left.
+ * Their events stay. */
+void dirs_trim_output(const char *state, int64_t max_bytes);
+
+/* Releases the locks, and removes the job's temporary directory. */
 void dirs_close(struct job_dirs *dirs, const struct job_spec *spec);

@@ -61,6 +61,7 @@ static void find_offsets_task(void *context, const void *data, size_t length)
         for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
             struct logfile *log = workers[i].of[channel];
             json_array_append_new(pair, log ? json_integer(logfile_state(log).start) : json_null());
+            logfile_release(log);
         }
         json_array_append_new(file->offsets, pair);
     }
@@ -128,6 +129,8 @@ void events_add_with_offsets(struct event_log *log, const char *name, json_t *fi
     /* Thirteen digits give the time to the millisecond. */
     json_dump_callback(event, collect, &line, JSON_COMPACT | JSON_REAL_PRECISION(13));
     if (file_queue_has_room(log->queue, LOAD_RECORDS)) {
+        for (int i = 0; i < workers * CHANNEL_COUNT; i++) /* another queue may close them */
+            logfile_retain(logs[i / CHANNEL_COUNT].of[i % CHANNEL_COUNT]);
         if (logs)
             file_queue_add(log->queue, find_offsets_task, log->file, logs,
                            (size_t)workers * sizeof *logs);

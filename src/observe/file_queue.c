@@ -328,7 +328,9 @@ static void warn_of_failure(struct file_queue *queue)
     int reason = queue->reason;
     queue->failed_path = NULL;
     pthread_mutex_unlock(&queue->lock);
-    if (path)
+    if (path && queue->options.reports_to)
+        file_queue_report(queue->options.reports_to, path, reason);
+    else if (path)
         log_warning("cannot write %s: %s; training goes on, with gaps in its logs", path,
                     strerror(reason));
     free(path);
@@ -573,6 +575,8 @@ bool file_queue_close(struct file_queue *queue)
     end_due_waits(queue, true);
     file_queue_add(queue, close_fds, queue, NULL, 0);
     bool is_done = await_number(queue, queue->added, NEVER);
+    if (queue->options.reports_to)
+        warn_of_failure(queue);
     if (queue->options.leader)
         queue->options.leader->follower = NULL;
     io_watcher_free(queue->watch);

@@ -35,6 +35,8 @@ struct file_queue_options {
     int fd_count;
     /* Optional. Each operation waits for those added there before it, unless that queue is late. */
     struct file_queue *leader;
+    /* Optional. A queue for the same disk, which warns of failures so that none is told twice. */
+    struct file_queue *reports_to;
     /* Asked by file_queue_drain(), with the time that the current operation has taken. */
     bool (*should_give_up)(void *context, millis stalled);
     void *context;

@@ -65,20 +65,21 @@ static void open_stream(struct attempt *attempt, const struct worker_plan *plan,
     attempt->workers[plan->local_rank].outputs[channel] = output;
     stream->on_data = scan_output;
     stream->data_context = output;
-    stream->log = logfile_open(context->writes, wanted->path, is_first && wanted->truncate, 0666);
-    log_index_add(context->log_index, stream,
-                  (struct log_index_label){attempt->generation->number, plan->rank,
-                                           role_rank_name(&attempt->arena, plan->role_rank),
-                                           channel});
+    stream->log = log_index_open(
+        context->log_index,
+        (struct log_request){.attempt = attempt->generation->number,
+                             .rank = plan->rank,
+                             .channel = channel,
+                             .name = role_rank_name(&attempt->arena, plan->role_rank),
+                             .path = wanted->path,
+                             .truncate = is_first && wanted->truncate});
 }
 
-static void close_streams(struct attempt *attempt, struct worker *worker)
+static void close_streams(struct worker *worker)
 {
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
         if (!worker->streams[channel])
             continue;
-        stream_drain(worker->streams[channel]);
-        log_index_retire(attempt->supervisor->log_index, worker->streams[channel]);
         stream_close(worker->streams[channel]);
         worker->streams[channel] = NULL;
         scanner_free(&worker->outputs[channel]->scanner);
@@ -107,7 +108,7 @@ static bool start_worker(struct attempt *attempt, int local_rank, bool is_first)
     errno = reason;
     if (newborn.pid < 0)
         return false;
-    close_streams(attempt, &attempt->workers[local_rank]);
+    close_streams(&attempt->workers[local_rank]);
     attempt->workers[local_rank].pid = newborn.pid;
     attempt->workers[local_rank].ended_at = 0;
     attempt->ends[local_rank] =
@@ -123,8 +124,11 @@ static void open_filters(struct attempt *attempt)
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
         const struct filter_plan *plan = &attempt->plan->filters[channel];
         attempt->filters[channel].needles = plan->needles;
-        attempt->filters[channel].log =
-            logfile_open(attempt->supervisor->writes, plan->path, false, 0666);
+        if (plan->path)
+            attempt->filters[channel].log = log_index_open(
+                attempt->supervisor->log_index,
+                (struct log_request){
+                    .attempt = attempt->generation->number, .rank = -1, .path = plan->path});
     }
 }
 
@@ -188,7 +192,7 @@ void attempt_close(struct attempt *attempt)
     for_each_stream(attempt, stream_drain);
     for (int i = 0; i < attempt->started; i++) {
         const struct worker_plan *plan = &attempt->plan->workers[i];
-        close_streams(attempt, &attempt->workers[i]);
+        close_streams(&attempt->workers[i]);
         server_report_free(&attempt->workers[i].report);
         unlink(plan->heartbeat);
         if (plan->error_copy)

@@ -12,7 +12,7 @@
 static long attempt_of(const char *name)
 {
     static const char *const prefixes[] = {
-        "attempt_", "error.", "last-output.", "stacks.", "beats.", "gloo.", NULL};
+        OUTPUT_DIR_PREFIX, "attempt_", "error.", "last-output.", "stacks.", "beats.", "gloo.", NULL};
     if (!text_starts_any(name, prefixes))
         return -1;
     const char *digits = name + strcspn(name, "._") + 1;
@@ -29,7 +29,7 @@ static bool is_kept(const struct retention *retention, long attempt)
     return attempt == retention->first;
 }
 
-/* It goes by what is there, so that it makes up for a pass that was missed. */
+/* It lists the directory, and so makes up for a pass that was skipped while the disk hung. */
 static void prune_dir(const struct retention *retention, const char *dir)
 {
     struct arena arena = {0};
@@ -42,7 +42,7 @@ static void prune_dir(const struct retention *retention, const char *dir)
     arena_free(&arena);
 }
 
-/* The directory's path follows the retention. */
+/* `data` is a struct retention, followed by the directory's path. */
 static void prune_task(void *context, const void *data, size_t length)
 {
     (void)context, (void)length;
@@ -50,7 +50,7 @@ static void prune_task(void *context, const void *data, size_t length)
     prune_dir(retention, (const char *)(retention + 1));
 }
 
-static void prune_later(const struct retention *retention, struct file_queue *queue,
+static void queue_prune(const struct retention *retention, struct file_queue *queue,
                         const char *dir)
 {
     if (!file_queue_has_room(queue, LOAD_RECORDS))
@@ -62,21 +62,23 @@ static void prune_later(const struct retention *retention, struct file_queue *qu
     buffer_free(&data);
 }
 
-void retention_prune(struct retention *retention, const struct supervisor_state *context,
+void retention_prune(struct retention *retention, const struct supervisor_state *supervisor,
                      const struct plan *plan)
 {
+    const struct job_dirs *dirs = supervisor->dirs;
     int *slot = &retention->latest[retention->count % KEPT_ATTEMPTS];
     int oldest = *slot;
     *slot = plan->generation->number;
     if (retention->count++ == 0)
         retention->first = *slot;
+    log_index_trim(supervisor->log_index, *slot);
     if (retention->count <= KEPT_ATTEMPTS)
         return;
-    if (context->dirs->has_temp)
-        prune_dir(retention, context->spec->temp_dir);
-    prune_later(retention, context->writes, context->dirs->own);
-    if (plan->attempts_dir && !text_equal(plan->attempts_dir, context->dirs->own))
-        prune_later(retention, context->writes, plan->attempts_dir);
-    if (plan->attempts_dir && !is_kept(retention, oldest))
-        log_index_forget_logs(context->log_index, oldest);
+    if (!is_kept(retention, oldest))
+        log_index_remove_attempt(supervisor->log_index, oldest, plan->attempts_dir != NULL);
+    if (dirs->has_temp)
+        prune_dir(retention, supervisor->spec->temp_dir);
+    queue_prune(retention, supervisor->writes, dirs->own);
+    if (plan->attempts_dir && !text_equal(plan->attempts_dir, dirs->own))
+        queue_prune(retention, supervisor->writes, plan->attempts_dir);
 }

@@ -1,5 +1,5 @@
 /* Bounds the files of a job that keeps restarting: only those of this launcher's first attempt and
- * of its latest ones are kept. */
+ * of its latest KEPT_ATTEMPTS are kept, and the log index bounds the size of their rotating logs. */
 #pragma once
 
 #include "job/plan.h"
@@ -12,6 +12,6 @@ struct retention {
     int64_t count;
 };
 
-/* For each attempt, once its workers have started. */
-void retention_prune(struct retention *retention, const struct supervisor_state *context,
+/* Call it for each attempt, once its workers have started. */
+void retention_prune(struct retention *retention, const struct supervisor_state *supervisor,
                      const struct plan *plan);

@@ -226,7 +226,7 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
         .reads = supervisor->reads,
         .display = &supervisor->display,
         .events = &supervisor->events,
-        .log_index = log_index_new(spec->name, supervisor->writes, supervisor->reads),
+        .log_index = log_index_new(&supervisor->loop, spec, &supervisor->dirs, supervisor->writes, supervisor->reads),
         .launcher = supervisor->link->guardian,
         .started = clock_wall(),
         .dev_null = open("/dev/null", O_RDONLY | O_CLOEXEC),
@@ -244,7 +244,8 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
         supervisor->has_blocked_thread = true;
     runner_close(&supervisor->runner);
     dismiss_standbys(&supervisor->context);
-    log_index_flush_tails(supervisor->context.log_index, supervisor->dirs.own);
+    if (!log_index_close(supervisor->context.log_index))
+        supervisor->has_blocked_thread = true;
     events_close(&supervisor->events);
     /* Whoever finds the socket gone looks for the job's end in its files. */
     file_queue_wait(supervisor->writes, file_queue_defaults.late_after);

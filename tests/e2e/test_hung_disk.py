@@ -126,6 +126,23 @@ def test_a_signal_ends_a_launcher_whose_console_and_state_dir_hang(box, disk):
     assert (disk.path / "console").read_text().startswith("fine\n")
 
 
+def test_a_hung_state_dir_holds_up_no_worker_and_gets_the_newest_output_later(box, disk):
+    options = {"program": disk.program, "env": {"XDG_STATE_HOME": disk.mount, **LEAN}}
+    job = box.start("torchrun --show-ranks none", box.script(FLOOD), 199, **options)
+    box.ready(1)
+    disk.set("hangs")
+    box.touch("go")
+    box.told("flooded")
+    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{supervisor_of(job)}/status").read_text())
+    assert int(peak[1]) < 64 << 10
+    disk.set("works")
+    last = f"{199 * 16 - 1:063}\n"
+    wait_until(lambda: any(log.read_text().endswith(last) for log in disk.path.rglob("*.log.*-*")))
+    box.touch("finish")
+    job.finish()
+    assert box.run("logs -n 2", **options).out == last + "end\n"
+
+
 def test_standard_error_on_another_disk_does_not_hang_with_standard_output(box, disk):
     script = box.script("ready(), wait_for('go'), print('lost'), sys.exit(3)")
     command = f"exec {LONGBOAT} run --shutdown-timeout 1 {script} > {disk.mount}/out"

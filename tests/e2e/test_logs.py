@@ -4,10 +4,14 @@ import os
 import pty
 import re
 import shutil
+import signal
+import stat
 import subprocess
+from pathlib import Path
 
 import pytest
 from harness import LONGBOAT, wait_until
+from nodes import supervisor_of
 from watching import TALKER, TOKEN, cluster, far_away
 
 COUNTER = """
@@ -22,39 +26,95 @@ print("done", RANK)
 """
 
 
+SEGMENT = 4 << 20  # of a rotating log
+
+
+def numbered(first, end):
+    """Lines of 64 bytes, as NUMBERED writes them."""
+    return "".join(f"{number:063}\n" for number in range(first, end))
+
+
+NUMBERED = """
+def write_numbered(first, end):
+    print("".join(f"{number:063}\\n" for number in range(first, end)), end="", flush=True)
+"""
+
+
 def lines(generations, ranks, word="hello"):
     return [f"[rank {rank}] {word} {number}.{rank}" for number in generations for rank in ranks]
 
 
-def talk(text):
+def greetings(text):
     return [line for line in text.splitlines() if "hello" in line or "bye" in line]
 
 
 def await_logs(box, count, *words, **options):
     def enough():
-        return len(found := talk(box.run("logs", *words, **options).out)) >= count and found
+        return len(found := greetings(box.run("logs", *words, **options).out)) >= count and found
 
     return wait_until(enough)
 
 
-@pytest.mark.parametrize("launch", ["run", "torchrun", "torchrun --log-dir log --tee 3"])
+@pytest.mark.parametrize(
+    "launch",
+    ["run", "torchrun", "torchrun --log-dir log --tee 3", "torchrun --log-dir log --redirects 0:1"],
+)
 def test_all_generations_and_ranks_come_in_order(box, launch):
     job = box.start(f"{launch} --nproc_per_node 2 --max_restarts 1", box.script(TALKER))
     box.ready(2)
     box.touch("fail.0.1")
     assert await_logs(box, 4) == lines([0, 1], [0, 1])
     one = box.run("logs --rank 1")
-    assert talk(one.out) == ["hello 0.1", "hello 1.1"] and "ValueError" in one.out
+    assert greetings(one.out) == ["hello 0.1", "hello 1.1"] and "ValueError" in one.out
     assert one.err == "longboat: generation 1\n"
-    assert talk(box.run("logs -n 1 --no-prefix").out) == ["hello 1.0", "hello 1.1"]
+    assert greetings(box.run("logs -n 1 --no-prefix").out) == ["hello 1.0", "hello 1.1"]
     assert "has had no rank 2-3" in box.run("logs -r 2,3", status=2).err
     box.touch("finish")
     job.finish()
     after = box.run("logs")
-    if launch == "torchrun":
-        assert "output of ranks 0-1 was not kept" in after.err and "ValueError" in after.out
-    else:
-        assert sorted(talk(after.out)) == sorted(lines([0, 1], [0, 1]) + lines([1], [0, 1], "bye"))
+    assert sorted(greetings(after.out)) == sorted(lines([0, 1], [0, 1]) + lines([1], [0, 1], "bye"))
+    assert "ValueError" in after.out and after.err == "longboat: generation 1\n"
+
+
+def test_a_failed_job_keeps_private_logs_and_its_report_names_one(box):
+    script = box.shell_script("echo out $RANK; echo err $RANK >&2; exit 3")
+    job = box.run("torchrun --no-python", script, status=3, umask=0)
+    ((out, err),) = box.events("attempt_started")[0]["logs"]
+    assert box.events("attempt_failed")[0]["cause"]["log"] == err and err in job.report
+    (own,) = box.state.iterdir()
+    files = sorted(own.glob("output.0/*"))
+    assert list(map(str, files)) == [out, err]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in files] == [0o600] * 2
+    shown = box.run("logs")
+    assert (shown.out, shown.err) == ("out 0\nerr 0\n", "")
+    assert box.run("logs", own.rename(box.path / "moved")).out == shown.out
+
+
+def test_a_killed_launcher_leaves_its_logs_and_ends_its_follower(box):
+    job = box.start("torchrun --nproc-per-node 2", box.script(TALKER))
+    box.ready(2)
+    follower = box.start("logs -f")
+    wait_until(lambda: len(greetings(follower.out)) == 2)
+    supervisor = supervisor_of(job)
+    os.kill(supervisor, signal.SIGSTOP)  # so that neither records the end
+    job.send(signal.SIGKILL)
+    os.kill(supervisor, signal.SIGKILL)
+    job.process.wait()
+    assert sorted(follower.finish().out.splitlines()) == lines([0], [0, 1])
+    shown = box.run("logs")
+    assert (shown.out.splitlines(), shown.err) == (lines([0], [0, 1]), "")
+    assert box.events("job_ended") == []
+    box.await_silence()
+    shutil.rmtree(*box.tmp.glob("longboat-*"))
+
+
+def test_a_job_with_no_state_dir_has_logs_while_it_runs(box):
+    env = {"XDG_STATE_HOME": "/dev/null/state"}
+    job = box.start("torchrun", box.script(TALKER), env=env)
+    box.ready(1)
+    assert await_logs(box, 1, env=env) == ["hello 0.0"]
+    box.touch("fail.0.0")
+    assert str(box.tmp) not in job.finish(1).report
 
 
 def test_any_bytes_and_any_amount_survive(box):
@@ -75,7 +135,7 @@ def test_any_bytes_and_any_amount_survive(box):
         job.finish(143)
 
 
-def test_a_line_of_any_length_stays_whole_while_another_rank_speaks(box):
+def test_a_line_of_any_length_stays_whole_while_another_rank_writes(box):
     line = os.urandom(1 << 20).replace(b"\n", b"") * 40
     (box.path / "line").write_bytes(line)
     script = box.script("""
@@ -102,16 +162,66 @@ def test_a_line_of_any_length_stays_whole_while_another_rank_speaks(box):
     assert are_whole == [True] * 3
 
 
-def test_output_with_no_log_is_cut_at_a_line_and_the_gap_is_told_of(box):
-    job = box.start("torchrun --no-python", box.shell_script("seq 100000 199999; exec sleep 3600"))
-    wait_until(lambda: job.out.endswith("199999\n"))
-    for shown in (box.run("logs"), box.run("logs -n 90000")):
-        numbers = list(map(int, shown.out.split()))
-        assert numbers == list(range(200000 - 32768 // 7, 200000))
-        assert "skipping 652 KiB from rank 0" in shown.err and "--tee 3" in shown.err
-    assert box.run("logs -n 2").err == ""
-    job.process.terminate()
-    job.finish(143)
+@pytest.mark.parametrize("flags", ["", "--redirects 1"])
+def test_a_log_in_the_state_dir_keeps_its_newest_output_and_the_gap_is_reported(box, flags):
+    per_segment = SEGMENT // 64
+    end = 5 * per_segment + 10
+    script = box.script(NUMBERED + f"write_numbered(0, {end}), ready(), hang()")
+    job = box.start(f"torchrun {flags}", script)
+    box.ready(1)
+    wait_until(lambda: box.run("logs -n 1").out == numbered(end - 1, end))
+    kept = numbered(4 * per_segment + 1, end)  # a line that may be cut is skipped too
+    for _ in ("running", "ended"):
+        for shown in (box.run("logs"), box.run(f"logs -n {end}")):
+            is_kept = shown.out == kept
+            assert is_kept and "skipping 16.0 MiB from rank 0" in shown.err
+        across = box.run("logs -n 20")
+        assert (across.out, across.err) == (numbered(end - 20, end), "")
+        job.process.terminate()
+        job.finish(143)
+    log = Path(box.events("attempt_started")[0]["logs"][0][0])
+    assert log.read_text() == numbered(end - 10, end)
+    assert sum(path.lstat().st_size for path in log.parent.iterdir()) < SEGMENT + 4096
+
+
+def test_a_log_that_the_user_asked_for_is_never_cut(box):
+    end = 3 * SEGMENT // 64
+    box.run("torchrun --log-dir log -r 1", box.script(NUMBERED + f"write_numbered(0, {end})"))
+    (log,) = box.path.rglob("stdout.log*")
+    is_whole = log.read_text() == box.run("logs").out == numbered(0, end)
+    assert is_whole
+
+
+def test_following_loses_nothing_across_rotations_and_a_restart(box):
+    step = SEGMENT // 64 - 1000  # so a follower that keeps up needs only the segments that are kept
+    body = f"""
+for burst in range(ATTEMPT * 3, ATTEMPT * 3 + 3):
+    ready(), wait_for(f"go.{{burst}}"), write_numbered(burst * {step}, (burst + 1) * {step})
+sys.exit(ATTEMPT == 0)
+"""
+    line = "torchrun --max-restarts 1 --restart-backoff 0 --show-ranks none"
+    job = box.start(line, box.script(NUMBERED + body))
+    box.ready(1)
+    follower = box.start("logs -f")
+    for burst in range(6):
+        box.touch(f"go.{burst}")
+        wait_until(lambda: follower.paths[0].stat().st_size >= (burst + 1) * step * 64)  # noqa: B023
+    job.finish()
+    is_whole = follower.finish().out == numbered(0, 6 * step)
+    assert is_whole and follower.err == "longboat: generation 1\n"
+
+
+def test_a_job_removes_the_output_of_the_oldest_jobs_when_all_are_too_large(box):
+    logs = [box.state / f"2000010{day}-000000-aaaaaa/output.0/rank0.log" for day in (1, 2)]
+    for log in logs:
+        log.parent.mkdir(parents=True)
+        with log.open("wb") as sparse:
+            sparse.truncate(600 << 20)
+    job = box.start("torchrun", box.script("wait_for('finish')"))
+    wait_until(lambda: not logs[0].parent.exists())
+    box.touch("finish")
+    job.finish()
+    assert logs[1].exists()
 
 
 def test_each_job_in_a_dir_has_only_its_own_output(box):
@@ -128,11 +238,11 @@ def test_each_job_in_a_dir_has_only_its_own_output(box):
 
 
 @pytest.mark.parametrize("launch", ["run", "torchrun"])
-def test_following_ends_with_the_jobs_last_words(box, launch):
+def test_following_ends_with_the_jobs_last_output(box, launch):
     job = box.start(f"{launch} --nproc_per_node 2", box.script(TALKER))
     box.ready(2)
     follower = box.start("logs -f")
-    wait_until(lambda: len(talk(follower.out)) == 2)
+    wait_until(lambda: len(greetings(follower.out)) == 2)
     box.touch("finish")
     job.finish()
     expected = lines([0], [0, 1]) + lines([0], [0, 1], "bye")
@@ -162,16 +272,19 @@ def test_following_loses_and_doubles_nothing_as_nodes_come_and_go(box, port):
 
 
 def test_a_holder_of_the_token_follows_from_afar(box, port):
-    nodes = cluster(box, port, "2")
+    # Such a follower cannot read the files, so the job stays until it has its last line.
+    nodes = cluster(box, port, "2", script=TALKER + "sys.stdout.flush(), wait_for('followed')")
     nodes.join("ab", env=TOKEN)
     afar = {"env": {**TOKEN, **far_away(box)}}
     nodes.generation(0, 2)
     assert await_logs(box, 2, f"127.0.0.1:{port}", **afar) == lines([0], [0, 1])
     follower = box.start(f"logs -f -r 1 127.0.0.1:{port}", **afar)
     wait_until(lambda: follower.out)
+    box.touch("finish")
+    wait_until(lambda: "bye" in follower.out)
+    box.touch("followed")
     nodes.finish()
-    follower.finish()
-    assert follower.out == "hello 0.1\nbye 0.1\n" or "may be missing" in follower.err
+    assert follower.finish().out == "hello 0.1\nbye 0.1\n"
     part = box.run("logs log/b")
     assert part.out == "hello 0.1\nbye 0.1\n" and "nodes are left out" in part.err
     assert "whose files are not here" in box.run("status log/b").out

@@ -316,5 +316,5 @@ def test_the_last_output_of_a_rank_that_left_early_is_saved_once(box, port):
     wait_until(lambda: nodes.events("a", "worker_exited"))
     box.touch("go")
     assert "rank 0 exited with status 0" in one_report(nodes, 1)
-    (saved,) = box.path.rglob("last-output.0.0.log")
+    (saved,) = box.path.rglob("output.0/rank0.log")
     assert saved.read_text() == "all done\n"

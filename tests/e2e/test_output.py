@@ -176,11 +176,27 @@ def test_a_limit_on_file_size_does_not_kill_the_launcher(box):
     assert "File too large" in job.err and "rank 0 exited with status 3" in job.report
 
 
-@pytest.mark.parametrize("size", ["size=64k", "size=4k,nr_inodes=2"])
-def test_a_really_full_disk(box, size):
-    unshare = [shutil.which("unshare"), "--mount", *(["--map-root-user"] if os.getuid() else [])]
-    if subprocess.run([*unshare, "true"], check=False).returncode:
+@pytest.fixture
+def unshare():
+    command = [shutil.which("unshare"), "--mount", *(["--map-root-user"] if os.getuid() else [])]
+    if subprocess.run([*command, "true"], check=False).returncode:
         pytest.skip("cannot make a mount namespace")
+    return command
+
+
+@pytest.mark.parametrize("options", ["size=64k", "ro"])
+def test_a_full_or_read_only_state_dir_does_not_hold_up_the_console(box, unshare, options):
+    box.state.mkdir(parents=True)
+    mount = f"mount -t tmpfs -o {options} none {box.state}"
+    line = f"{mount} && exec {LONGBOAT} torchrun {box.script(FLOOD)} 10"
+    job = box.run("sh -c", line, program=unshare)
+    is_whole = job.paths[0].read_bytes() == flood_text(10)
+    assert is_whole and job.err.count("No space left on device") == len(job.err.splitlines())
+    assert len(job.err.splitlines()) == (options != "ro")
+
+
+@pytest.mark.parametrize("size", ["size=64k", "size=4k,nr_inodes=2"])
+def test_a_really_full_disk(box, unshare, size):
     script = box.script(
         FLOOD + 'json.load(open(os.environ.get("PADDLE_BACKUP_ENV_PATH", "ready.0")))'
     )

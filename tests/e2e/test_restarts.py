@@ -143,7 +143,7 @@ def test_only_the_first_and_the_latest_attempts_keep_their_dirs(box, directory):
     ended = box.run("logs")
     files = box.path if directory else box.state
     assert numbers_in(files.rglob("attempt_*")) == KEPT
-    assert numbers_in(files.rglob("last-output.*")) == KEPT[:-1]
+    assert numbers_in(files.rglob("output.*")) == KEPT
     assert running.out == ended.out == "".join(f"attempt {number}\n" for number in KEPT)
     assert "first generation and its latest 100" in running.err and "skipping" not in running.err
     assert "in generations 1-5 have been removed" in ended.err

@@ -2,14 +2,13 @@
  * values, since chance would rarely spell the names. */
 #include "fuzzing.h"
 
+#include "base/log.h"
+
 /* The commands are in no library. NOLINTBEGIN(bugprone-suspicious-include) */
 #include "cli/watch/asking.c"
-#include "cli/watch/batch.c"
 #include "cli/watch/format.c"
 #include "cli/watch/jobs.c"
-#include "cli/watch/last_lines.c"
 #include "cli/watch/launchers.c"
-#include "cli/watch/log_reader.c"
 #include "cli/watch/ranks.c"
 #include "cli/watch/snapshot.c"
 #include "cli/watch/snapshot_nodes.c"
@@ -113,11 +112,6 @@ bool control_client_can_connect(const char *control)
     return false;
 }
 
-void pieces_search_files(struct pieces *pieces)
-{
-    (void)pieces;
-}
-
 static void show_status(struct job *job, const struct rank_choice *choice)
 {
     struct error error;
@@ -134,18 +128,6 @@ static void show_status(struct job *job, const struct rank_choice *choice)
     buffer_free(&text);
 }
 
-static void seek_in_logs(struct job *job, const struct rank_choice *choice)
-{
-    struct error error;
-    struct pieces pieces;
-    pieces_begin(&pieces, job, choice, true);
-    pieces_survey(&pieces, &error);
-    pieces_skip_to_last(&pieces, (int)next_byte() % 4);
-    for (int i = 0; i < pieces.count; i++)
-        require(pieces.open[i]->at >= 0 && pieces.open[i]->at <= pieces.open[i]->size);
-    pieces_free(&pieces);
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct arena arena = {0};
@@ -156,7 +138,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     log_set_level(LOG_LEVEL_ERROR);
     input = data;
     input_end = size ? data + size : data;
-    seek_in_logs(&job, &(struct rank_choice){0});
     show_status(&job, &(struct rank_choice){0});
     arena_free(&arena);
     return 0;

@@ -22,9 +22,13 @@ OPERATIONS = {
     1: "lookup",
     3: "getattr",
     4: "setattr",
+    5: "readlink",
+    6: "symlink",
     9: "mkdir",
     10: "unlink",
     11: "rmdir",
+    12: "rename",
+    13: "link",
     14: "open",
     15: "read",
     16: "write",
@@ -37,7 +41,7 @@ OPERATIONS = {
     29: "flush",
     35: "create",
 }
-UNANSWERED = {2, 36, 42}  # forget, interrupt, and forget several
+NO_REPLY = {2, 36, 42}  # forget, interrupt, and forget several
 
 
 class Server:
@@ -77,6 +81,24 @@ class Server:
 
     def rmdir(self, path, name):
         os.rmdir(path + b"/" + name[:-1])
+
+    def readlink(self, path, _):
+        return os.readlink(path)
+
+    def symlink(self, path, body):
+        name, target, _ = body.split(b"\0")
+        os.symlink(target, path + b"/" + name)
+        return self.lookup(path, name)
+
+    def link(self, path, body):
+        os.link(self.paths[struct.unpack_from("Q", body)[0]], path + b"/" + body[8:-1])
+        return self.lookup(path, body[8:])
+
+    def rename(self, path, body):
+        """Of a file, within its directory."""
+        old, new = (path + b"/" + name for name in body[8:-1].split(b"\0"))
+        os.rename(old, new)
+        self.paths = [{old: new, new: b""}.get(known, known) for known in self.paths]
 
     def open(self, path, _):
         return struct.pack("QII", os.open(path, os.O_RDWR | os.O_CREAT), DIRECT_IO, 0)
@@ -122,11 +144,11 @@ class Server:
             entries += entry
         return entries
 
-    def answer(self, device, request):
+    def handle(self, device, request):
         """False if the request is to be held."""
         code, unique, node = struct.unpack_from("4xIQQ", request)
         name = OPERATIONS.get(code)
-        if code in UNANSWERED:
+        if code in NO_REPLY:
             return True
         if self.mode == "hangs" or (self.mode == "writes hang" and name == "write"):
             return False
@@ -134,8 +156,8 @@ class Server:
         try:
             if name:
                 error, body = 0, getattr(self, name)(self.paths[node], request[40:]) or b""
-        except OSError as trouble:
-            error = trouble.errno
+        except OSError as failure:
+            error = failure.errno
         os.write(device, struct.pack("IiQ", 16 + len(body), -error, unique) + body)
         return True
 
@@ -151,11 +173,11 @@ def serve(root, mount):
             server.mode = sys.stdin.readline().strip()
             if not server.mode:
                 return
-            held = [request for request in held if not server.answer(device, request)]
+            held = [request for request in held if not server.handle(device, request)]
             print(server.mode, flush=True)
         with suppress(BlockingIOError):
             request = os.read(device, 2 * LARGEST_WRITE)
-            if not server.answer(device, request):
+            if not server.handle(device, request):
                 held.append(request)
 
 

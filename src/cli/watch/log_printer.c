@@ -1,6 +1,7 @@
 #include "cli/watch/log_printer.h"
 
 #include "base/files.h"
+#include "base/line_splitter.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/watch/format.h"
@@ -12,18 +13,22 @@
 #include <unistd.h>
 
 enum {
-    MAX_IN_MEMORY = 16 * 1024 * 1024, /* of one unfinished line */
-    MAX_GAPS_TOLD = 8,
+    MAX_LINE_BYTES_IN_MEMORY = 16 * 1024 * 1024,
+    MAX_REPORTED_GAPS = 8,
 };
 
-struct outlet {
-    struct arena arena;
-    const char *prefix;
-    struct buffer unfinished;
-    int spill; /* a temporary file with the start of that line, or -1 */
-    struct console_source live;
-    int64_t skipped; /* and not yet told of */
+/* A line is printed only when it is whole, since other ranks' lines would else land inside it. */
+struct printer_stream {
+    struct line_splitter lines;
+    /* The start of a longer line: in a temporary file or -1, and then what that did not take. */
+    int spill_fd;
+    struct buffer unspilled;
+    int64_t line_length; /* of the unfinished line */
+
+    struct console_source live; /* in place of all those */
+    int64_t skipped;            /* bytes that are gone, and not yet reported */
     bool is_in_cut_line;
+    char prefix[];
 };
 
 static void write_out(void *context, const char *data, size_t length)
@@ -33,18 +38,22 @@ static void write_out(void *context, const char *data, size_t length)
         fwrite(data, 1, length, stdout);
 }
 
-void outlets_begin(struct outlets *outlets, bool is_live)
+void log_printer_init(struct log_printer *printer, bool is_live)
 {
-    *outlets =
-        (struct outlets){.is_live = is_live, .console = {.write = write_out, .terminal = true}};
+    *printer =
+        (struct log_printer){.is_live = is_live, .console = {.write = write_out, .terminal = true}};
 }
 
-static void tell(struct outlets *outlets, const char *text)
+PRINTF_LIKE(2) static void print_notice(struct log_printer *printer, const char *format, ...)
 {
     struct arena arena = {0};
-    if (outlets->is_live) {
+    va_list arguments;
+    va_start(arguments, format);
+    const char *text = arena_vprintf(&arena, format, arguments);
+    va_end(arguments);
+    if (printer->is_live) {
         const char *line = arena_printf(&arena, "longboat: %s\n", text);
-        console_announce(&outlets->console, line, strlen(line));
+        console_announce(&printer->console, line, strlen(line));
     } else {
         fflush(stdout);
         log_info("%s", text);
@@ -52,176 +61,167 @@ static void tell(struct outlets *outlets, const char *text)
     arena_free(&arena);
 }
 
-static void tell_of_gap(struct outlets *outlets, const struct piece *piece)
+static void report_gap(struct log_printer *printer, const struct worker_log *log)
 {
+    int64_t skipped = log->output->skipped;
+    if (skipped == 0)
+        return;
+    log->output->skipped = 0;
+    if (printer->gaps++ >= MAX_REPORTED_GAPS) {
+        printer->unreported_bytes += skipped;
+        return;
+    }
     struct arena arena = {0};
-    int64_t skipped = piece->outlet->skipped;
-    piece->outlet->skipped = 0;
-    if (skipped > 0 && outlets->gaps++ >= MAX_GAPS_TOLD)
-        outlets->untold_bytes += skipped;
-    else if (skipped > 0)
-        tell(outlets,
-             arena_printf(&arena, "skipping %s from %s in generation %d, which is no longer kept",
-                          format_bytes(&arena, (double)skipped), piece->name, piece->attempt));
+    print_notice(printer, "skipping %s from %s in generation %d, which is no longer kept",
+                 format_bytes(&arena, (double)skipped), log->name, log->generation);
     arena_free(&arena);
 }
 
-/* A line is shown only when it is whole, since other ranks' would else land inside it. What the
- * file does not take stays in memory. */
-static void spill_line(struct outlet *outlet)
+static void spill(struct printer_stream *stream, struct text_line part)
 {
-    struct buffer *line = &outlet->unfinished;
-    if (outlet->spill < 0) {
+    if (stream->spill_fd < 0) {
         const char *dir = getenv("TMPDIR");
         struct buffer path = {0};
         buffer_printf(&path, "%s/longboat-line-XXXXXX", text_is_blank(dir) ? "/tmp" : dir);
-        outlet->spill = mkostemp(path.data, O_CLOEXEC);
-        if (outlet->spill >= 0)
+        stream->spill_fd = mkostemp(path.data, O_CLOEXEC);
+        if (stream->spill_fd >= 0)
             unlink(path.data);
         buffer_free(&path);
     }
-    if (outlet->spill >= 0)
-        buffer_consume(line, write_all(outlet->spill, line->data, line->length));
+    size_t written = 0;
+    if (stream->spill_fd >= 0 && stream->unspilled.length == 0)
+        written = write_all(stream->spill_fd, part.text, part.length);
+    buffer_append(&stream->unspilled, part.text + written, part.length - written);
 }
 
-static int64_t unfinished_length(const struct outlet *outlet)
+static void clear_spill(struct printer_stream *stream)
 {
-    off_t spilled = outlet->spill < 0 ? 0 : lseek(outlet->spill, 0, SEEK_CUR);
-    return spilled + (int64_t)outlet->unfinished.length;
+    if (stream->spill_fd >= 0)
+        close(stream->spill_fd);
+    stream->spill_fd = -1;
+    buffer_free(&stream->unspilled);
 }
 
-static void forget_line(struct outlet *outlet)
+static void print_line(const struct log_printer *printer, struct printer_stream *stream,
+                       struct text_line line)
 {
-    if (outlet->spill >= 0)
-        close(outlet->spill);
-    outlet->spill = -1;
-    buffer_free(&outlet->unfinished);
-}
-
-static void write_spilled(int spill)
-{
-    char bytes[1 << 16];
-    lseek(spill, 0, SEEK_SET);
-    for (ssize_t length; (length = read(spill, bytes, sizeof bytes)) > 0;)
-        write_out(NULL, bytes, (size_t)length);
-}
-
-static void end_line(const struct outlets *outlets, struct outlet *outlet, const char *rest,
-                     size_t length)
-{
-    if (outlets->has_prefixes)
-        fputs(outlet->prefix, stdout);
-    if (outlet->spill >= 0)
-        write_spilled(outlet->spill);
-    write_out(NULL, outlet->unfinished.data, outlet->unfinished.length);
-    write_out(NULL, rest, length);
+    if (printer->has_prefixes)
+        fputs(stream->prefix, stdout);
+    if (stream->spill_fd >= 0) {
+        fflush(stdout);
+        lseek(stream->spill_fd, 0, SEEK_SET);
+        copy_bytes(stream->spill_fd, STDOUT_FILENO);
+    }
+    write_out(NULL, stream->unspilled.data, stream->unspilled.length);
+    write_out(NULL, line.text, line.length);
     putchar('\n');
-    forget_line(outlet);
+    clear_spill(stream);
 }
 
-static void show_lines(struct outlets *outlets, struct outlet *outlet, const char *at,
-                       const char *end)
+static void print_bytes(struct log_printer *printer, struct printer_stream *stream,
+                        const char *data, size_t length)
 {
-    if (outlets->is_live) {
-        outlet->live.console = &outlets->console;
-        outlet->live.prefix = outlets->has_prefixes ? outlet->prefix : NULL;
-        console_feed(&outlet->live, at, (size_t)(end - at), clock_now());
-        console_pump(&outlets->console, clock_now());
+    if (printer->is_live) {
+        stream->live.console = &printer->console;
+        stream->live.prefix = printer->has_prefixes ? stream->prefix : NULL;
+        console_feed(&stream->live, data, length, clock_now());
+        console_pump(&printer->console, clock_now());
         return;
     }
-    for (const char *newline; (newline = memchr(at, '\n', (size_t)(end - at))); at = newline + 1)
-        end_line(outlets, outlet, at, (size_t)(newline - at));
-    buffer_append(&outlet->unfinished, at, (size_t)(end - at));
-    if (outlet->unfinished.length > MAX_IN_MEMORY)
-        spill_line(outlet);
-}
-
-static void close_live(struct outlet *outlet)
-{
-    if (outlet->live.console)
-        console_source_close(&outlet->live);
-    outlet->live = (struct console_source){0};
-}
-
-/* The lines at both edges of a gap are cut, so they go with it. */
-static void begin_gap(struct outlet *outlet, int64_t length)
-{
-    outlet->skipped += length + unfinished_length(outlet);
-    outlet->is_in_cut_line = true;
-    forget_line(outlet);
-    close_live(outlet);
-}
-
-static const char *after_cut_line(struct outlet *outlet, const char *at, const char *end)
-{
-    for (; outlet->is_in_cut_line && at < end; outlet->skipped++, at++)
-        outlet->is_in_cut_line = *at != '\n' && *at != '\r';
-    return at;
-}
-
-static void announce_generation(struct outlets *outlets, int attempt)
-{
-    char text[32];
-    if (attempt <= outlets->attempt)
-        return;
-    outlets->attempt = attempt;
-    snprintf(text, sizeof text, "generation %d", attempt);
-    tell(outlets, text);
-}
-
-void outlets_show(struct outlets *outlets, const struct reading *reading)
-{
-    struct piece *piece = reading->piece;
-    if (!piece->outlet) {
-        piece->outlet = xcalloc(1, sizeof *piece->outlet);
-        piece->outlet->spill = -1;
-        piece->outlet->prefix = arena_printf(&piece->outlet->arena, "[%s] ", piece->name);
+    const char *newline = memrchr(data, '\n', length);
+    stream->line_length =
+        newline ? data + length - newline - 1 : stream->line_length + (int64_t)length;
+    line_splitter_feed(&stream->lines, data, length);
+    for (struct text_line line; line_splitter_next(&stream->lines, &line);) {
+        if (line.is_partial)
+            spill(stream, line);
+        else
+            print_line(printer, stream, line);
     }
-    if (reading->offset > piece->at)
-        begin_gap(piece->outlet, reading->offset - piece->at);
-    piece->at = reading->offset + reading->length;
-    const char *end = reading->bytes + reading->length;
-    const char *start = after_cut_line(piece->outlet, reading->bytes, end);
+}
+
+static void drop_unfinished_line(struct printer_stream *stream)
+{
+    line_splitter_flush(&stream->lines, &(struct text_line){0});
+    clear_spill(stream);
+    stream->line_length = 0;
+    if (stream->live.console)
+        console_source_close(&stream->live);
+    stream->live = (struct console_source){0};
+}
+
+static struct printer_stream *stream_new(const char *name)
+{
+    size_t prefix_size = strlen(name) + sizeof "[] ";
+    struct printer_stream *stream = xcalloc(1, sizeof *stream + prefix_size);
+    stream->lines.max_length = MAX_LINE_BYTES_IN_MEMORY;
+    stream->spill_fd = -1;
+    snprintf(stream->prefix, prefix_size, "[%s] ", name);
+    return stream;
+}
+
+void log_printer_write(struct log_printer *printer, const struct log_slice *slice)
+{
+    struct worker_log *log = slice->log;
+    if (!log->output)
+        log->output = stream_new(log->name);
+    struct printer_stream *stream = log->output;
+    /* The lines at both edges of a gap are cut, so they are skipped with it. */
+    if (slice->offset > log->position) {
+        stream->skipped += slice->offset - log->position + stream->line_length;
+        stream->is_in_cut_line = true;
+        drop_unfinished_line(stream);
+    }
+    log->position = slice->offset + slice->length;
+    const char *start = slice->bytes, *end = slice->bytes + slice->length;
+    for (; stream->is_in_cut_line && start < end; start++) {
+        stream->is_in_cut_line = *start != '\n' && *start != '\r';
+        stream->skipped++;
+    }
     if (start == end)
         return;
-    announce_generation(outlets, piece->attempt);
-    tell_of_gap(outlets, piece);
-    show_lines(outlets, piece->outlet, start, end);
+    if (log->generation > printer->generation) {
+        printer->generation = log->generation;
+        print_notice(printer, "generation %d", log->generation);
+    }
+    report_gap(printer, log);
+    print_bytes(printer, stream, start, (size_t)(end - start));
 }
 
-void outlets_close(struct outlets *outlets, struct piece *piece)
+void log_printer_close_log(struct log_printer *printer, struct worker_log *log)
 {
-    struct outlet *outlet = piece->outlet;
-    if (!outlet)
+    struct printer_stream *stream = log->output;
+    if (!stream)
         return;
-    tell_of_gap(outlets, piece);
-    if (unfinished_length(outlet) > 0)
-        end_line(outlets, outlet, NULL, 0);
-    close_live(outlet);
-    forget_line(outlet);
-    arena_free(&outlet->arena);
-    free(outlet);
-    piece->outlet = NULL;
+    report_gap(printer, log);
+    struct text_line line = {0};
+    line_splitter_flush(&stream->lines, &line);
+    if (stream->line_length > 0)
+        print_line(printer, stream, line);
+    drop_unfinished_line(stream);
+    line_splitter_free(&stream->lines);
+    free(stream);
+    log->output = NULL;
 }
 
-bool outlets_flush(struct outlets *outlets)
+bool log_printer_flush(struct log_printer *printer)
 {
-    console_pump(&outlets->console, clock_now());
+    console_pump(&printer->console, clock_now());
     return fflush(stdout) == 0 && !ferror(stdout);
 }
 
-void outlets_end(const struct outlets *outlets)
+void log_printer_finish(const struct log_printer *printer)
 {
     struct arena arena = {0};
-    if (outlets->console.line_open)
+    if (printer->console.line_open)
         putchar('\n');
     fflush(stdout);
-    if (outlets->untold_bytes > 0)
+    if (printer->unreported_bytes > 0)
         log_info("skipped another %s in %d places",
-                 format_bytes(&arena, (double)outlets->untold_bytes),
-                 outlets->gaps - MAX_GAPS_TOLD);
-    if (outlets->gaps > 0)
-        log_info("of output with no log file, a launcher keeps only the last 32 KiB; torchrun "
-                 "keeps it all with --log-dir DIR --tee 3");
+                 format_bytes(&arena, (double)printer->unreported_bytes),
+                 printer->gaps - MAX_REPORTED_GAPS);
+    if (printer->gaps > 0)
+        log_info("a launcher keeps only the newest output, unless it is given a file for it; "
+                 "torchrun keeps it all with --log-dir DIR --tee 3");
     arena_free(&arena);
 }

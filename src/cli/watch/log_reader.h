@@ -1,89 +1,88 @@
-/* A job's output as pieces, each of which is one output of one rank in one generation. A piece is
- * read from its launcher while that answers, and else from a file, at the same offsets. */
+/* Finds and reads the logs of a job's workers. A log is one stream of one rank in one generation.
+ *
+ * While a launcher runs, it lists its logs and reads their files on request, which reaches every
+ * node. Once it is gone, its events say where those files are. Offsets are the same in both ways,
+ * so a follower changes from one to the other and neither loses nor repeats a byte. */
 #pragma once
 
 #include "cli/watch/jobs.h"
 #include "cli/watch/ranks.h"
+#include "observe/log_segments.h"
 
 /* What is known of one launcher. */
-struct source {
+struct log_source {
     const char *name;
-    bool is_heard;   /* it answered the last question */
-    bool is_settled; /* it is gone, and its files have been looked at since */
-    int64_t listed;  /* every piece below this number is known, and has ended */
-    int64_t room;    /* for one batch of reads */
-    int reads;
+    bool is_online;        /* it responded to the last request */
+    bool is_final;         /* it is gone, and its files have been listed since */
+    int64_t first_open_id; /* every log with a lower id is known, and has ended */
+    /* Its share of the batch that is being built. */
+    int64_t batch_bytes;
+    int batch_reads;
 };
 
-struct piece {
-    struct source *source;
-    int attempt, rank, channel;
-    const char *name;
-    int64_t number; /* at its launcher, or -1 */
-    int64_t size;
+struct worker_log {
+    struct log_source *source;
+    int generation, rank, channel;
+    const char *name;       /* such as "rank 3" */
+    int64_t id;             /* at its launcher, or -1 */
+    struct log_range range; /* has a path only once its file has been found here */
     bool has_ended;
 
-    const char *path; /* or NULL */
-    int64_t first;    /* the earliest of its bytes that the file has */
-    int64_t start;    /* where that is in the file */
-
-    int64_t at;            /* how far it has been shown */
-    struct outlet *outlet; /* while it is being shown */
+    int64_t position;              /* how far it has been printed */
+    struct printer_stream *output; /* while it is being printed */
 };
 
-struct pieces {
+struct log_reader {
     struct job *job;
-    const struct rank_choice *choice;
-    bool is_followed;
-    struct piece **open; /* those that are not finished with, in the order in which to show them */
+    const struct rank_choice *ranks;
+    bool is_following;
+    bool is_incomplete;            /* some node did not respond */
+    int lowest_rank, highest_rank; /* of all logs so far; -1 before any */
+
+    struct worker_log **open; /* not yet printed to their ends; by generation, rank and channel */
+    int open_count;
+    struct worker_log **all;
     int count, capacity;
-    int lowest_rank, highest_rank; /* of all that were chosen so far; -1 before any */
-    bool is_incomplete;            /* some node did not answer */
-
-    struct source **sources;
+    struct log_source **sources;
     int source_count;
-    json_t *source_places, *known, *warnings;
-    struct piece **all;
-    int all_count;
-    millis files_due;
+
+    /* JSON objects that serve as hash tables. */
+    json_t *source_indices, *log_indices, *warnings;
+    millis next_file_listing;
 };
 
-void pieces_begin(struct pieces *pieces, struct job *job, const struct rank_choice *choice,
-                  bool is_followed);
-void pieces_free(struct pieces *pieces);
+void log_reader_init(struct log_reader *reader, struct job *job, const struct rank_choice *ranks,
+                     bool is_following);
+void log_reader_free(struct log_reader *reader);
 
-/* Finds new pieces, and how long each is by now. False if a running job gave no answer. */
-bool pieces_survey(struct pieces *pieces, struct error *error);
+/* Finds new logs, and the size of each by now. False if a running job did not respond. */
+bool log_reader_update(struct log_reader *reader, struct error *error);
+/* The part of that which goes by files, for the launchers that are not online. */
+void log_reader_list_files(struct log_reader *reader);
 
-struct reading {
-    struct piece *piece;
-    int64_t offset, length; /* as wanted, and then as found: later or shorter, or both */
-    char *bytes;            /* NULL if its launcher did not answer */
+/* Sets the logs' positions so that only the last `lines` of each rank's streams are left. */
+void log_reader_seek_last_lines(struct log_reader *reader, int lines);
+
+/* Whether it can be read now, or is known to be gone. */
+bool worker_log_is_reachable(const struct worker_log *log);
+
+struct log_slice {
+    struct worker_log *log;
+    int64_t offset, length; /* as requested, and then as found: later or shorter, or both */
+    char *bytes;            /* NULL if its launcher did not respond */
 };
 
-struct batch {
+/* Reads from many logs, with one request for all nodes. The caller frees the arena. */
+struct log_batch {
     struct arena arena;
-    struct reading *readings;
+    struct log_slice *slices;
     int count;
-    int64_t room;
+    int64_t bytes;
 };
 
-void batch_begin(struct batch *batch, const struct pieces *pieces);
-/* Returns how much of it was added, which is 0 if there is no room. Add a piece only once. */
-int64_t batch_add(struct batch *batch, struct piece *piece, int64_t offset, int64_t length);
-void batch_read(struct batch *batch, struct pieces *pieces);
-
-/* Whether it can be read now, or at least be known for lost. */
-bool piece_is_at_hand(const struct piece *piece);
-
-/* For the files that find pieces. */
-
-struct source *pieces_source(struct pieces *pieces, const char *launcher);
-/* The piece with the source, attempt, rank and channel of `like`, or NULL. */
-struct piece *pieces_find(const struct pieces *pieces, struct piece like);
-/* The same, but it is made if need be. NULL for a rank that was not chosen. */
-struct piece *pieces_claim(struct pieces *pieces, struct piece like);
-/* Says it unless it has been said before. */
-void pieces_warn(struct pieces *pieces, const char *format, ...) PRINTF_LIKE(2);
-/* Finds the pieces of launchers that do not answer, in their files. */
-void pieces_search_files(struct pieces *pieces);
+void log_batch_init(struct log_batch *batch, const struct log_reader *reader);
+/* How many bytes of `log` still fit, up to `wanted`. */
+int64_t log_batch_room(const struct log_batch *batch, const struct worker_log *log, int64_t wanted);
+/* Add each log once at most, and only what fits. */
+void log_batch_add(struct log_batch *batch, struct worker_log *log, int64_t offset, int64_t length);
+void log_batch_read(struct log_batch *batch, struct log_reader *reader);

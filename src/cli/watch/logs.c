@@ -2,7 +2,6 @@
 #include "base/log.h"
 #include "cli/watch/deadline.h"
 #include "cli/watch/format.h"
-#include "cli/watch/last_lines.h"
 #include "cli/watch/log_printer.h"
 #include "cli/watch/submitted.h"
 #include "job/secrets.h"
@@ -15,7 +14,7 @@
 
 enum {
     POLL_INTERVAL = 100,
-    /* Each round asks every node. */
+    /* Each poll goes to every node. */
     POLL_INTERVAL_PER_NODE = 2,
 };
 
@@ -31,157 +30,170 @@ static const struct option_def definitions[] = {
 
 static const struct option_group group = {NULL, definitions, TIER_NATIVE};
 
-struct showing {
-    struct pieces pieces;
-    struct outlets outlets;
-    bool may_have_prefixes;
+struct logs_session {
+    struct log_reader reader;
+    struct log_printer printer;
+    bool allows_prefixes;
 };
 
-static bool is_finished(const struct pieces *pieces, const struct piece *piece)
+static bool is_finished(const struct log_reader *reader, const struct worker_log *log)
 {
-    return piece->at >= piece->size && (piece->has_ended || !pieces->is_followed);
+    return log->position >= log->range.size && (log->has_ended || !reader->is_following);
 }
 
-/* A batch stops at the first piece that does not fit whole, which keeps the order. */
-static bool show_batch(struct showing *showing, int *first)
+/* Starts at the open log `*next`, and stops at the first that does not fit whole, which keeps the
+ * order. False if standard output can take no more. */
+static bool print_batch(struct logs_session *session, int *next)
 {
-    struct pieces *pieces = &showing->pieces;
-    struct batch batch;
-    batch_begin(&batch, pieces);
-    for (; *first < pieces->count; ++*first) {
-        struct piece *piece = pieces->open[*first];
-        int64_t left = piece_is_at_hand(piece) ? piece->size - piece->at : 0;
-        if (left > 0 && batch_add(&batch, piece, piece->at, left) < left)
+    struct log_reader *reader = &session->reader;
+    struct log_batch batch;
+    log_batch_init(&batch, reader);
+    for (; *next < reader->open_count; ++*next) {
+        struct worker_log *log = reader->open[*next];
+        int64_t left = worker_log_is_reachable(log) ? log->range.size - log->position : 0;
+        int64_t length = log_batch_room(&batch, log, left);
+        if (length > 0)
+            log_batch_add(&batch, log, log->position, length);
+        if (length < left)
             break;
-        if (batch.count == 0 && is_finished(pieces, piece))
-            outlets_close(&showing->outlets, piece);
+        if (batch.count == 0 && is_finished(reader, log))
+            log_printer_close_log(&session->printer, log);
     }
-    batch_read(&batch, pieces);
-    for (int i = 0; i < batch.count; i++) {
-        if (batch.readings[i].bytes)
-            outlets_show(&showing->outlets, &batch.readings[i]);
-        if (is_finished(pieces, batch.readings[i].piece))
-            outlets_close(&showing->outlets, batch.readings[i].piece);
+    log_batch_read(&batch, reader);
+    for (const struct log_slice *slice = batch.slices; slice < batch.slices + batch.count;
+         slice++) {
+        if (slice->bytes)
+            log_printer_write(&session->printer, slice);
+        if (is_finished(reader, slice->log))
+            log_printer_close_log(&session->printer, slice->log);
     }
     arena_free(&batch.arena);
-    return outlets_flush(&showing->outlets);
+    return log_printer_flush(&session->printer);
 }
 
-static bool show_new(struct showing *showing)
+/* False if standard output can take no more. */
+static bool print_new_output(struct logs_session *session)
 {
-    struct pieces *pieces = &showing->pieces;
-    showing->outlets.has_prefixes =
-        showing->may_have_prefixes && pieces->lowest_rank < pieces->highest_rank;
-    bool writable = true;
-    for (int first = 0; writable && first < pieces->count;)
-        writable = show_batch(showing, &first);
+    struct log_reader *reader = &session->reader;
+    session->printer.has_prefixes =
+        session->allows_prefixes && reader->lowest_rank < reader->highest_rank;
+    for (int next = 0; next < reader->open_count;)
+        if (!print_batch(session, &next))
+            break;
     int kept = 0;
-    for (int i = 0; i < pieces->count; i++) {
-        if (is_finished(pieces, pieces->open[i]))
-            outlets_close(&showing->outlets, pieces->open[i]);
+    for (int i = 0; i < reader->open_count; i++) {
+        if (is_finished(reader, reader->open[i]))
+            log_printer_close_log(&session->printer, reader->open[i]);
         else
-            pieces->open[kept++] = pieces->open[i];
+            reader->open[kept++] = reader->open[i];
     }
-    pieces->count = kept;
-    return outlets_flush(&showing->outlets);
+    reader->open_count = kept;
+    return log_printer_flush(&session->printer);
 }
 
-static bool follow(struct showing *showing, struct error *error)
+static bool follow(struct logs_session *session, struct error *error)
 {
-    struct pieces *pieces = &showing->pieces;
-    struct retry_timer silence = {0};
-    while (show_new(showing) && job_may_be_running(pieces->job)) {
-        poll(NULL, 0, POLL_INTERVAL + POLL_INTERVAL_PER_NODE * pieces->source_count);
-        if (!retry_timer_update(&silence, pieces_survey(pieces, error), error))
+    struct log_reader *reader = &session->reader;
+    struct retry_timer retry = {0};
+    while (print_new_output(session) && job_may_be_running(reader->job)) {
+        poll(NULL, 0, POLL_INTERVAL + POLL_INTERVAL_PER_NODE * reader->source_count);
+        if (!retry_timer_update(&retry, log_reader_update(reader, error), error))
             return false;
     }
     /* Other nodes end a moment after the first. */
-    job_wait_for_launchers(pieces->job);
-    pieces_survey(pieces, error);
-    show_new(showing);
+    job_wait_for_launchers(reader->job);
+    log_reader_update(reader, error);
+    print_new_output(session);
     return true;
 }
 
-/* A node may have gone between the list and the reading, and left its output in files. */
-static void show_once(struct showing *showing)
+static void print_once(struct logs_session *session)
 {
-    struct pieces *pieces = &showing->pieces;
-    if (!show_new(showing) || pieces->count == 0)
+    struct log_reader *reader = &session->reader;
+    if (!print_new_output(session) || reader->open_count == 0)
         return;
-    pieces_search_files(pieces);
-    show_new(showing);
-    pieces->is_incomplete |= pieces->count > 0;
+    /* A launcher may have exited between the listing and the read. */
+    log_reader_list_files(reader);
+    print_new_output(session);
+    reader->is_incomplete |= reader->open_count > 0;
 }
 
-static int finish(struct showing *showing)
+/* Returns the exit status. */
+static int finish(struct logs_session *session)
 {
-    struct pieces *pieces = &showing->pieces;
+    struct log_reader *reader = &session->reader;
     bool is_cut_short = false;
-    for (int i = 0; i < pieces->count; i++) {
-        is_cut_short |= !pieces->open[i]->path;
-        outlets_close(&showing->outlets, pieces->open[i]);
+    for (int i = 0; i < reader->open_count; i++) {
+        is_cut_short |= !reader->open[i]->range.path;
+        log_printer_close_log(&session->printer, reader->open[i]);
     }
-    outlets_end(&showing->outlets);
+    log_printer_finish(&session->printer);
     if (is_cut_short && !ferror(stdout))
         log_warning("the last output may be missing: a node is gone or its disk hangs, and "
                     "its files cannot be read here");
-    if (pieces->all_count == 0 && pieces->choice->text && json_object_size(pieces->warnings) == 0) {
+    if (reader->count == 0 && reader->ranks->text && json_object_size(reader->warnings) == 0) {
         log_error("job %s has had no rank %s",
-                  text_printable_line(pieces->job->arena, pieces->job->name), pieces->choice->text);
+                  text_printable_line(reader->job->arena, reader->job->name), reader->ranks->text);
         return STATUS_USAGE;
     }
-    return pieces->is_incomplete && !pieces->is_followed ? STATUS_TIMED_OUT : 0;
+    return reader->is_incomplete && !reader->is_following ? STATUS_TIMED_OUT : 0;
 }
 
-static void tell_of_absences(const struct pieces *pieces)
+static void explain_what_is_missing(const struct log_reader *reader)
 {
     struct error error;
-    json_t *history = pieces->job->is_running ? NULL : job_history(pieces->job, &error);
+    struct job *job = reader->job;
+    const char *ranks = reader->ranks->text;
+    json_t *history = job->is_running ? NULL : job_history(job, &error);
     if (json_is_false(json_object_get(history, "complete")))
         log_warning("some of the job's nodes are left out, since their files are not here");
-    if (pieces->is_followed && !pieces->job->is_running)
+    if (reader->is_following && !job->is_running)
         log_info("the job is %s, so this follows its files until they record its end",
-                 job_state_text(pieces->job->arena, pieces->job));
-    if (pieces->is_followed && pieces->all_count == 0)
-        log_info("waiting for %s%s to start", pieces->choice->text ? "rank " : "the workers",
-                 pieces->choice->text ? pieces->choice->text : "");
+                 job_state_text(job->arena, job));
+    if (reader->is_following && reader->count == 0)
+        log_info("waiting for %s%s to start", ranks ? "rank " : "the workers", ranks ? ranks : "");
     json_decref(history);
 }
 
-static int show(struct showing *showing, const struct options *options)
+static int print_logs(struct logs_session *session, const struct option_value *tail)
 {
     struct error error;
-    if (!pieces_survey(&showing->pieces, &error))
+    if (!log_reader_update(&session->reader, &error))
         return error_report(&error);
-    tell_of_absences(&showing->pieces);
-    if (option(options, "tail")->text)
-        pieces_skip_to_last(&showing->pieces, (int)option(options, "tail")->number);
-    bool went_well = true;
-    if (showing->pieces.is_followed)
-        went_well = follow(showing, &error);
+    explain_what_is_missing(&session->reader);
+    if (tail->text)
+        log_reader_seek_last_lines(&session->reader, (int)tail->number);
+    bool ok = true;
+    if (session->reader.is_following)
+        ok = follow(session, &error);
     else
-        show_once(showing);
-    int status = finish(showing);
-    return went_well ? status : error_report(&error);
+        print_once(session);
+    int status = finish(session);
+    return ok ? status : error_report(&error);
 }
 
 static int run(struct invocation *invocation)
 {
     const struct options *options = &invocation->options;
-    struct rank_choice choice;
+    struct rank_choice ranks;
     struct job job;
     struct error error;
-    if (!rank_choice_read(options, &choice, &error) ||
-        !job_resolve(invocation, JOB_RUNNING_OR_NOT, &job, &error) ||
-        (job_denies_access(&job) && !job_fail_unreachable(&job, &error)))
+    if (!rank_choice_read(options, &ranks, &error) ||
+        !job_resolve(invocation, JOB_RUNNING_OR_NOT, &job, &error))
         return error_report(&error);
-    struct showing showing = {.may_have_prefixes = !option(options, "no-prefix")->number};
-    bool is_followed = option(options, "follow")->number && job_may_be_running(&job);
-    pieces_begin(&showing.pieces, &job, &choice, is_followed);
-    outlets_begin(&showing.outlets, is_followed && isatty(STDOUT_FILENO));
-    int status = show(&showing, options);
-    pieces_free(&showing.pieces);
-    return status || job.is_running || timed_check_listings(&error) ? status : error_report(&error);
+    if (job_denies_access(&job)) {
+        job_fail_unreachable(&job, &error);
+        return error_report(&error);
+    }
+    struct logs_session session = {.allows_prefixes = !option(options, "no-prefix")->number};
+    bool is_following = option(options, "follow")->number && job_may_be_running(&job);
+    log_reader_init(&session.reader, &job, &ranks, is_following);
+    log_printer_init(&session.printer, is_following && isatty(STDOUT_FILENO));
+    int status = print_logs(&session, option(options, "tail"));
+    log_reader_free(&session.reader);
+    if (status == 0 && !job.is_running && !timed_check_listings(&error))
+        return error_report(&error);
+    return status;
 }
 
 const struct cli_command logs_command = {

@@ -1,7 +1,8 @@
-/* Copies the lines that contain one of some texts to a log that all workers share. */
+/* torchrun's --duplicate-stdout-filters and --duplicate-stderr-filters: copies the lines that
+ * contain one of some strings to a log that all workers share. */
 #pragma once
 
-#include "base/buffer.h"
+#include "base/line_splitter.h"
 #include "base/strlist.h"
 #include "observe/logfile.h"
 
@@ -10,11 +11,13 @@ struct filter {
     struct logfile *log;
 };
 
+/* One stream's input to a filter. */
 struct filter_source {
     struct filter *filter;
     const char *prefix; /* or NULL */
-    struct buffer line; /* so far */
+    struct line_splitter lines;
 };
 
+struct filter_source filter_source_open(struct filter *filter, const char *prefix);
 void filter_feed(struct filter_source *source, const char *data, size_t length);
 void filter_source_close(struct filter_source *source);

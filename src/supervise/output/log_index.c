@@ -1,358 +1,330 @@
 #include "supervise/output/log_index.h"
 
 #include "base/json.h"
+#include "base/text.h"
+#include "observe/log_segments.h"
 
-#include <fcntl.h>
 #include <sodium.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 enum {
-    /* Twice what the largest attempt has, so that no piece is forgotten while it is written. */
-    MAX_PIECES = 4 * BITSET_SIZE,
-    MAX_TAIL_BYTES = 8 * 1024 * 1024,
-    FOLLOWER_PATIENCE = 10 * 1000,
+    /* More than the largest attempt has, so that no entry is forgotten while it is written. */
+    MAX_ENTRIES = 4 * MAX_WORKERS,
+    /* Old jobs are measured file by file, which a job shorter than this should not wait for. */
+    TRIM_STATE_DIR_AFTER = 1000,
 };
 
-struct piece {
+struct log_entry {
     int attempt;
     int rank;
     enum channel channel;
     char name[24];
-    struct stream *stream; /* until it is retired */
-    int64_t size;          /* of all that had been relayed when it was last retired */
-
-    /* NULL if it has only a tail. They differ once a server has started again alone. */
-    struct logfile *first_log, *last_log;
-    bool is_pruned;
-
-    char *tail; /* of a retired one */
-    size_t tail_length;
+    bool is_rotating;
+    /* They differ once a server has started again alone. Both are NULL once it is removed. */
+    struct logfile *first, *last;
 };
 
 struct log_index {
-    char *launcher;
+    uv_loop_t *loop;
+    const struct job_spec *spec;
+    const struct job_dirs *dirs;
     struct file_queue *writes, *reads;
-    struct piece *pieces; /* a ring, once it has grown to MAX_PIECES */
+    struct file_queue *rotating_writes; /* NULL until it is needed */
+    struct timer *state_dir_timer;
+
+    struct log_entry *entries; /* by id; a ring, once it has grown to MAX_ENTRIES */
     int64_t capacity;
-    int64_t oldest, next;
-    int64_t last_retired; /* or -1 */
-    int64_t oldest_tail;
-    size_t tail_bytes;
-    millis followed_until;
+    int64_t oldest_id, next_id;
+    json_t *ids_by_path; /* of the latest entry that has each */
 };
 
-static struct piece *piece_at(const struct log_index *archive, int64_t number)
+static struct log_entry *entry_at(const struct log_index *index, int64_t id)
 {
-    return &archive->pieces[number % MAX_PIECES];
+    return &index->entries[id % MAX_ENTRIES];
 }
 
-static void drop_tail(struct log_index *archive, struct piece *piece)
+static struct log_entry *latest_entry_with(const struct log_index *index, const char *path)
 {
-    archive->tail_bytes -= piece->tail_length;
-    free(piece->tail);
-    piece->tail = NULL;
-    piece->tail_length = 0;
+    const json_t *id = json_object_get(index->ids_by_path, path);
+    return id ? entry_at(index, json_integer_value(id)) : NULL;
 }
 
-static void empty_piece(struct log_index *archive, struct piece *piece)
+static void release_logs(struct log_entry *entry)
 {
-    drop_tail(archive, piece);
-    logfile_release(piece->first_log);
-    logfile_release(piece->last_log);
-    piece->first_log = piece->last_log = NULL;
-    piece->size = 0;
+    logfile_release(entry->first);
+    logfile_release(entry->last);
+    entry->first = entry->last = NULL;
 }
 
-static void forget_oldest(struct log_index *archive)
+/* The files stay if a later entry continues them. */
+static void remove_entry(struct log_index *index, struct log_entry *entry)
 {
-    empty_piece(archive, piece_at(archive, archive->oldest++));
+    const char *path = logfile_path(entry->last);
+    if (path && latest_entry_with(index, path) == entry) {
+        json_object_del(index->ids_by_path, path);
+        if (entry->is_rotating)
+            logfile_remove(entry->last);
+    }
+    release_logs(entry);
 }
 
-struct log_index *log_index_new(const char *launcher, struct file_queue *writes,
+static struct log_entry *add_entry(struct log_index *index, const char *path)
+{
+    if (index->next_id - index->oldest_id == MAX_ENTRIES)
+        remove_entry(index, entry_at(index, index->oldest_id++));
+    if (index->next_id == index->capacity && index->capacity < MAX_ENTRIES) {
+        index->capacity = index->capacity ? index->capacity * 2 : 16;
+        index->entries = xrealloc(index->entries, (size_t)index->capacity * sizeof *index->entries);
+    }
+    json_object_set_new_nocheck(index->ids_by_path, path, json_integer(index->next_id));
+    return entry_at(index, index->next_id++);
+}
+
+struct log_index *log_index_new(uv_loop_t *loop, const struct job_spec *spec,
+                                const struct job_dirs *dirs, struct file_queue *writes,
                                 struct file_queue *reads)
 {
-    struct log_index *archive = xcalloc(1, sizeof *archive);
-    *archive = (struct log_index){
-        .launcher = xstrdup(launcher), .writes = writes, .reads = reads, .last_retired = -1};
-    return archive;
+    struct log_index *index = xcalloc(1, sizeof *index);
+    *index = (struct log_index){.loop = loop,
+                                .spec = spec,
+                                .dirs = dirs,
+                                .writes = writes,
+                                .reads = reads,
+                                .ids_by_path = json_object()};
+    return index;
 }
 
-void log_index_free(struct log_index *archive)
+bool log_index_close(struct log_index *index)
 {
-    while (archive && archive->oldest < archive->next)
-        forget_oldest(archive);
-    if (archive) {
-        free(archive->pieces);
-        free(archive->launcher);
+    struct file_queue *queue = index->rotating_writes;
+    timer_free(index->state_dir_timer);
+    index->state_dir_timer = NULL;
+    index->rotating_writes = NULL;
+    return file_queue_close(queue);
+}
+
+void log_index_free(struct log_index *index)
+{
+    for (int64_t id = index->oldest_id; id < index->next_id; id++)
+        release_logs(entry_at(index, id));
+    json_decref(index->ids_by_path);
+    free(index->entries);
+    free(index);
+}
+
+/* ---- Opening and removing logs ---- */
+
+static void trim_state_dir_task(void *context, const void *state_dir, size_t length)
+{
+    (void)context, (void)length;
+    dirs_trim_output(state_dir, STATE_DIR_MAX_OUTPUT_BYTES);
+}
+
+static void on_state_dir_timer(void *context)
+{
+    struct log_index *index = context;
+    const char *state_dir = index->dirs->state;
+    file_queue_add(index->rotating_writes, trim_state_dir_task, NULL, state_dir, strlen(state_dir));
+}
+
+static struct logfile *open_rotating(struct log_index *index, const char *path,
+                                     const struct logfile *previous)
+{
+    if (!index->rotating_writes) {
+        index->rotating_writes =
+            file_queue_open(index->loop, (struct file_queue_options){.limits = file_queue_defaults,
+                                                                     .reports_to = index->writes});
+        index->state_dir_timer = timer_new(index->loop, on_state_dir_timer, index);
+        if (index->dirs->state && text_starts(path, index->dirs->state))
+            timer_set(index->state_dir_timer, clock_now() + TRIM_STATE_DIR_AFTER);
     }
-    free(archive);
+    /* Each stream has two segments. */
+    int64_t share = LOG_MAX_ATTEMPT_BYTES / (2 * CHANNEL_COUNT * index->spec->workers);
+    return logfile_open_rotating(index->rotating_writes, path,
+                                 share < LOG_MAX_SEGMENT_BYTES ? share : LOG_MAX_SEGMENT_BYTES,
+                                 previous);
 }
 
-/* A server that starts again alone carries on its piece, as it does its log. */
-static struct piece *find_interrupted(struct log_index *archive,
-                                      const struct log_index_label *label)
+struct logfile *log_index_open(struct log_index *index, struct log_request request)
 {
-    if (archive->last_retired < archive->oldest ||
-        piece_at(archive, archive->last_retired)->attempt != label->attempt)
+    const struct job_dirs *dirs = index->dirs;
+    bool is_rotating = !request.path || !dirs->logs;
+    if (is_rotating && !dirs->has_temp && text_equal(dirs->own, index->spec->temp_dir))
         return NULL;
-    for (int64_t number = archive->next - 1; number >= archive->oldest; number--) {
-        struct piece *piece = piece_at(archive, number);
-        if (piece->attempt != label->attempt)
-            break;
-        if (piece->rank == label->rank && piece->channel == label->channel && !piece->stream)
-            return piece;
-    }
-    return NULL;
-}
-
-static struct piece *begin_piece(struct log_index *archive, struct logfile *log)
-{
-    if (archive->next - archive->oldest == MAX_PIECES)
-        forget_oldest(archive);
-    if (archive->next == archive->capacity && archive->capacity < MAX_PIECES) {
-        archive->capacity = archive->capacity ? archive->capacity * 2 : 16;
-        archive->pieces =
-            xrealloc(archive->pieces, (size_t)archive->capacity * sizeof(struct piece));
-    }
-    struct piece *piece = piece_at(archive, archive->next++);
-    *piece = (struct piece){.first_log = logfile_retain(log)};
-    return piece;
-}
-
-void log_index_add(struct log_index *archive, struct stream *stream, struct log_index_label label)
-{
-    struct piece *piece = find_interrupted(archive, &label);
-    if (!piece)
-        piece = begin_piece(archive, stream->log);
-    logfile_release(piece->last_log);
-    piece->last_log = logfile_retain(stream->log);
-    drop_tail(archive, piece);
-    piece->attempt = label.attempt;
-    piece->rank = label.rank;
-    piece->channel = label.channel;
-    piece->stream = stream;
-    snprintf(piece->name, sizeof piece->name, "%s", label.name);
-}
-
-/* Not until its log has been opened. The tail serves meanwhile. */
-static bool has_file(const struct piece *piece)
-{
-    return logfile_state(piece->first_log).is_regular;
-}
-
-static int64_t size_relayed(const struct piece *piece)
-{
-    return piece->size + (piece->stream ? (int64_t)piece->stream->tail.total : 0);
-}
-
-static int64_t size_in_file(const struct piece *piece)
-{
-    struct log_state first = logfile_state(piece->first_log), last = logfile_state(piece->last_log);
-    int64_t end = last.is_regular ? last.end : first.end;
-    return end > first.start ? end - first.start : 0;
-}
-
-static int64_t size_of(const struct piece *piece)
-{
-    return has_file(piece) ? size_in_file(piece) : size_relayed(piece);
-}
-
-static bool has_ended(const struct piece *piece)
-{
-    return !piece->stream && (!piece->last_log || logfile_state(piece->last_log).is_closed);
-}
-
-static size_t tail_length_of(const struct piece *piece)
-{
-    if (!piece->stream)
-        return piece->tail_length;
-    return piece->stream->tail.total < TAIL_SIZE ? piece->stream->tail.total : TAIL_SIZE;
-}
-
-/* `back` is how far before the end of the piece to begin. */
-static void copy_from_tail(const struct piece *piece, size_t back, char *out, size_t length)
-{
-    if (length == 0)
-        return;
-    if (!piece->stream) {
-        memcpy(out, piece->tail + piece->tail_length - back, length);
-        return;
-    }
-    const struct tail *tail = &piece->stream->tail;
-    size_t at = (tail->total - back) % TAIL_SIZE;
-    size_t before_wrap = length < TAIL_SIZE - at ? length : TAIL_SIZE - at;
-    memcpy(out, tail->ring + at, before_wrap);
-    memcpy(out + before_wrap, tail->ring, length - before_wrap);
-}
-
-static void keep_tail(struct log_index *archive, struct piece *piece)
-{
-    size_t length = tail_length_of(piece);
-    if (length == 0)
-        return;
-    piece->tail = xrealloc(NULL, length);
-    copy_from_tail(piece, length, piece->tail, length);
-    piece->tail_length = length;
-    archive->tail_bytes += length;
-    if (archive->oldest_tail < archive->oldest)
-        archive->oldest_tail = archive->oldest;
-    for (int64_t number = archive->oldest_tail;
-         number < archive->next && archive->tail_bytes > MAX_TAIL_BYTES; number++) {
-        struct piece *old = piece_at(archive, number);
-        drop_tail(archive, old);
-        archive->oldest_tail += number == archive->oldest_tail && !old->stream;
-    }
-}
-
-void log_index_retire(struct log_index *archive, struct stream *stream)
-{
-    int64_t count = archive->next - archive->oldest;
-    /* Streams are mostly retired in the order in which they came. */
-    int64_t skip =
-        archive->last_retired < archive->oldest ? 0 : archive->last_retired - archive->oldest;
-    for (int64_t i = 0; i < count; i++) {
-        int64_t number = archive->oldest + (skip + i) % count;
-        struct piece *piece = piece_at(archive, number);
-        if (piece->stream != stream)
-            continue;
-        piece->size += (int64_t)stream->tail.total;
-        if (!has_file(piece))
-            keep_tail(archive, piece);
-        piece->stream = NULL;
-        archive->last_retired = number;
-        return;
-    }
-}
-
-void log_index_forget_logs(struct log_index *archive, int attempt)
-{
-    for (int64_t number = archive->oldest; number < archive->next; number++) {
-        struct piece *piece = piece_at(archive, number);
-        if (piece->attempt != attempt || !piece->first_log)
-            continue;
-        empty_piece(archive, piece);
-        piece->is_pruned = true;
-    }
-}
-
-void log_index_flush_tails(const struct log_index *archive, const char *dir)
-{
-    if (clock_now() >= archive->followed_until)
-        return;
     struct arena arena = {0};
-    /* The follower has had the time to fetch earlier ones, unless attempts are very short. */
-    int since = archive->next > 0 ? piece_at(archive, archive->next - 1)->attempt - 2 : 0;
-    for (int64_t number = archive->oldest; number < archive->next; number++) {
-        const struct piece *piece = piece_at(archive, number);
-        if (!piece->tail || has_file(piece) || piece->attempt < since)
-            continue;
-        const char *path = arena_printf(&arena, "%s/tail.%d.%d.%d.%lld.log", dir, piece->attempt,
-                                        piece->rank, (int)piece->channel,
-                                        (long long)piece->size - (long long)piece->tail_length);
-        struct logfile *log = logfile_open(archive->writes, path, false, 0600);
-        logfile_write(log, piece->tail, piece->tail_length);
-        logfile_close(log);
+    const char *path = request.path;
+    if (!path)
+        path = arena_printf(&arena, "%s/" OUTPUT_DIR_PREFIX "%d/rank%d%s.log", dirs->own,
+                            request.attempt, request.rank,
+                            request.channel == CHANNEL_STDERR ? ".stderr" : "");
+    struct log_entry *entry = latest_entry_with(index, path);
+    struct logfile *log = is_rotating ? open_rotating(index, path, entry ? entry->last : NULL)
+                                      : logfile_open(index->writes, path, request.truncate, 0666);
+    if (!entry || entry->attempt != request.attempt || entry->rank != request.rank) {
+        entry = add_entry(index, path);
+        *entry = (struct log_entry){.attempt = request.attempt,
+                                    .rank = request.rank,
+                                    .channel = request.channel,
+                                    .is_rotating = is_rotating,
+                                    .first = logfile_retain(log)};
+        snprintf(entry->name, sizeof entry->name, "%s", request.name ? request.name : "");
     }
+    logfile_release(entry->last);
+    entry->last = logfile_retain(log);
     arena_free(&arena);
+    return log;
 }
 
-static json_t *list(const struct log_index *archive, int64_t from)
+void log_index_trim(struct log_index *index, int current)
 {
-    json_t *pieces = json_array();
-    bool has_logs = false, has_pruned = false;
-    int64_t number = from > archive->oldest ? from : archive->oldest;
-    for (; number < archive->next && json_array_size(pieces) < ARCHIVE_MOST_LISTED; number++) {
-        const struct piece *piece = piece_at(archive, number);
-        bool is_whole = has_ended(piece); /* before its size, which is then final */
-        has_pruned |= piece->is_pruned;
-        has_logs |= piece->last_log != NULL;
-        json_array_append_new(pieces,
-                              json_pack("[I i i o i I b]", (json_int_t)number, piece->attempt,
-                                        piece->rank, json_text(piece->name), (int)piece->channel,
-                                        (json_int_t)size_of(piece), is_whole));
+    int64_t total = 0;
+    for (int64_t id = index->next_id - 1; id >= index->oldest_id; id--) {
+        struct log_entry *entry = entry_at(index, id);
+        if (!entry->is_rotating || entry->attempt == current)
+            continue;
+        total += logfile_kept_bytes(entry->last);
+        if (total > LOG_MAX_ATTEMPT_BYTES)
+            remove_entry(index, entry);
     }
-    bool is_stalled =
-        has_logs && (file_queue_is_late(archive->writes) || file_queue_is_late(archive->reads));
-    return json_pack("{ss sI sb sb sb so}", "name", archive->launcher, "oldest",
-                     (json_int_t)archive->oldest, "more", number < archive->next, "stalled",
-                     is_stalled, "pruned", has_pruned, "pieces", pieces);
 }
 
-/* The bytes of a piece that are wanted, and then those that were found. */
-struct span {
-    int64_t from, to;
-};
+void log_index_remove_attempt(struct log_index *index, int attempt, bool forget_plain)
+{
+    for (int64_t id = index->oldest_id; id < index->next_id; id++) {
+        struct log_entry *entry = entry_at(index, id);
+        if (entry->attempt == attempt && (entry->is_rotating || forget_plain))
+            remove_entry(index, entry);
+    }
+}
 
-struct part_read {
-    int64_t number;
-    struct span span;
+/* ---- Queries ---- */
+
+struct log_read {
+    int64_t id;
+    struct log_range range;
+    int64_t offset; /* as requested, and then as found */
+    size_t length;  /* likewise */
     char *bytes;
-    struct logfile *log; /* if they are yet to be read from that */
 };
 
-struct query {
+struct log_query {
     struct file_waiter waiter;
-    struct log_index *archive;
-    void (*reply)(void *context, json_t *answer);
+    struct log_index *index;
+    void (*reply)(void *context, json_t *response);
     void *context;
-    int64_t list_from;
+    int64_t first_id; /* to list */
 
     struct arena arena;
-    struct part_read *parts;
-    int count;
-    bool needs_files;
+    struct log_read *reads;
+    int read_count;
 };
 
-static void read_file(struct part_read *part)
+/* As far as it is on disk. */
+static struct log_range range_of(const struct log_entry *entry)
 {
-    struct log_state log = logfile_state(part->log);
-    struct span *span = &part->span;
-    struct stat status;
-    int fd = open(logfile_path(part->log), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
-    bool same = fd >= 0 && fstat(fd, &status) == 0 && status.st_ino == log.inode;
-    ssize_t length =
-        same ? pread(fd, part->bytes, (size_t)(span->to - span->from), log.start + span->from) : 0;
-    if (length > 0)
-        span->to = span->from + length;
+    struct log_state first = logfile_state(entry->first), last = logfile_state(entry->last);
+    int64_t end = last.is_regular ? last.end : first.end;
+    return (struct log_range){.path = logfile_path(entry->first),
+                              .inode = first.inode,
+                              .start = first.start,
+                              .size =
+                                  first.is_regular && end > first.start ? end - first.start : 0};
+}
+
+static json_t *list_logs(const struct log_index *index, int64_t first_id)
+{
+    json_t *logs = json_array();
+    bool has_removed = false, has_failed = false;
+    int64_t id = first_id > index->oldest_id ? first_id : index->oldest_id;
+    for (; id < index->next_id && json_array_size(logs) < LOG_QUERY_MAX_LISTED; id++) {
+        const struct log_entry *entry = entry_at(index, id);
+        /* Before its size, which is final once it is closed. */
+        struct log_state state = logfile_state(entry->last);
+        has_removed |= !entry->last;
+        has_failed |= state.has_gaps;
+        json_array_append_new(logs, json_pack("[I i i o i I b]", (json_int_t)id, entry->attempt,
+                                              entry->rank, json_text(entry->name),
+                                              (int)entry->channel, (json_int_t)range_of(entry).size,
+                                              !entry->last || state.is_closed));
+    }
+    bool is_stalled = file_queue_is_late(index->writes) || file_queue_is_late(index->reads) ||
+                      (index->rotating_writes && file_queue_is_late(index->rotating_writes));
+    return json_pack("{ss sI sb sb sb sb so}", "name", index->spec->name, "oldest",
+                     (json_int_t)index->oldest_id, "more", id < index->next_id, "stalled",
+                     is_stalled, "removed", has_removed, "failed", has_failed, "logs", logs);
+}
+
+static void on_all_written(void *context, bool is_done)
+{
+    (void)is_done;
+    struct log_query *query = context;
+    query->reply(query->context, list_logs(query->index, query->first_id));
+    free(query);
+}
+
+static void on_rotating_written(void *context, bool is_done)
+{
+    (void)is_done;
+    struct log_query *query = context;
+    query->waiter.callback = on_all_written;
+    file_queue_flush(query->index->writes, &query->waiter);
+}
+
+/* Waits for the queues, so that the list covers all that has been relayed. */
+static void handle_list(struct log_query *query, const json_t *first_id)
+{
+    query->first_id = json_integer_value(first_id);
+    query->waiter = (struct file_waiter){.callback = on_rotating_written, .context = query};
+    if (query->index->rotating_writes)
+        file_queue_flush(query->index->rotating_writes, &query->waiter);
     else
-        span->from = span->to;
-    if (fd >= 0)
-        close(fd);
+        on_rotating_written(query, true);
 }
 
-static void read_files_task(void *context, const void *data, size_t length)
+static void read_task(void *context, const void *data, size_t length)
 {
     (void)data, (void)length;
-    struct query *query = context;
-    for (int i = 0; i < query->count; i++)
-        if (query->parts[i].log)
-            read_file(&query->parts[i]);
+    struct log_query *query = context;
+    for (struct log_read *read = query->reads; read < query->reads + query->read_count; read++) {
+        if (read->offset >= read->range.size) /* the log has been removed since it was listed */
+            read->offset += (int64_t)read->length;
+        read->length = log_range_read(&read->range, &read->offset, read->bytes, read->length);
+    }
 }
 
-static void free_query(void *context, const void *data, size_t length)
+static void free_query_task(void *context, const void *data, size_t length)
 {
     (void)data, (void)length;
-    struct query *query = context;
-    for (int i = 0; i < query->count; i++)
-        logfile_release(query->parts[i].log);
+    struct log_query *query = context;
     arena_free(&query->arena);
     free(query);
 }
 
-static void read_tail(const struct piece *piece, int64_t size, struct span *span, char *out)
+/* Ignores a request that is malformed or too large. */
+static void add_read(struct log_query *query, const json_t *request, int64_t *room)
 {
-    int64_t length = span->to - span->from;
-    int64_t first = size - (int64_t)tail_length_of(piece);
-    span->from = span->from > first ? span->from : first;
-    span->to = span->from + length < size ? span->from + length : size;
-    copy_from_tail(piece, (size_t)(size - span->from), out, (size_t)(span->to - span->from));
+    const struct log_index *index = query->index;
+    json_int_t id = json_integer_value(json_array_get(request, 0));
+    json_int_t offset = json_integer_value(json_array_get(request, 1));
+    json_int_t length = json_integer_value(json_array_get(request, 2));
+    if (id < 0 || id >= index->next_id || offset < 0 || offset > INT64_MAX / 2 || length <= 0 ||
+        length > *room)
+        return;
+    *room -= length;
+    struct log_read *read = &query->reads[query->read_count++];
+    *read = (struct log_read){.id = id,
+                              .offset = offset,
+                              .length = (size_t)length,
+                              .bytes = arena_alloc(&query->arena, (size_t)length, 1)};
+    if (id >= index->oldest_id)
+        read->range = range_of(entry_at(index, id));
+    if (read->range.path)
+        read->range.path = arena_strdup(&query->arena, read->range.path);
 }
 
-static json_t *encode(const char *bytes, size_t length)
+static json_t *to_base64(const char *bytes, size_t length)
 {
     size_t size = sodium_base64_ENCODED_LEN(length, sodium_base64_VARIANT_ORIGINAL);
     char *text = xrealloc(NULL, size);
@@ -362,97 +334,53 @@ static json_t *encode(const char *bytes, size_t length)
     return string;
 }
 
-/* Passes over a request that makes no sense. */
-static void add_part(struct query *query, const json_t *request, int64_t *room)
+static void reply_with_data(const struct log_query *query, int count)
 {
-    const struct log_index *archive = query->archive;
-    json_int_t number = json_integer_value(json_array_get(request, 0));
-    json_int_t offset = json_integer_value(json_array_get(request, 1));
-    json_int_t length = json_integer_value(json_array_get(request, 2));
-    if (number < 0 || number >= archive->next || offset < 0 || offset > INT64_MAX / 2 ||
-        length <= 0 || length > *room)
-        return;
-    *room -= length;
-    const struct piece *piece = number >= archive->oldest ? piece_at(archive, number) : NULL;
-    struct part_read *part = &query->parts[query->count++];
-    *part = (struct part_read){.number = number,
-                               .span = {offset, offset + length},
-                               .bytes = arena_alloc(&query->arena, (size_t)length, 1)};
-    bool is_in_file = piece && has_file(piece);
-    int64_t size = !piece ? 0 : is_in_file ? size_in_file(piece) : size_relayed(piece);
-    if (piece && offset >= size && !has_ended(piece) && is_in_file) {
-        query->count--; /* it was listed by its tail, and the file has yet to catch up */
-    } else if (offset >= size) {
-        part->span.from = part->span.to;
-    } else if (is_in_file) {
-        part->span.to = part->span.to < size ? part->span.to : size;
-        part->log = logfile_retain(piece->first_log);
-        query->needs_files = true;
-    } else {
-        read_tail(piece, size, &part->span, part->bytes);
-    }
-}
-
-static void reply_with_parts(const struct query *query, int count)
-{
-    json_t *parts = json_array();
-    for (const struct part_read *part = query->parts; part < query->parts + count; part++)
-        json_array_append_new(
-            parts, json_pack("[I I o]", (json_int_t)part->number, (json_int_t)part->span.from,
-                             encode(part->bytes, (size_t)(part->span.to - part->span.from))));
+    json_t *data = json_array();
+    for (const struct log_read *read = query->reads; read < query->reads + count; read++)
+        json_array_append_new(data,
+                              json_pack("[I I o]", (json_int_t)read->id, (json_int_t)read->offset,
+                                        to_base64(read->bytes, read->length)));
     query->reply(query->context,
-                 json_pack("{ss so}", "name", query->archive->launcher, "parts", parts));
+                 json_pack("{ss so}", "name", query->index->spec->name, "data", data));
 }
 
-/* The queue frees the query, since reads that were given up on may still return. */
+/* The queue frees the query, since a read that has timed out may still return. */
 static void on_read(void *context, bool is_done)
 {
-    struct query *query = context;
-    reply_with_parts(query, is_done ? query->count : 0);
-    file_queue_add(query->archive->reads, free_query, query, NULL, 0);
+    struct log_query *query = context;
+    reply_with_data(query, is_done ? query->read_count : 0);
+    file_queue_add(query->index->reads, free_query_task, query, NULL, 0);
 }
 
-static void answer_reads(struct query *query, const json_t *requests)
+static void handle_read(struct log_query *query, const json_t *requests)
 {
-    struct file_queue *queue = query->archive->reads;
+    struct file_queue *queue = query->index->reads;
     size_t count = json_array_size(requests);
-    count = count < LOG_INDEX_MAX_READS ? count : LOG_INDEX_MAX_READS;
-    query->parts = arena_alloc(&query->arena, count, sizeof *query->parts);
-    int64_t room = LOG_INDEX_MAX_BYTES;
+    count = count < LOG_QUERY_MAX_READS ? count : LOG_QUERY_MAX_READS;
+    query->reads = arena_alloc(&query->arena, count, sizeof *query->reads);
+    int64_t room = LOG_QUERY_MAX_BYTES;
     for (size_t i = 0; i < count; i++)
-        add_part(query, json_array_get(requests, i), &room);
-    if (!query->needs_files || file_queue_is_late(queue)) {
-        reply_with_parts(query, query->needs_files ? 0 : query->count);
-        free_query(query, NULL, 0);
+        add_read(query, json_array_get(requests, i), &room);
+    if (query->read_count == 0 || file_queue_is_late(queue)) {
+        reply_with_data(query, 0);
+        free_query_task(query, NULL, 0);
         return;
     }
     query->waiter = (struct file_waiter){.callback = on_read, .context = query};
-    file_queue_add(queue, read_files_task, query, NULL, 0);
+    file_queue_add(queue, read_task, query, NULL, 0);
     file_queue_flush(queue, &query->waiter);
 }
 
-static void on_written(void *context, bool is_done)
+void log_index_query(struct log_index *index, const json_t *request,
+                     void (*reply)(void *context, json_t *response), void *context)
 {
-    (void)is_done;
-    struct query *query = context;
-    query->reply(query->context, list(query->archive, query->list_from));
-    free(query);
-}
-
-void log_index_query(struct log_index *archive, const json_t *question,
-                     void (*reply)(void *context, json_t *answer), void *context)
-{
-    if (json_is_true(json_object_get(question, "following")))
-        archive->followed_until = clock_now() + FOLLOWER_PATIENCE;
-    struct query *query = xcalloc(1, sizeof *query);
-    *query = (struct query){.archive = archive, .reply = reply, .context = context};
-    const json_t *reads = json_object_get(question, "read");
-    if (reads) {
-        answer_reads(query, json_object_get(reads, archive->launcher));
-        return;
-    }
-    query->list_from =
-        json_integer_value(json_object_get(json_object_get(question, "list"), archive->launcher));
-    query->waiter = (struct file_waiter){.callback = on_written, .context = query};
-    file_queue_flush(archive->writes, &query->waiter);
+    struct log_query *query = xcalloc(1, sizeof *query);
+    *query = (struct log_query){.index = index, .reply = reply, .context = context};
+    const char *name = index->spec->name;
+    const json_t *reads = json_object_get(request, "read");
+    if (reads)
+        handle_read(query, json_object_get(reads, name));
+    else
+        handle_list(query, json_object_get(json_object_get(request, "list"), name));
 }

@@ -1,58 +1,72 @@
-/* Where the output of this node's workers can be found again, for `longboat logs`: in log files,
- * or for a stream with none in its tail. */
+/* The log files of this launcher's workers. It gives every stream a file, bounds those that the
+ * user did not ask for, and serves them all to `longboat logs`.
+ *
+ * A file in the user's log directory is a plain log, as the replaced launcher would write it. Any
+ * other is a rotating log in the job's own directory. Those have a file queue to themselves, so
+ * that nothing else waits for them. */
 #pragma once
 
-#include "supervise/output/stream.h"
+#include "job/plan.h"
+#include "observe/logfile.h"
 
 #include <jansson.h>
 
+enum {
+    LOG_MAX_SEGMENT_BYTES = 4 << 20,
+    /* Of one attempt's rotating logs, and again of those of all earlier attempts together. */
+    LOG_MAX_ATTEMPT_BYTES = 256 << 20,
+};
+
 struct log_index;
 
-/* `launcher` is the name of this one, which tells it from the job's others. Close the queues
- * before freeing the archive. */
-struct log_index *log_index_new(const char *launcher, struct file_queue *writes,
+/* `writes` writes the plain logs, and `reads` reads for queries. */
+struct log_index *log_index_new(uv_loop_t *loop, const struct job_spec *spec,
+                                const struct job_dirs *dirs, struct file_queue *writes,
                                 struct file_queue *reads);
-void log_index_free(struct log_index *archive);
+/* Call it once all logs are closed. Waits for the rotating ones, and returns what
+ * file_queue_close() does. */
+bool log_index_close(struct log_index *index);
+/* Close `writes` and `reads` first. */
+void log_index_free(struct log_index *index);
 
-struct log_index_label {
+struct log_request {
     int attempt;
-    int rank;
-    const char *name; /* such as "rank 3" or "server 0" */
+    int rank; /* -1 for a file that all workers share, which `logs` leaves out */
     enum channel channel;
+    const char *name; /* such as "rank 3" or "server 0" */
+    const char *path; /* that the dialect gives it, or NULL */
+    bool truncate;
 };
 
-/* Call it once the stream's log is open, and before anything is relayed. */
-void log_index_add(struct log_index *archive, struct stream *stream, struct log_index_label label);
-/* Call it when the stream has been drained for the last time, and before it is closed. */
-void log_index_retire(struct log_index *archive, struct stream *stream);
+/* The caller closes the log. A worker that starts again within its attempt continues its log. NULL
+ * if the job has no directory to write to. */
+struct logfile *log_index_open(struct log_index *index, struct log_request request);
 
-/* For an attempt that is over, and whose log files are being removed. */
-void log_index_forget_logs(struct log_index *archive, int attempt);
-
-/* Call it after the last stream is retired, and before the launcher stops answering. If somebody
- * is following the output, the tails that only this launcher has are left for them in `dir`, as
- * tail.ATTEMPT.RANK.CHANNEL.OFFSET.log. Otherwise it does nothing. */
-void log_index_flush_tails(const struct log_index *archive, const char *dir);
+/* Removes the oldest rotating logs of attempts other than `current`, while they are too large. */
+void log_index_trim(struct log_index *index, int current);
+/* Removes the rotating logs of an attempt that is over. With `forget_plain`, the caller is removing
+ * its plain logs. */
+void log_index_remove_attempt(struct log_index *index, int attempt, bool forget_plain);
 
 enum {
-    ARCHIVE_MOST_LISTED = 2048,
-    LOG_INDEX_MAX_READS = 1024,
-    LOG_INDEX_MAX_BYTES = 512 * 1024, /* of all the reads in one answer */
+    LOG_QUERY_MAX_LISTED = 2048,
+    LOG_QUERY_MAX_READS = 1024,
+    LOG_QUERY_MAX_BYTES = 512 * 1024, /* of all the reads in one response */
 };
 
-/* This node's answer on QUERY_LOGS. A piece is one output of one rank in one attempt. Pieces are
- * numbered as they begin, and offsets count from a piece's own start. Each question has
- * "following", and one of these, with the part of each launcher under its name:
+/* Handles QUERY_LOGS. Each log, which is one stream of one rank in one attempt, has an id. Ids
+ * ascend, and offsets count from the log's own start. The request goes to all launchers, and has
+ * the part for each under its name. It is one of these:
  *
- *   "list": {NAME: number to start from}, where a launcher that is not named starts from 0
- *     -> {"name", "oldest": number, "more": bool, "stalled": whether its logs' disk is,
- *         "pruned": whether some of these pieces are empty because their logs have been removed,
- *         "pieces": [[number, attempt, rank, name, channel, size, ended]]}
- *   "read": {NAME: [[number, offset, length]]}
- *     -> {"name", "parts": [[number, offset, base64]]}
+ *   "list": {NAME: the id to start from}, where a launcher that is not named starts from 0
+ *     -> {"name", "oldest": id, "more": bool, "stalled": whether a disk is slow or hung,
+ *         "removed": whether some of these logs have been, "failed": whether some lack output that
+ *         could not be written, "logs": [[id, attempt, rank, name, channel, size, ended]]}
+ *   "read": {NAME: [[id, offset, length]]}
+ *     -> {"name", "data": [[id, offset, base64]]}
  *
- * A part begins later than was asked if the bytes before it are no longer kept. There are no parts
- * if the disk does not answer in time. `reply` is called once, perhaps at once, and takes over the
- * answer. */
-void log_index_query(struct log_index *archive, const json_t *question,
-                     void (*reply)(void *context, json_t *answer), void *context);
+ * Data begins at a later offset than was requested if the bytes before it are gone. There is none
+ * if the disk does not respond in time. `reply` is called once, perhaps at once, and takes over the
+ * response. */
+void log_index_query(struct log_index *index, const json_t *request,
+                     void (*reply)(void *context, json_t *response), void *context);

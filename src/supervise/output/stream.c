@@ -130,8 +130,7 @@ struct stream *stream_open(uv_loop_t *loop, struct stream_request request)
     stream->terminal = isatty(request.fd) ? STDOUT_FILENO + (int)request.channel : -1;
     stream->display = request.display;
     stream->shown = (struct console_source){.console = console, .prefix = plan->prefix};
-    stream->filtered = (struct filter_source){.filter = plan->filtered ? request.filter : NULL,
-                                              .prefix = plan->prefix};
+    stream->filtered = filter_source_open(plan->filtered ? request.filter : NULL, plan->prefix);
     stream->throttle = (struct file_waiter){.callback = on_released, .context = stream};
 
     stream_resize(stream);

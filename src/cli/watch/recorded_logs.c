@@ -1,0 +1,146 @@
+#include "cli/watch/recorded_logs.h"
+
+#include "base/text.h"
+#include "job/plan.h"
+#include "observe/history.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* The launcher's own directory, or its log directory, may have been copied or moved. */
+static const char *current_path(struct arena *arena, const struct launcher *launcher,
+                                const char *path)
+{
+    const char *own = arena_printf(arena, "/%s/", launcher->name);
+    const char *in_own = strstr(path, own);
+    if (in_own)
+        return arena_printf(arena, "%s/%s", launcher->dir, in_own + strlen(own));
+    const char *logs = launcher_log_dir(arena, launcher);
+    const char *rest = text_starts(path, launcher->log_dir) ? path + strlen(launcher->log_dir) : "";
+    return logs && *rest == '/' ? arena_printf(arena, "%s%s", logs, rest)
+                                : arena_strdup(arena, path);
+}
+
+static void add_log(struct recorded_logs *logs, struct recorded_log log)
+{
+    if (logs->count == logs->capacity) {
+        logs->capacity = logs->capacity * 2 + 64;
+        logs->items = xrealloc(logs->items, logs->capacity * sizeof log);
+    }
+    logs->items[logs->count++] = log;
+}
+
+static void add_worker(struct arena *arena, struct recorded_logs *logs, const json_t *worker,
+                       struct recorded_log log)
+{
+    const json_t *paths = json_object_get(worker, "logs");
+    const char *role = json_get_text(worker, "role");
+    log.rank = json_get_int(worker, "rank");
+    if (!text_equal(role, role_name(ROLE_TRAINER)))
+        log.name = arena_printf(arena, "%s %d", role, json_get_int(worker, "index"));
+    for (log.channel = 0; log.channel < CHANNEL_COUNT; log.channel++) {
+        size_t channel = (size_t)log.channel;
+        const char *path = json_string_value(json_array_get(paths, channel));
+        int64_t start =
+            json_integer_value(json_array_get(json_object_get(worker, "log_offsets"), channel));
+        if (log.channel == CHANNEL_STDERR &&
+            (!path || text_equal(path, json_string_value(json_array_get(paths, 0)))))
+            break; /* it shares standard output's */
+        log.range = (struct log_range){.path = path ? current_path(arena, log.launcher, path) : "",
+                                       .start = start > 0 ? start : 0};
+        add_log(logs, log);
+    }
+}
+
+/* Takes over `record`, which may be NULL. */
+static void add_launcher(struct arena *arena, struct recorded_logs *logs,
+                         const struct launcher *launcher, json_t *record, bool is_this_job)
+{
+    json_t *records = record ? json_pack("[o]", record) : json_array();
+    json_t *history = history_fold(records, clock_wall());
+    const json_t *generations = json_object_get(history, "generations");
+    for (size_t i = 0; i < json_array_size(generations); i++) {
+        const json_t *generation = json_array_get(generations, i);
+        const json_t *part = json_array_get(json_object_get(generation, "parts"), 0);
+        const json_t *workers = json_object_get(part, "workers");
+        struct recorded_log log = {.launcher = launcher,
+                                   .generation = json_get_int(generation, "number"),
+                                   .time = json_number_value(json_object_get(part, "start")),
+                                   .had_output =
+                                       json_is_number(json_object_get(part, "last_output")),
+                                   .is_this_job = is_this_job};
+        for (size_t j = 0; j < json_array_size(workers); j++)
+            add_worker(arena, logs, json_array_get(workers, j), log);
+    }
+    json_decref(history);
+    json_decref(records);
+}
+
+/* Those that share a log directory with this job. torchrun's jobs share no file. */
+static void add_other_jobs(struct arena *arena, struct recorded_logs *logs,
+                           const struct launchers *launchers)
+{
+    struct strlist searched = {0};
+    for (int i = 0; i < launchers->count; i++) {
+        const char *dir = launcher_log_dir(arena, launchers->items[i]);
+        if (!dir || text_equal(launchers->items[i]->dialect, "torchrun") ||
+            strlist_find(&searched, dir) >= 0)
+            continue;
+        strlist_add(arena, &searched, dir);
+        struct launchers others = launchers_under(arena, arena_printf(arena, "%s/longboat", dir));
+        for (int j = 0; j < others.count; j++)
+            if (!launchers_find(launchers, others.items[j]->name))
+                add_launcher(arena, logs, others.items[j], launcher_read_summary(others.items[j]),
+                             false);
+    }
+}
+
+static int by_path_latest_first(const void *left, const void *right)
+{
+    const struct recorded_log *a = left, *b = right;
+    int order = strcmp(a->range.path, b->range.path);
+    if (order == 0 && a->launcher == b->launcher)
+        return (a->generation < b->generation) - (a->generation > b->generation);
+    return order ? order : (a->time < b->time) - (a->time > b->time);
+}
+
+/* For the logs in one file, latest first. One is intact if no later one began before its end. */
+static void find_sizes(struct recorded_log *logs, size_t count)
+{
+    int64_t end = log_end_offset(logs->range.path);
+    bool is_readable = end >= 0;
+    int64_t intact_end = end;
+    for (size_t i = 0; i < count; i++) {
+        struct recorded_log *log = &logs[i];
+        int64_t start = log->range.start;
+        bool was_emptied = i > 0 && end == 0 && log->had_output && !logs[i - 1].is_this_job;
+        log->is_lost =
+            !is_readable || was_emptied || end < start || (intact_end < end && end > start);
+        log->range.size = log->is_lost ? 0 : end - start;
+        end = start;
+        intact_end = end < intact_end ? end : intact_end;
+    }
+}
+
+struct recorded_logs recorded_logs_find(struct arena *arena, const struct launchers *launchers)
+{
+    struct recorded_logs logs = {0};
+    for (int i = 0; i < launchers->count; i++) {
+        struct error error;
+        const struct launcher *launcher = launchers->items[i];
+        json_t *record = history_record_load(launcher->events, &error);
+        if (!record)
+            logs.error = arena_strdup(arena, error.message);
+        add_launcher(arena, &logs, launcher, record, true);
+    }
+    add_other_jobs(arena, &logs, launchers);
+    if (logs.count > 1)
+        qsort(logs.items, logs.count, sizeof *logs.items, by_path_latest_first);
+    for (size_t first = 0, end = 1; first < logs.count; first = end++) {
+        while (end < logs.count &&
+               text_equal(logs.items[first].range.path, logs.items[end].range.path))
+            end++;
+        find_sizes(&logs.items[first], end - first);
+    }
+    return logs;
+}
