@@ -54,7 +54,7 @@ static void on_input_end(void *context)
     io_watcher_free(swarm.input);
     for (int i = 0; i < swarm.count; i++) {
         member_report(&swarm.peers[i].member, MESSAGE_PROGRESS, COMPLETION_TRAINED);
-        member_ended(&swarm.peers[i].member, (struct node_report){.claim = CAUSE_NONE});
+        member_ended(&swarm.peers[i].member, (struct node_report){0});
     }
 }
 
@@ -62,7 +62,8 @@ static void act(void *context, const struct message *message)
 {
     struct member *member = &((struct peer *)context)->member;
     if (message->kind == MESSAGE_RESTART) {
-        member_offer(member, (struct reserved_ports){.store_port = 1, .ports = swarm.ports});
+        member_ready(member, (struct reserved_ports){.store_port = 1, .worker_ports = swarm.ports},
+                     (struct resume_info){0});
     } else if (message->kind == MESSAGE_PLAN) {
         member_checked(member, NULL, NULL);
     } else if (message->kind == MESSAGE_RELEASE) {
@@ -99,7 +100,7 @@ static void on_timer(void *context)
 static void on_frame(void *context, struct frame frame)
 {
     struct message message;
-    if (!message_decode(frame, &message))
+    if (!message_decode(frame, &swarm.arena, &message))
         abort();
     member_receive(&((struct peer *)context)->member, &message, clock_now());
     settle(context);
@@ -150,13 +151,13 @@ static void describe_nodes(int nodes, int workers, const char *dialect)
         strlist_add(&swarm.arena, &ports, arena_printf(&swarm.arena, "%d", FIRST_PORT + i));
     swarm.ports = strlist_join(&swarm.arena, &ports, ",");
     swarm.hello = (struct hello){
-        .terms = {is_paddle ? "default" : "none", dialect, NULL, nodes, nodes,
-                  .node_timeout = NODE_TIMEOUT},
+        .config = {is_paddle ? "default" : "none", dialect, NULL, nodes, nodes,
+                   .node_timeout = NODE_TIMEOUT},
         .host = "peer",
         .counts.of[ROLE_TRAINER] = workers,
         .rank = -1,
         .needs_node_list = is_paddle,
-        .patience = 10L * NODE_TIMEOUT,
+        .join_timeout = 10L * NODE_TIMEOUT,
     };
 }
 

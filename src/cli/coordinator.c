@@ -87,7 +87,7 @@ static bool read_setup(struct job_spec *spec, const struct options *options,
     const struct option_value *bound = option(options, "listen");
     const struct option_value *patience = option(options, "join-timeout");
     *setup = (struct coordinator_setup){.job_id = option(options, "job-id")->text,
-                                        .patience = patience->number,
+                                        .join_timeout = patience->number,
                                         .host_is_dead = true};
     if (options->operands.count > 0)
         return fail_invalid(error, "coordinator runs no script, and '%s' is no option",
@@ -117,20 +117,17 @@ static void write_if_taken(void *context, const char *text, size_t length)
 static void report(void *context, const struct message *message)
 {
     (void)context;
-    bool rules = message->kind == MESSAGE_RESTART || message->kind == MESSAGE_END;
-    json_t *findings = rules && message->decision.findings
-                           ? json_loads(message->decision.findings, 0, NULL)
-                           : NULL;
+    bool has_decision = message->kind == MESSAGE_RESTART || message->kind == MESSAGE_END;
+    const struct failure *failure = has_decision ? message->decision.failure : NULL;
     struct arena arena = {0};
-    if (findings) {
-        const char *lines = failure_report(&arena, findings);
+    if (failure) {
+        const char *lines = failure_report(&arena, failure);
         write_if_taken(NULL, lines, strlen(lines));
     }
     if (!text_is_blank(message->text))
         log_info("%s", message->text);
-    else if (message->kind == MESSAGE_END && !findings)
+    else if (message->kind == MESSAGE_END && !failure)
         log_info("the job ended with status %d", message->decision.status);
-    json_decref(findings);
     arena_free(&arena);
 }
 

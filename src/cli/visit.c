@@ -47,7 +47,10 @@ static void on_frame(void *context, struct frame frame)
 {
     struct visit *visit = context;
     struct message message;
-    if (!message_decode(frame, &message)) {
+    struct arena arena = {0};
+    bool is_valid = message_decode(frame, &arena, &message);
+    arena_free(&arena); /* no reply holds a failure */
+    if (!is_valid) {
         give_up(visit, ERROR_INVALID,
                 "what listens there is no coordinator; is it a parameter server?");
         return;
@@ -56,7 +59,7 @@ static void on_frame(void *context, struct frame frame)
         give_up(visit, ERROR_NOT_FOUND, "it has ended");
         return;
     }
-    json_t *json = json_loads(message.document, JSON_ALLOW_NUL, NULL);
+    json_t *json = json_loads(message.payload, JSON_ALLOW_NUL, NULL);
     if (message.kind == MESSAGE_DONE && *message.text) {
         give_up(visit, ERROR_INVALID, message.text);
     } else if (message.kind == MESSAGE_DONE) {

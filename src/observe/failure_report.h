@@ -1,8 +1,10 @@
+/* The failure report that the user reads when an attempt has failed. */
 #pragma once
 
-#include "base/alloc.h"
+#include "job/failure.h"
 
-#include <jansson.h>
+/* At most 15 lines, each with its newline. */
+const char *failure_report(struct arena *arena, const struct failure *failure);
 
-/* An "attempt_failed" event in words: at most 15 lines, each with its newline. */
-const char *failure_report(struct arena *arena, const json_t *event);
+/* The gist of its first line, such as "rank 1 exited with status 3". */
+const char *failure_headline(struct arena *arena, const struct failure *failure);

@@ -251,7 +251,9 @@ static void take_failure(const struct step *step)
         if (json_is_string(json_array_get(quoted, i)))
             json_array_append(lines, json_array_get(quoted, i));
     struct arena arena = {0};
-    const char *report = failure_report(&arena, step->event);
+    struct failure failure;
+    failure_from_json(&arena, step->event, &failure);
+    const char *report = failure_report(&arena, &failure);
     json_object_set_new(
         step->attempt, "failure",
         json_pack("{ss si si ss si ss so ss so}", "reason", json_get_text(cause, "reason"), "rank",

@@ -35,7 +35,7 @@ struct coordinator_client {
     bool closing;
 
     int beacon; /* with etcd, this is also where the node takes connections when it is elected */
-    int beacon_port;
+    int liveness_port;
 
     struct dial *dial;
     struct connection *connection;
@@ -104,8 +104,8 @@ static bool light_beacon(struct coordinator_client *coordinator_client)
     struct error error;
     if (coordinator_client->beacon >= 0 || coordinator_client->spec->rdzv.mode == RDZV_NONE)
         return true;
-    coordinator_client->beacon_port = 0;
-    if ((coordinator_client->beacon = port_listen(range, &coordinator_client->beacon_port)) >= 0)
+    coordinator_client->liveness_port = 0;
+    if ((coordinator_client->beacon = port_listen(range, &coordinator_client->liveness_port)) >= 0)
         return true;
     error_set(&error, ERROR_INVALID, "cannot listen on a port%s: %s",
               coordinator_client->spec->ports.restricted ? " within --port-range" : "",
@@ -120,7 +120,7 @@ static void announce_connection(struct coordinator_client *coordinator_client, c
     timer_set(coordinator_client->timer, NEVER);
     if (light_beacon(coordinator_client))
         coordinator_client->handlers->connected(coordinator_client->context, address,
-                                                coordinator_client->beacon_port);
+                                                coordinator_client->liveness_port);
 }
 
 static void on_message(void *context, const struct message *message)
@@ -280,7 +280,9 @@ static void on_opened(void *context)
 static void on_frame(void *context, struct frame frame)
 {
     struct message message;
-    on_message(context, message_decode(frame, &message) ? &message : NULL);
+    struct arena arena = {0};
+    on_message(context, message_decode(frame, &arena, &message) ? &message : NULL);
+    arena_free(&arena);
 }
 
 static void on_end(void *context, enum session_step reason, int their_version)
@@ -398,7 +400,7 @@ static void seek(void *context)
         dial(coordinator_client,
              (struct endpoint){rdzv->coordinator.host, coordinator_client->port});
     } else if (light_beacon(coordinator_client)) {
-        election_campaign(coordinator_client->election, coordinator_client->beacon_port,
+        election_campaign(coordinator_client->election, coordinator_client->liveness_port,
                           coordinator_client->is_veteran,
                           clock_now() - coordinator_client->seeking_since);
     }

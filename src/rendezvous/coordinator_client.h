@@ -7,7 +7,7 @@
 /* Only coordinator_client_start() and coordinator_client_close() call any of them at once. */
 struct coordinator_client_handlers {
     /* `address` is this node's on the route to the coordinator. */
-    void (*connected)(void *context, const char *address, int beacon_port);
+    void (*connected)(void *context, const char *address, int liveness_port);
     void (*received)(void *context, const struct message *message);
     void (*disconnected)(void *context);
     /* Why there is no connection yet. */

@@ -31,8 +31,11 @@ static void deliver_one(uv_idle_t *handle)
     if (STAILQ_EMPTY(&mailbox->letters))
         uv_idle_stop(handle);
     struct message message;
-    bool valid = message_decode((struct frame){buffer_text(&bytes), bytes.length}, &message);
+    struct arena arena = {0};
+    bool valid =
+        message_decode((struct frame){buffer_text(&bytes), bytes.length}, &arena, &message);
     mailbox->reader(mailbox->context, valid ? &message : NULL);
+    arena_free(&arena);
     buffer_free(&bytes);
 }
 

@@ -31,7 +31,7 @@ static millis before(const struct member *member, millis lease_end, int margin)
 
 static void tell(struct member *member, struct message message)
 {
-    message.generation = member->history.generation;
+    message.generation = member->last.generation;
     if (member->connected)
         member->setup.effects->send(member->setup.context, &message);
 }
@@ -45,9 +45,9 @@ void member_begin(struct member *member, const struct member_setup *setup, milli
 {
     *member = (struct member){
         .setup = *setup,
-        .history = NO_LAST_GENERATION,
-        .node_timeout = setup->hello.terms.node_timeout,
-        .gives_up_at = now + setup->hello.patience,
+        .last = NO_LAST_GENERATION,
+        .node_timeout = setup->hello.config.node_timeout,
+        .gives_up_at = now + setup->hello.join_timeout,
         .fails_at = NEVER,
         .notice_at = now + FIRST_NOTICE_AFTER,
         .finish_at = NEVER,
@@ -56,8 +56,8 @@ void member_begin(struct member *member, const struct member_setup *setup, milli
 
 static void finish(struct member *member, const struct message *end)
 {
-    member->step = MEMBER_FINISHED;
-    member->connected = member->welcomed = false;
+    member->state = MEMBER_FINISHED;
+    member->connected = member->is_admitted = false;
     member->setup.effects->hang_up(member->setup.context);
     struct message last = *end;
     /* To a scheduler that starts the node again, any other status would fail the whole job. */
@@ -82,22 +82,22 @@ static void resolve_to_end(struct member *member, struct decision decision, cons
 
 static void ask_for_offer(struct member *member, struct message again)
 {
-    member->step = MEMBER_OFFERING;
-    member->seated = false;
+    member->state = MEMBER_RESERVING;
+    member->in_generation = false;
     act(member, again);
 }
 
 void member_connected(struct member *member, const char *address, millis now)
 {
-    struct message message = {.kind = MESSAGE_HELLO, .stamp = now, .hello = member->setup.hello};
-    message.hello.history = member->history;
-    message.hello.returning = member->said_hello;
+    struct message message = {.kind = MESSAGE_HELLO, .sent_at = now, .hello = member->setup.hello};
+    message.hello.last = member->last;
+    message.hello.is_reconnect = member->said_hello;
     message.hello.address = message.hello.address_is_given ? message.hello.address : address;
     member->connected = member->said_hello = true;
     member->lease_end = member->node_timeout ? now + member->node_timeout : NEVER;
     member->ping_at = member->node_timeout ? now + tenths(member, PING_INTERVAL) : NEVER;
     tell(member, message);
-    if (member->step == MEMBER_IDLE && !member->ending.outcome)
+    if (member->state == MEMBER_IDLE && !member->ending.outcome)
         ask_for_offer(member, (struct message){MESSAGE_RESTART});
 }
 
@@ -113,7 +113,7 @@ static void fail_with_coordinator(struct member *member, millis now)
     bool silent = member->lost_to_silence;
     char text[sizeof member->ending_text];
     snprintf(text, sizeof text, "job failed: node %d was lost, with the coordinator at %s: %s",
-             member->history.host_rank, member->setup.meets_at, describe_loss(member, silent));
+             member->last.host_rank, member->setup.meets_at, describe_loss(member, silent));
     member->fails_at = NEVER;
     resolve_to_end(member,
                    (struct decision){OUTCOME_FAILED, silent ? STATUS_TIMED_OUT : STATUS_INTERNAL},
@@ -124,43 +124,43 @@ static void fail_with_coordinator(struct member *member, millis now)
 static void limit_search(struct member *member, millis now)
 {
     if (member->gives_up_at == NEVER)
-        member->gives_up_at = now + member->node_timeout + member->setup.hello.patience;
+        member->gives_up_at = now + member->node_timeout + member->setup.hello.join_timeout;
 }
 
 void member_note_obstacle(struct member *member, enum obstacle obstacle, const char *text,
                           millis now)
 {
-    snprintf(member->obstacle, sizeof member->obstacle, "%s", text);
+    snprintf(member->connect_error, sizeof member->connect_error, "%s", text);
     if (obstacle == OBSTACLE_REFUSED && member->fails_at != NEVER)
         fail_with_coordinator(member, now);
     if (obstacle != OBSTACLE_ETCD) {
         limit_search(member, now);
     } else if (member->said_hello) { /* or else etcd's address may simply be wrong */
         member->gives_up_at = NEVER;
-        member->history.etcd_failed = true;
+        member->last.etcd_failed = true;
     }
 }
 
 /* The job can do without such a node, so its being cut off would prove nothing. */
 static bool is_idle(const struct member *member)
 {
-    return member->history.node_rank < 0 || (member->step == MEMBER_ENDED && member->is_trained);
+    return member->last.node_rank < 0 || (member->state == MEMBER_ENDED && member->is_trained);
 }
 
 /* Whether losing the coordinator means that a node is lost which the job cannot do without. */
 static bool is_doomed(const struct member *member, bool silent)
 {
-    const struct job_config *terms = &member->setup.hello.terms;
-    return (is_idle(member) ? member->welcomed && !silent : member->seated) &&
-           member->history.host_rank >= 0 && !member->setup.can_elect &&
+    const struct job_config *terms = &member->setup.hello.config;
+    return (is_idle(member) ? member->is_admitted && !silent : member->in_generation) &&
+           member->last.host_rank >= 0 && !member->setup.can_elect &&
            terms->min_nodes == terms->max_nodes && !member->replaceable &&
-           member->history.restarts >= member->max_restarts;
+           member->last.restarts >= member->max_restarts;
 }
 
 static void lose_coordinator(struct member *member, bool silent, millis now)
 {
-    bool running = member->step == MEMBER_RUNNING;
-    bool was_welcomed = member->welcomed;
+    bool running = member->state == MEMBER_RUNNING;
+    bool was_welcomed = member->is_admitted;
     char text[sizeof member->ending_text];
     const char *how = describe_loss(member, silent);
     if (member->ends_without_coordinator) {
@@ -172,26 +172,26 @@ static void lose_coordinator(struct member *member, bool silent, millis now)
     }
     if (now >= member->fails_at)
         fail_with_coordinator(member, now);
-    member->history.etcd_failed |= member->has_short_lease;
+    member->last.etcd_failed |= member->has_short_lease;
     member->has_short_lease = false;
     member->finish_at = member->ending.outcome ? now : NEVER;
-    member->connected = member->welcomed = member->seated = false;
-    member->step = running ? MEMBER_RUNNING : MEMBER_IDLE;
-    snprintf(member->obstacle, sizeof member->obstacle, "%s", how);
+    member->connected = member->is_admitted = member->in_generation = false;
+    member->state = running ? MEMBER_RUNNING : MEMBER_IDLE;
+    snprintf(member->connect_error, sizeof member->connect_error, "%s", how);
     member->setup.effects->hang_up(member->setup.context);
     if (!was_welcomed) {
         limit_search(member, now);
         return;
     }
-    member->gives_up_at = member->setup.can_elect ? NEVER : now + member->setup.hello.patience;
+    member->gives_up_at = member->setup.can_elect ? NEVER : now + member->setup.hello.join_timeout;
     member->notice_at = now + FIRST_NOTICE_AFTER;
     snprintf(text, sizeof text, "lost the coordinator at %s: %s%s", member->setup.meets_at, how,
              running ? "; stopping the workers" : "");
     act(member, (struct message){.kind = MESSAGE_STOP,
                                  .value = SIGTERM,
                                  .text = text,
-                                 .stop_cause = member->history.host_rank >= 0 ? STOP_AFTER_CRASH
-                                                                              : STOP_ORDINARY});
+                                 .stop_cause = member->last.host_rank >= 0 ? STOP_AFTER_CRASH
+                                                                           : STOP_ORDINARY});
 }
 
 void member_disconnected(struct member *member, millis now)
@@ -202,7 +202,7 @@ void member_disconnected(struct member *member, millis now)
 
 static void take_lease(struct member *member, const struct message *message, millis now)
 {
-    member->welcomed = true;
+    member->is_admitted = true;
     member->fails_at = NEVER;
     member->has_short_lease = lease_is_short(&message->lease);
     member->replaceable = message->lease.replaceable;
@@ -211,22 +211,22 @@ static void take_lease(struct member *member, const struct message *message, mil
     member->node_timeout = message->lease.node_timeout;
     if (!member->node_timeout)
         return;
-    member->lease_end = clock_earlier(message->stamp, now) + message->lease.length;
+    member->lease_end = clock_earlier(message->sent_at, now) + message->lease.length;
     member->ping_at = clock_earlier(member->ping_at, now + tenths(member, PING_INTERVAL));
-    if (member->seated)
+    if (member->in_generation)
         member->workers_lease_end = member->lease_end;
 }
 
 static void take_plan(struct member *member, const struct message *plan)
 {
     const struct placement *placement = &plan->placement;
-    member->history = (struct last_generation){.generation = placement->generation,
-                                               .restarts = placement->restarts,
-                                               .nodes = placement->nodes,
-                                               .node_rank = placement->node_rank,
-                                               .host_rank = plan->host_rank,
-                                               .node_timeout = member->node_timeout};
-    member->step = MEMBER_CHECKING;
+    member->last = (struct last_generation){.generation = placement->generation,
+                                            .restarts = placement->restarts,
+                                            .nodes = placement->nodes,
+                                            .node_rank = placement->node_rank,
+                                            .host_rank = plan->host_rank,
+                                            .node_timeout = member->node_timeout};
+    member->state = MEMBER_CHECKING;
     member->is_spare = false;
     *member->lost_save = '\0';
     act(member, *plan);
@@ -235,14 +235,14 @@ static void take_plan(struct member *member, const struct message *plan)
 static void take_go(struct member *member, const struct message *go)
 {
     if (member->ending.outcome) { /* it crossed our farewell */
-        member->step = MEMBER_ENDED;
-        member->seated = true;
-        tell(member, (struct message){.kind = MESSAGE_ENDED, .node_report.claim = CAUSE_NONE});
+        member->state = MEMBER_ENDED;
+        member->in_generation = true;
+        tell(member, (struct message){.kind = MESSAGE_ENDED});
         return;
     }
-    member->step = MEMBER_RUNNING;
-    member->seated = member->history.running = true;
-    member->killed = member->is_trained = member->job_is_trained = false;
+    member->state = MEMBER_RUNNING;
+    member->in_generation = member->last.running = true;
+    member->killed = member->is_trained = member->training_is_done = false;
     member->workers_lease_end = member->lease_end;
     act(member, *go);
 }
@@ -253,31 +253,31 @@ static void take_spare(struct member *member, const struct message *message)
     member->own_status = 0;
     *member->lost_save = '\0';
     /* A node that is back from the same generation keeps its place in it. */
-    if (message->history.generation > member->history.generation && member->step != MEMBER_RUNNING)
-        member->history = message->history;
+    if (message->last.generation > member->last.generation && member->state != MEMBER_RUNNING)
+        member->last = message->last;
     if (*message->text)
         act(member, (struct message){.kind = MESSAGE_NOTICE, .text = message->text});
 }
 
 static void note_unfitness(struct member *member, const char *reason)
 {
-    if (!*member->unfitness)
-        snprintf(member->unfitness, sizeof member->unfitness, "%s", reason);
+    if (!*member->quarantine_reason)
+        snprintf(member->quarantine_reason, sizeof member->quarantine_reason, "%s", reason);
 }
 
 static void take_again(struct member *member, const struct message *again)
 {
-    member->history.restarts = again->decision.restarts;
-    member->history.running = false;
+    member->last.restarts = again->decision.restarts;
+    member->last.running = false;
     if (member->ending.outcome)
-        member->step = MEMBER_IDLE;
+        member->state = MEMBER_IDLE;
     else
         ask_for_offer(member, *again);
 }
 
 static void take_end(struct member *member, const struct message *end, millis now)
 {
-    if (member->step == MEMBER_RUNNING) {
+    if (member->state == MEMBER_RUNNING) {
         member_quit(member, end->decision, end->text, now);
         return;
     }
@@ -316,12 +316,12 @@ static void take_while_seated(struct member *member, const struct message *messa
 static void take(struct member *member, const struct message *message, millis now)
 {
     enum message_kind kind = message->kind;
-    member->job_is_trained |= kind == MESSAGE_PROGRESS;
+    member->training_is_done |= kind == MESSAGE_PROGRESS;
     member->ends_without_coordinator |= kind == MESSAGE_PROGRESS && !message->needs_coordinator;
     if (kind == MESSAGE_LEASE) {
         take_lease(member, message, now);
-    } else if (kind == MESSAGE_REQUEST_READY) {
-        tell(member, (struct message){.kind = MESSAGE_PING, .stamp = now});
+    } else if (kind == MESSAGE_PING_REQUEST) {
+        tell(member, (struct message){.kind = MESSAGE_PING, .sent_at = now});
     } else if (kind == MESSAGE_NOTICE || kind == MESSAGE_MODULES || kind >= MESSAGE_QUERY) {
         act(member, *message);
     } else if (kind == MESSAGE_QUARANTINE) {
@@ -332,18 +332,18 @@ static void take(struct member *member, const struct message *message, millis no
         take_spare(member, message);
     } else if (kind == MESSAGE_END) {
         take_end(member, message, now);
-    } else if (kind == MESSAGE_PLAN && member->step == MEMBER_OFFERED && member->welcomed) {
+    } else if (kind == MESSAGE_PLAN && member->state == MEMBER_READY && member->is_admitted) {
         take_plan(member, message);
-    } else if (kind == MESSAGE_RELEASE && member->step == MEMBER_CHECKED) {
-        member->step = MEMBER_RELEASING;
+    } else if (kind == MESSAGE_RELEASE && member->state == MEMBER_CHECKED) {
+        member->state = MEMBER_RELEASING;
         act(member, *message);
-    } else if (kind == MESSAGE_START && member->step == MEMBER_RELEASED) {
+    } else if (kind == MESSAGE_START && member->state == MEMBER_RELEASED) {
         take_go(member, message);
-    } else if (kind == MESSAGE_RESTART && member->step != MEMBER_RUNNING) {
+    } else if (kind == MESSAGE_RESTART && member->state != MEMBER_RUNNING) {
         take_again(member, message);
-    } else if (member->seated &&
+    } else if (member->in_generation &&
                (kind == MESSAGE_FAILURE || kind == MESSAGE_PROGRESS || kind == MESSAGE_SIGNAL ||
-                kind == MESSAGE_STOP || kind == MESSAGE_TABLES)) {
+                kind == MESSAGE_STOP || kind == MESSAGE_TABLE_EVENT)) {
         take_while_seated(member, message, now);
     }
 }
@@ -362,16 +362,19 @@ void member_receive(struct member *member, const struct message *message, millis
 /* An answer counts only while its question stands. */
 static void answer(struct member *member, unsigned question, struct message message)
 {
-    if (member->step != question)
+    if (member->state != question)
         return;
-    member->step++;
+    member->state++;
     tell(member, message);
 }
 
-void member_offer(struct member *member, struct reserved_ports offer)
+void member_ready(struct member *member, struct reserved_ports ports, struct resume_info resume)
 {
-    answer(member, MEMBER_OFFERING,
-           (struct message){.kind = MESSAGE_READY, .text = member->unfitness, .offer = offer});
+    answer(member, MEMBER_RESERVING,
+           (struct message){.kind = MESSAGE_READY,
+                            .text = member->quarantine_reason,
+                            .ports = ports,
+                            .resume = resume});
 }
 
 void member_checked(struct member *member, const char *blocked, const char *reason)
@@ -388,38 +391,38 @@ void member_released(struct member *member)
 void member_report(struct member *member, enum message_kind kind, int value)
 {
     member->is_trained |= kind == MESSAGE_PROGRESS && value == COMPLETION_TRAINED;
-    if (member->seated)
+    if (member->in_generation)
         tell(member, (struct message){.kind = kind, .value = value});
 }
 
 void member_ended(struct member *member, struct node_report node_report)
 {
     bool killed_servers = member->killed && member->setup.hello.counts.of[ROLE_SERVER] > 0;
-    member->own_status = node_report.claim != CAUSE_NONE ? node_report.status : 0;
+    member->own_status = node_report.failure ? node_report.failure->failure.status : 0;
     if (killed_servers && !member->own_status)
         member->own_status = STATUS_INTERNAL;
     snprintf(member->lost_save, sizeof member->lost_save, "%s",
              node_report.lost_save ? node_report.lost_save : "");
-    if (member->seated)
+    if (member->in_generation)
         answer(member, MEMBER_RUNNING,
                (struct message){.kind = MESSAGE_ENDED, .node_report = node_report});
     else if (member->connected && !member->ending.outcome)
         ask_for_offer(member, (struct message){MESSAGE_RESTART});
     else
-        member->step = MEMBER_IDLE;
+        member->state = MEMBER_IDLE;
 }
 
 void member_report_unhealthy(struct member *member, const char *reason)
 {
     note_unfitness(member, reason);
-    tell(member, (struct message){.kind = MESSAGE_UNHEALTHY, .text = member->unfitness});
+    tell(member, (struct message){.kind = MESSAGE_UNHEALTHY, .text = member->quarantine_reason});
 }
 
 bool member_send(struct member *member, struct message message)
 {
-    if (member->welcomed)
+    if (member->is_admitted)
         tell(member, message);
-    return member->welcomed;
+    return member->is_admitted;
 }
 
 bool member_share_signal(struct member *member, int signal, millis now)
@@ -433,7 +436,7 @@ bool member_share_signal(struct member *member, int signal, millis now)
 
 void member_leave(struct member *member, struct decision decision, const char *text, millis now)
 {
-    if (member->step == MEMBER_FINISHED)
+    if (member->state == MEMBER_FINISHED)
         return;
     resolve_to_end(member, decision, text,
                    member->connected ? now + member->setup.grace + FAREWELL_WAIT : now);
@@ -441,18 +444,18 @@ void member_leave(struct member *member, struct decision decision, const char *t
     tell(member,
          (struct message){
              .kind = MESSAGE_LEAVING, .value = is_replaced, .text = text, .decision = decision});
-    if (!member->seated && member->step == MEMBER_RUNNING)
+    if (!member->in_generation && member->state == MEMBER_RUNNING)
         member->finish_at = now;
 }
 
 void member_note_saving(struct member *member, millis now)
 {
-    if (member->seated && !member->is_hurried)
+    if (member->in_generation && !member->is_hurried)
         member->finish_at =
             clock_later(member->finish_at, now + member->setup.grace + FAREWELL_WAIT);
 }
 
-void member_hurry(struct member *member, millis now)
+void member_force_leave(struct member *member, millis now)
 {
     member->is_hurried = true;
     member->finish_at = clock_earlier(member->finish_at, now + HURRIED_WAIT);
@@ -462,33 +465,33 @@ void member_hurry(struct member *member, millis now)
 void member_quit(struct member *member, struct decision decision, const char *text, millis now)
 {
     resolve_to_end(member, decision, text, now);
-    member->seated = false;
-    if (member->step == MEMBER_RUNNING && decision.status != STATUS_SIGNAL_BASE + SIGKILL)
+    member->in_generation = false;
+    if (member->state == MEMBER_RUNNING && decision.status != STATUS_SIGNAL_BASE + SIGKILL)
         act(member, (struct message){.kind = MESSAGE_STOP, .value = SIGTERM});
 }
 
 millis member_kill_at(const struct member *member)
 {
-    return member->step == MEMBER_RUNNING && !member->killed
+    return member->state == MEMBER_RUNNING && !member->killed
                ? before(member, member->workers_lease_end, KILL_MARGIN)
                : NEVER;
 }
 
 static bool is_searching(const struct member *member)
 {
-    return !member->welcomed && !member->ending.outcome && member->node_timeout;
+    return !member->is_admitted && !member->ending.outcome && member->node_timeout;
 }
 
 static void tell_of_search(struct member *member, millis now)
 {
-    const char *obstacle = *member->obstacle ? member->obstacle : "no answer";
+    const char *obstacle = *member->connect_error ? member->connect_error : "no answer";
     const char *place = member->setup.meets_at;
     char text[sizeof member->ending_text];
     member->notice_at = now + NOTICE_INTERVAL;
     if (now >= member->gives_up_at) {
         snprintf(text, sizeof text,
                  "timed out after %g s (--join-timeout): cannot reach the coordinator at %s: %s",
-                 clock_seconds(member->setup.hello.patience), place, obstacle);
+                 clock_seconds(member->setup.hello.join_timeout), place, obstacle);
         member_quit(member, (struct decision){OUTCOME_TIMED_OUT, STATUS_TIMED_OUT}, text, now);
         return;
     }
@@ -510,7 +513,7 @@ static millis search_wakes_at(const struct member *member)
 
 static millis finish_at(const struct member *member)
 {
-    return member->step == MEMBER_RUNNING ? NEVER : member->finish_at;
+    return member->state == MEMBER_RUNNING ? NEVER : member->finish_at;
 }
 
 static void finish_alone(struct member *member)
@@ -527,13 +530,13 @@ static void finish_alone(struct member *member)
 
 void member_tick(struct member *member, millis now)
 {
-    if (member->step == MEMBER_FINISHED)
+    if (member->state == MEMBER_FINISHED)
         return;
     if (member->connected && now >= before(member, member->lease_end, STOP_MARGIN))
         lose_coordinator(member, true, now);
     if (member->connected && now >= member->ping_at) {
         member->ping_at = now + tenths(member, PING_INTERVAL);
-        tell(member, (struct message){.kind = MESSAGE_PING, .stamp = now});
+        tell(member, (struct message){.kind = MESSAGE_PING, .sent_at = now});
     }
     if (now >= member_kill_at(member)) {
         member->killed = true;
@@ -549,7 +552,7 @@ void member_tick(struct member *member, millis now)
 
 millis member_wake_at(const struct member *member)
 {
-    if (member->step == MEMBER_FINISHED)
+    if (member->state == MEMBER_FINISHED)
         return NEVER;
     millis at = clock_earlier(clock_earlier(member_kill_at(member), finish_at(member)),
                               clock_earlier(search_wakes_at(member), member->fails_at));
@@ -561,6 +564,6 @@ millis member_wake_at(const struct member *member)
 
 millis member_fence_at(const struct member *member)
 {
-    return member->step == MEMBER_RUNNING ? before(member, member->workers_lease_end, FENCE_MARGIN)
-                                          : NEVER;
+    return member->state == MEMBER_RUNNING ? before(member, member->workers_lease_end, FENCE_MARGIN)
+                                           : NEVER;
 }

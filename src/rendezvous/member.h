@@ -14,7 +14,7 @@ struct member_effects {
     void (*hang_up)(void *context);
     /* What the node is to do or show, which may come from the member itself:
      *
-     *   AGAIN    reserve fresh ports; member_offer()
+     *   AGAIN    reserve fresh ports; member_ready()
      *   PLAN     check the other nodes' ports; member_checked()
      *   RELEASE  make the ports free for the workers; member_released()
      *   GO       start the workers; member_ended() when they are gone
@@ -44,11 +44,11 @@ struct member_setup {
 
 struct member {
     struct member_setup setup;
-    struct last_generation history;
+    struct last_generation last;
     enum {
         MEMBER_IDLE,
-        MEMBER_OFFERING,
-        MEMBER_OFFERED,
+        MEMBER_RESERVING,
+        MEMBER_READY,
         MEMBER_CHECKING,
         MEMBER_CHECKED,
         MEMBER_RELEASING,
@@ -56,13 +56,13 @@ struct member {
         MEMBER_RUNNING,
         MEMBER_ENDED,
         MEMBER_FINISHED,
-    } step;
+    } state;
     bool connected;
-    bool welcomed; /* on this connection */
-    bool seated;   /* likewise, in the generation that it is running or has run */
+    bool is_admitted;   /* on this connection */
+    bool in_generation; /* likewise, in the generation that it is running or has run */
     bool said_hello;
     bool is_spare;
-    bool job_is_trained;
+    bool training_is_done;
     bool ends_without_coordinator; /* and then with its own workers' status */
     int own_status;
     char lost_save[400]; /* as in its latest testimony */
@@ -84,9 +84,9 @@ struct member {
     millis fails_at;
     bool lost_to_silence;
     millis notice_at;
-    char obstacle[400];  /* why there is no connection */
-    char unfitness[400]; /* why it is to run no more workers, or empty; any later coordinator is
-                            told */
+    char connect_error[400];     /* why there is no connection */
+    char quarantine_reason[400]; /* why it is to run no more workers, or empty; any later
+                            coordinator is told */
 
     struct decision ending; /* with an outcome, once it is to finish whatever it may hear */
     char ending_text[1024];
@@ -107,7 +107,7 @@ void member_disconnected(struct member *member, millis now);
 void member_note_obstacle(struct member *member, enum obstacle obstacle, const char *text,
                           millis now);
 
-void member_offer(struct member *member, struct reserved_ports offer);
+void member_ready(struct member *member, struct reserved_ports ports, struct resume_info resume);
 /* `blocked` is an endpoint that could not be reached for that reason, or NULL. */
 void member_checked(struct member *member, const char *blocked, const char *reason);
 void member_released(struct member *member);
@@ -129,7 +129,7 @@ void member_leave(struct member *member, struct decision decision, const char *t
 /* A save is making progress on some node, so the coordinator's ruling may take longer. */
 void member_note_saving(struct member *member, millis now);
 /* Then does not wait for other nodes, and in a job of a fixed size has their workers killed. */
-void member_hurry(struct member *member, millis now);
+void member_force_leave(struct member *member, millis now);
 /* Finishes without a word to the coordinator. Stops the workers first, unless the ruling says that
  * they are being killed. */
 void member_quit(struct member *member, struct decision decision, const char *text, millis now);

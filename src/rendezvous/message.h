@@ -1,21 +1,24 @@
-/* What nodes and their coordinator tell each other. docs/protocol.md has the format.
+/* The rendezvous protocol: the messages between nodes and their coordinator, and their encoding.
  *
- *   node         HELLO READY      CHECKED         RELEASED    ENDED              READY ...
- *   coordinator  LEASE       PLAN         RELEASE          GO       END or AGAIN
+ * One generation goes like this:
  *
- * Texts hold no control characters, so they are safe to show. */
+ *   node         HELLO READY     CHECKED        RELEASED      ENDED                READY ...
+ *   coordinator  LEASE       PLAN       RELEASE         START      END or RESTART
+ *
+ * Numbers are 64 bits, big-endian. Texts end with a zero byte and hold no control characters, so
+ * they are safe to show. A failure is a text of JSON. */
 #pragma once
 
 #include "base/net/session.h"
+#include "job/failure.h"
 #include "job/placement.h"
-#include "rendezvous/resume_note.h"
 
 enum {
-    /* Leaves room to count on from it. */
-    LAST_GENERATION = INT_MAX / 2,
+    MAX_GENERATION = INT_MAX / 2, /* which leaves room to count on */
     MAX_FRAME_TO_COORDINATOR = 1024 * 1024,
     MAX_FRAME_TO_NODE = 16 * 1024 * 1024,
-    /* A scheduler signals every node within this time, and that is one signal. */
+    MAX_RESUME_STATE_BYTES = 512 * 1024,
+    /* A scheduler signals every node within this time, and that counts as one signal. */
     SIGNAL_ECHO_TIME = 1000,
 };
 
@@ -23,53 +26,56 @@ enum message_kind {
     /* From a node. */
     MESSAGE_HELLO = 1,
     MESSAGE_PING,
-    MESSAGE_READY,    /* it runs nothing, and has reserved ports; a `text` says that it is unfit */
-    MESSAGE_CHECKED,  /* it has tried the other nodes' ports */
-    MESSAGE_RELEASED, /* its own are free for the workers */
-    MESSAGE_ENDED,    /* its workers are gone */
-    MESSAGE_LEAVING,
-    /* From a node, and passed on to the others. Each has a `value`. */
-    MESSAGE_FAILURE,  /* enum trouble */
-    MESSAGE_PROGRESS, /* enum completion */
-    MESSAGE_SIGNAL,   /* SIGUSR1, SIGUSR2, or SIGKILL for a second Ctrl-C */
+    MESSAGE_READY, /* it runs nothing, and has reserved ports; a `text` says why it is unhealthy */
+    MESSAGE_CHECKED,   /* it has tried the other nodes' ports */
+    MESSAGE_RELEASED,  /* its own ports are free for the workers */
+    MESSAGE_ENDED,     /* its workers are gone */
+    MESSAGE_LEAVING,   /* `value` is 1 if a scheduler will start it again */
+    MESSAGE_UNHEALTHY, /* it should run no more workers, for the reason in `text` */
+    MESSAGE_HUNG,      /* its watchdog has found the job hung */
+
+    /* From a node, and relayed to others. */
+    MESSAGE_FAILURE,     /* `value` is an enum failure_kind */
+    MESSAGE_PROGRESS,    /* `value` is an enum completion */
+    MESSAGE_SIGNAL,      /* `value` is SIGUSR1, SIGUSR2, or SIGKILL for a second Ctrl-C */
+    MESSAGE_TABLE_EVENT, /* `value` is an enum table_event */
+    MESSAGE_MODULES,     /* `payload` lists what a worker has imported; it is for spares */
+
     /* From the coordinator. */
-    MESSAGE_LEASE, /* answers HELLO and PING */
-    MESSAGE_REQUEST_READY,
-    MESSAGE_NOTICE, /* with a `value` if the membership has changed */
-    MESSAGE_SPARE,  /* the job runs without this node */
+    MESSAGE_LEASE,        /* answers HELLO and PING */
+    MESSAGE_PING_REQUEST, /* to find out whether the node is still there */
+    MESSAGE_NOTICE,       /* a `text` to show; `value` is 1 if the membership has changed */
+    MESSAGE_SPARE,        /* the job runs without this node */
     MESSAGE_PLAN,
     MESSAGE_RELEASE,
     MESSAGE_START,
-    MESSAGE_STOP,    /* `value` is the signal; the ruling has an outcome if the job is to end */
+    MESSAGE_STOP,    /* `value` is the signal; the decision has an outcome if the job is to end */
     MESSAGE_RESTART, /* the generation is over, and another will follow */
     MESSAGE_END,
     MESSAGE_QUARANTINE, /* the node is to run no more workers, for the reason in `text` */
 
-    /* From a node. */
-    MESSAGE_UNHEALTHY, /* it should not, for that reason */
-    MESSAGE_HUNG,      /* `document` has the findings */
-    MESSAGE_MODULES,   /* `document` lists what a worker has imported, and is passed on to spares */
-    MESSAGE_TABLES,    /* `value` is an enum table_news, which is passed on to the other nodes */
+    /* From a node, or from a control client such as `longboat status`. */
+    MESSAGE_CLIENT_HELLO, /* a client's first message */
+    MESSAGE_QUERY,        /* `value` is an enum query_kind; it is relayed to all nodes */
+    MESSAGE_CONTROL,      /* `value` is an enum control_action */
+    MESSAGE_QUERY_REPLY,  /* from each node, and relayed to the requester */
+    MESSAGE_DONE, /* ends a request: with a refusal in `text`, or in `payload` who did not reply */
 
-    /* From a node, or from a visitor that has begun with VISIT. `stamp` is echoed in each reply. */
-    MESSAGE_CLIENT_HELLO,
-    MESSAGE_QUERY,       /* `value` is an enum topic; passed on to all nodes */
-    MESSAGE_CONTROL,     /* `value` is an enum order */
-    MESSAGE_QUERY_REPLY, /* from each node, and passed on to whoever asked */
-    MESSAGE_DONE, /* the last reply: a refusal in `text`, or in `document` who did not answer */
-
-    MESSAGE_KINDS,
+    MESSAGE_KIND_COUNT,
 };
 
+/* After a crash or a hang, the collectives that workers are in will never complete. */
 enum stop_cause {
     STOP_ORDINARY,
-    STOP_AFTER_CRASH, /* or a hang, so that collectives will never complete */
+    STOP_AFTER_CRASH,
+    STOP_AFTER_HANG,
     STOP_ON_REQUEST,
-    STOP_CAUSES,
+    STOP_CAUSE_COUNT,
 };
 
+/* What concerns the job's parameter servers. */
 enum table_event {
-    TABLE_EVENT_RESUME_NOTE, /* which only the coordinator keeps */
+    TABLE_EVENT_RESUME_INFO, /* which the coordinator keeps, and does not relay */
     TABLE_EVENT_TRAINER_FINISHED,
     TABLE_EVENT_SAVING, /* a save is making progress */
     TABLE_EVENT_SAVED,
@@ -77,8 +83,7 @@ enum table_event {
     TABLE_EVENT_SAVES_WORK,
 };
 
-/* The rules of a job. Its nodes must agree on the first five, and the first to come sets the rest.
- */
+/* The nodes of a job must agree on the first five members. The first node to join sets the rest. */
 struct job_config {
     const char *job_id;
     const char *dialect;
@@ -87,21 +92,21 @@ struct job_config {
     int max_nodes;
     const char *node_names; /* by rank and separated by commas, as far as they are known */
     bool sort_by_address;
-    bool replaceable;
+    bool replaceable;    /* losing a node costs no restart, even if the size is fixed */
     millis node_timeout; /* 0 where there is no network to fail */
     millis last_call;
     struct restart_config restarts;
     int max_node_failures;
 };
 
-/* The last generation that a node has heard of. A new coordinator carries on from it. */
+/* The last generation that a node knows of. A new coordinator carries on from it. */
 struct last_generation {
     int generation; /* -1 for none */
     int restarts;
     int nodes;
     int node_rank;       /* -1 if this node was not in it */
-    int host_rank;       /* of the node that also coordinated it, or -1 */
-    bool running;        /* it was started, and its end was not heard of */
+    int host_rank;       /* of the node that hosted its coordinator, or -1 */
+    bool running;        /* it was started, and this node has not learned of its end */
     millis node_timeout; /* the longest that its leases last */
     bool etcd_failed;    /* since its start, which can keep live nodes from their coordinator */
 };
@@ -110,32 +115,44 @@ struct last_generation {
     ((struct last_generation){.generation = -1, .node_rank = -1, .host_rank = -1})
 
 struct hello {
-    struct job_config terms;
-    struct last_generation history;
-    int64_t identity; /* of the launcher, over all its connections */
-    bool returning;   /* it has said hello before */
+    struct job_config config;
+    struct last_generation last;
+    int64_t identity; /* of the launcher: random, and the same on all its connections */
+    bool is_reconnect;
     const char *host;
     const char *address;
-    bool address_is_given;
-    int beacon_port; /* on which it listens for as long as it lives, or 0 */
+    bool address_is_given; /* by the user */
+    int liveness_port;     /* on which the launcher listens for as long as it lives, or 0 */
     struct role_counts counts;
     int rank; /* that it asks for, or -1 */
     bool needs_node_list;
-    millis patience; /* with a job that does not form, or 0 for no end of it */
+    millis join_timeout; /* or 0 for none */
 };
+
+/* What the parameter servers need to resume from the right checkpoint. The launchers and the
+ * coordinator each keep the newest that they have seen, so that it outlives any of them. */
+struct resume_info {
+    int64_t job; /* the same on all nodes and in all generations; 0 until the first plan */
+    int64_t run; /* the same too when a scheduler starts the whole job again, or 0 */
+    int64_t serial;
+    const char *state; /* opaque here; empty or NULL for none */
+};
+
+/* Copies `other` unless it is older. Free the copy with resume_info_clear(). */
+void resume_info_update(struct resume_info *kept, const struct resume_info *other);
+void resume_info_clear(struct resume_info *kept);
 
 struct reserved_ports {
     int store_port;
     int barrier_port;
-    const char *ports;
-    struct resume_note resume;
+    const char *worker_ports; /* separated by commas, or empty */
 };
 
 struct lease {
-    millis length;       /* from the `stamp` that it answers */
+    millis length;       /* counted from the `sent_at` of the ping */
     millis node_timeout; /* 0 if the lease has no end */
-    bool hosted;         /* the coordinator is part of some node's launcher */
-                         /* As in the job's terms. */
+    bool hosted;         /* the coordinator runs in some node's launcher */
+    /* As in the job's config. */
     bool replaceable;
     int max_restarts;
 };
@@ -146,14 +163,13 @@ static inline bool lease_is_short(const struct lease *lease)
     return lease->length < lease->node_timeout * 7 / 10;
 }
 
+/* How an attempt ended on one node. */
 struct node_report {
-    int claim; /* enum claim: the best among this node's workers */
-    int status;
-    const char *findings;  /* JSON, or empty */
-    const char *lost_save; /* says which server's last save is missing, or is empty */
-    bool needs_lost_save;  /* a restart would have gone on from it */
-    bool servers_lived;    /* each has begun its last save, or owed none */
-    millis heard_at;       /* by the coordinator; it is not sent */
+    const struct node_failure *failure; /* or NULL, as good as a zeroed one */
+    int server_restarts;                /* of servers alone; each has used up one of the job's */
+    const char *lost_save;              /* says which server's last save is missing, or is blank */
+    bool needs_lost_save;               /* a restart would have resumed from it */
+    bool servers_lived;                 /* each has begun its last save, or owed none */
 };
 
 /* How a generation, a job or one node's part in it ends. */
@@ -161,39 +177,41 @@ struct decision {
     enum outcome outcome;
     int status;
     int restarts;
-    const char *findings; /* the fields of an "attempt_failed" event, or empty */
+    const struct failure *failure; /* or NULL */
 };
 
 /* Whether a user would take it to mean that the servers have made their last save. */
 static inline bool decision_implies_save(const struct decision *decision)
 {
     return (decision->outcome == OUTCOME_SUCCEEDED || decision->outcome == OUTCOME_SIGNALLED) &&
-           !(decision->findings && *decision->findings);
+           !decision->failure;
 }
 
 struct message {
     enum message_kind kind;
-    int generation; /* from a node: the last that it was told of */
+    int generation; /* from a node: the last that it knows of */
     int value;
-    millis stamp;     /* a node's own clock, in HELLO and PING, and sent back in LEASE */
-    const char *text; /* for the user; in CHECKED, why `blocked` is */
-    enum stop_cause stop_cause;
+    const char *text;           /* for the user; in CHECKED, why the port is blocked */
+    millis sent_at;             /* on the node's clock, in HELLO and PING; LEASE echoes it */
+    int64_t request_id;         /* in QUERY and CONTROL; QUERY_REPLY and DONE echo it */
+    enum stop_cause stop_cause; /* in STOP */
+    struct resume_info resume;  /* in READY, PLAN and TABLE_EVENT */
     union {
-        const char *document;
+        const char *payload;
         struct hello hello;
-        struct reserved_ports offer;
+        struct reserved_ports ports; /* in READY */
         struct lease lease;
-        struct last_generation history;
-        const char *blocked;    /* an endpoint, or empty */
-        bool needs_coordinator; /* in PROGRESS: servers that have yet to save may be lost with it */
-        struct node_report node_report;
-        struct decision decision;
-        struct {
+        struct last_generation last;    /* in SPARE */
+        const char *blocked;            /* in CHECKED: an endpoint, or empty */
+        bool needs_coordinator;         /* in PROGRESS: unsaved servers may be lost with it */
+        int trainer;                    /* in TABLE_EVENT: the one that has finished */
+        struct node_report node_report; /* in ENDED */
+        const struct failure *hang;     /* in HUNG */
+        struct decision decision;       /* in LEAVING, STOP, RESTART and END */
+        struct {                        /* in PLAN */
             struct placement placement;
             int host_rank;
-            const char *neighbour;     /* an endpoint on the next node, to be checked */
-            struct resume_note resume; /* in TABLES too */
-            int trainer;               /* in TABLES: the one that has finished */
+            const char *next_node; /* an endpoint on the node of the next rank, to be checked */
         };
     };
 };
@@ -201,8 +219,9 @@ struct message {
 /* Texts may be NULL, and are cut to their limits. */
 void message_encode(const struct message *message, struct buffer *bytes);
 
-/* The texts point into the frame, and are never NULL. Checks every number and length. */
-bool message_decode(struct frame frame, struct message *message);
+/* Checks every number and length. Texts point into the frame and are never NULL, and failures are
+ * in `arena`. */
+bool message_decode(struct frame frame, struct arena *arena, struct message *message);
 
 struct connection;
 

@@ -34,7 +34,7 @@ struct node {
     struct tcp_store_server *store;
     const char *store_address; /* that a job on one node was given, or NULL */
     int last_store_port;
-    struct resume_note resume;
+    struct resume_info resume;
     /* Either may be NULL. */
     const char *address_as_given; /* of the name that this node is to go by */
     const char *address_of_name;  /* of this machine's name */
@@ -75,11 +75,11 @@ static void make_offer(struct node *node)
         return;
     }
     node->last_store_port = generation->store_port;
-    member_offer(&node->member,
+    member_ready(&node->member,
                  (struct reserved_ports){.store_port = generation->store_port,
                                          .barrier_port = generation_barrier_port(generation),
-                                         .ports = node_list_own_ports(generation, spec),
-                                         .resume = node->resume});
+                                         .worker_ports = node_list_own_ports(generation, spec)},
+                 node->resume);
 }
 
 /* Left to itself, gloo listens on the address of the machine's name, or else on loopback. */
@@ -117,7 +117,7 @@ static void leave_earlier_job(struct node *node)
         file_write(arena_printf(&node->generation.arena, "%s/" LEFT_JOB_PREFIX "%016" PRIx64,
                                 node->spec->temp_dir, (uint64_t)node->resume.job),
                    "", true, 0600);
-    resume_note_clear(&node->resume);
+    resume_info_clear(&node->resume);
 }
 
 static void take_place(struct node *node, const struct message *plan)
@@ -130,11 +130,11 @@ static void take_place(struct node *node, const struct message *plan)
     }
     if (plan->resume.job != node->resume.job)
         leave_earlier_job(node);
-    resume_note_keep(&node->resume, &plan->resume);
+    resume_info_update(&node->resume, &plan->resume);
     choose_interface(node);
     warn_of_ipv6(node);
     if (node->check && node->spec->rdzv.port_check_timeout)
-        port_check_run(node->check, &node->generation, plan->neighbour, on_checked, node);
+        port_check_run(node->check, &node->generation, plan->next_node, on_checked, node);
     else
         on_checked(node, NULL, NULL);
 }
@@ -161,7 +161,7 @@ static void name_loopback(struct node *node, const struct message *message)
     const struct rdzv_config *rdzv = &node->spec->rdzv;
     bool times_out = message->kind == MESSAGE_END && message->decision.outcome == OUTCOME_TIMED_OUT;
     if ((!times_out && (message->kind != MESSAGE_NOTICE || node->has_named_loopback)) ||
-        rdzv->mode != RDZV_ADDRESS || node->member.history.generation >= 0 ||
+        rdzv->mode != RDZV_ADDRESS || node->member.last.generation >= 0 ||
         !ip_is_loopback(rdzv->coordinator.host) || rdzv->coordinator.port == 0)
         return;
     node->has_named_loopback = true;
@@ -184,7 +184,7 @@ static void act(void *context, const struct message *message)
     else if (message->kind == MESSAGE_RELEASE && !open_store(node, &error))
         leave_for(node, &error);
     else
-        node->handlers->act(node->context, message);
+        node->handlers->on_action(node->context, message);
     if (message->kind == MESSAGE_RESTART)
         make_offer(node);
 }
@@ -197,16 +197,16 @@ static void send_up(void *context, const struct message *message)
 static void hang_up(void *context)
 {
     struct node *node = context;
-    if (node->member.step != MEMBER_FINISHED)
-        coordinator_client_hang_up(node->coordinator_client, node->member.history.generation >= 0,
+    if (node->member.state != MEMBER_FINISHED)
+        coordinator_client_hang_up(node->coordinator_client, node->member.last.generation >= 0,
                                    node->member.fails_at != NEVER);
 }
 
 void node_rearm_timers(struct node *node)
 {
-    bool finished = node->member.step == MEMBER_FINISHED;
+    bool finished = node->member.state == MEMBER_FINISHED;
     timer_set(node->timer, member_wake_at(&node->member));
-    node->handlers->settled(node->context);
+    node->handlers->on_state_changed(node->context);
     if (finished && !node->closing) {
         node->closing = true;
         coordinator_client_close(node->coordinator_client);
@@ -220,10 +220,10 @@ static void on_timer(void *context)
     node_rearm_timers(node);
 }
 
-static void on_connected(void *context, const char *address, int beacon_port)
+static void on_connected(void *context, const char *address, int liveness_port)
 {
     struct node *node = context;
-    node->member.setup.hello.beacon_port = beacon_port;
+    node->member.setup.hello.liveness_port = liveness_port;
     member_connected(&node->member, address, clock_now());
     node_rearm_timers(node);
 }
@@ -256,7 +256,7 @@ static void on_failed(void *context, struct decision decision, const char *text)
 static void on_closed(void *context)
 {
     struct node *node = context;
-    node->handlers->closed(node->context);
+    node->handlers->on_closed(node->context);
 }
 
 static struct job_config terms_of(const struct job_spec *spec)
@@ -285,16 +285,16 @@ static struct hello hello_of(const struct job_spec *spec)
 {
     const struct rdzv_config *rdzv = &spec->rdzv;
     struct hello hello = {
-        .terms = terms_of(spec),
+        .config = terms_of(spec),
         .identity = (int64_t)random_below(INT_MAX) << 32 | random_below(UINT_MAX),
         .host = spec->host,
         .address = rdzv->address,
         .address_is_given = rdzv->address != NULL,
         .counts = spec_own_roles(spec),
         .needs_node_list = node_list_is_needed(spec),
-        .patience = rdzv->mode == RDZV_NONE ? 0 : rdzv->join_timeout,
+        .join_timeout = rdzv->mode == RDZV_NONE ? 0 : rdzv->join_timeout,
     };
-    hello.rank = rdzv->rank < hello.terms.max_nodes ? rdzv->rank : -1;
+    hello.rank = rdzv->rank < hello.config.max_nodes ? rdzv->rank : -1;
     return hello;
 }
 
@@ -363,7 +363,7 @@ void node_free(struct node *node)
     timer_free(node->timer);
     tcp_store_server_close(node->store);
     generation_close(&node->generation);
-    resume_note_clear(&node->resume);
+    resume_info_clear(&node->resume);
     free(node);
 }
 
@@ -377,20 +377,20 @@ const struct generation *node_generation(const struct node *node)
     return &node->generation;
 }
 
-const struct resume_note *node_resume_note(const struct node *node)
+const struct resume_info *node_resume_info(const struct node *node)
 {
     return &node->resume;
 }
 
-void node_keep_resume_state(struct node *node, int64_t serial, const char *state)
+void node_update_resume_state(struct node *node, int64_t serial, const char *state)
 {
-    struct resume_note note = node->resume;
-    if (text_equal(note.state, state) || strlen(state) > MAX_RESUME_NOTE)
+    struct resume_info note = node->resume;
+    if (text_equal(note.state, state) || strlen(state) > MAX_RESUME_STATE_BYTES)
         return;
     note.serial = serial;
     note.state = state;
-    resume_note_keep(&node->resume, &note);
-    member_send(&node->member, (struct message){.kind = MESSAGE_TABLES,
-                                                .value = TABLE_EVENT_RESUME_NOTE,
+    resume_info_update(&node->resume, &note);
+    member_send(&node->member, (struct message){.kind = MESSAGE_TABLE_EVENT,
+                                                .value = TABLE_EVENT_RESUME_INFO,
                                                 .resume = node->resume});
 }

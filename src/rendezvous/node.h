@@ -9,11 +9,11 @@
 struct node_handlers {
     /* Gets what struct member_effects lists, but for PLAN; AGAIN is only to be shown. Either may
      * call any function of the member. */
-    void (*act)(void *context, const struct message *message);
+    void (*on_action)(void *context, const struct message *message);
     /* The member's state may have changed. */
-    void (*settled)(void *context);
+    void (*on_state_changed)(void *context);
     /* Comes after END, when all that is left is to free the node. */
-    void (*closed)(void *context);
+    void (*on_closed)(void *context);
 };
 
 struct node;
@@ -30,6 +30,6 @@ void node_rearm_timers(struct node *node);
 /* Placed from RELEASE on, and until the next AGAIN. */
 const struct generation *node_generation(const struct node *node);
 
-const struct resume_note *node_resume_note(const struct node *node);
+const struct resume_info *node_resume_info(const struct node *node);
 /* From a process on this node. The coordinator is told too. */
-void node_keep_resume_state(struct node *node, int64_t serial, const char *state);
+void node_update_resume_state(struct node *node, int64_t serial, const char *state);

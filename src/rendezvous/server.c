@@ -75,12 +75,14 @@ static void on_frame(void *context, struct frame frame)
     struct link *link = context;
     struct server *server = link->server;
     struct message message;
-    if (!message_decode(frame, &message)) {
+    struct arena arena = {0};
+    if (message_decode(frame, &arena, &message)) {
+        coordinator_receive(server->coordinator, link->peer, &message, clock_now());
+        settle(server);
+    } else {
         lose(link);
-        return;
     }
-    coordinator_receive(server->coordinator, link->peer, &message, clock_now());
-    settle(server);
+    arena_free(&arena);
 }
 
 static void on_end(void *context, enum session_step reason, int their_version)

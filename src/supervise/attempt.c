@@ -112,7 +112,7 @@ static bool start_worker(struct attempt *attempt, int local_rank, bool is_first)
     attempt->workers[local_rank].pid = newborn.pid;
     attempt->workers[local_rank].ended_at = 0;
     attempt->ends[local_rank] =
-        (struct worker_end){.helper = local_rank >= spec_trainers(context->spec)};
+        (struct worker_end){.is_helper = local_rank >= spec_trainers(context->spec)};
     for (int channel = 0; channel < CHANNEL_COUNT; channel++)
         if (newborn.outputs[channel] >= 0)
             open_stream(attempt, plan, (enum channel)channel, newborn.outputs[channel], is_first);

@@ -8,7 +8,7 @@
 #include "observe/events.h"
 #include "observe/server_report.h"
 #include "observe/stacks/stacks.h"
-#include "supervise/failure/root_cause.h"
+#include "supervise/failure/worker_end.h"
 #include "supervise/memory.h"
 #include "supervise/output/stream.h"
 #include "supervise/proctree.h"

@@ -114,7 +114,7 @@ void deferrals_begin(struct deferrals *deferrals, int signal, bool is_after_cras
     for (int i = 0; i < attempt->started; i++) {
         /* A server saves from a thread of its own, and a worker that has been signalled saves for
          * that reason. */
-        if (!attempt_is_running(attempt, i) || attempt->ends[i].helper ||
+        if (!attempt_is_running(attempt, i) || attempt->ends[i].is_helper ||
             attempt->ends[i].sent_signal)
             continue;
         struct deferral deferral = {.local_rank = i, .began_at = clock_now()};

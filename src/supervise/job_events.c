@@ -165,22 +165,21 @@ void narrate_kill(struct attempt *attempt)
 }
 
 void narrate_decision(const struct supervisor_state *context, const struct message *message,
-                      const struct witness *witness)
+                      const struct error_source *error_source)
 {
-    const char *text = message->decision.findings;
-    json_t *findings = text ? json_loads(text, 0, NULL) : NULL;
-    if (!findings)
+    const struct failure *failure = message->decision.failure;
+    if (!failure)
         return;
     struct arena arena = {0};
-    const char *report = failure_report(&arena, findings);
+    const char *report = failure_report(&arena, failure);
     const char *destination =
         env_get_or(&context->spec->inherited, "TORCHELASTIC_ERROR_FILE", NULL);
     if (destination && message->kind == MESSAGE_END)
         error_file_pass_on(context->writes,
-                           json_get_int(findings, "witness") == witness->rank ? witness->error_file
-                                                                              : NULL,
-                           destination, json_get_int(findings, "status"), report);
-    events_add(context->events, "attempt_failed", findings);
+                           failure->quoted_rank == error_source->rank ? error_source->error_file
+                                                                      : NULL,
+                           destination, failure->status, report);
+    events_add(context->events, "attempt_failed", failure_to_json(failure));
     display_announce(context->display, report);
     arena_free(&arena);
 }

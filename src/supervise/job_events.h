@@ -24,9 +24,9 @@ void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle, mi
                   bool may_be_stuck);
 void narrate_kill(struct attempt *attempt);
 
-/* Records the findings in an AGAIN or END, if it has any, and shows their report. */
+/* Records the failure in a RESTART or END, if it has one, and shows its report. */
 void narrate_decision(const struct supervisor_state *context, const struct message *message,
-                      const struct witness *witness);
+                      const struct error_source *error_source);
 
 /* `error` is this node's own, if it has a status. */
 void narrate_job_end(const struct supervisor_state *context, const struct message *end,

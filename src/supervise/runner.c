@@ -96,7 +96,7 @@ static void judge_attempt(struct runner *runner, bool has_given_up)
     runner->last_activity = attempt_activity(attempt, 0, attempt->started);
     narrate_attempt_end(attempt, &runner->last_activity);
     struct node_report node_report =
-        failure_collect(attempt, &arena, &runner->witness, runner->is_hung);
+        failure_collect(attempt, &arena, &runner->error_source, runner->is_hung);
     for (int i = 0; runner->gpu_watch && i < attempt->started; i++) {
         const char *exception = attempt->ends[i].diagnosis.exception;
         if (exception && error_mentions_gpu(exception))
@@ -120,7 +120,8 @@ static void obey(struct runner *runner, struct lifecycle_actions orders)
         /* The wait for a save has been announced. */
         if (orders.explain && runner->deferrals.count == 0)
             narrate_wait(&runner->attempt, &runner->lifecycle,
-                         member_of(runner)->seated ? NEVER : member_kill_at(member_of(runner)),
+                         member_of(runner)->in_generation ? NEVER
+                                                          : member_kill_at(member_of(runner)),
                          runner->stuck.count > 0);
         if (!orders.kill)
             break;
@@ -168,7 +169,7 @@ static void on_gpu_fault(void *context, const char *text)
 struct gpu_watch *runner_gpu_watch(struct runner *runner)
 {
     bool has_generation =
-        member_of(runner)->step == MEMBER_RELEASING || member_of(runner)->step == MEMBER_RUNNING;
+        member_of(runner)->state == MEMBER_RELEASING || member_of(runner)->state == MEMBER_RUNNING;
     if (runner->has_sought_gpus || !has_generation)
         return runner->gpu_watch;
     runner->has_sought_gpus = true;
@@ -180,7 +181,7 @@ struct gpu_watch *runner_gpu_watch(struct runner *runner)
 /* Nothing is started in a job that the user has suspended. */
 static void get_ready(struct runner *runner)
 {
-    if (member_of(runner)->step != MEMBER_RELEASING || runner->suspended)
+    if (member_of(runner)->state != MEMBER_RELEASING || runner->suspended)
         return;
     /* NVML can take seconds to start, which only a user who wants checks should wait for. */
     bool asks_gpus = runner->has_started || runner->supervisor->spec->health.check;
@@ -255,10 +256,9 @@ static void stop_for_peer(struct runner *runner, const struct message *stop)
     narrate_stop(runner->supervisor, stop);
     preflight_cancel(&runner->preflight);
     watchdog_end(&runner->watchdog);
-    runner->is_after_crash = stop->stop_cause == STOP_AFTER_CRASH;
+    runner->is_hung = stop->stop_cause == STOP_AFTER_HANG;
+    runner->is_after_crash = stop->stop_cause == STOP_AFTER_CRASH || runner->is_hung;
     runner->may_go_on = !stop->decision.outcome;
-    /* A loss comes with its words, and a hang's come with the ruling. */
-    runner->is_hung = runner->is_after_crash && text_is_blank(stop->text);
     if (!stop->decision.outcome && lifecycle_has_signalled(&runner->lifecycle))
         return;
     react(runner, INPUT_SIGNAL, signal_can_stop_a_job(stop->value) ? stop->value : SIGTERM);
@@ -272,7 +272,7 @@ static void end_job(struct runner *runner, const struct message *end)
     watchdog_end(&runner->watchdog);
     if (runner->preflight.has_run_commands && proctree_has_children())
         stopping_kill(&nothing);
-    narrate_decision(runner->supervisor, end, &runner->witness);
+    narrate_decision(runner->supervisor, end, &runner->error_source);
     narrate_job_end(runner->supervisor, end, &runner->error, runner->stop_signal);
 }
 
@@ -306,7 +306,7 @@ static void act(void *context, const struct message *message)
         runner->last_activity = (struct worker_activity){0};
         preflight_cancel(&runner->preflight);
         watchdog_end(&runner->watchdog);
-        narrate_decision(runner->supervisor, message, &runner->witness);
+        narrate_decision(runner->supervisor, message, &runner->error_source);
         narrate_change(runner->supervisor, message->text);
         break;
     case MESSAGE_END:
@@ -317,9 +317,9 @@ static void act(void *context, const struct message *message)
         narrate_setting_aside(runner->supervisor, message->text);
         break;
     case MESSAGE_MODULES:
-        standbys_take_hints(runner->supervisor->standbys, message->document);
+        standbys_take_hints(runner->supervisor->standbys, message->payload);
         break;
-    case MESSAGE_TABLES:
+    case MESSAGE_TABLE_EVENT:
         server_link_take_news(runner, message);
         break;
     case MESSAGE_QUERY:
@@ -345,7 +345,7 @@ static void on_closed(void *context)
 
 static void share_modules(void *context, const char *modules)
 {
-    member_send(member_of(context), (struct message){.kind = MESSAGE_MODULES, .document = modules});
+    member_send(member_of(context), (struct message){.kind = MESSAGE_MODULES, .payload = modules});
 }
 
 static void on_standbys_ready(void *context)
@@ -374,7 +374,7 @@ static enum failure_kind weigh_trouble(struct runner *runner, enum failure_kind 
         exit_watch_read_now(&runner->exits);
         examine_running(attempt);
     }
-    int cause = verdict_reach(attempt->ends, attempt->started, COMPANY_NONE).witness;
+    int cause = worker_find_cause(attempt->ends, attempt->started, false);
     bool lingers =
         cause >= 0 && attempt_is_running(attempt, cause) && !attempt->ends[cause].is_overdue;
     return trouble == FAILURE_OWN && lingers ? FAILURE_LOST_PEER : trouble;
@@ -481,7 +481,7 @@ void runner_stop(struct runner *runner, int signal)
                      (struct decision){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + signal}, NULL,
                      clock_now());
     else
-        member_hurry(member_of(runner), clock_now());
+        member_force_leave(member_of(runner), clock_now());
     react(runner, impatient ? INPUT_KILL : INPUT_SIGNAL, signal);
     node_rearm_timers(runner->node);
 }

@@ -46,8 +46,8 @@ struct runner {
     bool is_after_crash;      /* and collectives that the workers are in will never complete */
     enum completion progress; /* as reported, in this attempt */
     struct worker_activity
-        last_activity;      /* of an attempt that is over here, and may go on elsewhere */
-    struct witness witness; /* of the last failure here */
+        last_activity;                /* of an attempt that is over here, and may go on elsewhere */
+    struct error_source error_source; /* of the last failure here */
 
     struct error error; /* why an attempt could not be started or cleared */
     int stop_signal;    /* the first that this launcher received */

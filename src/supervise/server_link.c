@@ -37,7 +37,7 @@ void server_link_take_news(struct runner *runner, const struct message *news)
 /* With all nodes, this one included. */
 static void share(struct runner *runner, enum table_event kind, int trainer)
 {
-    struct message news = {.kind = MESSAGE_TABLES, .value = (int)kind, .trainer = trainer};
+    struct message news = {.kind = MESSAGE_TABLE_EVENT, .value = (int)kind, .trainer = trainer};
     member_send(node_member(runner->node), news);
     server_link_take_news(runner, &news);
 }
@@ -49,7 +49,7 @@ void server_link_note_exits(struct runner *runner)
         return;
     for (int i = 0; i < attempt->started; i++) {
         const struct worker_end *end = &attempt->ends[i];
-        if (end->helper || !end->order || worker_failed(end) || attempt->workers[i].has_finished)
+        if (end->is_helper || !end->order || worker_failed(end) || attempt->workers[i].has_finished)
             continue;
         attempt->workers[i].has_finished = true;
         share(runner, TABLE_EVENT_TRAINER_FINISHED, attempt->plan->workers[i].role_rank.index);
@@ -79,7 +79,7 @@ static const char *list_finished(struct server_link *link, struct arena *arena)
 static json_t *describe_job(struct runner *runner, const struct worker *server)
 {
     const struct job_spec *spec = runner->supervisor->spec;
-    const struct resume_note *note = node_resume_note(runner->node);
+    const struct resume_info *note = node_resume_info(runner->node);
     struct arena arena = {0};
     const char *run_name = spec->submission;
     if (!run_name && note->run)
@@ -93,7 +93,7 @@ static json_t *describe_job(struct runner *runner, const struct worker *server)
                               "may_be_rerun", may_be_rerun, "watches_workers",
                               runner->attempt.generation->roles.of[ROLE_TRAINER] > 0, "finished",
                               list_finished(&runner->servers, &arena), "is_trained",
-                              node_member(runner->node)->job_is_trained, "is_stopping",
+                              node_member(runner->node)->training_is_done, "is_stopping",
                               runner->lifecycle.phase >= PHASE_SEEKING_CAUSE);
     arena_free(&arena);
     return facts;
@@ -151,7 +151,7 @@ json_t *server_link_answer(struct runner *runner, const json_t *request)
     const char *resume = json_string_value(json_object_get(request, "resume"));
     json_int_t serial = json_integer_value(json_object_get(request, "serial"));
     if (resume && serial >= 0)
-        node_keep_resume_state(runner->node, serial, resume);
+        node_update_resume_state(runner->node, serial, resume);
     int local_rank = find_server(attempt, request);
     if (local_rank >= 0 && json_object_get(request, "asks"))
         return describe_job(runner, &attempt->workers[local_rank]);
@@ -163,7 +163,7 @@ json_t *server_link_answer(struct runner *runner, const json_t *request)
 static bool has_lost_last_save(const struct runner *runner, const struct server_report *report)
 {
     return report->owes_last_save &&
-           (node_member(runner->node)->job_is_trained || report->has_updates);
+           (node_member(runner->node)->training_is_done || report->has_updates);
 }
 
 static const char *describe_lost_save(const struct attempt *attempt, int local_rank,

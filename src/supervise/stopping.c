@@ -51,7 +51,8 @@ void stopping_notify(const struct attempt *attempt, int signal)
         }
     }
     for (int i = 0; i < attempt->started; i++)
-        if (attempt_is_running(attempt, i) && !bitset_has(&notified, i) && !attempt->ends[i].helper)
+        if (attempt_is_running(attempt, i) && !bitset_has(&notified, i) &&
+            !attempt->ends[i].is_helper)
             kill(attempt->workers[i].pid, signal);
     arena_free(&arena);
 }

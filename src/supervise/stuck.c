@@ -198,7 +198,7 @@ static void add_survivors(struct stuck_watch *watch, const struct bitset *local_
             process_ignores(process, watch->signal) && process->pid == process->session;
         /* A server saves from a thread of its own. */
         if (survivor.local_rank < 0 || !bitset_has(local_ranks, survivor.local_rank) ||
-            attempt->spared[i] || attempt->ends[survivor.local_rank].helper ||
+            attempt->spared[i] || attempt->ends[survivor.local_rank].is_helper ||
             (!survivor.ignores && !process_catches(process, watch->signal)))
             continue;
         survivor.stack_sample = glimpse_of(process);

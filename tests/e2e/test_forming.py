@@ -158,7 +158,7 @@ def test_another_protocol_version_is_refused_by_both_sides(box, port):
         job = nodes.start("x")
         with newer.accept()[0] as connection:
             connection.sendall(greeting(version=7, side=1)[:10])
-            assert "protocol version 7, and this Longboat version 3" in job.finish(2).err
+            assert "protocol version 7, and this Longboat version 4" in job.finish(2).err
     first = nodes.start("a")
     with connect(port) as connection:
         connection.sendall(greeting(version=7))

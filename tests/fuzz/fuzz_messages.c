@@ -8,29 +8,39 @@
 
 #include <string.h>
 
-#define FINDINGS \
-    "{\"cause\":{\"rank\":1,\"reason\":\"lost_peer\"},\"leaver\":{},\"stopped\":\"0,2-3\"}"
+static const struct node_failure victim = {
+    .evidence.priority = CAUSE_VICTIM,
+    .failure = {.status = 1,
+                .cause = {.worker.rank = 1, .reason = REASON_LOST_PEER},
+                .stopped = "0,2-3"},
+    .early_exit.reason = REASON_LEFT_EARLY,
+};
+static const struct failure hang = {.cause.reason = REASON_HUNG, .hang.is_clear = true};
 
 static const struct message conversation[] = {
-    {MESSAGE_HELLO, .hello = {.terms = {"j", "d", "", 2, 3, .node_timeout = 900},
-                              .history = {-1, 0, 0, -1, -1},
+    {MESSAGE_HELLO, .hello = {.config = {.job_id = "j",
+                                         .dialect = "d",
+                                         .min_nodes = 2,
+                                         .max_nodes = 3,
+                                         .node_timeout = 900},
+                              .last = {.generation = -1, .node_rank = -1, .host_rank = -1},
                               .address = "10.0.0.1",
                               .counts = {{1, 1}},
                               .rank = -1,
                               .needs_node_list = true}},
-    {MESSAGE_READY, .offer = {1, 2, "3,4"}},
+    {MESSAGE_READY, .ports = {.store_port = 1, .barrier_port = 2, .worker_ports = "3,4"}},
     {MESSAGE_CHECKED, .blocked = ""},
     {MESSAGE_RELEASED},
     {MESSAGE_FAILURE, .value = FAILURE_LOST_PEER},
-    {MESSAGE_ENDED, .node_report = {CAUSE_VICTIM, 1, FINDINGS}},
+    {MESSAGE_ENDED, .node_report.failure = &victim},
     {MESSAGE_LEAVING, .decision = {OUTCOME_SIGNALLED, 143}},
     {MESSAGE_PING},
     {MESSAGE_UNHEALTHY, .text = "why"},
-    {MESSAGE_HUNG, .document = "{\"cause\":{\"reason\":\"hung\"},\"hang\":{\"is_clear\":true}}"},
-    {MESSAGE_MODULES, .document = "a,b"},
+    {MESSAGE_HUNG, .hang = &hang},
+    {MESSAGE_MODULES, .payload = "a,b"},
     {MESSAGE_CLIENT_HELLO},
-    {MESSAGE_QUERY, .document = "{}"},
-    {MESSAGE_QUERY_REPLY, .stamp = 1, .document = "{}"},
+    {MESSAGE_QUERY, .payload = "{}"},
+    {MESSAGE_QUERY_REPLY, .request_id = 1, .payload = "{}"},
     {MESSAGE_CONTROL, .value = 2},
 };
 
@@ -48,9 +58,8 @@ static void read_as_a_node(const struct message *message)
             require(generation.ranks[1] < generation.endpoints.count);
         generation_close(&generation);
     } else if (message->kind == MESSAGE_END || message->kind == MESSAGE_RESTART) {
-        json_t *findings = json_loads(message->decision.findings, 0, NULL);
-        failure_report(&arena, findings);
-        json_decref(findings);
+        if (message->decision.failure)
+            failure_report(&arena, message->decision.failure);
     }
     arena_free(&arena);
 }
@@ -59,10 +68,12 @@ static void send_down(void *link, const struct message *message)
 {
     (void)link;
     struct buffer bytes = {0};
+    struct arena arena = {0};
     struct message copy;
     message_encode(message, &bytes);
-    if (message_decode((struct frame){bytes.data, bytes.length}, &copy))
+    if (message_decode((struct frame){bytes.data, bytes.length}, &arena, &copy))
         read_as_a_node(&copy);
+    arena_free(&arena);
     buffer_free(&bytes);
 }
 
@@ -82,6 +93,7 @@ static void converse(const uint8_t *data, size_t size)
     for (; size >= 4; data += 4, size -= 4) {
         struct peer **peer = &peers[data[0] % COUNT_OF(peers)];
         struct buffer bytes = {0};
+        struct arena arena = {0};
         struct message message;
         message_encode(&conversation[data[0] / 4 % COUNT_OF(conversation)], &bytes);
         if (data[1] & 1)
@@ -91,12 +103,13 @@ static void converse(const uint8_t *data, size_t size)
             coordinator_tick(coordinator, now);
         if (!*peer)
             *peer = coordinator_connect(coordinator, (void *)peer, "10.0.0.9", now);
-        if (message_decode((struct frame){bytes.data, bytes.length}, &message)) {
+        if (message_decode((struct frame){bytes.data, bytes.length}, &arena, &message)) {
             coordinator_receive(coordinator, *peer, &message, now);
         } else {
             coordinator_disconnect(coordinator, *peer, now);
             *peer = NULL;
         }
+        arena_free(&arena);
         buffer_free(&bytes);
     }
     coordinator_free(coordinator);
@@ -106,7 +119,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct arena arena = {0};
     struct message message;
-    if (message_decode((struct frame){(const char *)data, size}, &message))
+    if (message_decode((struct frame){(const char *)data, size}, &arena, &message))
         read_as_a_node(&message);
     struct placement placement = {.nodes = 1, .totals = {{1, 1}}, .address = "a", .store = "a:1"};
     placement.node_list = as_text(&arena, data, size);

@@ -17,9 +17,10 @@ enum {
     RECOVERY_TIME = 12 * NODE_TIMEOUT,
 };
 
-#define HUNG                        \
-    ((struct message){MESSAGE_HUNG, \
-                      .document = "{\"cause\":{\"node_rank\":1},\"hang\":{\"is_clear\":true}}"})
+static const struct failure hang = {.cause = {.worker.node_rank = 1, .reason = REASON_HUNG},
+                                    .hang.is_clear = true};
+
+#define HUNG ((struct message){.kind = MESSAGE_HUNG, .hang = &hang})
 
 static void boot_all(struct cluster *cluster)
 {
@@ -39,7 +40,7 @@ static struct machine *any_machine(struct cluster *cluster)
 static void disturb(struct cluster *cluster)
 {
     struct machine *machine = any_machine(cluster);
-    bool elastic = cluster->terms.min_nodes < cluster->terms.max_nodes;
+    bool elastic = cluster->config.min_nodes < cluster->config.max_nodes;
     millis fault = cluster_chance(cluster, 19);
     if (fault < 2)
         machine_kill(machine, fault == 1);
@@ -53,7 +54,7 @@ static void disturb(struct cluster *cluster)
         machine_reset_connection(machine, fault == 6 ? NODE_SIDE : COORDINATOR_SIDE);
     else if (fault == 8)
         machine_fail_worker(machine);
-    else if (fault == 9 && (elastic || cluster->terms.replaceable))
+    else if (fault == 9 && (elastic || cluster->config.replaceable))
         machine_terminate(machine);
     else if (fault == 10)
         cluster->loss_percent = (int)cluster_chance(cluster, 50);
@@ -74,7 +75,7 @@ static void recover_and_finish(struct cluster *cluster)
     cluster->loss_percent = 0;
     for (int i = 0; i < MAX_MACHINES; i++) {
         cluster->machines[i].cut_off = cluster->machines[i].cut_off_etcd = false;
-        if (*cluster->machines[i].member.unfitness) /* to be repaired */
+        if (*cluster->machines[i].member.quarantine_reason) /* to be repaired */
             machine_kill(&cluster->machines[i], false);
     }
     /* As a scheduler would start again whatever exits. */
@@ -82,7 +83,7 @@ static void recover_and_finish(struct cluster *cluster)
         boot_all(cluster);
         cluster_run(cluster, round < 5 ? NODE_TIMEOUT : RECOVERY_TIME);
     }
-    CHECK(cluster, cluster_working(cluster) == cluster->terms.max_nodes);
+    CHECK(cluster, cluster_working(cluster) == cluster->config.max_nodes);
     for (int i = 0; i < cluster->machine_count; i++)
         machine_finish_workers(&cluster->machines[i]);
     cluster_run(cluster, 1000);
@@ -98,7 +99,7 @@ static struct cluster *random_cluster(uint64_t seed, enum topology topology)
     int min = 1 + (int)pick(&shape, (unsigned)max);
     struct cluster *cluster = cluster_new(seed, topology, machines, min, max);
     cluster->ranks_are_given = min == machines && pick(&shape, 2);
-    cluster->terms.replaceable = pick(&shape, 3) == 0;
+    cluster->config.replaceable = pick(&shape, 3) == 0;
     return cluster;
 }
 
@@ -113,9 +114,9 @@ static void suffer_any_faults(struct cluster *cluster)
     millis variant = cluster_chance(cluster, 3);
     cluster->timeouts_differ = variant == 1;
     /* What it takes to do without the coordinator's file: no spare, and the usual last call. */
-    cluster->loses_disks = variant == 2 && cluster->machine_count == cluster->terms.max_nodes;
+    cluster->loses_disks = variant == 2 && cluster->machine_count == cluster->config.max_nodes;
     if (cluster->loses_disks)
-        cluster->terms.last_call = NODE_TIMEOUT;
+        cluster->config.last_call = NODE_TIMEOUT;
     boot_all(cluster);
     for (int fault = 0; fault < FAULTS; fault++) {
         run_a_while(cluster);
@@ -176,7 +177,7 @@ static void take_etcd_away(struct cluster *cluster)
         run_a_while(cluster);
         if (kind == 0)
             interrupt(cluster);
-        cluster_run(cluster, cluster_chance(cluster, 4) ? 0 : 2 * cluster->patience);
+        cluster_run(cluster, cluster_chance(cluster, 4) ? 0 : 2 * cluster->join_timeout);
         cut_all_off_etcd(cluster, false);
         /* An etcd that has elected a leader renews all leases. */
         if (lease_left > 0 && cluster_chance(cluster, 2))
@@ -192,11 +193,11 @@ static void take_etcd_away(struct cluster *cluster)
 static void suffer_passing_faults(struct cluster *cluster)
 {
     cluster->all_nodes_live = true;
-    cluster->patience = 4 * NODE_TIMEOUT;
-    cluster->terms.restarts.max_restarts = (int)cluster_chance(cluster, 2);
+    cluster->join_timeout = 4 * NODE_TIMEOUT;
+    cluster->config.restarts.max_restarts = (int)cluster_chance(cluster, 2);
     if (cluster_chance(cluster, 4)) { /* since only such a job pays for a lost node */
-        cluster->terms.min_nodes = cluster->terms.max_nodes = cluster->machine_count;
-        cluster->terms.replaceable = false;
+        cluster->config.min_nodes = cluster->config.max_nodes = cluster->machine_count;
+        cluster->config.replaceable = false;
     }
     boot_all(cluster);
     let_nodes_reconnect(cluster);
@@ -325,7 +326,7 @@ TEST(a_long_wait_is_told_in_plain_digits)
 static struct cluster *strict_cluster(enum topology topology, int machines, int max)
 {
     struct cluster *cluster = cluster_new(1, topology, machines, max, max);
-    cluster->terms.restarts.max_restarts = 0;
+    cluster->config.restarts.max_restarts = 0;
     cluster->exits_are_quick = true;
     if (topology == COORDINATOR_ALONE)
         machine_boot(&cluster->machines[HEAD]);
@@ -431,7 +432,7 @@ TEST(a_shutdown_that_reaches_the_worker_first_is_a_departure)
         struct cluster *cluster = running_cluster(COORDINATOR_HOSTED, 2, 1, 2);
         struct machine *leaver = &cluster->machines[1];
         machine_fail_worker(leaver);
-        leaver->node_report.status = 143;
+        leaver->failure.failure.status = 143;
         leaver->workers_exit_at += killed ? NODE_TIMEOUT : 0;
         cluster_run(cluster, 400);
         millis exit_at = leaver->workers_exit_at;
@@ -523,7 +524,7 @@ TEST(old_leases_are_waited_out_by_their_own_timeout)
         struct cluster *cluster = running_cluster(topology, 3, 1, 3);
         cluster->loses_disks = topology == COORDINATOR_ALONE;
         cluster->machines[0].node_timeout = NODE_TIMEOUT / 10;
-        cluster->machines[2].member.setup.hello.terms.node_timeout = NODE_TIMEOUT / 10;
+        cluster->machines[2].member.setup.hello.config.node_timeout = NODE_TIMEOUT / 10;
         cluster->machines[2].node_timeout = NODE_TIMEOUT / 10;
         start_afresh_without_machine_1(cluster);
         cluster_run(cluster, NODE_TIMEOUT * 95 / 100);
@@ -607,7 +608,7 @@ TEST(a_job_waits_while_etcd_renews_leases_and_records_nothing)
     cluster->etcd.is_full = true;
     machine_send(&cluster->machines[1],
                  (struct message){MESSAGE_CONTROL, .value = CONTROL_RESTART});
-    expect_work_after(cluster, cluster->patience + NODE_TIMEOUT, 0);
+    expect_work_after(cluster, cluster->join_timeout + NODE_TIMEOUT, 0);
     cluster->etcd.is_full = false;
     expect_work_after(cluster, NODE_TIMEOUT, 2);
     cluster_free(cluster);
@@ -619,7 +620,7 @@ TEST(a_job_has_not_succeeded_while_its_servers_may_have_to_save)
     for (int variant = 0; variant < 4; variant++) {
         int killed = variant % 2;
         struct cluster *cluster = cluster_new(1, COORDINATOR_HOSTED, 2, 2, 2);
-        cluster->terms.restarts.max_restarts = 0;
+        cluster->config.restarts.max_restarts = 0;
         cluster->has_servers = variant >= 2;
         cluster->ignores_stops = true;
         boot_all(cluster);
@@ -646,7 +647,8 @@ TEST(without_a_lone_coordinator_a_trained_node_succeeds_if_its_servers_do)
         member_report(&machines[i].member, MESSAGE_PROGRESS, COMPLETION_TRAINED);
     cluster_run(cluster, 1000);
     machine_kill(&machines[HEAD], false);
-    machines[1].node_report = (struct node_report){.claim = CAUSE_OWN_ERROR, .status = 7};
+    machines[1].failure =
+        (struct node_failure){.evidence.priority = CAUSE_OWN_ERROR, .failure.status = 7};
     machines[0].workers_exit_at = machines[1].workers_exit_at = cluster->now + 1000;
     cluster_run(cluster, NODE_TIMEOUT);
     assert_true(machines[0].status == 0 && machines[1].status == 7 && machines[2].status == 125);

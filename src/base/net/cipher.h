@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 enum {
-    PROTOCOL_VERSION = 3,
+    PROTOCOL_VERSION = 4,
     CIPHER_KEY_BYTES = 32,
     CIPHER_TAG_BYTES = 16, /* of a frame, which has ChaCha20-Poly1305 */
     CIPHER_MAX_TAG_BYTES = 32,

@@ -100,7 +100,7 @@ json_t *control_client_query(const struct job_address *address, enum query_kind 
                          : visit(address,
                                  (struct message){.kind = MESSAGE_QUERY,
                                                   .value = (int)topic,
-                                                  .document = json_finish(copy, &arena)},
+                                                  .payload = json_finish(copy, &arena)},
                                  error);
     arena_free(&arena);
     return result;

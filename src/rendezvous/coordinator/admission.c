@@ -20,7 +20,7 @@ static struct job_config terms_to_meet(const struct coordinator *coordinator,
 {
     const struct coordinator_setup *setup = &coordinator->setup;
     if (coordinator->has_terms)
-        return coordinator->terms;
+        return coordinator->config;
     struct job_config terms = *theirs;
     terms.job_id = setup->job_id ? setup->job_id : theirs->job_id;
     terms.min_nodes = setup->min_nodes ? setup->min_nodes : theirs->min_nodes;
@@ -32,7 +32,7 @@ static struct job_config terms_to_meet(const struct coordinator *coordinator,
 static const char *find_objection(struct coordinator *coordinator, const struct hello *hello)
 {
     struct arena *arena = &coordinator->scratch;
-    const struct job_config *theirs = &hello->terms;
+    const struct job_config *theirs = &hello->config;
     struct job_config ours = terms_to_meet(coordinator, theirs);
     if (!text_equal(theirs->job_id, ours.job_id))
         return arena_printf(arena, "its job id is '%s', and the coordinator's job is '%s'",
@@ -60,7 +60,7 @@ static const char *find_objection(struct coordinator *coordinator, const struct 
 static void adopt_terms(struct coordinator *coordinator, const struct job_config *theirs)
 {
     struct arena *arena = &coordinator->terms_arena;
-    struct job_config *terms = &coordinator->terms;
+    struct job_config *terms = &coordinator->config;
     arena_free(arena);
     *terms = *theirs;
     const char **texts[] = {&terms->job_id, &terms->dialect, &terms->scope, &terms->node_names,
@@ -108,11 +108,11 @@ void admission_admit(struct coordinator *coordinator, struct peer *peer, millis 
     coordinator->ready += peer->ready;
     if (peer->hello.rank >= 0)
         coordinator->by_rank[peer->hello.rank] = peer;
-    coordinator->node_patience = clock_later(coordinator->node_patience, peer->hello.patience);
+    coordinator->node_patience = clock_later(coordinator->node_patience, peer->hello.join_timeout);
     recall_history(coordinator, peer, now);
     absent_note_return(coordinator, peer, now);
-    if (peer->hello.patience)
-        sweep_by(coordinator, now + peer->hello.patience);
+    if (peer->hello.join_timeout)
+        sweep_by(coordinator, now + peer->hello.join_timeout);
     if (coordinator->stage == STAGE_GATHERING)
         notices_expect(coordinator, now);
     else
@@ -141,7 +141,7 @@ static void claim_rank(struct coordinator *coordinator, struct peer *peer, milli
         peer->standing = PEER_RIVAL;
         peer->rival = holder;
         holder->rival = peer;
-        peer_send(coordinator, holder, &(struct message){.kind = MESSAGE_REQUEST_READY});
+        peer_send(coordinator, holder, &(struct message){.kind = MESSAGE_PING_REQUEST});
         peer_send(
             coordinator, peer,
             &(struct message){
@@ -153,7 +153,7 @@ static void claim_rank(struct coordinator *coordinator, struct peer *peer, milli
 static void tell_of_other_settings(struct coordinator *coordinator, struct peer *peer,
                                    const struct job_config *theirs)
 {
-    const struct job_config *ours = &coordinator->terms;
+    const struct job_config *ours = &coordinator->config;
     if (theirs->restarts.max_restarts == ours->restarts.max_restarts &&
         theirs->node_timeout == ours->node_timeout)
         return;
@@ -168,7 +168,7 @@ void admission_greet(struct coordinator *coordinator, struct peer *peer, const s
                      millis now)
 {
     peer->hello = *hello;
-    peer->hello.terms = (struct job_config){0};
+    peer->hello.config = (struct job_config){0};
     peer->hello.host = xstrdup(hello->host);
     peer->hello.address = xstrdup(hello->address);
     /* A node that came first with a mistake in its command, and left, binds nobody. */
@@ -180,29 +180,30 @@ void admission_greet(struct coordinator *coordinator, struct peer *peer, const s
         return;
     }
     if (!coordinator->has_terms)
-        adopt_terms(coordinator, &hello->terms);
-    if (coordinator->terms.node_timeout)
-        sweep_by(coordinator, now + coordinator->terms.node_timeout);
-    if (hello->returning)
+        adopt_terms(coordinator, &hello->config);
+    if (coordinator->config.node_timeout)
+        sweep_by(coordinator, now + coordinator->config.node_timeout);
+    if (hello->is_reconnect)
         drop_earlier_connection(coordinator, hello->identity, now);
     else
-        tell_of_other_settings(coordinator, peer, &hello->terms);
+        tell_of_other_settings(coordinator, peer, &hello->config);
     claim_rank(coordinator, peer, now);
 }
 
 void admission_take_offer(struct coordinator *coordinator, struct peer *peer,
-                          const struct reserved_ports *offer, millis now)
+                          const struct message *ready, millis now)
 {
     if (peer->seat)
         return;
-    if (!node_list_ports_fit(offer->ports, role_first_rank(&peer->hello.counts, ROLE_COUNT))) {
+    if (!node_list_ports_fit(ready->ports.worker_ports,
+                             role_first_rank(&peer->hello.counts, ROLE_COUNT))) {
         turn_away(coordinator, peer, "its ports do not fit its workers", now);
         return;
     }
-    free((char *)peer->offer.ports);
-    peer->offer = *offer;
-    peer->offer.ports = xstrdup(offer->ports);
-    peer->offer.resume.state = NULL;
+    free((char *)peer->ports.worker_ports);
+    peer->ports = ready->ports;
+    peer->ports.worker_ports = xstrdup(ready->ports.worker_ports);
+    peer->run = ready->resume.run;
     peer_set_ready(coordinator, peer, true);
     absent_note_return(coordinator, peer, now);
 }

@@ -19,7 +19,7 @@ struct coordinator *coordinator_new(const struct coordinator_setup *setup, milli
         .has_predecessor = setup->has_record,
         .earlier_holders = setup->awaits_holders ? HOLDERS_UNREAD : HOLDERS_KNOWN,
         .waiting_since = now,
-        .sweep_at = setup->patience ? now + setup->patience : NEVER,
+        .sweep_at = setup->join_timeout ? now + setup->join_timeout : NEVER,
         .notice_at = NEVER,
     };
     if (!setup->hosted)
@@ -38,7 +38,7 @@ void coordinator_free(struct coordinator *coordinator)
     free(coordinator->ending_text);
     free(coordinator->shortage);
     free(coordinator->modules);
-    resume_note_clear(&coordinator->resume);
+    resume_info_clear(&coordinator->resume);
     for (int i = 0; i < MAX_INQUIRIES; i++)
         json_decref(coordinator->inquiries[i].missing);
     arena_free(&coordinator->round.arena);
@@ -99,17 +99,17 @@ struct peer *coordinator_connect(struct coordinator *coordinator, void *link,
 static void grant_lease(struct coordinator *coordinator, struct peer *peer, millis stamp,
                         millis now)
 {
-    millis timeout = coordinator->terms.node_timeout;
+    millis timeout = coordinator->config.node_timeout;
     millis length = clock_earlier(timeout, clock_later(coordinator->authority_until - now, 1));
     struct lease lease = {.length = length,
                           .node_timeout = timeout,
                           .hosted = coordinator->setup.hosted,
-                          .replaceable = coordinator->terms.replaceable,
-                          .max_restarts = coordinator->terms.restarts.max_restarts};
+                          .replaceable = coordinator->config.replaceable,
+                          .max_restarts = coordinator->config.restarts.max_restarts};
     if (lease_is_short(&lease))
         coordinator->short_lease_at = now;
     peer_send(coordinator, peer,
-              &(struct message){.kind = MESSAGE_LEASE, .stamp = stamp, .lease = lease});
+              &(struct message){.kind = MESSAGE_LEASE, .sent_at = stamp, .lease = lease});
 }
 
 static void take_from_seat(struct coordinator *coordinator, struct seat *seat,
@@ -129,9 +129,9 @@ static void take_from_seat(struct coordinator *coordinator, struct seat *seat,
 static void take_readiness(struct coordinator *coordinator, struct peer *peer,
                            const struct message *ready, millis now)
 {
-    tables_take_note(coordinator, &ready->offer.resume);
+    tables_take_note(coordinator, &ready->resume);
     if (peer->standing != PEER_SET_ASIDE)
-        admission_take_offer(coordinator, peer, &ready->offer, now);
+        admission_take_offer(coordinator, peer, ready, now);
     if (ready->text && *ready->text)
         fitness_take_word(coordinator, peer, ready->text, now);
 }
@@ -153,7 +153,7 @@ static void take_from_member(struct coordinator *coordinator, struct peer *peer,
     if (peer->standing == PEER_ADMITTED && peer->rival)
         admission_refuse_rival(coordinator, peer, now);
     if (message->kind == MESSAGE_PING)
-        grant_lease(coordinator, peer, message->stamp, now);
+        grant_lease(coordinator, peer, message->sent_at, now);
     else if (message->kind >= MESSAGE_QUERY)
         inquiries_receive(coordinator, peer, message, now);
     else if (message->kind == MESSAGE_UNHEALTHY)
@@ -178,7 +178,7 @@ void coordinator_receive(struct coordinator *coordinator, struct peer *peer,
     } else if (peer->standing == PEER_NEW) {
         admission_greet(coordinator, peer, &message->hello, now);
         if (peer->standing != PEER_DISMISSED)
-            grant_lease(coordinator, peer, message->stamp, now);
+            grant_lease(coordinator, peer, message->sent_at, now);
     } else if (peer->standing != PEER_DISMISSED) {
         take_from_member(coordinator, peer, message, now);
     }
@@ -222,8 +222,8 @@ static millis silent_at(const struct coordinator *coordinator, const struct peer
         return peer->heard_at + COURTESY_TIME;
     if (peer->standing == PEER_VISITOR)
         return peer->heard_at + MAX_VISIT;
-    return coordinator->terms.node_timeout ? peer->heard_at + coordinator->terms.node_timeout
-                                           : NEVER;
+    return coordinator->config.node_timeout ? peer->heard_at + coordinator->config.node_timeout
+                                            : NEVER;
 }
 
 static void give_up_if_due(struct coordinator *coordinator, millis now)

@@ -55,7 +55,7 @@ struct coordinator_setup {
     const char *job_id;
     int min_nodes;
     int max_nodes;
-    millis patience;
+    millis join_timeout;
 
     /* What is known of the coordinator before this one. */
     bool has_record;

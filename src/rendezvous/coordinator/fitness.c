@@ -13,9 +13,9 @@ enum {
 void fitness_take_word(struct coordinator *coordinator, struct peer *peer, const char *reason,
                        millis now)
 {
-    if (peer->standing != PEER_ADMITTED || peer->unfitness)
+    if (peer->standing != PEER_ADMITTED || peer->quarantine_reason)
         return;
-    peer->unfitness = xstrdup(reason);
+    peer->quarantine_reason = xstrdup(reason);
     if (!peer->seat)
         fitness_set_aside(coordinator, peer, now);
     else if (coordinator->stage != STAGE_RUNNING)
@@ -32,24 +32,24 @@ static bool can_do_without(const struct coordinator *coordinator, const struct p
     int others = 0;
     for (int i = 0; i < coordinator->peer_count; i++) {
         const struct peer *other = coordinator->peers[i];
-        others += other != peer && other->standing == PEER_ADMITTED && !other->unfitness &&
+        others += other != peer && other->standing == PEER_ADMITTED && !other->quarantine_reason &&
                   !other->farewell.outcome;
     }
-    return others >= coordinator->terms.min_nodes;
+    return others >= coordinator->config.min_nodes;
 }
 
 void fitness_blame(struct coordinator *coordinator, int node_rank)
 {
-    int limit = coordinator->terms.max_node_failures;
+    int limit = coordinator->config.max_node_failures;
     struct peer *peer = node_rank >= 0 && node_rank < coordinator->round.size
                             ? coordinator->round.seats[node_rank].peer
                             : NULL;
-    if (!peer || !limit || ++peer->failures < limit || peer->unfitness ||
+    if (!peer || !limit || ++peer->failures < limit || peer->quarantine_reason ||
         !can_do_without(coordinator, peer))
         return;
-    peer->unfitness = xstrdup(arena_printf(&coordinator->scratch,
-                                           "it has caused %d failure%s (--max-node-failures)",
-                                           peer->failures, plural(peer->failures)));
+    peer->quarantine_reason = xstrdup(
+        arena_printf(&coordinator->scratch, "it has caused %d failure%s (--max-node-failures)",
+                     peer->failures, plural(peer->failures)));
     /* With the culprit gone, there is no crash loop to slow down. */
     coordinator->count.crashes_in_a_row = 0;
     coordinator->not_before = 0;
@@ -57,7 +57,7 @@ void fitness_blame(struct coordinator *coordinator, int node_rank)
 
 static bool waits_for_replacements(const struct coordinator *coordinator)
 {
-    const struct job_config *terms = &coordinator->terms;
+    const struct job_config *terms = &coordinator->config;
     return is_elastic(coordinator) || terms->replaceable || terms->restarts.max_restarts > 0;
 }
 
@@ -72,9 +72,10 @@ void fitness_set_aside(struct coordinator *coordinator, struct peer *peer, milli
     struct message notice = {.kind = MESSAGE_NOTICE,
                              .value = 1,
                              .text = arena_printf(&coordinator->scratch, "%s is set aside: %s",
-                                                  peer_name(coordinator, peer), peer->unfitness)};
+                                                  peer_name(coordinator, peer),
+                                                  peer->quarantine_reason)};
     peer_send(coordinator, peer,
-              &(struct message){.kind = MESSAGE_QUARANTINE, .text = peer->unfitness});
+              &(struct message){.kind = MESSAGE_QUARANTINE, .text = peer->quarantine_reason});
     peer_withdraw(coordinator, peer, PARTING_DISMISSED, now);
     peer->standing = PEER_SET_ASIDE;
     peer->is_veteran = false;
@@ -86,10 +87,11 @@ void fitness_set_aside(struct coordinator *coordinator, struct peer *peer, milli
     if (!has_nobody_left(coordinator) && waits_for_replacements(coordinator))
         return;
     free(coordinator->shortage);
-    coordinator->shortage = xstrdup(
-        coordinator->terms.node_timeout
-            ? notice.text
-            : arena_printf(&coordinator->scratch, "this node is unfit: %s", peer->unfitness));
+    coordinator->shortage =
+        xstrdup(coordinator->config.node_timeout
+                    ? notice.text
+                    : arena_printf(&coordinator->scratch, "this node is unfit: %s",
+                                   peer->quarantine_reason));
     coordinator->short_since = now;
 }
 
@@ -99,5 +101,5 @@ millis fitness_gives_up_at(const struct coordinator *coordinator)
         seating_has_enough(coordinator))
         return NEVER;
     return coordinator->short_since +
-           (coordinator->terms.node_timeout && !has_nobody_left(coordinator) ? WAIT_FOR_SPARE : 0);
+           (coordinator->config.node_timeout && !has_nobody_left(coordinator) ? WAIT_FOR_SPARE : 0);
 }

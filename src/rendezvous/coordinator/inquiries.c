@@ -18,7 +18,7 @@ static void api_status(struct coordinator *coordinator, struct peer *asker, mill
 {
     peer_send(coordinator, asker,
               &(struct message){
-                  .kind = MESSAGE_DONE, .stamp = stamp, .text = refusal, .document = missing});
+                  .kind = MESSAGE_DONE, .request_id = stamp, .text = refusal, .payload = missing});
 }
 
 /* With no token, anybody could come as a visitor or a spare. */
@@ -68,14 +68,14 @@ static void ask_all(struct coordinator *coordinator, struct peer *asker,
     while (inquiry < coordinator->inquiries + MAX_INQUIRIES && inquiry->asker)
         inquiry++;
     if (inquiry == coordinator->inquiries + MAX_INQUIRIES) {
-        api_status(coordinator, asker, question->stamp, "the job is being asked too much at once",
-                   NULL);
+        api_status(coordinator, asker, question->request_id,
+                   "the job is being asked too much at once", NULL);
         return;
     }
-    *inquiry = (struct inquiry){asker, question->stamp, ++coordinator->inquiries_made,
+    *inquiry = (struct inquiry){asker, question->request_id, ++coordinator->inquiries_made,
                                 now + QUERY_NODE_TIMEOUT, .missing = json_array()};
     struct message passed = *question;
-    passed.stamp = inquiry->stamp;
+    passed.request_id = inquiry->stamp;
     for (int i = 0; i < coordinator->peer_count; i++) {
         struct peer *peer = coordinator->peers[i];
         if (!is_node(peer))
@@ -100,10 +100,11 @@ static void take_answer(struct coordinator *coordinator, struct peer *peer, stru
 {
     for (int i = 0; i < MAX_INQUIRIES; i++) {
         struct inquiry *inquiry = &coordinator->inquiries[i];
-        if (inquiry->stamp != answer.stamp || !(peer->owed_answers & bit_of(coordinator, inquiry)))
+        if (inquiry->stamp != answer.request_id ||
+            !(peer->owed_answers & bit_of(coordinator, inquiry)))
             continue;
-        answer.stamp = inquiry->their_stamp;
-        inquiry->relayed += strlen(answer.document);
+        answer.request_id = inquiry->their_stamp;
+        inquiry->relayed += strlen(answer.payload);
         if (relayed_to(coordinator, inquiry->asker) <= MAX_RELAYED_BYTES)
             peer_send(coordinator, inquiry->asker, &answer);
         else
@@ -118,10 +119,10 @@ static void take_order(struct coordinator *coordinator, struct peer *peer,
 {
     /* A stop may dismiss everybody at once, so it is acknowledged first. */
     if (order->value != CONTROL_RESTART)
-        api_status(coordinator, peer, order->stamp, NULL, NULL);
+        api_status(coordinator, peer, order->request_id, NULL, NULL);
     const char *refusal = running_take_order(coordinator, order->value, now);
     if (order->value == CONTROL_RESTART)
-        api_status(coordinator, peer, order->stamp, refusal, NULL);
+        api_status(coordinator, peer, order->request_id, refusal, NULL);
 }
 
 void inquiries_receive(struct coordinator *coordinator, struct peer *peer,
@@ -130,10 +131,10 @@ void inquiries_receive(struct coordinator *coordinator, struct peer *peer,
     if (message->kind == MESSAGE_QUERY_REPLY)
         take_answer(coordinator, peer, *message);
     else if (coordinator->stage == STAGE_OVER)
-        api_status(coordinator, peer, message->stamp, "the job is over", NULL);
+        api_status(coordinator, peer, message->request_id, "the job is over", NULL);
     else if (!is_trusted(coordinator, peer))
         api_status(
-            coordinator, peer, message->stamp,
+            coordinator, peer, message->request_id,
             "the job has no token, so it answers only to its owner on a node that runs its workers",
             NULL);
     else if (message->kind == MESSAGE_QUERY)

@@ -9,7 +9,7 @@ void modules_offer(struct coordinator *coordinator, struct peer *peer)
         return;
     peer->has_modules = true;
     peer_send(coordinator, peer,
-              &(struct message){.kind = MESSAGE_MODULES, .document = coordinator->modules});
+              &(struct message){.kind = MESSAGE_MODULES, .payload = coordinator->modules});
 }
 
 void modules_take(struct coordinator *coordinator, const char *modules)

@@ -17,7 +17,7 @@ enum {
 
 void notices_expect(struct coordinator *coordinator, millis now)
 {
-    if (coordinator->has_terms && !coordinator->terms.node_timeout)
+    if (coordinator->has_terms && !coordinator->config.node_timeout)
         return;
     millis delay =
         coordinator->stage == STAGE_RUNNING ? FIRST_NOTICE_WHILE_RUNNING : FIRST_NOTICE_AFTER;
@@ -66,7 +66,7 @@ static bool is_lost(const struct seat *seat)
 static const char *name_missing_ranks(struct coordinator *coordinator)
 {
     struct arena *arena = &coordinator->scratch;
-    const struct job_config *terms = &coordinator->terms;
+    const struct job_config *terms = &coordinator->config;
     struct strlist known = strlist_split(arena, terms->node_names, ',');
     struct strlist missing = {0};
     bool named = known.count == terms->max_nodes;
@@ -85,7 +85,7 @@ static const char *name_missing_ranks(struct coordinator *coordinator)
 static const char *describe_gathering(struct coordinator *coordinator, millis now)
 {
     struct arena *arena = &coordinator->scratch;
-    const struct job_config *terms = &coordinator->terms;
+    const struct job_config *terms = &coordinator->config;
     if (coordinator->admitted == 0)
         return coordinator->farewell.outcome
                    ? "all nodes that were in touch have left, but others may be cut off"
@@ -181,12 +181,12 @@ void notices_send(struct coordinator *coordinator, millis now)
 
 void notices_tell_spare(struct coordinator *coordinator, struct peer *peer, bool aloud)
 {
-    const char *text = coordinator->admitted > coordinator->terms.max_nodes
+    const char *text = coordinator->admitted > coordinator->config.max_nodes
                            ? "the job is full, so this node waits as a spare"
                            : "the job is running, and this node waits to be taken in";
     peer_send(coordinator, peer,
               &(struct message){.kind = MESSAGE_SPARE,
                                 .text = aloud ? text : NULL,
-                                .history = seating_history(coordinator)});
+                                .last = seating_history(coordinator)});
     modules_offer(coordinator, peer);
 }

@@ -106,8 +106,8 @@ void peer_free(struct peer *peer)
 {
     free((char *)peer->hello.host);
     free((char *)peer->hello.address);
-    free((char *)peer->offer.ports);
+    free((char *)peer->ports.worker_ports);
     free(peer->reached_at);
-    free(peer->unfitness);
+    free(peer->quarantine_reason);
     free(peer);
 }

@@ -51,7 +51,7 @@ static millis search_ends_at(const struct coordinator *coordinator, millis lost_
 {
     return coordinator->setup.elected
                ? NEVER
-               : lost_at + coordinator->terms.node_timeout + coordinator->node_patience;
+               : lost_at + coordinator->config.node_timeout + coordinator->node_patience;
 }
 
 static void probe(struct coordinator *coordinator, struct absent_node *node, millis until)
@@ -65,11 +65,11 @@ static void probe(struct coordinator *coordinator, struct absent_node *node, mil
 void absent_note_loss(struct coordinator *coordinator, const struct peer *peer,
                       enum parting parting, bool was_running, millis now)
 {
-    millis timeout = coordinator->terms.node_timeout;
+    millis timeout = coordinator->config.node_timeout;
     bool may_return = parting != PARTING_DISMISSED && !peer->farewell.outcome;
     /* A closed connection does not prove that the node is dead, and its lease may still be good. */
     struct absent_node node = {
-        .beacon = {peer->hello.identity, peer->hello.address, peer->hello.beacon_port},
+        .beacon = {peer->hello.identity, peer->hello.address, peer->hello.liveness_port},
         .rank = -1,
         .fenced_until =
             was_running && peer->heard_at + timeout > now ? peer->heard_at + timeout : 0,
@@ -86,7 +86,7 @@ void absent_note_loss(struct coordinator *coordinator, const struct peer *peer,
 /* Its place in the latest generation, by what it said in its hello; or NULL. */
 static struct seat *former_seat(const struct coordinator *coordinator, const struct peer *peer)
 {
-    const struct last_generation *history = &peer->hello.history;
+    const struct last_generation *history = &peer->hello.last;
     if (history->generation != coordinator->generation || history->node_rank < 0 ||
         history->node_rank >= coordinator->round.size)
         return NULL;
@@ -106,10 +106,10 @@ void absent_note_return(struct coordinator *coordinator, const struct peer *peer
     for (int i = coordinator->absent_count - 1; i >= 0; i--) {
         struct absent_node *node = &coordinator->absent[i];
         bool is_back = node->rank < 0 ? node->beacon.identity == hello->identity
-                                      : seat && node->rank == hello->history.node_rank;
+                                      : seat && node->rank == hello->last.node_rank;
         bool is_on_same_machine = text_equal(node->beacon.address, hello->address);
         if (is_back ? peer->ready || !node->fenced_until
-                    : is_on_same_machine && node->beacon.port == hello->beacon_port)
+                    : is_on_same_machine && node->beacon.port == hello->liveness_port)
             remove_absent(coordinator, node);
         else if (is_back)
             node->expected_until = 0;
@@ -178,12 +178,12 @@ void recall_take_holders(struct coordinator *coordinator, const struct lease_hol
 millis recall_uncertain_until(const struct coordinator *coordinator)
 {
     bool may_lack_nodes =
-        coordinator->has_run && coordinator->admitted < coordinator->terms.max_nodes;
+        coordinator->has_run && coordinator->admitted < coordinator->config.max_nodes;
     if (coordinator->has_planned || coordinator->earlier_holders == HOLDERS_KNOWN ||
         (coordinator->earlier_holders == HOLDERS_MISSING && !may_lack_nodes))
         return 0;
     return coordinator->born_at + 1 +
-           clock_later(coordinator->terms.node_timeout, coordinator->earlier_timeout);
+           clock_later(coordinator->config.node_timeout, coordinator->earlier_timeout);
 }
 
 static void recall(struct coordinator *coordinator, const struct last_generation *history,
@@ -192,7 +192,7 @@ static void recall(struct coordinator *coordinator, const struct last_generation
     const struct coordinator_setup *setup = &coordinator->setup;
     struct round *round = &coordinator->round;
     millis timeout =
-        history->node_timeout ? history->node_timeout : coordinator->terms.node_timeout;
+        history->node_timeout ? history->node_timeout : coordinator->config.node_timeout;
     /* An etcd that has lost its record has lost its leases too, and before their time. */
     millis wait = setup->has_record && setup->leases_are_out ? timeout / COURTESY_SHARE : timeout;
     /* The first may have come late, and the others be just behind it. */
@@ -222,7 +222,7 @@ bool recall_is_owed(const struct coordinator *coordinator)
 
 void recall_history(struct coordinator *coordinator, struct peer *peer, millis now)
 {
-    struct last_generation *history = &peer->hello.history;
+    struct last_generation *history = &peer->hello.last;
     struct round *round = &coordinator->round;
     peer->is_veteran = history->node_rank >= 0 && (!coordinator->has_planned ||
                                                    history->generation == coordinator->generation);
@@ -242,13 +242,13 @@ void recall_history(struct coordinator *coordinator, struct peer *peer, millis n
         coordinator->count.restarts = history->restarts;
     if (history->etcd_failed) { /* the others need some time to see that it is back */
         coordinator->etcd_failed = true;
-        coordinator->waiting_since = coordinator->born_at + coordinator->terms.node_timeout;
+        coordinator->waiting_since = coordinator->born_at + coordinator->config.node_timeout;
     }
 }
 
 millis recall_due_at(const struct coordinator *coordinator)
 {
-    const struct job_config *terms = &coordinator->terms;
+    const struct job_config *terms = &coordinator->config;
     if (coordinator->stage != STAGE_GATHERING || !coordinator->round.recalled ||
         coordinator->fenced > 0)
         return NEVER;

@@ -1,8 +1,7 @@
 /* Deciding what follows a generation: another one, or the end of the job. */
 #include "rendezvous/coordinator/state.h"
 
-#include "base/json.h"
-#include "rendezvous/findings.h"
+#include "job/root_cause.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -27,13 +26,14 @@ void rule_end(struct coordinator *coordinator, struct decision decision, const c
             peer_dismiss(coordinator, coordinator->peers[i], decision, text, now);
 }
 
-void rule_again(struct coordinator *coordinator, const char *text, const char *findings, millis now)
+void rule_again(struct coordinator *coordinator, const char *text, const struct failure *failure,
+                millis now)
 {
     struct round *round = &coordinator->round;
     struct message again = {
         .kind = MESSAGE_RESTART,
         .text = text,
-        .decision = {.restarts = coordinator->count.restarts, .findings = findings}};
+        .decision = {.restarts = coordinator->count.restarts, .failure = failure}};
     bool was_announced = coordinator->stage != STAGE_RECORDING;
     if (coordinator->stage == STAGE_RUNNING || !was_announced)
         coordinator->waiting_since = now;
@@ -51,7 +51,8 @@ void rule_again(struct coordinator *coordinator, const char *text, const char *f
             peer_send(coordinator, peer, &again);
     }
     for (int i = 0; i < coordinator->peer_count; i++)
-        if (coordinator->peers[i]->unfitness && coordinator->peers[i]->standing == PEER_ADMITTED)
+        if (coordinator->peers[i]->quarantine_reason &&
+            coordinator->peers[i]->standing == PEER_ADMITTED)
             fitness_set_aside(coordinator, coordinator->peers[i], now);
     notices_expect(coordinator, now);
     sweep_by(coordinator, now);
@@ -67,7 +68,7 @@ static struct restart_decision decide(struct coordinator *coordinator, int statu
     const struct round *round = &coordinator->round;
     struct failed_attempt attempt = {status, now - round->started_at, is_trained(round)};
     struct restart_decision decision =
-        restart_decide(&coordinator->count, &coordinator->terms.restarts, attempt);
+        restart_decide(&coordinator->count, &coordinator->config.restarts, attempt);
     coordinator->not_before = now + decision.delay;
     return decision;
 }
@@ -80,14 +81,15 @@ static bool is_replaced(const struct coordinator *coordinator)
     for (int i = 0; i < coordinator->peer_count; i++) {
         const struct peer *peer = coordinator->peers[i];
         spares += peer->standing == PEER_ADMITTED && !peer->is_veteran &&
-                  (!coordinator->round.recalled || peer->hello.history.generation >= 0);
+                  (!coordinator->round.recalled || peer->hello.last.generation >= 0);
     }
-    return spares > 0 && coordinator->admitted >= coordinator->terms.max_nodes;
+    return spares > 0 && coordinator->admitted >= coordinator->config.max_nodes;
 }
 
 static bool pays_for_losses(const struct coordinator *coordinator)
 {
-    return !is_elastic(coordinator) && !coordinator->terms.replaceable && !is_replaced(coordinator);
+    return !is_elastic(coordinator) && !coordinator->config.replaceable &&
+           !is_replaced(coordinator);
 }
 
 /* A coordinator that runs alone, and that all nodes gave up on, was the one that was lost. */
@@ -106,24 +108,24 @@ static bool make_way_for_new_job(struct coordinator *coordinator, struct decisio
     int newcomers = 0;
     for (int i = 0; coordinator->round.recalled && i < coordinator->peer_count; i++)
         newcomers += coordinator->peers[i]->standing == PEER_ADMITTED &&
-                     coordinator->peers[i]->hello.history.generation < 0;
+                     coordinator->peers[i]->hello.last.generation < 0;
     /* A host cannot be sent away. */
     if (newcomers == 0 ||
-        (coordinator->setup.hosted && coordinator->peers[0]->hello.history.generation >= 0))
+        (coordinator->setup.hosted && coordinator->peers[0]->hello.last.generation >= 0))
         return false;
     for (int i = 0; i < coordinator->peer_count; i++)
         if (coordinator->peers[i]->standing == PEER_ADMITTED &&
-            coordinator->peers[i]->hello.history.generation >= 0)
+            coordinator->peers[i]->hello.last.generation >= 0)
             peer_dismiss(coordinator, coordinator->peers[i], decision, text, now);
     coordinator->has_run = false;
     coordinator->count = (struct restart_count){0};
-    resume_note_clear(&coordinator->resume);
+    resume_info_clear(&coordinator->resume);
     return true;
 }
 
 void rule_on_loss(struct coordinator *coordinator, const struct change *loss, millis now)
 {
-    const struct job_config *terms = &coordinator->terms;
+    const struct job_config *terms = &coordinator->config;
     struct arena *arena = &coordinator->scratch;
     if (!pays_for_losses(coordinator) || was_cut_off_itself(coordinator, loss)) {
         rule_again(coordinator, NULL, NULL, now);
@@ -144,59 +146,19 @@ void rule_on_loss(struct coordinator *coordinator, const struct change *loss, mi
                      loss->text, coordinator->count.restarts, terms->restarts.max_restarts));
 }
 
-static int trouble_order(const struct round *round, int rank)
-{
-    return round->seats[rank].trouble_order ? round->seats[rank].trouble_order : INT_MAX;
-}
-
-/* The node with the best claim to the cause, or -1 if no worker failed. */
 static int best_claimant(const struct round *round)
 {
-    struct evidence *all = xcalloc((size_t)round->size, sizeof *all);
-    for (int rank = 0; rank < round->size; rank++) {
-        all[rank] = findings_evidence(&round->testimonies[rank]);
-        all[rank].order = trouble_order(round, rank);
-    }
-    int best = evidence_choose(all, round->size);
-    free(all);
-    return best;
+    return root_cause_choose_node(round->failures, round->size);
 }
 
-/* Takes over `findings`. */
-static const char *write_findings(struct coordinator *coordinator, json_t *findings, int restarts,
-                                  struct restart_decision decision)
+static struct failure_next next_step(const struct coordinator *coordinator, int restarts,
+                                     struct restart_decision decision)
 {
-    json_object_set_new(findings, "next",
-                        json_pack("{ss si si sf sb}", "action", outcome_name(decision.outcome),
-                                  "restarts", restarts, "max_restarts",
-                                  coordinator->terms.restarts.max_restarts, "delay",
-                                  clock_seconds(decision.delay), "asked_for", decision.is_rerun));
-    return json_finish(findings, &coordinator->scratch);
-}
-
-struct failure {
-    int status;
-    json_t *findings;
-    int culprit; /* a node's rank, or -1 if none is clearly to blame */
-};
-
-static struct failure failure_of_worker(const struct round *round, int best)
-{
-    const struct node_report *node_report = &round->testimonies[best];
-    return (struct failure){node_report->status,
-                            findings_merge(round->testimonies, round->size, best),
-                            node_report->claim <= CAUSE_UNKNOWN_ERROR ? best : -1};
-}
-
-static struct failure failure_of_hang(const struct round *round, int best)
-{
-    if (best >= 0 && findings_name_lingering_rank(&round->testimonies[best]))
-        return failure_of_worker(round, best);
-    json_t *findings = json_loads(round->hang, 0, NULL);
-    bool is_clear = json_is_true(json_object_get(json_object_get(findings, "hang"), "is_clear"));
-    return (struct failure){STATUS_TIMED_OUT, findings,
-                            is_clear ? json_get_int(json_object_get(findings, "cause"), "node_rank")
-                                     : -1};
+    return (struct failure_next){.action = decision.outcome,
+                                 .restarts = restarts,
+                                 .max_restarts = coordinator->config.restarts.max_restarts,
+                                 .delay = clock_seconds(decision.delay),
+                                 .asked_for = decision.is_rerun};
 }
 
 /* With a server dead there can be no last save, and the job goes back to the one before. With all
@@ -214,28 +176,33 @@ static const char *find_failed_save(const struct round *round)
     return text;
 }
 
-static void rule_on_failure(struct coordinator *coordinator, struct failure failure, millis now)
+static void rule_on_failure(struct coordinator *coordinator, millis now)
 {
     const struct round *round = &coordinator->round;
-    int restarts = coordinator->count.restarts =
-        findings_add_revivals(round->testimonies, round->size, coordinator->count.restarts);
+    struct root_cause root =
+        root_cause_merge(&coordinator->scratch, round->failures, round->size, round->hang);
+    struct failure failure = root.failure;
+    for (int rank = 0; rank < round->size; rank++)
+        if (round->testimonies[rank].server_restarts <= MAX_RESTARTS - coordinator->count.restarts)
+            coordinator->count.restarts += round->testimonies[rank].server_restarts;
+    int restarts = coordinator->count.restarts;
     struct restart_decision decision = decide(coordinator, failure.status, now);
     const char *failed_save = find_failed_save(round);
     if (failed_save && !decision.outcome) {
         coordinator->count.restarts = restarts;
         decision = (struct restart_decision){.outcome = OUTCOME_FAILED, .status = STATUS_INTERNAL};
     }
-    const char *findings = write_findings(coordinator, failure.findings, restarts, decision);
+    failure.next = next_step(coordinator, restarts, decision);
     if (decision.outcome) {
         rule_end(coordinator,
                  (struct decision){decision.outcome, round->hang ? failure.status : decision.status,
-                                   .findings = findings},
+                                   .failure = &failure},
                  failed_save, now);
         return;
     }
     if (!decision.is_rerun)
-        fitness_blame(coordinator, failure.culprit);
-    rule_again(coordinator, NULL, findings, now);
+        fitness_blame(coordinator, root.blamed_node);
+    rule_again(coordinator, NULL, &failure, now);
 }
 
 /* Neither a success nor a clean stop is reported without the servers' last save. */
@@ -257,12 +224,17 @@ static void end_after_last_save(struct coordinator *coordinator, struct decision
 static void carry_out_ending(struct coordinator *coordinator, int best, millis now)
 {
     struct decision decision = coordinator->ending;
+    struct failure failure;
     if (best >= 0 && decision.outcome != OUTCOME_START_FAILED &&
-        coordinator->round.testimonies[best].status != decision.status &&
-        coordinator->round.troubles_before_stop > 0)
-        decision.findings = write_findings(
-            coordinator, failure_of_worker(&coordinator->round, best).findings,
-            coordinator->count.restarts, (struct restart_decision){.outcome = decision.outcome});
+        coordinator->round.failures[best].failure.status != decision.status &&
+        coordinator->round.troubles_before_stop > 0) {
+        failure = root_cause_merge(&coordinator->scratch, coordinator->round.failures,
+                                   coordinator->round.size, NULL)
+                      .failure;
+        failure.next = next_step(coordinator, coordinator->count.restarts,
+                                 (struct restart_decision){.outcome = decision.outcome});
+        decision.failure = &failure;
+    }
     end_after_last_save(coordinator, decision, coordinator->ending_text, now);
 }
 
@@ -278,7 +250,7 @@ static bool ended_for_change(const struct round *round)
 static bool is_excused(const struct coordinator *coordinator, const struct seat *seat)
 {
     return seat->due_back && coordinator->short_lease_at &&
-           coordinator->short_lease_at > seat->loss.at - coordinator->terms.node_timeout / 2;
+           coordinator->short_lease_at > seat->loss.at - coordinator->config.node_timeout / 2;
 }
 
 const struct seat *first_lost_seat(const struct coordinator *coordinator)
@@ -303,10 +275,10 @@ millis decision_due_at(const struct coordinator *coordinator)
         pays_for_losses(coordinator))
         return lost->due_back;
     /* A shutdown signals every process, and the worker may be quicker than its launcher. */
-    bool can_lose_nodes = is_elastic(coordinator) || coordinator->terms.replaceable;
+    bool can_lose_nodes = is_elastic(coordinator) || coordinator->config.replaceable;
     int best = can_lose_nodes && !round->change.kind ? best_claimant(round) : -1;
     bool may_be_leaving =
-        best >= 0 && round->testimonies[best].status == STATUS_SIGNAL_BASE + SIGTERM;
+        best >= 0 && round->failures[best].failure.status == STATUS_SIGNAL_BASE + SIGTERM;
     return may_be_leaving ? round->trouble_at + CLEARLY_EARLIER : 0;
 }
 
@@ -324,13 +296,13 @@ void rule_on_generation(struct coordinator *coordinator, millis now)
                  (struct decision){.outcome = OUTCOME_FAILED, .status = STATUS_INTERNAL},
                  failed_save, now);
     else if (round->hang)
-        rule_on_failure(coordinator, failure_of_hang(round, best), now);
+        rule_on_failure(coordinator, now);
     else if (changed && lost)
         rule_on_loss(coordinator, &lost->loss, now);
     else if (changed)
         rule_again(coordinator, NULL, NULL, now);
     else if (best >= 0)
-        rule_on_failure(coordinator, failure_of_worker(round, best), now);
+        rule_on_failure(coordinator, now);
     else
         end_after_last_save(coordinator, (struct decision){OUTCOME_SUCCEEDED}, NULL, now);
 }

@@ -42,7 +42,7 @@ static void note_change(struct coordinator *coordinator, const struct seat *seat
 
 void running_make_way(struct coordinator *coordinator, millis now)
 {
-    int room = coordinator->terms.max_nodes - coordinator->round.size;
+    int room = coordinator->config.max_nodes - coordinator->round.size;
     int count = coordinator->ready < room ? coordinator->ready : room;
     note_change(coordinator, NULL,
                 (struct change){CHANGE_GROWTH, now,
@@ -55,18 +55,18 @@ void running_lose_unfit(struct coordinator *coordinator, const struct peer *peer
     struct seat *seat = peer->seat;
     seat->loss = (struct change){CHANGE_LOSS, now, STATUS_INTERNAL,
                                  arena_printf(&coordinator->round.arena, "%s cannot go on: %s",
-                                              seat->name, peer->unfitness)};
+                                              seat->name, peer->quarantine_reason)};
     note_change(coordinator, NULL, seat->loss);
 }
 
 /* Any other trouble explains a standstill better. */
-static void take_hang(struct coordinator *coordinator, const char *findings)
+static void take_hang(struct coordinator *coordinator, const struct failure *hang)
 {
     struct round *round = &coordinator->round;
     if (round->stop_signal || round->trouble || (round->has_trainers && round->untrained == 0))
         return;
-    round->hang = arena_strdup(&round->arena, findings);
-    stop_others(coordinator, NULL, SIGTERM, STOP_AFTER_CRASH, NULL);
+    round->hang = failure_copy(&round->arena, hang);
+    stop_others(coordinator, NULL, SIGTERM, STOP_AFTER_HANG, NULL);
 }
 
 static void take_trouble(struct coordinator *coordinator, struct seat *seat,
@@ -124,8 +124,13 @@ static void take_testimony(struct coordinator *coordinator, struct seat *seat,
         return;
     struct node_report *kept = &round->testimonies[seat_rank(coordinator, seat)];
     *kept = *node_report;
-    kept->heard_at = now;
-    kept->findings = arena_strdup(&round->arena, node_report->findings);
+    if (node_report->failure) {
+        struct node_failure *failure = &round->failures[seat_rank(coordinator, seat)];
+        *failure = node_failure_copy(&round->arena, node_report->failure);
+        failure->evidence.began_after += now;
+        failure->evidence.began_by += now;
+        failure->evidence.order = seat->trouble_order ? seat->trouble_order : INT_MAX;
+    }
     kept->lost_save = text_is_blank(node_report->lost_save)
                           ? NULL
                           : arena_strdup(&round->arena, node_report->lost_save);
@@ -147,10 +152,10 @@ void running_receive(struct coordinator *coordinator, struct seat *seat,
     else if (message->kind == MESSAGE_ENDED)
         take_testimony(coordinator, seat, &message->node_report, now);
     else if (message->kind == MESSAGE_HUNG)
-        take_hang(coordinator, message->document);
+        take_hang(coordinator, message->hang);
     else if (message->kind == MESSAGE_MODULES)
-        modules_take(coordinator, message->document);
-    else if (message->kind == MESSAGE_TABLES)
+        modules_take(coordinator, message->payload);
+    else if (message->kind == MESSAGE_TABLE_EVENT)
         tables_take_news(coordinator, seat, message);
 }
 
@@ -270,7 +275,7 @@ static struct change loss_of(struct coordinator *coordinator, const struct peer 
     struct arena *arena = &coordinator->round.arena;
     const char *how = parting == PARTING_SILENT
                           ? arena_printf(arena, "nothing came from it for %g s (--node-timeout)",
-                                         clock_seconds(coordinator->terms.node_timeout))
+                                         clock_seconds(coordinator->config.node_timeout))
                       : parting == PARTING_CLOSED
                           ? "its connection closed"
                           : "its connection broke, and it stopped its workers";
@@ -289,7 +294,7 @@ static void take_loss(struct coordinator *coordinator, const struct peer *peer,
     if (!seat->loss.kind) {
         seat->loss = loss;
         if (parting != PARTING_SILENT && seat->trouble != FAILURE_OWN)
-            seat->due_back = now + coordinator->terms.node_timeout;
+            seat->due_back = now + coordinator->config.node_timeout;
     }
     note_change(coordinator, seat, loss);
     notices_expect(coordinator, now);

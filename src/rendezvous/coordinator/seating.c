@@ -12,8 +12,7 @@ void round_reset(struct coordinator *coordinator, int size)
     *round = (struct round){.size = size, .host_rank = -1};
     round->seats = arena_alloc(&round->arena, (size_t)size, sizeof *round->seats);
     round->testimonies = arena_alloc(&round->arena, (size_t)size, sizeof *round->testimonies);
-    for (int rank = 0; rank < size; rank++)
-        round->testimonies[rank].claim = CAUSE_NONE;
+    round->failures = arena_alloc(&round->arena, (size_t)size, sizeof *round->failures);
 }
 
 void seats_await(struct coordinator *coordinator, enum stage stage)
@@ -34,16 +33,16 @@ bool seat_answer(struct coordinator *coordinator, struct seat *seat)
 
 static millis last_call_ends(const struct coordinator *coordinator, int nodes)
 {
-    return nodes >= coordinator->terms.max_nodes
+    return nodes >= coordinator->config.max_nodes
                ? 0
-               : coordinator->last_arrival_at + coordinator->terms.last_call;
+               : coordinator->last_arrival_at + coordinator->config.last_call;
 }
 
 static millis growth_due_at(const struct coordinator *coordinator)
 {
     const struct round *round = &coordinator->round;
     bool undisturbed = !round->stop_signal && !round->trouble && !round->finishing;
-    if (!undisturbed || coordinator->ready == 0 || round->size >= coordinator->terms.max_nodes ||
+    if (!undisturbed || coordinator->ready == 0 || round->size >= coordinator->config.max_nodes ||
         round->awaited < round->size)
         return NEVER;
     return last_call_ends(coordinator, round->size + coordinator->ready);
@@ -58,7 +57,7 @@ millis seating_due_at(const struct coordinator *coordinator)
     /* All must be ready, or a spare could take the place of a node that is a moment behind. */
     if (coordinator->stage != STAGE_GATHERING || coordinator->fenced > 0 ||
         coordinator->round.recalled || missing_role(coordinator) != ROLE_COUNT ||
-        coordinator->ready < coordinator->terms.min_nodes ||
+        coordinator->ready < coordinator->config.min_nodes ||
         coordinator->ready < coordinator->admitted)
         return NEVER;
     return clock_later(
@@ -70,7 +69,7 @@ millis seating_due_at(const struct coordinator *coordinator)
 
 bool seating_has_enough(const struct coordinator *coordinator)
 {
-    return coordinator->admitted > 0 && coordinator->admitted >= coordinator->terms.min_nodes &&
+    return coordinator->admitted > 0 && coordinator->admitted >= coordinator->config.min_nodes &&
            missing_role(coordinator) == ROLE_COUNT;
 }
 
@@ -82,12 +81,12 @@ millis seating_gives_up_at(const struct coordinator *coordinator)
          !coordinator->was_blocked))
         return NEVER;
     millis since = coordinator->waiting_since;
-    millis at = coordinator->setup.patience ? since + coordinator->setup.patience : NEVER;
+    millis at = coordinator->setup.join_timeout ? since + coordinator->setup.join_timeout : NEVER;
     at = clock_earlier(at, fitness_gives_up_at(coordinator));
     for (int i = 0; i < coordinator->peer_count; i++) {
         const struct peer *peer = coordinator->peers[i];
-        if (is_node(peer) && peer->hello.patience)
-            at = clock_earlier(at, clock_later(since, peer->joined_at) + peer->hello.patience);
+        if (is_node(peer) && peer->hello.join_timeout)
+            at = clock_earlier(at, clock_later(since, peer->joined_at) + peer->hello.join_timeout);
     }
     return at;
 }
@@ -101,7 +100,7 @@ struct candidate {
 /* Nodes of the latest generation keep their order. Then come those that asked for a rank. */
 static int seniority_of(const struct coordinator *coordinator, const struct peer *peer)
 {
-    const struct last_generation *history = &peer->hello.history;
+    const struct last_generation *history = &peer->hello.last;
     if (history->generation == coordinator->generation && history->node_rank >= 0)
         return history->node_rank;
     return MAX_NODES + (peer->hello.rank >= 0 ? peer->hello.rank : MAX_NODES);
@@ -185,8 +184,8 @@ static void take_seat(struct coordinator *coordinator, int rank, const struct ca
         .trainers = counts->of[ROLE_TRAINER],
     };
     peer->seat = &round->seats[rank];
-    peer->hello.history.generation = coordinator->generation;
-    peer->hello.history.node_rank = rank;
+    peer->hello.last.generation = coordinator->generation;
+    peer->hello.last.node_rank = rank;
     round->host_rank = peer->hosts ? rank : round->host_rank;
     round->untrained += counts->of[ROLE_TRAINER] > 0;
     round->has_trainers |= counts->of[ROLE_TRAINER] > 0;
@@ -196,7 +195,7 @@ static void take_seat(struct coordinator *coordinator, int rank, const struct ca
 static void deal_seats(struct coordinator *coordinator, const struct candidate *candidates)
 {
     const struct round *round = &coordinator->round;
-    bool exact = !is_elastic(coordinator) && !coordinator->terms.sort_by_address;
+    bool exact = !is_elastic(coordinator) && !coordinator->config.sort_by_address;
     for (int i = 0; exact && i < round->size; i++)
         if (candidates[i].peer->hello.rank >= 0)
             take_seat(coordinator, candidates[i].peer->hello.rank, &candidates[i]);
@@ -216,7 +215,7 @@ struct last_generation seating_history(const struct coordinator *coordinator)
                                     .nodes = coordinator->round.size,
                                     .node_rank = -1,
                                     .host_rank = coordinator->round.host_rank,
-                                    .node_timeout = coordinator->terms.node_timeout};
+                                    .node_timeout = coordinator->config.node_timeout};
 }
 
 static void record_generation(struct coordinator *coordinator)
@@ -230,22 +229,23 @@ static void record_generation(struct coordinator *coordinator)
         const struct hello *hello = &round->seats[rank].peer->hello;
         if (rank != round->host_rank)
             holders.beacons[holders.count++] =
-                (struct beacon){hello->identity, hello->address, hello->beacon_port};
+                (struct beacon){hello->identity, hello->address, hello->liveness_port};
     }
     coordinator->setup.effects->record(coordinator->setup.context, &history, &holders);
 }
 
 void seating_choose(struct coordinator *coordinator, millis now)
 {
-    int size = coordinator->admitted < coordinator->terms.max_nodes ? coordinator->admitted
-                                                                    : coordinator->terms.max_nodes;
+    int size = coordinator->admitted < coordinator->config.max_nodes
+                   ? coordinator->admitted
+                   : coordinator->config.max_nodes;
     struct candidate *candidates = list_candidates(coordinator);
     make_up_for_roles(coordinator, candidates, size);
-    if (coordinator->terms.sort_by_address)
+    if (coordinator->config.sort_by_address)
         qsort(candidates, (size_t)size, sizeof *candidates, by_address);
     for (int i = 0; i < coordinator->admitted; i++) /* a latecomer's may be the highest */
-        if (candidates[i].peer->hello.history.generation > coordinator->generation)
-            coordinator->generation = candidates[i].peer->hello.history.generation;
+        if (candidates[i].peer->hello.last.generation > coordinator->generation)
+            coordinator->generation = candidates[i].peer->hello.last.generation;
     coordinator->generation++;
     coordinator->has_planned = true;
     round_reset(coordinator, size);
@@ -268,7 +268,7 @@ static const struct seat *first_with(const struct round *round, enum role role)
 
 static const char *store_on(struct arena *arena, const struct seat *seat)
 {
-    return endpoint_format(arena, seat->address, seat->peer->offer.store_port);
+    return endpoint_format(arena, seat->address, seat->peer->ports.store_port);
 }
 
 static void add_counts(struct role_counts *sum, const struct role_counts *counts)
@@ -285,18 +285,18 @@ static struct placement describe_job(struct coordinator *coordinator)
     struct placement job = {
         .generation = coordinator->generation,
         .restarts = coordinator->count.restarts,
-        .max_restarts = coordinator->terms.restarts.max_restarts,
+        .max_restarts = coordinator->config.restarts.max_restarts,
         .nodes = round->size,
         .trainer_nodes = round->untrained,
         .store = store_on(arena, first_with(round, ROLE_TRAINER)),
-        .barrier = endpoint_format(arena, server->address, server->peer->offer.barrier_port),
+        .barrier = endpoint_format(arena, server->address, server->peer->ports.barrier_port),
     };
     struct buffer node_list = {0};
     for (int rank = 0; rank < round->size; rank++) {
         const struct seat *seat = &round->seats[rank];
         add_counts(&job.totals, &seat->peer->hello.counts);
         node_list_add(&node_list, seat->address, &seat->peer->hello.counts,
-                      seat->peer->offer.ports);
+                      seat->peer->ports.worker_ports);
     }
     job.node_list = buffer_finish(&node_list, arena);
     return job;
@@ -319,7 +319,7 @@ void seating_announce(struct coordinator *coordinator, millis now)
         placement->node_rank = rank;
         placement->address = seat->address;
         placement->node_list = seat->peer->hello.needs_node_list ? node_list : NULL;
-        plan.neighbour = store_on(&coordinator->scratch, &round->seats[(rank + 1) % round->size]);
+        plan.next_node = store_on(&coordinator->scratch, &round->seats[(rank + 1) % round->size]);
         peer_set_ready(coordinator, seat->peer, false);
         peer_send(coordinator, seat->peer, &plan);
         add_counts(&placement->before, &seat->peer->hello.counts);

@@ -39,7 +39,7 @@ void starting_take_check(struct coordinator *coordinator, struct seat *seat,
 static struct peer *end_to_dismiss(const struct coordinator *coordinator)
 {
     bool can_spare_one =
-        coordinator->was_blocked && coordinator->admitted > coordinator->terms.min_nodes;
+        coordinator->was_blocked && coordinator->admitted > coordinator->config.min_nodes;
     struct peer *latest = NULL;
     for (size_t i = 0; i < COUNT_OF(coordinator->round.blocked_ends); i++) {
         const struct seat *end = coordinator->round.blocked_ends[i];
@@ -78,7 +78,7 @@ static void start(struct coordinator *coordinator, millis now)
     coordinator->shortage = NULL;
     coordinator->needed = round->totals;
     coordinator->notice_at = NEVER;
-    coordinator->sweep_at = coordinator->terms.node_timeout ? coordinator->sweep_at : NEVER;
+    coordinator->sweep_at = coordinator->config.node_timeout ? coordinator->sweep_at : NEVER;
     round->started_at = now;
     for (int i = 0; i < coordinator->peer_count; i++) {
         struct peer *peer = coordinator->peers[i];

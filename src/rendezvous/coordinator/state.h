@@ -35,15 +35,18 @@ struct peer {
     bool is_veteran; /* of the last generation that was started */
     bool has_worked; /* on this connection, and so not only by its own word */
     bool ready;
-    struct reserved_ports offer; /* `ports` is its own copy, and the resume note has no state */
-    struct decision farewell;    /* with an outcome once it is leaving */
+    struct reserved_ports ports;
+    int64_t run;
+    /* `ports` is its own copy, and the resume note has no state */
+    struct decision farewell; /* with an outcome once it is leaving */
 
     struct seat *seat;
-    struct peer *rival; /* the other of two that want one rank */
-    int failures;       /* that it has caused */
-    char *unfitness;    /* why it is set aside, or will be once its generation is over; or NULL */
-    uint32_t owed_answers; /* a bit for each inquiry */
-    bool has_modules;      /* the latest list */
+    struct peer *rival;      /* the other of two that want one rank */
+    int failures;            /* that it has caused */
+    char *quarantine_reason; /* why it is set aside, or will be once its generation is over; or NULL
+                              */
+    uint32_t owed_answers;   /* a bit for each inquiry */
+    bool has_modules;        /* the latest list */
 };
 
 /* Why a generation ends, other than by its workers. */
@@ -91,6 +94,7 @@ struct round {
     struct arena arena;
     struct seat *seats;
     struct node_report *testimonies;
+    struct node_failure *failures;
     int size;
     int awaited;
     int untrained;
@@ -110,7 +114,7 @@ struct round {
     const struct seat *signalled_by; /* whose SIGUSR1 or SIGUSR2 was passed on last */
     int stop_signal;                 /* the last that its nodes were told to send */
     struct change change;
-    const char *hang; /* the findings, if it was stopped for one */
+    const struct failure *hang; /* the findings, if it was stopped for one */
     struct seat *blocked_ends[2];
     const char *blocked;
 };
@@ -139,7 +143,7 @@ struct coordinator {
 
     struct arena terms_arena;
     bool has_terms;
-    struct job_config terms;
+    struct job_config config;
     struct peer **by_rank; /* the peers that asked for one */
 
     struct peer **peers;
@@ -193,7 +197,7 @@ struct coordinator {
     struct inquiry inquiries[MAX_INQUIRIES];
     millis inquiries_made;
     char *modules; /* that workers import, for spares; or NULL */
-    struct resume_note resume;
+    struct resume_info resume;
 };
 
 /* peers.c */
@@ -230,7 +234,7 @@ void admission_greet(struct coordinator *coordinator, struct peer *peer, const s
 void admission_admit(struct coordinator *coordinator, struct peer *peer, millis now);
 void admission_refuse_rival(struct coordinator *coordinator, struct peer *holder, millis now);
 void admission_take_offer(struct coordinator *coordinator, struct peer *peer,
-                          const struct reserved_ports *offer, millis now);
+                          const struct message *ready, millis now);
 
 /* recall.c */
 /* Whether a generation on record may be running, and no node has come yet to begin its recall. */
@@ -304,9 +308,9 @@ void modules_take(struct coordinator *coordinator, const char *modules);
 void modules_offer(struct coordinator *coordinator, struct peer *peer);
 
 /* tables.c */
-void tables_take_note(struct coordinator *coordinator, const struct resume_note *note);
+void tables_take_note(struct coordinator *coordinator, const struct resume_info *note);
 /* For a plan. */
-struct resume_note tables_settle_note(struct coordinator *coordinator);
+struct resume_info tables_settle_note(struct coordinator *coordinator);
 void tables_take_news(struct coordinator *coordinator, const struct seat *seat,
                       const struct message *news);
 
@@ -317,7 +321,7 @@ millis decision_due_at(const struct coordinator *coordinator);
 void rule_on_generation(struct coordinator *coordinator, millis now);
 void rule_on_loss(struct coordinator *coordinator, const struct change *loss, millis now);
 /* Has the seated nodes reserve ports afresh. `findings` may be NULL. */
-void rule_again(struct coordinator *coordinator, const char *text, const char *findings,
+void rule_again(struct coordinator *coordinator, const char *text, const struct failure *failure,
                 millis now);
 void rule_end(struct coordinator *coordinator, struct decision decision, const char *text,
               millis now);
@@ -332,7 +336,7 @@ const char *notices_describe_wait(struct coordinator *coordinator, millis now);
 
 static inline bool is_elastic(const struct coordinator *coordinator)
 {
-    return coordinator->terms.min_nodes < coordinator->terms.max_nodes;
+    return coordinator->config.min_nodes < coordinator->config.max_nodes;
 }
 
 static inline bool is_node(const struct peer *peer)

@@ -2,18 +2,17 @@
 #include "rendezvous/coordinator/state.h"
 
 /* A node that is left over from an earlier job may come with the note of that. */
-void tables_take_note(struct coordinator *coordinator, const struct resume_note *note)
+void tables_take_note(struct coordinator *coordinator, const struct resume_info *note)
 {
     if (!coordinator->has_planned || note->job == coordinator->resume.job)
-        resume_note_keep(&coordinator->resume, note);
+        resume_info_update(&coordinator->resume, note);
 }
 
-struct resume_note tables_settle_note(struct coordinator *coordinator)
+struct resume_info tables_settle_note(struct coordinator *coordinator)
 {
     const struct peer *first = coordinator->round.seats[0].peer;
     if (!coordinator->resume.job)
-        coordinator->resume =
-            (struct resume_note){.job = first->hello.identity, .run = first->offer.resume.run};
+        coordinator->resume = (struct resume_info){.job = first->hello.identity, .run = first->run};
     return coordinator->resume;
 }
 
@@ -30,7 +29,7 @@ static void send_to_servers(struct coordinator *coordinator, const struct seat *
 void tables_take_news(struct coordinator *coordinator, const struct seat *seat,
                       const struct message *news)
 {
-    if (news->value == TABLE_EVENT_RESUME_NOTE)
+    if (news->value == TABLE_EVENT_RESUME_INFO)
         tables_take_note(coordinator, &news->resume);
     else if (news->value == TABLE_EVENT_TRAINER_FINISHED)
         send_to_servers(coordinator, seat, news);

@@ -84,7 +84,7 @@ static void read_record(const json_t *record, struct coordinator_setup *setup)
 {
     setup->has_record = json_is_integer(json_object_get(record, "generation"));
     setup->record = NO_LAST_GENERATION;
-    setup->record.generation = int_within(record, "generation", 0, LAST_GENERATION - 1);
+    setup->record.generation = int_within(record, "generation", 0, MAX_GENERATION - 1);
     setup->record.nodes = int_within(record, "nodes", 1, MAX_NODES);
     setup->record.host_rank = int_within(record, "host_rank", -1, setup->record.nodes - 1);
     setup->record.node_timeout = int_within(record, "node_timeout", 0, INT_MAX);

@@ -1,28 +1,23 @@
 #include "supervise/failure/collect.h"
 
-#include "base/json.h"
 #include "base/text.h"
-#include "rendezvous/findings.h"
-#include "rendezvous/suspects.h"
-#include "supervise/failure/examination.h"
+#include "observe/stacks/comparison.h"
 
 #include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum {
-    /* So that the findings fit in a message, however their lines are escaped. */
-    MAX_QUOTE = 8192,
-    MAX_OTHER_ERROR = 400,
+    /* So that the report fits in a message, however its lines are escaped. */
+    MAX_QUOTE_BYTES = 8192,
+    MAX_OTHER_ERROR_BYTES = 400,
     MAX_OTHER_ERRORS = 128,
-    MAX_CANDIDATES = 512,
-    MAX_SAVED_OUTPUTS = 16,
+    MAX_CHECKED_LOGS = 16,
 };
 
-static const struct stream *error_stream(const struct worker *worker)
+static struct logfile *error_log(const struct worker *worker)
 {
-    return worker->streams[worker->streams[CHANNEL_STDERR] ? CHANNEL_STDERR : CHANNEL_STDOUT];
+    return worker->streams[worker->streams[CHANNEL_STDERR] ? CHANNEL_STDERR : CHANNEL_STDOUT]->log;
 }
 
 static const char *save_last_output(struct attempt *attempt, int local_rank)
@@ -36,19 +31,19 @@ static const char *save_last_output(struct attempt *attempt, int local_rank)
     int earlier_failures = file_queue_failures(queue);
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
         const struct stream *stream = attempt->workers[local_rank].streams[channel];
-        bool is_first = channel == CHANNEL_STDOUT; /* the findings may name one worker twice */
+        bool truncates = channel == CHANNEL_STDOUT; /* a report may name one worker twice */
         if (stream)
-            file_queue_write_file(queue, path, tail_text(&stream->tail, &attempt->arena), is_first,
+            file_queue_write_file(queue, path, tail_text(&stream->tail, &attempt->arena), truncates,
                                   0666);
     }
     attempt_await_files(attempt, queue);
     return file_queue_failures(queue) == earlier_failures ? path : NULL;
 }
 
-/* The log that has the worker's standard error, if it is whole as far as is known. */
-static const char *log_of(struct attempt *attempt, int local_rank)
+/* Waits for the worker's log to be written, and if that has gaps, saves its last output instead. */
+static const char *checked_log(struct attempt *attempt, int local_rank)
 {
-    struct logfile *log = error_stream(&attempt->workers[local_rank])->log;
+    struct logfile *log = error_log(&attempt->workers[local_rank]);
     if (log)
         attempt_await_files(attempt, attempt->supervisor->writes);
     if (log && !logfile_state(log).has_gaps)
@@ -57,82 +52,108 @@ static const char *log_of(struct attempt *attempt, int local_rank)
     return saved ? saved : logfile_path(log);
 }
 
-static const char *reason_name(const struct attempt *attempt, const struct verdict *verdict)
+static struct worker_id identify(struct attempt *attempt, struct arena *arena, int local_rank,
+                                 bool checks_log)
 {
-    static const char *const names[] = {
-        [REASON_EXIT] = "exit",
-        [REASON_STUCK_RAISING] = "stuck_raising",
-        [REASON_LEFT_EARLY] = "left_early",
-        [REASON_LOST_PEER] = "lost_peer",
-        [REASON_TIMED_OUT] = "timed_out",
+    const struct worker *worker = &attempt->workers[local_rank];
+    const struct job_spec *spec = attempt->plan->spec;
+    const char *log =
+        checks_log ? checked_log(attempt, local_rank) : logfile_path(error_log(worker));
+    /* The temporary directory is gone by the time that the user looks. */
+    if (log && text_starts(log, arena_printf(arena, "%s/", spec->temp_dir)))
+        log = NULL;
+    return (struct worker_id){
+        .rank = attempt->plan->workers[local_rank].rank,
+        .local_rank = local_rank,
+        .node_rank = attempt->generation->node_rank,
+        .host = spec->host,
+        .pid = worker->pid,
+        .log = log ? arena_strdup(arena, log) : NULL,
     };
-    /* A wrapper script reports its child's death as this status too. */
-    if (verdict->status == STATUS_SIGNAL_BASE + SIGKILL &&
-        attempt->workers[verdict->cause].oom_kills > 0)
-        return attempt->oom.whole_machine ? "likely_out_of_memory" : "out_of_memory";
-    return names[verdict->reason];
 }
 
-static json_t *describe_worker(struct attempt *attempt, int local_rank, const char *reason)
+static struct failure_cause describe_end(struct attempt *attempt, struct arena *arena,
+                                         int local_rank, enum failure_reason reason)
 {
     const struct worker *worker = &attempt->workers[local_rank];
     const struct worker_end *end = &attempt->ends[local_rank];
-    return json_pack("{si si si so si ss si si sI so}", "rank",
-                     attempt->plan->workers[local_rank].rank, "local_rank", local_rank, "node_rank",
-                     attempt->generation->node_rank, "host", json_text(attempt->plan->spec->host),
-                     "pid", (int)worker->pid, "reason", reason, "exit_code", end->exit_code,
-                     "signal", end->signal, "oom_kills",
-                     (json_int_t)(worker->oom_kills > 0 ? worker->oom_kills : 0), "log",
-                     json_text(attempt->remote_failure || attempt->has_failure
-                                   ? log_of(attempt, local_rank)
-                                   : logfile_path(error_stream(worker)->log)));
+    return (struct failure_cause){
+        .worker =
+            identify(attempt, arena, local_rank, attempt->remote_failure || attempt->has_failure),
+        .reason = reason,
+        .exit_code = end->exit_code,
+        .signal = end->signal,
+        .oom_kills = worker->oom_kills > 0 ? (int)worker->oom_kills : 0,
+        .peak_memory = worker->peak_memory,
+        .was_stopped = end->had_raised,
+    };
 }
 
-static json_t *quote(struct attempt *attempt, const char *line)
+static const char *copy_at_most(struct arena *arena, const char *text, size_t max_length)
 {
-    return json_text(line ? arena_strndup(&attempt->arena, line, strnlen(line, MAX_QUOTE)) : NULL);
+    return text ? arena_strndup(arena, text, strnlen(text, max_length)) : NULL;
 }
 
-static json_t *describe_cause(struct attempt *attempt, const struct verdict *verdict)
+static void add_cause(struct attempt *attempt, struct arena *arena, int local_rank,
+                      struct node_failure *node)
 {
-    const struct diagnosis *diagnosis = &attempt->ends[verdict->witness].diagnosis;
-    json_t *cause = describe_worker(attempt, verdict->cause, reason_name(attempt, verdict));
-    json_t *lines = json_array();
-    for (int i = 0; i < diagnosis->excerpt.count; i++)
-        json_array_append_new(lines, quote(attempt, diagnosis->excerpt.items[i]));
-    json_object_set_new(cause, "exception", quote(attempt, diagnosis->exception));
-    json_object_set_new(cause, "lines", lines);
-    if (attempt->workers[verdict->cause].peak_memory > 0)
-        json_object_set_new(cause, "peak_memory",
-                            json_integer(attempt->workers[verdict->cause].peak_memory));
-    if (attempt->ends[verdict->cause].had_raised)
-        json_object_set_new(cause, "was_stopped", json_true());
-    return cause;
+    const struct generation *generation = attempt->generation;
+    const struct worker *worker = &attempt->workers[local_rank];
+    const struct worker_end *end = &attempt->ends[local_rank];
+    bool has_peers = attempt->started > 1 || generation->nodes > 1;
+    enum failure_reason reason = worker_failure_reason(end, has_peers);
+    int status = worker_failure_status(end);
+    millis failed_at = reason == REASON_STUCK_RAISING ? end->began_by : worker->ended_at;
+    /* A wrapper script reports its child's death as this status too. */
+    if (status == STATUS_SIGNAL_BASE + SIGKILL && worker->oom_kills > 0)
+        reason = attempt->oom.whole_machine ? REASON_LIKELY_OUT_OF_MEMORY : REASON_OUT_OF_MEMORY;
+
+    node->evidence = worker_evidence(end);
+    node->failure = (struct failure){
+        .attempt = generation->number,
+        .seconds = clock_seconds((failed_at ? failed_at : clock_now()) - attempt->started_at),
+        .status = status,
+        .nodes = generation->nodes,
+        .roles = generation->roles,
+        .cause = describe_end(attempt, arena, local_rank, reason),
+        .quoted_rank = attempt->plan->workers[local_rank].rank,
+    };
+    struct failure_cause *cause = &node->failure.cause;
+    const struct strlist *excerpt = &end->diagnosis.excerpt;
+    cause->exception = copy_at_most(arena, end->diagnosis.exception, MAX_QUOTE_BYTES);
+    for (int i = 0; i < excerpt->count; i++)
+        strlist_add(arena, &cause->lines, copy_at_most(arena, excerpt->items[i], MAX_QUOTE_BYTES));
 }
 
-static bool has_own_error(const struct attempt *attempt, const struct verdict *verdict, int rank)
+/* A victim's broken connection may not have been to a peer, so its error is worth showing. */
+static bool has_error_to_show(const struct worker_end *end)
 {
-    const struct diagnosis *diagnosis = &attempt->ends[rank].diagnosis;
-    return bitset_has(&verdict->also_failed, rank) ||
-           (bitset_has(&verdict->followed, rank) && diagnosis->exception &&
-            diagnosis->symptom == SYMPTOM_CONNECTION &&
-            (!attempt->ends[rank].sent_signal || attempt->ends[rank].had_raised));
+    enum worker_fate fate = worker_fate(end);
+    return fate == FATE_ALSO_FAILED ||
+           (fate == FATE_FOLLOWED && end->diagnosis.exception &&
+            end->diagnosis.symptom == SYMPTOM_CONNECTION && (!end->sent_signal || end->had_raised));
 }
 
-static json_t *describe_errors(struct attempt *attempt, const struct verdict *verdict)
+static void add_other_ranks(struct attempt *attempt, struct arena *arena, int cause,
+                            struct failure *failure)
 {
-    json_t *errors = json_array();
+    struct bitset by_fate[FATE_COUNT] = {0};
+    struct failure_error_groups errors = {0};
     for (int i = 0; i < attempt->started; i++) {
-        if (!has_own_error(attempt, verdict, i))
+        const struct worker_end *end = &attempt->ends[i];
+        if (i == cause)
             continue;
-        const char *text = attempt->ends[i].diagnosis.exception;
-        if (text)
-            text = arena_strndup(&attempt->arena, text, strnlen(text, MAX_OTHER_ERROR));
-        findings_add_error(errors,
-                           arena_printf(&attempt->arena, "%d", attempt->generation->ranks[i]),
-                           json_array_size(errors) < MAX_OTHER_ERRORS ? text : NULL);
+        bitset_add(&by_fate[worker_fate(end)], i);
+        const char *exception = errors.count < MAX_OTHER_ERRORS ? end->diagnosis.exception : NULL;
+        if (has_error_to_show(end))
+            failure_errors_add(&errors, arena_printf(arena, "%d", attempt->generation->ranks[i]),
+                               copy_at_most(arena, exception, MAX_OTHER_ERROR_BYTES));
     }
-    return errors;
+    failure_errors_finish(&errors, arena, failure);
+    failure->followed = arena_strdup(arena, attempt_format_ranks(attempt, &by_fate[FATE_FOLLOWED]));
+    failure->also_failed =
+        arena_strdup(arena, attempt_format_ranks(attempt, &by_fate[FATE_ALSO_FAILED]));
+    failure->stopped = arena_strdup(arena, attempt_format_ranks(attempt, &by_fate[FATE_STOPPED]));
 }
 
 static const struct sequence *sequence_of(const struct worker *worker)
@@ -144,104 +165,97 @@ static const struct sequence *sequence_of(const struct worker *worker)
 }
 
 /* A rank that comes late to a collective finds its peers gone, and looks like their victim. */
-static bool failed_after_time_out(const struct attempt *attempt, const struct verdict *verdict,
+static bool failed_after_time_out(const struct attempt *attempt, const struct node_failure *node,
                                   int local_rank)
 {
     const struct main_record *main = &attempt->workers[local_rank].main;
     millis timed_out_at =
         attempt->remote_failure == FAILURE_LATE_PEER ? attempt->remote_failure_at : NEVER;
-    if (verdict->reason == REASON_TIMED_OUT)
-        timed_out_at = clock_earlier(timed_out_at, verdict->evidence.began_by);
+    if (node->failure.cause.reason == REASON_TIMED_OUT)
+        timed_out_at = clock_earlier(timed_out_at, node->evidence.began_by);
     return attempt->ends[local_rank].diagnosis.symptom == SYMPTOM_PEER_LOST && main->process &&
            main->process_at >= timed_out_at;
 }
 
-/* With only victims to go by, the coordinator picks the suspects from these. */
-static json_t *describe_candidates(struct attempt *attempt, const struct verdict *verdict)
+static void add_stack(const struct attempt *attempt, struct arena *arena, int local_rank,
+                      struct suspect_candidate *candidate)
 {
-    json_t *candidates = json_array();
-    for (int i = 0, saved = 0; i < attempt->started && i < MAX_CANDIDATES; i++) {
-        const struct worker *worker = &attempt->workers[i];
-        const struct sequence *sequence = sequence_of(worker);
-        bool was_stopped = bitset_has(&verdict->stopped, i);
-        bool has_stack = was_stopped || failed_after_time_out(attempt, verdict, i);
-        if (!has_stack && !sequence)
+    struct arena scratch = {0};
+    struct buffer where = {0};
+    json_t *ranks = json_pack("[O]", attempt->workers[local_rank].main.process);
+    struct rank_group group =
+        rank_groups_build(&scratch, ranks, &attempt->generation->roles).items[0];
+    if (group.kind < STACK_OUTSIDE)
+        candidate->suspicion = SUSPICION_STUCK;
+    else if (group.kind == STACK_OUTSIDE)
+        candidate->suspicion = SUSPICION_OUTSIDE;
+    else
+        candidate->suspicion = group.kind >= STACK_WAITING ? SUSPICION_WAITING : SUSPICION_UNKNOWN;
+    if (group.stack.count > 0 || candidate->suspicion == SUSPICION_STUCK)
+        rank_group_format_state(&where, &group, true);
+    candidate->where = text_trim(buffer_finish(&where, arena));
+    json_decref(ranks);
+    arena_free(&scratch);
+}
+
+static void add_candidates(struct attempt *attempt, struct arena *arena, int cause,
+                           struct node_failure *node)
+{
+    int count =
+        attempt->started < MAX_CANDIDATES_PER_NODE ? attempt->started : MAX_CANDIDATES_PER_NODE;
+    int checked_logs = 0;
+    node->candidates = arena_alloc(arena, (size_t)count, sizeof *node->candidates);
+    for (int i = 0; i < count; i++) {
+        const struct sequence *sequence = sequence_of(&attempt->workers[i]);
+        bool was_stopped = i != cause && worker_fate(&attempt->ends[i]) == FATE_STOPPED;
+        bool was_running = was_stopped || failed_after_time_out(attempt, node, i);
+        if (!was_running && !sequence)
             continue;
-        json_t *candidate =
-            json_pack("{si so si sb si}", "rank", attempt->plan->workers[i].rank, "host",
-                      json_text(attempt->plan->spec->host), "pid", (int)worker->pid, "was_stopped",
-                      was_stopped, "suspicion", has_stack ? SUSPICION_UNKNOWN : SUSPICION_WAITING);
-        if (worker->main.process && (has_stack || !sequence_is_waiting(sequence)))
-            examine_stack(attempt, i, candidate);
-        if (sequence)
-            json_object_update_new(candidate,
-                                   json_pack("{so sI sI}", "group", json_text(sequence->group),
-                                             "entered", (json_int_t)sequence->entered, "completed",
-                                             (json_int_t)sequence->completed));
-        bool is_likely = saved == 0 || json_get_int(candidate, "suspicion") != SUSPICION_WAITING;
-        json_object_set_new(candidate, "log",
-                            json_text(is_likely && saved++ < MAX_SAVED_OUTPUTS
-                                          ? log_of(attempt, i)
-                                          : logfile_path(error_stream(worker)->log)));
-        json_array_append_new(candidates, candidate);
+        struct suspect_candidate *candidate = &node->candidates[node->candidate_count++];
+        candidate->was_stopped = was_stopped;
+        candidate->suspicion = was_running ? SUSPICION_UNKNOWN : SUSPICION_WAITING;
+        if (attempt->workers[i].main.process && (was_running || !sequence_is_waiting(sequence)))
+            add_stack(attempt, arena, i, candidate);
+        if (sequence) {
+            /* A log line that names no group means the default one. */
+            candidate->group = arena_strdup(arena, *sequence->group ? sequence->group : "0");
+            candidate->entered = sequence->entered;
+            candidate->completed = sequence->completed;
+        }
+        bool checks_log = (checked_logs == 0 || candidate->suspicion != SUSPICION_WAITING) &&
+                          checked_logs < MAX_CHECKED_LOGS;
+        checked_logs += checks_log;
+        candidate->worker = identify(attempt, arena, i, checks_log);
     }
-    return candidates;
-}
-
-static bool is_unexplained(const struct attempt *attempt, const struct verdict *verdict)
-{
-    if (verdict->cause < 0)
-        return attempt->remote_failure && attempt->remote_failure != FAILURE_OWN;
-    return verdict->reason == REASON_LOST_PEER || verdict->reason == REASON_TIMED_OUT;
-}
-
-static void add_cause(json_t *findings, struct attempt *attempt, const struct verdict *verdict)
-{
-    millis failed_at = verdict->reason == REASON_STUCK_RAISING
-                           ? verdict->evidence.began_by
-                           : attempt->workers[verdict->witness].ended_at;
-    json_object_update_new(
-        findings,
-        json_pack("{si sf si so si si so}", "attempt", attempt->generation->number, "seconds",
-                  clock_seconds((failed_at ? failed_at : clock_now()) - attempt->started_at),
-                  "status", verdict->status, "cause", describe_cause(attempt, verdict), "witness",
-                  attempt->plan->workers[verdict->witness].rank, "nodes",
-                  attempt->generation->nodes, "roles", roles_to_json(&attempt->generation->roles)));
-}
-
-static json_t *write_findings(struct attempt *attempt, const struct verdict *verdict)
-{
-    json_t *findings = json_object();
-    if (verdict->cause >= 0)
-        add_cause(findings, attempt, verdict);
-    if (attempt->server_restarts > 0)
-        json_object_set_new(findings, "revivals", json_integer(attempt->server_restarts));
-    if (verdict->leaver >= 0 && attempt->generation->nodes > 1)
-        json_object_set_new(findings, "leaver",
-                            describe_worker(attempt, verdict->leaver, "left_early"));
-    if (is_unexplained(attempt, verdict))
-        json_object_set_new(findings, "candidates", describe_candidates(attempt, verdict));
-    json_object_update_new(
-        findings, json_pack("{so ss ss ss}", "errors", describe_errors(attempt, verdict),
-                            "followed", attempt_format_ranks(attempt, &verdict->followed),
-                            "also_failed", attempt_format_ranks(attempt, &verdict->also_failed),
-                            "stopped", attempt_format_ranks(attempt, &verdict->stopped)));
-    if (verdict->cause >= 0) /* last, since the rest may have waited for files */
-        findings_set_evidence(findings, &verdict->evidence, clock_now());
-    return findings;
 }
 
 struct node_report failure_collect(struct attempt *attempt, struct arena *arena,
-                                   struct witness *witness, bool is_hung)
+                                   struct error_source *source, bool is_hung)
 {
-    enum company company = attempt->remote_failure || is_hung ? COMPANY_IN_TROUBLE
-                           : attempt->generation->nodes > 1   ? COMPANY_QUIET
-                                                              : COMPANY_NONE;
-    struct verdict verdict = verdict_reach(attempt->ends, attempt->started, company);
-    const char *error_file =
-        verdict.witness < 0 ? NULL : attempt->plan->workers[verdict.witness].error_file;
-    witness->rank = error_file ? attempt->generation->ranks[verdict.witness] : -1;
-    snprintf(witness->error_file, sizeof witness->error_file, "%s", error_file ? error_file : "");
-    return (struct node_report){(int)verdict.evidence.claim, verdict.status,
-                                json_finish(write_findings(attempt, &verdict), arena)};
+    struct node_failure *node = arena_alloc(arena, 1, sizeof *node);
+    int cause =
+        worker_find_cause(attempt->ends, attempt->started, attempt->remote_failure || is_hung);
+    int early_exit = worker_find_early_exit(attempt->ends, attempt->started);
+    const char *error_file = cause < 0 ? NULL : attempt->plan->workers[cause].error_file;
+    source->rank = error_file ? attempt->generation->ranks[cause] : -1;
+    snprintf(source->error_file, sizeof source->error_file, "%s", error_file ? error_file : "");
+
+    if (cause >= 0)
+        add_cause(attempt, arena, cause, node);
+    add_other_ranks(attempt, arena, cause, &node->failure);
+    /* With only victims to go by, the coordinator looks for an early exit, and then for suspects.
+     */
+    bool has_only_victims = cause >= 0 ? failure_is_unexplained(&node->failure)
+                                       : attempt->remote_failure == FAILURE_LOST_PEER ||
+                                             attempt->remote_failure == FAILURE_LATE_PEER;
+    if (early_exit >= 0 && (has_only_victims || attempt->generation->nodes > 1))
+        node->early_exit = describe_end(attempt, arena, early_exit, REASON_LEFT_EARLY);
+    else if (has_only_victims)
+        add_candidates(attempt, arena, cause, node);
+
+    /* Last, since the rest may have waited for files. */
+    millis now = clock_now();
+    node->evidence.began_after -= now;
+    node->evidence.began_by -= now;
+    return (struct node_report){.failure = node, .server_restarts = attempt->server_restarts};
 }

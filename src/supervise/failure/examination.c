@@ -3,7 +3,6 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "observe/stacks/comparison.h"
-#include "rendezvous/suspects.h"
 #include "supervise/failure/error_file.h"
 #include "supervise/failure/exit_watch.h"
 
@@ -221,26 +220,4 @@ void examine_running(struct attempt *attempt)
         if (end->may_have_raised)
             end->began_after = end->began_by = clock_now();
     }
-}
-
-void examine_stack(const struct attempt *attempt, int local_rank, json_t *candidate)
-{
-    struct arena arena = {0};
-    struct buffer where = {0};
-    json_t *ranks = json_pack("[O]", attempt->workers[local_rank].main.process);
-    struct rank_group group =
-        rank_groups_build(&arena, ranks, &attempt->generation->roles).items[0];
-    enum suspicion suspicion = SUSPICION_UNKNOWN;
-    if (group.kind < STACK_OUTSIDE)
-        suspicion = SUSPICION_STUCK;
-    else if (group.kind == STACK_OUTSIDE)
-        suspicion = SUSPICION_OUTSIDE;
-    else if (group.kind >= STACK_WAITING)
-        suspicion = SUSPICION_WAITING;
-    if (group.stack.count > 0 || suspicion == SUSPICION_STUCK)
-        rank_group_format_state(&where, &group, true);
-    json_object_set_new(candidate, "suspicion", json_integer(suspicion));
-    json_object_set_new(candidate, "where", json_text(text_trim(buffer_finish(&where, &arena))));
-    json_decref(ranks);
-    arena_free(&arena);
 }

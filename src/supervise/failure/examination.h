@@ -9,6 +9,3 @@ void examine_exited(struct attempt *attempt, int local_rank);
 
 /* Notes which running workers have raised an exception. Call it before they are signalled. */
 void examine_running(struct attempt *attempt);
-
-/* Adds "suspicion" and "where" to a candidate of rendezvous/suspects.h. Its stack must be known. */
-void examine_stack(const struct attempt *attempt, int local_rank, json_t *candidate);

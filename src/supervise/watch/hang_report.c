@@ -99,52 +99,60 @@ static void show(const struct hang *hang, struct arena *arena,
     log_warning("all stacks are in %s", path);
 }
 
-static json_t *describe_cause(const struct stack_comparison *comparison)
+static struct failure_cause describe_cause(struct arena *arena,
+                                           const struct stack_comparison *comparison)
 {
-    static const char *const copied[] = {"rank", "local_rank", "node_rank", "host", "pid", "log"};
-    json_t *lines = json_array();
-    for (int i = 0; i < comparison->excerpt.count; i++)
-        json_array_append_new(lines, json_text(comparison->excerpt.items[i]));
-    json_t *cause = json_pack("{ss si si si sn so}", "reason", "hung", "exit_code", 0, "signal", 0,
-                              "oom_kills", 0, "exception", "lines", lines);
-    for (size_t i = 0; i < COUNT_OF(copied); i++)
-        json_object_set(cause, copied[i], json_object_get(comparison->odd, copied[i]));
-    return cause;
+    const json_t *odd = comparison->odd;
+    const char *log = json_get_text(odd, "log");
+    return (struct failure_cause){
+        .worker = {.rank = json_get_int(odd, "rank"),
+                   .local_rank = json_get_int(odd, "local_rank"),
+                   .node_rank = json_get_int(odd, "node_rank"),
+                   .host = arena_strdup(arena, json_get_text(odd, "host")),
+                   .pid = json_get_int(odd, "pid"),
+                   .log = *log ? arena_strdup(arena, log) : NULL},
+        .reason = REASON_HUNG,
+        .lines = strlist_copy(arena, &comparison->excerpt),
+    };
 }
 
-static json_t *describe(const struct hang *hang, struct arena *arena,
-                        const struct stack_comparison *comparison)
+static struct failure describe(const struct hang *hang, struct arena *arena,
+                               const struct stack_comparison *comparison)
 {
     const struct hang_clock *clock = hang->clock;
     const struct generation *generation = hang->generation;
+    millis allowance = hang_clock_allowance(clock, &hang->supervisor->spec->health);
     const char *section =
         hang->limiting ? text_printable_line(arena, json_get_text(hang->limiting, "limited_by"))
                        : NULL;
-    json_t *facts = json_pack(
-        "{sf sb so sb so}", "seconds",
-        clock_seconds(hang_clock_allowance(clock, &hang->supervisor->spec->health)), "in_startup",
-        hang_clock_is_in_startup(clock), "summary", json_text(comparison->summary), "is_clear",
-        comparison->is_clear, "section", json_text(section));
-    return json_pack("{si sf si so si si so so sn ss ss ss}", "attempt", generation->number,
-                     "seconds", clock_seconds(clock_now() - clock->started_at), "status",
-                     STATUS_TIMED_OUT, "cause", describe_cause(comparison), "witness",
-                     json_get_int(comparison->odd, "rank"), "nodes", generation->nodes, "roles",
-                     roles_to_json(&generation->roles), "hang", facts, "suspect", "followed", "",
-                     "also_failed", "", "stopped", "");
+    return (struct failure){
+        .attempt = generation->number,
+        .seconds = clock_seconds(clock_now() - clock->started_at),
+        .status = STATUS_TIMED_OUT,
+        .nodes = generation->nodes,
+        .roles = generation->roles,
+        .cause = describe_cause(arena, comparison),
+        .quoted_rank = json_get_int(comparison->odd, "rank"),
+        .hang = {.seconds = clock_seconds(allowance),
+                 .in_startup = hang_clock_is_in_startup(clock),
+                 .is_clear = comparison->is_clear,
+                 .summary = comparison->summary,
+                 .section = section},
+    };
 }
 
-json_t *hang_report(const struct hang *hang)
+bool hang_report(const struct hang *hang, struct arena *arena, struct failure *failure)
 {
-    struct arena arena = {0};
     json_t *ranks = ranks_in(hang->stacks);
-    struct stack_comparison comparison = compare(&arena, hang, ranks);
-    json_t *findings = comparison.odd ? describe(hang, &arena, &comparison) : NULL;
-    if (findings)
-        show(hang, &arena, &comparison);
+    struct stack_comparison comparison = compare(arena, hang, ranks);
+    bool has_workers = comparison.odd != NULL;
+    if (has_workers) {
+        *failure = describe(hang, arena, &comparison);
+        show(hang, arena, &comparison);
+    }
     json_decref(comparison.groups);
     json_decref(ranks);
-    arena_free(&arena);
-    return findings;
+    return has_workers;
 }
 
 void hang_warn(const struct hang *hang)

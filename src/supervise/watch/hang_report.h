@@ -1,6 +1,7 @@
 /* Making the account of a hang from all nodes' stacks. */
 #pragma once
 
+#include "job/failure.h"
 #include "job/generation.h"
 #include "job/hang_clock.h"
 #include "supervise/supervisor_state.h"
@@ -14,9 +15,8 @@ struct hang {
     const json_t *limiting; /* the one whose time-out applies, or NULL */
 };
 
-/* Shows and saves the stacks. Returns the fields of an "attempt_failed" event, or NULL if no worker
- * is running. */
-json_t *hang_report(const struct hang *hang);
+/* Shows and saves the stacks, and describes the hang. False if no worker is running. */
+bool hang_report(const struct hang *hang, struct arena *arena, struct failure *failure);
 
 /* Shows their summary, saves them, and records a "hang_warning" event. */
 void hang_warn(const struct hang *hang);

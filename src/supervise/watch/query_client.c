@@ -69,8 +69,8 @@ static void send_answer(const struct errand *errand, json_t *answer)
     const char *text = json_finish(answer, &arena);
     member_send(errand->query_client->member,
                 (struct message){.kind = MESSAGE_QUERY_REPLY,
-                                 .stamp = errand->stamp,
-                                 .document = strlen(text) <= MAX_QUERY_REPLY_BYTES ? text : "{}"});
+                                 .request_id = errand->stamp,
+                                 .payload = strlen(text) <= MAX_QUERY_REPLY_BYTES ? text : "{}"});
     arena_free(&arena);
 }
 
@@ -122,7 +122,7 @@ static void on_silence(void *context)
 static bool send_off(struct errand *errand, struct message message)
 {
     struct query_client *query_client = errand->query_client;
-    message.stamp = errand->stamp;
+    message.request_id = errand->stamp;
     if (!member_send(query_client->member, message))
         return false;
     LIST_INSERT_HEAD(&query_client->sent, errand, neighbours);
@@ -141,7 +141,7 @@ void query_client_send(struct query_client *query_client, enum query_kind topic,
     else if (!send_off(errand, (struct message){
                                    .kind = MESSAGE_QUERY,
                                    .value = (int)topic,
-                                   .document = json_finish(json_incref(errand->question), &arena)}))
+                                   .payload = json_finish(json_incref(errand->question), &arena)}))
         do_without_others(errand, "there is no coordinator at present");
     arena_free(&arena);
 }
@@ -160,14 +160,14 @@ bool query_client_send_action(struct query_client *query_client, enum control_ac
 static void take_question(struct query_client *query_client, const struct message *message)
 {
     struct errand *errand = errand_new(query_client, message->value, NULL, NULL, NULL);
-    errand->stamp = message->stamp;
-    errand->question = json_loads(message->document, 0, NULL);
+    errand->stamp = message->request_id;
+    errand->question = json_loads(message->payload, 0, NULL);
     answer_here(errand);
 }
 
 static void take_reply(struct errand *errand, const struct message *message)
 {
-    json_t *json = json_loads(message->document, JSON_ALLOW_NUL, NULL);
+    json_t *json = json_loads(message->payload, JSON_ALLOW_NUL, NULL);
     if (message->kind == MESSAGE_QUERY_REPLY && json_is_object(json))
         json_array_append(errand->answers, json);
     if (message->kind == MESSAGE_DONE) {
@@ -184,7 +184,7 @@ static void take_reply(struct errand *errand, const struct message *message)
 void query_client_receive(struct query_client *query_client, const struct message *message)
 {
     struct errand *errand = LIST_FIRST(&query_client->sent);
-    while (errand && errand->stamp != message->stamp)
+    while (errand && errand->stamp != message->request_id)
         errand = LIST_NEXT(errand, neighbours);
     if (message->kind == MESSAGE_QUERY)
         take_question(query_client, message);

@@ -7,17 +7,17 @@
 
 static const char *state_of_node(const struct runner *runner, const struct member *member)
 {
-    if (member->step == MEMBER_RUNNING && runner->suspended)
+    if (member->state == MEMBER_RUNNING && runner->suspended)
         return "suspended";
-    if (member->step == MEMBER_RUNNING)
+    if (member->state == MEMBER_RUNNING)
         return runner->lifecycle.phase <= PHASE_WINDING_DOWN ? "running" : "stopping";
-    if (*member->unfitness)
+    if (*member->quarantine_reason)
         return "set_aside";
-    if (member->step == MEMBER_ENDED)
+    if (member->state == MEMBER_ENDED)
         return runner->lifecycle.passed_signal ? "stopping" : "finished";
-    if (member->step >= MEMBER_CHECKING)
+    if (member->state >= MEMBER_CHECKING)
         return "starting";
-    return member->is_spare && member->welcomed ? "spare" : "waiting";
+    return member->is_spare && member->is_admitted ? "spare" : "waiting";
 }
 
 static json_t *seconds_since(millis at)
@@ -130,11 +130,11 @@ json_t *query_status(void *context)
     struct runner *runner = context;
     const struct job_spec *spec = runner->supervisor->spec;
     const struct member *member = node_member(runner->node);
-    const struct last_generation *history = &member->history;
+    const struct last_generation *history = &member->last;
     struct gpu_watch *gpus = runner_gpu_watch(runner);
-    const char *why = *member->unfitness                       ? member->unfitness
-                      : !member->welcomed && *member->obstacle ? member->obstacle
-                                                               : NULL;
+    const char *why = *member->quarantine_reason                       ? member->quarantine_reason
+                      : !member->is_admitted && *member->connect_error ? member->connect_error
+                                                                       : NULL;
     json_t *status = json_pack(
         "{ss ss so so so si so so sf so ss so si si si si si so so so so sb}", "name", spec->name,
         "dialect", spec->dialect->name, "log_dir", json_text(runner->supervisor->dirs->logs),
@@ -143,8 +143,8 @@ json_t *query_status(void *context)
         json_text(spec->command.script), "started", runner->supervisor->started, "folder",
         json_text(runner->supervisor->dirs->own), "state", state_of_node(runner, member), "why",
         json_text(why), "generation", history->generation, "node_rank",
-        *member->unfitness && member->step != MEMBER_RUNNING ? -1 : history->node_rank, "nodes",
-        history->nodes, "restarts", history->restarts + runner->attempt.server_restarts,
+        *member->quarantine_reason && member->state != MEMBER_RUNNING ? -1 : history->node_rank,
+        "nodes", history->nodes, "restarts", history->restarts + runner->attempt.server_restarts,
         "max_restarts", member->max_restarts, "ranks", describe_ranks(&runner->attempt), "standbys",
         describe_standbys(runner->supervisor), "late", watchdog_late_ranks(&runner->watchdog),
         "gpus", gpus ? gpu_watch_usage(gpus) : json_array(), "has_servers",

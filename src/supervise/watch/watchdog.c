@@ -49,7 +49,8 @@ static bool accept_answer(struct watchdog *watchdog)
     watchdog->asked_at = 0;
     if (watchdog->generation && watchdog->answer_is_stale)
         look_later(watchdog);
-    return watchdog->generation && !watchdog->answer_is_stale && !watchdog->member->job_is_trained;
+    return watchdog->generation && !watchdog->answer_is_stale &&
+           !watchdog->member->training_is_done;
 }
 
 static struct hang hang_of(const struct watchdog *watchdog, const json_t *stacks)
@@ -75,10 +76,9 @@ static void declare_hang(struct watchdog *watchdog, const json_t *stacks)
 {
     struct arena arena = {0};
     struct hang hang = hang_of(watchdog, stacks);
-    json_t *findings = hang_report(&hang);
-    if (findings)
-        member_send(watchdog->member, (struct message){.kind = MESSAGE_HUNG,
-                                                       .document = json_finish(findings, &arena)});
+    struct failure failure;
+    if (hang_report(&hang, &arena, &failure))
+        member_send(watchdog->member, (struct message){.kind = MESSAGE_HUNG, .hang = &failure});
     look_at(watchdog, clock_now() + REPEAT_AFTER);
     arena_free(&arena);
 }

@@ -81,7 +81,7 @@ void check_ending(struct machine *machine, struct decision decision)
     for (int i = 0; i < cluster->machine_count; i++) {
         struct machine *node = &cluster->machines[i];
         bool carries_on = node->alive && !node->is_left_over && !node->member.ending.outcome &&
-                          !*node->member.unfitness && node->member.history.generation >= 0;
+                          !*node->member.quarantine_reason && node->member.last.generation >= 0;
         CHECK(cluster,
               decision.outcome != OUTCOME_SIGNALLED || !carries_on || cluster->is_told_to_stop);
         node->is_left_over = true;
@@ -93,7 +93,7 @@ void check_plan(struct machine *machine)
     struct cluster *cluster = machine->cluster;
     const struct placement *plan = &machine->placement;
     CHECK(cluster,
-          plan->nodes >= cluster->terms.min_nodes && plan->nodes <= cluster->terms.max_nodes);
+          plan->nodes >= cluster->config.min_nodes && plan->nodes <= cluster->config.max_nodes);
     CHECK(cluster, !cluster->ranks_are_given || plan->node_rank == machine->index);
     struct sighting *seen = find_sighting(cluster, machine->wire->serial, plan->generation);
     int rank = plan->node_rank;
@@ -140,8 +140,8 @@ struct cluster *cluster_new(uint64_t seed, enum topology topology, int machines,
     cluster->topology = topology;
     cluster->machine_count = machines;
     cluster->highest_planned = -1;
-    cluster->patience = PATIENCE;
-    cluster->terms = (struct job_config){
+    cluster->join_timeout = PATIENCE;
+    cluster->config = (struct job_config){
         .min_nodes = min,
         .max_nodes = max,
         .node_timeout = NODE_TIMEOUT,

@@ -70,7 +70,7 @@ struct machine {
     struct sighting *sighting;  /* of that generation */
     bool working;
     millis workers_exit_at;
-    struct node_report node_report;
+    struct node_failure failure; /* of its workers */
 
     struct coordinator *coordinator;
     int serial;        /* counts the coordinators of the whole run */
@@ -110,8 +110,8 @@ struct cluster {
     uint64_t first_seed;
     millis now;
     enum topology topology;
-    struct job_config terms;
-    millis patience;
+    struct job_config config;
+    millis join_timeout;
     bool has_servers; /* one on each node */
     bool all_nodes_live;
     bool ranks_are_given;

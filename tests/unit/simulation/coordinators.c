@@ -102,7 +102,7 @@ static struct machine *campaign(struct machine *machine)
     struct machine *holder = cluster->now < cluster->etcd.expires_at ? cluster->etcd.holder : NULL;
     bool is_dead = !holder || (machine->hung_up_revision == cluster->etcd.revision &&
                                refuses_connections(machine, holder, cluster->etcd.holder_life));
-    if (is_dead && cluster->etcd.ending.outcome && machine->member.history.generation >= 0) {
+    if (is_dead && cluster->etcd.ending.outcome && machine->member.last.generation >= 0) {
         member_quit(&machine->member, cluster->etcd.ending, NULL, cluster->now);
         return NULL;
     }

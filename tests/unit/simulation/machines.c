@@ -28,7 +28,7 @@ static void hang_up(void *context)
         wire_close(machine->wire, NODE_SIDE, !machine->powered);
     machine->wire = NULL;
     machine->seek_at = machine->cluster->now + 1;
-    if (machine->coordinator && machine->member.step == MEMBER_FINISHED)
+    if (machine->coordinator && machine->member.state == MEMBER_FINISHED)
         machine_resign(machine);
     if (machine->coordinator)
         machine_stop_serving(machine);
@@ -39,7 +39,7 @@ static void stop_workers(struct machine *machine, bool at_once)
     struct cluster *cluster = machine->cluster;
     millis delay = cluster_chance(
         cluster, cluster_chance(cluster, 5) || cluster->exits_are_quick ? QUICK_EXIT : SLOW_EXIT);
-    if (machine->member.step == MEMBER_RUNNING && (at_once || !cluster->ignores_stops))
+    if (machine->member.state == MEMBER_RUNNING && (at_once || !cluster->ignores_stops))
         machine->workers_exit_at =
             clock_earlier(machine->workers_exit_at, cluster->now + (at_once ? 0 : delay));
 }
@@ -49,7 +49,8 @@ static void act(void *context, const struct message *message)
     struct machine *machine = context;
     struct cluster *cluster = machine->cluster;
     if (message->kind == MESSAGE_RESTART) {
-        member_offer(&machine->member, (struct reserved_ports){.store_port = machine->life});
+        member_ready(&machine->member, (struct reserved_ports){.store_port = machine->life},
+                     (struct resume_info){0});
     } else if (message->kind == MESSAGE_PLAN || message->kind == MESSAGE_RELEASE) {
         machine->chore_at = cluster->now + cluster_chance(cluster, MAX_CHORE);
         if (message->kind == MESSAGE_PLAN) {
@@ -61,7 +62,7 @@ static void act(void *context, const struct message *message)
         CHECK(cluster, !machine->is_set_aside);
         machine->is_left_over = false;
         machine->working = true;
-        machine->node_report = (struct node_report){.claim = CAUSE_NONE};
+        machine->failure = (struct node_failure){0};
     } else if (message->kind == MESSAGE_QUARANTINE) {
         machine->is_set_aside = true;
     } else if (message->kind == MESSAGE_END) {
@@ -69,14 +70,15 @@ static void act(void *context, const struct message *message)
         machine->status = message->decision.status;
         snprintf(machine->last_words, sizeof machine->last_words, "%s", message->text);
         machine->alive = false;
-    } else if (message->kind != MESSAGE_NOTICE && message->kind < MESSAGE_QUARANTINE) {
+    } else if (message->kind == MESSAGE_FAILURE || message->kind == MESSAGE_PROGRESS ||
+               message->kind == MESSAGE_SIGNAL || message->kind == MESSAGE_STOP) {
         stop_workers(machine, message->kind == MESSAGE_SIGNAL);
     }
 }
 
 millis machine_timeout(const struct machine *machine)
 {
-    return machine->node_timeout ? machine->node_timeout : machine->cluster->terms.node_timeout;
+    return machine->node_timeout ? machine->node_timeout : machine->cluster->config.node_timeout;
 }
 
 void machine_boot(struct machine *machine)
@@ -96,20 +98,20 @@ void machine_boot(struct machine *machine)
         machine_serve(machine, (struct coordinator_setup){.host_is_dead = true});
         return;
     }
-    struct hello hello = {.terms = cluster->terms,
+    struct hello hello = {.config = cluster->config,
                           .identity = machine->life,
-                          .beacon_port = machine->life,
+                          .liveness_port = machine->life,
                           .counts.of[ROLE_TRAINER] = workers_of(machine),
                           .counts.of[ROLE_SERVER] = cluster->has_servers,
                           .rank = cluster->ranks_are_given ? machine->index : -1,
-                          .patience = cluster->patience};
+                          .join_timeout = cluster->join_timeout};
     if (cluster->timeouts_differ)
         machine->node_timeout = cluster_chance(cluster, 2) ? NODE_TIMEOUT : NODE_TIMEOUT / 4;
-    hello.terms.node_timeout = machine_timeout(machine);
+    hello.config.node_timeout = machine_timeout(machine);
     member_begin(&machine->member,
                  &(struct member_setup){&effects, machine, hello, "there",
                                         cluster->topology == COORDINATOR_ELECTED, SLOW_EXIT,
-                                        cluster->terms.replaceable},
+                                        cluster->config.replaceable},
                  cluster->now);
 }
 
@@ -143,7 +145,8 @@ void machine_fail_worker(struct machine *machine)
 {
     if (!is_at_work(machine))
         return;
-    machine->node_report = (struct node_report){CAUSE_OWN_ERROR, 1, "{\"cause\":{}}"};
+    machine->failure =
+        (struct node_failure){.evidence.priority = CAUSE_OWN_ERROR, .failure.status = 1};
     member_report(&machine->member, MESSAGE_FAILURE, FAILURE_OWN);
     stop_workers(machine, false);
 }
@@ -193,7 +196,9 @@ static void step_launcher(struct machine *machine)
         member_tick(member, now);
     if (machine->alive && !machine->working && now >= machine->workers_exit_at) {
         machine->workers_exit_at = NEVER;
-        member_ended(member, machine->node_report);
+        bool has_failed = machine->failure.evidence.priority != CAUSE_NONE;
+        member_ended(member,
+                     (struct node_report){.failure = has_failed ? &machine->failure : NULL});
     }
     if (machine->alive && now >= machine->chore_at) {
         machine->chore_at = NEVER;

@@ -61,7 +61,7 @@ static void deliver(struct wire *wire, enum side side, const struct message *mes
         member_disconnected(&machine->member, cluster->now);
     } else if (message) {
         machine->knows_latest |= message->kind == MESSAGE_HELLO && !machine->has_recorded &&
-                                 message->hello.history.generation >= cluster->highest_planned;
+                                 message->hello.last.generation >= cluster->highest_planned;
         coordinator_receive(machine->coordinator, wire->peer, message, cluster->now);
     } else {
         wire_close(wire, side, false);
@@ -100,9 +100,11 @@ static millis step_side(struct wire *wire, enum side side)
         return at;
     struct buffer bytes = take_packet(wire, side);
     struct message message;
-    CHECK(cluster,
-          !bytes.length || message_decode((struct frame){bytes.data, bytes.length}, &message));
+    struct arena arena = {0};
+    CHECK(cluster, !bytes.length ||
+                       message_decode((struct frame){bytes.data, bytes.length}, &arena, &message));
     deliver(wire, side, bytes.length ? &message : NULL);
+    arena_free(&arena);
     buffer_free(&bytes);
     return cluster->now;
 }
