@@ -3,13 +3,13 @@ cmocka = dependency('cmocka')
 # Set-up that some tests share.
 helpers = {
   'checkpoint': ['unit/ps/saving.c'],
-  'damage': ['unit/ps/saving.c'],
-  'destination': ['unit/ps/saving.c'],
-  'fleet': ['unit/ps/company.c'],
+  'checkpoint_damage': ['unit/ps/saving.c'],
+  'save_txn': ['unit/ps/saving.c'],
+  'fleet': ['unit/ps/test_job.c'],
   'paddle_line': ['unit/ps/saving.c'],
-  'steps': ['unit/ps/company.c'],
+  'training_modes': ['unit/ps/test_job.c'],
 }
-threaded = ['fleet', 'log_index', 'logfile', 'sink', 'steps', 'tables']
+threaded = ['fleet', 'log_index', 'logfile', 'sink', 'training_modes', 'ps_client']
 
 foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/unit"; ls test_*.c | sed "s/^test_//; s/.c$//" | grep -vx membership', check: true).stdout().split()
   sources = ['unit' / 'test_' + name + '.c'] + helpers.get(name, [])
@@ -20,7 +20,7 @@ foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/unit"; ls test_*.
       sources,
       c_args: '-DFIXTURES="@0@"'.format(meson.current_source_dir() / 'fixtures'),
       dependencies: [submit, convert, cmocka],
-      link_args: name == 'destination' ? '-Wl,--wrap=dir_list,--wrap=dir_read' : [],
+      link_args: name == 'save_txn' ? '-Wl,--wrap=dir_list,--wrap=dir_read' : [],
     ),
     suite: name in threaded ? ['unit', 'threaded'] : 'unit',
     timeout: 120,

@@ -115,8 +115,8 @@ typedef struct {
 } lb_table_info;
 
 int lb_table_count(const lb_fleet *fleet);
-/* The id of the table at a place from 0 on, or -1. */
-int lb_table_id(const lb_fleet *fleet, int place);
+/* The id of the table at an index from 0 on, or -1. */
+int lb_table_id(const lb_fleet *fleet, int index);
 lb_status lb_describe_table(lb_fleet *fleet, int table, lb_table_info *info);
 
 /* Keys may repeat. A pull creates the rows of a plain table, and a peek creates none. */

@@ -3,12 +3,12 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/opt_info.h"
-#include "ps/checkpoint/destination.h"
-#include "ps/checkpoint/files.h"
+#include "ps/checkpoint/save_txn.h"
+#include "ps/checkpoint/saved_file.h"
 #include "ps/config/table_fields.h"
 #include "ps/convert/npy.h"
 #include "ps/convert/paddle_dir.h"
-#include "ps/wire/control.h"
+#include "ps/wire/control_message.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -25,24 +25,24 @@ static const struct option_def definitions[] = {
 
 static const struct option_group group = {NULL, definitions, TIER_NATIVE};
 
-struct task {
+struct checkpoint_task {
     const struct options *options;
     struct arena *arena;
     int table;
     const char *source;
     struct manifest manifest; /* with only the chosen table, if one is */
-    struct output output;
+    struct convert_output output;
     struct error error;
 };
 
-struct totals {
+struct checkpoint_totals {
     uint64_t rows, bytes;
     int files;
 };
 
-static struct totals add_up(const struct saved_table *table)
+static struct checkpoint_totals sum_parts(const struct saved_table *table)
 {
-    struct totals totals = {0};
+    struct checkpoint_totals totals = {0};
     for (int i = 0; i < table->part_count; i++) {
         totals.rows += table->parts[i].rows;
         totals.files += table->parts[i].file_count;
@@ -52,15 +52,15 @@ static struct totals add_up(const struct saved_table *table)
     return totals;
 }
 
-static void print_json(const struct task *task, const struct strlist *kept)
+static void print_json(const struct checkpoint_task *task, const struct strlist *kept)
 {
     const struct manifest *manifest = &task->manifest;
     json_t *tables = json_array();
     json_t *earlier = json_array();
     for (int i = 0; i < manifest->table_count; i++) {
         struct saved_table *table = &manifest->tables[i];
-        struct totals totals = add_up(table);
-        struct fields description = fields_to_write();
+        struct checkpoint_totals totals = sum_parts(table);
+        struct fields description = fields_write_json();
         table_fields(&description, &table->config, 0);
         json_array_append_new(tables,
                               json_pack("{si si sI sI si so}", "id", table->config.id, "mode",
@@ -78,12 +78,12 @@ static void print_json(const struct task *task, const struct strlist *kept)
                      task->arena));
 }
 
-static bool inspect(struct task *task)
+static bool inspect(struct checkpoint_task *task)
 {
     static const char *const modes[] = {"", ", delta save", ", base save", ", end of day"};
     const struct manifest *manifest = &task->manifest;
     struct strlist kept;
-    if (!destination_list_kept(&kept, task->arena, task->source, &task->error))
+    if (!checkpoint_list_kept(&kept, task->arena, task->source, &task->error))
         return false;
     if (option(task->options, "json")->number) {
         print_json(task, &kept);
@@ -107,7 +107,7 @@ static bool inspect(struct task *task)
     json_decref(metadata);
     for (int i = 0; i < manifest->table_count; i++) {
         const struct saved_table *table = &manifest->tables[i];
-        struct totals totals = add_up(table);
+        struct checkpoint_totals totals = sum_parts(table);
         printf("  table %d: %s; %" PRIu64 " %s%s, %" PRIu64 " bytes in %d file%s%s\n",
                table->config.id, table_summary(task->arena, &table->config), totals.rows,
                table->config.kind == TABLE_DENSE ? "element" : "row", plural((long)totals.rows),
@@ -118,7 +118,7 @@ static bool inspect(struct task *task)
     return true;
 }
 
-static bool verify(struct task *task)
+static bool verify(struct checkpoint_task *task)
 {
     const struct manifest *manifest = &task->manifest;
     int files = 0;
@@ -127,13 +127,13 @@ static bool verify(struct task *task)
         for (int j = 0; j < manifest->tables[i].part_count; j++) {
             const struct saved_part *part = &manifest->tables[i].parts[j];
             for (int k = 0; k < part->file_count; k++, files++)
-                if (!file_read_saved(manifest->dir, &part->files[k], (struct file_reader){0},
+                if (!saved_file_read(manifest->dir, &part->files[k], (struct saved_file_reader){0},
                                      &task->error))
                     damaged += error_report(&task->error) != 0;
         }
     }
     for (int i = 0; i < manifest->handover_count; i++, files++)
-        if (!file_read_saved(manifest->dir, &manifest->handovers[i], (struct file_reader){0},
+        if (!saved_file_read(manifest->dir, &manifest->handovers[i], (struct saved_file_reader){0},
                              &task->error))
             damaged += error_report(&task->error) != 0;
     if (damaged)
@@ -145,7 +145,7 @@ static bool verify(struct task *task)
     return true;
 }
 
-static bool to_numpy(struct task *task)
+static bool to_numpy(struct checkpoint_task *task)
 {
     for (int i = 0; i < task->manifest.table_count; i++)
         if (!npy_export(&task->manifest, &task->manifest.tables[i], &task->output, &task->error))
@@ -153,7 +153,7 @@ static bool to_numpy(struct task *task)
     return true;
 }
 
-static bool to_paddle(struct task *task)
+static bool to_paddle(struct checkpoint_task *task)
 {
     int servers = (int)option(task->options, "servers")->number;
     for (int i = 0; i < task->manifest.table_count; i++)
@@ -163,7 +163,7 @@ static bool to_paddle(struct task *task)
     return true;
 }
 
-static bool from_paddle(struct task *task)
+static bool from_paddle(struct checkpoint_task *task)
 {
     struct ps_settings settings;
     if (!opt_info_read(&settings, task->options, &task->error))
@@ -173,12 +173,12 @@ static bool from_paddle(struct task *task)
     return paddle_import(&settings.config, task->table, task->source, &task->output, &task->error);
 }
 
-static const struct action {
+static const struct checkpoint_action {
     const char *name;
     const char *operands;
     const char *option; /* the one beside --table that it takes */
     bool writes;
-    bool (*run)(struct task *task);
+    bool (*run)(struct checkpoint_task *task);
 } actions[] = {
     {"inspect", "CHECKPOINT", "json", false, inspect},
     {"verify", "CHECKPOINT", NULL, false, verify},
@@ -187,7 +187,7 @@ static const struct action {
     {"from-paddle", "DIR NEW_CHECKPOINT", "config", true, from_paddle},
 };
 
-static bool check_options(struct task *task, const struct action *action)
+static bool check_options(struct checkpoint_task *task, const struct checkpoint_action *action)
 {
     for (size_t i = 0; i < COUNT_OF(actions); i++) {
         const char *given =
@@ -199,7 +199,7 @@ static bool check_options(struct task *task, const struct action *action)
     return true;
 }
 
-static bool read_source(struct task *task)
+static bool read_source(struct checkpoint_task *task)
 {
     struct manifest *manifest = &task->manifest;
     checkpoint_pin(task->source); /* until the process ends */
@@ -209,13 +209,14 @@ static bool read_source(struct task *task)
         return true;
     manifest->tables = (struct saved_table *)manifest_find(manifest, task->table);
     manifest->table_count = 1;
-    return manifest->tables ||
-           fail_invalid(&task->error, "%s has no table %d", task->source, task->table);
+    if (!manifest->tables)
+        return fail_invalid(&task->error, "%s has no table %d", task->source, task->table);
+    return true;
 }
 
-static bool carry_out(struct task *task, const struct strlist *operands)
+static bool run_action(struct checkpoint_task *task, const struct strlist *operands)
 {
-    const struct action *action = actions;
+    const struct checkpoint_action *action = actions;
     while (!text_equal(action->name, operands->items[0]))
         if (++action == actions + COUNT_OF(actions))
             return fail_invalid(&task->error, "checkpoint can %s, and not '%s'",
@@ -229,16 +230,18 @@ static bool carry_out(struct task *task, const struct strlist *operands)
         return false;
     if (!action->writes)
         return action->run(task);
-    return output_begin(&task->output, task->arena, operands->items[2], &task->error) &&
-           output_end(&task->output, action->run(task), &task->error);
+    if (!output_begin(&task->output, task->arena, operands->items[2], &task->error))
+        return false;
+    return output_end(&task->output, action->run(task), &task->error);
 }
 
 static int run(struct invocation *invocation)
 {
     const struct option_value *table = option(&invocation->options, "table");
-    struct task task = {&invocation->options, invocation->arena,
-                        table->text ? (int)table->number : ALL_TABLES};
-    return carry_out(&task, &invocation->options.operands) ? 0 : error_report(&task.error);
+    struct checkpoint_task task = {.options = &invocation->options,
+                                   .arena = invocation->arena,
+                                   .table = table->text ? (int)table->number : ALL_TABLES};
+    return run_action(&task, &invocation->options.operands) ? 0 : error_report(&task.error);
 }
 
 const struct cli_command checkpoint_command = {

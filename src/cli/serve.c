@@ -4,8 +4,8 @@
 #include "cli/commands.h"
 #include "cli/opt_info.h"
 #include "job/secrets.h"
+#include "ps/fleet/fleet.h"
 #include "ps/fleet/signals.h"
-#include "ps/fleet/state.h"
 
 #include <signal.h>
 #include <unistd.h>
@@ -17,7 +17,7 @@ static const struct option_def definitions[] = {
     {"servers", .value = "LIST",
      .help = "All servers as HOST:PORT,HOST:PORT, in the order that workers are given."},
     {"index", .kind = OPTION_INTEGER, .value = "N", .max = MAX_SERVERS - 1,
-     .help = "This server's place in --servers, from 0."},
+     .help = "This server's index in --servers, from 0."},
     {"threads", .kind = OPTION_INTEGER, .value = "N", .min = 1, .max = MAX_SHARDS,
      .help = "Threads for the tables. Otherwise one for each core, up to 16."},
     {"memory-limit", .value = "SIZE", .help = "For this server's sparse tables, such as 32GiB."},
@@ -52,57 +52,64 @@ static bool read_settings(struct ps_settings *settings, const struct options *op
     return ps_settings_check(settings, error);
 }
 
-static bool read_lone_place(struct fleet_role *casting, struct arena *arena,
-                            const struct option_value *place, struct error *error)
+static bool read_lone_endpoint(struct fleet_role *role, struct arena *arena,
+                               const struct option_value *address, struct error *error)
 {
-    struct endpoint *own = casting->endpoints = arena_alloc(arena, 1, sizeof *own);
-    casting->servers = 1;
-    casting->binds_host = true;
+    struct endpoint *own = role->endpoints = arena_alloc(arena, 1, sizeof *own);
+    role->servers = 1;
+    role->binds_host = true;
     own->host = "127.0.0.1";
-    return !place->text || text_to_int(place->text, 0, MAX_PORT, &own->port) ||
-           (endpoint_parse(arena, place->text, own) && own->port >= 0 &&
-            host_is_valid_or_ipv6(own->host)) ||
-           option_fail(place, error, "a port, or HOST:PORT");
+    if (!address->text || text_to_int(address->text, 0, MAX_PORT, &own->port))
+        return true;
+    if (!endpoint_parse(arena, address->text, own) || own->port < 0 ||
+        !host_is_valid_or_ipv6(own->host))
+        return option_fail(address, error, "a port, or HOST:PORT");
+    return true;
 }
 
-static bool read_casting(struct fleet_role *casting, const struct options *options,
-                         const struct env *env, struct error *error)
+static bool read_role(struct fleet_role *role, const struct options *options, const struct env *env,
+                      struct error *error)
 {
-    const struct option_value *place = option(options, "listen");
+    const struct option_value *address = option(options, "listen");
     const struct option_value *servers = option(options, "servers");
     const struct option_value *index = option(options, "index");
-    if (!place->text && !servers->text && env_get_or(env, "TRAINING_ROLE", NULL))
-        return fleet_role_read(casting, options->arena, env, error) &&
-               (casting->is_server ||
-                fail_invalid(error,
-                             "this process was started as a trainer, and serve is for servers"));
-    *casting = (struct fleet_role){COMPANY_GUEST, true, (int)index->number};
-    if ((place->text && servers->text) || !servers->text != !index->text)
+    if (!address->text && !servers->text && env_get_or(env, "TRAINING_ROLE", NULL)) {
+        if (!fleet_role_read(role, options->arena, env, error))
+            return false;
+        if (!role->is_server)
+            return fail_invalid(error,
+                                "this process was started as a trainer, and serve is for servers");
+        return true;
+    }
+    *role = (struct fleet_role){
+        .kind = ROLE_STANDALONE, .is_server = true, .index = (int)index->number};
+    if ((address->text && servers->text) || !servers->text != !index->text)
         return fail_invalid(error,
                             "give --listen for a lone server, or both --servers and --index");
     if (!servers->text)
-        return read_lone_place(casting, options->arena, place, error);
-    return fleet_role_read_servers(casting, options->arena, servers->text, servers->source,
-                                   error) &&
-           (casting->index < casting->servers ||
-            option_fail(index, error, "a place in --servers, from 0"));
+        return read_lone_endpoint(role, options->arena, address, error);
+    if (!fleet_role_read_servers(role, options->arena, servers->text, servers->source, error))
+        return false;
+    if (role->index >= role->servers)
+        return option_fail(index, error, "an index into --servers, from 0");
+    return true;
 }
 
 static bool start(lb_fleet *fleet, const struct options *options, struct error *error)
 {
     struct env env = env_from(options->arena, environ);
-    struct fleet_role *casting = &fleet->casting;
+    struct fleet_role *role = &fleet->role;
     if (options->operands.count > 0)
         return fail_invalid(
             error, "serve runs no script, and '%s' is no option; the tables come from --config",
             options->operands.items[0]);
     if (!read_settings(&fleet->settings, options, error) ||
-        !read_casting(casting, options, &env, error) ||
-        !secret_read_token(options, &env, &casting->token, error) ||
+        !read_role(role, options, &env, error) ||
+        !secret_read_token(options, &env, &role->token, error) ||
         !fleet_start_serving(fleet, error))
         return false;
-    struct endpoint own = casting->endpoints[casting->index];
-    if (!casting->token && casting->company != COMPANY_JOB)
+    struct endpoint own = role->endpoints[role->index];
+    if (!role->token && role->kind != ROLE_IN_JOB)
         log_warning(
             "this server has no token, as asked, so anyone who can reach it can read and change "
             "its tables");
@@ -130,7 +137,7 @@ static int serve(struct invocation *invocation)
     if (signal(SIGHUP, exit_on_signal) == SIG_IGN) /* nohup */
         signal(SIGHUP, SIG_IGN);
     int status = start(fleet, &invocation->options, &error) ? 0 : error_report(&error);
-    while (status == 0 && fleet->casting.company != COMPANY_JOB)
+    while (status == 0 && fleet->role.kind != ROLE_IN_JOB)
         pause();
     if (status == 0 && lb_stop(fleet) != LB_OK) {
         log_error("%s", lb_last_error());
@@ -145,7 +152,7 @@ const struct cli_command serve_command = {
     .operands = "",
     .summary = "Run a parameter server with no script",
     .description = "Serves the tables of --config until it is told to end. Started as a server of "
-                   "a job, it takes its place from the launcher and ends with the workers. Options "
+                   "a job, it takes its index from the launcher and ends with the workers. Options "
                    "override the file.",
     .options =
         (const struct option_group *const[]){&opt_info_options, &group, &token_options, NULL},

@@ -18,9 +18,9 @@ static struct table_config choose_table(unsigned choice)
     enum table_kind kind = choice % 5 < 3    ? TABLE_CTR
                            : choice % 5 == 3 ? TABLE_SPARSE
                                              : TABLE_DENSE;
-    return (struct table_config){0,
-                                 kind,
-                                 2,
+    return (struct table_config){.id = 0,
+                                 .kind = kind,
+                                 .dim = 2,
                                  .rule = rule,
                                  .ctr = ctr_config_defaults(choice % 5 % 3, rule),
                                  .dense_rule = dense_rule_defaults(choice / 5 % DENSE_RULE_COUNT),
@@ -70,13 +70,13 @@ static char *manifest_head(struct arena *arena, const struct table_config *table
 {
     struct saved_part parts[2];
     for (size_t i = 0; i < COUNT_OF(parts); i++)
-        parts[i] = (struct saved_part){0,
-                                       {i, 2},
-                                       1,
+        parts[i] = (struct saved_part){.table = 0,
+                                       .partition = {i, 2},
+                                       .rows = 1,
                                        .size = table->kind == TABLE_DENSE ? 2 : 0,
                                        .files = {{FILE_NAME, dense_record_floats(table) * 4}},
                                        .file_count = 1};
-    struct saved_table saved = {*table, .parts = parts, COUNT_OF(parts)};
+    struct saved_table saved = {.config = *table, .parts = parts, .part_count = COUNT_OF(parts)};
     const char *text =
         manifest_format(&(struct manifest){.number = 1, .tables = &saved, .table_count = 1}, arena);
     return arena_strndup(arena, text, (size_t)(strstr(text, "\"seal\"") - text));
@@ -102,25 +102,25 @@ static void read_spliced(struct arena *arena, const struct table_config *table, 
 static void read_records(struct arena *arena, const struct table_config *table, const uint8_t *data,
                          size_t size)
 {
-    struct shard shard;
-    struct share share = {0, 1 + size % 2};
-    size_t taken = 0;
+    struct sparse_table sparse;
+    struct partition partition = {0, 1 + size % 2};
+    size_t consumed = 0;
     char *bytes = memcpy(xcalloc(size, 1), data, size);
-    struct record *record = arena_alloc(arena, record_largest_size(table), 1);
+    struct row_record *record = arena_alloc(arena, record_max_size(table), 1);
     float *values = arena_alloc(arena, table_push_width(table), sizeof *values);
-    shard_init(&shard, table, (struct shard_limit){size % 3 ? 0 : 1000});
-    if (records_unpack(&shard, share, bytes, size, &taken, &(struct error){0}))
-        require(taken <= size && size - taken < record_largest_size(table));
-    for (uint32_t i = 0; i < shard.rows.count; i++) {
-        require(record_pack(&shard, rows_at(&shard.rows, i), record) <= taken);
+    sparse_table_init(&sparse, table, (struct table_limit){.bytes = size % 3 ? 0 : 1000});
+    if (records_unpack(&sparse, partition, bytes, size, &consumed, &(struct error){0}))
+        require(consumed <= size && size - consumed < record_max_size(table));
+    for (uint32_t i = 0; i < sparse.rows.count; i++) {
+        require(record_pack(&sparse, hash_table_row(&sparse.rows, i), record) <= consumed);
         uint64_t key = record->key;
-        require(share_has_key(share, key) && rows_find(&shard.rows, key) == i);
-        require(shard_make_room(&shard, &key, 1, &(struct error){0}));
-        shard_push(&shard, &key, 1, values);
+        require(partition_has_key(partition, key) && hash_table_find(&sparse.rows, key) == i);
+        require(sparse_table_make_room(&sparse, &key, 1, &(struct error){0}));
+        sparse_table_push(&sparse, &key, 1, values);
     }
-    shard_shrink(&shard, &(uint32_t){0}, SIZE_MAX);
-    require(shard.ctr.count <= shard.rows.count);
-    shard_clear(&shard);
+    sparse_table_shrink(&sparse, &(uint32_t){0}, SIZE_MAX);
+    require(sparse.ctr.count <= sparse.rows.count);
+    sparse_table_clear(&sparse);
     free(bytes);
 }
 
@@ -140,7 +140,7 @@ static void read_line(struct arena *arena, const struct table_config *table, con
     struct buffer text = {0};
     struct dense_progress progress = DENSE_START;
     size_t room = table->kind == TABLE_DENSE ? dense_record_floats(table) * sizeof(float)
-                                             : record_largest_size(table);
+                                             : record_max_size(table);
     void *record = xcalloc(room, 1);
     void *copy = xcalloc(room, 1);
     size_t size = parse_line(table, line, record, &progress);

@@ -2,7 +2,7 @@
  * first byte says which, and in what pieces the rest arrives. */
 #include "fuzzing.h"
 
-#include "ps/wire/link.h"
+#include "ps/wire/data_conn.h"
 #include "supervise/standby/shim.h"
 
 #include <string.h>
@@ -18,27 +18,27 @@ enum {
 struct feed {
     int ends[2];
     const uint8_t *data;
-    size_t size, piece, sent;
+    size_t size, chunk, sent;
 };
 
 static bool send_piece(struct feed *feed)
 {
-    size_t left = feed->size - feed->sent, length = left < feed->piece ? left : feed->piece;
+    size_t left = feed->size - feed->sent, length = left < feed->chunk ? left : feed->chunk;
     require(write(feed->ends[1], feed->data + feed->sent, length) == (ssize_t)length);
     feed->sent += length;
     return length > 0;
 }
 
 /* Returns where the next message starts. */
-static size_t check_message(const struct link *link, const struct feed *feed, size_t at)
+static size_t check_message(const struct data_conn *conn, const struct feed *feed, size_t at)
 {
-    const struct header *header = &link->header;
-    require(!link->encrypted && header->length <= MAX_PAYLOAD);
+    const struct data_header *header = &conn->header;
+    require(!conn->encrypted && header->length <= MAX_PAYLOAD_BYTES);
     require(memcmp(header, feed->data + at, sizeof *header) == 0);
     at += sizeof *header;
-    const char *payload = link_payload(link), *shared = link->shared.start;
+    const char *payload = data_conn_payload(conn), *shared = conn->shared.start;
     if (shared)
-        require(payload >= shared && payload + header->length <= shared + SHARED_BYTES);
+        require(payload >= shared && payload + header->length <= shared + SHM_BYTES);
     else
         require(memcmp(payload, feed->data + at, header->length) == 0);
     return shared ? at : at + header->length;
@@ -46,16 +46,17 @@ static size_t check_message(const struct link *link, const struct feed *feed, si
 
 static void feed_link(struct feed *feed, uint8_t kind)
 {
-    struct link link;
-    struct link_setup setup = {dup(feed->ends[0]), &(struct cipher){0}, kind & ENCRYPTED};
+    struct data_conn conn;
+    struct data_conn_setup setup = {
+        .fd = dup(feed->ends[0]), .cipher = &(struct cipher){0}, .encrypted = kind & ENCRYPTED};
     if (kind & SHARED && !setup.encrypted)
-        require(pages_grow(&setup.shared, SHARED_BYTES));
-    require(link_open(&link, setup));
-    enum transfer transfer = TRANSFER_WAITING;
-    for (size_t at = 0; transfer != TRANSFER_BROKEN && send_piece(feed);)
-        while ((transfer = link_receive(&link)) == TRANSFER_DONE)
-            at = check_message(&link, feed, at);
-    link_close(&link);
+        require(pages_grow(&setup.shared, SHM_BYTES));
+    require(data_conn_open(&conn, setup));
+    enum transfer_status status = TRANSFER_WAITING;
+    for (size_t at = 0; status != TRANSFER_BROKEN && send_piece(feed);)
+        while ((status = data_conn_receive(&conn)) == TRANSFER_DONE)
+            at = check_message(&conn, feed, at);
+    data_conn_close(&conn);
 }
 
 static void hear(void *lines, const char *word, const char *rest)
@@ -83,7 +84,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (size < 1)
         return 0;
     size_t scale = data[0] >> 3;
-    struct feed feed = {.data = data + 1, .size = size - 1, .piece = 7 + 2 * scale * scale};
+    struct feed feed = {.data = data + 1, .size = size - 1, .chunk = 7 + 2 * scale * scale};
     require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, feed.ends) == 0);
     if (data[0] & FOR_SHIM)
         feed_shim(&feed);

@@ -2,7 +2,6 @@
 #include "fuzzing.h"
 
 #include "ps/server/handover.h"
-#include "ps/server/requests.h"
 
 static void read_bytes(const struct buffer *bytes)
 {
@@ -11,21 +10,21 @@ static void read_bytes(const struct buffer *bytes)
         {.id = 1, .kind = TABLE_DENSE, .dim = 4, .dense_rule = dense_rule_defaults(DENSE_ADAM)},
     };
     struct ps_config config = {.tables = tables, .table_count = COUNT_OF(tables)};
-    struct recovery recovery = {.setup = &(struct ps_server_setup){.shards = 1}};
+    struct save_tracker tracker = {.setup = &(struct ps_server_setup){.shards = 1}};
     struct buffer records = {0};
-    struct store store;
-    store_init(&store, (struct store_setup){.config = &config, .share = {0, 1}});
-    handover_read(bytes, &recovery, &store, &records);
-    require(recovery.ancestor_count <= MAX_ANCESTORS);
-    require(records.length % sizeof(struct client_record) == 0);
-    struct header apply = {.operation = OPERATION_APPLY,
-                           .count = 1,
-                           .size = store.held.last_step % INT32_MAX + 1,
-                           .job = store.held.job};
-    store_serve(&store, &(struct reservation){0}, &apply, NULL, NULL, &(uint32_t){0},
+    struct shard shard;
+    shard_init(&shard, (struct shard_setup){.config = &config, .partition = {0, 1}});
+    handover_read(bytes, &tracker, &shard, &records);
+    require(tracker.ancestor_count <= MAX_ANCESTORS);
+    require(records.length % sizeof(struct dedup_record) == 0);
+    struct data_header apply = {.operation = OPERATION_APPLY,
+                                .count = 1,
+                                .size = shard.sync.last_step % INT32_MAX + 1,
+                                .job = shard.sync.job};
+    shard_serve(&shard, &(struct row_reservation){0}, &apply, NULL, NULL, &(uint32_t){0},
                 &(struct error){0});
     buffer_free(&records);
-    store_free(&store);
+    shard_free(&shard);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

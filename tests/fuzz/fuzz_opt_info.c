@@ -8,7 +8,7 @@
 
 static json_t *describe(struct table_config table)
 {
-    struct fields fields = fields_to_write();
+    struct fields fields = fields_write_json();
     table_fields(&fields, &table, 0);
     return fields.object;
 }
@@ -18,9 +18,9 @@ static void require_round_trip(const struct table_config *table, struct arena *a
     struct error error;
     struct table_config copy;
     json_t *written = describe(*table);
-    struct fields fields = fields_to_read(written, "", arena, &error);
+    struct fields fields = fields_read_json(written, "", arena, &error);
     table_fields(&fields, &copy, 0);
-    require(fields_are_good(&fields) && table_configs_match(table, &copy));
+    require(fields_ok(&fields) && table_configs_match(table, &copy));
     require(text_equal(json_finish(written, arena), json_finish(describe(copy), arena)));
 }
 

@@ -3,7 +3,7 @@
  */
 #include "fuzzing.h"
 
-#include "ps/server/requests.h"
+#include "ps/server/shard.h"
 
 #include <string.h>
 
@@ -12,19 +12,19 @@ enum {
 };
 
 /* Few headers would suit their table by chance, so the last byte can ask for one that does. */
-static struct header header_in(const uint8_t *head, const struct ps_config *config)
+static struct data_header header_in(const uint8_t *head, const struct ps_config *config)
 {
-    struct header request = {0,
-                             head[0] % (OPERATION_REFUSED + 2U),
-                             head[1] % 4U,
-                             head[2],
-                             head[3],
-                             head[4],
-                             head[5],
-                             head[6] < 250 ? head[6] % 4U : MAX_TRAINERS + 1,
-                             .job = head[7] >= 250,
-                             .step = head[7] / 2U % 4,
-                             .ends_call = head[7] & 8};
+    struct data_header request = {.sequence = 0,
+                                  .operation = head[0] % (OPERATION_REFUSED + 2U),
+                                  .table = head[1] % 4U,
+                                  .count = head[2],
+                                  .offset = head[3],
+                                  .size = head[4],
+                                  .length = head[5],
+                                  .sync_worker = head[6] < 250 ? head[6] % 4U : MAX_TRAINERS + 1,
+                                  .job = head[7] >= 250,
+                                  .step = head[7] / 2U % 4,
+                                  .ends_call = head[7] & 8};
     const struct table_config *table = config_find_table(config, (int)request.table);
     if (head[7] % 2 || !table ||
         (request.operation >= OPERATION_STATISTICS && request.operation != OPERATION_RESERVE))
@@ -44,16 +44,16 @@ static struct header header_in(const uint8_t *head, const struct ps_config *conf
     return request;
 }
 
-static void serve(struct store *store, struct reservation *reservation,
-                  const struct header *request, const uint8_t *bytes)
+static void serve(struct shard *shard, struct row_reservation *reservation,
+                  const struct data_header *request, const uint8_t *bytes)
 {
-    static uint64_t answer[MAX_PAYLOAD / sizeof(uint64_t)];
+    static uint64_t response[MAX_PAYLOAD_BYTES / sizeof(uint64_t)];
     struct error error = {0};
     uint32_t length = 0;
     void *payload = memcpy(xcalloc(request->length, 1), bytes, request->length);
-    require(store_serve(store, reservation, request, payload, answer, &length, &error) ||
+    require(shard_serve(shard, reservation, request, payload, response, &length, &error) ||
             error.kind);
-    require(length <= sizeof answer);
+    require(length <= sizeof response);
     free(payload);
 }
 
@@ -65,29 +65,30 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         {1, TABLE_CTR, 2, .rule = rule, .ctr = {CTR_UNIT, rule, .click_coeff = 1}},
         {2, TABLE_DENSE, 0, .dense_rule = dense_rule_defaults(DENSE_ADAM)},
     };
-    struct ps_config config = {tables, COUNT_OF(tables)};
-    struct store store;
-    struct reservation reservations[2] = {0};
-    store_init(&store, (struct store_setup){&config, {1, 2}, {300, size % 2}});
+    struct ps_config config = {.tables = tables, .table_count = COUNT_OF(tables)};
+    struct shard shard;
+    struct row_reservation reservations[2] = {0};
+    shard_init(&shard, (struct shard_setup){
+                           .config = &config, .partition = {1, 2}, .limit = {300, size % 2}});
     while (size >= HEAD_BYTES) {
-        struct header request = header_in(data, &config);
+        struct data_header request = header_in(data, &config);
         if (size - HEAD_BYTES < request.length)
             break;
-        serve(&store, &reservations[data[1] / 128], &request, data + HEAD_BYTES);
+        serve(&shard, &reservations[data[1] / 128], &request, data + HEAD_BYTES);
         data += HEAD_BYTES + request.length;
         size -= HEAD_BYTES + request.length;
     }
     /* So that whatever is still held is applied. */
-    struct header apply = {.operation = OPERATION_APPLY,
-                           .count = 2,
-                           .size = store.held.last_step % INT32_MAX + 1,
-                           .job = store.held.job};
-    serve(&store, reservations, &apply, (uint8_t[1]){0});
+    struct data_header apply = {.operation = OPERATION_APPLY,
+                                .count = 2,
+                                .size = shard.sync.last_step % INT32_MAX + 1,
+                                .job = shard.sync.job};
+    serve(&shard, reservations, &apply, (uint8_t[1]){0});
     for (size_t i = 0; i < COUNT_OF(reservations); i++)
-        store_release(&store, &reservations[i]);
+        shard_release(&shard, &reservations[i]);
     for (size_t i = 0; i < COUNT_OF(tables); i++)
-        require(store.sparse[i].rows.count <= store.sparse[i].most_rows &&
-                !store.sparse[i].reserved);
-    store_free(&store);
+        require(shard.sparse[i].rows.count <= shard.sparse[i].max_rows &&
+                !shard.sparse[i].reserved);
+    shard_free(&shard);
     return 0;
 }

@@ -1,5 +1,5 @@
 /* The public API under many threads: calls, tickets, checkpoints and stopping. */
-#include "ps/company.h"
+#include "ps/test_job.h"
 #include "scratch.h"
 #include "testing.h"
 
@@ -43,9 +43,16 @@ static void push_from_threads(lb_fleet *fleet, int worker)
 
 TEST(no_push_of_any_thread_is_lost)
 {
-    company_run((struct company){0, 1, TWO_THREADS, push_from_threads});
-    company_run((struct company){2, 2, TWO_THREADS "\"encrypt\": true,", push_from_threads});
-    company_run((struct company){2, 1, TWO_THREADS PERIODIC_SAVES, push_from_threads});
+    run_job((struct test_job){
+        .servers = 0, .workers = 1, .options = TWO_THREADS, .train = push_from_threads});
+    run_job((struct test_job){.servers = 2,
+                              .workers = 2,
+                              .options = TWO_THREADS "\"encrypt\": true,",
+                              .train = push_from_threads});
+    run_job((struct test_job){.servers = 2,
+                              .workers = 1,
+                              .options = TWO_THREADS PERIODIC_SAVES,
+                              .train = push_from_threads});
 }
 
 static void order_tickets(lb_fleet *fleet, int worker)
@@ -74,7 +81,8 @@ static void order_tickets(lb_fleet *fleet, int worker)
 
 TEST(tickets_are_done_in_order_and_each_has_its_own_result)
 {
-    company_run((struct company){0, 1, TWO_THREADS, order_tickets});
+    run_job((struct test_job){
+        .servers = 0, .workers = 1, .options = TWO_THREADS, .train = order_tickets});
 }
 
 static atomic_int begun, applied, savers_left;
@@ -150,8 +158,10 @@ static void load_last(lb_fleet *fleet, int worker)
 
 TEST(a_save_during_pushes_has_all_that_came_before_it_and_no_torn_row)
 {
-    company_run((struct company){2, 1, TWO_THREADS, save_during_pushes});
-    company_run((struct company){3, 2, "\"threads\": 1,", load_last});
+    run_job((struct test_job){
+        .servers = 2, .workers = 1, .options = TWO_THREADS, .train = save_during_pushes});
+    run_job((struct test_job){
+        .servers = 3, .workers = 2, .options = "\"threads\": 1,", .train = load_last});
 }
 
 static atomic_bool is_loading;
@@ -186,7 +196,8 @@ static void load_during_pulls(lb_fleet *fleet, int worker)
 
 TEST(a_pull_during_a_load_reads_the_old_row_or_the_new)
 {
-    company_run((struct company){0, 1, TWO_THREADS, load_during_pulls});
+    run_job((struct test_job){
+        .servers = 0, .workers = 1, .options = TWO_THREADS, .train = load_during_pulls});
 }
 
 static void remove_the_last_servers_rows(void)
@@ -216,7 +227,8 @@ static void fail_to_load(lb_fleet *fleet, int worker)
 
 TEST(a_load_that_fails_on_one_server_fails_for_all_workers_and_changes_nothing)
 {
-    company_run((struct company){2, 2, TWO_THREADS, fail_to_load});
+    run_job((struct test_job){
+        .servers = 2, .workers = 2, .options = TWO_THREADS, .train = fail_to_load});
 }
 
 static void stop_with_a_ticket_open(lb_fleet *fleet, int worker)
@@ -243,8 +255,10 @@ static void find_both_pushes(lb_fleet *fleet, int worker)
 TEST(servers_save_when_all_have_stopped_and_the_next_job_goes_on_from_there)
 {
     const char *options = TWO_THREADS "\"checkpoint_dir\": \"kept\",";
-    company_run((struct company){2, 2, options, stop_with_a_ticket_open});
-    company_run((struct company){0, 1, options, find_both_pushes});
+    run_job((struct test_job){
+        .servers = 2, .workers = 2, .options = options, .train = stop_with_a_ticket_open});
+    run_job((struct test_job){
+        .servers = 0, .workers = 1, .options = options, .train = find_both_pushes});
 }
 
 static pthread_barrier_t all_have_pushed;
@@ -272,8 +286,10 @@ static void stop_during_pushes(lb_fleet *fleet, int worker)
 
 TEST(threads_that_push_on_while_another_stops_get_an_error)
 {
-    company_run((struct company){0, 1, TWO_THREADS, stop_during_pushes});
-    company_run((struct company){2, 1, TWO_THREADS, stop_during_pushes});
+    run_job((struct test_job){
+        .servers = 0, .workers = 1, .options = TWO_THREADS, .train = stop_during_pushes});
+    run_job((struct test_job){
+        .servers = 2, .workers = 1, .options = TWO_THREADS, .train = stop_during_pushes});
 }
 
 static void meet_all(lb_fleet *fleet, int worker)
@@ -286,8 +302,10 @@ static void meet_all(lb_fleet *fleet, int worker)
 
 TEST(the_barrier_for_all_does_not_wait_for_a_server_that_is_stopping_or_embedded)
 {
-    company_run((struct company){2, 2, TWO_THREADS, meet_all});
-    company_run((struct company){0, 1, TWO_THREADS, meet_all});
+    run_job(
+        (struct test_job){.servers = 2, .workers = 2, .options = TWO_THREADS, .train = meet_all});
+    run_job(
+        (struct test_job){.servers = 0, .workers = 1, .options = TWO_THREADS, .train = meet_all});
 }
 
 int main(void)

@@ -13,12 +13,12 @@ enum {
 
 static struct table_config table;
 
-static struct record *new_record(void)
+static struct row_record *new_record(void)
 {
-    return arena_alloc(&arena, record_largest_size(&table), 1);
+    return arena_alloc(&arena, record_max_size(&table), 1);
 }
 
-static const char *format_row(const struct record *record)
+static const char *format_row(const struct row_record *record)
 {
     struct buffer text = {0};
     paddle_format_row(&table, record, &text);
@@ -35,11 +35,11 @@ static const char *format_element(const struct dense_progress *progress, const f
 /* The line must stand for a row with these values, whatever its order. */
 static void expect_ctr_columns(enum ctr_layout layout, const char *line, bool has_embedx)
 {
-    table = ctr_table(layout, SPARSE_ADAGRAD, SPARSE_ADAGRAD);
-    struct record *record = new_record();
+    table = ctr_table_config(layout, SPARSE_ADAGRAD, SPARSE_ADAGRAD);
+    struct row_record *record = new_record();
     const struct ctr_row *row = (const struct ctr_row *)record->values;
     assert_int_equal(paddle_parse_row(&table, line, record, &error),
-                     (has_embedx ? record_largest_size : record_least_size)(&table));
+                     (has_embedx ? record_max_size : record_min_size)(&table));
     assert_true(record->key == 77 && row->slot == (layout == CTR_FEATURE_VALUE ? -1 : 1));
     assert_true(row->unseen_days == 2 && row->delta_score == 3 && row->show == 4 &&
                 row->click == 5 && row->embedx == has_embedx);
@@ -68,7 +68,9 @@ static void expect_dense_columns(struct dense_rule rule, const char *ending)
     struct dense_progress read = DENSE_START;
     table = (struct table_config){.kind = TABLE_DENSE, .dense_rule = rule};
     dense_rule_advance(&rule, &progress);
-    dense_rule_update(&rule, &progress, (struct dense_slice){1, record, record + 1}, (float[]){2});
+    dense_rule_update(&rule, &progress,
+                      (struct dense_slice){.count = 1, .weights = record, .state = record + 1},
+                      (float[]){2});
     const char *line = format_element(&progress, record);
     assert_string_equal(line, arena_printf(&arena, "%.9g%s\n", record[0], ending));
     size_t size = dense_record_floats(&table) * sizeof(float);
@@ -84,8 +86,16 @@ TEST(so_has_each_dense_rule)
     expect_dense_columns(dense_rule_defaults(DENSE_SGD), "");
     expect_dense_columns(dense_rule_defaults(DENSE_SUM), "");
     expect_dense_columns(dense_rule_defaults(DENSE_SUMMARY), "");
-    expect_dense_columns((struct dense_rule){DENSE_ADAM_D2SUM, 1, 0.75, 0.5, 1e-8}, " 0 1 4 0.5");
-    expect_dense_columns((struct dense_rule){DENSE_ADAM, 1, 0.75, 0.5, 1e-8}, " 0.5 2");
+    expect_dense_columns((struct dense_rule){.kind = DENSE_ADAM_D2SUM,
+                                             .learning_rate = 1,
+                                             .beta1 = 0.75,
+                                             .beta2 = 0.5,
+                                             .epsilon = 1e-8},
+                         " 0 1 4 0.5");
+    expect_dense_columns(
+        (struct dense_rule){
+            .kind = DENSE_ADAM, .learning_rate = 1, .beta1 = 0.75, .beta2 = 0.5, .epsilon = 1e-8},
+        " 0.5 2");
 }
 
 static float pick_float(uint64_t *seed)
@@ -100,10 +110,10 @@ static float pick_float(uint64_t *seed)
 
 static void check_round_trip(uint64_t *seed)
 {
-    struct record *record = new_record();
-    struct record *copy = new_record();
+    struct row_record *record = new_record();
+    struct row_record *copy = new_record();
     struct ctr_row *row = (struct ctr_row *)record->values;
-    size_t size = record_largest_size(&table);
+    size_t size = record_max_size(&table);
     record->key = pick(seed, 2) ? UINT64_MAX - pick(seed, 3) : pick(seed, 3);
     for (size_t i = 0; i < (size - sizeof *record) / sizeof(float); i++)
         record->values[i] = pick_float(seed);
@@ -112,7 +122,7 @@ static void check_round_trip(uint64_t *seed)
         row->click = pick_float(seed) / 7.0;
         row->slot = table.ctr.layout == CTR_FEATURE_VALUE ? -1 : row->slot;
         row->embedx = pick(seed, 2);
-        size = row->embedx ? size : record_least_size(&table);
+        size = row->embedx ? size : record_min_size(&table);
     }
     assert_int_equal(paddle_parse_row(&table, format_row(record), copy, &error), size);
     assert_memory_equal(copy, record, size);
@@ -123,17 +133,17 @@ TEST(any_row_reads_back_bit_for_bit)
 {
     for (uint64_t round = 0, seed = 1; round < 2000; round++) {
         enum sparse_rule_kind rule = round % SPARSE_RULE_COUNT;
-        table = sparse_table(rule, 1 + pick(&seed, 5));
+        table = sparse_config(rule, 1 + pick(&seed, 5));
         check_round_trip(&seed);
-        table = ctr_table(round % 3, rule, pick(&seed, SPARSE_RULE_COUNT));
+        table = ctr_table_config(round % 3, rule, pick(&seed, SPARSE_RULE_COUNT));
         check_round_trip(&seed);
     }
 }
 
 TEST(any_blanks_may_part_the_fields)
 {
-    table = sparse_table(SPARSE_NAIVE, 2);
-    struct record *record = new_record();
+    table = sparse_config(SPARSE_NAIVE, 2);
+    struct row_record *record = new_record();
     assert_true(paddle_parse_row(&table, " 5\t1e-01  -2 \r\n", record, &error));
     assert_true(record->key == 5 && record->values[0] == 0.1F && record->values[1] == -2);
     arena_free(&arena);
@@ -156,7 +166,7 @@ TEST(a_bad_line_names_its_field)
         {"1 0 0 0 0 0 1 2", "field 9 is missing"},
         {"1 0 0 0 0 0 1 2 3 4", "field 10 is one too many"},
     };
-    table = ctr_table(CTR_FEATURE_VALUE, SPARSE_NAIVE, SPARSE_NAIVE);
+    table = ctr_table_config(CTR_FEATURE_VALUE, SPARSE_NAIVE, SPARSE_NAIVE);
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         assert_int_equal(paddle_parse_row(&table, cases[i][0], new_record(), &error), 0);
         assert_contains(error.message, cases[i][1]);

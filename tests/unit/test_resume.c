@@ -1,4 +1,4 @@
-/* The plans that make the tables again, against tables that are only a number each. */
+/* The restore plans, against a model in which each table is one number. */
 #include "testing.h"
 
 #include "base/files.h"
@@ -14,7 +14,7 @@ static struct table_config tables[TABLES] = {{.id = 0}, {.id = 1}, {.id = 2}};
 static const struct ps_config config = {.tables = tables, .table_count = TABLES};
 
 struct contents {
-    uint64_t of[TABLES];
+    uint64_t tables[TABLES];
 };
 
 static struct run {
@@ -30,10 +30,11 @@ static struct run {
 static void follow(struct contents *contents, const struct restore_step *step)
 {
     for (int i = 0; i < TABLES; i++) {
-        uint64_t saved = restore_reads_save(step) ? run.saves[step->number].of[i] : EMPTY;
+        uint64_t saved = restore_reads_save(step) ? run.saves[step->number].tables[i] : EMPTY;
         if (step->table != ALL_TABLES && step->table != i)
             continue;
-        contents->of[i] = step->action == RESTORE_MERGE ? contents->of[i] * 31 + saved : saved;
+        contents->tables[i] =
+            step->action == RESTORE_MERGE ? contents->tables[i] * 31 + saved : saved;
     }
 }
 
@@ -62,7 +63,7 @@ static void begin(bool takes_latest)
 static void train(uint64_t *seed)
 {
     for (int i = 0; i < TABLES; i++)
-        run.live.of[i] = 1 + pick(seed, 1U << 30);
+        run.live.tables[i] = 1 + pick(seed, 1U << 30);
     run.has_updates = true;
 }
 
@@ -163,7 +164,7 @@ TEST(tables_that_the_script_saves_one_by_one_count_together)
 TEST(the_resume_file_of_each_release_is_read)
 {
     begin(false);
-    const char *text = file_read(&run.arena, FIXTURES "/resume-v1.json", MAX_RESUME_STATE);
+    const char *text = file_read(&run.arena, FIXTURES "/resume-v1.json", MAX_RESUME_STATE_BYTES);
     assert_true(resume_parse(&run.state, &run.arena, text, "", &(struct error){0}));
     const struct restore_plan *plan = &run.state.job_plan;
     assert_true(run.state.job == 0x0123456789abcdef && run.state.serial == 4);

@@ -205,7 +205,7 @@ static struct sparse_rule pick_sparse_rule(uint64_t *seed)
 
 static struct table_config write_and_read(struct table_config table)
 {
-    struct fields fields = fields_to_write();
+    struct fields fields = fields_write_json();
     table_fields(&fields, &table, 0);
     assert_true(
         read_text(arena_printf(&arena, "{'tables': [%s]}", json_finish(fields.object, &arena))));

@@ -1,196 +1,127 @@
+/* Sync steps on one shard, with requests in orders that only a slow network would give. */
 #include "testing.h"
 
-#include "ps/table/shard.h"
+#include "ps/server/shard.h"
 
-#include <math.h>
-#include <string.h>
+#include <float.h>
 
-static struct table_config table;
+enum {
+    JOB = 7,
+    WORKERS = 2,
+};
+
+static struct table_config tables[2];
+static const struct ps_config config = {.tables = tables, .table_count = COUNT_OF(tables)};
 static struct shard shard;
 static struct error error;
 
-static void begin_plain(struct shard_limit limit)
+static void begin(void)
 {
-    table = (struct table_config){.dim = 2, .seed = 7, .rule = sparse_rule_defaults(SPARSE_SUM)};
-    table.rule.initial_range = 0.5F;
-    shard_init(&shard, &table, limit);
+    struct sparse_rule sum = sparse_rule_defaults(SPARSE_SUM);
+    sum.initial_range = 0;
+    for (int i = 0; i < config.table_count; i++)
+        tables[i] = (struct table_config){.id = i, .kind = TABLE_SPARSE, .dim = 1, .rule = sum};
+    shard_init(&shard, (struct shard_setup){.config = &config, .partition = {0, 1}});
 }
 
-static void begin_ctr(enum ctr_layout layout)
+static bool serve(struct data_header request, const void *payload, void *response)
 {
-    struct sparse_rule rule = sparse_rule_defaults(SPARSE_ADAGRAD);
-    table = (struct table_config){
-        .kind = TABLE_CTR,
-        .dim = 2,
-        .rule = rule,
-        .ctr = {layout, rule, true, true, .embedx_threshold = 2, .nonclk_coeff = 0.25,
-                .click_coeff = 1, .base_threshold = 1.5, .delta_threshold = 0.5,
-                .delta_keep_days = 1, .show_click_decay_rate = 0.5, .delete_threshold = 0.8,
-                .delete_after_unseen_days = 2},
-    };
-    shard_init(&shard, &table, (struct shard_limit){0});
+    return shard_serve(&shard, &(struct row_reservation){0}, &request, payload, response,
+                       &(uint32_t){0}, &error);
 }
 
-static const float *pull(uint64_t key)
+struct push {
+    uint32_t job, after_step, worker, table;
+    float value;
+};
+
+static bool push(struct push push)
 {
-    static float values[5];
-    assert_true(shard_make_room(&shard, &key, 1, &error));
-    shard_pull(&shard, &key, 1, values);
-    return values;
+    struct {
+        uint64_t key;
+        float value;
+    } payload = {.key = 1, .value = push.value};
+    return serve((struct data_header){.operation = OPERATION_PUSH,
+                                      .table = push.table,
+                                      .count = 1,
+                                      .size = 1,
+                                      .length = sizeof payload.key + sizeof payload.value,
+                                      .sync_worker = push.worker + 1,
+                                      .job = push.job,
+                                      .step = push.after_step,
+                                      .ends_call = true},
+                 &payload, NULL);
 }
 
-static void push(uint64_t key, const float *gradient)
+static bool apply(uint32_t job, uint32_t step)
 {
-    assert_true(shard_make_room(&shard, &key, 1, &error));
-    shard_push(&shard, &key, 1, gradient);
+    return serve(
+        (struct data_header){
+            .operation = OPERATION_APPLY, .count = WORKERS, .size = step, .job = job},
+        NULL, NULL);
 }
 
-static struct row *row_of(uint64_t key)
+static float weight_in(uint32_t table)
 {
-    uint32_t number = rows_find(&shard.rows, key);
-    return number == NO_ROW ? NULL : rows_at(&shard.rows, number);
+    uint64_t key = 1;
+    float weight = -1;
+    assert_true(serve(
+        (struct data_header){
+            .operation = OPERATION_PEEK, .table = table, .count = 1, .size = 1, .length = 8},
+        &key, &weight));
+    return weight;
 }
 
-TEST(first_values_depend_on_the_seed_and_the_key_alone)
-{
-    static const uint64_t keys[] = {0, UINT64_MAX, 5, 0, 5};
-    float peeked[10];
-    float pulled[10];
-    begin_plain((struct shard_limit){0});
-    shard_peek(&shard, keys, 5, peeked);
-    assert_int_equal(shard.rows.count, 0);
-    pull(5);
-    assert_true(shard_make_room(&shard, keys, 5, &error));
-    shard_pull(&shard, keys, 5, pulled);
-    assert_int_equal(shard.rows.count, 3);
-    assert_memory_equal(peeked, pulled, sizeof pulled);
-    assert_true(pulled[0] != pulled[1] && pulled[0] != pulled[2]);
-
-    double sum = 0;
-    double squares = 0;
-    table.seed++;
-    for (uint64_t key = 10; key < 10010; key++) {
-        float value = pull(key)[1];
-        assert_true(fabsf(value) <= 0.5F);
-        sum += value;
-        squares += value * value;
-    }
-    assert_true(fabs(sum / 10000) < 0.01 && fabs(squares / 10000 - 1.0 / 12) < 0.003);
-    shard_clear(&shard);
-    assert_true(pull(0)[0] != pulled[0]);
-    shard_clear(&shard);
-}
-
-TEST(a_full_table_refuses_new_rows_and_serves_the_old)
-{
-    uint64_t keys[200];
-    for (uint64_t i = 0; i < COUNT_OF(keys); i++)
-        keys[i] = i;
-    begin_plain((struct shard_limit){.bytes = 3400});
-    assert_int_equal(shard.most_rows, 100);
-    for (uint64_t key = 0; key < 99; key++)
-        pull(key);
-    assert_false(shard_make_room(&shard, keys, 101, &error));
-    assert_non_null(strstr(error.message, "table 0 is full"));
-    assert_int_equal(shard.rows.count, 99);
-    assert_true(shard_make_room(&shard, keys, 100, &error));
-    shard_clear(&shard);
-}
-
-TEST(eviction_keeps_the_rows_that_are_used)
+TEST(an_apply_of_any_earlier_step_or_job_splits_no_step)
 {
     uint64_t seed = 1;
-    begin_plain((struct shard_limit){.bytes = 34000, .evicts = true});
-    table.rule.initial_range = 0;
-    for (uint64_t step = 0; step < 300; step++) {
-        uint64_t keys[200];
-        float ones[400];
-        for (uint64_t i = 0; i < COUNT_OF(keys); i++) {
-            keys[i] = i % 2 ? i : 1000 + pick(&seed, 1U << 30);
-            ones[2 * i] = ones[2 * i + 1] = 1;
+    begin();
+    for (uint32_t step = 1; step <= 200; step++) {
+        for (uint32_t worker = 0; worker < WORKERS; worker++) {
+            assert_true(push(
+                (struct push){.job = JOB, .after_step = step - 1, .worker = worker, .value = 1}));
+            assert_true(apply(JOB, pick(&seed, step)));
+            assert_true(apply(JOB - 1, step + pick(&seed, 3)));
+            assert_true(weight_in(0) == (float)(step - 1));
         }
-        assert_true(shard_make_room(&shard, keys, COUNT_OF(keys), &error));
-        shard_push(&shard, keys, COUNT_OF(keys), ones);
+        assert_true(apply(JOB, step));
+        assert_true(weight_in(0) == (float)step);
     }
-    assert_true(shard.rows.count == 1000 && shard.evicted > 29000 && shard_bytes(&shard) <= 34000);
-    for (uint64_t key = 1; key < 200; key += 2)
-        assert_true(pull(key)[0] == 300);
-    shard_clear(&shard);
+    shard_free(&shard);
 }
 
-TEST(a_batch_larger_than_an_evicting_table_still_reads_rightly)
+TEST(a_push_of_an_earlier_job_drops_nothing_of_the_next)
 {
-    uint64_t seed = 2;
-    uint64_t keys[300];
-    float pulled[600];
-    float expected[600];
-    begin_plain((struct shard_limit){.bytes = 34 * 5, .evicts = true});
-    for (size_t i = 0; i < COUNT_OF(keys); i++)
-        keys[i] = pick(&seed, 12);
-    shard_peek(&shard, keys, COUNT_OF(keys), expected);
-    assert_true(shard_make_room(&shard, keys, COUNT_OF(keys), &error));
-    shard_pull(&shard, keys, COUNT_OF(keys), pulled);
-    assert_memory_equal(pulled, expected, sizeof pulled);
-    shard_clear(&shard);
+    begin();
+    assert_true(push((struct push){.job = JOB - 1, .value = 100}));
+    assert_true(push((struct push){.job = JOB, .value = 4}));
+    assert_false(push((struct push){.job = JOB - 1, .value = 100}));
+    assert_true(apply(JOB, 1));
+    assert_true(weight_in(0) == 4.0F / WORKERS);
+    shard_free(&shard);
 }
 
-TEST(a_ctr_key_is_made_by_a_push_and_earns_its_embedx)
+TEST(a_table_whose_step_is_refused_does_not_discard_the_others)
 {
-    static const float zeros[5];
-    begin_ctr(CTR_CLASSIC);
-    assert_memory_equal(pull(9), zeros, sizeof zeros);
-    push(0, (float[]){3, 1, 1, 1, 1, 1});
-    assert_int_equal(shard.rows.count, 0);
-
-    push(9, (float[]){3, 2, 1, 1, 50, 50});
-    assert_memory_equal(pull(9), ((float[]){2, 1, -0.025F, 0, 0}), sizeof zeros);
-    push(9, (float[]){3, 1, 1, 0, 50, 50}); /* which is discarded, since it was for zeros */
-    float first = pull(9)[3];
-    assert_true(first != 0 && fabsf(first) <= 0.0001F && shard.ctr.count == 1);
-    push(9, (float[]){3, 0, 0, 0, 2, 0}); /* a show of 0 counts as 1 */
-    assert_true(fabsf(pull(9)[3] - (first - 0.1F)) < 1e-6F);
-    shard_clear(&shard);
-}
-
-TEST(shows_count_on_beyond_a_floats_precision)
-{
-    begin_ctr(CTR_FEATURE_VALUE);
-    push(1, (float[]){1 << 24, 0, 0, 0, 0});
-    for (int i = 0; i < 10; i++)
-        push(1, (float[]){1, 0, 0, 0, 0});
-    assert_true(pull(1)[0] == (1 << 24) + 10);
-    shard_clear(&shard);
-}
-
-TEST(a_shrink_decays_each_row_once_and_frees_the_embedx_of_those_it_deletes)
-{
-    begin_ctr(CTR_FEATURE_VALUE);
-    for (uint64_t key = 1; key <= 3000; key++)
-        push(key, (float[]){key % 3 ? 8.0F : 4.0F, 0, 0, 0, 0});
-    for (uint64_t key = 1; key <= 3000; key += 3)
-        ctr_counters(row_of(key))->unseen_days = 3;
-    float kept = pull(2)[3];
-    for (uint32_t next = 0; shard_shrink(&shard, &next, 100);)
-        continue;
-    assert_true(shard.rows.count == 1000 && shard.ctr.count == 1000);
-    for (uint64_t key = 1; key <= 3000; key++)
-        assert_true(pull(key)[0] == (key % 3 == 2 ? 4 : 0));
-    for (uint64_t key = 5000; key < 6000; key++)
-        push(key, (float[]){8, 0, 0, 0, 0});
-    assert_true(shard.ctr.used == 2000 && pull(2)[3] == kept);
-    shard_clear(&shard);
+    begin();
+    for (uint32_t worker = 0; worker < WORKERS; worker++) {
+        assert_true(push((struct push){.job = JOB, .worker = worker, .value = FLT_MAX}));
+        assert_true(push((struct push){.job = JOB, .worker = worker, .table = 1, .value = 3}));
+    }
+    for (int worker = 0; worker < WORKERS; worker++) {
+        assert_false(apply(JOB, 1));
+        assert_contains(error.message, "table 0");
+    }
+    assert_true(weight_in(0) == 0 && weight_in(1) == 3);
+    shard_free(&shard);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(first_values_depend_on_the_seed_and_the_key_alone),
-        cmocka_unit_test(a_full_table_refuses_new_rows_and_serves_the_old),
-        cmocka_unit_test(eviction_keeps_the_rows_that_are_used),
-        cmocka_unit_test(a_batch_larger_than_an_evicting_table_still_reads_rightly),
-        cmocka_unit_test(a_ctr_key_is_made_by_a_push_and_earns_its_embedx),
-        cmocka_unit_test(shows_count_on_beyond_a_floats_precision),
-        cmocka_unit_test(a_shrink_decays_each_row_once_and_frees_the_embedx_of_those_it_deletes),
+        cmocka_unit_test(an_apply_of_any_earlier_step_or_job_splits_no_step),
+        cmocka_unit_test(a_push_of_an_earlier_job_drops_nothing_of_the_next),
+        cmocka_unit_test(a_table_whose_step_is_refused_does_not_discard_the_others),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -7,7 +7,7 @@
 #include "ps/checkpoint/checksum.h"
 #include "ps/config/settings.h"
 #include "ps/config/table_fields.h"
-#include "ps/wire/control.h"
+#include "ps/wire/control_message.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -64,30 +64,30 @@ static bool is_file_name(const char *name)
 static void file_fields(struct fields fields, struct saved_file *file)
 {
     field_text(&fields, "name", &file->name);
-    field_count(&fields, "bytes", &file->bytes, INT64_MAX);
-    field_bits(&fields, "checksum", &file->checksum);
+    field_uint64(&fields, "bytes", &file->bytes, INT64_MAX);
+    field_hex64(&fields, "checksum", &file->checksum);
     if (!fields.writing && !is_file_name(file->name))
-        field_refuse(&fields, "name", "a file of a save");
+        field_fail(&fields, "name", "a file of a save");
 }
 
 static void part_fields(struct fields fields, struct saved_part *part)
 {
-    int index = (int)part->share.index;
-    int of = (int)part->share.of;
+    int index = (int)part->partition.index;
+    int total = (int)part->partition.total;
     field_int(&fields, "table", &part->table, 0, INT_MAX);
     field_int(&fields, "share", &index, 0, MAX_PARTS);
-    field_int(&fields, "of", &of, 1, MAX_PARTS);
-    part->share = (struct share){(size_t)index, (size_t)of};
-    field_count(&fields, "rows", &part->rows, UINT32_MAX);
-    field_bits(&fields, "lineage", &part->lineage);
-    field_count(&fields, "epoch", &part->epoch, LAST_EPOCH);
-    field_count(&fields, "size", &part->size, MAX_DENSE_SIZE);
+    field_int(&fields, "of", &total, 1, MAX_PARTS);
+    part->partition = (struct partition){(size_t)index, (size_t)total};
+    field_uint64(&fields, "rows", &part->rows, UINT32_MAX);
+    field_hex64(&fields, "lineage", &part->incarnation);
+    field_uint64(&fields, "epoch", &part->epoch, MAX_EPOCH);
+    field_uint64(&fields, "size", &part->size, MAX_DENSE_SIZE);
     if (part->size) {
         field_double(&fields, "decayed_steps", &part->progress.decayed_steps);
         field_double(&fields, "beta1_power", &part->progress.beta1_power);
         field_double(&fields, "beta2_power", &part->progress.beta2_power);
     }
-    part->file_count = field_list(&fields, "files", part->file_count, MAX_LAYERS);
+    part->file_count = field_list(&fields, "files", part->file_count, MAX_PART_FILES);
     for (int i = 0; i < part->file_count; i++)
         file_fields(field_item(&fields, "files", (size_t)i), &part->files[i]);
 }
@@ -97,7 +97,7 @@ void saved_parts_fields(struct fields *fields, struct saved_part **parts, int *c
     *count = field_list(fields, "parts", *count, MAX_PARTS);
     if (!fields->writing)
         *parts = arena_alloc(fields->arena, (size_t)*count, sizeof **parts);
-    for (int i = 0; i < *count && fields_are_good(fields); i++)
+    for (int i = 0; i < *count && fields_ok(fields); i++)
         part_fields(field_item(fields, "parts", (size_t)i), &(*parts)[i]);
 }
 
@@ -108,13 +108,13 @@ void handovers_fields(struct fields *fields, struct saved_file **files, int *cou
     *count = field_list(fields, "handovers", *count, MAX_SERVERS);
     if (!fields->writing)
         *files = arena_alloc(fields->arena, (size_t)*count, sizeof **files);
-    for (int i = 0; i < *count && fields_are_good(fields); i++)
+    for (int i = 0; i < *count && fields_ok(fields); i++)
         file_fields(field_item(fields, "handovers", (size_t)i), &(*files)[i]);
 }
 
-static bool has_its_elements(const struct saved_table *table, const struct saved_part *part)
+static bool dense_part_is_complete(const struct saved_table *table, const struct saved_part *part)
 {
-    size_t count = share_span(part->share, part->size).count;
+    size_t count = partition_span(part->partition, part->size).count;
     size_t bytes = count * dense_record_floats(&table->config) * sizeof(float);
     return part->size == table->parts[0].size && part->rows == count &&
            part->file_count == (count > 0) && (count == 0 || part->files[0].bytes == bytes);
@@ -122,16 +122,16 @@ static bool has_its_elements(const struct saved_table *table, const struct saved
 
 bool saved_table_is_complete(const struct saved_table *table)
 {
-    struct share end = {0, 1}; /* of what is covered so far, as a fraction */
+    struct partition end = {0, 1}; /* of what is covered so far, as a fraction */
     for (int i = 0; i < table->part_count; i++) {
         const struct saved_part *part = &table->parts[i];
-        if (part->share.index >= part->share.of ||
-            part->share.index * end.of != end.index * part->share.of ||
-            (table->config.kind == TABLE_DENSE && !has_its_elements(table, part)))
+        if (part->partition.index >= part->partition.total ||
+            part->partition.index * end.total != end.index * part->partition.total ||
+            (table->config.kind == TABLE_DENSE && !dense_part_is_complete(table, part)))
             return false;
-        end = (struct share){part->share.index + 1, part->share.of};
+        end = (struct partition){part->partition.index + 1, part->partition.total};
     }
-    return end.index == end.of;
+    return end.index == end.total;
 }
 
 static void saved_table_fields(struct fields fields, struct saved_table *table)
@@ -142,7 +142,7 @@ static void saved_table_fields(struct fields fields, struct saved_table *table)
     field_int(&fields, "mode", &mode, SAVE_CHECKPOINT, SAVE_END_OF_DAY);
     table->mode = (enum save_mode)mode;
     saved_parts_fields(&fields, &table->parts, &table->part_count);
-    if (!fields.writing && fields_are_good(&fields) && !saved_table_is_complete(table))
+    if (!fields.writing && fields_ok(&fields) && !saved_table_is_complete(table))
         error_set(fields.error, ERROR_INVALID, "%s: its parts do not make up a table",
                   fields.where);
 }
@@ -167,13 +167,15 @@ json_t *metadata_parse(const char *text)
 
 bool metadata_check(const char *text, struct error *error)
 {
-    if (strlen(text) > MAX_METADATA)
+    if (strlen(text) > MAX_METADATA_BYTES)
         return fail_invalid(error,
                             "a save's metadata may have 64 KiB as JSON, and this has %zu bytes",
                             strlen(text));
     json_t *json = metadata_parse(text);
     json_decref(json);
-    return json || fail_invalid(error, "a save's metadata must be a JSON object, in UTF-8");
+    if (!json)
+        return fail_invalid(error, "a save's metadata must be a JSON object, in UTF-8");
+    return true;
 }
 
 static void origin_fields(struct fields *fields, struct manifest *manifest)
@@ -182,8 +184,8 @@ static void origin_fields(struct fields *fields, struct manifest *manifest)
         return;
     manifest->origin = (enum save_origin)field_choice(fields, "origin", (int)manifest->origin,
                                                       origins, COUNT_OF(origins));
-    field_bits(fields, "job", &manifest->job);
-    field_count(fields, "serial", &manifest->serial, INT64_MAX / 2);
+    field_hex64(fields, "job", &manifest->job);
+    field_uint64(fields, "serial", &manifest->serial, INT64_MAX / 2);
     field_text(fields, "metadata", &manifest->metadata);
     handovers_fields(fields, &manifest->handovers, &manifest->handover_count);
 }
@@ -195,18 +197,18 @@ static void manifest_fields(struct fields *fields, struct manifest *manifest)
     field_int(fields, "number", &manifest->number, 1, LAST_NUMBER);
     field_double(fields, "time", &manifest->time);
     if (!fields->writing && manifest->number == 0)
-        field_refuse(fields, "number", "given");
+        field_fail(fields, "number", "given");
     origin_fields(fields, manifest);
     manifest->table_count = field_list(fields, "tables", manifest->table_count, MAX_TABLES);
     if (!fields->writing)
         manifest->tables =
             arena_alloc(fields->arena, (size_t)manifest->table_count, sizeof *manifest->tables);
-    for (int i = 0; i < manifest->table_count && fields_are_good(fields); i++)
+    for (int i = 0; i < manifest->table_count && fields_ok(fields); i++)
         saved_table_fields(field_item(fields, "tables", (size_t)i), &manifest->tables[i]);
 }
 
-/* It is of the text and not of its meaning, so that it does not depend on how numbers are printed.
- * Blanks are left out, since an editor or a copy may change them. */
+/* The seal covers the text and not the parsed values, so it does not depend on how numbers are
+ * printed. Blanks are left out, since an editor or a copy may change them. */
 static uint64_t checksum_before(const char *text, const char *end)
 {
     struct buffer bare = {0};
@@ -221,7 +223,7 @@ static uint64_t checksum_before(const char *text, const char *end)
 
 const char *manifest_format(const struct manifest *manifest, struct arena *arena)
 {
-    struct fields fields = fields_to_write();
+    struct fields fields = fields_write_json();
     struct manifest copy = *manifest;
     manifest_fields(&fields, &copy);
     char *dumped = json_dumps(fields.object, JSON_INDENT(1));
@@ -233,31 +235,32 @@ const char *manifest_format(const struct manifest *manifest, struct arena *arena
                         checksum_before(head, head + strlen(head)));
 }
 
-static enum manifest_state damaged(const char *name, const char *how, struct error *error)
+static enum manifest_state report_damage(const char *name, const char *how, struct error *error)
 {
     error_set(error, ERROR_FAILED, "%s is damaged: %s", name, how);
     return MANIFEST_DAMAGED;
 }
 
-static enum manifest_state take_apart(struct manifest *manifest, struct arena *arena, json_t *json,
-                                      const char *text, const char *name, struct error *error)
+static enum manifest_state manifest_from_json(struct manifest *manifest, struct arena *arena,
+                                              json_t *json, const char *text, const char *name,
+                                              struct error *error)
 {
     struct error problem;
     if (!text_equal(json_get_text(json, "format"), FORMAT))
-        return damaged(name, "it is no manifest of Longboat's", error);
+        return report_damage(name, "it is no manifest of Longboat's", error);
     if (json_get_int(json, "version") > CHECKPOINT_VERSION) {
         error_set(error, ERROR_INVALID,
                   "%s has format version %d, and this Longboat reads up to %d; use a later release",
                   name, json_get_int(json, "version"), CHECKPOINT_VERSION);
         return MANIFEST_NEWER;
     }
-    struct fields fields = fields_to_read(json, "the manifest", arena, &problem);
+    struct fields fields = fields_read_json(json, "the manifest", arena, &problem);
     const char *seal = strstr(text, "\"seal\"");
-    field_bits(&fields, "seal", &manifest->checksum);
+    field_hex64(&fields, "seal", &manifest->checksum);
     if (!seal || checksum_before(text, seal) != manifest->checksum)
-        return damaged(name, "its checksum is wrong", error);
+        return report_damage(name, "its checksum is wrong", error);
     manifest_fields(&fields, manifest);
-    return fields_are_good(&fields) ? MANIFEST_GOOD : damaged(name, problem.message, error);
+    return fields_ok(&fields) ? MANIFEST_GOOD : report_damage(name, problem.message, error);
 }
 
 enum manifest_state manifest_parse(struct manifest *manifest, struct arena *arena, const char *text,
@@ -268,8 +271,9 @@ enum manifest_state manifest_parse(struct manifest *manifest, struct arena *aren
     text += text_starts(text, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0;
     json_t *json = json_loads(text, JSON_REJECT_DUPLICATES, &problem);
     enum manifest_state state =
-        json ? take_apart(manifest, arena, json, text, name, error)
-             : damaged(name, arena_printf(arena, "line %d: %s", problem.line, problem.text), error);
+        json ? manifest_from_json(manifest, arena, json, text, name, error)
+             : report_damage(name, arena_printf(arena, "line %d: %s", problem.line, problem.text),
+                             error);
     json_decref(json);
     if (state != MANIFEST_GOOD)
         *manifest = (struct manifest){0};
@@ -305,7 +309,7 @@ enum manifest_state manifest_read(struct manifest *manifest, struct arena *arena
     const char *name = dir == path ? arena_printf(arena, "%s/" MANIFEST_NAME, path) : path;
     *manifest = (struct manifest){0};
     errno = 0;
-    const char *text = file_read(arena, name, MAX_MANIFEST);
+    const char *text = file_read(arena, name, MAX_MANIFEST_BYTES);
     if (!text && (errno == ENOENT || errno == ENOTDIR)) {
         error_set(error, ERROR_INVALID, "there is no checkpoint at %s%s", path,
                   hint_for(arena, path));

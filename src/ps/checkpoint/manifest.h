@@ -1,17 +1,18 @@
-/* What a checkpoint consists of. docs/checkpoints.md has the format. */
+/* A checkpoint's manifest: the JSON file that lists its tables, their partitions and their
+ * files. */
 #pragma once
 
-#include "ps/config/fields.h"
-#include "ps/table/dense.h"
-#include "ps/table/shard.h"
+#include "base/fields.h"
+#include "ps/table/dense_table.h"
+#include "ps/table/sparse_table.h"
 
 #define MANIFEST_NAME "manifest.json"
 
 enum {
     CHECKPOINT_VERSION = 1,
-    MAX_LAYERS = 16,
-    MAX_METADATA = 64 * 1024,
-    MAX_MANIFEST = 256 * 1024 * 1024,
+    MAX_PART_FILES = 16,
+    MAX_METADATA_BYTES = 64 * 1024,
+    MAX_MANIFEST_BYTES = 256 * 1024 * 1024,
 };
 
 struct saved_file {
@@ -19,40 +20,40 @@ struct saved_file {
     uint64_t bytes, checksum;
 };
 
-/* One shard's share of a table. */
+/* One partition of a table, as one shard saved it. */
 struct saved_part {
     int table;
-    struct share share;
+    struct partition partition;
     uint64_t rows; /* or elements */
-    /* Of the shard as the save began, for an incremental save to go on from. */
-    uint64_t lineage, epoch;
+    /* Of the table when the save began, for a later incremental save. */
+    uint64_t incarnation, epoch;
     uint64_t size; /* of a whole dense table; 0 if it had no values */
     struct dense_progress progress;
-    /* A row in a later file takes the place of one in an earlier. */
-    struct saved_file files[MAX_LAYERS];
+    /* A full file and then incremental ones. A row in a later file replaces one in an earlier. */
+    struct saved_file files[MAX_PART_FILES];
     int file_count;
 };
 
 struct saved_table {
     struct table_config config;
     enum save_mode mode;
-    struct saved_part *parts; /* in the order of their shares */
+    struct saved_part *parts; /* in the order of their partitions */
     int part_count;
 };
 
-/* Who asked for a save, and so whether a job goes on from it. */
+/* Who requested a save, and so whether a job resumes from it. */
 enum save_origin {
     ORIGIN_UNKNOWN, /* a conversion, or a release that did not record it */
     ORIGIN_SCRIPT,
     /* The rest are the servers' own. */
     ORIGIN_AUTOMATIC,
     ORIGIN_FINISHED, /* the last of a finished job whose script saves or loads */
-    ORIGIN_EXTRA,    /* it does not count, since the script goes on from its own */
+    ORIGIN_EXTRA,    /* not resumed from, since the script resumes from its own save */
 };
 
 struct manifest {
-    const char *dir; /* the checkpoint's, where it was read */
-    int number;      /* counts the saves to that */
+    const char *dir; /* where it was read */
+    int number;      /* counts the saves to that directory */
     double time;     /* when the save began, in seconds since the epoch */
     struct saved_table *tables;
     int table_count;
@@ -61,7 +62,7 @@ struct manifest {
     enum save_origin origin;
     const char *metadata;         /* the script's, as the text of a JSON object; or NULL */
     uint64_t job, serial;         /* as in the job's resume state, once this save is in it */
-    struct saved_file *handovers; /* what servers leave for the next ones in their places */
+    struct saved_file *handovers; /* the servers' state beside the tables, for their successors */
     int handover_count;
 };
 
@@ -70,7 +71,7 @@ enum manifest_state {
     MANIFEST_ABSENT,
     MANIFEST_DAMAGED,
     MANIFEST_NEWER,
-    MANIFEST_UNREADABLE, /* just now; it may be whole */
+    MANIFEST_UNREADABLE, /* an I/O error; it may be intact */
 };
 
 /* `path` is a checkpoint's directory, or one of the manifests in it. */

@@ -1,6 +1,6 @@
 #include "ps/checkpoint/restore.h"
 
-#include "ps/checkpoint/files.h"
+#include "ps/checkpoint/saved_file.h"
 #include "ps/config/table_fields.h"
 #include "ps/table/record.h"
 
@@ -28,88 +28,94 @@ const struct saved_table *restore_find(const struct manifest *manifest,
     return error->kind ? NULL : saved;
 }
 
-struct row_target {
-    struct shard *shard;
-    struct share share;
+struct restore_row_target {
+    struct sparse_table *sparse;
+    struct partition partition;
 };
 
-static bool take_rows(void *context, const char *bytes, size_t length, size_t *taken,
-                      struct error *error)
+static bool consume_rows(void *context, const char *bytes, size_t length, size_t *consumed,
+                         struct error *error)
 {
-    const struct row_target *target = context;
-    return records_unpack(target->shard, target->share, bytes, length, taken, error);
+    const struct restore_row_target *target = context;
+    return records_unpack(target->sparse, target->partition, bytes, length, consumed, error);
 }
 
-/* So that the index is built once. The files' lengths bound what a manifest can make us ask for. */
+/* Reserves all rows, so that the index is built once. The files' lengths bound what a manifest can
+ * make it allocate. */
 static void reserve_for(const struct manifest *manifest, const struct saved_table *saved,
-                        struct row_target target)
+                        struct restore_row_target target)
 {
     uint64_t rows = 0;
     for (int i = 0; i < saved->part_count; i++) {
         const struct saved_part *part = &saved->parts[i];
-        uint64_t fitting = part->files[0].bytes / record_least_size(&saved->config);
-        rows += part->rows < fitting ? part->rows : fitting;
-        if (part->file_count && shares_overlap(part->share, target.share) &&
-            !saved_file_is_there(manifest->dir, &part->files[0]))
+        uint64_t max_in_file = part->files[0].bytes / record_min_size(&saved->config);
+        rows += part->rows < max_in_file ? part->rows : max_in_file;
+        if (part->file_count && partitions_overlap(part->partition, target.partition) &&
+            !saved_file_exists(manifest->dir, &part->files[0]))
             return;
     }
-    rows /= target.share.of;
-    if (rows < target.shard->most_rows)
-        rows_reserve(&target.shard->rows, rows);
+    rows /= target.partition.total;
+    if (rows < target.sparse->max_rows)
+        hash_table_reserve(&target.sparse->rows, rows);
 }
 
 bool restore_rows(const struct manifest *manifest, const struct saved_table *saved,
-                  struct share share, struct shard *shard, struct error *error)
+                  struct partition partition, struct sparse_table *sparse, struct error *error)
 {
-    struct row_target target = {shard, share};
-    struct file_reader reader = {take_rows, &target, record_largest_size(shard->table)};
+    struct restore_row_target target = {sparse, partition};
+    struct saved_file_reader reader = {.consume = consume_rows,
+                                       .context = &target,
+                                       .max_record_size = record_max_size(sparse->config)};
     reserve_for(manifest, saved, target);
     for (int i = 0; i < saved->part_count; i++) {
         const struct saved_part *part = &saved->parts[i];
-        for (int j = 0; shares_overlap(part->share, share) && j < part->file_count; j++)
-            if (!file_read_saved(manifest->dir, &part->files[j], reader, error))
+        for (int j = 0; partitions_overlap(part->partition, partition) && j < part->file_count; j++)
+            if (!saved_file_read(manifest->dir, &part->files[j], reader, error))
                 return false;
     }
     return true;
 }
 
-struct element_target {
-    const struct dense_part *dense;
+struct restore_element_target {
+    const struct dense_table *dense;
     size_t next; /* the element that the file has come to */
 };
 
-static bool take_elements(void *context, const char *bytes, size_t length, size_t *taken,
-                          struct error *error)
+static bool consume_elements(void *context, const char *bytes, size_t length, size_t *consumed,
+                             struct error *error)
 {
     (void)error;
-    struct element_target *target = context;
-    struct span span = target->dense->span;
-    size_t size = dense_record_floats(target->dense->table) * sizeof(float);
-    for (*taken = 0; length - *taken >= size; *taken += size, target->next++)
+    struct restore_element_target *target = context;
+    struct index_span span = target->dense->span;
+    size_t size = dense_record_floats(target->dense->config) * sizeof(float);
+    for (*consumed = 0; length - *consumed >= size; *consumed += size, target->next++)
         if (target->next >= span.first && target->next - span.first < span.count)
-            dense_unpack(target->dense, target->next - span.first, (const float *)(bytes + *taken));
+            dense_unpack(target->dense, target->next - span.first,
+                         (const float *)(bytes + *consumed));
     return true;
 }
 
 bool restore_elements(const struct manifest *manifest, const struct saved_table *saved,
-                      const struct table_config *table, struct share share,
-                      struct dense_part *dense, struct error *error)
+                      const struct table_config *table, struct partition partition,
+                      struct dense_table *dense, struct error *error)
 {
     size_t size = saved->parts[0].size;
     if (size == 0)
         return true;
-    if (!dense_make(dense, table, size, share, error))
+    if (!dense_table_init(dense, table, size, partition, error))
         return false;
     dense->has_values = true;
     for (int i = 0; i < saved->part_count; i++) {
         const struct saved_part *part = &saved->parts[i];
-        struct element_target target = {dense, share_span(part->share, size).first};
-        struct file_reader reader = {take_elements, &target,
-                                     dense_record_floats(table) * sizeof(float)};
-        if (!shares_overlap(part->share, share))
+        struct restore_element_target target = {dense, partition_span(part->partition, size).first};
+        struct saved_file_reader reader = {.consume = consume_elements,
+                                           .context = &target,
+                                           .max_record_size =
+                                               dense_record_floats(table) * sizeof(float)};
+        if (!partitions_overlap(part->partition, partition))
             continue;
         dense->progress = part->progress;
-        if (part->file_count && !file_read_saved(manifest->dir, part->files, reader, error))
+        if (part->file_count && !saved_file_read(manifest->dir, part->files, reader, error))
             return false;
     }
     return true;

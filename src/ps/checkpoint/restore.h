@@ -1,5 +1,5 @@
-/* Reading a share of a saved table, whatever the shares were that saved it. After a failure, what
- * was read into is of no use. */
+/* Loads one partition of a saved table, however the table was partitioned when it was saved. After
+ * a failure, the table that was loaded into must be discarded. */
 #pragma once
 
 #include "ps/checkpoint/manifest.h"
@@ -8,11 +8,11 @@
 const struct saved_table *restore_find(const struct manifest *manifest,
                                        const struct table_config *table, struct error *error);
 
-/* Saved rows take the place of any that the shard has. */
+/* Saved rows replace any that the table has. */
 bool restore_rows(const struct manifest *manifest, const struct saved_table *saved,
-                  struct share share, struct shard *shard, struct error *error);
+                  struct partition partition, struct sparse_table *sparse, struct error *error);
 
-/* Makes the part, unless the saved table had no values. */
+/* Initialises `dense`, unless the saved table had no values. */
 bool restore_elements(const struct manifest *manifest, const struct saved_table *saved,
-                      const struct table_config *table, struct share share,
-                      struct dense_part *dense, struct error *error);
+                      const struct table_config *table, struct partition partition,
+                      struct dense_table *dense, struct error *error);

@@ -22,7 +22,7 @@ static bool is_same_path(const char *a, const char *b)
     return a && b ? text_equal(a, b) : a == b;
 }
 
-static bool makes_needless(const struct restore_step *later, const struct restore_step *earlier)
+static bool supersedes(const struct restore_step *later, const struct restore_step *earlier)
 {
     if (!covers(later, earlier->table))
         return false;
@@ -34,7 +34,7 @@ static bool makes_needless(const struct restore_step *later, const struct restor
 /* Makes a new array, since two plans may share one. */
 static void plan_add(struct restore_plan *plan, struct arena *arena, struct restore_step step)
 {
-    /* Empty tables have nothing to change. A shrink that is left out only brings poor rows back. */
+    /* Empty tables have nothing to change. Omitting a shrink only brings low-scoring rows back. */
     if (!restore_reads_save(&step) && (plan->count == 0 || (step.action == RESTORE_SHRINK &&
                                                             plan->count >= MAX_RESTORE_STEPS / 2)))
         return;
@@ -42,7 +42,7 @@ static void plan_add(struct restore_plan *plan, struct arena *arena, struct rest
     int count = 0;
     for (int i = 0; i < plan->count; i++) {
         const struct restore_step *earlier = &plan->steps[i];
-        if (!makes_needless(&step, earlier))
+        if (!supersedes(&step, earlier))
             steps[count++] = *earlier;
         /* A script that loads its own save has still made it. */
         if (restore_loads_all(&step) && earlier->number == step.number &&
@@ -94,8 +94,9 @@ static bool reads_path(const struct restore_plan *plan, const char *path)
 }
 
 /* Once the script has saved all tables, one that it saves elsewhere counts only with the rest. */
-static void take_save_of_one(struct resume_state *state, struct arena *arena,
-                             const struct ps_config *config, const struct table_change *save)
+static void record_single_table_save(struct resume_state *state, struct arena *arena,
+                                     const struct ps_config *config,
+                                     const struct table_change *save)
 {
     if (state->anchor != ANCHOR_SAVE || reads_path(&state->job_plan, save->step.path))
         plan_add_change(&state->job_plan, arena, save);
@@ -113,10 +114,10 @@ static bool leaves_rows_out(const struct ps_config *config, const struct table_c
     return false;
 }
 
-/* Whether an automatic save takes the place of what the script has saved or loaded. */
+/* Whether an automatic save replaces what the script has saved or loaded. */
 static bool overrules_script(const struct resume_rules *rules, const struct table_change *save)
 {
-    return rules->stands_alone ||
+    return rules->is_standalone ||
            (save->has_updates && (rules->takes_latest || save->cause == CAUSE_INTERVAL));
 }
 
@@ -151,7 +152,7 @@ static bool advance_job_plan(struct resume_state *state, struct arena *arena,
             return false;
         state->anchor = ANCHOR_NONE;
     } else if (step->is_saved && !is_whole) {
-        take_save_of_one(state, arena, rules->config, change);
+        record_single_table_save(state, arena, rules->config, change);
         return false;
     } else if (step->is_saved || change->has_metadata) {
         state->anchor = ANCHOR_SAVE;
@@ -175,20 +176,20 @@ bool resume_advance(struct resume_state *state, struct arena *arena,
     }
     plan_add_change(&state->server_plan, arena, change);
     /* Doing a shrink twice would decay the counters twice, so it is left to the script. */
-    if (change->step.action == RESTORE_SHRINK && !rules->stands_alone)
+    if (change->step.action == RESTORE_SHRINK && !rules->is_standalone)
         return false;
     bool is_whole = advance_job_plan(state, arena, rules, change);
-    if (rules->stands_alone)
+    if (rules->is_standalone)
         state->job_plan = state->server_plan;
     return is_whole || !change->has_updates;
 }
 
 struct resume_state resume_from_manifest(struct arena *arena, const struct manifest *manifest)
 {
-    bool is_scripts = manifest->origin == ORIGIN_SCRIPT || manifest->origin == ORIGIN_FINISHED;
+    bool is_from_script = manifest->origin == ORIGIN_SCRIPT || manifest->origin == ORIGIN_FINISHED;
     struct resume_state state = {.job = manifest->job,
                                  .serial = manifest->serial,
-                                 .anchor = is_scripts ? ANCHOR_SAVE : ANCHOR_NONE};
+                                 .anchor = is_from_script ? ANCHOR_SAVE : ANCHOR_NONE};
     plan_add(&state.job_plan, arena,
              (struct restore_step){.action = RESTORE_LOAD,
                                    .table = ALL_TABLES,
@@ -226,7 +227,7 @@ static void step_fields(struct fields fields, struct restore_step *step)
     field_text(&fields, "path", &step->path);
     field_int(&fields, "number", &step->number, 0, INT_MAX);
     field_double(&fields, "time", &step->time);
-    field_flag(&fields, "is_saved", &step->is_saved);
+    field_bool(&fields, "is_saved", &step->is_saved);
 }
 
 static void plan_fields(struct fields *fields, const char *name, struct restore_plan *plan)
@@ -234,7 +235,7 @@ static void plan_fields(struct fields *fields, const char *name, struct restore_
     plan->count = field_list(fields, name, plan->count, MAX_RESTORE_STEPS);
     if (!fields->writing)
         plan->steps = arena_alloc(fields->arena, (size_t)plan->count, sizeof *plan->steps);
-    for (int i = 0; i < plan->count && fields_are_good(fields); i++)
+    for (int i = 0; i < plan->count && fields_ok(fields); i++)
         step_fields(field_item(fields, name, (size_t)i), &plan->steps[i]);
 }
 
@@ -243,11 +244,11 @@ static void state_fields(struct fields *fields, struct resume_state *state)
     static const char *const anchors[] = {"none", "load", "save"};
     field_text(fields, "format", &(const char *){FORMAT});
     field_int(fields, "version", &(int){RESUME_VERSION}, 1, RESUME_VERSION);
-    field_bits(fields, "job", &state->job);
-    field_count(fields, "serial", &state->serial, INT64_MAX / 2);
-    state->anchor =
-        (enum anchor)field_choice(fields, "anchor", (int)state->anchor, anchors, COUNT_OF(anchors));
-    field_flag(fields, "has_partial_save", &state->has_partial_save);
+    field_hex64(fields, "job", &state->job);
+    field_uint64(fields, "serial", &state->serial, INT64_MAX / 2);
+    state->anchor = (enum resume_anchor)field_choice(fields, "anchor", (int)state->anchor, anchors,
+                                                     COUNT_OF(anchors));
+    field_bool(fields, "has_partial_save", &state->has_partial_save);
     field_double(fields, "first_time", &state->first_time);
     plan_fields(fields, "job_plan", &state->job_plan);
     plan_fields(fields, "server_plan", &state->server_plan);
@@ -255,14 +256,14 @@ static void state_fields(struct fields *fields, struct resume_state *state)
 
 const char *resume_format(const struct resume_state *state, struct arena *arena)
 {
-    struct fields fields = fields_to_write();
+    struct fields fields = fields_write_json();
     struct resume_state copy = *state;
     state_fields(&fields, &copy);
     return json_finish(fields.object, arena);
 }
 
-static bool take_apart(struct resume_state *state, struct arena *arena, json_t *json,
-                       const char *name, struct error *error)
+static bool state_from_json(struct resume_state *state, struct arena *arena, json_t *json,
+                            const char *name, struct error *error)
 {
     if (!text_equal(json_get_text(json, "format"), FORMAT) ||
         !json_is_array(json_object_get(json, "job_plan")))
@@ -273,9 +274,9 @@ static bool take_apart(struct resume_state *state, struct arena *arena, json_t *
             "%s has format version %d, and this Longboat reads up to %d; use a later "
             "release",
             name, json_get_int(json, "version"), RESUME_VERSION);
-    struct fields fields = fields_to_read(json, name, arena, error);
+    struct fields fields = fields_read_json(json, name, arena, error);
     state_fields(&fields, state);
-    return fields_are_good(&fields);
+    return fields_ok(&fields);
 }
 
 bool resume_parse(struct resume_state *state, struct arena *arena, const char *text,
@@ -284,7 +285,7 @@ bool resume_parse(struct resume_state *state, struct arena *arena, const char *t
     text += text_starts(text, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0;
     json_t *json = json_loads(text, JSON_REJECT_DUPLICATES, NULL);
     *state = (struct resume_state){0};
-    bool ok = take_apart(state, arena, json, name, error);
+    bool ok = state_from_json(state, arena, json, name, error);
     json_decref(json);
     return ok;
 }

@@ -1,5 +1,6 @@
-/* Writing one shard's part of a table while it is in use. Rows are copied a few at a time, each as
- * it is just then, so a save holds up nobody and needs no second table. */
+/* A fuzzy snapshot of one partition of a table. Rows are copied a few at a time under the shard's
+ * lock and written outside it, so a save blocks no client for long and needs no second copy. Each
+ * row is consistent, and has every update from before the save began. */
 #pragma once
 
 #include "base/buffer.h"
@@ -8,31 +9,32 @@
 #include <pthread.h>
 
 enum {
-    /* In one hold of a shard's lock, of which a request may have to wait out the whole. */
-    ROWS_IN_A_TURN = 4096
+    /* Rows to process in one hold of a shard's lock, which a request may have to wait for. */
+    ROWS_PER_LOCK = 4096
 };
 
-struct snapshot {
+struct table_snapshot {
     const char *checkpoint;
     const char *dir; /* of this save, within that */
     enum save_mode mode;
     pthread_mutex_t *lock;             /* of the shard */
-    const struct saved_table *earlier; /* to add to if that can be done, or NULL */
+    const struct saved_table *earlier; /* the base for an incremental save, or NULL */
     struct arena *arena;
-    struct buffer *deltas; /* gets what snapshot_settle() needs */
+    struct buffer *deltas; /* collects what snapshot_apply_mode() needs */
     /* Optional. It is called whenever more has been written. */
     void (*on_progress)(void *context);
     void *context;
 };
 
-/* `part` has its table and its share, and gets the rest. Meanwhile rows may be evicted, and not
+/* `part` has its table and its partition, and gets the rest. Meanwhile rows may be evicted, but not
  * otherwise removed. */
-bool snapshot_rows(const struct snapshot *snapshot, struct shard *shard, struct saved_part *part,
-                   struct error *error);
-bool snapshot_elements(const struct snapshot *snapshot, const struct dense_part *dense,
+bool snapshot_rows(const struct table_snapshot *snapshot, struct sparse_table *sparse,
+                   struct saved_part *part, struct error *error);
+bool snapshot_elements(const struct table_snapshot *snapshot, const struct dense_table *dense,
                        struct saved_part *part, struct error *error);
 
-/* What the mode does to a CTR table, once the whole save has succeeded. */
-void snapshot_settle(const struct snapshot *snapshot, struct shard *shard);
+/* Applies the save mode's side effects to a CTR table, once the whole save has committed: it ages
+ * the rows, or lowers their delta scores. */
+void snapshot_apply_mode(const struct table_snapshot *snapshot, struct sparse_table *sparse);
 
 const char *saved_file_name(struct arena *arena, const char *dir, const struct saved_part *part);

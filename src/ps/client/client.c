@@ -1,49 +1,49 @@
 #include "ps/client/client.h"
 
-#include "ps/table/dense.h"
-#include "ps/table/shard.h"
+#include "ps/table/dense_table.h"
+#include "ps/table/sparse_table.h"
 
 #include <string.h>
 
-/* What the pieces of one request are made of. */
-struct task {
+/* How one request is cut into chunks. */
+struct chunk_plan {
     const struct ps_client *client;
-    const struct request *request;
+    const struct table_request *request;
     size_t width; /* of a row, or 1 for a dense table */
-    size_t in_a_piece;
+    size_t per_chunk;
 };
 
 bool ps_client_open(struct ps_client *client, const struct server_list *servers,
                     struct error *error)
 {
-    client->batch = (struct batch){0};
-    return exchange_open(&client->exchange, servers, error);
+    client->batch = (struct key_batch){0};
+    return pipeline_open(&client->pipeline, servers, error);
 }
 
 void ps_client_close(struct ps_client *client)
 {
-    exchange_close(&client->exchange);
-    batch_free(&client->batch);
+    pipeline_close(&client->pipeline);
+    key_batch_free(&client->batch);
 }
 
-static bool is_dense(const struct request *request)
+static bool is_dense(const struct table_request *request)
 {
     return request->operation >= OPERATION_DENSE_PULL;
 }
 
-static size_t width_of(const struct request *request)
+static size_t width_of(const struct table_request *request)
 {
     if (is_dense(request))
         return 1;
     return (request->sent ? table_push_width : table_pull_width)(request->table);
 }
 
-size_t request_floats(const struct request *request)
+size_t table_request_floats(const struct table_request *request)
 {
     return request->count * width_of(request);
 }
 
-static bool refuse_values(const struct table_config *table, struct error *error)
+static bool fail_not_finite(const struct table_config *table, struct error *error)
 {
     return fail_invalid(
         error,
@@ -52,251 +52,275 @@ static bool refuse_values(const struct table_config *table, struct error *error)
         table->id);
 }
 
-bool request_check(const struct request *request, struct error *error)
+bool table_request_check(const struct table_request *request, struct error *error)
 {
     const struct table_config *table = request->table;
     if (is_dense(request) != (table->kind == TABLE_DENSE))
         return fail_invalid(error, "table %d is %s", table->id,
                             is_dense(request) ? "not dense" : "dense, and has no keys");
-    if (!is_dense(request) && request->count > MAX_BATCH)
-        return fail_invalid(error, "a batch has %u keys at most", MAX_BATCH);
+    if (!is_dense(request) && request->count > MAX_BATCH_KEYS)
+        return fail_invalid(error, "a batch has %u keys at most", MAX_BATCH_KEYS);
     if (is_dense(request) && table->dim && request->count != table->dim)
         return fail_invalid(error, "dense table %d has %zu elements, not %zu", table->id,
                             table->dim, request->count);
     if (is_dense(request) && request->count > MAX_DENSE_SIZE)
         return fail_invalid(error, "a dense table has %d elements at most", MAX_DENSE_SIZE);
-    return !request->sent ||
-           all_summable(request->sent, request_floats(request), request->summands) ||
-           refuse_values(table, error);
+    if (request->sent &&
+        !all_summable(request->sent, table_request_floats(request), request->summands))
+        return fail_not_finite(table, error);
+    return true;
 }
 
-/* Of the batch's distinct keys, or of the table's elements. */
-static struct span share_of(const struct task *task, size_t shard)
+/* A shard's span of the batch's distinct keys, or of the table's elements. */
+static struct index_span shard_span(const struct chunk_plan *plan, size_t shard)
 {
-    const uint32_t *starts = task->client->batch.starts;
-    if (is_dense(task->request))
-        return share_span(task->client->exchange.routes[shard].share, task->request->count);
-    return (struct span){starts[shard], starts[shard + 1] - starts[shard]};
+    const uint32_t *starts = plan->client->batch.starts;
+    if (is_dense(plan->request))
+        return partition_span(plan->client->pipeline.routes[shard].partition, plan->request->count);
+    return (struct index_span){starts[shard], starts[shard + 1] - starts[shard]};
 }
 
-/* A shard that has none of a small dense table's elements is asked too, so that all know its size.
- */
-static size_t count_pieces(const void *context, size_t shard)
+/* A shard with none of a small dense table's elements gets a request too, to learn its size. */
+static size_t count_chunks(const void *context, size_t shard)
 {
-    const struct task *task = context;
-    size_t count = share_of(task, shard).count;
-    return count ? (count - 1) / task->in_a_piece + 1 : is_dense(task->request);
+    const struct chunk_plan *plan = context;
+    size_t count = shard_span(plan, shard).count;
+    return count ? (count - 1) / plan->per_chunk + 1 : is_dense(plan->request);
 }
 
-static struct span piece_of(const struct task *task, size_t shard, size_t piece)
+static struct index_span chunk_span(const struct chunk_plan *plan, size_t shard, size_t chunk)
 {
-    struct span share = share_of(task, shard);
-    size_t left = share.count - piece * task->in_a_piece;
-    return (struct span){share.first + piece * task->in_a_piece,
-                         left < task->in_a_piece ? left : task->in_a_piece};
+    struct index_span all = shard_span(plan, shard);
+    size_t left = all.count - chunk * plan->per_chunk;
+    return (struct index_span){all.first + chunk * plan->per_chunk,
+                               left < plan->per_chunk ? left : plan->per_chunk};
 }
 
-static struct header header_for(const struct request *request, size_t count, size_t length)
+static struct data_header header_for(const struct table_request *request, size_t count,
+                                     size_t length)
 {
-    return (struct header){
+    return (struct data_header){
         .operation = request->operation,
         .table = (uint32_t)request->table->id,
         .count = (uint32_t)count,
         .size = (uint32_t)(is_dense(request) ? request->count : table_pull_width(request->table)),
         .length = (uint32_t)length,
-        .holder = request->holder,
+        .sync_worker = request->sync_worker,
         .job = request->job,
         .step = request->step};
 }
 
-static struct span gather_keys(const struct task *task, size_t shard, size_t piece, uint64_t *keys)
+static struct index_span gather_keys(const struct chunk_plan *plan, size_t shard, size_t chunk,
+                                     uint64_t *keys)
 {
-    struct span span = piece_of(task, shard, piece);
-    const uint32_t *firsts = task->client->batch.firsts + span.first;
-    const uint64_t *given = task->request->keys;
+    struct index_span span = chunk_span(plan, shard, chunk);
+    const uint32_t *firsts = plan->client->batch.firsts + span.first;
+    const uint64_t *given = plan->request->keys;
     for (size_t i = 0; i < span.count; i++)
         keys[i] = given[firsts[i]];
     return span;
 }
 
-static struct header build_rows(const void *context, size_t shard, size_t piece, void *payload)
+static struct data_header build_rows(const void *context, size_t shard, size_t chunk, void *payload)
 {
-    const struct task *task = context;
-    const struct request *request = task->request;
+    const struct chunk_plan *plan = context;
+    const struct table_request *request = plan->request;
     uint64_t *keys = payload;
-    struct span span = gather_keys(task, shard, piece, keys);
+    struct index_span span = gather_keys(plan, shard, chunk, keys);
     float *sums = (float *)(keys + span.count);
     if (request->sent)
-        batch_gather(&task->client->batch, span, request->sent, task->width,
-                     table_unsummed_columns(request->table), sums);
+        key_batch_gather(&plan->client->batch, span, request->sent, plan->width,
+                         table_unsummed_columns(request->table), sums);
     return header_for(request, span.count,
                       span.count *
-                          (sizeof *keys + (request->sent ? task->width * sizeof *sums : 0)));
+                          (sizeof *keys + (request->sent ? plan->width * sizeof *sums : 0)));
 }
 
-static struct header build_reservation(const void *context, size_t shard, size_t piece,
-                                       void *payload)
+static struct data_header build_reservation(const void *context, size_t shard, size_t chunk,
+                                            void *payload)
 {
-    const struct task *task = context;
-    size_t count = gather_keys(task, shard, piece, payload).count;
-    struct header header = header_for(task->request, count, count * sizeof(uint64_t));
+    const struct chunk_plan *plan = context;
+    size_t count = gather_keys(plan, shard, chunk, payload).count;
+    struct data_header header = header_for(plan->request, count, count * sizeof(uint64_t));
     header.operation = OPERATION_RESERVE;
     return header;
 }
 
-static struct header build_elements(const void *context, size_t shard, size_t piece, void *payload)
+static struct data_header build_elements(const void *context, size_t shard, size_t chunk,
+                                         void *payload)
 {
-    const struct request *request = ((const struct task *)context)->request;
-    struct span span = piece_of(context, shard, piece);
-    struct header header =
+    const struct table_request *request = ((const struct chunk_plan *)context)->request;
+    struct index_span span = chunk_span(context, shard, chunk);
+    struct data_header header =
         header_for(request, span.count, request->sent ? span.count * sizeof(float) : 0);
-    header.offset = (uint32_t)(piece * DENSE_PIECE);
+    header.offset = (uint32_t)(chunk * DENSE_CHUNK);
     if (request->sent)
         memcpy(payload, request->sent + span.first, header.length);
     return header;
 }
 
-static bool take_values(const void *context, size_t shard, size_t piece, const void *payload,
-                        size_t length)
+static bool consume_values(const void *context, size_t shard, size_t chunk, const void *payload,
+                           size_t length)
 {
-    const struct task *task = context;
-    const struct batch *batch = &task->client->batch;
-    float *received = task->request->received;
-    struct span span = piece_of(task, shard, piece);
-    if (length != (received ? span.count * task->width * sizeof(float) : 0))
+    const struct chunk_plan *plan = context;
+    const struct key_batch *batch = &plan->client->batch;
+    float *received = plan->request->received;
+    struct index_span span = chunk_span(plan, shard, chunk);
+    if (length != (received ? span.count * plan->width * sizeof(float) : 0))
         return false;
-    if (received && is_dense(task->request))
+    if (received && is_dense(plan->request))
         memcpy(received + span.first, payload, length);
     else if (received)
-        batch_scatter(batch, span, payload, task->width, received);
+        key_batch_scatter(batch, span, payload, plan->width, received);
     return true;
 }
 
 /* Finite values can still add up to an infinity. */
-static bool sums_are_finite(const struct task *task)
+static bool sums_are_finite(const struct chunk_plan *plan)
 {
-    const struct batch *batch = &task->client->batch;
-    /* It is idle until the call. */
-    float *sum = link_payload_to_send(&task->client->exchange.routes->link, 0);
-    for (size_t i = 0; batch_has_repeats(batch) && i < batch->distinct; i++) {
+    const struct key_batch *batch = &plan->client->batch;
+    /* The send buffer is free until the call starts. */
+    float *sum = data_conn_payload_to_send(&plan->client->pipeline.routes->conn, 0);
+    for (size_t i = 0; key_batch_has_repeats(batch) && i < batch->distinct; i++) {
         if (batch->repeats[batch->firsts[i]] == NO_REPEAT)
             continue;
-        batch_gather(batch, (struct span){i, 1}, task->request->sent, task->width,
-                     table_unsummed_columns(task->request->table), sum);
-        if (!all_summable(sum, task->width, task->request->summands))
+        key_batch_gather(batch, (struct index_span){i, 1}, plan->request->sent, plan->width,
+                         table_unsummed_columns(plan->request->table), sum);
+        if (!all_summable(sum, plan->width, plan->request->summands))
             return false;
     }
     return true;
 }
 
-/* One message, the same for every shard. */
-struct circular {
-    struct header header;
+/* One request that is sent to every shard. */
+struct shard_broadcast {
+    struct data_header header;
     const void *payload;
-    struct statistics *totals; /* if it asks for them */
+    struct table_stats *totals; /* where the responses are summed, or NULL */
 };
 
-static size_t one_piece(const void *context, size_t shard)
+static size_t one_chunk(const void *context, size_t shard)
 {
     (void)context, (void)shard;
     return 1;
 }
 
-static struct header build_circular(const void *context, size_t shard, size_t piece, void *payload)
+static struct data_header build_broadcast(const void *context, size_t shard, size_t chunk,
+                                          void *payload)
 {
-    (void)shard, (void)piece;
-    const struct circular *circular = context;
-    if (circular->header.length)
-        memcpy(payload, circular->payload, circular->header.length);
-    return circular->header;
+    (void)shard, (void)chunk;
+    const struct shard_broadcast *broadcast = context;
+    if (broadcast->header.length)
+        memcpy(payload, broadcast->payload, broadcast->header.length);
+    return broadcast->header;
 }
 
-static bool take_totals(const void *context, size_t shard, size_t piece, const void *payload,
-                        size_t length)
+static bool consume_totals(const void *context, size_t shard, size_t chunk, const void *payload,
+                           size_t length)
 {
-    (void)shard, (void)piece;
-    struct statistics *totals = ((const struct circular *)context)->totals;
-    const struct statistics *part = payload;
+    (void)shard, (void)chunk;
+    struct table_stats *totals = ((const struct shard_broadcast *)context)->totals;
+    const struct table_stats *part = payload;
     if (length != (totals ? sizeof *part : 0))
         return false;
-    if (totals)
-        *totals =
-            (struct statistics){totals->rows + part->rows, totals->embedx_rows + part->embedx_rows,
-                                totals->bytes + part->bytes, totals->evicted + part->evicted,
-                                part->dense_size ? part->dense_size : totals->dense_size};
+    if (!totals)
+        return true;
+    totals->rows += part->rows;
+    totals->embedx_rows += part->embedx_rows;
+    totals->bytes += part->bytes;
+    totals->evicted += part->evicted;
+    if (part->dense_size)
+        totals->dense_size = part->dense_size;
     return true;
 }
 
-static bool circulate(struct ps_client *client, struct circular circular, struct error *error)
+static bool send_to_all_shards(struct ps_client *client, struct shard_broadcast broadcast,
+                               struct error *error)
 {
-    return exchange_run(&client->exchange,
-                        &(struct call){one_piece, build_circular, take_totals, &circular}, error);
+    struct pipeline_call call = {.count_chunks = one_chunk,
+                                 .build = build_broadcast,
+                                 .consume = consume_totals,
+                                 .context = &broadcast};
+    return pipeline_execute(&client->pipeline, &call, error);
 }
 
-/* Has every shard set room aside first, so that a table that is full takes no part of the push. */
-static bool push_all_or_none(struct ps_client *client, const struct task *task, struct error *error)
+static bool run_chunks(struct ps_client *client, const struct chunk_plan *plan,
+                       chunk_builder *build, struct error *error)
 {
-    struct exchange *exchange = &client->exchange;
-    if (exchange_run(exchange, &(struct call){count_pieces, build_reservation, take_values, task},
-                     error) &&
-        exchange_run(exchange, &(struct call){count_pieces, build_rows, take_values, task}, error))
-        return true;
-    if (!exchange->is_spent)
-        circulate(client, (struct circular){.header.operation = OPERATION_RELEASE},
-                  &(struct error){0});
-    return false;
+    struct pipeline_call call = {
+        .count_chunks = count_chunks, .build = build, .consume = consume_values, .context = plan};
+    return pipeline_execute(&client->pipeline, &call, error);
 }
 
-/* One piece is taken or refused whole, unless it is held and its room could go to another's. */
-static bool needs_reservation(const struct task *task)
+/* Reserves the rows on every shard first, so that a full table applies no part of the push. */
+static bool push_all_or_none(struct ps_client *client, const struct chunk_plan *plan,
+                             struct error *error)
 {
-    const struct exchange *exchange = &task->client->exchange;
-    size_t pieces = task->request->holder ? 1 : 0;
-    if (!task->request->sent || !exchange->can_be_full)
+    if (!run_chunks(client, plan, build_reservation, error) ||
+        !run_chunks(client, plan, build_rows, error)) {
+        if (!client->pipeline.is_broken)
+            send_to_all_shards(client,
+                               (struct shard_broadcast){.header.operation = OPERATION_RELEASE},
+                               &(struct error){0});
         return false;
-    for (size_t shard = 0; shard < exchange->shards; shard++)
-        pieces += count_pieces(task, shard);
-    return pieces > 1;
+    }
+    return true;
 }
 
-bool ps_perform(struct ps_client *client, const struct request *request, struct error *error)
+/* A single chunk is applied or refused whole, unless it is buffered for a sync step and another
+ * push could take its room. */
+static bool needs_reservation(const struct chunk_plan *plan)
 {
-    struct exchange *exchange = &client->exchange;
-    struct task task = {client, request, width_of(request), DENSE_PIECE};
-    if (!request_check(request, error))
+    const struct pipeline *pipeline = &plan->client->pipeline;
+    size_t chunks = plan->request->sync_worker ? 1 : 0;
+    if (!plan->request->sent || !pipeline->can_be_full)
+        return false;
+    for (size_t shard = 0; shard < pipeline->shards; shard++)
+        chunks += count_chunks(plan, shard);
+    return chunks > 1;
+}
+
+bool ps_perform(struct ps_client *client, const struct table_request *request, struct error *error)
+{
+    struct pipeline *pipeline = &client->pipeline;
+    struct chunk_plan plan = {
+        .client = client, .request = request, .width = width_of(request), .per_chunk = DENSE_CHUNK};
+    if (!table_request_check(request, error))
         return false;
     if (is_dense(request))
-        return exchange_run(
-            exchange, &(struct call){count_pieces, build_elements, take_values, &task}, error);
-    /* A pull is cut where its push will be, so that the shard knows the keys again. */
+        return run_chunks(client, &plan, build_elements, error);
+    /* A pull is cut where its push will be, so that the push hits the shard's look-up cache. */
     size_t row_bytes = sizeof(uint64_t) + table_push_width(request->table) * sizeof(float);
-    task.in_a_piece = PIECE_BYTES / row_bytes ? PIECE_BYTES / row_bytes : 1;
-    if (!batch_sort(&client->batch, request->keys, request->count,
-                    (struct layout){(uint32_t)exchange->servers.count, exchange->firsts}))
+    plan.per_chunk = CHUNK_BYTES / row_bytes ? CHUNK_BYTES / row_bytes : 1;
+    if (!key_batch_sort(&client->batch, request->keys, request->count,
+                        (struct shard_map){.servers = (uint32_t)pipeline->servers.count,
+                                           .first_shard = pipeline->first_shard}))
         return fail(error, ERROR_FAILED, "out of memory for a batch of %zu keys", request->count);
-    if (request->sent && !sums_are_finite(&task))
-        return refuse_values(request->table, error);
-    if (needs_reservation(&task))
-        return push_all_or_none(client, &task, error);
-    return exchange_run(exchange, &(struct call){count_pieces, build_rows, take_values, &task},
-                        error);
+    if (request->sent && !sums_are_finite(&plan))
+        return fail_not_finite(request->table, error);
+    if (needs_reservation(&plan))
+        return push_all_or_none(client, &plan, error);
+    return run_chunks(client, &plan, build_rows, error);
 }
 
-bool ps_apply(struct ps_client *client, const struct passage *step, struct error *error)
+bool ps_apply(struct ps_client *client, const struct barrier_reply *step, struct error *error)
 {
-    struct header header = {.operation = OPERATION_APPLY,
-                            .count = (uint32_t)step->takers,
-                            .size = (uint32_t)step->step,
-                            .job = (uint32_t)step->job,
-                            .length =
-                                (uint32_t)((size_t)step->absent_count * sizeof *step->absent)};
-    return circulate(client, (struct circular){header, step->absent}, error);
+    struct data_header header = {.operation = OPERATION_APPLY,
+                                 .count = (uint32_t)step->participants,
+                                 .size = (uint32_t)step->step,
+                                 .job = (uint32_t)step->job,
+                                 .length =
+                                     (uint32_t)((size_t)step->absent_count * sizeof *step->absent)};
+    return send_to_all_shards(
+        client, (struct shard_broadcast){.header = header, .payload = step->absent}, error);
 }
 
 bool ps_statistics(struct ps_client *client, const struct table_config *table,
-                   struct statistics *totals, struct error *error)
+                   struct table_stats *totals, struct error *error)
 {
-    struct header header = {.operation = OPERATION_STATISTICS, .table = (uint32_t)table->id};
-    *totals = (struct statistics){0};
-    return circulate(client, (struct circular){header, NULL, totals}, error);
+    struct data_header header = {.operation = OPERATION_STATISTICS, .table = (uint32_t)table->id};
+    *totals = (struct table_stats){0};
+    return send_to_all_shards(
+        client, (struct shard_broadcast){.header = header, .payload = NULL, .totals = totals},
+        error);
 }

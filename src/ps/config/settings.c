@@ -56,17 +56,17 @@ bool size_parse(const char *text, uint64_t *bytes)
 
 static void read_size(struct fields *fields, const char *name, uint64_t *bytes)
 {
-    const char *text = json_string_value(field_value(fields, name));
+    const char *text = json_string_value(field_json(fields, name));
     if (!text)
-        field_count(fields, name, bytes, MAX_SIZE);
+        field_uint64(fields, name, bytes, MAX_SIZE);
     else if (!size_parse(text, bytes))
-        field_refuse(fields, name, "a number of bytes, or a size such as \"4GiB\"");
+        field_fail(fields, name, "a number of bytes, or a size such as \"4GiB\"");
 }
 
 static void read_seconds(struct fields *fields, const char *name, millis *duration)
 {
     double seconds = clock_seconds(*duration);
-    const char *text = json_string_value(field_value(fields, name));
+    const char *text = json_string_value(field_json(fields, name));
     millis parsed;
     if (text)
         seconds = duration_parse(text, &parsed) ? clock_seconds(parsed) : -1;
@@ -76,14 +76,14 @@ static void read_seconds(struct fields *fields, const char *name, millis *durati
         *duration =
             clock_later((millis)(1000 * (seconds < MAX_SECONDS ? seconds : MAX_SECONDS)), 1);
     else if (seconds < 0 || *duration)
-        field_refuse(fields, name, "a number of seconds above 0, or a time such as \"10m\"");
+        field_fail(fields, name, "a number of seconds above 0, or a time such as \"10m\"");
 }
 
 static void read_dir(struct fields *fields, const char *name, const char **dir)
 {
     field_text(fields, name, dir);
     if (*dir && !**dir)
-        field_refuse(fields, name, "a directory");
+        field_fail(fields, name, "a directory");
 }
 
 static void read_options(struct fields *fields, struct ps_settings *settings)
@@ -95,9 +95,9 @@ static void read_options(struct fields *fields, struct ps_settings *settings)
     field_int(fields, "geo_steps", &settings->geo_steps, 1, INT32_MAX);
     field_int(fields, "threads", &settings->threads, 1, MAX_SHARDS);
     read_size(fields, "memory_limit", &settings->memory_limit);
-    field_flag(fields, "evict", &settings->evicts);
+    field_bool(fields, "evict", &settings->evicts);
     bool encrypts = false;
-    field_flag(fields, "encrypt", &encrypts);
+    field_bool(fields, "encrypt", &encrypts);
     if (json_is_boolean(json_object_get(fields->object, "encrypt")))
         settings->encryption = encrypts ? ENCRYPT_ALWAYS : ENCRYPT_NEVER;
     checkpoints->resume =
@@ -106,7 +106,7 @@ static void read_options(struct fields *fields, struct ps_settings *settings)
     read_dir(fields, "checkpoint_dir", &checkpoints->dir);
     read_seconds(fields, "checkpoint_interval", &checkpoints->interval);
     field_int(fields, "checkpoint_keep", &checkpoints->keep, 1, MAX_KEPT_SAVES);
-    field_flag(fields, "checkpoint_incremental", &checkpoints->incremental);
+    field_bool(fields, "checkpoint_incremental", &checkpoints->incremental);
     read_seconds(fields, "timeout", &settings->timeout);
     read_seconds(fields, "wait_timeout", &settings->wait_timeout);
 }
@@ -115,11 +115,11 @@ static void read_tables(struct fields *fields, struct ps_config *config, uint64_
 {
     int count = field_list(fields, "tables", 0, MAX_TABLES);
     config->tables = arena_alloc(fields->arena, (size_t)count, sizeof *config->tables);
-    for (int i = 0; i < count && fields_are_good(fields); i++, config->table_count++) {
+    for (int i = 0; i < count && fields_ok(fields); i++, config->table_count++) {
         struct fields entry = field_item(fields, "tables", (size_t)i);
         table_fields(&entry, &config->tables[i], seed);
         if (config_find_table(config, config->tables[i].id))
-            field_refuse(&entry, "id", "another for each table");
+            field_fail(&entry, "id", "another for each table");
     }
 }
 
@@ -145,10 +145,10 @@ static bool read_object(struct fields *fields, struct ps_settings *settings)
     const char *description = NULL;
     uint64_t seed = 0;
     read_options(fields, settings);
-    field_count(fields, "seed", &seed, INT64_MAX / 2);
+    field_uint64(fields, "seed", &seed, INT64_MAX / 2);
     field_text(fields, "fleet_desc", &description);
     read_tables(fields, config, seed);
-    if (!fields_are_good(fields))
+    if (!fields_ok(fields))
         return false;
     if (description && config->table_count)
         return fail_invalid(fields->error,
@@ -158,8 +158,8 @@ static bool read_object(struct fields *fields, struct ps_settings *settings)
                             "opt_info describes no tables; give it \"tables\", as in " EXAMPLE
                             ", or Paddle's \"fleet_desc\"");
     if (!description) {
-        fields_refuse_unknown(fields);
-        return fields_are_good(fields);
+        fields_reject_unknown(fields);
+        return fields_ok(fields);
     }
     if (!fleet_desc_read(config, fields->arena, description, strlen(description), fields->error))
         return false;
@@ -227,7 +227,7 @@ bool ps_settings_parse(struct ps_settings *settings, struct arena *arena, const 
     json_t *object = json_loads(start, JSON_REJECT_DUPLICATES, &problem);
     if (!object)
         return refuse_json(start, &problem, error);
-    struct fields fields = fields_to_read(object, "opt_info", arena, error);
+    struct fields fields = fields_read_json(object, "opt_info", arena, error);
     bool good = read_object(&fields, settings);
     json_decref(object);
     return good;

@@ -38,7 +38,7 @@ static bool is_bound(const json_t *value)
 
 static void bounds_field(struct fields *fields, struct sparse_rule *rule)
 {
-    const json_t *bounds = field_value(fields, "weight_bounds");
+    const json_t *bounds = field_json(fields, "weight_bounds");
     if (fields->writing) {
         json_object_set_new(
             fields->object, "weight_bounds",
@@ -48,7 +48,7 @@ static void bounds_field(struct fields *fields, struct sparse_rule *rule)
         rule->lowest = bound_in(bounds, 0, -INFINITY);
         rule->highest = bound_in(bounds, 1, INFINITY);
     } else if (bounds) {
-        field_refuse(fields, "weight_bounds", "a list of the lowest weight and the highest");
+        field_fail(fields, "weight_bounds", "a list of the lowest weight and the highest");
     }
 }
 
@@ -108,15 +108,15 @@ static void ctr_fields(struct fields *fields, struct table_config *table)
         *ctr = ctr_config_defaults(CTR_UNIT, table->rule);
     ctr->layout = (enum ctr_layout)field_choice(fields, "layout", (int)ctr->layout, layouts,
                                                 COUNT_OF(layouts));
-    field_flag(fields, "show_scale", &ctr->scales_by_show);
-    field_flag(fields, "zero_init", &ctr->starts_at_zero);
+    field_bool(fields, "show_scale", &ctr->scales_by_show);
+    field_bool(fields, "zero_init", &ctr->starts_at_zero);
     field_double(fields, "embedx_threshold", &ctr->embedx_threshold);
     for (const struct ctr_number *number = ctr_numbers; number->name; number++)
         field_double(fields, number->name, ctr_number_in(ctr, number));
-    if (fields->writing || field_value(fields, "embedx")) {
+    if (fields->writing || field_json(fields, "embedx")) {
         struct fields embedx = field_object(fields, "embedx");
         sparse_rule_fields(&embedx, &ctr->embedx_rule);
-        fields_refuse_unknown(&embedx);
+        fields_reject_unknown(&embedx);
     }
 }
 
@@ -149,13 +149,13 @@ void table_fields(struct fields *fields, struct table_config *table, uint64_t se
         dense_rule_fields(fields, &table->dense_rule);
     } else {
         sparse_rule_fields(fields, &table->rule);
-        field_count(fields, "seed", &table->seed, INT64_MAX);
+        field_uint64(fields, "seed", &table->seed, INT64_MAX);
         field_int(fields, "shard_num", &table->paddle_shards, 1, INT_MAX);
     }
     if (table->kind == TABLE_CTR)
         ctr_fields(fields, table);
-    field_flag(fields, "compress_in_save", &table->paddle_compresses);
-    fields_refuse_unknown(fields);
+    field_bool(fields, "compress_in_save", &table->paddle_compresses);
+    fields_reject_unknown(fields);
     if (fields->writing || fields->error->kind)
         return;
     const char *objection = table->id < 0 ? "it needs an \"id\", such as 0"

@@ -4,4 +4,4 @@
 #include "ps/convert/output.h"
 
 bool npy_export(const struct manifest *manifest, const struct saved_table *table,
-                const struct output *output, struct error *error);
+                const struct convert_output *output, struct error *error);

@@ -5,8 +5,8 @@
 
 /* As `servers` of Paddle's would have saved it. */
 bool paddle_export(const struct manifest *manifest, const struct saved_table *table, int servers,
-                   const struct output *output, struct error *error);
+                   const struct convert_output *output, struct error *error);
 
 /* Makes a checkpoint of the tables of `config` that `table` covers. */
 bool paddle_import(const struct ps_config *config, int table, const char *source,
-                   const struct output *output, struct error *error);
+                   const struct convert_output *output, struct error *error);

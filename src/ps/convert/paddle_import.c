@@ -1,11 +1,11 @@
 #include "base/files.h"
 #include "base/text.h"
-#include "ps/checkpoint/destination.h"
-#include "ps/checkpoint/files.h"
+#include "ps/checkpoint/save_txn.h"
+#include "ps/checkpoint/saved_file.h"
 #include "ps/checkpoint/snapshot.h"
 #include "ps/convert/paddle_dir.h"
 #include "ps/convert/paddle_line.h"
-#include "ps/wire/control.h"
+#include "ps/wire/control_message.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -16,59 +16,66 @@
 
 enum {
     /* With room to spare for the widest row. */
-    MAX_LINE = 8 * 1024 * 1024,
-    /* A sparse table gets a part for so much text, so that no reader need hold or read all of it.
-     */
-    TEXT_IN_A_PART = 128 * 1024 * 1024,
+    MAX_LINE_BYTES = 8 * 1024 * 1024,
+    /* A sparse table gets a partition for this much text, so that no reader has to hold all of
+     * it. */
+    TEXT_BYTES_PER_PART = 128 * 1024 * 1024,
     MAX_PARTS = 512,
 };
 
-struct outlet {
-    struct file_writer *writer;
+struct import_part {
+    struct saved_file_writer *writer;
     struct buffer records;
 };
 
-struct import {
+struct paddle_reader {
     const struct table_config *table;
     struct saved_table *saved;
-    struct outlet *outlets; /* for each of its parts */
+    struct import_part *outputs; /* for each of its parts */
     char *line;
     void *record;
 };
 
-static bool flush(struct outlet *outlet, struct error *error)
+static bool flush(struct import_part *part, struct error *error)
 {
-    size_t length = outlet->records.length;
-    outlet->records.length = 0;
-    return file_writer_add(outlet->writer, outlet->records.data, length, error);
+    size_t length = part->records.length;
+    part->records.length = 0;
+    return saved_file_writer_add(part->writer, part->records.data, length, error);
 }
 
-static bool take_line(struct import *import, const char *line, struct error *error)
+static bool import_line(struct paddle_reader *reader, const char *line, struct error *error)
 {
-    struct saved_table *saved = import->saved;
-    bool is_dense = import->table->kind == TABLE_DENSE;
-    size_t size = is_dense ? paddle_parse_element(import->table, line, import->record,
+    struct saved_table *saved = reader->saved;
+    bool is_dense = reader->table->kind == TABLE_DENSE;
+    size_t size = is_dense ? paddle_parse_element(reader->table, line, reader->record,
                                                   &saved->parts->progress, error)
-                           : paddle_parse_row(import->table, line, import->record, error);
-    size_t place =
-        is_dense ? 0 : key_share(((struct record *)import->record)->key, (size_t)saved->part_count);
-    struct outlet *outlet = &import->outlets[place];
-    buffer_append(&outlet->records, import->record, size);
-    if (++saved->parts[place].rows > MAX_DENSE_SIZE)
+                           : paddle_parse_row(reader->table, line, reader->record, error);
+    size_t index = is_dense ? 0
+                            : key_partition(((struct row_record *)reader->record)->key,
+                                            (size_t)saved->part_count);
+    struct import_part *part = &reader->outputs[index];
+    buffer_append(&part->records, reader->record, size);
+    if (++saved->parts[index].rows > MAX_DENSE_SIZE)
         return fail_invalid(error, "the table is too large");
-    return size > 0 && (outlet->records.length < FILE_CHUNK || flush(outlet, error));
+    if (size == 0)
+        return false;
+    if (part->records.length >= FILE_CHUNK)
+        return flush(part, error);
+    return true;
 }
 
-static bool take_lines(struct import *import, gzFile file, const char *path, struct error *error)
+static bool import_lines(struct paddle_reader *reader, gzFile file, const char *path,
+                         struct error *error)
 {
     struct error problem;
     size_t number = 1;
-    for (z_off_t start = 0; gzgets(file, import->line, MAX_LINE); start = gztell(file), number++) {
-        size_t length = strlen(import->line);
+    for (z_off_t start = 0; gzgets(file, reader->line, MAX_LINE_BYTES);
+         start = gztell(file), number++) {
+        size_t length = strlen(reader->line);
         const char *line =
-            import->line +
-            (text_starts(import->line, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0);
-        if ((z_off_t)length != gztell(file) - start || length == MAX_LINE - 1)
+            reader->line +
+            (text_starts(reader->line, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0);
+        if ((z_off_t)length != gztell(file) - start || length == MAX_LINE_BYTES - 1)
             return fail_invalid(error, "%s, line %zu: this is no line of text of up to 8 MiB", path,
                                 number);
         if (text_is_blank(line))
@@ -84,7 +91,7 @@ static bool take_lines(struct import *import, gzFile file, const char *path, str
                 "%s, line %zu has no line end, so the file seems to be cut short; copy "
                 "it again, or end the line if it is whole",
                 path, number);
-        if (!take_line(import, line, &problem))
+        if (!import_line(reader, line, &problem))
             return fail(error, problem.kind, "%s, line %zu: %s", path, number, problem.message);
     }
     int code;
@@ -97,12 +104,12 @@ static bool take_lines(struct import *import, gzFile file, const char *path, str
 }
 
 /* zlib reads a plain file as it is. */
-static bool take_file(struct import *import, const char *path, struct error *error)
+static bool import_file(struct paddle_reader *reader, const char *path, struct error *error)
 {
     gzFile file = gzopen(path, "re");
     if (!file)
         return fail_invalid(error, "cannot read %s: %s", path, strerror(errno));
-    bool ok = take_lines(import, file, path, error);
+    bool ok = import_lines(reader, file, path, error);
     gzclose(file);
     return ok;
 }
@@ -153,9 +160,10 @@ static bool list_files(const struct table_config *table, struct arena *arena, co
         return fail_invalid(error,
                             "%s has no files named part-*, for table %d; --table converts just one",
                             dir, table->id);
-    return table->kind == TABLE_DENSE || paths->count == table->paddle_shards ||
-           fail_invalid(error, "%s has %d files, and table %d has a shard_num of %d", dir,
-                        paths->count, table->id, table->paddle_shards);
+    if (table->kind != TABLE_DENSE && paths->count != table->paddle_shards)
+        return fail_invalid(error, "%s has %d files, and table %d has a shard_num of %d", dir,
+                            paths->count, table->id, table->paddle_shards);
+    return true;
 }
 
 static int count_parts(const struct table_config *table, const struct strlist *paths)
@@ -165,78 +173,86 @@ static int count_parts(const struct table_config *table, const struct strlist *p
         struct stat status;
         bytes += stat(paths->items[i], &status) == 0 ? status.st_size : 0;
     }
-    return bytes / TEXT_IN_A_PART < MAX_PARTS ? (int)(bytes / TEXT_IN_A_PART) + 1 : MAX_PARTS;
+    return bytes / TEXT_BYTES_PER_PART < MAX_PARTS ? (int)(bytes / TEXT_BYTES_PER_PART) + 1
+                                                   : MAX_PARTS;
 }
 
-static void open_outlets(struct import *import, struct destination *destination, int count)
+static void open_outputs(struct paddle_reader *reader, struct save_txn *txn, int count)
 {
-    struct arena *arena = &destination->arena;
-    struct saved_table *saved = import->saved;
+    struct arena *arena = &txn->arena;
+    struct saved_table *saved = reader->saved;
     saved->part_count = count;
     saved->parts = arena_alloc(arena, (size_t)count, sizeof *saved->parts);
-    import->outlets = arena_alloc(arena, (size_t)count, sizeof *import->outlets);
+    reader->outputs = arena_alloc(arena, (size_t)count, sizeof *reader->outputs);
     for (int i = 0; i < count; i++) {
         struct saved_part *part = &saved->parts[i];
         /* Paddle does not save Adam's powers. Trained moments want no correction, which is a power
          * of 0. */
-        *part = (struct saved_part){saved->config.id, {(size_t)i, (size_t)count}};
-        part->files[0].name = saved_file_name(arena, destination->dir, part);
-        import->outlets[i].writer = file_writer_new(destination->path, part->files);
+        *part =
+            (struct saved_part){.table = saved->config.id, .partition = {(size_t)i, (size_t)count}};
+        part->files[0].name = saved_file_name(arena, txn->dir, part);
+        reader->outputs[i].writer = saved_file_writer_new(txn->path, part->files);
     }
 }
 
-static bool close_outlets(const struct import *import, bool ok, struct error *error)
+static bool close_outputs(const struct paddle_reader *reader, bool ok, struct error *error)
 {
-    for (int i = 0; i < import->saved->part_count; i++) {
-        struct outlet *outlet = &import->outlets[i];
-        ok = file_writer_finish(outlet->writer, ok && flush(outlet, error), error);
-        buffer_free(&outlet->records);
-        import->saved->parts[i].file_count = import->saved->parts[i].rows > 0;
+    for (int i = 0; i < reader->saved->part_count; i++) {
+        struct import_part *part = &reader->outputs[i];
+        if (ok)
+            ok = flush(part, error);
+        ok = saved_file_writer_finish(part->writer, ok, error);
+        buffer_free(&part->records);
+        reader->saved->parts[i].file_count = reader->saved->parts[i].rows > 0;
     }
     return ok;
 }
 
-static bool import_table(struct saved_table *saved, const char *source,
-                         struct destination *destination, struct error *error)
+static bool import_table(struct saved_table *saved, const char *source, struct save_txn *txn,
+                         struct error *error)
 {
     const struct table_config *table = &saved->config;
-    const char *dir = arena_printf(&destination->arena, "%s/%03d", source, table->id);
+    const char *dir = arena_printf(&txn->arena, "%s/%03d", source, table->id);
     struct strlist paths = {0};
-    if (!list_files(table, &destination->arena, dir, &paths, error))
+    if (!list_files(table, &txn->arena, dir, &paths, error))
         return false;
-    struct import import = {table, saved, .line = xcalloc(MAX_LINE, 1),
-                            xcalloc(saved_record_size(table), 1)};
-    open_outlets(&import, destination, count_parts(table, &paths));
+    struct paddle_reader reader = {.table = table,
+                                   .saved = saved,
+                                   .line = xcalloc(MAX_LINE_BYTES, 1),
+                                   .record = xcalloc(saved_record_size(table), 1)};
+    open_outputs(&reader, txn, count_parts(table, &paths));
     bool ok = true;
     for (int i = 0; ok && i < paths.count; i++)
-        ok = take_file(&import, paths.items[i], error);
-    ok = close_outlets(&import, ok, error);
-    free(import.line);
-    free(import.record);
+        ok = import_file(&reader, paths.items[i], error);
+    ok = close_outputs(&reader, ok, error);
+    free(reader.line);
+    free(reader.record);
     uint64_t size = saved->parts->size = table->kind == TABLE_DENSE ? saved->parts->rows : 0;
-    return ok && (!size || !table->dim || size == table->dim ||
-                  fail_invalid(error, "%s has %" PRIu64 " elements, and table %d has %zu", dir,
-                               size, table->id, table->dim));
+    if (ok && size && table->dim && size != table->dim)
+        return fail_invalid(error, "%s has %" PRIu64 " elements, and table %d has %zu", dir, size,
+                            table->id, table->dim);
+    return ok;
 }
 
 bool paddle_import(const struct ps_config *config, int table, const char *source,
-                   const struct output *output, struct error *error)
+                   const struct convert_output *output, struct error *error)
 {
-    struct destination destination;
+    struct save_txn txn;
     struct manifest manifest = {.time = clock_wall()};
     if (strstr(strrchr(path_absolute(output->arena, source), '/'), UNFINISHED_SUFFIX))
         return fail_invalid(error, "%s is what an interrupted conversion has left; convert again",
                             source);
     manifest.tables =
         arena_alloc(output->arena, (size_t)config->table_count, sizeof *manifest.tables);
-    bool ok = destination_open(&destination, output->draft, 0, error);
+    bool ok = save_txn_begin(&txn, output->temporary_dir, 0, error);
     for (int i = 0; ok && i < config->table_count; i++) {
         if (table != ALL_TABLES && table != config->tables[i].id)
             continue;
         manifest.tables[manifest.table_count].config = config->tables[i];
-        ok = import_table(&manifest.tables[manifest.table_count++], source, &destination, error);
+        ok = import_table(&manifest.tables[manifest.table_count++], source, &txn, error);
     }
-    ok = ok && destination_commit(&destination, &manifest, 1, error);
-    destination_close(&destination);
+    if (ok)
+        ok = save_txn_commit(&txn, &manifest, 1, error);
+    save_txn_close(&txn);
     return ok;
 }

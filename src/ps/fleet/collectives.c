@@ -1,100 +1,82 @@
-/* Barriers, and what one worker does for all between two of them. */
+/* The API's collective calls, and its saves. In a collective call the workers meet at a barrier,
+ * the first of them does the operation for all, and a second barrier gives every worker the
+ * result. */
 #include "ps/checkpoint/manifest.h"
-#include "ps/client/errands.h"
-#include "ps/fleet/state.h"
+#include "ps/client/admin_client.h"
+#include "ps/fleet/fleet.h"
 
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
-struct deed {
-    const char *call; /* as messages have it */
-    bool (*act)(lb_fleet *fleet, const void *argument, struct error *error);
+struct collective_op {
+    const char *call; /* its name in messages */
+    bool (*run)(lb_fleet *fleet, const void *argument, struct error *error);
     const void *argument;
-    bool replaces; /* what the tables have */
+    bool replaces; /* the tables' contents, so workers drop what they have cached */
 };
-
-/* A guest has nobody to wait for. */
-static bool pass(lb_fleet *fleet, struct arrival arrival, int *leader, struct error *error)
-{
-    struct passage passage = {0};
-    const struct error *news = arrival.news;
-    arrival.patience = fleet->settings.wait_timeout;
-    bool ok = fleet->presence ? presence_pass(fleet->presence, arrival, &passage, error)
-                              : !news || fail(error, news->kind, "%s", news->message);
-    *leader = passage.leader;
-    return ok;
-}
-
-bool fleet_meet(lb_fleet *fleet, enum barrier barrier, const char *call, struct error *error)
-{
-    struct arrival arrival = {barrier, .call = call};
-    if (fleet->casting.is_server && fleet->stage == STAGE_RUNNING)
-        return barrier == BARRIER_WORKERS || pass(fleet, arrival, &(int){0}, error);
-    if (fleet->casting.is_server)
-        return barrier == BARRIER_WORKERS ||
-               fail_invalid(error, "call barrier_all between init_pserver and stop");
-    if (fleet->casting.company == COMPANY_EMBEDDED) /* its server is this very process */
-        arrival.at = BARRIER_WORKERS;
-    return fleet_is_working(fleet, error) && fleet_flush(fleet, FLUSH_ALL, error) &&
-           pass(fleet, arrival, &(int){0}, error);
-}
 
 lb_status lb_barrier_worker(lb_fleet *fleet)
 {
     struct error error;
-    return api_status(fleet_meet(fleet, BARRIER_WORKERS, "barrier_worker", &error), &error);
+    return api_status(fleet_barrier(fleet, BARRIER_WORKERS, "barrier_worker", &error), &error);
 }
 
 lb_status lb_barrier_all(lb_fleet *fleet)
 {
     struct error error;
-    return api_status(fleet_meet(fleet, BARRIER_ALL, "barrier_all", &error), &error);
+    return api_status(fleet_barrier(fleet, BARRIER_ALL, "barrier_all", &error), &error);
 }
 
-/* Returns with all workers knowing how it went. A new server 0 names no leader to those who missed
- * the old one's answer, though worker 0 can tell that it was chosen. */
-static bool lead_or_follow(lb_fleet *fleet, int leader, struct deed deed, struct error *error)
+/* The leader does the operation, and a barrier spreads its result. A new server 0 names no leader
+ * to workers that missed the old one's reply, though worker 0 can tell that it was chosen. */
+static bool lead_or_follow(lb_fleet *fleet, int leader, struct collective_op op,
+                           struct error *error)
 {
     struct error failure = {0};
-    int own = fleet->casting.index;
+    int own = fleet->role.index;
     bool leads = leader == own || (leader < 0 && own == 0);
-    if (leads && deed.act(fleet, deed.argument, &failure))
+    if (leads && op.run(fleet, op.argument, &failure))
         failure.kind = 0;
     bool is_interrupted = failure.kind == ERROR_INTERRUPTED;
     if (is_interrupted)
         error_set(&failure, ERROR_FAILED, "worker %d was interrupted while it did this for all",
                   own);
     int last_leader;
-    bool ok = pass(fleet, (struct arrival){BARRIER_WORKERS, .news = failure.kind ? &failure : NULL},
-                   &last_leader, error);
+    bool ok = fleet_wait_at(
+        fleet,
+        (struct barrier_args){.at = BARRIER_WORKERS, .failure = failure.kind ? &failure : NULL},
+        &last_leader, error);
     if (is_interrupted || (ok && failure.kind))
         return fail(error, is_interrupted ? ERROR_INTERRUPTED : failure.kind, "%s",
                     failure.message);
-    return ok && (leads || (leader >= 0 && last_leader == leader) ||
-                  fail(error, ERROR_FAILED,
-                       "this may not have been done: the worker that did it for all, or "
-                       "server 0, was lost meanwhile"));
+    if (ok && !leads && (leader < 0 || last_leader != leader))
+        return fail(error, ERROR_FAILED,
+                    "this may not have been done: the worker that did it for all, or "
+                    "server 0, was lost meanwhile");
+    return ok;
 }
 
-/* The first of the workers that are still there does it, and its failure is that of all. */
-static bool do_together(lb_fleet *fleet, struct deed deed, struct error *error)
+/* The leader is the first of the workers that are still there, and its failure is that of all. */
+static bool run_collective(lb_fleet *fleet, struct collective_op op, struct error *error)
 {
     int leader;
     struct error loss;
-    struct arrival arrival = {.at = BARRIER_WORKERS, .call = deed.call};
-    if (!fleet_is_working(fleet, error) || !fleet_flush(fleet, FLUSH_ALL, error))
+    struct barrier_args args = {.at = BARRIER_WORKERS, .call = op.call};
+    if (!fleet_check_worker(fleet, error) || !fleet_flush(fleet, FLUSH_ALL, error))
         return false;
     /* Tables that lack pushes must not be saved over a checkpoint that is right. */
     if (!servers_check_for_loss(&fleet->servers, true, &loss))
-        arrival.news = &loss;
-    if (arrival.news && loss.kind == ERROR_INTERRUPTED)
+        args.failure = &loss;
+    if (args.failure && loss.kind == ERROR_INTERRUPTED)
         return fail(error, loss.kind, "%s", loss.message);
-    if (!pass(fleet, arrival, &leader, error) || !lead_or_follow(fleet, leader, deed, error))
+    if (!fleet_wait_at(fleet, args, &leader, error) || !lead_or_follow(fleet, leader, op, error))
         return false;
-    for (int i = 0; deed.replaces && i < fleet->settings.config.table_count; i++)
+    if (!op.replaces)
+        return true;
+    for (int i = 0; i < fleet->settings.config.table_count; i++)
         fleet->dense_sizes[i] = 0;
-    return !deed.replaces || training_flush(fleet->training, FLUSH_FORGET, error);
+    return training_flush(fleet->training, FLUSH_DROP_COPIES, error);
 }
 
 struct initial_values {
@@ -102,11 +84,13 @@ struct initial_values {
     size_t count;
 };
 
-static struct request initial_request(const lb_fleet *fleet, const lb_dense_values *dense,
-                                      struct error *error)
+static struct table_request initial_request(const lb_fleet *fleet, const lb_dense_values *dense,
+                                            struct error *error)
 {
-    return (struct request){fleet_find_table(fleet, dense->table, error),
-                            OPERATION_DENSE_INITIALISE, NULL, dense->size, dense->values};
+    return (struct table_request){.table = fleet_find_table(fleet, dense->table, error),
+                                  .operation = OPERATION_DENSE_INITIALISE,
+                                  .count = dense->size,
+                                  .sent = dense->values};
 }
 
 /* All are checked before any is sent. */
@@ -114,12 +98,13 @@ static bool set_initial_values(lb_fleet *fleet, const void *argument, struct err
 {
     const struct initial_values *all = argument;
     for (size_t i = 0; i < all->count; i++) {
-        struct request request = initial_request(fleet, &all->tables[i], error);
-        if (!request.table || !request_check(&request, error))
+        struct table_request request = initial_request(fleet, &all->tables[i], error);
+        if (!request.table || !table_request_check(&request, error))
             return false;
     }
     for (size_t i = 0; i < all->count; i++)
-        if (!pool_perform(&fleet->pool, initial_request(fleet, &all->tables[i], error), error))
+        if (!client_pool_perform(&fleet->pool, initial_request(fleet, &all->tables[i], error),
+                                 error))
             return false;
     return true;
 }
@@ -127,11 +112,14 @@ static bool set_initial_values(lb_fleet *fleet, const void *argument, struct err
 lb_status lb_init_pserver_model(lb_fleet *fleet, const lb_dense_values *dense, size_t count)
 {
     struct error error;
-    return api_status(do_together(fleet,
-                                  (struct deed){"init_pserver_model", set_initial_values,
-                                                &(struct initial_values){dense, count}, true},
-                                  &error),
-                      &error);
+    return api_status(
+        run_collective(fleet,
+                       (struct collective_op){.call = "init_pserver_model",
+                                              .run = set_initial_values,
+                                              .argument = &(struct initial_values){dense, count},
+                                              .replaces = true},
+                       &error),
+        &error);
 }
 
 struct data_norm {
@@ -143,9 +131,10 @@ struct data_norm {
 static bool shrink_data_norm(lb_fleet *fleet, const void *argument, struct error *error)
 {
     const struct data_norm *norm = argument;
-    struct request request = {fleet_find_table(fleet, norm->table, error), OPERATION_DENSE_PULL};
-    struct statistics totals;
-    if (!request.table || !pool_statistics(&fleet->pool, request.table, &totals, error))
+    struct table_request request = {.table = fleet_find_table(fleet, norm->table, error),
+                                    .operation = OPERATION_DENSE_PULL};
+    struct table_stats totals;
+    if (!request.table || !client_pool_statistics(&fleet->pool, request.table, &totals, error))
         return false;
     size_t size = request.count = totals.dense_size;
     if (norm->count > size || norm->sizes > size - norm->count || norm->sums > size - norm->count ||
@@ -156,13 +145,16 @@ static bool shrink_data_norm(lb_fleet *fleet, const void *argument, struct error
             "emb_dim be above 0",
             size, norm->table);
     float *weights = request.received = xcalloc(size, sizeof *weights);
-    bool ok = pool_perform(&fleet->pool, request, error);
+    bool ok = client_pool_perform(&fleet->pool, request, error);
     for (size_t i = 0; i < norm->count; i += norm->stride)
         weights[norm->sums + i] += weights[norm->sizes + i] * norm->shift;
-    ok = ok &&
-         pool_perform(&fleet->pool,
-                      (struct request){request.table, OPERATION_DENSE_SET, NULL, size, weights},
-                      error);
+    if (ok)
+        ok = client_pool_perform(&fleet->pool,
+                                 (struct table_request){.table = request.table,
+                                                        .operation = OPERATION_DENSE_SET,
+                                                        .count = size,
+                                                        .sent = weights},
+                                 error);
     free(weights);
     return ok;
 }
@@ -171,79 +163,96 @@ lb_status lb_shrink_dense(lb_fleet *fleet, int table, double log_decay, size_t e
                           size_t batch_size, size_t batch_sum, size_t count)
 {
     struct error error;
-    struct data_norm norm = {table, batch_size, batch_sum, count, emb_dim, (float)log_decay};
-    return api_status(
-        do_together(fleet, (struct deed){"shrink_dense_table", shrink_data_norm, &norm, true},
-                    &error),
-        &error);
+    struct data_norm norm = {.table = table,
+                             .sizes = batch_size,
+                             .sums = batch_sum,
+                             .count = count,
+                             .stride = emb_dim,
+                             .shift = (float)log_decay};
+    return api_status(run_collective(fleet,
+                                     (struct collective_op){.call = "shrink_dense_table",
+                                                            .run = shrink_data_norm,
+                                                            .argument = &norm,
+                                                            .replaces = true},
+                                     &error),
+                      &error);
 }
 
-static bool run_errand(lb_fleet *fleet, const void *argument, struct error *error)
+static bool run_admin_request(lb_fleet *fleet, const void *argument, struct error *error)
 {
-    const struct errand *errand = argument;
-    if (errand->table != ALL_TABLES && !fleet_find_table(fleet, errand->table, error))
+    const struct admin_request *request = argument;
+    if (request->table != ALL_TABLES && !fleet_find_table(fleet, request->table, error))
         return false;
-    if (errand->path && (!*errand->path || strlen(errand->path) >= PATH_MAX))
+    if (request->path && (!*request->path || strlen(request->path) >= PATH_MAX))
         return fail_invalid(error, "a checkpoint's path must have from 1 to %d bytes",
                             PATH_MAX - 1);
-    json_t *as_text = json_string(errand->path ? errand->path : "");
+    json_t *as_text = json_string(request->path ? request->path : "");
     json_decref(as_text);
     if (!as_text)
         return fail_invalid(error, "a checkpoint's path must be UTF-8");
-    return errand_run(&fleet->servers, *errand, fleet->settings.wait_timeout, error);
+    return admin_run(&fleet->servers, *request, fleet->settings.wait_timeout, error);
 }
 
-static bool run_together(lb_fleet *fleet, const struct errand *errand, struct error *error)
+static bool run_admin_collective(lb_fleet *fleet, const struct admin_request *request,
+                                 struct error *error)
 {
     static const char *const names[] = {"save_model", "load_model", "shrink_sparse_table",
                                         "clear_model"};
     struct arena arena = {0};
     const char *table =
-        errand->table == ALL_TABLES ? "" : arena_printf(&arena, " for table %d", errand->table);
-    const char *call = arena_printf(&arena, "%s(%s)%s", names[errand->kind],
-                                    errand->path ? errand->path : "", table);
-    bool replaces = errand->kind == ERRAND_LOAD || errand->kind == ERRAND_CLEAR;
-    bool is_done = do_together(fleet, (struct deed){call, run_errand, errand, replaces}, error);
+        request->table == ALL_TABLES ? "" : arena_printf(&arena, " for table %d", request->table);
+    const char *call = arena_printf(&arena, "%s(%s)%s", names[request->kind],
+                                    request->path ? request->path : "", table);
+    bool replaces = request->kind == ADMIN_LOAD || request->kind == ADMIN_CLEAR;
+    bool ok = run_collective(
+        fleet,
+        (struct collective_op){
+            .call = call, .run = run_admin_request, .argument = request, .replaces = replaces},
+        error);
     arena_free(&arena);
-    return is_done && fleet_learn_resume_state(fleet, errand->kind == ERRAND_LOAD, error);
+    if (!ok)
+        return false;
+    return fleet_sync_resume_state(fleet, request->kind == ADMIN_LOAD, error);
 }
 
-static bool describe_save(struct errand *errand, int how, struct error *error)
+static bool set_save_options(struct admin_request *request, int how, struct error *error)
 {
     int mode = how & ~(LB_SAVE_INCREMENTAL | LB_SAVE_EXPORT);
     if (mode < LB_SAVE_CHECKPOINT || mode > LB_SAVE_END_OF_DAY)
         return fail_invalid(error, "a save's mode must be 0, 1, 2 or 3");
-    if (errand->metadata && !metadata_check(errand->metadata, error))
+    if (request->metadata && !metadata_check(request->metadata, error))
         return false;
-    errand->mode = (enum save_mode)mode;
-    errand->is_incremental = how & LB_SAVE_INCREMENTAL;
-    errand->is_export = how & LB_SAVE_EXPORT;
-    return (errand->keep >= 0 && errand->keep <= MAX_KEPT_SAVES) ||
-           fail_invalid(error, "up to %d saves can be kept", MAX_KEPT_SAVES);
+    request->mode = (enum save_mode)mode;
+    request->is_incremental = how & LB_SAVE_INCREMENTAL;
+    request->is_export = how & LB_SAVE_EXPORT;
+    if (request->keep < 0 || request->keep > MAX_KEPT_SAVES)
+        return fail_invalid(error, "up to %d saves can be kept", MAX_KEPT_SAVES);
+    return true;
 }
 
 lb_status lb_save_with_metadata(lb_fleet *fleet, const char *path, int table, int how, int keep,
                                 const char *metadata)
 {
     struct error error;
-    struct errand errand = {
-        .kind = ERRAND_SAVE, .path = path, .table = table, .keep = keep, .metadata = metadata};
-    return api_status(describe_save(&errand, how, &error) && fleet_is_working(fleet, &error) &&
-                          fleet_flush(fleet, FLUSH_OWN, &error) &&
-                          servers_check_for_loss(&fleet->servers, true, &error) &&
-                          run_errand(fleet, &errand, &error) &&
-                          fleet_learn_resume_state(fleet, false, &error),
-                      &error);
+    struct admin_request request = {
+        .kind = ADMIN_SAVE, .path = path, .table = table, .keep = keep, .metadata = metadata};
+    if (!set_save_options(&request, how, &error) || !fleet_check_worker(fleet, &error) ||
+        !fleet_flush(fleet, FLUSH_OWN, &error) ||
+        !servers_check_for_loss(&fleet->servers, true, &error) ||
+        !run_admin_request(fleet, &request, &error))
+        return api_status(false, &error);
+    return api_status(fleet_sync_resume_state(fleet, false, &error), &error);
 }
 
 lb_status lb_save_together_with_metadata(lb_fleet *fleet, const char *path, int table, int how,
                                          int keep, const char *metadata)
 {
     struct error error;
-    struct errand errand = {
-        .kind = ERRAND_SAVE, .path = path, .table = table, .keep = keep, .metadata = metadata};
-    return api_status(describe_save(&errand, how, &error) && run_together(fleet, &errand, &error),
-                      &error);
+    struct admin_request request = {
+        .kind = ADMIN_SAVE, .path = path, .table = table, .keep = keep, .metadata = metadata};
+    if (!set_save_options(&request, how, &error))
+        return api_status(false, &error);
+    return api_status(run_admin_collective(fleet, &request, &error), &error);
 }
 
 lb_status lb_save(lb_fleet *fleet, const char *path, int table, int how, int keep)
@@ -256,10 +265,10 @@ lb_status lb_save_together(lb_fleet *fleet, const char *path, int table, int how
     return lb_save_together_with_metadata(fleet, path, table, how, keep, NULL);
 }
 
-static lb_status replace_together(lb_fleet *fleet, struct errand errand)
+static lb_status collective_status(lb_fleet *fleet, struct admin_request request)
 {
     struct error error;
-    return api_status(run_together(fleet, &errand, &error), &error);
+    return api_status(run_admin_collective(fleet, &request, &error), &error);
 }
 
 lb_status lb_load(lb_fleet *fleet, const char *path, int table, int how)
@@ -267,16 +276,18 @@ lb_status lb_load(lb_fleet *fleet, const char *path, int table, int how)
     struct error error;
     if (how & ~LB_LOAD_MERGE)
         return api_status(fail_invalid(&error, "a load has no flag but LB_LOAD_MERGE"), &error);
-    return replace_together(fleet, (struct errand){ERRAND_LOAD, .path = path, .table = table,
-                                                   .merges = how & LB_LOAD_MERGE});
+    return collective_status(fleet, (struct admin_request){.kind = ADMIN_LOAD,
+                                                           .path = path,
+                                                           .table = table,
+                                                           .merges = how & LB_LOAD_MERGE});
 }
 
 lb_status lb_shrink(lb_fleet *fleet, int table)
 {
-    return replace_together(fleet, (struct errand){ERRAND_SHRINK, .table = table});
+    return collective_status(fleet, (struct admin_request){.kind = ADMIN_SHRINK, .table = table});
 }
 
 lb_status lb_clear(lb_fleet *fleet, int table)
 {
-    return replace_together(fleet, (struct errand){ERRAND_CLEAR, .table = table});
+    return collective_status(fleet, (struct admin_request){.kind = ADMIN_CLEAR, .table = table});
 }

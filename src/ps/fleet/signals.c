@@ -3,27 +3,26 @@
 #include "base/log.h"
 #include "base/signals.h"
 #include "base/thread.h"
-#include "ps/server/last_save.h"
 
 #include <errno.h>
 #include <semaphore.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-static const int numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
+static const int signal_numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
 
 struct watched_server {
     struct watched_server *next;
     struct signal_watch setup;
-    atomic_bool is_called_off;
+    atomic_bool is_cancelled;
 };
 
 static struct {
     _Atomic pid_t process; /* that has the thread */
-    sem_t bell;
-    atomic_uint pending; /* a bit for each of `numbers` */
+    sem_t wakeup;
+    atomic_uint pending; /* a bit for each of `signal_numbers` */
     atomic_bool has_failed;
-    struct sigaction earlier[COUNT_OF(numbers)];
+    struct sigaction earlier[COUNT_OF(signal_numbers)];
 
     /* The thread holds the first for all that it does about a signal. A change of the list takes
      * both, so the second is enough to read it. */
@@ -31,41 +30,41 @@ static struct {
     struct watched_server *servers;
 } watch = {.lock = PTHREAD_MUTEX_INITIALIZER, .list_lock = PTHREAD_MUTEX_INITIALIZER};
 
-static void act_as_before(size_t which, siginfo_t *info, void *context)
+static void call_earlier_handler(size_t index, siginfo_t *info, void *context)
 {
-    const struct sigaction *earlier = &watch.earlier[which];
+    const struct sigaction *earlier = &watch.earlier[index];
     info->si_value.sival_ptr = NULL; /* for a handler that calls this one in turn */
     if (earlier->sa_handler == SIG_DFL) {
-        signal(numbers[which], SIG_DFL);
-        raise(numbers[which]);
+        signal(signal_numbers[index], SIG_DFL);
+        raise(signal_numbers[index]);
     } else if (earlier->sa_handler != SIG_IGN && (earlier->sa_flags & SA_SIGINFO)) {
-        earlier->sa_sigaction(numbers[which], info, context);
+        earlier->sa_sigaction(signal_numbers[index], info, context);
     } else if (earlier->sa_handler != SIG_IGN) {
-        earlier->sa_handler(numbers[which]);
+        earlier->sa_handler(signal_numbers[index]);
     }
 }
 
 static void on_signal(int number, siginfo_t *info, void *context)
 {
     int saved = errno;
-    size_t which = 0;
-    while (numbers[which] != number)
-        which++;
+    size_t index = 0;
+    while (signal_numbers[index] != number)
+        index++;
     bool is_own = info && info->si_code == SI_QUEUE && info->si_pid == getpid();
     /* A forked child has the handler, and not the thread. */
     if (info && (getpid() != watch.process || (is_own && info->si_value.sival_ptr == &watch))) {
-        act_as_before(which, info, context);
+        call_earlier_handler(index, info, context);
     } else if (!is_own) {
-        watch.pending |= 1U << which;
-        sem_post(&watch.bell);
+        watch.pending |= 1U << index;
+        sem_post(&watch.wakeup);
     }
     errno = saved;
 }
 
 static bool is_handled_here(int number)
 {
-    struct sigaction present;
-    return sigaction(number, NULL, &present) == 0 && present.sa_sigaction == on_signal;
+    struct sigaction current;
+    return sigaction(number, NULL, &current) == 0 && current.sa_sigaction == on_signal;
 }
 
 static void save(const struct signal_watch *setup, int number)
@@ -80,41 +79,41 @@ static void save(const struct signal_watch *setup, int number)
                 setup->index, signal_name(number), error.message);
 }
 
-static void end_servers(size_t which)
+static void end_servers(size_t index)
 {
     struct watched_server *each;
     for (each = watch.servers; each; each = each->next)
         ps_server_note_signal(each->setup.server);
     for (each = watch.servers; each; each = each->next)
-        ps_server_await_workers(each->setup.server, &each->is_called_off);
+        ps_server_await_workers(each->setup.server, &each->is_cancelled);
     for (each = watch.servers; each; each = each->next)
         if (each->setup.saves)
             ps_server_close_tables(each->setup.server);
     for (each = watch.servers; each; each = each->next)
         if (each->setup.saves)
-            save(&each->setup, numbers[which]);
+            save(&each->setup, signal_numbers[index]);
     /* As a signal, so that it interrupts what the script's own thread is waiting for. */
-    sigqueue(getpid(), numbers[which], (union sigval){.sival_ptr = &watch});
+    sigqueue(getpid(), signal_numbers[index], (union sigval){.sival_ptr = &watch});
     for (each = watch.servers; each; each = each->next)
-        if (each->setup.is_embedded && watch.earlier[which].sa_handler != SIG_DFL)
+        if (each->setup.is_embedded && watch.earlier[index].sa_handler != SIG_DFL)
             ps_server_reopen_tables(each->setup.server);
 }
 
-static void *await_signals(void *context)
+static void *run_signal_thread(void *context)
 {
     for (;;) {
-        sem_wait(&watch.bell);
+        sem_wait(&watch.wakeup);
         pthread_mutex_lock(&watch.lock);
         unsigned pending = atomic_exchange(&watch.pending, 0);
-        for (size_t which = 0; which < COUNT_OF(numbers); which++)
-            if (pending >> which & 1)
-                end_servers(which);
+        for (size_t index = 0; index < COUNT_OF(signal_numbers); index++)
+            if (pending >> index & 1)
+                end_servers(index);
         pthread_mutex_unlock(&watch.lock);
     }
     return context;
 }
 
-static void forget_after_fork(void)
+static void reset_after_fork(void)
 {
     pthread_mutex_init(&watch.lock, NULL);
     pthread_mutex_init(&watch.list_lock, NULL);
@@ -122,26 +121,25 @@ static void forget_after_fork(void)
     watch.pending = 0;
 }
 
-/* The thread lasts as long as the process, so that a signal is never left with nobody to send it
- * on. */
+/* The thread lasts as long as the process, so that a pending signal is always raised again. */
 static bool start_thread(void)
 {
     pthread_t thread;
     if (watch.process == getpid())
         return true;
-    sem_init(&watch.bell, 0, 0);
-    if (!thread_create(&thread, await_signals, NULL))
+    sem_init(&watch.wakeup, 0, 0);
+    if (!thread_create(&thread, run_signal_thread, NULL))
         return false;
     pthread_detach(thread);
     if (!watch.process)
-        pthread_atfork(NULL, NULL, forget_after_fork);
+        pthread_atfork(NULL, NULL, reset_after_fork);
     watch.process = getpid();
     return true;
 }
 
 /* A script with a server inside it may have its own use for any but SIGTERM. */
-static bool means_the_end(const struct signal_watch *setup, int number,
-                          const struct sigaction *earlier)
+static bool is_termination(const struct signal_watch *setup, int number,
+                           const struct sigaction *earlier)
 {
     if (number == SIGTERM)
         return true;
@@ -149,16 +147,16 @@ static bool means_the_end(const struct signal_watch *setup, int number,
                               : earlier->sa_handler != SIG_IGN;
 }
 
-static void take_over_signals(const struct signal_watch *setup)
+static void install_handlers(const struct signal_watch *setup)
 {
     static const struct sigaction ours = {.sa_sigaction = on_signal,
                                           .sa_flags = SA_RESTART | SA_SIGINFO};
-    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
-        if (is_handled_here(numbers[i]))
+    for (size_t i = 0; i < COUNT_OF(signal_numbers); i++) {
+        if (is_handled_here(signal_numbers[i]))
             continue;
-        sigaction(numbers[i], NULL, &watch.earlier[i]);
-        if (means_the_end(setup, numbers[i], &watch.earlier[i]))
-            sigaction(numbers[i], &ours, NULL);
+        sigaction(signal_numbers[i], NULL, &watch.earlier[i]);
+        if (is_termination(setup, signal_numbers[i], &watch.earlier[i]))
+            sigaction(signal_numbers[i], &ours, NULL);
     }
 }
 
@@ -171,34 +169,34 @@ void signals_watch(struct signal_watch setup)
         *added = (struct watched_server){.next = watch.servers, .setup = setup};
         watch.servers = added;
         pthread_mutex_unlock(&watch.list_lock);
-        take_over_signals(&setup);
+        install_handlers(&setup);
     }
     pthread_mutex_unlock(&watch.lock);
 }
 
-static struct watched_server **link_to(const struct ps_server *server)
+static struct watched_server **find_entry(const struct ps_server *server)
 {
-    struct watched_server **link = &watch.servers;
-    while (*link && (*link)->setup.server != server)
-        link = &(*link)->next;
-    return link;
+    struct watched_server **entry = &watch.servers;
+    while (*entry && (*entry)->setup.server != server)
+        entry = &(*entry)->next;
+    return entry;
 }
 
 void signals_unwatch(const struct ps_server *server)
 {
     pthread_mutex_lock(&watch.list_lock);
-    struct watched_server *found = *link_to(server);
+    struct watched_server *found = *find_entry(server);
     pthread_mutex_unlock(&watch.list_lock);
     if (!found)
         return;
-    found->is_called_off = true;
+    found->is_cancelled = true;
     pthread_mutex_lock(&watch.lock);
     pthread_mutex_lock(&watch.list_lock);
-    *link_to(server) = found->next;
+    *find_entry(server) = found->next;
     pthread_mutex_unlock(&watch.list_lock);
-    for (size_t i = 0; !watch.servers && i < COUNT_OF(numbers); i++)
-        if (is_handled_here(numbers[i]))
-            sigaction(numbers[i], &watch.earlier[i], NULL);
+    for (size_t i = 0; !watch.servers && i < COUNT_OF(signal_numbers); i++)
+        if (is_handled_here(signal_numbers[i]))
+            sigaction(signal_numbers[i], &watch.earlier[i], NULL);
     pthread_mutex_unlock(&watch.lock);
     free(found);
 }

@@ -1,14 +1,20 @@
-/* What becomes of a worker's pulls and pushes in each training mode. */
+/* The training modes, between the API and the client.
+ *
+ *   async        each pull and push goes straight to the servers
+ *   half_async   pushes are accumulated here, and sent at the end of the step
+ *   sync         the same; then all workers meet at a barrier, and the servers apply the mean
+ *   geo          the worker trains a local copy, and exchanges deltas every few steps (geo.h) */
 #pragma once
 
-#include "ps/client/presence.h"
+#include "ps/client/barrier_client.h"
+#include "ps/client/client_pool.h"
 #include "ps/config/settings.h"
-#include "ps/fleet/pool.h"
 
 struct training_setup {
     const struct ps_settings *settings;
-    struct pool *pool;
-    struct presence *presence; /* NULL for a worker with no barriers, which steps alone */
+    struct client_pool *pool;
+    struct barrier_client
+        *barrier_client; /* NULL for a worker with no barriers, which steps alone */
     int worker, workers;
 };
 
@@ -19,17 +25,17 @@ struct training *training_new(struct training_setup setup);
 void training_free(struct training *training);
 
 /* Any thread may call these. */
-bool training_perform(struct training *training, const struct request *request,
+bool training_perform(struct training *training, const struct table_request *request,
                       struct error *error);
 bool training_step(struct training *training, struct error *error);
 /* To `threads`, or with 0 to one fewer. */
 bool training_set_threads(struct training *training, int threads, struct error *error);
 
-enum flush {
-    FLUSH_OWN,    /* what can be sent without the other workers */
-    FLUSH_ALL,    /* in sync mode too, by ending the step */
-    FLUSH_FORGET, /* nothing; the tables have been replaced, so copies of them are dropped */
+enum training_flush_kind {
+    FLUSH_OWN,         /* what can be sent without the other workers */
+    FLUSH_ALL,         /* in sync mode too, by ending the step */
+    FLUSH_DROP_COPIES, /* nothing; the tables have been replaced, so copies of them are dropped */
 };
 
-/* Sends what this worker holds. */
-bool training_flush(struct training *training, enum flush flush, struct error *error);
+/* Sends the pushes that this worker has buffered. */
+bool training_flush(struct training *training, enum training_flush_kind flush, struct error *error);

@@ -1,7 +1,5 @@
 #include "ps/rules/dense_rule.h"
 
-#include "ps/rules/vectors.h"
-
 #include <math.h>
 
 const char *dense_rule_name(enum dense_rule_kind kind)
@@ -21,10 +19,14 @@ const char *dense_rule_name(enum dense_rule_kind kind)
 struct dense_rule dense_rule_defaults(enum dense_rule_kind kind)
 {
     if (kind == DENSE_ADAM_D2SUM)
-        return (struct dense_rule){kind, 5e-6, 0.99, 0.9999, 1e-8};
+        return (struct dense_rule){
+            .kind = kind, .learning_rate = 5e-6, .beta1 = 0.99, .beta2 = 0.9999, .epsilon = 1e-8};
     if (kind == DENSE_ADAM)
-        return (struct dense_rule){kind, 0.001, 0.9, 0.999, 1e-8};
-    return (struct dense_rule){kind, 0.0002, kind == DENSE_MOVING_AVERAGE ? 0 : 0.999999};
+        return (struct dense_rule){
+            .kind = kind, .learning_rate = 0.001, .beta1 = 0.9, .beta2 = 0.999, .epsilon = 1e-8};
+    return (struct dense_rule){.kind = kind,
+                               .learning_rate = 0.0002,
+                               .beta1 = kind == DENSE_MOVING_AVERAGE ? 0 : 0.999999};
 }
 
 size_t dense_rule_state(const struct dense_rule *rule)
@@ -41,13 +43,14 @@ void dense_rule_advance(const struct dense_rule *rule, struct dense_progress *pr
     progress->beta2_power *= rule->beta2;
 }
 
-INLINED void blend(struct dense_slice slice, float kept, const float *gradient, float taken)
+INLINED void blend(struct dense_slice slice, float old_factor, const float *gradient,
+                   float gradient_factor)
 {
     for (size_t i = 0; i < slice.count; i++)
-        slice.weights[i] = kept * slice.weights[i] + taken * gradient[i];
+        slice.weights[i] = old_factor * slice.weights[i] + gradient_factor * gradient[i];
 }
 
-/* The state is what the weight's rounding has lost, so the weights stay floats for all readers. */
+/* The state holds the weight's rounding error, so that the weights stay floats for all readers. */
 INLINED void summarise_in_double(double decay, struct dense_slice slice, const float *gradient)
 {
     for (size_t i = 0; i < slice.count; i++) {
@@ -65,7 +68,7 @@ INLINED void step_d2sum(const struct dense_rule *rule, double steps, struct dens
     float floor = (float)(rule->epsilon * steps);
     float scale = (float)steps + floor;
     for (size_t i = 0; i < slice.count; i++) {
-        squares[i] = capped((float)rule->beta2 * squares[i] + gradient[i] * gradient[i]);
+        squares[i] = saturate((float)rule->beta2 * squares[i] + gradient[i] * gradient[i]);
         momentum[i] = (float)rule->beta1 * momentum[i] + (float)(1 - rule->beta1) * gradient[i];
         slice.weights[i] -=
             (float)rule->learning_rate * momentum[i] * sqrtf(scale / (squares[i] + floor));
@@ -82,8 +85,8 @@ INLINED void step_adam(const struct dense_rule *rule, const struct dense_progres
     float epsilon = (float)(rule->epsilon * correction);
     for (size_t i = 0; i < slice.count; i++) {
         first[i] = (float)rule->beta1 * first[i] + (float)(1 - rule->beta1) * gradient[i];
-        second[i] = capped((float)rule->beta2 * second[i] +
-                           (float)(1 - rule->beta2) * gradient[i] * gradient[i]);
+        second[i] = saturate((float)rule->beta2 * second[i] +
+                             (float)(1 - rule->beta2) * gradient[i] * gradient[i]);
         slice.weights[i] -= rate * first[i] / (sqrtf(second[i]) + epsilon);
     }
 }
@@ -115,23 +118,23 @@ INLINED void step(const struct dense_rule *rule, const struct dense_progress *pr
     }
 }
 
-#define COMPILE(name, set, attributes)                                                   \
-    attributes static void name##_##set(const struct dense_rule *rule,                   \
-                                        const struct dense_progress *progress,           \
-                                        struct dense_slice slice, const float *gradient) \
-    {                                                                                    \
-        name(rule, progress, slice, gradient);                                           \
+#define COMPILE(name, level, attributes)                                                   \
+    attributes static void name##_##level(const struct dense_rule *rule,                   \
+                                          const struct dense_progress *progress,           \
+                                          struct dense_slice slice, const float *gradient) \
+    {                                                                                      \
+        name(rule, progress, slice, gradient);                                             \
     }
 
-COMPILE_FOR_EACH_SET(dense_step, step)
+COMPILE_FOR_EACH_LEVEL(dense_step, step)
 
-dense_step *dense_rule_step(enum instructions instructions)
+dense_step *dense_rule_step(enum simd_level level)
 {
-    return step_by_set[instructions];
+    return step_by_level[level];
 }
 
 void dense_rule_update(const struct dense_rule *rule, const struct dense_progress *progress,
                        struct dense_slice slice, const float *gradient)
 {
-    dense_rule_step(instructions_available())(rule, progress, slice, gradient);
+    dense_rule_step(simd_best_level())(rule, progress, slice, gradient);
 }

@@ -1,7 +1,7 @@
-/* How a dense table's weights change with a gradient. */
+/* Optimisers for dense tables: how the weights change with a gradient. */
 #pragma once
 
-#include "ps/rules/instructions.h"
+#include "ps/rules/simd.h"
 
 #include <stddef.h>
 
@@ -27,15 +27,15 @@ struct dense_rule {
 const char *dense_rule_name(enum dense_rule_kind kind);
 struct dense_rule dense_rule_defaults(enum dense_rule_kind kind);
 
-/* Every element has had the same number of steps, so what depends only on that is kept once. */
+/* All elements have had the same number of steps, so what depends only on that is kept once. */
 struct dense_progress {
     double decayed_steps;
     double beta1_power, beta2_power;
 };
 
-#define DENSE_START ((struct dense_progress){0, 1, 1})
+#define DENSE_START ((struct dense_progress){.beta1_power = 1, .beta2_power = 1})
 
-/* A run of a table's elements. Its state starts as zeros. */
+/* Consecutive elements of a table. The optimiser state starts as zeros. */
 struct dense_slice {
     size_t count;
     float *weights;
@@ -50,5 +50,5 @@ typedef void dense_step(const struct dense_rule *rule, const struct dense_progre
                         struct dense_slice slice, const float *gradient);
 dense_step dense_rule_update;
 
-/* What that runs on a machine with these instructions. All give the same bits. */
-dense_step *dense_rule_step(enum instructions instructions);
+/* The variant that dense_rule_update() runs at `level`. All give the same bits. */
+dense_step *dense_rule_step(enum simd_level level);

@@ -1,12 +1,12 @@
-/* What follows from a key: where its row is kept, and its first values. Checkpoints depend on the
- * first and a job's results on the second, so neither may change. */
+/* Hash partitioning of keys, and the deterministic random numbers that a new row starts from.
+ * Checkpoints depend on the first and a job's results on the second, so neither may change. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-/* One to one, so no two keys share a hash, and keys with a common stride share no pattern. */
+/* SplitMix64's finaliser. It is a bijection, and keys with a common stride share no pattern. */
 static inline uint64_t key_hash(uint64_t key)
 {
     key = (key ^ key >> 30) * 0xbf58476d1ce4e5b9U;
@@ -14,69 +14,70 @@ static inline uint64_t key_hash(uint64_t key)
     return key ^ key >> 31;
 }
 
-/* Spreads 32 bits evenly over 0 to `count` - 1, with no division. */
-static inline uint32_t spread(uint32_t bits, uint32_t count)
+/* Maps 32 bits evenly to 0 to `count` - 1, by multiply and shift. */
+static inline uint32_t scale_to_range(uint32_t bits, uint32_t count)
 {
     return (uint32_t)((uint64_t)bits * count >> 32);
 }
 
-/* One of `of` equal runs of the keys, in the order of their hashes' low halves, or of a dense
- * table's elements. Shard j of the E on server i of S has run i * E + j of S * E, so servers with
- * different numbers of shards still cover everything once. A shard's index goes by the hash's other
- * half. */
-struct share {
-    size_t index, of;
+/* One of `total` equal ranges of the low half of the keys' hashes, or of a dense table's elements.
+ * Shard j of the E on server i of S has partition i * E + j of S * E, so servers with different
+ * numbers of shards still cover everything once. The hash table uses the high half. */
+struct partition {
+    size_t index, total;
 };
 
-static inline size_t key_share(uint64_t key, size_t of)
+static inline size_t key_partition(uint64_t key, size_t total)
 {
-    return spread((uint32_t)key_hash(key), (uint32_t)of);
+    return scale_to_range((uint32_t)key_hash(key), (uint32_t)total);
 }
 
-static inline bool share_has_key(struct share share, uint64_t key)
+static inline bool partition_has_key(struct partition partition, uint64_t key)
 {
-    return key_share(key, share.of) == share.index;
+    return key_partition(key, partition.total) == partition.index;
 }
 
-static inline bool shares_overlap(struct share a, struct share b)
+static inline bool partitions_overlap(struct partition a, struct partition b)
 {
-    return a.index * b.of < (b.index + 1) * a.of && b.index * a.of < (a.index + 1) * b.of;
+    return a.index * b.total < (b.index + 1) * a.total &&
+           b.index * a.total < (a.index + 1) * b.total;
 }
 
-struct span {
+struct index_span {
     size_t first, count;
 };
 
-static inline struct span share_span(struct share share, size_t size)
+static inline struct index_span partition_span(struct partition partition, size_t size)
 {
-    size_t first = size * share.index / share.of;
-    return (struct span){first, size * (share.index + 1) / share.of - first};
+    size_t first = size * partition.index / partition.total;
+    return (struct index_span){.first = first,
+                               .count = size * (partition.index + 1) / partition.total - first};
 }
 
-/* The shards of all servers, numbered through. */
-struct layout {
+/* Numbers the shards of all servers consecutively, to route a key to one. */
+struct shard_map {
     uint32_t servers;
-    const uint32_t *firsts; /* for each server and one more */
+    const uint32_t *first_shard; /* by server, and then the total */
 };
 
-static inline uint32_t layout_shard(struct layout layout, uint64_t hash)
+static inline uint32_t shard_map_lookup(struct shard_map map, uint64_t hash)
 {
-    uint64_t scaled = (uint64_t)(uint32_t)hash * layout.servers;
-    const uint32_t *first = layout.firsts + (scaled >> 32);
-    return first[0] + spread((uint32_t)scaled, first[1] - first[0]);
+    uint64_t scaled = (uint64_t)(uint32_t)hash * map.servers;
+    const uint32_t *first = map.first_shard + (scaled >> 32);
+    return first[0] + scale_to_range((uint32_t)scaled, first[1] - first[0]);
 }
 
 #define GOLDEN_RATIO 0x9e3779b97f4a7c15U
 
-/* Where a key's run of chance begins. */
-static inline uint64_t key_source(uint64_t seed, uint64_t key)
+/* Seeds the counter-based generator of a key's initial weights. */
+static inline uint64_t key_random_state(uint64_t seed, uint64_t key)
 {
     return key_hash(key ^ key_hash(seed + GOLDEN_RATIO));
 }
 
 /* Uniform in [-1, 1). */
-static inline float key_noise(uint64_t source, uint32_t column)
+static inline float key_random_float(uint64_t state, uint32_t column)
 {
-    int32_t bits = (int32_t)(key_hash(source + (column + 1) * GOLDEN_RATIO) >> 40);
+    int32_t bits = (int32_t)(key_hash(state + (column + 1) * GOLDEN_RATIO) >> 40);
     return (float)bits / 0x1p23F - 1;
 }

@@ -1,9 +1,9 @@
-/* How a row's weights change with a gradient. A rule knows nothing of tables.
+/* Optimisers for sparse tables: how one row's weights change with a gradient.
  *
- * A row is its weights, followed by the rule's state. */
+ * A row is its weights, followed by the optimiser's state. */
 #pragma once
 
-#include "ps/rules/instructions.h"
+#include "ps/rules/simd.h"
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -66,5 +66,5 @@ void sparse_rule_initial_state(const struct sparse_rule *rule, float *row, size_
 typedef void sparse_update(const struct sparse_rule *rule, float *row, const float *gradient,
                            size_t dim, float show);
 
-/* All give the same bits, so that a job's result does not depend on the machine. */
-sparse_update *sparse_rule_update(const struct sparse_rule *rule, enum instructions instructions);
+/* The variants for all levels give the same bits, so a job's result does not depend on the CPU. */
+sparse_update *sparse_rule_update(const struct sparse_rule *rule, enum simd_level level);

@@ -1,59 +1,56 @@
 #include "ps/server/handover.h"
 
-#include "ps/server/held.h"
-#include "ps/server/requests.h"
-
 #include <string.h>
 
-struct handover_head {
+struct handover_header {
     uint32_t wire_version;
     uint32_t shards;
     uint64_t ancestor_count;
 };
 
 struct handover_shard {
-    uint64_t record_bytes, held_bytes;
+    uint64_t record_bytes, push_bytes;
 };
 
-static void write_shard(struct buffer *bytes, struct store *store, const struct keeper *keeper)
+static void write_shard(struct buffer *bytes, struct shard *shard, const struct io_thread *io)
 {
     struct buffer records = {0};
-    pthread_mutex_lock(&store->lock);
-    keeper_list_records(keeper, &records);
-    struct handover_shard shard = {.record_bytes = records.length};
-    for (size_t i = 0; i < store->held.workers; i++)
-        shard.held_bytes += store->held.requests[i].length;
-    buffer_append(bytes, &shard, sizeof shard);
+    pthread_mutex_lock(&shard->lock);
+    io_thread_list_records(io, &records);
+    struct handover_shard sizes = {.record_bytes = records.length};
+    for (size_t i = 0; i < shard->sync.workers; i++)
+        sizes.push_bytes += shard->sync.requests[i].length;
+    buffer_append(bytes, &sizes, sizeof sizes);
     buffer_append(bytes, records.data, records.length);
-    for (size_t i = 0; i < store->held.workers; i++)
-        buffer_append(bytes, store->held.requests[i].data, store->held.requests[i].length);
-    pthread_mutex_unlock(&store->lock);
+    for (size_t i = 0; i < shard->sync.workers; i++)
+        buffer_append(bytes, shard->sync.requests[i].data, shard->sync.requests[i].length);
+    pthread_mutex_unlock(&shard->lock);
     buffer_free(&records);
 }
 
-void handover_write(struct buffer *bytes, const struct recovery *recovery, uint64_t version,
-                    struct store *stores, struct keeper *const *keepers)
+void handover_write(struct buffer *bytes, const struct save_tracker *tracker, uint64_t version,
+                    struct shard *shards, struct io_thread *const *io_threads)
 {
     size_t earlier =
-        recovery->ancestor_count < MAX_ANCESTORS ? recovery->ancestor_count : MAX_ANCESTORS - 1;
-    struct handover_head head = {.wire_version = WIRE_VERSION,
-                                 .shards = (uint32_t)recovery->setup->shards,
-                                 .ancestor_count = earlier + 1};
-    struct table_version own = {.run = recovery->run, .version = version};
-    buffer_append(bytes, &head, sizeof head);
+        tracker->ancestor_count < MAX_ANCESTORS ? tracker->ancestor_count : MAX_ANCESTORS - 1;
+    struct handover_header header = {.wire_version = WIRE_VERSION,
+                                     .shards = (uint32_t)tracker->setup->shards,
+                                     .ancestor_count = earlier + 1};
+    struct table_version own = {.run = tracker->run, .version = version};
+    buffer_append(bytes, &header, sizeof header);
     buffer_append(bytes, &own, sizeof own);
-    buffer_append(bytes, recovery->ancestors, earlier * sizeof own);
-    for (uint32_t i = 0; i < head.shards; i++)
-        write_shard(bytes, &stores[i], keepers[i]);
+    buffer_append(bytes, tracker->ancestors, earlier * sizeof own);
+    for (uint32_t i = 0; i < header.shards; i++)
+        write_shard(bytes, &shards[i], io_threads[i]);
 }
 
-struct cursor {
+struct handover_cursor {
     const char *at;
     size_t left;
 };
 
 /* NULL if so many bytes are not left. */
-static const char *skip(struct cursor *cursor, uint64_t length)
+static const char *skip(struct handover_cursor *cursor, uint64_t length)
 {
     const char *start = cursor->at;
     if (length > cursor->left)
@@ -63,7 +60,7 @@ static const char *skip(struct cursor *cursor, uint64_t length)
     return start;
 }
 
-static bool take(struct cursor *cursor, void *value, size_t size)
+static bool read_value(struct handover_cursor *cursor, void *value, size_t size)
 {
     const char *start = skip(cursor, size);
     if (start)
@@ -72,50 +69,58 @@ static bool take(struct cursor *cursor, void *value, size_t size)
 }
 
 /* Each goes through the checks of a request that has come over the network. */
-static bool hold_again(struct store *store, struct cursor held)
+static bool replay_pushes(struct shard *shard, struct handover_cursor pushes)
 {
-    struct header request;
-    while (take(&held, &request, sizeof request)) {
-        const char *payload = skip(&held, held_size(&request) - sizeof request);
+    struct data_header request;
+    while (read_value(&pushes, &request, sizeof request)) {
+        const char *payload = skip(&pushes, buffered_push_size(&request) - sizeof request);
         bool is_push =
             request.operation == OPERATION_PUSH || request.operation == OPERATION_DENSE_PUSH;
-        if (!payload || !is_push || !request.holder ||
-            !store_serve(store, &(struct reservation){0}, &request, payload, NULL, &(uint32_t){0},
-                         &(struct error){0}))
+        if (!payload || !is_push || !request.sync_worker ||
+            !shard_serve(shard, &(struct row_reservation){0}, &request, payload, NULL,
+                         &(uint32_t){0}, &(struct error){0}))
             return false;
     }
-    store->has_changed = false;
-    return held.left == 0;
+    shard->has_changed = false;
+    return pushes.left == 0;
 }
 
-static bool read_shard(struct cursor *cursor, struct store *store, struct buffer *records)
+static bool read_shard(struct handover_cursor *cursor, struct shard *shard, struct buffer *records)
 {
-    struct handover_shard shard;
-    if (!take(cursor, &shard, sizeof shard) || shard.record_bytes % sizeof(struct client_record))
+    struct handover_shard sizes;
+    if (!read_value(cursor, &sizes, sizeof sizes) ||
+        sizes.record_bytes % sizeof(struct dedup_record))
         return false;
-    const char *record_bytes = skip(cursor, shard.record_bytes);
-    const char *held_bytes = skip(cursor, shard.held_bytes);
-    if (!record_bytes || !held_bytes)
+    const char *record_bytes = skip(cursor, sizes.record_bytes);
+    const char *push_bytes = skip(cursor, sizes.push_bytes);
+    if (!record_bytes || !push_bytes)
         return false;
-    buffer_append(records, record_bytes, shard.record_bytes);
-    return hold_again(store, (struct cursor){.at = held_bytes, .left = shard.held_bytes});
+    buffer_append(records, record_bytes, sizes.record_bytes);
+    return replay_pushes(shard,
+                         (struct handover_cursor){.at = push_bytes, .left = sizes.push_bytes});
 }
 
-bool handover_read(const struct buffer *bytes, struct recovery *recovery, struct store *stores,
+bool handover_read(const struct buffer *bytes, struct save_tracker *tracker, struct shard *shards,
                    struct buffer *records)
 {
-    struct cursor cursor = {.at = bytes->data, .left = bytes->length};
-    struct handover_head head;
-    if (!take(&cursor, &head, sizeof head))
+    struct handover_cursor cursor = {.at = bytes->data, .left = bytes->length};
+    struct handover_header header;
+    if (!read_value(&cursor, &header, sizeof header))
         return false;
-    if (head.wire_version != WIRE_VERSION || head.shards != (uint32_t)recovery->setup->shards)
+    if (header.wire_version != WIRE_VERSION || header.shards != (uint32_t)tracker->setup->shards)
         return true;
-    if (head.ancestor_count > MAX_ANCESTORS ||
-        !take(&cursor, recovery->ancestors, head.ancestor_count * sizeof *recovery->ancestors))
+    if (header.ancestor_count > MAX_ANCESTORS ||
+        !read_value(&cursor, tracker->ancestors,
+                    header.ancestor_count * sizeof *tracker->ancestors))
         return false;
-    recovery->ancestor_count = (uint32_t)head.ancestor_count;
-    for (uint32_t i = 0; i < head.shards; i++)
-        if (!read_shard(&cursor, &stores[i], &records[i]))
+    tracker->ancestor_count = (uint32_t)header.ancestor_count;
+    for (uint32_t i = 0; i < header.shards; i++)
+        if (!read_shard(&cursor, &shards[i], &records[i]))
             return false;
     return cursor.left == 0;
+}
+
+const char *handover_name(struct arena *arena, const char *dir, const struct ps_server_setup *setup)
+{
+    return arena_printf(arena, "%s/server-%d-of-%d", dir, setup->index, setup->servers.count);
 }

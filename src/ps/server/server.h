@@ -1,43 +1,49 @@
-/* A parameter server. It has a thread for each shard, one that takes connections, two for
- * errands such as saves, and one for its figures. */
+/* A parameter server. It puts these modules together:
+ *
+ *   accept thread   handshakes; keeps control connections and the barriers (control.h), and hands
+ *                   each data connection to its shard
+ *   I/O threads     one for each shard, which serve pulls and pushes (io_thread.h, shard.h)
+ *   two queues      admin requests, by two-phase commit (admin_coordinator.h, admin_participant.h)
+ *   stats thread    reports to the launcher (stats.h) */
 #pragma once
 
-#include "ps/client/launcher.h"
-#include "ps/client/reach.h"
-#include "ps/config/settings.h"
-#include "ps/wire/control.h"
-
-enum server_kind {
-    SERVER_OF_JOB,       /* it starts and ends with its workers */
-    SERVER_EMBEDDED,     /* in its only worker's process */
-    SERVER_STANDS_ALONE, /* it outlives jobs, and workers outlive it */
-};
-
-/* What it points to must last. */
-struct ps_server_setup {
-    const struct ps_settings *settings;
-    struct server_list servers; /* with this one among them */
-    int index;
-    int shards;
-    int listener; /* which the server takes over */
-    enum server_kind kind;
-    struct launcher_address launcher;
-    bool has_predecessor; /* in this job, which may also have lost or gained a node */
-    /* In the launcher's directory, for an embedded server, which the launcher does not know; or
-     * NULL.
-     */
-    const char *resume_file;
-};
+#include "ps/server/setup.h"
+#include "ps/wire/control_message.h"
 
 struct ps_server;
 
-/* Makes the tables, from the saves that they are to go on from. It serves nobody yet. */
+/* Makes the tables, and restores them from the saves to resume from. It accepts no connection yet.
+ */
 struct ps_server *ps_server_new(const struct ps_server_setup *setup, struct error *error);
 bool ps_server_open(struct ps_server *server, struct error *error);
-/* First gives the other processes up to `grace` to hang up. Takes NULL too. */
+/* First gives the other processes up to `grace` to disconnect. Takes NULL too. */
 void ps_server_stop(struct ps_server *server, millis grace);
 
-/* In a forked child, closes its copies of the locks on directories. Takes NULL too. */
+/* In a forked child, closes its copies of the directory locks. Takes NULL too. */
 void ps_server_close_after_fork(struct ps_server *server);
 
 struct resume_report ps_server_describe(struct ps_server *server, struct arena *arena);
+
+/* ---- The last save ----
+ *
+ * A server closes its tables before its last save, so that the save has all that it has
+ * acknowledged. Workers retransmit the rest to its successor. */
+
+/* The process has been told to end. The job then does not count as finished. */
+void ps_server_note_signal(struct ps_server *server);
+/* Whether it has, and the tables have changed since their last save. */
+bool ps_server_has_changed_since_signal(struct ps_server *server);
+
+/* After a signal, waits for the job's workers to end, for most of their grace time at most. */
+void ps_server_await_workers(struct ps_server *server, const atomic_bool *is_cancelled);
+
+void ps_server_close_tables(struct ps_server *server);
+/* For a script that continues after a signal. */
+void ps_server_reopen_tables(struct ps_server *server);
+
+/* Closes the tables, and has all servers save to their checkpoint directory. It waits for none that
+ * cannot be reached. With `is_unfinished`, a worker may have been cut short. */
+bool ps_server_save_last(struct ps_server *server, bool is_unfinished, struct error *error);
+
+/* The resume file to remove if the job turns out to have succeeded, or NULL. */
+const char *ps_server_unconfirmed_file(struct ps_server *server);

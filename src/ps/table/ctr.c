@@ -6,9 +6,9 @@ enum {
     PULLED_BEFORE_EMBEDX = 3
 };
 
-static float *embedx_at(const struct ctr_store *store, uint32_t number)
+static float *embedx_at(const struct ctr_pool *pool, uint32_t number)
 {
-    return (float *)(store->embedx.start + (number - 1) * store->embedx_size);
+    return (float *)(pool->embedx.start + (number - 1) * pool->embedx_size);
 }
 
 static double score(const struct ctr_config *ctr, double show, double click)
@@ -16,116 +16,119 @@ static double score(const struct ctr_config *ctr, double show, double click)
     return (show - click) * ctr->nonclk_coeff + click * ctr->click_coeff;
 }
 
-static double score_of(const struct ctr_config *ctr, const struct row *row)
+static double score_of(const struct ctr_config *ctr, const struct sparse_row *row)
 {
     return score(ctr, ctr_counters(row)->show, ctr_counters(row)->click);
 }
 
-size_t ctr_row_floats(const struct table_config *table)
+size_t ctr_row_floats(const struct table_config *config)
 {
-    return sizeof(struct ctr_row) / sizeof(float) + sparse_rule_width(&table->rule, 1);
+    return sizeof(struct ctr_row) / sizeof(float) + sparse_rule_width(&config->rule, 1);
 }
 
-size_t ctr_embedx_bytes(const struct table_config *table)
+size_t ctr_embedx_bytes(const struct table_config *config)
 {
-    return sparse_rule_width(&table->ctr.embedx_rule, table->dim) * sizeof(float);
+    return sparse_rule_width(&config->ctr.embedx_rule, config->dim) * sizeof(float);
 }
 
-size_t ctr_pull_width(const struct table_config *table)
+size_t ctr_pull_width(const struct table_config *config)
 {
-    return PULLED_BEFORE_EMBEDX + table->dim;
+    return PULLED_BEFORE_EMBEDX + config->dim;
 }
 
-size_t ctr_push_width(const struct table_config *table)
+size_t ctr_push_width(const struct table_config *config)
 {
-    return (table->ctr.layout != CTR_FEATURE_VALUE) + ctr_pull_width(table);
+    return (config->ctr.layout != CTR_FEATURE_VALUE) + ctr_pull_width(config);
 }
 
-void ctr_store_init(struct ctr_store *store, const struct table_config *table)
+void ctr_pool_init(struct ctr_pool *pool, const struct table_config *config)
 {
-    *store = (struct ctr_store){
-        .table = table,
-        .update_embed = sparse_rule_update(&table->rule, instructions_available()),
-        .update_embedx = sparse_rule_update(&table->ctr.embedx_rule, instructions_available()),
-        .embedx_size = ctr_embedx_bytes(table),
+    *pool = (struct ctr_pool){
+        .config = config,
+        .update_embed = sparse_rule_update(&config->rule, simd_best_level()),
+        .update_embedx = sparse_rule_update(&config->ctr.embedx_rule, simd_best_level()),
+        .embedx_size = ctr_embedx_bytes(config),
     };
 }
 
-void ctr_store_free(struct ctr_store *store)
+void ctr_pool_free(struct ctr_pool *pool)
 {
-    pages_free(&store->embedx);
-    store->used = store->last_free = store->count = 0;
+    pages_free(&pool->embedx);
+    pool->used = pool->free_list = pool->count = 0;
 }
 
-bool ctr_store_reserve(struct ctr_store *store, size_t more)
+bool ctr_pool_reserve(struct ctr_pool *pool, size_t more)
 {
-    return pages_reserve(&store->embedx, (store->count + more) * store->embedx_size);
+    return pages_reserve(&pool->embedx, (pool->count + more) * pool->embedx_size);
 }
 
-void ctr_create(const struct ctr_store *store, struct row *row)
+void ctr_create(const struct ctr_pool *pool, struct sparse_row *row)
 {
-    const struct table_config *table = store->table;
+    const struct table_config *config = pool->config;
     struct ctr_row *counters = ctr_counters(row);
     *counters = (struct ctr_row){.slot = -1};
     counters->embed[0] = 0;
-    if (!table->ctr.starts_at_zero)
-        sparse_rule_initial_weights(&table->rule, (struct row_origin){table->seed, row->key},
+    if (!config->ctr.starts_at_zero)
+        sparse_rule_initial_weights(&config->rule,
+                                    (struct row_origin){.seed = config->seed, .key = row->key},
                                     counters->embed, 1);
-    sparse_rule_initial_state(&table->rule, counters->embed, 1);
+    sparse_rule_initial_state(&config->rule, counters->embed, 1);
 }
 
-void ctr_destroy(struct ctr_store *store, struct row *row)
+void ctr_destroy(struct ctr_pool *pool, struct sparse_row *row)
 {
     uint32_t number = ctr_counters(row)->embedx;
     if (!number)
         return;
-    memcpy(embedx_at(store, number), &store->last_free, sizeof store->last_free);
-    store->last_free = number;
-    store->count--;
+    memcpy(embedx_at(pool, number), &pool->free_list, sizeof pool->free_list);
+    pool->free_list = number;
+    pool->count--;
 }
 
-float *ctr_embedx(const struct ctr_store *store, const struct row *row)
+float *ctr_embedx(const struct ctr_pool *pool, const struct sparse_row *row)
 {
-    return ctr_counters(row)->embedx ? embedx_at(store, ctr_counters(row)->embedx) : NULL;
+    return ctr_counters(row)->embedx ? embedx_at(pool, ctr_counters(row)->embedx) : NULL;
 }
 
-float *ctr_attach_embedx(struct ctr_store *store, struct row *row)
+float *ctr_attach_embedx(struct ctr_pool *pool, struct sparse_row *row)
 {
-    uint32_t number = store->last_free ? store->last_free : ++store->used;
-    float *embedx = embedx_at(store, number);
-    if (store->last_free)
-        memcpy(&store->last_free, embedx, sizeof store->last_free);
-    store->count++;
+    uint32_t number = pool->free_list ? pool->free_list : ++pool->used;
+    float *embedx = embedx_at(pool, number);
+    if (pool->free_list)
+        memcpy(&pool->free_list, embedx, sizeof pool->free_list);
+    pool->count++;
     ctr_counters(row)->embedx = number;
     return embedx;
 }
 
-static void grant_embedx(struct ctr_store *store, struct row *row)
+static void create_embedx(struct ctr_pool *pool, struct sparse_row *row)
 {
-    const struct table_config *table = store->table;
-    float *embedx = ctr_attach_embedx(store, row);
-    sparse_rule_initial_weights(&table->ctr.embedx_rule,
-                                (struct row_origin){table->seed, row->key, 1}, embedx, table->dim);
-    sparse_rule_initial_state(&table->ctr.embedx_rule, embedx, table->dim);
+    const struct table_config *config = pool->config;
+    float *embedx = ctr_attach_embedx(pool, row);
+    sparse_rule_initial_weights(
+        &config->ctr.embedx_rule,
+        (struct row_origin){.seed = config->seed, .key = row->key, .first_column = 1}, embedx,
+        config->dim);
+    sparse_rule_initial_state(&config->ctr.embedx_rule, embedx, config->dim);
 }
 
-void ctr_pull(const struct ctr_store *store, const struct row *row, float *values)
+void ctr_pull(const struct ctr_pool *pool, const struct sparse_row *row, float *values)
 {
     const struct ctr_row *counters = ctr_counters(row);
-    size_t bytes = store->table->dim * sizeof(float);
+    size_t bytes = pool->config->dim * sizeof(float);
     values[0] = (float)counters->show;
     values[1] = (float)counters->click;
     values[2] = counters->embed[0];
     if (counters->embedx)
-        memcpy(values + PULLED_BEFORE_EMBEDX, embedx_at(store, counters->embedx), bytes);
+        memcpy(values + PULLED_BEFORE_EMBEDX, embedx_at(pool, counters->embedx), bytes);
     else
         memset(values + PULLED_BEFORE_EMBEDX, 0, bytes);
 }
 
-void ctr_push(struct ctr_store *store, struct row *row, const float *pushed)
+void ctr_push(struct ctr_pool *pool, struct sparse_row *row, const float *pushed)
 {
-    const struct table_config *table = store->table;
-    const struct ctr_config *ctr = &table->ctr;
+    const struct table_config *config = pool->config;
+    const struct ctr_config *ctr = &config->ctr;
     struct ctr_row *counters = ctr_counters(row);
     if (ctr->layout != CTR_FEATURE_VALUE)
         counters->slot = *pushed++;
@@ -135,17 +138,17 @@ void ctr_push(struct ctr_store *store, struct row *row, const float *pushed)
     counters->click += click;
     counters->delta_score += (float)score(ctr, show, click);
     counters->unseen_days = 0;
-    /* Dividing by a show of 0 would ruin the row for good. */
+    /* Dividing by a show of 0 would ruin the row permanently. */
     float scale = ctr->scales_by_show && show > 0 ? show : 1;
-    store->update_embed(&table->rule, counters->embed, pushed + 2, 1, scale);
+    pool->update_embed(&config->rule, counters->embed, pushed + 2, 1, scale);
     if (counters->embedx)
-        store->update_embedx(&ctr->embedx_rule, embedx_at(store, counters->embedx),
-                             pushed + PULLED_BEFORE_EMBEDX, table->dim, scale);
+        pool->update_embedx(&ctr->embedx_rule, embedx_at(pool, counters->embedx),
+                            pushed + PULLED_BEFORE_EMBEDX, config->dim, scale);
     else if (score_of(ctr, row) >= ctr->embedx_threshold)
-        grant_embedx(store, row);
+        create_embedx(pool, row);
 }
 
-bool ctr_decay(const struct ctr_config *ctr, struct row *row)
+bool ctr_decay(const struct ctr_config *ctr, struct sparse_row *row)
 {
     struct ctr_row *counters = ctr_counters(row);
     counters->show *= ctr->show_click_decay_rate;
@@ -154,7 +157,7 @@ bool ctr_decay(const struct ctr_config *ctr, struct row *row)
            counters->unseen_days <= ctr->delete_after_unseen_days;
 }
 
-bool ctr_is_saved(const struct ctr_config *ctr, const struct row *row, enum save_mode mode)
+bool ctr_is_saved(const struct ctr_config *ctr, const struct sparse_row *row, enum save_mode mode)
 {
     const struct ctr_row *counters = ctr_counters(row);
     if (save_is_whole(mode))

@@ -1,14 +1,11 @@
 #include "ps/table/floats.h"
 
-#include "ps/rules/instructions.h"
-#include "ps/rules/vectors.h"
-
 #include <stdint.h>
 
 typedef bool float_test(const float *values, size_t count, uint32_t margin);
 
-/* Whether all exponents are at least `margin` below that of an infinity. With no early way out, so
- * that it runs on vectors. */
+/* Whether all exponents are at least `margin` below that of infinity. It has no early exit, so that
+ * it is vectorised. */
 INLINED bool are_below(const float *values, size_t count, uint32_t margin)
 {
     const uint32_t exponent = 0x7f800000;
@@ -21,19 +18,19 @@ INLINED bool are_below(const float *values, size_t count, uint32_t margin)
     return overflows >> 31 == 0;
 }
 
-#define COMPILE(name, set, attributes)                                                      \
-    attributes static bool name##_##set(const float *values, size_t count, uint32_t margin) \
-    {                                                                                       \
-        return name(values, count, margin);                                                 \
+#define COMPILE(name, level, attributes)                                                      \
+    attributes static bool name##_##level(const float *values, size_t count, uint32_t margin) \
+    {                                                                                         \
+        return name(values, count, margin);                                                   \
     }
 
-COMPILE_FOR_EACH_SET(float_test, are_below)
+COMPILE_FOR_EACH_LEVEL(float_test, are_below)
 
-bool all_summable(const float *values, size_t count, int summands)
+bool all_summable_at(enum simd_level level, const float *values, size_t count, int summands)
 {
     /* A bit for each doubling, and one for rounding. */
     uint32_t margin = summands > 1 ? 2 : 1;
-    for (int most = 1; most < summands; most *= 2)
+    for (int covered = 1; covered < summands; covered *= 2)
         margin++;
-    return are_below_by_set[instructions_available()](values, count, margin);
+    return are_below_by_level[level](values, count, margin);
 }

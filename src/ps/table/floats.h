@@ -1,12 +1,19 @@
-/* Loops over floats that are on the path of every key. */
+/* Loops over floats on the hot path. */
 #pragma once
+
+#include "ps/rules/simd.h"
 
 #include <stdbool.h>
 #include <string.h>
 
-/* Whether so many values of such sizes are sure to have a finite sum. With 0 or 1, all are finite.
- */
-bool all_summable(const float *values, size_t count, int summands);
+/* Whether a sum of `summands` values of these magnitudes is sure to be finite. With 0 or 1, whether
+ * all are finite. */
+bool all_summable_at(enum simd_level level, const float *values, size_t count, int summands);
+
+static inline bool all_summable(const float *values, size_t count, int summands)
+{
+    return all_summable_at(simd_best_level(), values, count, summands);
+}
 
 static inline bool all_finite(const float *values, size_t count)
 {

@@ -10,7 +10,7 @@ static size_t round_up(size_t size, size_t unit)
 }
 
 /* A model may have hundreds of small tables, and a huge page each would be mostly empty. */
-static size_t unit_for(size_t size)
+static size_t page_size_for(size_t size)
 {
     return size >= HUGE_PAGE ? HUGE_PAGE : (size_t)sysconf(_SC_PAGESIZE);
 }
@@ -32,8 +32,8 @@ bool pages_grow(struct pages *pages, size_t size)
 {
     if (size <= pages->size)
         return true;
-    size_t unit = unit_for(size);
-    size = round_up(size, unit_for(0));
+    size_t unit = page_size_for(size);
+    size = round_up(size, page_size_for(0));
     char *start = map_aligned(size, unit);
     if (!start)
         return false;
@@ -49,16 +49,17 @@ bool pages_grow(struct pages *pages, size_t size)
     return true;
 }
 
-/* Pages that are never touched cost nothing, but a strict system counts them all the same. */
+/* Untouched pages cost nothing, but strict overcommit counts them, so the spare may be refused. */
 bool pages_reserve(struct pages *pages, size_t size)
 {
-    return size <= pages->size || pages_grow(pages, round_up(size + size / 4, unit_for(size))) ||
-           pages_grow(pages, size);
+    if (size <= pages->size || pages_grow(pages, round_up(size + size / 4, page_size_for(size))))
+        return true;
+    return pages_grow(pages, size);
 }
 
 void pages_trim(const struct pages *pages, size_t size)
 {
-    size = round_up(size, unit_for(pages->size));
+    size = round_up(size, page_size_for(pages->size));
     if (size < pages->size)
         madvise(pages->start + size, pages->size - size, MADV_DONTNEED);
 }

@@ -1,4 +1,4 @@
-/* Memory for tables: zeroed, in huge pages once it is large, and grown without copying. */
+/* Anonymous mappings for tables: zeroed, in huge pages once large, and grown with mremap(). */
 #pragma once
 
 #include <stdbool.h>
@@ -8,7 +8,7 @@ enum {
     HUGE_PAGE = 2 * 1024 * 1024
 };
 
-/* Zeroed for none. */
+/* Zeroed, it is empty. */
 struct pages {
     char *start;
     size_t size;
@@ -16,7 +16,7 @@ struct pages {
 
 /* Makes it at least `size` bytes, which may move it. On failure it is as it was. */
 bool pages_grow(struct pages *pages, size_t size);
-/* The same, with room to spare if that can be had. */
+/* The same, with a quarter to spare if possible. */
 bool pages_reserve(struct pages *pages, size_t size);
 /* Gives back the memory from `size` on, which then reads as zeros. */
 void pages_trim(const struct pages *pages, size_t size);

@@ -2,95 +2,97 @@
 
 #include <string.h>
 
-size_t record_least_size(const struct table_config *table)
+size_t record_min_size(const struct table_config *config)
 {
-    size_t floats = table->kind == TABLE_CTR ? ctr_row_floats(table)
-                                             : sparse_rule_width(&table->rule, table->dim);
-    return sizeof(struct record) + floats * sizeof(float);
+    size_t floats = config->kind == TABLE_CTR ? ctr_row_floats(config)
+                                              : sparse_rule_width(&config->rule, config->dim);
+    return sizeof(struct row_record) + floats * sizeof(float);
 }
 
-size_t record_largest_size(const struct table_config *table)
+size_t record_max_size(const struct table_config *config)
 {
-    return record_least_size(table) + (table->kind == TABLE_CTR ? ctr_embedx_bytes(table) : 0);
+    return record_min_size(config) + (config->kind == TABLE_CTR ? ctr_embedx_bytes(config) : 0);
 }
 
-static size_t value_bytes(const struct shard *shard)
+static size_t value_bytes(const struct sparse_table *sparse)
 {
-    return shard->rows.row_size - sizeof(struct row);
+    return sparse->rows.row_size - sizeof(struct sparse_row);
 }
 
-static bool has_embedx(const struct shard *shard, const struct record *record)
+static bool has_embedx(const struct sparse_table *sparse, const struct row_record *record)
 {
-    return shard->table->kind == TABLE_CTR && ((const struct ctr_row *)record->values)->embedx;
+    return sparse->config->kind == TABLE_CTR && ((const struct ctr_row *)record->values)->embedx;
 }
 
-static size_t size_of(const struct shard *shard, const struct record *record)
+static size_t record_size(const struct sparse_table *sparse, const struct row_record *record)
 {
-    return sizeof *record + value_bytes(shard) +
-           (has_embedx(shard, record) ? shard->ctr.embedx_size : 0);
+    return sizeof *record + value_bytes(sparse) +
+           (has_embedx(sparse, record) ? sparse->ctr.embedx_size : 0);
 }
 
-size_t record_pack(const struct shard *shard, const struct row *row, struct record *record)
+size_t record_pack(const struct sparse_table *sparse, const struct sparse_row *row,
+                   struct row_record *record)
 {
     record->key = row->key;
-    memcpy(record->values, row->values, value_bytes(shard));
-    if (has_embedx(shard, record)) {
+    memcpy(record->values, row->values, value_bytes(sparse));
+    if (has_embedx(sparse, record)) {
         ((struct ctr_row *)record->values)->embedx = 1;
-        memcpy((char *)record->values + value_bytes(shard), ctr_embedx(&shard->ctr, row),
-               shard->ctr.embedx_size);
+        memcpy((char *)record->values + value_bytes(sparse), ctr_embedx(&sparse->ctr, row),
+               sparse->ctr.embedx_size);
     }
-    return size_of(shard, record);
+    return record_size(sparse, record);
 }
 
-static void unpack(struct shard *shard, const struct record *record, struct row *row)
+static void unpack(struct sparse_table *sparse, const struct row_record *record,
+                   struct sparse_row *row)
 {
-    memcpy(row->values, record->values, value_bytes(shard));
-    if (has_embedx(shard, record))
-        memcpy(ctr_attach_embedx(&shard->ctr, row),
-               (const char *)record->values + value_bytes(shard), shard->ctr.embedx_size);
+    memcpy(row->values, record->values, value_bytes(sparse));
+    if (has_embedx(sparse, record))
+        memcpy(ctr_attach_embedx(&sparse->ctr, row),
+               (const char *)record->values + value_bytes(sparse), sparse->ctr.embedx_size);
 }
 
-static bool unpack_batch(struct shard *shard, const struct record *const *records, size_t count,
-                         struct error *error)
+static bool unpack_block(struct sparse_table *sparse, const struct row_record *const *records,
+                         size_t count, struct error *error)
 {
-    struct rows *rows = &shard->rows;
-    bool is_ctr = shard->table->kind == TABLE_CTR;
-    if (!rows_reserve(rows, count) || (is_ctr && !ctr_store_reserve(&shard->ctr, count)))
-        return fail(error, ERROR_FAILED, "there is no memory for table %d", shard->table->id);
-    for (size_t i = 0; i < count && i < ROWS_LEAD; i++)
-        rows_expect(rows, records[i]->key);
+    struct hash_table *rows = &sparse->rows;
+    bool is_ctr = sparse->config->kind == TABLE_CTR;
+    if (!hash_table_reserve(rows, count) || (is_ctr && !ctr_pool_reserve(&sparse->ctr, count)))
+        return fail(error, ERROR_FAILED, "there is no memory for table %d", sparse->config->id);
+    for (size_t i = 0; i < count && i < PREFETCH_DISTANCE; i++)
+        hash_table_prefetch(rows, records[i]->key);
     for (size_t i = 0; i < count; i++) {
-        if (i + ROWS_LEAD < count)
-            rows_expect(rows, records[i + ROWS_LEAD]->key);
-        uint32_t number = rows_find(rows, records[i]->key);
-        if (number == NO_ROW && rows->count >= shard->most_rows && !(shard->evicts && rows->count))
+        if (i + PREFETCH_DISTANCE < count)
+            hash_table_prefetch(rows, records[i + PREFETCH_DISTANCE]->key);
+        uint32_t number = hash_table_find(rows, records[i]->key);
+        if (number == NO_ROW && rows->count >= sparse->max_rows && !(sparse->evicts && rows->count))
             return fail(error, ERROR_FAILED,
                         "table %d does not fit within the memory limit; raise it, or add servers",
-                        shard->table->id);
+                        sparse->config->id);
         if (number == NO_ROW)
-            number = shard_take_row(shard, records[i]->key);
+            number = sparse_table_add_row(sparse, records[i]->key);
         else if (is_ctr)
-            ctr_destroy(&shard->ctr, rows_at(rows, number));
-        unpack(shard, records[i], rows_at(rows, number));
+            ctr_destroy(&sparse->ctr, hash_table_row(rows, number));
+        unpack(sparse, records[i], hash_table_row(rows, number));
     }
     return true;
 }
 
-bool records_unpack(struct shard *shard, struct share share, const char *bytes, size_t length,
-                    size_t *taken, struct error *error)
+bool records_unpack(struct sparse_table *sparse, struct partition partition, const char *bytes,
+                    size_t length, size_t *consumed, struct error *error)
 {
-    const struct record *batch[SEARCH_RUN];
+    const struct row_record *block[LOOKUP_BLOCK];
     size_t count = 0;
-    for (*taken = 0; length - *taken >= sizeof(struct record) + value_bytes(shard);) {
-        const struct record *record = (const struct record *)(bytes + *taken);
-        if (length - *taken < size_of(shard, record))
+    for (*consumed = 0; length - *consumed >= sizeof(struct row_record) + value_bytes(sparse);) {
+        const struct row_record *record = (const struct row_record *)(bytes + *consumed);
+        if (length - *consumed < record_size(sparse, record))
             break;
-        *taken += size_of(shard, record);
-        if (share_has_key(share, record->key))
-            batch[count++] = record;
-        if (count == SEARCH_RUN && !unpack_batch(shard, batch, count, error))
+        *consumed += record_size(sparse, record);
+        if (partition_has_key(partition, record->key))
+            block[count++] = record;
+        if (count == LOOKUP_BLOCK && !unpack_block(sparse, block, count, error))
             return false;
-        count %= SEARCH_RUN;
+        count %= LOOKUP_BLOCK;
     }
-    return unpack_batch(shard, batch, count, error);
+    return unpack_block(sparse, block, count, error);
 }

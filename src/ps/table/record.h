@@ -1,24 +1,23 @@
-/* A sparse row as a checkpoint stores it: its key, and then the row as it lies in memory. In a CTR
- * row `embedx` is 1 or 0, and tells whether the embedx follows. docs/checkpoints.md has the format.
- */
+/* A sparse row as a checkpoint stores it: its key, and then its values as they are in memory. In a
+ * CTR row `embedx` is 1 if the embedx follows, and else 0. */
 #pragma once
 
-#include "ps/table/shard.h"
+#include "ps/table/sparse_table.h"
 
-struct record {
+struct row_record {
     packed_key key;
     float values[];
 } __attribute__((may_alias));
 
 /* Without and with an embedx. */
-size_t record_least_size(const struct table_config *table);
-size_t record_largest_size(const struct table_config *table);
+size_t record_min_size(const struct table_config *config);
+size_t record_max_size(const struct table_config *config);
 
 /* Returns the record's size. */
-size_t record_pack(const struct shard *shard, const struct row *row, struct record *record);
+size_t record_pack(const struct sparse_table *sparse, const struct sparse_row *row,
+                   struct row_record *record);
 
-/* Stores the whole records among `length` bytes whose keys are in `share`, each in the place of any
- * row with its key. Sets `*taken` to their bytes. A full shard evicts, if it may.
- */
-bool records_unpack(struct shard *shard, struct share share, const char *bytes, size_t length,
-                    size_t *taken, struct error *error);
+/* Inserts or overwrites the rows of the whole records in `bytes` whose keys are in `partition`, and
+ * sets `*taken` to their length. A full table evicts, if it may. */
+bool records_unpack(struct sparse_table *sparse, struct partition partition, const char *bytes,
+                    size_t length, size_t *consumed, struct error *error);

@@ -2,8 +2,8 @@
 
 #include "../testing.h"
 
-#include "ps/checkpoint/destination.h"
 #include "ps/checkpoint/restore.h"
+#include "ps/checkpoint/save_txn.h"
 #include "ps/checkpoint/snapshot.h"
 
 #include <stdlib.h>
@@ -15,94 +15,100 @@ enum {
 struct arena arena;
 struct error error;
 
-struct table_config sparse_table(enum sparse_rule_kind rule, size_t dim)
+struct table_config sparse_config(enum sparse_rule_kind rule, size_t dim)
 {
-    return (struct table_config){
-        4, TABLE_SPARSE, dim, 9, sparse_rule_defaults(rule), .paddle_shards = 1};
+    return (struct table_config){.id = 4,
+                                 .kind = TABLE_SPARSE,
+                                 .dim = dim,
+                                 .seed = 9,
+                                 .rule = sparse_rule_defaults(rule),
+                                 .paddle_shards = 1};
 }
 
-struct table_config ctr_table(enum ctr_layout layout, enum sparse_rule_kind rule,
-                              enum sparse_rule_kind embedx_rule)
+struct table_config ctr_table_config(enum ctr_layout layout, enum sparse_rule_kind rule,
+                                     enum sparse_rule_kind embedx_rule)
 {
-    struct table_config table = sparse_table(rule, 3);
+    struct table_config table = sparse_config(rule, 3);
     table.kind = TABLE_CTR;
     table.ctr = ctr_config_defaults(layout, sparse_rule_defaults(embedx_rule));
     table.ctr.embedx_threshold = 1.5;
     return table;
 }
 
-struct table_config dense_table(enum dense_rule_kind rule, size_t size)
+struct table_config dense_config(enum dense_rule_kind rule, size_t size)
 {
-    return (struct table_config){4, TABLE_DENSE, size, .dense_rule = dense_rule_defaults(rule)};
+    return (struct table_config){
+        .id = 4, .kind = TABLE_DENSE, .dim = size, .dense_rule = dense_rule_defaults(rule)};
 }
 
-struct cut cut_new(const struct table_config *table, struct threads threads,
-                   struct shard_limit limit)
+struct split_table split_new(const struct table_config *table, struct threads threads,
+                             struct table_limit limit)
 {
-    struct cut cut = {table};
+    struct split_table split = {table};
     size_t servers = 0;
-    while (servers < CUT_SERVERS && threads.of[servers])
+    while (servers < SPLIT_SERVERS && threads.per_server[servers])
         servers++;
     for (size_t i = 0; i < servers; i++)
-        for (size_t j = 0; j < threads.of[i]; j++)
-            cut.shares[cut.count++] =
-                (struct share){i * threads.of[i] + j, servers * threads.of[i]};
-    for (size_t i = 0; table->kind != TABLE_DENSE && i < cut.count; i++)
-        shard_init(&cut.shards[i], table, limit);
-    return cut;
+        for (size_t j = 0; j < threads.per_server[i]; j++)
+            split.partitions[split.count++] =
+                (struct partition){i * threads.per_server[i] + j, servers * threads.per_server[i]};
+    for (size_t i = 0; table->kind != TABLE_DENSE && i < split.count; i++)
+        sparse_table_init(&split.sparse[i], table, limit);
+    return split;
 }
 
-void cut_free(struct cut *cut)
+void split_free(struct split_table *split)
 {
-    for (size_t i = 0; i < cut->count; i++) {
-        shard_clear(&cut->shards[i]);
-        dense_free(&cut->parts[i]);
+    for (size_t i = 0; i < split->count; i++) {
+        sparse_table_clear(&split->sparse[i]);
+        dense_table_free(&split->parts[i]);
     }
 }
 
-struct shard *cut_shard(struct cut *cut, uint64_t key)
+struct sparse_table *split_shard(struct split_table *split, uint64_t key)
 {
     size_t i = 0;
-    while (i + 1 < cut->count && !share_has_key(cut->shares[i], key))
+    while (i + 1 < split->count && !partition_has_key(split->partitions[i], key))
         i++;
-    return &cut->shards[i];
+    return &split->sparse[i];
 }
 
-struct row *cut_row(struct cut *cut, uint64_t key)
+struct sparse_row *split_row(struct split_table *split, uint64_t key)
 {
-    const struct rows *rows = &cut_shard(cut, key)->rows;
-    uint32_t number = rows_find(rows, key);
-    return number == NO_ROW ? NULL : rows_at(rows, number);
+    const struct hash_table *rows = &split_shard(split, key)->rows;
+    uint32_t number = hash_table_find(rows, key);
+    return number == NO_ROW ? NULL : hash_table_row(rows, number);
 }
 
-size_t cut_rows(const struct cut *cut)
+size_t split_rows(const struct split_table *split)
 {
     size_t rows = 0;
-    for (size_t i = 0; i < cut->count; i++)
-        rows += cut->shards[i].rows.count;
+    for (size_t i = 0; i < split->count; i++)
+        rows += split->sparse[i].rows.count;
     return rows;
 }
 
-void cut_push(struct cut *cut, uint64_t key, const float *gradient)
+void split_push(struct split_table *split, uint64_t key, const float *gradient)
 {
-    assert_true(shard_make_room(cut_shard(cut, key), &key, 1, &error));
-    shard_push(cut_shard(cut, key), &key, 1, gradient);
+    assert_true(sparse_table_make_room(split_shard(split, key), &key, 1, &error));
+    sparse_table_push(split_shard(split, key), &key, 1, gradient);
 }
 
-static void step_elements(struct cut *cut, const float *gradient)
+static void step_elements(struct split_table *split, const float *gradient)
 {
-    for (size_t i = 0; i < cut->count; i++) {
-        struct dense_part *part = &cut->parts[i];
+    for (size_t i = 0; i < split->count; i++) {
+        struct dense_table *part = &split->parts[i];
         if (!part->size)
-            assert_true(dense_make(part, cut->table, cut->table->dim, cut->shares[i], &error));
+            assert_true(dense_table_init(part, split->table, split->table->dim,
+                                         split->partitions[i], &error));
         part->has_values = true;
         dense_update(part, gradient + part->span.first);
     }
 }
 
-void cut_train(struct cut *cut, uint64_t seed, int pushes)
+void split_train(struct split_table *split, uint64_t seed, int pushes)
 {
-    const struct table_config *table = cut->table;
+    const struct table_config *table = split->table;
     size_t width = table_push_width(table);
     float *gradient = xcalloc(width, sizeof *gradient);
     for (int i = 0; i < (table->kind == TABLE_DENSE ? 1 : pushes); i++) {
@@ -114,108 +120,116 @@ void cut_train(struct cut *cut, uint64_t seed, int pushes)
             counts[1] = (float)pick(&seed, 2);
         }
         if (table->kind == TABLE_DENSE)
-            step_elements(cut, gradient);
+            step_elements(split, gradient);
         else /* which gives the keys 0 and UINT64_MAX too */
-            cut_push(cut, pick(&seed, KEYS) * UINT64_MAX, gradient);
+            split_push(split, pick(&seed, KEYS) * UINT64_MAX, gradient);
     }
     free(gradient);
 }
 
-static void write_parts(struct cut *cut, struct snapshot snapshot, struct saved_table *saved)
+static void write_parts(struct split_table *split, struct table_snapshot snapshot,
+                        struct saved_table *saved)
 {
-    for (size_t i = 0; i < cut->count; i++, snapshot.deltas++) {
+    for (size_t i = 0; i < split->count; i++, snapshot.deltas++) {
         struct saved_part *part = &saved->parts[i];
-        *part = (struct saved_part){cut->table->id, cut->shares[i]};
-        assert_true(cut->table->kind == TABLE_DENSE
-                        ? snapshot_elements(&snapshot, &cut->parts[i], part, &error)
-                        : snapshot_rows(&snapshot, &cut->shards[i], part, &error));
+        *part = (struct saved_part){.table = split->table->id, .partition = split->partitions[i]};
+        assert_true(split->table->kind == TABLE_DENSE
+                        ? snapshot_elements(&snapshot, &split->parts[i], part, &error)
+                        : snapshot_rows(&snapshot, &split->sparse[i], part, &error));
     }
     assert_true(saved_table_is_complete(saved));
 }
 
-const struct saved_table *cut_save(struct cut *cut, const char *path, struct save save)
+const struct saved_table *split_save(struct split_table *split, const char *path, struct save save)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    struct buffer deltas[CUT_SHARES] = {0};
-    struct destination destination;
+    struct buffer deltas[SPLIT_PARTITIONS] = {0};
+    struct save_txn txn;
     struct saved_table *saved = arena_alloc(&arena, 1, sizeof *saved);
-    *saved = (struct saved_table){*cut->table, save.mode,
-                                  arena_alloc(&arena, cut->count, sizeof *saved->parts),
-                                  (int)cut->count};
-    assert_true(destination_open(&destination, path, 0, &error));
-    struct manifest earlier = {0}; /* the destination's own would go with it */
+    *saved = (struct saved_table){.config = *split->table,
+                                  .mode = save.mode,
+                                  .parts = arena_alloc(&arena, split->count, sizeof *saved->parts),
+                                  .part_count = (int)split->count};
+    assert_true(save_txn_begin(&txn, path, 0, &error));
+    struct manifest earlier = {0}; /* the transaction's own is freed with it */
     if (save.is_incremental)
         manifest_read(&earlier, &arena, path, &error);
-    struct snapshot snapshot = {
-        path,   destination.dir, save.mode, &lock, manifest_find(&earlier, cut->table->id),
-        &arena, deltas};
-    write_parts(cut, snapshot, saved);
+    struct table_snapshot snapshot = {.checkpoint = path,
+                                      .dir = txn.dir,
+                                      .mode = save.mode,
+                                      .lock = &lock,
+                                      .earlier = manifest_find(&earlier, split->table->id),
+                                      .arena = &arena,
+                                      .deltas = deltas};
+    write_parts(split, snapshot, saved);
     struct manifest manifest = {.tables = saved, .table_count = 1};
     if (!save.is_abandoned)
-        assert_true(destination_commit(&destination, &manifest, save.keep, &error));
-    for (size_t i = 0; i < cut->count; i++, snapshot.deltas++) {
-        if (cut->table->kind == TABLE_CTR && !save.is_abandoned)
-            snapshot_settle(&snapshot, &cut->shards[i]);
+        assert_true(save_txn_commit(&txn, &manifest, save.keep, &error));
+    for (size_t i = 0; i < split->count; i++, snapshot.deltas++) {
+        if (split->table->kind == TABLE_CTR && !save.is_abandoned)
+            snapshot_apply_mode(&snapshot, &split->sparse[i]);
         buffer_free(snapshot.deltas);
     }
-    destination_close(&destination);
+    save_txn_close(&txn);
     return saved;
 }
 
-bool cut_load(struct cut *cut, const char *path)
+bool split_load(struct split_table *split, const char *path)
 {
     struct arena own = {0};
     struct manifest manifest;
     const struct saved_table *saved = NULL;
     bool ok = manifest_read(&manifest, &own, path, &error) == MANIFEST_GOOD &&
-              (saved = restore_find(&manifest, cut->table, &error));
-    for (size_t i = 0; ok && i < cut->count; i++)
-        ok = cut->table->kind == TABLE_DENSE
-                 ? restore_elements(&manifest, saved, cut->table, cut->shares[i], &cut->parts[i],
-                                    &error)
-                 : restore_rows(&manifest, saved, cut->shares[i], &cut->shards[i], &error);
+              (saved = restore_find(&manifest, split->table, &error));
+    for (size_t i = 0; ok && i < split->count; i++)
+        ok = split->table->kind == TABLE_DENSE
+                 ? restore_elements(&manifest, saved, split->table, split->partitions[i],
+                                    &split->parts[i], &error)
+                 : restore_rows(&manifest, saved, split->partitions[i], &split->sparse[i], &error);
     arena_free(&own);
     return ok;
 }
 
 /* From the rows themselves, so that a mistake in packing them cannot cancel out. */
-static void expect_row(const struct shard *shard, const struct row *row, struct cut *actual)
+static void expect_row(const struct sparse_table *sparse, const struct sparse_row *row,
+                       struct split_table *actual)
 {
-    const struct row *other = cut_row(actual, row->key);
-    size_t bytes = shard->rows.row_size - sizeof *row;
+    const struct sparse_row *other = split_row(actual, row->key);
+    size_t bytes = sparse->rows.row_size - sizeof *row;
     assert_non_null(other);
-    if (shard->table->kind != TABLE_CTR) {
+    if (sparse->config->kind != TABLE_CTR) {
         assert_memory_equal(row->values, other->values, bytes);
         return;
     }
-    const float *embedx = ctr_embedx(&shard->ctr, row);
-    const float *other_embedx = ctr_embedx(&cut_shard(actual, row->key)->ctr, other);
+    const float *embedx = ctr_embedx(&sparse->ctr, row);
+    const float *other_embedx = ctr_embedx(&split_shard(actual, row->key)->ctr, other);
     assert_memory_equal(row->values, other->values, offsetof(struct ctr_row, embedx));
     assert_memory_equal(ctr_counters(row)->embed, ctr_counters(other)->embed,
                         bytes - sizeof(struct ctr_row));
     assert_int_equal(!embedx, !other_embedx);
     if (embedx)
-        assert_memory_equal(embedx, other_embedx, shard->ctr.embedx_size);
+        assert_memory_equal(embedx, other_embedx, sparse->ctr.embedx_size);
 }
 
-static struct buffer list_elements(const struct cut *cut)
+static struct buffer list_elements(const struct split_table *split)
 {
     struct buffer all = {0};
-    for (const struct dense_part *part = cut->parts; part < cut->parts + cut->count; part++) {
-        size_t bytes = dense_record_floats(cut->table) * sizeof(float);
+    for (const struct dense_table *part = split->parts; part < split->parts + split->count;
+         part++) {
+        size_t bytes = dense_record_floats(split->table) * sizeof(float);
         for (size_t i = 0; i < part->span.count; i++)
             dense_pack(part, i, (float *)buffer_extend(&all, bytes));
     }
     return all;
 }
 
-void expect_same(struct cut *expected, struct cut *actual)
+void expect_same(struct split_table *expected, struct split_table *actual)
 {
-    assert_int_equal(cut_rows(actual), cut_rows(expected));
-    for (const struct shard *shard = expected->shards; shard < expected->shards + expected->count;
-         shard++)
-        for (uint32_t i = 0; i < shard->rows.count; i++)
-            expect_row(shard, rows_at(&shard->rows, i), actual);
+    assert_int_equal(split_rows(actual), split_rows(expected));
+    for (const struct sparse_table *sparse = expected->sparse;
+         sparse < expected->sparse + expected->count; sparse++)
+        for (uint32_t i = 0; i < sparse->rows.count; i++)
+            expect_row(sparse, hash_table_row(&sparse->rows, i), actual);
     struct buffer elements[] = {list_elements(expected), list_elements(actual)};
     assert_int_equal(elements[0].length, elements[1].length);
     assert_memory_equal(elements[0].data, elements[1].data, elements[0].length);
@@ -226,11 +240,11 @@ void expect_same(struct cut *expected, struct cut *actual)
     buffer_free(&elements[1]);
 }
 
-void expect_to_load_as(struct cut *expected, const char *path, struct threads threads)
+void expect_to_load_as(struct split_table *expected, const char *path, struct threads threads)
 {
-    struct cut loaded = cut_new(expected->table, threads, (struct shard_limit){0});
-    if (!cut_load(&loaded, path))
+    struct split_table loaded = split_new(expected->table, threads, (struct table_limit){0});
+    if (!split_load(&loaded, path))
         assert_string_equal(error.message, "");
     expect_same(expected, &loaded);
-    cut_free(&loaded);
+    split_free(&loaded);
 }
