@@ -4,23 +4,24 @@
 
 #include <stdlib.h>
 
-static void apply_console_rules(struct plan *plan, struct worker_plan *worker)
+static void apply_console_config(struct plan *plan, struct worker_plan *worker)
 {
-    const struct console_config *rules = &plan->spec->console;
+    const struct console_config *config = &plan->spec->console;
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
         struct stream_plan *stream = &worker->streams[channel];
-        if (rules->ranks_chosen)
+        if (config->ranks_chosen)
             stream->shown =
-                bitset_has(&rules->ranks, worker->local_rank) && (stream->shown || worker->merged);
-        else if (worker->merged && worker->local_rank == rules->stdin_rank && rules->stdin_rank > 0)
+                bitset_has(&config->ranks, worker->local_rank) && (stream->shown || worker->merged);
+        else if (worker->merged && worker->local_rank == config->stdin_rank &&
+                 config->stdin_rank > 0)
             stream->shown = true; /* whoever chose this rank for input wants to see its prompts */
-        if (rules->rank_prefix)
+        if (config->rank_prefix)
             stream->prefix = arena_printf(&plan->arena, "[%s] ",
                                           role_rank_name(&plan->arena, worker->role_rank));
     }
 }
 
-static void describe_network(struct plan *plan)
+static void set_network_variables(struct plan *plan)
 {
     /* The second is for the transport of PyTorch's RPC. */
     static const char *const names[] = {"GLOO_SOCKET_IFNAME", "TP_SOCKET_IFNAME"};
@@ -52,7 +53,7 @@ struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
     /* So that a crash shows its Python line. A user's empty value turns that off. */
     if (!env_get(&spec->inherited, "PYTHONFAULTHANDLER"))
         env_set(&plan->variables, "PYTHONFAULTHANDLER", "1");
-    describe_network(plan);
+    set_network_variables(plan);
     spec->dialect->plan_job(plan);
 
     struct role_counts own_roles = spec_own_roles(spec);
@@ -67,7 +68,7 @@ struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
         worker->heartbeat =
             arena_printf(&plan->arena, "%s/beats.%d.%d", spec->temp_dir, generation->number, i);
         env_set(&worker->variables, "LONGBOAT_HEARTBEAT", worker->heartbeat);
-        apply_console_rules(plan, worker);
+        apply_console_config(plan, worker);
     }
     return plan;
 }
@@ -82,9 +83,10 @@ void plan_free(struct plan *plan)
 bool plan_write_file(const struct plan *plan, const char *path, const char *text, bool truncate,
                      mode_t mode)
 {
-    if (plan->write)
-        plan->write(plan->write_context, path, text, truncate, mode);
-    return plan->write != NULL;
+    if (!plan->write)
+        return false;
+    plan->write(plan->write_context, path, text, truncate, mode);
+    return true;
 }
 
 bool plan_make_dir(const struct plan *plan, const char *path)

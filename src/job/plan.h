@@ -1,4 +1,5 @@
-/* The plan says what each worker of one generation is given. Making it does no I/O. */
+/* The plan of one attempt: the variables that each worker gets, and where its output goes. The
+ * dialect fills it in. Making it does no I/O. */
 #pragma once
 
 #include "job/dirs.h"
@@ -6,7 +7,7 @@
 #include "job/spec.h"
 
 enum {
-    /* Of the latest, besides a launcher's first. The files of the others are removed. */
+    /* A launcher keeps the files of its first attempt, and of this many of its latest. */
     KEPT_ATTEMPTS = 100
 };
 
@@ -21,13 +22,14 @@ static inline const char *channel_name(int channel)
     return channel == CHANNEL_STDOUT ? "stdout" : "stderr";
 }
 
-/* Where one of a worker's outputs goes. */
+/* Where a worker's standard output or standard error goes. */
 struct stream_plan {
-    const char *path; /* its log, or NULL */
+    const char
+        *path; /* of the log that the dialect gives it; with NULL, the launcher chooses one */
     bool truncate;
     bool shown;         /* on the console */
     const char *prefix; /* for its lines there, or NULL */
-    bool filtered;      /* its lines are offered to the channel's filter */
+    bool filtered;      /* its lines go through the channel's filter */
 };
 
 /* Collects the lines that contain one of `needles`. */

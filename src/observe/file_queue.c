@@ -19,10 +19,10 @@
 enum {
     /* Small writes are joined only this far behind, since it changes the order between files. */
     JOIN_AFTER = 100,
-    MAX_JOINED = 128 * 1024,
-    /* The last output of a worker cannot be throttled, so a slow disk gets this times the room. */
-    SLOW_DISK_ROOM = 8,
-    DRAIN_SLICE = 50,
+    MAX_JOINED_BYTES = 128 * 1024,
+    /* A worker's last output cannot be throttled, so a disk that is only slow gets more room. */
+    SLOW_DISK_ROOM_FACTOR = 8,
+    POLL_INTERVAL = 50,
 };
 
 const struct file_queue_limits file_queue_defaults = {
@@ -45,7 +45,7 @@ struct file_operation {
     struct file_operation **last; /* which points to it, or NULL */
 };
 
-struct progress {
+struct file_queue_progress {
     uint64_t done;
     size_t bytes[LOAD_COUNT];
     millis added_at, began_at; /* of the current operation; 0 between two */
@@ -55,31 +55,31 @@ struct file_queue {
     struct arena arena;
     struct file_queue_options options;
     struct work_queue *thread; /* NULL if none could be started: the caller then does the work */
-    int wakeup;
-    bool has_own_table;
+    int wakeup_fd;
+    bool has_own_fds;
 
-    /* The loop's. */
+    /* Used by the loop's thread. */
     struct file_queue *follower;
-    struct io_watcher *watch;
+    struct io_watcher *watcher;
     struct timer *timer;
-    millis review_at;
+    millis wakeup_at;
     uint64_t added;
     TAILQ_HEAD(, file_waiter) waiters;
     bool has_warned_of_hang, has_explained_wait, has_given_up;
 
     pthread_mutex_t lock; /* guards all below, and is never held for I/O */
-    struct progress progress;
-    uint64_t wake_at; /* the loop is woken when so many are done */
+    struct file_queue_progress progress;
+    uint64_t wake_when_done; /* the loop is woken when so many are done */
     int failures;
     int reason;
-    char *failed_path; /* for that reason, until the loop has said so */
+    char *failed_path; /* for that reason, until the loop has logged it */
     bool is_abandoned;
 };
 
-static struct progress progress_of(struct file_queue *queue)
+static struct file_queue_progress progress_of(struct file_queue *queue)
 {
     pthread_mutex_lock(&queue->lock);
-    struct progress progress = queue->progress;
+    struct file_queue_progress progress = queue->progress;
     pthread_mutex_unlock(&queue->lock);
     return progress;
 }
@@ -89,7 +89,7 @@ static millis or_now(millis at)
     return at ? at : clock_now();
 }
 
-static millis stalled_for(struct progress progress)
+static millis stalled_for(struct file_queue_progress progress)
 {
     return progress.began_at ? clock_now() - progress.began_at : 0;
 }
@@ -100,7 +100,7 @@ static millis late_at(struct file_queue *queue)
 }
 
 /* Any thread may call it. */
-static bool await_number(struct file_queue *queue, uint64_t number, millis deadline)
+static bool wait_for_operation(struct file_queue *queue, uint64_t number, millis deadline)
 {
     while (queue->thread) {
         millis left = clock_earlier(deadline, late_at(queue)) - clock_now();
@@ -132,38 +132,40 @@ static void run_operation(void *argument)
     struct file_queue *queue = operation->queue;
     if (begin_operation(operation)) {
         if (operation->leader_number)
-            await_number(queue->options.leader, operation->leader_number, NEVER);
+            wait_for_operation(queue->options.leader, operation->leader_number, NEVER);
         operation->task(operation->context, buffer_text(&operation->data), operation->data.length);
     }
     pthread_mutex_lock(&queue->lock);
-    struct progress *progress = &queue->progress;
+    struct file_queue_progress *progress = &queue->progress;
     progress->bytes[operation->load] -= sizeof *operation + operation->data.length;
     progress->added_at = progress->began_at = 0;
-    bool wakes = ++progress->done == queue->wake_at;
+    bool wakes = ++progress->done == queue->wake_when_done;
     pthread_mutex_unlock(&queue->lock);
     if (wakes)
-        eventfd_write(queue->wakeup, 1);
+        eventfd_write(queue->wakeup_fd, 1);
     buffer_free(&operation->data);
     free(operation);
 }
 
-static void review_by(struct file_queue *queue, millis at)
+static void wake_by(struct file_queue *queue, millis at)
 {
-    if (at >= queue->review_at)
+    if (at >= queue->wakeup_at)
         return;
-    queue->review_at = at;
+    queue->wakeup_at = at;
     timer_set(queue->timer, at);
 }
 
+/* Wakes the loop once the operation `number` is done. */
 static void wake_after(struct file_queue *queue, uint64_t number)
 {
     pthread_mutex_lock(&queue->lock);
     bool is_done = queue->progress.done >= number;
-    if (!is_done && (queue->wake_at <= queue->progress.done || number < queue->wake_at))
-        queue->wake_at = number;
+    if (!is_done &&
+        (queue->wake_when_done <= queue->progress.done || number < queue->wake_when_done))
+        queue->wake_when_done = number;
     pthread_mutex_unlock(&queue->lock);
     if (is_done)
-        eventfd_write(queue->wakeup, 1);
+        eventfd_write(queue->wakeup_fd, 1);
 }
 
 static uint64_t leader_number(const struct file_queue *queue)
@@ -179,7 +181,7 @@ static void submit(struct file_operation wanted, const void *data, size_t length
     operation->added_at = clock_now();
     operation->leader_number = leader_number(queue);
     buffer_append(&operation->data, data, length);
-    review_by(queue, operation->added_at + queue->options.limits.hung_after);
+    wake_by(queue, operation->added_at + queue->options.limits.hung_after);
     pthread_mutex_lock(&queue->lock);
     queue->progress.bytes[operation->load] += sizeof *operation + length;
     if (operation->last && *operation->last)
@@ -197,18 +199,17 @@ static void submit(struct file_operation wanted, const void *data, size_t length
 bool file_queue_has_room(struct file_queue *queue, enum file_load load)
 {
     const struct file_queue_limits *limits = &queue->options.limits;
-    struct progress progress = progress_of(queue);
+    struct file_queue_progress progress = progress_of(queue);
     bool is_hung = stalled_for(progress) >= limits->hung_after;
-    return progress.bytes[load] < limits->max_bytes * (is_hung ? 1 : SLOW_DISK_ROOM);
+    return progress.bytes[load] < limits->max_bytes * (is_hung ? 1 : SLOW_DISK_ROOM_FACTOR);
 }
 
 void file_queue_add(struct file_queue *queue, file_task *task, void *context, const void *data,
                     size_t length)
 {
-    submit(
-        (struct file_operation){
-            .queue = queue, .task = task, .context = context, .load = LOAD_RECORDS},
-        data, length);
+    struct file_operation operation = {
+        .queue = queue, .task = task, .context = context, .load = LOAD_RECORDS};
+    submit(operation, data, length);
 }
 
 void file_queue_append(struct file_queue *queue, struct file_operation **last, file_task *task,
@@ -216,7 +217,7 @@ void file_queue_append(struct file_queue *queue, struct file_operation **last, f
 {
     pthread_mutex_lock(&queue->lock);
     struct file_operation *operation = *last;
-    bool joins = operation && operation->data.length + length < MAX_JOINED &&
+    bool joins = operation && operation->data.length + length < MAX_JOINED_BYTES &&
                  clock_now() - or_now(queue->progress.added_at) >= JOIN_AFTER;
     if (joins) {
         buffer_append(&operation->data, data, length);
@@ -253,7 +254,7 @@ void file_queue_report(struct file_queue *queue, const char *path, int reason)
     }
     pthread_mutex_unlock(&queue->lock);
     if (is_new)
-        eventfd_write(queue->wakeup, 1);
+        eventfd_write(queue->wakeup_fd, 1);
 }
 
 static void count_failure(struct file_queue *queue)
@@ -271,17 +272,17 @@ int file_queue_failures(struct file_queue *queue)
     return failures;
 }
 
-/* The path follows it, and then the text. */
-struct new_file {
+/* A task's data. The path follows it, and then the text. */
+struct file_creation {
     bool is_dir;
     bool truncate;
     mode_t mode;
 };
 
-static void create(void *queue, const void *data, size_t length)
+static void create_task(void *queue, const void *data, size_t length)
 {
     (void)length;
-    const struct new_file *file = data;
+    const struct file_creation *file = data;
     const char *path = (const char *)(file + 1);
     if (file->is_dir ? dir_make(path, file->mode)
                      : file_write(path, path + strlen(path) + 1, file->truncate, file->mode))
@@ -290,7 +291,7 @@ static void create(void *queue, const void *data, size_t length)
     count_failure(queue);
 }
 
-static void add_creation(struct file_queue *queue, struct new_file file, const char *path,
+static void add_creation(struct file_queue *queue, struct file_creation file, const char *path,
                          const char *text)
 {
     if (!file_queue_has_room(queue, LOAD_RECORDS)) {
@@ -301,19 +302,19 @@ static void add_creation(struct file_queue *queue, struct new_file file, const c
     buffer_append(&data, &file, sizeof file);
     buffer_append(&data, path, strlen(path) + 1);
     buffer_add(&data, text);
-    file_queue_add(queue, create, queue, data.data, data.length);
+    file_queue_add(queue, create_task, queue, data.data, data.length);
     buffer_free(&data);
 }
 
 void file_queue_write_file(struct file_queue *queue, const char *path, const char *text,
                            bool truncate, mode_t mode)
 {
-    add_creation(queue, (struct new_file){.truncate = truncate, .mode = mode}, path, text);
+    add_creation(queue, (struct file_creation){.truncate = truncate, .mode = mode}, path, text);
 }
 
 void file_queue_make_dir(struct file_queue *queue, const char *path)
 {
-    add_creation(queue, (struct new_file){.is_dir = true, .mode = 0777}, path, "");
+    add_creation(queue, (struct file_creation){.is_dir = true, .mode = 0777}, path, "");
 }
 
 bool file_queue_is_late(struct file_queue *queue)
@@ -336,10 +337,10 @@ static void warn_of_failure(struct file_queue *queue)
     free(path);
 }
 
-static void watch_for_hang(struct file_queue *queue)
+static void check_for_hang(struct file_queue *queue)
 {
     const struct file_queue_options *options = &queue->options;
-    struct progress progress = progress_of(queue);
+    struct file_queue_progress progress = progress_of(queue);
     bool is_hung = stalled_for(progress) >= options->limits.hung_after;
     if (options->name && is_hung && !queue->has_warned_of_hang)
         log_warning(
@@ -353,21 +354,21 @@ static void watch_for_hang(struct file_queue *queue)
     if (is_hung)
         wake_after(queue, progress.done + 1);
     else if (progress.done < queue->added)
-        review_by(queue, or_now(progress.began_at) + options->limits.hung_after);
+        wake_by(queue, or_now(progress.began_at) + options->limits.hung_after);
 }
 
-static void enlist(struct file_queue *queue, struct file_waiter *waiter)
+static void add_waiter(struct file_queue *queue, struct file_waiter *waiter)
 {
     waiter->queue = queue;
-    TAILQ_INSERT_TAIL(&queue->waiters, waiter, neighbours);
+    TAILQ_INSERT_TAIL(&queue->waiters, waiter, link);
     wake_after(queue, waiter->number);
-    review_by(queue, waiter->deadline);
+    wake_by(queue, waiter->deadline);
 }
 
 void file_waiter_cancel(struct file_waiter *waiter)
 {
     if (waiter->queue)
-        TAILQ_REMOVE(&waiter->queue->waiters, waiter, neighbours);
+        TAILQ_REMOVE(&waiter->queue->waiters, waiter, link);
     waiter->queue = NULL;
 }
 
@@ -376,7 +377,7 @@ static bool is_due(const struct file_waiter *waiter, uint64_t done)
     return done >= waiter->number || clock_now() >= waiter->deadline;
 }
 
-static void end_wait(struct file_queue *queue, struct file_waiter *waiter, uint64_t done)
+static void complete_waiter(struct file_queue *queue, struct file_waiter *waiter, uint64_t done)
 {
     bool is_done = done >= waiter->number || waiter->ignores_result;
     struct file_queue *follower = queue->follower;
@@ -385,7 +386,7 @@ static void end_wait(struct file_queue *queue, struct file_waiter *waiter, uint6
         waiter->deadline = clock_earlier(waiter->deadline, late_at(follower));
         waiter->ignores_result = true;
         if (!is_due(waiter, progress_of(follower).done)) {
-            enlist(follower, waiter);
+            add_waiter(follower, waiter);
             return;
         }
     }
@@ -393,33 +394,33 @@ static void end_wait(struct file_queue *queue, struct file_waiter *waiter, uint6
 }
 
 /* A callback may cancel any other waiter, so the search begins anew after each. */
-static void end_due_waits(struct file_queue *queue, bool all)
+static void complete_due_waiters(struct file_queue *queue, bool all)
 {
     uint64_t done = progress_of(queue).done;
     for (struct file_waiter *waiter = TAILQ_FIRST(&queue->waiters); waiter;) {
         if (!all && !is_due(waiter, done)) {
-            waiter = TAILQ_NEXT(waiter, neighbours);
+            waiter = TAILQ_NEXT(waiter, link);
             continue;
         }
         file_waiter_cancel(waiter);
-        end_wait(queue, waiter, done);
+        complete_waiter(queue, waiter, done);
         waiter = TAILQ_FIRST(&queue->waiters);
     }
 }
 
-static void review(void *context)
+static void on_wakeup(void *context)
 {
     struct file_queue *queue = context;
-    eventfd_read(queue->wakeup, &(eventfd_t){0});
-    queue->review_at = NEVER;
+    eventfd_read(queue->wakeup_fd, &(eventfd_t){0});
+    queue->wakeup_at = NEVER;
     timer_set(queue->timer, NEVER);
     warn_of_failure(queue);
-    watch_for_hang(queue);
-    end_due_waits(queue, false);
+    check_for_hang(queue);
+    complete_due_waiters(queue, false);
     for (struct file_waiter *waiter = TAILQ_FIRST(&queue->waiters); waiter;
-         waiter = TAILQ_NEXT(waiter, neighbours)) {
+         waiter = TAILQ_NEXT(waiter, link)) {
         wake_after(queue, waiter->number);
-        review_by(queue, waiter->deadline);
+        wake_by(queue, waiter->deadline);
     }
 }
 
@@ -432,15 +433,15 @@ void file_queue_flush(struct file_queue *queue, struct file_waiter *waiter)
                                    .awaits_follower = true};
     uint64_t done = progress_of(queue).done;
     if (is_due(waiter, done))
-        end_wait(queue, waiter, done);
+        complete_waiter(queue, waiter, done);
     else
-        enlist(queue, waiter);
+        add_waiter(queue, waiter);
 }
 
 bool file_queue_throttle(struct file_queue *queue, struct file_waiter *waiter)
 {
     const struct file_queue_limits *limits = &queue->options.limits;
-    struct progress progress = progress_of(queue);
+    struct file_queue_progress progress = progress_of(queue);
     size_t bytes = progress.bytes[LOAD_OUTPUT];
     millis until = or_now(progress.began_at) +
                    (bytes < limits->max_bytes ? limits->throttle_time : limits->hung_after);
@@ -450,20 +451,20 @@ bool file_queue_throttle(struct file_queue *queue, struct file_waiter *waiter)
                                    .context = waiter->context,
                                    .number = (progress.done + queue->added + 1) / 2,
                                    .deadline = until};
-    enlist(queue, waiter);
+    add_waiter(queue, waiter);
     return true;
 }
 
 bool file_queue_wait(struct file_queue *queue, millis timeout)
 {
-    bool is_done = await_number(queue, queue->added, clock_now() + timeout);
+    bool is_done = wait_for_operation(queue, queue->added, clock_now() + timeout);
     warn_of_failure(queue);
     return is_done;
 }
 
 static size_t bytes_left(struct file_queue *queue)
 {
-    struct progress progress = progress_of(queue);
+    struct file_queue_progress progress = progress_of(queue);
     return progress.bytes[LOAD_OUTPUT] + progress.bytes[LOAD_RECORDS];
 }
 
@@ -471,7 +472,7 @@ bool file_queue_drain(struct file_queue *queue)
 {
     const struct file_queue_options *options = &queue->options;
     millis began = clock_now();
-    while (queue->thread && !work_queue_wait(queue->thread, queue->added, DRAIN_SLICE)) {
+    while (queue->thread && !work_queue_wait(queue->thread, queue->added, POLL_INTERVAL)) {
         millis stalled = stalled_for(progress_of(queue));
         if (clock_later(stalled, clock_now() - began) < options->limits.late_after)
             continue;
@@ -510,22 +511,22 @@ bool file_is_remote(int fd)
     return true;
 }
 
-static void take_own_table(void *context, const void *data, size_t length)
+static void unshare_fds_task(void *context, const void *data, size_t length)
 {
     (void)data, (void)length;
     struct file_queue *queue = context;
     int count = queue->options.fd_count;
     int *kept = xcalloc((size_t)count + 2, sizeof *kept);
     memcpy(kept, queue->options.fds, (size_t)count * sizeof *kept);
-    kept[count++] = queue->wakeup;
+    kept[count++] = queue->wakeup_fd;
     /* A blocked thread must hold no pipe open. A sanitizer can still report to a file. */
     if (file_is_regular(STDERR_FILENO) && !file_is_remote(STDERR_FILENO))
         kept[count++] = STDERR_FILENO;
-    queue->has_own_table = thread_take_own_descriptors(kept, count);
+    queue->has_own_fds = thread_take_own_descriptors(kept, count);
     free(kept);
 }
 
-static void close_fds(void *context, const void *data, size_t length)
+static void close_fds_task(void *context, const void *data, size_t length)
 {
     (void)data, (void)length;
     const struct file_queue *queue = context;
@@ -542,24 +543,24 @@ struct file_queue *file_queue_open(uv_loop_t *loop, struct file_queue_options op
         fds[i] = options.fds[i];
     queue->options = options;
     queue->options.fds = fds;
-    queue->review_at = NEVER;
-    queue->timer = timer_new(loop, review, queue);
+    queue->wakeup_at = NEVER;
+    queue->timer = timer_new(loop, on_wakeup, queue);
     pthread_mutex_init(&queue->lock, NULL);
     TAILQ_INIT(&queue->waiters);
     if (options.leader)
         options.leader->follower = queue;
-    queue->wakeup = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (queue->wakeup < 0)
+    queue->wakeup_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    if (queue->wakeup_fd < 0)
         return queue;
-    queue->watch = io_watcher_new(loop, queue->wakeup, UV_READABLE, review, queue);
+    queue->watcher = io_watcher_new(loop, queue->wakeup_fd, UV_READABLE, on_wakeup, queue);
     queue->thread = work_queue_start();
     if (!queue->thread)
         return queue;
-    file_queue_add(queue, take_own_table, queue, NULL, 0);
-    while (!work_queue_wait(queue->thread, queue->added, DRAIN_SLICE))
+    file_queue_add(queue, unshare_fds_task, queue, NULL, 0);
+    while (!work_queue_wait(queue->thread, queue->added, POLL_INTERVAL))
         continue;
-    if (queue->has_own_table)
-        close_fds(queue, NULL, 0);
+    if (queue->has_own_fds)
+        close_fds_task(queue, NULL, 0);
     return queue;
 }
 
@@ -572,14 +573,14 @@ bool file_queue_close(struct file_queue *queue)
 {
     if (!queue)
         return true;
-    end_due_waits(queue, true);
-    file_queue_add(queue, close_fds, queue, NULL, 0);
-    bool is_done = await_number(queue, queue->added, NEVER);
+    complete_due_waiters(queue, true);
+    file_queue_add(queue, close_fds_task, queue, NULL, 0);
+    bool is_done = wait_for_operation(queue, queue->added, NEVER);
     if (queue->options.reports_to)
         warn_of_failure(queue);
     if (queue->options.leader)
         queue->options.leader->follower = NULL;
-    io_watcher_free(queue->watch);
+    io_watcher_free(queue->watcher);
     timer_free(queue->timer);
     if (!is_done) {
         pthread_mutex_lock(&queue->lock);
@@ -588,8 +589,8 @@ bool file_queue_close(struct file_queue *queue)
         return false;
     }
     work_queue_stop(queue->thread);
-    if (queue->wakeup >= 0)
-        close(queue->wakeup);
+    if (queue->wakeup_fd >= 0)
+        close(queue->wakeup_fd);
     pthread_mutex_destroy(&queue->lock);
     free(queue->failed_path);
     arena_free(&queue->arena);

@@ -1,4 +1,5 @@
-/* File operations that a thread does in order, so that a hung file system cannot block the loop.
+/* A work queue for file operations, so that a hung file system cannot block the event loop. To
+ * base/work_queue.h it adds memory limits, backpressure, deadlines and callbacks on the loop.
  *
  * While the disk is merely slow, callers throttle their input and nothing is lost. Once a single
  * operation has taken too long the disk counts as hung: input flows again, and what does not fit
@@ -18,11 +19,11 @@
 struct file_queue;
 
 struct file_queue_limits {
-    size_t throttle_bytes; /* of output, above which input is throttled */
+    size_t throttle_bytes; /* of queued output, above which input is throttled */
     size_t max_bytes;      /* of each load, while the disk is hung */
-    millis throttle_time;  /* for which one operation throttles input, below `max_bytes` */
-    millis late_after;     /* for an operation to be done; then the queue is late */
-    millis hung_after;
+    millis throttle_time;  /* the longest that one operation throttles input, below `max_bytes` */
+    millis late_after;     /* the queue is late if its current operation was added this long ago */
+    millis hung_after;     /* the disk is hung if one operation has run for this long */
 };
 
 extern const struct file_queue_limits file_queue_defaults;
@@ -35,9 +36,9 @@ struct file_queue_options {
     int fd_count;
     /* Optional. Each operation waits for those added there before it, unless that queue is late. */
     struct file_queue *leader;
-    /* Optional. A queue for the same disk, which warns of failures so that none is told twice. */
+    /* Optional. A queue for the same disk, which warns of failures so that none is logged twice. */
     struct file_queue *reports_to;
-    /* Asked by file_queue_drain(), with the time that the current operation has taken. */
+    /* Polled by file_queue_drain(), with the time that the current operation has taken. */
     bool (*should_give_up)(void *context, millis stalled);
     void *context;
 };
@@ -58,7 +59,7 @@ enum file_load {
 /* Runs on the queue's thread. `data` is aligned for any type, and a zero byte follows it. */
 typedef void file_task(void *context, const void *data, size_t length);
 
-/* Ask before adding anything but the clean-up of what was added earlier. */
+/* Check it before adding anything but the clean-up of what was added earlier. */
 bool file_queue_has_room(struct file_queue *queue, enum file_load load);
 /* Copies `data`, and counts it as LOAD_RECORDS. */
 void file_queue_add(struct file_queue *queue, file_task *task, void *context, const void *data,
@@ -79,10 +80,10 @@ void file_queue_make_dir(struct file_queue *queue, const char *path);
 /* How many calls of those two have failed, or found no room. */
 int file_queue_failures(struct file_queue *queue);
 
-/* For tasks: has the loop warn that `path` cannot be written, unless the reason is the last one. */
+/* For tasks: has the loop warn that `path` cannot be written, unless the last `reason` was equal.
+ */
 void file_queue_report(struct file_queue *queue, const char *path, int reason);
 
-/* Whether the current operation was added longer ago than the patience. */
 bool file_queue_is_late(struct file_queue *queue);
 
 typedef void file_callback(void *context, bool is_done);
@@ -93,11 +94,11 @@ struct file_waiter {
     void *context;
 
     struct file_queue *queue;
-    TAILQ_ENTRY(file_waiter) neighbours;
-    uint64_t number;
+    TAILQ_ENTRY(file_waiter) link;
+    uint64_t number; /* of the operation that it waits for */
     millis deadline;
     bool awaits_follower;
-    bool ignores_result; /* it is the follower's turn, and the leader was done */
+    bool ignores_result; /* the leader was done, and it now waits for the follower */
 };
 
 /* Calls back, perhaps at once, when all that has been added is done or the queue is late. It waits
@@ -109,7 +110,7 @@ void file_waiter_cancel(struct file_waiter *waiter);
 
 /* Blocks until all is done, the queue is late, or `timeout` has passed. True if all is done. */
 bool file_queue_wait(struct file_queue *queue, millis timeout);
-/* For the exit. Blocks until all is done or, after the patience, `should_give_up` says so. */
+/* For the exit. Blocks until all is done or, after `late_after`, `should_give_up` is true. */
 bool file_queue_drain(struct file_queue *queue);
 
 bool file_is_regular(int fd);

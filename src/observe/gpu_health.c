@@ -8,11 +8,11 @@
 
 enum {
     /* A faulty program can cause Xids without end. */
-    MAX_XIDS_IN_A_LOOK = 1024,
+    MAX_XIDS_PER_CHECK = 1024,
     XID_CONTAINED_ERROR = 94,
     /* How long after the count of memory errors has risen the Xid that explains it may come. */
     XID_DELAY = 2000,
-    MAX_WARNING = 256,
+    MAX_WARNING_BYTES = 256,
 };
 
 /* Those whose immediate action in NVIDIA's Xid catalogue is a reset of the GPU or a restart of the
@@ -44,14 +44,13 @@ static const struct {
 };
 
 /* What is known of one GPU of the set. */
-struct record {
+struct gpu_status {
     const char *fault;
-    bool is_examined;
-    bool fault_is_old; /* it was there at the first examination */
-    /* Such a GPU also has an Xid for an error that it cannot contain, so its count is not needed.
-     */
+    bool is_checked;
+    bool fault_is_old; /* it was there at the first check */
+    /* Such a GPU raises an Xid for each error that it cannot contain, so its count is ignored. */
     bool contains_errors;
-    bool knows_errors;
+    bool has_error_count;
     unsigned long long errors; /* uncorrected ones; those from before the job do not count */
 };
 
@@ -59,9 +58,9 @@ struct gpu_health {
     struct arena arena;
     struct nvml *nvml;
     struct gpu_set set;
-    struct record *records;
-    bool assumes_gpu_job;      /* although no worker has been seen on a GPU */
-    char warning[MAX_WARNING]; /* that has not been taken yet, if `has_warning` */
+    struct gpu_status *statuses;
+    bool assumes_gpu_job;            /* although no worker has been seen on a GPU */
+    char warning[MAX_WARNING_BYTES]; /* that has not been taken yet, if `has_warning` */
     bool has_warning;
 };
 
@@ -79,10 +78,10 @@ struct gpu_health *gpu_health_open(const struct gpu_request *request)
         gpu_health_close(health);
         return NULL;
     }
-    health->records = arena_alloc(&health->arena, (size_t)set->count, sizeof *health->records);
+    health->statuses = arena_alloc(&health->arena, (size_t)set->count, sizeof *health->statuses);
     for (int i = 0; i < set->count; i++) {
         /* The count is the whole GPU's, and the Xids of other jobs' instances may be withheld. */
-        health->records[i].contains_errors = set->gpus[i].uses_mig;
+        health->statuses[i].contains_errors = set->gpus[i].uses_mig;
         if (set->gpus[i].handle)
             nvml_listen_for_xids(nvml, set->gpus[i].handle);
     }
@@ -99,55 +98,55 @@ void gpu_health_close(struct gpu_health *health)
     free(health);
 }
 
-static void note_warning(struct gpu_health *health, const struct gpu *gpu, const char *what,
-                         const char *outcome)
+static void set_warning(struct gpu_health *health, const struct gpu *gpu, const char *what,
+                        const char *outcome)
 {
     snprintf(health->warning, sizeof health->warning, "GPU %s %s; %s", gpu->name, what, outcome);
     health->has_warning = true;
 }
 
-static void note_xid(struct gpu_health *health, int index, const struct gpu_xid *xid)
+static void handle_xid(struct gpu_health *health, int index, const struct gpu_xid *xid)
 {
     const struct gpu *gpu = &health->set.gpus[index];
-    struct record *record = &health->records[index];
-    record->contains_errors |= xid->number == XID_CONTAINED_ERROR;
-    if (record->fault || !gpu_shares_instance(gpu, xid->instance))
+    struct gpu_status *status = &health->statuses[index];
+    status->contains_errors |= xid->number == XID_CONTAINED_ERROR;
+    if (status->fault || !gpu_shares_instance(gpu, xid->instance))
         return;
     if (xid->number == XID_CONTAINED_ERROR && gpu_set_uses(&health->set, gpu))
-        note_warning(health, gpu, "had a memory error that was contained (Xid 94)",
-                     "it stays in use");
+        set_warning(health, gpu, "had a memory error that was contained (Xid 94)",
+                    "it stays in use");
     for (size_t i = 0; i < COUNT_OF(fatal_xids); i++)
         if (fatal_xids[i].xid == xid->number)
-            record->fault =
+            status->fault =
                 arena_printf(&health->arena, "%s (Xid %llu)", fatal_xids[i].meaning, xid->number);
 }
 
-static bool take_xid(struct gpu_health *health, millis timeout)
+static bool receive_xid(struct gpu_health *health, millis timeout)
 {
     struct gpu_xid xid;
     if (!nvml_next_xid(health->nvml, (unsigned)timeout, &xid))
         return false;
     for (int i = 0; i < health->set.count; i++)
         if (health->set.gpus[i].handle == xid.gpu)
-            note_xid(health, i, &xid);
+            handle_xid(health, i, &xid);
     return true;
 }
 
 /* A contained error is counted like any other, and only its Xid tells them apart. */
-static void judge_new_errors(struct gpu_health *health, struct record *record)
+static void classify_new_errors(struct gpu_health *health, struct gpu_status *status)
 {
     millis deadline = clock_now() + XID_DELAY;
-    for (millis left = XID_DELAY; left > 0 && !record->contains_errors && !record->fault;
+    for (millis left = XID_DELAY; left > 0 && !status->contains_errors && !status->fault;
          left = deadline - clock_now())
-        if (!take_xid(health, left))
+        if (!receive_xid(health, left))
             break;
-    if (!record->contains_errors && !record->fault)
-        record->fault = "had an uncorrected memory error";
+    if (!status->contains_errors && !status->fault)
+        status->fault = "had an uncorrected memory error";
 }
 
 static const char *fault_in(const struct gpu_condition *condition)
 {
-    static const char *const remedies[] = {
+    static const char *const recoveries[] = {
         [GPU_NEEDS_RESET] = "needs a reset",
         [GPU_NEEDS_BUS_RESET] = "needs a reset of its bus",
         [GPU_NEEDS_REBOOT] = "needs a reboot of its node",
@@ -155,42 +154,42 @@ static const char *fault_in(const struct gpu_condition *condition)
     if (condition->is_lost)
         return "is lost to its driver";
     if (condition->recovery != GPU_NEEDS_NOTHING)
-        return remedies[condition->recovery];
+        return recoveries[condition->recovery];
     return condition->remapping_failed ? "could not remap a bad row of its memory" : NULL;
 }
 
-static void examine(struct gpu_health *health, struct gpu *gpu, struct record *record)
+static void check_gpu(struct gpu_health *health, struct gpu *gpu, struct gpu_status *status)
 {
     struct gpu_condition condition = {.is_lost = true};
     if (gpu->handle)
         condition = nvml_query_condition(health->nvml, gpu->handle);
-    record->fault = fault_in(&condition);
-    record->fault_is_old = record->fault && !record->is_examined;
-    record->is_examined = true;
+    status->fault = fault_in(&condition);
+    status->fault_is_old = status->fault && !status->is_checked;
+    status->is_checked = true;
     /* A user who knows of a broken GPU keeps away from it. */
-    if (record->fault_is_old && gpu->guess == GPU_POSSIBLE)
+    if (status->fault_is_old && gpu->guess == GPU_POSSIBLE)
         gpu->guess = GPU_UNUSED;
     if (!condition.counts_errors)
         return;
-    if (record->knows_errors && condition.uncorrected_errors > record->errors)
-        judge_new_errors(health, record);
-    record->knows_errors = true;
-    record->errors = condition.uncorrected_errors;
+    if (status->has_error_count && condition.uncorrected_errors > status->errors)
+        classify_new_errors(health, status);
+    status->has_error_count = true;
+    status->errors = condition.uncorrected_errors;
 }
 
-/* Workers that were not seen on the GPU may not have chosen theirs yet. If they do need it they
- * will fail, so it can wait for the restart. But if by then they were seen on none, they may use
- * none. */
+/* If no worker has been seen on this GPU, the job may not need it. Workers that do need it will
+ * fail, so the fault can wait for the check before the restart. If by then no worker has been seen
+ * on any GPU, the job may train on CPUs, and a fault from before the job is only a warning. */
 static bool fault_counts(struct gpu_health *health, const struct gpu *gpu,
-                         const struct record *record, bool before_start)
+                         const struct gpu_status *status, bool before_start)
 {
     if (gpu->has_had_worker || gpu->processes < 0)
         return true;
-    if (!record->fault_is_old)
+    if (!status->fault_is_old)
         return before_start || gpu->processes > 0;
     if (!before_start || health->assumes_gpu_job || health->set.has_seen_worker)
         return before_start;
-    note_warning(health, gpu, record->fault, "no worker has been seen on a GPU, so the node stays");
+    set_warning(health, gpu, status->fault, "no worker has been seen on a GPU, so the node stays");
     return false;
 }
 
@@ -201,18 +200,18 @@ void gpu_health_assume_gpu_job(struct gpu_health *health)
 
 const char *gpu_health_find_fault(struct gpu_health *health, bool before_start)
 {
-    gpu_set_survey(&health->set);
-    for (int i = 0; i < MAX_XIDS_IN_A_LOOK; i++)
-        if (!take_xid(health, 0))
+    gpu_set_update(&health->set);
+    for (int i = 0; i < MAX_XIDS_PER_CHECK; i++)
+        if (!receive_xid(health, 0))
             break;
     for (int i = 0; i < health->set.count; i++) {
         struct gpu *gpu = &health->set.gpus[i];
-        struct record *record = &health->records[i];
-        if (!record->fault && gpu_set_uses(&health->set, gpu))
-            examine(health, gpu, record);
-        if (record->fault && gpu_set_uses(&health->set, gpu) &&
-            fault_counts(health, gpu, record, before_start))
-            return arena_printf(&health->arena, "GPU %s %s", gpu->name, record->fault);
+        struct gpu_status *status = &health->statuses[i];
+        if (!status->fault && gpu_set_uses(&health->set, gpu))
+            check_gpu(health, gpu, status);
+        if (status->fault && gpu_set_uses(&health->set, gpu) &&
+            fault_counts(health, gpu, status, before_start))
+            return arena_printf(&health->arena, "GPU %s %s", gpu->name, status->fault);
     }
     return NULL;
 }
@@ -224,9 +223,9 @@ const char *gpu_health_take_warning(struct gpu_health *health)
     return warning;
 }
 
-bool gpu_health_is_asking_unused(const struct gpu_health *health)
+bool gpu_health_is_querying_unused(const struct gpu_health *health)
 {
-    return health->set.is_asking_unused;
+    return health->set.is_querying_unused;
 }
 
 json_t *gpu_health_sample(const struct gpu_health *health)

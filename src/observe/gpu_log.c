@@ -6,7 +6,6 @@
 #include "observe/logfile.h"
 
 #include <fcntl.h>
-#include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -24,8 +23,7 @@ struct gpu_log {
     int fd, relayed_fd;
     struct io_watcher *watch;
     struct logfile *file;
-    pthread_t thread;
-    sem_t stop;
+    struct thread thread;
 };
 
 static void write_identities(const struct gpu_log *log, const struct nvml *nvml)
@@ -63,8 +61,7 @@ static void *sample_until_stopped(void *argument)
     write_identities(log, nvml);
     while (nvml) {
         write_samples(log, nvml);
-        struct timespec next = clock_after(CLOCK_REALTIME, SAMPLE_INTERVAL);
-        if (sem_timedwait(&log->stop, &next) == 0)
+        if (!thread_sleep(&log->thread, SAMPLE_INTERVAL))
             break;
     }
     nvml_close(nvml);
@@ -83,7 +80,6 @@ static void gpu_log_free(struct gpu_log *log)
 {
     close(log->fd);
     close(log->relayed_fd);
-    sem_destroy(&log->stop);
     arena_free(&log->arena);
     free(log);
 }
@@ -97,12 +93,10 @@ struct gpu_log *gpu_log_start(const struct job_spec *spec, const char *dir, uv_l
     struct gpu_log *log = xcalloc(1, sizeof *log);
     *log = (struct gpu_log){.fd = ends[1], .relayed_fd = ends[0]};
     struct arena *arena = &log->arena;
-    for (int i = 0; i < spec->gpu_log.count; i++) /* the thread may outlive the spec */
-        strlist_add(arena, &log->labels, arena_strdup(arena, spec->gpu_log.items[i]));
+    log->labels = strlist_copy(arena, &spec->gpu_log); /* the thread may outlive the spec */
     const char *path =
         arena_printf(arena, "%s/%s.gpu.log", dir, text_as_file_name(arena, spec->job_id));
-    sem_init(&log->stop, 0, 0);
-    if (!thread_create(&log->thread, sample_until_stopped, log)) {
+    if (!thread_start(&log->thread, sample_until_stopped, log)) {
         gpu_log_free(log);
         return NULL;
     }
@@ -115,9 +109,7 @@ void gpu_log_stop(struct gpu_log *log)
 {
     if (!log)
         return;
-    sem_post(&log->stop);
-    struct timespec deadline = clock_after(CLOCK_REALTIME, STOP_TIMEOUT);
-    bool has_ended = pthread_timedjoin_np(log->thread, NULL, &deadline) == 0;
+    bool has_ended = thread_stop_within(&log->thread, STOP_TIMEOUT);
     relay(log);
     io_watcher_free(log->watch);
     logfile_close(log->file);

@@ -39,7 +39,7 @@ static bool has_index(const struct strlist *labels)
     return false;
 }
 
-static void add(struct gpu_set *set, const char *label, enum gpu_guess guess)
+static void add_gpu(struct gpu_set *set, const char *label, enum gpu_guess guess)
 {
     struct nvml_gpu *handle = nvml_find(set->nvml, label);
     if (!handle && !nvml_is_lost(set->nvml, label))
@@ -82,9 +82,9 @@ void gpu_set_open(struct gpu_set *set, const struct nvml *nvml, const struct gpu
     set->gpus =
         arena_alloc(&set->arena, (size_t)(visible.count + assigned.count) + 1, sizeof *set->gpus);
     for (int i = 0; i < visible.count; i++)
-        add(set, visible.items[i], others);
+        add_gpu(set, visible.items[i], others);
     for (int i = 0; i < assigned.count; i++)
-        add(set, assigned.items[i], GPU_ASSIGNED);
+        add_gpu(set, assigned.items[i], GPU_ASSIGNED);
 }
 
 void gpu_set_close(struct gpu_set *set)
@@ -92,15 +92,15 @@ void gpu_set_close(struct gpu_set *set)
     arena_free(&set->arena);
 }
 
-struct survey {
+struct gpu_process_scan {
     struct gpu_set *set;
     struct gpu *gpu;
 };
 
-static void note_process(void *context, pid_t pid, unsigned instance)
+static void on_process(void *context, pid_t pid, unsigned instance)
 {
-    struct gpu_set *set = ((struct survey *)context)->set;
-    struct gpu *gpu = ((struct survey *)context)->gpu;
+    struct gpu_set *set = ((struct gpu_process_scan *)context)->set;
+    struct gpu *gpu = ((struct gpu_process_scan *)context)->gpu;
     gpu->processes++;
     if (!set->is_worker(pid))
         return;
@@ -109,15 +109,15 @@ static void note_process(void *context, pid_t pid, unsigned instance)
     set->has_seen_unassigned |= gpu->guess != GPU_ASSIGNED;
 }
 
-void gpu_set_survey(struct gpu_set *set)
+void gpu_set_update(struct gpu_set *set)
 {
     for (struct gpu *gpu = set->gpus; gpu < set->gpus + set->count; gpu++) {
-        struct survey survey = {.set = set, .gpu = gpu};
+        struct gpu_process_scan scan = {.set = set, .gpu = gpu};
         gpu->processes = 0;
-        set->is_asking_unused = !gpu_set_uses(set, gpu);
-        if (!gpu->handle || !nvml_list_processes(set->nvml, gpu->handle, note_process, &survey))
+        set->is_querying_unused = !gpu_set_uses(set, gpu);
+        if (!gpu->handle || !nvml_list_processes(set->nvml, gpu->handle, on_process, &scan))
             gpu->processes = -1;
-        set->is_asking_unused = false;
+        set->is_querying_unused = false;
     }
 }
 

@@ -14,7 +14,7 @@ struct gpu_request {
     struct strlist visible;  /* none means all */
     struct strlist assigned; /* those that the plan gives to a worker */
     bool may_use_all;
-    bool precedes_workers;        /* the first look comes before any has run */
+    bool precedes_workers;        /* the first check comes before any has run */
     bool is_in_bus_order;         /* CUDA has been told to number GPUs as NVML does */
     bool (*is_worker)(pid_t pid); /* or one of its children; called in the watch's thread */
 };
@@ -33,7 +33,7 @@ struct gpu {
     bool uses_mig;
     uint64_t instances; /* a bit for each MIG instance of the job's; none if they are not known */
     bool has_had_worker;
-    int processes; /* of any user, at the last survey; -1 if the driver did not list them */
+    int processes; /* of any user, at the last update; -1 if the driver did not list them */
 };
 
 struct gpu_set {
@@ -43,14 +43,14 @@ struct gpu_set {
     struct gpu *gpus; /* all that the workers could use */
     int count;
     bool has_seen_worker, has_seen_unassigned;
-    atomic_bool is_asking_unused; /* a call about a GPU that is not in use is under way */
+    atomic_bool is_querying_unused; /* a call about a GPU that is not in use is under way */
 };
 
 void gpu_set_open(struct gpu_set *set, const struct nvml *nvml, const struct gpu_request *request);
 void gpu_set_close(struct gpu_set *set);
 
-/* Looks at who runs on each GPU. */
-void gpu_set_survey(struct gpu_set *set);
+/* Lists the processes on each GPU. */
+void gpu_set_update(struct gpu_set *set);
 bool gpu_set_uses(const struct gpu_set *set, const struct gpu *gpu);
 /* False only for a MIG instance that is known to be another job's. */
 bool gpu_shares_instance(const struct gpu *gpu, unsigned instance);

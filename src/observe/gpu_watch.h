@@ -9,7 +9,7 @@
 
 struct gpu_watch;
 
-/* `on_fault` is called in the loop, once, and before the callback of a look that finds the fault.
+/* `on_fault` is called in the loop, once, and before the callback of a check that finds the fault.
  * Either may stop the watch. */
 struct gpu_watch *gpu_watch_start(uv_loop_t *loop, const struct gpu_request *request,
                                   millis timeout, void (*on_fault)(void *context, const char *text),
@@ -21,12 +21,13 @@ const char *gpu_watch_fault(struct gpu_watch *watch);
 /* A worker has failed with an error about a GPU, so the job does not train on CPUs. */
 void gpu_watch_note_gpu_error(struct gpu_watch *watch);
 
-/* Has it look before a start of the workers. It calls back in the loop when it has, or after the
+/* Requests a check before the workers start. Calls back in the loop when it is done, or after the
  * watch's timeout, which is a fault. A new request replaces the one before. */
-void gpu_watch_check(struct gpu_watch *watch, loop_callback *done, void *context);
+void gpu_watch_check(struct gpu_watch *watch, loop_callback *on_checked, void *context);
 
 /* A new array of the latest samples: {"index", "uuid", "name", "busy_percent", "memory_used_bytes",
- * "memory_total_bytes"}. Empty after a fault, when the driver is let go so that it can be reset. */
+ * "memory_total_bytes"}. Empty after a fault, when the driver is released so that it can be reset.
+ */
 json_t *gpu_watch_usage(struct gpu_watch *watch);
 
 /* Takes NULL too. */

@@ -21,13 +21,13 @@
 #include <unistd.h>
 
 enum {
-    PATIENCE = 2000,
+    CALL_TIMEOUT = 2000,
     /* Enough for an automounter, or a server that is merely busy. */
-    LONGER_PATIENCE = 10000,
-    MAX_BLOCKED = 8,
+    BLOCKED_TIMEOUT = 10000,
+    MAX_BLOCKED_HELPERS = 8,
 };
 
-struct request {
+struct timed_request {
     enum {
         REQUEST_READ,
         REQUEST_LIST,
@@ -39,23 +39,24 @@ struct request {
 };
 
 /* `length` bytes follow it. */
-struct response {
+struct timed_response {
     int error;
     bool is_dir;
     off_t size;
     size_t length;
 };
 
-struct helper {
+struct timed_helper {
     pid_t pid; /* 0 for none */
     int socket;
     char *mount; /* where it is blocked */
 };
 
-static struct helper helper, blocked[MAX_BLOCKED];
+static struct timed_helper helper, blocked[MAX_BLOCKED_HELPERS];
 static int blocked_count;
 
-static bool read_part(const struct request *request, struct response *response, struct buffer *out)
+static bool read_part(const struct timed_request *request, struct timed_response *response,
+                      struct buffer *out)
 {
     int fd = open(request->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
@@ -86,7 +87,7 @@ static bool list_dir(const char *path, struct buffer *out)
     return true;
 }
 
-static bool resolve(const char *path, struct response *response, struct buffer *out)
+static bool resolve(const char *path, struct timed_response *response, struct buffer *out)
 {
     char real[PATH_MAX];
     struct stat status;
@@ -97,17 +98,18 @@ static bool resolve(const char *path, struct response *response, struct buffer *
     return true;
 }
 
-static void perform(const struct request *request, struct response *response, struct buffer *out)
+static void perform(const struct timed_request *request, struct timed_response *response,
+                    struct buffer *out)
 {
-    bool is_done = true;
+    bool ok = true;
     memset(response, 0, sizeof *response);
     if (request->kind == REQUEST_READ)
-        is_done = read_part(request, response, out);
+        ok = read_part(request, response, out);
     else if (request->kind == REQUEST_RESOLVE)
-        is_done = resolve(request->path, response, out);
+        ok = resolve(request->path, response, out);
     else
-        is_done = list_dir(request->path, out);
-    response->error = is_done ? 0 : errno;
+        ok = list_dir(request->path, out);
+    response->error = ok ? 0 : errno;
     response->length = out->length;
 }
 
@@ -128,8 +130,8 @@ static _Noreturn void serve(int socket)
     /* Whoever reads the command's output must see its end, even if this process cannot die. */
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         close(fd);
-    for (struct request request; receive(socket, &request, sizeof request);) {
-        struct response response;
+    for (struct timed_request request; receive(socket, &request, sizeof request);) {
+        struct timed_response response;
         struct buffer out = {0};
         perform(&request, &response, &out);
         write_all(socket, &response, sizeof response);
@@ -140,25 +142,25 @@ static _Noreturn void serve(int socket)
 }
 
 /* It must not be blocked. */
-static void end_helper(struct helper *ended)
+static void stop_helper(struct timed_helper *stopped)
 {
-    if (!ended->pid)
+    if (!stopped->pid)
         return;
-    kill(ended->pid, SIGKILL);
-    waitpid(ended->pid, NULL, 0);
-    close(ended->socket);
-    free(ended->mount);
-    *ended = (struct helper){0};
+    kill(stopped->pid, SIGKILL);
+    waitpid(stopped->pid, NULL, 0);
+    close(stopped->socket);
+    free(stopped->mount);
+    *stopped = (struct timed_helper){0};
 }
 
-static void end_idle_helper(void)
+static void stop_idle_helper(void)
 {
-    end_helper(&helper);
+    stop_helper(&helper);
 }
 
 static bool start_helper(void)
 {
-    static bool ends_at_exit;
+    static bool stops_at_exit;
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
         return false;
@@ -170,13 +172,13 @@ static bool start_helper(void)
         close(ends[0]);
         return false;
     }
-    helper = (struct helper){.pid = pid, .socket = ends[0]};
-    if (!ends_at_exit)
-        ends_at_exit = atexit(end_idle_helper) == 0;
+    helper = (struct timed_helper){.pid = pid, .socket = ends[0]};
+    if (!stops_at_exit)
+        stops_at_exit = atexit(stop_idle_helper) == 0;
     return true;
 }
 
-/* By names alone, since following a link could block. The caller frees it. */
+/* Its mount point, by names alone, since following a link could block. The caller frees it. */
 static char *mount_of(const char *path)
 {
     struct arena arena = {0};
@@ -194,29 +196,29 @@ static char *mount_of(const char *path)
     return found;
 }
 
-static bool responds_by(const struct helper *asked, millis deadline)
+static bool responds_by(const struct timed_helper *called, millis deadline)
 {
-    struct pollfd wanted = {.fd = asked->socket, .events = POLLIN};
+    struct pollfd wanted = {.fd = called->socket, .events = POLLIN};
     return poll(&wanted, 1, (int)clock_later(deadline - clock_now(), 0)) != 0;
 }
 
-static void await_blocked(millis deadline)
+static void wait_for_blocked(millis deadline)
 {
     for (int i = blocked_count - 1; i >= 0; i--) {
         if (!responds_by(&blocked[i], deadline))
             continue;
-        end_helper(&blocked[i]);
+        stop_helper(&blocked[i]);
         blocked[i] = blocked[--blocked_count];
     }
 }
 
 bool timed_is_blocked(const char *path)
 {
-    await_blocked(0);
+    wait_for_blocked(0);
     if (!path || blocked_count == 0)
         return blocked_count > 0;
     char *mount = mount_of(path);
-    bool is_blocked = blocked_count == MAX_BLOCKED;
+    bool is_blocked = blocked_count == MAX_BLOCKED_HELPERS;
     for (int i = 0; i < blocked_count; i++)
         is_blocked |= text_equal(blocked[i].mount, mount);
     free(mount);
@@ -225,44 +227,46 @@ bool timed_is_blocked(const char *path)
 
 bool timed_await_blocked(void)
 {
-    log_info("waiting up to %d s for it", LONGER_PATIENCE / 1000);
-    await_blocked(clock_now() + LONGER_PATIENCE);
+    log_info("waiting up to %d s for it", BLOCKED_TIMEOUT / 1000);
+    wait_for_blocked(clock_now() + BLOCKED_TIMEOUT);
     return blocked_count == 0;
 }
 
 /* False if there is no helper to be had, or it has died. */
-static bool ask_helper(const struct request *request, struct response *response, struct buffer *out)
+static bool call_helper(const struct timed_request *request, struct timed_response *response,
+                        struct buffer *out)
 {
     if (!helper.pid && !start_helper())
         return false;
     bool is_sent = send(helper.socket, request, sizeof *request, MSG_NOSIGNAL) == sizeof *request;
-    if (is_sent && !responds_by(&helper, clock_now() + PATIENCE)) {
+    if (is_sent && !responds_by(&helper, clock_now() + CALL_TIMEOUT)) {
         helper.mount = mount_of(request->path);
         log_warning("the file system at %s does not answer, so its files are left out",
                     helper.mount);
         blocked[blocked_count++] = helper;
-        helper = (struct helper){0};
-        *response = (struct response){.error = ETIMEDOUT};
+        helper = (struct timed_helper){0};
+        *response = (struct timed_response){.error = ETIMEDOUT};
         return true;
     }
-    if (is_sent && receive(helper.socket, response, sizeof *response) &&
-        receive(helper.socket, buffer_extend(out, response->length), response->length))
-        return true;
-    end_helper(&helper);
-    buffer_free(out);
-    return false;
+    if (!is_sent || !receive(helper.socket, response, sizeof *response) ||
+        !receive(helper.socket, buffer_extend(out, response->length), response->length)) {
+        stop_helper(&helper);
+        buffer_free(out);
+        return false;
+    }
+    return true;
 }
 
 /* False leaves the reason in errno. */
-static bool call(struct request *request, const char *path, struct response *response,
+static bool call(struct timed_request *request, const char *path, struct timed_response *response,
                  struct buffer *out)
 {
-    *response = (struct response){0};
+    *response = (struct timed_response){0};
     if (snprintf(request->path, sizeof request->path, "%s", path) >= PATH_MAX)
         response->error = ENAMETOOLONG;
     else if (timed_is_blocked(path))
         response->error = ETIMEDOUT;
-    else if (!ask_helper(request, response, out))
+    else if (!call_helper(request, response, out))
         perform(request, response, out);
     errno = response->error;
     return response->error == 0;
@@ -270,8 +274,8 @@ static bool call(struct request *request, const char *path, struct response *res
 
 ssize_t timed_read(const char *path, char *bytes, size_t length, off_t offset, off_t *size)
 {
-    struct request request = {.kind = REQUEST_READ, .offset = offset, .length = length};
-    struct response response;
+    struct timed_request request = {.kind = REQUEST_READ, .offset = offset, .length = length};
+    struct timed_response response;
     struct buffer out = {0};
     bool is_read = call(&request, path, &response, &out);
     memcpy(bytes, buffer_text(&out), out.length);
@@ -284,7 +288,8 @@ ssize_t timed_read(const char *path, char *bytes, size_t length, off_t offset, o
 
 static struct error listing_error;
 
-/* A search tries any name, other users' directories among them, and a hang has had its warning. */
+/* These are no errors: a search tries any name, other users' directories among them, and a timeout
+ * has been warned of already. */
 static bool means_nothing_to_list(int reason)
 {
     return reason == ENOENT || reason == ENOTDIR || reason == ELOOP || reason == ENAMETOOLONG ||
@@ -302,7 +307,8 @@ struct strlist timed_dir_list(struct arena *arena, const char *path)
 {
     struct strlist names = {0};
     struct buffer out = {0};
-    if (!call(&(struct request){.kind = REQUEST_LIST}, path, &(struct response){0}, &out) &&
+    if (!call(&(struct timed_request){.kind = REQUEST_LIST}, path, &(struct timed_response){0},
+              &out) &&
         !means_nothing_to_list(errno))
         error_set(&listing_error, ERROR_FAILED, "cannot list %s: %s", path, strerror(errno));
     for (size_t at = 0; at < out.length; at += strlen(out.data + at) + 1)
@@ -313,9 +319,9 @@ struct strlist timed_dir_list(struct arena *arena, const char *path)
 
 char *timed_real_path(struct arena *arena, const char *path, bool *is_dir)
 {
-    struct response response;
+    struct timed_response response;
     struct buffer out = {0};
-    bool is_found = call(&(struct request){.kind = REQUEST_RESOLVE}, path, &response, &out);
+    bool is_found = call(&(struct timed_request){.kind = REQUEST_RESOLVE}, path, &response, &out);
     char *real = buffer_finish(&out, arena);
     *is_dir = response.is_dir;
     return is_found ? real : NULL;

@@ -1,4 +1,4 @@
-/* Reading files for a command that must answer even while a file system hangs.
+/* File reads with a timeout, for a command that must finish even while a file system hangs.
  *
  * A child process does the I/O, since a blocked thread could keep the command from exiting. A call
  * that takes too long fails with ETIMEDOUT and a warning. So do all later ones on the same mount,

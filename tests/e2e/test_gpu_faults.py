@@ -1,4 +1,4 @@
-"""GPUs that fail, as fake_nvml.c acts it out."""
+"""GPUs that fail, as fake_nvml.c simulates them."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from nodes import Nodes, await_words
 
 UNHEALTHY = 125
 
-# The health check has the GPUs looked at before the first attempt too.
+# The health check has the GPUs checked before the first attempt too.
 GUARDED = "torchrun --max-restarts 1 --health-check true"
 FAIL_ONCE_AFTER = """
     if ATTEMPT == 0:
@@ -75,7 +75,7 @@ def test_a_programs_own_errors_old_ones_and_other_jobs_gpus_change_nothing(box, 
     assert box.events("node_set_aside") == []
 
 
-def happen(gpus, *lines):
+def inject(gpus, *lines):
     with gpus["FAKE_NVML"].open("a") as faults:
         print(*lines, sep="\n", file=faults)
 
@@ -100,14 +100,14 @@ def test_a_contained_memory_error_is_only_a_restart(box, gpus, lines):
 def test_a_driver_that_is_slow_after_a_failure_is_waited_for(box, gpus):
     job = box.start(GUARDED, box.script(FAIL_ONCE_AFTER), "0 hang 1", env=gpus)
     await_words(job, "more for the GPUs' driver to answer (--gpu-check-timeout)")
-    happen(gpus, "0 hang 0")
+    inject(gpus, "0 hang 0")
     job.finish()
     assert (box.path / "restarted").exists()
 
 
 @pytest.mark.release_build  # the thread that hangs leaks what it holds
 def test_a_driver_that_never_answers_sets_the_node_aside(box, gpus):
-    happen(gpus, "0 hang 1")
+    inject(gpus, "0 hang 1")
     job = box.run(f"{GUARDED} --gpu-check-timeout 0.1 --no-python true", env=gpus, status=UNHEALTHY)
     assert "the GPUs' driver does not answer" in job.err
 
@@ -120,7 +120,7 @@ def test_a_call_that_hangs_on_an_unused_gpu_holds_nothing_up(box, gpus):
 
 
 def test_the_check_can_be_switched_off(box, gpus):
-    happen(gpus, "0 remap 1")
+    inject(gpus, "0 remap 1")
     box.run(f"{GUARDED} --no-gpu-check", box.script(FAIL_ONCE_AFTER), "0 xid 79", env=gpus)
     assert (box.path / "restarted").exists()
     both = box.refused("torchrun --no-gpu-check --gpu-check-timeout 5")
@@ -153,7 +153,7 @@ def test_an_old_fault_counts_only_on_a_gpu_that_a_worker_is_given(box, gpus, lin
 
 
 def test_a_node_of_servers_watches_no_gpu(box, gpus):
-    happen(gpus, "0 remap 1", "1 result 15")
+    inject(gpus, "0 remap 1", "1 result 15")
     line = "run --server_num 1 --trainer_num 0 --health-check true"
     box.run(line, box.script("tell('served')"), env=gpus)
     assert (box.path / "served").exists()
@@ -169,14 +169,14 @@ ON_GPU = """
 
 
 def test_an_old_fault_is_only_a_warning_while_no_worker_has_been_seen_on_a_gpu(box, gpus):
-    happen(gpus, "0 remap 1")
+    inject(gpus, "0 remap 1")
     job = box.run("torchrun --max-restarts 1", box.script(FAIL_ONCE_AFTER), env=gpus)
     assert (box.path / "restarted").exists()
     assert job.err.count("GPU 0 could not remap a bad row of its memory; no worker") == 1
 
 
 def test_an_old_fault_counts_at_a_restart_after_an_error_from_cuda(box, gpus):
-    happen(gpus, "0 remap 1")
+    inject(gpus, "0 remap 1")
     script = box.script("raise RuntimeError('CUDA error: the device is busy or unavailable')")
     job = box.run("torchrun --max-restarts 1", script, env=gpus, status=UNHEALTHY)
     assert "GPU 0 could not remap" in job.err
@@ -184,13 +184,13 @@ def test_an_old_fault_counts_at_a_restart_after_an_error_from_cuda(box, gpus):
 
 def test_an_old_fault_counts_at_a_restart_once_a_worker_was_seen_on_another_gpu(box, gpus):
     """The rank that was given the broken GPU never gets a context."""
-    happen(gpus, "1 remap 1")
+    inject(gpus, "1 remap 1")
     body = f"if RANK:\n    wait_for('fail'); sys.exit(1)\n{dedent(ON_GPU)}"
     job = box.start("torchrun --nproc-per-node 2 --max-restarts 1", box.script(body), "0", env=gpus)
     box.ready(1)
-    # The look that takes the second figure began after the one that took the first.
+    # The check that takes the second sample began after the one that took the first.
     for busy in (50, 51):
-        happen(gpus, f"0 busy {busy}")
+        inject(gpus, f"0 busy {busy}")
         wait_until(lambda busy=busy: busy in watched(box, "busy_percent"))
     box.touch("fail")
     assert "GPU 1 could not remap" in job.finish(UNHEALTHY).err
@@ -200,18 +200,18 @@ def test_an_old_fault_counts_at_a_restart_once_a_worker_was_seen_on_another_gpu(
 @pytest.mark.parametrize(("line", "status"), [("0 xid 79", 0), ("2 xid 79", UNHEALTHY)])
 def test_the_gpu_that_a_worker_is_seen_on_replaces_the_guess(box, gpus, layout, line, status):
     """The script keeps away from a broken GPU, or CUDA numbers the GPUs in another way."""
-    happen(gpus, layout)
+    inject(gpus, layout)
     env = gpus | {"CUDA_VISIBLE_DEVICES": None}
     job = box.start("torchrun --max-restarts 1", box.script(ON_GPU), "2", env=env)
     box.ready(1)
     wait_until(lambda: watched(box) == [2])
-    happen(gpus, line)
+    inject(gpus, line)
     box.touch("fail")
     job.finish(status)
 
 
 def test_an_index_names_no_gpu_among_several_models_unless_the_order_is_set(box, gpus):
-    happen(gpus, "1 model 1", "0 remap 1")
+    inject(gpus, "1 model 1", "0 remap 1")
     env = gpus | {"CUDA_VISIBLE_DEVICES": "0"}
     line = f"{GUARDED} --no-python true"
     box.run(line, env=env)
@@ -221,10 +221,10 @@ def test_an_index_names_no_gpu_among_several_models_unless_the_order_is_set(box,
 @pytest.mark.parametrize("line", [f"0 pid {os.getpid()}", "0 unlisted 1"], ids=["pid", "unlisted"])
 def test_where_workers_cannot_be_seen_a_fault_on_their_gpu_stops_them(box, gpus, line):
     """As in a container, where NVML gives the host's pids."""
-    happen(gpus, line)
+    inject(gpus, line)
     job = box.start(GUARDED, box.script("ready(), hang()"), env=gpus)
     box.ready(1)
-    happen(gpus, "0 xid 119")
+    inject(gpus, "0 xid 119")
     assert "(Xid 119)" in job.finish(UNHEALTHY).err
 
 
@@ -238,18 +238,18 @@ def test_where_workers_cannot_be_seen_a_fault_on_their_gpu_stops_them(box, gpus,
     ],
 )
 def test_a_mig_instance_shares_only_the_faults_of_its_whole_gpu(box, gpus, name, lines, status):
-    happen(gpus, "1 mig 1")
+    inject(gpus, "1 mig 1")
     env = gpus | {"CUDA_VISIBLE_DEVICES": name}
     box.run(GUARDED, box.script(FAIL_ONCE_AFTER), *lines, env=env, status=status)
 
 
 def test_a_worker_is_seen_on_its_mig_instance(box, gpus):
-    happen(gpus, "1 mig 1", "1 instance 2")
+    inject(gpus, "1 mig 1", "1 instance 2")
     env = gpus | {"CUDA_VISIBLE_DEVICES": "0"}
     job = box.start("torchrun --max-restarts 1", box.script(ON_GPU), "1", env=env)
     box.ready(1)
     wait_until(lambda: watched(box) == [1])
-    happen(gpus, "1 instance 1", "1 xid 109", "0 xid 79")
+    inject(gpus, "1 instance 1", "1 xid 109", "0 xid 79")
     box.touch("fail")
     job.finish()
 
@@ -270,7 +270,7 @@ def test_a_spare_takes_over_from_a_node_whose_gpu_fails(box, port, gpus):
     nodes.join("b", env=gpus)
     assert nodes.names(0, 2) == "ab"
     nodes.join("c", env=healthy)
-    happen(gpus, "0 result 15")
+    inject(gpus, "0 result 15")
     assert nodes.names(1, 2) == "ac"
     await_words(nodes.jobs["a"], "is set aside: GPU 0 is lost to its driver")
     assert len(nodes.events("b", "node_set_aside")) == 1

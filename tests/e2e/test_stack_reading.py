@@ -83,12 +83,12 @@ def frames_of(thread):
 def once_parked(box, process_of=lambda rank: rank):
     """A worker tells its stack just before it parks."""
 
-    def look():
+    def parked_rank():
         rank = stacks(box)["groups"][0]["first"]
         innermost = [thread["frames"][0]["function"] for thread in process_of(rank)["threads"]]
         return set(innermost) == {"park"} and rank
 
-    return wait_until(look)
+    return wait_until(parked_rank)
 
 
 @pytest.mark.parametrize("python", PYTHONS)

@@ -40,15 +40,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     if (size < 2)
         return 0;
-    int minor = OLDEST_MINOR + data[0] % (NEWEST_MINOR - OLDEST_MINOR + 1);
+    int minor = MIN_PYTHON_MINOR + data[0] % (MAX_PYTHON_MINOR - MIN_PYTHON_MINOR + 1);
     require(line_table_find(&(struct line_table){minor, 1, data + 2, size - 2}, data[1]) >= 0);
 
     uint8_t image[PERIOD] = "xdebugpy";
     memcpy(image + 8, data + 1, size - 1 < PERIOD - 8 ? size - 1 : PERIOD - 8);
-    static struct memory memory;
-    memory = (struct memory){.read_block = read_block, .context = image, .reads_left = 3000};
+    static struct remote_memory memory;
+    memory = (struct remote_memory){.read_block = read_block, .context = image, .reads_left = 3000};
     struct interpreter python;
-    if (interpreter_find(&python, &memory, (struct program){PERIOD + 8, 3}) == FOUND_PYTHON)
+    if (interpreter_find(&python, &memory, (struct elf_program){PERIOD + 8, 3}) == FOUND_PYTHON)
         read_stacks(&python);
 
     /* Past the symbols, which a fuzzer hardly ever gets right. */

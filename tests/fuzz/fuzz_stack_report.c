@@ -1,11 +1,12 @@
-/* The ranks' stacks, as other nodes send them: as any JSON, and as choices among telling words. */
+/* The ranks' stacks, as other nodes send them: as any JSON, and as choices among meaningful words.
+ */
 #include "fuzzing.h"
 
 #include "observe/stacks/comparison.h"
 
 #include <string.h>
 
-static void require_harmless(const char *text, bool may_have_lines)
+static void require_printable(const char *text, bool may_have_lines)
 {
     for (; *text; text++)
         require((uint8_t)*text >= ' ' || (may_have_lines && *text == '\n'));
@@ -16,10 +17,10 @@ static void compare(json_t *ranks)
     struct arena arena = {0};
     struct stack_comparison result = stacks_compare(&arena, ranks, &(struct role_counts){{3, 2}});
     require(!result.odd == !json_array_size(ranks) && result.excerpt.count <= 6);
-    require_harmless(result.summary, false);
-    require_harmless(result.details, true);
+    require_printable(result.summary, false);
+    require_printable(result.details, true);
     for (int i = 0; i < result.excerpt.count; i++)
-        require_harmless(result.excerpt.items[i], false);
+        require_printable(result.excerpt.items[i], false);
     size_t grouped = 0;
     for (size_t i = 0; i < json_array_size(result.groups); i++)
         grouped += json_array_size(json_object_get(json_array_get(result.groups, i), "ranks"));

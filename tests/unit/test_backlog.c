@@ -23,7 +23,7 @@ static void push_and_take(const char *dir, size_t capacity)
         if (pick(&seed, 2)) {
             pushed += backlog_push(&backlog, data, length);
         } else {
-            length = backlog_take(&backlog, data, length);
+            length = backlog_pop(&backlog, data, length);
             for (size_t i = 0; i < length; i++)
                 assert_int_equal(data[i], taken++ % 101);
         }

@@ -28,12 +28,14 @@ static void *read_to_end(void *unused)
     return unused;
 }
 
-static struct sink *open_sink(size_t disk, millis patience)
+static struct sink *open_sink(size_t disk, millis write_timeout)
 {
     buffer_free(&sent);
     buffer_free(&received);
     assert_int_equal(pipe(ends), 0);
-    return sink_open(ends[1], "/tmp", (struct sink_limits){40000, disk, patience});
+    return sink_open(
+        ends[1], "/tmp",
+        (struct sink_limits){.memory = 40000, .disk = disk, .write_timeout = write_timeout});
 }
 
 static void send_a_mebibyte(struct sink *sink)
@@ -53,7 +55,7 @@ static void fill_the_pipe(void)
     assert_int_equal(write_all(ends[1], sent.data, sent.length), sent.length);
 }
 
-static void rescue(void *saved, const char *data, size_t length)
+static void save_leftover(void *saved, const char *data, size_t length)
 {
     buffer_append(saved, data, length);
 }
@@ -96,13 +98,14 @@ TEST(a_stalled_reader_is_told_how_much_it_missed)
     assert_string_equal(after, sent.data + before + missed);
 }
 
-TEST(what_is_never_taken_is_rescued)
+TEST(what_is_never_taken_is_handed_back)
 {
     struct buffer saved = {0};
-    struct sink *sink = open_sink((size_t)2 * MIB, HOUR);
+    static struct sink *volatile sink; /* which its blocked thread keeps, and so is no leak */
+    sink = open_sink((size_t)2 * MIB, HOUR);
     send_a_mebibyte(sink);
     assert_int_not_equal(sink_wait(sink, 1), SINK_DRAINED);
-    assert_true(sink_close(sink, rescue, &saved) > MIB / 2);
+    assert_true(sink_close(sink, save_leftover, &saved) > MIB / 2);
     assert_true(saved.length > MIB / 2 && text_ends(sent.data, saved.data));
     buffer_free(&saved);
     close(ends[0]);
@@ -122,7 +125,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_reader_that_keeps_reading_loses_nothing),
         cmocka_unit_test(a_stalled_reader_is_told_how_much_it_missed),
-        cmocka_unit_test(what_is_never_taken_is_rescued),
+        cmocka_unit_test(what_is_never_taken_is_handed_back),
         cmocka_unit_test(a_closed_reader_takes_everything),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

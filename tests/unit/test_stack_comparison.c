@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "observe/stacks/comparison.h"
 #include "observe/stacks/dump.h"
-#include "observe/stacks/stacks.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -263,12 +262,12 @@ TEST(a_rank_fits_in_a_message_whatever_its_names)
         for (int i = 0; i < (int)COUNT_OF(frames); i++)
             frames[i] = (struct stack_frame){name, name, i + 1, i == KEPT_INNERMOST - 1 ? 1000 : 0};
         struct thread_stack threads[64];
-        struct portrait all[64];
+        struct process_dump all[64];
         for (size_t i = 0; i < COUNT_OF(all); i++) {
             threads[i] = (struct thread_stack){.stack = {frames, COUNT_OF(frames)}};
-            all[i] = (struct portrait){.facts.name = name, .threads = threads, .count = 64};
+            all[i] = (struct process_dump){.status.name = name, .threads = threads, .count = 64};
         }
-        json_t *json = portrait_json(all, all, COUNT_OF(all));
+        json_t *json = process_dump_to_json(all, all, COUNT_OF(all));
         assert_in_range(json_dumpb(json, NULL, 0, JSON_COMPACT), 1, STACKS_MAX_JSON_BYTES);
         const json_t *kept =
             json_object_get(json_array_get(json_object_get(json, "threads"), 0), "frames");

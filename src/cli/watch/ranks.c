@@ -19,15 +19,18 @@ bool rank_choice_read(const struct options *options, struct rank_choice *choice,
     *choice = (struct rank_choice){0};
     if (!value->text)
         return true;
-    struct strlist pieces = strlist_split(options->arena, value->text, ',');
-    choice->ranges = arena_alloc(options->arena, (size_t)pieces.count, sizeof *choice->ranges);
-    choice->count = pieces.count;
+    struct strlist list = strlist_split(options->arena, value->text, ',');
+    choice->ranges = arena_alloc(options->arena, (size_t)list.count, sizeof *choice->ranges);
+    choice->count = list.count;
     choice->text = ranges_tidy(options->arena, value->text);
-    bool valid = pieces.count > 0;
-    for (int i = 0; valid && i < pieces.count; i++)
-        valid = range_parse(pieces.items[i], '-', 0, INT_MAX, &choice->ranges[i].low,
-                            &choice->ranges[i].high);
-    return valid || option_fail(value, error, "a list of ranks such as 0,4-7");
+    int parsed = 0;
+    while (parsed < list.count &&
+           range_parse(list.items[parsed], '-', 0, INT_MAX, &choice->ranges[parsed].low,
+                       &choice->ranges[parsed].high))
+        parsed++;
+    if (parsed == 0 || parsed < list.count)
+        return option_fail(value, error, "a list of ranks such as 0,4-7");
+    return true;
 }
 
 bool rank_choice_has(const struct rank_choice *choice, int rank)

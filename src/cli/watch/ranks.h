@@ -1,4 +1,4 @@
-/* The --rank option. */
+/* The --rank option, which selects ranks by a list of ranges. */
 #pragma once
 
 #include "base/options.h"

@@ -24,15 +24,15 @@ static const struct option_def definitions[] = {
 
 static const struct option_group group = {NULL, definitions, TIER_NATIVE};
 
-static json_t *choose_ranks(const json_t *answers, const struct rank_choice *choice,
+static json_t *select_ranks(const json_t *answers, const struct rank_choice *choice,
                             struct role_counts *roles)
 {
     json_t *chosen = json_array();
     for (size_t i = 0; i < json_array_size(answers); i++) {
-        const json_t *answer = json_array_get(answers, i);
-        const json_t *ranks = json_object_get(answer, "ranks");
+        const json_t *response = json_array_get(answers, i);
+        const json_t *ranks = json_object_get(response, "ranks");
         if (json_array_size(ranks) > 0)
-            *roles = roles_from_json(answer);
+            *roles = roles_from_json(response);
         for (size_t j = 0; j < json_array_size(ranks); j++)
             if (rank_choice_has(choice, json_get_int(json_array_get(ranks, j), "rank")))
                 json_array_append(chosen, json_array_get(ranks, j));
@@ -63,12 +63,12 @@ static void print_text(const struct stack_comparison *comparison)
     buffer_free(&text);
 }
 
-static int show(const struct invocation *invocation, const struct job *job, const json_t *reply,
-                const struct rank_choice *choice)
+static int print_stacks(const struct invocation *invocation, const struct job *job,
+                        const json_t *reply, const struct rank_choice *choice)
 {
     struct arena *arena = invocation->arena;
     struct role_counts roles = {0};
-    json_t *ranks = choose_ranks(json_object_get(reply, "answers"), choice, &roles);
+    json_t *ranks = select_ranks(json_object_get(reply, "answers"), choice, &roles);
     json_t *missing = missing_nodes(reply);
     struct stack_comparison comparison = stacks_compare(arena, ranks, &roles);
     int status = json_array_size(missing) ? STATUS_TIMED_OUT
@@ -100,7 +100,7 @@ static int run(struct invocation *invocation)
         !job_resolve(invocation, JOB_RUNNING, &job, &error))
         return error_report(&error);
     json_t *reply = job_query(&job, QUERY_STACKS, NULL, &error);
-    int status = reply ? show(invocation, &job, reply, &choice) : error_report(&error);
+    int status = reply ? print_stacks(invocation, &job, reply, &choice) : error_report(&error);
     json_decref(reply);
     return status;
 }

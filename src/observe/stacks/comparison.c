@@ -18,15 +18,15 @@ enum {
 
 /* ---- Grouping ---- */
 
-struct member {
+struct grouped_rank {
     const json_t *json;
     uint64_t key; /* equal within a group */
     int rank;
-    struct role_rank part;
+    struct role_rank role_rank;
     enum stack_kind kind;
 };
 
-static int count_from(const json_t *object, const char *key)
+static int get_count(const json_t *object, const char *key)
 {
     json_int_t number = json_integer_value(json_object_get(object, key));
     return number > 0 && number < INT_MAX ? (int)number : 0;
@@ -37,14 +37,15 @@ struct stack stack_from_json(struct arena *arena, const json_t *process, size_t 
     const json_t *frames =
         json_object_get(json_array_get(json_object_get(process, "threads"), thread), "frames");
     size_t count = json_array_size(frames) < MAX_FRAMES ? json_array_size(frames) : MAX_FRAMES;
-    struct stack stack = {arena_alloc(arena, count, sizeof *stack.frames), (int)count};
+    struct stack stack = {.frames = arena_alloc(arena, count, sizeof *stack.frames),
+                          .count = (int)count};
     for (size_t i = 0; i < count; i++) {
         const json_t *frame = json_array_get(frames, i);
         stack.frames[i] = (struct stack_frame){
             .function = json_get_text(frame, "function"),
             .file = json_get_text(frame, "file"),
-            .line = count_from(frame, "line"),
-            .omitted = count_from(frame, "omitted"),
+            .line = get_count(frame, "line"),
+            .omitted = get_count(frame, "omitted"),
         };
     }
     return stack;
@@ -69,7 +70,7 @@ static const json_t *process_json_stuck_child(const json_t *process)
     return NULL;
 }
 
-static enum stack_kind standing_of(const json_t *json, enum role role, struct stack stack)
+static enum stack_kind classify(const json_t *json, enum role role, struct stack stack)
 {
     if (process_json_is_stuck(json))
         return STACK_STUCK;
@@ -87,22 +88,22 @@ static enum stack_kind standing_of(const json_t *json, enum role role, struct st
 }
 
 /* A busy loop is caught at any of its lines, or in any library that it calls. */
-static bool is_moving(const struct member *member)
+static bool is_moving(const struct grouped_rank *entry)
 {
-    return member->kind != STACK_WAITING && process_json_is(member->json, "running") &&
-           !json_is_true(json_object_get(member->json, "spins_in_place"));
+    return entry->kind != STACK_WAITING && process_json_is(entry->json, "running") &&
+           !json_is_true(json_object_get(entry->json, "spins_in_place"));
 }
 
 /* Directories are left out, since they may differ from node to node. */
-static uint64_t key_of(const struct member *member, struct stack stack)
+static uint64_t group_key(const struct grouped_rank *entry, struct stack stack)
 {
-    uint64_t key = hash_number(hash_number(HASH_START, member->kind), member->part.role);
-    if (member->kind == STACK_STUCK || stack.count == 0)
-        key = hash_text(hash_text(key, json_get_text(member->json, "state")),
-                        json_get_text(member->json, "problem"));
-    if (process_json_is(member->json, "uninterruptible"))
-        key = hash_text(key, json_get_text(member->json, "wait_channel"));
-    int loop = is_moving(member) ? stack_own_frame(stack) : -1;
+    uint64_t key = hash_number(hash_number(0, entry->kind), entry->role_rank.role);
+    if (entry->kind == STACK_STUCK || stack.count == 0)
+        key = hash_text(hash_text(key, json_get_text(entry->json, "state")),
+                        json_get_text(entry->json, "problem"));
+    if (process_json_is(entry->json, "uninterruptible"))
+        key = hash_text(key, json_get_text(entry->json, "wait_channel"));
+    int loop = is_moving(entry) ? stack_own_frame(stack) : -1;
     for (int i = loop < 0 ? 0 : loop; i < stack.count; i++) {
         const struct stack_frame *frame = &stack.frames[i];
         key = hash_text(hash_text(key, frame->function), frame_base_name(frame));
@@ -111,22 +112,22 @@ static uint64_t key_of(const struct member *member, struct stack stack)
     return key;
 }
 
-static struct member read_member(const json_t *json, const struct role_counts *roles)
+static struct grouped_rank read_rank(const json_t *json, const struct role_counts *roles)
 {
     struct arena arena = {0};
     struct stack stack = stack_from_json(&arena, json, 0);
-    struct member member = {.json = json, .rank = count_from(json, "rank")};
-    member.part = role_of_rank_or_trainer(roles, member.rank);
-    member.kind = standing_of(json, member.part.role, stack);
-    member.key = key_of(&member, stack);
+    struct grouped_rank entry = {.json = json, .rank = get_count(json, "rank")};
+    entry.role_rank = role_of_rank_or_trainer(roles, entry.rank);
+    entry.kind = classify(json, entry.role_rank.role, stack);
+    entry.key = group_key(&entry, stack);
     arena_free(&arena);
-    return member;
+    return entry;
 }
 
 static int by_key_and_rank(const void *left, const void *right)
 {
-    const struct member *a = left;
-    const struct member *b = right;
+    const struct grouped_rank *a = left;
+    const struct grouped_rank *b = right;
     return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
 }
 
@@ -139,7 +140,7 @@ static int by_suspicion(const void *left, const void *right)
     return a->count != b->count ? a->count - b->count : a->first_rank - b->first_rank;
 }
 
-static struct rank_group begin_group(struct arena *arena, const struct member *first)
+static struct rank_group begin_group(struct arena *arena, const struct grouped_rank *first)
 {
     struct stack stack = stack_from_json(arena, first->json, 0);
     return (struct rank_group){
@@ -147,7 +148,7 @@ static struct rank_group begin_group(struct arena *arena, const struct member *f
         .stack = stack,
         .collective = stack_collective(stack),
         .kind = first->kind,
-        .role = first->part.role,
+        .role = first->role_rank.role,
         .first_rank = first->rank,
     };
 }
@@ -156,18 +157,18 @@ struct rank_groups rank_groups_build(struct arena *arena, const json_t *ranks,
                                      const struct role_counts *roles)
 {
     size_t count = json_array_size(ranks);
-    struct member *members = arena_alloc(arena, count, sizeof *members);
+    struct grouped_rank *entries = arena_alloc(arena, count, sizeof *entries);
     for (size_t i = 0; i < count; i++)
-        members[i] = read_member(json_array_get(ranks, i), roles);
-    qsort(members, count, sizeof *members, by_key_and_rank);
+        entries[i] = read_rank(json_array_get(ranks, i), roles);
+    qsort(entries, count, sizeof *entries, by_key_and_rank);
     struct rank_groups groups = {.items = arena_alloc(arena, count, sizeof *groups.items)};
     int *indices = arena_alloc(arena, count, sizeof *indices);
     for (size_t i = 0; i < count; i++) {
-        if (i == 0 || members[i].key != members[i - 1].key) {
-            groups.items[groups.count] = begin_group(arena, &members[i]);
+        if (i == 0 || entries[i].key != entries[i - 1].key) {
+            groups.items[groups.count] = begin_group(arena, &entries[i]);
             groups.items[groups.count++].indices = &indices[i];
         }
-        indices[i] = members[i].part.index;
+        indices[i] = entries[i].role_rank.index;
         groups.items[groups.count - 1].count++;
     }
     qsort(groups.items, (size_t)groups.count, sizeof *groups.items, by_suspicion);
@@ -176,10 +177,11 @@ struct rank_groups rank_groups_build(struct arena *arena, const json_t *ranks,
 
 /* ---- Formatting ---- */
 
-static void put_at_most(struct buffer *text, const char *untrusted, size_t most)
+/* What came from outside is cut short, and loses its control characters. */
+static void append_sanitized(struct buffer *text, const char *untrusted, size_t max_count)
 {
     const char *at = untrusted;
-    while (*at && (size_t)(at - untrusted) < most) {
+    while (*at && (size_t)(at - untrusted) < max_count) {
         size_t length = text_utf8_length(at);
         if (!utf8_is_printable(at))
             buffer_add(text, "?");
@@ -191,18 +193,19 @@ static void put_at_most(struct buffer *text, const char *untrusted, size_t most)
         buffer_add(text, "...");
 }
 
-static void put_harmless(struct buffer *text, const char *untrusted)
+static void append_name(struct buffer *text, const char *untrusted)
 {
-    put_at_most(text, untrusted, MAX_NAME_BYTES);
+    append_sanitized(text, untrusted, MAX_NAME_BYTES);
 }
 
-static void put_ranks(struct buffer *text, const struct rank_group *group, int most_ranges)
+/* Such as "ranks 0-4, 6, 7". After `max_ranges`, the rest are only counted. */
+static void append_ranks(struct buffer *text, const struct rank_group *group, int max_ranges)
 {
     const int *indices = group->indices;
     buffer_printf(text, "%s%s ", group->role == ROLE_TRAINER ? "rank" : role_name(group->role),
                   plural(group->count));
     int i = 0;
-    for (int ranges = 0; i < group->count && ranges < most_ranges; ranges++) {
+    for (int ranges = 0; i < group->count && ranges < max_ranges; ranges++) {
         int last = i;
         while (last + 1 < group->count && indices[last + 1] - indices[last] <= 1)
             last++;
@@ -215,22 +218,22 @@ static void put_ranks(struct buffer *text, const struct rank_group *group, int m
         buffer_printf(text, " and %d more", group->count - i);
 }
 
-static void put_function(struct buffer *text, const char *function)
+static void append_function(struct buffer *text, const char *function)
 {
     buffer_add(text, " in `");
-    put_harmless(text, function);
+    append_name(text, function);
     buffer_add(text, "`");
 }
 
-static void put_line(struct buffer *text, const struct stack_frame *frame)
+static void append_location(struct buffer *text, const struct stack_frame *frame)
 {
     buffer_add(text, " at ");
-    put_harmless(text, frame_base_name(frame));
+    append_name(text, frame_base_name(frame));
     if (frame->line > 0)
         buffer_printf(text, ":%d", frame->line);
 }
 
-static void put_stuck_state(struct buffer *text, const json_t *process, bool more_follows)
+static void append_stuck_state(struct buffer *text, const json_t *process, bool more_follows)
 {
     if (process_json_is(process, "stopped")) {
         bool traced = json_is_true(json_object_get(process, "traced"));
@@ -241,12 +244,12 @@ static void put_stuck_state(struct buffer *text, const json_t *process, bool mor
     const char *channel = json_get_text(process, "wait_channel");
     if (*channel) {
         buffer_add(text, ", in the kernel's ");
-        put_harmless(text, channel);
+        append_name(text, channel);
         buffer_add(text, more_follows ? "," : "");
     }
 }
 
-static void put_lack_of_stack(struct buffer *text, const json_t *process)
+static void append_missing_stack(struct buffer *text, const json_t *process)
 {
     buffer_add(text, process_json_is(process, "running")    ? " running"
                      : process_json_is(process, "sleeping") ? " sleeping"
@@ -254,72 +257,72 @@ static void put_lack_of_stack(struct buffer *text, const json_t *process)
     const char *problem = json_get_text(process, "problem");
     if (*problem) {
         buffer_add(text, " (no stack: ");
-        put_harmless(text, problem);
+        append_name(text, problem);
         buffer_add(text, ")");
     }
 }
 
-static void put_whereabouts(struct buffer *text, const json_t *process, struct stack stack,
-                            bool many)
+static void append_process_state(struct buffer *text, const json_t *process, struct stack stack,
+                                 bool is_plural)
 {
     if (process_json_is(process, "gone")) {
-        buffer_add(text, many ? " have ended" : " has ended");
+        buffer_add(text, is_plural ? " have ended" : " has ended");
         return;
     }
-    buffer_add(text, many ? " are" : " is");
+    buffer_add(text, is_plural ? " are" : " is");
     int own = stack_own_frame(stack);
     if (process_json_is_stuck(process))
-        put_stuck_state(text, process, own >= 0);
+        append_stuck_state(text, process, own >= 0);
     else if (own < 0)
-        put_lack_of_stack(text, process);
+        append_missing_stack(text, process);
     if (own >= 0) {
-        put_function(text, stack.frames[own].function);
-        put_line(text, &stack.frames[own]);
+        append_function(text, stack.frames[own].function);
+        append_location(text, &stack.frames[own]);
     }
 }
 
 void rank_group_format_state(struct buffer *text, const struct rank_group *group, bool with_caller)
 {
-    bool many = group->count > 1;
+    bool is_plural = group->count > 1;
     if (group->kind == STACK_IDLE_SERVER) {
-        buffer_add(text, many ? " are idle" : " is idle");
+        buffer_add(text, is_plural ? " are idle" : " is idle");
     } else if (group->kind == STACK_WAITING) {
-        buffer_add(text, many ? " wait" : " waits");
-        put_function(text, group->collective);
+        buffer_add(text, is_plural ? " wait" : " waits");
+        append_function(text, group->collective);
         if (with_caller)
-            put_line(text, &group->stack.frames[stack_own_frame(group->stack)]);
+            append_location(text, &group->stack.frames[stack_own_frame(group->stack)]);
     } else {
-        put_whereabouts(text, group->first, group->stack, many);
+        append_process_state(text, group->first, group->stack, is_plural);
     }
 }
 
-static void put_child(struct buffer *text, const json_t *child)
+static void append_child(struct buffer *text, const json_t *child)
 {
     struct arena arena = {0};
     struct stack stack = stack_from_json(&arena, child, 0);
     buffer_printf(text, "process %d", json_get_int(child, "pid"));
     if (stack.count == 0 && *json_get_text(child, "name")) {
         buffer_add(text, " (");
-        put_harmless(text, json_get_text(child, "name"));
+        append_name(text, json_get_text(child, "name"));
         buffer_add(text, ")");
     }
     /* Further out, a forked loader has the frames of its parent. */
-    if (stack_as_loader(&stack) == LOADER_IDLE && !process_json_is_stuck(child))
+    if (stack_trim_to_loader_task(&stack) == LOADER_IDLE && !process_json_is_stuck(child))
         buffer_add(text, " is an idle data loader");
     else
-        put_whereabouts(text, child, stack, false);
+        append_process_state(text, child, stack, false);
     arena_free(&arena);
 }
 
-static void put_frame(struct buffer *text, const struct stack_frame *frame)
+static void append_frame(struct buffer *text, const struct stack_frame *frame)
 {
     buffer_add(text, "File \"");
-    put_at_most(text, frame->file, MAX_PATH_BYTES);
+    append_sanitized(text, frame->file, MAX_PATH_BYTES);
     buffer_add(text, "\"");
     if (frame->line > 0)
         buffer_printf(text, ", line %d", frame->line);
     buffer_add(text, ", in ");
-    put_harmless(text, frame->function);
+    append_name(text, frame->function);
 }
 
 /* ---- The comparison ---- */
@@ -327,18 +330,19 @@ static void put_frame(struct buffer *text, const struct stack_frame *frame)
 static bool is_clear(struct rank_groups groups)
 {
     const struct rank_group *odd = &groups.items[0];
-    int rivals = 0;
+    int equals = 0;
     for (int i = 1; i < groups.count && groups.items[i].kind != STACK_IDLE_SERVER; i++) {
         if (groups.items[i].kind != odd->kind || groups.items[i].count > odd->count)
             return true;
-        rivals++;
+        equals++;
     }
     /* With no one to compare it with, a rank is the cause unless it waits for another. */
-    return rivals == 0 && odd->count == 1 && odd->kind < STACK_WAITING;
+    return equals == 0 && odd->count == 1 && odd->kind < STACK_WAITING;
 }
 
 /* The child that a rank probably waits for, or NULL. */
-static const json_t *find_awaited(struct arena *arena, const struct rank_group *group, int *busy)
+static const json_t *find_awaited_child(struct arena *arena, const struct rank_group *group,
+                                        int *busy)
 {
     const json_t *found = group->collective ? NULL : process_json_stuck_child(group->first);
     const json_t *children = json_object_get(group->first, "children");
@@ -347,29 +351,30 @@ static const json_t *find_awaited(struct arena *arena, const struct rank_group *
         return found;
     for (size_t i = 0; i < json_array_size(children); i++) {
         struct stack stack = stack_from_json(arena, json_array_get(children, i), 0);
-        if (stack_as_loader(&stack) == LOADER_BUSY && (*busy)++ == 0)
+        if (stack_trim_to_loader_task(&stack) == LOADER_BUSY && (*busy)++ == 0)
             found = json_array_get(children, i);
     }
     return found;
 }
 
-static void put_awaited(struct buffer *text, struct arena *arena, const struct rank_group *group)
+static void append_awaited_child(struct buffer *text, struct arena *arena,
+                                 const struct rank_group *group)
 {
     int busy;
-    const json_t *child = find_awaited(arena, group, &busy);
+    const json_t *child = find_awaited_child(arena, group, &busy);
     bool awaits_loader = stack_awaits_loader(group->stack);
     if (awaits_loader)
         buffer_printf(text, ", waiting for %s data loader", group->count > 1 ? "their" : "its");
     if (!child)
         return;
     buffer_add(text, awaits_loader ? ", whose " : ", and ");
-    put_child(text, child);
+    append_child(text, child);
     if (busy > 1)
         buffer_printf(text, " (%d are busy)", busy);
 }
 
 /* Whether the name of its collective does not tell a group from the others in the summary. */
-static bool has_namesake(struct rank_groups groups, int of)
+static bool shares_collective_name(struct rank_groups groups, int of)
 {
     for (int i = 0; i < groups.count && i < GROUPS_IN_SUMMARY; i++)
         if (i != of && groups.items[i].kind == STACK_WAITING && groups.items[of].collective &&
@@ -386,17 +391,17 @@ static const char *summarize(struct arena *arena, struct rank_groups groups)
         const struct rank_group *group = &groups.items[i];
         if (i > 0 && group->kind == STACK_IDLE_SERVER)
             break;
-        /* The last group, which is usually the crowd that waits, always has its place. */
+        /* The last group, which is usually the crowd that waits, is always named. */
         bool is_last = i + 1 == groups.count || group[1].kind == STACK_IDLE_SERVER;
         if (i >= GROUPS_IN_SUMMARY - 1 && !is_last) {
             elsewhere += group->count;
             continue;
         }
         buffer_add(&text, i ? "; " : "");
-        put_ranks(&text, group, RANGES_IN_SUMMARY);
-        rank_group_format_state(&text, group, i == 0 || has_namesake(groups, i));
+        append_ranks(&text, group, RANGES_IN_SUMMARY);
+        rank_group_format_state(&text, group, i == 0 || shares_collective_name(groups, i));
         if (i == 0)
-            put_awaited(&text, arena, group);
+            append_awaited_child(&text, arena, group);
     }
     if (elsewhere > 0)
         buffer_printf(&text, "; %d more %s elsewhere", elsewhere, elsewhere > 1 ? "are" : "is");
@@ -406,13 +411,13 @@ static const char *summarize(struct arena *arena, struct rank_groups groups)
 static void add_frame(struct arena *arena, struct strlist *lines, const struct stack_frame *frame)
 {
     struct buffer line = {0};
-    put_frame(&line, frame);
+    append_frame(&line, frame);
     strlist_add(arena, lines, buffer_finish(&line, arena));
 }
 
 /* Up to `room` lines: the user's innermost frame with its callers, and the innermost of all. */
-static void add_telling_frames(struct arena *arena, struct strlist *lines, struct stack stack,
-                               int room)
+static void add_relevant_frames(struct arena *arena, struct strlist *lines, struct stack stack,
+                                int room)
 {
     int own = stack_own_frame(stack);
     if (own < 0)
@@ -427,32 +432,32 @@ static void add_telling_frames(struct arena *arena, struct strlist *lines, struc
 static struct strlist make_excerpt(struct arena *arena, const struct rank_group *odd)
 {
     struct strlist lines = {0};
-    const json_t *child = find_awaited(arena, odd, &(int){0});
+    const json_t *child = find_awaited_child(arena, odd, &(int){0});
     struct stack task = stack_from_json(arena, child, 0);
-    stack_as_loader(&task);
-    add_telling_frames(arena, &lines, odd->stack,
-                       EXCERPT_LINES - (task.count > 0 ? 1 + EXCERPT_LOADER_LINES : 0));
+    stack_trim_to_loader_task(&task);
+    add_relevant_frames(arena, &lines, odd->stack,
+                        EXCERPT_LINES - (task.count > 0 ? 1 + EXCERPT_LOADER_LINES : 0));
     if (task.count > 0)
         strlist_add(arena, &lines,
                     arena_printf(arena, "and in its process %d:", json_get_int(child, "pid")));
-    add_telling_frames(arena, &lines, task, EXCERPT_LOADER_LINES);
+    add_relevant_frames(arena, &lines, task, EXCERPT_LOADER_LINES);
     return lines;
 }
 
 /* The innermost frame last, as in a traceback. */
-static void put_stack(struct buffer *text, struct stack stack, const char *indent)
+static void append_stack(struct buffer *text, struct stack stack, const char *indent)
 {
     for (int i = stack.count - 1; i >= 0; i--) {
         int omitted = stack.frames[i].omitted;
         if (omitted > 0)
             buffer_printf(text, "%s... %d more frame%s\n", indent, omitted, plural(omitted));
         buffer_add(text, indent);
-        put_frame(text, &stack.frames[i]);
+        append_frame(text, &stack.frames[i]);
         buffer_add(text, "\n");
     }
 }
 
-static void put_other_threads(struct buffer *text, struct arena *arena, const json_t *rank)
+static void append_other_threads(struct buffer *text, struct arena *arena, const json_t *rank)
 {
     const json_t *threads = json_object_get(rank, "threads");
     int idle = 0;
@@ -467,7 +472,7 @@ static void put_other_threads(struct buffer *text, struct arena *arena, const js
             buffer_printf(text, "  thread %d:\n", id);
         else
             buffer_add(text, "  another thread:\n");
-        put_stack(text, stack, "    ");
+        append_stack(text, stack, "    ");
     }
     if (idle > 0)
         buffer_printf(text, "  idle threads of libraries: %d\n", idle);
@@ -475,49 +480,49 @@ static void put_other_threads(struct buffer *text, struct arena *arena, const js
         buffer_printf(text, "  threads not shown: %d\n", json_get_int(rank, "more_threads"));
 }
 
-static void put_children(struct buffer *text, struct arena *arena, const json_t *rank)
+static void append_children(struct buffer *text, struct arena *arena, const json_t *rank)
 {
     const json_t *children = json_object_get(rank, "children");
     for (size_t i = 0; i < json_array_size(children); i++) {
         const json_t *child = json_array_get(children, i);
         buffer_add(text, "  ");
-        put_child(text, child);
+        append_child(text, child);
         buffer_add(text, "\n");
         struct stack stack = stack_from_json(arena, child, 0);
-        if (stack_as_loader(&stack) != LOADER_IDLE)
-            put_stack(text, stack, "    ");
+        if (stack_trim_to_loader_task(&stack) != LOADER_IDLE)
+            append_stack(text, stack, "    ");
     }
     if (json_get_int(rank, "more_children") > 0)
         buffer_printf(text, "  processes not shown: %d\n", json_get_int(rank, "more_children"));
 }
 
-static void put_group(struct buffer *text, const struct rank_group *group)
+static void append_group(struct buffer *text, const struct rank_group *group)
 {
-    put_ranks(text, group, INT_MAX);
+    append_ranks(text, group, INT_MAX);
     rank_group_format_state(text, group, true);
     buffer_printf(text, "\n  %s, process %d",
                   group->count > 1 ? "the first of them" : "main thread",
                   json_get_int(group->first, "pid"));
     if (*json_get_text(group->first, "host")) {
         buffer_add(text, " on ");
-        put_harmless(text, json_get_text(group->first, "host"));
+        append_name(text, json_get_text(group->first, "host"));
     }
     buffer_add(text, group->stack.count > 0 ? ":\n" : "\n");
-    put_stack(text, group->stack, "    ");
+    append_stack(text, group->stack, "    ");
     struct arena arena = {0};
-    put_other_threads(text, &arena, group->first);
-    put_children(text, &arena, group->first);
+    append_other_threads(text, &arena, group->first);
+    append_children(text, &arena, group->first);
     arena_free(&arena);
 }
 
-static json_t *group_json(const struct rank_group *group)
+static json_t *group_to_json(const struct rank_group *group)
 {
     json_t *ranks = json_array();
     for (int i = 0; i < group->count; i++)
         json_array_append_new(ranks, json_integer((json_int_t)group->first_rank +
                                                   group->indices[i] - group->indices[0]));
     struct buffer text = {0};
-    put_ranks(&text, group, RANGES_IN_SUMMARY);
+    append_ranks(&text, group, RANGES_IN_SUMMARY);
     rank_group_format_state(&text, group, true);
     json_t *json = json_pack("{s:o, s:o, s:o, s:o}", "ranks", ranks, "summary",
                              json_text(buffer_text(&text)), "collective",
@@ -537,8 +542,8 @@ struct stack_comparison stacks_compare(struct arena *arena, const json_t *ranks,
     struct buffer details = {0};
     for (int i = 0; i < groups.count; i++) {
         buffer_add(&details, i ? "\n" : "");
-        put_group(&details, &groups.items[i]);
-        json_array_append_new(list, group_json(&groups.items[i]));
+        append_group(&details, &groups.items[i]);
+        json_array_append_new(list, group_to_json(&groups.items[i]));
     }
     return (struct stack_comparison){
         .odd = groups.items[0].first,

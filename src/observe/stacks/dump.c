@@ -1,29 +1,36 @@
 #include "observe/stacks/dump.h"
 
-#include "observe/stacks/stacks.h"
-
 enum {
-    EXCEPTION_FRAMES = 48
+    EXCEPTION_FRAMES = 48,
+    ALL_KEPT = KEPT_INNERMOST + KEPT_OUTERMOST,
 };
 
-struct allowance {
+struct dump_limits {
     int main_frames, threads, thread_frames, children, child_frames;
 };
 
 /* The last fits whatever the names are. */
-static const struct allowance allowances[] = {
-    {KEPT_INNERMOST + KEPT_OUTERMOST, 64, 64, 16, 32},
-    {KEPT_INNERMOST + KEPT_OUTERMOST, 32, 16, 8, 24},
-    {96, 16, 8, 4, 16},
-    {48, 8, 4, 2, 12},
-    {16, 2, 4, 1, 4},
-    {8, 1, 0, 0, 0},
+static const struct dump_limits limits_to_try[] = {
+    {.main_frames = ALL_KEPT,
+     .threads = 64,
+     .thread_frames = 64,
+     .children = 16,
+     .child_frames = 32},
+    {.main_frames = ALL_KEPT,
+     .threads = 32,
+     .thread_frames = 16,
+     .children = 8,
+     .child_frames = 24},
+    {.main_frames = 96, .threads = 16, .thread_frames = 8, .children = 4, .child_frames = 16},
+    {.main_frames = 48, .threads = 8, .thread_frames = 4, .children = 2, .child_frames = 12},
+    {.main_frames = 16, .threads = 2, .thread_frames = 4, .children = 1, .child_frames = 4},
+    {.main_frames = 8, .threads = 1, .thread_frames = 0, .children = 0, .child_frames = 0},
 };
 
-static json_t *frames_json(struct stack stack, int most)
+static json_t *frames_to_json(struct stack stack, int max_count)
 {
-    int outermost = most / 4;
-    int innermost = most - outermost;
+    int outermost = max_count / 4;
+    int innermost = max_count - outermost;
     json_t *frames = json_array();
     json_t *last = NULL;
     json_int_t omitted = 0;
@@ -43,14 +50,14 @@ static json_t *frames_json(struct stack stack, int most)
     return frames;
 }
 
-static json_t *threads_json(const struct portrait *portrait, int most, int main_frames,
-                            int other_frames)
+static json_t *threads_to_json(const struct process_dump *dump, int max_count, int main_frames,
+                               int other_frames)
 {
     json_t *threads = json_array();
-    for (int i = 0; i < portrait->count && i < most; i++) {
-        const struct thread_stack *read = &portrait->threads[i];
-        json_t *thread =
-            json_pack("{s:o}", "frames", frames_json(read->stack, i ? other_frames : main_frames));
+    for (int i = 0; i < dump->count && i < max_count; i++) {
+        const struct thread_stack *read = &dump->threads[i];
+        json_t *thread = json_pack("{s:o}", "frames",
+                                   frames_to_json(read->stack, i ? other_frames : main_frames));
         if (read->native_id > 0 && read->native_id <= INT32_MAX)
             json_object_set_new(thread, "id", json_integer((json_int_t)read->native_id));
         json_array_append_new(threads, thread);
@@ -58,58 +65,59 @@ static json_t *threads_json(const struct portrait *portrait, int most, int main_
     return threads;
 }
 
-static json_t *main_json(const struct main_thread *main)
+static json_t *main_thread_to_json(const struct main_thread *main)
 {
-    const struct exception *exception = &main->exception;
+    const struct python_exception *exception = &main->exception;
     return json_pack("{s:i, s:I, s:o, s:[{s:o}]}", "state", (int)main->state, "id",
                      (json_int_t)(exception->address >> 1), "exception", json_text(exception->text),
-                     "threads", "frames", frames_json(exception->stack, EXCEPTION_FRAMES));
+                     "threads", "frames", frames_to_json(exception->stack, EXCEPTION_FRAMES));
 }
 
-static json_t *process_json(const struct portrait *portrait, json_t *threads)
+static json_t *process_to_json(const struct process_dump *dump, json_t *threads)
 {
-    const struct process_facts *facts = &portrait->facts;
+    const struct process_status *status = &dump->status;
     json_t *json =
-        json_pack("{s:i, s:o, s:s, s:o}", "pid", (int)facts->pid, "name", json_text(facts->name),
-                  "state", process_facts_state(facts), "threads", threads);
-    if (facts->state == 't')
+        json_pack("{s:i, s:o, s:s, s:o}", "pid", (int)status->pid, "name", json_text(status->name),
+                  "state", process_status_name(status), "threads", threads);
+    if (status->state == 't')
         json_object_set_new(json, "traced", json_true());
-    if (facts->wait_channel)
-        json_object_set_new(json, "wait_channel", json_text(facts->wait_channel));
-    if (portrait->problem)
-        json_object_set_new(json, "problem", json_text(portrait->problem));
-    if (portrait->main.state != MAIN_UNKNOWN)
-        json_object_set_new(json, "main", main_json(&portrait->main));
-    if (portrait->spins_in_place)
+    if (status->wait_channel)
+        json_object_set_new(json, "wait_channel", json_text(status->wait_channel));
+    if (dump->problem)
+        json_object_set_new(json, "problem", json_text(dump->problem));
+    if (dump->main.state != MAIN_UNKNOWN)
+        json_object_set_new(json, "main", main_thread_to_json(&dump->main));
+    if (dump->spins_in_place)
         json_object_set_new(json, "spins_in_place", json_true());
     return json;
 }
 
-static json_t *json_within(const struct allowance *allowed, const struct portrait *trainer,
-                           const struct portrait *children, int count)
+static json_t *dump_within(const struct dump_limits *limits, const struct process_dump *trainer,
+                           const struct process_dump *children, int count)
 {
     json_t *threads =
-        threads_json(trainer, allowed->threads, allowed->main_frames, allowed->thread_frames);
+        threads_to_json(trainer, limits->threads, limits->main_frames, limits->thread_frames);
     int more_threads = trainer->total - (int)json_array_size(threads);
-    json_t *json = process_json(trainer, threads);
+    json_t *json = process_to_json(trainer, threads);
     json_t *list = json_array();
-    for (int i = 0; i < count && i < allowed->children; i++)
+    for (int i = 0; i < count && i < limits->children; i++)
         json_array_append_new(
-            list,
-            process_json(&children[i], threads_json(&children[i], 1, allowed->child_frames, 0)));
+            list, process_to_json(&children[i],
+                                  threads_to_json(&children[i], 1, limits->child_frames, 0)));
     json_object_set_new(json, "children", list);
     if (more_threads > 0)
         json_object_set_new(json, "more_threads", json_integer(more_threads));
-    if (count > allowed->children)
-        json_object_set_new(json, "more_children", json_integer(count - allowed->children));
+    if (count > limits->children)
+        json_object_set_new(json, "more_children", json_integer(count - limits->children));
     return json;
 }
 
-json_t *portrait_json(const struct portrait *trainer, const struct portrait *children, int count)
+json_t *process_dump_to_json(const struct process_dump *trainer,
+                             const struct process_dump *children, int count)
 {
     for (size_t i = 0;; i++) {
-        json_t *json = json_within(&allowances[i], trainer, children, count);
-        if (i + 1 == COUNT_OF(allowances) ||
+        json_t *json = dump_within(&limits_to_try[i], trainer, children, count);
+        if (i + 1 == COUNT_OF(limits_to_try) ||
             json_dumpb(json, NULL, 0, JSON_COMPACT) <= STACKS_MAX_JSON_BYTES)
             return json;
         json_decref(json);

@@ -1,11 +1,16 @@
-/* All that was read of a process, and its form in JSON. */
+/* A stack dump: all that was read of one process, and its form in JSON. */
 #pragma once
 
 #include "base/json.h"
 #include "observe/stacks/main_thread.h"
+#include "observe/stacks/process.h"
 
-struct portrait {
-    struct process_facts facts;
+enum {
+    STACKS_MAX_JSON_BYTES = 47 * 1024, /* leaves a kibibyte for the caller's own members */
+};
+
+struct process_dump {
+    struct process_status status;
     bool is_python;
     bool spins_in_place;
     const char *problem;          /* why there is no stack, or NULL */
@@ -16,4 +21,5 @@ struct portrait {
 };
 
 /* Leaves out as many frames, threads and children as it takes to stay within the size limit. */
-json_t *portrait_json(const struct portrait *trainer, const struct portrait *children, int count);
+json_t *process_dump_to_json(const struct process_dump *trainer,
+                             const struct process_dump *children, int count);

@@ -2,7 +2,6 @@
 
 #include "base/buffer.h"
 #include "base/text.h"
-#include "observe/stacks/objects.h"
 
 #include <string.h>
 
@@ -11,7 +10,7 @@ enum {
     MAX_ARGUMENTS = 4,
     MAX_GENERATORS = 64,
     MAX_ENTRIES = 16384,
-    DEEPEST_TRACEBACK = 4096,
+    MAX_TRACEBACK_DEPTH = 4096,
     /* From the end of an object's header, which is longer in free-threaded builds. */
     TYPE_NAME = 8,
     TYPE_MRO = 328,
@@ -23,39 +22,39 @@ enum {
     DICT_KEYS = 16,
 };
 
-static uint64_t member(const struct interpreter *python, uint64_t object, uint64_t offset)
+static uint64_t read_member(const struct interpreter *python, uint64_t object, uint64_t offset)
 {
     return memory_u64(python->memory, object + python->layout.of[OBJECT_TYPE] + 8 + offset);
 }
 
 static uint64_t tuple_item(const struct interpreter *python, uint64_t tuple, uint64_t index)
 {
-    return member(python, tuple, (python->layout.minor < 14 ? 8 : 16) + 8 * index);
+    return read_member(python, tuple, (python->layout.minor < 14 ? 8 : 16) + 8 * index);
 }
 
 static const char *type_name(const struct interpreter *python, struct arena *arena, uint64_t type)
 {
     char name[64] = "";
-    uint64_t address = member(python, type, TYPE_NAME);
+    uint64_t address = read_member(python, type, TYPE_NAME);
     for (size_t i = 0; i + 1 < sizeof name && (i == 0 || name[i - 1]); i++)
         name[i] = (char)memory_u8(python->memory, address + i);
     return text_as_utf8(arena, arena_strdup(arena, name));
 }
 
-static bool is_a(const struct interpreter *python, struct arena *arena, uint64_t object,
-                 const char *type)
+static bool has_type(const struct interpreter *python, struct arena *arena, uint64_t object,
+                     const char *type)
 {
     return object &&
            text_equal(type_name(python, arena, object_field(python, object, OBJECT_TYPE)), type);
 }
 
-/* Goes through the entries, since the hash of a string differs from process to process. The newest
+/* A linear search, since the hash of a string differs from process to process. The newest
  * come first, and the one that is wanted here is recent. */
-static uint64_t look_up(const struct interpreter *python, struct arena *arena, uint64_t dict,
-                        const char *name)
+static uint64_t dict_get(const struct interpreter *python, struct arena *arena, uint64_t dict,
+                         const char *name)
 {
-    struct memory *memory = python->memory;
-    uint64_t keys = member(python, dict, DICT_KEYS);
+    struct remote_memory *memory = python->memory;
+    uint64_t keys = read_member(python, dict, DICT_KEYS);
     uint64_t count;
     uint64_t entries;
     uint64_t entry_size = 24;
@@ -73,28 +72,29 @@ static uint64_t look_up(const struct interpreter *python, struct arena *arena, u
         uint64_t end = entries + count * entry_size;
         uint64_t key = memory_u64(memory, end - 16);
         if (key && object_field(python, key, OBJECT_SIZE) == strlen(name) &&
-            text_equal(object_string(python, arena, key), name))
+            text_equal(object_string(python, arena, key, STRING_END), name))
             return memory_u64(memory, end - 8);
     }
     return 0;
 }
 
-static const char *text_of(const struct interpreter *python, struct arena *arena,
-                           uint64_t exception, const char *type)
+static const char *format_exception(const struct interpreter *python, struct arena *arena,
+                                    uint64_t exception, const char *type)
 {
     struct buffer text = {0};
-    uint64_t arguments = member(python, exception, EXCEPTION_ARGUMENTS);
+    uint64_t arguments = read_member(python, exception, EXCEPTION_ARGUMENTS);
     uint64_t count = arguments ? object_field(python, arguments, OBJECT_SIZE) : 0;
     const char *quote = text_equal(type, "KeyError") ? "'" : "";
     const char *separator = ": ";
     buffer_add(&text, type);
     for (uint64_t i = 0; i < count && i < MAX_ARGUMENTS; i++) {
         uint64_t item = tuple_item(python, arguments, i);
-        const char *words =
-            is_a(python, arena, item, "str") ? object_string_start(python, arena, item) : NULL;
-        if (text_is_blank(words))
+        const char *argument = has_type(python, arena, item, "str")
+                                   ? object_string(python, arena, item, STRING_START)
+                                   : NULL;
+        if (text_is_blank(argument))
             continue;
-        buffer_printf(&text, "%s%s%s%s", separator, quote, words, quote);
+        buffer_printf(&text, "%s%s%s%s", separator, quote, argument, quote);
         separator = ", ";
     }
     return buffer_finish(&text, arena);
@@ -102,9 +102,9 @@ static const char *text_of(const struct interpreter *python, struct arena *arena
 
 static struct raw_frame frame_in(const struct interpreter *python, uint64_t traceback)
 {
-    uint64_t frame = member(python, traceback, TRACEBACK_FRAME);
+    uint64_t frame = read_member(python, traceback, TRACEBACK_FRAME);
     if (python->layout.minor >= 11)
-        frame = member(python, frame, FRAME_OBJECT_FRAME);
+        frame = read_member(python, frame, FRAME_OBJECT_FRAME);
     return object_frame(python, frame);
 }
 
@@ -112,7 +112,7 @@ static struct raw_frame frame_in(const struct interpreter *python, uint64_t trac
 static struct raw_frame frame_as_recorded(const struct interpreter *python, uint64_t traceback)
 {
     struct raw_frame raw = {.code = frame_in(python, traceback).code};
-    uint64_t offset = (uint32_t)member(python, traceback, TRACEBACK_INSTRUCTION);
+    uint64_t offset = (uint32_t)read_member(python, traceback, TRACEBACK_INSTRUCTION);
     if (python->layout.minor >= 11)
         raw.instruction = raw.code + python->layout.of[CODE_BYTECODE] + offset;
     else
@@ -121,57 +121,58 @@ static struct raw_frame frame_as_recorded(const struct interpreter *python, uint
 }
 
 static void read_traceback(const struct interpreter *python, struct arena *arena,
-                           struct exception *exception)
+                           struct python_exception *exception)
 {
-    uint64_t traceback = member(python, exception->address, python->layout.minor < 11 ? 16 : 24);
-    if (!is_a(python, arena, traceback, "traceback"))
+    uint64_t traceback =
+        read_member(python, exception->address, python->layout.minor < 11 ? 16 : 24);
+    if (!has_type(python, arena, traceback, "traceback"))
         return;
-    if (!object_name_frame(python, arena, frame_in(python, traceback), WITH_LINES,
+    if (!raw_frame_resolve(python, arena, frame_in(python, traceback), WITH_LINES,
                            &exception->handler))
         exception->handler = (struct stack_frame){0};
     uint64_t entries[KEPT_INNERMOST];
     int depth = 0;
-    for (; traceback && depth < DEEPEST_TRACEBACK; depth++) {
+    for (; traceback && depth < MAX_TRACEBACK_DEPTH; depth++) {
         entries[depth % KEPT_INNERMOST] = traceback;
-        traceback = member(python, traceback, TRACEBACK_NEXT);
+        traceback = read_member(python, traceback, TRACEBACK_NEXT);
     }
     struct stack *stack = &exception->stack;
     stack->frames = arena_alloc(arena, KEPT_INNERMOST, sizeof *stack->frames);
     while (stack->count < KEPT_INNERMOST && --depth >= 0 &&
-           object_name_frame(python, arena,
+           raw_frame_resolve(python, arena,
                              frame_as_recorded(python, entries[depth % KEPT_INNERMOST]), WITH_LINES,
                              &stack->frames[stack->count]))
         stack->count++;
 }
 
-static struct exception read_exception(const struct interpreter *python, struct arena *arena,
-                                       uint64_t address)
+static struct python_exception read_exception(const struct interpreter *python, struct arena *arena,
+                                              uint64_t address)
 {
-    struct exception exception = {.address = address};
+    struct python_exception exception = {.address = address};
     if (!address)
         return exception;
-    uint64_t mro = member(python, object_field(python, address, OBJECT_TYPE), TYPE_MRO);
+    uint64_t mro = read_member(python, object_field(python, address, OBJECT_TYPE), TYPE_MRO);
     uint64_t count = object_field(python, mro, OBJECT_SIZE);
     for (uint64_t i = 0; i < count && i < MAX_BASES; i++)
         strlist_add(arena, &exception.types, type_name(python, arena, tuple_item(python, mro, i)));
     if (python->memory->failed || !exception.types.items ||
         strlist_find(&exception.types, "BaseException") < 0)
-        return (struct exception){0};
-    exception.text = text_of(python, arena, address, exception.types.items[0]);
+        return (struct python_exception){0};
+    exception.text = format_exception(python, arena, address, exception.types.items[0]);
     read_traceback(python, arena, &exception);
     return exception;
 }
 
-struct exception exception_being_handled(const struct interpreter *python, struct arena *arena,
-                                         uint64_t thread)
+struct python_exception exception_being_handled(const struct interpreter *python,
+                                                struct arena *arena, uint64_t thread)
 {
-    const struct layout *layout = &python->layout;
+    const struct python_layout *layout = &python->layout;
     bool is_old = layout->minor < 11;
     memory_refresh(python->memory);
     /* The debug offsets leave out exc_info, which has stayed five members before the native id. */
     uint64_t item =
         memory_u64(python->memory, thread + (is_old ? 144 : layout->of[THREAD_NATIVE_ID] - 40));
-    struct exception exception = {0};
+    struct python_exception exception = {0};
     /* Each running generator has an item of its own. */
     for (int i = 0; item && !exception.address && i < MAX_GENERATORS; i++) {
         exception = read_exception(python, arena, memory_u64(python->memory, item + 8ULL * is_old));
@@ -180,9 +181,10 @@ struct exception exception_being_handled(const struct interpreter *python, struc
     return exception;
 }
 
-struct exception exception_left_uncaught(const struct interpreter *python, struct arena *arena)
+struct python_exception exception_left_uncaught(const struct interpreter *python,
+                                                struct arena *arena)
 {
     memory_refresh(python->memory);
     uint64_t sys = object_field(python, interpreter_main(python), INTERPRETER_SYS);
-    return read_exception(python, arena, look_up(python, arena, sys, "last_value"));
+    return read_exception(python, arena, dict_get(python, arena, sys, "last_value"));
 }

@@ -1,10 +1,10 @@
-/* Exceptions in another CPython process. */
+/* Reads an exception, with its class, message and traceback, from another CPython process. */
 #pragma once
 
 #include "base/strlist.h"
 #include "observe/stacks/interpreter.h"
 
-struct exception {
+struct python_exception {
     uint64_t address;     /* 0 if there is none */
     struct strlist types; /* the name of its class, and those of all its bases */
     const char *text;     /* such as "ValueError: bad shard", from its arguments that are strings */
@@ -13,8 +13,9 @@ struct exception {
 };
 
 /* The one for which `thread` is in an `except` or `finally` block, or in an `__exit__`. */
-struct exception exception_being_handled(const struct interpreter *python, struct arena *arena,
-                                         uint64_t thread);
+struct python_exception exception_being_handled(const struct interpreter *python,
+                                                struct arena *arena, uint64_t thread);
 
 /* sys.last_value, which the interpreter sets before it prints an uncaught exception. */
-struct exception exception_left_uncaught(const struct interpreter *python, struct arena *arena);
+struct python_exception exception_left_uncaught(const struct interpreter *python,
+                                                struct arena *arena);

@@ -4,6 +4,9 @@
 
 #include <string.h>
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 /* Where a process waits for other ranks: part of a path, and the start of a function's name. */
 static const struct {
     const char *path, *function;
@@ -87,7 +90,7 @@ static bool is_own(const struct stack_frame *frame)
 }
 
 /* Whether it only passes a call on, and so says nothing of what is being done. */
-static bool is_plumbing(const struct stack_frame *frame)
+static bool is_wrapper(const struct stack_frame *frame)
 {
     static const char *const paths[] = {"/torch/_ops.py", "/torch/futures/",
                                         "/torch/utils/_contextlib.py", "/longboat/_", NULL};
@@ -117,7 +120,7 @@ int stack_own_frame(struct stack stack)
         if (is_own(&stack.frames[i]))
             return i;
     for (int i = 0; i < stack.count; i++)
-        if (!is_plumbing(&stack.frames[i]) && !is_wait(&stack.frames[i]))
+        if (!is_wrapper(&stack.frames[i]) && !is_wait(&stack.frames[i]))
             return i;
     return stack.count > 0 ? 0 : -1;
 }
@@ -132,7 +135,7 @@ const char *stack_collective(struct stack stack)
             return NULL;
         if (is_wait(frame))
             name = !name || is_public(frame) ? frame->function : name;
-        else if (!is_plumbing(frame))
+        else if (!is_wrapper(frame))
             break;
     }
     return name;
@@ -164,7 +167,7 @@ bool stack_is_idle_helper(struct stack stack)
            !text_equal(stack.frames[0].function, "run");
 }
 
-enum loader_state stack_as_loader(struct stack *stack)
+enum loader_state stack_trim_to_loader_task(struct stack *stack)
 {
     bool has_task = false;
     for (int i = 0; i < stack->count; i++) {
@@ -172,21 +175,17 @@ enum loader_state stack_as_loader(struct stack *stack)
             stack->count = has_task ? i : stack->count;
             return has_task ? LOADER_BUSY : LOADER_IDLE;
         }
-        has_task = has_task || !is_standard(&stack->frames[i]);
+        has_task |= !is_standard(&stack->frames[i]);
     }
     return NOT_A_LOADER;
 }
 
 uint64_t hash_number(uint64_t hash, uint64_t number)
 {
-    hash = (hash ^ number) * 0x9e3779b97f4a7c15;
-    return hash ^ hash >> 32;
+    return XXH64(&number, sizeof number, hash);
 }
 
 uint64_t hash_text(uint64_t hash, const char *text)
 {
-    do
-        hash = hash_number(hash, (uint8_t)*text);
-    while (*text++);
-    return hash;
+    return XXH64(text, strlen(text), hash);
 }

@@ -1,4 +1,5 @@
-/* A Python stack, and what its names say about it. */
+/* A Python stack, and what can be inferred from its names: where the user's own code is, and
+ * whether it waits in a collective or for a data loader. */
 #pragma once
 
 #include <stdbool.h>
@@ -18,7 +19,7 @@ struct stack {
 
 const char *frame_base_name(const struct stack_frame *frame);
 
-/* The innermost frame of the user's own code, or failing that the most telling. -1 if empty. */
+/* The innermost frame of the user's own code, or failing that the most informative. -1 if empty. */
 int stack_own_frame(struct stack stack);
 
 /* The name of the call in which it waits for other ranks, or NULL. */
@@ -36,9 +37,8 @@ enum loader_state {
 };
 
 /* For a process that may be a data loader's. A busy one's stack is cut down to its task. */
-enum loader_state stack_as_loader(struct stack *stack);
+enum loader_state stack_trim_to_loader_task(struct stack *stack);
 
-#define HASH_START 0xcbf29ce484222325
-
+/* These add to a hash, which starts at 0. */
 uint64_t hash_number(uint64_t hash, uint64_t number);
 uint64_t hash_text(uint64_t hash, const char *text);

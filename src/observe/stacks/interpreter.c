@@ -1,37 +1,173 @@
 #include "observe/stacks/interpreter.h"
 
 #include "base/text.h"
-#include "observe/stacks/objects.h"
+#include "observe/stacks/line_table.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum {
     MAX_LIBRARIES = 1024,
     MAX_THREADS = 8192,
     MAX_INTERPRETERS = 1024,
-    DEEPEST = 200000,
-    TRIES = 24,
+    MAX_DEPTH = 200000,
+    MAX_TRIES = 24,
     CONFIRMATIONS = 4,
     OWNED_BY_THREAD = 0,
     FIRST_HIDDEN_OWNER = 3, /* of frames that only mark an entry from C */
     KEPT = KEPT_INNERMOST + KEPT_OUTERMOST,
+
+    MAX_LINE_TABLE_BYTES = 1024 * 1024,
+    REFERENCE_TAG = 3, /* the low bits of a reference on the stack, from 3.14 */
+    INSTRUCTION_SIZE = 2,
+    REPLACEMENT_CHARACTER = 0xfffd,
+    /* In a string's state, after the bits that say whether it is interned. */
+    STATE_WIDTH = 7,
+    STATE_COMPACT = 8,
+    STATE_ASCII = 16,
 };
 
-/* Py_Version came with 3.11. Each earlier version is known by a function that it introduced. */
-static int find_minor(struct memory *memory, struct program program, int objects)
+/* ---- Objects ---- */
+
+uint64_t object_field(const struct interpreter *python, uint64_t object, enum python_field field)
 {
-    static const char *const novelties[] = {"Py_BytesMain", "PyFrame_GetCode", "Py_NewRef"};
+    return memory_u64(python->memory, object + python->layout.of[field]);
+}
+
+static uint32_t small_field(const struct interpreter *python, uint64_t object,
+                            enum python_field field)
+{
+    return memory_u32(python->memory, object + python->layout.of[field]);
+}
+
+struct raw_frame object_frame(const struct interpreter *python, uint64_t frame)
+{
+    const struct python_layout *layout = &python->layout;
+    return (struct raw_frame){
+        .code = object_field(python, frame, FRAME_CODE) & ~(uint64_t)REFERENCE_TAG,
+        .instruction = layout->minor < 11 ? small_field(python, frame, FRAME_INSTRUCTION)
+                                          : object_field(python, frame, FRAME_INSTRUCTION),
+        .bytecode_copy =
+            layout->of[FRAME_BYTECODE_COPY] ? small_field(python, frame, FRAME_BYTECODE_COPY) : 0,
+    };
+}
+
+static char *encode_utf8(char *to, uint32_t point)
+{
+    if (point == 0 || point > 0x10ffff || (point >= 0xd800 && point <= 0xdfff))
+        point = REPLACEMENT_CHARACTER;
+    static const uint8_t leads[] = {0, 0xc0, 0xe0, 0xf0};
+    int more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+    *to++ = (char)(leads[more] | point >> 6 * more);
+    while (more-- > 0)
+        *to++ = (char)(0x80 | (point >> 6 * more & 63));
+    return to;
+}
+
+/* Where the characters are. Those of a subclass of str are in a block of their own. */
+static uint64_t string_data(const struct interpreter *python, uint64_t string, uint32_t state)
+{
+    uint64_t after_ascii = string + python->layout.of[STRING_ASCII_DATA];
+    uint64_t after_compact = after_ascii + (python->layout.minor < 12 ? 24 : 16);
+    if (!(state & STATE_COMPACT))
+        return memory_u64(python->memory, after_compact);
+    return state & STATE_ASCII ? after_ascii : after_compact;
+}
+
+const char *object_string(const struct interpreter *python, struct arena *arena, uint64_t string,
+                          enum string_part part)
+{
+    int interned_bits = python->layout.free_threaded && python->layout.minor >= 14 ? 8 : 2;
+    uint32_t state = small_field(python, string, STRING_STATE) >> interned_bits;
+    size_t width = state & STATE_WIDTH;
+    if (width != 1 && width != 2 && width != 4)
+        return NULL;
+    uint64_t length = object_field(python, string, OBJECT_SIZE);
+    size_t kept = length < MAX_PYTHON_NAME_LENGTH ? length : MAX_PYTHON_NAME_LENGTH;
+    uint8_t characters[MAX_PYTHON_NAME_LENGTH * 4];
+    uint64_t skipped = part == STRING_END ? length - kept : 0;
+    memory_read(python->memory, string_data(python, string, state) + skipped * width, characters,
+                kept * width);
+    char text[MAX_PYTHON_NAME_LENGTH * 4];
+    char *end = text;
+    for (size_t i = 0; i < kept; i++) {
+        uint32_t point = 0;
+        memcpy(&point, characters + i * width, width);
+        end = encode_utf8(end, point);
+    }
+    return kept ? arena_strndup(arena, text, (size_t)(end - text)) : "";
+}
+
+/* How many bytes into its code a frame is, which is negative before it has begun. */
+static bool find_offset(const struct interpreter *python, struct raw_frame raw, int64_t *offset)
+{
+    const struct python_layout *layout = &python->layout;
+    if (layout->minor < 11) {
+        *offset = (int64_t)(int32_t)raw.instruction * (layout->minor == 10 ? INSTRUCTION_SIZE : 1);
+        return *offset >= -INSTRUCTION_SIZE;
+    }
+    uint64_t bytecode = raw.code + layout->of[CODE_BYTECODE];
+    if (raw.bytecode_copy) {
+        uint64_t copies = object_field(python, raw.code, CODE_BYTECODE_COPIES);
+        bytecode = memory_u64(python->memory, copies + 8 + 8ULL * raw.bytecode_copy);
+    }
+    *offset = (int64_t)(raw.instruction - bytecode);
+    return *offset >= -INSTRUCTION_SIZE &&
+           *offset / INSTRUCTION_SIZE <= (int64_t)object_field(python, raw.code, OBJECT_SIZE);
+}
+
+static int find_line(const struct interpreter *python, uint64_t code, int64_t offset)
+{
+    uint64_t object = object_field(python, code, CODE_LINE_TABLE);
+    uint64_t length = object_field(python, object, OBJECT_SIZE);
+    if (length > MAX_LINE_TABLE_BYTES)
+        return 0;
+    uint8_t *bytes = xrealloc(NULL, length + 1);
+    memory_read(python->memory, object + python->layout.of[BYTES_DATA], bytes, length);
+    struct line_table table = {
+        .minor = python->layout.minor,
+        .first_line = (int32_t)small_field(python, code, CODE_FIRST_LINE),
+        .bytes = bytes,
+        .length = length,
+    };
+    int line = python->memory->failed ? 0 : line_table_find(&table, offset);
+    free(bytes);
+    return line;
+}
+
+bool raw_frame_resolve(const struct interpreter *python, struct arena *arena, struct raw_frame raw,
+                       enum stack_detail detail, struct stack_frame *frame)
+{
+    int64_t offset;
+    if (object_field(python, raw.code, OBJECT_TYPE) != python->code_type ||
+        !find_offset(python, raw, &offset))
+        return false;
+    *frame = (struct stack_frame){
+        .function =
+            object_string(python, arena, object_field(python, raw.code, CODE_NAME), STRING_END),
+        .file = object_string(python, arena, object_field(python, raw.code, CODE_FILE), STRING_END),
+        .line = detail == WITH_LINES ? find_line(python, raw.code, offset) : 0,
+    };
+    return frame->function && frame->file && !python->memory->failed;
+}
+
+/* ---- The interpreter and its threads ---- */
+
+/* Py_Version came with 3.11. Each earlier version is known by a function that it introduced. */
+static int find_minor(struct remote_memory *memory, struct elf_program program, int objects)
+{
+    static const char *const added_symbols[] = {"Py_BytesMain", "PyFrame_GetCode", "Py_NewRef"};
     uint64_t version = symbol_find(memory, program, "Py_Version", &(int){objects});
     if (version)
         return memory_u8(memory, version + 3) == 3 ? memory_u8(memory, version + 2) : 0;
-    int minor = OLDEST_MINOR - 1;
-    for (size_t i = 0; i < COUNT_OF(novelties); i++)
-        minor += symbol_find(memory, program, novelties[i], &(int){objects}) != 0;
+    int minor = MIN_PYTHON_MINOR - 1;
+    for (size_t i = 0; i < COUNT_OF(added_symbols); i++)
+        minor += symbol_find(memory, program, added_symbols[i], &(int){objects}) != 0;
     return minor;
 }
 
-enum finding interpreter_find(struct interpreter *python, struct memory *memory,
-                              struct program program)
+enum interpreter_result interpreter_find(struct interpreter *python, struct remote_memory *memory,
+                                         struct elf_program program)
 {
     int objects = MAX_LIBRARIES;
     if (!symbol_find(memory, program, "Py_Initialize", &objects))
@@ -72,25 +208,27 @@ static int list_threads(const struct interpreter *python, uint64_t *all)
     return thread || python->memory->failed ? 0 : count;
 }
 
-int interpreter_threads(const struct interpreter *python, uint64_t *threads, int most)
+int interpreter_threads(const struct interpreter *python, uint64_t *threads, int max_count)
 {
     uint64_t *all = xrealloc(NULL, MAX_THREADS * sizeof *all);
     int count = 0;
     /* A thread that ends meanwhile may cut the list short, and so pass for the main one. */
-    for (uint64_t try = 0, oldest = 0; try < TRIES; try++) {
+    for (uint64_t try = 0, oldest = 0; try < MAX_TRIES; try++) {
         count = list_threads(python, all);
         if (count > 0 && all[count - 1] == oldest)
             break;
         oldest = count > 0 ? all[count - 1] : 0;
     }
-    for (int i = 0; i < count && i < most; i++)
+    for (int i = 0; i < count && i < max_count; i++)
         threads[i] = all[count - 1 - i];
     free(all);
     return count;
 }
 
-/* A thread's frames, taken as quickly as can be. The outermost go round in the last slots. */
-struct walk {
+/* ---- Stacks ---- */
+
+/* A thread's frames, read as quickly as possible. The last slots are a ring for the outermost. */
+struct frame_walk {
     struct raw_frame frames[KEPT];
     int depth;
     uint64_t calls; /* a hash of all but the innermost frame's instruction */
@@ -117,7 +255,7 @@ static bool is_hidden(const struct interpreter *python, uint64_t frame)
 /* A frame that has just yielded or returned has no caller, and looks like the end of the stack. */
 static bool can_be_outermost(const struct interpreter *python, uint64_t frame)
 {
-    const struct layout *layout = &python->layout;
+    const struct python_layout *layout = &python->layout;
     if (layout->minor >= 12)
         return is_hidden(python, frame);
     if (layout->minor == 11)
@@ -137,17 +275,17 @@ static bool is_outermost(const struct interpreter *python, uint64_t frame)
     return true;
 }
 
-static bool walk_frames(const struct interpreter *python, uint64_t thread, struct walk *walk)
+static bool walk_frames(const struct interpreter *python, uint64_t thread, struct frame_walk *walk)
 {
     memory_refresh(python->memory);
     walk->depth = 0;
-    walk->calls = HASH_START;
+    walk->calls = 0;
     uint64_t frame = innermost_frame(python, thread);
-    uint64_t landmark = 0; /* moves at each power of two, and is met again only in a cycle */
-    for (int step = 1; frame && step < DEEPEST; step++) {
-        if (frame == landmark)
+    uint64_t checkpoint = 0; /* for Brent's cycle detection */
+    for (int step = 1; frame && step < MAX_DEPTH; step++) {
+        if (frame == checkpoint)
             return false;
-        landmark = step & (step - 1) ? landmark : frame;
+        checkpoint = step & (step - 1) ? checkpoint : frame;
         if (!is_hidden(python, frame)) {
             struct raw_frame raw = object_frame(python, frame);
             walk->calls = hash_number(hash_number(walk->calls, raw.code),
@@ -168,8 +306,9 @@ static bool is_trampoline(const struct stack_frame *frame)
     return text_equal(frame->file, "__init__") && text_equal(frame->function, "__init__");
 }
 
-static bool name_frames(const struct interpreter *python, struct arena *arena,
-                        const struct walk *walk, enum detail detail, struct stack *stack)
+static bool resolve_frames(const struct interpreter *python, struct arena *arena,
+                           const struct frame_walk *walk, enum stack_detail detail,
+                           struct stack *stack)
 {
     *stack = (struct stack){.frames = arena_alloc(arena, KEPT, sizeof *stack->frames)};
     for (int depth = 0; depth < walk->depth; depth++) {
@@ -179,7 +318,7 @@ static bool name_frames(const struct interpreter *python, struct arena *arena,
                 stack->frames[stack->count - 1].omitted = walk->depth - KEPT;
         }
         struct stack_frame *frame = &stack->frames[stack->count];
-        if (!object_name_frame(python, arena, walk->frames[slot_for(depth)], detail, frame))
+        if (!raw_frame_resolve(python, arena, walk->frames[slot_for(depth)], detail, frame))
             return false;
         stack->count += !is_trampoline(frame);
     }
@@ -188,21 +327,21 @@ static bool name_frames(const struct interpreter *python, struct arena *arena,
 
 static bool stays_the_same(const struct interpreter *python, uint64_t thread, uint64_t calls)
 {
-    struct walk again;
+    struct frame_walk again;
     for (int i = 0; i < CONFIRMATIONS; i++)
         if (!walk_frames(python, thread, &again) || again.calls != calls)
             return false;
     return true;
 }
 
-/* A running thread changes under the reader. A walk that the next few confirm is believed. Failing
- * that, the deepest that makes sense is, since a torn one usually ends too early. */
+/* A running thread changes under the reader. A walk is accepted if the next few confirm it. Failing
+ * that, the deepest valid one is taken, since a torn walk usually ends too early. */
 struct thread_stack interpreter_stack(const struct interpreter *python, struct arena *arena,
-                                      uint64_t thread, enum detail detail)
+                                      uint64_t thread, enum stack_detail detail)
 {
     struct thread_stack best = {0};
-    struct walk walk;
-    for (int try = 0; try < TRIES; try++) {
+    struct frame_walk walk;
+    for (int try = 0; try < MAX_TRIES; try++) {
         if (!walk_frames(python, thread, &walk))
             continue;
         bool agree = stays_the_same(python, thread, walk.calls);
@@ -210,7 +349,7 @@ struct thread_stack interpreter_stack(const struct interpreter *python, struct a
             continue;
         struct stack stack;
         python->memory->failed = false;
-        if (!name_frames(python, arena, &walk, detail, &stack))
+        if (!resolve_frames(python, arena, &walk, detail, &stack))
             continue;
         uint64_t instruction = walk.depth > 0 ? walk.frames[0].instruction : 0;
         best = (struct thread_stack){

@@ -11,7 +11,7 @@ enum {
  * where _Py_DebugOffsets holds that offset. The types that they follow from have the same size and
  * alignment on x86-64 and arm64. */
 /* clang-format off */
-static const uint16_t offsets[FIELD_COUNT][NEWEST_MINOR - OLDEST_MINOR + 1] = {
+static const uint16_t offsets[FIELD_COUNT][MAX_PYTHON_MINOR - MIN_PYTHON_MINOR + 1] = {
     /*                         3.8  3.9 3.10 3.11 3.12 3.13 3.14 3.15 */
     [RUNTIME_INTERPRETER]  = {  40,  40,  40,  48,  48,  40,  40,  40},
     [INTERPRETER_NEXT]     = {   0,   0,   0,   0,   0,  64,  64,  64},
@@ -41,13 +41,14 @@ static const uint16_t offsets[FIELD_COUNT][NEWEST_MINOR - OLDEST_MINOR + 1] = {
 };
 /* clang-format on */
 
-bool layout_read(struct layout *layout, struct memory *memory, uint64_t runtime, int minor)
+bool layout_read(struct python_layout *layout, struct remote_memory *memory, uint64_t runtime,
+                 int minor)
 {
-    if (minor < OLDEST_MINOR || minor > NEWEST_MINOR)
+    if (minor < MIN_PYTHON_MINOR || minor > MAX_PYTHON_MINOR)
         return false;
-    *layout = (struct layout){.minor = minor};
+    *layout = (struct python_layout){.minor = minor};
     for (int field = 0; field < FIELD_COUNT; field++)
-        layout->of[field] = offsets[field][minor - OLDEST_MINOR];
+        layout->of[field] = offsets[field][minor - MIN_PYTHON_MINOR];
     if (minor < FIRST_SELF_DESCRIBING)
         return true;
     for (int field = 0; field < FIELD_COUNT; field++)

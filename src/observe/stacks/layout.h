@@ -1,15 +1,15 @@
-/* Where each version of 64-bit CPython keeps what a stack is made of. */
+/* The offsets of the members of CPython's structures, for each 64-bit version. */
 #pragma once
 
 #include "observe/stacks/memory.h"
 
 enum {
-    OLDEST_MINOR = 8,
-    NEWEST_MINOR = 15,
+    MIN_PYTHON_MINOR = 8,
+    MAX_PYTHON_MINOR = 15,
 };
 
 /* Each is an offset in the structure that its name begins with. */
-enum field {
+enum python_field {
     RUNTIME_INTERPRETER,
     INTERPRETER_NEXT,
     INTERPRETER_THREADS,
@@ -38,11 +38,12 @@ enum field {
     FIELD_COUNT,
 };
 
-struct layout {
+struct python_layout {
     int minor;
     bool free_threaded;
     uint64_t of[FIELD_COUNT];
 };
 
 /* `runtime` is the address of _PyRuntime. False for a version that is not known. */
-bool layout_read(struct layout *layout, struct memory *memory, uint64_t runtime, int minor);
+bool layout_read(struct python_layout *layout, struct remote_memory *memory, uint64_t runtime,
+                 int minor);

@@ -2,18 +2,17 @@
 
 #include "base/clock.h"
 #include "base/files.h"
+#include "base/proc_stat.h"
 #include "base/text.h"
 #include "observe/stacks/source.h"
 
 #include <limits.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 enum {
-    MAX_SOURCE = 4 * 1024 * 1024,
-    START_TIME_FIELD = 20, /* after the name, in /proc/PID/stat */
+    MAX_SOURCE_BYTES = 4 * 1024 * 1024,
 };
 
 /* A program that embeds Python lives on when its scripts end. */
@@ -45,7 +44,7 @@ static bool is_in_debugger(struct stack stack)
     return false;
 }
 
-static bool is_failure(const struct exception *exception)
+static bool is_failure(const struct python_exception *exception)
 {
     return strlist_find(&exception->types, "Exception") >= 0 &&
            strlist_find(&exception->types, "StopIteration") < 0;
@@ -57,17 +56,13 @@ static double seconds_in(struct timespec time)
 }
 
 /* In seconds, rounded down; 0 if /proc does not say. */
-static double process_age(struct arena *arena, pid_t pid)
+static double process_age(pid_t pid)
 {
-    const char *stat = file_read(arena, arena_printf(arena, "/proc/%d/stat", (int)pid), MAX_SOURCE);
-    const char *field = stat ? strrchr(stat, ')') : NULL;
-    for (int i = 0; field && i < START_TIME_FIELD; i++)
-        field = strchr(field + 1, ' ');
-    double ticks = field ? strtod(field, NULL) : 0;
-    struct timespec now;
-    if (ticks <= 0 || clock_gettime(CLOCK_BOOTTIME, &now) < 0)
+    struct process process;
+    if (!process_read(pid, &process))
         return 0;
-    return seconds_in(now) - (ticks + 1) / (double)sysconf(_SC_CLK_TCK);
+    double tick = 1 / (double)sysconf(_SC_CLK_TCK);
+    return seconds_in(clock_after(CLOCK_BOOTTIME, 0)) - clock_seconds(process.started_at) - tick;
 }
 
 /* NULL if it has been edited since the process started, as its lines may then have moved. */
@@ -76,14 +71,14 @@ static const char *read_source(struct arena *arena, pid_t pid, const char *file)
     const char *path =
         arena_printf(arena, "/proc/%d/%s/%s", (int)pid, *file == '/' ? "root" : "cwd", file);
     struct stat status;
-    double age = process_age(arena, pid);
+    double age = process_age(pid);
     if (stat(path, &status) < 0 || clock_wall() - seconds_in(status.st_mtim) < age)
         return NULL;
-    return file_read(arena, path, MAX_SOURCE);
+    return file_read(arena, path, MAX_SOURCE_BYTES);
 }
 
-static bool frame_lets_through(pid_t pid, const struct stack_frame *frame, enum frame_role role,
-                               const struct strlist *types)
+static bool frame_propagates(pid_t pid, const struct stack_frame *frame, enum frame_role role,
+                             const struct strlist *types)
 {
     /* These catch exceptions only to pass them on. */
     if (role != FRAME_HANDLES && role != FRAME_HAS_CAUGHT &&
@@ -91,9 +86,9 @@ static bool frame_lets_through(pid_t pid, const struct stack_frame *frame, enum 
         return true;
     struct arena arena = {0};
     const char *source = read_source(&arena, pid, frame->file);
-    bool lets_through = source && source_lets_through(source, frame->line, role, types);
+    bool propagates = source && source_propagates(source, frame->line, role, types);
     arena_free(&arena);
-    return lets_through;
+    return propagates;
 }
 
 static int find_handler(struct stack stack, const struct stack_frame *handler)
@@ -106,25 +101,25 @@ static int find_handler(struct stack stack, const struct stack_frame *handler)
     return -1;
 }
 
-/* With no frame to show it: for a destructor, for hasattr(), and at the end of an iteration. */
-static bool interpreter_may_drop(const char *function, const struct strlist *types)
+/* The interpreter itself catches these: in a destructor, in hasattr(), and to end an iteration. */
+static bool interpreter_may_swallow(const char *function, const struct strlist *types)
 {
     return text_equal(function, "__del__") ||
            (text_starts(function, "__getattr") && strlist_find(types, "AttributeError") >= 0) ||
            (text_equal(function, "__getitem__") && strlist_find(types, "IndexError") >= 0);
 }
 
-static bool will_end_script(pid_t pid, struct stack stack, const struct exception *exception)
+static bool will_end_script(pid_t pid, struct stack stack, const struct python_exception *exception)
 {
     const struct strlist *types = &exception->types;
     int handler = find_handler(stack, &exception->handler);
     if (handler < 0 || !is_failure(exception))
         return false;
     bool calls_exit = handler > 0 && text_equal(stack.frames[handler - 1].function, "__exit__");
-    if (calls_exit && !frame_lets_through(pid, &stack.frames[handler - 1], FRAME_IS_EXIT, types))
+    if (calls_exit && !frame_propagates(pid, &stack.frames[handler - 1], FRAME_IS_EXIT, types))
         return false;
-    if (!frame_lets_through(pid, &stack.frames[handler],
-                            calls_exit ? FRAME_CALLS_EXIT : FRAME_HANDLES, types))
+    if (!frame_propagates(pid, &stack.frames[handler],
+                          calls_exit ? FRAME_CALLS_EXIT : FRAME_HANDLES, types))
         return false;
     for (int i = handler + 1; i < stack.count; i++) {
         const struct stack_frame *frame = &stack.frames[i];
@@ -133,15 +128,15 @@ static bool will_end_script(pid_t pid, struct stack stack, const struct exceptio
         const struct stack_frame *callee = &stack.frames[i - 1];
         enum frame_role role =
             text_equal(callee->function, "__exit__") ? FRAME_CALLS_EXIT : FRAME_IS_CALLER;
-        if (callee->omitted > 0 || interpreter_may_drop(callee->function, types) ||
-            (!is_command && !frame_lets_through(pid, frame, role, types)))
+        if (callee->omitted > 0 || interpreter_may_swallow(callee->function, types) ||
+            (!is_command && !frame_propagates(pid, frame, role, types)))
             return false;
     }
     return true;
 }
 
 static enum main_state state_after_script(pid_t pid, struct stack stack,
-                                          const struct exception *uncaught,
+                                          const struct python_exception *uncaught,
                                           struct stack_frame printed)
 {
     /* A library may have set it for an exception that never came as far as the script. */
@@ -151,8 +146,8 @@ static enum main_state state_after_script(pid_t pid, struct stack stack,
      * then, a traceback that no handler printed is not this process's, but a child's. */
     bool may_have_forgotten = stack.count == 0 || text_equal(outermost_function(stack), "__del__");
     if (printed.file &&
-        (frame_lets_through(pid, &printed, FRAME_HAS_CAUGHT, NULL) ||
-         (may_have_forgotten && frame_lets_through(pid, &printed, FRAME_IS_CALLER, NULL))))
+        (frame_propagates(pid, &printed, FRAME_HAS_CAUGHT, NULL) ||
+         (may_have_forgotten && frame_propagates(pid, &printed, FRAME_IS_CALLER, NULL))))
         return MAIN_EXITING;
     return MAIN_ENDED;
 }

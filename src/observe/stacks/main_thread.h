@@ -2,12 +2,28 @@
 #pragma once
 
 #include "observe/stacks/exceptions.h"
-#include "observe/stacks/process.h"
-#include "observe/stacks/stacks.h"
+
+#include <sys/types.h>
+
+enum main_state {
+    MAIN_UNKNOWN, /* it is not Python, or cannot be read */
+    MAIN_RUNNING,
+    MAIN_HANDLING,  /* an exception that it may survive, or that a debugger has stopped at */
+    MAIN_UNWINDING, /* an exception that nothing will catch, as in a `finally` block */
+    MAIN_DIED,      /* of an uncaught exception */
+    MAIN_EXITING,   /* it has ended, after printing an exception that its source treats as fatal */
+    MAIN_ENDED,     /* with no sign of a failure; the status given to sys.exit() is kept nowhere */
+};
+
+/* The outermost frame of the traceback that a worker printed last, if `file` is not NULL. */
+struct source_location {
+    const char *file;
+    int line;
+};
 
 struct main_thread {
     enum main_state state;
-    struct exception exception; /* if it is unwinding or has died */
+    struct python_exception exception; /* if it is unwinding or has died */
 };
 
 /* `thread` is the main one's address, or 0 if none is left, and `read` is its stack. It reads

@@ -2,13 +2,13 @@
 
 #include <string.h>
 
-void memory_refresh(struct memory *memory)
+void memory_refresh(struct remote_memory *memory)
 {
     memset(memory->cached, 0, sizeof memory->cached);
     memory->failed = false;
 }
 
-static const uint8_t *block_at(struct memory *memory, uint64_t start)
+static const uint8_t *block_at(struct remote_memory *memory, uint64_t start)
 {
     if (start == 0 || memory->reads_left <= 0)
         return NULL;
@@ -20,7 +20,7 @@ static const uint8_t *block_at(struct memory *memory, uint64_t start)
     return memory->cached[slot] ? memory->blocks[slot] : NULL;
 }
 
-void memory_read(struct memory *memory, uint64_t address, void *to, size_t length)
+void memory_read(struct remote_memory *memory, uint64_t address, void *to, size_t length)
 {
     for (size_t done = 0; done < length;) {
         size_t within = (address + done) % MEMORY_BLOCK;
@@ -37,21 +37,21 @@ void memory_read(struct memory *memory, uint64_t address, void *to, size_t lengt
     }
 }
 
-uint64_t memory_u64(struct memory *memory, uint64_t address)
+uint64_t memory_u64(struct remote_memory *memory, uint64_t address)
 {
     uint64_t value;
     memory_read(memory, address, &value, sizeof value);
     return value;
 }
 
-uint32_t memory_u32(struct memory *memory, uint64_t address)
+uint32_t memory_u32(struct remote_memory *memory, uint64_t address)
 {
     uint32_t value;
     memory_read(memory, address, &value, sizeof value);
     return value;
 }
 
-uint8_t memory_u8(struct memory *memory, uint64_t address)
+uint8_t memory_u8(struct remote_memory *memory, uint64_t address)
 {
     uint8_t value;
     memory_read(memory, address, &value, sizeof value);

@@ -1,4 +1,5 @@
-/* Another process's memory. It is untrusted, and may change between two reads. */
+/* Reads another process's memory through a small direct-mapped cache. The contents are untrusted,
+ * and may change between two reads. */
 #pragma once
 
 #include <stdbool.h>
@@ -13,7 +14,7 @@ enum {
 /* Reads the MEMORY_BLOCK bytes at `address`, which is a multiple of that. */
 typedef bool block_reader(void *context, uint64_t address, uint8_t *block);
 
-struct memory {
+struct remote_memory {
     block_reader *read_block;
     void *context;
     long reads_left; /* bounds the work, whatever the pointers say */
@@ -23,10 +24,10 @@ struct memory {
 };
 
 /* Clears the cache and `failed`. */
-void memory_refresh(struct memory *memory);
+void memory_refresh(struct remote_memory *memory);
 
 /* Each gives zeroes for what cannot be read. */
-void memory_read(struct memory *memory, uint64_t address, void *to, size_t length);
-uint64_t memory_u64(struct memory *memory, uint64_t address);
-uint32_t memory_u32(struct memory *memory, uint64_t address);
-uint8_t memory_u8(struct memory *memory, uint64_t address);
+void memory_read(struct remote_memory *memory, uint64_t address, void *to, size_t length);
+uint64_t memory_u64(struct remote_memory *memory, uint64_t address);
+uint32_t memory_u32(struct remote_memory *memory, uint64_t address);
+uint8_t memory_u8(struct remote_memory *memory, uint64_t address);

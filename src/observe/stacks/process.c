@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/files.h"
+#include "base/proc_stat.h"
 #include "base/text.h"
 
 #include <elf.h>
@@ -9,28 +10,22 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 enum {
-    MAX_FILE = 4096,
-    SECOND_LOOK_MS = 10,
+    MAX_PROC_FILE_BYTES = 4096,
+    RECHECK_DELAY_MS = 10,
     MAX_READS = 4 * 1000 * 1000,
 };
 
-static struct process_facts read_task(struct arena *arena, const char *dir)
+/* Its state is 'X' if it is gone. */
+static struct process read_task(struct arena *arena, const char *dir)
 {
-    const char *stat = file_read(arena, arena_printf(arena, "%s/stat", dir), MAX_FILE);
-    /* The name may hold anything, parentheses included. */
-    const char *open = stat ? strchr(stat, '(') : NULL;
-    const char *close = open ? strrchr(open, ')') : NULL;
-    if (!close || strlen(close) < 4)
-        return (struct process_facts){.name = "", .state = 'X'};
-    return (struct process_facts){
-        .parent = (pid_t)strtol(close + 3, NULL, 10),
-        .name = arena_strndup(arena, open + 1, (size_t)(close - open - 1)),
-        .state = close[2],
-    };
+    const char *stat = file_read(arena, arena_printf(arena, "%s/stat", dir), MAX_PROC_FILE_BYTES);
+    struct process task;
+    if (!stat || !process_parse(stat, &task))
+        return (struct process){.state = 'X'};
+    return task;
 }
 
 /* The directory of a thread that is uninterruptible for longer than a read from disk, or NULL. */
@@ -44,7 +39,7 @@ static const char *find_uninterruptible(struct arena *arena, const char *process
             strlist_add(arena, &suspects, dir);
     }
     if (suspects.count > 0) {
-        struct timespec pause = clock_span(SECOND_LOOK_MS);
+        struct timespec pause = clock_span(RECHECK_DELAY_MS);
         nanosleep(&pause, NULL);
     }
     for (int i = 0; i < suspects.count; i++)
@@ -53,26 +48,29 @@ static const char *find_uninterruptible(struct arena *arena, const char *process
     return NULL;
 }
 
-struct process_facts process_facts(struct arena *arena, pid_t pid)
+struct process_status process_status_read(struct arena *arena, pid_t pid)
 {
     const char *dir = arena_printf(arena, "/proc/%d", (int)pid);
-    struct process_facts facts = read_task(arena, dir);
-    facts.pid = pid;
+    struct process task = read_task(arena, dir);
+    struct process_status status = {.pid = pid,
+                                    .parent = task.parent,
+                                    .name = arena_strdup(arena, task.name),
+                                    .state = task.state};
     const char *stuck = find_uninterruptible(arena, dir);
     if (stuck)
-        facts.state = 'D';
-    else if (facts.state == 'D')
-        facts.state = 'R';
+        status.state = 'D';
+    else if (status.state == 'D')
+        status.state = 'R';
     const char *channel =
-        file_read(arena, arena_printf(arena, "%s/wchan", stuck ? stuck : dir), MAX_FILE);
+        file_read(arena, arena_printf(arena, "%s/wchan", stuck ? stuck : dir), MAX_PROC_FILE_BYTES);
     if (!text_is_blank(channel) && !text_equal(channel, "0"))
-        facts.wait_channel = channel;
-    return facts;
+        status.wait_channel = channel;
+    return status;
 }
 
-const char *process_facts_state(const struct process_facts *facts)
+const char *process_status_name(const struct process_status *status)
 {
-    switch (facts->state) {
+    switch (status->state) {
     case 'R':
         return "running";
     case 'T':
@@ -95,9 +93,9 @@ static int open_in_proc(pid_t pid, const char *name)
     return open(path, O_RDONLY | O_CLOEXEC);
 }
 
-static struct program find_program(pid_t pid)
+static struct elf_program find_program(pid_t pid)
 {
-    struct program program = {0};
+    struct elf_program program = {0};
     int fd = open_in_proc(pid, "auxv");
     if (fd < 0)
         return program;
@@ -140,10 +138,10 @@ struct python_process *python_process_open(pid_t pid)
     process->memory.read_block = read_block;
     process->memory.context = process;
     process->memory.reads_left = MAX_READS;
-    enum finding finding =
+    enum interpreter_result result =
         interpreter_find(&process->interpreter, &process->memory, find_program(pid));
-    process->is_python = finding != FOUND_NO_PYTHON;
-    if (finding != FOUND_PYTHON)
+    process->is_python = result != FOUND_NO_PYTHON;
+    if (result != FOUND_PYTHON)
         process->problem =
             process->is_python ? "its Python is not 3.8 to 3.15" : "it is not Python";
     return process;

@@ -1,11 +1,11 @@
-/* What /proc says of a process, and the way into its memory. */
+/* A process's state in /proc, and opening its memory to find Python there. */
 #pragma once
 
 #include "observe/stacks/interpreter.h"
 
 #include <sys/types.h>
 
-struct process_facts {
+struct process_status {
     pid_t pid;
     pid_t parent;
     const char *name;
@@ -14,17 +14,17 @@ struct process_facts {
 };
 
 /* The state is the first thread's, unless another stays uninterruptible for some milliseconds. */
-struct process_facts process_facts(struct arena *arena, pid_t pid);
+struct process_status process_status_read(struct arena *arena, pid_t pid);
 
 /* "running", "sleeping", "stopped", "uninterruptible" or "gone". */
-const char *process_facts_state(const struct process_facts *facts);
+const char *process_status_name(const struct process_status *status);
 
 struct python_process {
     int fd;
     bool is_python;      /* even if of a version that cannot be read */
     const char *problem; /* NULL if `interpreter` can be used */
     struct interpreter interpreter;
-    struct memory memory;
+    struct remote_memory memory;
 };
 
 struct python_process *python_process_open(pid_t pid);

@@ -7,14 +7,14 @@
 #include <string.h>
 
 /* A logical line. */
-struct statement {
+struct python_statement {
     int line;
     int indent;
     const char *text; /* on one line, with no comment, and with nothing inside its strings */
 };
 
-struct source {
-    struct statement *statements;
+struct python_source {
+    struct python_statement *statements;
     int count;
     const struct strlist *types;
 };
@@ -54,15 +54,16 @@ static const char *read_statement(const char *at, int *line, struct buffer *text
     return at + (*at == '\n');
 }
 
-static struct source split(struct arena *arena, const char *at)
+static struct python_source split_statements(struct arena *arena, const char *at)
 {
-    size_t most = 1;
+    size_t max_count = 1;
     for (const char *end = at; (end = strchr(end, '\n')); end++)
-        most++;
-    struct source source = {.statements = arena_alloc(arena, most, sizeof *source.statements)};
+        max_count++;
+    struct python_source source = {.statements =
+                                       arena_alloc(arena, max_count, sizeof *source.statements)};
     for (int line = 1; *at;) {
         struct buffer text = {0};
-        struct statement statement = {.line = line, .indent = (int)strspn(at, " \t")};
+        struct python_statement statement = {.line = line, .indent = (int)strspn(at, " \t")};
         at = read_statement(at, &line, &text);
         statement.text = text_trim(buffer_finish(&text, arena));
         if (*statement.text)
@@ -90,12 +91,12 @@ static const char *after_word(const char *text, const char *word)
     return NULL;
 }
 
-static bool is(const struct source *source, int at, const char *keyword)
+static bool has_keyword(const struct python_source *source, int at, const char *keyword)
 {
     return starts_with_word(source->statements[at].text, keyword);
 }
 
-static int parent_of(const struct source *source, int child)
+static int parent_of(const struct python_source *source, int child)
 {
     int at = child - 1;
     while (at >= 0 && source->statements[at].indent >= source->statements[child].indent)
@@ -103,7 +104,7 @@ static int parent_of(const struct source *source, int child)
     return at;
 }
 
-static int end_of_block(const struct source *source, int header)
+static int end_of_block(const struct python_source *source, int header)
 {
     int at = header + 1;
     while (at < source->count && source->statements[at].indent > source->statements[header].indent)
@@ -111,10 +112,10 @@ static int end_of_block(const struct source *source, int header)
     return at;
 }
 
-static bool is_in_inner_loop(const struct source *source, int at, int header)
+static bool is_in_inner_loop(const struct python_source *source, int at, int header)
 {
     for (; at > header; at = parent_of(source, at))
-        if (is(source, at, "for") || is(source, at, "while"))
+        if (has_keyword(source, at, "for") || has_keyword(source, at, "while"))
             return true;
     return false;
 }
@@ -141,7 +142,7 @@ static bool is_failing_status(const char *status)
 }
 
 /* A jump out of a handler drops the exception, and so does an exit that may be a success. */
-static bool jumps_out(const struct source *source, int header)
+static bool jumps_out(const struct python_source *source, int header)
 {
     for (int at = header, end = end_of_block(source, header); at < end; at++) {
         const char *text = source->statements[at].text;
@@ -154,14 +155,14 @@ static bool jumps_out(const struct source *source, int header)
     return false;
 }
 
-static bool ends_in_failure(const struct source *source, int header)
+static bool ends_in_failure(const struct python_source *source, int header)
 {
     int last = end_of_block(source, header) - 1;
     if (last > header && parent_of(source, last) != header)
         return false;
     const char *text = source->statements[last].text;
-    if (last > header &&
-        (after_word(text, "if") || is(source, last, "else") || is(source, last, "elif")))
+    if (last > header && (after_word(text, "if") || has_keyword(source, last, "else") ||
+                          has_keyword(source, last, "elif")))
         return false;
     if (exit_status_in(text))
         return is_failing_status(exit_status_in(text));
@@ -170,10 +171,10 @@ static bool ends_in_failure(const struct source *source, int header)
     return raised && raised[strspn(raised, "abcdefghijklmnopqrstuvwxyz_")] == '\0';
 }
 
-static bool passes_on(const struct source *source, int clause)
+static bool clause_propagates(const struct python_source *source, int clause)
 {
     return !jumps_out(source, clause) &&
-           (!is(source, clause, "except") || ends_in_failure(source, clause));
+           (!has_keyword(source, clause, "except") || ends_in_failure(source, clause));
 }
 
 static size_t name_length(const char *text)
@@ -184,7 +185,7 @@ static size_t name_length(const char *text)
     return length;
 }
 
-static bool is_alias(const struct source *source, const char *name)
+static bool is_alias(const struct python_source *source, const char *name)
 {
     for (int at = 0; at < source->count; at++) {
         const char *text = source->statements[at].text;
@@ -198,7 +199,7 @@ static bool is_alias(const struct source *source, const char *name)
 }
 
 /* An alias, or a name that does not look like that of a class, may stand for any. */
-static bool may_name(const struct source *source, const char *name)
+static bool may_name(const struct python_source *source, const char *name)
 {
     static const char *const endings[] = {"Error", "Exception", "Interrupt", "Exit", "Iteration"};
     if (text_equal(name, "IOError") || text_equal(name, "EnvironmentError"))
@@ -214,7 +215,7 @@ static bool may_name(const struct source *source, const char *name)
     return !is_class || is_alias(source, name);
 }
 
-static bool may_catch(const struct source *source, struct arena *arena, int clause)
+static bool may_catch(const struct python_source *source, struct arena *arena, int clause)
 {
     bool has_name = false;
     const char *at = after_word(source->statements[clause].text, "except");
@@ -230,28 +231,29 @@ static bool may_catch(const struct source *source, struct arena *arena, int clau
     return !has_name;
 }
 
-static bool try_lets_through(const struct source *source, struct arena *arena, int header)
+static bool try_propagates(const struct python_source *source, struct arena *arena, int header)
 {
     for (int at = end_of_block(source, header);
          at < source->count && source->statements[at].indent == source->statements[header].indent;
          at = end_of_block(source, at)) {
-        if (is(source, at, "finally"))
-            return passes_on(source, at);
-        if (!is(source, at, "except") && !is(source, at, "else"))
+        if (has_keyword(source, at, "finally"))
+            return clause_propagates(source, at);
+        if (!has_keyword(source, at, "except") && !has_keyword(source, at, "else"))
             break;
-        if (is(source, at, "except") && may_catch(source, arena, at) && !passes_on(source, at))
+        if (has_keyword(source, at, "except") && may_catch(source, arena, at) &&
+            !clause_propagates(source, at))
             return false;
     }
     return true;
 }
 
-static bool is_definition(const struct source *source, int at)
+static bool is_definition(const struct python_source *source, int at)
 {
-    return is(source, at, "def") || text_starts(source->statements[at].text, "async def ");
+    return has_keyword(source, at, "def") || text_starts(source->statements[at].text, "async def ");
 }
 
 /* An `__exit__` drops the exception by returning something true. */
-static bool returns_nothing(const struct source *source, int at)
+static bool returns_nothing(const struct python_source *source, int at)
 {
     while (at >= 0 && !is_definition(source, at))
         at = parent_of(source, at);
@@ -266,27 +268,27 @@ static bool returns_nothing(const struct source *source, int at)
 }
 
 /* The statement that begins with `keyword` and `name`, from `at` up to `end`; or -1. */
-static int find_definition(const struct source *source, int at, int end, const char *keyword,
+static int find_definition(const struct python_source *source, int at, int end, const char *keyword,
                            const char *name)
 {
     for (; at < end; at++)
-        if (is(source, at, keyword) &&
+        if (has_keyword(source, at, keyword) &&
             starts_with_word(after_word(source->statements[at].text, keyword), name))
             return at;
     return -1;
 }
 
-static bool generator_lets_through(const struct source *source, int header)
+static bool generator_propagates(const struct python_source *source, int header)
 {
     for (int at = header, end = end_of_block(source, header); at < end; at++)
-        if (is(source, at, "with") || after_word(source->statements[at].text, "return") ||
-            (is(source, at, "except") && !passes_on(source, at)))
+        if (has_keyword(source, at, "with") || after_word(source->statements[at].text, "return") ||
+            (has_keyword(source, at, "except") && !clause_propagates(source, at)))
             return false;
     return true;
 }
 
 /* Any context manager may drop an exception, as those of retry loops do. */
-static bool manager_lets_through(const struct source *source, const char *name)
+static bool manager_propagates(const struct python_source *source, const char *name)
 {
     static const char *const known[] = {
         /* The standard library's. */
@@ -298,7 +300,7 @@ static bool manager_lets_through(const struct source *source, const char *name)
         "fork_rng", "isolate_rng", "program_guard", "SummaryWriter", "tqdm", "section", NULL};
     int at = find_definition(source, 0, source->count, "def", name);
     if (at >= 0)
-        return generator_lets_through(source, at);
+        return generator_propagates(source, at);
     at = find_definition(source, 0, source->count, "class", name);
     if (at < 0)
         return text_is_among(name, known);
@@ -306,26 +308,26 @@ static bool manager_lets_through(const struct source *source, const char *name)
         source, find_definition(source, at, end_of_block(source, at), "def", "__exit__"));
 }
 
-/* With `is_leaving`, the `__exit__` of one of its managers has been judged already. */
-static bool with_lets_through(const struct source *source, struct arena *arena, int header,
-                              bool is_leaving)
+/* With `is_leaving`, the `__exit__` of one of its managers has been checked already. */
+static bool with_propagates(const struct python_source *source, struct arena *arena, int header,
+                            bool is_leaving)
 {
     const char *at = after_word(source->statements[header].text, "with");
     int top = *at == '(';
     int managers = 0;
-    bool lets_through = true;
+    bool propagates = true;
     bool is_target = false;
     for (int depth = 0; *at && (*at != ':' || depth > 0);) {
         size_t length = name_length(at);
         is_target = (is_target && *at != ',') || starts_with_word(at, "as");
         if (length > 0 && depth <= top && !is_target && at[length] != '.') {
             managers++;
-            lets_through &= manager_lets_through(source, arena_strndup(arena, at, length));
+            propagates &= manager_propagates(source, arena_strndup(arena, at, length));
         }
         depth += (strchr("([{", *at) != NULL) - (strchr(")]}", *at) != NULL);
         at += length ? length : 1;
     }
-    return lets_through || (is_leaving && managers == 1);
+    return propagates || (is_leaving && managers == 1);
 }
 
 static const char *returned_in(const char *text)
@@ -333,12 +335,12 @@ static const char *returned_in(const char *text)
     return after_word(text, "return");
 }
 
-static bool has_handler_ending_in(const struct source *source, int header,
+static bool has_handler_ending_in(const struct python_source *source, int header,
                                   const char *(*find)(const char *text),
                                   bool (*is_failing)(const char *value))
 {
     for (int at = end_of_block(source, header);
-         at < source->count && is(source, at, "except") &&
+         at < source->count && has_keyword(source, at, "except") &&
          source->statements[at].indent == source->statements[header].indent;
          at = end_of_block(source, at))
         if (is_failing(find(source->statements[end_of_block(source, at) - 1].text)))
@@ -346,29 +348,29 @@ static bool has_handler_ending_in(const struct source *source, int header,
     return false;
 }
 
-static bool blocks_let_through(const struct source *source, struct arena *arena, int at,
-                               enum frame_role role)
+static bool blocks_propagate(const struct python_source *source, struct arena *arena, int at,
+                             enum frame_role role)
 {
     /* A `try` inside the handler has nothing to do with the exception. */
-    bool is_outside_handler = role != FRAME_HANDLES || is(source, at, "with");
+    bool is_outside_handler = role != FRAME_HANDLES || has_keyword(source, at, "with");
     bool is_leaving = role == FRAME_CALLS_EXIT;
     bool exits = false;
     for (; at >= 0 && !is_definition(source, at); at = parent_of(source, at)) {
         if ((role == FRAME_HANDLES || role == FRAME_CALLS_EXIT) &&
-            (is(source, at, "except") || is(source, at, "finally"))) {
-            if (!passes_on(source, at))
+            (has_keyword(source, at, "except") || has_keyword(source, at, "finally"))) {
+            if (!clause_propagates(source, at))
                 return false;
             is_outside_handler = true;
         }
         if (!is_outside_handler)
             continue;
-        if (is(source, at, "try")) {
-            if (!try_lets_through(source, arena, at))
+        if (has_keyword(source, at, "try")) {
+            if (!try_propagates(source, arena, at))
                 return false;
             exits |= has_handler_ending_in(source, at, exit_status_in, is_failing_status);
         }
-        if (is(source, at, "with")) {
-            if (!with_lets_through(source, arena, at, is_leaving))
+        if (has_keyword(source, at, "with")) {
+            if (!with_propagates(source, arena, at, is_leaving))
                 return false;
             is_leaving = false;
         }
@@ -376,28 +378,29 @@ static bool blocks_let_through(const struct source *source, struct arena *arena,
     return role == FRAME_HAS_CAUGHT ? exits : is_outside_handler;
 }
 
-static bool is_in_branch_of_except(const struct source *source, int at)
+static bool is_in_branch_of_except(const struct python_source *source, int at)
 {
     bool is_in_branch = false;
-    for (; at >= 0 && !is_definition(source, at) && !is(source, at, "finally");
+    for (; at >= 0 && !is_definition(source, at) && !has_keyword(source, at, "finally");
          at = parent_of(source, at)) {
-        if (is(source, at, "except"))
+        if (has_keyword(source, at, "except"))
             return is_in_branch;
-        is_in_branch |= is(source, at, "if") || is(source, at, "elif") || is(source, at, "else");
+        is_in_branch |= has_keyword(source, at, "if") || has_keyword(source, at, "elif") ||
+                        has_keyword(source, at, "else");
     }
     return false;
 }
 
-static bool nearest_try_returns_failure(const struct source *source, int at)
+static bool nearest_try_returns_failure(const struct python_source *source, int at)
 {
-    while (at >= 0 && !is_definition(source, at) && !is(source, at, "try"))
+    while (at >= 0 && !is_definition(source, at) && !has_keyword(source, at, "try"))
         at = parent_of(source, at);
-    return at >= 0 && is(source, at, "try") &&
+    return at >= 0 && has_keyword(source, at, "try") &&
            has_handler_ending_in(source, at, returned_in, is_failing_value);
 }
 
-static bool statement_lets_through(const struct source *source, struct arena *arena, int at,
-                                   enum frame_role role)
+static bool statement_propagates(const struct python_source *source, struct arena *arena, int at,
+                                 enum frame_role role)
 {
     if (role == FRAME_IS_EXIT)
         return returns_nothing(source, at);
@@ -407,19 +410,19 @@ static bool statement_lets_through(const struct source *source, struct arena *ar
     /* As for sys.exit(main()). The script is known to have ended soon after. */
     if (role == FRAME_HAS_CAUGHT && nearest_try_returns_failure(source, at))
         return true;
-    return blocks_let_through(source, arena, at, role);
+    return blocks_propagate(source, arena, at, role);
 }
 
-bool source_lets_through(const char *text, int line, enum frame_role role,
-                         const struct strlist *types)
+bool source_propagates(const char *text, int line, enum frame_role role,
+                       const struct strlist *types)
 {
     struct arena arena = {0};
-    struct source source = split(&arena, text);
+    struct python_source source = split_statements(&arena, text);
     source.types = types;
     int at = source.count - 1;
     while (at >= 0 && source.statements[at].line > line)
         at--;
-    bool lets_through = at >= 0 && statement_lets_through(&source, &arena, at, role);
+    bool propagates = at >= 0 && statement_propagates(&source, &arena, at, role);
     arena_free(&arena);
-    return lets_through;
+    return propagates;
 }

@@ -1,6 +1,7 @@
-/* What Python source code will do with an exception, judged by its blocks alone. No I/O.
+/* Whether Python source code will let an exception propagate: a conservative static analysis of its
+ * `try` and `with` blocks, by indentation. No I/O.
  *
- * The bytecode would tell as much, but differs with each version. In doubt, the answer is that the
+ * The bytecode would tell as much, but differs with each version. In doubt, the result is that the
  * program may survive. */
 #pragma once
 
@@ -8,7 +9,7 @@
 
 #include <stdbool.h>
 
-/* How a frame stands to the exception. */
+/* What a frame is doing about the exception. */
 enum frame_role {
     FRAME_HANDLES,    /* it is in the `except` or `finally` block, or leaves a `with` block */
     FRAME_CALLS_EXIT, /* it is known to be leaving a `with` block */
@@ -17,7 +18,7 @@ enum frame_role {
     FRAME_IS_CALLER,  /* it is further out, and the exception has yet to reach it */
 };
 
-/* Whether the frame at `line` is bound to let the exception go on, or to exit with an error.
+/* Whether the frame at `line` is certain to propagate the exception, or to exit with an error.
  * `types` names the exception's class and its bases, or is NULL for any Exception. */
-bool source_lets_through(const char *source, int line, enum frame_role role,
-                         const struct strlist *types);
+bool source_propagates(const char *source, int line, enum frame_role role,
+                       const struct strlist *types);

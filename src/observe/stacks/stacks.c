@@ -9,26 +9,27 @@
 enum {
     MAX_PROCESSES = 256,
     MAX_THREADS = 64,
-    LOOKS = 4,
-    MAX_LOOKS = 50,
+    SPIN_SAMPLES = 4,
+    MAX_MAIN_THREAD_TRIES = 50,
     PAUSE_MS = 3,
 };
 
 struct stack_sample stacks_sample(pid_t pid)
 {
-    struct stack_sample stack_sample = {0};
+    struct stack_sample sample = {0};
     struct python_process *process = python_process_open(pid);
     uint64_t thread;
     if (!process->problem && interpreter_threads(&process->interpreter, &thread, 1) > 0) {
         struct arena arena = {0};
         struct thread_stack read =
             interpreter_stack(&process->interpreter, &arena, thread, NAMES_ONLY);
-        stack_sample = (struct stack_sample){read.is_read, read.position,
-                                             stack_collective(read.stack) != NULL};
+        sample = (struct stack_sample){.known = read.is_read,
+                                       .position = read.position,
+                                       .in_collective = stack_collective(read.stack) != NULL};
         arena_free(&arena);
     }
     python_process_close(process);
-    return stack_sample;
+    return sample;
 }
 
 static void pause_briefly(void)
@@ -50,7 +51,7 @@ static int64_t cpu_nanoseconds(pid_t pid)
 static bool spins_in_place(pid_t pid, uint64_t position)
 {
     int64_t before = cpu_nanoseconds(pid);
-    for (int look = 0; look < LOOKS; look++) {
+    for (int sample = 0; sample < SPIN_SAMPLES; sample++) {
         pause_briefly();
         if (stacks_sample(pid).position != position)
             return false;
@@ -58,12 +59,12 @@ static bool spins_in_place(pid_t pid, uint64_t position)
     return cpu_nanoseconds(pid) > before;
 }
 
-/* A thread that has lost the CPU in the middle of a call makes no sense until it runs again. */
-static struct thread_stack read_patiently(const struct interpreter *python, struct arena *arena,
-                                          uint64_t thread, int looks)
+/* A thread that has lost the CPU in the middle of a call is inconsistent until it runs again. */
+static struct thread_stack read_with_retries(const struct interpreter *python, struct arena *arena,
+                                             uint64_t thread, int tries)
 {
     struct thread_stack read = interpreter_stack(python, arena, thread, WITH_LINES);
-    while (!read.is_read && --looks > 0) {
+    while (!read.is_read && --tries > 0) {
         pause_briefly();
         read = interpreter_stack(python, arena, thread, WITH_LINES);
     }
@@ -71,44 +72,43 @@ static struct thread_stack read_patiently(const struct interpreter *python, stru
 }
 
 /* With `printed`, it also finds the main thread's state. */
-static void read_threads(struct arena *arena, struct portrait *portrait, int most,
+static void read_threads(struct arena *arena, struct process_dump *dump, int max_count,
                          const struct source_location *printed)
 {
-    struct python_process *process = python_process_open(portrait->facts.pid);
-    portrait->is_python = process->is_python;
-    portrait->problem = process->problem;
-    portrait->count = 0;
+    struct python_process *process = python_process_open(dump->status.pid);
+    dump->is_python = process->is_python;
+    dump->problem = process->problem;
+    dump->count = 0;
     if (!process->problem) {
         uint64_t threads[MAX_THREADS];
-        portrait->total = interpreter_threads(&process->interpreter, threads, most);
-        portrait->count = portrait->total < most ? portrait->total : most;
-        portrait->threads = arena_alloc(arena, (size_t)most, sizeof *portrait->threads);
-        for (int i = 0; i < portrait->count; i++)
-            portrait->threads[i] =
-                read_patiently(&process->interpreter, arena, threads[i],
-                               i == 0 && portrait->facts.state == 'R' ? MAX_LOOKS : 1);
+        dump->total = interpreter_threads(&process->interpreter, threads, max_count);
+        dump->count = dump->total < max_count ? dump->total : max_count;
+        dump->threads = arena_alloc(arena, (size_t)max_count, sizeof *dump->threads);
+        for (int i = 0; i < dump->count; i++)
+            dump->threads[i] =
+                read_with_retries(&process->interpreter, arena, threads[i],
+                                  i == 0 && dump->status.state == 'R' ? MAX_MAIN_THREAD_TRIES : 1);
         if (printed)
-            portrait->main =
-                main_thread_read(&process->interpreter, arena, portrait->facts.pid,
-                                 portrait->count ? threads[0] : 0, portrait->threads, *printed);
-        if (portrait->count > 0 && !portrait->threads[0].is_read)
-            portrait->problem = "its stack could not be read";
-        else if (portrait->count == 0 || portrait->threads[0].stack.count == 0)
-            portrait->problem = "it runs no Python code";
+            dump->main = main_thread_read(&process->interpreter, arena, dump->status.pid,
+                                          dump->count ? threads[0] : 0, dump->threads, *printed);
+        if (dump->count > 0 && !dump->threads[0].is_read)
+            dump->problem = "its stack could not be read";
+        else if (dump->count == 0 || dump->threads[0].stack.count == 0)
+            dump->problem = "it runs no Python code";
     }
     python_process_close(process);
 }
 
-static bool is_stuck(const struct portrait *portrait)
+static bool is_stuck(const struct process_dump *dump)
 {
-    return strchr("TtD", portrait->facts.state) != NULL;
+    return strchr("TtD", dump->status.state) != NULL;
 }
 
-static int count_ancestors(const struct portrait *all, int count, int of)
+static int count_ancestors(const struct process_dump *all, int count, int of)
 {
     int ancestors = 0;
     for (int i = 0; i < count && ancestors < count; i++) {
-        if (all[i].facts.pid == all[of].facts.parent) {
+        if (all[i].status.pid == all[of].status.parent) {
             ancestors++;
             of = i;
             i = -1;
@@ -119,7 +119,7 @@ static int count_ancestors(const struct portrait *all, int count, int of)
 }
 
 /* The topmost Python process. Without one, a process that is stuck, or else the leader. */
-static int find_trainer(const struct portrait *all, int count)
+static int find_trainer(const struct process_dump *all, int count)
 {
     int found = -1;
     int fewest = 0;
@@ -135,28 +135,28 @@ static int find_trainer(const struct portrait *all, int count)
     return found < 0 ? 0 : found;
 }
 
-static int interest_in(const struct portrait *child)
+static int relevance(const struct process_dump *child)
 {
     struct stack stack = child->count > 0 ? child->threads[0].stack : (struct stack){0};
-    enum loader_state loader = stack_as_loader(&stack);
+    enum loader_state loader = stack_trim_to_loader_task(&stack);
     return is_stuck(child) ? 3 : loader == LOADER_BUSY ? 2 : loader == NOT_A_LOADER;
 }
 
 /* There may be room for only the first few. */
-static int by_interest(const void *left, const void *right)
+static int by_relevance(const void *left, const void *right)
 {
-    const struct portrait *a = left;
-    const struct portrait *b = right;
-    int difference = interest_in(b) - interest_in(a);
-    return difference ? difference : a->facts.pid - b->facts.pid;
+    const struct process_dump *a = left;
+    const struct process_dump *b = right;
+    int difference = relevance(b) - relevance(a);
+    return difference ? difference : a->status.pid - b->status.pid;
 }
 
 /* Leaves out the trainer and its wrappers, unless they are stuck. Returns how many are left. */
-static int keep_children(struct portrait *all, int count, int trainer)
+static int keep_children(struct process_dump *all, int count, int trainer)
 {
     bool is_above[MAX_PROCESSES] = {0};
     for (int i = 0, below = trainer; i < count; i++) {
-        if (!is_above[i] && all[i].facts.pid == all[below].facts.parent) {
+        if (!is_above[i] && all[i].status.pid == all[below].status.parent) {
             is_above[i] = true;
             below = i;
             i = -1;
@@ -164,9 +164,9 @@ static int keep_children(struct portrait *all, int count, int trainer)
     }
     int kept = 0;
     for (int i = 0; i < count; i++)
-        if (i != trainer && all[i].facts.state != 'X' && (!is_above[i] || is_stuck(&all[i])))
+        if (i != trainer && all[i].status.state != 'X' && (!is_above[i] || is_stuck(&all[i])))
             all[kept++] = all[i];
-    qsort(all, (size_t)kept, sizeof *all, by_interest);
+    qsort(all, (size_t)kept, sizeof *all, by_relevance);
     return kept;
 }
 
@@ -177,17 +177,17 @@ json_t *stacks_dump_worker(const pid_t *processes, int count)
                          "children");
     count = count < MAX_PROCESSES ? count : MAX_PROCESSES;
     struct arena arena = {0};
-    struct portrait *all = arena_alloc(&arena, (size_t)count, sizeof *all);
+    struct process_dump *all = arena_alloc(&arena, (size_t)count, sizeof *all);
     for (int i = 0; i < count; i++) {
-        all[i].facts = process_facts(&arena, processes[i]);
+        all[i].status = process_status_read(&arena, processes[i]);
         read_threads(&arena, &all[i], 1, NULL);
     }
     int found = find_trainer(all, count);
-    struct portrait trainer = all[found];
+    struct process_dump trainer = all[found];
     read_threads(&arena, &trainer, MAX_THREADS, NULL);
-    trainer.spins_in_place = trainer.facts.state == 'R' && !trainer.problem &&
-                             spins_in_place(trainer.facts.pid, trainer.threads[0].position);
-    json_t *json = portrait_json(&trainer, all, keep_children(all, count, found));
+    trainer.spins_in_place = trainer.status.state == 'R' && !trainer.problem &&
+                             spins_in_place(trainer.status.pid, trainer.threads[0].position);
+    json_t *json = process_dump_to_json(&trainer, all, keep_children(all, count, found));
     arena_free(&arena);
     return json;
 }
@@ -195,15 +195,15 @@ json_t *stacks_dump_worker(const pid_t *processes, int count)
 json_t *stacks_dump_main_thread(const pid_t *processes, int count, struct source_location printed)
 {
     struct arena arena = {0};
-    struct portrait trainer = {.facts = {.name = "", .state = 'X'}};
+    struct process_dump trainer = {.status = {.name = "", .state = 'X'}};
     /* Parents nearly always come first, so the data loaders need not be read. */
     for (int i = 0; i < count && i < MAX_PROCESSES && !trainer.is_python; i++) {
-        struct portrait process = {.facts = process_facts(&arena, processes[i])};
+        struct process_dump process = {.status = process_status_read(&arena, processes[i])};
         read_threads(&arena, &process, 1, &printed);
         if (i == 0 || process.is_python)
             trainer = process;
     }
-    json_t *json = portrait_json(&trainer, NULL, 0);
+    json_t *json = process_dump_to_json(&trainer, NULL, 0);
     arena_free(&arena);
     return json;
 }

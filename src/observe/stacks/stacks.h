@@ -3,35 +3,16 @@
 #pragma once
 
 #include "base/json.h"
+#include "observe/stacks/main_thread.h"
 
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
 
-enum {
-    STACKS_MAX_JSON_BYTES = 47 * 1024, /* leaves a kibibyte for the caller's own members */
-};
-
-/* Describes the topmost Python process of a worker, as docs/stacks.md shows. `processes` are the
- * pids of the worker's session, with its leader first. Thread-safe; may block on a process that is
- * stuck in the kernel, so callers use a thread. */
+/* Describes the topmost Python process of a worker, as `longboat stacks --json` shows it.
+ * `processes` are the pids of the worker's session, with its leader first. Thread-safe; may block
+ * on a process that is stuck in the kernel, so callers use a thread. */
 json_t *stacks_dump_worker(const pid_t *processes, int count);
-
-enum main_state {
-    MAIN_UNKNOWN, /* it is not Python, or cannot be read */
-    MAIN_RUNNING,
-    MAIN_HANDLING,  /* an exception that it may survive, or that a debugger has stopped at */
-    MAIN_UNWINDING, /* an exception that nothing will catch, as in a `finally` block */
-    MAIN_DIED,      /* of an uncaught exception */
-    MAIN_EXITING,   /* it has ended, after printing an exception that its source treats as fatal */
-    MAIN_ENDED,     /* with no sign of a failure; the status given to sys.exit() is kept nowhere */
-};
-
-/* The outermost frame of the traceback that a worker printed last, if `file` is not NULL. */
-struct source_location {
-    const char *file;
-    int line;
-};
 
 /* The same for that process's main thread alone, and much cheaper. If its state is known, "main"
  * has `state`, an enum main_state; and the `id`, the text (`exception`) and the traceback (as

@@ -15,13 +15,13 @@ enum {
 };
 
 /* The program, or a shared library. */
-struct object {
+struct elf_object {
     uint64_t base, symbols, names, gnu_hash, sysv_hash, debug;
 };
 
-static struct object read_object(struct memory *memory, uint64_t base, uint64_t dynamic)
+static struct elf_object read_object(struct remote_memory *memory, uint64_t base, uint64_t dynamic)
 {
-    struct object object = {.base = base};
+    struct elf_object object = {.base = base};
     for (uint64_t i = 0; i < MAX_DYNAMIC_ENTRIES; i++) {
         Elf64_Dyn entry;
         memory_read(memory, dynamic + i * sizeof entry, &entry, sizeof entry);
@@ -43,7 +43,7 @@ static struct object read_object(struct memory *memory, uint64_t base, uint64_t 
     return object;
 }
 
-static struct object read_program(struct memory *memory, struct program program)
+static struct elf_object read_program(struct remote_memory *memory, struct elf_program program)
 {
     uint64_t base = 0;
     uint64_t dynamic = 0;
@@ -55,11 +55,11 @@ static struct object read_program(struct memory *memory, struct program program)
         else if (header.p_type == PT_DYNAMIC)
             dynamic = header.p_vaddr;
     }
-    return dynamic ? read_object(memory, base, base + dynamic) : (struct object){0};
+    return dynamic ? read_object(memory, base, base + dynamic) : (struct elf_object){0};
 }
 
-static uint64_t address_if_named(struct memory *memory, const struct object *object, uint64_t index,
-                                 const char *name)
+static uint64_t address_if_named(struct remote_memory *memory, const struct elf_object *object,
+                                 uint64_t index, const char *name)
 {
     Elf64_Sym symbol;
     memory_read(memory, object->symbols + index * sizeof symbol, &symbol, sizeof symbol);
@@ -71,7 +71,7 @@ static uint64_t address_if_named(struct memory *memory, const struct object *obj
     return object->base + symbol.st_value;
 }
 
-static uint64_t find_by_gnu_hash(struct memory *memory, const struct object *object,
+static uint64_t find_by_gnu_hash(struct remote_memory *memory, const struct elf_object *object,
                                  const char *name)
 {
     uint32_t hash = 5381;
@@ -96,7 +96,7 @@ static uint64_t find_by_gnu_hash(struct memory *memory, const struct object *obj
     return 0;
 }
 
-static uint64_t find_by_sysv_hash(struct memory *memory, const struct object *object,
+static uint64_t find_by_sysv_hash(struct remote_memory *memory, const struct elf_object *object,
                                   const char *name)
 {
     uint32_t hash = 0;
@@ -118,9 +118,10 @@ static uint64_t find_by_sysv_hash(struct memory *memory, const struct object *ob
     return 0;
 }
 
-uint64_t symbol_find(struct memory *memory, struct program program, const char *name, int *objects)
+uint64_t symbol_find(struct remote_memory *memory, struct elf_program program, const char *name,
+                     int *objects)
 {
-    struct object object = read_program(memory, program);
+    struct elf_object object = read_program(memory, program);
     /* The loader's list begins with the program itself. */
     uint64_t link = object.debug ? memory_u64(memory, object.debug + DEBUG_FIRST_LINK) : 0;
     for (int searched = 1; searched <= *objects; searched++) {

@@ -14,24 +14,24 @@ static size_t smaller(size_t a, size_t b)
     return a < b ? a : b;
 }
 
-static size_t ring_end(const struct ring *ring)
+static size_t ring_end(const struct backlog_ring *ring)
 {
     return (ring->start + ring->length) % ring->capacity;
 }
 
 /* Both stop where the ring wraps. */
-static size_t ring_room(const struct ring *ring)
+static size_t ring_writable(const struct backlog_ring *ring)
 {
     return smaller(ring->capacity - ring->length, ring->capacity - ring_end(ring));
 }
 
-static size_t ring_ready(const struct ring *ring)
+static size_t ring_readable(const struct backlog_ring *ring)
 {
     return smaller(ring->length, ring->capacity - ring->start);
 }
 
 /* An empty ring starts over, so that a console that keeps up touches few pages. */
-static void ring_drop(struct ring *ring, size_t length)
+static void ring_drop(struct backlog_ring *ring, size_t length)
 {
     ring->length -= length;
     ring->start = ring->length ? (ring->start + length) % ring->capacity : 0;
@@ -41,23 +41,23 @@ void backlog_init(struct backlog *backlog, size_t memory_limit, const char *dir,
 {
     *backlog = (struct backlog){.in_memory.capacity = memory_limit,
                                 .dir = dir,
-                                .spool = -1,
+                                .spool_fd = -1,
                                 .on_disk.capacity = disk_limit};
 }
 
 void backlog_free(struct backlog *backlog)
 {
     free(backlog->memory);
-    if (backlog->spool >= 0)
-        close(backlog->spool);
+    if (backlog->spool_fd >= 0)
+        close(backlog->spool_fd);
 }
 
 static size_t push_to_memory(struct backlog *backlog, const char *data, size_t length)
 {
-    struct ring *ring = &backlog->in_memory;
+    struct backlog_ring *ring = &backlog->in_memory;
     if (!backlog->memory)
         backlog->memory = xrealloc(NULL, ring->capacity);
-    length = smaller(length, ring_room(ring));
+    length = smaller(length, ring_writable(ring));
     memcpy(backlog->memory + ring_end(ring), data, length);
     ring->length += length;
     return length;
@@ -75,11 +75,11 @@ static int open_spool(const char *dir)
 
 static size_t push_to_disk(struct backlog *backlog, const char *data, size_t length)
 {
-    struct ring *ring = &backlog->on_disk;
-    if (backlog->spool < 0 && backlog->dir)
-        backlog->spool = open_spool(backlog->dir);
-    ssize_t written =
-        pwrite(backlog->spool, data, smaller(length, ring_room(ring)), (off_t)ring_end(ring));
+    struct backlog_ring *ring = &backlog->on_disk;
+    if (backlog->spool_fd < 0 && backlog->dir)
+        backlog->spool_fd = open_spool(backlog->dir);
+    ssize_t written = pwrite(backlog->spool_fd, data, smaller(length, ring_writable(ring)),
+                             (off_t)ring_end(ring));
     if (written <= 0)
         return 0;
     ring->length += (size_t)written;
@@ -98,25 +98,25 @@ size_t backlog_push(struct backlog *backlog, const char *data, size_t length)
     return done;
 }
 
-static size_t take_from_disk(struct backlog *backlog, char *data, size_t size)
+static size_t pop_from_disk(struct backlog *backlog, char *data, size_t size)
 {
-    struct ring *ring = &backlog->on_disk;
+    struct backlog_ring *ring = &backlog->on_disk;
     ssize_t length =
-        pread(backlog->spool, data, smaller(size, ring_ready(ring)), (off_t)ring->start);
+        pread(backlog->spool_fd, data, smaller(size, ring_readable(ring)), (off_t)ring->start);
     ring_drop(ring, length > 0 ? (size_t)length : ring->length);
     if (ring->length == 0) { /* gives the space back */
-        close(backlog->spool);
-        backlog->spool = -1;
+        close(backlog->spool_fd);
+        backlog->spool_fd = -1;
     }
     return length > 0 ? (size_t)length : 0;
 }
 
-size_t backlog_take(struct backlog *backlog, char *data, size_t size)
+size_t backlog_pop(struct backlog *backlog, char *data, size_t size)
 {
-    struct ring *ring = &backlog->in_memory;
+    struct backlog_ring *ring = &backlog->in_memory;
     if (ring->length == 0)
-        return backlog->on_disk.length && size ? take_from_disk(backlog, data, size) : 0;
-    size = smaller(size, ring_ready(ring));
+        return backlog->on_disk.length && size ? pop_from_disk(backlog, data, size) : 0;
+    size = smaller(size, ring_readable(ring));
     memcpy(data, backlog->memory + ring->start, size);
     ring_drop(ring, size);
     return size;

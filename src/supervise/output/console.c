@@ -6,25 +6,25 @@
 
 enum {
     /* A longer line is continued where it was broken off, not shown again. */
-    MAX_FRAGMENT = 4096,
+    MAX_FRAGMENT_BYTES = 4096,
     /* C's stdio writes to a pipe in such blocks, wherever its lines end. */
     STDIO_BLOCK = 4096,
 };
 
-static void put(struct console *console, const char *text)
+static void write_text(struct console *console, const char *text)
 {
     console->write(console->context, text, strlen(text));
 }
 
 /* The length of `data` up to and including its last newline. */
-static size_t whole_lines(const char *data, size_t length)
+static size_t whole_lines_length(const char *data, size_t length)
 {
     const char *newline = memrchr(data, '\n', length);
     return newline ? (size_t)(newline - data) + 1 : 0;
 }
 
 /* A carriage return sends the cursor back over the prefix, so the text after it gets a new one. */
-static void put_prefixed(struct console_source *source, const char *data, size_t length)
+static void write_prefixed(struct console_source *source, const char *data, size_t length)
 {
     struct buffer text = {0};
     bool after_return = source->redraws;
@@ -42,10 +42,10 @@ static void put_prefixed(struct console_source *source, const char *data, size_t
     buffer_free(&text);
 }
 
-static void put_from(struct console_source *source, const char *data, size_t length)
+static void write_from_source(struct console_source *source, const char *data, size_t length)
 {
     if (length > 0 && source->prefix)
-        put_prefixed(source, data, length);
+        write_prefixed(source, data, length);
     else if (length > 0)
         source->console->write(source->console->context, data, length);
 }
@@ -56,47 +56,48 @@ static void break_line(struct console *console)
     if (owner)
         owner->erased = console->terminal && owner->redraws;
     if (console->line_open)
-        put(console, owner && owner->erased ? ERASE_LINE : "\n");
+        write_text(console, owner && owner->erased ? ERASE_LINE : "\n");
     console->line_open = false;
     console->owner = NULL;
     console->hold_until = 0;
 }
 
-static void forget_line(struct console_source *source)
+static void clear_fragment(struct console_source *source)
 {
     buffer_consume(&source->fragment, source->fragment.length);
     source->redraws = false;
 }
 
-static void remember_line(struct console_source *source, const char *data, size_t length)
+static void update_fragment(struct console_source *source, const char *data, size_t length)
 {
-    size_t finished = whole_lines(data, length);
+    size_t finished = whole_lines_length(data, length);
     if (finished > 0)
-        forget_line(source);
+        clear_fragment(source);
     struct buffer *fragment = &source->fragment;
     buffer_append(fragment, data + finished, length - finished);
     if (fragment->length == 0)
         return;
     source->redraws = source->redraws || memchr(fragment->data, '\r', fragment->length);
     const char *last_return = memrchr(fragment->data, '\r', fragment->length - 1);
-    if (last_return) /* only the newest picture of a progress bar matters */
+    if (last_return) /* only the newest state of a progress bar matters */
         buffer_consume(fragment, (size_t)(last_return - fragment->data) + 1);
-    if (fragment->length > MAX_FRAGMENT)
+    if (fragment->length > MAX_FRAGMENT_BYTES)
         buffer_consume(fragment, fragment->length);
 }
 
-/* Takes the console for `source`, and returns how much of `data` needs no showing. */
+/* Makes `source` the console's writer, and repeats the start of its line if that was broken off.
+ * Returns how many bytes of `data` to skip. */
 static size_t resume_line(struct console_source *source, const char *data, size_t length)
 {
     break_line(source->console);
     source->mid_line = false;
     if (source->fragment.length > 0 && data[0] == '\n' && !source->erased) {
-        forget_line(source); /* it was shown whole, and ended when it was broken off */
+        clear_fragment(source); /* it was shown whole, and ended when it was broken off */
         return 1;
     }
     bool overwritten = data[0] == '\r' && length > 1 && data[1] != '\n';
     if (!overwritten)
-        put_from(source, source->fragment.data, source->fragment.length);
+        write_from_source(source, source->fragment.data, source->fragment.length);
     return 0;
 }
 
@@ -106,8 +107,8 @@ static void show(struct console_source *source, const char *data, size_t length)
     if (length == 0)
         return;
     size_t skipped = console->owner == source ? 0 : resume_line(source, data, length);
-    put_from(source, data + skipped, length - skipped);
-    remember_line(source, data, length);
+    write_from_source(source, data + skipped, length - skipped);
+    update_fragment(source, data, length);
     console->line_open = data[length - 1] != '\n';
     console->owner = console->line_open ? source : NULL;
     if (!console->line_open)
@@ -123,7 +124,7 @@ static void show_pending(struct console_source *source, size_t length)
 }
 
 /* The link that points to `source` in the list of those that wait, or the one at its end. */
-static struct console_source **link_to(struct console_source *source)
+static struct console_source **find_waiting_link(struct console_source *source)
 {
     struct console_source **link = &source->console->waiting;
     while (*link && *link != source)
@@ -134,9 +135,9 @@ static struct console_source **link_to(struct console_source *source)
 void console_feed(struct console_source *source, const char *data, size_t length, millis now)
 {
     struct console *console = source->console;
-    size_t lines = whole_lines(data, length);
+    size_t lines = whole_lines_length(data, length);
     if (length > 0 && length % STDIO_BLOCK == 0 && !memchr(data + lines, '\r', length - lines))
-        source->partial_due = NEVER; /* that is no prompt */
+        source->partial_due = NEVER; /* stdio has cut the line, and the rest will follow */
     else if (lines > 0 || source->pending.length == source->complete ||
              source->partial_due == NEVER)
         source->partial_due = now + CONSOLE_PARTIAL_DELAY;
@@ -151,10 +152,10 @@ void console_feed(struct console_source *source, const char *data, size_t length
     buffer_append(&source->pending, data, length);
     console->held += length;
     if (length > 0)
-        *link_to(source) = source;
+        *find_waiting_link(source) = source;
 }
 
-/* Whether `source` may write now. If not, the time that the owner has left starts to run. */
+/* Whether `source` may write now. If not, this starts the timer for the owner's line. */
 static bool may_write(struct console_source *source, millis now)
 {
     struct console *console = source->console;
@@ -210,7 +211,7 @@ void console_source_close(struct console_source *source)
 {
     struct console *console = source->console;
     show_pending(source, source->pending.length);
-    struct console_source **link = link_to(source);
+    struct console_source **link = find_waiting_link(source);
     if (*link)
         unlink_source(link);
     if (console->owner == source) {

@@ -12,7 +12,8 @@
 #include <stdbool.h>
 
 enum {
-    CONSOLE_PARTIAL_DELAY = 20,
+    CONSOLE_PARTIAL_DELAY = 20, /* before an unfinished line is shown */
+    /* Other sources wait for it to end, for this long and up to this much in all. */
     CONSOLE_HOLD_TIME = 500,
     CONSOLE_HOLD_BYTES = 8 * 1024 * 1024,
 };
@@ -28,9 +29,10 @@ struct console {
     struct console_source *owner; /* of that line, unless it has ended */
     millis hold_until;            /* 0 while nobody waits for the owner */
     struct console_source *waiting;
-    size_t held; /* bytes, over all that wait */
+    size_t held; /* bytes that are pending, over all sources */
 };
 
+/* One stream's input to a console. */
 struct console_source {
     struct console *console;
     const char *prefix; /* or NULL */

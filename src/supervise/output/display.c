@@ -10,15 +10,15 @@
 #include <unistd.h>
 
 enum {
-    WAIT_SLICE = 50,
+    WAIT_INTERVAL = 50,
     EXPLAIN_AFTER = 2000,
-    RESCUED_AT_ONCE = 1 << 20,
+    MAX_UNSAVED_BYTES = 1 << 20,
 };
 
 static const struct sink_limits limits = {
     .memory = (size_t)512 << 10,
     .disk = (size_t)256 << 20,
-    .patience = 250,
+    .write_timeout = 250,
 };
 
 enum output_sharing {
@@ -141,20 +141,20 @@ void display_announce(struct display *display, const char *lines)
     write_message(display, lines, strlen(lines));
 }
 
-/* Standard error is closed last, and can still tell of trouble with standard output. */
-static bool can_speak_of(const struct display *display, int channel)
+/* Standard error is closed last, and can still take messages about standard output. */
+static bool can_log_about(const struct display *display, int channel)
 {
     return channel + 1 < display->count;
 }
 
-static void await_sink(struct display *display, int channel, millis timeout,
-                       bool (*interrupted)(void *context), void *context)
+static void wait_for_sink(struct display *display, int channel, millis timeout,
+                          bool (*interrupted)(void *context), void *context)
 {
     millis began = clock_now();
     millis moved_at = began;
-    bool explained = !can_speak_of(display, channel);
+    bool explained = !can_log_about(display, channel);
     for (;;) {
-        enum sink_state state = sink_wait(display->sinks[channel], WAIT_SLICE);
+        enum sink_state state = sink_wait(display->sinks[channel], WAIT_INTERVAL);
         millis now = clock_now();
         if (state == SINK_MOVING)
             moved_at = now;
@@ -168,7 +168,8 @@ static void await_sink(struct display *display, int channel, millis timeout,
     }
 }
 
-struct rescue {
+/* Where output goes that a console has not taken by the exit. */
+struct unshown_file {
     struct file_queue *queue;
     const char *path;
     struct logfile *log; /* NULL until there is something to save */
@@ -178,32 +179,33 @@ struct rescue {
 
 static void save_unshown(void *context, const char *data, size_t length)
 {
-    struct rescue *rescue = context;
-    if (rescue->has_failed)
+    struct unshown_file *unshown = context;
+    if (unshown->has_failed)
         return;
-    if (!rescue->log)
-        rescue->log = logfile_open(rescue->queue, rescue->path, false, 0666);
-    logfile_write(rescue->log, data, length);
-    rescue->unwritten += length;
-    if (rescue->unwritten < RESCUED_AT_ONCE)
+    if (!unshown->log)
+        unshown->log = logfile_open(unshown->queue, unshown->path, false, 0666);
+    logfile_write(unshown->log, data, length);
+    unshown->unwritten += length;
+    if (unshown->unwritten < MAX_UNSAVED_BYTES)
         return;
-    rescue->unwritten = 0;
-    rescue->has_failed = !file_queue_drain(rescue->queue);
+    unshown->unwritten = 0;
+    unshown->has_failed = !file_queue_drain(unshown->queue);
 }
 
 static void close_sink(struct display *display, int channel)
 {
     struct arena arena = {0};
-    struct rescue rescue = {
+    struct unshown_file unshown = {
         .queue = display->dir_queue,
         .path = arena_printf(&arena, "%s/unshown-%s.log", display->dir, channel_name(channel))};
-    size_t saved = sink_close(display->sinks[channel], save_unshown, &rescue);
-    bool is_saved =
-        rescue.log && file_queue_drain(rescue.queue) && !logfile_state(rescue.log).has_gaps;
-    logfile_close(rescue.log);
+    size_t saved = sink_close(display->sinks[channel], save_unshown, &unshown);
+    bool is_saved = false;
+    if (unshown.log && file_queue_drain(unshown.queue))
+        is_saved = !logfile_state(unshown.log).has_gaps;
+    logfile_close(unshown.log);
     if (saved > 0)
         log_warning("standard output did not take the last %zu bytes; they %s in %s", saved,
-                    is_saved ? "are" : "could not all be saved", rescue.path);
+                    is_saved ? "are" : "could not all be saved", unshown.path);
     arena_free(&arena);
 }
 
@@ -212,21 +214,21 @@ static void discard_message(void *context, const char *text, size_t length)
     (void)context, (void)text, (void)length;
 }
 
-bool display_close(struct display *display, const struct console_config *rules,
+bool display_close(struct display *display, const struct console_config *config,
                    bool (*interrupted)(void *context), void *context)
 {
     for (int channel = 0; channel < display->count; channel++) {
         console_finish(&display->consoles[channel]);
-        if (!can_speak_of(display, channel))
+        if (!can_log_about(display, channel))
             log_set_handler(discard_message, NULL);
         if (display->files[channel]) {
             logfile_close(display->files[channel]);
             file_queue_drain(display->queues[channel]);
             continue;
         }
-        bool paged = isatty(STDIN_FILENO) && !display->consoles[channel].terminal;
-        await_sink(display, channel, paged ? rules->pager_timeout : rules->timeout, interrupted,
-                   context);
+        bool is_paged = isatty(STDIN_FILENO) && !display->consoles[channel].terminal;
+        wait_for_sink(display, channel, is_paged ? config->pager_timeout : config->timeout,
+                      interrupted, context);
         close_sink(display, channel);
     }
     uv_close((uv_handle_t *)&display->timer, NULL);

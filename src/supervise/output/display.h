@@ -1,4 +1,6 @@
-/* The launcher's standard output and standard error, as workers and Longboat share them. */
+/* The launcher's standard output and standard error, which workers and Longboat's own messages
+ * share. Each has a console that merges lines, and behind it a writer that cannot block the loop.
+ */
 #pragma once
 
 #include "job/plan.h"
@@ -35,7 +37,7 @@ void display_pump(struct display *display);
 
 void display_announce(struct display *display, const char *lines);
 
-/* Waits until all is shown, the console has taken nothing for too long, or `interrupted` says so.
+/* Waits until all is shown, the console has taken nothing for too long, or `interrupted` is true.
  * What is left then goes to a file. Returns what file_queue_close() does. */
-bool display_close(struct display *display, const struct console_config *rules,
+bool display_close(struct display *display, const struct console_config *config,
                    bool (*interrupted)(void *context), void *context);

@@ -6,14 +6,17 @@
 #include <string.h>
 #include <strings.h>
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 enum {
-    /* Of one read. A flood is judged by its end, so that relaying it stays quick. */
-    MAX_EXAMINED = 2048,
+    /* Of one read. Of a flood only the end is examined, so that relaying it stays quick. */
+    MAX_EXAMINED_BYTES = 2048,
     /* A line with no indentation that is shorter than this is not taken for a warning's. */
-    SHORTEST_CONTINUATION = 24,
+    MIN_CONTINUATION_LENGTH = 24,
 };
 
-enum line_kind {
+enum progress_line_kind {
     LINE_PLAIN,
     LINE_WARNING,
     LINE_CONTINUATION,  /* of a warning, and as new as that is */
@@ -68,7 +71,8 @@ static bool is_continuation(const char *line)
     return !*line || text_starts_any(line, starts);
 }
 
-static enum line_kind kind_of(const struct progress_filter *filter, bool is_same_write)
+static enum progress_line_kind classify_line(const struct progress_filter *filter,
+                                             bool is_same_write)
 {
     if (is_warning(filter->line))
         return LINE_WARNING;
@@ -77,19 +81,12 @@ static enum line_kind kind_of(const struct progress_filter *filter, bool is_same
     if (is_continuation(filter->line))
         return LINE_CONTINUATION;
     bool is_indented = isspace((unsigned char)*filter->line) || strstr(filter->line, "]:  ");
-    return is_indented || (is_same_write && filter->length >= SHORTEST_CONTINUATION)
+    return is_indented || (is_same_write && filter->length >= MIN_CONTINUATION_LENGTH)
                ? LINE_AFTER_WARNING
                : LINE_PLAIN;
 }
 
-static uint32_t hash_bytes(uint32_t hash, const char *bytes, size_t length)
-{
-    for (size_t i = 0; i < length; i++)
-        hash = (hash ^ (uint8_t)bytes[i]) * 16777619U;
-    return hash;
-}
-
-static bool names_a_step(const char *word, size_t length)
+static bool is_step_word(const char *word, size_t length)
 {
     static const char *const names[] = {"step", "epoch", "iter", "iteration", "batch", "loss"};
     for (size_t i = 0; i < COUNT_OF(names); i++)
@@ -99,29 +96,29 @@ static bool names_a_step(const char *word, size_t length)
 }
 
 /* Of its words. Those with a digit are left out, unless they are the number of a step. */
-static uint32_t hash_of_warning(const char *line)
+static uint32_t hash_warning(const char *line)
 {
-    uint32_t hash = 2166136261U;
+    uint32_t hash = 0;
     bool follows_step = false;
     while (*line) {
         size_t length = 0;
         bool has_digit = false;
         for (; isalnum((unsigned char)line[length]); length++)
             has_digit |= isdigit((unsigned char)line[length]) != 0;
-        if (!has_digit || follows_step)
-            hash = hash_bytes(hash, line, length);
+        if (length > 0 && (!has_digit || follows_step))
+            hash = XXH32(line, length, hash);
         bool has_fraction = has_digit && line[length] == '.' && isdigit((uint8_t)line[length + 1]);
         if (length && !has_fraction)
-            follows_step = names_a_step(line, length);
+            follows_step = is_step_word(line, length);
         line += length ? length : 1;
     }
     return hash;
 }
 
-static uint32_t hash_of(const struct progress_filter *filter, enum line_kind kind)
+static uint32_t hash_line(const struct progress_filter *filter, enum progress_line_kind kind)
 {
-    return kind == LINE_WARNING ? hash_of_warning(filter->line)
-                                : hash_bytes(1, filter->line, filter->length);
+    return kind == LINE_WARNING ? hash_warning(filter->line)
+                                : XXH32(filter->line, filter->length, 1);
 }
 
 static bool has_seen(const struct progress_filter *filter, uint32_t hash)
@@ -132,30 +129,30 @@ static bool has_seen(const struct progress_filter *filter, uint32_t hash)
     return false;
 }
 
-static bool is_progress(const struct progress_filter *filter, enum line_kind kind)
+static bool is_progress(const struct progress_filter *filter, enum progress_line_kind kind)
 {
     return kind == LINE_PLAIN ||
-           (kind != LINE_CONTINUATION && !has_seen(filter, hash_of(filter, kind)));
+           (kind != LINE_CONTINUATION && !has_seen(filter, hash_line(filter, kind)));
 }
 
 static void end_line(struct progress_filter *filter, bool is_same_write, millis now)
 {
-    enum line_kind kind = kind_of(filter, is_same_write);
+    enum progress_line_kind kind = classify_line(filter, is_same_write);
     if (is_progress(filter, kind)) {
         filter->progress_at = now;
         if (kind != LINE_PLAIN)
-            filter->seen[filter->seen_count++ % PROGRESS_WARNINGS_KEPT] = hash_of(filter, kind);
+            filter->seen[filter->seen_count++ % PROGRESS_WARNINGS_KEPT] = hash_line(filter, kind);
     }
     filter->in_warning = kind != LINE_PLAIN;
     filter->length = 0;
     *filter->line = '\0';
 }
 
-/* Goes on from the start of a line near the end, as if in a warning. */
+/* Returns the offset of a line near the end. It may be the middle of a warning, so assumes so. */
 static size_t skip_flood(struct progress_filter *filter, const char *data, size_t length)
 {
-    const char *from = data + length - MAX_EXAMINED;
-    const char *line_end = memchr(from, '\n', MAX_EXAMINED / 2);
+    const char *from = data + length - MAX_EXAMINED_BYTES;
+    const char *line_end = memchr(from, '\n', MAX_EXAMINED_BYTES / 2);
     filter->length = 0;
     *filter->line = '\0';
     filter->in_warning = true;
@@ -165,7 +162,7 @@ static size_t skip_flood(struct progress_filter *filter, const char *data, size_
 void progress_filter_feed(struct progress_filter *filter, const char *data, size_t length,
                           millis now)
 {
-    bool is_flood = length > MAX_EXAMINED, is_same_write = is_flood;
+    bool is_flood = length > MAX_EXAMINED_BYTES, is_same_write = is_flood;
     filter->line_at = now;
     for (size_t i = is_flood ? skip_flood(filter, data, length) : 0; i < length; i++) {
         if (data[i] == '\n' || data[i] == '\r') {
@@ -182,6 +179,6 @@ void progress_filter_feed(struct progress_filter *filter, const char *data, size
 
 millis progress_filter_last(const struct progress_filter *filter)
 {
-    bool counts = filter->length > 0 && is_progress(filter, kind_of(filter, false));
+    bool counts = filter->length > 0 && is_progress(filter, classify_line(filter, false));
     return counts ? filter->line_at : filter->progress_at;
 }

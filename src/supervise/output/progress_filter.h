@@ -1,5 +1,6 @@
-/* Which of a worker's output counts as progress: all but a library's repeated warnings, which a
- * hung job goes on printing. Times, counters and ids in a warning do not make it new. No I/O. */
+/* Decides which of a worker's output counts as progress: all but a library's repeated warnings,
+ * which a hung job goes on printing. A warning is known by a hash of its words, so times, counters
+ * and ids do not make it new. No I/O. */
 #pragma once
 
 #include "base/clock.h"

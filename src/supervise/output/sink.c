@@ -13,17 +13,16 @@
 
 enum {
     /* Small enough that a slow terminal is seen to move. */
-    CHUNK_SIZE = 16 * 1024,
-    /* The room that must appear within the patience for a console to count as keeping up. */
-    WORTHWHILE_ROOM = 4 * CHUNK_SIZE,
+    CHUNK_BYTES = 16 * 1024,
+    /* The room that must appear within the write timeout for a console to count as keeping up. */
+    MIN_PROGRESS_BYTES = 4 * CHUNK_BYTES,
 };
 
 struct sink {
     int fd;
     bool direct; /* it never blocks, and needs no thread */
     struct sink_limits limits;
-    bool started;
-    pthread_t thread;
+    struct thread thread;
 
     pthread_mutex_t lock; /* guards all below */
     pthread_cond_t has_work;
@@ -33,8 +32,7 @@ struct sink {
     size_t written;
     struct tail dropped; /* since the last note */
     bool closing;
-    bool abandoned; /* the thread frees the sink, should its write ever return */
-    char chunk[CHUNK_SIZE];
+    char chunk[CHUNK_BYTES];
 };
 
 static bool never_blocks(int fd)
@@ -67,9 +65,9 @@ static void sink_free(struct sink *sink)
     free(sink);
 }
 
-/* Once the console has caught up, it learns how much it missed, and gets the last lines of that:
- * they may be the failure report. */
-static void note_dropped_output(struct sink *sink)
+/* Once the console has caught up, it gets a note of how much was dropped, and the last lines of
+ * that, since they may be the failure report. */
+static void queue_drop_notice(struct sink *sink)
 {
     if (sink->dropped.total == 0 || backlog_length(&sink->backlog) > 0)
         return;
@@ -85,10 +83,10 @@ static void note_dropped_output(struct sink *sink)
     arena_free(&arena);
 }
 
-static size_t take(struct sink *sink, char chunk[CHUNK_SIZE])
+static size_t pop_chunk(struct sink *sink, char chunk[CHUNK_BYTES])
 {
-    note_dropped_output(sink);
-    return backlog_take(&sink->backlog, chunk, CHUNK_SIZE);
+    queue_drop_notice(sink);
+    return backlog_pop(&sink->backlog, chunk, CHUNK_BYTES);
 }
 
 static void *write_backlog(void *argument)
@@ -96,21 +94,18 @@ static void *write_backlog(void *argument)
     struct sink *sink = argument;
     pthread_mutex_lock(&sink->lock);
     while (!sink->closing) {
-        size_t length = sink->in_flight = take(sink, sink->chunk);
+        size_t length = sink->in_flight = pop_chunk(sink, sink->chunk);
         pthread_cond_signal(&sink->progressed);
         if (length == 0) {
             pthread_cond_wait(&sink->has_work, &sink->lock);
             continue;
         }
         pthread_mutex_unlock(&sink->lock);
-        write_all(sink->fd, sink->chunk, length); /* what a closed console refuses is of no use */
+        write_all(sink->fd, sink->chunk, length); /* a closed console discards it */
         pthread_mutex_lock(&sink->lock);
         sink->written += length;
     }
-    bool abandoned = sink->abandoned;
     pthread_mutex_unlock(&sink->lock);
-    if (abandoned)
-        sink_free(sink);
     return NULL;
 }
 
@@ -120,7 +115,7 @@ static bool is_drained(const struct sink *sink)
 }
 
 /* Waits until the sink is drained or has written `enough` more bytes. False if time ran out. */
-static bool await_progress(struct sink *sink, size_t enough, millis timeout)
+static bool wait_for_progress(struct sink *sink, size_t enough, millis timeout)
 {
     struct timespec deadline = clock_after(CLOCK_MONOTONIC, timeout);
     size_t before = sink->written;
@@ -137,7 +132,7 @@ static void enqueue(struct sink *sink, const char *data, size_t length)
         data += pushed;
         length -= pushed;
         pthread_cond_signal(&sink->has_work);
-        if (length == 0 || !await_progress(sink, WORTHWHILE_ROOM, sink->limits.patience))
+        if (length == 0 || !wait_for_progress(sink, MIN_PROGRESS_BYTES, sink->limits.write_timeout))
             break;
     }
     if (length > 0)
@@ -146,10 +141,8 @@ static void enqueue(struct sink *sink, const char *data, size_t length)
 
 void sink_write(struct sink *sink, const char *data, size_t length)
 {
-    if (!sink->direct && !sink->started) {
-        sink->started = thread_create(&sink->thread, write_backlog, sink);
-        sink->direct = !sink->started;
-    }
+    if (!sink->direct && !sink->thread.is_running)
+        sink->direct = !thread_start(&sink->thread, write_backlog, sink);
     if (sink->direct) {
         write_all(sink->fd, data, length);
         return;
@@ -163,7 +156,7 @@ enum sink_state sink_wait(struct sink *sink, millis timeout)
 {
     pthread_mutex_lock(&sink->lock);
     size_t before = sink->written;
-    await_progress(sink, SIZE_MAX, timeout);
+    wait_for_progress(sink, SIZE_MAX, timeout);
     enum sink_state state = is_drained(sink)         ? SINK_DRAINED
                             : sink->written > before ? SINK_MOVING
                                                      : SINK_STALLED;
@@ -172,32 +165,25 @@ enum sink_state sink_wait(struct sink *sink, millis timeout)
 }
 
 /* The chunk in flight is saved whole, though the console may have taken the start of it. */
-static size_t hand_over(struct sink *sink, sink_rescuer *rescue, void *context)
+static size_t pass_leftovers(struct sink *sink, sink_leftover_callback *on_leftover, void *context)
 {
     size_t saved = sink->in_flight;
-    rescue(context, sink->chunk, sink->in_flight);
-    char chunk[CHUNK_SIZE];
-    for (size_t length; (length = take(sink, chunk)) > 0; saved += length)
-        rescue(context, chunk, length);
+    on_leftover(context, sink->chunk, sink->in_flight);
+    char chunk[CHUNK_BYTES];
+    for (size_t length; (length = pop_chunk(sink, chunk)) > 0; saved += length)
+        on_leftover(context, chunk, length);
     return saved;
 }
 
-size_t sink_close(struct sink *sink, sink_rescuer *rescue, void *context)
+size_t sink_close(struct sink *sink, sink_leftover_callback *on_leftover, void *context)
 {
     pthread_mutex_lock(&sink->lock);
     bool stuck = !is_drained(sink);
-    size_t saved = stuck ? hand_over(sink, rescue, context) : 0;
-    pthread_t thread = sink->thread;
+    size_t saved = stuck ? pass_leftovers(sink, on_leftover, context) : 0;
     sink->closing = true;
-    sink->abandoned = stuck;
     pthread_cond_signal(&sink->has_work);
     pthread_mutex_unlock(&sink->lock);
-    if (stuck) {
-        pthread_detach(thread);
-        return saved;
-    }
-    if (sink->started)
-        pthread_join(thread, NULL);
-    sink_free(sink);
-    return 0;
+    if (thread_stop_within(&sink->thread, stuck ? 0 : NEVER))
+        sink_free(sink);
+    return saved;
 }

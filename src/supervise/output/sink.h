@@ -10,9 +10,9 @@
 #include <stddef.h>
 
 struct sink_limits {
-    size_t memory; /* more than a tail holds */
+    size_t memory; /* bytes of the backlog; more than TAIL_SIZE */
     size_t disk;
-    millis patience; /* how long a write waits for room before it drops output */
+    millis write_timeout; /* how long a write waits for room before it drops output */
 };
 
 struct sink *sink_open(int fd, const char *spool_dir, struct sink_limits limits);
@@ -24,10 +24,10 @@ enum sink_state {
     SINK_STALLED,
 };
 
-/* Waits up to `timeout` for all to be written, and says how that went. */
+/* Waits up to `timeout` for all to be written. */
 enum sink_state sink_wait(struct sink *sink, millis timeout);
 
-typedef void sink_rescuer(void *context, const char *data, size_t length);
+typedef void sink_leftover_callback(void *context, const char *data, size_t length);
 
-/* Frees the sink. What was never written goes to `rescue`, and its size is returned. */
-size_t sink_close(struct sink *sink, sink_rescuer *rescue, void *context);
+/* Frees the sink. What was never written goes to `on_leftover`, and its size is returned. */
+size_t sink_close(struct sink *sink, sink_leftover_callback *on_leftover, void *context);

@@ -10,8 +10,8 @@
 enum {
     DEFAULT_PIPE_SIZE = 64 * 1024,
     LARGE_PIPE_SIZE = 256 * 1024,
-    /* More than any pipe holds, so that a drain ends even while a stray child keeps writing. */
-    DRAIN_LIMIT = 2 * 1024 * 1024,
+    /* More than any pipe holds, so that a drain ends even while a leftover child keeps writing. */
+    MAX_DRAIN_BYTES = 2 * 1024 * 1024,
     /* Shorter throttles are common with a chatty worker, and must not hide that it is hung. */
     LONG_THROTTLE = 400,
 };
@@ -25,9 +25,11 @@ static void stop_reading(struct stream *stream)
 static void deliver(struct stream *stream, const char *data, size_t length)
 {
     stream->active_at = clock_now();
-    if (!stream->began_at && stream->on_begin)
-        stream->on_begin(stream->owner);
-    stream->began_at = stream->began_at ? stream->began_at : stream->active_at;
+    if (!stream->began_at) {
+        stream->began_at = stream->active_at;
+        if (stream->on_begin)
+            stream->on_begin(stream->owner);
+    }
     logfile_write(stream->log, data, length);
     tail_add(&stream->tail, data, length);
     progress_filter_feed(&stream->progress, data, length, stream->active_at);
@@ -93,7 +95,7 @@ millis stream_held_at(const struct stream *stream)
     return is_held ? now : stream->held_until;
 }
 
-static void on_released(void *context, bool has_moved)
+static void on_unthrottled(void *context, bool has_moved)
 {
     struct stream *stream = context;
     stream->held_until = stream_held_at(stream);
@@ -101,7 +103,7 @@ static void on_released(void *context, bool has_moved)
     if (stream->ended)
         return;
     uv_poll_start(&stream->poll, UV_READABLE, on_readable);
-    /* Each gets a turn, or a chatty worker could take all the room. */
+    /* Each stream reads once now, or a chatty worker could take all the room. */
     if (has_moved)
         relay_once(stream);
 }
@@ -109,7 +111,7 @@ static void on_released(void *context, bool has_moved)
 void stream_drain(struct stream *stream)
 {
     size_t step = 1;
-    for (size_t total = 0; !stream->ended && step > 0 && total < DRAIN_LIMIT; total += step)
+    for (size_t total = 0; !stream->ended && step > 0 && total < MAX_DRAIN_BYTES; total += step)
         step = relay_once(stream);
 }
 
@@ -131,7 +133,7 @@ struct stream *stream_open(uv_loop_t *loop, struct stream_request request)
     stream->display = request.display;
     stream->shown = (struct console_source){.console = console, .prefix = plan->prefix};
     stream->filtered = filter_source_open(plan->filtered ? request.filter : NULL, plan->prefix);
-    stream->throttle = (struct file_waiter){.callback = on_released, .context = stream};
+    stream->throttle = (struct file_waiter){.callback = on_unthrottled, .context = stream};
 
     stream_resize(stream);
     uv_poll_init(loop, &stream->poll, stream->fd);

@@ -1,4 +1,6 @@
-/* One output of one worker, relayed to its log, the console and a filter as its plan says. */
+/* A worker's standard output or standard error: reads its pipe or pseudo-terminal on the loop, and
+ * relays it to its log file, the console and a filter. It stops reading while a slow disk is
+ * behind, which is backpressure on the worker. */
 #pragma once
 
 #include "base/loop.h"
@@ -12,24 +14,24 @@ struct stream {
     uv_poll_t poll;
     int fd; /* our end */
     bool ended;
-    int terminal; /* the launcher's descriptor that it imitates, or -1 if it is a pipe */
-    bool enlarged;
+    int terminal;  /* the launcher's descriptor that it imitates, or -1 if it is a pipe */
+    bool enlarged; /* its pipe has been */
     struct display *display;
-    struct logfile *log; /* or NULL */
+    struct logfile *log; /* NULL only if the job has no directory to write to */
     struct file_waiter throttle;
-    size_t next_throttle; /* which of its files is asked first, so that each gets to wait */
+    size_t next_throttle; /* which of its files is checked first, in round robin */
     millis throttled_at;  /* 0 while it is being read */
-    millis held_until;    /* when it was last released from a long throttle, or 0 */
+    millis held_until;    /* when its last long throttle ended, or 0 */
     struct console_source shown;
     struct filter_source filtered;
     struct tail tail;
     struct progress_filter progress;
-    millis active_at;
+    millis active_at;        /* of its last output, or 0 */
     loop_callback *on_begin; /* optional; for its first output */
     void *owner;
     void (*on_data)(void *context, const char *data, size_t length); /* optional */
     void *data_context;
-    millis began_at; /* both are 0 until it has output */
+    millis began_at; /* of its first output, or 0 */
 };
 
 struct stream_request {

@@ -1,4 +1,4 @@
-/* The last bytes of a stream, kept for the failure report. A zeroed tail is empty. */
+/* A ring buffer of a stream's last bytes, in which a failure is diagnosed. Zeroed, it is empty. */
 #pragma once
 
 #include "base/alloc.h"

@@ -7,7 +7,7 @@
 #define IN_EXCEPT "try:\n    f()\nexcept KeyError:\n    HERE\n"
 
 static const struct {
-    bool lets_through;
+    bool propagates;
     enum frame_role role;
     const char *source;
 } cases[] = {
@@ -77,10 +77,10 @@ TEST(an_exception_goes_on_only_where_nothing_may_stop_it)
         int line = 1;
         for (const char *at = cases[i].source; at < strstr(cases[i].source, "HERE"); at++)
             line += *at == '\n';
-        bool lets_through = source_lets_through(cases[i].source, line, cases[i].role, &types);
-        if (lets_through != cases[i].lets_through)
+        bool propagates = source_propagates(cases[i].source, line, cases[i].role, &types);
+        if (propagates != cases[i].propagates)
             print_error("for:\n%s", cases[i].source);
-        assert_int_equal(lets_through, cases[i].lets_through);
+        assert_int_equal(propagates, cases[i].propagates);
     }
     arena_free(&arena);
 }
