@@ -71,8 +71,9 @@ static bool link_to_segment(struct arena *arena, const char *path, struct log_se
 {
     const char *temporary = arena_printf(arena, "%s.new", path);
     unlink(temporary);
-    return symlink(base_name(segment_path(arena, path, segment)), temporary) == 0 &&
-           rename(temporary, path) == 0;
+    if (symlink(base_name(segment_path(arena, path, segment)), temporary) < 0)
+        return false;
+    return rename(temporary, path) == 0;
 }
 
 /* `next` is further ahead than the successor of `newest` if the writer has skipped output. */

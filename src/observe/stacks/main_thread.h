@@ -15,7 +15,7 @@ enum main_state {
     MAIN_ENDED,     /* with no sign of a failure; the status given to sys.exit() is kept nowhere */
 };
 
-/* The outermost frame of the traceback that a worker printed last, if `file` is not NULL. */
+/* `file` is NULL for none. */
 struct source_location {
     const char *file;
     int line;
@@ -26,8 +26,9 @@ struct main_thread {
     struct python_exception exception; /* if it is unwinding or has died */
 };
 
-/* `thread` is the main one's address, or 0 if none is left, and `read` is its stack. It reads
- * source files, and so may block. */
+/* `thread` is the main one's address, or 0 if none is left, and `read` is its stack. `printed`
+ * is the outermost frame of the traceback that the worker printed last. It reads source files, and
+ * so may block. */
 struct main_thread main_thread_read(const struct interpreter *python, struct arena *arena,
                                     pid_t pid, uint64_t thread, const struct thread_stack *read,
                                     struct source_location printed);

@@ -30,10 +30,9 @@ void memory_read(struct remote_memory *memory, uint64_t address, void *to, size_
             memset(to, 0, length);
             return;
         }
-        size_t piece =
-            MEMORY_BLOCK - within < length - done ? MEMORY_BLOCK - within : length - done;
-        memcpy((uint8_t *)to + done, block + within, piece);
-        done += piece;
+        size_t part = MEMORY_BLOCK - within < length - done ? MEMORY_BLOCK - within : length - done;
+        memcpy((uint8_t *)to + done, block + within, part);
+        done += part;
     }
 }
 

@@ -185,8 +185,8 @@ json_t *stacks_dump_worker(const pid_t *processes, int count)
     int found = find_trainer(all, count);
     struct process_dump trainer = all[found];
     read_threads(&arena, &trainer, MAX_THREADS, NULL);
-    trainer.spins_in_place = trainer.status.state == 'R' && !trainer.problem &&
-                             spins_in_place(trainer.status.pid, trainer.threads[0].position);
+    if (trainer.status.state == 'R' && !trainer.problem)
+        trainer.spins_in_place = spins_in_place(trainer.status.pid, trainer.threads[0].position);
     json_t *json = process_dump_to_json(&trainer, all, keep_children(all, count, found));
     arena_free(&arena);
     return json;
