@@ -75,7 +75,7 @@ PRINTF_LIKE(2) static void warn_once(struct log_reader *reader, const char *form
 static struct log_source *get_source(struct log_reader *reader, const char *launcher)
 {
     const json_t *index = json_object_get(reader->source_indices, launcher);
-    if (index)
+    if (index && reader->source_count > 0)
         return reader->sources[json_integer_value(index)];
     struct log_source *source = arena_alloc(reader->job->arena, 1, sizeof *source);
     source->name = arena_strdup(reader->job->arena, launcher);
