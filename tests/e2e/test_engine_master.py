@@ -99,7 +99,7 @@ def test_a_paddlecloud_file_runs_elsewhere_and_its_credentials_go_nowhere(box):
     assert counts(away.out) == [2, 3, 2, 0]
     assert {"config.yaml", "worker.py", "job/net.py"} <= set(away.out.splitlines())
     assert "b.yaml" not in away.out.splitlines() and "b.yaml holds credentials" in away.err
-    assert "the data in job/data does not travel" in away.err
+    assert "the data in job/data is not uploaded" in away.err
     (box.path / "b.yaml").unlink()
     for path in box.path.parent.rglob("*"):
         assert not path.is_file() or not any(
@@ -240,7 +240,7 @@ def test_scripts_travel_from_behind_a_shell_or_a_wrapper(box, command):
     job = box.run(f"{line} --hosts a.invalid --dry-run")
     sent = set(job.out.splitlines())
     assert {"env.sh", "bin/fetch", "worker.py"} <= sent and "notes.txt" not in sent
-    assert job.err.count("does not travel") == 1
+    assert job.err.count("is not uploaded") == 1
 
 
 def test_the_table_is_drawn_as_paddlerec_draws_it(box):

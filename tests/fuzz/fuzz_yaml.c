@@ -4,9 +4,9 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "submit/backend_file.h"
+#include "submit/paddlerec/command.h"
+#include "submit/paddlerec/config_json.h"
 #include "submit/paddlerec/master.h"
-#include "submit/paddlerec/program.h"
-#include "submit/paddlerec/resolved.h"
 
 #include <string.h>
 
@@ -18,31 +18,31 @@
 
 static void try_config(struct arena *arena, const struct value *root)
 {
-    struct config config;
+    struct rec_config config;
     struct strlist modes = {0};
-    struct runner runner;
-    struct program program;
+    struct rec_runner runner;
+    struct rec_command command;
     struct error error;
-    if (!config_take(arena, root, &config, &error) ||
-        !config_modes(&config, NULL, &modes, &error) ||
-        !runner_read(&config, modes.items[0], &runner, &error) ||
-        !program_choose(&runner, NULL, "f", &program, &error)) {
+    if (!rec_config_read(arena, root, &config, &error) ||
+        !rec_config_modes(&config, NULL, &modes, &error) ||
+        !rec_runner_read(&config, modes.items[0], &runner, &error) ||
+        !rec_command_choose(&runner, NULL, "f", &command, &error)) {
         require(error.kind == ERROR_INVALID && text_starts(error.message, "f:"));
         return;
     }
-    require(program_script(&program.words) < program.words.count);
-    json_t *json = json_loads(resolved_text(&runner, &(struct file_set){0}, true), 0, NULL);
+    require(rec_command_script_index(&command.words) < command.words.count);
+    json_t *json = json_loads(rec_config_json(&runner, &(struct file_set){0}, true), 0, NULL);
     require(json_array_size(json_object_get(json, "phases")) > 0);
     json_decref(json);
 }
 
 static void try_backend(struct arena *arena, const struct value *root)
 {
-    struct submit_request request = {arena, .backend = root, .dry_run = true};
+    struct submit_request request = {.arena = arena, .backend = root, .dry_run = true};
     struct submission submission;
-    struct master master = {&submission};
+    struct rec_master master = {.submission = &submission};
     struct error error;
-    if (!submission_begin(&submission, &request, true, &error) || !master_read(&master, &error))
+    if (!submission_begin(&submission, &request, true, &error) || !rec_master_read(&master, &error))
         require(error.kind == ERROR_INVALID);
     require(!env_get(&submission.job.variables, "PATH"));
 }

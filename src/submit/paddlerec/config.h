@@ -1,40 +1,39 @@
-/* PaddleRec's config.yaml as a whole. */
+/* PaddleRec's config.yaml: its workspace, and its lists of runners, phases and datasets. */
 #pragma once
 
-#include "base/strlist.h"
 #include "submit/yaml/document.h"
 
-#define WORKSPACE_MARK "{workspace}"
+#define WORKSPACE_PLACEHOLDER "{workspace}"
 
-struct config {
+struct rec_config {
     struct arena *arena;
     const struct value *root;
-    /* Maps by name, in which the elements that share a name are merged. */
+    /* The three lists as maps by name. Elements that share a name are merged. */
     const struct value *runners, *phases, *datasets;
     const char *workspace;
-    const char *package_base; /* or NULL, if no name needs it */
+    const char *package_base; /* the directory of PaddleRec's package, if the file refers to it */
 };
 
-/* Checks all but the runners. */
-bool config_take(struct arena *arena, const struct value *root, struct config *config,
-                 struct error *error);
+/* Validates the file's structure. A runner's own keys are checked by rec_runner_read(). */
+bool rec_config_read(struct arena *arena, const struct value *root, struct rec_config *config,
+                     struct error *error);
 
-/* The names of the runners to run: `chosen` if that is not NULL, else the file's. */
-bool config_modes(const struct config *config, const char *chosen, struct strlist *modes,
-                  struct error *error);
+/* The names of the runners to run: `chosen` if that is not NULL, else those of the key `mode`. */
+bool rec_config_modes(const struct rec_config *config, const char *chosen, struct strlist *modes,
+                      struct error *error);
 
-/* Whether a list under this key is entered by the names of its elements. */
-bool config_enters(const struct value *value);
+/* Whether it is a list whose elements PaddleRec addresses by name, as in "runner.fit.epochs". */
+bool rec_is_named_list(const struct value *value);
 
-/* The text of a string, with the workspace put in and slashes for backslashes. */
-const char *config_expand(const struct config *config, const char *text);
-/* The same for a key's value. NULL if it is absent, empty or no string. */
-const char *config_path(const struct config *config, const struct value *map, const char *key);
+/* Replaces each WORKSPACE_PLACEHOLDER. */
+const char *rec_replace_workspace(struct arena *arena, const char *text, const char *workspace);
+/* That, and turns backslashes into slashes, as PaddleRec does with every string. */
+const char *rec_config_expand(const struct rec_config *config, const char *text);
+/* The same for a key's value. NULL if it is missing, empty or not a scalar. */
+const char *rec_config_path(const struct rec_config *config, const struct value *map,
+                            const char *key);
 
-/* Refuses `name`, which `source` or else --mode gave and which is not among `entries`, and says
- * what is. */
-bool config_refuse_name(const struct value *source, const char *name, const struct value *entries,
-                        struct error *error);
-
-/* With each WORKSPACE_MARK replaced. */
-const char *workspace_put(struct arena *arena, const char *text, const char *workspace);
+/* Fails because `name` is not among `entries`, and lists what is. `source` is the value that gave
+ * the name, or NULL for --mode. */
+bool rec_fail_unknown_name(const struct value *source, const char *name,
+                           const struct value *entries, struct error *error);

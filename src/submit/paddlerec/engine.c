@@ -5,26 +5,29 @@
 #include "job/paddle/paddle.h"
 #include "submit/back_end.h"
 #include "submit/interrupts.h"
-#include "submit/paddlerec/inputs.h"
+#include "submit/paddlerec/config_json.h"
 #include "submit/paddlerec/master.h"
-#include "submit/paddlerec/package.h"
-#include "submit/paddlerec/packing.h"
-#include "submit/paddlerec/resolved.h"
+#include "submit/paddlerec/preflight.h"
+#include "submit/paddlerec/uploads.h"
 #include "submit/paddlerec/worker.h"
 #include "submit/submit.h"
 
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
-/* One runner on its way. Each is prepared from nothing, so none has another's variables. */
-struct turn {
-    struct runner runner;
+#define PACKAGE_PREFIX "paddlerec."
+
+/* One runner and its submission. Each is prepared afresh, so none has another's variables. */
+struct rec_job {
+    struct rec_runner runner;
     struct submission submission;
-    struct master master;
-    bool is_workers; /* this process is one of the runner's own */
+    struct rec_master master;
+    bool is_worker; /* this process is one of the runner's workers, and not its submitter */
 };
 
-static bool refuse_paddlecloud(const struct submission *submission, struct error *error)
+static bool fail_paddlecloud(const struct submission *submission, struct error *error)
 {
     return fail_invalid(
         error,
@@ -33,38 +36,38 @@ static bool refuse_paddlecloud(const struct submission *submission, struct error
         submission->file->file);
 }
 
-static struct strlist launcher_argv(const struct turn *turn, const struct program *program)
+static struct strlist launcher_argv(const struct rec_job *job, const struct rec_command *command)
 {
-    const struct runner *runner = &turn->runner;
+    const struct rec_runner *runner = &job->runner;
     struct arena *arena = runner->config->arena;
-    struct strlist line = {0};
-    strlist_add(arena, &line, "run");
-    strlist_add(arena, &line, "--compat=paddlerec");
+    struct strlist argv = {0};
+    strlist_add(arena, &argv, "run");
+    strlist_add(arena, &argv, "--compat=paddlerec");
     /* An infer runner must not empty the logs of the training before it. */
     if (runner->engine == ENGINE_SINGLE)
         strlist_add(
-            arena, &line,
+            arena, &argv,
             arena_printf(arena, "--log_dir=logs/%s", text_as_file_name(arena, runner->name)));
     else if (!runner->is_collective)
-        strlist_add(arena, &line, "--run_mode=ps");
+        strlist_add(arena, &argv, "--run_mode=ps");
     if (runner->engine == ENGINE_LOCAL_CLUSTER && runner->on_gpu &&
         value_get(runner->keys, "selected_gpus"))
-        strlist_add(arena, &line,
+        strlist_add(arena, &argv,
                     arena_printf(arena, "--devices=%s", strlist_join(arena, &runner->gpus, ",")));
-    strlist_add(arena, &line, "--");
-    for (int i = 0; i < program->words.count; i++)
-        strlist_add(arena, &line, program->words.items[i]);
-    return line;
+    strlist_add(arena, &argv, "--");
+    for (int i = 0; i < command->words.count; i++)
+        strlist_add(arena, &argv, command->words.items[i]);
+    return argv;
 }
 
-static struct topology local_shape(const struct runner *runner)
+static struct topology local_topology(const struct rec_runner *runner)
 {
     if (runner->engine == ENGINE_SINGLE || runner->is_collective)
         return (struct topology){.workers = runner->workers};
     return (struct topology){.servers = runner->servers, .trainers = runner->workers};
 }
 
-static void mention_unused_counts(const struct runner *runner, const struct topology *topology)
+static void log_unused_counts(const struct rec_runner *runner, const struct topology *topology)
 {
     const struct value *count = value_get(runner->keys, "worker_num");
     count = count ? count : value_get(runner->keys, "server_num");
@@ -75,123 +78,154 @@ static void mention_unused_counts(const struct runner *runner, const struct topo
                  count->file, count->line, count->key);
 }
 
-static bool begin(struct turn *turn, const struct submit_request *request, struct error *error)
+static bool begin_submission(struct rec_job *job, const struct submit_request *request,
+                             struct error *error)
 {
-    const struct runner *runner = &turn->runner;
-    struct submission *submission = &turn->submission;
+    const struct rec_runner *runner = &job->runner;
+    struct submission *submission = &job->submission;
     bool is_cluster = runner->engine == ENGINE_CLUSTER;
-    turn->master = (struct master){submission, runner, runner->is_collective,
-                                   .splits_data = runner->engine == ENGINE_LOCAL_CLUSTER};
-    if (!submission_begin(submission, request, is_cluster, error) ||
-        (is_cluster && !master_read(&turn->master, error)))
+    job->master = (struct rec_master){.submission = submission,
+                                      .runner = runner,
+                                      .is_collective = runner->is_collective,
+                                      .splits_data = runner->engine == ENGINE_LOCAL_CLUSTER};
+    if (!submission_begin(submission, request, is_cluster, error))
         return false;
     if (is_cluster) {
+        if (!rec_master_read(&job->master, error))
+            return false;
         env_set(&submission->job.variables, "PADDLEREC_CLUSTER_TYPE",
-                turn->master.splits_data ? "K8S" : "MPI");
-        mention_unused_counts(runner, &submission->job.topology);
+                job->master.splits_data ? "K8S" : "MPI");
+        log_unused_counts(runner, &submission->job.topology);
     }
     submission->name = submission->name ? submission->name : runner->name;
     return true;
 }
 
-static bool prepare(struct turn *turn, const struct submit_request *request,
-                    enum strictness strictness, struct error *error)
+static bool prepare_submission(struct rec_job *job, const struct submit_request *request,
+                               enum preflight_mode mode, struct error *error)
 {
-    struct runner *runner = &turn->runner;
-    struct submission *submission = &turn->submission;
-    struct program program;
-    const struct inputs inputs = {submission, runner, &program, strictness};
-    if (!begin(turn, request, error))
+    struct rec_runner *runner = &job->runner;
+    struct submission *submission = &job->submission;
+    struct rec_command command;
+    const struct preflight check = {
+        .submission = submission, .runner = runner, .command = &command, .mode = mode};
+    if (!begin_submission(job, request, error))
         return false;
-    if (!submission->back_end && strictness != WARN_OF_ALL)
-        return refuse_paddlecloud(submission, error);
-    const char *config_path = packing_config_path(submission, runner->config);
-    if (!program_choose(runner, submission->start_cmd, config_path, &program, error) ||
-        !inputs_check(&inputs, error))
+    if (!submission->back_end && mode != PREFLIGHT_WARN)
+        return fail_paddlecloud(submission, error);
+    const char *config_path = rec_uploads_config_path(submission, runner->config);
+    if (!rec_command_choose(runner, submission->start_cmd, config_path, &command, error) ||
+        !preflight_check(&check, error))
         return false;
-    packing_add_code(submission, runner, &program);
-    worker_set_variables(runner, &submission->job.variables);
+    rec_uploads_add_code(submission, runner, &command);
+    rec_worker_set_variables(runner, &submission->job.variables);
     if (runner->engine != ENGINE_CLUSTER)
-        submission->job.topology = local_shape(runner);
-    struct strlist line = launcher_argv(turn, &program);
-    if (submission->back_end && !submission_resolve(submission, &line, error))
+        submission->job.topology = local_topology(runner);
+    struct strlist argv = launcher_argv(job, &command);
+    if (submission->back_end && !submission_resolve(submission, &argv, error))
         return false;
-    packing_warn_of_data_left(submission, runner);
-    submission->config = resolved_text(runner, &submission->file_set, turn->master.splits_data);
+    rec_uploads_warn_of_data(submission, runner);
+    submission->config = rec_config_json(runner, &submission->file_set, job->master.splits_data);
     return true;
 }
 
-static bool read_runner(struct turn *turn, const struct config *config, const char *name,
+static bool read_runner(struct rec_job *job, const struct rec_config *config, const char *name,
                         struct error *error)
 {
-    bool is_read = runner_read(config, name, &turn->runner, error);
-    turn->is_workers = turn->runner.engine == ENGINE_CLUSTER && worker_role_is_ours();
-    return is_read;
+    if (!rec_runner_read(config, name, &job->runner, error))
+        return false;
+    job->is_worker = job->runner.engine == ENGINE_CLUSTER && rec_is_worker();
+    return true;
 }
 
-/* Quietly, since each is prepared again when its turn comes and its data is there. */
-static bool rehearse(const struct submit_request *request, const struct config *config,
-                     const struct strlist *modes, struct error *error)
+static bool check_mode(const struct submit_request *request, const struct rec_config *config,
+                       const char *name, struct error *error)
 {
-    struct submit_request rehearsal = *request;
-    rehearsal.dry_run = true;
-    bool is_sound = true;
-    log_set_level(LOG_LEVEL_ERROR);
-    for (int i = 0; is_sound && i < modes->count; i++) {
-        struct turn turn;
-        is_sound =
-            read_runner(&turn, config, modes->items[i], error) &&
-            (turn.is_workers ? request->dry_run || worker_check(&turn.runner, false, error)
-                             : prepare(&turn, &rehearsal,
-                                       request->dry_run ? WARN_OF_ALL : WARN_OF_DATA, error));
+    struct rec_job job;
+    if (!read_runner(&job, config, name, error))
+        return false;
+    if (job.is_worker) {
+        if (request->dry_run)
+            return true;
+        return rec_worker_check(&job.runner, false, error);
     }
-    log_set_level(LOG_LEVEL_INFO);
-    return is_sound;
+    struct submit_request dry = *request;
+    dry.dry_run = true;
+    return prepare_submission(&job, &dry, request->dry_run ? PREFLIGHT_WARN : PREFLIGHT_SKIP_DATA,
+                              error);
 }
 
-static int take_turn(const struct submit_request *request, const struct config *config,
-                     const char *name, bool is_last)
+/* So that a mistake in the last runner is found before the first has trained for hours. It logs no
+ * warnings, since each runner is prepared again just before it runs. */
+static bool check_all_modes(const struct submit_request *request, const struct rec_config *config,
+                            const struct strlist *modes, struct error *error)
 {
-    struct turn turn;
+    bool ok = true;
+    log_set_level(LOG_LEVEL_ERROR);
+    for (int i = 0; ok && i < modes->count; i++)
+        ok = check_mode(request, config, modes->items[i], error);
+    log_set_level(LOG_LEVEL_INFO);
+    return ok;
+}
+
+static int run_mode(const struct submit_request *request, const struct rec_config *config,
+                    const char *name, bool is_last)
+{
+    struct rec_job job;
     struct error error;
-    if (!read_runner(&turn, config, name, &error))
+    if (!read_runner(&job, config, name, &error))
         return error_report(&error);
-    if (turn.is_workers && !request->dry_run)
-        return worker_run(&turn.runner, is_last);
-    if (turn.is_workers)
-        return worker_check(&turn.runner, true, &error) ? 0 : error_report(&error);
-    if (!prepare(&turn, request, request->dry_run ? WARN_OF_ALL : REFUSE_ALL, &error))
+    if (job.is_worker && !request->dry_run)
+        return rec_worker_run(&job.runner, is_last);
+    if (job.is_worker)
+        return rec_worker_check(&job.runner, true, &error) ? 0 : error_report(&error);
+    if (!prepare_submission(&job, request, request->dry_run ? PREFLIGHT_WARN : PREFLIGHT_STRICT,
+                            &error))
         return error_report(&error);
-    if (turn.runner.engine == ENGINE_CLUSTER)
-        master_print(&turn.master);
-    worker_print(&turn.submission.job.variables, table_stream(request));
+    if (job.runner.engine == ENGINE_CLUSTER)
+        rec_master_print(&job.master);
+    rec_worker_print(&job.submission.job.variables, rec_table_stream(request));
     if (request->dry_run)
-        resolved_print(&turn.runner, &turn.submission.file_set);
-    if (turn.submission.back_end)
-        return submission_run(&turn.submission);
+        rec_config_print(&job.runner, &job.submission.file_set);
+    if (job.submission.back_end)
+        return submission_run(&job.submission);
     log_info("Longboat cannot submit to PaddleCloud; --on local, ssh, slurm or kubernetes "
              "runs this job elsewhere");
     return 0;
 }
 
+/* Whether it is such as "paddlerec.models.rank.dnn", which names a directory in the package. */
+static bool is_package_name(const char *name)
+{
+    return text_starts(name, PACKAGE_PREFIX) && access(name, F_OK) < 0;
+}
+
+static const char *package_dir(struct arena *arena, const char *base, const char *name)
+{
+    char *below = arena_strdup(arena, name + strlen(PACKAGE_PREFIX));
+    for (char *dot = below; (dot = strchr(dot, '.'));)
+        *dot = '/';
+    return arena_printf(arena, "%s/%s", base, below);
+}
+
 static const char *find_package(const struct submit_request *request)
 {
     const struct value *python = value_get(request->backend, "python");
-    const char *base = package_base(request->arena, NULL, &(struct strlist){0});
+    const char *base = rec_package_base(request->arena, NULL, &(struct strlist){0});
     return base || !python ? base
-                           : package_base(request->arena, python->text, &(struct strlist){0});
+                           : rec_package_base(request->arena, python->text, &(struct strlist){0});
 }
 
-static bool find_workspace(const struct submit_request *request, struct config *config,
+static bool find_workspace(const struct submit_request *request, struct rec_config *config,
                            struct error *error)
 {
-    if (!package_names(config->workspace))
+    if (!is_package_name(config->workspace))
         return true;
     config->package_base = find_package(request);
     if (!config->package_base) {
-        value_complain(value_get(config->root, "workspace"), error,
-                       "this names a directory of PaddleRec's package, which is not on this "
-                       "machine; " PACKAGE_ADVICE);
+        value_error(value_get(config->root, "workspace"), error,
+                    "this names a directory of PaddleRec's package, which is not on this "
+                    "machine; " PACKAGE_ADVICE);
         if (!request->dry_run)
             return false;
         log_warning("warning: %s", error->message);
@@ -202,13 +236,13 @@ static bool find_workspace(const struct submit_request *request, struct config *
     return true;
 }
 
-static bool read_config(const struct submit_request *request, struct config *config,
+static bool read_config(const struct submit_request *request, struct rec_config *config,
                         struct error *error)
 {
     struct arena *arena = request->arena;
     const char *path = request->model;
     const struct value *root;
-    if (package_names(path)) {
+    if (is_package_name(path)) {
         const char *base = find_package(request);
         if (!base)
             return fail_invalid(error,
@@ -217,18 +251,19 @@ static bool read_config(const struct submit_request *request, struct config *con
                                 path);
         path = arena_printf(arena, "%s/config.yaml", package_dir(arena, base, path));
     }
-    return document_read(arena, path, &root, error) && config_take(arena, root, config, error) &&
-           find_workspace(request, config, error);
+    if (!document_read(arena, path, &root, error) || !rec_config_read(arena, root, config, error))
+        return false;
+    return find_workspace(request, config, error);
 }
 
 /* A worker whose start_cmd is `longboat submit` runs only the runner that was submitted. */
 static const char *chosen_mode(const struct submit_request *request)
 {
-    return !request->mode && worker_role_is_ours() && getenv("LONGBOAT_SUBMISSION") ? getenv("mode")
-                                                                                    : request->mode;
+    return !request->mode && rec_is_worker() && getenv("LONGBOAT_SUBMISSION") ? getenv("mode")
+                                                                              : request->mode;
 }
 
-static struct strlist cluster_runners(const struct config *config)
+static struct strlist cluster_runners(const struct rec_config *config)
 {
     struct strlist names = {0};
     for (int i = 0; i < config->runners->count; i++) {
@@ -239,8 +274,8 @@ static struct strlist cluster_runners(const struct config *config)
     return names;
 }
 
-/* Or a job that was meant for a cluster would train on its login node. */
-static bool check_for_cluster(const struct submit_request *request, const struct config *config,
+/* Keeps a job that was meant for a cluster from training on its login node. */
+static bool check_for_cluster(const struct submit_request *request, const struct rec_config *config,
                               const struct strlist *modes, struct error *error)
 {
     struct strlist runners = cluster_runners(config);
@@ -255,10 +290,10 @@ static bool check_for_cluster(const struct submit_request *request, const struct
                                             strlist_join(config->arena, &runners, " or "))
                              : "the file has none";
     if (back_end && back_end != &local_back_end && !request->dry_run && !request->mode)
-        return value_refuse(value_get(config->root, "mode"), error,
-                            "this would run on this machine, since only a runner of the class "
-                            "cluster_train goes to %s; %s. To run it here, name no back end",
-                            back_end->name, advice);
+        return value_fail(value_get(config->root, "mode"), error,
+                          "this would run on this machine, since only a runner of the class "
+                          "cluster_train goes to %s; %s. To run it here, name no back end",
+                          back_end->name, advice);
     if (back_end != &local_back_end || request->backend)
         log_warning("this job runs on this machine: only a runner of the class cluster_train "
                     "goes to a back end; %s",
@@ -266,23 +301,26 @@ static bool check_for_cluster(const struct submit_request *request, const struct
     return true;
 }
 
-static bool read_modes(const struct submit_request *request, const struct config *config,
+static bool read_modes(const struct submit_request *request, const struct rec_config *config,
                        struct strlist *modes, struct error *error)
 {
-    if (!config_modes(config, chosen_mode(request), modes, error))
+    if (!rec_config_modes(config, chosen_mode(request), modes, error))
         return false;
     if (modes->count > 1 && request->detached)
-        return value_refuse(
+        return value_fail(
             value_get(config->root, "mode"), error,
             "--detach starts one job, and these %d run one after another; choose one with --mode",
             modes->count);
-    return (worker_role_is_ours() || check_for_cluster(request, config, modes, error)) &&
-           (modes->count == 1 || rehearse(request, config, modes, error));
+    if (!rec_is_worker() && !check_for_cluster(request, config, modes, error))
+        return false;
+    if (modes->count == 1)
+        return true;
+    return check_all_modes(request, config, modes, error);
 }
 
 int engine_submit(const struct submit_request *request)
 {
-    struct config config;
+    struct rec_config config;
     struct strlist modes = {0};
     struct error error;
     if (!read_config(request, &config, &error) || !read_modes(request, &config, &modes, &error))
@@ -291,7 +329,7 @@ int engine_submit(const struct submit_request *request)
         if (modes.count > 1)
             log_info("mode %d of %d: %s", i + 1, modes.count, modes.items[i]);
         bool is_last = i == modes.count - 1;
-        int status = take_turn(request, &config, modes.items[i], is_last);
+        int status = run_mode(request, &config, modes.items[i], is_last);
         int signal = status || is_last ? 0 : interrupts_take();
         fflush(stdout);
         if ((status || signal) && !is_last)
@@ -302,25 +340,27 @@ int engine_submit(const struct submit_request *request)
     return 0;
 }
 
-/* A line that cannot be read is refused later. The script's own arguments say nothing. */
-static bool is_collective_line(struct arena *arena, const struct strlist *line)
+/* A line that cannot be parsed is rejected later. The script's own arguments do not count. */
+static bool is_collective_line(struct arena *arena, const struct strlist *argv)
 {
     struct options options;
-    if (line->count < 2 || !text_equal(line->items[0], "run"))
-        return line->count > 0 && text_equal(line->items[0], "torchrun");
-    return options_parse(&options, arena, paddle_options, line->items + 1, &(struct error){0}) &&
-           (option(&options, "nproc_per_node")->source || option(&options, "devices")->source);
+    if (argv->count < 2 || !text_equal(argv->items[0], "run"))
+        return argv->count > 0 && text_equal(argv->items[0], "torchrun");
+    if (!options_parse(&options, arena, paddle_options, argv->items + 1, &(struct error){0}))
+        return false;
+    return option(&options, "nproc_per_node")->source || option(&options, "devices")->source;
 }
 
-bool master_prepare(struct submission *submission, const struct strlist *line, struct error *error)
+bool master_prepare(struct submission *submission, const struct strlist *argv, struct error *error)
 {
     const struct submit_request *request = submission->request;
-    struct master master = {submission, NULL, is_collective_line(request->arena, line)};
-    if (!master_read(&master, error))
+    struct rec_master master = {.submission = submission,
+                                .is_collective = is_collective_line(request->arena, argv)};
+    if (!rec_master_read(&master, error))
         return false;
     if (!submission->back_end && !request->dry_run)
-        return refuse_paddlecloud(submission, error);
-    if (submission->file && (request->dry_run || master.is_upstreams))
-        master_print(&master);
+        return fail_paddlecloud(submission, error);
+    if (submission->file && (request->dry_run || master.has_paddlerec_keys))
+        rec_master_print(&master);
     return true;
 }

@@ -1,4 +1,15 @@
-/* PaddleRec's engine: from a config.yaml and a backend file to submissions. */
+/* `longboat submit -m config.yaml`: PaddleRec's engine. For each runner that the file's `mode`
+ * names:
+ *
+ *     runner.c       validates its keys, and selects single, local cluster or cluster
+ *     master.c       applies PaddleRec's keys in the backend file, for a cluster
+ *     command.c      chooses what its processes run
+ *     preflight.c    checks that the data, models and command exist
+ *     uploads.c      chooses the files that go to the nodes
+ *     worker.c       sets the processes' variables
+ *     config_json.c  writes the configuration that they read
+ *
+ * The result is an ordinary submission of `longboat run --compat paddlerec`. */
 #pragma once
 
 #include "submit/submission.h"
@@ -6,6 +17,6 @@
 /* Runs the config's modes one after another, and returns the status of the first that fails. */
 int engine_submit(const struct submit_request *request);
 
-/* For a job with no config.yaml, whose submission has been begun: takes what PaddleRec's keys in
- * the backend file ask for, and prints the master's table if that is of interest. */
+/* For a job with no config.yaml, after submission_begin(): applies PaddleRec's keys in the backend
+ * file, and prints the master's tables if the file has such keys or this is a dry run. */
 bool master_prepare(struct submission *submission, const struct strlist *line, struct error *error);

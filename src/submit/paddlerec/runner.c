@@ -3,55 +3,46 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "job/spec.h"
-#include "submit/settings.h"
 
 #include <limits.h>
-#include <math.h>
-#include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 enum {
     MAX_THREADS = 4096
 };
 
-/* `choices` are joined by ", ". The result is spelt as it is there. */
-static bool read_choice(struct arena *arena, const struct value *map, const char *key,
-                        const char *choices, const char **choice, struct error *error)
+/* `choices` are separated by commas. The result is spelled as it is there. */
+static void read_choice(struct fields *fields, const char *key, const char *choices,
+                        const char **choice)
 {
-    const char *text = NULL;
-    if (!setting_text(map, key, &text, error))
-        return false;
-    struct strlist names = strlist_split(arena, choices, ',');
-    for (int i = 0; text && i < names.count; i++)
-        if (strcasecmp(text, names.items[i]) == 0)
-            return *choice = names.items[i], true;
-    return !text || value_refuse(value_get(map, key), error, "expected one of %s, not '%.60s'",
-                                 choices, text);
+    struct strlist names = strlist_split(fields->arena, choices, ',');
+    int index = field_choice(fields, key, -1, names.items, names.count);
+    if (index >= 0)
+        *choice = names.items[index];
 }
 
-static bool require(const struct value *map, const char *key, const char *why, struct error *error)
+/* As field_require(), with a reason in the message. */
+static void require_text(struct fields *fields, const char *key, const char *why)
 {
     const char *text = NULL;
-    return setting_text(map, key, &text, error) &&
-           (text || value_refuse(map, error, "the key '%s' is missing; %s", key, why));
+    field_text(fields, key, &text);
+    if (!text && fields_ok(fields))
+        value_error(fields->map, fields->error, "the key '%s' is missing; %s", key, why);
 }
 
-static bool read_gpus(struct runner *runner, struct error *error)
+static bool set_gpus(struct rec_runner *runner, const struct strlist *words, struct error *error)
 {
     struct arena *arena = runner->config->arena;
     const struct value *value = value_get(runner->keys, "selected_gpus");
-    struct strlist words = {0};
-    if (!setting_words(arena, runner->keys, "selected_gpus", &words, error))
-        return false;
-    struct strlist pieces = strlist_split(arena, strlist_join(arena, &words, ","), ',');
+
+    struct strlist pieces = strlist_split(arena, strlist_join(arena, words, ","), ',');
     for (int i = 0, number; i < pieces.count; i++) {
         if (!*pieces.items[i])
             continue;
         if (runner->on_gpu && (!text_to_int(pieces.items[i], 0, MAX_WORKERS, &number) ||
                                strlist_find(&runner->gpus, pieces.items[i]) >= 0))
-            return value_refuse(value, error,
-                                "expected the numbers of different GPUs, such as \"0,1\"");
+            return value_fail(value, error,
+                              "expected the numbers of different GPUs, such as \"0,1\"");
         strlist_add(arena, &runner->gpus, pieces.items[i]);
     }
     if (runner->gpus.count == 0)
@@ -59,45 +50,47 @@ static bool read_gpus(struct runner *runner, struct error *error)
     return true;
 }
 
-static bool read_kind(struct runner *runner, struct error *error)
+static bool read_class_and_devices(struct rec_runner *runner, struct error *error)
 {
-    struct arena *arena = runner->config->arena;
-    const struct value *keys = runner->keys;
     const char *device = "cpu", *library = "nccl";
-    bool is_read =
-        require(keys, "class", "it is train, infer, local_cluster_train or cluster_train", error) &&
-        read_choice(arena, keys, "class", "train, infer, local_cluster_train, cluster_train",
-                    &runner->class, error) &&
-        read_choice(arena, keys, "device", "cpu, gpu", &device, error) &&
-        read_choice(arena, keys, "fleet_mode", "ps, pslib, collective", &runner->fleet_mode,
-                    error) &&
-        read_choice(arena, keys, "collective_backend", "nccl, gloo", &library, error) &&
-        read_choice(arena, keys, "distribute_strategy", "async, sync, half_async, geo",
-                    &runner->strategy, error) &&
-        setting_text(keys, "trainer_class", &runner->trainer_class, error);
+    struct strlist gpus = {0};
+    struct fields fields = fields_read_yaml(runner->keys, runner->config->arena, error);
+    require_text(&fields, "class", "it is train, infer, local_cluster_train or cluster_train");
+    read_choice(&fields, "class", "train, infer, local_cluster_train, cluster_train",
+                &runner->class);
+    read_choice(&fields, "device", "cpu, gpu", &device);
+    read_choice(&fields, "fleet_mode", "ps, pslib, collective", &runner->fleet_mode);
+    read_choice(&fields, "collective_backend", "nccl, gloo", &library);
+    read_choice(&fields, "distribute_strategy", "async, sync, half_async, geo", &runner->strategy);
+    field_text(&fields, "trainer_class", &runner->trainer_class);
+    field_words(&fields, "selected_gpus", &gpus);
+    if (!fields_ok(&fields))
+        return false;
     runner->on_gpu = text_equal(device, "gpu");
     runner->uses_gloo = text_equal(library, "gloo");
-    return is_read && read_gpus(runner, error);
+    return set_gpus(runner, &gpus, error);
 }
 
-static bool check_numbers(struct runner *runner, struct error *error)
+static bool read_counts(struct rec_runner *runner, struct error *error)
 {
-    static const char *const counts[] = {"epochs", "print_interval", "save_checkpoint_interval",
-                                         "save_inference_interval", "save_step_interval"};
-    const struct value *keys = runner->keys;
-    /* PaddleRec takes an interval of -1 for "never". */
-    for (size_t i = 0; i < COUNT_OF(counts); i++)
-        if (!setting_int(keys, counts[i], text_starts(counts[i], "save") ? -1 : 0, INT_MAX,
-                         &(int){0}, error))
-            return false;
-    return runner->engine != ENGINE_LOCAL_CLUSTER ||
-           (setting_int(keys, "worker_num", 1, MAX_WORKERS, &runner->workers, error) &&
-            setting_int(keys, "server_num", runner->is_collective ? 0 : 1, MAX_WORKERS,
-                        &runner->servers, error));
+    int unused = 0;
+    struct fields fields = fields_read_yaml(runner->keys, runner->config->arena, error);
+    field_int(&fields, "epochs", &unused, 0, INT_MAX);
+    field_int(&fields, "print_interval", &unused, 0, INT_MAX);
+    /* PaddleRec takes -1 for "never". */
+    field_int(&fields, "save_checkpoint_interval", &unused, -1, INT_MAX);
+    field_int(&fields, "save_inference_interval", &unused, -1, INT_MAX);
+    field_int(&fields, "save_step_interval", &unused, -1, INT_MAX);
+    if (runner->engine == ENGINE_LOCAL_CLUSTER) {
+        field_int(&fields, "worker_num", &runner->workers, 1, MAX_WORKERS);
+        field_int(&fields, "server_num", &runner->servers, runner->is_collective ? 0 : 1,
+                  MAX_WORKERS);
+    }
+    return fields_ok(&fields);
 }
 
 /* In a local cluster the device decides the fleet mode, whatever was written. */
-static void choose_local_fleet_mode(struct runner *runner)
+static void choose_local_fleet_mode(struct rec_runner *runner)
 {
     bool wants_collective = text_equal(runner->fleet_mode, "collective");
     bool is_collective = runner->on_gpu || (wants_collective && runner->uses_gloo);
@@ -108,7 +101,7 @@ static void choose_local_fleet_mode(struct runner *runner)
     runner->fleet_mode = is_collective ? "collective" : "ps";
 }
 
-static bool choose_engine(struct runner *runner, struct error *error)
+static bool choose_engine(struct rec_runner *runner, struct error *error)
 {
     if (runner->on_gpu && runner->gpus.count > 1 &&
         !text_equal(runner->class, "local_cluster_train")) {
@@ -123,43 +116,43 @@ static bool choose_engine(struct runner *runner, struct error *error)
     if (runner->engine == ENGINE_LOCAL_CLUSTER)
         choose_local_fleet_mode(runner);
     runner->is_collective = text_equal(runner->fleet_mode, "collective");
-    return !runner->is_collective || runner->on_gpu || runner->uses_gloo ||
-           value_refuse(value_get(runner->keys, "fleet_mode"), error,
-                        "collective mode needs a GPU; add 'device: gpu', or 'collective_backend: "
-                        "gloo' to run it on CPUs");
+    if (!runner->is_collective || runner->on_gpu || runner->uses_gloo)
+        return true;
+    return value_fail(value_get(runner->keys, "fleet_mode"), error,
+                      "collective mode needs a GPU; add 'device: gpu', or 'collective_backend: "
+                      "gloo' to run it on CPUs");
 }
 
-static bool read_dataset(const struct runner *runner, struct phase *phase, struct error *error)
+static bool add_phase(struct rec_runner *runner, const struct value *keys, struct error *error)
 {
-    const struct config *config = runner->config;
-    const char *name = NULL;
-    if (!setting_text(phase->keys, "dataset_name", &name, error))
+    const struct rec_config *config = runner->config;
+    struct rec_phase *phase = &runner->phases[runner->phase_count++];
+    *phase = (struct rec_phase){.keys = keys, .threads = 1};
+    const char *dataset = NULL;
+    struct fields fields = fields_read_yaml(keys, config->arena, error);
+    field_int(&fields, "thread_num", &phase->threads, 1, MAX_THREADS);
+    field_text(&fields, "model", &(const char *){NULL});
+    field_bool(&fields, "shuffle_filelist", &(bool){false});
+    field_text(&fields, "dataset_name", &dataset);
+    if (!fields_ok(&fields))
         return false;
-    phase->dataset = name ? value_get(config->datasets, name) : NULL;
+    if (phase->threads > runner->max_threads)
+        runner->max_threads = phase->threads;
+    if (!dataset || config->datasets->count == 0)
+        return true;
+
+    phase->dataset = value_get(config->datasets, dataset);
     if (!phase->dataset)
-        return !name || config->datasets->count == 0 ||
-               config_refuse_name(value_get(phase->keys, "dataset_name"), name, config->datasets,
-                                  error);
-    return require(phase->dataset, "data_path", "it names the directory of the data files",
-                   error) &&
-           setting_int(phase->dataset, "batch_size", 1, INT_MAX, &(int){0}, error);
+        return rec_fail_unknown_name(value_get(keys, "dataset_name"), dataset, config->datasets,
+                                     error);
+    fields = fields_read_yaml(phase->dataset, config->arena, error);
+    require_text(&fields, "data_path", "it names the directory of the data files");
+    field_int(&fields, "batch_size", &(int){0}, 1, INT_MAX);
+    return fields_ok(&fields);
 }
 
-static bool add_phase(struct runner *runner, const struct value *keys, struct error *error)
-{
-    struct phase *phase = &runner->phases[runner->phase_count++];
-    *phase = (struct phase){.keys = keys, .threads = 1};
-    if (!setting_int(keys, "thread_num", 1, MAX_THREADS, &phase->threads, error))
-        return false;
-    runner->most_threads =
-        phase->threads > runner->most_threads ? phase->threads : runner->most_threads;
-    return setting_text(keys, "model", &(const char *){NULL}, error) &&
-           setting_switch(keys, "shuffle_filelist", &(bool){false}, error) &&
-           read_dataset(runner, phase, error);
-}
-
-/* PaddleRec looks for names within a string, so "a, b" has always chosen both. */
-static bool read_phase_names(const struct config *config, const struct value *wanted,
+/* PaddleRec looks for names within a string, so "a, b" chooses both. */
+static bool read_phase_names(const struct rec_config *config, const struct value *wanted,
                              struct strlist *names, struct error *error)
 {
     bool is_list = wanted->kind == VALUE_LIST;
@@ -171,14 +164,14 @@ static bool read_phase_names(const struct config *config, const struct value *wa
         *names = strlist_split(config->arena, wanted->text, strchr(wanted->text, ',') ? ',' : ' ');
     for (int i = 0; i < names->count; i++)
         if (!value_get(config->phases, names->items[i]))
-            return config_refuse_name(is_list ? wanted->items[i] : wanted, names->items[i],
-                                      config->phases, error);
+            return rec_fail_unknown_name(is_list ? wanted->items[i] : wanted, names->items[i],
+                                         config->phases, error);
     return true;
 }
 
-static bool read_phases(struct runner *runner, struct error *error)
+static bool read_phases(struct rec_runner *runner, struct error *error)
 {
-    const struct config *config = runner->config;
+    const struct rec_config *config = runner->config;
     const struct value *wanted = value_get(runner->keys, "phases"), *all = config->phases;
     struct strlist names = {0};
     if (wanted && !read_phase_names(config, wanted, &names, error))
@@ -188,38 +181,33 @@ static bool read_phases(struct runner *runner, struct error *error)
         if ((!wanted || strlist_find(&names, all->items[i]->key) >= 0) &&
             !add_phase(runner, all->items[i], error))
             return false;
-    return runner->phase_count > 0 ||
-           value_refuse(wanted ? wanted : value_get(config->root, "phase"), error,
-                        "a runner needs at least one phase");
+    if (runner->phase_count <= 0)
+        return value_fail(wanted ? wanted : value_get(config->root, "phase"), error,
+                          "a runner needs at least one phase");
+    return true;
 }
 
-static bool check_local_data(const struct runner *runner, struct error *error)
+static bool check_local_data(const struct rec_runner *runner, struct error *error)
 {
     for (int i = 0; i < runner->phase_count; i++)
         if (runner->phases[i].dataset)
             return true;
-    return runner->engine != ENGINE_LOCAL_CLUSTER ||
-           value_refuse(runner->phases[0].keys, error,
-                        "a local cluster needs data to share out; "
-                        "give this phase a dataset_name that is in the list 'dataset'");
+    if (runner->engine == ENGINE_LOCAL_CLUSTER)
+        return value_fail(runner->phases[0].keys, error,
+                          "a local cluster needs data to split; "
+                          "give this phase a dataset_name that is in the list 'dataset'");
+    return true;
 }
 
-static const struct value *optimizer_of(const struct config *config)
+/* The key may be the user's own, so anything but a map reads as empty. */
+static struct fields optimizer_fields(const struct rec_config *config, struct error *error)
 {
-    return value_get(value_get(config->root, "hyper_parameters"), "optimizer");
-}
-
-static bool check_learning_rate(const struct config *config, struct error *error)
-{
-    const struct value *rate = value_get(optimizer_of(config), "learning_rate");
-    char *end;
-    return !rate || rate->kind == VALUE_INTEGER || rate->kind == VALUE_FLOAT ||
-           (*rate->text && isfinite(strtod(rate->text, &end)) && text_is_blank(end)) ||
-           value_refuse(rate, error, "expected a number, such as 0.001 or 1e-3");
+    const struct value *map = value_get(value_get(config->root, "hyper_parameters"), "optimizer");
+    return fields_read_yaml(map && map->kind == VALUE_MAP ? map : NULL, config->arena, error);
 }
 
 /* Other keys are allowed, so one that is nearly among these gets only a warning. */
-static void warn_of_near_misses(const struct value *keys)
+static void warn_of_typos(const struct value *keys)
 {
     static const char *const known[] = {
         "command",    "collective_backend", "device", "distribute_strategy",
@@ -236,10 +224,10 @@ static void warn_of_near_misses(const struct value *keys)
     }
 }
 
-bool runner_read(const struct config *config, const char *name, struct runner *runner,
-                 struct error *error)
+bool rec_runner_read(const struct rec_config *config, const char *name, struct rec_runner *runner,
+                     struct error *error)
 {
-    *runner = (struct runner){
+    *runner = (struct rec_runner){
         .config = config,
         .keys = value_get(config->runners, name),
         .name = name,
@@ -249,55 +237,61 @@ bool runner_read(const struct config *config, const char *name, struct runner *r
         .workers = 1,
         .servers = 1,
     };
-    warn_of_near_misses(runner->keys);
-    if (!read_kind(runner, error) || !choose_engine(runner, error) || !check_numbers(runner, error))
+    warn_of_typos(runner->keys);
+    if (!read_class_and_devices(runner, error) || !choose_engine(runner, error) ||
+        !read_counts(runner, error))
         return false;
     if (runner->engine == ENGINE_LOCAL_CLUSTER && runner->on_gpu)
         runner->workers = runner->gpus.count;
-    return read_phases(runner, error) && check_local_data(runner, error) &&
-           check_learning_rate(config, error);
-}
-
-bool runner_check_for_trainer(const struct runner *runner, struct error *error)
-{
-    static const char *const why = "PaddleRec's trainer needs it";
-    const struct config *config = runner->config;
-    if (!runner->infers && !require(runner->keys, "epochs", why, error))
+    if (!read_phases(runner, error) || !check_local_data(runner, error))
         return false;
-    for (int i = 0; i < runner->phase_count; i++) {
-        const struct value *phase = runner->phases[i].keys,
-                           *name = value_get(phase, "dataset_name");
-        if (!require(phase, "model", why, error) || !require(phase, "dataset_name", why, error))
-            return false;
-        if (!runner->phases[i].dataset)
-            return config_refuse_name(name, name->text, config->datasets, error);
-    }
-    return read_choice(config->arena, optimizer_of(config), "class", "SGD, Adam, Adagrad",
-                       &(const char *){NULL}, error);
+    struct fields optimizer = optimizer_fields(config, error);
+    /* PaddleRec fails on a blank rate, which the reader would take for a missing one. */
+    if (value_get(optimizer.map, "learning_rate") && !field_has(&optimizer, "learning_rate"))
+        field_fail(&optimizer, "learning_rate", "a number");
+    field_double(&optimizer, "learning_rate", &(double){0});
+    return fields_ok(&optimizer);
 }
 
-const struct value *runner_new_dataset(const struct runner *runner, int place)
+bool rec_runner_check_for_trainer(const struct rec_runner *runner, struct error *error)
 {
-    for (int i = 0; i < place; i++)
-        if (runner->phases[i].dataset == runner->phases[place].dataset)
-            return NULL;
-    return runner->phases[place].dataset;
+    static const char why[] = "PaddleRec's trainer needs it";
+    const struct rec_config *config = runner->config;
+    struct fields fields = fields_read_yaml(runner->keys, config->arena, error);
+    if (!runner->infers)
+        require_text(&fields, "epochs", why);
+    for (int i = 0; i < runner->phase_count && fields_ok(&fields); i++) {
+        fields = fields_read_yaml(runner->phases[i].keys, config->arena, error);
+        require_text(&fields, "model", why);
+        require_text(&fields, "dataset_name", why);
+        const struct value *name = field_yaml(&fields, "dataset_name");
+        if (fields_ok(&fields) && !runner->phases[i].dataset)
+            return rec_fail_unknown_name(name, name->text, config->datasets, error);
+    }
+    if (!fields_ok(&fields))
+        return false;
+    fields = optimizer_fields(config, error);
+    read_choice(&fields, "class", "SGD, Adam, Adagrad", &(const char *){NULL});
+    return fields_ok(&fields);
 }
 
-const char *runner_engine_name(const struct runner *runner)
+const struct value *rec_runner_new_dataset(const struct rec_runner *runner, int phase)
+{
+    for (int i = 0; i < phase; i++)
+        if (runner->phases[i].dataset == runner->phases[phase].dataset)
+            return NULL;
+    return runner->phases[phase].dataset;
+}
+
+const char *rec_runner_engine_name(const struct rec_runner *runner)
 {
     static const char *const names[] = {"single", "local_cluster", "cluster"};
     return names[runner->engine];
 }
 
-const char *runner_fleet_mode(const struct runner *runner)
+const char *rec_runner_fleet_mode(const struct rec_runner *runner)
 {
     return runner->is_collective                  ? "COLLECTIVE"
            : text_equal(runner->fleet_mode, "ps") ? "PS"
                                                   : "PSLIB";
-}
-
-const char *runner_device(const struct runner *runner)
-{
-    return runner->on_gpu ? "GPU" : "CPU";
 }

@@ -1,7 +1,8 @@
+/* Reading a config.yaml, and resolving it to config.json. */
 #include "testing.h"
 
-#include "submit/paddlerec/packing.h"
-#include "submit/paddlerec/resolved.h"
+#include "submit/paddlerec/config_json.h"
+#include "submit/paddlerec/uploads.h"
 
 #define TOP "workspace: w\nmode: fit\n"
 #define DATA "dataset: [{name: d, data_path: '{workspace}\\d'}]\n"
@@ -12,8 +13,8 @@
 #define WITH(keys) TOP DATA PHASES "runner:\n- {name: fit, " keys "}\n"
 
 static struct arena arena;
-static struct config config;
-static struct runner runner;
+static struct rec_config config;
+static struct rec_runner runner;
 
 static int tear_down(void **state)
 {
@@ -22,20 +23,23 @@ static int tear_down(void **state)
     return 0;
 }
 
-/* Empty if there is none. */
-static const char *complaint(const char *text)
+/* The message with which the file is rejected, or "". */
+static const char *error_for(const char *text)
 {
     const struct value *root;
     struct strlist modes = {0};
-    struct program program;
+    struct rec_command command;
     struct error error = {0};
-    bool is_read = document_parse(&arena, "f", text, strlen(text), &root, &error) &&
-                   config_take(&arena, root, &config, &error) &&
-                   config_modes(&config, NULL, &modes, &error) &&
-                   runner_read(&config, modes.items[0], &runner, &error) &&
-                   program_choose(&runner, NULL, "f", &program, &error);
-    assert_int_equal(error.kind, is_read ? 0 : ERROR_INVALID);
-    return arena_strdup(&arena, error.message);
+    if (!document_parse(&arena, "f", text, strlen(text), &root, &error) ||
+        !rec_config_read(&arena, root, &config, &error) ||
+        !rec_config_modes(&config, NULL, &modes, &error) ||
+        !rec_runner_read(&config, modes.items[0], &runner, &error) ||
+        !rec_command_choose(&runner, NULL, "f", &command, &error)) {
+        assert_int_equal(error.kind, ERROR_INVALID);
+        return arena_strdup(&arena, error.message);
+    }
+    assert_int_equal(error.kind, ERROR_NONE);
+    return "";
 }
 
 TEST(a_wrong_file_is_refused_with_its_line_and_key)
@@ -81,59 +85,59 @@ TEST(a_wrong_file_is_refused_with_its_line_and_key)
         {WITH("class: infer, command: []"), "command: expected a program to run"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
-        assert_contains(complaint(cases[i][0]), cases[i][1]);
+        assert_contains(error_for(cases[i][0]), cases[i][1]);
 }
 
 TEST(what_crashes_upstream_is_read)
 {
-    assert_string_equal(complaint(WITH("class: INFER, selected_gpus: 0, save_checkpoint_interval: "
+    assert_string_equal(error_for(WITH("class: INFER, selected_gpus: 0, save_checkpoint_interval: "
                                        "0, phases: p12") "- {name: unused}\n"),
                         "");
     assert_true(runner.infers && !runner.on_gpu);
     assert_int_equal(runner.phase_count, 1);
     assert_string_equal(runner.phases[0].keys->key, "p12");
-    assert_string_equal(complaint(WITH("class: infer, phases: 'p12, p1'")), "");
+    assert_string_equal(error_for(WITH("class: infer, phases: 'p12, p1'")), "");
     assert_int_equal(runner.phase_count, 2);
 }
 
 TEST(the_device_decides_a_local_clusters_mode)
 {
     assert_string_equal(
-        complaint(WITH("class: infer, device: gpu, selected_gpus: [0, 1], epochs: 1")), "");
+        error_for(WITH("class: infer, device: gpu, selected_gpus: [0, 1], epochs: 1")), "");
     assert_true(runner.engine == ENGINE_LOCAL_CLUSTER && runner.is_collective &&
                 runner.workers == 2);
-    assert_string_equal(complaint(WITH("class: local_cluster_train, fleet_mode: pslib, epochs: 1")),
+    assert_string_equal(error_for(WITH("class: local_cluster_train, fleet_mode: pslib, epochs: 1")),
                         "");
-    assert_string_equal(runner_fleet_mode(&runner), "PS");
+    assert_string_equal(rec_runner_fleet_mode(&runner), "PS");
 }
 
 TEST(the_resolved_file_is_flattened_and_substituted)
 {
     assert_string_equal(
-        complaint(WITH(
+        error_for(WITH(
             "class: train, epochs: 1, phases: [p12, p1], a: {b: 1}") "- {name: fit, epochs: 2, a: "
                                                                      "{c: ['{workspace}']}}\n"
                                                                      "workspace: ./\nmore: {phase: "
                                                                      "[{name: 7, x: 1e-3}]}"),
         "");
-    const char *text = resolved_text(&runner, &(struct file_set){0}, true);
+    const char *text = rec_config_json(&runner, &(struct file_set){0}, true);
     assert_contains(text, "\"runner\":{\"name\":\"fit\",\"class\":\"train\",\"epochs\":2,"
                           "\"phases\":[\"p1\",\"p12\"]");
     assert_contains(text, "\"runner.fit.a.b\":1,\"runner.fit.a.c\":[\"{workspace}\"]");
     assert_contains(text, "\"dataset.d.data_path\":\".//d\"");
     assert_contains(text, "\"more.phase.7.x\":\"1e-3\",\"debug\":false");
-    assert_int_equal(runner.most_threads, 3);
+    assert_int_equal(runner.max_threads, 3);
 }
 
 TEST(known_keys_reach_the_job_with_the_types_that_they_were_checked_as)
 {
     assert_string_equal(
-        complaint(TOP "debug: 'true'\nhyper_parameters: {epochs: '7', model: 8}\n"
+        error_for(TOP "debug: 'true'\nhyper_parameters: {epochs: '7', model: 8}\n"
                       "runner: [{name: fit, class: cluster_train, epochs: '3', worker_num: 9}]\n"
                       "phase: [{name: p, model: m.py, dataset_name: 1, shuffle_filelist: 1}]\n"
                       "dataset: [{name: 1, data_path: 20200601, batch_size: '64'}]"),
         "");
-    const char *text = resolved_text(&runner, &(struct file_set){0}, true);
+    const char *text = rec_config_json(&runner, &(struct file_set){0}, true);
     assert_contains(text, "\"class\":\"cluster_train\",\"epochs\":3,\"print_interval\"");
     assert_contains(text, "\"dataset_name\":\"1\",\"shuffle_filelist\":true");
     assert_contains(text, "\"dataset.1.data_path\":\"20200601\",\"dataset.1.batch_size\":64");
@@ -142,17 +146,17 @@ TEST(known_keys_reach_the_job_with_the_types_that_they_were_checked_as)
     assert_null(strstr(text, "\"server_num\""));
 }
 
-TEST(paths_follow_the_files_that_travel)
+TEST(paths_follow_the_uploaded_files)
 {
-    struct file_entry parcels[] = {
+    struct file_entry entries[] = {
         {"/x/w/data/a", "data/a"}, {"/x/w/d/b/c", "d/b/c"}, {"/x/w/m.py", "m.py"}};
-    struct file_set file_set = {parcels, COUNT_OF(parcels)};
-    assert_string_equal(complaint(WITH("class: infer") "workspace: /x/w/"), "");
-    assert_contains(resolved_text(&runner, &file_set, true),
+    struct file_set file_set = {entries, COUNT_OF(entries)};
+    assert_string_equal(error_for(WITH("class: infer") "workspace: /x/w/"), "");
+    assert_contains(rec_config_json(&runner, &file_set, true),
                     "\"dataset\":{\"name\":\"d\",\"data_path\":\"d\"");
-    assert_string_equal(packing_path_on_node(&arena, &file_set, "/x/w/m.py"), "m.py");
-    assert_string_equal(packing_path_on_node(&arena, &file_set, "/x/w"), "/x/w");
-    assert_string_equal(packing_path_on_node(&arena, &file_set, "/x/w/dat"), "/x/w/dat");
+    assert_string_equal(rec_uploads_path(&arena, &file_set, "/x/w/m.py"), "m.py");
+    assert_string_equal(rec_uploads_path(&arena, &file_set, "/x/w"), "/x/w");
+    assert_string_equal(rec_uploads_path(&arena, &file_set, "/x/w/dat"), "/x/w/dat");
 }
 
 int main(void)
@@ -163,7 +167,7 @@ int main(void)
         cmocka_unit_test(the_device_decides_a_local_clusters_mode),
         cmocka_unit_test(the_resolved_file_is_flattened_and_substituted),
         cmocka_unit_test(known_keys_reach_the_job_with_the_types_that_they_were_checked_as),
-        cmocka_unit_test(paths_follow_the_files_that_travel),
+        cmocka_unit_test(paths_follow_the_uploaded_files),
     };
     return cmocka_run_group_tests(tests, NULL, tear_down);
 }

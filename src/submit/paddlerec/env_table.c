@@ -1,4 +1,4 @@
-#include "submit/paddlerec/table.h"
+#include "submit/paddlerec/env_table.h"
 
 #include "base/buffer.h"
 #include "base/env.h"
@@ -11,11 +11,11 @@ enum {
     NAME_WIDTH = 45,
     GAP = 5,
     VALUE_WIDTH = 50,
-    KEPT_OF_LONG_VALUE = 46,
+    LONG_VALUE_TAIL = 46,
 };
 
 /* A list may hold maps, so its text counts as its name. */
-const char *table_masked(struct arena *arena, const char *name, const char *text, bool is_list)
+const char *env_table_masked(struct arena *arena, const char *name, const char *text, bool is_list)
 {
     char *label = arena_printf(arena, "%s %s", is_list ? text : "", name);
     for (char *sign = label; (sign = strchr(sign, '='));)
@@ -46,18 +46,18 @@ static int code_points(const char *text)
     return count;
 }
 
-void table_set(struct table *table, const char *name, const char *value)
+void env_table_set(struct env_table *table, const char *name, const char *value)
 {
     name = printable(table->arena, name);
     value = printable(table->arena, value);
-    int length = code_points(value), place = strlist_find(&table->names, name);
+    int length = code_points(value), row = strlist_find(&table->names, name);
     if (length >= VALUE_WIDTH) {
-        for (int i = KEPT_OF_LONG_VALUE; i < length; i++)
+        for (int i = LONG_VALUE_TAIL; i < length; i++)
             value += text_utf8_length(value);
         value = arena_printf(table->arena, "... %s", value);
     }
-    if (place >= 0) {
-        table->values.items[place] = value;
+    if (row >= 0) {
+        table->values.items[row] = value;
         return;
     }
     strlist_add(table->arena, &table->names, name);
@@ -78,7 +78,7 @@ static void print_row(FILE *stream, int indent, const char *name, int name_width
             VALUE_WIDTH - code_points(value), "");
 }
 
-void table_print(const struct table *table, FILE *stream)
+void env_table_print(const struct env_table *table, FILE *stream)
 {
     int width = NAME_WIDTH;
     for (int i = 0; i < table->names.count; i++)
