@@ -12,7 +12,7 @@
  *     lb_free(files);
  *     lb_config_close(config);
  *
- * A configuration never changes, so any thread may read it. lb_last_error() tells of a failure. */
+ * A configuration never changes, so any thread may read it. lb_last_error() describes a failure. */
 #ifndef LONGBOAT_CONFIG_H
 #define LONGBOAT_CONFIG_H
 
@@ -33,7 +33,7 @@ void lb_config_close(lb_config *config);
 /* The sections that were chosen for this job, with defaults filled in. Phases count from 0, and
  * are NULL after the last. Each has its dataset under "dataset". */
 const lb_config *lb_config_runner(const lb_config *config);
-const lb_config *lb_config_phase(const lb_config *config, int place);
+const lb_config *lb_config_phase(const lb_config *config, int index);
 
 /* ---- Values ---- */
 
@@ -42,7 +42,7 @@ const lb_config *lb_config_phase(const lb_config *config, int place);
  * `*value` as it was, so put the default there. A value of another type is LB_INVALID. */
 lb_status lb_config_text(const lb_config *config, const char *name, const char **value);
 lb_status lb_config_integer(const lb_config *config, const char *name, int64_t *value);
-/* Takes an integer too, and text such as 1e-3, which to YAML is no number. */
+/* Takes an integer too, and text such as 1e-3, which YAML 1.1 does not take for a number. */
 lb_status lb_config_number(const lb_config *config, const char *name, double *value);
 lb_status lb_config_boolean(const lb_config *config, const char *name, int *value);
 
@@ -57,10 +57,10 @@ char *lb_config_json(const lb_config *config, const char *name);
  * lb_free() frees it. After a failure it is NULL. */
 lb_status lb_config_files(const lb_config *config, const char *dataset, char ***files);
 
-/* The same for any file or directory; part 0 of 1 is all. The files at any depth, but for names
- * that start with a dot, are sorted by path and cut into runs, of which the first may have one
- * more. Links are followed. A directory with no files is LB_INVALID, though a part may have none.
- */
+/* The same for any file or directory; part 0 of 1 is all. The files at any depth, except
+ * names that start with a dot, are sorted by path and divided into contiguous parts, of which the
+ * first ones may have one file more. Links are followed. A directory with no files is LB_INVALID,
+ * though a part may be empty. */
 lb_status lb_list_files(const char *path, int part, int parts, char ***files);
 
 void lb_free(void *memory);

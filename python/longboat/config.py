@@ -20,7 +20,7 @@ from longboat._library import check, library
 __all__ = ["Config", "Section", "list_files", "load"]
 
 
-class _Open:
+class _Handle:
     """Closes the C library's configuration after the last of its sections has gone."""
 
     def __init__(self, path: bytes | None) -> None:
@@ -36,7 +36,7 @@ class Section(Mapping[str, Any]):
     one that has no default.
     """
 
-    def __init__(self, file: _Open, handle: ctypes.c_void_p | int) -> None:
+    def __init__(self, file: _Handle, handle: ctypes.c_void_p | int) -> None:
         self._file = file
         self._handle = handle
 
@@ -59,14 +59,14 @@ class Section(Mapping[str, Any]):
         return int(self._typed(library.lb_config_integer, ctypes.c_int64(), name, default))
 
     def number(self, name: str, default: float | None = None) -> float:
-        """Takes an integer too, and text such as 1e-3, which to YAML is no number."""
+        """Takes an integer too, and text such as 1e-3, which is not a number in YAML 1.1."""
         return float(self._typed(library.lb_config_number, ctypes.c_double(), name, default))
 
     def boolean(self, name: str, default: bool | None = None) -> bool:
         return bool(self._typed(library.lb_config_boolean, ctypes.c_int(), name, default))
 
-    def _typed(self, look_up: Any, place: Any, name: str, default: object) -> Any:
-        check(look_up(self._handle, name.encode(), ctypes.byref(place)))
+    def _typed(self, look_up: Any, result: Any, name: str, default: object) -> Any:
+        check(look_up(self._handle, name.encode(), ctypes.byref(result)))
         return self[name] if default is None else self.get(name, default)
 
     def _decode(self, name: bytes | None) -> Any:
@@ -80,10 +80,10 @@ class Section(Mapping[str, Any]):
 class Config(Section):
     """The whole of config.yaml. `runner` and `phases` are the chosen ones, with their defaults."""
 
-    def __init__(self, file: _Open) -> None:
+    def __init__(self, file: _Handle) -> None:
         super().__init__(file, file.handle)
         self.runner = Section(file, library.lb_config_runner(file.handle))
-        phases = (library.lb_config_phase(file.handle, place) for place in itertools.count())
+        phases = (library.lb_config_phase(file.handle, index) for index in itertools.count())
         self.phases = [Section(file, phase) for phase in itertools.takewhile(bool, phases)]
 
     def files(self, dataset: str) -> list[str]:
@@ -93,7 +93,7 @@ class Config(Section):
 
 def load(path: str | os.PathLike[str] | None = None) -> Config:
     """`path` is a resolved configuration, not a config.yaml; by default that of LONGBOAT_CONFIG."""
-    return Config(_Open(None if path is None else os.fsencode(path)))
+    return Config(_Handle(None if path is None else os.fsencode(path)))
 
 
 def list_files(path: str | os.PathLike[str], part: int = 0, parts: int = 1) -> list[str]:
@@ -105,7 +105,7 @@ def _files_from(call: Any, *arguments: object) -> list[str]:
     files = ctypes.POINTER(ctypes.c_char_p)()
     check(call(*arguments, ctypes.byref(files)))
     try:
-        paths = (files[place] for place in itertools.count())
+        paths = (files[index] for index in itertools.count())
         return [os.fsdecode(path) for path in itertools.takewhile(bool, paths)]
     finally:
         library.lb_free(files)

@@ -23,7 +23,7 @@ bool opt_info_read(struct ps_settings *settings, const struct options *options, 
         return fail_invalid(error, "give --config a file that describes the tables, such as "
                                    "{\"tables\": [{\"id\": 0, \"dim\": 16}]}");
     errno = 0;
-    const char *text = file_read(options->arena, path, MAX_OPT_INFO);
+    const char *text = file_read(options->arena, path, MAX_OPT_INFO_BYTES);
     if (!text)
         return fail_invalid(error, "cannot read %s: %s", path,
                             errno ? strerror(errno) : "it is no file of up to 16 MiB");

@@ -1,3 +1,5 @@
+"""Commands, option parsing, --help, the man page, completion and --dry-run."""
+
 import os
 import re
 import subprocess
@@ -7,10 +9,10 @@ import pytest
 from harness import DUMP, LONGBOAT
 
 DIALECTS = ["run", "run --backend gloo", "run --compat 1.2 --gpus 1", "torchrun"]
-WATCHING = ["status", "logs", "stacks", "stop", "restart", "report"]
+JOB_COMMANDS = ["status", "logs", "stacks", "stop", "restart", "report"]
 
 
-@pytest.mark.parametrize("command", ["run", "torchrun", *WATCHING, "completion", "man"])
+@pytest.mark.parametrize("command", ["run", "torchrun", *JOB_COMMANDS, "completion", "man"])
 def test_every_command_has_help(box, command):
     assert command in box.run("--help").out
     text = box.run(command, "--help").out
@@ -42,7 +44,7 @@ def test_a_mistyped_word_gets_a_suggestion(box, line, suggestion):
 
 
 @pytest.mark.parametrize(
-    ("line", "culprit"),
+    ("line", "named"),
     [
         ("run --log x", "ambiguous"),
         ("run --nproc_per_node 0", "--nproc_per_node"),
@@ -68,8 +70,8 @@ def test_a_mistyped_word_gets_a_suggestion(box, line, suggestion):
         ("torchrun --logs-specs mine", "--logs-specs"),
     ],
 )
-def test_bad_values_are_refused_before_anything_starts(box, line, culprit):
-    assert culprit in box.refused(line)
+def test_bad_values_are_refused_before_anything_starts(box, line, named):
+    assert named in box.refused(line)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +175,7 @@ def test_the_man_page_has_every_option(box):
         check=True,
     )
     assert page.stderr == ""
-    flags = set().union(*(flags_in_help(box, name) for name in ["run", "torchrun", *WATCHING]))
+    flags = set().union(*(flags_in_help(box, name) for name in ["run", "torchrun", *JOB_COMMANDS]))
     assert len(flags) > 50
     assert flags <= set(re.findall(r"--[\w-]+", page.stdout))
 

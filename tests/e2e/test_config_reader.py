@@ -11,8 +11,6 @@ from fleets import PACKAGE
 from longboat import InvalidRequest
 from longboat.config import list_files, load
 
-pytestmark = pytest.mark.release_build
-
 RESOLVED = {
     "version": 1,
     "runner": {"name": "fit", "epochs": 3, "a.b": {"c.d": {"e": "deep"}}, "unset": None},
@@ -99,9 +97,9 @@ def test_a_value_of_another_type_is_named_and_not_shown(resolved):
 def test_what_is_no_resolved_configuration_is_refused(resolved, tmp_path, monkeypatch):
     for changes, message in [
         ({"version": 2, "values": []}, "config.json has version 2, and the library of Longboat"),
-        ({"version": "1"}, "it has no version"),
-        ({"splits_data": None}, "it needs values, runner, phases and splits_data"),
-        ({"phases": [{}, 1]}, "phase 1 is no object"),
+        ({"version": "1"}, '"version" must be a whole number'),
+        ({"splits_data": None}, '"splits_data" is missing'),
+        ({"phases": [{}, 1]}, r"phases\[1\] must be a mapping"),
     ]:
         with pytest.raises(InvalidRequest, match=message):
             resolved(**changes)
@@ -141,11 +139,11 @@ def test_the_share_follows_the_role_and_the_size_of_the_job(resolved, monkeypatc
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_parts_are_even_runs_that_cover_every_file_once(tmp_path, seed):
-    chance = random.Random(seed)
+def test_parts_are_even_and_contiguous_and_cover_every_file_once(tmp_path, seed):
+    rng = random.Random(seed)
     names = {
-        "/".join([*chance.choices(["a", "a b", "é", ".d"], k=chance.randrange(4)), file])
-        for file in chance.choices(["a-", "a.x", "Z", "0", ".f"], k=40)
+        "/".join([*rng.choices(["a", "a b", "é", ".d"], k=rng.randrange(4)), file])
+        for file in rng.choices(["a-", "a.x", "Z", "0", ".f"], k=40)
     }
     paths = [f"{tmp_path}/{name}" for name in names]
     touch(*paths)

@@ -1,3 +1,5 @@
+"""Finding and selecting devices, the GPU log, and NUMA binding. NVML is a stand-in."""
+
 import os
 import subprocess
 from pathlib import Path
@@ -81,7 +83,7 @@ def test_torchrun_counts_the_gpus_that_torch_would(box, three_gpus):
     assert "no GPU was found" in box.refused("torchrun --nproc-per-node gpu", env=twice)
 
 
-def test_a_gpu_that_the_user_may_not_open_is_passed_over(box, three_gpus):
+def test_a_gpu_that_the_user_may_not_open_is_skipped(box, three_gpus):
     (box.path / "faults").write_text("0 result 4\n")
     env = {**three_gpus, "FAKE_NVML": box.path / "faults"}
     assert column(box.variables("run", env=env), "FLAGS_selected_gpus") == ["0", "1"]

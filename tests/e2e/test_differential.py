@@ -1,14 +1,16 @@
 """Runs the real launchers beside Longboat, and compares what their workers get and leave.
 
-Whatever is set aside here is listed in docs/differences.md.
+Whatever is ignored here is listed in docs/differences.md.
 """
 
 import json
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
+from fork_server import ForkServer
 from harness import DUMP, MARK, Sandbox
 
 pytestmark = pytest.mark.framework
@@ -22,8 +24,8 @@ os.write(2, b"err %d\\n" % RANK)
 tell(f"written.{{os.getpid()}}")
 others = ["PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_ALL_HETER_TRAINER_IP_PORT_LIST"]
 others += ["PADDLE_COORDINATOR_ENDPOINTS", "PADDLE_TRAINER_ENDPOINTS"]
-cast = sum(os.environ.get(name, "").count(":") for name in others)
-while os.environ.get("TRAINING_ROLE") == "TRAINER" and len(list(Path().glob("written.*"))) < cast:
+total = sum(os.environ.get(name, "").count(":") for name in others)
+while os.environ.get("TRAINING_ROLE") == "TRAINER" and len(list(Path().glob("written.*"))) < total:
     time.sleep(0.005)
 """
 ARGUMENTS = ["--lr", "0.1", "two words", "-m"]
@@ -91,7 +93,7 @@ TORCHRUN_CASES = [
     ("--no-python python3 -u", {}),
 ]
 
-SET_ASIDE = {
+IGNORED = {
     MARK,
     "LONGBOAT_JOB",
     "LONGBOAT_RESTART_COUNT",
@@ -106,7 +108,7 @@ SET_ASIDE = {
 PYTORCH_VARIABLES = re.compile(r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE|NAME)|MASTER_.*|TORCH.*")
 
 
-def without_chance(text, box):
+def normalise(text, box):
     """Replaces what differs from run to run."""
     text = text.replace(str(box.path.parent), "BASE")
     text = re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "UUID", text)
@@ -122,15 +124,31 @@ def identity(worker):
     return env.get("TRAINING_ROLE", ""), env.get("STAGE_ID", ""), rank, env.get("PADDLE_PORT", "")
 
 
-def observe(base, program, line, env, free_ports):
+@pytest.fixture(scope="module")
+def real_launcher(tmp_path_factory):
+    """Gives the function that runs a launcher's module. Each framework is imported once."""
+    servers = {}
+
+    def find(module, env):
+        # An import reads and sets this variable, so such a case needs a new process.
+        if "OMP_NUM_THREADS" in env:
+            return partial(Sandbox.run, program=[sys.executable, "-m", module])
+        if module not in servers:
+            servers[module] = ForkServer(module, tmp_path_factory.mktemp("server"))
+        return servers[module].run
+
+    yield find
+    for server in servers.values():
+        server.close()
+
+
+def observe(base, run, line, env, free_ports):
     box = Sandbox(base)
     script = box.script(WORKER)
-    job = box.run(line, "worker" if line.endswith("-m") else script, *ARGUMENTS, env=env, **program)
+    job = run(box, line, "worker" if line.endswith("-m") else script, *ARGUMENTS, env=env)
     workers = sorted(box.seen(), key=identity)
     for worker in workers:
-        variables = {
-            k: without_chance(v, box) for k, v in worker["env"].items() if k not in SET_ASIDE
-        }
+        variables = {k: normalise(v, box) for k, v in worker["env"].items() if k not in IGNORED}
         variables["POD_NAME"] = len(variables.get("POD_NAME", ""))
         for name in variables if free_ports else []:
             if re.search("MASTER|ENDPOINT|PORT", name):
@@ -142,21 +160,20 @@ def observe(base, program, line, env, free_ports):
     for path in box.path.rglob("*/*"):
         if path.is_file() and not {"longboat", "__pycache__"} & set(path.parts):
             is_output = re.match(r"(worker|server|heter)log|coordinator\.|std|filtered", path.name)
-            name = without_chance(str(path.relative_to(box.path)), box)
+            name = normalise(str(path.relative_to(box.path)), box)
             files[name] = sorted(path.read_text().splitlines()) if is_output else None
     shown = [
         sorted(re.findall(r"^.*\b(?:out|err) \d\b.*$", text, re.M)) for text in (job.out, job.err)
     ]
     # The real launchers may leave a process behind, such as multiprocessing's resource tracker.
     left_behind = box.kill_all()
-    assert workers and (program or not left_behind)
+    assert workers and (run != Sandbox.run or not left_behind)
     return {"workers": workers, "files": files, "shown": shown}
 
 
-def compare(tmp_path, module, command, flags, env, free_ports):
-    real = {"program": [sys.executable, "-m", module]}
+def compare(tmp_path, real, command, flags, env, free_ports):
     theirs = observe(tmp_path / "theirs", real, flags, env, free_ports)
-    ours = observe(tmp_path / "ours", {}, f"{command} {flags}", env, free_ports)
+    ours = observe(tmp_path / "ours", Sandbox.run, f"{command} {flags}", env, free_ports)
     return theirs, ours
 
 
@@ -167,8 +184,9 @@ def assert_same(ours, theirs):
 
 
 @pytest.mark.parametrize(("flags", "env", "free_ports"), PADDLE_CASES, ids=json.dumps)
-def test_paddle(tmp_path, flags, env, free_ports):
-    theirs, ours = compare(tmp_path, "paddle.distributed.launch", "run", flags, env, free_ports)
+def test_paddle(tmp_path, real_launcher, flags, env, free_ports):
+    real = real_launcher("paddle.distributed.launch", env)
+    theirs, ours = compare(tmp_path, real, "run", flags, env, free_ports)
     for worker in ours["workers"]:
         worker["env"] = {
             k: v for k, v in worker["env"].items() if not PYTORCH_VARIABLES.fullmatch(k)
@@ -179,10 +197,11 @@ def test_paddle(tmp_path, flags, env, free_ports):
 
 
 @pytest.mark.parametrize(("flags", "env"), TORCHRUN_CASES, ids=json.dumps)
-def test_torchrun(tmp_path, port, flags, env):
+def test_torchrun(tmp_path, real_launcher, port, flags, env):
     fixed = "{port}" in flags
     flags = flags.format(port=port)
-    theirs, ours = compare(tmp_path, "torch.distributed.run", "torchrun", flags, env, not fixed)
+    real = real_launcher("torch.distributed.run", env)
+    theirs, ours = compare(tmp_path, real, "torchrun", flags, env, not fixed)
     for worker in [] if fixed or "--local-addr" in flags else theirs["workers"] + ours["workers"]:
         del worker["env"]["MASTER_ADDR"]
     assert_same(ours, theirs)

@@ -1,4 +1,4 @@
-"""Paddle's current launcher. The first tests are the one-node cases of Paddle's own."""
+"""paddle.distributed.launch. The first tests are the one-node cases of Paddle's own."""
 
 import json
 import re
@@ -41,7 +41,7 @@ def test_static_ports_and_shared_devices(box, port, count, devices):
     assert column(workers, "PADDLE_MASTER") == [endpoints[0]] * count
 
 
-def test_a_node_finds_its_place_in_the_static_list(box):
+def test_a_node_finds_its_rank_in_the_static_list(box):
     line = "run --ips 127.0.0.2,127.0.0.3,127.0.0.4 --nproc_per_node 2 --nnodes 9 --rank 0"
     workers = box.variables(f"{line} --host 127.0.0.3")
     assert column(workers, "PADDLE_TRAINER_ID") == column(workers, "RANK") == ["2", "3"]
@@ -57,7 +57,7 @@ def test_a_node_is_found_by_its_own_addresses(box):
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"),
+    ("flags", "message"),
     [
         ("--ips 203.0.113.1,203.0.113.2", "none of the nodes"),
         ("--ips 127.0.0.2,127.0.0.3 --host 127.0.0.4", "is not in --ips"),
@@ -68,8 +68,8 @@ def test_a_node_is_found_by_its_own_addresses(box):
         ("--ips 127.0.0.1 --start_port 65535 --nproc_per_node 2", "outside 1 to 65535"),
     ],
 )
-def test_a_bad_node_list_is_refused(box, flags, complaint):
-    assert complaint in box.refused(f"run {flags}")
+def test_a_bad_node_list_is_refused(box, flags, message):
+    assert message in box.refused(f"run {flags}")
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_only_the_first_worker_is_shown_and_each_has_one_log_for_both_outputs(bo
     assert box.read("log/workerlog.1") == "out 1\nerr 1\n"
 
 
-def test_logs_are_appended_to_unless_told_otherwise(box):
+def test_logs_are_appended_to_by_default(box):
     box.run("run echo one")
     assert box.run("run echo two").out == "two\n"
     assert box.read("log/workerlog.0") == "one\ntwo\n"

@@ -1,3 +1,5 @@
+"""`longboat run --compat 1.2`."""
+
 import sys
 
 from harness import MARK, column

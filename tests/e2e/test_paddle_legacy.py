@@ -73,8 +73,8 @@ def test_the_gloo_dir_exists_while_the_job_runs(box):
     script = box.script("""
         directory = Path(os.environ["PADDLE_GLOO_FS_PATH"])
         (directory / "key").write_text("value")
-        tell("folder", str(directory))
+        tell("gloo_dir", str(directory))
     """)
     box.run("run --backend gloo", script)
-    assert box.told("folder").startswith(str(box.tmp))
+    assert box.told("gloo_dir").startswith(str(box.tmp))
     assert list(box.tmp.iterdir()) == []

@@ -29,8 +29,8 @@ def test_counting_workers(box):
 
 
 def test_a_fixed_port_that_is_taken_is_refused(box):
-    with socket.create_server(("127.0.0.1", 0)) as stranger:
-        port = stranger.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
         job = box.run(f"torchrun --master-port {port}", box.script(DUMP), status=2)
     assert f"port {port}" in job.err
     assert box.seen() == []
@@ -80,7 +80,7 @@ def test_the_error_file_is_reported_and_passed_on(box, flags):
 
 
 @pytest.mark.parametrize("contents", ["", "{", "[]", '{"message": 3}', "[" * 100000], ids=len)
-def test_a_damaged_error_file_is_passed_over(box, contents):
+def test_a_damaged_error_file_is_ignored(box, contents):
     (box.path / "contents").write_text(contents)
     script = box.script("""
         os.replace("contents", os.environ["TORCHELASTIC_ERROR_FILE"])

@@ -4,15 +4,15 @@ import json
 
 import yaml
 
-# Each process leaves what it saw. The trainers wait for the servers to have done so.
-TELLER = """
+# Each process records what it saw. The trainers wait for the servers to have done so.
+RECORDER = """
 role = os.environ.get("TRAINING_ROLE", "NONE")
 config = json.loads(Path(os.environ["LONGBOAT_CONFIG"]).read_text())
 seen = {"env": dict(os.environ), "argv": sys.argv, "python": sys.executable, "config": config}
-tell(f"saw.{os.environ['mode']}.{role}.{RANK}.{os.getpid()}", seen)
+tell(f"record.{os.environ['mode']}.{role}.{RANK}.{os.getpid()}", seen)
 print("I am", role, RANK)
 servers = os.environ.get("PADDLE_PSERVERS_IP_PORT_LIST", "").count(":")
-while len(list(Path().glob(f"saw.{os.environ['mode']}.PSERVER.*"))) < servers:
+while len(list(Path().glob(f"record.{os.environ['mode']}.PSERVER.*"))) < servers:
     time.sleep(0.005)
 """
 
@@ -29,9 +29,9 @@ def runner(kind, name="fit", **keys):
     return {"name": name, "class": kind, "epochs": 1, "command": "python worker.py", **keys}
 
 
-def lay_out(box, *runners, files=4, workspace="job", **keys):
+def write_config(box, *runners, files=4, workspace="job", **keys):
     """A config.yaml that runs them all, with its model and data. Returns the line for it."""
-    box.script(TELLER)
+    box.script(RECORDER)
     write(box, f"{workspace}/net.py", "")
     for part in range(files):
         write(box, f"{workspace}/data/part-{part}", "click:1\n")
@@ -47,8 +47,10 @@ def lay_out(box, *runners, files=4, workspace="job", **keys):
     return "submit -m config.yaml"
 
 
-def saw(box, mode="fit", role="TRAINER"):
-    return [json.loads(path.read_text()) for path in sorted(box.path.glob(f"saw.{mode}.{role}.*"))]
+def records(box, mode="fit", role="TRAINER"):
+    return [
+        json.loads(path.read_text()) for path in sorted(box.path.glob(f"record.{mode}.{role}.*"))
+    ]
 
 
 def table(output, title):

@@ -116,7 +116,7 @@ TEST(a_bad_opt_info_is_refused_with_the_reason)
         assert_int_equal(error.kind, ERROR_INVALID);
         assert_contains(error.message, cases[i][1]);
     }
-    assert_false(read_text(arena_printf(&arena, "%*s", MAX_OPT_INFO + 1, "")));
+    assert_false(read_text(arena_printf(&arena, "%*s", MAX_OPT_INFO_BYTES + 1, "")));
     assert_contains(error.message, "16 MiB");
     arena_free(&arena);
 }

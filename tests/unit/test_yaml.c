@@ -2,6 +2,7 @@
 
 #include "base/buffer.h"
 #include "submit/yaml/document.h"
+#include "submit/yaml/python_text.h"
 
 static struct arena arena;
 
@@ -80,7 +81,7 @@ TEST(values_know_their_place)
                         "{'a': 4, 'b': {'c': 2}, 'd': [{'c': 2, '<<': 3}]}");
     assert_int_equal(value_get(root, "a")->line, 8);
     assert_int_equal(value_get(root, "d")->line, 5);
-    value_complain(value_get(element, "c"), &error, "no");
+    value_error(value_get(element, "c"), &error, "no");
     assert_string_equal(error.message, "f:3: d[0].c: no");
     assert_int_equal(parsed("# nothing\n")->count, 0);
 }
@@ -95,7 +96,7 @@ TEST(what_is_wrong_is_refused_with_its_line)
         {"a: 1\n---\nb: 2", "f:3: a second document"},
         {"\n- a", "f:2: expected a map"},
         {"a: &x [*x]", "f:1: this alias names no anchor"},
-        {"a: {workspace}/b", "put text that has YAML's signs in quotes"},
+        {"a: {workspace}/b", "in quotes"},
         {"a: 1\n[b]: 2", "f:2: a key cannot be a list"},
         {"a: 1\nb:\xc2\xa0x\nc: 2", "line 2 has a no-break space"},
         {"a: 1\rb:\xc2\xa0x\rc: 2", "line 2 has a no-break space"},
@@ -131,7 +132,7 @@ TEST(sizes_are_bounded)
     assert_contains(complaint(tower(100, "[", 1, "]")), "nest 64 deep");
     assert_contains(complaint(tower(100, "{<<: [", 1, "]}")), "nest 64 deep");
 
-    char *text = memset(arena_alloc(&arena, MAX_DOCUMENT + 2, 1), '[', MAX_DOCUMENT + 1);
+    char *text = memset(arena_alloc(&arena, MAX_YAML_BYTES + 2, 1), '[', MAX_YAML_BYTES + 1);
     assert_contains(complaint(text), "1 MiB at most");
     assert_contains(complaint(text + 1), "nest 64 deep");
     assert_contains(complaint(arena_printf(&arena, "a: 1%0300d", 0)), "256 digits");

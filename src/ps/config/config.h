@@ -1,4 +1,4 @@
-/* What a parameter server's tables are, whichever way they were described. */
+/* The parameter server's table definitions, from opt_info's JSON or from a fleet_desc. */
 #pragma once
 
 #include "base/error.h"
@@ -9,14 +9,14 @@
 enum {
     MAX_TABLES = 4096,
     MAX_DIM = 65536,
-    CUSTOMARY_PADDLE_SHARDS = 1000,
+    DEFAULT_PADDLE_SHARDS = 1000,
 };
 
 #define MAX_DENSE_SIZE INT32_MAX
 
 enum table_kind {
     TABLE_SPARSE,
-    TABLE_CTR, /* sparse, with shows, clicks, and an embedding that a key has to earn */
+    TABLE_CTR, /* sparse, with shows, clicks, and an embedx that only frequent keys get */
     TABLE_DENSE,
 };
 
@@ -70,13 +70,14 @@ struct table_config {
 struct ps_config {
     struct table_config *tables;
     int table_count;
-    struct strlist notices; /* of settings that have no effect here */
+    struct strlist notices; /* about settings that have no effect here */
 };
 
-/* NULL if the table's numbers make sense, or else what is wrong. */
+/* NULL if the table's hyperparameters are valid, or else what is wrong. */
 const char *table_config_problem(const struct table_config *table);
 
-/* Whether rows or elements of one can be those of the other. Rates and the like may differ. */
+/* Whether both have the same row layout, so that one can load the other's data. Rates may differ.
+ */
 bool table_configs_match(const struct table_config *a, const struct table_config *b);
 
 /* NULL if there is none. */

@@ -2,14 +2,169 @@
 
 #include "base/json.h"
 #include "base/text.h"
-#include "ps/config/fleet_desc_schema.h"
+#include "ps/config/prototext.h"
 
 #include <limits.h>
 #include <strings.h>
 
+/* The schema */
+
+static const struct proto_field sparse_naive_schema[] = {
+    {"learning_rate initial_range", PROTO_REAL},
+    {"weight_bounds", PROTO_REAL, .repeated = true},
+    {0},
+};
+
+static const struct proto_field sparse_adagrad_schema[] = {
+    {"learning_rate initial_g2sum initial_range", PROTO_REAL},
+    {"weight_bounds", PROTO_REAL, .repeated = true},
+    {0},
+};
+
+static const struct proto_field sparse_adam_schema[] = {
+    {"learning_rate initial_range beta1_decay_rate beta2_decay_rate ada_epsilon", PROTO_REAL},
+    {"weight_bounds", PROTO_REAL, .repeated = true},
+    {0},
+};
+
+static const struct proto_field rule_choice_schema[] = {
+    {"name", PROTO_STRING},
+    {"naive", PROTO_MESSAGE, .message = sparse_naive_schema},
+    {"adagrad", PROTO_MESSAGE, .message = sparse_adagrad_schema},
+    {"adam", PROTO_MESSAGE, .message = sparse_adam_schema},
+    {0},
+};
+
+static const struct proto_field dense_adam_schema[] = {
+    {"learning_rate avg_decay_rate ada_decay_rate ada_epsilon mom_decay_rate", PROTO_REAL},
+    {0},
+};
+static const struct proto_field dense_naive_schema[] = {
+    {"learning_rate avg_decay_rate", PROTO_REAL}, {0}};
+static const struct proto_field dense_summary_schema[] = {{"summary_decay_rate", PROTO_REAL}, {0}};
+static const struct proto_field dense_average_schema[] = {{"momentum", PROTO_REAL}, {0}};
+
+static const struct proto_field dense_choice_schema[] = {
+    {"name", PROTO_STRING},
+    {"adam", PROTO_MESSAGE, .message = dense_adam_schema},
+    {"naive", PROTO_MESSAGE, .message = dense_naive_schema},
+    {"summary", PROTO_MESSAGE, .message = dense_summary_schema},
+    {"moving_average", PROTO_MESSAGE, .message = dense_average_schema},
+    {0},
+};
+
+static const struct proto_field ctr_schema[] = {
+    {"nonclk_coeff click_coeff base_threshold delta_threshold delta_keep_days "
+     "show_click_decay_rate delete_threshold delete_after_unseen_days",
+     PROTO_REAL},
+    {"ssd_unseenday_threshold", PROTO_INTEGER},
+    {"show_scale zero_init", PROTO_BOOLEAN},
+    {0},
+};
+
+static const struct proto_field save_filter_schema[] = {
+    {"param", PROTO_UNSIGNED},
+    {"converter deconverter", PROTO_STRING},
+    {0},
+};
+
+static const struct proto_field accessor_schema[] = {
+    {"accessor_class", PROTO_STRING},
+    {"fea_dim embedx_dim embedx_threshold", PROTO_UNSIGNED},
+    {"downpour_accessor_param ctr_accessor_param", PROTO_MESSAGE, .message = ctr_schema},
+    {"sparse_sgd_param", PROTO_MESSAGE, .message = sparse_adagrad_schema},
+    {"dense_sgd_param", PROTO_MESSAGE, .message = dense_choice_schema},
+    {"sparse_commonsgd_param embed_sgd_param embedx_sgd_param", PROTO_MESSAGE,
+     .message = rule_choice_schema},
+    {"table_accessor_save_param", PROTO_MESSAGE, .repeated = true, .message = save_filter_schema},
+    {0},
+};
+
+static const struct proto_field table_schema[] = {
+    {"table_id shard_num shared_num sparse_table_cache_file_num", PROTO_UNSIGNED},
+    {"table_class", PROTO_STRING},
+    {"type", PROTO_ENUM, .values = "PS_SPARSE_TABLE PS_DENSE_TABLE"},
+    {"compress_in_save enable_sparse_table_cache", PROTO_BOOLEAN},
+    {"sparse_table_cache_rate", PROTO_REAL},
+    {"accessor", PROTO_MESSAGE, .message = accessor_schema},
+    {0},
+};
+
+static const struct proto_field service_schema[] = {
+    {"server_class client_class service_class", PROTO_STRING},
+    {"start_server_port server_thread_num", PROTO_UNSIGNED},
+    {0},
+};
+
+static const struct proto_field downpour_server_schema[] = {
+    {"downpour_table_param", PROTO_MESSAGE, .repeated = true, .message = table_schema},
+    {"service_param", PROTO_MESSAGE, .message = service_schema},
+    {0},
+};
+static const struct proto_field server_schema[] = {
+    {"downpour_server_param", PROTO_MESSAGE, .message = downpour_server_schema},
+    {0},
+};
+
+static const struct proto_field downpour_worker_schema[] = {
+    {"downpour_table_param", PROTO_MESSAGE, .repeated = true, .message = table_schema},
+    {0},
+};
+static const struct proto_field worker_schema[] = {
+    {"downpour_worker_param", PROTO_MESSAGE, .message = downpour_worker_schema},
+    {0},
+};
+
+static const struct proto_field trainers_dense_table_schema[] = {
+    {"table_id fea_dim", PROTO_INTEGER},
+    {"dense_variable_name dense_gradient_variable_name", PROTO_STRING, .repeated = true},
+    {0},
+};
+
+static const struct proto_field trainers_sparse_table_schema[] = {
+    {"table_id feature_dim fea_dim", PROTO_INTEGER},
+    {"slot_key slot_value slot_gradient", PROTO_STRING, .repeated = true},
+    {0},
+};
+
+static const struct proto_field program_schema[] = {
+    {"program_id", PROTO_STRING},
+    {"push_sparse_table_id push_dense_table_id pull_sparse_table_id pull_dense_table_id",
+     PROTO_INTEGER, .repeated = true},
+    {0},
+};
+
+static const struct proto_field trainer_schema[] = {
+    {"dense_table", PROTO_MESSAGE, .repeated = true, .message = trainers_dense_table_schema},
+    {"sparse_table", PROTO_MESSAGE, .repeated = true, .message = trainers_sparse_table_schema},
+    {"push_sparse_per_batch push_dense_per_batch pull_dense_per_batch", PROTO_INTEGER},
+    {"skip_op", PROTO_STRING, .repeated = true},
+    {"program_config", PROTO_MESSAGE, .repeated = true, .message = program_schema},
+    {0},
+};
+
+static const struct proto_field file_system_schema[] = {
+    {"fs_type", PROTO_ENUM, .values = "HDFS AFS"},
+    {"uri user passwd hadoop_bin afs_conf", PROTO_STRING},
+    {"buffer_size", PROTO_INTEGER},
+    {0},
+};
+
+/* PSParameter, with the fields of its 2018 form, of the later one, and of Paddle's open server. */
+static const struct proto_field fleet_desc_schema[] = {
+    {"worker_class server_class instance_class init_gflags", PROTO_STRING},
+    {"server_param", PROTO_MESSAGE, .message = server_schema},
+    {"worker_param", PROTO_MESSAGE, .message = worker_schema},
+    {"trainer_param", PROTO_MESSAGE, .repeated = true, .message = trainer_schema},
+    {"fs_client_param", PROTO_MESSAGE, .message = file_system_schema},
+    {0},
+};
+
+/* From the parsed message to tables */
+
 #define SOURCE "fleet_desc"
 
-struct choice {
+struct fleet_desc_choice {
     const char *name;
     int value;
 };
@@ -19,7 +174,7 @@ enum {
     ACCESSOR_DENSE,
 };
 
-static const struct choice accessors[] = {
+static const struct fleet_desc_choice accessors[] = {
     {"DownpourFeatureValueAccessor", CTR_FEATURE_VALUE},
     {"DownpourCtrAccessor", CTR_CLASSIC},
     {"DownpourCtrDoubleAccessor", CTR_CLASSIC},
@@ -33,7 +188,7 @@ static const struct choice accessors[] = {
     {0},
 };
 
-static const struct choice sparse_rules[] = {
+static const struct fleet_desc_choice sparse_rules[] = {
     {"naive", SPARSE_NAIVE},
     {"adagrad", SPARSE_ADAGRAD},
     {"std_adagrad", SPARSE_STD_ADAGRAD},
@@ -45,7 +200,7 @@ static const struct choice sparse_rules[] = {
     {0},
 };
 
-static const struct choice dense_rules[] = {
+static const struct fleet_desc_choice dense_rules[] = {
     {"adam", DENSE_ADAM_D2SUM},
     {"naive", DENSE_SGD},
     {"sum", DENSE_SUM},
@@ -55,7 +210,7 @@ static const struct choice dense_rules[] = {
     {0},
 };
 
-static const struct choice table_classes[] = {
+static const struct fleet_desc_choice table_classes[] = {
     {"DownpourSparseTable", false},
     {"DownpourSparseSSDTable", false},
     {"MemorySparseTable", false},
@@ -65,29 +220,29 @@ static const struct choice table_classes[] = {
     {0},
 };
 
-struct reader {
+struct fleet_desc_reader {
     struct ps_config *config;
     struct arena *arena;
     struct error *error;
     bool is_2018_form; /* of the table that is being read */
 };
 
-static bool object_to(struct reader *reader, const json_t *message, const char *field,
-                      const char *what)
+static bool fail_at(struct fleet_desc_reader *reader, const json_t *message, const char *field,
+                    const char *what)
 {
     return fail_invalid(reader->error, SOURCE ", line %d: %s", prototext_line(message, field),
                         what);
 }
 
-static void notice(struct reader *reader, const char *text)
+static void add_notice(struct fleet_desc_reader *reader, const char *text)
 {
     if (strlist_find(&reader->config->notices, text) < 0)
         strlist_add(reader->arena, &reader->config->notices, text);
 }
 
 /* Leaves `value` alone if the field is not given. */
-static bool choose(struct reader *reader, const json_t *message, const char *field,
-                   const struct choice *choices, int *value)
+static bool read_choice(struct fleet_desc_reader *reader, const json_t *message, const char *field,
+                        const struct fleet_desc_choice *choices, int *value)
 {
     const char *name = json_get_text(message, field);
     struct strlist names = {0};
@@ -98,28 +253,30 @@ static bool choose(struct reader *reader, const json_t *message, const char *fie
         }
         strlist_add(reader->arena, &names, choices->name);
     }
-    return !*name || object_to(reader, message, field,
-                               arena_printf(reader->arena, "%s must be one of %s", field,
-                                            strlist_join(reader->arena, &names, ", ")));
+    if (!*name)
+        return true;
+    return fail_at(reader, message, field,
+                   arena_printf(reader->arena, "%s must be one of %s", field,
+                                strlist_join(reader->arena, &names, ", ")));
 }
 
-static double real_in(const json_t *message, const char *field, double otherwise)
+static double get_real(const json_t *message, const char *field, double fallback)
 {
-    return prototext_real(json_object_get(message, field), otherwise);
+    return prototext_real(json_object_get(message, field), fallback);
 }
 
 static void read_float(const json_t *message, const char *field, float *value)
 {
-    *value = (float)real_in(message, field, *value);
+    *value = (float)get_real(message, field, *value);
 }
 
-static bool read_sparse_numbers(struct reader *reader, const json_t *message,
+static bool read_sparse_numbers(struct fleet_desc_reader *reader, const json_t *message,
                                 struct sparse_rule *rule)
 {
     const json_t *bounds = json_object_get(message, "weight_bounds");
     if (json_array_size(bounds) != 0 && json_array_size(bounds) != 2)
-        return object_to(reader, message, "weight_bounds",
-                         "weight_bounds needs two values, the lowest weight and the highest");
+        return fail_at(reader, message, "weight_bounds",
+                       "weight_bounds needs two values, the lowest weight and the highest");
     read_float(message, "learning_rate", &rule->learning_rate);
     read_float(message, "initial_range", &rule->initial_range);
     read_float(message, "initial_g2sum", &rule->initial_g2sum);
@@ -131,10 +288,10 @@ static bool read_sparse_numbers(struct reader *reader, const json_t *message,
     return true;
 }
 
-static bool read_rule_choice(struct reader *reader, const json_t *choice, int kind,
+static bool read_rule_choice(struct fleet_desc_reader *reader, const json_t *choice, int kind,
                              struct sparse_rule *rule)
 {
-    if (!choose(reader, choice, "name", sparse_rules, &kind))
+    if (!read_choice(reader, choice, "name", sparse_rules, &kind))
         return false;
     *rule = sparse_rule_defaults((enum sparse_rule_kind)kind);
     const char *block = sparse_rule_name(kind == SPARSE_STD_ADAGRAD ? SPARSE_ADAGRAD : rule->kind);
@@ -147,135 +304,144 @@ static void read_ctr_numbers(const json_t *accessor, struct ctr_config *ctr)
     numbers = numbers ? numbers : json_object_get(accessor, "downpour_accessor_param");
     ctr->scales_by_show = !json_is_false(json_object_get(numbers, "show_scale"));
     ctr->starts_at_zero = !json_is_false(json_object_get(numbers, "zero_init"));
-    ctr->embedx_threshold = real_in(accessor, "embedx_threshold", ctr->embedx_threshold);
+    ctr->embedx_threshold = get_real(accessor, "embedx_threshold", ctr->embedx_threshold);
     for (const struct ctr_number *number = ctr_numbers; number->name; number++)
-        *ctr_number_in(ctr, number) = real_in(numbers, number->name, *ctr_number_in(ctr, number));
+        *ctr_number_in(ctr, number) = get_real(numbers, number->name, *ctr_number_in(ctr, number));
 }
 
-static size_t size_in(const json_t *message, const char *field, size_t otherwise)
+static size_t get_size(const json_t *message, const char *field, size_t fallback)
 {
     const json_t *value = json_object_get(message, field);
-    return value ? (size_t)json_integer_value(value) : otherwise;
+    return value ? (size_t)json_integer_value(value) : fallback;
 }
 
-static bool read_sparse(struct reader *reader, const json_t *accessor, int kind,
+static bool read_sparse(struct fleet_desc_reader *reader, const json_t *accessor, int kind,
                         struct table_config *table)
 {
-    table->dim = size_in(accessor, "embedx_dim", 8);
+    table->dim = get_size(accessor, "embedx_dim", 8);
     table->kind = kind == ACCESSOR_PLAIN ? TABLE_SPARSE : TABLE_CTR;
     if (kind == ACCESSOR_PLAIN)
         return read_rule_choice(reader, json_object_get(accessor, "sparse_commonsgd_param"),
                                 SPARSE_ADAM, &table->rule);
     table->ctr = ctr_config_defaults((enum ctr_layout)kind, table->rule);
-    if (reader->is_2018_form) /* which has no defaultsfor these */
-        table->ctr = (struct ctr_config){
-            table->ctr.layout, .delete_after_unseen_days = table->ctr.delete_after_unseen_days};
+    if (reader->is_2018_form) /* which has no defaults for these */
+        table->ctr =
+            (struct ctr_config){.layout = table->ctr.layout,
+                                .delete_after_unseen_days = table->ctr.delete_after_unseen_days};
     read_ctr_numbers(accessor, &table->ctr);
-    if (size_in(accessor, "fea_dim", table->dim + 3) != table->dim + 3)
-        notice(reader,
-               arena_printf(
-                   reader->arena,
-                   SOURCE
-                   "'s table %d has a fea_dim other than embedx_dim + 3, and embedx_dim counts",
-                   table->id));
-    if (kind == CTR_UNIT)
-        return read_rule_choice(reader, json_object_get(accessor, "embed_sgd_param"),
-                                SPARSE_ADAGRAD, &table->rule) &&
-               read_rule_choice(reader, json_object_get(accessor, "embedx_sgd_param"),
+    if (get_size(accessor, "fea_dim", table->dim + 3) != table->dim + 3)
+        add_notice(reader,
+                   arena_printf(
+                       reader->arena,
+                       SOURCE
+                       "'s table %d has a fea_dim other than embedx_dim + 3, and embedx_dim counts",
+                       table->id));
+    if (kind == CTR_UNIT) {
+        if (!read_rule_choice(reader, json_object_get(accessor, "embed_sgd_param"), SPARSE_ADAGRAD,
+                              &table->rule))
+            return false;
+        return read_rule_choice(reader, json_object_get(accessor, "embedx_sgd_param"),
                                 SPARSE_ADAGRAD, &table->ctr.embedx_rule);
+    }
     table->rule = sparse_rule_defaults(SPARSE_ADAGRAD);
-    bool good =
+    bool ok =
         read_sparse_numbers(reader, json_object_get(accessor, "sparse_sgd_param"), &table->rule);
     table->ctr.embedx_rule = table->rule;
-    return good;
+    return ok;
 }
 
-static bool read_dense(struct reader *reader, const json_t *accessor, struct table_config *table)
+static bool read_dense(struct fleet_desc_reader *reader, const json_t *accessor,
+                       struct table_config *table)
 {
     const json_t *choice = json_object_get(accessor, "dense_sgd_param");
     int kind = DENSE_ADAM_D2SUM;
-    if (!choose(reader, choice, "name", dense_rules, &kind))
+    if (!read_choice(reader, choice, "name", dense_rules, &kind))
         return false;
     struct dense_rule rule = dense_rule_defaults((enum dense_rule_kind)kind);
     const json_t *numbers = json_object_get(choice, kind == DENSE_SGD ? "naive" : "adam");
-    rule.learning_rate = real_in(numbers, "learning_rate", rule.learning_rate);
+    rule.learning_rate = get_real(numbers, "learning_rate", rule.learning_rate);
     if (kind == DENSE_ADAM_D2SUM) {
-        rule.beta1 = real_in(numbers, "mom_decay_rate", rule.beta1);
-        rule.beta2 = real_in(numbers, "ada_decay_rate", rule.beta2);
-        rule.epsilon = real_in(numbers, "ada_epsilon", rule.epsilon);
+        rule.beta1 = get_real(numbers, "mom_decay_rate", rule.beta1);
+        rule.beta2 = get_real(numbers, "ada_decay_rate", rule.beta2);
+        rule.epsilon = get_real(numbers, "ada_epsilon", rule.epsilon);
     } else if (kind == DENSE_MOVING_AVERAGE) {
-        rule.beta1 = real_in(json_object_get(choice, "moving_average"), "momentum", rule.beta1);
+        rule.beta1 = get_real(json_object_get(choice, "moving_average"), "momentum", rule.beta1);
     } else {
-        rule.beta1 = real_in(json_object_get(choice, "summary"), "summary_decay_rate", rule.beta1);
+        rule.beta1 = get_real(json_object_get(choice, "summary"), "summary_decay_rate", rule.beta1);
     }
     table->kind = TABLE_DENSE;
-    table->dim = size_in(accessor, "fea_dim", 0);
+    table->dim = get_size(accessor, "fea_dim", 0);
     table->dense_rule = rule;
     return true;
 }
 
-/* The type, the table's class and the accessor's may each tell, and must not disagree. */
-static bool read_kind(struct reader *reader, const json_t *message, int *kind)
+/* The type, the table's class and the accessor's can each give the kind, and must agree. */
+static bool read_kind(struct fleet_desc_reader *reader, const json_t *message, int *kind)
 {
     const json_t *accessor = json_object_get(message, "accessor");
     bool has_type = json_object_get(message, "type") != NULL;
     int dense = has_type ? json_get_int(message, "type") : -1;
     int class_is_dense = dense;
-    if (!choose(reader, message, "table_class", table_classes, &class_is_dense))
+    if (!read_choice(reader, message, "table_class", table_classes, &class_is_dense))
         return false;
     *kind = class_is_dense == 1 ? ACCESSOR_DENSE : CTR_CLASSIC;
-    if (!choose(reader, accessor, "accessor_class", accessors, kind))
+    if (!read_choice(reader, accessor, "accessor_class", accessors, kind))
         return false;
     if ((has_type && dense != class_is_dense) ||
         (class_is_dense >= 0 && class_is_dense != (*kind == ACCESSOR_DENSE)))
-        return object_to(
+        return fail_at(
             reader, message, NULL,
             "this table's type, table_class and accessor_class disagree on whether it is dense");
     return true;
 }
 
-static void note_what_is_not_done(struct reader *reader, const json_t *message)
+static void note_unsupported(struct fleet_desc_reader *reader, const json_t *message)
 {
     const json_t *filters =
         json_object_get(json_object_get(message, "accessor"), "table_accessor_save_param");
     for (size_t i = 0; i < json_array_size(filters); i++)
         if (*json_get_text(json_array_get(filters, i), "converter") ||
             *json_get_text(json_array_get(filters, i), "deconverter"))
-            notice(reader, SOURCE "'s converters and deconverters are never run");
+            add_notice(reader, SOURCE "'s converters and deconverters are never run");
     if (strcasecmp(json_get_text(message, "table_class"), "DownpourSparseSSDTable") == 0)
-        notice(reader, SOURCE "'s SSD tables are kept wholly in memory");
+        add_notice(reader, SOURCE "'s SSD tables are kept wholly in memory");
 }
 
-static bool read_table(struct reader *reader, const json_t *message, struct table_config *table)
+static bool read_table(struct fleet_desc_reader *reader, const json_t *message,
+                       struct table_config *table)
 {
     const json_t *accessor = json_object_get(message, "accessor");
-    size_t id = size_in(message, "table_id", 0);
-    size_t shards = size_in(message, "shard_num", size_in(message, "shared_num", 0));
+    size_t id = get_size(message, "table_id", 0);
+    size_t shards = get_size(message, "shard_num", get_size(message, "shared_num", 0));
     int kind;
     if (id > INT_MAX || shards > INT_MAX)
-        return object_to(reader, message, id > INT_MAX ? "table_id" : "shard_num",
-                         "this number is too large");
+        return fail_at(reader, message, id > INT_MAX ? "table_id" : "shard_num",
+                       "this number is too large");
     if (config_find_table(reader->config, (int)id))
-        return object_to(reader, message, "table_id",
-                         arena_printf(reader->arena, "there is a table %zu already", id));
+        return fail_at(reader, message, "table_id",
+                       arena_printf(reader->arena, "there is a table %zu already", id));
     *table = (struct table_config){
         .id = (int)id,
         .seed = id,
-        .paddle_shards = shards ? (int)shards : CUSTOMARY_PADDLE_SHARDS,
+        .paddle_shards = shards ? (int)shards : DEFAULT_PADDLE_SHARDS,
         .paddle_compresses = json_is_true(json_object_get(message, "compress_in_save")),
     };
-    note_what_is_not_done(reader, message);
+    note_unsupported(reader, message);
     reader->is_2018_form = json_object_get(message, "shared_num") != NULL;
-    if (!read_kind(reader, message, &kind) ||
-        !(kind == ACCESSOR_DENSE ? read_dense(reader, accessor, table)
-                                 : read_sparse(reader, accessor, kind, table)))
+    if (!read_kind(reader, message, &kind))
         return false;
-    const char *objection = table_config_problem(table);
-    return !objection || object_to(reader, message, "accessor",
-                                   arena_printf(reader->arena, "table %zu: %s", id, objection));
+    bool ok = kind == ACCESSOR_DENSE ? read_dense(reader, accessor, table)
+                                     : read_sparse(reader, accessor, kind, table);
+    if (!ok)
+        return false;
+    const char *problem = table_config_problem(table);
+    if (!problem)
+        return true;
+    return fail_at(reader, message, "accessor",
+                   arena_printf(reader->arena, "table %zu: %s", id, problem));
 }
 
-static bool read_tables(struct reader *reader, const json_t *root)
+static bool read_tables(struct fleet_desc_reader *reader, const json_t *root)
 {
     const json_t *server =
         json_object_get(json_object_get(root, "server_param"), "downpour_server_param");
@@ -287,15 +453,15 @@ static bool read_tables(struct reader *reader, const json_t *root)
                             SOURCE " describes no table; give it server_param { "
                                    "downpour_server_param { downpour_table_param { ... } } }");
     if (count > MAX_TABLES)
-        return object_to(reader, json_array_get(tables, MAX_TABLES), NULL,
-                         "there can be 4,096 tables at most");
+        return fail_at(reader, json_array_get(tables, MAX_TABLES), NULL,
+                       "there can be 4,096 tables at most");
     config->tables = arena_alloc(reader->arena, count, sizeof *config->tables);
     for (size_t i = 0; i < count; i++, config->table_count++)
         if (!read_table(reader, json_array_get(tables, i), &config->tables[i]))
             return false;
     if (*json_get_text(json_object_get(root, "fs_client_param"), "hadoop_bin"))
-        notice(reader,
-               SOURCE "'s hadoop_bin is never run, so checkpoints are in local directories only");
+        add_notice(reader, SOURCE
+                   "'s hadoop_bin is never run, so checkpoints are in local directories only");
     return true;
 }
 
@@ -304,7 +470,10 @@ bool fleet_desc_read(struct ps_config *config, struct arena *arena, const char *
 {
     *config = (struct ps_config){0};
     json_t *root = prototext_parse(fleet_desc_schema, SOURCE, text, length, error);
-    bool good = root && read_tables(&(struct reader){config, arena, error}, root);
+    if (!root)
+        return false;
+    struct fleet_desc_reader reader = {.config = config, .arena = arena, .error = error};
+    bool ok = read_tables(&reader, root);
     json_decref(root);
-    return good;
+    return ok;
 }

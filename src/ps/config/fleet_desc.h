@@ -1,4 +1,5 @@
-/* Paddle's description of a parameter server, in protocol buffers' text format. */
+/* Reads the tables from a fleet_desc: Paddle's PSParameter message, in protocol buffers' text
+ * format. */
 #pragma once
 
 #include "ps/config/config.h"

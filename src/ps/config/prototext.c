@@ -1,9 +1,10 @@
 #include "ps/config/prototext.h"
 
+#include "base/buffer.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "ps/config/tokens.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <locale.h>
 #include <math.h>
@@ -12,18 +13,183 @@
 #include <string.h>
 #include <strings.h>
 
-/* No field's name can start so. */
+/* The lexer */
+
+struct prototext_lexer {
+    const char *at, *end;
+    int line;
+
+    /* The current token. */
+    enum {
+        TOKEN_END,
+        TOKEN_WORD, /* a name or a number */
+        TOKEN_STRING,
+        TOKEN_MARK, /* punctuation */
+        TOKEN_BAD,  /* its text is the error message */
+    } kind;
+    struct buffer text;
+    int token_line;
+};
+
+static char peek(const struct prototext_lexer *lexer)
+{
+    return (char)(lexer->at < lexer->end ? *lexer->at : 0);
+}
+
+static bool is_one_of(char byte, const char *bytes)
+{
+    return byte && strchr(bytes, byte);
+}
+
+static void skip_blanks(struct prototext_lexer *lexer)
+{
+    for (bool in_comment = false; lexer->at < lexer->end; lexer->at++) {
+        char byte = *lexer->at;
+        bool ends_line =
+            byte == '\n' || (byte == '\r' && (lexer->at + 1 == lexer->end || lexer->at[1] != '\n'));
+        in_comment = !ends_line && (in_comment || byte == '#');
+        lexer->line += ends_line;
+        if (!in_comment && !is_one_of(byte, " \t\r\n\v\f"))
+            return;
+    }
+}
+
+static void set_bad_token(struct prototext_lexer *lexer, const char *why)
+{
+    lexer->kind = TOKEN_BAD;
+    buffer_consume(&lexer->text, lexer->text.length);
+    buffer_add(&lexer->text, why);
+}
+
+static int digit_value(char byte)
+{
+    const char *digits = "0123456789abcdef";
+    const char *found = byte ? strchr(digits, tolower((unsigned char)byte)) : NULL;
+    return found ? (int)(found - digits) : 16;
+}
+
+/* -1 if there is no digit. */
+static long read_digits(struct prototext_lexer *lexer, int base, int max_digits)
+{
+    long value = -1;
+    for (; max_digits > 0 && digit_value(peek(lexer)) < base; max_digits--)
+        value = (value < 0 ? 0 : value * base) + digit_value(*lexer->at++);
+    return value;
+}
+
+static bool add_code_point(struct buffer *text, long point)
+{
+    if (point < 0 || point > 0x10ffff)
+        return false;
+    int more = point < 0x80 ? 0 : point < 0x800 ? 1 : point < 0x10000 ? 2 : 3;
+    buffer_append(text, &(char){(char)((more ? 0xff80 >> more : 0) | point >> 6 * more)}, 1);
+    while (more-- > 0)
+        buffer_append(text, &(char){(char)(0x80 | (point >> 6 * more & 0x3f))}, 1);
+    return true;
+}
+
+static bool read_escape(struct prototext_lexer *lexer)
+{
+    static const char letters[] = "abfnrtv\\'\"?";
+    static const char meanings[] = "\a\b\f\n\r\t\v\\'\"?";
+    char letter = peek(lexer);
+    long byte = read_digits(lexer, 8, 3);
+    lexer->at += byte < 0 && letter;
+    if (letter == 'u' || letter == 'U')
+        return add_code_point(&lexer->text, read_digits(lexer, 16, letter == 'u' ? 4 : 8));
+    if (is_one_of(letter, "xX"))
+        byte = read_digits(lexer, 16, 2);
+    else if (is_one_of(letter, letters))
+        byte = (unsigned char)meanings[strchr(letters, letter) - letters];
+    buffer_append(&lexer->text, &(char){(char)byte}, 1);
+    return byte >= 0 && byte <= 0xff;
+}
+
+/* Adjacent strings are concatenated. */
+static void read_strings(struct prototext_lexer *lexer)
+{
+    lexer->kind = TOKEN_STRING;
+    while (is_one_of(peek(lexer), "\"'")) {
+        for (char quote = *lexer->at++; peek(lexer) != quote;) {
+            if (!peek(lexer) || peek(lexer) == '\n') {
+                set_bad_token(lexer, "a string is not closed on its line");
+                return;
+            }
+            if (*lexer->at++ != '\\') {
+                buffer_append(&lexer->text, lexer->at - 1, 1);
+            } else if (!read_escape(lexer)) {
+                set_bad_token(lexer, "a string has a backslash that begins no escape");
+                return;
+            }
+        }
+        lexer->at++;
+        skip_blanks(lexer);
+    }
+}
+
+static bool is_in_word(char byte)
+{
+    return (isascii(byte) && isalnum((unsigned char)byte)) || is_one_of(byte, "_.+-");
+}
+
+static void lexer_next(struct prototext_lexer *lexer)
+{
+    if (lexer->kind == TOKEN_BAD)
+        return;
+    skip_blanks(lexer);
+    buffer_consume(&lexer->text, lexer->text.length);
+    lexer->token_line = lexer->line;
+    const char *start = lexer->at;
+    if (lexer->at == lexer->end) {
+        lexer->kind = TOKEN_END;
+    } else if (is_one_of(*start, "\"'")) {
+        read_strings(lexer);
+    } else if (is_one_of(*start, "{}<>[]:,;")) {
+        lexer->kind = TOKEN_MARK;
+        buffer_append(&lexer->text, lexer->at++, 1);
+    } else if (is_in_word(*start)) {
+        lexer->kind = TOKEN_WORD;
+        while (is_in_word(peek(lexer)))
+            lexer->at++;
+        buffer_append(&lexer->text, start, (size_t)(lexer->at - start));
+    } else {
+        set_bad_token(lexer,
+                      "a character belongs in neither a name nor a number; is the text UTF-8?");
+    }
+}
+
+/* Reads the first token. Free `text` when done. */
+static void lexer_begin(struct prototext_lexer *lexer, const char *text, size_t length)
+{
+    size_t mark = strlen(BYTE_ORDER_MARK);
+    *lexer = (struct prototext_lexer){.at = text, .end = text + length, .line = 1};
+    lexer->at += length >= mark && memcmp(text, BYTE_ORDER_MARK, mark) == 0 ? mark : 0;
+    lexer_next(lexer);
+}
+
+/* Advances if the current token is that punctuation mark. */
+static bool lexer_accept(struct prototext_lexer *lexer, char mark)
+{
+    if (lexer->kind != TOKEN_MARK || *lexer->text.data != mark)
+        return false;
+    lexer_next(lexer);
+    return true;
+}
+
+/* The parser */
+
+/* The members that hold line numbers. No field's name can start with @. */
 #define LINES "@lines"
 #define OWN_LINE "@"
 
 enum {
-    DEEPEST = 16,
-    MAX_NAME = 64,
+    MAX_DEPTH = 16,
+    MAX_NAME_BYTES = 64,
     MAX_REPEATS = 100000,
     MAX_MESSAGES = 100000,
 };
 
-struct level {
+struct prototext_level {
     const struct proto_field *schema;
     json_t *object;
     char closer;
@@ -32,37 +198,37 @@ struct level {
     json_t *list;
 };
 
-struct parser {
-    struct tokens tokens;
+struct prototext_parser {
+    struct prototext_lexer lexer;
     const char *source;
     struct error *error;
-    locale_t plain; /* a library's host may have a locale with a decimal comma */
-    struct level levels[DEEPEST];
+    locale_t c_locale; /* a library's host may have a locale with a decimal comma */
+    struct prototext_level levels[MAX_DEPTH];
     int depth;
     int messages;
-    char name[MAX_NAME]; /* of the current field, as the schema spells it */
+    char name[MAX_NAME_BYTES]; /* of the current field, as the schema spells it */
 };
 
-static bool complain(struct parser *parser, const char *expected)
+static bool fail_expected(struct prototext_parser *parser, const char *expected)
 {
-    const struct tokens *tokens = &parser->tokens;
-    if (tokens->kind == TOKEN_BAD)
-        return fail_invalid(parser->error, "%s, line %d: %s", parser->source, tokens->line,
-                            tokens->text.data);
+    const struct prototext_lexer *lexer = &parser->lexer;
+    if (lexer->kind == TOKEN_BAD)
+        return fail_invalid(parser->error, "%s, line %d: %s", parser->source, lexer->line,
+                            lexer->text.data);
     return fail_invalid(parser->error, "%s, line %d: expected %s%s%s%s", parser->source,
-                        tokens->token_line, expected, *parser->name ? " for " : "", parser->name,
-                        tokens->kind == TOKEN_END ? ", and the text ends" : "");
+                        lexer->token_line, expected, *parser->name ? " for " : "", parser->name,
+                        lexer->kind == TOKEN_END ? ", and the text ends" : "");
 }
 
-/* The place of `word` among `words`, or -1. `spelling` gets the list's own, if it is not NULL. */
+/* The index of `word` among `words`, or -1. `spelling` gets the list's own, if it is not NULL. */
 static int find_word(const char *words, const char *word, char *spelling)
 {
-    for (int place = 0; *words; place++) {
+    for (int index = 0; *words; index++) {
         size_t length = strcspn(words, " ");
         if (length == strlen(word) && strncasecmp(words, word, length) == 0) {
             if (spelling)
-                snprintf(spelling, MAX_NAME, "%.*s", (int)length, words);
-            return place;
+                snprintf(spelling, MAX_NAME_BYTES, "%.*s", (int)length, words);
+            return index;
         }
         words += length + (words[length] == ' ');
     }
@@ -77,10 +243,10 @@ static json_t *read_integer(const char *word, bool is_signed)
     return *end || errno || (number < 0 && !is_signed) ? NULL : json_integer(number);
 }
 
-static json_t *read_real(const struct parser *parser, const char *word)
+static json_t *read_real(const struct prototext_parser *parser, const char *word)
 {
     char *end;
-    double number = strtod_l(word, &end, parser->plain);
+    double number = strtod_l(word, &end, parser->c_locale);
     if (end == word || (*end && strcasecmp(end, "f") != 0) || isnan(number))
         return NULL;
     return isinf(number) ? json_boolean(number > 0) : json_real(number);
@@ -95,9 +261,9 @@ static json_t *read_enum(const char *values, const char *word)
     return number >= 0 || text_to_int(word, 0, last, &number) ? json_integer(number) : NULL;
 }
 
-static json_t *read_word(const struct parser *parser, const struct proto_field *field)
+static json_t *read_word(const struct prototext_parser *parser, const struct proto_field *field)
 {
-    const char *word = buffer_text(&parser->tokens.text);
+    const char *word = buffer_text(&parser->lexer.text);
     int truth = find_word("false true f t 0 1", word, NULL);
     if (field->type == PROTO_BOOLEAN)
         return truth < 0 ? NULL : json_boolean(truth % 2);
@@ -107,82 +273,92 @@ static json_t *read_word(const struct parser *parser, const struct proto_field *
                                      : read_integer(word, field->type == PROTO_INTEGER);
 }
 
-/* Takes over `value`. */
-static bool store(struct parser *parser, json_t *list, json_t *value)
+/* Takes ownership of `value`. */
+static bool store(struct prototext_parser *parser, json_t *list, json_t *value)
 {
     if (!list)
         return json_object_set_new(parser->levels[parser->depth].object, parser->name, value) == 0;
     json_array_append_new(list, value);
-    return json_array_size(list) <= MAX_REPEATS || complain(parser, "at most 100,000 values");
+    if (json_array_size(list) > MAX_REPEATS)
+        return fail_expected(parser, "at most 100,000 values");
+    return true;
 }
 
-static bool read_scalar(struct parser *parser, const struct proto_field *field, json_t *list)
+static bool read_scalar(struct prototext_parser *parser, const struct proto_field *field,
+                        json_t *list)
 {
     static const char *const expected[] = {[PROTO_STRING] = "a string in quotes",
                                            [PROTO_INTEGER] = "a whole number",
                                            [PROTO_UNSIGNED] = "a whole number that is not negative",
                                            [PROTO_REAL] = "a number",
                                            [PROTO_BOOLEAN] = "true or false"};
-    struct tokens *tokens = &parser->tokens;
+    struct prototext_lexer *lexer = &parser->lexer;
     json_t *value = NULL;
-    if (tokens->kind == (field->type == PROTO_STRING ? TOKEN_STRING : TOKEN_WORD))
-        value = field->type == PROTO_STRING ? json_text(buffer_text(&tokens->text))
+    if (lexer->kind == (field->type == PROTO_STRING ? TOKEN_STRING : TOKEN_WORD))
+        value = field->type == PROTO_STRING ? json_text(buffer_text(&lexer->text))
                                             : read_word(parser, field);
     if (!value) {
         char choice[200];
         snprintf(choice, sizeof choice, "one of %s", field->values ? field->values : "");
-        return complain(parser, field->type == PROTO_ENUM ? choice : expected[field->type]);
+        return fail_expected(parser, field->type == PROTO_ENUM ? choice : expected[field->type]);
     }
-    tokens_next(tokens);
+    lexer_next(lexer);
     return store(parser, list, value);
 }
 
-static void note_line(json_t *message, const char *field, int line)
+static void set_line(json_t *message, const char *field, int line)
 {
     if (!json_object_get(message, LINES))
         json_object_set_new(message, LINES, json_object());
     json_object_set_new(json_object_get(message, LINES), field, json_integer(line));
 }
 
-static bool open_message(struct parser *parser, const struct proto_field *field, json_t *list)
+static bool open_message(struct prototext_parser *parser, const struct proto_field *field,
+                         json_t *list)
 {
-    int line = parser->tokens.token_line;
-    bool has_braces = tokens_take(&parser->tokens, '{');
-    if (!has_braces && !tokens_take(&parser->tokens, '<'))
-        return complain(parser, "{");
-    if (parser->depth + 1 == DEEPEST || ++parser->messages > MAX_MESSAGES)
-        return complain(parser, "at most 100,000 blocks, nested 15 deep,");
+    int line = parser->lexer.token_line;
+    bool has_braces = lexer_accept(&parser->lexer, '{');
+    if (!has_braces && !lexer_accept(&parser->lexer, '<'))
+        return fail_expected(parser, "{");
+    if (parser->depth + 1 == MAX_DEPTH || ++parser->messages > MAX_MESSAGES)
+        return fail_expected(parser, "at most 100,000 blocks, nested 15 deep,");
     json_t *object =
         list ? NULL : json_object_get(parser->levels[parser->depth].object, parser->name);
-    if (!object && !store(parser, list, object = json_object()))
-        return false;
-    note_line(object, OWN_LINE, line);
-    parser->levels[++parser->depth] =
-        (struct level){field->message, object, has_braces ? '}' : '>'};
+    if (!object) {
+        object = json_object();
+        if (!store(parser, list, object))
+            return false;
+    }
+    set_line(object, OWN_LINE, line);
+    parser->levels[++parser->depth] = (struct prototext_level){
+        .schema = field->message, .object = object, .closer = has_braces ? '}' : '>'};
     return true;
 }
 
-static void skip_separator(struct parser *parser)
+static void skip_separator(struct prototext_parser *parser)
 {
-    if (!tokens_take(&parser->tokens, ','))
-        tokens_take(&parser->tokens, ';');
+    if (!lexer_accept(&parser->lexer, ','))
+        lexer_accept(&parser->lexer, ';');
 }
 
-static bool close_message(struct parser *parser)
+static bool close_message(struct prototext_parser *parser)
 {
-    struct level *level = &parser->levels[--parser->depth];
-    if (level->listed && tokens_take(&parser->tokens, ','))
+    struct prototext_level *level = &parser->levels[--parser->depth];
+    if (level->listed && lexer_accept(&parser->lexer, ','))
         return open_message(parser, level->listed, level->list);
-    if (level->listed && !tokens_take(&parser->tokens, ']'))
-        return complain(parser, "a comma or ]");
+    if (level->listed && !lexer_accept(&parser->lexer, ']'))
+        return fail_expected(parser, "a comma or ]");
     level->listed = NULL;
     skip_separator(parser);
     return true;
 }
 
-/* After its [, and not empty. */
-static bool read_list(struct parser *parser, const struct proto_field *field, json_t *list)
+/* After its [. */
+static bool read_list(struct prototext_parser *parser, const struct proto_field *field,
+                      json_t *list)
 {
+    if (lexer_accept(&parser->lexer, ']'))
+        return true;
     if (field->type == PROTO_MESSAGE) {
         parser->levels[parser->depth].listed = field;
         parser->levels[parser->depth].list = list;
@@ -191,79 +367,85 @@ static bool read_list(struct parser *parser, const struct proto_field *field, js
     do
         if (!read_scalar(parser, field, list))
             return false;
-    while (tokens_take(&parser->tokens, ','));
-    return tokens_take(&parser->tokens, ']') || complain(parser, "a comma or ]");
+    while (lexer_accept(&parser->lexer, ','));
+    if (!lexer_accept(&parser->lexer, ']'))
+        return fail_expected(parser, "a comma or ]");
+    return true;
 }
 
-static const struct proto_field *read_name(struct parser *parser)
+static const struct proto_field *read_name(struct prototext_parser *parser)
 {
-    const struct level *level = &parser->levels[parser->depth];
+    const struct prototext_level *level = &parser->levels[parser->depth];
     const struct proto_field *field = level->schema;
-    struct tokens *tokens = &parser->tokens;
-    if (tokens->kind != TOKEN_WORD) {
-        complain(parser,
-                 parser->depth ? "a field's name, or the end of a block" : "a field's name");
+    struct prototext_lexer *lexer = &parser->lexer;
+    if (lexer->kind != TOKEN_WORD) {
+        fail_expected(parser,
+                      parser->depth ? "a field's name, or the end of a block" : "a field's name");
         return NULL;
     }
-    while (field->names && find_word(field->names, tokens->text.data, parser->name) < 0)
+    while (field->names && find_word(field->names, lexer->text.data, parser->name) < 0)
         field++;
     if (!field->names) {
         error_set(parser->error, ERROR_INVALID,
                   "%s, line %d: there is no field %.64s in this place", parser->source,
-                  tokens->token_line, tokens->text.data);
+                  lexer->token_line, lexer->text.data);
         return NULL;
     }
-    note_line(level->object, parser->name, tokens->token_line);
-    tokens_next(tokens);
+    set_line(level->object, parser->name, lexer->token_line);
+    lexer_next(lexer);
     return field;
 }
 
-static bool read_field(struct parser *parser)
+static bool read_field(struct prototext_parser *parser)
 {
     json_t *object = parser->levels[parser->depth].object;
     const struct proto_field *field = read_name(parser);
     if (!field)
         return false;
-    if (!tokens_take(&parser->tokens, ':') && field->type != PROTO_MESSAGE)
-        return complain(parser, "a colon");
+    if (!lexer_accept(&parser->lexer, ':') && field->type != PROTO_MESSAGE)
+        return fail_expected(parser, "a colon");
     if (field->repeated && !json_object_get(object, parser->name))
         json_object_set_new(object, parser->name, json_array());
     json_t *list = field->repeated ? json_object_get(object, parser->name) : NULL;
     int depth = parser->depth;
-    bool good;
-    if (list && tokens_take(&parser->tokens, '['))
-        good = tokens_take(&parser->tokens, ']') || read_list(parser, field, list);
+    bool ok;
+    if (list && lexer_accept(&parser->lexer, '['))
+        ok = read_list(parser, field, list);
+    else if (field->type == PROTO_MESSAGE)
+        ok = open_message(parser, field, list);
     else
-        good = (field->type == PROTO_MESSAGE ? open_message : read_scalar)(parser, field, list);
-    if (good && parser->depth == depth)
+        ok = read_scalar(parser, field, list);
+    if (ok && parser->depth == depth)
         skip_separator(parser);
-    return good;
+    return ok;
 }
 
 json_t *prototext_parse(const struct proto_field *schema, const char *source, const char *text,
                         size_t length, struct error *error)
 {
-    if (length > MAX_PROTOTEXT) {
+    if (length > MAX_PROTOTEXT_BYTES) {
         error_set(error, ERROR_INVALID, "%s is longer than 16 MiB", source);
         return NULL;
     }
     json_t *root = json_object();
-    struct parser parser = {.source = source, .error = error, .levels[0] = {schema, root}};
-    parser.plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
-    note_line(root, OWN_LINE, 1);
-    tokens_begin(&parser.tokens, text, length);
-    bool good = true;
-    while (good && (parser.depth > 0 || parser.tokens.kind != TOKEN_END)) {
+    struct prototext_parser parser = {
+        .source = source, .error = error, .levels[0] = {.schema = schema, .object = root}};
+    parser.c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+    set_line(root, OWN_LINE, 1);
+    lexer_begin(&parser.lexer, text, length);
+    bool ok = true;
+    while (ok && (parser.depth > 0 || parser.lexer.kind != TOKEN_END)) {
         *parser.name = '\0';
-        bool closes =
-            parser.depth > 0 && tokens_take(&parser.tokens, parser.levels[parser.depth].closer);
-        good = closes ? close_message(&parser) : read_field(&parser);
+        if (parser.depth > 0 && lexer_accept(&parser.lexer, parser.levels[parser.depth].closer))
+            ok = close_message(&parser);
+        else
+            ok = read_field(&parser);
     }
-    buffer_free(&parser.tokens.text);
-    freelocale(parser.plain);
-    if (!good)
+    buffer_free(&parser.lexer.text);
+    freelocale(parser.c_locale);
+    if (!ok)
         json_decref(root);
-    return good ? root : NULL;
+    return ok ? root : NULL;
 }
 
 int prototext_line(const json_t *message, const char *field)
@@ -273,9 +455,9 @@ int prototext_line(const json_t *message, const char *field)
     return line ? line : json_get_int(lines, OWN_LINE);
 }
 
-double prototext_real(const json_t *value, double otherwise)
+double prototext_real(const json_t *value, double fallback)
 {
     if (json_is_boolean(value))
         return json_is_true(value) ? INFINITY : -INFINITY;
-    return value ? json_number_value(value) : otherwise;
+    return value ? json_number_value(value) : fallback;
 }

@@ -1,4 +1,4 @@
-/* Protocol buffers' text format, read under a schema into JSON. Nesting is as deep as the schema's.
+/* A parser of protocol buffers' text format. It checks the text against a schema, and returns JSON.
  *
  * No message repeats a string's value, since one may be a password. */
 #pragma once
@@ -8,7 +8,7 @@
 #include <jansson.h>
 
 enum {
-    MAX_PROTOTEXT = 16 * 1024 * 1024
+    MAX_PROTOTEXT_BYTES = 16 * 1024 * 1024
 };
 
 enum proto_type {
@@ -39,4 +39,4 @@ json_t *prototext_parse(const struct proto_field *schema, const char *source, co
 int prototext_line(const json_t *message, const char *field);
 
 /* A real field's value. JSON has no infinity, so this is the way to read one. */
-double prototext_real(const json_t *value, double otherwise);
+double prototext_real(const json_t *value, double fallback);

@@ -1,6 +1,5 @@
 #include "ps/config/settings.h"
 
-#include "base/option_value.h"
 #include "base/text.h"
 #include "ps/config/fleet_desc.h"
 #include "ps/config/table_fields.h"
@@ -9,8 +8,8 @@
 #include <string.h>
 #include <strings.h>
 
-#define MAX_SIZE ((uint64_t)1 << 60)
-#define MAX_SECONDS 1e9
+#define MAX_SIZE_BYTES ((uint64_t)1 << 60)
+
 #define EXAMPLE "{\"tables\": [{\"id\": 0, \"dim\": 16, \"rule\": \"adagrad\"}]}"
 
 struct ps_settings ps_settings_defaults(void)
@@ -48,7 +47,7 @@ bool size_parse(const char *text, uint64_t *bytes)
     for (const char *step = units; unit && step <= unit; step++)
         value *= is_decimal ? 1000 : 1024;
     bool has_good_end = !*text || is_decimal || (unit && strcasecmp(text, "ib") == 0);
-    if (!has_good_end || !(value <= (double)MAX_SIZE))
+    if (!has_good_end || !(value <= (double)MAX_SIZE_BYTES))
         return false;
     *bytes = (uint64_t)value;
     return true;
@@ -58,24 +57,17 @@ static void read_size(struct fields *fields, const char *name, uint64_t *bytes)
 {
     const char *text = json_string_value(field_json(fields, name));
     if (!text)
-        field_uint64(fields, name, bytes, MAX_SIZE);
+        field_uint64(fields, name, bytes, MAX_SIZE_BYTES);
     else if (!size_parse(text, bytes))
         field_fail(fields, name, "a number of bytes, or a size such as \"4GiB\"");
 }
 
-static void read_seconds(struct fields *fields, const char *name, millis *duration)
+/* 0 is allowed only where it is the default. */
+static void read_timeout(struct fields *fields, const char *name, millis *duration)
 {
-    double seconds = clock_seconds(*duration);
-    const char *text = json_string_value(field_json(fields, name));
-    millis parsed;
-    if (text)
-        seconds = duration_parse(text, &parsed) ? clock_seconds(parsed) : -1;
-    else
-        field_double(fields, name, &seconds);
-    if (seconds > 0)
-        *duration =
-            clock_later((millis)(1000 * (seconds < MAX_SECONDS ? seconds : MAX_SECONDS)), 1);
-    else if (seconds < 0 || *duration)
+    millis fallback = *duration;
+    field_duration(fields, name, duration);
+    if (fallback && !*duration)
         field_fail(fields, name, "a number of seconds above 0, or a time such as \"10m\"");
 }
 
@@ -89,7 +81,7 @@ static void read_dir(struct fields *fields, const char *name, const char **dir)
 static void read_options(struct fields *fields, struct ps_settings *settings)
 {
     static const char *const modes[] = {"async", "half_async", "sync", "geo"};
-    static const char *const resume_rules[] = {"script", "latest", "none"};
+    static const char *const resume_policies[] = {"script", "latest", "none"};
     struct checkpoint_config *checkpoints = &settings->checkpoints;
     settings->mode = (enum training_mode)field_choice(fields, "mode", 0, modes, COUNT_OF(modes));
     field_int(fields, "geo_steps", &settings->geo_steps, 1, INT32_MAX);
@@ -100,15 +92,15 @@ static void read_options(struct fields *fields, struct ps_settings *settings)
     field_bool(fields, "encrypt", &encrypts);
     if (json_is_boolean(json_object_get(fields->object, "encrypt")))
         settings->encryption = encrypts ? ENCRYPT_ALWAYS : ENCRYPT_NEVER;
-    checkpoints->resume =
-        (enum resume_policy)field_choice(fields, "resume", 0, resume_rules, COUNT_OF(resume_rules));
+    checkpoints->resume = (enum resume_policy)field_choice(fields, "resume", 0, resume_policies,
+                                                           COUNT_OF(resume_policies));
     read_dir(fields, "root", &settings->root);
     read_dir(fields, "checkpoint_dir", &checkpoints->dir);
-    read_seconds(fields, "checkpoint_interval", &checkpoints->interval);
+    read_timeout(fields, "checkpoint_interval", &checkpoints->interval);
     field_int(fields, "checkpoint_keep", &checkpoints->keep, 1, MAX_KEPT_SAVES);
     field_bool(fields, "checkpoint_incremental", &checkpoints->incremental);
-    read_seconds(fields, "timeout", &settings->timeout);
-    read_seconds(fields, "wait_timeout", &settings->wait_timeout);
+    read_timeout(fields, "timeout", &settings->timeout);
+    read_timeout(fields, "wait_timeout", &settings->wait_timeout);
 }
 
 static void read_tables(struct fields *fields, struct ps_config *config, uint64_t seed)
@@ -123,19 +115,19 @@ static void read_tables(struct fields *fields, struct ps_config *config, uint64_
     }
 }
 
-/* Paddle puts much else into an opt_info, for its own trainers. */
-static void note_mistyped(struct fields *fields, struct ps_config *config)
+/* Paddle puts much else into an opt_info, for its own trainers, so unknown keys are no error. */
+static void note_typos(struct fields *fields, struct ps_config *config)
 {
     const char *name;
     json_t *value;
     json_object_foreach(fields->object, name, value)
     {
-        const char *likely = fields_suggest(fields, name);
-        if (likely && strlist_find(&fields->known, name) < 0)
+        const char *closest = fields_suggest(fields, name);
+        if (closest && strlist_find(&fields->known, name) < 0)
             strlist_add(fields->arena, &config->notices,
                         arena_printf(fields->arena,
-                                     "opt_info's \"%s\" is passed over; did you mean %s?", name,
-                                     likely));
+                                     "opt_info's \"%s\" is ignored; did you mean %s?", name,
+                                     closest));
     }
 }
 
@@ -165,7 +157,7 @@ static bool read_object(struct fields *fields, struct ps_settings *settings)
         return false;
     for (int i = 0; i < config->table_count; i++)
         config->tables[i].seed += seed;
-    note_mistyped(fields, config);
+    note_typos(fields, config);
     return true;
 }
 
@@ -188,7 +180,7 @@ bool ps_settings_check(const struct ps_settings *settings, struct error *error)
 }
 
 /* jansson would name only the comment's first character. */
-static bool refuse_json(const char *text, const json_error_t *problem, struct error *error)
+static bool fail_json(const char *text, const json_error_t *problem, struct error *error)
 {
     const char *at = text + (problem->position > 0 ? problem->position - 1 : 0);
     int line = 1;
@@ -215,8 +207,8 @@ bool ps_settings_parse(struct ps_settings *settings, struct arena *arena, const 
                        struct error *error)
 {
     *settings = ps_settings_defaults();
-    size_t length = strnlen(text, MAX_OPT_INFO + 1);
-    if (length > MAX_OPT_INFO)
+    size_t length = strnlen(text, MAX_OPT_INFO_BYTES + 1);
+    if (length > MAX_OPT_INFO_BYTES)
         return fail_invalid(error, "an opt_info may be 16 MiB long at most");
     const char *start = text + (text_starts(text, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0);
     if (text_is_blank(start))
@@ -226,11 +218,11 @@ bool ps_settings_parse(struct ps_settings *settings, struct arena *arena, const 
     json_error_t problem;
     json_t *object = json_loads(start, JSON_REJECT_DUPLICATES, &problem);
     if (!object)
-        return refuse_json(start, &problem, error);
+        return fail_json(start, &problem, error);
     struct fields fields = fields_read_json(object, "opt_info", arena, error);
-    bool good = read_object(&fields, settings);
+    bool ok = read_object(&fields, settings);
     json_decref(object);
-    return good;
+    return ok;
 }
 
 bool ps_settings_read(struct ps_settings *settings, struct arena *arena, const char *text,

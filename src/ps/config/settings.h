@@ -1,4 +1,5 @@
-/* What an opt_info says: the tables, and how they are served and trained. */
+/* opt_info, the parameter server's settings: its tables, and how they are served, trained and
+ * saved. */
 #pragma once
 
 #include "base/clock.h"
@@ -7,7 +8,7 @@
 enum {
     MAX_SHARDS = 256, /* on one server */
     MAX_KEPT_SAVES = 1000,
-    MAX_OPT_INFO = 16 * 1024 * 1024,
+    MAX_OPT_INFO_BYTES = 16 * 1024 * 1024,
 };
 
 enum training_mode {
@@ -28,7 +29,7 @@ static inline bool encryption_applies(enum encryption encryption, bool is_on_one
     return encryption == ENCRYPT_ALWAYS || (encryption == ENCRYPT_BETWEEN_HOSTS && !is_on_one_host);
 }
 
-/* Which save the tables go on from after a restart. */
+/* Which save the tables resume from after a restart. */
 enum resume_policy {
     RESUME_SCRIPT,
     RESUME_LATEST,
@@ -53,7 +54,7 @@ struct ps_settings {
     enum encryption encryption;
     const char *root;
     struct checkpoint_config checkpoints;
-    millis timeout;      /* for a server that cannot be reached or does not answer */
+    millis timeout;      /* for a server that cannot be reached or does not respond */
     millis wait_timeout; /* for barriers, saves and loads */
 };
 
@@ -63,7 +64,7 @@ struct ps_settings ps_settings_defaults(void);
 bool ps_settings_read(struct ps_settings *settings, struct arena *arena, const char *text,
                       struct error *error);
 
-/* Its two halves, between which options can be overridden. */
+/* The same in two steps, between which options can be overridden. */
 bool ps_settings_parse(struct ps_settings *settings, struct arena *arena, const char *text,
                        struct error *error);
 bool ps_settings_check(const struct ps_settings *settings, struct error *error);

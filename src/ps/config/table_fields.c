@@ -19,9 +19,9 @@ const char *table_summary(struct arena *arena, const struct table_config *table)
                         table->dim, sparse_rule_name(table->ctr.embedx_rule.kind));
 }
 
-static float bound_in(const json_t *bounds, size_t place, float none)
+static float bound_from_json(const json_t *bounds, size_t index, float none)
 {
-    const json_t *bound = json_array_get(bounds, place);
+    const json_t *bound = json_array_get(bounds, index);
     double value = json_number_value(bound);
     return json_is_null(bound) || value > FLT_MAX || value < -FLT_MAX ? none : (float)value;
 }
@@ -45,8 +45,8 @@ static void bounds_field(struct fields *fields, struct sparse_rule *rule)
             json_pack("[oo]", bound_to_json(rule->lowest), bound_to_json(rule->highest)));
     } else if (json_array_size(bounds) == 2 && is_bound(json_array_get(bounds, 0)) &&
                is_bound(json_array_get(bounds, 1))) {
-        rule->lowest = bound_in(bounds, 0, -INFINITY);
-        rule->highest = bound_in(bounds, 1, INFINITY);
+        rule->lowest = bound_from_json(bounds, 0, -INFINITY);
+        rule->highest = bound_from_json(bounds, 1, INFINITY);
     } else if (bounds) {
         field_fail(fields, "weight_bounds", "a list of the lowest weight and the highest");
     }
@@ -113,7 +113,7 @@ static void ctr_fields(struct fields *fields, struct table_config *table)
     field_double(fields, "embedx_threshold", &ctr->embedx_threshold);
     for (const struct ctr_number *number = ctr_numbers; number->name; number++)
         field_double(fields, number->name, ctr_number_in(ctr, number));
-    if (fields->writing || field_json(fields, "embedx")) {
+    if (fields->writing || field_has(fields, "embedx")) {
         struct fields embedx = field_object(fields, "embedx");
         sparse_rule_fields(&embedx, &ctr->embedx_rule);
         fields_reject_unknown(&embedx);
@@ -140,7 +140,7 @@ void table_fields(struct fields *fields, struct table_config *table, uint64_t se
         *table = (struct table_config){.id = -1,
                                        .rule = sparse_rule_defaults(SPARSE_ADAGRAD),
                                        .dense_rule = dense_rule_defaults(DENSE_SGD),
-                                       .paddle_shards = CUSTOMARY_PADDLE_SHARDS};
+                                       .paddle_shards = DEFAULT_PADDLE_SHARDS};
     field_int(fields, "id", &table->id, 0, INT_MAX);
     shape_fields(fields, table);
     if (!fields->writing)
@@ -156,12 +156,12 @@ void table_fields(struct fields *fields, struct table_config *table, uint64_t se
         ctr_fields(fields, table);
     field_bool(fields, "compress_in_save", &table->paddle_compresses);
     fields_reject_unknown(fields);
-    if (fields->writing || fields->error->kind)
+    if (fields->writing || !fields_ok(fields))
         return;
-    const char *objection = table->id < 0 ? "it needs an \"id\", such as 0"
-                            : table->dim == 0 && table->kind != TABLE_DENSE
-                                ? "it needs a \"dim\" for its rows, or a \"size\" if it is dense"
-                                : table_config_problem(table);
-    if (objection)
-        error_set(fields->error, ERROR_INVALID, "%s: %s", fields->where, objection);
+    const char *problem = table->id < 0 ? "it needs an \"id\", such as 0"
+                          : table->dim == 0 && table->kind != TABLE_DENSE
+                              ? "it needs a \"dim\" for its rows, or a \"size\" if it is dense"
+                              : table_config_problem(table);
+    if (problem)
+        error_set(fields->error, ERROR_INVALID, "%s: %s", fields->where, problem);
 }

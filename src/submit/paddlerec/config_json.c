@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "submit/paddlerec/env_table.h"
 #include "submit/paddlerec/uploads.h"
+#include "submit/yaml/python_text.h"
 
 #include <limits.h>
 

@@ -7,6 +7,7 @@
 #include "submit/backend_file.h"
 #include "submit/node.h"
 #include "submit/paddlerec/uploads.h"
+#include "submit/yaml/python_text.h"
 
 #include <libgen.h>
 #include <stdlib.h>

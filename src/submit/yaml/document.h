@@ -1,13 +1,14 @@
-/* A YAML 1.1 file as a tree of values, each of which knows where it was written. */
+/* Reads a YAML 1.1 file, as PyYAML would, into a tree of base/value.h. Sizes are bounded, also
+ * after aliases are expanded. Read typed values from the tree with base/fields.h. */
 #pragma once
 
 #include "base/fields.h"
 
 enum {
-    MAX_DOCUMENT = 1 << 20,
-    DEEPEST_NESTING = 64,
-    MAX_VALUES = 100 * 1000,  /* keys too, with every alias written out */
-    MAX_EXPANSION = 16 << 20, /* bytes of their texts and paths, likewise */
+    MAX_YAML_BYTES = 1 << 20,
+    MAX_YAML_DEPTH = 64,
+    MAX_YAML_VALUES = 100 * 1000,       /* keys too, with every alias written out */
+    MAX_YAML_EXPANDED_BYTES = 16 << 20, /* bytes of their texts and paths, likewise */
 };
 
 /* The root is a map, which is empty if the file is. Dates stay strings. */
@@ -23,7 +24,5 @@ void field_words(struct fields *fields, const char *name, struct strlist *words)
 #define value_complain value_error
 #define value_refuse value_fail
 
-/* What Python's str() makes of it. */
-const char *value_python_text(struct arena *arena, const struct value *value);
 /* JSON has no infinity and no NaN, so those become Python's text for them. */
 json_t *value_json(const struct value *value);

@@ -1,10 +1,9 @@
-/* Values as Python prints them, which is how PaddleRec exports them. */
+#include "submit/yaml/python_text.h"
+
 #include "base/buffer.h"
 #include "base/text.h"
-#include "submit/yaml/document.h"
 #include "submit/yaml/scalar.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,7 +11,7 @@
 
 enum {
     MAX_DIGITS = 17,
-    SMALLEST_PLAIN_EXPONENT = -4,
+    MIN_PLAIN_EXPONENT = -4,
     MAX_PLAIN_EXPONENT = 15,
 };
 
@@ -38,7 +37,7 @@ static bool is_printable(unsigned code)
     return true;
 }
 
-static unsigned decode(const char *at, size_t length)
+static unsigned decode_utf8(const char *at, size_t length)
 {
     unsigned code = (unsigned char)*at & (length == 1 ? 0xffU : 0x7fU >> length);
     for (size_t i = 1; i < length; i++)
@@ -66,10 +65,10 @@ static void add_string(struct buffer *out, const char *text)
         length = text_utf8_length(text) ? text_utf8_length(text) : 1;
         if (*text == quote || *text == '\\')
             buffer_add(out, "\\");
-        if (is_printable(decode(text, length)))
+        if (is_printable(decode_utf8(text, length)))
             buffer_append(out, text, length);
         else
-            add_escape(out, decode(text, length));
+            add_escape(out, decode_utf8(text, length));
     }
     buffer_append(out, &quote, 1);
 }
@@ -98,7 +97,7 @@ static void add_float(struct buffer *out, double number)
     char text[32];
     int decimals = shortest_digits(number, text, sizeof text);
     int exponent = (int)strtol(text + strcspn(text, "e") + 1, NULL, 10);
-    if (exponent < SMALLEST_PLAIN_EXPONENT || exponent > MAX_PLAIN_EXPONENT)
+    if (exponent < MIN_PLAIN_EXPONENT || exponent > MAX_PLAIN_EXPONENT)
         buffer_add(out, text);
     else
         buffer_printf(out, "%.*f", decimals > exponent ? decimals - exponent : 1, number);
@@ -155,45 +154,4 @@ const char *value_python_text(struct arena *arena, const struct value *value)
     struct buffer out = {0};
     add_repr(arena, &out, value);
     return buffer_finish(&out, arena);
-}
-
-static json_t *number_json(const struct value *value)
-{
-    struct arena arena = {0};
-    const char *text = value_python_text(&arena, value);
-    errno = 0;
-    long long integer = strtoll(text, NULL, 10);
-    json_t *json = value->kind == VALUE_INTEGER && errno == 0 ? json_integer(integer)
-                   : isfinite(value->number)                  ? json_real(value->number)
-                                                              : json_string(text);
-    arena_free(&arena);
-    return json;
-}
-
-/* NOLINTNEXTLINE(misc-no-recursion): the depth is bounded */
-json_t *value_json(const struct value *value)
-{
-    json_t *json = NULL;
-    switch (value->kind) {
-    case VALUE_NULL:
-        return json_null();
-    case VALUE_BOOLEAN:
-        return json_boolean(value->number != 0);
-    case VALUE_INTEGER:
-    case VALUE_FLOAT:
-        return number_json(value);
-    case VALUE_STRING:
-        return json_text(value->text);
-    case VALUE_LIST:
-        json = json_array();
-        for (int i = 0; i < value->count; i++)
-            json_array_append_new(json, value_json(value->items[i]));
-        break;
-    case VALUE_MAP:
-        json = json_object();
-        for (int i = 0; i < value->count; i++)
-            json_object_set_new(json, value->items[i]->key, value_json(value->items[i]));
-        break;
-    }
-    return json;
 }

@@ -11,12 +11,12 @@
 #define DIGITS "0123456789"
 
 static const char *const nulls[] = {"", "~", "null", "Null", "NULL", NULL};
-static const char *const truths[] = {"yes",  "Yes", "YES", "true", "True",
-                                     "TRUE", "on",  "On",  "ON",   NULL};
-static const char *const untruths[] = {"no",    "No",  "NO",  "false", "False",
-                                       "FALSE", "off", "Off", "OFF",   NULL};
+static const char *const true_words[] = {"yes",  "Yes", "YES", "true", "True",
+                                         "TRUE", "on",  "On",  "ON",   NULL};
+static const char *const false_words[] = {"no",    "No",  "NO",  "false", "False",
+                                          "FALSE", "off", "Off", "OFF",   NULL};
 static const char *const infinities[] = {".inf", ".Inf", ".INF", NULL};
-static const char *const non_numbers[] = {".nan", ".NaN", ".NAN", NULL};
+static const char *const nans[] = {".nan", ".NaN", ".NAN", NULL};
 
 static const char *skip_sign(const char *text)
 {
@@ -62,7 +62,7 @@ static bool is_exponent_or_nothing(const char *at)
 static bool is_float(const char *text)
 {
     const char *at = skip_sign(text);
-    if (text_is_among(at, infinities) || text_is_among(text, non_numbers))
+    if (text_is_among(at, infinities) || text_is_among(text, nans))
         return true;
     if (*text == '.')
         return isdigit((unsigned char)text[1]) && is_exponent_or_nothing(skip_digits(text + 1));
@@ -79,7 +79,7 @@ enum value_kind scalar_kind(const char *text)
 {
     if (text_is_among(text, nulls))
         return VALUE_NULL;
-    if (text_is_among(text, truths) || text_is_among(text, untruths))
+    if (text_is_among(text, true_words) || text_is_among(text, false_words))
         return VALUE_BOOLEAN;
     if (is_float(text))
         return VALUE_FLOAT;
@@ -129,7 +129,7 @@ static double float_magnitude(char *bare)
 {
     if (text_is_among(bare, infinities))
         return INFINITY;
-    if (text_is_among(bare, non_numbers))
+    if (text_is_among(bare, nans))
         return NAN;
     double sum = 0, weight = 1;
     for (char *colon; (colon = strrchr(bare, ':')); *colon = '\0') {
@@ -142,7 +142,7 @@ static double float_magnitude(char *bare)
 double scalar_number(enum value_kind kind, const char *text)
 {
     if (kind == VALUE_BOOLEAN)
-        return text_is_among(text, truths);
+        return text_is_among(text, true_words);
     struct arena arena = {0};
     double number = kind == VALUE_INTEGER
                         ? strtod(scalar_decimal(&arena, text), NULL)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import yaml
-from configs import job_file, lay_out, runner, saw, table, write
+from configs import job_file, records, runner, table, write, write_config
 from harness import DUMP, LONGBOAT, column
 
 SECRETS = ["alice,hunter2", "access-4711", "secret-0815"]
@@ -40,7 +40,7 @@ submit:
 
 def cloud(box, text=CLOUD, **keys):
     write(box, "b.yaml", text)
-    return lay_out(box, runner("cluster_train", command=None, **keys)) + " -b b.yaml"
+    return write_config(box, runner("cluster_train", command=None, **keys)) + " -b b.yaml"
 
 
 def counts(output):
@@ -84,7 +84,7 @@ def test_a_paddlecloud_file_is_shown_and_not_sent(box):
 def test_a_paddlecloud_file_runs_elsewhere_and_its_credentials_go_nowhere(box):
     line = cloud(box, CLOUD + "extra:\n  accounts: [{SK: secret-0815}]\n  fs.ugi: alice,hunter2\n")
     job = box.run(f"{line} --on local")
-    trainers, servers = saw(box), saw(box, role="PSERVER")
+    trainers, servers = records(box), records(box, role="PSERVER")
     assert (len(trainers), len(servers)) == (2, 3)
     assert (
         trainers[0]["argv"][1:] == ["afs://store.example"] and trainers[0]["config"]["splits_data"]
@@ -95,11 +95,11 @@ def test_a_paddlecloud_file_runs_elsewhere_and_its_credentials_go_nowhere(box):
     expected |= {"submit_group": "a#b & 'c'", "config_output_path": "None"}
     assert all(expected.items() <= env.items() for env in column(trainers + servers, "env"))
 
-    away = box.run(f"{line} --on ssh --hosts a.invalid,b.invalid --dry-run")
-    assert counts(away.out) == [2, 3, 2, 0]
-    assert {"config.yaml", "worker.py", "job/net.py"} <= set(away.out.splitlines())
-    assert "b.yaml" not in away.out.splitlines() and "b.yaml holds credentials" in away.err
-    assert "the data in job/data is not uploaded" in away.err
+    remote = box.run(f"{line} --on ssh --hosts a.invalid,b.invalid --dry-run")
+    assert counts(remote.out) == [2, 3, 2, 0]
+    assert {"config.yaml", "worker.py", "job/net.py"} <= set(remote.out.splitlines())
+    assert "b.yaml" not in remote.out.splitlines() and "b.yaml holds credentials" in remote.err
+    assert "the data in job/data is not uploaded" in remote.err
     (box.path / "b.yaml").unlink()
     for path in box.path.parent.rglob("*"):
         assert not path.is_file() or not any(
@@ -109,20 +109,20 @@ def test_a_paddlecloud_file_runs_elsewhere_and_its_credentials_go_nowhere(box):
 
 
 def test_the_counts_of_upstreams_files(box):
-    away = "--on ssh --hosts a.invalid,b.invalid,c.invalid --dry-run"
-    out = box.run(f"{cloud(box, CLOUD.replace('K8s', 'mpi'))} {away}").out
+    remote = "--on ssh --hosts a.invalid,b.invalid,c.invalid --dry-run"
+    out = box.run(f"{cloud(box, CLOUD.replace('K8s', 'mpi'))} {remote}").out
     assert counts(out)[0] == 3 and "--run_mode=ps" in job_file(out)["options"]
     assert job_file(out)["variables"]["PADDLEREC_CLUSTER_TYPE"] == "MPI"
     assert table(out, "Cluster Envs")["MPI_NODES"] == "3"
 
-    out = box.run(f"{cloud(box, device='gpu', fleet_mode='collective')} {away}").out
+    out = box.run(f"{cloud(box, device='gpu', fleet_mode='collective')} {remote}").out
     assert counts(out) == [2, 0, 0, 4]
-    assert counts(box.run(f"submit -b b.yaml {away} -- torchrun worker.py").out)[:3] == [2, 0, 0]
-    assert counts(box.run(f"submit -b b.yaml {away} -- run worker.py").out) == [3, 3, 2, 0]
-    assert counts(box.run(f"submit -b b.yaml {away} -- run worker.py --gpus 0").out)[1] == 3
-    assert counts(box.run(f"submit -b b.yaml {away} -- run --xpus 0 worker.py").out)[1] == 0
+    assert counts(box.run(f"submit -b b.yaml {remote} -- torchrun worker.py").out)[:3] == [2, 0, 0]
+    assert counts(box.run(f"submit -b b.yaml {remote} -- run worker.py").out) == [3, 3, 2, 0]
+    assert counts(box.run(f"submit -b b.yaml {remote} -- run worker.py --gpus 0").out)[1] == 3
+    assert counts(box.run(f"submit -b b.yaml {remote} -- run --xpus 0 worker.py").out)[1] == 0
     write(box, "b.yaml", CLOUD + "servers: 1\n")
-    assert counts(box.run(f"submit -b b.yaml {away} -- run worker.py").out) == [3, 1, 2, 0]
+    assert counts(box.run(f"submit -b b.yaml {remote} -- run worker.py").out) == [3, 1, 2, 0]
 
 
 def test_upstreams_kubernetes_keys(box):
@@ -147,7 +147,7 @@ def test_the_early_form(box):
     assert "engine_temp_path" in shown
 
     script = box.script("Path(os.environ['engine_temp_path'], 'x').touch()", "scratch.py")
-    lay_out(box, runner("cluster_train", command=script))
+    write_config(box, runner("cluster_train", command=script))
     box.run(f"{line} --on local")
     assert list(box.tmp.iterdir()) == []
 
@@ -205,7 +205,7 @@ def test_nodes_can_have_their_own_data_and_env_wins_over_defaults(box):
         },
     )
     job = box.run(line)
-    (seen,) = saw(box)
+    (seen,) = records(box)
     assert not seen["config"]["splits_data"] and seen["env"]["PADDLEREC_CLUSTER_TYPE"] == "MPI"
     assert seen["env"]["train.trainer.threads"] == "3" and "env_HF_TOKEN" not in seen["env"]
     assert "t0ps3cret" not in job.out + job.err
@@ -215,8 +215,10 @@ def test_nodes_can_have_their_own_data_and_env_wins_over_defaults(box):
     assert job_file(out)["variables"]["GLOG_v"] == "3"
 
 
-def test_code_from_outside_the_dir_travels_under_the_name_that_the_job_uses(box):
-    lay_out(box, runner("cluster_train", command="python -X utf8 ../worker.py"), workspace="../job")
+def test_code_from_outside_the_dir_is_uploaded_under_the_name_that_the_job_uses(box):
+    write_config(
+        box, runner("cluster_train", command="python -X utf8 ../worker.py"), workspace="../job"
+    )
     (box.path / "worker.py").rename(box.path.parent / "worker.py")
     (box.path / "config.yaml").rename(box.path.parent / "config.yaml")
     out = box.run("submit -m ../config.yaml --hosts a.invalid --dry-run").out
@@ -232,8 +234,8 @@ def test_code_from_outside_the_dir_travels_under_the_name_that_the_job_uses(box)
         "nice bin/fetch env.sh worker.py notes.txt",
     ],
 )
-def test_scripts_travel_from_behind_a_shell_or_a_wrapper(box, command):
-    line = lay_out(box, runner("cluster_train", command=command))
+def test_scripts_are_uploaded_from_behind_a_shell_or_a_wrapper(box, command):
+    line = write_config(box, runner("cluster_train", command=command))
     for name in ("env.sh", "bin/fetch", "notes.txt"):
         write(box, name, "")
     (box.path / "bin/fetch").chmod(0o755)
@@ -248,57 +250,55 @@ def test_the_table_is_drawn_as_paddlerec_draws_it(box):
         "backend": "local",
         "名" * 46: "值" * 49,
         "long": "é" * 10 + "0123456789" * 4,
-        "rude": "a\n\x1b[2J",
+        "controls": "a\n\x1b[2J",
     }
     write(box, "b.yaml", values)
-    rows = values | {"long": "... " + values["long"][-46:], "rude": "a  [2J"}
+    rows = values | {"long": "... " + values["long"][-46:], "controls": "a  [2J"}
     rows |= {"engine_role": "MASTER", "backend_yaml": "b.yaml", "abs_dir": ABS_DIR}
     lines = ["", "=" * 101, f"{'Submit Envs':^46}     {'Value':<50}", "-" * 101]
     lines += [f"{name:<46}     {value:<50}" for name, value in rows.items()] + ["=" * 101, "", ""]
     assert box.run("submit -b b.yaml --dry-run -- run worker.py").out.startswith("\n".join(lines))
 
 
-def random_scalar(chance):
+def random_scalar(rng):
     words = (
         "yes No ON off y n True TRUE tRue ~ null Null nul .inf -.INF +.inf .NaN -.nan 1e-3 1.e+3"
     )
     words += " 0o7 08 0b1_0 -0 -0.0 5e-324 5.0e-324 1.0e+16 9999999999999998.0 0.0001 0.00001 é"
-    numeric = "".join(chance.choices("0011256789_.:+-exb", k=chance.randint(1, 6)))
-    text = "".join(
-        chance.choices("a '\"\\\t\n\x1b\x7f\xa0é训\u2028\u200b😀", k=chance.randrange(5))
-    )
-    return chance.choice(
+    numeric = "".join(rng.choices("0011256789_.:+-exb", k=rng.randint(1, 6)))
+    text = "".join(rng.choices("a '\"\\\t\n\x1b\x7f\xa0é训\u2028\u200b😀", k=rng.randrange(5)))
+    return rng.choice(
         [
-            chance.choice(words.split()),
+            rng.choice(words.split()),
             numeric if numeric[-1].isalnum() and numeric[0] != ":" else f"1{numeric}0",
-            f"{chance.randrange(99)}:{chance.randrange(70)}{chance.choice(['', '.25', ':07.1'])}",
-            chance.choice(["%d", "%#x", "0%o"]) % chance.getrandbits(chance.randrange(1, 90)),
-            f"{chance.uniform(-9, 9):.{chance.randint(1, 18)}f}e{chance.randint(-30, 30):+}",
-            f"{2.0 ** chance.randint(-1000, 1000):.17e}",
+            f"{rng.randrange(99)}:{rng.randrange(70)}{rng.choice(['', '.25', ':07.1'])}",
+            rng.choice(["%d", "%#x", "0%o"]) % rng.getrandbits(rng.randrange(1, 90)),
+            f"{rng.uniform(-9, 9):.{rng.randint(1, 18)}f}e{rng.randint(-30, 30):+}",
+            f"{2.0 ** rng.randint(-1000, 1000):.17e}",
             yaml.safe_dump(text, default_style='"').strip(),
         ]
     )
 
 
-def random_node(chance, anchors, depth):
+def random_node(rng, anchors, depth):
     """In flow style. `anchors` has the names of the maps that are complete."""
-    kind = chance.randrange(8 if depth < 3 else 4)
+    kind = rng.randrange(8 if depth < 3 else 4)
     if kind == 4 and anchors:
-        return f"*{chance.choice(anchors)} "
+        return f"*{rng.choice(anchors)} "
     if kind < 5:
-        return random_scalar(chance)
-    count = chance.randrange(4)
+        return random_scalar(rng)
+    count = rng.randrange(4)
     if kind == 5:
-        return f"[{', '.join(random_node(chance, anchors, depth + 1) for _ in range(count))}]"
+        return f"[{', '.join(random_node(rng, anchors, depth + 1) for _ in range(count))}]"
     # PyYAML's versions differ on a map that is merged in twice, by way of another.
     plain = [name for name in anchors if name.endswith("p")]
-    merged = chance.choice([anchors[-1:], chance.sample(plain, min(len(plain), 2)), []])
+    merged = rng.choice([anchors[-1:], rng.sample(plain, min(len(plain), 2)), []])
     pairs = [
-        f"{chance.choice(['a', 'b', 'c', 'a_b'])}: {random_node(chance, anchors, depth + 1)}"
+        f"{rng.choice(['a', 'b', 'c', 'a_b'])}: {random_node(rng, anchors, depth + 1)}"
         for _ in range(count)
     ]
     if merged:
-        pairs.insert(chance.randint(0, count), f"<<: [{', '.join(f'*{name} ' for name in merged)}]")
+        pairs.insert(rng.randint(0, count), f"<<: [{', '.join(f'*{name} ' for name in merged)}]")
     anchors.append(f"m{len(anchors)}{'' if merged else 'p'}")
     return f"&{anchors[-1]} {{{', '.join(pairs)}}}"
 
@@ -313,13 +313,13 @@ def flattened(value, name=""):
 
 @pytest.mark.parametrize(("seed", "encoding"), [(0, "utf-8"), (1, "utf-8-sig"), (2, "utf-16")])
 def test_values_are_flattened_as_pyyaml_reads_them(box, seed, encoding):
-    chance, lines = random.Random(seed), ["backend: local"]
+    rng, lines = random.Random(seed), ["backend: local"]
     for group in range(50):
         anchors = []
         for _ in range(6):
-            node = random_node(chance, anchors, 0)
+            node = random_node(rng, anchors, 0)
             lines.append(
-                f"v{chance.randrange(900)}: {node}".replace("&m", f"&g{group}m").replace(
+                f"v{rng.randrange(900)}: {node}".replace("&m", f"&g{group}m").replace(
                     "*m", f"*g{group}m"
                 )
             )

@@ -1,10 +1,10 @@
-"""`longboat submit -m config.yaml`: the engines, what they run, and what it is told."""
+"""`longboat submit -m config.yaml`: the engines, what they run, and its environment."""
 
 import signal
 import sys
 
 import pytest
-from configs import job_file, lay_out, runner, saw, table, write
+from configs import job_file, records, runner, table, write, write_config
 from harness import DUMP, LONGBOAT, column
 
 AWKWARD = ["a b", "it's", '"q"', "$HOME `id`", "two\nlines", "", "训练", "back\\slash"]
@@ -15,7 +15,7 @@ def dotted(env):
 
 
 def install_paddlerec(box):
-    """What stands in for PaddleRec's trainer tells what it saw."""
+    """A stand-in for PaddleRec's trainer that records its environment."""
     write(box, "site/paddlerec/__init__.py", "")
     write(box, "site/paddlerec/core/factory.py", box.read("worker.py"))
     write(box, "site/paddlerec/run.py", box.read("worker.py"))
@@ -25,7 +25,7 @@ def install_paddlerec(box):
 
 def test_a_local_cluster_has_paddlerecs_variables_and_logs(box):
     keys = {"server_num": 2, "worker_num": 5, "distribute_strategy": "geo", "phases": "phase12"}
-    line = lay_out(box, runner("Local_Cluster_Train", **keys), files=2)
+    line = write_config(box, runner("Local_Cluster_Train", **keys), files=2)
     write(box, "job/data/.hidden", "")
     write(box, "job/data/deeper/part", "")
     (box.path / "job/data/empty").mkdir()
@@ -33,7 +33,7 @@ def test_a_local_cluster_has_paddlerecs_variables_and_logs(box):
     job = box.run(line, env={"http_proxy": "http://proxy.invalid", "PADDLE_TRAINER_ID": "7"})
 
     assert "only 3 data files, so fit runs 3 trainers, not 5" in job.err
-    trainers, servers = column(saw(box), "env"), column(saw(box, role="PSERVER"), "env")
+    trainers, servers = column(records(box), "env"), column(records(box, role="PSERVER"), "env")
     assert column(trainers, "PADDLE_TRAINER_ID") == ["0", "1", "2"]
     endpoints = trainers[0]["PADDLE_PSERVERS_IP_PORT_LIST"].split(",")
     assert sorted(endpoints) == sorted(f"127.0.0.1:{env['PADDLE_PORT']}" for env in servers)
@@ -51,7 +51,7 @@ def test_a_local_cluster_has_paddlerecs_variables_and_logs(box):
     assert logs == ["server.0", "server.1", "worker.0", "worker.1", "worker.2"]
     assert box.read("logs/worker.0") == "I am TRAINER 0\n" and "I am TRAINER 0" in job.out
 
-    config = saw(box)[0]["config"]
+    config = records(box)[0]["config"]
     assert (config["version"], config["engine"], config["splits_data"]) == (
         1,
         "local_cluster",
@@ -69,18 +69,18 @@ def test_modes_run_in_turn_and_nothing_leaks_between_them(box):
     make = runner("train", "make", command="mkdir job/data && touch job/data/a job/data/b")
     cluster = runner("local_cluster_train", worker_num=3)
     rest = [runner("infer", "score"), runner("train", "bad", command="exit 9")]
-    line = lay_out(box, make, cluster, *rest, runner("train", "never"), files=0)
+    line = write_config(box, make, cluster, *rest, runner("train", "never"), files=0)
     job = box.run(line, status=9, env={"https_proxy": "http://proxy.invalid"})
     assert "never and what follows it will not run" in job.err
-    assert len(saw(box)) == 2 and not saw(box, "never")
-    (score,) = saw(box, "score")
-    assert "https_proxy" in score["env"] and "https_proxy" not in saw(box)[0]["env"]
+    assert len(records(box)) == 2 and not records(box, "never")
+    (score,) = records(box, "score")
+    assert "https_proxy" in score["env"] and "https_proxy" not in records(box)[0]["env"]
     assert dotted(score["env"])["executor_mode"] == "infer" and not score["config"]["splits_data"]
     assert not {"worker_num", "log_dir", "CPU_NUM", "train.trainer.strategy"} & set(score["env"])
     assert box.read("logs/worker.0") and box.read("logs/score/worker.0")
     assert "choose one with --mode" in box.run(f"{line} --detach", status=2).err
     box.run(f"{line} --mode never")
-    assert saw(box, "never")
+    assert records(box, "never")
 
 
 @pytest.mark.parametrize(
@@ -93,19 +93,19 @@ def test_modes_run_in_turn_and_nothing_leaks_between_them(box):
     ],
 )
 def test_all_modes_are_checked_before_the_first_starts(box, last, status, words):
-    line = lay_out(box, runner("train"), last)
+    line = write_config(box, runner("train"), last)
     assert words in box.run(line, status=status).err
-    assert not saw(box) and not (box.path / "logs").exists()
+    assert not records(box) and not (box.path / "logs").exists()
 
 
 def test_an_interrupt_ends_the_remaining_modes_too(box):
-    line = lay_out(box, runner("train", command="python slow.py"), runner("train", "next"))
+    line = write_config(box, runner("train", command="python slow.py"), runner("train", "next"))
     box.script("signal.signal(15, lambda *_: sys.exit(0)); ready(); hang()", "slow.py")
     job = box.start(line)
     box.ready(1)
     job.send(signal.SIGTERM)
     job.finish(128 + signal.SIGTERM)
-    assert not saw(box, "next")
+    assert not records(box, "next")
 
 
 def test_commands_of_every_form_get_their_words_and_the_dotted_variables(box):
@@ -119,10 +119,10 @@ def test_commands_of_every_form_get_their_words_and_the_dotted_variables(box):
         "sh": "sh wrapper.sh",
     }
     runners = [runner("train", name, command=command) for name, command in forms.items()]
-    line = lay_out(box, *runners, workspace=space)
+    line = write_config(box, *runners, workspace=space)
     box.shell_script('"$PYTHON_EXEC" worker.py', "wrapper.sh")
     box.run(line, env={"PYTHON_EXEC": sys.executable, "PATH": "/usr/bin:/bin"})
-    seen = {name: saw(box, name)[0] for name in forms}
+    seen = {name: records(box, name)[0] for name in forms}
     assert seen["list"]["argv"][1:] == [f"{space}/x", *AWKWARD]
     assert seen["plain"]["argv"][1:] == [f"{space}/x", f"a {space}", f"b {space}", "c\\d"]
     assert "SHLVL" not in seen["plain"]["env"]
@@ -132,16 +132,16 @@ def test_commands_of_every_form_get_their_words_and_the_dotted_variables(box):
 
 
 def test_the_command_comes_before_start_cmd_and_that_before_paddlerecs_trainer(box):
-    line = lay_out(box, runner("cluster_train"), runner("cluster_train", "bare", command=None))
+    line = write_config(box, runner("cluster_train"), runner("cluster_train", "bare", command=None))
     package = install_paddlerec(box)
     write(box, "b.yaml", {"backend": "local", "start_cmd": "python worker.py from-backend"})
     box.run(f"{line} -b b.yaml")
-    assert saw(box)[0]["argv"] == ["worker.py"]
-    assert saw(box, "bare")[0]["argv"] == ["worker.py", "from-backend"]
+    assert records(box)[0]["argv"] == ["worker.py"]
+    assert records(box, "bare")[0]["argv"] == ["worker.py", "from-backend"]
 
-    lay_out(box, runner("cluster_train", "own", command=None))
+    write_config(box, runner("cluster_train", "own", command=None))
     box.run(f"{line} --on local")
-    (own,) = saw(box, "own")
+    (own,) = records(box, "own")
     assert own["argv"] == [str(package / "core" / "factory.py"), "config.yaml"]
     assert own["env"]["PACKAGE_BASE"] == str(package)
 
@@ -149,7 +149,7 @@ def test_the_command_comes_before_start_cmd_and_that_before_paddlerecs_trainer(b
     write(
         box, "b.yaml", {"backend": "local", "start_cmd": "python -m paddlerec.run -m config.yaml"}
     )
-    lay_out(
+    write_config(
         box,
         runner("cluster_train", command=None),
         runner("cluster_train", "b", command=None),
@@ -163,12 +163,12 @@ def test_the_command_comes_before_start_cmd_and_that_before_paddlerecs_trainer(b
 
 
 def test_a_model_and_its_workspace_can_be_named_within_the_package(box):
-    lay_out(box, runner("train"))
+    write_config(box, runner("train"))
     package = install_paddlerec(box)
     text = box.read("config.yaml").replace("workspace: job", "workspace: paddlerec.models.dnn")
     write(box, "site/paddlerec/models/dnn/config.yaml", text)
     box.run("submit -m paddlerec.models.dnn")
-    (seen,) = saw(box)
+    (seen,) = records(box)
     assert seen["config"]["phases"][0]["model"] == f"{package}/models/dnn/net.py"
     assert seen["env"]["workspace"] == "paddlerec.models.dnn"
     assert (
@@ -179,7 +179,7 @@ def test_a_model_and_its_workspace_can_be_named_within_the_package(box):
 
 def test_collective_jobs_need_gpus_or_gloo(box):
     gloo = {"fleet_mode": "Collective", "collective_backend": "gloo"}
-    line = lay_out(
+    line = write_config(
         box,
         runner("train", "gpus", device="GPU", selected_gpus="5, 7,4"),
         runner("train", "one", device="gpu", selected_gpus=1),
@@ -189,40 +189,42 @@ def test_collective_jobs_need_gpus_or_gloo(box):
     )
     write(box, "b.yaml", {"backend": "local", "servers": 1, "trainers": 3})
     box.run(f"{line} -b b.yaml", env={"CUDA_VISIBLE_DEVICES": "4,5,6,7"})
-    gpus = column(saw(box, "gpus"), "env")
+    gpus = column(records(box, "gpus"), "env")
     assert column(gpus, "FLAGS_selected_gpus") == ["1", "3"]
     assert column(gpus, "PADDLE_CURRENT_ENDPOINTS") == gpus[0]["PADDLE_TRAINER_ENDPOINTS"].split(
         ","
     )
     assert (gpus[0]["PADDLEREC_GPU_NUMS"], gpus[0]["fleet_mode"]) == ("2", "COLLECTIVE")
-    assert saw(box, "one")[0]["env"]["FLAGS_selected_gpus"] == "1"
+    assert records(box, "one")[0]["env"]["FLAGS_selected_gpus"] == "1"
     for mode, size in [("here", 2), ("there", 3)]:
-        workers = column(saw(box, mode), "env")
+        workers = column(records(box, mode), "env")
         assert column(workers, "WORLD_SIZE") == [str(size)] * size
         assert workers[0]["PADDLE_DISTRI_BACKEND"] == "gloo"
-    assert not list(box.path.glob("saw.*.PSERVER.*"))
+    assert not list(box.path.glob("record.*.PSERVER.*"))
 
 
 def test_a_dead_server_fails_the_job(box):
-    line = lay_out(box, runner("local_cluster_train", command="python dying.py"))
+    line = write_config(box, runner("local_cluster_train", command="python dying.py"))
     box.script('sys.exit(6) if os.environ["TRAINING_ROLE"] == "PSERVER" else hang()', "dying.py")
     assert "logs/server.0" in box.run(line, status=6).report
 
 
 def test_the_worker_role_trains_in_the_platforms_own_process(box):
-    line = lay_out(box, runner("cluster_train", "first"), runner("cluster_train"))
+    line = write_config(box, runner("cluster_train", "first"), runner("cluster_train"))
     platform = {
         "PADDLE_PADDLEREC_ROLE": "WORKER",
         "TRAINING_ROLE": "TRAINER",
         "PADDLE_TRAINER_ID": "3",
     }
     job = box.run(line, env=platform | {"PADDLEREC_CLUSTER_TYPE": "K8S", "CPU_NUM": "9"})
-    assert (box.path / f"saw.fit.TRAINER.3.{job.pid}").exists() and not (box.path / "logs").exists()
-    for (seen,) in (saw(box, "first"), saw(box)):
+    assert (box.path / f"record.fit.TRAINER.3.{job.pid}").exists() and not (
+        box.path / "logs"
+    ).exists()
+    for (seen,) in (records(box, "first"), records(box)):
         assert seen["env"]["engine_role"] == "WORKER" and dotted(seen["env"])["threads"] == "9"
         assert seen["config"]["splits_data"]
 
-    lay_out(box, runner("cluster_train", "cards", device="gpu", fleet_mode="collective"))
+    write_config(box, runner("cluster_train", "cards", device="gpu", fleet_mode="collective"))
     box.run(
         line,
         env={
@@ -231,26 +233,30 @@ def test_the_worker_role_trains_in_the_platforms_own_process(box):
             "CUDA_VISIBLE_DEVICES": "0,1,2",
         },
     )
-    cards = saw(box, "cards", "NONE")
+    cards = records(box, "cards", "NONE")
     assert [dotted(one["env"])["threads"] for one in cards] == ["5", "5"]
     assert not cards[0]["config"]["splits_data"] and box.read("logs/workerlog.1")
 
-    lay_out(box, runner("cluster_train", command=[LONGBOAT, *line.split()]))
+    write_config(box, runner("cluster_train", command=[LONGBOAT, *line.split()]))
     assert "would never end" in box.run(line, env=platform, status=2).err
 
 
 def test_a_start_cmd_can_be_the_worker_role(box):
-    line = lay_out(box, runner("train", "other"), runner("cluster_train", command=None))
+    line = write_config(box, runner("train", "other"), runner("cluster_train", command=None))
     install_paddlerec(box)
     write(
         box, "b.yaml", {"backend": "local", "trainers": 2, "start_cmd": [LONGBOAT, *line.split()]}
     )
     box.run(f"{line} -b b.yaml --mode fit")
-    assert (len(saw(box)), len(saw(box, role="PSERVER")), saw(box, "other")) == (2, 1, [])
+    assert (len(records(box)), len(records(box, role="PSERVER")), records(box, "other")) == (
+        2,
+        1,
+        [],
+    )
 
 
 def test_what_is_missing_is_a_warning_only_in_a_dry_run(box):
-    line = lay_out(box, runner("local_cluster_train", command=None), files=0)
+    line = write_config(box, runner("local_cluster_train", command=None), files=0)
     (box.path / "job/net.py").unlink()
     before = set(box.path.rglob("*"))
     warnings = box.run(f"{line} --dry-run").err
@@ -259,60 +265,60 @@ def test_what_is_missing_is_a_warning_only_in_a_dry_run(box):
     assert "phase[0].model: cannot read" in box.run(line, status=2).err
     assert set(box.path.rglob("*")) == before and not box.state.exists()
 
-    lay_out(box, runner("local_cluster_train"), files=0)
+    write_config(box, runner("local_cluster_train"), files=0)
     write(box, "job/data/.keep", "")
     assert "job/data has no data files" in box.run(line, status=2).err
     assert "runs on this machine" in box.run(f"{line} --on slurm --dry-run").err
 
 
 def test_data_that_the_trainers_could_not_list_is_refused_before_they_start(box):
-    line = lay_out(box, runner("local_cluster_train"))
+    line = write_config(box, runner("local_cluster_train"))
     (box.path / "job/data/gone").symlink_to("absent")
     assert "data_path: cannot read job/data/gone: it is a link" in box.run(line, status=2).err
     assert box.run(f"{line} --dry-run").err.count("job/data/gone") == 1
 
 
-def test_a_job_for_a_cluster_does_not_queue_in_silence_for_what_is_missing(box):
-    line = lay_out(box, runner("cluster_train", command="python absent.py"), files=0)
+def test_a_job_for_a_cluster_warns_of_missing_files_before_it_is_queued(box):
+    line = write_config(box, runner("cluster_train", command="python absent.py"), files=0)
     nowhere = {"PATH": box.tmp, "PYTHON_EXEC": sys.executable}
     job = box.start(f"{line} --on slurm", env=nowhere)
     assert job.process.wait() != 0 and "sbatch" in job.err
     assert "the data directory job/data" in job.err and "absent.py" in job.err
 
-    lay_out(box, runner("cluster_train", command=None))
+    write_config(box, runner("cluster_train", command=None))
     (box.path / "job/net.py").unlink()
     assert "cannot read the model" in box.run(f"{line} --on slurm", env=nowhere, status=2).err
 
 
 def test_a_dry_run_shows_the_configuration_that_the_job_would_get(box):
     values = {"sizes": [8, "a"], "hub_token": "hunter2", "num_passes": 3, "vocab": "{workspace}/v"}
-    line = lay_out(box, runner("train"), runner("infer", "other"), hyper_parameters=values)
+    line = write_config(box, runner("train"), runner("infer", "other"), hyper_parameters=values)
     shown = table(box.run(f"{line} --mode fit --dry-run").out, "paddlerec Global Envs")
     assert [shown[f"hyper_parameters.{key}"] for key in values] == ["[8, 'a']", "***", "3", "job/v"]
     assert shown["runner.fit.class"] == "train" and "runner.other.class" not in shown
 
 
 def test_a_job_that_was_sent_to_a_cluster_does_not_train_here(box):
-    line = lay_out(box, runner("train"), runner("Cluster_Train", "big"), mode="fit")
+    line = write_config(box, runner("train"), runner("Cluster_Train", "big"), mode="fit")
     write(box, "b.yaml", {"backend": "slurm"})
     write(box, "old.yaml", {"engine": {"backend": "slurm"}})
-    for place in ("-b b.yaml", "-b old.yaml", "--on kubernetes", "--hosts a.invalid", "--image a"):
-        assert "choose one with --mode big" in box.run(f"{line} {place}", status=2).err
-    assert not saw(box)
+    for flags in ("-b b.yaml", "-b old.yaml", "--on kubernetes", "--hosts a.invalid", "--image a"):
+        assert "choose one with --mode big" in box.run(f"{line} {flags}", status=2).err
+    assert not records(box)
     assert "runs on this machine" in box.run(f"{line} -b b.yaml --mode fit").err
     assert "runs on this machine" not in box.run(f"{line} --on local").err
 
 
-def test_keys_that_would_not_do_what_was_meant_get_a_word(box):
+def test_keys_that_have_no_effect_get_a_warning(box):
     typo = runner("train", workers_num=2, device="gpu", save_step_path="x")
-    line = lay_out(box, typo, runner("cluster_train", "big", server_num=2))
+    line = write_config(box, typo, runner("cluster_train", "big", server_num=2))
     err = box.run(f"{line} --on local --dry-run").err
     assert err.count("did you mean") == 1 and "did you mean 'worker_num'?" in err
     assert "fit asks for a GPU" in err and "server_num counts only in a local cluster" in err
 
 
 def test_a_detached_job_prints_only_its_id(box):
-    line = lay_out(box, runner("cluster_train"))
+    line = write_config(box, runner("cluster_train"))
     job = box.run(f"{line} --on local --detach")
     assert job.out.startswith("fit-") and job.out.count("\n") == 1 and "Submit Envs" in job.err
     assert "I am TRAINER 0" in box.run("logs --follow", job.out.strip()).out

@@ -1,7 +1,7 @@
 /* A resolved configuration, after a first line that is a name to look up in it. */
 #include "fuzzing.h"
 
-#include "config/resolved.h"
+#include "config/config.h"
 
 #include <string.h>
 
@@ -12,11 +12,11 @@ static void look_up(const lb_config *section, const char *name)
     double number;
     int boolean;
     char *json = lb_config_json(section, name);
-    int refusals = (lb_config_text(section, name, &text) != LB_OK) +
-                   (lb_config_integer(section, name, &integer) != LB_OK) +
-                   (lb_config_number(section, name, &number) != LB_OK) +
-                   (lb_config_boolean(section, name, &boolean) != LB_OK);
-    require(json ? refusals >= 2 : refusals == 0);
+    int errors = (lb_config_text(section, name, &text) != LB_OK) +
+                 (lb_config_integer(section, name, &integer) != LB_OK) +
+                 (lb_config_number(section, name, &number) != LB_OK) +
+                 (lb_config_boolean(section, name, &boolean) != LB_OK);
+    require(json ? errors >= 2 : errors == 0);
     require(!text == !(json && *json == '"'));
     lb_free(json);
 }
@@ -25,7 +25,7 @@ static void read_with(const char *text, const char *name)
 {
     lb_config *config;
     struct error error;
-    if (!resolved_parse(&config, text, "input", &error)) {
+    if (!config_json_parse(&config, text, "input", &error)) {
         require(strncmp(error.message, "input ", strlen("input ")) == 0);
         return;
     }
