@@ -15,7 +15,9 @@ enum {
 
 static void discard(void *context, const char *text, size_t length)
 {
-    (void)context, (void)text, (void)length;
+    (void)context;
+    (void)text;
+    (void)length;
 }
 
 static void make_plan(const struct job_spec *spec)

@@ -6,7 +6,7 @@
 #include "ps/config/settings.h"
 #include "ps/config/table_fields.h"
 
-static json_t *describe(struct table_config table)
+static json_t *table_to_json(struct table_config table)
 {
     struct fields fields = fields_write_json();
     table_fields(&fields, &table, 0);
@@ -17,11 +17,11 @@ static void require_round_trip(const struct table_config *table, struct arena *a
 {
     struct error error;
     struct table_config copy;
-    json_t *written = describe(*table);
+    json_t *written = table_to_json(*table);
     struct fields fields = fields_read_json(written, "", arena, &error);
     table_fields(&fields, &copy, 0);
     require(fields_ok(&fields) && table_configs_match(table, &copy));
-    require(text_equal(json_finish(written, arena), json_finish(describe(copy), arena)));
+    require(text_equal(json_finish(written, arena), json_finish(table_to_json(copy), arena)));
 }
 
 static void try_text(struct arena *arena, const char *text)

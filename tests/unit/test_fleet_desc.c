@@ -1,3 +1,4 @@
+/* Reading Paddle's fleet_desc, and through it protocol buffers' text format. */
 #include "testing.h"
 
 #include "ps/config/fleet_desc.h"

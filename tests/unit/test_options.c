@@ -38,7 +38,7 @@ TEST(a_fallback_is_not_a_given_value)
     assert_string_equal(options.operands.items[0], "--script");
 }
 
-TEST(either_side_can_win)
+TEST(flags_or_variables_can_take_precedence)
 {
     struct env env = env_from(&arena, (char *[]){"PET_ROLE=v", "PET_MODULE=2", "PET_TEE=", NULL});
     assert_true(parse(torchrun_options, "--role f x"));
@@ -64,7 +64,7 @@ static void check_table(const struct option_group *const *table)
     }
 }
 
-TEST(the_tables_are_whole_and_have_no_name_twice)
+TEST(the_tables_are_complete_and_have_no_name_twice)
 {
     check_table(paddle_options);
     check_table(torchrun_options);
@@ -124,8 +124,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(values_come_in_every_form),
         cmocka_unit_test(a_fallback_is_not_a_given_value),
-        cmocka_unit_test(either_side_can_win),
-        cmocka_unit_test(the_tables_are_whole_and_have_no_name_twice),
+        cmocka_unit_test(flags_or_variables_can_take_precedence),
+        cmocka_unit_test(the_tables_are_complete_and_have_no_name_twice),
         cmocka_unit_test(swapping_two_letters_gets_the_right_suggestion),
         cmocka_unit_test(a_duration_has_units_in_falling_order_or_is_seconds),
     };

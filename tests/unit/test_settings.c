@@ -61,13 +61,14 @@ TEST(every_option_is_read)
         "'evict': true, 'encrypt': true, 'root': 'a', 'checkpoint_dir': 'b', "
         "'checkpoint_interval': 1.5, 'checkpoint_keep': 4, 'checkpoint_incremental': true, "
         "'resume': 'latest', 'timeout': 1e-9, 'wait_timeout': 1e300}"));
-    const struct checkpoint_config *rules = &settings.checkpoints;
+    const struct checkpoint_config *checkpoints = &settings.checkpoints;
     assert_true(settings.mode == MODE_GEO && settings.geo_steps == 7 && settings.threads == 3);
     assert_true(settings.memory_limit == 2 << 20 && settings.evicts);
-    assert_true(settings.encryption == ENCRYPT_ALWAYS && rules->resume == RESUME_LATEST);
+    assert_true(settings.encryption == ENCRYPT_ALWAYS && checkpoints->resume == RESUME_LATEST);
     assert_string_equal(settings.root, "a");
-    assert_string_equal(rules->dir, "b");
-    assert_true(rules->interval == 1500 && rules->keep == 4 && rules->incremental);
+    assert_string_equal(checkpoints->dir, "b");
+    assert_true(checkpoints->interval == 1500 && checkpoints->keep == 4 &&
+                checkpoints->incremental);
     assert_true(settings.timeout == 1 && settings.wait_timeout == 1000000000000);
     arena_free(&arena);
 }
@@ -228,15 +229,18 @@ static void expect_same_accessor(struct ctr_config a, struct ctr_config b)
 TEST(a_sparse_table_that_is_written_reads_back_the_same)
 {
     for (uint64_t round = 0, seed = 1; round < 400; round++) {
-        struct table_config table = {(int)round,
-                                     round % 2 ? TABLE_CTR : TABLE_SPARSE,
-                                     1 + round,
-                                     INT64_MAX - round,
-                                     pick_sparse_rule(&seed),
+        struct table_config table = {.id = (int)round,
+                                     .kind = round % 2 ? TABLE_CTR : TABLE_SPARSE,
+                                     .dim = 1 + round,
+                                     .seed = INT64_MAX - round,
+                                     .rule = pick_sparse_rule(&seed),
                                      .paddle_shards = 7,
                                      .paddle_compresses = round % 3};
-        table.ctr = (struct ctr_config){round % 3, pick_sparse_rule(&seed), round % 5, round % 7,
-                                        (double)round};
+        table.ctr = (struct ctr_config){.layout = round % 3,
+                                        .embedx_rule = pick_sparse_rule(&seed),
+                                        .scales_by_show = round % 5,
+                                        .starts_at_zero = round % 7,
+                                        .embedx_threshold = (double)round};
         for (const struct ctr_number *number = ctr_numbers; number->name; number++)
             *ctr_number_in(&table.ctr, number) = pick_rate(&seed) / 3.0;
         struct table_config copy = write_and_read(table);
@@ -247,7 +251,7 @@ TEST(a_sparse_table_that_is_written_reads_back_the_same)
     }
 }
 
-TEST(so_does_a_dense_one)
+TEST(a_dense_table_that_is_written_reads_back_the_same)
 {
     for (enum dense_rule_kind kind = 0; kind < DENSE_RULE_COUNT; kind++) {
         struct dense_rule rule = dense_rule_defaults(kind);
@@ -255,9 +259,14 @@ TEST(so_does_a_dense_one)
         if (kind != DENSE_SGD && kind != DENSE_SUM)
             rule.beta1 = 1.0 / 7;
         if (kind == DENSE_ADAM || kind == DENSE_ADAM_D2SUM)
-            rule = (struct dense_rule){kind, 1.0 / 3, 1.0 / 7, 1.0 / 9, 1.0 / 11};
+            rule = (struct dense_rule){.kind = kind,
+                                       .learning_rate = 1.0 / 3,
+                                       .beta1 = 1.0 / 7,
+                                       .beta2 = 1.0 / 9,
+                                       .epsilon = 1.0 / 11};
         struct dense_rule copy =
-            write_and_read((struct table_config){1, TABLE_DENSE, kind, .dense_rule = rule})
+            write_and_read((struct table_config){
+                               .id = 1, .kind = TABLE_DENSE, .dim = kind, .dense_rule = rule})
                 .dense_rule;
         assert_true(copy.kind == kind && copy.learning_rate == rule.learning_rate &&
                     copy.beta1 == rule.beta1 && copy.beta2 == rule.beta2 &&
@@ -276,7 +285,7 @@ int main(void)
         cmocka_unit_test(a_bad_table_is_refused_with_the_reason),
         cmocka_unit_test(sizes_are_binary_unless_they_end_in_a_plain_b),
         cmocka_unit_test(a_sparse_table_that_is_written_reads_back_the_same),
-        cmocka_unit_test(so_does_a_dense_one),
+        cmocka_unit_test(a_dense_table_that_is_written_reads_back_the_same),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,3 +1,4 @@
+/* Reading YAML: types, aliases, lines in errors, and limits. */
 #include "testing.h"
 
 #include "base/buffer.h"
@@ -22,7 +23,7 @@ static const struct value *parsed(const char *text)
     return root;
 }
 
-static const char *complaint_of(const char *bytes, size_t length)
+static const char *error_for_bytes(const char *bytes, size_t length)
 {
     const struct value *root;
     struct error error = {0};
@@ -31,9 +32,9 @@ static const char *complaint_of(const char *bytes, size_t length)
     return arena_strdup(&arena, error.message);
 }
 
-static const char *complaint(const char *text)
+static const char *error_for(const char *text)
 {
-    return complaint_of(text, strlen(text));
+    return error_for_bytes(text, strlen(text));
 }
 
 TEST(values_become_pythons_text)
@@ -70,7 +71,7 @@ TEST(json_keeps_types_and_large_integers)
                         "{\"a\":[9007199254740993,0.5,\"inf\",false,null,\"1\"]}");
 }
 
-TEST(values_know_their_place)
+TEST(values_know_their_line_and_path)
 {
     const struct value *root =
         parsed("\xef\xbb\xbf"
@@ -107,18 +108,18 @@ TEST(what_is_wrong_is_refused_with_its_line)
         {"a: !!int x", "does not fit"},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
-        assert_contains(complaint(cases[i][0]), cases[i][1]);
-    assert_contains(complaint_of("a: 1\nb: \0", 9), "f:2: control characters");
+        assert_contains(error_for(cases[i][0]), cases[i][1]);
+    assert_contains(error_for_bytes("a: 1\nb: \0", 9), "f:2: control characters");
 }
 
-static const char *tower(int floors, const char *before, int width, const char *after)
+static const char *alias_bomb(int levels, const char *before, int width, const char *after)
 {
     struct buffer text = {0};
     buffer_add(&text, "a0: &a0 {}\n");
-    for (int floor = 1; floor <= floors; floor++) {
-        buffer_printf(&text, "a%d: &a%d %s", floor, floor, before);
+    for (int level = 1; level <= levels; level++) {
+        buffer_printf(&text, "a%d: &a%d %s", level, level, before);
         for (int i = 0; i < width; i++)
-            buffer_printf(&text, "*a%d, ", floor - 1);
+            buffer_printf(&text, "*a%d, ", level - 1);
         buffer_printf(&text, "%s\n", after);
     }
     return buffer_finish(&text, &arena);
@@ -126,16 +127,16 @@ static const char *tower(int floors, const char *before, int width, const char *
 
 TEST(sizes_are_bounded)
 {
-    assert_int_equal(parsed(tower(3, "[", 9, "]"))->count, 4);
-    assert_contains(complaint(tower(30, "[", 9, "]")), "aliases written out");
-    assert_contains(complaint(tower(30, "{<<: [", 9, "]}")), "aliases written out");
-    assert_contains(complaint(tower(100, "[", 1, "]")), "nest 64 deep");
-    assert_contains(complaint(tower(100, "{<<: [", 1, "]}")), "nest 64 deep");
+    assert_int_equal(parsed(alias_bomb(3, "[", 9, "]"))->count, 4);
+    assert_contains(error_for(alias_bomb(30, "[", 9, "]")), "aliases written out");
+    assert_contains(error_for(alias_bomb(30, "{<<: [", 9, "]}")), "aliases written out");
+    assert_contains(error_for(alias_bomb(100, "[", 1, "]")), "nest 64 deep");
+    assert_contains(error_for(alias_bomb(100, "{<<: [", 1, "]}")), "nest 64 deep");
 
     char *text = memset(arena_alloc(&arena, MAX_YAML_BYTES + 2, 1), '[', MAX_YAML_BYTES + 1);
-    assert_contains(complaint(text), "1 MiB at most");
-    assert_contains(complaint(text + 1), "nest 64 deep");
-    assert_contains(complaint(arena_printf(&arena, "a: 1%0300d", 0)), "256 digits");
+    assert_contains(error_for(text), "1 MiB at most");
+    assert_contains(error_for(text + 1), "nest 64 deep");
+    assert_contains(error_for(arena_printf(&arena, "a: 1%0300d", 0)), "256 digits");
 }
 
 int main(void)
@@ -143,7 +144,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(values_become_pythons_text),
         cmocka_unit_test(json_keeps_types_and_large_integers),
-        cmocka_unit_test(values_know_their_place),
+        cmocka_unit_test(values_know_their_line_and_path),
         cmocka_unit_test(what_is_wrong_is_refused_with_its_line),
         cmocka_unit_test(sizes_are_bounded),
     };

@@ -223,8 +223,9 @@ bool nodes_read_unlisted(struct job_spec *spec, const struct options *options, s
     rdzv->sort_by_address = option(options, "sort_ip")->number;
     if (!rdzv->from_slurm)
         rdzv->rank = rank < 0 || rdzv->sort_by_address ? -1 : (int)rank;
-    if (!nodes_read_master(spec, options, error) ||
-        (rdzv->mode == RDZV_NONE && !choose_default_master(spec, error)))
+    if (!nodes_read_master(spec, options, error))
+        return false;
+    if (rdzv->mode == RDZV_NONE && !choose_default_master(spec, error))
         return false;
     return rdzv_use_assigned_ranks(spec, host, error);
 }

@@ -175,7 +175,7 @@ static bool read_coordinator(struct job_spec *spec, const struct options *option
         return rdzv_read_endpoint(spec, endpoint, DEFAULT_RDZV_PORT, error);
     if (text_is_blank(endpoint->text) && !option(options, "master-addr")->source)
         log_warning(
-            "with no --master-addr or --rdzv-endpoint, each machine's nodes meet only each other");
+            "with no --master-addr or --rdzv-endpoint, only nodes on the same machine can join");
     rdzv->mode = RDZV_ADDRESS;
     return read_static_address(spec, options,
                                text_equal(backend, "c10d") ? DEFAULT_RDZV_PORT : STATIC_PORT,
@@ -217,7 +217,7 @@ bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *optio
     apply_conf(rdzv, option(options, "rdzv-backend")->text, &conf);
     read_node_rank(rdzv, options);
     if (text_equal(option(&conf, "store_type")->text, "file"))
-        return fail_invalid(error, "store_type=file is not supported: nodes meet over TCP; give "
+        return fail_invalid(error, "store_type=file is not supported: nodes join over TCP; give "
                                    "--rdzv-endpoint HOST:PORT");
     spec->job_id = option(options, "rdzv-id")->text;
     if (!read_coordinator(spec, options, error))

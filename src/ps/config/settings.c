@@ -228,5 +228,7 @@ bool ps_settings_parse(struct ps_settings *settings, struct arena *arena, const 
 bool ps_settings_read(struct ps_settings *settings, struct arena *arena, const char *text,
                       struct error *error)
 {
-    return ps_settings_parse(settings, arena, text, error) && ps_settings_check(settings, error);
+    if (!ps_settings_parse(settings, arena, text, error))
+        return false;
+    return ps_settings_check(settings, error);
 }

@@ -20,7 +20,7 @@
 #define PACKAGE_PREFIX "paddlerec."
 
 /* One runner and its submission. Each is prepared afresh, so none has another's variables. */
-struct rec_job {
+struct rec_run {
     struct rec_runner runner;
     struct submission submission;
     struct rec_master master;
@@ -36,9 +36,9 @@ static bool fail_paddlecloud(const struct submission *submission, struct error *
         submission->file->file);
 }
 
-static struct strlist launcher_argv(const struct rec_job *job, const struct rec_command *command)
+static struct strlist launcher_argv(const struct rec_run *run, const struct rec_command *command)
 {
-    const struct rec_runner *runner = &job->runner;
+    const struct rec_runner *runner = &run->runner;
     struct arena *arena = runner->config->arena;
     struct strlist argv = {0};
     strlist_add(arena, &argv, "run");
@@ -55,8 +55,7 @@ static struct strlist launcher_argv(const struct rec_job *job, const struct rec_
         strlist_add(arena, &argv,
                     arena_printf(arena, "--devices=%s", strlist_join(arena, &runner->gpus, ",")));
     strlist_add(arena, &argv, "--");
-    for (int i = 0; i < command->words.count; i++)
-        strlist_add(arena, &argv, command->words.items[i]);
+    strlist_extend(arena, &argv, &command->words);
     return argv;
 }
 
@@ -78,80 +77,79 @@ static void log_unused_counts(const struct rec_runner *runner, const struct topo
                  count->file, count->line, count->key);
 }
 
-static bool begin_submission(struct rec_job *job, const struct submit_request *request,
+static bool begin_submission(struct rec_run *run, const struct submit_request *request,
                              struct error *error)
 {
-    const struct rec_runner *runner = &job->runner;
-    struct submission *submission = &job->submission;
+    const struct rec_runner *runner = &run->runner;
+    struct submission *submission = &run->submission;
     bool is_cluster = runner->engine == ENGINE_CLUSTER;
-    job->master = (struct rec_master){.submission = submission,
+    run->master = (struct rec_master){.submission = submission,
                                       .runner = runner,
                                       .is_collective = runner->is_collective,
                                       .splits_data = runner->engine == ENGINE_LOCAL_CLUSTER};
     if (!submission_begin(submission, request, is_cluster, error))
         return false;
     if (is_cluster) {
-        if (!rec_master_read(&job->master, error))
+        if (!rec_master_read(&run->master, error))
             return false;
         env_set(&submission->job.variables, "PADDLEREC_CLUSTER_TYPE",
-                job->master.splits_data ? "K8S" : "MPI");
+                run->master.splits_data ? "K8S" : "MPI");
         log_unused_counts(runner, &submission->job.topology);
     }
     submission->name = submission->name ? submission->name : runner->name;
     return true;
 }
 
-static bool prepare_submission(struct rec_job *job, const struct submit_request *request,
+static bool prepare_submission(struct rec_run *run, const struct submit_request *request,
                                enum preflight_mode mode, struct error *error)
 {
-    struct rec_runner *runner = &job->runner;
-    struct submission *submission = &job->submission;
+    struct rec_runner *runner = &run->runner;
+    struct submission *submission = &run->submission;
     struct rec_command command;
-    const struct preflight check = {
+    const struct rec_preflight check = {
         .submission = submission, .runner = runner, .command = &command, .mode = mode};
-    if (!begin_submission(job, request, error))
+    if (!begin_submission(run, request, error))
         return false;
     if (!submission->back_end && mode != PREFLIGHT_WARN)
         return fail_paddlecloud(submission, error);
     const char *config_path = rec_uploads_config_path(submission, runner->config);
     if (!rec_command_choose(runner, submission->start_cmd, config_path, &command, error) ||
-        !preflight_check(&check, error))
+        !rec_preflight_check(&check, error))
         return false;
     rec_uploads_add_code(submission, runner, &command);
     rec_worker_set_variables(runner, &submission->job.variables);
     if (runner->engine != ENGINE_CLUSTER)
         submission->job.topology = local_topology(runner);
-    struct strlist argv = launcher_argv(job, &command);
+    struct strlist argv = launcher_argv(run, &command);
     if (submission->back_end && !submission_resolve(submission, &argv, error))
         return false;
     rec_uploads_warn_of_data(submission, runner);
-    submission->config = rec_config_json(runner, &submission->file_set, job->master.splits_data);
+    submission->config = rec_config_json(runner, &submission->file_set, run->master.splits_data);
     return true;
 }
 
-static bool read_runner(struct rec_job *job, const struct rec_config *config, const char *name,
+static bool read_runner(struct rec_run *run, const struct rec_config *config, const char *name,
                         struct error *error)
 {
-    if (!rec_runner_read(config, name, &job->runner, error))
+    if (!rec_runner_read(config, name, &run->runner, error))
         return false;
-    job->is_worker = job->runner.engine == ENGINE_CLUSTER && rec_is_worker();
+    run->is_worker = run->runner.engine == ENGINE_CLUSTER && rec_is_worker();
     return true;
 }
 
 static bool check_mode(const struct submit_request *request, const struct rec_config *config,
                        const char *name, struct error *error)
 {
-    struct rec_job job;
-    if (!read_runner(&job, config, name, error))
+    struct rec_run run;
+    if (!read_runner(&run, config, name, error))
         return false;
-    if (job.is_worker) {
-        if (request->dry_run)
-            return true;
-        return rec_worker_check(&job.runner, false, error);
-    }
+    if (run.is_worker && request->dry_run)
+        return true;
+    if (run.is_worker)
+        return rec_worker_check(&run.runner, false, error);
     struct submit_request dry = *request;
     dry.dry_run = true;
-    return prepare_submission(&job, &dry, request->dry_run ? PREFLIGHT_WARN : PREFLIGHT_SKIP_DATA,
+    return prepare_submission(&run, &dry, request->dry_run ? PREFLIGHT_WARN : PREFLIGHT_SKIP_DATA,
                               error);
 }
 
@@ -171,24 +169,24 @@ static bool check_all_modes(const struct submit_request *request, const struct r
 static int run_mode(const struct submit_request *request, const struct rec_config *config,
                     const char *name, bool is_last)
 {
-    struct rec_job job;
+    struct rec_run run;
     struct error error;
-    if (!read_runner(&job, config, name, &error))
+    if (!read_runner(&run, config, name, &error))
         return error_report(&error);
-    if (job.is_worker && !request->dry_run)
-        return rec_worker_run(&job.runner, is_last);
-    if (job.is_worker)
-        return rec_worker_check(&job.runner, true, &error) ? 0 : error_report(&error);
-    if (!prepare_submission(&job, request, request->dry_run ? PREFLIGHT_WARN : PREFLIGHT_STRICT,
+    if (run.is_worker && !request->dry_run)
+        return rec_worker_run(&run.runner, is_last);
+    if (run.is_worker)
+        return rec_worker_check(&run.runner, true, &error) ? 0 : error_report(&error);
+    if (!prepare_submission(&run, request, request->dry_run ? PREFLIGHT_WARN : PREFLIGHT_STRICT,
                             &error))
         return error_report(&error);
-    if (job.runner.engine == ENGINE_CLUSTER)
-        rec_master_print(&job.master);
-    rec_worker_print(&job.submission.job.variables, rec_table_stream(request));
+    if (run.runner.engine == ENGINE_CLUSTER)
+        rec_master_print(&run.master);
+    rec_worker_print(&run.submission.job.variables, rec_table_stream(request));
     if (request->dry_run)
-        rec_config_print(&job.runner, &job.submission.file_set);
-    if (job.submission.back_end)
-        return submission_run(&job.submission);
+        rec_config_print(&run.runner, &run.submission.file_set);
+    if (run.submission.back_end)
+        return submission_run(&run.submission);
     log_info("Longboat cannot submit to PaddleCloud; --on local, ssh, slurm or kubernetes "
              "runs this job elsewhere");
     return 0;

@@ -252,8 +252,10 @@ static bool read_cloud_keys(struct rec_master *master, const struct cloud_key *k
         env_table_set(&master->cloud, key->variable, shown);
         if (text_is_blank(shown) && !report_missing_key(master, key, nearest, error))
             return false;
-        if (key->exported_as && (entry ? entry->text : master->runner ? fallback : NULL))
-            set_default_variable(master, key->exported_as, entry ? entry->text : fallback);
+        /* A job with no config.yaml gets only what the file sets. */
+        const char *text = entry ? entry->text : master->runner ? fallback : NULL;
+        if (key->exported_as && text)
+            set_default_variable(master, key->exported_as, text);
     }
     return true;
 }

@@ -37,7 +37,7 @@ static bool is_read_from_this_dir(const struct submission *submission, const cha
 }
 
 /* Whether the job may go on despite `error`, which is logged as a warning where that helps. */
-static bool tolerate(const struct preflight *check, enum failure_odds odds,
+static bool tolerate(const struct rec_preflight *check, enum failure_odds odds,
                      const struct error *error)
 {
     if (check->mode == PREFLIGHT_WARN || odds == ODDS_LIKELY)
@@ -54,7 +54,7 @@ static void lower_workers(struct rec_runner *runner, const char *path, int files
 }
 
 /* A single command may fetch its data, or need none. A link may lead to each node's own disk. */
-static enum failure_odds odds_without_data(const struct preflight *check, const char *path)
+static enum failure_odds odds_without_data(const struct rec_preflight *check, const char *path)
 {
     enum rec_engine engine = check->runner->engine;
     bool is_needed = engine == ENGINE_LOCAL_CLUSTER || check->command->needs_paddlerec;
@@ -65,7 +65,7 @@ static enum failure_odds odds_without_data(const struct preflight *check, const 
     return engine == ENGINE_CLUSTER ? ODDS_LIKELY : ODDS_UNKNOWN;
 }
 
-static bool check_data(const struct preflight *check, const struct value *dataset,
+static bool check_data(const struct rec_preflight *check, const struct value *dataset,
                        struct error *error)
 {
     struct rec_runner *runner = check->runner;
@@ -92,7 +92,7 @@ static bool check_data(const struct preflight *check, const struct value *datase
     return tolerate(check, odds, error);
 }
 
-static bool check_model(const struct preflight *check, const struct value *phase,
+static bool check_model(const struct rec_preflight *check, const struct value *phase,
                         struct error *error)
 {
     const char *path = rec_config_path(check->runner->config, phase, "model");
@@ -105,7 +105,7 @@ static bool check_model(const struct preflight *check, const struct value *phase
     return tolerate(check, is_needed ? ODDS_CERTAIN : ODDS_UNKNOWN, error);
 }
 
-static bool check_package(const struct preflight *check, struct error *error)
+static bool check_package(const struct rec_preflight *check, struct error *error)
 {
     struct submission *submission = check->submission;
     const struct rec_config *config = check->runner->config;
@@ -126,7 +126,7 @@ static bool check_package(const struct preflight *check, struct error *error)
 }
 
 /* The nodes may have another Python, and other programs, but probably not another script. */
-static enum failure_odds odds_without_command(const struct preflight *check)
+static enum failure_odds odds_without_command(const struct rec_preflight *check)
 {
     const struct strlist *words = &check->command->words;
     int index = rec_command_script_index(words);
@@ -138,7 +138,7 @@ static enum failure_odds odds_without_command(const struct preflight *check)
                : ODDS_UNKNOWN;
 }
 
-static bool check_command(const struct preflight *check, struct error *error)
+static bool check_command(const struct rec_preflight *check, struct error *error)
 {
     const struct submission *submission = check->submission;
     const struct rec_command *command = check->command;
@@ -157,7 +157,7 @@ static bool check_command(const struct preflight *check, struct error *error)
 }
 
 /* PaddleRec's trainer reads config.yaml itself, and so goes by the workspace as it is written. */
-static void warn_of_workspace(const struct preflight *check)
+static void warn_of_workspace(const struct rec_preflight *check)
 {
     const struct rec_config *config = check->runner->config;
     const struct value *source = value_get(config->root, "workspace");
@@ -179,7 +179,7 @@ static void warn_if_no_gpu(const struct rec_runner *runner)
                     source->file, source->line, runner->name);
 }
 
-bool preflight_check(const struct preflight *check, struct error *error)
+bool rec_preflight_check(const struct rec_preflight *check, struct error *error)
 {
     const struct rec_runner *runner = check->runner;
     for (int i = 0; i < runner->phase_count; i++) {

@@ -11,7 +11,7 @@ enum preflight_mode {
     PREFLIGHT_STRICT,
 };
 
-struct preflight {
+struct rec_preflight {
     struct submission *submission;
     struct rec_runner *runner;
     const struct rec_command *command;
@@ -19,4 +19,4 @@ struct preflight {
 };
 
 /* Also lowers a local cluster's workers to the number of its data files. */
-bool preflight_check(const struct preflight *check, struct error *error);
+bool rec_preflight_check(const struct rec_preflight *check, struct error *error);
