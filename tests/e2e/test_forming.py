@@ -278,7 +278,7 @@ def test_a_dry_run_imagines_the_other_nodes(box):
         ("run --nnodes 2 --master etcd://a:x", "expected etcd's endpoints"),
         ("run --nnodes 2 --master etcd://root:hunter2@a", "has a user or password in it"),
         ("run --nnodes 2 --master https://me:hunter2@a:1", "has a user or password in it"),
-        ("torchrun --nnodes 2 --rdzv-conf store_type=file", "nodes meet over TCP"),
+        ("torchrun --nnodes 2 --rdzv-conf store_type=file", "store_type=file is not supported"),
         ("run --servers localhost:1 --trainers 127.0.0.1:2", "name each machine in one way"),
         ("run --nnodes 2 --master [fe80::1]:8000", "fe80::1 is a link-local address with no scope"),
         ("run --nnodes 2 --master etcd://[fe80::1]", "link-local address with no scope"),
