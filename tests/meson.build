@@ -9,7 +9,7 @@ helpers = {
   'paddle_line': ['unit/ps/saving.c'],
   'training_modes': ['unit/ps/test_job.c'],
 }
-threaded = ['fleet', 'log_index', 'logfile', 'sink', 'training_modes', 'ps_client']
+threaded = ['background_read', 'fleet', 'log_index', 'logfile', 'sink', 'training_modes', 'ps_client']
 
 foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/unit"; ls test_*.c | sed "s/^test_//; s/.c$//" | grep -vx membership', check: true).stdout().split()
   sources = ['unit' / 'test_' + name + '.c'] + helpers.get(name, [])

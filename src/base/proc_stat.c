@@ -117,31 +117,6 @@ struct strlist process_threads(struct arena *arena, pid_t pid)
     return dir_list(arena, arena_printf(arena, "/proc/%d/task", (int)pid));
 }
 
-static bool all_threads_exit(pid_t pid)
-{
-    struct arena arena = {0};
-    struct strlist threads = process_threads(&arena, pid);
-    bool all_exit = threads.count > 0;
-    for (int i = 0; all_exit && i < threads.count; i++) {
-        struct process thread;
-        const char *stat = file_read(
-            &arena, arena_printf(&arena, "/proc/%d/task/%s/stat", (int)pid, threads.items[i]),
-            MAX_STAT_BYTES);
-        all_exit = !stat || (process_parse(stat, &thread) && thread.is_exiting);
-    }
-    arena_free(&arena);
-    return all_exit;
-}
-
-int process_dying_status(pid_t pid)
-{
-    struct process process;
-    /* It is read again, since a dump of its core changes the status until all threads exit. */
-    bool is_dying = process_read(pid, &process) && process.is_exiting && all_threads_exit(pid) &&
-                    process_read(pid, &process);
-    return is_dying ? process.wait_status : 0;
-}
-
 void process_kill_with_group(pid_t pid, pid_t group)
 {
     if (group > 1)

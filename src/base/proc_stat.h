@@ -34,8 +34,6 @@ bool process_catches(const struct process *process, int signal);
 long long process_read_number(pid_t pid, const char *file, const char *name);
 /* The ids of its threads. */
 struct strlist process_threads(struct arena *arena, pid_t pid);
-/* The wait status of a process whose threads are all exiting. 0 if it lives or has succeeded. */
-int process_dying_status(pid_t pid);
 
 /* Whether the process has mapped a file whose path contains `name`. This takes the process's
  * memory lock, so it can block. */

@@ -162,16 +162,6 @@ void generation_init(struct generation *generation, const struct job_spec *spec)
         generation->ranks[i] = known->ranks ? known->ranks[i] : known->self * spec->workers + i;
 }
 
-bool generation_ports_are_fresh(const struct job_spec *spec)
-{
-    const struct port_config *ports = &spec->ports;
-    for (int i = 0; i < ports->endpoints.count; i++)
-        if (!text_ends(ports->endpoints.items[i], ":0"))
-            return false;
-    return ports->store_source != STORE_ON_FIXED_PORT && !ports->restricted &&
-           (!ports->barrier || text_ends(ports->barrier, ":0"));
-}
-
 int generation_barrier_port(const struct generation *generation)
 {
     int port = 0;

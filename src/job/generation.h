@@ -44,9 +44,6 @@ static inline int generation_world_size(const struct generation *generation)
     return generation->roles.of[ROLE_TRAINER];
 }
 
-/* Whether no generation needs a port that the one before has used. */
-bool generation_ports_are_fresh(const struct job_spec *spec);
-
 /* 0 if it has no barrier. */
 int generation_barrier_port(const struct generation *generation);
 

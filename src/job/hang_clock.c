@@ -2,7 +2,7 @@
 
 enum {
     /* After a warning, this is how exactly the end of the silence is known. */
-    LOOK_INTERVAL_AFTER_WARNING = 5000
+    POLL_INTERVAL_AFTER_WARNING = 5000
 };
 
 millis hang_clock_progress_at(const struct hang_clock *clock)
@@ -37,38 +37,38 @@ bool hang_clock_offer_section(struct hang_clock *clock, struct section_limit lim
     return true;
 }
 
-millis hang_clock_allowance(const struct hang_clock *clock, const struct health_config *rules)
+millis hang_clock_timeout(const struct hang_clock *clock, const struct health_config *config)
 {
     if (clock->section.timeout)
         return clock->section.timeout;
-    return hang_clock_is_in_startup(clock) ? rules->startup_timeout : rules->hang_timeout;
+    return hang_clock_is_in_startup(clock) ? config->startup_timeout : config->hang_timeout;
 }
 
-millis hang_clock_due_at(const struct hang_clock *clock, const struct health_config *rules)
+millis hang_clock_due_at(const struct hang_clock *clock, const struct health_config *config)
 {
     /* The other ranks may well be waiting for one that is in a section. */
     if (clock->section.timeout)
         return section_due_at(clock, clock->section);
-    return rules->hang_timeout ? hang_clock_quiet_since(clock) + hang_clock_allowance(clock, rules)
-                               : NEVER;
+    return config->hang_timeout ? hang_clock_quiet_since(clock) + hang_clock_timeout(clock, config)
+                                : NEVER;
 }
 
-millis hang_clock_warn_at(const struct hang_clock *clock, const struct health_config *rules)
+millis hang_clock_warn_at(const struct hang_clock *clock, const struct health_config *config)
 {
-    if (!rules->hang_warning || clock->warned_at || clock->section.timeout)
+    if (!config->hang_warning || clock->warned_at || clock->section.timeout)
         return NEVER;
-    return hang_clock_quiet_since(clock) + rules->hang_warning;
+    return hang_clock_quiet_since(clock) + config->hang_warning;
 }
 
-millis hang_clock_look_at(const struct hang_clock *clock, const struct health_config *rules,
+millis hang_clock_poll_at(const struct hang_clock *clock, const struct health_config *config,
                           millis now)
 {
     /* Start-up may end and a section begin or end at any moment, and bring a deadline nearer. */
     const millis intervals[] = {
-        rules->hang_timeout, rules->hang_warning, clock->shortest_section,
-        clock->section.timeout && rules->hang_timeout ? rules->startup_timeout : 0,
-        clock->warned_at ? LOOK_INTERVAL_AFTER_WARNING : 0};
-    millis at = clock_earlier(hang_clock_due_at(clock, rules), hang_clock_warn_at(clock, rules));
+        config->hang_timeout, config->hang_warning, clock->shortest_section,
+        clock->section.timeout && config->hang_timeout ? config->startup_timeout : 0,
+        clock->warned_at ? POLL_INTERVAL_AFTER_WARNING : 0};
+    millis at = clock_earlier(hang_clock_due_at(clock, config), hang_clock_warn_at(clock, config));
     for (size_t i = 0; i < COUNT_OF(intervals); i++)
         if (intervals[i])
             at = clock_earlier(at, now + intervals[i]);

@@ -1,4 +1,5 @@
-/* When a job counts as hung. It does no I/O: it is told what the nodes have seen, and when. */
+/* Computes when a job counts as hung, from the times of its last output, heartbeat and change of
+ * section. It does no I/O; supervise/watch/watchdog.c feeds it. */
 #pragma once
 
 #include "job/spec.h"
@@ -32,11 +33,12 @@ bool hang_clock_is_in_startup(const struct hang_clock *clock);
 /* Keeps `limit` and returns true if it runs out before the one that the clock has. */
 bool hang_clock_offer_section(struct hang_clock *clock, struct section_limit limit);
 
-millis hang_clock_allowance(const struct hang_clock *clock, const struct health_config *rules);
+/* The one that applies now: a section's, --startup-timeout or --hang-timeout. */
+millis hang_clock_timeout(const struct hang_clock *clock, const struct health_config *config);
 /* When the job is hung, unless there is progress first. NEVER with no time-out. */
-millis hang_clock_due_at(const struct hang_clock *clock, const struct health_config *rules);
+millis hang_clock_due_at(const struct hang_clock *clock, const struct health_config *config);
 /* The same for the warning, which is given once for each silence. */
-millis hang_clock_warn_at(const struct hang_clock *clock, const struct health_config *rules);
-/* When to ask the nodes again. */
-millis hang_clock_look_at(const struct hang_clock *clock, const struct health_config *rules,
+millis hang_clock_warn_at(const struct hang_clock *clock, const struct health_config *config);
+/* When to query the nodes again. */
+millis hang_clock_poll_at(const struct hang_clock *clock, const struct health_config *config,
                           millis now);

@@ -24,21 +24,22 @@
 enum {
     /* Wrappers such as timeout(1) signal both their child and its group. That is one Ctrl-C. */
     INTERRUPT_ECHO_TIME = 50,
-    KILL_ROUND = 10,
-    /* A new lease is longer than this, unless the node time-out is a second or so. */
-    FENCE_LOOK = 1000,
+    KILL_ROUND_TIME = 10,
+    /* A new lease lasts longer than this, unless the node time-out is a second or so. */
+    FENCE_POLL_INTERVAL = 1000,
     /* For the supervisor to open its directories, once a signal has asked it to stop. */
-    OPENING_TIME = 2000,
+    OPEN_DIRS_TIMEOUT = 2000,
     /* For it to be reaped, once its main thread has ended. */
-    REAPING_TIME = 500,
+    REAP_TIMEOUT = 500,
 };
 
 struct guardian {
     const struct job_spec *spec;
     const struct guardian_link *link;
     pid_t supervisor;
-    int pipe_end;
-    struct process_list bystanders;
+    int pipe_fd;
+    struct process_list
+        preexisting;           /* descendants from before the launcher ran, which are spared */
     char error_path[PATH_MAX]; /* of standard error, if that has been closed */
 };
 
@@ -50,27 +51,27 @@ static bool is_ignored(int number)
 
 static void choose_signals(const struct job_spec *spec, struct guardian_link *link)
 {
-    static const int stopping[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT, SIGALRM, SIGXCPU};
+    static const int stop_signals[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGABRT, SIGALRM, SIGXCPU};
     static const int others[] = {SIGUSR1, SIGUSR2, SIGTSTP, SIGWINCH};
-    sigemptyset(&link->stopping);
-    for (size_t i = 0; i < COUNT_OF(stopping); i++)
-        sigaddset(&link->stopping, stopping[i]);
+    sigemptyset(&link->stop_signals);
+    for (size_t i = 0; i < COUNT_OF(stop_signals); i++)
+        sigaddset(&link->stop_signals, stop_signals[i]);
     for (int number = 1; number < NSIG; number++)
         if (bitset_has(&spec->stop_signals, number))
-            sigaddset(&link->stopping, number);
+            sigaddset(&link->stop_signals, number);
     if (is_ignored(SIGHUP)) /* nohup, which workers then inherit */
-        sigdelset(&link->stopping, SIGHUP);
-    link->awaited = link->stopping;
+        sigdelset(&link->stop_signals, SIGHUP);
+    link->read_signals = link->stop_signals;
     for (size_t i = 0; i < COUNT_OF(others); i++)
-        sigaddset(&link->awaited, others[i]);
-    sigaddset(&link->awaited, SIGCHLD);
+        sigaddset(&link->read_signals, others[i]);
+    sigaddset(&link->read_signals, SIGCHLD);
 }
 
 /* Signals are blocked and never handled, so that workers start with the default for each. */
-static void take_over_signals(const struct guardian_link *link)
+static void block_signals(const struct guardian_link *link)
 {
     static const int often_ignored[] = {SIGTERM, SIGINT, SIGQUIT, SIGCHLD, SIGPIPE, SIGXFSZ};
-    sigset_t blocked = link->awaited;
+    sigset_t blocked = link->read_signals;
     sigaddset(&blocked, SIGPIPE);
     sigaddset(&blocked, SIGXFSZ);
     sigprocmask(SIG_BLOCK, &blocked, NULL);
@@ -80,7 +81,7 @@ static void take_over_signals(const struct guardian_link *link)
 }
 
 /* `pkill -9 longboat` and `pkill -9 -f train.py` then leave one process to clean up. */
-static void take_another_name(char **argv)
+static void rename_process(char **argv)
 {
     char *end = argv[0];
     for (int i = 0; argv[i] == end; i++)
@@ -90,7 +91,7 @@ static void take_another_name(char **argv)
     prctl(PR_SET_NAME, SUPERVISOR_NAME);
 }
 
-static sigset_t only(int number)
+static sigset_t signal_set_of(int number)
 {
     sigset_t set;
     sigemptyset(&set);
@@ -98,31 +99,31 @@ static sigset_t only(int number)
     return set;
 }
 
-static void tell(int pipe_end, int number)
+static void send_signal_byte(int pipe_fd, int number)
 {
-    write_all(pipe_end, &(unsigned char){(unsigned char)number}, 1);
+    write_all(pipe_fd, &(unsigned char){(unsigned char)number}, 1);
 }
 
 /* Returns when the shell resumes the job, or at once if no shell could. */
 static void suspend_self(void)
 {
-    sigset_t suspend = only(SIGTSTP);
+    sigset_t suspend = signal_set_of(SIGTSTP);
     raise(SIGTSTP);
     sigprocmask(SIG_UNBLOCK, &suspend, NULL);
     sigprocmask(SIG_BLOCK, &suspend, NULL);
 }
 
-static void relay(int pipe_end, int number)
+static void relay_signal(int pipe_fd, int number)
 {
     if (number == SIGINT) {
-        sigset_t interrupt = only(SIGINT);
+        sigset_t interrupt = signal_set_of(SIGINT);
         struct timespec echo_time = clock_span(INTERRUPT_ECHO_TIME);
         sigtimedwait(&interrupt, NULL, &echo_time);
     }
-    tell(pipe_end, number);
+    send_signal_byte(pipe_fd, number);
     if (number == SIGTSTP) {
         suspend_self();
-        tell(pipe_end, SIGCONT);
+        send_signal_byte(pipe_fd, SIGCONT);
     }
 }
 
@@ -142,19 +143,19 @@ static bool reap(pid_t supervisor, int *wait_status)
 
 static bool is_new_session(pid_t session, const void *context)
 {
-    const struct process_list *bystanders = context;
-    for (int i = 0; i < bystanders->count; i++)
-        if (bystanders->items[i].session == session)
+    const struct process_list *preexisting = context;
+    for (int i = 0; i < preexisting->count; i++)
+        if (preexisting->items[i].session == session)
             return false;
     return true;
 }
 
-/* Returns how many there were, apart from a supervisor that cannot be reaped. */
+/* Returns how many orphans there were, apart from a supervisor that cannot be reaped. */
 static int kill_orphans(const struct guardian *guardian)
 {
     struct arena arena = {0};
     struct process_list orphans =
-        proctree_list_sessions(&arena, is_new_session, &guardian->bystanders);
+        proctree_list_sessions(&arena, is_new_session, &guardian->preexisting);
     int count = 0;
     for (int i = 0; i < orphans.count; i++) {
         process_kill_with_group(orphans.items[i].pid, orphans.items[i].group);
@@ -168,7 +169,7 @@ static void clean_up_after_supervisor(const struct guardian *guardian)
 {
     millis deadline = clock_now() + guardian->spec->lifecycle.kill_timeout;
     while (kill_orphans(guardian) > 0 && clock_now() < deadline) {
-        proctree_await_child(KILL_ROUND);
+        proctree_await_child(KILL_ROUND_TIME);
         reap(0, &(int){0});
     }
     dir_remove(guardian->spec->temp_dir);
@@ -189,7 +190,7 @@ static void fence_workers(const struct guardian *guardian)
 {
     struct arena arena = {0};
     struct process_list tree =
-        proctree_list_sessions(&arena, is_new_session, &guardian->bystanders);
+        proctree_list_sessions(&arena, is_new_session, &guardian->preexisting);
     for (int i = 0; i < tree.count && clock_now() >= guardian->link->shared->fence_at; i++)
         if (tree.items[i].session != guardian->supervisor)
             process_kill_with_group(tree.items[i].pid, tree.items[i].group);
@@ -204,23 +205,24 @@ static int await_signal(const struct guardian *guardian, millis deadline)
         millis fence_at = link->shared->fence_at;
         if (fence_at <= now)
             fence_workers(guardian);
-        deadline = clock_earlier(deadline, now + FENCE_LOOK);
+        deadline = clock_earlier(deadline, now + FENCE_POLL_INTERVAL);
         deadline = clock_earlier(deadline, fence_at > now ? fence_at : NEVER);
     }
     if (deadline == NEVER)
-        return sigwaitinfo(&link->awaited, NULL);
+        return sigwaitinfo(&link->read_signals, NULL);
     struct timespec wait = clock_span(clock_later(deadline - now, 0));
-    return sigtimedwait(&link->awaited, NULL, &wait);
+    return sigtimedwait(&link->read_signals, NULL, &wait);
 }
 
 /* Its end of the pipe closes with its main thread, whatever its other threads wait for. */
 static bool has_hung_up(const struct guardian *guardian)
 {
-    return poll(&(struct pollfd){.fd = guardian->pipe_end}, 1, 0) > 0;
+    return poll(&(struct pollfd){.fd = guardian->pipe_fd}, 1, 0) > 0;
 }
 
-/* Without the word of a supervisor that is slow to be reaped, only its signal is proof. */
-static bool find_end_unreaped(const struct guardian *guardian, int *wait_status)
+/* For a supervisor that is slow to be reaped: the status that it has left in shared memory, or else
+ * the signal that /proc says has killed it. */
+static bool read_unreaped_status(const struct guardian *guardian, int *wait_status)
 {
     int status = guardian->link->shared->status;
     struct process process;
@@ -233,7 +235,7 @@ static bool find_end_unreaped(const struct guardian *guardian, int *wait_status)
     return true;
 }
 
-static int guard(const struct guardian *guardian)
+static int watch_supervisor(const struct guardian *guardian)
 {
     const struct guardian_link *link = guardian->link;
     int wait_status = 0;
@@ -241,28 +243,29 @@ static int guard(const struct guardian *guardian)
     millis open_by = NEVER, reap_by = NEVER;
     while (!reap(guardian->supervisor, &wait_status)) {
         millis now = clock_now();
-        if (now >= reap_by && find_end_unreaped(guardian, &wait_status))
+        if (now >= reap_by && read_unreaped_status(guardian, &wait_status))
             break;
         if (now >= reap_by || (reap_by == NEVER && has_hung_up(guardian)))
-            reap_by = now + REAPING_TIME;
-        if (now >= open_by && !link->shared->takes_signals) {
+            reap_by = now + REAP_TIMEOUT;
+        if (now >= open_by && !link->shared->handles_signals) {
             kill(guardian->supervisor, SIGKILL);
             clean_up_after_supervisor(guardian);
             return STATUS_SIGNAL_BASE + stop_signal;
         }
-        open_by = now >= open_by ? NEVER : open_by;
+        if (now >= open_by)
+            open_by = NEVER;
         int number = await_signal(guardian, clock_earlier(open_by, reap_by));
         if (number <= 0 || number == SIGCHLD)
             continue;
-        if (!stop_signal && sigismember(&link->stopping, number)) {
+        if (!stop_signal && sigismember(&link->stop_signals, number)) {
             stop_signal = number;
-            open_by = clock_now() + OPENING_TIME;
+            open_by = clock_now() + OPEN_DIRS_TIMEOUT;
         }
-        relay(guardian->pipe_end, number);
+        relay_signal(guardian->pipe_fd, number);
     }
     if (WIFSIGNALED(wait_status))
         return report_killed_supervisor(guardian, WTERMSIG(wait_status));
-    /* Workers that a scheduler signals directly can finish before our pipe brings the news. */
+    /* Workers that a scheduler signals directly can finish before the supervisor reads ours. */
     if (WEXITSTATUS(wait_status) == 0 && stop_signal)
         return STATUS_SIGNAL_BASE + stop_signal;
     return WEXITSTATUS(wait_status);
@@ -279,11 +282,11 @@ static void close_remote_outputs(struct guardian *guardian)
 }
 
 /* SIGCHLD then also comes when the other end is closed. */
-static void watch_pipe(int pipe_end)
+static void watch_pipe(int pipe_fd)
 {
-    fcntl(pipe_end, F_SETOWN, getpid());
-    fcntl(pipe_end, F_SETSIG, SIGCHLD);
-    fcntl(pipe_end, F_SETFL, O_ASYNC);
+    fcntl(pipe_fd, F_SETOWN, getpid());
+    fcntl(pipe_fd, F_SETSIG, SIGCHLD);
+    fcntl(pipe_fd, F_SETFL, O_ASYNC);
 }
 
 static int cannot_start(void)
@@ -296,14 +299,14 @@ int guardian_run(const struct job_spec *spec, char **process_argv)
 {
     struct guardian_link link = {.guardian = getpid()};
     choose_signals(spec, &link);
-    take_over_signals(&link);
+    block_signals(&link);
     if (prctl(PR_SET_CHILD_SUBREAPER, 1) < 0 || !proctree_is_visible())
         log_warning("workers' children that leave their process group cannot be found here, and "
                     "may outlive the job; that needs /proc and Linux 3.4");
     /* An entry point may have started a daemon before it became this process. */
     struct guardian guardian = {.spec = spec, .link = &link};
     if (proctree_has_children())
-        guardian.bystanders = proctree_list(spec->arena);
+        guardian.preexisting = proctree_list(spec->arena);
     link.shared =
         mmap(NULL, sizeof *link.shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (link.shared == MAP_FAILED)
@@ -317,15 +320,15 @@ int guardian_run(const struct job_spec *spec, char **process_argv)
     if (supervisor > 0) {
         close(ends[0]);
         guardian.supervisor = supervisor;
-        guardian.pipe_end = ends[1];
+        guardian.pipe_fd = ends[1];
         watch_pipe(ends[1]);
         close_remote_outputs(&guardian);
-        return guard(&guardian);
+        return watch_supervisor(&guardian);
     }
     close(ends[1]);
     setsid();
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    take_another_name(process_argv);
+    rename_process(process_argv);
     link.fd = ends[0];
     return supervisor_run(spec, &link);
 }

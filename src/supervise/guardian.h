@@ -2,7 +2,8 @@
  *
  * The guardian is the one that the user started. It stays in the user's process group, where it
  * receives the signals, and passes them down a pipe. The supervisor, its child, does the work from
- * a session of its own, and takes the end of that pipe for the guardian's death. */
+ * a session of its own, and takes the end of that pipe for the guardian's death. Both are
+ * subreapers, so whichever survives inherits the workers and kills them. */
 #pragma once
 
 #include "job/spec.h"

@@ -6,40 +6,41 @@
 #include "base/text.h"
 #include "observe/failure_report.h"
 #include "supervise/failure/error_file.h"
-#include "supervise/stopping.h"
 
 #include <signal.h>
 #include <unistd.h>
 
-void narrate_job_start(const struct supervisor_state *context)
+void job_events_job_started(const struct supervisor_state *supervisor)
 {
-    const struct job_spec *spec = context->spec;
-    bool unplaced = spec->rdzv.has_assigned_ranks;
+    const struct job_spec *spec = supervisor->spec;
+    bool ranks_are_unknown = spec->rdzv.has_assigned_ranks;
     struct generation known;
     generation_init(&known, spec);
-    events_add(context->events, "job_started",
+    events_add(supervisor->events, "job_started",
                json_pack("{ss ss ss so so si so si si si si so so so sb si so}", "longboat",
                          LONGBOAT_VERSION, "name", spec->name, "dialect", spec->dialect->name,
                          "job_id", json_text(spec->job_id), "host", json_text(spec->host), "pid",
-                         (int)context->launcher, "script", json_text(spec->command.script), "nodes",
-                         unplaced ? spec->rdzv.max_nodes : known.nodes, "node_rank",
-                         unplaced ? spec->rdzv.rank : known.node_rank, "workers", spec->workers,
-                         "max_restarts", spec->restarts.max_restarts, "log_dir",
-                         json_text(context->dirs->logs), "roles", roles_to_json(&known.roles),
-                         "control", json_text(spec->temp_dir), "standby", context->standbys != NULL,
-                         "min_nodes", unplaced ? spec->rdzv.min_nodes : known.nodes, "submission",
+                         (int)supervisor->launcher, "script", json_text(spec->command.script),
+                         "nodes", ranks_are_unknown ? spec->rdzv.max_nodes : known.nodes,
+                         "node_rank", ranks_are_unknown ? spec->rdzv.rank : known.node_rank,
+                         "workers", spec->workers, "max_restarts", spec->restarts.max_restarts,
+                         "log_dir", json_text(supervisor->dirs->logs), "roles",
+                         roles_to_json(&known.roles), "control", json_text(spec->temp_dir),
+                         "standby", supervisor->standbys != NULL, "min_nodes",
+                         ranks_are_unknown ? spec->rdzv.min_nodes : known.nodes, "submission",
                          json_text(spec->submission)));
     generation_close(&known);
 }
 
-void narrate_generation(const struct supervisor_state *context, const struct generation *generation)
+void job_events_generation_started(const struct supervisor_state *supervisor,
+                                   const struct generation *generation)
 {
-    if (context->spec->rdzv.mode != RDZV_NONE)
+    if (supervisor->spec->rdzv.mode != RDZV_NONE)
         log_info("generation %d starts: this is node %d of %d, at %s", generation->number,
                  generation->node_rank, generation->nodes, generation->address);
 }
 
-void narrate_attempt_start(struct attempt *attempt)
+void job_events_attempt_started(struct attempt *attempt)
 {
     const struct generation *generation = attempt->generation;
     struct worker_logs *logs = arena_alloc(&attempt->arena, (size_t)attempt->started, sizeof *logs);
@@ -72,100 +73,102 @@ static json_t *wall_time_of(millis at)
     return at ? json_real(clock_wall() - clock_seconds(clock_now() - at)) : json_null();
 }
 
-void narrate_attempt_end(const struct attempt *attempt, const struct worker_activity *signs)
+void job_events_attempt_ended(const struct attempt *attempt, const struct worker_activity *activity)
 {
-    events_add(attempt->supervisor->events, "attempt_ended",
-               json_pack("{si so so so so so}", "attempt", attempt->generation->number,
-                         "first_output", wall_time_of(signs->output.first), "last_output",
-                         wall_time_of(signs->output.last), "first_heartbeat",
-                         wall_time_of(signs->heartbeats.first), "last_heartbeat",
-                         wall_time_of(signs->heartbeats.last), "step",
-                         signs->heartbeats.last ? json_integer(signs->latest.step) : json_null()));
+    events_add(
+        attempt->supervisor->events, "attempt_ended",
+        json_pack("{si so so so so so}", "attempt", attempt->generation->number, "first_output",
+                  wall_time_of(activity->output.first), "last_output",
+                  wall_time_of(activity->output.last), "first_heartbeat",
+                  wall_time_of(activity->heartbeats.first), "last_heartbeat",
+                  wall_time_of(activity->heartbeats.last), "step",
+                  activity->heartbeats.last ? json_integer(activity->latest.step) : json_null()));
 }
 
-void narrate_notice(const struct supervisor_state *context, const struct message *notice)
+void job_events_notice(const struct supervisor_state *supervisor, const struct message *notice)
 {
     if (notice->value)
-        narrate_change(context, notice->text);
+        job_events_membership_changed(supervisor, notice->text);
     else if (!text_is_blank(notice->text))
         log_info("%s", notice->text);
 }
 
-void narrate_stop(const struct supervisor_state *context, const struct message *stop)
+void job_events_stop_requested(const struct supervisor_state *supervisor,
+                               const struct message *stop)
 {
     if (stop->stop_cause == STOP_ON_REQUEST)
-        events_add(context->events, "restart_requested", json_object());
-    narrate_change(context, stop->text);
+        events_add(supervisor->events, "restart_requested", json_object());
+    job_events_membership_changed(supervisor, stop->text);
 }
 
-void narrate_setting_aside(const struct supervisor_state *context, const char *why)
+void job_events_node_quarantined(const struct supervisor_state *supervisor, const char *why)
 {
-    events_add(context->events, "node_set_aside", json_pack("{so}", "why", json_text(why)));
-    if (context->spec->rdzv.mode != RDZV_NONE)
+    events_add(supervisor->events, "node_set_aside", json_pack("{so}", "why", json_text(why)));
+    if (supervisor->spec->rdzv.mode != RDZV_NONE)
         log_warning("this node is set aside, and runs no more workers in this job: %s", why);
 }
 
-void narrate_change(const struct supervisor_state *context, const char *text)
+void job_events_membership_changed(const struct supervisor_state *supervisor, const char *text)
 {
     if (text_is_blank(text))
         return;
-    events_add(context->events, "membership_changed", json_pack("{so}", "what", json_text(text)));
+    events_add(supervisor->events, "membership_changed",
+               json_pack("{so}", "what", json_text(text)));
     log_warning("%s", text);
 }
 
-void narrate_signal_received(const struct supervisor_state *context,
-                             const struct lifecycle *lifecycle, int signal, bool is_first)
+void job_events_signal_received(const struct supervisor_state *supervisor, int signal)
 {
-    events_add(context->events, "signal_received", json_pack("{si}", "signal", signal));
-    if (is_first && !lifecycle_has_signalled(lifecycle))
-        log_info("received %s; the workers have %g s to exit%s", signal_name(signal),
-                 clock_seconds(lifecycle->rules->shutdown_timeout),
-                 signal == SIGINT ? " (Ctrl-C again kills them now)" : "");
+    events_add(supervisor->events, "signal_received", json_pack("{si}", "signal", signal));
 }
 
-void narrate_signal_sent(const struct attempt *attempt, int signal)
+void job_events_grace_time(const struct supervisor_state *supervisor, int signal)
+{
+    log_info("received %s; the workers have %g s to exit%s", signal_name(signal),
+             clock_seconds(supervisor->spec->lifecycle.shutdown_timeout),
+             signal == SIGINT ? " (Ctrl-C again kills them now)" : "");
+}
+
+void job_events_workers_signalled(const struct attempt *attempt, int signal)
 {
     events_add(attempt->supervisor->events, "workers_signalled",
                json_pack("{si si}", "attempt", attempt->generation->number, "signal", signal));
 }
 
-void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle, millis lease_kills_at,
-                  bool may_be_stuck)
+void job_events_waiting(struct attempt *attempt, const struct runner_fsm *fsm,
+                        millis lease_kills_at, bool may_be_stuck)
 {
-    const char *survivors = stopping_describe_survivors(attempt);
-    bool cut_short = lifecycle->phase == PHASE_STOPPING && lease_kills_at < lifecycle->deadline;
-    double left = clock_seconds(
-        clock_later((cut_short ? lease_kills_at : lifecycle->deadline) - clock_now(), 0));
-    if (lifecycle->phase == PHASE_SEEKING_CAUSE)
+    const char *survivors = attempt_describe_survivors(attempt);
+    bool cut_short = fsm->state == RUNNER_STOPPING && lease_kills_at < fsm->deadline;
+    double left =
+        clock_seconds(clock_later((cut_short ? lease_kills_at : fsm->deadline) - clock_now(), 0));
+    if (fsm->state == RUNNER_AWAITING_CAUSE)
         log_info("a rank has lost its peers; waiting %.0f s more for %s to show why", left,
                  survivors);
-    else if (lifecycle->phase == PHASE_WINDING_DOWN)
+    else if (fsm->state == RUNNER_AWAITING_HELPERS)
         log_info(
             "the trainers have finished; waiting %.0f s more for %s to exit (--server-timeout)",
             left, survivors);
-    else if (lifecycle->phase == PHASE_STOPPING && lifecycle->saving_at != NEVER && !cut_short)
+    else if (fsm->state == RUNNER_STOPPING && fsm->attempt.saving_at != NEVER && !cut_short)
         log_info("waiting for %s, for as long as the save of the tables makes progress", survivors);
-    else if (lifecycle->phase == PHASE_STOPPING)
+    else if (fsm->state == RUNNER_STOPPING)
         log_info("waiting for %s to exit after %s; SIGKILL follows in %.0f s (--%s-timeout)%s",
-                 survivors, signal_name(lifecycle->passed_signal), left,
-                 cut_short ? "node" : "shutdown",
+                 survivors, signal_name(fsm->attempt.signal), left, cut_short ? "node" : "shutdown",
                  may_be_stuck ? ", or sooner for a worker that is stuck" : "");
     else
         log_warning("waiting %.0f s more for %s to die of SIGKILL (--kill-timeout)", left,
                     survivors);
 }
 
-void narrate_kill(struct attempt *attempt)
+void job_events_killing(struct attempt *attempt)
 {
-    if (attempt->killing)
-        return;
-    attempt->killing = true;
-    log_warning("killing %s", stopping_describe_survivors(attempt));
-    narrate_signal_sent(attempt, SIGKILL);
+    log_warning("killing %s", attempt_describe_survivors(attempt));
+    job_events_workers_signalled(attempt, SIGKILL);
 }
 
-void narrate_decision(const struct supervisor_state *context, const struct message *message,
-                      const struct error_source *error_source)
+void job_events_attempt_failed(const struct supervisor_state *supervisor,
+                               const struct message *message,
+                               const struct error_source *error_source)
 {
     const struct failure *failure = message->decision.failure;
     if (!failure)
@@ -173,24 +176,24 @@ void narrate_decision(const struct supervisor_state *context, const struct messa
     struct arena arena = {0};
     const char *report = failure_report(&arena, failure);
     const char *destination =
-        env_get_or(&context->spec->inherited, "TORCHELASTIC_ERROR_FILE", NULL);
+        env_get_or(&supervisor->spec->inherited, "TORCHELASTIC_ERROR_FILE", NULL);
     if (destination && message->kind == MESSAGE_END)
-        error_file_pass_on(context->writes,
+        error_file_pass_on(supervisor->writes,
                            failure->quoted_rank == error_source->rank ? error_source->error_file
                                                                       : NULL,
                            destination, failure->status, report);
-    events_add(context->events, "attempt_failed", failure_to_json(failure));
-    display_announce(context->display, report);
+    events_add(supervisor->events, "attempt_failed", failure_to_json(failure));
+    display_announce(supervisor->display, report);
     arena_free(&arena);
 }
 
-static void tell_of_signal(const struct message *end, int own_signal, bool meets_others)
+static void log_stop_by_signal(const struct message *end, int own_signal, bool has_other_nodes)
 {
     const char *name = signal_name(end->decision.status - STATUS_SIGNAL_BASE);
     if (!own_signal && end->decision.status == STATUS_SIGNAL_BASE + SIGKILL)
         log_warning("the launcher was killed, and %s with it",
-                    meets_others ? "its workers" : "the job");
-    else if (!meets_others)
+                    has_other_nodes ? "its workers" : "the job");
+    else if (!has_other_nodes)
         log_warning("job stopped by %s", name);
     else if (text_is_blank(end->text))
         log_warning("this node left the job on %s", name);
@@ -198,19 +201,20 @@ static void tell_of_signal(const struct message *end, int own_signal, bool meets
         log_warning("job stopped by %s: %s", name, end->text);
 }
 
-void narrate_job_end(const struct supervisor_state *context, const struct message *end,
-                     const struct error *error, int own_signal)
+void job_events_job_ended(const struct supervisor_state *supervisor, const struct message *end,
+                          const struct error *error, int own_signal)
 {
     enum outcome outcome = end->decision.outcome;
     const char *text = outcome == OUTCOME_SIGNALLED || text_is_blank(end->text) ? NULL : end->text;
-    text = error->kind ? error->message : text;
+    if (error->kind)
+        text = error->message;
     /* After a failure, the report is the last thing on the console. */
-    context->events->shown &= outcome != OUTCOME_FAILED && outcome != OUTCOME_FATAL_STATUS;
-    events_add(context->events, "job_ended",
+    supervisor->events->shown &= outcome != OUTCOME_FAILED && outcome != OUTCOME_FATAL_STATUS;
+    events_add(supervisor->events, "job_ended",
                json_pack("{si ss so}", "status", end->decision.status, "outcome",
                          outcome_name(outcome), "error", json_text(text)));
     if (text)
         log_error("%s", text);
     else if (outcome == OUTCOME_SIGNALLED)
-        tell_of_signal(end, own_signal, context->spec->rdzv.mode != RDZV_NONE);
+        log_stop_by_signal(end, own_signal, supervisor->spec->rdzv.mode != RDZV_NONE);
 }

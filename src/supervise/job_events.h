@@ -1,33 +1,36 @@
-/* What the supervisor tells of a job as it goes: its events, and messages on the console. */
+/* What the supervisor records of a job as it goes: entries in the event log, and messages on the
+ * console. */
 #pragma once
 
 #include "supervise/failure/collect.h"
+#include "supervise/runner_fsm.h"
 
-void narrate_job_start(const struct supervisor_state *context);
-void narrate_generation(const struct supervisor_state *context,
-                        const struct generation *generation);
+void job_events_job_started(const struct supervisor_state *supervisor);
+void job_events_generation_started(const struct supervisor_state *supervisor,
+                                   const struct generation *generation);
+void job_events_attempt_started(struct attempt *attempt);
 
-void narrate_attempt_start(struct attempt *attempt);
-void narrate_attempt_end(const struct attempt *attempt, const struct worker_activity *signs);
+/* From the coordinator's messages. A blank text is left out. */
+void job_events_notice(const struct supervisor_state *supervisor, const struct message *notice);
+void job_events_membership_changed(const struct supervisor_state *supervisor, const char *text);
+void job_events_stop_requested(const struct supervisor_state *supervisor,
+                               const struct message *stop);
+void job_events_node_quarantined(const struct supervisor_state *supervisor, const char *why);
 
-/* These pass over a text that is NULL or empty. */
-void narrate_notice(const struct supervisor_state *context, const struct message *notice);
-void narrate_change(const struct supervisor_state *context, const char *text);
-void narrate_stop(const struct supervisor_state *context, const struct message *stop);
-void narrate_setting_aside(const struct supervisor_state *context, const char *why);
+void job_events_signal_received(const struct supervisor_state *supervisor, int signal);
+void job_events_grace_time(const struct supervisor_state *supervisor, int signal);
+void job_events_workers_signalled(const struct attempt *attempt, int signal);
+/* Says what the state is waiting for, and for how long. */
+void job_events_waiting(struct attempt *attempt, const struct runner_fsm *fsm,
+                        millis lease_kills_at, bool may_be_stuck);
+void job_events_killing(struct attempt *attempt);
 
-/* Call it before the lifecycle hears of the signal. */
-void narrate_signal_received(const struct supervisor_state *context,
-                             const struct lifecycle *lifecycle, int signal, bool is_first);
-void narrate_signal_sent(const struct attempt *attempt, int signal);
-void narrate_wait(struct attempt *attempt, const struct lifecycle *lifecycle, millis lease_kills_at,
-                  bool may_be_stuck);
-void narrate_kill(struct attempt *attempt);
-
-/* Records the failure in a RESTART or END, if it has one, and shows its report. */
-void narrate_decision(const struct supervisor_state *context, const struct message *message,
-                      const struct error_source *error_source);
-
-/* `error` is this node's own, if it has a status. */
-void narrate_job_end(const struct supervisor_state *context, const struct message *end,
-                     const struct error *error, int own_signal);
+void job_events_attempt_ended(const struct attempt *attempt,
+                              const struct worker_activity *activity);
+/* Records the failure that a RESTART or END message carries, if any, and shows its report. */
+void job_events_attempt_failed(const struct supervisor_state *supervisor,
+                               const struct message *message,
+                               const struct error_source *error_source);
+/* `error` is this node's own, and may be empty. `own_signal` is the one that it received, or 0. */
+void job_events_job_ended(const struct supervisor_state *supervisor, const struct message *end,
+                          const struct error *error, int own_signal);

@@ -7,20 +7,32 @@
 #include <string.h>
 
 enum {
-    MAX_FILE = 64 * 1024,
-    MARGIN_SHARE = 20,
+    MAX_FILE_BYTES = 64 * 1024,
+    MARGIN_DIVISOR = 20,
 };
 
-/* The two versions of cgroups have the same figures under other names. */
+/* The two versions of cgroups have the same numbers under other names. */
 struct cgroup_names {
     const char *mount, *events, *limit, *usage, *active_cache, *inactive_cache;
 };
 
-static const struct cgroup_names version_1 = {"/sys/fs/cgroup/memory", "memory.oom_control",
-                                              "memory.limit_in_bytes", "memory.usage_in_bytes",
-                                              "total_active_file ",    "total_inactive_file "};
-static const struct cgroup_names version_2 = {"/sys/fs/cgroup", "memory.events", "memory.max",
-                                              "memory.current", "active_file ",  "inactive_file "};
+static const struct cgroup_names version_1 = {
+    .mount = "/sys/fs/cgroup/memory",
+    .events = "memory.oom_control",
+    .limit = "memory.limit_in_bytes",
+    .usage = "memory.usage_in_bytes",
+    .active_cache = "total_active_file ",
+    .inactive_cache = "total_inactive_file ",
+};
+
+static const struct cgroup_names version_2 = {
+    .mount = "/sys/fs/cgroup",
+    .events = "memory.events",
+    .limit = "memory.max",
+    .usage = "memory.current",
+    .active_cache = "active_file ",
+    .inactive_cache = "inactive_file ",
+};
 
 struct cgroup {
     struct arena arena;
@@ -33,7 +45,7 @@ static void cgroup_find(struct cgroup *cgroup)
     *cgroup = (struct cgroup){.names = &version_2};
     struct arena *arena = &cgroup->arena;
     struct strlist lines =
-        strlist_split(arena, file_read(arena, "/proc/self/cgroup", MAX_FILE), '\n');
+        strlist_split(arena, file_read(arena, "/proc/self/cgroup", MAX_FILE_BYTES), '\n');
     for (int i = 0; i < lines.count; i++) {
         const char *memory = strstr(lines.items[i], ":memory:");
         if (memory) {
@@ -57,7 +69,7 @@ static void cgroup_go_up(struct cgroup *cgroup)
         cgroup->path = NULL;
 }
 
-static long long cgroup_figure(struct cgroup *cgroup, const char *file, const char *name)
+static long long cgroup_read_number(struct cgroup *cgroup, const char *file, const char *name)
 {
     return proc_file_number(
         arena_printf(&cgroup->arena, "%s%s/%s", cgroup->names->mount, cgroup->path, file), name);
@@ -66,37 +78,38 @@ static long long cgroup_figure(struct cgroup *cgroup, const char *file, const ch
 struct oom_count oom_count_now(void)
 {
     struct cgroup cgroup;
-    struct oom_count count = {.kills = -1};
-    for (cgroup_find(&cgroup); cgroup.path && count.kills < 0; cgroup_go_up(&cgroup))
-        count.kills = (long)cgroup_figure(&cgroup, cgroup.names->events, "oom_kill ");
+    long long kills = -1;
+    for (cgroup_find(&cgroup); cgroup.path && kills < 0; cgroup_go_up(&cgroup))
+        kills = cgroup_read_number(&cgroup, cgroup.names->events, "oom_kill ");
     arena_free(&cgroup.arena);
-    return count.kills >= 0
-               ? count
-               : (struct oom_count){(long)proc_file_number("/proc/vmstat", "oom_kill "), true};
+    if (kills >= 0)
+        return (struct oom_count){.kills = (long)kills};
+    return (struct oom_count){.kills = (long)proc_file_number("/proc/vmstat", "oom_kill "),
+                              .whole_machine = true};
 }
 
-static long long spare_in(struct cgroup *cgroup)
+static long long cgroup_free_bytes(struct cgroup *cgroup)
 {
     const struct cgroup_names *names = cgroup->names;
-    long long limit = cgroup_figure(cgroup, names->limit, "");
+    long long limit = cgroup_read_number(cgroup, names->limit, "");
     if (limit < 0)
         return LLONG_MAX;
-    long long cache = cgroup_figure(cgroup, "memory.stat", names->active_cache) +
-                      cgroup_figure(cgroup, "memory.stat", names->inactive_cache);
-    return limit - limit / MARGIN_SHARE - (cgroup_figure(cgroup, names->usage, "") - cache);
+    long long cache = cgroup_read_number(cgroup, "memory.stat", names->active_cache) +
+                      cgroup_read_number(cgroup, "memory.stat", names->inactive_cache);
+    return limit - limit / MARGIN_DIVISOR - (cgroup_read_number(cgroup, names->usage, "") - cache);
 }
 
-long long memory_to_spare(void)
+long long memory_free_bytes(void)
 {
     struct cgroup cgroup;
     long long available = proc_file_number("/proc/meminfo", "MemAvailable:");
     long long least =
         available < 0
             ? LLONG_MAX
-            : (available - proc_file_number("/proc/meminfo", "MemTotal:") / MARGIN_SHARE) * 1024;
+            : (available - proc_file_number("/proc/meminfo", "MemTotal:") / MARGIN_DIVISOR) * 1024;
     for (cgroup_find(&cgroup); cgroup.path; cgroup_go_up(&cgroup)) {
-        long long spare = spare_in(&cgroup);
-        least = spare < least ? spare : least;
+        long long free_bytes = cgroup_free_bytes(&cgroup);
+        least = free_bytes < least ? free_bytes : least;
     }
     arena_free(&cgroup.arena);
     return least;

@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 enum {
-    EXPLAIN_AFTER = 3000
+    LOG_WAIT_AFTER = 3000
 };
 
 void preflight_cancel(struct preflight *preflight)
@@ -29,41 +29,42 @@ void preflight_cancel(struct preflight *preflight)
 static void finish(struct preflight *preflight, const char *fault)
 {
     preflight_cancel(preflight);
-    preflight->result(preflight->owner, fault);
+    preflight->on_done(preflight->context, fault);
 }
 
 static bool open_output(struct preflight *preflight)
 {
-    const struct supervisor_state *context = preflight->supervisor;
+    const struct supervisor_state *supervisor = preflight->supervisor;
     int ends[2];
     if (preflight->output)
         return true;
     if (pipe2(ends, O_CLOEXEC) < 0)
         return false;
     preflight->output_fd = ends[1];
-    preflight->output = stream_open(context->loop, (struct stream_request){
-                                                       .plan = &(struct stream_plan){.shown = true},
-                                                       .channel = CHANNEL_STDERR,
-                                                       .display = context->display,
-                                                       .fd = ends[0],
-                                                   });
+    preflight->output =
+        stream_open(supervisor->loop, (struct stream_request){
+                                          .plan = &(struct stream_plan){.shown = true},
+                                          .channel = CHANNEL_STDERR,
+                                          .display = supervisor->display,
+                                          .fd = ends[0],
+                                      });
     return true;
 }
 
 /* It gets the variables that all workers share, and writes to standard error. */
-static bool run(struct preflight *preflight, const char *command)
+static bool run_command(struct preflight *preflight, const char *command)
 {
-    const struct supervisor_state *context = preflight->supervisor;
+    const struct supervisor_state *supervisor = preflight->supervisor;
     struct plan *plan = preflight->plan;
-    struct env env = env_layer(&plan->arena, &context->spec->inherited, &plan->variables);
+    struct env env = env_layer(&plan->arena, &supervisor->spec->inherited, &plan->variables);
     pid_t pid = -1;
     if (open_output(preflight))
         pid = spawn(&(struct spawn_request){
             .path = "/bin/sh",
             .argv = (const char *const[]){"sh", "-c", command, NULL},
             .envp = env.entries.items,
-            .fds = {context->dev_null, preflight->output_fd, preflight->output_fd},
-            .open_files = context->worker_file_limit,
+            .fds = {supervisor->dev_null, preflight->output_fd, preflight->output_fd},
+            .open_files = supervisor->worker_file_limit,
         });
     if (pid < 0)
         log_warning("cannot run /bin/sh: %s", strerror(errno));
@@ -77,19 +78,19 @@ static void run_hook(struct preflight *preflight)
     const char *hook = preflight->supervisor->spec->pre_hook;
     preflight->step = PREFLIGHT_HOOK;
     timer_set(preflight->timer, NEVER);
-    if (!hook || !run(preflight, hook))
+    if (!hook || !run_command(preflight, hook))
         finish(preflight, NULL);
 }
 
 static void run_check(struct preflight *preflight)
 {
-    const struct health_config *rules = &preflight->supervisor->spec->health;
+    const struct health_config *health = &preflight->supervisor->spec->health;
     preflight->step = PREFLIGHT_CHECK;
-    preflight->deadline = clock_now() + rules->check_timeout;
-    timer_set(preflight->timer, clock_earlier(preflight->deadline, clock_now() + EXPLAIN_AFTER));
-    if (!rules->check)
+    preflight->deadline = clock_now() + health->check_timeout;
+    timer_set(preflight->timer, clock_earlier(preflight->deadline, clock_now() + LOG_WAIT_AFTER));
+    if (!health->check)
         run_hook(preflight);
-    else if (!run(preflight, rules->check))
+    else if (!run_command(preflight, health->check))
         finish(preflight, "its health check could not be started");
 }
 
@@ -99,7 +100,7 @@ static void on_timer(void *context)
     millis left = preflight->deadline - clock_now();
     struct error fault;
     if (left > 0) {
-        if (left > EXPLAIN_AFTER / 10)
+        if (left > LOG_WAIT_AFTER / 10)
             log_info("waiting %.0f s more for the health check (--health-check-timeout)",
                      clock_seconds(left));
         timer_set(preflight->timer, preflight->deadline);
@@ -118,11 +119,11 @@ static void queue_file(void *queue, const char *path, const char *text, bool tru
         file_queue_make_dir(queue, path);
 }
 
-static struct plan *plan_anew(struct preflight *preflight)
+static struct plan *remake_plan(struct preflight *preflight)
 {
-    const struct supervisor_state *context = preflight->supervisor;
+    const struct supervisor_state *supervisor = preflight->supervisor;
     plan_free(preflight->plan);
-    preflight->plan = plan_make(context->spec, context->dirs, preflight->generation,
+    preflight->plan = plan_make(supervisor->spec, supervisor->dirs, preflight->generation,
                                 preflight->earlier_attempts == 0);
     preflight->plan->earlier_attempts = preflight->earlier_attempts;
     return preflight->plan;
@@ -131,8 +132,8 @@ static struct plan *plan_anew(struct preflight *preflight)
 /* Workers would block on a file in a hung directory, or fail on one that is missing. */
 static void plan_without_files(struct preflight *preflight)
 {
-    struct plan *plan = plan_anew(preflight);
-    plan->is_first = false; /* what goes with a first start has been said */
+    struct plan *plan = remake_plan(preflight);
+    plan->is_first = false; /* the warnings of a first start have been given */
     if (plan->spec->dialect->write_files)
         plan->spec->dialect->write_files(plan);
     plan->is_first = plan->earlier_attempts == 0;
@@ -151,7 +152,7 @@ static void on_files_written(void *context, bool is_done)
 static void write_files(struct preflight *preflight)
 {
     struct file_queue *queue = preflight->supervisor->writes;
-    struct plan *plan = plan_anew(preflight);
+    struct plan *plan = remake_plan(preflight);
     plan->write = queue_file;
     plan->write_context = queue;
     preflight->step = PREFLIGHT_FILES;
@@ -161,7 +162,7 @@ static void write_files(struct preflight *preflight)
     file_queue_flush(queue, &preflight->files);
 }
 
-static void on_gpus_seen(void *context)
+static void on_gpus_checked(void *context)
 {
     struct preflight *preflight = context;
     if (preflight->step != PREFLIGHT_GPUS)
@@ -183,7 +184,7 @@ void preflight_begin(struct preflight *preflight, const struct generation *gener
     preflight->gpus = gpus;
     preflight->step = PREFLIGHT_GPUS;
     if (gpus)
-        gpu_watch_check(gpus, on_gpus_seen, preflight);
+        gpu_watch_check(gpus, on_gpus_checked, preflight);
     else
         write_files(preflight);
 }
@@ -214,14 +215,14 @@ void preflight_reap(struct preflight *preflight)
         finish(preflight, is_check ? fault.message : NULL);
 }
 
-void preflight_init(struct preflight *preflight, const struct supervisor_state *context,
-                    preflight_result *result, void *owner)
+void preflight_init(struct preflight *preflight, const struct supervisor_state *supervisor,
+                    preflight_callback *on_done, void *context)
 {
-    *preflight = (struct preflight){.supervisor = context,
-                                    .result = result,
-                                    .owner = owner,
+    *preflight = (struct preflight){.supervisor = supervisor,
+                                    .on_done = on_done,
+                                    .context = context,
                                     .files = {.callback = on_files_written, .context = preflight},
-                                    .timer = timer_new(context->loop, on_timer, preflight)};
+                                    .timer = timer_new(supervisor->loop, on_timer, preflight)};
 }
 
 void preflight_close(struct preflight *preflight)

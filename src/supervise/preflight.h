@@ -1,4 +1,4 @@
-/* What a node does before each start of its workers: it looks at its GPUs, writes the files that go
+/* What a node does before each start of its workers: it checks its GPUs, writes the files that go
  * with the plan, runs the user's health check, and runs Paddle's pre-hook. */
 #pragma once
 
@@ -8,13 +8,13 @@
 #include "supervise/output/stream.h"
 #include "supervise/supervisor_state.h"
 
-/* `fault` says why the node is unfit, or is NULL. */
-typedef void preflight_result(void *context, const char *fault);
+/* `fault` says why the node is unhealthy, or is NULL. */
+typedef void preflight_callback(void *context, const char *fault);
 
 struct preflight {
     const struct supervisor_state *supervisor;
-    preflight_result *result;
-    void *owner;
+    preflight_callback *on_done;
+    void *context;
     const struct generation *generation;
     int64_t earlier_attempts;
     struct gpu_watch *gpus;
@@ -37,14 +37,14 @@ struct preflight {
     millis deadline;
 };
 
-void preflight_init(struct preflight *preflight, const struct supervisor_state *context,
-                    preflight_result *result, void *owner);
+void preflight_init(struct preflight *preflight, const struct supervisor_state *supervisor,
+                    preflight_callback *on_done, void *context);
 void preflight_close(struct preflight *preflight);
 
-/* Does nothing while one is under way. The result may come at once. `gpus` may be NULL. */
+/* Does nothing while one is under way. The callback may come at once. `gpus` may be NULL. */
 void preflight_begin(struct preflight *preflight, const struct generation *generation,
                      int64_t earlier_attempts, struct gpu_watch *gpus);
-/* After a result with no fault. The caller frees it. */
+/* After a callback with no fault. The caller frees it. */
 struct plan *preflight_take_plan(struct preflight *preflight);
 /* Call it when some child has exited. */
 void preflight_reap(struct preflight *preflight);

@@ -12,30 +12,32 @@
 
 enum {
     LIST_GROWTH = 64,
-    MAX_EXEMPT = 4096,
-    MAX_LIST = 64 * 1024 * 1024,
+    KILL_TIME = 100,
+    KILL_ROUND_TIME = 10,
+    MAX_STANDBYS = 4096,
+    MAX_CHILDREN_FILE_BYTES = 64 * 1024 * 1024,
 };
 
 static struct {
-    pid_t children[MAX_EXEMPT];
+    pid_t children[MAX_STANDBYS];
     int count;
-} exempt;
+} standbys;
 
-static int exemption_of(pid_t pid)
+static int find_standby(pid_t pid)
 {
-    for (int i = 0; i < exempt.count; i++)
-        if (exempt.children[i] == pid)
+    for (int i = 0; i < standbys.count; i++)
+        if (standbys.children[i] == pid)
             return i;
     return -1;
 }
 
-void proctree_exempt(pid_t child, bool is_exempt)
+void proctree_set_standby(pid_t child, bool is_standby)
 {
-    int at = exemption_of(child);
-    if (is_exempt && at < 0 && exempt.count < MAX_EXEMPT)
-        exempt.children[exempt.count++] = child;
-    else if (!is_exempt && at >= 0)
-        exempt.children[at] = exempt.children[--exempt.count];
+    int at = find_standby(child);
+    if (is_standby && at < 0 && standbys.count < MAX_STANDBYS)
+        standbys.children[standbys.count++] = child;
+    else if (!is_standby && at >= 0)
+        standbys.children[at] = standbys.children[--standbys.count];
 }
 
 bool proctree_is_visible(void)
@@ -60,9 +62,9 @@ static void append(struct process_list *list, const struct process *process)
     list->items[list->count++] = *process;
 }
 
-/* The processes of the wanted sessions, sorted by pid, for the caller to free. Asking for a session
+/* The processes of the accepted sessions, sorted by pid, for the caller to free. getsid()
  * is far cheaper than reading a file, and rules out the kernel's threads. */
-static struct process_list read_candidates(session_filter *wanted, const void *context)
+static struct process_list read_candidates(session_filter *filter, const void *context)
 {
     struct process_list all = {0};
     DIR *proc = proctree_is_visible() ? opendir("/proc") : NULL;
@@ -73,8 +75,8 @@ static struct process_list read_candidates(session_filter *wanted, const void *c
     for (const struct dirent *entry; (entry = readdir(proc));) {
         int pid;
         pid_t session = text_to_int(entry->d_name, 1, INT_MAX, &pid) ? getsid(pid) : 0;
-        if (session > 0 && session != own_session && exemption_of(session) < 0 &&
-            (!wanted || wanted(session, context)) && process_read(pid, &process))
+        if (session > 0 && session != own_session && find_standby(session) < 0 &&
+            (!filter || filter(session, context)) && process_read(pid, &process))
             append(&all, &process);
     }
     closedir(proc);
@@ -95,10 +97,10 @@ static bool descends_from(const struct process_list *all, const struct process *
     return false;
 }
 
-struct process_list proctree_list_sessions(struct arena *arena, session_filter *wanted,
+struct process_list proctree_list_sessions(struct arena *arena, session_filter *filter,
                                            const void *context)
 {
-    struct process_list all = read_candidates(wanted, context);
+    struct process_list all = read_candidates(filter, context);
     struct process_list ours = {.items = arena_alloc(arena, (size_t)all.count, sizeof *ours.items)};
     pid_t self = getpid();
     for (int i = 0; i < all.count; i++)
@@ -135,14 +137,15 @@ static void kill_child(pid_t pid)
 static int for_each_child(void (*action)(pid_t child))
 {
     struct arena arena = {0};
-    const char *list =
-        proctree_is_visible() ? file_read(&arena, "/proc/thread-self/children", MAX_LIST) : NULL;
+    const char *list = proctree_is_visible() ? file_read(&arena, "/proc/thread-self/children",
+                                                         MAX_CHILDREN_FILE_BYTES)
+                                             : NULL;
     int count = list ? 0 : -1;
     for (char *end; list; list = end) {
         long pid = strtol(list, &end, 10);
         if (pid <= 0)
             break;
-        if (exemption_of((pid_t)pid) >= 0)
+        if (find_standby((pid_t)pid) >= 0)
             continue;
         count++;
         if (action)
@@ -152,21 +155,16 @@ static int for_each_child(void (*action)(pid_t child))
     return count;
 }
 
-void proctree_kill_children(void)
-{
-    if (for_each_child(kill_child) < 0)
-        proctree_signal(SIGKILL);
-}
-
 bool proctree_has_children(void)
 {
     siginfo_t info;
-    if (exempt.count == 0)
+    if (standbys.count == 0)
         return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0;
     /* A child leaves the list only when it is reaped, and has handed over its own by then. */
     int count = for_each_child(NULL);
     struct arena arena = {0};
-    count = count < 0 ? proctree_list(&arena).count : count;
+    if (count < 0)
+        count = proctree_list(&arena).count;
     arena_free(&arena);
     return count > 0;
 }
@@ -178,4 +176,21 @@ void proctree_await_child(millis timeout)
     sigaddset(&child, SIGCHLD);
     struct timespec span = clock_span(timeout);
     sigtimedwait(&child, NULL, &span);
+}
+
+void proctree_kill(void (*reap)(void *context), void *context)
+{
+    for (millis deadline = clock_now() + KILL_TIME; clock_now() < deadline;) {
+        if (for_each_child(kill_child) < 0)
+            proctree_signal(SIGKILL);
+        if (reap)
+            reap(context);
+        while (!reap && waitpid(-1, NULL, WNOHANG | __WALL) > 0)
+            continue;
+        if (!proctree_has_children())
+            return;
+        proctree_await_child(KILL_ROUND_TIME);
+    }
+    /* A process that is stuck in the kernel does not hand its children over. */
+    proctree_signal(SIGKILL);
 }

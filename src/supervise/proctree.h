@@ -1,5 +1,5 @@
 /* The processes below this one. It is a subreaper, so none can leave the tree by daemonising, and
- * having no child proves that the tree is gone. */
+ * having no child proves that the tree is gone. Only standbys are no part of it. */
 #pragma once
 
 #include "base/proc_stat.h"
@@ -12,8 +12,8 @@ struct process_list {
 /* Whether /proc is there, and numbers processes as this one does. */
 bool proctree_is_visible(void);
 
-/* An exempt child, which leads a session, is no part of the tree for any function below. */
-void proctree_exempt(pid_t child, bool is_exempt);
+/* Marks a child, which leads a session, as a standby. All functions below leave those out. */
+void proctree_set_standby(pid_t child, bool is_standby);
 
 /* The live descendants. Those in this process's own session are left out with all below them: no
  * worker's can be there, but the shell that started the launcher may have left it a child. */
@@ -21,14 +21,16 @@ struct process_list proctree_list(struct arena *arena);
 
 typedef bool session_filter(pid_t session, const void *context);
 
-/* The same, for the sessions that `wanted` accepts. It is quick however busy the machine is. */
-struct process_list proctree_list_sessions(struct arena *arena, session_filter *wanted,
+/* The same, for the sessions that `filter` accepts. It is quick however busy the machine is. */
+struct process_list proctree_list_sessions(struct arena *arena, session_filter *filter,
                                            const void *context);
 
 void proctree_signal(int signal);
 
-/* Kills the children, and their groups. Their children become ours in turn, so repeat it. */
-void proctree_kill_children(void);
+/* Kills the children and their groups, then those that become children in turn, until none is left
+ * or a tenth of a second is up. `reap` must collect those that have exited; with NULL, their exit
+ * statuses are dropped. */
+void proctree_kill(void (*reap)(void *context), void *context);
 
 bool proctree_has_children(void);
 

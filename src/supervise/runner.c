@@ -2,17 +2,11 @@
 
 #include "base/log.h"
 #include "base/signals.h"
-#include "base/text.h"
 #include "observe/gpu_watch.h"
-#include "supervise/absence.h"
-#include "supervise/failure/collect.h"
 #include "supervise/failure/examination.h"
 #include "supervise/job_events.h"
-#include "supervise/reaping.h"
 #include "supervise/standby/standbys.h"
-#include "supervise/stopping.h"
 #include "supervise/watch/progress.h"
-#include "supervise/watch/query_handlers.h"
 #include "supervise/worker_gpus.h"
 
 #include <signal.h>
@@ -23,136 +17,11 @@ static struct member *member_of(struct runner *runner)
     return node_member(runner->node);
 }
 
-static struct lifecycle_actions consult(struct runner *runner, enum input_kind kind, int value)
-{
-    runner->is_killed |= kind == INPUT_KILL;
-    return lifecycle_step(&runner->lifecycle, (struct input){kind, value}, clock_now());
-}
+/* GPUs */
 
-static void leave_for_error(struct runner *runner, enum outcome outcome)
+/* A job with one node and no restart is left to find out about a bad GPU by itself. */
+static bool acts_on_gpu_faults(const struct job_spec *spec)
 {
-    member_leave(member_of(runner), (struct decision){outcome, error_exit_status(&runner->error)},
-                 runner->error.message, clock_now());
-}
-
-static void signal_workers(struct runner *runner, int signal)
-{
-    struct attempt *attempt = &runner->attempt;
-    if (runner->exits.is_on &&
-        (attempt->has_failure || attempt->remote_failure || runner->is_hung)) {
-        exit_watch_read_now(&runner->exits);
-        examine_running(attempt);
-    }
-    exit_watch_end(&runner->exits);
-    standbys_follow(runner->supervisor->standbys, NULL);
-    stopping_survey(&runner->attempt);
-    deferrals_begin(&runner->deferrals, signal, runner->is_after_crash);
-    if (runner->is_after_crash)
-        stuck_watch_begin(&runner->stuck, signal, runner->is_hung, &runner->deferrals.ranks);
-    else
-        stuck_watch_end(&runner->stuck);
-    stopping_request(&runner->attempt, signal, &runner->deferrals.ranks);
-    dying_watch_alert(&runner->dying);
-    narrate_signal_sent(&runner->attempt, signal);
-}
-
-static struct lifecycle_actions survey_remains(struct runner *runner)
-{
-    struct attempt *attempt = &runner->attempt;
-    if (attempt->exited < attempt->started || runner->lifecycle.phase == PHASE_OVER)
-        return (struct lifecycle_actions){0};
-    bool in_haste = runner->may_go_on && !runner->stop_signal &&
-                    standbys_are_ready(runner->supervisor->standbys);
-    if (dying_must_wait(&runner->dying, in_haste))
-        return (struct lifecycle_actions){0};
-    return consult(runner, INPUT_LEFTOVERS, (int)stopping_remains(attempt));
-}
-
-static struct lifecycle_actions kill_remains(struct runner *runner)
-{
-    if (!runner->error.kind)
-        narrate_kill(&runner->attempt);
-    stopping_kill(&runner->attempt);
-    return survey_remains(runner);
-}
-
-static void judge_attempt(struct runner *runner, bool has_given_up)
-{
-    struct attempt *attempt = &runner->attempt;
-    struct arena arena = {0};
-    /* A survivor may still hold its GPU, so nothing is started on top of it. */
-    if (has_given_up && proctree_has_children()) {
-        error_set(
-            &runner->error, ERROR_FAILED,
-            "%s outlasted SIGKILL and may still hold a GPU; check this node before using it again",
-            stopping_describe_survivors(attempt));
-        leave_for_error(runner, OUTCOME_UNKILLABLE);
-    }
-    stuck_watch_end(&runner->stuck);
-    deferrals_end(&runner->deferrals);
-    dying_watch_end(&runner->dying);
-    progress_record(attempt);
-    exit_watch_end(&runner->exits);
-    runner->last_activity = attempt_activity(attempt, 0, attempt->started);
-    narrate_attempt_end(attempt, &runner->last_activity);
-    struct node_report node_report =
-        failure_collect(attempt, &arena, &runner->error_source, runner->is_hung);
-    for (int i = 0; runner->gpu_watch && i < attempt->started; i++) {
-        const char *exception = attempt->ends[i].diagnosis.exception;
-        if (exception && error_mentions_gpu(exception))
-            gpu_watch_note_gpu_error(runner->gpu_watch);
-    }
-    /* A user who has the workers killed expects no save. The end of a lease kills them too. */
-    if (!runner->is_killed || member_of(runner)->killed)
-        server_link_testify(runner, &arena, &node_report);
-    attempt_close(attempt);
-    member_ended(member_of(runner), node_report);
-    arena_free(&arena);
-}
-
-static void obey(struct runner *runner, struct lifecycle_actions orders)
-{
-    for (;; orders = kill_remains(runner)) {
-        if (orders.signal_workers)
-            signal_workers(runner, orders.signal_workers);
-        if (orders.signal_strays)
-            proctree_signal(SIGTERM);
-        /* The wait for a save has been announced. */
-        if (orders.explain && runner->deferrals.count == 0)
-            narrate_wait(&runner->attempt, &runner->lifecycle,
-                         member_of(runner)->in_generation ? NEVER
-                                                          : member_kill_at(member_of(runner)),
-                         runner->stuck.count > 0);
-        if (!orders.kill)
-            break;
-    }
-    timer_set(runner->timer, runner->lifecycle.wake_at);
-    if (orders.judge)
-        judge_attempt(runner, orders.give_up);
-}
-
-static void react(struct runner *runner, enum input_kind kind, int value)
-{
-    obey(runner, consult(runner, kind, value));
-}
-
-static void on_timer(void *context)
-{
-    struct runner *runner = context;
-    react(runner, INPUT_TIME, 0);
-    node_rearm_timers(runner->node);
-}
-
-static void review_absence(void *context)
-{
-    struct runner *runner = context;
-    timer_set(runner->absence_timer, absence_review(&runner->attempt));
-}
-
-/* A job that has only one go is left to find out about a bad GPU by itself. */
-static bool guards_gpus(const struct runner *runner)
-{
-    const struct job_spec *spec = runner->supervisor->spec;
     return spec->health.checks_gpus &&
            (spec->health.check || spec->restarts.max_restarts > 0 || spec->rdzv.mode != RDZV_NONE);
 }
@@ -160,7 +29,7 @@ static bool guards_gpus(const struct runner *runner)
 static void on_gpu_fault(void *context, const char *text)
 {
     struct runner *runner = context;
-    if (guards_gpus(runner))
+    if (acts_on_gpu_faults(runner->supervisor->spec))
         member_report_unhealthy(member_of(runner), text);
     else
         log_warning("%s", text);
@@ -168,30 +37,378 @@ static void on_gpu_fault(void *context, const char *text)
 
 struct gpu_watch *runner_gpu_watch(struct runner *runner)
 {
-    bool has_generation =
-        member_of(runner)->state == MEMBER_RELEASING || member_of(runner)->state == MEMBER_RUNNING;
-    if (runner->has_sought_gpus || !has_generation)
-        return runner->gpu_watch;
-    runner->has_sought_gpus = true;
-    runner->gpu_watch =
-        worker_gpus_watch(runner->supervisor, node_generation(runner->node), on_gpu_fault, runner);
+    const struct member *member = member_of(runner);
+    bool has_generation = member->state == MEMBER_RELEASING || member->state == MEMBER_RUNNING;
+    if (has_generation && !runner->has_looked_for_gpus) {
+        runner->has_looked_for_gpus = true;
+        runner->gpu_watch = worker_gpus_watch(runner->supervisor, node_generation(runner->node),
+                                              on_gpu_fault, runner);
+    }
     return runner->gpu_watch;
 }
 
-/* Nothing is started in a job that the user has suspended. */
-static void get_ready(struct runner *runner)
+/* Exits */
+
+/* Reaps every child that has exited, and returns the worst failure among the workers. */
+static enum failure_kind reap_workers(struct runner *runner, bool may_restart_alone)
 {
-    if (member_of(runner)->state != MEMBER_RELEASING || runner->suspended)
-        return;
-    /* NVML can take seconds to start, which only a user who wants checks should wait for. */
-    bool asks_gpus = runner->has_started || runner->supervisor->spec->health.check;
-    preflight_begin(&runner->preflight, node_generation(runner->node), runner->retention.count,
-                    asks_gpus && guards_gpus(runner) ? runner_gpu_watch(runner) : NULL);
+    struct attempt *attempt = &runner->attempt;
+    enum failure_kind worst = FAILURE_NONE;
+    for (int local_rank; (local_rank = attempt_reap(attempt, may_restart_alone)) >= 0;) {
+        if (!worker_failed(&attempt->ends[local_rank]))
+            continue;
+        if (may_restart_alone && !attempt->has_failure &&
+            server_monitor_restart(&runner->servers, local_rank))
+            continue;
+        examine_exited(attempt, local_rank);
+        attempt->has_failure = true;
+        enum failure_kind failure = worker_failure_kind(&attempt->ends[local_rank]);
+        if (failure > worst)
+            worst = failure;
+    }
+    return worst;
 }
 
-static void on_preflight(void *context, const char *fault)
+static void reap_killed(void *runner)
+{
+    reap_workers(runner, false);
+}
+
+/* RUNNER_EVENT_WORKERS_GONE if they are, else RUNNER_EVENT_NONE. */
+static struct runner_event check_workers_gone(struct runner *runner)
+{
+    if (!runner_fsm_has_attempt(&runner->fsm) || runner->attempt.exited < runner->attempt.started)
+        return (struct runner_event){.kind = RUNNER_EVENT_NONE};
+    return (struct runner_event){.kind = RUNNER_EVENT_WORKERS_GONE,
+                                 .leftovers = shutdown_check_leftovers(&runner->shutdown)};
+}
+
+/* Actions */
+
+static void leave_job(struct runner *runner, enum outcome outcome, int status, const char *text)
+{
+    member_leave(member_of(runner), (struct decision){.outcome = outcome, .status = status}, text,
+                 clock_now());
+}
+
+static void start_preflight(struct runner *runner)
+{
+    const struct job_spec *spec = runner->supervisor->spec;
+    /* NVML can take seconds to start, which only a user who wants checks should wait for. */
+    bool checks_gpus =
+        acts_on_gpu_faults(spec) && (runner->retention.count > 0 || spec->health.check);
+    preflight_begin(&runner->preflight, node_generation(runner->node), runner->retention.count,
+                    checks_gpus ? runner_gpu_watch(runner) : NULL);
+}
+
+static void prune_jobs(void *context, const void *state, size_t length)
+{
+    (void)context;
+    (void)length;
+    dirs_prune(state);
+}
+
+static bool start_attempt(struct runner *runner)
+{
+    const struct supervisor_state *supervisor = runner->supervisor;
+    const struct generation *generation = node_generation(runner->node);
+    server_monitor_reset(&runner->servers);
+    *runner->fence_at = member_fence_at(member_of(runner));
+    job_events_generation_started(supervisor, generation);
+    if (!attempt_start(&runner->attempt, preflight_take_plan(&runner->preflight), &runner->error)) {
+        leave_job(runner, OUTCOME_START_FAILED, error_exit_status(&runner->error),
+                  runner->error.message);
+        return false;
+    }
+    job_events_attempt_started(&runner->attempt);
+    exit_watch_begin(&runner->exit_watch);
+    watchdog_begin(&runner->watchdog, generation);
+    retention_prune(&runner->retention, supervisor, runner->attempt.plan);
+    if (runner->attempt.plan->is_first) { /* none of this is worth keeping the workers waiting */
+        const char *state = supervisor->dirs->state;
+        runner->gpu_log = gpu_log_start(supervisor->spec, supervisor->dirs->logs, supervisor->loop,
+                                        supervisor->writes);
+        /* It can take seconds, which must not count as a hang of the log directory. */
+        if (state)
+            file_queue_add(supervisor->reads, prune_jobs, NULL, state, strlen(state));
+        if (acts_on_gpu_faults(supervisor->spec))
+            runner_gpu_watch(runner);
+    }
+    return true;
+}
+
+/* The kernel drops SIGTSTP for a group that no shell controls, as a worker's is. */
+static void suspend_workers(struct runner *runner, bool is_suspended)
+{
+    exit_watch_suspend(&runner->exit_watch, is_suspended);
+    standbys_suspend(runner->supervisor->standbys, is_suspended);
+    proctree_signal(is_suspended ? SIGSTOP : SIGCONT);
+}
+
+static void examine_workers(struct runner *runner)
+{
+    exit_watch_read_now(&runner->exit_watch);
+    examine_running(&runner->attempt);
+}
+
+static void signal_workers(struct runner *runner, int signal)
+{
+    const struct runner_attempt_state *state = &runner->fsm.attempt;
+    exit_watch_end(&runner->exit_watch);
+    standbys_set_plan(runner->supervisor->standbys, NULL);
+    shutdown_signal(&runner->shutdown,
+                    (struct shutdown_options){.signal = signal,
+                                              .has_lost_peer = state->fault != FAULT_NONE,
+                                              .kills_stuck = state->kills_stuck,
+                                              .follows_hang = state->fault == FAULT_HANG});
+    job_events_workers_signalled(&runner->attempt, signal);
+}
+
+static void log_wait(struct runner *runner)
+{
+    const struct member *member = member_of(runner);
+    /* The wait for a save has had its own message. */
+    if (!shutdown_is_deferring(&runner->shutdown))
+        job_events_waiting(&runner->attempt, &runner->fsm,
+                           member->in_generation ? NEVER : member_kill_at(member),
+                           shutdown_is_watching(&runner->shutdown));
+}
+
+/* Sends the coordinator this node's report of the attempt. */
+static void end_attempt(struct runner *runner, bool kill_timed_out)
+{
+    struct attempt *attempt = &runner->attempt;
+    /* A survivor may still hold its GPU, so nothing is started on top of it. */
+    if (kill_timed_out && proctree_has_children()) {
+        error_set(
+            &runner->error, ERROR_FAILED,
+            "%s outlasted SIGKILL and may still hold a GPU; check this node before using it again",
+            attempt_describe_survivors(attempt));
+        leave_job(runner, OUTCOME_UNKILLABLE, error_exit_status(&runner->error),
+                  runner->error.message);
+    }
+    shutdown_reset(&runner->shutdown);
+    exit_watch_end(&runner->exit_watch);
+    runner->last_activity = attempt_activity(attempt, 0, attempt->started);
+    progress_record(attempt, &runner->last_activity);
+    job_events_attempt_ended(attempt, &runner->last_activity);
+
+    struct arena arena = {0};
+    struct node_report report = failure_collect(attempt, &arena, &runner->error_source,
+                                                runner->fsm.attempt.fault == FAULT_HANG);
+    for (int i = 0; runner->gpu_watch && i < attempt->started; i++) {
+        const char *exception = attempt->ends[i].diagnosis.exception;
+        if (exception && error_mentions_gpu(exception))
+            gpu_watch_note_gpu_error(runner->gpu_watch);
+    }
+    /* A user who has the workers killed expects no last save. The end of a lease kills them too. */
+    if (!runner->fsm.attempt.kill_requested || member_of(runner)->killed)
+        server_monitor_report_last_saves(&runner->servers, &arena, &report);
+    attempt_close(attempt);
+    member_ended(member_of(runner), report);
+    arena_free(&arena);
+}
+
+/* Sets `next` if the action's result is itself an event. */
+static void perform(struct runner *runner, struct runner_action action, struct runner_event *next)
+{
+    switch (action.kind) {
+    case ACTION_START_PREFLIGHT:
+        start_preflight(runner);
+        break;
+    case ACTION_CANCEL_PREFLIGHT:
+        preflight_cancel(&runner->preflight);
+        break;
+    case ACTION_START_WORKERS:
+        if (!start_attempt(runner))
+            next->kind = RUNNER_EVENT_KILL;
+        break;
+    case ACTION_SUSPEND_WORKERS:
+    case ACTION_RESUME_WORKERS:
+        suspend_workers(runner, action.kind == ACTION_SUSPEND_WORKERS);
+        break;
+    case ACTION_STOP_WATCHDOG:
+        watchdog_end(&runner->watchdog);
+        break;
+    case ACTION_REPORT_FAILURE:
+        member_report(member_of(runner), MESSAGE_FAILURE, action.value);
+        break;
+    case ACTION_REPORT_COMPLETION:
+        member_report(member_of(runner), MESSAGE_PROGRESS, action.value);
+        break;
+    case ACTION_LEAVE_JOB:
+        leave_job(runner, OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + action.value, NULL);
+        break;
+    case ACTION_FORCE_LEAVE:
+        member_force_leave(member_of(runner), clock_now());
+        break;
+    case ACTION_SAMPLE_WORKERS:
+        exit_watch_read_soon(&runner->exit_watch);
+        break;
+    case ACTION_EXAMINE_WORKERS:
+        examine_workers(runner);
+        break;
+    case ACTION_SIGNAL_WORKERS:
+        signal_workers(runner, action.value);
+        break;
+    case ACTION_SPARE_STUCK_WORKERS:
+        shutdown_spare_stuck(&runner->shutdown);
+        break;
+    case ACTION_TERMINATE_LEFTOVERS:
+        proctree_signal(SIGTERM);
+        break;
+    case ACTION_KILL:
+        shutdown_kill(&runner->shutdown);
+        proctree_kill(reap_killed, runner);
+        *next = check_workers_gone(runner);
+        break;
+    case ACTION_END_ATTEMPT:
+        end_attempt(runner, action.value);
+        break;
+    case ACTION_LOG_GRACE_TIME:
+        job_events_grace_time(runner->supervisor, action.value);
+        break;
+    case ACTION_LOG_WAIT:
+        log_wait(runner);
+        break;
+    case ACTION_LOG_KILL:
+        if (!runner->error.kind)
+            job_events_killing(&runner->attempt);
+        break;
+    }
+}
+
+static void dispatch(struct runner *runner, struct runner_event event)
+{
+    while (event.kind != RUNNER_EVENT_NONE) {
+        struct runner_actions actions = runner_fsm_step(&runner->fsm, event, clock_now());
+        timer_set(runner->timer, runner->fsm.wake_at);
+        event.kind = RUNNER_EVENT_NONE;
+        for (int i = 0; i < actions.count; i++)
+            perform(runner, actions.items[i], &event);
+    }
+}
+
+static void dispatch_kind(struct runner *runner, enum runner_event_kind kind)
+{
+    dispatch(runner, (struct runner_event){.kind = kind});
+}
+
+/* Events from the coordinator */
+
+static void end_job(struct runner *runner, const struct message *end)
+{
+    runner->status = end->decision.status;
+    dispatch_kind(runner, RUNNER_EVENT_CANCEL);
+    if (runner->preflight.has_run_commands && proctree_has_children())
+        proctree_kill(reap_killed, runner);
+    job_events_attempt_failed(runner->supervisor, end, &runner->error_source);
+    job_events_job_ended(runner->supervisor, end, &runner->error, runner->fsm.stop_signal);
+}
+
+static struct runner_event event_from_message(struct runner *runner, const struct message *message)
+{
+    const struct generation *generation = node_generation(runner->node);
+    switch (message->kind) {
+    case MESSAGE_RELEASE:
+        return (struct runner_event){.kind = RUNNER_EVENT_PREPARE};
+    case MESSAGE_START:
+        return (struct runner_event){.kind = RUNNER_EVENT_START,
+                                     .may_restart =
+                                         generation->restarts < generation->max_restarts};
+    case MESSAGE_FAILURE:
+        return (struct runner_event){.kind = RUNNER_EVENT_REMOTE_FAILURE,
+                                     .failure = (enum failure_kind)message->value};
+    case MESSAGE_PROGRESS:
+        return (struct runner_event){.kind = RUNNER_EVENT_TRAINERS_DONE};
+    case MESSAGE_SIGNAL:
+        return (struct runner_event){.kind = message->value == SIGKILL ? RUNNER_EVENT_KILL
+                                                                       : RUNNER_EVENT_NONE};
+    case MESSAGE_STOP:
+        return (struct runner_event){
+            .kind = RUNNER_EVENT_STOP,
+            .signal = signal_can_stop_a_job(message->value) ? message->value : SIGTERM,
+            .cause = message->stop_cause,
+            .ends_job = message->decision.outcome != OUTCOME_OPEN};
+    case MESSAGE_RESTART:
+        return (struct runner_event){.kind = RUNNER_EVENT_CANCEL};
+    default:
+        return (struct runner_event){.kind = RUNNER_EVENT_NONE};
+    }
+}
+
+static void on_message(void *context, const struct message *message)
 {
     struct runner *runner = context;
+    const struct supervisor_state *supervisor = runner->supervisor;
+    switch (message->kind) {
+    case MESSAGE_FAILURE:
+        attempt_set_remote_failure(&runner->attempt, (enum failure_kind)message->value);
+        break;
+    case MESSAGE_SIGNAL:
+        if (message->value != SIGKILL)
+            attempt_forward_signal(&runner->attempt, message->value);
+        break;
+    case MESSAGE_STOP:
+        job_events_stop_requested(supervisor, message);
+        break;
+    case MESSAGE_RESTART:
+        runner->last_activity = (struct worker_activity){0};
+        job_events_attempt_failed(supervisor, message, &runner->error_source);
+        job_events_membership_changed(supervisor, message->text);
+        break;
+    case MESSAGE_END:
+        end_job(runner, message);
+        break;
+    case MESSAGE_QUARANTINE:
+        standbys_disable(supervisor->standbys);
+        job_events_node_quarantined(supervisor, message->text);
+        break;
+    case MESSAGE_MODULES:
+        standbys_set_hints(supervisor->standbys, message->payload);
+        break;
+    case MESSAGE_TABLE_EVENT:
+        server_monitor_receive(&runner->servers, message);
+        break;
+    case MESSAGE_QUERY:
+    case MESSAGE_QUERY_REPLY:
+    case MESSAGE_DONE:
+        query_client_receive(runner->query_client, message);
+        break;
+    case MESSAGE_NOTICE:
+        job_events_notice(supervisor, message);
+        break;
+    default:
+        break;
+    }
+    dispatch(runner, event_from_message(runner, message));
+}
+
+static void on_member_changed(void *context)
+{
+    struct runner *runner = context;
+    *runner->fence_at = member_fence_at(member_of(runner));
+}
+
+static void on_node_closed(void *context)
+{
+    struct runner *runner = context;
+    uv_stop(runner->supervisor->loop);
+}
+
+/* Events from this node */
+
+static void on_timer(void *context)
+{
+    struct runner *runner = context;
+    dispatch_kind(runner, RUNNER_EVENT_TIMER);
+    node_rearm_timers(runner->node);
+}
+
+static void on_preflight_done(void *context, const char *fault)
+{
+    struct runner *runner = context;
+    dispatch_kind(runner, fault ? RUNNER_EVENT_CANCEL : RUNNER_EVENT_PREFLIGHT_PASSED);
     if (fault)
         member_report_unhealthy(member_of(runner), fault);
     else
@@ -199,322 +416,135 @@ static void on_preflight(void *context, const char *fault)
     node_rearm_timers(runner->node);
 }
 
-static void prune_jobs(void *context, const void *state, size_t length)
+/* A worker that has exited with an error is not the cause if one that still runs has raised before
+ * it. That one gets the usual time to exit by itself. */
+static bool cause_is_still_running(const struct attempt *attempt)
 {
-    (void)context, (void)length;
-    dirs_prune(state);
+    int cause = worker_find_cause(attempt->ends, attempt->started, false);
+    return cause >= 0 && attempt_is_running(attempt, cause) && !attempt->ends[cause].is_overdue;
 }
 
-static void start_attempt(struct runner *runner)
+static void handle_exits(struct runner *runner, enum failure_kind failure)
 {
-    const struct supervisor_state *context = runner->supervisor;
-    bool is_first = !runner->has_started;
-    runner->has_started = true;
-    runner->has_examined = runner->is_after_crash = runner->is_hung = runner->may_go_on = false;
-    runner->is_killed = false;
-    runner->progress = COMPLETION_NONE;
-    server_link_clear(&runner->servers);
-    *runner->fence_at = member_fence_at(member_of(runner));
-    lifecycle_begin(&runner->lifecycle);
-    narrate_generation(context, node_generation(runner->node));
-    if (!attempt_start(&runner->attempt, context, preflight_take_plan(&runner->preflight),
-                       &runner->error)) {
-        leave_for_error(runner, OUTCOME_START_FAILED);
-        react(runner, INPUT_KILL, 0);
+    struct attempt *attempt = &runner->attempt;
+    if (failure == FAILURE_OWN && runner_fsm_is_active(&runner->fsm) &&
+        cause_is_still_running(attempt))
+        failure = FAILURE_LOST_PEER;
+    if (failure != FAILURE_NONE)
+        dispatch(runner,
+                 (struct runner_event){.kind = RUNNER_EVENT_WORKER_FAILED, .failure = failure});
+    if (runner->fsm.state == RUNNER_RUNNING && !runner->fsm.is_suspended)
+        attempt_warn_of_stopped_workers(attempt);
+    server_monitor_note_exits(&runner->servers);
+    dispatch(runner, (struct runner_event){.kind = RUNNER_EVENT_COMPLETION,
+                                           .completion = attempt_completion(attempt)});
+    dispatch(runner, check_workers_gone(runner));
+    node_rearm_timers(runner->node);
+}
+
+void runner_reap(struct runner *runner)
+{
+    preflight_reap(&runner->preflight);
+    if (runner->preflight.pid) /* whose exit status must not be taken from it */
         return;
-    }
-    narrate_attempt_start(&runner->attempt);
-    exit_watch_begin(&runner->exits);
-    watchdog_begin(&runner->watchdog, node_generation(runner->node));
-    if (runner->suspended)
-        proctree_signal(SIGSTOP);
-    retention_prune(&runner->retention, context, runner->attempt.plan);
-    if (is_first) { /* none of this is worth keeping the workers waiting */
-        const char *state = context->dirs->state;
-        runner->gpu_log =
-            gpu_log_start(context->spec, context->dirs->logs, context->loop, context->writes);
-        /* It can take seconds, which must not count as a hang of the log directory. */
-        if (state)
-            file_queue_add(context->reads, prune_jobs, NULL, state, strlen(state));
-        if (guards_gpus(runner))
-            runner_gpu_watch(runner);
-    }
+    bool had_failure = runner->attempt.has_failure;
+    enum failure_kind failure =
+        reap_workers(runner, runner->fsm.state == RUNNER_RUNNING && !runner->fsm.is_suspended);
+    if (failure != FAILURE_NONE && !had_failure && runner_fsm_is_active(&runner->fsm))
+        examine_workers(runner);
+    handle_exits(runner, failure);
 }
 
-static void take_trouble(struct runner *runner, enum failure_kind trouble)
-{
-    const struct generation *generation = node_generation(runner->node);
-    runner->may_go_on = runner->is_after_crash = generation->restarts < generation->max_restarts;
-    if (trouble != FAILURE_OWN) /* to see where the others are before they react */
-        exit_watch_read_soon(&runner->exits);
-    watchdog_end(&runner->watchdog);
-    react(runner, trouble == FAILURE_OWN ? INPUT_FAILURE : INPUT_VICTIM, 0);
-}
-
-static void stop_for_peer(struct runner *runner, const struct message *stop)
-{
-    narrate_stop(runner->supervisor, stop);
-    preflight_cancel(&runner->preflight);
-    watchdog_end(&runner->watchdog);
-    runner->is_hung = stop->stop_cause == STOP_AFTER_HANG;
-    runner->is_after_crash = stop->stop_cause == STOP_AFTER_CRASH || runner->is_hung;
-    runner->may_go_on = !stop->decision.outcome;
-    if (!stop->decision.outcome && lifecycle_has_signalled(&runner->lifecycle))
-        return;
-    react(runner, INPUT_SIGNAL, signal_can_stop_a_job(stop->value) ? stop->value : SIGTERM);
-}
-
-static void end_job(struct runner *runner, const struct message *end)
-{
-    struct attempt nothing = {.supervisor = runner->supervisor};
-    runner->status = end->decision.status;
-    preflight_cancel(&runner->preflight);
-    watchdog_end(&runner->watchdog);
-    if (runner->preflight.has_run_commands && proctree_has_children())
-        stopping_kill(&nothing);
-    narrate_decision(runner->supervisor, end, &runner->error_source);
-    narrate_job_end(runner->supervisor, end, &runner->error, runner->stop_signal);
-}
-
-static void act(void *context, const struct message *message)
+/* A worker that has raised and does not exit counts as having failed. */
+static void on_exit_overdue(void *context, int local_rank)
 {
     struct runner *runner = context;
-    switch (message->kind) {
-    case MESSAGE_RELEASE:
-        get_ready(runner);
-        break;
-    case MESSAGE_START:
-        start_attempt(runner);
-        break;
-    case MESSAGE_FAILURE:
-        attempt_set_remote_failure(&runner->attempt, (enum failure_kind)message->value);
-        take_trouble(runner, (enum failure_kind)message->value);
-        break;
-    case MESSAGE_PROGRESS:
-        react(runner, INPUT_TRAINERS_DONE, 0);
-        break;
-    case MESSAGE_SIGNAL:
-        if (message->value == SIGKILL)
-            react(runner, INPUT_KILL, 0);
-        else
-            stopping_notify(&runner->attempt, message->value);
-        break;
-    case MESSAGE_STOP:
-        stop_for_peer(runner, message);
-        break;
-    case MESSAGE_RESTART:
-        runner->last_activity = (struct worker_activity){0};
-        preflight_cancel(&runner->preflight);
-        watchdog_end(&runner->watchdog);
-        narrate_decision(runner->supervisor, message, &runner->error_source);
-        narrate_change(runner->supervisor, message->text);
-        break;
-    case MESSAGE_END:
-        end_job(runner, message);
-        break;
-    case MESSAGE_QUARANTINE:
-        standbys_dismiss(runner->supervisor->standbys);
-        narrate_setting_aside(runner->supervisor, message->text);
-        break;
-    case MESSAGE_MODULES:
-        standbys_take_hints(runner->supervisor->standbys, message->payload);
-        break;
-    case MESSAGE_TABLE_EVENT:
-        server_link_take_news(runner, message);
-        break;
-    case MESSAGE_QUERY:
-    case MESSAGE_QUERY_REPLY:
-    case MESSAGE_DONE:
-        query_client_receive(runner->query_client, message);
-        break;
-    default:
-        narrate_notice(runner->supervisor, message);
-    }
+    struct attempt *attempt = &runner->attempt;
+    if (runner->fsm.state != RUNNER_RUNNING && runner->fsm.state != RUNNER_AWAITING_CAUSE)
+        return;
+    attempt->has_failure = attempt->ends[local_rank].is_overdue = true;
+    examine_running(attempt);
+    handle_exits(runner, worker_failure_kind(&attempt->ends[local_rank]));
 }
 
-static void on_settled(void *context)
+static void on_save_progress(void *context, bool is_done)
 {
     struct runner *runner = context;
-    *runner->fence_at = member_fence_at(member_of(runner));
+    member_note_saving(member_of(runner), clock_now());
+    dispatch_kind(runner, is_done ? RUNNER_EVENT_SAVE_DONE : RUNNER_EVENT_SAVE_PROGRESS);
 }
 
-static void on_closed(void *context)
-{
-    uv_stop(((struct runner *)context)->supervisor->loop);
-}
-
-static void share_modules(void *context, const char *modules)
+static void on_modules_loaded(void *context, const char *modules)
 {
     member_send(member_of(context), (struct message){.kind = MESSAGE_MODULES, .payload = modules});
 }
 
-static void on_standbys_ready(void *context)
-{
-    struct runner *runner = context;
-    if (runner->lifecycle.phase == PHASE_RUNNING)
-        dying_watch_survey(&runner->dying);
-}
+/* Events from the user */
 
-static void report_progress(struct runner *runner)
+void runner_stop(struct runner *runner, int signal)
 {
-    enum completion progress = attempt_completion(&runner->attempt);
-    if (runner->lifecycle.phase == PHASE_RUNNING && progress > runner->progress) {
-        runner->progress = progress;
-        member_report(member_of(runner), MESSAGE_PROGRESS, (int)progress);
-    }
-}
-
-/* A worker that has exited with an error is no cause if one that still runs has raised before it.
- * That one gets the usual time to exit by itself. */
-static enum failure_kind weigh_trouble(struct runner *runner, enum failure_kind trouble)
-{
-    struct attempt *attempt = &runner->attempt;
-    if (!runner->has_examined && runner->exits.is_on) {
-        runner->has_examined = true;
-        exit_watch_read_now(&runner->exits);
-        examine_running(attempt);
-    }
-    int cause = worker_find_cause(attempt->ends, attempt->started, false);
-    bool lingers =
-        cause >= 0 && attempt_is_running(attempt, cause) && !attempt->ends[cause].is_overdue;
-    return trouble == FAILURE_OWN && lingers ? FAILURE_LOST_PEER : trouble;
-}
-
-static void take_exits(struct runner *runner, enum failure_kind trouble)
-{
-    /* How a worker takes our signal is no news. */
-    if (trouble != FAILURE_NONE && !lifecycle_has_signalled(&runner->lifecycle)) {
-        trouble = weigh_trouble(runner, trouble);
-        member_report(member_of(runner), MESSAGE_FAILURE, (int)trouble);
-        take_trouble(runner, trouble);
-    }
-    if (runner->lifecycle.phase == PHASE_RUNNING && !runner->suspended)
-        reap_stops(&runner->attempt);
-    server_link_note_exits(runner);
-    report_progress(runner);
-    obey(runner, survey_remains(runner));
+    job_events_signal_received(runner->supervisor, signal);
+    dispatch(runner, (struct runner_event){.kind = RUNNER_EVENT_SIGNAL, .signal = signal});
     node_rearm_timers(runner->node);
 }
 
-static void on_death(void *context)
+void runner_forward_signal(struct runner *runner, int signal)
 {
-    struct runner *runner = context;
-    take_exits(runner, reap_dying(&runner->attempt, &runner->dying));
-}
-
-static void on_overdue(void *context, int local_rank)
-{
-    struct runner *runner = context;
-    struct attempt *attempt = &runner->attempt;
-    if (runner->lifecycle.phase != PHASE_RUNNING && runner->lifecycle.phase != PHASE_SEEKING_CAUSE)
+    if (signal == SIGWINCH)
+        attempt_resize_terminals(&runner->attempt);
+    else if (!member_share_signal(member_of(runner), signal, clock_now()))
         return;
-    attempt->has_failure = runner->has_examined = attempt->ends[local_rank].is_overdue = true;
-    examine_running(attempt);
-    take_exits(runner, worker_failure_kind(&attempt->ends[local_rank]));
+    attempt_forward_signal(&runner->attempt, signal);
 }
 
-void runner_start(struct runner *runner, const struct supervisor_state *context,
-                  _Atomic millis *fence_at)
+void runner_suspend(struct runner *runner, bool is_suspended)
 {
-    static const struct node_handlers handlers = {act, on_settled, on_closed};
-    *runner =
-        (struct runner){.supervisor = context, .fence_at = fence_at, .attempt.supervisor = context};
-    runner->timer = timer_new(context->loop, on_timer, runner);
-    runner->absence_timer = timer_new(context->loop, review_absence, runner);
-    lifecycle_init(&runner->lifecycle, &context->spec->lifecycle);
-    runner->node = node_open(context->loop, context->spec, &handlers, runner);
-    runner->query_client = query_client_new(context->loop, member_of(runner), query_handle, runner);
-    preflight_init(&runner->preflight, context, on_preflight, runner);
-    watchdog_init(&runner->watchdog, context, runner->query_client, member_of(runner));
-    stuck_watch_init(&runner->stuck, &runner->attempt);
-    deferrals_init(&runner->deferrals, &runner->attempt, &runner->stuck);
-    dying_watch_init(&runner->dying, &runner->attempt, on_death, runner);
-    exit_watch_init(&runner->exits, &runner->attempt, on_overdue, runner);
-    standbys_report_to(context->standbys,
-                       (struct standbys_listener){share_modules, on_standbys_ready, runner});
+    dispatch_kind(runner, is_suspended ? RUNNER_EVENT_SUSPEND : RUNNER_EVENT_RESUME);
+}
+
+void runner_abandon(struct runner *runner)
+{
+    member_quit(
+        member_of(runner),
+        (struct decision){.outcome = OUTCOME_SIGNALLED, .status = STATUS_SIGNAL_BASE + SIGKILL},
+        NULL, clock_now());
+    dispatch_kind(runner, RUNNER_EVENT_KILL);
+    node_rearm_timers(runner->node);
+}
+
+void runner_start(struct runner *runner, const struct supervisor_state *supervisor,
+                  _Atomic millis *fence_at, answerer *on_query)
+{
+    static const struct node_handlers handlers = {.on_action = on_message,
+                                                  .on_state_changed = on_member_changed,
+                                                  .on_closed = on_node_closed};
+    *runner = (struct runner){.supervisor = supervisor,
+                              .timer = timer_new(supervisor->loop, on_timer, runner),
+                              .fence_at = fence_at,
+                              .attempt.supervisor = supervisor};
+    runner_fsm_init(&runner->fsm, &supervisor->spec->lifecycle);
+    runner->node = node_open(supervisor->loop, supervisor->spec, &handlers, runner);
+    runner->query_client = query_client_new(supervisor->loop, member_of(runner), on_query, runner);
+    preflight_init(&runner->preflight, supervisor, on_preflight_done, runner);
+    server_monitor_init(&runner->servers, &runner->attempt, runner->node, &runner->fsm,
+                        on_save_progress, runner);
+    watchdog_init(&runner->watchdog, supervisor, runner->query_client, member_of(runner));
+    exit_watch_init(&runner->exit_watch, &runner->attempt, on_exit_overdue, runner);
+    shutdown_init(&runner->shutdown, &runner->attempt);
+    standbys_set_modules_callback(supervisor->standbys, on_modules_loaded, runner);
     node_start(runner->node);
 }
 
 void runner_close(struct runner *runner)
 {
-    server_link_clear(&runner->servers);
     gpu_log_stop(runner->gpu_log);
     gpu_watch_stop(runner->gpu_watch);
     query_client_free(runner->query_client);
-    watchdog_close(&runner->watchdog);
     preflight_close(&runner->preflight);
-    stuck_watch_close(&runner->stuck);
-    deferrals_close(&runner->deferrals);
-    dying_watch_close(&runner->dying);
-    exit_watch_close(&runner->exits);
+    server_monitor_close(&runner->servers);
+    watchdog_close(&runner->watchdog);
+    exit_watch_close(&runner->exit_watch);
+    shutdown_close(&runner->shutdown);
     node_free(runner->node);
     timer_free(runner->timer);
-    timer_free(runner->absence_timer);
-}
-
-void runner_reap(struct runner *runner)
-{
-    preflight_reap(&runner->preflight); /* which may start an attempt */
-    bool revives = runner->lifecycle.phase == PHASE_RUNNING && !runner->suspended;
-    take_exits(runner,
-               runner->preflight.pid ? FAILURE_NONE : reap_children(&runner->attempt, revives));
-    review_absence(runner);
-}
-
-void runner_note_save(struct runner *runner, bool is_done)
-{
-    member_note_saving(member_of(runner), clock_now());
-    consult(runner, is_done ? INPUT_SAVED : INPUT_SAVING, 0);
-    timer_set(runner->timer, runner->lifecycle.wake_at);
-}
-
-void runner_stop(struct runner *runner, int signal)
-{
-    bool impatient = runner->stop_signal && signal == SIGINT;
-    narrate_signal_received(runner->supervisor, &runner->lifecycle, signal, !runner->stop_signal);
-    runner->stop_signal = runner->stop_signal ? runner->stop_signal : signal;
-    runner->suspended = runner->is_after_crash = false;
-    stuck_watch_end(&runner->stuck);
-    watchdog_end(&runner->watchdog);
-    if (!impatient)
-        member_leave(member_of(runner),
-                     (struct decision){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + signal}, NULL,
-                     clock_now());
-    else
-        member_force_leave(member_of(runner), clock_now());
-    react(runner, impatient ? INPUT_KILL : INPUT_SIGNAL, signal);
-    node_rearm_timers(runner->node);
-}
-
-void runner_pass_on(struct runner *runner, int signal)
-{
-    if (signal == SIGWINCH)
-        attempt_resize_terminals(&runner->attempt);
-    if (signal == SIGWINCH || member_share_signal(member_of(runner), signal, clock_now()))
-        stopping_notify(&runner->attempt, signal);
-}
-
-/* The kernel drops SIGTSTP for a group that no shell controls, as a worker's is. */
-void runner_suspend(struct runner *runner, bool suspended)
-{
-    runner->suspended = suspended;
-    runner->resumed_at = clock_now();
-    /* Their clocks would run on. The first is begun again on resuming. */
-    if (suspended)
-        preflight_cancel(&runner->preflight);
-    stuck_watch_end(&runner->stuck);
-    exit_watch_suspend(&runner->exits, suspended);
-    standbys_suspend(runner->supervisor->standbys, suspended);
-    proctree_signal(suspended ? SIGSTOP : SIGCONT);
-    react(runner, suspended ? INPUT_SUSPEND : INPUT_RESUME, 0);
-    get_ready(runner);
-}
-
-void runner_abandon(struct runner *runner)
-{
-    member_quit(member_of(runner),
-                (struct decision){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGKILL}, NULL,
-                clock_now());
-    react(runner, INPUT_KILL, 0);
-    node_rearm_timers(runner->node);
 }

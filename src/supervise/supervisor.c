@@ -6,7 +6,6 @@
 #include "supervise/output/log_index.h"
 #include "supervise/runner.h"
 #include "supervise/standby/standbys.h"
-#include "supervise/stopping.h"
 #include "supervise/watch/control_socket.h"
 #include "supervise/watch/query_handlers.h"
 
@@ -18,38 +17,37 @@
 
 enum {
     SPARE_FILES = 32,
-    /* Its pipes, a line and variables for it and for the worker, and two of the worker's threads.
-     */
-    FILES_FOR_STANDBY = 8,
-    /* For trying other nodes' ports, and for strangers at the coordinator's. */
-    SPARE_FILES_TO_MEET = 64,
+    /* Its two pipes, its socket and the worker's, and the file with its variables. */
+    FILES_FOR_STANDBY = 6,
+    /* For probing other nodes' ports, and for connections that are not authenticated yet. */
+    SPARE_FILES_FOR_RDZV = 64,
 };
 
 struct supervisor {
     const struct job_spec *spec;
     const struct guardian_link *link;
     uv_loop_t loop;
-    struct io_watcher *link_watch;
-    struct io_watcher *signal_watch;
+    struct io_watcher *link_watcher;
+    struct io_watcher *signal_watcher;
     int signal_fd;
 
     struct job_dirs dirs;
     struct file_queue *writes, *reads;
     struct display display;
     struct event_log events;
-    struct supervisor_state context;
+    struct supervisor_state state;
     struct runner runner;
     struct metrics_server *metrics;
 
-    bool abandoned;
-    bool out_of_patience; /* the user will not wait for the console or the logs */
-    millis exit_by;       /* after a stop signal; else NEVER */
+    bool guardian_is_gone;
+    bool skips_final_wait; /* the user will not wait for the console or the logs */
+    millis exit_by;        /* after a stop signal; else NEVER */
     bool has_blocked_thread;
 };
 
 static void on_stop_signal(struct supervisor *supervisor, int signal)
 {
-    supervisor->out_of_patience |= signal == SIGINT && supervisor->runner.stop_signal;
+    supervisor->skips_final_wait |= signal == SIGINT && supervisor->runner.fsm.stop_signal;
     supervisor->exit_by = clock_earlier(supervisor->exit_by,
                                         clock_now() + supervisor->spec->lifecycle.shutdown_timeout);
     runner_stop(&supervisor->runner, signal);
@@ -57,12 +55,12 @@ static void on_stop_signal(struct supervisor *supervisor, int signal)
 
 static void on_relayed_signal(struct supervisor *supervisor, int signal)
 {
-    if (sigismember(&supervisor->link->stopping, signal))
+    if (sigismember(&supervisor->link->stop_signals, signal))
         on_stop_signal(supervisor, signal);
     else if (signal == SIGTSTP || signal == SIGCONT)
         runner_suspend(&supervisor->runner, signal == SIGTSTP);
     else
-        runner_pass_on(&supervisor->runner, signal);
+        runner_forward_signal(&supervisor->runner, signal);
 }
 
 /* Returns a signal, 0 if none is waiting, or -1 if the guardian is gone. */
@@ -70,19 +68,19 @@ static int read_link(struct supervisor *supervisor)
 {
     unsigned char signal;
     ssize_t length = read(supervisor->link->fd, &signal, 1);
-    supervisor->abandoned |= length == 0;
+    supervisor->guardian_is_gone |= length == 0;
     return length > 0 ? signal : length == 0 ? -1 : 0;
 }
 
-static void on_link(void *context)
+static void on_link_readable(void *context)
 {
     struct supervisor *supervisor = context;
     int signal = read_link(supervisor);
     if (signal > 0)
         on_relayed_signal(supervisor, signal);
     if (signal < 0) {
-        io_watcher_free(supervisor->link_watch);
-        supervisor->link_watch = NULL;
+        io_watcher_free(supervisor->link_watcher);
+        supervisor->link_watcher = NULL;
         runner_abandon(&supervisor->runner);
     }
 }
@@ -91,7 +89,7 @@ static void on_link(void *context)
  * the guardian, where it merges with the guardian's own copy. */
 static void on_direct_signal(struct supervisor *supervisor, int signal)
 {
-    if (signal != SIGINT && sigismember(&supervisor->link->stopping, signal))
+    if (signal != SIGINT && sigismember(&supervisor->link->stop_signals, signal))
         on_stop_signal(supervisor, signal);
     else if (getppid() == supervisor->link->guardian)
         kill(supervisor->link->guardian, signal);
@@ -111,21 +109,21 @@ static void on_signal_fd(void *context)
 
 static bool open_loop(struct supervisor *supervisor, struct error *error)
 {
-    supervisor->signal_fd = signalfd(-1, &supervisor->link->awaited, SFD_CLOEXEC);
+    supervisor->signal_fd = signalfd(-1, &supervisor->link->read_signals, SFD_CLOEXEC);
     int result = supervisor->signal_fd < 0 ? -errno : uv_loop_init(&supervisor->loop);
     if (result < 0)
         return fail(error, ERROR_FAILED, "cannot set up an event loop: %s", strerror(-result));
-    supervisor->link_watch =
-        io_watcher_new(&supervisor->loop, supervisor->link->fd, UV_READABLE, on_link, supervisor);
-    supervisor->signal_watch = io_watcher_new(&supervisor->loop, supervisor->signal_fd, UV_READABLE,
-                                              on_signal_fd, supervisor);
+    supervisor->link_watcher = io_watcher_new(&supervisor->loop, supervisor->link->fd, UV_READABLE,
+                                              on_link_readable, supervisor);
+    supervisor->signal_watcher = io_watcher_new(&supervisor->loop, supervisor->signal_fd,
+                                                UV_READABLE, on_signal_fd, supervisor);
     return true;
 }
 
 static void close_loop(struct supervisor *supervisor)
 {
-    io_watcher_free(supervisor->link_watch);
-    io_watcher_free(supervisor->signal_watch);
+    io_watcher_free(supervisor->link_watcher);
+    io_watcher_free(supervisor->signal_watcher);
     uv_run(&supervisor->loop, UV_RUN_DEFAULT);
     uv_loop_close(&supervisor->loop);
     close(supervisor->signal_fd);
@@ -139,7 +137,7 @@ static bool check_file_limit(const struct job_spec *spec, rlim_t limit, struct e
         SPARE_FILES;
     /* Any node may come to coordinate, and then has a connection to each. */
     if (spec->rdzv.mode != RDZV_NONE)
-        needed += (rlim_t)spec->rdzv.max_nodes + SPARE_FILES_TO_MEET;
+        needed += (rlim_t)spec->rdzv.max_nodes + SPARE_FILES_FOR_RDZV;
     if (needed <= limit)
         return true;
     return fail_invalid(
@@ -148,18 +146,19 @@ static bool check_file_limit(const struct job_spec *spec, rlim_t limit, struct e
         (unsigned long long)needed, (unsigned long long)limit);
 }
 
-static bool stop_waiting_for_console(void *context)
+static bool should_give_up_on_console(void *context)
 {
     struct supervisor *supervisor = context;
     int signal = read_link(supervisor);
-    supervisor->out_of_patience |= signal > 0 && sigismember(&supervisor->link->stopping, signal);
-    return supervisor->out_of_patience || supervisor->abandoned;
+    supervisor->skips_final_wait |=
+        signal > 0 && sigismember(&supervisor->link->stop_signals, signal);
+    return supervisor->skips_final_wait || supervisor->guardian_is_gone;
 }
 
-static bool stop_waiting_for_files(void *context, millis stalled)
+static bool should_give_up_on_files(void *context, millis stalled)
 {
     struct supervisor *supervisor = context;
-    return stop_waiting_for_console(supervisor) || clock_now() >= supervisor->exit_by ||
+    return should_give_up_on_console(supervisor) || clock_now() >= supervisor->exit_by ||
            stalled >= supervisor->spec->lifecycle.shutdown_timeout;
 }
 
@@ -177,7 +176,7 @@ static void open_files(struct supervisor *supervisor)
                                     .limits = file_queue_defaults,
                                     .fds = &dirs->logs_lock,
                                     .fd_count = 1,
-                                    .should_give_up = stop_waiting_for_files,
+                                    .should_give_up = should_give_up_on_files,
                                     .context = supervisor});
     supervisor->reads =
         file_queue_open(&supervisor->loop,
@@ -195,30 +194,18 @@ static void close_files(struct supervisor *supervisor)
 {
     file_queue_drain(supervisor->writes);
     bool is_closed = display_close(&supervisor->display, &supervisor->spec->console,
-                                   stop_waiting_for_console, supervisor);
+                                   should_give_up_on_console, supervisor);
     is_closed &= file_queue_close(supervisor->writes);
     is_closed &= file_queue_close(supervisor->reads);
     supervisor->has_blocked_thread |= !is_closed;
-}
-
-/* A package may have started a process of its own on being imported. */
-static void dismiss_standbys(struct supervisor_state *context)
-{
-    struct attempt nothing = {.supervisor = context};
-    if (!context->standbys)
-        return;
-    standbys_close(context->standbys);
-    context->standbys = NULL;
-    if (proctree_has_children())
-        stopping_kill(&nothing);
 }
 
 static void run_job(struct supervisor *supervisor, struct rlimit worker_file_limit)
 {
     const struct job_spec *spec = supervisor->spec;
     open_files(supervisor);
-    supervisor->link->shared->takes_signals = true;
-    supervisor->context = (struct supervisor_state){
+    supervisor->link->shared->handles_signals = true;
+    supervisor->state = (struct supervisor_state){
         .spec = spec,
         .dirs = &supervisor->dirs,
         .loop = &supervisor->loop,
@@ -226,33 +213,37 @@ static void run_job(struct supervisor *supervisor, struct rlimit worker_file_lim
         .reads = supervisor->reads,
         .display = &supervisor->display,
         .events = &supervisor->events,
-        .log_index = log_index_new(&supervisor->loop, spec, &supervisor->dirs, supervisor->writes, supervisor->reads),
+        .log_index = log_index_new(&supervisor->loop, spec, &supervisor->dirs, supervisor->writes,
+                                   supervisor->reads),
         .launcher = supervisor->link->guardian,
         .started = clock_wall(),
         .dev_null = open("/dev/null", O_RDONLY | O_CLOEXEC),
         .worker_file_limit = worker_file_limit,
     };
-    supervisor->context.standbys = standbys_open(&supervisor->context);
-    struct control_socket *control = control_socket_open(&supervisor->runner, &supervisor->context);
-    narrate_job_start(&supervisor->context);
-    runner_start(&supervisor->runner, &supervisor->context, &supervisor->link->shared->fence_at);
+    supervisor->state.standbys = standbys_open(&supervisor->state);
+    struct control_socket *control = control_socket_open(&supervisor->runner, &supervisor->state);
+    job_events_job_started(&supervisor->state);
+    runner_start(&supervisor->runner, &supervisor->state, &supervisor->link->shared->fence_at,
+                 query_handle);
     uv_run(&supervisor->loop, UV_RUN_DEFAULT);
 
     supervisor->events.listener = NULL;
     metrics_close(supervisor->metrics);
-    if (supervisor->runner.status == 0 && !server_link_confirm_success(&supervisor->runner))
+    if (supervisor->runner.status == 0 &&
+        !server_monitor_remove_resume_file(&supervisor->runner.servers))
         supervisor->has_blocked_thread = true;
     runner_close(&supervisor->runner);
-    dismiss_standbys(&supervisor->context);
-    if (!log_index_close(supervisor->context.log_index))
+    standbys_close(supervisor->state.standbys);
+    supervisor->state.standbys = NULL;
+    if (!log_index_close(supervisor->state.log_index))
         supervisor->has_blocked_thread = true;
     events_close(&supervisor->events);
     /* Whoever finds the socket gone looks for the job's end in its files. */
     file_queue_wait(supervisor->writes, file_queue_defaults.late_after);
     control_socket_close(control);
     close_files(supervisor);
-    log_index_free(supervisor->context.log_index);
-    close(supervisor->context.dev_null);
+    log_index_free(supervisor->state.log_index);
+    close(supervisor->state.dev_null);
 }
 
 static bool open_metrics(struct supervisor *supervisor, struct error *error)
@@ -266,7 +257,7 @@ static bool open_metrics(struct supervisor *supervisor, struct error *error)
 }
 
 /* If the blocked thread shares this one's descriptors, it would keep these open. */
-static _Noreturn void leave_thread_behind(const struct guardian_link *link, int status)
+static _Noreturn void exit_with_blocked_thread(const struct guardian_link *link, int status)
 {
     link->shared->status = status;
     close(link->fd);
@@ -289,6 +280,6 @@ int supervisor_run(const struct job_spec *spec, const struct guardian_link *link
     dirs_close(&supervisor.dirs, spec);
     close_loop(&supervisor);
     if (supervisor.has_blocked_thread)
-        leave_thread_behind(link, supervisor.runner.status);
+        exit_with_blocked_thread(link, supervisor.runner.status);
     return opened ? supervisor.runner.status : error_report(&error);
 }

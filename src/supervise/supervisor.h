@@ -1,4 +1,5 @@
-/* The supervising process: its event loop, its signals, and what lasts for the whole job. */
+/* The supervisor: the process that runs the job. This file sets up its event loop, signals, files
+ * and sockets, starts the runner, and closes them all in order when the job is over. */
 #pragma once
 
 #include "job/spec.h"
@@ -6,11 +7,12 @@
 #include <signal.h>
 #include <stdatomic.h>
 
-/* In memory that both processes share. */
-struct shared_state {
-    _Atomic millis
-        fence_at; /* when the guardian is to kill the workers, if the supervisor is stuck */
-    atomic_bool takes_signals; /* the supervisor has opened its directories, which can block */
+/* In memory that the guardian and the supervisor share. */
+struct guardian_shared {
+    /* When the guardian is to kill the workers, should the supervisor be stuck. */
+    _Atomic millis fence_at;
+    /* The supervisor has opened its directories, which can block, and now acts on signals. */
+    atomic_bool handles_signals;
     /* -1 until the end. A thread that waits for a hung disk can keep a process from being reaped.
      */
     atomic_int status;
@@ -18,10 +20,10 @@ struct shared_state {
 
 struct guardian_link {
     pid_t guardian;
-    int fd;            /* brings a byte for each signal, and ends when the guardian does */
-    sigset_t stopping; /* the signals that stop the job */
-    sigset_t awaited;  /* all that are blocked to be read, SIGCHLD included */
-    struct shared_state *shared;
+    int fd; /* a pipe with a byte for each signal, which ends when the guardian does */
+    sigset_t stop_signals; /* those that stop the job */
+    sigset_t read_signals; /* all that are blocked to be read, SIGCHLD included */
+    struct guardian_shared *shared;
 };
 
 /* Returns the job's exit status, when no descendant is left. */

@@ -1,4 +1,4 @@
-/* What outlives an attempt. */
+/* The supervisor's state that outlives an attempt, and that all its modules share. */
 #pragma once
 
 #include "job/dirs.h"
@@ -19,8 +19,8 @@ struct supervisor_state {
     struct event_log *events;
     struct log_index *log_index;
     struct standbys *standbys;       /* or NULL */
-    pid_t launcher;                  /* the process that the user started */
+    pid_t launcher;                  /* the guardian, which is the process that the user started */
     double started;                  /* on the wall clock */
-    int dev_null;                    /* /dev/null */
+    int dev_null;                    /* open for reading */
     struct rlimit worker_file_limit; /* the one that the launcher was started with */
 };

@@ -60,12 +60,13 @@ static bool add_worker(struct gpu_request *request, struct plan *plan,
     return !gpus.listed || gpus.labels.count > 0;
 }
 
-struct gpu_watch *worker_gpus_watch(const struct supervisor_state *context,
+struct gpu_watch *worker_gpus_watch(const struct supervisor_state *supervisor,
                                     const struct generation *generation,
-                                    void (*on_fault)(void *owner, const char *text), void *owner)
+                                    void (*on_fault)(void *context, const char *text),
+                                    void *context)
 {
-    const struct job_spec *spec = context->spec;
-    struct plan *plan = plan_make(spec, context->dirs, generation, false);
+    const struct job_spec *spec = supervisor->spec;
+    struct plan *plan = plan_make(spec, supervisor->dirs, generation, false);
     struct gpu_request request = {
         .is_in_bus_order = text_equal(env_get(&spec->inherited, "CUDA_DEVICE_ORDER"), "PCI_BUS_ID"),
         .precedes_workers = spec->health.check != NULL,
@@ -79,7 +80,8 @@ struct gpu_watch *worker_gpus_watch(const struct supervisor_state *context,
     }
     struct gpu_watch *watch = NULL;
     if (has_gpus)
-        watch = gpu_watch_start(context->loop, &request, spec->health.gpu_timeout, on_fault, owner);
+        watch = gpu_watch_start(supervisor->loop, &request, spec->health.gpu_timeout, on_fault,
+                                context);
     plan_free(plan);
     return watch;
 }

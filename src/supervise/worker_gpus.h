@@ -6,6 +6,7 @@
 #include "supervise/supervisor_state.h"
 
 /* NULL if no worker here can use a GPU. The rest is as for gpu_watch_start(). */
-struct gpu_watch *worker_gpus_watch(const struct supervisor_state *context,
+struct gpu_watch *worker_gpus_watch(const struct supervisor_state *supervisor,
                                     const struct generation *generation,
-                                    void (*on_fault)(void *owner, const char *text), void *owner);
+                                    void (*on_fault)(void *context, const char *text),
+                                    void *context);

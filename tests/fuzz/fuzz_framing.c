@@ -59,21 +59,24 @@ static void feed_link(struct feed *feed, uint8_t kind)
     data_conn_close(&conn);
 }
 
-static void hear(void *lines, const char *word, const char *rest)
+static void on_shim_message(void *lines, enum shim_message message, const char *text)
 {
-    require(!strpbrk(word, " \n") && !strchr(rest, '\n'));
-    require(strlen(word) + strlen(rest) < MAX_SHIM_LINE);
+    require(message <= SHIM_COLD && !strchr(text, '\n') && strlen(text) < MAX_SHIM_LINE_LENGTH);
     ++*(size_t *)lines;
 }
 
 static void feed_shim(struct feed *feed)
 {
     size_t lines = 0;
-    /* The line never ends here, so its watch only has to be set. */
-    struct shim shim = {
-        .socket = feed->ends[0], .watch = (void *)feed, .hear = hear, .context = &lines};
+    /* The socket never closes here, so its watcher only has to be set. */
+    struct shim shim = {.socket = feed->ends[0],
+                        .watcher = (void *)feed,
+                        .lines.max_length = MAX_SHIM_LINE_LENGTH,
+                        .on_message = on_shim_message,
+                        .context = &lines};
     while (send_piece(feed))
-        shim_listen(&shim);
+        shim_receive(&shim);
+    line_splitter_free(&shim.lines);
     for (size_t i = 0; i < feed->size; i++)
         lines -= feed->data[i] == '\n';
     require(lines == 0);

@@ -3,8 +3,9 @@
 
 #include "base/sections.h"
 #include "supervise/output/progress_filter.h"
-#include "supervise/saving.h"
+#include "supervise/watch/progress.h"
 #include "supervise/watch/script_scan.h"
+#include "supervise/worker_probe.h"
 
 #include <string.h>
 
@@ -33,6 +34,16 @@ static void read_sections(const uint8_t *data, size_t size)
         require(strlen(sections.ended[i].name) < SECTION_NAME_SIZE && sections.ended[i].total >= 0);
 }
 
+static void read_replies(struct arena *arena, const char *text)
+{
+    json_t *result = json_loads(text, 0, NULL);
+    struct job_progress job = progress_from_json(arena, result, NOW);
+    require(job.output_at >= 0 && job.output_at <= NOW && job.pause_at <= NOW);
+    for (int i = 0; i < job.section_count; i++)
+        require(job.sections[i].timeout >= 0 && job.sections[i].progress_at <= NOW);
+    json_decref(result);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct arena arena = {0};
@@ -49,6 +60,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     progress_filter_feed(&filter, flood, 3 * size, 2);
     require(progress_filter_last(&filter) <= 2);
     read_sections(data, size);
+    read_replies(&arena, text);
     script_text_has_heartbeats((const char *)data, size);
     saving_is_checkpoint_path(text);
     arena_free(&arena);

@@ -11,12 +11,12 @@
 
 enum {
     MAX_INTERVAL = 10000,
-    SHORTEST_INTERVAL = 100,
+    MIN_INTERVAL = 100,
     READINGS_IN_TIMEOUT = 3,
     /* A main thread that still runs this long after a traceback has survived it. */
-    SECOND_READING = 1000,
-    EXPLAIN_AFTER = 5000,
-    STILL_FRESH = 20,
+    SECOND_READING_AFTER = 1000,
+    WARN_AFTER = 5000,
+    READING_FRESH_FOR = 20,
 };
 
 bool main_record_matches(const struct main_record *record, const char *text)
@@ -29,10 +29,10 @@ bool main_record_matches(const struct main_record *record, const char *text)
     return end > name && memmem(text, strlen(text), name, (size_t)(end - name));
 }
 
-static void replace(json_t **kept, json_t *json)
+static void replace(json_t **stored, json_t *json)
 {
-    json_decref(*kept);
-    *kept = json_incref(json);
+    json_decref(*stored);
+    *stored = json_incref(json);
 }
 
 static void note_exception(struct main_record *record, json_t *main, millis read_at)
@@ -63,9 +63,9 @@ static millis find_failing_since(const struct worker *worker, const struct trace
         return 0;
     if (record->failing_since)
         return record->failing_since;
-    return is_confirmed || (printed && record->state == MAIN_EXITING)
-               ? printed->began_at
-               : (record->read_at + read_at) / 2;
+    if (is_confirmed || (printed && record->state == MAIN_EXITING))
+        return printed->began_at;
+    return (record->read_at + read_at) / 2;
 }
 
 static void note_reading(struct worker *worker, json_t *process, millis read_at, bool keeps_stack)
@@ -88,13 +88,14 @@ static void note_reading(struct worker *worker, json_t *process, millis read_at,
     /* A wrapper script may have gone on to something else. */
     if (printed && record->state == MAIN_RUNNING)
         printed->is_confirmed = false;
-    if (printed && read_at - printed->printed_at >= SECOND_READING && record->state == MAIN_RUNNING)
+    if (printed && read_at - printed->printed_at >= SECOND_READING_AFTER &&
+        record->state == MAIN_RUNNING)
         printed->survived_at = read_at;
     record->failing_since = find_failing_since(worker, printed, read_at);
     record->read_at = read_at;
 }
 
-/* What the source suggests gives way to a heartbeat that came after the exception. */
+/* That an exception is fatal was guessed from the source. A later heartbeat disproves it. */
 static void clear_failure_if_beating(struct attempt *attempt, int local_rank)
 {
     struct main_record *record = &attempt->workers[local_rank].main;
@@ -137,29 +138,28 @@ static void schedule(struct exit_watch *watch)
     if (!watch->is_on)
         return;
     millis timeout = watch->attempt->supervisor->spec->lifecycle.exit_timeout;
-    millis last = clock_later(watch->asked_at, watch->began_at);
+    millis last = clock_later(watch->reading_began_at, watch->began_at);
     millis next =
         timeout ? last + clock_earlier(timeout / READINGS_IN_TIMEOUT, MAX_INTERVAL) : NEVER;
-    if (watch->error_at + SECOND_READING > last && watch->error_at)
-        next = clock_earlier(next, watch->error_at + SECOND_READING);
+    if (watch->error_at + SECOND_READING_AFTER > last && watch->error_at)
+        next = clock_earlier(next, watch->error_at + SECOND_READING_AFTER);
     for (int i = 0; i < watch->attempt->started; i++) {
         millis since = waited_since(watch, i);
         if (since != NEVER)
             next = clock_earlier(
-                next,
-                since + (watch->has_explained ? timeout : clock_earlier(timeout, EXPLAIN_AFTER)));
+                next, since + (watch->has_warned ? timeout : clock_earlier(timeout, WARN_AFTER)));
     }
-    next = clock_later(next, last + SHORTEST_INTERVAL);
+    next = clock_later(next, last + MIN_INTERVAL);
     /* A script that prints tracebacks all the time is read no more often than this. */
     if (watch->wants_reading)
-        next = clock_earlier(next, watch->asked_at + SHORTEST_INTERVAL);
+        next = clock_earlier(next, watch->reading_began_at + MIN_INTERVAL);
     timer_set(watch->timer, watch->is_suspended || watch->is_reading ? NEVER : next);
 }
 
-static void explain(struct exit_watch *watch, int local_rank, millis left)
+static void warn_of_lingering(struct exit_watch *watch, int local_rank, millis left)
 {
     struct arena arena = {0};
-    watch->has_explained = true;
+    watch->has_warned = true;
     log_warning(
         "%s has raised an exception and has not exited; it has %.0f s more (--exit-timeout)",
         role_rank_name(&arena, watch->attempt->plan->workers[local_rank].role_rank),
@@ -173,7 +173,7 @@ static void on_reading(void *context, json_t *ranks)
     millis timeout = watch->attempt->supervisor->spec->lifecycle.exit_timeout;
     watch->is_reading = false;
     if (watch->is_on)
-        note_readings(watch, ranks, watch->asked_at);
+        note_readings(watch, ranks, watch->reading_began_at);
     json_decref(ranks);
 #ifdef __GLIBC__
     malloc_trim(0); /* or the reader's heap would stay with an idle launcher */
@@ -182,10 +182,10 @@ static void on_reading(void *context, json_t *ranks)
         millis since = waited_since(watch, i);
         if (since == NEVER)
             continue;
-        if (watch->asked_at >= since + timeout)
+        if (watch->reading_began_at >= since + timeout)
             watch->on_overdue(watch->context, i);
-        else if (watch->asked_at >= since + EXPLAIN_AFTER && !watch->has_explained)
-            explain(watch, i, since + timeout - watch->asked_at);
+        else if (watch->reading_began_at >= since + WARN_AFTER && !watch->has_warned)
+            warn_of_lingering(watch, i, since + timeout - watch->reading_began_at);
     }
     schedule(watch);
 }
@@ -193,7 +193,7 @@ static void on_reading(void *context, json_t *ranks)
 static void on_timer(void *context)
 {
     struct exit_watch *watch = context;
-    watch->asked_at = clock_now();
+    watch->reading_began_at = clock_now();
     watch->wants_reading = false;
     watch->is_reading = stack_reading_start_main(watch->attempt, on_reading, watch);
     schedule(watch);
@@ -201,7 +201,7 @@ static void on_timer(void *context)
 
 void exit_watch_read_soon(struct exit_watch *watch)
 {
-    if (watch->wants_reading || clock_now() - watch->awaited_at < STILL_FRESH)
+    if (watch->wants_reading || clock_now() - watch->awaited_at < READING_FRESH_FOR)
         return;
     watch->wants_reading = true;
     schedule(watch);
@@ -228,7 +228,7 @@ static bool follows_plain_kill(const struct exit_watch *watch)
 void exit_watch_read_now(struct exit_watch *watch)
 {
     struct attempt *attempt = watch->attempt;
-    if (clock_now() - watch->awaited_at < STILL_FRESH || attempt->exited == attempt->started)
+    if (clock_now() - watch->awaited_at < READING_FRESH_FOR || attempt->exited == attempt->started)
         return;
     for (int i = 0; i < attempt->started; i++)
         for (int channel = 0; channel < CHANNEL_COUNT; channel++)
@@ -250,7 +250,7 @@ void exit_watch_begin(struct exit_watch *watch)
     watch->attempt->on_error = on_error;
     watch->attempt->error_context = watch;
     watch->is_on = true;
-    watch->has_explained = watch->wants_reading = false;
+    watch->has_warned = watch->wants_reading = false;
     watch->began_at = clock_now();
     watch->error_at = watch->awaited_at = 0;
     schedule(watch);
@@ -269,8 +269,8 @@ void exit_watch_suspend(struct exit_watch *watch, bool is_suspended)
     schedule(watch);
 }
 
-void exit_watch_init(struct exit_watch *watch, struct attempt *attempt, overdue_handler *on_overdue,
-                     void *context)
+void exit_watch_init(struct exit_watch *watch, struct attempt *attempt,
+                     overdue_callback *on_overdue, void *context)
 {
     *watch = (struct exit_watch){.attempt = attempt,
                                  .on_overdue = on_overdue,

@@ -126,7 +126,8 @@ static void take_request(struct caller *caller, const json_t *request)
             watchdog_note_section(&runner->watchdog, progress_shortest_timeout(&runner->attempt));
         hang_up(caller);
     } else if (json_object_get(request, "tables")) {
-        reply(caller, server_link_answer(runner, json_object_get(request, "tables")));
+        reply(caller,
+              server_monitor_handle_request(&runner->servers, json_object_get(request, "tables")));
     } else if (has_choice(request, "order", CONTROL_ACTION_COUNT)) {
         take_order(caller, (enum control_action)json_get_int(request, "order"));
     } else if (has_choice(request, "topic", QUERY_KIND_COUNT)) {

@@ -11,62 +11,58 @@
 
 enum {
     /* More than this is only saved. */
-    MAX_SHOWN = 16 * 1024,
+    MAX_SHOWN_BYTES = 16 * 1024,
     MAX_SECTIONS_NAMED = 3,
 };
 
-static json_t *ranks_in(const json_t *stacks)
+static const json_t *find_rank(const json_t *ranks, int rank)
 {
-    const json_t *answers = json_object_get(stacks, "answers");
-    json_t *ranks = json_array();
-    for (size_t i = 0; i < json_array_size(answers); i++)
-        json_array_extend(ranks, json_object_get(json_array_get(answers, i), "ranks"));
-    return ranks;
-}
-
-static const json_t *entry_of_rank(const json_t *entries, const json_t *other)
-{
-    for (size_t i = 0; other && i < json_array_size(entries); i++)
-        if (json_get_int(json_array_get(entries, i), "rank") == json_get_int(other, "rank"))
-            return json_array_get(entries, i);
+    for (size_t i = 0; i < json_array_size(ranks); i++)
+        if (json_get_int(json_array_get(ranks, i), "rank") == rank)
+            return json_array_get(ranks, i);
     return NULL;
 }
 
+static bool is_in_section(const struct job_progress *progress, int rank)
+{
+    for (int i = 0; i < progress->section_count; i++)
+        if (progress->sections[i].rank == rank)
+            return true;
+    return false;
+}
+
 /* Such as "; ranks 0-3 are in section `evaluate`". */
-static const char *sections_in_words(struct arena *arena, const json_t *sections)
+static const char *format_sections(struct arena *arena, const struct job_progress *progress)
 {
     struct strlist names = {0};
-    const char *words = "";
-    for (size_t i = 0; i < json_array_size(sections) && names.count < MAX_SECTIONS_NAMED; i++) {
-        const char *name = json_get_text(json_array_get(sections, i), "name");
+    const char *text = "";
+    for (int i = 0; i < progress->section_count && names.count < MAX_SECTIONS_NAMED; i++) {
+        const char *name = progress->sections[i].name;
         if (strlist_find(&names, name) >= 0)
             continue;
         strlist_add(arena, &names, name);
         struct strlist ranks = {0};
-        for (size_t j = i; j < json_array_size(sections); j++) {
-            const json_t *section = json_array_get(sections, j);
-            if (text_equal(json_get_text(section, "name"), name))
-                strlist_add(arena, &ranks,
-                            arena_printf(arena, "%d", json_get_int(section, "rank")));
-        }
-        words = arena_printf(arena, "%s; rank%s %s %s in section `%s`", words, plural(ranks.count),
-                             ranges_tidy(arena, strlist_join(arena, &ranks, ",")),
-                             ranks.count == 1 ? "is" : "are", text_printable_line(arena, name));
+        for (int j = i; j < progress->section_count; j++)
+            if (text_equal(progress->sections[j].name, name))
+                strlist_add(arena, &ranks, arena_printf(arena, "%d", progress->sections[j].rank));
+        text = arena_printf(arena, "%s; rank%s %s %s in section `%s`", text, plural(ranks.count),
+                            ranges_tidy(arena, strlist_join(arena, &ranks, ",")),
+                            ranks.count == 1 ? "is" : "are", text_printable_line(arena, name));
     }
-    return words;
+    return text;
 }
 
-static struct stack_comparison compare(struct arena *arena, const struct hang *hang,
-                                       const json_t *ranks)
+static struct stack_comparison compare_stacks(struct arena *arena, const struct hang *hang,
+                                              const json_t *ranks)
 {
     size_t missing = json_array_size(json_object_get(hang->stacks, "missing"));
     struct stack_comparison comparison = stacks_compare(arena, ranks, &hang->generation->roles);
     comparison.summary =
-        arena_printf(arena, "%s%s", comparison.summary, sections_in_words(arena, hang->sections));
+        arena_printf(arena, "%s%s", comparison.summary, format_sections(arena, hang->progress));
     /* With nothing to set a rank apart, the one whose time ran out is the best guess. */
-    const json_t *overdue = entry_of_rank(ranks, hang->limiting);
+    const json_t *overdue = hang->limiting ? find_rank(ranks, hang->limiting->rank) : NULL;
     if (comparison.odd && !comparison.is_clear && overdue && overdue != comparison.odd &&
-        !entry_of_rank(hang->sections, comparison.odd)) {
+        !is_in_section(hang->progress, json_get_int(comparison.odd, "rank"))) {
         comparison.odd = overdue;
         comparison.excerpt = (struct strlist){0};
     }
@@ -78,8 +74,8 @@ static struct stack_comparison compare(struct arena *arena, const struct hang *h
     return comparison;
 }
 
-static const char *save(const struct hang *hang, struct arena *arena,
-                        const struct stack_comparison *comparison)
+static const char *save_stacks(const struct hang *hang, struct arena *arena,
+                               const struct stack_comparison *comparison)
 {
     const char *path = arena_printf(arena, "%s/stacks.%d.txt", hang->supervisor->dirs->own,
                                     hang->generation->number);
@@ -89,51 +85,52 @@ static const char *save(const struct hang *hang, struct arena *arena,
     return path;
 }
 
-static void show(const struct hang *hang, struct arena *arena,
-                 const struct stack_comparison *comparison)
+static void show_stacks(const struct hang *hang, struct arena *arena,
+                        const struct stack_comparison *comparison)
 {
-    const char *path = save(hang, arena, comparison);
+    const char *path = save_stacks(hang, arena, comparison);
     log_warning("the job is hung: %s", comparison->summary);
-    if (strlen(comparison->details) <= MAX_SHOWN)
+    if (strlen(comparison->details) <= MAX_SHOWN_BYTES)
         display_announce(hang->supervisor->display, comparison->details);
     log_warning("all stacks are in %s", path);
 }
 
-static struct failure_cause describe_cause(struct arena *arena,
-                                           const struct stack_comparison *comparison)
+static struct failure_cause make_cause(struct arena *arena, const struct job_spec *spec,
+                                       const struct stack_comparison *comparison)
 {
     const json_t *odd = comparison->odd;
     const char *log = json_get_text(odd, "log");
+    /* The temporary directory is gone by the time that the user looks. */
+    bool has_log = *log && !text_starts(log, arena_printf(arena, "%s/", spec->temp_dir));
     return (struct failure_cause){
         .worker = {.rank = json_get_int(odd, "rank"),
                    .local_rank = json_get_int(odd, "local_rank"),
                    .node_rank = json_get_int(odd, "node_rank"),
                    .host = arena_strdup(arena, json_get_text(odd, "host")),
                    .pid = json_get_int(odd, "pid"),
-                   .log = *log ? arena_strdup(arena, log) : NULL},
+                   .log = has_log ? arena_strdup(arena, log) : NULL},
         .reason = REASON_HUNG,
         .lines = strlist_copy(arena, &comparison->excerpt),
     };
 }
 
-static struct failure describe(const struct hang *hang, struct arena *arena,
-                               const struct stack_comparison *comparison)
+static struct failure make_failure(const struct hang *hang, struct arena *arena,
+                                   const struct stack_comparison *comparison)
 {
     const struct hang_clock *clock = hang->clock;
     const struct generation *generation = hang->generation;
-    millis allowance = hang_clock_allowance(clock, &hang->supervisor->spec->health);
+    millis timeout = hang_clock_timeout(clock, &hang->supervisor->spec->health);
     const char *section =
-        hang->limiting ? text_printable_line(arena, json_get_text(hang->limiting, "limited_by"))
-                       : NULL;
+        hang->limiting ? text_printable_line(arena, hang->limiting->limited_by) : NULL;
     return (struct failure){
         .attempt = generation->number,
         .seconds = clock_seconds(clock_now() - clock->started_at),
         .status = STATUS_TIMED_OUT,
         .nodes = generation->nodes,
         .roles = generation->roles,
-        .cause = describe_cause(arena, comparison),
+        .cause = make_cause(arena, hang->supervisor->spec, comparison),
         .quoted_rank = json_get_int(comparison->odd, "rank"),
-        .hang = {.seconds = clock_seconds(allowance),
+        .hang = {.seconds = clock_seconds(timeout),
                  .in_startup = hang_clock_is_in_startup(clock),
                  .is_clear = comparison->is_clear,
                  .summary = comparison->summary,
@@ -143,12 +140,12 @@ static struct failure describe(const struct hang *hang, struct arena *arena,
 
 bool hang_report(const struct hang *hang, struct arena *arena, struct failure *failure)
 {
-    json_t *ranks = ranks_in(hang->stacks);
-    struct stack_comparison comparison = compare(arena, hang, ranks);
+    json_t *ranks = progress_ranks_from_json(hang->stacks);
+    struct stack_comparison comparison = compare_stacks(arena, hang, ranks);
     bool has_workers = comparison.odd != NULL;
     if (has_workers) {
-        *failure = describe(hang, arena, &comparison);
-        show(hang, arena, &comparison);
+        *failure = make_failure(hang, arena, &comparison);
+        show_stacks(hang, arena, &comparison);
     }
     json_decref(comparison.groups);
     json_decref(ranks);
@@ -158,11 +155,11 @@ bool hang_report(const struct hang *hang, struct arena *arena, struct failure *f
 void hang_warn(const struct hang *hang)
 {
     struct arena arena = {0};
-    json_t *ranks = ranks_in(hang->stacks);
-    struct stack_comparison comparison = compare(&arena, hang, ranks);
+    json_t *ranks = progress_ranks_from_json(hang->stacks);
+    struct stack_comparison comparison = compare_stacks(&arena, hang, ranks);
     if (comparison.odd) {
         const struct hang_clock *clock = hang->clock;
-        save(hang, &arena, &comparison);
+        save_stacks(hang, &arena, &comparison);
         events_add(hang->supervisor->events, "hang_warning",
                    json_pack("{si sf so sb sb}", "attempt", hang->generation->number, "seconds",
                              clock_seconds(clock_now() - hang_clock_quiet_since(clock)), "summary",
@@ -179,7 +176,7 @@ void hang_warn(const struct hang *hang)
 
 bool hang_has_importing_rank(const json_t *stacks)
 {
-    json_t *ranks = ranks_in(stacks);
+    json_t *ranks = progress_ranks_from_json(stacks);
     bool is_importing = false;
     for (size_t i = 0; i < json_array_size(ranks); i++) {
         const json_t *threads = json_object_get(json_array_get(ranks, i), "threads");

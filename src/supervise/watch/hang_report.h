@@ -1,18 +1,18 @@
-/* Making the account of a hang from all nodes' stacks. */
+/* Compares all ranks' stacks after a hang, and turns the result into a failure or a warning. */
 #pragma once
 
 #include "job/failure.h"
 #include "job/generation.h"
 #include "job/hang_clock.h"
-#include "supervise/supervisor_state.h"
+#include "supervise/watch/progress.h"
 
 struct hang {
     const struct supervisor_state *supervisor;
     const struct generation *generation;
     const struct hang_clock *clock;
-    const json_t *stacks;   /* an inquirer's result */
-    const json_t *sections; /* the open ones, as progress_describe() lists them */
-    const json_t *limiting; /* the one whose time-out applies, or NULL */
+    const json_t *stacks; /* the result of QUERY_STACKS */
+    const struct job_progress *progress;
+    const struct open_section *limiting; /* the section whose time-out applies, or NULL */
 };
 
 /* Shows and saves the stacks, and describes the hang. False if no worker is running. */
@@ -21,5 +21,5 @@ bool hang_report(const struct hang *hang, struct arena *arena, struct failure *f
 /* Shows their summary, saves them, and records a "hang_warning" event. */
 void hang_warn(const struct hang *hang);
 
-/* Whether the main thread of any rank in an inquirer's result is in an import. */
+/* Whether the main thread of any rank in a result of QUERY_STACKS is in an import. */
 bool hang_has_importing_rank(const json_t *stacks);

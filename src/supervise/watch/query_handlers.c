@@ -16,32 +16,15 @@ enum {
     EVENTS_AT_ONCE = MAX_QUERY_REPLY_BYTES / 2 - 1024
 };
 
-static json_t *describe_beats(const struct attempt *attempt)
-{
-    json_t *ranks = json_array();
-    for (int i = 0; i < attempt->started; i++) {
-        struct heartbeat_summary beats;
-        if (attempt_is_running(attempt, i) &&
-            heartbeats_read(attempt->plan->workers[i].heartbeat, &beats))
-            json_array_append_new(ranks, json_pack("{si so}", "rank", attempt->generation->ranks[i],
-                                                   "beats", heartbeats_to_json(&beats)));
-    }
-    return ranks;
-}
-
 static json_t *answer_pulse(struct runner *runner, const json_t *question)
 {
     const struct attempt *attempt = &runner->attempt;
-    struct worker_activity signs =
+    struct worker_activity activity =
         attempt->started ? attempt_activity(attempt, 0, attempt->started) : runner->last_activity;
-    millis paused_at = runner->suspended ? clock_now() : runner->resumed_at;
-    json_t *answer = progress_describe(attempt, &signs);
-    json_object_set_new(answer, "pause", progress_age_of(clock_later(paused_at, signs.held_at)));
-    json_object_set_new(answer, "ranks",
-                        json_object_get(question, "beats") ? describe_beats(attempt)
-                                                           : json_array());
-    watchdog_hear(&runner->watchdog, question);
-    return answer;
+    millis paused_at = runner->fsm.is_suspended ? clock_now() : runner->fsm.resumed_at;
+    watchdog_note_query(&runner->watchdog, question);
+    return progress_to_json(attempt, &activity, paused_at,
+                            json_object_get(question, "beats") != NULL);
 }
 
 static json_t *answer_events(const struct supervisor_state *context, const json_t *question)

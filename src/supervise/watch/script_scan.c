@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 enum {
-    MAX_READ = 1024 * 1024
+    MAX_READ_BYTES = 1024 * 1024
 };
 
 struct script_scan {
@@ -17,24 +17,24 @@ struct script_scan {
     atomic_bool has_heartbeats;
 };
 
-static bool has(const char *text, size_t length, const char *words)
+static bool contains(const char *text, size_t length, const char *needle)
 {
-    return memmem(text, length, words, strlen(words)) != NULL;
+    return memmem(text, length, needle, strlen(needle)) != NULL;
 }
 
 bool script_text_has_heartbeats(const char *text, size_t length)
 {
     if (length >= 4 && memcmp(text, "\177ELF", 4) == 0)
-        return has(text, length, "lb_heartbeat");
+        return contains(text, length, "lb_heartbeat");
     const char *call =
-        has(text, length, "import longboat as ") ? ".heartbeat(" : "longboat.heartbeat";
+        contains(text, length, "import longboat as ") ? ".heartbeat(" : "longboat.heartbeat";
     for (const char *line = text, *end; line < text + length; line = end + 1) {
         end = memchr(line, '\n', (size_t)(text + length - line));
         end = end ? end : text + length - 1;
         const char *comment = memchr(line, '#', (size_t)(end - line));
         size_t code = (size_t)((comment ? comment : end + 1) - line);
-        if (has(line, code, call) ||
-            (has(line, code, "from longboat import") && has(line, code, "heartbeat")))
+        if (contains(line, code, call) ||
+            (contains(line, code, "from longboat import") && contains(line, code, "heartbeat")))
             return true;
     }
     return false;
@@ -47,9 +47,9 @@ static void scan_task(void *context, const void *path, size_t length)
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
         return;
-    char *text = xcalloc(MAX_READ, 1);
+    char *text = xcalloc(MAX_READ_BYTES, 1);
     /* Unlike read(), it takes nothing from a script that is a pipe. */
-    ssize_t size = pread(fd, text, MAX_READ, 0);
+    ssize_t size = pread(fd, text, MAX_READ_BYTES, 0);
     scan->has_heartbeats = size > 0 && script_text_has_heartbeats(text, (size_t)size);
     free(text);
     close(fd);
@@ -70,7 +70,8 @@ bool script_scan_found_heartbeats(const struct script_scan *scan)
 
 static void free_task(void *context, const void *data, size_t length)
 {
-    (void)data, (void)length;
+    (void)data;
+    (void)length;
     free(context);
 }
 

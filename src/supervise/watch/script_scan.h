@@ -1,5 +1,8 @@
-/* Whether a script sends heartbeats, as far as its text tells. That is known before its imports
- * have printed anything. */
+/* Searches a script's text for calls that send heartbeats.
+ *
+ * The Python package declares the same when it is imported, which also covers `-m` and helper
+ * modules. But that may come after slow imports that print, and never comes from a standby or a
+ * compiled program that has not asked for it. */
 #pragma once
 
 #include "observe/file_queue.h"

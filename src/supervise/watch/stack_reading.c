@@ -1,105 +1,72 @@
 #include "supervise/watch/stack_reading.h"
 
 #include "base/json.h"
-#include "base/thread.h"
 #include "observe/stacks/stacks.h"
-
-#include <stdatomic.h>
-#include <stdlib.h>
+#include "supervise/background_read.h"
 
 enum {
-    MAX_THREADS = 16,
-    LOOK_INTERVAL = 2,
-    SLOW_LOOK_INTERVAL = 50,
-    READING_TIME = QUERY_NODE_TIMEOUT - 1500,
+    READ_TIMEOUT = QUERY_NODE_TIMEOUT - 1500
 };
 
-struct target {
-    pid_t *processes;
-    int count;
+enum reading_kind {
+    READING_ALL_THREADS,
+    READING_MAIN_THREAD,
+    READING_MAIN_THREAD_PERIODIC,
+};
+
+/* One worker. */
+struct reading_target {
+    pid_t *pids; /* its session, the leader first; none if it has exited */
+    int pid_count;
     struct source_location printed;
+    json_t *dump; /* NULL until it has been read */
 };
 
-static atomic_int live_threads;
-/* By local rank, the worker whose periodic reading has not returned, as on a hung file system. */
-static _Atomic pid_t blocked_pids[MAX_WORKERS];
-
-struct reading {
-    pthread_cond_t progress;
-    pthread_mutex_t lock; /* for the next four, and for all that is in `answer` */
-    int holders;
-    int next;
-    int finished;
-    json_t *answer; /* NULL once it has been given */
-
-    bool main_only, is_periodic;
-    struct arena arena;
-    struct target *targets;
+/* In the arena of its batch. */
+struct stack_reading {
+    struct background_read *batch;
+    enum reading_kind kind;
+    struct reading_target *targets;
     int count;
-    struct timer *timer;
-    millis deadline, interval;
-    json_callback *reply;
+
+    /* Only the loop uses these. */
+    json_t *reply;
+    json_callback *on_reply;
     void *context;
 };
 
-/* Call it with the lock held. */
-static void let_go(struct reading *reading)
+/* By local rank, the worker whose periodic reading has not returned, as on a hung file system. It
+ * is not given a second thread. */
+static _Atomic pid_t blocked_pids[MAX_WORKERS];
+
+static void read_target(void *data, int local_rank)
 {
-    bool is_last = --reading->holders == 0;
-    pthread_mutex_unlock(&reading->lock);
-    if (!is_last)
+    const struct stack_reading *reading = data;
+    struct reading_target *target = &reading->targets[local_rank];
+    bool is_periodic = reading->kind == READING_MAIN_THREAD_PERIODIC && target->pid_count > 0;
+    if (is_periodic &&
+        atomic_exchange(&blocked_pids[local_rank], target->pids[0]) == target->pids[0])
         return;
-    pthread_mutex_destroy(&reading->lock);
-    pthread_cond_destroy(&reading->progress);
-    arena_free(&reading->arena);
-    free(reading);
+    if (reading->kind == READING_ALL_THREADS)
+        target->dump = stacks_dump_worker(target->pids, target->pid_count);
+    else
+        target->dump = stacks_dump_main_thread(target->pids, target->pid_count, target->printed);
+    if (is_periodic)
+        blocked_pids[local_rank] = 0;
 }
 
-static json_t *rank_at(const struct reading *reading, int index)
+static void free_late_dumps(void *data)
 {
-    return json_array_get(json_object_get(reading->answer, "ranks"), (size_t)index);
+    const struct stack_reading *reading = data;
+    for (int i = 0; i < reading->count; i++)
+        json_decref(reading->targets[i].dump);
 }
 
-static void *read_stacks(void *argument)
+/* A node with very many workers drops the least useful parts first. */
+static void trim_to_fit(json_t *reply)
 {
-    struct reading *reading = argument;
-    pthread_mutex_lock(&reading->lock);
-    while (reading->answer && reading->next < reading->count) {
-        int index = reading->next++;
-        /* That is what it must be, if the read never returns. */
-        json_object_set_new(rank_at(reading, index), "state", json_string("uninterruptible"));
-        const struct target *target = &reading->targets[index];
-        if (reading->is_periodic && target->count > 0 &&
-            atomic_exchange(&blocked_pids[index], target->processes[0]) == target->processes[0]) {
-            reading->finished++;
-            continue;
-        }
-        pthread_mutex_unlock(&reading->lock);
-        json_t *stacks =
-            reading->main_only
-                ? stacks_dump_main_thread(target->processes, target->count, target->printed)
-                : stacks_dump_worker(target->processes, target->count);
-        if (reading->is_periodic)
-            blocked_pids[index] = 0;
-        pthread_mutex_lock(&reading->lock);
-        json_t *rank = rank_at(reading, index);
-        json_object_del(rank, "problem");
-        if (target->count == 0)
-            json_object_del(stacks, "pid");
-        json_object_update_new(rank, stacks);
-        reading->finished++;
-    }
-    pthread_cond_signal(&reading->progress);
-    let_go(reading);
-    live_threads--;
-    return NULL;
-}
-
-/* A node with very many workers gives up the least telling parts first. */
-static void make_fit(json_t *answer)
-{
-    json_t *ranks = json_object_get(answer, "ranks");
-    for (int round = 0; round < 3 && json_dumpb(answer, NULL, 0, JSON_COMPACT) >
+    json_t *ranks = json_object_get(reply, "ranks");
+    for (int round = 0; round < 3 && json_dumpb(reply, NULL, 0, JSON_COMPACT) >
                                          MAX_QUERY_REPLY_BYTES - MAX_QUERY_REPLY_BYTES / 8;
          round++) {
         for (size_t i = 0; i < json_array_size(ranks); i++) {
@@ -112,39 +79,37 @@ static void make_fit(json_t *answer)
     }
 }
 
-/* Call it with the lock held. */
-static json_t *take_answer(struct reading *reading)
+/* Puts what has been read into the reply, and releases the reading. */
+static json_t *finish_reading(struct stack_reading *reading)
 {
-    json_t *answer = reading->answer;
-    bool is_whole = !reading->main_only;
-    reading->answer = NULL;
-    timer_free(reading->timer);
-    let_go(reading);
-    if (is_whole) {
-        make_fit(answer);
-        return answer;
+    json_t *reply = reading->reply, *ranks = json_object_get(reply, "ranks");
+    for (int i = 0; i < reading->count; i++) {
+        struct reading_target *target = &reading->targets[i];
+        json_t *rank = json_array_get(ranks, (size_t)i);
+        enum read_state state = reading->batch->states[i];
+        if (state == READ_DONE && target->dump) {
+            json_object_del(rank, "problem");
+            if (target->pid_count == 0)
+                json_object_del(target->dump, "pid");
+            json_object_update_new(rank, target->dump);
+            target->dump = NULL;
+        } else if (state != READ_PENDING) { /* that is what it must be, if a read never returns */
+            json_object_set_new(rank, "state", json_string("uninterruptible"));
+        }
     }
-    json_t *ranks = json_incref(json_object_get(answer, "ranks"));
-    json_decref(answer);
+    bool is_whole = reading->kind == READING_ALL_THREADS;
+    background_read_release(reading->batch);
+    if (is_whole) {
+        trim_to_fit(reply);
+        return reply;
+    }
+    json_incref(ranks);
+    json_decref(reply);
     return ranks;
 }
 
-static void look(void *context)
-{
-    struct reading *reading = context;
-    pthread_mutex_lock(&reading->lock);
-    if (reading->finished < reading->count && clock_now() < reading->deadline) {
-        pthread_mutex_unlock(&reading->lock);
-        timer_set(reading->timer, clock_now() + reading->interval);
-        return;
-    }
-    json_callback *reply = reading->reply;
-    context = reading->context;
-    reply(context, take_answer(reading));
-}
-
-/* What stands for a rank whose memory is never read. */
-static json_t *describe_rank(const struct attempt *attempt, int local_rank)
+/* The dump is merged into this, if it comes in time. */
+static json_t *unread_rank_to_json(const struct attempt *attempt, int local_rank)
 {
     const struct worker *worker = &attempt->workers[local_rank];
     const struct stream *errors =
@@ -156,89 +121,88 @@ static json_t *describe_rank(const struct attempt *attempt, int local_rank)
                      "state", "running", "problem", "its memory could not be read in time");
 }
 
-static void choose_targets(struct reading *reading, const struct attempt *attempt, json_t *ranks)
+static void list_targets(struct stack_reading *reading, const struct attempt *attempt)
 {
-    struct process_list tree = attempt_processes(attempt, &reading->arena);
-    pid_t *pids =
-        arena_alloc(&reading->arena, (size_t)tree.count + (size_t)attempt->started, sizeof *pids);
-    reading->targets =
-        arena_alloc(&reading->arena, (size_t)attempt->started, sizeof *reading->targets);
+    struct arena *arena = &reading->batch->arena;
+    struct process_list tree = attempt_processes(attempt, arena);
+    pid_t *pids = arena_alloc(arena, (size_t)tree.count + (size_t)attempt->started, sizeof *pids);
+    reading->count = attempt->started;
+    reading->targets = arena_alloc(arena, (size_t)attempt->started, sizeof *reading->targets);
     for (int i = 0; i < attempt->started; i++) {
-        struct target *target = &reading->targets[reading->count++];
-        /* One that has ended may be what the others wait for. */
-        *target = (struct target){pids, attempt_is_running(attempt, i)};
+        struct reading_target *target = &reading->targets[i];
         const struct traceback *printed = worker_traceback(&attempt->workers[i]);
         if (printed && !printed->survived_at && printed->top_file.length > 0)
             target->printed = (struct source_location){
-                .file = arena_strdup(&reading->arena, printed->top_file.data),
-                .line = printed->top_line};
-        pids[0] = attempt->workers[i].pid;
-        for (int at = 0; at < tree.count && target->count > 0; at++)
-            if (tree.items[at].session == pids[0] && tree.items[at].pid != pids[0])
-                pids[target->count++] = tree.items[at].pid;
-        pids += target->count;
-        json_array_append_new(ranks, describe_rank(attempt, i));
+                .file = arena_strdup(arena, printed->top_file.data), .line = printed->top_line};
+        target->pids = pids;
+        /* One that has exited is still listed, since it may be what the others wait for. */
+        if (!attempt_is_running(attempt, i))
+            continue;
+        pids[target->pid_count++] = attempt->workers[i].pid;
+        for (int j = 0; j < tree.count; j++)
+            if (tree.items[j].session == pids[0] && tree.items[j].pid != pids[0])
+                pids[target->pid_count++] = tree.items[j].pid;
+        pids += target->pid_count;
     }
 }
 
-static struct reading *begin(const struct attempt *attempt, bool main_only, int threads)
+static struct stack_reading *start_reading(const struct attempt *attempt, enum reading_kind kind)
 {
     const struct job_spec *spec = attempt->supervisor->spec;
     const struct generation *generation = attempt->generation;
-    struct reading *reading = xcalloc(1, sizeof *reading);
+    struct background_read *batch = background_read_new();
+    struct stack_reading *reading = arena_alloc(&batch->arena, 1, sizeof *reading);
+    *reading = (struct stack_reading){.batch = batch, .kind = kind};
+    list_targets(reading, attempt);
     json_t *ranks = json_array();
-    *reading = (struct reading){.holders = 1, .main_only = main_only, .is_periodic = threads == 1};
-    pthread_mutex_init(&reading->lock, NULL);
-    condition_init(&reading->progress);
-    choose_targets(reading, attempt, ranks);
-    reading->answer =
+    for (int i = 0; i < attempt->started; i++)
+        json_array_append_new(ranks, unread_rank_to_json(attempt, i));
+    reading->reply =
         json_pack("{ss so si so? so}", "name", spec->name, "host", json_text(spec->host),
                   "node_rank", generation ? generation->node_rank : -1, "roles",
                   generation ? roles_to_json(&generation->roles) : NULL, "ranks", ranks);
-    pthread_mutex_lock(&reading->lock);
-    for (int i = 0; i < reading->count && i < threads; i++) {
-        pthread_t thread;
-        if (thread_create(&thread, read_stacks, reading) && pthread_detach(thread) == 0) {
-            reading->holders++;
-            live_threads++;
-        }
-    }
-    pthread_mutex_unlock(&reading->lock);
+    batch->data = reading;
+    batch->read_item = read_target;
+    batch->free_data = free_late_dumps;
+    background_read_start(batch, reading->count,
+                          kind == READING_MAIN_THREAD_PERIODIC ? 1 : MAX_READ_THREADS);
     return reading;
 }
 
-static void reply_later(struct reading *reading, uv_loop_t *loop, millis interval,
-                        json_callback *reply, void *context)
+static void on_reading_done(void *data)
 {
-    reading->deadline = clock_now() + READING_TIME;
-    reading->interval = interval;
-    reading->reply = reply;
+    struct stack_reading *reading = data;
+    json_callback *on_reply = reading->on_reply;
+    void *context = reading->context;
+    on_reply(context, finish_reading(reading));
+}
+
+static void read_and_reply(const struct attempt *attempt, enum reading_kind kind,
+                           json_callback *reply, void *context)
+{
+    struct stack_reading *reading = start_reading(attempt, kind);
+    reading->on_reply = reply;
     reading->context = context;
-    reading->timer = timer_new(loop, look, reading);
-    timer_set(reading->timer, clock_now() + interval);
+    background_read_notify(reading->batch, attempt->supervisor->loop, READ_TIMEOUT, on_reading_done,
+                           reading);
 }
 
 void stack_reading_start(const struct attempt *attempt, json_callback *reply, void *context)
 {
-    reply_later(begin(attempt, false, MAX_THREADS), attempt->supervisor->loop, LOOK_INTERVAL, reply,
-                context);
+    read_and_reply(attempt, READING_ALL_THREADS, reply, context);
 }
 
 bool stack_reading_start_main(const struct attempt *attempt, json_callback *reply, void *context)
 {
-    if (live_threads >= MAX_THREADS)
+    if (background_read_thread_count() >= MAX_READ_THREADS)
         return false;
-    reply_later(begin(attempt, true, 1), attempt->supervisor->loop, SLOW_LOOK_INTERVAL, reply,
-                context);
+    read_and_reply(attempt, READING_MAIN_THREAD_PERIODIC, reply, context);
     return true;
 }
 
-json_t *stack_reading_await_main(const struct attempt *attempt, millis patience)
+json_t *stack_reading_await_main(const struct attempt *attempt, millis timeout)
 {
-    millis deadline = clock_now() + patience;
-    struct reading *reading = begin(attempt, true, MAX_THREADS);
-    pthread_mutex_lock(&reading->lock);
-    while (reading->finished < reading->count && clock_now() < deadline)
-        condition_wait(&reading->progress, &reading->lock, deadline - clock_now());
-    return take_answer(reading);
+    struct stack_reading *reading = start_reading(attempt, READING_MAIN_THREAD);
+    background_read_wait(reading->batch, timeout);
+    return finish_reading(reading);
 }

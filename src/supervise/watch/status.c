@@ -7,14 +7,14 @@
 
 static const char *state_of_node(const struct runner *runner, const struct member *member)
 {
-    if (member->state == MEMBER_RUNNING && runner->suspended)
+    if (member->state == MEMBER_RUNNING && runner->fsm.is_suspended)
         return "suspended";
     if (member->state == MEMBER_RUNNING)
-        return runner->lifecycle.phase <= PHASE_WINDING_DOWN ? "running" : "stopping";
+        return runner_fsm_is_healthy(&runner->fsm) ? "running" : "stopping";
     if (*member->quarantine_reason)
         return "set_aside";
     if (member->state == MEMBER_ENDED)
-        return runner->lifecycle.passed_signal ? "stopping" : "finished";
+        return runner->fsm.attempt.signal ? "stopping" : "finished";
     if (member->state >= MEMBER_CHECKING)
         return "starting";
     return member->is_spare && member->is_admitted ? "spare" : "waiting";
@@ -150,7 +150,9 @@ json_t *query_status(void *context)
         "gpus", gpus ? gpu_watch_usage(gpus) : json_array(), "has_servers",
         runner->attempt.started > 0 && runner->attempt.generation->roles.of[ROLE_SERVER] > 0);
     json_object_set_new(status, "standby_memory_bytes",
-                        standbys_memory(runner->supervisor->standbys));
+                        runner->supervisor->standbys
+                            ? json_integer(standbys_memory_bytes(runner->supervisor->standbys))
+                            : json_null());
     json_object_set_new(status, "progress_age", progress_age(&runner->attempt));
     return status;
 }
