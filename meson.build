@@ -120,7 +120,6 @@ slot_reader = files('examples/ctr/slots.c')
 executable(
   'ctr-fm',
   'examples/ctr/checkpoints.c',
-  'examples/ctr/configured.c',
   'examples/ctr/files.c',
   'examples/ctr/fm.c',
   'examples/ctr/main.c',

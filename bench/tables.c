@@ -29,12 +29,12 @@ enum {
 
 static size_t row_bytes;
 static float *rows, *gradients;
-static int bare;
+static int socket_fd;
 static lb_fleet *fleet;
 static const uint64_t *batches;
 static size_t batch_count;
 
-static void must(bool succeeded)
+static void require(bool succeeded)
 {
     if (!succeeded) {
         fprintf(stderr, "failed: %s\n", lb_last_error());
@@ -42,7 +42,7 @@ static void must(bool succeeded)
     }
 }
 
-static int without_delay(int fd)
+static int set_blocking_nodelay(int fd)
 {
     fcntl(fd, F_SETFL, 0);
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
@@ -59,10 +59,10 @@ static void open_socket(void)
     int port = 0;
     int listener = port_listen_at("127.0.0.1", &port);
     if (fork() != 0) {
-        bare = without_delay(socket_connect("127.0.0.1", port));
+        socket_fd = set_blocking_nodelay(socket_connect("127.0.0.1", port));
         return;
     }
-    int fd = without_delay(accept(without_delay(listener), NULL, NULL));
+    int fd = set_blocking_nodelay(accept(set_blocking_nodelay(listener), NULL, NULL));
     while (read_all(fd, KEY_BYTES) && write_all(fd, rows, row_bytes) &&
            read_all(fd, KEY_BYTES + row_bytes) && write_all(fd, rows, 1))
         continue;
@@ -72,21 +72,21 @@ static void open_socket(void)
 static void socket_step(size_t step)
 {
     (void)step;
-    must(write_all(bare, rows, KEY_BYTES) && read_all(bare, row_bytes) &&
-         write_all(bare, rows, KEY_BYTES + row_bytes) && read_all(bare, 1));
+    require(write_all(socket_fd, rows, KEY_BYTES) && read_all(socket_fd, row_bytes) &&
+            write_all(socket_fd, rows, KEY_BYTES + row_bytes) && read_all(socket_fd, 1));
 }
 
-static void open_server(char **words)
+static void open_server(char **args)
 {
-    int fd = open(words[2], O_RDONLY);
-    must(fd >= 0);
+    int fd = open(args[2], O_RDONLY);
+    require(fd >= 0);
     size_t length = (size_t)lseek(fd, 0, SEEK_END);
     batches = mmap(NULL, length, PROT_READ, MAP_PRIVATE | MAP_POPULATE, fd, 0);
     batch_count = length / KEY_BYTES;
     close(fd);
-    must(batches != MAP_FAILED && batch_count > 0 &&
-         lb_fleet_connect(&fleet, words[0], NULL) == LB_OK &&
-         lb_init_worker(fleet, words[1]) == LB_OK);
+    require(batches != MAP_FAILED && batch_count > 0 &&
+            lb_fleet_connect(&fleet, args[0], NULL) == LB_OK &&
+            lb_init_worker(fleet, args[1]) == LB_OK);
 }
 
 /* Each process begins at a batch of its own, so that none finds the rows of another in the cache.
@@ -94,11 +94,11 @@ static void open_server(char **words)
 static void server_step(size_t step)
 {
     const uint64_t *keys = batches + (step + (size_t)getpid() * 97) % batch_count * BATCH;
-    must(lb_pull(fleet, 0, keys, BATCH, rows) == LB_OK &&
-         lb_push(fleet, 0, keys, BATCH, gradients) == LB_OK);
+    require(lb_pull(fleet, 0, keys, BATCH, rows) == LB_OK &&
+            lb_push(fleet, 0, keys, BATCH, gradients) == LB_OK);
 }
 
-static double keys_a_second(void (*take_step)(size_t step), double seconds)
+static double keys_per_second(void (*take_step)(size_t step), double seconds)
 {
     size_t steps = 0;
     while (steps < WARM_UP_STEPS)
@@ -128,7 +128,7 @@ int main(int argc, char **argv)
         open_socket();
     else
         open_server(argv + 3);
-    printf("%.0f\n", keys_a_second(argc == 3 ? socket_step : server_step, strtod(argv[2], NULL)));
+    printf("%.0f\n", keys_per_second(argc == 3 ? socket_step : server_step, strtod(argv[2], NULL)));
     lb_fleet_close(fleet);
     return 0;
 }

@@ -16,24 +16,24 @@ const char *checkpoint_root(const struct options *options)
     return leads_outside(options->init) || leads_outside(options->checkpoints) ? "/" : ".";
 }
 
-struct place {
+struct path_text {
     char path[2 * PATH_MAX];
 };
 
-static struct place from_root(const struct options *options, const char *path, const char *tail)
+static struct path_text from_root(const struct options *options, const char *path, const char *tail)
 {
     char dir[PATH_MAX];
     bool needs_dir = *path != '/' && *checkpoint_root(options) == '/' && getcwd(dir, sizeof dir);
-    struct place place;
-    snprintf(place.path, sizeof place.path, "%s%s%s%s", needs_dir ? dir : "", needs_dir ? "/" : "",
+    struct path_text full;
+    snprintf(full.path, sizeof full.path, "%s%s%s%s", needs_dir ? dir : "", needs_dir ? "/" : "",
              path, tail);
-    return place;
+    return full;
 }
 
 lb_status checkpoint_load(lb_fleet *fleet, const struct options *options, const char *path)
 {
-    struct place place = from_root(options, path, "");
-    return lb_load(fleet, place.path, LB_ALL_TABLES, 0);
+    struct path_text full = from_root(options, path, "");
+    return lb_load(fleet, full.path, LB_ALL_TABLES, 0);
 }
 
 struct metadata {
@@ -74,8 +74,8 @@ lb_status checkpoint_after_epoch(lb_fleet *fleet, const struct options *options,
         return LB_OK;
     char epoch[24];
     snprintf(epoch, sizeof epoch, "/%zu", epochs_done - 1);
-    struct place place = from_root(options, options->checkpoints, epoch);
-    return lb_save_together_with_metadata(fleet, place.path, LB_ALL_TABLES, LB_SAVE_CHECKPOINT, 0,
+    struct path_text full = from_root(options, options->checkpoints, epoch);
+    return lb_save_together_with_metadata(fleet, full.path, LB_ALL_TABLES, LB_SAVE_CHECKPOINT, 0,
                                           metadata_of(epochs_done).text);
 }
 

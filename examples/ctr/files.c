@@ -4,49 +4,54 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool cannot_read(const char *path, struct problem *problem)
+static bool cannot_read(const char *path, struct error_text *error)
 {
-    return complain(problem, "cannot read %s: %s", path, strerror(errno));
+    return set_error(error, "cannot read %s: %s", path, strerror(errno));
 }
 
-static bool succeeds(lb_status status, struct problem *problem)
+static bool succeeds(lb_status status, struct error_text *error)
 {
-    return !status || complain(problem, "%s", lb_last_error());
+    if (status)
+        return set_error(error, "%s", lb_last_error());
+    return true;
 }
 
-static char *first_sample_under(const char *path, struct problem *problem)
+static char *first_sample_under(const char *path, struct error_text *error)
 {
     char **files;
     char *line = NULL;
-    bool ok = succeeds(lb_list_files(path, 0, 1, &files), problem);
+    bool ok = succeeds(lb_list_files(path, 0, 1, &files), error);
     for (size_t i = 0; ok && !line && files[i]; i++) {
         FILE *file = fopen(files[i], "r");
-        ok = file || cannot_read(files[i], problem);
-        if (file) {
+        if (!file) {
+            ok = cannot_read(files[i], error);
+        } else {
             line = first_sample(file);
             fclose(file);
         }
     }
     if (ok && !line)
-        complain(problem, "%s has no samples", path);
+        set_error(error, "%s has no samples", path);
     lb_free((void *)files);
     return line;
 }
 
-bool find_schema(struct schema *schema, const struct options *options, struct problem *problem)
+bool find_schema(struct schema *schema, const struct options *options, struct error_text *error)
 {
     if (options->sparse_slots)
-        return schema_declare(schema, options->sparse_slots, options->dense_slots, problem);
-    char *line = first_sample_under(options->train, problem);
-    bool ok = line && schema_declare(schema, line, options->dense_slots, problem);
+        return schema_declare(schema, options->sparse_slots, options->dense_slots, error);
+    char *line = first_sample_under(options->train, error);
+    if (!line)
+        return false;
+    bool ok = schema_declare(schema, line, options->dense_slots, error);
     free(line);
     return ok;
 }
 
-bool check_slots_occur(struct schema *schema, const char *path, struct problem *problem)
+bool check_slots_occur(struct schema *schema, const char *path, struct error_text *error)
 {
     char **files;
-    if (!succeeds(lb_list_files(path, 0, 1, &files), problem))
+    if (!succeeds(lb_list_files(path, 0, 1, &files), error))
         return false;
     bool ok = true;
     for (size_t i = 0; ok && files[i] && schema_first_unseen(schema); i++) {
@@ -54,61 +59,63 @@ bool check_slots_occur(struct schema *schema, const char *path, struct problem *
         if (file)
             schema_mark_seen(schema, file);
         if (!file || ferror(file))
-            ok = cannot_read(files[i], problem);
+            ok = cannot_read(files[i], error);
         if (file)
             fclose(file);
     }
     lb_free((void *)files);
     const struct slot *absent = schema_first_unseen(schema);
     if (ok && absent)
-        return complain(problem, "slot %s is declared, and no sample of %s has it; is it mistyped?",
-                        absent->name, path);
+        return set_error(error, "slot %s is declared, and no sample of %s has it; is it mistyped?",
+                         absent->name, path);
     return ok;
 }
 
 static bool load_file(struct dataset *dataset, const struct schema *schema, const char *path,
-                      struct share *share, struct problem *problem)
+                      struct sample_filter *filter, struct error_text *error)
 {
     FILE *file = fopen(path, "r");
     if (!file)
-        return cannot_read(path, problem);
-    bool ok = dataset_read(dataset, schema, file, path, share, problem);
+        return cannot_read(path, error);
+    bool ok = dataset_read(dataset, schema, file, path, filter, error);
     fclose(file);
     return ok;
 }
 
 /* Frees `files`. */
 static bool load_files(struct dataset *dataset, const struct schema *schema, char **files,
-                       struct share share, struct problem *problem)
+                       struct sample_filter filter, struct error_text *error)
 {
     bool ok = true;
     for (size_t i = 0; ok && files[i]; i++)
-        ok = load_file(dataset, schema, files[i], &share, problem);
+        ok = load_file(dataset, schema, files[i], &filter, error);
     lb_free((void *)files);
     return ok;
 }
 
-bool load_share(struct dataset *dataset, const struct schema *schema, const char *path, int worker,
-                int workers, struct problem *problem)
+bool load_worker_part(struct dataset *dataset, const struct schema *schema, const char *path,
+                      int worker, int workers, struct error_text *error)
 {
     char **files;
-    if (!succeeds(lb_list_files(path, 0, 1, &files), problem))
+    if (!succeeds(lb_list_files(path, 0, 1, &files), error))
         return false;
     int count = 0;
     while (files[count])
         count++;
     if (count < workers)
-        return load_files(dataset, schema, files, (struct share){(size_t)worker, (size_t)workers},
-                          problem);
+        return load_files(dataset, schema, files,
+                          (struct sample_filter){(size_t)worker, (size_t)workers}, error);
     lb_free((void *)files);
-    return succeeds(lb_list_files(path, worker, workers, &files), problem) &&
-           load_files(dataset, schema, files, (struct share){.stride = 1}, problem);
+    if (!succeeds(lb_list_files(path, worker, workers, &files), error))
+        return false;
+    return load_files(dataset, schema, files, (struct sample_filter){.stride = 1}, error);
 }
 
 bool load_configured(struct dataset *dataset, const struct schema *schema,
-                     const struct options *options, struct problem *problem)
+                     const struct options *options, struct error_text *error)
 {
     char **files;
-    return succeeds(lb_config_files(options->config, options->dataset, &files), problem) &&
-           load_files(dataset, schema, files, (struct share){.stride = 1}, problem);
+    if (!succeeds(lb_config_files(options->config, options->dataset, &files), error))
+        return false;
+    return load_files(dataset, schema, files, (struct sample_filter){.stride = 1}, error);
 }

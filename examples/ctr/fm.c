@@ -8,7 +8,10 @@
 
 struct fm fm_new(lb_fleet *fleet, const struct options *options, const struct dataset *dataset)
 {
-    return (struct fm){fleet, options, dataset, .sums = allocate(options->dim, sizeof(float))};
+    return (struct fm){.fleet = fleet,
+                       .options = options,
+                       .dataset = dataset,
+                       .sums = allocate(options->dim, sizeof(float))};
 }
 
 void fm_free(struct fm *fm)
@@ -23,15 +26,15 @@ static size_t row_width(const struct fm *fm)
     return 1 + fm->options->dim;
 }
 
-static void make_room(struct fm *fm, size_t keys)
+static void reserve_keys(struct fm *fm, size_t keys)
 {
-    if (fm->keys && keys <= fm->room)
+    if (fm->keys && keys <= fm->capacity)
         return;
     free(fm->keys);
     free(fm->rows);
-    fm->room = 2 * keys;
-    fm->keys = allocate(fm->room, sizeof *fm->keys);
-    fm->rows = allocate(fm->room * row_width(fm), sizeof *fm->rows);
+    fm->capacity = 2 * keys;
+    fm->keys = allocate(fm->capacity, sizeof *fm->keys);
+    fm->rows = allocate(fm->capacity * row_width(fm), sizeof *fm->rows);
 }
 
 /* Returns their number. */
@@ -40,7 +43,7 @@ static size_t gather_keys(struct fm *fm, const struct sample *samples, size_t co
     size_t total = count;
     for (size_t i = 0; i < count; i++)
         total += samples[i].count;
-    make_room(fm, total);
+    reserve_keys(fm, total);
     uint64_t *key = fm->keys;
     for (size_t i = 0; i < count; i++) {
         *key++ = BIAS_KEY;
@@ -122,34 +125,34 @@ lb_status fm_predict(struct fm *fm, const struct sample *samples, size_t count, 
     return status;
 }
 
-struct guess {
+struct prediction {
     float logit;
     bool label;
 };
 
 static int by_logit(const void *left, const void *right)
 {
-    const struct guess *a = left;
-    const struct guess *b = right;
+    const struct prediction *a = left;
+    const struct prediction *b = right;
     return (a->logit > b->logit) - (a->logit < b->logit);
 }
 
 double auc(const struct sample *samples, const float *logits, size_t count)
 {
-    struct guess *guesses = allocate(count, sizeof *guesses);
+    struct prediction *predictions = allocate(count, sizeof *predictions);
     for (size_t i = 0; i < count; i++)
-        guesses[i] = (struct guess){logits[i], samples[i].label};
-    qsort(guesses, count, sizeof *guesses, by_logit);
+        predictions[i] = (struct prediction){logits[i], samples[i].label};
+    qsort(predictions, count, sizeof *predictions, by_logit);
     double negatives = 0;
     double ordered_pairs = 0;
     for (size_t first = 0, end = 0; first < count; first = end) {
         double tied[2] = {0, 0};
-        while (end < count && by_logit(&guesses[first], &guesses[end]) == 0)
-            tied[guesses[end++].label]++;
+        while (end < count && by_logit(&predictions[first], &predictions[end]) == 0)
+            tied[predictions[end++].label]++;
         ordered_pairs += tied[1] * (negatives + tied[0] / 2);
         negatives += tied[0];
     }
-    free(guesses);
+    free(predictions);
     double pairs = negatives * ((double)count - negatives);
     return pairs > 0 ? ordered_pairs / pairs : NAN;
 }

@@ -18,7 +18,7 @@ struct fm {
     /* For the features of a batch. Each sample's come after the bias. */
     uint64_t *keys;
     float *rows;
-    size_t room;
+    size_t capacity;
     float *sums; /* of one sample's factors */
 };
 

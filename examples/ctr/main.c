@@ -27,7 +27,7 @@ struct worker {
 };
 
 /* A thread, with its part of an epoch. */
-struct shift {
+struct thread_task {
     const struct worker *worker;
     const struct sample *samples;
     size_t count;
@@ -70,19 +70,20 @@ static void print_epoch(const struct worker *worker, int filled, double loss)
     printf(": loss %.4f", loss);
 }
 
-static void *work(void *argument)
+static void *run_thread(void *argument)
 {
-    struct shift *shift = argument;
-    const struct worker *worker = shift->worker;
+    struct thread_task *task = argument;
+    const struct worker *worker = task->worker;
     struct fm fm = fm_new(worker->fleet, &worker->options, &worker->train);
     int drawn = -1;
-    for (size_t done = 0; done < shift->count;) {
-        size_t count = batch_at(&worker->options, done, shift->count);
-        check(fm_train(&fm, shift->samples + done, count, &shift->loss));
+    for (size_t done = 0; done < task->count;) {
+        size_t count = batch_at(&worker->options, done, task->count);
+        check(fm_train(&fm, task->samples + done, count, &task->loss));
         done += count;
-        int filled = (int)(BAR_WIDTH * done / shift->count);
-        if (shift->draws_progress && filled != drawn) {
-            print_epoch(worker, drawn = filled, shift->loss / (double)done);
+        int filled = (int)(BAR_WIDTH * done / task->count);
+        if (task->draws_progress && filled != drawn) {
+            drawn = filled;
+            print_epoch(worker, filled, task->loss / (double)done);
             fflush(stdout);
         }
     }
@@ -107,34 +108,36 @@ static double train_epoch(const struct worker *worker)
 {
     size_t threads = worker->options.threads;
     size_t samples = worker->train.sample_count;
-    struct shift *shifts = allocate(threads, sizeof *shifts);
+    struct thread_task *tasks = allocate(threads, sizeof *tasks);
     check(lb_set_step_threads(worker->fleet, (int)threads));
     for (size_t i = 0; i < threads; i++) {
         size_t first = samples * i / threads;
-        shifts[i] = (struct shift){worker, worker->train.samples + first,
-                                   samples * (i + 1) / threads - first,
-                                   i == 0 && worker->is_first && worker->options.shows_progress};
-        int failure = pthread_create(&shifts[i].thread, NULL, work, &shifts[i]);
+        tasks[i] = (struct thread_task){.worker = worker,
+                                        .samples = worker->train.samples + first,
+                                        .count = samples * (i + 1) / threads - first,
+                                        .draws_progress = i == 0 && worker->is_first &&
+                                                          worker->options.shows_progress};
+        int failure = pthread_create(&tasks[i].thread, NULL, run_thread, &tasks[i]);
         if (failure)
             die("cannot start a thread; try fewer --threads", 1);
     }
     double loss = 0;
     for (size_t i = 0; i < threads; i++) {
-        pthread_join(shifts[i].thread, NULL);
-        loss += shifts[i].loss;
+        pthread_join(tasks[i].thread, NULL);
+        loss += tasks[i].loss;
     }
-    free(shifts);
+    free(tasks);
     return loss;
 }
 
 static void train(struct worker *worker, size_t epochs_done)
 {
-    uint64_t chance = (uint64_t)lb_worker_index(worker->fleet);
+    uint64_t random_state = (uint64_t)lb_worker_index(worker->fleet);
     double samples = (double)worker->train.sample_count;
     for (worker->epoch = epochs_done + 1; worker->epoch <= worker->options.epochs;
          worker->epoch++) {
         double start = seconds_now();
-        shuffle(&worker->train, &chance);
+        shuffle(&worker->train, &random_state);
         double loss = samples > 0 ? train_epoch(worker) : 0;
         if (worker->is_first && samples > 0) {
             print_epoch(worker, BAR_WIDTH, loss / samples);
@@ -165,13 +168,13 @@ static void evaluate(const struct worker *worker)
 }
 
 static bool load_training_data(struct worker *worker, const struct schema *schema,
-                               struct problem *problem)
+                               struct error_text *error)
 {
     const struct options *options = &worker->options;
     if (options->dataset)
-        return load_configured(&worker->train, schema, options, problem);
-    return load_share(&worker->train, schema, options->train, lb_worker_index(worker->fleet),
-                      lb_worker_num(worker->fleet), problem);
+        return load_configured(&worker->train, schema, options, error);
+    return load_worker_part(&worker->train, schema, options->train, lb_worker_index(worker->fleet),
+                            lb_worker_num(worker->fleet), error);
 }
 
 static void load(struct worker *worker)
@@ -179,12 +182,12 @@ static void load(struct worker *worker)
     const struct options *options = &worker->options;
     bool tests = worker->is_first && options->test;
     struct schema schema = {0};
-    struct problem problem;
-    if (!find_schema(&schema, options, &problem) ||
-        (!options->only_scores && !load_training_data(worker, &schema, &problem)) ||
-        !check_slots_occur(&schema, options->train, &problem) ||
-        (tests && !load_share(&worker->test, &schema, options->test, 0, 1, &problem)))
-        die(problem.text, 2);
+    struct error_text error;
+    if (!find_schema(&schema, options, &error) ||
+        (!options->only_scores && !load_training_data(worker, &schema, &error)) ||
+        !check_slots_occur(&schema, options->train, &error) ||
+        (tests && !load_worker_part(&worker->test, &schema, options->test, 0, 1, &error)))
+        die(error.text, 2);
     schema_free(&schema);
 }
 
@@ -255,7 +258,9 @@ int main(int argc, char **argv)
     if (lb_is_server(fleet))
         check(lb_init_pserver(fleet, opt_info));
     else
-        run_worker(&(struct worker){fleet, options, .is_first = lb_worker_index(fleet) == 0},
+        run_worker(&(struct worker){.fleet = fleet,
+                                    .options = options,
+                                    .is_first = lb_worker_index(fleet) == 0},
                    opt_info);
     check(lb_stop(fleet));
     lb_fleet_close(fleet);

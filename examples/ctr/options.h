@@ -1,3 +1,4 @@
+/* The trainer's options, from the command line and from a submitted job's config.yaml. */
 #pragma once
 
 #include <longboat/config.h>

@@ -18,7 +18,7 @@ from longboat.config import list_files
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-LARGEST_FLOAT = float(np.finfo(np.float32).max)
+MAX_FLOAT = float(np.finfo(np.float32).max)
 INTEGER = re.compile(r"-?[0-9]{1,20}")
 
 
@@ -59,8 +59,8 @@ class Samples(NamedTuple):
         keys = self.keys[shifts + np.arange(shifts.size)]
         return Samples(self.labels[chosen], self.dense[chosen], keys, offsets, sizes)
 
-    def batches(self, size: int, chance: np.random.Generator | None = None) -> Iterator[Samples]:
-        order = chance.permutation(len(self.labels)) if chance else np.arange(len(self.labels))
+    def batches(self, size: int, rng: np.random.Generator | None = None) -> Iterator[Samples]:
+        order = rng.permutation(len(self.labels)) if rng else np.arange(len(self.labels))
         return (self.take(order[first : first + size]) for first in range(0, order.size, size))
 
 
@@ -92,7 +92,7 @@ def find_schema(path: str, sparse: str | None, dense: str) -> Schema:
 
 
 def check_slots_occur(path: str, schema: Schema) -> None:
-    """Looks at all the files, since a rare slot may be missing from one worker's share."""
+    """Looks at all the files, since a rare slot may be missing from one worker's part."""
     unseen = [*schema.salts, *schema.dense]
     for _, _, line in _lines(list_files(path)):
         names = {word.partition(":")[0] for word in line.split()}
@@ -110,7 +110,7 @@ def _integer(slot: str, text: str) -> int:
 
 def _number(slot: str, text: str) -> float:
     try:
-        if abs(float(text)) <= LARGEST_FLOAT:
+        if abs(float(text)) <= MAX_FLOAT:
             return float(text)
     except ValueError:
         pass
@@ -163,8 +163,8 @@ class _Reader:
         return Samples(labels, dense, keys, _offsets_of(sizes), sizes)
 
 
-def load_share(path: str, schema: Schema, worker: int, workers: int) -> Samples:
-    """Each worker takes a run of files, as in PaddleRec. With too few files, they share lines."""
+def load_worker_part(path: str, schema: Schema, worker: int, workers: int) -> Samples:
+    """Each worker takes a range of files, as in PaddleRec. With too few files, they split lines."""
     files = list_files(path)
     if len(files) < workers:
         return load(files, schema, worker, workers)
@@ -174,9 +174,9 @@ def load_share(path: str, schema: Schema, worker: int, workers: int) -> Samples:
 def load(files: Sequence[str], schema: Schema, offset: int = 0, stride: int = 1) -> Samples:
     """Of every `stride` samples, the one at `offset` is kept."""
     reader = _Reader(schema)
-    for place, (file, number, line) in enumerate(_lines(files)):
+    for index, (file, number, line) in enumerate(_lines(files)):
         try:
-            if place % stride == offset:
+            if index % stride == offset:
                 reader.add(line)
         except BadData as error:
             raise BadData(f"{file}:{number}: {error}") from None

@@ -9,13 +9,13 @@
 
 #define BLANKS " \t\r\n\v\f"
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
-#define WIDEST_SLOT 1000000
+#define MAX_SLOT_WIDTH 1000000
 
-bool complain(struct problem *problem, const char *format, ...)
+bool set_error(struct error_text *error, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(problem->text, sizeof problem->text, format, arguments);
+    vsnprintf(error->text, sizeof error->text, format, arguments);
     va_end(arguments);
     return false;
 }
@@ -34,7 +34,7 @@ void *allocate(size_t count, size_t size)
     return or_exit(calloc(count ? count : 1, size));
 }
 
-void *room_for_one_more(void *items, size_t count, size_t size)
+void *grow_by_one(void *items, size_t count, size_t size)
 {
     bool is_full = (count & (count - 1)) == 0;
     return is_full ? or_exit(realloc(items, (count ? 2 * count : 1) * size)) : items;
@@ -63,7 +63,7 @@ static struct slot *declare(struct schema *schema, const char *name)
     struct slot *known = find_slot(schema, name);
     if (known)
         return known;
-    schema->slots = room_for_one_more(schema->slots, schema->count, sizeof *schema->slots);
+    schema->slots = grow_by_one(schema->slots, schema->count, sizeof *schema->slots);
     schema->slots[schema->count] =
         (struct slot){.name = or_exit(strdup(name)), .salt = salt_of(name)};
     return &schema->slots[schema->count++];
@@ -87,21 +87,21 @@ static bool parse_integer(const char *text, uint64_t *value)
     return isdigit((unsigned char)text[*text == '-']) && !*end && !errno;
 }
 
-static bool declare_dense(struct schema *schema, char *word, struct problem *problem)
+static bool declare_dense(struct schema *schema, char *word, struct error_text *error)
 {
     const char *text = split_word(word);
     uint64_t width;
-    if (!text || !parse_integer(text, &width) || width < 1 || width > WIDEST_SLOT)
-        return complain(problem, "dense slot %s needs its width, as in %s:13", word, word);
+    if (!text || !parse_integer(text, &width) || width < 1 || width > MAX_SLOT_WIDTH)
+        return set_error(error, "dense slot %s needs its width, as in %s:13", word, word);
     struct slot *slot = declare(schema, word);
     if (slot == schema->slots)
-        return complain(problem, "the label, %s, cannot be a dense slot", word);
+        return set_error(error, "the label, %s, cannot be a dense slot", word);
     slot->width = width;
     return true;
 }
 
 bool schema_declare(struct schema *schema, const char *sparse, const char *dense,
-                    struct problem *problem)
+                    struct error_text *error)
 {
     char *words = or_exit(strdup(sparse));
     char *rest;
@@ -111,10 +111,10 @@ bool schema_declare(struct schema *schema, const char *sparse, const char *dense
     }
     free(words);
     if (!schema->count)
-        return complain(problem, "the sparse slots must name the label at least");
+        return set_error(error, "the sparse slots must name the label at least");
     words = or_exit(strdup(dense));
     char *word = strtok_r(words, BLANKS, &rest);
-    while (word && declare_dense(schema, word, problem))
+    while (word && declare_dense(schema, word, error))
         word = strtok_r(NULL, BLANKS, &rest);
     bool ok = !word;
     free(words);
@@ -132,7 +132,7 @@ struct lines {
     FILE *file;
     char *buffer;
     char *rest; /* of the buffer, after a CR that ended a line; or NULL */
-    size_t room, number;
+    size_t capacity, number;
     bool has_nul; /* the last line */
 };
 
@@ -140,7 +140,7 @@ struct lines {
 static char *read_line(struct lines *lines)
 {
     if (!lines->rest) {
-        ssize_t length = getline(&lines->buffer, &lines->room, lines->file);
+        ssize_t length = getline(&lines->buffer, &lines->capacity, lines->file);
         if (length < 0)
             return NULL;
         lines->rest = lines->buffer;
@@ -203,14 +203,14 @@ struct parser {
     const struct schema *schema;
     size_t *counts; /* of the line's values, by slot */
     struct sample sample;
-    struct problem problem;
+    struct error_text error;
 };
 
 static bool add_feature(struct parser *parser, uint64_t key, float value)
 {
     struct dataset *dataset = parser->dataset;
     dataset->features =
-        room_for_one_more(dataset->features, dataset->feature_count, sizeof *dataset->features);
+        grow_by_one(dataset->features, dataset->feature_count, sizeof *dataset->features);
     dataset->features[dataset->feature_count++] = (struct feature){key, value};
     parser->sample.count++;
     return true;
@@ -218,35 +218,37 @@ static bool add_feature(struct parser *parser, uint64_t key, float value)
 
 static bool parse_value(struct parser *parser, const struct slot *slot, const char *text)
 {
-    size_t place = parser->counts[slot - parser->schema->slots]++;
+    size_t index = parser->counts[slot - parser->schema->slots]++;
     if (slot->width) {
         char *end;
         float number = strtof(text, &end);
         if (end == text || *end || !isfinite(number))
-            return complain(&parser->problem, "slot %s needs a finite number, not '%.40s'",
-                            slot->name, text);
-        return add_feature(parser, slot->salt + place, number);
+            return set_error(&parser->error, "slot %s needs a finite number, not '%.40s'",
+                             slot->name, text);
+        return add_feature(parser, slot->salt + index, number);
     }
     uint64_t value;
     if (!parse_integer(text, &value))
-        return complain(&parser->problem, "slot %s needs an integer of up to 64 bits, not '%.40s'",
-                        slot->name, text);
+        return set_error(&parser->error, "slot %s needs an integer of up to 64 bits, not '%.40s'",
+                         slot->name, text);
     if (slot != parser->schema->slots)
-        return !value || add_feature(parser, slot->salt + value, 1);
+        return value ? add_feature(parser, slot->salt + value, 1) : true;
     parser->sample.label = value;
-    return value <= 1 ||
-           complain(&parser->problem, "the label, %s, must be 0 or 1, not %.40s", slot->name, text);
+    if (value > 1)
+        return set_error(&parser->error, "the label, %s, must be 0 or 1, not %.40s", slot->name,
+                         text);
+    return true;
 }
 
 static bool check_counts(struct parser *parser)
 {
     const struct slot *slots = parser->schema->slots;
     if (parser->counts[0] != 1)
-        return complain(&parser->problem, "the label, %s, must be there once", slots[0].name);
+        return set_error(&parser->error, "the label, %s, must be there once", slots[0].name);
     for (size_t i = 1; i < parser->schema->count; i++)
         if (slots[i].width && parser->counts[i] && parser->counts[i] != slots[i].width)
-            return complain(&parser->problem, "slot %s needs %zu values, not %zu", slots[i].name,
-                            slots[i].width, parser->counts[i]);
+            return set_error(&parser->error, "slot %s needs %zu values, not %zu", slots[i].name,
+                             slots[i].width, parser->counts[i]);
     return true;
 }
 
@@ -259,7 +261,7 @@ static bool parse_sample(struct parser *parser, char *line)
     for (char *word = strtok_r(line, BLANKS, &rest); word; word = strtok_r(NULL, BLANKS, &rest)) {
         const char *value = split_word(word);
         if (!value)
-            return complain(&parser->problem, "'%.40s' is not slot:value", word);
+            return set_error(&parser->error, "'%.40s' is not slot:value", word);
         const struct slot *slot = find_slot(parser->schema, word);
         if (slot && !parse_value(parser, slot, value))
             return false;
@@ -267,27 +269,28 @@ static bool parse_sample(struct parser *parser, char *line)
     if (!check_counts(parser))
         return false;
     dataset->samples =
-        room_for_one_more(dataset->samples, dataset->sample_count, sizeof *dataset->samples);
+        grow_by_one(dataset->samples, dataset->sample_count, sizeof *dataset->samples);
     dataset->samples[dataset->sample_count++] = parser->sample;
     return true;
 }
 
 bool dataset_read(struct dataset *dataset, const struct schema *schema, FILE *file,
-                  const char *name, struct share *share, struct problem *problem)
+                  const char *name, struct sample_filter *filter, struct error_text *error)
 {
-    struct parser parser = {dataset, schema, allocate(schema->count, sizeof(size_t))};
+    struct parser parser = {
+        .dataset = dataset, .schema = schema, .counts = allocate(schema->count, sizeof(size_t))};
     struct lines lines = {.file = file};
     bool ok = true;
     for (char *line; ok && (line = next_line(&lines));) {
         if (lines.has_nul)
-            ok = complain(&parser.problem, "this is not text; is the file compressed?");
-        else if (share->seen++ % share->stride == share->offset)
+            ok = set_error(&parser.error, "this is not text; is the file compressed?");
+        else if (filter->seen++ % filter->stride == filter->offset)
             ok = parse_sample(&parser, line);
     }
     if (!ok)
-        complain(problem, "%s:%zu: %s", name, lines.number, parser.problem.text);
+        set_error(error, "%s:%zu: %s", name, lines.number, parser.error.text);
     else if (!feof(file))
-        ok = complain(problem, "cannot read %s: %s", name, strerror(errno));
+        ok = set_error(error, "cannot read %s: %s", name, strerror(errno));
     free(lines.buffer);
     free(parser.counts);
     return ok;

@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <stdio.h>
 
-struct problem {
+struct error_text {
     char text[1024];
 };
 
@@ -41,22 +41,22 @@ struct dataset {
 };
 
 /* Of every `stride` samples, the one at `offset` is kept. */
-struct share {
+struct sample_filter {
     size_t offset, stride;
     size_t seen;
 };
 
 /* Returns false. */
-__attribute__((format(printf, 2, 3))) bool complain(struct problem *problem, const char *format,
-                                                    ...);
+__attribute__((format(printf, 2, 3))) bool set_error(struct error_text *error, const char *format,
+                                                     ...);
 /* Zeros. These two end the program when memory runs out. */
 void *allocate(size_t count, size_t size);
 /* For an array of `count` items that only this function has sized. */
-void *room_for_one_more(void *items, size_t count, size_t size);
+void *grow_by_one(void *items, size_t count, size_t size);
 
 /* Both are as in PaddleRec's configuration: "click user ad" and "price:1 history:13". */
 bool schema_declare(struct schema *schema, const char *sparse, const char *dense,
-                    struct problem *problem);
+                    struct error_text *error);
 void schema_free(struct schema *schema);
 
 /* Marks the slots that occur in the file, and stops reading once all are marked. */
@@ -68,5 +68,5 @@ const struct slot *schema_first_unseen(const struct schema *schema);
 char *first_sample(FILE *file);
 
 bool dataset_read(struct dataset *dataset, const struct schema *schema, FILE *file,
-                  const char *name, struct share *share, struct problem *problem);
+                  const char *name, struct sample_filter *filter, struct error_text *error);
 void dataset_free(struct dataset *dataset);

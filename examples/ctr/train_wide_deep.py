@@ -91,11 +91,11 @@ def resume(fleet: Fleet, options: argparse.Namespace) -> int:
 def train(
     fleet: Fleet, trainer: Trainer, samples: Samples, options: argparse.Namespace, epochs_done: int
 ) -> None:
-    chance = np.random.default_rng(fleet.worker_index())
+    rng = np.random.default_rng(fleet.worker_index())
     count = len(samples.labels)
     for epoch in range(epochs_done + 1, options.epochs + 1):
         start = time.monotonic()
-        batches = samples.batches(options.batch_size, chance)
+        batches = samples.batches(options.batch_size, rng)
         loss = sum(trainer.train(batch) * len(batch.labels) for batch in batches)
         if fleet.is_first_worker() and count:
             speed = f"{count / (time.monotonic() - start):.0f} samples/s on this worker"
@@ -115,7 +115,9 @@ def evaluate(trainer: Trainer, samples: Samples, batch_size: int) -> None:
 def own_samples(fleet: Fleet, options: argparse.Namespace, schema: slot_data.Schema) -> Samples:
     if options.dataset:
         return slot_data.load(options.config.files(options.dataset), schema)
-    return slot_data.load_share(options.train, schema, fleet.worker_index(), fleet.worker_num())
+    return slot_data.load_worker_part(
+        options.train, schema, fleet.worker_index(), fleet.worker_num()
+    )
 
 
 def work(fleet: Fleet, options: argparse.Namespace) -> None:

@@ -42,7 +42,7 @@ const char *lb_last_error(void);
 const char *lb_version(void);
 
 /* While a call on the process's main thread has to wait, `should_stop` is called ten times a
- * second. An answer other than 0 ends the call. An interrupted push may have been applied in part.
+ * second. A result other than 0 ends the call. An interrupted push may have been applied in part.
  */
 void lb_on_wait(int (*should_stop)(void *context), void *context);
 
@@ -164,12 +164,12 @@ lb_training_mode lb_mode(const lb_fleet *fleet);
 /* Ends a training step. It sends the pushes that half_async and sync hold, and in sync mode waits
  * for the other workers' steps. Geo counts it, and async has no use for it. */
 lb_status lb_step(lb_fleet *fleet);
-/* In half_async and sync mode, so many of this worker's threads meet in each step; at first 1. */
+/* In half_async and sync mode, this many of this worker's threads meet in each step; at first 1. */
 lb_status lb_set_step_threads(lb_fleet *fleet, int threads);
 /* One of them has run out of data, and is not waited for again. */
 lb_status lb_finish_steps(lb_fleet *fleet);
 
-/* ---- Checkpoints and upkeep ---- */
+/* ---- Checkpoints and maintenance ---- */
 
 enum {
     LB_ALL_TABLES = -1

@@ -1,8 +1,7 @@
 """Longboat starts distributed training jobs, keeps them alive and serves their sparse parameters.
 
-`python -m longboat -h` tells of the launcher, `heartbeat()` and `section()` show it how training
-goes, and `Fleet` is the way to the parameter server. `longboat.config` reads a submitted job's
-config.yaml.
+`python -m longboat` is the launcher. `heartbeat()` and `section()` report progress to it, `Fleet`
+is the parameter server's API, and `longboat.config` reads a submitted job's config.yaml.
 """
 
 import importlib
@@ -42,7 +41,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("longboat._library").library.lb_version().decode()
     if name not in __all__:
         raise AttributeError(f"module 'longboat' has no attribute {name!r}")
-    homes = (
-        importlib.import_module(f"longboat.{home}") for home in ("_library", "fleet", "tables")
+    modules = (
+        importlib.import_module(f"longboat.{each}") for each in ("_library", "fleet", "tables")
     )
-    return next(getattr(home, name) for home in homes if hasattr(home, name))
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -2,7 +2,7 @@
 
 A forward pass pulls its distinct keys' rows into a leaf tensor, and a hook on that tensor adds
 their gradient to the one that the optimiser keeps for the table. So a pass with no backward
-leaves nothing behind. That gradient has one row for each key, and is the `.grad` of a stand-in
+leaves nothing behind. That gradient has one row for each key, and is the `.grad` of a proxy
 parameter, where a framework's loss scaling and clipping find it.
 """
 
@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
 
     Keys = NDArray[np.uint64]
-    Places = NDArray[np.int64]
+    Indices = NDArray[np.int64]
     Floats = NDArray[np.float32]
 
 Tensor = Any
 
-REFUSALS = (InvalidRequest, TableFull)
+REJECTIONS = (InvalidRequest, TableFull)
 MODES = ("sum", "mean", "max")
 CTR_COUNTERS = 2  # show and click, which come before the weights in a pulled row
 
@@ -42,17 +42,17 @@ class Framework(ABC):
         """Passes on whatever is not a tensor."""
 
     @abstractmethod
-    def new_stand_in(self) -> Tensor: ...
+    def new_proxy(self) -> Tensor: ...
 
     @abstractmethod
-    def set_gradient(self, stand_in: Tensor, gradient: Tensor) -> None: ...
+    def set_gradient(self, proxy: Tensor, gradient: Tensor) -> None: ...
 
     @abstractmethod
     def drop_gradient(self, parameter: Tensor) -> None: ...
 
     @abstractmethod
-    def sum_rows(self, count: int, parts: Sequence[tuple[Places, Tensor]]) -> Tensor:
-        """`count` rows of zeros, with each part's first rows added at its places."""
+    def sum_rows(self, count: int, parts: Sequence[tuple[Indices, Tensor]]) -> Tensor:
+        """`count` rows of zeros, with each part's first rows added at its indices."""
 
     @abstractmethod
     def assign(self, parameter: Tensor, values: Floats) -> None: ...
@@ -77,12 +77,12 @@ class Framework(ABC):
         distinct = {id(each): each for layer in layers for each in layer.parameters()}
         return [parameter for parameter in distinct.values() if self.is_trained(parameter)]
 
-    def end_to_end(self, values: Iterable[Any]) -> Floats:
+    def flatten_all(self, values: Iterable[Any]) -> Floats:
         arrays = [as_floats(self.to_numpy(value)).ravel() for value in values]
         return np.concatenate([np.empty(0, np.float32), *arrays])
 
     def dense_values(self, models: Any) -> Floats:
-        return self.end_to_end(self.dense_parameters(self.all_layers(models)))
+        return self.flatten_all(self.dense_parameters(self.all_layers(models)))
 
 
 def size_of(tensor: Tensor) -> int:
@@ -94,7 +94,7 @@ class Bags:
 
     def __init__(self, shape: tuple[int, ...], offsets: ArrayLike | None, has_end: bool) -> None:
         if len(shape) == 2 and offsets is None:
-            self.sizes: Places = np.full(shape[0], shape[1], np.int64)
+            self.sizes: Indices = np.full(shape[0], shape[1], np.int64)
         elif len(shape) == 1 and offsets is not None:
             self.sizes = self._sizes_between(np.asarray(offsets), shape[0], has_end)
         else:
@@ -103,10 +103,10 @@ class Bags:
                 f"{len(shape)}-D with{'out' if offsets is None else ''}"
             )
         self.count = len(self.sizes)
-        self.of_key: Places = np.repeat(np.arange(self.count), self.sizes)
+        self.of_key: Indices = np.repeat(np.arange(self.count), self.sizes)
 
     @staticmethod
-    def _sizes_between(offsets: NDArray[Any], keys: int, has_end: bool) -> Places:
+    def _sizes_between(offsets: NDArray[Any], keys: int, has_end: bool) -> Indices:
         if offsets.ndim != 1 or (offsets.size and offsets.dtype.kind not in "iu"):
             raise InvalidRequest("offsets must be a 1-D array of integers")
         edges = np.append(offsets.astype(np.int64), np.array([] if has_end else [keys], np.int64))
@@ -117,12 +117,12 @@ class Bags:
             )
         return np.diff(edges)
 
-    def keep_only(self, places: Places) -> None:
-        self.of_key = self.of_key[places]
+    def keep_only(self, indices: Indices) -> None:
+        self.of_key = self.of_key[indices]
         self.sizes = np.bincount(self.of_key, minlength=self.count)
 
     @property
-    def starts(self) -> Places:
+    def starts(self) -> Indices:
         return np.cumsum(self.sizes) - self.sizes
 
 
@@ -132,16 +132,16 @@ class Batch:
     `rows[index]` has a row for each of the keys. The last row is zeros, and stands for padding.
     """
 
-    def __init__(self, lookup: Lookup, keys: Keys, learns: bool) -> None:
+    def __init__(self, lookup: Lookup, keys: Keys, is_training: bool) -> None:
         self.lookup = lookup
         flat = keys.ravel()
         is_real = np.ones(flat.size, bool) if lookup.padding is None else flat != lookup.padding
-        self.real: Places = np.flatnonzero(is_real)
+        self.real: Indices = np.flatnonzero(is_real)
         self.keys, inverse = np.unique(flat[self.real], return_inverse=True)
-        self.index: Places = np.full(flat.size, self.keys.size, np.int64)
+        self.index: Indices = np.full(flat.size, self.keys.size, np.int64)
         self.index[self.real] = inverse
         rows = np.zeros((self.keys.size + 1, lookup.table.dim), np.float32)
-        lookup.table.pull(self.keys, create=learns, out=rows[:-1])
+        lookup.table.pull(self.keys, create=is_training, out=rows[:-1])
         self.rows: Floats = np.ascontiguousarray(rows[:, -lookup.dim :])
         self.counters: Floats | None = None
 
@@ -152,14 +152,14 @@ class Batch:
         self.counters = np.stack([shows, clicked], axis=1)[:-1].astype(np.float32)
 
     def on_gradient(self, gradient: Tensor) -> None:
-        collector = self.lookup.collector and self.lookup.collector()
-        if collector:
-            collector.add(self, gradient.detach())
+        accumulator = self.lookup.accumulator and self.lookup.accumulator()
+        if accumulator:
+            accumulator.add(self, gradient.detach())
         self.counters = None  # a second backward through this pass is not a second show
 
 
 class Lookup:
-    """A layer's way to its table."""
+    """Pulls a layer's rows from its table."""
 
     def __init__(
         self, framework: Framework, table: SparseTable, padding_idx: int | None, slot: int
@@ -172,13 +172,13 @@ class Lookup:
         self.dim = table.dim - CTR_COUNTERS * self.is_ctr
         self.padding = None if padding_idx is None else as_keys([operator.index(padding_idx)])[0]
         self.slot = operator.index(slot)
-        self.collector: weakref.ref[Collector] | None = None
+        self.accumulator: weakref.ref[GradientAccumulator] | None = None
 
     def __deepcopy__(self, memo: object) -> Lookup:
         """A copy of a model reads the same table, and is not trained by the first's optimiser."""
-        twin = Lookup.__new__(Lookup)
-        vars(twin).update(vars(self), collector=None)
-        return twin
+        clone = Lookup.__new__(Lookup)
+        vars(clone).update(vars(self), accumulator=None)
+        return clone
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -190,18 +190,18 @@ class Lookup:
         padding = "" if self.padding is None else f", padding_idx={self.padding}"
         return f"table={self.table.id}, dim={self.dim}{padding}"
 
-    def pull(self, keys: Any, clicks: Any, learns: bool) -> tuple[Batch, tuple[int, ...]]:
+    def pull(self, keys: Any, clicks: Any, is_training: bool) -> tuple[Batch, tuple[int, ...]]:
         """Also returns the shape of the output."""
         keys = as_keys(self.framework.to_numpy(keys))
         samples = keys.shape[0] if keys.ndim else 1
-        clicks = self._checked_clicks(clicks, samples, learns)
-        batch = Batch(self, keys, learns)
+        clicks = self._checked_clicks(clicks, samples, is_training)
+        batch = Batch(self, keys, is_training)
         if clicks is not None:
             batch.count_clicks(np.repeat(clicks, keys.size // max(samples, 1)))
         return batch, (*keys.shape, self.dim)
 
     def pull_bags(
-        self, layer: Any, keys: Any, offsets: Any, weights: Any, clicks: Any, learns: bool
+        self, layer: Any, keys: Any, offsets: Any, weights: Any, clicks: Any, is_training: bool
     ) -> tuple[Batch, Bags]:
         """The bags leave padding out: they are of the keys at `batch.real`."""
         keys = as_keys(self.framework.to_numpy(keys))
@@ -210,17 +210,17 @@ class Lookup:
             raise InvalidRequest(f"per_sample_weights need mode 'sum', not {layer.mode!r}")
         if weights is not None and np.shape(weights) != keys.shape:
             raise InvalidRequest(f"per_sample_weights must have the keys' shape, {keys.shape}")
-        clicks = self._checked_clicks(clicks, bags.count, learns)
-        batch = Batch(self, keys, learns)
+        clicks = self._checked_clicks(clicks, bags.count, is_training)
+        batch = Batch(self, keys, is_training)
         if clicks is not None:
             batch.count_clicks(clicks[bags.of_key])
         bags.keep_only(batch.real)
         return batch, bags
 
-    def _checked_clicks(self, clicks: Any, samples: int, learns: bool) -> Floats | None:
+    def _checked_clicks(self, clicks: Any, samples: int, is_training: bool) -> Floats | None:
         if clicks is not None and not self.is_ctr:
             raise InvalidRequest(f"clicks are for CTR tables, and table {self.table.id} is not one")
-        if not (self.is_ctr and learns):
+        if not (self.is_ctr and is_training):
             return None
         if clicks is None:
             raise InvalidRequest(
@@ -238,31 +238,31 @@ def checked_mode(mode: str) -> str:
     return mode
 
 
-class Collector:
+class GradientAccumulator:
     """One table's gradient since the last step, over all layers and passes."""
 
     def __init__(self, framework: Framework, table: SparseTable) -> None:
         self.framework = framework
         self.table = table
-        self.stand_in = framework.new_stand_in()
+        self.proxy = framework.new_proxy()
         self.keys: Keys = np.empty(0, np.uint64)
         self.ctr_columns: Floats = np.empty((0, 3), np.float32)  # slot, show, click
         self._lock = threading.Lock()  # a backward pass has a thread for each device
 
     def add(self, batch: Batch, gradient: Tensor) -> None:
         with self._lock:
-            earlier = self.stand_in.grad
+            earlier = self.proxy.grad
             known = self.keys[:0] if earlier is None else self.keys
             self.keys = np.union1d(known, batch.keys) if known.size else batch.keys
             old, new = np.searchsorted(self.keys, known), np.searchsorted(self.keys, batch.keys)
             parts = [(old, earlier), (new, gradient)] if known.size else [(new, gradient)]
             # Never empty, since a framework cannot take every norm of nothing.
             total = self.framework.sum_rows(max(self.keys.size, 1), parts)
-            self.framework.set_gradient(self.stand_in, total)
+            self.framework.set_gradient(self.proxy, total)
             if batch.lookup.is_ctr:
                 self._count(batch, old, new)
 
-    def _count(self, batch: Batch, old: Places, new: Places) -> None:
+    def _count(self, batch: Batch, old: Indices, new: Indices) -> None:
         columns = np.zeros((self.keys.size, 3), np.float32)
         columns[old] = self.ctr_columns[: old.size]
         columns[new, 0] = batch.lookup.slot
@@ -271,9 +271,9 @@ class Collector:
         self.ctr_columns = columns
 
     def to_push(self) -> Floats | None:
-        if self.stand_in.grad is None or not self.keys.size:
+        if self.proxy.grad is None or not self.keys.size:
             return None
-        values = as_floats(self.framework.to_numpy(self.stand_in.grad))
+        values = as_floats(self.framework.to_numpy(self.proxy.grad))
         if self.table.kind == "ctr":
             # The oldest layout has no slot.
             values = np.hstack([self.ctr_columns, values])[:, -self.table.push_dim :]
@@ -295,12 +295,14 @@ class Optimizer:
         self._dense_parameters = [] if dense is None else framework.dense_parameters(layers)
         self._check([lookup.table for lookup in lookups])
         self._fleet = (dense or lookups[0].table).fleet
-        self._refuse_unset_dense()
+        self._check_dense_is_initialised()
         self.pull_dense()
         tables = {lookup.table.id: lookup.table for lookup in lookups}
-        self._collectors = {key: Collector(framework, table) for key, table in tables.items()}
+        self._accumulators = {
+            key: GradientAccumulator(framework, table) for key, table in tables.items()
+        }
         for lookup in lookups:
-            lookup.collector = weakref.ref(self._collectors[lookup.table.id])
+            lookup.accumulator = weakref.ref(self._accumulators[lookup.table.id])
 
     def _check(self, sparse: Sequence[Table]) -> None:
         if self._dense is not None and not isinstance(self._dense, DenseTable):
@@ -313,11 +315,11 @@ class Optimizer:
         if set(map(id, self._dense_parameters)) & set(map(id, self._local_parameters())):
             raise InvalidRequest("a parameter cannot be in the dense table and the local optimiser")
 
-    def _refuse_unset_dense(self) -> None:
+    def _check_dense_is_initialised(self) -> None:
         """A table with a size starts as zeros, from which a network never learns."""
         if self._dense is None or not self._dense.size or self._dense.pull().any():
             return
-        if self._framework.end_to_end(self._dense_parameters).any():
+        if self._framework.flatten_all(self._dense_parameters).any():
             raise InvalidRequest(
                 f"dense table {self._dense.id} is all zeros; {self._dense_advice()}"
             )
@@ -330,7 +332,7 @@ class Optimizer:
         raise NotImplementedError
 
     def parameters(self) -> list[Tensor]:
-        """All that `step()` trains, for clipping. Each sparse table has a stand-in here."""
+        """All that `step()` trains, for clipping. Each sparse table has a proxy here."""
         return [*self._own_parameters(), *self._local_parameters()]
 
     def pull_dense(self) -> None:
@@ -343,13 +345,13 @@ class Optimizer:
                 f"the model has {sum(sizes)} dense weights, and table {self._dense.id} has "
                 f"{self._dense.size}; {self._dense_advice()}"
             )
-        pieces = np.split(self._dense.pull(), np.cumsum(sizes)[:-1])
-        for parameter, piece in zip(self._dense_parameters, pieces):
-            self._framework.assign(parameter, piece.reshape(tuple(parameter.shape)))
+        chunks = np.split(self._dense.pull(), np.cumsum(sizes)[:-1])
+        for parameter, chunk in zip(self._dense_parameters, chunks):
+            self._framework.assign(parameter, chunk.reshape(tuple(parameter.shape)))
 
     def _own_parameters(self) -> list[Tensor]:
-        stand_ins = [collector.stand_in for collector in self._collectors.values()]
-        return [*stand_ins, *self._dense_parameters]
+        proxies = [accumulator.proxy for accumulator in self._accumulators.values()]
+        return [*proxies, *self._dense_parameters]
 
     def _drop_gradients(self) -> None:
         for parameter in self._own_parameters():
@@ -359,48 +361,48 @@ class Optimizer:
         gradients = [parameter.grad for parameter in self._dense_parameters]
         if all(gradient is None for gradient in gradients):
             return None
-        return self._framework.end_to_end(
+        return self._framework.flatten_all(
             np.zeros(size_of(parameter), np.float32) if gradient is None else gradient
             for parameter, gradient in zip(self._dense_parameters, gradients)
         )
 
     def _push(self) -> list[FleetError] | None:
-        """Returns the tables' refusals, since one must not cost the others their gradients.
+        """Returns the tables' errors, since one must not cost the others their gradients.
 
         With a NaN anywhere it pushes nothing, and returns None. A table would refuse only its own.
         """
         pushes: list[tuple[Callable[[Floats], None], Floats | None]] = [
-            (functools.partial(collector.table.push, collector.keys), collector.to_push())
-            for collector in self._collectors.values()
+            (functools.partial(accumulator.table.push, accumulator.keys), accumulator.to_push())
+            for accumulator in self._accumulators.values()
         ]
         if self._dense is not None:
             pushes.append((self._dense.push, self._dense_gradient()))
         if not all(values is None or np.isfinite(values).all() for _, values in pushes):
             return None
-        refusals: list[FleetError] = []
+        rejections: list[FleetError] = []
         for push, values in pushes:
             try:
                 if values is not None:
                     push(values)
-            except REFUSALS as refusal:
-                refusals.append(refusal)
-        return refusals
+            except REJECTIONS as rejection:
+                rejections.append(rejection)
+        return rejections
 
     def _step(self, is_skipped: bool) -> None:
-        """A skipped step is still a step of the fleet, or sync workers would fall out of line."""
+        """A skipped step is still a step of the fleet, or sync workers would be a step apart."""
         try:
-            refusals = None if is_skipped else self._push()
+            rejections = None if is_skipped else self._push()
         finally:
             self._drop_gradients()
-        if refusals is not None and self._local is not None:
+        if rejections is not None and self._local is not None:
             self._local.step()
         try:
             self._fleet.step()
-        except REFUSALS:  # the other tables have taken the step
+        except REJECTIONS:  # the other tables have taken the step
             self.pull_dense()
             raise
         self.pull_dense()
-        if refusals:
-            raise refusals[0]
-        if refusals is None and not is_skipped:
+        if rejections:
+            raise rejections[0]
+        if rejections is None and not is_skipped:
             raise InvalidRequest("a gradient has NaN or infinity, so this step pushed nothing")

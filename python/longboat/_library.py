@@ -1,4 +1,4 @@
-"""liblongboat through ctypes, which lets go of the GIL for each call."""
+"""liblongboat through ctypes, which releases the GIL for each call."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class TableFull(FleetError):
 
 
 class FleetTimeout(FleetError, TimeoutError):
-    """A server or another worker was waited for in vain."""
+    """A server or another worker did not respond in time."""
 
 
 class TableInfo(ctypes.Structure):
@@ -102,17 +102,17 @@ _interruptions: list[BaseException] = []
 def _run_signal_handlers() -> Generator[int, object, None]:
     """Python runs pending handlers as soon as it is entered, and ctypes would swallow what they
     raise there. A generator is entered within its `try`."""
-    answer = 0
+    should_stop = 0
     while True:
         try:
             while True:
-                yield answer
-                answer = 0
+                yield should_stop
+                should_stop = 0
         except GeneratorExit:
             return
         except BaseException as error:
             _interruptions.append(error)
-            answer = 1
+            should_stop = 1
 
 
 def error_for(status: int) -> BaseException:

@@ -1,4 +1,4 @@
-"""The C library's fleet, and what becomes of it when a script forgets to stop it."""
+"""Owns the C library's lb_fleet, and stops it if the script does not."""
 
 from __future__ import annotations
 
@@ -12,24 +12,24 @@ import weakref
 from typing import Any, Callable, ClassVar, Mapping
 
 from longboat._library import FleetError, check, library
-from longboat.tickets import OpenTickets
+from longboat.tickets import PendingCalls
 
 
 def _finish(
-    handle: ctypes.c_void_p, tickets: OpenTickets, ending: Callable[[ctypes.c_void_p], int]
+    handle: ctypes.c_void_p, tickets: PendingCalls, finish: Callable[[ctypes.c_void_p], int]
 ) -> None:
     try:
-        tickets.settle()
+        tickets.wait_all()
     except FleetError:
-        check(ending(handle))  # a lost last save would be the worse news
+        check(finish(handle))  # a lost last save would be the worse failure
         raise
-    check(ending(handle))
+    check(finish(handle))
 
 
-def _leave_and_close(handle: ctypes.c_void_p, tickets: OpenTickets, process: int) -> None:
+def _leave_and_close(handle: ctypes.c_void_p, tickets: PendingCalls, process: int) -> None:
     if process != os.getpid():
         return
-    tickets.forget_pulls()  # nobody can want their rows now
+    tickets.ignore_pull_failures()  # nobody can want their rows now
     # With no caller but weakref's, the interpreter is on its way out with a status not known yet.
     if sys.exc_info()[0] is not None or len(traceback.extract_stack(limit=3)) < 3:
         library.lb_mark_unfinished(handle)
@@ -48,14 +48,14 @@ class Native:
 
     def __init__(self, servers: str | None = None, token: str | None = None) -> None:
         self.handle = ctypes.c_void_p()
-        self.tickets = OpenTickets()
+        self.tickets = PendingCalls()
         self.process = os.getpid()
         self.checkpoint_dir: str | None = None
         if servers is None:
             check(library.lb_fleet_open(self.handle))
         else:
             check(library.lb_fleet_connect(self.handle, servers.encode(), token and token.encode()))
-        # The library sees to an exit, since only it learns the status.
+        # The library handles the exit, since only it learns the status.
         finalizer = weakref.finalize(
             self, _leave_and_close, self.handle, self.tickets, self.process
         )
@@ -64,7 +64,7 @@ class Native:
 
     @classmethod
     def shared(cls) -> Native:
-        """A process has one place in its job, however many Fleets it makes."""
+        """A process has one role in its job, however many Fleets it makes."""
         if not (os.environ.get("TRAINING_ROLE") and os.environ.get("PADDLE_PSERVERS_IP_PORT_LIST")):
             return cls()
         if cls.of_job is None:
@@ -107,7 +107,7 @@ def _before_exit() -> None:
         if _is_helper_process() and not library.lb_table_count(native.handle):
             library.lb_fleet_close(native.handle)
         try:
-            native.tickets.settle()
+            native.tickets.wait_all()
         except FleetError:
             traceback.print_exc()
             library.lb_fail_at_exit()  # what is raised here would not change the status

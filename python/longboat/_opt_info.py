@@ -11,11 +11,11 @@ import numpy as np
 
 from longboat._library import InvalidRequest
 
-DEEPEST = 8
+MAX_DEPTH = 8
 BEYOND_FLOAT32 = 1e300
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _to_json_value(value: Any, depth: int) -> Any:
     """Paddle's own opt_info holds all sorts of objects. As text, any that matter are refused."""
     if isinstance(value, (np.generic, np.ndarray)):
         value = value.tolist()
@@ -25,10 +25,10 @@ def _plain(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, (bytes, os.PathLike)):
         return os.fsdecode(value)
-    if isinstance(value, Mapping) and depth < DEEPEST:
-        return {str(name): _plain(item, depth + 1) for name, item in value.items()}
-    if isinstance(value, (list, tuple)) and depth < DEEPEST:
-        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, Mapping) and depth < MAX_DEPTH:
+        return {str(name): _to_json_value(item, depth + 1) for name, item in value.items()}
+    if isinstance(value, (list, tuple)) and depth < MAX_DEPTH:
+        return [_to_json_value(item, depth + 1) for item in value]
     return f"<{type(value).__name__}>"
 
 
@@ -47,4 +47,4 @@ def encode(opt_info: Mapping[str, Any] | None) -> bytes:
     ):
         with open(description, "rb") as file:
             members["fleet_desc"] = file.read()
-    return json.dumps(_plain(members, 0), ensure_ascii=False).encode(errors="replace")
+    return json.dumps(_to_json_value(members, 0), ensure_ascii=False).encode(errors="replace")

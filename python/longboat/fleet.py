@@ -1,4 +1,4 @@
-"""A process's part in a job with parameter servers. docs/parameter-server.md is its manual."""
+"""Fleet: a process's role in a job with parameter servers, with the method names of Paddle's."""
 
 from __future__ import annotations
 
@@ -134,15 +134,15 @@ class Fleet:
             DenseValues(table, array.ctypes.data, array.size) for table, array in arrays.items()
         ]
         values = (DenseValues * len(entries))(*entries)
-        check(library.lb_init_pserver_model(self._settled(), values, len(entries)))
+        check(library.lb_init_pserver_model(self._flushed_handle(), values, len(entries)))
 
     def barrier_worker(self) -> None:
         """Collective. On a server it returns at once."""
-        check(library.lb_barrier_worker(self._settled()))
+        check(library.lb_barrier_worker(self._flushed_handle()))
 
     def barrier_all(self) -> None:
         """Collective, for servers too unless they are in `stop()`."""
-        check(library.lb_barrier_all(self._settled()))
+        check(library.lb_barrier_all(self._flushed_handle()))
 
     def stop(self) -> None:
         """Returns when all workers have finished. No barrier waits for this worker any longer."""
@@ -164,7 +164,7 @@ class Fleet:
 
     def table_ids(self) -> list[int]:
         count = library.lb_table_count(self._handle)
-        return [library.lb_table_id(self._handle, place) for place in range(count)]
+        return [library.lb_table_id(self._handle, index) for index in range(count)]
 
     def mode(self) -> str:
         """The training mode of `opt_info`."""
@@ -172,14 +172,14 @@ class Fleet:
 
     def flush(self) -> None:
         """Waits for all tickets, and raises the failure of one that was not waited for."""
-        self._native.tickets.settle()
+        self._native.tickets.wait_all()
 
     def step(self) -> None:
         """Ends a training step, as all modes but async need. In sync mode it is collective."""
         check(library.lb_step(self._handle))
 
     def set_step_threads(self, threads: int) -> None:
-        """In half_async and sync mode, so many of this worker's threads meet in each `step()`."""
+        """In half_async and sync mode, this many of this worker's threads meet in each `step()`."""
         check(library.lb_set_step_threads(self._handle, _clamp(threads)))
 
     def finish_steps(self) -> None:
@@ -247,7 +247,7 @@ class Fleet:
         A restart prefers an earlier save that has metadata.
         """
         path, save = _encode_path(dirname), library.lb_save_with_metadata
-        check(save(self._settled(), path, ALL_TABLES, SAVE_EXPORT, 0, None))
+        check(save(self._flushed_handle(), path, ALL_TABLES, SAVE_EXPORT, 0, None))
 
     def load_model(self, path: Path = None, mode: int = 0, *, merge: bool = False) -> None:
         """Collective. Replaces the tables, or with `merge` only the rows that were saved.
@@ -258,7 +258,7 @@ class Fleet:
             raise InvalidRequest(
                 "all workers call load_model; servers resume from a checkpoint_dir"
             )
-        check(library.lb_load(self._settled(), _encode_path(path), ALL_TABLES, bool(merge)))
+        check(library.lb_load(self._flushed_handle(), _encode_path(path), ALL_TABLES, bool(merge)))
 
     init_server = load_model
 
@@ -267,12 +267,12 @@ class Fleet:
     ) -> None:
         """Collective."""
         table = as_table_id(table_id)
-        check(library.lb_load(self._settled(), _encode_path(path), table, bool(merge)))
+        check(library.lb_load(self._flushed_handle(), _encode_path(path), table, bool(merge)))
 
     def shrink_sparse_table(self, table_id: int | None = None) -> None:
-        """Collective. Decays the counters of CTR tables, and deletes their poor rows."""
+        """Collective. Decays the counters of CTR tables, and deletes the rows with low scores."""
         table = ALL_TABLES if table_id is None else as_table_id(table_id)
-        check(library.lb_shrink(self._settled(), table))
+        check(library.lb_shrink(self._flushed_handle(), table))
 
     def shrink_dense_table(
         self, decay: float, emb_dim: int = 11, *, table_id: int, batch_size: slice, batch_sum: slice
@@ -281,16 +281,16 @@ class Fleet:
         sizes, sums = (range(self.dense(table_id).size)[part] for part in (batch_size, batch_sum))
         if len(sizes) != len(sums) or not sizes.step == sums.step == 1 or not decay > 0 < emb_dim:
             raise InvalidRequest("give two slices of one length, and a decay and emb_dim above 0")
-        places = emb_dim, sizes.start, sums.start, len(sums)
-        check(library.lb_shrink_dense(self._settled(), table_id, math.log(decay), *places))
+        layout = emb_dim, sizes.start, sums.start, len(sums)
+        check(library.lb_shrink_dense(self._flushed_handle(), table_id, math.log(decay), *layout))
 
     def clear_one_table(self, table_id: int) -> None:
         """Collective. Drops a sparse table's rows."""
-        check(library.lb_clear(self._settled(), as_table_id(table_id)))
+        check(library.lb_clear(self._flushed_handle(), as_table_id(table_id)))
 
     def clear_model(self) -> None:
         """Collective. Drops the rows of all sparse tables."""
-        check(library.lb_clear(self._settled(), ALL_TABLES))
+        check(library.lb_clear(self._flushed_handle(), ALL_TABLES))
 
     def print_table_stat(self, table_id: int) -> None:
         """Collective. The first worker prints Paddle's line; `statistics()` of a table has more."""
@@ -302,7 +302,7 @@ class Fleet:
             print(f"table id: {table_id}, feasign size: {rows}, mf size: {with_embedx}", flush=True)
         self.barrier_worker()
 
-    def _settled(self) -> ctypes.c_void_p:
+    def _flushed_handle(self) -> ctypes.c_void_p:
         self.flush()
         return self._handle
 
@@ -320,4 +320,4 @@ class Fleet:
             raise InvalidRequest(f"a save's mode must be 0, 1, 2 or 3, not {mode!r}")
         how = int(mode) | (SAVE_INCREMENTAL if incremental else 0)
         text = _encode_metadata(metadata)
-        check(function(self._settled(), _encode_path(path), table, how, _clamp(keep), text))
+        check(function(self._flushed_handle(), _encode_path(path), table, how, _clamp(keep), text))

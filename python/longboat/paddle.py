@@ -1,4 +1,4 @@
-"""Paddle layers whose rows are in a parameter server. docs/layers.md is their manual."""
+"""Paddle layers whose rows are in a parameter server."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from longboat import _layers
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from longboat._layers import Floats, Places
+    from longboat._layers import Floats, Indices
     from longboat.tables import DenseTable, SparseTable
 
 __all__ = ["Embedding", "EmbeddingBag", "SparseOptimizer", "dense_values"]
@@ -25,27 +25,27 @@ class _Paddle(_layers.Framework):
         # NumPy would get bfloat16 as integers.
         return (value.detach().astype("float32") if value.is_floating_point() else value).numpy()
 
-    def new_stand_in(self) -> paddle.Tensor:
+    def new_proxy(self) -> paddle.Tensor:
         return paddle.to_tensor([0], "float32", stop_gradient=False)
 
-    def set_gradient(self, stand_in: paddle.Tensor, gradient: paddle.Tensor) -> None:
-        stand_in.grad = gradient
+    def set_gradient(self, proxy: paddle.Tensor, gradient: paddle.Tensor) -> None:
+        proxy.grad = gradient
 
     def drop_gradient(self, parameter: paddle.Tensor) -> None:
         parameter.clear_gradient(False)
 
-    def sum_rows(self, count: int, parts: Sequence[tuple[Places, paddle.Tensor]]) -> paddle.Tensor:
-        total = _zeros_beside(parts[0][1], count)
-        for places, rows in parts:
-            if places.size:
-                added = _beside(total, rows.detach()[: places.size])
-                total = paddle.index_add(total, _beside(total, places), 0, added)
+    def sum_rows(self, count: int, parts: Sequence[tuple[Indices, paddle.Tensor]]) -> paddle.Tensor:
+        total = _zeros_like_rows(parts[0][1], count)
+        for indices, rows in parts:
+            if indices.size:
+                added = _on_device_of(total, rows.detach()[: indices.size])
+                total = paddle.index_add(total, _on_device_of(total, indices), 0, added)
         return total
 
     def assign(self, parameter: paddle.Tensor, values: Floats) -> None:
         is_plain = parameter.dtype == paddle.float32
         parameter.set_value(
-            values if is_plain else _beside(parameter, values).astype(parameter.dtype)
+            values if is_plain else _on_device_of(parameter, values).astype(parameter.dtype)
         )
 
     def layers_in(self, model: Any) -> Iterable[Any] | None:
@@ -58,14 +58,14 @@ class _Paddle(_layers.Framework):
 _PADDLE = _Paddle()
 
 
-def _beside(tensor: paddle.Tensor, values: Any) -> paddle.Tensor:
+def _on_device_of(tensor: paddle.Tensor, values: Any) -> paddle.Tensor:
     if isinstance(values, paddle.Tensor):
         return values if values.place._equals(tensor.place) else values.to(tensor.place)
     return paddle.to_tensor(values, place=tensor.place)
 
 
-def _zeros_beside(rows: paddle.Tensor, count: int) -> paddle.Tensor:
-    return _beside(rows, paddle.zeros([count, rows.shape[1]], rows.dtype))
+def _zeros_like_rows(rows: paddle.Tensor, count: int) -> paddle.Tensor:
+    return _on_device_of(rows, paddle.zeros([count, rows.shape[1]], rows.dtype))
 
 
 class _Layer(paddle.nn.Layer):  # type: ignore[misc]
@@ -74,8 +74,8 @@ class _Layer(paddle.nn.Layer):  # type: ignore[misc]
         self._lookup = _layers.Lookup(_PADDLE, table, padding_idx, slot)
         self.embedding_dim = self._lookup.dim
         self.padding_idx = padding_idx
-        # With no weight, this is what follows .to().
-        self.register_buffer("_like", paddle.zeros([1]), persistable=False)
+        # The layer has no weight, so this buffer tracks .to().
+        self.register_buffer("_dtype_marker", paddle.zeros([1]), persistable=False)
 
     @property
     def table(self) -> SparseTable:
@@ -84,20 +84,22 @@ class _Layer(paddle.nn.Layer):  # type: ignore[misc]
     def extra_repr(self) -> str:
         return self._lookup.describe()
 
-    def _learns(self) -> bool:
+    def _is_training(self) -> bool:
         return bool(self.training and paddle.is_grad_enabled())
 
     def _rows(self, batch: _layers.Batch, keys: object) -> paddle.Tensor:
-        rows = _beside(keys if isinstance(keys, paddle.Tensor) else self._like, batch.rows)
-        if self._learns():
+        rows = _on_device_of(
+            keys if isinstance(keys, paddle.Tensor) else self._dtype_marker, batch.rows
+        )
+        if self._is_training():
             rows.stop_gradient = False
             rows.register_hook(batch.on_gradient)
         return rows
 
     def _zeros(self, rows: paddle.Tensor, shape: Sequence[int]) -> paddle.Tensor:
         """For a batch with no keys. Many of Paddle's kernels fail on empty tensors."""
-        zeros = _beside(rows, paddle.zeros(shape, rows.dtype))
-        return (zeros + rows[-1]).astype(self._like.dtype)
+        zeros = _on_device_of(rows, paddle.zeros(shape, rows.dtype))
+        return (zeros + rows[-1]).astype(self._dtype_marker.dtype)
 
 
 class Embedding(_Layer):
@@ -110,12 +112,12 @@ class Embedding(_Layer):
     def forward(
         self, x: paddle.Tensor | ArrayLike, *, clicks: paddle.Tensor | ArrayLike | None = None
     ) -> paddle.Tensor:
-        batch, shape = self._lookup.pull(x, clicks, self._learns())
+        batch, shape = self._lookup.pull(x, clicks, self._is_training())
         rows = self._rows(batch, x)
         if not batch.real.size:
             return self._zeros(rows, shape)
-        found = paddle.gather(rows, _beside(rows, batch.index))
-        return found.reshape(shape).astype(self._like.dtype)
+        found = paddle.gather(rows, _on_device_of(rows, batch.index))
+        return found.reshape(shape).astype(self._dtype_marker.dtype)
 
 
 class EmbeddingBag(_Layer):
@@ -146,32 +148,36 @@ class EmbeddingBag(_Layer):
         clicks: paddle.Tensor | ArrayLike | None = None,
     ) -> paddle.Tensor:
         weights = per_sample_weights
-        batch, bags = self._lookup.pull_bags(self, x, offsets, weights, clicks, self._learns())
+        batch, bags = self._lookup.pull_bags(self, x, offsets, weights, clicks, self._is_training())
         rows = self._rows(batch, x)
         if not batch.real.size:
             return self._zeros(rows, (bags.count, self.embedding_dim))
         if self.mode == "max":
-            pooled = paddle.take_along_axis(rows, _beside(rows, _largest(batch, bags)), 0)
+            pooled = paddle.take_along_axis(rows, _on_device_of(rows, _largest(batch, bags)), 0)
         elif self.mode == "mean":
-            pooled = _sum(rows, batch, bags, _beside(rows, 1 / bags.sizes[bags.of_key]))
+            pooled = _sum(rows, batch, bags, _on_device_of(rows, 1 / bags.sizes[bags.of_key]))
         elif weights is not None:
-            kept = paddle.gather(_beside(rows, weights).flatten(), _beside(rows, batch.real))
+            kept = paddle.gather(
+                _on_device_of(rows, weights).flatten(), _on_device_of(rows, batch.real)
+            )
             pooled = _sum(rows, batch, bags, kept)
         else:
             pooled = _sum(rows, batch, bags, None)
-        return pooled.astype(self._like.dtype)
+        return pooled.astype(self._dtype_marker.dtype)
 
 
 def _sum(
     rows: paddle.Tensor, batch: _layers.Batch, bags: _layers.Bags, weights: paddle.Tensor | None
 ) -> paddle.Tensor:
-    found = paddle.gather(rows, _beside(rows, batch.index[batch.real]))
+    found = paddle.gather(rows, _on_device_of(rows, batch.index[batch.real]))
     if weights is not None:
         found = found * weights.astype(found.dtype).unsqueeze(1)
-    return paddle.index_add(_zeros_beside(found, bags.count), _beside(rows, bags.of_key), 0, found)
+    return paddle.index_add(
+        _zeros_like_rows(found, bags.count), _on_device_of(rows, bags.of_key), 0, found
+    )
 
 
-def _largest(batch: _layers.Batch, bags: _layers.Bags) -> Places:
+def _largest(batch: _layers.Batch, bags: _layers.Bags) -> Indices:
     """For each bag and column, the row of its first maximum, or the padding's.
 
     Paddle's own segment_max would give the whole gradient to each of several equal rows.
@@ -181,9 +187,9 @@ def _largest(batch: _layers.Batch, bags: _layers.Bags) -> Places:
     is_filled = bags.sizes > 0
     starts = bags.starts[is_filled]
     maxima = np.repeat(np.maximum.reduceat(values, starts), bags.sizes[is_filled], axis=0)
-    places = np.where(values == maxima, np.arange(index.size)[:, None], index.size - 1)
+    indices = np.where(values == maxima, np.arange(index.size)[:, None], index.size - 1)
     winners = np.full((bags.count, values.shape[1]), batch.keys.size, np.int64)
-    winners[is_filled] = index[np.minimum.reduceat(places, starts)]
+    winners[is_filled] = index[np.minimum.reduceat(indices, starts)]
     return winners
 
 

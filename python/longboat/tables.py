@@ -16,7 +16,7 @@ from longboat._library import (
     check,
     library,
 )
-from longboat.tickets import Order, Result, Ticket
+from longboat.tickets import PendingCall, Result, Ticket
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, NDArray
@@ -91,19 +91,19 @@ class Table:
         check(library.lb_describe_table(self._handle, self.id, info))
         return info
 
-    def _order(
+    def _submit(
         self,
         function: Callable[..., int],
         arguments: tuple[int, ...],
         result: Result,
-        needs: object,
+        arrays: object,
     ) -> Ticket[Result]:
-        order = Order((needs, result), is_push=result is None)
+        call = PendingCall((arrays, result), is_push=result is None)
         try:
-            check(function(self._handle, self.id, *arguments, order.handle))
+            check(function(self._handle, self.id, *arguments, call.handle))
         finally:  # even if a signal handler raises just as the call returns
-            self.fleet._native.tickets.add(order)
-        return Ticket(order, result, self.fleet)
+            self.fleet._native.tickets.add(call)
+        return Ticket(call, result, self.fleet)
 
 
 class SparseTable(Table):
@@ -139,14 +139,14 @@ class SparseTable(Table):
         keys = as_keys(keys).copy()
         rows = self._rows_for(keys, None)
         function = library.lb_pull_async if create else library.lb_peek_async
-        return self._order(function, (address_of(keys), keys.size, address_of(rows)), rows, keys)
+        return self._submit(function, (address_of(keys), keys.size, address_of(rows)), rows, keys)
 
     def push_async(self, keys: ArrayLike, grads: ArrayLike) -> Ticket[None]:
         """Takes copies, so the arrays may be used again at once."""
         keys = as_keys(keys).copy()
         grads = self._gradients_for(keys, grads).copy()
         arguments = (address_of(keys), keys.size, address_of(grads))
-        return self._order(library.lb_push_async, arguments, None, (keys, grads))
+        return self._submit(library.lb_push_async, arguments, None, (keys, grads))
 
     def _rows_for(
         self, keys: NDArray[np.uint64], out: NDArray[np.float32] | None
@@ -200,8 +200,8 @@ class DenseTable(Table):
     def pull_async(self) -> Ticket[NDArray[np.float32]]:
         weights = np.empty(self.size, np.float32)
         arguments = (address_of(weights), weights.size)
-        return self._order(library.lb_dense_pull_async, arguments, weights, None)
+        return self._submit(library.lb_dense_pull_async, arguments, weights, None)
 
     def push_async(self, grad: ArrayLike) -> Ticket[None]:
         grad = as_floats(grad).copy()
-        return self._order(library.lb_dense_push_async, (address_of(grad), grad.size), None, grad)
+        return self._submit(library.lb_dense_push_async, (address_of(grad), grad.size), None, grad)

@@ -1,4 +1,4 @@
-"""PyTorch layers whose rows are in a parameter server. docs/layers.md is their manual."""
+"""PyTorch layers whose rows are in a parameter server."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from longboat import _layers
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
 
-    from longboat._layers import Floats, Places
+    from longboat._layers import Floats, Indices
     from longboat.tables import DenseTable, SparseTable
 
 __all__ = ["Embedding", "EmbeddingBag", "SparseOptimizer", "dense_values"]
@@ -27,22 +27,24 @@ class _Torch(_layers.Framework):
             value = value.to_dense()
         return (value.float() if value.is_floating_point() else value).numpy()
 
-    def new_stand_in(self) -> torch.Tensor:
+    def new_proxy(self) -> torch.Tensor:
         return torch.nn.Parameter(torch.zeros(1, dtype=torch.float32))
 
-    def set_gradient(self, stand_in: torch.Tensor, gradient: torch.Tensor) -> None:
+    def set_gradient(self, proxy: torch.Tensor, gradient: torch.Tensor) -> None:
         # A parameter must have its gradient's shape and device. This takes one float for it.
-        stand_in.grad = None
-        stand_in.data = gradient.new_zeros(1).expand_as(gradient)
-        stand_in.grad = gradient
+        proxy.grad = None
+        proxy.data = gradient.new_zeros(1).expand_as(gradient)
+        proxy.grad = gradient
 
     def drop_gradient(self, parameter: torch.Tensor) -> None:
         parameter.grad = None
 
-    def sum_rows(self, count: int, parts: Sequence[tuple[Places, torch.Tensor]]) -> torch.Tensor:
+    def sum_rows(self, count: int, parts: Sequence[tuple[Indices, torch.Tensor]]) -> torch.Tensor:
         total = parts[0][1].new_zeros(count, parts[0][1].shape[1])
-        for places, rows in parts:
-            total.index_add_(0, _beside(total, places), rows[: places.size].to(total.device))
+        for indices, rows in parts:
+            total.index_add_(
+                0, _on_device_of(total, indices), rows[: indices.size].to(total.device)
+            )
         return total
 
     def assign(self, parameter: torch.Tensor, values: Floats) -> None:
@@ -58,7 +60,7 @@ class _Torch(_layers.Framework):
 _TORCH = _Torch()
 
 
-def _beside(tensor: torch.Tensor, values: Any) -> torch.Tensor:
+def _on_device_of(tensor: torch.Tensor, values: Any) -> torch.Tensor:
     return torch.as_tensor(values, device=tensor.device)
 
 
@@ -68,8 +70,8 @@ class _Layer(torch.nn.Module):  # type: ignore[misc]
         self._lookup = _layers.Lookup(_TORCH, table, padding_idx, slot)
         self.embedding_dim = self._lookup.dim
         self.padding_idx = padding_idx
-        # With no weight, this is what follows .to(), .half() and the like.
-        self.register_buffer("_like", torch.empty(0), persistent=False)
+        # The layer has no weight, so this buffer tracks .to(), .half() and the like.
+        self.register_buffer("_dtype_marker", torch.empty(0), persistent=False)
 
     @property
     def table(self) -> SparseTable:
@@ -78,12 +80,14 @@ class _Layer(torch.nn.Module):  # type: ignore[misc]
     def extra_repr(self) -> str:
         return self._lookup.describe()
 
-    def _learns(self) -> bool:
+    def _is_training(self) -> bool:
         return bool(self.training and torch.is_grad_enabled())
 
     def _rows(self, batch: _layers.Batch, keys: object) -> torch.Tensor:
-        rows = _beside(keys if isinstance(keys, torch.Tensor) else self._like, batch.rows)
-        if self._learns():
+        rows = _on_device_of(
+            keys if isinstance(keys, torch.Tensor) else self._dtype_marker, batch.rows
+        )
+        if self._is_training():
             rows.requires_grad_().register_hook(batch.on_gradient)
         return rows
 
@@ -98,10 +102,10 @@ class Embedding(_Layer):
     def forward(
         self, input: torch.Tensor | ArrayLike, *, clicks: torch.Tensor | ArrayLike | None = None
     ) -> torch.Tensor:
-        batch, shape = self._lookup.pull(input, clicks, self._learns())
+        batch, shape = self._lookup.pull(input, clicks, self._is_training())
         rows = self._rows(batch, input)
-        index = _beside(rows, batch.index.reshape(shape[:-1]))
-        return functional.embedding(index, rows).to(self._like.dtype)
+        index = _on_device_of(rows, batch.index.reshape(shape[:-1]))
+        return functional.embedding(index, rows).to(self._dtype_marker.dtype)
 
 
 class EmbeddingBag(_Layer):
@@ -132,17 +136,24 @@ class EmbeddingBag(_Layer):
         clicks: torch.Tensor | ArrayLike | None = None,
     ) -> torch.Tensor:
         weights = per_sample_weights
-        batch, bags = self._lookup.pull_bags(self, input, offsets, weights, clicks, self._learns())
+        batch, bags = self._lookup.pull_bags(
+            self, input, offsets, weights, clicks, self._is_training()
+        )
         rows = self._rows(batch, input)
         if not batch.real.size:
-            return (rows[:0].sum(0) + rows.new_zeros(bags.count, 1)).to(self._like.dtype)
+            return (rows[:0].sum(0) + rows.new_zeros(bags.count, 1)).to(self._dtype_marker.dtype)
         if weights is not None:
-            weights = _beside(rows, weights).flatten()[_beside(rows, batch.real)].float()
-        index, starts = _beside(rows, batch.index[batch.real]), _beside(rows, bags.starts)
+            weights = (
+                _on_device_of(rows, weights).flatten()[_on_device_of(rows, batch.real)].float()
+            )
+        index, starts = (
+            _on_device_of(rows, batch.index[batch.real]),
+            _on_device_of(rows, bags.starts),
+        )
         pooled = functional.embedding_bag(
             index, rows, starts, mode=self.mode, per_sample_weights=weights
         )
-        return pooled.to(self._like.dtype)
+        return pooled.to(self._dtype_marker.dtype)
 
 
 def dense_values(model: torch.nn.Module | Iterable[torch.nn.Module]) -> Floats:

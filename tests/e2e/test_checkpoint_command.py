@@ -1,4 +1,4 @@
-"""`longboat checkpoint`. Most of this needs no library, and runs under sanitizers too."""
+"""`longboat checkpoint`."""
 
 import gzip
 import json
@@ -66,7 +66,6 @@ def test_export_gives_numpy_arrays(box, old):
     assert "is there already" in box.run("checkpoint export old arrays", status=2).err
 
 
-@pytest.mark.release_build
 def test_paddles_layout_and_back_loses_no_bit(box):
     tables = [{**table, "compress_in_save": table["id"] == 3} for table in one_of_each()]
     (box.path / "tables.json").write_text(json.dumps({"tables": tables}))
@@ -126,12 +125,12 @@ def test_paddles_own_server_loads_the_text_and_what_it_saves_comes_back(box, por
         {"id": 1, "size": 5, "rule": "adam_d2sum", "learning_rate": 0.1},
     ]
     (box.path / "tables.json").write_text(json.dumps({"tables": tables}))
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     with embedded(box.path, *tables) as fleet:
         for _ in range(3):
             counters = [[7, 1, key % 2] for key in range(20)]
-            fleet.table(0).push(range(1, 21), np.hstack([counters, chance.normal(size=(20, 3))]))
-            fleet.dense(1).push(chance.normal(size=5))
+            fleet.table(0).push(range(1, 21), np.hstack([counters, rng.normal(size=(20, 3))]))
+            fleet.dense(1).push(rng.normal(size=5))
         fleet.save_pserver_model("model")
     box.run("checkpoint to-paddle model text")
     box.run(box.script(THROUGH_PADDLE), port, program=["python"], env=older_paddle("3.0.0"))
@@ -162,7 +161,7 @@ def test_paddles_files_are_read_as_people_keep_them(box):
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "words"),
+    ("first", "second", "cause"),
     [
         (b"\n4 1 0 3 2 0 9\n", b"", "part-000-00000, line 2: field 8 is missing"),
         (b"4 1 0 3 2 0 9 7 1 1 1 1\n", b"", "field 12 is one too many"),
@@ -175,13 +174,13 @@ def test_paddles_files_are_read_as_people_keep_them(box):
         (b"4 1 0 3 2 0 9 7\n", b"", "part-000-00001.gz is cut short"),
     ],
 )
-def test_a_wrong_line_is_named_and_nothing_is_made(box, first, second, words):
-    assert words in convert(box, first, second, status=2).err
+def test_a_wrong_line_is_named_and_nothing_is_made(box, first, second, cause):
+    assert cause in convert(box, first, second, status=2).err
     assert not list(box.path.glob("new*"))
 
 
 @pytest.mark.parametrize(
-    ("line", "words"),
+    ("line", "cause"),
     [
         ("checkpoint", "needs ACTION"),
         ("checkpoint look x", "inspect, verify"),
@@ -193,6 +192,6 @@ def test_a_wrong_line_is_named_and_nothing_is_made(box, first, second, words):
         ("serve --config none", "cannot read none: No such file"),
     ],
 )
-def test_wrong_usage_is_explained(box, line, words):
-    assert words in box.run(line, status=2).err
+def test_wrong_usage_is_explained(box, line, cause):
+    assert cause in box.run(line, status=2).err
     assert not list(box.path.iterdir())

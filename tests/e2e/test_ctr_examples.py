@@ -24,28 +24,27 @@ READERS = [
     pytest.param(
         [sys.executable, WIDE_DEEP, "--framework", "torch"],
         id="python",
-        marks=pytest.mark.release_build,
     ),
 ]
 
 
-def sample_lines(chance, count):
+def sample_lines(rng, count):
     """A click needs a user and an ad that match, which no linear model can see, or a low price."""
     for _ in range(count):
-        user, ad = chance.integers(1, 9, 2)
-        price = chance.choice([-1.0, 0.5], p=[0.2, 0.8])
+        user, ad = rng.integers(1, 9, 2)
+        price = rng.choice([-1.0, 0.5], p=[0.2, 0.8])
         click = user % 2 == ad % 2 or price < 0
-        tags = "".join(f" tag:{tag}" for tag in chance.integers(0, 5, chance.integers(3)))
+        tags = "".join(f" tag:{tag}" for tag in rng.integers(0, 5, rng.integers(3)))
         yield f"click:{click:d} user:{user} ad:{2**64 - int(ad)} price:{price} price:0{tags}"
 
 
 def write_data(box, sizes):
     """As an editor on Windows might leave it."""
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     names = [f"train/day-{number}/part" for number in range(len(sizes))]
     for name, size in zip([*names, "test"], [*sizes, 500]):
         (box.path / name).parent.mkdir(parents=True, exist_ok=True)
-        text = "\ufeff" + "\r\n \r\n".join(sample_lines(chance, size))
+        text = "\ufeff" + "\r\n \r\n".join(sample_lines(rng, size))
         (box.path / name).write_bytes(text.encode())
     (box.path / "train" / ".notes").write_text("not a slot file")
 
@@ -102,7 +101,6 @@ def test_its_auc_counts_a_tie_as_half(box):
 
 
 @pytest.mark.framework
-@pytest.mark.release_build
 @pytest.mark.parametrize(
     ("framework", "mode", "sizes"), [("torch", "async", [4000]), ("paddle", "sync", [2500, 1500])]
 )
@@ -115,13 +113,13 @@ def test_the_wide_and_deep_model_learns(box, framework, mode, sizes):
 
 @pytest.mark.parametrize("program", READERS)
 def test_bad_data_is_named_by_file_and_line(box, program):
-    def complaint(*words):
+    def error_text(*words):
         job = box.run("--train train", *words, program=program, env=PACKAGE, status=2)
         return job.err
 
-    assert "cannot read train: No such file" in complaint()
+    assert "cannot read train: No such file" in error_text()
     (box.path / "train").write_text("\n")
-    assert "train has no samples" in complaint()
+    assert "train has no samples" in error_text()
     for line, message in [
         ("click:1 user", "'user' is not slot:value"),
         ("click:1 user:1.5", "slot user needs an integer of up to 64 bits, not '1.5'"),
@@ -132,25 +130,25 @@ def test_bad_data_is_named_by_file_and_line(box, program):
         ("click:1 price:1 price:nan", "slot price needs a finite number, not 'nan'"),
     ]:
         (box.path / "train").write_text(f"click:0 user:-1\n\n{line}\n")
-        assert f"train:3: {message}" in complaint("--dense-slots", "price:2")
-    assert "needs its width" in complaint("--dense-slots", "price")
-    assert "--epochs" in complaint("--epochs", "0")
+        assert f"train:3: {message}" in error_text("--dense-slots", "price:2")
+    assert "needs its width" in error_text("--dense-slots", "price")
+    assert "--epochs" in error_text("--epochs", "0")
 
 
 @pytest.mark.parametrize("program", READERS)
 def test_a_declared_slot_that_no_sample_has_is_refused(box, program):
-    def complaint(*words):
+    def error_text(*words):
         return box.run("--train train", *words, program=program, env=PACKAGE, status=2).err
 
     (box.path / "train").mkdir()
     (box.path / "train" / "a").write_text("click:0 user:1\n")
     (box.path / "train" / "b").write_text("click:1 user:2\nclick:1 rare:0\n")
     absent = "is declared, and no sample of train has it"
-    assert f"slot usr {absent}" in complaint("--sparse-slots", "click rare usr")
-    assert f"slot price {absent}" in complaint("--dense-slots", "price:2")
+    assert f"slot usr {absent}" in error_text("--sparse-slots", "click rare usr")
+    assert f"slot price {absent}" in error_text("--dense-slots", "price:2")
 
 
-def test_a_slot_may_be_absent_from_one_workers_share(box):
+def test_a_slot_may_be_absent_from_one_workers_part(box):
     (box.path / "train").mkdir()
     (box.path / "train" / "a").write_text("click:0 user:1\n")
     (box.path / "train" / "b").write_text("click:1 user:2 rare:1\n")
@@ -192,8 +190,8 @@ def test_it_trains_saves_and_scores_from_its_config_alone(box):
 
 
 @pytest.mark.parametrize(("strategy", "optimizer"), [("sync", "adam"), ("geo", "SGD")])
-def test_a_configured_cluster_goes_on_from_a_checkpoint(box, strategy, optimizer):
-    """Its three trainers have uneven shares, and it saves outside its working directory."""
+def test_a_configured_cluster_resumes_from_a_checkpoint(box, strategy, optimizer):
+    """Its three trainers have uneven parts, and it saves outside its working directory."""
     ctr_job.lay_out(box.path)
     keys = f"worker_num: 3\n  distribute_strategy: {strategy}\n  save_checkpoint_path: ../saved"
     config = box.path / "config.yaml"
@@ -226,7 +224,6 @@ def test_a_wrong_setting_is_named_and_an_option_overrides_one(box):
 
 
 @pytest.mark.framework
-@pytest.mark.release_build
 def test_the_wide_and_deep_model_trains_from_its_config_alone(box):
     ctr_job.lay_out(box.path)
     for path in [*EXAMPLES.glob("*.py"), EXAMPLES / "wide_deep.yaml"]:

@@ -26,8 +26,6 @@ from harness import ROOT, files_like, wait_until
 
 import longboat
 
-pytestmark = pytest.mark.release_build
-
 KEYS = np.arange(20000)
 ONES = np.ones((len(KEYS), 2))
 
@@ -193,8 +191,8 @@ def test_damage_is_reported_by_file_and_the_tables_stay_as_they_were(box, damage
 def test_a_checkpoint_of_other_tables_or_a_later_format_is_refused(box):
     with embedded(box.path, sums()) as fleet:
         fleet.save_pserver_model("model")
-    for table, words in [(sums(dim=3), "of 2 weights under sum in the"), (sums(1), "no table 1")]:
-        with embedded(box.path, table) as fleet, pytest.raises(ValueError, match=words):
+    for table, cause in [(sums(dim=3), "of 2 weights under sum in the"), (sums(1), "no table 1")]:
+        with embedded(box.path, table) as fleet, pytest.raises(ValueError, match=cause):
             fleet.load_model("model")
     (box.path / "model/manifest.json").write_text(
         json.dumps({**manifest(box.path / "model"), "version": 2})
@@ -243,6 +241,7 @@ def test_servers_with_no_shared_dir_say_so(box):
     assert not list(box.path.glob("disk*/model/*"))
 
 
+@pytest.mark.release_build
 def test_a_full_disk_leaves_the_last_checkpoint(box):
     worker = """
         table = fleet.table(0)
@@ -277,7 +276,9 @@ def test_a_kill_in_the_middle_of_a_save_leaves_a_whole_checkpoint(box, victim):
             fleet.save_pserver_model("model")
             tell("saved")
     """
-    job = start_fleet(box, fleet_script(box, {"tables": [sums()]}, worker), trainers=1)
+    script = fleet_script(box, {"tables": [sums()]}, worker)
+    # The launcher gives a rank that is saving all of this time, and the save cannot end.
+    job = start_fleet(box, script, trainers=1, flags="--shutdown-timeout 0.2")
     box.told("saved")
     wait_until(lambda: len({path.parent for path in files_like(box.path, "save-*/table-*")}) > 1)
     os.kill(box.told(f"server.{victim}.0"), signal.SIGKILL)
@@ -316,6 +317,7 @@ def test_a_save_keeps_as_many_as_there_were_and_the_tables_that_it_is_not_about(
     assert contents(box, "saved")["table-1"]["keys"]
 
 
+@pytest.mark.release_build
 def test_a_save_does_not_hold_all_kept_manifests_in_memory(box):
     worker = """
         import re, shutil
@@ -368,24 +370,24 @@ def test_a_failed_ticket_at_exit_leaves_the_last_save_to_the_scripts_own_status(
 
 
 @pytest.mark.parametrize(
-    ("mishap", "words"),
+    ("failure", "cause"),
     [
         ("fleet.table(0).push_async([8], [[float('nan'), 0]])", "NaN"),
         ("os.mkdir('saved/.longboat-lock')", "the last save failed"),
     ],
 )
-def test_the_failure_of_a_fleet_that_is_dropped_fails_the_script(box, mishap, words):
+def test_the_failure_of_a_fleet_that_is_dropped_fails_the_script(box, failure, cause):
     script = box.script(f"""
         import gc
         from longboat import Fleet
         def main():
             fleet = Fleet()
             fleet.init_worker({{"tables": [{sums()}], "checkpoint_dir": "saved"}})
-            {mishap}
+            {failure}
         main()
         gc.collect()
     """)
-    assert words in box.run(script, program=["python"], env=PACKAGE, status=1).err
+    assert cause in box.run(script, program=["python"], env=PACKAGE, status=1).err
 
 
 def test_a_failed_pull_of_a_fleet_that_is_dropped_is_no_failure(box):
@@ -419,11 +421,11 @@ def test_servers_do_not_begin_afresh_beside_earlier_saves_or_with_nowhere_to_sav
             pass
     (box.path / "saved/manifest.json").unlink()
     box.touch("file")
-    for directory, words in [
+    for directory, cause in [
         ("saved", r"copy \S+00001.json over"),
         ("file", "cannot keep checkpoints"),
     ]:
-        with pytest.raises(ValueError, match=words), embedded(
+        with pytest.raises(ValueError, match=cause), embedded(
             box.path, sums(), checkpoint_dir=directory
         ):
             pass

@@ -14,8 +14,6 @@ from nodes import await_words
 
 import longboat
 
-pytestmark = pytest.mark.release_build
-
 SUMS = {"tables": [sums(), {"id": 1, "size": 3, "rule": "sum"}]}
 
 
@@ -55,11 +53,11 @@ STEPS = [5, 2, 4]
 SYNC_WORKER = f"""
     for epoch in range(2):
         for step in range({STEPS}[RANK]):
-            chance = np.random.default_rng([epoch, step, RANK])
-            keys = chance.permutation(50)[:30]
+            rng = np.random.default_rng([epoch, step, RANK])
+            keys = rng.permutation(50)[:30]
             rows = fleet.table(0).pull(keys)
-            fleet.table(0).push(keys, rows + chance.random((30, 4), np.float32))
-            fleet.dense(1).push(fleet.dense(1).pull() + chance.random(4, np.float32))
+            fleet.table(0).push(keys, rows + rng.random((30, 4), np.float32))
+            fleet.dense(1).push(fleet.dense(1).pull() + rng.random(4, np.float32))
             assert np.array_equal(rows, fleet.table(0).pull(keys))
             fleet.step()
         fleet.barrier_worker()
@@ -72,14 +70,14 @@ def sync_by_hand():
     """Row 50 is the dense table."""
     weights = np.zeros((51, 4), np.float32)
     for epoch, step in np.ndindex(2, max(STEPS)):
-        takers = [rank for rank, steps in enumerate(STEPS) if step < steps]
+        participants = [rank for rank, steps in enumerate(STEPS) if step < steps]
         total = np.zeros_like(weights)
-        for rank in takers:
-            chance = np.random.default_rng([epoch, step, rank])
-            keys = chance.permutation(50)[:30]
-            total[keys] += weights[keys] + chance.random((30, 4), np.float32)
-            total[50] += weights[50] + chance.random(4, np.float32)
-        weights -= np.float32(0.5) * (total / np.float32(len(takers)))
+        for rank in participants:
+            rng = np.random.default_rng([epoch, step, rank])
+            keys = rng.permutation(50)[:30]
+            total[keys] += weights[keys] + rng.random((30, 4), np.float32)
+            total[50] += weights[50] + rng.random(4, np.float32)
+        weights -= np.float32(0.5) * (total / np.float32(len(participants)))
     return weights
 
 
@@ -90,12 +88,12 @@ def test_sync_averages_in_worker_order_and_goes_on_without_idle_workers(box, ser
         assert np.array_equal(np.load(box.path / f"result.{rank}.npy"), sync_by_hand())
 
 
-def test_geo_trades_changes_every_few_steps(box):
+def test_geo_exchanges_deltas_every_few_steps(box):
     worker = """
         table, dense = fleet.table(0), fleet.dense(1)
         for step in range(2):
             if step == 1 and RANK == 1:
-                wait_for("first has traded")
+                wait_for("first has synced")
             table.push([5], [[RANK * 10 + 2, 0]])
             dense.push([RANK * 10 + 2, 0, 0])
             tell(f"pushed.{RANK}")
@@ -103,10 +101,10 @@ def test_geo_trades_changes_every_few_steps(box):
             if step == 0:
                 assert table.pull([5])[0, 0] == dense.pull()[0] == RANK * 10 + 2
             fleet.step()
-        # Each has sent half of its change, and only the second has heard of the other's.
+        # Each has sent half of its change, and only the second has seen the other's.
         assert table.pull([5])[0, 0] == [4, 26][RANK]
         if RANK == 0:
-            tell("first has traded")
+            tell("first has synced")
         fleet.barrier_worker()
         assert table.pull([5], create=False)[0, 0] == dense.pull()[0] == [16, 26][RANK]
         fleet.save_model("model")
@@ -231,15 +229,17 @@ def test_a_one_node_job_listens_on_loopback_and_admits_only_its_own(box):
     ]
     assert [address.split(":")[0] for address in listening] == ["0100007F"]
 
-    guest = box.script(f"from longboat import Fleet; Fleet('{server}').init_worker({SUMS})", "g.py")
-    for variables, words in [
+    client = box.script(
+        f"from longboat import Fleet; Fleet('{server}').init_worker({SUMS})", "g.py"
+    )
+    for variables, cause in [
         ({}, "it has another token"),
         ({"LONGBOAT_TOKEN": "a guess"}, "it has another token"),
         ({"LONGBOAT_NO_TOKEN": 1}, "it has a token"),
     ]:
-        refused = box.run(guest, program=["python"], env={**PACKAGE, **variables}, status=1)
-        assert words in refused.err
-    box.run(guest, program=["python"], env={**PACKAGE, "LONGBOAT_TOKEN": env["LONGBOAT_TOKEN"]})
+        refused = box.run(client, program=["python"], env={**PACKAGE, **variables}, status=1)
+        assert cause in refused.err
+    box.run(client, program=["python"], env={**PACKAGE, "LONGBOAT_TOKEN": env["LONGBOAT_TOKEN"]})
     box.touch("finish")
     job.finish()
     found = subprocess.run(["grep", "-r", env["LONGBOAT_TOKEN"], box.path / "log"], check=False)
@@ -332,7 +332,7 @@ def test_a_token_may_be_passed_as_it_was_read_from_its_file(box):
     server.finish(128 + signal.SIGTERM)
 
 
-def test_serve_takes_its_place_from_the_launcher(box):
+def test_serve_takes_its_index_from_the_launcher(box):
     (box.path / "tables.json").write_text(json.dumps(SUMS))
     worker = fleet_script(box, SUMS, "fleet.table(0).pull(range(99)); fleet.barrier_all()")
     script = box.shell_script(f"""

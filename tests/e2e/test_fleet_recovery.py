@@ -10,8 +10,6 @@ import pytest
 from fleets import PACKAGE, contents, embedded, fleet_script, start_fleet, sums
 from harness import FOREVER, PATIENCE, wait_until
 
-pytestmark = pytest.mark.release_build
-
 TABLES = [sums(), {"id": 1, "size": 4, "rule": "sum"}]
 KILLED = 128 + signal.SIGKILL
 # With these, a server may start again alone.
@@ -84,7 +82,8 @@ def test_any_other_death_restarts_the_whole_job(box, options, victim):
     job = start_three_pushes(box, "--max_restart 1", **options)
     os.kill(box.told(victim), signal.SIGKILL)
     job.finish()
-    assert "the tables go on from the script's save 1" in job.out
+    resumed = box.events("tables_resumed")[-1]
+    assert (resumed["origin"], resumed["save"]) == ("script", 1)
     assert box.told("result.0")[0] == 1 and not box.events("server_restarted")
 
 
@@ -130,22 +129,29 @@ def test_a_new_server_0_carries_on_with_the_barrier_that_workers_wait_at(box):
     job = start_fleet(box, script, flags="--max_restart 1")
     box.ready(2)
     kill_server(box, 0)
-    assert "from empty tables, with no checkpoint yet" in job.finish().err
+    job.finish()
+    (event,) = box.events("server_restarted")
+    assert (event["server"], event["checkpoint"]) == (0, None)
 
 
-@pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
-def test_servers_save_when_told_to_end_and_the_next_job_resumes(box, name):
-    number = signal.Signals[name]
-    job = start_three_pushes(box, "", checkpoint_dir="saved", resume="latest")
-    job.send(number)
-    assert job.process.wait(PATIENCE) in (128 + number, -number)
-    assert (job.out + job.err).count(f"has saved its tables on {number.name}") >= 2
+def test_servers_save_when_told_to_end_and_the_next_job_resumes(box):
+    """Each job resumes from the one before, so the last count shows that no save was lost."""
+    signals = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT]
+    for number in signals:
+        job = start_three_pushes(box, "", checkpoint_dir="saved", resume="latest")
+        job.send(number)
+        assert job.process.wait(PATIENCE) in (128 + number, -number)
+        assert (job.out + job.err).count(f"has saved its tables on {number.name}") >= 2
+        for path in box.path.glob("ready.*"):
+            path.unlink()
+
     box.touch("go on")
     start_three_pushes(box, "", checkpoint_dir="saved").finish()
-    assert box.told("result.0") == [0, [5], [15] * 4]
+    pushes = 2 * len(signals) + 3
+    assert box.told("result.0") == [0, [pushes], [10 + pushes] * 4]
     with embedded(box.path, *TABLES) as fleet:
         fleet.load_model("saved")
-        assert (fleet.table(0).pull(np.arange(1000)) == 5).all()
+        assert (fleet.table(0).pull(np.arange(1000)) == pushes).all()
 
 
 def test_a_second_job_is_kept_from_the_checkpoint_dir(box):
@@ -169,8 +175,8 @@ def test_a_job_does_not_get_anothers_checkpoint_dir_by_restarting(box, first_att
     script = fleet_script(
         box, options, "pass", before_server=f"opt_info['timeout'] = 0.1; {first_attempt}"
     )
-    with open(box.path / "saved/.longboat-claim", "w") as claim:
-        fcntl.lockf(claim, fcntl.LOCK_EX)
+    with open(box.path / "saved/.longboat-claim", "w") as lock:
+        fcntl.lockf(lock, fcntl.LOCK_EX)
         job = start_fleet(box, script, servers=1, flags="--max_restart 1")
         assert "another server keeps its checkpoints" in job.finish(1).err
     assert os.listdir(box.path / "saved") == [".longboat-claim"]

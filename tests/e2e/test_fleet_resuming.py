@@ -1,4 +1,4 @@
-"""Which save a job's tables go on from, after a restart and in the next job."""
+"""Which save a job's tables resume from, after a restart and in the next job."""
 
 import json
 import os
@@ -12,8 +12,6 @@ from harness import wait_until
 from nodes import Nodes, await_words, supervisor_of
 
 from longboat import FleetError
-
-pytestmark = pytest.mark.release_build
 
 TABLES = [sums(), {"id": 1, "size": 4, "rule": "sum"}]
 
@@ -73,7 +71,7 @@ def test_a_restart_goes_back_to_the_scripts_save(box, save_to, directory, victim
     path = str(box.path / (save_to or directory))
     assert box.told("start.0.1") == [0, [0], None] and box.told("start.1.1") == [4, [4], path]
     assert box.told("result.0") == EXACT
-    assert f"the tables go on from the script's save 1 at {path}" in job.out + job.err
+    assert f"the tables resume from the script's save 1 at {path}" in job.out + job.err
     event = box.events("tables_resumed")[-1]
     assert (event["checkpoint"], event["save"], event["origin"]) == (path, 1, "script")
 
@@ -92,6 +90,7 @@ def test_with_nothing_saved_the_tables_start_empty_and_the_console_says_so(box):
     job = start_fleet(box, resuming_script(box, [3]), flags="--max_restart 1")
     crash_at_stop(box, 0)
     assert "nothing has been saved" in job.finish().out
+    assert box.events("tables_resumed")[-1]["save"] is None
     assert box.told("start.1.0") == [0, [0], None] and box.told("result.0") == EXACT
 
 
@@ -101,7 +100,7 @@ def test_a_save_that_should_be_there_and_is_not_fails_the_job(box, harm):
     box.told("stopped.0.0")
     harm(box.path / "model")
     crash_at_stop(box, 0)
-    assert "are to go on from save 1" in job.finish(1).report
+    assert "are to resume from save 1" in job.finish(1).report
     assert not (box.path / "start.1.0").exists()
 
 
@@ -119,7 +118,7 @@ def test_the_next_job_takes_a_later_automatic_save_only_if_asked(box, options, s
     assert ('which "resume": "latest" would take' in again.out) == (start == [4])
 
 
-def test_the_next_job_goes_on_from_the_last_save_of_one_that_finished(box):
+def test_the_next_job_resumes_from_the_last_save_of_one_that_finished(box):
     script = resuming_script(box, [], checkpoint_dir="auto")
     start_fleet(box, script).finish()
     worker = HELPERS + "    tell('seen', values())"
@@ -226,7 +225,7 @@ def test_the_save_is_found_though_the_servers_node_is_lost(box, port):
 
 
 def test_a_node_that_is_late_for_a_new_coordinator_does_not_lock_its_own_job_out(box, port):
-    """The new coordinator begins a new job, while the late launcher has the earlier one's claim."""
+    """The new coordinator begins a new job, while the late launcher has the earlier one's lock."""
     worker = """
         fleet.resumed or fleet.save_model(metadata={"step": 5})
         tell(f"trains.{os.environ['NODE']}", fleet.resumed and fleet.resumed.metadata)
@@ -308,7 +307,7 @@ def test_a_script_with_its_own_server_goes_back_to_its_save_too(box):
         job = box.run("run --nproc_per_node 1 --max_restart 1", script, env=PACKAGE)
         assert box.told("start.0") == [[None, 0], [None, 0]]
         assert box.told("start.1") == [[{"step": 4}, 4], [None, 0]]
-        assert "go on from the script's save" in job.out
+        assert "resume from the script's save" in job.out
 
 
 @pytest.mark.parametrize("first_end", ["sys.exit(1)", "fleet.stop(); sys.exit(1)"])
@@ -371,10 +370,10 @@ def test_a_server_that_another_launcher_starts_again_brings_no_cleared_row_back(
     script = fleet_script(box, options, HELPERS + worker)
 
     def start(role, attempt=0):
-        place = {"POD_IP": "127.0.0.1", "PADDLE_PORT": port, "PADDLE_TRAINER_ID": 0}
+        address = {"POD_IP": "127.0.0.1", "PADDLE_PORT": port, "PADDLE_TRAINER_ID": 0}
         job = {"PADDLE_PSERVERS_IP_PORT_LIST": f"127.0.0.1:{port}", "PADDLE_TRAINERS_NUM": 1}
         own = {"TRAINING_ROLE": role, "LONGBOAT_RESTART_COUNT": attempt}
-        return box.start(script, program=["python"], env={**PACKAGE, **place, **job, **own})
+        return box.start(script, program=["python"], env={**PACKAGE, **address, **job, **own})
 
     server, trainer = start("PSERVER"), start("TRAINER")
     box.told("cleared")
@@ -418,7 +417,7 @@ def test_only_a_whole_save_moves_the_scripts_position(box, afterwards, second):
     assert box.told("seen") == [[5], [second], str(box.path / "model"), {"step": 5}]
 
 
-def test_a_dir_stays_claimed_between_two_attempts(box):
+def test_a_dir_stays_locked_between_two_attempts(box):
     worker = "fleet.resumed or fleet.save_model('model'); sys.exit(1)"
     script = fleet_script(box, {"tables": TABLES}, worker)
     job = start_fleet(box, script, trainers=1, flags="--max_restart 2 --restart-backoff 30")

@@ -10,8 +10,6 @@ from fleets import embedded, sums
 
 import longboat
 
-pytestmark = pytest.mark.release_build
-
 DESC = """
 server_param { downpour_server_param {
   downpour_table_param { table_id: 0 table_class: "DownpourSparseTable" shard_num: 16
@@ -73,7 +71,7 @@ def test_first_values_depend_only_on_the_seed_and_the_key(tmp_path):
 def test_a_bad_batch_changes_nothing(tmp_path, mode):
     with embedded(tmp_path, sums(), {"id": 1, "size": 2}, mode=mode, geo_steps=1) as fleet:
         table, good = fleet.table(0), np.ones((3, 2))
-        for keys, grads, words in [
+        for keys, grads, cause in [
             ([1, 2, 3], [[1, 1], [1, 1], [1, np.nan]], "NaN"),
             ([1, 2, 3], good * -np.inf, "infinity"),
             ([1, 2, 3], good.T, r"shape \(3, 2\)"),
@@ -82,7 +80,7 @@ def test_a_bad_batch_changes_nothing(tmp_path, mode):
             ([1, 2, 2**64], good, "integers"),
             ([1, 2, 3], good.astype(complex), "real numbers"),
         ]:
-            with pytest.raises(ValueError, match=words):
+            with pytest.raises(ValueError, match=cause):
                 table.push(keys, grads)
         with pytest.raises(ValueError, match="has 2 elements, not 3"):
             fleet.dense(1).push([1, 2, 3])
@@ -91,7 +89,7 @@ def test_a_bad_batch_changes_nothing(tmp_path, mode):
 
 
 @pytest.mark.parametrize(
-    ("opt_info", "words"),
+    ("opt_info", "cause"),
     [
         (None, 'give it "tables"'),
         ({"tables": []}, "describes no tables"),
@@ -104,9 +102,9 @@ def test_a_bad_batch_changes_nothing(tmp_path, mode):
         ([sums()], "must be a dict"),
     ],
 )
-def test_a_wrong_opt_info_is_explained_and_can_be_put_right(opt_info, words):
+def test_a_wrong_opt_info_is_explained_and_can_be_put_right(opt_info, cause):
     fleet = longboat.Fleet()
-    with pytest.raises(longboat.InvalidRequest, match=words):
+    with pytest.raises(longboat.InvalidRequest, match=cause):
         fleet.init_worker(opt_info)
     fleet.init_worker({"tables": [sums(dim=np.int64(3), weight_bounds=(-np.inf, 1))]})
     assert fleet.table(0).dim == 3
@@ -123,8 +121,8 @@ def test_calls_out_of_turn_say_what_to_do():
     fleet.init_worker({"tables": [sums()]})
     fleet.barrier_all()
     table = fleet.table(0)
-    for call, words in [(fleet.dense, "use fleet.table"), (lambda _: fleet.table(5), "no table 5")]:
-        with pytest.raises(ValueError, match=words):
+    for call, cause in [(fleet.dense, "use fleet.table"), (lambda _: fleet.table(5), "no table 5")]:
+        with pytest.raises(ValueError, match=cause):
             call(0)
     fleet.stop()
     fleet.stop()

@@ -16,8 +16,6 @@ from test_metrics import fetch, samples_in
 
 from longboat import Fleet, FleetError
 
-pytestmark = pytest.mark.release_build
-
 TABLES = [sums(), {"id": 1, "size": 4, "rule": "sum"}]
 SAVED = {"tables": TABLES, "checkpoint_dir": "saved"}
 KEYS, ONES = np.arange(1000), np.ones((1000, 2))
@@ -26,9 +24,9 @@ STOPPED = 128 + signal.SIGTERM
 TOKEN = "correct-horse-battery-staple"
 
 
-@pytest.fixture
-def slow_disk(box, tmp_path):
-    library = tmp_path / "slow_saves.so"
+@pytest.fixture(scope="session")
+def slow_disk(tmp_path_factory):
+    library = tmp_path_factory.mktemp("slow") / "slow_saves.so"
     source = ROOT / "tests/e2e/slow_saves.c"
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
     return {"LD_PRELOAD": library}
@@ -126,6 +124,7 @@ def test_the_next_job_on_a_server_keeps_its_trained_dense_table(box, port):
 
 
 @pytest.mark.parametrize("second", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+@pytest.mark.release_build
 def test_signals_during_a_periodic_save_do_not_pass_it_off_as_the_last(
     box, port, slow_disk, second
 ):
@@ -171,6 +170,7 @@ def test_each_server_of_one_process_saves(box):
 
 
 @pytest.mark.parametrize(("ending", "status"), [("os._exit(0)", 0), ("ready(); hang()", STOPPED)])
+@pytest.mark.release_build
 def test_the_launcher_waits_for_a_save_that_makes_progress(box, slow_disk, ending, status):
     script = fleet_script(box, SAVED, f"{PUSH}; {ending}")
     flags = "--server-timeout 0.1 --shutdown-timeout 0.5"
@@ -183,6 +183,7 @@ def test_the_launcher_waits_for_a_save_that_makes_progress(box, slow_disk, endin
 
 
 @pytest.mark.parametrize("ending", ["os._exit(0)", "ready(); hang()"])
+@pytest.mark.release_build
 def test_all_nodes_fail_when_a_stalled_last_save_is_killed(box, port, slow_disk, ending):
     nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 --server-timeout 0.1")
     nodes.script = fleet_script(box, SAVED, f"{PUSH}; {ending}")
@@ -260,6 +261,7 @@ def test_a_failed_last_save_fails_the_job_and_the_command_that_led_to_it(box, ca
     assert ("rank 0 exited with status 3" in job.err) == (cause == "crash")
 
 
+@pytest.mark.release_build
 def test_a_save_that_the_end_of_a_lease_kills_is_no_clean_stop(box, port, slow_disk):
     head = box.start(f"coordinator --master {port}")
     await_words(head, "waiting")

@@ -6,7 +6,7 @@ import pytest
 from fleets import PACKAGE, fleet_script, start_fleet
 from harness import ROOT
 
-pytestmark = [pytest.mark.framework, pytest.mark.release_build]
+pytestmark = pytest.mark.framework
 
 
 def python(box, *words):

@@ -120,7 +120,7 @@ def test_trainers_alone_get_devices_and_pytorchs_variables(box):
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"),
+    ("flags", "error_text"),
     [
         ("--servers 127.0.0.1:1 --server_num 2", "lists 1 server, but"),
         ("--servers 127.0.0.1:1 --trainers 127.0.0.1:1", "two workers would listen"),
@@ -138,5 +138,5 @@ def test_trainers_alone_get_devices_and_pytorchs_variables(box):
         ("--run_mode rpc", "needs --master"),
     ],
 )
-def test_refusals(box, flags, complaint):
-    assert complaint in box.refused(f"run {flags}")
+def test_refusals(box, flags, error_text):
+    assert error_text in box.refused(f"run {flags}")

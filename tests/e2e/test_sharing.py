@@ -65,7 +65,7 @@ def test_port_range(box, port):
     assert column(fixed, "PADDLE_CURRENT_ENDPOINT") == ["127.0.0.1:7000", "127.0.0.1:7001"]
 
 
-def test_a_second_live_launcher_takes_a_subfolder_and_says_so(box):
+def test_a_second_live_launcher_takes_a_subdirectory_and_says_so(box):
     first = box.start("run", box.script("print('first'); ready(); wait_for('go')", "first.py"))
     box.ready(1)
     second = box.run("run --log_overwrite true printenv PADDLE_LOG_DIR")

@@ -22,13 +22,13 @@ static void read_with(FILE *file, const char *sparse, const char *dense)
 {
     struct schema schema = {0};
     struct dataset dataset = {0};
-    struct share share = {.stride = 1};
-    struct problem problem;
-    if (fseek(file, 0, SEEK_SET) == 0 && schema_declare(&schema, sparse, dense, &problem)) {
-        if (dataset_read(&dataset, &schema, file, "input", &share, &problem))
-            require(dataset.sample_count == share.seen);
+    struct sample_filter filter = {.stride = 1};
+    struct error_text error;
+    if (fseek(file, 0, SEEK_SET) == 0 && schema_declare(&schema, sparse, dense, &error)) {
+        if (dataset_read(&dataset, &schema, file, "input", &filter, &error))
+            require(dataset.sample_count == filter.seen);
         else
-            require(strncmp(problem.text, "input:", strlen("input:")) == 0);
+            require(strncmp(error.text, "input:", strlen("input:")) == 0);
         check_samples(&dataset);
         if (fseek(file, 0, SEEK_SET) == 0)
             schema_mark_seen(&schema, file);

@@ -94,14 +94,14 @@ def one_of_each():
 
 def train_each(fleet, seed, keys=3000):
     """Steps on the tables of one_of_each(), which leave some CTR keys without an embedx."""
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     for _ in range(3):
-        batch = chance.integers(0, keys, keys).astype(np.uint64) * np.uint64(2**64 // keys)
-        fleet.table(0).push(batch, chance.normal(size=(keys, 5)))
-        pushed = chance.normal(size=(keys, 6))
-        pushed[:, :3] = np.stack([batch % 7, np.ones(keys), chance.random(keys) < 0.2], axis=1)
+        batch = rng.integers(0, keys, keys).astype(np.uint64) * np.uint64(2**64 // keys)
+        fleet.table(0).push(batch, rng.normal(size=(keys, 5)))
+        pushed = rng.normal(size=(keys, 6))
+        pushed[:, :3] = np.stack([batch % 7, np.ones(keys), rng.random(keys) < 0.2], axis=1)
         fleet.table(3).push(batch, pushed)
-        fleet.dense(4).push(chance.normal(size=70001))
+        fleet.dense(4).push(rng.normal(size=70001))
 
 
 def await_server(box, condition):

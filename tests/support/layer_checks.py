@@ -38,8 +38,8 @@ class Torch:
     device = "cuda" if ON_GPU else "cpu"
     float16, float64 = torch.float16, torch.float64
 
-    def tensor(self, values, learns=False):
-        return torch.tensor(np.asarray(values), device=self.device, requires_grad=learns)
+    def tensor(self, values, requires_grad=False):
+        return torch.tensor(np.asarray(values), device=self.device, requires_grad=requires_grad)
 
     def numpy(self, tensor):
         assert tensor.device.type == self.device
@@ -77,8 +77,8 @@ class Paddle:
         self.layers, self.nn, self.no_grad = longboat.paddle, paddle.nn, paddle.no_grad
         self.float16, self.float64 = paddle.float16, paddle.float64
 
-    def tensor(self, values, learns=False):
-        return paddle.to_tensor(np.asarray(values), stop_gradient=not learns)
+    def tensor(self, values, requires_grad=False):
+        return paddle.to_tensor(np.asarray(values), stop_gradient=not requires_grad)
 
     def numpy(self, tensor):
         assert tensor.place.is_gpu_place() == ON_GPU
@@ -143,7 +143,7 @@ def table(start):
 
 
 @pytest.fixture
-def chance():
+def rng():
     return np.random.default_rng(0)
 
 
@@ -162,17 +162,20 @@ def follow(kit, layer, plain, rule, batches):
     optimizer = kit.layers.SparseOptimizer(layer)
     plain_optimizer = RULES[rule](plain.parameters(), RATE)
     for arguments in batches:
-        learns = [argument is not None and argument.dtype.kind == "f" for argument in arguments]
-        ours = [a if a is None else kit.tensor(a, f) for a, f in zip(arguments, learns)]
+        requires_grad = [
+            argument is not None and argument.dtype.kind == "f" for argument in arguments
+        ]
+        ours = [a if a is None else kit.tensor(a, f) for a, f in zip(arguments, requires_grad)]
         theirs = [
-            a if a is None else torch.tensor(a, requires_grad=f) for a, f in zip(arguments, learns)
+            a if a is None else torch.tensor(a, requires_grad=f)
+            for a, f in zip(arguments, requires_grad)
         ]
         actual, expected = layer(*ours), plain(*theirs)
         assert_close(kit.numpy(actual), expected)
         slopes = np.linspace(1, 2, expected.numel(), dtype=np.float32).reshape(expected.shape)
         (actual * kit.tensor(slopes)).sum().backward()
         (expected * torch.tensor(slopes)).sum().backward()
-        if learns[-1]:
+        if requires_grad[-1]:
             assert_close(kit.numpy(ours[-1].grad), theirs[-1].grad)
         optimizer.step()
         plain_optimizer.step()
@@ -182,7 +185,7 @@ def follow(kit, layer, plain, rule, batches):
 
 @pytest.mark.parametrize("padding", [None, 0])
 @pytest.mark.parametrize("rule", RULES)
-def test_an_embedding_trains_as_pytorchs_does(kit, start, chance, rule, padding):
+def test_an_embedding_trains_as_pytorchs_does(kit, start, rng, rule, padding):
     table = start(rule).table(0)
     plain = torch.nn.Embedding.from_pretrained(torch.tensor(rows_of(table)), False, padding)
     layer = kit.layers.Embedding(table, padding_idx=padding)
@@ -190,23 +193,23 @@ def test_an_embedding_trains_as_pytorchs_does(kit, start, chance, rule, padding)
         # PyTorch's padding reads as its row does, and here that row is the table's.
         plain.register_forward_hook(lambda _, keys, rows: rows * (keys[0] != padding)[..., None])
     shapes = [(30,), (4, 5), (2, 3, 4), (), (0,), (0, 4), (4, 0)]
-    batches = [[np.asarray(chance.integers(0, KEYS, shape))] for shape in shapes]
+    batches = [[np.asarray(rng.integers(0, KEYS, shape))] for shape in shapes]
     follow(kit, layer, plain, rule, [*batches, [np.zeros(3, np.int64)]])
 
 
 @pytest.mark.parametrize("padding", [None, 0])
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("rule", RULES)
-def test_a_bag_trains_as_pytorchs_does(kit, start, chance, rule, mode, padding):
+def test_a_bag_trains_as_pytorchs_does(kit, start, rng, rule, mode, padding):
     table = start(rule).table(0)
     weight = torch.tensor(rows_of(table))
     plain = torch.nn.EmbeddingBag.from_pretrained(weight, False, mode=mode, padding_idx=padding)
-    square, flat = chance.integers(0, KEYS, (6, 5)), chance.integers(0, KEYS, 20)
+    square, flat = rng.integers(0, KEYS, (6, 5)), rng.integers(0, KEYS, 20)
     offsets = np.array([0, 0, 3, 3, 4, 15, 20])
     batches = [[square], [flat, offsets], [np.array([[0, 0], [0, 5], [5, 5]])], [square * 0]]
     if mode == "sum":
-        batches.append([square, None, chance.random(square.shape, np.float32)])
-        batches.append([flat, offsets, chance.random(flat.shape, np.float32)])
+        batches.append([square, None, rng.random(square.shape, np.float32)])
+        batches.append([flat, offsets, rng.random(flat.shape, np.float32)])
     follow(kit, kit.layers.EmbeddingBag(table, mode, padding_idx=padding), plain, rule, batches)
 
 
@@ -285,9 +288,9 @@ def test_only_a_backward_pass_leaves_anything_to_push(kit, table):
 class Pair:
     """A model with two layers on one table, and the same in plain PyTorch."""
 
-    def __init__(self, kit, fleet, chance, dense):
-        self.kit, self.table, self.chance = kit, fleet.table(0), chance
-        weight = chance.normal(size=(DIM, 2)).astype(np.float32)
+    def __init__(self, kit, fleet, rng, dense):
+        self.kit, self.table, self.rng = kit, fleet.table(0), rng
+        weight = rng.normal(size=(DIM, 2)).astype(np.float32)
         layers = [kit.layers.Embedding(self.table), kit.layers.EmbeddingBag(self.table)]
         self.model = kit.model([*layers, kit.linear(weight)])
         if dense == "table":
@@ -304,7 +307,7 @@ class Pair:
 
     def loss(self):
         """The plain model also makes its backward pass."""
-        single, bags = self.chance.integers(0, KEYS, 4), self.chance.integers(0, KEYS, (4, 2))
+        single, bags = self.rng.integers(0, KEYS, 4), self.rng.integers(0, KEYS, (4, 2))
         rows, weight = self.plain
         (((rows[single] + rows[bags].mean(1)) @ weight) ** 2).sum().backward()
         embedding, bag, linear = self.model
@@ -321,8 +324,8 @@ class Pair:
 
 
 @pytest.fixture(params=["table", "local"])
-def pair(request, kit, start, chance):
-    return Pair(kit, start("torch_adagrad"), chance, request.param)
+def pair(request, kit, start, rng):
+    return Pair(kit, start("torch_adagrad"), rng, request.param)
 
 
 @pytest.mark.parametrize("norm", [2, float("inf")])
@@ -373,8 +376,8 @@ def test_without_a_scaler_nan_is_refused_and_changes_nothing(kit, pair):
 
 
 @pytest.mark.skipif("paddle" not in FRAMEWORKS, reason="needs Paddle")
-def test_paddles_scaler_can_minimize(start, chance):
-    pair = Pair(Paddle(), start("torch_adagrad"), chance, "table")
+def test_paddles_scaler_can_minimize(start, rng):
+    pair = Pair(Paddle(), start("torch_adagrad"), rng, "table")
     scaler = pair.kit.scaler()
     loss = scaler.scale(pair.loss())
     loss.backward()
@@ -383,8 +386,8 @@ def test_paddles_scaler_can_minimize(start, chance):
 
 
 @pytest.mark.parametrize("mode", ["half_async", "sync", "geo"])
-def test_a_step_is_all_that_the_other_modes_need(kit, start, chance, mode):
-    pair = Pair(kit, start("torch_adagrad", mode), chance, "table")
+def test_a_step_is_all_that_the_other_modes_need(kit, start, rng, mode):
+    pair = Pair(kit, start("torch_adagrad", mode), rng, "table")
     for _ in range(2):
         pair.loss().backward()
         pair.optimizer.step()

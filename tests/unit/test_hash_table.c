@@ -15,7 +15,7 @@ static void expect(const struct hash_table *rows, uint64_t key, bool present)
     uint32_t number = hash_table_find(rows, key);
     struct batch_lookup lookup;
     assert_true(batch_lookup_block(
-        &lookup, &(struct lookup_request){.rows = rows, .keys = &key, .count = 1}, 0));
+        &lookup, &(struct batch_lookup_request){.rows = rows, .keys = &key, .count = 1}, 0));
     const struct sparse_row *guess = batch_lookup_row(&lookup, 0, key, rows->row_size);
     assert_true(!guess || guess == hash_table_row(rows, number));
     assert_int_equal(number != NO_ROW, present);

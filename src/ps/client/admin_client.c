@@ -18,8 +18,8 @@ bool admin_call_send(struct admin_call *call, struct error *error)
             error->kind = ERROR_TIMED_OUT;
         return false;
     }
-    control_conn_send(&call->conn,
-                      admin_request_to_json(*call->request)); /* a failure shows in the response */
+    /* If this fails, so does the wait for the response. */
+    control_conn_send(&call->conn, admin_request_to_json(*call->request));
     return true;
 }
 
@@ -91,6 +91,6 @@ bool admin_describe(const struct server_list *servers, size_t server, struct res
     bool ok = resume_report_from_json(response, report, arena);
     json_decref(response);
     if (!ok)
-        return fail_for_server(servers, server, error, ERROR_FAILED, "it sent no answer");
+        return fail_for_server(servers, server, error, ERROR_FAILED, "it sent an invalid response");
     return true;
 }

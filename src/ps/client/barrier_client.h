@@ -32,8 +32,7 @@ bool barrier_client_wait(struct barrier_client *client, struct barrier_args args
 /* From the last reply. */
 void barrier_client_last_step(struct barrier_client *client, uint32_t *job, uint32_t *step);
 
-/* No barrier waits for this process from now on. Returns when server 0 knows, or after `timeout`.
- */
+/* No barrier waits for this process from now on. Returns once server 0 knows, or times out. */
 void barrier_client_leave(struct barrier_client *client, bool is_unfinished, millis timeout);
 
 /* The same for all processes that can see each other's pids, or 0 if that is unknown. */

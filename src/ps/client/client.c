@@ -320,7 +320,6 @@ bool ps_statistics(struct ps_client *client, const struct table_config *table,
 {
     struct data_header header = {.operation = OPERATION_STATISTICS, .table = (uint32_t)table->id};
     *totals = (struct table_stats){0};
-    return send_to_all_shards(
-        client, (struct shard_broadcast){.header = header, .payload = NULL, .totals = totals},
-        error);
+    return send_to_all_shards(client, (struct shard_broadcast){.header = header, .totals = totals},
+                              error);
 }

@@ -55,7 +55,7 @@ static json_t *receive_response(int fd, millis deadline)
     return json;
 }
 
-/* Takes over `message`. NULL if no answer came. */
+/* Takes over `message`. NULL if no response came. */
 static json_t *call(const struct launcher_address *launcher, json_t *message, millis timeout)
 {
     int fd = launcher->dir ? unix_socket_connect(launcher->dir) : -1;

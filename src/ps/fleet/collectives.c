@@ -43,10 +43,8 @@ static bool lead_or_follow(lb_fleet *fleet, int leader, struct collective_op op,
         error_set(&failure, ERROR_FAILED, "worker %d was interrupted while it did this for all",
                   own);
     int last_leader;
-    bool ok = fleet_wait_at(
-        fleet,
-        (struct barrier_args){.at = BARRIER_WORKERS, .failure = failure.kind ? &failure : NULL},
-        &last_leader, error);
+    struct barrier_args args = {.at = BARRIER_WORKERS, .failure = failure.kind ? &failure : NULL};
+    bool ok = fleet_wait_at(fleet, args, &last_leader, error);
     if (is_interrupted || (ok && failure.kind))
         return fail(error, is_interrupted ? ERROR_INTERRUPTED : failure.kind, "%s",
                     failure.message);
@@ -112,14 +110,12 @@ static bool set_initial_values(lb_fleet *fleet, const void *argument, struct err
 lb_status lb_init_pserver_model(lb_fleet *fleet, const lb_dense_values *dense, size_t count)
 {
     struct error error;
-    return api_status(
-        run_collective(fleet,
-                       (struct collective_op){.call = "init_pserver_model",
-                                              .run = set_initial_values,
-                                              .argument = &(struct initial_values){dense, count},
-                                              .replaces = true},
-                       &error),
-        &error);
+    struct initial_values values = {dense, count};
+    struct collective_op op = {.call = "init_pserver_model",
+                               .run = set_initial_values,
+                               .argument = &values,
+                               .replaces = true};
+    return api_status(run_collective(fleet, op, &error), &error);
 }
 
 struct data_norm {
@@ -136,7 +132,7 @@ static bool shrink_data_norm(lb_fleet *fleet, const void *argument, struct error
     struct table_stats totals;
     if (!request.table || !client_pool_statistics(&fleet->pool, request.table, &totals, error))
         return false;
-    size_t size = request.count = totals.dense_size;
+    size_t size = totals.dense_size;
     if (norm->count > size || norm->sizes > size - norm->count || norm->sums > size - norm->count ||
         !norm->stride)
         return fail_invalid(
@@ -144,17 +140,16 @@ static bool shrink_data_norm(lb_fleet *fleet, const void *argument, struct error
             "batch_size and batch_sum must lie within the %zu elements of table %d, and "
             "emb_dim be above 0",
             size, norm->table);
-    float *weights = request.received = xcalloc(size, sizeof *weights);
+    float *weights = xcalloc(size, sizeof *weights);
+    request.count = size;
+    request.received = weights;
     bool ok = client_pool_perform(&fleet->pool, request, error);
     for (size_t i = 0; i < norm->count; i += norm->stride)
         weights[norm->sums + i] += weights[norm->sizes + i] * norm->shift;
+    struct table_request set = {
+        .table = request.table, .operation = OPERATION_DENSE_SET, .count = size, .sent = weights};
     if (ok)
-        ok = client_pool_perform(&fleet->pool,
-                                 (struct table_request){.table = request.table,
-                                                        .operation = OPERATION_DENSE_SET,
-                                                        .count = size,
-                                                        .sent = weights},
-                                 error);
+        ok = client_pool_perform(&fleet->pool, set, error);
     free(weights);
     return ok;
 }
@@ -169,13 +164,9 @@ lb_status lb_shrink_dense(lb_fleet *fleet, int table, double log_decay, size_t e
                              .count = count,
                              .stride = emb_dim,
                              .shift = (float)log_decay};
-    return api_status(run_collective(fleet,
-                                     (struct collective_op){.call = "shrink_dense_table",
-                                                            .run = shrink_data_norm,
-                                                            .argument = &norm,
-                                                            .replaces = true},
-                                     &error),
-                      &error);
+    struct collective_op op = {
+        .call = "shrink_dense_table", .run = shrink_data_norm, .argument = &norm, .replaces = true};
+    return api_status(run_collective(fleet, op, &error), &error);
 }
 
 static bool run_admin_request(lb_fleet *fleet, const void *argument, struct error *error)
@@ -204,11 +195,9 @@ static bool run_admin_collective(lb_fleet *fleet, const struct admin_request *re
     const char *call = arena_printf(&arena, "%s(%s)%s", names[request->kind],
                                     request->path ? request->path : "", table);
     bool replaces = request->kind == ADMIN_LOAD || request->kind == ADMIN_CLEAR;
-    bool ok = run_collective(
-        fleet,
-        (struct collective_op){
-            .call = call, .run = run_admin_request, .argument = request, .replaces = replaces},
-        error);
+    struct collective_op op = {
+        .call = call, .run = run_admin_request, .argument = request, .replaces = replaces};
+    bool ok = run_collective(fleet, op, error);
     arena_free(&arena);
     if (!ok)
         return false;

@@ -201,6 +201,7 @@ static void set_resumed_save(lb_fleet *fleet, const struct resume_report *report
         report->metadata ? arena_strdup(&fleet->arena, report->metadata) : NULL;
 }
 
+/* Finds out which save the tables have come from, for lb_resumed(). */
 static bool fetch_resumed_save(lb_fleet *fleet, struct error *error)
 {
     struct arena arena = {0};
@@ -299,6 +300,7 @@ static bool build_server_list(lb_fleet *fleet, struct error *error)
     return true;
 }
 
+/* Does nothing if it is running. */
 static bool start_barrier_client(lb_fleet *fleet, struct error *error)
 {
     const struct fleet_role *role = &fleet->role;
@@ -513,6 +515,7 @@ static bool finish_worker(lb_fleet *fleet, bool waits, struct error *error)
     return ok;
 }
 
+/* `waits` makes a worker wait for the others, as lb_stop() does and lb_leave() does not. */
 static bool finish(lb_fleet *fleet, bool waits, struct error *error)
 {
     if (fleet->role.is_server && !waits)

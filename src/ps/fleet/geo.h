@@ -18,8 +18,8 @@ struct geo_table {
     uint32_t round; /* counts the syncs, from 1 */
 
     struct sparse_table local;
-    struct hash_table
-        old;            /* numbered as `local` is; `written` is the round of a row's last refresh */
+    /* Numbered as `local` is. A row's `written` is the round of its last refresh. */
+    struct hash_table old;
     struct buffer used; /* the keys of this round */
 
     struct dense_table dense;

@@ -1,5 +1,15 @@
-/* The API's pulls, pushes and steps. A blocking call goes straight to the training mode. An
- * asynchronous one is queued for the fleet's ticket thread, and returns a ticket. */
+/* The API's pulls, pushes and steps. A blocking call runs on the caller's thread. An asynchronous
+ * one is queued for the fleet's ticket thread, and returns a ticket.
+ *
+ * The path of a key from lb_pull() to its row:
+ *
+ *   fleet/training.c       training_perform()    the training mode; only geo pulls from a local
+ * copy client/client_pool.c   client_pool_perform() borrows a client client/client.c ps_perform()
+ * de-duplicates the keys, and groups them by shard client/pipeline.c      pipeline_execute() sends
+ * each shard its keys in chunks server/io_thread.c     on_ready()            receives a chunk, on
+ * the shard's thread server/shard.c         shard_serve()         checks the request, and finds the
+ * table table/sparse_table.c   sparse_table_pull()   copies each row, and creates the missing ones
+ *   table/batch_lookup.c   batch_lookup_block()  probes hash_table.c, prefetching ahead */
 #include "ps/fleet/fleet.h"
 #include "ps/table/sparse_table.h"
 
@@ -116,12 +126,12 @@ lb_status lb_flush(lb_fleet *fleet)
     return api_status(fleet_await_tickets(fleet, &error), &error);
 }
 
-// NOLINTNEXTLINE(readability-non-const-parameter): the request writes to it
 static struct table_request read_request(enum data_operation operation, const uint64_t *keys,
                                          size_t count, float *values)
 {
-    return (struct table_request){
-        .operation = operation, .keys = keys, .count = count, .received = values};
+    struct table_request request = {.operation = operation, .keys = keys, .count = count};
+    request.received = values; /* in the initialiser, clang-tidy would want it const */
+    return request;
 }
 
 static struct table_request write_request(enum data_operation operation, const uint64_t *keys,

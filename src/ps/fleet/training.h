@@ -13,8 +13,8 @@
 struct training_setup {
     const struct ps_settings *settings;
     struct client_pool *pool;
-    struct barrier_client
-        *barrier_client; /* NULL for a worker with no barriers, which steps alone */
+    /* NULL for a worker with no barriers, which steps alone. */
+    struct barrier_client *barrier_client;
     int worker, workers;
 };
 

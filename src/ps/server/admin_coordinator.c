@@ -15,7 +15,7 @@
 #include <unistd.h>
 
 /* One run of the two-phase commit. */
-struct coordinator_txn {
+struct coordinator_run {
     struct admin_coordinator *coordinator;
     struct control_conn *requester;
     struct arena arena;
@@ -33,12 +33,12 @@ struct coordinator_txn {
 
     struct resume_rules rules;
     struct resume_state state;
-    struct resume_report
-        decision;     /* the commit message; until plan_change(), the state before it */
+    /* The commit message. Until plan_change(), it is the state before the request. */
+    struct resume_report decision;
     bool has_updates; /* on any server */
 };
 
-static bool record_vote(struct coordinator_txn *run, size_t participant, json_t *response)
+static bool record_vote(struct coordinator_run *run, size_t participant, json_t *response)
 {
     struct prepare_reply reply;
     if (!prepare_reply_from_json(response, &reply, &run->arena, run->error))
@@ -55,7 +55,7 @@ static bool record_vote(struct coordinator_txn *run, size_t participant, json_t 
 }
 
 /* Phase 1. */
-static bool prepare_all(struct coordinator_txn *run)
+static bool prepare_all(struct coordinator_run *run)
 {
     struct error *error = run->error;
     for (size_t i = 0; i < run->count; i++)
@@ -75,7 +75,7 @@ static bool prepare_all(struct coordinator_txn *run)
 
 /* A script that has given up waiting may have trained on since, and one that was stopped has not
  * recorded the position that goes with its save. */
-static bool check_requester(struct coordinator_txn *run)
+static bool check_requester(struct coordinator_run *run)
 {
     if (run->request.cause != CAUSE_SCRIPT)
         return true;
@@ -83,12 +83,12 @@ static bool check_requester(struct coordinator_txn *run)
     enum transfer_status status = control_conn_receive(run->requester, 0, &message);
     json_decref(message);
     if (status != TRANSFER_WAITING)
-        return fail(run->error, ERROR_INTERRUPTED, "it was called off");
+        return fail(run->error, ERROR_INTERRUPTED, "it was cancelled");
     return true;
 }
 
 /* Phase 2. */
-static bool commit_all(struct coordinator_txn *run)
+static bool commit_all(struct coordinator_run *run)
 {
     struct error *error = run->error;
     bool ok = true;
@@ -109,13 +109,13 @@ static bool commit_all(struct coordinator_txn *run)
 }
 
 /* Whether the script keeps its position in the metadata of a save that it has made. */
-static bool has_position(const struct coordinator_txn *run)
+static bool has_position(const struct coordinator_run *run)
 {
     const struct restore_step *last = plan_last_save(&run->state.job_plan);
     return run->decision.metadata && last && last->is_saved;
 }
 
-static struct table_change describe_change(const struct coordinator_txn *run,
+static struct table_change describe_change(const struct coordinator_run *run,
                                            enum restore_action action, const char *dir,
                                            const struct manifest *manifest)
 {
@@ -137,7 +137,7 @@ static struct table_change describe_change(const struct coordinator_txn *run,
 }
 
 /* Advances the resume state by the change, and builds the commit message. */
-static bool plan_change(struct coordinator_txn *run, const struct table_change *change,
+static bool plan_change(struct coordinator_run *run, const struct table_change *change,
                         const char *dir, const char *metadata)
 {
     struct arena *arena = &run->arena;
@@ -164,7 +164,7 @@ static bool plan_change(struct coordinator_txn *run, const struct table_change *
 
 /* The resume file exists only while the job would not resume from the checkpoint directory's last
  * save, whose number is `last`. */
-static bool update_resume_file(const struct coordinator_txn *run, int last, struct error *error)
+static bool update_resume_file(const struct coordinator_run *run, int last, struct error *error)
 {
     bool is_needless = plan_is_only(&run->state.job_plan, last) ||
                        (run->state.job_plan.count == 0 && !run->state.has_partial_save);
@@ -173,15 +173,15 @@ static bool update_resume_file(const struct coordinator_txn *run, int last, stru
 }
 
 /* The launchers have the state in any case, so only a later job could miss it. */
-static void update_resume_file_or_warn(const struct coordinator_txn *run)
+static void update_resume_file_or_warn(const struct coordinator_run *run)
 {
     struct error problem;
     if (!update_resume_file(run, 0, &problem))
-        log_warning("%s; a later job will not go on from this", problem.message);
+        log_warning("%s; a later job will not resume from this", problem.message);
 }
 
 /* `manifest` is that of a load. */
-static bool change_tables(struct coordinator_txn *run, enum restore_action action,
+static bool change_tables(struct coordinator_run *run, enum restore_action action,
                           const struct manifest *manifest)
 {
     if (!prepare_all(run) || !check_requester(run))
@@ -197,7 +197,7 @@ static bool change_tables(struct coordinator_txn *run, enum restore_action actio
 }
 
 /* For a solo save: combines this server's new parts with the other servers' earlier ones. */
-static void add_other_servers(struct coordinator_txn *run, const struct manifest *earlier)
+static void add_other_servers(struct coordinator_run *run, const struct manifest *earlier)
 {
     const struct ps_server_setup *setup = run->coordinator->setup;
     struct partition own = {.index = (size_t)setup->index, .total = (size_t)setup->servers.count};
@@ -224,7 +224,7 @@ static void add_other_servers(struct coordinator_txn *run, const struct manifest
             buffer_append(&run->handovers, &earlier->handovers[i], sizeof *earlier->handovers);
 }
 
-static bool collect_parts(struct coordinator_txn *run, const char *path, struct saved_table *table)
+static bool collect_parts(struct coordinator_run *run, const char *path, struct saved_table *table)
 {
     for (int i = 0; i < run->part_count; i++)
         table->part_count += run->parts[i].table == table->config.id;
@@ -252,7 +252,7 @@ static bool collect_parts(struct coordinator_txn *run, const char *path, struct 
 /* Builds the manifest. A save of one table keeps the checkpoint's other tables. A save to the
  * checkpoint directory, which may be automatic, also keeps the tables that this job does not
  * have. */
-static bool build_manifest(struct coordinator_txn *run, const struct save_txn *txn,
+static bool build_manifest(struct coordinator_run *run, const struct save_txn *txn,
                            struct manifest *manifest)
 {
     const struct manifest *earlier = &txn->earlier;
@@ -282,7 +282,7 @@ static bool build_manifest(struct coordinator_txn *run, const struct save_txn *t
     return true;
 }
 
-static bool leaves_rows_out(const struct coordinator_txn *run, const struct table_config *table)
+static bool leaves_rows_out(const struct coordinator_run *run, const struct table_config *table)
 {
     return !save_is_whole(run->request.mode) && table->kind == TABLE_CTR &&
            admin_request_covers(&run->request, table);
@@ -290,7 +290,7 @@ static bool leaves_rows_out(const struct coordinator_txn *run, const struct tabl
 
 /* Refuses a partial save that would replace a whole checkpoint, an unreadable one or the servers'
  * own. */
-static bool check_overwrite(const struct coordinator_txn *run, const struct save_txn *txn)
+static bool check_overwrite(const struct coordinator_run *run, const struct save_txn *txn)
 {
     const struct manifest *earlier = &txn->earlier;
     struct error *error = run->error;
@@ -301,7 +301,7 @@ static bool check_overwrite(const struct coordinator_txn *run, const struct save
     if (run->request.table != ALL_TABLES && run->config->table_count > 1 && has_position(run) &&
         text_equal(run->decision.path, txn->path))
         return fail_invalid(error,
-                            "a restart goes on from %s, whose metadata would no longer fit all its "
+                            "a restart resumes from %s, whose metadata would no longer fit all its "
                             "tables; save all of them there, or this one to another directory",
                             txn->path);
     if (is_partial && txn->is_unreadable)
@@ -321,7 +321,7 @@ static bool check_overwrite(const struct coordinator_txn *run, const struct save
 
 /* Locks the directory or checks its lock. `new_lock` gets a new lock, on a directory that a restart
  * may have to resume from. */
-static bool lock_target_dir(struct coordinator_txn *run, const char *path,
+static bool lock_target_dir(struct coordinator_run *run, const char *path,
                             struct dir_lock *new_lock)
 {
     struct admin_coordinator *coordinator = run->coordinator;
@@ -343,7 +343,7 @@ static bool lock_target_dir(struct coordinator_txn *run, const char *path,
 }
 
 /* The other servers' earlier parts must be those that they would resume from. */
-static bool check_solo_save(const struct coordinator_txn *run, const struct save_txn *txn)
+static bool check_solo_save(const struct coordinator_run *run, const struct save_txn *txn)
 {
     const struct admin_coordinator *coordinator = run->coordinator;
     if (!txn->earlier.number || txn->earlier.job != coordinator->tracker->job ||
@@ -354,7 +354,7 @@ static bool check_solo_save(const struct coordinator_txn *run, const struct save
 
 /* Pins the saves in the checkpoint directory that a restart needs. A save that is not resumed from
  * leaves manifest.json to the script, which may load it by name. */
-static void protect_saves(struct coordinator_txn *run, struct save_txn *txn,
+static void protect_saves(struct coordinator_run *run, struct save_txn *txn,
                           enum save_origin origin)
 {
     const struct restore_plan *plan = &run->state.job_plan;
@@ -371,7 +371,7 @@ static void protect_saves(struct coordinator_txn *run, struct save_txn *txn,
     txn->keeps_last = origin == ORIGIN_EXTRA && needs_last;
 }
 
-static const char *metadata_of_save(const struct coordinator_txn *run)
+static const char *metadata_of_save(const struct coordinator_run *run)
 {
     if (run->request.cause == CAUSE_SCRIPT)
         return run->request.metadata;
@@ -379,7 +379,7 @@ static const char *metadata_of_save(const struct coordinator_txn *run)
 }
 
 /* Once a save is committed, brings the resume file in line with it. */
-static bool record_save(struct coordinator_txn *run, const struct manifest *manifest)
+static bool record_save(struct coordinator_run *run, const struct manifest *manifest)
 {
     struct admin_coordinator *coordinator = run->coordinator;
     struct error *error = run->error;
@@ -397,7 +397,7 @@ static bool record_save(struct coordinator_txn *run, const struct manifest *mani
     return true;
 }
 
-static bool commit_save(struct coordinator_txn *run, struct save_txn *txn,
+static bool commit_save(struct coordinator_run *run, struct save_txn *txn,
                         struct manifest *manifest, int keep)
 {
     struct admin_coordinator *coordinator = run->coordinator;
@@ -419,7 +419,7 @@ static bool commit_save(struct coordinator_txn *run, struct save_txn *txn,
     return save_txn_commit(txn, manifest, keep, error);
 }
 
-static bool save_to(struct coordinator_txn *run, struct save_txn *txn, int keep,
+static bool save_to(struct coordinator_run *run, struct save_txn *txn, int keep,
                     struct dir_lock *new_lock)
 {
     struct admin_coordinator *coordinator = run->coordinator;
@@ -443,26 +443,26 @@ static bool save_to(struct coordinator_txn *run, struct save_txn *txn, int keep,
     return true;
 }
 
-static bool save(struct coordinator_txn *run, const char *path)
+static bool save(struct coordinator_run *run, const char *path)
 {
     struct admin_coordinator *coordinator = run->coordinator;
     struct error *error = run->error;
     const struct checkpoint_config *rules = &coordinator->setup->settings->checkpoints;
     struct admin_request *request = &run->request;
-    bool is_own = run->is_checkpoint_dir = text_equal(path, coordinator->paths->checkpoints);
-    if (request->cause != CAUSE_SCRIPT && !is_own)
+    run->is_checkpoint_dir = text_equal(path, coordinator->paths->checkpoints);
+    if (request->cause != CAUSE_SCRIPT && !run->is_checkpoint_dir)
         return fail_invalid(error, "the servers save by themselves only to their checkpoint_dir");
     /* Servers that are stopped together each request a save, and one covers all that had closed. */
     if (request->close_id && coordinator->saved_close_ids[request->requester] == request->close_id)
         return true;
-    request->is_incremental |= is_own && rules->incremental;
+    request->is_incremental |= run->is_checkpoint_dir && rules->incremental;
     if (!dir_make(path, 0777))
         return fail_to_write(path, error);
     struct dir_lock new_lock = NO_DIR_LOCK;
     if (!lock_target_dir(run, path, &new_lock))
         return false;
     struct save_txn txn;
-    int keep = is_own && !request->keep ? rules->keep : request->keep;
+    int keep = run->is_checkpoint_dir && !request->keep ? rules->keep : request->keep;
     bool is_saved = save_txn_begin(&txn, path, run->wait.timeout, error);
     if (is_saved)
         is_saved = save_to(run, &txn, keep, &new_lock);
@@ -473,7 +473,7 @@ static bool save(struct coordinator_txn *run, const char *path)
 
 /* A job's last save replaces the script's as manifest.json before the job is known to have
  * finished. If it had not, a script that loads the directory wants its own. */
-static bool read_manifest_to_load(struct coordinator_txn *run, struct manifest *manifest,
+static bool read_manifest_to_load(struct coordinator_run *run, struct manifest *manifest,
                                   const char *path)
 {
     const struct restore_plan *plan = &run->state.job_plan;
@@ -487,7 +487,7 @@ static bool read_manifest_to_load(struct coordinator_txn *run, struct manifest *
     return manifest_read(manifest, &run->arena, run->request.path, run->error) == MANIFEST_GOOD;
 }
 
-static bool load(struct coordinator_txn *run, const char *path)
+static bool load(struct coordinator_run *run, const char *path)
 {
     struct manifest manifest;
     int pin = checkpoint_pin(path);
@@ -504,7 +504,7 @@ static bool load(struct coordinator_txn *run, const char *path)
     return ok;
 }
 
-static bool dispatch(struct coordinator_txn *run)
+static bool dispatch(struct coordinator_run *run)
 {
     const struct admin_request *request = &run->request;
     if (request->table != ALL_TABLES && !config_find_table(run->config, request->table))
@@ -534,7 +534,7 @@ bool admin_coordinate(struct admin_coordinator *coordinator, const struct admin_
     if (!wait_may_continue(error))
         return false;
     const struct ps_server_setup *setup = coordinator->setup;
-    struct coordinator_txn run = {.coordinator = coordinator,
+    struct coordinator_run run = {.coordinator = coordinator,
                                   .requester = requester,
                                   .error = error,
                                   .config = &setup->settings->config,

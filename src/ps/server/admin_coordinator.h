@@ -16,9 +16,9 @@ struct admin_coordinator {
     const struct ps_server_setup *setup;
     const struct path_policy *paths;
     struct save_tracker *tracker;
-    struct dir_lock checkpoint_dir_lock; /* on the checkpoint directory */
-    struct dir_lock
-        save_dir_lock;         /* on the directory of the script's last save, if that is another */
+    struct dir_lock checkpoint_dir_lock;
+    /* On the directory of the script's last save, if that is not the checkpoint directory. */
+    struct dir_lock save_dir_lock;
     uint64_t *saved_close_ids; /* by server: the `close_id` that the latest last save has covered */
 };
 

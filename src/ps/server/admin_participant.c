@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* One request on this server. */
-struct participant_txn {
+struct participant_run {
     const struct admin_participant *participant;
     const struct admin_request *request;
     const char *path;
@@ -27,10 +27,10 @@ struct shard_task;
 typedef bool table_operation(struct shard_task *task, size_t index,
                              const struct table_config *table);
 
-/* One shard's part of it. */
+/* One shard's part of the request. */
 struct shard_task {
-    const struct participant_txn *txn;
-    table_operation *run;
+    const struct participant_run *run;
+    table_operation *operation;
     pthread_t thread;
     bool has_thread;
     struct shard *shard;
@@ -42,31 +42,31 @@ struct shard_task {
     struct shard loaded; /* the spare tables */
 };
 
-static const struct ps_config *config_of(const struct participant_txn *txn)
+static const struct ps_config *config_of(const struct participant_run *run)
 {
-    return &txn->participant->setup->settings->config;
+    return &run->participant->setup->settings->config;
 }
 
 static void report_progress(void *context)
 {
-    const struct participant_txn *txn = context;
-    save_tracker_note_progress(txn->participant->tracker, txn->began_at,
-                               txn->request->close_id != 0);
+    const struct participant_run *run = context;
+    save_tracker_note_progress(run->participant->tracker, run->began_at,
+                               run->request->close_id != 0);
 }
 
 static struct table_snapshot snapshot_for(struct shard_task *task, size_t index,
                                           const struct table_config *table)
 {
-    const struct participant_txn *txn = task->txn;
-    return (struct table_snapshot){.checkpoint = txn->path,
-                                   .dir = txn->request->dir,
-                                   .mode = txn->request->mode,
+    const struct participant_run *run = task->run;
+    return (struct table_snapshot){.checkpoint = run->path,
+                                   .dir = run->request->dir,
+                                   .mode = run->request->mode,
                                    .lock = &task->shard->lock,
-                                   .earlier = manifest_find(&txn->manifest, table->id),
+                                   .earlier = manifest_find(&run->manifest, table->id),
                                    .arena = &task->arena,
                                    .deltas = &task->deltas[index],
                                    .on_progress = report_progress,
-                                   .context = (void *)txn};
+                                   .context = (void *)run};
 }
 
 static bool write_table(struct shard_task *task, size_t index, const struct table_config *table)
@@ -123,7 +123,7 @@ static bool merge_rows(struct shard_task *task, size_t index)
 
 static bool read_table(struct shard_task *task, size_t index, const struct table_config *table)
 {
-    const struct manifest *manifest = &task->txn->manifest;
+    const struct manifest *manifest = &task->run->manifest;
     const struct saved_table *saved = restore_find(manifest, table, &task->error);
     struct partition partition = task->shard->setup.partition;
     if (!saved)
@@ -133,13 +133,13 @@ static bool read_table(struct shard_task *task, size_t index, const struct table
                                 &task->error);
     if (!restore_rows(manifest, saved, partition, &task->loaded.sparse[index], &task->error))
         return false;
-    return task->txn->request->merges ? make_room_to_merge(task, index) : true;
+    return task->run->request->merges ? make_room_to_merge(task, index) : true;
 }
 
 static bool swap_in_table(struct shard_task *task, size_t index, const struct table_config *table)
 {
     struct dense_table *dense = &task->loaded.dense[index];
-    if (task->txn->request->merges && !dense->has_values)
+    if (task->run->request->merges && !dense->has_values)
         return table->kind == TABLE_DENSE ? true : merge_rows(task, index);
     dense->is_trained = dense->has_values;
     pthread_mutex_lock(&task->shard->lock);
@@ -168,58 +168,58 @@ static bool clear_table(struct shard_task *task, size_t index, const struct tabl
 static void *run_task(void *context)
 {
     struct shard_task *task = context;
-    const struct ps_config *config = config_of(task->txn);
-    wait_set_cancel_flag(task->txn->participant->is_stopping);
+    const struct ps_config *config = config_of(task->run);
+    wait_set_cancel_flag(task->run->participant->is_stopping);
     for (int i = 0; i < config->table_count; i++)
-        if (admin_request_covers(task->txn->request, &config->tables[i]) &&
-            !task->run(task, (size_t)i, &config->tables[i]))
+        if (admin_request_covers(task->run->request, &config->tables[i]) &&
+            !task->operation(task, (size_t)i, &config->tables[i]))
             break;
     return NULL;
 }
 
-static bool on_all_shards(const struct participant_txn *txn, table_operation *run,
+static bool on_all_shards(const struct participant_run *run, table_operation *operation,
                           struct error *error)
 {
-    int shards = txn->participant->setup->shards;
+    int shards = run->participant->setup->shards;
     for (int i = 0; i < shards; i++) {
-        struct shard_task *task = &txn->tasks[i];
-        task->run = run;
+        struct shard_task *task = &run->tasks[i];
+        task->operation = operation;
         task->has_thread = thread_create(&task->thread, run_task, task);
         if (!task->has_thread)
             run_task(task);
     }
     error->kind = 0;
     for (int i = 0; i < shards; i++) {
-        if (txn->tasks[i].has_thread)
-            pthread_join(txn->tasks[i].thread, NULL);
+        if (run->tasks[i].has_thread)
+            pthread_join(run->tasks[i].thread, NULL);
         if (!error->kind)
-            *error = txn->tasks[i].error;
+            *error = run->tasks[i].error;
     }
     return !error->kind;
 }
 
-static void create_tasks(struct participant_txn *txn)
+static void create_tasks(struct participant_run *run)
 {
-    size_t tables = (size_t)config_of(txn)->table_count;
-    txn->tasks = xcalloc((size_t)txn->participant->setup->shards, sizeof *txn->tasks);
-    for (int i = 0; i < txn->participant->setup->shards; i++) {
-        struct shard_task *task = &txn->tasks[i];
-        *task = (struct shard_task){.txn = txn, .shard = &txn->participant->shards[i]};
+    size_t tables = (size_t)config_of(run)->table_count;
+    run->tasks = xcalloc((size_t)run->participant->setup->shards, sizeof *run->tasks);
+    for (int i = 0; i < run->participant->setup->shards; i++) {
+        struct shard_task *task = &run->tasks[i];
+        *task = (struct shard_task){.run = run, .shard = &run->participant->shards[i]};
         task->parts = arena_alloc(&task->arena, tables, sizeof *task->parts);
         task->deltas = arena_alloc(&task->arena, tables, sizeof *task->deltas);
         shard_init(&task->loaded, task->shard->setup);
     }
 }
 
-static void free_tasks(const struct participant_txn *txn)
+static void free_tasks(const struct participant_run *run)
 {
-    for (int i = 0; i < txn->participant->setup->shards; i++) {
-        for (int j = 0; j < config_of(txn)->table_count; j++)
-            buffer_free(&txn->tasks[i].deltas[j]);
-        shard_free(&txn->tasks[i].loaded);
-        arena_free(&txn->tasks[i].arena);
+    for (int i = 0; i < run->participant->setup->shards; i++) {
+        for (int j = 0; j < config_of(run)->table_count; j++)
+            buffer_free(&run->tasks[i].deltas[j]);
+        shard_free(&run->tasks[i].loaded);
+        arena_free(&run->tasks[i].arena);
     }
-    free(txn->tasks);
+    free(run->tasks);
 }
 
 /* Phase 2, by the kind of request. */
@@ -240,85 +240,85 @@ bool admin_replay(const struct admin_participant *participant, const struct rest
                                     .table = step->table,
                                     .mode = SAVE_END_OF_DAY,
                                     .merges = step->action == RESTORE_MERGE};
-    struct participant_txn txn = {.participant = participant, .request = &request};
+    struct participant_run run = {.participant = participant, .request = &request};
     if (manifest)
-        txn.manifest = *manifest;
-    create_tasks(&txn);
-    bool ok = manifest ? on_all_shards(&txn, read_table, error) : true;
+        run.manifest = *manifest;
+    create_tasks(&run);
+    bool ok = manifest ? on_all_shards(&run, read_table, error) : true;
     if (ok)
-        ok = on_all_shards(&txn, commit_operations[request.kind], error);
-    free_tasks(&txn);
+        ok = on_all_shards(&run, commit_operations[request.kind], error);
+    free_tasks(&run);
     return ok;
 }
 
 /* It is written before the rows, so that it never lists a request that they lack. Only a server
  * that workers can outlive needs one. */
-static bool write_handover(struct participant_txn *txn, struct arena *arena, struct error *error)
+static bool write_handover(struct participant_run *run, struct arena *arena, struct error *error)
 {
-    const struct admin_participant *participant = txn->participant;
+    const struct admin_participant *participant = run->participant;
     const struct ps_server_setup *setup = participant->setup;
     bool can_be_outlived =
         setup->kind == SERVER_STANDALONE ||
         (participant->tracker->job_info.is_known && setup->settings->checkpoints.interval);
-    if (!can_be_outlived || txn->request->table != ALL_TABLES)
+    if (!can_be_outlived || run->request->table != ALL_TABLES)
         return true;
     struct buffer bytes = {0};
-    handover_write(&bytes, participant->tracker, txn->version, participant->shards,
+    handover_write(&bytes, participant->tracker, run->version, participant->shards,
                    participant->io_threads);
-    txn->handover.name = handover_name(arena, txn->request->dir, setup);
-    bool ok = saved_file_write(txn->path, &txn->handover, bytes.data, bytes.length, error);
+    run->handover.name = handover_name(arena, run->request->dir, setup);
+    bool ok = saved_file_write(run->path, &run->handover, bytes.data, bytes.length, error);
     buffer_free(&bytes);
     return ok;
 }
 
-static bool fail_not_shared(const struct participant_txn *txn, struct error *error)
+static bool fail_not_shared(const struct participant_run *run, struct error *error)
 {
     return fail_invalid(
         error,
         "server %d does not see at %s what server 0 does; the servers need a directory that "
         "all of them share",
-        txn->participant->setup->index, txn->path);
+        run->participant->setup->index, run->path);
 }
 
-static bool prepare_load(struct participant_txn *txn, struct arena *arena, struct error *error)
+static bool prepare_load(struct participant_run *run, struct arena *arena, struct error *error)
 {
-    enum manifest_state state = manifest_read(&txn->manifest, arena, txn->path, error);
+    enum manifest_state state = manifest_read(&run->manifest, arena, run->path, error);
     if (state == MANIFEST_DAMAGED || state == MANIFEST_UNREADABLE)
         return false;
-    if (txn->manifest.checksum != txn->request->checksum)
-        return fail_not_shared(txn, error);
-    return on_all_shards(txn, read_table, error);
+    if (run->manifest.checksum != run->request->checksum)
+        return fail_not_shared(run, error);
+    return on_all_shards(run, read_table, error);
 }
 
-static bool prepare_save(struct participant_txn *txn, struct arena *arena, struct error *error)
+static bool prepare_save(struct participant_run *run, struct arena *arena, struct error *error)
 {
-    const struct admin_request *request = txn->request;
+    const struct admin_request *request = run->request;
     if (request->is_incremental) /* with no base that can be read, the save is a full one */
-        manifest_read(&txn->manifest, arena, txn->path, error);
+        manifest_read(&run->manifest, arena, run->path, error);
     if (!request->dir || !save_dir_number(request->dir) ||
-        access(arena_printf(arena, "%s/%s", txn->path, request->dir), F_OK) != 0)
-        return fail_not_shared(txn, error);
-    report_progress(txn);
-    bool ok = write_handover(txn, arena, error);
+        access(arena_printf(arena, "%s/%s", run->path, request->dir), F_OK) != 0)
+        return fail_not_shared(run, error);
+    report_progress(run);
+    bool ok = write_handover(run, arena, error);
     if (ok)
-        ok = on_all_shards(txn, write_table, error);
-    report_progress(txn);
+        ok = on_all_shards(run, write_table, error);
+    report_progress(run);
     return ok;
 }
 
-static bool prepare(struct participant_txn *txn, struct arena *arena, struct error *error)
+static bool prepare(struct participant_run *run, struct arena *arena, struct error *error)
 {
-    const struct admin_request *request = txn->request;
-    if (txn->close_id && request->kind != ADMIN_SAVE)
+    const struct admin_request *request = run->request;
+    if (run->close_id && request->kind != ADMIN_SAVE)
         return fail(error, ERROR_UNAVAILABLE, "server %d is stopping",
-                    txn->participant->setup->index);
+                    run->participant->setup->index);
     if (request->kind != ADMIN_SAVE && request->kind != ADMIN_LOAD)
         return true;
-    txn->path = path_policy_resolve(txn->participant->paths, arena, request->path, error);
-    if (!txn->path)
+    run->path = path_policy_resolve(run->participant->paths, arena, request->path, error);
+    if (!run->path)
         return false;
-    return request->kind == ADMIN_LOAD ? prepare_load(txn, arena, error)
-                                       : prepare_save(txn, arena, error);
+    return request->kind == ADMIN_LOAD ? prepare_load(run, arena, error)
+                                       : prepare_save(run, arena, error);
 }
 
 static void prepare_reply_fields(struct fields *fields, struct prepare_reply *reply)
@@ -332,49 +332,49 @@ static void prepare_reply_fields(struct fields *fields, struct prepare_reply *re
 bool prepare_reply_from_json(json_t *json, struct prepare_reply *reply, struct arena *arena,
                              struct error *error)
 {
-    struct fields fields = fields_read_json(json, "a server's answer", arena, error);
+    struct fields fields = fields_read_json(json, "a server's reply", arena, error);
     *reply = (struct prepare_reply){0};
     prepare_reply_fields(&fields, reply);
     return fields_ok(&fields);
 }
 
-static json_t *prepared_to_json(struct participant_txn *txn, struct arena *arena)
+static json_t *prepared_to_json(struct participant_run *run, struct arena *arena)
 {
-    int shards = txn->participant->setup->shards;
-    int tables = txn->request->kind == ADMIN_SAVE ? config_of(txn)->table_count : 0;
+    int shards = run->participant->setup->shards;
+    int tables = run->request->kind == ADMIN_SAVE ? config_of(run)->table_count : 0;
     struct saved_part *parts = arena_alloc(arena, (size_t)shards * (size_t)tables, sizeof *parts);
     int count = 0;
     for (int i = 0; i < shards; i++)
         for (int j = 0; j < tables; j++)
-            if (txn->tasks[i].parts[j].partition.total)
-                parts[count++] = txn->tasks[i].parts[j];
+            if (run->tasks[i].parts[j].partition.total)
+                parts[count++] = run->tasks[i].parts[j];
     struct prepare_reply reply = {.parts = parts,
                                   .part_count = count,
-                                  .handovers = &txn->handover,
-                                  .handover_count = txn->handover.name != NULL,
-                                  .close_id = txn->close_id,
+                                  .handovers = &run->handover,
+                                  .handover_count = run->handover.name != NULL,
+                                  .close_id = run->close_id,
                                   .has_updates =
-                                      txn->version > txn->participant->tracker->plan_version};
+                                      run->version > run->participant->tracker->plan_version};
     struct fields fields = fields_write_json();
     prepare_reply_fields(&fields, &reply);
     return fields.object;
 }
 
-static bool commit(const struct participant_txn *txn, struct resume_report decision,
+static bool commit(const struct participant_run *run, struct resume_report decision,
                    struct error *error)
 {
-    const struct admin_request *request = txn->request;
-    struct save_tracker *tracker = txn->participant->tracker;
-    if (!on_all_shards(txn, commit_operations[request->kind], error))
+    const struct admin_request *request = run->request;
+    struct save_tracker *tracker = run->participant->tracker;
+    if (!on_all_shards(run, commit_operations[request->kind], error))
         return false;
-    bool is_whole = txn->path && request->table == ALL_TABLES && save_is_whole(request->mode) &&
+    bool is_whole = run->path && request->table == ALL_TABLES && save_is_whole(request->mode) &&
                     !request->merges;
     struct save_point point = {.report = decision,
-                               .version = txn->version,
-                               .checkpoint = is_whole ? txn->path : NULL,
+                               .version = run->version,
+                               .checkpoint = is_whole ? run->path : NULL,
                                .is_saved = request->kind == ADMIN_SAVE,
-                               .is_last = request->close_id && txn->close_id &&
-                                          txn->close_id == tracker->close_id};
+                               .is_last = request->close_id && run->close_id &&
+                                          run->close_id == tracker->close_id};
     if (!point.is_saved) {
         save_tracker_count_change(tracker, false);
         point.version++;
@@ -387,37 +387,37 @@ void admin_participate(const struct admin_participant *participant,
                        const struct admin_request *request, struct control_conn *conn)
 {
     struct save_tracker *tracker = participant->tracker;
-    struct participant_txn txn = {
+    struct participant_run run = {
         .participant = participant, .request = request, .began_at = clock_now()};
-    struct long_wait wait = {.since = txn.began_at,
+    struct long_wait wait = {.since = run.began_at,
                              .timeout = participant->setup->settings->wait_timeout,
                              .has_logged = true};
     if (request->closes_all) {
         save_tracker_note_end_of_job(tracker);
         save_tracker_close_tables(tracker);
     }
-    txn.close_id = tracker->close_id;
+    run.close_id = tracker->close_id;
     /* A request that found the tables open is counted before its shard's lock is released. */
     for (int i = 0; i < participant->setup->shards; i++) {
         pthread_mutex_lock(&participant->shards[i].lock);
         pthread_mutex_unlock(&participant->shards[i].lock);
     }
-    txn.version = tracker->version;
-    create_tasks(&txn);
+    run.version = tracker->version;
+    create_tasks(&run);
 
     struct arena arena = {0};
     struct error error = {0};
     json_t *message = NULL;
-    if (prepare(&txn, &arena, &error)) {
-        control_conn_send(conn, prepared_to_json(&txn, &arena));
+    if (prepare(&run, &arena, &error)) {
+        control_conn_send(conn, prepared_to_json(&run, &arena));
         message = control_conn_await(conn, &wait, "server 0", &error);
     } else {
         control_conn_send(conn, result_to_json(&error));
     }
     struct resume_report decision;
     if (message && resume_report_from_json(message, &decision, &arena))
-        control_conn_send(conn, result_to_json(commit(&txn, decision, &error) ? NULL : &error));
+        control_conn_send(conn, result_to_json(commit(&run, decision, &error) ? NULL : &error));
     json_decref(message);
-    free_tasks(&txn);
+    free_tasks(&run);
     arena_free(&arena);
 }

@@ -80,8 +80,8 @@ static bool process_has_ended(int pid)
 static bool has_ended(void *context, const struct barrier_request *last)
 {
     const struct control_service *service = context;
-    if (service->config.tracker->job_info
-            .watches_workers) /* and reports those that have succeeded */
+    /* Such a launcher reports the workers that have succeeded, and ends the job for any other. */
+    if (service->config.tracker->job_info.watches_workers)
         return false;
     if (!last)
         return !service->has_sync_worker;
@@ -183,8 +183,8 @@ static void on_barrier_request(struct control_peer *peer, const struct barrier_r
         send_json(peer, barrier_reply_to_json(refusal));
         return;
     }
-    if (service->members[member] &&
-        service->members[member] != peer) /* its close has not arrived yet */
+    /* It has reconnected before we have seen its earlier connection close. */
+    if (service->members[member] && service->members[member] != peer)
         connection_close(detach(service->members[member]));
     peer->member = member;
     service->members[member] = peer;

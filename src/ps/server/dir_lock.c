@@ -55,25 +55,25 @@ static bool launcher_runs_job(const char *dir, const char *job)
 /* These are open file description locks, so closing this descriptor leaves our own alone. */
 static struct dir_lock_holder find_holder(const char *dir)
 {
-    struct dir_lock_holder owner = {0};
+    struct dir_lock_holder holder = {0};
     struct flock probe = {.l_type = F_WRLCK};
     int fd = open(path_in(dir).text, O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
     if (fd < 0)
-        return owner;
-    owner.has_file = true;
-    owner.is_locked = fcntl(fd, F_OFD_GETLK, &probe) == 0 && probe.l_type != F_UNLCK;
-    if (read(fd, owner.text, sizeof owner.text - 1) < 0)
-        owner.text[0] = '\0';
+        return holder;
+    holder.has_file = true;
+    holder.is_locked = fcntl(fd, F_OFD_GETLK, &probe) == 0 && probe.l_type != F_UNLCK;
+    if (read(fd, holder.text, sizeof holder.text - 1) < 0)
+        holder.text[0] = '\0';
     close(fd);
-    const char *line_end = strchr(owner.text, '\n');
-    if (!owner.is_locked && line_end && line_end[1] == '/')
-        owner.is_locked = launcher_runs_job(line_end + 1, owner.text);
-    return owner;
+    const char *line_end = strchr(holder.text, '\n');
+    if (!holder.is_locked && line_end && line_end[1] == '/')
+        holder.is_locked = launcher_runs_job(line_end + 1, holder.text);
+    return holder;
 }
 
-static bool is_of_job(const struct dir_lock_holder *owner, uint64_t job)
+static bool is_of_job(const struct dir_lock_holder *holder, uint64_t job)
 {
-    return *owner->text && strtoull(owner->text, NULL, 16) == job;
+    return *holder->text && strtoull(holder->text, NULL, 16) == job;
 }
 
 static bool fail_locked(const char *dir, struct error *error)
@@ -116,10 +116,10 @@ bool dir_lock_acquire(struct dir_lock *lock, struct dir_lock_request request, st
     snprintf(lock->text, sizeof lock->text, "%016" PRIx64 " %016" PRIx64 "\n%s", request.job, token,
              request.launcher ? request.launcher : "");
     for (struct long_wait wait = wait_begin(request.timeout);; poll(NULL, 0, POLL_INTERVAL_MS)) {
-        struct dir_lock_holder owner = find_holder(request.dir);
-        if (owner.is_locked && request.takes_over && is_of_job(&owner, request.job))
-            owner.is_locked = unlink(path.text) != 0;
-        if (!owner.is_locked && lock_file(lock, path.text))
+        struct dir_lock_holder holder = find_holder(request.dir);
+        if (holder.is_locked && request.takes_over && is_of_job(&holder, request.job))
+            holder.is_locked = unlink(path.text) != 0;
+        if (!holder.is_locked && lock_file(lock, path.text))
             break;
         if (wait_timed_out(&wait))
             return fail_locked(request.dir, error);
@@ -130,10 +130,10 @@ bool dir_lock_acquire(struct dir_lock *lock, struct dir_lock_request request, st
 
 bool dir_lock_check(struct dir_lock *lock, struct dir_lock_request request, struct error *error)
 {
-    struct dir_lock_holder owner = find_holder(lock->dir);
-    if (owner.has_file) {
+    struct dir_lock_holder holder = find_holder(lock->dir);
+    if (holder.has_file) {
         bool is_taken =
-            lock->fd < 0 ? owner.is_locked : *lock->text && !text_equal(owner.text, lock->text);
+            lock->fd < 0 ? holder.is_locked : *lock->text && !text_equal(holder.text, lock->text);
         return is_taken ? fail_locked(lock->dir, error) : true;
     }
     struct dir_lock renewed = NO_DIR_LOCK;
@@ -166,8 +166,8 @@ void dir_lock_close_after_fork(struct dir_lock *lock)
 bool dir_lock_await_others(struct dir_lock_request request, struct error *error)
 {
     for (struct long_wait wait = wait_begin(request.timeout);; poll(NULL, 0, POLL_INTERVAL_MS)) {
-        struct dir_lock_holder owner = find_holder(request.dir);
-        if (!owner.is_locked || is_of_job(&owner, request.job))
+        struct dir_lock_holder holder = find_holder(request.dir);
+        if (!holder.is_locked || is_of_job(&holder, request.job))
             return true;
         if (wait_timed_out(&wait))
             return fail_locked(request.dir, error);
@@ -176,7 +176,7 @@ bool dir_lock_await_others(struct dir_lock_request request, struct error *error)
 
 void dir_lock_remove_stale(const char *dir)
 {
-    struct dir_lock_holder owner = find_holder(dir);
-    if (owner.has_file && !owner.is_locked)
+    struct dir_lock_holder holder = find_holder(dir);
+    if (holder.has_file && !holder.is_locked)
         unlink(path_in(dir).text);
 }

@@ -49,7 +49,7 @@ struct handover_cursor {
     size_t left;
 };
 
-/* NULL if so many bytes are not left. */
+/* NULL if fewer bytes are left. */
 static const char *skip(struct handover_cursor *cursor, uint64_t length)
 {
     const char *start = cursor->at;

@@ -103,10 +103,11 @@ bool save_tracker_write_resume_file(const struct save_tracker *tracker, const ch
     const char *path = tracker->resume_file;
     if (!path)
         return true;
-    if (text)
-        return file_replace(path, text, strlen(text), 0666, FILE_SYNCED)
-                   ? true
-                   : fail_to_write(path, error);
+    if (text) {
+        if (!file_replace(path, text, strlen(text), 0666, FILE_SYNCED))
+            return fail_to_write(path, error);
+        return true;
+    }
     if (unlink(path) != 0)
         return errno == ENOENT ? true : fail_to_write(path, error);
     char copy[PATH_MAX];

@@ -11,7 +11,7 @@
 struct save_tracker {
     const struct ps_server_setup *setup;
     /* These are set before any thread starts. */
-    struct launcher_job_info job_info; /* as they were at the start */
+    struct launcher_job_info job_info; /* as it was at the start */
     const char *resume_file;           /* keeps the resume state for a later launcher; or NULL */
     uint64_t job;                      /* the same on all of the job's servers */
     uint64_t run;                      /* identifies this run of the process */
@@ -20,8 +20,8 @@ struct save_tracker {
 
     /* A change is counted under its shard's lock, once it is made and before it is acknowledged. */
     _Atomic uint64_t version;
-    _Atomic uint64_t
-        plan_version; /* at which the tables equalled what the job plan would rebuild */
+    /* The version at which the tables equalled what the job plan would rebuild. */
+    _Atomic uint64_t plan_version;
     /* Random and not 0 once the tables are closed for a last save. No request is then served. */
     _Atomic uint64_t close_id;
     atomic_bool has_last_save;                         /* that began after they were closed */
@@ -38,7 +38,9 @@ struct save_tracker {
     /* A dense table that got its first values after the last save would be restored as zeros, which
      * would ruin the model. */
     uint64_t saved_version, first_dense_version;
-    bool has_had_client, ends_job, is_unconfirmed;
+    bool has_had_client;
+    bool ends_job;       /* this server's end is the job's, so it cannot be restarted alone */
+    bool is_unconfirmed; /* see save_tracker_note_unconfirmed() */
     int failed_saves;
     struct error save_error; /* has a kind until a save succeeds */
     millis save_error_logged_at;

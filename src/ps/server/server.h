@@ -12,8 +12,7 @@
 
 struct ps_server;
 
-/* Makes the tables, and restores them from the saves to resume from. It accepts no connection yet.
- */
+/* Makes the tables, and restores the saves to resume from. It accepts no connection yet. */
 struct ps_server *ps_server_new(const struct ps_server_setup *setup, struct error *error);
 bool ps_server_open(struct ps_server *server, struct error *error);
 /* First gives the other processes up to `grace` to disconnect. Takes NULL too. */

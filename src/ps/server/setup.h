@@ -20,8 +20,8 @@ struct ps_server_setup {
     int listener; /* which the server takes over */
     enum server_kind kind;
     struct launcher_address launcher;
-    bool
-        has_predecessor; /* it is a restart within the job, which may also have changed its nodes */
+    /* It is a restart within the job, which may also have lost or gained a node. */
+    bool has_predecessor;
     /* For an embedded server, which the launcher does not know of: a file in the launcher's
      * directory. Otherwise NULL. */
     const char *resume_file;

@@ -477,7 +477,6 @@ bool shard_serve(struct shard *shard, struct row_reservation *reservation,
                               .table = table,
                               .payload = payload,
                               .response = response,
-                              .length = 0,
                               .error = error};
     uint32_t operation = request->operation;
     *length = 0;

@@ -66,7 +66,7 @@ bool operation_changes_rows(uint32_t operation);
 
 /* Rows that a client has reserved for its next push. */
 struct row_reservation {
-    size_t table_index; /* of the table */
+    size_t table_index;
     size_t rows;
 };
 

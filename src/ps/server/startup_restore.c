@@ -83,12 +83,12 @@ static bool fail_with_hint(struct startup_restore *restore, const struct error *
     const struct strlist *kept = &restore->kept;
     const char *hint = "";
     if (restore->is_from_file && server->paths->checkpoints)
-        hint = arena_printf(arena, "; to go on from what that directory has instead, remove %s",
+        hint = arena_printf(arena, "; to resume from what that directory has instead, remove %s",
                             server->tracker->resume_file);
     else if (!server->paths->checkpoints)
         hint = "; if the script loads its tables itself, give opt_info \"resume\": \"none\"";
     else if (kept->count > 0 && !restore->is_from_launcher)
-        hint = arena_printf(arena, "; to go on from an earlier save, copy %s over " MANIFEST_NAME,
+        hint = arena_printf(arena, "; to resume from an earlier save, copy %s over " MANIFEST_NAME,
                             kept->items[kept->count - 1]);
     return fail(restore->error, problem->kind, "%s%s", problem->message, hint);
 }
@@ -194,7 +194,7 @@ static bool choose_state(struct startup_restore *restore)
         return true;
     if (job_info->is_unreachable && server->setup->has_predecessor && !server->paths->checkpoints)
         return fail(restore->error, ERROR_FAILED,
-                    "server %d cannot ask its launcher which save to go on from; let it reach the "
+                    "server %d cannot ask its launcher which save to resume from; let it reach the "
                     "launcher's TMPDIR, or give it a checkpoint_dir",
                     server->setup->index);
     if (!read_disk(restore))
@@ -241,7 +241,7 @@ static bool find_save(struct startup_restore *restore, const char *dir,
         return true;
     if (!ok && state != MANIFEST_ABSENT)
         return false;
-    return fail(problem, ERROR_FAILED, "the tables are to go on from save %d at %s, which is %s",
+    return fail(problem, ERROR_FAILED, "the tables are to resume from save %d at %s, which is %s",
                 step->number, dir,
                 ok ? "no longer there: another has taken its place" : "not there");
 }
@@ -314,11 +314,12 @@ static bool replay_plan(struct startup_restore *restore)
     struct error problem;
     if (plan->count == 0 && state->has_partial_save && !server->paths->checkpoints) {
         error_set(&problem, ERROR_INVALID,
-                  "the tables cannot go on from the script's saves, which are all in mode 1 or 2 "
+                  "the tables cannot resume from the script's saves, which are all in mode 1 or 2 "
                   "and leave rows out; save in mode 0 too");
         return fail_with_hint(restore, &problem);
     }
-    const struct restore_step *last = restore->last_save = plan_last_save(plan);
+    const struct restore_step *last = plan_last_save(plan);
+    restore->last_save = last;
     for (; restore->steps < plan->count; restore->steps++) {
         struct restore_step *step = &plan->steps[restore->steps];
         bool ok = restore_reads_save(step) ? load_step(restore, step, &problem)
@@ -345,7 +346,7 @@ static void announce(struct startup_restore *restore)
     if (server->setup->settings->checkpoints.resume == RESUME_NONE)
         text = "the servers start with empty tables, as \"resume\": \"none\" asks";
     if (loaded->number)
-        text = arena_printf(arena, "the tables go on from %ssave %d at %s",
+        text = arena_printf(arena, "the tables resume from %ssave %d at %s",
                             loaded->origin == ORIGIN_SCRIPT    ? "the script's "
                             : loaded->origin == ORIGIN_UNKNOWN ? ""
                                                                : "the automatic ",

@@ -34,7 +34,7 @@ static void cache_put(struct lookup_cache *cache, uint64_t fingerprint, const ui
     memcpy(cache->numbers[index], numbers, count * sizeof *numbers);
 }
 
-bool batch_lookup_block(struct batch_lookup *lookup, const struct lookup_request *request,
+bool batch_lookup_block(struct batch_lookup *lookup, const struct batch_lookup_request *request,
                         size_t first)
 {
     if (first >= request->count)

@@ -27,7 +27,7 @@ struct batch_lookup {
     struct sparse_row *rows[LOOKUP_BLOCK + PREFETCH_DISTANCE];
 };
 
-struct lookup_request {
+struct batch_lookup_request {
     const struct hash_table *rows;
     const uint64_t *keys;
     size_t count;
@@ -36,7 +36,7 @@ struct lookup_request {
 };
 
 /* Probes the block that starts at key `first`. False if there is none. */
-bool batch_lookup_block(struct batch_lookup *lookup, const struct lookup_request *request,
+bool batch_lookup_block(struct batch_lookup *lookup, const struct batch_lookup_request *request,
                         size_t first);
 
 /* The candidate at `index` in the block, if it is the key's row. A key that gets NULL may still

@@ -61,8 +61,8 @@ typedef void key_operation(struct sparse_table *sparse, uint64_t key, struct spa
 
 /* Calls `operation` for each key with its row, or with NULL if the batch look-up has not found one.
  */
-INLINED void for_each_key(struct sparse_table *sparse, struct lookup_request request, float *values,
-                          size_t width, key_operation *operation)
+INLINED void for_each_key(struct sparse_table *sparse, struct batch_lookup_request request,
+                          float *values, size_t width, key_operation *operation)
 {
     struct batch_lookup lookup;
     size_t row_size = sparse->rows.row_size;
@@ -83,7 +83,7 @@ static struct sparse_row *find_row(const struct sparse_table *sparse, uint64_t k
 static size_t count_unknown(const struct sparse_table *sparse, const uint64_t *keys, size_t count)
 {
     struct batch_lookup lookup;
-    struct lookup_request request = {.rows = &sparse->rows, .keys = keys, .count = count};
+    struct batch_lookup_request request = {.rows = &sparse->rows, .keys = keys, .count = count};
     size_t unknown = 0;
     for (size_t i = 0; i < count; i++) {
         if (i % LOOKUP_BLOCK == 0)
@@ -242,7 +242,7 @@ INLINED void add_to_row(struct sparse_table *sparse, uint64_t key, struct sparse
 void sparse_table_peek(const struct sparse_table *sparse, const uint64_t *keys, size_t count,
                        float *values)
 {
-    struct lookup_request request = {.keys = keys, .count = count, .cache = sparse->cache};
+    struct batch_lookup_request request = {.keys = keys, .count = count, .cache = sparse->cache};
     for_each_key((struct sparse_table *)sparse, request, values, table_pull_width(sparse->config),
                  peek_row);
 }
@@ -250,7 +250,7 @@ void sparse_table_peek(const struct sparse_table *sparse, const uint64_t *keys, 
 void sparse_table_pull(struct sparse_table *sparse, const uint64_t *keys, size_t count,
                        float *values)
 {
-    struct lookup_request request = {.keys = keys, .count = count, .cache = sparse->cache};
+    struct batch_lookup_request request = {.keys = keys, .count = count, .cache = sparse->cache};
     if (is_ctr(sparse))
         sparse_table_peek(sparse, keys, count, values);
     else
@@ -260,7 +260,7 @@ void sparse_table_pull(struct sparse_table *sparse, const uint64_t *keys, size_t
 void sparse_table_push(struct sparse_table *sparse, const uint64_t *keys, size_t count,
                        const float *gradients)
 {
-    struct lookup_request request = {
+    struct batch_lookup_request request = {
         .keys = keys, .count = count, .cache = sparse->cache, .is_push = true};
     if (is_ctr(sparse))
         for_each_key(sparse, request, (float *)gradients, ctr_push_width(sparse->config),
@@ -272,8 +272,8 @@ void sparse_table_push(struct sparse_table *sparse, const uint64_t *keys, size_t
 void sparse_table_add(struct sparse_table *sparse, const uint64_t *keys, size_t count,
                       const float *amounts)
 {
-    for_each_key(sparse, (struct lookup_request){.keys = keys, .count = count}, (float *)amounts,
-                 sparse->config->dim, add_to_row);
+    for_each_key(sparse, (struct batch_lookup_request){.keys = keys, .count = count},
+                 (float *)amounts, sparse->config->dim, add_to_row);
 }
 
 uint32_t sparse_table_begin_epoch(struct sparse_table *sparse)

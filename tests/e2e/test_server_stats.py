@@ -1,9 +1,6 @@
-"""The figures that a parameter server reports to its launcher."""
+"""The statistics that a parameter server reports to its launcher."""
 
-import pytest
 from fleets import await_server, fleet_script, start_fleet, sums
-
-pytestmark = pytest.mark.release_build
 
 WORKER = """
     table = fleet.table(0)
