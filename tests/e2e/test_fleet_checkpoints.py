@@ -22,7 +22,7 @@ from fleets import (
     sums,
     train_each,
 )
-from harness import ROOT, files_like, wait_until
+from harness import ROOT, files_like, state_of, wait_until
 
 import longboat
 
@@ -474,6 +474,36 @@ def test_a_load_that_was_given_up_is_not_done_later(box):
         assert fleet.table(0).statistics()["rows"] == 1
     """
     run_fleet(box, {"tables": [sums()]}, worker, trainers=1)
+
+
+def test_a_load_takes_the_save_that_another_job_commits_meanwhile(box):
+    def save(value):
+        with embedded(box.path, sums()) as fleet:
+            fleet.table(0).push(KEYS, value * ONES)
+            fleet.save_model("model")
+
+    def connections_to(port):
+        rows = map(str.split, box.read("/proc/net/tcp").splitlines())
+        return {row[1] for row in rows if row[2] == f"0100007F:{port:04X}" and row[3] == "01"}
+
+    worker = """
+        tell("port", int(os.environ["PADDLE_PSERVERS_IP_PORT_LIST"].split(":")[-1]))
+        wait_for("load")
+        fleet.load_model("model")
+        assert (fleet.table(0).pull(np.arange(20000)) == 2).all()
+    """
+    save(1)
+    job = start_fleet(box, fleet_script(box, {"tables": [sums()]}, worker), trainers=1)
+    port, server = box.told("port"), box.told("server.1.0")
+    before = connections_to(port)
+    os.kill(server, signal.SIGSTOP)
+    wait_until(lambda: state_of(server) == "T")
+    box.touch("load")
+    # Server 0 has read the manifest once it connects to server 1.
+    wait_until(lambda: connections_to(port) - before)
+    save(2)
+    os.kill(server, signal.SIGCONT)
+    job.finish()
 
 
 def test_no_file_is_deleted_while_a_checkpoint_is_being_read(box):

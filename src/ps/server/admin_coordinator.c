@@ -14,6 +14,10 @@
 #include <string.h>
 #include <unistd.h>
 
+enum {
+    MAX_LOAD_TRIES = 10
+};
+
 /* One run of the two-phase commit. */
 struct coordinator_run {
     struct admin_coordinator *coordinator;
@@ -71,6 +75,13 @@ static bool prepare_all(struct coordinator_run *run)
             return false;
     }
     return true;
+}
+
+/* Aborts the request on every server that has not been told to commit. */
+static void disconnect_all(struct coordinator_run *run)
+{
+    for (size_t i = 0; i < run->count; i++)
+        control_conn_close(&run->calls[i].conn);
 }
 
 /* A script that has given up waiting may have trained on since, and one that was stopped has not
@@ -180,11 +191,12 @@ static void update_resume_file_or_warn(const struct coordinator_run *run)
         log_warning("%s; a later job will not resume from this", problem.message);
 }
 
-/* `manifest` is that of a load. */
-static bool change_tables(struct coordinator_run *run, enum restore_action action,
+/* Commits a load, a shrink or a clear that all servers have prepared. `manifest` is that of a
+ * load. */
+static bool commit_change(struct coordinator_run *run, enum restore_action action,
                           const struct manifest *manifest)
 {
-    if (!prepare_all(run) || !check_requester(run))
+    if (!check_requester(run))
         return false;
     const char *dir = manifest ? manifest->dir : NULL;
     struct table_change change = describe_change(run, action, dir, manifest);
@@ -487,14 +499,34 @@ static bool read_manifest_to_load(struct coordinator_run *run, struct manifest *
     return manifest_read(manifest, &run->arena, run->request.path, run->error) == MANIFEST_GOOD;
 }
 
+/* Another job may commit a save between the coordinator's reading of the manifest and a
+ * participant's, which then refuses. So a refusal is final only if the manifest has not changed. */
+static bool prepare_load(struct coordinator_run *run, struct manifest *manifest, const char *path)
+{
+    for (int tries = 1;; tries++) {
+        struct error refusal = *run->error;
+        if (!read_manifest_to_load(run, manifest, path))
+            return false;
+        if (tries > 1 && manifest->checksum == run->request.checksum) {
+            *run->error = refusal;
+            return false;
+        }
+        run->request.checksum = manifest->checksum;
+        if (prepare_all(run))
+            return true;
+        if (run->error->kind != ERROR_INVALID || tries == MAX_LOAD_TRIES)
+            return false;
+        disconnect_all(run);
+    }
+}
+
 static bool load(struct coordinator_run *run, const char *path)
 {
     struct manifest manifest;
     int pin = checkpoint_pin(path);
-    bool ok = read_manifest_to_load(run, &manifest, path);
-    run->request.checksum = manifest.checksum;
+    bool ok = prepare_load(run, &manifest, path);
     if (ok)
-        ok = change_tables(run, run->request.merges ? RESTORE_MERGE : RESTORE_LOAD, &manifest);
+        ok = commit_change(run, run->request.merges ? RESTORE_MERGE : RESTORE_LOAD, &manifest);
     for (int i = 0; ok && !run->request.merges && i < manifest.table_count; i++)
         if (manifest.tables[i].mode == SAVE_DELTA &&
             admin_request_covers(&run->request, &manifest.tables[i].config))
@@ -518,9 +550,12 @@ static bool dispatch(struct coordinator_run *run)
     if (!resume_parse(&run->state, &run->arena, run->decision.state, "the resume state",
                       run->error))
         return false;
-    if (request->kind == ADMIN_SHRINK || request->kind == ADMIN_CLEAR)
-        return change_tables(run, request->kind == ADMIN_CLEAR ? RESTORE_CLEAR : RESTORE_SHRINK,
+    if (request->kind == ADMIN_SHRINK || request->kind == ADMIN_CLEAR) {
+        if (!prepare_all(run))
+            return false;
+        return commit_change(run, request->kind == ADMIN_CLEAR ? RESTORE_CLEAR : RESTORE_SHRINK,
                              NULL);
+    }
     const char *path =
         path_policy_resolve(run->coordinator->paths, &run->arena, request->path, run->error);
     if (!path)
@@ -552,8 +587,7 @@ bool admin_coordinate(struct admin_coordinator *coordinator, const struct admin_
                                            .request = &run.request,
                                            .conn = NO_CONTROL_CONN};
     bool ok = dispatch(&run);
-    for (size_t i = 0; i < run.count; i++)
-        control_conn_close(&run.calls[i].conn);
+    disconnect_all(&run);
     free(run.parts);
     buffer_free(&run.handovers);
     arena_free(&run.arena);
