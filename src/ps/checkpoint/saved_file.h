@@ -22,7 +22,7 @@ bool saved_file_write(const char *checkpoint, struct saved_file *file, const voi
                       size_t length, struct error *error);
 
 struct saved_file_reader {
-    /* Consumes the whole records in `bytes`, and sets `*taken` to their length. Optional. */
+    /* Consumes the whole records in `bytes`, and sets `*consumed` to their length. Optional. */
     bool (*consume)(void *context, const char *bytes, size_t length, size_t *consumed,
                     struct error *error);
     void *context;

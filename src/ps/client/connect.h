@@ -11,14 +11,13 @@
 struct server_list {
     const struct endpoint *endpoints;
     int count;
-    const char *token;          /* or NULL */
-    enum encryption encryption; /* of table traffic */
-    millis timeout;             /* for a server that cannot be reached, or does not respond */
-    const atomic_bool
-        *skips_retries;         /* optional: while it is set, a failed connection is not retried */
-    bool has_steps;             /* as in a hello */
-    bool is_tcp_only;           /* no shared memory, even on the same host */
-    struct seen_versions *seen; /* a worker's; or NULL */
+    const char *token;                /* or NULL */
+    enum encryption encryption;       /* of table traffic */
+    millis timeout;                   /* for a server that cannot be reached, or does not respond */
+    const atomic_bool *skips_retries; /* optional: while set, there is one try only */
+    bool has_steps;                   /* as in a hello */
+    bool is_tcp_only;                 /* no shared memory, even on the same host */
+    struct seen_versions *seen;       /* a worker's; or NULL */
 };
 
 /* Fails with the server's name in front of `problem`. */

@@ -30,7 +30,7 @@ typedef uint64_t packed_key __attribute__((aligned(4)));
 
 struct sparse_row {
     packed_key key;
-    uint32_t written : 24;  /* of its last change, for incremental saves */
+    uint32_t written : 24;  /* the epoch of its last change, for incremental saves */
     uint32_t use_count : 8; /* rises with use, and is halved as the clock hand passes */
     float values[];
 };

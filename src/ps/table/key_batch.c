@@ -34,11 +34,11 @@ static size_t round_up_to_power_of_two(size_t min, size_t max)
     return power;
 }
 
-static void hash_keys(const struct key_sort *sort, struct shard_map layout)
+static void hash_keys(const struct key_sort *sort, struct shard_map map)
 {
     for (size_t i = 0; i < sort->count; i++) {
         uint64_t hash = key_hash(sort->keys[i]);
-        sort->shard_of[i] = shard_map_lookup(layout, hash);
+        sort->shard_of[i] = shard_map_lookup(map, hash);
         sort->hashes[i] = (uint32_t)(hash >> 32);
     }
 }
@@ -120,11 +120,11 @@ static bool is_sorted_already(const struct key_batch *batch, const uint64_t *key
 }
 
 bool key_batch_sort(struct key_batch *batch, const uint64_t *keys, size_t count,
-                    struct shard_map layout)
+                    struct shard_map map)
 {
     if (is_sorted_already(batch, keys, count))
         return true;
-    size_t shards = layout.first_shard[layout.servers];
+    size_t shards = map.first_shard[map.servers];
     size_t scratch_size = 2 * round_up_to_power_of_two(2 * count, MAX_BATCH_KEYS);
     size_t numbers = (shards + 1) + (count + 1) + 3 * count + scratch_size;
     if (!pages_reserve(&batch->memory, count * sizeof *keys + numbers * sizeof(uint32_t)))
@@ -144,7 +144,7 @@ bool key_batch_sort(struct key_batch *batch, const uint64_t *keys, size_t count,
                             .hashes = rest + count,
                             .scratch = rest + 2 * count,
                             .scratch_size = scratch_size};
-    hash_keys(&sort, layout);
+    hash_keys(&sort, map);
     chain_repeats(&sort, batch->firsts, find_candidates(&sort, batch->firsts));
     if (shards <= FEW_SHARDS)
         group_by_passes(&sort, shards);

@@ -21,7 +21,7 @@ struct key_batch {
 };
 
 bool key_batch_sort(struct key_batch *batch, const uint64_t *keys, size_t count,
-                    struct shard_map layout);
+                    struct shard_map map);
 void key_batch_free(struct key_batch *batch);
 
 static inline bool key_batch_has_repeats(const struct key_batch *batch)

@@ -18,6 +18,6 @@ size_t record_pack(const struct sparse_table *sparse, const struct sparse_row *r
                    struct row_record *record);
 
 /* Inserts or overwrites the rows of the whole records in `bytes` whose keys are in `partition`, and
- * sets `*taken` to their length. A full table evicts, if it may. */
+ * sets `*consumed` to their length. A full table evicts, if it may. */
 bool records_unpack(struct sparse_table *sparse, struct partition partition, const char *bytes,
                     size_t length, size_t *consumed, struct error *error);

@@ -29,8 +29,8 @@ enum data_operation {
     OPERATION_PEEK,
     OPERATION_PUSH,
     OPERATION_ADD, /* to the weights, bypassing the optimiser */
-    /* These are for `count` of a shard's elements from `offset` on, of `size` in the whole table.
-     */
+    /* These are for `count` of a shard's elements from `offset` on. `size` is that of the whole
+     * table. */
     OPERATION_DENSE_PULL,
     OPERATION_DENSE_PUSH,
     OPERATION_DENSE_ADD,
