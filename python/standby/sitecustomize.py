@@ -1,4 +1,4 @@
-"""Where Longboat's standbys begin: Python imports this while it starts. See docs/standbys.md.
+"""The shim's entry point: Python imports this while it starts. See _longboat_standby.
 
 Any Python can run this file, so that one too old for the rest still starts its script.
 """
@@ -9,7 +9,7 @@ import sys
 HERE = os.path.dirname(__file__)
 
 
-def do_without(settings, reason):  # type: (str, str) -> None
+def run_without_shim(settings, reason):  # type: (str, str) -> None
     """Lets a worker run as if there were no shim. A standby must not reach its script."""
     socket = int(settings.partition('"socket":')[2].partition(",")[0])
     is_standby = '"role":"standby"' in settings.replace(" ", "")
@@ -37,11 +37,11 @@ def begin():  # type: () -> None
     run = None
     try:
         if settings is not None:
-            from _longboat_standby.start import prepare
+            from _longboat_standby import prepare
 
             run = prepare(settings, HERE)
     except Exception as error:
-        do_without(settings or "", "the standby's code failed: " + repr(error))
+        run_without_shim(settings or "", "the standby's code failed: " + repr(error))
     sys.path[:] = path
     for directory in [
         directory for directory in sys.path_importer_cache if directory.startswith(HERE)

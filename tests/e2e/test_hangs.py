@@ -13,7 +13,7 @@ from nodes import Nodes, await_words
 from watching import await_status, stacks, status
 
 # Output is progress, so nothing is printed until every rank is where it will stay.
-STANDSTILL = """
+HANGING = """
 import ctypes
 def load_batch():
     ready(); ctypes.PyDLL(None).sleep(3600)
@@ -27,8 +27,18 @@ if ATTEMPT == 0:
 HANGS = f"--hang-timeout 0.3 --startup-timeout {FOREVER} --shutdown-timeout {FOREVER}"
 
 
+def hung_in_startup(box, line, script, **options):
+    """Runs a job that must hang, and returns whether --startup-timeout was the limit."""
+    report = box.run(line, script, status=124, **options).report
+    (failure,) = box.events("attempt_failed")
+    assert failure["cause"]["reason"] == "hung"
+    in_startup = failure["hang"]["in_startup"]
+    assert ("--startup-timeout" if in_startup else "--hang-timeout") in report
+    return in_startup
+
+
 def test_a_hang_names_the_odd_rank_out_and_exits_124(box):
-    job = box.start(f"torchrun --nproc-per-node 4 {HANGS}", box.script(STANDSTILL))
+    job = box.start(f"torchrun --nproc-per-node 4 {HANGS}", box.script(HANGING))
     pids = box.ready(4)
     box.touch("go")
     report = job.finish(124).report
@@ -43,18 +53,21 @@ def test_a_hang_names_the_odd_rank_out_and_exits_124(box):
 
 def test_a_hang_on_another_node_is_found_and_followed_by_a_restart(box, port):
     line = f"run --master 127.0.0.1:{port} --nnodes 2 --nproc_per_node 2 --max_restart 1 {HANGS}"
-    nodes = Nodes(box, line, STANDSTILL)
+    nodes = Nodes(box, line, HANGING)
     nodes.join("ab")
     box.ready(4)
     box.touch("go")
-    for job in nodes.finish():
-        assert "attempt failed: it hung" in job.err and "rank 2 is in `load_batch`" in job.err
-    assert nodes.events("a", "attempt_failed")[0]["cause"]["node_rank"] == 1
+    nodes.finish()
+    for name in "ab":
+        (failure,) = nodes.events(name, "attempt_failed")
+        cause = failure["cause"]
+        assert (cause["reason"], cause["rank"], cause["node_rank"]) == ("hung", 2, 1)
+        assert "load_batch" in failure["hang"]["summary"]
     assert column(nodes.events("b", "attempt_started"), "restarts") == [0, 1]
 
 
 def test_a_stopped_rank_is_named_as_such(box):
-    job = box.start(f"run --nproc_per_node 2 {HANGS}", box.script(STANDSTILL))
+    job = box.start(f"run --nproc_per_node 2 {HANGS}", box.script(HANGING))
     stopped = box.ready(2)[1]
     os.kill(stopped, signal.SIGSTOP)
     wait_until(lambda: state_of(stopped) == "T")
@@ -70,7 +83,7 @@ def test_a_hung_program_with_no_stack_gets_no_empty_row(box):
 
 def test_a_rank_that_has_ended_is_named_as_such(box):
     job = box.start(
-        f"run --nproc_per_node 3 {HANGS}", box.script(f"RANK == 2 and sys.exit(){STANDSTILL}")
+        f"run --nproc_per_node 3 {HANGS}", box.script(f"RANK == 2 and sys.exit(){HANGING}")
     )
     box.ready(2)
     wait_until(lambda: box.events("worker_exited"))
@@ -78,10 +91,13 @@ def test_a_rank_that_has_ended_is_named_as_such(box):
     assert "rank 2 has ended" in job.finish(124).report
 
 
-def test_start_up_has_its_own_allowance(box):
+def test_the_hang_timeout_does_not_apply_to_start_up(box):
     box.run(f"torchrun {HANGS}", box.script("time.sleep(1)"))
+
+
+def test_start_up_has_its_own_timeout(box):
     line = f"torchrun --hang-timeout {FOREVER} --startup-timeout 0.2"
-    assert "(--startup-timeout)" in box.run(line, box.script("hang()"), status=124).report
+    assert hung_in_startup(box, line, box.script("hang()"))
     assert "needs --hang-timeout" in box.refused("run --startup-timeout 5")
 
 
@@ -94,7 +110,8 @@ def test_output_from_one_rank_on_another_node_is_progress(box, port):
     """
     nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 --hang-timeout 2", body)
     nodes.join("ab")
-    assert all("hung" not in job.err for job in nodes.finish())
+    nodes.finish()
+    assert nodes.events("a", "attempt_failed") == []
 
 
 def test_once_there_are_heartbeats_output_is_no_progress(box):
@@ -122,9 +139,7 @@ for count in range(10**9):
 
 
 def test_repeated_warnings_are_no_progress(box):
-    assert (
-        "(--hang-timeout)" in box.run(f"torchrun {HANGS}", box.script(WARNINGS), status=124).report
-    )
+    assert not hung_in_startup(box, f"torchrun {HANGS}", box.script(WARNINGS))
 
 
 BEATER = "import longboat\ndef train():\n    longboat.heartbeat(); tell('stepped'); hang()\n"
@@ -139,14 +154,15 @@ NOISY_IMPORTS = {
 def test_output_before_the_first_heartbeat_does_not_end_start_up(box, name):
     box.script(BEATER, "beater.py")
     box.script("print('a notice'); time.sleep(1)", "slow.py")
-    job = box.run(f"torchrun {HANGS}", box.script(NOISY_IMPORTS[name]), env=PACKAGE, status=124)
-    assert (box.path / "stepped").exists() and "(--hang-timeout)" in job.report
+    script = box.script(NOISY_IMPORTS[name])
+    assert not hung_in_startup(box, f"torchrun {HANGS}", script, env=PACKAGE)
+    assert (box.path / "stepped").exists()
 
 
 def test_a_script_that_prints_and_never_reaches_its_heartbeat_hangs_in_start_up(box):
     line = f"torchrun --hang-timeout {FOREVER} --startup-timeout 0.3"
     script = box.script(f"print('a notice')\n{BEATER}hang()")
-    assert "(--startup-timeout)" in box.run(line, script, env=PACKAGE, status=124).report
+    assert hung_in_startup(box, line, script, env=PACKAGE)
 
 
 def test_a_script_that_imports_the_package_for_something_else_goes_by_its_output(box):
@@ -191,7 +207,8 @@ def test_the_warning_comes_after_ten_minutes_unless_it_is_switched_off(box):
     assert status(box, job.pid)["progress_age"] is None
     assert "no progress yet" in box.run("status", job.pid).out
     box.touch("finish")
-    assert "no progress" not in job.finish().err
+    job.finish()
+    assert box.events("hang_warning") == []
 
 
 def test_a_hung_job_whose_workers_then_exit_with_0_has_still_failed(box):
@@ -240,10 +257,12 @@ def test_a_rank_that_is_persistently_late_is_named(box):
             longboat.heartbeat(step)
     """
     job = box.start("torchrun --nproc-per-node 3", box.script(body), env=PACKAGE)
-    await_words(job, "rank 1 is persistently late")
+    box.ready(3)
+    wait_until(lambda: box.events("rank_late"))
     box.touch("finish")
     job.finish()
     assert set(column(box.events("rank_late"), "rank")) == {1}
+    assert box.events("rank_late")[0]["text"] in job.err
 
 
 SURVIVOR = """

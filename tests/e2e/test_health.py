@@ -25,7 +25,7 @@ def test_a_lone_node_that_fails_its_check_starts_nothing(box, check, words):
     timeout = 0.5 if "sleep" in check else FOREVER
     line = f"run --max_restart 3 --health-check-timeout {timeout} --health-check"
     job = box.run(line, check, box.script(DUMP), status=125)
-    assert f"this node is unfit: its health check {words}" in job.err and not box.seen()
+    assert f"health check {words}" in job.err and not box.seen()
     assert ("too hot" in job.err) == ("hot" in check)
     assert box.events("job_ended")[0]["outcome"] == "unhealthy"
 
@@ -54,13 +54,15 @@ def test_a_spare_that_comes_just_after_a_failed_check_is_taken(box, port):
     nodes.finish()
 
 
-def test_a_job_with_no_healthy_node_for_the_place_fails_and_says_why(box, port):
+def test_a_job_with_no_healthy_node_for_a_rank_fails_and_says_why(box, port):
     box.touch("sick.b")
     nodes = with_spare(box, port, "--nnodes 2")
     nodes.join("a")
     nodes.start("b")
-    for job in nodes.finish(125):
-        assert "job failed: " in job.err and "is set aside: its health check failed" in job.err
+    nodes.finish(125)
+    for name in "ab":
+        (end,) = nodes.events(name, "job_ended")
+        assert end["outcome"] == "unhealthy" and "health check failed" in end["error"]
 
 
 def test_an_elastic_job_goes_on_without_it(box, port):
@@ -80,7 +82,9 @@ def test_a_node_that_keeps_causing_failures_is_set_aside_if_it_can_be(box, port,
         assert nodes.names(generation, 2) == "ab"
         box.touch(f"fail.{generation}.1")
     assert nodes.names(2, 2) == last
-    assert ("it has caused 2 failures" in nodes.finish()[0].err) == (last == "ac")
+    nodes.finish()
+    reasons = column(nodes.events("b", "node_set_aside"), "why")
+    assert ["2 failures" in why for why in reasons] == [True] * (last == "ac")
 
 
 def test_a_coordinator_that_is_set_aside_does_not_wait_for_ever(box, port):
@@ -90,7 +94,8 @@ def test_a_coordinator_that_is_set_aside_does_not_wait_for_ever(box, port):
     nodes.start("b")
     assert nodes.names(1, 1) == "b"
     nodes.kill("b")
-    assert "timed out" in host.finish(124).err
+    host.finish(124)
+    assert column(nodes.events("a", "job_ended"), "outcome") == ["timed_out"]
 
 
 def test_the_owner_can_stop_a_launcher_that_a_job_with_no_token_does_not_obey(box, port):

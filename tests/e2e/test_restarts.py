@@ -1,10 +1,12 @@
+"""Restarts: how many, how soon, and what each attempt keeps."""
+
 import os
 import re
 import signal
 from pathlib import Path
 
 import pytest
-from harness import FOREVER, wait_until
+from harness import FOREVER, column, wait_until
 from nodes import supervisor_of
 from watching import status
 
@@ -73,11 +75,12 @@ def test_run_restarts_only_when_asked_and_exactly_as_often(box, flags, env, star
 
 
 def test_the_first_restart_is_immediate_and_a_crash_loop_backs_off(box):
-    job = box.run("run --max_restart 4 --restart-backoff 0.05 false", status=1)
+    box.run("run --max_restart 4 --restart-backoff 0.05 false", status=1)
     failures, starts = box.events("attempt_failed"), box.events("attempt_started")
     assert [failure["next"]["delay"] for failure in failures] == [0, 0.05, 0.1, 0.2, 0]
     assert starts[4]["time"] - starts[3]["time"] >= 0.19
-    assert job.report.endswith("giving up after 4 restarts")
+    assert failures[-1]["next"]["restarts"] == 4
+    assert column(box.events("job_ended"), "outcome") == ["failed"]
 
 
 def test_a_signal_ends_the_pause(box):

@@ -6,7 +6,7 @@ import pytest
 from fleets import PACKAGE
 from frameworks import QUIET
 from harness import FOREVER, column, state_of, wait_until
-from nodes import Nodes, await_words
+from nodes import Nodes
 
 # Rank 1 fails while rank 0 is in pause(), and only SIGTERM ends rank 0.
 CRASH = """
@@ -22,24 +22,54 @@ ENV = {**PACKAGE, **QUIET, "HF_HUB_OFFLINE": 1}
 
 
 def let_finish(box, job):
-    await_words(job, "rank 0 is saving")
+    box.told("ready.0")
     wait_until(lambda: box.events("workers_signalled"))
+    assert column(box.events("signal_deferred"), "rank") == [0]
     assert state_of(box.told("ready.0"))
     box.touch("go")
 
 
-def crash_during(box, save, check):
-    """The restart runs `check` on what the first attempt has left."""
-    body = f"{CRASH}{save}\nif ATTEMPT == 0:\n    save(); hang()\n{check}\ntell('checked')"
-    job = box.start(f"{LINE} --max-restarts 1", box.script(body), env=ENV)
-    let_finish(box, job)
+# Attempt N checks what attempt N - 1 has saved, and then makes save N. One import of a framework
+# thus serves both. Each piece of code has a namespace and a directory of its own.
+SAVE_CHAIN = """
+HOME = os.getcwd()
+if RANK == 1:
+    ATTEMPT < len(SAVES) and (wait_for(f"paused.{ATTEMPT}"), sys.exit(3))
+    sys.exit()
+
+def run(number, is_saving):
+    def pause():
+        if is_saving:
+            Path(HOME, f"paused.{number}").touch(); wait_for(f"{HOME}/go.{number}")
+    os.makedirs(f"{HOME}/{number}", exist_ok=True); os.chdir(f"{HOME}/{number}")
+    setup, check = SAVES[number]
+    code = f"{setup}\\n{'save(); hang()' if is_saving else check}"
+    exec(code, {**globals(), "pause": pause, "IS_SAVING": is_saving})
+
+ATTEMPT > 0 and run(ATTEMPT - 1, False)
+ATTEMPT < len(SAVES) and run(ATTEMPT, True)
+"""
+
+
+def crash_during_each(box, *saves):
+    """Each is code that defines save(), and code that checks its result. Returns the evidence that
+    the launcher had for each save."""
+    script = box.script(f"SAVES = {saves!r}\n{SAVE_CHAIN}")
+    job = box.start(f"{LINE} --max-restarts {len(saves)} --restart-backoff 0", script, env=ENV)
+    wait_until((box.path / "paused.0").exists)
+    for attempt in range(len(saves)):
+        wait_until(lambda n=attempt: n in column(box.events("workers_signalled"), "attempt"))
+        assert (box.path / f"paused.{attempt}").exists(), job.err
+        assert state_of(box.events("attempt_started")[attempt]["pids"][0])
+        box.touch(f"go.{attempt}")
     job.finish()
-    assert (box.path / "checked").exists()
-    (failure,) = box.events("attempt_failed")
-    assert (failure["cause"]["rank"], failure["stopped"]) == (1, "0")
-    (deferral,) = box.events("signal_deferred")
-    assert (deferral["rank"], deferral["signal"]) == (0, signal.SIGTERM)
-    return deferral["why"]
+    failures = [(each["cause"]["rank"], each["stopped"]) for each in box.events("attempt_failed")]
+    assert failures == [(1, "0")] * len(saves)
+    deferrals = box.events("signal_deferred")
+    assert [(each["attempt"], each["rank"], each["signal"]) for each in deferrals] == [
+        (attempt, 0, signal.SIGTERM) for attempt in range(len(saves))
+    ]
+    return column(deferrals, "why")
 
 
 SECTION = """
@@ -56,11 +86,10 @@ def save():
 """
 
 
-@pytest.mark.parametrize(
-    ("save", "why"), [(SECTION, "section `dump`"), (OPEN_FILE, "writing model.ckpt.tmp")]
-)
-def test_a_marked_section_or_an_open_checkpoint_is_finished(box, save, why):
-    assert crash_during(box, save, "assert os.path.exists('saved')") == why
+def test_a_marked_section_or_an_open_checkpoint_is_finished(box):
+    check = "assert os.path.exists('saved')"
+    evidence = crash_during_each(box, (SECTION, check), (OPEN_FILE, check))
+    assert evidence == ["section `dump`", "writing model.ckpt.tmp"]
 
 
 SLOW = """
@@ -91,20 +120,20 @@ def save():
     safetensors.numpy.save_file(Slow(weights=numpy.ones(1 << 20)), "model")
 """
 PADDLE = f"""{SLOW}
-import paddle
 def save():
+    import paddle
     paddle.save([Slow(), paddle.ones([1 << 20])], "model")
 """
 # It pauses between two of the directory's files, with none open.
 TRAINER = """
 import torch, transformers
-del os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"]
+os.environ.pop("WORLD_SIZE", None), os.environ.pop("LOCAL_RANK", None)
 class Trainer(transformers.Trainer):
     def _save_rng_state(self, directory):
         pause(); super()._save_rng_state(directory)
 class Stay(transformers.TrainerCallback):
     def on_save(self, *_, **__):
-        ATTEMPT == 0 and hang()
+        IS_SAVING and hang()
 config = transformers.GPT2Config(
     vocab_size=16, n_positions=8, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0
 )
@@ -148,30 +177,36 @@ state = {"weights": torch.zeros(1 << 20)}
 dcp.load(state, checkpoint_id="out", no_dist=True)
 assert state["weights"].sum() == 1 << 20
 """
-FRAMEWORKS = {
-    "distributed": (DISTRIBUTED.format("save"), DISTRIBUTED_CHECK, "state_dict_saver.py"),
-    "async": (DISTRIBUTED.format("async_save"), DISTRIBUTED_CHECK, "`save"),
-    "torch": (TORCH, TORCH_CHECK, "serialization.py"),
-    "thread": (IN_THREAD, TORCH_CHECK, "serialization.py"),
-    "safetensors": (SAFETENSORS, "safetensors.numpy.load_file('model')", "`save_file`"),
-    "paddle": (PADDLE, "assert os.path.getsize('model') > 4 << 20", "io.py"),
-    "transformers": (TRAINER, "trainer.train('out/checkpoint-1')", "`_save_checkpoint`"),
-    "lightning": (LIGHTNING, "save('out/last.ckpt')", "checkpoint"),
-}
+# The code, its check, and part of the evidence. Neighbours share their imports.
+FRAMEWORKS = [
+    (SAFETENSORS, "safetensors.numpy.load_file('model')", "`save_file`"),
+    (TORCH, TORCH_CHECK, "serialization.py"),
+    (IN_THREAD, TORCH_CHECK, "serialization.py"),
+    (DISTRIBUTED.format("save"), DISTRIBUTED_CHECK, "state_dict_saver.py"),
+    (DISTRIBUTED.format("async_save"), DISTRIBUTED_CHECK, "`save"),
+    (LIGHTNING, "save('out/last.ckpt')", "checkpoint"),
+    (TRAINER, "trainer.train('out/checkpoint-1')", "`_save_checkpoint`"),
+]
 
 
 @pytest.mark.framework
-@pytest.mark.parametrize("name", FRAMEWORKS)
-def test_the_save_of_a_framework_is_finished(box, name):
-    save, check, why = FRAMEWORKS[name]
-    assert why in crash_during(box, save, check)
+def test_the_saves_of_pytorch_and_its_libraries_are_finished(box):
+    evidence = crash_during_each(box, *[(save, check) for save, check, _ in FRAMEWORKS])
+    for (_, _, expected), why in zip(FRAMEWORKS, evidence):
+        assert expected in why
+
+
+@pytest.mark.framework
+def test_paddles_save_is_finished(box):
+    (why,) = crash_during_each(box, (PADDLE, "assert os.path.getsize('model') > 4 << 20"))
+    assert "io.py" in why
 
 
 def test_a_save_is_finished_when_a_rank_on_another_node_dies(box, port):
     line = f"run --master 127.0.0.1:{port} --nnodes 2 --shutdown-timeout {FOREVER}"
     nodes = Nodes(box, line, f"{CRASH}{SECTION}save(); hang()")
-    first, _ = nodes.join("ab", env=PACKAGE)
-    await_words(first, "rank 0 is saving")
+    nodes.join("ab", env=PACKAGE)
+    wait_until(lambda: nodes.events("a", "signal_deferred"))
     box.touch("go")
     nodes.finish(3)
     assert (box.path / "saved").exists()
@@ -204,12 +239,13 @@ hang()
     let_finish(box, job)
     job.finish(128 + signal.SIGINT)
     assert box.told("told.0") is True
+    assert "rank 0 is saving (section `dump`)" in job.err
 
 
 def test_a_save_that_never_ends_is_killed_when_the_grace_time_is_over(box):
     script = box.script(f"{CRASH}{SECTION}save()")
-    job = box.run(f"{LINE} --shutdown-timeout 0.3", script, env=PACKAGE, status=3)
-    assert "rank 0 is saving" in job.err
+    box.run(f"{LINE} --shutdown-timeout 0.3", script, env=PACKAGE, status=3)
+    assert column(box.events("signal_deferred"), "rank") == [0]
     assert column(box.events("worker_exited"), "signal") == [0, signal.SIGKILL]
 
 
@@ -227,7 +263,7 @@ while True:
 
 
 @pytest.mark.parametrize(
-    "place",
+    "activity",
     [
         "longboat.section('evaluate')",
         "open('model.pt')",
@@ -235,9 +271,9 @@ while True:
         "open('model.pt.log', 'w')",
     ],
 )
-def test_a_rank_that_is_not_saving_is_signalled_at_once(box, place):
+def test_a_rank_that_is_not_saving_is_signalled_at_once(box, activity):
     box.touch("model.pt")
-    body = f"{CRASH}import longboat\nwith {place}: pause()"
+    body = f"{CRASH}import longboat\nwith {activity}: pause()"
     box.run(LINE, box.script(body), env=PACKAGE, status=3)
     assert box.events("signal_deferred") == []
 
@@ -262,7 +298,7 @@ def test_a_save_that_waits_in_a_collective_after_a_crash_is_not_waited_for(box):
     """
     job = box.start(f"{LINE} --nproc-per-node 3", box.script(body), env=ENV)
     pid = box.told("ready.0")
-    await_words(job, "rank 0 is saving")
+    wait_until(lambda: 0 in column(box.events("signal_deferred"), "rank"))
     wait_until(lambda: not state_of(pid))
     box.touch("go")
     job.finish(3)

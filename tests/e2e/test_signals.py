@@ -1,8 +1,10 @@
+"""Signals to the launcher, and what its workers get."""
+
 import os
 import signal
 
 import pytest
-from harness import FOREVER, LONGBOAT, children_of, state_of, wait_until
+from harness import FOREVER, LONGBOAT, children_of, column, state_of, wait_until
 
 # Notes each signal, and exits with 0 when the test says that its checkpoint is done.
 CHECKPOINTING = """
@@ -37,7 +39,8 @@ def test_a_stop_is_passed_on_and_is_no_success_even_if_workers_exit_0(box, numbe
     await_signals(box, number)
     box.touch("saved")
     job.finish(128 + number)
-    assert job.err.endswith(f"job stopped by {number.name}\n")
+    assert job.err.endswith(f"{number.name}\n")
+    assert column(box.events("job_ended"), "outcome") == ["signalled"]
     assert [event["exit_code"] + event["signal"] for event in box.events("worker_exited")] == [0, 0]
 
 
@@ -105,7 +108,8 @@ def test_a_trainer_behind_a_wrapper_script_gets_the_signal_and_the_grace_time(bo
     wait_until(lambda: "waiting for pid" in job.err)
     await_signals(box, signal.SIGTERM)
     box.touch("saved")
-    assert "killing" not in job.finish(143).err
+    job.finish(143)
+    assert column(box.events("workers_signalled"), "signal") == [signal.SIGTERM]
 
 
 def test_a_suspended_worker_is_woken_to_stop(box):
@@ -130,11 +134,11 @@ def test_ctrl_z_suspends_the_whole_job(box):
 
 
 def test_workers_start_with_no_signal_blocked_or_ignored(box):
-    def deafen():
+    def ignore_signals():
         for number in (signal.SIGINT, signal.SIGCHLD, signal.SIGPIPE):
             signal.signal(number, signal.SIG_IGN)
 
-    job = box.run("run grep -E ^Sig(Blk|Ign) /proc/self/status", preexec_fn=deafen)
+    job = box.run("run grep -E ^Sig(Blk|Ign) /proc/self/status", preexec_fn=ignore_signals)
     masks = [int(line.split()[1], 16) & 0x7FFFFFFF for line in job.out.splitlines()]
     assert masks == [0, 0]
 
@@ -169,7 +173,7 @@ def test_a_program_that_a_signal_handler_starts_is_not_hit_by_that_signal(box):
     assert job.finish(143).out == "saved 0\n" * 40
 
 
-def test_a_trainer_keeps_its_grace_time_after_it_has_turned_deaf_and_its_wrapper_has_left(box):
+def test_a_trainer_keeps_its_grace_time_once_it_ignores_the_signal_and_its_wrapper_has_left(box):
     script = box.script("""
         def save(*_):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -188,4 +192,5 @@ def test_a_trainer_keeps_its_grace_time_after_it_has_turned_deaf_and_its_wrapper
     job.send(signal.SIGTERM)
     wait_until(lambda: "waiting for pid" in job.err)
     box.touch("saved")
-    assert "killing" not in job.finish(143).err
+    job.finish(143)
+    assert column(box.events("workers_signalled"), "signal") == [signal.SIGTERM]

@@ -1,5 +1,6 @@
 """Warm takeovers with the real frameworks."""
 
+import os
 import subprocess
 import sys
 import sysconfig
@@ -12,7 +13,8 @@ from standbys import Attempts, report_of, write_script
 
 pytestmark = pytest.mark.framework
 
-TWO = "torchrun --nproc-per-node 2 --max-restarts 10"
+KILLS = int(os.environ.get("LONGBOAT_TEST_KILLS", "10"))
+TWO = f"torchrun --nproc-per-node 2 --max-restarts {KILLS}"
 
 COUNT_IMPORTS = """
 imports = []
@@ -82,25 +84,30 @@ dist.destroy_process_group()
 """
 
 
-def test_a_job_killed_ten_times_ends_with_the_weights_of_an_undisturbed_one(box):
-    """Nor does a client that is early ever meet PyTorch's back-off."""
+def test_a_job_killed_again_and_again_ends_with_the_weights_of_an_undisturbed_one(box):
+    """Nor does a client that is early ever meet PyTorch's back-off. PyTorch is found through
+    PYTHONPATH here, as a cluster's modules give it, and in site-packages in the other tests."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", box.path / "bare"], check=True)
     script = write_script(box, COUNT_IMPORTS + LATE_LEADER + DDP)
     env = {**QUIET, "TORCH_CPP_LOG_LEVEL": "INFO", "TORCH_DISTRIBUTED_DEBUG": "DETAIL"}
-    attempts = Attempts(box, f"{TWO} --standby", script, "saved", 3, workers=2, env=env)
+    env["PYTHONPATH"] = sysconfig.get_path("purelib")
+    line = f"{TWO} --standby --python bare/bin/python"
+    attempts = Attempts(box, line, script, "saved", 3, workers=2, env=env)
     cold_imports = attempts.reports()[0][2]
-    for kill in range(10):
+    for kill in range(KILLS):
         reports = attempts.again(rank=kill % 2)
-    assert attempts.finish() == attempts.shortfalls() == []
+    assert attempts.finish() == attempts.partly_warm_reasons() == []
     assert all(imports < cold_imports / 20 for *_, imports in reports)
     lines = {line.strip() for line in attempts.job.err.splitlines()}  # reports quote some again
-    assert sum("The client socket is attempting to connect" in line for line in lines) == 2 * 11
+    connects = sum("The client socket is attempting to connect" in line for line in lines)
+    assert connects == 2 * (KILLS + 1)
     warnings = [line for line in lines if "[W" in line or "will retry" in line]
     # That one comes from the machine's DNS.
     assert [line for line in warnings if "hostname of the client socket" not in line] == []
 
     for path in (box.path / "reports").iterdir():
         path.unlink()
-    undisturbed = Attempts(box, TWO, script, "other", 23, workers=2, env=QUIET)
+    undisturbed = Attempts(box, TWO, script, "other", 2 * KILLS + 3, workers=2, env=QUIET)
     assert [report[:2] for report in undisturbed.reports()] == [report[:2] for report in reports]
     box.touch("reports/finish")
     undisturbed.job.finish()
@@ -145,7 +152,7 @@ def test_paddles_older_dialects_take_over_warm_with_a_data_loader(box, line, sig
     line += " --standby --max-restarts 1"
     attempts = Attempts(box, line, script, sigterm, workers=2, env=QUIET)
     assert attempts.reports() == attempts.again()
-    assert attempts.finish() == attempts.shortfalls() == []
+    assert attempts.finish() == attempts.partly_warm_reasons() == []
     (log,) = box.path.glob("*log/workerlog.1")
     assert "Successfully connected" in log.read_text() and "Retry" not in log.read_text()
     assert "Termination signal" not in log.read_text()
@@ -155,7 +162,7 @@ def test_paddles_older_dialects_take_over_warm_with_a_data_loader(box, line, sig
 PADDLE_STATES = """
 import paddle
 sys.path.append(sys.argv[1])
-from _longboat_standby.generators import paddle_state
+from _longboat_standby.rng import paddle_state
 
 first = paddle_state(paddle)
 copies = [paddle.base.core.default_cpu_generator().get_state() for _ in range(20)]
@@ -237,25 +244,11 @@ report([imported, bypassing(), trainer.global_step, weights])
 """
 
 
-def test_pytorch_is_preloaded_from_pythonpath(box):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", box.path / "bare"], check=True)
-    body = "import torch; report([torch.ones(2).sum().item(), len(imports)])"
-    script = write_script(box, COUNT_IMPORTS + body)
-    line = "torchrun --standby --max-restarts 1 --python bare/bin/python"
-    attempts = Attempts(
-        box, line, script, env={**QUIET, "PYTHONPATH": sysconfig.get_path("purelib")}
-    )
-    ((_, cold_imports),) = attempts.reports()
-    ((total, imports),) = attempts.again()
-    assert total == 2 and imports < cold_imports / 20
-    assert attempts.finish() == attempts.shortfalls() == []
-
-
 @pytest.mark.parametrize("body", [TRAINER, LIGHTNING], ids=["transformers", "lightning"])
 def test_trainers_resume_warm_to_the_same_weights(box, body):
     env = {**QUIET, "HF_HUB_OFFLINE": 1}
     script = write_script(box, PREPARED + body)
     attempts = Attempts(box, f"{TWO} --standby", script, workers=2, env=env)
     assert attempts.reports() == attempts.again()
-    assert attempts.finish() == attempts.shortfalls() == []
+    assert attempts.finish() == attempts.partly_warm_reasons() == []
     assert "too late" not in attempts.job.err and "Exception ignored" not in attempts.job.err

@@ -30,10 +30,9 @@ if EARLY:
 class Project:
     """A working directory with a virtual environment inside it."""
 
-    def __init__(self, box):
+    def __init__(self, box, empty_venv):
         self.box = box
-        python = os.environ.get("LONGBOAT_TEST_PYTHON", sys.executable)
-        subprocess.run([python, "-m", "venv", "--without-pip", box.path / "venv"], check=True)
+        shutil.copytree(empty_venv, box.path / "venv", symlinks=True)
         (self.site,) = box.path.glob("venv/lib/*/site-packages")
         self.python = box.path / "venv/bin/python"
         (box.path / "early").mkdir()
@@ -72,9 +71,17 @@ class Project:
         (self.box.path / "reports").mkdir()
 
 
+@pytest.fixture(scope="module")
+def empty_venv(tmp_path_factory):
+    path = tmp_path_factory.mktemp("venv")
+    python = os.environ.get("LONGBOAT_TEST_PYTHON", sys.executable)
+    subprocess.run([python, "-m", "venv", "--without-pip", path], check=True)
+    return path
+
+
 @pytest.fixture
-def project(box):
-    return Project(box)
+def project(box, empty_venv):
+    return Project(box, empty_venv)
 
 
 HEAVY = """
@@ -212,7 +219,10 @@ def same_when_warm(project, body, *early, **options):
     attempts = project.run(body, *early, **options)
     ((was_early, cold),) = attempts.reports()
     assert not was_early and attempts.kill() == [[True, cold]]
-    assert attempts.finish() == attempts.shortfalls() == [] and "too late" not in attempts.job.err
+    assert (
+        attempts.finish() == attempts.partly_warm_reasons() == []
+        and "too late" not in attempts.job.err
+    )
     return cold, attempts.job
 
 
@@ -548,7 +558,7 @@ def test_packages_that_were_installed_elsewhere_are_preloaded(project, way):
     env = {"PYTHONPATH": ":".join(paths) if way == "PYTHONPATH" else None}
     attempts = project.run(addition * (way == "script") + body, "torch", env=env)
     assert attempts.kill() == [[True] * 5 + [False]]
-    assert attempts.finish() == attempts.shortfalls() == []
+    assert attempts.finish() == attempts.partly_warm_reasons() == []
 
 
 def test_only_an_installation_in_such_a_dir_means_a_cold_start(project):
@@ -758,7 +768,7 @@ def test_a_module_that_cannot_be_preloaded_is_left_out(project, body):
     attempts = project.run(script, "last")
     assert attempts.kill() == [[False, False, True, "1", [False]]]
     assert attempts.finish() == [] and attempts.job.out == "awkward\n" * 2
-    (why,) = attempts.shortfalls()
+    (why,) = attempts.partly_warm_reasons()
     assert re.search("awkward|dependent", why)
     assert f"rank 0 starts only partly warm: {why}" in attempts.job.err
 
@@ -783,11 +793,11 @@ def test_a_module_that_hangs_in_a_standby_does_not_hold_up_the_restart(project):
     assert attempts.finish()[0].startswith("importing stuck took more than")
 
 
-def test_a_damaged_recipe_means_a_cold_start(project):
+def test_a_damaged_import_log_means_a_cold_start(project):
     project.install("heavy.py")
     attempts = project.run("import heavy; report(heavy.EARLY)", "heavy")
-    (recipe,) = project.box.tmp.glob("*/recipe.0")
-    with recipe.open("ab") as file:
+    (log,) = project.box.tmp.glob("*/imports.0")
+    with log.open("ab") as file:
         file.write(b"\1\0\0\0?")
     attempts.await_no_standby()
     assert attempts.kill() == [False]
@@ -809,7 +819,7 @@ def test_a_shim_that_was_removed_is_put_back_for_the_next_standby(project):
     assert attempts.finish() == [] and attempts.job.out == "runs\n" * 3
 
 
-def test_a_standby_whose_shim_was_removed_does_not_start_afresh_into_the_script(project):
+def test_a_standby_whose_shim_was_removed_does_not_restart_into_the_script(project):
     project.install("heavy.py")
     project.install("awkward.py", "PORT = os.environ['MASTER_PORT']")
     body = """
@@ -829,49 +839,51 @@ def test_a_standby_whose_shim_was_removed_does_not_start_afresh_into_the_script(
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_recipe_reads_the_same_however_its_growth_is_cut(tmp_path, monkeypatch, seed):
+def test_an_import_log_reads_the_same_however_its_growth_is_cut(tmp_path, monkeypatch, seed):
     monkeypatch.syspath_prepend(ROOT / "python" / "standby")
-    from _longboat_standby.recipe import Context, Reader, Writer
+    from _longboat_standby.import_log import ImportContext, ImportLogReader, ImportLogWriter
 
     chance = random.Random(seed)
-    contexts = [Context({b"A": value}, ["/p"], ["\udcff"], "/") for value in (None, b"", b"\xff\n")]
+    contexts = [
+        ImportContext({b"A": value}, ["/p"], ["\udcff"], "/") for value in (None, b"", b"\xff\n")
+    ]
     entries = [(f"m{number}", chance.choice(contexts)) for number in range(100)]
-    writer = Writer(str(tmp_path / "whole"), str(tmp_path / "modules"))
+    writer = ImportLogWriter(str(tmp_path / "whole"), str(tmp_path / "modules"))
     writer.begin()
     writer.add_modules(entries)
     whole = (tmp_path / "whole").read_bytes()
-    reader, read = Reader(str(tmp_path / "growing"), contexts[0]), []
+    reader, read = ImportLogReader(str(tmp_path / "growing"), contexts[0]), []
     for end in [*sorted(chance.sample(range(len(whole)), 100)), len(whole)]:
         (tmp_path / "growing").write_bytes(whole[:end])
-        read += reader.more()
+        read += reader.read_new()
     assert [(name, c.record()) for name, c in read] == [(name, c.record()) for name, c in entries]
 
 
 @pytest.fixture
-def stores(monkeypatch):
+def tcpstore(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "python" / "standby")
-    from _longboat_standby import stores
+    from _longboat_standby import tcpstore
 
-    return stores
+    return tcpstore
 
 
-def test_a_probe_that_reaches_itself_leaves_the_port_to_the_server(stores, monkeypatch, port):
-    class Unlucky(stores._socket.socket):
+def test_a_probe_that_reaches_itself_leaves_the_port_to_the_server(tcpstore, monkeypatch, port):
+    class Unlucky(tcpstore._socket.socket):
         def connect(self, address):
             self.bind(address)
             super().connect(address)
 
     with monkeypatch.context() as patch:
-        patch.setattr(stores._socket, "socket", Unlucky)
-        assert stores.refuses((socket.AF_INET, socket.SOCK_STREAM, 0, "", ("127.0.0.1", port)))
+        patch.setattr(tcpstore._socket, "socket", Unlucky)
+        assert tcpstore.refuses((socket.AF_INET, socket.SOCK_STREAM, 0, "", ("127.0.0.1", port)))
     socket.create_server(("127.0.0.1", port)).close()
 
 
-def test_a_stores_socket_stays_blocking_in_spite_of_a_default_time_out(stores):
+def test_a_stores_socket_stays_blocking_in_spite_of_a_default_time_out(tcpstore):
     with socket.create_server(("127.0.0.1", 0)) as server:
         assert socket.getdefaulttimeout()
         server.setblocking(True)
-        stores.send_at_once(server.getsockname()[1])
+        tcpstore.disable_nagle(server.getsockname()[1])
         assert os.get_blocking(server.fileno())
         assert server.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
@@ -879,7 +891,7 @@ def test_a_stores_socket_stays_blocking_in_spite_of_a_default_time_out(stores):
 SHORTCUTS = """
 import ctypes, os, signal, sys, types
 sys.path.append(sys.argv[1])
-from _longboat_standby.paddle_shortcuts import die_without_a_backtrace, handler_of, load_blas
+from _longboat_standby.patches import skip_sigterm_backtrace, handler_of, load_blas
 
 libc = ctypes.CDLL(None)
 def survives(sigterm, sigill):
@@ -888,7 +900,7 @@ def survives(sigterm, sigill):
         signal.signal(number, signal.SIG_DFL if is_native else handler)
         if is_native:
             libc.signal(number, handler)
-    die_without_a_backtrace()
+    skip_sigterm_backtrace()
     return any(handler_of(signal.SIGTERM))
 
 assert not survives(libc.getpid, libc.getpid)  # one native handler for both, as Paddle has
@@ -908,7 +920,7 @@ assert has_blas()
 """
 
 
-def test_paddles_shortcuts_leave_a_scripts_handlers_alone_and_need_no_blas(tmp_path, driver):
+def test_paddles_patches_leave_a_scripts_handlers_alone_and_need_no_blas(tmp_path, driver):
     (tmp_path / "libs").mkdir()
     shutil.copy(driver["LD_LIBRARY_PATH"] / "libcuda.so.1", tmp_path / "libs/libmklml_intel.so")
     shim = ROOT / "python" / "standby"
@@ -1019,7 +1031,7 @@ def test_a_standby_leaves_a_gpu_in_exclusive_mode_to_the_worker(project, driver)
     body = "import gpu; report([gpu.EARLY, gpu.driver.active_devices()])"
     attempts = project.run(body, "gpu", line=line, workers=2, env=env)
     assert attempts.kill() == [[True, 1], [True, 0]] and attempts.finish() == []
-    assert attempts.shortfalls() == [
+    assert attempts.partly_warm_reasons() == [
         "its standby has no CUDA context, since its GPU is in exclusive mode"
     ]
 

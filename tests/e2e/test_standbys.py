@@ -1,4 +1,4 @@
-"""The launcher's care of standbys. test_standby_sameness.py has what a script sees of them."""
+"""How the launcher keeps standbys. test_standby_sameness.py has what a script sees of them."""
 
 import json
 import os
@@ -25,6 +25,13 @@ def started(box, line=LINE, **options):
     return nodes, workers, standbys_of(job, workers)
 
 
+def finish(nodes):
+    """Returns the reasons for cold starts, on all nodes."""
+    nodes.finish()
+    starts = [start for name in nodes.jobs for start in nodes.events(name, "worker_started_cold")]
+    return column(starts, "why")
+
+
 def oom_score(pid):
     return int(Path(f"/proc/{pid}/oom_score_adj").read_text())
 
@@ -39,7 +46,7 @@ def test_standbys_become_the_workers_and_are_replaced(box):
         assert {oom_score(pid) for pid in standbys} == {oom_score("self")}
         wait_until(lambda n=generation: n in column(nodes.events("a", "standbys_ready"), "attempt"))
         standbys = standbys_of(nodes.jobs["a"], workers)
-    assert "cold" not in nodes.finish()[0].err
+    assert finish(nodes) == []
     assert len(nodes.events("a", "worker_started_warm")) == 4
 
 
@@ -86,7 +93,7 @@ def test_a_standby_that_cannot_take_over_costs_no_restart(box):
     wait_until(lambda: state_of(standbys[0]) == "T")
     box.touch("fail.0.0")
     pids = column(nodes.generation(1, 2), "pid")
-    assert "starts cold" in nodes.finish()[0].err and len(nodes.events("a", "attempt_failed")) == 1
+    assert finish(nodes) and len(nodes.events("a", "attempt_failed")) == 1
     assert column(json.loads(box.run("status --json log/a").out)["ranks"], "pid") == pids
 
 
@@ -115,14 +122,15 @@ def test_what_workers_leave_behind_is_still_cleared_before_a_restart(box):
 def test_a_command_that_cannot_have_standbys_runs_without_and_says_so(box, words):
     box.shell_script("exit 0")
     box.script("pass")
-    assert "there will be no standbys" in box.run(f"{LINE} --no-python", *words).err
+    assert "no standbys" in box.run(f"{LINE} --no-python", *words).err
+    assert box.events("job_started")[0]["standby"] is False
 
 
 def test_an_interpreter_that_does_not_load_the_shim_never_runs_the_script_early(box):
     python = box.shell_script('unset PYTHONPATH; exec python3 "$@"', "python")
     script = box.script("open('runs', 'a').write('x'); time.sleep(1.5); sys.exit(ATTEMPT == 0)")
-    job = box.run(f"torchrun --max-restarts 1 --standby --python {python}", script)
-    assert box.read("runs") == "xx" and "starts cold" in job.err
+    box.run(f"torchrun --max-restarts 1 --standby --python {python}", script)
+    assert box.read("runs") == "xx" and box.events("worker_started_cold")
 
 
 def test_variables_that_a_wrapper_adds_are_kept_and_cost_no_warmth(box):
@@ -132,7 +140,7 @@ def test_variables_that_a_wrapper_adds_are_kept_and_cost_no_warmth(box):
     workers = nodes.generation(1, 2)
     assert column(workers, "ADDED") == ["1", "1"]
     assert {oom_score(pid) for pid in column(workers, "pid")} == {oom_score("self")}
-    assert "cold" not in nodes.finish()[0].err
+    assert finish(nodes) == []
 
 
 @pytest.mark.parametrize("tail", ['exec python3 "$@"', 'python3 "$@" && python3 -c pass'])
@@ -141,7 +149,7 @@ def test_a_wrapper_may_run_pythons_of_its_own(box, tail):
     nodes, _, _ = started(box, f"{LINE} --python {python}")
     box.touch("fail.0.0")
     assert column(nodes.generation(1, 2), "ADDED") == ["1", "1"]
-    assert "cold" not in nodes.finish()[0].err
+    assert finish(nodes) == []
 
 
 def test_a_wrappers_own_python_that_is_taken_for_the_standby_stops_no_restart(box):
@@ -151,7 +159,8 @@ def test_a_wrappers_own_python_that_is_taken_for_the_standby_stops_no_restart(bo
     nodes, _, _ = started(box, f"{LINE} --python {python}")
     box.touch("fail.0.0")
     assert column(nodes.generation(1, 2), "ADDED") == ["1", "1"]
-    assert "rank 1 starts cold" in nodes.finish()[0].err
+    nodes.finish()
+    assert 1 in column(nodes.events("a", "worker_started_cold"), "rank")
 
 
 def test_a_descriptor_that_the_launcher_inherited_reaches_the_script(box):
@@ -164,7 +173,8 @@ def test_a_descriptor_that_the_launcher_inherited_reaches_the_script(box):
     box.touch("fail.0.0")
     assert box.told("read.1") == "abc"
     box.touch("finish")
-    assert "cold" not in job.finish().err
+    job.finish()
+    assert box.events("worker_started_cold") == []
 
 
 @pytest.mark.release_build
@@ -174,7 +184,7 @@ def test_with_too_little_memory_there_is_no_standby(box, small_cgroup):
     wait_until(lambda: "memory is short" in job.err)
     box.touch("fail.0.0")
     nodes.generation(1, 1)
-    assert "starts cold: memory is too short" in nodes.finish()[0].err
+    assert "memory" in finish(nodes)[0]
 
 
 def test_a_spare_node_takes_its_turn_warm(box, port):
@@ -188,4 +198,4 @@ def test_a_spare_node_takes_its_turn_warm(box, port):
     nodes.kill("b")
     newcomer = nodes.generation(1, 2)[1]
     assert (newcomer["pid"], newcomer["RANK"]) == (standby, "1")
-    assert all("cold" not in job.err for job in nodes.finish())
+    assert finish(nodes) == []

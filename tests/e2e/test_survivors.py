@@ -1,5 +1,6 @@
 """However a job ends, nothing of it is left."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -8,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import FOREVER, LONGBOAT, children_of, state_of, wait_until
+from harness import FOREVER, LONGBOAT, children_of, column, state_of, wait_until
 
-# Each worker leaves a daemon and a child, both deaf to SIGTERM and holding its output open.
-UNRULY = """
+# Each worker leaves a daemon and a child, which both ignore SIGTERM and hold its output open.
+LEAVES_PROCESSES = """
 def leave(name, detach):
     if os.fork() == 0:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -30,9 +31,9 @@ sys.exit(int(sys.argv[1]))
 """
 
 
-def start_unruly(box, status=0):
+def start_with_leftovers(box, status=0):
     line = f"run --backend gloo --nproc_per_node 2 --shutdown-timeout {FOREVER}"
-    job = box.start(line, box.script(UNRULY), status)
+    job = box.start(line, box.script(LEAVES_PROCESSES), status)
     box.ready(2)
     assert len(box.processes()) >= 8
     assert list(box.tmp.iterdir())
@@ -45,7 +46,7 @@ def assert_clean(box):
 
 
 def test_after_success(box):
-    job = start_unruly(box)
+    job = start_with_leftovers(box)
     box.touch("exit.0")
     box.touch("exit.1")
     job.finish(0)
@@ -53,7 +54,7 @@ def test_after_success(box):
 
 
 def test_after_a_failure(box):
-    job = start_unruly(box, status=3)
+    job = start_with_leftovers(box, status=3)
     box.touch("exit.1")
     job.finish(3)
     assert_clean(box)
@@ -61,7 +62,7 @@ def test_after_a_failure(box):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
 def test_after_a_signal(box, number):
-    job = start_unruly(box)
+    job = start_with_leftovers(box)
     job.send(number)
     job.finish(128 + number)
     assert_clean(box)
@@ -69,7 +70,7 @@ def test_after_a_signal(box, number):
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_after_the_launcher_is_killed(box, kill):
-    job = start_unruly(box)
+    job = start_with_leftovers(box)
     kill(job.pid, signal.SIGKILL)
     job.finish(-signal.SIGKILL)
     box.await_silence()
@@ -77,7 +78,7 @@ def test_after_the_launcher_is_killed(box, kill):
 
 
 def test_after_the_supervisor_is_killed(box):
-    job = start_unruly(box)
+    job = start_with_leftovers(box)
     (supervisor,) = children_of(job.pid)
     os.kill(supervisor, signal.SIGKILL)
     assert "supervising process was killed" in job.finish(125).err
@@ -137,6 +138,27 @@ def test_nothing_of_one_attempt_meets_the_next(box):
     """)
     box.run("run --max_restart 1", script)
     assert [event["attempt"] for event in box.events("attempt_started")] == [0, 1]
+
+
+PTRACE_SEIZE = 0x4206
+
+
+def test_the_next_attempt_waits_for_a_dead_worker_that_cannot_be_reaped_yet(box):
+    """A tracer learns of an exit first, and the parent only once the tracer has waited."""
+    line = f"torchrun --nproc-per-node 2 --max-restarts 1 --shutdown-timeout {FOREVER}"
+    job = box.start(line, box.script("ATTEMPT or (ready(), hang())"))
+    pids = box.ready(2)
+    assert ctypes.CDLL(None).ptrace(PTRACE_SEIZE, pids[1], None, None) == 0
+    try:
+        for pid in reversed(pids):
+            os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: "waiting for rank 1" in job.err)
+        assert column(box.events("worker_exited"), "rank") == [0]
+        assert len(box.events("attempt_started")) == 1
+    finally:
+        os.waitpid(pids[1], 0)
+    job.finish()
+    assert len(box.events("attempt_started")) == 2
 
 
 @pytest.mark.parametrize("end", ["sys.exit(125)", "os.kill(os.getppid(), 9); hang()"])

@@ -1,11 +1,12 @@
 """Real training, through each dialect that a framework can use."""
 
+import fcntl
 import signal
 import sys
 
 import pytest
 from frameworks import QUIET, older_paddle, results
-from harness import FOREVER, ROOT, Sandbox, wait_until
+from harness import FOREVER, ROOT, Sandbox, column, wait_until
 
 pytestmark = pytest.mark.framework
 
@@ -14,38 +15,40 @@ OWN_LAUNCHER = {"paddle": "paddle.distributed.launch", "torch": "torch.distribut
 EPOCHS = ["--epochs", 4]
 
 
-@pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    """The losses and accuracy of each example under its framework's own launcher."""
-    known = {}
+def run_own_launcher(box, framework):
+    program = [sys.executable, "-m", OWN_LAUNCHER[framework]]
+    # Paddle does not hold the port that it picks, so it picks where no other test does.
+    env = {**QUIET, "PORT_RANGE": "21000:28999"}
+    job = box.run("--nproc_per_node 2", EXAMPLES[framework], *EPOCHS, program=program, env=env)
+    lines = results(box.read("log/workerlog.0") if framework == "paddle" else job.out)
+    assert len(lines) == 5 and float(lines[-1].split()[-1]) > 0.85
+    return lines
+
+
+@pytest.fixture
+def reference(tmp_path_factory, worker_id):
+    """The losses and accuracy of each example under its framework's own launcher. They are made
+    once, and shared between pytest's processes through a locked file."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base if worker_id == "master" else base.parent
 
     def of(framework):
-        if framework not in known:
-            box = Sandbox(tmp_path_factory.mktemp("reference"))
-            program = [sys.executable, "-m", OWN_LAUNCHER[framework]]
-            # Paddle does not hold the port that it picks, so it picks where no other test does.
-            env = {**QUIET, "PORT_RANGE": "21000:28999"}
-            job = box.run(
-                "--nproc_per_node 2", EXAMPLES[framework], *EPOCHS, program=program, env=env
-            )
-            known[framework] = results(
-                box.read("log/workerlog.0") if framework == "paddle" else job.out
-            )
-            assert len(known[framework]) == 5 and float(known[framework][-1].split()[-1]) > 0.85
-        return known[framework]
+        with (shared / f"reference.{framework}").open("a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            if lines := file.read().splitlines():
+                return lines
+            lines = run_own_launcher(Sandbox(tmp_path_factory.mktemp("reference")), framework)
+            file.write("\n".join(lines))
+            return lines
 
     return of
 
 
+# The test of a killed worker makes the same comparison for each framework's usual command.
 @pytest.mark.parametrize(
     ("framework", "line"),
-    [
-        ("paddle", "run"),
-        ("paddle", "run --backend gloo"),
-        ("torch", "torchrun"),
-        ("torch", "run"),
-        ("torch", "run --backend gloo"),
-    ],
+    [("paddle", "run --backend gloo"), ("torch", "run"), ("torch", "run --backend gloo")],
 )
 def test_the_losses_are_those_of_the_frameworks_own_launcher(box, reference, framework, line):
     job = box.run(f"{line} --nproc_per_node 2", EXAMPLES[framework], *EPOCHS, env=QUIET)
@@ -87,7 +90,8 @@ def test_a_killed_worker_costs_nothing_but_time(box, reference, framework, comma
     job = box.run(
         f"{command} --nproc_per_node 2 --max-restarts 1", EXAMPLES[framework], *arguments, env=QUIET
     )
-    assert "attempt failed: rank 1 was killed by SIGKILL" in job.err
+    (failure,) = box.events("attempt_failed")
+    assert (failure["cause"]["rank"], failure["cause"]["signal"]) == (1, signal.SIGKILL)
     assert "resuming after epoch 2" in job.out
     assert results(job.out) == reference(framework)
 
@@ -139,18 +143,20 @@ def all_reduce():
 @pytest.mark.parametrize("group", [TORCH_GROUP, PADDLE_GROUP], ids=["torch", "paddle"])
 def test_the_rank_that_raised_is_named_though_its_victim_exits_first(box, group):
     script = box.script(group + HANG_UP + RAISE_AND_OUTLIVE_RANK_0)
-    job = box.run(f"run --nproc_per_node 2 --cause-timeout {FOREVER}", script, FOREVER, status=1)
-    assert job.report.startswith("longboat: job failed: rank 1 exited with status 1")
-    assert "ValueError: bad batch" in job.report
-    assert "followed  rank 0 (lost a peer)" in job.report
+    box.run(f"run --nproc_per_node 2 --cause-timeout {FOREVER}", script, FOREVER, status=1)
+    (failure,) = box.events("attempt_failed")
+    cause = failure["cause"]
+    assert (cause["rank"], cause["reason"], cause["exit_code"]) == (1, "exit", 1)
+    assert "ValueError: bad batch" in cause["exception"] and failure["followed"] == "0"
     assert [event["rank"] for event in box.events("worker_exited")] == [0, 1]
 
 
 def test_a_real_time_out_points_to_the_rank_that_hangs(box):
     script = box.script(TORCH_GROUP + "hang() if RANK == 0 else all_reduce()")
-    job = box.run("torchrun --nproc-per-node 2 --cause-timeout 0.1", script, 3, status=1)
-    assert "rank 1 timed out waiting for a peer" in job.report
-    assert "suspect   rank 0" in job.report
+    box.run("torchrun --nproc-per-node 2 --cause-timeout 0.1", script, 3, status=1)
+    (failure,) = box.events("attempt_failed")
+    assert (failure["cause"]["rank"], failure["cause"]["reason"]) == (1, "timed_out")
+    assert failure["suspect"]["ranks"] == "0"
 
 
 LOADERS = {
@@ -193,7 +199,7 @@ def test_a_data_loaders_own_exception_is_reported(box, framework):
     assert "ValueError: corrupt sample 17" in job.report
 
 
-def test_a_trainer_forked_from_paddle_is_told_to_stop_once_its_parent_is_gone(box):
+def test_a_trainer_forked_from_paddle_is_signalled_once_its_parent_is_gone(box):
     script = box.script("""
         import paddle
         if os.fork() == 0:
@@ -206,7 +212,8 @@ def test_a_trainer_forked_from_paddle_is_told_to_stop_once_its_parent_is_gone(bo
     job.send(signal.SIGTERM)
     wait_until(lambda: "waiting for pid" in job.err)
     box.touch("saved")
-    assert "killing" not in job.finish(143).err
+    job.finish(143)
+    assert column(box.events("workers_signalled"), "signal") == [signal.SIGTERM]
 
 
 def test_pytorchs_rpc(box):

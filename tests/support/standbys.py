@@ -9,7 +9,7 @@ from harness import children_of, column, wait_until
 from nodes import supervisor_of
 
 # It imports nothing, so that a script shows all that it finds.
-OPENING = """\
+PRELUDE = """\
 import os, sys, time
 sys.script_has_begun = True
 RANK = int(os.environ.get("PADDLE_TRAINER_ID") or os.environ["RANK"])
@@ -28,7 +28,7 @@ def report(value=None):
 def write_script(box, body, name="train.py"):
     (box.path / "reports").mkdir(exist_ok=True)
     (box.path / name).parent.mkdir(parents=True, exist_ok=True)
-    (box.path / name).write_text(OPENING + textwrap.dedent(body) + "\n")
+    (box.path / name).write_text(PRELUDE + textwrap.dedent(body) + "\n")
     return name
 
 
@@ -80,8 +80,7 @@ class Attempts:
         self.await_standbys()
         return self.kill(rank)
 
-    def shortfalls(self):
-        """Why starts were only partly warm."""
+    def partly_warm_reasons(self):
         return [event["why"] for event in self.box.events("worker_started_warm") if "why" in event]
 
     def finish(self, status=0):

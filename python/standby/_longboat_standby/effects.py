@@ -1,6 +1,6 @@
 """What an import does to the process besides loading modules.
 
-Each effect is noted when it happens, undone at takeover, and done again when the script imports
+Each effect is recorded when it happens, undone at a takeover, and replayed when the script imports
 the package. Variables, output, warnings and random generators have files of their own.
 """
 
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 SIGNALS = [n for n in range(1, 32) if n not in (_signal.SIGKILL, _signal.SIGSTOP, _signal.SIGALRM)]
 
 
-class Differs(Exception):
+class NotReproducible(Exception):
     """Says why an import cannot be made to look as it does in a cold start."""
 
 
-class Handler:
+class SignalHandler:
     """Python's and C's view of a signal. Paddle installs its handlers from C."""
 
     def __init__(self, number: int) -> None:
@@ -34,10 +34,10 @@ class Handler:
         self.action = buffer(SIGACTION_BYTES)
         self.known = LIBC.call("sigaction", number, None, self.action) == 0
 
-    def same_as(self, other: Handler) -> bool:
+    def same_as(self, other: SignalHandler) -> bool:
         return bool(self.python == other.python and self.action[:8] == other.action[:8])
 
-    def replace(self, old: Handler) -> None:
+    def replace(self, old: SignalHandler) -> None:
         if self.python != old.python and self.python is not None:
             _signal.signal(self.number, self.python)
         if self.known:
@@ -64,16 +64,16 @@ def extend_path(directories: list[str], first: bool) -> None:
     sys.path[at:at] = [directory for directory in directories if directory not in sys.path]
 
 
-class State:
+class ProcessState:
     def __init__(self) -> None:
-        self.handlers = [Handler(number) for number in SIGNALS]
+        self.handlers = [SignalHandler(number) for number in SIGNALS]
         self.mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [])
         self.path = list(sys.path)
         self.excepthook = sys.excepthook
         self.root = root_logger()
         self.log_handlers = list(self.root.handlers) if self.root else []
 
-    def changes_since(self, old: State, logs: bool = False) -> list[Effect]:
+    def changes_since(self, old: ProcessState, logs: bool = False) -> list[Effect]:
         """With `logs` the script had set up logging first, which a lazy part must not prevent."""
         pairs = zip(self.handlers, old.handlers)
         effects = [bind(new.replace, was) for new, was in pairs if not new.same_as(was)]
@@ -92,7 +92,7 @@ class State:
         return effects
 
     def restore(self) -> None:
-        now = State()
+        now = ProcessState()
         for effect in self.changes_since(now):
             effect()
         sys.path[:] = self.path

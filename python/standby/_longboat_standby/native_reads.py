@@ -1,4 +1,7 @@
-"""Which of the script's variables no native code can have read, since none holds the name."""
+"""Finds the variables that no native code can have read, since no loaded library has the name.
+
+C's getenv cannot be watched, so any other variable that differs means a cold start.
+"""
 
 from __future__ import annotations
 
@@ -16,18 +19,18 @@ FAMILIES = tuple(
     b"HIP_ HSA_ ROCR_ FLAGS_ GLOG_ PYTORCH_ ATEN_ TF_ XLA_ JAX_ LC_ LD_ MALLOC_".split()
 )
 # A takeover waits for the search of at most this much.
-PIECE_BYTES = 1 << 20
+CHUNK_BYTES = 1 << 20
 OVERLAP_BYTES = 256
 
 
-def library_pieces() -> Iterator[tuple[str, int, int]]:
+def library_chunks() -> Iterator[tuple[str, int, int]]:
     """The parts of the loaded libraries that can hold constants, as path, offset and length."""
     for line in read_file("/proc/self/maps").splitlines():
         addresses, modes, offset, _, _, *path = line.split(None, 5)
         if path and b".so" in path[0] and modes.startswith(b"r-"):
             low, high = (int(address, 16) for address in addresses.split(b"-"))
-            for at in range(0, high - low, PIECE_BYTES):
-                length = min(PIECE_BYTES, high - low - at) + OVERLAP_BYTES
+            for at in range(0, high - low, CHUNK_BYTES):
+                length = min(CHUNK_BYTES, high - low - at) + OVERLAP_BYTES
                 yield os.fsdecode(path[0]), int(offset, 16) + at, length
 
 
@@ -52,17 +55,17 @@ class NativeReads:
         self.searched: dict[tuple[str, int, int], set[bytes]] = {}
 
     def search(
-        self, names: Iterable[bytes], files: Iterable[str], is_called: Callable[[], bool]
+        self, names: Iterable[bytes], files: Iterable[str], wants_takeover: Callable[[], bool]
     ) -> None:
         """`files` are modules, which may call C's getenv themselves."""
         names = {name for name in names if not name.startswith(FAMILIES)} - self.named
         if not names:
             return
-        for piece in [*((f, 0, -1) for f in files if f.endswith(".py")), *library_pieces()]:
-            if wanted := names - self.named - self.searched.setdefault(piece, set()):
-                if is_called():
+        for chunk in [*((f, 0, -1) for f in files if f.endswith(".py")), *library_chunks()]:
+            if wanted := names - self.named - self.searched.setdefault(chunk, set()):
+                if wants_takeover():
                     self.unread -= self.named
                     return
-                self.named |= named_in(*piece, wanted)
-                self.searched[piece] |= wanted
+                self.named |= named_in(*chunk, wanted)
+                self.searched[chunk] |= wanted
         self.unread = names - self.named

@@ -1,7 +1,7 @@
-"""Imports modules ahead of the script, and notes what they read and do.
+"""Imports modules ahead of the script, and records what they read and do.
 
-A half-finished import cannot be undone. So when one turns out to be unfit for preloading, the
-standby runs its command again and leaves that module out.
+A half-finished import cannot be undone. So when a module turns out to be unfit for preloading, the
+standby executes its command again, with that module excluded.
 """
 
 from __future__ import annotations
@@ -10,13 +10,13 @@ import _signal  # type: ignore[import-not-found]
 import os
 import sys
 
-from . import cuda, places, variables
-from .effects import Differs, State
-from .generators import Generators
-from .packages import Packages, Step, namespace_of
-from .recipe import Context
-from .streams import NAMES, Holders, Output
-from .warning_filters import Warnings
+from . import cuda, origins, variables
+from .effects import NotReproducible, ProcessState
+from .import_log import ImportContext
+from .packages import ImportStep, Packages, namespace_of
+from .rng import RngTracker
+from .streams import NAMES, OutputCapture, StreamReferences
+from .warning_filters import WarningCapture
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,53 +26,55 @@ if TYPE_CHECKING:
 
     from .launcher import Launcher
 
-MOST_FRESH_STARTS = 8
+MAX_RESTARTS = 8
 # How long one module may take to load while a takeover waits, and otherwise.
-HURRIED_SECONDS = 3
-PATIENT_SECONDS = 60
+TAKEOVER_IMPORT_SECONDS = 3
+IMPORT_SECONDS = 60
 
 
-class NotWanted(BaseException):
+class ImportRefused(BaseException):
     """The module is refused before any of it has run."""
 
 
 class Preloader:
-    def __init__(self, launcher: Launcher, where: places.Places) -> None:
+    def __init__(self, launcher: Launcher, module_origins: origins.Origins) -> None:
         self.launcher = launcher
-        self.places = where
-        self.left_out: dict[str, str] = launcher.settings.get("left_out", {})
+        self.origins = module_origins
+        self.excluded: dict[str, str] = launcher.settings.get("excluded", {})
         self.packages = Packages()
         self.base = variables.current()
-        self.state = State()
+        self.state = ProcessState()
         self.alarm = _signal.getsignal(_signal.SIGALRM)
         self.argv = list(sys.argv)
-        self.output = Output()
-        self.plain = Context({}, places.first_dir() + sys.path, self.argv, launcher.cwd)
-        self.step = Step(0, self.plain)
+        self.output = OutputCapture()
+        self.initial_context = ImportContext(
+            {}, origins.script_dirs() + sys.path, self.argv, launcher.cwd
+        )
+        self.step = ImportStep(0, self.initial_context)
         self.target = ""  # what the step imports, while it runs
-        self.entries: dict[str, Context] = {}  # what has been found, in order
+        self.entries: dict[str, ImportContext] = {}  # what has been found, in order
         self.tried: set[str] = set()
         self.stamps: dict[str, tuple[int, ...]] = {}
         self.written: dict[bytes, bytes | None] = {}
         self.added_dirs: list[str] = []
-        self.walkers: set[str] = set()
-        self.have_walked: set[str] = set()
-        self.generators = Generators()
-        self.count = 0
+        self.iterating: set[str] = set()  # modules that iterate over os.environ in this step
+        self.have_iterated: set[str] = set()  # packages that have done so
+        self.rng = RngTracker()
+        self.count = 0  # numbers writes and effects, so that they replay in order
         self.stalled = 0
         self.cuda_has_started = False
 
     def start(self) -> None:
-        self.output.capture(os.path.dirname(self.launcher.settings["recipe"]))
-        variables.watch_all(self.on_write, self.on_read, self.on_walk)
+        self.output.capture(os.path.dirname(self.launcher.settings["import_log"]))
+        variables.watch_all(self.on_write, self.on_read, self.on_iterate)
         sys.meta_path.insert(0, self)
-        self.warnings = Warnings(self.output, self.owner)
-        self.holders = [Holders(name) for name in NAMES]
-        self.packages.adopt_new_modules(self.step, None)
+        self.warnings = WarningCapture(self.output, self.current_module)
+        self.stream_references = [StreamReferences(name) for name in NAMES]
+        self.packages.record_new_modules(self.step, None)
 
     def stop(self) -> None:
         """Leaves the process as it was, but for the modules."""
-        self.packages.adopt_new_modules(self.step, None)
+        self.packages.record_new_modules(self.step, None)
         sys.meta_path.remove(self)
         self.warnings.release()
         self.output.release()
@@ -82,25 +84,25 @@ class Preloader:
         sys.argv[:] = self.argv
         os.chdir(self.launcher.cwd)
 
-    def give_up(self, reason: str) -> NoReturn:
+    def start_cold(self, reason: str) -> NoReturn:
         self.output.release()
-        self.launcher.give_up(reason)
+        self.launcher.start_cold(reason)
 
-    def start_afresh(self, reason: str, left_out: dict[str, str]) -> NoReturn:
+    def restart(self, reason: str, excluded: dict[str, str]) -> NoReturn:
         starts = self.launcher.settings.get("starts", 0) + 1
         # Without the shim, which a cleaner of old files may have removed, it would run the script.
         has_shim = os.path.exists(os.path.join(self.launcher.directory, "sitecustomize.py"))
-        if starts > MOST_FRESH_STARTS or not has_shim or self.launcher.calls():
-            self.give_up(reason)
+        if starts > MAX_RESTARTS or not has_shim or self.launcher.wants_takeover():
+            self.start_cold(reason)
         self.output.release()
-        self.launcher.run_again({"left_out": left_out, "starts": starts})
+        self.launcher.reexec({"excluded": excluded, "starts": starts})
 
-    def leave_out(self, reason: str) -> NoReturn:
-        names = [spec.name for spec in places.loading(most=1000)] or [self.target]
-        self.start_afresh(reason, {**self.left_out, **dict.fromkeys(names, reason)})
+    def exclude(self, reason: str) -> NoReturn:
+        names = [spec.name for spec in origins.importing_modules(limit=1000)] or [self.target]
+        self.restart(reason, {**self.excluded, **dict.fromkeys(names, reason)})
 
-    def owner(self) -> str:
-        return next((spec.name for spec in places.loading()), self.target)
+    def current_module(self) -> str:
+        return next((spec.name for spec in origins.importing_modules()), self.target)
 
     def importing(self) -> bool:
         """Packages may have started threads that go on between imports, or forked."""
@@ -108,118 +110,124 @@ class Preloader:
 
     def on_read(self, name: bytes) -> None:
         if self.importing():
-            self.note_read(self.owner(), name)
+            self.note_read(self.current_module(), name)
 
     def note_read(self, module: str, name: bytes) -> None:
-        if name in variables.NEW_EACH_TIME and name in self.base:
-            self.leave_out(f"{module} reads {os.fsdecode(name)} when it is imported")
+        if name in variables.PER_ATTEMPT and name in self.base:
+            self.exclude(f"{module} reads {os.fsdecode(name)} when it is imported")
         self.packages.of(module, self.step).reads.setdefault((module, name), self.step)
 
-    def on_walk(self) -> None:
+    def on_iterate(self) -> None:
         if self.importing():
-            self.walkers.add(self.owner())
+            self.iterating.add(self.current_module())
 
     def on_write(self, name: bytes, value: bytes | None) -> None:
         if self.importing():
             self.written[name] = value
             self.count += 1
-            self.packages.of(self.owner(), self.step).writes.append((self.count, name, value))
+            self.packages.of(self.current_module(), self.step).writes.append(
+                (self.count, name, value)
+            )
 
-    def on_stall(self, *_: object) -> None:
-        self.stalled += HURRIED_SECONDS
-        if self.target and (self.stalled >= PATIENT_SECONDS or self.launcher.calls()):
-            self.leave_out(f"importing {self.owner()} took more than {self.stalled} s")
+    def on_alarm(self, *_: object) -> None:
+        self.stalled += TAKEOVER_IMPORT_SECONDS
+        if self.target and (self.stalled >= IMPORT_SECONDS or self.launcher.wants_takeover()):
+            self.exclude(f"importing {self.current_module()} took more than {self.stalled} s")
 
-    def note_progress(self) -> None:
+    def reset_alarm(self) -> None:
         self.stalled = 0
-        _signal.setitimer(_signal.ITIMER_REAL, HURRIED_SECONDS, HURRIED_SECONDS)
+        _signal.setitimer(_signal.ITIMER_REAL, TAKEOVER_IMPORT_SECONDS, TAKEOVER_IMPORT_SECONDS)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
         if target is not None or not self.importing():
             return None
-        self.note_progress()
-        spec = places.find(name, path, self)
-        importer = self.packages.of(self.owner(), self.step)
+        self.reset_alarm()
+        spec = origins.find(name, path, self)
+        importer = self.packages.of(self.current_module(), self.step)
         if spec is None:
             if path is None:
-                importer.missed.add(name)
-        elif places.is_being_imported(name):
-            self.admit(name, spec)
-            importer.needs.add(self.packages.name_for(name))
+                importer.failed_imports.add(name)
+        elif origins.is_being_imported(name):
+            self.record_module(name, spec)
+            importer.dependencies.add(self.packages.name_for(name))
         return spec
 
-    def admit(self, name: str, spec: ModuleSpec) -> None:
-        kind = self.places.of(spec)
-        if kind == places.OWN or name in self.left_out:
-            if not places.loading():
-                raise NotWanted
-            reason = f"{self.owner()} imports {name}, which is not installed but the user's own"
-            self.leave_out(self.left_out.get(name, reason))
+    def record_module(self, name: str, spec: ModuleSpec) -> None:
+        kind = self.origins.of(spec)
+        if kind == origins.USER or name in self.excluded:
+            if not origins.importing_modules():
+                raise ImportRefused
+            reason = (
+                f"{self.current_module()} imports {name}, which is not installed but the user's own"
+            )
+            self.exclude(self.excluded.get(name, reason))
         self.tried.add(name)
-        self.generators.meet(name, spec.loader)
+        self.rng.watch_import(name, spec.loader)
         self.entries.setdefault(name, self.step.context)
         package = self.packages.of(name, self.step)
         if name == package.name:
-            package.installed, package.origin = kind == places.INSTALLED, spec.origin
+            package.installed, package.origin = kind == origins.INSTALLED, spec.origin
         if spec.has_location and spec.origin:
-            self.stamps[spec.origin] = places.stamp(spec.origin)
+            self.stamps[spec.origin] = origins.stamp(spec.origin)
 
-    def enter(self, context: Context, root: str = "") -> None:
-        """Makes the process look as the live worker did."""
+    def apply_context(self, context: ImportContext, root: str = "") -> None:
+        """Makes the process look as the worker did at that import."""
         if context is not self.step.context:
             wanted = variables.changed(self.base, {**self.written, **context.changes})
             variables.assign(variables.difference(variables.current(), wanted))
         sys.path[:] = context.path + [f for f in self.added_dirs if f not in context.path]
         sys.argv[:] = context.argv
         os.chdir(context.cwd if os.path.isdir(context.cwd) else self.launcher.cwd)
-        self.step = Step(self.step.number + 1, context, root)
+        self.step = ImportStep(self.step.number + 1, context, root)
 
     def wants(self, name: str) -> bool:
         return name not in sys.modules and name not in self.tried
 
-    def load(self, name: str, context: Context) -> None:
+    def load(self, name: str, context: ImportContext) -> None:
         self.tried.add(name)
-        self.enter(context, name)
-        before = State()
+        self.apply_context(context, name)
+        before = ProcessState()
         self.target = name
-        self.attempt_without(name, context.blocked)
-        self.inspect()
+        self.import_with_blocked(name, context.blocked)
+        self.check_import()
         self.target = ""
-        after = State()
+        after = ProcessState()
         self.added_dirs += [directory for directory in after.path if directory not in before.path]
         root = self.packages.of(name, self.step)
-        self.packages.adopt_new_modules(self.step, root)
+        self.packages.record_new_modules(self.step, root)
         for effect in after.changes_since(before, context.logs):
             self.count += 1
             root.effects.append((self.count, effect))
-        self.note_timely_effects(name)
+        self.record_step_effects(name)
 
-    def note_timely_effects(self, name: str) -> None:
-        """Those that depend on what the script has done by the time of the import."""
+    def record_step_effects(self, name: str) -> None:
+        """The effects that depend on what the script has done by the time of the import."""
         try:
-            effects = self.generators.take(name, self.step.loaded)
-            effects += [(name, effect) for holders in self.holders for effect in holders.take(name)]
-        except Differs as reason:
+            effects = self.rng.take(name, self.step.loaded)
+            effects += [
+                (name, effect) for refs in self.stream_references for effect in refs.take(name)
+            ]
+        except NotReproducible as reason:
             self.target = name
-            self.leave_out(str(reason))
+            self.exclude(str(reason))
         effects += [(name, effect) for effect in self.output.take()]
         self.packages.add_effects(self.step, effects + self.warnings.take_filters(name))
 
-    def attempt_without(self, name: str, blocked: tuple[str, ...]) -> None:
+    def import_with_blocked(self, name: str, blocked: tuple[str, ...]) -> None:
         modules: dict[str, Any] = sys.modules
         present = {module: modules[module] for module in blocked if module in modules}
         modules.update(dict.fromkeys(blocked))
-        self.attempt(name)
+        self.try_import(name)
         for module in blocked:
             modules.pop(module, None)
         modules.update(present)
 
-    def attempt(self, name: str) -> None:
+    def try_import(self, name: str) -> None:
         found = len(self.entries)
-        _signal.signal(_signal.SIGALRM, self.on_stall)
-        self.note_progress()
+        _signal.signal(_signal.SIGALRM, self.on_alarm)
+        self.reset_alarm()
         try:
             __import__(name)
         except BaseException as error:
@@ -228,25 +236,25 @@ class Preloader:
             # The live worker has met such an error too, as it tried for something optional.
             if failed and not isinstance(error, ImportError):
                 self.target = failed
-                self.leave_out(f"importing {name} ended with {error!r}")
+                self.exclude(f"importing {name} ended with {error!r}")
             for remnant in [module for module in begun if module.startswith(f"{failed}.")]:
                 sys.modules.pop(remnant, None)
         finally:
             _signal.setitimer(_signal.ITIMER_REAL, 0)
-            if _signal.getsignal(_signal.SIGALRM) == self.on_stall:
+            if _signal.getsignal(_signal.SIGALRM) == self.on_alarm:
                 _signal.signal(_signal.SIGALRM, self.alarm)
 
-    def inspect(self) -> None:
+    def check_import(self) -> None:
         if cuda.has_context(exclusive_only=self.launcher.settings["cuda"]):
-            self.leave_out(f"{self.target} takes GPU memory when it is imported")
+            self.exclude(f"{self.target} takes GPU memory when it is imported")
         if not self.cuda_has_started and cuda.is_initialised():
             self.cuda_has_started = True
             for name in cuda.DEVICE_VARIABLES:
                 self.note_read(self.target, name)
-        while self.walkers:
-            module = self.walkers.pop()
-            self.have_walked.add(self.packages.name_for(module))
+        while self.iterating:
+            module = self.iterating.pop()
+            self.have_iterated.add(self.packages.name_for(module))
             values = list(namespace_of(sys.modules.get(module)).values())
             if any(type(value) is dict and "LONGBOAT_GENERATION" in value for value in values):
                 self.target = module
-                self.leave_out(f"{module} keeps a copy of the environment when it is imported")
+                self.exclude(f"{module} keeps a copy of the environment when it is imported")

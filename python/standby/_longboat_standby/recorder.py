@@ -1,4 +1,4 @@
-"""The live worker's part: a finder that writes down what is imported, and costs nothing otherwise.
+"""The worker's part: a finder on sys.meta_path that logs what is imported.
 
 It has returned before a module runs, so it appears in no traceback.
 """
@@ -8,9 +8,9 @@ from __future__ import annotations
 import os
 import sys
 
-from . import places, variables
-from .recipe import Context, Source, Writer
-from .stores import Stores
+from . import origins, variables
+from .import_log import ImportContext, ImportLogWriter, SourceFile
+from .tcpstore import StorePatches
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,26 +18,26 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
     from .launcher import Launcher
-    from .shelf import Shelf
+    from .module_cache import ModuleCache
 
 
 class Recorder:
-    def __init__(self, launcher: Launcher, where: places.Places) -> None:
-        self.places = where
+    def __init__(self, launcher: Launcher, module_origins: origins.Origins) -> None:
+        self.origins = module_origins
         self.pid = os.getpid()
-        self.writer = Writer(launcher.settings["recipe"], launcher.settings["modules"])
-        self.stores = Stores()
-        self.shelf: Shelf | None = None
+        self.writer = ImportLogWriter(launcher.settings["import_log"], launcher.settings["modules"])
+        self.tcpstore = StorePatches()
+        self.module_cache: ModuleCache | None = None
         self.changes: dict[bytes, bytes | None] = {}
         self.names: set[str] = set()
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, SourceFile] = {}
         self.broken = False
 
-    def start(self, afresh: bool) -> None:
+    def start(self, new_log: bool) -> None:
         try:
-            if afresh:
+            if new_log:
                 self.writer.begin()
-            script = places.script_path()
+            script = origins.script_path()
             if script:
                 self.note_source(script)
         except OSError:
@@ -45,8 +45,8 @@ class Recorder:
         variables.watch_writes(self.on_write)
         sys.meta_path.insert(0, self)
 
-    def add_preloaded(self, entries: dict[str, Context]) -> None:
-        """A spare's were in no recipe, and the script's imports of them will not be seen."""
+    def add_preloaded(self, entries: dict[str, ImportContext]) -> None:
+        """A spare node's were in no log, and the script's imports of them will not be seen."""
         self.writer.add_modules([entry for entry in entries.items() if entry[0] not in self.names])
         self.names.update(entries)
 
@@ -54,11 +54,11 @@ class Recorder:
         return not self.broken and os.getpid() == self.pid
 
     def in_a_package(self) -> bool:
-        return any(self.places.of(spec) != places.OWN for spec in places.loading())
+        return any(self.origins.of(spec) != origins.USER for spec in origins.importing_modules())
 
     def on_write(self, name: bytes, value: bytes | None) -> None:
-        if self.shelf:
-            self.shelf.on_write(name, value)
+        if self.module_cache:
+            self.module_cache.on_write(name, value)
         if not self.in_a_package():
             self.changes[name] = value
 
@@ -67,14 +67,18 @@ class Recorder:
     ) -> ModuleSpec | None:
         if target is not None:
             return None
-        importing = places.is_being_imported(name)
-        if importing and self.shelf and (preloaded := self.shelf.offer(name)):
+        importing = origins.is_being_imported(name)
+        if (
+            importing
+            and self.module_cache
+            and (preloaded := self.module_cache.find_preloaded(name))
+        ):
             return preloaded
-        self.stores.patch()
+        self.tcpstore.patch()
         if not self.recording():
             return None
         try:
-            spec = places.find(name, path, self)
+            spec = origins.find(name, path, self)
         except Exception:  # it will be raised again, from where it belongs
             return None
         try:
@@ -85,15 +89,15 @@ class Recorder:
         return spec
 
     def note(self, name: str, spec: ModuleSpec, importing: bool) -> None:
-        if self.places.of(spec) == places.OWN:
+        if self.origins.of(spec) == origins.USER:
             if spec.origin and spec.origin.endswith(".py"):
                 self.note_source(spec.origin)
         elif importing and name not in self.names:
             self.names.add(name)
             nested = self.writer.context and self.in_a_package()
-            self.writer.add_modules([(name, None if nested else Context.now(self.changes))])
+            self.writer.add_modules([(name, None if nested else ImportContext.now(self.changes))])
 
     def note_source(self, path: str) -> None:
-        if path not in self.sources or self.sources[path].stamp != places.stamp(path):
-            self.sources[path] = Source.read(path)
+        if path not in self.sources or self.sources[path].stamp != origins.stamp(path):
+            self.sources[path] = SourceFile.read(path)
             self.writer.add_source(path, self.sources[path])

@@ -1,4 +1,7 @@
-"""What imports print, and who keeps sys.stdout or sys.stderr, which a script may replace first."""
+"""Captures what imports print, and tracks who keeps a reference to sys.stdout or sys.stderr.
+
+A script may replace those streams before its imports, so both are replayed at the import.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ import gc
 import os
 import sys
 
-from .effects import Differs, bind
-from .launcher import descriptors, flush_output, set_aside
+from .effects import NotReproducible, bind
+from .launcher import descriptors, dup_high, flush_output
 from .packages import namespace_of
 
 TYPE_CHECKING = False
@@ -33,7 +36,7 @@ def write_text(name: str, text: str) -> None:
         stream.write(text)
 
 
-class Output:
+class OutputCapture:
     """Holds back what imports print, since this standby may never run them."""
 
     def __init__(self) -> None:
@@ -50,7 +53,7 @@ class Output:
             path = os.path.join(directory, f"output.{os.getpid()}.{number}")
             file = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o600)
             os.unlink(path)
-            self.real[number], self.files[number] = set_aside(number), set_aside(file)
+            self.real[number], self.files[number] = dup_high(number), dup_high(file)
             os.dup2(file, number)
             os.close(file)
         for name in NAMES:
@@ -101,7 +104,7 @@ class Output:
             os.close(self.real[number])
 
 
-class Holders:
+class StreamReferences:
     """The objects and modules that keep one of the two streams, as logging's handlers do."""
 
     def __init__(self, name: str) -> None:
@@ -109,10 +112,10 @@ class Holders:
         self.stream = getattr(sys, name)
         self.seen: dict[tuple[int, str], object] = {}
         if self.stream is not None:
-            list(self.news())
+            list(self.new_references())
         self.references = sys.getrefcount(self.stream)  # while this stays, there is no need to look
 
-    def news(self) -> Iterator[tuple[dict[str, Any], str]]:
+    def new_references(self) -> Iterator[tuple[dict[str, Any], str]]:
         for holder in gc.get_referrers(self.stream):
             table = holder if type(holder) is dict else namespace_of(holder)
             for key, value in list(table.items()):
@@ -126,16 +129,16 @@ class Holders:
     def take(self, root: str) -> list[Effect]:
         """For those that a step has added. Raises Differs if it has replaced the stream."""
         if getattr(sys, self.name) is not self.stream:
-            raise Differs(f"{root} replaces sys.{self.name} when it is imported")
+            raise NotReproducible(f"{root} replaces sys.{self.name} when it is imported")
         if self.stream is None or sys.getrefcount(self.stream) == self.references:
             return []
-        places = list(self.news())
+        references = list(self.new_references())
         self.references = sys.getrefcount(self.stream)
-        return [bind(self.redirect, places)] if places else []
+        return [bind(self.redirect, references)] if references else []
 
-    def redirect(self, places: list[tuple[dict[str, Any], str]]) -> None:
+    def redirect(self, references: list[tuple[dict[str, Any], str]]) -> None:
         stream = getattr(sys, self.name)
-        for table, key in places if stream is not self.stream and stream is not None else ():
+        for table, key in references if stream is not self.stream and stream is not None else ():
             if table.get(key) is self.stream:
                 table[key] = stream
             elif self.is_held_by(table.get(key)):

@@ -1,4 +1,4 @@
-"""Noticing who reads and sets environment variables, and which of them differ between starts."""
+"""Watches reads and writes of os.environ, and lists the variables that differ between attempts."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 else:
     Table = dict
 
-# A worker's place in the job. Native libraries are taken not to read these while they load.
+# A worker's rank and addresses. Native libraries are taken not to read these while they load.
 PLACEMENT = (
     *(b"RANK", b"LOCAL_RANK", b"NODE_RANK", b"WORLD_SIZE", b"LOCAL_WORLD_SIZE", b"GROUP_"),
     *(b"ROLE_", b"MASTER_", b"TORCHELASTIC_", b"LONGBOAT_", b"PADDLE_", b"POD_", b"TRAINER_"),
@@ -21,7 +21,7 @@ PLACEMENT = (
 )
 
 # No standby can know these, so a module that reads one is not worth preloading.
-NEW_EACH_TIME = frozenset(
+PER_ATTEMPT = frozenset(
     b"MASTER_PORT TORCHELASTIC_RESTART_COUNT TORCHELASTIC_ERROR_FILE LONGBOAT_RESTART_COUNT "
     b"LONGBOAT_GENERATION LONGBOAT_HEARTBEAT PADDLE_MASTER PADDLE_CURRENT_ENDPOINT "
     b"PADDLE_TRAINER_ENDPOINTS".split()
@@ -48,20 +48,20 @@ class Writes(Table):
 
 
 class ReadsAndWrites(Writes):
-    """A walk over all variables, as in tqdm's search for its own, is not a reading of each."""
+    """Iterating over all variables, as tqdm does to find its own, is not a read of each."""
 
     on_read: Callable[[bytes], None]
-    on_walk: Callable[[], None]
-    walk: list[bytes]
+    on_iterate: Callable[[], None]
+    unvisited: list[bytes]
 
     def __iter__(self) -> Iterator[bytes]:
-        self.on_walk()
-        self.walk = list(self.keys())[::-1]
+        self.on_iterate()
+        self.unvisited = list(self.keys())[::-1]
         return super().__iter__()
 
     def __getitem__(self, name: bytes) -> bytes:
-        if self.walk and self.walk[-1] == name:
-            self.walk.pop()
+        if self.unvisited and self.unvisited[-1] == name:
+            self.unvisited.pop()
         else:
             self.on_read(name)
         return super().__getitem__(name)
@@ -91,11 +91,11 @@ def watch_writes(on_write: Callable[[bytes, bytes | None], None]) -> None:
 def watch_all(
     on_write: Callable[[bytes, bytes | None], None],
     on_read: Callable[[bytes], None],
-    on_walk: Callable[[], None],
+    on_iterate: Callable[[], None],
 ) -> None:
     watcher = ReadsAndWrites()
-    watcher.on_write, watcher.on_read, watcher.on_walk = on_write, on_read, on_walk
-    watcher.walk = []
+    watcher.on_write, watcher.on_read, watcher.on_iterate = on_write, on_read, on_iterate
+    watcher.unvisited = []
     install(watcher)
 
 

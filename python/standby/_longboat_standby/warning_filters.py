@@ -1,10 +1,10 @@
-"""Holds back warnings and new filters, so that they meet the filters that the script has set."""
+"""Captures an import's warnings and new filters, to replay them under the script's own filters."""
 
 from __future__ import annotations
 
 import sys
 
-from .effects import Differs, bind
+from .effects import NotReproducible, bind
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .effects import Effect
-    from .streams import Output
+    from .streams import OutputCapture
 
 SHOW_WARNING = "_showwarnmsg_impl"
 
@@ -29,17 +29,17 @@ def is_machinery(module: str) -> bool:
     return module.startswith((__package__, "importlib._bootstrap", "_frozen_importlib"))
 
 
-class Warnings:
-    def __init__(self, output: Output, owner: Callable[[], str]) -> None:
+class WarningCapture:
+    def __init__(self, output: OutputCapture, current_module: Callable[[], str]) -> None:
         self.output = output
-        self.owner = owner
+        self.current_module = current_module
         module: Any = __import__("warnings")
         self.module = module
         self.show = vars(self.module)[SHOW_WARNING]
         self.add_filter = self.module._add_filter
         self.first_filters = list(self.module.filters)
         self.owners: dict[object, str] = {}
-        setattr(self.module, SHOW_WARNING, self.hold)
+        setattr(self.module, SHOW_WARNING, self.capture)
         self.module._add_filter = self.note_filter
         self.set_filters([EARLIER])
 
@@ -48,7 +48,7 @@ class Warnings:
         self.module.filters.extend(filters)
 
     def note_filter(self, *item: object, append: bool) -> None:
-        self.owners[item] = self.owner()
+        self.owners[item] = self.current_module()
         self.add_filter(*item, append=append)
 
     def take_filters(self, root: str) -> list[tuple[str, Effect]]:
@@ -67,14 +67,14 @@ class Warnings:
     def refilter(self, item: tuple[object, ...], append: bool) -> None:
         self.add_filter(*item, append=append)
 
-    def hold(self, warning: Any) -> None:
+    def capture(self, warning: Any) -> None:
         frame = sys._getframe()
         while frame.f_back and frame.f_code.co_filename != warning.filename:
             frame = frame.f_back
         module = frame.f_globals.get("__name__", "")
-        self.output.add(bind(self.issue, warning, module, self.owner()))
+        self.output.add(bind(self.issue, warning, module, self.current_module()))
 
-    def issue(self, warning: Any, module: str, owner: str) -> None:
+    def issue(self, warning: Any, module: str, current_module: str) -> None:
         filename, line = warning.filename, warning.lineno
         if module.startswith(__package__):  # it is meant for whoever imports the package
             frame = sys._getframe()
@@ -85,7 +85,9 @@ class Warnings:
         try:
             self.module.warn_explicit(warning.message, warning.category, filename, line, module)
         except Warning:  # the package might have caught it
-            raise Differs(f"importing {owner} warns, and the script makes that an error") from None
+            raise NotReproducible(
+                f"importing {current_module} warns, and the script makes that an error"
+            ) from None
 
     def release(self) -> None:
         setattr(self.module, SHOW_WARNING, self.show)

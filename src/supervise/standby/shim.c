@@ -86,7 +86,7 @@ static struct env add_shim_variables(struct arena *arena, const struct job_spec 
     struct env added = {.arena = arena};
     json_t *settings =
         json_pack("{ss si si so so so so sb so?}", "role", fds[1] < 0 ? "worker" : "standby",
-                  "socket", fds[0], "memory", fds[1], "pythonpath", json_text(own), "recipe",
+                  "socket", fds[0], "variables", fds[1], "pythonpath", json_text(own), "import_log",
                   json_text(shim_path(arena, spec, SHIM_IMPORT_LOG, local_rank)), "modules",
                   json_text(shim_path(arena, spec, SHIM_MODULE_LIST, local_rank)), "hints",
                   json_text(temp_path(arena, spec, "hints")), "cuda", spec->standby.with_cuda,

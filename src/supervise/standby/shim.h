@@ -25,7 +25,7 @@ bool shim_install(const struct job_spec *spec);
 
 /* The files in which the workers of a local rank record what they import: the log that a standby
  * replays, and the plain list of modules that can be sent to another node. */
-#define SHIM_IMPORT_LOG "recipe"
+#define SHIM_IMPORT_LOG "imports"
 #define SHIM_MODULE_LIST "modules"
 const char *shim_path(struct arena *arena, const struct job_spec *spec, const char *name,
                       int local_rank);

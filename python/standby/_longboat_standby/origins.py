@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
     from importlib.machinery import ModuleSpec
 
-STANDARD, INSTALLED, OWN = "standard", "installed", "own"
+STANDARD, INSTALLED, USER = "standard", "installed", "own"
 START_UP_HOOKS = ("sitecustomize", "usercustomize")
 # These count as installed even in a build directory, since a standby without them is of no use.
 FRAMEWORKS = ("torch", "torchgen", "functorch", "paddle")
@@ -21,8 +21,8 @@ SITE_ENDINGS = ("/site-packages/", "/dist-packages/", ".egg/")
 
 
 def installed_names(directory: str) -> set[str]:
-    """The entries of a dir that an installer has put there, as `pip install --target` does. An
-    .egg-info is no sign of that: building a project leaves one beside its source."""
+    """The entries of a directory that an installer has put there, as `pip install --target` does.
+    An .egg-info is no sign of that: building a project leaves one beside its source."""
     names = set()
     try:
         records = [name for name in os.listdir(directory) if name.endswith(".dist-info")]
@@ -38,7 +38,7 @@ def installed_names(directory: str) -> set[str]:
     return {os.fsdecode(name) for name in names}
 
 
-class Places:
+class Origins:
     def __init__(self) -> None:
         directories = [*getattr(site, "getsitepackages", list)(), site.USER_SITE]
         self.sites = tuple(os.path.join(directory, "") for directory in directories if directory)
@@ -61,21 +61,20 @@ class Places:
         kinds = {
             self.of_entry(f, path) for f in directories if f and f != path and path.startswith(f)
         }
-        return INSTALLED if INSTALLED in kinds else OWN
+        return INSTALLED if INSTALLED in kinds else USER
 
     def of_entry(self, directory: str, path: str) -> str:
         """Of the file or directory in `directory` that `path` lies in."""
         name = path[len(directory) :].partition("/")[0]
         if (directory, name) not in self.kinds:
-            self.kinds[directory, name] = INSTALLED if self.is_installed(directory, name) else OWN
+            self.kinds[directory, name] = INSTALLED if self.is_installed(directory, name) else USER
         return self.kinds[directory, name]
 
     def is_installed(self, directory: str, name: str) -> bool:
         if name in FRAMEWORKS and os.path.isfile(f"{directory}{name}/__init__.py"):
             return True
-        if os.path.islink(
-            directory + name
-        ):  # in a view of installed packages, or an editable install
+        # In a view of installed packages, or an editable install.
+        if os.path.islink(directory + name):
             directory, name = os.path.split(os.path.realpath(directory + name))
             directory = os.path.join(directory, "")
             if "-packages/" in directory:
@@ -88,13 +87,13 @@ class Places:
 
     def of(self, spec: ModuleSpec) -> str:
         if spec.name in START_UP_HOOKS:
-            return OWN
+            return USER
         if spec.origin in ("built-in", "frozen"):
             return STANDARD
         if spec.has_location and spec.origin:
             return self.of_path(spec.origin)
         kinds = {self.of_path(directory) for directory in spec.submodule_search_locations or ()}
-        return OWN if OWN in kinds else INSTALLED
+        return USER if USER in kinds else INSTALLED
 
     def other_dirs(self, path: Sequence[str]) -> list[str]:
         """Those that are not this Python's own."""
@@ -102,25 +101,27 @@ class Places:
         return [f for f in path if isinstance(f, str) and not f"{f}/".startswith(usual)]
 
 
-# The finders that are being asked, as thread, module and finder.
-ASKED: set[tuple[int, str, int]] = set()
+# The look-ups that are under way, as thread, module and finder.
+PENDING_LOOKUPS: set[tuple[int, str, int]] = set()
 
 
-def find(name: str, path: Sequence[str] | None, asker: object) -> ModuleSpec | None:
-    """What the finders after `asker` make of a name."""
+def find(name: str, path: Sequence[str] | None, caller: object) -> ModuleSpec | None:
+    """What the finders after `caller` make of a name."""
     finders: list[object] = list(sys.meta_path)
-    for finder in finders[finders.index(asker) + 1 if asker in finders else 0 :]:
+    for finder in finders[finders.index(caller) + 1 if caller in finders else 0 :]:
         find_spec = getattr(finder, "find_spec", None)
         if find_spec is None:  # an old kind of finder, whose turn must not be taken
             return None
-        question = (_thread.get_ident(), name, id(finder))
-        if question in ASKED:  # it is an import hook that asks all others, and so `asker` too
+        lookup = (_thread.get_ident(), name, id(finder))
+        if (
+            lookup in PENDING_LOOKUPS
+        ):  # it is an import hook that asks all others, and so `caller` too
             continue
-        ASKED.add(question)
+        PENDING_LOOKUPS.add(lookup)
         try:
             spec: ModuleSpec | None = find_spec(name, path, None)
         finally:
-            ASKED.discard(question)
+            PENDING_LOOKUPS.discard(lookup)
         if spec is not None:
             return spec
     return None
@@ -142,11 +143,11 @@ def is_being_imported(name: str) -> bool:
     return False
 
 
-def loading(most: int = 1) -> list[ModuleSpec]:
+def importing_modules(limit: int = 1) -> list[ModuleSpec]:
     """The modules whose import this thread is in, the innermost first."""
     specs: list[ModuleSpec] = []
     frame = sys._getframe().f_back
-    while frame is not None and len(specs) < most:
+    while frame is not None and len(specs) < limit:
         if frame.f_code.co_name == "<module>":
             spec = frame.f_globals.get("__spec__")
             if getattr(spec, "name", None) in START_UP_HOOKS:  # beyond is Python's own start
@@ -163,7 +164,7 @@ def script_path() -> str | None:
     return os.path.abspath(words[0]) if words and os.path.isfile(words[0]) else None
 
 
-def first_dir() -> list[str]:
+def script_dirs() -> list[str]:
     """What Python puts before sys.path once it has started."""
     if getattr(sys.flags, "safe_path", False):
         return []
@@ -174,6 +175,7 @@ def first_dir() -> list[str]:
 
 
 def stamp(path: str) -> tuple[int, ...]:
+    """Changes when the file does. Empty if there is no file."""
     try:
         status = os.stat(path)
     except OSError:

@@ -1,6 +1,6 @@
 """The global random generators, which an import may seed or draw from after the script's seeding.
 
-A module that seeds one is left out of the standby. One that draws would hold other numbers than in
+A module that seeds one is not preloaded. One that draws would hold other numbers than in
 a cold start, which shows only if the script has seeded the generator first.
 """
 
@@ -9,7 +9,7 @@ from __future__ import annotations
 import _random
 import sys
 
-from .effects import Differs, bind
+from .effects import NotReproducible, bind
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 TWISTER_WORDS = 624
 WORD_BITS = 32
 # A module that draws more than this many rounds of words is taken to have seeded.
-MOST_TWISTS = 200
+MAX_TWISTS = 200
 # Modules that make no use of their numbers that a script could see, and the words that they take
 # from `random`. Paddle, transformers and Lightning all import this one, which numbers its links.
 HARMLESS_DRAWS = {"rich.style": 1}
@@ -31,7 +31,7 @@ def words_between(old: Any, new: Any) -> int | None:
     """For two states of a Mersenne Twister. None if drawing does not lead from one to the other."""
     twister: Any = _random.Random(0)  # type: ignore[call-arg,unused-ignore]
     twister.setstate(old)
-    for twists in range(MOST_TWISTS):
+    for twists in range(MAX_TWISTS):
         if twister.getstate()[:-1] == new[:-1]:
             words: int = twists * TWISTER_WORDS + new[-1] - old[-1]
             return words if words >= 0 else None
@@ -71,12 +71,12 @@ KINDS: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], int | None]
 }
 
 
-class Generator:
+class Rng:
     def __init__(self, name: str) -> None:
         self.name = name
         self.module = sys.modules[name]
         self.read, self.between = KINDS[name]
-        self.unseeded = self.state()
+        self.last_state = self.state()
 
     def state(self) -> object:
         try:
@@ -85,30 +85,30 @@ class Generator:
             return None
 
     def drawn(self, state: object) -> int | None:
-        """Since it was last looked at, or None if it has been seeded."""
-        if state == self.unseeded:
+        """How much was drawn since `last_state`, or None if it has been seeded."""
+        if state == self.last_state:
             return 0
-        return self.between(self.unseeded, state) if state and self.unseeded else None
+        return self.between(self.last_state, state) if state and self.last_state else None
 
-    def require_unseeded(self, drawer: str) -> None:
+    def require_unseeded(self, importer: str) -> None:
         if self.drawn(self.state()) is None:
-            raise Differs(
-                f"importing {drawer} draws from {self.name}'s generator, which the script has "
+            raise NotReproducible(
+                f"importing {importer} draws from {self.name}'s generator, which the script has "
                 "seeded; seed it after the imports"
             )
 
 
-class Generators:
+class RngTracker:
     def __init__(self) -> None:
-        self.all = [Generator(name) for name in KINDS if name in sys.modules]
+        self.all = [Rng(name) for name in KINDS if name in sys.modules]
 
-    def meet(self, name: str, loader: Any) -> None:
-        """Looks at a generator once its module has run, since the importer may seed it at once."""
+    def watch_import(self, name: str, loader: Any) -> None:
+        """Reads a generator once its module has run, since the importer may seed it at once."""
 
         def exec_module(module: object) -> None:
             del loader.exec_module
             loader.exec_module(module)
-            self.all.append(Generator(name))
+            self.all.append(Rng(name))
 
         if name in KINDS and getattr(loader, "name", None) == name:  # it loads nothing else
             loader.exec_module = exec_module
@@ -120,9 +120,11 @@ class Generators:
         for generator in self.all:
             state = generator.state()
             drawn = generator.drawn(state)
-            generator.unseeded = state
+            generator.last_state = state
             if drawn is None:
-                raise Differs(f"{root} seeds {generator.name}'s generator when it is imported")
+                raise NotReproducible(
+                    f"{root} seeds {generator.name}'s generator when it is imported"
+                )
             if drawn and generator.name == "random" and drawn == sum(harmless.values()):
                 draw = generator.module.getrandbits
                 effects += [(name, bind(draw, n * WORD_BITS)) for name, n in harmless.items()]

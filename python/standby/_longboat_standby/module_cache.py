@@ -1,7 +1,8 @@
-"""After takeover: keeps preloaded packages out of sys.modules until the script imports them.
+"""After a takeover: keeps preloaded packages out of sys.modules until the script imports them.
 
-That is also the moment to see whether the script has prepared the import as its last run did. If
-not, the process starts again cold, unless the script has gone too far to be run twice.
+At that import it checks that the variables and paths are those that the package was preloaded with,
+and replays the import's effects. If they are not, the process starts again cold, unless the script
+has gone too far to be run twice.
 """
 
 from __future__ import annotations
@@ -12,11 +13,11 @@ import time
 from _frozen_importlib import ModuleSpec
 
 from . import checks, cuda, variables
-from .effects import Differs, bind
-from .latches import Latch
+from .effects import NotReproducible, bind
+from .import_log import blocked_modules
 from .launcher import descriptors, flush_output, read_file
-from .packages import any_installed, closure, namespace_of
-from .recipe import blocked_modules
+from .lazy_hooks import LazyHook
+from .packages import any_installed, dependency_closure, namespace_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,14 +25,13 @@ if TYPE_CHECKING:
     from typing import Any
 
     from .effects import Effect
-    from .packages import Package, Step
+    from .packages import ImportStep, Package
     from .preloader import Preloader
 
-SECONDS_TO_TURN_BACK = 30
+COLD_START_SECONDS = 30
 
 
-def ties() -> set[str]:
-    """This process's sockets and children."""
+def sockets_and_children() -> set[str]:
     children = f"/proc/self/task/{os.getpid()}/children"
     pids = read_file(children).decode().split() if os.path.exists(children) else []
     return {*pids, *(target for target in descriptors().values() if target.startswith("socket:"))}
@@ -59,26 +59,26 @@ class PreloadedSpec(ModuleSpec):
             sys.modules.update(zip(names, map(sys.modules.pop, names)))
 
 
-class Shelf:
+class ModuleCache:
     def __init__(
         self, preloader: Preloader, cuda_settings: variables.Table | None, unread: set[bytes]
     ) -> None:
         self.packages = preloader.packages
-        self.unread = unread  # variables that no native code knows of
-        self.own_blocks = set(blocked_modules())  # which are the packages' doing
+        self.unread = unread  # variables that no native code can have read
+        self.blocked_by_packages = set(blocked_modules())
         self.launcher = preloader.launcher
-        self.places = preloader.places
+        self.origins = preloader.origins
         self.hidden = {name: p for name, p in preloader.packages.all.items() if p.name in p.modules}
-        self.offered: set[str] = set()  # each is for the thread that asked for it to reveal
+        self.requested: set[str] = set()  # each is revealed by the thread that asked for it
         self.base = variables.current()
-        self.path = preloader.plain.path
+        self.path = preloader.initial_context.path
         # What packages have set, as (value before, value after): not the script's doing.
         self.written: dict[bytes, tuple[bytes | None, bytes | None]] = {}
         # Variables that the script may yet set: what another value would mean, and the right ones.
         self.expected: dict[bytes, tuple[str, set[bytes | None]]] = {}
         self.cuda_settings = cuda_settings  # None unless the standby has started CUDA
-        self.ties = ties()
-        self.deadline = time.monotonic() + SECONDS_TO_TURN_BACK
+        self.sockets_and_children = sockets_and_children()
+        self.deadline = time.monotonic() + COLD_START_SECONDS
 
     def hide(self) -> None:
         for name, package in self.hidden.items():
@@ -91,19 +91,23 @@ class Shelf:
         self.close_if_done()
 
     def close_if_done(self) -> None:
-        may_turn_back = self.expected or self.cuda_settings is not None
-        if not may_turn_back and not any_installed(self.hidden.values()):
+        may_start_cold = self.expected or self.cuda_settings is not None
+        if not may_start_cold and not any_installed(self.hidden.values()):
             self.launcher.close()
 
-    def turn_back(self, reason: str) -> None:
-        """Returns if that would repeat real work, or leave other ranks with a dead connection."""
+    def try_cold_start(self, reason: str) -> None:
+        """Returns only if that would repeat real work, or break a connection to other ranks."""
         ours = os.getpid() == self.launcher.pid and in_the_script()
-        if ours and time.monotonic() < self.deadline and ties() <= self.ties:
+        if (
+            ours
+            and time.monotonic() < self.deadline
+            and sockets_and_children() <= self.sockets_and_children
+        ):
             flush_output()
-            self.launcher.give_up(reason)
+            self.launcher.start_cold(reason)
 
-    def turn_back_or_warn(self, reason: str) -> None:
-        self.turn_back(reason)
+    def start_cold_or_warn(self, reason: str) -> None:
+        self.try_cold_start(reason)
         warning = f"longboat: warning: {reason}, but it is too late to start cold\n"
         os.write(2, warning.encode(errors="replace"))
 
@@ -113,7 +117,7 @@ class Shelf:
         if name in self.expected:
             reason, values = self.expected.pop(name)
             if value not in values:
-                self.turn_back_or_warn(reason)
+                self.start_cold_or_warn(reason)
             elif len(values) > 1:
                 self.expected[name] = (reason, values - {value})
             self.close_if_done()
@@ -122,68 +126,70 @@ class Shelf:
         if self.cuda_settings is None or os.getpid() != self.launcher.pid:
             return
         if name.startswith(cuda.PREFIX) and value != self.cuda_settings.get(name):
-            self.turn_back_or_warn(
+            self.start_cold_or_warn(
                 f"the script changes {os.fsdecode(name)}, and the standby has started CUDA"
             )
             self.cuda_settings = None  # one warning is enough
             self.close_if_done()
 
-    def differences(self, step: Step) -> dict[bytes, bytes | None]:
+    def differences(self, step: ImportStep) -> dict[bytes, bytes | None]:
         """Between the variables that the script has made now, and those that a step was given."""
         undone = {name: before for name, (before, _) in self.written.items()}
         now = variables.changed(variables.current(), undone)
         return variables.difference(variables.changed(self.base, step.context.changes), now)
 
-    def offer(self, name: str) -> ModuleSpec | None:
+    def find_preloaded(self, name: str) -> ModuleSpec | None:
         if name not in self.hidden:
             return None
-        self.offered.add(name)
+        self.requested.add(name)
         try:
-            self.check_all(closure(name, self.hidden))
+            self.check_all(dependency_closure(name, self.hidden))
         except Exception as error:
-            self.turn_back_or_warn(f"the standby failed: {error!r}")
+            self.start_cold_or_warn(f"the standby failed: {error!r}")
         return PreloadedSpec(name, self) if name in self.hidden else None  # type: ignore[arg-type]
 
     def check_all(self, packages: list[Package]) -> None:
-        if sys.path != self.path and (why := checks.shadowed(packages, sys.path, self.places)):
-            self.turn_back(why)
-            if checks.shadowed(packages[:1], sys.path, self.places):
+        if sys.path != self.path and (why := checks.shadowed(packages, sys.path, self.origins)):
+            self.try_cold_start(why)
+            if checks.shadowed(packages[:1], sys.path, self.origins):
                 del self.hidden[packages[0].name]
                 return
-            self.turn_back_or_warn(why)
+            self.start_cold_or_warn(why)
         for package in packages:
             self.check(package, packages[0].first)
         together = (p for p in packages if p.installed and p.first is packages[0].first)
         if package_of_step := next(together, None):
             self.check_unseen_reads(package_of_step, packages[0].first)
 
-    def check(self, package: Package, present: Step) -> None:
+    def check(self, package: Package, present: ImportStep) -> None:
         """Steps after the present one are lazy imports, which a cold start would make later."""
         if package.name in sys.modules:
-            self.turn_back(f"the script loads {package.name} in a way of its own")
-        for missed in package.missed.difference(self.packages.known):
-            if sys.modules.get(missed) is not None:
-                self.turn_back(f"{package.name} looks for {missed}, which the script provides")
-        differences: dict[Step, dict[bytes, bytes | None]] = {}
+            self.try_cold_start(f"the script loads {package.name} in a way of its own")
+        for failed_imports in package.failed_imports.difference(self.packages.known):
+            if sys.modules.get(failed_imports) is not None:
+                self.try_cold_start(
+                    f"{package.name} looks for {failed_imports}, which the script provides"
+                )
+        differences: dict[ImportStep, dict[bytes, bytes | None]] = {}
         for (module, name), step in package.reads.items():
             if step.number <= present.number:
                 if step not in differences:
                     differences[step] = self.differences(step)
                 if name in differences[step]:
-                    self.turn_back_or_warn(checks.stale_reading(module, name))
+                    self.start_cold_or_warn(checks.stale_reading(module, name))
             elif name in step.context.changes:
                 self.expect(module, name, step.context.changes[name])
 
-    def check_unseen_reads(self, package: Package, present: Step) -> None:
+    def check_unseen_reads(self, package: Package, present: ImportStep) -> None:
         """Neither a look into sys.modules nor C's getenv can be watched."""
         then = f"when the standby imported {package.name}"
         blocked = set(present.context.blocked)
-        for module in sorted((blocked ^ set(blocked_modules())) - self.own_blocks):
+        for module in sorted((blocked ^ set(blocked_modules())) - self.blocked_by_packages):
             was = "was" if module in blocked else "was not"
-            self.turn_back(f"{module} {was} blocked in sys.modules {then}")
+            self.try_cold_start(f"{module} {was} blocked in sys.modules {then}")
         for name in self.differences(present):
             if not name.startswith(variables.PLACEMENT) and name not in self.unread:
-                self.turn_back(
+                self.try_cold_start(
                     f"{os.fsdecode(name)} had another value {then}, and native code may read it; "
                     "if it differs in every start, set it after the imports"
                 )
@@ -200,8 +206,8 @@ class Shelf:
     def exec_module(self, placeholder: Any) -> None:
         """Python takes whatever a loader has left in sys.modules."""
         name = placeholder.__name__
-        packages = closure(name, self.hidden)
-        packages = [p for p in packages if p.name == name or p.name not in self.offered]
+        packages = dependency_closure(name, self.hidden)
+        packages = [p for p in packages if p.name == name or p.name not in self.requested]
         modules = {key: value for package in packages for key, value in package.modules.items()}
         # An object's __del__ at exit may need the modules that were loaded before its own.
         known = self.packages.known
@@ -215,42 +221,42 @@ class Shelf:
                 namespace_of(sys.modules.get(parent))[child] = modules[package.name]
             # Python blanks the names of a module that is still held at exit, before it frees them.
             package.modules = {}
-        self.redo(packages)
-        self.reach_steps(packages)
+        self.replay_packages(packages)
+        self.replay_steps(packages)
         self.close_if_done()
 
-    def redo(self, packages: list[Package]) -> None:
+    def replay_packages(self, packages: list[Package]) -> None:
         for _, name, value in sorted(write for package in packages for write in package.writes):
             before = self.written.get(name, (variables.current().get(name), None))[0]
             self.written[name] = (before, value)
             variables.assign({name: value})
         effects = sorted(effect for package in packages for effect in package.effects)
-        self.perform([effect for _, effect in effects])
+        self.run_effects([effect for _, effect in effects])
 
-    def reach_steps(self, packages: list[Package]) -> None:
+    def replay_steps(self, packages: list[Package]) -> None:
         """Those up to the present import happen now, and later ones when the script makes them."""
         names = {package.name for package in packages}
         steps = {step.number: step for package in packages for step in package.steps}
         for number, step in sorted(steps.items()):
             has_root = self.packages.name_for(step.root) in names
             if number <= packages[0].first.number:
-                self.reach(step, None if has_root else names)
+                self.replay_step(step, None if has_root else names)
             elif has_root:
-                Latch(step, bind(self.reach, step, None))
+                LazyHook(step, bind(self.replay_step, step, None))
             if has_root:  # or the objects in these namespaces would never be finalised
-                step.parents, step.exports = [], []
+                step.parents, step.trigger_names = [], []
 
-    def reach(self, step: Step, only: set[str] | None) -> None:
+    def replay_step(self, step: ImportStep, only: set[str] | None) -> None:
         """After an edit, a script may import only some of the packages that a step brought in."""
         due = [effect for name, effect in step.effects if only is None or name in only]
         step.effects = [entry for entry in step.effects if entry[1] not in due]
-        self.perform(due)
+        self.run_effects(due)
 
-    def perform(self, effects: list[Effect]) -> None:
+    def run_effects(self, effects: list[Effect]) -> None:
         for effect in effects:
             try:
                 effect()
-            except Differs as reason:
-                self.turn_back_or_warn(str(reason))
+            except NotReproducible as reason:
+                self.start_cold_or_warn(str(reason))
             except (OSError, ValueError):  # a closed stream, or a handler outside the main thread
                 continue

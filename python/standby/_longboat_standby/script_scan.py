@@ -11,9 +11,9 @@ import _ast
 import os
 import sys
 
-from . import places
+from . import origins
+from .import_log import ImportContext, SourceFile
 from .launcher import read_file
-from .recipe import Context, Source
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Importing these does something, or they are programs.
-NEVER_PACKAGES = {"antigravity", "this", "idlelib", "turtledemo", "test", *places.START_UP_HOOKS}
+NEVER_PACKAGES = {"antigravity", "this", "idlelib", "turtledemo", "test", *origins.START_UP_HOOKS}
 NEVER_PARTS = {"setup", "conftest", "test", "tests"}
-MOST_HINT_BYTES = 4 << 20
+MAX_HINT_BYTES = 4 << 20
 
 
 def dotted(node: Any) -> str:
@@ -53,15 +53,17 @@ def blocks_of(node: Any) -> Iterator[tuple[str, list[Any]]]:
             yield field, block
 
 
-class Scan:
-    def __init__(self, plain: Context, where: places.Places, command: list[bytes]) -> None:
-        self.context = plain
-        self.places = where
-        self.certain: list[tuple[str, Context]] = []
+class ScriptScan:
+    def __init__(
+        self, initial_context: ImportContext, module_origins: origins.Origins, command: list[bytes]
+    ) -> None:
+        self.context = initial_context
+        self.origins = module_origins
+        self.certain: list[tuple[str, ImportContext]] = []
         self.possible: set[str] = set()
         self.variables: set[bytes] = set()  # those that it sets, to whatever value
-        self.sources: dict[str, Source] = {}
-        script = places.script_path()
+        self.sources: dict[str, SourceFile] = {}
+        script = origins.script_path()
         word = os.fsdecode(command[-len(sys.argv)])
         if script:
             self.file(script, "", True)
@@ -73,10 +75,10 @@ class Scan:
     def locate(self, name: str) -> ModuleSpec | None:
         parent, _, child = name.rpartition(".")
         if not parent:
-            return places.find_in(name, self.context.path) or places.find(name, None, None)
+            return origins.find_in(name, self.context.path) or origins.find(name, None, None)
         spec = self.locate(parent)
         directories = spec and spec.submodule_search_locations
-        return places.find_in(child, list(directories)) if directories else None
+        return origins.find_in(child, list(directories)) if directories else None
 
     def main_module(self, name: str) -> None:
         spec = self.locate(name)
@@ -92,7 +94,7 @@ class Scan:
     def module(self, name: str, certain: bool) -> None:
         parts = name.split(".")
         top = self.locate(parts[0])
-        if top and self.places.of(top) != places.OWN:
+        if top and self.origins.of(top) != origins.USER:
             self.possible.add(parts[0])
             if certain:
                 self.certain.append((name, self.context))
@@ -105,7 +107,7 @@ class Scan:
 
     def file(self, path: str, package: str, certain: bool) -> None:
         if path not in self.sources and os.path.isfile(path):
-            self.sources[path] = Source.read(path)
+            self.sources[path] = SourceFile.read(path)
             self.source(read_file(path), package, certain)
 
     def source(self, text: bytes, package: str, certain: bool) -> None:
@@ -140,7 +142,9 @@ class Scan:
             self.variables.update([name] if name else [])
             if name and value is not None:
                 old = self.context
-                self.context = Context({**old.changes, name: value}, old.path, old.argv, old.cwd)
+                self.context = ImportContext(
+                    {**old.changes, name: value}, old.path, old.argv, old.cwd
+                )
 
     def assignments(self, node: Any) -> Iterator[tuple[bytes | None, bytes | None]]:
         """Follows `os.environ[NAME] = VALUE`, `setdefault` and `update`."""
@@ -176,10 +180,10 @@ class Scan:
             return False
         if parts[0] in sys.modules or parts[0] in self.possible:
             return True
-        spec = places.find_in(parts[0], self.context.path)
+        spec = origins.find_in(parts[0], self.context.path)
         if spec is None:
             return hint in sys.builtin_module_names
-        return self.places.of(spec) == places.STANDARD
+        return self.origins.of(spec) == origins.STANDARD
 
 
 def is_plain_part(part: str) -> bool:
@@ -190,6 +194,6 @@ def is_plain_part(part: str) -> bool:
 def read_hints(path: str) -> list[str]:
     try:
         with open(path, "rb") as file:
-            return file.read(MOST_HINT_BYTES).decode(errors="replace").split("\n")[:-1]
+            return file.read(MAX_HINT_BYTES).decode(errors="replace").split("\n")[:-1]
     except OSError:
         return []

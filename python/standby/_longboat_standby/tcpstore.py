@@ -1,4 +1,4 @@
-"""Keeps the frameworks' stores from sleeping while the ranks meet.
+"""Keeps the frameworks' TCPStores from sleeping during the ranks' rendezvous.
 
 A client that finds nobody listening sleeps: PyTorch's for about half a second, Paddle's for three.
 Paddle's also sends each request in pieces with Nagle's algorithm on, which costs 40 ms a request.
@@ -12,7 +12,7 @@ import sys
 import time
 
 from .launcher import descriptors
-from .paddle_shortcuts import die_without_a_backtrace, restore_fault_handler
+from .patches import restore_fault_handler, skip_sigterm_backtrace
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ def await_listener(host: str, port: int, seconds: float = PROBING_SECONDS) -> No
 
 
 def patch_torch(rendezvous: Any) -> None:
-    """Wraps a question that is asked just before the store is made, and so is in no traceback."""
+    """Wraps a function that is called just before the store is made, and so is in no traceback."""
     original = rendezvous._torchelastic_use_agent_store
 
     def _torchelastic_use_agent_store() -> object:
@@ -78,14 +78,14 @@ def patch_torch(rendezvous: Any) -> None:
                 given = caller.f_locals
                 seconds = min(PROBING_SECONDS, given["timeout"].total_seconds())
                 await_listener(given["hostname"], given["port"], seconds)
-        except Exception:  # PyTorch has its own words for a bad address
+        except Exception:  # PyTorch has its own message for a bad address
             return original()
         return original()
 
     rendezvous._torchelastic_use_agent_store = _torchelastic_use_agent_store
 
 
-def send_at_once(port: int) -> None:
+def disable_nagle(port: int) -> None:
     """Turns Nagle's algorithm off for this process's sockets to and from a port."""
     for descriptor in [d for d, target in descriptors().items() if target.startswith("socket:")]:
         try:
@@ -93,14 +93,14 @@ def send_at_once(port: int) -> None:
         except OSError:  # the server's thread has closed a probe's connection meanwhile
             continue
         try:
-            send_at_once_on(copy, port)
+            disable_nagle_on(copy, port)
         except OSError:
             continue
         finally:
             os.close(copy)
 
 
-def send_at_once_on(descriptor: int, port: int) -> None:
+def disable_nagle_on(descriptor: int, port: int) -> None:
     # Told that it does not block, Python leaves the mode alone even with a default time-out.
     borrowed = _socket.socket(type=_socket.SOCK_STREAM | _socket.SOCK_NONBLOCK, fileno=descriptor)
     try:
@@ -129,33 +129,33 @@ class PaddleStore:
 
     def make(self) -> Any:
         self.made = True
-        die_without_a_backtrace()
+        skip_sigterm_backtrace()
         restore_fault_handler()
         try:
             endpoints = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
             host, _, digits = endpoints.split(",")[0].partition(":")
             port, size = int(digits), int(os.environ["PADDLE_TRAINERS_NUM"])
-            leads = int(os.environ["PADDLE_TRAINER_ID"]) == 0
-            if not leads:
+            is_rank_0 = int(os.environ["PADDLE_TRAINER_ID"]) == 0
+            if not is_rank_0:
                 await_listener(host, port)
         except (KeyError, ValueError, OverflowError, OSError):
             port = 0
         if not port:
             return self.original()
-        if leads and getattr(sys.modules.get("paddle"), "__version__", "").startswith("3."):
-            return self.lead(port, size)
+        if is_rank_0 and getattr(sys.modules.get("paddle"), "__version__", "").startswith("3."):
+            return self.make_on_rank_0(port, size)
         store = self.original()
-        send_at_once(port)
+        disable_nagle(port)
         return store
 
-    def lead(self, port: int, size: int) -> Any:
+    def make_on_rank_0(self, port: int, size: int) -> Any:
         """Rank 0's constructor counts the ranks over the slow socket, unless it expects none."""
         os.putenv("PADDLE_TRAINERS_NUM", "0")
         try:
             store = self.original()
         finally:
             os.putenv("PADDLE_TRAINERS_NUM", os.environ["PADDLE_TRAINERS_NUM"])
-        send_at_once(port)
+        disable_nagle(port)
         store.add(PADDLE_COUNTER, 1)
         if not wait_until(lambda: store.add(PADDLE_COUNTER, 0) >= size, PADDLE_STORE_SECONDS):
             raise TimeoutError(f"not all {size} ranks reached the store on port {port}")
@@ -166,7 +166,7 @@ def patch_paddle(core: Any) -> None:
     core.create_or_get_global_tcp_store = PaddleStore(core.create_or_get_global_tcp_store)
 
 
-class Stores:
+class StorePatches:
     def __init__(self) -> None:
         self.pending = {
             ("torch.distributed.rendezvous", "_torchelastic_use_agent_store"): patch_torch,

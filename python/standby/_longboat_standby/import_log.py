@@ -1,7 +1,7 @@
-"""What a live worker has imported, and in what surroundings.
+"""The log of what a worker has imported, and of its variables and paths at each import.
 
-The file is a row of records, each a length and a marshalled tuple. Writer and reader are the same
-program on the same Python. A cold worker begins a new file, and a warm one adds to it.
+The file is a sequence of records, each a length and a marshalled tuple. Writer and reader are the
+same program on the same Python. A cold worker begins a new file, and a warm one appends to it.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ import sys
 
 from .effects import root_logger
 from .launcher import read_file
-from .places import stamp
+from .origins import stamp
 from .variables import setting_lines
 
-BEGINNING, CONTEXT, MODULE, SOURCE = range(4)
+HEADER, CONTEXT, MODULE, SOURCE = range(4)
 
 
 def blocked_modules() -> tuple[str, ...]:
@@ -23,7 +23,7 @@ def blocked_modules() -> tuple[str, ...]:
     return tuple(str(name) for name, module in sys.modules.copy().items() if module is None)
 
 
-class Context:
+class ImportContext:
     """What the script had changed by the time of an import."""
 
     def __init__(
@@ -43,17 +43,17 @@ class Context:
         self.blocked = blocked
 
     @staticmethod
-    def now(changes: dict[bytes, bytes | None]) -> Context:
+    def now(changes: dict[bytes, bytes | None]) -> ImportContext:
         path = [str(directory) for directory in sys.path if isinstance(directory, str)]
         logs = bool(getattr(root_logger(), "handlers", None))
         argv = [str(word) for word in sys.argv]
-        return Context(dict(changes), path, argv, os.getcwd(), logs, blocked_modules())
+        return ImportContext(dict(changes), path, argv, os.getcwd(), logs, blocked_modules())
 
     def record(self) -> tuple[object, ...]:
         return (CONTEXT, self.changes, self.path, self.argv, self.cwd, self.logs, self.blocked)
 
 
-class Source:
+class SourceFile:
     """One of the user's files, as it was when it ran."""
 
     def __init__(self, stamp: tuple[int, ...], lines: list[bytes]) -> None:
@@ -61,11 +61,11 @@ class Source:
         self.lines = lines
 
     @staticmethod
-    def read(path: str) -> Source:
+    def read(path: str) -> SourceFile:
         try:
-            return Source(stamp(path), setting_lines(read_file(path)))
+            return SourceFile(stamp(path), setting_lines(read_file(path)))
         except OSError:
-            return Source((), [])
+            return SourceFile((), [])
 
 
 def append(path: str, data: bytes) -> None:
@@ -82,19 +82,19 @@ def encode(*record: object) -> bytes:
     return len(data).to_bytes(4, "little") + data
 
 
-class Writer:
-    def __init__(self, recipe: str, modules: str) -> None:
-        self.recipe = recipe
-        self.modules = modules
+class ImportLogWriter:
+    def __init__(self, import_log: str, module_list: str) -> None:
+        self.import_log = import_log
+        self.module_list = module_list
         self.context: tuple[object, ...] = ()
 
     def begin(self) -> None:
-        for path in (self.recipe, self.modules):
+        for path in (self.import_log, self.module_list):
             if os.path.exists(path):
                 os.unlink(path)
-        append(self.recipe, encode(BEGINNING, os.urandom(8)))
+        append(self.import_log, encode(HEADER, os.urandom(8)))
 
-    def add_modules(self, entries: list[tuple[str, Context | None]]) -> None:
+    def add_modules(self, entries: list[tuple[str, ImportContext | None]]) -> None:
         """One with no context was imported by the one before it."""
         records, last = [], None
         for name, context in entries:
@@ -103,27 +103,29 @@ class Writer:
                 records.append(encode(*self.context))
             last = context
             records.append(encode(MODULE, name))
-        append(self.recipe, b"".join(records))
-        append(self.modules, "".join(f"{name}\n" for name, _ in entries).encode(errors="replace"))
+        append(self.import_log, b"".join(records))
+        append(
+            self.module_list, "".join(f"{name}\n" for name, _ in entries).encode(errors="replace")
+        )
 
-    def add_source(self, path: str, source: Source) -> None:
-        append(self.recipe, encode(SOURCE, path, source.stamp, source.lines))
+    def add_source(self, path: str, source: SourceFile) -> None:
+        append(self.import_log, encode(SOURCE, path, source.stamp, source.lines))
 
 
-class Reader:
-    def __init__(self, path: str, context: Context) -> None:
+class ImportLogReader:
+    def __init__(self, path: str, context: ImportContext) -> None:
         self.path = path
         self.context = context
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, SourceFile] = {}
         self.names: set[str] = set()
-        self.taken = b""
+        self.consumed = b""
         self.stamp: tuple[int, ...] = ()
         self.replaced = False
 
     def has_changed(self) -> bool:
         return stamp(self.path) != self.stamp
 
-    def more(self) -> list[tuple[str, Context]]:
+    def read_new(self) -> list[tuple[str, ImportContext]]:
         """The modules that have been added since the last call."""
         previous, self.stamp = self.stamp, stamp(self.path)
         if self.stamp in (previous, ()):
@@ -132,21 +134,21 @@ class Reader:
             data = read_file(self.path)
         except FileNotFoundError:
             return []
-        self.replaced = not data.startswith(self.taken)
-        return [] if self.replaced else self.take(data)
+        self.replaced = not data.startswith(self.consumed)
+        return [] if self.replaced else self.parse(data)
 
-    def take(self, data: bytes) -> list[tuple[str, Context]]:
+    def parse(self, data: bytes) -> list[tuple[str, ImportContext]]:
         entries = []
-        at = len(self.taken)
+        at = len(self.consumed)
         while (end := at + 4 + int.from_bytes(data[at : at + 4], "little")) <= len(data):
             kind, *fields = marshal.loads(data[at + 4 : end])
             at = end
             if kind == CONTEXT:
-                self.context = Context(*fields)
+                self.context = ImportContext(*fields)
             elif kind == MODULE:
                 entries.append((fields[0], self.context))
                 self.names.add(fields[0])
             elif kind == SOURCE:
-                self.sources[fields[0]] = Source(*fields[1:])
-        self.taken = data[:at]
+                self.sources[fields[0]] = SourceFile(*fields[1:])
+        self.consumed = data[:at]
         return entries
