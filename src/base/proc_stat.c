@@ -107,9 +107,9 @@ bool process_read(pid_t pid, struct process *process)
     struct arena arena = {0};
     const char *stat =
         file_read(&arena, arena_printf(&arena, "/proc/%d/stat", (int)pid), MAX_STAT_BYTES);
-    bool read = stat && process_parse(stat, process);
+    bool ok = process_parse(stat ? stat : "", process);
     arena_free(&arena);
-    return read;
+    return ok;
 }
 
 struct strlist process_threads(struct arena *arena, pid_t pid)

@@ -58,9 +58,12 @@ static void open_stream(struct attempt *attempt, const struct worker_plan *plan,
 {
     const struct supervisor_state *supervisor = attempt->supervisor;
     const struct stream_plan *stream_plan = &plan->streams[channel];
-    struct stream *stream = stream_open(
-        supervisor->loop, (struct stream_request){stream_plan, channel, supervisor->display,
-                                                  &attempt->filters[channel], fd});
+    struct stream *stream =
+        stream_open(supervisor->loop, (struct stream_request){.plan = stream_plan,
+                                                              .channel = channel,
+                                                              .display = supervisor->display,
+                                                              .filter = &attempt->filters[channel],
+                                                              .fd = fd});
     attempt->workers[plan->local_rank].streams[channel] = stream;
     stream->on_begin = on_first_output;
     stream->owner = attempt;

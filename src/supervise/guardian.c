@@ -240,6 +240,8 @@ static int watch_supervisor(const struct guardian *guardian)
     const struct guardian_link *link = guardian->link;
     int wait_status = 0;
     int stop_signal = 0;
+    /* A hung disk can block the supervisor before it acts on signals, and can keep it from being
+     * reaped after its end. Neither is waited for without a limit. */
     millis open_by = NEVER, reap_by = NEVER;
     while (!reap(guardian->supervisor, &wait_status)) {
         millis now = clock_now();

@@ -13,7 +13,7 @@
 void job_events_job_started(const struct supervisor_state *supervisor)
 {
     const struct job_spec *spec = supervisor->spec;
-    bool ranks_are_unknown = spec->rdzv.has_assigned_ranks;
+    bool is_dynamic = spec->rdzv.has_assigned_ranks;
     struct generation known;
     generation_init(&known, spec);
     events_add(supervisor->events, "job_started",
@@ -21,13 +21,13 @@ void job_events_job_started(const struct supervisor_state *supervisor)
                          LONGBOAT_VERSION, "name", spec->name, "dialect", spec->dialect->name,
                          "job_id", json_text(spec->job_id), "host", json_text(spec->host), "pid",
                          (int)supervisor->launcher, "script", json_text(spec->command.script),
-                         "nodes", ranks_are_unknown ? spec->rdzv.max_nodes : known.nodes,
-                         "node_rank", ranks_are_unknown ? spec->rdzv.rank : known.node_rank,
-                         "workers", spec->workers, "max_restarts", spec->restarts.max_restarts,
-                         "log_dir", json_text(supervisor->dirs->logs), "roles",
-                         roles_to_json(&known.roles), "control", json_text(spec->temp_dir),
-                         "standby", supervisor->standbys != NULL, "min_nodes",
-                         ranks_are_unknown ? spec->rdzv.min_nodes : known.nodes, "submission",
+                         "nodes", is_dynamic ? spec->rdzv.max_nodes : known.nodes, "node_rank",
+                         is_dynamic ? spec->rdzv.rank : known.node_rank, "workers", spec->workers,
+                         "max_restarts", spec->restarts.max_restarts, "log_dir",
+                         json_text(supervisor->dirs->logs), "roles", roles_to_json(&known.roles),
+                         "control", json_text(spec->temp_dir), "standby",
+                         supervisor->standbys != NULL, "min_nodes",
+                         is_dynamic ? spec->rdzv.min_nodes : known.nodes, "submission",
                          json_text(spec->submission)));
     generation_close(&known);
 }

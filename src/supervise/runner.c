@@ -209,6 +209,37 @@ static void end_attempt(struct runner *runner, bool kill_timed_out)
     arena_free(&arena);
 }
 
+/* The actions that only inform the coordinator or the user. */
+static void notify(struct runner *runner, struct runner_action action)
+{
+    switch (action.kind) {
+    case ACTION_REPORT_FAILURE:
+        member_report(member_of(runner), MESSAGE_FAILURE, action.value);
+        break;
+    case ACTION_REPORT_COMPLETION:
+        member_report(member_of(runner), MESSAGE_PROGRESS, action.value);
+        break;
+    case ACTION_LEAVE_JOB:
+        leave_job(runner, OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + action.value, NULL);
+        break;
+    case ACTION_FORCE_LEAVE:
+        member_force_leave(member_of(runner), clock_now());
+        break;
+    case ACTION_LOG_GRACE_TIME:
+        job_events_grace_time(runner->supervisor, action.value);
+        break;
+    case ACTION_LOG_WAIT:
+        log_wait(runner);
+        break;
+    case ACTION_LOG_KILL:
+        if (!runner->error.kind)
+            job_events_killing(&runner->attempt);
+        break;
+    default:
+        break;
+    }
+}
+
 /* Sets `next` if the action's result is itself an event. */
 static void perform(struct runner *runner, struct runner_action action, struct runner_event *next)
 {
@@ -229,18 +260,6 @@ static void perform(struct runner *runner, struct runner_action action, struct r
         break;
     case ACTION_STOP_WATCHDOG:
         watchdog_end(&runner->watchdog);
-        break;
-    case ACTION_REPORT_FAILURE:
-        member_report(member_of(runner), MESSAGE_FAILURE, action.value);
-        break;
-    case ACTION_REPORT_COMPLETION:
-        member_report(member_of(runner), MESSAGE_PROGRESS, action.value);
-        break;
-    case ACTION_LEAVE_JOB:
-        leave_job(runner, OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + action.value, NULL);
-        break;
-    case ACTION_FORCE_LEAVE:
-        member_force_leave(member_of(runner), clock_now());
         break;
     case ACTION_SAMPLE_WORKERS:
         exit_watch_read_soon(&runner->exit_watch);
@@ -265,15 +284,14 @@ static void perform(struct runner *runner, struct runner_action action, struct r
     case ACTION_END_ATTEMPT:
         end_attempt(runner, action.value);
         break;
+    case ACTION_REPORT_FAILURE:
+    case ACTION_REPORT_COMPLETION:
+    case ACTION_LEAVE_JOB:
+    case ACTION_FORCE_LEAVE:
     case ACTION_LOG_GRACE_TIME:
-        job_events_grace_time(runner->supervisor, action.value);
-        break;
     case ACTION_LOG_WAIT:
-        log_wait(runner);
-        break;
     case ACTION_LOG_KILL:
-        if (!runner->error.kind)
-            job_events_killing(&runner->attempt);
+        notify(runner, action);
         break;
     }
 }

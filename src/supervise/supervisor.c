@@ -17,6 +17,8 @@
 
 enum {
     SPARE_FILES = 32,
+    /* A port, a pipe and a log, or two pipes and two logs. */
+    FILES_FOR_WORKER = 4,
     /* Its two pipes, its socket and the worker's, and the file with its variables. */
     FILES_FOR_STANDBY = 6,
     /* For probing other nodes' ports, and for connections that are not authenticated yet. */
@@ -68,8 +70,11 @@ static int read_link(struct supervisor *supervisor)
 {
     unsigned char signal;
     ssize_t length = read(supervisor->link->fd, &signal, 1);
-    supervisor->guardian_is_gone |= length == 0;
-    return length > 0 ? signal : length == 0 ? -1 : 0;
+    if (length == 0) {
+        supervisor->guardian_is_gone = true;
+        return -1;
+    }
+    return length > 0 ? signal : 0;
 }
 
 static void on_link_readable(void *context)
@@ -131,10 +136,8 @@ static void close_loop(struct supervisor *supervisor)
 
 static bool check_file_limit(const struct job_spec *spec, rlim_t limit, struct error *error)
 {
-    /* A worker has a port, a pipe and a log, or two pipes and two logs. */
-    rlim_t needed =
-        (rlim_t)spec->workers * (4U + (spec->standby.enabled ? FILES_FOR_STANDBY : 0U)) +
-        SPARE_FILES;
+    rlim_t per_worker = FILES_FOR_WORKER + (spec->standby.enabled ? FILES_FOR_STANDBY : 0);
+    rlim_t needed = (rlim_t)spec->workers * per_worker + SPARE_FILES;
     /* Any node may come to coordinate, and then has a connection to each. */
     if (spec->rdzv.mode != RDZV_NONE)
         needed += (rlim_t)spec->rdzv.max_nodes + SPARE_FILES_FOR_RDZV;
@@ -274,12 +277,14 @@ int supervisor_run(const struct job_spec *spec, const struct guardian_link *link
     struct error error;
     if (!check_file_limit(spec, file_limit.rlim_max, &error) || !open_loop(&supervisor, &error))
         return error_report(&error);
-    bool opened = dirs_open(&supervisor.dirs, spec, &error) && open_metrics(&supervisor, &error);
-    if (opened)
+    bool ok = dirs_open(&supervisor.dirs, spec, &error);
+    if (ok)
+        ok = open_metrics(&supervisor, &error);
+    if (ok)
         run_job(&supervisor, file_limit);
     dirs_close(&supervisor.dirs, spec);
     close_loop(&supervisor);
     if (supervisor.has_blocked_thread)
         exit_with_blocked_thread(link, supervisor.runner.status);
-    return opened ? supervisor.runner.status : error_report(&error);
+    return ok ? supervisor.runner.status : error_report(&error);
 }

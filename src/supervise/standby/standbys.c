@@ -29,8 +29,6 @@ enum {
     MAX_MODULE_LIST_BYTES = 512 * 1024,
 };
 
-#define SHORT_OF_MEMORY "memory is too short for a standby"
-
 struct standbys {
     const struct supervisor_state *supervisor;
     struct standby_slot *slots;
@@ -109,7 +107,7 @@ static void drop_for_memory(struct standbys *standbys, struct standby_slot *slot
     if (!standbys->has_warned)
         log_warning("memory is short, so some workers have no standby for now");
     standbys->has_warned = true;
-    slot_drop_standby(slot, SHORT_OF_MEMORY, now + LOW_MEMORY_RETRY_DELAY);
+    slot_drop_standby(slot, "memory is too short for a standby", now + LOW_MEMORY_RETRY_DELAY);
 }
 
 static long long likely_bytes(const struct standby_slot *slot)
@@ -312,7 +310,9 @@ void standbys_note_exit(struct standbys *standbys, pid_t pid, int wait_status)
 
 bool standbys_note_worker_exit(struct standbys *standbys, int local_rank, int wait_status)
 {
-    return standbys && slot_note_worker_exit(&standbys->slots[local_rank], wait_status);
+    if (!standbys)
+        return false;
+    return slot_note_worker_exit(&standbys->slots[local_rank], wait_status);
 }
 
 long long standbys_memory_bytes(const struct standbys *standbys)

@@ -209,7 +209,8 @@ static void on_progress(void *context, json_t *result)
 
 static millis announced_timeout(const struct watchdog *watchdog)
 {
-    bool is_current = watchdog->generation->number == watchdog->announced.generation;
+    const struct generation *own = watchdog->generation;
+    bool is_current = own && own->number == watchdog->announced.generation;
     return is_current ? watchdog->announced.timeout : 0;
 }
 
