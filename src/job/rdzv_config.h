@@ -52,7 +52,8 @@ struct rdzv_config {
 
     millis node_timeout;
     millis join_timeout;
-    millis last_call; /* how long a job below its largest size waits for one more node */
+    millis rejoin_timeout; /* lowers it once the job has started; or 0 */
+    millis last_call;      /* how long a job below its largest size waits for one more node */
     millis port_check_timeout;
 };
 

@@ -21,6 +21,9 @@ enum {
 static const struct option_def definitions[] = {
     {"join-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "600",
      .help = "How long to wait for the other nodes, or for a lost coordinator."},
+    {"rejoin-timeout", .kind = OPTION_SECONDS, .value = "SECONDS",
+     .help = "Once the job has started, how long to wait for lost nodes or a lost coordinator, if "
+             "that is less than --join-timeout. For hosts that nothing starts again."},
     {"node-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "30",
      .help = "A node that is silent for this long is lost. A node that is cut off kills its own "
              "workers before then. The coordinator's value applies to all nodes."},
@@ -242,6 +245,10 @@ bool rdzv_read_options(struct job_spec *spec, const struct options *options, str
         return fail_invalid(error, "--node-timeout must be 0.1 seconds or more");
     if (rdzv->join_timeout == 0)
         return fail_invalid(error, "--join-timeout must be above 0");
+    const struct option_value *rejoin = option(options, "rejoin-timeout");
+    rdzv->rejoin_timeout = rejoin->number;
+    if (rejoin->source && rejoin->number == 0)
+        return option_fail(rejoin, error, "a time above 0");
     if (!check_link_local_scopes(spec, error))
         return false;
     /* With no rendezvous, parameter servers still need the token, and a bad file is reported. */

@@ -56,6 +56,7 @@ def test_a_mistyped_word_gets_a_suggestion(box, line, suggestion):
         ("run --nnodes 2:1", "--nnodes"),
         ("run --shutdown-timeout -1", "--shutdown-timeout"),
         ("run --shutdown-timeout nan", "--shutdown-timeout"),
+        ("run --rejoin-timeout 0", "--rejoin-timeout"),
         ("run --fatal-exit-codes 256", "--fatal-exit-codes"),
         ("run --stdin-rank 1", "--stdin-rank"),
         ("run --show-ranks 0-1", "--show-ranks"),
