@@ -165,10 +165,10 @@ class ModuleCache:
         """Steps after the present one are lazy imports, which a cold start would make later."""
         if package.name in sys.modules:
             self.try_cold_start(f"the script loads {package.name} in a way of its own")
-        for failed_imports in package.failed_imports.difference(self.packages.known):
-            if sys.modules.get(failed_imports) is not None:
+        for missing in package.failed_imports.difference(self.packages.known):
+            if sys.modules.get(missing) is not None:
                 self.try_cold_start(
-                    f"{package.name} looks for {failed_imports}, which the script provides"
+                    f"{package.name} looks for {missing}, which the script provides"
                 )
         differences: dict[ImportStep, dict[bytes, bytes | None]] = {}
         for (module, name), step in package.reads.items():

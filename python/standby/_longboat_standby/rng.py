@@ -114,7 +114,7 @@ class RngTracker:
             loader.exec_module = exec_module
 
     def take(self, root: str, loaded: Container[str]) -> list[tuple[str, Effect]]:
-        """What to do in place of a step's draws, by module. Raises Differs if it has seeded."""
+        """What to do in place of a step's draws, by module. Raises if it has seeded."""
         effects: list[tuple[str, Effect]] = []
         harmless = {name: words for name, words in HARMLESS_DRAWS.items() if name in loaded}
         for generator in self.all:

@@ -127,7 +127,7 @@ class StreamReferences:
         return value is self.stream or (type(value) is Method and value.__self__ is self.stream)
 
     def take(self, root: str) -> list[Effect]:
-        """For those that a step has added. Raises Differs if it has replaced the stream."""
+        """For those that a step has added. Raises if it has replaced the stream."""
         if getattr(sys, self.name) is not self.stream:
             raise NotReproducible(f"{root} replaces sys.{self.name} when it is imported")
         if self.stream is None or sys.getrefcount(self.stream) == self.references:
