@@ -1,4 +1,4 @@
-/* `longboat coordinator`: one job's coordinator with no workers beside it. */
+/* `longboat coordinator`: a standalone coordinator for one job, with no workers beside it. */
 #include "base/files.h"
 #include "base/log.h"
 #include "base/net/ip.h"
@@ -8,7 +8,7 @@
 #include "job/rdzv_options.h"
 #include "job/secrets.h"
 #include "observe/failure_report.h"
-#include "rendezvous/server.h"
+#include "rendezvous/coordinator_server.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -27,22 +27,23 @@ static const struct option_def definitions[] = {
     {"job-id rdzv-id", .value = "ID",
      .help = "Refuse nodes of any other job. Otherwise the first sets it."},
     {"join-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "600",
-     .help = "How long to wait for enough nodes, unless they have less patience."},
+     .help = "How long to wait for enough nodes, unless their own time-out is shorter."},
     {"port-range", .value = "LOW:HIGH", .help = "Choose a free port in this range only."},
     {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},
     {0},
 };
 
-static const struct option_group group = {"Options", definitions, TIER_NATIVE};
+static const struct option_group group = {
+    .title = "Options", .defs = definitions, .tier = TIER_NATIVE};
 
-static bool read_port(struct job_spec *spec, const struct option_value *place, struct error *error)
+static bool read_port(struct job_spec *spec, const struct option_value *value, struct error *error)
 {
     struct endpoint *endpoint = &spec->rdzv.coordinator;
     *endpoint = (struct endpoint){.port = DEFAULT_RDZV_PORT};
-    if (!place->text ||
-        text_to_int(place->text + (*place->text == ':'), 0, MAX_PORT, &endpoint->port))
+    if (!value->text ||
+        text_to_int(value->text + (*value->text == ':'), 0, MAX_PORT, &endpoint->port))
         return true;
-    if (!rdzv_read_endpoint(spec, place, DEFAULT_RDZV_PORT, error))
+    if (!rdzv_read_endpoint(spec, value, DEFAULT_RDZV_PORT, error))
         return false;
     if (spec->rdzv.mode == RDZV_ETCD)
         return fail_invalid(error,
@@ -53,27 +54,28 @@ static bool read_port(struct job_spec *spec, const struct option_value *place, s
 /* The nodes' name for this machine may stand for loopback here, so only --listen binds to it. */
 static int open_port(struct job_spec *spec, bool binds_host, struct error *error)
 {
-    struct endpoint *place = &spec->rdzv.coordinator;
-    const char *address = place->host ? host_resolve(spec->arena, place->host) : NULL;
+    struct endpoint *endpoint = &spec->rdzv.coordinator;
+    const char *address = endpoint->host ? host_resolve(spec->arena, endpoint->host) : NULL;
     int listener = -1;
-    if (!binds_host || !place->host) {
+    if (!binds_host || !endpoint->host) {
         if (address && !ip_is_local(address))
-            log_warning("%s is not this machine, so the nodes may not find it", place->host);
-        listener = port_listen(spec->ports.range, &place->port);
+            log_warning("%s is not this machine, so the nodes may not find it", endpoint->host);
+        listener = port_listen(spec->ports.range, &endpoint->port);
     } else if (!address) {
         error_set(error, ERROR_INVALID, "--listen: %s does not resolve; give an address",
-                  place->host);
+                  endpoint->host);
         return -1;
     } else {
-        int reservation = place->port ? -1 : port_reserve_free(spec->ports.range, 0, &place->port);
-        if (place->port)
-            listener = port_listen_at(address, &place->port);
+        int reservation =
+            endpoint->port ? -1 : port_reserve_free(spec->ports.range, 0, &endpoint->port);
+        if (endpoint->port)
+            listener = port_listen_at(address, &endpoint->port);
         if (reservation >= 0)
             close(reservation);
     }
     if (listener < 0)
         error_set(error, ERROR_INVALID, "the coordinator cannot listen on port %d%s: %s",
-                  place->port,
+                  endpoint->port,
                   binds_host && address ? arena_printf(spec->arena, " of %s", address) : "",
                   strerror(errno));
     return listener;
@@ -85,9 +87,9 @@ static bool read_setup(struct job_spec *spec, const struct options *options,
     const struct option_value *nodes = option(options, "nnodes");
     const struct option_value *master = option(options, "master");
     const struct option_value *bound = option(options, "listen");
-    const struct option_value *patience = option(options, "join-timeout");
+    const struct option_value *join_timeout = option(options, "join-timeout");
     *setup = (struct coordinator_setup){.job_id = option(options, "job-id")->text,
-                                        .join_timeout = patience->number,
+                                        .join_timeout = join_timeout->number,
                                         .host_is_dead = true};
     if (options->operands.count > 0)
         return fail_invalid(error, "coordinator runs no script, and '%s' is no option",
@@ -98,15 +100,16 @@ static bool read_setup(struct job_spec *spec, const struct options *options,
     if (master->text && bound->text)
         return fail_invalid(error, "%s and %s both name the port; give one", master->source,
                             bound->source);
-    if (patience->number == 0)
-        return option_fail(patience, error, "a time above 0");
-    return rdzv_read_port_range(spec, options, error) &&
-           read_port(spec, bound->text ? bound : master, error) &&
-           secret_read_token(options, &spec->inherited, &spec->rdzv.token, error);
+    if (join_timeout->number == 0)
+        return option_fail(join_timeout, error, "a time above 0");
+    if (!rdzv_read_port_range(spec, options, error) ||
+        !read_port(spec, bound->text ? bound : master, error))
+        return false;
+    return secret_read_token(options, &spec->inherited, &spec->rdzv.token, error);
 }
 
 /* Every node's lease would end while we waited for a stalled console, so the text is dropped. */
-static void write_if_taken(void *context, const char *text, size_t length)
+static void write_without_blocking(void *context, const char *text, size_t length)
 {
     (void)context;
     struct pollfd console = {.fd = STDERR_FILENO, .events = POLLOUT};
@@ -122,7 +125,7 @@ static void report(void *context, const struct message *message)
     struct arena arena = {0};
     if (failure) {
         const char *lines = failure_report(&arena, failure);
-        write_if_taken(NULL, lines, strlen(lines));
+        write_without_blocking(NULL, lines, strlen(lines));
     }
     if (!text_is_blank(message->text))
         log_info("%s", message->text);
@@ -149,17 +152,18 @@ static int serve(const struct job_spec *spec, struct coordinator_setup setup, in
     uv_loop_init(&loop);
     token_make(&token, spec->rdzv.token);
     struct holder_file *file = holder_file_open(&loop, spec->host, spec->rdzv.coordinator.port);
-    struct server *server = server_open(&(struct server_setup){.loop = &loop,
-                                                               .listener = listener,
-                                                               .token = &token,
-                                                               .holder_file = file,
-                                                               .coordinator = setup,
-                                                               .context = &loop,
-                                                               .report = report,
-                                                               .finished = on_finished});
+    struct coordinator_server *server =
+        coordinator_server_open(&(struct coordinator_server_setup){.loop = &loop,
+                                                                   .listener = listener,
+                                                                   .token = &token,
+                                                                   .holder_file = file,
+                                                                   .coordinator = setup,
+                                                                   .context = &loop,
+                                                                   .report = report,
+                                                                   .on_finished = on_finished});
     uv_run(&loop, UV_RUN_DEFAULT);
-    int status = coordinator_decision(server_coordinator(server)).status;
-    server_close(server);
+    int status = coordinator_decision(coordinator_of(server)).status;
+    coordinator_server_close(server);
     holder_file_close(file);
     uv_run(&loop, UV_RUN_DEFAULT);
     uv_loop_close(&loop);
@@ -175,7 +179,7 @@ static int coordinate(struct invocation *invocation)
     spec_init(&spec, invocation->arena, environ);
     if (!read_setup(&spec, &invocation->options, &setup, &error))
         return error_report(&error);
-    struct endpoint *place = &spec.rdzv.coordinator;
+    struct endpoint *endpoint = &spec.rdzv.coordinator;
     int listener = open_port(&spec, option(&invocation->options, "listen")->text != NULL, &error);
     if (listener < 0)
         return error_report(&error);
@@ -183,13 +187,14 @@ static int coordinate(struct invocation *invocation)
     signal(SIGPIPE, SIG_IGN); /* the job must outlive whatever reads our messages */
     signal(SIGTERM, exit_on_signal);
     signal(SIGINT, exit_on_signal);
-    log_set_handler(write_if_taken, NULL);
+    log_set_handler(write_without_blocking, NULL);
     if (!spec.rdzv.token)
         secret_warn_of_no_token();
     log_info("coordinating at %s",
              endpoint_format(spec.arena,
-                             place->host ? place->host : rdzv_guess_address(spec.arena, &spec.rdzv),
-                             place->port));
+                             endpoint->host ? endpoint->host
+                                            : rdzv_guess_address(spec.arena, &spec.rdzv),
+                             endpoint->port));
     return serve(&spec, setup, listener);
 }
 

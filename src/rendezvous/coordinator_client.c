@@ -4,8 +4,8 @@
 #include "base/net/connection.h"
 #include "base/net/dial.h"
 #include "base/text.h"
+#include "rendezvous/coordinator_server.h"
 #include "rendezvous/etcd/election.h"
-#include "rendezvous/server.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -15,12 +15,14 @@
 enum {
     DIAL_TIMEOUT = 3000,
     HANDSHAKE_TIMEOUT = 5000,
-    /* A pause between tries is this share of the time spent so far, so it adds little to a wait. */
-    PAUSE_SHARE = 8,
+    /* A pause between tries is this part of the time spent so far, so it adds little to a wait. */
+    PAUSE_DIVISOR = 8,
     MAX_PAUSE = 1000,
     /* A coordinator may be too busy to answer, but not for this long. */
-    MAX_MUTENESS = 5000,
+    MAX_UNRESPONSIVE = 5000,
 };
+
+#define PORT_SEEMS_TAKEN "another program seems to have that port"
 
 struct coordinator_client {
     uv_loop_t *loop;
@@ -28,381 +30,418 @@ struct coordinator_client {
     const struct coordinator_client_handlers *handlers;
     void *context;
     struct token token;
-    struct timer *timer;
-    millis seeking_since;
-    bool is_veteran;
-    bool only_dials;
-    bool closing;
+    struct timer *timer; /* for the next try, or for the handshake */
+    bool is_closing;
 
-    int beacon; /* with etcd, this is also where the node takes connections when it is elected */
+    /* With etcd, this is also where the node takes connections when it is elected. */
+    int liveness_listener;
     int liveness_port;
 
+    millis searching_since; /* or NEVER */
+    bool knows_generation, must_not_host;
+    bool was_admitted;   /* by any coordinator */
+    bool met_standalone; /* which is to be waited for, and not replaced */
+    bool port_is_taken;  /* by whatever listens at the coordinator's address on this machine */
+    millis unresponsive_since; /* of that, or NEVER */
+
+    /* To a coordinator in another process. */
     struct dial *dial;
     struct connection *connection;
-    struct ip peer; /* of that */
-    bool opened;
-    bool has_met;        /* any coordinator */
-    bool met_a_lone_one; /* which is to be waited for, and not replaced */
-    bool port_is_taken;  /* by whatever listens at the coordinator's address on this machine */
+    struct ip peer;
+    bool is_open; /* the handshake is done */
 
-    millis mute_since; /* of that, or NEVER */
-
+    /* For one in this process. */
     int listener;
     int port;
-    struct server *server;
+    struct coordinator_server *server;
     struct holder_file *holder_file; /* goes with the listener */
+
     struct election *election;
-    int64_t last_revision; /* of the office whose holder was last dialled */
+    int64_t last_revision; /* of the leader key whose holder was last dialled */
 };
 
-static void seek_later(struct coordinator_client *coordinator_client)
+static void schedule_retry(struct coordinator_client *client)
 {
     millis now = clock_now();
-    timer_set(
-        coordinator_client->timer,
-        now + clock_earlier((now - coordinator_client->seeking_since) / PAUSE_SHARE, MAX_PAUSE));
+    millis pause = clock_earlier((now - client->searching_since) / PAUSE_DIVISOR, MAX_PAUSE);
+    timer_set(client->timer, now + pause);
 }
 
-static void hindered(struct coordinator_client *coordinator_client, enum obstacle obstacle,
-                     const char *text)
+static void retry_later(struct coordinator_client *client, enum connect_failure failure,
+                        const char *text)
 {
-    seek_later(coordinator_client);
-    coordinator_client->handlers->hindered(coordinator_client->context, obstacle, text);
+    schedule_retry(client);
+    client->handlers->on_connect_failed(client->context, failure, text);
 }
 
-static void give_up(struct coordinator_client *coordinator_client, const struct error *error)
+static void give_up(struct coordinator_client *client, const struct error *error)
 {
-    timer_set(coordinator_client->timer, NEVER);
-    coordinator_client->handlers->failed(
-        coordinator_client->context, (struct decision){OUTCOME_REFUSED, error_exit_status(error)},
-        error->message);
+    timer_set(client->timer, NEVER);
+    client->handlers->on_given_up(client->context,
+                                  (struct decision){OUTCOME_REFUSED, error_exit_status(error)},
+                                  error->message);
 }
 
-/* For a connection that was made, and on which no coordinator has greeted us. */
-static void give_up_or_go_on(struct coordinator_client *coordinator_client, bool is_foreign)
+static bool open_liveness_port(struct coordinator_client *client)
 {
-    struct error error;
-    coordinator_client->mute_since = clock_earlier(coordinator_client->mute_since, clock_now());
-    if (!coordinator_client->port_is_taken || coordinator_client->has_met) {
-        hindered(coordinator_client, OBSTACLE_OTHER,
-                 is_foreign ? "what listens there is not Longboat"
-                            : "what listens there does not answer");
-        return;
-    }
-    error_set(&error, ERROR_INVALID,
-              "the coordinator cannot listen on port %d, which another program has; choose another",
-              coordinator_client->port);
-    if (is_foreign || clock_now() - coordinator_client->mute_since >= MAX_MUTENESS)
-        give_up(coordinator_client, &error);
-    else
-        hindered(coordinator_client, OBSTACLE_OTHER, "another program seems to have that port");
-}
-
-static bool light_beacon(struct coordinator_client *coordinator_client)
-{
-    struct port_range range = coordinator_client->spec->ports.range;
-    struct error error;
-    if (coordinator_client->beacon >= 0 || coordinator_client->spec->rdzv.mode == RDZV_NONE)
+    const struct job_spec *spec = client->spec;
+    if (client->liveness_listener >= 0 || spec->rdzv.mode == RDZV_NONE)
         return true;
-    coordinator_client->liveness_port = 0;
-    if ((coordinator_client->beacon = port_listen(range, &coordinator_client->liveness_port)) >= 0)
+    client->liveness_port = 0;
+    client->liveness_listener = port_listen(spec->ports.range, &client->liveness_port);
+    if (client->liveness_listener >= 0)
         return true;
+    struct error error;
     error_set(&error, ERROR_INVALID, "cannot listen on a port%s: %s",
-              coordinator_client->spec->ports.restricted ? " within --port-range" : "",
-              strerror(errno));
-    give_up(coordinator_client, &error);
+              spec->ports.restricted ? " within --port-range" : "", strerror(errno));
+    give_up(client, &error);
     return false;
 }
 
-/* The beacon is lit last, so that it cannot take the port of a coordinator on this machine. */
-static void announce_connection(struct coordinator_client *coordinator_client, const char *address)
+/* The liveness port is opened last, so that it cannot take that of a coordinator on this machine.
+ */
+static void report_connected(struct coordinator_client *client, const char *address)
 {
-    timer_set(coordinator_client->timer, NEVER);
-    if (light_beacon(coordinator_client))
-        coordinator_client->handlers->connected(coordinator_client->context, address,
-                                                coordinator_client->liveness_port);
+    timer_set(client->timer, NEVER);
+    if (open_liveness_port(client))
+        client->handlers->on_connected(client->context, address, client->liveness_port);
 }
 
 static void on_message(void *context, const struct message *message)
 {
-    struct coordinator_client *coordinator_client = context;
-    if (coordinator_client->closing)
+    struct coordinator_client *client = context;
+    if (client->is_closing)
         return;
     if (!message) {
-        coordinator_client->handlers->disconnected(coordinator_client->context);
+        client->handlers->on_disconnected(client->context);
         return;
     }
     if (message->kind == MESSAGE_LEASE) {
-        coordinator_client->has_met = true;
-        coordinator_client->met_a_lone_one |= !message->lease.hosted;
-        coordinator_client->seeking_since = NEVER;
+        client->was_admitted = true;
+        client->met_standalone |= !message->lease.hosted;
+        client->searching_since = NEVER;
     }
-    coordinator_client->handlers->received(coordinator_client->context, message);
+    client->handlers->on_message(client->context, message);
 }
+
+/* Closing */
 
 static void finish_closing(void *context)
 {
-    struct coordinator_client *coordinator_client = context;
-    const struct coordinator_client_handlers *handlers = coordinator_client->handlers;
-    context = coordinator_client->context;
-    timer_free(coordinator_client->timer);
-    free(coordinator_client);
-    handlers->closed(context);
+    struct coordinator_client *client = context;
+    loop_callback *on_closed = client->handlers->on_closed;
+    void *owner = client->context;
+    timer_free(client->timer);
+    free(client);
+    on_closed(owner);
 }
 
 /* The ports go first: whoever finds the connection closed then finds this node dead too. */
-static void close_ports(struct coordinator_client *coordinator_client)
+static void close_sockets(struct coordinator_client *client)
 {
-    struct coordinator *coordinator =
-        coordinator_client->server ? server_coordinator(coordinator_client->server) : NULL;
+    struct coordinator *coordinator = client->server ? coordinator_of(client->server) : NULL;
     struct decision decision =
         coordinator ? coordinator_decision(coordinator) : (struct decision){0};
-    bool idle = coordinator && coordinator_is_idle(coordinator);
-    if (coordinator_client->listener >= 0)
-        shutdown(coordinator_client->listener, SHUT_RD);
-    if (coordinator_client->beacon >= 0)
-        shutdown(coordinator_client->beacon, SHUT_RD);
-    server_close(coordinator_client->server);
-    connection_close(coordinator_client->connection);
-    if (coordinator_client->listener >= 0)
-        close(coordinator_client->listener);
-    if (coordinator_client->beacon >= 0)
-        close(coordinator_client->beacon);
-    holder_file_close(coordinator_client->holder_file);
-    if (coordinator_client->election)
-        election_close(coordinator_client->election, decision, idle, finish_closing);
+    bool is_idle = coordinator && coordinator_is_idle(coordinator);
+    if (client->listener >= 0)
+        shutdown(client->listener, SHUT_RD);
+    if (client->liveness_listener >= 0)
+        shutdown(client->liveness_listener, SHUT_RD);
+    coordinator_server_close(client->server);
+    connection_close(client->connection);
+    if (client->listener >= 0)
+        close(client->listener);
+    if (client->liveness_listener >= 0)
+        close(client->liveness_listener);
+    holder_file_close(client->holder_file);
+    if (client->election)
+        election_close(client->election, decision, is_idle, finish_closing);
     else
-        finish_closing(coordinator_client);
+        finish_closing(client);
 }
+
+void coordinator_client_close(struct coordinator_client *client)
+{
+    client->is_closing = true;
+    timer_set(client->timer, NEVER);
+    dial_cancel(client->dial);
+    if (client->server && coordinator_decision(coordinator_of(client->server)).outcome)
+        coordinator_server_send(client->server, NULL);
+    else
+        close_sockets(client);
+}
+
+/* Hosting the coordinator */
 
 static void on_server_finished(void *context)
 {
-    struct coordinator_client *coordinator_client = context;
-    if (coordinator_client->closing)
-        close_ports(coordinator_client);
+    struct coordinator_client *client = context;
+    if (client->is_closing)
+        close_sockets(client);
 }
 
-static void record(void *context, const struct last_generation *history)
+static void record_in_etcd(void *context, const struct last_generation *generation)
 {
-    election_record(((struct coordinator_client *)context)->election, history);
+    struct coordinator_client *client = context;
+    election_record(client->election, generation);
 }
 
-static void serve(struct coordinator_client *coordinator_client, int listener,
-                  struct coordinator_setup predecessor)
+static void open_server(struct coordinator_client *client, int listener,
+                        struct coordinator_setup setup)
 {
-    coordinator_client->server = server_open(&(struct server_setup){
-        .loop = coordinator_client->loop,
+    client->server = coordinator_server_open(&(struct coordinator_server_setup){
+        .loop = client->loop,
         .listener = listener,
-        .token = &coordinator_client->token,
-        .holder_file = coordinator_client->holder_file,
-        .coordinator = predecessor,
-        .context = coordinator_client,
-        .host = on_message,
-        .record = coordinator_client->election ? record : NULL,
-        .finished = on_server_finished,
+        .token = &client->token,
+        .holder_file = client->holder_file,
+        .coordinator = setup,
+        .context = client,
+        .on_host_message = on_message,
+        .record = client->election ? record_in_etcd : NULL,
+        .on_finished = on_server_finished,
     });
 }
 
-static void tell_of_chosen_port(const struct coordinator_client *coordinator_client)
+static bool open_listener(struct coordinator_client *client)
 {
-    struct arena arena = {0};
-    log_warning("this node coordinates; start the others with the same command and %s %s",
-                coordinator_client->spec->rdzv.endpoint_option,
-                endpoint_format(&arena, rdzv_guess_address(&arena, &coordinator_client->spec->rdzv),
-                                coordinator_client->port));
-    arena_free(&arena);
+    const struct job_spec *spec = client->spec;
+    client->listener = port_listen(spec->ports.range, &client->port);
+    if (client->listener < 0)
+        return false;
+    if (spec->rdzv.coordinator.port == 0) {
+        struct arena arena = {0};
+        log_warning("this node coordinates; start the others with the same command and %s %s",
+                    spec->rdzv.endpoint_option,
+                    endpoint_format(&arena, rdzv_guess_address(&arena, &spec->rdzv), client->port));
+        arena_free(&arena);
+    }
+    client->holder_file = holder_file_open(client->loop, spec->host, client->port);
+    return true;
 }
 
-/* Returns whether the search is over. `address` is the coordinator's, as this machine knows it. */
-static bool try_to_host(struct coordinator_client *coordinator_client, const char *address)
+/* Returns false if the port is taken, so that the search goes on. `address` is the coordinator's,
+ * as this machine knows it. */
+static bool try_to_host(struct coordinator_client *client, const char *address)
 {
-    bool is_new = coordinator_client->listener < 0;
-    if (is_new && (coordinator_client->listener = port_listen(coordinator_client->spec->ports.range,
-                                                              &coordinator_client->port)) < 0) {
-        struct error error;
-        if ((coordinator_client->port_is_taken =
-                 errno == EADDRINUSE && coordinator_client->spec->rdzv.coordinator.port))
+    bool is_new = client->listener < 0;
+    if (is_new && !open_listener(client)) {
+        client->port_is_taken = errno == EADDRINUSE && client->spec->rdzv.coordinator.port;
+        if (client->port_is_taken)
             return false;
+        struct error error;
         error_set(&error, ERROR_INVALID, "the coordinator cannot listen on port %d: %s",
-                  coordinator_client->port, strerror(errno));
-        give_up(coordinator_client, &error);
+                  client->port, strerror(errno));
+        give_up(client, &error);
         return true;
     }
-    if (is_new && coordinator_client->spec->rdzv.coordinator.port == 0)
-        tell_of_chosen_port(coordinator_client);
-    if (is_new)
-        coordinator_client->holder_file = holder_file_open(
-            coordinator_client->loop, coordinator_client->spec->host, coordinator_client->port);
     /* A launcher keeps the port for life, so one that had it before is dead. */
-    serve(coordinator_client, coordinator_client->listener,
-          (struct coordinator_setup){.host_is_dead = is_new});
-    announce_connection(coordinator_client, !ip_is_loopback(address) ? address
-                                            : strchr(address, ':')   ? "::1"
-                                                                     : "127.0.0.1");
+    open_server(client, client->listener, (struct coordinator_setup){.host_is_dead = is_new});
+    if (ip_is_loopback(address))
+        address = strchr(address, ':') ? "::1" : "127.0.0.1";
+    report_connected(client, address);
     return true;
 }
 
-static bool on_resolved(void *context, const struct addresses *addresses)
+/* Connecting to it */
+
+static void close_connection(struct coordinator_client *client)
 {
-    struct coordinator_client *coordinator_client = context;
-    const struct rdzv_config *rdzv = &coordinator_client->spec->rdzv;
-    struct dial *dial = coordinator_client->dial;
-    bool is_ours = rdzv->host_policy == RDZV_HOST_ALWAYS || coordinator_client->listener >= 0 ||
-                   text_equal(rdzv->coordinator.host, coordinator_client->spec->host);
-    const char *local = is_ours ? "localhost" : NULL;
-    for (int i = addresses->count - 1; i >= 0; i--)
-        local = ip_is_local(addresses->items[i].text) ? addresses->items[i].text : local;
-    if (!local || rdzv->host_policy == RDZV_HOST_NEVER || coordinator_client->met_a_lone_one ||
-        (coordinator_client->only_dials && coordinator_client->listener < 0))
-        return true;
-    coordinator_client->dial = NULL;
-    if (try_to_host(coordinator_client, local))
-        return false;
-    coordinator_client->dial = dial;
-    return true;
+    connection_close(client->connection);
+    client->connection = NULL;
+    client->is_open = false;
 }
 
-static void drop_connection(struct coordinator_client *coordinator_client)
+/* Something has accepted the connection, and has not greeted us as a coordinator would. */
+static void on_handshake_failed(struct coordinator_client *client, bool is_foreign)
 {
-    connection_close(coordinator_client->connection);
-    coordinator_client->connection = NULL;
-    coordinator_client->opened = false;
+    client->unresponsive_since = clock_earlier(client->unresponsive_since, clock_now());
+    if (!client->port_is_taken || client->was_admitted) {
+        retry_later(client, CONNECT_FAILED,
+                    is_foreign ? "what listens there is not Longboat"
+                               : "what listens there does not answer");
+    } else if (is_foreign || clock_now() - client->unresponsive_since >= MAX_UNRESPONSIVE) {
+        struct error error;
+        error_set(
+            &error, ERROR_INVALID,
+            "the coordinator cannot listen on port %d, which another program has; choose another",
+            client->port);
+        give_up(client, &error);
+    } else {
+        retry_later(client, CONNECT_FAILED, PORT_SEEMS_TAKEN);
+    }
 }
 
 static void on_opened(void *context)
 {
-    struct coordinator_client *coordinator_client = context;
-    coordinator_client->opened = true;
-    announce_connection(coordinator_client,
-                        socket_own_ip(connection_socket(coordinator_client->connection)).text);
+    struct coordinator_client *client = context;
+    client->is_open = true;
+    report_connected(client, socket_own_ip(connection_socket(client->connection)).text);
 }
 
 static void on_frame(void *context, struct frame frame)
 {
-    struct message message;
     struct arena arena = {0};
+    struct message message;
     on_message(context, message_decode(frame, &arena, &message) ? &message : NULL);
     arena_free(&arena);
 }
 
-static void on_end(void *context, enum session_step reason, int their_version)
+static void on_connection_ended(void *context, enum session_step reason, int their_version)
 {
-    struct coordinator_client *coordinator_client = context;
+    struct coordinator_client *client = context;
     struct arena arena = {0};
-    const char *objection = session_explain_error(
-        &arena, reason,
-        (struct session_peer){.host = coordinator_client->peer.text, .version = their_version});
-    bool was_open = coordinator_client->opened;
-    struct error error = {0};
+    const char *mismatch = session_explain_error(
+        &arena, reason, (struct session_peer){.host = client->peer.text, .version = their_version});
+    bool was_open = client->is_open;
+    close_connection(client);
+    if (was_open && client->election)
+        election_on_leader_closed(client->election);
     /* A greeting proves nothing, so it must not end a node that has a job to go back to. */
-    if (objection && !coordinator_client->has_met)
+    if (mismatch && !client->was_admitted) {
+        struct error error;
         error_set(&error, ERROR_INVALID, "cannot join the coordinator at %s: %s",
-                  rdzv_endpoint_text(&arena, &coordinator_client->spec->rdzv), objection);
-    drop_connection(coordinator_client);
-    if (was_open && coordinator_client->election)
-        election_note_hang_up(coordinator_client->election);
-    if (error.kind)
-        give_up(coordinator_client, &error);
-    else if (was_open)
-        coordinator_client->handlers->disconnected(coordinator_client->context);
-    else if (!objection)
-        give_up_or_go_on(coordinator_client, reason == SESSION_FOREIGN);
-    /* Another token shows only once the connection is open. */
-    if (objection && !error.kind)
-        hindered(coordinator_client, OBSTACLE_OTHER, objection);
+                  rdzv_endpoint_text(&arena, &client->spec->rdzv), mismatch);
+        give_up(client, &error);
+    } else {
+        if (was_open)
+            client->handlers->on_disconnected(client->context);
+        if (mismatch) /* that of a token shows only once the connection is open */
+            retry_later(client, CONNECT_FAILED, mismatch);
+        else if (!was_open)
+            on_handshake_failed(client, reason == SESSION_FOREIGN);
+    }
     arena_free(&arena);
+}
+
+static void on_dial_failed(struct coordinator_client *client, int reason)
+{
+    bool may_host = client->spec->rdzv.host_policy == RDZV_HOST_IF_UNREACHABLE &&
+                    reason != DIAL_UNKNOWN_NAME && !client->was_admitted;
+    if (may_host && try_to_host(client, "localhost"))
+        return;
+    retry_later(client, reason == ECONNREFUSED ? CONNECT_REFUSED : CONNECT_FAILED,
+                client->election ? election_on_dial_failed(client->election, reason)
+                                 : dial_explain(reason));
 }
 
 static void on_dialled(void *context, int fd, int reason)
 {
-    static const struct connection_handlers handlers = {on_opened, on_frame, on_end};
-    struct coordinator_client *coordinator_client = context;
-    coordinator_client->dial = NULL;
-    if (fd < 0 && reason != DIAL_UNKNOWN_NAME &&
-        coordinator_client->spec->rdzv.host_policy == RDZV_HOST_IF_UNREACHABLE &&
-        !coordinator_client->has_met && try_to_host(coordinator_client, "localhost"))
-        return;
+    static const struct connection_handlers handlers = {
+        .opened = on_opened, .received = on_frame, .ended = on_connection_ended};
+    struct coordinator_client *client = context;
+    client->dial = NULL;
     if (fd < 0) {
-        hindered(coordinator_client, reason == ECONNREFUSED ? OBSTACLE_REFUSED : OBSTACLE_OTHER,
-                 coordinator_client->election
-                     ? election_note_obstacle(coordinator_client->election, reason)
-                     : dial_explain(reason));
+        on_dial_failed(client, reason);
         return;
     }
-    coordinator_client->peer = socket_peer_ip(fd);
-    coordinator_client->connection = connection_open(
-        coordinator_client->loop,
-        (struct connection_request){fd, false, &coordinator_client->token, MAX_FRAME_TO_NODE,
-                                    &handlers, coordinator_client});
-    timer_set(coordinator_client->timer, clock_now() + HANDSHAKE_TIMEOUT);
-    if (coordinator_client->port_is_taken && !coordinator_client->has_met)
-        coordinator_client->handlers->hindered(coordinator_client->context, OBSTACLE_OTHER,
-                                               "another program seems to have that port");
+    client->peer = socket_peer_ip(fd);
+    client->connection = connection_open(
+        client->loop, (struct connection_request){.fd = fd,
+                                                  .token = &client->token,
+                                                  .largest_frame = MAX_FRAME_TO_NODE,
+                                                  .handlers = &handlers,
+                                                  .context = client});
+    timer_set(client->timer, clock_now() + HANDSHAKE_TIMEOUT);
+    if (client->port_is_taken && !client->was_admitted)
+        client->handlers->on_connect_failed(client->context, CONNECT_FAILED, PORT_SEEMS_TAKEN);
 }
 
-static void dial(struct coordinator_client *coordinator_client, struct endpoint endpoint)
+/* If the coordinator's address is this machine's, hosts it, and returns false to cancel the dial.
+ */
+static bool on_resolved(void *context, const struct addresses *addresses)
 {
-    coordinator_client->dial = dial_start(
-        coordinator_client->loop,
-        (struct dial_request){endpoint.host, endpoint.port, DIAL_TIMEOUT, coordinator_client,
-                              coordinator_client->election ? NULL : on_resolved, on_dialled});
+    struct coordinator_client *client = context;
+    const struct rdzv_config *rdzv = &client->spec->rdzv;
+    if (rdzv->host_policy == RDZV_HOST_NEVER || client->met_standalone ||
+        (client->must_not_host && client->listener < 0))
+        return true;
+    bool is_ours = rdzv->host_policy == RDZV_HOST_ALWAYS || client->listener >= 0 ||
+                   text_equal(rdzv->coordinator.host, client->spec->host);
+    const char *local = is_ours ? "localhost" : NULL;
+    for (int i = addresses->count - 1; i >= 0; i--)
+        if (ip_is_local(addresses->items[i].text))
+            local = addresses->items[i].text;
+    if (!local)
+        return true;
+    struct dial *dial = client->dial;
+    client->dial = NULL;
+    if (try_to_host(client, local))
+        return false;
+    client->dial = dial;
+    return true;
 }
 
-static void on_ballot(void *context, const struct ballot *ballot)
+static void dial(struct coordinator_client *client, const char *host, int port)
 {
-    struct coordinator_client *coordinator_client = context;
-    if (ballot->result == BALLOT_WON) {
-        serve(coordinator_client, coordinator_client->beacon, ballot->predecessor);
-        coordinator_limit_authority(server_coordinator(coordinator_client->server),
-                                    ballot->authority_until);
-        announce_connection(coordinator_client, ballot->host);
-    } else if (ballot->result == BALLOT_LOST) {
-        if (ballot->revision != coordinator_client->last_revision)
-            coordinator_client->handlers->hindered(
-                coordinator_client->context, OBSTACLE_OTHER,
-                election_note_obstacle(coordinator_client->election, 0));
-        coordinator_client->last_revision = ballot->revision;
-        dial(coordinator_client, (struct endpoint){ballot->host, ballot->port});
-    } else if (ballot->result == BALLOT_HINDERED ||
-               (ballot->decision.outcome == OUTCOME_REFUSED && coordinator_client->has_met)) {
+    struct dial_request request = {.host = host,
+                                   .port = port,
+                                   .timeout = DIAL_TIMEOUT,
+                                   .context = client,
+                                   .resolved = client->election ? NULL : on_resolved,
+                                   .done = on_dialled};
+    client->dial = dial_start(client->loop, request);
+}
+
+/* Electing it */
+
+static void on_election_result(void *context, const struct campaign_result *result)
+{
+    struct coordinator_client *client = context;
+    if (result->kind == CAMPAIGN_WON) {
+        open_server(client, client->liveness_listener, result->predecessor);
+        coordinator_limit_leases(coordinator_of(client->server), result->lease_end);
+        report_connected(client, result->host);
+    } else if (result->kind == CAMPAIGN_LOST) {
+        if (result->revision != client->last_revision)
+            client->handlers->on_connect_failed(client->context, CONNECT_FAILED,
+                                                election_on_dial_failed(client->election, 0));
+        client->last_revision = result->revision;
+        dial(client, result->host, result->port);
+    } else if (result->kind == CAMPAIGN_UNDECIDED ||
+               (result->decision.outcome == OUTCOME_REFUSED && client->was_admitted)) {
         /* What has worked before is no mistake in the command: a proxy may answer for etcd. */
-        hindered(coordinator_client, OBSTACLE_ETCD, ballot->error.message);
+        retry_later(client, CONNECT_NO_ETCD, result->error.message);
     } else {
-        coordinator_client->handlers->failed(coordinator_client->context, ballot->decision,
-                                             ballot->error.message);
+        client->handlers->on_given_up(client->context, result->decision, result->error.message);
     }
 }
 
-static void on_authority(void *context, millis until)
+static void on_leader_lease(void *context, millis until)
 {
-    struct coordinator_client *coordinator_client = context;
-    coordinator_limit_authority(server_coordinator(coordinator_client->server), until);
-    if (until == 0 && !coordinator_client->closing)
-        coordinator_client->handlers->disconnected(coordinator_client->context);
+    struct coordinator_client *client = context;
+    coordinator_limit_leases(coordinator_of(client->server), until);
+    if (until == 0 && !client->is_closing)
+        client->handlers->on_disconnected(client->context);
 }
 
 static void on_recorded(void *context, int generation)
 {
-    server_recorded(((struct coordinator_client *)context)->server, generation);
+    struct coordinator_client *client = context;
+    coordinator_server_recorded(client->server, generation);
 }
 
-static void seek(void *context)
+void coordinator_client_start(struct coordinator_client *client)
 {
-    struct coordinator_client *coordinator_client = context;
-    const struct rdzv_config *rdzv = &coordinator_client->spec->rdzv;
-    if (coordinator_client->connection) {
-        drop_connection(coordinator_client);
-        give_up_or_go_on(coordinator_client, false);
-    } else if (rdzv->mode == RDZV_NONE) {
-        serve(coordinator_client, -1, (struct coordinator_setup){0});
-        announce_connection(coordinator_client, "");
+    const struct rdzv_config *rdzv = &client->spec->rdzv;
+    if (rdzv->mode == RDZV_NONE) {
+        open_server(client, -1, (struct coordinator_setup){0});
+        report_connected(client, "");
     } else if (rdzv->mode == RDZV_ADDRESS) {
-        dial(coordinator_client,
-             (struct endpoint){rdzv->coordinator.host, coordinator_client->port});
-    } else if (light_beacon(coordinator_client)) {
-        election_campaign(coordinator_client->election, coordinator_client->liveness_port,
-                          coordinator_client->is_veteran,
-                          clock_now() - coordinator_client->seeking_since);
+        dial(client, rdzv->coordinator.host, client->port);
+    } else if (open_liveness_port(client)) {
+        election_campaign(client->election, client->liveness_port, client->knows_generation,
+                          clock_now() - client->searching_since);
+    }
+}
+
+static void on_timer(void *context)
+{
+    struct coordinator_client *client = context;
+    if (client->connection) {
+        close_connection(client);
+        on_handshake_failed(client, false);
+    } else {
+        coordinator_client_start(client);
     }
 }
 
@@ -410,67 +449,47 @@ struct coordinator_client *
 coordinator_client_open(uv_loop_t *loop, const struct job_spec *spec, int64_t identity,
                         const struct coordinator_client_handlers *handlers, void *context)
 {
-    static const struct election_handlers election_handlers = {on_ballot, on_authority,
-                                                               on_recorded};
-    struct coordinator_client *coordinator_client = xcalloc(1, sizeof *coordinator_client);
-    *coordinator_client = (struct coordinator_client){
+    static const struct election_handlers election_handlers = {
+        .on_result = on_election_result, .on_lease = on_leader_lease, .on_recorded = on_recorded};
+    struct coordinator_client *client = xcalloc(1, sizeof *client);
+    *client = (struct coordinator_client){
         .loop = loop,
         .spec = spec,
         .handlers = handlers,
         .context = context,
-        .timer = timer_new(loop, seek, coordinator_client),
-        .seeking_since = clock_now(),
-        .mute_since = NEVER,
-        .beacon = -1,
+        .timer = timer_new(loop, on_timer, client),
+        .searching_since = clock_now(),
+        .unresponsive_since = NEVER,
+        .liveness_listener = -1,
         .listener = -1,
         .port = spec->rdzv.coordinator.port,
     };
     if (spec->rdzv.mode != RDZV_NONE)
-        token_make(&coordinator_client->token, spec->rdzv.token);
+        token_make(&client->token, spec->rdzv.token);
     if (spec->rdzv.mode == RDZV_ETCD)
-        coordinator_client->election =
-            election_open(loop, spec, identity, &election_handlers, coordinator_client);
-    return coordinator_client;
+        client->election = election_open(loop, spec, identity, &election_handlers, client);
+    return client;
 }
 
-void coordinator_client_start(struct coordinator_client *coordinator_client)
+void coordinator_client_send(struct coordinator_client *client, const struct message *message)
 {
-    seek(coordinator_client);
+    if (client->server)
+        coordinator_server_send(client->server, message);
+    else if (client->is_open)
+        message_send(client->connection, message);
 }
 
-void coordinator_client_send(struct coordinator_client *coordinator_client,
-                             const struct message *message)
+void coordinator_client_reconnect(struct coordinator_client *client, bool knows_generation,
+                                  bool must_not_host)
 {
-    if (coordinator_client->server)
-        server_post(coordinator_client->server, message);
-    else if (coordinator_client->opened)
-        message_send(coordinator_client->connection, message);
-}
-
-void coordinator_client_hang_up(struct coordinator_client *coordinator_client, bool is_veteran,
-                                bool only_dials)
-{
-    coordinator_client->is_veteran = is_veteran;
-    coordinator_client->only_dials = only_dials;
-    coordinator_client->seeking_since =
-        clock_earlier(coordinator_client->seeking_since, clock_now());
-    /* A coordinator that its own node has lost is no better for the others. */
-    if (coordinator_client->server && coordinator_client->election)
-        election_step_down(coordinator_client->election);
-    server_close(coordinator_client->server);
-    coordinator_client->server = NULL;
-    drop_connection(coordinator_client);
-    seek_later(coordinator_client);
-}
-
-void coordinator_client_close(struct coordinator_client *coordinator_client)
-{
-    coordinator_client->closing = true;
-    timer_set(coordinator_client->timer, NEVER);
-    dial_cancel(coordinator_client->dial);
-    if (coordinator_client->server &&
-        coordinator_decision(server_coordinator(coordinator_client->server)).outcome)
-        server_post(coordinator_client->server, NULL);
-    else
-        close_ports(coordinator_client);
+    client->knows_generation = knows_generation;
+    client->must_not_host = must_not_host;
+    client->searching_since = clock_earlier(client->searching_since, clock_now());
+    /* A coordinator that its own node has lost is of no more use to the others. */
+    if (client->server && client->election)
+        election_step_down(client->election);
+    coordinator_server_close(client->server);
+    client->server = NULL;
+    close_connection(client);
+    schedule_retry(client);
 }

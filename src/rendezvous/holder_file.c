@@ -1,7 +1,7 @@
 #include "rendezvous/holder_file.h"
 
+#include "base/fields.h"
 #include "base/files.h"
-#include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "base/work_queue.h"
@@ -16,8 +16,8 @@
 
 enum {
     FORMAT_VERSION = 1,
-    MAX_FILE = 8 * 1024 * 1024,
-    MAX_WAIT = 2000, /* for the file system */
+    MAX_FILE_BYTES = 8 * 1024 * 1024,
+    IO_TIMEOUT = 2000, /* for the file system */
     /* A live coordinator writes its file again and again, so an old one binds nobody. The margin is
      * for a file server's clock and its outages. */
     REFRESH_INTERVAL = 60 * 1000,
@@ -25,7 +25,7 @@ enum {
     PRUNED_AFTER = 24 * 3600 * 1000,
 };
 
-enum file_task {
+enum holder_file_task {
     FILE_NONE,
     FILE_READ,
     FILE_WRITE,
@@ -36,20 +36,20 @@ struct holder_file {
     const char *dir; /* NULL if there is no home for one */
     const char *path;
     struct work_queue *queue;
-    int done; /* an eventfd, for the end of each task */
-    struct io_watcher *watch;
-    struct timer *refresh_timer, *wait_timer;
+    int done_event; /* an eventfd, for the end of each task */
+    struct io_watcher *watcher;
+    struct timer *refresh_timer, *write_timer;
 
-    void (*read)(void *context, const struct lease_holders *holders);
-    loop_callback *written;
+    void (*on_read)(void *context, const struct lease_holders *holders);
+    loop_callback *on_written;
     void *context;
     bool wants_read, wants_write;
-    bool owes_written;
+    bool is_write_awaited;
     bool has_warned;
-    char *text; /* that the file is to hold; NULL for no file, or until this process has a say */
+    char *text; /* that the file is to hold; NULL for no file, or until this process has set it */
 
-    /* The thread's alone, while there is a task. */
-    enum file_task task;
+    /* These belong to the work queue's thread while there is a task. */
+    enum holder_file_task task;
     millis began_at;
     struct arena task_arena;
     const char *task_text;
@@ -73,7 +73,7 @@ static void prune_files(struct holder_file *file)
     }
 }
 
-/* Each of these two returns an error number, or 0. */
+/* This and write_file() return an error number, or 0. */
 static int read_file(struct holder_file *file)
 {
     struct stat status;
@@ -81,7 +81,7 @@ static int read_file(struct holder_file *file)
     if (stat(file->path, &status) < 0)
         return errno;
     file->age = age_of(&status);
-    file->task_text = file_read(&file->task_arena, file->path, MAX_FILE);
+    file->task_text = file_read(&file->task_arena, file->path, MAX_FILE_BYTES);
     return file->task_text ? 0 : EIO;
 }
 
@@ -102,7 +102,7 @@ static void run_task(void *argument)
         file->error = ENOENT;
     else
         file->error = file->task == FILE_READ ? read_file(file) : write_file(file, file->task_text);
-    eventfd_write(file->done, 1);
+    eventfd_write(file->done_event, 1);
 }
 
 /* A write goes first, so that a later coordinator in this process reads it. */
@@ -119,29 +119,39 @@ static void start_next_task(struct holder_file *file)
     work_queue_add(file->queue, run_task, file);
 }
 
-bool holder_file_parse(struct arena *arena, const json_t *record, struct lease_holders *holders)
+/* Both writes and reads. */
+static void holders_fields(struct fields *fields, struct lease_holders *holders)
 {
-    json_t *nodes = json_object_get(record, "nodes");
-    size_t count = json_array_size(nodes);
-    *holders = (struct lease_holders){.beacons = arena_alloc(arena, count, sizeof(struct beacon)),
-                                      .count = (int)count,
-                                      .node_timeout = json_get_int(record, "node_timeout")};
-    if (json_get_int(record, "version") != FORMAT_VERSION || !json_is_array(nodes) ||
-        count > MAX_NODES || holders->node_timeout < 0)
-        return false;
-    for (size_t i = 0; i < count; i++) {
-        const json_t *node = json_array_get(nodes, i);
-        struct beacon *beacon = &holders->beacons[i];
-        *beacon = (struct beacon){json_integer_value(json_object_get(node, "identity")),
-                                  arena_strdup(arena, json_get_text(node, "address")),
-                                  json_get_int(node, "port")};
-        if (!host_is_valid_or_ipv6(beacon->address) || beacon->port < 0 || beacon->port > MAX_PORT)
-            return false;
+    int version = FORMAT_VERSION;
+    field_require(fields, "version");
+    field_require(fields, "nodes");
+    field_int(fields, "version", &version, FORMAT_VERSION, FORMAT_VERSION);
+    field_int64(fields, "node_timeout", &holders->node_timeout, 0, INT64_C(1) << 50);
+    holders->count = field_list(fields, "nodes", holders->count, MAX_NODES);
+    if (!fields->writing)
+        holders->launchers =
+            arena_alloc(fields->arena, (size_t)holders->count, sizeof *holders->launchers);
+    for (int i = 0; i < holders->count; i++) {
+        struct liveness_address *launcher = &holders->launchers[i];
+        struct fields node = field_item(fields, "nodes", (size_t)i);
+        field_int64(&node, "identity", &launcher->identity, INT64_MIN, INT64_MAX);
+        field_text(&node, "address", &launcher->address);
+        field_int(&node, "port", &launcher->port, 0, MAX_PORT);
+        if (!launcher->address || !host_is_valid_or_ipv6(launcher->address))
+            field_fail(&node, "address", "a host");
     }
-    return true;
 }
 
-static void take_reading(struct holder_file *file)
+bool holder_file_parse(struct arena *arena, json_t *record, struct lease_holders *holders)
+{
+    struct error error;
+    struct fields fields = fields_read_json(record, "the record", arena, &error);
+    *holders = (struct lease_holders){0};
+    holders_fields(&fields, holders);
+    return fields_ok(&fields);
+}
+
+static void finish_read(struct holder_file *file)
 {
     struct arena arena = {0};
     struct lease_holders holders;
@@ -152,9 +162,9 @@ static void take_reading(struct holder_file *file)
     /* Where this process cannot look, none before it could write. */
     if (file->error == ENOENT || file->error == ENOTDIR || file->error == EACCES ||
         (!file->error && file->age > IGNORED_AFTER + (is_parsed ? holders.node_timeout : 0)))
-        file->read(file->context, NULL);
+        file->on_read(file->context, NULL);
     else if (is_parsed)
-        file->read(file->context, &holders);
+        file->on_read(file->context, &holders);
     else if (version > FORMAT_VERSION)
         log_warning("%s is in format version %d, and this Longboat reads version %d", file->path,
                     version, FORMAT_VERSION);
@@ -165,7 +175,7 @@ static void take_reading(struct holder_file *file)
 }
 
 /* `problem` is NULL if the file was written. */
-static void report_write(struct holder_file *file, const char *problem)
+static void finish_write(struct holder_file *file, const char *problem)
 {
     if (problem && !file->has_warned)
         log_warning(
@@ -173,33 +183,33 @@ static void report_write(struct holder_file *file, const char *problem)
             "not wait for those that are cut off; XDG_STATE_HOME can name another place",
             file->dir ? file->dir : "a home directory", problem);
     file->has_warned |= problem != NULL;
-    file->owes_written = false;
-    timer_set(file->wait_timer, NEVER);
-    file->written(file->context);
+    file->is_write_awaited = false;
+    timer_set(file->write_timer, NEVER);
+    file->on_written(file->context);
 }
 
 static void on_task_done(void *context)
 {
     struct holder_file *file = context;
     eventfd_t count;
-    enum file_task task = file->task;
-    if (eventfd_read(file->done, &count) < 0)
+    enum holder_file_task task = file->task;
+    if (eventfd_read(file->done_event, &count) < 0)
         return;
     /* The thread counts the task as done a moment after its signal. */
-    work_queue_wait(file->queue, work_queue_last_number(file->queue), MAX_WAIT);
+    work_queue_wait(file->queue, work_queue_last_number(file->queue), IO_TIMEOUT);
     file->task = FILE_NONE;
-    /* Only the last task of a row is answered. A callback may close the file. */
+    /* Only the last of several tasks is reported. A callback may close the file. */
     if (file->wants_read || file->wants_write)
         start_next_task(file);
-    else if (task == FILE_READ && file->read)
-        take_reading(file);
-    else if (file->owes_written)
-        report_write(file, file->error ? strerror(file->error) : NULL);
+    else if (task == FILE_READ && file->on_read)
+        finish_read(file);
+    else if (file->is_write_awaited)
+        finish_write(file, file->error ? strerror(file->error) : NULL);
 }
 
-static void on_wait_over(void *context)
+static void on_write_timeout(void *context)
 {
-    report_write(context, "its file system does not answer");
+    finish_write(context, "its file system does not answer");
 }
 
 static void refresh(void *context)
@@ -212,93 +222,85 @@ static void refresh(void *context)
 
 struct holder_file *holder_file_open(uv_loop_t *loop, const char *host, int port)
 {
-    int done = eventfd(0, EFD_CLOEXEC);
-    struct work_queue *queue = done < 0 ? NULL : work_queue_start();
+    int done_event = eventfd(0, EFD_CLOEXEC);
+    struct work_queue *queue = done_event < 0 ? NULL : work_queue_start();
     if (!queue) {
         log_warning("cannot start a thread, so this coordinator neither finds nor leaves a "
                     "record of the job's nodes; check ulimit -u and -n");
-        if (done >= 0)
-            close(done);
+        if (done_event >= 0)
+            close(done_event);
         return NULL;
     }
     struct holder_file *file = xcalloc(1, sizeof *file);
-    *file = (struct holder_file){.queue = queue, .done = done};
+    *file = (struct holder_file){.queue = queue, .done_event = done_event};
     const char *state = dirs_state(&file->arena);
     if (state) {
         file->dir = arena_printf(&file->arena, "%s/coordinators", state);
         file->path = arena_printf(&file->arena, "%s/%s.%d", file->dir,
                                   text_as_file_name(&file->arena, host), port);
     }
-    file->watch = io_watcher_new(loop, file->done, UV_READABLE, on_task_done, file);
+    file->watcher = io_watcher_new(loop, file->done_event, UV_READABLE, on_task_done, file);
     file->refresh_timer = timer_new(loop, refresh, file);
-    file->wait_timer = timer_new(loop, on_wait_over, file);
+    file->write_timer = timer_new(loop, on_write_timeout, file);
     return file;
 }
 
 void holder_file_attach(struct holder_file *file,
-                        void (*read)(void *context, const struct lease_holders *holders),
-                        loop_callback *written, void *context)
+                        void (*on_read)(void *context, const struct lease_holders *holders),
+                        loop_callback *on_written, void *context)
 {
-    file->read = read;
-    file->written = written;
+    file->on_read = on_read;
+    file->on_written = on_written;
     file->context = context;
     file->wants_read = true;
     start_next_task(file);
 }
 
-static void set_holders(struct holder_file *file, const struct lease_holders *holders)
+static void set_holders(struct holder_file *file, struct lease_holders holders)
 {
-    json_t *nodes = json_array();
-    for (int i = 0; i < holders->count; i++) {
-        const struct beacon *beacon = &holders->beacons[i];
-        json_array_append_new(nodes, json_pack("{sI so si}", "identity",
-                                               (json_int_t)beacon->identity, "address",
-                                               json_text(beacon->address), "port", beacon->port));
-    }
     struct arena arena = {0};
+    struct fields fields = fields_write_json();
+    holders_fields(&fields, &holders);
     free(file->text);
-    file->text =
-        xstrdup(json_finish(json_pack("{si sI so}", "version", FORMAT_VERSION, "node_timeout",
-                                      (json_int_t)holders->node_timeout, "nodes", nodes),
-                            &arena));
+    file->text = xstrdup(json_finish(fields.object, &arena));
     arena_free(&arena);
     refresh(file);
 }
 
 void holder_file_write(struct holder_file *file, const struct lease_holders *holders)
 {
-    set_holders(file, holders);
-    file->owes_written = true;
-    timer_set(file->wait_timer, file->began_at + MAX_WAIT);
+    set_holders(file, *holders);
+    file->is_write_awaited = true;
+    timer_set(file->write_timer, file->began_at + IO_TIMEOUT);
 }
 
 void holder_file_detach(struct holder_file *file, bool is_idle, bool is_over)
 {
-    file->read = NULL;
-    file->wants_read = file->owes_written = false;
-    timer_set(file->wait_timer, NEVER);
+    file->on_read = NULL;
+    file->wants_read = file->is_write_awaited = false;
+    timer_set(file->write_timer, NEVER);
     if (is_idle && is_over) {
         free(file->text);
         file->text = NULL;
         refresh(file);
     } else if (is_idle && file->text) {
-        set_holders(file, &(struct lease_holders){0});
+        set_holders(file, (struct lease_holders){0});
     }
 }
 
 static bool await_task(struct holder_file *file)
 {
     return work_queue_wait(file->queue, work_queue_last_number(file->queue),
-                           file->began_at + MAX_WAIT - clock_now());
+                           file->began_at + IO_TIMEOUT - clock_now());
 }
 
 void holder_file_close(struct holder_file *file)
 {
     if (!file)
         return;
-    io_watcher_free(file->watch);
+    io_watcher_free(file->watcher);
     timer_free(file->refresh_timer);
-    timer_free(file->wait_timer);
+    timer_free(file->write_timer);
     if (await_task(file)) {
         file->task = FILE_NONE;
         start_next_task(file);
@@ -306,7 +308,7 @@ void holder_file_close(struct holder_file *file)
     if (!await_task(file))
         return; /* the thread still uses it */
     work_queue_stop(file->queue);
-    close(file->done);
+    close(file->done_event);
     free(file->text);
     arena_free(&file->task_arena);
     arena_free(&file->arena);

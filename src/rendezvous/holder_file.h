@@ -1,6 +1,7 @@
-/* The beacons of a coordinator's lease holders, in a file for whichever coordinator has this
- * machine's port next. It is in the state directory, which outlasts a reboot but may be on a file
- * server that hangs, so only a thread touches it. docs/protocol.md has the format. */
+/* A coordinator's record when there is no etcd: a file that lists its lease holders, so that the
+ * next coordinator on this machine's port can fence them. It is in the state directory, which
+ * outlasts a reboot but may be on a file server that hangs, so all I/O goes through a work queue.
+ */
 #pragma once
 
 #include "base/loop.h"
@@ -15,14 +16,14 @@ struct holder_file *holder_file_open(uv_loop_t *loop, const char *host, int port
 /* Waits a moment for what is left to write. Takes NULL too. */
 void holder_file_close(struct holder_file *file);
 
-/* For a new coordinator. `read` gets what the file holds, or NULL if there is none; it is not
+/* For a new coordinator. `on_read` gets what the file holds, or NULL if there is none; it is not
  * called for one that cannot be read. No function here calls back before it has returned. */
 void holder_file_attach(struct holder_file *file,
-                        void (*read)(void *context, const struct lease_holders *holders),
-                        loop_callback *written, void *context);
-/* Calls `written`, even if the write fails or hangs: training matters more. */
+                        void (*on_read)(void *context, const struct lease_holders *holders),
+                        loop_callback *on_written, void *context);
+/* Calls `on_written`, even if the write fails or hangs: training matters more. */
 void holder_file_write(struct holder_file *file, const struct lease_holders *holders);
 /* If `is_idle`, no holder runs workers, and the file says so, or goes if the job is over. */
 void holder_file_detach(struct holder_file *file, bool is_idle, bool is_over);
 
-bool holder_file_parse(struct arena *arena, const json_t *record, struct lease_holders *holders);
+bool holder_file_parse(struct arena *arena, json_t *record, struct lease_holders *holders);

@@ -202,6 +202,7 @@ static void code_hello(struct message_codec *codec, struct hello *value)
     code_int(codec, &value->rank, -1, value->config.max_nodes - 1);
     code_bool(codec, &value->needs_node_list);
     code_duration(codec, &value->join_timeout);
+    code_duration(codec, &value->rejoin_timeout);
 }
 
 static void code_lease(struct message_codec *codec, struct lease *value)

@@ -126,7 +126,7 @@ struct hello {
     struct role_counts counts;
     int rank; /* that it asks for, or -1 */
     bool needs_node_list;
-    millis join_timeout; /* or 0 for none */
+    millis join_timeout, rejoin_timeout; /* each 0 for none */
 };
 
 /* What the parameter servers need to resume from the right checkpoint. The launchers and the

@@ -26,7 +26,7 @@ struct node {
     const struct node_handlers *handlers;
     void *context;
     struct member member;
-    struct coordinator_client *coordinator_client;
+    struct client *client;
     struct timer *timer;
 
     struct generation generation;
@@ -36,43 +36,48 @@ struct node {
     int last_store_port;
     struct resume_info resume;
     /* Either may be NULL. */
-    const char *address_as_given; /* of the name that this node is to go by */
-    const char *address_of_name;  /* of this machine's name */
-    bool closing;
-    bool has_warned_of_ipv6, has_named_loopback;
+    const char *given_address;    /* what the name that the user gave this node resolves to */
+    const char *hostname_address; /* and this machine's host name */
+    bool is_closing;
+    bool has_warned_of_ipv6, has_explained_loopback;
 };
 
-static bool meets_others(const struct node *node)
+static bool has_other_nodes(const struct node *node)
 {
     return node->spec->rdzv.mode != RDZV_NONE;
 }
 
-static void leave_for(struct node *node, const struct error *error)
+static void leave_with_error(struct node *node, const struct error *error)
 {
     member_leave(&node->member, (struct decision){OUTCOME_START_FAILED, error_exit_status(error)},
                  error->message, clock_now());
 }
 
-static void drop_check(struct node *node)
+static void close_port_check(struct node *node)
 {
     port_check_free(node->check);
     node->check = NULL;
 }
 
-static void make_offer(struct node *node)
+static void reserve_ports(struct node *node)
 {
     const struct job_spec *spec = node->spec;
     struct generation *generation = &node->generation;
     struct error error;
-    drop_check(node);
+    close_port_check(node);
     tcp_store_server_close(node->store);
     node->store = NULL;
     generation_close(generation);
-    if (!generation_open(generation, spec, node->last_store_port, &error) ||
-        (meets_others(node) &&
-         !(node->check = port_check_open(node->loop, spec, generation, &error)))) {
-        leave_for(node, &error);
+    if (!generation_open(generation, spec, node->last_store_port, &error)) {
+        leave_with_error(node, &error);
         return;
+    }
+    if (has_other_nodes(node)) {
+        node->check = port_check_open(node->loop, spec, generation, &error);
+        if (!node->check) {
+            leave_with_error(node, &error);
+            return;
+        }
     }
     node->last_store_port = generation->store_port;
     member_ready(&node->member,
@@ -88,9 +93,9 @@ static void choose_interface(struct node *node)
     struct generation *generation = &node->generation;
     char name[IF_NAMESIZE];
     const char *address = node->spec->rdzv.address || !node->spec->rdzv.has_assigned_ranks
-                              ? node->address_as_given
+                              ? node->given_address
                               : generation->address;
-    if (address && !ip_is_loopback(address) && !text_equal(address, node->address_of_name) &&
+    if (address && !ip_is_loopback(address) && !text_equal(address, node->hostname_address) &&
         ip_interface(address, name, sizeof name))
         generation->interface = arena_strdup(&generation->arena, name);
 }
@@ -120,12 +125,12 @@ static void leave_earlier_job(struct node *node)
     resume_info_clear(&node->resume);
 }
 
-static void take_place(struct node *node, const struct message *plan)
+static void apply_plan(struct node *node, const struct message *plan)
 {
     struct error error;
     if (!placement_apply(&node->generation, node->spec, &plan->placement)) {
         error_set(&error, ERROR_FAILED, "the coordinator's plan does not fit this node");
-        leave_for(node, &error);
+        leave_with_error(node, &error);
         return;
     }
     if (plan->resume.job != node->resume.job)
@@ -139,32 +144,42 @@ static void take_place(struct node *node, const struct message *plan)
         on_checked(node, NULL, NULL);
 }
 
-/* No node starts its workers before all have answered RELEASE. */
+/* Where the store listens beside loopback, or NULL. */
+static const char *store_listen_address(const struct node *node)
+{
+    const char *host = node->generation.store_host;
+    if (!has_other_nodes(node))
+        return node->store_address;
+    if (!ip_is_loopback(host))
+        return "::";
+    return ip_is_numeric(host) ? host : NULL;
+}
+
+/* It is open before any worker needs it, since none starts before all nodes have answered RELEASE.
+ */
 static bool open_store(struct node *node, struct error *error)
 {
     const struct generation *generation = &node->generation;
     if (!node->spec->ports.launcher_hosts_store || generation->trainer_node_rank != 0)
         return true;
-    const char *host = generation->store_host;
-    const char *address = !meets_others(node)     ? node->store_address
-                          : !ip_is_loopback(host) ? "::"
-                          : ip_is_numeric(host)   ? host
-                                                  : NULL;
-    node->store = tcp_store_server_open(node->loop, address, generation->store_port);
-    return node->store || fail_invalid(error, "the store cannot listen on port %d: %s",
-                                       generation->store_port, strerror(errno));
+    node->store =
+        tcp_store_server_open(node->loop, store_listen_address(node), generation->store_port);
+    if (!node->store)
+        return fail_invalid(error, "the store cannot listen on port %d: %s", generation->store_port,
+                            strerror(errno));
+    return true;
 }
 
-/* Launchers on one machine may well meet there, so it is named only once the others are late. */
-static void name_loopback(struct node *node, const struct message *message)
+/* Launchers on one machine may well meet there, so this waits until the others are late. */
+static void explain_loopback(struct node *node, const struct message *message)
 {
     const struct rdzv_config *rdzv = &node->spec->rdzv;
     bool times_out = message->kind == MESSAGE_END && message->decision.outcome == OUTCOME_TIMED_OUT;
-    if ((!times_out && (message->kind != MESSAGE_NOTICE || node->has_named_loopback)) ||
+    if ((!times_out && (message->kind != MESSAGE_NOTICE || node->has_explained_loopback)) ||
         rdzv->mode != RDZV_ADDRESS || node->member.last.generation >= 0 ||
         !ip_is_loopback(rdzv->coordinator.host) || rdzv->coordinator.port == 0)
         return;
-    node->has_named_loopback = true;
+    node->has_explained_loopback = true;
     log_message(
         times_out ? LOG_LEVEL_WARNING : LOG_LEVEL_INFO,
         "%s is a loopback address, so only nodes on this machine can join; for other hosts, give "
@@ -172,34 +187,34 @@ static void name_loopback(struct node *node, const struct message *message)
         rdzv->coordinator.host);
 }
 
-static void act(void *context, const struct message *message)
+static void on_action(void *context, const struct message *message)
 {
     struct node *node = context;
     struct error error;
-    name_loopback(node, message);
+    explain_loopback(node, message);
     if (message->kind == MESSAGE_RELEASE || message->kind == MESSAGE_END)
-        drop_check(node);
+        close_port_check(node);
     if (message->kind == MESSAGE_PLAN)
-        take_place(node, message);
+        apply_plan(node, message);
     else if (message->kind == MESSAGE_RELEASE && !open_store(node, &error))
-        leave_for(node, &error);
+        leave_with_error(node, &error);
     else
         node->handlers->on_action(node->context, message);
     if (message->kind == MESSAGE_RESTART)
-        make_offer(node);
+        reserve_ports(node);
 }
 
-static void send_up(void *context, const struct message *message)
+static void send_message(void *context, const struct message *message)
 {
-    coordinator_client_send(((struct node *)context)->coordinator_client, message);
+    coordinator_client_send(((struct node *)context)->client, message);
 }
 
-static void hang_up(void *context)
+static void reconnect(void *context)
 {
     struct node *node = context;
     if (node->member.state != MEMBER_FINISHED)
-        coordinator_client_hang_up(node->coordinator_client, node->member.last.generation >= 0,
-                                   node->member.fails_at != NEVER);
+        coordinator_client_reconnect(node->client, node->member.last.generation >= 0,
+                                     node->member.fails_at != NEVER);
 }
 
 void node_rearm_timers(struct node *node)
@@ -207,9 +222,9 @@ void node_rearm_timers(struct node *node)
     bool finished = node->member.state == MEMBER_FINISHED;
     timer_set(node->timer, member_wake_at(&node->member));
     node->handlers->on_state_changed(node->context);
-    if (finished && !node->closing) {
-        node->closing = true;
-        coordinator_client_close(node->coordinator_client);
+    if (finished && !node->is_closing) {
+        node->is_closing = true;
+        coordinator_client_close(node->client);
     }
 }
 
@@ -228,7 +243,7 @@ static void on_connected(void *context, const char *address, int liveness_port)
     node_rearm_timers(node);
 }
 
-static void on_received(void *context, const struct message *message)
+static void on_message(void *context, const struct message *message)
 {
     member_receive(node_member(context), message, clock_now());
     node_rearm_timers(context);
@@ -240,14 +255,14 @@ static void on_disconnected(void *context)
     node_rearm_timers(context);
 }
 
-static void on_hindered(void *context, enum obstacle obstacle, const char *text)
+static void on_connect_failed(void *context, enum connect_failure failure, const char *text)
 {
     struct node *node = context;
-    member_note_obstacle(&node->member, obstacle, text, clock_now());
+    member_connect_failed(&node->member, failure, text, clock_now());
     timer_set(node->timer, member_wake_at(&node->member));
 }
 
-static void on_failed(void *context, struct decision decision, const char *text)
+static void on_given_up(void *context, struct decision decision, const char *text)
 {
     member_quit(node_member(context), decision, text, clock_now());
     node_rearm_timers(context);
@@ -259,7 +274,7 @@ static void on_closed(void *context)
     node->handlers->on_closed(node->context);
 }
 
-static struct job_config terms_of(const struct job_spec *spec)
+static struct job_config job_config_of(const struct job_spec *spec)
 {
     const struct rdzv_config *rdzv = &spec->rdzv;
     if (rdzv->mode == RDZV_NONE)
@@ -285,7 +300,7 @@ static struct hello hello_of(const struct job_spec *spec)
 {
     const struct rdzv_config *rdzv = &spec->rdzv;
     struct hello hello = {
-        .config = terms_of(spec),
+        .config = job_config_of(spec),
         .identity = (int64_t)random_below(INT_MAX) << 32 | random_below(UINT_MAX),
         .host = spec->host,
         .address = rdzv->address,
@@ -298,24 +313,25 @@ static struct hello hello_of(const struct job_spec *spec)
     return hello;
 }
 
-/* Now, since a slow name server could later cost the node its lease. */
+/* Before the node joins, since a slow name server could later cost it its lease. */
 static void look_up_own_names(struct node *node)
 {
     const struct job_spec *spec = node->spec;
     const char *given = spec->rdzv.has_assigned_ranks ? spec->rdzv.address
                                                       : spec->nodes.hosts.items[spec->nodes.self];
-    if (spec->ports.launcher_hosts_store && !meets_others(node) &&
+    if (spec->ports.launcher_hosts_store && !has_other_nodes(node) &&
         !text_equal(given, "localhost")) {
         const char *address = ip_is_numeric(given) ? given : host_resolve(spec->arena, given);
         node->store_address = address ? address : "::";
     }
-    if ((!meets_others(node) && spec->nodes.hosts.count == 1) || (given && ip_is_loopback(given)))
+    if ((!has_other_nodes(node) && spec->nodes.hosts.count == 1) ||
+        (given && ip_is_loopback(given)))
         return;
-    node->address_as_given = given ? host_resolve(spec->arena, given) : NULL;
-    node->address_of_name = host_resolve(spec->arena, spec->host);
+    node->given_address = given ? host_resolve(spec->arena, given) : NULL;
+    node->hostname_address = host_resolve(spec->arena, spec->host);
 }
 
-/* One allocation may run several commands. */
+/* The same when Slurm requeues the job. One allocation may run several commands. */
 static int64_t identify_run(const struct job_spec *spec)
 {
     const char *job = env_get_or(&spec->inherited, "SLURM_JOB_ID", NULL);
@@ -329,32 +345,41 @@ static int64_t identify_run(const struct job_spec *spec)
 struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
                        const struct node_handlers *handlers, void *context)
 {
-    static const struct member_effects effects = {send_up, hang_up, act};
-    static const struct coordinator_client_handlers coordinator_client_handlers = {
-        on_connected, on_received, on_disconnected, on_hindered, on_failed, on_closed};
+    static const struct member_effects effects = {
+        .send = send_message, .disconnect = reconnect, .on_action = on_action};
+    static const struct coordinator_client_handlers client_handlers = {
+        .on_connected = on_connected,
+        .on_message = on_message,
+        .on_disconnected = on_disconnected,
+        .on_connect_failed = on_connect_failed,
+        .on_given_up = on_given_up,
+        .on_closed = on_closed,
+    };
     struct node *node = xcalloc(1, sizeof *node);
     *node = (struct node){.loop = loop, .spec = spec, .handlers = handlers, .context = context};
     node->resume.run = identify_run(spec);
     look_up_own_names(node);
-    struct member_setup setup = {&effects,
-                                 node,
-                                 hello_of(spec),
-                                 rdzv_endpoint_text(spec->arena, &spec->rdzv),
-                                 spec->rdzv.mode == RDZV_ETCD,
-                                 spec->lifecycle.shutdown_timeout,
-                                 spec->rdzv.is_respawned};
+    struct member_setup setup = {
+        .effects = &effects,
+        .context = node,
+        .hello = hello_of(spec),
+        .endpoint = rdzv_endpoint_text(spec->arena, &spec->rdzv),
+        .can_elect = spec->rdzv.mode == RDZV_ETCD,
+        .grace = spec->lifecycle.shutdown_timeout,
+        .is_respawned = spec->rdzv.is_respawned,
+    };
     member_begin(&node->member, &setup, clock_now());
     node->timer = timer_new(loop, on_timer, node);
-    node->coordinator_client = coordinator_client_open(loop, spec, setup.hello.identity,
-                                                       &coordinator_client_handlers, node);
+    node->client =
+        coordinator_client_open(loop, spec, setup.hello.identity, &client_handlers, node);
     return node;
 }
 
 void node_start(struct node *node)
 {
-    if (meets_others(node) && !node->spec->rdzv.token)
+    if (has_other_nodes(node) && !node->spec->rdzv.token)
         secret_warn_of_no_token();
-    coordinator_client_start(node->coordinator_client);
+    coordinator_client_start(node->client);
     node_rearm_timers(node);
 }
 
@@ -384,12 +409,12 @@ const struct resume_info *node_resume_info(const struct node *node)
 
 void node_update_resume_state(struct node *node, int64_t serial, const char *state)
 {
-    struct resume_info note = node->resume;
-    if (text_equal(note.state, state) || strlen(state) > MAX_RESUME_STATE_BYTES)
+    struct resume_info info = node->resume;
+    if (text_equal(info.state, state) || strlen(state) > MAX_RESUME_STATE_BYTES)
         return;
-    note.serial = serial;
-    note.state = state;
-    resume_info_update(&node->resume, &note);
+    info.serial = serial;
+    info.state = state;
+    resume_info_update(&node->resume, &info);
     member_send(&node->member, (struct message){.kind = MESSAGE_TABLE_EVENT,
                                                 .value = TABLE_EVENT_RESUME_INFO,
                                                 .resume = node->resume});

@@ -1,5 +1,6 @@
-/* This launcher as a member of its job: the protocol, its connection, and each generation's ports.
- * A job on one node goes the same way, with a coordinator of its own and no socket. */
+/* This launcher as a node of its job. It does the I/O for the member: the connection to the
+ * coordinator, the timer, and each generation's ports, port check and TCP store. A job on one node
+ * goes the same way, with a coordinator of its own and no socket. */
 #pragma once
 
 #include "rendezvous/member.h"
@@ -7,7 +8,7 @@
 #include <uv.h>
 
 struct node_handlers {
-    /* Gets what struct member_effects lists, but for PLAN; AGAIN is only to be shown. Either may
+    /* Gets the actions of struct member_effects, except PLAN; RESTART is only to be shown. It may
      * call any function of the member. */
     void (*on_action)(void *context, const struct message *message);
     /* The member's state may have changed. */
@@ -27,7 +28,7 @@ void node_free(struct node *node);
 struct member *node_member(struct node *node);
 void node_rearm_timers(struct node *node);
 
-/* Placed from RELEASE on, and until the next AGAIN. */
+/* It has its ranks from RELEASE until the next RESTART. */
 const struct generation *node_generation(const struct node *node);
 
 const struct resume_info *node_resume_info(const struct node *node);

@@ -1,7 +1,7 @@
 /* What etcd may answer, and what may be stored in it or in a coordinator's file. */
 #include "fuzzing.h"
 
-#include "rendezvous/etcd/office.h"
+#include "rendezvous/etcd/leader_lease.h"
 #include "rendezvous/holder_file.h"
 
 static json_t *found(const char *value)
@@ -12,13 +12,14 @@ static json_t *found(const char *value)
 
 static void read_reply(json_t *reply)
 {
-    struct office office = {.holder_key = "holder", .record_key = "record", .identity = 1};
+    struct leader_lease lease = {.leader_key = "holder", .record_key = "record", .identity = 1};
     for (int dead = 0; dead <= 5; dead += 5) {
-        struct ballot ballot = {0};
-        office_read(&office, reply,
-                    (struct candidacy){.port = 1, .is_veteran = true, .dead_revision = dead},
-                    &ballot);
-        const struct last_generation *record = &ballot.predecessor.record;
+        struct campaign_result result = {0};
+        leader_lease_read(
+            &lease, reply,
+            (struct campaign_request){.port = 1, .knows_generation = true, .dead_revision = dead},
+            &result);
+        const struct last_generation *record = &result.predecessor.record;
         require(record->nodes >= 1 && record->nodes <= MAX_NODES &&
                 record->host_rank < record->nodes);
     }

@@ -4,7 +4,7 @@
 #include "testing.h"
 
 #include "job/query.h"
-#include "rendezvous/etcd/office.h"
+#include "rendezvous/etcd/leader_lease.h"
 #include "simulation/cluster.h"
 
 #include <stdlib.h>
@@ -677,12 +677,13 @@ TEST(a_new_job_waits_for_the_workers_of_one_that_has_ended)
 /* After a short while, it is etcd that has lost its data. */
 TEST(a_node_does_not_begin_again_a_job_whose_end_etcd_may_have_forgotten)
 {
-    struct office office = {.holder_key = "holder", .record_key = "record"};
+    struct leader_lease lease = {.leader_key = "holder", .record_key = "record"};
     for (int minutes = 59; minutes <= 61; minutes += 2) {
-        struct candidacy candidacy = {.is_veteran = true, .alone_for = minutes * 60000};
-        struct ballot ballot = {0};
-        assert_int_equal(office_read(&office, NULL, candidacy, &ballot), minutes > 60);
-        assert_int_equal(ballot.decision.status, minutes > 60 ? 124 : 0);
+        struct campaign_request request = {.knows_generation = true,
+                                           .searching_for = minutes * 60000};
+        struct campaign_result result = {0};
+        assert_int_equal(leader_lease_read(&lease, NULL, request, &result), minutes > 60);
+        assert_int_equal(result.decision.status, minutes > 60 ? 124 : 0);
     }
 }
 
@@ -702,13 +703,13 @@ TEST(leases_are_waited_out_after_etcd_has_lost_its_data)
 /* If it were, it would resign, and its successor would wait for no lease. */
 TEST(a_coordinator_is_not_idle_before_it_has_recalled_a_generation_that_may_run)
 {
-    for (int leases_are_out = 0; leases_are_out < 2; leases_are_out++) {
+    for (int leases_expired = 0; leases_expired < 2; leases_expired++) {
         struct coordinator_setup setup = {.hosted = true,
                                           .has_record = true,
                                           .record = {.generation = 3, .nodes = 2},
-                                          .leases_are_out = leases_are_out};
+                                          .leases_expired = leases_expired};
         struct coordinator *coordinator = coordinator_new(&setup, 0);
-        assert_int_equal(coordinator_is_idle(coordinator), leases_are_out);
+        assert_int_equal(coordinator_is_idle(coordinator), leases_expired);
         coordinator_free(coordinator);
     }
 }

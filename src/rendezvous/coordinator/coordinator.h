@@ -1,14 +1,25 @@
-/* The coordinator decides who is in each generation of a job, and how each one ends.
+/* The coordinator decides which nodes are in each generation of a job, and how each one ends.
  *
- * It does no I/O: it takes messages and the time, and calls its effects, which must not call back.
+ * It is a state machine with no I/O: it takes messages and the time, and calls its effects.
  *
  *   GATHERING -> RECORDING -> CHECKING -> RELEASING -> RUNNING -> OVER
  *       ^____________|___________|____________|___________|
  *
- * A generation is planned only when no worker of an earlier one can be alive: each node of that one
- * has said so, or is known to be dead, or has been silent for longer than its lease.
- * Each is put on record before it is announced, so that this holds from one coordinator to the
- * next: in etcd, or else as a list of lease holders on the coordinator's machine. */
+ *   GATHERING  waits until enough nodes are ready, and assigns their ranks
+ *   RECORDING  stores the new generation: in etcd, or else in a file on this machine
+ *   CHECKING   the nodes have their plans, and try each other's ports
+ *   RELEASING  they free their ports for the workers
+ *   RUNNING    ends when each node has reported or is lost; then the job restarts or is over
+ *
+ * It keeps these safety properties, which tests/unit/test_membership.c checks under random faults:
+ *
+ * - Each generation has one membership, and no rank is given twice.
+ * - Two generations never run at once. Nodes run workers only under a lease, and a generation is
+ *   planned only when each node of the last is fenced: it has reported its workers gone, is known
+ *   to be dead, or has been silent for longer than its lease.
+ * - That holds from one coordinator to the next too. A generation is recorded before it is
+ *   announced, and a new coordinator fences the generation that it inherits. One that was elected
+ *   through etcd grants no lease that outlasts its own. */
 #pragma once
 
 #include "rendezvous/message.h"
@@ -16,31 +27,34 @@
 struct coordinator;
 struct peer;
 
-/* A launcher, and where it listens for as long as it lives. */
-struct beacon {
+/* A launcher, and the port on which it listens for as long as it lives. */
+struct liveness_address {
     int64_t identity;
     const char *address;
     int port;
 };
 
-/* The launchers that may run workers under a coordinator's leases, other than its own. */
+/* The launchers that may run workers under a coordinator's leases, other than its host. */
 struct lease_holders {
-    struct beacon *beacons;
+    struct liveness_address *launchers;
     int count;
     millis node_timeout;
 };
 
+/* None may call back into the coordinator. */
 struct coordinator_effects {
     void (*send)(void *link, const struct message *message);
-    /* The peer is gone when this is called. */
-    void (*hang_up)(void *link);
+    /* The peer has been freed by then. */
+    void (*disconnect)(void *link);
+
     /* The rest are optional. */
-    /* Answer with coordinator_node_is_dead() if it refuses a connection. Try at least once. */
-    void (*look_for)(void *context, const struct beacon *beacon, millis until);
-    /* Answer with coordinator_recorded() once no later coordinator can miss it. */
-    void (*record)(void *context, const struct last_generation *history,
+
+    /* Try the port at least once, and call coordinator_node_is_dead() if it refuses. */
+    void (*probe)(void *context, const struct liveness_address *launcher, millis until);
+    /* Call coordinator_recorded() once no later coordinator can miss the generation. */
+    void (*record)(void *context, const struct last_generation *generation,
                    const struct lease_holders *holders);
-    /* Gets each notice and ruling that is for all nodes. */
+    /* Gets each notice and decision that concerns the whole job. */
     void (*report)(void *context, const struct message *message);
 };
 
@@ -51,40 +65,39 @@ struct coordinator_setup {
     bool elected;   /* through etcd */
     bool has_token; /* which all its peers have shown */
 
-    /* Of one that runs alone. Each may be left zero, for the first node to decide. */
+    /* The options of a standalone coordinator. Each may be zero, for the first node to decide. */
     const char *job_id;
     int min_nodes;
     int max_nodes;
     millis join_timeout;
 
-    /* What is known of the coordinator before this one. */
+    /* What is known of the previous coordinator. */
     bool has_record;
     struct last_generation record;
-    bool host_is_dead;   /* if it was part of a node's launcher */
-    bool leases_are_out; /* none that it gave can still be valid */
-    bool awaits_holders; /* which coordinator_take_holders() brings, if they can be read */
+    bool host_is_dead;   /* if it was hosted */
+    bool leases_expired; /* none that it granted can still be valid */
+    bool awaits_holders; /* which coordinator_set_holders() brings, if they can be read */
 };
 
 struct coordinator *coordinator_new(const struct coordinator_setup *setup, millis now);
-/* Frees the peers too, and hangs up on none. */
+/* Frees the peers too, and disconnects none. */
 void coordinator_free(struct coordinator *coordinator);
 
-/* `reached_at` is this machine's address as the peer sees it. Its first message must follow. */
+/* `local_address` is this machine's, on that connection. The peer's first message must follow. */
 struct peer *coordinator_connect(struct coordinator *coordinator, void *link,
-                                 const char *reached_at, millis now);
+                                 const char *local_address, millis now);
 void coordinator_receive(struct coordinator *coordinator, struct peer *peer,
                          const struct message *message, millis now);
 /* Frees the peer. */
 void coordinator_disconnect(struct coordinator *coordinator, struct peer *peer, millis now);
 
-/* What the last coordinator at this address has left, or NULL if it is certain that there is no
- * such record. */
-void coordinator_take_holders(struct coordinator *coordinator, const struct lease_holders *holders,
-                              millis now);
+/* What the previous coordinator at this address recorded, or NULL if there is surely no record. */
+void coordinator_set_holders(struct coordinator *coordinator, const struct lease_holders *holders,
+                             millis now);
 void coordinator_node_is_dead(struct coordinator *coordinator, int64_t identity, millis now);
 void coordinator_recorded(struct coordinator *coordinator, int generation, millis now);
-/* No lease that it gives from now on lasts beyond `until`. */
-void coordinator_limit_authority(struct coordinator *coordinator, millis until);
+/* No lease that it grants from here on lasts beyond `until`. */
+void coordinator_limit_leases(struct coordinator *coordinator, millis until);
 
 /* Call it at the time that coordinator_wake_at() gives after each of the calls above. */
 void coordinator_tick(struct coordinator *coordinator, millis now);

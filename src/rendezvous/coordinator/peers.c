@@ -1,113 +1,99 @@
-/* Sending to peers, and parting with them. */
-#include "rendezvous/coordinator/state.h"
+#include "rendezvous/coordinator/peers.h"
 
 #include <stdlib.h>
 
-void peer_send(struct coordinator *coordinator, struct peer *peer, const struct message *message)
+struct peer *peer_table_add(struct peer_table *table, struct peer peer)
 {
-    coordinator->setup.effects->send(peer->link, message);
-}
-
-void send_to_seats(struct coordinator *coordinator, const struct seat *except,
-                   const struct message *message)
-{
-    for (int rank = 0; rank < coordinator->round.size; rank++) {
-        const struct seat *seat = &coordinator->round.seats[rank];
-        if (seat != except && seat->peer)
-            peer_send(coordinator, seat->peer, message);
+    if (table->count == table->capacity) {
+        table->capacity = table->capacity * 2 + 4;
+        table->items = xrealloc(table->items, (size_t)table->capacity * sizeof(struct peer *));
     }
+    struct peer *added = xcalloc(1, sizeof *added);
+    *added = peer;
+    added->index = table->count++;
+    added->arrival = table->arrivals++;
+    table->items[added->index] = added;
+    return added;
 }
 
-void peer_set_ready(struct coordinator *coordinator, struct peer *peer, bool ready)
-{
-    if (peer->standing == PEER_ADMITTED)
-        coordinator->ready += ready - peer->ready;
-    peer->ready = ready;
-}
-
-const char *peer_name(struct coordinator *coordinator, const struct peer *peer)
-{
-    if (peer->seat)
-        return peer->seat->name;
-    return arena_printf(&coordinator->scratch, "%s (%s)", peer->hello.host, peer->hello.address);
-}
-
-void peer_count_in(struct coordinator *coordinator, const struct peer *peer, int change)
-{
-    coordinator->admitted += change;
-    for (int role = 0; role < ROLE_COUNT; role++)
-        coordinator->nodes_with.of[role] += peer->hello.counts.of[role] > 0 ? change : 0;
-}
-
-enum role missing_role(const struct coordinator *coordinator)
-{
-    enum role role = ROLE_TRAINER;
-    while (role < ROLE_COUNT && (coordinator->nodes_with.of[role] || !coordinator->needed.of[role]))
-        role++;
-    return role;
-}
-
-void sweep_by(struct coordinator *coordinator, millis at)
-{
-    coordinator->sweep_at = clock_earlier(coordinator->sweep_at, at);
-}
-
-void peer_withdraw(struct coordinator *coordinator, struct peer *peer, enum parting parting,
-                   millis now)
-{
-    bool was_admitted = peer->standing == PEER_ADMITTED;
-    struct peer *rival = peer->rival;
-    peer_set_ready(coordinator, peer, false);
-    peer->standing = PEER_DISMISSED;
-    if (rival)
-        peer->rival = rival->rival = NULL;
-    if (!was_admitted)
-        return;
-    peer_count_in(coordinator, peer, -1);
-    if (peer->hello.rank >= 0)
-        coordinator->by_rank[peer->hello.rank] = NULL;
-    coordinator->farewell = peer->is_veteran ? peer->farewell : (struct decision){0};
-    absent_note_loss(coordinator, peer, parting,
-                     coordinator->stage == STAGE_RUNNING && peer->seat && peer->seat->awaited, now);
-    if (peer->seat)
-        running_vacate(coordinator, peer, parting, now);
-    if (coordinator->stage == STAGE_OVER)
-        return;
-    if (rival)
-        admission_admit(coordinator, rival, now);
-    if (coordinator->stage == STAGE_GATHERING)
-        notices_expect(coordinator, now);
-    sweep_by(coordinator, now); /* the job may have fallen short, and so have a deadline again */
-}
-
-void peer_dismiss(struct coordinator *coordinator, struct peer *peer, struct decision decision,
-                  const char *text, millis now)
-{
-    peer_send(coordinator, peer,
-              &(struct message){.kind = MESSAGE_END, .text = text, .decision = decision});
-    peer_withdraw(coordinator, peer, PARTING_DISMISSED, now);
-    peer->heard_at = now;
-    sweep_by(coordinator, now);
-}
-
-void peer_drop(struct coordinator *coordinator, struct peer *peer, enum parting parting, millis now)
-{
-    peer_withdraw(coordinator, peer, parting, now);
-    inquiries_forget(coordinator, peer);
-    struct peer *last = coordinator->peers[--coordinator->peer_count];
-    coordinator->peers[last->index = peer->index] = last;
-    void *link = peer->link;
-    peer_free(peer);
-    if (parting != PARTING_CLOSED)
-        coordinator->setup.effects->hang_up(link);
-}
-
-void peer_free(struct peer *peer)
+static void peer_free(struct peer *peer)
 {
     free((char *)peer->hello.host);
     free((char *)peer->hello.address);
     free((char *)peer->ports.worker_ports);
-    free(peer->reached_at);
+    free(peer->name);
+    free(peer->local_address);
     free(peer->quarantine_reason);
     free(peer);
+}
+
+void peer_table_remove(struct peer_table *table, struct peer *peer)
+{
+    struct peer *last = table->items[--table->count];
+    last->index = peer->index;
+    table->items[last->index] = last;
+    peer_free(peer);
+}
+
+void peer_table_free(struct peer_table *table)
+{
+    for (int i = 0; i < table->count; i++)
+        peer_free(table->items[i]);
+    free(table->items);
+}
+
+void peer_set_state(struct peer_table *table, struct peer *peer, enum peer_state state)
+{
+    int change = (state == PEER_ADMITTED) - (peer->state == PEER_ADMITTED);
+    peer->state = state;
+    if (change == 0)
+        return;
+    table->admitted += change;
+    table->ready += change * peer->is_ready;
+    for (int role = 0; role < ROLE_COUNT; role++)
+        table->nodes_with.of[role] += peer->hello.counts.of[role] > 0 ? change : 0;
+    if (peer->hello.rank >= 0)
+        table->by_rank[peer->hello.rank] = change > 0 ? peer : NULL;
+}
+
+void peer_set_ready(struct peer_table *table, struct peer *peer, bool is_ready)
+{
+    if (peer->state == PEER_ADMITTED)
+        table->ready += is_ready - peer->is_ready;
+    peer->is_ready = is_ready;
+}
+
+void peer_set_hello(struct peer *peer, const struct hello *hello)
+{
+    struct arena arena = {0};
+    peer->hello = *hello;
+    peer->hello.config = (struct job_config){0};
+    peer->hello.host = xstrdup(hello->host);
+    peer->hello.address = xstrdup(hello->address);
+    peer->name = xstrdup(arena_printf(&arena, "%s (%s)", hello->host, hello->address));
+    arena_free(&arena);
+}
+
+void peer_set_ports(struct peer *peer, const struct reserved_ports *ports)
+{
+    free((char *)peer->ports.worker_ports);
+    peer->ports = *ports;
+    peer->ports.worker_ports = xstrdup(ports->worker_ports);
+}
+
+void peer_send(const struct peer *peer, const struct message *message)
+{
+    peer->send(peer->link, message);
+}
+
+void peer_send_notice(const struct peer *peer, const char *text)
+{
+    peer_send(peer, &(struct message){.kind = MESSAGE_NOTICE, .text = text});
+}
+
+void peer_table_send_to_admitted(const struct peer_table *table, const struct message *message)
+{
+    for (int i = 0; i < table->count; i++)
+        if (table->items[i]->state == PEER_ADMITTED)
+            peer_send(table->items[i], message);
 }

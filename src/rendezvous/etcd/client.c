@@ -39,9 +39,9 @@ int64_t etcd_get_number(const json_t *object, const char *key)
 
 struct etcd_entry etcd_entry_in(const json_t *reply, size_t index)
 {
-    const json_t *answer = json_array_get(json_object_get(reply, "responses"), index);
+    const json_t *response = json_array_get(json_object_get(reply, "responses"), index);
     const json_t *found =
-        json_array_get(json_object_get(json_object_get(answer, "response_range"), "kvs"), 0);
+        json_array_get(json_object_get(json_object_get(response, "response_range"), "kvs"), 0);
     const char *encoded = json_get_text(found, "value");
     struct etcd_entry entry = {.revision = etcd_get_number(found, "mod_revision")};
     unsigned char *bytes = xcalloc(strlen(encoded), 1);
@@ -61,8 +61,8 @@ static const char *printable(struct arena *arena, const char *text)
     return line;
 }
 
-/* A stream's answer is wrapped, whether it is a result or an error. */
-static const char *complaint_in(const json_t *reply, const char *body)
+/* A stream's reply is wrapped, whether it is a result or an error. */
+static const char *error_message_in(const json_t *reply, const char *body)
 {
     const char *message = json_get_text(reply, "message");
     message = *message ? message : json_get_text(json_object_get(reply, "error"), "message");
@@ -70,53 +70,56 @@ static const char *complaint_in(const json_t *reply, const char *body)
 }
 
 /* A lease that is not found is a 404 too, but in JSON. */
-static bool lacks_gateway(const struct http_reply *answer, const json_t *reply)
+static bool lacks_gateway(const struct http_post_reply *response, const json_t *reply)
 {
-    return answer->status == HTTP_NOT_FOUND && !reply;
+    return response->status == HTTP_NOT_FOUND && !reply;
 }
 
-static const char *advice_for(const struct etcd *etcd, const struct http_reply *answer,
-                              const json_t *reply, const char *complaint)
+static const char *hint_for(const struct etcd *etcd, const struct http_post_reply *response,
+                            const json_t *reply, const char *message)
 {
-    if (lacks_gateway(answer, reply))
+    if (lacks_gateway(response, reply))
         return "; it needs etcd 3.4 or later, with enable-grpc-gateway: true";
-    if (strstr(complaint, "CommonName"))
+    if (strstr(message, "CommonName"))
         return "; give a certificate with no common name, and --etcd-user";
-    if (strstr(complaint, "user name is empty") && !etcd->rules->user)
+    if (strstr(message, "user name is empty") && !etcd->config->user)
         return "; log in with --etcd-user";
-    if (answer->is_garbled)
-        return etcd->rules->tls ? "; check that it serves TLS"
-                                : "; if it serves TLS, give --etcd-cacert or etcds://";
+    if (response->is_garbled)
+        return etcd->config->tls ? "; check that it serves TLS"
+                                 : "; if it serves TLS, give --etcd-cacert or etcds://";
     return "";
 }
 
-/* A change to any of etcd's users or roles outdates a login, even one that was only just made. */
-static bool is_hopeless(const struct http_reply *answer, const json_t *reply, const char *complaint)
+/* Whether a retry cannot help. etcd's gateway tells its errors apart only by their text. A change
+ * to any user or role outdates a login, even one that was only just made. */
+static bool is_permanent(const struct http_post_reply *response, const json_t *reply,
+                         const char *message)
 {
-    return answer->is_hopeless || lacks_gateway(answer, reply) ||
-           answer->status == HTTP_FORBIDDEN ||
-           (answer->status == HTTP_BAD_REQUEST && !strstr(complaint, "auth store is old"));
+    return response->is_permanent || lacks_gateway(response, reply) ||
+           response->status == HTTP_FORBIDDEN ||
+           (response->status == HTTP_BAD_REQUEST && !strstr(message, "auth store is old"));
 }
 
-/* `answer` is left without its body. */
+/* `response` is left without its body. */
 static json_t *post(struct etcd *etcd, const char *path, const json_t *request,
-                    struct http_reply *answer, struct error *error)
+                    struct http_post_reply *response, struct error *error)
 {
     struct arena arena = {0};
-    const char *endpoint = etcd->rules->endpoints.items[etcd->endpoint];
-    *answer = http_post(
-        etcd->http,
-        (struct http_request){
-            arena_printf(&arena, "http%s://%s/v3/%s", etcd->rules->tls ? "s" : "", endpoint, path),
-            etcd->login, json_finish(json_deep_copy(request), &arena), etcd->timeout});
-    const char *body = buffer_finish(&answer->body, &arena);
+    const char *endpoint = etcd->config->endpoints.items[etcd->endpoint];
+    const char *scheme = etcd->config->tls ? "https" : "http";
+    *response = http_post(etcd->http,
+                          (struct http_post_request){
+                              .url = arena_printf(&arena, "%s://%s/v3/%s", scheme, endpoint, path),
+                              .authorization = etcd->auth_token,
+                              .body = json_finish(json_deep_copy(request), &arena),
+                              .timeout = etcd->timeout});
+    const char *body = buffer_finish(&response->body, &arena);
     json_t *reply = json_loads(body, JSON_DISABLE_EOF_CHECK, NULL);
-    if (answer->status != HTTP_OK || !json_is_object(reply) || json_object_get(reply, "error")) {
-        const char *complaint =
-            printable(&arena, answer->status ? complaint_in(reply, body) : answer->problem);
-        error_set(error, is_hopeless(answer, reply, complaint) ? ERROR_INVALID : ERROR_TIMED_OUT,
-                  "etcd at %s: %s%s", endpoint, complaint,
-                  advice_for(etcd, answer, reply, complaint));
+    if (response->status != HTTP_OK || !json_is_object(reply) || json_object_get(reply, "error")) {
+        const char *message = printable(&arena, response->status ? error_message_in(reply, body)
+                                                                 : response->error_text);
+        error_set(error, is_permanent(response, reply, message) ? ERROR_INVALID : ERROR_UNAVAILABLE,
+                  "etcd at %s: %s%s", endpoint, message, hint_for(etcd, response, reply, message));
         json_decref(reply);
         reply = NULL;
     }
@@ -126,53 +129,56 @@ static json_t *post(struct etcd *etcd, const char *path, const json_t *request,
 
 static void log_out(struct etcd *etcd)
 {
-    free(etcd->login);
-    etcd->login = NULL;
+    free(etcd->auth_token);
+    etcd->auth_token = NULL;
 }
 
 /* An etcd that asks for no login is used without one, as its own client does. */
 static bool log_in(struct etcd *etcd, struct error *error)
 {
-    if (!etcd->rules->user || etcd->login)
+    if (!etcd->config->user || etcd->auth_token)
         return true;
-    json_t *request = json_pack("{so so}", "name", json_text(etcd->rules->user), "password",
-                                json_text(etcd->rules->password));
-    json_t *reply = post(etcd, "auth/authenticate", request, &(struct http_reply){0}, error);
-    bool is_in = reply || strstr(error->message, "authentication is not enabled");
+    json_t *request = json_pack("{so so}", "name", json_text(etcd->config->user), "password",
+                                json_text(etcd->config->password));
+    json_t *reply = post(etcd, "auth/authenticate", request, &(struct http_post_reply){0}, error);
+    bool ok = reply || strstr(error->message, "authentication is not enabled");
     const char *token = json_get_text(reply, "token");
-    if (is_in && !strpbrk(token, "\r\n"))
-        etcd->login = xstrdup(token);
+    if (ok && !strpbrk(token, "\r\n"))
+        etcd->auth_token = xstrdup(token);
     json_decref(request);
     json_decref(reply);
-    return is_in;
+    return ok;
 }
 
 static json_t *call_endpoint(struct etcd *etcd, const char *path, const json_t *request,
                              struct error *error)
 {
-    struct http_reply answer = {0};
-    bool had_login = etcd->login != NULL;
-    json_t *reply = log_in(etcd, error) ? post(etcd, path, request, &answer, error) : NULL;
+    struct http_post_reply response = {0};
+    bool had_token = etcd->auth_token != NULL;
+    json_t *reply = log_in(etcd, error) ? post(etcd, path, request, &response, error) : NULL;
     /* A login expires, and etcd's builds differ in how they say so: some only hang up. */
-    bool may_have_expired = answer.status ? answer.status != HTTP_UNAVAILABLE : answer.is_garbled;
-    if (reply || !had_login || !may_have_expired)
+    bool may_have_expired =
+        response.status ? response.status != HTTP_UNAVAILABLE : response.is_garbled;
+    if (reply || !had_token || !may_have_expired)
         return reply;
     log_out(etcd);
-    return log_in(etcd, error) ? post(etcd, path, request, &answer, error) : NULL;
+    return log_in(etcd, error) ? post(etcd, path, request, &response, error) : NULL;
 }
 
 json_t *etcd_call(struct etcd *etcd, const char *path, json_t *request, struct error *error)
 {
+    int endpoints = etcd->config->endpoints.count;
     json_t *reply = NULL;
-    bool hopeless = true;
+    bool may_retry = false;
     if (!etcd->http)
-        etcd->http = http_open(etcd->rules, etcd->cancelled, error);
-    for (int tried = 0; etcd->http && !reply && tried < etcd->rules->endpoints.count; tried++) {
-        if ((reply = call_endpoint(etcd, path, request, error)))
+        etcd->http = http_open(etcd->config, etcd->cancelled, error);
+    for (int tried = 0; etcd->http && tried < endpoints; tried++) {
+        reply = call_endpoint(etcd, path, request, error);
+        if (reply)
             break;
-        hopeless &= error->kind == ERROR_INVALID;
-        error->kind = hopeless ? ERROR_INVALID : ERROR_TIMED_OUT;
-        etcd->endpoint = (etcd->endpoint + 1) % etcd->rules->endpoints.count;
+        may_retry |= error->kind == ERROR_UNAVAILABLE;
+        error->kind = may_retry ? ERROR_UNAVAILABLE : ERROR_INVALID;
+        etcd->endpoint = (etcd->endpoint + 1) % endpoints;
     }
     json_decref(request);
     return reply;

@@ -7,16 +7,15 @@
 #include <jansson.h>
 
 struct etcd {
-    const struct etcd_config *rules;
+    const struct etcd_config *config;
     const atomic_bool *cancelled;
     millis timeout; /* for each request to each endpoint */
-    struct http *http;
-    int endpoint; /* that answered last */
-    char *login;  /* etcd's token, which is empty if it needs none; or NULL */
+    struct http_client *http;
+    int endpoint;     /* that answered last */
+    char *auth_token; /* from the login, and empty if etcd needs none; or NULL */
 };
 
-/* Takes over `request`. On failure the error's kind is ERROR_INVALID if trying again cannot help.
- */
+/* Takes over `request`. On failure, the error is ERROR_UNAVAILABLE if a retry may help. */
 json_t *etcd_call(struct etcd *etcd, const char *path, json_t *request, struct error *error);
 void etcd_close(struct etcd *etcd);
 
@@ -30,5 +29,5 @@ struct etcd_entry {
     int64_t revision; /* of its last change, or 0 if there is no such key */
 };
 
-/* From the answer to one of a transaction's range requests. */
+/* From the reply to one of a transaction's range requests. */
 struct etcd_entry etcd_entry_in(const json_t *reply, size_t index);

@@ -1,17 +1,18 @@
-/* Standing for the coordinator's office and keeping it, from the event loop. etcd is called in a
- * thread, and only by a node that is looking for the coordinator or is it. */
+/* The election of leader_lease.h as seen from the event loop: its blocking calls run in libuv's
+ * thread pool, one at a time. Only a node that is looking for the coordinator, or hosts it, calls
+ * etcd. */
 #pragma once
 
 #include "base/loop.h"
 #include "job/spec.h"
-#include "rendezvous/etcd/office.h"
+#include "rendezvous/etcd/leader_lease.h"
 
 /* None is called from within a function below. */
 struct election_handlers {
-    void (*decided)(void *context, const struct ballot *ballot);
-    /* These two come only between a ballot that is won and election_step_down(). */
-    void (*authorized)(void *context, millis until); /* 0 when the office is lost */
-    void (*recorded)(void *context, int generation);
+    void (*on_result)(void *context, const struct campaign_result *result);
+    /* These two come only between a campaign that is won and election_step_down(). */
+    void (*on_lease)(void *context, millis until); /* 0 when the leadership is lost */
+    void (*on_recorded)(void *context, int generation);
 };
 
 struct election;
@@ -19,17 +20,19 @@ struct election;
 struct election *election_open(uv_loop_t *loop, const struct job_spec *spec, int64_t identity,
                                const struct election_handlers *handlers, void *context);
 
-/* `port` is where this node would take connections. */
-void election_campaign(struct election *election, int port, bool is_veteran, millis alone_for);
-void election_record(struct election *election, const struct last_generation *history);
+/* The arguments are those of a struct campaign_request. */
+void election_campaign(struct election *election, int port, bool knows_generation,
+                       millis searching_for);
+void election_record(struct election *election, const struct last_generation *generation);
+/* Stops renewing the lease. */
 void election_step_down(struct election *election);
 
-/* A holder that has closed our connection and then refuses another is dead, and its lease is not
- * waited for. The second returns the obstacle in words. */
-void election_note_hang_up(struct election *election);
-const char *election_note_obstacle(struct election *election, int reason);
+/* A leader that has closed our connection and then refuses another is dead, and its lease is not
+ * waited for. The second returns the failure in words; its `reason` is 0 if there is none yet. */
+void election_on_leader_closed(struct election *election);
+const char *election_on_dial_failed(struct election *election, int reason);
 
-/* A holder leaves the ruling if the job is over, and resigns if it is `idle`. Frees the election,
- * and then calls `closed`. */
-void election_close(struct election *election, struct decision decision, bool idle,
-                    loop_callback *closed);
+/* A leader resigns first, as leader_lease_resign() does. Frees the election, and then calls
+ * `on_closed`. */
+void election_close(struct election *election, struct decision decision, bool is_idle,
+                    loop_callback *on_closed);

@@ -1,4 +1,4 @@
-/* Blocking HTTP requests through libcurl, which is loaded only now and so not needed to build. */
+/* Blocking HTTP requests through libcurl, which is loaded on first use, so only etcd needs it. */
 #pragma once
 
 #include "base/buffer.h"
@@ -6,27 +6,27 @@
 
 #include <stdatomic.h>
 
-struct http;
+struct http_client;
 
 /* Requests end early while `cancelled` is set. */
-struct http *http_open(const struct etcd_config *rules, const atomic_bool *cancelled,
-                       struct error *error);
+struct http_client *http_open(const struct etcd_config *config, const atomic_bool *cancelled,
+                              struct error *error);
 /* Takes NULL too. */
-void http_close(struct http *http);
+void http_close(struct http_client *http);
 
-struct http_request {
+struct http_post_request {
     const char *url;
     const char *authorization; /* or NULL */
     const char *body;
     millis timeout;
 };
 
-struct http_reply {
+struct http_post_reply {
     int status; /* 0 if none came */
     struct buffer body;
-    const char *problem; /* why not; valid until the next request */
-    bool is_hopeless;    /* a certificate is at fault */
-    bool is_garbled;     /* the server hung up, or spoke another protocol */
+    const char *error_text; /* why not; valid until the next request */
+    bool is_permanent;      /* a certificate is at fault */
+    bool is_garbled;        /* the server hung up, or spoke another protocol */
 };
 
-struct http_reply http_post(struct http *http, struct http_request request);
+struct http_post_reply http_post(struct http_client *http, struct http_post_request request);

@@ -26,35 +26,38 @@ enum {
     EVENTS_AT_ONCE = 256,
     POLL_NANOSECONDS = 50000,
     PARTS_AT_ONCE = 256,
-    /* Beside those of enum tcp_store_error. */
+    /* Problems beside those of enum tcp_store_error. */
     OUT_OF_DESCRIPTORS = TCP_STORE_FULL + 1,
+    CANNOT_START,
 };
 
-struct listeners {
+#define CANNOT_START_TEXT \
+    "cannot start the store, for lack of threads or open files; see `ulimit -u -n`"
+
+struct tcp_store_listeners {
     int fds[MAX_LISTENERS];
     int count;
 };
 
-struct connection {
+struct tcp_store_connection {
     int fd;
-    bool awaits_room; /* in its socket, for the rest of its replies */
+    bool awaits_writable; /* in its socket, for the rest of its replies */
     struct tcp_store_client *client;
     LIST_ENTRY(connection) in_server;
 };
 
 struct tcp_store_server {
     uv_loop_t *loop;
-    struct listeners listeners;
+    struct tcp_store_listeners listeners;
 
     /* The loop's. */
-    struct io_watcher *listener_watches[MAX_LISTENERS]; /* until the thread starts */
-    struct io_watcher *problem_watch;
-    bool has_thread;
-    pthread_t thread;
-    unsigned reported_problems;
+    struct io_watcher *listener_watchers[MAX_LISTENERS]; /* until the thread starts */
+    struct io_watcher *problem_watcher;
+    struct thread thread;
+    unsigned logged_problems;
 
     /* Made before the thread starts, and closed after it has ended. */
-    int epoll, stop_event, problem_event;
+    int epoll, problem_event;
     atomic_uint problems; /* a bit for each kind */
 
     /* The thread's. */
@@ -64,18 +67,18 @@ struct tcp_store_server {
     bool has_unaccepted; /* clients, for lack of descriptors */
 };
 
-static void note_problem(struct tcp_store_server *server, int problem)
+static void flag_problem(struct tcp_store_server *server, int problem)
 {
     if (!(atomic_fetch_or(&server->problems, 1U << problem) & 1U << problem))
         eventfd_write(server->problem_event, 1);
 }
 
-static void report_problems(void *context)
+static void log_problems(void *context)
 {
     struct tcp_store_server *server = context;
     eventfd_read(server->problem_event, &(eventfd_t){0});
-    unsigned problems = atomic_load(&server->problems) & ~server->reported_problems;
-    server->reported_problems |= problems;
+    unsigned problems = atomic_load(&server->problems) & ~server->logged_problems;
+    server->logged_problems |= problems;
     if (problems & 1U << TCP_STORE_OTHER_PROTOCOL)
         log_warning("the store dropped a client whose protocol it does not know; if that is a "
                     "worker, set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 to have rank 0 host it");
@@ -89,6 +92,8 @@ static void report_problems(void *context)
     if (problems & 1U << OUT_OF_DESCRIPTORS)
         log_warning("the store cannot accept more clients for now: each needs an open file; "
                     "raise the hard limit of `ulimit -n`");
+    if (problems & 1U << CANNOT_START)
+        log_error(CANNOT_START_TEXT);
 }
 
 static bool watch_fd(struct tcp_store_server *server, int operation, int fd, uint32_t events,
@@ -98,7 +103,7 @@ static bool watch_fd(struct tcp_store_server *server, int operation, int fd, uin
     return epoll_ctl(server->epoll, operation, fd, &event) == 0;
 }
 
-static void disconnect(struct tcp_store_server *server, struct connection *connection)
+static void disconnect(struct tcp_store_server *server, struct tcp_store_connection *connection)
 {
     /* A worker that is being started may hold a copy of the socket, if the table is shared. */
     watch_fd(server, EPOLL_CTL_DEL, connection->fd, 0, NULL);
@@ -108,13 +113,13 @@ static void disconnect(struct tcp_store_server *server, struct connection *conne
     free(connection);
 }
 
-static void admit(struct tcp_store_server *server, int fd)
+static void add_connection(struct tcp_store_server *server, int fd)
 {
-    struct connection *connection = xcalloc(1, sizeof *connection);
-    *connection =
-        (struct connection){.fd = fd, .client = tcp_store_connect(server->store, connection)};
+    struct tcp_store_connection *connection = xcalloc(1, sizeof *connection);
+    *connection = (struct tcp_store_connection){
+        .fd = fd, .client = tcp_store_connect(server->store, connection)};
     if (!connection->client) {
-        note_problem(server, TCP_STORE_FULL);
+        flag_problem(server, TCP_STORE_FULL);
         socket_abort(fd);
         free(connection);
         return;
@@ -131,18 +136,18 @@ static void accept_all(struct tcp_store_server *server)
         for (;;) {
             int fd = accept4(server->listeners.fds[i], NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
             if (fd >= 0)
-                admit(server, fd);
+                add_connection(server, fd);
             else if (errno != ECONNABORTED)
                 break;
         }
         server->has_unaccepted |= errno != EAGAIN;
         if (errno == EMFILE || errno == ENFILE)
-            note_problem(server, OUT_OF_DESCRIPTORS);
+            flag_problem(server, OUT_OF_DESCRIPTORS);
     }
 }
 
 /* False if the connection has ended. */
-static bool send_replies(struct tcp_store_server *server, struct connection *connection)
+static bool send_replies(struct tcp_store_server *server, struct tcp_store_connection *connection)
 {
     struct iovec parts[PARTS_AT_ONCE];
     int count;
@@ -157,15 +162,15 @@ static bool send_replies(struct tcp_store_server *server, struct connection *con
             break;
         tcp_store_sent(connection->client, (size_t)sent);
     }
-    if (connection->awaits_room == (count > 0))
+    if (connection->awaits_writable == (count > 0))
         return true;
-    connection->awaits_room = count > 0;
+    connection->awaits_writable = count > 0;
     return watch_fd(server, EPOLL_CTL_MOD, connection->fd, count > 0 ? EPOLLIN | EPOLLOUT : EPOLLIN,
                     connection);
 }
 
-/* Likewise. */
-static bool receive(struct tcp_store_server *server, struct connection *connection)
+/* False if the connection has ended. */
+static bool receive(struct tcp_store_server *server, struct tcp_store_connection *connection)
 {
     ssize_t length = recv(connection->fd, server->received, RECEIVE_BYTES, 0);
     if (length <= 0)
@@ -173,7 +178,7 @@ static bool receive(struct tcp_store_server *server, struct connection *connecti
     enum tcp_store_error error =
         tcp_store_receive(connection->client, server->received, (size_t)length);
     if (error)
-        note_problem(server, (int)error);
+        flag_problem(server, (int)error);
     return !error;
 }
 
@@ -196,16 +201,21 @@ static bool serve_events(struct tcp_store_server *server)
     int count = await_events(server, events);
     bool accepts = server->has_unaccepted;
     for (int i = 0; i < count; i++) {
-        struct connection *connection = events[i].data.ptr;
-        if (events[i].data.ptr == &server->stop_event)
+        struct tcp_store_connection *connection = events[i].data.ptr;
+        if (events[i].data.ptr == &server->thread)
             return false;
-        if (!connection)
+        if (!connection) {
             accepts = true;
-        else if (!(events[i].events == EPOLLOUT ? send_replies : receive)(server, connection))
+            continue;
+        }
+        bool is_open = events[i].events == EPOLLOUT ? send_replies(server, connection)
+                                                    : receive(server, connection);
+        if (!is_open)
             disconnect(server, connection);
     }
     /* Only now, since it may free a connection that a later event is about. */
-    for (struct connection *connection; (connection = tcp_store_next_with_replies(server->store));)
+    for (struct tcp_store_connection *connection;
+         (connection = tcp_store_next_with_replies(server->store));)
         if (!send_replies(server, connection))
             disconnect(server, connection);
     if (accepts)
@@ -213,18 +223,38 @@ static bool serve_events(struct tcp_store_server *server)
     return true;
 }
 
+/* Also where a thread or a child has a copy of the sockets. */
+static void stop_listening(struct tcp_store_server *server)
+{
+    for (int i = 0; i < server->listeners.count; i++)
+        shutdown(server->listeners.fds[i], SHUT_RDWR);
+}
+
+static bool watch_listeners_and_stop(struct tcp_store_server *server)
+{
+    for (int i = 0; i < server->listeners.count; i++)
+        if (!watch_fd(server, EPOLL_CTL_ADD, server->listeners.fds[i], EPOLLIN | EPOLLET, NULL))
+            return false;
+    return watch_fd(server, EPOLL_CTL_ADD, server->thread.stop_fd, EPOLLIN, &server->thread);
+}
+
 static void *serve(void *context)
 {
     struct tcp_store_server *server = context;
-    int kept[3 + MAX_LISTENERS] = {server->epoll, server->stop_event, server->problem_event};
+    if (!watch_listeners_and_stop(server)) {
+        flag_problem(server, CANNOT_START);
+        stop_listening(server);
+        return NULL;
+    }
+    int kept[3 + MAX_LISTENERS] = {server->epoll, server->thread.stop_fd, server->problem_event};
     memcpy(kept + 3, server->listeners.fds, sizeof server->listeners.fds);
     thread_take_own_descriptors(kept, 3 + server->listeners.count);
     server->store = tcp_store_new((size_t)MEMORY_LIMIT_MIB << 20);
     server->received = xrealloc(NULL, RECEIVE_BYTES);
     while (serve_events(server))
         continue;
-    struct connection *next;
-    for (struct connection *each = LIST_FIRST(&server->connections); each; each = next) {
+    struct tcp_store_connection *next;
+    for (struct tcp_store_connection *each = LIST_FIRST(&server->connections); each; each = next) {
         next = LIST_NEXT(each, in_server);
         disconnect(server, each);
     }
@@ -236,16 +266,9 @@ static void *serve(void *context)
 static void stop_watching_listeners(struct tcp_store_server *server)
 {
     for (int i = 0; i < server->listeners.count; i++) {
-        io_watcher_free(server->listener_watches[i]);
-        server->listener_watches[i] = NULL;
+        io_watcher_free(server->listener_watchers[i]);
+        server->listener_watchers[i] = NULL;
     }
-}
-
-/* Also where a thread or a child has a copy of them. */
-static void stop_listening(struct tcp_store_server *server)
-{
-    for (int i = 0; i < server->listeners.count; i++)
-        shutdown(server->listeners.fds[i], SHUT_RDWR);
 }
 
 static void start_thread(void *context)
@@ -253,25 +276,18 @@ static void start_thread(void *context)
     struct tcp_store_server *server = context;
     stop_watching_listeners(server);
     server->epoll = epoll_create1(EPOLL_CLOEXEC);
-    server->stop_event = eventfd(0, EFD_CLOEXEC);
     server->problem_event = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    bool is_ready =
-        server->problem_event >= 0 &&
-        watch_fd(server, EPOLL_CTL_ADD, server->stop_event, EPOLLIN, &server->stop_event);
-    for (int i = 0; is_ready && i < server->listeners.count; i++)
-        is_ready =
-            watch_fd(server, EPOLL_CTL_ADD, server->listeners.fds[i], EPOLLIN | EPOLLET, NULL);
-    server->has_thread = is_ready && thread_create(&server->thread, serve, server);
-    if (server->has_thread) {
-        server->problem_watch = io_watcher_new(server->loop, server->problem_event, UV_READABLE,
-                                               report_problems, server);
+    if (server->epoll < 0 || server->problem_event < 0 ||
+        !thread_start(&server->thread, serve, server)) {
+        log_error(CANNOT_START_TEXT);
+        stop_listening(server);
         return;
     }
-    log_error("cannot start the store, for lack of threads or open files; see `ulimit -u -n`");
-    stop_listening(server);
+    server->problem_watcher =
+        io_watcher_new(server->loop, server->problem_event, UV_READABLE, log_problems, server);
 }
 
-static void close_listeners(struct listeners *listeners)
+static void close_listeners(struct tcp_store_listeners *listeners)
 {
     int reason = errno;
     while (listeners->count > 0)
@@ -279,14 +295,14 @@ static void close_listeners(struct listeners *listeners)
     errno = reason;
 }
 
-static bool add_listener(struct listeners *listeners, int fd)
+static bool add_listener(struct tcp_store_listeners *listeners, int fd)
 {
     if (fd >= 0)
         listeners->fds[listeners->count++] = fd;
     return fd >= 0;
 }
 
-static bool open_listeners(struct listeners *listeners, const char *ip, int port)
+static bool open_listeners(struct tcp_store_listeners *listeners, const char *ip, int port)
 {
     if (ip &&
         (text_equal(ip, "0.0.0.0") || text_equal(ip, "::") || strchr(ip, '%') || !ip_is_local(ip)))
@@ -306,17 +322,17 @@ static bool open_listeners(struct listeners *listeners, const char *ip, int port
 
 struct tcp_store_server *tcp_store_server_open(uv_loop_t *loop, const char *ip, int port)
 {
-    struct listeners listeners = {0};
+    struct tcp_store_listeners listeners = {0};
     if (!open_listeners(&listeners, ip, port))
         return NULL;
     struct tcp_store_server *server = xcalloc(1, sizeof *server);
     server->loop = loop;
     server->listeners = listeners;
-    server->epoll = server->stop_event = server->problem_event = -1;
+    server->epoll = server->problem_event = -1;
     for (int i = 0; i < listeners.count; i++) {
         /* Accepted sockets inherit it. */
         setsockopt(listeners.fds[i], IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-        server->listener_watches[i] =
+        server->listener_watchers[i] =
             io_watcher_new(loop, listeners.fds[i], UV_READABLE, start_thread, server);
     }
     return server;
@@ -326,18 +342,17 @@ void tcp_store_server_close(struct tcp_store_server *server)
 {
     if (!server)
         return;
-    if (server->has_thread) {
-        eventfd_write(server->stop_event, 1);
-        pthread_join(server->thread, NULL);
-        report_problems(server);
+    if (server->thread.is_running) {
+        thread_stop(&server->thread);
+        log_problems(server);
     }
     stop_watching_listeners(server);
-    io_watcher_free(server->problem_watch);
+    io_watcher_free(server->problem_watcher);
     stop_listening(server);
     close_listeners(&server->listeners);
-    const int fds[] = {server->epoll, server->stop_event, server->problem_event};
-    for (size_t i = 0; i < COUNT_OF(fds); i++)
-        if (fds[i] >= 0)
-            close(fds[i]);
+    if (server->epoll >= 0)
+        close(server->epoll);
+    if (server->problem_event >= 0)
+        close(server->problem_event);
     free(server);
 }

@@ -1,5 +1,7 @@
-/* PyTorch's TCPStore: its keys, queues and waits, and its wire protocol. Nothing here does I/O.
- * docs/store.md has the protocol. */
+/* PyTorch's TCPStore: its keys, queues and waits, and its wire protocol. It does no I/O.
+ *
+ * Keys are in a balanced tree. A request is run only when all of it has arrived, and only if the
+ * most that it can allocate fits in the memory limit, so none is left half done. */
 #pragma once
 
 #include <stddef.h>
@@ -35,5 +37,5 @@ enum tcp_store_error tcp_store_receive(struct tcp_store_client *client, const ch
 /* The owner of a client that has got new replies since it was last returned, or NULL. */
 void *tcp_store_next_with_replies(struct tcp_store *store);
 /* Points `parts` at the bytes that are still to be sent, and returns how many it has used. */
-int tcp_store_replies(const struct tcp_store_client *client, struct iovec *parts, int most);
+int tcp_store_replies(const struct tcp_store_client *client, struct iovec *parts, int max_count);
 void tcp_store_sent(struct tcp_store_client *client, size_t length);

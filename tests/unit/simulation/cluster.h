@@ -88,7 +88,7 @@ struct machine {
     /* Its coordinator's file, which outlasts the launcher and a loss of power. */
     bool has_file;
     struct lease_holders holders;
-    struct beacon beacons[MAX_MACHINES];
+    struct liveness_address launchers[MAX_MACHINES];
 };
 
 /* What was seen of one generation. */

@@ -26,11 +26,11 @@ static struct machine *machine_at(struct cluster *cluster, const char *address)
     return &cluster->machines[strtol(address + sizeof "10.0.0", NULL, 10)];
 }
 
-static void look_for(void *context, const struct beacon *beacon, millis until)
+static void look_for(void *context, const struct liveness_address *launcher, millis until)
 {
     struct machine *machine = context;
     machine->probes[machine->probe_count++ % (int)COUNT_OF(machine->probes)] =
-        (struct probe){beacon->port, machine_at(machine->cluster, beacon->address), until};
+        (struct probe){launcher->port, machine_at(machine->cluster, launcher->address), until};
 }
 
 static void record(void *context, const struct last_generation *history,
@@ -41,11 +41,11 @@ static void record(void *context, const struct last_generation *history,
     machine->record_at = machine->cluster->now + cluster_chance(machine->cluster, MAX_WRITE);
     machine->has_recorded = machine->has_file = true;
     machine->holders = *holders;
-    machine->holders.beacons = machine->beacons;
+    machine->holders.launchers = machine->launchers;
     for (int i = 0; i < holders->count; i++) {
-        machine->beacons[i] = holders->beacons[i];
-        machine->beacons[i].address =
-            machine_at(machine->cluster, holders->beacons[i].address)->address;
+        machine->launchers[i] = holders->launchers[i];
+        machine->launchers[i].address =
+            machine_at(machine->cluster, holders->launchers[i].address)->address;
     }
 }
 
@@ -117,8 +117,8 @@ static struct machine *campaign(struct machine *machine)
     machine_serve(machine, (struct coordinator_setup){.has_record = cluster->etcd.has_record,
                                                       .record = cluster->etcd.record,
                                                       .host_is_dead = is_dead,
-                                                      .leases_are_out = !holder});
-    coordinator_limit_authority(machine->coordinator, cluster->now + machine_timeout(machine));
+                                                      .leases_expired = !holder});
+    coordinator_limit_leases(machine->coordinator, cluster->now + machine_timeout(machine));
     return machine;
 }
 
@@ -129,7 +129,7 @@ void machine_seek(struct machine *machine)
     bool is_elected = cluster->topology == COORDINATOR_ELECTED;
     machine->seek_at = cluster->now + 1 + cluster_chance(cluster, PAUSE_BETWEEN_TRIES);
     if (is_elected && !reaches_etcd(machine)) {
-        member_note_obstacle(&machine->member, OBSTACLE_ETCD, "no etcd", cluster->now);
+        member_connect_failed(&machine->member, CONNECT_NO_ETCD, "no etcd", cluster->now);
         return;
     }
     if (is_elected)
@@ -141,8 +141,8 @@ void machine_seek(struct machine *machine)
         is_in_reach && (!target->alive ||
                         (target->coordinator && coordinator_decision(target->coordinator).outcome));
     if (!is_in_reach || refuses || !target->coordinator || cluster->now < target->stalled_until) {
-        member_note_obstacle(&machine->member, refuses ? OBSTACLE_REFUSED : OBSTACLE_OTHER,
-                             "no way through", cluster->now);
+        member_connect_failed(&machine->member, refuses ? CONNECT_REFUSED : CONNECT_FAILED,
+                              "no way through", cluster->now);
         return;
     }
     machine->seek_at = NEVER;
@@ -190,7 +190,7 @@ static void call_etcd(struct machine *machine)
         return;
     }
     cluster->etcd.expires_at = cluster->now + cluster->etcd.lease_length;
-    coordinator_limit_authority(machine->coordinator, cluster->now + machine_timeout(machine));
+    coordinator_limit_leases(machine->coordinator, cluster->now + machine_timeout(machine));
     if (recording && !cluster->etcd.is_full) {
         cluster->etcd.has_record = true;
         cluster->etcd.ending = (struct decision){0};
@@ -205,8 +205,8 @@ static void use_file(struct machine *machine)
     millis now = machine->cluster->now;
     if (now >= machine->read_at) {
         machine->read_at = NEVER;
-        coordinator_take_holders(machine->coordinator, machine->has_file ? &machine->holders : NULL,
-                                 now);
+        coordinator_set_holders(machine->coordinator, machine->has_file ? &machine->holders : NULL,
+                                now);
     }
     if (now >= machine->record_at) {
         machine->record_at = NEVER;

@@ -1,0 +1,35 @@
+/* The coordinator's I/O: its listener and connections, its timer, its probes and its record. */
+#pragma once
+
+#include "base/loop.h"
+#include "rendezvous/holder_file.h"
+#include "rendezvous/message_queue.h"
+
+struct coordinator_server_setup {
+    uv_loop_t *loop;
+    int listener; /* which stays its owner's; -1 for a job that takes no connection */
+    const struct token *token;
+    struct holder_file *holder_file;      /* likewise; NULL with etcd, or with no listener */
+    struct coordinator_setup coordinator; /* without its effects and context */
+
+    void *context;
+    /* Gets the messages for the node that hosts it. NULL for a standalone coordinator. */
+    message_callback *on_host_message;
+    /* Optional, and as in struct coordinator_effects. The first is for etcd. */
+    void (*record)(void *context, const struct last_generation *generation);
+    void (*report)(void *context, const struct message *message);
+    /* The job is over, and all nodes have disconnected. It may close the server. */
+    loop_callback *on_finished;
+};
+
+struct coordinator_server;
+
+struct coordinator_server *coordinator_server_open(const struct coordinator_server_setup *setup);
+/* Takes NULL too. */
+void coordinator_server_close(struct coordinator_server *server);
+
+/* For the node that hosts it. NULL disconnects. */
+void coordinator_server_send(struct coordinator_server *server, const struct message *message);
+
+void coordinator_server_recorded(struct coordinator_server *server, int generation);
+struct coordinator *coordinator_of(const struct coordinator_server *server);
