@@ -34,7 +34,7 @@ static const struct option_def definitions[] = {
 };
 
 static const struct option_group group = {
-    .title = "Options", .defs = definitions, .tier = TIER_NATIVE};
+    .title = "Options", .options = definitions, .tier = TIER_NATIVE};
 
 static bool read_port(struct job_spec *spec, const struct option_value *value, struct error *error)
 {

@@ -6,7 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* A line is the address, the count of each role, and the ports, separated by blanks. */
+/* A node list has entries separated by ";". Each is the address, the count of each role, and the
+ * ports, separated by blanks. */
 enum {
     PORTS_FIELD = 1 + ROLE_COUNT
 };
@@ -52,11 +53,11 @@ bool node_list_is_needed(const struct job_spec *spec)
             (proxy_is_set(&spec->inherited) && spec->rdzv.max_nodes <= MAX_EXEMPT_HOSTS));
 }
 
-static bool read_node(struct generation *generation, const char *line,
+static bool read_node(struct generation *generation, const char *entry,
                       struct strlist endpoints[ROLE_COUNT])
 {
     struct arena *arena = &generation->arena;
-    struct strlist fields = strlist_split(arena, line, ' ');
+    struct strlist fields = strlist_split(arena, entry, ' ');
     if (fields.count < PORTS_FIELD || !host_is_valid_or_ipv6(fields.items[0]))
         return false;
     const char *host = fields.items[0];
@@ -77,15 +78,15 @@ static bool read_node(struct generation *generation, const char *line,
     return true;
 }
 
-static bool read_roster(struct generation *generation, const struct job_spec *spec,
-                        const char *node_list)
+static bool read_node_list(struct generation *generation, const struct job_spec *spec,
+                           const char *node_list)
 {
     struct arena *arena = &generation->arena;
-    struct strlist lines = strlist_split(arena, node_list, ';');
+    struct strlist entries = strlist_split(arena, node_list, ';');
     struct strlist endpoints[ROLE_COUNT] = {0};
     generation->hosts = generation->endpoints = (struct strlist){0};
-    for (int i = 0; i < lines.count; i++)
-        if (!read_node(generation, lines.items[i], endpoints))
+    for (int i = 0; i < entries.count; i++)
+        if (!read_node(generation, entries.items[i], endpoints))
             return false;
     for (int role = 0; spec->ports.endpoints.count > 0 && role < ROLE_COUNT; role++) {
         if (endpoints[role].count != generation->roles.of[role])
@@ -96,8 +97,8 @@ static bool read_roster(struct generation *generation, const struct job_spec *sp
     return true;
 }
 
-static bool deal_ranks(struct generation *generation, const struct job_spec *spec,
-                       const struct placement *placement)
+static bool compute_ranks(struct generation *generation, const struct job_spec *spec,
+                          const struct placement *placement)
 {
     struct role_counts own = spec_own_roles(spec);
     generation->roles = placement->totals;
@@ -141,9 +142,11 @@ bool placement_apply(struct generation *generation, const struct job_spec *spec,
     generation->address = arena_strdup(arena, placement->address);
     if (generation->barrier)
         generation->barrier = arena_strdup(arena, placement->barrier);
-    return (!generation->barrier || read_endpoint(arena, generation->barrier, &store)) &&
-           deal_ranks(generation, spec, placement) &&
-           read_roster(generation, spec, placement->node_list);
+    if (generation->barrier && !read_endpoint(arena, generation->barrier, &(struct endpoint){0}))
+        return false;
+    if (!compute_ranks(generation, spec, placement))
+        return false;
+    return read_node_list(generation, spec, placement->node_list);
 }
 
 void placement_for_dry_run(struct generation *generation, const struct job_spec *spec)

@@ -1,4 +1,5 @@
-/* Where the coordinator has placed a node among the others, and what follows for its workers. */
+/* A node's placement in a generation, as the coordinator assigns it, and the ranks and endpoints of
+ * its workers that follow from it. */
 #pragma once
 
 #include "base/buffer.h"
@@ -20,14 +21,14 @@ struct placement {
     const char *address;       /* this node's */
     const char *store;         /* "host:port" */
     const char *barrier;       /* likewise, or empty */
-    const char *node_list;     /* a line for each node, if this one has asked for it */
+    const char *node_list;     /* an entry for each node, if this one has asked for it */
 };
 
 /* `ports` has one for each of the node's workers, separated by commas, or is empty. */
 void node_list_add(struct buffer *node_list, const char *address, const struct role_counts *counts,
                    const char *ports);
 bool node_list_ports_fit(const char *ports, int workers);
-/* This node's, in that form. Call it before the generation is placed. */
+/* This node's, in that form. Call it before placement_apply(). */
 const char *node_list_own_ports(struct generation *generation, const struct job_spec *spec);
 
 /* Whether this node needs to know every other. That costs the square of the job's size. */
@@ -37,5 +38,5 @@ bool node_list_is_needed(const struct job_spec *spec);
 bool placement_apply(struct generation *generation, const struct job_spec *spec,
                      const struct placement *placement);
 
-/* For a dry run: places the node in a job of its like. */
+/* For a dry run: places the node in a job whose other nodes are like it. */
 void placement_for_dry_run(struct generation *generation, const struct job_spec *spec);

@@ -6,11 +6,11 @@ enum {
     MAX_BACKOFF = 30000
 };
 
-static millis next_backoff(struct restart_count *count, const struct restart_config *rules,
+static millis next_backoff(struct restart_count *count, const struct restart_config *config,
                            millis duration)
 {
-    millis pause = rules->backoff;
-    if (duration >= rules->steady_after)
+    millis pause = config->backoff;
+    if (duration >= config->steady_after)
         count->crashes_in_a_row = 0;
     if (count->crashes_in_a_row++ == 0)
         return 0;
@@ -19,29 +19,30 @@ static millis next_backoff(struct restart_count *count, const struct restart_con
     return pause;
 }
 
-static bool is_fatal(const struct restart_config *rules, int status)
+static bool is_fatal(const struct restart_config *config, int status)
 {
     struct bitset fatal = {0};
-    return rules->fatal_statuses && bitset_parse(&fatal, rules->fatal_statuses, MAX_EXIT_STATUS) &&
+    return config->fatal_statuses &&
+           bitset_parse(&fatal, config->fatal_statuses, MAX_EXIT_STATUS) &&
            bitset_has(&fatal, status);
 }
 
 struct restart_decision restart_decide(struct restart_count *count,
-                                       const struct restart_config *rules,
+                                       const struct restart_config *config,
                                        struct failed_attempt attempt)
 {
     struct restart_decision decision = {
         .status = attempt.status,
-        .is_rerun = rules->rerun_status && attempt.status == rules->rerun_status,
+        .is_rerun = config->rerun_status && attempt.status == config->rerun_status,
     };
-    if (!decision.is_rerun && (count->restarts >= rules->max_restarts || attempt.trained)) {
+    if (!decision.is_rerun && (count->restarts >= config->max_restarts || attempt.trained)) {
         decision.outcome = OUTCOME_FAILED;
-        decision.status = rules->failure_status ? rules->failure_status : attempt.status;
-    } else if (is_fatal(rules, attempt.status)) {
+        decision.status = config->failure_status ? config->failure_status : attempt.status;
+    } else if (is_fatal(config, attempt.status)) {
         decision.outcome = OUTCOME_FATAL_STATUS;
     } else {
         count->restarts += !decision.is_rerun;
-        decision.delay = next_backoff(count, rules, attempt.duration);
+        decision.delay = next_backoff(count, config, attempt.duration);
     }
     return decision;
 }

@@ -1,4 +1,5 @@
-/* Whether, and how soon, a job starts again after a failure. It does no I/O. */
+/* The restart policy: whether a job starts again after a failure, with exponential back-off in a
+ * crash loop. It does no I/O. */
 #pragma once
 
 #include "base/clock.h"
@@ -14,8 +15,8 @@ struct restart_config {
     millis backoff;
     millis steady_after;        /* an attempt that lasted this long was no part of a crash loop */
     const char *fatal_statuses; /* a list such as "2,64-78", or NULL */
-    int rerun_status;           /* a worker's way to ask for a restart that is free, or 0 */
-    int failure_status;         /* of a failed job, or 0 for that of its cause */
+    int rerun_status;   /* with which a worker asks for a restart that is not counted, or 0 */
+    int failure_status; /* of a failed job, or 0 for that of its cause */
 };
 
 struct restart_count {
@@ -38,5 +39,5 @@ struct restart_decision {
 
 /* Counts the restart, if it decides on one. */
 struct restart_decision restart_decide(struct restart_count *count,
-                                       const struct restart_config *rules,
+                                       const struct restart_config *config,
                                        struct failed_attempt attempt);

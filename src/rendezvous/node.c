@@ -26,7 +26,7 @@ struct node {
     const struct node_handlers *handlers;
     void *context;
     struct member member;
-    struct client *client;
+    struct coordinator_client *client;
     struct timer *timer;
 
     struct generation generation;

@@ -162,7 +162,7 @@ def test_another_protocol_version_is_refused_by_both_sides(box, port):
     first = nodes.start("a")
     with connect(port) as connection:
         connection.sendall(greeting(version=7))
-        assert connection.recv(10) == b"LONGBOAT\0\3"
+        assert connection.recv(10) == b"LONGBOAT\0\4"
     await_words(first, "refused a connection from 127.0.0.1: it speaks protocol version 7")
     first.send(signal.SIGINT)
     first.finish(130)

@@ -39,7 +39,7 @@ static void scan_in_pieces(const uint8_t *data, size_t size)
         length = data[at] + 1U < size - at ? data[at] + 1U : size - at;
         scanner_feed(&scanner, (const char *)data + at, length, now);
         now += data[at] * 20;
-        require(diagnose_scanned(&arena, &scanner, "", ENDING_GAVE_UP).excerpt.count <=
+        require(diagnose_scanned(&arena, &scanner, "", EXIT_OTHER_ERROR).excerpt.count <=
                 EXCERPT_LINES);
     }
     scanner_free(&scanner);
@@ -50,7 +50,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct arena arena = {0};
     struct diagnosis diagnosis =
-        diagnose(&arena, as_text(&arena, data, size), (enum ending)(size % 3));
+        diagnose(&arena, as_text(&arena, data, size), (enum exit_kind)(size % 3));
     require(diagnosis.excerpt.count <= EXCERPT_LINES);
     for (int i = 0; i < diagnosis.excerpt.count; i++)
         require(!strpbrk(diagnosis.excerpt.items[i], "\n\r\033"));

@@ -56,7 +56,7 @@ TEST(symptoms)
         {TRACE CLOSED "retrying\n" TRACE "KeyError: 1\n", SYMPTOM_NONE},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        enum symptom symptom = diagnose(&arena, cases[i].output, ENDING_STATUS_1).symptom;
+        enum symptom symptom = diagnose(&arena, cases[i].output, EXIT_STATUS_1).symptom;
         if (symptom != cases[i].symptom)
             print_error("for:\n%s", cases[i].output);
         assert_int_equal(symptom, cases[i].symptom);
@@ -65,7 +65,7 @@ TEST(symptoms)
 
 static const char *excerpt_of(const char *output)
 {
-    struct diagnosis diagnosis = diagnose(&arena, output, ENDING_STATUS_1);
+    struct diagnosis diagnosis = diagnose(&arena, output, EXIT_STATUS_1);
     return strlist_join(&arena, &diagnosis.excerpt, "|");
 }
 
@@ -84,7 +84,7 @@ TEST(the_excerpt_has_the_users_frame_and_the_innermost)
 TEST(a_syntax_error_has_no_header)
 {
     struct diagnosis diagnosis = diagnose(
-        &arena, "  File \"t.py\", line 1\n    )\n    ^\nSyntaxError: unmatched\n", ENDING_STATUS_1);
+        &arena, "  File \"t.py\", line 1\n    )\n    ^\nSyntaxError: unmatched\n", EXIT_STATUS_1);
     assert_string_equal(diagnosis.exception, "SyntaxError: unmatched");
     assert_true(diagnosis.ends_in_exception);
 }
@@ -103,43 +103,44 @@ TEST(an_exception_that_was_handled_is_passed_over)
     const char *in_a_function =
         "Traceback (most recent call last):\n  File \"t.py\", line 4, in load\n" CLOSED;
     struct diagnosis diagnosis =
-        diagnose(&arena, with_lines_after(in_a_function, 30), ENDING_STATUS_1);
+        diagnose(&arena, with_lines_after(in_a_function, 30), EXIT_STATUS_1);
     assert_null(diagnosis.exception);
     assert_int_equal(diagnosis.symptom, SYMPTOM_NONE);
     assert_string_equal(diagnosis.excerpt.items[EXCERPT_LINES - 1], "step 29");
-    assert_null(diagnose(&arena, with_lines_after(TRACE CLOSED, 30), ENDING_GAVE_UP).exception);
-    assert_null(diagnose(&arena, in_a_function, ENDING_UNWILLED).exception);
+    assert_null(diagnose(&arena, with_lines_after(TRACE CLOSED, 30), EXIT_OTHER_ERROR).exception);
+    assert_null(diagnose(&arena, in_a_function, EXIT_KILLED_OR_RUNNING).exception);
     assert_null(
-        diagnose(&arena, "ERROR:root:no checkpoint\n" TRACE "KeyError: 1\n", ENDING_UNWILLED)
+        diagnose(&arena, "ERROR:root:no checkpoint\n" TRACE "KeyError: 1\n", EXIT_KILLED_OR_RUNNING)
             .exception);
 }
 
 TEST(exit_handlers_do_not_bury_an_uncaught_exception)
 {
     struct diagnosis diagnosis =
-        diagnose(&arena, with_lines_after(TRACE CLOSED, 200), ENDING_STATUS_1);
+        diagnose(&arena, with_lines_after(TRACE CLOSED, 200), EXIT_STATUS_1);
     assert_int_equal(diagnosis.symptom, SYMPTOM_PEER_LOST);
     assert_string_equal(diagnosis.excerpt.items[EXCERPT_LINES - 1], "step 199");
 }
 
-static struct diagnosis after_training_on(const char *errors, int minutes, enum ending ending)
+static struct diagnosis after_training_on(const char *errors, int minutes, enum exit_kind exit_kind)
 {
-    return diagnosis_choose(diagnose(&arena, "step 9\nloss is NaN\n", ending),
-                            diagnose(&arena, errors, ending), (millis)minutes * 60 * 1000, ending);
+    return diagnosis_choose(diagnose(&arena, "step 9\nloss is NaN\n", exit_kind),
+                            diagnose(&arena, errors, exit_kind), (millis)minutes * 60 * 1000,
+                            exit_kind);
 }
 
 TEST(an_error_that_training_went_on_from_makes_no_victim)
 {
     const char *retried = "download failed: connection reset by peer\n";
-    struct diagnosis diagnosis = after_training_on(retried, 60, ENDING_STATUS_1);
+    struct diagnosis diagnosis = after_training_on(retried, 60, EXIT_STATUS_1);
     assert_int_equal(diagnosis.symptom, SYMPTOM_NONE);
     assert_string_equal(diagnosis.excerpt.items[1], "loss is NaN");
-    assert_null(after_training_on(TRACE CLOSED, 60, ENDING_GAVE_UP).exception);
+    assert_null(after_training_on(TRACE CLOSED, 60, EXIT_OTHER_ERROR).exception);
 
-    assert_int_equal(after_training_on(retried, 0, ENDING_STATUS_1).symptom, SYMPTOM_CONNECTION);
-    assert_int_equal(after_training_on(TRACE CLOSED, 2, ENDING_GAVE_UP).symptom, SYMPTOM_PEER_LOST);
-    assert_int_equal(after_training_on(TRACE CLOSED, 60, ENDING_STATUS_1).symptom,
+    assert_int_equal(after_training_on(retried, 0, EXIT_STATUS_1).symptom, SYMPTOM_CONNECTION);
+    assert_int_equal(after_training_on(TRACE CLOSED, 2, EXIT_OTHER_ERROR).symptom,
                      SYMPTOM_PEER_LOST);
+    assert_int_equal(after_training_on(TRACE CLOSED, 60, EXIT_STATUS_1).symptom, SYMPTOM_PEER_LOST);
 }
 
 int main(void)

@@ -158,10 +158,10 @@ static const struct {
     {UNCLEAR, "ValueError: (InvalidArgument) Network 10.0.0.1:6170 cannot be connected."},
 };
 
-static void check(size_t index, const char *form, const char *output, enum ending ending)
+static void check(size_t index, const char *form, const char *output, enum exit_kind exit_kind)
 {
     struct arena arena = {0};
-    struct diagnosis diagnosis = diagnose(&arena, output, ending);
+    struct diagnosis diagnosis = diagnose(&arena, output, exit_kind);
     int found = diagnosis.is_own ? OWN : (int)diagnosis.symptom;
     if (found != (int)failures[index].expected)
         print_error("as %s: %s\n", form, failures[index].message);
@@ -182,7 +182,7 @@ TEST(each_failure_is_recognised_in_a_traceback_before_any_warnings)
             buffer_add(&output,
                        "[rank1]:[W103 10:00:00.1 TCPStore.cpp:125] [c10d] recvValue failed: "
                        "Connection reset by peer\nframe #0: c10::Error::Error()\n");
-        check(i, "a traceback", output.data, ENDING_GAVE_UP);
+        check(i, "a traceback", output.data, EXIT_OTHER_ERROR);
         buffer_free(&output);
     }
 }
@@ -203,16 +203,16 @@ TEST(each_of_pytorchs_is_recognised_in_an_abort)
                       : strstr(message, ".DistStore") ? "c10::DistStoreError"
                                                       : "c10::Error",
                       strchr(message, ' ') + 1);
-        check(i, "an abort", output.data, ENDING_GAVE_UP);
+        check(i, "an abort", output.data, EXIT_OTHER_ERROR);
         buffer_free(&output);
     }
 }
 
-static struct sequence sequence_in(const char *output)
+static struct collective_sequence sequence_in(const char *output)
 {
     struct scanner scanner = {0};
     scanner_feed(&scanner, output, strlen(output), 1);
-    struct sequence sequence = scanner.sequence;
+    struct collective_sequence sequence = scanner.sequence;
     scanner_free(&scanner);
     return sequence;
 }
@@ -239,7 +239,7 @@ TEST(sequence_numbers_are_read)
          "nccl_ids/0/0", 9, 8},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        struct sequence sequence = sequence_in(cases[i].output);
+        struct collective_sequence sequence = sequence_in(cases[i].output);
         assert_string_equal(sequence.group, cases[i].group);
         assert_int_equal(sequence.entered, cases[i].entered);
         assert_int_equal(sequence.completed, cases[i].completed);

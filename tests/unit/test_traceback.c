@@ -51,7 +51,7 @@ static const char *excerpt_of(struct diagnosis diagnosis)
 TEST(every_style_gives_the_same_quote)
 {
     for (size_t i = 0; i < COUNT_OF(styles); i++) {
-        struct diagnosis diagnosis = diagnose(&arena, styles[i], ENDING_UNWILLED);
+        struct diagnosis diagnosis = diagnose(&arena, styles[i], EXIT_KILLED_OR_RUNNING);
         assert_string_equal(excerpt_of(diagnosis), QUOTE);
         assert_true(diagnosis.ends_in_exception);
     }
@@ -94,7 +94,7 @@ TEST(prefixes_noise_and_the_size_of_reads_change_nothing)
             length = length < output.length - at ? length : output.length - at;
             scanner_feed(&scanner, output.data + at, length, 7);
         }
-        struct diagnosis diagnosis = diagnose_scanned(&arena, &scanner, "", ENDING_STATUS_1);
+        struct diagnosis diagnosis = diagnose_scanned(&arena, &scanner, "", EXIT_STATUS_1);
         assert_string_equal(excerpt_of(diagnosis), QUOTE);
         assert_int_equal(diagnosis.began_at, 7);
         scanner_free(&scanner);
@@ -110,14 +110,14 @@ TEST(a_data_loaders_exception_is_quoted_from_where_it_was_raised)
         "KeyError: Caught KeyError in DataLoader worker process 0.\n"
         "Original Traceback (most recent call last):\n  File \"/w/t.py\", line 4, in load\n"
         "    raise KeyError(name)\nKeyError: 'label'\n",
-        ENDING_UNWILLED);
+        EXIT_KILLED_OR_RUNNING);
     assert_string_equal(excerpt_of(diagnosis), QUOTE);
 }
 
 TEST(a_printed_stack_is_no_exception)
 {
     const char *output = "  File \"t.py\", line 1, in <module>\n    print_stack()\nloss: 3\n";
-    assert_null(diagnose(&arena, output, ENDING_STATUS_1).exception);
+    assert_null(diagnose(&arena, output, EXIT_STATUS_1).exception);
 }
 
 TEST(a_crash_in_the_script_is_not_put_down_to_a_handled_exception)
@@ -127,7 +127,7 @@ TEST(a_crash_in_the_script_is_not_put_down_to_a_handled_exception)
         "  File \"/v/site-packages/a.py\", line 2 in call\n"
         "  File \"t.py\", line 7 in <module>\n\nExtension modules: numpy (total: 1)\n";
     struct diagnosis diagnosis =
-        diagnose(&arena, arena_printf(&arena, "%s%s", styles[0], dump), ENDING_UNWILLED);
+        diagnose(&arena, arena_printf(&arena, "%s%s", styles[0], dump), EXIT_KILLED_OR_RUNNING);
     assert_string_equal(excerpt_of(diagnosis),
                         "Fatal Python error: Segmentation fault|File \"t.py\", line 7, in <module>|"
                         "File \"/v/site-packages/a.py\", line 2, in call");

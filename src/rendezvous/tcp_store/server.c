@@ -43,7 +43,7 @@ struct tcp_store_connection {
     int fd;
     bool awaits_writable; /* in its socket, for the rest of its replies */
     struct tcp_store_client *client;
-    LIST_ENTRY(connection) in_server;
+    LIST_ENTRY(tcp_store_connection) in_server;
 };
 
 struct tcp_store_server {
@@ -62,7 +62,7 @@ struct tcp_store_server {
 
     /* The thread's. */
     struct tcp_store *store;
-    LIST_HEAD(, connection) connections;
+    LIST_HEAD(, tcp_store_connection) connections;
     char *received;
     bool has_unaccepted; /* clients, for lack of descriptors */
 };

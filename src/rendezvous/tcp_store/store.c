@@ -41,7 +41,7 @@ struct tcp_store_span {
 struct tcp_store_blob {
     size_t references;
     size_t length;
-    STAILQ_ENTRY(blob) in_queue;
+    STAILQ_ENTRY(tcp_store_blob) in_queue;
     char data[];
 };
 
@@ -49,17 +49,17 @@ struct tcp_store_blob {
 struct tcp_store_waiter {
     struct tcp_store_client *client;
     struct tcp_store_entry *entry; /* NULL once the key has come */
-    TAILQ_ENTRY(waiter) in_entry;
+    TAILQ_ENTRY(tcp_store_waiter) in_entry;
 };
 
 /* Exists while its key has a value, a queue or a waiter. */
 struct tcp_store_entry {
     struct tcp_store_span key; /* first, so that a span can stand for an entry in a search */
     struct tcp_store_blob *value;
-    STAILQ_HEAD(, blob) queue;
+    STAILQ_HEAD(, tcp_store_blob) queue;
     int64_t queue_length;
-    TAILQ_HEAD(, waiter) waiters;
-    TAILQ_ENTRY(key_entry) in_store;
+    TAILQ_HEAD(, tcp_store_waiter) waiters;
+    TAILQ_ENTRY(tcp_store_entry) in_store;
     char key_data[];
 };
 
@@ -84,7 +84,7 @@ struct tcp_store_client {
 struct tcp_store {
     size_t memory, memory_limit;
     void *tree;
-    TAILQ_HEAD(, key_entry) entries;
+    TAILQ_HEAD(, tcp_store_entry) entries;
     int64_t value_count;
     size_t key_bytes; /* of the keys that have a value */
     TAILQ_HEAD(, tcp_store_client) with_new_replies;

@@ -156,7 +156,7 @@ static void add_other_ranks(struct attempt *attempt, struct arena *arena, int ca
     failure->stopped = arena_strdup(arena, attempt_format_ranks(attempt, &by_fate[FATE_STOPPED]));
 }
 
-static const struct sequence *sequence_of(const struct worker *worker)
+static const struct collective_sequence *sequence_of(const struct worker *worker)
 {
     for (int channel = CHANNEL_COUNT - 1; channel >= 0; channel--)
         if (worker->outputs[channel] && worker->outputs[channel]->scanner.sequence.is_known)
@@ -206,7 +206,7 @@ static void add_candidates(struct attempt *attempt, struct arena *arena, int cau
     int checked_logs = 0;
     node->candidates = arena_alloc(arena, (size_t)count, sizeof *node->candidates);
     for (int i = 0; i < count; i++) {
-        const struct sequence *sequence = sequence_of(&attempt->workers[i]);
+        const struct collective_sequence *sequence = sequence_of(&attempt->workers[i]);
         bool was_stopped = i != cause && worker_fate(&attempt->ends[i]) == FATE_STOPPED;
         bool was_running = was_stopped || failed_after_time_out(attempt, node, i);
         if (!was_running && !sequence)

@@ -1,14 +1,14 @@
 #include "supervise/failure/crash.h"
 
 #include "base/text.h"
-#include "supervise/failure/known_errors.h"
+#include "supervise/failure/output_line.h"
 #include "supervise/failure/traceback.h"
 
 #include <string.h>
 
 enum {
     /* The messages of one crash come within this time. */
-    ONE_CRASH = 5000
+    MAX_CRASH_TIME = 5000
 };
 
 void crash_free(struct crash *crash)
@@ -48,7 +48,7 @@ static bool read_in_dump(struct crash *crash, const char *line)
 bool crash_read(struct crash *crash, const char *line, millis now)
 {
     static const char THROWN[] = "terminate called after throwing an instance of '";
-    bool is_recent = crash->began_at && now - crash->began_at < ONE_CRASH;
+    bool is_recent = crash->began_at && now - crash->began_at < MAX_CRASH_TIME;
     const char *what = strstr(line, "what():");
     const char *fault = strstr(line, "Fatal Python error: ");
     const char *type = strstr(line, THROWN);
@@ -77,7 +77,7 @@ bool crash_read(struct crash *crash, const char *line, millis now)
             buffer_add(&crash->fault, line);
     } else if (is_recent && crash->is_in_dump && read_in_dump(crash, line)) {
         return true;
-    } else if (crash->began_at && *line != ' ' && !is_library_output(line)) {
+    } else if (crash->began_at && *line != ' ' && !line_is_library_output(line)) {
         crash->lines_after++;
         if (crash->message_lines > 0 && crash->message_lines < MESSAGE_LINES &&
             crash->fault.length == 0) {

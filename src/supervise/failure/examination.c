@@ -11,13 +11,13 @@
 #include <string.h>
 
 enum {
-    /* A rank that hangs up on its peers does so soon after it has raised. */
-    RAISED_LATELY = 10000,
-    AT_ONCE = 500,
+    /* A rank that closes its connections does so soon after it has raised. */
+    RECENT_EXCEPTION_TIME = 10000,
+    ONE_WRITE_TIME = 500,
 };
 
 static struct diagnosis diagnose_channel(struct arena *arena, const struct worker *worker,
-                                         enum channel channel, enum ending ending)
+                                         enum channel channel, enum exit_kind exit_kind)
 {
     struct stream *stream = worker->streams[channel];
     if (!stream)
@@ -26,21 +26,22 @@ static struct diagnosis diagnose_channel(struct arena *arena, const struct worke
     stream_drain(stream);
     if (worker->ended_at)
         scanner_finish(scanner, clock_now());
-    return diagnose_scanned(arena, scanner, tail_text(&stream->tail, arena), ending);
+    return diagnose_scanned(arena, scanner, tail_text(&stream->tail, arena), exit_kind);
 }
 
 static struct diagnosis diagnose_output(struct arena *arena, const struct worker *worker,
-                                        enum ending ending)
+                                        enum exit_kind exit_kind)
 {
     struct stream *const *streams = worker->streams;
-    struct diagnosis out = diagnose_channel(arena, worker, CHANNEL_STDOUT, ending);
-    struct diagnosis err = diagnose_channel(arena, worker, CHANNEL_STDERR, ending);
+    struct diagnosis out = diagnose_channel(arena, worker, CHANNEL_STDOUT, exit_kind);
+    struct diagnosis err = diagnose_channel(arena, worker, CHANNEL_STDERR, exit_kind);
     if (err.excerpt.count == 0 || out.excerpt.count == 0)
         return err.excerpt.count ? err : out;
     if (err.is_confirmed || out.is_confirmed)
         return err.is_confirmed ? err : out;
-    return diagnosis_choose(
-        out, err, streams[CHANNEL_STDOUT]->active_at - streams[CHANNEL_STDERR]->active_at, ending);
+    return diagnosis_choose(out, err,
+                            streams[CHANNEL_STDOUT]->active_at - streams[CHANNEL_STDERR]->active_at,
+                            exit_kind);
 }
 
 /* For an exception that has not been printed, or not in a way that is understood. */
@@ -53,7 +54,7 @@ static struct diagnosis diagnose_memory(struct arena *arena, const json_t *excep
         buffer_printf(&text, "  File \"%s\", line %d, in %s\n", stack.frames[i].file,
                       stack.frames[i].line, stack.frames[i].function);
     buffer_add(&text, json_get_text(exception, "exception"));
-    return diagnose(arena, buffer_finish(&text, arena), ENDING_STATUS_1);
+    return diagnose(arena, buffer_finish(&text, arena), EXIT_STATUS_1);
 }
 
 /* Only the result is kept, since hundreds of workers may each have a long tail. */
@@ -65,15 +66,15 @@ static struct diagnosis copy_of(struct arena *arena, struct diagnosis diagnosis)
     return diagnosis;
 }
 
-static enum ending ending_of(const struct worker_end *end)
+static enum exit_kind exit_kind_of(const struct worker_end *end)
 {
     if (end->order == 0 || (end->signal && end->signal != SIGABRT))
-        return ENDING_UNWILLED;
-    return end->exit_code == 1 ? ENDING_STATUS_1 : ENDING_GAVE_UP;
+        return EXIT_KILLED_OR_RUNNING;
+    return end->exit_code == 1 ? EXIT_STATUS_1 : EXIT_OTHER_ERROR;
 }
 
 /* The queue frees it, since a read that was given up on may still return. */
-struct error_reading {
+struct error_file_read_task {
     struct arena arena;
     const char *text;
 };
@@ -81,14 +82,15 @@ struct error_reading {
 static void read_task(void *context, const void *path, size_t length)
 {
     (void)length;
-    struct error_reading *reading = context;
+    struct error_file_read_task *reading = context;
     reading->text = error_file_read(&reading->arena, path);
 }
 
 static void free_task(void *context, const void *data, size_t length)
 {
-    (void)data, (void)length;
-    struct error_reading *reading = context;
+    (void)data;
+    (void)length;
+    struct error_file_read_task *reading = context;
     arena_free(&reading->arena);
     free(reading);
 }
@@ -102,7 +104,7 @@ static const char *read_error_file(struct attempt *attempt, struct arena *arena,
         return error_file_read(arena, plan->error_file);
     if (!plan->error_file || attempt->evidence_wait_left <= 0 || file_queue_is_late(queue))
         return NULL;
-    struct error_reading *reading = xcalloc(1, sizeof *reading);
+    struct error_file_read_task *reading = xcalloc(1, sizeof *reading);
     file_queue_add(queue, read_task, reading, plan->error_file, strlen(plan->error_file));
     bool is_read = attempt_await_files(attempt, queue) && reading->text;
     const char *text = is_read ? arena_strdup(arena, reading->text) : NULL;
@@ -115,15 +117,15 @@ static struct diagnosis diagnose_worker(struct attempt *attempt, struct arena *a
 {
     const struct worker *worker = &attempt->workers[local_rank];
     const struct main_record *main = &worker->main;
-    enum ending ending = ending_of(&attempt->ends[local_rank]);
+    enum exit_kind exit_kind = exit_kind_of(&attempt->ends[local_rank]);
     /* One that is examined alive has shown an exception, and is likely on its way out. */
     if (attempt_is_running(attempt, local_rank))
-        ending = ENDING_STATUS_1;
-    struct diagnosis diagnosis = diagnose_output(arena, worker, ending);
+        exit_kind = EXIT_STATUS_1;
+    struct diagnosis diagnosis = diagnose_output(arena, worker, exit_kind);
     const char *recorded = read_error_file(attempt, arena, local_rank);
     if (recorded) {
         millis began_at = diagnosis.began_at;
-        diagnosis = diagnose(arena, recorded, ENDING_GAVE_UP);
+        diagnosis = diagnose(arena, recorded, EXIT_OTHER_ERROR);
         diagnosis.began_at = began_at;
         diagnosis.ends_in_exception = true;
     } else if ((main->state == MAIN_DIED || main->state == MAIN_UNWINDING) &&
@@ -154,7 +156,7 @@ void examine_exited(struct attempt *attempt, int local_rank)
 {
     struct worker *worker = &attempt->workers[local_rank];
     struct worker_end *end = &attempt->ends[local_rank];
-    /* Or its reaction to our signal would hide the exception. */
+    /* One that had raised is not examined again: its reaction to our signal would hide that. */
     if (!end->had_raised && !end->may_have_raised)
         examine(attempt, local_rank);
     worker->oom_kills = !end->sent_signal || end->signal == SIGKILL
@@ -179,16 +181,17 @@ static millis first_failure_at(const struct attempt *attempt)
     return first;
 }
 
-/* A long message is printed at once, however many lines it has. */
-static bool ended_output(const struct worker *worker, const struct worker_end *end)
+/* Whether an exception was the last thing that it printed. A message of any length comes at once.
+ */
+static bool output_ends_in_exception(const struct worker *worker, const struct worker_end *end)
 {
     const struct traceback *last = worker_traceback(worker);
     return end->diagnosis.ends_in_exception ||
            (end->diagnosis.exception && last && traceback_looks_uncaught(last) &&
-            worker_last_output_at(worker) - last->printed_at < AT_ONCE);
+            worker_last_output_at(worker) - last->printed_at < ONE_WRITE_TIME);
 }
 
-/* With a status that is not known, so it may or may not have failed. */
+/* Its exit status is not known yet, so it may or may not have failed. */
 static bool script_ended_on_traceback(const struct worker *worker)
 {
     const struct traceback *last = worker_traceback(worker);
@@ -197,7 +200,7 @@ static bool script_ended_on_traceback(const struct worker *worker)
 
 void examine_running(struct attempt *attempt)
 {
-    millis lately = first_failure_at(attempt) - RAISED_LATELY;
+    millis recent_since = first_failure_at(attempt) - RECENT_EXCEPTION_TIME;
     bool may_be_long_ago = follows_time_out(attempt);
     for (int i = 0; i < attempt->started; i++) {
         struct worker_end *end = &attempt->ends[i];
@@ -209,10 +212,10 @@ void examine_running(struct attempt *attempt)
         if (!worker->main.failing_since && (!worker_traceback(worker) || state == MAIN_RUNNING))
             continue;
         examine(attempt, i);
-        bool is_recent = end->began_by >= lately;
+        bool is_recent = end->began_by >= recent_since;
         /* Where its memory cannot be read, as in its last moments, its output has to do. */
-        end->had_raised = worker->main.failing_since ||
-                          (state == MAIN_UNKNOWN && is_recent && ended_output(worker, end));
+        end->had_raised = worker->main.failing_since || (state == MAIN_UNKNOWN && is_recent &&
+                                                         output_ends_in_exception(worker, end));
         end->may_have_raised = !end->had_raised &&
                                (end->diagnosis.ends_in_exception ||
                                 (end->diagnosis.exception && script_ended_on_traceback(worker))) &&

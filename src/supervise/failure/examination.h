@@ -1,5 +1,5 @@
-/* Finds out what a worker's error is and when it began: from its output, its error file and what
- * was read of its main thread. */
+/* Fills in a worker's struct worker_end with its error and the time that this began: from its
+ * output, its error file and what was read of its main thread. */
 #pragma once
 
 #include "supervise/attempt.h"

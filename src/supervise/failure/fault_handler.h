@@ -14,4 +14,4 @@ struct crash_file {
 extern const struct crash_file crash_files[];
 
 /* Adds that code to a worker's `env`, if it has a use for it and it can be written. */
-void fault_handler_protect(const struct supervisor_state *context, struct env *env);
+void fault_handler_protect(const struct supervisor_state *supervisor, struct env *env);

@@ -63,9 +63,9 @@ bool frame_parse_bare(const char *line, struct printed_frame *frame)
 
 bool frame_is_in_library(const char *text)
 {
-    static const char *const places[] = {"/site-packages/", "/dist-packages/", "/lib/python3",
-                                         "/lib64/python3",  "File \"<",        NULL};
-    return text_has_any(text, places);
+    static const char *const paths[] = {"/site-packages/", "/dist-packages/", "/lib/python3",
+                                        "/lib64/python3",  "File \"<",        NULL};
+    return text_has_any(text, paths);
 }
 
 static void put(struct buffer *text, struct printed_frame frame)

@@ -1,5 +1,5 @@
-/* Follows one output of a worker as it arrives, and keeps the errors in it with their times. A
- * zeroed scanner is ready for use. */
+/* Scans one output stream of a worker as it arrives, in bounded memory, for tracebacks, crashes and
+ * the numbers of collectives. A zeroed scanner is ready for use. */
 #pragma once
 
 #include "supervise/failure/crash.h"
@@ -11,10 +11,10 @@ struct scanner {
     int plain_lines;    /* since the last that was part of an error */
     struct traceback_reader tracebacks;
     struct crash crash;
-    struct sequence sequence;
+    struct collective_sequence sequence;
 };
 
-/* Returns whether an error was among it. */
+/* Returns whether the data held an error. */
 bool scanner_feed(struct scanner *scanner, const char *data, size_t length, millis now);
 /* The output is over. */
 void scanner_finish(struct scanner *scanner, millis now);

@@ -19,7 +19,7 @@ static bool number_after(const char *line, const char *label, long long *number)
 }
 
 /* "PG ID" counts a rank's own groups, and so differs between ranks. */
-static void read_group(struct sequence *sequence, const char *line)
+static void read_group(struct collective_sequence *sequence, const char *line)
 {
     static const char *const labels[] = {"PG GUID ", "group_key:", "[PG "};
     for (size_t i = 0; i < COUNT_OF(labels); i++) {
@@ -32,9 +32,9 @@ static void read_group(struct sequence *sequence, const char *line)
     }
 }
 
-void sequence_read(struct sequence *sequence, const char *line)
+void sequence_read(struct collective_sequence *sequence, const char *line)
 {
-    struct sequence read = {.is_known = true};
+    struct collective_sequence read = {.is_known = true};
     bool has_both = (number_after(line, "ast enqueued work: ", &read.entered) &&
                      number_after(line, "ast completed work: ", &read.completed)) ||
                     (number_after(line, "ast enqueued NCCL work: ", &read.entered) &&

@@ -4,16 +4,16 @@
 
 #include <stdbool.h>
 
-struct sequence {
+struct collective_sequence {
     bool is_known;
     char group[48]; /* a name that all of its ranks share */
     long long entered, completed;
 };
 
-/* Takes in a line of the rank's output. */
-void sequence_read(struct sequence *sequence, const char *line);
+/* Reads a line of the rank's output. */
+void sequence_read(struct collective_sequence *sequence, const char *line);
 
-static inline bool sequence_is_waiting(const struct sequence *sequence)
+static inline bool sequence_is_waiting(const struct collective_sequence *sequence)
 {
     return sequence->is_known && sequence->entered > sequence->completed;
 }

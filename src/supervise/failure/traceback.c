@@ -1,8 +1,7 @@
 #include "supervise/failure/traceback.h"
 
 #include "base/text.h"
-#include "supervise/failure/box.h"
-#include "supervise/failure/known_errors.h"
+#include "supervise/failure/output_line.h"
 
 #include <ctype.h>
 #include <limits.h>
@@ -10,15 +9,15 @@
 #include <string.h>
 
 enum {
-    MAX_TEXT = 16 * 1024,
+    MAX_TEXT_BYTES = 16 * 1024,
     /* Other threads may print in the middle of a traceback. */
-    MAX_STRAYS = 50,
+    MAX_UNRELATED_LINES = 50,
     MAX_NATIVE_FRAMES = 200,
     /* The sentence between two exceptions of a chain may be wrapped. */
     LINK_LINES = 8,
     /* The parts of one traceback are printed within this time. */
-    ONE_PRINTING = 2000,
-    DEEPEST_GROUP = 4,
+    MAX_PRINT_TIME = 2000,
+    MAX_GROUP_DEPTH = 4,
 };
 
 static void set_text(struct buffer *buffer, const char *text, size_t length)
@@ -38,9 +37,92 @@ static size_t trimmed_length(const char *text)
 
 static void add_text(struct buffer *buffer, const char *separator, const char *text, size_t length)
 {
-    if (buffer->length < MAX_TEXT)
+    if (buffer->length < MAX_TEXT_BYTES)
         buffer_printf(buffer, "%s%.*s", buffer->length ? separator : "", (int)length, text);
 }
+
+/* The boxes that rich draws, in Unicode or in ASCII */
+
+static const char *const sides[] = {"│", "|", NULL};
+/* The last is the first, written to a stream that is not UTF-8. */
+static const char *const markers[] = {"❱", ">", "\\u2771", NULL};
+
+static const char *after_any(const char *text, const char *const *starts)
+{
+    for (; *starts; starts++)
+        if (text_starts(text, *starts))
+            return text + strlen(*starts);
+    return NULL;
+}
+
+/* Where the top left corner is in a box's first line, or NULL. */
+static const char *box_find_top(const char *line)
+{
+    static const char *const corners[] = {"╭─", "┌─", "+-"};
+    for (size_t i = 0; i < COUNT_OF(corners); i++)
+        if (strstr(line, corners[i]))
+            return strstr(line, corners[i]);
+    return NULL;
+}
+
+static bool box_is_bottom(const char *line)
+{
+    static const char *const corners[] = {"╰─", "└─", "+-", NULL};
+    return text_starts_any(line, corners);
+}
+
+/* What is between the borders and their padding, or NULL if the line is not in a box. */
+static char *box_contents(struct arena *arena, const char *line)
+{
+    const char *inside = after_any(line, sides);
+    if (!inside)
+        return NULL;
+    char *contents = arena_strdup(arena, inside + (*inside == ' '));
+    contents[trimmed_length(contents)] = '\0';
+    for (const char *const *side = sides; *side; side++) {
+        if (!text_ends(contents, *side))
+            continue;
+        size_t length = strlen(contents) - strlen(*side);
+        contents[length - (length > 0 && contents[length - 1] == ' ')] = '\0';
+        break;
+    }
+    return contents;
+}
+
+/* The code in a line such as "❱ 12 │   f()", or NULL if that is not the marked line. */
+static const char *box_marked_source(const char *contents)
+{
+    const char *at = after_any(contents, markers);
+    if (!at || *at != ' ')
+        return NULL;
+    at += strspn(at, " ");
+    at += strspn(at, "0123456789");
+    for (const char *next = at; next; next = after_any(at, sides)) /* the guides to the indent */
+        at = next + strspn(next, " ");
+    return at;
+}
+
+/* Whether the contents are text at the left edge, and no listing or inner box. */
+static bool box_has_heading(const char *contents)
+{
+    return *contents && *contents != ' ' && !after_any(contents, sides) &&
+           box_find_top(contents) != contents && !box_is_bottom(contents) &&
+           !box_marked_source(contents);
+}
+
+/* In columns of a terminal, roughly. */
+static int box_width(const char *text, size_t length)
+{
+    int width = 0;
+    for (size_t i = 0; i < length; i++) {
+        unsigned char byte = (unsigned char)text[i];
+        /* From U+3000 on, most characters take two columns. */
+        width += ((byte & 0xc0) != 0x80) + (byte >= 0xe3);
+    }
+    return width;
+}
+
+/* The reader */
 
 static void traceback_free(struct traceback *traceback)
 {
@@ -52,7 +134,7 @@ static void traceback_free(struct traceback *traceback)
     *traceback = (struct traceback){0};
 }
 
-/* NOLINTBEGIN(misc-no-recursion): groups are read to a depth of DEEPEST_GROUP */
+/* NOLINTBEGIN(misc-no-recursion): groups are read to a depth of MAX_GROUP_DEPTH */
 
 static void drop_member(struct traceback_reader *reader)
 {
@@ -67,7 +149,7 @@ void traceback_reader_free(struct traceback_reader *reader)
     drop_member(reader);
     for (int i = 0; i < SLOT_COUNT; i++)
         traceback_free(&reader->slots[i]);
-    buffer_free(&reader->last_statement);
+    buffer_free(&reader->last_unindented);
     buffer_free(&reader->prefix);
     buffer_free(&reader->location);
 }
@@ -102,7 +184,8 @@ static const char *without_prefix(const char *prefix, const char *line)
             prefix += strspn(prefix, "0123456789");
             at += strspn(at, "0123456789");
         } else if (*prefix == *at) {
-            prefix++, at++;
+            prefix++;
+            at++;
         } else {
             return !*at && text_is_blank(prefix) ? at : line;
         }
@@ -139,25 +222,25 @@ static bool mentions_log_level(const char *text)
     return strstr(text, "ERROR") || strstr(text, "WARN") || strstr(text, "CRITICAL");
 }
 
-static void begin_anew(struct traceback_reader *reader, const char *line, millis now)
+static void begin_unrelated(struct traceback_reader *reader, const char *line, millis now)
 {
-    static const char *const asides[] = {"Exception ignored", "Exception in thread",
-                                         "Error in atexit", NULL};
+    static const char *const secondary_headers[] = {"Exception ignored", "Exception in thread",
+                                                    "Error in atexit", NULL};
     struct traceback *current = &reader->slots[SLOT_CURRENT];
-    enum traceback_slot slot = current->is_aside                   ? SLOT_ASIDE
-                               : traceback_looks_uncaught(current) ? SLOT_UNCAUGHT
-                                                                   : SLOT_HANDLED;
+    enum traceback_slot slot = traceback_looks_uncaught(current) ? SLOT_UNCAUGHT : SLOT_HANDLED;
+    if (current->is_secondary)
+        slot = SLOT_SECONDARY;
     if (current->number) {
         traceback_free(&reader->slots[slot]);
         reader->slots[slot] = *current;
     } else {
         traceback_free(current);
     }
-    const char *before = buffer_text(&reader->last_statement);
+    const char *before = buffer_text(&reader->last_unindented);
     *current = (struct traceback){
         .began_at = now,
-        .is_aside = text_has_any(before, asides) ||
-                    (text_starts(before, "Process ") && text_ends(before, ":")),
+        .is_secondary = text_has_any(before, secondary_headers) ||
+                        (text_starts(before, "Process ") && text_ends(before, ":")),
         .is_logged = mentions_log_level(before) || mentions_log_level(line),
     };
     reader->keeps_frames = true;
@@ -167,8 +250,8 @@ static void begin_anew(struct traceback_reader *reader, const char *line, millis
 static bool is_embedded(const struct traceback_reader *reader, const char *line)
 {
     const struct traceback *current = &reader->slots[SLOT_CURRENT];
-    const char *before = buffer_text(&reader->last_statement);
-    return reader->statements - current->statements_before <= 2 &&
+    const char *before = buffer_text(&reader->last_unindented);
+    return reader->unindented_lines - current->unindented_before <= 2 &&
            (text_starts(line, "Original Traceback") || text_ends(before, "error:") ||
             text_ends(before, "with message:"));
 }
@@ -176,7 +259,7 @@ static bool is_embedded(const struct traceback_reader *reader, const char *line)
 static void begin(struct traceback_reader *reader, const char *line, millis now)
 {
     struct traceback *current = &reader->slots[SLOT_CURRENT];
-    bool is_fresh = current->number && now - current->printed_at < ONE_PRINTING;
+    bool is_fresh = current->number && now - current->printed_at < MAX_PRINT_TIME;
     traceback_flush(reader);
     if (is_fresh && reader->link_lines > 0) {
         if (current->root.length == 0) {
@@ -191,16 +274,16 @@ static void begin(struct traceback_reader *reader, const char *line, millis now)
         if (reader->keeps_frames)
             frame_quote_free(&current->frames);
     } else {
-        begin_anew(reader, line, now);
+        begin_unrelated(reader, line, now);
         reader->frame_count = 0;
     }
     reader->stage = STAGE_FRAMES;
-    reader->strays = reader->link_lines = reader->width = 0;
+    reader->unrelated_lines = reader->link_lines = reader->width = 0;
     reader->has_header = reader->has_bare_frames = reader->is_group = false;
 }
 
 /* `line` may have a prefix, or the text of a progress bar, in front of the header. */
-static bool take_header(struct traceback_reader *reader, const char *line, millis now)
+static bool read_header(struct traceback_reader *reader, const char *line, millis now)
 {
     static const char GROUP[] = "+ Exception Group ";
     const char *title = strstr(line, "Tracebac");
@@ -230,7 +313,7 @@ static bool take_header(struct traceback_reader *reader, const char *line, milli
     return true;
 }
 
-static void take_frame(struct traceback_reader *reader, struct printed_frame frame)
+static void add_frame(struct traceback_reader *reader, struct printed_frame frame)
 {
     struct traceback *current = &reader->slots[SLOT_CURRENT];
     if (reader->frame_count == 0) {
@@ -246,11 +329,11 @@ static void take_frame(struct traceback_reader *reader, struct printed_frame fra
         frame_quote_add_callee(&current->frames, frame);
 }
 
-static void take_location(struct traceback_reader *reader)
+static void finish_location(struct traceback_reader *reader)
 {
     struct printed_frame frame;
     if (frame_parse_rich(buffer_text(&reader->location), &frame))
-        take_frame(reader, frame);
+        add_frame(reader, frame);
     buffer_consume(&reader->location, reader->location.length);
 }
 
@@ -262,22 +345,22 @@ static void read_in_box(struct traceback_reader *reader, const char *line)
     if (contents && box_has_heading(contents)) {
         /* Frames with no source follow each other directly. */
         if (*contents == '/' && frame_parse_rich(buffer_text(&reader->location), &frame))
-            take_location(reader);
+            finish_location(reader);
         add_text(&reader->location, "", contents, trimmed_length(contents));
     } else if (contents || box_is_bottom(line)) {
-        take_location(reader);
+        finish_location(reader);
         if (!contents)
             reader->stage = STAGE_FRAMES;
         else if (box_marked_source(contents))
             frame_quote_add_source(&reader->slots[SLOT_CURRENT].frames,
                                    text_trim(arena_strdup(&arena, box_marked_source(contents))));
-    } else if (++reader->strays > MAX_STRAYS) {
+    } else if (++reader->unrelated_lines > MAX_UNRELATED_LINES) {
         reader->stage = STAGE_IDLE;
     }
     arena_free(&arena);
 }
 
-static void note_wrapping(struct traceback_reader *reader, const char *line)
+static void track_wrapping(struct traceback_reader *reader, const char *line)
 {
     size_t length = trimmed_length(line);
     int width = box_width(line, length);
@@ -287,7 +370,7 @@ static void note_wrapping(struct traceback_reader *reader, const char *line)
     reader->was_folded = width >= reader->width - 1 && !memchr(line, ' ', length);
 }
 
-static void take_exception(struct traceback_reader *reader, const char *line, millis now)
+static void read_exception(struct traceback_reader *reader, const char *line, millis now)
 {
     struct traceback *current = &reader->slots[SLOT_CURRENT];
     set_text(&current->message, line, trimmed_length(line));
@@ -296,9 +379,9 @@ static void take_exception(struct traceback_reader *reader, const char *line, mi
     current->message_lines = 1;
     current->number = ++reader->count;
     current->printed_at = now;
-    current->statements_before = reader->statements + 1;
+    current->unindented_before = reader->unindented_lines + 1;
     reader->stage = STAGE_MESSAGE;
-    note_wrapping(reader, line);
+    track_wrapping(reader, line);
 }
 
 /* The code in IPython's "----> 4     f()", or NULL. */
@@ -316,7 +399,7 @@ static void read_among_frames(struct traceback_reader *reader, const char *line,
     struct frame_quote *frames = &reader->slots[SLOT_CURRENT].frames;
     struct printed_frame frame;
     if (frame_parse(line, &frame) || (reader->has_bare_frames && frame_parse_bare(line, &frame))) {
-        take_frame(reader, frame);
+        add_frame(reader, frame);
     } else if (marked_source(line)) {
         frame_quote_add_source(frames, marked_source(line));
     } else if (reader->width > 0 && box_find_top(line) == line) {
@@ -325,10 +408,10 @@ static void read_among_frames(struct traceback_reader *reader, const char *line,
         if (!isdigit((unsigned char)line[strspn(line, " ")])) /* else a numbered line nearby */
             frame_quote_add_source(frames, line);
     } else if (reader->has_header ? exception_name_in(line) > 0 : is_typical_exception(line)) {
-        take_exception(reader, line, now);
-    } else if (reader->has_bare_frames && reader->strays++ < reader->frame_count) {
+        read_exception(reader, line, now);
+    } else if (reader->has_bare_frames && reader->unrelated_lines++ < reader->frame_count) {
         frame_quote_add_source(frames, line);
-    } else if (!reader->has_header || ++reader->strays > MAX_STRAYS) {
+    } else if (!reader->has_header || ++reader->unrelated_lines > MAX_UNRELATED_LINES) {
         reader->stage = STAGE_IDLE;
     }
 }
@@ -336,7 +419,7 @@ static void read_among_frames(struct traceback_reader *reader, const char *line,
 static void begin_member(struct traceback_reader *reader, millis now, int width)
 {
     traceback_flush(reader);
-    if (reader->depth >= DEEPEST_GROUP)
+    if (reader->depth >= MAX_GROUP_DEPTH)
         return;
     reader->member = xcalloc(1, sizeof *reader->member);
     /* One that was never raised has no header. */
@@ -379,31 +462,31 @@ static bool read_in_group(struct traceback_reader *reader, const char *line, mil
 static bool read_in_message(struct traceback_reader *reader, const char *line, millis now)
 {
     struct traceback *current = &reader->slots[SLOT_CURRENT];
-    bool lacks_words =
-        current->message_lines == 1 && text_ends(buffer_text(&current->message), ":");
-    if (lacks_words && strstr(line, "C++ Traceback")) {
+    bool lacks_text = current->message_lines == 1 && text_ends(buffer_text(&current->message), ":");
+    if (lacks_text && strstr(line, "C++ Traceback")) {
         reader->stage = STAGE_NATIVE_STACK;
-        reader->strays = 0;
+        reader->unrelated_lines = 0;
         return false;
     }
-    if (lacks_words && line[strspn(line, "-")] == '\0')
+    if (lacks_text && line[strspn(line, "-")] == '\0')
         return false;
     int first_word = box_width(line, strcspn(line, " "));
     bool is_wrapped = reader->last_width > 0 && reader->last_width + 1 + first_word > reader->width;
-    bool continues = (is_wrapped || lacks_words) && now - current->printed_at < ONE_PRINTING;
+    bool continues = (is_wrapped || lacks_text) && now - current->printed_at < MAX_PRINT_TIME;
     if (continues && current->message_lines <= MESSAGE_LINES)
-        add_text(&current->message, is_wrapped && reader->was_folded && !lacks_words ? "" : " ",
+        add_text(&current->message, is_wrapped && reader->was_folded && !lacks_text ? "" : " ",
                  line, trimmed_length(line));
-    else if (!continues && current->message_lines <= MESSAGE_LINES &&
-             current->message_lines++ < MESSAGE_LINES)
+    else if (!continues && current->message_lines < MESSAGE_LINES)
         add_text(&current->message, "\n", line, trimmed_length(line));
-    note_wrapping(reader, line);
+    if (!continues && current->message_lines <= MESSAGE_LINES)
+        current->message_lines++;
+    track_wrapping(reader, line);
     return !continues;
 }
 
 /* A syntax error has no header, and neither have some printers. Paddle indents the frames that it
  * quotes in a message further. */
-static bool take_first_frame(struct traceback_reader *reader, const char *line, millis now)
+static bool read_first_frame(struct traceback_reader *reader, const char *line, millis now)
 {
     struct printed_frame frame;
     bool is_bare = frame_parse_bare(line, &frame);
@@ -411,7 +494,7 @@ static bool take_first_frame(struct traceback_reader *reader, const char *line, 
         return false;
     begin(reader, "", now);
     reader->has_bare_frames = is_bare;
-    take_frame(reader, frame);
+    add_frame(reader, frame);
     return true;
 }
 
@@ -424,7 +507,8 @@ static bool read_line(struct traceback_reader *reader, const char *line, millis 
         return false;
     }
     if (reader->stage == STAGE_NATIVE_STACK) {
-        if (text_starts(line, "Error Message Summary") || ++reader->strays > MAX_NATIVE_FRAMES)
+        if (text_starts(line, "Error Message Summary") ||
+            ++reader->unrelated_lines > MAX_NATIVE_FRAMES)
             reader->stage = STAGE_MESSAGE;
         return false;
     }
@@ -433,7 +517,7 @@ static bool read_line(struct traceback_reader *reader, const char *line, millis 
     } else if (text_starts_any(line, links)) {
         reader->link_lines = LINK_LINES;
         reader->stage = STAGE_IDLE;
-    } else if (!take_first_frame(reader, line, now)) {
+    } else if (!read_first_frame(reader, line, now)) {
         reader->link_lines -= reader->link_lines > 0;
         if (reader->stage == STAGE_MESSAGE)
             return read_in_message(reader, line, now);
@@ -444,7 +528,7 @@ static bool read_line(struct traceback_reader *reader, const char *line, millis 
 void traceback_read(struct traceback_reader *reader, const char *whole_line, millis now)
 {
     const char *line = without_prefix(buffer_text(&reader->prefix), whole_line);
-    if (text_is_blank(line) || is_library_output(line)) {
+    if (text_is_blank(line) || line_is_library_output(line)) {
         reader->last_width = 0;
         return;
     }
@@ -454,11 +538,11 @@ void traceback_read(struct traceback_reader *reader, const char *whole_line, mil
         line += strlen("  | ");
     /* The source in a box may have the words of a header in it. */
     bool may_be_header = reader->stage != STAGE_BOX || box_find_top(line) == line;
-    if (may_be_header && take_header(reader, whole_line, now))
+    if (may_be_header && read_header(reader, whole_line, now))
         return;
     if (read_line(reader, line, now) && *line != ' ') {
-        reader->statements++;
-        set_text(&reader->last_statement, line, trimmed_length(line));
+        reader->unindented_lines++;
+        set_text(&reader->last_unindented, line, trimmed_length(line));
     }
 }
 
@@ -481,7 +565,7 @@ struct traceback *traceback_find(struct traceback_reader *reader)
     struct traceback *last = NULL;
     struct traceback *uncaught = NULL;
     for (struct traceback *it = reader->slots; it < reader->slots + SLOT_COUNT; it++) {
-        if (!it->number || it->is_aside)
+        if (!it->number || it->is_secondary)
             continue;
         if (!last || it->number > last->number)
             last = it;
@@ -491,8 +575,9 @@ struct traceback *traceback_find(struct traceback_reader *reader)
     if (!uncaught || traceback_looks_uncaught(last))
         return last;
     /* An exit handler may log an exception of its own. */
-    bool is_afterword = last->is_logged && last->began_at - uncaught->printed_at < ONE_PRINTING;
-    return uncaught->is_confirmed || is_afterword ? uncaught : last;
+    bool is_from_exit_handler =
+        last->is_logged && last->began_at - uncaught->printed_at < MAX_PRINT_TIME;
+    return uncaught->is_confirmed || is_from_exit_handler ? uncaught : last;
 }
 
 const struct traceback *traceback_origin(const struct traceback_reader *reader,

@@ -77,7 +77,7 @@ struct evidence worker_evidence(const struct worker_end *end)
     if (end->had_raised || (failed_by_itself(end) && raised_or_aborted(end))) {
         evidence.priority = priority_of_error(diagnosis);
         evidence.is_silent = !diagnosis->exception || diagnosis->is_bare_crash;
-        evidence.is_proven_victim = evidence.priority == CAUSE_VICTIM && !diagnosis->is_scripted;
+        evidence.is_proven_victim = evidence.priority == CAUSE_VICTIM && !diagnosis->is_user_raised;
     } else if (failed_by_itself(end)) {
         evidence.priority = CAUSE_OWN_ERROR;
     } else if (end->may_have_raised || crashed(end)) {

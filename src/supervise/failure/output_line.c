@@ -1,7 +1,8 @@
-#include "supervise/failure/last_lines.h"
+#include "supervise/failure/output_line.h"
 
 #include "base/text.h"
 
+#include <ctype.h>
 #include <string.h>
 
 static bool between(char letter, char low, char high)
@@ -43,7 +44,7 @@ static void copy_visible(char *out, const char *start, size_t length)
     *out = '\0';
 }
 
-static const char *without_rank(const char *line)
+const char *line_skip_rank(const char *line)
 {
     if (!text_starts(line, "[rank"))
         return line;
@@ -57,10 +58,10 @@ static const char *without_rank(const char *line)
 const char *line_as_seen(char *room, const char *start, size_t length)
 {
     copy_visible(room, start, length);
-    return without_rank(room);
+    return line_skip_rank(room);
 }
 
-struct strlist last_lines_of(struct arena *arena, const char *output)
+struct strlist lines_as_seen(struct arena *arena, const char *output)
 {
     struct strlist lines = {0};
     while (*output) {
@@ -72,4 +73,45 @@ struct strlist last_lines_of(struct arena *arena, const char *output)
         output = end + (*end == '\n');
     }
     return lines;
+}
+
+const char *line_find_glog_header(const char *line)
+{
+    for (const char *at = line; (at = strpbrk(at, "IWE")); at++) {
+        size_t digits = strspn(at + 1, "0123456789");
+        const char *time = at + 1 + digits;
+        if (digits >= 3 && (at == line || !isalnum((unsigned char)at[-1])) && time[0] == ' ' &&
+            strspn(time + 1, "0123456789:") == strlen("00:00:00"))
+            return at;
+    }
+    return NULL;
+}
+
+bool line_is_native_frame(const char *line)
+{
+    return text_starts(line, "frame #") || text_starts(line, "Exception raised from");
+}
+
+static bool is_log_line(const char *line)
+{
+    const char *level = line + (*line == '[');
+    if (!*level || !strchr("IWE", *level))
+        return false;
+    if (level == line)
+        return line_find_glog_header(line) == line;
+    /* c10's may have no time, as in "[W TCPStore.cpp:125]". */
+    return level[1 + strspn(level + 1, "0123456789")] == ' ' && strstr(line, "pp:");
+}
+
+bool line_is_library_output(const char *line)
+{
+    static const char *const advice[] = {"CUDA kernel errors might be asynchronously",
+                                         "For debugging consider passing",
+                                         "Compile with `TORCH_USE_",
+                                         "Device-side assertions were explicitly omitted",
+                                         "Search for `",
+                                         "For more detailed error information",
+                                         NULL};
+    return is_log_line(line) || line_is_native_frame(line) || text_starts_any(line, advice) ||
+           strstr(line, " NCCL INFO ") || strstr(line, " NCCL WARN ");
 }
