@@ -308,6 +308,7 @@ static struct hello hello_of(const struct job_spec *spec)
         .counts = spec_own_roles(spec),
         .needs_node_list = node_list_is_needed(spec),
         .join_timeout = rdzv->mode == RDZV_NONE ? 0 : rdzv->join_timeout,
+        .rejoin_timeout = rdzv->mode == RDZV_NONE ? 0 : rdzv->rejoin_timeout,
     };
     hello.rank = rdzv->rank < hello.config.max_nodes ? rdzv->rank : -1;
     return hello;

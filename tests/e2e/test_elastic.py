@@ -162,6 +162,17 @@ def test_the_wait_for_a_lost_coordinator_ends(box, port):
     assert "cannot reach the coordinator" in survivor.finish(124).err
 
 
+@pytest.mark.parametrize("lost", "ab")
+def test_the_rejoin_timeout_ends_the_wait_for_a_lost_node(box, port, lost):
+    nodes = elastic(box, port, "2", "--max_restart 1")
+    nodes.join("a", flags="--rejoin-timeout 0.2")
+    nodes.start("b", "--rejoin-timeout 0.2")
+    nodes.generation(0, 2)
+    nodes.kill(lost)
+    (survivor,) = nodes.jobs.values()
+    assert "--rejoin-timeout" in survivor.finish(125).report
+
+
 def test_the_coordinating_node_leaves_and_comes_back(box, port):
     nodes = Nodes(box, f"torchrun --nnodes 2:3 --master-port {port} --node-timeout {FOREVER}")
     nodes.join("a")

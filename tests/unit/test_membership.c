@@ -714,6 +714,26 @@ TEST(a_coordinator_is_not_idle_before_it_has_recalled_a_generation_that_may_run)
     }
 }
 
+TEST(the_rejoin_timeout_ends_the_wait_for_a_lost_node_or_coordinator_and_no_other)
+{
+    for (int lost = 0; lost < 2; lost++) {
+        struct cluster *cluster = cluster_new(1, COORDINATOR_HOSTED, 2, 2, 2);
+        const struct machine *survivor = &cluster->machines[1 - lost];
+        cluster->exits_are_quick = true;
+        cluster->rejoin_timeout = 2 * NODE_TIMEOUT;
+        machine_boot(&cluster->machines[1 - lost]);
+        cluster_run(cluster, 5 * NODE_TIMEOUT);
+        boot_all(cluster);
+        expect_work_after(cluster, 1000, 2);
+        machine_kill(&cluster->machines[lost], false);
+        cluster_run(cluster, 2 * NODE_TIMEOUT - 1000);
+        assert_true(survivor->alive);
+        cluster_run(cluster, 2000);
+        assert_int_equal(survivor->status, 125);
+        cluster_free(cluster);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -751,6 +771,8 @@ int main(void)
         cmocka_unit_test(a_new_job_waits_for_the_workers_of_one_that_has_ended),
         cmocka_unit_test(
             a_coordinator_is_not_idle_before_it_has_recalled_a_generation_that_may_run),
+        cmocka_unit_test(
+            the_rejoin_timeout_ends_the_wait_for_a_lost_node_or_coordinator_and_no_other),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -111,7 +111,7 @@ struct cluster {
     millis now;
     enum topology topology;
     struct job_config config;
-    millis join_timeout;
+    millis join_timeout, rejoin_timeout;
     bool has_servers; /* one on each node */
     bool all_nodes_live;
     bool ranks_are_given;

@@ -104,7 +104,8 @@ void machine_boot(struct machine *machine)
                           .counts.of[ROLE_TRAINER] = workers_of(machine),
                           .counts.of[ROLE_SERVER] = cluster->has_servers,
                           .rank = cluster->ranks_are_given ? machine->index : -1,
-                          .join_timeout = cluster->join_timeout};
+                          .join_timeout = cluster->join_timeout,
+                          .rejoin_timeout = cluster->rejoin_timeout};
     if (cluster->timeouts_differ)
         machine->node_timeout = cluster_chance(cluster, 2) ? NODE_TIMEOUT : NODE_TIMEOUT / 4;
     hello.config.node_timeout = machine_timeout(machine);
