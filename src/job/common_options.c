@@ -30,10 +30,10 @@ static const struct option_def common_definitions[] = {
     {"kill-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "60",
      .help = "How long to wait for processes that outlast SIGKILL."},
     {"no-gpu-check", .kind = OPTION_SWITCH,
-     .help = "Never exclude this node for a GPU fault that NVML reports."},
+     .help = "Never set this node aside for a GPU fault that NVML reports."},
     {"gpu-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "60",
      .help = "Before a start, how long to wait for NVML. A node whose driver takes longer to "
-             "answer is excluded."},
+             "answer is set aside."},
     {"show-ranks", .value = "LIST",
      .help = "The local ranks whose output is shown: all, none, or a list such as 0,4-7."},
     {"rank-prefix", .kind = OPTION_SWITCH,
@@ -76,12 +76,12 @@ static const struct option_def recovery_definitions[] = {
              "script sends none. Otherwise five times --hang-timeout, and at least 60."},
     {"health-check", .value = "COMMAND",
      .help = "A shell command that this node runs before each start of the workers. If it "
-             "fails, the node is excluded and a spare takes over."},
+             "fails, the node is set aside and a spare takes over."},
     {"health-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "120",
      .help = "A health check that takes longer has failed."},
     {"max-node-failures", .kind = OPTION_INTEGER, .value = "N", .fallback = "3",
      .max = MAX_RESTARTS,
-     .help = "Exclude a node once it has caused this many failures, if the job can do without "
+     .help = "Set a node aside once it has caused this many failures, if the job can do without "
              "it. 0 turns this off."},
     {0},
 };
