@@ -62,17 +62,15 @@ foreach wanted : [
   libraries += found.found() ? found : shared
   shared_libraries += shared
 endforeach
-# Only the program serves HTTP and reads YAML.
-foreach name, package : {'http_parser': 'libhttp-parser-dev', 'yaml': 'libyaml-dev'}
-  found = cc.find_library(name, static: true, required: false)
-  if not found.found()
-    found = cc.find_library(name, required: false)
-  endif
-  if not found.found() or not cc.check_header(name + '.h')
-    missing += package
-  endif
-  libraries += found
-endforeach
+# Only the program reads YAML.
+yaml = cc.find_library('yaml', static: true, required: false)
+if not yaml.found()
+  yaml = cc.find_library('yaml', required: false)
+endif
+if not yaml.found() or not cc.check_header('yaml.h')
+  missing += 'libyaml-dev'
+endif
+libraries += yaml
 if not cc.check_header('xxhash.h')
   missing += 'libxxhash-dev'
 endif

@@ -5,7 +5,6 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "observe/history.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -18,12 +17,12 @@ struct event_file {
     char *path;
     int fd;
     off_t size;
-    bool is_spoilt;  /* by half a line */
+    bool is_corrupt; /* by half a line that could not be removed */
     json_t *offsets; /* for the next event, or NULL */
 };
 
-/* Half a line on a full disk would spoil the next one too, so it is taken back. */
-static void write_whole(struct event_file *file, const char *line, size_t length)
+/* Half a line on a full disk would corrupt the next one too, so it is removed. */
+static void write_line(struct event_file *file, const char *line, size_t length)
 {
     if (file->fd < 0)
         file->fd = file_open_log(file->path, false, 0666);
@@ -32,7 +31,7 @@ static void write_whole(struct event_file *file, const char *line, size_t length
         return;
     }
     file_queue_report(file->queue, file->path, errno);
-    file->is_spoilt = file->fd >= 0 && ftruncate(file->fd, file->size) < 0;
+    file->is_corrupt = file->fd >= 0 && ftruncate(file->fd, file->size) < 0;
 }
 
 static void write_task(void *context, const void *line, size_t length)
@@ -45,8 +44,8 @@ static void write_task(void *context, const void *line, size_t length)
         buffer_printf(&text, ",\"log_offsets\":%s", json_finish(file->offsets, &arena));
     file->offsets = NULL;
     buffer_add(&text, "}\n");
-    if (!file->is_spoilt)
-        write_whole(file, text.data, text.length);
+    if (!file->is_corrupt)
+        write_line(file, text.data, text.length);
     buffer_free(&text);
     arena_free(&arena);
 }
@@ -69,7 +68,8 @@ static void find_offsets_task(void *context, const void *data, size_t length)
 
 static void close_task(void *context, const void *data, size_t length)
 {
-    (void)data, (void)length;
+    (void)data;
+    (void)length;
     struct event_file *file = context;
     if (file->fd >= 0)
         close(file->fd);
@@ -99,11 +99,11 @@ static void move_copy_to_memory(struct event_log *log)
     log->copy = memory;
 }
 
-/* Past the size that is read back, it would be of no use. */
+/* It stops growing at the size that readers accept. */
 static void add_to_copy(struct event_log *log, const struct buffer *line)
 {
     ssize_t length = (ssize_t)line->length;
-    if (log->copy_size > HISTORY_MAX_FILE_BYTES)
+    if (log->copy_size > MAX_EVENT_FILE_BYTES)
         return;
     if (pwrite(log->copy, line->data, line->length, log->copy_size) != length) {
         move_copy_to_memory(log);
@@ -113,7 +113,7 @@ static void add_to_copy(struct event_log *log, const struct buffer *line)
     log->copy_size += length;
 }
 
-static int collect(const char *text, size_t length, void *line)
+static int append_to_line(const char *text, size_t length, void *line)
 {
     buffer_append(line, text, length);
     return 0;
@@ -127,7 +127,7 @@ void events_add_with_offsets(struct event_log *log, const char *name, json_t *fi
     json_object_update(event, fields);
     struct buffer line = {0};
     /* Thirteen digits give the time to the millisecond. */
-    json_dump_callback(event, collect, &line, JSON_COMPACT | JSON_REAL_PRECISION(13));
+    json_dump_callback(event, append_to_line, &line, JSON_COMPACT | JSON_REAL_PRECISION(13));
     if (file_queue_has_room(log->queue, LOAD_RECORDS)) {
         for (int i = 0; i < workers * CHANNEL_COUNT; i++) /* another queue may close them */
             logfile_retain(logs[i / CHANNEL_COUNT].of[i % CHANNEL_COUNT]);

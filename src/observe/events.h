@@ -1,4 +1,5 @@
-/* The job's record: one JSON object on each line of events.jsonl. docs/events.md has the format. */
+/* Writes a launcher's event log: events.jsonl, with one JSON object on each line. The writes go
+ * through a file queue, so a slow disk never blocks the caller. launcher_record.h reads it back. */
 #pragma once
 
 #include "job/plan.h"
@@ -7,13 +8,16 @@
 #include <jansson.h>
 
 enum {
-    EVENTS_VERSION = 1
+    EVENTS_VERSION = 1,
+    /* What readers accept. A failure of a node with 8 workers takes about 4 KB. */
+    MAX_EVENT_FILE_BYTES = 256 << 20,
+    MAX_EVENT_LINE_BYTES = 4 << 20,
 };
 
 struct event_log {
     struct file_queue *queue;
-    struct event_file *file; /* the queue's */
-    /* A local file with no name, to answer from while the log directory may hang. Or -1. */
+    struct event_file *file; /* used only on the queue's thread */
+    /* An unnamed local file to answer queries from, since the log directory may hang; or -1. */
     int copy;
     off_t copy_size;
     bool shown;                                                       /* on the console too */

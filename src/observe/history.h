@@ -1,99 +1,110 @@
-/* What happened to a job, from the events of one or more of its launchers.
+/* A job's history: its launchers' records merged into one timeline. It does no I/O.
  *
- * Each launcher's events are read into a record, at once or as they come, and the records are
- * folded into a history. Both are JSON. Whatever the events held, each member below is there with
- * the type given; only texts are still the user's, and must be escaped. Times are seconds since the
- * epoch, "?" marks what may be null, and a generation or node that is not known is -1.
+ * The launchers' clocks are aligned by the starts of the generations that they shared. Their
+ * attempts are then grouped into generations, each generation gets the reason for its end, and
+ * every moment of the job is put down to one use, such as training or recovery. Whatever the events
+ * held, the generations' times are in order and the uses add up to the wall time.
  *
- * A launcher (a record has these members too, and others that are private):
- *   name, host, job_id, script, dialect, release, control?, log_dir?, submission?    texts
- *   pid, nodes (the most), min_nodes, node_rank (as asked for), max_restarts, standby (boolean)
- *   start, last (the time of its last event), end?, status?, outcome?, error?
- *   set_aside?    {time, why}
- *   damaged_lines    how many were passed over as not being events
- *   running       false, until the caller, who knows that it lives, sets it in the record
- *   clock_offset  in a history only: what was added to its times to agree with the others'
- *
- * A history:
- *   name, job_id, script, dialect    of the first launcher
- *   start, end (now while it runs; the last event if it never ended), running
- *   outcome       as in docs/events.md, or "running", or "unfinished": no end is on record
- *   status?, error?, max_restarts
- *   restarts      the generations after the first, whatever caused them
- *   complete      whether the events of every node of every generation are here
- *   launchers     [launcher], by their start
- *   generations   [generation], in order
- *   changes       [{time, what, launcher}], of membership, each once
- *   server_restarts    [{time, generation, rank, server, checkpoint?, lost_from?, lost_to?,
- *                        launcher}]
- *   late_ranks    [{time, generation, rank, seconds, text, launcher}]
- *   hang_warnings [{time, generation, seconds, text, launcher}]
- *   sections      [{name, count, seconds, longest}], each of its slowest rank in each generation
- *   spans         [{kind, start, end}], which cover start to end, with a kind named in `time`
- *   time          {wall, training, startup, recovery, hang, waiting (for nodes), stopping,
- *                  unknown (other nodes may have trained)} in seconds; the rest add up to `wall`
- *   typical_recovery?    the median of the generations' `recovery`
- *   recovery_until?      as theirs, and "heartbeat" only if it is that for all
- *
- * A generation:
- *   number, start, end, nodes, restarts (those counted against max_restarts), step?
- *   stopped       when it failed or was told to stop; else its end
- *   training_from, training_to    equal if it never trained
- *   first_progress    what `training_from` is the time of: "heartbeat", "output" or "start"
- *   hangs         [{start, end}], between those two, which are no training
- *   trained       the seconds that are left
- *   ends_in_hang  whether the time from `training_to` to `stopped` was one
- *   recovery?     seconds from `stopped` until a later generation trained
- *   recovery_until?    that generation's `first_progress`
- *   section?      the one that the failure's rank ended in
- *   warm, cold    how many workers were started in each way under --standby
- *   ending        "running", "succeeded", "failed", "hung", "membership", "requested" (a restart),
- *                 "signalled", "ended" (with another outcome), or "unknown"
- *   cause         that in one line of words; empty while it runs
- *   failure?      {reason, rank, node_rank, host, status, exception, lines: [text], log,
- *                  report: the whole failure report}
- *   parts         [part], by node_rank
- *
- * A part, which is one node's share of a generation:
- *   launcher (an index into `launchers`), node_rank, start, end
- *   lost          whether its launcher's events stop before its workers did
- *   warm, cold    as above
- *   workers       [{rank, role, index (within that), pid, logs: [stdout?, stderr?],
- *                   log_offsets: [bytes, bytes], exit?: {time, exit_code, signal},
- *                   started?: "warm" or "cold", why?}]
- *   first_output?, last_output?, first_heartbeat?, last_heartbeat?, step?
- *
- * docs/report.md says what counts as training. */
+ * Unknown values are NAN, -1 or NULL, as in launcher_record.h. */
 #pragma once
 
-#include "base/error.h"
+#include "observe/launcher_record.h"
 
-#include <jansson.h>
-
-enum {
-    /* Of one launcher's events. A failure of a node with 8 workers takes about 4 KB. */
-    HISTORY_MAX_FILE_BYTES = 256 << 20,
-    HISTORY_MAX_LINE_BYTES = 4 << 20,
+enum time_use {
+    TIME_TRAINING,
+    TIME_STARTUP,
+    TIME_RECOVERY,
+    TIME_HANG,
+    TIME_WAITING, /* for nodes */
+    TIME_STOPPING,
+    TIME_UNKNOWN, /* nodes whose events are missing may have trained */
+    TIME_USE_COUNT,
 };
 
-json_t *history_record_new(void);
+struct history_span {
+    enum time_use use;
+    double start, end;
+};
 
-/* Adds the events in `text`, passing over what is no event or is not known. Fails on a newer
- * version, naming `source`. If `used` is given, more may follow: a last line with no newline is
- * then left alone, and `*used` is where it begins. */
-bool history_record_read(json_t *record, const char *text, size_t length, size_t *used,
-                         const char *source, struct error *error);
+/* What shows that a generation has begun to train, from the best evidence to the worst. */
+enum progress_sign {
+    SIGN_NONE,
+    SIGN_HEARTBEAT,
+    SIGN_OUTPUT,
+    SIGN_START,
+    SIGN_COUNT,
+};
 
-/* Whether it has a "job_started" event. A record with none is left out of a history. */
-bool history_record_has_job(const json_t *record);
+enum generation_end {
+    GENERATION_RUNNING,
+    GENERATION_SUCCEEDED,
+    GENERATION_FAILED,
+    GENERATION_HUNG,
+    GENERATION_MEMBERSHIP_CHANGED,
+    GENERATION_RESTART_REQUESTED,
+    GENERATION_SIGNALLED,
+    GENERATION_JOB_ENDED, /* with some other outcome */
+    GENERATION_END_UNKNOWN,
+    GENERATION_END_COUNT,
+};
 
-/* The record of a whole file, or NULL if that cannot be read, is too large or holds no job. */
-json_t *history_record_load(const char *path, struct error *error);
+/* As metrics, `status --json` and the page's style sheet have them. That of SIGN_NONE is NULL. */
+extern const char *const time_use_names[TIME_USE_COUNT];
+extern const char *const progress_sign_names[SIGN_COUNT];
+extern const char *const generation_end_names[GENERATION_END_COUNT];
 
-/* Whether two records are of launchers that served one job at the same time. A node and the one
- * that replaced it may never have, so gather all that match any launcher found so far. */
-bool history_same_job(const json_t *a, const json_t *b);
+struct generation_record {
+    int number, nodes;
+    int restarts;                    /* that count against max_restarts, as of its start */
+    struct attempt_record *attempts; /* of the nodes whose events are here, by node rank */
+    int attempt_count;
+    int warm, cold; /* workers that were started in each way under --standby */
+    int64_t step;   /* the highest, or NO_STEP */
 
-/* Folds an array of records, which it leaves as they are; of two with one name it takes the longer.
- * Returns NULL if none has a job. The history shares values with them: copy before changing one. */
-json_t *history_fold(const json_t *records, double now);
+    /* These five are in order. It `stopped` when it failed or was told to stop. */
+    double start, training_from, training_to, stopped, end;
+    enum progress_sign first_progress; /* what `training_from` is the time of */
+    struct history_span *hangs;        /* within the training, which went on afterwards */
+    int hang_count;
+    double trained;    /* seconds, without those */
+    bool ends_in_hang; /* from `training_to` until `stopped` */
+
+    enum generation_end ending;
+    const char *cause;             /* of the end, in one line; empty while it runs */
+    const struct failure *failure; /* or NULL */
+    const char *failed_section;    /* that the failed rank was in, or NULL */
+    double recovery;               /* seconds from `stopped` until a later generation trained */
+    enum progress_sign recovery_until;
+};
+
+struct job_history {
+    struct launcher_record *launchers; /* by their start, with aligned times; at least one */
+    int launcher_count;
+    struct generation_record *generations; /* by their start */
+    int generation_count;
+    struct incidents incidents[INCIDENT_KIND_COUNT]; /* by time; each membership change once */
+    struct section_time *sections; /* summed over generations, from each one's slowest node */
+    int section_count;
+    bool is_complete; /* the events of every node of every generation are here */
+
+    double start;
+    double end; /* now while it runs, and the last event if it recorded no end */
+    bool is_running;
+    const char *outcome; /* NULL unless its end is on record */
+    int status;
+    const char *error;
+
+    struct history_span *spans; /* which cover `start` to `end` */
+    int span_count;
+    double seconds[TIME_USE_COUNT];
+    double typical_recovery;           /* the median of the generations' */
+    enum progress_sign recovery_until; /* SIGN_HEARTBEAT only if it is that for all of them */
+};
+
+/* Leaves out records with no job, and returns NULL if that is all. Of two with one name it uses the
+ * one with the later last event. The history points into the records, but does not change them. */
+struct job_history *history_build(struct arena *arena, struct launcher_record *const *records,
+                                  int count, double now);
+
+/* NULL if it has had none. Takes NULL too. */
+const struct generation_record *history_last_generation(const struct job_history *history);

@@ -1,74 +1,71 @@
 #include "observe/server_report.h"
 
-#include "base/json.h"
+#include <math.h>
 
 enum {
     /* A server that is in use reports each second, unless it is stopped or dead. */
-    RATES_LAST = 5000
+    MAX_RATE_AGE = 5000
 };
 
-static const char *copy_text(struct arena *arena, const json_t *state, const char *key)
+static void read_state(struct server_report *report, json_t *json)
 {
-    const char *text = json_string_value(json_object_get(state, key));
-    return text ? arena_strdup(arena, text) : NULL;
-}
-
-static void state_from_json(struct server_report *report, const json_t *state)
-{
+    struct error ignored;
     arena_free(&report->arena);
-    report->has_state = true;
-    report->restarts_alone = json_is_true(json_object_get(state, "restarts_alone"));
-    report->has_updates = json_is_true(json_object_get(state, "has_updates"));
-    report->saves_on_stop = json_is_true(json_object_get(state, "saves_on_stop"));
-    report->owes_last_save = json_is_true(json_object_get(state, "owes_last_save"));
-    report->restart_needs_last_save =
-        json_is_true(json_object_get(state, "restart_needs_last_save"));
-    report->is_closed = json_is_true(json_object_get(state, "is_closed"));
-    report->checkpoint = copy_text(&report->arena, state, "checkpoint");
-    report->since = json_number_value(json_object_get(state, "since"));
-    report->saved_at = json_number_value(json_object_get(state, "saved_at"));
-    report->failed_saves = json_get_int(state, "failed_saves");
-    report->save_error = copy_text(&report->arena, state, "save_error");
-    report->resume_file = copy_text(&report->arena, state, "resume_file");
+    *report = (struct server_report){
+        .has_state = true, .stats = report->stats, .stats_at = report->stats_at};
+    struct fields state = fields_read_json(json, "state", &report->arena, &ignored);
+    field_bool(&state, "restarts_alone", &report->restarts_alone);
+    field_bool(&state, "has_updates", &report->has_updates);
+    field_bool(&state, "saves_on_stop", &report->saves_on_stop);
+    field_bool(&state, "owes_last_save", &report->owes_last_save);
+    field_bool(&state, "restart_needs_last_save", &report->restart_needs_last_save);
+    field_bool(&state, "is_closed", &report->is_closed);
+    field_text(&state, "checkpoint", &report->checkpoint);
+    field_text(&state, "save_error", &report->save_error);
+    field_text(&state, "resume_file", &report->resume_file);
+    field_double(&state, "since", &report->since);
+    field_double(&state, "saved_at", &report->saved_at);
+    field_int(&state, "failed_saves", &report->failed_saves, 0, INT_MAX);
 }
 
 void server_report_update(struct server_report *report, const json_t *message, millis now)
 {
-    const json_t *state = json_object_get(message, "state");
+    json_t *state = json_object_get(message, "state");
     json_t *stats = json_object_get(message, "figures");
     if (json_is_object(state))
-        state_from_json(report, state);
-    if (json_is_object(stats)) {
-        json_decref(report->figures);
-        report->figures = json_incref(stats);
-        report->figures_at = now;
-    }
+        read_state(report, state);
+    if (!json_is_object(stats))
+        return;
+    struct arena scratch = {0};
+    struct error ignored;
+    server_status_fields(fields_read_json(stats, "statistics", &scratch, &ignored), &report->stats);
+    report->stats.save_error = NULL;
+    report->stats_at = now;
+    arena_free(&scratch);
 }
 
 void server_report_free(struct server_report *report)
 {
     arena_free(&report->arena);
-    json_decref(report->figures);
     *report = (struct server_report){0};
 }
 
-json_t *server_report_describe(const struct server_report *report, millis now)
+struct server_status *server_report_status(const struct server_report *report, struct arena *arena,
+                                           millis now)
 {
-    json_t *server = json_copy(report->figures);
-    if (!server)
+    if (!report->stats_at)
         return NULL;
-    if (now - report->figures_at > RATES_LAST) {
-        json_object_set_new(server, "pulled_keys_per_second", json_integer(0));
-        json_object_set_new(server, "pushed_keys_per_second", json_integer(0));
-    }
-    double saved_at = report->saved_at;
-    double age = clock_wall() - saved_at;
-    const char *save_error = report->save_error;
-    bool drops_updates = report->has_updates && (save_error || !report->saves_on_stop);
-    json_object_update_new(
-        server, json_pack("{so si so sb}", "last_save_age",
-                          saved_at > 0 ? json_real(age > 0 ? age : 0) : json_null(), "failed_saves",
-                          report->failed_saves, "save_error", json_text(save_error),
-                          "restart_drops_updates", drops_updates));
+    struct server_status *server = arena_alloc(arena, 1, sizeof *server);
+    *server = report->stats;
+    if (now - report->stats_at > MAX_RATE_AGE)
+        server->pulled_keys_per_second = server->pushed_keys_per_second = 0;
+    server->last_save_age = report->saved_at > 0 ? fmax(clock_wall() - report->saved_at, 0) : NAN;
+    server->failed_saves = report->failed_saves;
+    server->save_error = report->save_error;
     return server;
+}
+
+bool server_report_restart_drops_updates(const struct server_report *report)
+{
+    return report->has_updates && (report->save_error || !report->saves_on_stop);
 }

@@ -2,11 +2,7 @@
  * the state of its saves, and its statistics. */
 #pragma once
 
-#include "base/alloc.h"
-#include "base/clock.h"
-
-#include <jansson.h>
-#include <stdbool.h>
+#include "observe/node_status.h"
 
 /* Zeroed for any other process. Its texts may be NULL, and last until the next update. */
 struct server_report {
@@ -25,13 +21,16 @@ struct server_report {
     const char *resume_file; /* to remove once the job has succeeded */
     struct arena arena;
 
-    json_t *figures;
-    millis figures_at;
+    struct server_status stats; /* its counts and rates */
+    millis stats_at;            /* or 0 before any */
 };
 
 /* `message` may hold the state, the statistics, both or neither. */
 void server_report_update(struct server_report *report, const json_t *message, millis now);
 void server_report_free(struct server_report *report);
 
-/* A new object for `status` and metrics. NULL until the server has sent its figures. */
-json_t *server_report_describe(const struct server_report *report, millis now);
+/* NULL until the server has sent its statistics. */
+struct server_status *server_report_status(const struct server_report *report, struct arena *arena,
+                                           millis now);
+/* Whether a restart of the job would lose updates that it has. */
+bool server_report_restart_drops_updates(const struct server_report *report);

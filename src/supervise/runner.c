@@ -531,7 +531,7 @@ void runner_abandon(struct runner *runner)
 }
 
 void runner_start(struct runner *runner, const struct supervisor_state *supervisor,
-                  _Atomic millis *fence_at, answerer *on_query)
+                  _Atomic millis *fence_at, query_handler *on_query)
 {
     static const struct node_handlers handlers = {.on_action = on_message,
                                                   .on_state_changed = on_member_changed,

@@ -48,7 +48,7 @@ struct runner {
 /* Joins the job, and stops the loop when that is over. `on_query` gets the runner as its context.
  */
 void runner_start(struct runner *runner, const struct supervisor_state *supervisor,
-                  _Atomic millis *fence_at, answerer *on_query);
+                  _Atomic millis *fence_at, query_handler *on_query);
 void runner_close(struct runner *runner);
 
 /* For SIGCHLD. */

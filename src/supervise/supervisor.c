@@ -8,6 +8,7 @@
 #include "supervise/standby/standbys.h"
 #include "supervise/watch/control_socket.h"
 #include "supervise/watch/query_handlers.h"
+#include "supervise/watch/status.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -254,8 +255,8 @@ static bool open_metrics(struct supervisor *supervisor, struct error *error)
     const struct job_spec *spec = supervisor->spec;
     if (!spec->metrics_endpoint)
         return true;
-    supervisor->metrics = metrics_open(&supervisor->loop, spec->metrics_endpoint, query_status,
-                                       &supervisor->runner, error);
+    supervisor->metrics = metrics_open(&supervisor->loop, spec->metrics_endpoint,
+                                       node_status_collect, &supervisor->runner, error);
     return supervisor->metrics != NULL;
 }
 

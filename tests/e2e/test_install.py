@@ -103,7 +103,7 @@ def test_a_system_with_dnf_is_given_its_own_names(box):
     job = box.run("check build", program=program, env={"PATH": box.path}, status=1)
     assert (
         "dnf install gcc glibc-devel meson ninja-build pkgconf-pkg-config libuv-devel "
-        "jansson-devel libsodium-devel xxhash-devel zlib-devel http-parser-devel libyaml-devel\n"
+        "jansson-devel libsodium-devel xxhash-devel zlib-devel libyaml-devel\n"
     ) in job.err
 
 

@@ -52,9 +52,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     straggler_detector_free(lateness);
     struct server_report report = {0};
     json_t *message = json_loads(text, 0, NULL);
-    server_report_update(&report, message, 0);
+    server_report_update(&report, message, 1);
     json_decref(message);
-    json_decref(server_report_describe(&report, (millis)size * 100));
+    server_report_status(&report, &arena, (millis)size * 100);
     server_report_free(&report);
     arena_free(&arena);
     return 0;

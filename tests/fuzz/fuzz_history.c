@@ -2,7 +2,6 @@
  * bytes also choose events and their fields, of any type. */
 #include "fuzzing.h"
 
-#include "base/json.h"
 #include "observe/history.h"
 #include "observe/metrics/exposition.h"
 #include "observe/page/page.h"
@@ -13,7 +12,8 @@ static const char *const names[] = {
     "job_started",    "attempt_started",    "worker_started_warm", "worker_started_cold",
     "worker_exited",  "server_restarted",   "workers_signalled",   "attempt_ended",
     "attempt_failed", "membership_changed", "restart_requested",   "node_set_aside",
-    "rank_late",      "job_ended",
+    "rank_late",      "job_ended",          "hang_warning",        "progress_resumed",
+    "sections_timed", "attempt_progressed", "heartbeats_missed",
 };
 static const char *const keys[] = {
     "name",           "host",
@@ -33,6 +33,7 @@ static const char *const keys[] = {
     "lost_to",        "status",
     "outcome",        "error",
     "restarts",       "store_port",
+    "sections",       "open",
 };
 static const char *const values[] = {
     "0",
@@ -50,22 +51,28 @@ static const char *const values[] = {
     "\"signalled\"",
     "\"running\"",
     "[0,1]",
+    "[{\"name\":\"<x>\",\"rank\":0,\"seconds\":2,\"has_timeout\":true}]",
     "[[\"<x>\",5]]",
     "{\"reason\":\"hung\",\"seconds\":9,\"summary\":\"<x>\",\"in_startup\":true}",
     "{\"reason\":\"<x>\",\"host\":\"<x>\",\"exception\":\"<x>\",\"lines\":[\"<x>\",1]}",
 };
 
-static void read_into(json_t *record, const char *text, size_t length)
+enum {
+    LAUNCHERS = 3
+};
+
+static void read_into(struct launcher_record *record, const char *text, size_t length)
 {
-    history_record_read(record, text, length, NULL, "input", &(struct error){0});
+    if (launcher_record_feed(record, text, length, "input", &(struct error){0}))
+        launcher_record_feed(record, "\n", 1, "input", &(struct error){0});
 }
 
 /* An event takes 3 bytes, and each of its fields 2 more. */
-static void make_events(const json_t *records, const uint8_t *at, const uint8_t *end)
+static void make_events(struct launcher_record **records, const uint8_t *at, const uint8_t *end)
 {
     while (end - at >= 3) {
         struct buffer line = {0};
-        json_t *record = json_array_get(records, at[0] % json_array_size(records));
+        struct launcher_record *record = records[at[0] % LAUNCHERS];
         buffer_printf(&line, "{\"version\":1,\"time\":%d,\"event\":\"%s\"", at[1] * at[1] * at[1],
                       names[at[2] % COUNT_OF(names)]);
         int fields = at[0] >> 5;
@@ -80,23 +87,25 @@ static void make_events(const json_t *records, const uint8_t *at, const uint8_t 
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    json_t *records =
-        json_pack("[ooo]", history_record_new(), history_record_new(), history_record_new());
-    json_t *first = json_array_get(records, 0), *second = json_array_get(records, 1);
-    read_into(first, (const char *)data, size);
+    struct launcher_record *records[LAUNCHERS];
+    for (int i = 0; i < LAUNCHERS; i++)
+        records[i] = launcher_record_new();
+    read_into(records[0], (const char *)data, size);
     make_events(records, data, data + size);
-    json_object_set_new(second, "running", json_boolean(size % 2));
-    history_same_job(first, second);
+    records[1]->is_running = size % 2;
+    launcher_records_share_job(records[0], records[1]);
 
-    json_t *history = history_fold(records, 1e6);
+    struct arena arena = {0};
     struct buffer text = {0};
+    const struct job_history *history = history_build(&arena, records, LAUNCHERS, 1e6);
     if (history)
         page_write(&text, history);
     require(!strstr(buffer_text(&text), "<x>"));
     require(!strstr(buffer_text(&text), "nan%") || memmem(data, size, "nan%", 4));
-    metrics_write(&text, NULL, history);
+    metrics_write(&text, &(struct node_status){0}, history);
     buffer_free(&text);
-    json_decref(history);
-    json_decref(records);
+    arena_free(&arena);
+    for (int i = 0; i < LAUNCHERS; i++)
+        launcher_record_free(records[i]);
     return 0;
 }

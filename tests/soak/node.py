@@ -83,7 +83,7 @@ class Node:
                 line.connect(f"/proc/self/fd/{directory}/control")
             finally:
                 os.close(directory)
-            line.sendall(json.dumps({"topic": STATUS, "question": {}}).encode() + b"\n")
+            line.sendall(json.dumps({"query": STATUS, "params": {}}).encode() + b"\n")
             reply = json.loads(line.makefile().readline())
             return {answer["pid"]: answer for answer in reply.get("answers", [])}
         return {}

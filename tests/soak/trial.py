@@ -69,7 +69,7 @@ class Trial:
         save, answers = self.await_save(), self.bed.launchers[0].roll_call()
         working = [answer for answer in answers.values() if answer["state"] == "running"]
         ranks = [rank for answer in working for rank in answer["ranks"]]
-        standbys = ["ready"] * self.bed.job.standby
+        standbys = int(self.bed.job.standby) or None
         self.generation = save["generation"]
         return (
             set(answers) == {node.pid for node in self.bed.launchers}
@@ -77,7 +77,7 @@ class Trial:
             and all(procfs.is_live(rank["pid"]) for rank in ranks)
             and save["pid"] in [rank["pid"] for rank in ranks]
             # A standby comes late, and takes descriptors in its launcher.
-            and all(answer["standbys"] == standbys for answer in answers.values())
+            and all(answer["standbys_ready"] == standbys for answer in answers.values())
         )
 
     def can_do_without(self, blow):

@@ -145,26 +145,20 @@ TEST(only_a_whole_file_of_this_version_from_the_past_is_read)
     assert_false(read_back(sizeof file));
 }
 
-static double figure(millis age, const char *name)
+TEST(a_silent_servers_figures_keep_their_counts_and_lose_their_rates)
 {
+    struct arena scratch = {0};
     struct server_report report = {0};
     json_t *message =
         json_pack("{s{si si}}", "figures", "pulled_keys", 3, "pulled_keys_per_second", 5);
-    assert_null(server_report_describe(&report, 0));
-    server_report_update(&report, message, 0);
-    json_t *server = server_report_describe(&report, age);
-    double value = json_number_value(json_object_get(server, name));
-    json_decref(server);
+    assert_null(server_report_status(&report, &scratch, 1));
+    server_report_update(&report, message, 1);
+    assert_int_equal(server_report_status(&report, &scratch, 1000)->pulled_keys_per_second, 5);
+    assert_int_equal(server_report_status(&report, &scratch, 10000)->pulled_keys_per_second, 0);
+    assert_int_equal(server_report_status(&report, &scratch, 10000)->pulled_keys, 3);
     json_decref(message);
     server_report_free(&report);
-    return value;
-}
-
-TEST(a_silent_servers_figures_keep_their_counts_and_lose_their_rates)
-{
-    assert_true(figure(1000, "pulled_keys_per_second") == 5);
-    assert_true(figure(10000, "pulled_keys_per_second") == 0);
-    assert_true(figure(10000, "pulled_keys") == 3);
+    arena_free(&scratch);
 }
 
 int main(void)

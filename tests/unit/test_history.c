@@ -2,19 +2,17 @@
 
 #include "scratch.h"
 
+#include "base/array.h"
 #include "base/buffer.h"
-#include "base/json.h"
 #include "base/text.h"
+#include "observe/events.h"
 #include "observe/history.h"
 
-static struct arena arena;
-static json_t *kept; /* all that the tests made, to be freed after them */
+#include <math.h>
 
-static json_t *keep(json_t *value)
-{
-    json_array_append_new(kept, value);
-    return value;
-}
+static struct arena arena;
+static struct launcher_record **made; /* to be freed after the tests */
+static int made_count;
 
 /* Each line is "TIME EVENT FIELDS", with ' for ". */
 static const char *events(const char *lines)
@@ -35,58 +33,55 @@ static const char *events(const char *lines)
     return json;
 }
 
-static json_t *record_of_text(const char *text)
+static void feed(struct launcher_record *record, const char *text, size_t length)
 {
-    json_t *record = keep(history_record_new());
-    assert_true(history_record_read(record, text, strlen(text), NULL, "test", &(struct error){0}));
+    assert_true(launcher_record_feed(record, text, length, "test", &(struct error){0}));
+}
+
+static struct launcher_record *record_of_text(const char *text)
+{
+    struct launcher_record *record = launcher_record_new();
+    *ARRAY_ADD(&arena, made, made_count) = record;
+    feed(record, text, strlen(text));
     return record;
 }
 
-static json_t *record(const char *lines)
+static struct launcher_record *record(const char *lines)
 {
-    json_t *made = record_of_text(events(lines));
-    assert_int_equal(json_get_int(made, "damaged_lines"), 0);
-    return made;
+    struct launcher_record *parsed = record_of_text(events(lines));
+    assert_int_equal(parsed->damaged_lines, 0);
+    return parsed;
 }
 
-static json_t *running(json_t *record)
+static struct launcher_record *running(struct launcher_record *record)
 {
-    json_object_set_new(record, "running", json_true());
+    record->is_running = true;
     return record;
 }
 
-#define FOLD(format, ...) keep(history_fold(keep(json_pack(format, __VA_ARGS__)), 1000))
-
-/* Follows a path such as "generations.0.end". */
-static json_t *at(json_t *value, const char *path)
+static const struct job_history *history_of(struct launcher_record *const *records)
 {
-    struct strlist steps = strlist_split(&arena, path, '.');
-    for (int i = 0, index; i < steps.count; i++)
-        value = text_to_int(steps.items[i], 0, 1000, &index)
-                    ? json_array_get(value, (size_t)index)
-                    : json_object_get(value, steps.items[i]);
-    assert_non_null(value);
-    return value;
+    int count = 0;
+    while (records[count])
+        count++;
+    return history_build(&arena, records, count, 1000);
 }
 
-#define assert_number(value, path, expected) \
-    assert_string_equal(rounded(json_number_value(at(value, path))), rounded(expected))
-#define assert_text(value, path, expected) \
-    assert_string_equal(json_string_value(at(value, path)), expected)
+#define HISTORY(...) history_of((struct launcher_record *[]){__VA_ARGS__, NULL})
+
+#define assert_seconds(actual, expected) assert_string_equal(rounded(actual), rounded(expected))
 
 static const char *rounded(double number)
 {
     return arena_printf(&arena, "%.3f", number);
 }
 
-static const char *spans_of(json_t *history)
+static const char *spans_of(const struct job_history *history)
 {
     struct buffer text = {0};
-    for (size_t i = 0; i < json_array_size(at(history, "spans")); i++) {
-        json_t *span = json_array_get(at(history, "spans"), i);
-        buffer_printf(&text, "%s%s %g", i ? ", " : "", json_get_text(span, "kind"),
-                      json_number_value(at(span, "end")));
-    }
+    for (int i = 0; i < history->span_count; i++)
+        buffer_printf(&text, "%s%s %g", i ? ", " : "", time_use_names[history->spans[i].use],
+                      history->spans[i].end);
     return buffer_finish(&text, &arena);
 }
 
@@ -100,8 +95,7 @@ static const char *spans_of(json_t *history)
 
 TEST(a_crash_and_a_hang_are_accounted_for)
 {
-    json_t *history = FOLD(
-        "[O]",
+    const struct job_history *history = HISTORY(
         record(ALONE ATTEMPT(101, 0, 0) //
                "150 worker_exited 'attempt':0,'rank':0,'exit_code':3\n"
                "152 attempt_ended 'attempt':0,'first_output':102,'first_heartbeat':110,'step':9\n"
@@ -118,40 +112,43 @@ TEST(a_crash_and_a_hang_are_accounted_for)
     assert_string_equal(spans_of(history),
                         "startup 110, training 150, recovery 154, training 170, hang 200, "
                         "recovery 206, training 300, stopping 301");
-    assert_number(history, "time.training", 150);
-    assert_number(history, "typical_recovery", 5);
-    assert_number(history, "restarts", 2);
-    assert_text(history, "generations.0.cause", "rank 0 exited with status 3: E: one");
-    assert_number(history, "generations.0.parts.0.workers.0.exit.exit_code", 3);
-    assert_number(history, "generations.0.step", 9);
-    assert_text(history, "generations.1.ending", "hung");
-    assert_text(history, "generations.1.cause", "no progress for 30 s: rank 0 is in f");
-    assert_number(history, "generations.1.warm", 1);
-    assert_number(history, "generations.2.warm", 0);
-    assert_number(history, "generations.2.cold", 1);
-    assert_text(history, "generations.2.ending", "succeeded");
+    assert_seconds(history->seconds[TIME_TRAINING], 150);
+    assert_seconds(history->typical_recovery, 5);
+    assert_int_equal(history->generation_count - 1, 2);
+    assert_string_equal(history->generations[0].cause, "rank 0 exited with status 3: E: one");
+    assert_int_equal(history->generations[0].attempts[0].workers[0].exit_code, 3);
+    assert_int_equal(history->generations[0].step, 9);
+    assert_int_equal(history->generations[1].ending, GENERATION_HUNG);
+    assert_string_equal(history->generations[1].cause, "no progress for 30 s: rank 0 is in f");
+    assert_int_equal(history->generations[1].warm, 1);
+    assert_int_equal(history->generations[2].warm, 0);
+    assert_int_equal(history->generations[2].cold, 1);
+    assert_int_equal(history->generations[2].ending, GENERATION_SUCCEEDED);
 }
 
 TEST(a_hang_in_start_up_trained_for_no_time)
 {
-    json_t *history = FOLD("[O]", record(ALONE ATTEMPT(100, 0, 0) //
-                                         "200 attempt_ended 'attempt':0,'first_output':101,"
-                                         "'last_output':120\n"
-                                         "200 attempt_failed 'attempt':0,'cause':{'reason':'hung'},"
-                                         "'hang':{'seconds':80,'in_startup':true}\n"));
+    const struct job_history *history =
+        HISTORY(record(ALONE ATTEMPT(100, 0, 0) //
+                       "200 attempt_ended 'attempt':0,'first_output':101,"
+                       "'last_output':120\n"
+                       "200 attempt_failed 'attempt':0,'cause':{'reason':'hung'},"
+                       "'hang':{'seconds':80,'in_startup':true}\n"));
     assert_string_equal(spans_of(history), "startup 120, hang 200");
 }
 
 TEST(a_job_with_no_end_runs_until_now_or_stopped_at_its_last_event)
 {
-    json_t *own = record(ALONE ATTEMPT(101, 0, 0) "130 standbys_ready 'attempt':0\n");
-    json_t *killed = FOLD("[O]", own), *live = FOLD("[O]", running(own));
-    assert_text(killed, "outcome", "unfinished");
-    assert_text(killed, "generations.0.ending", "unknown");
-    assert_true(json_is_true(at(killed, "generations.0.parts.0.lost")));
+    struct launcher_record *own =
+        record(ALONE ATTEMPT(101, 0, 0) "130 standbys_ready 'attempt':0\n");
+    const struct job_history *killed = HISTORY(own), *live = HISTORY(running(own));
+    assert_null(killed->outcome);
+    assert_false(killed->is_running);
+    assert_int_equal(killed->generations[0].ending, GENERATION_END_UNKNOWN);
+    assert_true(killed->generations[0].attempts[0].is_lost);
     assert_string_equal(spans_of(killed), "startup 101, training 130");
-    assert_text(live, "outcome", "running");
-    assert_text(live, "generations.0.ending", "running");
+    assert_true(live->is_running);
+    assert_int_equal(live->generations[0].ending, GENERATION_RUNNING);
     assert_string_equal(spans_of(live), "startup 101, training 1000");
 }
 
@@ -169,77 +166,82 @@ TEST(a_job_with_no_end_runs_until_now_or_stopped_at_its_last_event)
     "201.5 membership_changed 'what':'b was lost'\n" ATTEMPT( \
         231.5, 1, 1) "301.5 attempt_ended 'attempt':1,'first_heartbeat':233.5\n" SUCCESS(301.5)
 
-TEST(nodes_with_different_clocks_fold_into_one_job)
+TEST(nodes_with_different_clocks_merge_into_one_job)
 {
-    json_t *spare = record(SPARE), *before = keep(json_deep_copy(spare));
-    json_t *history =
-        FOLD("[OOOO]", spare, record(VICTIM), record(SURVIVOR), record(NODE(100, "a")));
-    assert_true(json_equal(spare, before));
+    struct launcher_record *spare = record(SPARE);
+    const struct job_history *history =
+        HISTORY(spare, record(VICTIM), record(SURVIVOR), record(NODE(100, "a")));
+    assert_seconds(spare->start, 111.5); /* the records are left as they were */
+    assert_seconds(spare->attempts[0].start, 231.5);
+    assert_seconds(spare->incidents[INCIDENT_MEMBERSHIP_CHANGE].items[0].time, 201.5);
     assert_string_equal(spans_of(history), "waiting 105, startup 110, training 190, recovery 201, "
                                            "waiting 230, recovery 232, training 300");
-    assert_int_equal(json_array_size(at(history, "launchers")), 3);
-    assert_int_equal(json_array_size(at(history, "changes")), 1);
-    assert_number(history, "launchers.2.clock_offset", -1.5);
-    assert_true(json_is_true(at(history, "complete")));
-    assert_text(history, "outcome", "succeeded");
-    assert_text(history, "generations.0.ending", "membership");
-    assert_true(json_is_true(at(history, "generations.0.parts.1.lost")));
-    assert_number(history, "generations.0.parts.1.end", 200);
-    assert_number(history, "generations.1.parts.1.launcher", 2);
+    assert_int_equal(history->launcher_count, 3);
+    assert_int_equal(history->incidents[INCIDENT_MEMBERSHIP_CHANGE].count, 1);
+    assert_seconds(history->launchers[2].clock_offset, -1.5);
+    assert_true(history->is_complete);
+    assert_string_equal(history->outcome, "succeeded");
+    assert_int_equal(history->generations[0].ending, GENERATION_MEMBERSHIP_CHANGED);
+    assert_true(history->generations[0].attempts[1].is_lost);
+    assert_seconds(history->generations[0].attempts[1].end, 200);
+    assert_int_equal(history->generations[1].attempts[1].launcher, 2);
 }
 
 TEST(a_spare_alone_does_not_know_what_came_before_its_turn)
 {
-    json_t *history = FOLD("[O]", record(SPARE));
-    assert_true(json_is_false(at(history, "complete")));
+    const struct job_history *history = HISTORY(record(SPARE));
+    assert_false(history->is_complete);
     assert_string_equal(spans_of(history), "unknown 231.5, startup 233.5, training 301.5");
 }
 
 TEST(a_node_that_was_set_aside_does_not_know_what_came_after)
 {
-    json_t *history =
-        FOLD("[O]", record(VICTIM "200 membership_changed 'what':'b is set aside'\n"
-                                  "200 workers_signalled 'attempt':0\n"
-                                  "200 attempt_ended 'attempt':0\n"
-                                  "200 node_set_aside 'why':'Xid 79'\n" SUCCESS(300)));
-    assert_text(history, "generations.0.ending", "membership");
-    assert_text(history, "launchers.0.set_aside.why", "Xid 79");
+    const struct job_history *history =
+        HISTORY(record(VICTIM "200 membership_changed 'what':'b is set aside'\n"
+                              "200 workers_signalled 'attempt':0\n"
+                              "200 attempt_ended 'attempt':0\n"
+                              "200 node_set_aside 'why':'Xid 79'\n" SUCCESS(300)));
+    assert_int_equal(history->generations[0].ending, GENERATION_MEMBERSHIP_CHANGED);
+    assert_string_equal(history->launchers[0].why_set_aside, "Xid 79");
     assert_string_equal(spans_of(history), "waiting 105, training 200, unknown 300");
 }
 
 TEST(the_outcome_is_not_that_of_a_spare_that_left)
 {
-    json_t *left = record(NODE(102, "c") "103 job_ended 'status':143,'outcome':'signalled'");
-    json_t *stayed = record(NODE(102, "d") "400 job_ended 'status':124,'outcome':'timed_out'");
-    assert_text(FOLD("[OO]", record(VICTIM), left), "outcome", "unfinished");
-    assert_text(FOLD("[OOO]", record(VICTIM), left, stayed), "outcome", "timed_out");
-    assert_text(FOLD("[OO]", record(SURVIVOR), stayed), "outcome", "succeeded");
+    struct launcher_record *left =
+        record(NODE(102, "c") "103 job_ended 'status':143,'outcome':'signalled'");
+    struct launcher_record *stayed =
+        record(NODE(102, "d") "400 job_ended 'status':124,'outcome':'timed_out'");
+    assert_null(HISTORY(record(VICTIM), left)->outcome);
+    assert_string_equal(HISTORY(record(VICTIM), left, stayed)->outcome, "timed_out");
+    assert_string_equal(HISTORY(record(SURVIVOR), stayed)->outcome, "succeeded");
 }
 
 TEST(an_old_change_is_not_why_a_generation_ended)
 {
-    json_t *history = FOLD("[O]", record(NODE(100, "a") ATTEMPT(100, 0, 0) //
-                                         "110 membership_changed 'what':'a spare left'\n"
-                                         "200 workers_signalled 'attempt':0\n" ATTEMPT(201, 1, 0) //
-                                         "250 restart_requested\n"
-                                         "250 membership_changed 'what':'a restart was asked for'\n"
-                                         "250 workers_signalled 'attempt':1\n" ATTEMPT(251, 2, 0) //
-                                         "300 job_ended 'status':143,'outcome':'signalled'\n"));
-    assert_text(history, "generations.0.ending", "unknown");
-    assert_text(history, "generations.1.ending", "requested");
-    assert_int_equal(json_array_size(json_object_get(history, "changes")), 1);
-    assert_text(history, "generations.2.cause", "stopped by SIGTERM");
+    const struct job_history *history =
+        HISTORY(record(NODE(100, "a") ATTEMPT(100, 0, 0) //
+                       "110 membership_changed 'what':'a spare left'\n"
+                       "200 workers_signalled 'attempt':0\n" ATTEMPT(201, 1, 0) //
+                       "250 restart_requested\n"
+                       "250 membership_changed 'what':'a restart was asked for'\n"
+                       "250 workers_signalled 'attempt':1\n" ATTEMPT(251, 2, 0) //
+                       "300 job_ended 'status':143,'outcome':'signalled'\n"));
+    assert_int_equal(history->generations[0].ending, GENERATION_END_UNKNOWN);
+    assert_int_equal(history->generations[1].ending, GENERATION_RESTART_REQUESTED);
+    assert_int_equal(history->incidents[INCIDENT_MEMBERSHIP_CHANGE].count, 1);
+    assert_string_equal(history->generations[2].cause, "stopped by SIGTERM");
 }
 
-static bool same(json_t *a, json_t *b)
+static bool same(struct launcher_record *a, struct launcher_record *b)
 {
-    assert_int_equal(history_same_job(a, b), history_same_job(b, a));
-    return history_same_job(a, b);
+    assert_int_equal(launcher_records_share_job(a, b), launcher_records_share_job(b, a));
+    return launcher_records_share_job(a, b);
 }
 
 TEST(launchers_of_one_job_are_told_from_others)
 {
-    json_t *survivor = record(SURVIVOR);
+    struct launcher_record *survivor = record(SURVIVOR);
     assert_true(same(survivor, record(VICTIM)));
     assert_true(same(survivor, record(SPARE)));
     assert_true(same(survivor, record(NODE(150, "never-ran"))));
@@ -255,17 +257,17 @@ TEST(launchers_of_one_job_are_told_from_others)
     assert_false(same(survivor, record("")));
 }
 
-TEST(what_is_no_event_is_passed_over)
+TEST(lines_that_are_not_events_are_skipped)
 {
-    json_t *own = record_of_text(BYTE_ORDER_MARK
-                                 "{\"version\":1,\"time\":1,\"event\":\"job_started\"}\r\n\r\n \n"
-                                 "{\"version\":1,\"time\":2,\"event\":\"from_the_future\"}\n"
-                                 "[1]\n\xff\n{\"version\":1,\"time\":3,\"event\":\"job_en");
-    assert_number(own, "start", 1);
-    assert_number(own, "last", 2);
-    assert_number(own, "damaged_lines", 3);
-    assert_true(json_is_null(at(own, "end")));
-    assert_null(history_fold(keep(json_pack("[O]", record(""))), 0));
+    struct launcher_record *own = record_of_text(
+        BYTE_ORDER_MARK "{\"version\":1,\"time\":1,\"event\":\"job_started\"}\r\n\r\n \n"
+                        "{\"version\":1,\"time\":2,\"event\":\"from_the_future\"}\n"
+                        "[1]\n\xff\n{\"version\":1,\"time\":3,\"event\":\"job_en\n");
+    assert_seconds(own->start, 1);
+    assert_seconds(own->last_event, 2);
+    assert_int_equal(own->damaged_lines, 3);
+    assert_true(isnan(own->end));
+    assert_null(HISTORY(record("")));
 }
 
 TEST(files_that_cannot_be_read_are_refused_by_name)
@@ -274,14 +276,14 @@ TEST(files_that_cannot_be_read_are_refused_by_name)
     file_write("newer", "{\"version\":2}\n", true, 0600);
     file_write("empty", "", true, 0600);
     file_write("large", "", true, 0600);
-    assert_int_equal(truncate("large", HISTORY_MAX_FILE_BYTES + 1), 0);
+    assert_int_equal(truncate("large", MAX_EVENT_FILE_BYTES + 1), 0);
     const char *cases[][2] = {{"newer", "newer has events of version 2"},
                               {"empty", "empty is not a job's events"},
                               {"large", "large is larger than the 256 MiB"},
                               {"none", "cannot read none: No such file"},
                               {".", "not a regular file"}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        assert_null(history_record_load(cases[i][0], &error));
+        assert_null(launcher_record_load(cases[i][0], &error));
         assert_contains(error.message, cases[i][1]);
     }
 }
@@ -291,16 +293,36 @@ TEST(events_read_in_any_pieces_give_the_same_record)
     const char *text = events(SURVIVOR);
     uint64_t seed = 1;
     for (int round = 0; round < 50; round++) {
-        json_t *own = keep(history_record_new());
-        for (size_t from = 0, to = 0, used; text[from]; from += used) {
-            to += strnlen(text + to, pick(&seed, 200));
-            assert_true(history_record_read(own, text + from, to - from, &used, "", NULL));
+        struct launcher_record *own = record("");
+        for (size_t from = 0, length; text[from]; from += length) {
+            length = strnlen(text + from, pick(&seed, 200));
+            feed(own, text + from, length);
+            if (round % 2 && pick(&seed, 2)) /* as a reader of a growing file does */
+                from -= launcher_record_drop_partial_line(own);
         }
-        assert_true(json_equal(own, record(SURVIVOR)));
+        assert_int_equal(own->damaged_lines, 0);
+        assert_int_equal(own->attempt_count, 2);
+        assert_string_equal(own->outcome, "succeeded");
+        assert_string_equal(spans_of(HISTORY(own)), spans_of(HISTORY(record(SURVIVOR))));
     }
 }
 
-static json_t *random_record(uint64_t *seed, unsigned node)
+TEST(a_change_that_all_nodes_record_is_listed_once_each_time_that_it_happens)
+{
+    const struct job_history *history =
+        HISTORY(record(NODE(100, "a") "110 membership_changed 'what':'x left; stopping'\n"
+                                      "112 membership_changed 'what':'x left'\n"),
+                record(NODE(100, "b") "111 membership_changed 'what':'x left; waiting'\n"
+                                      "111 membership_changed 'what':'y left'\n"
+                                      "130 membership_changed 'what':'x left'\n"));
+    const struct incidents *changes = &history->incidents[INCIDENT_MEMBERSHIP_CHANGE];
+    const double times[] = {110, 111, 112, 130};
+    assert_int_equal(changes->count, COUNT_OF(times));
+    for (int i = 0; i < changes->count; i++)
+        assert_seconds(changes->items[i].time, times[i]);
+}
+
+static struct launcher_record *random_record(uint64_t *seed, unsigned node)
 {
     static const char *const names[] = {
         "attempt_started", "attempt_started", "workers_signalled",  "attempt_ended",
@@ -320,29 +342,30 @@ static json_t *random_record(uint64_t *seed, unsigned node)
                       pick(seed, 300), pick(seed, 60), pick(seed, 300),
                       pick(seed, 2) ? "hung" : "exit");
     }
-    json_t *made = record(buffer_finish(&lines, &arena));
-    return pick(seed, 3) ? made : running(made);
+    struct launcher_record *parsed = record(buffer_finish(&lines, &arena));
+    return pick(seed, 3) ? parsed : running(parsed);
 }
 
 TEST(any_events_give_times_that_are_in_order_and_add_up)
 {
-    static const char *const order[] = {"start", "training_from", "training_to", "stopped", "end"};
     uint64_t seed = 2;
     for (int round = 0; round < 300; round++) {
-        json_t *history = FOLD("[OOO]", random_record(&seed, 0), random_record(&seed, 1),
-                               random_record(&seed, 2));
-        double time = json_number_value(at(history, "start")), sum = 0;
-        for (size_t i = 0; i < json_array_size(at(history, "generations")); i++)
-            for (size_t j = 0; j < COUNT_OF(order); j++) {
-                json_t *next = at(json_array_get(at(history, "generations"), i), order[j]);
-                assert_true(json_is_real(next) && json_real_value(next) >= time);
-                time = json_real_value(next);
+        const struct job_history *history =
+            HISTORY(random_record(&seed, 0), random_record(&seed, 1), random_record(&seed, 2));
+        double time = history->start, sum = 0;
+        for (int i = 0; i < history->generation_count; i++) {
+            const struct generation_record *next = &history->generations[i];
+            const double times[] = {next->start, next->training_from, next->training_to,
+                                    next->stopped, next->end};
+            for (size_t j = 0; j < COUNT_OF(times); j++) {
+                assert_true(times[j] >= time);
+                time = times[j];
             }
-        assert_true(time <= json_number_value(at(history, "end")));
-        json_t *totals = at(history, "time");
-        for (void *it = json_object_iter(totals); it; it = json_object_iter_next(totals, it))
-            sum += json_real_value(json_object_iter_value(it));
-        assert_number(history, "time.wall", sum / 2);
+        }
+        assert_true(time <= history->end);
+        for (int use = 0; use < TIME_USE_COUNT; use++)
+            sum += history->seconds[use];
+        assert_seconds(sum, history->end - history->start);
     }
 }
 
@@ -352,38 +375,35 @@ TEST(any_events_give_times_that_are_in_order_and_add_up)
 
 TEST(a_generation_that_never_took_a_step_did_not_train)
 {
-    json_t *history = FOLD(
-        "[O]",
-        record(ALONE ATTEMPT(100, 0, 0) //
-               "150 attempt_ended 'attempt':0,'first_heartbeat':110,'last_heartbeat':150\n" FAILURE(
-                   150, 0) ATTEMPT(150, 1, 0) //
-               "200 attempt_ended 'attempt':1,'first_output':151\n" FAILURE(200, 1)
-                   ATTEMPT(200, 2, 0) //
-               "300 attempt_ended 'attempt':2,'first_heartbeat':210\n" SUCCESS(300)));
+    const struct job_history *history = HISTORY(record(
+        ALONE ATTEMPT(100, 0, 0) //
+        "150 attempt_ended 'attempt':0,'first_heartbeat':110,'last_heartbeat':150\n" FAILURE(150, 0)
+            ATTEMPT(150, 1, 0)                                                                  //
+        "200 attempt_ended 'attempt':1,'first_output':151\n" FAILURE(200, 1) ATTEMPT(200, 2, 0) //
+        "300 attempt_ended 'attempt':2,'first_heartbeat':210\n" SUCCESS(300)));
     assert_string_equal(spans_of(history), "startup 110, training 150, recovery 210, training 300");
-    assert_number(history, "generations.0.recovery", 60);
-    assert_text(history, "recovery_until", "heartbeat");
-    history =
-        FOLD("[O]", record(ALONE ATTEMPT(
-                        100, 0, 0) "200 heartbeats_missed 'attempt':0\n"
-                                   "200 attempt_ended 'attempt':0,'first_output':101\n" STOP(200)));
+    assert_seconds(history->generations[0].recovery, 60);
+    assert_int_equal(history->recovery_until, SIGN_HEARTBEAT);
+    history = HISTORY(record(
+        ALONE ATTEMPT(100, 0, 0) "200 heartbeats_missed 'attempt':0\n"
+                                 "200 attempt_ended 'attempt':0,'first_output':101\n" STOP(200)));
     assert_string_equal(spans_of(history), "startup 200");
 }
 
 TEST(without_heartbeats_a_recovery_lasts_until_the_first_output)
 {
-    json_t *history = FOLD(
-        "[O]", record(ALONE ATTEMPT(100, 0, 0) "150 attempt_ended 'attempt':0\n" FAILURE(150, 0)
-                          ATTEMPT(150, 1, 0) //
-                      "300 attempt_ended 'attempt':1,'first_output':152\n" SUCCESS(300)));
-    assert_text(history, "generations.0.recovery_until", "output");
-    assert_text(history, "recovery_until", "output");
+    const struct job_history *history =
+        HISTORY(record(ALONE ATTEMPT(100, 0, 0) "150 attempt_ended 'attempt':0\n" FAILURE(150, 0)
+                           ATTEMPT(150, 1, 0) //
+                       "300 attempt_ended 'attempt':1,'first_output':152\n" SUCCESS(300)));
+    assert_int_equal(history->generations[0].recovery_until, SIGN_OUTPUT);
+    assert_int_equal(history->recovery_until, SIGN_OUTPUT);
 }
 
 static const char *spans_after_start(const char *lines)
 {
     return spans_of(
-        FOLD("[O]", running(record(arena_printf(&arena, ALONE ATTEMPT(100, 0, 0) "%s", lines)))));
+        HISTORY(running(record(arena_printf(&arena, ALONE ATTEMPT(100, 0, 0) "%s", lines)))));
 }
 
 #define BEATS(last) \
@@ -394,7 +414,7 @@ static const char *spans_after_start(const char *lines)
 #define WARNING "500 hang_warning 'attempt':0,'seconds':300,'summary':'s'\n"
 #define RESUMED(time, seconds) #time " progress_resumed 'attempt':0,'seconds':" #seconds "\n"
 
-TEST(a_hang_that_no_time_out_called_is_not_training)
+TEST(a_hang_that_no_timeout_detected_is_not_training)
 {
     static const char *const cases[][2] = {
         {BEATS(200) FAILURE(900, 0) STOP(900), HUNG},
@@ -422,23 +442,24 @@ int main(void)
         cmocka_unit_test(a_crash_and_a_hang_are_accounted_for),
         cmocka_unit_test(a_hang_in_start_up_trained_for_no_time),
         cmocka_unit_test(a_job_with_no_end_runs_until_now_or_stopped_at_its_last_event),
-        cmocka_unit_test(nodes_with_different_clocks_fold_into_one_job),
+        cmocka_unit_test(nodes_with_different_clocks_merge_into_one_job),
         cmocka_unit_test(a_spare_alone_does_not_know_what_came_before_its_turn),
         cmocka_unit_test(a_node_that_was_set_aside_does_not_know_what_came_after),
         cmocka_unit_test(the_outcome_is_not_that_of_a_spare_that_left),
         cmocka_unit_test(an_old_change_is_not_why_a_generation_ended),
         cmocka_unit_test(launchers_of_one_job_are_told_from_others),
-        cmocka_unit_test(what_is_no_event_is_passed_over),
+        cmocka_unit_test(lines_that_are_not_events_are_skipped),
         TEST_WITH_DIR(files_that_cannot_be_read_are_refused_by_name),
         cmocka_unit_test(events_read_in_any_pieces_give_the_same_record),
+        cmocka_unit_test(a_change_that_all_nodes_record_is_listed_once_each_time_that_it_happens),
         cmocka_unit_test(any_events_give_times_that_are_in_order_and_add_up),
         cmocka_unit_test(a_generation_that_never_took_a_step_did_not_train),
         cmocka_unit_test(without_heartbeats_a_recovery_lasts_until_the_first_output),
-        cmocka_unit_test(a_hang_that_no_time_out_called_is_not_training),
+        cmocka_unit_test(a_hang_that_no_timeout_detected_is_not_training),
     };
-    kept = json_array();
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
-    json_decref(kept);
+    for (int i = 0; i < made_count; i++)
+        launcher_record_free(made[i]);
     arena_free(&arena);
     return failed;
 }

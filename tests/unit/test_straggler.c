@@ -1,4 +1,4 @@
-/* Simulated jobs, whose beats take the real way: through the file and its description. */
+/* Simulated jobs, whose heartbeats take the real path: through the file and its JSON. */
 #include "testing.h"
 
 #include "base/alloc.h"
@@ -7,15 +7,15 @@
 
 #include <stdlib.h>
 
-struct rank {
+struct simulated_rank {
     struct heartbeat_file file;
     double next_at;
     int64_t step;
-    int news;
+    int reports;
 };
 
 /* A step is a rank's own work, a beat, and in lockstep a wait for all. Times are in seconds. */
-struct job {
+struct simulated_job {
     uint64_t seed;
     int size;
     bool is_lockstep;
@@ -25,14 +25,14 @@ struct job {
     double slowness; /* a share of a step again */
     double stall;    /* for the slow rank's next step alone */
 
-    struct rank *ranks;
-    struct straggler_detector *lateness;
+    struct simulated_rank *ranks;
+    struct straggler_detector *detector;
     double now;
     int late_count;
     const struct straggler *late;
 };
 
-static double work(struct job *job, int rank)
+static double work(struct simulated_job *job, int rank)
 {
     double share = 1 + job->noise * pick(&job->seed, 1000) / 1000;
     if (rank == job->slow_rank) {
@@ -42,35 +42,35 @@ static double work(struct job *job, int rank)
     return share * job->step_time;
 }
 
-static void begin(struct job *job)
+static void begin(struct simulated_job *job)
 {
     job->ranks = xcalloc((size_t)job->size, sizeof *job->ranks);
-    job->lateness = straggler_detector_new();
+    job->detector = straggler_detector_new();
     for (int i = 0; i < job->size; i++)
         job->ranks[i].next_at = work(job, i);
 }
 
-static void end(struct job *job)
+static void end(struct simulated_job *job)
 {
-    straggler_detector_free(job->lateness);
+    straggler_detector_free(job->detector);
     free(job->ranks);
 }
 
-static void beat(struct rank *rank)
+static void beat(struct simulated_rank *rank)
 {
     heartbeat_file_add(&rank->file, ++rank->step, (int64_t)(rank->next_at * 1e9));
 }
 
-static void train_in_lockstep(struct job *job)
+static void train_in_lockstep(struct simulated_job *job)
 {
     for (;;) {
         int64_t step = INT64_MAX;
         double last = 0;
-        for (struct rank *rank = job->ranks; rank < job->ranks + job->size; rank++) {
+        for (struct simulated_rank *rank = job->ranks; rank < job->ranks + job->size; rank++) {
             step = rank->step < step ? rank->step : step;
             last = rank->next_at > last ? rank->next_at : last;
         }
-        for (struct rank *rank = job->ranks; rank < job->ranks + job->size; rank++)
+        for (struct simulated_rank *rank = job->ranks; rank < job->ranks + job->size; rank++)
             if (rank->step == step && rank->next_at <= job->now)
                 beat(rank);
         if (last > job->now)
@@ -80,17 +80,17 @@ static void train_in_lockstep(struct job *job)
     }
 }
 
-static void train_freely(struct job *job)
+static void train_freely(struct simulated_job *job)
 {
     for (int i = 0; i < job->size; i++)
-        for (struct rank *rank = &job->ranks[i]; rank->next_at <= job->now;) {
+        for (struct simulated_rank *rank = &job->ranks[i]; rank->next_at <= job->now;) {
             beat(rank);
             rank->next_at += work(job, i);
         }
 }
 
 /* The answers have various ages, each known to within a few milliseconds. */
-static json_t *gather(struct job *job)
+static json_t *gather(struct simulated_job *job)
 {
     json_t *all = json_array();
     for (int i = job->size - 1; i >= 0; i--) {
@@ -105,31 +105,31 @@ static json_t *gather(struct job *job)
     return all;
 }
 
-static void run(struct job *job, int steps, int looks)
+static void run(struct simulated_job *job, int steps, int updates)
 {
     for (int64_t goal = job->ranks[job->slow_rank].step + steps;
-         job->ranks[job->slow_rank].step < goal || looks > 0; looks--) {
+         job->ranks[job->slow_rank].step < goal || updates > 0; updates--) {
         job->now += 3;
         (job->is_lockstep ? train_in_lockstep : train_freely)(job);
         json_t *ranks = gather(job);
-        job->late_count = straggler_detector_update(job->lateness, ranks, &job->late);
+        job->late_count = straggler_detector_update(job->detector, ranks, &job->late);
         json_decref(ranks);
         for (int i = 0; i < job->late_count; i++)
-            job->ranks[job->late[i].rank].news += job->late[i].is_new;
+            job->ranks[job->late[i].rank].reports += job->late[i].is_new;
     }
 }
 
-static void assert_news(const struct job *job, int times)
+static void assert_reports(const struct simulated_job *job, int times)
 {
     for (int i = 0; i < job->size; i++)
-        assert_int_equal(job->ranks[i].news, i == job->slow_rank ? times : 0);
+        assert_int_equal(job->ranks[i].reports, i == job->slow_rank ? times : 0);
 }
 
-static struct job any_job(uint64_t seed, bool is_lockstep)
+static struct simulated_job any_job(uint64_t seed, bool is_lockstep)
 {
     static const int sizes[] = {2, 2, 3, 4, 9};
     static const double step_times[] = {0.002, 0.1, 0.5, 2, 20};
-    struct job job = {seed, .is_lockstep = is_lockstep};
+    struct simulated_job job = {.seed = seed, .is_lockstep = is_lockstep};
     job.size = sizes[pick(&job.seed, COUNT_OF(sizes))];
     job.step_time = step_times[pick(&job.seed, COUNT_OF(step_times))];
     job.noise = pick(&job.seed, 30) / 100.0;
@@ -137,9 +137,14 @@ static struct job any_job(uint64_t seed, bool is_lockstep)
     return job;
 }
 
-TEST(a_late_rank_is_told_of_in_words)
+TEST(a_late_rank_is_described)
 {
-    struct job job = {1, 4, true, 0.29, .slow_rank = 3, .slowness = 0.21 / 0.29};
+    struct simulated_job job = {.seed = 1,
+                                .size = 4,
+                                .is_lockstep = true,
+                                .step_time = 0.29,
+                                .slow_rank = 3,
+                                .slowness = 0.21 / 0.29};
     begin(&job);
     run(&job, 0, 2);
     assert_int_equal(job.late_count, 0);
@@ -152,9 +157,14 @@ TEST(a_late_rank_is_told_of_in_words)
     end(&job);
 }
 
-TEST(a_slow_rank_among_free_ones_is_told_of_in_words)
+TEST(a_slow_rank_among_free_ones_is_described)
 {
-    struct job job = {1, 2, false, 50e-6, .slow_rank = 1, .slowness = 1};
+    struct simulated_job job = {.seed = 1,
+                                .size = 2,
+                                .is_lockstep = false,
+                                .step_time = 50e-6,
+                                .slow_rank = 1,
+                                .slowness = 1};
     begin(&job);
     run(&job, 0, 4);
     assert_int_equal(job.late_count, 1);
@@ -164,21 +174,21 @@ TEST(a_slow_rank_among_free_ones_is_told_of_in_words)
     end(&job);
 }
 
-TEST(each_spell_is_news_once_and_names_that_rank_alone)
+TEST(each_episode_is_reported_once_and_names_that_rank_alone)
 {
     for (uint64_t seed = 0; seed < 40; seed++) {
-        struct job job = any_job(seed, seed % 2);
+        struct simulated_job job = any_job(seed, seed % 2);
         if (job.is_lockstep && job.step_time < 0.1)
             job.step_time = 0.1;
         begin(&job);
-        for (int spell = 1; spell <= 2; spell++) {
+        for (int episode = 1; episode <= 2; episode++) {
             job.slowness = 0.8 + pick(&job.seed, 30) / 10.0;
             run(&job, 70, 6);
             assert_int_equal(job.late_count, 1);
             job.slowness = 0;
             run(&job, 40, 6);
             assert_int_equal(job.late_count, 0);
-            assert_news(&job, spell);
+            assert_reports(&job, episode);
         }
         end(&job);
     }
@@ -187,7 +197,7 @@ TEST(each_spell_is_news_once_and_names_that_rank_alone)
 TEST(noise_and_one_slow_step_name_nobody)
 {
     for (uint64_t seed = 100; seed < 160; seed++) {
-        struct job job = any_job(seed, seed % 2);
+        struct simulated_job job = any_job(seed, seed % 2);
         begin(&job);
         /* Free ranks that stay within a step of each other look just like ranks in lockstep. */
         if (!job.is_lockstep)
@@ -196,7 +206,7 @@ TEST(noise_and_one_slow_step_name_nobody)
         run(&job, 30, 3);
         job.stall = 0.5 + pick(&job.seed, 20) + pick(&job.seed, 8) / job.step_time;
         run(&job, 40, 10);
-        assert_news(&job, 0);
+        assert_reports(&job, 0);
         end(&job);
     }
 }
@@ -205,11 +215,12 @@ TEST(free_ranks_that_begin_together_and_drift_are_seldom_taken_for_late)
 {
     int named = 0;
     for (uint64_t seed = 0; seed < 50; seed++) {
-        struct job job = {seed, 4, false, 0.2, 0.3};
+        struct simulated_job job = {
+            .seed = seed, .size = 4, .is_lockstep = false, .step_time = 0.2, .noise = 0.3};
         begin(&job);
         run(&job, 0, 30);
         for (int i = 0; i < job.size; i++)
-            named += job.ranks[i].news;
+            named += job.ranks[i].reports;
         end(&job);
     }
     assert_in_range(named, 0, 5);
@@ -217,25 +228,37 @@ TEST(free_ranks_that_begin_together_and_drift_are_seldom_taken_for_late)
 
 TEST(a_lag_that_the_network_could_explain_names_nobody)
 {
-    struct job job = {1, 2, true, 0.005, .slow_rank = 1, .slowness = 2};
+    struct simulated_job job = {.seed = 1,
+                                .size = 2,
+                                .is_lockstep = true,
+                                .step_time = 0.005,
+                                .slow_rank = 1,
+                                .slowness = 2};
     begin(&job);
     run(&job, 0, 20);
-    assert_news(&job, 0);
+    assert_reports(&job, 0);
     end(&job);
 }
 
 TEST(one_is_found_among_16384)
 {
-    struct job job = {1, 16384, true, 0.15, 0.3, .slow_rank = 12345, .slowness = 1};
+    struct simulated_job job = {.seed = 1,
+                                .size = 16384,
+                                .is_lockstep = true,
+                                .step_time = 0.15,
+                                .noise = 0.3,
+                                .slow_rank = 12345,
+                                .slowness = 1};
     begin(&job);
     run(&job, 0, 2);
-    assert_news(&job, 1);
+    assert_reports(&job, 1);
     end(&job);
 }
 
 TEST(a_rank_that_starts_again_or_goes_is_forgotten)
 {
-    struct job job = {1, 3, true, 0.1, .slow_rank = 2, .slowness = 1};
+    struct simulated_job job = {
+        .seed = 1, .size = 3, .is_lockstep = true, .step_time = 0.1, .slow_rank = 2, .slowness = 1};
     begin(&job);
     run(&job, 0, 3);
     assert_int_equal(job.late_count, 1);
@@ -244,7 +267,7 @@ TEST(a_rank_that_starts_again_or_goes_is_forgotten)
     run(&job, 0, 1);
     assert_int_equal(job.late_count, 0);
     run(&job, 0, 1);
-    assert_news(&job, 2);
+    assert_reports(&job, 2);
     job.size = 2;
     job.slow_rank = 0;
     job.slowness = 0;
@@ -253,7 +276,7 @@ TEST(a_rank_that_starts_again_or_goes_is_forgotten)
     end(&job);
 }
 
-TEST(nonsense_is_passed_over)
+TEST(nonsense_is_ignored)
 {
     static const char *const texts[] = {
         "null", "[1, {}, {\"rank\": -1}, {\"rank\": 1e99}, {\"rank\": 0, \"beats\": []}]",
@@ -262,29 +285,29 @@ TEST(nonsense_is_passed_over)
          " {\"rank\": 1, \"delay\": 1e308, \"beats\": {\"count\": 1}},"
          " {\"rank\": 2, \"beats\": {\"count\": 1, \"step\": -9223372036854775808,"
          "  \"arrivals\": [9223372036854775807, -9223372036854775808, 1, 0, 1, 0]}}]")};
-    struct straggler_detector *lateness = straggler_detector_new();
+    struct straggler_detector *detector = straggler_detector_new();
     for (size_t i = 0; i < COUNT_OF(texts); i++) {
         const struct straggler *late;
         json_t *ranks = json_loads(texts[i], JSON_DECODE_ANY, NULL);
         assert_non_null(ranks);
-        assert_int_equal(straggler_detector_update(lateness, ranks, &late), 0);
+        assert_int_equal(straggler_detector_update(detector, ranks, &late), 0);
         json_decref(ranks);
     }
-    straggler_detector_free(lateness);
+    straggler_detector_free(detector);
 }
 
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_late_rank_is_told_of_in_words),
-        cmocka_unit_test(a_slow_rank_among_free_ones_is_told_of_in_words),
-        cmocka_unit_test(each_spell_is_news_once_and_names_that_rank_alone),
+        cmocka_unit_test(a_late_rank_is_described),
+        cmocka_unit_test(a_slow_rank_among_free_ones_is_described),
+        cmocka_unit_test(each_episode_is_reported_once_and_names_that_rank_alone),
         cmocka_unit_test(noise_and_one_slow_step_name_nobody),
         cmocka_unit_test(free_ranks_that_begin_together_and_drift_are_seldom_taken_for_late),
         cmocka_unit_test(a_lag_that_the_network_could_explain_names_nobody),
         cmocka_unit_test(one_is_found_among_16384),
         cmocka_unit_test(a_rank_that_starts_again_or_goes_is_forgotten),
-        cmocka_unit_test(nonsense_is_passed_over),
+        cmocka_unit_test(nonsense_is_ignored),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,6 @@
-/* Asking a running job, and giving it orders. Each call makes a connection, and blocks. */
+/* Sends queries and actions to a running job: over a launcher's control socket, which only its user
+ * can reach, or over TCP to the coordinator, with the job's token. Each call connects, and blocks.
+ */
 #pragma once
 
 #include "base/address.h"
@@ -7,9 +9,8 @@
 
 #include <jansson.h>
 
-/* One of the job's launchers on this machine, or else its coordinator. */
 struct job_address {
-    const char *control; /* the launcher's temporary directory, or NULL */
+    const char *control; /* the directory of a launcher's socket; NULL to use the coordinator */
     struct endpoint coordinator;
     const char *token;
 };
@@ -17,12 +18,12 @@ struct job_address {
 /* Whether a launcher of this user's listens in that directory. */
 bool control_client_can_connect(const char *control);
 
-/* Returns {"answers": [one from each node], "missing": [nodes that gave none, in words]}, or NULL.
- * With `alone`, which needs `control`, only that launcher answers. `question` may be NULL. The
- * error's kind is ERROR_NOT_FOUND if nothing listens there, as when the job has ended. */
-json_t *control_client_query(const struct job_address *address, enum query_kind topic,
-                             const json_t *question, bool alone, struct error *error);
+/* Returns {"answers": [one from each node], "missing": [descriptions of the nodes that gave none]},
+ * or NULL. With `local_only`, which needs `control`, only that launcher answers. `params` may be
+ * NULL. The error's kind is ERROR_NOT_FOUND if nothing listens there, as when the job has ended. */
+json_t *control_client_query(const struct job_address *address, enum query_kind kind,
+                             const json_t *params, bool local_only, struct error *error);
 
-/* Returns once the job has taken the order, and does not wait for its effect. */
-bool control_client_send_action(const struct job_address *address, enum control_action order,
+/* Returns once the job has accepted the action, and does not wait for its effect. */
+bool control_client_send_action(const struct job_address *address, enum control_action action,
                                 struct error *error);

@@ -1,97 +1,82 @@
 #include "cli/watch/deadline.h"
 
 #include "base/log.h"
-#include "base/text.h"
 #include "cli/watch/format.h"
 
 #include <poll.h>
 #include <stdio.h>
 
 enum {
-    MAX_SILENCE = 5 * 60 * 1000,
-    LINGERING_TIME = 3000,
-    FIRST_REMARK = 2000,
-    REMARK_INTERVAL = 10 * 1000,
-    SHORTEST_PAUSE = 5,
-    MAX_PAUSE = 250,
+    RETRY_TIMEOUT = 5 * 60 * 1000,
+    FIRST_LOG_DELAY = 2000,
+    LOG_INTERVAL = 10 * 1000,
+    MIN_POLL_INTERVAL = 5,
+    MAX_POLL_INTERVAL = 250,
 };
 
-bool retry_timer_update(struct retry_timer *silence, bool answered, struct error *error)
+bool retry_timer_update(struct retry_timer *timer, bool answered, struct error *error)
 {
     if (answered) {
-        silence->since = 0;
-    } else if (!silence->since) {
-        silence->since = clock_now();
-        fflush(stdout);
-        log_warning("%s; trying for %d minutes more", error->message, MAX_SILENCE / 60000);
+        timer->failing_since = 0;
+        return true;
     }
-    if (answered || clock_now() - silence->since < MAX_SILENCE)
+    if (!timer->failing_since) {
+        timer->failing_since = clock_now();
+        fflush(stdout);
+        log_warning("%s; trying for %d minutes more", error->message, RETRY_TIMEOUT / 60000);
+    }
+    if (clock_now() - timer->failing_since < RETRY_TIMEOUT)
         return true;
     error->kind = ERROR_TIMED_OUT;
     return false;
 }
 
-void job_wait_for_launchers(struct job *job)
-{
-    millis deadline = clock_now() + LINGERING_TIME;
-    for (int i = 0; i < job->launchers.count; i++)
-        while (launcher_process_exists(job->launchers.items[i]) && clock_now() < deadline)
-            poll(NULL, 0, SHORTEST_PAUSE);
-    job_refresh(job);
-}
-
 struct poll_deadline poll_deadline_start(millis timeout)
 {
     millis now = clock_now();
-    return (struct poll_deadline){now, now + timeout, now + FIRST_REMARK};
+    return (struct poll_deadline){
+        .started_at = now, .expires_at = now + timeout, .next_log_at = now + FIRST_LOG_DELAY};
 }
 
-bool poll_deadline_sleep(const struct poll_deadline *vigil)
+bool poll_deadline_sleep(const struct poll_deadline *deadline)
 {
     millis now = clock_now();
-    if (now >= vigil->deadline)
+    if (now >= deadline->expires_at)
         return false;
-    millis pause = clock_earlier(SHORTEST_PAUSE + (now - vigil->began) / 20, MAX_PAUSE);
-    poll(NULL, 0, (int)clock_earlier(pause, vigil->deadline - now));
+    millis interval =
+        clock_earlier(MIN_POLL_INTERVAL + (now - deadline->started_at) / 20, MAX_POLL_INTERVAL);
+    poll(NULL, 0, (int)clock_earlier(interval, deadline->expires_at - now));
     return true;
 }
 
-bool poll_deadline_should_log(struct poll_deadline *vigil)
+bool poll_deadline_should_log(struct poll_deadline *deadline)
 {
-    if (clock_now() < vigil->remark_at)
+    if (clock_now() < deadline->next_log_at)
         return false;
-    vigil->remark_at = clock_now() + REMARK_INTERVAL;
+    deadline->next_log_at = clock_now() + LOG_INTERVAL;
     return true;
 }
 
-static void add_live_ranks(struct arena *arena, const json_t *answer, struct strlist *live)
+const char *describe_wait(struct arena *arena, const struct status_reply *reply)
 {
-    const json_t *ranks = json_object_get(answer, "ranks");
-    for (size_t i = 0; i < json_array_size(ranks); i++)
-        if (!text_equal(json_get_text(json_array_get(ranks, i), "state"), "exited"))
-            strlist_add(arena, live,
-                        arena_printf(arena, "%d", json_get_int(json_array_get(ranks, i), "rank")));
-}
-
-const char *vigil_describe(struct arena *arena, const json_t *reply)
-{
-    const json_t *answers = json_object_get(reply, "answers");
-    const char *missing = json_string_value(json_array_get(json_object_get(reply, "missing"), 0));
-    struct strlist live = {0};
-    const char *why = "";
-    for (size_t i = 0; i < json_array_size(answers); i++) {
-        const json_t *answer = json_array_get(answers, i);
-        const char *state = json_get_text(answer, "state");
-        if (text_equal(state, "stopping") || text_equal(state, "suspended"))
-            add_live_ranks(arena, answer, &live);
-        if (!*why && text_equal(state, "waiting"))
-            why = words_member(arena, answer, "why");
-    }
-    if (live.count > 0)
-        return arena_printf(arena, "%s to exit", format_ranks(arena, &live));
-    if (missing)
-        return arena_printf(arena, "%s to answer", text_printable_line(arena, missing));
     if (!reply)
         return "the job to answer";
-    return *why ? arena_printf(arena, "its nodes (%s)", why) : "its nodes";
+    struct strlist stopping = {0};
+    const char *why = NULL;
+    for (int i = 0; i < reply->node_count; i++) {
+        const struct node_status *node = &reply->nodes[i];
+        bool is_stopping = node->state == RUN_STOPPING || node->state == RUN_SUSPENDED;
+        for (int j = 0; is_stopping && j < node->rank_count; j++)
+            if (node->ranks[j].state != RANK_EXITED)
+                strlist_add(arena, &stopping, arena_printf(arena, "%d", node->ranks[j].rank));
+        if (!why && node->state == RUN_WAITING)
+            why = node->why;
+    }
+    if (stopping.count > 0)
+        return arena_printf(arena, "%s to exit", format_ranks(arena, &stopping));
+    if (reply->missing.count > 0)
+        return arena_printf(arena, "%s to answer",
+                            text_printable_line(arena, reply->missing.items[0]));
+    return why ? arena_printf(arena, "its nodes (%s)", text_printable_line(arena, why))
+               : "its nodes";
 }

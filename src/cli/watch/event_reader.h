@@ -1,20 +1,25 @@
-/* A job's history, kept up to date. Events come from each launcher, or else from its file. */
+/* Keeps a job's history up to date, by reading only the events that are new. They come from each
+ * launcher that answers, and from the files of the others. */
 #pragma once
 
 #include "cli/watch/jobs.h"
+#include "observe/history.h"
 
-/* Both members are by the launchers' names. */
-struct event_source {
-    json_t *records;
-    json_t *offsets;
+struct event_cursors {
+    struct event_cursor *items;
+    int count;
 };
 
-/* A zeroed one is empty. A launcher answers from a copy of its events, whose offsets differ from
- * its file's. */
-struct chronicle {
-    struct event_source answers, files;
+/* Start it zeroed. */
+struct event_reader {
+    bool files_only; /* do not query the launchers */
+    /* Apart, since a launcher answers from a copy of its events whose offsets are not its file's.
+     */
+    struct event_cursors queried, files;
+    struct arena arena, history_arena;
 };
 
-/* Reads what is new, and returns the model of observe/history.h, or NULL. */
-json_t *chronicle_update(struct chronicle *chronicle, struct job *job, struct error *error);
-void chronicle_free(struct chronicle *chronicle);
+/* The history lasts until the next call. NULL if no events can be read. */
+const struct job_history *event_reader_update(struct event_reader *reader, struct job *job,
+                                              struct error *error);
+void event_reader_free(struct event_reader *reader);

@@ -10,14 +10,11 @@
 #include <signal.h>
 #include <string.h>
 
-const char *words_member(struct arena *arena, const json_t *object, const char *key)
-{
-    return text_printable_line(arena, json_get_text(object, key));
-}
-
 const char *format_duration(struct arena *arena, double seconds)
 {
-    seconds = fmin(fmax(seconds, 0), 1e9);
+    if (!(seconds >= 0))
+        return "";
+    seconds = fmin(seconds, 1e9);
     if (seconds < 9.95)
         return arena_printf(arena, "%.*f s", seconds < 0.995 ? 2 : 1, seconds);
     long whole = lround(seconds);
@@ -32,9 +29,11 @@ const char *format_duration(struct arena *arena, double seconds)
 
 const char *format_time(struct arena *arena, double time)
 {
+    if (!(time >= 0))
+        return "";
     char text[32];
     struct tm then, now;
-    localtime_r(&(time_t){(time_t)fmin(fmax(time, 0), 1e11)}, &then);
+    localtime_r(&(time_t){(time_t)fmin(time, 1e11)}, &then);
     localtime_r(&(time_t){(time_t)clock_wall()}, &now);
     if (then.tm_year != now.tm_year)
         strftime(text, sizeof text, "%F", &then);
@@ -48,8 +47,10 @@ const char *format_time(struct arena *arena, double time)
 const char *format_bytes(struct arena *arena, double bytes)
 {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
+    if (!(bytes >= 0))
+        return "";
     size_t unit = 0;
-    bytes = fmin(fmax(bytes, 0), 1e18);
+    bytes = fmin(bytes, 1e18);
     for (; bytes >= 999.5 && unit + 1 < COUNT_OF(units); unit++)
         bytes /= 1024;
     return arena_printf(arena, "%.*f %s", unit > 0 && bytes < 99.95, bytes, units[unit]);
@@ -58,8 +59,10 @@ const char *format_bytes(struct arena *arena, double bytes)
 const char *format_si(struct arena *arena, double amount)
 {
     static const char *const units[] = {"", " k", " M", " G", " T"};
+    if (!(amount >= 0))
+        return "";
     size_t unit = 0;
-    amount = fmin(fmax(amount, 0), 1e18);
+    amount = fmin(amount, 1e18);
     for (; amount >= 999.5 && unit + 1 < COUNT_OF(units); unit++)
         amount /= 1000;
     int decimals = amount == 0 || amount >= 99.95 ? 0 : amount >= 9.995 ? 1 : 2;

@@ -1,12 +1,10 @@
-/* Numbers, times and a job's own text, as the commands that watch a job show them. */
+/* Numbers, times and outcomes as the watching commands print them. The first four functions give an
+ * empty text for a value that is unknown: NAN, or negative. */
 #pragma once
 
 #include "base/json.h"
 #include "base/strlist.h"
 #include "base/text.h"
-
-/* A member as from text_printable_line(). Empty if it is missing or is no text. */
-const char *words_member(struct arena *arena, const json_t *object, const char *key);
 
 /* Such as "0.15 s", "42 s", "3m 05s", "2h 10m" and "3d 04h". */
 const char *format_duration(struct arena *arena, double seconds);

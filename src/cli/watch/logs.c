@@ -1,8 +1,10 @@
 /* `longboat logs`: the output of a job's workers, on all nodes. */
 #include "base/log.h"
 #include "cli/watch/deadline.h"
+#include "cli/watch/event_reader.h"
 #include "cli/watch/format.h"
 #include "cli/watch/log_printer.h"
+#include "cli/watch/resolve.h"
 #include "cli/watch/submitted.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
@@ -144,15 +146,17 @@ static void explain_what_is_missing(const struct log_reader *reader)
     struct error error;
     struct job *job = reader->job;
     const char *ranks = reader->ranks->text;
-    json_t *history = job->is_running ? NULL : job_history(job, &error);
-    if (json_is_false(json_object_get(history, "complete")))
+    struct event_reader events = {0};
+    const struct job_history *history =
+        job->is_running ? NULL : event_reader_update(&events, job, &error);
+    if (history && !history->is_complete)
         log_warning("some of the job's nodes are left out, since their files are not here");
     if (reader->is_following && !job->is_running)
         log_info("the job is %s, so this follows its files until they record its end",
                  job_state_text(job->arena, job));
     if (reader->is_following && reader->count == 0)
         log_info("waiting for %s%s to start", ranks ? "rank " : "the workers", ranks ? ranks : "");
-    json_decref(history);
+    event_reader_free(&events);
 }
 
 static int print_logs(struct logs_session *session, const struct option_value *tail)

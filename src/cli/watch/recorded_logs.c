@@ -2,8 +2,8 @@
 
 #include "base/text.h"
 #include "job/plan.h"
-#include "observe/history.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -30,50 +30,38 @@ static void add_log(struct recorded_logs *logs, struct recorded_log log)
     logs->items[logs->count++] = log;
 }
 
-static void add_worker(struct arena *arena, struct recorded_logs *logs, const json_t *worker,
-                       struct recorded_log log)
+static void add_worker(struct arena *arena, struct recorded_logs *logs,
+                       const struct worker_record *worker, struct recorded_log log)
 {
-    const json_t *paths = json_object_get(worker, "logs");
-    const char *role = json_get_text(worker, "role");
-    log.rank = json_get_int(worker, "rank");
-    if (!text_equal(role, role_name(ROLE_TRAINER)))
-        log.name = arena_printf(arena, "%s %d", role, json_get_int(worker, "index"));
+    log.rank = worker->rank;
+    if (worker->role.role != ROLE_TRAINER)
+        log.name = role_rank_name(arena, worker->role);
     for (log.channel = 0; log.channel < CHANNEL_COUNT; log.channel++) {
-        size_t channel = (size_t)log.channel;
-        const char *path = json_string_value(json_array_get(paths, channel));
-        int64_t start =
-            json_integer_value(json_array_get(json_object_get(worker, "log_offsets"), channel));
-        if (log.channel == CHANNEL_STDERR &&
-            (!path || text_equal(path, json_string_value(json_array_get(paths, 0)))))
+        const char *path = worker->logs[log.channel];
+        if (log.channel == CHANNEL_STDERR && (!path || text_equal(path, worker->logs[0])))
             break; /* it shares standard output's */
         log.range = (struct log_range){.path = path ? current_path(arena, log.launcher, path) : "",
-                                       .start = start > 0 ? start : 0};
+                                       .start = worker->log_offsets[log.channel]};
         add_log(logs, log);
     }
 }
 
-/* Takes over `record`, which may be NULL. */
+/* Frees `record`, which may be NULL. */
 static void add_launcher(struct arena *arena, struct recorded_logs *logs,
-                         const struct launcher *launcher, json_t *record, bool is_this_job)
+                         const struct launcher *launcher, struct launcher_record *record,
+                         bool is_this_job)
 {
-    json_t *records = record ? json_pack("[o]", record) : json_array();
-    json_t *history = history_fold(records, clock_wall());
-    const json_t *generations = json_object_get(history, "generations");
-    for (size_t i = 0; i < json_array_size(generations); i++) {
-        const json_t *generation = json_array_get(generations, i);
-        const json_t *part = json_array_get(json_object_get(generation, "parts"), 0);
-        const json_t *workers = json_object_get(part, "workers");
+    for (int i = 0; record && i < record->attempt_count; i++) {
+        const struct attempt_record *attempt = &record->attempts[i];
         struct recorded_log log = {.launcher = launcher,
-                                   .generation = json_get_int(generation, "number"),
-                                   .time = json_number_value(json_object_get(part, "start")),
-                                   .had_output =
-                                       json_is_number(json_object_get(part, "last_output")),
+                                   .generation = attempt->generation,
+                                   .time = attempt->start,
+                                   .had_output = !isnan(attempt->last_output),
                                    .is_this_job = is_this_job};
-        for (size_t j = 0; j < json_array_size(workers); j++)
-            add_worker(arena, logs, json_array_get(workers, j), log);
+        for (int j = 0; j < attempt->worker_count; j++)
+            add_worker(arena, logs, &attempt->workers[j], log);
     }
-    json_decref(history);
-    json_decref(records);
+    launcher_record_free(record);
 }
 
 /* Those that share a log directory with this job. torchrun's jobs share no file. */
@@ -128,7 +116,7 @@ struct recorded_logs recorded_logs_find(struct arena *arena, const struct launch
     for (int i = 0; i < launchers->count; i++) {
         struct error error;
         const struct launcher *launcher = launchers->items[i];
-        json_t *record = history_record_load(launcher->events, &error);
+        struct launcher_record *record = launcher_record_load(launcher->events, &error);
         if (!record)
             logs.error = arena_strdup(arena, error.message);
         add_launcher(arena, &logs, launcher, record, true);

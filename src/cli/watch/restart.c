@@ -2,15 +2,17 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/watch/deadline.h"
+#include "cli/watch/event_reader.h"
 #include "cli/watch/format.h"
+#include "cli/watch/resolve.h"
 #include "cli/watch/submitted.h"
 #include "job/secrets.h"
-#include "observe/history_values.h"
 
 static const struct option_def definitions[] = {
     {"force", .kind = OPTION_SWITCH,
      .help = "Restart even if the parameter servers have updates that no save has."},
-    {"no-wait", .kind = OPTION_SWITCH, .help = "Return as soon as the job has taken the order."},
+    {"no-wait", .kind = OPTION_SWITCH,
+     .help = "Return as soon as the job has accepted the request."},
     {"timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "600",
      .help = "How long to wait for the next generation. After that the status is 124, and the "
              "job goes on restarting."},
@@ -18,46 +20,46 @@ static const struct option_def definitions[] = {
     {0},
 };
 
-static const struct option_group group = {"Options", definitions, TIER_NATIVE};
+static const struct option_group group = {
+    .title = "Options", .options = definitions, .tier = TIER_NATIVE};
 
-struct latest {
+struct latest_generation {
     int number; /* or -1 */
     bool has_begun_everywhere;
     bool runs_somewhere;
 };
 
-static struct latest latest_generation(const json_t *reply)
+/* `reply` may be NULL. */
+static struct latest_generation find_latest_generation(const struct status_reply *reply)
 {
-    const json_t *answers = json_object_get(reply, "answers");
-    struct latest latest = {.number = -1};
+    struct latest_generation latest = {.number = -1};
     int begun = 0;
-    for (size_t i = 0; i < json_array_size(answers); i++) {
-        const json_t *answer = json_array_get(answers, i);
-        const char *state = json_get_text(answer, "state");
-        int number = json_get_int(answer, "generation");
-        if (number > latest.number) {
-            latest = (struct latest){.number = number};
+    for (int i = 0; reply && i < reply->node_count; i++) {
+        const struct node_status *node = &reply->nodes[i];
+        if (node->generation > latest.number) {
+            latest = (struct latest_generation){.number = node->generation};
             begun = 0;
         }
-        if (number < latest.number || json_array_size(json_object_get(answer, "ranks")) == 0)
+        if (node->generation < latest.number || node->rank_count == 0)
             continue;
-        begun += !text_equal(state, "starting");
-        latest.runs_somewhere |= !text_equal(state, "stopping");
-        latest.has_begun_everywhere = begun >= json_get_int(answer, "nodes");
+        begun += node->state != RUN_STARTING;
+        latest.runs_somewhere |= node->state != RUN_STOPPING;
+        latest.has_begun_everywhere = begun >= node->nodes;
     }
     return latest;
 }
 
-/* A short script may have run again, and finished, between two questions. */
+/* A short script may have run again, and finished, between two queries. */
 static bool find_in_history(struct job *job, int old, int *next, struct error *error)
 {
+    struct event_reader events = {0};
     job_wait_for_launchers(job);
-    json_t *history = job_history(job, error);
-    const json_t *last = last_of(json_object_get(history, "generations"));
-    int status = json_get_int(history, "status");
-    *next = last ? json_get_int(last, "number") : -1;
-    json_decref(history);
-    if (*next > old && status == 0)
+    const struct job_history *history = event_reader_update(&events, job, error);
+    const struct generation_record *last = history_last_generation(history);
+    int status = history ? history->status : -1;
+    *next = last ? last->number : -1;
+    event_reader_free(&events);
+    if (*next > old && status <= 0)
         return true;
     return fail_with_status(error, status > 0 && status < 256 ? status : STATUS_INTERNAL,
                             *next > old ? "job %s started again, and has ended: %s"
@@ -65,66 +67,57 @@ static bool find_in_history(struct job *job, int old, int *next, struct error *e
                             job->name, job_state_text(job->arena, job));
 }
 
-static bool await_next(struct job *job, struct poll_deadline *vigil, int old, int *next,
-                       struct error *error)
+static bool wait_for_generation(struct job *job, struct poll_deadline *deadline, int old, int *next,
+                                struct error *error)
 {
-    for (bool in_time = true; in_time && job->is_running;) {
+    do {
         struct arena arena = {0};
-        json_t *reply = job_query(job, QUERY_STATUS, NULL, error);
-        struct latest latest = latest_generation(reply);
-        const char *awaited = vigil_describe(&arena, reply);
+        const struct status_reply *reply = job_query_status(job, &arena, error);
+        struct latest_generation latest = find_latest_generation(reply);
+        const char *awaited = describe_wait(&arena, reply);
         bool has_begun = latest.number > old && latest.has_begun_everywhere;
-        if (!has_begun && job->is_running && poll_deadline_should_log(vigil))
+        if (!has_begun && job->is_running && poll_deadline_should_log(deadline))
             log_info("waiting for %s", awaited);
         error_set(error, ERROR_TIMED_OUT, "job %s has not restarted in time, and waits for %s",
                   job->name, awaited);
-        json_decref(reply);
         arena_free(&arena);
         *next = latest.number;
         if (has_begun)
             return true;
-        in_time = poll_deadline_sleep(vigil);
-    }
-    return !job->is_running && find_in_history(job, old, next, error);
+    } while (job->is_running && poll_deadline_sleep(deadline));
+    if (job->is_running)
+        return false;
+    return find_in_history(job, old, next, error);
 }
 
-/* A node that has not answered may have a server with any. */
-static bool drops_updates(const json_t *reply)
+/* A node that has not answered may have a server with unsaved updates. */
+static bool may_drop_updates(const struct status_reply *reply)
 {
-    const json_t *answers = json_object_get(reply, "answers");
-    bool is_any_missing = json_array_size(json_object_get(reply, "missing")) > 0;
-    for (size_t i = 0; i < json_array_size(answers); i++) {
-        const json_t *answer = json_array_get(answers, i);
-        const json_t *ranks = json_object_get(answer, "ranks");
-        if (is_any_missing && json_is_true(json_object_get(answer, "has_servers")))
+    for (int i = 0; i < reply->node_count; i++)
+        if (reply->nodes[i].restart_drops_updates ||
+            (reply->nodes[i].has_servers && reply->missing.count > 0))
             return true;
-        for (size_t j = 0; j < json_array_size(ranks); j++) {
-            const json_t *server = json_object_get(json_array_get(ranks, j), "server");
-            if (json_is_true(json_object_get(server, "restart_drops_updates")))
-                return true;
-        }
-    }
     return false;
 }
 
-static bool check_job(struct job *job, bool is_forced, int *number, struct error *error)
+/* Gives the number of the generation that runs. */
+static bool check_restartable(struct job *job, bool is_forced, int *number, struct error *error)
 {
-    json_t *reply = job_query(job, QUERY_STATUS, NULL, error);
+    const struct status_reply *reply = job_query_status(job, job->arena, error);
     if (!reply)
         return false;
-    struct latest latest = latest_generation(reply);
-    bool is_unsafe = !is_forced && drops_updates(reply);
-    json_decref(reply);
+    struct latest_generation latest = find_latest_generation(reply);
     *number = latest.number;
     if (!latest.runs_somewhere)
         return fail_invalid(error,
                             "job %s has no workers to restart just now; 'longboat status' says why",
                             job->name);
-    return !is_unsafe ||
-           fail_invalid(error,
-                        "job %s has updates to its tables that no save has, and a restart "
-                        "would drop them; give --force to restart all the same",
-                        job->name);
+    if (!is_forced && may_drop_updates(reply))
+        return fail_invalid(error,
+                            "job %s has updates to its tables that no save has, and a restart "
+                            "would drop them; give --force to restart all the same",
+                            job->name);
+    return true;
 }
 
 static int run(struct invocation *invocation)
@@ -134,18 +127,18 @@ static int run(struct invocation *invocation)
     struct error error;
     int old, next;
     if (!job_resolve(invocation, JOB_RUNNING, &job, &error) ||
-        !check_job(&job, option(options, "force")->number, &old, &error))
+        !check_restartable(&job, option(options, "force")->number, &old, &error))
         return error_report(&error);
-    struct poll_deadline vigil = poll_deadline_start(option(options, "timeout")->number);
+    struct poll_deadline deadline = poll_deadline_start(option(options, "timeout")->number);
     if (!job_send_action(&job, CONTROL_RESTART, &error))
         return error_report(&error);
     if (option(options, "no-wait")->number)
         return 0;
-    if (!await_next(&job, &vigil, old, &next, &error))
+    if (!wait_for_generation(&job, &deadline, old, &next, &error))
         return error_report(&error);
     log_info(
         "generation %d has started, after %s; 'longboat status' shows whether it keeps running",
-        next, format_duration(invocation->arena, clock_seconds(clock_now() - vigil.began)));
+        next, format_duration(invocation->arena, clock_seconds(clock_now() - deadline.started_at)));
     return 0;
 }
 

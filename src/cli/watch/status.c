@@ -1,13 +1,14 @@
-/* `longboat status`: the user's jobs, or one of them. */
+/* `longboat status`: lists the user's jobs, or shows one, once or until it ends. */
+#include "base/array.h"
 #include "base/text.h"
-#include "cli/watch/deadline.h"
 #include "cli/watch/event_reader.h"
 #include "cli/watch/format.h"
-#include "cli/watch/snapshot.h"
+#include "cli/watch/resolve.h"
+#include "cli/watch/status_view.h"
 #include "cli/watch/submitted.h"
 #include "cli/watch/text_table.h"
-#include "cli/watch/view.h"
 #include "job/dirs.h"
+#include "job/outcome.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
 
@@ -19,11 +20,12 @@
 #include <unistd.h>
 
 enum {
-    /* The kernel counts CPU time in hundredths of a second. */
-    SAMPLE_INTERVAL = 300,
-    SHORTEST_INTERVAL = 50,
+    /* Long enough to measure CPU use, which the kernel counts in hundredths of a second. */
+    CPU_SAMPLE_INTERVAL = 300,
+    MIN_WATCH_INTERVAL = 50,
     END_CHECK_INTERVAL = 100,
-    LATEST_FEW = 5,
+    /* Listed when no job is running. */
+    RECENT_JOBS = 5,
 };
 
 static const struct option_def definitions[] = {
@@ -38,14 +40,26 @@ static const struct option_def definitions[] = {
     {0},
 };
 
-static const struct option_group group = {NULL, definitions, TIER_NATIVE};
+static const struct option_group group = {.options = definitions, .tier = TIER_NATIVE};
 
-struct display_rules {
+/* The options, and what has been printed so far. */
+struct status_screen {
     bool all, watch, json;
-    millis interval;
+    int interval;
     struct rank_choice ranks;
     int frames;
 };
+
+static bool read_options(const struct options *options, struct status_screen *screen,
+                         struct error *error)
+{
+    millis interval = clock_later(option(options, "interval")->number, MIN_WATCH_INTERVAL);
+    *screen = (struct status_screen){.all = option(options, "all")->number,
+                                     .watch = option(options, "watch")->number,
+                                     .json = option(options, "json")->number,
+                                     .interval = (int)clock_earlier(interval, INT_MAX)};
+    return rank_choice_read(options, &screen->ranks, error);
+}
 
 /* Each line is written over the one before it, since clearing the screen first would flicker. */
 static void redraw(const char *text, int height)
@@ -63,238 +77,276 @@ static void redraw(const char *text, int height)
     fputs("\033[J", stdout);
 }
 
-static void show_text(const struct display_rules *rules, const char *text, bool is_last)
+static void print_text(const struct status_screen *screen, const char *text, bool is_last)
 {
-    bool redraws = rules->watch && (rules->frames > 0 || !is_last) && isatty(STDOUT_FILENO) &&
+    bool redraws = screen->watch && (screen->frames > 0 || !is_last) && isatty(STDOUT_FILENO) &&
                    !text_equal(getenv("TERM"), "dumb");
+    if (!redraws) {
+        printf("%s%s", screen->frames > 0 ? "\n" : "", text);
+        return;
+    }
     /* What was on the screen is scrolled away, and not lost. */
-    for (int row = 0; redraws && rules->frames == 0 && row < screen_height() && row < 1000; row++)
+    for (int row = 0; screen->frames == 0 && row < screen_height() && row < 1000; row++)
         putchar('\n');
-    if (redraws)
-        redraw(text, is_last ? INT_MAX : screen_height());
-    else
-        printf("%s%s", rules->frames > 0 ? "\n" : "", text);
+    redraw(text, is_last ? INT_MAX : screen_height());
 }
 
-/* Takes over `model`. False if standard output can take no more. */
-static bool show(struct display_rules *rules, json_t *model, bool is_last,
-                 void (*write_text)(const struct view *view, const json_t *model))
+static void keep_chosen_ranks(struct job_status *job, const struct rank_choice *choice)
 {
-    struct arena arena = {0};
-    struct buffer text = {0};
-    if (rules->json) {
-        print_json_line(model);
+    int kept = 0;
+    for (int i = 0; i < job->rank_count; i++)
+        if (rank_choice_has(choice, job->ranks[i].rank))
+            job->ranks[kept++] = job->ranks[i];
+    job->rank_count = kept;
+}
+
+/* Prints `job`, or with NULL `list`. Returns whether another frame is to follow. */
+static bool print_frame(struct status_screen *screen, struct job_status *job,
+                        const struct job_list *list, bool has_ended)
+{
+    bool is_last = !screen->watch || has_ended;
+    if (screen->json) {
+        if (job)
+            keep_chosen_ranks(job, &screen->ranks);
+        print_json_line(job ? job_status_to_json(job) : job_list_to_json(list));
     } else {
-        write_text(&(struct view){&arena, &text, screen_width(), rules->all, &rules->ranks}, model);
-        show_text(rules, buffer_text(&text), is_last);
-        json_decref(model);
+        struct arena arena = {0};
+        struct buffer text = {0};
+        struct status_view view = {.arena = &arena,
+                                   .out = &text,
+                                   .width = screen_width(),
+                                   .shows_all = screen->all,
+                                   .shows_hint = isatty(STDOUT_FILENO),
+                                   .ranks = &screen->ranks};
+        if (job)
+            status_view_job(&view, job);
+        else
+            status_view_list(&view, list);
+        print_text(screen, buffer_finish(&text, &arena), is_last);
+        arena_free(&arena);
     }
-    rules->frames++;
-    buffer_free(&text);
-    arena_free(&arena);
-    return fflush(stdout) == 0;
+    screen->frames++;
+    return fflush(stdout) == 0 && !is_last;
 }
 
-static bool is_over(const json_t *brief)
+/* The list of jobs. */
+
+static struct submission_status summarize_submission(const struct job_record *record)
 {
-    const char *state = json_get_text(brief, "state");
-    return text_equal(state, "ended") || text_equal(state, "killed") ||
-           text_equal(state, "elsewhere");
+    return (struct submission_status){.id = record->id,
+                                      .back_end = record->back_end,
+                                      .script = record->script,
+                                      .submitted = record->submitted,
+                                      .exit_status = record->has_ended ? record->status : -1};
 }
 
-static void write_list(const struct view *view, const json_t *model)
+/* As they were last seen: no cluster is contacted. */
+static struct job_records load_submissions(struct arena *arena)
 {
-    const json_t *jobs = json_object_get(model, "jobs");
-    bool any_runs = false;
-    for (size_t i = 0; i < json_array_size(jobs); i++)
-        any_runs |= !is_over(json_array_get(jobs, i));
-    if (!any_runs)
-        view_say(view, "None of your jobs is running on this machine.%s",
-                 json_array_size(jobs) > 0 && !view->is_complete ? " The latest:" : "");
-    view_list(view, jobs);
-    view_submissions(view, json_object_get(model, "submissions"));
-    const char *name = json_get_text(json_array_get(jobs, json_array_size(jobs) - 1), "name");
-    if (strrchr(name, '-') && isatty(STDOUT_FILENO)) {
-        buffer_add(view->out, "\n");
-        view_say(view, "For more on one: longboat status %s",
-                 text_printable_line(view->arena, strrchr(name, '-') + 1));
-    }
+    const char *state = dirs_state(arena), *dir = job_records_dir(arena);
+    if (!state || !dir || timed_is_blocked(state))
+        return (struct job_records){0};
+    return job_records_load(arena, timed_dir_list(arena, dir));
 }
 
-static json_t *list_jobs(const struct display_rules *rules, int *alive)
+static bool print_job_list(struct status_screen *screen)
 {
     struct arena arena = {0};
     struct launchers launchers = launchers_of_user(&arena);
-    struct jobs jobs = jobs_gather(&arena, &launchers);
-    json_t *briefs = json_array();
-    *alive = 0;
+    struct jobs jobs = jobs_from_launchers(&arena, &launchers);
+    struct job_list list = {0};
+    bool any_alive = false;
     for (int i = 0; i < jobs.count; i++)
-        *alive += launcher_is_alive(job_primary_launcher(&jobs.items[i]));
+        any_alive |= job_is_alive(&jobs.items[i]);
     for (int i = 0; i < jobs.count; i++) {
         struct job *job = &jobs.items[i];
-        struct error error;
-        bool stands_in = *alive == 0 && !rules->json && i >= jobs.count - LATEST_FEW;
-        if (!rules->all && !stands_in && !launcher_is_alive(job_primary_launcher(job)))
+        bool is_recent = !any_alive && !screen->json && i >= jobs.count - RECENT_JOBS;
+        if (!screen->all && !is_recent && !job_is_alive(job))
             continue;
-        json_t *reply = job->is_running ? job_query(job, QUERY_STATUS, NULL, &error) : NULL;
-        json_array_append_new(briefs, snapshot_brief(job, reply, NULL));
-        json_decref(reply);
+        struct error ignored;
+        const struct status_reply *reply =
+            job->is_running ? job_query_status(job, &arena, &ignored) : NULL;
+        *ARRAY_ADD(&arena, list.jobs, list.job_count) =
+            job_status_summary(&arena, job, reply, NULL);
     }
-    const char *state = dirs_state(&arena);
-    json_t *submissions =
-        state && timed_is_blocked(state) ? json_array() : submitted_list(rules->all);
+    struct job_records records = load_submissions(&arena);
+    for (int i = 0; i < records.count; i++)
+        if (screen->all || !records.items[i].has_ended)
+            *ARRAY_ADD(&arena, list.submissions, list.submission_count) =
+                summarize_submission(&records.items[i]);
+    list.time = clock_wall();
+    bool goes_on = print_frame(screen, NULL, &list, !any_alive);
+    job_records_free(&records);
     arena_free(&arena);
-    return json_pack("{si sf so so}", "version", SNAPSHOT_VERSION, "time", clock_wall(), "jobs",
-                     briefs, "submissions", submissions);
+    return goes_on;
 }
 
-static int show_jobs(struct display_rules *rules)
-{
-    for (;;) {
-        int alive;
-        json_t *list = list_jobs(rules, &alive);
-        bool is_last = !rules->watch || alive == 0;
-        struct error error;
-        if (!show(rules, list, is_last, write_list) || is_last)
-            return timed_check_listings(&error) ? 0 : error_report(&error);
-        poll(NULL, 0, (int)clock_earlier(rules->interval, INT_MAX));
-    }
-}
+/* One job, through its launchers and their files. */
 
-struct watcher {
+struct job_sampler {
     struct job job;
-    struct chronicle chronicle;
-    struct sample before, now;
-    struct error trouble; /* why there is no reply now */
+    struct event_reader events;
+    struct status_sample before, now;
+    struct error error; /* why `now` has no reply */
 };
 
-static void take_sample(struct watcher *watcher)
+static void take_sample(struct job_sampler *sampler)
 {
-    struct job *job = &watcher->job;
-    json_decref(watcher->before.reply);
-    watcher->before = watcher->now;
-    watcher->now.reply =
-        job->is_running ? job_query(job, QUERY_STATUS, NULL, &watcher->trouble) : NULL;
-    watcher->now.at = clock_now();
-    if (watcher->before.reply && !job->is_running)
+    struct job *job = &sampler->job;
+    arena_free(&sampler->before.arena);
+    sampler->before = sampler->now;
+    sampler->now = (struct status_sample){0};
+    if (job->is_running)
+        sampler->now.reply = job_query_status(job, &sampler->now.arena, &sampler->error);
+    sampler->now.at = clock_now();
+    if (sampler->before.reply && !job->is_running)
         job_wait_for_launchers(job);
 }
 
-static void pause_and_sample(struct watcher *watcher, millis pause)
+/* The end of the job cuts the sleep short. */
+static void sleep_and_sample(struct job_sampler *sampler, millis interval)
 {
-    millis until = watcher->now.at + pause;
+    millis until = sampler->now.at + interval;
     do {
         poll(NULL, 0, (int)clock_earlier(clock_later(until - clock_now(), 0), END_CHECK_INTERVAL));
-        job_refresh(&watcher->job);
-    } while (clock_now() < until && job_may_be_running(&watcher->job));
-    take_sample(watcher);
+        job_refresh(&sampler->job);
+    } while (clock_now() < until && job_may_be_running(&sampler->job));
+    take_sample(sampler);
 }
 
-/* Each further question would wait as long for a node that does not answer. */
-static bool all_answered(const struct watcher *watcher)
+static bool all_answered(const struct job_sampler *sampler)
 {
-    const json_t *reply = watcher->now.reply;
-    return reply && json_array_size(json_object_get(reply, "missing")) == 0;
+    return sampler->now.reply && sampler->now.reply->missing.count == 0;
 }
 
-static json_t *take_snapshot(struct watcher *watcher, struct error *error)
+static bool build_status(struct job_sampler *sampler, struct job_status *status,
+                         struct error *error)
 {
-    struct job *job = &watcher->job;
-    bool is_silent = job->is_running && !watcher->now.reply;
-    bool is_spared = job->is_running && !all_answered(watcher) && job->launchers.count > 0;
-    job->is_running &= !is_spared;
-    json_t *history = chronicle_update(&watcher->chronicle, job, error);
-    job->is_running |= is_spared;
-    json_t *snapshot = history || watcher->now.reply
-                           ? snapshot_whole(job, watcher->before, watcher->now, history)
-                           : NULL;
-    if (snapshot && is_silent)
-        json_array_append_new(json_object_get(snapshot, "missing"),
-                              json_text(watcher->trouble.message));
-    json_decref(history);
-    return snapshot;
+    struct job *job = &sampler->job;
+    struct arena *arena = &sampler->now.arena;
+    bool is_unresponsive = job->is_running && !sampler->now.reply;
+    /* A query for events would wait as long again for a node that does not answer. */
+    sampler->events.files_only = !all_answered(sampler) && job->launchers.count > 0;
+    const struct job_history *history = event_reader_update(&sampler->events, job, error);
+    if (!history && !sampler->now.reply)
+        return false;
+    *status = job_status_build(arena, job, &sampler->before, &sampler->now, history);
+    if (is_unresponsive)
+        strlist_add(arena, &status->missing, sampler->error.message);
+    return true;
 }
 
-static void keep_chosen_ranks(json_t *snapshot, const struct rank_choice *choice)
+static bool show_job(struct job_sampler *sampler, struct status_screen *screen, struct error *error)
 {
-    json_t *ranks = json_object_get(snapshot, "ranks");
-    for (size_t i = json_array_size(ranks); i-- > 0;)
-        if (!rank_choice_has(choice, json_get_int(json_array_get(ranks, i), "rank")))
-            json_array_remove(ranks, i);
-}
-
-static bool watch_job(struct watcher *watcher, struct display_rules *rules, struct error *error)
-{
-    take_sample(watcher);
-    if (all_answered(watcher))
-        pause_and_sample(watcher, SAMPLE_INTERVAL);
+    if (job_denies_access(&sampler->job))
+        return job_fail_unreachable(&sampler->job, error);
+    take_sample(sampler);
+    if (all_answered(sampler))
+        sleep_and_sample(sampler, CPU_SAMPLE_INTERVAL);
     for (;;) {
-        json_t *snapshot = take_snapshot(watcher, error);
-        if (!snapshot)
+        struct job_status status;
+        if (!build_status(sampler, &status, error))
             return false;
         /* A job that ends just after it has answered is shown once more, as it ended. */
-        bool is_last = !rules->watch || (!watcher->now.reply && !job_may_be_running(&watcher->job));
-        if (rules->json)
-            keep_chosen_ranks(snapshot, &rules->ranks);
-        if (!show(rules, snapshot, is_last, view_job) || is_last)
+        bool has_ended = !sampler->now.reply && !job_may_be_running(&sampler->job);
+        if (!print_frame(screen, &status, NULL, has_ended))
             return true;
-        pause_and_sample(watcher, rules->interval);
+        sleep_and_sample(sampler, screen->interval);
     }
-}
-
-static bool read_rules(const struct options *options, struct display_rules *rules,
-                       struct error *error)
-{
-    *rules = (struct display_rules){
-        .all = option(options, "all")->number,
-        .watch = option(options, "watch")->number,
-        .json = option(options, "json")->number,
-        .interval = clock_later(option(options, "interval")->number, SHORTEST_INTERVAL),
-    };
-    return rank_choice_read(options, &rules->ranks, error);
-}
-
-static bool watch_submitted(struct submitted *job, struct display_rules *rules, struct error *error)
-{
-    do {
-        json_t *snapshot = submitted_snapshot(job, rules->all);
-        bool is_last = !rules->watch || job->state.stage == SUBMISSION_ENDED;
-        if (rules->json)
-            keep_chosen_ranks(snapshot, &rules->ranks);
-        if (!show(rules, snapshot, is_last, view_job) || is_last)
-            return true;
-        poll(NULL, 0, (int)clock_earlier(rules->interval, INT_MAX));
-    } while (submitted_refresh(job, error));
-    return false;
-}
-
-static int run_submitted(struct invocation *invocation, struct submitted *job)
-{
-    struct display_rules rules;
-    struct error error;
-    bool went_well =
-        read_rules(&invocation->options, &rules, &error) && watch_submitted(job, &rules, &error);
-    return went_well ? 0 : error_report(&error);
 }
 
 static int run(struct invocation *invocation)
 {
-    const struct options *options = &invocation->options;
-    struct display_rules rules;
-    struct watcher watcher = {0};
+    struct status_screen screen;
     struct error error;
-    if (!read_rules(options, &rules, &error))
+    if (!read_options(&invocation->options, &screen, &error))
         return error_report(&error);
-    if (options->operands.count == 0 && !rules.ranks.text)
-        return show_jobs(&rules);
-    bool went_well =
-        job_resolve(invocation, JOB_RUNNING_OR_NOT, &watcher.job, &error) &&
-        (!job_denies_access(&watcher.job) || job_fail_unreachable(&watcher.job, &error)) &&
-        watch_job(&watcher, &rules, &error);
-    json_decref(watcher.before.reply);
-    json_decref(watcher.now.reply);
-    chronicle_free(&watcher.chronicle);
-    return went_well ? 0 : error_report(&error);
+    if (invocation->options.operands.count == 0 && !screen.ranks.text) {
+        while (print_job_list(&screen))
+            poll(NULL, 0, screen.interval);
+        return timed_check_listings(&error) ? 0 : error_report(&error);
+    }
+    struct job_sampler sampler = {0};
+    if (!job_resolve(invocation, JOB_RUNNING_OR_NOT, &sampler.job, &error))
+        return error_report(&error);
+    bool ok = show_job(&sampler, &screen, &error);
+    arena_free(&sampler.before.arena);
+    arena_free(&sampler.now.arena);
+    event_reader_free(&sampler.events);
+    return ok ? 0 : error_report(&error);
+}
+
+/* A submitted job, through `longboat status --json` beside one of its launchers. */
+
+static bool fetch_remote_status(struct submitted *job, bool all, struct job_status *status,
+                                struct error *error)
+{
+    struct subprocess_result result = {0};
+    const char *const options[] = {"--json", all ? "--all" : NULL, NULL};
+    if (!submitted_call(job, "status", options, &result, error)) {
+        if (result.status == STATUS_USAGE) /* it knows of no such job */
+            error_set(error, ERROR_FAILED, "no launcher has started yet; setup may be running");
+        return false;
+    }
+    /* Text from a login script may come first. */
+    const char *start = strstr(result.output, "{\"version\"");
+    json_t *json = start ? json_loads(start, JSON_DISABLE_EOF_CHECK, NULL) : NULL;
+    if (!json)
+        return fail(error, ERROR_FAILED, "its launcher gave no status");
+    *status = job_status_from_json(job->arena, json);
+    json_decref(json);
+    return true;
+}
+
+static enum outcome outcome_of_exit_status(int status)
+{
+    if (status == 0)
+        return OUTCOME_SUCCEEDED;
+    return status > STATUS_SIGNAL_BASE ? OUTCOME_SIGNALLED : OUTCOME_FAILED;
+}
+
+static struct job_status submitted_status(struct submitted *job, bool all)
+{
+    static const char *const stages[] = {[SUBMISSION_QUEUED] = "queued",
+                                         [SUBMISSION_RUNNING] = "running",
+                                         [SUBMISSION_ENDED] = "ended"};
+    const struct submission_state *state = &job->state;
+    struct job_status status = job_status_from_json(job->arena, NULL);
+    struct error error;
+    if (!fetch_remote_status(job, all, &status, &error)) {
+        status.time = clock_wall();
+        status.name = job->job_record.id;
+        status.script = job->job_record.script;
+        status.state = state->stage == SUBMISSION_QUEUED ? RUN_QUEUED : RUN_STARTING;
+        if (state->stage == SUBMISSION_RUNNING)
+            strlist_add(job->arena, &status.missing, arena_strdup(job->arena, error.message));
+    }
+    if (state->stage == SUBMISSION_ENDED && status.exit_status < 0) {
+        status.state = RUN_ENDED;
+        status.outcome = outcome_name(outcome_of_exit_status(state->status));
+        status.exit_status = state->status;
+    }
+    status.submission = arena_alloc(job->arena, 1, sizeof *status.submission);
+    *status.submission = summarize_submission(&job->job_record);
+    status.submission->stage = stages[state->stage];
+    status.submission->where = state->where;
+    status.submission->detail = state->detail;
+    return status;
+}
+
+static int run_submitted(struct invocation *invocation, struct submitted *job)
+{
+    struct status_screen screen;
+    struct error error;
+    if (!read_options(&invocation->options, &screen, &error))
+        return error_report(&error);
+    do {
+        struct job_status status = submitted_status(job, screen.all);
+        if (!print_frame(&screen, &status, NULL, job->state.stage == SUBMISSION_ENDED))
+            return 0;
+        poll(NULL, 0, screen.interval);
+    } while (submitted_refresh(job, &error));
+    return error_report(&error);
 }
 
 const struct cli_command status_command = {

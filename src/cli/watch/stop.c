@@ -1,7 +1,9 @@
 /* `longboat stop`: ends a job on all its nodes. */
 #include "base/log.h"
 #include "cli/watch/deadline.h"
+#include "cli/watch/event_reader.h"
 #include "cli/watch/format.h"
+#include "cli/watch/resolve.h"
 #include "cli/watch/submitted.h"
 #include "job/secrets.h"
 
@@ -14,52 +16,56 @@ static const struct option_def definitions[] = {
     {0},
 };
 
-static const struct option_group group = {"Options", definitions, TIER_NATIVE};
+static const struct option_group group = {
+    .title = "Options", .options = definitions, .tier = TIER_NATIVE};
 
-static bool await_end(struct job *job, struct poll_deadline *vigil, bool is_killed,
-                      struct error *error)
+static bool wait_for_end(struct job *job, struct poll_deadline *deadline, bool kills,
+                         struct error *error)
 {
-    const char *hint = is_killed ? "" : "; 'longboat stop --now' kills the workers";
-    for (bool in_time = true; in_time;) {
+    const char *hint = kills ? "" : "; 'longboat stop --now' kills the workers";
+    do {
         struct arena arena = {0};
-        json_t *reply = job_query(job, QUERY_STATUS, NULL, error);
-        const char *awaited = vigil_describe(&arena, reply);
-        if (job->is_running && poll_deadline_should_log(vigil))
+        const char *awaited = describe_wait(&arena, job_query_status(job, &arena, error));
+        if (job->is_running && poll_deadline_should_log(deadline))
             log_info("waiting for %s%s", awaited, hint);
-        in_time = job->is_running && poll_deadline_sleep(vigil);
         error_set(error, ERROR_TIMED_OUT, "job %s has not ended in time, and waits for %s%s",
                   job->name, awaited, hint);
-        json_decref(reply);
         arena_free(&arena);
-    }
+    } while (job->is_running && poll_deadline_sleep(deadline));
     return !job->is_running;
+}
+
+/* Fails if the stop itself has failed the job, as when a last save is missing. */
+static bool check_clean_end(struct job *job, struct error *error)
+{
+    struct event_reader events = {0};
+    const struct job_history *history = event_reader_update(&events, job, error);
+    bool has_failed = history && history->status == STATUS_INTERNAL && history->error;
+    if (has_failed)
+        error_set(error, ERROR_FAILED, "%s", text_printable_line(job->arena, history->error));
+    event_reader_free(&events);
+    return !has_failed;
 }
 
 static int run(struct invocation *invocation)
 {
     struct job job;
     struct error error;
-    bool is_killed = option(&invocation->options, "now")->number;
+    bool kills = option(&invocation->options, "now")->number;
     if (!job_resolve(invocation, JOB_RUNNING, &job, &error))
         return error_report(&error);
-    struct poll_deadline vigil =
+    struct poll_deadline deadline =
         poll_deadline_start(option(&invocation->options, "timeout")->number);
-    /* It may end before it has said that it will. */
-    if ((!job_send_action(&job, is_killed ? CONTROL_KILL : CONTROL_STOP, &error) &&
-         job.is_running) ||
-        !await_end(&job, &vigil, is_killed, &error))
+    /* It may end before it has acknowledged the action. */
+    if (!job_send_action(&job, kills ? CONTROL_KILL : CONTROL_STOP, &error) && job.is_running)
+        return error_report(&error);
+    if (!wait_for_end(&job, &deadline, kills, &error))
         return error_report(&error);
     job_wait_for_launchers(&job);
-    json_t *history = job_history(&job, &error);
-    bool has_failed = !is_killed && json_get_int(history, "status") == STATUS_INTERNAL &&
-                      json_is_string(json_object_get(history, "error"));
-    if (has_failed) /* as when a last save is missing */
-        error_set(&error, ERROR_FAILED, "%s", words_member(invocation->arena, history, "error"));
-    json_decref(history);
-    if (has_failed)
+    if (!kills && !check_clean_end(&job, &error))
         return error_report(&error);
     log_info("job %s has ended, after %s", job.name,
-             format_duration(invocation->arena, clock_seconds(clock_now() - vigil.began)));
+             format_duration(invocation->arena, clock_seconds(clock_now() - deadline.started_at)));
     return 0;
 }
 

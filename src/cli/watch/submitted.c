@@ -2,7 +2,6 @@
 
 #include "base/text.h"
 #include "cli/watch/format.h"
-#include "cli/watch/snapshot.h"
 #include "job/dirs.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
@@ -75,11 +74,6 @@ int submitted_run(const struct cli_command *command, struct invocation *invocati
     return status;
 }
 
-static const char *outcome_of(int status)
-{
-    return status == 0 ? "succeeded" : status > STATUS_SIGNAL_BASE ? "signalled" : "failed";
-}
-
 static const char *stage_name(const struct submission_state *progress)
 {
     static const char *const names[] = {"queued", "running", "ended"};
@@ -136,82 +130,4 @@ int submitted_pass_on(struct submitted *job, const char *name, const struct opti
     struct subprocess_options call = {.argv = command.items, .ignores_terminal_signals = true};
     pid_t pid = subprocess_spawn(&call, NULL, &error);
     return pid < 0 ? error_report(&error) : subprocess_wait(pid);
-}
-
-static json_t *describe_receipt(const struct job_record *job_record)
-{
-    return json_pack("{ss so so sf so}", "id", job_record->id, "back_end",
-                     json_text(job_record->back_end), "script", json_text(job_record->script),
-                     "submitted", job_record->submitted, "status",
-                     job_record->has_ended ? json_integer(job_record->status) : json_null());
-}
-
-json_t *submitted_list(bool all)
-{
-    struct arena arena = {0};
-    const char *dir = job_records_dir(&arena);
-    struct job_records job_records =
-        job_records_load(&arena, dir ? timed_dir_list(&arena, dir) : (struct strlist){0});
-    json_t *list = json_array();
-    for (int i = 0; i < job_records.count; i++)
-        if (all || !job_records.items[i].has_ended)
-            json_array_append_new(list, describe_receipt(&job_records.items[i]));
-    job_records_free(&job_records);
-    arena_free(&arena);
-    return list;
-}
-
-static json_t *snapshot_from_receipt(const struct submitted *job)
-{
-    const struct job_record *job_record = &job->job_record;
-    json_t *snapshot = json_pack(
-        "{si sf ss so ss s[] s[] s[] s[]}", "version", SNAPSHOT_VERSION, "time", clock_wall(),
-        "name", job_record->id, "script", json_text(job_record->script), "state",
-        job->state.stage == SUBMISSION_RUNNING ? "starting" : stage_name(&job->state), "restarts",
-        "nodes", "ranks", "missing");
-    snapshot_copy(snapshot, NULL,
-                  "job_id:t host:t started:n ended:n outcome:t status:i generation:i node_count:i "
-                  "rank_count:i step:i steps_per_second:n cause:t error:t counted_restarts:i "
-                  "max_restarts:i progress_age:n");
-    return snapshot;
-}
-
-/* Text from a login script may come first. */
-static json_t *snapshot_from_launcher(struct submitted *job, bool all, struct error *error)
-{
-    struct subprocess_result result = {0};
-    const char *const options[] = {"--json", all ? "--all" : NULL, NULL};
-    if (!submitted_call(job, "status", options, &result, error)) {
-        if (result.status == STATUS_USAGE) /* it knows of no such job */
-            error_set(error, ERROR_FAILED, "no launcher has started yet; setup may be running");
-        return NULL;
-    }
-    const char *start = strstr(result.output, "{\"version\"");
-    json_t *snapshot = start ? json_loads(start, JSON_DISABLE_EOF_CHECK, NULL) : NULL;
-    if (!snapshot)
-        error_set(error, ERROR_FAILED, "its launcher gave no status");
-    return snapshot;
-}
-
-json_t *submitted_snapshot(struct submitted *job, bool all)
-{
-    const struct submission_state *progress = &job->state;
-    struct error error;
-    json_t *snapshot = snapshot_from_launcher(job, all, &error);
-    if (!snapshot) {
-        snapshot = snapshot_from_receipt(job);
-        if (progress->stage == SUBMISSION_RUNNING)
-            json_array_append_new(json_object_get(snapshot, "missing"), json_text(error.message));
-    }
-    if (progress->stage == SUBMISSION_ENDED &&
-        !json_is_integer(json_object_get(snapshot, "status")))
-        json_object_update_new(snapshot,
-                               json_pack("{ss ss si}", "state", "ended", "outcome",
-                                         outcome_of(progress->status), "status", progress->status));
-    json_t *submission = describe_receipt(&job->job_record);
-    json_object_update_new(submission, json_pack("{ss so so}", "stage", stage_name(progress),
-                                                 "where", json_text(progress->where), "detail",
-                                                 json_text(progress->detail)));
-    json_object_set_new(snapshot, "submission", submission);
-    return snapshot;
 }

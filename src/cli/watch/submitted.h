@@ -30,11 +30,6 @@ bool submitted_call(struct submitted *job, const char *name, const char *const *
 /* The same with the options that the user gave, and with our output. Returns its status. */
 int submitted_pass_on(struct submitted *job, const char *name, const struct options *options);
 
-/* As snapshot_whole(), with the member "submission". */
-json_t *submitted_snapshot(struct submitted *job, bool all);
-/* That member of each job that has not been seen to end, or of `all`. It asks no cluster. */
-json_t *submitted_list(bool all);
-
 /* For `run_submitted`. */
 int submitted_logs(struct invocation *invocation, struct submitted *job);
 int submitted_stop(struct invocation *invocation, struct submitted *job);

@@ -29,8 +29,8 @@ static bool look(struct submitted *job, struct error *error)
 static bool look_again(struct submitted *job, const struct poll_deadline *vigil,
                        struct error *error)
 {
-    millis pause = clock_earlier(SHORTEST_PAUSE + (clock_now() - vigil->began) / 4, MAX_PAUSE);
-    poll(NULL, 0, (int)clock_later(clock_earlier(pause, vigil->deadline - clock_now()), 0));
+    millis pause = clock_earlier(SHORTEST_PAUSE + (clock_now() - vigil->started_at) / 4, MAX_PAUSE);
+    poll(NULL, 0, (int)clock_later(clock_earlier(pause, vigil->expires_at - clock_now()), 0));
     return look(job, error);
 }
 
@@ -48,7 +48,7 @@ static bool await_launcher(struct submitted *job, bool through_queue, struct err
     struct poll_deadline vigil = poll_deadline_start(through_queue ? INT32_MAX : LAUNCHER_PATIENCE);
     while (job->state.stage != SUBMISSION_ENDED &&
            !has_launcher(job, &(struct subprocess_result){0}, error)) {
-        if (clock_now() >= vigil.deadline ||
+        if (clock_now() >= vigil.expires_at ||
             (job->state.stage == SUBMISSION_QUEUED && !through_queue))
             return false;
         if (poll_deadline_should_log(&vigil))
@@ -139,7 +139,7 @@ static bool await_end(struct submitted *job, struct poll_deadline *vigil, const 
     if (!look(job, error))
         return false;
     while (job->state.stage != SUBMISSION_ENDED) {
-        if (clock_now() >= vigil->deadline)
+        if (clock_now() >= vigil->expires_at)
             return fail(error, ERROR_TIMED_OUT, "job %s has not ended in time%s",
                         job->job_record.id, hint);
         if (poll_deadline_should_log(vigil))
@@ -161,7 +161,7 @@ int submitted_stop(struct invocation *invocation, struct submitted *job)
                    &error))
         return error_report(&error);
     log_info("job %s has ended, after %s", job->job_record.id,
-             format_duration(job->arena, clock_seconds(clock_now() - vigil.began)));
+             format_duration(job->arena, clock_seconds(clock_now() - vigil.started_at)));
     return 0;
 }
 

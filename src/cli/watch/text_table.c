@@ -8,9 +8,9 @@
 #include <unistd.h>
 
 enum {
-    GAP = 2,
-    PLAIN_WIDTH = 100,
-    NARROWEST_WRAP = 24,
+    COLUMN_GAP = 2,
+    DEFAULT_WIDTH = 100,
+    MIN_WRAP_WIDTH = 24,
 };
 
 struct text_table text_table_new(struct arena *arena, const char *headings)
@@ -18,12 +18,9 @@ struct text_table text_table_new(struct arena *arena, const char *headings)
     return (struct text_table){.arena = arena, .headings = strlist_split(arena, headings, '|')};
 }
 
-void text_table_add(struct text_table *table, const char *format, ...)
+void text_table_add(struct text_table *table, const char *cell)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    strlist_add(table->arena, &table->cells, arena_vprintf(table->arena, format, arguments));
-    va_end(arguments);
+    strlist_add(table->arena, &table->cells, cell);
 }
 
 /* Chinese, Japanese and Korean letters, and emoji, take two columns. */
@@ -44,7 +41,7 @@ static int width_of(const char *text)
 }
 
 /* The bytes of as many words as fit, and of one at least. */
-static size_t first_line(const char *text, int room)
+static size_t first_line_length(const char *text, int room)
 {
     size_t length = 0, cut = 0;
     for (int width = 0; text[length] && (width <= room || !cut); length++) {
@@ -58,9 +55,9 @@ static size_t first_line(const char *text, int room)
 
 void write_wrapped(struct buffer *out, const char *text, int indent, int width)
 {
-    int room = width - indent > NARROWEST_WRAP ? width - indent : NARROWEST_WRAP;
+    int room = width - indent > MIN_WRAP_WIDTH ? width - indent : MIN_WRAP_WIDTH;
     for (;;) {
-        size_t length = first_line(text, room);
+        size_t length = first_line_length(text, room);
         buffer_append(out, text, length);
         text += length + strspn(text + length, " ");
         if (!*text)
@@ -105,8 +102,8 @@ static void write_row(const struct text_table *table, int row, const int *widths
         }
         if (widths[column] > 0) {
             buffer_printf(out, "%*s%s%*s", right ? padding : 0, "", cell,
-                          GAP + (right ? 0 : padding), "");
-            at += widths[column] + GAP;
+                          COLUMN_GAP + (right ? 0 : padding), "");
+            at += widths[column] + COLUMN_GAP;
         }
     }
     write_wrapped(out, "", 0, width);
@@ -114,20 +111,23 @@ static void write_row(const struct text_table *table, int row, const int *widths
 
 void text_table_write(const struct text_table *table, struct buffer *out, int width)
 {
+    if (table->cells.count == 0)
+        return;
     int columns = table->headings.count;
     int *widths = arena_alloc(table->arena, (size_t)columns, sizeof *widths);
     for (int column = 0; column < columns; column++)
         widths[column] = column_width(table, column);
-    if (table->cells.count > 0 && out->length > 0)
+    if (out->length > 0)
         buffer_add(out, "\n");
-    for (int row = -1; table->cells.count > 0 && row < table->cells.count / columns; row++)
+    for (int row = -1; row < table->cells.count / columns; row++)
         write_row(table, row, widths, out, width);
 }
 
 int screen_width(void)
 {
     struct winsize size;
-    return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col : PLAIN_WIDTH;
+    return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col ? size.ws_col
+                                                                       : DEFAULT_WIDTH;
 }
 
 int screen_height(void)

@@ -12,13 +12,14 @@ struct text_table {
 
 /* `headings` are separated by "|". One that starts with ">" is aligned to the right. */
 struct text_table text_table_new(struct arena *arena, const char *headings);
-/* Cells come row by row, and must be fit for a terminal. */
-void text_table_add(struct text_table *table, const char *format, ...) PRINTF_LIKE(2);
+/* Cells come row by row, and must be safe to print. It keeps the pointer. */
+void text_table_add(struct text_table *table, const char *cell);
 /* Writes nothing if there is no row, and leaves a blank line after other text. The last column is
  * wrapped to stay within `width`. */
 void text_table_write(const struct text_table *table, struct buffer *out, int width);
 
-/* Writes `text` from column `indent`, where the line stands already, and wraps it to there. */
+/* Writes `text` on a line that has reached column `indent`, and indents its further lines to that.
+ */
 void write_wrapped(struct buffer *out, const char *text, int indent, int width);
 
 /* Of standard output, if that is a terminal; else 100 columns and no limit on rows. */

@@ -1,9 +1,10 @@
+/* A node's metrics in Prometheus's text exposition format. */
 #pragma once
 
 #include "base/buffer.h"
+#include "observe/history.h"
+#include "observe/node_status.h"
 
-#include <jansson.h>
-
-/* Adds a node's metrics in Prometheus's text format, from its QUERY_STATUS answer and its history.
- * Either may be NULL. A value that is not known has no sample. */
-void metrics_write(struct buffer *text, const json_t *status, const json_t *history);
+/* `history` is of that node's launcher alone, and may be NULL. An unknown value has no sample. */
+void metrics_write(struct buffer *text, const struct node_status *node,
+                   const struct job_history *history);

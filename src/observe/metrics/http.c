@@ -1,57 +1,91 @@
 #include "observe/metrics/http.h"
 
+#include "base/text.h"
+
 #include <string.h>
 
-static int on_target(http_parser *parser, const char *text, size_t length)
+/* The target is "/path?query", or from a proxy "http://host/path?query". It is cut in place. */
+static const char *path_of(char *target)
 {
-    struct http_request *request = parser->data;
-    buffer_append(&request->target, text, length);
-    return 0;
+    target[strcspn(target, "?#")] = '\0';
+    char *authority = *target == '/' ? NULL : strstr(target, "://");
+    if (!authority)
+        return target;
+    const char *path = strchr(authority + strlen("://"), '/');
+    return path ? path : "/";
 }
 
-static bool path_is(const struct http_request *request, const char *path)
+/* METHOD TARGET HTTP/1.x */
+static enum http_status parse_request_line(struct http_request *request)
 {
-    struct http_parser_url url = {0};
-    const char *target = buffer_text(&request->target);
-    return http_parser_parse_url(target, request->target.length, false, &url) == 0 &&
-           url.field_data[UF_PATH].len == strlen(path) &&
-           memcmp(target + url.field_data[UF_PATH].off, path, strlen(path)) == 0;
+    char *rest;
+    const char *method = strtok_r(request->request_line.data, " ", &rest);
+    char *target = method ? strtok_r(NULL, " ", &rest) : NULL;
+    const char *version = target ? strtok_r(NULL, " ", &rest) : NULL;
+    if (!target || (version && (!text_starts(version, "HTTP/") || strtok_r(NULL, " ", &rest))) ||
+        method[strspn(method, "ABCDEFGHIJKLMNOPQRSTUVWXYZ-")])
+        return HTTP_BAD_REQUEST;
+    request->is_head = text_equal(method, "HEAD");
+    if (!request->is_head && !text_equal(method, "GET"))
+        return HTTP_METHOD_NOT_ALLOWED;
+    const char *path = path_of(target);
+    request->wants_metrics = text_equal(path, "/metrics");
+    return request->wants_metrics || text_equal(path, "/") ? HTTP_OK : HTTP_NOT_FOUND;
 }
 
-static int on_headers_end(http_parser *parser)
+static void receive_request_line(struct http_request *request, char byte)
 {
-    struct http_request *request = parser->data;
-    if (parser->method != HTTP_GET && parser->method != HTTP_HEAD)
-        request->status = HTTP_STATUS_METHOD_NOT_ALLOWED;
-    else if ((request->wants_metrics = path_is(request, "/metrics")) || path_is(request, "/"))
-        request->status = HTTP_STATUS_OK;
-    else
-        request->status = HTTP_STATUS_NOT_FOUND;
-    return -1; /* which stops the parser */
+    if (byte == '\n') {
+        if (request->request_line.length > 0)
+            request->line_status = parse_request_line(request);
+        if (request->line_status == HTTP_BAD_REQUEST)
+            request->status = HTTP_BAD_REQUEST;
+    } else if ((unsigned char)byte < ' ') {
+        request->status = HTTP_BAD_REQUEST; /* at once, since a TLS client sends no newline */
+    } else {
+        buffer_append(&request->request_line, &byte, 1);
+    }
 }
 
-void http_begin(struct http_request *request)
+static void skip_headers(struct http_request *request, char byte)
 {
-    *request = (struct http_request){0};
-    http_parser_init(&request->parser, HTTP_REQUEST);
-    request->parser.data = request;
+    if (byte == '\n' && !request->in_header_line)
+        request->status = request->line_status;
+    request->in_header_line = byte != '\n';
 }
 
-int http_receive(struct http_request *request, const char *data, size_t length)
+enum http_status http_receive(struct http_request *request, const char *data, size_t length)
 {
-    static const http_parser_settings settings = {.on_url = on_target,
-                                                  .on_headers_complete = on_headers_end};
-    if (request->status || length == 0)
-        return request->status;
-    size_t room = HTTP_LARGEST_REQUEST - request->received;
-    length = length < room ? length : room;
-    request->received += length;
-    http_parser_execute(&request->parser, &settings, data, length);
-    if (!request->status && HTTP_PARSER_ERRNO(&request->parser) != HPE_OK)
-        request->status = HTTP_STATUS_BAD_REQUEST;
-    if (!request->status && request->received == HTTP_LARGEST_REQUEST)
-        request->status = HTTP_STATUS_REQUEST_HEADER_FIELDS_TOO_LARGE;
+    for (size_t i = 0; i < length && request->status == HTTP_INCOMPLETE; i++) {
+        if (data[i] != '\r' && request->line_status == HTTP_INCOMPLETE)
+            receive_request_line(request, data[i]);
+        else if (data[i] != '\r')
+            skip_headers(request, data[i]);
+        request->received++;
+        if (request->status == HTTP_INCOMPLETE && request->received == HTTP_MAX_REQUEST_BYTES) {
+            request->status = HTTP_HEADERS_TOO_LARGE;
+            request->wants_metrics = false;
+        }
+    }
     return request->status;
+}
+
+static const char *reason_phrase(enum http_status status)
+{
+    switch (status) {
+    case HTTP_OK:
+        return "OK";
+    case HTTP_NOT_FOUND:
+        return "Not Found";
+    case HTTP_METHOD_NOT_ALLOWED:
+        return "Method Not Allowed";
+    case HTTP_HEADERS_TOO_LARGE:
+        return "Request Header Fields Too Large";
+    case HTTP_BAD_REQUEST:
+    case HTTP_INCOMPLETE:
+        break;
+    }
+    return "Bad Request";
 }
 
 void http_respond(const struct http_request *request, const char *metrics, struct buffer *response)
@@ -65,13 +99,13 @@ void http_respond(const struct http_request *request, const char *metrics, struc
                   "Cache-Control: no-store\r\n"
                   "Allow: GET, HEAD\r\n"
                   "Connection: close\r\n\r\n",
-                  request->status, http_status_str((enum http_status)request->status),
+                  (int)request->status, reason_phrase(request->status),
                   request->wants_metrics ? "version=0.0.4; " : "", strlen(body));
-    if (request->parser.method != HTTP_HEAD)
+    if (!request->is_head)
         buffer_add(response, body);
 }
 
 void http_free(struct http_request *request)
 {
-    buffer_free(&request->target);
+    buffer_free(&request->request_line);
 }

@@ -7,24 +7,23 @@
 #include <time.h>
 
 enum {
-    MAX_TEXT = 400,
+    MAX_TEXT_BYTES = 400,
     MINUTE = 60,
     HOUR = 60 * MINUTE,
     DAY = 24 * HOUR,
 };
 
-const struct kind page_kinds[] = {
-    {"training", "Training", "from each generation's first progress to its last"},
-    {"startup", "Start-up", "until the first progress"},
-    {"recovery", "Recovery", "stopping the workers and starting them again"},
-    {"hang", "Hangs", "from the last progress until the next, or the stop"},
-    {"waiting", "Waiting for nodes", "with too few to run"},
-    {"stopping", "Stopping", "at the end of the job"},
-    {"unknown", "Not known", "generations that ran on other nodes"},
-    {0},
+const struct time_use_label time_use_labels[TIME_USE_COUNT] = {
+    [TIME_TRAINING] = {"Training", "from each generation's first progress to its last"},
+    [TIME_STARTUP] = {"Start-up", "until the first progress"},
+    [TIME_RECOVERY] = {"Recovery", "stopping the workers and starting them again"},
+    [TIME_HANG] = {"Hangs", "from the last progress until the next, or the stop"},
+    [TIME_WAITING] = {"Waiting for nodes", "with too few to run"},
+    [TIME_STOPPING] = {"Stopping", "at the end of the job"},
+    [TIME_UNKNOWN] = {"Not known", "generations that ran on other nodes"},
 };
 
-const char *page_escape(const struct page *page, const char *text)
+const char *html_escape(const struct html_page *page, const char *text)
 {
     struct buffer escaped = {0};
     size_t length;
@@ -35,33 +34,34 @@ const char *page_escape(const struct page *page, const char *text)
         else if (utf8_is_printable(at) || *at == '\n' || *at == '\t')
             buffer_append(&escaped, at, length);
         else if ((unsigned char)*at < ' ')
-            buffer_printf(&escaped, "&#%d;", 0x2400 + *at); /* its picture */
+            buffer_printf(&escaped, "&#%d;", 0x2400 + *at); /* from Unicode's Control Pictures */
         else
             buffer_add(&escaped, "&#xfffd;");
     }
     return buffer_finish(&escaped, page->arena);
 }
 
-const char *page_text(const struct page *page, const json_t *object, const char *key)
+const char *html_text(const struct html_page *page, const char *text)
 {
-    const char *text = json_get_text(object, key);
-    if (strlen(text) <= MAX_TEXT)
-        return page_escape(page, text);
-    int length = MAX_TEXT;
+    if (!text)
+        return "";
+    if (strlen(text) <= MAX_TEXT_BYTES)
+        return html_escape(page, text);
+    int length = MAX_TEXT_BYTES;
     while (length > 0 && (text[length] & 0xc0) == 0x80) /* not in the middle of a character */
         length--;
-    return page_escape(page, arena_printf(page->arena, "%.*s...", length, text));
+    return html_escape(page, arena_printf(page->arena, "%.*s...", length, text));
 }
 
-static const char *in_two_units(const struct page *page, long count, long ratio, const char *large,
-                                const char *small)
+static const char *in_two_units(const struct html_page *page, long count, long ratio,
+                                const char *large, const char *small)
 {
     if (count % ratio == 0)
         return arena_printf(page->arena, "%ld %s", count / ratio, large);
     return arena_printf(page->arena, "%ld %s %ld %s", count / ratio, large, count % ratio, small);
 }
 
-const char *page_duration(const struct page *page, double seconds)
+const char *html_duration(const struct html_page *page, double seconds)
 {
     if (seconds < 0.9995)
         return arena_printf(page->arena, "%.0f ms", seconds * 1000);
@@ -74,7 +74,7 @@ const char *page_duration(const struct page *page, double seconds)
     return in_two_units(page, lround(seconds / HOUR), DAY / HOUR, "d", "h");
 }
 
-const char *page_share(const struct page *page, double seconds)
+const char *html_share(const struct html_page *page, double seconds)
 {
     if (seconds <= 0)
         return "0%";
@@ -86,7 +86,7 @@ const char *page_share(const struct page *page, double seconds)
     return arena_printf(page->arena, "%.1f%%", percent);
 }
 
-const char *page_date(const struct page *page, double time, const char *format)
+const char *html_date(const struct html_page *page, double time, const char *format)
 {
     char text[64] = "";
     struct tm parts;
@@ -95,10 +95,10 @@ const char *page_date(const struct page *page, double time, const char *format)
     if (localtime_r(&(time_t){(time_t)time}, &parts))
         strftime(text, sizeof text, format, &parts);
 #pragma GCC diagnostic pop
-    return page_escape(page, text_as_utf8(page->arena, text));
+    return html_escape(page, text_as_utf8(page->arena, text));
 }
 
-const char *page_moment(const struct page *page, double time)
+const char *html_time(const struct html_page *page, double time)
 {
-    return page_date(page, time, page->wall < DAY / 2.0 ? "%H:%M:%S" : "%b %d %H:%M:%S");
+    return html_date(page, time, page->wall < DAY / 2.0 ? "%H:%M:%S" : "%b %d %H:%M:%S");
 }

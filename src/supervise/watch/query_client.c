@@ -6,13 +6,14 @@
 #include <string.h>
 #include <sys/queue.h>
 
-/* A question of ours, or one that we owe an answer to. */
-struct errand {
-    LIST_ENTRY(errand) neighbours;
-    struct query_client *query_client; /* NULL once that is gone */
-    millis stamp;
-    int topic; /* -1 for an order */
-    json_t *question, *answers, *missing;
+/* A query or action that this node has sent, or a query that it has yet to answer. */
+struct pending_query {
+    LIST_ENTRY(pending_query) link;
+    struct query_client *client; /* NULL once that is freed */
+    int64_t id;
+    bool is_action;
+    enum query_kind kind;
+    json_t *params, *answers, *missing;
     struct timer *timer;
     json_callback *done; /* NULL if it came from the coordinator */
     void *context;
@@ -21,197 +22,195 @@ struct errand {
 struct query_client {
     uv_loop_t *loop;
     struct member *member;
-    answerer *answer;
+    query_handler *handler;
     void *context;
-    LIST_HEAD(, errand) sent, being_answered;
-    millis count;
+    LIST_HEAD(, pending_query) sent, being_answered;
+    int64_t last_id;
 };
 
-static struct errand *errand_new(struct query_client *query_client, int topic,
-                                 const json_t *question, json_callback *done, void *context)
+static struct pending_query *pending_new(struct query_client *client, json_callback *done,
+                                         void *context)
 {
-    struct errand *errand = xcalloc(1, sizeof *errand);
-    *errand = (struct errand){.query_client = query_client,
-                              .stamp = ++query_client->count,
-                              .topic = topic,
-                              .question = json_deep_copy(question),
-                              .answers = json_array(),
-                              .missing = json_array(),
-                              .done = done,
-                              .context = context};
-    return errand;
-}
-
-static void tell_result(struct errand *errand, const char *error)
-{
-    json_callback *done = errand->done;
-    errand->done = NULL;
-    if (done)
-        done(errand->context,
-             error ? json_pack("{so}", "error", json_text(error))
-                   : json_pack("{sO sO}", "answers", errand->answers, "missing", errand->missing));
+    struct pending_query *query = xcalloc(1, sizeof *query);
+    *query = (struct pending_query){.client = client,
+                                    .id = ++client->last_id,
+                                    .answers = json_array(),
+                                    .missing = json_array(),
+                                    .done = done,
+                                    .context = context};
+    return query;
 }
 
 /* Take it off its list first. */
-static void finish(struct errand *errand, const char *error)
+static void pending_free(struct pending_query *query)
 {
-    tell_result(errand, error);
-    timer_free(errand->timer);
-    json_decref(errand->question);
-    json_decref(errand->answers);
-    json_decref(errand->missing);
-    free(errand);
+    timer_free(query->timer);
+    json_decref(query->params);
+    json_decref(query->answers);
+    json_decref(query->missing);
+    free(query);
 }
 
-static void send_answer(const struct errand *errand, json_t *answer)
+/* Calls back, and frees it. */
+static void complete(struct pending_query *query, const char *error)
 {
-    struct arena arena = {0};
-    const char *text = json_finish(answer, &arena);
-    member_send(errand->query_client->member,
-                (struct message){.kind = MESSAGE_QUERY_REPLY,
-                                 .request_id = errand->stamp,
-                                 .payload = strlen(text) <= MAX_QUERY_REPLY_BYTES ? text : "{}"});
-    arena_free(&arena);
+    json_t *result =
+        error ? json_pack("{so}", "error", json_text(error))
+              : json_pack("{sO sO}", "answers", query->answers, "missing", query->missing);
+    query->done(query->context, result);
+    pending_free(query);
 }
 
 static void on_own_answer(void *context, json_t *answer)
 {
-    struct errand *errand = context;
-    if (errand->query_client)
-        LIST_REMOVE(errand, neighbours);
-    if (errand->query_client && !errand->done)
-        send_answer(errand, answer);
-    else
-        json_array_append_new(errand->answers, answer);
-    finish(errand, NULL);
-}
-
-static void answer_here(struct errand *errand)
-{
-    struct query_client *query_client = errand->query_client;
-    timer_free(errand->timer);
-    errand->timer = NULL;
-    LIST_INSERT_HEAD(&query_client->being_answered, errand, neighbours);
-    query_client->answer(query_client->context, (enum query_kind)errand->topic, errand->question,
-                         on_own_answer, errand);
-}
-
-/* The user can still be told about this node. */
-static void do_without_others(struct errand *errand, const char *why)
-{
-    struct arena arena = {0};
-    if (errand->topic < 0) {
-        finish(errand, why);
+    struct pending_query *query = context;
+    if (!query->client) {
+        json_decref(answer);
+        pending_free(query);
         return;
     }
-    json_array_clear(errand->answers);
-    if (errand->query_client->member->node_timeout)
-        json_array_append_new(errand->missing,
-                              json_text(arena_printf(&arena, "any other node (%s)", why)));
+    LIST_REMOVE(query, link);
+    if (query->done) {
+        json_array_append_new(query->answers, answer);
+        complete(query, NULL);
+        return;
+    }
+    struct arena arena = {0};
+    const char *text = json_finish(answer, &arena);
+    member_send(query->client->member,
+                (struct message){.kind = MESSAGE_QUERY_REPLY,
+                                 .request_id = query->id,
+                                 .payload = strlen(text) <= MAX_QUERY_REPLY_BYTES ? text : "{}"});
     arena_free(&arena);
-    answer_here(errand);
+    pending_free(query);
 }
 
-static void on_silence(void *context)
+static void answer_locally(struct pending_query *query)
 {
-    struct errand *errand = context;
-    LIST_REMOVE(errand, neighbours);
-    do_without_others(errand, "the coordinator does not answer");
+    struct query_client *client = query->client;
+    timer_free(query->timer);
+    query->timer = NULL;
+    LIST_INSERT_HEAD(&client->being_answered, query, link);
+    client->handler(client->context, query->kind, query->params, on_own_answer, query);
 }
 
-static bool send_off(struct errand *errand, struct message message)
+/* An action fails, but a query can still be answered for this node. */
+static void go_on_without_coordinator(struct pending_query *query, const char *why)
 {
-    struct query_client *query_client = errand->query_client;
-    message.request_id = errand->stamp;
-    if (!member_send(query_client->member, message))
+    if (query->is_action) {
+        complete(query, why);
+        return;
+    }
+    struct arena arena = {0};
+    json_array_clear(query->answers);
+    json_array_append_new(query->missing,
+                          json_text(arena_printf(&arena, "any other node (%s)", why)));
+    arena_free(&arena);
+    answer_locally(query);
+}
+
+static void on_timeout(void *context)
+{
+    struct pending_query *query = context;
+    LIST_REMOVE(query, link);
+    go_on_without_coordinator(query, "the coordinator does not answer");
+}
+
+static bool send_to_coordinator(struct pending_query *query, struct message message)
+{
+    struct query_client *client = query->client;
+    message.request_id = query->id;
+    if (!member_send(client->member, message))
         return false;
-    LIST_INSERT_HEAD(&query_client->sent, errand, neighbours);
-    errand->timer = timer_new(query_client->loop, on_silence, errand);
-    timer_set(errand->timer, clock_now() + QUERY_TIMEOUT);
+    LIST_INSERT_HEAD(&client->sent, query, link);
+    query->timer = timer_new(client->loop, on_timeout, query);
+    timer_set(query->timer, clock_now() + QUERY_TIMEOUT);
     return true;
 }
 
-void query_client_send(struct query_client *query_client, enum query_kind topic,
-                       const json_t *question, bool alone, json_callback *done, void *context)
+void query_client_send(struct query_client *client, enum query_kind kind, const json_t *params,
+                       bool local_only, json_callback *done, void *context)
 {
+    struct pending_query *query = pending_new(client, done, context);
+    query->kind = kind;
+    query->params = json_deep_copy(params);
+    bool is_only_node = !client->member->node_timeout;
+    if (local_only || is_only_node) {
+        answer_locally(query);
+        return;
+    }
     struct arena arena = {0};
-    struct errand *errand = errand_new(query_client, (int)topic, question, done, context);
-    if (alone || !query_client->member->node_timeout)
-        answer_here(errand);
-    else if (!send_off(errand, (struct message){
-                                   .kind = MESSAGE_QUERY,
-                                   .value = (int)topic,
-                                   .payload = json_finish(json_incref(errand->question), &arena)}))
-        do_without_others(errand, "there is no coordinator at present");
+    struct message message = {.kind = MESSAGE_QUERY,
+                              .value = (int)kind,
+                              .payload = json_finish(json_incref(query->params), &arena)};
+    if (!send_to_coordinator(query, message))
+        go_on_without_coordinator(query, "there is no coordinator at present");
     arena_free(&arena);
 }
 
-bool query_client_send_action(struct query_client *query_client, enum control_action order,
+bool query_client_send_action(struct query_client *client, enum control_action action,
                               json_callback *done, void *context)
 {
-    struct errand *errand = errand_new(query_client, -1, NULL, done, context);
-    if (send_off(errand, (struct message){.kind = MESSAGE_CONTROL, .value = (int)order}))
+    struct pending_query *query = pending_new(client, done, context);
+    query->is_action = true;
+    if (send_to_coordinator(query, (struct message){.kind = MESSAGE_CONTROL, .value = (int)action}))
         return true;
-    errand->done = NULL;
-    finish(errand, NULL);
+    pending_free(query);
     return false;
 }
 
-static void take_question(struct query_client *query_client, const struct message *message)
-{
-    struct errand *errand = errand_new(query_client, message->value, NULL, NULL, NULL);
-    errand->stamp = message->request_id;
-    errand->question = json_loads(message->payload, 0, NULL);
-    answer_here(errand);
-}
-
-static void take_reply(struct errand *errand, const struct message *message)
+static void receive_reply(struct pending_query *query, const struct message *message)
 {
     json_t *json = json_loads(message->payload, JSON_ALLOW_NUL, NULL);
     if (message->kind == MESSAGE_QUERY_REPLY && json_is_object(json))
-        json_array_append(errand->answers, json);
+        json_array_append(query->answers, json);
     if (message->kind == MESSAGE_DONE) {
-        json_array_extend(errand->missing, json);
-        LIST_REMOVE(errand, neighbours);
+        json_array_extend(query->missing, json);
+        LIST_REMOVE(query, link);
         if (*message->text)
-            do_without_others(errand, message->text);
+            go_on_without_coordinator(query, message->text);
         else
-            finish(errand, NULL);
+            complete(query, NULL);
     }
     json_decref(json);
 }
 
-void query_client_receive(struct query_client *query_client, const struct message *message)
+void query_client_receive(struct query_client *client, const struct message *message)
 {
-    struct errand *errand = LIST_FIRST(&query_client->sent);
-    while (errand && errand->stamp != message->request_id)
-        errand = LIST_NEXT(errand, neighbours);
-    if (message->kind == MESSAGE_QUERY)
-        take_question(query_client, message);
-    else if (errand)
-        take_reply(errand, message);
+    if (message->kind == MESSAGE_QUERY) {
+        struct pending_query *query = pending_new(client, NULL, NULL);
+        query->id = message->request_id;
+        query->kind = (enum query_kind)message->value;
+        query->params = json_loads(message->payload, 0, NULL);
+        answer_locally(query);
+        return;
+    }
+    struct pending_query *query = LIST_FIRST(&client->sent);
+    while (query && query->id != message->request_id)
+        query = LIST_NEXT(query, link);
+    if (query)
+        receive_reply(query, message);
 }
 
-struct query_client *query_client_new(uv_loop_t *loop, struct member *member, answerer *answer,
-                                      void *context)
+struct query_client *query_client_new(uv_loop_t *loop, struct member *member,
+                                      query_handler *handler, void *context)
 {
-    struct query_client *query_client = xcalloc(1, sizeof *query_client);
-    *query_client = (struct query_client){loop, member, answer, context};
-    return query_client;
+    struct query_client *client = xcalloc(1, sizeof *client);
+    *client = (struct query_client){
+        .loop = loop, .member = member, .handler = handler, .context = context};
+    return client;
 }
 
-void query_client_free(struct query_client *query_client)
+void query_client_free(struct query_client *client)
 {
-    /* With no word, whoever asked sees the line close, as it does when the job has ended. */
-    for (struct errand *errand = LIST_FIRST(&query_client->sent), *next; errand; errand = next) {
-        next = LIST_NEXT(errand, neighbours);
-        errand->done = NULL;
-        finish(errand, NULL);
+    /* With no reply, a command sees its connection close, as it does when the job has ended. */
+    for (struct pending_query *query = LIST_FIRST(&client->sent), *next; query; query = next) {
+        next = LIST_NEXT(query, link);
+        pending_free(query);
     }
-    for (struct errand *errand = LIST_FIRST(&query_client->being_answered); errand;
-         errand = LIST_NEXT(errand, neighbours)) {
-        errand->query_client = NULL;
-        errand->done = NULL;
-    }
-    free(query_client);
+    /* Their handlers still hold these, and on_own_answer() frees them. */
+    for (struct pending_query *query = LIST_FIRST(&client->being_answered); query;
+         query = LIST_NEXT(query, link))
+        query->client = NULL;
+    free(client);
 }

@@ -1,4 +1,5 @@
-/* This node's part in inquiries: asking all nodes through the coordinator, and answering them. */
+/* This node's part in queries, which are scatter and gather through the coordinator: it sends a
+ * query to all nodes and collects their answers, and it answers the queries of others. */
 #pragma once
 
 #include "base/loop.h"
@@ -7,25 +8,25 @@
 
 #include <jansson.h>
 
-/* A taker is called once, perhaps at once, and takes over the JSON. */
+/* It is called once, perhaps at once, and takes over the JSON. */
 typedef void json_callback(void *context, json_t *json);
-typedef void answerer(void *context, enum query_kind topic, const json_t *question,
-                      json_callback *reply, void *reply_context);
+typedef void query_handler(void *context, enum query_kind kind, const json_t *params,
+                           json_callback *reply, void *reply_context);
 
 struct query_client;
 
-struct query_client *query_client_new(uv_loop_t *loop, struct member *member, answerer *answer,
-                                      void *context);
-/* What is still open is never called back. */
-void query_client_free(struct query_client *query_client);
+struct query_client *query_client_new(uv_loop_t *loop, struct member *member,
+                                      query_handler *handler, void *context);
+/* Requests that are still pending are never called back. */
+void query_client_free(struct query_client *client);
 
-/* The result is {"answers": [...], "missing": [...]}, or {"error": text}. With no coordinator to go
- * through, or if it is to be `alone`, only this node answers. */
-void query_client_send(struct query_client *query_client, enum query_kind topic,
-                       const json_t *question, bool alone, json_callback *done, void *context);
-/* False, with no call back, if there is no coordinator. */
-bool query_client_send_action(struct query_client *query_client, enum control_action order,
+/* The result is {"answers": [...], "missing": [...]}, or {"error": text}. With `local_only`, or
+ * with no coordinator to go through, only this node answers. */
+void query_client_send(struct query_client *client, enum query_kind kind, const json_t *params,
+                       bool local_only, json_callback *done, void *context);
+/* False, with no callback, if there is no coordinator. */
+bool query_client_send_action(struct query_client *client, enum control_action action,
                               json_callback *done, void *context);
 
-/* For ASK, ANSWER and DONE. */
-void query_client_receive(struct query_client *query_client, const struct message *message);
+/* For MESSAGE_QUERY, MESSAGE_QUERY_REPLY and MESSAGE_DONE. */
+void query_client_receive(struct query_client *client, const struct message *message);

@@ -1,158 +1,178 @@
-/* This node and its workers as they are now, for `longboat status` and for metrics. */
-#include "supervise/watch/query_handlers.h"
+#include "supervise/watch/status.h"
 
-#include "base/json.h"
+#include "base/text.h"
 #include "supervise/runner.h"
 #include "supervise/standby/standbys.h"
 
-static const char *state_of_node(const struct runner *runner, const struct member *member)
+#include <math.h>
+
+static enum run_state state_of_node(const struct runner *runner, const struct member *member)
 {
     if (member->state == MEMBER_RUNNING && runner->fsm.is_suspended)
-        return "suspended";
+        return RUN_SUSPENDED;
     if (member->state == MEMBER_RUNNING)
-        return runner_fsm_is_healthy(&runner->fsm) ? "running" : "stopping";
+        return runner_fsm_is_healthy(&runner->fsm) ? RUN_RUNNING : RUN_STOPPING;
     if (*member->quarantine_reason)
-        return "set_aside";
+        return RUN_SET_ASIDE;
     if (member->state == MEMBER_ENDED)
-        return runner->fsm.attempt.signal ? "stopping" : "finished";
+        return runner->fsm.attempt.signal ? RUN_STOPPING : RUN_FINISHED;
     if (member->state >= MEMBER_CHECKING)
-        return "starting";
-    return member->is_spare && member->is_admitted ? "spare" : "waiting";
+        return RUN_STARTING;
+    return member->is_spare && member->is_admitted ? RUN_SPARE : RUN_WAITING;
 }
 
-static json_t *seconds_since(millis at)
+/* NAN for 0, which is never. */
+static double seconds_since(millis at)
 {
-    return at ? json_real(clock_seconds(clock_later(clock_now() - at, 0))) : json_null();
+    return at ? clock_seconds(clock_later(clock_now() - at, 0)) : NAN;
 }
 
 /* Of the worker's whole session, data loaders and all. */
-static json_t *describe_use(const struct process_list *processes, pid_t session, bool is_running)
+static void add_usage(struct rank_status *rank, const struct process_list *processes)
 {
-    const char *state = is_running ? "running" : "exited";
     millis cpu_time = 0;
-    long long memory = 0;
+    rank->memory_bytes = 0;
     for (int i = 0; i < processes->count; i++) {
         const struct process *process = &processes->items[i];
-        if (process->session != session)
+        if (process->session != rank->pid)
             continue;
         cpu_time += process->cpu_time;
         /* A forked child shares most of its pages with its parent. */
-        memory += process_read_number(process->pid, "status",
-                                      process->only_forked ? "RssShmem:" : "VmRSS:") *
-                  1024;
-        if (is_running && process->state == 'T')
-            state = "stopped";
-        else if (is_running && process->state == 'D' && process->pid == session)
-            state = "uninterruptible";
+        const char *measure = process->only_forked ? "RssShmem:" : "VmRSS:";
+        rank->memory_bytes += process_read_number(process->pid, "status", measure) * 1024;
+        if (rank->state == RANK_EXITED)
+            continue;
+        if (process->state == 'T')
+            rank->state = RANK_STOPPED;
+        else if (process->state == 'D' && process->pid == rank->pid)
+            rank->state = RANK_UNINTERRUPTIBLE;
     }
-    return json_pack("{ss sf sI}", "state", state, "cpu_seconds", clock_seconds(cpu_time),
-                     "memory_bytes", (json_int_t)memory);
+    rank->cpu_seconds = clock_seconds(cpu_time);
 }
 
-static json_t *describe_progress(const struct attempt *attempt, int local_rank)
-{
-    struct worker_activity signs = attempt_activity(attempt, local_rank, 1);
-    bool beats = signs.heartbeats.last != 0;
-    return json_pack("{so so so so}", "step", beats ? json_integer(signs.latest.step) : json_null(),
-                     "steps_per_second",
-                     beats ? json_real(signs.latest.steps_per_second) : json_null(),
-                     "heartbeat_age", seconds_since(signs.heartbeats.last), "output_age",
-                     seconds_since(worker_last_output_at(&attempt->workers[local_rank])));
-}
-
-static json_t *describe_section(const struct attempt *attempt, int local_rank)
+static void add_section(struct arena *arena, struct rank_status *rank,
+                        const struct attempt *attempt)
 {
     struct sections sections;
-    attempt_read_sections(attempt, local_rank, &sections);
-    const struct section *section =
-        attempt_is_running(attempt, local_rank) ? sections_innermost(&sections) : NULL;
-    return json_pack(
-        "{so so so so}", "section", json_text(section ? section->name : NULL), "section_age",
-        seconds_since(section ? section->began_at : 0), "section_timeout",
-        section && section->timeout ? json_real(clock_seconds(section->timeout)) : json_null(),
-        "section_change_age", seconds_since(sections.changed_at));
+    attempt_read_sections(attempt, rank->local_rank, &sections);
+    const struct section *section = sections_innermost(&sections);
+    if (!section)
+        return;
+    rank->section = arena_strdup(arena, section->name);
+    rank->section_age = seconds_since(section->began_at);
+    rank->section_timeout = section->timeout ? clock_seconds(section->timeout) : NAN;
 }
 
-/* As the watchdog counts it, but for this node alone. */
-static json_t *progress_age(const struct attempt *attempt)
-{
-    struct worker_activity signs = attempt_activity(attempt, 0, attempt->started);
-    struct hang_clock clock = {.output_at = signs.output.last,
-                               .heartbeat_at = signs.heartbeats.last};
-    for (int i = 0; i < attempt->started; i++) {
-        struct sections sections;
-        attempt_read_sections(attempt, i, &sections);
-        clock.section_at = clock_later(clock.section_at, sections.changed_at);
-    }
-    return seconds_since(hang_clock_progress_at(&clock));
-}
-
-static json_t *describe_rank(const struct attempt *attempt, const struct process_list *processes,
-                             int local_rank)
+static struct rank_status collect_rank(struct arena *arena, const struct attempt *attempt,
+                                       const struct process_list *processes, int local_rank)
 {
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
-    const struct worker_end *end = &attempt->ends[local_rank];
-    pid_t pid = attempt->workers[local_rank].pid;
-    json_t *rank =
-        json_pack("{si si ss si si si si ss? so?}", "rank", plan->rank, "local_rank", local_rank,
-                  "role", role_name(plan->role_rank.role), "index", plan->role_rank.index, "pid",
-                  (int)pid, "exit_code", end->exit_code, "signal", end->signal, "standby",
-                  standbys_state(attempt->supervisor->standbys, local_rank), "server",
-                  server_report_describe(&attempt->workers[local_rank].report, clock_now()));
-    json_object_update_new(rank,
-                           describe_use(processes, pid, attempt_is_running(attempt, local_rank)));
-    json_object_update_new(rank, describe_progress(attempt, local_rank));
-    json_object_update_new(rank, describe_section(attempt, local_rank));
+    const struct worker *worker = &attempt->workers[local_rank];
+    struct worker_activity activity = attempt_activity(attempt, local_rank, 1);
+    struct rank_status rank = rank_status_unknown(arena);
+    rank.rank = plan->rank;
+    rank.local_rank = local_rank;
+    rank.role = role_name(plan->role_rank.role);
+    rank.index = plan->role_rank.index;
+    rank.pid = worker->pid;
+    rank.standby = standbys_state(attempt->supervisor->standbys, local_rank);
+    rank.server = server_report_status(&worker->report, arena, clock_now());
+    rank.output_age = seconds_since(worker_last_output_at(worker));
+    if (activity.heartbeats.last) {
+        rank.heartbeat_age = seconds_since(activity.heartbeats.last);
+        rank.step = activity.latest.step;
+        rank.steps_per_second = activity.latest.steps_per_second;
+    }
+    if (attempt_is_running(attempt, local_rank)) {
+        rank.state = RANK_RUNNING;
+        add_section(arena, &rank, attempt);
+    } else {
+        rank.state = RANK_EXITED;
+        rank.exit_code = attempt->ends[local_rank].exit_code;
+        rank.signal = attempt->ends[local_rank].signal;
+    }
+    add_usage(&rank, processes);
     return rank;
 }
 
-static json_t *describe_ranks(const struct attempt *attempt)
+static void add_attempt(struct arena *arena, struct node_status *node,
+                        const struct attempt *attempt)
 {
-    struct arena arena = {0};
-    struct process_list processes = attempt_processes(attempt, &arena);
-    json_t *ranks = json_array();
-    for (int i = 0; i < attempt->started; i++)
-        json_array_append_new(ranks, describe_rank(attempt, &processes, i));
-    arena_free(&arena);
-    return ranks;
+    struct process_list processes = attempt_processes(attempt, arena);
+    node->rank_count = attempt->started;
+    node->ranks = arena_alloc(arena, (size_t)node->rank_count, sizeof *node->ranks);
+    for (int i = 0; i < node->rank_count; i++) {
+        node->ranks[i] = collect_rank(arena, attempt, &processes, i);
+        node->restart_drops_updates |=
+            server_report_restart_drops_updates(&attempt->workers[i].report);
+    }
+    node->has_servers = attempt->started > 0 && attempt->generation->roles.of[ROLE_SERVER] > 0;
+
+    /* Progress as the watchdog counts it, but for this node alone. */
+    struct worker_activity activity = attempt_activity(attempt, 0, attempt->started);
+    struct hang_clock clock = {.output_at = activity.output.last,
+                               .heartbeat_at = activity.heartbeats.last,
+                               .section_at = activity.section_changed_at};
+    node->progress_age = seconds_since(hang_clock_progress_at(&clock));
+    node->section_change_age = seconds_since(activity.section_changed_at);
 }
 
-static json_t *describe_standbys(const struct supervisor_state *context)
+static void add_standbys(struct node_status *node, const struct supervisor_state *supervisor)
 {
-    json_t *states = json_array();
-    for (int i = 0; context->standbys && i < context->spec->workers; i++)
-        json_array_append_new(states, json_string(standbys_state(context->standbys, i)));
-    return states;
+    node->standby_memory_bytes = standbys_memory_bytes(supervisor->standbys);
+    node->standbys_ready = 0;
+    for (int i = 0; i < supervisor->spec->workers; i++)
+        node->standbys_ready += text_equal(standbys_state(supervisor->standbys, i), "ready");
 }
 
-json_t *query_status(void *context)
+static void add_gpus(struct arena *arena, struct node_status *node, struct gpu_watch *watch)
+{
+    struct error ignored;
+    json_t *usage = json_pack("{so}", "gpus", gpu_watch_usage(watch));
+    struct fields fields = fields_read_json(usage, "usage", arena, &ignored);
+    STATUS_LIST(&fields, "gpus", node->gpus, node->gpu_count, gpu_status_fields);
+    json_decref(usage);
+}
+
+struct node_status node_status_collect(void *context, struct arena *arena)
 {
     struct runner *runner = context;
-    const struct job_spec *spec = runner->supervisor->spec;
+    const struct supervisor_state *supervisor = runner->supervisor;
+    const struct job_spec *spec = supervisor->spec;
     const struct member *member = node_member(runner->node);
-    const struct last_generation *history = &member->last;
+    struct node_status node = {
+        .name = spec->name,
+        .host = spec->host,
+        .pid = supervisor->launcher,
+        .node_rank = member->last.node_rank,
+        .state = state_of_node(runner, member),
+        .dir = supervisor->dirs->own,
+        .standbys_ready = -1,
+        .standby_memory_bytes = -1,
+        .job_id = spec->job_id,
+        .submission = spec->submission,
+        .script = spec->command.script,
+        .dialect = spec->dialect->name,
+        .log_dir = supervisor->dirs->logs,
+        .started = supervisor->started,
+        .generation = member->last.generation,
+        .nodes = member->last.nodes,
+        .restarts = member->last.restarts + runner->attempt.server_restarts,
+        .max_restarts = member->max_restarts,
+        .stragglers = runner->watchdog.late,
+        .straggler_count = runner->watchdog.late_count,
+    };
+    if (*member->quarantine_reason)
+        node.why = member->quarantine_reason;
+    else if (!member->is_admitted && *member->connect_error)
+        node.why = member->connect_error;
+    if (node.state == RUN_SET_ASIDE)
+        node.node_rank = -1;
+    add_attempt(arena, &node, &runner->attempt);
+    if (supervisor->standbys)
+        add_standbys(&node, supervisor);
     struct gpu_watch *gpus = runner_gpu_watch(runner);
-    const char *why = *member->quarantine_reason                       ? member->quarantine_reason
-                      : !member->is_admitted && *member->connect_error ? member->connect_error
-                                                                       : NULL;
-    json_t *status = json_pack(
-        "{ss ss so so so si so so sf so ss so si si si si si so so so so sb}", "name", spec->name,
-        "dialect", spec->dialect->name, "log_dir", json_text(runner->supervisor->dirs->logs),
-        "submission", json_text(spec->submission), "host", json_text(spec->host), "pid",
-        (int)runner->supervisor->launcher, "job_id", json_text(spec->job_id), "script",
-        json_text(spec->command.script), "started", runner->supervisor->started, "folder",
-        json_text(runner->supervisor->dirs->own), "state", state_of_node(runner, member), "why",
-        json_text(why), "generation", history->generation, "node_rank",
-        *member->quarantine_reason && member->state != MEMBER_RUNNING ? -1 : history->node_rank,
-        "nodes", history->nodes, "restarts", history->restarts + runner->attempt.server_restarts,
-        "max_restarts", member->max_restarts, "ranks", describe_ranks(&runner->attempt), "standbys",
-        describe_standbys(runner->supervisor), "late", watchdog_late_ranks(&runner->watchdog),
-        "gpus", gpus ? gpu_watch_usage(gpus) : json_array(), "has_servers",
-        runner->attempt.started > 0 && runner->attempt.generation->roles.of[ROLE_SERVER] > 0);
-    json_object_set_new(status, "standby_memory_bytes",
-                        runner->supervisor->standbys
-                            ? json_integer(standbys_memory_bytes(runner->supervisor->standbys))
-                            : json_null());
-    json_object_set_new(status, "progress_age", progress_age(&runner->attempt));
-    return status;
+    if (gpus)
+        add_gpus(arena, &node, gpus);
+    return node;
 }

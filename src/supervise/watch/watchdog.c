@@ -160,10 +160,9 @@ static void check_stragglers(struct watchdog *watchdog, const json_t *result)
     json_t *ranks = progress_ranks_from_json(result);
     const struct straggler *late;
     int count = straggler_detector_update(watchdog->stragglers, ranks, &late);
-    json_array_clear(watchdog->late);
+    watchdog->late = late;
+    watchdog->late_count = count;
     for (int i = 0; i < count; i++) {
-        json_array_append_new(
-            watchdog->late, json_pack("{si sf}", "rank", late[i].rank, "seconds", late[i].seconds));
         if (!late[i].is_new)
             continue;
         log_warning("%s", late[i].text);
@@ -303,7 +302,7 @@ void watchdog_end(struct watchdog *watchdog)
     watchdog->query_is_stale = true;
     straggler_detector_free(watchdog->stragglers);
     watchdog->stragglers = NULL;
-    json_array_clear(watchdog->late);
+    watchdog->late_count = 0;
     set_timer(watchdog, NEVER);
 }
 
@@ -317,19 +316,13 @@ void watchdog_note_heartbeats(struct watchdog *watchdog)
     schedule_poll(watchdog);
 }
 
-json_t *watchdog_late_ranks(const struct watchdog *watchdog)
-{
-    return json_deep_copy(watchdog->late);
-}
-
 void watchdog_init(struct watchdog *watchdog, const struct supervisor_state *supervisor,
                    struct query_client *query_client, struct member *member)
 {
     *watchdog = (struct watchdog){.supervisor = supervisor,
                                   .query_client = query_client,
                                   .member = member,
-                                  .timer = timer_new(supervisor->loop, on_timer, watchdog),
-                                  .late = json_array()};
+                                  .timer = timer_new(supervisor->loop, on_timer, watchdog)};
 }
 
 void watchdog_close(struct watchdog *watchdog)
@@ -338,5 +331,4 @@ void watchdog_close(struct watchdog *watchdog)
     timer_free(watchdog->timer);
     script_scan_free(watchdog->scan);
     arena_free(&watchdog->progress_arena);
-    json_decref(watchdog->late);
 }

@@ -32,7 +32,8 @@ struct watchdog {
     struct script_scan *scan;              /* NULL unless there is a --hang-timeout */
     bool has_seen_heartbeats;              /* in any generation */
     struct straggler_detector *stragglers; /* NULL until there are heartbeats */
-    json_t *late;
+    const struct straggler *late;          /* those that it has found */
+    int late_count;
 
     /* The shortest time-outs of sections. */
     millis own_timeout; /* here, on a node that does not watch; or 0 */
@@ -56,5 +57,3 @@ void watchdog_note_heartbeats(struct watchdog *watchdog);
 void watchdog_note_section(struct watchdog *watchdog, millis timeout);
 /* For each QUERY_PROGRESS, which is how another node announces the same. */
 void watchdog_note_query(struct watchdog *watchdog, const json_t *query);
-
-json_t *watchdog_late_ranks(const struct watchdog *watchdog);
