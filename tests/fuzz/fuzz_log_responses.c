@@ -41,10 +41,10 @@ static json_t *any_rows(const char *types)
     return rows;
 }
 
-json_t *job_query(struct job *job, enum query_kind kind, const json_t *request, struct error *error)
+json_t *job_query(struct job *job, enum query_kind kind, const json_t *params, struct error *error)
 {
     (void)job, (void)kind, (void)error;
-    bool is_read = json_object_get(request, "read") != NULL;
+    bool is_read = json_object_get(params, "read") != NULL;
     json_t *responses = json_array();
     for (unsigned count = next_byte() % 4; count > 0; count--) {
         json_t *response = json_object();

@@ -1,6 +1,7 @@
 #include "supervise/output/progress_filter.h"
 
 #include "base/text.h"
+#include "supervise/failure/output_line.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -23,19 +24,11 @@ enum progress_line_kind {
     LINE_AFTER_WARNING, /* written together with one, and so perhaps a part of it */
 };
 
-/* glog's and c10d's, as in "W0103 12:00:00" and "[E103 12:00:00". Scripts log their steps in the
- * same way with an I, so that level counts only where the line comes from C++. */
+/* Scripts log their steps with an I too, so that level counts only where the line is from C++. */
 static bool has_glog_header(const char *line)
 {
-    for (const char *at = line; (at = strpbrk(at, "WEI")); at++) {
-        size_t digits = strspn(at + 1, "0123456789");
-        const char *time = at + 1 + digits;
-        if (digits < 3 || (at > line && isalnum((unsigned char)at[-1])) || time[0] != ' ' ||
-            strspn(time + 1, "0123456789:") != strlen("00:00:00"))
-            continue;
-        return *at != 'I' || strstr(time, ".cc:") || strstr(time, ".cpp:");
-    }
-    return false;
+    const char *level = line_find_glog_header(line);
+    return level && (*level != 'I' || strstr(level, ".cc:") || strstr(level, ".cpp:"));
 }
 
 /* As the end of a word, as in "UserWarning", but not of a path, a metric's name or "error rate". */
@@ -62,13 +55,9 @@ static bool is_warning(const char *line)
 
 static bool is_continuation(const char *line)
 {
-    static const char *const starts[] = {"frame #", "<omitting python frames>",
-                                         "Exception raised from ", "Traceback (", NULL};
-    /* Behind a prefix such as "[rank0]: ". */
-    const char *prefix_end = text_starts(line, "[rank") ? strstr(line, "]:") : NULL;
-    if (prefix_end)
-        line = prefix_end + 2 + (prefix_end[2] == ' ');
-    return !*line || text_starts_any(line, starts);
+    line = line_skip_rank(line);
+    return !*line || line_is_native_frame(line) || text_starts(line, "<omitting python frames>") ||
+           text_starts(line, "Traceback (");
 }
 
 static enum progress_line_kind classify_line(const struct progress_filter *filter,
