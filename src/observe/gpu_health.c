@@ -44,7 +44,7 @@ static const struct {
 };
 
 /* What is known of one GPU of the set. */
-struct gpu_status {
+struct gpu_check_state {
     const char *fault;
     bool is_checked;
     bool fault_is_old; /* it was there at the first check */
@@ -58,7 +58,7 @@ struct gpu_health {
     struct arena arena;
     struct nvml *nvml;
     struct gpu_set set;
-    struct gpu_status *statuses;
+    struct gpu_check_state *states;
     bool assumes_gpu_job;            /* although no worker has been seen on a GPU */
     char warning[MAX_WARNING_BYTES]; /* that has not been taken yet, if `has_warning` */
     bool has_warning;
@@ -78,10 +78,10 @@ struct gpu_health *gpu_health_open(const struct gpu_request *request)
         gpu_health_close(health);
         return NULL;
     }
-    health->statuses = arena_alloc(&health->arena, (size_t)set->count, sizeof *health->statuses);
+    health->states = arena_alloc(&health->arena, (size_t)set->count, sizeof *health->states);
     for (int i = 0; i < set->count; i++) {
         /* The count is the whole GPU's, and the Xids of other jobs' instances may be withheld. */
-        health->statuses[i].contains_errors = set->gpus[i].uses_mig;
+        health->states[i].contains_errors = set->gpus[i].uses_mig;
         if (set->gpus[i].handle)
             nvml_listen_for_xids(nvml, set->gpus[i].handle);
     }
@@ -108,16 +108,16 @@ static void set_warning(struct gpu_health *health, const struct gpu *gpu, const 
 static void handle_xid(struct gpu_health *health, int index, const struct gpu_xid *xid)
 {
     const struct gpu *gpu = &health->set.gpus[index];
-    struct gpu_status *status = &health->statuses[index];
-    status->contains_errors |= xid->number == XID_CONTAINED_ERROR;
-    if (status->fault || !gpu_shares_instance(gpu, xid->instance))
+    struct gpu_check_state *state = &health->states[index];
+    state->contains_errors |= xid->number == XID_CONTAINED_ERROR;
+    if (state->fault || !gpu_shares_instance(gpu, xid->instance))
         return;
     if (xid->number == XID_CONTAINED_ERROR && gpu_set_uses(&health->set, gpu))
         set_warning(health, gpu, "had a memory error that was contained (Xid 94)",
                     "it stays in use");
     for (size_t i = 0; i < COUNT_OF(fatal_xids); i++)
         if (fatal_xids[i].xid == xid->number)
-            status->fault =
+            state->fault =
                 arena_printf(&health->arena, "%s (Xid %llu)", fatal_xids[i].meaning, xid->number);
 }
 
@@ -133,15 +133,15 @@ static bool receive_xid(struct gpu_health *health, millis timeout)
 }
 
 /* A contained error is counted like any other, and only its Xid tells them apart. */
-static void classify_new_errors(struct gpu_health *health, struct gpu_status *status)
+static void classify_new_errors(struct gpu_health *health, struct gpu_check_state *state)
 {
     millis deadline = clock_now() + XID_DELAY;
-    for (millis left = XID_DELAY; left > 0 && !status->contains_errors && !status->fault;
+    for (millis left = XID_DELAY; left > 0 && !state->contains_errors && !state->fault;
          left = deadline - clock_now())
         if (!receive_xid(health, left))
             break;
-    if (!status->contains_errors && !status->fault)
-        status->fault = "had an uncorrected memory error";
+    if (!state->contains_errors && !state->fault)
+        state->fault = "had an uncorrected memory error";
 }
 
 static const char *fault_in(const struct gpu_condition *condition)
@@ -158,38 +158,38 @@ static const char *fault_in(const struct gpu_condition *condition)
     return condition->remapping_failed ? "could not remap a bad row of its memory" : NULL;
 }
 
-static void check_gpu(struct gpu_health *health, struct gpu *gpu, struct gpu_status *status)
+static void check_gpu(struct gpu_health *health, struct gpu *gpu, struct gpu_check_state *state)
 {
     struct gpu_condition condition = {.is_lost = true};
     if (gpu->handle)
         condition = nvml_query_condition(health->nvml, gpu->handle);
-    status->fault = fault_in(&condition);
-    status->fault_is_old = status->fault && !status->is_checked;
-    status->is_checked = true;
+    state->fault = fault_in(&condition);
+    state->fault_is_old = state->fault && !state->is_checked;
+    state->is_checked = true;
     /* A user who knows of a broken GPU keeps away from it. */
-    if (status->fault_is_old && gpu->guess == GPU_POSSIBLE)
+    if (state->fault_is_old && gpu->guess == GPU_POSSIBLE)
         gpu->guess = GPU_UNUSED;
     if (!condition.counts_errors)
         return;
-    if (status->has_error_count && condition.uncorrected_errors > status->errors)
-        classify_new_errors(health, status);
-    status->has_error_count = true;
-    status->errors = condition.uncorrected_errors;
+    if (state->has_error_count && condition.uncorrected_errors > state->errors)
+        classify_new_errors(health, state);
+    state->has_error_count = true;
+    state->errors = condition.uncorrected_errors;
 }
 
 /* If no worker has been seen on this GPU, the job may not need it. Workers that do need it will
  * fail, so the fault can wait for the check before the restart. If by then no worker has been seen
  * on any GPU, the job may train on CPUs, and a fault from before the job is only a warning. */
 static bool fault_counts(struct gpu_health *health, const struct gpu *gpu,
-                         const struct gpu_status *status, bool before_start)
+                         const struct gpu_check_state *state, bool before_start)
 {
     if (gpu->has_had_worker || gpu->processes < 0)
         return true;
-    if (!status->fault_is_old)
+    if (!state->fault_is_old)
         return before_start || gpu->processes > 0;
     if (!before_start || health->assumes_gpu_job || health->set.has_seen_worker)
         return before_start;
-    set_warning(health, gpu, status->fault, "no worker has been seen on a GPU, so the node stays");
+    set_warning(health, gpu, state->fault, "no worker has been seen on a GPU, so the node stays");
     return false;
 }
 
@@ -206,12 +206,12 @@ const char *gpu_health_find_fault(struct gpu_health *health, bool before_start)
             break;
     for (int i = 0; i < health->set.count; i++) {
         struct gpu *gpu = &health->set.gpus[i];
-        struct gpu_status *status = &health->statuses[i];
-        if (!status->fault && gpu_set_uses(&health->set, gpu))
-            check_gpu(health, gpu, status);
-        if (status->fault && gpu_set_uses(&health->set, gpu) &&
-            fault_counts(health, gpu, status, before_start))
-            return arena_printf(&health->arena, "GPU %s %s", gpu->name, status->fault);
+        struct gpu_check_state *state = &health->states[i];
+        if (!state->fault && gpu_set_uses(&health->set, gpu))
+            check_gpu(health, gpu, state);
+        if (state->fault && gpu_set_uses(&health->set, gpu) &&
+            fault_counts(health, gpu, state, before_start))
+            return arena_printf(&health->arena, "GPU %s %s", gpu->name, state->fault);
     }
     return NULL;
 }
