@@ -43,7 +43,7 @@ static struct {
     int status;
 } swarm;
 
-static void settle(struct peer *peer)
+static void rearm_timer(struct peer *peer)
 {
     timer_set(peer->timer, member_wake_at(&peer->member));
 }
@@ -58,7 +58,7 @@ static void on_input_end(void *context)
     }
 }
 
-static void act(void *context, const struct message *message)
+static void on_action(void *context, const struct message *message)
 {
     struct member *member = &((struct peer *)context)->member;
     if (message->kind == MESSAGE_RESTART) {
@@ -81,12 +81,12 @@ static void act(void *context, const struct message *message)
     }
 }
 
-static void send_up(void *context, const struct message *message)
+static void send_to_coordinator(void *context, const struct message *message)
 {
     message_send(((struct peer *)context)->connection, message);
 }
 
-static void hang_up(void *context)
+static void disconnect(void *context)
 {
     connection_close(((struct peer *)context)->connection);
 }
@@ -94,7 +94,7 @@ static void hang_up(void *context)
 static void on_timer(void *context)
 {
     member_tick(&((struct peer *)context)->member, clock_now());
-    settle(context);
+    rearm_timer(context);
 }
 
 static void on_frame(void *context, struct frame frame)
@@ -103,12 +103,13 @@ static void on_frame(void *context, struct frame frame)
     if (!message_decode(frame, &swarm.arena, &message))
         abort();
     member_receive(&((struct peer *)context)->member, &message, clock_now());
-    settle(context);
+    rearm_timer(context);
 }
 
 static void on_end(void *context, enum session_step reason, int their_version)
 {
-    (void)context, (void)their_version;
+    (void)context;
+    (void)their_version;
     fprintf(stderr, "a connection ended at step %d\n", (int)reason);
     exit(1);
 }
@@ -118,14 +119,16 @@ static void connect_next(void);
 static void on_opened(void *context)
 {
     member_connected(&((struct peer *)context)->member, "127.0.0.1", clock_now());
-    settle(context);
+    rearm_timer(context);
     connect_next();
 }
 
 static void connect_next(void)
 {
-    static const struct member_effects effects = {send_up, hang_up, act};
-    static const struct connection_handlers handlers = {on_opened, on_frame, on_end};
+    static const struct member_effects effects = {
+        .send = send_to_coordinator, .disconnect = disconnect, .on_action = on_action};
+    static const struct connection_handlers handlers = {
+        .opened = on_opened, .received = on_frame, .ended = on_end};
     if (swarm.connecting == swarm.count)
         return;
     struct peer *peer = &swarm.peers[swarm.connecting++];
@@ -135,12 +138,18 @@ static void connect_next(void)
         exit(1);
     }
     swarm.hello.identity = swarm.connecting;
-    member_begin(&peer->member, &(struct member_setup){&effects, peer, swarm.hello, "loopback"},
-                 clock_now());
+    member_begin(
+        &peer->member,
+        &(struct member_setup){
+            .effects = &effects, .context = peer, .hello = swarm.hello, .endpoint = "loopback"},
+        clock_now());
     peer->timer = timer_new(&swarm.loop, on_timer, peer);
-    peer->connection = connection_open(
-        &swarm.loop,
-        (struct connection_request){fd, false, &swarm.token, MAX_FRAME_TO_NODE, &handlers, peer});
+    peer->connection =
+        connection_open(&swarm.loop, (struct connection_request){.fd = fd,
+                                                                 .token = &swarm.token,
+                                                                 .largest_frame = MAX_FRAME_TO_NODE,
+                                                                 .handlers = &handlers,
+                                                                 .context = peer});
 }
 
 static void describe_nodes(int nodes, int workers, const char *dialect)
@@ -151,7 +160,10 @@ static void describe_nodes(int nodes, int workers, const char *dialect)
         strlist_add(&swarm.arena, &ports, arena_printf(&swarm.arena, "%d", FIRST_PORT + i));
     swarm.ports = strlist_join(&swarm.arena, &ports, ",");
     swarm.hello = (struct hello){
-        .config = {is_paddle ? "default" : "none", dialect, NULL, nodes, nodes,
+        .config = {.job_id = is_paddle ? "default" : "none",
+                   .dialect = dialect,
+                   .min_nodes = nodes,
+                   .max_nodes = nodes,
                    .node_timeout = NODE_TIMEOUT},
         .host = "peer",
         .counts.of[ROLE_TRAINER] = workers,

@@ -145,13 +145,13 @@ static double seconds_each(void (*barrier)(int round), int rounds)
     return (double)(uv_hrtime() - start) / 1e9 / rounds;
 }
 
-int main(int count, char **words)
+int main(int argc, char **argv)
 {
     int rounds;
     int port;
     const char *port_text = getenv("MASTER_PORT");
-    if (count != 3 || !text_to_int(words[1], 1, 1 << 16, &client_count) ||
-        !text_to_int(words[2], 1, 1 << 20, &rounds) || !port_text ||
+    if (argc != 3 || !text_to_int(argv[1], 1, 1 << 16, &client_count) ||
+        !text_to_int(argv[2], 1, 1 << 20, &rounds) || !port_text ||
         !text_to_int(port_text, 1, UINT16_MAX, &port)) {
         fputs("usage: MASTER_PORT=PORT store-clients CLIENTS ROUNDS\n", stderr);
         return 2;

@@ -37,7 +37,9 @@ static int idle(const char *dir)
 static int stamp(const char *path)
 {
     FILE *file = fopen(path, "a");
-    return !file || write_time(file) || pause();
+    if (!file || write_time(file) != 0)
+        return 1;
+    return pause();
 }
 
 static int flood(long mebibytes)

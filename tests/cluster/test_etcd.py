@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from failures import cause_of, shared_failure
 from harness import DUMP, FOREVER, LONGBOAT, column, wait_until
 from nodes import REPORTER, Nodes, await_words
 
@@ -90,13 +91,13 @@ def test_an_outdated_login_is_renewed_however_etcd_says_so(box, answer):
             self.rfile.read(int(self.headers["Content-Length"]))
             if self.path == "/v3/auth/authenticate":
                 logins.append(f"token{len(logins)}")
-                self.say(200, logins[-1], "token")
+                self.reply(200, logins[-1], "token")
             elif self.headers["Authorization"] != "token0":
-                self.say(403, "the second login was used")
+                self.reply(403, "the second login was used")
             elif answer:
-                self.say(*answer)
+                self.reply(*answer)
 
-        def say(self, status, text, key="message"):
+        def reply(self, status, text, key="message"):
             self.send_response(status)
             self.end_headers()
             self.wfile.write(json.dumps({key: text}).encode())
@@ -286,6 +287,8 @@ def test_the_legacy_forms_exit_codes(box, network, new_etcd, size, status):
     """
     nodes, add = legacy(box, network, new_etcd(1).start(), size, script)
     add("a"), add("b")
-    for job in nodes.finish(status):
-        assert job.err.count("as this status asks") == 2
-        assert "rank 1 exited with status 7" in job.report
+    failure = shared_failure(nodes, status)
+    assert cause_of(failure) == (1, "exit") and failure["cause"]["exit_code"] == 7
+    for name in "ab":
+        steps = column(nodes.events(name, "attempt_failed"), "next")
+        assert column(steps, "asked_for") == [True, True, False]

@@ -6,6 +6,7 @@ import signal
 import sys
 
 import pytest
+from failures import cause_of, last_failure, quoted, run_to_failure, shared_failure
 from fleets import PACKAGE
 from frameworks import QUIET
 from harness import FOREVER, wait_until
@@ -35,17 +36,16 @@ def on_two_nodes(box, port, flags, body, status=1):
     nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 {flags}", HELPERS + body)
     await_words(nodes.start("a", "--rank 0"), "1 of 2")
     nodes.start("b")
-    (report,) = {job.finish(status).report for job in nodes.jobs.values()}
-    return report
+    return shared_failure(nodes, status)
 
 
 @pytest.fixture(params=["run", "torchrun", "two nodes"])
-def report_of_four(request, box, port):
+def failure_of_four(request, box, port):
     def run(body, flags="--cause-timeout 0.1", status=1):
         if request.param == "two nodes":
             return on_two_nodes(box, port, f"--nproc_per_node 2 {flags}", body, status)
         line = f"{request.param} --nproc_per_node 4 {flags}"
-        return box.run(line, script_of(box, body), status=status).report
+        return run_to_failure(box, line, script_of(box, body), status=status)
 
     return run
 
@@ -58,21 +58,21 @@ def report_of_four(request, box, port):
         ("ConnectionResetError('shard 12 is gone')", "RuntimeError('fabric said 0x1f')"),
     ],
 )
-def test_the_first_to_raise_is_the_cause_whatever_its_peers_print(report_of_four, first, later):
-    report = report_of_four(f"""
+def test_the_first_to_raise_is_the_cause_whatever_its_peers_print(failure_of_four, first, later):
+    failure = failure_of_four(f"""
 if RANK == 2:
     atexit.register(linger)
     raise {first}
 some_time_after("raised") if RANK == 1 else hang()
 raise {later}
 """)
-    assert report.startswith("longboat: job failed: rank 2 raised an exception")
-    assert f"raise {first}" in report
-    assert re.search(r"also +rank 1 failed too: \w+: fabric said 0x1f", report)
+    assert cause_of(failure) == (2, "stuck_raising") and f"raise {first}" in quoted(failure)
+    (error,) = failure["errors"]
+    assert error["ranks"] == "1" and error["exception"].endswith(": fabric said 0x1f")
 
 
-def test_an_exception_in_a_finally_block_is_found_before_it_is_printed(report_of_four):
-    report = report_of_four("""
+def test_an_exception_in_a_finally_block_is_found_before_it_is_printed(failure_of_four):
+    failure = failure_of_four("""
 if RANK == 3:
     try:
         load()
@@ -81,12 +81,12 @@ if RANK == 3:
 wait_for("raised")
 raise RuntimeError("fabric said 0x1f")
 """)
-    assert "rank 3 raised an exception" in report and "KeyError: 'label'" in report
-    assert "in load" in report
+    assert cause_of(failure) == (3, "stuck_raising")
+    assert "KeyError: 'label'" in quoted(failure) and "in load" in quoted(failure)
 
 
-def test_a_rank_that_survived_its_traceback_is_no_cause(report_of_four):
-    report = report_of_four("""
+def test_a_rank_that_survived_its_traceback_is_no_cause(failure_of_four):
+    failure = failure_of_four("""
 if RANK == 2:
     try:
         load()
@@ -96,7 +96,7 @@ if RANK == 2:
 some_time_after("raised") if RANK == 1 else hang()
 raise RuntimeError("loss is NaN")
 """)
-    assert "rank 1 exited with status 1" in report and "label" not in report
+    assert cause_of(failure) == (1, "exit") and "label" not in str(failure)
 
 
 def test_a_later_connection_error_of_a_rank_that_stays_is_shown_too(box):
@@ -105,8 +105,10 @@ atexit.register(lambda: (ready(), hang()))
 some_time_after("ready.0") if RANK else load()
 raise ConnectionResetError("the bucket hung up")
 """
-    job = box.start("run --nproc_per_node 2 --exit-timeout 3", script_of(box, body))
-    assert "rank 1 failed too: ConnectionResetError: the bucket hung up" in job.finish(1).report
+    failure = run_to_failure(box, "run --nproc_per_node 2 --exit-timeout 3", script_of(box, body))
+    assert failure["errors"] == [
+        {"ranks": "1", "exception": "ConnectionResetError: the bucket hung up"}
+    ]
 
 
 def test_the_first_to_raise_may_exit_by_itself(box):
@@ -124,7 +126,8 @@ raise RuntimeError("fabric said 0x1f")
     box.told("raised")
     wait_until(lambda: box.events("worker_exited"))
     box.touch("go")
-    assert "rank 1 exited with status 7" in job.finish(7).report
+    job.finish(7)
+    assert cause_of(last_failure(box)) == (1, "exit")
 
 
 @pytest.mark.parametrize("count", [3, 24])
@@ -237,15 +240,15 @@ dive(300)
 def test_a_rank_that_raised_and_stays_fails_the_job(box, python, how):
     script = script_of(box, f"RANK or hang()\n{STAYS[how]}")
     line = "torchrun --nproc-per-node 2 --exit-timeout 0.3 --python"
-    report = box.run(line, python, script, status=1).report
+    failure = run_to_failure(box, line, python, script)
     line = box.read(script).splitlines().index('    raise KeyError("label")') + 1
-    assert "rank 1 raised an exception" in report and "KeyError: 'label'" in report
-    assert f"line {line}, in load" in report and "rank 0 (stopped by Longboat)" in report
+    assert cause_of(failure) == (1, "stuck_raising") and failure["stopped"] == "0"
+    assert "KeyError: 'label'" in quoted(failure) and f"line {line}, in load" in quoted(failure)
 
 
 def test_it_does_so_on_any_node_and_behind_a_wrapper(box, port):
     body = f"RANK or hang()\n{STAYS['thread']}"
-    assert "rank 1 raised" in on_two_nodes(box, port, "--exit-timeout 0.3", body)
+    assert cause_of(on_two_nodes(box, port, "--exit-timeout 0.3", body)) == (1, "stuck_raising")
     wrapper = box.shell_script(f"python3 {script_of(box, STAYS['finally'])}; echo done")
     assert "KeyError" in box.run("run --exit-timeout 0.3", wrapper, status=1).report
 
@@ -260,8 +263,9 @@ def test_a_wrapper_may_go_on_after_its_python_has_failed(box):
     first = box.script(HELPERS + "atexit.register(time.sleep, 0.1); load()", "first.py")
     second = box.script("raise ValueError('the last word')", "second.py")
     wrapper = box.shell_script(f"python3 {first}; sleep 1.5; python3 {second}")
-    report = box.run("run --exit-timeout 1", wrapper, status=1).report
-    assert "exited with status 1" in report and "last word" in report and "label" not in report
+    failure = run_to_failure(box, "run --exit-timeout 1", wrapper)
+    assert cause_of(failure) == (0, "exit")
+    assert "last word" in quoted(failure) and "label" not in quoted(failure)
 
 
 def test_a_worker_that_started_warm_is_watched_too(box):
@@ -405,8 +409,8 @@ def test_a_rank_that_may_survive_is_left_alone(box, python):
     box.script("try:\n    1 / 0\nexcept Exception:\n    work()\n", "edited.py")
     box.script("raise OSError('no network')", "tool.py")
     line = "run --nproc_per_node 18 --exit-timeout 0.3 --python"
-    report = box.run(line, python, script_of(box, SURVIVORS), status=1, env=PACKAGE).report
-    assert "rank 13 raised an exception" in report
+    failure = run_to_failure(box, line, python, script_of(box, SURVIVORS), env=PACKAGE)
+    assert cause_of(failure) == (13, "stuck_raising")
 
 
 def test_an_uncaught_group_fails_the_job_too(box):
@@ -470,7 +474,7 @@ def test_a_traceback_is_read_from_any_printer_at_any_width(box, printer, env):
 
 @pytest.mark.framework
 @pytest.mark.parametrize("printer", ["cpython", "rich"])
-def test_a_group_is_judged_by_its_members_and_a_note_is_kept(box, printer):
+def test_a_group_is_classified_by_its_members_and_a_note_is_kept(box, printer):
     body = """
 def fail():
     try:
@@ -499,7 +503,7 @@ thread.start(), thread.join()
 """
 
 
-def place_of(box, code):
+def location_of(box, code):
     return f'worker.py", line {box.read("worker.py").splitlines().index("    " + code) + 1}'
 
 
@@ -510,7 +514,7 @@ def place_of(box, code):
 def test_a_crash_shows_the_line_of_its_thread(box, python, code, number):
     script = script_of(box, CRASH.format(code))
     report = box.run("torchrun --python", python, script, status=128 + number).report
-    assert f"{place_of(box, code)}, in crash" in report
+    assert f"{location_of(box, code)}, in crash" in report
 
 
 def test_a_crash_outside_python_shows_the_main_threads_line(box):
@@ -519,7 +523,7 @@ def test_a_crash_outside_python_shows_the_main_threads_line(box):
     )
     script = script_of(box, f"import ctypes\nlibc = ctypes.CDLL(None)\nif True:\n    {code}")
     report = box.run("run", script, status=128 + signal.SIGABRT).report
-    assert "in a thread with no Python code" in report and place_of(box, code) in report
+    assert "in a thread with no Python code" in report and location_of(box, code) in report
 
 
 def test_the_crash_of_a_child_does_not_hide_the_ranks_exception(box):
@@ -543,7 +547,7 @@ def test_paddles_signal_handler_does_not_hide_the_line(box):
     checks = "assert sys.is_customized and os.environ['PYTHONPATH'] == 'site'\n"
     script = script_of(box, checks + "import paddle\n" + CRASH.format("ctypes.string_at(0)"))
     job = box.run("run", script, status=128 + signal.SIGSEGV, env={"PYTHONPATH": "site", **QUIET})
-    assert f"{place_of(box, 'ctypes.string_at(0)')}, in crash" in job.report
+    assert f"{location_of(box, 'ctypes.string_at(0)')}, in crash" in job.report
     assert "detected by the operating system" in box.read("log/workerlog.0")
 
 
@@ -554,7 +558,7 @@ def test_nor_does_it_with_standbys(box):
     line = "run --nproc_per_node 2 --standby --max-restarts 1"
     env = {"PADDLE_DISTRI_BACKEND": "gloo", **QUIET}
     job = box.run(line, script, status=128 + signal.SIGSEGV, env=env)
-    assert f"{place_of(box, 'ctypes.string_at(0)')}, in crash" in job.report
+    assert f"{location_of(box, 'ctypes.string_at(0)')}, in crash" in job.report
 
 
 def test_the_fault_handler_can_be_turned_off(box):
@@ -566,7 +570,7 @@ def test_the_fault_handler_can_be_turned_off(box):
 GLOO = """
 import datetime, torch, torch.distributed as dist
 dist.init_process_group("gloo")
-hasty = dist.new_group([0, 2])
+short_group = dist.new_group([0, 2])
 dist.barrier()
 def load_batch():
     time.sleep(3600)
@@ -574,18 +578,19 @@ if RANK == 2:
     load_batch()
 if RANK == 0:
     some_time_after(".")
-    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1), hasty)
-dist.all_reduce(torch.ones(1), group=hasty if RANK == 0 else None)
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1), short_group)
+dist.all_reduce(torch.ones(1), group=short_group if RANK == 0 else None)
 """
 
 
 @pytest.mark.framework
 def test_after_a_real_time_out_the_suspect_is_outside_the_collective(box, port):
-    report = on_two_nodes(box, port, "--nproc_per_node 2 --cause-timeout 0", GLOO)
-    assert "rank 0 timed out waiting for a peer" in report
-    assert "suspect   rank 2: still running with no error, and never entered" in report
-    assert "rank 2 is in `load_batch` at worker.py" in report
-    assert "followed  ranks 1,3 (stopped by Longboat)" in report
+    failure = on_two_nodes(box, port, "--nproc_per_node 2 --cause-timeout 0", GLOO)
+    suspect = failure["suspect"]
+    assert cause_of(failure) == (0, "timed_out")
+    assert (suspect["ranks"], suspect["other_stopped"]) == ("2", "1,3")
+    assert suspect["was_stopped"] and suspect["is_outside"]
+    assert "`load_batch` at worker.py" in suspect["where"]
 
 
 # As NCCL's watchdog logs a time-out. Every rank's stack is the same, as on GPUs it often is.
@@ -609,7 +614,7 @@ hang()
 
 
 @pytest.mark.parametrize("aborting", [[0], [0, 1, 3]])
-def test_after_a_time_out_the_suspect_is_behind_in_sequence(report_of_four, aborting):
-    report = report_of_four(f"ABORTING = {aborting}" + WATCHDOG, status=128 + signal.SIGABRT)
-    assert "timed out waiting for a peer" in report
-    assert "suspect   rank 2: never entered collective 42" in report
+def test_after_a_time_out_the_suspect_is_behind_in_sequence(failure_of_four, aborting):
+    failure = failure_of_four(f"ABORTING = {aborting}" + WATCHDOG, status=128 + signal.SIGABRT)
+    assert failure["cause"]["reason"] == "timed_out"
+    assert (failure["suspect"]["ranks"], failure["suspect"]["awaited"]) == ("2", 42)

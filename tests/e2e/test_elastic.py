@@ -7,6 +7,7 @@ import socket
 import time
 
 import pytest
+from failures import shared_failure
 from harness import FOREVER, column, state_of, wait_until
 from nodes import REPORTER, Nodes, await_words, supervisor_of
 
@@ -27,7 +28,8 @@ def test_survivors_keep_their_order_and_newcomers_go_last(box, port):
     nodes.start("e")
     assert nodes.names(2, 8) == "aaccddee"
     assert set(column(nodes.generation(2, 8), "TORCHELASTIC_RESTART_COUNT")) == {"0"}
-    assert all("job failed" not in job.err for job in nodes.finish())
+    nodes.finish()
+    assert not any(nodes.events(name, "attempt_failed") for name in nodes.jobs)
     lost, joined = column(nodes.events("d", "membership_changed"), "what")
     assert lost.startswith("node 1 ") and "was lost" in lost and "1 more node joined" in joined
 
@@ -75,13 +77,13 @@ signal.signal(signal.SIGTERM, save)
     nodes = elastic(box, port, "1:3", script=script)
     nodes.join("abc")
     nodes.generation(0, 3)
-    leaver = nodes.jobs.pop("b")
-    leaver.send(signal.SIGTERM)
+    leaving = nodes.jobs.pop("b")
+    leaving.send(signal.SIGTERM)
     for rank in range(3):
         box.told(f"saving.{rank}")
     assert not list(box.path.glob("run.1.*"))
     box.touch("saved")
-    assert "this node left the job on SIGTERM" in leaver.finish(143).err
+    assert "this node left the job on SIGTERM" in leaving.finish(143).err
     assert nodes.names(1, 2) == "ac"
     assert all("failed" not in job.err for job in nodes.finish())
 
@@ -95,7 +97,8 @@ def test_failures_spend_the_budget_and_scaling_does_not(box, port):
     nodes.kill("c")
     assert column(nodes.generation(2, 2), "LONGBOAT_RESTART_COUNT") == ["1", "1"]
     box.touch("fail.2.0")
-    assert all("giving up after 1 restart" in job.finish(1).report for job in nodes.jobs.values())
+    last = shared_failure(nodes, 1)["next"]
+    assert (last["action"], last["restarts"]) == ("failed", 1)
 
 
 def test_elastic_level_0_replaces_a_node_in_a_job_of_a_fixed_size(box, port):
@@ -134,23 +137,23 @@ def test_the_replacement_of_a_silent_node_is_no_duplicate(box, port):
 
 
 def test_nodes_wait_for_a_lost_coordinator_and_go_on_with_a_higher_generation(box, port):
-    head = box.start(f"coordinator --master {port}")
-    await_words(head, "coordinating at")
+    standalone = box.start(f"coordinator --master {port}")
+    await_words(standalone, "coordinating at")
     nodes = elastic(box, port, "2", "--max_restart 1")
     nodes.join("ab")
     nodes.generation(0, 2)
     box.touch("fail.0.0")
     pids = column(nodes.generation(1, 2), "pid")
-    head.send(signal.SIGKILL)
-    head.finish(-signal.SIGKILL)
+    standalone.send(signal.SIGKILL)
+    standalone.finish(-signal.SIGKILL)
     wait_until(lambda: not any(map(state_of, pids)))
     await_words(nodes.jobs["a"], "more for the coordinator")
-    head = box.start(f"coordinator --master {port}")
+    standalone = box.start(f"coordinator --master {port}")
     workers = nodes.generation(2, 2)
     assert column(workers, "NODE") == ["a", "b"]
     assert column(workers, "LONGBOAT_RESTART_COUNT") == ["1", "1"]
     nodes.finish()
-    head.finish()
+    standalone.finish()
 
 
 def test_the_wait_for_a_lost_coordinator_ends(box, port):
@@ -186,20 +189,20 @@ def test_the_coordinating_node_leaves_and_comes_back(box, port):
 
 
 def test_a_job_whose_nodes_are_all_told_to_stop_ends(box, port):
-    head = box.start(f"coordinator --master {port}")
-    await_words(head, "coordinating at")
+    standalone = box.start(f"coordinator --master {port}")
+    await_words(standalone, "coordinating at")
     nodes = elastic(box, port, "2:3", script=REPORTER.replace('"finish"', '"never"'))
     jobs = nodes.join("abc")
     nodes.generation(0, 3)
     for job in jobs:
         job.send(signal.SIGTERM)
     nodes.finish(143)
-    head.finish(143)
+    standalone.finish(143)
 
 
 def test_a_coordinator_alone_waits_for_a_silent_node_when_the_last_other_leaves(box, port):
-    head = box.start(f"coordinator --master {port}")
-    await_words(head, "coordinating at")
+    standalone = box.start(f"coordinator --master {port}")
+    await_words(standalone, "coordinating at")
     nodes = elastic(box, port, "1:2", "--node-timeout 3")
     first, second = nodes.join("ab")
     nodes.generation(0, 2)
@@ -207,11 +210,11 @@ def test_a_coordinator_alone_waits_for_a_silent_node_when_the_last_other_leaves(
     nodes.generation(1, 1)
     first.send(signal.SIGTERM)
     nodes.jobs.pop("a").finish(143)
-    await_words(head, "others may be cut off")
+    await_words(standalone, "others may be cut off")
     os.kill(supervisor_of(second), signal.SIGCONT)
     assert nodes.names(2, 1) == "b"
     nodes.finish()
-    head.finish()
+    standalone.finish()
 
 
 def record_of(box, port):

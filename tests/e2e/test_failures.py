@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from failures import cause_of, last_failure, quoted, run_to_failure
 from harness import FOREVER, wait_until
 
 GLOO = "[/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:544]"
@@ -102,9 +103,9 @@ def test_an_out_of_memory_kill_reads_differently(box, small_cgroup):
 def test_a_victim_that_exits_first_is_not_blamed(box, victim, cause, status):
     body = f"if RANK == 0:\n    {victim}\nif RANK == 1:\n    outlive_rank_0(); {cause}\nhang()"
     line = f"torchrun --nproc-per-node 3 --cause-timeout {FOREVER}"
-    report = box.run(line, box.script(AFTER_RANK_0 + body), status=status).report
-    assert report.startswith("longboat: job failed: rank 1 ")
-    assert "followed  rank 0 (lost a peer), rank 2 (stopped by Longboat)" in report
+    failure = run_to_failure(box, line, box.script(AFTER_RANK_0 + body), status=status)
+    assert cause_of(failure) == (1, "exit")
+    assert (failure["followed"], failure["stopped"]) == ("0", "2")
 
 
 def test_a_real_cause_is_not_waited_on(box):
@@ -122,23 +123,25 @@ def test_a_rank_that_raised_and_then_hangs_is_still_the_cause(box):
         atexit.register(lambda: (tell("raised"), hang()))
         raise KeyError("the real one")
     """)
-    report = box.run("run --nproc_per_node 2 --cause-timeout 0.1", script, status=1).report
-    assert "rank 1 raised an exception" in report and "KeyError: 'the real one'" in report
+    failure = run_to_failure(box, "run --nproc_per_node 2 --cause-timeout 0.1", script)
+    assert cause_of(failure) == (1, "stuck_raising")
+    assert "KeyError: 'the real one'" in quoted(failure)
 
 
 def test_a_rank_that_left_early_is_the_cause(box):
     script = box.script(AFTER_RANK_0 + f"if RANK:\n    outlive_rank_0()\n    {CLOSED}")
-    report = box.run("run --nproc_per_node 2", script, status=1).report
-    assert "rank 0 exited with status 0 while other ranks still needed it" in report
-    assert "followed  rank 1" in report
+    failure = run_to_failure(box, "run --nproc_per_node 2", script)
+    assert cause_of(failure) == (0, "left_early")
+    assert (failure["followed"], failure["witness"]) == ("1", 1)
 
 
 def test_with_no_cause_in_sight_the_silent_ranks_are_suspected(box):
     job = box.start(
         "run --nproc_per_node 3 --cause-timeout 2.5", box.script(f"if RANK == 1: {CLOSED}\nhang()")
     )
-    assert "rank 1 lost its connection to a peer" in job.finish(1).report
-    assert "suspect   ranks 0,2" in job.report
+    job.finish(1)
+    failure = last_failure(box)
+    assert cause_of(failure) == (1, "lost_peer") and failure["suspect"]["ranks"] == "0,2"
     assert "for ranks 0,2 to show why" in job.err
 
 
@@ -180,6 +183,8 @@ def test_a_logged_exception_does_not_make_a_rank_the_cause(box):
         wait_for("ready.0")
         {CLOSED}
     """)
-    report = box.run("run --nproc_per_node 2 --cause-timeout 0.1", script, status=1).report
-    assert "rank 1 lost its connection" in report and "FileNotFoundError" not in report
-    assert f"(rank 0: pid {box.told('ready.0')}, {box.path}/log/workerlog.0)" in report
+    failure = run_to_failure(box, "run --nproc_per_node 2 --cause-timeout 0.1", script)
+    assert cause_of(failure) == (1, "lost_peer") and "FileNotFoundError" not in str(failure)
+    suspect = failure["suspect"]
+    assert (suspect["rank"], suspect["pid"]) == (0, box.told("ready.0"))
+    assert suspect["log"] == f"{box.path}/log/workerlog.0"

@@ -10,7 +10,7 @@ import pytest
 from harness import DUMP, FOREVER, PATIENCE, column
 from nodes import Nodes, await_words, connect, greeting
 
-PLACES = [
+ENDPOINTS = [
     "run --master 127.0.0.1:{port}",
     "run --master http://localhost:{port}",
     "torchrun --master-addr 127.0.0.1 --master-port {port}",
@@ -19,7 +19,7 @@ PLACES = [
 ]
 
 
-@pytest.mark.parametrize("line", PLACES)
+@pytest.mark.parametrize("line", ENDPOINTS)
 def test_nodes_with_different_numbers_of_workers_form_one_job(box, port, line):
     nodes = Nodes(box, line.format(port=port) + " --nnodes 3")
     for name, workers in zip("abc", (2, 1, 3)):
@@ -86,7 +86,7 @@ def test_a_node_may_come_before_its_coordinator(box, port):
     nodes.finish()
 
 
-def test_the_wait_is_told_of_and_ends_for_all(box, port):
+def test_the_wait_is_announced_and_ends_for_all(box, port):
     nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 5")
     first = nodes.start("a", "--rank 0")
     await_words(first, "1 of 5 nodes joined; missing node ranks 1-4")
@@ -169,9 +169,9 @@ def test_another_protocol_version_is_refused_by_both_sides(box, port):
 
 
 def test_another_program_on_the_port_is_named(box, port):
-    with socket.create_server(("", port)) as stranger:
+    with socket.create_server(("", port)) as other_program:
         job = box.start(f"run --master 127.0.0.1:{port} --nnodes 2", box.script(DUMP))
-        with stranger.accept()[0] as connection:
+        with other_program.accept()[0] as connection:
             connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
             assert f"port {port}, which another program has" in job.finish(2).err
 
@@ -265,7 +265,7 @@ def test_jobs_follow_each_other_on_one_port(box, port):
     assert all(job.finish().err.count("generation 0 starts") == 10 for job in jobs)
 
 
-def test_a_dry_run_imagines_the_other_nodes(box):
+def test_a_dry_run_assumes_nodes_like_this_one(box):
     line = "run --master 127.0.0.1:1 --nnodes 4 --rank 2 --nproc_per_node 2 --dry-run"
     out = box.run(line, box.script(DUMP)).out
     assert "As node 2 of 4" in out and "\nRANK=5 " in out and "\nWORLD_SIZE=8 " in out
@@ -302,8 +302,8 @@ def test_a_dry_run_imagines_the_other_nodes(box):
     ],
 )
 def test_refusals(box, line, message):
-    said = box.refused(line)
-    assert message in said and "hunter2" not in said
+    err = box.refused(line)
+    assert message in err and "hunter2" not in err
 
 
 SLURM = {"SLURM_JOB_ID": 41, "SLURM_STEP_ID": 0, "SLURM_JOB_NUM_NODES": 2, "SLURM_NODEID": 1}

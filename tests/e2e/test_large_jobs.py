@@ -9,7 +9,7 @@ from harness import DUMP, LONGBOAT
 from nodes import await_words
 
 PEERS = Path(LONGBOAT).with_name("bench-peers")
-LONGEST_VARIABLE = 128 * 1024
+MAX_VARIABLE_BYTES = 128 * 1024
 
 
 def run_among_peers(box, port, line, dialect, script):
@@ -53,4 +53,4 @@ def test_the_legacy_launcher_moves_a_list_that_is_too_long_into_a_file(box):
     worker, _ = box.variables(line)
     backup = json.loads(Path(worker["PADDLE_BACKUP_ENV_PATH"]).read_text())
     assert backup["PADDLE_TRAINER_ENDPOINTS"].count(",") == 16383
-    assert max(map(len, worker.values())) < LONGEST_VARIABLE
+    assert max(map(len, worker.values())) < MAX_VARIABLE_BYTES

@@ -8,6 +8,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 import pytest
+from failures import cause_of, quoted, shared_failure
 from harness import FOREVER, column, state_of, wait_until
 from nodes import REPORTER, Nodes, await_words, connect, supervisor_of
 
@@ -45,18 +46,13 @@ def breakable_relay(target):
         yield listener.getsockname()[1], lambda: ends[0].shutdown(socket.SHUT_RDWR)
 
 
-def one_report(nodes, status):
-    (report,) = {job.finish(status).report for job in nodes.jobs.values()}
-    return report
-
-
 @pytest.mark.parametrize("command", ["run --master", "torchrun --rdzv-endpoint"])
-def test_all_nodes_tell_the_same_cause_and_exit_alike(box, port, command):
+def test_all_nodes_report_the_same_cause_and_exit_alike(box, port, command):
     nodes = pair(box, port, "--nproc_per_node 2", command=command)
     os.kill(nodes.generation(0, 4)[3]["pid"], signal.SIGSEGV)
-    report = one_report(nodes, 128 + signal.SIGSEGV)
-    assert "rank 3 was killed by SIGSEGV" in report and "(node 1)" in report
-    assert "ranks 0-2 (stopped by Longboat)" in report
+    failure = shared_failure(nodes, 128 + signal.SIGSEGV)
+    assert cause_of(failure) == (3, "exit") and failure["stopped"] == "0-2"
+    assert (failure["cause"]["signal"], failure["cause"]["node_rank"]) == (signal.SIGSEGV, 1)
 
 
 def test_with_replace_nodes_a_stopped_or_lost_node_is_waited_for(box, port):
@@ -89,18 +85,18 @@ def test_a_victim_on_one_node_does_not_hide_the_cause_on_another(box, port):
     nodes = pair(box, port, f"--cause-timeout {FOREVER}", script)
     await_words(nodes.jobs["b"], "a rank has lost its peers")
     box.touch("go")
-    report = one_report(nodes, 7)
-    assert "rank 1 exited with status 7" in report and "rank 0 (lost a peer)" in report
+    failure = shared_failure(nodes, 7)
+    assert cause_of(failure) == (1, "exit") and failure["followed"] == "0"
 
 
 @pytest.mark.parametrize(
-    ("other", "words"),
+    ("other", "reason", "blamed"),
     [
-        ("hang()", "suspect   rank 1: still running with no error"),
-        ("sys.exit(0)", "rank 1 exited with status 0 while other ranks still needed it"),
+        ("hang()", "lost_peer", "suspect"),
+        ("sys.exit(0)", "left_early", "cause"),
     ],
 )
-def test_a_victim_points_to_the_other_node(box, port, other, words):
+def test_a_victim_points_to_the_other_node(box, port, other, reason, blamed):
     script = f"""
         if RANK == 1:
             ready()
@@ -112,8 +108,9 @@ def test_a_victim_points_to_the_other_node(box, port, other, words):
     pid = box.told("ready.1")
     wait_until(lambda: other == "hang()" or nodes.events("b", "worker_exited"))
     box.touch("go")
-    report = one_report(nodes, 1)
-    assert words in report and f"pid {pid}" in report and "Connection closed by peer" in report
+    failure = shared_failure(nodes, 1)
+    assert failure["cause"]["reason"] == reason and "Connection closed by peer" in quoted(failure)
+    assert (failure[blamed]["rank"], failure[blamed]["pid"]) == (1, pid)
 
 
 def test_a_rank_that_is_stuck_raising_is_found_from_another_node(box, port):
@@ -126,8 +123,8 @@ def test_a_rank_that_is_stuck_raising_is_found_from_another_node(box, port):
         wait_for("ready.1")
         raise {LOST_PEER}
     """
-    report = one_report(pair(box, port, "--cause-timeout 0.1", script), 1)
-    assert "rank 1 raised an exception" in report and "empty shard" in report
+    failure = shared_failure(pair(box, port, "--cause-timeout 0.1", script), 1)
+    assert cause_of(failure) == (1, "stuck_raising") and "empty shard" in quoted(failure)
 
 
 def test_restarts_are_job_wide_with_fresh_ports_and_one_budget(box, port):
@@ -139,7 +136,8 @@ def test_restarts_are_job_wide_with_fresh_ports_and_one_budget(box, port):
         assert column(workers, "TORCHELASTIC_RESTART_COUNT") == [str(generation)] * 2
         ports.append(workers[0]["MASTER_PORT"])
         box.touch(f"fail.{generation}.{generation % 2}")
-    assert "giving up after 2 restarts" in one_report(nodes, 1)
+    last = shared_failure(nodes, 1)["next"]
+    assert (last["action"], last["restarts"]) == ("failed", 2)
     assert ports[0] != ports[1] != ports[2]
 
 
@@ -207,13 +205,13 @@ def test_a_stuck_launchers_workers_are_killed_before_it_is_given_up(box, port):
 
 def test_a_node_that_cannot_start_its_workers_ends_the_job(box, port):
     line = f"run --master 127.0.0.1:{port} --nnodes 2 --max_restart 3"
-    doomed = box.shell_script("exit 0", "doomed.sh")
-    first = box.start(f"{line} --log_dir a", doomed)
+    missing = box.shell_script("exit 0", "missing.sh")
+    first = box.start(f"{line} --log_dir a", missing)
     await_words(first, "1 of 2")
-    (box.path / doomed).unlink()
+    (box.path / missing).unlink()
     second = box.start(f"{line} --log_dir b sleep {FOREVER}")
-    assert "doomed.sh" in first.finish(127).err
-    assert "node 0 " in second.finish(127).err and "doomed.sh" in second.err
+    assert "missing.sh" in first.finish(127).err
+    assert "node 0 " in second.finish(127).err and "missing.sh" in second.err
 
 
 SAVER = """
@@ -270,7 +268,8 @@ def test_one_rank_outlives_the_others_and_all_wait_for_its_status(box, port):
     nodes = pair(box, port, "--node-timeout 4", script)
     await_words(nodes.jobs["a"], "to finish")
     assert state_of(box.told("ready.1"))
-    assert all("rank 1 exited with status 9" in job.report for job in nodes.finish(9))
+    box.touch("finish")
+    assert cause_of(shared_failure(nodes, 9)) == (1, "exit")
 
 
 def test_a_suspended_node_does_not_hold_up_a_failure(box, port):
@@ -283,7 +282,8 @@ def test_a_suspended_node_does_not_hold_up_a_failure(box, port):
     nodes.jobs["b"].send(signal.SIGTSTP)
     wait_until(lambda: state_of(pid) == "T" == state_of(nodes.jobs["b"].pid))
     box.touch("fail.0.0")
-    assert "rank 0 exited" in nodes.jobs["a"].finish(1).report
+    nodes.jobs["a"].finish(1)
+    assert cause_of(nodes.events("a", "attempt_failed")[0]) == (0, "exit")
     nodes.jobs["b"].send(signal.SIGCONT)
     nodes.jobs["b"].finish(1)
 
@@ -315,6 +315,6 @@ def test_the_last_output_of_a_rank_that_left_early_is_saved_once(box, port):
     nodes = pair(box, port, flags, script, "torchrun --rdzv-backend c10d --rdzv-endpoint")
     wait_until(lambda: nodes.events("a", "worker_exited"))
     box.touch("go")
-    assert "rank 0 exited with status 0" in one_report(nodes, 1)
+    assert cause_of(shared_failure(nodes, 1)) == (0, "left_early")
     (saved,) = box.path.rglob("output.0/rank0.log")
     assert saved.read_text() == "all done\n"

@@ -4,11 +4,12 @@ import os
 import signal
 
 import pytest
+from failures import cause_of, shared_failure
 from harness import FOREVER, column
 from nodes import REPORTER, Nodes, await_words
 
 # Servers never exit by themselves.
-CAST = f"""
+ROLE_SCRIPT = f"""
 if os.environ["TRAINING_ROLE"] != "TRAINER":
     signal.signal(signal.SIGTERM, lambda *_: (tell(f"stopped.{{os.getpid()}}"), sys.exit(3)))
 {REPORTER}
@@ -26,7 +27,9 @@ def endpoint_of(worker):
 
 
 def counted(box, port, flags=""):
-    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 3 --server-timeout 0 {flags}", CAST)
+    nodes = Nodes(
+        box, f"run --master 127.0.0.1:{port} --nnodes 3 --server-timeout 0 {flags}", ROLE_SCRIPT
+    )
     for rank, (servers, trainers) in enumerate([(2, 0), (1, 1), (0, 2)]):
         counts = f"--run_mode ps --server_num {servers} --trainer_num {trainers}"
         own = f"{counts} --rank {rank} --host 127.0.0.{rank + 2}"
@@ -66,8 +69,9 @@ def test_a_server_that_dies_restarts_or_fails_all_nodes(box, port):
     for generation in (0, 1):
         servers = with_role(nodes.generation(generation, 6), "PSERVER")
         os.kill(next(server["pid"] for server in servers if server["NODE"] == "b"), signal.SIGKILL)
-    (report,) = {job.finish(137).report for job in nodes.jobs.values()}
-    assert "server 2 was killed by SIGKILL" in report and "ranks 0-2, servers 0-1" in report
+    failure = shared_failure(nodes, 137)
+    assert failure["roles"] == {"trainer": 3, "server": 3}
+    assert cause_of(failure) == (5, "exit") and failure["stopped"] == "0-4"
 
 
 def test_a_node_whose_server_exits_with_0_waits_for_the_trainers(box, port):
@@ -88,7 +92,7 @@ def lists(port):
 @pytest.mark.parametrize("trainers", ["--gloo_port {} --trainers", "--http_port {} --workers"])
 def test_lists_need_no_master(box, lists, two_ports, trainers):
     line = f"run --server-timeout 0 {lists[0]} {trainers.format(two_ports)} {lists[1]}"
-    nodes = Nodes(box, line, CAST)
+    nodes = Nodes(box, line, ROLE_SCRIPT)
     nodes.start("a", env={"POD_IP": "127.0.0.1"})
     server = nodes.start("s", "--host 127.0.0.10")
     await_words(server, "2 of 3 nodes joined; missing 127.0.0.11")
@@ -101,8 +105,8 @@ def test_lists_need_no_master(box, lists, two_ports, trainers):
     assert ",".join(map(endpoint_of, workers[:3])) == lists[1]
     assert set(column(workers, "PADDLE_GLOO_HTTP_ENDPOINT")) == {f"127.0.0.10:{two_ports}"}
     box.touch("fail.0.1")
-    (report,) = {job.finish(1).report for job in nodes.jobs.values()}
-    assert "rank 1 exited" in report and "ranks 0,2, server 0 (stopped" in report
+    failure = shared_failure(nodes, 1)
+    assert cause_of(failure) == (1, "exit") and failure["stopped"] == "0,2-3"
 
 
 def test_heter_workers_and_coordinators_on_their_own_nodes(box, port, two_ports, more_ports):
@@ -110,7 +114,7 @@ def test_heter_workers_and_coordinators_on_their_own_nodes(box, port, two_ports,
     line = f"""run --servers 127.0.0.2:{port} --workers 127.0.0.2:1 --http_port {two_ports}
         --heter_workers 127.0.0.3:{heter} --heter_devices cpu --server-timeout 0
         --coordinators 127.0.0.3:{coordinator}"""
-    nodes = Nodes(box, line, CAST)
+    nodes = Nodes(box, line, ROLE_SCRIPT)
     nodes.start("a", "--host 127.0.0.2")
     nodes.start("b", "--host 127.0.0.3")
     workers = {worker["TRAINING_ROLE"]: worker for worker in nodes.generation(0, 4)}
@@ -148,7 +152,7 @@ def test_trainers_that_have_finished_are_not_run_again_for_a_lost_coordinator(bo
     head = box.start(f"coordinator --master {port}")
     await_words(head, "coordinating at")
     line = f"run --master 127.0.0.1:{port} --nnodes 2 --run_mode ps --server-timeout {FOREVER}"
-    nodes = Nodes(box, line, CAST)
+    nodes = Nodes(box, line, ROLE_SCRIPT)
     jobs = nodes.join("ab")
     nodes.generation(0, 4)
     box.touch("finish")
@@ -161,7 +165,7 @@ def test_trainers_that_have_finished_are_not_run_again_for_a_lost_coordinator(bo
 
 def test_an_elastic_job_waits_for_a_role_that_it_has_lost(box, port):
     line = f"run --master 127.0.0.1:{port} --nnodes 1:2 --run_mode ps --server-timeout 0"
-    nodes = Nodes(box, line, CAST)
+    nodes = Nodes(box, line, ROLE_SCRIPT)
     (trainer,) = nodes.join("a", flags="--server_num 0")
     nodes.start("b", "--trainer_num 0")
     nodes.generation(0, 2)
@@ -174,7 +178,7 @@ def test_an_elastic_job_waits_for_a_role_that_it_has_lost(box, port):
 
 def test_the_spare_that_has_the_lost_role_steps_in(box, port):
     line = f"run --master 127.0.0.1:{port} --nnodes 2 --run_mode ps --server-timeout 0"
-    nodes = Nodes(box, line, CAST)
+    nodes = Nodes(box, line, ROLE_SCRIPT)
     for name, without in zip("abcd", ["server", "trainer"] * 2):
         nodes.join(name, flags=f"--{without}_num 0")
     nodes.generation(0, 2)

@@ -1,4 +1,4 @@
-"""Tokens, and what strangers can do at a job's ports."""
+"""Tokens, and what unauthenticated connections can do at a job's ports."""
 
 import os
 import random
@@ -86,8 +86,8 @@ def test_nodes_that_share_a_home_make_one_private_token_and_keep_others_out(box,
     (path,) = (box.path.parent / ".config/longboat").iterdir()
     assert (path.name, path.stat().st_mode & 0o777) == ("token", 0o600)
     assert "running" in box.run(f"status 127.0.0.1:{port}", env=far_away(box)).out
-    stranger = {**far_away(box), "XDG_CONFIG_HOME": box.path / "stranger"}
-    assert "another token" in box.run(f"stop 127.0.0.1:{port}", env=stranger, status=2).err
+    other_user = {**far_away(box), "XDG_CONFIG_HOME": box.path / "other_user"}
+    assert "another token" in box.run(f"stop 127.0.0.1:{port}", env=other_user, status=2).err
     assert not any(path.read_text().strip() in job.err for job in nodes.finish())
 
 
@@ -180,8 +180,8 @@ def test_a_waiting_node_says_that_the_new_coordinator_has_another_token(box, por
         job.finish(143)
 
 
-def pester(port, stack, count):
-    chance = random.Random(1)
+def send_garbage(port, stack, count):
+    generator = random.Random(1)
     payloads = [
         b"",
         b"GET / HTTP/1.1\r\n\r\n",
@@ -192,14 +192,14 @@ def pester(port, stack, count):
         greeting(token=1) + struct.pack(">I", 4000) + b"slow",
         greeting(token=1) + struct.pack(">I", 16) + os.urandom(32),
         greeting(version=65535),
-        chance.randbytes(100_000),
+        generator.randbytes(100_000),
     ]
     for _ in range(count):
         with suppress(ConnectionError):
-            stack.enter_context(connect(port)).sendall(chance.choice(payloads))
+            stack.enter_context(connect(port)).sendall(generator.choice(payloads))
 
 
-def test_strangers_disturb_neither_the_forming_nor_the_running_of_a_job(box, port):
+def test_unauthenticated_connections_disturb_no_job_as_it_forms_or_runs(box, port):
     """There are more of them than the coordinator may open files."""
 
     def few_files():
@@ -208,10 +208,10 @@ def test_strangers_disturb_neither_the_forming_nor_the_running_of_a_job(box, por
     nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 --max_restart 1")
     (first,) = nodes.join("a", env=TOKEN, preexec_fn=few_files)
     with ExitStack() as stack:
-        pester(port, stack, 400)
+        send_garbage(port, stack, 400)
         nodes.start("b", env=TOKEN)
         pids = column(nodes.generation(0, 2), "pid")
-        pester(port, stack, 400)
+        send_garbage(port, stack, 400)
         assert all(map(state_of, pids))
         box.touch("fail.0.1")
         nodes.generation(1, 2)

@@ -13,7 +13,7 @@ from harness import column, wait_until
 from nodes import REPORTER, Nodes, await_words, supervisor_of
 
 VALIDATE = struct.pack("=BI", 0, 0x3C85F7CE)
-TELLS_PORT = 'tell(f"port.{ATTEMPT}", int(os.environ["MASTER_PORT"])); wait_for("finish")'
+REPORTS_PORT = 'tell(f"port.{ATTEMPT}", int(os.environ["MASTER_PORT"])); wait_for("finish")'
 
 
 def string(data):
@@ -71,7 +71,7 @@ def make_torch(directory, version, operations=None):
         ("3.0.0", "VALIDATE, SET, COMPARE_SET_MANY,", False),
     ],
 )
-def test_the_protocol_is_told_from_the_installed_files(box, version, operations, is_hosted):
+def test_the_protocol_is_read_from_the_installed_files(box, version, operations, is_hosted):
     make_torch(box.path / "modules", version, operations)
     (seen,) = box.variables("torchrun", env={"PYTHONPATH": f"/none:{box.path}/modules"})
     assert seen["TORCHELASTIC_USE_AGENT_STORE"] == str(is_hosted)
@@ -101,7 +101,7 @@ def test_pytorch_is_found_where_its_python_finds_it(box, place):
 
 
 def test_on_one_node_it_listens_on_loopback_and_on_a_given_address(box, port):
-    script = box.script(TELLS_PORT)
+    script = box.script(REPORTS_PORT)
     given = f"--master-addr 127.0.0.9 --master-port {port}"
     for flags, more in [("", set()), (given, {"0900007F"})]:
         job = box.start(f"torchrun {flags}", script)
@@ -143,7 +143,7 @@ def test_the_node_of_rank_0_hosts_it_until_all_nodes_have_finished(box, port):
 
 @pytest.mark.release_build
 def test_a_flood_is_cut_off_at_the_limit_and_the_job_goes_on(box):
-    job = box.start("torchrun", box.script(TELLS_PORT))
+    job = box.start("torchrun", box.script(REPORTS_PORT))
     port = box.told("port.0")
     with connect(port) as other, connect(port) as greedy:
         assert add(other, b"n") == 1
@@ -159,8 +159,8 @@ def test_a_flood_is_cut_off_at_the_limit_and_the_job_goes_on(box):
     job.finish()
 
 
-def test_what_is_no_client_is_dropped_without_a_word(box):
-    job = box.start("torchrun", box.script(TELLS_PORT))
+def test_what_is_no_client_is_dropped_silently(box):
+    job = box.start("torchrun", box.script(REPORTS_PORT))
     with socket.create_connection(("127.0.0.1", box.told("port.0"))) as probe:
         probe.sendall(b"G")
         assert probe.recv(1) == b""
@@ -172,7 +172,7 @@ def test_clients_beyond_the_limit_on_files_wait_their_turn(box):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
 
-    job = box.start("torchrun", box.script(TELLS_PORT), preexec_fn=limit)
+    job = box.start("torchrun", box.script(REPORTS_PORT), preexec_fn=limit)
     port = box.told("port.0")
     with ExitStack() as stack:
         clients = [stack.enter_context(connect(port)) for _ in range(120)]
@@ -185,7 +185,7 @@ def test_clients_beyond_the_limit_on_files_wait_their_turn(box):
 
 
 def test_its_thread_starts_only_with_a_client(box):
-    job = box.start("torchrun", box.script(TELLS_PORT))
+    job = box.start("torchrun", box.script(REPORTS_PORT))
     port = box.told("port.0")
     threads = Path(f"/proc/{supervisor_of(job)}/task")
     before = len(os.listdir(threads))

@@ -64,7 +64,7 @@ static void read_as_a_node(const struct message *message)
     arena_free(&arena);
 }
 
-static void send_down(void *link, const struct message *message)
+static void send_to_node(void *link, const struct message *message)
 {
     (void)link;
     struct buffer bytes = {0};
@@ -77,15 +77,15 @@ static void send_down(void *link, const struct message *message)
     buffer_free(&bytes);
 }
 
-static void hang_up(void *link)
+static void disconnect(void *link)
 {
     *(struct peer **)link = NULL;
 }
 
-/* Each step is four bytes: who says what, and which byte of it is changed to what. */
-static void converse(const uint8_t *data, size_t size)
+/* Each step is four bytes: who sends what, and which byte of it is changed to what. */
+static void run_conversation(const uint8_t *data, size_t size)
 {
-    static const struct coordinator_effects effects = {send_down, hang_up};
+    static const struct coordinator_effects effects = {send_to_node, disconnect};
     struct coordinator *coordinator =
         coordinator_new(&(struct coordinator_setup){&effects, .has_token = size % 2}, 0);
     struct peer *peers[4] = {0};
@@ -125,6 +125,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     placement.node_list = as_text(&arena, data, size);
     read_as_a_node(&(struct message){MESSAGE_PLAN, .placement = placement});
     arena_free(&arena);
-    converse(data, size < 400 ? size : 400);
+    run_conversation(data, size < 400 ? size : 400);
     return 0;
 }

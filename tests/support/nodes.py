@@ -62,11 +62,11 @@ class Nodes:
         job.send(signal.SIGSTOP)
         supervisor = supervisor_of(job)
         os.kill(supervisor, signal.SIGSTOP)
-        doomed = [supervisor, *children_of(supervisor)]
+        processes = [supervisor, *children_of(supervisor)]
         os.kill(supervisor, signal.SIGKILL)
         job.send(signal.SIGKILL)
         job.process.wait()
-        wait_until(lambda: not any(map(state_of, doomed)))  # a standby writes in the directory
+        wait_until(lambda: not any(map(state_of, processes)))  # a standby writes in the directory
         shutil.rmtree(self.box.tmp / name)
 
     def finish(self, status=0):
@@ -79,13 +79,13 @@ class Nodes:
 
 
 def await_words(job, *choices):
-    def said():
+    def is_printed():
         ended = job.process.poll() is not None
         found = any(words in job.err for words in choices)
         assert found or not ended, job.err
         return found
 
-    wait_until(said)
+    wait_until(is_printed)
 
 
 def supervisor_of(job):

@@ -1,4 +1,4 @@
-/* Membership under faults. The simulation checks its promises at every plan and start: one
+/* Membership under faults. The simulation checks its invariants at every plan and start: one
  * membership for each generation, no rank twice, survivors in order, and one generation at a time.
  */
 #include "testing.h"
@@ -12,7 +12,8 @@
 enum {
     SCHEDULES = 1500, /* for each topology */
     FAULTS = 24,
-    /* A lease that ends, a wait for the unheard, slow workers, and a last call, with room to spare.
+    /* A lease that ends, a wait for unknown nodes, slow workers, and a last call, with room to
+     * spare.
      */
     RECOVERY_TIME = 12 * NODE_TIMEOUT,
 };
@@ -26,22 +27,22 @@ static void boot_all(struct cluster *cluster)
 {
     for (int i = 0; i < cluster->machine_count; i++)
         machine_boot(&cluster->machines[i]);
-    if (cluster->topology == COORDINATOR_ALONE)
-        machine_boot(&cluster->machines[HEAD]);
+    if (cluster->topology == COORDINATOR_STANDALONE)
+        machine_boot(&cluster->machines[STANDALONE]);
 }
 
 static struct machine *any_machine(struct cluster *cluster)
 {
-    int choices = cluster->machine_count + (cluster->topology == COORDINATOR_ALONE);
-    millis index = cluster_chance(cluster, choices);
-    return &cluster->machines[index == cluster->machine_count ? HEAD : index];
+    int choices = cluster->machine_count + (cluster->topology == COORDINATOR_STANDALONE);
+    millis index = cluster_random(cluster, choices);
+    return &cluster->machines[index == cluster->machine_count ? STANDALONE : index];
 }
 
-static void disturb(struct cluster *cluster)
+static void inject_fault(struct cluster *cluster)
 {
     struct machine *machine = any_machine(cluster);
     bool elastic = cluster->config.min_nodes < cluster->config.max_nodes;
-    millis fault = cluster_chance(cluster, 19);
+    millis fault = cluster_random(cluster, 19);
     if (fault < 2)
         machine_kill(machine, fault == 1);
     else if (fault < 4)
@@ -49,7 +50,7 @@ static void disturb(struct cluster *cluster)
     else if (fault == 4)
         machine->cut_off_etcd = !machine->cut_off_etcd;
     else if (fault == 5)
-        machine->stalled_until = cluster->now + cluster_chance(cluster, 2 * NODE_TIMEOUT);
+        machine->stalled_until = cluster->now + cluster_random(cluster, 2 * NODE_TIMEOUT);
     else if (fault < 8)
         machine_reset_connection(machine, fault == 6 ? NODE_SIDE : COORDINATOR_SIDE);
     else if (fault == 8)
@@ -57,14 +58,14 @@ static void disturb(struct cluster *cluster)
     else if (fault == 9 && (elastic || cluster->config.replaceable))
         machine_terminate(machine);
     else if (fault == 10)
-        cluster->loss_percent = (int)cluster_chance(cluster, 50);
+        cluster->loss_percent = (int)cluster_random(cluster, 50);
     else if (fault == 11)
         machine_send(machine, HUNG);
     else if (fault == 12)
         machine_send(machine, (struct message){MESSAGE_CONTROL, .value = CONTROL_RESTART});
     else if (fault == 13)
         machine_send(machine, (struct message){MESSAGE_QUERY});
-    else if (fault == 14 && cluster_chance(cluster, 2))
+    else if (fault == 14 && cluster_random(cluster, 2))
         machine_break_gpu(machine);
     else
         boot_all(cluster);
@@ -94,7 +95,7 @@ static void recover_and_finish(struct cluster *cluster)
 static struct cluster *random_cluster(uint64_t seed, enum topology topology)
 {
     uint64_t shape = seed;
-    int machines = 2 + (int)pick(&shape, HEAD - 1);
+    int machines = 2 + (int)pick(&shape, STANDALONE - 1);
     int max = 2 + (int)pick(&shape, (unsigned)machines - 1);
     int min = 1 + (int)pick(&shape, (unsigned)max);
     struct cluster *cluster = cluster_new(seed, topology, machines, min, max);
@@ -106,12 +107,12 @@ static struct cluster *random_cluster(uint64_t seed, enum topology topology)
 static void run_a_while(struct cluster *cluster)
 {
     static const int paces[] = {30, 300, NODE_TIMEOUT / 2, 2 * NODE_TIMEOUT};
-    cluster_run(cluster, cluster_chance(cluster, paces[cluster_chance(cluster, 4)]));
+    cluster_run(cluster, cluster_random(cluster, paces[cluster_random(cluster, 4)]));
 }
 
-static void suffer_any_faults(struct cluster *cluster)
+static void inject_any_faults(struct cluster *cluster)
 {
-    millis variant = cluster_chance(cluster, 3);
+    millis variant = cluster_random(cluster, 3);
     cluster->timeouts_differ = variant == 1;
     /* What it takes to do without the coordinator's file: no spare, and the usual last call. */
     cluster->loses_disks = variant == 2 && cluster->machine_count == cluster->config.max_nodes;
@@ -120,7 +121,7 @@ static void suffer_any_faults(struct cluster *cluster)
     boot_all(cluster);
     for (int fault = 0; fault < FAULTS; fault++) {
         run_a_while(cluster);
-        disturb(cluster);
+        inject_fault(cluster);
     }
 }
 
@@ -139,11 +140,11 @@ static void let_nodes_reconnect(struct cluster *cluster)
 }
 
 /* Keeps no machine out of touch for the node time-out. */
-static void interrupt(struct cluster *cluster)
+static void inject_transient_fault(struct cluster *cluster)
 {
     struct machine *machine = any_machine(cluster);
-    millis fault = cluster_chance(cluster, 5);
-    millis length = cluster_chance(cluster, NODE_TIMEOUT * 8 / 10);
+    millis fault = cluster_random(cluster, 5);
+    millis length = cluster_random(cluster, NODE_TIMEOUT * 8 / 10);
     if (fault < 2) {
         machine_reset_connection(machine, fault == 0 ? NODE_SIDE : COORDINATOR_SIDE);
     } else if (fault == 2) {
@@ -167,7 +168,7 @@ static void cut_all_off_etcd(struct cluster *cluster, bool is_cut_off)
 /* For all nodes or for one. Those that lose it together need not get it back together. */
 static void take_etcd_away(struct cluster *cluster)
 {
-    millis kind = cluster_chance(cluster, 3);
+    millis kind = cluster_random(cluster, 3);
     struct machine *last = any_machine(cluster);
     if (kind > 0)
         let_nodes_reconnect(cluster);
@@ -176,11 +177,11 @@ static void take_etcd_away(struct cluster *cluster)
         cut_all_off_etcd(cluster, true);
         run_a_while(cluster);
         if (kind == 0)
-            interrupt(cluster);
-        cluster_run(cluster, cluster_chance(cluster, 4) ? 0 : 2 * cluster->join_timeout);
+            inject_transient_fault(cluster);
+        cluster_run(cluster, cluster_random(cluster, 4) ? 0 : 2 * cluster->join_timeout);
         cut_all_off_etcd(cluster, false);
         /* An etcd that has elected a leader renews all leases. */
-        if (lease_left > 0 && cluster_chance(cluster, 2))
+        if (lease_left > 0 && cluster_random(cluster, 2))
             cluster->etcd.expires_at = cluster->now + NODE_TIMEOUT;
     }
     last->cut_off_etcd = kind > 0;
@@ -190,22 +191,22 @@ static void take_etcd_away(struct cluster *cluster)
 }
 
 /* A job whose nodes all live spends no restart, and so does not fail if it has none. */
-static void suffer_passing_faults(struct cluster *cluster)
+static void inject_transient_faults(struct cluster *cluster)
 {
     cluster->all_nodes_live = true;
     cluster->join_timeout = 4 * NODE_TIMEOUT;
-    cluster->config.restarts.max_restarts = (int)cluster_chance(cluster, 2);
-    if (cluster_chance(cluster, 4)) { /* since only such a job pays for a lost node */
+    cluster->config.restarts.max_restarts = (int)cluster_random(cluster, 2);
+    if (cluster_random(cluster, 4)) { /* since only such a job pays for a lost node */
         cluster->config.min_nodes = cluster->config.max_nodes = cluster->machine_count;
         cluster->config.replaceable = false;
     }
     boot_all(cluster);
     let_nodes_reconnect(cluster);
     for (int fault = 0; fault < FAULTS / 2; fault++) {
-        if (cluster->topology == COORDINATOR_ELECTED && cluster_chance(cluster, 2))
+        if (cluster->topology == COORDINATOR_ELECTED && cluster_random(cluster, 2))
             take_etcd_away(cluster);
         else
-            interrupt(cluster);
+            inject_transient_fault(cluster);
         run_a_while(cluster);
     }
     cluster_run(cluster, RECOVERY_TIME);
@@ -213,7 +214,7 @@ static void suffer_passing_faults(struct cluster *cluster)
         CHECK(cluster, cluster->machines[i].alive);
 }
 
-static void run_schedules(enum topology topology, void (*suffer)(struct cluster *), int share)
+static void run_schedules(enum topology topology, void (*inject)(struct cluster *), int share)
 {
     const char *wanted = getenv("SCHEDULES");
     int schedules = wanted ? (int)strtol(wanted, NULL, 10) : 0;
@@ -221,7 +222,7 @@ static void run_schedules(enum topology topology, void (*suffer)(struct cluster 
     long starts = 0;
     for (int seed = 0; seed < schedules; seed++) {
         struct cluster *cluster = random_cluster((uint64_t)seed, topology);
-        suffer(cluster);
+        inject(cluster);
         recover_and_finish(cluster);
         starts += cluster->starts;
         cluster_free(cluster);
@@ -230,30 +231,30 @@ static void run_schedules(enum topology topology, void (*suffer)(struct cluster 
     assert_true(starts >= 8L * schedules);
 }
 
-TEST(promises_hold_under_a_coordinator_that_runs_alone)
+TEST(invariants_hold_under_a_coordinator_that_runs_alone)
 {
-    run_schedules(COORDINATOR_ALONE, suffer_any_faults, 1);
+    run_schedules(COORDINATOR_STANDALONE, inject_any_faults, 1);
 }
 
-TEST(promises_hold_under_a_coordinator_in_a_launcher)
+TEST(invariants_hold_under_a_coordinator_in_a_launcher)
 {
-    run_schedules(COORDINATOR_HOSTED, suffer_any_faults, 1);
+    run_schedules(COORDINATOR_HOSTED, inject_any_faults, 1);
 }
 
-TEST(promises_hold_under_an_elected_coordinator)
+TEST(invariants_hold_under_an_elected_coordinator)
 {
-    run_schedules(COORDINATOR_ELECTED, suffer_any_faults, 1);
+    run_schedules(COORDINATOR_ELECTED, inject_any_faults, 1);
 }
 
 TEST(a_job_whose_nodes_all_live_spends_no_restart)
 {
-    run_schedules(COORDINATOR_ALONE, suffer_passing_faults, 15);
-    run_schedules(COORDINATOR_HOSTED, suffer_passing_faults, 15);
+    run_schedules(COORDINATOR_STANDALONE, inject_transient_faults, 15);
+    run_schedules(COORDINATOR_HOSTED, inject_transient_faults, 15);
 }
 
 TEST(nor_does_it_when_etcd_is_away)
 {
-    run_schedules(COORDINATOR_ELECTED, suffer_passing_faults, 5);
+    run_schedules(COORDINATOR_ELECTED, inject_transient_faults, 5);
 }
 
 static struct cluster *running_cluster(enum topology topology, int machines, int min, int max)
@@ -287,7 +288,7 @@ TEST(a_killed_node_is_not_waited_for_and_one_that_is_cut_off_is)
 TEST(an_elected_coordinator_that_is_killed_is_replaced_at_once)
 {
     struct cluster *cluster = running_cluster(COORDINATOR_ELECTED, 3, 2, 3);
-    machine_kill(cluster->etcd.holder, false);
+    machine_kill(cluster->etcd.leader, false);
     cluster_run(cluster, 1500);
     assert_int_equal(cluster_working(cluster), 2);
     assert_int_equal(cluster->etcd.record.generation, 1);
@@ -317,7 +318,7 @@ TEST(a_long_wait_is_told_in_plain_digits)
     struct cluster *cluster = cluster_new(1, COORDINATOR_HOSTED, 2, 2, 2);
     machine_boot(&cluster->machines[0]);
     cluster_run(cluster, 24 * 3600 * 1000);
-    assert_string_equal(cluster->machines[0].last_words,
+    assert_string_equal(cluster->machines[0].end_text,
                         "timed out after 10000 s (--join-timeout): 1 of 2 nodes joined");
     cluster_free(cluster);
 }
@@ -328,8 +329,8 @@ static struct cluster *strict_cluster(enum topology topology, int machines, int 
     struct cluster *cluster = cluster_new(1, topology, machines, max, max);
     cluster->config.restarts.max_restarts = 0;
     cluster->exits_are_quick = true;
-    if (topology == COORDINATOR_ALONE)
-        machine_boot(&cluster->machines[HEAD]);
+    if (topology == COORDINATOR_STANDALONE)
+        machine_boot(&cluster->machines[STANDALONE]);
     for (int i = 0; i < machines; i++) {
         machine_boot(&cluster->machines[i]);
         cluster_run(cluster, 500);
@@ -349,14 +350,14 @@ static void expect_work_after(struct cluster *cluster, millis duration, int node
 TEST(a_spare_replaces_an_elected_coordinator_for_nothing)
 {
     struct cluster *cluster = strict_cluster(COORDINATOR_ELECTED, 3, 2);
-    machine_kill(cluster->etcd.holder, false);
+    machine_kill(cluster->etcd.leader, false);
     expect_work_after(cluster, 2000, 2);
     cluster_free(cluster);
 }
 
 TEST(a_node_that_was_replaced_becomes_a_spare_itself)
 {
-    struct cluster *cluster = strict_cluster(COORDINATOR_ALONE, 3, 2);
+    struct cluster *cluster = strict_cluster(COORDINATOR_STANDALONE, 3, 2);
     cluster->machines[1].cut_off = true;
     expect_work_after(cluster, 2 * NODE_TIMEOUT, 2);
     cluster->machines[1].cut_off = false;
@@ -368,12 +369,12 @@ TEST(a_node_that_was_replaced_becomes_a_spare_itself)
 
 TEST(a_coordinator_that_stalls_or_is_cut_off_blames_no_node)
 {
-    struct cluster *cluster = strict_cluster(COORDINATOR_ALONE, 2, 2);
-    cluster->machines[HEAD].stalled_until = cluster->now + NODE_TIMEOUT * 75 / 100;
+    struct cluster *cluster = strict_cluster(COORDINATOR_STANDALONE, 2, 2);
+    cluster->machines[STANDALONE].stalled_until = cluster->now + NODE_TIMEOUT * 75 / 100;
     expect_work_after(cluster, 2 * NODE_TIMEOUT, 2);
-    cluster->machines[HEAD].cut_off = true;
+    cluster->machines[STANDALONE].cut_off = true;
     expect_work_after(cluster, 2 * NODE_TIMEOUT, 0);
-    cluster->machines[HEAD].cut_off = false;
+    cluster->machines[STANDALONE].cut_off = false;
     expect_work_after(cluster, 2000, 2);
     cluster_free(cluster);
 }
@@ -413,7 +414,7 @@ TEST(a_node_that_the_job_can_do_without_outlives_its_connection)
 
 TEST(a_node_left_from_a_failed_job_does_not_fail_the_next)
 {
-    struct cluster *cluster = strict_cluster(COORDINATOR_ALONE, 2, 2);
+    struct cluster *cluster = strict_cluster(COORDINATOR_STANDALONE, 2, 2);
     cluster->machines[1].cut_off = true;
     cluster_run(cluster, 2 * NODE_TIMEOUT);
     assert_int_equal(cluster->machines[0].status, 124);
@@ -445,7 +446,7 @@ TEST(a_shutdown_that_reaches_the_worker_first_is_a_departure)
     }
 }
 
-TEST(a_coordinating_node_that_is_set_aside_goes_on_coordinating)
+TEST(a_coordinating_node_that_is_quarantined_goes_on_coordinating)
 {
     struct cluster *cluster = strict_cluster(COORDINATOR_HOSTED, 3, 2);
     machine_break_gpu(&cluster->machines[0]);
@@ -459,13 +460,13 @@ TEST(a_coordinating_node_that_is_set_aside_goes_on_coordinating)
     cluster_free(cluster);
 }
 
-TEST(a_new_coordinator_is_told_who_was_set_aside)
+TEST(a_new_coordinator_is_told_who_was_quarantined)
 {
-    struct cluster *cluster = running_cluster(COORDINATOR_ALONE, 3, 1, 3);
+    struct cluster *cluster = running_cluster(COORDINATOR_STANDALONE, 3, 1, 3);
     machine_break_gpu(&cluster->machines[1]);
     expect_work_after(cluster, 1000, 2);
-    machine_kill(&cluster->machines[HEAD], false);
-    machine_boot(&cluster->machines[HEAD]);
+    machine_kill(&cluster->machines[STANDALONE], false);
+    machine_boot(&cluster->machines[STANDALONE]);
     expect_work_after(cluster, 2 * NODE_TIMEOUT, 2);
     assert_false(cluster->machines[1].working);
     cluster_free(cluster);
@@ -484,19 +485,20 @@ TEST(a_restart_on_request_is_free_and_a_hang_is_not)
     cluster_free(cluster);
 }
 
-/* Machine 1 trains on, unheard. Machine 0 and the coordinator are killed, and start again. */
+/* Machine 1 trains on, cut off. Machine 0 and the coordinator are killed, and start again. */
 static void start_afresh_without_machine_1(struct cluster *cluster)
 {
     cluster->machines[1].cut_off = true;
-    machine_kill(&cluster->machines[HEAD], false);
+    machine_kill(&cluster->machines[STANDALONE], false);
     machine_kill(&cluster->machines[0], false);
-    cluster->machines[HEAD].has_file &= !cluster->loses_disks;
+    cluster->machines[STANDALONE].has_file &= !cluster->loses_disks;
     boot_all(cluster);
 }
 
 TEST(a_new_coordinator_waits_for_a_node_that_only_its_file_knows_of)
 {
-    for (enum topology topology = COORDINATOR_ALONE; topology <= COORDINATOR_HOSTED; topology++) {
+    for (enum topology topology = COORDINATOR_STANDALONE; topology <= COORDINATOR_HOSTED;
+         topology++) {
         struct cluster *cluster = running_cluster(topology, 2, 1, 2);
         start_afresh_without_machine_1(cluster);
         cluster_run(cluster, NODE_TIMEOUT * 95 / 100);
@@ -520,9 +522,10 @@ TEST(a_job_that_was_killed_outright_starts_again_at_once)
 /* It learns of that from the file, from etcd, or from a node. */
 TEST(old_leases_are_waited_out_by_their_own_timeout)
 {
-    for (enum topology topology = COORDINATOR_ALONE; topology <= COORDINATOR_ELECTED; topology++) {
+    for (enum topology topology = COORDINATOR_STANDALONE; topology <= COORDINATOR_ELECTED;
+         topology++) {
         struct cluster *cluster = running_cluster(topology, 3, 1, 3);
-        cluster->loses_disks = topology == COORDINATOR_ALONE;
+        cluster->loses_disks = topology == COORDINATOR_STANDALONE;
         cluster->machines[0].node_timeout = NODE_TIMEOUT / 10;
         cluster->machines[2].member.setup.hello.config.node_timeout = NODE_TIMEOUT / 10;
         cluster->machines[2].node_timeout = NODE_TIMEOUT / 10;
@@ -556,7 +559,8 @@ TEST(with_no_file_a_job_that_is_not_full_waits_out_all_leases)
 
 TEST(a_job_outlives_the_last_node_in_touch_while_another_is_cut_off)
 {
-    for (enum topology topology = COORDINATOR_ALONE; topology <= COORDINATOR_ELECTED; topology++) {
+    for (enum topology topology = COORDINATOR_STANDALONE; topology <= COORDINATOR_ELECTED;
+         topology++) {
         struct cluster *cluster = running_cluster(topology, 2, 1, 2);
         cluster->machines[1].cut_off = true;
         expect_work_after(cluster, 2 * NODE_TIMEOUT, 1);
@@ -575,7 +579,7 @@ TEST(a_job_outlives_the_last_node_in_touch_while_another_is_cut_off)
 /* One node was cut off and came back, and another was killed. */
 TEST(a_lone_coordinator_ends_with_the_last_node_that_lives)
 {
-    struct cluster *cluster = running_cluster(COORDINATOR_ALONE, 3, 1, 3);
+    struct cluster *cluster = running_cluster(COORDINATOR_STANDALONE, 3, 1, 3);
     cluster->machines[1].cut_off = true;
     machine_kill(&cluster->machines[2], false);
     expect_work_after(cluster, 2 * NODE_TIMEOUT, 1);
@@ -584,7 +588,7 @@ TEST(a_lone_coordinator_ends_with_the_last_node_that_lives)
     machine_terminate(&cluster->machines[0]);
     machine_terminate(&cluster->machines[1]);
     cluster_run(cluster, 1000);
-    assert_int_equal(cluster->machines[HEAD].status, 143);
+    assert_int_equal(cluster->machines[STANDALONE].status, 143);
     cluster_free(cluster);
 }
 
@@ -638,7 +642,7 @@ TEST(a_job_has_not_succeeded_while_its_servers_may_have_to_save)
 
 TEST(without_a_lone_coordinator_a_trained_node_succeeds_if_its_servers_do)
 {
-    struct cluster *cluster = cluster_new(1, COORDINATOR_ALONE, 3, 3, 3);
+    struct cluster *cluster = cluster_new(1, COORDINATOR_STANDALONE, 3, 3, 3);
     struct machine *machines = cluster->machines;
     cluster->has_servers = cluster->ignores_stops = true;
     boot_all(cluster);
@@ -646,7 +650,7 @@ TEST(without_a_lone_coordinator_a_trained_node_succeeds_if_its_servers_do)
     for (int i = 0; i < 3; i++)
         member_report(&machines[i].member, MESSAGE_PROGRESS, COMPLETION_TRAINED);
     cluster_run(cluster, 1000);
-    machine_kill(&machines[HEAD], false);
+    machine_kill(&machines[STANDALONE], false);
     machines[1].failure =
         (struct node_failure){.evidence.priority = CAUSE_OWN_ERROR, .failure.status = 7};
     machines[0].workers_exit_at = machines[1].workers_exit_at = cluster->now + 1000;
@@ -658,7 +662,8 @@ TEST(without_a_lone_coordinator_a_trained_node_succeeds_if_its_servers_do)
 /* The coordinator alone has seen machine 1's connection end, and machine 2 takes its place. */
 TEST(a_new_job_waits_for_the_workers_of_one_that_has_ended)
 {
-    for (enum topology topology = COORDINATOR_ALONE; topology <= COORDINATOR_ELECTED; topology++) {
+    for (enum topology topology = COORDINATOR_STANDALONE; topology <= COORDINATOR_ELECTED;
+         topology++) {
         struct cluster *cluster = running_cluster(topology, 2, 1, 2);
         machine_reset_connection(&cluster->machines[1], COORDINATOR_SIDE);
         cluster->machines[1].cut_off = true;
@@ -701,7 +706,7 @@ TEST(leases_are_waited_out_after_etcd_has_lost_its_data)
 }
 
 /* If it were, it would resign, and its successor would wait for no lease. */
-TEST(a_coordinator_is_not_idle_before_it_has_recalled_a_generation_that_may_run)
+TEST(a_coordinator_is_not_idle_before_it_has_inherited_a_generation_that_may_run)
 {
     for (int leases_expired = 0; leases_expired < 2; leases_expired++) {
         struct coordinator_setup setup = {.hosted = true,
@@ -737,9 +742,9 @@ TEST(the_rejoin_timeout_ends_the_wait_for_a_lost_node_or_coordinator_and_no_othe
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(promises_hold_under_a_coordinator_that_runs_alone),
-        cmocka_unit_test(promises_hold_under_a_coordinator_in_a_launcher),
-        cmocka_unit_test(promises_hold_under_an_elected_coordinator),
+        cmocka_unit_test(invariants_hold_under_a_coordinator_that_runs_alone),
+        cmocka_unit_test(invariants_hold_under_a_coordinator_in_a_launcher),
+        cmocka_unit_test(invariants_hold_under_an_elected_coordinator),
         cmocka_unit_test(a_job_whose_nodes_all_live_spends_no_restart),
         cmocka_unit_test(nor_does_it_when_etcd_is_away),
         cmocka_unit_test(a_killed_node_is_not_waited_for_and_one_that_is_cut_off_is),
@@ -753,8 +758,8 @@ int main(void)
         cmocka_unit_test(a_node_that_the_job_can_do_without_outlives_its_connection),
         cmocka_unit_test(a_node_left_from_a_failed_job_does_not_fail_the_next),
         cmocka_unit_test(a_shutdown_that_reaches_the_worker_first_is_a_departure),
-        cmocka_unit_test(a_coordinating_node_that_is_set_aside_goes_on_coordinating),
-        cmocka_unit_test(a_new_coordinator_is_told_who_was_set_aside),
+        cmocka_unit_test(a_coordinating_node_that_is_quarantined_goes_on_coordinating),
+        cmocka_unit_test(a_new_coordinator_is_told_who_was_quarantined),
         cmocka_unit_test(a_restart_on_request_is_free_and_a_hang_is_not),
         cmocka_unit_test(a_node_does_not_begin_again_a_job_whose_end_etcd_may_have_forgotten),
         cmocka_unit_test(leases_are_waited_out_after_etcd_has_lost_its_data),
@@ -770,7 +775,7 @@ int main(void)
         cmocka_unit_test(without_a_lone_coordinator_a_trained_node_succeeds_if_its_servers_do),
         cmocka_unit_test(a_new_job_waits_for_the_workers_of_one_that_has_ended),
         cmocka_unit_test(
-            a_coordinator_is_not_idle_before_it_has_recalled_a_generation_that_may_run),
+            a_coordinator_is_not_idle_before_it_has_inherited_a_generation_that_may_run),
         cmocka_unit_test(
             the_rejoin_timeout_ends_the_wait_for_a_lost_node_or_coordinator_and_no_other),
     };

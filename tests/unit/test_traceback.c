@@ -58,7 +58,7 @@ TEST(every_style_gives_the_same_quote)
 }
 
 /* With a prefix on each line, warnings between the lines, and floods before and after. */
-static void disguise(struct buffer *output, const char *style, bool has_header, uint64_t *seed)
+static void add_noise(struct buffer *output, const char *style, bool has_header, uint64_t *seed)
 {
     static const char *const prefixes[] = {
         "", "[rank12]: ", "[default0]:", "3: ", "[1,0]<stderr>:", "(Worker pid=7) "};
@@ -88,7 +88,7 @@ TEST(prefixes_noise_and_the_size_of_reads_change_nothing)
         struct scanner scanner = {0};
         unsigned style = pick(&seed, COUNT_OF(styles));
         unsigned longest = 1U << (4 + pick(&seed, 13));
-        disguise(&output, styles[style], style < STYLES_WITH_HEADER, &seed);
+        add_noise(&output, styles[style], style < STYLES_WITH_HEADER, &seed);
         for (size_t at = 0, length; at < output.length; at += length) {
             length = 1 + pick(&seed, longest);
             length = length < output.length - at ? length : output.length - at;
@@ -112,6 +112,24 @@ TEST(a_data_loaders_exception_is_quoted_from_where_it_was_raised)
         "    raise KeyError(name)\nKeyError: 'label'\n",
         EXIT_KILLED_OR_RUNNING);
     assert_string_equal(excerpt_of(diagnosis), QUOTE);
+}
+
+TEST(the_main_threads_traceback_may_land_inside_that_of_paddles_loader)
+{
+    struct diagnosis diagnosis = diagnose(
+        &arena,
+        "Exception in thread Thread-1 (_thread_loop):\nTraceback (most recent call last):\n"
+        "  File \"/v/site-packages/worker.py\", line 195, in reraise\n"
+        "Traceback (most recent call last):\n  File \"t.py\", line 1, in <module>\n    next(b)\n"
+        "SystemError: (Fatal) Blocking queue is killed because the data reader raises an "
+        "exception.\n\n    raise self.exc_type(msg)\n"
+        "ValueError: DataLoader worker(1) caught KeyError with message:\n"
+        "Traceback (most recent call last):\n  File \"/w/t.py\", line 4, in load\n"
+        "    raise KeyError(name)\nKeyError: 'label'\n",
+        EXIT_STATUS_1);
+    assert_string_equal(diagnosis.exception, "KeyError: 'label'");
+    /* It must name the main thread's exception too, or what is read from memory replaces it. */
+    assert_contains(excerpt_of(diagnosis), QUOTE "|which led to|SystemError");
 }
 
 TEST(a_printed_stack_is_no_exception)
@@ -139,6 +157,7 @@ int main(void)
         cmocka_unit_test(every_style_gives_the_same_quote),
         cmocka_unit_test(prefixes_noise_and_the_size_of_reads_change_nothing),
         cmocka_unit_test(a_data_loaders_exception_is_quoted_from_where_it_was_raised),
+        cmocka_unit_test(the_main_threads_traceback_may_land_inside_that_of_paddles_loader),
         cmocka_unit_test(a_printed_stack_is_no_exception),
         cmocka_unit_test(a_crash_in_the_script_is_not_put_down_to_a_handled_exception),
     };

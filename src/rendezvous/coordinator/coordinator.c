@@ -969,7 +969,7 @@ static void dismiss(struct coordinator *coordinator, struct peer *peer, struct d
     check_by(coordinator, now);
 }
 
-/* For a node that has a quarantine_reason and no slot. */
+/* For a node that has a quarantine_reason and no slot. Messages and events call it "set aside". */
 static void quarantine(struct coordinator *coordinator, struct peer *peer, millis now)
 {
     struct arena *arena = &coordinator->scratch;

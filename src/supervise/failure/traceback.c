@@ -230,6 +230,7 @@ static void begin_unrelated(struct traceback_reader *reader, const char *line, m
     enum traceback_slot slot = traceback_looks_uncaught(current) ? SLOT_UNCAUGHT : SLOT_HANDLED;
     if (current->is_secondary)
         slot = SLOT_SECONDARY;
+    reader->interrupts_secondary = current->is_secondary && !current->number;
     if (current->number) {
         traceback_free(&reader->slots[slot]);
         reader->slots[slot] = *current;
@@ -256,11 +257,19 @@ static bool is_embedded(const struct traceback_reader *reader, const char *line)
             text_ends(before, "with message:"));
 }
 
+/* Paddle's main thread raises this when its loader's thread has failed, and that prints the cause.
+ */
+static bool is_reader_error(const struct buffer *message)
+{
+    return strstr(buffer_text(message), "the data reader raises an exception") != NULL;
+}
+
 static void begin(struct traceback_reader *reader, const char *line, millis now)
 {
     struct traceback *current = &reader->slots[SLOT_CURRENT];
     bool is_fresh = current->number && now - current->printed_at < MAX_PRINT_TIME;
     traceback_flush(reader);
+    reader->is_reading_root = false;
     if (is_fresh && reader->link_lines > 0) {
         if (current->root.length == 0) {
             const struct buffer *first =
@@ -271,6 +280,8 @@ static void begin(struct traceback_reader *reader, const char *line, millis now)
         reader->frame_count = 0;
     } else if (is_fresh && is_embedded(reader, line)) {
         reader->keeps_frames = current->root.length == 0;
+        /* The two threads' tracebacks have interleaved, and this is the end of the loader's. */
+        reader->is_reading_root = reader->keeps_frames && is_reader_error(&current->message);
         if (reader->keeps_frames)
             frame_quote_free(&current->frames);
     } else {
@@ -325,6 +336,9 @@ static void add_frame(struct traceback_reader *reader, struct printed_frame fram
     if (reader->frame_count++ == 0 && reader->width == 0)
         current->is_from_top = !frame.function || text_starts(frame.function, "<module>") ||
                                text_starts(frame.function, "_run_module_as_main");
+    /* The line that announced another thread's traceback was not about this one. */
+    if (reader->interrupts_secondary && current->is_from_top)
+        current->is_secondary = false;
     if (reader->keeps_frames)
         frame_quote_add_callee(&current->frames, frame);
 }
@@ -373,6 +387,12 @@ static void track_wrapping(struct traceback_reader *reader, const char *line)
 static void read_exception(struct traceback_reader *reader, const char *line, millis now)
 {
     struct traceback *current = &reader->slots[SLOT_CURRENT];
+    if (reader->is_reading_root) {
+        set_text(&current->root, line, trimmed_length(line));
+        reader->is_reading_root = false;
+        reader->stage = STAGE_IDLE;
+        return;
+    }
     set_text(&current->message, line, trimmed_length(line));
     buffer_free(&current->members);
     current->frames.wants_source = false;
@@ -584,8 +604,7 @@ const struct traceback *traceback_origin(const struct traceback_reader *reader,
                                          const struct traceback *last)
 {
     const struct traceback *origin = NULL;
-    if (!strstr(buffer_text(last->root.length ? &last->root : &last->message),
-                "the data reader raises an exception"))
+    if (!is_reader_error(last->root.length ? &last->root : &last->message))
         return last;
     for (const struct traceback *it = reader->slots; it < reader->slots + SLOT_COUNT; it++)
         if (it->number && it->number < last->number && (!origin || it->number > origin->number))

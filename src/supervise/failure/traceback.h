@@ -59,6 +59,8 @@ struct traceback_reader {
     int last_width;      /* of the message's last line, if it may have been wrapped; else 0 */
     bool was_folded;     /* in the middle of a word */
     bool has_header, has_bare_frames, keeps_frames, is_group;
+    bool interrupts_secondary;       /* the current one began among the frames of a secondary one */
+    bool is_reading_root;            /* the frames lead to the current exception's cause */
     struct traceback_reader *member; /* reads the current member of a group */
     int depth;
 };

@@ -1,4 +1,4 @@
-/* The passing of time, and the promises that are checked as it passes. */
+/* The passing of time, and the invariants that are checked as it passes. */
 #include "../testing.h"
 
 #include "cluster.h"
@@ -8,12 +8,12 @@
 
 enum {
     LAST_CALL = 3000,
-    PATIENCE = 1000 * NODE_TIMEOUT,
+    JOIN_TIMEOUT = 1000 * NODE_TIMEOUT,
     /* More steps than this at one moment are a loop. */
     MAX_STEPS_AT_ONCE = 10000,
 };
 
-millis cluster_chance(struct cluster *cluster, int limit)
+millis cluster_random(struct cluster *cluster, int limit)
 {
     return pick(&cluster->seed, (unsigned)limit);
 }
@@ -27,30 +27,34 @@ void check_failed(const struct cluster *cluster, const char *condition)
     abort();
 }
 
-static int rank_of_life(const struct sighting *sighting, int life)
+static int rank_of_incarnation(const struct observed_generation *observed, int incarnation)
 {
-    for (int rank = 0; rank < sighting->nodes; rank++)
-        if (sighting->lives[rank] == life)
+    for (int rank = 0; rank < observed->nodes; rank++)
+        if (observed->incarnations[rank] == incarnation)
             return rank;
     return -1;
 }
 
 /* Against the generation before, for each pair of nodes that were seen in both. */
-static void check_order(const struct cluster *cluster, const struct sighting *seen, int rank)
+static void check_order(const struct cluster *cluster, const struct observed_generation *seen,
+                        int rank)
 {
-    int was = rank_of_life(seen - 1, seen->lives[rank]);
+    int was = rank_of_incarnation(seen - 1, seen->incarnations[rank]);
     for (int other = 0; was >= 0 && other < seen->nodes; other++) {
-        int other_was = seen->lives[other] ? rank_of_life(seen - 1, seen->lives[other]) : -1;
+        int other_was = seen->incarnations[other]
+                            ? rank_of_incarnation(seen - 1, seen->incarnations[other])
+                            : -1;
         CHECK(cluster, other_was < 0 || (other_was < was) == (other < rank));
     }
 }
 
-static struct sighting *find_sighting(struct cluster *cluster, int serial, int generation)
+static struct observed_generation *find_generation(struct cluster *cluster, int serial,
+                                                   int generation)
 {
-    for (int i = cluster->sighting_count - 1; i >= 0; i--)
-        if (cluster->sightings[i].serial == serial &&
-            cluster->sightings[i].generation == generation)
-            return &cluster->sightings[i];
+    for (int i = cluster->generation_count - 1; i >= 0; i--)
+        if (cluster->generations[i].serial == serial &&
+            cluster->generations[i].generation == generation)
+            return &cluster->generations[i];
     return NULL;
 }
 
@@ -58,18 +62,18 @@ static struct sighting *find_sighting(struct cluster *cluster, int serial, int g
 void check_announcement(struct machine *machine, const struct placement *plan)
 {
     struct cluster *cluster = machine->cluster;
-    if (find_sighting(cluster, machine->serial, plan->generation))
+    if (find_generation(cluster, machine->serial, plan->generation))
         return;
     CHECK(cluster, !machine->knows_latest || plan->generation > cluster->highest_planned);
     CHECK(cluster, !cluster->all_nodes_live || plan->restarts == 0);
-    CHECK(cluster, cluster->sighting_count < (int)COUNT_OF(cluster->sightings));
-    cluster->sightings[cluster->sighting_count++] =
-        (struct sighting){.serial = machine->serial,
-                          .generation = plan->generation,
-                          .nodes = plan->nodes,
-                          .restarts = plan->restarts,
-                          .world_size = plan->totals.of[ROLE_TRAINER],
-                          .follows = machine->knows_latest};
+    CHECK(cluster, cluster->generation_count < (int)COUNT_OF(cluster->generations));
+    cluster->generations[cluster->generation_count++] =
+        (struct observed_generation){.serial = machine->serial,
+                                     .generation = plan->generation,
+                                     .nodes = plan->nodes,
+                                     .restarts = plan->restarts,
+                                     .world_size = plan->totals.of[ROLE_TRAINER],
+                                     .follows = machine->knows_latest};
     machine->knows_latest = true;
     cluster->highest_planned = plan->generation;
 }
@@ -95,26 +99,28 @@ void check_plan(struct machine *machine)
     CHECK(cluster,
           plan->nodes >= cluster->config.min_nodes && plan->nodes <= cluster->config.max_nodes);
     CHECK(cluster, !cluster->ranks_are_given || plan->node_rank == machine->index);
-    struct sighting *seen = find_sighting(cluster, machine->wire->serial, plan->generation);
+    struct observed_generation *seen =
+        find_generation(cluster, machine->wire->serial, plan->generation);
     int rank = plan->node_rank;
-    machine->sighting = seen;
+    machine->observed = seen;
     /* One membership for each generation, and no rank twice. */
     CHECK(cluster, seen->nodes == plan->nodes && seen->restarts == plan->restarts);
     CHECK(cluster, seen->world_size == plan->totals.of[ROLE_TRAINER]);
-    CHECK(cluster, seen->lives[rank] == 0 && rank_of_life(seen, machine->life) < 0);
-    seen->lives[rank] = machine->life;
+    CHECK(cluster,
+          seen->incarnations[rank] == 0 && rank_of_incarnation(seen, machine->incarnation) < 0);
+    seen->incarnations[rank] = machine->incarnation;
     seen->first_ranks[rank] = plan->before.of[ROLE_TRAINER];
     seen->ends[rank] =
         seen->first_ranks[rank] + machine->member.setup.hello.counts.of[ROLE_TRAINER];
     for (int other = 0; other < seen->nodes; other++) {
         bool last = other + 1 == seen->nodes;
-        if (seen->lives[other] && (last || seen->lives[other + 1]))
+        if (seen->incarnations[other] && (last || seen->incarnations[other + 1]))
             CHECK(cluster,
                   seen->ends[other] == (last ? seen->world_size : seen->first_ranks[other + 1]));
     }
     CHECK(cluster, seen->first_ranks[0] == 0);
-    if (seen > cluster->sightings && seen->follows && seen[-1].generation == seen->generation - 1 &&
-        seen[-1].started)
+    if (seen > cluster->generations && seen->follows &&
+        seen[-1].generation == seen->generation - 1 && seen[-1].started)
         check_order(cluster, seen, rank);
 }
 
@@ -122,13 +128,13 @@ void check_start(struct machine *machine)
 {
     struct cluster *cluster = machine->cluster;
     cluster->starts++;
-    machine->sighting->started = true;
+    machine->observed->started = true;
     CHECK(cluster, !machine->working);
-    CHECK(cluster, !cluster->last_started || machine->sighting >= cluster->last_started);
-    cluster->last_started = machine->sighting;
+    CHECK(cluster, !cluster->last_started || machine->observed >= cluster->last_started);
+    cluster->last_started = machine->observed;
     for (int i = 0; i < cluster->machine_count; i++) {
         const struct machine *other = &cluster->machines[i];
-        CHECK(cluster, !other->working || other->sighting == machine->sighting);
+        CHECK(cluster, !other->working || other->observed == machine->observed);
     }
 }
 
@@ -140,7 +146,7 @@ struct cluster *cluster_new(uint64_t seed, enum topology topology, int machines,
     cluster->topology = topology;
     cluster->machine_count = machines;
     cluster->highest_planned = -1;
-    cluster->join_timeout = PATIENCE;
+    cluster->join_timeout = JOIN_TIMEOUT;
     cluster->config = (struct job_config){
         .min_nodes = min,
         .max_nodes = max,

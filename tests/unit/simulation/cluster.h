@@ -7,12 +7,12 @@
 
 enum {
     MAX_MACHINES = 8,
-    HEAD = MAX_MACHINES - 1, /* runs no workers */
+    STANDALONE = MAX_MACHINES - 1, /* the machine of a standalone coordinator */
     NODE_TIMEOUT = 10000,
 };
 
 enum topology {
-    COORDINATOR_ALONE,
+    COORDINATOR_STANDALONE,
     COORDINATOR_HOSTED, /* by machine 0 */
     COORDINATOR_ELECTED,
 };
@@ -34,12 +34,12 @@ struct wire {
     bool open[2];
     struct packet *towards[2];
     struct peer *peer;
-    int revision; /* of the office that its coordinator held */
+    int revision; /* of etcd's leader key, when its coordinator held that */
     int serial;   /* of its coordinator */
 };
 
 struct probe {
-    int life;
+    int incarnation;
     const struct machine *machine;
     millis until;
 };
@@ -47,12 +47,12 @@ struct probe {
 struct machine {
     struct cluster *cluster;
     int index;
-    int life; /* counts the launchers of the whole run, and stands for the beacon's port */
+    int incarnation; /* counts the launchers of the whole run, and stands for the liveness port */
     bool alive;
     bool powered;
     bool cut_off;
     bool cut_off_etcd;
-    bool is_set_aside;
+    bool is_quarantined;
     bool is_left_over;    /* from a job that has ended */
     millis stalled_until; /* the launcher is, while its guardian and its workers run on */
     char address[24];
@@ -60,14 +60,14 @@ struct machine {
 
     struct member member;
     struct wire *wire;
-    millis seek_at;
-    int hung_up_revision;
-    millis chore_at; /* when its port check or its pre-hook is done */
-    int status;      /* with which its last launcher exited, or -1 */
-    char last_words[200];
+    millis connect_at;
+    int closed_revision;
+    millis task_done_at; /* when its port check or its pre-hook is done */
+    int status;          /* with which its last launcher exited, or -1 */
+    char end_text[200];
 
-    struct placement placement; /* its numbers only */
-    struct sighting *sighting;  /* of that generation */
+    struct placement placement;           /* its numbers only */
+    struct observed_generation *observed; /* of that generation */
     bool working;
     millis workers_exit_at;
     struct node_failure failure; /* of its workers */
@@ -92,13 +92,13 @@ struct machine {
 };
 
 /* What was seen of one generation. */
-struct sighting {
+struct observed_generation {
     int serial; /* of its coordinator */
     int generation;
     int nodes;
     int restarts;
     int world_size;
-    int lives[MAX_MACHINES]; /* by node rank */
+    int incarnations[MAX_MACHINES]; /* by node rank */
     int first_ranks[MAX_MACHINES];
     int ends[MAX_MACHINES];
     bool follows; /* its coordinator knew of the one before */
@@ -124,12 +124,12 @@ struct cluster {
     int machine_count;
     struct machine machines[MAX_MACHINES];
     struct wire *wires;
-    int lives;
+    int incarnations;
     int serials;
 
     struct {
-        struct machine *holder;
-        int holder_life;
+        struct machine *leader;
+        int leader_incarnation;
         int revision;
         millis lease_length;
         millis expires_at;
@@ -139,9 +139,9 @@ struct cluster {
         struct decision ending;
     } etcd;
 
-    struct sighting sightings[1024]; /* in the order of their plans */
-    int sighting_count;
-    const struct sighting *last_started;
+    struct observed_generation generations[1024]; /* in the order of their plans */
+    int generation_count;
+    const struct observed_generation *last_started;
     int highest_planned;
     int starts;
 };
@@ -162,12 +162,12 @@ void machine_break_gpu(struct machine *machine);
 void machine_reset_connection(struct machine *machine, enum side side);
 
 /* Between the parts of the simulation. */
-millis cluster_chance(struct cluster *cluster, int limit);
+millis cluster_random(struct cluster *cluster, int limit);
 void machine_serve(struct machine *machine, struct coordinator_setup setup);
-/* As a launcher or a lone coordinator does that exits of its own accord. */
+/* As a launcher or a standalone coordinator does that exits of its own accord. */
 void machine_resign(struct machine *machine);
 void machine_stop_serving(struct machine *machine);
-void machine_seek(struct machine *machine);
+void machine_connect(struct machine *machine);
 millis machine_timeout(const struct machine *machine);
 millis machine_step(struct machine *machine);
 millis coordinator_step(struct machine *machine);

@@ -1,14 +1,14 @@
-/* What lies around a coordinator: finding it, beacons, and etcd. */
+/* Models of a coordinator's surroundings: finding it, its file, liveness probes, and etcd. */
 #include "cluster.h"
 
 #include <stdlib.h>
 
 enum {
     PAUSE_BETWEEN_TRIES = 300,
-    MAX_WRITE = 50,
+    MAX_WRITE_TIME = 50,
 };
 
-static void send_down(void *link, const struct message *message)
+static void send_to_node(void *link, const struct message *message)
 {
     struct wire *wire = link;
     if (message->kind == MESSAGE_PLAN)
@@ -16,7 +16,7 @@ static void send_down(void *link, const struct message *message)
     wire_send(wire, NODE_SIDE, message);
 }
 
-static void hang_up_on(void *link)
+static void disconnect_peer(void *link)
 {
     wire_close(link, COORDINATOR_SIDE, false);
 }
@@ -26,11 +26,13 @@ static struct machine *machine_at(struct cluster *cluster, const char *address)
     return &cluster->machines[strtol(address + sizeof "10.0.0", NULL, 10)];
 }
 
-static void look_for(void *context, const struct liveness_address *launcher, millis until)
+static void probe_launcher(void *context, const struct liveness_address *launcher, millis until)
 {
     struct machine *machine = context;
     machine->probes[machine->probe_count++ % (int)COUNT_OF(machine->probes)] =
-        (struct probe){launcher->port, machine_at(machine->cluster, launcher->address), until};
+        (struct probe){.incarnation = launcher->port,
+                       .machine = machine_at(machine->cluster, launcher->address),
+                       .until = until};
 }
 
 static void record(void *context, const struct last_generation *history,
@@ -38,7 +40,7 @@ static void record(void *context, const struct last_generation *history,
 {
     struct machine *machine = context;
     machine->to_record = *history;
-    machine->record_at = machine->cluster->now + cluster_chance(machine->cluster, MAX_WRITE);
+    machine->record_at = machine->cluster->now + cluster_random(machine->cluster, MAX_WRITE_TIME);
     machine->has_recorded = machine->has_file = true;
     machine->holders = *holders;
     machine->holders.launchers = machine->launchers;
@@ -57,20 +59,24 @@ static void report(void *context, const struct message *message)
 
 void machine_serve(struct machine *machine, struct coordinator_setup setup)
 {
-    static const struct coordinator_effects effects = {send_down, hang_up_on, look_for, record,
-                                                       report};
+    static const struct coordinator_effects effects = {.send = send_to_node,
+                                                       .disconnect = disconnect_peer,
+                                                       .probe = probe_launcher,
+                                                       .record = record,
+                                                       .report = report};
     struct cluster *cluster = machine->cluster;
     setup.effects = &effects;
     setup.elected = cluster->topology == COORDINATOR_ELECTED;
     setup.awaits_holders = !setup.elected;
     setup.context = machine;
-    setup.hosted = machine->index != HEAD;
+    setup.hosted = machine->index != STANDALONE;
     machine->coordinator = coordinator_new(&setup, cluster->now);
     machine->serial = ++cluster->serials;
     machine->knows_latest = setup.has_record;
     machine->has_recorded = false;
     machine->probe_count = 0;
-    machine->read_at = setup.elected ? NEVER : cluster->now + cluster_chance(cluster, MAX_WRITE);
+    machine->read_at =
+        setup.elected ? NEVER : cluster->now + cluster_random(cluster, MAX_WRITE_TIME);
     machine->record_at = NEVER;
     machine->renew_at = setup.elected ? cluster->now : NEVER;
     machine->has_served = true;
@@ -86,9 +92,10 @@ void machine_stop_serving(struct machine *machine)
 }
 
 static bool refuses_connections(const struct machine *asking, const struct machine *machine,
-                                int life)
+                                int incarnation)
 {
-    return machines_can_talk(asking, machine) && (!machine->alive || machine->life != life);
+    return machines_can_talk(asking, machine) &&
+           (!machine->alive || machine->incarnation != incarnation);
 }
 
 static bool reaches_etcd(const struct machine *machine)
@@ -99,17 +106,18 @@ static bool reaches_etcd(const struct machine *machine)
 static struct machine *campaign(struct machine *machine)
 {
     struct cluster *cluster = machine->cluster;
-    struct machine *holder = cluster->now < cluster->etcd.expires_at ? cluster->etcd.holder : NULL;
-    bool is_dead = !holder || (machine->hung_up_revision == cluster->etcd.revision &&
-                               refuses_connections(machine, holder, cluster->etcd.holder_life));
+    struct machine *leader = cluster->now < cluster->etcd.expires_at ? cluster->etcd.leader : NULL;
+    bool is_dead =
+        !leader || (machine->closed_revision == cluster->etcd.revision &&
+                    refuses_connections(machine, leader, cluster->etcd.leader_incarnation));
     if (is_dead && cluster->etcd.ending.outcome && machine->member.last.generation >= 0) {
         member_quit(&machine->member, cluster->etcd.ending, NULL, cluster->now);
         return NULL;
     }
-    if (!is_dead && cluster->etcd.holder_life != machine->life)
-        return holder->life == cluster->etcd.holder_life ? holder : NULL;
-    cluster->etcd.holder = machine;
-    cluster->etcd.holder_life = machine->life;
+    if (!is_dead && cluster->etcd.leader_incarnation != machine->incarnation)
+        return leader->incarnation == cluster->etcd.leader_incarnation ? leader : NULL;
+    cluster->etcd.leader = machine;
+    cluster->etcd.leader_incarnation = machine->incarnation;
     cluster->etcd.lease_length = clock_later(
         machine_timeout(machine), cluster->etcd.has_record ? cluster->etcd.record.node_timeout : 0);
     cluster->etcd.expires_at = cluster->now + cluster->etcd.lease_length;
@@ -117,17 +125,18 @@ static struct machine *campaign(struct machine *machine)
     machine_serve(machine, (struct coordinator_setup){.has_record = cluster->etcd.has_record,
                                                       .record = cluster->etcd.record,
                                                       .host_is_dead = is_dead,
-                                                      .leases_expired = !holder});
+                                                      .leases_expired = !leader});
     coordinator_limit_leases(machine->coordinator, cluster->now + machine_timeout(machine));
     return machine;
 }
 
-void machine_seek(struct machine *machine)
+void machine_connect(struct machine *machine)
 {
     struct cluster *cluster = machine->cluster;
-    struct machine *target = &cluster->machines[cluster->topology == COORDINATOR_ALONE ? HEAD : 0];
+    struct machine *target =
+        &cluster->machines[cluster->topology == COORDINATOR_STANDALONE ? STANDALONE : 0];
     bool is_elected = cluster->topology == COORDINATOR_ELECTED;
-    machine->seek_at = cluster->now + 1 + cluster_chance(cluster, PAUSE_BETWEEN_TRIES);
+    machine->connect_at = cluster->now + 1 + cluster_random(cluster, PAUSE_BETWEEN_TRIES);
     if (is_elected && !reaches_etcd(machine)) {
         member_connect_failed(&machine->member, CONNECT_NO_ETCD, "no etcd", cluster->now);
         return;
@@ -145,13 +154,13 @@ void machine_seek(struct machine *machine)
                               "no way through", cluster->now);
         return;
     }
-    machine->seek_at = NEVER;
+    machine->connect_at = NEVER;
     machine->wire = wire_connect(machine, target);
     machine->wire->revision = target->revision;
     member_connected(&machine->member, machine->address, cluster->now);
 }
 
-static bool holds_office(const struct machine *machine)
+static bool is_leader(const struct machine *machine)
 {
     const struct cluster *cluster = machine->cluster;
     return cluster->etcd.revision == machine->revision && cluster->now < cluster->etcd.expires_at;
@@ -166,7 +175,7 @@ void machine_resign(struct machine *machine)
         machine->has_file &= !decision.outcome;
         machine->holders.count = 0;
     }
-    if (!reaches_etcd(machine) || !holds_office(machine))
+    if (!reaches_etcd(machine) || !is_leader(machine))
         return;
     if (decision.outcome) {
         cluster->etcd.ending = decision;
@@ -185,7 +194,7 @@ static void call_etcd(struct machine *machine)
     machine->record_at = recording ? machine->renew_at : machine->record_at;
     if (!reaches_etcd(machine))
         return;
-    if (!holds_office(machine)) {
+    if (!is_leader(machine)) {
         member_disconnected(&machine->member, cluster->now);
         return;
     }
@@ -214,15 +223,15 @@ static void use_file(struct machine *machine)
     }
 }
 
-static void try_beacons(struct machine *machine)
+static void run_probes(struct machine *machine)
 {
     millis now = machine->cluster->now;
     for (int i = 0; i < machine->probe_count && i < (int)COUNT_OF(machine->probes); i++) {
         struct probe *probe = &machine->probes[i];
-        if (now > probe->until || !refuses_connections(machine, probe->machine, probe->life))
+        if (now > probe->until || !refuses_connections(machine, probe->machine, probe->incarnation))
             continue;
         probe->until = 0;
-        coordinator_node_is_dead(machine->coordinator, probe->life, now);
+        coordinator_node_is_dead(machine->coordinator, probe->incarnation, now);
     }
 }
 
@@ -244,11 +253,11 @@ millis coordinator_step(struct machine *machine)
         call_etcd(machine);
     if (!machine->coordinator)
         return NEVER;
-    try_beacons(machine);
+    run_probes(machine);
     if (cluster->now >= coordinator_wake_at(machine->coordinator))
         coordinator_tick(machine->coordinator, cluster->now);
     if (coordinator_decision(machine->coordinator).outcome && !has_peers(machine) &&
-        machine->index == HEAD) {
+        machine->index == STANDALONE) {
         machine->status = coordinator_decision(machine->coordinator).status;
         machine_resign(machine);
         machine_kill(machine, false);

@@ -1,11 +1,11 @@
-/* What lies around a member: its launcher's life, and its workers. */
+/* Models of a member's surroundings: its launcher, its guardian and its workers. */
 #include "cluster.h"
 
 #include <signal.h>
 #include <stdio.h>
 
 enum {
-    MAX_CHORE = 30,
+    MAX_TASK_TIME = 30,
     QUICK_EXIT = 100,
     /* Longer than a lease, so that some workers must be killed. */
     SLOW_EXIT = 2 * NODE_TIMEOUT,
@@ -16,18 +16,18 @@ static int workers_of(const struct machine *machine)
     return 1 + machine->index % 3;
 }
 
-static void send_up(void *context, const struct message *message)
+static void send_to_coordinator(void *context, const struct message *message)
 {
     wire_send(((struct machine *)context)->wire, COORDINATOR_SIDE, message);
 }
 
-static void hang_up(void *context)
+static void disconnect(void *context)
 {
     struct machine *machine = context;
     if (machine->wire)
         wire_close(machine->wire, NODE_SIDE, !machine->powered);
     machine->wire = NULL;
-    machine->seek_at = machine->cluster->now + 1;
+    machine->connect_at = machine->cluster->now + 1;
     if (machine->coordinator && machine->member.state == MEMBER_FINISHED)
         machine_resign(machine);
     if (machine->coordinator)
@@ -37,38 +37,38 @@ static void hang_up(void *context)
 static void stop_workers(struct machine *machine, bool at_once)
 {
     struct cluster *cluster = machine->cluster;
-    millis delay = cluster_chance(
-        cluster, cluster_chance(cluster, 5) || cluster->exits_are_quick ? QUICK_EXIT : SLOW_EXIT);
+    millis delay = cluster_random(
+        cluster, cluster_random(cluster, 5) || cluster->exits_are_quick ? QUICK_EXIT : SLOW_EXIT);
     if (machine->member.state == MEMBER_RUNNING && (at_once || !cluster->ignores_stops))
         machine->workers_exit_at =
             clock_earlier(machine->workers_exit_at, cluster->now + (at_once ? 0 : delay));
 }
 
-static void act(void *context, const struct message *message)
+static void on_action(void *context, const struct message *message)
 {
     struct machine *machine = context;
     struct cluster *cluster = machine->cluster;
     if (message->kind == MESSAGE_RESTART) {
-        member_ready(&machine->member, (struct reserved_ports){.store_port = machine->life},
+        member_ready(&machine->member, (struct reserved_ports){.store_port = machine->incarnation},
                      (struct resume_info){0});
     } else if (message->kind == MESSAGE_PLAN || message->kind == MESSAGE_RELEASE) {
-        machine->chore_at = cluster->now + cluster_chance(cluster, MAX_CHORE);
+        machine->task_done_at = cluster->now + cluster_random(cluster, MAX_TASK_TIME);
         if (message->kind == MESSAGE_PLAN) {
             machine->placement = message->placement;
             check_plan(machine);
         }
     } else if (message->kind == MESSAGE_START) {
         check_start(machine);
-        CHECK(cluster, !machine->is_set_aside);
+        CHECK(cluster, !machine->is_quarantined);
         machine->is_left_over = false;
         machine->working = true;
         machine->failure = (struct node_failure){0};
     } else if (message->kind == MESSAGE_QUARANTINE) {
-        machine->is_set_aside = true;
+        machine->is_quarantined = true;
     } else if (message->kind == MESSAGE_END) {
         CHECK(cluster, !machine->working);
         machine->status = message->decision.status;
-        snprintf(machine->last_words, sizeof machine->last_words, "%s", message->text);
+        snprintf(machine->end_text, sizeof machine->end_text, "%s", message->text);
         machine->alive = false;
     } else if (message->kind == MESSAGE_FAILURE || message->kind == MESSAGE_PROGRESS ||
                message->kind == MESSAGE_SIGNAL || message->kind == MESSAGE_STOP) {
@@ -83,37 +83,41 @@ millis machine_timeout(const struct machine *machine)
 
 void machine_boot(struct machine *machine)
 {
-    static const struct member_effects effects = {send_up, hang_up, act};
+    static const struct member_effects effects = {
+        .send = send_to_coordinator, .disconnect = disconnect, .on_action = on_action};
     struct cluster *cluster = machine->cluster;
     if (machine->alive)
         return;
     machine->alive = machine->powered = true;
-    machine->has_served = machine->is_set_aside = machine->is_left_over = false;
-    machine->life = ++cluster->lives;
-    machine->hung_up_revision = machine->status = -1;
+    machine->has_served = machine->is_quarantined = machine->is_left_over = false;
+    machine->incarnation = ++cluster->incarnations;
+    machine->closed_revision = machine->status = -1;
     machine->stalled_until = 0;
-    machine->seek_at = cluster->now;
-    machine->chore_at = machine->workers_exit_at = NEVER;
-    if (machine->index == HEAD) {
+    machine->connect_at = cluster->now;
+    machine->task_done_at = machine->workers_exit_at = NEVER;
+    if (machine->index == STANDALONE) {
         machine_serve(machine, (struct coordinator_setup){.host_is_dead = true});
         return;
     }
     struct hello hello = {.config = cluster->config,
-                          .identity = machine->life,
-                          .liveness_port = machine->life,
+                          .identity = machine->incarnation,
+                          .liveness_port = machine->incarnation,
                           .counts.of[ROLE_TRAINER] = workers_of(machine),
                           .counts.of[ROLE_SERVER] = cluster->has_servers,
                           .rank = cluster->ranks_are_given ? machine->index : -1,
                           .join_timeout = cluster->join_timeout,
                           .rejoin_timeout = cluster->rejoin_timeout};
     if (cluster->timeouts_differ)
-        machine->node_timeout = cluster_chance(cluster, 2) ? NODE_TIMEOUT : NODE_TIMEOUT / 4;
+        machine->node_timeout = cluster_random(cluster, 2) ? NODE_TIMEOUT : NODE_TIMEOUT / 4;
     hello.config.node_timeout = machine_timeout(machine);
-    member_begin(&machine->member,
-                 &(struct member_setup){&effects, machine, hello, "there",
-                                        cluster->topology == COORDINATOR_ELECTED, SLOW_EXIT,
-                                        cluster->config.replaceable},
-                 cluster->now);
+    struct member_setup setup = {.effects = &effects,
+                                 .context = machine,
+                                 .hello = hello,
+                                 .endpoint = "there",
+                                 .can_elect = cluster->topology == COORDINATOR_ELECTED,
+                                 .grace = SLOW_EXIT,
+                                 .is_respawned = cluster->config.replaceable};
+    member_begin(&machine->member, &setup, cluster->now);
 }
 
 void machine_kill(struct machine *machine, bool loses_power)
@@ -123,7 +127,7 @@ void machine_kill(struct machine *machine, bool loses_power)
     machine->powered = !loses_power;
     machine->has_file &= !(loses_power && machine->cluster->loses_disks);
     machine->alive = machine->working = false;
-    hang_up(machine);
+    disconnect(machine);
 }
 
 static bool is_at_work(const struct machine *machine)
@@ -134,7 +138,8 @@ static bool is_at_work(const struct machine *machine)
 
 void machine_terminate(struct machine *machine)
 {
-    if (!machine->alive || machine->index == HEAD || machine->cluster->now < machine->stalled_until)
+    if (!machine->alive || machine->index == STANDALONE ||
+        machine->cluster->now < machine->stalled_until)
         return;
     member_leave(&machine->member,
                  (struct decision){OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + SIGTERM}, NULL,
@@ -154,7 +159,7 @@ void machine_fail_worker(struct machine *machine)
 
 static bool is_awake_node(const struct machine *machine)
 {
-    return machine->alive && machine->index != HEAD &&
+    return machine->alive && machine->index != STANDALONE &&
            machine->cluster->now >= machine->stalled_until;
 }
 
@@ -179,7 +184,7 @@ void machine_finish_workers(struct machine *machine)
 }
 
 /* The guardian's part, which goes on while the launcher is stalled. */
-static millis watch_over_workers(struct machine *machine)
+static millis step_guardian(struct machine *machine)
 {
     millis end = clock_earlier(machine->workers_exit_at, member_fence_at(&machine->member));
     if (!machine->working || machine->cluster->now < end)
@@ -201,21 +206,21 @@ static void step_launcher(struct machine *machine)
         member_ended(member,
                      (struct node_report){.failure = has_failed ? &machine->failure : NULL});
     }
-    if (machine->alive && now >= machine->chore_at) {
-        machine->chore_at = NEVER;
+    if (machine->alive && now >= machine->task_done_at) {
+        machine->task_done_at = NEVER;
         member_checked(member, NULL, NULL);
         member_released(member);
     }
-    if (machine->alive && now >= machine->seek_at)
-        machine_seek(machine);
+    if (machine->alive && now >= machine->connect_at)
+        machine_connect(machine);
 }
 
 millis machine_step(struct machine *machine)
 {
     if (!machine->alive)
         return NEVER;
-    bool is_node = machine->index != HEAD;
-    millis next = is_node ? watch_over_workers(machine) : NEVER;
+    bool is_node = machine->index != STANDALONE;
+    millis next = is_node ? step_guardian(machine) : NEVER;
     if (machine->cluster->now < machine->stalled_until)
         return clock_earlier(next, machine->stalled_until);
     if (is_node)
@@ -224,6 +229,6 @@ millis machine_step(struct machine *machine)
     if (!is_node || !machine->alive)
         return next;
     return clock_earlier(clock_earlier(next, member_wake_at(&machine->member)),
-                         clock_earlier(clock_earlier(machine->seek_at, machine->chore_at),
+                         clock_earlier(clock_earlier(machine->connect_at, machine->task_done_at),
                                        machine->workers_exit_at));
 }

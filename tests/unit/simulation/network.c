@@ -17,7 +17,8 @@ bool machines_can_talk(const struct machine *a, const struct machine *b)
 struct wire *wire_connect(struct machine *node, struct machine *coordinator)
 {
     struct wire *wire = xcalloc(1, sizeof *wire);
-    *wire = (struct wire){node->cluster->wires, {node, coordinator}, {true, true}};
+    *wire = (struct wire){
+        .next = node->cluster->wires, .ends = {node, coordinator}, .open = {true, true}};
     wire->serial = coordinator->serial;
     wire->peer = coordinator_connect(coordinator->coordinator, wire, coordinator->address,
                                      node->cluster->now);
@@ -30,9 +31,9 @@ void wire_send(struct wire *wire, enum side to, const struct message *message)
     struct packet *packet = xcalloc(1, sizeof *packet);
     packet->arrives_at = cluster->now;
     if (wire->ends[0] != wire->ends[1]) {
-        packet->arrives_at += cluster_chance(cluster, MAX_LATENCY);
+        packet->arrives_at += cluster_random(cluster, MAX_LATENCY);
         for (millis wait = FIRST_RETRANSMISSION;
-             cluster_chance(cluster, 100) < cluster->loss_percent; wait *= 2)
+             cluster_random(cluster, 100) < cluster->loss_percent; wait *= 2)
             packet->arrives_at += clock_earlier(wait, NODE_TIMEOUT);
     }
     if (message)
@@ -57,7 +58,7 @@ static void deliver(struct wire *wire, enum side side, const struct message *mes
     if (side == NODE_SIDE && message) {
         member_receive(&machine->member, message, cluster->now);
     } else if (side == NODE_SIDE) {
-        machine->hung_up_revision = wire->revision;
+        machine->closed_revision = wire->revision;
         member_disconnected(&machine->member, cluster->now);
     } else if (message) {
         machine->knows_latest |= message->kind == MESSAGE_HELLO && !machine->has_recorded &&
