@@ -596,15 +596,15 @@ static void find_training(struct arena *arena, struct generation_record *generat
 }
 
 /* Adds it if need be. NULL if there are too many. */
-static struct section_time *find_section(struct arena *arena, struct section_time **sections,
-                                         int *count, const char *name)
+static struct timed_section *find_section(struct arena *arena, struct timed_sections *sections,
+                                          const char *name)
 {
-    for (int i = 0; i < *count; i++)
-        if (text_equal((*sections)[i].name, name))
-            return &(*sections)[i];
-    if (*count == MAX_SECTION_NAMES)
+    for (int i = 0; i < sections->count; i++)
+        if (text_equal(sections->items[i].name, name))
+            return &sections->items[i];
+    if (sections->count == MAX_SECTION_NAMES)
         return NULL;
-    struct section_time *section = ARRAY_ADD(arena, *sections, *count);
+    struct timed_section *section = ARRAY_ADD(arena, sections->items, sections->count);
     section->name = name;
     return section;
 }
@@ -613,23 +613,22 @@ static struct section_time *find_section(struct arena *arena, struct section_tim
 static void add_sections(struct arena *arena, struct job_history *history,
                          const struct generation_record *generation)
 {
-    struct section_time *slowest = NULL;
-    int count = 0;
+    struct timed_sections slowest = {0};
     for (int i = 0; i < generation->attempt_count; i++)
         for (int j = 0; j < generation->attempts[i].section_count; j++) {
-            const struct section_time *section = &generation->attempts[i].sections[j];
-            struct section_time *kept = find_section(arena, &slowest, &count, section->name);
+            const struct timed_section *section = &generation->attempts[i].sections[j];
+            struct timed_section *kept = find_section(arena, &slowest, section->name);
             if (kept && section->seconds >= kept->seconds)
                 *kept = *section;
         }
-    for (int i = 0; i < count; i++) {
-        struct section_time *total =
-            find_section(arena, &history->sections, &history->section_count, slowest[i].name);
+    for (int i = 0; i < slowest.count; i++) {
+        struct timed_section *total =
+            find_section(arena, &history->sections, slowest.items[i].name);
         if (!total)
             continue;
-        total->count += slowest[i].count;
-        total->seconds += slowest[i].seconds;
-        total->longest = fmax(total->longest, slowest[i].longest);
+        total->count += slowest.items[i].count;
+        total->seconds += slowest.items[i].seconds;
+        total->longest = fmax(total->longest, slowest.items[i].longest);
     }
 }
 

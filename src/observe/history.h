@@ -77,15 +77,19 @@ struct generation_record {
     enum progress_sign recovery_until;
 };
 
+struct timed_sections {
+    struct timed_section *items;
+    int count;
+};
+
 struct job_history {
     struct launcher_record *launchers; /* by their start, with aligned times; at least one */
     int launcher_count;
     struct generation_record *generations; /* by their start */
     int generation_count;
     struct incidents incidents[INCIDENT_KIND_COUNT]; /* by time; each membership change once */
-    struct section_time *sections; /* summed over generations, from each one's slowest node */
-    int section_count;
-    bool is_complete; /* the events of every node of every generation are here */
+    struct timed_sections sections; /* summed over generations, from each one's slowest node */
+    bool is_complete;               /* the events of every node of every generation are here */
 
     double start;
     double end; /* now while it runs, and the last event if it recorded no end */

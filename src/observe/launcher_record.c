@@ -359,10 +359,10 @@ static void on_sections_timed(const struct event_input *event)
     for (size_t i = 0; i < json_array_size(timed) && i < MAX_RECORDED_SECTIONS; i++) {
         const json_t *section = json_array_get(timed, i);
         *ARRAY_ADD(arena, attempt->sections, attempt->section_count) =
-            (struct section_time){.name = arena_strdup(arena, json_get_text(section, "name")),
-                                  .count = get_int(section, "count", 0),
-                                  .seconds = fmax(get_seconds(section, "seconds"), 0),
-                                  .longest = fmax(get_seconds(section, "longest"), 0)};
+            (struct timed_section){.name = arena_strdup(arena, json_get_text(section, "name")),
+                                   .count = get_int(section, "count", 0),
+                                   .seconds = fmax(get_seconds(section, "seconds"), 0),
+                                   .longest = fmax(get_seconds(section, "longest"), 0)};
     }
     for (size_t i = 0; i < json_array_size(open) && i < MAX_RECORDED_WORKERS; i++) {
         const json_t *section = json_array_get(open, i);

@@ -37,7 +37,7 @@ struct stall {
 };
 
 /* The time spent in the sections of one name, which a script marks with longboat.section(). */
-struct section_time {
+struct timed_section {
     const char *name;
     int64_t count;
     double seconds, longest;
@@ -65,7 +65,7 @@ struct attempt_record {
     bool expects_heartbeats;
     struct stall *stalls;
     int stall_count;
-    struct section_time *sections;
+    struct timed_section *sections;
     int section_count;
     struct unfinished_section *unfinished_sections;
     int unfinished_section_count;

@@ -109,7 +109,7 @@ void rank_status_fields(struct fields fields, struct rank_status *rank)
     optional_int(&fields, "node_rank", &rank->node_rank);
 }
 
-void gpu_status_fields(struct fields fields, struct gpu_status *gpu)
+void gpu_sample_fields(struct fields fields, struct gpu_sample *gpu)
 {
     optional_int(&fields, "index", &gpu->index);
     optional_text(&fields, "uuid", &gpu->uuid);
@@ -136,7 +136,7 @@ void node_status_public_fields(struct fields *fields, struct node_status *node)
     optional_text(fields, "folder", &node->dir);
     optional_int(fields, "standbys_ready", &node->standbys_ready);
     optional_int64(fields, "standby_memory_bytes", &node->standby_memory_bytes);
-    STATUS_LIST(fields, "gpus", node->gpus, node->gpu_count, gpu_status_fields);
+    STATUS_LIST(fields, "gpus", node->gpus, node->gpu_count, gpu_sample_fields);
 }
 
 static void node_status_fields(struct fields fields, struct node_status *node)

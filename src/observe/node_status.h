@@ -71,7 +71,7 @@ struct rank_status {
     double cpu_percent, late_seconds;
 };
 
-struct gpu_status {
+struct gpu_sample {
     int index;
     const char *uuid, *name;
     int busy_percent;
@@ -86,7 +86,7 @@ struct node_status {
     const char *dir;    /* the launcher's own, which holds its events */
     int standbys_ready; /* a spare has standbys too, though it has no ranks */
     int64_t standby_memory_bytes;
-    struct gpu_status *gpus;
+    struct gpu_sample *gpus;
     int gpu_count;
 
     const char *job_id, *submission, *script, *dialect, *log_dir;
@@ -128,7 +128,7 @@ bool optional_object(struct fields *fields, const char *name, const void *object
 
 void server_status_fields(struct fields fields, struct server_status *server);
 void rank_status_fields(struct fields fields, struct rank_status *rank);
-void gpu_status_fields(struct fields fields, struct gpu_status *gpu);
+void gpu_sample_fields(struct fields fields, struct gpu_sample *gpu);
 /* Those up to `gpus`. */
 void node_status_public_fields(struct fields *fields, struct node_status *node);
 

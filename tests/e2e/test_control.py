@@ -10,7 +10,7 @@ from watching import NO_TOKEN, TALKER, TOKEN, another_user, cluster, far_away, s
 
 COMMANDS = ["status", "logs", "stacks", "stop", "restart"]
 
-STUBBORN = "signal.signal(signal.SIGTERM, lambda *_: tell(f'asked.{RANK}'))\nready()\nhang()"
+IGNORES_SIGTERM = "signal.signal(signal.SIGTERM, lambda *_: tell(f'asked.{RANK}'))\nready()\nhang()"
 
 STUCK = """
 def load_batch():
@@ -29,27 +29,31 @@ def test_stop_returns_when_every_node_is_gone(box, port):
     nodes = cluster(box, port, "2:2")
     launchers = nodes.join("abc")
     workers = nodes.generation(0, 2)
-    assert "has ended" in box.run("stop", launchers[1].pid).err
+    box.run("stop", launchers[1].pid)
     assert not any(
         state_of(pid) for pid in [*column(workers, "pid"), *(job.pid for job in launchers)]
     )
     for job in launchers:
         job.finish(143)
+    seen = status(box, "log")
+    assert (seen["state"], seen["outcome"]) == ("ended", "signalled")
     assert "you have no running job" in box.run("stop", status=2).err
     assert "has ended: stopped" in box.run("restart log", status=2).err
 
 
 def test_stop_says_what_it_waits_for_and_now_does_not_wait(box):
-    job = box.start(f"run --nproc_per_node 2 --shutdown-timeout {FOREVER}", box.script(STUBBORN))
+    job = box.start(
+        f"run --nproc_per_node 2 --shutdown-timeout {FOREVER}", box.script(IGNORES_SIGTERM)
+    )
     box.ready(2)
     assert "has not ended in time" in box.run("stop --timeout 0", status=124).err
     box.told("asked.0"), box.told("asked.1")
-    patient = box.start("stop")
-    await_words(patient, "waiting for ranks 0-1 to exit")
+    waiting_stop = box.start("stop")
+    await_words(waiting_stop, "waiting for ranks 0-1 to exit")
     assert status(box, "log")["state"] == "stopping"
     assert "no workers to restart" in box.run("restart", status=2).err
     box.run("stop --now")
-    patient.finish()
+    waiting_stop.finish()
     assert job.process.wait() in (137, 143)
 
 
@@ -107,8 +111,8 @@ def test_restart_does_not_call_a_script_that_dies_at_once_a_success(box):
     assert words[status] in restart.finish(status).err
 
 
-def test_restart_tells_of_a_job_that_ends_instead(box):
-    job = box.start(f"run --shutdown-timeout {FOREVER}", box.script(STUBBORN))
+def test_restart_reports_a_job_that_ends_instead(box):
+    job = box.start(f"run --shutdown-timeout {FOREVER}", box.script(IGNORES_SIGTERM))
     box.ready(1)
     restart = box.start("restart")
     box.told("asked.0")
@@ -150,21 +154,22 @@ def test_an_address_lets_in_only_the_jobs_token(box, port, token):
 
 
 def test_another_user_gets_in_only_with_the_token(box, port):
-    with another_user(box) as (shared, stranger):
+    with another_user(box) as (shared, as_other_user):
         line = f"run --master 127.0.0.1:{port} --nnodes 2 --log_dir {shared}/log"
         script = box.script(TALKER)
         jobs = [box.start(line, script, env=TOKEN, umask=0o022) for _ in range(2)]
         pids = box.ready(2)
-        assert json.loads(box.run("status --json", **stranger).out)["jobs"] == []
+        assert json.loads(box.run("status --json", **as_other_user).out)["jobs"] == []
         for command in COMMANDS:
-            refused = box.run(command, shared / "log", status=2, **stranger)
+            refused = box.run(command, shared / "log", status=2, **as_other_user)
             assert "another user's" in refused.err and refused.out == ""
         assert all(map(state_of, pids))
         (shared / "token").write_text(TOKEN["LONGBOAT_TOKEN"])
-        way_in = f"127.0.0.1:{port} --token-file {shared}/token"
-        assert "generation 1" in box.run(f"restart {way_in}", **stranger).err
-        assert "hello 0.1" in box.run(f"logs {way_in}", **stranger).out
-        box.run(f"stop {way_in}", **stranger)
+        address = f"127.0.0.1:{port} --token-file {shared}/token"
+        box.run(f"restart {address}", **as_other_user)
+        assert status(box, shared / "log")["generation"] == 1
+        assert "hello 0.1" in box.run(f"logs {address}", **as_other_user).out
+        box.run(f"stop {address}", **as_other_user)
         for job in jobs:
             job.finish(143)
     assert str(port) in box.run(f"status 127.0.0.1:{port}", env=TOKEN, status=127).err

@@ -50,7 +50,7 @@ def stored_and_fresh(request, box, port):
     return [json.loads(line) for line in lines], fresh
 
 
-def test_events_keep_every_field_of_the_first_format(stored_and_fresh):
+def test_events_keep_every_field_of_the_first_format_and_the_docs_name_all(stored_and_fresh):
     stored, events = stored_and_fresh
     shapes = {event["event"]: shape(event) for event in events}
     for old in stored:
@@ -58,10 +58,8 @@ def test_events_keep_every_field_of_the_first_format(stored_and_fresh):
     assert {event["version"] for event in events} == {1}
     assert "hunter2" not in json.dumps(events)
 
-
-def test_the_docs_name_every_event_and_field(stored_and_fresh):
     page = (ROOT / "docs" / "events.md").read_text()
-    for event in stored_and_fresh[1]:
+    for event in events:
         nested = [key for value in event.values() if isinstance(value, dict) for key in value]
         for name in (event["event"], *event, *nested):
             assert f"`{name}`" in page

@@ -3,12 +3,11 @@ import socket
 import subprocess
 from http.client import HTTPConnection
 
-import pytest
 from fleets import PACKAGE, fleet_script, start_fleet, sums
 from harness import ROOT, wait_until
 from nodes import Nodes, await_words
 
-BEATING = """
+SENDS_HEARTBEATS = """
 import longboat
 
 if ATTEMPT == 0:
@@ -21,14 +20,14 @@ wait_for("finish")
 """
 
 
-def place_of(job):
+def endpoint_of(job):
     await_words(job, "metrics are at")
     host, port = re.search(r"metrics are at http://(.*):(\d+)/metrics", job.err).groups()
     return host, int(port)
 
 
 def fetch(job, method="GET", path="/metrics"):
-    connection = HTTPConnection(*place_of(job))
+    connection = HTTPConnection(*endpoint_of(job))
     connection.request(method, path)
     response = connection.getresponse()
     return response.status, response.read().decode()
@@ -60,9 +59,8 @@ def scrape_until(job, name, value):
     return samples_in(text)
 
 
-@pytest.mark.release_build
 def test_a_job_is_scraped_after_a_failure(box):
-    script = box.script(BEATING, 'a"b\\c\nd.py')
+    script = box.script(SENDS_HEARTBEATS, 'a"b\\c\nd.py')
     line = "run --nproc_per_node 2 --max_restart 3 --standby --metrics-port 0"
     job = box.start(line, script, env=PACKAGE)
     box.ready(2)
@@ -90,7 +88,6 @@ def test_a_job_is_scraped_after_a_failure(box):
     job.finish()
 
 
-@pytest.mark.release_build
 def test_a_parameter_server_is_scraped(box):
     worker = """
         fleet.table(0).push(np.arange(1000), np.ones((1000, 2)))
@@ -120,7 +117,7 @@ def test_gpus_are_scraped(box, tmp_path):
     job.finish()
 
 
-def test_strangers_neither_stop_scrapes_nor_hold_up_the_job(box):
+def test_idle_clients_neither_stop_scrapes_nor_hold_up_the_job(box):
     script = box.script("""
         held = [os.readlink(fd) for fd in Path("/proc/self/fd").iterdir() if fd.exists()]
         tell(f"held.{ATTEMPT}", held)
@@ -128,9 +125,9 @@ def test_strangers_neither_stop_scrapes_nor_hold_up_the_job(box):
         sys.exit(ATTEMPT == 0)
     """)
     job = box.start("run --max_restart 1 --metrics-port 0", script)
-    assert place_of(job)[0] == "127.0.0.1"
-    strangers = [socket.create_connection(place_of(job)) for _ in range(100)]
-    strangers[-1].sendall(b"GET /metr")
+    assert endpoint_of(job)[0] == "127.0.0.1"
+    idle_clients = [socket.create_connection(endpoint_of(job)) for _ in range(100)]
+    idle_clients[-1].sendall(b"GET /metr")
     assert fetch(job)[0] == 200
     assert fetch(job, "HEAD") == (200, "")
     assert fetch(job, "POST")[0] == 405
@@ -139,14 +136,14 @@ def test_strangers_neither_stop_scrapes_nor_hold_up_the_job(box):
     assert not any(name.startswith("socket:") for name in box.told("held.1"))
     box.touch("go.1")
     job.finish()
-    for stranger in strangers:
-        stranger.close()
+    for client in idle_clients:
+        client.close()
 
 
 def test_each_node_serves_its_own_even_while_it_waits(box, port):
     nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 --metrics-port 127.0.0.2:0")
     (first,) = nodes.join("a")
-    assert place_of(first)[0] == "127.0.0.2"
+    assert endpoint_of(first)[0] == "127.0.0.2"
     assert "generation" not in scrape_until(first, 'state{state="waiting"}', 1)
     second, spare = nodes.join("bc")
     samples = scrape_until(second, 'rank_up{rank="1",role="trainer"}', 1)
@@ -155,7 +152,7 @@ def test_each_node_serves_its_own_even_while_it_waits(box, port):
     nodes.finish()
 
 
-def test_a_bad_place_is_refused(box):
+def test_a_bad_endpoint_is_refused(box):
     assert "--metrics-port" in box.refused("run --metrics-port localhost")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         script = box.script('tell("ran")')

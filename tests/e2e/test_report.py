@@ -4,9 +4,9 @@ import signal
 
 import pytest
 from browser import Browser
+from fake_jobs import FakeJob, eventful_job, long_job_with_failures
 from harness import ROOT, wait_until
 from nodes import Nodes
-from stories import Story, eventful, long_and_unlucky
 
 # Each would run, or fetch a file, if it were taken for HTML.
 HOSTILE = "\"'></title></style></pre><script>ran=1</script><img src=x onerror=ran=1>&amp;"
@@ -21,7 +21,7 @@ def browser(tmp_path_factory):
 
 @pytest.fixture
 def show(box, browser):
-    def opened(*job, **view):
+    def open_report(*job, **view):
         box.run("report", *job, env={"TZ": "UTC"})
         browser.open(box.path / "report.html", **view)
         assert browser.requests() == [(box.path / "report.html").as_uri()]
@@ -30,14 +30,14 @@ def show(box, browser):
         assert set(links) <= {1}
         return browser
 
-    return opened
+    return open_report
 
 
 def headline(page):
     return page.texts(".figures b")
 
 
-def places(page, selector, seconds):
+def time_ranges(page, selector, seconds):
     """Where each begins and ends, in the job's seconds."""
     (track,) = page.boxes(".job .track")
     scale = seconds / track["width"]
@@ -48,7 +48,7 @@ def places(page, selector, seconds):
 
 
 def test_the_page_shows_what_happened_where_it_happened(box, show):
-    page = show(eventful().write(box.path / "log"))
+    page = show(eventful_job().write(box.path / "log"))
     assert headline(page) == ["Succeeded", "16 min 40 s", "89.0%", "3", "6 s"]
     assert page.texts("#time .number")[::2] == ["14 min 50 s", "15 s", "30 s", "1 min", "5 s"]
     assert page.texts(".lane small") == ["node 0", "node 1, lost", "node 2", "spare, then node 1"]
@@ -62,10 +62,10 @@ def test_the_page_shows_what_happened_where_it_happened(box, show):
 
     bars = {3: [5, 200, 201, 500, 501, 750], 5: [750, 1000]}
     for row, times in bars.items():
-        found = places(page, f".lane:nth-child({row}) .bar", 1000)
+        found = time_ranges(page, f".lane:nth-child({row}) .bar", 1000)
         assert [time for bar in found for time in bar] == pytest.approx(times, abs=2)
     for mark, time in [("3) .failed", 200), ("4) .hung", 500), ("3) .lost", 750)]:
-        (found,) = places(page, f".lane:nth-child({mark}", 1000)
+        (found,) = time_ranges(page, f".lane:nth-child({mark}", 1000)
         assert sum(found) / 2 == pytest.approx(time, abs=2)
 
     page.click(".lane .hung")
@@ -84,29 +84,29 @@ def brightness(colour):
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_it_is_readable_on_a_narrow_screen(box, show, scheme):
-    page = show(eventful().write(box.path / "log"), width=340, scheme=scheme)
-    (paper,) = map(brightness, page.each("body", "getComputedStyle(it).backgroundColor"))
-    assert (paper < 128) == (scheme == "dark")
-    inks = map(brightness, page.each("h1, b, small, pre, td", "getComputedStyle(it).color"))
-    assert min(abs(ink - paper) for ink in inks) > 120
+    page = show(eventful_job().write(box.path / "log"), width=340, scheme=scheme)
+    (background,) = map(brightness, page.each("body", "getComputedStyle(it).backgroundColor"))
+    assert (background < 128) == (scheme == "dark")
+    colours = map(brightness, page.each("h1, b, small, pre, td", "getComputedStyle(it).color"))
+    assert min(abs(colour - background) for colour in colours) > 120
     ticks = [tick for tick in page.boxes(".axis span") if tick["width"]]
     assert len(ticks) > 1
     assert all(a["right"] < b["left"] for a, b in zip(ticks, ticks[1:]))
 
 
 def test_users_text_stays_text(box, show):
-    story = Story(2, script=HOSTILE, job_id=HOSTILE, host=HOSTILE + "{}")
-    story.start(1)
-    story.add([0], 1, "worker_started_cold", attempt=0, rank=0, why=HOSTILE)
-    story.add([0], 2, "rank_late", attempt=0, rank=0, seconds=1, text=HOSTILE)
-    story.add([0], 3, "server_restarted", attempt=0, rank=0, server=0, checkpoint=HOSTILE)
+    fake = FakeJob(2, script=HOSTILE, job_id=HOSTILE, host=HOSTILE + "{}")
+    fake.start(1)
+    fake.add([0], 1, "worker_started_cold", attempt=0, rank=0, why=HOSTILE)
+    fake.add([0], 2, "rank_late", attempt=0, rank=0, seconds=1, text=HOSTILE)
+    fake.add([0], 3, "server_restarted", attempt=0, rank=0, server=0, checkpoint=HOSTILE)
     for time in range(4, 14):
-        story.fail(time, first=time - 0.5, error=HOSTILE + "\x1b[2J" + "long" * 500)
-        story.start(time)
-    story.add([1], 15, "node_set_aside", why=HOSTILE)
-    story.lose(15, first=14, node=1)
-    story.end(16, outcome=HOSTILE, status=1, error=HOSTILE)
-    page = show(story.write(box.path / "log"))
+        fake.fail(time, first=time - 0.5, error=HOSTILE + "\x1b[2J" + "long" * 500)
+        fake.start(time)
+    fake.add([1], 15, "node_set_aside", why=HOSTILE)
+    fake.lose(15, first=14, node=1)
+    fake.end(16, outcome=HOSTILE, status=1, error=HOSTILE)
+    page = show(fake.write(box.path / "log"))
     assert page.evaluate("typeof ran") == "undefined"
     assert page.texts("script, img") == []
     assert page.evaluate("document.title") == f"{HOSTILE}: Longboat report"
@@ -118,7 +118,7 @@ def test_users_text_stays_text(box, show):
 
 
 def test_a_thousand_failures_in_three_weeks(box, show):
-    page = show(long_and_unlucky(nodes=2, failures=1000).write(box.path / "log"))
+    page = show(long_job_with_failures(nodes=2, failures=1000).write(box.path / "log"))
     assert headline(page) == ["Succeeded", "21 d", "97.7%", "1000", "41 s"]
     assert len(page.texts(".failure")) == len(page.texts(".lane .mark")) == 1000
     assert page.texts(".tallies td")[:4] == ["RuntimeError", "666", "OSError", "334"]
@@ -126,7 +126,7 @@ def test_a_thousand_failures_in_three_weeks(box, show):
 
 
 def test_a_thousand_nodes_share_lanes_but_for_those_that_failed(box, show):
-    page = show(long_and_unlucky(nodes=1000, failures=2).write(box.path / "log"))
+    page = show(long_job_with_failures(nodes=1000, failures=2).write(box.path / "log"))
     assert page.texts(".lane .label") == [
         "gpu-000node 0",
         "gpu-001node 1",
@@ -136,15 +136,15 @@ def test_a_thousand_nodes_share_lanes_but_for_those_that_failed(box, show):
 
 
 def test_one_nodes_events_are_shown_as_such(box, show):
-    page = show(eventful().write(box.path / "log", only=[3]))
+    page = show(eventful_job().write(box.path / "log", only=[3]))
     assert "as 1 launcher saw it" in page.texts(".notice")[0]
     assert page.texts("#time tr:last-child .number") == ["12 min 30 s", "75.0%"]
 
 
 def test_a_job_that_never_ran(box, show):
-    story = Story(1)
-    story.end(0, outcome="start_failed", status=127, error="cannot run train.py")
-    page = show(story.write(box.path / "log"))
+    fake = FakeJob(1)
+    fake.end(0, outcome="start_failed", status=127, error="cannot run train.py")
+    page = show(fake.write(box.path / "log"))
     assert headline(page) == ["Could not start", "0 ms", "0%", "0", "\N{EN DASH}"]
     assert page.texts(".notice") == ["cannot run train.py"]
 
@@ -196,7 +196,7 @@ def test_a_real_job_while_it_runs_and_afterwards(box, show, port):
 
 
 def test_where_the_page_goes(box):
-    eventful().write(box.path / "log")
+    eventful_job().write(box.path / "log")
     page = box.run("report log -o -").out
     assert page.endswith("</html>\n")
     (box.path / "private.html").touch(0o600)
@@ -214,7 +214,7 @@ def test_a_failure_leaves_the_old_page(box):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
-    eventful().write(box.path / "log")
+    eventful_job().write(box.path / "log")
     (box.path / "report.html").write_text("old")
     (box.path / "newer.jsonl").write_text('{"version": 2}\n')
     assert "File too large" in box.run("report log", status=125, preexec_fn=limit_files).err
@@ -223,7 +223,7 @@ def test_a_failure_leaves_the_old_page(box):
     assert sorted(os.listdir(box.path)) == ["log", "newer.jsonl", "report.html"]
 
 
-def test_without_heartbeats_it_speaks_of_first_output_and_not_of_recovery(box):
+def test_without_heartbeats_it_shows_first_output_and_not_recovery(box):
     script = box.script("print('step'); time.sleep(0.05); sys.exit(0 if ATTEMPT else 3)")
     job = box.run("torchrun --max-restarts 1", script)
     page = box.run("report -o -").out

@@ -10,10 +10,10 @@ import subprocess
 from contextlib import suppress
 
 import pytest
+from fake_jobs import FakeJob
 from fleets import PACKAGE, fleet_script, start_fleet, sums
 from harness import ROOT, column, wait_until
 from nodes import await_words, supervisor_of
-from stories import Story
 from watching import LEAN, TALKER, TOKEN, await_status, cluster, far_away, memory_of, status
 
 
@@ -47,9 +47,9 @@ def test_a_job_is_found_by_each_of_its_names(box):
     assert (listed["state"], listed["rank_count"], listed["generation"]) == ("running", 2, 0)
     assert re.search(f"{name} +bert +running .* worker.py", box.run("status").out)
     own = f"log/longboat/{name}"
-    ways = [name, name[-6:], "bert", job.pid, "log", own, f"{own}/events.jsonl"]
-    for asking in [box.start("status --json", way) for way in ways]:
-        seen = json.loads(asking.finish().out)
+    operands = [name, name[-6:], "bert", job.pid, "log", own, f"{own}/events.jsonl"]
+    for query in [box.start("status --json", operand) for operand in operands]:
+        seen = json.loads(query.finish().out)
         assert (seen["name"], column(seen["ranks"], "pid")) == (name, pids)
     finish(box, job)
     assert "The latest:" in box.run("status").out and "succeeded" in box.run("status").out
@@ -57,10 +57,10 @@ def test_a_job_is_found_by_each_of_its_names(box):
 
 
 def test_a_job_with_no_home_dir_is_found(box):
-    homeless = {"HOME": None, "XDG_STATE_HOME": None}
-    first, _ = start(box, "torchrun", 1, env=homeless)
-    second, _ = start(box, "run", 1, env=homeless)
-    assert column(status(box, env=homeless)["jobs"], "state") == ["running"] * 2
+    no_home = {"HOME": None, "XDG_STATE_HOME": None}
+    first, _ = start(box, "torchrun", 1, env=no_home)
+    second, _ = start(box, "run", 1, env=no_home)
+    assert column(status(box, env=no_home)["jobs"], "state") == ["running"] * 2
     finish(box, first, second)
 
 
@@ -152,7 +152,7 @@ def test_restarts_have_their_causes_here_and_in_a_moved_dir(box):
     assert "\x9b" not in text and max(map(len, text.split())) < len(str(box.path)) + 50
 
 
-def test_a_jobs_own_text_cannot_command_the_terminal(box):
+def test_a_jobs_own_text_cannot_control_the_terminal(box):
     controls = "[\x1b\a\x9b\u202e\u200e\u061c]"
     script = box.script("ready(); hang()", "a\x1b[2J\x9b\u202e\u200e\u061cb.py")
     job = box.start("run --job_id", "\x1b]0;title\a", script)
@@ -171,22 +171,22 @@ def test_a_jobs_own_text_cannot_command_the_terminal(box):
 
 
 def test_servers_that_restarted_alone_count_after_the_job_has_ended(box):
-    story = Story(nodes=2)
-    story.start(1)
-    story.add([0], 2, "server_restarted", attempt=0, rank=0, server=0, restarts=1)
-    story.fail(3, first=1)
-    story.start(4)
-    for events in story.events:
+    fake = FakeJob(nodes=2)
+    fake.start(1)
+    fake.add([0], 2, "server_restarted", attempt=0, rank=0, server=0, restarts=1)
+    fake.fail(3, first=1)
+    fake.start(4)
+    for events in fake.events:
         events[-1]["restarts"] = 2
     for node in range(2):
-        story.add([node], 5, "server_restarted", attempt=1, rank=node, server=node, restarts=3)
-    story.end(6, first=4)
-    directory = story.write(box.path / "log")
+        fake.add([node], 5, "server_restarted", attempt=1, rank=node, server=node, restarts=3)
+    fake.end(6, first=4)
+    directory = fake.write(box.path / "log")
     assert status(box, directory)["counted_restarts"] == 4
     assert "restarts  4 of 5000 allowed" in box.run("status", directory).out
 
 
-def test_a_part_of_a_name_must_tell_one_job(box):
+def test_a_part_of_a_name_must_match_one_job(box):
     for name in ("1-abcdef", "2-abcxyz"):
         box.run(f"run --log_dir log/{name} true")
         rewrite_events(box.path / "log" / name, {"name": name})
@@ -326,7 +326,9 @@ def test_a_node_that_is_set_aside_says_why(box, port):
     await_words(nodes.jobs["b"], "set aside")
     nodes.start("c")
     wait_until(lambda: len(list(box.path.glob("run.*"))) == 2)
-    assert re.search(r"- .* set aside.* health", box.run("status log").out)
+    (aside,) = [node for node in status(box, "log")["nodes"] if node["state"] == "set_aside"]
+    assert aside["node_rank"] is None and "health" in aside["why"]
+    assert re.search(r"- .* set aside", box.run("status log").out)
     box.touch("finish")
     for job in nodes.jobs.values():
         job.process.wait()
@@ -336,13 +338,13 @@ def test_a_node_that_does_not_answer_is_named_and_the_rest_is_shown(box, port):
     nodes = cluster(box, port, "2")
     nodes.join("ab")
     nodes.generation(0, 2)
-    silent = supervisor_of(nodes.jobs["b"])
-    os.kill(silent, signal.SIGSTOP)
-    asking, stacks = box.start("status --json log/a"), box.start("stacks log/a")
-    seen = json.loads(asking.finish().out)
+    frozen = supervisor_of(nodes.jobs["b"])
+    os.kill(frozen, signal.SIGSTOP)
+    query, stacks = box.start("status --json log/a"), box.start("stacks log/a")
+    seen = json.loads(query.finish().out)
     assert column(seen["ranks"], "rank") == [0] and seen["missing"][0].startswith("node 1 ")
     assert "no answer from node 1 " in stacks.finish(124).err and "rank 0" in stacks.out
-    os.kill(silent, signal.SIGCONT)
+    os.kill(frozen, signal.SIGCONT)
     nodes.finish()
 
 
@@ -376,7 +378,7 @@ def test_watching_redraws_only_a_terminal(box):
     assert in_file.out.count("script ") == 2 and "\x1b" not in in_file.out
 
 
-def test_a_launcher_with_no_gpus_does_not_grow_with_each_question(box):
+def test_a_launcher_with_no_gpus_does_not_grow_with_each_query(box):
     job, _ = start(box, "torchrun", 1, env={"CUDA_VISIBLE_DEVICES": "-1" + "," * 100_000, **LEAN})
     status(box)
     before = memory_of(supervisor_of(job))

@@ -72,7 +72,7 @@ static const struct status_reply *any_reply(struct arena *arena)
 {
     struct node_status node = {.ranks = &(struct rank_status){.server = &(struct server_status){0}},
                                .rank_count = 1,
-                               .gpus = &(struct gpu_status){0},
+                               .gpus = &(struct gpu_sample){0},
                                .gpu_count = 1,
                                .stragglers = &(struct straggler){0},
                                .straggler_count = 1};

@@ -34,7 +34,7 @@ class Browser:
         commands, self.commands = os.pipe()
         self.replies, replies = os.pipe()
 
-        def place_pipes():
+        def move_pipes():
             for number, fd in enumerate((commands, replies)):
                 moved[number] = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 10)
             os.dup2(moved[0], 3)
@@ -50,7 +50,7 @@ class Browser:
                 stdout=log,
                 stderr=log,
                 close_fds=False,
-                preexec_fn=place_pipes,
+                preexec_fn=move_pipes,
                 start_new_session=True,
             )
         os.close(commands)
@@ -82,7 +82,7 @@ class Browser:
         assert "error" not in reply, reply
         return reply["result"]
 
-    def heard(self, method):
+    def events_named(self, method):
         return [event["params"] for event in self.events if event["method"] == method]
 
     def open(self, path, width=1200, scheme="light"):
@@ -101,7 +101,7 @@ class Browser:
         self.events.clear()
         loader = self.call("Page.navigate", url=path.as_uri())["loaderId"]
         while (loader, "load") not in [
-            (event["loaderId"], event["name"]) for event in self.heard("Page.lifecycleEvent")
+            (event["loaderId"], event["name"]) for event in self.events_named("Page.lifecycleEvent")
         ]:
             self.receive()
         return self
@@ -130,7 +130,7 @@ class Browser:
             self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **at)
 
     def requests(self):
-        urls = [event["request"]["url"] for event in self.heard("Network.requestWillBeSent")]
+        urls = [event["request"]["url"] for event in self.events_named("Network.requestWillBeSent")]
         return [url for url in urls if not url.startswith("data:")]
 
     def picture(self, **clip):

@@ -358,7 +358,7 @@ static void write_gpus(const struct status_view *view, const struct job_status *
         const struct node_status *node = &job->nodes[i];
         count += node->gpu_count;
         for (int j = 0; j < node->gpu_count; j++) {
-            const struct gpu_status *gpu = &node->gpus[j];
+            const struct gpu_sample *gpu = &node->gpus[j];
             text_table_add(&table, integer(view, gpu->index));
             text_table_add(&table, job->node_count > 1 ? node_number(view, node) : "");
             text_table_add(&table, percent(view, gpu->busy_percent));

@@ -148,7 +148,7 @@ static void add_rank(struct metrics_writer *writer, const struct rank_status *ra
         "Time since the worker began the section that it is in.");
 }
 
-static void add_gpu(struct metrics_writer *writer, const struct gpu_status *gpu)
+static void add_gpu(struct metrics_writer *writer, const struct gpu_sample *gpu)
 {
     writer->labels =
         arena_printf(&writer->arena, "gpu=\"%d\",%s,%s", gpu->index,

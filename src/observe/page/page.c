@@ -350,7 +350,7 @@ static void add_hang_warning_row(const struct html_page *page, int row)
 
 static void add_section_row(const struct html_page *page, int row)
 {
-    const struct section_time *section = &page->history->sections[row];
+    const struct timed_section *section = &page->history->sections.items[row];
     add_text_cell(page, section->name);
     add_number_cell(page, section->count);
     add_duration_cell(page, section->seconds);
@@ -444,7 +444,7 @@ static void add_tables(const struct html_page *page)
               history->incidents[INCIDENT_HANG_WARNING].count, add_hang_warning_row);
     add_table(page, "sections", "Sections",
               TEXT("Name") NUMBER("Times") NUMBER("In all") NUMBER("Longest"),
-              history->section_count, add_section_row);
+              history->sections.count, add_section_row);
     add_table(page, "generations", "Generations",
               NUMBER("#") TEXT("Started") NUMBER("Nodes") TEXT("Start") NUMBER("Trained")
                   NUMBER("Last step") TEXT("How it ended"),

@@ -130,7 +130,7 @@ static void add_gpus(struct arena *arena, struct node_status *node, struct gpu_w
     struct error ignored;
     json_t *usage = json_pack("{so}", "gpus", gpu_watch_usage(watch));
     struct fields fields = fields_read_json(usage, "usage", arena, &ignored);
-    STATUS_LIST(&fields, "gpus", node->gpus, node->gpu_count, gpu_status_fields);
+    STATUS_LIST(&fields, "gpus", node->gpus, node->gpu_count, gpu_sample_fields);
     json_decref(usage);
 }
 

@@ -5,10 +5,10 @@ import json
 EPOCH = 1_798_200_000
 
 
-class Story:
+class FakeJob:
     """Each call adds what launchers would record. Times are seconds from the job's start."""
 
-    def __init__(self, nodes, spares=0, script="train.py", job_id="story", host="gpu-{:03}"):
+    def __init__(self, nodes, spares=0, script="train.py", job_id="fake-job", host="gpu-{:03}"):
         self.hosts = [host.format(node) for node in range(nodes + spares)]
         self.events = [[] for _ in self.hosts]
         self.members = list(range(nodes))
@@ -30,8 +30,8 @@ class Story:
                 log_dir=f"/logs/{name}",
             )
 
-    def add(self, whose, time, event, **fields):
-        for node in whose:
+    def add(self, indexes, time, event, **fields):
+        for node in indexes:
             self.events[node].append({"version": 1, "time": EPOCH + time, "event": event, **fields})
 
     def start(self, time, members=None):
@@ -103,27 +103,27 @@ class Story:
         return directory
 
 
-def eventful():
+def eventful_job():
     """1,000 s: 5 waiting, 15 starting, 30 recovering, 60 hung, and 890 training."""
-    story = Story(nodes=3, spares=1)
-    story.start(5)
-    story.fail(200, first=20, rank=1)
-    story.start(201)
-    story.fail(500, first=204, rank=2, hang={"seconds": 60, "summary": "rank 2 is in load_batch"})
-    story.start(501)
-    story.lose(750, first=506, node=1)
-    story.start(750, members=[0, 3, 2])
-    story.end(1000, first=770)
-    return story
+    fake = FakeJob(nodes=3, spares=1)
+    fake.start(5)
+    fake.fail(200, first=20, rank=1)
+    fake.start(201)
+    fake.fail(500, first=204, rank=2, hang={"seconds": 60, "summary": "rank 2 is in load_batch"})
+    fake.start(501)
+    fake.lose(750, first=506, node=1)
+    fake.start(750, members=[0, 3, 2])
+    fake.end(1000, first=770)
+    return fake
 
 
-def long_and_unlucky(nodes, failures, seconds=21 * 86400):
-    story = Story(nodes)
+def long_job_with_failures(nodes, failures, seconds=21 * 86400):
+    fake = FakeJob(nodes)
     each = seconds / (failures + 1)
     for i in range(failures):
-        story.start(i * each)
+        fake.start(i * each)
         error = "RuntimeError: CUDA error" if i % 3 else "OSError: [Errno 5] Input/output error"
-        story.fail((i + 1) * each - 1, first=i * each + 40, rank=i * i % nodes, error=error)
-    story.start(failures * each)
-    story.end(seconds, first=failures * each + 40)
-    return story
+        fake.fail((i + 1) * each - 1, first=i * each + 40, rank=i * i % nodes, error=error)
+    fake.start(failures * each)
+    fake.end(seconds, first=failures * each + 40)
+    return fake
