@@ -1,7 +1,6 @@
 #include "observe/gpu_health.h"
 
 #include "base/clock.h"
-#include "base/json.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -228,21 +227,23 @@ bool gpu_health_is_querying_unused(const struct gpu_health *health)
     return health->set.is_querying_unused;
 }
 
-json_t *gpu_health_sample(const struct gpu_health *health)
+struct gpu_sample *gpu_health_sample(const struct gpu_health *health, int *count)
 {
     const struct gpu_set *set = &health->set;
-    json_t *samples = json_array();
+    struct gpu_sample *samples = xcalloc((size_t)set->count, sizeof *samples);
+    *count = 0;
     for (const struct gpu *gpu = set->gpus; gpu < set->gpus + set->count; gpu++) {
         struct gpu_usage usage;
         if (!gpu->handle || !gpu_set_uses(set, gpu) ||
             !nvml_sample(health->nvml, gpu->handle, &usage))
             continue;
-        json_array_append_new(
-            samples, json_pack("{si so so si sI sI}", "index", (int)gpu->identity.index, "uuid",
-                               json_text(gpu->identity.uuid), "name", json_text(gpu->identity.name),
-                               "busy_percent", (int)usage.busy_percent, "memory_used_bytes",
-                               (json_int_t)(usage.used_mib << 20), "memory_total_bytes",
-                               (json_int_t)(usage.total_mib << 20)));
+        samples[(*count)++] =
+            (struct gpu_sample){.index = (int)gpu->identity.index,
+                                .uuid = gpu->identity.uuid,
+                                .name = gpu->identity.name,
+                                .busy_percent = (int)usage.busy_percent,
+                                .memory_used_bytes = (int64_t)(usage.used_mib << 20),
+                                .memory_total_bytes = (int64_t)(usage.total_mib << 20)};
     }
     return samples;
 }

@@ -3,8 +3,7 @@
 #pragma once
 
 #include "observe/gpu_set.h"
-
-#include <jansson.h>
+#include "observe/node_status.h"
 
 struct gpu_health;
 
@@ -24,5 +23,5 @@ const char *gpu_health_take_warning(struct gpu_health *health);
  * hang. */
 bool gpu_health_is_querying_unused(const struct gpu_health *health);
 
-/* As gpu_watch_usage(). */
-json_t *gpu_health_sample(const struct gpu_health *health);
+/* Of the GPUs that workers use. The caller frees the array, whose texts last as `health` does. */
+struct gpu_sample *gpu_health_sample(const struct gpu_health *health, int *count);

@@ -24,8 +24,9 @@ struct gpu_watch_shared {
     const struct gpu_health *health; /* while it is open */
     bool has_gpu_error;
     const char *fault;
-    const char *warning; /* that the loop has yet to print */
-    json_t *usage;
+    const char *warning;        /* that the loop has yet to print */
+    struct gpu_sample *samples; /* valid while `health` is open */
+    int sample_count;
 };
 
 struct gpu_watch {
@@ -65,10 +66,12 @@ static void check_until_stopped(struct gpu_watch_shared *shared, struct gpu_heal
         pthread_mutex_unlock(&shared->lock);
         const char *fault = gpu_health_find_fault(health, before_start);
         const char *warning = gpu_health_take_warning(health);
-        json_t *usage = fault ? NULL : gpu_health_sample(health);
+        int count = 0;
+        struct gpu_sample *samples = fault ? NULL : gpu_health_sample(health, &count);
         pthread_mutex_lock(&shared->lock);
-        json_decref(shared->usage);
-        shared->usage = usage;
+        free(shared->samples);
+        shared->samples = samples;
+        shared->sample_count = count;
         if (warning)
             shared->warning = arena_strdup(&shared->arena, warning);
         complete_check(shared, check, fault);
@@ -166,7 +169,7 @@ static struct gpu_watch_shared *shared_new(const struct gpu_request *request, uv
 
 static void shared_free(struct gpu_watch_shared *shared)
 {
-    json_decref(shared->usage);
+    free(shared->samples);
     pthread_cond_destroy(&shared->has_request);
     pthread_mutex_destroy(&shared->lock);
     arena_free(&shared->arena);
@@ -221,13 +224,19 @@ void gpu_watch_check(struct gpu_watch *watch, loop_callback *on_checked, void *c
     pthread_mutex_unlock(&shared->lock);
 }
 
-json_t *gpu_watch_usage(struct gpu_watch *watch)
+struct gpu_sample *gpu_watch_usage(struct gpu_watch *watch, struct arena *arena, int *count)
 {
     struct gpu_watch_shared *shared = watch->shared;
     pthread_mutex_lock(&shared->lock);
-    json_t *usage = shared->usage && !shared->fault ? json_deep_copy(shared->usage) : json_array();
+    *count = shared->health && !shared->fault ? shared->sample_count : 0;
+    struct gpu_sample *samples = arena_alloc(arena, (size_t)*count, sizeof *samples);
+    for (int i = 0; i < *count; i++) {
+        samples[i] = shared->samples[i];
+        samples[i].uuid = arena_strdup(arena, samples[i].uuid);
+        samples[i].name = arena_strdup(arena, samples[i].name);
+    }
     pthread_mutex_unlock(&shared->lock);
-    return usage;
+    return samples;
 }
 
 static void free_watch(uv_handle_t *async)

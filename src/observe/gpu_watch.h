@@ -4,8 +4,7 @@
 
 #include "base/loop.h"
 #include "observe/gpu_set.h"
-
-#include <jansson.h>
+#include "observe/node_status.h"
 
 struct gpu_watch;
 
@@ -25,10 +24,8 @@ void gpu_watch_note_gpu_error(struct gpu_watch *watch);
  * watch's timeout, which is a fault. A new request replaces the one before. */
 void gpu_watch_check(struct gpu_watch *watch, loop_callback *on_checked, void *context);
 
-/* A new array of the latest samples: {"index", "uuid", "name", "busy_percent", "memory_used_bytes",
- * "memory_total_bytes"}. Empty after a fault, when the driver is released so that it can be reset.
- */
-json_t *gpu_watch_usage(struct gpu_watch *watch);
+/* The latest samples. There are none after a fault, when the driver is released for a reset. */
+struct gpu_sample *gpu_watch_usage(struct gpu_watch *watch, struct arena *arena, int *count);
 
 /* Takes NULL too. */
 void gpu_watch_stop(struct gpu_watch *watch);

@@ -1,5 +1,6 @@
 #include "cli/watch/log_reader.h"
 
+#include "base/array.h"
 #include "base/log.h"
 #include "base/range.h"
 #include "cli/watch/format.h"
@@ -49,9 +50,6 @@ void log_reader_init(struct log_reader *reader, struct job *job, const struct ra
 
 void log_reader_free(struct log_reader *reader)
 {
-    free((void *)reader->open);
-    free((void *)reader->all);
-    free((void *)reader->sources);
     json_decref(reader->source_indices);
     json_decref(reader->log_indices);
     json_decref(reader->warnings);
@@ -80,9 +78,7 @@ static struct log_source *get_source(struct log_reader *reader, const char *laun
     struct log_source *source = arena_alloc(reader->job->arena, 1, sizeof *source);
     source->name = arena_strdup(reader->job->arena, launcher);
     json_object_set_new(reader->source_indices, launcher, json_integer(reader->source_count));
-    reader->sources = (struct log_source **)xrealloc(
-        (void *)reader->sources, (size_t)(reader->source_count + 1) * sizeof(struct log_source *));
-    reader->sources[reader->source_count++] = source;
+    *ARRAY_ADD(reader->job->arena, reader->sources, reader->source_count) = source;
     return source;
 }
 
@@ -100,12 +96,6 @@ static struct worker_log *get_log(struct log_reader *reader, struct worker_log k
         return reader->all[json_integer_value(index)];
     if (reader->count == MAX_LOGS)
         return NULL;
-    if (reader->count == reader->capacity) {
-        reader->capacity = reader->capacity * 2 + 64;
-        size_t size = (size_t)reader->capacity * sizeof(struct worker_log *);
-        reader->all = (struct worker_log **)xrealloc((void *)reader->all, size);
-        reader->open = (struct worker_log **)xrealloc((void *)reader->open, size);
-    }
     struct arena *arena = reader->job->arena;
     struct worker_log *log = arena_alloc(arena, 1, sizeof *log);
     *log = key;
@@ -113,7 +103,8 @@ static struct worker_log *get_log(struct log_reader *reader, struct worker_log k
     log->name =
         key.name ? text_printable_line(arena, key.name) : arena_printf(arena, "rank %d", key.rank);
     json_object_set_new(reader->log_indices, text, json_integer(reader->count));
-    reader->all[reader->count++] = reader->open[reader->open_count++] = log;
+    *ARRAY_ADD(arena, reader->all, reader->count) = log;
+    *ARRAY_ADD(arena, reader->open, reader->open_count) = log;
     if (reader->lowest_rank < 0 || key.rank < reader->lowest_rank)
         reader->lowest_rank = key.rank;
     if (key.rank > reader->highest_rank)
@@ -253,7 +244,7 @@ static void add_recorded_logs(struct log_reader *reader, struct arena *arena,
                               const struct recorded_logs *recorded)
 {
     struct strlist lost_ranks = {0}, lost_generations = {0};
-    for (size_t i = 0; i < recorded->count; i++) {
+    for (int i = 0; i < recorded->count; i++) {
         const struct recorded_log *found = &recorded->items[i];
         if (!found->is_this_job || !needs_files(get_source(reader, found->launcher->name)))
             continue;
@@ -310,7 +301,6 @@ void log_reader_list_files(struct log_reader *reader)
     for (int i = 0; i < reader->open_count; i++)
         reader->open[i]->has_ended |= reader->open[i]->source->is_final;
     reader->next_file_listing = clock_now() + FILE_LISTING_INTERVAL;
-    free(recorded.items);
     arena_free(&arena);
 }
 
@@ -469,7 +459,7 @@ static int by_stream_latest_first(const void *left, const void *right)
         return a->rank < b->rank ? -1 : 1;
     if (a->channel != b->channel)
         return a->channel - b->channel;
-    return (a->generation < b->generation) - (a->generation > b->generation);
+    return COMPARE(b->generation, a->generation);
 }
 
 /* Adds the seeker's next read to the batch. False if it is done, or there is no room. */

@@ -42,7 +42,7 @@ struct log_reader {
     struct worker_log **open; /* not yet printed to their ends; by generation, rank and channel */
     int open_count;
     struct worker_log **all;
-    int count, capacity;
+    int count;
     struct log_source **sources;
     int source_count;
 

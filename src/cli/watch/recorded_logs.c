@@ -1,10 +1,10 @@
 #include "cli/watch/recorded_logs.h"
 
+#include "base/array.h"
 #include "base/text.h"
 #include "job/plan.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 /* The launcher's own directory, or its log directory, may have been copied or moved. */
@@ -21,15 +21,6 @@ static const char *current_path(struct arena *arena, const struct launcher *laun
                                 : arena_strdup(arena, path);
 }
 
-static void add_log(struct recorded_logs *logs, struct recorded_log log)
-{
-    if (logs->count == logs->capacity) {
-        logs->capacity = logs->capacity * 2 + 64;
-        logs->items = xrealloc(logs->items, logs->capacity * sizeof log);
-    }
-    logs->items[logs->count++] = log;
-}
-
 static void add_worker(struct arena *arena, struct recorded_logs *logs,
                        const struct worker_record *worker, struct recorded_log log)
 {
@@ -42,7 +33,7 @@ static void add_worker(struct arena *arena, struct recorded_logs *logs,
             break; /* it shares standard output's */
         log.range = (struct log_range){.path = path ? current_path(arena, log.launcher, path) : "",
                                        .start = worker->log_offsets[log.channel]};
-        add_log(logs, log);
+        *ARRAY_ADD(arena, logs->items, logs->count) = log;
     }
 }
 
@@ -88,17 +79,17 @@ static int by_path_latest_first(const void *left, const void *right)
     const struct recorded_log *a = left, *b = right;
     int order = strcmp(a->range.path, b->range.path);
     if (order == 0 && a->launcher == b->launcher)
-        return (a->generation < b->generation) - (a->generation > b->generation);
-    return order ? order : (a->time < b->time) - (a->time > b->time);
+        return COMPARE(b->generation, a->generation);
+    return order ? order : COMPARE(b->time, a->time);
 }
 
 /* For the logs in one file, latest first. One is intact if no later one began before its end. */
-static void find_sizes(struct recorded_log *logs, size_t count)
+static void find_sizes(struct recorded_log *logs, int count)
 {
     int64_t end = log_end_offset(logs->range.path);
     bool is_readable = end >= 0;
     int64_t intact_end = end;
-    for (size_t i = 0; i < count; i++) {
+    for (int i = 0; i < count; i++) {
         struct recorded_log *log = &logs[i];
         int64_t start = log->range.start;
         bool was_emptied = i > 0 && end == 0 && log->had_output && !logs[i - 1].is_this_job;
@@ -122,9 +113,8 @@ struct recorded_logs recorded_logs_find(struct arena *arena, const struct launch
         add_launcher(arena, &logs, launcher, record, true);
     }
     add_other_jobs(arena, &logs, launchers);
-    if (logs.count > 1)
-        qsort(logs.items, logs.count, sizeof *logs.items, by_path_latest_first);
-    for (size_t first = 0, end = 1; first < logs.count; first = end++) {
+    array_sort(logs.items, logs.count, sizeof *logs.items, by_path_latest_first);
+    for (int first = 0, end = 1; first < logs.count; first = end++) {
         while (end < logs.count &&
                text_equal(logs.items[first].range.path, logs.items[end].range.path))
             end++;

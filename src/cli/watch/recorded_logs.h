@@ -21,9 +21,9 @@ struct recorded_log {
 
 struct recorded_logs {
     struct recorded_log *items;
-    size_t count, capacity;
+    int count;
     const char *error; /* why some launcher's events could not be read, or NULL */
 };
 
-/* Of a job's launchers. Nothing from the network is taken as a path. The caller frees `items`. */
+/* Of a job's launchers. Nothing from the network is taken as a path. */
 struct recorded_logs recorded_logs_find(struct arena *arena, const struct launchers *launchers);

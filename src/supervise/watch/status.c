@@ -125,15 +125,6 @@ static void add_standbys(struct node_status *node, const struct supervisor_state
         node->standbys_ready += text_equal(standbys_state(supervisor->standbys, i), "ready");
 }
 
-static void add_gpus(struct arena *arena, struct node_status *node, struct gpu_watch *watch)
-{
-    struct error ignored;
-    json_t *usage = json_pack("{so}", "gpus", gpu_watch_usage(watch));
-    struct fields fields = fields_read_json(usage, "usage", arena, &ignored);
-    STATUS_LIST(&fields, "gpus", node->gpus, node->gpu_count, gpu_sample_fields);
-    json_decref(usage);
-}
-
 struct node_status node_status_collect(void *context, struct arena *arena)
 {
     struct runner *runner = context;
@@ -173,6 +164,6 @@ struct node_status node_status_collect(void *context, struct arena *arena)
         add_standbys(&node, supervisor);
     struct gpu_watch *gpus = runner_gpu_watch(runner);
     if (gpus)
-        add_gpus(arena, &node, gpus);
+        node.gpus = gpu_watch_usage(gpus, arena, &node.gpu_count);
     return node;
 }
