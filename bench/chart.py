@@ -1,4 +1,4 @@
-"""Draws docs/benchmarks.svg from the tables of docs/benchmarks.md, so that the two agree."""
+"""Draws benchmarks.svg from the tables of docs/reference/benchmarks.md, so that the two agree."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 
-PAGE = Path(__file__).resolve().parent.parent / "docs/benchmarks.md"
+PAGE = Path(__file__).resolve().parent.parent / "docs/reference/benchmarks.md"
 CHART = PAGE.with_suffix(".svg")
 WIDTH, MARGIN, LABELS, LONGEST_BAR, ROW = 720, 16, 230, 400, 22
 OURS, THEIRS, INK = "#1f6feb", "#9aa4af", "#1f2328"

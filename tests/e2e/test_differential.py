@@ -1,6 +1,6 @@
 """Runs the real launchers beside Longboat, and compares what their workers get and leave.
 
-Whatever is ignored here is listed in docs/differences.md.
+Whatever is ignored here is listed in docs/reference/differences.md.
 """
 
 import json

@@ -58,7 +58,7 @@ def test_events_keep_every_field_of_the_first_format_and_the_docs_name_all(store
     assert {event["version"] for event in events} == {1}
     assert "hunter2" not in json.dumps(events)
 
-    page = (ROOT / "docs" / "events.md").read_text()
+    page = (ROOT / "docs/reference/events.md").read_text()
     for event in events:
         nested = [key for value in event.values() if isinstance(value, dict) for key in value]
         for name in (event["event"], *event, *nested):

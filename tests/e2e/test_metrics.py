@@ -53,7 +53,7 @@ def scrape_until(job, name, value):
         ["promtool", "check", "metrics"], input=text, capture_output=True, text=True
     )
     assert (check.returncode, check.stdout + check.stderr) == (0, "")
-    page = (ROOT / "docs" / "metrics.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     for family in re.findall(r"# TYPE longboat_(\w+)", text):
         assert f"`{family}`" in page
     return samples_in(text)

@@ -1,4 +1,4 @@
-"""All that needs a GPU. docs/gpus.md says how to run it, and --on-cpu runs it without one."""
+"""All that needs a GPU. CONTRIBUTING.md says how to run it, and --on-cpu runs it without one."""
 
 import importlib.util
 import json

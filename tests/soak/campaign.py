@@ -1,4 +1,4 @@
-"""Runs seeded schedules of faults against real training. docs/soak.md is the manual."""
+"""Runs seeded schedules of faults against real training: docs/internals/fault-campaign.md."""
 
 import argparse
 import json

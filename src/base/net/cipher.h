@@ -1,4 +1,5 @@
-/* The handshake and the encryption of a connection, with no I/O. docs/protocol.md has the format.
+/* The handshake and the encryption of a connection, with no I/O. The format is in
+ * docs/internals/launcher-protocols.md.
  *
  * Each side greets the other with a fresh X25519 key. The session's keys depend on that exchange,
  * on both greetings and on the token, so only a holder of the token can read or write a frame, and
