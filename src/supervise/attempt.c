@@ -72,14 +72,14 @@ static void open_stream(struct attempt *attempt, const struct worker_plan *plan,
     attempt->workers[plan->local_rank].outputs[channel] = output;
     stream->on_data = on_output;
     stream->data_context = output;
-    stream->log = log_index_open(
-        supervisor->log_index,
-        (struct log_request){.attempt = attempt->generation->number,
-                             .rank = plan->rank,
-                             .channel = channel,
-                             .name = role_rank_name(&attempt->arena, plan->role_rank),
-                             .path = stream_plan->path,
-                             .truncate = is_first && stream_plan->truncate});
+    stream->log =
+        log_index_open(supervisor->log_index,
+                       (struct log_request){.attempt = attempt->generation->number,
+                                            .rank = plan->rank,
+                                            .channel = channel,
+                                            .name = attempt_worker_name(attempt, plan->local_rank),
+                                            .path = stream_plan->path,
+                                            .truncate = is_first && stream_plan->truncate});
 }
 
 static void close_streams(struct worker *worker)
@@ -235,13 +235,9 @@ void attempt_warn_of_stopped_workers(struct attempt *attempt)
         siginfo_t stop = {0};
         if (attempt_is_running(attempt, i))
             waitid(P_PID, (id_t)pid, &stop, WSTOPPED | WNOHANG);
-        if (!stop.si_pid)
-            continue;
-        struct arena arena = {0};
-        log_warning("%s was stopped by %s; 'kill -CONT %d' lets it go on",
-                    role_rank_name(&arena, attempt->plan->workers[i].role_rank),
-                    signal_name(stop.si_status), (int)pid);
-        arena_free(&arena);
+        if (stop.si_pid)
+            log_warning("%s was stopped by %s; 'kill -CONT %d' lets it go on",
+                        attempt_worker_name(attempt, i), signal_name(stop.si_status), (int)pid);
     }
 }
 

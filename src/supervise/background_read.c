@@ -50,7 +50,7 @@ void background_read_start(struct background_read *batch, int count, int max_thr
     batch->count = count;
     batch->states = arena_alloc(&batch->arena, (size_t)count, sizeof *batch->states);
     int started = 0;
-    for (; started < count && started < max_threads; started++) {
+    for (; started < count && started < max_threads && started < MAX_READ_THREADS; started++) {
         pthread_t thread;
         batch->references++;
         thread_count++;

@@ -36,6 +36,7 @@ struct background_read {
 };
 
 struct background_read *background_read_new(void);
+/* With no more than MAX_READ_THREADS in any case. With none, the items stay pending. */
 void background_read_start(struct background_read *batch, int count, int max_threads);
 
 /* Blocks until all items are done, or for `timeout`. */

@@ -38,9 +38,8 @@ struct guardian {
     const struct guardian_link *link;
     pid_t supervisor;
     int pipe_fd;
-    struct process_list
-        preexisting;           /* descendants from before the launcher ran, which are spared */
-    char error_path[PATH_MAX]; /* of standard error, if that has been closed */
+    struct process_list preexisting; /* descendants that predate the launcher, and are spared */
+    char error_path[PATH_MAX];       /* of standard error, if that has been closed */
 };
 
 static bool is_ignored(int number)

@@ -8,7 +8,8 @@
 #include "supervise/failure/error_file.h"
 
 #include <signal.h>
-#include <unistd.h>
+#include <stdlib.h>
+#include <string.h>
 
 void job_events_job_started(const struct supervisor_state *supervisor)
 {
@@ -73,8 +74,95 @@ static json_t *wall_time_of(millis at)
     return at ? json_real(clock_wall() - clock_seconds(clock_now() - at)) : json_null();
 }
 
+/* By name, in the order of first appearance. */
+struct section_totals {
+    struct section_time *items;
+    int count;
+};
+
+static struct section_time *find_or_add(struct section_totals *totals, const char *name)
+{
+    for (int i = 0; i < totals->count; i++)
+        if (strcmp(totals->items[i].name, name) == 0)
+            return &totals->items[i];
+    totals->items = xrealloc(totals->items, ((size_t)totals->count + 1) * sizeof *totals->items);
+    struct section_time *added = &totals->items[totals->count++];
+    *added = (struct section_time){0};
+    memcpy(added->name, name, sizeof added->name);
+    return added;
+}
+
+static void add_time(struct section_time *sum, int64_t count, millis total, millis longest)
+{
+    sum->count += count;
+    sum->total += total;
+    sum->longest = clock_later(sum->longest, longest);
+}
+
+/* Ranks go through a section side by side, so each name gets the totals of its slowest rank. */
+static void keep_slowest(struct section_totals *slowest, const struct sections *sections,
+                         millis ended_at)
+{
+    struct section_totals own = {0};
+    for (int i = 0; i < sections->ended_count; i++) {
+        const struct section_time *time = &sections->ended[i];
+        add_time(find_or_add(&own, time->name), time->count, time->total, time->longest);
+    }
+    for (int i = 0; i < sections->open_count; i++) {
+        millis time = clock_later(ended_at - sections->open[i].began_at, 0);
+        add_time(find_or_add(&own, sections->open[i].name), 1, time, time);
+    }
+    for (int i = 0; i < own.count; i++) {
+        struct section_time *other = find_or_add(slowest, own.items[i].name);
+        if (other->count == 0 || own.items[i].total > other->total)
+            *other = own.items[i];
+    }
+    free(own.items);
+}
+
+static json_t *totals_to_json(const struct section_totals *totals)
+{
+    json_t *list = json_array();
+    for (int i = 0; i < totals->count; i++) {
+        const struct section_time *time = &totals->items[i];
+        json_array_append_new(list, json_pack("{so sI sf sf}", "name", json_text(time->name),
+                                              "count", (json_int_t)time->count, "seconds",
+                                              clock_seconds(time->total), "longest",
+                                              clock_seconds(time->longest)));
+    }
+    return list;
+}
+
+static void record_sections(const struct attempt *attempt, const struct worker_activity *activity)
+{
+    struct section_totals slowest = {0};
+    json_t *open = json_array();
+    for (int i = 0; i < attempt->started; i++) {
+        struct sections sections;
+        attempt_read_sections(attempt, i, &sections);
+        keep_slowest(&slowest, &sections,
+                     attempt_is_running(attempt, i) ? clock_now() : attempt->workers[i].ended_at);
+        if (sections.open_count > 0)
+            json_array_append_new(open,
+                                  json_pack("{si so sb}", "rank", attempt->generation->ranks[i],
+                                            "name", json_text(sections_innermost(&sections)->name),
+                                            "has_timeout", sections_limiting(&sections) != NULL));
+    }
+    if (activity->expects_heartbeats && !attempt->has_heartbeats)
+        events_add(attempt->supervisor->events, "heartbeats_missed",
+                   json_pack("{si}", "attempt", attempt->generation->number));
+    if (slowest.count > 0)
+        events_add(attempt->supervisor->events, "sections_timed",
+                   json_pack("{si so sO so}", "attempt", attempt->generation->number, "sections",
+                             totals_to_json(&slowest), "open", open, "last_change",
+                             wall_time_of(activity->section_changed_at)));
+    free(slowest.items);
+    json_decref(open);
+}
+
 void job_events_attempt_ended(const struct attempt *attempt, const struct worker_activity *activity)
 {
+    record_sections(attempt, activity);
     events_add(
         attempt->supervisor->events, "attempt_ended",
         json_pack("{si so so so so so}", "attempt", attempt->generation->number, "first_output",
@@ -83,50 +171,6 @@ void job_events_attempt_ended(const struct attempt *attempt, const struct worker
                   wall_time_of(activity->heartbeats.first), "last_heartbeat",
                   wall_time_of(activity->heartbeats.last), "step",
                   activity->heartbeats.last ? json_integer(activity->latest.step) : json_null()));
-}
-
-void job_events_notice(const struct supervisor_state *supervisor, const struct message *notice)
-{
-    if (notice->value)
-        job_events_membership_changed(supervisor, notice->text);
-    else if (!text_is_blank(notice->text))
-        log_info("%s", notice->text);
-}
-
-void job_events_stop_requested(const struct supervisor_state *supervisor,
-                               const struct message *stop)
-{
-    if (stop->stop_cause == STOP_ON_REQUEST)
-        events_add(supervisor->events, "restart_requested", json_object());
-    job_events_membership_changed(supervisor, stop->text);
-}
-
-void job_events_node_quarantined(const struct supervisor_state *supervisor, const char *why)
-{
-    events_add(supervisor->events, "node_set_aside", json_pack("{so}", "why", json_text(why)));
-    if (supervisor->spec->rdzv.mode != RDZV_NONE)
-        log_warning("this node is set aside, and runs no more workers in this job: %s", why);
-}
-
-void job_events_membership_changed(const struct supervisor_state *supervisor, const char *text)
-{
-    if (text_is_blank(text))
-        return;
-    events_add(supervisor->events, "membership_changed",
-               json_pack("{so}", "what", json_text(text)));
-    log_warning("%s", text);
-}
-
-void job_events_signal_received(const struct supervisor_state *supervisor, int signal)
-{
-    events_add(supervisor->events, "signal_received", json_pack("{si}", "signal", signal));
-}
-
-void job_events_grace_time(const struct supervisor_state *supervisor, int signal)
-{
-    log_info("received %s; the workers have %g s to exit%s", signal_name(signal),
-             clock_seconds(supervisor->spec->lifecycle.shutdown_timeout),
-             signal == SIGINT ? " (Ctrl-C again kills them now)" : "");
 }
 
 void job_events_workers_signalled(const struct attempt *attempt, int signal)
@@ -160,15 +204,9 @@ void job_events_waiting(struct attempt *attempt, const struct runner_fsm *fsm,
                     survivors);
 }
 
-void job_events_killing(struct attempt *attempt)
-{
-    log_warning("killing %s", attempt_describe_survivors(attempt));
-    job_events_workers_signalled(attempt, SIGKILL);
-}
-
-void job_events_attempt_failed(const struct supervisor_state *supervisor,
-                               const struct message *message,
-                               const struct error_source *error_source)
+/* If the RESTART or END message carries one. */
+static void record_failure(const struct supervisor_state *supervisor, const struct message *message,
+                           const struct error_source *error_source)
 {
     const struct failure *failure = message->decision.failure;
     if (!failure)
@@ -185,6 +223,32 @@ void job_events_attempt_failed(const struct supervisor_state *supervisor,
     events_add(supervisor->events, "attempt_failed", failure_to_json(failure));
     display_announce(supervisor->display, report);
     arena_free(&arena);
+}
+
+void job_events_record_message(const struct supervisor_state *supervisor,
+                               const struct message *message,
+                               const struct error_source *error_source)
+{
+    enum message_kind kind = message->kind;
+    const char *text = message->text;
+    if (kind == MESSAGE_RESTART || kind == MESSAGE_END)
+        record_failure(supervisor, message, error_source);
+    if (kind == MESSAGE_STOP && message->stop_cause == STOP_ON_REQUEST)
+        events_add(supervisor->events, "restart_requested", json_object());
+    if (kind == MESSAGE_QUARANTINE) {
+        events_add(supervisor->events, "node_set_aside", json_pack("{so}", "why", json_text(text)));
+        if (supervisor->spec->rdzv.mode != RDZV_NONE)
+            log_warning("this node is set aside, and runs no more workers in this job: %s", text);
+    }
+    if (text_is_blank(text))
+        return;
+    if (kind == MESSAGE_NOTICE && !message->value) {
+        log_info("%s", text);
+    } else if (kind == MESSAGE_NOTICE || kind == MESSAGE_STOP || kind == MESSAGE_RESTART) {
+        events_add(supervisor->events, "membership_changed",
+                   json_pack("{so}", "what", json_text(text)));
+        log_warning("%s", text);
+    }
 }
 
 static void log_stop_by_signal(const struct message *end, int own_signal, bool has_other_nodes)

@@ -6,7 +6,6 @@
 #include "supervise/failure/examination.h"
 #include "supervise/job_events.h"
 #include "supervise/standby/standbys.h"
-#include "supervise/watch/progress.h"
 #include "supervise/worker_gpus.h"
 
 #include <signal.h>
@@ -17,32 +16,13 @@ static struct member *member_of(struct runner *runner)
     return node_member(runner->node);
 }
 
-/* GPUs */
-
-/* A job with one node and no restart is left to find out about a bad GPU by itself. */
-static bool acts_on_gpu_faults(const struct job_spec *spec)
-{
-    return spec->health.checks_gpus &&
-           (spec->health.check || spec->restarts.max_restarts > 0 || spec->rdzv.mode != RDZV_NONE);
-}
-
-static void on_gpu_fault(void *context, const char *text)
-{
-    struct runner *runner = context;
-    if (acts_on_gpu_faults(runner->supervisor->spec))
-        member_report_unhealthy(member_of(runner), text);
-    else
-        log_warning("%s", text);
-}
-
 struct gpu_watch *runner_gpu_watch(struct runner *runner)
 {
     const struct member *member = member_of(runner);
     bool has_generation = member->state == MEMBER_RELEASING || member->state == MEMBER_RUNNING;
     if (has_generation && !runner->has_looked_for_gpus) {
         runner->has_looked_for_gpus = true;
-        runner->gpu_watch = worker_gpus_watch(runner->supervisor, node_generation(runner->node),
-                                              on_gpu_fault, runner);
+        runner->gpu_watch = worker_gpus_watch(runner->supervisor, node_generation(runner->node));
     }
     return runner->gpu_watch;
 }
@@ -85,10 +65,15 @@ static struct runner_event check_workers_gone(struct runner *runner)
 
 /* Actions */
 
-static void leave_job(struct runner *runner, enum outcome outcome, int status, const char *text)
+static struct decision decision_for_signal(int signal)
 {
-    member_leave(member_of(runner), (struct decision){.outcome = outcome, .status = status}, text,
-                 clock_now());
+    return (struct decision){.outcome = OUTCOME_SIGNALLED, .status = STATUS_SIGNAL_BASE + signal};
+}
+
+static void leave_for_error(struct runner *runner, enum outcome outcome)
+{
+    struct decision decision = {.outcome = outcome, .status = error_exit_status(&runner->error)};
+    member_leave(member_of(runner), decision, runner->error.message, clock_now());
 }
 
 static void start_preflight(struct runner *runner)
@@ -96,7 +81,7 @@ static void start_preflight(struct runner *runner)
     const struct job_spec *spec = runner->supervisor->spec;
     /* NVML can take seconds to start, which only a user who wants checks should wait for. */
     bool checks_gpus =
-        acts_on_gpu_faults(spec) && (runner->retention.count > 0 || spec->health.check);
+        gpu_faults_stop_node(spec) && (runner->retention.count > 0 || spec->health.check);
     preflight_begin(&runner->preflight, node_generation(runner->node), runner->retention.count,
                     checks_gpus ? runner_gpu_watch(runner) : NULL);
 }
@@ -116,8 +101,7 @@ static bool start_attempt(struct runner *runner)
     *runner->fence_at = member_fence_at(member_of(runner));
     job_events_generation_started(supervisor, generation);
     if (!attempt_start(&runner->attempt, preflight_take_plan(&runner->preflight), &runner->error)) {
-        leave_job(runner, OUTCOME_START_FAILED, error_exit_status(&runner->error),
-                  runner->error.message);
+        leave_for_error(runner, OUTCOME_START_FAILED);
         return false;
     }
     job_events_attempt_started(&runner->attempt);
@@ -131,18 +115,10 @@ static bool start_attempt(struct runner *runner)
         /* It can take seconds, which must not count as a hang of the log directory. */
         if (state)
             file_queue_add(supervisor->reads, prune_jobs, NULL, state, strlen(state));
-        if (acts_on_gpu_faults(supervisor->spec))
+        if (gpu_faults_stop_node(supervisor->spec))
             runner_gpu_watch(runner);
     }
     return true;
-}
-
-/* The kernel drops SIGTSTP for a group that no shell controls, as a worker's is. */
-static void suspend_workers(struct runner *runner, bool is_suspended)
-{
-    exit_watch_suspend(&runner->exit_watch, is_suspended);
-    standbys_suspend(runner->supervisor->standbys, is_suspended);
-    proctree_signal(is_suspended ? SIGSTOP : SIGCONT);
 }
 
 static void examine_workers(struct runner *runner)
@@ -153,14 +129,9 @@ static void examine_workers(struct runner *runner)
 
 static void signal_workers(struct runner *runner, int signal)
 {
-    const struct runner_attempt_state *state = &runner->fsm.attempt;
     exit_watch_end(&runner->exit_watch);
     standbys_set_plan(runner->supervisor->standbys, NULL);
-    shutdown_signal(&runner->shutdown,
-                    (struct shutdown_options){.signal = signal,
-                                              .has_lost_peer = state->fault != FAULT_NONE,
-                                              .kills_stuck = state->kills_stuck,
-                                              .follows_hang = state->fault == FAULT_HANG});
+    shutdown_signal(&runner->shutdown);
     job_events_workers_signalled(&runner->attempt, signal);
 }
 
@@ -184,13 +155,11 @@ static void end_attempt(struct runner *runner, bool kill_timed_out)
             &runner->error, ERROR_FAILED,
             "%s outlasted SIGKILL and may still hold a GPU; check this node before using it again",
             attempt_describe_survivors(attempt));
-        leave_job(runner, OUTCOME_UNKILLABLE, error_exit_status(&runner->error),
-                  runner->error.message);
+        leave_for_error(runner, OUTCOME_UNKILLABLE);
     }
     shutdown_reset(&runner->shutdown);
     exit_watch_end(&runner->exit_watch);
     runner->last_activity = attempt_activity(attempt, 0, attempt->started);
-    progress_record(attempt, &runner->last_activity);
     job_events_attempt_ended(attempt, &runner->last_activity);
 
     struct arena arena = {0};
@@ -209,37 +178,6 @@ static void end_attempt(struct runner *runner, bool kill_timed_out)
     arena_free(&arena);
 }
 
-/* The actions that only inform the coordinator or the user. */
-static void notify(struct runner *runner, struct runner_action action)
-{
-    switch (action.kind) {
-    case ACTION_REPORT_FAILURE:
-        member_report(member_of(runner), MESSAGE_FAILURE, action.value);
-        break;
-    case ACTION_REPORT_COMPLETION:
-        member_report(member_of(runner), MESSAGE_PROGRESS, action.value);
-        break;
-    case ACTION_LEAVE_JOB:
-        leave_job(runner, OUTCOME_SIGNALLED, STATUS_SIGNAL_BASE + action.value, NULL);
-        break;
-    case ACTION_FORCE_LEAVE:
-        member_force_leave(member_of(runner), clock_now());
-        break;
-    case ACTION_LOG_GRACE_TIME:
-        job_events_grace_time(runner->supervisor, action.value);
-        break;
-    case ACTION_LOG_WAIT:
-        log_wait(runner);
-        break;
-    case ACTION_LOG_KILL:
-        if (!runner->error.kind)
-            job_events_killing(&runner->attempt);
-        break;
-    default:
-        break;
-    }
-}
-
 /* Sets `next` if the action's result is itself an event. */
 static void perform(struct runner *runner, struct runner_action action, struct runner_event *next)
 {
@@ -255,8 +193,10 @@ static void perform(struct runner *runner, struct runner_action action, struct r
             next->kind = RUNNER_EVENT_KILL;
         break;
     case ACTION_SUSPEND_WORKERS:
-    case ACTION_RESUME_WORKERS:
-        suspend_workers(runner, action.kind == ACTION_SUSPEND_WORKERS);
+        exit_watch_suspend(&runner->exit_watch, action.value);
+        standbys_suspend(runner->supervisor->standbys, action.value);
+        /* The kernel drops SIGTSTP for a group that no shell controls, as a worker's is. */
+        proctree_signal(action.value ? SIGSTOP : SIGCONT);
         break;
     case ACTION_STOP_WATCHDOG:
         watchdog_end(&runner->watchdog);
@@ -270,9 +210,6 @@ static void perform(struct runner *runner, struct runner_action action, struct r
     case ACTION_SIGNAL_WORKERS:
         signal_workers(runner, action.value);
         break;
-    case ACTION_SPARE_STUCK_WORKERS:
-        shutdown_spare_stuck(&runner->shutdown);
-        break;
     case ACTION_TERMINATE_LEFTOVERS:
         proctree_signal(SIGTERM);
         break;
@@ -285,13 +222,30 @@ static void perform(struct runner *runner, struct runner_action action, struct r
         end_attempt(runner, action.value);
         break;
     case ACTION_REPORT_FAILURE:
+        member_report(member_of(runner), MESSAGE_FAILURE, action.value);
+        break;
     case ACTION_REPORT_COMPLETION:
+        member_report(member_of(runner), MESSAGE_PROGRESS, action.value);
+        break;
     case ACTION_LEAVE_JOB:
+        member_leave(member_of(runner), decision_for_signal(action.value), NULL, clock_now());
+        break;
     case ACTION_FORCE_LEAVE:
+        member_force_leave(member_of(runner), clock_now());
+        break;
     case ACTION_LOG_GRACE_TIME:
+        log_info("received %s; the workers have %g s to exit%s", signal_name(action.value),
+                 clock_seconds(runner->fsm.config->shutdown_timeout),
+                 action.value == SIGINT ? " (Ctrl-C again kills them now)" : "");
+        break;
     case ACTION_LOG_WAIT:
+        log_wait(runner);
+        break;
     case ACTION_LOG_KILL:
-        notify(runner, action);
+        if (runner->error.kind)
+            break;
+        log_warning("killing %s", attempt_describe_survivors(&runner->attempt));
+        job_events_workers_signalled(&runner->attempt, SIGKILL);
         break;
     }
 }
@@ -320,70 +274,55 @@ static void end_job(struct runner *runner, const struct message *end)
     dispatch_kind(runner, RUNNER_EVENT_CANCEL);
     if (runner->preflight.has_run_commands && proctree_has_children())
         proctree_kill(reap_killed, runner);
-    job_events_attempt_failed(runner->supervisor, end, &runner->error_source);
     job_events_job_ended(runner->supervisor, end, &runner->error, runner->fsm.stop_signal);
-}
-
-static struct runner_event event_from_message(struct runner *runner, const struct message *message)
-{
-    const struct generation *generation = node_generation(runner->node);
-    switch (message->kind) {
-    case MESSAGE_RELEASE:
-        return (struct runner_event){.kind = RUNNER_EVENT_PREPARE};
-    case MESSAGE_START:
-        return (struct runner_event){.kind = RUNNER_EVENT_START,
-                                     .may_restart =
-                                         generation->restarts < generation->max_restarts};
-    case MESSAGE_FAILURE:
-        return (struct runner_event){.kind = RUNNER_EVENT_REMOTE_FAILURE,
-                                     .failure = (enum failure_kind)message->value};
-    case MESSAGE_PROGRESS:
-        return (struct runner_event){.kind = RUNNER_EVENT_TRAINERS_DONE};
-    case MESSAGE_SIGNAL:
-        return (struct runner_event){.kind = message->value == SIGKILL ? RUNNER_EVENT_KILL
-                                                                       : RUNNER_EVENT_NONE};
-    case MESSAGE_STOP:
-        return (struct runner_event){
-            .kind = RUNNER_EVENT_STOP,
-            .signal = signal_can_stop_a_job(message->value) ? message->value : SIGTERM,
-            .cause = message->stop_cause,
-            .ends_job = message->decision.outcome != OUTCOME_OPEN};
-    case MESSAGE_RESTART:
-        return (struct runner_event){.kind = RUNNER_EVENT_CANCEL};
-    default:
-        return (struct runner_event){.kind = RUNNER_EVENT_NONE};
-    }
 }
 
 static void on_message(void *context, const struct message *message)
 {
     struct runner *runner = context;
-    const struct supervisor_state *supervisor = runner->supervisor;
+    const struct generation *generation = node_generation(runner->node);
+    struct runner_event event = {.kind = RUNNER_EVENT_NONE};
+    job_events_record_message(runner->supervisor, message, &runner->error_source);
     switch (message->kind) {
+    case MESSAGE_RELEASE:
+        event.kind = RUNNER_EVENT_PREPARE;
+        break;
+    case MESSAGE_START:
+        event.kind = RUNNER_EVENT_START;
+        event.may_restart = generation->restarts < generation->max_restarts;
+        break;
     case MESSAGE_FAILURE:
-        attempt_set_remote_failure(&runner->attempt, (enum failure_kind)message->value);
+        event.kind = RUNNER_EVENT_REMOTE_FAILURE;
+        event.failure = (enum failure_kind)message->value;
+        attempt_set_remote_failure(&runner->attempt, event.failure);
+        break;
+    case MESSAGE_PROGRESS:
+        event.kind = RUNNER_EVENT_TRAINERS_DONE;
         break;
     case MESSAGE_SIGNAL:
-        if (message->value != SIGKILL)
+        if (message->value == SIGKILL)
+            event.kind = RUNNER_EVENT_KILL;
+        else
             attempt_forward_signal(&runner->attempt, message->value);
         break;
     case MESSAGE_STOP:
-        job_events_stop_requested(supervisor, message);
+        event.kind = RUNNER_EVENT_STOP;
+        event.signal = signal_can_stop_a_job(message->value) ? message->value : SIGTERM;
+        event.cause = message->stop_cause;
+        event.ends_job = message->decision.outcome != OUTCOME_OPEN;
         break;
     case MESSAGE_RESTART:
+        event.kind = RUNNER_EVENT_CANCEL;
         runner->last_activity = (struct worker_activity){0};
-        job_events_attempt_failed(supervisor, message, &runner->error_source);
-        job_events_membership_changed(supervisor, message->text);
         break;
     case MESSAGE_END:
         end_job(runner, message);
         break;
     case MESSAGE_QUARANTINE:
-        standbys_disable(supervisor->standbys);
-        job_events_node_quarantined(supervisor, message->text);
+        standbys_disable(runner->supervisor->standbys);
         break;
     case MESSAGE_MODULES:
-        standbys_set_hints(supervisor->standbys, message->payload);
+        standbys_set_hints(runner->supervisor->standbys, message->payload);
         break;
     case MESSAGE_TABLE_EVENT:
         server_monitor_receive(&runner->servers, message);
@@ -393,13 +332,10 @@ static void on_message(void *context, const struct message *message)
     case MESSAGE_DONE:
         query_client_receive(runner->query_client, message);
         break;
-    case MESSAGE_NOTICE:
-        job_events_notice(supervisor, message);
-        break;
     default:
         break;
     }
-    dispatch(runner, event_from_message(runner, message));
+    dispatch(runner, event);
 }
 
 static void on_member_changed(void *context)
@@ -489,19 +425,15 @@ static void on_save_progress(void *context, bool is_done)
 {
     struct runner *runner = context;
     member_note_saving(member_of(runner), clock_now());
-    dispatch_kind(runner, is_done ? RUNNER_EVENT_SAVE_DONE : RUNNER_EVENT_SAVE_PROGRESS);
-}
-
-static void on_modules_loaded(void *context, const char *modules)
-{
-    member_send(member_of(context), (struct message){.kind = MESSAGE_MODULES, .payload = modules});
+    dispatch(runner,
+             (struct runner_event){.kind = RUNNER_EVENT_SAVE_PROGRESS, .save_is_done = is_done});
 }
 
 /* Events from the user */
 
 void runner_stop(struct runner *runner, int signal)
 {
-    job_events_signal_received(runner->supervisor, signal);
+    events_add(runner->supervisor->events, "signal_received", json_pack("{si}", "signal", signal));
     dispatch(runner, (struct runner_event){.kind = RUNNER_EVENT_SIGNAL, .signal = signal});
     node_rearm_timers(runner->node);
 }
@@ -522,15 +454,12 @@ void runner_suspend(struct runner *runner, bool is_suspended)
 
 void runner_abandon(struct runner *runner)
 {
-    member_quit(
-        member_of(runner),
-        (struct decision){.outcome = OUTCOME_SIGNALLED, .status = STATUS_SIGNAL_BASE + SIGKILL},
-        NULL, clock_now());
+    member_quit(member_of(runner), decision_for_signal(SIGKILL), NULL, clock_now());
     dispatch_kind(runner, RUNNER_EVENT_KILL);
     node_rearm_timers(runner->node);
 }
 
-void runner_start(struct runner *runner, const struct supervisor_state *supervisor,
+void runner_start(struct runner *runner, struct supervisor_state *supervisor,
                   _Atomic millis *fence_at, query_handler *on_query)
 {
     static const struct node_handlers handlers = {.on_action = on_message,
@@ -541,15 +470,17 @@ void runner_start(struct runner *runner, const struct supervisor_state *supervis
                               .fence_at = fence_at,
                               .attempt.supervisor = supervisor};
     runner_fsm_init(&runner->fsm, &supervisor->spec->lifecycle);
+    supervisor->standbys = standbys_open(supervisor);
+    job_events_job_started(supervisor);
     runner->node = node_open(supervisor->loop, supervisor->spec, &handlers, runner);
+    supervisor->member = node_member(runner->node);
     runner->query_client = query_client_new(supervisor->loop, member_of(runner), on_query, runner);
     preflight_init(&runner->preflight, supervisor, on_preflight_done, runner);
     server_monitor_init(&runner->servers, &runner->attempt, runner->node, &runner->fsm,
                         on_save_progress, runner);
-    watchdog_init(&runner->watchdog, supervisor, runner->query_client, member_of(runner));
+    watchdog_init(&runner->watchdog, supervisor, runner->query_client);
     exit_watch_init(&runner->exit_watch, &runner->attempt, on_exit_overdue, runner);
-    shutdown_init(&runner->shutdown, &runner->attempt);
-    standbys_set_modules_callback(supervisor->standbys, on_modules_loaded, runner);
+    shutdown_init(&runner->shutdown, &runner->attempt, &runner->fsm.attempt);
     node_start(runner->node);
 }
 
@@ -564,5 +495,7 @@ void runner_close(struct runner *runner)
     exit_watch_close(&runner->exit_watch);
     shutdown_close(&runner->shutdown);
     node_free(runner->node);
+    standbys_close(runner->supervisor->standbys);
+    runner->supervisor->standbys = NULL;
     timer_free(runner->timer);
 }

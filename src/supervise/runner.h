@@ -17,7 +17,7 @@
 #include <stdatomic.h>
 
 struct runner {
-    const struct supervisor_state *supervisor;
+    struct supervisor_state *supervisor;
     struct runner_fsm fsm;
     struct timer *timer; /* set to the state machine's `wake_at` */
     struct node *node;
@@ -45,9 +45,8 @@ struct runner {
     int status;         /* the job's, once it is over */
 };
 
-/* Joins the job, and stops the loop when that is over. `on_query` gets the runner as its context.
- */
-void runner_start(struct runner *runner, const struct supervisor_state *supervisor,
+/* Joins the job, and stops the loop at its end. `on_query` gets the runner as its context. */
+void runner_start(struct runner *runner, struct supervisor_state *supervisor,
                   _Atomic millis *fence_at, query_handler *on_query);
 void runner_close(struct runner *runner);
 

@@ -37,8 +37,8 @@ static void enter(struct runner_step *step, enum runner_state state, millis time
         timeout != NEVER && timeout > LOG_WAIT_AFTER ? step->now + LOG_WAIT_AFTER : NEVER;
 }
 
-/* Also for a stop or a failure in a suspended job, since other nodes may be waiting for this one.
- */
+/* Lets the deadlines run again. A stop or a failure does so even in a suspended job, since other
+ * nodes may be waiting for this one. */
 static void unpause(struct runner_step *step)
 {
     struct runner_fsm *fsm = step->fsm;
@@ -89,7 +89,8 @@ static void signal_workers(struct runner_step *step, int signal, bool kills_stuc
         return;
     }
     fsm->attempt.signal = signal;
-    fsm->attempt.kills_stuck = kills_stuck;
+    fsm->attempt.kills_stuck = kills_stuck && fsm->config->stuck_timeout != 0;
+    fsm->attempt.has_lost_peer = fsm->attempt.fault != FAULT_NONE;
     emit(step, ACTION_SIGNAL_WORKERS, signal);
 }
 
@@ -128,7 +129,7 @@ static void start(struct runner_step *step)
         (struct runner_attempt_state){.may_restart = step->event.may_restart, .saving_at = NEVER};
     emit(step, ACTION_START_WORKERS, 0);
     if (fsm->is_suspended)
-        emit(step, ACTION_SUSPEND_WORKERS, 0);
+        emit(step, ACTION_SUSPEND_WORKERS, true);
 }
 
 static void report_completion(struct runner_step *step)
@@ -192,15 +193,14 @@ static void stop_for_coordinator(struct runner_step *step)
 
 static void note_save(struct runner_step *step)
 {
-    bool is_done = step->event.kind == RUNNER_EVENT_SAVE_DONE;
-    step->fsm->attempt.saving_at = is_done ? NEVER : step->now;
+    step->fsm->attempt.saving_at = step->event.save_is_done ? NEVER : step->now;
 }
 
 /* The grace time stands still while the servers' save makes progress. */
 static void extend_grace(struct runner_step *step)
 {
     struct runner_fsm *fsm = step->fsm;
-    bool is_done = step->event.kind == RUNNER_EVENT_SAVE_DONE;
+    bool is_done = step->event.save_is_done;
     if (fsm->attempt.saving_at != NEVER)
         fsm->attempt.grace_end += step->now - fsm->attempt.saving_at;
     else if (is_done)
@@ -299,7 +299,6 @@ static void stop_for_user(struct runner_step *step)
     if (fsm->is_suspended)
         fsm->resumed_at = step->now;
     fsm->is_suspended = fsm->attempt.kills_stuck = false;
-    emit(step, ACTION_SPARE_STUCK_WORKERS, 0);
     emit(step, ACTION_STOP_WATCHDOG, 0);
     if (is_first || signal != SIGINT) {
         emit(step, ACTION_LEAVE_JOB, signal);
@@ -319,8 +318,7 @@ static void suspend(struct runner_step *step)
     fsm->paused_at = clock_earlier(fsm->paused_at, step->now);
     fsm->attempt.kills_stuck = false;
     emit(step, ACTION_CANCEL_PREFLIGHT, 0);
-    emit(step, ACTION_SPARE_STUCK_WORKERS, 0);
-    emit(step, ACTION_SUSPEND_WORKERS, 0);
+    emit(step, ACTION_SUSPEND_WORKERS, true);
 }
 
 static void resume(struct runner_step *step)
@@ -329,8 +327,7 @@ static void resume(struct runner_step *step)
     unpause(step);
     fsm->is_suspended = fsm->attempt.kills_stuck = false;
     fsm->resumed_at = step->now;
-    emit(step, ACTION_SPARE_STUCK_WORKERS, 0);
-    emit(step, ACTION_RESUME_WORKERS, 0);
+    emit(step, ACTION_SUSPEND_WORKERS, false);
     if (fsm->state == RUNNER_PREFLIGHT)
         emit(step, ACTION_START_PREFLIGHT, 0);
 }
@@ -368,9 +365,6 @@ static const struct {
     [RUNNER_EVENT_SAVE_PROGRESS] = {{ACTIVE, note_save},
                                     {IN(STOPPING), extend_grace},
                                     {NO_ATTEMPT | CLEANING_UP, ignore}},
-    [RUNNER_EVENT_SAVE_DONE] = {{ACTIVE, note_save},
-                                {IN(STOPPING), extend_grace},
-                                {NO_ATTEMPT | CLEANING_UP, ignore}},
     [RUNNER_EVENT_WORKERS_GONE] = {{ATTEMPT, check_leftovers}, {NO_ATTEMPT, ignore}},
     [RUNNER_EVENT_KILL] = {{ATTEMPT, kill_on_request}, {NO_ATTEMPT, ignore}},
     [RUNNER_EVENT_TIMER] = {{AWAITING, terminate_at_deadline},

@@ -64,8 +64,7 @@ enum runner_event_kind {
     RUNNER_EVENT_COMPLETION,    /* has `completion` */
     RUNNER_EVENT_WORKERS_GONE,  /* has `leftovers` */
     /* From the parameter servers, on any node. */
-    RUNNER_EVENT_SAVE_PROGRESS,
-    RUNNER_EVENT_SAVE_DONE,
+    RUNNER_EVENT_SAVE_PROGRESS, /* has `save_is_done` */
     /* From the user. */
     RUNNER_EVENT_SIGNAL, /* has `signal`, which is one that stops the job */
     RUNNER_EVENT_SUSPEND,
@@ -80,6 +79,7 @@ struct runner_event {
     int signal;
     enum stop_cause cause;
     bool ends_job;
+    bool save_is_done;
     bool may_restart; /* a restart is left, should this attempt fail */
     enum failure_kind failure;
     enum completion completion;
@@ -90,8 +90,7 @@ enum runner_action_kind {
     ACTION_START_PREFLIGHT,
     ACTION_CANCEL_PREFLIGHT,
     ACTION_START_WORKERS,
-    ACTION_SUSPEND_WORKERS,
-    ACTION_RESUME_WORKERS,
+    ACTION_SUSPEND_WORKERS, /* value: false to resume them */
     ACTION_STOP_WATCHDOG,
     ACTION_REPORT_FAILURE,    /* value: enum failure_kind */
     ACTION_REPORT_COMPLETION, /* value: enum completion */
@@ -100,7 +99,6 @@ enum runner_action_kind {
     ACTION_SAMPLE_WORKERS,  /* read their main threads soon, in the background */
     ACTION_EXAMINE_WORKERS, /* find those that have raised, before a signal hides it */
     ACTION_SIGNAL_WORKERS,  /* value: the signal */
-    ACTION_SPARE_STUCK_WORKERS,
     ACTION_TERMINATE_LEFTOVERS,
     ACTION_KILL,           /* one round; answer with RUNNER_EVENT_WORKERS_GONE if they are */
     ACTION_END_ATTEMPT,    /* value: whether processes may have outlasted SIGKILL. Always last. */
@@ -138,6 +136,7 @@ struct runner_attempt_state {
     enum completion completion; /* as reported to the coordinator */
     int signal;                 /* the last that the workers were sent, or 0 */
     bool kills_stuck;           /* workers that cannot act on it lose their grace time */
+    bool has_lost_peer;         /* by then, so a save that waits in a collective will not finish */
     bool kill_requested;
     millis grace_end; /* of RUNNER_STOPPING. The time that saves take does not count. */
     millis saving_at; /* when the save that is under way last made progress, or NEVER */

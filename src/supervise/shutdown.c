@@ -97,7 +97,7 @@ static struct stopping_process *find_process(const struct stopping_worker *worke
 static bool is_watched(const struct shutdown *shutdown, int local_rank)
 {
     const struct stopping_worker *worker = &shutdown->workers[local_rank];
-    for (int i = 0; shutdown->options.kills_stuck && i < worker->process_count; i++)
+    for (int i = 0; shutdown->state->kills_stuck && i < worker->process_count; i++)
         if (worker->processes[i].is_watched)
             return true;
     return false;
@@ -108,13 +108,12 @@ static bool leader_ignores(const struct process *process, int signal)
     return process_ignores(process, signal) && process->pid == process->session;
 }
 
-/* A process that the signal simply kills cannot be stuck. A server saves from a thread of its own.
- */
+/* One that the signal simply kills cannot be stuck, and a server saves from a thread. */
 static bool may_get_stuck(const struct shutdown *shutdown, int local_rank,
                           const struct process *process)
 {
-    int signal = shutdown->options.signal;
-    return shutdown->options.kills_stuck && !shutdown->attempt->ends[local_rank].is_helper &&
+    int signal = shutdown->state->signal;
+    return shutdown->state->kills_stuck && !shutdown->attempt->ends[local_rank].is_helper &&
            (process_catches(process, signal) || leader_ignores(process, signal));
 }
 
@@ -179,7 +178,8 @@ static struct background_read *start_probes(const struct shutdown *shutdown, boo
     }
     batch->data = set;
     batch->read_item = run_probe;
-    background_read_start(batch, count, MAX_READ_THREADS);
+    /* A worker that is gone needs no thread, and a restart should not wait for one to run. */
+    background_read_start(batch, count, tree.count);
     return batch;
 }
 
@@ -205,7 +205,7 @@ static void record_processes(struct shutdown *shutdown, const struct worker_prob
             .process = probed->process,
             .is_spared_loader = probed->is_data_loader,
             .is_watched = !worker->is_deferred && probed->wants_stack && !probed->is_data_loader,
-            .ignores_signal = leader_ignores(&probed->process, shutdown->options.signal),
+            .ignores_signal = leader_ignores(&probed->process, shutdown->state->signal),
             .uses_nccl = probed->uses_nccl,
             .position = probed->stack.position,
             .active_at = clock_now(),
@@ -219,7 +219,7 @@ static void signal_session(struct shutdown *shutdown, int local_rank)
     struct attempt *attempt = shutdown->attempt;
     const struct stopping_worker *worker = &shutdown->workers[local_rank];
     pid_t leader = attempt->workers[local_rank].pid;
-    int signal = shutdown->options.signal;
+    int signal = shutdown->state->signal;
     bool is_running = attempt_is_running(attempt, local_rank);
     bool has_loaders = false;
     for (int i = 0; i < worker->process_count; i++)
@@ -257,7 +257,7 @@ static void announce_deferral(const struct shutdown *shutdown, int local_rank, c
 {
     struct attempt *attempt = shutdown->attempt;
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
-    int signal = shutdown->options.signal;
+    int signal = shutdown->state->signal;
     sections_set_signal_waits(plan->heartbeat, true);
     events_add(attempt->supervisor->events, "signal_deferred",
                json_pack("{si si si so}", "attempt", attempt->generation->number, "rank",
@@ -288,7 +288,7 @@ static bool track_save(struct shutdown *shutdown, const struct worker_probe *pro
     worker->saving_at = now;
     worker->gaps += worker->is_in_gap;
     worker->is_in_gap = false;
-    return !shutdown->options.has_lost_peer || !saving->in_collective ||
+    return !shutdown->state->has_lost_peer || !saving->in_collective ||
            now - worker->save_moved_at < SAVE_COLLECTIVE_TIMEOUT;
 }
 
@@ -310,7 +310,7 @@ static millis stuck_timeout(const struct shutdown *shutdown, const struct stoppi
 {
     const struct job_spec *spec = shutdown->attempt->supervisor->spec;
     bool wants_speed = spec->standby.enabled || spec->health.hang_timeout;
-    bool is_suspect = shutdown->options.follows_hang ||
+    bool is_suspect = shutdown->state->fault == FAULT_HANG ||
                       (wants_speed && probed->process.state == 'R' && watched->uses_nccl);
     millis timeout = spec->lifecycle.stuck_timeout;
     if (timeout == NEVER && is_suspect)
@@ -348,7 +348,7 @@ static void kill_stuck(struct shutdown *shutdown, int local_rank, struct stoppin
                       : in_collective ? "is stuck in a collective, and cannot finish acting on"
                                       : "is stuck in a call, and has not moved since";
     log_warning("%s %s %s; killing it (--stuck-timeout)", attempt_worker_name(attempt, local_rank),
-                how, signal_name(shutdown->options.signal));
+                how, signal_name(shutdown->state->signal));
     kill(watched->process.pid, SIGKILL);
     watched->is_watched = false;
     if (watched->process.pid == attempt->workers[local_rank].pid)
@@ -422,7 +422,7 @@ static void on_poll_done(void *context)
         const struct worker_probe *probe = probe_result(shutdown->poll, i);
         if (shutdown->workers[probe->local_rank].is_deferred)
             check_deferred_worker(shutdown, probe);
-        else if (shutdown->options.kills_stuck)
+        else if (shutdown->state->kills_stuck)
             check_watched_worker(shutdown, probe);
     }
     stop_polling(shutdown);
@@ -438,12 +438,10 @@ static void on_timer(void *context)
                            on_poll_done, shutdown);
 }
 
-void shutdown_signal(struct shutdown *shutdown, struct shutdown_options options)
+void shutdown_signal(struct shutdown *shutdown)
 {
     struct attempt *attempt = shutdown->attempt;
     stop_polling(shutdown);
-    shutdown->options = options;
-    shutdown->options.kills_stuck &= attempt->supervisor->spec->lifecycle.stuck_timeout != 0;
     if (!shutdown->workers)
         shutdown->workers =
             arena_alloc(&attempt->arena, (size_t)attempt->started, sizeof *shutdown->workers);
@@ -457,18 +455,13 @@ void shutdown_signal(struct shutdown *shutdown, struct shutdown_options options)
             worker->deferred_at = clock_now();
             worker->is_deferred = track_save(shutdown, probe);
             /* However it ends from now on, it was being stopped. */
-            attempt->ends[i].sent_signal = options.signal;
+            attempt->ends[i].sent_signal = shutdown->state->signal;
         }
         signal_unless_deferred(shutdown, probe);
     }
     background_read_release(batch);
     shutdown->polled_at = clock_now();
     schedule_poll(shutdown);
-}
-
-void shutdown_spare_stuck(struct shutdown *shutdown)
-{
-    shutdown->options.kills_stuck = false;
 }
 
 void shutdown_kill(struct shutdown *shutdown)
@@ -526,10 +519,13 @@ void shutdown_reset(struct shutdown *shutdown)
     shutdown->workers = NULL;
 }
 
-void shutdown_init(struct shutdown *shutdown, struct attempt *attempt)
+void shutdown_init(struct shutdown *shutdown, struct attempt *attempt,
+                   const struct runner_attempt_state *state)
 {
-    *shutdown = (struct shutdown){
-        .attempt = attempt, .timer = timer_new(attempt->supervisor->loop, on_timer, shutdown)};
+    *shutdown =
+        (struct shutdown){.attempt = attempt,
+                          .state = state,
+                          .timer = timer_new(attempt->supervisor->loop, on_timer, shutdown)};
 }
 
 void shutdown_close(struct shutdown *shutdown)

@@ -8,33 +8,24 @@
  *   computes or writes keeps its grace time, since it may be saving. */
 #pragma once
 
-#include "base/loop.h"
 #include "supervise/attempt.h"
 #include "supervise/runner_fsm.h"
 
-struct shutdown_options {
-    int signal;
-    bool has_lost_peer; /* so a save that waits in a collective will not finish */
-    bool kills_stuck;
-    bool follows_hang;
-};
-
 struct shutdown {
     struct attempt *attempt;
-    struct shutdown_options options;
-    struct stopping_worker *workers; /* by local rank; NULL until the first signal */
-    struct timer *timer;             /* for the next poll of the workers */
-    struct background_read *poll;    /* the one that is under way, or NULL */
+    const struct runner_attempt_state *state; /* has the signal, and how patient to be */
+    struct stopping_worker *workers;          /* by local rank; NULL until the first signal */
+    struct timer *timer;                      /* for the next poll of the workers */
+    struct background_read *poll;             /* the one that is under way, or NULL */
     millis polled_at;
 };
 
-void shutdown_init(struct shutdown *shutdown, struct attempt *attempt);
+void shutdown_init(struct shutdown *shutdown, struct attempt *attempt,
+                   const struct runner_attempt_state *state);
 void shutdown_close(struct shutdown *shutdown);
 
-/* Also wakes workers that were suspended. May be called again with another signal. */
-void shutdown_signal(struct shutdown *shutdown, struct shutdown_options options);
-/* Leaves stuck workers their grace time after all. */
-void shutdown_spare_stuck(struct shutdown *shutdown);
+/* Sends the state's signal, which may differ from an earlier one, and wakes suspended workers. */
+void shutdown_signal(struct shutdown *shutdown);
 /* Sends SIGKILL to the workers' process groups, and stops polling them. */
 void shutdown_kill(struct shutdown *shutdown);
 /* Call it before the attempt is closed. */

@@ -2,10 +2,8 @@
 
 #include "base/files.h"
 #include "observe/metrics/server.h"
-#include "supervise/job_events.h"
 #include "supervise/output/log_index.h"
 #include "supervise/runner.h"
-#include "supervise/standby/standbys.h"
 #include "supervise/watch/control_socket.h"
 #include "supervise/watch/query_handlers.h"
 #include "supervise/watch/status.h"
@@ -35,7 +33,6 @@ struct supervisor {
     int signal_fd;
 
     struct job_dirs dirs;
-    struct file_queue *writes, *reads;
     struct display display;
     struct event_log events;
     struct supervisor_state state;
@@ -173,7 +170,7 @@ static void open_files(struct supervisor *supervisor)
     struct job_dirs *dirs = &supervisor->dirs;
     const char *temp = dirs->has_temp ? spec->temp_dir : NULL;
     dirs_register(dirs, spec);
-    supervisor->writes = file_queue_open(
+    supervisor->state.writes = file_queue_open(
         &supervisor->loop,
         (struct file_queue_options){.name = arena_printf(spec->arena, "the directory %s",
                                                          dirs->logs ? dirs->logs : dirs->own),
@@ -182,13 +179,14 @@ static void open_files(struct supervisor *supervisor)
                                     .fd_count = 1,
                                     .should_give_up = should_give_up_on_files,
                                     .context = supervisor});
-    supervisor->reads =
+    supervisor->state.reads =
         file_queue_open(&supervisor->loop,
                         (struct file_queue_options){
                             .limits = file_queue_defaults, .fds = &dirs->own_lock, .fd_count = 1});
     dirs->logs_lock = dirs->own_lock = -1;
-    display_open(&supervisor->display, &supervisor->loop, dirs->own, supervisor->writes, temp);
-    events_open(&supervisor->events, supervisor->writes, dirs->own, temp);
+    display_open(&supervisor->display, &supervisor->loop, dirs->own, supervisor->state.writes,
+                 temp);
+    events_open(&supervisor->events, supervisor->state.writes, dirs->own, temp);
     supervisor->events.shown = spec->console.show_events;
     supervisor->events.listener = supervisor->metrics ? metrics_on_event : NULL;
     supervisor->events.context = supervisor->metrics;
@@ -196,58 +194,42 @@ static void open_files(struct supervisor *supervisor)
 
 static void close_files(struct supervisor *supervisor)
 {
-    file_queue_drain(supervisor->writes);
+    file_queue_drain(supervisor->state.writes);
     bool is_closed = display_close(&supervisor->display, &supervisor->spec->console,
                                    should_give_up_on_console, supervisor);
-    is_closed &= file_queue_close(supervisor->writes);
-    is_closed &= file_queue_close(supervisor->reads);
+    is_closed &= file_queue_close(supervisor->state.writes);
+    is_closed &= file_queue_close(supervisor->state.reads);
     supervisor->has_blocked_thread |= !is_closed;
 }
 
-static void run_job(struct supervisor *supervisor, struct rlimit worker_file_limit)
+static void run_job(struct supervisor *supervisor)
 {
-    const struct job_spec *spec = supervisor->spec;
+    struct supervisor_state *state = &supervisor->state;
+    struct runner *runner = &supervisor->runner;
     open_files(supervisor);
     supervisor->link->shared->handles_signals = true;
-    supervisor->state = (struct supervisor_state){
-        .spec = spec,
-        .dirs = &supervisor->dirs,
-        .loop = &supervisor->loop,
-        .writes = supervisor->writes,
-        .reads = supervisor->reads,
-        .display = &supervisor->display,
-        .events = &supervisor->events,
-        .log_index = log_index_new(&supervisor->loop, spec, &supervisor->dirs, supervisor->writes,
-                                   supervisor->reads),
-        .launcher = supervisor->link->guardian,
-        .started = clock_wall(),
-        .dev_null = open("/dev/null", O_RDONLY | O_CLOEXEC),
-        .worker_file_limit = worker_file_limit,
-    };
-    supervisor->state.standbys = standbys_open(&supervisor->state);
-    struct control_socket *control = control_socket_open(&supervisor->runner, &supervisor->state);
-    job_events_job_started(&supervisor->state);
-    runner_start(&supervisor->runner, &supervisor->state, &supervisor->link->shared->fence_at,
-                 query_handle);
-    uv_run(&supervisor->loop, UV_RUN_DEFAULT);
+    state->log_index =
+        log_index_new(state->loop, state->spec, state->dirs, state->writes, state->reads);
+    state->started = clock_wall();
+    state->dev_null = open("/dev/null", O_RDONLY | O_CLOEXEC);
+    struct control_socket *control = control_socket_open(runner, state);
+    runner_start(runner, state, &supervisor->link->shared->fence_at, query_handle);
+    uv_run(state->loop, UV_RUN_DEFAULT);
 
     supervisor->events.listener = NULL;
     metrics_close(supervisor->metrics);
-    if (supervisor->runner.status == 0 &&
-        !server_monitor_remove_resume_file(&supervisor->runner.servers))
+    if (runner->status == 0 && !server_monitor_remove_resume_file(&runner->servers))
         supervisor->has_blocked_thread = true;
-    runner_close(&supervisor->runner);
-    standbys_close(supervisor->state.standbys);
-    supervisor->state.standbys = NULL;
-    if (!log_index_close(supervisor->state.log_index))
+    runner_close(runner);
+    if (!log_index_close(state->log_index))
         supervisor->has_blocked_thread = true;
-    events_close(&supervisor->events);
+    events_close(state->events);
     /* Whoever finds the socket gone looks for the job's end in its files. */
-    file_queue_wait(supervisor->writes, file_queue_defaults.late_after);
+    file_queue_wait(state->writes, file_queue_defaults.late_after);
     control_socket_close(control);
     close_files(supervisor);
-    log_index_free(supervisor->state.log_index);
-    close(supervisor->state.dev_null);
+    log_index_free(state->log_index);
+    close(state->dev_null);
 }
 
 static bool open_metrics(struct supervisor *supervisor, struct error *error)
@@ -275,6 +257,13 @@ int supervisor_run(const struct job_spec *spec, const struct guardian_link *link
 {
     struct supervisor supervisor = {.spec = spec, .link = link, .exit_by = NEVER};
     struct rlimit file_limit = file_limit_raise();
+    supervisor.state = (struct supervisor_state){.spec = spec,
+                                                 .dirs = &supervisor.dirs,
+                                                 .loop = &supervisor.loop,
+                                                 .display = &supervisor.display,
+                                                 .events = &supervisor.events,
+                                                 .launcher = link->guardian,
+                                                 .worker_file_limit = file_limit};
     struct error error;
     if (!check_file_limit(spec, file_limit.rlim_max, &error) || !open_loop(&supervisor, &error))
         return error_report(&error);
@@ -282,7 +271,7 @@ int supervisor_run(const struct job_spec *spec, const struct guardian_link *link
     if (ok)
         ok = open_metrics(&supervisor, &error);
     if (ok)
-        run_job(&supervisor, file_limit);
+        run_job(&supervisor);
     dirs_close(&supervisor.dirs, spec);
     close_loop(&supervisor);
     if (supervisor.has_blocked_thread)

@@ -13,8 +13,7 @@ struct guardian_shared {
     _Atomic millis fence_at;
     /* The supervisor has opened its directories, which can block, and now acts on signals. */
     atomic_bool handles_signals;
-    /* -1 until the end. A thread that waits for a hung disk can keep a process from being reaped.
-     */
+    /* -1 until the end. A thread that waits for a hung disk can keep it from being reaped. */
     atomic_int status;
 };
 

@@ -1,9 +1,11 @@
 #include "supervise/worker_gpus.h"
 
+#include "base/log.h"
 #include "base/proc_stat.h"
 #include "base/text.h"
 #include "job/devices.h"
 #include "job/plan.h"
+#include "rendezvous/member.h"
 
 #include <unistd.h>
 
@@ -27,8 +29,7 @@ static void add_once(struct arena *arena, struct strlist *list, const char *labe
         strlist_add(arena, list, label);
 }
 
-/* Paddle takes the positions in FLAGS_selected_gpus, and PyTorch's scripts the one in LOCAL_RANK.
- */
+/* Paddle takes the positions in FLAGS_selected_gpus, and PyTorch's scripts take LOCAL_RANK. */
 static struct strlist positions_of(struct arena *arena, const struct worker_plan *worker)
 {
     const char *list = env_get(&worker->variables, "FLAGS_selected_gpus");
@@ -60,10 +61,23 @@ static bool add_worker(struct gpu_request *request, struct plan *plan,
     return !gpus.listed || gpus.labels.count > 0;
 }
 
-struct gpu_watch *worker_gpus_watch(const struct supervisor_state *supervisor,
-                                    const struct generation *generation,
-                                    void (*on_fault)(void *context, const char *text),
-                                    void *context)
+bool gpu_faults_stop_node(const struct job_spec *spec)
+{
+    return spec->health.checks_gpus &&
+           (spec->health.check || spec->restarts.max_restarts > 0 || spec->rdzv.mode != RDZV_NONE);
+}
+
+static void on_gpu_fault(void *context, const char *text)
+{
+    const struct supervisor_state *supervisor = context;
+    if (gpu_faults_stop_node(supervisor->spec))
+        member_report_unhealthy(supervisor->member, text);
+    else
+        log_warning("%s", text);
+}
+
+struct gpu_watch *worker_gpus_watch(struct supervisor_state *supervisor,
+                                    const struct generation *generation)
 {
     const struct job_spec *spec = supervisor->spec;
     struct plan *plan = plan_make(spec, supervisor->dirs, generation, false);
@@ -80,8 +94,8 @@ struct gpu_watch *worker_gpus_watch(const struct supervisor_state *supervisor,
     }
     struct gpu_watch *watch = NULL;
     if (has_gpus)
-        watch = gpu_watch_start(supervisor->loop, &request, spec->health.gpu_timeout, on_fault,
-                                context);
+        watch = gpu_watch_start(supervisor->loop, &request, spec->health.gpu_timeout, on_gpu_fault,
+                                supervisor);
     plan_free(plan);
     return watch;
 }

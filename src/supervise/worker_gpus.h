@@ -5,8 +5,8 @@
 #include "observe/gpu_watch.h"
 #include "supervise/supervisor_state.h"
 
-/* NULL if no worker here can use a GPU. The rest is as for gpu_watch_start(). */
-struct gpu_watch *worker_gpus_watch(const struct supervisor_state *supervisor,
-                                    const struct generation *generation,
-                                    void (*on_fault)(void *context, const char *text),
-                                    void *context);
+/* A job with one node and no restart is left to find out about a bad GPU by itself. */
+bool gpu_faults_stop_node(const struct job_spec *spec);
+/* NULL if no worker here can use a GPU. A fault is reported to the coordinator, or only logged. */
+struct gpu_watch *worker_gpus_watch(struct supervisor_state *supervisor,
+                                    const struct generation *generation);

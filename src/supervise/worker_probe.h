@@ -2,8 +2,7 @@
  * where its processes are.
  *
  * The evidence for a checkpoint is a section that the worker has marked as saving, a framework's
- * save function in the Python stack of any of its threads, or a checkpoint file open for writing.
- */
+ * save function in any thread's Python stack, or a checkpoint file that is open for writing. */
 #pragma once
 
 #include "observe/stacks/frames.h"

@@ -85,14 +85,10 @@ dist.destroy_process_group()
 
 
 def test_a_job_killed_again_and_again_ends_with_the_weights_of_an_undisturbed_one(box):
-    """Nor does a client that is early ever meet PyTorch's back-off. PyTorch is found through
-    PYTHONPATH here, as a cluster's modules give it, and in site-packages in the other tests."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", box.path / "bare"], check=True)
+    """Nor does a client that is early ever meet PyTorch's back-off."""
     script = write_script(box, COUNT_IMPORTS + LATE_LEADER + DDP)
     env = {**QUIET, "TORCH_CPP_LOG_LEVEL": "INFO", "TORCH_DISTRIBUTED_DEBUG": "DETAIL"}
-    env["PYTHONPATH"] = sysconfig.get_path("purelib")
-    line = f"{TWO} --standby --python bare/bin/python"
-    attempts = Attempts(box, line, script, "saved", 3, workers=2, env=env)
+    attempts = Attempts(box, f"{TWO} --standby", script, "saved", 3, workers=2, env=env)
     cold_imports = attempts.reports()[0][2]
     for kill in range(KILLS):
         reports = attempts.again(rank=kill % 2)
@@ -242,6 +238,20 @@ trainer.fit(model, loader, ckpt_path="out/epoch=0.ckpt" if GENERATION else None)
 weights = [weights.tolist() for weights in model.parameters()]
 report([imported, bypassing(), trainer.global_step, weights])
 """
+
+
+def test_pytorch_is_preloaded_from_pythonpath(box):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", box.path / "bare"], check=True)
+    body = "import torch; report([torch.ones(2).sum().item(), len(imports)])"
+    script = write_script(box, COUNT_IMPORTS + body)
+    line = "torchrun --standby --max-restarts 1 --python bare/bin/python"
+    attempts = Attempts(
+        box, line, script, env={**QUIET, "PYTHONPATH": sysconfig.get_path("purelib")}
+    )
+    ((_, cold_imports),) = attempts.reports()
+    ((total, imports),) = attempts.again()
+    assert total == 2 and imports < cold_imports / 20
+    assert attempts.finish() == attempts.partly_warm_reasons() == []
 
 
 @pytest.mark.parametrize("body", [TRAINER, LIGHTNING], ids=["transformers", "lightning"])

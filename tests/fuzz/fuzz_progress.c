@@ -4,7 +4,6 @@
 #include "base/sections.h"
 #include "supervise/output/progress_filter.h"
 #include "supervise/watch/progress.h"
-#include "supervise/watch/script_scan.h"
 #include "supervise/worker_probe.h"
 
 #include <string.h>

@@ -81,6 +81,17 @@ TEST(a_blocked_read_does_not_block_the_caller_and_frees_the_batch_when_it_return
     sem_wait(&was_freed);
 }
 
+TEST(with_no_thread_there_is_nothing_to_wait_for)
+{
+    struct background_read *batch = start(3, 0, -1);
+    millis began = clock_now();
+    background_read_wait(batch, LONG_ENOUGH);
+    assert_true(clock_now() - began < LONG_ENOUGH);
+    assert_int_equal(batch->states[0], READ_PENDING);
+    background_read_release(batch);
+    assert_int_equal(sem_trywait(&was_freed), 0);
+}
+
 int main(void)
 {
     sem_init(&is_blocked, 0, 0);
@@ -90,6 +101,7 @@ int main(void)
         cmocka_unit_test(all_items_are_read_whether_the_caller_waits_or_is_called_back),
         cmocka_unit_test(
             a_blocked_read_does_not_block_the_caller_and_frees_the_batch_when_it_returns),
+        cmocka_unit_test(with_no_thread_there_is_nothing_to_wait_for),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,7 +4,7 @@
 #include "base/buffer.h"
 #include "base/sections.h"
 #include "supervise/output/progress_filter.h"
-#include "supervise/watch/script_scan.h"
+#include "supervise/watch/progress.h"
 #include "supervise/worker_probe.h"
 
 #define MILLISECOND INT64_C(1000000)

@@ -8,6 +8,7 @@
 static const struct lifecycle_config config = {.cause_timeout = 5000,
                                                .helper_timeout = 7000,
                                                .shutdown_timeout = 30000,
+                                               .stuck_timeout = NEVER,
                                                .kill_timeout = 60000};
 static struct runner_fsm fsm;
 static struct runner_actions actions; /* of the last step */
@@ -118,7 +119,7 @@ TEST(stuck_workers_are_killed_only_for_the_sake_of_a_restart)
         SEND(WORKER_FAILED, .failure = FAILURE_OWN);
         assert_int_equal(fsm.attempt.kills_stuck, may_restart);
         SEND(SIGNAL, .signal = SIGTERM);
-        assert_true(did(ACTION_SPARE_STUCK_WORKERS) && !fsm.attempt.kills_stuck);
+        assert_true(fsm.attempt.has_lost_peer && !fsm.attempt.kills_stuck);
     }
 }
 
@@ -162,7 +163,7 @@ TEST(the_time_that_a_save_takes_is_not_grace_time)
         assert_false(did(ACTION_KILL));
         SEND_BARE(SAVE_PROGRESS);
     }
-    SEND_BARE(SAVE_DONE);
+    SEND(SAVE_PROGRESS, .save_is_done = true);
     time_out_after(20000);
     assert_true(did(ACTION_KILL));
 }
@@ -248,6 +249,7 @@ static struct runner_event random_event(uint64_t *seed)
     event.signal = signals[pick(seed, COUNT_OF(signals))];
     event.cause = pick(seed, STOP_ON_REQUEST + 1);
     event.ends_job = pick(seed, 2);
+    event.save_is_done = pick(seed, 2);
     event.may_restart = pick(seed, 2);
     event.failure = FAILURE_LOST_PEER + pick(seed, 3);
     event.completion = pick(seed, 3);

@@ -1,7 +1,7 @@
 """What an import does to the process besides loading modules.
 
 Each effect is recorded when it happens, undone at a takeover, and replayed when the script imports
-the package. Variables, output, warnings and random generators have files of their own.
+the package. Variables, output and random generators have files of their own.
 """
 
 from __future__ import annotations

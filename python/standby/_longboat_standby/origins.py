@@ -113,9 +113,7 @@ def find(name: str, path: Sequence[str] | None, caller: object) -> ModuleSpec | 
         if find_spec is None:  # an old kind of finder, whose turn must not be taken
             return None
         lookup = (_thread.get_ident(), name, id(finder))
-        if (
-            lookup in PENDING_LOOKUPS
-        ):  # it is an import hook that asks all others, and so `caller` too
+        if lookup in PENDING_LOOKUPS:  # an import hook that asks all others, and so `caller` too
             continue
         PENDING_LOOKUPS.add(lookup)
         try:

@@ -15,8 +15,7 @@ from .effects import NotReproducible, ProcessState
 from .import_log import ImportContext
 from .packages import ImportStep, Packages, namespace_of
 from .rng import RngTracker
-from .streams import NAMES, OutputCapture, StreamReferences
-from .warning_filters import WarningCapture
+from .streams import NAMES, OutputCapture, StreamReferences, WarningCapture
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -9,8 +9,6 @@ import sys
 from . import checks, cuda, origins, patches, variables
 from .import_log import ImportContext, ImportLogReader
 from .module_cache import ModuleCache
-from .native_reads import NativeReads
-from .patches import RANK_PATCHES
 from .preloader import Preloader
 from .recorder import Recorder
 from .script_scan import ScriptScan, read_hints
@@ -42,7 +40,7 @@ class Standby:
         self.cuda_settings: variables.Table | None = None  # once CUDA has been started
         self.why_no_context: str | None = None
         self.hints: list[str] = []
-        self.native_reads = NativeReads()
+        self.native_reads = checks.NativeReads()
         self.ready = self.has_been_ready = False
 
     def scan_script(self) -> ScriptScan:
@@ -174,7 +172,7 @@ class Standby:
             self.launcher.start_cold(reason)
         changed = variables.difference(started_with, self.launcher.variables)
         variables.assign(changed)
-        for module, (names, patch) in RANK_PATCHES.items():
+        for module, (names, patch) in patches.RANK_PATCHES.items():
             if module in sys.modules and any(name in names for name in changed):
                 patch(sys.modules[module])
         self.clear_finder_caches()

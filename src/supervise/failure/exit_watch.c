@@ -156,17 +156,6 @@ static void schedule(struct exit_watch *watch)
     timer_set(watch->timer, watch->is_suspended || watch->is_reading ? NEVER : next);
 }
 
-static void warn_of_lingering(struct exit_watch *watch, int local_rank, millis left)
-{
-    struct arena arena = {0};
-    watch->has_warned = true;
-    log_warning(
-        "%s has raised an exception and has not exited; it has %.0f s more (--exit-timeout)",
-        role_rank_name(&arena, watch->attempt->plan->workers[local_rank].role_rank),
-        clock_seconds(left));
-    arena_free(&arena);
-}
-
 static void on_reading(void *context, json_t *ranks)
 {
     struct exit_watch *watch = context;
@@ -182,10 +171,15 @@ static void on_reading(void *context, json_t *ranks)
         millis since = waited_since(watch, i);
         if (since == NEVER)
             continue;
-        if (watch->reading_began_at >= since + timeout)
+        millis waited = watch->reading_began_at - since;
+        if (waited >= timeout) {
             watch->on_overdue(watch->context, i);
-        else if (watch->reading_began_at >= since + WARN_AFTER && !watch->has_warned)
-            warn_of_lingering(watch, i, since + timeout - watch->reading_began_at);
+        } else if (waited >= WARN_AFTER && !watch->has_warned) {
+            watch->has_warned = true;
+            log_warning("%s has raised an exception and has not exited; it has %.0f s more "
+                        "(--exit-timeout)",
+                        attempt_worker_name(watch->attempt, i), clock_seconds(timeout - waited));
+        }
     }
     schedule(watch);
 }

@@ -1,15 +1,19 @@
 #include "supervise/standby/standbys.h"
 
 #include "base/files.h"
+#include "base/json.h"
 #include "base/log.h"
+#include "base/signals.h"
 #include "base/text.h"
 #include "job/placement.h"
+#include "rendezvous/member.h"
 #include "supervise/memory.h"
 #include "supervise/proctree.h"
-#include "supervise/standby/slot.h"
+#include "supervise/standby/shim.h"
 
 #include <errno.h>
 #include <limits.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,12 +31,43 @@ enum {
     /* More than PyTorch's imports take. A worker that is smaller shows that its own take less. */
     USUAL_STANDBY_BYTES = 512 << 20,
     MAX_MODULE_LIST_BYTES = 512 * 1024,
+    /* Multiplied by the number of its standbys that have died. */
+    RETRY_DELAY = 10000,
+    MAX_DEATHS_COUNTED = 60,
+    /* The shim gives up an import of its own accord well before this. */
+    TAKEOVER_TIMEOUT = 10000,
+    MAX_OOM_SCORE_ADJ = 1000,
+};
+
+#define NO_STANDBY_YET                                                                           \
+    "no standby had been started yet; one follows once a worker has loaded Longboat's shim and " \
+    "stopped importing"
+
+enum standby_state {
+    STANDBY_NONE,
+    STANDBY_PREPARING,
+    STANDBY_READY,
+};
+
+/* One local rank's pair of interpreters: the worker that runs the script, and its standby. */
+struct standby_slot {
+    struct standbys *standbys;
+    struct shim shims[2];
+    struct shim *worker, *standby; /* point into `shims`, and swap at a takeover */
+    int rank;
+    bool is_taking_over; /* the worker has not reported yet that it runs the script */
+
+    enum standby_state state;
+    char why_none[MAX_SHIM_LINE_LENGTH]; /* empty if nothing is wrong */
+    millis retry_at;                     /* the earliest time for the next standby */
+    int deaths;
 };
 
 struct standbys {
     const struct supervisor_state *supervisor;
-    struct standby_slot *slots;
+    struct standby_slot *slots; /* by local rank */
     int count;
+    int attempt;
     struct timer *timer;
     const struct plan *plan; /* NULL between attempts */
     bool is_spare;           /* this node has hints, and has run nothing since */
@@ -43,24 +78,184 @@ struct standbys {
     bool were_ready;
     bool has_warned;
     bool is_suspended;
-    modules_callback *on_modules;
-    void *context;
 };
 
-static void on_change(void *context)
+/* One slot */
+
+/* 0 if there is none. One that has been killed counts until it is reaped. */
+static pid_t standby_pid(const struct standby_slot *slot)
 {
-    struct standbys *standbys = context;
+    return slot->standby->process.pid;
+}
+
+static void set_state(struct standby_slot *slot, enum standby_state state)
+{
+    struct standbys *standbys = slot->standbys;
+    slot->state = state;
     bool are_ready = true;
     for (int i = 0; i < standbys->count; i++)
         are_ready &= standbys->slots[i].state == STANDBY_READY;
-    if (are_ready && !standbys->were_ready) {
+    if (are_ready && !standbys->were_ready)
         events_add(standbys->supervisor->events, "standbys_ready",
-                   json_pack("{si si}", "attempt",
-                             standbys->is_spare ? -1 : standbys->slots->attempt, "count",
-                             standbys->count));
-    }
+                   json_pack("{si si}", "attempt", standbys->is_spare ? -1 : standbys->attempt,
+                             "count", standbys->count));
     standbys->were_ready = are_ready;
 }
+
+/* Kills the standby, if there is one. */
+static void drop_standby(struct standby_slot *slot, const char *why, millis retry_at)
+{
+    if (standby_pid(slot))
+        process_kill_with_group(standby_pid(slot), standby_pid(slot));
+    snprintf(slot->why_none, sizeof slot->why_none, "%s", why);
+    slot->retry_at = retry_at;
+    set_state(slot, STANDBY_NONE);
+}
+
+static void record_cold_start(struct standby_slot *slot, const char *why)
+{
+    events_add(slot->standbys->supervisor->events, "worker_started_cold",
+               json_pack("{si si so}", "attempt", slot->standbys->attempt, "rank", slot->rank,
+                         "why", json_text(why)));
+    log_warning("rank %d starts cold: %s", slot->rank, why);
+}
+
+/* `missing` is empty if the standby had done all that it should. */
+static void record_warm_start(struct standby_slot *slot, const char *missing)
+{
+    events_add(slot->standbys->supervisor->events, "worker_started_warm",
+               json_pack("{si si so*}", "attempt", slot->standbys->attempt, "rank", slot->rank,
+                         "why", *missing ? json_text(missing) : NULL));
+    if (*missing)
+        log_warning("rank %d starts only partly warm: %s", slot->rank, missing);
+}
+
+static void on_worker_message(void *context, enum shim_message message, const char *text)
+{
+    struct standby_slot *slot = context;
+    if (message == SHIM_WARM)
+        record_warm_start(slot, text);
+    else if (message == SHIM_COLD)
+        record_cold_start(slot, text);
+    else
+        return;
+    slot->is_taking_over = false;
+}
+
+static void on_standby_message(void *context, enum shim_message message, const char *text)
+{
+    struct standby_slot *slot = context;
+    if (slot->state == STANDBY_NONE)
+        return;
+    if (message == SHIM_UNFIT)
+        drop_standby(slot, text, NEVER);
+    else if (message == SHIM_READY)
+        set_state(slot, STANDBY_READY);
+    else if (message == SHIM_BUSY)
+        set_state(slot, STANDBY_PREPARING);
+}
+
+static bool is_session(pid_t session, const void *wanted)
+{
+    return session == *(const pid_t *)wanted;
+}
+
+/* Has the OOM killer take a standby first. Unlike a priority, this can be put back without root. */
+static void set_oom_score(pid_t pid, bool is_dispensable)
+{
+    struct arena arena = {0};
+    const char *score = is_dispensable ? arena_printf(&arena, "%d", MAX_OOM_SCORE_ADJ)
+                                       : file_read(&arena, "/proc/self/oom_score_adj", BUFSIZ);
+    /* The interpreter may be the child of a wrapper. */
+    struct process_list tree = proctree_list_sessions(&arena, is_session, &pid);
+    for (int i = 0; score && i < tree.count; i++)
+        file_write(arena_printf(&arena, "/proc/%d/oom_score_adj", (int)tree.items[i].pid), score,
+                   false, 0);
+    arena_free(&arena);
+}
+
+static void start_standby(struct standby_slot *slot, const struct plan *plan,
+                          const struct worker_plan *worker)
+{
+    struct arena arena = {0};
+    struct shim *standby = slot->standby;
+    struct env own = plan_variables(&arena, plan, worker);
+    struct env env = env_layer(&arena, &plan->spec->inherited, &own);
+    standby->on_message = on_standby_message;
+    if (shim_start(standby, slot->standbys->supervisor, worker, &env, SHIM_STANDBY)) {
+        set_oom_score(standby->process.pid, true);
+        proctree_set_standby(standby->process.pid, true);
+        *slot->why_none = '\0';
+        set_state(slot, STANDBY_PREPARING);
+    } else {
+        drop_standby(slot, arena_printf(&arena, "no standby could be started: %s", strerror(errno)),
+                     clock_now() + RETRY_DELAY);
+    }
+    arena_free(&arena);
+}
+
+static void drop_standby_after_exit(struct standby_slot *slot, int wait_status)
+{
+    struct arena arena = {0};
+    if (slot->deaths < MAX_DEATHS_COUNTED)
+        slot->deaths++;
+    drop_standby(
+        slot,
+        WIFSIGNALED(wait_status)
+            ? arena_printf(&arena, "its standby was killed by %s",
+                           signal_name(WTERMSIG(wait_status)))
+            : arena_printf(&arena, "its standby exited with status %d", WEXITSTATUS(wait_status)),
+        clock_now() + (millis)RETRY_DELAY * slot->deaths);
+    arena_free(&arena);
+}
+
+static void note_standby_exit(struct standby_slot *slot, int wait_status)
+{
+    struct shim *standby = slot->standby;
+    proctree_set_standby(standby->process.pid, false);
+    kill(-standby->process.pid, SIGKILL);
+    standby->process.pid = 0;
+    shim_receive(standby);
+    shim_disconnect(standby);
+    worker_process_close_outputs(&standby->process);
+    if (slot->state != STANDBY_NONE)
+        drop_standby_after_exit(slot, wait_status);
+}
+
+static bool take_over(struct standby_slot *slot, const struct env *env)
+{
+    struct shim *standby = slot->standby;
+    shim_receive(standby);
+    if (slot->state == STANDBY_NONE)
+        return false;
+    if (!shim_take_over(standby, env)) {
+        drop_standby(slot, "its standby has just died", 0);
+        return false;
+    }
+    proctree_set_standby(standby->process.pid, false);
+    set_oom_score(standby->process.pid, false);
+    standby->on_message = on_worker_message;
+    slot->standby = slot->worker;
+    slot->worker = standby;
+    slot->state = STANDBY_NONE;
+    return true;
+}
+
+/* Kills a standby that will not take over, so that the worker is started cold. */
+static void check_takeover(struct standby_slot *slot, millis waited)
+{
+    pid_t pid = slot->worker->process.pid;
+    struct process process;
+    shim_receive(slot->worker);
+    if (!slot->is_taking_over || !process_read(pid, &process) ||
+        (process.state != 'T' && waited < TAKEOVER_TIMEOUT))
+        return;
+    log_warning("rank %d's standby %s; killing it", slot->rank,
+                process.state == 'T' ? "is stopped" : "does not answer");
+    process_kill_with_group(pid, pid);
+}
+
+/* When to start and drop standbys */
 
 static long long file_size(const struct standbys *standbys, const char *name, int local_rank)
 {
@@ -85,6 +280,7 @@ static bool workers_are_up(struct standbys *standbys, millis now)
            now >= standbys->plan_set_at + WORKERS_UP_TIMEOUT;
 }
 
+/* What the job's first worker has loaded, for the spare nodes. */
 static void send_modules(struct standbys *standbys)
 {
     const struct generation *generation = standbys->plan->generation;
@@ -98,7 +294,9 @@ static void send_modules(struct standbys *standbys)
                   MAX_MODULE_LIST_BYTES),
         '\n');
     standbys->sent_bytes = bytes;
-    standbys->on_modules(standbys->context, strlist_join(&arena, &names, ","));
+    member_send(
+        standbys->supervisor->member,
+        (struct message){.kind = MESSAGE_MODULES, .payload = strlist_join(&arena, &names, ",")});
     arena_free(&arena);
 }
 
@@ -107,7 +305,7 @@ static void drop_for_memory(struct standbys *standbys, struct standby_slot *slot
     if (!standbys->has_warned)
         log_warning("memory is short, so some workers have no standby for now");
     standbys->has_warned = true;
-    slot_drop_standby(slot, "memory is too short for a standby", now + LOW_MEMORY_RETRY_DELAY);
+    drop_standby(slot, "memory is too short for a standby", now + LOW_MEMORY_RETRY_DELAY);
 }
 
 static long long likely_bytes(const struct standby_slot *slot)
@@ -122,7 +320,7 @@ static long long likely_bytes(const struct standby_slot *slot)
 static bool wants_standby(const struct standbys *standbys, int local_rank, millis now)
 {
     const struct standby_slot *slot = &standbys->slots[local_rank];
-    return !slot_standby_pid(slot) && !slot->is_taking_over && now >= slot->retry_at &&
+    return !standby_pid(slot) && !slot->is_taking_over && now >= slot->retry_at &&
            (standbys->is_spare || file_size(standbys, SHIM_IMPORT_LOG, local_rank) > 0);
 }
 
@@ -132,13 +330,13 @@ static void start_standbys(struct standbys *standbys, const struct plan *plan, m
     for (int i = 0; i < standbys->count; i++) {
         struct standby_slot *slot = &standbys->slots[i];
         if (slot->state != STANDBY_NONE && free_bytes < 0) {
-            free_bytes += process_read_number(slot_standby_pid(slot), "status", "RssAnon:") * 1024;
+            free_bytes += process_read_number(standby_pid(slot), "status", "RssAnon:") * 1024;
             drop_for_memory(standbys, slot, now);
         } else if (wants_standby(standbys, i, now) && free_bytes < likely_bytes(slot)) {
             drop_for_memory(standbys, slot, now);
         } else if (wants_standby(standbys, i, now)) {
             free_bytes -= likely_bytes(slot);
-            slot_start_standby(slot, plan, &plan->workers[i]);
+            start_standby(slot, plan, &plan->workers[i]);
         }
     }
 }
@@ -166,7 +364,7 @@ static void on_timer(void *context)
     if (standbys->is_suspended)
         return;
     for (int i = 0; standbys->plan && i < standbys->count; i++)
-        slot_check_takeover(&standbys->slots[i], now - standbys->takeover_at);
+        check_takeover(&standbys->slots[i], now - standbys->takeover_at);
     bool are_up = !standbys->plan || workers_are_up(standbys, now);
     if (standbys->plan && are_up) {
         send_modules(standbys);
@@ -207,26 +405,35 @@ struct standbys *standbys_open(const struct supervisor_state *supervisor)
                                   .count = supervisor->spec->workers,
                                   .timer = timer_new(supervisor->loop, on_timer, standbys)};
     standbys->slots = xcalloc((size_t)standbys->count, sizeof *standbys->slots);
-    for (int i = 0; i < standbys->count; i++)
-        slot_init(&standbys->slots[i], supervisor, on_change, standbys);
+    for (int i = 0; i < standbys->count; i++) {
+        struct standby_slot *slot = &standbys->slots[i];
+        slot->standbys = standbys;
+        slot->worker = &slot->shims[0];
+        slot->standby = &slot->shims[1];
+        slot->worker->context = slot->standby->context = slot;
+    }
     return standbys;
 }
 
 void standbys_disable(struct standbys *standbys)
 {
     for (int i = 0; standbys && i < standbys->count; i++)
-        slot_drop_standby(&standbys->slots[i], "", NEVER);
+        drop_standby(&standbys->slots[i], "", NEVER);
 }
 
-static void reap_standby(struct standby_slot *slot, millis deadline)
+static void close_slot(struct standby_slot *slot, millis deadline)
 {
     int wait_status = 0;
-    while (slot_standby_pid(slot) && clock_now() < deadline) {
-        if (waitpid(slot_standby_pid(slot), &wait_status, WNOHANG) != 0)
-            slot_note_standby_exit(slot, wait_status);
+    while (standby_pid(slot) && clock_now() < deadline) {
+        if (waitpid(standby_pid(slot), &wait_status, WNOHANG) != 0)
+            note_standby_exit(slot, wait_status);
         else
             proctree_await_child(FAST_POLL_INTERVAL);
     }
+    if (standby_pid(slot))
+        worker_process_close_outputs(&slot->standby->process);
+    shim_disconnect(slot->worker);
+    shim_disconnect(slot->standby);
 }
 
 void standbys_close(struct standbys *standbys)
@@ -235,25 +442,14 @@ void standbys_close(struct standbys *standbys)
         return;
     millis deadline = clock_now() + REAP_TIMEOUT;
     standbys_disable(standbys);
-    for (int i = 0; i < standbys->count; i++) {
-        reap_standby(&standbys->slots[i], deadline);
-        slot_close(&standbys->slots[i]);
-    }
+    for (int i = 0; i < standbys->count; i++)
+        close_slot(&standbys->slots[i], deadline);
     /* A package may have started a process of its own on being imported. */
     if (proctree_has_children())
         proctree_kill(NULL, NULL);
     timer_free(standbys->timer);
     free(standbys->slots);
     free(standbys);
-}
-
-void standbys_set_modules_callback(struct standbys *standbys, modules_callback *on_modules,
-                                   void *context)
-{
-    if (!standbys)
-        return;
-    standbys->on_modules = on_modules;
-    standbys->context = context;
 }
 
 void standbys_set_hints(struct standbys *standbys, const char *modules)
@@ -295,24 +491,42 @@ struct worker_process standbys_start_worker(struct standbys *standbys,
     /* Nobody expects a standby at the job's first start. */
     bool is_quiet = plan->is_first && plan->generation->number == 0 && !*slot->why_none &&
                     !slot->worker->process.pid;
-    slot->attempt = plan->generation->number;
+    standbys->attempt = plan->generation->number;
     standbys->takeover_at = clock_now();
     standbys->were_ready = false;
-    return slot_start_worker(slot, worker, env, is_quiet);
+    shim_disconnect(slot->worker);
+    slot->worker->process.pid = 0;
+    slot->rank = worker->rank;
+    slot->is_taking_over = take_over(slot, env);
+    if (slot->is_taking_over)
+        return slot->worker->process;
+    if (!is_quiet)
+        record_cold_start(slot, *slot->why_none ? slot->why_none : NO_STANDBY_YET);
+    slot->retry_at = 0;
+    slot->worker->on_message = on_worker_message;
+    if (!shim_start(slot->worker, standbys->supervisor, worker, env, SHIM_WORKER))
+        return (struct worker_process){.pid = -1};
+    return slot->worker->process;
 }
 
 void standbys_note_exit(struct standbys *standbys, pid_t pid, int wait_status)
 {
     for (int i = 0; standbys && i < standbys->count; i++)
-        if (slot_standby_pid(&standbys->slots[i]) == pid)
-            slot_note_standby_exit(&standbys->slots[i], wait_status);
+        if (standby_pid(&standbys->slots[i]) == pid)
+            note_standby_exit(&standbys->slots[i], wait_status);
 }
 
 bool standbys_note_worker_exit(struct standbys *standbys, int local_rank, int wait_status)
 {
     if (!standbys)
         return false;
-    return slot_note_worker_exit(&standbys->slots[local_rank], wait_status);
+    struct standby_slot *slot = &standbys->slots[local_rank];
+    shim_receive(slot->worker);
+    if (!slot->is_taking_over)
+        return false;
+    slot->is_taking_over = false;
+    drop_standby_after_exit(slot, wait_status);
+    return true;
 }
 
 long long standbys_memory_bytes(const struct standbys *standbys)
@@ -322,8 +536,7 @@ long long standbys_memory_bytes(const struct standbys *standbys)
     struct arena arena = {0};
     struct strlist pids = {0};
     for (int i = 0; i < standbys->count; i++)
-        strlist_add(&arena, &pids,
-                    arena_printf(&arena, "%d", slot_standby_pid(&standbys->slots[i])));
+        strlist_add(&arena, &pids, arena_printf(&arena, "%d", standby_pid(&standbys->slots[i])));
     long long bytes = 0;
     for (int i = 0, pid; i < pids.count; i++) {
         if (!text_to_int(pids.items[i], 1, INT_MAX, &pid))

@@ -1,5 +1,5 @@
 /* Warm standbys: interpreters that import what the running workers have imported, and then wait to
- * take their places at a restart. This file decides when to start them and when to drop them.
+ * take their places at a restart. This file starts them, drops them, and has them take over.
  *
  * Every function but standbys_open() and standbys_start_worker() takes NULL too. */
 #pragma once
@@ -15,17 +15,13 @@ void standbys_disable(struct standbys *standbys);
 /* The same, and waits until they and their children are gone. */
 void standbys_close(struct standbys *standbys);
 
-/* Gets the modules that the job's first worker has loaded, separated by commas, whenever there are
- * more. */
-typedef void modules_callback(void *context, const char *modules);
-void standbys_set_modules_callback(struct standbys *standbys, modules_callback *on_modules,
-                                   void *context);
-/* Such a list from another node. On a spare node, it is what standbys import. */
+/* The modules that another node has loaded, separated by commas. A spare node preloads them. */
 void standbys_set_hints(struct standbys *standbys, const char *modules);
 
 /* The plan of the attempt that is about to start. With NULL, no more standbys start for now. */
 void standbys_set_plan(struct standbys *standbys, const struct plan *plan);
 void standbys_suspend(struct standbys *standbys, bool is_suspended);
+/* Warm if it can be. Otherwise it logs why. */
 struct worker_process standbys_start_worker(struct standbys *standbys,
                                             const struct worker_plan *worker,
                                             const struct env *env);

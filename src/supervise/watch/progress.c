@@ -2,7 +2,6 @@
 
 #include "base/json.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 static json_t *age_to_json(millis at)
@@ -118,91 +117,25 @@ millis progress_shortest_timeout(const struct attempt *attempt)
     return shortest == NEVER ? 0 : shortest;
 }
 
-/* By name, in the order of first appearance. */
-struct section_totals {
-    struct section_time *items;
-    int count;
-};
-
-static struct section_time *find_or_add(struct section_totals *totals, const char *name)
+static bool contains(const char *text, size_t length, const char *needle)
 {
-    for (int i = 0; i < totals->count; i++)
-        if (strcmp(totals->items[i].name, name) == 0)
-            return &totals->items[i];
-    totals->items = xrealloc(totals->items, ((size_t)totals->count + 1) * sizeof *totals->items);
-    struct section_time *added = &totals->items[totals->count++];
-    *added = (struct section_time){0};
-    memcpy(added->name, name, sizeof added->name);
-    return added;
+    return memmem(text, length, needle, strlen(needle)) != NULL;
 }
 
-static void add_time(struct section_time *sum, int64_t count, millis total, millis longest)
+bool script_text_has_heartbeats(const char *text, size_t length)
 {
-    sum->count += count;
-    sum->total += total;
-    sum->longest = clock_later(sum->longest, longest);
-}
-
-/* Ranks go through a section side by side, so each name gets the totals of its slowest rank. */
-static void keep_slowest(struct section_totals *slowest, const struct sections *sections,
-                         millis ended_at)
-{
-    struct section_totals own = {0};
-    for (int i = 0; i < sections->ended_count; i++) {
-        const struct section_time *time = &sections->ended[i];
-        add_time(find_or_add(&own, time->name), time->count, time->total, time->longest);
+    if (length >= 4 && memcmp(text, "\177ELF", 4) == 0)
+        return contains(text, length, "lb_heartbeat");
+    const char *call =
+        contains(text, length, "import longboat as ") ? ".heartbeat(" : "longboat.heartbeat";
+    for (const char *line = text, *end; line < text + length; line = end + 1) {
+        end = memchr(line, '\n', (size_t)(text + length - line));
+        end = end ? end : text + length - 1;
+        const char *comment = memchr(line, '#', (size_t)(end - line));
+        size_t code = (size_t)((comment ? comment : end + 1) - line);
+        if (contains(line, code, call) ||
+            (contains(line, code, "from longboat import") && contains(line, code, "heartbeat")))
+            return true;
     }
-    for (int i = 0; i < sections->open_count; i++) {
-        millis time = clock_later(ended_at - sections->open[i].began_at, 0);
-        add_time(find_or_add(&own, sections->open[i].name), 1, time, time);
-    }
-    for (int i = 0; i < own.count; i++) {
-        struct section_time *other = find_or_add(slowest, own.items[i].name);
-        if (other->count == 0 || own.items[i].total > other->total)
-            *other = own.items[i];
-    }
-    free(own.items);
-}
-
-static json_t *totals_to_json(const struct section_totals *totals)
-{
-    json_t *list = json_array();
-    for (int i = 0; i < totals->count; i++) {
-        const struct section_time *time = &totals->items[i];
-        json_array_append_new(list, json_pack("{so sI sf sf}", "name", json_text(time->name),
-                                              "count", (json_int_t)time->count, "seconds",
-                                              clock_seconds(time->total), "longest",
-                                              clock_seconds(time->longest)));
-    }
-    return list;
-}
-
-void progress_record(const struct attempt *attempt, const struct worker_activity *activity)
-{
-    struct section_totals slowest = {0};
-    json_t *open = json_array();
-    for (int i = 0; i < attempt->started; i++) {
-        struct sections sections;
-        attempt_read_sections(attempt, i, &sections);
-        keep_slowest(&slowest, &sections,
-                     attempt_is_running(attempt, i) ? clock_now() : attempt->workers[i].ended_at);
-        if (sections.open_count > 0)
-            json_array_append_new(open,
-                                  json_pack("{si so sb}", "rank", attempt->generation->ranks[i],
-                                            "name", json_text(sections_innermost(&sections)->name),
-                                            "has_timeout", sections_limiting(&sections) != NULL));
-    }
-    if (activity->expects_heartbeats && !attempt->has_heartbeats)
-        events_add(attempt->supervisor->events, "heartbeats_missed",
-                   json_pack("{si}", "attempt", attempt->generation->number));
-    millis changed_at = activity->section_changed_at;
-    if (slowest.count > 0)
-        events_add(attempt->supervisor->events, "sections_timed",
-                   json_pack("{si so sO so}", "attempt", attempt->generation->number, "sections",
-                             totals_to_json(&slowest), "open", open, "last_change",
-                             changed_at
-                                 ? json_real(clock_wall() - clock_seconds(clock_now() - changed_at))
-                                 : json_null()));
-    free(slowest.items);
-    json_decref(open);
+    return false;
 }

@@ -1,5 +1,5 @@
-/* The workers' progress (output, heartbeats and sections): a node's reply to QUERY_PROGRESS, the
- * watchdog's sum of those replies, and the events that record an attempt's sections.
+/* The workers' progress (output, heartbeats and sections): a node's reply to QUERY_PROGRESS, and
+ * the watchdog's sum of those replies.
  *
  * The nodes' clocks differ, so times travel as ages in milliseconds. */
 #pragma once
@@ -38,5 +38,8 @@ json_t *progress_ranks_from_json(const json_t *result);
 /* Of any section that a worker has begun in this attempt, or 0. */
 millis progress_shortest_timeout(const struct attempt *attempt);
 
-/* Adds the events on sections and missing heartbeats. Call it before the attempt is closed. */
-void progress_record(const struct attempt *attempt, const struct worker_activity *activity);
+/* Whether a script or a compiled program has calls that send heartbeats. The Python package
+ * declares the same when it is imported, which also covers `-m` and helper modules. But that may
+ * come after slow imports that print, and never comes from a standby or a compiled program that has
+ * not asked for it. */
+bool script_text_has_heartbeats(const char *text, size_t length);

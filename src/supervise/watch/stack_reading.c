@@ -146,13 +146,24 @@ static void list_targets(struct stack_reading *reading, const struct attempt *at
     }
 }
 
-static struct stack_reading *start_reading(const struct attempt *attempt, enum reading_kind kind)
+static void on_reading_done(void *data)
+{
+    struct stack_reading *reading = data;
+    json_callback *on_reply = reading->on_reply;
+    void *context = reading->context;
+    on_reply(context, finish_reading(reading));
+}
+
+/* With no `on_reply`, the caller waits for the batch and finishes the reading. */
+static struct stack_reading *start_reading(const struct attempt *attempt, enum reading_kind kind,
+                                           json_callback *on_reply, void *context)
 {
     const struct job_spec *spec = attempt->supervisor->spec;
     const struct generation *generation = attempt->generation;
     struct background_read *batch = background_read_new();
     struct stack_reading *reading = arena_alloc(&batch->arena, 1, sizeof *reading);
-    *reading = (struct stack_reading){.batch = batch, .kind = kind};
+    *reading = (struct stack_reading){
+        .batch = batch, .kind = kind, .on_reply = on_reply, .context = context};
     list_targets(reading, attempt);
     json_t *ranks = json_array();
     for (int i = 0; i < attempt->started; i++)
@@ -166,43 +177,28 @@ static struct stack_reading *start_reading(const struct attempt *attempt, enum r
     batch->free_data = free_late_dumps;
     background_read_start(batch, reading->count,
                           kind == READING_MAIN_THREAD_PERIODIC ? 1 : MAX_READ_THREADS);
+    if (on_reply)
+        background_read_notify(batch, attempt->supervisor->loop, READ_TIMEOUT, on_reading_done,
+                               reading);
     return reading;
-}
-
-static void on_reading_done(void *data)
-{
-    struct stack_reading *reading = data;
-    json_callback *on_reply = reading->on_reply;
-    void *context = reading->context;
-    on_reply(context, finish_reading(reading));
-}
-
-static void read_and_reply(const struct attempt *attempt, enum reading_kind kind,
-                           json_callback *reply, void *context)
-{
-    struct stack_reading *reading = start_reading(attempt, kind);
-    reading->on_reply = reply;
-    reading->context = context;
-    background_read_notify(reading->batch, attempt->supervisor->loop, READ_TIMEOUT, on_reading_done,
-                           reading);
 }
 
 void stack_reading_start(const struct attempt *attempt, json_callback *reply, void *context)
 {
-    read_and_reply(attempt, READING_ALL_THREADS, reply, context);
+    start_reading(attempt, READING_ALL_THREADS, reply, context);
 }
 
 bool stack_reading_start_main(const struct attempt *attempt, json_callback *reply, void *context)
 {
     if (background_read_thread_count() >= MAX_READ_THREADS)
         return false;
-    read_and_reply(attempt, READING_MAIN_THREAD_PERIODIC, reply, context);
+    start_reading(attempt, READING_MAIN_THREAD_PERIODIC, reply, context);
     return true;
 }
 
 json_t *stack_reading_await_main(const struct attempt *attempt, millis timeout)
 {
-    struct stack_reading *reading = start_reading(attempt, READING_MAIN_THREAD);
+    struct stack_reading *reading = start_reading(attempt, READING_MAIN_THREAD, NULL, NULL);
     background_read_wait(reading->batch, timeout);
     return finish_reading(reading);
 }

@@ -2,9 +2,16 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "base/range.h"
+#include "base/text.h"
+#include "job/failure.h"
+#include "observe/stacks/comparison.h"
 #include "observe/straggler.h"
-#include "supervise/watch/hang_report.h"
-#include "supervise/watch/script_scan.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
 
 enum {
     STRAGGLER_POLL_INTERVAL = 2000,
@@ -17,6 +24,10 @@ enum {
     REPEAT_AFTER = 10000,
     /* The nodes are not queried more often for the sake of a section. */
     MIN_SECTION_POLL_INTERVAL = 100,
+    /* Stacks that are longer than this are only saved. */
+    MAX_SHOWN_BYTES = 16 * 1024,
+    MAX_SECTIONS_NAMED = 3,
+    MAX_SCANNED_BYTES = 1024 * 1024,
 };
 
 static void set_timer(struct watchdog *watchdog, millis at)
@@ -40,6 +51,7 @@ static void query_nodes(struct watchdog *watchdog, enum query_kind kind, json_ca
 {
     json_t *query = watchdog->stragglers ? json_pack("{sb}", "beats", true) : json_object();
     watchdog->queried_at = clock_now();
+    watchdog->is_querying = true;
     watchdog->query_is_stale = false;
     query_client_send(watchdog->query_client, kind, query, false, on_result, watchdog);
     json_decref(query);
@@ -48,63 +60,200 @@ static void query_nodes(struct watchdog *watchdog, enum query_kind kind, json_ca
 /* Returns whether the result that has just come is still of use. */
 static bool finish_query(struct watchdog *watchdog)
 {
-    watchdog->queried_at = 0;
+    watchdog->is_querying = false;
     if (!watchdog->is_watching)
         return false;
     if (watchdog->query_is_stale)
         schedule_poll(watchdog);
-    return !watchdog->query_is_stale && !watchdog->member->training_is_done;
+    return !watchdog->query_is_stale && !watchdog->supervisor->member->training_is_done;
 }
 
 /* Hangs */
 
-static struct hang hang_of(const struct watchdog *watchdog, const json_t *stacks)
+static const json_t *find_rank(const json_t *ranks, int rank)
 {
-    return (struct hang){.supervisor = watchdog->supervisor,
-                         .generation = watchdog->generation,
-                         .clock = &watchdog->clock,
-                         .stacks = stacks,
-                         .progress = &watchdog->progress,
-                         .limiting = watchdog->limiting};
+    for (size_t i = 0; i < json_array_size(ranks); i++)
+        if (json_get_int(json_array_get(ranks, i), "rank") == rank)
+            return json_array_get(ranks, i);
+    return NULL;
 }
 
-static void report_hang(struct watchdog *watchdog, const json_t *stacks)
+static bool is_in_section(const struct job_progress *progress, int rank)
+{
+    for (int i = 0; i < progress->section_count; i++)
+        if (progress->sections[i].rank == rank)
+            return true;
+    return false;
+}
+
+/* Such as "; ranks 0-3 are in section `evaluate`". */
+static const char *format_sections(struct arena *arena, const struct job_progress *progress)
+{
+    struct strlist names = {0};
+    const char *text = "";
+    for (int i = 0; i < progress->section_count && names.count < MAX_SECTIONS_NAMED; i++) {
+        const char *name = progress->sections[i].name;
+        if (strlist_find(&names, name) >= 0)
+            continue;
+        strlist_add(arena, &names, name);
+        struct strlist ranks = {0};
+        for (int j = i; j < progress->section_count; j++)
+            if (text_equal(progress->sections[j].name, name))
+                strlist_add(arena, &ranks, arena_printf(arena, "%d", progress->sections[j].rank));
+        text = arena_printf(arena, "%s; rank%s %s %s in section `%s`", text, plural(ranks.count),
+                            ranges_tidy(arena, strlist_join(arena, &ranks, ",")),
+                            ranks.count == 1 ? "is" : "are", text_printable_line(arena, name));
+    }
+    return text;
+}
+
+static struct stack_comparison compare_stacks(const struct watchdog *watchdog, struct arena *arena,
+                                              const json_t *result, const json_t *ranks)
+{
+    size_t missing = json_array_size(json_object_get(result, "missing"));
+    struct stack_comparison comparison = stacks_compare(arena, ranks, &watchdog->generation->roles);
+    comparison.summary = arena_printf(arena, "%s%s", comparison.summary,
+                                      format_sections(arena, &watchdog->progress));
+    /* With nothing to set a rank apart, the one whose time ran out is the best guess. */
+    const json_t *overdue = watchdog->limiting ? find_rank(ranks, watchdog->limiting->rank) : NULL;
+    if (comparison.odd && !comparison.is_clear && overdue && overdue != comparison.odd &&
+        !is_in_section(&watchdog->progress, json_get_int(comparison.odd, "rank"))) {
+        comparison.odd = overdue;
+        comparison.excerpt = (struct strlist){0};
+    }
+    if (missing > 0) {
+        comparison.summary =
+            arena_printf(arena, "%s; %zu of the nodes sent no stacks", comparison.summary, missing);
+        comparison.is_clear = false;
+    }
+    return comparison;
+}
+
+static const char *save_stacks(const struct watchdog *watchdog, struct arena *arena,
+                               const struct stack_comparison *comparison)
+{
+    const char *path = arena_printf(arena, "%s/stacks.%d.txt", watchdog->supervisor->dirs->own,
+                                    watchdog->generation->number);
+    file_queue_write_file(watchdog->supervisor->writes, path,
+                          arena_printf(arena, "%s\n\n%s", comparison->summary, comparison->details),
+                          true, 0666);
+    return path;
+}
+
+static struct failure_cause make_cause(struct arena *arena, const struct job_spec *spec,
+                                       const struct stack_comparison *comparison)
+{
+    const json_t *odd = comparison->odd;
+    const char *log = json_get_text(odd, "log");
+    /* The temporary directory is gone by the time that the user looks. */
+    bool has_log = *log && !text_starts(log, arena_printf(arena, "%s/", spec->temp_dir));
+    return (struct failure_cause){
+        .worker = {.rank = json_get_int(odd, "rank"),
+                   .local_rank = json_get_int(odd, "local_rank"),
+                   .node_rank = json_get_int(odd, "node_rank"),
+                   .host = arena_strdup(arena, json_get_text(odd, "host")),
+                   .pid = json_get_int(odd, "pid"),
+                   .log = has_log ? arena_strdup(arena, log) : NULL},
+        .reason = REASON_HUNG,
+        .lines = strlist_copy(arena, &comparison->excerpt),
+    };
+}
+
+static struct failure make_failure(const struct watchdog *watchdog, struct arena *arena,
+                                   const struct stack_comparison *comparison)
+{
+    const struct hang_clock *clock = &watchdog->clock;
+    const struct generation *generation = watchdog->generation;
+    millis timeout = hang_clock_timeout(clock, &watchdog->supervisor->spec->health);
+    const char *section =
+        watchdog->limiting ? text_printable_line(arena, watchdog->limiting->limited_by) : NULL;
+    return (struct failure){
+        .attempt = generation->number,
+        .seconds = clock_seconds(clock_now() - clock->started_at),
+        .status = STATUS_TIMED_OUT,
+        .nodes = generation->nodes,
+        .roles = generation->roles,
+        .cause = make_cause(arena, watchdog->supervisor->spec, comparison),
+        .quoted_rank = json_get_int(comparison->odd, "rank"),
+        .hang = {.seconds = clock_seconds(timeout),
+                 .in_startup = hang_clock_is_in_startup(clock),
+                 .is_clear = comparison->is_clear,
+                 .summary = comparison->summary,
+                 .section = section},
+    };
+}
+
+static bool has_importing_rank(const json_t *ranks)
+{
+    for (size_t i = 0; i < json_array_size(ranks); i++) {
+        const json_t *threads = json_object_get(json_array_get(ranks, i), "threads");
+        const json_t *frames = json_object_get(json_array_get(threads, 0), "frames");
+        for (size_t j = 0; j < json_array_size(frames); j++)
+            if (text_starts(json_get_text(json_array_get(frames, j), "file"), "<frozen importlib"))
+                return true;
+    }
+    return false;
+}
+
+static void report_hang(struct watchdog *watchdog, struct arena *arena, const json_t *ranks,
+                        const struct stack_comparison *comparison)
 {
     struct hang_clock *clock = &watchdog->clock;
     /* What was printed before the imports are over does not end start-up. */
     if (!clock->heartbeat_at && !clock->section.timeout && !hang_clock_is_in_startup(clock) &&
         clock_now() - clock->started_at < watchdog->config.startup_timeout &&
-        hang_has_importing_rank(stacks)) {
+        has_importing_rank(ranks)) {
         clock->importing_at = clock_now();
         schedule_poll(watchdog);
         return;
     }
-    struct arena arena = {0};
-    struct hang hang = hang_of(watchdog, stacks);
-    struct failure failure;
-    if (hang_report(&hang, &arena, &failure))
-        member_send(watchdog->member, (struct message){.kind = MESSAGE_HUNG, .hang = &failure});
     set_timer(watchdog, clock_now() + REPEAT_AFTER);
-    arena_free(&arena);
+    if (!comparison->odd) /* no worker is running */
+        return;
+    const char *path = save_stacks(watchdog, arena, comparison);
+    log_warning("the job is hung: %s", comparison->summary);
+    if (strlen(comparison->details) <= MAX_SHOWN_BYTES)
+        display_announce(watchdog->supervisor->display, comparison->details);
+    log_warning("all stacks are in %s", path);
+    struct failure failure = make_failure(watchdog, arena, comparison);
+    member_send(watchdog->supervisor->member,
+                (struct message){.kind = MESSAGE_HUNG, .hang = &failure});
 }
 
-static void on_stacks_for_report(void *context, json_t *result)
+static void warn_of_hang(struct watchdog *watchdog, struct arena *arena,
+                         const struct stack_comparison *comparison)
 {
-    if (finish_query(context))
-        report_hang(context, result);
-    json_decref(result);
+    struct hang_clock *clock = &watchdog->clock;
+    watchdog->warned_since = hang_clock_quiet_since(clock);
+    clock->warned_at = watchdog->queried_at;
+    schedule_poll(watchdog);
+    if (!comparison->odd)
+        return;
+    save_stacks(watchdog, arena, comparison);
+    events_add(watchdog->supervisor->events, "hang_warning",
+               json_pack("{si sf so sb sb}", "attempt", watchdog->generation->number, "seconds",
+                         clock_seconds(clock_now() - watchdog->warned_since), "summary",
+                         json_text(comparison->summary), "in_startup",
+                         hang_clock_is_in_startup(clock), "expects_heartbeats",
+                         clock->expects_heartbeats));
+    log_warning("no progress for %g s (--hang-warning): %s",
+                clock_seconds(watchdog->config.hang_warning), comparison->summary);
 }
 
-static void on_stacks_for_warning(void *context, json_t *result)
+static void on_stacks(void *context, json_t *result)
 {
     struct watchdog *watchdog = context;
-    millis queried_at = watchdog->queried_at;
     if (finish_query(watchdog)) {
-        struct hang hang = hang_of(watchdog, result);
-        hang_warn(&hang);
-        watchdog->warned_since = hang_clock_quiet_since(&watchdog->clock);
-        watchdog->clock.warned_at = queried_at;
-        schedule_poll(watchdog);
+        struct arena arena = {0};
+        json_t *ranks = progress_ranks_from_json(result);
+        struct stack_comparison comparison = compare_stacks(watchdog, &arena, result, ranks);
+        if (watchdog->is_hung)
+            report_hang(watchdog, &arena, ranks, &comparison);
+        else
+            warn_of_hang(watchdog, &arena, &comparison);
+        json_decref(comparison.groups);
+        json_decref(ranks);
+        arena_free(&arena);
     }
     json_decref(result);
 }
@@ -129,7 +278,7 @@ static void update_clock(struct watchdog *watchdog)
     clock->pause_at = clock_later(clock->pause_at, progress->pause_at);
     watchdog->has_seen_heartbeats |= clock->heartbeat_at != 0;
     clock->expects_heartbeats |= progress->expects_heartbeats || watchdog->has_seen_heartbeats ||
-                                 script_scan_found_heartbeats(watchdog->scan);
+                                 watchdog->script_has_heartbeats;
     watchdog->limiting = NULL;
     clock->section = (struct section_limit){0};
     for (int i = 0; i < progress->section_count; i++) {
@@ -158,11 +307,9 @@ static void check_progress_resumed(struct watchdog *watchdog)
 static void check_stragglers(struct watchdog *watchdog, const json_t *result)
 {
     json_t *ranks = progress_ranks_from_json(result);
-    const struct straggler *late;
-    int count = straggler_detector_update(watchdog->stragglers, ranks, &late);
-    watchdog->late = late;
-    watchdog->late_count = count;
-    for (int i = 0; i < count; i++) {
+    watchdog->late_count = straggler_detector_update(watchdog->stragglers, ranks, &watchdog->late);
+    const struct straggler *late = watchdog->late;
+    for (int i = 0; i < watchdog->late_count; i++) {
         if (!late[i].is_new)
             continue;
         log_warning("%s", late[i].text);
@@ -189,10 +336,9 @@ static void check_progress(struct watchdog *watchdog, const json_t *result)
     }
     if (watchdog->stragglers)
         check_stragglers(watchdog, result);
-    if (now >= hang_clock_due_at(&watchdog->clock, &watchdog->config))
-        query_nodes(watchdog, QUERY_STACKS, on_stacks_for_report);
-    else if (now >= hang_clock_warn_at(&watchdog->clock, &watchdog->config))
-        query_nodes(watchdog, QUERY_STACKS, on_stacks_for_warning);
+    watchdog->is_hung = now >= hang_clock_due_at(&watchdog->clock, &watchdog->config);
+    if (watchdog->is_hung || now >= hang_clock_warn_at(&watchdog->clock, &watchdog->config))
+        query_nodes(watchdog, QUERY_STACKS, on_stacks);
     else
         schedule_poll(watchdog);
 }
@@ -270,14 +416,30 @@ static void on_timer(void *context)
     }
     if (clock_now() - watchdog->timer_at > FROZEN_AFTER)
         watchdog->clock.pause_at = clock_now();
-    if (!watchdog->queried_at)
+    if (!watchdog->is_querying)
         query_nodes(watchdog, QUERY_PROGRESS, on_progress);
+}
+
+/* On the thread of the file queue, which the watchdog's memory outlasts. */
+static void scan_script(void *context, const void *path, size_t length)
+{
+    (void)length;
+    struct watchdog *watchdog = context;
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0)
+        return;
+    char *text = xcalloc(MAX_SCANNED_BYTES, 1);
+    /* Unlike read(), it takes nothing from a script that is a pipe. */
+    ssize_t size = pread(fd, text, MAX_SCANNED_BYTES, 0);
+    watchdog->script_has_heartbeats = size > 0 && script_text_has_heartbeats(text, (size_t)size);
+    free(text);
+    close(fd);
 }
 
 void watchdog_begin(struct watchdog *watchdog, const struct generation *generation)
 {
     const struct job_spec *spec = watchdog->supervisor->spec;
-    bool is_alone = !watchdog->member->node_timeout;
+    bool is_alone = !watchdog->supervisor->member->node_timeout;
     watchdog_end(watchdog);
     watchdog->generation = generation;
     watchdog->is_watching = generation->node_rank == 0 || is_alone;
@@ -289,8 +451,10 @@ void watchdog_begin(struct watchdog *watchdog, const struct generation *generati
         watchdog->config.hang_warning = 0;
     watchdog->clock = (struct hang_clock){.started_at = clock_now()};
     poll_at_least_every(watchdog, announced_timeout(watchdog));
-    if (spec->health.hang_timeout && spec->command.script && !watchdog->scan)
-        watchdog->scan = script_scan_start(watchdog->supervisor->reads, spec->command.script);
+    const char *script = spec->command.script;
+    if (spec->health.hang_timeout && script && !watchdog->has_scanned_script)
+        file_queue_add(watchdog->supervisor->reads, scan_script, watchdog, script, strlen(script));
+    watchdog->has_scanned_script = true;
     schedule_poll(watchdog);
 }
 
@@ -317,11 +481,10 @@ void watchdog_note_heartbeats(struct watchdog *watchdog)
 }
 
 void watchdog_init(struct watchdog *watchdog, const struct supervisor_state *supervisor,
-                   struct query_client *query_client, struct member *member)
+                   struct query_client *query_client)
 {
     *watchdog = (struct watchdog){.supervisor = supervisor,
                                   .query_client = query_client,
-                                  .member = member,
                                   .timer = timer_new(supervisor->loop, on_timer, watchdog)};
 }
 
@@ -329,6 +492,5 @@ void watchdog_close(struct watchdog *watchdog)
 {
     watchdog_end(watchdog);
     timer_free(watchdog->timer);
-    script_scan_free(watchdog->scan);
     arena_free(&watchdog->progress_arena);
 }

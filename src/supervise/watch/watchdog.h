@@ -11,10 +11,11 @@
 #include "supervise/watch/progress.h"
 #include "supervise/watch/query_client.h"
 
+#include <stdatomic.h>
+
 struct watchdog {
     const struct supervisor_state *supervisor;
     struct query_client *query_client;
-    struct member *member;
     const struct generation *generation; /* NULL between watchdog_end() and watchdog_begin() */
     bool is_watching;                    /* this is node 0 of it, or has no other node to go by */
     struct timer *timer;
@@ -23,13 +24,16 @@ struct watchdog {
     /* On the node that watches. */
     struct health_config config;
     struct hang_clock clock;
-    millis queried_at;            /* 0 unless a query is under way */
+    millis queried_at;
+    bool is_querying;
+    bool is_hung;                 /* the stacks are queried for a report, and not for a warning */
     bool query_is_stale;          /* it was about an earlier generation */
     struct job_progress progress; /* as of the last query */
     struct arena progress_arena;
-    const struct open_section *limiting;   /* the one of its sections that the clock has, or NULL */
-    millis warned_since;                   /* when the silence that was warned of began */
-    struct script_scan *scan;              /* NULL unless there is a --hang-timeout */
+    const struct open_section *limiting; /* the one of its sections that the clock has, or NULL */
+    millis warned_since;                 /* when the silence that was warned of began */
+    bool has_scanned_script;
+    atomic_bool script_has_heartbeats;
     bool has_seen_heartbeats;              /* in any generation */
     struct straggler_detector *stragglers; /* NULL until there are heartbeats */
     const struct straggler *late;          /* those that it has found */
@@ -44,7 +48,7 @@ struct watchdog {
 };
 
 void watchdog_init(struct watchdog *watchdog, const struct supervisor_state *supervisor,
-                   struct query_client *query_client, struct member *member);
+                   struct query_client *query_client);
 void watchdog_close(struct watchdog *watchdog);
 
 /* For each generation, which must last until watchdog_end(). */
