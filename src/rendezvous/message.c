@@ -256,6 +256,27 @@ static void code_node_report(struct message_codec *codec, struct node_report *va
     code_bool(codec, &value->servers_lived);
 }
 
+static void code_reserved_ports(struct message_codec *codec, struct reserved_ports *value)
+{
+    code_int(codec, &value->store_port, 0, MAX_PORT);
+    code_int(codec, &value->barrier_port, 0, MAX_PORT);
+    code_text(codec, &value->worker_ports, MAX_PORT_LIST_BYTES);
+}
+
+static void code_plan(struct message_codec *codec, struct message *plan)
+{
+    code_placement(codec, &plan->placement);
+    code_int(codec, &plan->host_rank, -1, plan->placement.nodes - 1);
+    code_text(codec, &plan->next_node, SHORT_TEXT_BYTES);
+    code_resume_info(codec, &plan->resume);
+}
+
+static void code_stop(struct message_codec *codec, struct message *stop)
+{
+    code_decision(codec, &stop->decision);
+    stop->stop_cause = (enum stop_cause)code_choice(codec, (int)stop->stop_cause, STOP_CAUSE_COUNT);
+}
+
 static void code_body(struct message_codec *codec, struct message *message)
 {
     switch (message->kind) {
@@ -271,19 +292,14 @@ static void code_body(struct message_codec *codec, struct message *message)
         code_lease(codec, &message->lease);
         break;
     case MESSAGE_READY:
-        code_int(codec, &message->ports.store_port, 0, MAX_PORT);
-        code_int(codec, &message->ports.barrier_port, 0, MAX_PORT);
-        code_text(codec, &message->ports.worker_ports, MAX_PORT_LIST_BYTES);
+        code_reserved_ports(codec, &message->ports);
         code_resume_info(codec, &message->resume);
         break;
     case MESSAGE_SPARE:
         code_last_generation(codec, &message->last);
         break;
     case MESSAGE_PLAN:
-        code_placement(codec, &message->placement);
-        code_int(codec, &message->host_rank, -1, message->placement.nodes - 1);
-        code_text(codec, &message->next_node, SHORT_TEXT_BYTES);
-        code_resume_info(codec, &message->resume);
+        code_plan(codec, message);
         break;
     case MESSAGE_CHECKED:
         code_text(codec, &message->blocked, SHORT_TEXT_BYTES);
@@ -306,9 +322,7 @@ static void code_body(struct message_codec *codec, struct message *message)
         code_node_report(codec, &message->node_report);
         break;
     case MESSAGE_STOP:
-        code_decision(codec, &message->decision);
-        message->stop_cause =
-            (enum stop_cause)code_choice(codec, (int)message->stop_cause, STOP_CAUSE_COUNT);
+        code_stop(codec, message);
         break;
     case MESSAGE_LEAVING:
     case MESSAGE_RESTART:

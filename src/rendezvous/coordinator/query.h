@@ -31,7 +31,7 @@ void query_send_done(const struct peer *requester, const struct message *request
                      const char *refusal);
 
 void query_relay_begin(struct query_relay *relay, struct peer *requester,
-                       const struct message *query, millis now);
+                       const struct message *message, millis now);
 void query_relay_reply(struct query_relay *relay, struct peer *node, const struct message *reply);
 /* Call it before a peer is freed. */
 void query_relay_forget(struct query_relay *relay, struct peer *peer);

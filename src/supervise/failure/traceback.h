@@ -46,7 +46,7 @@ struct traceback_reader {
     enum {
         STAGE_IDLE,
         STAGE_FRAMES,
-        STAGE_BOX, /* rich's, round the frames */
+        STAGE_BOX, /* rich's, around the frames */
         STAGE_MESSAGE,
         STAGE_NATIVE_STACK, /* Paddle's, between an exception's type and its message */
     } stage;
