@@ -6,8 +6,7 @@
 #include "ps/checkpoint/save_txn.h"
 #include "ps/checkpoint/saved_file.h"
 #include "ps/config/table_fields.h"
-#include "ps/convert/npy.h"
-#include "ps/convert/paddle_dir.h"
+#include "ps/convert/convert.h"
 #include "ps/wire/control_message.h"
 
 #include <inttypes.h>

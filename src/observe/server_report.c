@@ -31,7 +31,7 @@ static void read_state(struct server_report *report, json_t *json)
 void server_report_update(struct server_report *report, const json_t *message, millis now)
 {
     json_t *state = json_object_get(message, "state");
-    json_t *stats = json_object_get(message, "figures");
+    json_t *stats = json_object_get(message, "stats");
     if (json_is_object(state))
         read_state(report, state);
     if (!json_is_object(stats))

@@ -66,7 +66,7 @@ static json_t *job_info_to_json(struct server_monitor *monitor, const struct wor
     buffer_add(&monitor->finished_trainers, finished);
     json_t *info = json_pack("{ss ss* sb sI ss* sb sb ss sb sb}", "job",
                              arena_printf(&arena, "%016" PRIx64, (uint64_t)resume->job), "resume",
-                             resume->state, "is_alone", server->was_restarted, "grace",
+                             resume->state, "restarted_alone", server->was_restarted, "grace",
                              (json_int_t)spec->lifecycle.shutdown_timeout, "run_name", run_name,
                              "may_be_rerun", may_be_rerun, "watches_workers",
                              monitor->attempt->generation->roles.of[ROLE_TRAINER] > 0, "finished",
@@ -130,7 +130,7 @@ json_t *server_monitor_handle_request(struct server_monitor *monitor, const json
     if (resume && serial >= 0)
         node_update_resume_state(monitor->node, serial, resume);
     int local_rank = find_server(attempt, json_get_int(request, "server"));
-    if (local_rank >= 0 && json_object_get(request, "asks"))
+    if (local_rank >= 0 && json_object_get(request, "wants_job_info"))
         return job_info_to_json(monitor, &attempt->workers[local_rank]);
     if (local_rank >= 0)
         handle_report(monitor, local_rank, request);

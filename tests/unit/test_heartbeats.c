@@ -150,7 +150,7 @@ TEST(a_silent_servers_figures_keep_their_counts_and_lose_their_rates)
     struct arena scratch = {0};
     struct server_report report = {0};
     json_t *message =
-        json_pack("{s{si si}}", "figures", "pulled_keys", 3, "pulled_keys_per_second", 5);
+        json_pack("{s{si si}}", "stats", "pulled_keys", 3, "pulled_keys_per_second", 5);
     assert_null(server_report_status(&report, &scratch, 1));
     server_report_update(&report, message, 1);
     assert_int_equal(server_report_status(&report, &scratch, 1000)->pulled_keys_per_second, 5);

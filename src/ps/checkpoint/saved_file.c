@@ -107,50 +107,49 @@ bool saved_file_write(const char *checkpoint, struct saved_file *file, const voi
     return saved_file_writer_finish(writer, ok, error);
 }
 
-struct saved_file_input {
-    const char *path;
-    int fd;
-    const struct saved_file *file;
-    struct saved_file_reader reader;
-    char *bytes;
-    XXH3_state_t *checksum;
-};
-
-static bool check_length(const struct saved_file_input *input, struct error *error)
+/* Opens it for reading, if it has the right length. Otherwise returns -1. */
+static int open_checked(const char *path, const struct saved_file *file, struct error *error)
 {
     struct stat status;
-    if (input->fd < 0 || fstat(input->fd, &status) != 0)
-        return fail_to_read(input->path, error);
-    if (!S_ISREG(status.st_mode) || (uint64_t)status.st_size != input->file->bytes)
-        return fail(error, ERROR_FAILED,
-                    "%s is damaged: it has %lld bytes, and should have %" PRIu64, input->path,
-                    (long long)status.st_size, input->file->bytes);
-    return true;
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0 || fstat(fd, &status) != 0)
+        fail_to_read(path, error);
+    else if (!S_ISREG(status.st_mode) || (uint64_t)status.st_size != file->bytes)
+        error_set(error, ERROR_FAILED, "%s is damaged: it has %lld bytes, and should have %" PRIu64,
+                  path, (long long)status.st_size, file->bytes);
+    else
+        return fd;
+    return fd < 0 ? -1 : close_and_fail(fd);
 }
 
 /* It reads on after the consumer has failed, since a bad checksum would be the better
  * explanation. */
-static bool read_and_verify(const struct saved_file_input *input, struct error *error)
+static bool read_and_verify(int fd, const char *path, uint64_t expected_checksum,
+                            struct saved_file_reader reader, struct error *error)
 {
-    const struct saved_file_reader *reader = &input->reader;
+    char *bytes = xcalloc(FILE_CHUNK + reader.max_record_size, 1);
+    XXH3_state_t *checksum = checksum_new();
     bool ok = true;
     size_t leftover = 0;
     ssize_t length;
-    while ((length = read(input->fd, input->bytes + leftover, FILE_CHUNK)) > 0) {
-        XXH3_64bits_update(input->checksum, input->bytes + leftover, (size_t)length);
+    posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
+    while ((length = read(fd, bytes + leftover, FILE_CHUNK)) > 0) {
+        XXH3_64bits_update(checksum, bytes + leftover, (size_t)length);
         size_t available = leftover + (size_t)length;
         size_t consumed = available;
-        if (ok && reader->consume)
-            ok = reader->consume(reader->context, input->bytes, available, &consumed, error);
+        if (ok && reader.consume)
+            ok = reader.consume(reader.context, bytes, available, &consumed, error);
         leftover = ok ? available - consumed : 0;
-        memmove(input->bytes, input->bytes + consumed, leftover);
+        memmove(bytes, bytes + consumed, leftover);
     }
     if (length < 0)
-        return fail_to_read(input->path, error);
-    if (XXH3_64bits_digest(input->checksum) != input->file->checksum)
-        return fail(error, ERROR_FAILED, "%s is damaged: its checksum is wrong", input->path);
-    if (ok && leftover > 0)
-        return fail(error, ERROR_FAILED, "%s is damaged: it ends within a row", input->path);
+        ok = fail_to_read(path, error);
+    else if (XXH3_64bits_digest(checksum) != expected_checksum)
+        ok = fail(error, ERROR_FAILED, "%s is damaged: its checksum is wrong", path);
+    else if (leftover > 0)
+        ok = fail(error, ERROR_FAILED, "%s is damaged: it ends within a row", path);
+    XXH3_freeState(checksum);
+    free(bytes);
     return ok;
 }
 
@@ -158,20 +157,13 @@ bool saved_file_read(const char *checkpoint, const struct saved_file *file,
                      struct saved_file_reader reader, struct error *error)
 {
     struct arena arena = {0};
-    struct saved_file_input input = {.path = arena_printf(&arena, "%s/%s", checkpoint, file->name),
-                                     .file = file,
-                                     .reader = reader};
-    input.bytes = arena_alloc(&arena, FILE_CHUNK + reader.max_record_size, 1);
-    input.checksum = checksum_new();
-    input.fd = open(input.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    bool ok = check_length(&input, error);
-    if (ok) {
-        posix_fadvise(input.fd, 0, 0, POSIX_FADV_SEQUENTIAL);
-        ok = read_and_verify(&input, error);
+    const char *path = arena_printf(&arena, "%s/%s", checkpoint, file->name);
+    int fd = open_checked(path, file, error);
+    bool ok = false;
+    if (fd >= 0) {
+        ok = read_and_verify(fd, path, file->checksum, reader, error);
+        close(fd);
     }
-    if (input.fd >= 0)
-        close(input.fd);
-    XXH3_freeState(input.checksum);
     arena_free(&arena);
     return ok;
 }
@@ -180,14 +172,12 @@ bool saved_file_read(const char *checkpoint, const struct saved_file *file,
 bool saved_file_exists(const char *checkpoint, const struct saved_file *file)
 {
     struct arena arena = {0};
-    struct saved_file_input input = {.path = arena_printf(&arena, "%s/%s", checkpoint, file->name),
-                                     .file = file};
-    input.fd = open(input.path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    bool exists = check_length(&input, &(struct error){0});
-    if (input.fd >= 0)
-        close(input.fd);
+    int fd = open_checked(arena_printf(&arena, "%s/%s", checkpoint, file->name), file,
+                          &(struct error){0});
+    if (fd >= 0)
+        close(fd);
     arena_free(&arena);
-    return exists;
+    return fd >= 0;
 }
 
 bool dir_sync(const char *path, struct error *error)

@@ -18,7 +18,6 @@ bool admin_call_send(struct admin_call *call, struct error *error)
             error->kind = ERROR_TIMED_OUT;
         return false;
     }
-    /* If this fails, so does the wait for the response. */
     control_conn_send(&call->conn, admin_request_to_json(*call->request));
     return true;
 }

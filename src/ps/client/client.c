@@ -3,6 +3,7 @@
 #include "ps/table/dense_table.h"
 #include "ps/table/sparse_table.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* How one request is cut into chunks. */
@@ -258,10 +259,9 @@ static bool push_all_or_none(struct ps_client *client, const struct chunk_plan *
 {
     if (!run_chunks(client, plan, build_reservation, error) ||
         !run_chunks(client, plan, build_rows, error)) {
+        struct shard_broadcast release = {.header.operation = OPERATION_RELEASE};
         if (!client->pipeline.is_broken)
-            send_to_all_shards(client,
-                               (struct shard_broadcast){.header.operation = OPERATION_RELEASE},
-                               &(struct error){0});
+            send_to_all_shards(client, release, &(struct error){0});
         return false;
     }
     return true;
@@ -322,4 +322,95 @@ bool ps_statistics(struct ps_client *client, const struct table_config *table,
     *totals = (struct table_stats){0};
     return send_to_all_shards(client, (struct shard_broadcast){.header = header, .totals = totals},
                               error);
+}
+
+/* ---- The pool ---- */
+
+void client_pool_init(struct client_pool *pool, const struct server_list *servers)
+{
+    *pool = (struct client_pool){.servers = servers};
+    pthread_mutex_init(&pool->lock, NULL);
+}
+
+static struct ps_client *take_idle(struct client_pool *pool)
+{
+    pthread_mutex_lock(&pool->lock);
+    struct ps_client *client = pool->idle;
+    if (client)
+        pool->idle = client->next;
+    pthread_mutex_unlock(&pool->lock);
+    return client;
+}
+
+static void discard(struct ps_client *client)
+{
+    ps_client_close(client);
+    free(client);
+}
+
+void client_pool_drain(struct client_pool *pool)
+{
+    for (struct ps_client *client; (client = take_idle(pool));)
+        discard(client);
+}
+
+static struct ps_client *borrow(struct client_pool *pool, struct error *error)
+{
+    struct ps_client *client = take_idle(pool);
+    if (client)
+        return client;
+    client = xcalloc(1, sizeof *client);
+    if (ps_client_open(client, pool->servers, error))
+        return client;
+    free(client);
+    return NULL;
+}
+
+/* Returns `result`. A client that failed in the middle of a call is not reused. */
+static bool release(struct client_pool *pool, struct ps_client *client, bool result)
+{
+    if (client->pipeline.is_broken) {
+        discard(client);
+        return result;
+    }
+    pthread_mutex_lock(&pool->lock);
+    client->next = pool->idle;
+    pool->idle = client;
+    pthread_mutex_unlock(&pool->lock);
+    return result;
+}
+
+bool client_pool_connect(struct client_pool *pool, struct error *error)
+{
+    struct ps_client *client = borrow(pool, error);
+    if (!client)
+        return false;
+    return release(pool, client, true);
+}
+
+bool client_pool_perform(struct client_pool *pool, struct table_request request,
+                         struct error *error)
+{
+    struct ps_client *client = borrow(pool, error);
+    if (!client)
+        return false;
+    return release(pool, client, ps_perform(client, &request, error));
+}
+
+bool client_pool_apply(struct client_pool *pool, const struct barrier_reply *step,
+                       struct error *error)
+{
+    struct ps_client *client = borrow(pool, error);
+    if (!client)
+        return false;
+    return release(pool, client, ps_apply(client, step, error));
+}
+
+bool client_pool_statistics(struct client_pool *pool, const struct table_config *table,
+                            struct table_stats *totals, struct error *error)
+{
+    struct ps_client *client = borrow(pool, error);
+    if (!client)
+        return false;
+    return release(pool, client, ps_statistics(client, table, totals, error));
 }

@@ -8,9 +8,12 @@
 #include "ps/table/key_batch.h"
 #include "ps/wire/control_message.h"
 
+#include <pthread.h>
+
 struct ps_client {
     struct pipeline pipeline;
     struct key_batch batch;
+    struct ps_client *next; /* in a pool */
 };
 
 /* Waits for servers that have not started yet. */
@@ -44,3 +47,25 @@ bool ps_apply(struct ps_client *client, const struct barrier_reply *step, struct
 
 bool ps_statistics(struct ps_client *client, const struct table_config *table,
                    struct table_stats *totals, struct error *error);
+
+/* A worker's connection pool. Each call borrows a client, so threads do not wait for each other. */
+struct client_pool {
+    const struct server_list *servers;
+    pthread_mutex_t lock;
+    struct ps_client *idle;
+};
+
+void client_pool_init(struct client_pool *pool, const struct server_list *servers);
+/* Closes the clients that are not in use. */
+void client_pool_drain(struct client_pool *pool);
+
+/* Makes sure that all servers can be reached. */
+bool client_pool_connect(struct client_pool *pool, struct error *error);
+
+/* The calls above, on a borrowed client. */
+bool client_pool_perform(struct client_pool *pool, struct table_request request,
+                         struct error *error);
+bool client_pool_apply(struct client_pool *pool, const struct barrier_reply *step,
+                       struct error *error);
+bool client_pool_statistics(struct client_pool *pool, const struct table_config *table,
+                            struct table_stats *totals, struct error *error);

@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <pthread.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -15,13 +16,14 @@ enum {
     LOOKUP_TIMEOUT_MS = 5000,
     /* For one address, so that the next gets its turn. */
     HANDSHAKE_TIMEOUT_MS = 5000,
+    /* An idle client may still know a run from several losses ago. */
+    LOSSES_REMEMBERED = 16,
 };
 
 struct connect_attempt {
     const struct server_list *servers;
     struct connect_options options;
     struct token token;
-    bool is_encrypted; /* as asked for on this connection */
     struct control_conn *conn;
     struct wire_welcome *welcome;
     struct error *error;
@@ -36,14 +38,6 @@ bool fail_for_server(const struct server_list *servers, size_t server, struct er
               endpoint_format(&arena, at.host, at.port), arena_strdup(&arena, problem));
     arena_free(&arena);
     return false;
-}
-
-static bool read_welcome(const struct connect_attempt *attempt, struct frame frame)
-{
-    struct expected_server wanted = {.index = (uint32_t)attempt->options.server,
-                                     .servers = (uint32_t)attempt->servers->count,
-                                     .encrypted = attempt->is_encrypted};
-    return welcome_read(attempt->welcome, frame, wanted, attempt->error);
 }
 
 static bool fail_session(const struct connect_attempt *attempt, enum session_step step)
@@ -77,13 +71,17 @@ static bool handshake(struct connect_attempt *attempt, uint64_t shm_name)
             return false;
         if (step == SESSION_OPENED) {
             /* Only a socket that has connected knows its other end. */
-            hello.encrypted = attempt->is_encrypted = encryption_applies(
-                attempt->servers->encryption, socket_is_local(attempt->conn->fd));
+            hello.encrypted = encryption_applies(attempt->servers->encryption,
+                                                 socket_is_local(attempt->conn->fd));
             session_send(&attempt->conn->session,
                          (struct frame){(const char *)&hello, sizeof hello});
         } else if (step != SESSION_WANTS_MORE) {
-            return step == SESSION_FRAME ? read_welcome(attempt, frame)
-                                         : fail_session(attempt, step);
+            struct expected_server wanted = {.index = (uint32_t)attempt->options.server,
+                                             .servers = (uint32_t)attempt->servers->count,
+                                             .encrypted = hello.encrypted};
+            return step == SESSION_FRAME
+                       ? welcome_read(attempt->welcome, frame, wanted, attempt->error)
+                       : fail_session(attempt, step);
         }
     }
     return fail(attempt->error, ERROR_UNAVAILABLE, "it does not answer");
@@ -172,19 +170,78 @@ bool server_connect(const struct server_list *servers, struct connect_options op
 bool server_connect_control(const struct server_list *servers, size_t server,
                             struct control_conn *conn, struct error *error)
 {
-    return server_connect(
-        servers,
-        (struct connect_options){
-            .server = server, .shard = NO_SHARD, .client = 0, .wait = wait_begin(servers->timeout)},
-        conn, &(struct wire_welcome){0}, error);
+    struct connect_options options = {
+        .server = server, .shard = NO_SHARD, .wait = wait_begin(servers->timeout)};
+    return server_connect(servers, options, conn, &(struct wire_welcome){0}, error);
+}
+
+/* ---- Lost updates ---- */
+
+struct server_versions {
+    struct table_version latest;
+    uint64_t lost_runs[LOSSES_REMEMBERED];
+    size_t losses;
+};
+
+struct seen_versions {
+    pthread_mutex_t lock;
+    struct server_versions *servers;
+};
+
+struct seen_versions *seen_versions_new(struct arena *arena, int servers)
+{
+    struct seen_versions *seen = arena_alloc(arena, 1, sizeof *seen);
+    pthread_mutex_init(&seen->lock, NULL);
+    seen->servers = arena_alloc(arena, (size_t)servers, sizeof *seen->servers);
+    return seen;
+}
+
+void seen_versions_note(struct seen_versions *seen, size_t server, struct table_version version)
+{
+    pthread_mutex_lock(&seen->lock);
+    struct table_version *latest = &seen->servers[server].latest;
+    /* Until a new run has changed anything, the one before it is what could still be lost. */
+    if (version.version > (latest->run == version.run ? latest->version : 0))
+        *latest = version;
+    pthread_mutex_unlock(&seen->lock);
+}
+
+static bool seen_versions_has(struct seen_versions *seen, size_t server)
+{
+    pthread_mutex_lock(&seen->lock);
+    bool has = seen->servers[server].latest.version > 0;
+    pthread_mutex_unlock(&seen->lock);
+    return has;
+}
+
+static bool is_newly_lost(struct server_versions *server, struct table_version version,
+                          const struct wire_welcome *welcome)
+{
+    if (version.version == 0 || version.run == welcome->run)
+        return false;
+    for (size_t i = 0; i < welcome->ancestor_count; i++)
+        if (welcome->ancestors[i].run == version.run &&
+            welcome->ancestors[i].version >= version.version)
+            return false;
+    for (size_t i = 0; i < LOSSES_REMEMBERED; i++)
+        if (server->lost_runs[i] == version.run)
+            return false;
+    server->lost_runs[server->losses++ % LOSSES_REMEMBERED] = version.run;
+    return true;
 }
 
 bool server_check_for_loss(const struct server_list *servers, size_t server,
                            struct table_version own, const struct wire_welcome *welcome,
                            struct error *error)
 {
-    if (!servers->seen || welcome->on_loss == LOSS_UNCHECKED ||
-        !seen_versions_find_loss(servers->seen, server, own, welcome))
+    if (!servers->seen || welcome->on_loss == LOSS_UNCHECKED)
+        return true;
+    struct server_versions *versions = &servers->seen->servers[server];
+    pthread_mutex_lock(&servers->seen->lock);
+    bool lacks_latest = is_newly_lost(versions, versions->latest, welcome);
+    bool lacks_own = is_newly_lost(versions, own, welcome);
+    pthread_mutex_unlock(&servers->seen->lock);
+    if (!lacks_latest && !lacks_own)
         return true;
     if (welcome->on_loss == LOSS_WARNS) {
         log_warning(

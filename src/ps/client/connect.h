@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/address.h"
-#include "ps/client/seen_versions.h"
 #include "ps/config/settings.h"
 #include "ps/wire/control_conn.h"
 #include "ps/wire/handshake.h"
@@ -39,8 +38,20 @@ bool server_connect(const struct server_list *servers, struct connect_options op
 bool server_connect_control(const struct server_list *servers, size_t server,
                             struct control_conn *conn, struct error *error);
 
+/* ---- Lost updates ----
+ *
+ * Each response has the number of changes that the server has made in this run of its process. Each
+ * save records that number, and the next run sends it in its welcome. A worker that has seen a
+ * higher one has lost updates. */
+
+/* The latest that a worker has seen of each server, over all its clients. Any thread may use it. It
+ * lasts as long as `arena`. */
+struct seen_versions *seen_versions_new(struct arena *arena, int servers);
+void seen_versions_note(struct seen_versions *seen, size_t server, struct table_version version);
+
 /* Fails if the server has restarted without changes that it had acknowledged, unless it has a
- * checkpoint_interval. `own` is the last version that the caller itself has seen. */
+ * checkpoint_interval. `own` is the last version that the caller itself has seen, or zeroed. It
+ * fails only once for each run that was lost, so that a script can load a checkpoint and go on. */
 bool server_check_for_loss(const struct server_list *servers, size_t server,
                            struct table_version own, const struct wire_welcome *welcome,
                            struct error *error);

@@ -86,7 +86,7 @@ void launcher_notify(const struct launcher_address *launcher, json_t *message)
 struct launcher_job_info launcher_get_job_info(const struct launcher_address *launcher,
                                                struct arena *arena, millis timeout)
 {
-    json_t *response = call(launcher, json_pack("{sb}", "asks", true), timeout);
+    json_t *response = call(launcher, json_pack("{sb}", "wants_job_info", true), timeout);
     struct launcher_job_info job_info = {.is_unreachable = launcher->dir && !response};
     /* It refuses a server that a script has started by itself. */
     if (json_object_get(response, "job")) {
@@ -95,7 +95,7 @@ struct launcher_job_info launcher_get_job_info(const struct launcher_address *la
         uint64_t grace = 0;
         field_hex64(&fields, "job", &job_info.job);
         field_text(&fields, "resume", &job_info.resume);
-        field_bool(&fields, "is_alone", &job_info.restarted_alone);
+        field_bool(&fields, "restarted_alone", &job_info.restarted_alone);
         field_uint64(&fields, "grace", &grace, INT64_MAX / 4);
         field_text(&fields, "run_name", &job_info.run_name);
         field_bool(&fields, "may_be_rerun", &job_info.may_be_rerun);

@@ -3,7 +3,7 @@
 #include "ps/checkpoint/save_txn.h"
 #include "ps/checkpoint/saved_file.h"
 #include "ps/checkpoint/snapshot.h"
-#include "ps/convert/paddle_dir.h"
+#include "ps/convert/convert.h"
 #include "ps/convert/paddle_line.h"
 #include "ps/wire/control_message.h"
 

@@ -208,7 +208,7 @@ static bool fetch_resumed_save(lb_fleet *fleet, struct error *error)
     struct resume_report report;
     bool ok = true;
     if (fleet->server)
-        report = ps_server_describe(fleet->server, &arena);
+        report = save_tracker_describe(ps_server_tracker(fleet->server), &arena);
     else
         ok = admin_describe(&fleet->servers, 0, &report, &arena, error);
     /* Servers that outlive jobs may have been trained since, and each knows only of itself. */
@@ -271,7 +271,6 @@ static void tear_down(lb_fleet *fleet)
     stop_server(fleet, 0);
     fleet->tickets = NULL;
     fleet->training = NULL;
-
     fleet->is_cancelled = false;
 }
 
@@ -283,7 +282,7 @@ static bool build_server_list(lb_fleet *fleet, struct error *error)
         transport = "auto";
     bool is_tcp_only = strcasecmp(transport, "tcp") == 0;
     if (!fleet->servers.seen)
-        fleet->servers.seen = seen_versions_new(role->servers);
+        fleet->servers.seen = seen_versions_new(&fleet->arena, role->servers);
     fleet->servers = (struct server_list){.endpoints = role->endpoints,
                                           .count = role->servers,
                                           .token = role->token,
@@ -319,9 +318,6 @@ static bool start_barrier_client(lb_fleet *fleet, struct error *error)
 
 static bool start_server(lb_fleet *fleet, struct error *error)
 {
-    static const enum server_kind kinds[] = {[ROLE_IN_JOB] = SERVER_OF_JOB,
-                                             [ROLE_EMBEDDED] = SERVER_EMBEDDED,
-                                             [ROLE_STANDALONE] = SERVER_STANDALONE};
     const struct fleet_role *role = &fleet->role;
     int threads =
         fleet->settings.threads ? fleet->settings.threads : fleet_role_count_threads(role);
@@ -330,7 +326,7 @@ static bool start_server(lb_fleet *fleet, struct error *error)
                                     .index = role->index,
                                     .shards = threads,
                                     .listener = fleet_role_listen(role, error),
-                                    .kind = kinds[role->kind],
+                                    .kind = role->kind,
                                     .launcher = role->launcher,
                                     .resume_file = role->resume_file,
                                     .has_predecessor = role->has_predecessor};
@@ -341,12 +337,8 @@ static bool start_server(lb_fleet *fleet, struct error *error)
     for (int i = 0; role->index == 0 && i < fleet->settings.config.notices.count; i++)
         log_info("%s", fleet->settings.config.notices.items[i]);
     /* First, so that no push is acknowledged which a signal could lose. */
-    bool saves = fleet->settings.checkpoints.dir != NULL;
-    if (saves || setup.kind == SERVER_OF_JOB)
-        signals_watch((struct signal_watch){.server = fleet->server,
-                                            .index = role->index,
-                                            .saves = saves,
-                                            .is_embedded = setup.kind == SERVER_EMBEDDED});
+    if (fleet->settings.checkpoints.dir || role->kind == ROLE_IN_JOB)
+        signals_watch(server);
     if (role->is_server && !fetch_resumed_save(fleet, error))
         return false;
     return ps_server_open(fleet->server, error);
@@ -394,7 +386,7 @@ static bool initialise(lb_fleet *fleet, const char *opt_info, bool as_server, st
     if (!check_usable(fleet, error))
         return false;
     if (fleet->stage == STAGE_RUNNING && !text_equal(opt_info, fleet->opt_info))
-        log_warning("this fleet has its tables already, and the new opt_info is passed over");
+        log_warning("this fleet has its tables already, and the new opt_info is ignored");
     if (fleet->stage == STAGE_NEW) {
         fleet->opt_info = arena_strdup(&fleet->arena, opt_info ? opt_info : "");
         if (!ps_settings_read(&fleet->settings, &fleet->arena, fleet->opt_info, error) ||
@@ -430,15 +422,10 @@ static bool save_last(lb_fleet *fleet, bool is_unfinished, struct error *error)
         return true;
     if (!ps_server_save_last(fleet->server, is_unfinished, &problem))
         return fail(error, problem.kind, "the last save failed: %s", problem.message);
-    const char *unconfirmed = ps_server_unconfirmed_file(fleet->server);
-    if (unconfirmed && fleet->role.kind == ROLE_EMBEDDED)
-        remove_at_successful_exit(unconfirmed);
+    const struct save_tracker *tracker = ps_server_tracker(fleet->server);
+    if (tracker->is_unconfirmed && tracker->resume_file && fleet->role.kind == ROLE_EMBEDDED)
+        remove_at_successful_exit(tracker->resume_file);
     return true;
-}
-
-static bool wait_at_barrier(lb_fleet *fleet, struct barrier_args args, struct error *error)
-{
-    return barrier_client_wait(fleet->barrier_client, args, &(struct barrier_reply){0}, error);
 }
 
 /* The other servers stay until server 0 has had them all save. */
@@ -453,11 +440,8 @@ static bool finish_server(lb_fleet *fleet, struct error *error)
         return false;
     bool is_saved =
         fleet->role.index == 0 ? save_last(fleet, trained.is_unfinished, &failure) : true;
-    bool ok = wait_at_barrier(fleet,
-                              (struct barrier_args){.at = BARRIER_END,
-                                                    .timeout = fleet->settings.wait_timeout,
-                                                    .failure = is_saved ? NULL : &failure},
-                              error);
+    struct barrier_args end = {.at = BARRIER_END, .failure = is_saved ? NULL : &failure};
+    bool ok = fleet_wait_at(fleet, end, &(int){0}, error);
     if (!ok && error->kind == ERROR_INTERRUPTED)
         return false;
     barrier_client_disconnect(fleet->barrier_client);
@@ -470,15 +454,13 @@ static bool finish_server(lb_fleet *fleet, struct error *error)
  * once the trainers have exited, so those that are there at the end stay for the last save. */
 static bool wait_for_job_end(lb_fleet *fleet, bool waits, struct error *error)
 {
-    millis timeout = fleet->settings.wait_timeout;
-    if (!wait_at_barrier(
-            fleet, (struct barrier_args){.at = BARRIER_TRAINED, .timeout = waits ? timeout : 0},
-            error))
+    struct barrier_args trained = {.at = BARRIER_TRAINED,
+                                   .timeout = waits ? fleet->settings.wait_timeout : 0};
+    if (!barrier_client_wait(fleet->barrier_client, trained, &(struct barrier_reply){0}, error))
         return error->kind != ERROR_INTERRUPTED;
     if (!fleet->settings.checkpoints.dir)
         return true;
-    return wait_at_barrier(fleet, (struct barrier_args){.at = BARRIER_END, .timeout = timeout},
-                           error);
+    return fleet_wait_at(fleet, (struct barrier_args){.at = BARRIER_END}, &(int){0}, error);
 }
 
 /* Pushes that are refused are no reason to lose all that came before them. */
@@ -541,7 +523,7 @@ void lb_mark_interrupted(lb_fleet *fleet)
 {
     lb_mark_unfinished(fleet);
     if (fleet->server)
-        ps_server_note_signal(fleet->server);
+        save_tracker_note_signal(ps_server_tracker(fleet->server));
 }
 
 lb_status lb_stop(lb_fleet *fleet)
@@ -562,8 +544,10 @@ lb_status lb_leave(lb_fleet *fleet)
 static void save_after_signal(lb_fleet *fleet)
 {
     struct error error;
-    if (fleet->role.kind == ROLE_EMBEDDED && fleet->server && fleet->settings.checkpoints.dir &&
-        ps_server_has_changed_since_signal(fleet->server) &&
+    if (fleet->role.kind != ROLE_EMBEDDED || !fleet->server || !fleet->settings.checkpoints.dir)
+        return;
+    const struct save_tracker *tracker = ps_server_tracker(fleet->server);
+    if (tracker->signalled_at != NEVER && tracker->version > tracker->saved_version &&
         !ps_server_save_last(fleet->server, true, &error))
         log_error("the last save failed: %s", error.message);
 }
@@ -579,10 +563,9 @@ static void finish_open_fleets(int status, void *context)
 {
     (void)context;
     bool has_failed = false;
-    lb_fleet *fleet;
     lb_on_wait(NULL, NULL);
     pthread_mutex_lock(&open_fleets_lock);
-    for (fleet = LIST_FIRST(&open_fleets); fleet; fleet = LIST_NEXT(fleet, entry)) {
+    for (lb_fleet *fleet = LIST_FIRST(&open_fleets); fleet; fleet = LIST_NEXT(fleet, entry)) {
         if (status != 0)
             save_after_signal(fleet);
         if (status != 0 || (must_fail_at_exit && fleet->role.kind == ROLE_IN_JOB))
@@ -602,12 +585,12 @@ static void finish_open_fleets(int status, void *context)
         remove_files();
 }
 
-static void before_fork(void)
+static void lock_open_fleets(void)
 {
     pthread_mutex_lock(&open_fleets_lock);
 }
 
-static void after_fork_in_parent(void)
+static void unlock_open_fleets(void)
 {
     pthread_mutex_unlock(&open_fleets_lock);
 }
@@ -629,23 +612,7 @@ static void after_fork_in_child(void)
 static void install_process_hooks(void)
 {
     on_exit(finish_open_fleets, NULL);
-    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
-}
-
-static void register_fleet(lb_fleet *fleet)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, install_process_hooks);
-    pthread_mutex_lock(&open_fleets_lock);
-    LIST_INSERT_HEAD(&open_fleets, fleet, entry);
-    pthread_mutex_unlock(&open_fleets_lock);
-}
-
-static void unregister_fleet(lb_fleet *fleet)
-{
-    pthread_mutex_lock(&open_fleets_lock);
-    LIST_REMOVE(fleet, entry);
-    pthread_mutex_unlock(&open_fleets_lock);
+    pthread_atfork(lock_open_fleets, unlock_open_fleets, after_fork_in_child);
 }
 
 /* ---- Opening and closing ---- */
@@ -657,7 +624,11 @@ lb_fleet *fleet_new(void)
     fleet->settings = ps_settings_defaults();
     randombytes_buf(&fleet->identity, sizeof fleet->identity);
     client_pool_init(&fleet->pool, &fleet->servers);
-    register_fleet(fleet);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, install_process_hooks);
+    lock_open_fleets();
+    LIST_INSERT_HEAD(&open_fleets, fleet, entry);
+    unlock_open_fleets();
     return fleet;
 }
 
@@ -665,9 +636,10 @@ void lb_fleet_close(lb_fleet *fleet)
 {
     if (!fleet || fleet->process != getpid())
         return;
-    unregister_fleet(fleet);
+    lock_open_fleets();
+    LIST_REMOVE(fleet, entry);
+    unlock_open_fleets();
     tear_down(fleet);
-    seen_versions_free(fleet->servers.seen);
     pthread_mutex_destroy(&fleet->pool.lock);
     arena_free(&fleet->arena);
     free(fleet);

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "ps/client/client_pool.h"
+#include "ps/client/client.h"
 #include "ps/table/dense_table.h"
 #include "ps/table/sparse_table.h"
 

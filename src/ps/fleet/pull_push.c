@@ -3,13 +3,13 @@
  *
  * The path of a key from lb_pull() to its row:
  *
- *   fleet/training.c       training_perform()    the training mode; only geo pulls from a local
- * copy client/client_pool.c   client_pool_perform() borrows a client client/client.c ps_perform()
- * de-duplicates the keys, and groups them by shard client/pipeline.c      pipeline_execute() sends
- * each shard its keys in chunks server/io_thread.c     on_ready()            receives a chunk, on
- * the shard's thread server/shard.c         shard_serve()         checks the request, and finds the
- * table table/sparse_table.c   sparse_table_pull()   copies each row, and creates the missing ones
- *   table/batch_lookup.c   batch_lookup_block()  probes hash_table.c, prefetching ahead */
+ *   fleet/training.c       applies the training mode; only geo pulls from a local copy
+ *   client/client.c        borrows a client, de-duplicates the keys and groups them by shard
+ *   client/pipeline.c      sends each shard its keys in chunks
+ *   server/io_thread.c     receives a chunk, on the shard's thread
+ *   server/shard.c         checks the request, and finds the table
+ *   table/sparse_table.c   copies each row, and creates the missing ones
+ *   table/batch_lookup.c   probes hash_table.c, prefetching ahead */
 #include "ps/fleet/fleet.h"
 #include "ps/table/sparse_table.h"
 

@@ -3,14 +3,7 @@
 #pragma once
 
 #include "base/env.h"
-#include "ps/client/connect.h"
-#include "ps/client/launcher_client.h"
-
-enum role_kind {
-    ROLE_IN_JOB,     /* a launcher has given it a role */
-    ROLE_EMBEDDED,   /* it is the only worker, and has the only server within it */
-    ROLE_STANDALONE, /* a lone worker for servers that others have started, or such a server */
-};
+#include "ps/server/setup.h"
 
 struct fleet_role {
     enum role_kind kind;

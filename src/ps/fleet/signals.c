@@ -13,7 +13,8 @@ static const int signal_numbers[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT};
 
 struct watched_server {
     struct watched_server *next;
-    struct signal_watch setup;
+    struct ps_server *server;
+    struct save_tracker *tracker; /* of that server */
     atomic_bool is_cancelled;
 };
 
@@ -67,36 +68,38 @@ static bool is_handled_here(int number)
     return sigaction(number, NULL, &current) == 0 && current.sa_sigaction == on_signal;
 }
 
-static void save(const struct signal_watch *setup, int number)
+static void save(const struct watched_server *watched, int number)
 {
     struct error error;
-    if (ps_server_save_last(setup->server, true, &error)) {
-        log_info("server %d has saved its tables on %s", setup->index, signal_name(number));
+    int index = watched->tracker->setup->index;
+    if (ps_server_save_last(watched->server, true, &error)) {
+        log_info("server %d has saved its tables on %s", index, signal_name(number));
         return;
     }
     watch.has_failed = true;
-    log_warning("server %d could not save on %s, and any earlier checkpoint stands: %s",
-                setup->index, signal_name(number), error.message);
+    log_warning("server %d could not save on %s, and any earlier checkpoint stands: %s", index,
+                signal_name(number), error.message);
 }
 
 static void end_servers(size_t index)
 {
     struct watched_server *each;
     for (each = watch.servers; each; each = each->next)
-        ps_server_note_signal(each->setup.server);
+        save_tracker_note_signal(each->tracker);
     for (each = watch.servers; each; each = each->next)
-        ps_server_await_workers(each->setup.server, &each->is_cancelled);
+        ps_server_await_workers(each->server, &each->is_cancelled);
     for (each = watch.servers; each; each = each->next)
-        if (each->setup.saves)
-            ps_server_close_tables(each->setup.server);
+        if (each->tracker->setup->settings->checkpoints.dir)
+            save_tracker_close_tables(each->tracker);
     for (each = watch.servers; each; each = each->next)
-        if (each->setup.saves)
-            save(&each->setup, signal_numbers[index]);
+        if (each->tracker->setup->settings->checkpoints.dir)
+            save(each, signal_numbers[index]);
     /* As a signal, so that it interrupts what the script's own thread is waiting for. */
     sigqueue(getpid(), signal_numbers[index], (union sigval){.sival_ptr = &watch});
     for (each = watch.servers; each; each = each->next)
-        if (each->setup.is_embedded && watch.earlier[index].sa_handler != SIG_DFL)
-            ps_server_reopen_tables(each->setup.server);
+        if (each->tracker->setup->kind == ROLE_EMBEDDED &&
+            watch.earlier[index].sa_handler != SIG_DFL)
+            ps_server_reopen_tables(each->server);
 }
 
 static void *run_signal_thread(void *context)
@@ -138,16 +141,15 @@ static bool start_thread(void)
 }
 
 /* A script with a server inside it may have its own use for any but SIGTERM. */
-static bool is_termination(const struct signal_watch *setup, int number,
-                           const struct sigaction *earlier)
+static bool is_termination(enum role_kind kind, int number, const struct sigaction *earlier)
 {
     if (number == SIGTERM)
         return true;
-    return setup->is_embedded ? number != SIGINT && earlier->sa_handler == SIG_DFL
-                              : earlier->sa_handler != SIG_IGN;
+    return kind == ROLE_EMBEDDED ? number != SIGINT && earlier->sa_handler == SIG_DFL
+                                 : earlier->sa_handler != SIG_IGN;
 }
 
-static void install_handlers(const struct signal_watch *setup)
+static void install_handlers(enum role_kind kind)
 {
     static const struct sigaction ours = {.sa_sigaction = on_signal,
                                           .sa_flags = SA_RESTART | SA_SIGINFO};
@@ -155,21 +157,22 @@ static void install_handlers(const struct signal_watch *setup)
         if (is_handled_here(signal_numbers[i]))
             continue;
         sigaction(signal_numbers[i], NULL, &watch.earlier[i]);
-        if (is_termination(setup, signal_numbers[i], &watch.earlier[i]))
+        if (is_termination(kind, signal_numbers[i], &watch.earlier[i]))
             sigaction(signal_numbers[i], &ours, NULL);
     }
 }
 
-void signals_watch(struct signal_watch setup)
+void signals_watch(struct ps_server *server)
 {
     pthread_mutex_lock(&watch.lock);
     if (start_thread()) {
         struct watched_server *added = xcalloc(1, sizeof *added);
         pthread_mutex_lock(&watch.list_lock);
-        *added = (struct watched_server){.next = watch.servers, .setup = setup};
+        *added = (struct watched_server){
+            .next = watch.servers, .server = server, .tracker = ps_server_tracker(server)};
         watch.servers = added;
         pthread_mutex_unlock(&watch.list_lock);
-        install_handlers(&setup);
+        install_handlers(added->tracker->setup->kind);
     }
     pthread_mutex_unlock(&watch.lock);
 }
@@ -177,7 +180,7 @@ void signals_watch(struct signal_watch setup)
 static struct watched_server **find_entry(const struct ps_server *server)
 {
     struct watched_server **entry = &watch.servers;
-    while (*entry && (*entry)->setup.server != server)
+    while (*entry && (*entry)->server != server)
         entry = &(*entry)->next;
     return entry;
 }

@@ -5,14 +5,7 @@
 
 #include "ps/server/server.h"
 
-struct signal_watch {
-    struct ps_server *server;
-    int index;
-    bool saves;
-    bool is_embedded; /* so Ctrl-C is the script's business, and the script may continue */
-};
-
-void signals_watch(struct signal_watch setup);
+void signals_watch(struct ps_server *server);
 /* Waits for a save that has begun. Does nothing for a server that is not watched. */
 void signals_unwatch(const struct ps_server *server);
 

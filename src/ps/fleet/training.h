@@ -7,7 +7,7 @@
 #pragma once
 
 #include "ps/client/barrier_client.h"
-#include "ps/client/client_pool.h"
+#include "ps/client/client.h"
 #include "ps/config/settings.h"
 
 struct training_setup {

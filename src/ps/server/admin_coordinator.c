@@ -398,7 +398,7 @@ static bool record_save(struct coordinator_run *run, const struct manifest *mani
     if (manifest->origin == ORIGIN_EXTRA)
         return true;
     if (manifest->origin == ORIGIN_FINISHED && !run->request.is_confirmed) {
-        save_tracker_note_unconfirmed(coordinator->tracker);
+        save_tracker_set_flag(coordinator->tracker, &coordinator->tracker->is_unconfirmed);
         return true;
     }
     if (manifest->origin != ORIGIN_SCRIPT)

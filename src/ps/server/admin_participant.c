@@ -258,7 +258,7 @@ static bool write_handover(struct participant_run *run, struct arena *arena, str
     const struct admin_participant *participant = run->participant;
     const struct ps_server_setup *setup = participant->setup;
     bool can_be_outlived =
-        setup->kind == SERVER_STANDALONE ||
+        setup->kind == ROLE_STANDALONE ||
         (participant->tracker->job_info.is_known && setup->settings->checkpoints.interval);
     if (!can_be_outlived || run->request->table != ALL_TABLES)
         return true;
@@ -393,7 +393,7 @@ void admin_participate(const struct admin_participant *participant,
                              .timeout = participant->setup->settings->wait_timeout,
                              .has_logged = true};
     if (request->closes_all) {
-        save_tracker_note_end_of_job(tracker);
+        save_tracker_set_flag(tracker, &tracker->ends_job);
         save_tracker_close_tables(tracker);
     }
     run.close_id = tracker->close_id;

@@ -22,7 +22,7 @@ static uint64_t identify_job(const struct save_tracker *tracker)
 {
     const struct server_list *servers = &tracker->setup->servers;
     uint64_t job = tracker->job_info.job;
-    if (tracker->setup->kind == SERVER_EMBEDDED) {
+    if (tracker->setup->kind == ROLE_EMBEDDED) {
         randombytes_buf(&job, sizeof job);
         return job;
     }
@@ -55,46 +55,28 @@ void save_tracker_free(struct save_tracker *tracker)
     arena_free(&tracker->arena);
 }
 
-static bool restarts_alone(const struct save_tracker *tracker)
+bool save_tracker_allows_restart_alone(const struct save_tracker *tracker)
 {
     return tracker->setup->settings->checkpoints.interval && !tracker->ends_job &&
            tracker->first_dense_version <= tracker->saved_version;
 }
 
-static bool counts_last_save(const struct save_tracker *tracker)
+bool save_tracker_counts_last_save(const struct save_tracker *tracker)
 {
     const struct checkpoint_config *rules = &tracker->setup->settings->checkpoints;
     return rules->dir && (tracker->anchor == ANCHOR_NONE || rules->resume == RESUME_LATEST);
 }
 
-static bool test_locked(struct save_tracker *tracker, bool (*test)(const struct save_tracker *))
-{
-    pthread_mutex_lock(&tracker->lock);
-    bool result = test(tracker);
-    pthread_mutex_unlock(&tracker->lock);
-    return result;
-}
-
-bool save_tracker_allows_restart_alone(struct save_tracker *tracker)
-{
-    return test_locked(tracker, restarts_alone);
-}
-
-bool save_tracker_counts_last_save(struct save_tracker *tracker)
-{
-    return test_locked(tracker, counts_last_save);
-}
-
 struct resume_rules save_tracker_resume_rules(const struct save_tracker *tracker)
 {
     const struct ps_settings *settings = tracker->setup->settings;
-    enum server_kind kind = tracker->setup->kind;
+    enum role_kind kind = tracker->setup->kind;
     /* Only Longboat's launcher tells a server whether its workers were restarted too. */
     bool may_restart_alone =
-        kind == SERVER_OF_JOB && !tracker->job_info.is_known && settings->checkpoints.interval;
+        kind == ROLE_IN_JOB && !tracker->job_info.is_known && settings->checkpoints.interval;
     return (struct resume_rules){.config = &settings->config,
                                  .takes_latest = settings->checkpoints.resume == RESUME_LATEST,
-                                 .is_standalone = kind == SERVER_STANDALONE || may_restart_alone};
+                                 .is_standalone = kind == ROLE_STANDALONE || may_restart_alone};
 }
 
 bool save_tracker_write_resume_file(const struct save_tracker *tracker, const char *text,
@@ -103,11 +85,10 @@ bool save_tracker_write_resume_file(const struct save_tracker *tracker, const ch
     const char *path = tracker->resume_file;
     if (!path)
         return true;
-    if (text) {
-        if (!file_replace(path, text, strlen(text), 0666, FILE_SYNCED))
-            return fail_to_write(path, error);
+    if (text && !file_replace(path, text, strlen(text), 0666, FILE_SYNCED))
+        return fail_to_write(path, error);
+    if (text)
         return true;
-    }
     if (unlink(path) != 0)
         return errno == ENOENT ? true : fail_to_write(path, error);
     char copy[PATH_MAX];
@@ -119,23 +100,22 @@ static json_t *state_to_json(const struct save_tracker *tracker)
 {
     const struct checkpoint_config *rules = &tracker->setup->settings->checkpoints;
     bool is_file_needless_after_success = !rules->dir || tracker->is_unconfirmed;
+    bool counts_last_save = save_tracker_counts_last_save(tracker);
     /* A script that has only loaded would lose all of its training. */
-    bool keeps_updates_on_stop =
-        counts_last_save(tracker) || (rules->dir && tracker->anchor == ANCHOR_SAVE);
+    bool keeps_updates_on_stop = counts_last_save || (rules->dir && tracker->anchor == ANCHOR_SAVE);
     return json_pack(
-        "{sb so sf sf sb sb sb sb sb si so so}", "restarts_alone", restarts_alone(tracker),
-        "checkpoint", json_text(tracker->checkpoint), "since", tracker->since, "saved_at",
-        tracker->saved_at, "has_updates", tracker->version > tracker->plan_version, "saves_on_stop",
-        keeps_updates_on_stop, "owes_last_save",
-        rules->dir && tracker->has_had_client && !tracker->has_last_save, "is_closed",
-        tracker->close_id != 0, "restart_needs_last_save",
-        counts_last_save(tracker) && !rules->interval, "failed_saves", tracker->failed_saves,
-        "save_error", json_text(tracker->save_error.kind ? tracker->save_error.message : NULL),
-        "resume_file", json_text(is_file_needless_after_success ? tracker->resume_file : NULL));
+        "{sb so sf sf sb sb sb sb sb si so so}", "restarts_alone",
+        save_tracker_allows_restart_alone(tracker), "checkpoint", json_text(tracker->checkpoint),
+        "since", tracker->since, "saved_at", tracker->saved_at, "has_updates",
+        tracker->version > tracker->plan_version, "saves_on_stop", keeps_updates_on_stop,
+        "owes_last_save", rules->dir && tracker->has_had_client && !tracker->has_last_save,
+        "is_closed", tracker->close_id != 0, "restart_needs_last_save",
+        counts_last_save && !rules->interval, "failed_saves", tracker->failed_saves, "save_error",
+        json_text(tracker->save_error.kind ? tracker->save_error.message : NULL), "resume_file",
+        json_text(is_file_needless_after_success ? tracker->resume_file : NULL));
 }
 
-/* Takes over `message`, adds the server's state, and sends it to the launcher. */
-static void send_report(struct save_tracker *tracker, json_t *message)
+void save_tracker_report(struct save_tracker *tracker, json_t *message)
 {
     if (!tracker->job_info.is_known) {
         json_decref(message);
@@ -159,30 +139,18 @@ void save_tracker_count_change(struct save_tracker *tracker, bool has_first_dens
         pthread_mutex_unlock(&tracker->lock);
     }
     if (has_first_dense_values || version == tracker->plan_version + 1)
-        send_report(tracker, json_object());
+        save_tracker_report(tracker, json_object());
 }
 
-/* `flag` is a member that the lock guards. */
-static void set_flag(struct save_tracker *tracker, bool *flag)
+void save_tracker_set_flag(struct save_tracker *tracker, atomic_bool *flag)
 {
-    pthread_mutex_lock(&tracker->lock);
-    bool has_changed = !*flag;
-    *flag = true;
-    pthread_mutex_unlock(&tracker->lock);
-    if (has_changed)
-        send_report(tracker, json_object());
+    if (!atomic_exchange(flag, true))
+        save_tracker_report(tracker, json_object());
 }
 
-void save_tracker_note_client(struct save_tracker *tracker, bool has_steps)
+void save_tracker_note_signal(struct save_tracker *tracker)
 {
-    set_flag(tracker, &tracker->has_had_client);
-    if (has_steps) /* whatever mode this server was given */
-        set_flag(tracker, &tracker->ends_job);
-}
-
-void save_tracker_note_end_of_job(struct save_tracker *tracker)
-{
-    set_flag(tracker, &tracker->ends_job);
+    atomic_compare_exchange_strong(&tracker->signalled_at, &(millis){NEVER}, clock_now());
 }
 
 void save_tracker_close_tables(struct save_tracker *tracker)
@@ -190,12 +158,7 @@ void save_tracker_close_tables(struct save_tracker *tracker)
     uint64_t close_id;
     randombytes_buf(&close_id, sizeof close_id);
     if (atomic_compare_exchange_strong(&tracker->close_id, &(uint64_t){0}, close_id | 1))
-        send_report(tracker, json_object());
-}
-
-void save_tracker_note_unconfirmed(struct save_tracker *tracker)
-{
-    set_flag(tracker, &tracker->is_unconfirmed);
+        save_tracker_report(tracker, json_object());
 }
 
 static const char *copy_of(struct arena *arena, const char *text)
@@ -227,7 +190,7 @@ void save_tracker_advance(struct save_tracker *tracker, const struct save_point 
     }
     if (point->checkpoint && point->is_saved) {
         tracker->saved_at = point->report.time;
-        tracker->save_error.kind = 0;
+        tracker->save_error.kind = ERROR_NONE;
     }
     if (!point->report.has_updates)
         tracker->plan_version = point->version;
@@ -236,8 +199,8 @@ void save_tracker_advance(struct save_tracker *tracker, const struct save_point 
     arena_free(&tracker->arena);
     tracker->arena = arena;
     pthread_mutex_unlock(&tracker->lock);
-    send_report(tracker, json_pack("{ss sI}", "resume", point->report.state, "serial",
-                                   (json_int_t)point->report.serial));
+    save_tracker_report(tracker, json_pack("{ss sI}", "resume", point->report.state, "serial",
+                                           (json_int_t)point->report.serial));
 }
 
 struct resume_report save_tracker_describe(struct save_tracker *tracker, struct arena *arena)
@@ -246,7 +209,7 @@ struct resume_report save_tracker_describe(struct save_tracker *tracker, struct 
     struct resume_report report = copy_report(arena, tracker->report);
     pthread_mutex_unlock(&tracker->lock);
     report.has_updates = tracker->version > tracker->plan_version;
-    report.is_standalone = tracker->setup->kind == SERVER_STANDALONE;
+    report.is_standalone = tracker->setup->kind == ROLE_STANDALONE;
     return report;
 }
 
@@ -258,7 +221,7 @@ void save_tracker_note_progress(struct save_tracker *tracker, millis began_at, b
     bool is_too_late = !is_last && began_at - tracker->job_info.grace > tracker->signalled_at;
     if (!is_too_late && now - reported_at >= PROGRESS_INTERVAL_MS &&
         atomic_compare_exchange_strong(&tracker->progress_reported_at, &reported_at, now))
-        send_report(tracker, json_pack("{sb}", "is_saving", true));
+        save_tracker_report(tracker, json_pack("{sb}", "is_saving", true));
 }
 
 void save_tracker_note_failed_save(struct save_tracker *tracker, const struct error *error)
@@ -284,7 +247,7 @@ void save_tracker_note_failed_save(struct save_tracker *tracker, const struct er
             json_pack("{so si so}", "error", json_text(error->message), "failures", failures,
                       "last_saved", saved_at > 0 ? json_real(saved_at) : json_null()));
     else
-        send_report(tracker, json_object());
+        save_tracker_report(tracker, json_object());
     arena_free(&arena);
 }
 
@@ -292,11 +255,6 @@ void save_tracker_announce(struct save_tracker *tracker, const char *text, const
                            json_t *fields)
 {
     log_info("%s", text);
-    send_report(tracker,
-                json_pack("{so ss so}", "text", json_text(text), "event", event, "fields", fields));
-}
-
-void save_tracker_report_stats(struct save_tracker *tracker, json_t *stats)
-{
-    send_report(tracker, json_pack("{so}", "figures", stats));
+    save_tracker_report(tracker, json_pack("{so ss so}", "text", json_text(text), "event", event,
+                                           "fields", fields));
 }

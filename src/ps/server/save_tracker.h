@@ -27,20 +27,22 @@ struct save_tracker {
     atomic_bool has_last_save;                         /* that began after they were closed */
     _Atomic millis signalled_at, progress_reported_at; /* or NEVER */
 
+    /* For save_tracker_set_flag(). */
+    atomic_bool has_had_client;
+    atomic_bool ends_job; /* this server's end is the job's, so it cannot be restarted alone */
+    atomic_bool is_unconfirmed; /* the last save is a finished job's only if the job ends well */
+
     pthread_mutex_t report_lock; /* keeps reports in order */
-    pthread_mutex_t lock;        /* of all below */
+    pthread_mutex_t lock;        /* of all below; the atomic members may be read without it */
     struct arena arena;
     struct resume_report report;
-    enum resume_anchor anchor;
+    _Atomic enum resume_anchor anchor;
     const char *checkpoint; /* that this server would restore if restarted alone, or NULL */
     double since;           /* updates after this time would then be lost */
     double saved_at;        /* when the last good save began, or 0 */
     /* A dense table that got its first values after the last save would be restored as zeros, which
      * would ruin the model. */
-    uint64_t saved_version, first_dense_version;
-    bool has_had_client;
-    bool ends_job;       /* this server's end is the job's, so it cannot be restarted alone */
-    bool is_unconfirmed; /* see save_tracker_note_unconfirmed() */
+    _Atomic uint64_t saved_version, first_dense_version;
     int failed_saves;
     struct error save_error; /* has a kind until a save succeeds */
     millis save_error_logged_at;
@@ -51,9 +53,9 @@ void save_tracker_init(struct save_tracker *tracker, const struct ps_server_setu
 void save_tracker_free(struct save_tracker *tracker);
 
 /* Whether this server may be restarted while the job continues. */
-bool save_tracker_allows_restart_alone(struct save_tracker *tracker);
+bool save_tracker_allows_restart_alone(const struct save_tracker *tracker);
 /* Whether a restart would resume from an automatic save that was made now. */
-bool save_tracker_counts_last_save(struct save_tracker *tracker);
+bool save_tracker_counts_last_save(const struct save_tracker *tracker);
 
 struct resume_rules save_tracker_resume_rules(const struct save_tracker *tracker);
 /* Replaces the resume file, or with NULL removes it. Does nothing for a server that has none. */
@@ -61,12 +63,11 @@ bool save_tracker_write_resume_file(const struct save_tracker *tracker, const ch
                                     struct error *error);
 
 void save_tracker_count_change(struct save_tracker *tracker, bool has_first_dense_values);
-void save_tracker_note_client(struct save_tracker *tracker, bool has_steps);
-/* This server is about to close the tables of all. */
-void save_tracker_note_end_of_job(struct save_tracker *tracker);
+/* Sets one of the tracker's flags, and reports it if it was not set. */
+void save_tracker_set_flag(struct save_tracker *tracker, atomic_bool *flag);
+/* The process has been told to end. The job then does not count as finished. */
+void save_tracker_note_signal(struct save_tracker *tracker);
 void save_tracker_close_tables(struct save_tracker *tracker);
-/* The last save is a finished job's only if the job ends well. */
-void save_tracker_note_unconfirmed(struct save_tracker *tracker);
 
 /* The state after an admin request, or at the start. */
 struct save_point {
@@ -87,5 +88,5 @@ void save_tracker_note_failed_save(struct save_tracker *tracker, const struct er
 /* Logs `text`, and has the launcher record the event. Takes over `fields`. */
 void save_tracker_announce(struct save_tracker *tracker, const char *text, const char *event,
                            json_t *fields);
-/* Takes over `stats`. */
-void save_tracker_report_stats(struct save_tracker *tracker, json_t *stats);
+/* Takes over `message`, adds the server's state, and sends it to the launcher. */
+void save_tracker_report(struct save_tracker *tracker, json_t *message);

@@ -1,14 +1,14 @@
-/* A parameter server. It puts these modules together:
+/* A parameter server, and its threads:
  *
- *   accept thread   handshakes; keeps control connections and the barriers (control.h), and hands
- *                   each data connection to its shard
+ *   accept thread   makes the handshakes, hands each data connection to its shard, and serves the
+ *                   control connections and their barriers (barrier.h)
  *   I/O threads     one for each shard, which serve pulls and pushes (io_thread.h, shard.h)
  *   two queues      admin requests, by two-phase commit (admin_coordinator.h, admin_participant.h)
- *   stats thread    reports to the launcher (stats.h) */
+ *   stats thread    reports the server's size and traffic to its launcher once a second; on server
+ *                   0 it also polls the launcher, to learn which workers have exited */
 #pragma once
 
-#include "ps/server/setup.h"
-#include "ps/wire/control_message.h"
+#include "ps/server/save_tracker.h"
 
 struct ps_server;
 
@@ -21,28 +21,19 @@ void ps_server_stop(struct ps_server *server, millis grace);
 /* In a forked child, closes its copies of the directory locks. Takes NULL too. */
 void ps_server_close_after_fork(struct ps_server *server);
 
-struct resume_report ps_server_describe(struct ps_server *server, struct arena *arena);
+struct save_tracker *ps_server_tracker(struct ps_server *server);
 
 /* ---- The last save ----
  *
  * A server closes its tables before its last save, so that the save has all that it has
  * acknowledged. Workers retransmit the rest to its successor. */
 
-/* The process has been told to end. The job then does not count as finished. */
-void ps_server_note_signal(struct ps_server *server);
-/* Whether it has, and the tables have changed since their last save. */
-bool ps_server_has_changed_since_signal(struct ps_server *server);
-
 /* After a signal, waits for the job's workers to end, for most of their grace time at most. */
 void ps_server_await_workers(struct ps_server *server, const atomic_bool *is_cancelled);
 
-void ps_server_close_tables(struct ps_server *server);
 /* For a script that continues after a signal. */
 void ps_server_reopen_tables(struct ps_server *server);
 
 /* Closes the tables, and has all servers save to their checkpoint directory. It waits for none that
  * cannot be reached. With `is_unfinished`, a worker may have been cut short. */
 bool ps_server_save_last(struct ps_server *server, bool is_unfinished, struct error *error);
-
-/* The resume file to remove if the job turns out to have succeeded, or NULL. */
-const char *ps_server_unconfirmed_file(struct ps_server *server);

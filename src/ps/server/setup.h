@@ -5,10 +5,11 @@
 #include "ps/client/launcher_client.h"
 #include "ps/config/settings.h"
 
-enum server_kind {
-    SERVER_OF_JOB,     /* it starts and ends with its workers */
-    SERVER_EMBEDDED,   /* in its only worker's process */
-    SERVER_STANDALONE, /* it outlives jobs, and workers outlive it */
+/* How a server or a worker was started. */
+enum role_kind {
+    ROLE_IN_JOB,     /* a launcher starts and ends the servers with their workers */
+    ROLE_EMBEDDED,   /* the only server is in the only worker's process */
+    ROLE_STANDALONE, /* a server that outlives jobs, or a lone worker for such servers */
 };
 
 /* What it points to must outlive the server. */
@@ -18,7 +19,7 @@ struct ps_server_setup {
     int index;
     int shards;
     int listener; /* which the server takes over */
-    enum server_kind kind;
+    enum role_kind kind;
     struct launcher_address launcher;
     /* It is a restart within the job, which may also have lost or gained a node. */
     bool has_predecessor;

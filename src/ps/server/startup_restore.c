@@ -290,7 +290,7 @@ static bool load_step(struct startup_restore *restore, struct restore_step *step
         is_loaded = admin_replay(server, step, &restore->loaded, problem);
     bool is_whole = restore_loads_all(step);
     bool outlived =
-        server->tracker->job_info.restarted_alone || server->setup->kind == SERVER_STANDALONE;
+        server->tracker->job_info.restarted_alone || server->setup->kind == ROLE_STANDALONE;
     if (is_loaded && is_whole && outlived && step->is_saved)
         is_loaded = load_handover(restore, problem);
     checkpoint_unpin(pin);
@@ -405,7 +405,7 @@ static bool run_restore(struct startup_restore *restore, struct arena *arena)
     if (!choose_state(restore) || !replay_plan(restore))
         return false;
     record_start(restore);
-    bool is_announcer = server->setup->index == 0 || server->setup->kind == SERVER_STANDALONE;
+    bool is_announcer = server->setup->index == 0 || server->setup->kind == ROLE_STANDALONE;
     bool is_notable = checkpoint_dir || server->setup->has_predecessor || restore->steps > 0;
     if (is_announcer && is_notable && !server->tracker->job_info.restarted_alone)
         announce(restore);

@@ -88,18 +88,17 @@ enum transfer_status control_conn_step(struct control_conn *conn, millis timeout
     return status;
 }
 
-bool control_conn_send(struct control_conn *conn, json_t *message)
+void control_conn_send(struct control_conn *conn, json_t *message)
 {
     size_t length = json_dumpb(message, NULL, 0, JSON_COMPACT);
     struct buffer text = {0};
     json_dumpb(message, buffer_extend(&text, length), length, JSON_COMPACT);
     json_decref(message);
-    if (conn->fd >= 0)
+    if (conn->fd >= 0) {
         session_send(&conn->session, (struct frame){text.data, length});
+        flush(conn, clock_now() + SEND_TIMEOUT_MS);
+    }
     buffer_free(&text);
-    if (conn->fd < 0)
-        return false;
-    return flush(conn, clock_now() + SEND_TIMEOUT_MS) == TRANSFER_DONE;
 }
 
 enum transfer_status control_conn_receive(struct control_conn *conn, millis timeout,

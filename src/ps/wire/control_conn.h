@@ -26,8 +26,8 @@ void socket_keep_alive(int fd);
 enum transfer_status control_conn_step(struct control_conn *conn, millis timeout,
                                        enum session_step *step, struct frame *frame);
 
-/* Takes over `message`. False if the connection is broken. */
-bool control_conn_send(struct control_conn *conn, json_t *message);
+/* Takes over `message`. A failure shows in the next receive. */
+void control_conn_send(struct control_conn *conn, json_t *message);
 enum transfer_status control_conn_receive(struct control_conn *conn, millis timeout,
                                           json_t **message);
 

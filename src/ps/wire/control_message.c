@@ -20,6 +20,7 @@ static void error_fields(struct fields *fields, struct error *error)
 static void barrier_request_fields(struct fields *fields, struct barrier_request *request)
 {
     static const char *const barriers[] = {"workers", "all", "step", "trained", "end", "none"};
+    field_require(fields, "identity");
     field_hex64(fields, "identity", &request->identity);
     field_bool(fields, "is_server", &request->is_server);
     field_int(fields, "workers", &request->workers, 0, MAX_TRAINERS);
@@ -65,6 +66,7 @@ static void barrier_reply_fields(struct fields *fields, struct barrier_reply *re
 {
     field_uint64(fields, "sequence", &reply->sequence, INT64_MAX);
     field_bool(fields, "is_open", &reply->is_open);
+    reply->missing = reply->missing ? reply->missing : "";
     field_text(fields, "missing", &reply->missing);
     field_int(fields, "leader", &reply->leader, -1, MAX_TRAINERS);
     field_int(fields, "job", &reply->job, 0, INT_MAX);
@@ -80,6 +82,7 @@ static void admin_request_fields(struct fields *fields, struct admin_request *re
     static const char *const kinds[] = {"save", "load", "shrink", "clear", "describe"};
     static const char *const causes[] = {"script", "interval", "stop", "finish"};
     int mode = (int)request->mode;
+    field_require(fields, "admin");
     request->kind =
         (enum admin_kind)field_choice(fields, "admin", (int)request->kind, kinds, COUNT_OF(kinds));
     field_bool(fields, "is_prepare", &request->is_prepare);
@@ -105,6 +108,7 @@ static void admin_request_fields(struct fields *fields, struct admin_request *re
 
 static void resume_report_fields(struct fields *fields, struct resume_report *report)
 {
+    field_require(fields, "state");
     field_text(fields, "state", &report->state);
     field_uint64(fields, "serial", &report->serial, INT64_MAX / 2);
     field_text(fields, "path", &report->path);
@@ -114,65 +118,26 @@ static void resume_report_fields(struct fields *fields, struct resume_report *re
     field_double(fields, "time", &report->time);
 }
 
-json_t *resume_report_to_json(struct resume_report report)
-{
-    struct fields fields = fields_write_json();
-    resume_report_fields(&fields, &report);
-    return fields.object;
-}
+/* Defines NAME_to_json() and NAME_from_json() from NAME_fields(). */
+#define DEFINE_JSON_FORM(name)                                                        \
+    json_t *name##_to_json(struct name message)                                       \
+    {                                                                                 \
+        struct fields fields = fields_write_json();                                   \
+        name##_fields(&fields, &message);                                             \
+        return fields.object;                                                         \
+    }                                                                                 \
+    bool name##_from_json(json_t *json, struct name *message, struct arena *arena)    \
+    {                                                                                 \
+        struct fields fields = fields_read_json(json, "", arena, &(struct error){0}); \
+        *message = (struct name){0};                                                  \
+        name##_fields(&fields, message);                                              \
+        return fields_ok(&fields);                                                    \
+    }
 
-json_t *barrier_request_to_json(struct barrier_request request)
-{
-    struct fields fields = fields_write_json();
-    barrier_request_fields(&fields, &request);
-    return fields.object;
-}
-
-json_t *barrier_reply_to_json(struct barrier_reply reply)
-{
-    struct fields fields = fields_write_json();
-    barrier_reply_fields(&fields, &reply);
-    return fields.object;
-}
-
-json_t *admin_request_to_json(struct admin_request request)
-{
-    struct fields fields = fields_write_json();
-    admin_request_fields(&fields, &request);
-    return fields.object;
-}
-
-bool barrier_request_from_json(json_t *json, struct barrier_request *request, struct arena *arena)
-{
-    struct fields fields = fields_read_json(json, "", arena, &(struct error){0});
-    *request = (struct barrier_request){0};
-    barrier_request_fields(&fields, request);
-    return json_object_get(json, "identity") && fields_ok(&fields);
-}
-
-bool barrier_reply_from_json(json_t *json, struct barrier_reply *reply, struct arena *arena)
-{
-    struct fields fields = fields_read_json(json, "", arena, &(struct error){0});
-    *reply = (struct barrier_reply){.missing = ""};
-    barrier_reply_fields(&fields, reply);
-    return fields_ok(&fields);
-}
-
-bool admin_request_from_json(json_t *json, struct admin_request *request, struct arena *arena)
-{
-    struct fields fields = fields_read_json(json, "", arena, &(struct error){0});
-    *request = (struct admin_request){0};
-    admin_request_fields(&fields, request);
-    return json_object_get(json, "admin") && fields_ok(&fields);
-}
-
-bool resume_report_from_json(json_t *json, struct resume_report *report, struct arena *arena)
-{
-    struct fields fields = fields_read_json(json, "", arena, &(struct error){0});
-    *report = (struct resume_report){0};
-    resume_report_fields(&fields, report);
-    return report->state && fields_ok(&fields);
-}
+DEFINE_JSON_FORM(barrier_request)
+DEFINE_JSON_FORM(barrier_reply)
+DEFINE_JSON_FORM(admin_request)
+DEFINE_JSON_FORM(resume_report)
 
 json_t *result_to_json(const struct error *error)
 {

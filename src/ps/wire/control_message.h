@@ -119,15 +119,15 @@ struct resume_report {
     double time; /* of the admin request */
 };
 
-json_t *barrier_request_to_json(struct barrier_request request);
-json_t *barrier_reply_to_json(struct barrier_reply reply);
-json_t *admin_request_to_json(struct admin_request request);
-json_t *resume_report_to_json(struct resume_report report);
+json_t *barrier_request_to_json(struct barrier_request message);
+json_t *barrier_reply_to_json(struct barrier_reply message);
+json_t *admin_request_to_json(struct admin_request message);
+json_t *resume_report_to_json(struct resume_report message);
 
-bool barrier_request_from_json(json_t *json, struct barrier_request *request, struct arena *arena);
-bool barrier_reply_from_json(json_t *json, struct barrier_reply *reply, struct arena *arena);
-bool admin_request_from_json(json_t *json, struct admin_request *request, struct arena *arena);
-bool resume_report_from_json(json_t *json, struct resume_report *report, struct arena *arena);
+bool barrier_request_from_json(json_t *json, struct barrier_request *message, struct arena *arena);
+bool barrier_reply_from_json(json_t *json, struct barrier_reply *message, struct arena *arena);
+bool admin_request_from_json(json_t *json, struct admin_request *message, struct arena *arena);
+bool resume_report_from_json(json_t *json, struct resume_report *message, struct arena *arena);
 
 /* The result of an admin request. `error` is NULL for success. */
 json_t *result_to_json(const struct error *error);

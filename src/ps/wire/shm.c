@@ -68,10 +68,8 @@ static int open_named(uint64_t name, bool listens)
     if (fd < 0)
         return -1;
     if ((listens ? bind : connect)(fd, (struct sockaddr *)&address, size) != 0 ||
-        (listens && listen(fd, 1) != 0)) {
-        close(fd);
-        return -1;
-    }
+        (listens && listen(fd, 1) != 0))
+        return close_and_fail(fd);
     return fd;
 }
 
