@@ -1,6 +1,6 @@
 """PaddleRec's slot format: a sample a line, as `slot:value` words.
 
-A slot may be repeated, one that is not declared is passed over, and one that is absent is padding,
+A slot may be repeated, one that is not declared is ignored, and one that is absent is padding,
 as the sparse value 0 is. slots.c and files.c do the same in C.
 """
 

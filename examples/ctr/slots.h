@@ -1,5 +1,5 @@
 /* PaddleRec's slot format: a sample a line, as `slot:value` words. A slot may be repeated, one that
- * is not declared is passed over, and one that is absent is padding, as the sparse value 0 is. */
+ * is not declared is ignored, and one that is absent is padding, as the sparse value 0 is. */
 #pragma once
 
 #include <stdbool.h>

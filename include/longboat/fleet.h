@@ -85,7 +85,7 @@ lb_status lb_barrier_worker(lb_fleet *fleet);
 lb_status lb_barrier_all(lb_fleet *fleet);
 
 /* Returns when all workers have finished, and the servers have made their last save. Until then a
- * server goes on serving. A worker waits for the others for wait_timeout at most. */
+ * server keeps serving. A worker waits for the others for wait_timeout at most. */
 lb_status lb_stop(lb_fleet *fleet);
 /* The same for a worker, which waits for the last save only if it is the last to finish. */
 lb_status lb_leave(lb_fleet *fleet);

@@ -45,6 +45,12 @@ def kill_server(box, index, attempt=0):
     os.kill(box.told(f"server.{index}.{attempt}"), signal.SIGKILL)
 
 
+def failed_server(box):
+    """The index of the server that failed the last attempt to fail, and the signal or 0."""
+    cause = box.events("attempt_failed")[-1]["cause"]
+    return cause["rank"] - 2, cause["signal"]  # the servers' ranks follow those of two trainers
+
+
 @pytest.mark.parametrize(("victim", "dense"), [(0, [12, 12, 13, 13]), (1, [13, 13, 12, 12])])
 def test_a_dead_server_starts_again_alone_from_the_last_checkpoint(box, victim, dense):
     job = start_three_pushes(box, "--max_restart 1", **INTERVAL)
@@ -52,8 +58,7 @@ def test_a_dead_server_starts_again_alone_from_the_last_checkpoint(box, victim, 
     box.touch("go on")
     job.finish()
     assert box.told("result.0") == box.told("result.1") == [0, [2, 3], dense]
-    assert f"server {victim} was killed by SIGKILL, and starts again alone" in job.err
-    assert "are lost" in job.err
+    assert "are lost" in job.err  # the user must be told, and not only the event log
     (event,) = box.events("server_restarted")
     assert (event["server"], event["checkpoint"]) == (victim, str(box.path / "model"))
     assert box.events("attempt_started")[0]["time"] < event["lost_from"] < event["lost_to"]
@@ -63,7 +68,8 @@ def test_a_restart_alone_counts_against_the_limit(box):
     job = start_three_pushes(box, "--max_restart 1", **INTERVAL)
     kill_server(box, 1)
     kill_server(box, 1, attempt=1)
-    assert "server 1 was killed by SIGKILL" in job.finish(KILLED).report
+    job.finish(KILLED)
+    assert failed_server(box) == (1, signal.SIGKILL)
     assert len(box.events("attempt_started")) == 1
 
 
@@ -71,7 +77,8 @@ def test_without_restarts_a_dead_server_fails_the_job(box):
     job = start_three_pushes(box, "")
     kill_server(box, 1)
     box.touch("go on")
-    assert "job failed: server 1 was killed by SIGKILL" in job.finish(KILLED).report
+    job.finish(KILLED)
+    assert failed_server(box) == (1, signal.SIGKILL)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +115,8 @@ def test_a_server_whose_dense_values_were_never_saved_does_not_start_alone(box):
     job = start_fleet(box, script, flags="--max_restart 1")
     box.ready(2)
     kill_server(box, 1)
-    assert "attempt failed: server 1 was killed" in job.finish().err
+    job.finish()
+    assert failed_server(box) == (1, signal.SIGKILL) and not box.events("server_restarted")
 
 
 def test_a_new_server_0_carries_on_with_the_barrier_that_workers_wait_at(box):
@@ -164,8 +172,10 @@ def test_a_second_job_is_kept_from_the_checkpoint_dir(box):
     (box.path / "tables.json").write_text(json.dumps({"tables": TABLES}))
     second = box.start("serve --config tables.json --checkpoint-dir saved")
     wait_until(lambda: "serving 2 tables" in second.err)
+    before = (box.path / "saved/manifest.json").read_text()
     second.send(signal.SIGHUP)
-    assert "has saved its tables on SIGHUP" in second.finish(128 + signal.SIGHUP).err
+    second.finish(128 + signal.SIGHUP)
+    assert (box.path / "saved/manifest.json").read_text() != before
 
 
 @pytest.mark.parametrize("first_attempt", ["pass", "ATTEMPT or sys.exit(1)"])
@@ -269,4 +279,5 @@ def test_trainers_stay_for_the_last_save_and_fail_with_it(box, ending):
 
 def test_a_server_that_exits_with_an_error_does_not_serve_on(box):
     script = fleet_script(box, {"tables": TABLES}, "hang()", server="sys.exit(3)")
-    assert "server 0 exited with status 3" in start_fleet(box, script, servers=1).finish(3).report
+    start_fleet(box, script, servers=1).finish(3)
+    assert failed_server(box) == (0, 0)

@@ -179,7 +179,7 @@ def test_a_load_counts_as_a_save_does(box):
     assert box.told("seen") == [[50], str(box.path / "pretrained"), {"epoch": "ü"}]
 
 
-@pytest.mark.parametrize("is_alone", [False, True])
+@pytest.mark.parametrize("restarts_alone", [False, True])
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
@@ -188,7 +188,7 @@ def test_a_load_counts_as_a_save_does(box):
         ("fleet.load_model('other', merge=True)", [[1], [50]]),
     ],
 )
-def test_clears_and_partial_loads_are_done_again(box, change, expected, is_alone):
+def test_clears_and_partial_loads_are_done_again(box, change, expected, restarts_alone):
     tables = [sums(), sums(2)]
     with embedded(box.path, *tables) as fleet:
         fleet.table(2).push(np.arange(1000), np.full((1000, 2), 50))
@@ -202,14 +202,14 @@ def test_clears_and_partial_loads_are_done_again(box, change, expected, is_alone
         wait_for("server.1.1")
     tell("seen", [values(0), values(2)])
     """
-    options = {"checkpoint_dir": "auto", "checkpoint_interval": 3600} if is_alone else {}
+    options = {"checkpoint_dir": "auto", "checkpoint_interval": 3600} if restarts_alone else {}
     script = fleet_script(box, {"tables": tables, **options}, HELPERS + worker)
     job = start_fleet(box, script, trainers=1, flags="--max_restart 1")
     box.ready(1)
     os.kill(box.told("server.1.0"), signal.SIGKILL)
     job.finish()
     assert box.told("seen") == expected
-    assert len(box.events("server_restarted")) == is_alone
+    assert len(box.events("server_restarted")) == restarts_alone
 
 
 def test_the_save_is_found_though_the_servers_node_is_lost(box, port):

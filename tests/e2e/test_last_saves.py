@@ -68,7 +68,7 @@ def test_stopping_and_starting_serve_under_load_loses_and_repeats_nothing(box, t
         goal = len(pushes) + 20
         wait_until(lambda goal=goal: len(pushes) > goal)
         servers[turn % count].send(signal.SIGTERM)
-        assert "has saved its tables" in servers[turn % count].finish(STOPPED).err
+        servers[turn % count].finish(STOPPED)  # with 125 if its save had failed
         servers[turn % count] = start(turn % count)
     done.set()
     pusher.join()
@@ -76,7 +76,7 @@ def test_stopping_and_starting_serve_under_load_loses_and_repeats_nothing(box, t
     fleet.stop()
     for server in servers:
         server.send(signal.SIGTERM)
-        assert "has saved its tables" in server.finish(STOPPED).err
+        server.finish(STOPPED)
     assert saved_values(box, "saved", TABLES) == {len(pushes)}
 
 
@@ -141,7 +141,7 @@ def test_signals_during_a_periodic_save_do_not_pass_it_off_as_the_last(
     server.send(second)
     (box.path / "hold").unlink()
     assert server.process.wait() in (STOPPED, 128 + second)
-    assert "has saved its tables" in server.err and saved_values(box, "saved", TABLES) == {2}
+    assert saved_values(box, "saved", TABLES) == {2}
 
 
 def test_serve_whose_last_save_fails_says_so_in_its_status(box, port):
@@ -241,7 +241,8 @@ def test_a_failed_periodic_save_is_shown_everywhere_and_no_server_restarts_alone
     assert samples[f"server_failed_saves_total{labels}"] > 0
     assert samples[f"server_last_save_age_seconds{labels}"] > 0
     os.kill(box.told("server.1.0"), signal.SIGKILL)
-    wait_until(lambda: "attempt failed: server 1 was killed" in job.err)
+    wait_until(lambda: box.events("attempt_failed"))
+    assert box.events("attempt_failed")[0]["cause"]["rank"] == 3
     lock.rmdir()
     job.finish()
 

@@ -271,9 +271,8 @@ static bool state_from_json(struct resume_state *state, struct arena *arena, jso
     if (json_get_int(json, "version") > RESUME_VERSION)
         return fail_invalid(
             error,
-            "%s has format version %d, and this Longboat reads up to %d; use a later "
-            "release",
-            name, json_get_int(json, "version"), RESUME_VERSION);
+            "%s has format version %d, and this Longboat reads up to %d; use a later release", name,
+            json_get_int(json, "version"), RESUME_VERSION);
     struct fields fields = fields_read_json(json, name, arena, error);
     state_fields(&fields, state);
     return fields_ok(&fields);

@@ -254,9 +254,8 @@ static bool publish_manifest(struct save_txn *txn, const struct manifest *manife
 {
     const char *text = manifest_format(manifest, &txn->arena);
     if (strlen(text) > MAX_MANIFEST_BYTES)
-        return fail_invalid(error,
-                            "the manifest would be longer than 256 MiB; save fewer tables at "
-                            "once, or not incrementally");
+        return fail_invalid(error, "the manifest would be longer than 256 MiB; save fewer tables "
+                                   "at once, or not incrementally");
     struct saved_file temporary = {.name = arena_printf(&txn->arena, "%s/manifest.new", txn->dir)};
     if (!saved_file_write(txn->path, &temporary, text, strlen(text), error))
         return false;

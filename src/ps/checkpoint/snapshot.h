@@ -1,6 +1,8 @@
-/* A fuzzy snapshot of one partition of a table. Rows are copied a few at a time under the shard's
- * lock and written outside it, so a save blocks no client for long and needs no second copy. Each
- * row is consistent, and has every update from before the save began. */
+/* Saves and restores one partition of a table.
+ *
+ * A save is a fuzzy snapshot. Rows are copied a few at a time under the shard's lock and written
+ * outside it, so a save blocks no client for long and needs no second copy. Each row is consistent,
+ * and has every update from before the save began. */
 #pragma once
 
 #include "base/buffer.h"
@@ -38,3 +40,21 @@ bool snapshot_elements(const struct table_snapshot *snapshot, const struct dense
 void snapshot_apply_mode(const struct table_snapshot *snapshot, struct sparse_table *sparse);
 
 const char *saved_file_name(struct arena *arena, const char *dir, const struct saved_part *part);
+
+/* ---- Restoring ----
+ *
+ * These load one partition of a saved table, however the table was partitioned when it was saved.
+ * After a failure, the table that was loaded into must be discarded. */
+
+/* NULL, with the reason, unless the checkpoint has a table whose rows can be this one's. */
+const struct saved_table *restore_find(const struct manifest *manifest,
+                                       const struct table_config *table, struct error *error);
+
+/* Saved rows replace any that the table has. */
+bool restore_rows(const struct manifest *manifest, const struct saved_table *saved,
+                  struct partition partition, struct sparse_table *sparse, struct error *error);
+
+/* Initialises `dense`, unless the saved table had no values. */
+bool restore_elements(const struct manifest *manifest, const struct saved_table *saved,
+                      const struct table_config *table, struct partition partition,
+                      struct dense_table *dense, struct error *error);

@@ -62,7 +62,7 @@ static void on_reply(struct barrier_client *client, json_t *message)
 /* Called with the lock, which it releases while it polls. */
 static void receive_until_broken(struct barrier_client *client)
 {
-    struct pollfd wanted = {client->conn.fd, POLLIN};
+    struct pollfd wanted = {.fd = client->conn.fd, .events = POLLIN};
     while (!client->is_stopping && !client->session_error.kind) {
         json_t *message = NULL;
         enum transfer_status status = control_conn_receive(&client->conn, 0, &message);
@@ -127,13 +127,11 @@ struct barrier_client *barrier_client_start(const struct server_list *servers,
                                             struct barrier_request request, struct error *error)
 {
     struct barrier_client *client = xcalloc(1, sizeof *client);
-    client->servers = *servers;
-    client->conn = NO_CONTROL_CONN;
-    client->request = request;
+    *client =
+        (struct barrier_client){.servers = *servers, .conn = NO_CONTROL_CONN, .request = request};
     client->request.at = BARRIER_NONE;
     client->request.pid_namespace = pid_namespace_id();
     client->request.pid = getpid();
-
     pthread_mutex_init(&client->lock, NULL);
     condition_init(&client->changed);
     if (thread_create(&client->thread, run_session, client))

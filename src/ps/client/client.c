@@ -46,11 +46,10 @@ size_t table_request_floats(const struct table_request *request)
 
 static bool fail_not_finite(const struct table_config *table, struct error *error)
 {
-    return fail_invalid(
-        error,
-        "the values for table %d hold a NaN or an infinity, or could add up to one, so "
-        "none was sent",
-        table->id);
+    return fail_invalid(error,
+                        "the values for table %d hold a NaN or an infinity, or could add up to "
+                        "one, so none was sent",
+                        table->id);
 }
 
 bool table_request_check(const struct table_request *request, struct error *error)
@@ -303,18 +302,6 @@ bool ps_perform(struct ps_client *client, const struct table_request *request, s
     return run_chunks(client, &plan, build_rows, error);
 }
 
-bool ps_apply(struct ps_client *client, const struct barrier_reply *step, struct error *error)
-{
-    struct data_header header = {.operation = OPERATION_APPLY,
-                                 .count = (uint32_t)step->participants,
-                                 .size = (uint32_t)step->step,
-                                 .job = (uint32_t)step->job,
-                                 .length =
-                                     (uint32_t)((size_t)step->absent_count * sizeof *step->absent)};
-    return send_to_all_shards(
-        client, (struct shard_broadcast){.header = header, .payload = step->absent}, error);
-}
-
 bool ps_statistics(struct ps_client *client, const struct table_config *table,
                    struct table_stats *totals, struct error *error)
 {
@@ -403,7 +390,13 @@ bool client_pool_apply(struct client_pool *pool, const struct barrier_reply *ste
     struct ps_client *client = borrow(pool, error);
     if (!client)
         return false;
-    return release(pool, client, ps_apply(client, step, error));
+    struct data_header header = {.operation = OPERATION_APPLY,
+                                 .count = (uint32_t)step->participants,
+                                 .size = (uint32_t)step->step,
+                                 .job = (uint32_t)step->job,
+                                 .length = (uint32_t)step->absent_count * sizeof *step->absent};
+    struct shard_broadcast apply = {.header = header, .payload = step->absent};
+    return release(pool, client, send_to_all_shards(client, apply, error));
 }
 
 bool client_pool_statistics(struct client_pool *pool, const struct table_config *table,

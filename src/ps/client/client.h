@@ -42,9 +42,6 @@ bool table_request_check(const struct table_request *request, struct error *erro
  * and one that is refused not at all. */
 bool ps_perform(struct ps_client *client, const struct table_request *request, struct error *error);
 
-/* Has every shard apply its buffered pushes of a sync step, unless it has already. */
-bool ps_apply(struct ps_client *client, const struct barrier_reply *step, struct error *error);
-
 bool ps_statistics(struct ps_client *client, const struct table_config *table,
                    struct table_stats *totals, struct error *error);
 
@@ -65,7 +62,9 @@ bool client_pool_connect(struct client_pool *pool, struct error *error);
 /* The calls above, on a borrowed client. */
 bool client_pool_perform(struct client_pool *pool, struct table_request request,
                          struct error *error);
-bool client_pool_apply(struct client_pool *pool, const struct barrier_reply *step,
-                       struct error *error);
 bool client_pool_statistics(struct client_pool *pool, const struct table_config *table,
                             struct table_stats *totals, struct error *error);
+
+/* Has every shard apply its buffered pushes of a sync step, unless it has already. */
+bool client_pool_apply(struct client_pool *pool, const struct barrier_reply *step,
+                       struct error *error);

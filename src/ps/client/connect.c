@@ -244,17 +244,15 @@ bool server_check_for_loss(const struct server_list *servers, size_t server,
     if (!lacks_latest && !lacks_own)
         return true;
     if (welcome->on_loss == LOSS_WARNS) {
-        log_warning(
-            "server %zu has started again from its last save, and its later updates are lost "
-            "(checkpoint_interval)",
-            server);
+        log_warning("server %zu has started again from its last save, and its later updates are "
+                    "lost (checkpoint_interval)",
+                    server);
         return true;
     }
     return fail_for_server(
         servers, server, error, ERROR_FAILED,
-        "it has started again, and has lost pushes that it had acknowledged; load "
-        "a checkpoint and train on from there, or give the servers a "
-        "checkpoint_interval to accept such a loss");
+        "it has started again, and has lost pushes that it had acknowledged; load a checkpoint and "
+        "train on from there, or give the servers a checkpoint_interval to accept such a loss");
 }
 
 bool servers_check_for_loss(const struct server_list *servers, bool waits, struct error *error)

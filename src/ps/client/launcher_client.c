@@ -26,28 +26,20 @@ static bool poll_until(int fd, short events, millis deadline)
     return left > 0 && (poll(&wanted, 1, (int)left) > 0 || errno == EINTR);
 }
 
-static bool send_line(int fd, const char *line, millis deadline)
-{
-    for (size_t left = strlen(line); left > 0;) {
-        ssize_t sent = send(fd, line, left, MSG_NOSIGNAL);
-        if (sent < 0 && (errno != EAGAIN || !poll_until(fd, POLLOUT, deadline)))
-            return false;
-        line += sent > 0 ? sent : 0;
-        left -= sent > 0 ? (size_t)sent : 0;
-    }
-    return true;
-}
-
-static json_t *receive_response(int fd, millis deadline)
+/* Sends `line`, and reads the response until the launcher closes the connection. */
+static json_t *exchange(int fd, const char *line, millis deadline)
 {
     struct buffer response = {0};
     char bytes[4096];
-    ssize_t length;
-    while ((length = recv(fd, bytes, sizeof bytes, 0)) != 0 &&
-           response.length < MAX_RESPONSE_BYTES) {
-        if (length > 0)
+    while (response.length < MAX_RESPONSE_BYTES) {
+        ssize_t length =
+            *line ? send(fd, line, strlen(line), MSG_NOSIGNAL) : recv(fd, bytes, sizeof bytes, 0);
+        if (length > 0 && *line)
+            line += length;
+        else if (length > 0)
             buffer_append(&response, bytes, (size_t)length);
-        else if (errno != EAGAIN || !poll_until(fd, POLLIN, deadline))
+        else if (length == 0 || errno != EAGAIN ||
+                 !poll_until(fd, *line ? POLLOUT : POLLIN, deadline))
             break;
     }
     json_t *json = json_loads(buffer_text(&response), 0, NULL);
@@ -64,13 +56,10 @@ static json_t *call(const struct launcher_address *launcher, json_t *message, mi
         return NULL;
     }
     struct arena arena = {0};
-    millis deadline = clock_now() + timeout;
     json_object_set_new(message, "generation", json_integer(launcher->generation));
     json_object_set_new(message, "server", json_integer(launcher->server));
     const char *text = json_finish(json_pack("{so}", "tables", message), &arena);
-    json_t *response = NULL;
-    if (send_line(fd, arena_printf(&arena, "%s\n", text), deadline))
-        response = receive_response(fd, deadline);
+    json_t *response = exchange(fd, arena_printf(&arena, "%s\n", text), clock_now() + timeout);
     close(fd);
     arena_free(&arena);
     return response;
@@ -92,18 +81,16 @@ struct launcher_job_info launcher_get_job_info(const struct launcher_address *la
     if (json_object_get(response, "job")) {
         struct error error;
         struct fields fields = fields_read_json(response, "", arena, &error);
-        uint64_t grace = 0;
         field_hex64(&fields, "job", &job_info.job);
         field_text(&fields, "resume", &job_info.resume);
         field_bool(&fields, "restarted_alone", &job_info.restarted_alone);
-        field_uint64(&fields, "grace", &grace, INT64_MAX / 4);
+        field_int64(&fields, "grace", &job_info.grace, 0, INT64_MAX / 4);
         field_text(&fields, "run_name", &job_info.run_name);
         field_bool(&fields, "may_be_rerun", &job_info.may_be_rerun);
         field_bool(&fields, "watches_workers", &job_info.watches_workers);
         field_text(&fields, "finished", &job_info.finished);
         field_bool(&fields, "is_trained", &job_info.is_trained);
         field_bool(&fields, "is_stopping", &job_info.is_stopping);
-        job_info.grace = (millis)grace;
         job_info.is_known = fields_ok(&fields);
     }
     json_decref(response);

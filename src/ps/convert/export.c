@@ -1,7 +1,7 @@
 #include "base/files.h"
 #include "base/random.h"
-#include "ps/checkpoint/restore.h"
 #include "ps/checkpoint/saved_file.h"
+#include "ps/checkpoint/snapshot.h"
 #include "ps/convert/convert.h"
 #include "ps/convert/paddle_line.h"
 

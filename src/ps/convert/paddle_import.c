@@ -86,11 +86,10 @@ static bool import_lines(struct paddle_reader *reader, gzFile file, const char *
                 error, "%s has lines that end with CR alone; save it with LF or CRLF", path);
         /* A row that is cut within a number, or before its embedx, would still parse. */
         if (!text_ends(line, "\n"))
-            return fail_invalid(
-                error,
-                "%s, line %zu has no line end, so the file seems to be cut short; copy "
-                "it again, or end the line if it is whole",
-                path, number);
+            return fail_invalid(error,
+                                "%s, line %zu has no line end, so the file seems to be cut short; "
+                                "copy it again, or end the line if it is whole",
+                                path, number);
         if (!import_line(reader, line, &problem))
             return fail(error, problem.kind, "%s, line %zu: %s", path, number, problem.message);
     }
@@ -137,11 +136,10 @@ static bool list_files(const struct table_config *table, struct arena *arena, co
             continue;
         int number = number_in_name(arena, name);
         if (number < 0)
-            return fail_invalid(
-                error,
-                "%s/%s is not named as a finished file is; let the save or the copy end, "
-                "or remove it",
-                dir, name);
+            return fail_invalid(error,
+                                "%s/%s is not named as a finished file is; let the save or the "
+                                "copy end, or remove it",
+                                dir, name);
         if (table->kind == TABLE_DENSE && number != paths->count)
             return fail_invalid(error, "%s has %s where part-%03d should come", dir, name,
                                 paths->count);

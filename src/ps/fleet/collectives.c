@@ -50,8 +50,8 @@ static bool lead_or_follow(lb_fleet *fleet, int leader, struct collective_op op,
                     failure.message);
     if (ok && !leads && (leader < 0 || last_leader != leader))
         return fail(error, ERROR_FAILED,
-                    "this may not have been done: the worker that did it for all, or "
-                    "server 0, was lost meanwhile");
+                    "this may not have been done: the worker that did it for all, or server 0, was "
+                    "lost meanwhile");
     return ok;
 }
 
@@ -135,11 +135,10 @@ static bool shrink_data_norm(lb_fleet *fleet, const void *argument, struct error
     size_t size = totals.dense_size;
     if (norm->count > size || norm->sizes > size - norm->count || norm->sums > size - norm->count ||
         !norm->stride)
-        return fail_invalid(
-            error,
-            "batch_size and batch_sum must lie within the %zu elements of table %d, and "
-            "emb_dim be above 0",
-            size, norm->table);
+        return fail_invalid(error,
+                            "batch_size and batch_sum must lie within the %zu elements of table "
+                            "%d, and emb_dim be above 0",
+                            size, norm->table);
     float *weights = xcalloc(size, sizeof *weights);
     request.count = size;
     request.received = weights;

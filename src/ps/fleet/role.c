@@ -5,15 +5,15 @@
 #include "base/random.h"
 #include "base/secret.h"
 #include "base/text.h"
+#include "ps/checkpoint/checksum.h"
 #include "ps/wire/control_message.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <libgen.h>
 #include <sched.h>
-#include <sodium.h>
 #include <stdio.h>
-#include <string.h>
 #include <strings.h>
 #include <unistd.h>
 
@@ -100,16 +100,12 @@ static void read_launcher(struct fleet_role *role, struct arena *arena, const st
 static const char *name_resume_file(struct arena *arena, const char *dir)
 {
     static atomic_uint fleets;
-    unsigned char digest[crypto_generichash_BYTES_MIN];
-    char name[2 * sizeof digest + 1];
     char command[BUFSIZ] = "";
     int fd = open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC);
     ssize_t length = read(fd, command, sizeof command);
     close(fd);
-    crypto_generichash(digest, sizeof digest, (unsigned char *)command,
-                       length > 0 ? (size_t)length : 0, NULL, 0);
-    return arena_printf(arena, "%s/resume-%s-%u", dir,
-                        sodium_bin2hex(name, sizeof name, digest, sizeof digest), fleets++);
+    uint64_t digest = XXH3_64bits(command, length > 0 ? (size_t)length : 0);
+    return arena_printf(arena, "%s/resume-%016" PRIx64 "-%u", dir, digest, fleets++);
 }
 
 /* Each worker would otherwise train tables of its own, and nobody would notice. */
@@ -120,11 +116,10 @@ static bool read_embedded_role(struct fleet_role *role, struct arena *arena, con
     text_to_int(env_get_or(env, "PADDLE_TRAINERS_NUM", env_get_or(env, "WORLD_SIZE", "1")), 1,
                 INT32_MAX, &workers);
     if (workers > 1)
-        return fail_invalid(
-            error,
-            "this job has %d workers and no parameter server; start it with longboat run "
-            "--server_num 1 --trainer_num %d",
-            workers, workers);
+        return fail_invalid(error,
+                            "this job has %d workers and no parameter server; start it with "
+                            "longboat run --server_num 1 --trainer_num %d",
+                            workers, workers);
     *role = (struct fleet_role){
         .kind = ROLE_EMBEDDED, .workers = 1, .servers = 1, .token = random_token(arena)};
     role->endpoints = arena_alloc(arena, 1, sizeof *role->endpoints);

@@ -3,7 +3,7 @@
  *   async        each pull and push goes straight to the servers
  *   half_async   pushes are accumulated here, and sent at the end of the step
  *   sync         the same; then all workers meet at a barrier, and the servers apply the mean
- *   geo          the worker trains a local copy, and exchanges deltas every few steps (geo.h) */
+ *   geo          the worker trains a local copy, and exchanges deltas every few steps */
 #pragma once
 
 #include "ps/client/barrier_client.h"

@@ -247,11 +247,10 @@ static bool collect_parts(struct coordinator_run *run, const char *path, struct 
             continue;
         table->parts[found++] = *part;
         if (part->file_count && !saved_file_exists(path, &part->files[part->file_count - 1]))
-            return fail_invalid(
-                run->error,
-                "server 0 cannot see what another server wrote to %s; the servers need a "
-                "directory that all of them share",
-                path);
+            return fail_invalid(run->error,
+                                "server 0 cannot see what another server wrote to %s; the servers "
+                                "need a directory that all of them share",
+                                path);
     }
     if (!saved_table_is_complete(table))
         return fail_invalid(run->error,
@@ -323,11 +322,10 @@ static bool check_overwrite(const struct coordinator_run *run, const struct save
     for (int i = 0; i < earlier->table_count; i++)
         if (save_is_whole(earlier->tables[i].mode) &&
             leaves_rows_out(run, &earlier->tables[i].config))
-            return fail_invalid(
-                error,
-                "a save in mode %d leaves rows out, and would replace the whole checkpoint "
-                "at %s; save it to another directory",
-                run->request.mode, txn->path);
+            return fail_invalid(error,
+                                "a save in mode %d leaves rows out, and would replace the whole "
+                                "checkpoint at %s; save it to another directory",
+                                run->request.mode, txn->path);
     return true;
 }
 

@@ -1,7 +1,6 @@
 #include "ps/server/admin_participant.h"
 
 #include "base/thread.h"
-#include "ps/checkpoint/restore.h"
 #include "ps/checkpoint/saved_file.h"
 #include "ps/checkpoint/snapshot.h"
 #include "ps/server/handover.h"
@@ -273,11 +272,10 @@ static bool write_handover(struct participant_run *run, struct arena *arena, str
 
 static bool fail_not_shared(const struct participant_run *run, struct error *error)
 {
-    return fail_invalid(
-        error,
-        "server %d does not see at %s what server 0 does; the servers need a directory that "
-        "all of them share",
-        run->participant->setup->index, run->path);
+    return fail_invalid(error,
+                        "server %d does not see at %s what server 0 does; the servers need a "
+                        "directory that all of them share",
+                        run->participant->setup->index, run->path);
 }
 
 static bool prepare_load(struct participant_run *run, struct arena *arena, struct error *error)

@@ -147,16 +147,14 @@ bool dir_lock_check(struct dir_lock *lock, struct dir_lock_request request, stru
 
 void dir_lock_release(struct dir_lock *lock, bool removes_file)
 {
-    int fd = atomic_exchange(&lock->fd, -1);
-    if (fd >= 0 && removes_file && text_equal(find_holder(lock->dir).text, lock->text))
+    if (lock->fd >= 0 && removes_file && text_equal(find_holder(lock->dir).text, lock->text))
         unlink(path_in(lock->dir).text);
-    if (fd >= 0)
-        close(fd);
+    dir_lock_close(lock);
     free(lock->dir);
     lock->dir = NULL;
 }
 
-void dir_lock_close_after_fork(struct dir_lock *lock)
+void dir_lock_close(struct dir_lock *lock)
 {
     int fd = atomic_exchange(&lock->fd, -1);
     if (fd >= 0)

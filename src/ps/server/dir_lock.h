@@ -32,7 +32,8 @@ bool dir_lock_acquire(struct dir_lock *lock, struct dir_lock_request request, st
  * again. */
 bool dir_lock_check(struct dir_lock *lock, struct dir_lock_request request, struct error *error);
 void dir_lock_release(struct dir_lock *lock, bool removes_file);
-void dir_lock_close_after_fork(struct dir_lock *lock);
+/* Only closes the file, as a forked child must. */
+void dir_lock_close(struct dir_lock *lock);
 
 /* For a user of the directory that does not lock it: fails if another job keeps holding it. */
 bool dir_lock_await_others(struct dir_lock_request request, struct error *error);

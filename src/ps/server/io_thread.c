@@ -210,7 +210,6 @@ static void destroy(struct io_thread *io)
     uv_close((uv_handle_t *)&io->wakeup, NULL);
     uv_run(&io->loop, UV_RUN_DEFAULT);
     uv_loop_close(&io->loop);
-
     pthread_mutex_destroy(&io->lock);
     free(io);
 }

@@ -9,15 +9,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-static bool reject_remote(const char *path, struct error *error)
-{
-    if (!text_starts(path, "hdfs:") && !text_starts(path, "afs:") && !strstr(path, "://"))
-        return false;
-    error_set(error, ERROR_INVALID,
-              "%s is no local directory; mount it, or copy checkpoints there afterwards", path);
-    return true;
-}
-
 /* Like realpath(), for a path whose end may not exist yet. */
 static const char *resolve_links(struct arena *arena, const char *path)
 {
@@ -39,34 +30,31 @@ static const char *resolve_links(struct arena *arena, const char *path)
     return path_absolute(arena, arena_printf(arena, "%s%s", real, tail));
 }
 
-static bool resolve_local(const char **resolved, struct arena *arena, const char *path,
-                          struct error *error)
+/* A relative path starts at `base`, or with NULL at the working directory. NULL on failure. */
+static const char *resolve_local(struct arena *arena, const char *base, const char *path,
+                                 struct error *error)
 {
-    if (reject_remote(path, error))
-        return false;
-    *resolved = resolve_links(arena, path);
-    if (!*resolved)
-        return fail_invalid(error, "cannot use the directory %s: %s", path, strerror(errno));
-    return true;
-}
-
-static const char *from_root(const struct path_policy *paths, struct arena *arena, const char *path)
-{
-    return *path == '/' ? path : arena_printf(arena, "%s/%s", paths->root, path);
+    if (text_starts(path, "hdfs:") || text_starts(path, "afs:") || strstr(path, "://")) {
+        error_set(error, ERROR_INVALID,
+                  "%s is no local directory; mount it, or copy checkpoints there afterwards", path);
+        return NULL;
+    }
+    if (base && *path != '/')
+        path = arena_printf(arena, "%s/%s", base, path);
+    const char *resolved = resolve_links(arena, path);
+    if (!resolved)
+        error_set(error, ERROR_INVALID, "cannot use the directory %s: %s", path, strerror(errno));
+    return resolved;
 }
 
 bool path_policy_init(struct path_policy *paths, struct arena *arena,
                       const struct ps_settings *settings, struct error *error)
 {
-    const char *checkpoints = settings->checkpoints.dir;
-    *paths = (struct path_policy){0};
-    if (!resolve_local(&paths->root, arena, settings->root, error))
-        return false;
-    if (!checkpoints)
-        return true;
-    if (reject_remote(checkpoints, error))
-        return false;
-    return resolve_local(&paths->checkpoints, arena, from_root(paths, arena, checkpoints), error);
+    *paths = (struct path_policy){.root = resolve_local(arena, NULL, settings->root, error)};
+    if (!paths->root || !settings->checkpoints.dir)
+        return paths->root != NULL;
+    paths->checkpoints = resolve_local(arena, paths->root, settings->checkpoints.dir, error);
+    return paths->checkpoints != NULL;
 }
 
 static bool is_within(const char *path, const char *dir)
@@ -78,15 +66,12 @@ static bool is_within(const char *path, const char *dir)
 const char *path_policy_resolve(const struct path_policy *paths, struct arena *arena,
                                 const char *path, struct error *error)
 {
-    const char *resolved = NULL;
     if (!path && !paths->checkpoints)
         error_set(error, ERROR_INVALID, "give a path, or give the servers a checkpoint_dir");
     if (!path)
         return paths->checkpoints;
-    if (reject_remote(path, error) ||
-        !resolve_local(&resolved, arena, from_root(paths, arena, path), error))
-        return NULL;
-    if (is_within(resolved, paths->root) || is_within(resolved, paths->checkpoints))
+    const char *resolved = resolve_local(arena, paths->root, path, error);
+    if (!resolved || is_within(resolved, paths->root) || is_within(resolved, paths->checkpoints))
         return resolved;
     error_set(error, ERROR_INVALID,
               "%s is outside the servers' root, %s; to allow it, start them with another \"root\" "

@@ -17,6 +17,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/queue.h>
@@ -704,8 +705,8 @@ void ps_server_close_after_fork(struct ps_server *server)
 {
     if (!server)
         return;
-    dir_lock_close_after_fork(&server->coordinator.checkpoint_dir_lock);
-    dir_lock_close_after_fork(&server->coordinator.save_dir_lock);
+    dir_lock_close(&server->coordinator.checkpoint_dir_lock);
+    dir_lock_close(&server->coordinator.save_dir_lock);
 }
 
 struct save_tracker *ps_server_tracker(struct ps_server *server)

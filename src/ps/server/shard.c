@@ -99,7 +99,7 @@ static bool sync_join_job(struct shard *shard, const struct data_header *request
         return true;
     for (size_t i = 0; i < step->ended_job_count && i < ENDED_JOBS_REMEMBERED; i++)
         if (step->ended_jobs[i] == request->job)
-            return fail(error, ERROR_FAILED, "a later job has taken this one's place");
+            return fail(error, ERROR_FAILED, "a later job has replaced this one");
     if (step->workers > 0)
         step->ended_jobs[step->ended_job_count++ % ENDED_JOBS_REMEMBERED] = step->job;
     for (size_t worker = 0; worker < step->workers; worker++)
@@ -143,7 +143,7 @@ static bool sync_buffer_push(struct shard *shard, const struct data_header *requ
 static void accumulate_request(struct shard *shard, const struct data_header *request)
 {
     const struct table_config *table = config_find_table(shard->setup.config, (int)request->table);
-    size_t table_index = shard_table_index(shard, table);
+    size_t table_index = (size_t)(table - shard->setup.config->tables);
     struct accumulator *accumulator = &shard->sync.accumulators[table_index];
     const struct dense_table *dense = &shard->dense[table_index];
     const uint64_t *keys = (const uint64_t *)(request + 1);
@@ -249,9 +249,12 @@ struct shard_call {
     struct row_reservation *reservation;
     const struct data_header *request;
     const struct table_config *table;
+    size_t table_index;
+    struct sparse_table *sparse; /* that table, as one of these two */
+    struct dense_table *dense;
     const void *payload;
     void *response;
-    uint32_t length;
+    uint32_t *length; /* of the response */
     struct error *error;
 };
 
@@ -259,16 +262,6 @@ bool operation_changes_rows(uint32_t operation)
 {
     return operation >= OPERATION_PUSH && operation <= OPERATION_DENSE_INITIALISE &&
            operation != OPERATION_DENSE_PULL;
-}
-
-static struct sparse_table *sparse_of(const struct shard_call *call)
-{
-    return &call->shard->sparse[shard_table_index(call->shard, call->table)];
-}
-
-static struct dense_table *dense_of(const struct shard_call *call)
-{
-    return &call->shard->dense[shard_table_index(call->shard, call->table)];
 }
 
 static bool fail_wrong_shape(const struct shard_call *call)
@@ -296,34 +289,33 @@ void shard_release(struct shard *shard, struct row_reservation *reservation)
     reservation->rows = 0;
 }
 
-static bool serve_reservation(struct shard_call *call)
+static bool serve_reservation(const struct shard_call *call)
 {
     const struct data_header *request = call->request;
-    size_t table_index = shard_table_index(call->shard, call->table);
     if (call->table->kind == TABLE_DENSE || request->size != table_pull_width(call->table) ||
         request->length != request->count * sizeof(uint64_t))
         return fail_wrong_shape(call);
     if (request->sync_worker && !sync_join_job(call->shard, request, call->error))
         return false;
-    if (call->reservation->table_index != table_index)
+    if (call->reservation->table_index != call->table_index)
         shard_release(call->shard, call->reservation);
-    call->reservation->table_index = table_index;
-    return sparse_table_reserve(sparse_of(call), call->payload, request->count,
+    call->reservation->table_index = call->table_index;
+    return sparse_table_reserve(call->sparse, call->payload, request->count,
                                 &call->reservation->rows, call->error);
 }
 
 static bool change_rows(const struct shard_call *call, const uint64_t *keys, const float *values)
 {
     const struct data_header *request = call->request;
-    if (!sparse_table_make_room(sparse_of(call), keys, request->count, call->error))
+    if (!sparse_table_make_room(call->sparse, keys, request->count, call->error))
         return false;
     call->shard->pushed_keys += request->count;
     if (request->operation == OPERATION_PUSH && request->sync_worker)
         return sync_buffer_push(call->shard, request, call->payload, call->error);
     if (request->operation == OPERATION_PUSH)
-        sparse_table_push(sparse_of(call), keys, request->count, values);
+        sparse_table_push(call->sparse, keys, request->count, values);
     else
-        sparse_table_add(sparse_of(call), keys, request->count, values);
+        sparse_table_add(call->sparse, keys, request->count, values);
     call->shard->has_changed = true;
     return true;
 }
@@ -332,9 +324,8 @@ static bool change_rows(const struct shard_call *call, const uint64_t *keys, con
 static bool change_reserved_rows(const struct shard_call *call, const uint64_t *keys,
                                  const float *values)
 {
-    struct sparse_table *sparse = sparse_of(call);
-    size_t table_index = shard_table_index(call->shard, call->table);
-    size_t rows = call->reservation->table_index == table_index ? call->reservation->rows : 0;
+    struct sparse_table *sparse = call->sparse;
+    size_t rows = call->reservation->table_index == call->table_index ? call->reservation->rows : 0;
     size_t count_before = sparse->rows.count;
     shard_release(call->shard, call->reservation);
     if (!change_rows(call, keys, values))
@@ -342,16 +333,17 @@ static bool change_reserved_rows(const struct shard_call *call, const uint64_t *
     size_t created = sparse->rows.count - count_before;
     rows -= created < rows ? created : rows;
     if (!call->request->ends_call)
-        *call->reservation = (struct row_reservation){.table_index = table_index, .rows = rows};
+        *call->reservation =
+            (struct row_reservation){.table_index = call->table_index, .rows = rows};
     else if (call->request->operation == OPERATION_PUSH && call->request->sync_worker)
-        call->shard->sync.reserved[table_index] += rows;
+        call->shard->sync.reserved[call->table_index] += rows;
     else
         rows = 0;
     sparse->reserved += rows;
     return true;
 }
 
-static bool serve_rows(struct shard_call *call)
+static bool serve_rows(const struct shard_call *call)
 {
     const struct data_header *request = call->request;
     const uint64_t *keys = call->payload;
@@ -371,20 +363,20 @@ static bool serve_rows(struct shard_call *call)
         return change_reserved_rows(call, keys, values);
     }
     bool creates = request->operation == OPERATION_PULL && kind == TABLE_SPARSE;
-    if (creates && !sparse_table_make_room(sparse_of(call), keys, count, call->error))
+    if (creates && !sparse_table_make_room(call->sparse, keys, count, call->error))
         return false;
-    call->length = (uint32_t)bytes;
+    *call->length = (uint32_t)bytes;
     call->shard->pulled_keys += count;
     if (creates)
-        sparse_table_pull(sparse_of(call), keys, count, call->response);
+        sparse_table_pull(call->sparse, keys, count, call->response);
     else
-        sparse_table_peek(sparse_of(call), keys, count, call->response);
+        sparse_table_peek(call->sparse, keys, count, call->response);
     return true;
 }
 
 static size_t dense_size(const struct shard_call *call)
 {
-    return dense_of(call)->size ? dense_of(call)->size : call->table->dim;
+    return call->dense->size ? call->dense->size : call->table->dim;
 }
 
 /* A table whose description gives no size takes that of its first initial values. */
@@ -406,7 +398,7 @@ static bool check_dense_size(const struct shard_call *call)
 static void change_elements(const struct shard_call *call)
 {
     const struct data_header *request = call->request;
-    struct dense_table *dense = dense_of(call);
+    struct dense_table *dense = call->dense;
     float *weights = dense_weights(dense) + request->offset;
     const float *values = call->payload;
     bool initialises = request->operation == OPERATION_DENSE_INITIALISE;
@@ -422,7 +414,7 @@ static void change_elements(const struct shard_call *call)
         memcpy(weights, values, request->length);
 }
 
-static bool serve_elements(struct shard_call *call)
+static bool serve_elements(const struct shard_call *call)
 {
     const struct data_header *request = call->request;
     struct partition partition = call->shard->setup.partition;
@@ -439,30 +431,30 @@ static bool serve_elements(struct shard_call *call)
         return fail_wrong_shape(call);
     if (!check_gradients(call, call->payload, request->length / sizeof(float)))
         return false;
-    if (!dense_of(call)->size &&
-        !dense_table_init(dense_of(call), call->table, request->size, partition, call->error))
+    if (!call->dense->size &&
+        !dense_table_init(call->dense, call->table, request->size, partition, call->error))
         return false;
-    call->length = pulls ? (uint32_t)bytes : 0;
+    *call->length = pulls ? (uint32_t)bytes : 0;
     if (request->operation == OPERATION_DENSE_PUSH && request->sync_worker)
         return sync_buffer_push(call->shard, request, call->payload, call->error);
     if (pulls)
-        memcpy(call->response, dense_weights(dense_of(call)) + request->offset, bytes);
+        memcpy(call->response, dense_weights(call->dense) + request->offset, bytes);
     else
         change_elements(call);
     return true;
 }
 
-static bool serve_statistics(struct shard_call *call)
+static bool serve_statistics(const struct shard_call *call)
 {
-    const struct sparse_table *sparse = sparse_of(call);
-    struct table_stats statistics = {
-        .rows = sparse->rows.count,
-        .embedx_rows = sparse->ctr.count,
-        .bytes = sparse_table_bytes(sparse) + dense_of(call)->memory.size,
-        .evicted = sparse->evicted,
-        .dense_size = call->table->kind == TABLE_DENSE ? dense_size(call) : 0};
+    const struct sparse_table *sparse = call->sparse;
+    struct table_stats statistics = {.rows = sparse->rows.count,
+                                     .embedx_rows = sparse->ctr.count,
+                                     .bytes = sparse_table_bytes(sparse) + call->dense->memory.size,
+                                     .evicted = sparse->evicted,
+                                     .dense_size =
+                                         call->table->kind == TABLE_DENSE ? dense_size(call) : 0};
     memcpy(call->response, &statistics, sizeof statistics);
-    call->length = sizeof statistics;
+    *call->length = sizeof statistics;
     return true;
 }
 
@@ -470,14 +462,6 @@ bool shard_serve(struct shard *shard, struct row_reservation *reservation,
                  const struct data_header *request, const void *payload, void *response,
                  uint32_t *length, struct error *error)
 {
-    const struct table_config *table = config_find_table(shard->setup.config, (int)request->table);
-    struct shard_call call = {.shard = shard,
-                              .reservation = reservation,
-                              .request = request,
-                              .table = table,
-                              .payload = payload,
-                              .response = response,
-                              .error = error};
     uint32_t operation = request->operation;
     *length = 0;
     if (operation == OPERATION_APPLY)
@@ -486,20 +470,27 @@ bool shard_serve(struct shard *shard, struct row_reservation *reservation,
         shard_release(shard, reservation);
         return true;
     }
+    const struct table_config *table = config_find_table(shard->setup.config, (int)request->table);
     if (!table)
         return fail_invalid(error, "it has no table %u; give servers and workers the same tables",
                             request->table);
+    size_t table_index = (size_t)(table - shard->setup.config->tables);
+    struct shard_call call = {.shard = shard,
+                              .reservation = reservation,
+                              .request = request,
+                              .table = table,
+                              .table_index = table_index,
+                              .sparse = &shard->sparse[table_index],
+                              .dense = &shard->dense[table_index],
+                              .payload = payload,
+                              .response = response,
+                              .length = length,
+                              .error = error};
     if (operation == OPERATION_RESERVE)
         return serve_reservation(&call);
     if (operation < OPERATION_PULL || operation > OPERATION_STATISTICS)
         return fail_invalid(error, "it knows no operation %u", operation);
-    bool served;
-    if (operation <= OPERATION_ADD)
-        served = serve_rows(&call);
-    else if (operation <= OPERATION_DENSE_INITIALISE)
-        served = serve_elements(&call);
-    else
-        served = serve_statistics(&call);
-    *length = call.length;
-    return served;
+    if (operation == OPERATION_STATISTICS)
+        return serve_statistics(&call);
+    return operation <= OPERATION_ADD ? serve_rows(&call) : serve_elements(&call);
 }

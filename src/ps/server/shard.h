@@ -53,11 +53,6 @@ struct shard {
 void shard_init(struct shard *shard, struct shard_setup setup);
 void shard_free(struct shard *shard);
 
-static inline size_t shard_table_index(const struct shard *shard, const struct table_config *table)
-{
-    return (size_t)(table - shard->setup.config->tables);
-}
-
 /* Swaps a table with that of another shard with the same setup. */
 void shard_swap_table(struct shard *shard, struct shard *other, size_t table_index);
 

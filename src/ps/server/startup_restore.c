@@ -169,10 +169,10 @@ static bool merge_launcher_state(struct startup_restore *restore)
                       "the launcher's resume state", restore->error))
         return false;
     if (last->number && last->job != server->tracker->job && last->time != from_launcher.first_time)
-        return fail_invalid(restore->error,
-                            "another job has saved to %s since this one began; give each its own "
-                            "checkpoint_dir",
-                            server->paths->checkpoints);
+        return fail_invalid(
+            restore->error,
+            "another job has saved to %s since this one began; give each its own checkpoint_dir",
+            server->paths->checkpoints);
     if (restore->state.job != server->tracker->job ||
         restore->state.serial <= from_launcher.serial) {
         restore->state = from_launcher;
@@ -357,8 +357,8 @@ static void announce(struct startup_restore *restore)
     bool is_surprise = !server->setup->has_predecessor || restore->state.anchor == ANCHOR_LOAD;
     if (is_surprise && find_later_save(restore, &later))
         text = arena_printf(arena,
-                            "%s, and not from the later automatic save %d in %s, which "
-                            "\"resume\": \"latest\" would take",
+                            "%s, and not from the later automatic save %d in %s, which \"resume\": "
+                            "\"latest\" would take",
                             text, later.number, later.dir);
     save_tracker_announce(
         server->tracker, text, "tables_resumed",

@@ -110,8 +110,8 @@ static bool has_room(const struct sparse_table *sparse, size_t unknown, struct e
     if (unknown > unreserved_room(sparse))
         return fail(
             error, ERROR_TABLE_FULL,
-            "table %d is full: the memory_limit gives a thread %zu rows of it, and one that has "
-            "%u was asked for %zu more; raise the memory limit, add servers, or let it evict",
+            "table %d is full: the memory_limit gives a thread %zu rows of it, and one that has %u "
+            "was asked for %zu more; raise the memory limit, add servers, or let it evict",
             sparse->config->id, sparse->max_rows, sparse->rows.count, sparse->reserved + unknown);
     return true;
 }

@@ -1,6 +1,5 @@
 #include "ps/wire/control_conn.h"
 
-#include "base/log.h"
 #include "ps/wire/control_message.h"
 
 #include <errno.h>
@@ -42,7 +41,7 @@ void socket_keep_alive(int fd)
 
 static enum transfer_status poll_until(int fd, short events, millis deadline)
 {
-    struct pollfd wanted = {fd, events};
+    struct pollfd wanted = {.fd = fd, .events = events};
     while (poll(&wanted, 1, (int)clock_later(deadline - clock_now(), 0)) < 0 && errno == EINTR)
         continue;
     return wanted.revents ? TRANSFER_DONE : TRANSFER_WAITING;
@@ -118,17 +117,9 @@ json_t *control_conn_await(struct control_conn *conn, struct long_wait *wait, co
 {
     json_t *message = NULL;
     enum transfer_status status;
-    while ((status = control_conn_receive(conn, WAIT_SLICE_MS, &message)) == TRANSFER_WAITING) {
-        if (wait_timed_out(wait)) {
-            error_set(error, ERROR_TIMED_OUT, "gave up waiting for %s after %g s (wait_timeout)",
-                      what, clock_seconds(wait->timeout));
+    while ((status = control_conn_receive(conn, WAIT_SLICE_MS, &message)) == TRANSFER_WAITING)
+        if (!wait_check(wait, what, error))
             return NULL;
-        }
-        if (wait_should_log(wait))
-            log_info("waiting for %s", what);
-        if (!wait_may_continue(error))
-            return NULL;
-    }
     if (status == TRANSFER_BROKEN) {
         control_conn_close(conn);
         error_set(error, ERROR_FAILED, "the connection broke while waiting for %s", what);

@@ -1,5 +1,7 @@
 #include "ps/wire/long_wait.h"
 
+#include "base/log.h"
+
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -48,4 +50,14 @@ bool wait_should_log(struct long_wait *wait)
         return false;
     wait->has_logged = true;
     return true;
+}
+
+bool wait_check(struct long_wait *wait, const char *what, struct error *error)
+{
+    if (wait_timed_out(wait))
+        return fail(error, ERROR_TIMED_OUT, "gave up waiting for %s after %g s (wait_timeout)",
+                    what, clock_seconds(wait->timeout));
+    if (wait_should_log(wait))
+        log_info("waiting for %s", what);
+    return wait_may_continue(error);
 }

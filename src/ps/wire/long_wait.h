@@ -5,7 +5,6 @@
 #include "base/clock.h"
 #include "base/error.h"
 
-#include <signal.h>
 #include <stdatomic.h>
 
 enum {
@@ -38,3 +37,7 @@ static inline bool wait_timed_out(const struct long_wait *wait)
 
 /* True once, when the wait has become long enough to log. */
 bool wait_should_log(struct long_wait *wait);
+
+/* All three checks between two slices of a wait that wait_timeout bounds. `what` names the awaited
+ * event in messages. */
+bool wait_check(struct long_wait *wait, const char *what, struct error *error);

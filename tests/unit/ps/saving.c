@@ -2,7 +2,6 @@
 
 #include "../testing.h"
 
-#include "ps/checkpoint/restore.h"
 #include "ps/checkpoint/save_txn.h"
 #include "ps/checkpoint/snapshot.h"
 
