@@ -281,14 +281,9 @@ static void code_body(struct message_codec *codec, struct message *message)
 {
     switch (message->kind) {
     case MESSAGE_HELLO:
-        code_duration(codec, &message->sent_at);
         code_hello(codec, &message->hello);
         break;
-    case MESSAGE_PING:
-        code_duration(codec, &message->sent_at);
-        break;
     case MESSAGE_LEASE:
-        code_duration(codec, &message->sent_at);
         code_lease(codec, &message->lease);
         break;
     case MESSAGE_READY:
@@ -349,6 +344,8 @@ static void code_message(struct message_codec *codec, struct message *message)
     code_int(codec, &message->generation, -1, MAX_GENERATION);
     code_int(codec, &message->value, 0, NSIG - 1);
     code_text(codec, &message->text, LONG_TEXT_BYTES);
+    if (kind == MESSAGE_HELLO || kind == MESSAGE_PING || kind == MESSAGE_LEASE)
+        code_duration(codec, &message->sent_at);
     code_body(codec, message);
 }
 
