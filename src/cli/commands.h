@@ -33,7 +33,7 @@ extern const struct cli_command run_command, torchrun_command, submit_command, n
     status_command, logs_command, stacks_command, stop_command, restart_command, report_command,
     coordinator_command, serve_command, checkpoint_command, completion_command, man_command;
 extern const struct cli_command slurm_batch_command, slurm_task_command;
-extern const struct cli_command ssh_host_command, ssh_visit_command;
+extern const struct cli_command ssh_host_command, ssh_exec_command;
 
 /* The table of a command that has no option but --help. */
 extern const struct option_group *const help_only[];

@@ -19,7 +19,7 @@ const struct cli_command *const cli_commands[] = {
 
 static const struct cli_command *const internal_commands[] = {
     &node_command, &slurm_batch_command, &slurm_task_command,
-    &pod_command,  &ssh_host_command,    &ssh_visit_command,
+    &pod_command,  &ssh_host_command,    &ssh_exec_command,
     NULL,
 };
 

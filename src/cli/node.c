@@ -1,4 +1,4 @@
-/* `longboat node`: what a back end runs on each node of a submitted job. */
+/* `longboat node`: starts one node of a submitted job from its job files, with no agent. */
 #include "submit/node.h"
 #include "cli/commands.h"
 #include "job/rdzv_config.h"
@@ -19,13 +19,13 @@ static const struct option_group group = {"Options", definitions, TIER_NATIVE};
 static int run(struct invocation *invocation)
 {
     const struct options *options = &invocation->options;
-    struct node_assignment seat = {
+    struct node_assignment assignment = {
         .index = (int)(option(options, "first")->number + option(options, "index")->number),
         .master = option(options, "master")->text,
         .address = option(options, "address")->text,
     };
     struct error error;
-    node_become_launcher(invocation->arena, options->operands.items[0], seat, &error);
+    node_exec_launcher(invocation->arena, NULL, options->operands.items[0], assignment, &error);
     return error_report(&error);
 }
 
@@ -34,7 +34,7 @@ const struct cli_command node_command = {
     .operands = "DIR",
     .takes_options_anywhere = true,
     .summary = "Be one node of a submitted job",
-    .description = "The back ends of 'longboat submit' run this. DIR has the job's papers.",
+    .description = "It becomes the launcher, as an agent of 'longboat submit' has it do. DIR has the job files.",
     .options = (const struct option_group *const[]){&group, NULL},
     .run = run,
 };

@@ -24,20 +24,20 @@ static int run(struct invocation *invocation)
 {
     const struct options *options = &invocation->options;
     const char *index = getenv("JOB_COMPLETION_INDEX"), *own = getenv(POD_ADDRESS_VARIABLE);
-    struct node_assignment seat = {0};
+    struct node_assignment assignment = {0};
     struct error error;
     bool is_encrypted = option(options, "encrypted")->number;
     const char *token = is_encrypted ? getenv(POD_TOKEN_VARIABLE) : NULL;
-    if ((is_encrypted && !token) || !index || !text_to_int(index, 0, MAX_NODES, &seat.index)) {
+    if ((is_encrypted && !token) || !index || !text_to_int(index, 0, MAX_NODES, &assignment.index)) {
         error_set(&error, ERROR_INVALID, "this is for the pods that 'longboat submit' creates");
         return error_report(&error);
     }
-    seat.index += (int)option(options, "first")->number;
+    assignment.index += (int)option(options, "first")->number;
     /* For a while, node 0's name is unknown, or still leads to the pod that it has replaced. */
     const char *host =
-        seat.index == 0 && !text_is_blank(own) ? own : option(options, "master")->text;
-    seat.master = endpoint_format(invocation->arena, host, (int)option(options, "port")->number);
-    return pod_run(invocation->arena, seat, token);
+        assignment.index == 0 && !text_is_blank(own) ? own : option(options, "master")->text;
+    assignment.master = endpoint_format(invocation->arena, host, (int)option(options, "port")->number);
+    return pod_run(invocation->arena, assignment, token);
 }
 
 const struct cli_command pod_command = {

@@ -1,10 +1,10 @@
 /* What the batch script of a job that was submitted to Slurm runs. */
 #include "cli/commands.h"
-#include "submit/slurm/inside.h"
+#include "submit/slurm/allocation.h"
 
-static struct locker locker_of(const struct invocation *invocation)
+static struct slurm_dir dir_of(const struct invocation *invocation)
 {
-    return (struct locker){invocation->arena, invocation->options.operands.items[0]};
+    return (struct slurm_dir){invocation->arena, invocation->options.operands.items[0]};
 }
 
 static int run_batch(struct invocation *invocation)
@@ -14,13 +14,13 @@ static int run_batch(struct invocation *invocation)
     if (srun.count == 0)
         return error_report(&(struct error){.kind = ERROR_INVALID,
                                             .message = "slurm-batch needs a command to run"});
-    return batch_run(locker_of(invocation), &srun);
+    return slurm_batch_run(dir_of(invocation), &srun);
 }
 
 const struct cli_command slurm_batch_command = {
     .name = "slurm-batch",
     .operands = "DIR SRUN...",
-    .summary = "Oversee the nodes of a job that was submitted to Slurm",
+    .summary = "Supervise the nodes of a job that was submitted to Slurm",
     .description = "The batch script of 'longboat submit' runs this.",
     .options = help_only,
     .run = run_batch,
@@ -37,7 +37,7 @@ static const struct option_group task_group = {"Options", task_definitions, TIER
 
 static int run_task(struct invocation *invocation)
 {
-    return task_run(locker_of(invocation), !option(&invocation->options, "unshielded")->number);
+    return slurm_task_run(dir_of(invocation), !option(&invocation->options, "unshielded")->number);
 }
 
 const struct cli_command slurm_task_command = {

@@ -10,8 +10,8 @@ static const struct option_def definitions[] = {
     {"backend", .letter = 'b', .kind = OPTION_PATH, .value = "FILE",
      .help = "A backend.yaml, which says where to run it."},
     {"on", .kind = OPTION_CHOICE, .value = "local|ssh|slurm|kubernetes",
-     .help = "The back end, in the place of the one that the file names."},
-    {"mode", .value = "NAME", .help = "The runner to run, in the place of config.yaml's mode."},
+     .help = "The back end, in place of the one that the file names."},
+    {"mode", .value = "NAME", .help = "The runner to run, in place of config.yaml's mode."},
     {"hosts", .value = "LIST", .help = "For ssh: the hosts, separated by commas."},
     {"hostfile", .kind = OPTION_PATH, .value = "FILE", .help = "For ssh: a file of hosts."},
     {"image", .value = "NAME", .help = "For Kubernetes: the container image."},
@@ -45,7 +45,7 @@ static bool read_request(const struct invocation *invocation, struct submit_requ
         return fail_invalid(error, "submit needs -m CONFIG.yaml, or a line such as '-- torchrun "
                                    "train.py'; see 'longboat submit --help'");
     if (request->model && options->operands.count > 0)
-        return fail_invalid(error, "with -m the runner says what to run, so '%s' has no place",
+        return fail_invalid(error, "with -m the runner says what to run, so '%s' cannot be given",
                             options->operands.items[0]);
     if (!request->model && text_ends(options->operands.items[0], ".yaml"))
         return fail_invalid(
@@ -53,11 +53,12 @@ static bool read_request(const struct invocation *invocation, struct submit_requ
             options->operands.items[0]);
     if (request->mode && !request->model)
         return fail_invalid(error, "--mode names a runner of a config.yaml, and needs -m");
-    return !request->backend_path ||
-           document_read(request->arena, request->backend_path, &request->backend, error);
+    if (!request->backend_path)
+        return true;
+    return document_read(request->arena, request->backend_path, &request->backend, error);
 }
 
-/* The line may be pasted whole, with the program's name. */
+/* A command line may be pasted whole, with the program's name. */
 static struct strlist without_program(const struct strlist *line)
 {
     const char *first = line->items[0];

@@ -1,13 +1,14 @@
 #include "submit/job_record.h"
 
+#include "base/array.h"
 #include "base/clock.h"
+#include "base/fields.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "job/dirs.h"
 
 #include <errno.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -15,9 +16,9 @@
 
 enum {
     JOB_RECORD_VERSION = 1,
-    MAX_RECEIPT = 16 << 20,
-    MAX_ID = 40,
-    MAX_KEPT = 200,
+    MAX_RECORD_BYTES = 16 << 20,
+    MAX_ID_LENGTH = 40,
+    MAX_RECORDS = 200,
 };
 
 const char *job_records_dir(struct arena *arena)
@@ -31,12 +32,12 @@ static const char *dir_of(struct arena *arena, const char *id)
 {
     const char *all = job_records_dir(arena);
     size_t length = strspn(id, "abcdefghijklmnopqrstuvwxyz0123456789-");
-    return all && length > 0 && length <= MAX_ID && !id[length]
+    return all && length > 0 && length <= MAX_ID_LENGTH && !id[length]
                ? arena_printf(arena, "%s/%s", all, id)
                : NULL;
 }
 
-static const char *file_in(struct arena *arena, const char *dir)
+static const char *record_path(struct arena *arena, const char *dir)
 {
     return arena_printf(arena, "%s/receipt.json", dir);
 }
@@ -44,53 +45,55 @@ static const char *file_in(struct arena *arena, const char *dir)
 bool job_record_exists(struct arena *arena, const char *id)
 {
     const char *dir = dir_of(arena, id);
-    return dir && access(file_in(arena, dir), F_OK) == 0;
+    return dir && access(record_path(arena, dir), F_OK) == 0;
 }
 
-bool job_record_parse(struct arena *arena, const char *text, struct job_record *job_record,
+bool job_record_parse(struct arena *arena, const char *text, struct job_record *record,
                       struct error *error)
 {
-    json_t *json = json_loads(text, 0, NULL), *place = json_object_get(json, "place");
-    int version = json_get_int(json, "version");
-    bool is_whole = version == JOB_RECORD_VERSION && json_is_object(place);
-    *job_record = (struct job_record){
-        .arena = arena,
-        .id = arena_strdup(arena, json_get_text(json, "id")),
-        .back_end = arena_strdup(arena, json_get_text(json, "back_end")),
-        .script = arena_strdup(arena, json_get_text(json, "script")),
-        .submitted = json_number_value(json_object_get(json, "submitted")),
-        .place = is_whole ? json_incref(place) : NULL,
-        .has_ended = json_is_integer(json_object_get(json, "status")),
-        .status = json_get_int(json, "status"),
-        .is_presumed = json_is_true(json_object_get(json, "presumed")),
-    };
+    json_t *json = json_loads(text, 0, NULL);
+    struct fields fields = fields_read_json(json, "the record", arena, error);
+    int version = 0;
+    *record = (struct job_record){.arena = arena, .id = "", .back_end = "", .script = ""};
+    field_int(&fields, "version", &version, 0, INT_MAX);
+    field_text(&fields, "id", &record->id);
+    field_text(&fields, "back_end", &record->back_end);
+    field_text(&fields, "script", &record->script);
+    field_double(&fields, "submitted", &record->submitted);
+    field_int(&fields, "status", &record->status, 0, INT_MAX);
+    field_bool(&fields, "presumed", &record->is_presumed);
+    record->has_ended = field_has(&fields, "status");
+    json_t *location = field_json(&fields, "place");
+    if (fields_ok(&fields) && version == JOB_RECORD_VERSION && json_is_object(location))
+        record->location = json_incref(location);
     json_decref(json);
     if (version > JOB_RECORD_VERSION)
         return fail_invalid(error, "it is of version %d, and needs a newer Longboat", version);
-    return is_whole || fail_invalid(error, "it is damaged");
-}
-
-bool job_record_load(struct arena *arena, const char *id, struct job_record *job_record,
-                     struct error *error)
-{
-    const char *dir = dir_of(arena, id);
-    const char *text = dir ? file_read(arena, file_in(arena, dir), MAX_RECEIPT) : NULL;
-    *job_record = (struct job_record){0};
-    if (!text)
-        return fail_invalid(error, "cannot read the receipt of job %s: %s", id, strerror(errno));
-    if (!job_record_parse(arena, text, job_record, error))
-        return fail_invalid(error, "cannot read %s: %s", file_in(arena, dir),
-                            arena_strdup(arena, error->message));
-    job_record->id = id;
-    job_record->dir = dir;
+    if (!record->location)
+        return fail_invalid(error, "it is damaged");
     return true;
 }
 
-static int by_age(const void *left, const void *right)
+bool job_record_load(struct arena *arena, const char *id, struct job_record *record,
+                     struct error *error)
 {
-    double a = ((const struct job_record *)left)->submitted;
-    double b = ((const struct job_record *)right)->submitted;
-    return (a > b) - (a < b);
+    const char *dir = dir_of(arena, id);
+    const char *text = dir ? file_read(arena, record_path(arena, dir), MAX_RECORD_BYTES) : NULL;
+    *record = (struct job_record){0};
+    if (!text)
+        return fail_invalid(error, "cannot read the record of job %s: %s", id, strerror(errno));
+    if (!job_record_parse(arena, text, record, error))
+        return fail_invalid(error, "cannot read %s: %s", record_path(arena, dir),
+                            arena_strdup(arena, error->message));
+    record->id = id;
+    record->dir = dir;
+    return true;
+}
+
+static int compare_ages(const void *left, const void *right)
+{
+    return COMPARE(((const struct job_record *)left)->submitted,
+                   ((const struct job_record *)right)->submitted);
 }
 
 struct job_records job_records_load(struct arena *arena, struct strlist ids)
@@ -99,96 +102,91 @@ struct job_records job_records_load(struct arena *arena, struct strlist ids)
     for (int i = 0; i < ids.count; i++)
         found.count +=
             job_record_load(arena, ids.items[i], &found.items[found.count], &(struct error){0});
-    qsort(found.items, (size_t)found.count, sizeof *found.items, by_age);
+    qsort(found.items, (size_t)found.count, sizeof *found.items, compare_ages);
     return found;
 }
 
-void job_records_free(struct job_records *job_records)
+void job_records_free(struct job_records *records)
 {
-    for (int i = 0; i < job_records->count; i++)
-        job_record_free(&job_records->items[i]);
+    for (int i = 0; i < records->count; i++)
+        job_record_free(&records->items[i]);
 }
 
-/* A job that may still run keeps its receipt, which is the only way to stop it. */
+/* A job that may still run keeps its record, which is the only way to stop it. */
 static void prune(struct arena *arena, const char *all)
 {
     struct strlist ids = dir_list(arena, all);
-    if (ids.count <= MAX_KEPT)
+    if (ids.count <= MAX_RECORDS)
         return;
-    struct job_records job_records = job_records_load(arena, ids);
-    for (int i = 0; i < job_records.count - MAX_KEPT; i++)
-        if (job_records.items[i].has_ended)
-            job_record_discard(&job_records.items[i]);
-    job_records_free(&job_records);
+    struct job_records records = job_records_load(arena, ids);
+    for (int i = 0; i < records.count - MAX_RECORDS; i++)
+        if (records.items[i].has_ended)
+            job_record_discard(&records.items[i]);
+    job_records_free(&records);
 }
 
-bool job_record_open(struct arena *arena, const char *id, struct job_record *job_record,
-                     struct error *error)
+bool job_record_create(struct arena *arena, const char *id, struct job_record *record,
+                       struct error *error)
 {
     const char *all = job_records_dir(arena), *dir = dir_of(arena, id);
-    *job_record = (struct job_record){.arena = arena, .id = id, .submitted = clock_wall()};
+    *record = (struct job_record){.arena = arena, .id = id, .submitted = clock_wall()};
     if (!all || !dir)
-        return fail_invalid(error, "a submitted job needs a directory for its receipt; set HOME or "
+        return fail_invalid(error, "a submitted job needs a directory for its record; set HOME or "
                                    "XDG_STATE_HOME");
     if (!dir_make(all, 0700) || mkdir(dir, 0700) < 0)
         return fail(error, ERROR_FAILED,
                     "cannot make %s: %s; XDG_STATE_HOME can name another place", dir,
                     strerror(errno));
     prune(arena, all);
-    job_record->dir = dir;
-    job_record->place = json_object();
+    record->dir = dir;
     return true;
 }
 
-bool job_record_save(const struct job_record *job_record, struct error *error)
+bool job_record_save(const struct job_record *record, struct error *error)
 {
-    struct arena *arena = job_record->arena;
-    const char *path = file_in(arena, job_record->dir);
-    const char *draft = arena_printf(arena, "%s.%d", path, (int)getpid());
-    const char *text = json_finish(
-        json_pack("{si ss ss so sf sO so so*}", "version", JOB_RECORD_VERSION, "id", job_record->id,
-                  "back_end", job_record->back_end, "script", json_text(job_record->script),
-                  "submitted", job_record->submitted, "place", job_record->place, "status",
-                  job_record->has_ended ? json_integer(job_record->status) : json_null(),
-                  "presumed", job_record->is_presumed ? json_true() : NULL),
-        arena);
-    if (file_write(draft, arena_printf(arena, "%s\n", text), true, 0600) &&
-        rename(draft, path) == 0)
-        return true;
-    error_set(error, ERROR_FAILED, "cannot write %s: %s", path, strerror(errno));
-    unlink(draft);
-    return false;
+    struct arena *arena = record->arena;
+    const char *path = record_path(arena, record->dir);
+    json_t *json =
+        json_pack("{si ss ss so sf sO so so*}", "version", JOB_RECORD_VERSION, "id", record->id,
+                  "back_end", record->back_end, "script", json_text(record->script), "submitted",
+                  record->submitted, "place", record->location, "status",
+                  record->has_ended ? json_integer(record->status) : json_null(), "presumed",
+                  record->is_presumed ? json_true() : NULL);
+    const char *text = arena_printf(arena, "%s\n", json_finish(json, arena));
+    if (!file_replace(path, text, strlen(text), 0600, FILE_UNSYNCED))
+        return fail(error, ERROR_FAILED, "cannot write %s: %s", path, strerror(errno));
+    return true;
 }
 
-static void amend(struct job_record *job_record, bool has_ended, int status, bool is_presumed)
+static void save_status(struct job_record *record, bool has_ended, int status, bool is_presumed)
 {
     struct error error;
-    job_record->has_ended = has_ended;
-    job_record->status = status;
-    job_record->is_presumed = is_presumed;
-    if (!job_record_save(job_record, &error))
+    record->has_ended = has_ended;
+    record->status = status;
+    record->is_presumed = is_presumed;
+    if (!job_record_save(record, &error))
         log_warning("%s", error.message);
 }
 
-void job_record_note_end(struct job_record *job_record, int status)
+void job_record_set_status(struct job_record *record, int status)
 {
-    amend(job_record, true, status, false);
+    save_status(record, true, status, false);
 }
 
-void job_record_note_sighting(struct job_record *job_record, bool has_ended, int status)
+void job_record_update(struct job_record *record, bool has_ended, int status)
 {
     bool is_presumed = has_ended && status == STATUS_INTERNAL;
-    if (job_record->has_ended ? job_record->is_presumed && !is_presumed : has_ended)
-        amend(job_record, has_ended, status, is_presumed);
+    if (record->has_ended ? record->is_presumed && !is_presumed : has_ended)
+        save_status(record, has_ended, status, is_presumed);
 }
 
-void job_record_discard(const struct job_record *job_record)
+void job_record_discard(const struct job_record *record)
 {
-    dir_remove(job_record->dir);
+    dir_remove(record->dir);
 }
 
-void job_record_free(struct job_record *job_record)
+void job_record_free(struct job_record *record)
 {
-    json_decref(job_record->place);
-    job_record->place = NULL;
+    json_decref(record->location);
+    record->location = NULL;
 }

@@ -1,165 +1,33 @@
-/* This machine as a back end: one launcher. While the job lasts, its launcher's parent holds a lock
- * in the receipt's directory, and at the end it leaves the status there. */
+/* The local back end: one launcher on this machine. The job record's directory is the node's too,
+ * and the agent is `longboat submit` itself, or for a detached job a child that outlives it. */
 #include "base/address.h"
 #include "base/files.h"
-#include "base/log.h"
 #include "base/text.h"
+#include "submit/agent.h"
 #include "submit/back_end.h"
-#include "submit/interrupts.h"
 #include "submit/node.h"
-#include "submit/papers.h"
-#include "submit/tool.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <poll.h>
-#include <signal.h>
-#include <stdio.h>
 #include <string.h>
-#include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 enum {
-    ASKING_TIMEOUT = 30000,
-    START_CHECK_INTERVAL = 10,
-    /* A set-up that takes longer is left to itself. */
-    START_PATIENCE = 3000,
+    QUERY_TIMEOUT = 30000,
+    START_POLL_INTERVAL = 10,
+    START_TIMEOUT = 3000, /* a `setup` that takes longer is not waited for */
 };
 
-static const char *path_in(const struct job_record *job_record, const char *name)
+static const char *output_path(const struct job_record *record)
 {
-    return arena_printf(job_record->arena, "%s/%s", job_record->dir, name);
+    return arena_printf(record->arena, "%s/output", record->dir);
 }
 
-static bool read_section(struct submission *submission, const struct value *section,
-                         struct error *error)
+static bool copy_output(const struct job_record *record, int to)
 {
-    (void)submission;
-    return !section || section->count == 0 ||
-           value_refuse(section->items[0], error, "the local back end has no keys of its own");
-}
-
-static void describe(const struct submission *submission)
-{
-    (void)submission;
-}
-
-static pid_t start_launcher(const struct job_record *job_record, const sigset_t *mask)
-{
-    pid_t parent = getpid(), pid = fork();
-    if (pid != 0)
-        return pid;
-    struct error error = {.kind = ERROR_FAILED};
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    sigprocmask(SIG_SETMASK, mask, NULL);
-    if (getppid() == parent)
-        node_become_launcher(job_record->arena, job_record->dir, (struct node_assignment){0},
-                             &error);
-    _exit(error_report(&error));
-}
-
-/* The launcher shares our process group, and with it the terminal. A SIGINT does not tell whether
- * it was sent to that group or to us alone, so an idle child in the group is asked whether it has
- * had one too. Returns the socket to ask it on, or -1. */
-static int start_group_probe(pid_t *pid)
-{
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
-        return -1;
-    *pid = fork();
-    if (*pid == 0) {
-        close(ends[0]);
-        while (read(ends[1], &(char){0}, 1) == 1)
-            send(ends[1], &(char){(char)interrupts_take_sigint()}, 1, MSG_NOSIGNAL);
-        _exit(0);
-    }
-    close(ends[1]);
-    return ends[0];
-}
-
-/* To pass such a signal on would make it count twice, and two SIGINTs kill the workers. */
-static bool has_reached_launcher(const siginfo_t *info, int probe)
-{
-    char has_reached_group = 0;
-    if (info->si_signo == SIGINT) {
-        interrupts_drop_repeats();
-        if (send(probe, "?", 1, MSG_NOSIGNAL) == 1)
-            recv(probe, &has_reached_group, 1, 0);
-    }
-    return has_reached_group || info->si_code == SI_KERNEL; /* the terminal's */
-}
-
-static int await_launcher(pid_t pid, const sigset_t *awaited)
-{
-    pid_t probe_pid = -1;
-    int status, probe = start_group_probe(&probe_pid);
-    for (siginfo_t info; waitpid(pid, &status, WNOHANG) == 0;)
-        if (sigwaitinfo(awaited, &info) > 0 && info.si_signo != SIGCHLD &&
-            !has_reached_launcher(&info, probe))
-            kill(pid, info.si_signo);
-    if (probe >= 0)
-        close(probe);
-    if (probe_pid > 0)
-        waitpid(probe_pid, NULL, 0);
-    return exit_status_of_wait(status);
-}
-
-static int keep_launcher(struct job_record *job_record)
-{
-    static const int passed_on[] = {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
-    sigset_t awaited, before;
-    sigemptyset(&awaited);
-    for (size_t i = 0; i < COUNT_OF(passed_on); i++)
-        sigaddset(&awaited, passed_on[i]);
-    sigprocmask(SIG_BLOCK, &awaited, &before);
-    pid_t pid = start_launcher(job_record, &before);
-    if (pid < 0)
-        log_error("cannot start the launcher: %s", strerror(errno));
-    else
-        file_write(path_in(job_record, "pid"), arena_printf(job_record->arena, "%d", pid), true,
-                   0600);
-    int status = pid < 0 ? STATUS_INTERNAL : await_launcher(pid, &awaited);
-    sigprocmask(SIG_SETMASK, &before, NULL);
-    papers_shred(job_record->arena, job_record->dir);
-    unlink(path_in(job_record, "pid"));
-    file_write(path_in(job_record, "status"), arena_printf(job_record->arena, "%d", status), true,
-               0600);
-    job_record_note_end(job_record, status);
-    return status;
-}
-
-static void leave_the_terminal(int output)
-{
-    setsid();
-    dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    dup2(output, STDOUT_FILENO);
-    dup2(output, STDERR_FILENO);
-}
-
-static bool reach(const struct job_record *job_record, const struct submission_state *progress,
-                  const struct strlist *words, struct strlist *command)
-{
-    (void)progress;
-    strlist_add(job_record->arena, command, own_program_path(job_record->arena));
-    for (int i = 0; i < words->count; i++)
-        strlist_add(job_record->arena, command, words->items[i]);
-    return true;
-}
-
-static bool has_launcher(const struct job_record *job_record)
-{
-    const char *const words[] = {own_program_path(job_record->arena), "logs", "-n0",
-                                 arena_printf(job_record->arena, "@%s", job_record->id), NULL};
-    return tool_succeeds(job_record->arena, (struct tool_call){words, .timeout = ASKING_TIMEOUT},
-                         &(struct tool_result){0}, &(struct error){0});
-}
-
-static bool show_output(const struct job_record *job_record, int to)
-{
-    int fd = open(path_in(job_record, "output"), O_RDONLY | O_CLOEXEC);
+    int fd = open(output_path(record), O_RDONLY | O_CLOEXEC);
     if (fd < 0)
         return false;
     copy_bytes(fd, to);
@@ -167,103 +35,177 @@ static bool show_output(const struct job_record *job_record, int to)
     return true;
 }
 
-/* A line that the launcher refuses is a failed submission, not a job. */
-static bool await_start(struct job_record *job_record, pid_t keeper, struct error *error)
-{
-    int status = 0;
-    for (millis until = clock_now() + START_PATIENCE; clock_now() < until;) {
-        bool has_ended = waitpid(keeper, &status, WNOHANG) == keeper;
-        if (has_launcher(job_record))
-            break;
-        if (has_ended && status != 0) {
-            show_output(job_record, STDERR_FILENO);
-            return fail_with_status(error, exit_status_of_wait(status), "the job did not start");
-        }
-        poll(NULL, 0, START_CHECK_INTERVAL);
-    }
-    return true;
-}
-
-static bool start_detached(struct job_record *job_record, struct error *error)
-{
-    int output = file_open_log(path_in(job_record, "output"), true, 0600);
-    pid_t keeper = output < 0 ? -1 : fork();
-    if (keeper == 0) {
-        leave_the_terminal(output);
-        int status = keep_launcher(job_record);
-        kill(0, SIGTERM); /* what a set-up was running when it was stopped; we hold it back */
-        _exit(status);
-    }
-    int reason = errno;
-    if (output >= 0)
-        close(output);
-    if (keeper < 0)
-        return fail(error, ERROR_FAILED, "cannot start the job: %s", strerror(reason));
-    return await_start(job_record, keeper, error);
-}
-
-static bool start(struct submission *submission, struct job_record *job_record, struct error *error)
-{
-    if (!papers_lock(job_record->arena, job_record->dir))
-        return fail(error, ERROR_FAILED, "cannot lock %s: %s", job_record->dir, strerror(errno));
-    json_object_set_new(job_record->place, "host", json_text(host_name(job_record->arena)));
-    return papers_write(submission, job_record->dir, error) &&
-           (!submission->request->detached || start_detached(job_record, error));
-}
-
-static int follow(struct submission *submission, struct job_record *job_record)
+static bool read_options(struct submission *submission, struct fields *section, struct error *error)
 {
     (void)submission;
-    return keep_launcher(job_record);
-}
-
-static bool inspect(const struct job_record *job_record, struct submission_state *progress,
-                    struct error *error)
-{
-    const char *host = json_get_text(job_record->place, "host");
-    bool is_running = papers_are_locked(job_record->arena, job_record->dir);
-    const char *text = file_read(job_record->arena, path_in(job_record, "status"), BUFSIZ);
-    *progress = (struct submission_state){SUBMISSION_ENDED, .where = "this machine"};
-    if (text && text_to_int(text, 0, INT_MAX, &progress->status))
-        return true;
-    if (!text_equal(host, host_name(job_record->arena)))
-        return fail_invalid(error, "job %s was started on %s; run this there", job_record->id,
-                            host);
-    if (!is_running)
-        papers_shred(job_record->arena, job_record->dir);
-    progress->stage = is_running ? SUBMISSION_RUNNING : SUBMISSION_ENDED;
-    progress->status = STATUS_SIGNAL_BASE + SIGKILL;
-    progress->detail = is_running ? NULL : "it was killed";
+    if (section->map && section->map->count > 0)
+        return value_fail(section->map->items[0], error,
+                          "the local back end has no keys of its own");
     return true;
 }
 
-static bool replay(const struct job_record *job_record, struct error *error)
+/* In the foreground the launcher shares our process group, and with it the terminal. A SIGINT does
+ * not show whether it was sent to that group or to us alone, so an idle child in the group, the
+ * probe, is asked whether it has had one too. */
+struct foreground_agent {
+    struct agent agent;
+    int probe_fds[3];
+};
+
+/* Ctrl-Z is left to the terminal. */
+static const int foreground_signals[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, 0};
+
+static int run_probe(void *unused)
 {
-    return show_output(job_record, STDOUT_FILENO) ||
-           fail_invalid(error, "job %s has left no output here", job_record->id);
+    (void)unused;
+    close(signals_block(foreground_signals));
+    while (read(STDIN_FILENO, &(char){0}, 1) == 1)
+        write_all(STDOUT_FILENO, &(char){(char)interrupts_take_sigint()}, 1);
+    return 0;
 }
 
-static bool cancel(const struct job_record *job_record, bool now, struct error *error)
+/* A signal that the launcher has had already would count twice, and two SIGINTs kill the workers.
+ */
+static void on_foreground_signal(void *context, const struct signalfd_siginfo *info)
 {
-    const char *text = file_read(job_record->arena, path_in(job_record, "pid"), BUFSIZ);
-    int pid;
-    if (!text || !text_to_int(text, 2, INT_MAX, &pid))
-        return fail(error, ERROR_FAILED, "job %s has no launcher yet; try again", job_record->id);
-    /* Its parent keeps the number from being used again until it lets go of the lock. */
-    if (papers_are_locked(job_record->arena, job_record->dir))
-        kill(pid, now ? SIGKILL : SIGTERM);
+    const struct foreground_agent *foreground = context;
+    char reached_group = 0;
+    if (info->ssi_signo == SIGINT) {
+        interrupts_drop_repeats();
+        if (write(foreground->probe_fds[STDIN_FILENO], "?", 1) != 1 ||
+            read(foreground->probe_fds[STDOUT_FILENO], &reached_group, 1) != 1)
+            reached_group = 0;
+    }
+    if (!reached_group && info->ssi_code != SI_KERNEL) /* the terminal's go to the group */
+        agent_signal(&foreground->agent, (int)info->ssi_signo);
+}
+
+static int run_in_foreground(struct job_record *record)
+{
+    struct foreground_agent foreground = {.agent = {.arena = record->arena,
+                                                    .job_dir = record->dir,
+                                                    .records_status = true,
+                                                    .signals = foreground_signals, .context = &foreground,
+                                                    .on_signal = on_foreground_signal}};
+    struct subprocess_options options = {.function = run_probe,
+                                         .pipes = SUBPROCESS_STDIN | SUBPROCESS_STDOUT,
+                                         .ignores_terminal_signals = true};
+    struct error error;
+    pid_t probe = subprocess_spawn(&options, foreground.probe_fds, &error);
+    int status = probe < 0 ? error_report(&error) : agent_supervise(&foreground.agent);
+    if (probe > 0) {
+        kill(probe, SIGKILL);
+        subprocess_wait(probe);
+        close(foreground.probe_fds[STDIN_FILENO]);
+        close(foreground.probe_fds[STDOUT_FILENO]);
+    }
+    job_record_set_status(record, status);
+    return status;
+}
+
+static int run_detached(void *context)
+{
+    struct job_record *record = context;
+    int output = file_open_log(output_path(record), true, 0600);
+    dup2(output, STDOUT_FILENO);
+    dup2(output, STDERR_FILENO);
+    struct agent agent = {
+        .arena = record->arena, .job_dir = record->dir, .new_session = true, .records_status = true};
+    int status = output < 0 ? STATUS_INTERNAL : agent_supervise(&agent);
+    job_record_set_status(record, status);
+    return status;
+}
+
+/* A command line that the launcher rejects is a failed submission, not a job. */
+static bool start_detached(struct job_record *record, struct error *error)
+{
+    struct arena *arena = record->arena;
+    struct subprocess_options options = {.function = run_detached,
+                                         .argument = record,
+                                         .new_session = true,
+                                         .parent_death_signal = -1};
+    pid_t agent = subprocess_spawn(&options, NULL, error);
+    if (agent < 0)
+        return false;
+    struct subprocess_options query = {
+        .argv = ARGV(own_program_path(arena), "logs", "-n0", arena_printf(arena, "@%s", record->id)),
+        .timeout = QUERY_TIMEOUT};
+    int status = 0;
+    for (millis deadline = clock_now() + START_TIMEOUT; clock_now() < deadline;) {
+        bool has_ended = waitpid(agent, &status, WNOHANG) == agent;
+        if (subprocess_check(arena, query, NULL, &(struct error){0}))
+            break;
+        if (has_ended && status != 0) {
+            copy_output(record, STDERR_FILENO);
+            return fail_with_status(error, exit_status_of_wait(status), "the job did not start");
+        }
+        poll(NULL, 0, START_POLL_INTERVAL);
+    }
+    return true;
+}
+
+static bool start(struct submission *submission, struct job_record *record, struct error *error)
+{
+    if (!node_dir_lock(record->arena, record->dir))
+        return fail(error, ERROR_FAILED, "cannot lock %s: %s", record->dir, strerror(errno));
+    record->location = json_pack("{so}", "host", json_text(host_name(record->arena)));
+    if (!submission_write_job_files(submission, record->dir, error))
+        return false;
+    return submission->request->detached ? start_detached(record, error) : true;
+}
+
+static bool inspect(const struct job_record *record, struct submission_state *state,
+                    struct error *error)
+{
+    struct arena *arena = record->arena;
+    const char *host = json_get_text(record->location, "host");
+    /* Another machine that shares the directory may not see the lock. */
+    if (!text_equal(host, host_name(arena)) &&
+        access(arena_printf(arena, "%s/" NODE_STATUS_FILE, record->dir), F_OK) < 0)
+        return fail_invalid(error, "job %s was started on %s; run this there", record->id, host);
+    struct launcher_status launcher = node_dir_status(arena, record->dir);
+    *state = (struct submission_state){
+        .stage = launcher.state == LAUNCHER_RUNNING ? SUBMISSION_RUNNING : SUBMISSION_ENDED,
+        .status = launcher.status,
+        .where = "this machine"};
+    if (launcher.state == LAUNCHER_LOST) {
+        state->status = STATUS_SIGNAL_BASE + SIGKILL;
+        state->detail = "it was killed";
+    }
+    return true;
+}
+
+static bool remote_command(const struct job_record *record, const struct submission_state *state,
+                           struct strlist *argv)
+{
+    (void)state;
+    strlist_add(record->arena, argv, own_program_path(record->arena));
+    return true;
+}
+
+static bool replay(const struct job_record *record, struct error *error)
+{
+    if (!copy_output(record, STDOUT_FILENO))
+        return fail_invalid(error, "job %s has left no output here", record->id);
+    return true;
+}
+
+static bool cancel(const struct job_record *record, bool now, struct error *error)
+{
+    if (!node_dir_signal(record->arena, record->dir, now ? SIGKILL : SIGTERM) &&
+        node_dir_status(record->arena, record->dir).state == LAUNCHER_RUNNING)
+        return fail(error, ERROR_FAILED, "job %s has no launcher yet; try again", record->id);
     return true;
 }
 
 const struct back_end local_back_end = {
     .name = "local",
     .is_one_node = true,
-    .read = read_section,
-    .describe = describe,
+    .read_options = read_options,
     .start = start,
-    .follow = follow,
+    .run_in_foreground = run_in_foreground,
     .inspect = inspect,
-    .reach = reach,
+    .remote_command = remote_command,
     .replay = replay,
     .cancel = cancel,
 };

@@ -1,155 +1,161 @@
 #include "submit/node_job.h"
 
+#include "base/fields.h"
 #include "base/files.h"
 #include "base/text.h"
 #include "job/spec.h"
+#include "submit/shell_words.h"
 
 #include <errno.h>
 #include <string.h>
 
 enum {
     NODE_JOB_VERSION = 1,
-    MAX_JOB_FILE = 16 << 20,
+    MAX_JOB_FILE_BYTES = 16 << 20,
 };
 
-json_t *node_job_describe(const struct node_job *job)
+/* clang-format off */
+const char *const assignment_variables[] = {
+    "PADDLE_MASTER", "PADDLE_NNODES", "PADDLE_RANK", "PADDLE_TRAINER_ID", "PADDLE_IPS",
+    "PADDLE_SORT_IP", "PADDLE_JOB_ID", "PADDLE_TRAINER_ENDPOINTS", "DISTRIBUTED_TRAINER_ENDPOINTS",
+    "PADDLE_SERVER_NUM", "PADDLE_TRAINER_NUM", "PADDLE_SERVERS_ENDPOINTS",
+    "PADDLE_TRAINERS_ENDPOINTS", "PADDLE_NPROC_PER_NODE", "POD_IP",
+    "PET_NNODES", "PET_NODE_RANK", "PET_STANDALONE", "PET_MASTER_ADDR", "PET_MASTER_PORT",
+    "PET_RDZV_BACKEND", "PET_RDZV_ENDPOINT", "PET_RDZV_ID", NULL};
+/* clang-format on */
+
+/* How many of `count` items `node` gets, round robin from the node `first`. */
+static int round_robin(int count, int nodes, int first, int node)
 {
-    const struct topology *topology = &job->topology;
-    return json_pack(
-        "{si ss ss so so sb sb si si si si si sb sb so so so so}", "version", NODE_JOB_VERSION,
-        "id", job->id, "command", job->command, "options", json_texts(&job->options), "operands",
-        json_texts(&job->operands), "lists_its_nodes", job->lists_nodes, "has_own_meeting",
-        job->uses_etcd, "nodes", topology->nodes, "fewest_nodes", topology->min_nodes, "servers",
-        topology->servers, "trainers", topology->trainers, "workers", topology->workers,
-        "roles_apart", topology->roles_apart, "replaces_nodes", job->replaces_nodes, "variables",
-        json_texts(&job->variables.entries), "directory", json_text(job->directory), "python",
-        json_text(job->python), "setup", json_text(job->setup));
+    return count / nodes + ((node - first + nodes) % nodes < count % nodes);
 }
 
-static const char *text_in(struct arena *arena, const json_t *json, const char *key)
+struct node_roles topology_node_roles(const struct topology *topology, int node)
 {
-    const char *text = json_string_value(json_object_get(json, key));
-    return text ? arena_strdup(arena, text) : NULL;
+    if (topology->roles_apart)
+        return (struct node_roles){node < topology->servers, node >= topology->servers};
+    int nodes = topology->nodes;
+    node %= nodes; /* for a spare */
+    /* The trainers go on where the servers stopped, so that no node is left with nothing. */
+    return (struct node_roles){
+        .servers = round_robin(topology->servers, nodes, 0, node),
+        .trainers = round_robin(topology->trainers, nodes, topology->servers % nodes, node)};
 }
 
-static bool is_set(const json_t *json, const char *key)
+static void field_text_or_null(struct fields *fields, const char *name, const char **value)
 {
-    return json_is_true(json_object_get(json, key));
+    if (fields->writing)
+        json_object_set_new(fields->object, name, json_null());
+    field_text(fields, name, value);
 }
 
-static bool is_whole(const struct node_job *job)
+static void node_job_fields(struct fields *fields, struct node_job *job, int *version)
 {
-    const struct topology *topology = &job->topology;
+    field_int(fields, "version", version, 0, INT_MAX);
+    field_text(fields, "id", &job->id);
+    field_text(fields, "command", &job->command);
+    field_strings(fields, "options", &job->options);
+    field_strings(fields, "operands", &job->operands);
+    field_bool(fields, "lists_its_nodes", &job->lists_nodes);
+    field_bool(fields, "has_own_meeting", &job->uses_etcd);
+    field_int(fields, "nodes", &job->topology.nodes, 1, MAX_NODES);
+    field_int(fields, "fewest_nodes", &job->topology.min_nodes, 0, MAX_NODES);
+    field_int(fields, "servers", &job->topology.servers, 0, INT_MAX);
+    field_int(fields, "trainers", &job->topology.trainers, 0, INT_MAX);
+    field_int(fields, "workers", &job->topology.workers, 0, INT_MAX);
+    field_bool(fields, "roles_apart", &job->topology.roles_apart);
+    field_bool(fields, "replaces_nodes", &job->replaces_nodes);
+    field_strings(fields, "variables", &job->variables.entries);
+    field_text_or_null(fields, "directory", &job->directory);
+    field_text_or_null(fields, "python", &job->python);
+    field_text_or_null(fields, "setup", &job->setup);
+}
+
+json_t *node_job_to_json(const struct node_job *job)
+{
+    struct fields fields = fields_write_json();
+    struct node_job copy = *job;
+    node_job_fields(&fields, &copy, &(int){NODE_JOB_VERSION});
+    return fields.object;
+}
+
+static bool is_complete(const struct node_job *job)
+{
     for (int i = 0; i < job->variables.entries.count; i++)
         if (!strchr(job->variables.entries.items[i], '='))
             return false;
     return job->id && (text_equal(job->command, "run") || text_equal(job->command, "torchrun")) &&
-           job->operands.count > 0 && topology->nodes > 0 && topology->nodes <= MAX_NODES &&
-           topology->servers >= 0 && topology->trainers >= 0;
+           job->operands.count > 0 && job->topology.nodes > 0;
 }
 
 bool node_job_parse(struct arena *arena, const char *text, struct node_job *job,
                     struct error *error)
 {
     json_t *json = json_loads(text, 0, NULL);
-    int version = json_get_int(json, "version");
-    *job = (struct node_job){
-        .id = text_in(arena, json, "id"),
-        .command = text_in(arena, json, "command"),
-        .options = json_get_texts(arena, json, "options"),
-        .operands = json_get_texts(arena, json, "operands"),
-        .lists_nodes = is_set(json, "lists_its_nodes"),
-        .uses_etcd = is_set(json, "has_own_meeting"),
-        .topology = {json_get_int(json, "nodes"), json_get_int(json, "fewest_nodes"),
-                     json_get_int(json, "servers"), json_get_int(json, "trainers"),
-                     json_get_int(json, "workers"), is_set(json, "roles_apart")},
-        .replaces_nodes = is_set(json, "replaces_nodes"),
-        .variables = {arena, json_get_texts(arena, json, "variables")},
-        .directory = text_in(arena, json, "directory"),
-        .python = text_in(arena, json, "python"),
-        .setup = text_in(arena, json, "setup"),
-    };
+    struct fields fields = fields_read_json(json, JOB_FILE, arena, error);
+    int version = 0;
+    *job = (struct node_job){.variables.arena = arena};
+    node_job_fields(&fields, job, &version);
     json_decref(json);
     if (version > NODE_JOB_VERSION)
-        return fail_invalid(
-            error,
-            "this job's file is of version %d, and this node's Longboat " LONGBOAT_VERSION
-            " is too old for it",
-            version);
-    return (version == NODE_JOB_VERSION && is_whole(job)) ||
-           fail_invalid(error, "this job's file is damaged");
+        return fail_invalid(error,
+                            "this job's file is of version %d, and this node's Longboat %s is too "
+                            "old for it",
+                            version, LONGBOAT_VERSION);
+    if (!fields_ok(&fields) || version != NODE_JOB_VERSION || !is_complete(job))
+        return fail_invalid(error, "this job's file is damaged");
+    return true;
 }
 
 bool node_job_read(struct arena *arena, const char *dir, struct node_job *job, struct error *error)
 {
     const char *path = arena_printf(arena, "%s/" JOB_FILE, dir);
-    const char *text = file_read(arena, path, MAX_JOB_FILE);
+    const char *text = file_read(arena, path, MAX_JOB_FILE_BYTES);
     if (!text)
         return fail(error, ERROR_FAILED, "cannot read %s: %s", path, strerror(errno));
     return node_job_parse(arena, text, job, error);
 }
 
-struct line {
-    struct arena *arena;
-    struct strlist words;
-};
-
-static void add(struct line *line, const char *option, const char *value)
-{
-    strlist_add(line->arena, &line->words, arena_printf(line->arena, "--%s=%s", option, value));
-}
-
-static void add_number(struct line *line, const char *option, int number)
-{
-    add(line, option, arena_printf(line->arena, "%d", number));
-}
-
-static void add_workers(struct line *line, const struct node_job *job, struct node_assignment seat)
-{
-    struct share share = shape_share(&job->topology, seat.index);
-    if (job->topology.servers > 0) {
-        add_number(line, "server_num", share.servers);
-        add_number(line, "trainer_num", share.trainers);
-    } else if (job->topology.workers > 0) {
-        add_number(line, "nproc_per_node", job->topology.workers);
-    }
-}
-
-static void add_meeting(struct line *line, const struct node_job *job, struct node_assignment seat)
+static void add_rdzv_options(struct arena *arena, struct strlist *argv, const struct node_job *job,
+                             struct node_assignment assignment)
 {
     const struct topology *topology = &job->topology;
     bool is_torchrun = text_equal(job->command, "torchrun");
     bool is_elastic = topology->min_nodes > 0 && topology->min_nodes < topology->nodes;
-    bool has_rank = !is_elastic && !job->uses_etcd && seat.index < topology->nodes;
-    add(line, "nnodes",
-        is_elastic ? arena_printf(line->arena, "%d:%d", topology->min_nodes,
-                                  seat.most_nodes ? seat.most_nodes : topology->nodes)
-                   : arena_printf(line->arena, "%d", topology->nodes));
+    bool has_rank = !is_elastic && !job->uses_etcd && assignment.index < topology->nodes;
+    if (is_elastic)
+        argv_printf(arena, argv, "--nnodes=%d:%d", topology->min_nodes,
+                    assignment.max_nodes ? assignment.max_nodes : topology->nodes);
+    else
+        argv_printf(arena, argv, "--nnodes=%d", topology->nodes);
     if (!job->uses_etcd && is_torchrun && !has_rank)
-        add(line, "rdzv-backend", "c10d");
-    if (!job->uses_etcd && seat.master)
-        add(line, is_torchrun ? "rdzv-endpoint" : "master", seat.master);
+        strlist_add(arena, argv, "--rdzv-backend=c10d");
+    if (!job->uses_etcd)
+        argv_add_option(arena, argv, is_torchrun ? "rdzv-endpoint" : "master", assignment.master);
     if (has_rank)
-        add_number(line, is_torchrun ? "node-rank" : "rank", seat.index);
-    if (seat.address)
-        add(line, is_torchrun ? "local-addr" : "host", seat.address);
+        argv_printf(arena, argv, "--%s=%d", is_torchrun ? "node-rank" : "rank", assignment.index);
+    argv_add_option(arena, argv, is_torchrun ? "local-addr" : "host", assignment.address);
     if (job->replaces_nodes)
-        strlist_add(line->arena, &line->words, "--replace-nodes");
+        strlist_add(arena, argv, "--replace-nodes");
 }
 
-struct strlist node_job_line(struct arena *arena, const struct node_job *job,
-                             struct node_assignment seat)
+struct strlist node_job_argv(struct arena *arena, const struct node_job *job,
+                             struct node_assignment assignment)
 {
-    struct line line = {.arena = arena};
-    strlist_add(arena, &line.words, job->command);
-    for (int i = 0; i < job->options.count; i++)
-        strlist_add(arena, &line.words, job->options.items[i]);
-    add_workers(&line, job, seat);
+    struct strlist argv = {0};
+    strlist_add(arena, &argv, job->command);
+    strlist_extend(arena, &argv, &job->options);
+    if (job->topology.servers > 0) {
+        struct node_roles roles = topology_node_roles(&job->topology, assignment.index);
+        argv_printf(arena, &argv, "--server_num=%d", roles.servers);
+        argv_printf(arena, &argv, "--trainer_num=%d", roles.trainers);
+    } else if (job->topology.workers > 0) {
+        argv_printf(arena, &argv, "--nproc_per_node=%d", job->topology.workers);
+    }
     if (job->topology.nodes > 1 && !job->lists_nodes)
-        add_meeting(&line, job, seat);
+        add_rdzv_options(arena, &argv, job, assignment);
     if (*job->operands.items[0] == '-')
-        strlist_add(arena, &line.words, "--");
-    for (int i = 0; i < job->operands.count; i++)
-        strlist_add(arena, &line.words, job->operands.items[i]);
-    return line.words;
+        strlist_add(arena, &argv, "--");
+    strlist_extend(arena, &argv, &job->operands);
+    return argv;
 }

@@ -1,47 +1,76 @@
-/* What every node of a submitted job is told. It travels as a file, so no user's text has to
- * survive a shell, a batch script or a manifest. docs/submitting.md has the format. */
+/* job.json: what every node of a submitted job is to run. It travels as a file, so no user's text
+ * has to survive a shell, a batch script or a manifest. */
 #pragma once
 
 #include "base/env.h"
 #include "base/error.h"
 #include "base/json.h"
-#include "submit/topology.h"
 
-/* In the directory that `longboat node` is given. Only the job's owner may read them. */
+#include <signal.h>
+
+/* The job files. Only the job's owner may read them. */
 #define JOB_FILE "job.json"
 #define TOKEN_FILE "token"
 #define CONFIG_FILE "config.json" /* optional; workers find it in LONGBOAT_CONFIG */
 
+/* The exit status of a job that was stopped. */
+#define STATUS_STOPPED (STATUS_SIGNAL_BASE + SIGTERM)
+
+/* How many nodes a job has, and what runs on each. A count of 0 has not been given. */
+struct topology {
+    int nodes;
+    int min_nodes; /* below `nodes` in an elastic job */
+    /* Of a parameter-server job, over all nodes. Without them the launcher's options decide. */
+    int servers, trainers;
+    int workers;      /* of a collective job, on each node; likewise */
+    bool roles_apart; /* a node for each server, and then one for each trainer */
+};
+
+struct node_roles {
+    int servers, trainers;
+};
+
+/* Spreads the servers and trainers evenly over the nodes. */
+struct node_roles topology_node_roles(const struct topology *topology, int node);
+
 struct node_job {
     const char *id;
     const char *command;     /* "run" or "torchrun" */
-    struct strlist options;  /* each as one word, and none that a seat gives */
+    struct strlist options;  /* each as one word, and none that a node's assignment gives */
     struct strlist operands; /* the script and its arguments */
-    bool lists_nodes;        /* as --ips does, so that a seat adds nothing */
-    bool uses_etcd;          /* through etcd */
+    bool lists_nodes;        /* as with --ips, so that the launchers have no coordinator */
+    bool uses_etcd;          /* so that any node may coordinate */
     struct topology topology;
     bool replaces_nodes; /* the back end starts a lost or stopped node again */
 
     struct env variables;
     const char *directory; /* to work in; NULL for the one that the node is started in */
     const char *python;    /* or NULL */
-    const char *setup;     /* shell commands that come before the launcher, or NULL */
+    const char *setup;     /* shell commands that run before the launcher, or NULL */
 };
 
-/* One node's place in the job. */
+static inline bool node_job_first_node_coordinates(const struct node_job *job)
+{
+    return !job->lists_nodes && !job->uses_etcd;
+}
+
+/* What differs from node to node. */
 struct node_assignment {
     int index;
     const char *master;  /* "HOST:PORT" of node 0; a job of one node needs none */
     const char *address; /* for the others to use, or NULL */
-    int most_nodes;      /* if an elastic job was given fewer than it asked for; else 0 */
+    int max_nodes;       /* if an elastic job was given fewer than it asked for; else 0 */
 };
 
-json_t *node_job_describe(const struct node_job *job);
+/* The variables through which a launcher would override its assignment. Ends with NULL. */
+extern const char *const assignment_variables[];
+
+json_t *node_job_to_json(const struct node_job *job);
 bool node_job_parse(struct arena *arena, const char *text, struct node_job *job,
                     struct error *error);
-/* From the papers in `dir`. */
+/* From the job files in `dir`. */
 bool node_job_read(struct arena *arena, const char *dir, struct node_job *job, struct error *error);
 
-/* The words that follow `longboat` on that node. */
-struct strlist node_job_line(struct arena *arena, const struct node_job *job,
-                             struct node_assignment seat);
+/* The arguments that follow `longboat` on that node. */
+struct strlist node_job_argv(struct arena *arena, const struct node_job *job,
+                             struct node_assignment assignment);

@@ -10,6 +10,26 @@
 #define OPERATORS ";&|()`"
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
+void argv_extend(struct arena *arena, struct strlist *argv, const char *const *more)
+{
+    for (; *more; more++)
+        strlist_add(arena, argv, *more);
+}
+
+void argv_printf(struct arena *arena, struct strlist *argv, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    strlist_add(arena, argv, arena_vprintf(arena, format, arguments));
+    va_end(arguments);
+}
+
+void argv_add_option(struct arena *arena, struct strlist *argv, const char *name, const char *value)
+{
+    if (value && *value)
+        argv_printf(arena, argv, "--%s=%s", name, value);
+}
+
 /* Both return what follows the closing quote, or NULL. */
 static const char *take_single_quoted(const char *at, struct buffer *word)
 {

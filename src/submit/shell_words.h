@@ -1,9 +1,16 @@
-/* Words as a POSIX shell writes and reads them. */
+/* Command lines: building an argv, and splitting, quoting and redacting words as a POSIX shell has
+ * them. */
 #pragma once
 
 #include "base/strlist.h"
 
 #include <stdbool.h>
+
+/* `more` ends with NULL. */
+void argv_extend(struct arena *arena, struct strlist *argv, const char *const *more);
+void argv_printf(struct arena *arena, struct strlist *argv, const char *format, ...) PRINTF_LIKE(3);
+/* Adds "--NAME=VALUE", unless `value` is NULL or empty. */
+void argv_add_option(struct arena *arena, struct strlist *argv, const char *name, const char *value);
 
 struct shell_words {
     struct strlist words;

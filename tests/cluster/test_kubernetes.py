@@ -275,7 +275,7 @@ def test_a_detached_job_is_reached_while_queued_running_and_stopped(box, cluster
     script = box.shell_script(COUNTER)
     section = {"queue": "research", "patch": NOT_ROOT}
     name = user.submit(script, flags="--detach", nodes=2, kubernetes=section).finish().out.strip()
-    # The receipt knows the cluster.
+    # The job's record knows the cluster.
     del box.env["KUBECONFIG"]
     assert "until its queue admits it" in user.run(f"status {name}").out
     assert "queued" in user.run(f"logs {name}").err

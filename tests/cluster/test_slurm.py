@@ -139,11 +139,11 @@ def test_a_pytorch_job_trains_over_gloo(box, login):
     assert sorted(job.out.splitlines()) == ["[n1] weight 1.000", "[n2] weight 1.000"]
 
 
-def test_text_and_wishes_arrive_from_inside_another_job_and_a_failure_is_told_once(box, login):
+def test_text_and_options_arrive_from_inside_another_job_and_a_failure_is_told_once(box, login):
     box.path = box.path / AWKWARD
     box.path.mkdir()
-    wishes = {"partition": "all", "time": "1:00:00", "options": ["--comment", "a 'b' $c"]}
-    login.backend(cpus=3, memory="0.5Gi", env={"ODD": AWKWARD}, slurm=wishes, setup="sleep 999 &")
+    options = {"partition": "all", "time": "1:00:00", "options": ["--comment", "a 'b' $c"]}
+    login.backend(cpus=3, memory="0.5Gi", env={"ODD": AWKWARD}, slurm=options, setup="sleep 999 &")
     foreign = {
         **{"SLURM_JOB_ID": 999, "SLURM_NTASKS": 7, "SLURM_CPU_BIND": "map_cpu:99"},
         **{"SBATCH_PARTITION": "none", "SBATCH_ARRAY_INX": "1-3", "SQUEUE_PARTITION": "urgent"},
@@ -196,7 +196,7 @@ def test_ctrl_c_cancels_and_lets_workers_save_and_a_second_kills(box, login):
     job = login.submit(f"-- run --shutdown-timeout {FOREVER}", box.script(SAVER), "stubborn")
     workers = box.ready(2)
     interrupt_as_timeout_does(job)
-    wait_until(lambda: "cancelling the job" in job.err)
+    wait_until(lambda: "stopping the job" in job.err)
     wait_until(lambda: "killing" in job.err or len(list(box.path.glob("saved.*"))) == 2)
     assert "killing" not in job.err and login.saves() == SAVED_WELL
     wait_until(lambda: not files_like(box.path, ".longboat/*/token"))
@@ -370,7 +370,7 @@ def test_a_refused_submission_leaves_nothing(box, login):
     assert list((box.state / "submitted").iterdir()) == []
 
 
-def test_a_dir_that_a_node_cannot_see_is_named_as_the_trouble(box, login):
+def test_a_dir_that_a_node_cannot_see_is_named_as_the_cause(box, login):
     jobs = []
     for node in ("n1", "n2"):
         login.backend(slurm={"folder": str(login.slurm.hidden_from(node))})

@@ -43,7 +43,7 @@ def site(box, network):
     site = Site(box, network)
     yield site
     try:
-        site.box.await_silence()  # a steward ends just after its login
+        site.box.await_silence()  # an agent ends just after its login
     finally:
         site.close()
 
@@ -209,7 +209,7 @@ def test_of_an_old_working_dir_only_what_the_job_wrote_stays(site, box):
     trained, idle, reused, unseen = (run(word, files=".") for word in ("trains", *"---"))
     # As for a node that still runs on a host whose locks cannot be seen from this one.
     record = host.jobs / ".nodes" / f"{unseen}.0"
-    (record / "ending").unlink()
+    (record / "status").unlink()
     inventory = json.loads((record / "inventory.json").read_text())
     (record / "inventory.json").write_text(json.dumps({**inventory, "host": "another"}))
     for path in (host.jobs / ".nodes").rglob("*"):
@@ -406,7 +406,7 @@ def test_a_node_that_cannot_start_is_not_waited_for(site, box):
     site.backend(setup='test "$HOST_ALIAS" = one')
     job = site.submit("-- torchrun", box.script("")).finish(125)
     assert "[two] longboat: setup ended with status 1" in job.err
-    assert "too few hosts are left" in job.err
+    assert "only 1 of the 2 nodes" in job.err
 
 
 def test_listed_nodes_behind_a_jump_host_end_with_the_one_that_failed(site, box):
@@ -432,7 +432,7 @@ def test_detached_listed_nodes_end_with_a_failure_and_not_with_a_success(site, b
     id_ = site.submit(line, script).finish().out.strip()
     await_file(site, *(f"ready.{rank}" for rank in range(4)))
     (site.shared / "end.1").touch()
-    wait_until(lambda: files_like(hosts[1].jobs, "ending"))
+    wait_until(lambda: files_like(hosts[1].jobs, "status"))
     (site.shared / "end.2").touch()
     site.box.await_silence()
     assert json.loads(site.run(f"status --json {id_}").out)["submission"]["status"] == 9
@@ -480,8 +480,20 @@ def test_a_detached_job_ends_when_its_first_host_falls_silent(site, box):
     submission = json.loads(site.run(f"status --json {id_}").out)["submission"]
     assert submission["status"] == 125 and "one: ssh cannot log in" in submission["detail"]
     logs = site.run(f"logs {id_}")
-    assert "node 0, which coordinates the job, is gone" in logs.out
+    assert "--rejoin-timeout" in logs.out
     assert "its output is missing" in logs.err
+
+
+def test_a_detached_job_ends_when_too_few_hosts_are_left(site, box):
+    hosts = [site.host(alias) for alias in ("one", "two", "three")]
+    site.backend({"link_timeout": 2}, nodes="2:3")
+    id_ = site.submit("--detach -- torchrun", box.script(WORKER)).finish().out.strip()
+    await_file(site, *(f"job.of3.{host.alias}" for host in hosts))
+    hosts[2].power_off()
+    await_file(site, "job.of2.one", "job.of2.two")
+    hosts[1].power_off()
+    site.box.await_silence()
+    assert json.loads(site.run(f"status --json {id_}").out)["submission"]["status"] == 125
 
 
 def test_stop_warns_that_a_first_host_out_of_reach_may_train_on_alone(site, box):
@@ -495,7 +507,7 @@ def test_stop_warns_that_a_first_host_out_of_reach_may_train_on_alone(site, box)
     (site.shared / "job.finish").touch()
 
 
-def test_a_job_that_meets_through_etcd_outlives_its_first_host(site, box, new_etcd):
+def test_a_job_with_etcd_outlives_its_first_host(site, box, new_etcd):
     first, _ = site.host("one"), site.host("two")
     site.backend(nodes="1:2", launcher="--node-timeout 5")
     line = f"-- run --master etcd://{new_etcd(1).start().endpoints}"

@@ -19,7 +19,7 @@ def backend(box, **keys):
     return "submit -b backend.yaml"
 
 
-def receipts(box):
+def records(box):
     return list((box.state / "submitted").glob("*"))
 
 
@@ -32,9 +32,9 @@ def test_text_arrives_unchanged(box, setup):
     assert seen["argv"][1:] == AWKWARD
     assert env.items() <= seen["env"].items()
     assert seen["env"].get("FROM_SETUP") == (setup and "1")
-    (receipt,) = receipts(box)
+    (record,) = records(box)
     token = seen["env"]["LONGBOAT_TOKEN"].encode()
-    assert receipt.stat().st_mode & 0o777 == 0o700
+    assert record.stat().st_mode & 0o777 == 0o700
     assert not any(token in path.read_bytes() for path in box.state.rglob("*") if path.is_file())
 
 
@@ -75,7 +75,7 @@ def test_the_line_overrides_the_files_launcher_options_and_its_status_is_ours(bo
 )
 def test_what_is_wrong_is_refused_and_leaves_nothing(box, keys, line, words):
     assert words in box.refused(f"{backend(box, **keys)} -- {line}")
-    assert receipts(box) == []
+    assert records(box) == []
 
 
 def test_a_failed_setup_is_named(box):
@@ -136,11 +136,11 @@ def test_a_script_that_no_node_would_have_is_refused_before_any_queue(box):
 
 def test_what_is_in_the_wrong_place_is_pointed_out(box):
     line = backend(box, backend="kubernetes", time=5, kubernetes={"image": "i", "servers": {}})
-    said = box.run(f"{line} --dry-run -- run", box.script("")).err
-    assert "backend.yaml:3: time has no effect at the top; indent it under 'slurm:'" in said
-    assert "kubernetes.servers has no effect" in said
-    said = box.run(f"{backend(box, max_restarts=3)} --dry-run -- run worker.py").err
-    assert "write 'launcher: --max_restarts ...'" in said
+    warnings = box.run(f"{line} --dry-run -- run", box.script("")).err
+    assert "backend.yaml:3: time has no effect at the top; indent it under 'slurm:'" in warnings
+    assert "kubernetes.servers has no effect" in warnings
+    warnings = box.run(f"{backend(box, max_restarts=3)} --dry-run -- run worker.py").err
+    assert "write 'launcher: --max_restarts ...'" in warnings
     assert "kind: Job" in box.run("submit --image i --dry-run -- run worker.py").out
     assert "give config.yaml after -m" in box.run("submit config.yaml", status=2).err
 
@@ -183,9 +183,9 @@ def test_a_signal_to_submit_ends_the_job(box, number):
     job.send(number)
     job.finish(-number if number == signal.SIGKILL else 128 + number)
     box.await_silence()
-    (receipt,) = receipts(box)
-    assert status(box, receipt.name)["status"] == 128 + number
-    assert not (receipt / "token").exists()
+    (record,) = records(box)
+    assert status(box, record.name)["status"] == 128 + number
+    assert not (record / "token").exists()
 
 
 SAVER = """
@@ -341,10 +341,10 @@ def test_a_console_is_shown_whole_whatever_its_size_and_bytes(box):
 def test_a_detached_line_that_cannot_start_is_no_job(box):
     job = box.run("submit --on local -d -- run absent.py", status=2)
     assert job.out == "" and "cannot read the script" in job.err
-    assert receipts(box) == []
+    assert records(box) == []
 
 
-def test_a_receipt_of_version_1_is_read_and_a_newer_one_refused(box):
+def test_a_record_of_version_1_is_read_and_a_newer_one_refused(box):
     directory = box.state / "submitted" / "ctr-qwhzkmta"
     shutil.copytree(ROOT / "tests/fixtures/submitted-v1", directory)
     seen = status(box, directory.name)
@@ -355,15 +355,15 @@ def test_a_receipt_of_version_1_is_read_and_a_newer_one_refused(box):
     assert "needs a newer Longboat" in box.run("status", directory.name, status=2).err
 
 
-def test_nodes_of_one_submission_meet(box, port):
+def test_nodes_of_one_submission_form_a_job(box, port):
     """What a back end does, by hand."""
-    papers = box.path / "papers"
-    papers.mkdir()
+    job_dir = box.path / "job_dir"
+    job_dir.mkdir()
     job = json.loads((ROOT / "tests/fixtures/submitted-v1/job.json").read_text())
     job |= {"command": "torchrun", "options": [], "operands": [box.script(DUMP)]}
-    (papers / "job.json").write_text(json.dumps(job | {"servers": 0, "workers": 2}))
-    (papers / "token").write_text(os.urandom(8).hex())
-    line = f"node papers --master 127.0.0.1:{port} --index"
+    (job_dir / "job.json").write_text(json.dumps(job | {"servers": 0, "workers": 2}))
+    (job_dir / "token").write_text(os.urandom(8).hex())
+    line = f"node job_dir --master 127.0.0.1:{port} --index"
     for node in [box.start(line, index) for index in (1, 0)]:
         node.finish()
     assert [seen["env"]["GROUP_RANK"] for seen in box.seen()] == ["0", "0", "1", "1"]

@@ -125,7 +125,7 @@ def test_a_patch_is_merged_and_any_text_in_it_is_shown_as_it_is(box):
         ({"namespce": "a"}, {}, "kubernetes.namespce: unknown key; did you mean 'namespace'?"),
         ({"volumes": {"a": 1}}, {}, "kubernetes.volumes: expected a list"),
         ({"resources": {"cpu": 1}}, {}, "kubernetes.resources.cpu: unknown key"),
-        ({"pull_policy": "often"}, {}, "expected Always, IfNotPresent or Never"),
+        ({"pull_policy": "often"}, {}, "expected one of Always, IfNotPresent, Never"),
         ({}, {"memory": 4096}, "memory: expected a size with its unit"),
         ({}, {"files": "large"}, "can be sent 16 MiB; the largest is large"),
         ({}, {"env": {"V": "x" * 950000}}, "a Secret holds 1 MiB"),
@@ -145,8 +145,8 @@ def list_in_cluster(box, job, pods):
         index = {"batch.kubernetes.io/job-completion-index": str(node)}
         metadata = {"name": f"p{number}", "labels": labels, "annotations": index}
         items.append({"kind": "Pod", "metadata": metadata, "status": status})
-    (box.path / "draft").write_text(json.dumps({"items": items}))
-    (box.path / "draft").rename(box.path / "list.json")
+    (box.path / "list.new").write_text(json.dumps({"items": items}))
+    (box.path / "list.new").rename(box.path / "list.json")
 
 
 def ended_pod(conditions=(), **end):
@@ -241,7 +241,7 @@ def test_the_first_interrupt_does_not_kill_a_job_that_submit_is_stopping_already
     job = box.start(f"{line} -- run", box.script(""))
     wait_until(lambda: (box.path / "asked").exists() and "delete" in box.read("asked"))
     job.send(signal.SIGINT)
-    wait_until(lambda: "ing job" in job.err)
+    wait_until(lambda: "stopping the job" in job.err)
     list_in_cluster(box, None, [])
     assert "killing" not in job.finish(137).err
 
@@ -266,7 +266,7 @@ def test_the_time_without_an_answer_counts_from_the_first_failure(box):
     assert "cannot see the job" in box.run(f"{line} -- run", box.script(""), status=3).err
 
 
-def test_a_log_that_broke_off_after_new_lines_has_used_up_no_try(box):
+def test_a_log_that_broke_off_after_new_lines_counts_as_no_failure(box):
     logs = """*--follow*) echo 2024-01-02T03:04:05Z first; mv ended.json list.json; exit 1 ;;
 *logs*) echo >>tries; [ $(wc -l <tries) = 3 ] && echo 2024-01-02T03:04:06Z last ;;
 esac"""

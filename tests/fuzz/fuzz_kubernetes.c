@@ -1,10 +1,9 @@
-/* What kubectl may print, and a bundle of a job's files. */
+/* What kubectl may print. */
 #include "fuzzing.h"
 
 #include "base/text.h"
-#include "submit/kubernetes/bundle.h"
-#include "submit/kubernetes/survey.h"
-#include "submit/kubernetes/transcript.h"
+#include "submit/kubernetes/job_state.h"
+#include "submit/kubernetes/log_cursor.h"
 
 #include <string.h>
 
@@ -14,16 +13,16 @@
 
 static void read_list(const char *text)
 {
-    const struct survey_terms terms = {{.nodes = 3, .min_nodes = 3}, true};
+    const struct topology topology = {.nodes = 3, .min_nodes = 3};
+    struct arena arena = {0};
     json_t *list = json_loads(text, JSON_ALLOW_NUL, NULL);
-    struct survey survey;
-    survey_read(&survey, list, &terms);
-    kube_latest_event(&survey.arena, list);
-    require(survey.status >= 0 && survey.status <= 255);
-    for (int i = 0; i < survey.pod_count; i++)
-        require(survey.pods[i].node >= 0 && survey.pods[i].node < terms.topology.nodes);
-    survey_free(&survey);
+    struct kube_state state = kube_state_from_json(&arena, list, &topology, true);
+    kube_latest_event(&arena, list);
+    require(state.status >= 0 && state.status <= 255);
+    for (int i = 0; i < state.pod_count; i++)
+        require(state.pods[i].node >= 0 && state.pods[i].node < topology.nodes);
     json_decref(list);
+    arena_free(&arena);
 }
 
 static void read_as_parts_of_a_list(struct arena *arena, const char *text)
@@ -49,53 +48,36 @@ static void collect(void *shown, bool is_message, const char *bytes, size_t leng
 static void break_a_log(const char *text, size_t size)
 {
     struct buffer log = {0}, expected = {0}, shown = {0};
-    struct transcript transcript = {0};
+    struct log_cursor cursor = {.on_line = collect, .context = &shown};
     for (size_t i = 0, second = 0; i < size; i++) {
         second += text[i] % 8 == 0 && second < 59;
         buffer_printf(&log, "2024-01-02T03:04:%02zu.5Z %d\n", second, text[i]);
         buffer_printf(&expected, "%d\n", text[i]);
     }
     const char *whole = buffer_text(&log);
-    transcript_feed(&transcript, whole, log.length * (unsigned char)text[0] / 255, collect, &shown);
+    log_cursor_feed(&cursor, whole, log.length * (unsigned char)text[0] / 255);
     const char *again = whole;
-    while (*again && strncmp(again, transcript.second, strcspn(transcript.second, "Z")) != 0)
+    while (*again && strncmp(again, cursor.second, strcspn(cursor.second, "Z")) != 0)
         again = strchr(again, '\n') + 1;
-    transcript_resume(&transcript);
-    transcript_feed(&transcript, again, strlen(again), collect, &shown);
+    log_cursor_resume(&cursor);
+    log_cursor_feed(&cursor, again, strlen(again));
     require(text_equal(buffer_text(&shown), buffer_text(&expected)));
-    transcript_feed(&transcript, text, size, collect, &shown);
-    transcript_end(&transcript, collect, &shown);
+    log_cursor_feed(&cursor, text, size);
+    log_cursor_finish(&cursor);
     buffer_free(&log);
     buffer_free(&expected);
     buffer_free(&shown);
 }
 
-static bool check_file(const void *end, const struct bundled_file *file, struct error *error)
-{
-    (void)error;
-    require(file->bytes + file->size <= (const char *)end);
-    require(*file->name != '/' && !text_starts(file->name, "../") && !strstr(file->name, "/../"));
-    return true;
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     struct arena arena = {0};
-    struct buffer bundle = {0};
     char *text = arena_alloc(&arena, size + 1, 1);
     if (size > 0)
         memcpy(text, data, size);
     read_list(text);
     read_as_parts_of_a_list(&arena, text);
     break_a_log(text, size);
-    buffer_append(&bundle, "longboat-files 1", sizeof "longboat-files 1");
-    buffer_append(&bundle, text, size);
-    for (const char *version = "12"; *version; version++) {
-        bundle.data[strlen("longboat-files ")] = *version;
-        bundle_read(bundle.data, bundle.length, check_file, bundle.data + bundle.length,
-                    &(struct error){0});
-    }
-    buffer_free(&bundle);
     arena_free(&arena);
     return 0;
 }

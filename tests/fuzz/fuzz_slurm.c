@@ -1,29 +1,29 @@
 /* What sbatch, squeue, sacct and a job's tasks say, and the files that they leave. */
 #include "fuzzing.h"
 
-#include "submit/slurm/roll.h"
-#include "submit/slurm/standing.h"
-#include "submit/slurm/wishes.h"
+#include "submit/slurm/node_table.h"
+#include "submit/slurm/job_state.h"
+#include "submit/slurm/options.h"
 
 #include <string.h>
 
-static void call_roll(struct arena *arena, const char *text)
+static void feed_node_table(struct arena *arena, const char *text)
 {
-    struct roll roll = roll_begin(arena, &(struct node_job){.topology = {3, 2}}, 3);
+    struct node_table table = node_table_new(arena, &(struct node_job){.topology = {3, 2}}, 3);
     struct strlist lines = strlist_split(arena, text, '\n');
     for (int i = 0; i < lines.count; i++) {
-        if (!roll_hear(&roll, arena_printf(arena, "lb %s", lines.items[i])))
-            roll_pulse(&roll);
-        require(roll.gone >= 0 && roll.gone + roll.succeeded <= roll.count);
+        if (!node_table_receive(&table, arena_printf(arena, "lb %s", lines.items[i])))
+            node_table_tick(&table);
+        require(table.gone >= 0 && table.gone + table.succeeded <= table.count);
     }
-    roll_close(&roll, 0);
-    require(roll.is_decided && (roll.outcome.status != 0 || roll.succeeded > 0));
+    node_table_close(&table, 0);
+    require(table.is_decided && (table.outcome.status != 0 || table.succeeded > 0));
 }
 
-static void judge(struct slurm_job *job, const struct sighting *sighting)
+static void check_state(struct slurm_job *job, const struct slurm_job_info *info)
 {
-    struct submission_state progress = standing_by_sighting(job, sighting);
-    require(progress.status == 0 || progress.detail);
+    struct submission_state result = slurm_job_state_from_info(job, info);
+    require(result.status == 0 || result.detail);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -31,23 +31,23 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct arena arena = {0};
     const char *text = as_text(&arena, data, size);
 
-    struct ticket ticket;
-    if (ticket_parse(&arena, text, &ticket))
-        require(*ticket.number && !ticket.number[strspn(ticket.number, "0123456789")]);
+    struct slurm_job_id id;
+    if (sbatch_parse(&arena, text, &id))
+        require(*id.number && !id.number[strspn(id.number, "0123456789")]);
 
-    struct slurm_job job = {{&arena, "/nonexistent"}, {"a", "1", NULL}, 1};
-    struct sighting sighting;
-    if (sighting_parse(&arena, arena_printf(&arena, "1|%s", text), &job.ticket, &sighting))
-        judge(&job, &sighting);
-    if (account_parse(&arena, arena_printf(&arena, "%s|a", text), &job.ticket, &sighting))
-        judge(&job, &sighting);
+    struct slurm_job job = {.dir = {&arena, "/nonexistent"}, .id = {.id = "a", .number = "1"}, .nodes = 1};
+    struct slurm_job_info info;
+    if (squeue_parse(&arena, arena_printf(&arena, "1|%s", text), &job.id, &info))
+        check_state(&job, &info);
+    if (sacct_parse(&arena, arena_printf(&arena, "%s|a", text), &job.id, &info))
+        check_state(&job, &info);
 
-    struct outcome_note outcome;
-    if (outcome_note_parse(&arena, text, &outcome))
+    struct slurm_outcome outcome;
+    if (slurm_outcome_parse(&arena, text, &outcome))
         require(outcome.status >= 0 && outcome.status <= UINT8_MAX);
     long long mebibytes;
-    require(!wishes_parse_memory(text, &mebibytes) || mebibytes >= 0);
-    call_roll(&arena, text);
+    require(!slurm_parse_memory(text, &mebibytes) || mebibytes >= 0);
+    feed_node_table(&arena, text);
     arena_free(&arena);
     return 0;
 }

@@ -1,4 +1,4 @@
-/* A node's job file, a receipt, and a command's words. */
+/* A node's job file, a job's record, and a command's words. */
 #include "fuzzing.h"
 
 #include "base/text.h"
@@ -23,11 +23,11 @@ static void try_files(struct arena *arena, const char *text)
 {
     struct error error;
     struct node_job job;
-    struct job_record job_record;
+    struct job_record record;
     if (node_job_parse(arena, text, &job, &error))
-        require(node_job_line(arena, &job, (struct node_assignment){1, "m:1", NULL}).count > 1);
-    job_record_parse(arena, text, &job_record, &error);
-    job_record_free(&job_record);
+        require(node_job_argv(arena, &job, (struct node_assignment){.index = 1, .master = "m:1"}).count > 1);
+    job_record_parse(arena, text, &record, &error);
+    job_record_free(&record);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)

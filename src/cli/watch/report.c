@@ -92,7 +92,7 @@ static int run_submitted(struct invocation *invocation, struct submitted *job)
     struct subprocess_result page;
     if (!submitted_call(job, "report", (const char *const[]){"--output=-", NULL}, &page, &error))
         return error_report(&error);
-    return output_page(invocation, job->job_record.id, page.output, page.output_length);
+    return output_page(invocation, job->record.id, page.output, page.output_length);
 }
 
 const struct cli_command report_command = {

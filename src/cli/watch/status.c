@@ -315,8 +315,8 @@ static struct job_status submitted_status(struct submitted *job, bool all)
     struct error error;
     if (!fetch_remote_status(job, all, &status, &error)) {
         status.time = clock_wall();
-        status.name = job->job_record.id;
-        status.script = job->job_record.script;
+        status.name = job->record.id;
+        status.script = job->record.script;
         status.state = state->stage == SUBMISSION_QUEUED ? RUN_QUEUED : RUN_STARTING;
         if (state->stage == SUBMISSION_RUNNING)
             strlist_add(job->arena, &status.missing, arena_strdup(job->arena, error.message));
@@ -327,7 +327,7 @@ static struct job_status submitted_status(struct submitted *job, bool all)
         status.exit_status = state->status;
     }
     status.submission = arena_alloc(job->arena, 1, sizeof *status.submission);
-    *status.submission = summarize_submission(&job->job_record);
+    *status.submission = summarize_submission(&job->record);
     status.submission->stage = stages[state->stage];
     status.submission->where = state->where;
     status.submission->detail = state->detail;

@@ -1,5 +1,6 @@
-/* A job that was submitted from this machine. Its back end says how it stands, and has a command of
- * ours run beside one of its launchers. */
+/* The commands that watch a job, for one that was submitted from this machine. Its back end gives
+ * its state, and runs the same command beside one of its launchers, so each is written only once.
+ */
 #pragma once
 
 #include "base/subprocess.h"
@@ -8,10 +9,10 @@
 
 struct submitted {
     struct arena *arena;
-    struct job_record job_record;
+    struct job_record record;
     const struct back_end *back_end;
     struct submission_state state;
-    int failed_looks; /* in a row, while waiting for it */
+    int failed_polls; /* in a row, while waiting for it */
 };
 
 /* Whether the command's operand is the id of one. */
@@ -21,14 +22,10 @@ int submitted_run(const struct cli_command *command, struct invocation *invocati
 
 /* If it succeeds, it frees all that the job's arena had, since a wait can take days. */
 bool submitted_refresh(struct submitted *job, struct error *error);
-/* Such as "queued (Resources)" or "failed (1)". */
-const char *submitted_state_text(const struct submitted *job);
 
 /* Runs `longboat NAME OPTIONS @ID` there; `options` ends with NULL. False unless it succeeds. */
 bool submitted_call(struct submitted *job, const char *name, const char *const *options,
                     struct subprocess_result *result, struct error *error);
-/* The same with the options that the user gave, and with our output. Returns its status. */
-int submitted_pass_on(struct submitted *job, const char *name, const struct options *options);
 
 /* For `run_submitted`. */
 int submitted_logs(struct invocation *invocation, struct submitted *job);

@@ -1,7 +1,7 @@
-/* Seeing a job through on Kubernetes, for the process that has submitted it. */
+/* Kubernetes' part of the follow loop: it streams the pods' logs, explains why pods are missing, and
+ * deletes a job that will never run, which the cluster by itself would keep trying. */
 #pragma once
 
-#include "submit/job_record.h"
-#include "submit/submission.h"
+#include "submit/follow.h"
 
-int kube_follow(struct submission *submission, struct job_record *job_record);
+extern const struct follow_ops kube_follow_ops;

@@ -1,156 +1,217 @@
-/* Kubernetes as a back end: a pod for each node, through the user's kubectl. */
+/* The Kubernetes back end: a pod for each node, through the user's kubectl. It creates the objects
+ * of manifests.h, and each pod's first process is the node agent (pod.c). */
 #include "base/files.h"
 #include "base/log.h"
-#include "submit/back_end.h"
-#include "submit/kubernetes/as_yaml.h"
+#include "base/text.h"
+#include "submit/interrupts.h"
 #include "submit/kubernetes/bundle.h"
-#include "submit/kubernetes/creation.h"
 #include "submit/kubernetes/follow.h"
 #include "submit/kubernetes/manifests.h"
-#include "submit/kubernetes/streams.h"
+#include "submit/kubernetes/pod_logs.h"
+#include "submit/kubernetes/yaml_output.h"
 
-#include <signal.h>
-#include <stdio.h>
 #include <unistd.h>
 
 enum {
-    KEEPING_TIMEOUT = 5000,
-    MAX_KEPT = 256 << 20,
+    UPLOAD_TIMEOUT = 30000, /* for each object, which may have a megabyte */
+    SAVE_LOGS_TIMEOUT = 5000,
+    MAX_SAVED_LOG_BYTES = 256 << 20,
 };
 
-static void describe(const struct submission *submission)
+static bool pack_files(const struct submission *submission, struct buffer *bundle, struct error *error)
 {
-    const struct kube_section *kube = submission->settings;
-    struct buffer bundle = {0}, text = {0};
+    if (!manifests_check(submission, error))
+        return false;
+    return bundle_pack(&submission->file_set, submission->token, bundle, error);
+}
+
+static void print(const struct submission *submission)
+{
+    const struct kube_options *options = submission->options;
+    struct buffer bundle = {0};
     struct error error;
-    if (!manifests_check(submission, &error) ||
-        !bundle_pack(&submission->file_set, submission->token, &bundle, &error))
+    if (!pack_files(submission, &bundle, &error))
         log_warning("this job would be refused: %s", error.message);
+    printf("\n# For 'kubectl create' in %s%s. The first Job owns the rest, and waits for them.\n"
+           "# The contents of the Secret, and the %zu bytes of the ConfigMaps, are left out.\n",
+           options->context ? "the context " : "the current context",
+           options->context ? options->context : "", bundle.length);
     json_t *objects = manifests_make(submission, &bundle);
     for (size_t i = 0; i < json_array_size(objects); i++)
-        as_yaml(&text, json_array_get(objects, i));
-    printf("\n# For 'kubectl create' in %s%s. The first Job owns the rest, and waits for them.\n"
-           "# The contents of the Secret, and the %zu bytes of the ConfigMaps, are left out.\n%s",
-           kube->context ? "the context " : "the current context",
-           kube->context ? kube->context : "", bundle.length, buffer_text(&text));
+        yaml_print_json(stdout, json_array_get(objects, i));
     json_decref(objects);
     buffer_free(&bundle);
-    buffer_free(&text);
 }
 
-static const char *describe_wait(const struct job_record *job_record, struct survey *survey)
+/* Suspended, or its pods would look for volumes that are not there yet. This cannot be interrupted,
+ * since it could then arrive after the request to delete it. */
+static json_t *create_owner(const struct kube_job *job, const json_t *manifest, struct error *error)
 {
-    if (survey->is_decided)
-        return survey->reason ? survey->reason : "it is ending";
-    if (survey->awaits_pods)
-        return cluster_explain_wait(job_record, survey);
-    for (int i = survey->pod_count - 1; i >= 0; i--)
-        if (survey->pods[i].trouble)
-            return arena_printf(&survey->arena, "earlier, pod %s %s", survey->pods[i].name,
-                                survey->pods[i].trouble);
-    return NULL;
+    /* An older cluster does not know the field, or drops it and refuses the rule that needs it. */
+    static const char *const too_old[] = {"unknown field \"spec.backoffLimitPerIndex\"",
+                                          "Unsupported value: \"FailIndex\"",
+                                          "requires the backoffLimitPerIndex", NULL};
+    json_t *suspended = json_deep_copy(manifest);
+    json_object_set_new(json_object_get(suspended, "spec"), "suspend", json_true());
+    struct subprocess_options create = {.argv = ARGV("create", "--filename=-", "--output=json"),
+                                        .input = json_finish(suspended, job->arena)};
+    json_t *owner = kubectl_json(job, create, error);
+    if (!owner && text_has_any(error->message, too_old))
+        error_set(error, ERROR_INVALID, "Longboat needs Kubernetes 1.29 or later, and this cluster seems older: %s",
+                  arena_strdup(job->arena, error->message));
+    return owner;
 }
 
-static bool inspect(const struct job_record *job_record, struct submission_state *progress,
-                    struct error *error)
+/* Creates all objects but the first, which `owner` has become, and lets that start. */
+static bool create_owned(struct kube_job *job, const json_t *owner, json_t *objects, struct error *error)
 {
-    struct survey survey;
-    *progress = (struct submission_state){SUBMISSION_ENDED, .where = kubectl_where(job_record)};
-    if (!cluster_survey(job_record, false, &survey, error))
+    const json_t *metadata = json_object_get(owner, "metadata");
+    const json_t *spec = json_object_get(json_array_get(objects, 0), "spec");
+    /* A cluster may put a Job into a queue unasked. */
+    bool is_queued = json_is_true(json_object_get(spec, "suspend")) ||
+                     json_object_get(json_object_get(metadata, "labels"), QUEUE_LABEL);
+    if (*json_get_text(metadata, "namespace"))
+        job->namespace = arena_strdup(job->arena, json_get_text(metadata, "namespace"));
+    json_array_remove(objects, 0);
+    for (size_t i = 0; i < json_array_size(objects); i++)
+        json_object_set_new(json_object_get(json_array_get(objects, i), "metadata"), "ownerReferences",
+                            json_pack("[{ss ss ss ss}]", "apiVersion", "batch/v1", "kind", "Job",
+                                      "name", job->id, "uid", json_get_text(metadata, "uid")));
+    struct arena arena = {0};
+    struct subprocess_options create = {
+        .argv = ARGV("create", "--filename=-", "--output=name"),
+        .input = json_finish(json_pack("{ss ss sO}", "apiVersion", "v1", "kind", "List", "items", objects), &arena),
+        .timeout = KUBECTL_TIMEOUT + UPLOAD_TIMEOUT * (millis)json_array_size(objects),
+        .cancel_fd = interrupts_fd()};
+    bool ok = kubectl_run(job, create, NULL, error);
+    arena_free(&arena);
+    if (!ok || is_queued)
+        return ok;
+    return kube_patch_spec(job, job->id, "\"suspend\":false", error);
+}
+
+/* The owner comes first, so that nothing is ever without one. */
+static bool start(struct submission *submission, struct job_record *record, struct error *error)
+{
+    struct buffer bundle = {0};
+    struct kube_job job;
+    if (!pack_files(submission, &bundle, error) || !kube_job_init(&job, submission, record, error)) {
+        buffer_free(&bundle);
         return false;
-    bool was_stopped = survey.is_deleted && cluster_was_stopped(job_record);
-    const char *detail = was_stopped ? "it was stopped" : survey.reason;
-    if (survey.is_decided && survey.running == 0) {
-        progress->status = was_stopped ? STATUS_SIGNAL_BASE + SIGTERM : survey.status;
-        if (!cluster_sweep(job_record, &survey, error))
-            log_warning("some pods may be left waiting: %s", error->message);
-    } else {
-        progress->stage = survey.running > 0 ? SUBMISSION_RUNNING : SUBMISSION_QUEUED;
-        detail = was_stopped ? "it is being stopped" : describe_wait(job_record, &survey);
     }
-    progress->detail = detail ? arena_strdup(job_record->arena, detail) : NULL;
-    survey_free(&survey);
-    return true;
-}
-
-static bool reach(const struct job_record *job_record, const struct submission_state *progress,
-                  const struct strlist *words, struct strlist *command)
-{
-    struct survey survey;
-    if (progress->stage != SUBMISSION_RUNNING ||
-        !cluster_survey(job_record, false, &survey, &(struct error){0}))
-        return false;
-    bool is_there = cluster_reach(job_record, &survey, words->items, command);
-    survey_free(&survey);
-    return is_there;
-}
-
-static bool show_logs(const struct job_record *job_record, const struct survey *survey,
-                      struct error *error)
-{
-    struct streams *streams = streams_new(job_record, false);
-    bool is_moving = true;
-    for (streams_update(streams, survey); is_moving && !streams_are_done(streams);
-         streams_update(streams, survey))
-        is_moving = streams_pump(streams, streams_heard_at(streams) + LOG_PATIENCE) ||
-                    clock_now() < streams_heard_at(streams) + LOG_PATIENCE;
-    streams_free(streams);
-    return is_moving || fail(error, ERROR_TIMED_OUT, "a pod's log has not arrived in %g s",
-                             clock_seconds(LOG_PATIENCE));
-}
-
-static bool replay(const struct job_record *job_record, struct error *error)
-{
-    struct survey survey;
-    if (!cluster_survey(job_record, false, &survey, error))
-        return false;
-    const char *kept = file_read(job_record->arena, cluster_stop_file(job_record), MAX_KEPT);
-    bool ok = true;
-    if (kept && survey.is_deleted)
-        fputs(kept, stdout);
-    else if (survey.is_deleted && survey.pod_count == 0)
-        ok = fail(error, ERROR_FAILED, "the pods of job %s are gone, and their logs with them",
-                  job_record->id);
-    else
-        ok = show_logs(job_record, &survey, error);
-    survey_free(&survey);
+    json_t *objects = manifests_make(submission, &bundle);
+    buffer_free(&bundle);
+    json_t *owner = create_owner(&job, json_array_get(objects, 0), error);
+    bool ok = owner ? create_owned(&job, owner, objects, error) : false;
+    /* Even a request that failed may have arrived. */
+    struct error undo_error;
+    if (!ok && !kube_delete(&job, &undo_error) && owner)
+        log_warning("the Job %s is left in %s: %s", job.id, kube_job_where(&job), undo_error.message);
+    json_decref(owner);
+    json_decref(objects);
+    record->location = kube_job_to_json(&job);
     return ok;
 }
 
-/* A pod's log goes with it. One that has not started must not cost the others theirs. */
-static void keep_last_lines(const struct job_record *job_record)
+static const char *explain_state(const struct kube_job *job, const struct kube_state *state)
 {
-    struct tool_call call = {WORDS("logs", kubectl_selector(job_record->arena, job_record),
-                                   "--container", CONTAINER_NAME, "--prefix", "--ignore-errors",
-                                   "--tail=1000"),
-                             .timeout = KEEPING_TIMEOUT};
-    const char *lines;
-    kubectl_run(job_record->arena, job_record, call, &lines, &(struct error){0});
-    file_write(cluster_stop_file(job_record), lines, true, 0600);
+    if (state->is_decided)
+        return state->reason ? state->reason : "it is ending";
+    if (state->awaits_pods)
+        return kube_explain_wait(job, state);
+    for (int i = state->pod_count - 1; i >= 0; i--)
+        if (state->pods[i].problem)
+            return arena_printf(job->arena, "earlier, pod %s %s", state->pods[i].name, state->pods[i].problem);
+    return NULL;
 }
 
-static bool cancel(const struct job_record *job_record, bool now, struct error *error)
+static bool inspect(const struct job_record *record, struct submission_state *result, struct error *error)
 {
-    bool is_first_stop = !cluster_was_stopped(job_record);
+    struct kube_job job = kube_job_load(record);
+    struct kube_state state;
+    if (!kube_get_state(&job, &state, error))
+        return false;
+    bool was_stopped = state.is_deleted && kube_job_was_stopped(&job);
+    *result = (struct submission_state){.where = kube_job_where(&job)};
+    if (state.is_decided && state.running == 0) {
+        result->stage = SUBMISSION_ENDED;
+        result->status = was_stopped ? STATUS_STOPPED : state.status;
+        result->detail = was_stopped ? "it was stopped" : state.reason;
+        kube_remove_pending_pods(&job, &state);
+    } else {
+        result->stage = state.running > 0 ? SUBMISSION_RUNNING : SUBMISSION_QUEUED;
+        result->detail = was_stopped ? "it is being stopped" : explain_state(&job, &state);
+    }
+    return true;
+}
+
+static bool remote_command(const struct job_record *record, const struct submission_state *state, struct strlist *argv)
+{
+    struct kube_job job = kube_job_load(record);
+    return state->stage == SUBMISSION_RUNNING ? kube_exec_argv(&job, argv) : false;
+}
+
+static bool replay(const struct job_record *record, struct error *error)
+{
+    struct kube_job job = kube_job_load(record);
+    struct kube_state state;
+    if (!kube_get_state(&job, &state, error))
+        return false;
+    const char *saved = state.is_deleted ? file_read(job.arena, job.stop_file, MAX_SAVED_LOG_BYTES) : NULL;
+    if (saved) {
+        fputs(saved, stdout);
+        return true;
+    }
+    if (state.is_deleted && state.pod_count == 0)
+        return fail(error, ERROR_FAILED, "the pods of job %s are gone, and their logs with them", job.id);
+
+    struct pod_logs *logs = pod_logs_new(&job, NULL);
+    pod_logs_update(logs, &state);
+    while (!pod_logs_are_done(logs) && clock_now() < pod_logs_active_at(logs) + POD_LOG_TIMEOUT) {
+        submit_loop_run(pod_logs_active_at(logs) + POD_LOG_TIMEOUT, false);
+        pod_logs_update(logs, &state);
+    }
+    bool is_done = pod_logs_are_done(logs);
+    pod_logs_free(logs);
+    if (!is_done)
+        return fail(error, ERROR_TIMED_OUT, "a pod's log has not arrived in %g s", clock_seconds(POD_LOG_TIMEOUT));
+    return true;
+}
+
+/* A pod's log goes with it. One that has not started must not cost the others theirs. */
+static void save_last_lines(const struct kube_job *job)
+{
+    struct subprocess_options logs = {.argv = ARGV("logs", kube_job_selector(job), "--container", CONTAINER_NAME,
+                                                   "--prefix", "--ignore-errors", "--tail=1000"),
+                                      .timeout = SAVE_LOGS_TIMEOUT};
+    struct subprocess_result result;
+    kubectl_run(job, logs, &result, &(struct error){0});
+    file_write(job->stop_file, result.output, true, 0600);
+}
+
+static bool cancel(const struct job_record *record, bool now, struct error *error)
+{
+    struct kube_job job = kube_job_load(record);
+    bool is_first_stop = !kube_job_was_stopped(&job);
     if (is_first_stop)
-        keep_last_lines(job_record);
-    if (cluster_delete(job_record, error))
-        return !now || cluster_kill(job_record, error);
+        save_last_lines(&job);
+    if (kube_delete(&job, error))
+        return now ? kube_kill(&job, error) : true;
     /* The job goes on, and must not be taken for a stopped one when it has expired. */
     if (is_first_stop)
-        unlink(cluster_stop_file(job_record));
+        unlink(job.stop_file);
     return false;
 }
 
 const struct back_end kubernetes_back_end = {
     .name = "kubernetes",
     .uploads_files = true,
-    .read = kube_section_read,
-    .describe = describe,
-    .start = kube_create,
-    .follow = kube_follow,
+    .read_options = kube_options_read,
+    .print = print,
+    .start = start,
+    .follow = &kube_follow_ops,
     .inspect = inspect,
-    .reach = reach,
+    .remote_command = remote_command,
     .replay = replay,
     .cancel = cancel,
 };

@@ -1,4 +1,5 @@
-/* The objects that make up a job. */
+/* The objects that make up a job: an Indexed Job with a pod for each node, or one such Job for each
+ * role; a Secret with the job files; a headless Service; and ConfigMaps with the bundle. */
 #pragma once
 
 #include "base/buffer.h"
@@ -12,19 +13,10 @@
 #define QUEUE_LABEL "kueue.x-k8s.io/queue-name"
 #define CONTAINER_NAME "longboat"
 
-/* The first is the Job that is to own the others. For a dry run, the Secret's and the ConfigMaps'
- * contents are left out. */
-json_t *manifests_make(const struct submission *submission, const struct buffer *bundle);
-/* Whether the job's papers fit into a Secret. */
+/* Whether the job files fit into a Secret. */
 bool manifests_check(const struct submission *submission, struct error *error);
+/* An array, whose first is the Job that is to own the others. For a dry run, the Secret's and the
+ * ConfigMaps' contents are left out. */
+json_t *manifests_make(const struct submission *submission, const struct buffer *bundle);
 /* The time that a pod has between SIGTERM and SIGKILL. */
-millis job_manifest_grace(const struct submission *submission);
-
-/* For job_manifest.c. */
-json_t *manifest_begin(const struct submission *submission, const char *version, const char *kind,
-                       const char *name);
-const char *manifest_part_name(const struct submission *submission, int part);
-/* All but the token are mounted, and so encrypted. */
-bool manifest_mounts_paper(const char *name);
-/* The servers' Job, or else that of all other nodes. */
-json_t *job_manifest(const struct submission *submission, bool of_servers, int parts);
+millis manifests_grace_period(const struct submission *submission);

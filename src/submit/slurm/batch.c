@@ -1,290 +1,288 @@
-#include "submit/slurm/inside.h"
+/* `longboat slurm-batch`: runs srun, exchanges heartbeats with the tasks through it, and records
+ * the job's outcome. srun by itself would wait for a dead node until Slurm gives that up. */
+#include "submit/slurm/allocation.h"
 
-#include "base/buffer.h"
 #include "base/files.h"
+#include "base/line_splitter.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "job/rdzv_config.h"
-#include "submit/slurm/queue.h"
-#include "submit/slurm/roll.h"
-#include "submit/slurm/shield.h"
-#include "submit/tool.h"
+#include "submit/agent.h"
+#include "submit/node.h"
+#include "submit/slurm/commands.h"
+#include "submit/slurm/node_table.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 /* What srun says to --cpu-bind=none, on a cluster that binds nothing anyway. */
-#define NO_BINDING "lacks support for cpu binding"
+#define NO_BINDING_NOTICE "lacks support for cpu binding"
 
 enum {
-    /* Launchers that end together do so within this time. */
-    LINGER = 3000,
-    REMARK_EVERY = 30000,
-    MAX_LINE = 64 * 1024,
-    STOPPED = STATUS_SIGNAL_BASE + SIGTERM,
+    LINGER = 3000, /* launchers that end together do so within this time */
+    NOTICE_INTERVAL = 30000,
+    MAX_LINE_BYTES = 64 * 1024,
 };
 
-struct batch {
-    struct locker locker;
-    struct ticket ticket;
-    const char *token;
-    struct roll roll;
-    const struct strlist *words;
-    struct shield srun;
-    int pulses[2], news[2]; /* pipes to and from the tasks */
-    struct buffer unread;
-    int signals;
+struct slurm_batch {
+    struct slurm_dir dir;
+    const struct strlist *srun_argv;
+    struct slurm_job_id id;
+    const char *token; /* each run has its own, so a job that waits in the queue has none */
+    struct node_table table;
 
-    millis interval, pulse_at, stop_at, remark_at;
-    bool is_stopping;
-    bool was_signalled, was_warned;
+    struct subprocess *srun;
+    struct line_splitter lines[2]; /* of its stdout and stderr */
+    bool has_srun_exited;
+
+    millis interval, heartbeat_at, stop_at, notice_at;
+    bool is_stopping, is_suspended;
+    bool was_signalled, is_near_time_limit;
 };
 
-static int become_srun(void *context)
+static void send_heartbeat(const struct slurm_batch *batch)
 {
-    const struct batch *batch = context;
-    dup2(batch->pulses[0], STDIN_FILENO);
-    dup2(batch->news[1], STDOUT_FILENO);
-    dup2(batch->news[1], STDERR_FILENO);
-    execvp(batch->words->items[0], (char *const *)batch->words->items);
-    log_error("cannot run %s on this node: %s", batch->words->items[0], strerror(errno));
-    return STATUS_NOT_FOUND;
+    struct pipe_writer *tasks = subprocess_stdin(batch->srun);
+    pipe_writer_write(tasks, &(char){batch->is_stopping ? STOP_BYTE : HEARTBEAT_BYTE}, 1);
+    pipe_writer_flush(tasks);
 }
 
-static bool start_srun(struct batch *batch, struct error *error)
-{
-    if (pipe2(batch->pulses, O_CLOEXEC) < 0 || pipe2(batch->news, O_CLOEXEC) < 0 ||
-        !shield_start(&batch->srun, true, become_srun, batch))
-        return fail(error, ERROR_FAILED, "cannot start srun: %s", strerror(errno));
-    close(batch->pulses[0]);
-    close(batch->news[1]);
-    fcntl(batch->pulses[1], F_SETFL, O_NONBLOCK);
-    fcntl(batch->news[0], F_SETFL, O_NONBLOCK);
-    return true;
-}
-
-static void send_pulse(const struct batch *batch)
-{
-    write_all(batch->pulses[1], &(char){batch->is_stopping ? PULSE_OF_STOP : PULSE}, 1);
-}
-
-static void stop_nodes(struct batch *batch)
+static void stop_nodes(struct slurm_batch *batch)
 {
     if (!batch->is_stopping)
-        batch->remark_at = clock_now() + LINGER;
+        batch->notice_at = clock_now() + LINGER;
     batch->is_stopping = true;
     batch->stop_at = NEVER;
-    send_pulse(batch);
+    send_heartbeat(batch);
 }
 
-static void take_lines(struct batch *batch)
+static void on_srun_output(void *context, int fd, const char *bytes, size_t length)
 {
-    struct buffer *unread = &batch->unread;
-    for (char *end; unread->length && (end = memchr(unread->data, '\n', unread->length));) {
-        *end = '\0';
-        if (!roll_hear(&batch->roll, unread->data) && !strstr(unread->data, NO_BINDING))
-            fprintf(stderr, "%s\n", unread->data);
-        buffer_consume(unread, (size_t)(end - unread->data) + 1);
+    struct slurm_batch *batch = context;
+    struct line_splitter *lines = &batch->lines[fd == STDERR_FILENO];
+    struct arena arena = {0};
+    int ended = batch->table.gone + batch->table.succeeded;
+    line_splitter_feed(lines, bytes, length);
+    for (struct text_line line; line_splitter_next(lines, &line);) {
+        const char *text = arena_strndup(&arena, line.text, line.length);
+        if (!node_table_receive(&batch->table, text) && !strstr(text, NO_BINDING_NOTICE))
+            fprintf(stderr, "%s\n", text);
     }
-    if (unread->length > MAX_LINE)
-        buffer_consume(unread, unread->length);
+    arena_free(&arena);
+    /* A task whose launcher has ended waits for one more heartbeat. */
+    if (batch->table.gone + batch->table.succeeded != ended)
+        send_heartbeat(batch);
+    submit_loop_wake();
 }
 
-/* A task whose launcher has ended waits for one more pulse. */
-static void hear_tasks(struct batch *batch)
+static void on_srun_exit(void *context, int status, bool was_killed)
 {
-    char bytes[BUFSIZ];
-    int ended = batch->roll.gone + batch->roll.succeeded;
-    for (ssize_t length; (length = read(batch->news[0], bytes, sizeof bytes)) > 0;) {
-        buffer_append(&batch->unread, bytes, (size_t)length);
-        take_lines(batch);
-    }
-    if (batch->roll.gone + batch->roll.succeeded != ended)
-        send_pulse(batch);
+    (void)was_killed;
+    struct slurm_batch *batch = context;
+    node_table_close(&batch->table, status);
+    batch->has_srun_exited = true;
+    submit_loop_wake();
 }
 
 /* The mark tells a node that it is the one that is cut off. */
-static void mark_silent_nodes(const struct batch *batch)
+static void mark_silent_nodes(const struct slurm_batch *batch)
 {
-    for (int i = 0; i < batch->roll.count; i++) {
-        const struct roll_node *node = &batch->roll.nodes[i];
-        if (node->state != ROLL_SILENT)
+    struct arena arena = {0};
+    for (int i = 0; i < batch->table.count; i++) {
+        const struct node_entry *node = &batch->table.nodes[i];
+        if (node->state != NODE_SILENT)
             continue;
-        struct arena arena = {0};
-        const char *mark = locker_node_file((struct locker){&arena, batch->locker.path},
-                                            queue_own_restarts(), i, "silent");
+        const char *mark = slurm_dir_node_file((struct slurm_dir){&arena, batch->dir.path},
+                                               slurm_own_restarts(), i, "silent");
         if (access(mark, F_OK) < 0 && file_write(mark, "", true, 0600))
             log_warning("node %d (%s) has been silent for %g s", i, node->name,
-                        clock_seconds(batch->interval * PULSES_OF_PATIENCE));
-        arena_free(&arena);
+                        clock_seconds(batch->interval * MAX_MISSED_HEARTBEATS));
     }
+    arena_free(&arena);
 }
 
-static void keep_time(struct batch *batch)
+static void tick(struct slurm_batch *batch)
 {
     millis now = clock_now();
-    if (now >= batch->pulse_at) {
-        batch->pulse_at = now + batch->interval;
-        roll_pulse(&batch->roll);
+    if (now >= batch->heartbeat_at) {
+        batch->heartbeat_at = now + batch->interval;
+        if (!batch->is_suspended)
+            node_table_tick(&batch->table);
         mark_silent_nodes(batch);
-        send_pulse(batch);
-        if (!batch->is_stopping && locker_order(batch->locker) != ORDER_NONE)
+        send_heartbeat(batch);
+        if (!batch->is_stopping && slurm_dir_stop_request(batch->dir) != SLURM_STOP_NONE)
             stop_nodes(batch);
     }
-    if (batch->roll.is_decided && !batch->is_stopping && batch->stop_at == NEVER)
-        batch->stop_at = batch->roll.outcome.words ? now : now + LINGER;
+    if (batch->table.is_decided && !batch->is_stopping && batch->stop_at == NEVER)
+        batch->stop_at = batch->table.outcome.reason ? now : now + LINGER;
     if (now >= batch->stop_at)
         stop_nodes(batch);
-    const struct roll_node *left = roll_first_left(&batch->roll);
-    if (now >= batch->remark_at && left)
-        log_info("waiting for node %d (%s) to end", (int)(left - batch->roll.nodes), left->name);
-    if (now >= batch->remark_at)
-        batch->remark_at = now + REMARK_EVERY;
+    if (now < batch->notice_at)
+        return;
+    batch->notice_at = now + NOTICE_INTERVAL;
+    const struct node_entry *node = node_table_first_running(&batch->table);
+    if (node)
+        log_info("waiting for node %d (%s) to end", (int)(node - batch->table.nodes), node->name);
 }
 
-static bool will_run_again(const struct sighting *sighting)
+static bool will_run_again(const struct slurm_job_info *info)
 {
-    return sighting_is_queued(sighting) || sighting->restarts > queue_own_restarts();
+    return slurm_state_is_queued(info) || info->restarts > slurm_own_restarts();
 }
 
-/* SIGKILL may follow before the workers are done, so the secrets go at once. */
-static void shred_if_last_run(const struct batch *batch)
+/* A later run's token stays. */
+static void revoke_token(const struct slurm_batch *batch)
 {
-    struct sighting sighting;
-    locker_revoke_token(batch->locker, batch->token);
-    if (queue_look(batch->locker.arena, &batch->ticket, &sighting, &(struct error){0}) &&
-        sighting_is(&sighting, "COMPLETING") && !will_run_again(&sighting))
-        locker_shred(batch->locker);
+    const char *path = slurm_dir_file(batch->dir, TOKEN_FILE);
+    if (text_equal(file_read(batch->dir.arena, path, BUFSIZ), batch->token))
+        unlink(path);
 }
 
 /* The signals that are meant for the workers reach the tasks too. */
-static void take_signal(struct batch *batch, int signal)
+static void on_signal(void *context, const struct signalfd_siginfo *received)
 {
-    if (signal == SIGUSR1 || signal == SIGUSR2 || batch->was_signalled)
+    struct slurm_batch *batch = context;
+    int signal = (int)received->ssi_signo;
+    bool is_stop = signal == SIGTERM || signal == SIGINT || signal == SIGHUP || signal == SIGQUIT;
+    if (signal == SIGTSTP || signal == SIGCONT)
+        batch->is_suspended = signal == SIGTSTP;
+    if (batch->was_signalled || (!is_stop && signal != TIME_LIMIT_SIGNAL))
         return;
     stop_nodes(batch);
-    if (signal == WARNING_SIGNAL) {
-        batch->was_warned = true;
+    submit_loop_wake();
+    if (!is_stop) {
+        batch->is_near_time_limit = true;
         log_info("the job's time is nearly up, so its workers are being stopped");
-    } else {
-        batch->was_signalled = true;
-        shred_if_last_run(batch);
+        return;
     }
+    /* SIGKILL may follow before the workers are done, so the secrets go at once. */
+    struct slurm_job_info info;
+    batch->was_signalled = true;
+    revoke_token(batch);
+    if (slurm_squeue(batch->dir.arena, &batch->id, &info, &(struct error){0}) &&
+        slurm_state_is(&info, "COMPLETING") && !will_run_again(&info))
+        slurm_dir_retire(batch->dir);
 }
 
-/* srun would wait for a dead node until Slurm gives that up. */
-static void oversee(struct batch *batch)
+/* Slurm has killed the batch step, and srun is killed with this process. */
+static void on_proxy_killed(void *unused)
 {
-    struct pollfd watches[] = {
-        {batch->srun.fd, POLLIN, 0}, {batch->news[0], POLLIN, 0}, {batch->signals, POLLIN, 0}};
-    millis kill_at = NEVER;
-    while (!watches[0].revents) {
-        keep_time(batch);
-        if (kill_at == NEVER && batch->roll.is_decided && !roll_first_left(&batch->roll))
-            kill_at = clock_now() + (roll_has_silent(&batch->roll) ? 0 : LINGER);
-        if (clock_now() >= kill_at)
-            return;
-        millis wake = clock_earlier(clock_earlier(batch->pulse_at, kill_at),
-                                    clock_earlier(batch->stop_at, batch->remark_at));
-        poll(watches, COUNT_OF(watches), (int)clock_later(wake - clock_now(), 0));
-        watches[1].fd = watches[1].revents & POLLHUP ? -1 : watches[1].fd;
-        hear_tasks(batch);
-        for (int signal; (signal = inside_take_signal(batch->signals));)
-            take_signal(batch, signal);
+    (void)unused;
+    _exit(STATUS_INTERNAL);
+}
+
+static void run_srun(struct slurm_batch *batch, int proxy_fd)
+{
+    static const struct subprocess_handlers handlers = {.on_output = on_srun_output, .on_exit = on_srun_exit};
+    struct subprocess_options options = {.argv = batch->srun_argv->items, .pipes = SUBPROCESS_STDIN | SUBPROCESS_OUTPUTS};
+    struct error error;
+    batch->srun = subprocess_start(submit_loop(), &options, &handlers, batch, &error);
+    if (!batch->srun) {
+        node_table_close(&batch->table, error_report(&error));
+        return;
     }
-    roll_close(&batch->roll, exit_status_of_wait(shield_wait(&batch->srun)));
+    struct signal_watcher *signals = signal_watcher_new(submit_loop(), agent_signals, on_signal, batch);
+    struct io_watcher *proxy = io_watcher_new(submit_loop(), proxy_fd, UV_READABLE, on_proxy_killed, NULL);
+    for (millis give_up_at = NEVER; !batch->has_srun_exited && clock_now() < give_up_at;) {
+        tick(batch);
+        if (give_up_at == NEVER && batch->table.is_decided && !node_table_first_running(&batch->table))
+            give_up_at = clock_now() + (node_table_has_silent(&batch->table) ? 0 : LINGER);
+        submit_loop_run(clock_earlier(clock_earlier(batch->heartbeat_at, give_up_at),
+                                      clock_earlier(batch->stop_at, batch->notice_at)), false);
+    }
+    io_watcher_free(proxy);
+    signal_watcher_free(signals);
 }
 
 /* Slurm takes a job that ends within a pre-emption's grace time for one that has failed. */
-static bool requeue_after_preemption(const struct batch *batch, const struct sighting *sighting)
+static bool requeue_after_preemption(const struct slurm_batch *batch, const struct slurm_job_info *info)
 {
     struct error error;
-    if (!sighting->may_requeue || !sighting_is(sighting, "RUNNING") ||
-        locker_order(batch->locker) != ORDER_NONE)
+    if (!info->may_requeue || !slurm_state_is(info, "RUNNING") ||
+        slurm_dir_stop_request(batch->dir) != SLURM_STOP_NONE)
         return false;
     log_info("the job was pre-empted, and its workers have stopped");
-    if (queue_requeue(batch->locker.arena, &batch->ticket, &error))
+    if (slurm_requeue(batch->dir.arena, &batch->id, &error))
         return true;
     log_warning("%s", error.message);
     return false;
 }
 
 /* False if the job has not ended for good, or may not have. */
-static bool find_outcome(const struct batch *batch, struct outcome_note *outcome)
+static bool find_outcome(const struct slurm_batch *batch, struct slurm_outcome *outcome)
 {
-    struct sighting sighting;
-    *outcome = batch->roll.outcome;
+    struct slurm_job_info info;
+    *outcome = batch->table.outcome;
     if (outcome->status == 0)
         return true;
-    if (!queue_look(batch->locker.arena, &batch->ticket, &sighting, &(struct error){0}))
+    if (!slurm_squeue(batch->dir.arena, &batch->id, &info, &(struct error){0}))
         return !batch->was_signalled;
-    bool is_preempted = sighting.is_preempted && outcome->status == STOPPED;
-    if (will_run_again(&sighting) || (is_preempted && requeue_after_preemption(batch, &sighting)))
+    bool is_preempted = info.is_preempted && outcome->status == STATUS_STOPPED;
+    if (will_run_again(&info) || (is_preempted && requeue_after_preemption(batch, &info)))
         return false;
     if (is_preempted)
-        outcome->words = "it was pre-empted, and not requeued";
-    else if (text_equal(sighting.reason, "TimeLimit") ||
-             (batch->was_warned && outcome->status == STOPPED))
-        *outcome = (struct outcome_note){STATUS_TIMED_OUT, "it reached its time limit"};
-    else if (text_equal(sighting.reason, "NodeDown"))
-        *outcome = (struct outcome_note){STATUS_INTERNAL, "one of its nodes failed"};
-    else if (sighting_is(&sighting, "COMPLETING") || locker_order(batch->locker) != ORDER_NONE)
-        *outcome = (struct outcome_note){STOPPED, "it was cancelled"};
+        outcome->reason = "it was pre-empted, and not requeued";
+    else if (text_equal(info.reason, "TimeLimit") ||
+             (batch->is_near_time_limit && outcome->status == STATUS_STOPPED))
+        *outcome = (struct slurm_outcome){STATUS_TIMED_OUT, "it reached its time limit"};
+    else if (text_equal(info.reason, "NodeDown"))
+        *outcome = (struct slurm_outcome){STATUS_INTERNAL, "one of its nodes failed"};
+    else if (slurm_state_is(&info, "COMPLETING") || slurm_dir_stop_request(batch->dir) != SLURM_STOP_NONE)
+        *outcome = SLURM_CANCELLED;
     return true;
 }
 
-/* A shield hides the workers from accounting that goes by parents, so none is used without need. */
-static void choose_shield(struct arena *arena)
+static bool prepare(struct slurm_batch *batch, struct error *error)
 {
-    if (text_equal(queue_setting(arena, "ProctrackType", &(struct error){0}), "proctrack/cgroup"))
-        setenv(UNSHIELDED_VARIABLE, "1", true);
-}
-
-static bool begin(struct batch *batch, struct error *error)
-{
-    static const int signals[] = {SIGTERM, SIGINT,  SIGHUP,         SIGQUIT,
-                                  SIGUSR1, SIGUSR2, WARNING_SIGNAL, 0};
+    struct arena *arena = batch->dir.arena;
     const char *count = getenv("SLURM_JOB_NUM_NODES"), *names = getenv("SLURM_JOB_NODELIST");
     struct node_job job;
     int nodes;
     if (!count || !names || !text_to_int(count, 1, MAX_NODES, &nodes))
         return fail_invalid(error, "this is for the batch script of 'longboat submit' to run");
-    if (!node_job_read(batch->locker.arena, batch->locker.path, &job, error))
+    if (!node_job_read(arena, batch->dir.path, &job, error))
         return false;
-    batch->ticket = ticket_of_own_job(job.id);
-    batch->roll = roll_begin(batch->locker.arena, &job, nodes);
-    batch->interval = inside_pulse_interval(batch->locker.arena, &job);
-    batch->signals = inside_hold_signals(signals);
-    log_info("Slurm job %s %s on %s", batch->ticket.number,
-             queue_own_restarts() ? "starts again" : "starts", names);
+    batch->id = slurm_own_job(job.id);
+    batch->table = node_table_new(arena, &job, nodes);
+    batch->interval = node_table_heartbeat_interval(arena, &job);
+    log_info("Slurm job %s %s on %s", batch->id.number, slurm_own_restarts() ? "starts again" : "starts", names);
     unsetenv("SLURM_CLUSTERS");
-    queue_clear_filters();
-    choose_shield(batch->locker.arena);
-    batch->token = random_token(batch->locker.arena);
-    return locker_issue_token(batch->locker, batch->token, error) && start_srun(batch, error);
+    slurm_unset_filters();
+    /* Daemons are hidden from accounting that goes by parents, so tasks are none without need. */
+    if (text_equal(slurm_config_value(arena, "ProctrackType", &(struct error){0}), "proctrack/cgroup"))
+        setenv(UNSHIELDED_VARIABLE, "1", true);
+    batch->token = random_token(arena);
+    return node_dir_write(arena, batch->dir.path, TOKEN_FILE, batch->token, error);
 }
 
-int batch_run(struct locker locker, const struct strlist *srun)
+static int run_batch(void *argument, int proxy_fd)
 {
-    struct batch batch = {.locker = locker, .words = srun, .stop_at = NEVER, .remark_at = NEVER};
-    struct outcome_note outcome;
+    struct slurm_batch *batch = argument;
+    struct slurm_outcome outcome;
     struct error error;
-    if (locker_order(locker) != ORDER_NONE) {
-        locker_note_outcome(locker, (struct outcome_note){STOPPED, "it was cancelled"});
-        return STOPPED;
-    }
-    if (!begin(&batch, &error))
+    if (!prepare(batch, &error))
         return error_report(&error);
-    oversee(&batch);
-    buffer_free(&batch.unread);
-    locker_revoke_token(locker, batch.token);
-    if (find_outcome(&batch, &outcome))
-        locker_note_outcome(locker, outcome);
+    run_srun(batch, proxy_fd);
+    revoke_token(batch);
+    if (find_outcome(batch, &outcome))
+        slurm_dir_write_outcome(batch->dir, outcome);
+    subprocess_free(batch->srun);
     return outcome.status;
+}
+
+int slurm_batch_run(struct slurm_dir dir, const struct strlist *srun)
+{
+    if (slurm_dir_stop_request(dir) != SLURM_STOP_NONE) {
+        slurm_dir_write_outcome(dir, SLURM_CANCELLED);
+        return STATUS_STOPPED;
+    }
+    struct slurm_batch batch = {.dir = dir,
+                                .srun_argv = srun,
+                                .lines = {{.max_length = MAX_LINE_BYTES}, {.max_length = MAX_LINE_BYTES}},
+                                .stop_at = NEVER,
+                                .notice_at = NEVER};
+    return proxy_run(run_batch, &batch);
 }

@@ -17,16 +17,16 @@
 #define NO_BREAK_SPACE "\xc2\xa0"
 
 enum {
-    MAX_HOSTFILE = 16 << 20,
-    MAX_NAME = 253,
-    UNSAID = -1,
+    MAX_HOSTFILE_BYTES = 16 << 20,
+    MAX_NAME_LENGTH = 253,
+    SLOTS_UNSET = -1,
 };
 
-struct reader {
+struct hostfile_reader {
     struct arena *arena;
     struct host *hosts; /* with room for MAX_NODES, or for every entry */
     int count;
-    json_t *places; /* of those, by their labels in lower case */
+    json_t *indexes; /* of those, by their labels in lower case */
 };
 
 static bool is_name(const char *text, const char *punctuation)
@@ -34,10 +34,10 @@ static bool is_name(const char *text, const char *punctuation)
     for (const char *at = text; *at; at++)
         if (!isalnum((unsigned char)*at) && !strchr(punctuation, *at))
             return false;
-    return *text && *text != '-' && strlen(text) <= MAX_NAME;
+    return *text && *text != '-' && strlen(text) <= MAX_NAME_LENGTH;
 }
 
-static bool is_any(const char *key, const char *const *names)
+static bool is_one_of(const char *key, const char *const *names)
 {
     while (*names && strcasecmp(key, *names) != 0)
         names++;
@@ -46,16 +46,17 @@ static bool is_any(const char *key, const char *const *names)
 
 static bool read_slots(const char *text, struct host *host, struct error *error)
 {
-    return text_to_int(text, 0, MAX_WORKERS, &host->slots) ||
-           fail_invalid(
-               error, "expected a number of slots up to %d, not '%.60s'; a port is given as port=N",
-               MAX_WORKERS, text);
+    if (!text_to_int(text, 0, MAX_WORKERS, &host->slots))
+        return fail_invalid(error, "expected a number of slots up to %d, not '%.60s'; a port is given as port=N", MAX_WORKERS, text);
+    return true;
 }
 
 static bool read_user(const char *text, struct host *host, struct error *error)
 {
     host->user = text;
-    return is_name(text, "._-@\\") || fail_invalid(error, "'%.60s' cannot be a user's name", text);
+    if (!is_name(text, "._-@\\"))
+        return fail_invalid(error, "'%.60s' cannot be a user's name", text);
+    return true;
 }
 
 /* Cuts ":SLOTS" and brackets off. An IPv6 address with no brackets has no slots. */
@@ -94,7 +95,9 @@ static bool read_destination(char *word, struct host *host, struct error *error)
     if (!is_name(name, "._-+%:") || !name[strspn(name, "0123456789")] ||
         (strchr(name, ':') && !ip_is_numeric(name)))
         return fail_invalid(error, "'%.60s' is no host name, address or ssh alias", name);
-    return (!at || read_user(word, host, error)) && (!slots || read_slots(slots, host, error));
+    if (at && !read_user(word, host, error))
+        return false;
+    return slots ? read_slots(slots, host, error) : true;
 }
 
 static bool read_setting(char *word, struct host *host, struct error *error)
@@ -107,28 +110,29 @@ static bool read_setting(char *word, struct host *host, struct error *error)
     if (!value)
         return fail_invalid(
             error,
-            "'%.60s' follows the host %s; hosts are parted by lines or commas, and a "
+            "'%.60s' follows the host %s; hosts are separated by lines or commas, and a "
             "count is given as slots=N",
             word, host->name);
     *value++ = '\0';
-    if (is_any(word, slots))
+    if (is_one_of(word, slots))
         return read_slots(value, host, error);
-    if (is_any(word, users))
+    if (is_one_of(word, users))
         return read_user(value, host, error);
-    if (is_any(word, addresses)) {
+    if (is_one_of(word, addresses)) {
+        if (!host_is_valid_or_ipv6(value) || *value == '-')
+            return fail_invalid(error, "'%.60s' is no address", value);
         host->address = value;
-        return (host_is_valid_or_ipv6(value) && *value != '-') ||
-               fail_invalid(error, "'%.60s' is no address", value);
+    } else if (strcasecmp(word, "port") == 0) {
+        if (!text_to_int(value, 1, MAX_PORT, &host->port))
+            return fail_invalid(error, "'%.60s' is no port", value);
+    } else if (!is_one_of(word, for_mpi)) {
+        return fail_invalid(error, "expected slots, user, port or address, not '%.60s'", word);
     }
-    if (strcasecmp(word, "port") == 0)
-        return text_to_int(value, 1, MAX_PORT, &host->port) ||
-               fail_invalid(error, "'%.60s' is no port", value);
-    return is_any(word, for_mpi) ||
-           fail_invalid(error, "expected slots, user, port or address, not '%.60s'", word);
+    return true;
 }
 
 /* Open MPI allows "slots = 4". */
-static void close_up_equals(char *text)
+static void remove_blanks_around_equals(char *text)
 {
     char *to = text;
     for (const char *from = text; *from;) {
@@ -144,7 +148,7 @@ static void close_up_equals(char *text)
 
 static int at_least_one(int slots)
 {
-    return slots == UNSAID ? 1 : slots;
+    return slots == SLOTS_UNSET ? 1 : slots;
 }
 
 static bool merge(struct host *known, const struct host *again, struct error *error)
@@ -153,29 +157,30 @@ static bool merge(struct host *known, const struct host *again, struct error *er
     if (known->address && again->address && !text_equal(known->address, again->address))
         return fail_invalid(error, "%s is given two addresses", known->name);
     known->address = known->address ? known->address : again->address;
-    return known->slots <= MAX_WORKERS ||
-           fail_invalid(error, "%s has more than the limit of %d slots", known->name, MAX_WORKERS);
+    if (known->slots > MAX_WORKERS)
+        return fail_invalid(error, "%s has more than the limit of %d slots", known->name, MAX_WORKERS);
+    return true;
 }
 
-static bool add_host(struct reader *reader, const struct host *host, struct error *error)
+static bool add_host(struct hostfile_reader *reader, const struct host *host, struct error *error)
 {
     char *key = arena_strdup(reader->arena, host_label(reader->arena, host));
     for (char *at = key + (host->user ? strlen(host->user) : 0); *at; at++)
         *at = (char)tolower((unsigned char)*at);
-    const json_t *place = json_object_get(reader->places, key);
-    if (place)
-        return merge(&reader->hosts[json_integer_value(place)], host, error);
+    const json_t *index = json_object_get(reader->indexes, key);
+    if (index)
+        return merge(&reader->hosts[json_integer_value(index)], host, error);
     if (reader->count == MAX_NODES)
         return fail_invalid(error, "there are more than the limit of %d hosts", MAX_NODES);
-    json_object_set_new(reader->places, key, json_integer(reader->count));
+    json_object_set_new(reader->indexes, key, json_integer(reader->count));
     reader->hosts[reader->count++] = *host;
     return true;
 }
 
-static bool read_entry(struct reader *reader, char *entry, struct error *error)
+static bool read_entry(struct hostfile_reader *reader, char *entry, struct error *error)
 {
-    struct host host = {.slots = UNSAID};
-    close_up_equals(entry);
+    struct host host = {.slots = SLOTS_UNSET};
+    remove_blanks_around_equals(entry);
     char *rest, *word = strtok_r(entry, BLANKS, &rest);
     if (!word)
         return true;
@@ -187,7 +192,7 @@ static bool read_entry(struct reader *reader, char *entry, struct error *error)
     return add_host(reader, &host, error);
 }
 
-static bool read_line(struct reader *reader, char *line, struct error *error)
+static bool read_line(struct hostfile_reader *reader, char *line, struct error *error)
 {
     line[strcspn(line, "#")] = '\0';
     line += text_starts(line, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0;
@@ -204,7 +209,7 @@ static bool read_line(struct reader *reader, char *line, struct error *error)
 }
 
 /* Returns the number of the line that is wrong, or 0. */
-static int read_lines(struct reader *reader, char *text, struct error *error)
+static int read_lines(struct hostfile_reader *reader, char *text, struct error *error)
 {
     for (int number = 1; *text; number++) {
         char *line = text, *end = text + strcspn(text, "\r\n");
@@ -216,14 +221,14 @@ static int read_lines(struct reader *reader, char *text, struct error *error)
     return 0;
 }
 
-static struct hosts those_with_slots(const struct reader *reader)
+static struct hosts hosts_with_slots(const struct hostfile_reader *reader)
 {
     struct hosts hosts = {reader->hosts, 0};
     for (int i = 0; i < reader->count; i++) {
         struct host host = reader->hosts[i];
         if (host.slots == 0)
             continue;
-        host.slots = host.slots == UNSAID ? 0 : host.slots;
+        host.slots = host.slots == SLOTS_UNSET ? 0 : host.slots;
         hosts.items[hosts.count++] = host;
     }
     return hosts;
@@ -235,18 +240,18 @@ bool hosts_parse(struct arena *arena, const char *source, bool has_lines, const 
     if (memchr(text, '\0', length))
         return fail_invalid(error, "%s is not UTF-8 text; if it is UTF-16, save it as UTF-8",
                             source);
-    size_t room = length < MAX_NODES ? length + 1 : MAX_NODES;
-    struct reader reader = {arena, arena_alloc(arena, room, sizeof *reader.hosts), 0,
-                            json_object()};
+    size_t capacity = length < MAX_NODES ? length + 1 : MAX_NODES;
+    struct hostfile_reader reader = {.arena = arena, .hosts = arena_alloc(arena, capacity, sizeof *reader.hosts), .indexes = json_object()};
     int wrong_line = read_lines(&reader, arena_strndup(arena, text, length), error);
-    json_decref(reader.places);
+    json_decref(reader.indexes);
     if (wrong_line)
         return fail_invalid(error, "%s%s: %s", source,
                             has_lines ? arena_printf(arena, ":%d", wrong_line) : "",
                             text_as_utf8(arena, arena_strdup(arena, error->message)));
-    *hosts = those_with_slots(&reader);
-    return hosts->count > 0 || fail_invalid(error, "%s names no host%s", source,
-                                            reader.count ? " that has a slot" : "");
+    *hosts = hosts_with_slots(&reader);
+    if (hosts->count == 0)
+        return fail_invalid(error, "%s names no host%s", source, reader.count ? " that has a slot" : "");
+    return true;
 }
 
 /* It may be a pipe, as from <(...). */
@@ -256,19 +261,19 @@ bool hosts_read_file(struct arena *arena, const char *path, struct hosts *hosts,
     FILE *file = fopen(path, "re");
     struct buffer text = {0};
     char bytes[BUFSIZ];
-    while (file && !feof(file) && !ferror(file) && text.length <= MAX_HOSTFILE)
+    while (file && !feof(file) && !ferror(file) && text.length <= MAX_HOSTFILE_BYTES)
         buffer_append(&text, bytes, fread(bytes, 1, sizeof bytes, file));
-    bool is_read = false;
+    bool ok = false;
     if (!file || ferror(file))
         error_set(error, ERROR_INVALID, "cannot read the hostfile %s: %s", path, strerror(errno));
-    else if (text.length > MAX_HOSTFILE)
+    else if (text.length > MAX_HOSTFILE_BYTES)
         error_set(error, ERROR_INVALID, "the hostfile %s is over the limit of 16 MiB", path);
     else
-        is_read = hosts_parse(arena, path, true, buffer_text(&text), text.length, hosts, error);
+        ok = hosts_parse(arena, path, true, buffer_text(&text), text.length, hosts, error);
     if (file)
         fclose(file);
     buffer_free(&text);
-    return is_read;
+    return ok;
 }
 
 const char *host_entry(struct arena *arena, const struct host *host)
@@ -287,5 +292,5 @@ const char *host_entry(struct arena *arena, const struct host *host)
 
 const char *host_label(struct arena *arena, const struct host *host)
 {
-    return host_entry(arena, &(struct host){host->name, host->user, host->port, NULL, 0});
+    return host_entry(arena, &(struct host){.name = host->name, .user = host->user, .port = host->port});
 }

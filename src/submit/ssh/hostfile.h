@@ -1,4 +1,4 @@
-/* Lists of hosts, as Open MPI, MPICH, DeepSpeed and PBS write them. docs/ssh.md has the forms. */
+/* Lists of hosts, as Open MPI, MPICH, DeepSpeed and PBS write them. */
 #pragma once
 
 #include "base/error.h"
@@ -8,7 +8,7 @@ struct host {
     const char *user;    /* or NULL */
     int port;            /* of its sshd, or 0 */
     const char *address; /* for the other nodes to use, or NULL */
-    int slots;           /* 0 if the list says nothing of them */
+    int slots;           /* 0 if the list does not give them */
 };
 
 struct hosts {
@@ -16,7 +16,7 @@ struct hosts {
     int count;
 };
 
-/* Lines and commas part the entries. A repeated host keeps its first place and adds up its slots,
+/* Lines and commas separate the entries. A repeated host keeps its first position and adds up its slots,
  * and one with no slots is left out. `source` names the text in errors, and with `has_lines` the
  * line's number follows it. */
 bool hosts_parse(struct arena *arena, const char *source, bool has_lines, const char *text,

@@ -1,29 +1,16 @@
-/* The copy of Longboat that hosts are sent. */
+/* A release: the copy of Longboat that hosts are sent. It has the running program, the Python
+ * package, liblongboat, and the shared libraries that this needs beside libc. */
 #pragma once
 
-#include "base/error.h"
-#include "submit/ssh/wire.h"
-
-#include <stdint.h>
-#include <sys/types.h>
-
-/* A file for a host: these bytes, or else those of `source`. */
-struct item {
-    enum shelf shelf;
-    const char *name;
-    const char *bytes, *source;
-    off_t size;
-    mode_t mode;      /* these two only with a `source` */
-    int64_t modified; /* as in struct parcel */
-};
+#include "submit/file_set.h"
 
 struct release {
     const char *name; /* the version, and a digest of all that it holds */
-    struct item program;
-    struct item *others;
-    int count;
+    struct file_entry program;
+    struct file_set others;
     off_t size;
-    int glibc; /* as in struct libraries */
+    int glibc; /* the N of the oldest glibc 2.N that all of it runs on; 0 with another libc */
 };
 
-bool release_gather(struct arena *arena, struct release *release, struct error *error);
+/* It is read into memory, so that all hosts get what was hashed even if a build replaces it. */
+bool release_load(struct arena *arena, struct release *release, struct error *error);

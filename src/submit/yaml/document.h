@@ -20,9 +20,5 @@ bool document_parse(struct arena *arena, const char *name, const char *bytes, si
 /* Appends the items of a list, or the words of a string as a shell would split it. */
 void field_words(struct fields *fields, const char *name, struct strlist *words);
 
-/* Old names, until their last users have moved. */
-#define value_complain value_error
-#define value_refuse value_fail
-
 /* JSON has no infinity and no NaN, so those become Python's text for them. */
 json_t *value_json(const struct value *value);
