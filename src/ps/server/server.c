@@ -724,8 +724,9 @@ static bool has_clients(const struct ps_server *server)
 
 static bool run_save(struct ps_server *server, struct admin_request request, struct error *error)
 {
+    static const atomic_bool always = true;
     struct server_list servers = server->setup.servers;
-    servers.skips_retries = &(atomic_bool){true};
+    servers.skips_retries = &always;
     request.kind = ADMIN_SAVE;
     request.table = ALL_TABLES;
     request.requester = server->setup.index;
