@@ -178,6 +178,41 @@ static void end_attempt(struct runner *runner, bool kill_timed_out)
     arena_free(&arena);
 }
 
+/* The actions that only inform the coordinator or the user. */
+static void notify(struct runner *runner, struct runner_action action)
+{
+    switch (action.kind) {
+    case ACTION_REPORT_FAILURE:
+        member_report(member_of(runner), MESSAGE_FAILURE, action.value);
+        break;
+    case ACTION_REPORT_COMPLETION:
+        member_report(member_of(runner), MESSAGE_PROGRESS, action.value);
+        break;
+    case ACTION_LEAVE_JOB:
+        member_leave(member_of(runner), decision_for_signal(action.value), NULL, clock_now());
+        break;
+    case ACTION_FORCE_LEAVE:
+        member_force_leave(member_of(runner), clock_now());
+        break;
+    case ACTION_LOG_GRACE_TIME:
+        log_info("received %s; the workers have %g s to exit%s", signal_name(action.value),
+                 clock_seconds(runner->fsm.config->shutdown_timeout),
+                 action.value == SIGINT ? " (Ctrl-C again kills them now)" : "");
+        break;
+    case ACTION_LOG_WAIT:
+        log_wait(runner);
+        break;
+    case ACTION_LOG_KILL:
+        if (runner->error.kind)
+            break;
+        log_warning("killing %s", attempt_describe_survivors(&runner->attempt));
+        job_events_workers_signalled(&runner->attempt, SIGKILL);
+        break;
+    default:
+        break;
+    }
+}
+
 /* Sets `next` if the action's result is itself an event. */
 static void perform(struct runner *runner, struct runner_action action, struct runner_event *next)
 {
@@ -222,30 +257,13 @@ static void perform(struct runner *runner, struct runner_action action, struct r
         end_attempt(runner, action.value);
         break;
     case ACTION_REPORT_FAILURE:
-        member_report(member_of(runner), MESSAGE_FAILURE, action.value);
-        break;
     case ACTION_REPORT_COMPLETION:
-        member_report(member_of(runner), MESSAGE_PROGRESS, action.value);
-        break;
     case ACTION_LEAVE_JOB:
-        member_leave(member_of(runner), decision_for_signal(action.value), NULL, clock_now());
-        break;
     case ACTION_FORCE_LEAVE:
-        member_force_leave(member_of(runner), clock_now());
-        break;
     case ACTION_LOG_GRACE_TIME:
-        log_info("received %s; the workers have %g s to exit%s", signal_name(action.value),
-                 clock_seconds(runner->fsm.config->shutdown_timeout),
-                 action.value == SIGINT ? " (Ctrl-C again kills them now)" : "");
-        break;
     case ACTION_LOG_WAIT:
-        log_wait(runner);
-        break;
     case ACTION_LOG_KILL:
-        if (runner->error.kind)
-            break;
-        log_warning("killing %s", attempt_describe_survivors(&runner->attempt));
-        job_events_workers_signalled(&runner->attempt, SIGKILL);
+        notify(runner, action);
         break;
     }
 }
