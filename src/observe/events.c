@@ -83,7 +83,7 @@ void events_open(struct event_log *log, struct file_queue *queue, const char *di
     struct arena arena = {0};
     *log = (struct event_log){.queue = queue, .file = xcalloc(1, sizeof *log->file), .copy = -1};
     *log->file = (struct event_file){
-        .queue = queue, .path = xstrdup(arena_printf(&arena, "%s/events.jsonl", dir)), .fd = -1};
+        .queue = queue, .path = xstrdup(arena_printf(&arena, "%s/" EVENTS_FILE, dir)), .fd = -1};
     if (temp_dir)
         log->copy = open(temp_dir, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
     arena_free(&arena);

@@ -7,6 +7,8 @@
 
 #include <jansson.h>
 
+#define EVENTS_FILE "events.jsonl"
+
 enum {
     EVENTS_VERSION = 1,
     /* What readers accept. A failure of a node with 8 workers takes about 4 KB. */

@@ -80,44 +80,31 @@ const struct generation_record *history_last_generation(const struct job_history
 
 /* Aligning the launchers' clocks. */
 
-/* For each generation, the first of its attempts to be aligned. */
-struct clock_references {
-    const struct attempt_record **attempts;
-    int count;
-};
-
-static bool same_generation(const struct attempt_record *a, const struct attempt_record *b)
-{
-    return a->generation == b->generation && a->store_port == b->store_port;
-}
-
-static const struct attempt_record *find_reference(const struct clock_references *references,
-                                                   const struct attempt_record *attempt)
-{
-    for (int i = 0; i < references->count; i++)
-        if (same_generation(references->attempts[i], attempt))
-            return references->attempts[i];
-    return NULL;
-}
-
 /* Nodes start a generation together, so its starts differ by what the clocks do. The launchers
- * before this one are aligned already. */
-static double clock_offset(struct arena *arena, const struct job_history *history,
-                           const struct launcher_record *launcher,
-                           const struct clock_references *references)
+ * before this one are aligned already, and `starts` maps each of their generations to its start. */
+static double align_starts(struct arena *arena, const struct job_history *history,
+                           const struct launcher_record *launcher, json_t *starts)
 {
-    for (const struct launcher_record *other = history->launchers; other < launcher; other++)
-        if (other->attempt_count > 0 && text_equal(other->host, launcher->host))
-            return other->clock_offset;
+    const char **keys = arena_alloc(arena, (size_t)launcher->attempt_count, sizeof *keys);
     double *differences = NULL;
     int count = 0;
     for (int i = 0; i < launcher->attempt_count; i++) {
-        const struct attempt_record *reference = find_reference(references, &launcher->attempts[i]);
-        if (reference)
-            *ARRAY_ADD(arena, differences, count) = reference->start - launcher->attempts[i].start;
+        const struct attempt_record *attempt = &launcher->attempts[i];
+        keys[i] = arena_printf(arena, "%d %d", attempt->generation, attempt->store_port);
+        const json_t *start = json_object_get(starts, keys[i]);
+        if (start)
+            *ARRAY_ADD(arena, differences, count) = json_real_value(start) - attempt->start;
     }
     double offset = median(differences, count);
-    return fabs(offset) >= MIN_CLOCK_OFFSET_SECONDS ? offset : 0;
+    offset = fabs(offset) >= MIN_CLOCK_OFFSET_SECONDS ? offset : 0;
+    for (const struct launcher_record *other = history->launchers; other < launcher; other++)
+        if (other->attempt_count > 0 && text_equal(other->host, launcher->host))
+            offset = other->clock_offset;
+    for (int i = 0; i < launcher->attempt_count; i++)
+        if (!json_object_get(starts, keys[i]))
+            json_object_set_new(starts, keys[i],
+                                json_real(fmax(launcher->attempts[i].start + offset, 0)));
+    return offset;
 }
 
 static void shift(double *time, double offset)
@@ -167,26 +154,18 @@ static int compare_launcher_starts(const void *left, const void *right)
 
 static void align_clocks(struct arena *arena, struct job_history *history)
 {
-    struct clock_references references = {0};
+    json_t *starts = json_object();
     array_sort(history->launchers, history->launcher_count, sizeof *history->launchers,
                compare_launcher_starts);
     for (int i = 0; i < history->launcher_count; i++) {
         struct launcher_record *launcher = &history->launchers[i];
-        double offset = clock_offset(arena, history, launcher, &references);
-        launcher->clock_offset = offset;
-        shift(&launcher->start, offset);
-        shift(&launcher->set_aside_at, offset);
-        shift(&launcher->last_event, offset);
-        shift(&launcher->end, offset);
-        struct attempt_record *attempts =
-            arena_alloc(arena, (size_t)launcher->attempt_count, sizeof *attempts);
-        for (int j = 0; j < launcher->attempt_count; j++) {
-            attempts[j] = shifted_attempt(arena, &launcher->attempts[j], offset);
-            if (!find_reference(&references, &attempts[j]))
-                *ARRAY_ADD(arena, references.attempts, references.count) = &attempts[j];
-        }
-        launcher->attempts = attempts;
+        launcher->clock_offset = align_starts(arena, history, launcher, starts);
+        shift(&launcher->start, launcher->clock_offset);
+        shift(&launcher->set_aside_at, launcher->clock_offset);
+        shift(&launcher->last_event, launcher->clock_offset);
+        shift(&launcher->end, launcher->clock_offset);
     }
+    json_decref(starts);
     array_sort(history->launchers, history->launcher_count, sizeof *history->launchers,
                compare_launcher_starts);
 }
@@ -236,18 +215,22 @@ static void group_attempts(struct arena *arena, struct job_history *history)
 {
     struct attempt_record *attempts = NULL;
     int count = 0;
-    for (int i = 0; i < history->launcher_count; i++)
-        for (int j = 0; j < history->launchers[i].attempt_count; j++) {
-            history->launchers[i].attempts[j].launcher = i;
-            *ARRAY_ADD(arena, attempts, count) = history->launchers[i].attempts[j];
+    for (int i = 0; i < history->launcher_count; i++) {
+        const struct launcher_record *launcher = &history->launchers[i];
+        for (int j = 0; j < launcher->attempt_count; j++) {
+            struct attempt_record *attempt = ARRAY_ADD(arena, attempts, count);
+            *attempt = shifted_attempt(arena, &launcher->attempts[j], launcher->clock_offset);
+            attempt->launcher = i;
         }
+    }
     array_sort(attempts, count, sizeof *attempts, compare_attempt_generations);
 
     /* For each launcher, the number of generations when it last joined one. */
     int *joined = arena_alloc(arena, (size_t)history->launcher_count, sizeof *joined);
     for (int i = 0; i < count; i++) {
         struct attempt_record *attempt = &attempts[i];
-        if (i == 0 || !same_generation(attempt - 1, attempt) ||
+        if (i == 0 || attempt[-1].generation != attempt->generation ||
+            attempt[-1].store_port != attempt->store_port ||
             joined[attempt->launcher] == history->generation_count)
             *ARRAY_ADD(arena, history->generations, history->generation_count) =
                 (struct generation_record){.number = attempt->generation,
@@ -276,7 +259,7 @@ static void group_attempts(struct arena *arena, struct job_history *history)
 static int compare_incident_times(const void *left, const void *right)
 {
     const struct incident *a = left, *b = right;
-    return COMPARE(a->time, b->time);
+    return a->time != b->time ? COMPARE(a->time, b->time) : COMPARE(a->order, b->order);
 }
 
 /* What follows a semicolon says what that one node does about the change. */
@@ -318,6 +301,7 @@ static void merge_incidents(struct arena *arena, struct job_history *history)
                 struct incident *incident = ARRAY_ADD(arena, all->items, all->count);
                 *incident = own->items[j];
                 incident->launcher = i;
+                incident->order = all->count;
                 shift(&incident->time, history->launchers[i].clock_offset);
             }
         }

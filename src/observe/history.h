@@ -82,8 +82,9 @@ struct timed_sections {
     int count;
 };
 
+/* Its times are aligned, but for those in a launcher's own attempts and incidents. */
 struct job_history {
-    struct launcher_record *launchers; /* by their start, with aligned times; at least one */
+    struct launcher_record *launchers; /* by their start; at least one */
     int launcher_count;
     struct generation_record *generations; /* by their start */
     int generation_count;

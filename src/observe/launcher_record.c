@@ -1,24 +1,22 @@
 #include "observe/launcher_record.h"
 
 #include "base/array.h"
-#include "base/json.h"
+#include "base/line_splitter.h"
 #include "base/text.h"
 #include "observe/events.h"
 #include "observe/roles_json.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 enum {
     MAX_EVENT_NUMBER = 1 << 30,
     MAX_RECORDED_WORKERS = 1 << 16,
     MAX_RECORDED_SECTIONS = 256,
-    READ_BYTES = 64 << 10,
 };
 
 /* A membership change longer ago than this is not why workers are stopped. */
@@ -42,6 +40,7 @@ struct event_input {
     /* The latest. If the event is about one that never ran here, a dummy that is thrown away. */
     struct attempt_record *attempt;
     bool has_attempt;
+    struct worker_record *worker; /* of that attempt and the event's rank, or a dummy */
 };
 
 static int int_or(const json_t *value, int fallback)
@@ -78,10 +77,9 @@ static const char *get_text_or_null(const struct event_input *event, const char 
     return text_or_null(event->arena, json_object_get(event->json, key));
 }
 
-static void add_incident(const struct event_input *event, enum incident_kind kind,
-                         struct incident incident)
+static void add_incident(const struct event_input *event, struct incident incident)
 {
-    struct incidents *list = &event->record->incidents[kind];
+    struct incidents *list = &event->record->incidents[incident.kind];
     incident.time = event->time;
     incident.generation = event->generation;
     *ARRAY_ADD(event->arena, list->items, list->count) = incident;
@@ -93,11 +91,6 @@ static struct worker_record *find_worker(const struct attempt_record *attempt, i
         if (attempt->workers[i].rank == rank)
             return &attempt->workers[i];
     return NULL;
-}
-
-static struct worker_record *event_worker(const struct event_input *event)
-{
-    return find_worker(event->attempt, get_int(event->json, "rank", -1));
 }
 
 static void on_job_started(const struct event_input *event)
@@ -127,8 +120,7 @@ static void add_workers(const struct event_input *event, struct attempt_record *
     const json_t *ranks = json_object_get(event->json, "ranks");
     int first_rank = get_int(event->json, "first_rank", 0);
     struct role_counts roles = roles_from_json(event->json);
-    size_t count =
-        json_array_size(pids) < MAX_RECORDED_WORKERS ? json_array_size(pids) : MAX_WORKERS;
+    size_t count = MIN(json_array_size(pids), MAX_RECORDED_WORKERS);
     attempt->workers = arena_alloc(event->arena, count, sizeof *attempt->workers);
     attempt->worker_count = (int)count;
     for (size_t i = 0; i < count; i++) {
@@ -191,11 +183,8 @@ static void on_attempt_started(const struct event_input *event)
 
 static void on_worker_started_warm(const struct event_input *event)
 {
-    struct worker_record *worker = event_worker(event);
-    if (!worker)
-        return;
-    worker->start = WORKER_START_WARM;
-    worker->why_cold = NULL;
+    event->worker->start = WORKER_START_WARM;
+    event->worker->why_cold = NULL;
 }
 
 /* This may follow a warm start of the same worker. */
@@ -206,7 +195,7 @@ static void on_worker_started_cold(const struct event_input *event)
         return;
     const char *why = get_text_or_null(event, "why");
     if (event->has_attempt)
-        mark_cold(event_worker(event), why);
+        mark_cold(event->worker, why);
     else if (record->early_cold_start_count < MAX_RECORDED_WORKERS)
         *ARRAY_ADD(event->arena, record->early_cold_starts,
                    record->early_cold_start_count) = (struct early_cold_start){
@@ -215,33 +204,25 @@ static void on_worker_started_cold(const struct event_input *event)
 
 static void on_worker_replaced(const struct event_input *event)
 {
-    struct worker_record *worker = event_worker(event);
-    if (worker)
-        worker->pid = get_int(event->json, "pid", 0);
+    event->worker->pid = get_int(event->json, "pid", 0);
 }
 
 static void on_worker_exited(const struct event_input *event)
 {
-    struct worker_record *worker = event_worker(event);
-    if (!worker)
-        return;
-    worker->exited_at = event->time;
-    worker->exit_code = get_int(event->json, "exit_code", 0);
-    worker->signal = get_int(event->json, "signal", 0);
+    event->worker->exited_at = event->time;
+    event->worker->exit_code = get_int(event->json, "exit_code", 0);
+    event->worker->signal = get_int(event->json, "signal", 0);
 }
 
 static void on_server_restarted(const struct event_input *event)
 {
     double lost = get_seconds(event->json, "lost_to") - get_seconds(event->json, "lost_from");
-    add_incident(event, INCIDENT_SERVER_RESTART,
-                 (struct incident){.subject = get_int(event->json, "server", -1),
-                                   .seconds = lost < 0 ? 0 : lost,
-                                   .text = get_text_or_null(event, "checkpoint")});
-    struct worker_record *worker = event_worker(event);
-    if (!worker)
-        return;
-    worker->pid = get_int(event->json, "pid", 0);
-    worker->exited_at = NAN;
+    add_incident(event, (struct incident){.kind = INCIDENT_SERVER_RESTART,
+                                          .subject = get_int(event->json, "server", -1),
+                                          .seconds = lost < 0 ? 0 : lost,
+                                          .text = get_text_or_null(event, "checkpoint")});
+    on_worker_replaced(event);
+    event->worker->exited_at = NAN;
 }
 
 static void on_workers_signalled(const struct event_input *event)
@@ -296,7 +277,7 @@ static void on_membership_changed(const struct event_input *event)
     struct attempt_record *attempt = event->attempt;
     const char *what = get_text(event, "what");
     if (!is_user_command(what))
-        add_incident(event, INCIDENT_MEMBERSHIP_CHANGE, (struct incident){.text = what});
+        add_incident(event, (struct incident){.kind = INCIDENT_MEMBERSHIP_CHANGE, .text = what});
     bool is_running = isnan(attempt->signalled_at) && isnan(attempt->end);
     if (is_running || !attempt->change) {
         attempt->change = what;
@@ -317,10 +298,10 @@ static void on_node_set_aside(const struct event_input *event)
 
 static void on_rank_late(const struct event_input *event)
 {
-    add_incident(event, INCIDENT_STRAGGLER,
-                 (struct incident){.subject = get_int(event->json, "rank", -1),
-                                   .seconds = fmax(get_seconds(event->json, "seconds"), 0),
-                                   .text = get_text(event, "text")});
+    add_incident(event, (struct incident){.kind = INCIDENT_STRAGGLER,
+                                          .subject = get_int(event->json, "rank", -1),
+                                          .seconds = fmax(get_seconds(event->json, "seconds"), 0),
+                                          .text = get_text(event, "text")});
 }
 
 static void on_heartbeats_missed(const struct event_input *event)
@@ -332,8 +313,9 @@ static void on_hang_warning(const struct event_input *event)
 {
     struct attempt_record *attempt = event->attempt;
     double seconds = fmin(fmax(get_seconds(event->json, "seconds"), 0), event->time);
-    add_incident(event, INCIDENT_HANG_WARNING,
-                 (struct incident){.seconds = seconds, .text = get_text(event, "summary")});
+    add_incident(event, (struct incident){.kind = INCIDENT_HANG_WARNING,
+                                          .seconds = seconds,
+                                          .text = get_text(event, "summary")});
     *ARRAY_ADD(event->arena, attempt->stalls, attempt->stall_count) =
         (struct stall){.start = event->time - seconds, .warned_at = event->time, .end = NAN};
     if (json_is_true(json_object_get(event->json, "expects_heartbeats")))
@@ -410,13 +392,12 @@ static const struct {
 
 static void add_event(struct launcher_record *record, const json_t *json, double time)
 {
-    struct attempt_record dummy = {0};
     struct event_input event = {.record = record,
-                                .arena = &record->arena,
+                                .arena = record->arena,
                                 .json = json,
                                 .time = time,
                                 .generation = get_int(json, "attempt", -1),
-                                .attempt = &dummy};
+                                .attempt = &(struct attempt_record){0}};
     if (record->attempt_count > 0) {
         struct attempt_record *latest = &record->attempts[record->attempt_count - 1];
         event.has_attempt =
@@ -424,6 +405,8 @@ static void add_event(struct launcher_record *record, const json_t *json, double
         if (event.has_attempt)
             event.attempt = latest;
     }
+    struct worker_record dummy, *worker = find_worker(event.attempt, get_int(json, "rank", -1));
+    event.worker = worker ? worker : &dummy;
     record->last_event = fmax(record->last_event, time);
     const char *name = json_get_text(json, "event");
     for (size_t i = 0; i < COUNT_OF(handlers); i++)
@@ -465,80 +448,61 @@ static bool parse_line(struct launcher_record *record, struct text_line line, co
     return true;
 }
 
-struct launcher_record *launcher_record_new(void)
+struct launcher_record *launcher_record_new(struct arena *arena)
 {
-    struct launcher_record *record = xcalloc(1, sizeof *record);
-    *record = (struct launcher_record){.start = NAN,
-                                       .set_aside_at = NAN,
-                                       .last_event = NAN,
-                                       .end = NAN,
-                                       .status = -1,
-                                       .lines.max_length = MAX_EVENT_LINE_BYTES};
+    struct launcher_record *record = arena_alloc(arena, 1, sizeof *record);
+    record->arena = arena;
+    record->start = record->set_aside_at = record->last_event = record->end = NAN;
+    record->status = -1;
     return record;
 }
 
-void launcher_record_free(struct launcher_record *record)
+ssize_t launcher_record_parse(struct launcher_record *record, const char *bytes, size_t length,
+                              const char *source, struct error *error)
 {
-    if (!record)
-        return;
-    line_splitter_free(&record->lines);
-    arena_free(&record->arena);
-    free(record);
-}
-
-bool launcher_record_feed(struct launcher_record *record, const char *bytes, size_t length,
-                          const char *source, struct error *error)
-{
+    struct line_splitter lines = {.max_length = MAX_EVENT_LINE_BYTES};
     struct text_line line;
-    line_splitter_feed(&record->lines, bytes, length);
-    while (line_splitter_next(&record->lines, &line))
-        if (!parse_line(record, line, source, error))
-            return false;
-    return true;
+    line_splitter_feed(&lines, bytes, length);
+    bool ok = true;
+    while (ok && line_splitter_next(&lines, &line))
+        ok = parse_line(record, line, source, error);
+    if (line_splitter_flush(&lines, &line))
+        length -= line.length;
+    line_splitter_free(&lines);
+    return ok ? (ssize_t)length : -1;
 }
 
-size_t launcher_record_drop_partial_line(struct launcher_record *record)
-{
-    struct text_line line;
-    return line_splitter_flush(&record->lines, &line) ? line.length : 0;
-}
-
-static bool parse_file(struct launcher_record *record, int fd, const char *path,
-                       struct error *error)
+static bool parse_file(struct launcher_record *record, const char *path, struct error *error)
 {
     struct stat info;
-    if (fd < 0 || fstat(fd, &info) < 0)
+    if (stat(path, &info) < 0)
         return fail_invalid(error, "cannot read %s: %s", path, strerror(errno));
     if (!S_ISREG(info.st_mode))
         return fail_invalid(error, "cannot read %s: it is not a regular file", path);
     if (info.st_size > MAX_EVENT_FILE_BYTES)
         return fail_invalid(error, "%s is larger than the %d MiB of events that Longboat reads",
                             path, MAX_EVENT_FILE_BYTES >> 20);
-    char bytes[READ_BYTES];
-    for (ssize_t length; (length = read(fd, bytes, sizeof bytes)) != 0;) {
-        if (length < 0)
-            return fail_invalid(error, "cannot read %s: %s", path, strerror(errno));
-        if (!launcher_record_feed(record, bytes, (size_t)length, path, error))
-            return false;
-    }
-    if (!launcher_record_feed(record, "\n", 1, path, error))
-        return false;
-    if (!launcher_record_has_job(record))
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return fail_invalid(error, "cannot read %s: %s", path, strerror(errno));
+    /* By length, since a machine that crashed can leave zeros in the middle. */
+    char *bytes = xrealloc(NULL, (size_t)info.st_size + 1);
+    size_t length = fread(bytes, 1, (size_t)info.st_size, file);
+    bytes[length] = '\n';
+    bool ok = ferror(file) ? fail_invalid(error, "cannot read %s: %s", path, strerror(errno))
+                           : launcher_record_parse(record, bytes, length + 1, path, error) >= 0;
+    free(bytes);
+    fclose(file);
+    if (ok && !launcher_record_has_job(record))
         return fail_invalid(error, "%s is not a job's events: it has no job_started", path);
-    return true;
+    return ok;
 }
 
-struct launcher_record *launcher_record_load(const char *path, struct error *error)
+struct launcher_record *launcher_record_load(struct arena *arena, const char *path,
+                                             struct error *error)
 {
-    struct launcher_record *record = launcher_record_new();
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
-    bool ok = parse_file(record, fd, path, error);
-    if (fd >= 0)
-        close(fd);
-    if (ok)
-        return record;
-    launcher_record_free(record);
-    return NULL;
+    struct launcher_record *record = launcher_record_new(arena);
+    return parse_file(record, path, error) ? record : NULL;
 }
 
 bool launcher_record_has_job(const struct launcher_record *record)

@@ -7,11 +7,11 @@
 #pragma once
 
 #include "base/error.h"
-#include "base/line_splitter.h"
 #include "job/failure.h"
 #include "job/roles.h"
 
 #include <stdint.h>
+#include <sys/types.h>
 
 #define NO_STEP INT64_MIN
 
@@ -91,12 +91,13 @@ enum incident_kind {
 
 /* An event that the report lists by itself. */
 struct incident {
+    enum incident_kind kind;
     double time;
     int generation;
-    int subject;      /* the server's index, or the straggler's rank */
-    double seconds;   /* of updates lost, of lag, or without progress */
-    const char *text; /* for a server, the checkpoint that it restarted from, or NULL */
-    int launcher;     /* as in an attempt */
+    int subject;         /* the server's index, or the straggler's rank */
+    double seconds;      /* of updates lost, of lag, or without progress */
+    const char *text;    /* for a server, the checkpoint that it restarted from, or NULL */
+    int launcher, order; /* only in a job's history; `order` breaks ties in time */
 };
 
 struct incidents {
@@ -127,28 +128,25 @@ struct launcher_record {
 
     bool is_running;     /* for the caller to set, since events cannot show it */
     bool omits_workers;  /* for the caller to set, to save memory */
-    double clock_offset; /* only in a job's history: what was added to these times */
+    double clock_offset; /* only in a job's history: what aligns its times */
 
     /* The parser's own. */
-    struct arena arena;
-    struct line_splitter lines;
+    struct arena *arena;
     struct early_cold_start *early_cold_starts;
     int early_cold_start_count;
 };
 
-struct launcher_record *launcher_record_new(void);
-/* Takes NULL too. */
-void launcher_record_free(struct launcher_record *record);
+struct launcher_record *launcher_record_new(struct arena *arena);
 
-/* Parses the next bytes of the events, which may end in the middle of a line. Unknown events and
- * damaged lines are skipped. Fails on a newer version of the format, naming `source`. */
-bool launcher_record_feed(struct launcher_record *record, const char *bytes, size_t length,
-                          const char *source, struct error *error);
-/* Forgets an unfinished last line, and returns its length. */
-size_t launcher_record_drop_partial_line(struct launcher_record *record);
+/* Parses the next events, and returns how many bytes that took: an unfinished last line is left for
+ * the next call. Unknown events and damaged lines are skipped. Fails with -1 on a newer version of
+ * the format, naming `source`. */
+ssize_t launcher_record_parse(struct launcher_record *record, const char *bytes, size_t length,
+                              const char *source, struct error *error);
 
 /* Parses a whole file. NULL if that cannot be read, is too large or holds no job. */
-struct launcher_record *launcher_record_load(const char *path, struct error *error);
+struct launcher_record *launcher_record_load(struct arena *arena, const char *path,
+                                             struct error *error);
 
 /* Whether it has had a "job_started" event. */
 bool launcher_record_has_job(const struct launcher_record *record);

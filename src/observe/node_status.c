@@ -64,65 +64,66 @@ bool optional_object(struct fields *fields, const char *name, const void *object
     return object != NULL;
 }
 
-void server_status_fields(struct fields fields, struct server_status *server)
+void server_status_fields(struct fields *fields, struct server_status *server)
 {
-    optional_int64(&fields, "rows", &server->rows);
-    optional_int64(&fields, "bytes", &server->bytes);
-    optional_int64(&fields, "pulled_keys", &server->pulled_keys);
-    optional_int64(&fields, "pushed_keys", &server->pushed_keys);
-    optional_int64(&fields, "pulled_keys_per_second", &server->pulled_keys_per_second);
-    optional_int64(&fields, "pushed_keys_per_second", &server->pushed_keys_per_second);
-    optional_double(&fields, "last_save_age", &server->last_save_age);
-    optional_int(&fields, "failed_saves", &server->failed_saves);
-    optional_text(&fields, "save_error", &server->save_error);
+    optional_int64(fields, "rows", &server->rows);
+    optional_int64(fields, "bytes", &server->bytes);
+    optional_int64(fields, "pulled_keys", &server->pulled_keys);
+    optional_int64(fields, "pushed_keys", &server->pushed_keys);
+    optional_int64(fields, "pulled_keys_per_second", &server->pulled_keys_per_second);
+    optional_int64(fields, "pushed_keys_per_second", &server->pushed_keys_per_second);
+    optional_double(fields, "last_save_age", &server->last_save_age);
+    optional_int(fields, "failed_saves", &server->failed_saves);
+    optional_text(fields, "save_error", &server->save_error);
 }
 
-void rank_status_fields(struct fields fields, struct rank_status *rank)
+void rank_status_fields(struct fields *fields, struct rank_status *rank)
 {
-    optional_int(&fields, "rank", &rank->rank);
-    optional_int(&fields, "local_rank", &rank->local_rank);
-    optional_text(&fields, "role", &rank->role);
-    optional_int(&fields, "index", &rank->index);
-    optional_int(&fields, "pid", &rank->pid);
+    optional_int(fields, "rank", &rank->rank);
+    optional_int(fields, "local_rank", &rank->local_rank);
+    optional_text(fields, "role", &rank->role);
+    optional_int(fields, "index", &rank->index);
+    optional_int(fields, "pid", &rank->pid);
     rank->state =
-        field_choice(&fields, "state", (int)rank->state, rank_state_names, RANK_STATE_COUNT);
-    optional_int(&fields, "exit_code", &rank->exit_code);
-    optional_int(&fields, "signal", &rank->signal);
-    optional_double(&fields, "cpu_seconds", &rank->cpu_seconds);
-    optional_double(&fields, "cpu_percent", &rank->cpu_percent);
-    optional_int64(&fields, "memory_bytes", &rank->memory_bytes);
-    optional_int64(&fields, "step", &rank->step);
-    optional_double(&fields, "steps_per_second", &rank->steps_per_second);
-    optional_double(&fields, "heartbeat_age", &rank->heartbeat_age);
-    optional_double(&fields, "output_age", &rank->output_age);
-    optional_text(&fields, "standby", &rank->standby);
-    optional_double(&fields, "late_seconds", &rank->late_seconds);
-    optional_text(&fields, "section", &rank->section);
-    optional_double(&fields, "section_age", &rank->section_age);
-    optional_double(&fields, "section_timeout", &rank->section_timeout);
-    if (optional_object(&fields, "server", rank->server)) {
-        if (!fields.writing)
-            rank->server = arena_alloc(fields.arena, 1, sizeof *rank->server);
-        server_status_fields(field_object(&fields, "server"), rank->server);
+        field_choice(fields, "state", (int)rank->state, rank_state_names, RANK_STATE_COUNT);
+    optional_int(fields, "exit_code", &rank->exit_code);
+    optional_int(fields, "signal", &rank->signal);
+    optional_double(fields, "cpu_seconds", &rank->cpu_seconds);
+    optional_double(fields, "cpu_percent", &rank->cpu_percent);
+    optional_int64(fields, "memory_bytes", &rank->memory_bytes);
+    optional_int64(fields, "step", &rank->step);
+    optional_double(fields, "steps_per_second", &rank->steps_per_second);
+    optional_double(fields, "heartbeat_age", &rank->heartbeat_age);
+    optional_double(fields, "output_age", &rank->output_age);
+    optional_text(fields, "standby", &rank->standby);
+    optional_double(fields, "late_seconds", &rank->late_seconds);
+    optional_text(fields, "section", &rank->section);
+    optional_double(fields, "section_age", &rank->section_age);
+    optional_double(fields, "section_timeout", &rank->section_timeout);
+    if (optional_object(fields, "server", rank->server)) {
+        if (!fields->writing)
+            rank->server = arena_alloc(fields->arena, 1, sizeof *rank->server);
+        struct fields server = field_object(fields, "server");
+        server_status_fields(&server, rank->server);
     }
-    optional_text(&fields, "host", &rank->host);
-    optional_int(&fields, "node_rank", &rank->node_rank);
+    optional_text(fields, "host", &rank->host);
+    optional_int(fields, "node_rank", &rank->node_rank);
 }
 
-void gpu_sample_fields(struct fields fields, struct gpu_sample *gpu)
+static void gpu_sample_fields(struct fields *fields, struct gpu_sample *gpu)
 {
-    optional_int(&fields, "index", &gpu->index);
-    optional_text(&fields, "uuid", &gpu->uuid);
-    optional_text(&fields, "name", &gpu->name);
-    optional_int(&fields, "busy_percent", &gpu->busy_percent);
-    optional_int64(&fields, "memory_used_bytes", &gpu->memory_used_bytes);
-    optional_int64(&fields, "memory_total_bytes", &gpu->memory_total_bytes);
+    optional_int(fields, "index", &gpu->index);
+    optional_text(fields, "uuid", &gpu->uuid);
+    optional_text(fields, "name", &gpu->name);
+    optional_int(fields, "busy_percent", &gpu->busy_percent);
+    optional_int64(fields, "memory_used_bytes", &gpu->memory_used_bytes);
+    optional_int64(fields, "memory_total_bytes", &gpu->memory_total_bytes);
 }
 
-static void straggler_fields(struct fields fields, struct straggler *straggler)
+static void straggler_fields(struct fields *fields, struct straggler *straggler)
 {
-    optional_int(&fields, "rank", &straggler->rank);
-    optional_double(&fields, "seconds", &straggler->seconds);
+    optional_int(fields, "rank", &straggler->rank);
+    optional_double(fields, "seconds", &straggler->seconds);
 }
 
 void node_status_public_fields(struct fields *fields, struct node_status *node)
@@ -139,26 +140,23 @@ void node_status_public_fields(struct fields *fields, struct node_status *node)
     STATUS_LIST(fields, "gpus", node->gpus, node->gpu_count, gpu_sample_fields);
 }
 
-static void node_status_fields(struct fields fields, struct node_status *node)
+static void node_status_fields(struct fields *fields, struct node_status *node)
 {
-    node_status_public_fields(&fields, node);
-    optional_text(&fields, "job_id", &node->job_id);
-    optional_text(&fields, "submission", &node->submission);
-    optional_text(&fields, "script", &node->script);
-    optional_text(&fields, "dialect", &node->dialect);
-    optional_text(&fields, "log_dir", &node->log_dir);
-    optional_double(&fields, "started", &node->started);
-    optional_int(&fields, "generation", &node->generation);
-    optional_int(&fields, "nodes", &node->nodes);
-    optional_int(&fields, "restarts", &node->restarts);
-    optional_int(&fields, "max_restarts", &node->max_restarts);
-    optional_double(&fields, "progress_age", &node->progress_age);
-    optional_double(&fields, "section_change_age", &node->section_change_age);
-    field_bool(&fields, "has_servers", &node->has_servers);
-    field_bool(&fields, "restart_drops_updates", &node->restart_drops_updates);
-    STATUS_LIST(&fields, "ranks", node->ranks, node->rank_count, rank_status_fields);
+    node_status_public_fields(fields, node);
+    optional_text(fields, "job_id", &node->job_id);
+    optional_text(fields, "script", &node->script);
+    optional_double(fields, "started", &node->started);
+    optional_int(fields, "generation", &node->generation);
+    optional_int(fields, "nodes", &node->nodes);
+    optional_int(fields, "restarts", &node->restarts);
+    optional_int(fields, "max_restarts", &node->max_restarts);
+    optional_double(fields, "progress_age", &node->progress_age);
+    optional_double(fields, "section_change_age", &node->section_change_age);
+    field_bool(fields, "has_servers", &node->has_servers);
+    field_bool(fields, "restart_drops_updates", &node->restart_drops_updates);
+    STATUS_LIST(fields, "ranks", node->ranks, node->rank_count, rank_status_fields);
     struct straggler *stragglers = (struct straggler *)node->stragglers; /* writing changes none */
-    STATUS_LIST(&fields, "stragglers", stragglers, node->straggler_count, straggler_fields);
+    STATUS_LIST(fields, "stragglers", stragglers, node->straggler_count, straggler_fields);
     node->stragglers = stragglers;
 }
 
@@ -166,7 +164,8 @@ struct rank_status rank_status_unknown(struct arena *arena)
 {
     struct error ignored;
     struct rank_status rank = {0};
-    rank_status_fields(fields_read_json(NULL, "rank", arena, &ignored), &rank);
+    struct fields none = fields_read_json(NULL, "rank", arena, &ignored);
+    rank_status_fields(&none, &rank);
     return rank;
 }
 
@@ -174,7 +173,8 @@ struct node_status node_status_unknown(struct arena *arena)
 {
     struct error ignored;
     struct node_status node = {0};
-    node_status_fields(fields_read_json(NULL, "node", arena, &ignored), &node);
+    struct fields none = fields_read_json(NULL, "node", arena, &ignored);
+    node_status_fields(&none, &node);
     return node;
 }
 
@@ -182,7 +182,7 @@ json_t *node_status_to_json(const struct node_status *node)
 {
     struct fields fields = fields_write_json();
     struct node_status copy = *node;
-    node_status_fields(fields, &copy);
+    node_status_fields(&fields, &copy);
     return fields.object;
 }
 

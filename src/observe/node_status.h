@@ -89,7 +89,7 @@ struct node_status {
     struct gpu_sample *gpus;
     int gpu_count;
 
-    const char *job_id, *submission, *script, *dialect, *log_dir;
+    const char *job_id, *script;
     double started;
     int generation, nodes, restarts, max_restarts;
     double progress_age, section_change_age;
@@ -97,8 +97,8 @@ struct node_status {
     bool restart_drops_updates; /* of a parameter server on this one */
     struct rank_status *ranks;
     int rank_count;
-    const struct straggler
-        *stragglers; /* of all nodes, from the one that detects them; with no text */
+    /* Of all nodes, from the one that detects them. They have no text. */
+    const struct straggler *stragglers;
     int straggler_count;
 };
 
@@ -126,18 +126,19 @@ void optional_double(struct fields *fields, const char *name, double *value);
 /* Whether there is such an object. When writing and there is none, it writes null. */
 bool optional_object(struct fields *fields, const char *name, const void *object);
 
-void server_status_fields(struct fields fields, struct server_status *server);
-void rank_status_fields(struct fields fields, struct rank_status *rank);
-void gpu_sample_fields(struct fields fields, struct gpu_sample *gpu);
+void server_status_fields(struct fields *fields, struct server_status *server);
+void rank_status_fields(struct fields *fields, struct rank_status *rank);
 /* Those up to `gpus`. */
 void node_status_public_fields(struct fields *fields, struct node_status *node);
 
 /* A list of structs that `item_fields` describes. */
-#define STATUS_LIST(fields, name, items, count, item_fields)                          \
+#define STATUS_LIST(parent, name, items, count, item_fields)                          \
     do {                                                                              \
-        (count) = field_list((fields), (name), (count), INT_MAX);                     \
-        if (!(fields)->writing)                                                       \
-            (items) = arena_alloc((fields)->arena, (size_t)(count), sizeof *(items)); \
-        for (int item = 0; item < (count); item++)                                    \
-            item_fields(field_item((fields), (name), (size_t)item), &(items)[item]);  \
+        (count) = field_list((parent), (name), (count), INT_MAX);                     \
+        if (!(parent)->writing)                                                       \
+            (items) = arena_alloc((parent)->arena, (size_t)(count), sizeof *(items)); \
+        for (int item = 0; item < (count); item++) {                                  \
+            struct fields nested = field_item((parent), (name), (size_t)item);        \
+            item_fields(&nested, &(items)[item]);                                     \
+        }                                                                             \
     } while (0)

@@ -38,7 +38,8 @@ void server_report_update(struct server_report *report, const json_t *message, m
         return;
     struct arena scratch = {0};
     struct error ignored;
-    server_status_fields(fields_read_json(stats, "statistics", &scratch, &ignored), &report->stats);
+    struct fields fields = fields_read_json(stats, "statistics", &scratch, &ignored);
+    server_status_fields(&fields, &report->stats);
     report->stats.save_error = NULL;
     report->stats_at = now;
     arena_free(&scratch);

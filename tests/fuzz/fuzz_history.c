@@ -63,8 +63,7 @@ enum {
 
 static void read_into(struct launcher_record *record, const char *text, size_t length)
 {
-    if (launcher_record_feed(record, text, length, "input", &(struct error){0}))
-        launcher_record_feed(record, "\n", 1, "input", &(struct error){0});
+    launcher_record_parse(record, text, length, "input", &(struct error){0});
 }
 
 /* An event takes 3 bytes, and each of its fields 2 more. */
@@ -79,7 +78,7 @@ static void make_events(struct launcher_record **records, const uint8_t *at, con
         for (at += 3; fields-- > 0 && end - at >= 2; at += 2)
             buffer_printf(&line, ",\"%s\":%s", keys[at[0] % COUNT_OF(keys)],
                           values[at[1] % COUNT_OF(values)]);
-        buffer_add(&line, "}");
+        buffer_add(&line, "}\n");
         read_into(record, line.data, line.length);
         buffer_free(&line);
     }
@@ -87,15 +86,15 @@ static void make_events(struct launcher_record **records, const uint8_t *at, con
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
+    struct arena arena = {0};
     struct launcher_record *records[LAUNCHERS];
     for (int i = 0; i < LAUNCHERS; i++)
-        records[i] = launcher_record_new();
+        records[i] = launcher_record_new(&arena);
     read_into(records[0], (const char *)data, size);
     make_events(records, data, data + size);
     records[1]->is_running = size % 2;
     launcher_records_share_job(records[0], records[1]);
 
-    struct arena arena = {0};
     struct buffer text = {0};
     const struct job_history *history = history_build(&arena, records, LAUNCHERS, 1e6);
     if (history)
@@ -105,7 +104,5 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     metrics_write(&text, &(struct node_status){0}, history);
     buffer_free(&text);
     arena_free(&arena);
-    for (int i = 0; i < LAUNCHERS; i++)
-        launcher_record_free(records[i]);
     return 0;
 }

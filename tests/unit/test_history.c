@@ -2,7 +2,6 @@
 
 #include "scratch.h"
 
-#include "base/array.h"
 #include "base/buffer.h"
 #include "base/text.h"
 #include "observe/events.h"
@@ -11,8 +10,6 @@
 #include <math.h>
 
 static struct arena arena;
-static struct launcher_record **made; /* to be freed after the tests */
-static int made_count;
 
 /* Each line is "TIME EVENT FIELDS", with ' for ". */
 static const char *events(const char *lines)
@@ -33,15 +30,16 @@ static const char *events(const char *lines)
     return json;
 }
 
-static void feed(struct launcher_record *record, const char *text, size_t length)
+static size_t feed(struct launcher_record *record, const char *text, size_t length)
 {
-    assert_true(launcher_record_feed(record, text, length, "test", &(struct error){0}));
+    ssize_t parsed = launcher_record_parse(record, text, length, "test", &(struct error){0});
+    assert_in_range(parsed, 0, length);
+    return (size_t)parsed;
 }
 
 static struct launcher_record *record_of_text(const char *text)
 {
-    struct launcher_record *record = launcher_record_new();
-    *ARRAY_ADD(&arena, made, made_count) = record;
+    struct launcher_record *record = launcher_record_new(&arena);
     feed(record, text, strlen(text));
     return record;
 }
@@ -283,7 +281,7 @@ TEST(files_that_cannot_be_read_are_refused_by_name)
                               {"none", "cannot read none: No such file"},
                               {".", "not a regular file"}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        assert_null(launcher_record_load(cases[i][0], &error));
+        assert_null(launcher_record_load(&arena, cases[i][0], &error));
         assert_contains(error.message, cases[i][1]);
     }
 }
@@ -294,11 +292,9 @@ TEST(events_read_in_any_pieces_give_the_same_record)
     uint64_t seed = 1;
     for (int round = 0; round < 50; round++) {
         struct launcher_record *own = record("");
-        for (size_t from = 0, length; text[from]; from += length) {
-            length = strnlen(text + from, pick(&seed, 200));
-            feed(own, text + from, length);
-            if (round % 2 && pick(&seed, 2)) /* as a reader of a growing file does */
-                from -= launcher_record_drop_partial_line(own);
+        for (size_t from = 0, to = 0; text[to];) { /* as a reader of a growing file does */
+            to += strnlen(text + to, pick(&seed, 200));
+            from += feed(own, text + from, to - from);
         }
         assert_int_equal(own->damaged_lines, 0);
         assert_int_equal(own->attempt_count, 2);
@@ -320,6 +316,32 @@ TEST(a_change_that_all_nodes_record_is_listed_once_each_time_that_it_happens)
     assert_int_equal(changes->count, COUNT_OF(times));
     for (int i = 0; i < changes->count; i++)
         assert_seconds(changes->items[i].time, times[i]);
+}
+
+TEST(changes_within_one_millisecond_keep_their_order)
+{
+    const struct job_history *history =
+        HISTORY(record(NODE(100, "a") "110 membership_changed 'what':'x was lost'\n"
+                                      "110 membership_changed 'what':'y joined'\n"));
+    assert_string_equal(history->incidents[INCIDENT_MEMBERSHIP_CHANGE].items[0].text, "x was lost");
+}
+
+TEST(an_attempt_keeps_as_many_workers_as_the_limit_allows)
+{
+    struct buffer pids = {0};
+    for (int i = 0; i < 70000; i++)
+        buffer_add(&pids, "1,");
+    const char *lines = arena_printf(&arena, ALONE "101 attempt_started 'pids':[%s1]",
+                                     buffer_finish(&pids, &arena));
+    assert_int_equal(record(lines)->attempts[0].worker_count, 1 << 16);
+}
+
+TEST(a_line_that_is_too_long_does_not_hold_up_the_reader)
+{
+    char *text = arena_alloc(&arena, MAX_EVENT_LINE_BYTES + 1, 1);
+    struct launcher_record *own = record(ALONE);
+    assert_int_equal(feed(own, text, MAX_EVENT_LINE_BYTES + 1), MAX_EVENT_LINE_BYTES);
+    assert_int_equal(own->damaged_lines, 1);
 }
 
 static struct launcher_record *random_record(uint64_t *seed, unsigned node)
@@ -452,14 +474,15 @@ int main(void)
         TEST_WITH_DIR(files_that_cannot_be_read_are_refused_by_name),
         cmocka_unit_test(events_read_in_any_pieces_give_the_same_record),
         cmocka_unit_test(a_change_that_all_nodes_record_is_listed_once_each_time_that_it_happens),
+        cmocka_unit_test(changes_within_one_millisecond_keep_their_order),
+        cmocka_unit_test(an_attempt_keeps_as_many_workers_as_the_limit_allows),
+        cmocka_unit_test(a_line_that_is_too_long_does_not_hold_up_the_reader),
         cmocka_unit_test(any_events_give_times_that_are_in_order_and_add_up),
         cmocka_unit_test(a_generation_that_never_took_a_step_did_not_train),
         cmocka_unit_test(without_heartbeats_a_recovery_lasts_until_the_first_output),
         cmocka_unit_test(a_hang_that_no_timeout_detected_is_not_training),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
-    for (int i = 0; i < made_count; i++)
-        launcher_record_free(made[i]);
     arena_free(&arena);
     return failed;
 }

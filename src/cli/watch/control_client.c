@@ -46,58 +46,47 @@ static bool wait_until_ready(int fd, short events, struct error *error)
                 clock_seconds(LAUNCHER_TIMEOUT));
 }
 
-/* Fails only on a timeout. If the launcher goes away, `response` is incomplete. */
-static bool exchange(int fd, const char *request, struct buffer *response, struct error *error)
+/* NULL on a timeout, or if the launcher goes away. */
+static json_t *exchange(int fd, const char *request, struct buffer *response, struct error *error)
 {
     char bytes[READ_BYTES];
     ssize_t length = 1;
     while (*request && length > 0) {
         if (!wait_until_ready(fd, POLLOUT, error))
-            return false;
+            return NULL;
         length = send(fd, request, strlen(request), MSG_NOSIGNAL);
         request += length > 0 ? length : 0;
     }
     while (length > 0) {
         if (!wait_until_ready(fd, POLLIN, error))
-            return false;
+            return NULL;
         length = recv(fd, bytes, sizeof bytes, 0);
         buffer_append(response, bytes, length > 0 ? (size_t)length : 0);
     }
-    return true;
+    json_t *result = json_loads(buffer_text(response), JSON_ALLOW_NUL, NULL);
+    if (!result)
+        error_set(error, ERROR_NOT_FOUND, "the job has ended");
+    return result;
 }
 
-static bool fail_to_connect(const char *control, struct error *error)
-{
-    if (errno == ENOENT || errno == ECONNREFUSED)
-        return fail(error, ERROR_NOT_FOUND, "the job has ended");
-    if (errno == EACCES)
-        return fail_invalid(error, "that job is another user's; only its owner, or a holder of "
-                                   "its token, may reach it");
-    return fail(error, ERROR_FAILED, "cannot reach the job's launcher in %s: %s", control,
-                strerror(errno));
-}
-
-/* Takes over `request`. */
-static json_t *call_launcher(const char *control, json_t *request, struct error *error)
+static json_t *call_launcher(const char *control, const char *request, struct error *error)
 {
     int fd = unix_socket_connect(control);
-    if (fd < 0) {
-        fail_to_connect(control, error);
-        json_decref(request);
+    if (fd < 0 && (errno == ENOENT || errno == ECONNREFUSED))
+        error_set(error, ERROR_NOT_FOUND, "the job has ended");
+    else if (fd < 0 && errno == EACCES)
+        error_set(
+            error, ERROR_INVALID,
+            "that job is another user's; only its owner, or a holder of its token, may reach it");
+    else if (fd < 0)
+        error_set(error, ERROR_FAILED, "cannot reach the job's launcher in %s: %s", control,
+                  strerror(errno));
+    if (fd < 0)
         return NULL;
-    }
-    struct arena arena = {0};
     struct buffer response = {0};
-    json_t *result = NULL;
-    if (exchange(fd, arena_printf(&arena, "%s\n", json_finish(request, &arena)), &response,
-                 error)) {
-        result = json_loads(buffer_text(&response), JSON_ALLOW_NUL, NULL);
-        if (!result)
-            error_set(error, ERROR_NOT_FOUND, "the job has ended");
-    }
+    json_t *result = exchange(fd, request, &response, error);
     close(fd);
     buffer_free(&response);
-    arena_free(&arena);
     if (!json_object_get(result, "error"))
         return result;
     error_set(error, ERROR_FAILED, "%s", json_get_text(result, "error"));
@@ -232,32 +221,29 @@ static json_t *call_coordinator(const struct job_address *address, struct messag
     return NULL;
 }
 
-json_t *control_client_query(const struct job_address *address, enum query_kind kind,
-                             const json_t *params, bool local_only, struct error *error)
+json_t *control_client_call(const struct job_address *address, struct control_request request,
+                            struct error *error)
 {
-    json_t *copy = params ? json_deep_copy(params) : json_object();
-    if (address->control)
-        return call_launcher(
-            address->control,
-            json_pack("{si so sb}", "query", (int)kind, "params", copy, "local_only", local_only),
-            error);
     struct arena arena = {0};
-    struct message request = {
-        .kind = MESSAGE_QUERY, .value = (int)kind, .payload = json_finish(copy, &arena)};
-    json_t *result = call_coordinator(address, request, error);
+    struct message message = {.kind = request.action ? MESSAGE_CONTROL : MESSAGE_QUERY,
+                              .value = request.action ? (int)*request.action : (int)request.query};
+    json_t *params = request.params ? json_deep_copy(request.params) : json_object(), *reply;
+    if (address->control) {
+        json_t *json = json_pack("{si so sb}", request.action ? "action" : "query", message.value,
+                                 "params", params, "local_only", request.local_only);
+        reply = call_launcher(address->control,
+                              arena_printf(&arena, "%s\n", json_finish(json, &arena)), error);
+    } else {
+        message.payload = json_finish(params, &arena);
+        reply = call_coordinator(address, message, error);
+    }
+    /* A node is no less missing because its description is damaged. */
+    json_t *given = json_object_get(reply, "missing"), *missing = json_array();
+    for (size_t i = 0; i < json_array_size(given); i++) {
+        const char *node = json_string_value(json_array_get(given, i));
+        json_array_append_new(missing, json_text(node ? node : "a node"));
+    }
+    json_object_set_new(reply, "missing", missing);
     arena_free(&arena);
-    return result;
-}
-
-bool control_client_send_action(const struct job_address *address, enum control_action action,
-                                struct error *error)
-{
-    struct message request = {.kind = MESSAGE_CONTROL, .value = (int)action};
-    json_t *result =
-        address->control
-            ? call_launcher(address->control, json_pack("{si}", "action", (int)action), error)
-            : call_coordinator(address, request, error);
-    bool ok = result != NULL;
-    json_decref(result);
-    return ok;
+    return reply;
 }

@@ -1,6 +1,5 @@
 /* Sends queries and actions to a running job: over a launcher's control socket, which only its user
- * can reach, or over TCP to the coordinator, with the job's token. Each call connects, and blocks.
- */
+ * can reach, or over TCP to the coordinator, with the job's token. Each call blocks. */
 #pragma once
 
 #include "base/address.h"
@@ -18,12 +17,15 @@ struct job_address {
 /* Whether a launcher of this user's listens in that directory. */
 bool control_client_can_connect(const char *control);
 
-/* Returns {"answers": [one from each node], "missing": [descriptions of the nodes that gave none]},
- * or NULL. With `local_only`, which needs `control`, only that launcher answers. `params` may be
- * NULL. The error's kind is ERROR_NOT_FOUND if nothing listens there, as when the job has ended. */
-json_t *control_client_query(const struct job_address *address, enum query_kind kind,
-                             const json_t *params, bool local_only, struct error *error);
+struct control_request {
+    const enum control_action *action; /* NULL for a query */
+    enum query_kind query;
+    const json_t *params; /* or NULL */
+    bool local_only;      /* only the launcher at the address's `control` answers */
+};
 
-/* Returns once the job has accepted the action, and does not wait for its effect. */
-bool control_client_send_action(const struct job_address *address, enum control_action action,
-                                struct error *error);
+/* Returns {"answers": [one from each node], "missing": [descriptions of the nodes that gave none]},
+ * or NULL. An action returns once the job has accepted it. The error's kind is ERROR_NOT_FOUND if
+ * nothing listens there, as when the job has ended. */
+json_t *control_client_call(const struct job_address *address, struct control_request request,
+                            struct error *error);

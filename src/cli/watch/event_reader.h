@@ -5,17 +5,11 @@
 #include "cli/watch/jobs.h"
 #include "observe/history.h"
 
-struct event_cursors {
-    struct event_cursor *items;
-    int count;
-};
-
 /* Start it zeroed. */
 struct event_reader {
-    bool files_only; /* do not query the launchers */
-    /* Apart, since a launcher answers from a copy of its events whose offsets are not its file's.
-     */
-    struct event_cursors queried, files;
+    bool files_only;              /* do not query the launchers */
+    struct event_source *sources; /* one for each launcher */
+    int count;
     struct arena arena, history_arena;
 };
 

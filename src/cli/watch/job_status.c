@@ -30,28 +30,23 @@ static void summary_fields(struct fields *fields, struct job_status *status)
     optional_double(fields, "progress_age", &status->progress_age);
 }
 
-static void restart_fields(struct fields fields, struct restart_status *restart)
+static void restart_fields(struct fields *fields, struct restart_status *restart)
 {
-    optional_double(&fields, "time", &restart->time);
-    optional_int(&fields, "generation", &restart->generation);
-    optional_text(&fields, "kind", &restart->kind);
-    optional_text(&fields, "cause", &restart->cause);
-    optional_double(&fields, "recovery", &restart->recovery);
-    optional_text(&fields, "recovery_until", &restart->recovery_until);
+    optional_double(fields, "time", &restart->time);
+    optional_int(fields, "generation", &restart->generation);
+    optional_text(fields, "kind", &restart->kind);
+    optional_text(fields, "cause", &restart->cause);
+    optional_double(fields, "recovery", &restart->recovery);
+    optional_text(fields, "recovery_until", &restart->recovery_until);
 }
 
-static void node_fields(struct fields fields, struct node_status *node)
+static void submission_summary_fields(struct fields *fields, struct submission_status *submission)
 {
-    node_status_public_fields(&fields, node);
-}
-
-static void submission_summary_fields(struct fields fields, struct submission_status *submission)
-{
-    optional_text(&fields, "id", &submission->id);
-    optional_text(&fields, "back_end", &submission->back_end);
-    optional_text(&fields, "script", &submission->script);
-    optional_double(&fields, "submitted", &submission->submitted);
-    optional_int(&fields, "status", &submission->exit_status);
+    optional_text(fields, "id", &submission->id);
+    optional_text(fields, "back_end", &submission->back_end);
+    optional_text(fields, "script", &submission->script);
+    optional_double(fields, "submitted", &submission->submitted);
+    optional_int(fields, "status", &submission->exit_status);
 }
 
 static void job_status_fields(struct fields *fields, struct job_status *status)
@@ -63,7 +58,7 @@ static void job_status_fields(struct fields *fields, struct job_status *status)
     optional_int(fields, "max_restarts", &status->max_restarts);
     optional_int(fields, "counted_restarts", &status->counted_restarts);
     STATUS_LIST(fields, "restarts", status->restarts, status->restart_count, restart_fields);
-    STATUS_LIST(fields, "nodes", status->nodes, status->node_count, node_fields);
+    STATUS_LIST(fields, "nodes", status->nodes, status->node_count, node_status_public_fields);
     STATUS_LIST(fields, "ranks", status->ranks, status->rank_count, rank_status_fields);
     field_strings(fields, "missing", &status->missing);
 }
@@ -76,7 +71,7 @@ json_t *job_status_to_json(const struct job_status *status)
     job_status_fields(&fields, &copy);
     if (optional_object(&fields, "submission", copy.submission)) {
         struct fields submission = field_object(&fields, "submission");
-        submission_summary_fields(submission, copy.submission);
+        submission_summary_fields(&submission, copy.submission);
         optional_text(&submission, "stage", &copy.submission->stage);
         optional_text(&submission, "where", &copy.submission->where);
         optional_text(&submission, "detail", &copy.submission->detail);
@@ -93,18 +88,13 @@ struct job_status job_status_from_json(struct arena *arena, json_t *json)
     return status;
 }
 
-static void listed_job_fields(struct fields fields, struct job_status *status)
-{
-    summary_fields(&fields, status);
-}
-
 json_t *job_list_to_json(const struct job_list *list)
 {
     struct fields fields = fields_write_json();
     struct job_list copy = *list;
     optional_int(&fields, "version", &(int){STATUS_JSON_VERSION});
     optional_double(&fields, "time", &copy.time);
-    STATUS_LIST(&fields, "jobs", copy.jobs, copy.job_count, listed_job_fields);
+    STATUS_LIST(&fields, "jobs", copy.jobs, copy.job_count, summary_fields);
     STATUS_LIST(&fields, "submissions", copy.submissions, copy.submission_count,
                 submission_summary_fields);
     return fields.object;
@@ -145,14 +135,15 @@ static enum run_state state_of_job(const struct job *job, const struct status_re
 
 static void identify_by_launchers(struct job_status *status, const struct job *job)
 {
-    const struct launcher *first = job->launchers.items[0], *primary = job_primary_launcher(job);
+    const struct launcher_record *first = job->launchers.items[0]->record;
+    const struct launcher_record *primary = job_primary_launcher(job)->record;
     for (int i = 1; i < job->launchers.count; i++)
-        if (job->launchers.items[i]->started < first->started)
-            first = job->launchers.items[i];
+        if (job->launchers.items[i]->record->start < first->start)
+            first = job->launchers.items[i]->record;
     status->name = first->name;
     status->job_id = first->job_id;
     status->script = first->script;
-    status->started = first->started;
+    status->started = first->start;
     status->host = primary->host;
     if (status->state == RUN_ENDED || status->state == RUN_KILLED)
         status->ended = primary->last_event;

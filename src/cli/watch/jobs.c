@@ -1,12 +1,11 @@
 #include "cli/watch/jobs.h"
 
+#include "base/array.h"
 #include "base/text.h"
 #include "cli/watch/format.h"
 
 #include <poll.h>
-#include <stdlib.h>
-#include <sys/stat.h>
-#include <unistd.h>
+#include <sys/param.h>
 
 enum {
     /* The nodes of a job end within this of each other. */
@@ -15,100 +14,84 @@ enum {
     LAUNCHER_EXIT_POLL_INTERVAL = 5,
 };
 
-/* Grouping launchers into jobs, by union-find over their indexes. The root of each set is its
- * oldest launcher. */
+/* Grouping launchers into jobs. `groups` has, for each launcher, the index of the oldest that is
+ * known to be in its job. */
 
-static int find_root(const int *parents, int index)
+static void join_groups(const struct launchers *launchers, int *groups, int a, int b)
 {
-    while (parents[index] != index)
-        index = parents[index];
-    return index;
+    int older = MIN(groups[a], groups[b]), newer = MAX(groups[a], groups[b]);
+    for (int i = newer; i < launchers->count; i++)
+        if (groups[i] == newer)
+            groups[i] = older;
 }
 
-static void unite(int *parents, int a, int b)
+static bool may_have_running_peer(const struct launchers *launchers, const int *groups, int index)
 {
-    a = find_root(parents, a);
-    b = find_root(parents, b);
-    parents[a > b ? a : b] = a > b ? b : a;
-}
-
-static bool may_have_running_peer(const struct launchers *launchers, const int *parents, int index)
-{
-    for (int other = index + 1; other < launchers->count; other++)
-        if (launchers->items[other]->state == LAUNCHER_RUNNING &&
-            text_equal(launchers->items[other]->job_id, launchers->items[index]->job_id) &&
-            find_root(parents, other) != find_root(parents, index))
+    const char *job_id = launchers->items[index]->record->job_id;
+    for (int i = index + 1; i < launchers->count; i++)
+        if (groups[i] != groups[index] && launchers->items[i]->state == LAUNCHER_RUNNING &&
+            text_equal(launchers->items[i]->record->job_id, job_id))
             return true;
     return false;
 }
 
 /* A running launcher knows who else is in its job. This query gets only their names. */
-static void unite_by_query(const struct launchers *launchers, int *parents, int index)
+static void join_by_query(const struct launchers *launchers, int *groups, int index)
 {
-    struct error ignored;
-    struct job_address address = {.control = launchers->items[index]->control};
-    json_t *reply = control_client_query(&address, QUERY_EVENTS, NULL, false, &ignored);
+    struct job_address address = {.control = launchers->items[index]->record->control};
+    json_t *reply = control_client_call(&address, (struct control_request){.query = QUERY_EVENTS},
+                                        &(struct error){0});
     const json_t *answers = json_object_get(reply, "answers");
     for (size_t i = 0; i < json_array_size(answers); i++) {
         const char *name = json_get_text(json_array_get(answers, i), "name");
         for (int other = 0; other < launchers->count; other++)
-            if (text_equal(name, launchers->items[other]->name))
-                unite(parents, index, other);
+            if (text_equal(name, launchers->items[other]->record->name))
+                join_groups(launchers, groups, index, other);
     }
     json_decref(reply);
 }
 
-static bool set_has_running(const struct launchers *launchers, const int *parents, int index)
+static bool group_is_running(const struct launchers *launchers, const int *groups, int index)
 {
-    for (int other = 0; other < launchers->count; other++)
-        if (launchers->items[other]->state == LAUNCHER_RUNNING &&
-            find_root(parents, other) == find_root(parents, index))
+    for (int i = 0; i < launchers->count; i++)
+        if (groups[i] == groups[index] && launchers->items[i]->state == LAUNCHER_RUNNING)
             return true;
     return false;
 }
 
 /* This never joins two running jobs, since stopping one must not seem to stop both. */
-static void unite_by_events(const struct launchers *launchers, int *parents)
+static void join_by_events(const struct launchers *launchers, int *groups, int a)
 {
-    struct launcher_record **records = (struct launcher_record **)xcalloc(
-        (size_t)launchers->count, sizeof(struct launcher_record *));
-    for (int a = 0; a < launchers->count; a++) {
-        records[a] = launcher_read_summary(launchers->items[a]);
-        for (int b = 0; records[a] && b < a; b++)
-            if (records[b] && find_root(parents, a) != find_root(parents, b) &&
-                launcher_records_share_job(records[a], records[b]) &&
-                !(set_has_running(launchers, parents, a) && set_has_running(launchers, parents, b)))
-                unite(parents, a, b);
-    }
-    for (int i = 0; i < launchers->count; i++)
-        launcher_record_free(records[i]);
-    free((void *)records);
+    for (int b = 0; b < a; b++)
+        if (groups[a] != groups[b] &&
+            launcher_records_share_job(launchers->items[a]->record, launchers->items[b]->record) &&
+            !(group_is_running(launchers, groups, a) && group_is_running(launchers, groups, b)))
+            join_groups(launchers, groups, a, b);
 }
 
-struct jobs jobs_from_launchers(struct arena *arena, const struct launchers *launchers)
+struct jobs jobs_from_launchers(struct arena *arena, struct launchers launchers)
 {
-    size_t count = (size_t)launchers->count;
-    int *parents = arena_alloc(arena, count, sizeof *parents);
-    for (int i = 0; i < launchers->count; i++)
-        parents[i] = i;
-    for (int i = 0; i < launchers->count; i++)
-        if (launchers->items[i]->state == LAUNCHER_RUNNING && parents[i] == i &&
-            may_have_running_peer(launchers, parents, i))
-            unite_by_query(launchers, parents, i);
-    unite_by_events(launchers, parents);
+    int *groups = arena_alloc(arena, (size_t)launchers.count, sizeof *groups);
+    for (int i = 0; i < launchers.count; i++)
+        groups[i] = i;
+    for (int i = 0; i < launchers.count; i++)
+        if (launchers.items[i]->state == LAUNCHER_RUNNING && groups[i] == i &&
+            may_have_running_peer(&launchers, groups, i))
+            join_by_query(&launchers, groups, i);
+    for (int i = 0; i < launchers.count; i++)
+        join_by_events(&launchers, groups, i);
 
-    struct jobs jobs = {.items = arena_alloc(arena, count, sizeof *jobs.items)};
-    int *job_of_root = arena_alloc(arena, count, sizeof *job_of_root);
-    for (int i = 0; i < launchers->count; i++) {
-        struct launcher *launcher = launchers->items[i];
-        if (parents[i] == i) {
-            job_of_root[i] = jobs.count;
-            jobs.items[jobs.count++] =
-                (struct job){.arena = arena, .name = text_printable_line(arena, launcher->name)};
-        }
-        struct job *job = &jobs.items[job_of_root[find_root(parents, i)]];
-        launchers_add(arena, &job->launchers, launcher);
-        job->is_running |= launcher->state == LAUNCHER_RUNNING;
+    struct jobs jobs = {0};
+    for (int oldest = 0; oldest < launchers.count; oldest++) {
+        if (groups[oldest] != oldest)
+            continue;
+        struct job *job = ARRAY_ADD(arena, jobs.items, jobs.count);
+        job->arena = arena;
+        job->name = text_printable_line(arena, launchers.items[oldest]->record->name);
+        for (int i = oldest; i < launchers.count; i++)
+            if (groups[i] == oldest)
+                launchers_add(arena, &job->launchers, launchers.items[i]);
+        job->is_running = group_is_running(&launchers, groups, oldest);
     }
     return jobs;
 }
@@ -122,7 +105,7 @@ static bool takes_precedence(const struct launcher *a, const struct launcher *b)
     if (launcher_is_alive(a) || launcher_is_alive(b))
         return a->state > b->state;
     int ended_lead = (a->state == LAUNCHER_ENDED) - (b->state == LAUNCHER_ENDED);
-    return a->last_event + ended_lead * END_SLACK_SECONDS > b->last_event;
+    return a->record->last_event + ended_lead * END_SLACK_SECONDS > b->record->last_event;
 }
 
 const struct launcher *job_primary_launcher(const struct job *job)
@@ -138,7 +121,7 @@ void job_refresh(struct job *job)
 {
     bool is_running = job->address.token && job->is_running;
     for (int i = 0; i < job->launchers.count; i++) {
-        launcher_refresh(job->arena, job->launchers.items[i]);
+        launcher_refresh(job->launchers.items[i]);
         is_running |= job->launchers.items[i]->state == LAUNCHER_RUNNING;
     }
     job->is_running = is_running;
@@ -170,12 +153,6 @@ bool job_may_be_running(const struct job *job)
     return launcher->state == LAUNCHER_REMOTE || launcher->state == LAUNCHER_INACCESSIBLE;
 }
 
-bool job_denies_access(const struct job *job)
-{
-    const struct launcher *launcher = job_primary_launcher(job);
-    return !job->is_running && launcher && launcher->state == LAUNCHER_INACCESSIBLE;
-}
-
 const char *job_state_text(struct arena *arena, const struct job *job)
 {
     const struct launcher *launcher = job_primary_launcher(job);
@@ -185,9 +162,9 @@ const char *job_state_text(struct arena *arena, const struct job *job)
     case LAUNCHER_KILLED:
         return "killed";
     case LAUNCHER_REMOTE:
-        return arena_printf(arena, "on %s", text_printable_line(arena, launcher->host));
+        return arena_printf(arena, "on %s", text_printable_line(arena, launcher->record->host));
     case LAUNCHER_ENDED:
-        return format_outcome(arena, launcher->outcome, launcher->status);
+        return format_outcome(arena, launcher->record->outcome, launcher->record->status);
     case LAUNCHER_INACCESSIBLE:
     case LAUNCHER_RUNNING:
         break;
@@ -195,80 +172,40 @@ const char *job_state_text(struct arena *arena, const struct job *job)
     return "running";
 }
 
-bool job_fail_unreachable(const struct job *job, struct error *error)
-{
-    const struct launcher *launcher = job_primary_launcher(job);
-    const char *remedy = "its coordinator's HOST:PORT and its token (--token-file)";
-    struct stat process;
-    if (!launcher)
-        return fail_invalid(error, "the job %s has ended", job->name);
-    if (launcher->state == LAUNCHER_ENDED)
-        return fail_invalid(error, "job %s has ended: %s", job->name,
-                            job_state_text(job->arena, job));
-    if (launcher->state == LAUNCHER_KILLED)
-        return fail_invalid(error, "job %s is not running: its launcher was killed", job->name);
-    if (launcher->state == LAUNCHER_REMOTE)
-        return fail_invalid(error, "job %s was started on %s; run this there, or give %s",
-                            job->name, text_printable_line(job->arena, launcher->host), remedy);
-    if (stat(arena_printf(job->arena, "/proc/%d", launcher->pid), &process) == 0 &&
-        process.st_uid != geteuid())
-        return fail_invalid(
-            error, "job %s is another user's; only its owner gets in, or someone who gives %s",
-            job->name, remedy);
-    return fail_invalid(error, "job %s runs as pid %d, but does not listen in %s", job->name,
-                        launcher->pid, text_printable_line(job->arena, launcher->control));
-}
-
 /* Queries and actions. */
-
-struct job_request {
-    const enum control_action *action; /* NULL for a query */
-    enum query_kind kind;
-    const json_t *params;
-    json_t *reply;
-};
-
-static bool send_to(const struct job_address *address, struct job_request *request,
-                    struct error *error)
-{
-    if (request->action)
-        return control_client_send_action(address, *request->action, error);
-    request->reply = control_client_query(address, request->kind, request->params, false, error);
-    return request->reply != NULL;
-}
 
 /* Tries the coordinator and then each launcher. An action is not sent again after it may have
  * arrived, since it must not take effect twice. */
-static bool send_request(struct job *job, struct job_request *request, struct error *error)
+static json_t *send_request(struct job *job, struct control_request request, struct error *error)
 {
     bool is_running = false;
     error_set(error, ERROR_NOT_FOUND, "job %s has ended", job->name);
     if (job->address.token) {
-        if (send_to(&job->address, request, error)) {
-            job->is_running = true;
-            return true;
-        }
-        is_running = error->kind != ERROR_NOT_FOUND;
-        if (is_running && request->action)
-            return false;
+        json_t *reply = control_client_call(&job->address, request, error);
+        is_running = reply || error->kind != ERROR_NOT_FOUND;
+        job->is_running |= reply != NULL;
+        if (reply || (is_running && request.action))
+            return reply;
     }
     for (int i = 0; i < job->launchers.count; i++) {
         struct launcher *launcher = job->launchers.items[i];
+        struct job_address address = {.control = launcher->record->control};
         struct error launcher_error;
         if (launcher->state != LAUNCHER_RUNNING)
             continue;
-        if (send_to(&(struct job_address){.control = launcher->control}, request, &launcher_error))
-            return true;
-        launcher_refresh(job->arena, launcher);
+        json_t *reply = control_client_call(&address, request, &launcher_error);
+        if (reply)
+            return reply;
+        launcher_refresh(launcher);
         if (launcher->state != LAUNCHER_RUNNING)
             continue;
         is_running = true;
         *error = launcher_error;
-        if (request->action)
+        if (request.action)
             break;
     }
     job->is_running = is_running;
-    return false;
+    return NULL;
 }
 
 /* The user's, and those that share the job's log directory. */
@@ -304,10 +241,10 @@ static void add_answering_launchers(struct job *job, const json_t *answers)
 
 json_t *job_query(struct job *job, enum query_kind kind, const json_t *params, struct error *error)
 {
-    struct job_request request = {.kind = kind, .params = params};
-    if (send_request(job, &request, error))
-        add_answering_launchers(job, json_object_get(request.reply, "answers"));
-    return request.reply;
+    json_t *reply =
+        send_request(job, (struct control_request){.query = kind, .params = params}, error);
+    add_answering_launchers(job, json_object_get(reply, "answers"));
+    return reply;
 }
 
 const struct status_reply *job_query_status(struct job *job, struct arena *arena,
@@ -319,24 +256,9 @@ const struct status_reply *job_query_status(struct job *job, struct arena *arena
     return reply;
 }
 
-bool job_ping(struct job *job, struct error *error)
-{
-    json_t *reply = job_query(job, QUERY_EVENTS, NULL, error);
-    bool ok = reply != NULL;
-    json_decref(reply);
-    return ok;
-}
-
 bool job_send_action(struct job *job, enum control_action action, struct error *error)
 {
-    return send_request(job, &(struct job_request){.action = &action}, error);
-}
-
-json_t *missing_nodes(const json_t *reply)
-{
-    struct arena arena = {0};
-    struct strlist missing = json_get_texts(&arena, reply, "missing");
-    json_t *array = json_texts(&missing);
-    arena_free(&arena);
-    return array;
+    json_t *reply = send_request(job, (struct control_request){.action = &action}, error);
+    json_decref(reply);
+    return reply != NULL;
 }

@@ -21,7 +21,7 @@ struct jobs {
 };
 
 /* Groups launchers by their job. Give them oldest first, and the jobs are in that order too. */
-struct jobs jobs_from_launchers(struct arena *arena, const struct launchers *launchers);
+struct jobs jobs_from_launchers(struct arena *arena, struct launchers launchers);
 
 /* The launcher whose state stands for the job's. NULL if the job has only an address. */
 const struct launcher *job_primary_launcher(const struct job *job);
@@ -35,22 +35,13 @@ void job_wait_for_launchers(struct job *job);
 bool job_is_alive(const struct job *job);
 /* Whether it runs, or may on another host. */
 bool job_may_be_running(const struct job *job);
-/* Whether it runs on this machine, and does not let this user in. */
-bool job_denies_access(const struct job *job);
 /* A word or two, such as "running", "failed (1)" or "killed". */
 const char *job_state_text(struct arena *arena, const struct job *job);
-/* Sets the error that says why a job that is not `is_running` cannot be queried. Returns false. */
-bool job_fail_unreachable(const struct job *job, struct error *error);
 
-/* As control_client_query(). If no launcher is left, it clears `is_running`. Nodes that answer are
+/* As control_client_call(). If no launcher is left, it clears `is_running`. Nodes that answer are
  * added to `launchers` if their files can be found here. */
 json_t *job_query(struct job *job, enum query_kind kind, const json_t *params, struct error *error);
 /* QUERY_STATUS, parsed into `arena`. */
 const struct status_reply *job_query_status(struct job *job, struct arena *arena,
                                             struct error *error);
-/* The cheapest query, to which each node gives only its name. */
-bool job_ping(struct job *job, struct error *error);
 bool job_send_action(struct job *job, enum control_action action, struct error *error);
-
-/* The nodes that gave no answer in a reply, as a new array that holds only texts. */
-json_t *missing_nodes(const json_t *reply);

@@ -12,18 +12,12 @@ enum launcher_state {
     LAUNCHER_RUNNING,
 };
 
-/* Its texts are as recorded, and not safe to print. None is NULL. */
 struct launcher {
-    const char *name, *host, *job_id, *submission, *script, *dialect;
-    const char *events;  /* the path of that file, where it is now */
-    const char *dir;     /* which holds it */
-    const char *log_dir; /* where its logs were written, or "" */
-    const char *control; /* the directory of its control socket, or "" */
-    int pid;
-    double started, last_event;
+    /* Has no workers. launcher_refresh() updates only its last event, its end and `is_running`. */
+    struct launcher_record *record;
+    const char *events; /* the path of that file, where it is now */
+    const char *dir;    /* which holds it */
     enum launcher_state state;
-    const char *outcome; /* or "" */
-    int status;
 };
 
 struct launchers {
@@ -42,11 +36,12 @@ struct launchers launchers_of_user(struct arena *arena);
 struct launchers launchers_under(struct arena *arena, const char *path);
 
 /* Brings its state and its outcome up to date. */
-void launcher_refresh(struct arena *arena, struct launcher *launcher);
+void launcher_refresh(struct launcher *launcher);
 bool launcher_is_alive(const struct launcher *launcher);
 /* Whether its process is still on this machine, as it is for a moment after its job has ended. */
 bool launcher_process_exists(const struct launcher *launcher);
 /* Where its log directory is now, or NULL if it had none or is no longer in it. */
 const char *launcher_log_dir(struct arena *arena, const struct launcher *launcher);
-/* A new record, from only the two ends of a long file. NULL if there is no job in it. */
-struct launcher_record *launcher_read_summary(const struct launcher *launcher);
+/* Parses only the two ends of a long file. False if there is no job in it, and then the error's
+ * kind is ERROR_NONE unless something is wrong. */
+bool launcher_read_summary(struct launcher_record *record, const char *path, struct error *error);

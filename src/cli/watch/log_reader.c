@@ -187,7 +187,7 @@ static bool list_through_launchers(struct log_reader *reader, struct error *erro
     for (bool has_more = true; has_more;) {
         json_t *reply = job_query(reader->job, QUERY_LOGS, request, error);
         const json_t *responses = json_object_get(reply, "answers");
-        json_t *missing = missing_nodes(reply);
+        json_t *missing = json_incref(json_object_get(reply, "missing"));
         ok = reply != NULL;
         has_more = false;
         for (size_t i = 0; i < json_array_size(responses); i++)
@@ -218,7 +218,7 @@ static bool needs_files(const struct log_source *source)
 static void wait_for_socket_to_close(const struct launcher *launcher)
 {
     millis deadline = clock_now() + LAUNCHER_EXIT_TIMEOUT;
-    while (*launcher->control && control_client_can_connect(launcher->control) &&
+    while (*launcher->record->control && control_client_can_connect(launcher->record->control) &&
            clock_now() < deadline)
         poll(NULL, 0, 5);
 }
@@ -229,9 +229,9 @@ static bool refresh_offline_launchers(struct log_reader *reader)
     bool is_due = false;
     for (int i = 0; i < reader->job->launchers.count; i++) {
         struct launcher *launcher = reader->job->launchers.items[i];
-        if (!needs_files(get_source(reader, launcher->name)))
+        if (!needs_files(get_source(reader, launcher->record->name)))
             continue;
-        launcher_refresh(reader->job->arena, launcher);
+        launcher_refresh(launcher);
         if (is_gone(launcher))
             wait_for_socket_to_close(launcher);
         is_due |= is_gone(launcher) ||
@@ -246,14 +246,14 @@ static void add_recorded_logs(struct log_reader *reader, struct arena *arena,
     struct strlist lost_ranks = {0}, lost_generations = {0};
     for (int i = 0; i < recorded->count; i++) {
         const struct recorded_log *found = &recorded->items[i];
-        if (!found->is_this_job || !needs_files(get_source(reader, found->launcher->name)))
+        if (!found->is_this_job || !needs_files(get_source(reader, found->launcher->record->name)))
             continue;
-        struct worker_log *log =
-            get_log(reader, (struct worker_log){.source = get_source(reader, found->launcher->name),
-                                                .generation = found->generation,
-                                                .rank = found->rank,
-                                                .channel = found->channel,
-                                                .name = found->name});
+        struct worker_log *log = get_log(
+            reader, (struct worker_log){.source = get_source(reader, found->launcher->record->name),
+                                        .generation = found->generation,
+                                        .rank = found->rank,
+                                        .channel = found->channel,
+                                        .name = found->name});
         if (log && !found->is_lost) {
             const char *path = log->range.path;
             log->range = found->range;
@@ -295,7 +295,7 @@ void log_reader_list_files(struct log_reader *reader)
     add_recorded_logs(reader, &arena, &recorded);
     for (int i = 0; i < reader->job->launchers.count; i++) {
         const struct launcher *launcher = reader->job->launchers.items[i];
-        struct log_source *source = get_source(reader, launcher->name);
+        struct log_source *source = get_source(reader, launcher->record->name);
         source->is_final |= !source->is_online && is_gone(launcher);
     }
     for (int i = 0; i < reader->open_count; i++)

@@ -183,12 +183,8 @@ static int run(struct invocation *invocation)
     struct job job;
     struct error error;
     if (!rank_choice_read(options, &ranks, &error) ||
-        !job_resolve(invocation, JOB_RUNNING_OR_NOT, &job, &error))
+        !job_resolve(invocation, JOB_RUNNING_OR_ENDED, &job, &error))
         return error_report(&error);
-    if (job_denies_access(&job)) {
-        job_fail_unreachable(&job, &error);
-        return error_report(&error);
-    }
     struct logs_session session = {.allows_prefixes = !option(options, "no-prefix")->number};
     bool is_following = option(options, "follow")->number && job_may_be_running(&job);
     log_reader_init(&session.reader, &job, &ranks, is_following);

@@ -11,12 +11,14 @@
 static const char *current_path(struct arena *arena, const struct launcher *launcher,
                                 const char *path)
 {
-    const char *own = arena_printf(arena, "/%s/", launcher->name);
+    const char *own = arena_printf(arena, "/%s/", launcher->record->name);
     const char *in_own = strstr(path, own);
     if (in_own)
         return arena_printf(arena, "%s/%s", launcher->dir, in_own + strlen(own));
     const char *logs = launcher_log_dir(arena, launcher);
-    const char *rest = text_starts(path, launcher->log_dir) ? path + strlen(launcher->log_dir) : "";
+    const char *rest = text_starts(path, launcher->record->log_dir)
+                           ? path + strlen(launcher->record->log_dir)
+                           : "";
     return logs && *rest == '/' ? arena_printf(arena, "%s%s", logs, rest)
                                 : arena_strdup(arena, path);
 }
@@ -37,7 +39,7 @@ static void add_worker(struct arena *arena, struct recorded_logs *logs,
     }
 }
 
-/* Frees `record`, which may be NULL. */
+/* `record` may be NULL. */
 static void add_launcher(struct arena *arena, struct recorded_logs *logs,
                          const struct launcher *launcher, struct launcher_record *record,
                          bool is_this_job)
@@ -52,7 +54,6 @@ static void add_launcher(struct arena *arena, struct recorded_logs *logs,
         for (int j = 0; j < attempt->worker_count; j++)
             add_worker(arena, logs, &attempt->workers[j], log);
     }
-    launcher_record_free(record);
 }
 
 /* Those that share a log directory with this job. torchrun's jobs share no file. */
@@ -62,15 +63,17 @@ static void add_other_jobs(struct arena *arena, struct recorded_logs *logs,
     struct strlist searched = {0};
     for (int i = 0; i < launchers->count; i++) {
         const char *dir = launcher_log_dir(arena, launchers->items[i]);
-        if (!dir || text_equal(launchers->items[i]->dialect, "torchrun") ||
+        if (!dir || text_equal(launchers->items[i]->record->dialect, "torchrun") ||
             strlist_find(&searched, dir) >= 0)
             continue;
         strlist_add(arena, &searched, dir);
         struct launchers others = launchers_under(arena, arena_printf(arena, "%s/longboat", dir));
-        for (int j = 0; j < others.count; j++)
-            if (!launchers_find(launchers, others.items[j]->name))
-                add_launcher(arena, logs, others.items[j], launcher_read_summary(others.items[j]),
-                             false);
+        for (int j = 0; j < others.count; j++) {
+            struct launcher_record *record = launcher_record_new(arena);
+            if (!launchers_find(launchers, others.items[j]->record->name) &&
+                launcher_read_summary(record, others.items[j]->events, &(struct error){0}))
+                add_launcher(arena, logs, others.items[j], record, false);
+        }
     }
 }
 
@@ -107,7 +110,7 @@ struct recorded_logs recorded_logs_find(struct arena *arena, const struct launch
     for (int i = 0; i < launchers->count; i++) {
         struct error error;
         const struct launcher *launcher = launchers->items[i];
-        struct launcher_record *record = launcher_record_load(launcher->events, &error);
+        struct launcher_record *record = launcher_record_load(arena, launcher->events, &error);
         if (!record)
             logs.error = arena_strdup(arena, error.message);
         add_launcher(arena, &logs, launcher, record, true);

@@ -72,7 +72,7 @@ static int run(struct invocation *invocation)
 {
     struct error error;
     struct job job;
-    if (!job_resolve(invocation, JOB_RUNNING_OR_NOT, &job, &error))
+    if (!job_resolve(invocation, JOB_ANY, &job, &error))
         return error_report(&error);
     struct event_reader events = {0};
     struct buffer html = {0};

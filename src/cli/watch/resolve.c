@@ -12,6 +12,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum {
@@ -45,21 +46,21 @@ static bool launcher_matches(struct arena *arena, const struct launcher *launche
     int pid;
     switch (match) {
     case MATCH_NAME:
-        return text_equal(launcher->name, operand);
+        return text_equal(launcher->record->name, operand);
     case MATCH_SUBMISSION: /* with "@" in front, the id is not looked up as a submitted job's */
-        return *launcher->submission &&
-               text_equal(launcher->submission, operand + (*operand == '@'));
+        return *launcher->record->submission &&
+               text_equal(launcher->record->submission, operand + (*operand == '@'));
     case MATCH_PID:
-        return text_to_int(operand, 1, INT_MAX, &pid) && pid == launcher->pid;
+        return text_to_int(operand, 1, INT_MAX, &pid) && pid == launcher->record->pid;
     case MATCH_JOB_ID:
-        return text_equal(launcher->job_id, operand);
+        return text_equal(launcher->record->job_id, operand);
     case MATCH_HUNG_DIR:
         return timed_is_blocked(operand) &&
                text_starts(launcher->events,
                            arena_printf(arena, "%s/", path_absolute(arena, operand)));
     default:
         return count_letters(operand) >= MIN_LETTERS_IN_SUBSTRING &&
-               strstr(launcher->name, operand);
+               strstr(launcher->record->name, operand);
     }
 }
 
@@ -93,9 +94,10 @@ static bool fail_ambiguous(struct arena *arena, const struct jobs *jobs, const c
     int first = jobs->count > MAX_JOBS_LISTED ? jobs->count - MAX_JOBS_LISTED : 0;
     for (int i = first; i < jobs->count; i++) {
         const struct launcher *launcher = job_primary_launcher(&jobs->items[i]);
-        buffer_printf(&list, "\n  %.40s  %s  pid %d  %s", jobs->items[i].name,
-                      job_state_text(arena, &jobs->items[i]), launcher->pid,
-                      text_printable_line(arena, arena_printf(arena, "%.50s", launcher->script)));
+        buffer_printf(
+            &list, "\n  %.40s  %s  pid %d  %s", jobs->items[i].name,
+            job_state_text(arena, &jobs->items[i]), launcher->record->pid,
+            text_printable_line(arena, arena_printf(arena, "%.50s", launcher->record->script)));
     }
     if (first > 0)
         buffer_printf(&list, "\n  and %d older", first);
@@ -109,8 +111,9 @@ static struct job latest_job(const struct jobs *jobs)
     int latest = jobs->count - 1;
     for (int earlier = latest - 1; earlier >= 0; earlier--) {
         const struct launcher *launcher = job_primary_launcher(&jobs->items[latest]);
-        if (text_equal(launcher->outcome, outcome_name(OUTCOME_REFUSED)) &&
-            job_primary_launcher(&jobs->items[earlier])->last_event > launcher->started)
+        if (text_equal(launcher->record->outcome, outcome_name(OUTCOME_REFUSED)) &&
+            job_primary_launcher(&jobs->items[earlier])->record->last_event >
+                launcher->record->start)
             latest = earlier;
     }
     return jobs->items[latest];
@@ -127,16 +130,10 @@ static bool choose_job(struct arena *arena, const struct jobs *jobs, struct job 
     return true;
 }
 
-static struct jobs jobs_of_user(struct arena *arena)
-{
-    struct launchers launchers = launchers_of_user(arena);
-    return jobs_from_launchers(arena, &launchers);
-}
-
 static bool resolve_default(struct arena *arena, enum job_need need, struct job *job,
                             struct error *error)
 {
-    struct jobs jobs = jobs_of_user(arena);
+    struct jobs jobs = jobs_from_launchers(arena, launchers_of_user(arena));
     if (jobs.count == 0 || (need == JOB_RUNNING && live_jobs(arena, &jobs).count == 0))
         return fail_invalid(error,
                             "you have no %sjob on this machine; name another by its log "
@@ -161,7 +158,10 @@ static bool resolve_address(const struct invocation *invocation, struct endpoint
                             "the job %s answers only to a token; for a job with none, run this "
                             "as its owner on one of its nodes",
                             job->name);
-    return job_ping(job, error);
+    /* The cheapest query, to which each node gives only its name. */
+    json_t *reply = job_query(job, QUERY_EVENTS, NULL, error);
+    json_decref(reply);
+    return reply != NULL;
 }
 
 static bool fail_unknown(struct arena *arena, const char *operand, struct error *error)
@@ -194,10 +194,10 @@ static bool resolve_operand(const struct invocation *invocation, const char *ope
     if (logged.error)
         log_warning("passing over a job: %s", text_printable_line(arena, logged.error));
     if (logged.count > 0) {
-        struct jobs jobs = jobs_from_launchers(arena, &logged);
+        struct jobs jobs = jobs_from_launchers(arena, logged);
         return choose_job(arena, &jobs, job, error);
     }
-    struct jobs all = jobs_of_user(arena);
+    struct jobs all = jobs_from_launchers(arena, launchers_of_user(arena));
     for (enum operand_match match = 0; *operand && match < MATCH_COUNT; match++) {
         struct jobs found = matching_jobs(arena, &all, operand, match);
         if (found.count > 1 && match == MATCH_SUBSTRING)
@@ -221,6 +221,33 @@ static bool resolve_once(const struct invocation *invocation, enum job_need need
     return resolve_operand(invocation, operands->items[0], job, error);
 }
 
+/* For a job that is not `is_running`. */
+static bool fail_unreachable(const struct job *job, struct error *error)
+{
+    const struct launcher *launcher = job_primary_launcher(job);
+    const char *remedy = "its coordinator's HOST:PORT and its token (--token-file)";
+    struct stat process;
+    if (!launcher)
+        return fail_invalid(error, "the job %s has ended", job->name);
+    if (launcher->state == LAUNCHER_ENDED)
+        return fail_invalid(error, "job %s has ended: %s", job->name,
+                            job_state_text(job->arena, job));
+    if (launcher->state == LAUNCHER_KILLED)
+        return fail_invalid(error, "job %s is not running: its launcher was killed", job->name);
+    if (launcher->state == LAUNCHER_REMOTE)
+        return fail_invalid(error, "job %s was started on %s; run this there, or give %s",
+                            job->name, text_printable_line(job->arena, launcher->record->host),
+                            remedy);
+    if (stat(arena_printf(job->arena, "/proc/%d", launcher->record->pid), &process) == 0 &&
+        process.st_uid != geteuid())
+        return fail_invalid(
+            error, "job %s is another user's; only its owner gets in, or someone who gives %s",
+            job->name, remedy);
+    return fail_invalid(error, "job %s runs as pid %d, but does not listen in %s", job->name,
+                        launcher->record->pid,
+                        text_printable_line(job->arena, launcher->record->control));
+}
+
 bool job_resolve(const struct invocation *invocation, enum job_need need, struct job *job,
                  struct error *error)
 {
@@ -236,7 +263,7 @@ bool job_resolve(const struct invocation *invocation, enum job_need need, struct
         return true;
     if (!timed_check_listings(error) || !found)
         return false;
-    if (need == JOB_RUNNING)
-        return job_fail_unreachable(job, error);
+    if (need == JOB_RUNNING || (need == JOB_RUNNING_OR_ENDED && job_is_alive(job)))
+        return fail_unreachable(job, error);
     return true;
 }

@@ -13,7 +13,8 @@
 
 enum job_need {
     JOB_RUNNING,
-    JOB_RUNNING_OR_NOT, /* with none running, the latest */
+    JOB_RUNNING_OR_ENDED, /* with none running, the latest */
+    JOB_ANY,              /* even one that runs here and does not let this user in */
 };
 
 /* From the command's operand, if it has one, and its --token-file. It never guesses among several

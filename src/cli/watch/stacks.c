@@ -69,7 +69,7 @@ static int print_stacks(const struct invocation *invocation, const struct job *j
     struct arena *arena = invocation->arena;
     struct role_counts roles = {0};
     json_t *ranks = select_ranks(json_object_get(reply, "answers"), choice, &roles);
-    json_t *missing = missing_nodes(reply);
+    json_t *missing = json_incref(json_object_get(reply, "missing"));
     struct stack_comparison comparison = stacks_compare(arena, ranks, &roles);
     int status = json_array_size(missing) ? STATUS_TIMED_OUT
                  : json_array_size(ranks) ? 0

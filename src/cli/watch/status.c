@@ -152,8 +152,7 @@ static struct job_records load_submissions(struct arena *arena)
 static bool print_job_list(struct status_screen *screen)
 {
     struct arena arena = {0};
-    struct launchers launchers = launchers_of_user(&arena);
-    struct jobs jobs = jobs_from_launchers(&arena, &launchers);
+    struct jobs jobs = jobs_from_launchers(&arena, launchers_of_user(&arena));
     struct job_list list = {0};
     bool any_alive = false;
     for (int i = 0; i < jobs.count; i++)
@@ -238,8 +237,6 @@ static bool build_status(struct job_sampler *sampler, struct job_status *status,
 
 static bool show_job(struct job_sampler *sampler, struct status_screen *screen, struct error *error)
 {
-    if (job_denies_access(&sampler->job))
-        return job_fail_unreachable(&sampler->job, error);
     take_sample(sampler);
     if (all_answered(sampler))
         sleep_and_sample(sampler, CPU_SAMPLE_INTERVAL);
@@ -267,7 +264,7 @@ static int run(struct invocation *invocation)
         return timed_check_listings(&error) ? 0 : error_report(&error);
     }
     struct job_sampler sampler = {0};
-    if (!job_resolve(invocation, JOB_RUNNING_OR_NOT, &sampler.job, &error))
+    if (!job_resolve(invocation, JOB_RUNNING_OR_ENDED, &sampler.job, &error))
         return error_report(&error);
     bool ok = show_job(&sampler, &screen, &error);
     arena_free(&sampler.before.arena);

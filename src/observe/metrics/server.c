@@ -48,6 +48,7 @@ struct metrics_server {
     struct timer *timer;
     millis listen_at, scrape_at;
     struct launcher_record *record; /* of the events so far */
+    struct arena arena;
     node_status_getter *get_status;
     void *context;
     struct metrics_client clients[MAX_CLIENTS];
@@ -175,7 +176,7 @@ static void on_listener(void *context)
 void metrics_on_event(void *context, const char *line, size_t length)
 {
     struct metrics_server *server = context;
-    launcher_record_feed(server->record, line, length, "", &(struct error){0});
+    launcher_record_parse(server->record, line, length, "", &(struct error){0});
 }
 
 static void scrape(struct metrics_server *server)
@@ -267,10 +268,10 @@ struct metrics_server *metrics_open(uv_loop_t *loop, const char *endpoint,
         .listener = listener,
         .watcher = io_watcher_new(loop, listener, UV_READABLE, on_listener, server),
         .timer = timer_new(loop, on_timer, server),
-        .record = launcher_record_new(),
         .get_status = get_status,
         .context = context,
     };
+    server->record = launcher_record_new(&server->arena);
     server->record->is_running = true;
     server->record->omits_workers = true;
     return server;
@@ -286,6 +287,6 @@ void metrics_close(struct metrics_server *server)
     io_watcher_free(server->watcher);
     timer_free(server->timer);
     close(server->listener);
-    launcher_record_free(server->record);
+    arena_free(&server->arena);
     free(server);
 }

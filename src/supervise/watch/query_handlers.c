@@ -45,8 +45,9 @@ static json_t *answer_events(const struct supervisor_state *supervisor, const js
         *text = '\0';
         offset += length;
     }
-    json_t *answer = json_pack("{ss so sI sb}", "name", name, "text", json_text(text), "offset",
-                               offset, "more", length == MAX_EVENT_CHUNK_BYTES);
+    json_t *answer =
+        json_pack("{ss so so sI sb}", "name", name, "dir", json_text(supervisor->dirs->own), "text",
+                  json_text(text), "offset", offset, "more", length == MAX_EVENT_CHUNK_BYTES);
     free(text);
     return answer;
 }
