@@ -6,7 +6,6 @@
 #include "supervise/runner.h"
 #include "supervise/watch/control_socket.h"
 #include "supervise/watch/query_handlers.h"
-#include "supervise/watch/status.h"
 
 #include <errno.h>
 #include <fcntl.h>

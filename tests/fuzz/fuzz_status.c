@@ -9,7 +9,6 @@
 #include "cli/watch/job_status.c"
 #include "cli/watch/ranks.c"
 #include "cli/watch/status_view.c"
-#include "cli/watch/text_table.c"
 /* NOLINTEND(bugprone-suspicious-include) */
 
 static const uint8_t *input, *input_end;

@@ -1,7 +1,6 @@
 #include "cli/watch/deadline.h"
 
 #include "base/log.h"
-#include "cli/watch/format.h"
 
 #include <poll.h>
 #include <stdio.h>
@@ -55,28 +54,4 @@ bool poll_deadline_should_log(struct poll_deadline *deadline)
         return false;
     deadline->next_log_at = clock_now() + LOG_INTERVAL;
     return true;
-}
-
-const char *describe_wait(struct arena *arena, const struct status_reply *reply)
-{
-    if (!reply)
-        return "the job to answer";
-    struct strlist stopping = {0};
-    const char *why = NULL;
-    for (int i = 0; i < reply->node_count; i++) {
-        const struct node_status *node = &reply->nodes[i];
-        bool is_stopping = node->state == RUN_STOPPING || node->state == RUN_SUSPENDED;
-        for (int j = 0; is_stopping && j < node->rank_count; j++)
-            if (node->ranks[j].state != RANK_EXITED)
-                strlist_add(arena, &stopping, arena_printf(arena, "%d", node->ranks[j].rank));
-        if (!why && node->state == RUN_WAITING)
-            why = node->why;
-    }
-    if (stopping.count > 0)
-        return arena_printf(arena, "%s to exit", format_ranks(arena, &stopping));
-    if (reply->missing.count > 0)
-        return arena_printf(arena, "%s to answer",
-                            text_printable_line(arena, reply->missing.items[0]));
-    return why ? arena_printf(arena, "its nodes (%s)", text_printable_line(arena, why))
-               : "its nodes";
 }

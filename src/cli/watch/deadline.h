@@ -1,8 +1,8 @@
 /* Timeouts for the commands that poll a job, so that no wait is silent or endless. */
 #pragma once
 
+#include "base/clock.h"
 #include "base/error.h"
-#include "observe/node_status.h"
 
 /* How long queries have gone unanswered. Start it zeroed. */
 struct retry_timer {
@@ -22,6 +22,3 @@ struct poll_deadline poll_deadline_start(millis timeout);
 bool poll_deadline_sleep(const struct poll_deadline *deadline);
 /* Whether it is time to log what is being waited for. */
 bool poll_deadline_should_log(struct poll_deadline *deadline);
-
-/* What a stop or restart still waits for, such as "ranks 0-3 to exit". `reply` may be NULL. */
-const char *describe_wait(struct arena *arena, const struct status_reply *reply);

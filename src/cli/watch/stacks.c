@@ -5,7 +5,6 @@
 #include "cli/watch/ranks.h"
 #include "cli/watch/resolve.h"
 #include "cli/watch/submitted.h"
-#include "cli/watch/text_table.h"
 #include "job/secrets.h"
 #include "observe/roles_json.h"
 #include "observe/stacks/comparison.h"

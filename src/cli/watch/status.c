@@ -6,7 +6,6 @@
 #include "cli/watch/resolve.h"
 #include "cli/watch/status_view.h"
 #include "cli/watch/submitted.h"
-#include "cli/watch/text_table.h"
 #include "job/dirs.h"
 #include "job/outcome.h"
 #include "job/secrets.h"

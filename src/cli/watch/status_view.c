@@ -4,7 +4,6 @@
 #include "base/signals.h"
 #include "base/text.h"
 #include "cli/watch/format.h"
-#include "cli/watch/text_table.h"
 
 #include <math.h>
 #include <string.h>
@@ -34,9 +33,12 @@ static const char *percent(const struct status_view *view, double number)
     return number >= 0 ? arena_printf(view->arena, "%.0f%%", fmin(number, 1e8)) : "";
 }
 
-static void write_paragraph(const struct status_view *view, const char *text)
+PRINTF_LIKE(2) static void write_paragraph(const struct status_view *view, const char *format, ...)
 {
-    write_wrapped(view->out, text, 0, view->width);
+    va_list arguments;
+    va_start(arguments, format);
+    write_wrapped(view->out, arena_vprintf(view->arena, format, arguments), 0, view->width);
+    va_end(arguments);
 }
 
 /* The lines at the top. */
@@ -202,10 +204,8 @@ static void add_node_usage(const struct status_view *view, struct text_table *ta
     }
     for (int i = 0; i < node->gpu_count; i++)
         busy = add_known(busy, (double)node->gpus[i].busy_percent / node->gpu_count);
-    text_table_add(table, ranges_tidy(arena, strlist_join(arena, &ranks, ",")));
-    text_table_add(table, percent(view, cpu));
-    text_table_add(table, format_bytes(arena, memory));
-    text_table_add(table, percent(view, busy));
+    text_table_add(table, ranges_tidy(arena, strlist_join(arena, &ranks, ",")), percent(view, cpu),
+                   format_bytes(arena, memory), percent(view, busy));
 }
 
 static const char *node_number(const struct status_view *view, const struct node_status *node)
@@ -223,10 +223,8 @@ static void write_nodes(const struct status_view *view, const struct job_status 
         if (!*note && node->standbys_ready > 0)
             note = arena_printf(view->arena, "%d standby%s ready", node->standbys_ready,
                                 plural(node->standbys_ready));
-        text_table_add(&table, node_number(view, node));
-        text_table_add(&table, printable(view, node->host));
-        text_table_add(&table, integer(view, node->pid));
-        text_table_add(&table,
+        text_table_add(&table, node_number(view, node), printable(view, node->host),
+                       integer(view, node->pid),
                        node->state == RUN_SET_ASIDE ? "set aside" : run_state_names[node->state]);
         add_node_usage(view, &table, job, node);
         text_table_add(&table, note);
@@ -283,18 +281,12 @@ static void add_rank(const struct status_view *view, struct text_table *table,
     if (rank->role && !text_equal(rank->role, role_name(ROLE_TRAINER)))
         role = arena_printf(view->arena, "%s %s", printable(view, rank->role),
                             integer(view, rank->index));
-    text_table_add(table, integer(view, rank->rank));
-    text_table_add(table, role);
-    text_table_add(table, shows_node ? integer(view, rank->node_rank) : "");
-    text_table_add(table, integer(view, rank->pid));
-    text_table_add(table, rank_state_text(view, rank));
-    text_table_add(table, percent(view, rank->cpu_percent));
-    text_table_add(table, format_bytes(view->arena, (double)rank->memory_bytes));
-    text_table_add(table, integer(view, rank->step));
-    text_table_add(table, format_si(view->arena, rank->steps_per_second));
-    text_table_add(table, rank_section(view, rank));
-    text_table_add(table, printable(view, rank->standby));
-    text_table_add(table, rank_note(view, rank));
+    text_table_add(table, integer(view, rank->rank), role,
+                   shows_node ? integer(view, rank->node_rank) : "", integer(view, rank->pid),
+                   rank_state_text(view, rank), percent(view, rank->cpu_percent),
+                   format_bytes(view->arena, (double)rank->memory_bytes), integer(view, rank->step),
+                   format_si(view->arena, rank->steps_per_second), rank_section(view, rank),
+                   printable(view, rank->standby), rank_note(view, rank));
 }
 
 static void write_ranks(const struct status_view *view, const struct job_status *job)
@@ -317,9 +309,8 @@ static void write_ranks(const struct status_view *view, const struct job_status 
     if (!is_cut)
         return;
     const char *state = shown < MAX_ROWS_SHOWN ? arena_printf(view->arena, " (%s)", usual) : "";
-    write_paragraph(view,
-                    arena_printf(view->arena, "%d more ranks%s; --rank LIST or --all shows them.",
-                                 job->rank_count - shown, state));
+    write_paragraph(view, "%d more ranks%s; --rank LIST or --all shows them.",
+                    job->rank_count - shown, state);
 }
 
 static void write_servers(const struct status_view *view, const struct job_status *job)
@@ -333,20 +324,18 @@ static void write_servers(const struct status_view *view, const struct job_statu
         if (!server || !rank_choice_has(view->ranks, job->ranks[i].rank))
             continue;
         const char *age = format_duration(arena, server->last_save_age);
-        text_table_add(&table, integer(view, job->ranks[i].index));
-        text_table_add(&table, integer(view, server->rows));
-        text_table_add(&table, format_bytes(arena, (double)server->bytes));
-        text_table_add(&table, format_si(arena, (double)server->pulled_keys_per_second));
-        text_table_add(&table, format_si(arena, (double)server->pushed_keys_per_second));
-        text_table_add(&table, *age ? arena_printf(arena, "%s ago", age) : "");
-        text_table_add(&table, server->failed_saves ? integer(view, server->failed_saves) : "");
+        text_table_add(&table, integer(view, job->ranks[i].index), integer(view, server->rows),
+                       format_bytes(arena, (double)server->bytes),
+                       format_si(arena, (double)server->pulled_keys_per_second),
+                       format_si(arena, (double)server->pushed_keys_per_second),
+                       *age ? arena_printf(arena, "%s ago", age) : "",
+                       server->failed_saves ? integer(view, server->failed_saves) : "");
         if (!*save_error)
             save_error = printable(view, server->save_error);
     }
     text_table_write(&table, view->out, view->width);
     if (*save_error)
-        write_paragraph(view,
-                        arena_printf(arena, "The latest periodic save failed: %s", save_error));
+        write_paragraph(view, "The latest periodic save failed: %s", save_error);
 }
 
 /* Too many are left to the nodes' table, which has each node's mean. */
@@ -359,12 +348,12 @@ static void write_gpus(const struct status_view *view, const struct job_status *
         count += node->gpu_count;
         for (int j = 0; j < node->gpu_count; j++) {
             const struct gpu_sample *gpu = &node->gpus[j];
-            text_table_add(&table, integer(view, gpu->index));
-            text_table_add(&table, job->node_count > 1 ? node_number(view, node) : "");
-            text_table_add(&table, percent(view, gpu->busy_percent));
-            text_table_add(&table, format_bytes(view->arena, (double)gpu->memory_used_bytes));
-            text_table_add(&table, format_bytes(view->arena, (double)gpu->memory_total_bytes));
-            text_table_add(&table, printable(view, gpu->name));
+            text_table_add(&table, integer(view, gpu->index),
+                           job->node_count > 1 ? node_number(view, node) : "",
+                           percent(view, gpu->busy_percent),
+                           format_bytes(view->arena, (double)gpu->memory_used_bytes),
+                           format_bytes(view->arena, (double)gpu->memory_total_bytes),
+                           printable(view, gpu->name));
         }
     }
     if (count <= MAX_ROWS_SHOWN || view->shows_all)
@@ -382,15 +371,12 @@ static void write_restarts(const struct status_view *view, const struct job_stat
         const char *took = format_duration(arena, restart->recovery);
         if (text_equal(restart->recovery_until, progress_sign_names[SIGN_OUTPUT]))
             took = arena_printf(arena, "%s to first output", took);
-        text_table_add(&table, format_time(arena, restart->time));
-        text_table_add(&table, integer(view, restart->generation));
-        text_table_add(&table, took);
-        text_table_add(&table, printable(view, restart->cause));
+        text_table_add(&table, format_time(arena, restart->time),
+                       integer(view, restart->generation), took, printable(view, restart->cause));
     }
     text_table_write(&table, view->out, view->width);
     if (is_cut)
-        write_paragraph(
-            view, arena_printf(arena, "--all shows the %d earlier one%s.", first, plural(first)));
+        write_paragraph(view, "--all shows the %d earlier one%s.", first, plural(first));
 }
 
 void status_view_job(const struct status_view *view, const struct job_status *job)
@@ -412,16 +398,12 @@ static void write_jobs(const struct status_view *view, const struct job_list *li
     for (int i = 0; i < list->job_count; i++) {
         const struct job_status *job = &list->jobs[i];
         const char *script = printable(view, job->script), *slash = strrchr(script, '/');
-        text_table_add(&table, printable(view, job->name));
-        text_table_add(&table, chosen_job_id(view, job));
-        text_table_add(&table, short_state(view, job));
-        text_table_add(&table, format_time(view->arena, job->started));
-        text_table_add(&table, job->state == RUN_ELSEWHERE ? "" : lifetime(view, job));
-        text_table_add(&table, integer(view, job->active_ranks));
-        text_table_add(&table, integer(view, job->generation));
-        text_table_add(&table, integer(view, job->step));
-        text_table_add(&table, format_duration(view->arena, job->progress_age));
-        text_table_add(&table, slash ? slash + 1 : script);
+        text_table_add(&table, printable(view, job->name), chosen_job_id(view, job),
+                       short_state(view, job), format_time(view->arena, job->started),
+                       job->state == RUN_ELSEWHERE ? "" : lifetime(view, job),
+                       integer(view, job->active_ranks), integer(view, job->generation),
+                       integer(view, job->step), format_duration(view->arena, job->progress_age),
+                       slash ? slash + 1 : script);
     }
     text_table_write(&table, view->out, view->width);
 }
@@ -434,11 +416,8 @@ static void write_submissions(const struct status_view *view, const struct job_l
         const char *end = "not ended";
         if (job->exit_status >= 0)
             end = arena_printf(view->arena, "ended with status %d", job->exit_status);
-        text_table_add(&table, printable(view, job->id));
-        text_table_add(&table, printable(view, job->back_end));
-        text_table_add(&table, format_time(view->arena, job->submitted));
-        text_table_add(&table, end);
-        text_table_add(&table, printable(view, job->script));
+        text_table_add(&table, printable(view, job->id), printable(view, job->back_end),
+                       format_time(view->arena, job->submitted), end, printable(view, job->script));
     }
     text_table_write(&table, view->out, view->width);
 }
@@ -451,9 +430,8 @@ void status_view_list(const struct status_view *view, const struct job_list *lis
         any_runs |= state != RUN_ENDED && state != RUN_KILLED && state != RUN_ELSEWHERE;
     }
     if (!any_runs)
-        write_paragraph(
-            view, arena_printf(view->arena, "None of your jobs is running on this machine.%s",
-                               list->job_count > 0 && !view->shows_all ? " The latest:" : ""));
+        write_paragraph(view, "None of your jobs is running on this machine.%s",
+                        list->job_count > 0 && !view->shows_all ? " The latest:" : "");
     write_jobs(view, list);
     write_submissions(view, list);
     if (!view->shows_hint || list->job_count == 0)
@@ -461,7 +439,6 @@ void status_view_list(const struct status_view *view, const struct job_list *lis
     const char *dash = strrchr(printable(view, list->jobs[list->job_count - 1].name), '-');
     if (dash) {
         buffer_add(view->out, "\n");
-        write_paragraph(view,
-                        arena_printf(view->arena, "For more on one: longboat status %s", dash + 1));
+        write_paragraph(view, "For more on one: longboat status %s", dash + 1);
     }
 }

@@ -34,6 +34,7 @@ struct metrics_client {
     } state;
     int fd;
     struct io_watcher *watcher;
+    struct timer *timer;
     millis deadline;
     struct http_request request;
     struct buffer response;
@@ -44,9 +45,9 @@ struct metrics_client {
 struct metrics_server {
     uv_loop_t *loop;
     int listener;
-    struct io_watcher *watcher; /* NULL while it does not accept */
-    struct timer *timer;
-    millis listen_at, scrape_at;
+    struct io_watcher *watcher;
+    struct timer *retry_timer, *scrape_timer;
+    millis scrape_at;               /* the earliest time for the next */
     struct launcher_record *record; /* of the events so far */
     struct arena arena;
     node_status_getter *get_status;
@@ -54,28 +55,17 @@ struct metrics_server {
     struct metrics_client clients[MAX_CLIENTS];
 };
 
-static void close_client(struct metrics_client *client)
+static void close_client(void *context)
 {
+    struct metrics_client *client = context;
     if (client->state == CLIENT_UNUSED)
         return;
     io_watcher_free(client->watcher);
+    timer_free(client->timer);
     close(client->fd);
     http_free(&client->request);
     buffer_free(&client->response);
     *client = (struct metrics_client){0};
-}
-
-static void schedule(struct metrics_server *server)
-{
-    millis next = server->watcher ? NEVER : server->listen_at;
-    for (struct metrics_client *client = server->clients; client < server->clients + MAX_CLIENTS;
-         client++) {
-        if (client->state != CLIENT_UNUSED)
-            next = clock_earlier(next, client->deadline);
-        if (client->state == CLIENT_WAITING)
-            next = clock_earlier(next, server->scrape_at);
-    }
-    timer_set(server->timer, next);
 }
 
 static void respond(struct metrics_client *client, const char *metrics)
@@ -94,13 +84,10 @@ static void send_more(struct metrics_client *client)
 {
     ssize_t sent = send(client->fd, client->response.data + client->sent,
                         client->response.length - client->sent, MSG_NOSIGNAL);
-    if (sent < 0) {
-        if (!would_block(sent))
-            close_client(client);
-        return;
-    }
-    client->sent += (size_t)sent;
-    if (client->sent == client->response.length) {
+    client->sent += sent > 0 ? (size_t)sent : 0;
+    if (sent < 0 && !would_block(sent)) {
+        close_client(client);
+    } else if (client->sent == client->response.length) {
         shutdown(client->fd, SHUT_WR);
         client->state = CLIENT_DRAINING;
         io_watcher_set_events(client->watcher, UV_READABLE);
@@ -126,6 +113,7 @@ static void receive_more(struct metrics_client *client)
         /* It may close its side and still want the response, so that is not watched for. */
         client->state = CLIENT_WAITING;
         io_watcher_set_events(client->watcher, 0);
+        timer_set(client->server->scrape_timer, client->server->scrape_at);
     } else {
         respond(client, NULL);
     }
@@ -134,12 +122,10 @@ static void receive_more(struct metrics_client *client)
 static void on_client(void *context)
 {
     struct metrics_client *client = context;
-    struct metrics_server *server = client->server;
     if (client->state == CLIENT_SENDING)
         send_more(client);
     else
         receive_more(client);
-    schedule(server);
 }
 
 /* The oldest makes room, so idle connections cannot keep Prometheus out. */
@@ -164,13 +150,18 @@ static void on_listener(void *context)
             .state = CLIENT_RECEIVING,
             .fd = fd,
             .watcher = io_watcher_new(server->loop, fd, UV_READABLE, on_client, client),
+            .timer = timer_new(server->loop, close_client, client),
             .deadline = clock_now() + CLIENT_TIMEOUT};
+        timer_set(client->timer, client->deadline);
     } else if (!would_block(fd) && errno != ECONNABORTED) {
-        io_watcher_free(server->watcher);
-        server->watcher = NULL;
-        server->listen_at = clock_now() + ACCEPT_RETRY_DELAY;
+        io_watcher_set_events(server->watcher, 0);
+        timer_set(server->retry_timer, clock_now() + ACCEPT_RETRY_DELAY);
     }
-    schedule(server);
+}
+
+static void resume_accepting(void *context)
+{
+    io_watcher_set_events(((struct metrics_server *)context)->watcher, UV_READABLE);
 }
 
 void metrics_on_event(void *context, const char *line, size_t length)
@@ -179,39 +170,20 @@ void metrics_on_event(void *context, const char *line, size_t length)
     launcher_record_parse(server->record, line, length, "", &(struct error){0});
 }
 
-static void scrape(struct metrics_server *server)
+static void scrape(void *context)
 {
+    struct metrics_server *server = context;
     millis began = clock_now();
     struct arena arena = {0};
     struct buffer text = {0};
     struct node_status status = server->get_status(server->context, &arena);
     metrics_write(&text, &status, history_build(&arena, &server->record, 1, clock_wall()));
-    for (struct metrics_client *client = server->clients; client < server->clients + MAX_CLIENTS;
-         client++)
-        if (client->state == CLIENT_WAITING)
-            respond(client, buffer_text(&text));
+    for (int i = 0; i < MAX_CLIENTS; i++)
+        if (server->clients[i].state == CLIENT_WAITING)
+            respond(&server->clients[i], buffer_text(&text));
     buffer_free(&text);
     arena_free(&arena);
     server->scrape_at = clock_now() + clock_later(SCRAPE_INTERVAL, clock_now() - began);
-}
-
-static void on_timer(void *context)
-{
-    struct metrics_server *server = context;
-    millis now = clock_now();
-    bool any_waits = false;
-    for (struct metrics_client *client = server->clients; client < server->clients + MAX_CLIENTS;
-         client++) {
-        if (client->deadline <= now)
-            close_client(client);
-        any_waits |= client->state == CLIENT_WAITING;
-    }
-    if (any_waits && now >= server->scrape_at)
-        scrape(server);
-    if (!server->watcher && now >= server->listen_at)
-        server->watcher =
-            io_watcher_new(server->loop, server->listener, UV_READABLE, on_listener, server);
-    schedule(server);
 }
 
 static bool parse_endpoint(struct arena *arena, const char *text, struct endpoint *endpoint)
@@ -267,7 +239,8 @@ struct metrics_server *metrics_open(uv_loop_t *loop, const char *endpoint,
         .loop = loop,
         .listener = listener,
         .watcher = io_watcher_new(loop, listener, UV_READABLE, on_listener, server),
-        .timer = timer_new(loop, on_timer, server),
+        .retry_timer = timer_new(loop, resume_accepting, server),
+        .scrape_timer = timer_new(loop, scrape, server),
         .get_status = get_status,
         .context = context,
     };
@@ -281,11 +254,11 @@ void metrics_close(struct metrics_server *server)
 {
     if (!server)
         return;
-    for (struct metrics_client *client = server->clients; client < server->clients + MAX_CLIENTS;
-         client++)
-        close_client(client);
+    for (int i = 0; i < MAX_CLIENTS; i++)
+        close_client(&server->clients[i]);
     io_watcher_free(server->watcher);
-    timer_free(server->timer);
+    timer_free(server->retry_timer);
+    timer_free(server->scrape_timer);
     close(server->listener);
     arena_free(&server->arena);
     free(server);

@@ -14,8 +14,7 @@ typedef struct node_status node_status_getter(void *context, struct arena *arena
 /* "[HOST:]PORT": on loopback unless a host is given, and on a free port for 0. */
 bool metrics_endpoint_is_valid(const char *endpoint);
 
-/* Logs where it listens. `get_status` is called for scrapes, and never from within this function.
- */
+/* Logs where it listens. `get_status` is called only from the loop, for scrapes. */
 struct metrics_server *metrics_open(uv_loop_t *loop, const char *endpoint,
                                     node_status_getter *get_status, void *context,
                                     struct error *error);

@@ -90,24 +90,14 @@ static void on_action_result(void *context, json_t *result)
     struct control_socket_client *client = context;
     struct runner *runner = client->control->runner;
     enum control_action action = client->action;
-    if (action == CONTROL_RESTART || !json_object_get(result, "error")) {
-        reply(client, result);
-        return;
-    }
-    json_object_del(result, "error");
+    bool stops_alone = action != CONTROL_RESTART && json_object_get(result, "error");
+    if (stops_alone)
+        json_object_del(result, "error");
     reply(client, result);
-    runner_stop(runner, SIGTERM);
-    if (action == CONTROL_KILL)
+    if (stops_alone)
+        runner_stop(runner, SIGTERM);
+    if (stops_alone && action == CONTROL_KILL)
         runner_stop(runner, SIGINT); /* a second signal kills */
-}
-
-static void forward_action(struct control_socket_client *client, enum control_action action)
-{
-    client->action = action;
-    if (!query_client_send_action(client->control->runner->query_client, action, on_action_result,
-                                  client))
-        on_action_result(client,
-                         json_pack("{ss}", "error", "the job is waiting for its coordinator"));
 }
 
 static bool has_enum(const json_t *request, const char *key, int count)
@@ -132,7 +122,8 @@ static void handle_request(struct control_socket_client *client, const json_t *r
         reply(client,
               server_monitor_handle_request(&runner->servers, json_object_get(request, "tables")));
     } else if (has_enum(request, "action", CONTROL_ACTION_COUNT)) {
-        forward_action(client, (enum control_action)json_get_int(request, "action"));
+        client->action = (enum control_action)json_get_int(request, "action");
+        query_client_send_action(runner->query_client, client->action, on_action_result, client);
     } else if (has_enum(request, "query", QUERY_KIND_COUNT)) {
         query_client_send(runner->query_client, (enum query_kind)json_get_int(request, "query"),
                           json_object_get(request, "params"),

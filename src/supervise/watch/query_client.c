@@ -14,7 +14,7 @@ struct pending_query {
     bool is_action;
     enum query_kind kind;
     json_t *params, *answers, *missing;
-    struct timer *timer;
+    struct timer *timer; /* set while it waits for the coordinator */
     json_callback *done; /* NULL if it came from the coordinator */
     void *context;
 };
@@ -24,7 +24,7 @@ struct query_client {
     struct member *member;
     query_handler *handler;
     void *context;
-    LIST_HEAD(, pending_query) sent, being_answered;
+    LIST_HEAD(, pending_query) pending;
     int64_t last_id;
 };
 
@@ -38,12 +38,14 @@ static struct pending_query *pending_new(struct query_client *client, json_callb
                                     .missing = json_array(),
                                     .done = done,
                                     .context = context};
+    LIST_INSERT_HEAD(&client->pending, query, link);
     return query;
 }
 
-/* Take it off its list first. */
 static void pending_free(struct pending_query *query)
 {
+    if (query->client)
+        LIST_REMOVE(query, link);
     timer_free(query->timer);
     json_decref(query->params);
     json_decref(query->answers);
@@ -51,14 +53,16 @@ static void pending_free(struct pending_query *query)
     free(query);
 }
 
-/* Calls back, and frees it. */
+/* Frees it, and calls back. */
 static void complete(struct pending_query *query, const char *error)
 {
     json_t *result =
         error ? json_pack("{so}", "error", json_text(error))
               : json_pack("{sO sO}", "answers", query->answers, "missing", query->missing);
-    query->done(query->context, result);
+    json_callback *done = query->done;
+    void *context = query->context;
     pending_free(query);
+    done(context, result);
 }
 
 static void on_own_answer(void *context, json_t *answer)
@@ -69,7 +73,6 @@ static void on_own_answer(void *context, json_t *answer)
         pending_free(query);
         return;
     }
-    LIST_REMOVE(query, link);
     if (query->done) {
         json_array_append_new(query->answers, answer);
         complete(query, NULL);
@@ -90,7 +93,6 @@ static void answer_locally(struct pending_query *query)
     struct query_client *client = query->client;
     timer_free(query->timer);
     query->timer = NULL;
-    LIST_INSERT_HEAD(&client->being_answered, query, link);
     client->handler(client->context, query->kind, query->params, on_own_answer, query);
 }
 
@@ -111,9 +113,7 @@ static void go_on_without_coordinator(struct pending_query *query, const char *w
 
 static void on_timeout(void *context)
 {
-    struct pending_query *query = context;
-    LIST_REMOVE(query, link);
-    go_on_without_coordinator(query, "the coordinator does not answer");
+    go_on_without_coordinator(context, "the coordinator does not answer");
 }
 
 static bool send_to_coordinator(struct pending_query *query, struct message message)
@@ -122,7 +122,6 @@ static bool send_to_coordinator(struct pending_query *query, struct message mess
     message.request_id = query->id;
     if (!member_send(client->member, message))
         return false;
-    LIST_INSERT_HEAD(&client->sent, query, link);
     query->timer = timer_new(client->loop, on_timeout, query);
     timer_set(query->timer, clock_now() + QUERY_TIMEOUT);
     return true;
@@ -148,15 +147,14 @@ void query_client_send(struct query_client *client, enum query_kind kind, const 
     arena_free(&arena);
 }
 
-bool query_client_send_action(struct query_client *client, enum control_action action,
+void query_client_send_action(struct query_client *client, enum control_action action,
                               json_callback *done, void *context)
 {
     struct pending_query *query = pending_new(client, done, context);
     query->is_action = true;
-    if (send_to_coordinator(query, (struct message){.kind = MESSAGE_CONTROL, .value = (int)action}))
-        return true;
-    pending_free(query);
-    return false;
+    if (!send_to_coordinator(query,
+                             (struct message){.kind = MESSAGE_CONTROL, .value = (int)action}))
+        complete(query, "the job is waiting for its coordinator");
 }
 
 static void receive_reply(struct pending_query *query, const struct message *message)
@@ -166,7 +164,6 @@ static void receive_reply(struct pending_query *query, const struct message *mes
         json_array_append(query->answers, json);
     if (message->kind == MESSAGE_DONE) {
         json_array_extend(query->missing, json);
-        LIST_REMOVE(query, link);
         if (*message->text)
             go_on_without_coordinator(query, message->text);
         else
@@ -185,8 +182,8 @@ void query_client_receive(struct query_client *client, const struct message *mes
         answer_locally(query);
         return;
     }
-    struct pending_query *query = LIST_FIRST(&client->sent);
-    while (query && query->id != message->request_id)
+    struct pending_query *query = LIST_FIRST(&client->pending);
+    while (query && !(query->timer && query->id == message->request_id))
         query = LIST_NEXT(query, link);
     if (query)
         receive_reply(query, message);
@@ -203,14 +200,13 @@ struct query_client *query_client_new(uv_loop_t *loop, struct member *member,
 
 void query_client_free(struct query_client *client)
 {
-    /* With no reply, a command sees its connection close, as it does when the job has ended. */
-    for (struct pending_query *query = LIST_FIRST(&client->sent), *next; query; query = next) {
+    for (struct pending_query *query = LIST_FIRST(&client->pending), *next; query; query = next) {
         next = LIST_NEXT(query, link);
-        pending_free(query);
-    }
-    /* Their handlers still hold these, and on_own_answer() frees them. */
-    for (struct pending_query *query = LIST_FIRST(&client->being_answered); query;
-         query = LIST_NEXT(query, link))
         query->client = NULL;
+        /* With no reply, a command sees its connection close, as it does when the job has ended.
+         * The others are still with their handlers, and on_own_answer() frees them. */
+        if (query->timer)
+            pending_free(query);
+    }
     free(client);
 }

@@ -24,8 +24,8 @@ void query_client_free(struct query_client *client);
  * with no coordinator to go through, only this node answers. */
 void query_client_send(struct query_client *client, enum query_kind kind, const json_t *params,
                        bool local_only, json_callback *done, void *context);
-/* False, with no callback, if there is no coordinator. */
-bool query_client_send_action(struct query_client *client, enum control_action action,
+/* The result has an "error" unless the coordinator has accepted it. */
+void query_client_send_action(struct query_client *client, enum control_action action,
                               json_callback *done, void *context);
 
 /* For MESSAGE_QUERY, MESSAGE_QUERY_REPLY and MESSAGE_DONE. */
