@@ -206,7 +206,8 @@ static int compare_node_ranks(const void *left, const void *right)
 static int compare_generation_starts(const void *left, const void *right)
 {
     const struct generation_record *a = left, *b = right;
-    return COMPARE(a->start, b->start);
+    return a->start != b->start ? COMPARE(a->start, b->start)
+                                : COMPARE(a->attempts->launcher, b->attempts->launcher);
 }
 
 /* A generation has at most one attempt of each launcher. A second one begins another generation,

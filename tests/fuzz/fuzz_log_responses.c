@@ -58,17 +58,11 @@ json_t *job_query(struct job *job, enum query_kind kind, const json_t *params, s
     return json_pack("{so}", "answers", responses);
 }
 
-json_t *missing_nodes(const json_t *reply)
-{
-    (void)reply;
-    return json_array();
-}
-
 /* The job has no launcher whose files are here, so these are never called. */
 
-void launcher_refresh(struct arena *arena, struct launcher *launcher)
+void launcher_refresh(struct launcher *launcher)
 {
-    (void)arena, (void)launcher;
+    (void)launcher;
     abort();
 }
 
