@@ -28,10 +28,8 @@ static int lock_file(const char *path)
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     if (fd < 0 || fcntl(fd, F_OFD_SETLK, &(struct flock){.l_type = F_WRLCK}) == 0)
         return fd;
-    int reason = errno == EACCES ? EAGAIN : errno;
-    close(fd);
-    errno = reason;
-    return -1;
+    errno = errno == EACCES ? EAGAIN : errno;
+    return close_and_fail(fd);
 }
 
 static int lock_dir(struct arena *arena, const char *dir)
@@ -204,11 +202,13 @@ void dirs_prune(const char *state)
 /* The paths in a job's own directory that hold workers' output. */
 static struct strlist list_output(struct arena *arena, const char *job)
 {
-    static const char *const prefixes[] = {OUTPUT_DIR_PREFIX, "attempt_", "unshown-", NULL};
+    static const char *const patterns[] = {OUTPUT_DIR_PREFIX "[0-9]*", "attempt_[0-9]*",
+                                           "unshown-*.log"};
     struct strlist names = dir_list(arena, job), paths = {0};
     for (int i = 0; i < names.count; i++)
-        if (text_starts_any(names.items[i], prefixes))
-            strlist_add(arena, &paths, arena_printf(arena, "%s/%s", job, names.items[i]));
+        for (size_t j = 0; j < COUNT_OF(patterns); j++)
+            if (fnmatch(patterns[j], names.items[i], 0) == 0)
+                strlist_add(arena, &paths, arena_printf(arena, "%s/%s", job, names.items[i]));
     return paths;
 }
 

@@ -24,8 +24,7 @@ static inline const char *channel_name(int channel)
 
 /* Where a worker's standard output or standard error goes. */
 struct stream_plan {
-    const char
-        *path; /* of the log that the dialect gives it; with NULL, the launcher chooses one */
+    const char *path; /* of its log; with NULL, the launcher chooses one */
     bool truncate;
     bool shown;         /* on the console */
     const char *prefix; /* for its lines there, or NULL */

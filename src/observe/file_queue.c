@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -52,11 +53,11 @@ struct file_queue_progress {
 };
 
 struct file_queue {
-    struct arena arena;
     struct file_queue_options options;
-    struct work_queue *thread; /* NULL if none could be started: the caller then does the work */
+    struct work_queue *thread; /* if none can be started, the caller does the work */
     int wakeup_fd;
-    bool has_own_fds;
+    bool has_started, has_own_fds;
+    atomic_int failures;
 
     /* Used by the loop's thread. */
     struct file_queue *follower;
@@ -70,7 +71,6 @@ struct file_queue {
     pthread_mutex_t lock; /* guards all below, and is never held for I/O */
     struct file_queue_progress progress;
     uint64_t wake_when_done; /* the loop is woken when so many are done */
-    int failures;
     int reason;
     char *failed_path; /* for that reason, until the loop has logged it */
     bool is_abandoned;
@@ -168,6 +168,40 @@ static void wake_after(struct file_queue *queue, uint64_t number)
         eventfd_write(queue->wakeup_fd, 1);
 }
 
+static void unshare_fds(void *argument)
+{
+    struct file_queue *queue = argument;
+    int kept[FILE_QUEUE_MAX_FDS + 2] = {queue->wakeup_fd}, count = 1;
+    for (int i = 0; i < queue->options.fd_count; i++)
+        kept[count++] = queue->options.fds[i];
+    /* A blocked thread must hold no pipe open. A sanitizer can still report to a file. */
+    if (file_is_regular(STDERR_FILENO) && !file_is_remote(STDERR_FILENO))
+        kept[count++] = STDERR_FILENO;
+    queue->has_own_fds = thread_take_own_descriptors(kept, count);
+}
+
+static void close_fds_task(void *context, const void *data, size_t length)
+{
+    (void)data, (void)length;
+    const struct file_queue *queue = context;
+    for (int i = 0; i < queue->options.fd_count; i++)
+        if (queue->options.fds[i] >= 0)
+            close(queue->options.fds[i]);
+}
+
+static void start_thread(struct file_queue *queue)
+{
+    queue->has_started = true;
+    queue->thread = queue->wakeup_fd >= 0 ? work_queue_start() : NULL;
+    if (!queue->thread)
+        return;
+    queue->added = queue->progress.done = work_queue_add(queue->thread, unshare_fds, queue);
+    while (!work_queue_wait(queue->thread, queue->added, POLL_INTERVAL))
+        continue;
+    if (queue->has_own_fds)
+        close_fds_task(queue, NULL, 0);
+}
+
 static uint64_t leader_number(const struct file_queue *queue)
 {
     return queue->options.leader ? queue->options.leader->added : 0;
@@ -176,6 +210,8 @@ static uint64_t leader_number(const struct file_queue *queue)
 static void submit(struct file_operation wanted, const void *data, size_t length)
 {
     struct file_queue *queue = wanted.queue;
+    if (!queue->has_started)
+        start_thread(queue);
     struct file_operation *operation = xcalloc(1, sizeof *operation);
     *operation = wanted;
     operation->added_at = clock_now();
@@ -257,19 +293,9 @@ void file_queue_report(struct file_queue *queue, const char *path, int reason)
         eventfd_write(queue->wakeup_fd, 1);
 }
 
-static void count_failure(struct file_queue *queue)
-{
-    pthread_mutex_lock(&queue->lock);
-    queue->failures++;
-    pthread_mutex_unlock(&queue->lock);
-}
-
 int file_queue_failures(struct file_queue *queue)
 {
-    pthread_mutex_lock(&queue->lock);
-    int failures = queue->failures;
-    pthread_mutex_unlock(&queue->lock);
-    return failures;
+    return queue->failures;
 }
 
 /* A task's data. The path follows it, and then the text. */
@@ -279,23 +305,24 @@ struct file_creation {
     mode_t mode;
 };
 
-static void create_task(void *queue, const void *data, size_t length)
+static void create_task(void *context, const void *data, size_t length)
 {
     (void)length;
+    struct file_queue *queue = context;
     const struct file_creation *file = data;
     const char *path = (const char *)(file + 1);
     if (file->is_dir ? dir_make(path, file->mode)
                      : file_write(path, path + strlen(path) + 1, file->truncate, file->mode))
         return;
     file_queue_report(queue, path, errno);
-    count_failure(queue);
+    queue->failures++;
 }
 
 static void add_creation(struct file_queue *queue, struct file_creation file, const char *path,
                          const char *text)
 {
     if (!file_queue_has_room(queue, LOAD_RECORDS)) {
-        count_failure(queue);
+        queue->failures++;
         return;
     }
     struct buffer data = {0};
@@ -462,24 +489,22 @@ bool file_queue_wait(struct file_queue *queue, millis timeout)
     return is_done;
 }
 
-static size_t bytes_left(struct file_queue *queue)
-{
-    struct file_queue_progress progress = progress_of(queue);
-    return progress.bytes[LOAD_OUTPUT] + progress.bytes[LOAD_RECORDS];
-}
-
 bool file_queue_drain(struct file_queue *queue)
 {
     const struct file_queue_options *options = &queue->options;
     millis began = clock_now();
     while (queue->thread && !work_queue_wait(queue->thread, queue->added, POLL_INTERVAL)) {
-        millis stalled = stalled_for(progress_of(queue));
+        struct file_queue_progress progress = progress_of(queue);
+        millis stalled = stalled_for(progress);
+        size_t bytes_left = progress.bytes[LOAD_OUTPUT] + progress.bytes[LOAD_RECORDS];
         if (clock_later(stalled, clock_now() - began) < options->limits.late_after)
             continue;
+        if (!options->should_give_up)
+            return false;
         if (options->should_give_up(options->context, stalled)) {
             if (!queue->has_given_up)
                 log_warning("giving up on %s; the last %zu KiB or so of its logs are lost",
-                            options->name, (bytes_left(queue) + 1023) >> 10);
+                            options->name, (bytes_left + 1023) >> 10);
             queue->has_given_up = true;
             return false;
         }
@@ -511,38 +536,10 @@ bool file_is_remote(int fd)
     return true;
 }
 
-static void unshare_fds_task(void *context, const void *data, size_t length)
-{
-    (void)data, (void)length;
-    struct file_queue *queue = context;
-    int count = queue->options.fd_count;
-    int *kept = xcalloc((size_t)count + 2, sizeof *kept);
-    memcpy(kept, queue->options.fds, (size_t)count * sizeof *kept);
-    kept[count++] = queue->wakeup_fd;
-    /* A blocked thread must hold no pipe open. A sanitizer can still report to a file. */
-    if (file_is_regular(STDERR_FILENO) && !file_is_remote(STDERR_FILENO))
-        kept[count++] = STDERR_FILENO;
-    queue->has_own_fds = thread_take_own_descriptors(kept, count);
-    free(kept);
-}
-
-static void close_fds_task(void *context, const void *data, size_t length)
-{
-    (void)data, (void)length;
-    const struct file_queue *queue = context;
-    for (int i = 0; i < queue->options.fd_count; i++)
-        if (queue->options.fds[i] >= 0)
-            close(queue->options.fds[i]);
-}
-
 struct file_queue *file_queue_open(uv_loop_t *loop, struct file_queue_options options)
 {
     struct file_queue *queue = xcalloc(1, sizeof *queue);
-    int *fds = arena_alloc(&queue->arena, (size_t)options.fd_count, sizeof *fds);
-    for (int i = 0; i < options.fd_count; i++)
-        fds[i] = options.fds[i];
     queue->options = options;
-    queue->options.fds = fds;
     queue->wakeup_at = NEVER;
     queue->timer = timer_new(loop, on_wakeup, queue);
     pthread_mutex_init(&queue->lock, NULL);
@@ -550,17 +547,10 @@ struct file_queue *file_queue_open(uv_loop_t *loop, struct file_queue_options op
     if (options.leader)
         options.leader->follower = queue;
     queue->wakeup_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-    if (queue->wakeup_fd < 0)
-        return queue;
-    queue->watcher = io_watcher_new(loop, queue->wakeup_fd, UV_READABLE, on_wakeup, queue);
-    queue->thread = work_queue_start();
-    if (!queue->thread)
-        return queue;
-    file_queue_add(queue, unshare_fds_task, queue, NULL, 0);
-    while (!work_queue_wait(queue->thread, queue->added, POLL_INTERVAL))
-        continue;
-    if (queue->has_own_fds)
-        close_fds_task(queue, NULL, 0);
+    if (queue->wakeup_fd >= 0)
+        queue->watcher = io_watcher_new(loop, queue->wakeup_fd, UV_READABLE, on_wakeup, queue);
+    if (options.fd_count > 0)
+        start_thread(queue);
     return queue;
 }
 
@@ -574,7 +564,8 @@ bool file_queue_close(struct file_queue *queue)
     if (!queue)
         return true;
     complete_due_waiters(queue, true);
-    file_queue_add(queue, close_fds_task, queue, NULL, 0);
+    if (queue->options.fd_count > 0)
+        file_queue_add(queue, close_fds_task, queue, NULL, 0);
     bool is_done = wait_for_operation(queue, queue->added, NEVER);
     if (queue->options.reports_to)
         warn_of_failure(queue);
@@ -593,7 +584,6 @@ bool file_queue_close(struct file_queue *queue)
         close(queue->wakeup_fd);
     pthread_mutex_destroy(&queue->lock);
     free(queue->failed_path);
-    arena_free(&queue->arena);
     free(queue);
     return true;
 }

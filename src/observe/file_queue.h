@@ -18,6 +18,8 @@
 
 struct file_queue;
 
+#define FILE_QUEUE_MAX_FDS 2
+
 struct file_queue_limits {
     size_t throttle_bytes; /* of queued output, above which input is throttled */
     size_t max_bytes;      /* of each load, while the disk is hung */
@@ -32,17 +34,18 @@ struct file_queue_options {
     const char *name; /* of what it writes to, for warnings; NULL for none */
     struct file_queue_limits limits;
     /* The queue takes these over, and closes them last. Only its tasks may use them. -1 is none. */
-    const int *fds;
+    int fds[FILE_QUEUE_MAX_FDS];
     int fd_count;
     /* Optional. Each operation waits for those added there before it, unless that queue is late. */
     struct file_queue *leader;
     /* Optional. A queue for the same disk, which warns of failures so that none is logged twice. */
     struct file_queue *reports_to;
-    /* Polled by file_queue_drain(), with the time that the current operation has taken. */
+    /* Optional. Polled by file_queue_drain(), with the current operation's time so far. */
     bool (*should_give_up)(void *context, millis stalled);
     void *context;
 };
 
+/* With no `fds`, its thread starts only for the first operation. */
 struct file_queue *file_queue_open(uv_loop_t *loop, struct file_queue_options options);
 struct file_queue_options file_queue_options_of(const struct file_queue *queue);
 /* Waits until all is done or the queue is late. False if its thread is left blocked, which may
@@ -80,8 +83,7 @@ void file_queue_make_dir(struct file_queue *queue, const char *path);
 /* How many calls of those two have failed, or found no room. */
 int file_queue_failures(struct file_queue *queue);
 
-/* For tasks: has the loop warn that `path` cannot be written, unless the last `reason` was equal.
- */
+/* For tasks: has the loop warn that `path` cannot be written, if `reason` is a new one. */
 void file_queue_report(struct file_queue *queue, const char *path, int reason);
 
 bool file_queue_is_late(struct file_queue *queue);
@@ -110,7 +112,8 @@ void file_waiter_cancel(struct file_waiter *waiter);
 
 /* Blocks until all is done, the queue is late, or `timeout` has passed. True if all is done. */
 bool file_queue_wait(struct file_queue *queue, millis timeout);
-/* For the exit. Blocks until all is done or, after `late_after`, `should_give_up` is true. */
+/* For the exit. Blocks until all is done or, after `late_after`, `should_give_up` is true or
+ * there is none. */
 bool file_queue_drain(struct file_queue *queue);
 
 bool file_is_regular(int fd);

@@ -1,9 +1,10 @@
 /* A rotating log on disk, and reading any log by offset. These calls block.
  *
- * A rotating log is cut into segments of equal size, of which the newest two are kept. It starts as
- * a plain file, NAME. Once it outgrows its first segment, each is called NAME.<from>-<to> after the
- * offsets that it covers, and NAME is a symbolic link to the newest. A segment's name never stands
- * for other bytes, so a reader needs no lock, and a writer may be killed at any point. */
+ * A rotating log is cut into segments of equal size, of which the newest two are kept. NAME is the
+ * newest. A full one is renamed to NAME.<from>-<to>, after the offsets that it covers. From the
+ * first rotation on, NAME.offsets holds the "<from>-<to>" of the newest. A reader checks that file
+ * before and after it opens NAME, as with a seqlock, so it needs no lock, and a writer may be
+ * killed at any point. No links are used, since network and FUSE file systems often have none. */
 #pragma once
 
 #include <stddef.h>
@@ -15,7 +16,7 @@
 int log_segment_open(const char *path, int64_t from, int64_t segment_size);
 void log_segments_remove(const char *path);
 
-/* The offset of the end of a log, rotating or plain. -1, with errno set, if it cannot be read. */
+/* The offset of the end of a log, rotating or plain. -1 if it cannot be read. */
 int64_t log_end_offset(const char *path);
 
 /* The part of a log that one stream has written. */

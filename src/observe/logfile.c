@@ -2,11 +2,11 @@
 
 #include "base/buffer.h"
 #include "base/files.h"
-#include "base/thread.h"
 #include "observe/log_segments.h"
 
 #include <errno.h>
 #include <libgen.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -298,9 +298,13 @@ struct logfile *logfile_open_rotating(struct file_queue *queue, const char *path
     struct logfile *log = logfile_new(queue, path, -1);
     log->segment_size = segment_size;
     log->queued_end = log->state.start = log->state.end = previous ? previous->queued_end : 0;
-    if (log->queued_end == 0)
-        write_rotating(log, "", 0);
     return log;
+}
+
+void logfile_create(struct logfile *log)
+{
+    if (log && log->queued_end == 0 && !log->has_operations)
+        write_rotating(log, "", 0);
 }
 
 int64_t logfile_kept_bytes(const struct logfile *log)

@@ -3,9 +3,9 @@
  * A plain log grows without limit. While its disk is slow its writer is throttled, and what cannot
  * be written is replaced by a note of its size.
  *
- * A rotating log keeps its newest two segments (see log_segments.h), and never throttles its writer.
- * Output that the disk has not taken waits in memory, and is dropped once it is older than those
- * two segments. Its offsets count dropped output too.
+ * A rotating log keeps its newest two segments (see log_segments.h), and never throttles its
+ * writer. Output that the disk has not taken waits in memory, and is dropped once it is older than
+ * those two segments. Its offsets count dropped output too.
  *
  * Every function takes NULL for no log. */
 #pragma once
@@ -48,6 +48,8 @@ struct log_state {
 /* Any thread may call it. */
 struct log_state logfile_state(struct logfile *log);
 
+/* For a rotating log, which otherwise has no file before its first output. */
+void logfile_create(struct logfile *log);
 /* For a rotating log: the most that it now takes on disk, or in memory. */
 int64_t logfile_kept_bytes(const struct logfile *log);
 /* For a closed rotating log: drops what waits in memory, and removes its files. */

@@ -174,14 +174,14 @@ static void open_files(struct supervisor *supervisor)
         (struct file_queue_options){.name = arena_printf(spec->arena, "the directory %s",
                                                          dirs->logs ? dirs->logs : dirs->own),
                                     .limits = file_queue_defaults,
-                                    .fds = &dirs->logs_lock,
+                                    .fds = {dirs->logs_lock},
                                     .fd_count = 1,
                                     .should_give_up = should_give_up_on_files,
                                     .context = supervisor});
     supervisor->state.reads =
         file_queue_open(&supervisor->loop,
                         (struct file_queue_options){
-                            .limits = file_queue_defaults, .fds = &dirs->own_lock, .fd_count = 1});
+                            .limits = file_queue_defaults, .fds = {dirs->own_lock}, .fd_count = 1});
     dirs->logs_lock = dirs->own_lock = -1;
     display_open(&supervisor->display, &supervisor->loop, dirs->own, supervisor->state.writes,
                  temp);
@@ -194,8 +194,9 @@ static void open_files(struct supervisor *supervisor)
 static void close_files(struct supervisor *supervisor)
 {
     file_queue_drain(supervisor->state.writes);
-    bool is_closed = display_close(&supervisor->display, &supervisor->spec->console,
-                                   should_give_up_on_console, supervisor);
+    bool is_closed = log_index_close(supervisor->state.log_index);
+    is_closed &= display_close(&supervisor->display, &supervisor->spec->console,
+                               should_give_up_on_console, supervisor);
     is_closed &= file_queue_close(supervisor->state.writes);
     is_closed &= file_queue_close(supervisor->state.reads);
     supervisor->has_blocked_thread |= !is_closed;
@@ -220,9 +221,8 @@ static void run_job(struct supervisor *supervisor)
     if (runner->status == 0 && !server_monitor_remove_resume_file(&runner->servers))
         supervisor->has_blocked_thread = true;
     runner_close(runner);
-    if (!log_index_close(state->log_index))
-        supervisor->has_blocked_thread = true;
     events_close(state->events);
+    log_index_wait(state->log_index);
     /* Whoever finds the socket gone looks for the job's end in its files. */
     file_queue_wait(state->writes, file_queue_defaults.late_after);
     control_socket_close(control);

@@ -1,5 +1,6 @@
 """Jobs whose log dir, state directory or console is on a file system that hangs or is slow."""
 
+import contextlib
 import json
 import os
 import re
@@ -137,10 +138,28 @@ def test_a_hung_state_dir_holds_up_no_worker_and_gets_the_newest_output_later(bo
     assert int(peak[1]) < 64 << 10
     disk.set("works")
     last = f"{199 * 16 - 1:063}\n"
-    wait_until(lambda: any(log.read_text().endswith(last) for log in disk.path.rglob("*.log.*-*")))
+
+    def has_caught_up():
+        with contextlib.suppress(FileNotFoundError):  # in the middle of a rotation
+            return any(log.read_text().endswith(last) for log in disk.path.rglob("rank0.log"))
+
+    wait_until(has_caught_up)
     box.touch("finish")
     job.finish()
     assert box.run("logs -n 2", **options).out == last + "end\n"
+
+
+def test_output_is_kept_if_the_state_dir_answers_while_the_launcher_waits_to_exit(box, disk):
+    options = {"program": disk.program, "env": {"XDG_STATE_HOME": disk.mount}}
+    script = box.script("ready(), wait_for('go'), print('last words')")
+    job = box.start("torchrun --redirects 3", script, **options)
+    box.ready(1)
+    disk.set("hangs")
+    box.touch("go")
+    wait_until(lambda: "waiting for the directory" in job.err)
+    disk.set("works")
+    job.finish()
+    assert box.run("logs", **options).out == "last words\n"
 
 
 def test_standard_error_on_another_disk_does_not_hang_with_standard_output(box, disk):

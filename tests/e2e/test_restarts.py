@@ -138,7 +138,8 @@ def numbers_in(paths):
 @pytest.mark.parametrize("directory", ["--log-dir log", ""])
 def test_only_the_first_and_the_latest_attempts_keep_their_dirs(box, directory):
     line = f"torchrun --no-python --max-restarts {LAST} {QUICKLY} --redirects 1 {directory}"
-    job = box.start(line, box.shell_script(CRASH_LOOP))
+    saves_its_own = 'for run in log/*_*; do echo >> "$run/output.$LONGBOAT_GENERATION.txt"; done'
+    job = box.start(line, box.shell_script(saves_its_own * bool(directory) + CRASH_LOOP))
     box.ready(1)
     running = box.run("logs")
     box.touch("finish")
@@ -146,7 +147,8 @@ def test_only_the_first_and_the_latest_attempts_keep_their_dirs(box, directory):
     ended = box.run("logs")
     files = box.path if directory else box.state
     assert numbers_in(files.rglob("attempt_*")) == KEPT
-    assert numbers_in(files.rglob("output.*")) == KEPT
+    assert numbers_in(files.rglob("output.*[0-9]")) == KEPT
+    assert len(list(files.rglob("output.*.txt"))) == (LAST + 1 if directory else 0)
     assert running.out == ended.out == "".join(f"attempt {number}\n" for number in KEPT)
     assert "first generation and its latest 100" in running.err and "skipping" not in running.err
     assert "in generations 1-5 have been removed" in ended.err

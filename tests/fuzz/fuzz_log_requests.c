@@ -1,13 +1,10 @@
-/* Requests from the network for a node's logs, and the link by which a rotating log is read. */
+/* Requests from the network for a node's logs, and the file with a rotating log's offsets. */
 #include "fuzzing.h"
 
 #include "base/files.h"
 #include "job/query.h"
 #include "observe/log_segments.h"
 #include "supervise/output/log_index.h"
-
-#include <string.h>
-#include <unistd.h>
 
 static char dir[] = "/tmp/longboat-fuzz-XXXXXX";
 
@@ -45,16 +42,15 @@ static void check_response(void *has_response, json_t *response)
     *(bool *)has_response = true;
 }
 
-static void read_through_link(struct arena *arena, const char *suffix)
+static void read_with_offsets(struct arena *arena, const char *offsets)
 {
-    const char *path = arena_printf(arena, "%s/output.0/link", dir);
-    if (strchr(suffix, '/') || symlink(arena_printf(arena, "link.%s", suffix), path) < 0)
-        return;
+    const char *path = arena_printf(arena, "%s/missing", dir);
+    require(file_write(arena_printf(arena, "%s.offsets", path), offsets, true, 0600));
     char bytes[16];
     int64_t offset = 0;
-    log_range_read(&(struct log_range){.path = path, .size = 100}, &offset, bytes, sizeof bytes);
-    require(offset == 100 && log_end_offset(path) < 0);
-    unlink(path);
+    struct log_range range = {.path = path, .size = log_end_offset(path)};
+    require(log_range_read(&range, &offset, bytes, sizeof bytes) == 0);
+    require(range.size < 0 || (offset > 0 && offset <= range.size));
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -75,7 +71,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
             uv_run(uv_default_loop(), UV_RUN_ONCE);
         json_decref(request);
     }
-    read_through_link(&arena, text);
+    read_with_offsets(&arena, text);
     arena_free(&arena);
     return 0;
 }

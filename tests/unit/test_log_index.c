@@ -129,6 +129,18 @@ TEST(what_is_read_is_what_was_written_there)
     close_index(index);
 }
 
+TEST(a_silent_stream_gets_its_file_once_all_workers_have_started)
+{
+    struct log_index *index = open_index(1);
+    struct logfile *log = open_log(index, NULL, 0, 0);
+    json_decref(list(index));
+    assert_int_equal(access("own", F_OK), -1);
+    log_index_begin_attempt(index, 0);
+    logfile_close(log);
+    close_index(index);
+    assert_int_equal(access("own/output.0/rank0.log", F_OK), 0);
+}
+
 TEST(a_server_that_starts_again_continues_its_log)
 {
     struct log_index *index = open_index(2);
@@ -184,7 +196,7 @@ TEST(the_oldest_rotating_logs_are_removed_when_all_are_too_large)
     struct log_index *index = open_index(1);
     for (int attempt = 0; attempt <= KEPT + 2; attempt++) {
         struct logfile *log = open_log(index, NULL, attempt, 0);
-        log_index_trim(index, attempt);
+        log_index_begin_attempt(index, attempt);
         logfile_write(log, block, sizeof block);
         logfile_close(log);
         json_t *response = list(index);
@@ -201,7 +213,7 @@ TEST(the_oldest_rotating_logs_are_removed_when_all_are_too_large)
 TEST(the_oldest_finished_jobs_lose_their_output_and_nothing_else)
 {
     struct arena arena = {0};
-    static const char *const files[] = {"events.jsonl", "output.0/rank0.log",
+    static const char *const files[] = {"events.jsonl", "output.txt", "output.0/rank0.log",
                                         "attempt_0/0/stdout.log"};
     for (int job = 0; job < 5; job++) {
         assert_true(dir_make(arena_printf(&arena, "1-%d-abcdef/output.0", job), 0700) &&
@@ -217,7 +229,7 @@ TEST(the_oldest_finished_jobs_lose_their_output_and_nothing_else)
         for (size_t i = 0; i < COUNT_OF(files); i++)
             assert_int_equal(access(arena_printf(&arena, "1-%d-abcdef/%s", job, files[i]), F_OK) ==
                                  0,
-                             i == 0 || job == 1 || job >= 3);
+                             i < 2 || job == 1 || job >= 3);
     close(running);
     arena_free(&arena);
 }
@@ -244,6 +256,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         TEST_WITH_DIR(what_is_read_is_what_was_written_there),
+        TEST_WITH_DIR(a_silent_stream_gets_its_file_once_all_workers_have_started),
         TEST_WITH_DIR(a_server_that_starts_again_continues_its_log),
         TEST_WITH_DIR(many_restarts_leave_only_the_latest_and_responses_stay_small),
         TEST_WITH_DIR(the_oldest_rotating_logs_are_removed_when_all_are_too_large),

@@ -236,7 +236,7 @@ TEST(a_rotating_log_keeps_its_newest_two_segments_however_the_disk_keeps_up)
             check_newest_segments(size, &seed);
         }
         struct stat status;
-        assert_true(stat("dir/log", &status) == 0 && (status.st_mode & 0777) == 0600);
+        assert_true(lstat("dir/log", &status) == 0 && status.st_mode == (S_IFREG | 0600));
         logfile_close(logfile_retain(log));
         logfile_remove(log);
         logfile_release(log);
@@ -264,6 +264,39 @@ TEST(a_rotating_log_catches_up_once_it_can_be_written)
     close_queue(queue);
 }
 
+/* The rotation of the first segment and of a later one, stopped after each step. */
+TEST(a_writer_that_is_killed_in_a_rotation_loses_nothing)
+{
+    static const struct {
+        const char *offsets, *full, *newest;
+        int64_t start;
+    } steps[] = {
+        {.offsets = "0-4\n", .full = "log"},
+        {.offsets = "0-4\n", .full = "log.0-4"},
+        {.offsets = "4-8\n", .full = "log.0-4"},
+        {.offsets = "4-8\n", .full = "log.0-4", .newest = "log"},
+        {.offsets = "8-12\n", .full = "log", .start = 8},
+        {.offsets = "8-12\n", .full = "log.8-12", .start = 8},
+        {.offsets = "12-16\n", .full = "log.8-12", .start = 8},
+    };
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        assert_true(file_write("log.offsets", steps[i].offsets, true, 0600));
+        assert_true(file_write(steps[i].full, "abcd", true, 0600));
+        if (steps[i].newest)
+            assert_true(file_write(steps[i].newest, "", true, 0600));
+        struct log_range range = {.path = "log", .size = log_end_offset("log")};
+        assert_int_equal(range.size, steps[i].start + 4);
+        char bytes[16];
+        int64_t offset = 0;
+        assert_int_equal(log_range_read(&range, &offset, bytes, sizeof bytes), 4);
+        assert_int_equal(offset, steps[i].start);
+        assert_memory_equal(bytes, "abcd", 4);
+        log_segments_remove("log");
+        assert_int_equal(dir_list(&arena, ".").count, 0);
+    }
+    arena_free(&arena);
+}
+
 TEST(a_link_that_the_user_made_is_read_as_a_plain_log)
 {
     char bytes[8];
@@ -283,6 +316,7 @@ int main(void)
         TEST_WITH_DIR(a_follower_writes_nothing_before_its_leader_has),
         TEST_WITH_DIR(a_rotating_log_keeps_its_newest_two_segments_however_the_disk_keeps_up),
         TEST_WITH_DIR(a_rotating_log_catches_up_once_it_can_be_written),
+        TEST_WITH_DIR(a_writer_that_is_killed_in_a_rotation_loses_nothing),
         TEST_WITH_DIR(a_link_that_the_user_made_is_read_as_a_plain_log),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

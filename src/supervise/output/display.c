@@ -52,6 +52,13 @@ static void write_message(void *display, const char *text, size_t length)
     console_announce(display_console(display, CHANNEL_STDERR), text, length);
 }
 
+static void on_timer(void *context)
+{
+    struct display *display = context;
+    display->wake_at = NEVER;
+    display_pump(display);
+}
+
 /* Gives those of `count` channels from `first` that are regular files one queue, which keeps their
  * order. Workers must not inherit a remote file even for a moment, so only the queue keeps it. */
 static void open_files(struct display *display, uv_loop_t *loop, int first, int count)
@@ -69,7 +76,7 @@ static void open_files(struct display *display, uv_loop_t *loop, int first, int 
         return;
     struct file_queue_options options = file_queue_options_of(display->dir_queue);
     options.name = "the console's file";
-    options.fds = fds;
+    memcpy(options.fds, fds, sizeof fds);
     options.fd_count = CHANNEL_COUNT;
     options.leader = display->dir_queue;
     struct file_queue *queue = file_queue_open(loop, options);
@@ -101,8 +108,7 @@ void display_open(struct display *display, uv_loop_t *loop, const char *dir,
         display->consoles[channel] = (struct console){
             .write = write_to_sink, .context = display->sinks[channel], .terminal = isatty(fd)};
     }
-    uv_timer_init(loop, &display->timer);
-    display->timer.data = display;
+    display->timer = timer_new(loop, on_timer, display);
     log_set_handler(write_message, display);
 }
 
@@ -116,13 +122,6 @@ struct logfile *display_file(const struct display *display, const struct console
     return display->files[console - display->consoles];
 }
 
-static void on_timer(uv_timer_t *timer)
-{
-    struct display *display = timer->data;
-    display->wake_at = NEVER;
-    display_pump(display);
-}
-
 void display_pump(struct display *display)
 {
     millis now = clock_now();
@@ -132,8 +131,7 @@ void display_pump(struct display *display)
     if (wake_at >= display->wake_at)
         return;
     display->wake_at = wake_at;
-    uv_update_time(display->timer.loop);
-    uv_timer_start(&display->timer, on_timer, wake_at > now ? (uint64_t)(wake_at - now) : 1, 0);
+    timer_set(display->timer, wake_at);
 }
 
 void display_announce(struct display *display, const char *lines)
@@ -231,7 +229,7 @@ bool display_close(struct display *display, const struct console_config *config,
                       interrupted, context);
         close_sink(display, channel);
     }
-    uv_close((uv_handle_t *)&display->timer, NULL);
+    timer_free(display->timer);
     bool is_closed = true;
     if (display->queues[CHANNEL_STDERR] != display->queues[CHANNEL_STDOUT])
         is_closed = file_queue_close(display->queues[CHANNEL_STDERR]);

@@ -1,13 +1,10 @@
 /* The launcher's standard output and standard error, which workers and Longboat's own messages
- * share. Each has a console that merges lines, and behind it a writer that cannot block the loop.
- */
+ * share. Each has a console that merges lines, and a writer that cannot block the loop. */
 #pragma once
 
 #include "job/plan.h"
 #include "observe/logfile.h"
 #include "supervise/output/console.h"
-
-#include <uv.h>
 
 struct display {
     const char *dir;              /* for what the console does not take in time */
@@ -19,7 +16,7 @@ struct display {
     struct sink *sinks[CHANNEL_COUNT];
     struct file_queue *queues[CHANNEL_COUNT]; /* for `files`; one for both on the same disk */
     struct console consoles[CHANNEL_COUNT];
-    uv_timer_t timer;
+    struct timer *timer;
     millis wake_at;
 };
 

@@ -1,7 +1,9 @@
 #include "supervise/output/log_index.h"
 
 #include "base/json.h"
+#include "base/log.h"
 #include "base/text.h"
+#include "base/thread.h"
 #include "observe/log_segments.h"
 
 #include <sodium.h>
@@ -27,12 +29,11 @@ struct log_entry {
 };
 
 struct log_index {
-    uv_loop_t *loop;
     const struct job_spec *spec;
     const struct job_dirs *dirs;
-    struct file_queue *writes, *reads;
-    struct file_queue *rotating_writes; /* NULL until it is needed */
-    struct timer *state_dir_timer;
+    struct file_queue *writes, *rotating_writes, *reads;
+    struct timer *trim_timer;
+    struct thread trim_thread;
 
     struct log_entry *entries; /* by id; a ring, once it has grown to MAX_ENTRIES */
     int64_t capacity;
@@ -82,27 +83,51 @@ static struct log_entry *add_entry(struct log_index *index, const char *path)
     return entry_at(index, index->next_id++);
 }
 
+/* It can take seconds on NFS, so it has a thread of its own, which no log waits for. */
+static void *trim_state_dir(void *state_dir)
+{
+    thread_take_own_descriptors(NULL, 0);
+    dirs_trim_output(state_dir, STATE_DIR_MAX_OUTPUT_BYTES);
+    return NULL;
+}
+
+static void on_trim_timer(void *context)
+{
+    struct log_index *index = context;
+    if (index->dirs->state && text_starts(index->dirs->own, index->dirs->state))
+        thread_start(&index->trim_thread, trim_state_dir, (void *)index->dirs->state);
+}
+
 struct log_index *log_index_new(uv_loop_t *loop, const struct job_spec *spec,
                                 const struct job_dirs *dirs, struct file_queue *writes,
                                 struct file_queue *reads)
 {
+    struct file_queue_options rotating = {.limits = file_queue_defaults, .reports_to = writes};
     struct log_index *index = xcalloc(1, sizeof *index);
-    *index = (struct log_index){.loop = loop,
-                                .spec = spec,
+    *index = (struct log_index){.spec = spec,
                                 .dirs = dirs,
                                 .writes = writes,
+                                .rotating_writes = file_queue_open(loop, rotating),
                                 .reads = reads,
+                                .trim_timer = timer_new(loop, on_trim_timer, index),
                                 .ids_by_path = json_object()};
+    timer_set(index->trim_timer, clock_now() + TRIM_STATE_DIR_AFTER);
     return index;
+}
+
+void log_index_wait(struct log_index *index)
+{
+    file_queue_wait(index->rotating_writes, file_queue_defaults.late_after);
 }
 
 bool log_index_close(struct log_index *index)
 {
-    struct file_queue *queue = index->rotating_writes;
-    timer_free(index->state_dir_timer);
-    index->state_dir_timer = NULL;
-    index->rotating_writes = NULL;
-    return file_queue_close(queue);
+    timer_free(index->trim_timer);
+    if (!file_queue_drain(index->rotating_writes))
+        log_warning("the logs in %s may lack the last output, since its disk is slow or hangs",
+                    index->dirs->own);
+    bool is_closed = file_queue_close(index->rotating_writes);
+    return thread_stop_within(&index->trim_thread, 0) && is_closed;
 }
 
 void log_index_free(struct log_index *index)
@@ -116,30 +141,9 @@ void log_index_free(struct log_index *index)
 
 /* ---- Opening and removing logs ---- */
 
-static void trim_state_dir_task(void *context, const void *state_dir, size_t length)
-{
-    (void)context, (void)length;
-    dirs_trim_output(state_dir, STATE_DIR_MAX_OUTPUT_BYTES);
-}
-
-static void on_state_dir_timer(void *context)
-{
-    struct log_index *index = context;
-    const char *state_dir = index->dirs->state;
-    file_queue_add(index->rotating_writes, trim_state_dir_task, NULL, state_dir, strlen(state_dir));
-}
-
 static struct logfile *open_rotating(struct log_index *index, const char *path,
                                      const struct logfile *previous)
 {
-    if (!index->rotating_writes) {
-        index->rotating_writes =
-            file_queue_open(index->loop, (struct file_queue_options){.limits = file_queue_defaults,
-                                                                     .reports_to = index->writes});
-        index->state_dir_timer = timer_new(index->loop, on_state_dir_timer, index);
-        if (index->dirs->state && text_starts(path, index->dirs->state))
-            timer_set(index->state_dir_timer, clock_now() + TRIM_STATE_DIR_AFTER);
-    }
     /* Each stream has two segments. */
     int64_t share = LOG_MAX_ATTEMPT_BYTES / (2 * CHANNEL_COUNT * index->spec->workers);
     return logfile_open_rotating(index->rotating_writes, path,
@@ -177,13 +181,17 @@ struct logfile *log_index_open(struct log_index *index, struct log_request reque
     return log;
 }
 
-void log_index_trim(struct log_index *index, int current)
+void log_index_begin_attempt(struct log_index *index, int current)
 {
     int64_t total = 0;
     for (int64_t id = index->next_id - 1; id >= index->oldest_id; id--) {
         struct log_entry *entry = entry_at(index, id);
-        if (!entry->is_rotating || entry->attempt == current)
+        if (!entry->is_rotating)
             continue;
+        if (entry->attempt == current) {
+            logfile_create(entry->last);
+            continue;
+        }
         total += logfile_kept_bytes(entry->last);
         if (total > LOG_MAX_ATTEMPT_BYTES)
             remove_entry(index, entry);
@@ -250,7 +258,7 @@ static json_t *list_logs(const struct log_index *index, int64_t first_id)
                                               !entry->last || state.is_closed));
     }
     bool is_stalled = file_queue_is_late(index->writes) || file_queue_is_late(index->reads) ||
-                      (index->rotating_writes && file_queue_is_late(index->rotating_writes));
+                      file_queue_is_late(index->rotating_writes);
     return json_pack("{ss sI sb sb sb sb so}", "name", index->spec->name, "oldest",
                      (json_int_t)index->oldest_id, "more", id < index->next_id, "stalled",
                      is_stalled, "removed", has_removed, "failed", has_failed, "logs", logs);
@@ -277,10 +285,7 @@ static void handle_list(struct log_query *query, const json_t *first_id)
 {
     query->first_id = json_integer_value(first_id);
     query->waiter = (struct file_waiter){.callback = on_rotating_written, .context = query};
-    if (query->index->rotating_writes)
-        file_queue_flush(query->index->rotating_writes, &query->waiter);
-    else
-        on_rotating_written(query, true);
+    file_queue_flush(query->index->rotating_writes, &query->waiter);
 }
 
 static void read_task(void *context, const void *data, size_t length)

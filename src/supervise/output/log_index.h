@@ -23,8 +23,9 @@ struct log_index;
 struct log_index *log_index_new(uv_loop_t *loop, const struct job_spec *spec,
                                 const struct job_dirs *dirs, struct file_queue *writes,
                                 struct file_queue *reads);
-/* Call it once all logs are closed. Waits for the rotating ones, and returns what
- * file_queue_close() does. */
+/* Call these two once all logs are closed. Each waits up to two seconds for the rotating ones. */
+void log_index_wait(struct log_index *index);
+/* False if a thread is left behind, as from file_queue_close(). */
 bool log_index_close(struct log_index *index);
 /* Close `writes` and `reads` first. */
 void log_index_free(struct log_index *index);
@@ -42,8 +43,9 @@ struct log_request {
  * if the job has no directory to write to. */
 struct logfile *log_index_open(struct log_index *index, struct log_request request);
 
-/* Removes the oldest rotating logs of attempts other than `current`, while they are too large. */
-void log_index_trim(struct log_index *index, int current);
+/* Call it once the attempt's workers have started, so that none waits for it. Creates its rotating
+ * logs' files, and removes the oldest of other attempts while they are too large. */
+void log_index_begin_attempt(struct log_index *index, int current);
 /* Removes the rotating logs of an attempt that is over. With `forget_plain`, the caller is removing
  * its plain logs. */
 void log_index_remove_attempt(struct log_index *index, int attempt, bool forget_plain);
