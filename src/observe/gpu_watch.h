@@ -3,8 +3,7 @@
 #pragma once
 
 #include "base/loop.h"
-#include "observe/gpu_set.h"
-#include "observe/node_status.h"
+#include "observe/gpu_health.h"
 
 struct gpu_watch;
 

@@ -144,14 +144,15 @@ int64_t log_end_offset(const char *path)
 }
 
 /* Its offsets count from the start of the log. */
-struct log_cursor {
+struct segment_cursor {
     int64_t from, to; /* what is wanted; `from` advances past bytes that are gone */
     char *out;
     int64_t length; /* read so far */
 };
 
 /* Closes `fd`. Call it for the older segment first. */
-static void read_segment(struct log_cursor *cursor, int fd, struct log_segment segment, ino_t inode)
+static void read_segment(struct segment_cursor *cursor, int fd, struct log_segment segment,
+                         ino_t inode)
 {
     if (cursor->length == 0 && cursor->from < cursor->to && cursor->from < segment.from)
         cursor->from = segment.from;
@@ -175,7 +176,7 @@ size_t log_range_read(const struct log_range *range, int64_t *offset, char *out,
     int64_t end = range->start + range->size;
     if (from >= end)
         return 0;
-    struct log_cursor cursor = {.from = from, .to = to < end ? to : end};
+    struct segment_cursor cursor = {.from = from, .to = to < end ? to : end};
     cursor.out = out;
     struct log_segment newest;
     struct arena arena = {0};

@@ -35,12 +35,6 @@ static void record_first(struct attempt *attempt, bool *is_recorded, const char 
                json_pack("{si ss}", "attempt", attempt->generation->number, "first", what));
 }
 
-static void on_first_output(void *context)
-{
-    struct attempt *attempt = context;
-    record_first(attempt, &attempt->has_output, "output");
-}
-
 void attempt_note_heartbeat(struct attempt *attempt)
 {
     record_first(attempt, &attempt->has_heartbeats, "heartbeat");
@@ -49,6 +43,7 @@ void attempt_note_heartbeat(struct attempt *attempt)
 static void on_output(void *context, const char *data, size_t length)
 {
     struct scanned_output *output = context;
+    record_first(output->attempt, &output->attempt->has_output, "output");
     if (scanner_feed(&output->scanner, data, length, clock_now()) && output->attempt->on_error)
         output->attempt->on_error(output->attempt->error_context);
 }
@@ -65,8 +60,6 @@ static void open_stream(struct attempt *attempt, const struct worker_plan *plan,
                                                               .filter = &attempt->filters[channel],
                                                               .fd = fd});
     attempt->workers[plan->local_rank].streams[channel] = stream;
-    stream->on_begin = on_first_output;
-    stream->owner = attempt;
     struct scanned_output *output = xcalloc(1, sizeof *output);
     output->attempt = attempt;
     attempt->workers[plan->local_rank].outputs[channel] = output;

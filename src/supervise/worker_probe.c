@@ -2,7 +2,7 @@
 
 #include "base/files.h"
 #include "base/text.h"
-#include "observe/stacks/process.h"
+#include "observe/stacks/stacks.h"
 
 #include <fcntl.h>
 #include <limits.h>

@@ -3,8 +3,8 @@
 #include "fuzzing.h"
 
 #include "base/text.h"
-#include "observe/stacks/exceptions.h"
 #include "observe/stacks/line_table.h"
+#include "observe/stacks/main_thread.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "observe/stacks/comparison.h"
-#include "observe/stacks/dump.h"
+#include "observe/stacks/stacks.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -277,9 +277,9 @@ static int by_generation_and_rank(const void *left, const void *right)
     const struct worker_log *a = *(struct worker_log *const *)left;
     const struct worker_log *b = *(struct worker_log *const *)right;
     if (a->generation != b->generation)
-        return a->generation < b->generation ? -1 : 1;
+        return COMPARE(a->generation, b->generation);
     if (a->rank != b->rank)
-        return a->rank < b->rank ? -1 : 1;
+        return COMPARE(a->rank, b->rank);
     return a->channel != b->channel ? a->channel - b->channel
                                     : strcmp(a->source->name, b->source->name);
 }
@@ -456,7 +456,7 @@ static int by_stream_latest_first(const void *left, const void *right)
     const struct worker_log *a = *(struct worker_log *const *)left;
     const struct worker_log *b = *(struct worker_log *const *)right;
     if (a->rank != b->rank)
-        return a->rank < b->rank ? -1 : 1;
+        return COMPARE(a->rank, b->rank);
     if (a->channel != b->channel)
         return a->channel - b->channel;
     return COMPARE(b->generation, a->generation);

@@ -1,23 +1,32 @@
 /* `longboat logs`: the output of a job's workers, on all nodes. */
+#include "base/files.h"
+#include "base/line_splitter.h"
 #include "base/log.h"
+#include "base/text.h"
 #include "cli/watch/deadline.h"
 #include "cli/watch/event_reader.h"
 #include "cli/watch/format.h"
-#include "cli/watch/log_printer.h"
+#include "cli/watch/log_reader.h"
 #include "cli/watch/resolve.h"
 #include "cli/watch/submitted.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
+#include "supervise/output/console.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 enum {
     POLL_INTERVAL = 100,
     /* Each poll goes to every node. */
     POLL_INTERVAL_PER_NODE = 2,
+    MAX_LINE_BYTES_IN_MEMORY = 16 * 1024 * 1024,
+    MAX_REPORTED_GAPS = 8,
 };
 
 static const struct option_def definitions[] = {
@@ -32,11 +41,225 @@ static const struct option_def definitions[] = {
 
 static const struct option_group group = {NULL, definitions, TIER_NATIVE};
 
-struct logs_session {
+/* ---- Printing whole lines, with notices of generations and gaps on standard error ---- */
+
+struct log_printer {
     struct log_reader reader;
-    struct log_printer printer;
-    bool allows_prefixes;
+    bool allows_prefixes, has_prefixes;
+    bool is_live; /* a person watches, and wants to see prompts and progress bars too */
+    struct console console;
+    int generation; /* the latest that was announced */
+    int gaps;
+    int64_t unreported_bytes; /* in the gaps that were too many to report one by one */
 };
+
+/* A line is printed only when it is whole, since other ranks' lines would else land inside it. */
+struct printer_stream {
+    struct line_splitter lines;
+    /* The start of a longer line: in a temporary file or -1, and then what that did not take. */
+    int spill_fd;
+    struct buffer unspilled;
+    int64_t line_length; /* of the unfinished line */
+
+    struct console_source live; /* in place of all those */
+    int64_t skipped;            /* bytes that are gone, and not yet reported */
+    bool is_in_cut_line;
+    char prefix[];
+};
+
+static void write_out(void *context, const char *data, size_t length)
+{
+    (void)context;
+    if (length > 0)
+        fwrite(data, 1, length, stdout);
+}
+
+PRINTF_LIKE(2) static void print_notice(struct log_printer *printer, const char *format, ...)
+{
+    struct arena arena = {0};
+    va_list arguments;
+    va_start(arguments, format);
+    const char *text = arena_vprintf(&arena, format, arguments);
+    va_end(arguments);
+    if (printer->is_live) {
+        const char *line = arena_printf(&arena, "longboat: %s\n", text);
+        console_announce(&printer->console, line, strlen(line));
+    } else {
+        fflush(stdout);
+        log_info("%s", text);
+    }
+    arena_free(&arena);
+}
+
+static void report_gap(struct log_printer *printer, const struct worker_log *log)
+{
+    int64_t skipped = log->output->skipped;
+    if (skipped == 0)
+        return;
+    log->output->skipped = 0;
+    if (printer->gaps++ >= MAX_REPORTED_GAPS) {
+        printer->unreported_bytes += skipped;
+        return;
+    }
+    struct arena arena = {0};
+    print_notice(printer, "skipping %s from %s in generation %d, which is no longer kept",
+                 format_bytes(&arena, (double)skipped), log->name, log->generation);
+    arena_free(&arena);
+}
+
+static void spill(struct printer_stream *stream, struct text_line part)
+{
+    if (stream->spill_fd < 0) {
+        const char *dir = getenv("TMPDIR");
+        struct buffer path = {0};
+        buffer_printf(&path, "%s/longboat-line-XXXXXX", text_is_blank(dir) ? "/tmp" : dir);
+        stream->spill_fd = mkostemp(path.data, O_CLOEXEC);
+        if (stream->spill_fd >= 0)
+            unlink(path.data);
+        buffer_free(&path);
+    }
+    size_t written = 0;
+    if (stream->spill_fd >= 0 && stream->unspilled.length == 0)
+        written = write_all(stream->spill_fd, part.text, part.length);
+    buffer_append(&stream->unspilled, part.text + written, part.length - written);
+}
+
+static void clear_spill(struct printer_stream *stream)
+{
+    if (stream->spill_fd >= 0)
+        close(stream->spill_fd);
+    stream->spill_fd = -1;
+    buffer_free(&stream->unspilled);
+}
+
+static void print_line(const struct log_printer *printer, struct printer_stream *stream,
+                       struct text_line line)
+{
+    if (printer->has_prefixes)
+        fputs(stream->prefix, stdout);
+    if (stream->spill_fd >= 0) {
+        fflush(stdout);
+        lseek(stream->spill_fd, 0, SEEK_SET);
+        copy_bytes(stream->spill_fd, STDOUT_FILENO);
+    }
+    write_out(NULL, stream->unspilled.data, stream->unspilled.length);
+    write_out(NULL, line.text, line.length);
+    putchar('\n');
+    clear_spill(stream);
+}
+
+static void print_bytes(struct log_printer *printer, struct printer_stream *stream,
+                        const char *data, size_t length)
+{
+    if (printer->is_live) {
+        stream->live.console = &printer->console;
+        stream->live.prefix = printer->has_prefixes ? stream->prefix : NULL;
+        console_feed(&stream->live, data, length, clock_now());
+        console_pump(&printer->console, clock_now());
+        return;
+    }
+    const char *newline = memrchr(data, '\n', length);
+    stream->line_length =
+        newline ? data + length - newline - 1 : stream->line_length + (int64_t)length;
+    line_splitter_feed(&stream->lines, data, length);
+    for (struct text_line line; line_splitter_next(&stream->lines, &line);) {
+        if (line.is_partial)
+            spill(stream, line);
+        else
+            print_line(printer, stream, line);
+    }
+}
+
+static void drop_unfinished_line(struct printer_stream *stream)
+{
+    line_splitter_flush(&stream->lines, &(struct text_line){0});
+    clear_spill(stream);
+    stream->line_length = 0;
+    if (stream->live.console)
+        console_source_close(&stream->live);
+    stream->live = (struct console_source){0};
+}
+
+static struct printer_stream *stream_new(const char *name)
+{
+    size_t prefix_size = strlen(name) + sizeof "[] ";
+    struct printer_stream *stream = xcalloc(1, sizeof *stream + prefix_size);
+    stream->lines.max_length = MAX_LINE_BYTES_IN_MEMORY;
+    stream->spill_fd = -1;
+    snprintf(stream->prefix, prefix_size, "[%s] ", name);
+    return stream;
+}
+
+/* Prints what was read, and advances the log's position. */
+static void print_slice(struct log_printer *printer, const struct log_slice *slice)
+{
+    struct worker_log *log = slice->log;
+    if (!log->output)
+        log->output = stream_new(log->name);
+    struct printer_stream *stream = log->output;
+    /* The lines at both edges of a gap are cut, so they are skipped with it. */
+    if (slice->offset > log->position) {
+        stream->skipped += slice->offset - log->position + stream->line_length;
+        stream->is_in_cut_line = true;
+        drop_unfinished_line(stream);
+    }
+    log->position = slice->offset + slice->length;
+    const char *start = slice->bytes, *end = slice->bytes + slice->length;
+    for (; stream->is_in_cut_line && start < end; start++) {
+        stream->is_in_cut_line = *start != '\n' && *start != '\r';
+        stream->skipped++;
+    }
+    if (start == end)
+        return;
+    if (log->generation > printer->generation) {
+        printer->generation = log->generation;
+        print_notice(printer, "generation %d", log->generation);
+    }
+    report_gap(printer, log);
+    print_bytes(printer, stream, start, (size_t)(end - start));
+}
+
+/* Prints the log's last line, even if it is unfinished. */
+static void close_log(struct log_printer *printer, struct worker_log *log)
+{
+    struct printer_stream *stream = log->output;
+    if (!stream)
+        return;
+    report_gap(printer, log);
+    struct text_line line = {0};
+    line_splitter_flush(&stream->lines, &line);
+    if (stream->line_length > 0)
+        print_line(printer, stream, line);
+    drop_unfinished_line(stream);
+    line_splitter_free(&stream->lines);
+    free(stream);
+    log->output = NULL;
+}
+
+/* False if standard output can take no more. */
+static bool flush_output(struct log_printer *printer)
+{
+    console_pump(&printer->console, clock_now());
+    return fflush(stdout) == 0 && !ferror(stdout);
+}
+
+static void finish_output(const struct log_printer *printer)
+{
+    struct arena arena = {0};
+    if (printer->console.line_open)
+        putchar('\n');
+    fflush(stdout);
+    if (printer->unreported_bytes > 0)
+        log_info("skipped another %s in %d places",
+                 format_bytes(&arena, (double)printer->unreported_bytes),
+                 printer->gaps - MAX_REPORTED_GAPS);
+    if (printer->gaps > 0)
+        log_info("a launcher keeps only the newest output, unless it is given a file for it; "
+                 "torchrun keeps it all with --log-dir DIR --tee 3");
+    arena_free(&arena);
+}
+
+/* ---- The command ---- */
 
 static bool is_finished(const struct log_reader *reader, const struct worker_log *log)
 {
@@ -45,9 +268,9 @@ static bool is_finished(const struct log_reader *reader, const struct worker_log
 
 /* Starts at the open log `*next`, and stops at the first that does not fit whole, which keeps the
  * order. False if standard output can take no more. */
-static bool print_batch(struct logs_session *session, int *next)
+static bool print_batch(struct log_printer *printer, int *next)
 {
-    struct log_reader *reader = &session->reader;
+    struct log_reader *reader = &printer->reader;
     struct log_batch batch;
     log_batch_init(&batch, reader);
     for (; *next < reader->open_count; ++*next) {
@@ -59,45 +282,44 @@ static bool print_batch(struct logs_session *session, int *next)
         if (length < left)
             break;
         if (batch.count == 0 && is_finished(reader, log))
-            log_printer_close_log(&session->printer, log);
+            close_log(printer, log);
     }
     log_batch_read(&batch, reader);
     for (const struct log_slice *slice = batch.slices; slice < batch.slices + batch.count;
          slice++) {
         if (slice->bytes)
-            log_printer_write(&session->printer, slice);
+            print_slice(printer, slice);
         if (is_finished(reader, slice->log))
-            log_printer_close_log(&session->printer, slice->log);
+            close_log(printer, slice->log);
     }
     arena_free(&batch.arena);
-    return log_printer_flush(&session->printer);
+    return flush_output(printer);
 }
 
 /* False if standard output can take no more. */
-static bool print_new_output(struct logs_session *session)
+static bool print_new_output(struct log_printer *printer)
 {
-    struct log_reader *reader = &session->reader;
-    session->printer.has_prefixes =
-        session->allows_prefixes && reader->lowest_rank < reader->highest_rank;
+    struct log_reader *reader = &printer->reader;
+    printer->has_prefixes = printer->allows_prefixes && reader->lowest_rank < reader->highest_rank;
     for (int next = 0; next < reader->open_count;)
-        if (!print_batch(session, &next))
+        if (!print_batch(printer, &next))
             break;
     int kept = 0;
     for (int i = 0; i < reader->open_count; i++) {
         if (is_finished(reader, reader->open[i]))
-            log_printer_close_log(&session->printer, reader->open[i]);
+            close_log(printer, reader->open[i]);
         else
             reader->open[kept++] = reader->open[i];
     }
     reader->open_count = kept;
-    return log_printer_flush(&session->printer);
+    return flush_output(printer);
 }
 
-static bool follow(struct logs_session *session, struct error *error)
+static bool follow(struct log_printer *printer, struct error *error)
 {
-    struct log_reader *reader = &session->reader;
+    struct log_reader *reader = &printer->reader;
     struct retry_timer retry = {0};
-    while (print_new_output(session) && job_may_be_running(reader->job)) {
+    while (print_new_output(printer) && job_may_be_running(reader->job)) {
         poll(NULL, 0, POLL_INTERVAL + POLL_INTERVAL_PER_NODE * reader->source_count);
         if (!retry_timer_update(&retry, log_reader_update(reader, error), error))
             return false;
@@ -105,31 +327,31 @@ static bool follow(struct logs_session *session, struct error *error)
     /* Other nodes end a moment after the first. */
     job_wait_for_launchers(reader->job);
     log_reader_update(reader, error);
-    print_new_output(session);
+    print_new_output(printer);
     return true;
 }
 
-static void print_once(struct logs_session *session)
+static void print_once(struct log_printer *printer)
 {
-    struct log_reader *reader = &session->reader;
-    if (!print_new_output(session) || reader->open_count == 0)
+    struct log_reader *reader = &printer->reader;
+    if (!print_new_output(printer) || reader->open_count == 0)
         return;
     /* A launcher may have exited between the listing and the read. */
     log_reader_list_files(reader);
-    print_new_output(session);
+    print_new_output(printer);
     reader->is_incomplete |= reader->open_count > 0;
 }
 
 /* Returns the exit status. */
-static int finish(struct logs_session *session)
+static int finish(struct log_printer *printer)
 {
-    struct log_reader *reader = &session->reader;
+    struct log_reader *reader = &printer->reader;
     bool is_cut_short = false;
     for (int i = 0; i < reader->open_count; i++) {
         is_cut_short |= !reader->open[i]->range.path;
-        log_printer_close_log(&session->printer, reader->open[i]);
+        close_log(printer, reader->open[i]);
     }
-    log_printer_finish(&session->printer);
+    finish_output(printer);
     if (is_cut_short && !ferror(stdout))
         log_warning("the last output may be missing: a node is gone or its disk hangs, and "
                     "its files cannot be read here");
@@ -159,20 +381,20 @@ static void explain_what_is_missing(const struct log_reader *reader)
     event_reader_free(&events);
 }
 
-static int print_logs(struct logs_session *session, const struct option_value *tail)
+static int print_logs(struct log_printer *printer, const struct option_value *tail)
 {
     struct error error;
-    if (!log_reader_update(&session->reader, &error))
+    if (!log_reader_update(&printer->reader, &error))
         return error_report(&error);
-    explain_what_is_missing(&session->reader);
+    explain_what_is_missing(&printer->reader);
     if (tail->text)
-        log_reader_seek_last_lines(&session->reader, (int)tail->number);
+        log_reader_seek_last_lines(&printer->reader, (int)tail->number);
     bool ok = true;
-    if (session->reader.is_following)
-        ok = follow(session, &error);
+    if (printer->reader.is_following)
+        ok = follow(printer, &error);
     else
-        print_once(session);
-    int status = finish(session);
+        print_once(printer);
+    int status = finish(printer);
     return ok ? status : error_report(&error);
 }
 
@@ -185,12 +407,13 @@ static int run(struct invocation *invocation)
     if (!rank_choice_read(options, &ranks, &error) ||
         !job_resolve(invocation, JOB_RUNNING_OR_ENDED, &job, &error))
         return error_report(&error);
-    struct logs_session session = {.allows_prefixes = !option(options, "no-prefix")->number};
     bool is_following = option(options, "follow")->number && job_may_be_running(&job);
-    log_reader_init(&session.reader, &job, &ranks, is_following);
-    log_printer_init(&session.printer, is_following && isatty(STDOUT_FILENO));
-    int status = print_logs(&session, option(options, "tail"));
-    log_reader_free(&session.reader);
+    struct log_printer printer = {.allows_prefixes = !option(options, "no-prefix")->number,
+                                  .is_live = is_following && isatty(STDOUT_FILENO),
+                                  .console = {.write = write_out, .terminal = true}};
+    log_reader_init(&printer.reader, &job, &ranks, is_following);
+    int status = print_logs(&printer, option(options, "tail"));
+    log_reader_free(&printer.reader);
     if (status == 0 && !job.is_running && !timed_check_listings(&error))
         return error_report(&error);
     return status;

@@ -5,11 +5,13 @@
 
 extern const struct option_group rank_options;
 
+struct rank_range {
+    int low, high;
+};
+
 /* A zeroed one has every rank. */
 struct rank_choice {
-    struct rank_range {
-        int low, high;
-    } * ranges;
+    struct rank_range *ranges;
     int count;
     const char *text;
 };

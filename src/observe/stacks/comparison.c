@@ -1,5 +1,6 @@
 #include "observe/stacks/comparison.h"
 
+#include "base/array.h"
 #include "base/text.h"
 #include "observe/roles_json.h"
 
@@ -17,14 +18,6 @@ enum {
 };
 
 /* ---- Grouping ---- */
-
-struct grouped_rank {
-    const json_t *json;
-    uint64_t key; /* equal within a group */
-    int rank;
-    struct role_rank role_rank;
-    enum stack_kind kind;
-};
 
 static int get_count(const json_t *object, const char *key)
 {
@@ -88,21 +81,21 @@ static enum stack_kind classify(const json_t *json, enum role role, struct stack
 }
 
 /* A busy loop is caught at any of its lines, or in any library that it calls. */
-static bool is_moving(const struct grouped_rank *entry)
+static bool is_moving(const struct rank_group *entry)
 {
-    return entry->kind != STACK_WAITING && process_json_is(entry->json, "running") &&
-           !json_is_true(json_object_get(entry->json, "spins_in_place"));
+    return entry->kind != STACK_WAITING && process_json_is(entry->first, "running") &&
+           !json_is_true(json_object_get(entry->first, "spins_in_place"));
 }
 
 /* Directories are left out, since they may differ from node to node. */
-static uint64_t group_key(const struct grouped_rank *entry, struct stack stack)
+static uint64_t group_key(const struct rank_group *entry, struct stack stack)
 {
-    uint64_t key = hash_number(hash_number(0, entry->kind), entry->role_rank.role);
+    uint64_t key = hash_number(hash_number(0, entry->kind), entry->role);
     if (entry->kind == STACK_STUCK || stack.count == 0)
-        key = hash_text(hash_text(key, json_get_text(entry->json, "state")),
-                        json_get_text(entry->json, "problem"));
-    if (process_json_is(entry->json, "uninterruptible"))
-        key = hash_text(key, json_get_text(entry->json, "wait_channel"));
+        key = hash_text(hash_text(key, json_get_text(entry->first, "state")),
+                        json_get_text(entry->first, "problem"));
+    if (process_json_is(entry->first, "uninterruptible"))
+        key = hash_text(key, json_get_text(entry->first, "wait_channel"));
     int loop = is_moving(entry) ? stack_own_frame(stack) : -1;
     for (int i = loop < 0 ? 0 : loop; i < stack.count; i++) {
         const struct stack_frame *frame = &stack.frames[i];
@@ -112,13 +105,15 @@ static uint64_t group_key(const struct grouped_rank *entry, struct stack stack)
     return key;
 }
 
-static struct grouped_rank read_rank(const json_t *json, const struct role_counts *roles)
+/* A group of one rank, whose stack and indices are not set yet. */
+static struct rank_group read_rank(const json_t *json, const struct role_counts *roles)
 {
     struct arena arena = {0};
     struct stack stack = stack_from_json(&arena, json, 0);
-    struct grouped_rank entry = {.json = json, .rank = get_count(json, "rank")};
-    entry.role_rank = role_of_rank_or_trainer(roles, entry.rank);
-    entry.kind = classify(json, entry.role_rank.role, stack);
+    struct rank_group entry = {.first = json, .first_rank = get_count(json, "rank")};
+    entry.role = role_of_rank_or_trainer(roles, entry.first_rank).role;
+    entry.collective = stack_collective(stack);
+    entry.kind = classify(json, entry.role, stack);
     entry.key = group_key(&entry, stack);
     arena_free(&arena);
     return entry;
@@ -126,38 +121,23 @@ static struct grouped_rank read_rank(const json_t *json, const struct role_count
 
 static int by_key_and_rank(const void *left, const void *right)
 {
-    const struct grouped_rank *a = left;
-    const struct grouped_rank *b = right;
-    return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
+    const struct rank_group *a = left, *b = right;
+    return a->key != b->key ? COMPARE(a->key, b->key) : a->first_rank - b->first_rank;
 }
 
 static int by_suspicion(const void *left, const void *right)
 {
-    const struct rank_group *a = left;
-    const struct rank_group *b = right;
+    const struct rank_group *a = left, *b = right;
     if (a->kind != b->kind)
         return (int)a->kind - (int)b->kind;
     return a->count != b->count ? a->count - b->count : a->first_rank - b->first_rank;
-}
-
-static struct rank_group begin_group(struct arena *arena, const struct grouped_rank *first)
-{
-    struct stack stack = stack_from_json(arena, first->json, 0);
-    return (struct rank_group){
-        .first = first->json,
-        .stack = stack,
-        .collective = stack_collective(stack),
-        .kind = first->kind,
-        .role = first->role_rank.role,
-        .first_rank = first->rank,
-    };
 }
 
 struct rank_groups rank_groups_build(struct arena *arena, const json_t *ranks,
                                      const struct role_counts *roles)
 {
     size_t count = json_array_size(ranks);
-    struct grouped_rank *entries = arena_alloc(arena, count, sizeof *entries);
+    struct rank_group *entries = arena_alloc(arena, count, sizeof *entries);
     for (size_t i = 0; i < count; i++)
         entries[i] = read_rank(json_array_get(ranks, i), roles);
     qsort(entries, count, sizeof *entries, by_key_and_rank);
@@ -165,10 +145,11 @@ struct rank_groups rank_groups_build(struct arena *arena, const json_t *ranks,
     int *indices = arena_alloc(arena, count, sizeof *indices);
     for (size_t i = 0; i < count; i++) {
         if (i == 0 || entries[i].key != entries[i - 1].key) {
-            groups.items[groups.count] = begin_group(arena, &entries[i]);
-            groups.items[groups.count++].indices = &indices[i];
+            entries[i].stack = stack_from_json(arena, entries[i].first, 0);
+            entries[i].indices = &indices[i];
+            groups.items[groups.count++] = entries[i];
         }
-        indices[i] = entries[i].role_rank.index;
+        indices[i] = role_of_rank_or_trainer(roles, entries[i].first_rank).index;
         groups.items[groups.count - 1].count++;
     }
     qsort(groups.items, (size_t)groups.count, sizeof *groups.items, by_suspicion);
@@ -178,24 +159,30 @@ struct rank_groups rank_groups_build(struct arena *arena, const json_t *ranks,
 /* ---- Formatting ---- */
 
 /* What came from outside is cut short, and loses its control characters. */
-static void append_sanitized(struct buffer *text, const char *untrusted, size_t max_count)
+static const char *sanitize(struct arena *arena, const char *untrusted, size_t max_bytes)
 {
+    struct buffer text = {0};
     const char *at = untrusted;
-    while (*at && (size_t)(at - untrusted) < max_count) {
+    while (*at && (size_t)(at - untrusted) < max_bytes) {
         size_t length = text_utf8_length(at);
         if (!utf8_is_printable(at))
-            buffer_add(text, "?");
+            buffer_add(&text, "?");
         else
-            buffer_append(text, at, length);
+            buffer_append(&text, at, length);
         at += length ? length : 1;
     }
-    if (*at)
-        buffer_add(text, "...");
+    buffer_add(&text, *at ? "..." : "");
+    return buffer_finish(&text, arena);
 }
 
-static void append_name(struct buffer *text, const char *untrusted)
+/* Appends the sanitised name between the other two, or nothing if it is empty. */
+static void append_name(struct buffer *text, const char *before, const char *name,
+                        const char *after)
 {
-    append_sanitized(text, untrusted, MAX_NAME_BYTES);
+    struct arena arena = {0};
+    if (*name)
+        buffer_printf(text, "%s%s%s", before, sanitize(&arena, name, MAX_NAME_BYTES), after);
+    arena_free(&arena);
 }
 
 /* Such as "ranks 0-4, 6, 7". After `max_ranges`, the rest are only counted. */
@@ -218,48 +205,11 @@ static void append_ranks(struct buffer *text, const struct rank_group *group, in
         buffer_printf(text, " and %d more", group->count - i);
 }
 
-static void append_function(struct buffer *text, const char *function)
-{
-    buffer_add(text, " in `");
-    append_name(text, function);
-    buffer_add(text, "`");
-}
-
 static void append_location(struct buffer *text, const struct stack_frame *frame)
 {
-    buffer_add(text, " at ");
-    append_name(text, frame_base_name(frame));
+    append_name(text, " at ", frame_base_name(frame), "");
     if (frame->line > 0)
         buffer_printf(text, ":%d", frame->line);
-}
-
-static void append_stuck_state(struct buffer *text, const json_t *process, bool more_follows)
-{
-    if (process_json_is(process, "stopped")) {
-        bool traced = json_is_true(json_object_get(process, "traced"));
-        buffer_add(text, traced ? " stopped (by a debugger)" : " stopped (SIGSTOP)");
-        return;
-    }
-    buffer_add(text, " uninterruptible");
-    const char *channel = json_get_text(process, "wait_channel");
-    if (*channel) {
-        buffer_add(text, ", in the kernel's ");
-        append_name(text, channel);
-        buffer_add(text, more_follows ? "," : "");
-    }
-}
-
-static void append_missing_stack(struct buffer *text, const json_t *process)
-{
-    buffer_add(text, process_json_is(process, "running")    ? " running"
-                     : process_json_is(process, "sleeping") ? " sleeping"
-                                                            : " in an unknown state");
-    const char *problem = json_get_text(process, "problem");
-    if (*problem) {
-        buffer_add(text, " (no stack: ");
-        append_name(text, problem);
-        buffer_add(text, ")");
-    }
 }
 
 static void append_process_state(struct buffer *text, const json_t *process, struct stack stack,
@@ -271,12 +221,21 @@ static void append_process_state(struct buffer *text, const json_t *process, str
     }
     buffer_add(text, is_plural ? " are" : " is");
     int own = stack_own_frame(stack);
-    if (process_json_is_stuck(process))
-        append_stuck_state(text, process, own >= 0);
-    else if (own < 0)
-        append_missing_stack(text, process);
+    if (process_json_is(process, "stopped")) {
+        bool traced = json_is_true(json_object_get(process, "traced"));
+        buffer_add(text, traced ? " stopped (by a debugger)" : " stopped (SIGSTOP)");
+    } else if (process_json_is(process, "uninterruptible")) {
+        buffer_add(text, " uninterruptible");
+        append_name(text, ", in the kernel's ", json_get_text(process, "wait_channel"),
+                    own >= 0 ? "," : "");
+    } else if (own < 0) {
+        buffer_add(text, process_json_is(process, "running")    ? " running"
+                         : process_json_is(process, "sleeping") ? " sleeping"
+                                                                : " in an unknown state");
+        append_name(text, " (no stack: ", json_get_text(process, "problem"), ")");
+    }
     if (own >= 0) {
-        append_function(text, stack.frames[own].function);
+        append_name(text, " in `", stack.frames[own].function, "`");
         append_location(text, &stack.frames[own]);
     }
 }
@@ -288,7 +247,7 @@ void rank_group_format_state(struct buffer *text, const struct rank_group *group
         buffer_add(text, is_plural ? " are idle" : " is idle");
     } else if (group->kind == STACK_WAITING) {
         buffer_add(text, is_plural ? " wait" : " waits");
-        append_function(text, group->collective);
+        append_name(text, " in `", group->collective, "`");
         if (with_caller)
             append_location(text, &group->stack.frames[stack_own_frame(group->stack)]);
     } else {
@@ -301,11 +260,8 @@ static void append_child(struct buffer *text, const json_t *child)
     struct arena arena = {0};
     struct stack stack = stack_from_json(&arena, child, 0);
     buffer_printf(text, "process %d", json_get_int(child, "pid"));
-    if (stack.count == 0 && *json_get_text(child, "name")) {
-        buffer_add(text, " (");
-        append_name(text, json_get_text(child, "name"));
-        buffer_add(text, ")");
-    }
+    if (stack.count == 0)
+        append_name(text, " (", json_get_text(child, "name"), ")");
     /* Further out, a forked loader has the frames of its parent. */
     if (stack_trim_to_loader_task(&stack) == LOADER_IDLE && !process_json_is_stuck(child))
         buffer_add(text, " is an idle data loader");
@@ -314,15 +270,11 @@ static void append_child(struct buffer *text, const json_t *child)
     arena_free(&arena);
 }
 
-static void append_frame(struct buffer *text, const struct stack_frame *frame)
+static const char *format_frame(struct arena *arena, const struct stack_frame *frame)
 {
-    buffer_add(text, "File \"");
-    append_sanitized(text, frame->file, MAX_PATH_BYTES);
-    buffer_add(text, "\"");
-    if (frame->line > 0)
-        buffer_printf(text, ", line %d", frame->line);
-    buffer_add(text, ", in ");
-    append_name(text, frame->function);
+    return arena_printf(arena, "File \"%s\"%s, in %s", sanitize(arena, frame->file, MAX_PATH_BYTES),
+                        frame->line > 0 ? arena_printf(arena, ", line %d", frame->line) : "",
+                        sanitize(arena, frame->function, MAX_NAME_BYTES));
 }
 
 /* ---- The comparison ---- */
@@ -408,13 +360,6 @@ static const char *summarize(struct arena *arena, struct rank_groups groups)
     return buffer_finish(&text, arena);
 }
 
-static void add_frame(struct arena *arena, struct strlist *lines, const struct stack_frame *frame)
-{
-    struct buffer line = {0};
-    append_frame(&line, frame);
-    strlist_add(arena, lines, buffer_finish(&line, arena));
-}
-
 /* Up to `room` lines: the user's innermost frame with its callers, and the innermost of all. */
 static void add_relevant_frames(struct arena *arena, struct strlist *lines, struct stack stack,
                                 int room)
@@ -424,9 +369,9 @@ static void add_relevant_frames(struct arena *arena, struct strlist *lines, stru
         return;
     int outermost = own + room - 1 - (own > 0);
     for (int i = outermost < stack.count ? outermost : stack.count - 1; i >= own; i--)
-        add_frame(arena, lines, &stack.frames[i]);
+        strlist_add(arena, lines, format_frame(arena, &stack.frames[i]));
     if (own > 0)
-        add_frame(arena, lines, &stack.frames[0]);
+        strlist_add(arena, lines, format_frame(arena, &stack.frames[0]));
 }
 
 static struct strlist make_excerpt(struct arena *arena, const struct rank_group *odd)
@@ -445,15 +390,13 @@ static struct strlist make_excerpt(struct arena *arena, const struct rank_group 
 }
 
 /* The innermost frame last, as in a traceback. */
-static void append_stack(struct buffer *text, struct stack stack, const char *indent)
+static void append_stack(struct buffer *text, struct arena *arena, struct stack stack)
 {
     for (int i = stack.count - 1; i >= 0; i--) {
         int omitted = stack.frames[i].omitted;
         if (omitted > 0)
-            buffer_printf(text, "%s... %d more frame%s\n", indent, omitted, plural(omitted));
-        buffer_add(text, indent);
-        append_frame(text, &stack.frames[i]);
-        buffer_add(text, "\n");
+            buffer_printf(text, "    ... %d more frame%s\n", omitted, plural(omitted));
+        buffer_printf(text, "    %s\n", format_frame(arena, &stack.frames[i]));
     }
 }
 
@@ -472,7 +415,7 @@ static void append_other_threads(struct buffer *text, struct arena *arena, const
             buffer_printf(text, "  thread %d:\n", id);
         else
             buffer_add(text, "  another thread:\n");
-        append_stack(text, stack, "    ");
+        append_stack(text, arena, stack);
     }
     if (idle > 0)
         buffer_printf(text, "  idle threads of libraries: %d\n", idle);
@@ -490,7 +433,7 @@ static void append_children(struct buffer *text, struct arena *arena, const json
         buffer_add(text, "\n");
         struct stack stack = stack_from_json(arena, child, 0);
         if (stack_trim_to_loader_task(&stack) != LOADER_IDLE)
-            append_stack(text, stack, "    ");
+            append_stack(text, arena, stack);
     }
     if (json_get_int(rank, "more_children") > 0)
         buffer_printf(text, "  processes not shown: %d\n", json_get_int(rank, "more_children"));
@@ -503,13 +446,10 @@ static void append_group(struct buffer *text, const struct rank_group *group)
     buffer_printf(text, "\n  %s, process %d",
                   group->count > 1 ? "the first of them" : "main thread",
                   json_get_int(group->first, "pid"));
-    if (*json_get_text(group->first, "host")) {
-        buffer_add(text, " on ");
-        append_name(text, json_get_text(group->first, "host"));
-    }
+    append_name(text, " on ", json_get_text(group->first, "host"), "");
     buffer_add(text, group->stack.count > 0 ? ":\n" : "\n");
-    append_stack(text, group->stack, "    ");
     struct arena arena = {0};
+    append_stack(text, &arena, group->stack);
     append_other_threads(text, &arena, group->first);
     append_children(text, &arena, group->first);
     arena_free(&arena);

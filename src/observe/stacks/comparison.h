@@ -23,6 +23,7 @@ enum stack_kind {
 
 struct rank_group {
     const json_t *first; /* the dump of the lowest rank, which represents the group */
+    uint64_t key;        /* a hash of what its ranks have in common */
     struct stack stack;
     const char *collective;
     enum stack_kind kind;

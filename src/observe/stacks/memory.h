@@ -1,5 +1,5 @@
-/* Reads another process's memory through a small direct-mapped cache. The contents are untrusted,
- * and may change between two reads. */
+/* Reads another process's memory through a small direct-mapped cache, and looks up dynamic symbols
+ * in it. The contents are untrusted, and may change between two reads. */
 #pragma once
 
 #include <stdbool.h>
@@ -31,3 +31,16 @@ void memory_read(struct remote_memory *memory, uint64_t address, void *to, size_
 uint64_t memory_u64(struct remote_memory *memory, uint64_t address);
 uint32_t memory_u32(struct remote_memory *memory, uint64_t address);
 uint8_t memory_u8(struct remote_memory *memory, uint64_t address);
+
+/* Where the program's ELF program headers are: AT_PHDR and AT_PHNUM of its auxiliary vector. */
+struct elf_program {
+    uint64_t headers;
+    uint64_t header_count;
+};
+
+/* The address of `name` in the first of the program and its libraries to define it, or 0.
+ * `*objects` says how many of them to search. It becomes the number that it took to find it.
+ * It searches memory as the loader does, which is quicker than reading the process's maps, and
+ * works when a file has been replaced or is in another mount namespace. */
+uint64_t symbol_find(struct remote_memory *memory, struct elf_program program, const char *name,
+                     int *objects);

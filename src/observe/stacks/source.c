@@ -1,5 +1,6 @@
 #include "observe/stacks/source.h"
 
+#include "base/array.h"
 #include "base/buffer.h"
 #include "base/text.h"
 
@@ -56,18 +57,14 @@ static const char *read_statement(const char *at, int *line, struct buffer *text
 
 static struct python_source split_statements(struct arena *arena, const char *at)
 {
-    size_t max_count = 1;
-    for (const char *end = at; (end = strchr(end, '\n')); end++)
-        max_count++;
-    struct python_source source = {.statements =
-                                       arena_alloc(arena, max_count, sizeof *source.statements)};
+    struct python_source source = {0};
     for (int line = 1; *at;) {
         struct buffer text = {0};
         struct python_statement statement = {.line = line, .indent = (int)strspn(at, " \t")};
         at = read_statement(at, &line, &text);
         statement.text = text_trim(buffer_finish(&text, arena));
         if (*statement.text)
-            source.statements[source.count++] = statement;
+            *ARRAY_ADD(arena, source.statements, source.count) = statement;
     }
     return source;
 }

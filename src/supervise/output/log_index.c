@@ -186,12 +186,10 @@ void log_index_begin_attempt(struct log_index *index, int current)
     int64_t total = 0;
     for (int64_t id = index->next_id - 1; id >= index->oldest_id; id--) {
         struct log_entry *entry = entry_at(index, id);
-        if (!entry->is_rotating)
-            continue;
-        if (entry->attempt == current) {
+        if (entry->is_rotating && entry->attempt == current)
             logfile_create(entry->last);
+        if (!entry->is_rotating || entry->attempt == current)
             continue;
-        }
         total += logfile_kept_bytes(entry->last);
         if (total > LOG_MAX_ATTEMPT_BYTES)
             remove_entry(index, entry);
@@ -234,11 +232,11 @@ static struct log_range range_of(const struct log_entry *entry)
 {
     struct log_state first = logfile_state(entry->first), last = logfile_state(entry->last);
     int64_t end = last.is_regular ? last.end : first.end;
+    int64_t size = first.is_regular && end > first.start ? end - first.start : 0;
     return (struct log_range){.path = logfile_path(entry->first),
                               .inode = first.inode,
                               .start = first.start,
-                              .size =
-                                  first.is_regular && end > first.start ? end - first.start : 0};
+                              .size = size};
 }
 
 static json_t *list_logs(const struct log_index *index, int64_t first_id)

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <termios.h>
 #include <unistd.h>
@@ -14,29 +15,41 @@ enum {
     MAX_DRAIN_BYTES = 2 * 1024 * 1024,
     /* Shorter throttles are common with a chatty worker, and must not hide that it is hung. */
     LONG_THROTTLE = 400,
+    /* A longer line is filtered in parts. */
+    MAX_FILTERED_LINE_BYTES = 256 * 1024,
 };
 
-static void stop_reading(struct stream *stream)
+static void filter_line(const struct stream *stream, struct text_line line)
 {
-    uv_poll_stop(&stream->poll);
-    stream->ended = true;
+    const struct strlist *needles = &stream->filter->needles;
+    bool matches = false;
+    for (int i = 0; !matches && i < needles->count; i++)
+        matches = memmem(line.text, line.length, needles->items[i], strlen(needles->items[i]));
+    if (!matches)
+        return;
+    struct buffer copy = {0};
+    buffer_add(&copy, stream->shown.prefix ? stream->shown.prefix : "");
+    buffer_append(&copy, line.text, line.length);
+    buffer_add(&copy, "\n");
+    logfile_write(stream->filter->log, copy.data, copy.length);
+    buffer_free(&copy);
 }
 
 static void deliver(struct stream *stream, const char *data, size_t length)
 {
     stream->active_at = clock_now();
-    if (!stream->began_at) {
+    if (!stream->began_at)
         stream->began_at = stream->active_at;
-        if (stream->on_begin)
-            stream->on_begin(stream->owner);
-    }
     logfile_write(stream->log, data, length);
     tail_add(&stream->tail, data, length);
     progress_filter_feed(&stream->progress, data, length, stream->active_at);
     if (stream->on_data)
         stream->on_data(stream->data_context, data, length);
-    if (stream->filtered.filter)
-        filter_feed(&stream->filtered, data, length);
+    if (stream->filter) {
+        line_splitter_feed(&stream->lines, data, length);
+        for (struct text_line line; line_splitter_next(&stream->lines, &line);)
+            filter_line(stream, line);
+    }
     if (stream->shown.console) {
         console_feed(&stream->shown, data, length, stream->active_at);
         display_pump(stream->display);
@@ -49,8 +62,10 @@ static size_t relay_once(struct stream *stream)
     static char data[LARGE_PIPE_SIZE];
     ssize_t length = read(stream->fd, data, sizeof data);
     if (length <= 0) {
-        if (length == 0 || (errno != EAGAIN && errno != EINTR)) /* a terminal ends with EIO */
-            stop_reading(stream);
+        /* A terminal ends with EIO. */
+        stream->ended = length == 0 || (errno != EAGAIN && errno != EINTR);
+        if (stream->ended)
+            uv_poll_stop(&stream->poll);
         return 0;
     }
     /* Only pipes that fill up grow, since the kernel limits each user's total. */
@@ -64,7 +79,7 @@ static size_t relay_once(struct stream *stream)
 
 static bool is_throttled(struct stream *stream)
 {
-    struct filter *filter = stream->filtered.filter;
+    struct filter *filter = stream->filter;
     struct console *console = stream->shown.console;
     struct logfile *files[] = {stream->log, filter ? filter->log : NULL,
                                console ? display_file(stream->display, console) : NULL};
@@ -132,7 +147,8 @@ struct stream *stream_open(uv_loop_t *loop, struct stream_request request)
     stream->terminal = isatty(request.fd) ? STDOUT_FILENO + (int)request.channel : -1;
     stream->display = request.display;
     stream->shown = (struct console_source){.console = console, .prefix = plan->prefix};
-    stream->filtered = filter_source_open(plan->filtered ? request.filter : NULL, plan->prefix);
+    stream->filter = plan->filtered ? request.filter : NULL;
+    stream->lines.max_length = MAX_FILTERED_LINE_BYTES;
     stream->throttle = (struct file_waiter){.callback = on_unthrottled, .context = stream};
 
     stream_resize(stream);
@@ -155,8 +171,10 @@ void stream_close(struct stream *stream)
     close(stream->fd);
     if (stream->shown.console)
         console_source_close(&stream->shown);
-    if (stream->filtered.filter)
-        filter_source_close(&stream->filtered);
+    struct text_line line;
+    if (line_splitter_flush(&stream->lines, &line))
+        filter_line(stream, line);
+    line_splitter_free(&stream->lines);
     logfile_close(stream->log);
     tail_free(&stream->tail);
 }

@@ -3,12 +3,19 @@
  * behind, which is backpressure on the worker. */
 #pragma once
 
+#include "base/line_splitter.h"
 #include "base/loop.h"
 #include "job/plan.h"
 #include "supervise/output/display.h"
-#include "supervise/output/filter.h"
 #include "supervise/output/progress_filter.h"
 #include "supervise/output/tail.h"
+
+/* torchrun's --duplicate-stdout-filters and --duplicate-stderr-filters: the lines that contain one
+ * of `needles` are copied to a log that all workers share. */
+struct filter {
+    struct strlist needles;
+    struct logfile *log;
+};
 
 struct stream {
     uv_poll_t poll;
@@ -23,15 +30,13 @@ struct stream {
     millis throttled_at;  /* 0 while it is being read */
     millis held_until;    /* when its last long throttle ended, or 0 */
     struct console_source shown;
-    struct filter_source filtered;
+    struct filter *filter;      /* or NULL */
+    struct line_splitter lines; /* for the filter */
     struct tail tail;
     struct progress_filter progress;
-    millis active_at;        /* of its last output, or 0 */
-    loop_callback *on_begin; /* optional; for its first output */
-    void *owner;
+    millis began_at, active_at; /* of its first and last output, or 0 */
     void (*on_data)(void *context, const char *data, size_t length); /* optional */
     void *data_context;
-    millis began_at; /* of its first output, or 0 */
 };
 
 struct stream_request {
