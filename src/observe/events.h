@@ -22,8 +22,9 @@ struct event_log {
     /* An unnamed local file to answer queries from, since the log directory may hang; or -1. */
     int copy;
     off_t copy_size;
-    bool shown;                                                       /* on the console too */
-    void (*listener)(void *context, const char *line, size_t length); /* optional */
+    bool shown; /* on the console too */
+    /* Optional. It gets each line, with its newline. */
+    void (*listener)(void *context, const char *line, size_t length);
     void *context;
 };
 

@@ -169,15 +169,6 @@ struct rank_status rank_status_unknown(struct arena *arena)
     return rank;
 }
 
-struct node_status node_status_unknown(struct arena *arena)
-{
-    struct error ignored;
-    struct node_status node = {0};
-    struct fields none = fields_read_json(NULL, "node", arena, &ignored);
-    node_status_fields(&none, &node);
-    return node;
-}
-
 json_t *node_status_to_json(const struct node_status *node)
 {
     struct fields fields = fields_write_json();

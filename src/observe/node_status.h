@@ -109,9 +109,8 @@ struct status_reply {
     struct strlist missing; /* descriptions of the nodes that gave none */
 };
 
-/* These have every member unknown. */
+/* Every member is unknown. */
 struct rank_status rank_status_unknown(struct arena *arena);
-struct node_status node_status_unknown(struct arena *arena);
 
 json_t *node_status_to_json(const struct node_status *node);
 /* Takes any JSON: a member that is missing, negative or of the wrong type is unknown. */

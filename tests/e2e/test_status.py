@@ -6,7 +6,9 @@ import pty
 import re
 import shutil
 import signal
+import socketserver
 import subprocess
+import threading
 from contextlib import suppress
 
 import pytest
@@ -277,6 +279,30 @@ def test_a_killed_launcher_is_not_called_running_nor_one_on_another_host_dead(bo
     rewrite_events(box.path, {"version": 2})
     assert "version 2" in box.run("status log", status=2).err
     shutil.rmtree(*box.tmp.glob("longboat-*"))
+
+
+def test_a_damaged_reply_leaves_its_values_unknown(box):
+    rank = {"rank": 2**40, "pid": "7", "step": -1, "state": 3, "cpu_seconds": [], "server": 1}
+    node = {"name": "fake", "state": "running", "ranks": [rank, None], "gpus": {}, "offset": -5}
+    reply = json.dumps({"answers": [node], "missing": [7]}).encode()
+
+    class Launcher(socketserver.StreamRequestHandler):
+        def handle(self):
+            if self.rfile.readline():
+                self.wfile.write(reply)
+
+    start = {"version": 1, "time": 1, "event": "job_started", "name": "fake"}
+    events = box.path / "events.jsonl"
+    events.write_text(json.dumps({**start, "control": str(box.path)}) + "\n")
+    with socketserver.UnixStreamServer(str(box.path / "control"), Launcher) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        seen = status(box, str(events))
+        box.run("status", str(events))
+        server.shutdown()
+    assert (seen["state"], seen["missing"]) == ("running", ["a node"])
+    assert column(seen["ranks"], "state") == ["unknown"] * 2
+    for key in ("rank", "pid", "step", "cpu_seconds", "server"):
+        assert column(seen["ranks"], key) == [None] * 2
 
 
 def test_many_ranks_are_cut_to_those_that_stand_out(box):

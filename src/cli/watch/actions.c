@@ -102,13 +102,10 @@ static const struct option_group stop_group = {
 /* Fails if the stop itself has failed the job, as when a last save is missing. */
 static bool check_clean_end(struct job *job, struct error *error)
 {
-    struct event_reader events = {0};
-    const struct job_history *history = event_reader_update(&events, job, error);
-    bool has_failed = history && history->status == STATUS_INTERNAL && history->error;
-    if (has_failed)
-        error_set(error, ERROR_FAILED, "%s", text_printable_line(job->arena, history->error));
-    event_reader_free(&events);
-    return !has_failed;
+    const struct job_history *history = job_read_history(job, false, job->arena, error);
+    if (history && history->status == STATUS_INTERNAL && history->error)
+        return fail(error, ERROR_FAILED, "%s", text_printable_line(job->arena, history->error));
+    return true;
 }
 
 static int run_stop(struct invocation *invocation)
@@ -162,12 +159,10 @@ static const struct option_group restart_group = {
 /* A short script may have run again, and finished, between two queries. */
 static bool find_in_history(struct job *job, int old, int *next, struct error *error)
 {
-    struct event_reader events = {0};
-    const struct job_history *history = event_reader_update(&events, job, error);
+    const struct job_history *history = job_read_history(job, false, job->arena, error);
     const struct generation_record *last = history_last_generation(history);
     int status = history ? history->status : -1;
     *next = last ? last->number : -1;
-    event_reader_free(&events);
     if (*next > old && status <= 0)
         return true;
     return fail_with_status(error, status > 0 && status < 256 ? status : STATUS_INTERNAL,

@@ -25,15 +25,15 @@ struct event_source {
 };
 
 /* Adds it if need be. */
-static struct event_source *find_source(struct event_reader *reader, const char *name)
+static struct event_source *find_source(struct job *job, const char *name)
 {
-    for (int i = 0; i < reader->count; i++)
-        if (text_equal(reader->sources[i].name, name))
-            return &reader->sources[i];
-    struct event_source *source = ARRAY_ADD(&reader->arena, reader->sources, reader->count);
-    source->name = arena_strdup(&reader->arena, name);
-    source->queried.record = launcher_record_new(&reader->arena);
-    source->file.record = launcher_record_new(&reader->arena);
+    for (int i = 0; i < job->source_count; i++)
+        if (text_equal(job->sources[i].name, name))
+            return &job->sources[i];
+    struct event_source *source = ARRAY_ADD(job->arena, job->sources, job->source_count);
+    source->name = arena_strdup(job->arena, name);
+    source->queried.record = launcher_record_new(job->arena);
+    source->file.record = launcher_record_new(job->arena);
     return source;
 }
 
@@ -46,10 +46,9 @@ static bool check_size(int64_t offset, struct error *error)
     return true;
 }
 
-static bool read_answer(struct event_reader *reader, const json_t *answer, bool *has_more,
-                        struct error *error)
+static bool read_answer(struct job *job, const json_t *answer, bool *has_more, struct error *error)
 {
-    struct event_cursor *cursor = &find_source(reader, json_get_text(answer, "name"))->queried;
+    struct event_cursor *cursor = &find_source(job, json_get_text(answer, "name"))->queried;
     json_int_t offset = json_integer_value(json_object_get(answer, "offset"));
     cursor->record->is_running = true;
     if (offset <= cursor->offset)
@@ -64,20 +63,20 @@ static bool read_answer(struct event_reader *reader, const json_t *answer, bool 
 }
 
 /* A query that gets no reply sets `error`, but is no failure: there are the files. */
-static bool query_launchers(struct event_reader *reader, struct job *job, struct error *error)
+static bool query_launchers(struct job *job, struct error *error)
 {
     bool ok = true;
     for (bool has_more = true; has_more && ok;) {
         json_t *offsets = json_object();
-        for (int i = 0; i < reader->count; i++)
-            json_object_set_new(offsets, reader->sources[i].name,
-                                json_integer(reader->sources[i].queried.offset));
+        for (int i = 0; i < job->source_count; i++)
+            json_object_set_new(offsets, job->sources[i].name,
+                                json_integer(job->sources[i].queried.offset));
         json_t *params = json_pack("{so}", "offsets", offsets);
         json_t *reply = job_query(job, QUERY_EVENTS, params, error);
         const json_t *answers = json_object_get(reply, "answers");
         has_more = false;
         for (size_t i = 0; ok && i < json_array_size(answers); i++)
-            ok = read_answer(reader, json_array_get(answers, i), &has_more, error);
+            ok = read_answer(job, json_array_get(answers, i), &has_more, error);
         json_decref(params);
         json_decref(reply);
     }
@@ -108,13 +107,13 @@ static bool read_file(struct event_cursor *cursor, const struct job *job, const 
     }
 }
 
-static bool read_files(struct event_reader *reader, const struct job *job, struct error *error)
+static bool read_files(struct job *job, struct error *error)
 {
     char *bytes = xrealloc(NULL, READ_BYTES);
     bool ok = true;
     for (int i = 0; ok && i < job->launchers.count; i++) {
         const struct launcher *launcher = job->launchers.items[i];
-        struct event_source *source = find_source(reader, launcher->record->name);
+        struct event_source *source = find_source(job, launcher->record->name);
         struct launcher_record *queried = source->queried.record;
         source->needs_file = !queried->is_running || !launcher_record_has_job(queried);
         if (!source->needs_file)
@@ -126,37 +125,28 @@ static bool read_files(struct event_reader *reader, const struct job *job, struc
     return ok;
 }
 
-const struct job_history *event_reader_update(struct event_reader *reader, struct job *job,
-                                              struct error *error)
+const struct job_history *job_read_history(struct job *job, bool files_only, struct arena *arena,
+                                           struct error *error)
 {
-    struct arena *arena = &reader->history_arena;
-    arena_free(arena);
-    for (int i = 0; i < reader->count; i++)
-        reader->sources[i].queried.record->is_running = false;
+    for (int i = 0; i < job->source_count; i++)
+        job->sources[i].queried.record->is_running = false;
     error->kind = ERROR_NONE;
-    if (job->is_running && !reader->files_only && !query_launchers(reader, job, error))
+    if (job->is_running && !files_only && !query_launchers(job, error))
         return NULL;
-    if (!read_files(reader, job, error))
+    if (!read_files(job, error))
         return NULL;
 
     /* Of a launcher's two records the history takes the longer, and else the later in this list. */
     struct launcher_record **records = NULL;
     int count = 0;
-    for (int i = 0; i < reader->count; i++) {
-        *ARRAY_ADD(arena, records, count) = reader->sources[i].queried.record;
-        if (reader->sources[i].needs_file)
-            *ARRAY_ADD(arena, records, count) = reader->sources[i].file.record;
+    for (int i = 0; i < job->source_count; i++) {
+        *ARRAY_ADD(arena, records, count) = job->sources[i].queried.record;
+        if (job->sources[i].needs_file)
+            *ARRAY_ADD(arena, records, count) = job->sources[i].file.record;
     }
     const struct job_history *history = history_build(arena, records, count, clock_wall());
     bool query_failed = job->address.token && error->kind && error->kind != ERROR_NOT_FOUND;
     if (!history && !query_failed)
         error_set(error, ERROR_INVALID, "no events of the job %s can be read", job->name);
     return history;
-}
-
-void event_reader_free(struct event_reader *reader)
-{
-    arena_free(&reader->arena);
-    arena_free(&reader->history_arena);
-    *reader = (struct event_reader){0};
 }

@@ -5,15 +5,7 @@
 #include "cli/watch/jobs.h"
 #include "observe/history.h"
 
-/* Start it zeroed. */
-struct event_reader {
-    bool files_only;              /* do not query the launchers */
-    struct event_source *sources; /* one for each launcher */
-    int count;
-    struct arena arena, history_arena;
-};
-
-/* The history lasts until the next call. NULL if no events can be read. */
-const struct job_history *event_reader_update(struct event_reader *reader, struct job *job,
-                                              struct error *error);
-void event_reader_free(struct event_reader *reader);
+/* The history is in `arena`. NULL if no events can be read. With `files_only` the launchers are not
+ * queried. */
+const struct job_history *job_read_history(struct job *job, bool files_only, struct arena *arena,
+                                           struct error *error);

@@ -356,12 +356,14 @@ static struct node_status recorded_node(struct arena *arena, const struct job *j
     const struct launcher_record *record = &history->launchers[index];
     const struct launcher *launcher = launchers_find(&job->launchers, record->name);
     const struct generation_record *last = history_last_generation(history);
-    struct node_status node = node_status_unknown(arena);
-    node.name = record->name;
-    node.host = record->host;
-    node.pid = record->pid;
-    node.dir = launcher ? launcher->dir : NULL;
-    node.state = launcher ? state_of_launcher(launcher) : RUN_UNRESPONSIVE;
+    struct node_status node = {.name = record->name,
+                               .host = record->host,
+                               .pid = record->pid,
+                               .node_rank = -1,
+                               .state = launcher ? state_of_launcher(launcher) : RUN_UNRESPONSIVE,
+                               .dir = launcher ? launcher->dir : NULL,
+                               .standbys_ready = -1,
+                               .standby_memory_bytes = -1};
     if (record->outcome) {
         node.state = RUN_ENDED;
         node.why = format_outcome(arena, record->outcome, record->status);

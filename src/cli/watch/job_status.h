@@ -62,7 +62,7 @@ struct job_list {
 struct status_sample {
     const struct status_reply *reply; /* NULL if the job gave none */
     millis at;
-    struct arena arena; /* of the reply */
+    struct arena arena; /* of the reply, and of the status that is built from it */
 };
 
 /* Both point into their arguments. `reply` and `history` may be NULL. */

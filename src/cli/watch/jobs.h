@@ -13,6 +13,8 @@ struct job {
     struct job_address address; /* has a token if the job was named by its coordinator's address */
     bool is_running;            /* and could be queried, when that was last tried */
     struct strlist searched;    /* names of the nodes whose files have been looked for */
+    struct event_source *sources; /* how far event_reader.c has read each launcher's events */
+    int source_count;
 };
 
 struct jobs {

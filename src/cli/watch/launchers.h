@@ -4,7 +4,7 @@
 #include "observe/launcher_record.h"
 
 /* In rising order of how much each says about a job whose launchers differ. */
-enum launcher_state {
+enum launcher_liveness {
     LAUNCHER_KILLED, /* it is gone, and recorded no end */
     LAUNCHER_REMOTE, /* it is on another host, and has recorded no end */
     LAUNCHER_ENDED,
@@ -17,7 +17,7 @@ struct launcher {
     struct launcher_record *record;
     const char *events; /* the path of that file, where it is now */
     const char *dir;    /* which holds it */
-    enum launcher_state state;
+    enum launcher_liveness state;
 };
 
 struct launchers {

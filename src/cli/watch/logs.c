@@ -368,9 +368,8 @@ static void explain_what_is_missing(const struct log_reader *reader)
     struct error error;
     struct job *job = reader->job;
     const char *ranks = reader->ranks->text;
-    struct event_reader events = {0};
     const struct job_history *history =
-        job->is_running ? NULL : event_reader_update(&events, job, &error);
+        job->is_running ? NULL : job_read_history(job, false, job->arena, &error);
     if (history && !history->is_complete)
         log_warning("some of the job's nodes are left out, since their files are not here");
     if (reader->is_following && !job->is_running)
@@ -378,7 +377,6 @@ static void explain_what_is_missing(const struct log_reader *reader)
                  job_state_text(job->arena, job));
     if (reader->is_following && reader->count == 0)
         log_info("waiting for %s%s to start", ranks ? "rank " : "the workers", ranks ? ranks : "");
-    event_reader_free(&events);
 }
 
 static int print_logs(struct log_printer *printer, const struct option_value *tail)

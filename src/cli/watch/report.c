@@ -74,15 +74,13 @@ static int run(struct invocation *invocation)
     struct job job;
     if (!job_resolve(invocation, JOB_ANY, &job, &error))
         return error_report(&error);
-    struct event_reader events = {0};
+    const struct job_history *history = job_read_history(&job, false, job.arena, &error);
+    if (!history)
+        return error_report(&error);
     struct buffer html = {0};
-    const struct job_history *history = event_reader_update(&events, &job, &error);
-    if (history)
-        page_write(&html, history);
-    int status =
-        history ? output_page(invocation, job.name, html.data, html.length) : error_report(&error);
+    page_write(&html, history);
+    int status = output_page(invocation, job.name, html.data, html.length);
     buffer_free(&html);
-    event_reader_free(&events);
     return status;
 }
 

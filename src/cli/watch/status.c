@@ -183,7 +183,6 @@ static bool print_job_list(struct status_screen *screen)
 
 struct job_sampler {
     struct job job;
-    struct event_reader events;
     struct status_sample before, now;
     struct error error; /* why `now` has no reply */
 };
@@ -224,8 +223,8 @@ static bool build_status(struct job_sampler *sampler, struct job_status *status,
     struct arena *arena = &sampler->now.arena;
     bool is_unresponsive = job->is_running && !sampler->now.reply;
     /* A query for events would wait as long again for a node that does not answer. */
-    sampler->events.files_only = !all_answered(sampler) && job->launchers.count > 0;
-    const struct job_history *history = event_reader_update(&sampler->events, job, error);
+    bool files_only = !all_answered(sampler) && job->launchers.count > 0;
+    const struct job_history *history = job_read_history(job, files_only, arena, error);
     if (!history && !sampler->now.reply)
         return false;
     *status = job_status_build(arena, job, &sampler->before, &sampler->now, history);
@@ -268,7 +267,6 @@ static int run(struct invocation *invocation)
     bool ok = show_job(&sampler, &screen, &error);
     arena_free(&sampler.before.arena);
     arena_free(&sampler.now.arena);
-    event_reader_free(&sampler.events);
     return ok ? 0 : error_report(&error);
 }
 
