@@ -33,7 +33,7 @@ void node_dir_record_start(struct arena *arena, const char *dir, pid_t launcher)
 void node_dir_record_exit(struct arena *arena, const char *dir, int status);
 
 /* The numbers are part of the ssh protocol. */
-enum launcher_state {
+enum launcher_phase {
     LAUNCHER_RUNNING,
     LAUNCHER_EXITED,
     LAUNCHER_ABORTED, /* it was stopped because the job could not go on */
@@ -41,7 +41,7 @@ enum launcher_state {
 };
 
 struct launcher_status {
-    enum launcher_state state;
+    enum launcher_phase state;
     int status;
 };
 

@@ -3,7 +3,7 @@
 
 #include "base/text.h"
 #include "submit/kubernetes/job_state.h"
-#include "submit/kubernetes/log_cursor.h"
+#include "submit/kubernetes/pod_log_cursor.h"
 
 #include <string.h>
 
@@ -48,22 +48,22 @@ static void collect(void *shown, bool is_message, const char *bytes, size_t leng
 static void break_a_log(const char *text, size_t size)
 {
     struct buffer log = {0}, expected = {0}, shown = {0};
-    struct log_cursor cursor = {.on_line = collect, .context = &shown};
+    struct pod_log_cursor cursor = {.on_line = collect, .context = &shown};
     for (size_t i = 0, second = 0; i < size; i++) {
         second += text[i] % 8 == 0 && second < 59;
         buffer_printf(&log, "2024-01-02T03:04:%02zu.5Z %d\n", second, text[i]);
         buffer_printf(&expected, "%d\n", text[i]);
     }
     const char *whole = buffer_text(&log);
-    log_cursor_feed(&cursor, whole, log.length * (unsigned char)text[0] / 255);
+    pod_log_cursor_feed(&cursor, whole, log.length * (unsigned char)text[0] / 255);
     const char *again = whole;
     while (*again && strncmp(again, cursor.second, strcspn(cursor.second, "Z")) != 0)
         again = strchr(again, '\n') + 1;
-    log_cursor_resume(&cursor);
-    log_cursor_feed(&cursor, again, strlen(again));
+    pod_log_cursor_resume(&cursor);
+    pod_log_cursor_feed(&cursor, again, strlen(again));
     require(text_equal(buffer_text(&shown), buffer_text(&expected)));
-    log_cursor_feed(&cursor, text, size);
-    log_cursor_finish(&cursor);
+    pod_log_cursor_feed(&cursor, text, size);
+    pod_log_cursor_finish(&cursor);
     buffer_free(&log);
     buffer_free(&expected);
     buffer_free(&shown);

@@ -3,8 +3,8 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "submit/interrupts.h"
-#include "submit/kubernetes/log_cursor.h"
 #include "submit/kubernetes/manifests.h"
+#include "submit/kubernetes/pod_log_cursor.h"
 #include "submit/output_mux.h"
 #include "submit/shell_words.h"
 
@@ -25,7 +25,7 @@ struct pod_log {
     const char *pod;
     int node;
     struct subprocess *kubectl; /* NULL between two calls */
-    struct log_cursor cursor;
+    struct pod_log_cursor cursor;
     struct buffer errors;
     int failures; /* in a row */
     millis resume_at;
@@ -50,7 +50,10 @@ struct pod_logs {
 struct pod_logs *pod_logs_new(const struct kube_job *job, struct follower *follower)
 {
     struct pod_logs *logs = xcalloc(1, sizeof *logs);
-    *logs = (struct pod_logs){.job = job, .follower = follower, .output = output_mux_new(job->topology.nodes), .active_at = clock_now()};
+    *logs = (struct pod_logs){.job = job,
+                              .follower = follower,
+                              .output = output_mux_new(job->topology.nodes),
+                              .active_at = clock_now()};
     return logs;
 }
 
@@ -58,12 +61,13 @@ static void on_line(void *context, bool is_message, const char *bytes, size_t le
 {
     struct pod_log *log = context;
     log->had_output = true;
-    output_mux_write(log->logs->output, log->node, is_message ? STDERR_FILENO : STDOUT_FILENO, bytes, length);
+    output_mux_write(log->logs->output, log->node, is_message ? STDERR_FILENO : STDOUT_FILENO,
+                     bytes, length);
 }
 
 static void finish(struct pod_log *log)
 {
-    log_cursor_finish(&log->cursor);
+    pod_log_cursor_finish(&log->cursor);
     buffer_free(&log->errors);
     log->is_done = true;
 }
@@ -87,7 +91,7 @@ static void on_kubectl_output(void *context, int fd, const char *bytes, size_t l
 {
     struct pod_log *log = context;
     if (fd == STDOUT_FILENO) {
-        log_cursor_feed(&log->cursor, bytes, length);
+        pod_log_cursor_feed(&log->cursor, bytes, length);
         log->logs->active_at = clock_now();
     } else if (log->errors.length < MAX_ERROR_BYTES) {
         buffer_append(&log->errors, bytes, length);
@@ -119,15 +123,18 @@ static void on_kubectl_exit(void *context, int status, bool was_killed)
 
 static void start_kubectl(struct pod_log *log, bool is_last)
 {
-    static const struct subprocess_handlers handlers = {.on_output = on_kubectl_output, .on_exit = on_kubectl_exit};
+    static const struct subprocess_handlers handlers = {.on_output = on_kubectl_output,
+                                                        .on_exit = on_kubectl_exit};
     const struct kube_job *job = log->logs->job;
-    struct strlist argv = kubectl_argv(job, ARGV("logs", log->pod, "--container", CONTAINER_NAME, "--timestamps", is_last ? NULL : "--follow"));
+    struct strlist argv = kubectl_argv(job, ARGV("logs", log->pod, "--container", CONTAINER_NAME,
+                                                 "--timestamps", is_last ? NULL : "--follow"));
     argv_add_option(job->arena, &argv, "since-time", log->cursor.second);
-    log_cursor_resume(&log->cursor);
+    pod_log_cursor_resume(&log->cursor);
     buffer_free(&log->errors);
     log->is_last_call = is_last;
     log->had_output = false;
-    struct subprocess_options options = {.argv = argv.items, .pipes = SUBPROCESS_OUTPUTS, .ignores_terminal_signals = true};
+    struct subprocess_options options = {
+        .argv = argv.items, .pipes = SUBPROCESS_OUTPUTS, .ignores_terminal_signals = true};
     struct error error;
     log->kubectl = subprocess_start(submit_loop(), &options, &handlers, log, &error);
     if (log->kubectl) {
@@ -160,7 +167,8 @@ static void update_pod(struct pod_logs *logs, const struct kube_pod *pod)
     } else if (!is_last && !logs->has_logged_limit) {
         logs->has_logged_limit = true;
         log_info("following %d pods, and the others when they have ended; 'longboat logs -f "
-                 "%s' follows every worker", MAX_FOLLOWED, logs->job->id);
+                 "%s' follows every worker",
+                 MAX_FOLLOWED, logs->job->id);
     }
 }
 

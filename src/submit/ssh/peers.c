@@ -25,8 +25,8 @@ enum {
 
 static const struct frame any_frame = {"+", 1};
 
-struct peer_link {
-    struct peer_link *next;
+struct ssh_peer_link {
+    struct ssh_peer_link *next;
     struct peers *peers;
     struct connection *connection; /* NULL once it has ended */
     bool has_succeeded;
@@ -44,14 +44,14 @@ struct peer_probe {
 static void on_link_frame(void *context, struct frame frame)
 {
     (void)frame;
-    ((struct peer_link *)context)->has_succeeded = true;
+    ((struct ssh_peer_link *)context)->has_succeeded = true;
 }
 
 static void on_link_ended(void *context, enum session_step reason, int their_version)
 {
     (void)reason;
     (void)their_version;
-    struct peer_link *link = context;
+    struct ssh_peer_link *link = context;
     connection_close(link->connection);
     link->connection = NULL;
     if (link->peers->shares_fate && !link->has_succeeded)
@@ -71,8 +71,8 @@ static void add_link(struct peers *peers, struct connection *connection)
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPIDLE, &interval, sizeof interval);
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &interval, sizeof interval);
     setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout, sizeof timeout);
-    struct peer_link *link = arena_alloc(peers->arena, 1, sizeof *link);
-    *link = (struct peer_link){.next = peers->links, .peers = peers, .connection = connection};
+    struct ssh_peer_link *link = arena_alloc(peers->arena, 1, sizeof *link);
+    *link = (struct ssh_peer_link){.next = peers->links, .peers = peers, .connection = connection};
     peers->links = link;
     connection_redirect(connection, &handlers, link);
 }
@@ -128,12 +128,14 @@ static void on_admitted(void *context, struct connection *connection, struct fra
 
 bool peers_listen(struct peers *peers, const json_t *request, json_t *response, struct error *error)
 {
-    struct port_range range = {json_get_int(request, "low_port"), json_get_int(request, "high_port")};
+    struct port_range range = {json_get_int(request, "low_port"),
+                               json_get_int(request, "high_port")};
     int port = 0;
     /* The reservation lasts as long as this process. */
     peers->listener_fd = port_reserve_free(range, 0, &port) < 0 ? -1 : port_listen(range, &port);
     if (peers->listener_fd < 0)
-        return fail(error, ERROR_FAILED, "it has no free port for the coordinator: %s", strerror(errno));
+        return fail(error, ERROR_FAILED, "it has no free port for the coordinator: %s",
+                    strerror(errno));
     read_request(peers, request);
     peers->listener = listener_open((struct listener_config){.loop = peers->loop,
                                                              .listener = peers->listener_fd,
@@ -142,7 +144,8 @@ bool peers_listen(struct peers *peers, const json_t *request, json_t *response, 
                                                              .admit = on_admitted,
                                                              .context = peers});
     struct strlist addresses = own_addresses(peers->arena);
-    json_object_update_new(response, json_pack("{si so}", "port", port, "addresses", json_texts(&addresses)));
+    json_object_update_new(response,
+                           json_pack("{si so}", "port", port, "addresses", json_texts(&addresses)));
     return true;
 }
 
@@ -193,7 +196,8 @@ static void on_probe_frame(void *context, struct frame frame)
         probe->connection = NULL;
     }
     end_probes(peers);
-    peers->on_probed(peers->context, ip_is_numeric(probe->address) ? probe->address : resolved.text, NULL);
+    peers->on_probed(peers->context, ip_is_numeric(probe->address) ? probe->address : resolved.text,
+                     NULL);
 }
 
 static void on_probe_ended(void *context, enum session_step reason, int their_version)
@@ -208,11 +212,13 @@ static void report_no_address(struct peers *peers)
     struct strlist failures = {0};
     struct error error;
     for (int i = 0; i < peers->probe_count; i++)
-        argv_printf(peers->arena, &failures, "%s: %s", peers->probes[i].address, peers->probes[i].failure);
-    error_set(&error, ERROR_FAILED,
-              "it cannot reach port %d on node 0, %s (%.600s); give that host an address=ADDRESS, or "
-              "open a firewall's ports and name them with --port-range",
-              peers->port, peers->first_name, strlist_join(peers->arena, &failures, "; "));
+        argv_printf(peers->arena, &failures, "%s: %s", peers->probes[i].address,
+                    peers->probes[i].failure);
+    error_set(
+        &error, ERROR_FAILED,
+        "it cannot reach port %d on node 0, %s (%.600s); give that host an address=ADDRESS, or "
+        "open a firewall's ports and name them with --port-range",
+        peers->port, peers->first_name, strlist_join(peers->arena, &failures, "; "));
     end_probes(peers);
     peers->on_probed(peers->context, NULL, &error);
 }
@@ -231,11 +237,12 @@ static void on_probe_timer(void *context)
     } else if (probe->connection) {
         fail_probe(probe, strerror(ETIMEDOUT));
     } else if (probe->fd >= 0) {
-        probe->connection = connection_open(peers->loop, (struct connection_request){.fd = probe->fd,
-                                                                    .token = &peers->token,
-                                                                    .largest_frame = any_frame.length,
-                                                                    .handlers = &handlers,
-                                                                    .context = probe});
+        probe->connection = connection_open(
+            peers->loop, (struct connection_request){.fd = probe->fd,
+                                                     .token = &peers->token,
+                                                     .largest_frame = any_frame.length,
+                                                     .handlers = &handlers,
+                                                     .context = probe});
         probe->fd = -1;
         timer_set(peers->timer, clock_now() + PROBE_TIMEOUT);
     }

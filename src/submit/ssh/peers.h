@@ -24,7 +24,7 @@ struct peers {
     /* The rest starts zeroed. */
     struct token token;
     bool shares_fate;
-    struct peer_link *links;
+    struct ssh_peer_link *links;
 
     struct listener *listener; /* on node 0 */
     int listener_fd;
@@ -37,7 +37,8 @@ struct peers {
 };
 
 /* These two take PACKET_LISTEN and PACKET_PROBE. */
-bool peers_listen(struct peers *peers, const json_t *request, json_t *response, struct error *error);
+bool peers_listen(struct peers *peers, const json_t *request, json_t *response,
+                  struct error *error);
 void peers_probe(struct peers *peers, const json_t *request);
 
 /* Leaves the port, still reserved, to the coordinator. */

@@ -45,13 +45,14 @@ static const char script[] =
 
 const char *boot_script(struct arena *arena, const struct ssh_config *config)
 {
-    return arena_printf(arena, "{\nlb_root=%s lb_release=%s lb_id=%s lb_timeout=%lld\n%s}\n",
-                        text_shell_quote(arena, config->root), text_shell_quote(arena, config->release),
-                        text_shell_quote(arena, config->id), (long long)config->link_timeout, script);
+    return arena_printf(
+        arena, "{\nlb_root=%s lb_release=%s lb_id=%s lb_timeout=%lld\n%s}\n",
+        text_shell_quote(arena, config->root), text_shell_quote(arena, config->release),
+        text_shell_quote(arena, config->id), (long long)config->link_timeout, script);
 }
 
 bool boot_parse_greeting(struct arena *arena, const char *bytes, size_t length,
-                          struct host_facts *facts)
+                         struct host_facts *facts)
 {
     const char *start = length ? memmem(bytes, length, GREETING, strlen(GREETING)) : NULL;
     const char *end = start ? memchr(start, '\n', length - (size_t)(start - bytes)) : NULL;
@@ -62,12 +63,15 @@ bool boot_parse_greeting(struct arena *arena, const char *bytes, size_t length,
     const char *fields[GREETING_FIELDS];
     for (int i = 0; i < GREETING_FIELDS; i++)
         fields[i] = rest ? text_trim(strsep(&rest, ":")) : "";
-    *facts = (struct host_facts){.system = fields[0], .machine = fields[1], .libc = fields[2], .has_release = text_equal(fields[3], "yes")};
+    *facts = (struct host_facts){.system = fields[0],
+                                 .machine = fields[1],
+                                 .libc = fields[2],
+                                 .has_release = text_equal(fields[3], "yes")};
     return true;
 }
 
-const char *boot_check_host(struct arena *arena, const struct host_facts *facts, const char *machine,
-                           int glibc)
+const char *boot_check_host(struct arena *arena, const struct host_facts *facts,
+                            const char *machine, int glibc)
 {
     if (!text_equal(facts->system, "Linux") || !text_equal(facts->machine, machine))
         return arena_printf(arena,
@@ -115,7 +119,9 @@ bool packet_next(struct packet_reader *reader, struct packet *packet)
         if (reader->is_damaged || size > left - PACKET_HEADER_BYTES)
             break;
         reader->taken += PACKET_HEADER_BYTES + size;
-        *packet = (struct packet){.kind = (enum packet_kind)start[0], .data = start + PACKET_HEADER_BYTES, .length = size};
+        *packet = (struct packet){.kind = (enum packet_kind)start[0],
+                                  .data = start + PACKET_HEADER_BYTES,
+                                  .length = size};
         if (packet->kind != PACKET_HEARTBEAT)
             return true;
     }
@@ -135,5 +141,5 @@ struct launcher_status launcher_status_from_json(const json_t *json)
     int state = json_get_int(json, "kind");
     if (!json_object_get(json, "kind") || state < LAUNCHER_RUNNING || state >= LAUNCHER_LOST)
         return (struct launcher_status){LAUNCHER_LOST, STATUS_INTERNAL};
-    return (struct launcher_status){(enum launcher_state)state, json_get_int(json, "status")};
+    return (struct launcher_status){(enum launcher_phase)state, json_get_int(json, "status")};
 }

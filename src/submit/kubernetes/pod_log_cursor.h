@@ -1,6 +1,6 @@
-/* A position in one pod's log, so that `kubectl logs --timestamps` can be resumed after it has broken
- * off, and each line is shown once. --since-time starts at a whole second, so the lines of the latest
- * second are counted. */
+/* A position in one pod's log, so that `kubectl logs --timestamps` can be resumed after it has
+ * broken off, and each line is shown once. --since-time starts at a whole second, so the lines of
+ * the latest second are counted. */
 #pragma once
 
 #include "base/line_splitter.h"
@@ -10,7 +10,7 @@ enum {
 };
 
 /* Set the first two, and zero the rest. */
-struct log_cursor {
+struct pod_log_cursor {
     /* A pod has one log for both its streams, so Longboat's own messages are told by their look. */
     void (*on_line)(void *context, bool is_message, const char *bytes, size_t length);
     void *context;
@@ -22,8 +22,8 @@ struct log_cursor {
     bool is_in_long_line, shows_line, is_in_message;
 };
 
-void log_cursor_feed(struct log_cursor *cursor, const char *bytes, size_t length);
+void pod_log_cursor_feed(struct pod_log_cursor *cursor, const char *bytes, size_t length);
 /* The log starts again, at `second`. */
-void log_cursor_resume(struct log_cursor *cursor);
+void pod_log_cursor_resume(struct pod_log_cursor *cursor);
 /* Passes on a last line that has no end, and frees the rest. */
-void log_cursor_finish(struct log_cursor *cursor);
+void pod_log_cursor_finish(struct pod_log_cursor *cursor);

@@ -1,4 +1,4 @@
-#include "submit/kubernetes/log_cursor.h"
+#include "submit/kubernetes/pod_log_cursor.h"
 
 #include "base/text.h"
 
@@ -29,7 +29,7 @@ static size_t parse_timestamp(const char *line, char second[MAX_TIMESTAMP_BYTES]
 }
 
 /* Counts a line. False if it has been seen before. */
-static bool advance(struct log_cursor *cursor, const char second[MAX_TIMESTAMP_BYTES])
+static bool advance(struct pod_log_cursor *cursor, const char second[MAX_TIMESTAMP_BYTES])
 {
     int order = strcmp(second, cursor->second);
     if (order == 0 && cursor->repeats > 0) {
@@ -45,7 +45,7 @@ static bool advance(struct log_cursor *cursor, const char second[MAX_TIMESTAMP_B
 }
 
 /* What has no timestamp is the kubelet's own, such as that it has lost the log. */
-static void handle_line(struct log_cursor *cursor, struct text_line line)
+static void handle_line(struct pod_log_cursor *cursor, struct text_line line)
 {
     struct buffer copy = {0};
     buffer_append(&copy, line.text, line.length);
@@ -66,7 +66,7 @@ static void handle_line(struct log_cursor *cursor, struct text_line line)
     buffer_free(&copy);
 }
 
-void log_cursor_feed(struct log_cursor *cursor, const char *bytes, size_t length)
+void pod_log_cursor_feed(struct pod_log_cursor *cursor, const char *bytes, size_t length)
 {
     cursor->lines.max_length = MAX_LINE_BYTES;
     line_splitter_feed(&cursor->lines, bytes, length);
@@ -74,7 +74,7 @@ void log_cursor_feed(struct log_cursor *cursor, const char *bytes, size_t length
         handle_line(cursor, line);
 }
 
-void log_cursor_resume(struct log_cursor *cursor)
+void pod_log_cursor_resume(struct pod_log_cursor *cursor)
 {
     line_splitter_free(&cursor->lines);
     cursor->lines = (struct line_splitter){0};
@@ -82,12 +82,12 @@ void log_cursor_resume(struct log_cursor *cursor)
     cursor->is_in_long_line = false;
 }
 
-void log_cursor_finish(struct log_cursor *cursor)
+void pod_log_cursor_finish(struct pod_log_cursor *cursor)
 {
     struct text_line line;
     if (line_splitter_flush(&cursor->lines, &line)) {
         line.is_partial = false;
         handle_line(cursor, line);
     }
-    log_cursor_resume(cursor);
+    pod_log_cursor_resume(cursor);
 }
