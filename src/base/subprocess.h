@@ -44,8 +44,8 @@ struct subprocess_options {
     /* For subprocess_run(). Each may be left zero. */
     const char *input;
     size_t input_length; /* 0 for all of a C string */
-    millis timeout;
-    int cancel_fd; /* the child is killed when this becomes readable */
+    millis timeout;      /* 0, and not NEVER, for none */
+    int cancel_fd;       /* the child is killed when this becomes readable */
 };
 
 /* Returns -1 if it fails. `fds` gets our ends of the pipes, and may be NULL if there are none. */

@@ -34,7 +34,8 @@ const struct cli_command node_command = {
     .operands = "DIR",
     .takes_options_anywhere = true,
     .summary = "Be one node of a submitted job",
-    .description = "It becomes the launcher, as an agent of 'longboat submit' has it do. DIR has the job files.",
+    .description = "It becomes the launcher, as an agent of 'longboat submit' has it do. DIR has "
+                   "the job files.",
     .options = (const struct option_group *const[]){&group, NULL},
     .run = run,
 };

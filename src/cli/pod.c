@@ -28,7 +28,8 @@ static int run(struct invocation *invocation)
     struct error error;
     bool is_encrypted = option(options, "encrypted")->number;
     const char *token = is_encrypted ? getenv(POD_TOKEN_VARIABLE) : NULL;
-    if ((is_encrypted && !token) || !index || !text_to_int(index, 0, MAX_NODES, &assignment.index)) {
+    if ((is_encrypted && !token) || !index ||
+        !text_to_int(index, 0, MAX_NODES, &assignment.index)) {
         error_set(&error, ERROR_INVALID, "this is for the pods that 'longboat submit' creates");
         return error_report(&error);
     }
@@ -36,7 +37,8 @@ static int run(struct invocation *invocation)
     /* For a while, node 0's name is unknown, or still leads to the pod that it has replaced. */
     const char *host =
         assignment.index == 0 && !text_is_blank(own) ? own : option(options, "master")->text;
-    assignment.master = endpoint_format(invocation->arena, host, (int)option(options, "port")->number);
+    assignment.master =
+        endpoint_format(invocation->arena, host, (int)option(options, "port")->number);
     return pod_run(invocation->arena, assignment, token);
 }
 

@@ -57,7 +57,8 @@ static int run_exec(struct invocation *invocation)
         return usage_error(&ssh_exec_command);
     if (!job_record_load(invocation->arena, operands->items[EXEC_ID], &record, &error))
         return error_report(&error);
-    struct strlist arguments = strlist_slice(operands, EXEC_ARGUMENTS, operands->count - EXEC_ARGUMENTS);
+    struct strlist arguments =
+        strlist_slice(operands, EXEC_ARGUMENTS, operands->count - EXEC_ARGUMENTS);
     int status = ssh_exec(&record, node, &arguments);
     job_record_free(&record);
     return status;

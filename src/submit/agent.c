@@ -117,7 +117,8 @@ bool agent_open(struct agent *agent, struct error *error)
     int code = uv_loop_init(&agent->loop);
     if (code < 0)
         return fail(error, ERROR_FAILED, "cannot start an event loop: %s", uv_strerror(code));
-    agent->signal_watcher = signal_watcher_new(&agent->loop, agent->signals ? agent->signals : agent_signals, on_signal, agent);
+    agent->signal_watcher = signal_watcher_new(
+        &agent->loop, agent->signals ? agent->signals : agent_signals, on_signal, agent);
     if (agent->kills_orphans)
         prctl(PR_SET_CHILD_SUBREAPER, 1);
     return true;

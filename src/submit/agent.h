@@ -1,8 +1,8 @@
 /* The node agent: the parent of a submitted job's launcher, on each node and under every back end.
  *
  * It starts the launcher from the job files, passes signals on to it, cleans up after it and
- * reports its exit status, all on one event loop. The launcher is killed if its agent is. A back end
- * adds its own watchers to the loop, such as the ssh link or Slurm's heartbeats. */
+ * reports its exit status, all on one event loop. The launcher is killed if its agent is. A back
+ * end adds its own watchers to the loop, such as the ssh link or Slurm's heartbeats. */
 #pragma once
 
 #include "base/subprocess.h"

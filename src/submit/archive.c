@@ -132,8 +132,10 @@ bool archive_next(struct archive_parser *parser, struct archive_item *item, stru
         if (!text_starts(parser->header, MAGIC))
             return fail_invalid(error, DAMAGED);
         if (!text_to_int(parser->header + strlen(MAGIC), 1, 2, &parser->version))
-            return fail_invalid(error, "this job's files are in a newer format than this node's "
-                                       "Longboat " LONGBOAT_VERSION " can read");
+            return fail_invalid(
+                error,
+                "this job's files are in a newer format than this node's Longboat " LONGBOAT_VERSION
+                " can read");
     }
     if (parser->remaining > 0 && parser->input_length > 0) {
         size_t length = (uint64_t)parser->remaining < parser->input_length

@@ -43,7 +43,8 @@ static bool choose_by_file(struct submission *submission, struct error *error)
     if (!fields_ok(&fields))
         return false;
     if (!name && !submission->request->on)
-        return fail_invalid(error, "%s: backend: is missing; it is " BACK_END_NAMES ", or PaddleCloud",
+        return fail_invalid(error,
+                            "%s: backend: is missing; it is " BACK_END_NAMES ", or PaddleCloud",
                             submission->file->file);
     submission->back_end = name ? back_end_named(name) : NULL;
     if (!name || submission->back_end || strcasecmp(name, "PaddleCloud") == 0)
@@ -64,12 +65,13 @@ static bool choose_back_end(struct submission *submission, struct error *error)
     if (on && !submission->back_end)
         return fail_invalid(error, "--on: expected " BACK_END_NAMES ", not '%s'", on);
     if (!on && !submission->file)
-        return fail_invalid(error, "a job for a cluster needs -b BACKEND.yaml, or --on " BACK_END_NAMES);
+        return fail_invalid(error,
+                            "a job for a cluster needs -b BACKEND.yaml, or --on " BACK_END_NAMES);
     return true;
 }
 
 static void warn_of_unused_flag(const struct submission *submission, const char *flag,
-                              const char *value, const struct back_end *owner)
+                                const char *value, const struct back_end *owner)
 {
     if (value && submission->back_end != owner)
         log_warning("%s has no effect here; it is for --on %s", flag, owner->name);
@@ -98,16 +100,17 @@ bool submission_set_variable(struct submission *submission, const struct value *
     if (!*name || strchr(name, '='))
         return value_fail(source, error, "'%.60s' cannot be the name of a variable", name);
     if (is_reserved_variable(name))
-        return value_fail(source, error,
-                            "a backend file cannot set %s; to choose an environment, use the keys "
-                            "python or setup",
-                            name);
+        return value_fail(
+            source, error,
+            "a backend file cannot set %s; to choose an environment, use the keys python or setup",
+            name);
     env_set(&submission->job.variables, name, text);
     return true;
 }
 
 /* They arrive as they were typed: NCCL would not know "True" for "on", nor 1.1 for 1.10. */
-static bool read_variables(struct submission *submission, const struct value *env, struct error *error)
+static bool read_variables(struct submission *submission, const struct value *env,
+                           struct error *error)
 {
     for (int i = 0; env && i < env->count; i++) {
         const struct value *value = env->items[i];
@@ -155,7 +158,8 @@ static const char *section_for(const char *key)
 /* Other keys are allowed, as in PaddleRec, so one that is nearly ours gets only a warning. */
 static void warn_of_misplaced_keys(const struct value *file)
 {
-    static const char *const launcher_options[] = {"max_restart", "max-restart", "hang_timeout", "hang-timeout", "standby", NULL};
+    static const char *const launcher_options[] = {"max_restart",  "max-restart", "hang_timeout",
+                                                   "hang-timeout", "standby",     NULL};
     for (int i = 0; file && i < file->count; i++) {
         const struct value *value = file->items[i];
         struct suggestion best = {0};
@@ -187,7 +191,8 @@ static bool read_common_keys(struct submission *submission, struct error *error)
     field_text(&file, "job_name", &submission->name);
     field_text(&file, "nodes", &nodes);
     if (nodes && !range_parse(nodes, ':', 1, MAX_NODES, &topology->min_nodes, &topology->nodes))
-        field_fail(&file, "nodes", arena_printf(file.arena, "a number up to %d, or MIN:MAX", MAX_NODES));
+        field_fail(&file, "nodes",
+                   arena_printf(file.arena, "a number up to %d, or MIN:MAX", MAX_NODES));
     field_int(&file, "servers", &topology->servers, 1, MAX_ROLE_COUNT);
     field_int(&file, "trainers", &topology->trainers, 1, MAX_ROLE_COUNT);
     field_int(&file, "workers", &topology->workers, 1, MAX_WORKERS);

@@ -131,8 +131,8 @@ bool job_record_create(struct arena *arena, const char *id, struct job_record *r
     const char *all = job_records_dir(arena), *dir = dir_of(arena, id);
     *record = (struct job_record){.arena = arena, .id = id, .submitted = clock_wall()};
     if (!all || !dir)
-        return fail_invalid(error, "a submitted job needs a directory for its record; set HOME or "
-                                   "XDG_STATE_HOME");
+        return fail_invalid(
+            error, "a submitted job needs a directory for its record; set HOME or XDG_STATE_HOME");
     if (!dir_make(all, 0700) || mkdir(dir, 0700) < 0)
         return fail(error, ERROR_FAILED,
                     "cannot make %s: %s; XDG_STATE_HOME can name another place", dir,

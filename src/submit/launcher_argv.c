@@ -88,8 +88,8 @@ bool launcher_argv_parse(struct arena *arena, const struct strlist *argv,
     if (!launcher->is_torchrun && !text_equal(command, "run"))
         return fail_invalid(
             error,
-            "the line to submit starts with run or torchrun, not '%s'; try 'longboat "
-            "submit ... -- run %s'",
+            "the line to submit starts with run or torchrun, not '%s'; try 'longboat submit ... -- "
+            "run %s'",
             command, text_starts(command, "python") && argv->count > 1 ? argv->items[1] : command);
     if (!parse(arena, launcher, defaults, error))
         return fail_invalid(error, "the backend file's launcher options: %s",
@@ -164,12 +164,11 @@ static bool check_topology(const struct launcher_argv *launcher, const struct to
     if (topology->servers &&
         (launcher->is_torchrun || is_legacy(launcher) || lists_nodes(launcher)))
         return fail_invalid(error,
-                            "the backend file's servers and trainers need a line of 'longboat "
-                            "run' with no lists and no legacy option; else give only its nodes");
+                            "the backend file's servers and trainers need a line of 'longboat run' "
+                            "with no lists and no legacy option; else give only its nodes");
     if (topology->workers && !topology->servers && wants_servers(launcher))
-        return fail_invalid(error,
-                            "the backend file's workers are those of a collective job; give this "
-                            "one servers and trainers");
+        return fail_invalid(error, "the backend file's workers are those of a collective job; give "
+                                   "this one servers and trainers");
     if (topology->nodes > 1 && is_legacy(launcher) && !lists_nodes(launcher))
         return fail_invalid(error,
                             "the nodes of Paddle's older launchers do not find each other; list "

@@ -85,7 +85,8 @@ static int run_in_foreground(struct job_record *record)
     struct foreground_agent foreground = {.agent = {.arena = record->arena,
                                                     .job_dir = record->dir,
                                                     .records_status = true,
-                                                    .signals = foreground_signals, .context = &foreground,
+                                                    .signals = foreground_signals,
+                                                    .context = &foreground,
                                                     .on_signal = on_foreground_signal}};
     struct subprocess_options options = {.function = run_probe,
                                          .pipes = SUBPROCESS_STDIN | SUBPROCESS_STDOUT,
@@ -109,8 +110,10 @@ static int run_detached(void *context)
     int output = file_open_log(output_path(record), true, 0600);
     dup2(output, STDOUT_FILENO);
     dup2(output, STDERR_FILENO);
-    struct agent agent = {
-        .arena = record->arena, .job_dir = record->dir, .new_session = true, .records_status = true};
+    struct agent agent = {.arena = record->arena,
+                          .job_dir = record->dir,
+                          .new_session = true,
+                          .records_status = true};
     int status = output < 0 ? STATUS_INTERNAL : agent_supervise(&agent);
     job_record_set_status(record, status);
     return status;
@@ -127,9 +130,9 @@ static bool start_detached(struct job_record *record, struct error *error)
     pid_t agent = subprocess_spawn(&options, NULL, error);
     if (agent < 0)
         return false;
-    struct subprocess_options query = {
-        .argv = ARGV(own_program_path(arena), "logs", "-n0", arena_printf(arena, "@%s", record->id)),
-        .timeout = QUERY_TIMEOUT};
+    struct subprocess_options query = {.argv = ARGV(own_program_path(arena), "logs", "-n0",
+                                                    arena_printf(arena, "@%s", record->id)),
+                                       .timeout = QUERY_TIMEOUT};
     int status = 0;
     for (millis deadline = clock_now() + START_TIMEOUT; clock_now() < deadline;) {
         bool has_ended = waitpid(agent, &status, WNOHANG) == agent;

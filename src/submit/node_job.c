@@ -98,10 +98,10 @@ bool node_job_parse(struct arena *arena, const char *text, struct node_job *job,
     node_job_fields(&fields, job, &version);
     json_decref(json);
     if (version > NODE_JOB_VERSION)
-        return fail_invalid(error,
-                            "this job's file is of version %d, and this node's Longboat %s is too "
-                            "old for it",
-                            version, LONGBOAT_VERSION);
+        return fail_invalid(
+            error,
+            "this job's file is of version %d, and this node's Longboat %s is too old for it",
+            version, LONGBOAT_VERSION);
     if (!fields_ok(&fields) || version != NODE_JOB_VERSION || !is_complete(job))
         return fail_invalid(error, "this job's file is damaged");
     return true;

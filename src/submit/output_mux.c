@@ -151,7 +151,8 @@ static bool is_duplicate(struct output_mux *mux, struct mux_stream *stream, stru
 {
     if (!stream->message || !line_starts(line, "  ")) {
         free(stream->message);
-        stream->message = line_starts(line, MESSAGE_PREFIX) ? strndup(line.text, line.length) : NULL;
+        stream->message =
+            line_starts(line, MESSAGE_PREFIX) ? strndup(line.text, line.length) : NULL;
     }
     if (!stream->message)
         return false;

@@ -13,7 +13,8 @@ struct output_mux *output_mux_new(int nodes);
 void output_mux_set_name(struct output_mux *mux, int node, const char *name);
 /* From here on, `on_blocked` is called ten times a second while a write waits for a slow reader,
  * such as a pager. It must not use the mux. */
-void output_mux_on_blocked(struct output_mux *mux, void (*on_blocked)(void *context), void *context);
+void output_mux_on_blocked(struct output_mux *mux, void (*on_blocked)(void *context),
+                           void *context);
 /* `fd` is STDOUT_FILENO or STDERR_FILENO: where the bytes are to go. False if that is closed. */
 bool output_mux_write(struct output_mux *mux, int node, int fd, const char *bytes, size_t length);
 /* For when the job goes on after a failure. */

@@ -10,7 +10,8 @@
 void argv_extend(struct arena *arena, struct strlist *argv, const char *const *more);
 void argv_printf(struct arena *arena, struct strlist *argv, const char *format, ...) PRINTF_LIKE(3);
 /* Adds "--NAME=VALUE", unless `value` is NULL or empty. */
-void argv_add_option(struct arena *arena, struct strlist *argv, const char *name, const char *value);
+void argv_add_option(struct arena *arena, struct strlist *argv, const char *name,
+                     const char *value);
 
 struct shell_words {
     struct strlist words;

@@ -162,8 +162,8 @@ bool submission_resolve(struct submission *submission, const struct strlist *arg
     struct node_job *job = &submission->job;
     if (!back_end)
         return fail_invalid(error,
-                            "PaddleCloud is a closed service, which Longboat cannot submit to; "
-                            "run this job elsewhere with --on local, ssh, slurm or kubernetes");
+                            "PaddleCloud is a closed service, which Longboat cannot submit to; run "
+                            "this job elsewhere with --on local, ssh, slurm or kubernetes");
     for (int i = 0; i < argv->count; i++) {
         const char *clean = text_as_utf8(arena, argv->items[i]);
         if (!text_equal(clean, argv->items[i]))
@@ -171,13 +171,12 @@ bool submission_resolve(struct submission *submission, const struct strlist *arg
                                 clean);
     }
     struct launcher_argv launcher;
-    if (!launcher_argv_parse(arena, argv, &submission->launcher_options, &launcher, job,
-                             error))
+    if (!launcher_argv_parse(arena, argv, &submission->launcher_options, &launcher, job, error))
         return false;
     const char *script = launcher_argv_python_file(&launcher);
-    job->id = make_id(arena, submission->name
-                                 ? submission->name
-                                 : script_stem(arena, launcher.options.operands.items[0]));
+    job->id =
+        make_id(arena, submission->name ? submission->name
+                                        : script_stem(arena, launcher.options.operands.items[0]));
     submission->token = random_token(arena);
     complete_roles(&job->topology);
     if (back_end->is_one_node)
@@ -202,8 +201,9 @@ static void print_dry_run(const struct submission *submission)
     for (int node = 0; node < nodes; node++) {
         if (node >= MAX_NODES_SHOWN - 1 && node < nodes - 1)
             continue;
-        struct strlist argv = node_job_argv(
-            submission->arena, job, (struct node_assignment){.index = node, .master = "NODE0:PORT"});
+        struct strlist argv =
+            node_job_argv(submission->arena, job,
+                          (struct node_assignment){.index = node, .master = "NODE0:PORT"});
         printf("node %d: longboat %s\n", node, shell_words_join(submission->arena, &argv));
     }
     printf("\n# %s, which each node gets with a fresh token%s\n%s", JOB_FILE,
@@ -257,8 +257,9 @@ int submission_run(struct submission *submission)
         status = error_report(&error);
     } else if (submission->request->detached) {
         puts(record.id);
-        log_info("submitted; 'longboat status %s' shows the job, and logs and stop take that id too",
-                 record.id);
+        log_info(
+            "submitted; 'longboat status %s' shows the job, and logs and stop take that id too",
+            record.id);
     } else if (submission->back_end->follow) {
         status = follow_job(submission, &record);
     } else {

@@ -225,6 +225,18 @@ def test_an_interrupt_for_the_batch_script_and_the_tasks_counts_once(box, login)
     assert (box.path / "saved").exists()
 
 
+@pytest.mark.parametrize("shield", [True, False])
+def test_a_suspended_job_stops_its_workers_and_goes_on_when_resumed(box, login, shield):
+    login.backend(slurm={"shield": shield})
+    job = login.submit("-- run", box.script('ready(); wait_for("finish")'))
+    workers = box.ready(2)
+    login.slurm.ask("scontrol suspend", login.number(job))
+    wait_until(lambda: [state_of(worker) for worker in workers] == ["T", "T"])
+    login.slurm.ask("scontrol resume", login.number(job))
+    box.touch("finish")
+    job.finish()
+
+
 def test_the_dirs_of_jobs_that_ended_long_ago_are_pruned(box, login):
     def detach(**keys):
         login.backend(nodes=1, **keys)

@@ -19,7 +19,8 @@ static void parse(const struct buffer *stream, size_t chunk_size, struct buffer 
                 buffer_append(trace, item.bytes, item.length);
                 continue;
             }
-            require(*item.name != '/' && !text_starts(item.name, "../") && !strstr(item.name, "/../"));
+            require(*item.name != '/' && !text_starts(item.name, "../") &&
+                    !strstr(item.name, "/../"));
             require((item.mode & ~(mode_t)ACCESSPERMS) == 0);
             buffer_printf(trace, "[%s %lld]", item.name, (long long)item.modified);
         }

@@ -1,8 +1,8 @@
 /* What sbatch, squeue, sacct and a job's tasks say, and the files that they leave. */
 #include "fuzzing.h"
 
-#include "submit/slurm/node_table.h"
 #include "submit/slurm/job_state.h"
+#include "submit/slurm/node_table.h"
 #include "submit/slurm/options.h"
 
 #include <string.h>
@@ -35,7 +35,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (sbatch_parse(&arena, text, &id))
         require(*id.number && !id.number[strspn(id.number, "0123456789")]);
 
-    struct slurm_job job = {.dir = {&arena, "/nonexistent"}, .id = {.id = "a", .number = "1"}, .nodes = 1};
+    struct slurm_job job = {
+        .dir = {&arena, "/nonexistent"}, .id = {.id = "a", .number = "1"}, .nodes = 1};
     struct slurm_job_info info;
     if (squeue_parse(&arena, arena_printf(&arena, "1|%s", text), &job.id, &info))
         check_state(&job, &info);

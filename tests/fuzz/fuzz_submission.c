@@ -25,7 +25,8 @@ static void try_files(struct arena *arena, const char *text)
     struct node_job job;
     struct job_record record;
     if (node_job_parse(arena, text, &job, &error))
-        require(node_job_argv(arena, &job, (struct node_assignment){.index = 1, .master = "m:1"}).count > 1);
+        require(node_job_argv(arena, &job, (struct node_assignment){.index = 1, .master = "m:1"})
+                    .count > 1);
     job_record_parse(arena, text, &record, &error);
     job_record_free(&record);
 }

@@ -1,13 +1,14 @@
 #include "testing.h"
 
 #include "base/text.h"
-#include "submit/slurm/node_table.h"
 #include "submit/slurm/job_state.h"
+#include "submit/slurm/node_table.h"
 #include "submit/slurm/options.h"
 
 static struct arena arena;
 
-static const struct slurm_job job = {.dir = {&arena, "/nonexistent"}, .id = {.id = "train-abcdefgh", .number = "12"}, .nodes = 2};
+static const struct slurm_job job = {
+    .dir = {&arena, "/nonexistent"}, .id = {.id = "train-abcdefgh", .number = "12"}, .nodes = 2};
 
 TEST(sbatch_gives_a_number_and_maybe_a_cluster)
 {
@@ -30,9 +31,10 @@ static struct slurm_job_info parsed(const char *output)
 
 TEST(only_our_own_job_is_seen)
 {
-    struct slurm_job_info ours = parsed("CLUSTER: east\n12|REVOKED|0|0|1|N/A||None|train-abcdefgh|x|\n"
-                                "12|RUNNING|0|3|0|2026-01-02T03:04:05|n[1-2]|None|renamed|/a|\n"
-                                "b/train-abcdefgh/batch.sh|\n");
+    struct slurm_job_info ours =
+        parsed("CLUSTER: east\n12|REVOKED|0|0|1|N/A||None|train-abcdefgh|x|\n"
+               "12|RUNNING|0|3|0|2026-01-02T03:04:05|n[1-2]|None|renamed|/a|\n"
+               "b/train-abcdefgh/batch.sh|\n");
     assert_true(ours.is_known && ours.is_preempted && !ours.may_requeue);
     assert_int_equal(ours.restarts, 3);
     assert_string_equal(ours.nodes, "n[1-2]");

@@ -114,16 +114,19 @@ TEST(a_host_is_checked_by_its_greeting)
     assert_contains(problem_with("longboat-greets:Linux:aarch64:glibc 2.36:no\n"), "on aarch64");
 }
 
-static int status_of(bool has_coordinator, int min_nodes, struct launcher_status first, struct launcher_status second)
+static int status_of(bool has_coordinator, int min_nodes, struct launcher_status first,
+                     struct launcher_status second)
 {
-    struct ssh_config config = {.hosts.count = 2, .min_nodes = min_nodes, .has_coordinator = has_coordinator};
+    struct ssh_config config = {
+        .hosts.count = 2, .min_nodes = min_nodes, .has_coordinator = has_coordinator};
     return ssh_job_status(&config, (struct launcher_status[]){first, second});
 }
 
 TEST(the_status_is_that_of_the_cause)
 {
     const struct launcher_status fine = {LAUNCHER_EXITED, 0}, failed = {LAUNCHER_EXITED, 7};
-    const struct launcher_status stopped = {LAUNCHER_EXITED, 143}, timed_out = {LAUNCHER_EXITED, 124};
+    const struct launcher_status stopped = {LAUNCHER_EXITED, 143},
+                                 timed_out = {LAUNCHER_EXITED, 124};
     const struct launcher_status aborted = {LAUNCHER_ABORTED, 143}, lost = {LAUNCHER_LOST, 125};
     assert_int_equal(status_of(true, 1, fine, lost), 0);
     assert_int_equal(status_of(true, 1, failed, fine), 7);

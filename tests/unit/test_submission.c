@@ -1,14 +1,14 @@
 #include "testing.h"
 
 #include "base/buffer.h"
+#include "base/subprocess.h"
 #include "base/text.h"
 #include "scratch.h"
-#include "submit/output_mux.h"
 #include "submit/archive.h"
 #include "submit/kubernetes/bundle.h"
 #include "submit/node_job.h"
+#include "submit/output_mux.h"
 #include "submit/shell_words.h"
-#include "base/subprocess.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -64,9 +64,9 @@ TEST(words_that_need_no_shell_are_those_that_a_shell_finds)
         if (text_starts(text + strspn(text, " \n"), "\\\n"))
             continue;
         struct subprocess_result result;
-        assert_true(subprocess_check(
-            &arena, (struct subprocess_options){.argv = ARGV("sh", "-c", script)}, &result,
-            &error));
+        assert_true(subprocess_check(&arena,
+                                     (struct subprocess_options){.argv = ARGV("sh", "-c", script)},
+                                     &result, &error));
         const char *words = strlist_join(&arena, &split.words, "][");
         assert_string_equal(result.output, split.words.count
                                                ? arena_printf(&arena, "[first][%s]", words)
@@ -89,7 +89,8 @@ TEST(what_only_a_shell_can_do_is_noticed)
 
 static const char *command_of(const struct node_job *job, int node)
 {
-    struct strlist line = node_job_argv(&arena, job, (struct node_assignment){.index = node, .master = "m:1"});
+    struct strlist line =
+        node_job_argv(&arena, job, (struct node_assignment){.index = node, .master = "m:1"});
     return strlist_join(&arena, &line, " ");
 }
 
@@ -102,7 +103,7 @@ TEST(a_job_file_of_version_1_gives_each_node_its_line)
         node_job_parse(&arena, json_finish(node_job_to_json(&job), &arena), &again, &error));
     assert_string_equal(env_get(&again.variables, "NOTE"), "a\n'b'");
     assert_string_equal(command_of(&again, 1), "run --job_id=ctr --server_num=0 --trainer_num=2 "
-                                            "--nnodes=2 --master=m:1 --rank=1 train.py a b");
+                                               "--nnodes=2 --master=m:1 --rank=1 train.py a b");
     job = (struct node_job){.command = "torchrun", .operands = job.operands, .topology = {4, 2}};
     assert_string_equal(
         command_of(&job, 1),
@@ -154,9 +155,11 @@ static struct buffer archive_of(const struct file_set *files)
 }
 
 /* What is at "file" after a copy from the time 20 has been extracted over it. */
-static const char *after_extracting(const char *there, int64_t modified, mode_t mode, const char **warning)
+static const char *after_extracting(const char *there, int64_t modified, mode_t mode,
+                                    const char **warning)
 {
-    struct file_entry sent = {.name = "file", .bytes = "sent", .size = 4, .mode = mode, .modified = 20 * SECOND};
+    struct file_entry sent = {
+        .name = "file", .bytes = "sent", .size = 4, .mode = mode, .modified = 20 * SECOND};
     struct buffer stream = archive_of(&(struct file_set){.items = &sent, .count = 1});
     struct archive_extractor extractor = {.arena = &arena, .dir = "."};
     unlink("file");
@@ -175,11 +178,13 @@ TEST(a_copy_replaces_any_file_but_a_newer_one)
     const char *warning;
     struct stat status;
     assert_string_equal(after_extracting("older", 19, 0600, &warning), "sent");
-    assert_true(!warning && stat("file", &status) == 0 && modification_time(&status) == 20 * SECOND);
+    assert_true(!warning && stat("file", &status) == 0 &&
+                modification_time(&status) == 20 * SECOND);
     assert_string_equal(after_extracting("twin", 20, 0600, &warning), "sent");
     assert_null(warning);
     assert_string_equal(after_extracting("sent", 21, 0600, &warning), "sent");
-    assert_true(!warning && stat("file", &status) == 0 && modification_time(&status) == 21 * SECOND);
+    assert_true(!warning && stat("file", &status) == 0 &&
+                modification_time(&status) == 21 * SECOND);
     assert_string_equal(after_extracting("sent", 21, 0700, &warning), "sent");
     assert_true(!warning && stat("file", &status) == 0 && status.st_mode & S_IXUSR);
     assert_string_equal(after_extracting("mine", 21, 0600, &warning), "mine");
@@ -193,7 +198,8 @@ TEST(an_archive_arrives_whole_in_chunks_of_any_size)
         struct file_set files = {0};
         for (unsigned i = pick(&seed, 5); i > 0; i--) {
             const char *text = arena_printf(&arena, "%.*d", (int)pick(&seed, 3) * 100, 0);
-            file_set_add_bytes(&arena, &files, arena_printf(&arena, "d/%u/a b", i), text, strlen(text));
+            file_set_add_bytes(&arena, &files, arena_printf(&arena, "d/%u/a b", i), text,
+                               strlen(text));
         }
         struct archive_writer writer = {.files = &files};
         struct archive_extractor extractor = {.arena = &arena, .dir = "."};
@@ -214,7 +220,8 @@ TEST(an_archive_arrives_whole_in_chunks_of_any_size)
 TEST(an_archive_that_is_cut_short_leaves_nothing_and_a_changed_file_is_noticed)
 {
     struct file_set files = {0};
-    assert_true(dir_make("d", 0700) && dir_make("work", 0700) && file_write("d/a", "sent", true, 0600));
+    assert_true(dir_make("d", 0700) && dir_make("work", 0700) &&
+                file_write("d/a", "sent", true, 0600));
     assert_true(file_set_add(&arena, &files, "d", &error));
     struct buffer stream = archive_of(&files);
     struct archive_extractor extractor = {.arena = &arena, .dir = "work"};
@@ -226,7 +233,8 @@ TEST(an_archive_that_is_cut_short_leaves_nothing_and_a_changed_file_is_noticed)
     static const char *const changes[] = {"cut", "longer"};
     for (size_t i = 0; i < COUNT_OF(changes); i++) {
         assert_true(file_write("d/a", changes[i], true, 0600));
-        assert_false(archive_write(&(struct archive_writer){.files = &files}, &stream, SIZE_MAX, &error));
+        assert_false(
+            archive_write(&(struct archive_writer){.files = &files}, &stream, SIZE_MAX, &error));
     }
     buffer_free(&stream);
 }

@@ -9,7 +9,8 @@
 static struct arena arena;
 static struct error error;
 
-static bool run_shell(const char *script, struct subprocess_options options, struct subprocess_result *result)
+static bool run_shell(const char *script, struct subprocess_options options,
+                      struct subprocess_result *result)
 {
     options.argv = ARGV("sh", "-c", script);
     return subprocess_check(&arena, options, result, &error);
@@ -18,7 +19,8 @@ static bool run_shell(const char *script, struct subprocess_options options, str
 TEST(input_and_output_flow_at_once_and_unread_input_is_dropped)
 {
     size_t length = 1 << 20;
-    struct subprocess_options options = {.input = arena_alloc(&arena, length, 1), .input_length = length};
+    struct subprocess_options options = {.input = arena_alloc(&arena, length, 1),
+                                         .input_length = length};
     struct subprocess_result result;
     assert_true(run_shell("cat", options, &result));
     assert_int_equal(result.output_length, length);
@@ -33,13 +35,15 @@ TEST(each_failure_has_its_kind)
     assert_string_equal(error.message, "sh failed with status 3: no");
     assert_false(run_shell("exec sleep 1000", (struct subprocess_options){.timeout = 10}, NULL));
     assert_int_equal(error.kind, ERROR_TIMED_OUT);
-    assert_false(subprocess_run(&arena, (struct subprocess_options){.argv = ARGV("no-such-tool")}, NULL, &error));
+    assert_false(subprocess_run(&arena, (struct subprocess_options){.argv = ARGV("no-such-tool")},
+                                NULL, &error));
     assert_int_equal(error.kind, ERROR_NOT_FOUND);
 
     int ends[2];
     assert_int_equal(pipe(ends), 0);
     close(ends[1]);
-    assert_false(run_shell("exec sleep 1000", (struct subprocess_options){.cancel_fd = ends[0]}, NULL));
+    assert_false(
+        run_shell("exec sleep 1000", (struct subprocess_options){.cancel_fd = ends[0]}, NULL));
     assert_int_equal(error.kind, ERROR_INTERRUPTED);
     close(ends[0]);
 }
@@ -58,7 +62,8 @@ TEST(a_function_runs_with_no_signal_blocked)
     sigemptyset(&blocked);
     sigaddset(&blocked, SIGUSR1);
     sigprocmask(SIG_BLOCK, &blocked, &before);
-    pid_t pid = subprocess_spawn(&(struct subprocess_options){.function = exit_with_mask}, NULL, &error);
+    pid_t pid =
+        subprocess_spawn(&(struct subprocess_options){.function = exit_with_mask}, NULL, &error);
     sigprocmask(SIG_SETMASK, &before, NULL);
     assert_int_equal(subprocess_wait(pid), 10);
 }
@@ -87,8 +92,10 @@ static void on_child_exit(void *context, int status, bool was_killed)
 /* The exit is reported only once the pipe has closed, and so proves that the sleep is gone. */
 TEST(a_paused_child_loses_no_output_and_its_group_ends_with_it)
 {
-    static const struct subprocess_handlers handlers = {.on_output = on_output, .on_exit = on_child_exit};
-    struct subprocess_options options = {.argv = ARGV("sh", "-c", "sleep 1000 & echo last; kill -9 $$"),
+    static const struct subprocess_handlers handlers = {.on_output = on_output,
+                                                        .on_exit = on_child_exit};
+    struct subprocess_options options = {.argv =
+                                             ARGV("sh", "-c", "sleep 1000 & echo last; kill -9 $$"),
                                          .pipes = SUBPROCESS_STDOUT,
                                          .new_session = true,
                                          .drain_timeout = INT32_MAX};

@@ -37,8 +37,8 @@ void encrypt_with_token(struct buffer *bytes, const char *token)
         (unsigned char *)buffer_extend(&encrypted, ENCRYPTION_OVERHEAD + bytes->length);
     derive_key(key, token);
     randombytes_buf(nonce, NONCE_BYTES);
-    crypto_secretbox_easy(nonce + NONCE_BYTES, (const unsigned char *)buffer_text(bytes), bytes->length,
-                          nonce, key);
+    crypto_secretbox_easy(nonce + NONCE_BYTES, (const unsigned char *)buffer_text(bytes),
+                          bytes->length, nonce, key);
     buffer_free(bytes);
     *bytes = encrypted;
 }
@@ -51,10 +51,9 @@ static bool decrypt_with_token(struct buffer *bytes, const char *token)
     struct buffer plain = {0};
     const unsigned char *nonce = (const unsigned char *)bytes->data;
     derive_key(key, token);
-    bool ok =
-        crypto_secretbox_open_easy(
-            (unsigned char *)buffer_extend(&plain, bytes->length - ENCRYPTION_OVERHEAD),
-            nonce + NONCE_BYTES, bytes->length - NONCE_BYTES, nonce, key) == 0;
+    bool ok = crypto_secretbox_open_easy(
+                  (unsigned char *)buffer_extend(&plain, bytes->length - ENCRYPTION_OVERHEAD),
+                  nonce + NONCE_BYTES, bytes->length - NONCE_BYTES, nonce, key) == 0;
     buffer_free(bytes);
     *bytes = plain;
     return ok;
@@ -65,7 +64,8 @@ static bool append_file(struct buffer *buffer, const char *path, struct error *e
     char bytes[1 << 16];
     int fd = open(path, O_RDONLY | O_CLOEXEC);
     ssize_t length = -1;
-    while (fd >= 0 && buffer->length <= MAX_ARCHIVE_BYTES && (length = read(fd, bytes, sizeof bytes)) > 0)
+    while (fd >= 0 && buffer->length <= MAX_ARCHIVE_BYTES &&
+           (length = read(fd, bytes, sizeof bytes)) > 0)
         buffer_append(buffer, bytes, (size_t)length);
     int reason = length > 0 ? EFBIG : errno;
     if (fd >= 0)
@@ -75,7 +75,8 @@ static bool append_file(struct buffer *buffer, const char *path, struct error *e
     return true;
 }
 
-const char *decrypt_file(struct arena *arena, const char *path, const char *token, struct error *error)
+const char *decrypt_file(struct arena *arena, const char *path, const char *token,
+                         struct error *error)
 {
     struct buffer bytes = {0};
     bool ok = append_file(&bytes, path, error);
@@ -90,12 +91,15 @@ static bool fail_too_large(const struct file_set *files, struct error *error)
     const struct file_entry *largest = files->items;
     for (int i = 1; i < files->count; i++)
         largest = files->items[i].size > largest->size ? &files->items[i] : largest;
-    return fail_invalid(error, "the job's files have %.1f MiB, and Kubernetes can be sent %d MiB; the largest "
-        "is %s. Put data on a volume (kubernetes.volumes), and programs in the image",
+    return fail_invalid(
+        error,
+        "the job's files have %.1f MiB, and Kubernetes can be sent %d MiB; the largest is %s. Put "
+        "data on a volume (kubernetes.volumes), and programs in the image",
         (double)files->size / (1 << 20), MAX_FILES_MIB, largest->name);
 }
 
-bool bundle_pack(const struct file_set *files, const char *token, struct buffer *bundle, struct error *error)
+bool bundle_pack(const struct file_set *files, const char *token, struct buffer *bundle,
+                 struct error *error)
 {
     if (files->count == 0)
         return true;
@@ -116,11 +120,13 @@ bool bundle_pack(const struct file_set *files, const char *token, struct buffer 
     return ok;
 }
 
-static bool join_parts(struct arena *arena, const char *parts, struct buffer *bundle, struct error *error)
+static bool join_parts(struct arena *arena, const char *parts, struct buffer *bundle,
+                       struct error *error)
 {
     struct strlist names;
     if (!dir_read(&names, arena, parts) && errno != ENOENT)
-        return fail(error, ERROR_FAILED, "cannot list the job's files in %s: %s", parts, strerror(errno));
+        return fail(error, ERROR_FAILED, "cannot list the job's files in %s: %s", parts,
+                    strerror(errno));
     for (int i = 0; i < names.count; i++)
         if (*names.items[i] != '.' && /* the kubelet's own */
             !append_file(bundle, arena_printf(arena, "%s/%s", parts, names.items[i]), error))
@@ -128,7 +134,8 @@ static bool join_parts(struct arena *arena, const char *parts, struct buffer *bu
     return true;
 }
 
-static bool extract(struct arena *arena, struct buffer *bundle, const char *token, const char *dir, struct error *error)
+static bool extract(struct arena *arena, struct buffer *bundle, const char *token, const char *dir,
+                    struct error *error)
 {
     uLongf length = MAX_ARCHIVE_BYTES;
     char *archive = arena_alloc(arena, length, 1);
@@ -137,7 +144,8 @@ static bool extract(struct arena *arena, struct buffer *bundle, const char *toke
         return fail_invalid(error, "this job's files are damaged");
     struct archive_extractor extractor = {.arena = arena, .dir = dir};
     const char *warning;
-    if (!archive_extract(&extractor, archive, length, error) || !archive_extract_finish(&extractor, error) ||
+    if (!archive_extract(&extractor, archive, length, error) ||
+        !archive_extract_finish(&extractor, error) ||
         !archive_commit(&extractor, false, &warning, error)) {
         archive_abort(&extractor);
         return false;

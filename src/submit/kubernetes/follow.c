@@ -38,7 +38,8 @@ struct kube_follower {
     bool is_deleted, is_killed, has_removed_pending;
 };
 
-static void *follow_attach(struct follower *follower, struct submission *submission, const struct job_record *record)
+static void *follow_attach(struct follower *follower, struct submission *submission,
+                           const struct job_record *record)
 {
     struct kube_follower *kube = arena_alloc(submission->arena, 1, sizeof *kube);
     *kube = (struct kube_follower){.follower = follower,
@@ -66,7 +67,8 @@ static void begin_ending(struct kube_follower *kube, int status, const char *rea
     follower_poll_soon(kube->follower);
 }
 
-static bool delete_job(struct kube_follower *kube, int status, const char *reason, struct error *error)
+static bool delete_job(struct kube_follower *kube, int status, const char *reason,
+                       struct error *error)
 {
     begin_ending(kube, status, reason);
     if (!kube->is_deleted && !kube_delete(&kube->job, error))
@@ -96,14 +98,16 @@ static bool dooms_the_job(const struct kube_state *state, const struct kube_pod 
 }
 
 /* A pod stays listed long after the job has got over its loss. */
-static bool check_pods(struct kube_follower *kube, const struct kube_state *state, struct error *error)
+static bool check_pods(struct kube_follower *kube, const struct kube_state *state,
+                       struct error *error)
 {
     for (const struct kube_pod *pod = state->pods; pod < state->pods + state->pod_count; pod++) {
         if (!pod->problem || strlist_find(&kube->reported, pod->name) >= 0)
             continue;
         if (dooms_the_job(state, pod))
             return delete_job(kube, pod->status ? pod->status : STATUS_INTERNAL,
-                              arena_printf(kube->job.arena, "pod %s %s", pod->name, pod->problem), error);
+                              arena_printf(kube->job.arena, "pod %s %s", pod->name, pod->problem),
+                              error);
         if (pod->phase == POD_ENDED && !state->is_decided) {
             strlist_add(kube->arena, &kube->reported, arena_strdup(kube->arena, pod->name));
             log_warning("pod %s of node %d %s", pod->name, pod->node, pod->problem);
@@ -113,11 +117,12 @@ static bool check_pods(struct kube_follower *kube, const struct kube_state *stat
 }
 
 /* An elastic job that has enough pods can wait for the rest as long as it runs. */
-static bool check_wait(struct kube_follower *kube, const struct kube_state *state, struct error *error)
+static bool check_wait(struct kube_follower *kube, const struct kube_state *state,
+                       struct error *error)
 {
     millis now = clock_now();
-    if (!state->awaits_pods || kube->waiting_since == NEVER || kube->was_queued != state->is_queued ||
-        kube->was_short != state->is_short) {
+    if (!state->awaits_pods || kube->waiting_since == NEVER ||
+        kube->was_queued != state->is_queued || kube->was_short != state->is_short) {
         kube->waiting_since = state->awaits_pods ? now : NEVER;
         kube->explain_at = now + (state->is_queued ? 0 : FIRST_NOTICE_AFTER);
         kube->explanation = NULL;
@@ -135,12 +140,16 @@ static bool check_wait(struct kube_follower *kube, const struct kube_state *stat
     why = why ? why : "Kubernetes has yet to create a pod";
     if (has_timed_out)
         return delete_job(kube, STATUS_TIMED_OUT,
-                          arena_printf(arena, "timed out after %g s (kubernetes.%s): %s", clock_seconds(timeout), key, why), error);
+                          arena_printf(arena, "timed out after %g s (kubernetes.%s): %s",
+                                       clock_seconds(timeout), key, why),
+                          error);
     if (state->is_short) {
-        why = arena_printf(arena, "waiting up to %g s (kubernetes.%s): %s", clock_seconds(timeout), key, why);
+        why = arena_printf(arena, "waiting up to %g s (kubernetes.%s): %s", clock_seconds(timeout),
+                           key, why);
         kube->explain_at = now + clock_earlier(now - kube->waiting_since, EXPLAIN_INTERVAL);
     } else {
-        why = arena_printf(arena, "going on with %d pod%s: %s", state->running, plural(state->running), why);
+        why = arena_printf(arena, "going on with %d pod%s: %s", state->running,
+                           plural(state->running), why);
         kube->explain_at = now + IDLE_EXPLAIN_INTERVAL;
     }
     if (!text_equal(why, kube->explanation))
@@ -150,19 +159,23 @@ static bool check_wait(struct kube_follower *kube, const struct kube_state *stat
 
 /* Returns whether there is nothing more to wait for; else it may set `detail`. A dead machine's pod
  * and its log never end. */
-static bool has_finished(struct kube_follower *kube, const struct kube_state *state, const char **detail)
+static bool has_finished(struct kube_follower *kube, const struct kube_state *state,
+                         const char **detail)
 {
     millis now = clock_now(), waited = now - kube->ending_since;
-    if (!kube->is_deleted && !kube->has_removed_pending && (state->running == 0 || waited >= LINGER)) {
+    if (!kube->is_deleted && !kube->has_removed_pending &&
+        (state->running == 0 || waited >= LINGER)) {
         kube->has_removed_pending = true;
         kube_remove_pending_pods(&kube->job, state);
     }
     if (state->running > 0) {
         if (waited >= FIRST_NOTICE_AFTER)
-            *detail = arena_printf(kube->job.arena, "waiting for %d pod%s to end", state->running, plural(state->running));
+            *detail = arena_printf(kube->job.arena, "waiting for %d pod%s to end", state->running,
+                                   plural(state->running));
         if (waited < kube->grace_period + kube->options->start_timeout)
             return false;
-        log_warning("gave up on %d pod%s, whose machines may be down", state->running, plural(state->running));
+        log_warning("gave up on %d pod%s, whose machines may be down", state->running,
+                    plural(state->running));
         return true;
     }
     if (pod_logs_are_done(kube->logs))
@@ -176,8 +189,8 @@ static bool has_finished(struct kube_follower *kube, const struct kube_state *st
     return quiet >= POD_LOG_TIMEOUT;
 }
 
-/* The time counts from the first failure, since the last answer may be old only because this process
- * was suspended, or held up by its reader. */
+/* The time counts from the first failure, since the last answer may be old only because this
+ * process was suspended, or held up by its reader. */
 static bool fail_to_reach(struct kube_follower *kube, struct error *error)
 {
     if (error->kind == ERROR_INTERRUPTED)
@@ -192,11 +205,13 @@ static bool fail_to_reach(struct kube_follower *kube, struct error *error)
 
 static bool report_end(const struct kube_follower *kube, struct submission_state *result)
 {
-    *result = (struct submission_state){.stage = SUBMISSION_ENDED, .status = kube->status, .detail = kube->reason};
+    *result = (struct submission_state){
+        .stage = SUBMISSION_ENDED, .status = kube->status, .detail = kube->reason};
     return true;
 }
 
-static bool follow_poll(void *context, struct arena *arena, struct submission_state *result, struct error *error)
+static bool follow_poll(void *context, struct arena *arena, struct submission_state *result,
+                        struct error *error)
 {
     struct kube_follower *kube = context;
     struct kube_state state;

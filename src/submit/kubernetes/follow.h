@@ -1,5 +1,5 @@
-/* Kubernetes' part of the follow loop: it streams the pods' logs, explains why pods are missing, and
- * deletes a job that will never run, which the cluster by itself would keep trying. */
+/* Kubernetes' part of the follow loop: it streams the pods' logs, explains why pods are missing,
+ * and deletes a job that will never run, which the cluster by itself would keep trying. */
 #pragma once
 
 #include "submit/follow.h"

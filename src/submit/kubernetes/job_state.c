@@ -132,8 +132,8 @@ static const char *explain_loss(struct arena *arena, const json_t *json, const j
         return explain_start_error(arena, end, pod);
     }
     return arena_printf(arena,
-                        "exited with %d before it had a launcher; is the image's Longboat "
-                        "too old, or built for another system?",
+                        "exited with %d before it had a launcher; is the image's Longboat too old, "
+                        "or built for another system?",
                         pod->status);
 }
 
@@ -148,7 +148,8 @@ static void read_end(struct arena *arena, const json_t *json, const json_t *end,
     pod->status = end && code >= 0 && code <= UINT8_MAX ? code : STATUS_INTERNAL;
     pod->is_final = pod->status == 0;
     if (!pod->is_final && text_starts(message, POD_STATUS_PREFIX))
-        pod->is_final = text_to_int(message + strlen(POD_STATUS_PREFIX), 0, UINT8_MAX, &pod->status);
+        pod->is_final =
+            text_to_int(message + strlen(POD_STATUS_PREFIX), 0, UINT8_MAX, &pod->status);
     if (!pod->is_final)
         pod->problem = explain_loss(arena, json, end, pod);
 }
@@ -185,8 +186,8 @@ struct kube_state_reader {
     struct kube_state *state;
     const struct topology *topology;
     bool needs_first_node;
-    struct kube_node *nodes;  /* one for each node */
-    const json_t *failure; /* of a whole Job, such as by a deadline */
+    struct kube_node *nodes; /* one for each node */
+    const json_t *failure;   /* of a whole Job, such as by a deadline */
 };
 
 static const json_t *in_metadata(const json_t *object, const char *key)
@@ -229,12 +230,12 @@ static void read_pod(struct kube_state_reader *reader, const json_t *json)
     entry->has_failed |= pod->is_final && pod->status != 0;
 }
 
-static void read_indexes(struct kube_state_reader *reader, const char *list, int first, bool are_failed)
+static void read_indexes(struct kube_state_reader *reader, const char *list, int first,
+                         bool are_failed)
 {
     struct strlist ranges = strlist_split(reader->arena, list, ',');
     for (int i = 0, low, high; i < ranges.count; i++) {
-        if (!range_parse(ranges.items[i], '-', 0, reader->topology->nodes - first - 1, &low,
-                         &high))
+        if (!range_parse(ranges.items[i], '-', 0, reader->topology->nodes - first - 1, &low, &high))
             continue;
         for (int node = first + low; node <= first + high; node++) {
             reader->nodes[node].has_failed |= are_failed;
@@ -286,13 +287,14 @@ static void set_outcome_from_node(const struct kube_state_reader *reader, int no
     const struct kube_pod *pod = reader->nodes[node].pod;
     if (!pod || pod->phase != POD_ENDED)
         set_outcome(state, STATUS_INTERNAL,
-               arena_printf(reader->arena, "node %d has failed, and its pod is gone", node));
+                    arena_printf(reader->arena, "node %d has failed, and its pod is gone", node));
     else
-        set_outcome(state, pod->status,
-               pod->problem
-                   ? arena_printf(reader->arena, "pod %s %s%s", pod->name, pod->problem,
-                                  pod->is_final ? "" : "; no retry is left (kubernetes.retries)")
-                   : NULL);
+        set_outcome(
+            state, pod->status,
+            pod->problem
+                ? arena_printf(reader->arena, "pod %s %s%s", pod->name, pod->problem,
+                               pod->is_final ? "" : "; no retry is left (kubernetes.retries)")
+                : NULL);
 }
 
 static bool failed_earlier(const struct kube_node *entry, const struct kube_node *other)
@@ -326,10 +328,10 @@ static void decide_outcome(struct kube_state_reader *reader)
         set_outcome_from_node(reader, earliest);
     else if (reader->failure)
         set_outcome(state,
-               text_equal(json_get_text(reader->failure, "reason"), "DeadlineExceeded")
-                   ? STATUS_TIMED_OUT
-                   : STATUS_INTERNAL,
-               message_of(reader->arena, reader->failure));
+                    text_equal(json_get_text(reader->failure, "reason"), "DeadlineExceeded")
+                        ? STATUS_TIMED_OUT
+                        : STATUS_INTERNAL,
+                    message_of(reader->arena, reader->failure));
     else if (state->is_deleted)
         set_outcome(state, STATUS_INTERNAL, "it was deleted from the cluster, or has expired");
 }
@@ -341,8 +343,12 @@ struct kube_state kube_state_from_json(struct arena *arena, const json_t *list,
     size_t count = json_array_size(array);
     const json_t **items = (const json_t **)arena_alloc(arena, count + 1, sizeof(const json_t *));
     struct kube_state state = {.pods = arena_alloc(arena, count + 1, sizeof *state.pods)};
-    struct kube_state_reader reader = {.arena = arena, .state = &state, .topology = topology, .needs_first_node = needs_first_node,
-                              .nodes = arena_alloc(arena, (size_t)topology->nodes + 1, sizeof(struct kube_node))};
+    struct kube_state_reader reader = {
+        .arena = arena,
+        .state = &state,
+        .topology = topology,
+        .needs_first_node = needs_first_node,
+        .nodes = arena_alloc(arena, (size_t)topology->nodes + 1, sizeof(struct kube_node))};
     for (size_t i = 0; i < count; i++)
         items[i] = json_array_get(array, i);
     qsort((void *)items, count, sizeof(const json_t *), compare_ages);

@@ -12,8 +12,8 @@ struct kube_pod {
         POD_ENDED,
     } phase;
     bool has_log;
-    bool is_final;       /* it has ended, and is not to be replaced */
-    bool cannot_start;   /* and no wait would help */
+    bool is_final;     /* it has ended, and is not to be replaced */
+    bool cannot_start; /* and no wait would help */
     bool was_oom_killed;
     int status;           /* once it has ended, or if it has no program; else 0 */
     const char *ended_at; /* as text that sorts */

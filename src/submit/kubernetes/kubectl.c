@@ -52,9 +52,12 @@ bool kube_job_init(struct kube_job *job, const struct submission *submission,
     job->context = options->context;
     if (!job->context) {
         /* `config current-context` would overlook a --context in the user's own command. */
-        struct strlist argv = kubectl_argv(job, ARGV("config", "view", "--minify", "--output=jsonpath={.current-context}"));
+        struct strlist argv = kubectl_argv(
+            job, ARGV("config", "view", "--minify", "--output=jsonpath={.current-context}"));
         struct subprocess_result result;
-        if (!subprocess_run(arena, (struct subprocess_options){.argv = argv.items, .timeout = KUBECTL_TIMEOUT}, &result, error))
+        if (!subprocess_run(
+                arena, (struct subprocess_options){.argv = argv.items, .timeout = KUBECTL_TIMEOUT},
+                &result, error))
             return false;
         if (result.status == 0) /* inside a cluster, kubectl needs none */
             job->context = text_trim(arena_strdup(arena, result.output));
@@ -87,7 +90,8 @@ json_t *kube_job_to_json(const struct kube_job *job)
 struct kube_job kube_job_load(const struct job_record *record)
 {
     struct kube_job job = empty_job(record);
-    struct fields fields = fields_read_json(record->location, "place", job.arena, &(struct error){0});
+    struct fields fields =
+        fields_read_json(record->location, "place", job.arena, &(struct error){0});
     kube_job_fields(&fields, &job);
     if (job.kubectl.count == 0)
         strlist_add(job.arena, &job.kubectl, "kubectl");
@@ -97,8 +101,9 @@ struct kube_job kube_job_load(const struct job_record *record)
 const char *kube_job_where(const struct kube_job *job)
 {
     bool has_context = !text_is_blank(job->context);
-    return arena_printf(job->arena, "Kubernetes namespace %s%s%s", job->namespace ? job->namespace : "",
-                        has_context ? " of context " : "", has_context ? job->context : "");
+    return arena_printf(job->arena, "Kubernetes namespace %s%s%s",
+                        job->namespace ? job->namespace : "", has_context ? " of context " : "",
+                        has_context ? job->context : "");
 }
 
 const char *kube_job_selector(const struct kube_job *job)
@@ -131,7 +136,8 @@ bool kubectl_run(const struct kube_job *job, struct subprocess_options options,
     return subprocess_check(job->arena, options, result, error);
 }
 
-json_t *kubectl_json(const struct kube_job *job, struct subprocess_options options, struct error *error)
+json_t *kubectl_json(const struct kube_job *job, struct subprocess_options options,
+                     struct error *error)
 {
     struct subprocess_result result;
     if (!kubectl_run(job, options, &result, error))
@@ -144,8 +150,9 @@ json_t *kubectl_json(const struct kube_job *job, struct subprocess_options optio
 
 bool kube_get_state(const struct kube_job *job, struct kube_state *state, struct error *error)
 {
-    struct subprocess_options get = {.argv = ARGV("get", "jobs.batch,pods", kube_job_selector(job), "--output=json"),
-                                     .cancel_fd = interrupts_fd()};
+    struct subprocess_options get = {
+        .argv = ARGV("get", "jobs.batch,pods", kube_job_selector(job), "--output=json"),
+        .cancel_fd = interrupts_fd()};
     json_t *list = kubectl_json(job, get, error);
     if (!list)
         return false;
@@ -156,7 +163,8 @@ bool kube_get_state(const struct kube_job *job, struct kube_state *state, struct
 
 static const char *latest_event(const struct kube_job *job, const char *name, const char *filter)
 {
-    const char *selector = arena_printf(job->arena, "--field-selector=involvedObject.name=%s%s", name, filter);
+    const char *selector =
+        arena_printf(job->arena, "--field-selector=involvedObject.name=%s%s", name, filter);
     struct subprocess_options get = {.argv = ARGV("get", "events", "--output=json", selector),
                                      .timeout = SHORT_TIMEOUT,
                                      .cancel_fd = interrupts_fd()};
@@ -178,7 +186,9 @@ const char *kube_explain_wait(const struct kube_job *job, const struct kube_stat
             pending = pod;
     }
     for (int i = 0; i < state->job_count; i++) {
-        const char *event = state->jobs[i].lacks_pods ? latest_event(job, state->jobs[i].name, ",reason=FailedCreate") : NULL;
+        const char *event = state->jobs[i].lacks_pods
+                                ? latest_event(job, state->jobs[i].name, ",reason=FailedCreate")
+                                : NULL;
         if (event)
             return arena_printf(job->arena, "a pod was refused: %s", event);
     }
@@ -186,7 +196,8 @@ const char *kube_explain_wait(const struct kube_job *job, const struct kube_stat
         return NULL;
     const char *event = latest_event(job, pending->name, "");
     return event ? arena_printf(job->arena, "pod %s has not started: %s", pending->name, event)
-                 : arena_printf(job->arena, "pod %s is being set up, or its image pulled", pending->name);
+                 : arena_printf(job->arena, "pod %s is being set up, or its image pulled",
+                                pending->name);
 }
 
 bool kube_exec_argv(const struct kube_job *job, struct strlist *argv)
@@ -199,24 +210,28 @@ bool kube_exec_argv(const struct kube_job *job, struct strlist *argv)
         if (state.pods[i].phase == POD_RUNNING && (!best || state.pods[i].node <= best->node))
             best = &state.pods[i];
     if (best)
-        *argv = kubectl_argv(job, ARGV("exec", best->name, "--container", CONTAINER_NAME, "--", job->program));
+        *argv = kubectl_argv(
+            job, ARGV("exec", best->name, "--container", CONTAINER_NAME, "--", job->program));
     return best != NULL;
 }
 
-bool kube_patch_spec(const struct kube_job *job, const char *name, const char *change, struct error *error)
+bool kube_patch_spec(const struct kube_job *job, const char *name, const char *change,
+                     struct error *error)
 {
     const char *patch = arena_printf(job->arena, "--patch={\"spec\":{%s}}", change);
-    struct subprocess_options options = {.argv = ARGV("patch", "jobs.batch", name, "--type=merge", patch)};
+    struct subprocess_options options = {
+        .argv = ARGV("patch", "jobs.batch", name, "--type=merge", patch)};
     return kubectl_run(job, options, NULL, error);
 }
 
 /* A kuberc may make kubectl ask first, and with no answer it deletes nothing and succeeds. Before
  * 1.29 it has no option against that. */
-static bool delete_objects(const struct kube_job *job, const char *kind, const char *which, bool now, struct error *error)
+static bool delete_objects(const struct kube_job *job, const char *kind, const char *which,
+                           bool now, struct error *error)
 {
-    struct subprocess_options options = {
-        .argv = ARGV("delete", kind, which, "--wait=false", "--ignore-not-found", now ? "--now" : NULL),
-        .input = "y\n"};
+    struct subprocess_options options = {.argv = ARGV("delete", kind, which, "--wait=false",
+                                                      "--ignore-not-found", now ? "--now" : NULL),
+                                         .input = "y\n"};
     return kubectl_run(job, options, NULL, error);
 }
 
@@ -246,8 +261,11 @@ bool kube_kill(const struct kube_job *job, struct error *error)
 {
     struct strlist argv;
     if (kube_exec_argv(job, &argv)) {
-        argv_extend(job->arena, &argv, ARGV("stop", "--now", arena_printf(job->arena, "@%s", job->id)));
-        subprocess_run(job->arena, (struct subprocess_options){.argv = argv.items, .timeout = SHORT_TIMEOUT}, NULL, &(struct error){0});
+        argv_extend(job->arena, &argv,
+                    ARGV("stop", "--now", arena_printf(job->arena, "@%s", job->id)));
+        subprocess_run(job->arena,
+                       (struct subprocess_options){.argv = argv.items, .timeout = SHORT_TIMEOUT},
+                       NULL, &(struct error){0});
     }
     return delete_objects(job, "pods", kube_job_selector(job), true, error);
 }

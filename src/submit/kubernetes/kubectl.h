@@ -18,7 +18,7 @@ struct kube_job {
 
     /* The job's record keeps these. */
     struct strlist kubectl;
-    const char *kubeconfig; /* KUBECONFIG, or empty */
+    const char *kubeconfig;          /* KUBECONFIG, or empty */
     const char *context, *namespace; /* or NULL */
     const char *program;
     struct topology topology;
@@ -43,7 +43,8 @@ struct strlist kubectl_argv(const struct kube_job *job, const char *const *argum
 bool kubectl_run(const struct kube_job *job, struct subprocess_options options,
                  struct subprocess_result *result, struct error *error);
 /* The same for a call that prints an object. NULL if it fails. */
-json_t *kubectl_json(const struct kube_job *job, struct subprocess_options options, struct error *error);
+json_t *kubectl_json(const struct kube_job *job, struct subprocess_options options,
+                     struct error *error);
 
 /* The state lives in the job's arena. */
 bool kube_get_state(const struct kube_job *job, struct kube_state *state, struct error *error);
@@ -53,7 +54,8 @@ const char *kube_explain_wait(const struct kube_job *job, const struct kube_stat
 bool kube_exec_argv(const struct kube_job *job, struct strlist *argv);
 
 /* `change` is a key of that Job's spec with its value, in JSON. */
-bool kube_patch_spec(const struct kube_job *job, const char *name, const char *change, struct error *error);
+bool kube_patch_spec(const struct kube_job *job, const char *name, const char *change,
+                     struct error *error);
 /* Removes the pods that an ended job has left pending, and keeps those with its logs. */
 void kube_remove_pending_pods(const struct kube_job *job, const struct kube_state *state);
 /* Deletes all of the job. Its pods get SIGTERM and their grace period. */

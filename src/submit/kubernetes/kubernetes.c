@@ -18,7 +18,8 @@ enum {
     MAX_SAVED_LOG_BYTES = 256 << 20,
 };
 
-static bool pack_files(const struct submission *submission, struct buffer *bundle, struct error *error)
+static bool pack_files(const struct submission *submission, struct buffer *bundle,
+                       struct error *error)
 {
     if (!manifests_check(submission, error))
         return false;
@@ -57,13 +58,15 @@ static json_t *create_owner(const struct kube_job *job, const json_t *manifest, 
                                         .input = json_finish(suspended, job->arena)};
     json_t *owner = kubectl_json(job, create, error);
     if (!owner && text_has_any(error->message, too_old))
-        error_set(error, ERROR_INVALID, "Longboat needs Kubernetes 1.29 or later, and this cluster seems older: %s",
+        error_set(error, ERROR_INVALID,
+                  "Longboat needs Kubernetes 1.29 or later, and this cluster seems older: %s",
                   arena_strdup(job->arena, error->message));
     return owner;
 }
 
 /* Creates all objects but the first, which `owner` has become, and lets that start. */
-static bool create_owned(struct kube_job *job, const json_t *owner, json_t *objects, struct error *error)
+static bool create_owned(struct kube_job *job, const json_t *owner, json_t *objects,
+                         struct error *error)
 {
     const json_t *metadata = json_object_get(owner, "metadata");
     const json_t *spec = json_object_get(json_array_get(objects, 0), "spec");
@@ -74,13 +77,15 @@ static bool create_owned(struct kube_job *job, const json_t *owner, json_t *obje
         job->namespace = arena_strdup(job->arena, json_get_text(metadata, "namespace"));
     json_array_remove(objects, 0);
     for (size_t i = 0; i < json_array_size(objects); i++)
-        json_object_set_new(json_object_get(json_array_get(objects, i), "metadata"), "ownerReferences",
+        json_object_set_new(json_object_get(json_array_get(objects, i), "metadata"),
+                            "ownerReferences",
                             json_pack("[{ss ss ss ss}]", "apiVersion", "batch/v1", "kind", "Job",
                                       "name", job->id, "uid", json_get_text(metadata, "uid")));
     struct arena arena = {0};
     struct subprocess_options create = {
         .argv = ARGV("create", "--filename=-", "--output=name"),
-        .input = json_finish(json_pack("{ss ss sO}", "apiVersion", "v1", "kind", "List", "items", objects), &arena),
+        .input = json_finish(
+            json_pack("{ss ss sO}", "apiVersion", "v1", "kind", "List", "items", objects), &arena),
         .timeout = KUBECTL_TIMEOUT + UPLOAD_TIMEOUT * (millis)json_array_size(objects),
         .cancel_fd = interrupts_fd()};
     bool ok = kubectl_run(job, create, NULL, error);
@@ -95,7 +100,8 @@ static bool start(struct submission *submission, struct job_record *record, stru
 {
     struct buffer bundle = {0};
     struct kube_job job;
-    if (!pack_files(submission, &bundle, error) || !kube_job_init(&job, submission, record, error)) {
+    if (!pack_files(submission, &bundle, error) ||
+        !kube_job_init(&job, submission, record, error)) {
         buffer_free(&bundle);
         return false;
     }
@@ -106,7 +112,8 @@ static bool start(struct submission *submission, struct job_record *record, stru
     /* Even a request that failed may have arrived. */
     struct error undo_error;
     if (!ok && !kube_delete(&job, &undo_error) && owner)
-        log_warning("the Job %s is left in %s: %s", job.id, kube_job_where(&job), undo_error.message);
+        log_warning("the Job %s is left in %s: %s", job.id, kube_job_where(&job),
+                    undo_error.message);
     json_decref(owner);
     json_decref(objects);
     record->location = kube_job_to_json(&job);
@@ -121,11 +128,13 @@ static const char *explain_state(const struct kube_job *job, const struct kube_s
         return kube_explain_wait(job, state);
     for (int i = state->pod_count - 1; i >= 0; i--)
         if (state->pods[i].problem)
-            return arena_printf(job->arena, "earlier, pod %s %s", state->pods[i].name, state->pods[i].problem);
+            return arena_printf(job->arena, "earlier, pod %s %s", state->pods[i].name,
+                                state->pods[i].problem);
     return NULL;
 }
 
-static bool inspect(const struct job_record *record, struct submission_state *result, struct error *error)
+static bool inspect(const struct job_record *record, struct submission_state *result,
+                    struct error *error)
 {
     struct kube_job job = kube_job_load(record);
     struct kube_state state;
@@ -145,7 +154,8 @@ static bool inspect(const struct job_record *record, struct submission_state *re
     return true;
 }
 
-static bool remote_command(const struct job_record *record, const struct submission_state *state, struct strlist *argv)
+static bool remote_command(const struct job_record *record, const struct submission_state *state,
+                           struct strlist *argv)
 {
     struct kube_job job = kube_job_load(record);
     return state->stage == SUBMISSION_RUNNING ? kube_exec_argv(&job, argv) : false;
@@ -157,13 +167,15 @@ static bool replay(const struct job_record *record, struct error *error)
     struct kube_state state;
     if (!kube_get_state(&job, &state, error))
         return false;
-    const char *saved = state.is_deleted ? file_read(job.arena, job.stop_file, MAX_SAVED_LOG_BYTES) : NULL;
+    const char *saved =
+        state.is_deleted ? file_read(job.arena, job.stop_file, MAX_SAVED_LOG_BYTES) : NULL;
     if (saved) {
         fputs(saved, stdout);
         return true;
     }
     if (state.is_deleted && state.pod_count == 0)
-        return fail(error, ERROR_FAILED, "the pods of job %s are gone, and their logs with them", job.id);
+        return fail(error, ERROR_FAILED, "the pods of job %s are gone, and their logs with them",
+                    job.id);
 
     struct pod_logs *logs = pod_logs_new(&job, NULL);
     pod_logs_update(logs, &state);
@@ -174,15 +186,17 @@ static bool replay(const struct job_record *record, struct error *error)
     bool is_done = pod_logs_are_done(logs);
     pod_logs_free(logs);
     if (!is_done)
-        return fail(error, ERROR_TIMED_OUT, "a pod's log has not arrived in %g s", clock_seconds(POD_LOG_TIMEOUT));
+        return fail(error, ERROR_TIMED_OUT, "a pod's log has not arrived in %g s",
+                    clock_seconds(POD_LOG_TIMEOUT));
     return true;
 }
 
 /* A pod's log goes with it. One that has not started must not cost the others theirs. */
 static void save_last_lines(const struct kube_job *job)
 {
-    struct subprocess_options logs = {.argv = ARGV("logs", kube_job_selector(job), "--container", CONTAINER_NAME,
-                                                   "--prefix", "--ignore-errors", "--tail=1000"),
+    struct subprocess_options logs = {.argv = ARGV("logs", kube_job_selector(job), "--container",
+                                                   CONTAINER_NAME, "--prefix", "--ignore-errors",
+                                                   "--tail=1000"),
                                       .timeout = SAVE_LOGS_TIMEOUT};
     struct subprocess_result result;
     kubectl_run(job, logs, &result, &(struct error){0});

@@ -78,8 +78,8 @@ static void patch_apply(json_t *object, json_t *patch)
     json_decref(patch);
 }
 
-static json_t *new_object(const struct submission *submission, const char *version, const char *kind,
-                       const char *name)
+static json_t *new_object(const struct submission *submission, const char *version,
+                          const char *kind, const char *name)
 {
     const struct kube_options *options = submission->options;
     return json_pack("{ss ss s{ss ss* s{ss ss}}}", "apiVersion", version, "kind", kind, "metadata",
@@ -179,7 +179,8 @@ static json_t *secret_source(const struct submission *submission)
     struct file_set files = submission_job_files(submission);
     for (const struct file_entry *file = files.items; file < files.items + files.count; file++)
         if (!text_equal(file->name, TOKEN_FILE))
-            json_array_append_new(items, json_pack("{ss ss}", "key", file->name, "path", file->name));
+            json_array_append_new(items,
+                                  json_pack("{ss ss}", "key", file->name, "path", file->name));
     return json_pack("{ss si so}", "secretName", submission->job.id, "defaultMode", WORLD_READABLE,
                      "items", items);
 }
@@ -263,11 +264,11 @@ static json_t *pod_spec(const struct job_builder *builder)
         json_array_append_new(secrets, json_pack("{ss}", "name", options->pull_secrets.items[i]));
     return json_pack("{ss ss sI sb ss* so* so* so* s[o] so}", "restartPolicy", "Never", "subdomain",
                      builder->submission->job.id, "terminationGracePeriodSeconds",
-                     whole_seconds(manifests_grace_period(builder->submission)), "enableServiceLinks",
-                     false, "serviceAccountName", options->service_account, "imagePullSecrets",
-                     unless_empty(secrets), "nodeSelector", node_selector(builder), "tolerations",
-                     unless_empty(tolerations), "containers", container(builder, mounts), "volumes",
-                     volumes);
+                     whole_seconds(manifests_grace_period(builder->submission)),
+                     "enableServiceLinks", false, "serviceAccountName", options->service_account,
+                     "imagePullSecrets", unless_empty(secrets), "nodeSelector",
+                     node_selector(builder), "tolerations", unless_empty(tolerations), "containers",
+                     container(builder, mounts), "volumes", volumes);
 }
 
 static json_t *on_exit_codes(const char *action, const char *test, json_t *codes)
@@ -292,11 +293,11 @@ static json_t *job_spec(const struct job_builder *builder, json_t *pod_labels)
 {
     const struct kube_options *options = builder->options;
     return json_pack("{so* ss si si si so sI s{s{so} so}}", "suspend",
-                     options->queue ? json_true() : NULL, "completionMode", "Indexed", "completions",
-                     builder->count, "parallelism", builder->count, "backoffLimitPerIndex",
-                     options->retries, "podFailurePolicy", failure_policy(), "ttlSecondsAfterFinished",
-                     whole_seconds(options->keep), "template", "metadata", "labels", pod_labels,
-                     "spec", pod_spec(builder));
+                     options->queue ? json_true() : NULL, "completionMode", "Indexed",
+                     "completions", builder->count, "parallelism", builder->count,
+                     "backoffLimitPerIndex", options->retries, "podFailurePolicy", failure_policy(),
+                     "ttlSecondsAfterFinished", whole_seconds(options->keep), "template",
+                     "metadata", "labels", pod_labels, "spec", pod_spec(builder));
 }
 
 /* Servers have no use for a GPU. */
@@ -368,7 +369,8 @@ static json_t *secret(const struct submission *submission)
         buffer_add(&bytes, file->bytes);
         if (!text_equal(file->name, TOKEN_FILE)) /* the others are mounted */
             encrypt_with_token(&bytes, submission->token);
-        json_object_set_new(data, file->name, is_masked ? json_string("***") : to_base64(bytes.data, bytes.length));
+        json_object_set_new(data, file->name,
+                            is_masked ? json_string("***") : to_base64(bytes.data, bytes.length));
         buffer_free(&bytes);
     }
     return with_contents(new_object(submission, "v1", "Secret", submission->job.id),
@@ -379,12 +381,13 @@ static json_t *config_map(const struct submission *submission, const struct buff
                           int part)
 {
     size_t start = (size_t)part * BUNDLE_PART_BYTES, left = bundle->length - start;
-    size_t length = submission->request->dry_run ? 0 : left < BUNDLE_PART_BYTES ? left : BUNDLE_PART_BYTES;
-    return with_contents(
-        new_object(submission, "v1", "ConfigMap", part_name(submission, part)),
-        "binaryData",
-        json_pack("{so}", arena_printf(submission->arena, "part-%02d", part),
-                  to_base64(bundle->data + start, length)));
+    size_t length = submission->request->dry_run ? 0
+                    : left < BUNDLE_PART_BYTES   ? left
+                                                 : BUNDLE_PART_BYTES;
+    return with_contents(new_object(submission, "v1", "ConfigMap", part_name(submission, part)),
+                         "binaryData",
+                         json_pack("{so}", arena_printf(submission->arena, "part-%02d", part),
+                                   to_base64(bundle->data + start, length)));
 }
 
 /* It gives each pod a name, from the moment that it has an address. */
@@ -416,8 +419,10 @@ bool manifests_check(const struct submission *submission, struct error *error)
     struct file_set files = submission_job_files(submission);
     size_t size = (size_t)files.size + (size_t)files.count * ENCRYPTION_OVERHEAD;
     if (size > MAX_SECRET_BYTES)
-        return fail_invalid(error, "the job's line, variables and configuration have %zu bytes, and a Secret holds "
-               "1 MiB; send what is long as a file", size);
+        return fail_invalid(
+            error,
+            "the job's line, variables and configuration have %zu bytes, and a Secret holds "
+            "1 MiB; send what is long as a file",
+            size);
     return true;
 }
-

@@ -36,7 +36,8 @@ static const char *as_quantity(struct arena *arena, const char *typed)
                : NULL;
 }
 
-static bool convert_size(const struct submission *submission, const char *key, const char **size, struct error *error)
+static bool convert_size(const struct submission *submission, const char *key, const char **size,
+                         struct error *error)
 {
     const char *typed = *size;
     *size = typed ? as_quantity(submission->arena, typed) : NULL;
@@ -45,7 +46,8 @@ static bool convert_size(const struct submission *submission, const char *key, c
     const struct value *source = value_get(submission->file, key);
     if (source)
         return value_fail(source, error, "expected " EXPECTED_SIZE ", not '%.60s'", typed);
-    return fail_invalid(error, "the backend file's %s: expected " EXPECTED_SIZE ", not '%.60s'", key, typed);
+    return fail_invalid(error, "the backend file's %s: expected " EXPECTED_SIZE ", not '%.60s'",
+                        key, typed);
 }
 
 /* A list of maps, which go into the manifest as they are. */
@@ -77,9 +79,11 @@ static void read_pod_options(struct fields *section, struct kube_pod_options *po
     pod->patch = field_object(section, "patch").map;
 }
 
-static void read_roles(struct fields *section, struct topology *topology, struct kube_options *options)
+static void read_roles(struct fields *section, struct topology *topology,
+                       struct kube_options *options)
 {
-    struct fields servers = field_object(section, "servers"), trainers = field_object(section, "trainers");
+    struct fields servers = field_object(section, "servers"),
+                  trainers = field_object(section, "trainers");
     bool are_apart = true;
     field_bool(section, "roles_apart", &are_apart);
     topology->roles_apart = are_apart && topology->servers > 0;
@@ -91,10 +95,12 @@ static void read_roles(struct fields *section, struct topology *topology, struct
     if (!servers.map || !fields_ok(section))
         return;
     if (!are_apart)
-        value_error(servers.map, section->error, "with roles_apart: false, servers have no pods of their own");
+        value_error(servers.map, section->error,
+                    "with roles_apart: false, servers have no pods of their own");
     else if (!topology->servers)
-        log_warning("%s:%d: kubernetes.servers has no effect, since servers have pods of their own only "
-                    "with the key servers at the top of the file", servers.map->file, servers.map->line);
+        log_warning("%s:%d: kubernetes.servers has no effect, since servers have pods of their own "
+                    "only with the key servers at the top of the file",
+                    servers.map->file, servers.map->line);
 }
 
 static void read_container(struct fields *section, struct kube_options *options)
@@ -143,7 +149,8 @@ bool kube_options_read(struct submission *submission, struct fields *section, st
     if (options->keep < MIN_KEEP)
         field_fail(section, "keep", "60 seconds or more");
     fields_reject_unknown(section);
-    if (!fields_ok(section) || !convert_size(submission, "memory", &submission->resources.memory, error) ||
+    if (!fields_ok(section) ||
+        !convert_size(submission, "memory", &submission->resources.memory, error) ||
         !convert_size(submission, "storage", &submission->resources.storage, error) ||
         !convert_size(submission, "memory", &submission->server_resources.memory, error) ||
         !convert_size(submission, "storage", &submission->server_resources.storage, error))

@@ -1,4 +1,5 @@
-/* `longboat pod`, the node agent that is a pod's first process, and what it and the job's manifests agree on. */
+/* `longboat pod`, the node agent that is a pod's first process, and what it and the job's manifests
+ * agree on. */
 #pragma once
 
 #include "base/error.h"

@@ -11,7 +11,8 @@ enum {
 
 /* Set the first two, and zero the rest. */
 struct pod_log_cursor {
-    /* A pod has one log for both its streams, so Longboat's own messages are told by their look. */
+    /* A pod has one log for both its streams, so Longboat's own messages are recognised by their
+     * prefix. */
     void (*on_line)(void *context, bool is_message, const char *bytes, size_t length);
     void *context;
 

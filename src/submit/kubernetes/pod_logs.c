@@ -166,8 +166,8 @@ static void update_pod(struct pod_logs *logs, const struct kube_pod *pod)
         start_kubectl(log, is_last);
     } else if (!is_last && !logs->has_logged_limit) {
         logs->has_logged_limit = true;
-        log_info("following %d pods, and the others when they have ended; 'longboat logs -f "
-                 "%s' follows every worker",
+        log_info("following %d pods, and the others when they have ended; 'longboat logs -f %s' "
+                 "follows every worker",
                  MAX_FOLLOWED, logs->job->id);
     }
 }

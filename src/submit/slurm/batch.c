@@ -176,29 +176,36 @@ static void on_proxy_killed(void *unused)
 
 static void run_srun(struct slurm_batch *batch, int proxy_fd)
 {
-    static const struct subprocess_handlers handlers = {.on_output = on_srun_output, .on_exit = on_srun_exit};
-    struct subprocess_options options = {.argv = batch->srun_argv->items, .pipes = SUBPROCESS_STDIN | SUBPROCESS_OUTPUTS};
+    static const struct subprocess_handlers handlers = {.on_output = on_srun_output,
+                                                        .on_exit = on_srun_exit};
+    struct subprocess_options options = {.argv = batch->srun_argv->items,
+                                         .pipes = SUBPROCESS_STDIN | SUBPROCESS_OUTPUTS};
     struct error error;
     batch->srun = subprocess_start(submit_loop(), &options, &handlers, batch, &error);
     if (!batch->srun) {
         node_table_close(&batch->table, error_report(&error));
         return;
     }
-    struct signal_watcher *signals = signal_watcher_new(submit_loop(), agent_signals, on_signal, batch);
-    struct io_watcher *proxy = io_watcher_new(submit_loop(), proxy_fd, UV_READABLE, on_proxy_killed, NULL);
+    struct signal_watcher *signals =
+        signal_watcher_new(submit_loop(), agent_signals, on_signal, batch);
+    struct io_watcher *proxy =
+        io_watcher_new(submit_loop(), proxy_fd, UV_READABLE, on_proxy_killed, NULL);
     for (millis give_up_at = NEVER; !batch->has_srun_exited && clock_now() < give_up_at;) {
         tick(batch);
-        if (give_up_at == NEVER && batch->table.is_decided && !node_table_first_running(&batch->table))
+        if (give_up_at == NEVER && batch->table.is_decided &&
+            !node_table_first_running(&batch->table))
             give_up_at = clock_now() + (node_table_has_silent(&batch->table) ? 0 : LINGER);
         submit_loop_run(clock_earlier(clock_earlier(batch->heartbeat_at, give_up_at),
-                                      clock_earlier(batch->stop_at, batch->notice_at)), false);
+                                      clock_earlier(batch->stop_at, batch->notice_at)),
+                        false);
     }
     io_watcher_free(proxy);
     signal_watcher_free(signals);
 }
 
 /* Slurm takes a job that ends within a pre-emption's grace time for one that has failed. */
-static bool requeue_after_preemption(const struct slurm_batch *batch, const struct slurm_job_info *info)
+static bool requeue_after_preemption(const struct slurm_batch *batch,
+                                     const struct slurm_job_info *info)
 {
     struct error error;
     if (!info->may_requeue || !slurm_state_is(info, "RUNNING") ||
@@ -230,7 +237,8 @@ static bool find_outcome(const struct slurm_batch *batch, struct slurm_outcome *
         *outcome = (struct slurm_outcome){STATUS_TIMED_OUT, "it reached its time limit"};
     else if (text_equal(info.reason, "NodeDown"))
         *outcome = (struct slurm_outcome){STATUS_INTERNAL, "one of its nodes failed"};
-    else if (slurm_state_is(&info, "COMPLETING") || slurm_dir_stop_request(batch->dir) != SLURM_STOP_NONE)
+    else if (slurm_state_is(&info, "COMPLETING") ||
+             slurm_dir_stop_request(batch->dir) != SLURM_STOP_NONE)
         *outcome = SLURM_CANCELLED;
     return true;
 }
@@ -248,11 +256,13 @@ static bool prepare(struct slurm_batch *batch, struct error *error)
     batch->id = slurm_own_job(job.id);
     batch->table = node_table_new(arena, &job, nodes);
     batch->interval = node_table_heartbeat_interval(arena, &job);
-    log_info("Slurm job %s %s on %s", batch->id.number, slurm_own_restarts() ? "starts again" : "starts", names);
+    log_info("Slurm job %s %s on %s", batch->id.number,
+             slurm_own_restarts() ? "starts again" : "starts", names);
     unsetenv("SLURM_CLUSTERS");
     slurm_unset_filters();
     /* Daemons are hidden from accounting that goes by parents, so tasks are none without need. */
-    if (text_equal(slurm_config_value(arena, "ProctrackType", &(struct error){0}), "proctrack/cgroup"))
+    if (text_equal(slurm_config_value(arena, "ProctrackType", &(struct error){0}),
+                   "proctrack/cgroup"))
         setenv(UNSHIELDED_VARIABLE, "1", true);
     batch->token = random_token(arena);
     return node_dir_write(arena, batch->dir.path, TOKEN_FILE, batch->token, error);
@@ -279,10 +289,11 @@ int slurm_batch_run(struct slurm_dir dir, const struct strlist *srun)
         slurm_dir_write_outcome(dir, SLURM_CANCELLED);
         return STATUS_STOPPED;
     }
-    struct slurm_batch batch = {.dir = dir,
-                                .srun_argv = srun,
-                                .lines = {{.max_length = MAX_LINE_BYTES}, {.max_length = MAX_LINE_BYTES}},
-                                .stop_at = NEVER,
-                                .notice_at = NEVER};
+    struct slurm_batch batch = {
+        .dir = dir,
+        .srun_argv = srun,
+        .lines = {{.max_length = MAX_LINE_BYTES}, {.max_length = MAX_LINE_BYTES}},
+        .stop_at = NEVER,
+        .notice_at = NEVER};
     return proxy_run(run_batch, &batch);
 }

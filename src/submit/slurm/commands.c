@@ -79,8 +79,9 @@ static void unset_all(const char *const *prefixes, const char *const *exceptions
 void slurm_unset_filters(void)
 {
     unset_all(ARGV("SQUEUE_", "SCANCEL_", "SBATCH_ARRAY_INX=", "SBATCH_WAIT=", "SLURM_LABELIO=",
-                   "SLURM_UNBUFFEREDIO=", "SLURM_STDINMODE=", "SLURM_STDOUTMODE=", "SLURM_STDERRMODE=",
-                   "SLURM_TIME_FORMAT=", "SLURM_BITSTR_LEN="), ARGV(NULL));
+                   "SLURM_UNBUFFEREDIO=", "SLURM_STDINMODE=", "SLURM_STDOUTMODE=",
+                   "SLURM_STDERRMODE=", "SLURM_TIME_FORMAT=", "SLURM_BITSTR_LEN="),
+              ARGV(NULL));
 }
 
 void slurm_unset_allocation(void)
@@ -122,7 +123,7 @@ static bool read_fields(struct arena *arena, const char *const *fields, struct s
 }
 
 bool squeue_parse(struct arena *arena, const char *output, const struct slurm_job_id *job,
-                    struct slurm_job_info *info)
+                  struct slurm_job_info *info)
 {
     const char *start = arena_printf(arena, "\n%s|", job->number);
     const char *text = arena_printf(arena, "\n%s", output);
@@ -159,7 +160,9 @@ static bool run(struct arena *arena, const char *cluster, const char *const *com
     argv_add_option(arena, &argv, "clusters", cluster);
     argv_extend(arena, &argv, command + 1);
     slurm_unset_filters();
-    struct subprocess_options options = {.argv = argv.items, .timeout = CONTROLLER_TIMEOUT, .cancel_fd = is_query ? interrupts_fd() : 0};
+    struct subprocess_options options = {.argv = argv.items,
+                                         .timeout = CONTROLLER_TIMEOUT,
+                                         .cancel_fd = is_query ? interrupts_fd() : 0};
     return subprocess_check(arena, options, result, error);
 }
 
@@ -168,16 +171,19 @@ bool slurm_squeue(struct arena *arena, const struct slurm_job_id *job, struct sl
 {
     const char *format = "--Format=" FIELDS;
     struct subprocess_result result;
-    if (!run(arena, job->cluster, ARGV("squeue", "--noheader", "--all", "--states=all", "--jobs", job->number, format), true, &result, error) &&
+    if (!run(arena, job->cluster,
+             ARGV("squeue", "--noheader", "--all", "--states=all", "--jobs", job->number, format),
+             true, &result, error) &&
         !strstr(result.errors, "Invalid job id"))
         return false;
     if (!squeue_parse(arena, result.output, job, info))
-        return fail(error, ERROR_FAILED, "cannot understand squeue's answer: %.200s", result.output);
+        return fail(error, ERROR_FAILED, "cannot understand squeue's answer: %.200s",
+                    result.output);
     return true;
 }
 
 bool sacct_parse(struct arena *arena, const char *output, const struct slurm_job_id *job,
-                   struct slurm_job_info *info)
+                 struct slurm_job_info *info)
 {
     enum {
         STATE,
@@ -192,8 +198,10 @@ bool sacct_parse(struct arena *arena, const char *output, const struct slurm_job
         if (fields.count != COLUMNS || !text_equal(fields.items[NAME], job->id))
             continue;
         const char *state = fields.items[STATE]; /* such as "CANCELLED by 1000" */
-        *info = (struct slurm_job_info){.is_known = true, .state = arena_strndup(arena, state, strcspn(state, " ")), .reason = "", .nodes =
-                                      fields.items[NODES]};
+        *info = (struct slurm_job_info){.is_known = true,
+                                        .state = arena_strndup(arena, state, strcspn(state, " ")),
+                                        .reason = "",
+                                        .nodes = fields.items[NODES]};
         return read_exit_code(arena, fields.items[EXIT_CODE], &info->wait_status);
     }
     return false;
@@ -202,7 +210,10 @@ bool sacct_parse(struct arena *arena, const char *output, const struct slurm_job
 bool slurm_sacct(struct arena *arena, const struct slurm_job_id *job, struct slurm_job_info *info)
 {
     struct subprocess_result result;
-    if (!run(arena, job->cluster, ARGV("sacct", "--noheader", "--parsable2", "--allocations", "--jobs", job->number, "--format=State,ExitCode,NodeList,JobName"), true, &result, &(struct error){0}))
+    if (!run(arena, job->cluster,
+             ARGV("sacct", "--noheader", "--parsable2", "--allocations", "--jobs", job->number,
+                  "--format=State,ExitCode,NodeList,JobName"),
+             true, &result, &(struct error){0}))
         return false;
     return sacct_parse(arena, result.output, job, info);
 }

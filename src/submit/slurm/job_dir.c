@@ -66,13 +66,12 @@ static bool write_files(struct slurm_dir dir, const char *script)
 }
 
 bool slurm_dir_create(struct slurm_dir dir, const struct submission *submission, const char *script,
-                 struct error *error)
+                      struct error *error)
 {
     const char *advice = "slurm.folder in the backend file can name another that the nodes share";
     struct statvfs system;
     if (!make_dir(dir) || !write_files(dir, script) || !copy_program(dir))
-        return fail_invalid(error, "cannot write to %s: %s; %s", dir.path, strerror(errno),
-                            advice);
+        return fail_invalid(error, "cannot write to %s: %s; %s", dir.path, strerror(errno), advice);
     if (statvfs(dir.path, &system) == 0 && system.f_flag & ST_NOEXEC)
         return fail_invalid(error, "no program may run from %s; %s", dir.path, advice);
     return submission_write_job_files(submission, dir.path, error);
@@ -92,7 +91,8 @@ bool slurm_dir_has_expired(struct slurm_dir dir)
     struct stat status;
     struct strlist names;
     if (lstat(dir.path, &status) < 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||
-        path_changed_within(dir.path, ENDED_JOB_RETENTION) || !dir_read(&names, dir.arena, dir.path))
+        path_changed_within(dir.path, ENDED_JOB_RETENTION) ||
+        !dir_read(&names, dir.arena, dir.path))
         return false;
     for (size_t i = 0; i < COUNT_OF(required); i++)
         if (strlist_find(&names, required[i]) < 0)
@@ -131,8 +131,8 @@ void slurm_dir_retire(struct slurm_dir dir)
 
 void slurm_dir_request_stop(struct slurm_dir dir, enum slurm_stop_request request)
 {
-    file_write(slurm_dir_file(dir, STOP_FILE), request == SLURM_STOP_KILL ? "kill\n" : "stop\n", false,
-               0600);
+    file_write(slurm_dir_file(dir, STOP_FILE), request == SLURM_STOP_KILL ? "kill\n" : "stop\n",
+               false, 0600);
 }
 
 enum slurm_stop_request slurm_dir_stop_request(struct slurm_dir dir)

@@ -1,5 +1,5 @@
-/* A Slurm job's private directory, which the submitting machine and all of its nodes see. Beside the
- * job files it has the batch script, a copy of the program, the consoles, and two small files
+/* A Slurm job's private directory, which the submitting machine and all of its nodes see. Beside
+ * the job files it has the batch script, a copy of the program, the consoles, and two small files
  * through which the job is told to stop and reports its outcome. */
 #pragma once
 

@@ -70,13 +70,17 @@ struct slurm_job slurm_job_load(struct arena *arena, const struct job_record *re
 static const char *where(const struct slurm_job *job)
 {
     const char *cluster = job->id.cluster;
-    return arena_printf(job->dir.arena, "Slurm job %s%s%s", job->id.number,
-                        cluster ? " of " : "", cluster ? cluster : "");
+    return arena_printf(job->dir.arena, "Slurm job %s%s%s", job->id.number, cluster ? " of " : "",
+                        cluster ? cluster : "");
 }
 
-static struct submission_state ended_state(const struct slurm_job *job, struct slurm_outcome outcome)
+static struct submission_state ended_state(const struct slurm_job *job,
+                                           struct slurm_outcome outcome)
 {
-    return (struct submission_state){.stage = SUBMISSION_ENDED, .status = outcome.status, .where = where(job), .detail = outcome.reason};
+    return (struct submission_state){.stage = SUBMISSION_ENDED,
+                                     .status = outcome.status,
+                                     .where = where(job),
+                                     .detail = outcome.reason};
 }
 
 /* True if the job has left its outcome, so that the controller is not needed. */
@@ -100,7 +104,8 @@ static const char *explain_wait(struct arena *arena, const struct slurm_job_info
 }
 
 /* Of a job that has left no outcome. */
-static struct slurm_outcome outcome_of_failure(const struct slurm_job *job, const struct slurm_job_info *info)
+static struct slurm_outcome outcome_of_failure(const struct slurm_job *job,
+                                               const struct slurm_job_info *info)
 {
     struct arena *arena = job->dir.arena;
     if (!info->is_known && slurm_dir_stop_request(job->dir) != SLURM_STOP_NONE)
@@ -113,19 +118,19 @@ static struct slurm_outcome outcome_of_failure(const struct slurm_job *job, cons
     if (!slurm_dir_was_reached(job->dir) && info->wait_status == W_EXITCODE(STATUS_INTERNAL, 0))
         return (struct slurm_outcome){
             STATUS_INTERNAL,
-            arena_printf(
-                arena,
-                "the first of its nodes (%s) cannot see %s; submit from a directory that all "
-                "nodes share, or name one in slurm.folder",
-                info->nodes, job->dir.path)};
+            arena_printf(arena,
+                         "the first of its nodes (%s) cannot see %s; submit from a directory that "
+                         "all nodes share, or name one in slurm.folder",
+                         info->nodes, job->dir.path)};
     int status = WIFEXITED(info->wait_status) ? WEXITSTATUS(info->wait_status) : 0;
     return (struct slurm_outcome){status ? status : STATUS_INTERNAL,
-                                 arena_printf(arena, "Slurm says that its batch script failed (%s)",
-                                              *info->reason ? info->reason : "no reason")};
+                                  arena_printf(arena,
+                                               "Slurm says that its batch script failed (%s)",
+                                               *info->reason ? info->reason : "no reason")};
 }
 
 struct submission_state slurm_job_state_from_info(const struct slurm_job *job,
-                                             const struct slurm_job_info *info)
+                                                  const struct slurm_job_info *info)
 {
     for (size_t i = 0; i < COUNT_OF(final_states); i++)
         if (slurm_state_is(info, final_states[i].state))
@@ -145,7 +150,8 @@ struct submission_state slurm_job_state_from_info(const struct slurm_job *job,
     return state;
 }
 
-/* Clusters may share their users' directories, and that another does not know the job means nothing.
+/* Clusters may share their users' directories, and that another does not know the job means
+ * nothing.
  */
 static bool check_same_cluster(const struct slurm_job *job, struct error *error)
 {
@@ -153,8 +159,9 @@ static bool check_same_cluster(const struct slurm_job *job, struct error *error)
         return true;
     const char *here = slurm_config_value(job->dir.arena, "ClusterName", error);
     if (here && !text_equal(here, job->home))
-        return fail_invalid(error, "job %s was submitted to the Slurm cluster %s, and this is %s; run this there",
-                            job->id.id, job->home, here);
+        return fail_invalid(
+            error, "job %s was submitted to the Slurm cluster %s, and this is %s; run this there",
+            job->id.id, job->home, here);
     return here != NULL;
 }
 
@@ -170,7 +177,7 @@ static void query_accounting(const struct slurm_job *job, struct submission_stat
 }
 
 bool slurm_job_inspect(const struct slurm_job *job, struct slurm_job_info *info,
-                   struct submission_state *state, struct error *error)
+                       struct submission_state *state, struct error *error)
 {
     *info = (struct slurm_job_info){0};
     if (state_from_dir(job, state))
@@ -203,8 +210,9 @@ bool slurm_job_cancel(const struct slurm_job *job, bool now, struct error *error
     return true;
 }
 
-/* The directory may have the only trace of the job's status, so that goes into its record. After one
- * query that Slurm has not answered, `may_query` spares the submission the wait for the others. */
+/* The directory may have the only trace of the job's status, so that goes into its record. After
+ * one query that Slurm has not answered, `may_query` spares the submission the wait for the others.
+ */
 static bool has_ended(struct slurm_dir dir, const char *id, bool *may_query)
 {
     struct job_record record;

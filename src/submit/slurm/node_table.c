@@ -20,7 +20,8 @@ enum {
 millis node_table_heartbeat_interval(struct arena *arena, const struct node_job *job)
 {
     millis node_timeout = option(launcher_options_of(arena, job), "node-timeout")->number;
-    return clock_later(clock_earlier(2 * node_timeout / MAX_MISSED_HEARTBEATS, INT32_MAX), MIN_HEARTBEAT_INTERVAL);
+    return clock_later(clock_earlier(2 * node_timeout / MAX_MISSED_HEARTBEATS, INT32_MAX),
+                       MIN_HEARTBEAT_INTERVAL);
 }
 
 struct node_table node_table_new(struct arena *arena, const struct node_job *job, int nodes)
@@ -35,7 +36,7 @@ struct node_table node_table_new(struct arena *arena, const struct node_job *job
         .ends_together = !job->lists_nodes,
     };
     for (int i = 0; i < nodes; i++)
-        table.nodes[i].name = "not yet heard from";
+        table.nodes[i].name = "not yet started";
     return table;
 }
 
@@ -47,7 +48,8 @@ static void decide(struct node_table *table, int status, const char *reason)
 }
 
 /* `how` is NULL for a launcher that has ended by itself, and has reported why. */
-static void lose_node(struct node_table *table, struct node_entry *node, int status, const char *how)
+static void lose_node(struct node_table *table, struct node_entry *node, int status,
+                      const char *how)
 {
     int index = (int)(node - table->nodes);
     table->gone++;
@@ -80,9 +82,8 @@ static void update_node(struct node_table *table, struct node_entry *node, const
         end_node(table, node, STATUS_INTERNAL, "was lost: its launcher was killed");
     else if (text_equal(words[WORD_STATE], "unfit"))
         end_node(table, node, STATUS_INTERNAL,
-            "cannot run Longboat from the job's directory; submit from a directory that all nodes "
-            "share, "
-            "or name one in slurm.folder");
+                 "cannot run Longboat from the job's directory; submit from a directory that all "
+                 "nodes share, or name one in slurm.folder");
     else if (words[WORD_STATUS] && text_to_int(words[WORD_STATUS], 0, UINT8_MAX, &status))
         end_node(table, node, status, NULL);
 }
@@ -93,7 +94,7 @@ bool node_table_receive(struct node_table *table, const char *line)
     struct strlist words = strlist_split(&arena, line, ' ');
     int index;
     bool is_report = words.count > WORD_STATE && text_equal(words.items[WORD_MARK], "lb") &&
-                   text_to_int(words.items[WORD_NODE], 0, table->count - 1, &index);
+                     text_to_int(words.items[WORD_NODE], 0, table->count - 1, &index);
     if (is_report && table->nodes[index].state != NODE_ENDED)
         update_node(table, &table->nodes[index], words.items);
     arena_free(&arena);

@@ -48,7 +48,8 @@ static bool starts_one_of(struct arena *arena, const char *start, const char *na
     return *start && strstr(arena_printf(arena, " %s", names), arena_printf(arena, " %s", start));
 }
 
-static const char *why_reserved(struct arena *arena, const struct reserved_options *entry, const char *word)
+static const char *why_reserved(struct arena *arena, const struct reserved_options *entry,
+                                const char *word)
 {
     const char *name = word[1] == '-' ? arena_strndup(arena, word + 2, strcspn(word + 2, "=")) : "";
     for (; entry->names; entry++)
@@ -58,8 +59,8 @@ static const char *why_reserved(struct arena *arena, const struct reserved_optio
 }
 
 /* A word that is no option would be taken for the program to run. */
-static bool check_extra_options(const struct fields *section, const char *key, const struct strlist *words,
-                                struct error *error)
+static bool check_extra_options(const struct fields *section, const char *key,
+                                const struct strlist *words, struct error *error)
 {
     struct arena *arena = section->arena;
     bool may_be_value = false;
@@ -70,11 +71,11 @@ static bool check_extra_options(const struct fields *section, const char *key, c
         if (is_option && !why && text_equal(key, "options"))
             why = why_reserved(arena, for_sbatch, word);
         if (why)
-            return value_fail(value_get(section->map, key), error, "%.60s cannot be given: %s", word,
-                                why);
+            return value_fail(value_get(section->map, key), error, "%.60s cannot be given: %s",
+                              word, why);
         if (!is_option && (!may_be_value || text_equal(word, ":") || text_equal(word, "--")))
             return value_fail(value_get(section->map, key), error,
-                                "expected an option such as --constraint=a100, not '%.60s'", word);
+                              "expected an option such as --constraint=a100, not '%.60s'", word);
         may_be_value = is_option && (word[1] == '-' ? !strchr(word, '=') : !word[2]);
     }
     return true;
@@ -141,7 +142,8 @@ static void read_times(struct fields *section, struct slurm_options *options)
         field_fail(section, "save_time", "a shorter time (Slurm allows up to 65535 seconds)");
 }
 
-static void warn_of_few_cpus(const struct submission *submission, const struct slurm_options *options)
+static void warn_of_few_cpus(const struct submission *submission,
+                             const struct slurm_options *options)
 {
     static const char *const remedies[] = {"cpu", "--exclusive", " -c", NULL};
     const struct topology *topology = &submission->job.topology;
@@ -177,12 +179,14 @@ bool slurm_options_read(struct submission *submission, struct fields *section, s
     options->job_dir = arena_printf(arena, "%s/%s", options->parent_dir, submission->job.id);
     const char *clean = text_as_utf8(arena, options->parent_dir);
     if (!text_equal(clean, options->parent_dir))
-        return fail_invalid(error, "the path %s is not UTF-8; name another directory in slurm.folder", clean);
+        return fail_invalid(
+            error, "the path %s is not UTF-8; name another directory in slurm.folder", clean);
     warn_of_few_cpus(submission, options);
     submission->token = NULL; /* the batch process makes it */
     /* The user's own options come later, and so override it. */
     if (options->save_time)
-        argv_printf(arena, &submission->job.options, "--shutdown-timeout=%g", clock_seconds(options->save_time));
+        argv_printf(arena, &submission->job.options, "--shutdown-timeout=%g",
+                    clock_seconds(options->save_time));
     return true;
 }
 
@@ -235,7 +239,8 @@ struct strlist slurm_sbatch_argv(const struct submission *submission)
     argv_add_option(arena, &argv, "mem", options->memory);
     strlist_add(arena, &argv, options->requeue ? "--requeue" : "--no-requeue");
     if (options->save_time)
-        argv_printf(arena, &argv, "--signal=B:%d@%d", TIME_LIMIT_SIGNAL, (int)((options->save_time + 999) / 1000));
+        argv_printf(arena, &argv, "--signal=B:%d@%d", TIME_LIMIT_SIGNAL,
+                    (int)((options->save_time + 999) / 1000));
     add_shared_options(submission, &argv);
     strlist_extend(arena, &argv, &options->sbatch_options);
 

@@ -1,6 +1,7 @@
-/* The Slurm back end. sbatch runs a script, which becomes the batch process (batch.c). That has srun
- * start a task on each node, which is the node agent (task.c). All of them share the job's directory
- * with this machine, so following a job is mostly reading files, and the controller is asked seldom.
+/* The Slurm back end. sbatch runs a script, which becomes the batch process (batch.c). That has
+ * srun start a task on each node, which is the node agent (task.c). All of them share the job's
+ * directory with this machine, so following a job is mostly reading files, and the controller is
+ * asked seldom.
  */
 #include "base/files.h"
 #include "base/log.h"
@@ -45,7 +46,8 @@ static void print(const struct submission *submission)
 }
 
 /* It is not interrupted, since only its answer says which job to cancel. */
-static bool run_sbatch(const struct submission *submission, struct slurm_job_id *id, struct error *error)
+static bool run_sbatch(const struct submission *submission, struct slurm_job_id *id,
+                       struct error *error)
 {
     struct arena *arena = submission->arena;
     /* Slurm hands this process's variables to the job, and keeps them on its own disk meanwhile. */
@@ -56,7 +58,8 @@ static bool run_sbatch(const struct submission *submission, struct slurm_job_id 
     if (python)
         setenv(CALLING_PYTHON, python, false);
 
-    struct subprocess_options sbatch = {.argv = slurm_sbatch_argv(submission).items, .timeout = SBATCH_TIMEOUT};
+    struct subprocess_options sbatch = {.argv = slurm_sbatch_argv(submission).items,
+                                        .timeout = SBATCH_TIMEOUT};
     struct subprocess_result result;
     if (subprocess_run(arena, sbatch, &result, error)) {
         const char *message = text_trim(arena_strdup(arena, result.errors));
@@ -68,12 +71,14 @@ static bool run_sbatch(const struct submission *submission, struct slurm_job_id 
         if (result.status != 0 && !strstr(message, "timed out"))
             return fail(error, strstr(message, "Unable to contact") ? ERROR_FAILED : ERROR_INVALID,
                         "Slurm did not take the job: %.900s", message);
-        error_set(error, ERROR_FAILED, "sbatch gave no job number: %.800s", *message ? message : result.output);
+        error_set(error, ERROR_FAILED, "sbatch gave no job number: %.800s",
+                  *message ? message : result.output);
     } else if (error->kind != ERROR_TIMED_OUT) {
         return false;
     }
     /* The job may have been queued even so. Without its directory it would end as it starts. */
-    struct subprocess_options scancel = {.argv = ARGV("scancel", "--name", submission->job.id), .timeout = SCANCEL_TIMEOUT};
+    struct subprocess_options scancel = {.argv = ARGV("scancel", "--name", submission->job.id),
+                                         .timeout = SCANCEL_TIMEOUT};
     subprocess_run(arena, scancel, NULL, &(struct error){0});
     return false;
 }
@@ -95,7 +100,8 @@ static bool start(struct submission *submission, struct job_record *record, stru
         job.home = slurm_config_value(arena, "ClusterName", &(struct error){0});
     if (interrupts_pending()) {
         if (slurm_scancel(arena, &job.id, error))
-            error_set(error, ERROR_INTERRUPTED, "interrupted; Slurm job %s is cancelled", job.id.number);
+            error_set(error, ERROR_INTERRUPTED, "interrupted; Slurm job %s is cancelled",
+                      job.id.number);
         slurm_dir_remove(job.dir);
         return false;
     }
@@ -103,7 +109,8 @@ static bool start(struct submission *submission, struct job_record *record, stru
     return true;
 }
 
-/* Reads the launchers' consoles and the batch script's log from the job's directory as they grow. */
+/* Reads the launchers' consoles and the batch script's log from the job's directory as they grow.
+ */
 struct slurm_consoles {
     const char *dir;
     int nodes;
@@ -125,7 +132,8 @@ static struct slurm_consoles consoles_open(const struct slurm_job *job, int erro
 
 /* It is opened anew each time, which is when NFS looks for changes. `node` is -1 for the log.
  * Returns whether it has grown. */
-static bool show_file(struct slurm_consoles *consoles, struct slurm_dir dir, const char *name, int node, int to)
+static bool show_file(struct slurm_consoles *consoles, struct slurm_dir dir, const char *name,
+                      int node, int to)
 {
     int fd = open(slurm_dir_file(dir, name), O_RDONLY | O_CLOEXEC);
     if (fd < 0)
@@ -158,16 +166,18 @@ static bool show_node(struct slurm_consoles *consoles, struct slurm_dir dir, con
     }
     const char *stem = arena_printf(dir.arena, "%s.%s", parts.items[0], parts.items[1]);
     if (!json_object_get(consoles->offsets, file)) {
-        const char *name = file_read(dir.arena, arena_printf(dir.arena, "%s/%s.name", dir.path, stem), BUFSIZ);
+        const char *name =
+            file_read(dir.arena, arena_printf(dir.arena, "%s/%s.name", dir.path, stem), BUFSIZ);
         if (!text_is_blank(name))
             output_mux_set_name(consoles->output, node, name);
     }
     bool had_output = show_file(consoles, dir, file, node, STDOUT_FILENO);
-    bool had_errors = show_file(consoles, dir, arena_printf(dir.arena, "%s.err", stem), node, consoles->errors_fd);
+    bool had_errors = show_file(consoles, dir, arena_printf(dir.arena, "%s.err", stem), node,
+                                consoles->errors_fd);
     return had_output || had_errors;
 }
 
-/* Returns whether anything was new. `log_grew` tells that of the batch script's log. */
+/* Returns whether anything was new. `log_grew` is the same for the batch script's log. */
 static bool consoles_show(struct slurm_consoles *consoles, bool *log_grew)
 {
     struct arena arena = {0};
@@ -208,13 +218,16 @@ static void on_read_timer(void *context)
     struct slurm_follower *slurm = context;
     struct arena arena = {0};
     bool log_grew, grew = consoles_show(&slurm->consoles, &log_grew);
-    if (log_grew || slurm_dir_read_outcome((struct slurm_dir){&arena, slurm->job.dir.path}, &(struct slurm_outcome){0}))
+    if (log_grew || slurm_dir_read_outcome((struct slurm_dir){&arena, slurm->job.dir.path},
+                                           &(struct slurm_outcome){0}))
         follower_poll_soon(slurm->follower);
     arena_free(&arena);
     millis now = clock_now();
     slurm->active_at = grew ? now : slurm->active_at;
-    millis idle = clock_earlier(READ_INTERVAL + (now - slurm->active_at) / READ_BACKOFF_DIVISOR, MAX_READ_INTERVAL);
-    timer_set(slurm->read_timer, now + (grew ? 0 : idle) + (millis)READ_INTERVAL_PER_NODE * slurm->job.nodes);
+    millis idle = clock_earlier(READ_INTERVAL + (now - slurm->active_at) / READ_BACKOFF_DIVISOR,
+                                MAX_READ_INTERVAL);
+    timer_set(slurm->read_timer,
+              now + (grew ? 0 : idle) + (millis)READ_INTERVAL_PER_NODE * slurm->job.nodes);
 }
 
 static void *follow_attach(struct follower *follower, struct submission *submission,
@@ -239,7 +252,8 @@ static bool retry_later(struct error *error)
     return false;
 }
 
-static bool follow_poll(void *context, struct arena *arena, struct submission_state *state, struct error *error)
+static bool follow_poll(void *context, struct arena *arena, struct submission_state *state,
+                        struct error *error)
 {
     struct slurm_follower *slurm = context;
     struct slurm_job job = slurm->job;
@@ -253,8 +267,10 @@ static bool follow_poll(void *context, struct arena *arena, struct submission_st
         follower_poll_soon(slurm->follower);
     }
     if (state->stage == SUBMISSION_QUEUED && state->detail)
-        state->detail = arena_printf(arena, "%s waits in the queue: %s", state->where, state->detail);
-    else if (state->stage == SUBMISSION_QUEUED && clock_now() > slurm->submitted_at + QUEUE_NOTICE_DELAY)
+        state->detail =
+            arena_printf(arena, "%s waits in the queue: %s", state->where, state->detail);
+    else if (state->stage == SUBMISSION_QUEUED &&
+             clock_now() > slurm->submitted_at + QUEUE_NOTICE_DELAY)
         state->detail = arena_printf(arena, "%s waits in the queue", state->where);
     return true;
 }
@@ -279,7 +295,8 @@ static void follow_detach(void *context)
     consoles_close(&slurm->consoles);
 }
 
-static bool inspect(const struct job_record *record, struct submission_state *state, struct error *error)
+static bool inspect(const struct job_record *record, struct submission_state *state,
+                    struct error *error)
 {
     struct slurm_job job = slurm_job_load(record->arena, record);
     return slurm_job_inspect(&job, &(struct slurm_job_info){0}, state, error);
@@ -298,9 +315,10 @@ static bool remote_command(const struct job_record *record, const struct submiss
     if (state->detail) /* Slurm starts no step in a job that it has suspended, or is ending */
         return false;
     slurm_unset_allocation();
-    argv_extend(arena, argv, ARGV("srun", "--overlap", "--relative=0", "--nodes=1", "--ntasks=1",
-                                  "--gres=none", "--mpi=none", "--input=none", "--chdir=/", "--export=ALL",
-                                  "--job-name=longboat-ask", "--quiet", "--quit-on-interrupt"));
+    argv_extend(arena, argv,
+                ARGV("srun", "--overlap", "--relative=0", "--nodes=1", "--ntasks=1", "--gres=none",
+                     "--mpi=none", "--input=none", "--chdir=/", "--export=ALL",
+                     "--job-name=longboat-ask", "--quiet", "--quit-on-interrupt"));
     argv_add_option(arena, argv, "jobid", job.id.number);
     argv_add_option(arena, argv, "clusters", job.id.cluster);
     strlist_add(arena, argv, slurm_dir_file(job.dir, PROGRAM_FILE));

@@ -40,7 +40,8 @@ struct slurm_task {
 
 static const char *own_file(const struct slurm_task *task, const char *suffix)
 {
-    return slurm_dir_node_file(task->dir, slurm_own_restarts(), task->agent.assignment.index, suffix);
+    return slurm_dir_node_file(task->dir, slurm_own_restarts(), task->agent.assignment.index,
+                               suffix);
 }
 
 static bool redirect_console(const struct slurm_task *task, struct error *error)
@@ -66,15 +67,18 @@ static bool prepare_launcher(void *context, struct error *error)
     /* Slurm goes to /tmp where the directory is missing. */
     const char *submit_dir = getenv("SLURM_SUBMIT_DIR"), *own = task->job.directory;
     if (submit_dir && !(own && (*own == '/' || *own == '~')) && chdir(submit_dir) < 0)
-        return fail_invalid(error, "%s cannot enter %s: %s; submit from a directory that all nodes share, or name one "
-                            "as the backend file's directory", task->name, submit_dir, strerror(errno));
+        return fail_invalid(error,
+                            "%s cannot enter %s: %s; submit from a directory that all nodes share, "
+                            "or name one as the backend file's directory",
+                            task->name, submit_dir, strerror(errno));
     if (!node_job_first_node_coordinates(&task->job))
         return true;
     struct env env = env_from(arena, environ);
     struct port_range ports;
     struct endpoint first;
     if (!launcher_port_range(arena, &task->job, &ports, error) ||
-        !slurm_find_coordinator(&env, task->agent.assignment.index == 0, ports.high ? &ports : NULL, &first, error))
+        !slurm_find_coordinator(&env, task->agent.assignment.index == 0, ports.high ? &ports : NULL,
+                                &first, error))
         return false;
     task->agent.assignment.master = endpoint_format(arena, first.host, first.port);
     return true;
@@ -163,7 +167,8 @@ static void on_launcher_exit(void *context)
     if (task->agent.was_killed && !was_stopped)
         report(task, "killed");
     else
-        report(task, arena_printf(task->dir.arena, "ended %d", was_stopped ? STATUS_STOPPED : task->agent.status));
+        report(task, arena_printf(task->dir.arena, "ended %d",
+                                  was_stopped ? STATUS_STOPPED : task->agent.status));
     if (task->was_terminated)
         quit_if_launcher_ended(task);
 }
@@ -217,7 +222,8 @@ static int run_task(void *argument, int proxy_fd)
     struct slurm_task *task = argument;
     uv_loop_t *loop = &task->agent.loop;
     struct error error;
-    if (!agent_open(&task->agent, &error) || !node_job_read(task->dir.arena, task->dir.path, &task->job, &error) ||
+    if (!agent_open(&task->agent, &error) ||
+        !node_job_read(task->dir.arena, task->dir.path, &task->job, &error) ||
         !agent_start_launcher(&task->agent, &error)) {
         report(task, arena_printf(task->dir.arena, "ended %d", error_exit_status(&error)));
         return error_report(&error);
@@ -252,8 +258,10 @@ int slurm_task_run(struct slurm_dir dir, bool is_shielded)
         .dir = dir,
         .name = text_as_file_name(dir.arena, env_get_or(&env, "SLURMD_NODENAME", "unnamed"))};
     struct node_assignment *assignment = &task.agent.assignment;
-    if (!text_to_int(env_get_or(&env, "SLURM_STEP_NUM_NODES", ""), 1, MAX_NODES, &assignment->max_nodes) ||
-        !text_to_int(env_get_or(&env, "SLURM_NODEID", ""), 0, assignment->max_nodes - 1, &assignment->index)) {
+    if (!text_to_int(env_get_or(&env, "SLURM_STEP_NUM_NODES", ""), 1, MAX_NODES,
+                     &assignment->max_nodes) ||
+        !text_to_int(env_get_or(&env, "SLURM_NODEID", ""), 0, assignment->max_nodes - 1,
+                     &assignment->index)) {
         log_error("this is for the batch script of 'longboat submit' to run");
         return STATUS_USAGE;
     }

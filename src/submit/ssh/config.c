@@ -85,7 +85,8 @@ bool ssh_config_read(struct submission *submission, struct fields *section,
     field_timeout(section, "login_timeout", &config->login_timeout);
     field_timeout(section, "link_timeout", &config->link_timeout);
     fields_reject_unknown(section);
-    if (!fields_ok(section) || !read_hosts(submission->request, list, hostfile, &config->hosts, error))
+    if (!fields_ok(section) ||
+        !read_hosts(submission->request, list, hostfile, &config->hosts, error))
         return false;
     if (text_starts(config->root, "~/") || text_equal(config->root, "~"))
         config->root += 1 + strspn(config->root + 1, "/");
@@ -106,7 +107,8 @@ bool ssh_config_read(struct submission *submission, struct fields *section,
 /* In other jobs each node has a rank or a role of its own, which a spare could take from it. */
 bool job_takes_any_hosts(const struct node_job *job)
 {
-    return job->topology.min_nodes < job->topology.nodes && !job->topology.servers && !job->lists_nodes;
+    return job->topology.min_nodes < job->topology.nodes && !job->topology.servers &&
+           !job->lists_nodes;
 }
 
 void ssh_config_fit(struct ssh_config *config, const struct node_job *job)
@@ -144,16 +146,19 @@ json_t *ssh_config_to_json(struct arena *arena, const struct ssh_config *config)
     return fields.object;
 }
 
-bool ssh_config_load(const struct job_record *record, struct ssh_config *config, struct error *error)
+bool ssh_config_load(const struct job_record *record, struct ssh_config *config,
+                     struct error *error)
 {
     struct arena *arena = record->arena;
     struct fields fields = fields_read_json(record->location, "place", arena, error);
     struct strlist hosts = {0};
     *config = (struct ssh_config){.id = record->id, .root = "", .release = ""};
     config_fields(&fields, config, &hosts);
-    if (!fields_ok(&fields) || config->command.count == 0 || !config->parallel || !config->link_timeout)
+    if (!fields_ok(&fields) || config->command.count == 0 || !config->parallel ||
+        !config->link_timeout)
         return fail_invalid(error, "the record of job %s is damaged", record->id);
-    return parse_list(arena, "the job's record", strlist_join(arena, &hosts, "\n"), &config->hosts, error);
+    return parse_list(arena, "the job's record", strlist_join(arena, &hosts, "\n"), &config->hosts,
+                      error);
 }
 
 struct strlist ssh_login_argv(struct arena *arena, const struct ssh_config *config, int node)
@@ -165,11 +170,13 @@ struct strlist ssh_login_argv(struct arena *arena, const struct ssh_config *conf
     /* The first value that ssh gets counts, so the user's options override these. A login that
      * became a master would take other sessions with it when it ends. */
     if (text_equal(program, "ssh") || text_ends(program, "/ssh"))
-        argv_extend(arena, &argv, ARGV("-T", "-oBatchMode=yes", "-oControlMaster=no",
-                                       "-oClearAllForwardings=yes", "-oRemoteCommand=none"));
+        argv_extend(arena, &argv,
+                    ARGV("-T", "-oBatchMode=yes", "-oControlMaster=no", "-oClearAllForwardings=yes",
+                         "-oRemoteCommand=none"));
     if (host->port)
         argv_printf(arena, &argv, "-p%d", host->port);
-    argv_printf(arena, &argv, "%s%s%s", host->user ? host->user : "", host->user ? "@" : "", host->name);
+    argv_printf(arena, &argv, "%s%s%s", host->user ? host->user : "", host->user ? "@" : "",
+                host->name);
     /* All that the login shell sees, which may be csh or fish. */
     strlist_add(arena, &argv, "exec /bin/sh");
     return argv;

@@ -72,14 +72,16 @@ static void apply_back_pressure(void *context)
     const struct ssh_host *host = context;
     struct subprocess *child = host->command ? host->command : host->agent.launcher;
     if (child)
-        subprocess_pause(child, host->output && pipe_writer_backlog(host->output) >= MAX_BACKLOG_BYTES);
+        subprocess_pause(child,
+                         host->output && pipe_writer_backlog(host->output) >= MAX_BACKLOG_BYTES);
 }
 
 static void relay_output(void *context, int fd, const char *bytes, size_t length)
 {
     struct ssh_host *host = context;
     if (host->output && !host->is_detached)
-        packet_send(host->output, fd == STDOUT_FILENO ? PACKET_STDOUT : PACKET_STDERR, bytes, length);
+        packet_send(host->output, fd == STDOUT_FILENO ? PACKET_STDOUT : PACKET_STDERR, bytes,
+                    length);
     apply_back_pressure(host);
 }
 
@@ -121,7 +123,8 @@ static void on_abort_timer(void *context)
 {
     struct ssh_host *host = context;
     if (!host->is_stopping)
-        stop_launcher(host, SIGTERM, "longboat: another node has failed or is gone; stopping this one\n");
+        stop_launcher(host, SIGTERM,
+                      "longboat: another node has failed or is gone; stopping this one\n");
 }
 
 static void on_peer_failed(void *context)
@@ -162,11 +165,15 @@ static void close_session(struct ssh_host *host)
     quit_if_done(host);
 }
 
-static void prepend_to_path(struct arena *arena, const char *name, const char *release, const char *dir)
+static void prepend_to_path(struct arena *arena, const char *name, const char *release,
+                            const char *dir)
 {
     const char *rest = getenv(name);
     bool has_rest = rest && *rest;
-    setenv(name, arena_printf(arena, "%s/%s%s%s", release, dir, has_rest ? ":" : "", has_rest ? rest : ""), true);
+    setenv(
+        name,
+        arena_printf(arena, "%s/%s%s%s", release, dir, has_rest ? ":" : "", has_rest ? rest : ""),
+        true);
 }
 
 /* The package's directory has no library but liblongboat, so no other program is affected. A user's
@@ -183,11 +190,13 @@ static bool prepare_launcher(void *context, struct error *error)
         return true;
     setenv("PWD", staging->work_dir, true);
     if (chdir(staging->work_dir) < 0)
-        return fail(error, ERROR_FAILED, "cannot work in %s: %s", staging->work_dir, strerror(errno));
+        return fail(error, ERROR_FAILED, "cannot work in %s: %s", staging->work_dir,
+                    strerror(errno));
     return true;
 }
 
-static bool launch(struct ssh_host *host, const json_t *request, json_t *response, struct error *error)
+static bool launch(struct ssh_host *host, const json_t *request, json_t *response,
+                   struct error *error)
 {
     struct staging *staging = &host->staging;
     struct arena *arena = staging->arena;
@@ -202,24 +211,28 @@ static bool launch(struct ssh_host *host, const json_t *request, json_t *respons
                     staging->node_dir, strerror(errno));
     if (!staging_commit(staging, &warning, error) || !agent_start_launcher(&host->agent, error))
         return false;
-    json_object_update_new(response, json_pack("{so so}", "work", json_text(staging->work_dir), "warning", json_text(warning)));
+    json_object_update_new(response, json_pack("{so so}", "work", json_text(staging->work_dir),
+                                               "warning", json_text(warning)));
     return true;
 }
 
 static void on_command_exit(void *host, int status, bool was_killed)
 {
     (void)was_killed;
-    respond(host, PACKET_EXITED, launcher_status_to_json((struct launcher_status){LAUNCHER_EXITED, status}));
+    respond(host, PACKET_EXITED,
+            launcher_status_to_json((struct launcher_status){LAUNCHER_EXITED, status}));
 }
 
 static bool start_command(struct ssh_host *host, const json_t *request, struct error *error)
 {
-    static const struct subprocess_handlers handlers = {.on_output = relay_output, .on_exit = on_command_exit};
+    static const struct subprocess_handlers handlers = {.on_output = relay_output,
+                                                        .on_exit = on_command_exit};
     struct arena *arena = host->agent.arena;
     struct strlist argv = {0}, arguments = json_get_texts(arena, request, "words");
     strlist_add(arena, &argv, host->agent.program);
     strlist_extend(arena, &argv, &arguments);
-    struct subprocess_options options = {.argv = argv.items, .pipes = SUBPROCESS_OUTPUTS, .new_session = true};
+    struct subprocess_options options = {
+        .argv = argv.items, .pipes = SUBPROCESS_OUTPUTS, .new_session = true};
     host->command = subprocess_start(&host->agent.loop, &options, &handlers, host, error);
     return host->command != NULL;
 }
@@ -241,7 +254,8 @@ static bool handle_request(struct ssh_host *host, enum packet_kind kind, const j
     struct staging *staging = &host->staging;
     switch (kind) {
     case PACKET_PREPARE:
-        return staging_prepare(staging, json_string_value(json_object_get(request, "directory")), error);
+        return staging_prepare(staging, json_string_value(json_object_get(request, "directory")),
+                               error);
     case PACKET_UPLOADED:
         return staging_finish(staging, error);
     case PACKET_LISTEN:
@@ -256,7 +270,8 @@ static bool handle_request(struct ssh_host *host, enum packet_kind kind, const j
         host->is_detached = true;
         return true;
     case PACKET_INSPECT:
-        json_object_update_new(response, launcher_status_to_json(node_dir_status(staging->arena, staging->node_dir)));
+        json_object_update_new(
+            response, launcher_status_to_json(node_dir_status(staging->arena, staging->node_dir)));
         return true;
     case PACKET_CANCEL:
         node_dir_signal(staging->arena, staging->node_dir,
@@ -348,7 +363,10 @@ static int serve(void *argument, int proxy_fd)
     const struct ssh_host_options *options = argument;
     struct arena *arena = options->arena;
     struct ssh_host host = {
-        .staging = {.arena = arena, .root = options->root, .id = options->id, .made_root = options->made_root},
+        .staging = {.arena = arena,
+                    .root = options->root,
+                    .id = options->id,
+                    .made_root = options->made_root},
         .peers = {.arena = arena,
                   .loop = &host.agent.loop,
                   .link_timeout = options->link_timeout,

@@ -47,7 +47,9 @@ static bool is_one_of(const char *key, const char *const *names)
 static bool read_slots(const char *text, struct host *host, struct error *error)
 {
     if (!text_to_int(text, 0, MAX_WORKERS, &host->slots))
-        return fail_invalid(error, "expected a number of slots up to %d, not '%.60s'; a port is given as port=N", MAX_WORKERS, text);
+        return fail_invalid(
+            error, "expected a number of slots up to %d, not '%.60s'; a port is given as port=N",
+            MAX_WORKERS, text);
     return true;
 }
 
@@ -108,11 +110,10 @@ static bool read_setting(char *word, struct host *host, struct error *error)
     static const char *const for_mpi[] = {"max_slots", "max-slots", "slots_max", "slots-max", NULL};
     char *value = strchr(word, '=');
     if (!value)
-        return fail_invalid(
-            error,
-            "'%.60s' follows the host %s; hosts are separated by lines or commas, and a "
-            "count is given as slots=N",
-            word, host->name);
+        return fail_invalid(error,
+                            "'%.60s' follows the host %s; hosts are separated by lines or commas, "
+                            "and a count is given as slots=N",
+                            word, host->name);
     *value++ = '\0';
     if (is_one_of(word, slots))
         return read_slots(value, host, error);
@@ -158,7 +159,8 @@ static bool merge(struct host *known, const struct host *again, struct error *er
         return fail_invalid(error, "%s is given two addresses", known->name);
     known->address = known->address ? known->address : again->address;
     if (known->slots > MAX_WORKERS)
-        return fail_invalid(error, "%s has more than the limit of %d slots", known->name, MAX_WORKERS);
+        return fail_invalid(error, "%s has more than the limit of %d slots", known->name,
+                            MAX_WORKERS);
     return true;
 }
 
@@ -241,7 +243,9 @@ bool hosts_parse(struct arena *arena, const char *source, bool has_lines, const 
         return fail_invalid(error, "%s is not UTF-8 text; if it is UTF-16, save it as UTF-8",
                             source);
     size_t capacity = length < MAX_NODES ? length + 1 : MAX_NODES;
-    struct hostfile_reader reader = {.arena = arena, .hosts = arena_alloc(arena, capacity, sizeof *reader.hosts), .indexes = json_object()};
+    struct hostfile_reader reader = {.arena = arena,
+                                     .hosts = arena_alloc(arena, capacity, sizeof *reader.hosts),
+                                     .indexes = json_object()};
     int wrong_line = read_lines(&reader, arena_strndup(arena, text, length), error);
     json_decref(reader.indexes);
     if (wrong_line)
@@ -250,7 +254,8 @@ bool hosts_parse(struct arena *arena, const char *source, bool has_lines, const 
                             text_as_utf8(arena, arena_strdup(arena, error->message)));
     *hosts = hosts_with_slots(&reader);
     if (hosts->count == 0)
-        return fail_invalid(error, "%s names no host%s", source, reader.count ? " that has a slot" : "");
+        return fail_invalid(error, "%s names no host%s", source,
+                            reader.count ? " that has a slot" : "");
     return true;
 }
 
@@ -292,5 +297,6 @@ const char *host_entry(struct arena *arena, const struct host *host)
 
 const char *host_label(struct arena *arena, const struct host *host)
 {
-    return host_entry(arena, &(struct host){.name = host->name, .user = host->user, .port = host->port});
+    return host_entry(arena,
+                      &(struct host){.name = host->name, .user = host->user, .port = host->port});
 }

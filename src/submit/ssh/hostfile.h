@@ -16,9 +16,9 @@ struct hosts {
     int count;
 };
 
-/* Lines and commas separate the entries. A repeated host keeps its first position and adds up its slots,
- * and one with no slots is left out. `source` names the text in errors, and with `has_lines` the
- * line's number follows it. */
+/* Lines and commas separate the entries. A repeated host keeps its first position and adds up its
+ * slots, and one with no slots is left out. `source` names the text in errors, and with `has_lines`
+ * the line's number follows it. */
 bool hosts_parse(struct arena *arena, const char *source, bool has_lines, const char *text,
                  size_t length, struct hosts *hosts, struct error *error);
 bool hosts_read_file(struct arena *arena, const char *path, struct hosts *hosts,

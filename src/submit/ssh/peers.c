@@ -214,11 +214,10 @@ static void report_no_address(struct peers *peers)
     for (int i = 0; i < peers->probe_count; i++)
         argv_printf(peers->arena, &failures, "%s: %s", peers->probes[i].address,
                     peers->probes[i].failure);
-    error_set(
-        &error, ERROR_FAILED,
-        "it cannot reach port %d on node 0, %s (%.600s); give that host an address=ADDRESS, or "
-        "open a firewall's ports and name them with --port-range",
-        peers->port, peers->first_name, strlist_join(peers->arena, &failures, "; "));
+    error_set(&error, ERROR_FAILED,
+              "it cannot reach port %d on node 0, %s (%.600s); give that host an address=ADDRESS, "
+              "or open a firewall's ports and name them with --port-range",
+              peers->port, peers->first_name, strlist_join(peers->arena, &failures, "; "));
     end_probes(peers);
     peers->on_probed(peers->context, NULL, &error);
 }

@@ -82,8 +82,8 @@ const char *boot_check_host(struct arena *arena, const struct host_facts *facts,
     if (!glibc || (has_glibc && strtol(facts->libc + strlen(GLIBC), NULL, 10) >= glibc))
         return NULL;
     return arena_printf(arena,
-                        "it has %.40s, and this Longboat needs " GLIBC "%d; submit with one that "
-                        "was built on a system like it",
+                        "it has %.40s, and this Longboat needs " GLIBC
+                        "%d; submit with one that was built on a system like it",
                         has_glibc ? facts->libc : "no glibc", glibc);
 }
 

@@ -1,10 +1,11 @@
-/* What the submitter and `longboat ssh-host` agree on: how a login becomes that command, the packets
- * that follow, and the files on a host. Both ends are copies of one release, so it has no version.
+/* What the submitter and `longboat ssh-host` agree on: how a login becomes that command, the
+ * packets that follow, and the files on a host. Both ends are copies of one release, so it has no
+ * version.
  */
 #pragma once
 
-#include "base/subprocess.h"
 #include "base/buffer.h"
+#include "base/subprocess.h"
 #include "submit/ssh/config.h"
 
 /* The root directory on a host, which hosts may share:

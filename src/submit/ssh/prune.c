@@ -38,9 +38,11 @@ static bool is_in_use(struct arena *arena, const char *node, const json_t *inven
 {
     bool is_elsewhere =
         inventory && !text_equal(json_get_text(inventory, "host"), host_name(arena));
-    return (is_elsewhere && !dir_has(arena, node, NODE_STATUS_FILE) && !dir_has(arena, node, "ending")) ||
+    return (is_elsewhere && !dir_has(arena, node, NODE_STATUS_FILE) &&
+            !dir_has(arena, node, "ending")) ||
            path_changed_within(node, ENDED_JOB_RETENTION) ||
-           path_changed_within(arena_printf(arena, "%s/" NODE_CONSOLE, node), ENDED_JOB_RETENTION) ||
+           path_changed_within(arena_printf(arena, "%s/" NODE_CONSOLE, node),
+                               ENDED_JOB_RETENTION) ||
            node_dir_is_locked(arena, node);
 }
 
@@ -61,7 +63,8 @@ static enum walk_action check_unchanged(void *context, const struct walk_entry *
         return WALK_SKIP;
     if (S_ISDIR(entry->status.st_mode)) /* no empty directory is uploaded */
         return dir_list(check->arena, entry->path).count > 0 ? WALK_CONTINUE : WALK_STOP;
-    bool is_unchanged = copy && S_ISREG(entry->status.st_mode) &&
+    bool is_unchanged =
+        copy && S_ISREG(entry->status.st_mode) &&
         entry->status.st_size == json_integer_value(json_object_get(copy, "size")) &&
         modification_time(&entry->status) == json_integer_value(json_object_get(copy, "modified"));
     return is_unchanged ? WALK_CONTINUE : WALK_STOP;

@@ -99,8 +99,8 @@ static void require_glibc_of(struct release *release, const struct link_map *map
     }
 }
 
-static bool add_file(struct arena *arena, struct file_set *files, const char *path, const char *name,
-                     struct error *error)
+static bool add_file(struct arena *arena, struct file_set *files, const char *path,
+                     const char *name, struct error *error)
 {
     FILE *file = fopen(path, "re");
     struct stat status;
@@ -152,7 +152,8 @@ static const char *make_name(struct arena *arena, const struct release *release)
     crypto_generichash_init(&state, NULL, 0, sizeof digest);
     for (int i = -1; i < release->others.count; i++) {
         const struct file_entry *file = i < 0 ? &release->program : &release->others.items[i];
-        crypto_generichash_update(&state, (const unsigned char *)file->name, strlen(file->name) + 1);
+        crypto_generichash_update(&state, (const unsigned char *)file->name,
+                                  strlen(file->name) + 1);
         crypto_generichash_update(&state, (const unsigned char *)file->bytes, (size_t)file->size);
     }
     crypto_generichash_final(&state, digest, sizeof digest);
@@ -168,8 +169,9 @@ bool release_load(struct arena *arena, struct release *release, struct error *er
     if (own && own->l_ld)
         require_glibc_of(release, own);
     for (const struct package_file *file = package_files; file->path; file++)
-        file_set_add_bytes(arena, &release->others, arena_printf(arena, RELEASE_PACKAGE "/%s", file->path),
-                           file->text, strlen(file->text));
+        file_set_add_bytes(arena, &release->others,
+                           arena_printf(arena, RELEASE_PACKAGE "/%s", file->path), file->text,
+                           strlen(file->text));
     if (!add_file(arena, &program, "/proc/self/exe", RELEASE_PROGRAM, error) ||
         !add_libraries(arena, release, error))
         return false;

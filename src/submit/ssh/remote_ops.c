@@ -11,7 +11,8 @@
 static bool open_pool(struct ssh_pool *pool, const struct job_record *record, struct error *error)
 {
     struct ssh_config *config = arena_alloc(record->arena, 1, sizeof *config);
-    if (!ssh_config_load(record, config, error) || !ssh_pool_open(pool, record->arena, config, error))
+    if (!ssh_config_load(record, config, error) ||
+        !ssh_pool_open(pool, record->arena, config, error))
         return false;
     pool->boots_at_once = true;
     return true;
@@ -98,7 +99,8 @@ bool ssh_inspect(const struct job_record *record, struct submission_state *state
         return true;
     /* A host that is out of reach may well run on, unless the others show that it cannot. */
     if (unreached_hosts_can_run_job(&pool) && !(has_succeeded && pool.config->has_coordinator))
-        return fail(error, ERROR_FAILED, "cannot tell how job %s is: %s", record->id, state->detail);
+        return fail(error, ERROR_FAILED, "cannot tell how job %s is: %s", record->id,
+                    state->detail);
     state->stage = SUBMISSION_ENDED;
     state->status = ssh_job_status(pool.config, launchers);
     state->nodes_with_logs = pool.count;
@@ -198,7 +200,8 @@ int ssh_exec(const struct job_record *record, int node, const struct strlist *ar
     output_mux_on_blocked(command.output, ssh_pool_send_heartbeats, &pool);
     pool.on_packet = on_command_packet;
     pool.context = &command;
-    request_from(&pool, session->node, 1, PACKET_EXEC, json_pack("{so}", "words", json_texts(arguments)));
+    request_from(&pool, session->node, 1, PACKET_EXEC,
+                 json_pack("{so}", "words", json_texts(arguments)));
     while (session->stage != SSH_CLOSED && !session->failure)
         ssh_pool_step(&pool, NEVER, false);
     if (command.status < 0)

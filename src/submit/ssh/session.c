@@ -82,9 +82,11 @@ static void on_timer(void *context)
     if (session->stage == SSH_QUEUED) {
         submit_loop_wake();
     } else if (is_login || ++session->missed_heartbeats > HEARTBEATS_PER_TIMEOUT) {
-        fail_session(session, arena_printf(session->pool->arena, "it has not answered in %g s (ssh.%s_timeout)",
-                                  clock_seconds(is_login ? config->login_timeout : config->link_timeout),
-                                  is_login ? "login" : "link"));
+        fail_session(
+            session,
+            arena_printf(session->pool->arena, "it has not answered in %g s (ssh.%s_timeout)",
+                         clock_seconds(is_login ? config->login_timeout : config->link_timeout),
+                         is_login ? "login" : "link"));
     } else {
         send_heartbeat(session);
         schedule_heartbeat(session);
@@ -207,8 +209,10 @@ static void on_ssh_exit(void *context, int status, bool was_killed)
     } else if (is_login && status == SSH_FAILURE_STATUS) {
         fail_session(session, "ssh cannot log in");
     } else if (is_login) {
-        fail_session(session, arena_printf(session->pool->arena,
-                                  "the login ended with status %d before its shell was ready", status));
+        fail_session(session,
+                     arena_printf(session->pool->arena,
+                                  "the login ended with status %d before its shell was ready",
+                                  status));
     } else if (session->stage == SSH_BOOTING && status != SSH_FAILURE_STATUS) {
         fail_session(session, "Longboat cannot be copied to it, or cannot run there");
     } else {
@@ -257,7 +261,8 @@ bool ssh_pool_open(struct ssh_pool *pool, struct arena *arena, const struct ssh_
             .pool = pool, .node = i, .label = host_label(arena, &config->hosts.items[i])};
     }
     if (file_limit_raise().rlim_max < fds)
-        return fail_invalid(error, "%zu hosts need a hard limit of %zu open files here; see 'ulimit -Hn'",
+        return fail_invalid(error,
+                            "%zu hosts need a hard limit of %zu open files here; see 'ulimit -Hn'",
                             count, fds);
     return true;
 }
@@ -324,8 +329,9 @@ bool ssh_pool_check(const struct ssh_pool *pool, struct error *error)
         failures += pool->sessions[i]->failure != NULL;
     }
     if (failures > 0)
-        return fail(error, ERROR_FAILED, "%d of %d host%s cannot be used, so the job was not started",
-                    failures, pool->count, plural(pool->count));
+        return fail(error, ERROR_FAILED,
+                    "%d of %d host%s cannot be used, so the job was not started", failures,
+                    pool->count, plural(pool->count));
     return true;
 }
 

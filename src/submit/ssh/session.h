@@ -60,8 +60,8 @@ void ssh_pool_log_wait(struct ssh_pool *pool, const char *what);
 bool ssh_pool_await(struct ssh_pool *pool, const char *what, struct error *error);
 /* False if any session has failed. Each is then logged with its reason. */
 bool ssh_pool_check(const struct ssh_pool *pool, struct error *error);
-/* For output_mux_on_blocked(). It also flushes what has been queued. */
-void ssh_pool_send_heartbeats(void *pool);
+/* For output_mux_on_blocked(), with the pool as `context`. It also flushes what has been queued. */
+void ssh_pool_send_heartbeats(void *context);
 /* With `waits`, it gives the hosts a while to clean up. */
 void ssh_pool_close(struct ssh_pool *pool, bool waits);
 

@@ -3,9 +3,9 @@
  * start() takes each step on all hosts before the next, and only the last leaves anything behind:
  *
  *   check_hosts      logs in, and checks each host's system (session.c)
- *   ssh_upload       sends Longboat and the files (upload.c), and so starts each host's agent (host.c)
- *   probe_addresses  finds the address at which each node reaches node 0 (peers.c)
- *   launch           has each agent start its launcher
+ *   ssh_upload       sends Longboat and the files (upload.c), and so starts each host's agent
+ * (host.c) probe_addresses  finds the address at which each node reaches node 0 (peers.c) launch
+ * has each agent start its launcher
  *
  * The launchers then meet at their coordinator, like those of any job, and it alone decides who is
  * a member. The follow loop shows their output until all have exited. A host stops its launcher if
@@ -217,7 +217,9 @@ static void log_launch(const struct ssh_job *job)
     log_info("job %s runs on %d host%s%s; its files are in %s%s", job->config.id, pool->count,
              plural(pool->count),
              spares > 0 ? arena_printf(pool->arena, ", %d of them spare", spares) : "", dir,
-             is_same ? "" : arena_printf(pool->arena, " on %s, and likewise on the others", pool->sessions[0]->label));
+             is_same ? ""
+                     : arena_printf(pool->arena, " on %s, and likewise on the others",
+                                    pool->sessions[0]->label));
 }
 
 static bool launch(struct ssh_job *job, struct error *error)
@@ -232,7 +234,8 @@ static bool launch(struct ssh_job *job, struct error *error)
     pool->context = job;
     for (int i = 0; i < pool->count; i++) {
         const char *master = NULL;
-        /* Node 0 tells the workers of the address that it is given, so that must be a proven one. */
+        /* Node 0 tells the workers of the address that it is given, so that must be a proven one.
+         */
         if (job->config.has_coordinator)
             master = endpoint_format(pool->arena,
                                      json_get_text(pool->sessions[i ? i : 1]->response, "address"),
@@ -333,7 +336,8 @@ static void abort_if_hopeless(struct ssh_job *job)
     bool has_succeeded = false;
     for (int i = 0; i < job->pool.count; i++) {
         sound += job->launchers[i].status == 0;
-        has_succeeded |= job->launchers[i].state == LAUNCHER_EXITED && job->launchers[i].status == 0;
+        has_succeeded |=
+            job->launchers[i].state == LAUNCHER_EXITED && job->launchers[i].status == 0;
     }
     bool lacks_coordinator = config->has_coordinator && job->launchers[0].state != LAUNCHER_RUNNING;
     bool is_over = config->has_coordinator && has_succeeded;
@@ -373,7 +377,8 @@ static bool follow_poll(void *context, struct arena *arena, struct submission_st
     }
     if (!ssh_pool_is_awaited(&job->pool)) {
         state->stage = SUBMISSION_ENDED;
-        state->status = job->is_stopped ? STATUS_STOPPED : ssh_job_status(&job->config, job->launchers);
+        state->status =
+            job->is_stopped ? STATUS_STOPPED : ssh_job_status(&job->config, job->launchers);
         return true;
     }
     abort_if_hopeless(job);

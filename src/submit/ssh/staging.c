@@ -26,10 +26,12 @@ void staging_init(struct staging *staging, const char *release, int node)
     struct arena *arena = staging->arena;
     staging->root = path_absolute(arena, staging->root);
     staging->release_dir = arena_printf(arena, "%s/" RELEASES_DIR "/%s", staging->root, release);
-    staging->node_dir = arena_printf(arena, "%s/" NODES_DIR "/%s.%d", staging->root, staging->id, node);
+    staging->node_dir =
+        arena_printf(arena, "%s/" NODES_DIR "/%s.%d", staging->root, staging->id, node);
     staging->release.arena = staging->job_files.arena = staging->work_files.arena = arena;
     /* The boot script has put the program there. */
-    const char *new_release = arena_printf(arena, "%s.%s.%d", staging->release_dir, staging->id, node);
+    const char *new_release =
+        arena_printf(arena, "%s.%s.%d", staging->release_dir, staging->id, node);
     if (access(new_release, F_OK) == 0)
         staging->release.dir = new_release;
 }
@@ -48,7 +50,8 @@ bool staging_prepare(struct staging *staging, const char *directory, struct erro
 {
     struct arena *arena = staging->arena;
     directory = path_expand_home(arena, directory);
-    staging->work_dir = directory ? path_absolute(arena, directory) : join(staging, staging->root, staging->id);
+    staging->work_dir =
+        directory ? path_absolute(arena, directory) : join(staging, staging->root, staging->id);
     staging->has_own_work_dir = !directory;
     if (directory && access(join(staging, directory, "."), X_OK) < 0)
         return fail_to("work in the directory", staging->work_dir, error);
@@ -58,8 +61,9 @@ bool staging_prepare(struct staging *staging, const char *directory, struct erro
         return fail_to("make", staging->work_dir, error);
     staging->job_files.dir = staging->node_dir;
     staging->work_files.dir = staging->work_dir;
-    return make_link(arena_printf(arena, "../../" RELEASES_DIR "%s", strrchr(staging->release_dir, '/')),
-                     staging_node_file(staging, NODE_RELEASE), error);
+    return make_link(
+        arena_printf(arena, "../../" RELEASES_DIR "%s", strrchr(staging->release_dir, '/')),
+        staging_node_file(staging, NODE_RELEASE), error);
 }
 
 bool staging_finish(struct staging *staging, struct error *error)
@@ -70,7 +74,8 @@ bool staging_finish(struct staging *staging, struct error *error)
     return archive_extract_finish(&staging->work_files, error);
 }
 
-/* By this, pruning tells the uploads in the job's own directory from what the job has written. */
+/* It lets pruning distinguish the uploads in the job's own directory from what the job has written.
+ */
 static bool write_inventory(const struct staging *staging, struct error *error)
 {
     json_t *copies = json_object();
@@ -83,9 +88,9 @@ static bool write_inventory(const struct staging *staging, struct error *error)
                                           (json_int_t)modification_time(&status)));
     }
     char real_path[PATH_MAX];
-    json_t *inventory = json_pack("{si so so so}", "version", INVENTORY_VERSION, "host",
-                                  json_text(host_name(staging->arena)), "directory",
-                                  json_text(realpath(staging->work_dir, real_path)), "copies", copies);
+    json_t *inventory = json_pack(
+        "{si so so so}", "version", INVENTORY_VERSION, "host", json_text(host_name(staging->arena)),
+        "directory", json_text(realpath(staging->work_dir, real_path)), "copies", copies);
     return node_dir_write(staging->arena, staging->node_dir, NODE_INVENTORY,
                           json_finish(inventory, staging->arena), error);
 }
@@ -96,7 +101,8 @@ static bool commit_release(struct staging *staging, struct error *error)
     const char *dir = staging->release.dir;
     if (!archive_commit(&staging->release, false, &(const char *){NULL}, error) ||
         !make_link(LIBRARY_NAME, join(staging, dir, RELEASE_PACKAGE "/" LIBRARY_SONAME), error) ||
-        !make_link("../../" RELEASE_PROGRAM, join(staging, dir, RELEASE_PACKAGE "/longboat-program"), error))
+        !make_link("../../" RELEASE_PROGRAM,
+                   join(staging, dir, RELEASE_PACKAGE "/longboat-program"), error))
         return false;
     if (rename(dir, staging->release_dir) == 0)
         return true;
@@ -108,12 +114,14 @@ static bool commit_release(struct staging *staging, struct error *error)
 
 bool staging_commit(struct staging *staging, const char **warning, struct error *error)
 {
-    if (!write_inventory(staging, error) || (staging->release.dir && !commit_release(staging, error)) ||
+    if (!write_inventory(staging, error) ||
+        (staging->release.dir && !commit_release(staging, error)) ||
         !archive_commit(&staging->job_files, false, warning, error))
         return false;
     /* A host that shares the job's own directory may be using its copies already, and on NFS would
      * lose one that was replaced. */
-    staging->is_committed = archive_commit(&staging->work_files, staging->has_own_work_dir, warning, error);
+    staging->is_committed =
+        archive_commit(&staging->work_files, staging->has_own_work_dir, warning, error);
     return staging->is_committed;
 }
 

@@ -53,13 +53,16 @@ static void plan(struct ssh_upload *upload)
         bool has_release = pool->sessions[i]->facts.has_release;
         if (uses_slots)
             for_host.job.topology.workers = pool->config->hosts.items[i].slots;
-        *host = (struct host_upload){
-            .session = pool->sessions[i],
-            .program_left = has_release ? 0 : upload->release->program.size,
-            .job_files = submission_job_files(&for_host),
-            .archives = {{.files = &upload->release->others}, {.files = &host->job_files}, {.files = files}},
-            .next_archive = has_release ? 1 : 0};
-        upload->size += host->job_files.size + files->size + (has_release ? 0 : upload->release->size);
+        *host =
+            (struct host_upload){.session = pool->sessions[i],
+                                 .program_left = has_release ? 0 : upload->release->program.size,
+                                 .job_files = submission_job_files(&for_host),
+                                 .archives = {{.files = &upload->release->others},
+                                              {.files = &host->job_files},
+                                              {.files = files}},
+                                 .next_archive = has_release ? 1 : 0};
+        upload->size +=
+            host->job_files.size + files->size + (has_release ? 0 : upload->release->size);
         lacking += !has_release;
     }
     if (lacking > 0)
@@ -80,7 +83,8 @@ static int boot_hosts(struct ssh_upload *upload)
         booting += pool->sessions[i]->stage == SSH_BOOTING;
     for (int i = 0; i < pool->count; i++) {
         off_t size = upload->hosts[i].program_left;
-        if (pool->sessions[i]->stage == SSH_GREETED && (!size || booting < pool->config->parallel)) {
+        if (pool->sessions[i]->stage == SSH_GREETED &&
+            (!size || booting < pool->config->parallel)) {
             ssh_session_boot(pool->sessions[i], size);
             booting++;
         }
@@ -112,8 +116,9 @@ static bool send_archives(struct ssh_upload *upload, struct host_upload *host, s
         return true;
     struct pipe_writer *out = subprocess_stdin(session->ssh);
     if (!host->is_prepared)
-        ssh_session_request(session, PACKET_PREPARE,
-                            json_pack("{so}", "directory", json_text(upload->submission->job.directory)));
+        ssh_session_request(
+            session, PACKET_PREPARE,
+            json_pack("{so}", "directory", json_text(upload->submission->job.directory)));
     host->is_prepared = true;
     while (!is_sent(host) && pipe_writer_backlog(out) < MAX_BACKLOG_BYTES) {
         struct archive_writer *archive = &host->archives[host->next_archive];

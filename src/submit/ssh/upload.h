@@ -1,5 +1,5 @@
-/* Uploads to all hosts at once, each at its own pace: the program to a shell that lacks it, and then
- * three archive streams, with the rest of the release, the job files and the user's files. */
+/* Uploads to all hosts at once, each at its own pace: the program to a shell that lacks it, and
+ * then three archive streams, with the rest of the release, the job files and the user's files. */
 #pragma once
 
 #include "submit/ssh/release.h"
