@@ -64,14 +64,16 @@ bool paddle_python_command(struct job_spec *spec, const struct options *options,
                            struct error *error)
 {
     static const char *const plain[] = {"-u", NULL};
-    static const char *const with_coverage[] = {"-u", "-m", "coverage", "run", "--branch", "-p", NULL};
+    static const char *const with_coverage[] = {"-u",       "-m", "coverage", "run",
+                                                "--branch", "-p", NULL};
     bool coverage = text_equal(env_get(&spec->inherited, "WITH_COVERAGE"), "ON");
     struct python_call call = {.flags = coverage ? with_coverage : plain, .script_is_file = true};
     return command_with_python(spec, options, call, error);
 }
 
 static bool fail_unknown_device(struct arena *arena, const struct devices *devices,
-                         const struct option_value *chosen, const char *label, struct error *error)
+                                const struct option_value *chosen, const char *label,
+                                struct error *error)
 {
     const char *labels = strlist_join(arena, &devices->labels, ",");
     if (devices->listed)

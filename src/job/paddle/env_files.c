@@ -91,7 +91,7 @@ static bool should_log_variables(const struct plan *plan)
 
 /* Returns whether the worker has a backup file. */
 static bool write_worker_files(struct plan *plan, struct worker_plan *worker,
-                                 const struct env_dump *job)
+                               const struct env_dump *job)
 {
     struct arena scratch = {0};
     struct env_dump own = dump_env(&scratch, &worker->variables);
@@ -99,8 +99,8 @@ static bool write_worker_files(struct plan *plan, struct worker_plan *worker,
     if (should_log_variables(plan))
         write_envlog(plan, worker, &redacted);
     bool backed_up = false;
- if (worker->role_rank.role == ROLE_TRAINER)
- backed_up = write_backup(plan, worker, job, &own);
+    if (worker->role_rank.role == ROLE_TRAINER)
+        backed_up = write_backup(plan, worker, job, &own);
     arena_free(&scratch);
     return backed_up;
 }
@@ -168,7 +168,7 @@ void paddle_write_env_files(struct plan *plan)
     bool backed_up = true;
     for (int i = 0; i < plan->spec->workers; i++)
         if (!write_worker_files(plan, &plan->workers[i], &job))
- backed_up = false;
+            backed_up = false;
     if (backed_up)
         unset_long_endpoint_list(plan);
     paddle_spill_long_variables(plan);

@@ -1,9 +1,9 @@
 #include "job/paddle/paddle.h"
 
 #include "base/address.h"
+#include "base/range.h"
 #include "base/text.h"
 #include "job/common_options.h"
-#include "base/range.h"
 #include "job/paddle/launch.h"
 #include "job/paddle/legacy.h"
 #include "job/paddle/paddlerec.h"
@@ -50,7 +50,8 @@ static const struct option_def current[] = {
      .help = "The number of nodes that join at --master, MIN:MAX for an elastic job, or auto for "
              "those of a Slurm step."},
     {"master", .value = "HOST:PORT", .variables = "PADDLE_MASTER",
-     .help = "The rendezvous endpoint: the launcher at this address is the coordinator. Or " "etcd://HOST:PORT,... A job on one node does not open it."},
+     .help = "The rendezvous endpoint: the launcher at this address is the coordinator. Or "
+             "etcd://HOST:PORT,... A job on one node does not open it."},
     {"rank", .kind = OPTION_INTEGER, .value = "RANK", .min = -INT_MAX, .max = INT_MAX,
      .fallback = "-1", .variables = "PADDLE_RANK PADDLE_TRAINER_ID",
      .help = "This node's rank, or -1 to be assigned one. A single node is always 0."},
@@ -114,7 +115,8 @@ static const struct option_def legacy[] = {
     {"elastic_server", .value = "HOST:PORT,...",
      .help = "The etcd of an elastic job, which also needs --job_id and --np. Otherwise "
              "PADDLE_ELASTIC_SERVER."},
-    {"np", .value = "N", .help = "The number of nodes of an elastic job, or MIN:MAX. Otherwise PADDLE_ELASTIC_NP."},
+    {"np", .value = "N",
+     .help = "The number of nodes of an elastic job, or MIN:MAX. Otherwise PADDLE_ELASTIC_NP."},
     {"elastic_pre_hook", .value = "COMMAND",
      .help = "A shell command that each node of an elastic job runs before each start."},
     {"scale", .kind = OPTION_INTEGER, .value = "N", .max = INT_MAX,
@@ -141,8 +143,10 @@ static const struct option_def additions[] = {
     {0},
 };
 
-static const struct option_group current_group = {.title = "Paddle's options", .options = current, .tier = TIER_NATIVE};
-static const struct option_group legacy_group = {.title = "Paddle's legacy options", .options = legacy, .tier = TIER_LEGACY};
+static const struct option_group current_group = {
+    .title = "Paddle's options", .options = current, .tier = TIER_NATIVE};
+static const struct option_group legacy_group = {
+    .title = "Paddle's legacy options", .options = legacy, .tier = TIER_LEGACY};
 /* Without a title, it continues the group before it. */
 static const struct option_group additions_group = {.options = additions, .tier = TIER_LONGBOAT};
 
@@ -200,4 +204,3 @@ bool paddle_read(struct job_spec *spec, struct options *options, struct error *e
         return paddle_read_legacy(spec, settings, options, error);
     return paddle_read_launch(spec, settings, options, error);
 }
-

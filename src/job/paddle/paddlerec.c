@@ -3,11 +3,11 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "job/command.h"
+#include "job/paddle/env_files.h"
 #include "job/paddle/launch.h"
 #include "job/paddle/nodes.h"
 #include "job/paddle/ps.h"
 #include "job/paddle/worker_env.h"
-#include "job/paddle/env_files.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -185,14 +185,24 @@ static void write_ps_files(struct plan *plan)
     write_files(plan);
 }
 
-static const struct dialect ps_dialect = {.name = "paddlerec-ps", .plan_job = plan_ps_job, .plan_worker = plan_ps_worker, .write_files = write_ps_files,};
+static const struct dialect ps_dialect = {
+    .name = "paddlerec-ps",
+    .plan_job = plan_ps_job,
+    .plan_worker = plan_ps_worker,
+    .write_files = write_ps_files,
+};
 
-static const struct dialect collective_dialect = {.name = "paddlerec", .plan_job = plan_collective_job, .plan_worker = plan_collective_worker, .write_files = write_files,};
+static const struct dialect collective_dialect = {
+    .name = "paddlerec",
+    .plan_job = plan_collective_job,
+    .plan_worker = plan_collective_worker,
+    .write_files = write_files,
+};
 
 static bool is_single_node(const struct job_spec *spec, const struct options *options)
 {
-    return nodes_is_single(options) &&
-           !nodes_have_master(spec, options) && text_is_blank(option(options, "ips")->text) &&
+    return nodes_is_single(options) && !nodes_have_master(spec, options) &&
+           text_is_blank(option(options, "ips")->text) &&
            text_is_blank(option(options, "servers")->text);
 }
 

@@ -40,11 +40,14 @@ struct ps_role_options ps_role_options(const struct options *options, const char
 {
     const struct option_value *list = option(options, list_option);
     const struct option_value *count = option(options, count_option);
-    return (struct ps_role_options){.list_source = list->source, .list = list->text,
-        .count = count->source ? (int)count->number : -1, .default_count = default_count};
+    return (struct ps_role_options){.list_source = list->source,
+                                    .list = list->text,
+                                    .count = count->source ? (int)count->number : -1,
+                                    .default_count = default_count};
 }
 
-static bool add_listed(struct ps_topology *topology, const char *source, const char *text, struct error *error)
+static bool add_listed(struct ps_topology *topology, const char *source, const char *text,
+                       struct error *error)
 {
     struct endpoint endpoint;
     if (!endpoint_parse(topology->arena, text, &endpoint) || !host_is_valid(endpoint.host))
@@ -55,13 +58,14 @@ static bool add_listed(struct ps_topology *topology, const char *source, const c
     return true;
 }
 
-bool ps_topology_add(struct ps_topology *topology, enum role role, struct ps_role_options given, struct error *error)
+bool ps_topology_add(struct ps_topology *topology, enum role role, struct ps_role_options given,
+                     struct error *error)
 {
     struct strlist listed = strlist_split(topology->arena, given.list, ',');
     int count = listed.count ? listed.count : given.count >= 0 ? given.count : given.default_count;
     if (given.count >= 0 && given.count != count)
         return fail_invalid(error, "%s lists %d %s%s, but their number is given as %d",
-                  given.list_source, count, role_name(role), plural(count), given.count);
+                            given.list_source, count, role_name(role), plural(count), given.count);
     for (int i = 0; i < count; i++) {
         if (listed.count == 0)
             strlist_add(topology->arena, &topology->endpoints, "");
@@ -72,7 +76,8 @@ bool ps_topology_add(struct ps_topology *topology, enum role role, struct ps_rol
     return true;
 }
 
-/* Nodes that were given different lists would otherwise join one job, and disagree about every rank. */
+/* Nodes that were given different lists would otherwise join one job, and disagree about every
+ * rank. */
 static const char *lists_fingerprint(const struct ps_topology *topology)
 {
     const char *lists = arena_printf(topology->arena, "%d %d %s", topology->counts.of[ROLE_TRAINER],
@@ -84,8 +89,8 @@ static const char *lists_fingerprint(const struct ps_topology *topology)
                         topology->endpoints.count, sum[0], sum[1], sum[2], sum[3]);
 }
 
-bool ps_topology_read_nodes(const struct ps_topology *topology, struct job_spec *spec, const char *own_address,
-                     struct error *error)
+bool ps_topology_read_nodes(const struct ps_topology *topology, struct job_spec *spec,
+                            const char *own_address, struct error *error)
 {
     spec->nodes.hosts = topology->hosts;
     if (topology->hosts.count == 0)
@@ -128,8 +133,8 @@ static struct endpoint endpoint_of(const struct ps_topology *topology, const str
     return endpoint;
 }
 
-static bool assign_endpoints(const struct ps_topology *topology, struct job_spec *spec, struct ps_port_options ports,
-                          struct error *error)
+static bool assign_endpoints(const struct ps_topology *topology, struct job_spec *spec,
+                             struct ps_port_options ports, struct error *error)
 {
     int *ranks = arena_alloc(spec->arena, (size_t)topology->endpoints.count, sizeof *ranks);
     for (int rank = 0; rank < topology->endpoints.count; rank++) {
@@ -167,7 +172,8 @@ static int unlisted_port(const struct job_spec *spec, struct endpoint from)
 /* Without --master, the coordinator listens on the next port after the barrier's. */
 static void choose_coordinator(struct job_spec *spec, struct endpoint endpoint)
 {
-    endpoint.port = unlisted_port(spec, (struct endpoint){endpoint.host, endpoint.port % MAX_PORT + 1});
+    endpoint.port =
+        unlisted_port(spec, (struct endpoint){endpoint.host, endpoint.port % MAX_PORT + 1});
     spec->rdzv.mode = RDZV_ADDRESS;
     spec->rdzv.coordinator = endpoint;
     spec->rdzv.host_policy =
@@ -189,8 +195,8 @@ static void skip_taken_ports(struct job_spec *spec, int barrier)
     range->low += range->low + taken <= range->high ? taken : 0;
 }
 
-bool ps_topology_finish(const struct ps_topology *topology, struct job_spec *spec, struct ps_port_options ports,
-                 struct error *error)
+bool ps_topology_finish(const struct ps_topology *topology, struct job_spec *spec,
+                        struct ps_port_options ports, struct error *error)
 {
     if (topology->endpoints.count == 0)
         return fail_invalid(
@@ -200,7 +206,7 @@ bool ps_topology_finish(const struct ps_topology *topology, struct job_spec *spe
     struct endpoint barrier = endpoint_of(topology, spec, ports, topology->counts.of[ROLE_TRAINER]);
     /* All nodes must arrive at the same port, and jobs with other servers should not. */
     int derived = ports.default_barrier ? DEFAULT_BARRIER_PORT
-                                         : LOWEST_DERIVED_PORT + barrier.port * 2 % DERIVED_PORTS;
+                                        : LOWEST_DERIVED_PORT + barrier.port * 2 % DERIVED_PORTS;
     barrier.port = ports.barrier;
     if (!barrier.port && (ports.default_barrier || topology->hosts.count > 1))
         barrier.port = unlisted_port(

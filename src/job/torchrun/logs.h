@@ -22,7 +22,7 @@ bool torchrun_logs_read(struct torchrun_logs *logs, struct job_spec *spec,
 
 void torchrun_logs_plan_job(const struct torchrun_logs *logs, struct plan *plan);
 void torchrun_logs_plan_worker(const struct torchrun_logs *logs, struct plan *plan,
-                                   struct worker_plan *worker);
+                               struct worker_plan *worker);
 void torchrun_logs_make_dirs(const struct torchrun_logs *logs, struct plan *plan);
 
 /* Fills in ${role_name}, ${rank}, ${local_rank} and ${hostname}, as Python's string.Template would.
