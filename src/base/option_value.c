@@ -112,6 +112,8 @@ bool option_value_set(struct arena *arena, struct option_value *value, const cha
     case OPTION_SECONDS:
         if (!duration_parse(text, &value->number))
             return option_fail(value, error, DURATION_FORMS);
+        if (value->number < value->def->min)
+            return option_fail(value, error, "a time above 0");
         break;
     case OPTION_CHOICE:
         return convert_choice(arena, value, error);

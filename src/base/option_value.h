@@ -21,7 +21,7 @@ struct option_def {
     const char *value;     /* what help shows for the value; for a choice, "a|b|c" */
     const char *fallback;  /* the value when the option is not given */
     const char *variables; /* environment variables that also give it; the first one set counts */
-    int min, max;          /* of an integer */
+    int min, max;          /* of an integer; for seconds, a `min` of 1 rules out 0 */
     const char *help;
     const char *refusal; /* why the option is not supported; it then needs no help */
 };

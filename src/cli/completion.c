@@ -136,9 +136,8 @@ static void print_zsh(struct arena *arena)
         printf("\n        %s",
                text_shell_quote(
                    arena, arena_printf(arena, "%s:%s", (*command)->name, (*command)->summary)));
-    puts(")\n    if ((CURRENT == 2)); then\n        _describe command commands\n        return\n   "
-         " fi\n"
-         "    shift words\n    ((CURRENT--))\n    case $words[1] in");
+    puts(")\n    if ((CURRENT == 2)); then\n        _describe command commands\n        return\n"
+         "    fi\n    shift words\n    ((CURRENT--))\n    case $words[1] in");
     for (const struct cli_command *const *command = cli_commands; *command; command++) {
         printf("    %s) _arguments%s", (*command)->name,
                (*command)->takes_options_anywhere ? "" : " -A '-*'");

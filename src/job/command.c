@@ -117,22 +117,12 @@ const char *command_python(const struct job_spec *spec, const struct options *op
 static void add_operands(struct job_spec *spec, const struct options *options)
 {
     spec->command.script = options->operands.items[0];
-    for (int i = 0; i < options->operands.count; i++)
-        strlist_add(spec->arena, &spec->command.argv, options->operands.items[i]);
+    strlist_extend(spec->arena, &spec->command.argv, &options->operands);
     env_unset(&spec->inherited, CALLING_PYTHON);
 }
 
-static bool check_script(const struct job_spec *spec, struct error *error)
-{
-    const char *script = spec->command.script;
-    if (*script == '-' || access(script, R_OK) == 0)
-        return true;
-    error_set(error, ERROR_INVALID, "cannot read the script '%s': %s", script, strerror(errno));
-    return tolerated_in_dry_run(spec, error);
-}
-
 bool command_with_python(struct job_spec *spec, const struct options *options,
-                         struct python_call call, struct error *error)
+                         const char *const *flags, struct error *error)
 {
     struct worker_command *command = &spec->command;
     const char *python = command_python(spec, options);
@@ -146,12 +136,17 @@ bool command_with_python(struct job_spec *spec, const struct options *options,
     }
     strlist_add(spec->arena, &command->argv, command->path);
     command->is_python = true;
-    for (const char *const *flag = call.flags; *flag; flag++)
-        strlist_add(spec->arena, &command->argv, *flag);
+    bool is_module = false;
+    for (; *flags; flags++) {
+        strlist_add(spec->arena, &command->argv, *flags);
+        is_module = text_equal(*flags, "-m");
+    }
     add_operands(spec, options);
-    if (!call.script_is_file)
+    const char *script = command->script;
+    if (is_module || *script == '-' || access(script, R_OK) == 0)
         return true;
-    return check_script(spec, error);
+    error_set(error, ERROR_INVALID, "cannot read the script '%s': %s", script, strerror(errno));
+    return tolerated_in_dry_run(spec, error);
 }
 
 /* `words` follow the interpreter's name. Its -E, -I and -S keep a standby's shim from loading. */
@@ -165,25 +160,26 @@ static bool isolates_python(const char *const *words)
     return false;
 }
 
-static bool names_python(const char *path)
+const char *command_shebang(struct arena *arena, const char *path)
 {
-    return text_starts(strrchr(path, '/') ? strrchr(path, '/') + 1 : path, "python");
+    char line[MAX_SHEBANG_BYTES];
+    FILE *file = fopen(path, "re");
+    bool has_shebang = file && fgets(line, sizeof line, file) && text_starts(line, "#!");
+    if (file)
+        fclose(file);
+    return has_shebang ? arena_strdup(arena, text_trim(line + 2)) : "";
 }
 
 /* The interpreter itself, or a script whose #! line names it. */
 static bool runs_python(const struct job_spec *spec)
 {
     const struct worker_command *command = &spec->command;
-    char line[MAX_SHEBANG_BYTES] = "";
-    if (names_python(command->path))
+    if (text_starts(basename(command->path), "python"))
         return !isolates_python(command->argv.items + 1);
-    FILE *file = fopen(command->path, "re");
-    bool has_shebang = file && fgets(line, sizeof line, file) && text_starts(line, "#!");
-    if (file)
-        fclose(file);
-    struct strlist words = strlist_split(spec->arena, has_shebang ? line + 2 : "", ' ');
+    struct strlist words =
+        strlist_split(spec->arena, command_shebang(spec->arena, command->path), ' ');
     for (int i = 0; i < words.count; i++)
-        if (names_python(words.items[i]))
+        if (text_starts(basename(words.items[i]), "python"))
             return !isolates_python(words.items + i + 1);
     return false;
 }
@@ -192,10 +188,10 @@ bool command_direct(struct job_spec *spec, const struct options *options, struct
 {
     add_operands(spec, options);
     int reason = find_program(spec, spec->command.script, &spec->command.path);
-    if (reason)
+    if (reason) {
         command_exec_error(spec->command.script, reason, error);
-    spec->command.is_python = !reason && spec->standby.enabled && runs_python(spec);
-    if (reason)
         return tolerated_in_dry_run(spec, error);
+    }
+    spec->command.is_python = spec->standby.enabled && runs_python(spec);
     return true;
 }

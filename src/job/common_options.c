@@ -31,7 +31,7 @@ static const struct option_def common_definitions[] = {
      .help = "How long to wait for processes that outlast SIGKILL."},
     {"no-gpu-check", .kind = OPTION_SWITCH,
      .help = "Never set this node aside for a GPU fault that NVML reports."},
-    {"gpu-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "60",
+    {"gpu-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1, .fallback = "60",
      .help = "Before a start, how long to wait for NVML. A node whose driver takes longer to "
              "answer is set aside."},
     {"show-ranks", .value = "LIST",
@@ -71,14 +71,14 @@ static const struct option_def recovery_definitions[] = {
      .help =
          "Treat the job as hung after this long with no output from any rank, or with no "
          "heartbeat once there has been one. Show its stacks, and restart it or exit with 124."},
-    {"startup-timeout", .kind = OPTION_SECONDS, .value = "SECONDS",
+    {"startup-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1,
      .help = "The same before an attempt's first heartbeat, or its first output if the "
              "script sends none. Otherwise five times --hang-timeout, and at least 60."},
     {"health-check", .value = "COMMAND",
      .help = "A shell command that this node runs before each start of the workers. If it "
              "fails, the node is set aside and a spare takes over."},
-    {"health-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "120",
-     .help = "A health check that takes longer has failed."},
+    {"health-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1,
+     .fallback = "120", .help = "A health check that takes longer has failed."},
     {"max-node-failures", .kind = OPTION_INTEGER, .value = "N", .fallback = "3",
      .max = MAX_RESTARTS,
      .help = "Set a node aside once it has caused this many failures, if the job can do without "
@@ -93,12 +93,17 @@ static bool read_lifecycle(struct job_spec *spec, const struct options *options,
                            struct error *error)
 {
     struct lifecycle_config *lifecycle = &spec->lifecycle;
+    const struct option_value *stuck = option(options, "stuck-timeout");
+    spec->standby.with_cuda = option(options, "standby-cuda")->number;
+    spec->standby.enabled = option(options, "standby")->number || spec->standby.with_cuda;
+    spec->restarts.steady_after = spec->standby.enabled ? STEADY_AFTER_WARM_START : STEADY_AFTER;
     spec->restarts.max_restarts = (int)option(options, "max-restarts")->number;
     spec->restarts.backoff = option(options, "restart-backoff")->number;
     lifecycle->cause_timeout = option(options, "cause-timeout")->number;
     lifecycle->exit_timeout = option(options, "exit-timeout")->number;
     lifecycle->shutdown_timeout = option(options, "shutdown-timeout")->number;
     lifecycle->kill_timeout = option(options, "kill-timeout")->number;
+    lifecycle->stuck_timeout = stuck->text ? stuck->number : NEVER;
 
     const struct option_value *fatal = option(options, "fatal-exit-codes");
     struct bitset statuses = {0};
@@ -108,103 +113,71 @@ static bool read_lifecycle(struct job_spec *spec, const struct options *options,
     return true;
 }
 
-static bool read_hang_timeouts(struct health_config *health, const struct options *options,
-                               struct error *error)
+static bool read_health(struct health_config *health, const struct options *options,
+                        struct error *error)
 {
     const struct option_value *hang = option(options, "hang-timeout");
     const struct option_value *startup = option(options, "startup-timeout");
-    health->hang_warning = option(options, "hang-warning")->number;
-    health->hang_timeout = hang->number;
-    health->startup_timeout = startup->text
-                                  ? startup->number
-                                  : clock_later(hang->number * STARTUP_FACTOR, MIN_STARTUP_TIMEOUT);
-    if (startup->text && !hang->number)
-        return fail_invalid(error, "%s needs --hang-timeout", startup->source);
-    if (health->startup_timeout <= 0)
-        return option_fail(startup, error, "a time above 0");
-    return true;
-}
-
-static bool read_recovery(struct job_spec *spec, const struct options *options, struct error *error)
-{
     const struct option_value *check = option(options, "health-check");
-    const struct option_value *timeout = option(options, "health-check-timeout");
-    const struct option_value *stuck = option(options, "stuck-timeout");
-    spec->standby.with_cuda = option(options, "standby-cuda")->number;
-    spec->standby.enabled = option(options, "standby")->number || spec->standby.with_cuda;
-    spec->restarts.steady_after = spec->standby.enabled ? STEADY_AFTER_WARM_START : STEADY_AFTER;
-    spec->lifecycle.stuck_timeout = stuck->text ? stuck->number : NEVER;
-    spec->health.check = check->text;
-    spec->health.check_timeout = timeout->number;
-    spec->health.max_node_failures = (int)option(options, "max-node-failures")->number;
+    const struct option_value *check_timeout = option(options, "health-check-timeout");
+    const struct option_value *no_gpus = option(options, "no-gpu-check");
+    const struct option_value *gpu_timeout = option(options, "gpu-check-timeout");
+    millis default_startup = clock_later(hang->number * STARTUP_FACTOR, MIN_STARTUP_TIMEOUT);
+    *health = (struct health_config){
+        .hang_warning = option(options, "hang-warning")->number,
+        .hang_timeout = hang->number,
+        .startup_timeout = startup->text ? startup->number : default_startup,
+        .check = check->text,
+        .check_timeout = check_timeout->number,
+        .max_node_failures = (int)option(options, "max-node-failures")->number,
+        .checks_gpus = !no_gpus->number,
+        .gpu_timeout = gpu_timeout->number,
+    };
     if (check->text && text_is_blank(check->text))
         return option_fail(check, error, "a shell command");
-    if (timeout->source && !check->text)
-        return fail_invalid(error, "%s needs --health-check", timeout->source);
-    if (timeout->number == 0)
-        return option_fail(timeout, error, "a time above 0");
-    return read_hang_timeouts(&spec->health, options, error);
-}
-
-static bool read_gpu_check(struct job_spec *spec, const struct options *options,
-                           struct error *error)
-{
-    const struct option_value *off = option(options, "no-gpu-check");
-    const struct option_value *timeout = option(options, "gpu-check-timeout");
-    spec->health.checks_gpus = !off->number;
-    spec->health.gpu_timeout = timeout->number;
-    if (timeout->source && off->number)
-        return fail_invalid(error, "%s has no effect with %s", timeout->source, off->source);
-    if (timeout->number <= 0)
-        return option_fail(timeout, error, "a time above 0");
+    if (check_timeout->source && !check->text)
+        return fail_invalid(error, "%s needs --health-check", check_timeout->source);
+    if (startup->text && !hang->number)
+        return fail_invalid(error, "%s needs --hang-timeout", startup->source);
+    if (gpu_timeout->source && no_gpus->number)
+        return fail_invalid(error, "%s has no effect with %s", gpu_timeout->source,
+                            no_gpus->source);
     return true;
 }
 
-static const char *local_ranks_text(const struct job_spec *spec)
-{
-    return spec->workers == 1 ? "0" : arena_printf(spec->arena, "0 to %d", spec->workers - 1);
-}
-
-static bool read_shown_ranks(struct job_spec *spec, const struct option_value *shown,
-                             struct error *error)
+static bool read_console(struct job_spec *spec, const struct options *options, struct error *error)
 {
     struct console_config *console = &spec->console;
+    const struct option_value *timeout = option(options, "console-timeout");
+    const struct option_value *shown = option(options, "show-ranks");
+    const struct option_value *input = option(options, "stdin-rank");
+    console->timeout = timeout->number;
+    console->pager_timeout = timeout->source ? timeout->number : PAGER_TIMEOUT;
+    console->rank_prefix = option(options, "rank-prefix")->number;
     console->ranks_chosen = shown->text || console->rank_prefix;
-    if (text_equal(shown->text, "none"))
-        return true;
-    const char *list = shown->text;
-    if (!list || text_equal(list, "all"))
-        list = arena_printf(spec->arena, "0-%d", spec->workers - 1);
-    if (bitset_parse(&console->ranks, list, spec->workers - 1))
-        return true;
-    return option_fail(shown, error,
-                       arena_printf(spec->arena, "all, none or a list of local ranks (%s)",
-                                    local_ranks_text(spec)));
-}
+    console->stdin_rank = -1;
 
-static bool read_stdin_rank(struct job_spec *spec, const struct option_value *rank,
-                            struct error *error)
-{
-    spec->console.stdin_rank = -1;
-    if (text_equal(rank->text, "none") ||
-        text_to_int(rank->text, 0, spec->workers - 1, &spec->console.stdin_rank))
-        return true;
-    return option_fail(
-        rank, error,
-        arena_printf(spec->arena, "none or a local rank (%s)", local_ranks_text(spec)));
+    int last = spec->workers - 1;
+    const char *valid = last == 0 ? "0" : arena_printf(spec->arena, "0 to %d", last);
+    bool shows_all = !shown->text || text_equal(shown->text, "all");
+    const char *list = shows_all ? arena_printf(spec->arena, "0-%d", last) : shown->text;
+    if (!text_equal(list, "none") && !bitset_parse(&console->ranks, list, last))
+        return option_fail(
+            shown, error,
+            arena_printf(spec->arena, "all, none or a list of local ranks (%s)", valid));
+    if (!text_equal(input->text, "none") &&
+        !text_to_int(input->text, 0, last, &console->stdin_rank))
+        return option_fail(input, error,
+                           arena_printf(spec->arena, "none or a local rank (%s)", valid));
+    return true;
 }
 
 bool common_options_read(struct job_spec *spec, const struct options *options, struct error *error)
 {
     spec->dry_run = option(options, "dry-run")->number;
     spec->metrics_endpoint = option(options, "metrics-port")->text;
-    spec->console.rank_prefix = option(options, "rank-prefix")->number;
-    const struct option_value *timeout = option(options, "console-timeout");
-    spec->console.timeout = timeout->number;
-    spec->console.pager_timeout = timeout->source ? timeout->number : PAGER_TIMEOUT;
-    if (!read_lifecycle(spec, options, error) || !read_recovery(spec, options, error) ||
-        !read_gpu_check(spec, options, error) || !rdzv_read_options(spec, options, error) ||
-        !read_shown_ranks(spec, option(options, "show-ranks"), error))
+    if (!read_lifecycle(spec, options, error) || !read_health(&spec->health, options, error) ||
+        !rdzv_read_options(spec, options, error))
         return false;
-    return read_stdin_rank(spec, option(options, "stdin-rank"), error);
+    return read_console(spec, options, error);
 }

@@ -110,21 +110,6 @@ static bool choose_endpoints(struct generation *generation, const struct job_spe
     return move_endpoint(generation, spec, avoid, &generation->barrier, error);
 }
 
-/* If another process had the port, rank 0 would fail while the other ranks connected to that one.
- */
-static bool reserve_fixed_store_port(struct generation *generation, const struct job_spec *spec,
-                                     struct error *error)
-{
-    if (spec->nodes.self != 0 || spec->dry_run)
-        return true;
-    if (hold_reservation(generation, port_reserve(generation->store_port)))
-        return true;
-    return fail_invalid(error,
-                        "the store cannot listen on port %d: %s; choose another port, or leave the "
-                        "choice to Longboat on one node",
-                        generation->store_port, strerror(errno));
-}
-
 static bool choose_store(struct generation *generation, const struct job_spec *spec, int avoid,
                          struct error *error)
 {
@@ -135,7 +120,15 @@ static bool choose_store(struct generation *generation, const struct job_spec *s
         generation->store_host = first.host;
         generation->store_port = first.port;
     }
-    return reserve_fixed_store_port(generation, spec, error);
+    if (spec->nodes.self != 0 || spec->dry_run)
+        return true;
+    /* If another process had the port, rank 0 would fail while the others connected to that. */
+    if (hold_reservation(generation, port_reserve(generation->store_port)))
+        return true;
+    return fail_invalid(error,
+                        "the store cannot listen on port %d: %s; choose another port, or leave the "
+                        "choice to Longboat on one node",
+                        generation->store_port, strerror(errno));
 }
 
 void generation_init(struct generation *generation, const struct job_spec *spec)

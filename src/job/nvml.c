@@ -63,35 +63,50 @@ enum {
     MAX_PROCESSES = 512, /* on one GPU, where each context takes hundreds of MB */
 };
 
+/* Our name for each function, its symbol and its parameters. */
+#define NVML_FUNCTIONS(X)                                                                         \
+    X(init, "nvmlInit_v2", void)                                                                  \
+    X(shutdown, "nvmlShutdown", void)                                                             \
+    X(count, "nvmlDeviceGetCount_v2", unsigned *count)                                            \
+    X(driver, "nvmlSystemGetDriverVersion", char *text, unsigned size)                            \
+    X(by_index, "nvmlDeviceGetHandleByIndex_v2", unsigned index, struct nvml_gpu **gpu)           \
+    X(by_uuid, "nvmlDeviceGetHandleByUUID", const char *uuid, struct nvml_gpu **gpu)              \
+    X(parent, "nvmlDeviceGetDeviceHandleFromMigDeviceHandle", struct nvml_gpu *mig,               \
+      struct nvml_gpu **gpu)                                                                      \
+    X(mig_mode, "nvmlDeviceGetMigMode", struct nvml_gpu *, unsigned *current, unsigned *pending)  \
+    X(max_migs, "nvmlDeviceGetMaxMigDeviceCount", struct nvml_gpu *, unsigned *count)             \
+    X(mig_by_index, "nvmlDeviceGetMigDeviceHandleByIndex", struct nvml_gpu *, unsigned index,     \
+      struct nvml_gpu **mig)                                                                      \
+    X(instance, "nvmlDeviceGetGpuInstanceId", struct nvml_gpu *mig, unsigned *number)             \
+    X(processes, "nvmlDeviceGetComputeRunningProcesses_v3", struct nvml_gpu *, unsigned *count,   \
+      struct nvml_process_info *processes)                                                        \
+    X(index, "nvmlDeviceGetIndex", struct nvml_gpu *, unsigned *index)                            \
+    X(uuid, "nvmlDeviceGetUUID", struct nvml_gpu *, char *text, unsigned size)                    \
+    X(name, "nvmlDeviceGetName", struct nvml_gpu *, char *text, unsigned size)                    \
+    X(pci, "nvmlDeviceGetPciInfo_v3", struct nvml_gpu *, struct nvml_pci_info *info)              \
+    X(memory, "nvmlDeviceGetMemoryInfo", struct nvml_gpu *, struct nvml_memory *info)             \
+    X(utilization, "nvmlDeviceGetUtilizationRates", struct nvml_gpu *,                            \
+      struct nvml_utilization *rates)                                                             \
+    X(errors, "nvmlDeviceGetTotalEccErrors", struct nvml_gpu *, int type, int counter,            \
+      unsigned long long *count)                                                                  \
+    X(remapped_rows, "nvmlDeviceGetRemappedRows", struct nvml_gpu *, unsigned *corrected,         \
+      unsigned *uncorrected, unsigned *is_pending, unsigned *has_failed)                          \
+    X(fields, "nvmlDeviceGetFieldValues", struct nvml_gpu *, int count,                           \
+      struct nvml_field_value *fields)                                                            \
+    X(new_events, "nvmlEventSetCreate", struct nvml_event_set **events)                           \
+    X(listen, "nvmlDeviceRegisterEvents", struct nvml_gpu *, unsigned long long types,            \
+      struct nvml_event_set *events)                                                              \
+    X(next_event, "nvmlEventSetWait_v2", struct nvml_event_set *events, struct nvml_event *event, \
+      unsigned timeout)                                                                           \
+    X(free_events, "nvmlEventSetFree", struct nvml_event_set *events)
+
+#define DECLARE(name, symbol, ...) int (*name)(__VA_ARGS__);
+#define LOAD(name, symbol, ...) load(nvml, &nvml->name, symbol);
+
 struct nvml {
     void *library;
     struct nvml_event_set *events; /* or NULL */
-    int (*init)(void);
-    int (*shutdown)(void);
-    int (*count)(unsigned *count);
-    int (*driver)(char *text, unsigned size);
-    int (*by_index)(unsigned index, struct nvml_gpu **gpu);
-    int (*by_uuid)(const char *uuid, struct nvml_gpu **gpu);
-    int (*parent)(struct nvml_gpu *mig, struct nvml_gpu **gpu);
-    int (*mig_mode)(struct nvml_gpu *gpu, unsigned *current, unsigned *pending);
-    int (*max_migs)(struct nvml_gpu *gpu, unsigned *count);
-    int (*mig_by_index)(struct nvml_gpu *gpu, unsigned index, struct nvml_gpu **mig);
-    int (*instance)(struct nvml_gpu *mig, unsigned *number);
-    int (*processes)(struct nvml_gpu *gpu, unsigned *count, struct nvml_process_info *processes);
-    int (*index)(struct nvml_gpu *gpu, unsigned *index);
-    int (*uuid)(struct nvml_gpu *gpu, char *text, unsigned size);
-    int (*name)(struct nvml_gpu *gpu, char *text, unsigned size);
-    int (*pci)(struct nvml_gpu *gpu, struct nvml_pci_info *info);
-    int (*memory)(struct nvml_gpu *gpu, struct nvml_memory *info);
-    int (*utilization)(struct nvml_gpu *gpu, struct nvml_utilization *rates);
-    int (*errors)(struct nvml_gpu *gpu, int type, int counter, unsigned long long *count);
-    int (*remapped_rows)(struct nvml_gpu *gpu, unsigned *corrected, unsigned *uncorrected,
-                         unsigned *is_pending, unsigned *has_failed);
-    int (*fields)(struct nvml_gpu *gpu, int count, struct nvml_field_value *fields);
-    int (*new_events)(struct nvml_event_set **events);
-    int (*listen)(struct nvml_gpu *gpu, unsigned long long types, struct nvml_event_set *events);
-    int (*next_event)(struct nvml_event_set *events, struct nvml_event *event, unsigned timeout);
-    int (*free_events)(struct nvml_event_set *events);
+    NVML_FUNCTIONS(DECLARE)
 };
 
 /* An older driver may lack a function, which then counts as a failed call. */
@@ -104,37 +119,6 @@ static void load(const struct nvml *nvml, void *function_pointer, const char *sy
     memcpy(function_pointer, &address, sizeof address);
 }
 
-static void load_functions(struct nvml *nvml)
-{
-    load(nvml, &nvml->init, "nvmlInit_v2");
-    load(nvml, &nvml->shutdown, "nvmlShutdown");
-    load(nvml, &nvml->count, "nvmlDeviceGetCount_v2");
-    load(nvml, &nvml->driver, "nvmlSystemGetDriverVersion");
-    load(nvml, &nvml->by_index, "nvmlDeviceGetHandleByIndex_v2");
-    load(nvml, &nvml->by_uuid, "nvmlDeviceGetHandleByUUID");
-    load(nvml, &nvml->parent, "nvmlDeviceGetDeviceHandleFromMigDeviceHandle");
-    load(nvml, &nvml->mig_mode, "nvmlDeviceGetMigMode");
-    load(nvml, &nvml->max_migs, "nvmlDeviceGetMaxMigDeviceCount");
-    load(nvml, &nvml->mig_by_index, "nvmlDeviceGetMigDeviceHandleByIndex");
-    load(nvml, &nvml->instance, "nvmlDeviceGetGpuInstanceId");
-    load(nvml, &nvml->processes, "nvmlDeviceGetComputeRunningProcesses_v3");
-    if (!nvml->processes)
-        load(nvml, &nvml->processes, "nvmlDeviceGetComputeRunningProcesses_v2");
-    load(nvml, &nvml->index, "nvmlDeviceGetIndex");
-    load(nvml, &nvml->uuid, "nvmlDeviceGetUUID");
-    load(nvml, &nvml->name, "nvmlDeviceGetName");
-    load(nvml, &nvml->pci, "nvmlDeviceGetPciInfo_v3");
-    load(nvml, &nvml->memory, "nvmlDeviceGetMemoryInfo");
-    load(nvml, &nvml->utilization, "nvmlDeviceGetUtilizationRates");
-    load(nvml, &nvml->errors, "nvmlDeviceGetTotalEccErrors");
-    load(nvml, &nvml->remapped_rows, "nvmlDeviceGetRemappedRows");
-    load(nvml, &nvml->fields, "nvmlDeviceGetFieldValues");
-    load(nvml, &nvml->new_events, "nvmlEventSetCreate");
-    load(nvml, &nvml->listen, "nvmlDeviceRegisterEvents");
-    load(nvml, &nvml->next_event, "nvmlEventSetWait_v2");
-    load(nvml, &nvml->free_events, "nvmlEventSetFree");
-}
-
 struct nvml *nvml_open(void)
 {
     void *library = dlopen("libnvidia-ml.so.1", RTLD_LAZY | RTLD_LOCAL);
@@ -142,7 +126,9 @@ struct nvml *nvml_open(void)
         return NULL;
     struct nvml *nvml = xcalloc(1, sizeof *nvml);
     nvml->library = library;
-    load_functions(nvml);
+    NVML_FUNCTIONS(LOAD)
+    if (!nvml->processes)
+        load(nvml, &nvml->processes, "nvmlDeviceGetComputeRunningProcesses_v2");
     if (nvml->init && nvml->init() == 0)
         return nvml;
     dlclose(library);

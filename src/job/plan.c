@@ -54,7 +54,8 @@ struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
     if (!env_get(&spec->inherited, "PYTHONFAULTHANDLER"))
         env_set(&plan->variables, "PYTHONFAULTHANDLER", "1");
     set_network_variables(plan);
-    spec->dialect->plan_job(plan);
+    if (spec->dialect->plan_job)
+        spec->dialect->plan_job(plan);
 
     struct role_counts own_roles = spec_own_roles(spec);
     for (int i = 0; i < spec->workers; i++) {

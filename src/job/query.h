@@ -1,5 +1,4 @@
-/* The queries and commands that a running job accepts. The numbers are part of the node protocol.
- */
+/* The queries and commands that a running job accepts. Their numbers are on the wire. */
 #pragma once
 
 enum query_kind {

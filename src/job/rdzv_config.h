@@ -25,11 +25,11 @@ struct rdzv_config {
         RDZV_ETCD,
     } mode;
     struct endpoint coordinator; /* port 0 has this launcher choose one, and log it */
-                                 /* When this launcher runs the coordinator. */
+
+    /* When this launcher runs the coordinator. */
     enum {
         RDZV_HOST_IF_LOCAL,       /* if `coordinator` is an address of this machine */
-        RDZV_HOST_IF_UNREACHABLE, /* also if nothing listens there, as it may lead here through NAT
-                                   */
+        RDZV_HOST_IF_UNREACHABLE, /* also if nothing listens there: it may lead here through NAT */
         RDZV_HOST_ALWAYS,
         RDZV_HOST_NEVER,
     } host_policy;

@@ -19,9 +19,9 @@ enum {
 };
 
 static const struct option_def definitions[] = {
-    {"join-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "600",
+    {"join-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1, .fallback = "600",
      .help = "How long to wait for the other nodes, or for a lost coordinator."},
-    {"rejoin-timeout", .kind = OPTION_SECONDS, .value = "SECONDS",
+    {"rejoin-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1,
      .help = "Once the job has started, how long to wait for lost nodes or a lost coordinator, if "
              "that is less than --join-timeout. For hosts that nothing starts again."},
     {"node-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "30",
@@ -61,14 +61,9 @@ bool rdzv_read_node_count(struct job_spec *spec, const struct option_value *node
         arena_printf(spec->arena, "a number of nodes up to %d, MIN:MAX, or auto", MAX_NODES));
 }
 
-static bool has_scheme(const char *text, const char *scheme)
-{
-    return strncasecmp(text, scheme, strlen(scheme)) == 0;
-}
-
 static bool skip_scheme(const char **text, const char *scheme)
 {
-    if (!has_scheme(*text, scheme))
+    if (strncasecmp(*text, scheme, strlen(scheme)) != 0)
         return false;
     *text += strlen(scheme);
     return true;
@@ -124,7 +119,7 @@ bool rdzv_read_endpoint(struct job_spec *spec, const struct option_value *value,
                         struct error *error)
 {
     const char *text = text_trim(arena_strdup(spec->arena, value->text));
-    if (has_scheme(text, "etcd://") || has_scheme(text, "etcds://"))
+    if (skip_scheme(&text, "etcd://") || skip_scheme(&text, "etcds://"))
         return rdzv_read_etcd(spec, value, error);
     skip_scheme(&text, "http://");
     skip_scheme(&text, "tcp://");
@@ -240,15 +235,10 @@ bool rdzv_read_options(struct job_spec *spec, const struct options *options, str
     rdzv->node_timeout = given_or(option(options, "node-timeout"), rdzv->node_timeout);
     rdzv->is_respawned = option(options, "replace-nodes")->number != 0;
     rdzv->replaceable |= rdzv->is_respawned;
+    rdzv->rejoin_timeout = option(options, "rejoin-timeout")->number;
     rdzv->port_check_timeout = option(options, "port-check-timeout")->number;
     if (rdzv->node_timeout < MIN_NODE_TIMEOUT)
         return fail_invalid(error, "--node-timeout must be 0.1 seconds or more");
-    if (rdzv->join_timeout == 0)
-        return fail_invalid(error, "--join-timeout must be above 0");
-    const struct option_value *rejoin = option(options, "rejoin-timeout");
-    rdzv->rejoin_timeout = rejoin->number;
-    if (rejoin->source && rejoin->number == 0)
-        return option_fail(rejoin, error, "a time above 0");
     if (!check_link_local_scopes(spec, error))
         return false;
     /* With no rendezvous, parameter servers still need the token, and a bad file is reported. */

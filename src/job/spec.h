@@ -6,7 +6,7 @@
  *     generation_open(), rendezvous      for each start: nodes, ranks, ports -> struct generation
  *     plan_make()                        calls `spec->dialect` -> each worker's variables and logs
  *
- * cli/dry_run.c goes through the last two steps without starting anything. */
+ * The dry run in cli/launch.c goes through these steps without starting anything. */
 #pragma once
 
 #include "base/bitset.h"
@@ -26,7 +26,7 @@ struct worker_plan;
 /* The launcher that is being imitated, as functions that fill in each attempt's plan. */
 struct dialect {
     const char *name;
-    /* Sets the variables that all of this node's workers share. */
+    /* Sets the variables that all of this node's workers share. Optional. */
     void (*plan_job)(struct plan *plan);
     /* Sets one worker's variables, and where its output goes. */
     void (*plan_worker)(struct plan *plan, struct worker_plan *worker);
@@ -105,7 +105,8 @@ struct console_config {
 struct job_spec {
     struct arena *arena;
     const struct dialect *dialect;
-    const void *dialect_data;
+    struct paddle_settings *paddle;     /* what only Paddle's dialects read, or NULL */
+    struct torchrun_settings *torchrun; /* likewise */
 
     const char *job_id;     /* the user's name for the job, the same on every node */
     const char *pod;        /* six random letters for this launcher */

@@ -1,6 +1,4 @@
 /* The parsers of single values. */
-#include "fuzzing.h"
-
 #include "base/address.h"
 #include "base/bitset.h"
 #include "base/files.h"
@@ -9,9 +7,10 @@
 #include "base/proc_stat.h"
 #include "base/range.h"
 #include "base/text.h"
+#include "fuzzing.h"
 #include "job/devices.h"
 #include "job/slurm.h"
-#include "job/torchrun/logs.h"
+#include "job/torchrun/torchrun.h"
 
 #include <string.h>
 

@@ -20,14 +20,7 @@ static void read_log_level(struct job_spec *spec, const char *level)
         log_set_level(LOG_LEVEL_ERROR);
 }
 
-static bool has_elastic_option(const struct options *options)
-{
-    const struct option_value *level = option(options, "elastic_level");
-    return level->source ? level->number >= 1 : option(options, "elastic_timeout")->source != NULL;
-}
-
-bool paddle_read_common(struct job_spec *spec, struct paddle_settings *settings,
-                        const struct options *options, struct error *error)
+bool paddle_read_common(struct job_spec *spec, const struct options *options, struct error *error)
 {
     const struct option_value *log_dir = option(options, "log_dir");
     if (!*log_dir->text)
@@ -36,11 +29,14 @@ bool paddle_read_common(struct job_spec *spec, struct paddle_settings *settings,
     spec->log_names_collide = true;
     spec->job_id = spec->job_id ? spec->job_id : option(options, "job_id")->text;
     spec->lifecycle.helper_timeout = option(options, "server-timeout")->number;
-    settings->overwrite_logs = option(options, "log_overwrite")->number;
+    spec->paddle->overwrite_logs |= option(options, "log_overwrite")->number;
     read_log_level(spec, option(options, "log_level")->text);
     if (!common_options_read(spec, options, error))
         return false;
-    if (!option(options, "max_restart")->source && has_elastic_option(options))
+    const struct option_value *level = option(options, "elastic_level");
+    bool is_elastic =
+        level->source ? level->number >= 1 : option(options, "elastic_timeout")->source != NULL;
+    if (is_elastic && !option(options, "max_restart")->source)
         spec->restarts.max_restarts = ELASTIC_RESTARTS;
     return true;
 }
@@ -63,12 +59,9 @@ bool paddle_reject_other_options(const struct options *options, const char *allo
 bool paddle_python_command(struct job_spec *spec, const struct options *options,
                            struct error *error)
 {
-    static const char *const plain[] = {"-u", NULL};
-    static const char *const with_coverage[] = {"-u",       "-m", "coverage", "run",
-                                                "--branch", "-p", NULL};
-    bool coverage = text_equal(env_get(&spec->inherited, "WITH_COVERAGE"), "ON");
-    struct python_call call = {.flags = coverage ? with_coverage : plain, .script_is_file = true};
-    return command_with_python(spec, options, call, error);
+    static const char *const coverage[] = {"-u", "-m", "coverage", "run", "--branch", "-p", NULL};
+    bool has_coverage = text_equal(env_get(&spec->inherited, "WITH_COVERAGE"), "ON");
+    return command_with_python(spec, options, has_coverage ? coverage : ARGV("-u"), error);
 }
 
 static bool fail_unknown_device(struct arena *arena, const struct devices *devices,

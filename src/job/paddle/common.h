@@ -13,7 +13,7 @@ struct paddle_stage {
     int size;
 };
 
-/* The `dialect_data` of every Paddle dialect. */
+/* What Paddle's dialects need beyond the rest of the job spec. */
 struct paddle_settings {
     const char *device_variable;  /* such as FLAGS_selected_gpus */
     struct strlist device_values; /* its value for each worker; empty on CPUs */
@@ -30,8 +30,7 @@ struct paddle_settings {
 };
 
 /* Reads the options that mean the same in every launcher. The workers and nodes must be known. */
-bool paddle_read_common(struct job_spec *spec, struct paddle_settings *settings,
-                        const struct options *options, struct error *error);
+bool paddle_read_common(struct job_spec *spec, const struct options *options, struct error *error);
 
 /* Fails on any of Paddle's options that was given and is not in `allowed`, a list of names
  * separated by spaces. `launcher` is for the message. */

@@ -2,7 +2,6 @@
 
 #include "base/text.h"
 #include "job/command.h"
-#include "job/paddle/env_files.h"
 #include "job/paddle/nodes.h"
 #include "job/paddle/ps.h"
 #include "job/paddle/worker_env.h"
@@ -10,11 +9,27 @@
 
 #include <string.h>
 
-static void choose_logged_gpus(struct job_spec *spec, const struct devices *devices,
-                               const struct options *options)
+static void set_pod_env(struct plan *plan)
 {
+    env_set(&plan->variables, "PADDLE_LOG_DIR", plan->dirs->logs);
+    env_set(&plan->variables, "POD_NAME", plan->spec->pod);
+}
+
+static void set_backup_path(struct plan *plan, struct worker_plan *worker)
+{
+    env_set(&worker->variables, "PADDLE_BACKUP_ENV_PATH",
+            paddle_log_path(plan, "backup_env.%d.json", worker->rank));
+}
+
+/* Makes `device_values` the positions of the chosen devices, one for each. */
+static bool select_devices(struct job_spec *spec, const struct options *options,
+                           const struct devices *devices, struct error *error)
+{
+    const struct option_value *chosen = option(options, "devices");
+    spec->paddle->device_variable = paddle_device_variable(spec->arena, devices);
     if (option(options, "enable_gpu_log")->number)
-        spec->gpu_log = paddle_chosen_labels(spec->arena, devices, option(options, "devices"));
+        spec->gpu_log = paddle_chosen_labels(spec->arena, devices, chosen);
+    return paddle_select_devices(spec->arena, devices, chosen, &spec->paddle->device_values, error);
 }
 
 /* Collective jobs */
@@ -25,7 +40,7 @@ static void plan_collective_job(struct plan *plan)
     const struct paddle_settings *settings = spec->dialect_data;
     struct env *env = &plan->variables;
     paddle_plan_collective_job(plan);
-    paddle_set_pod_env(plan);
+    set_pod_env(plan);
     env_set(env, "PADDLE_MASTER", paddle_store_endpoint(plan));
     env_set_int(env, "PADDLE_GLOBAL_SIZE", generation_world_size(plan->generation));
     env_set_int(env, "PADDLE_LOCAL_SIZE", spec->workers);
@@ -38,7 +53,7 @@ static void plan_collective_worker(struct plan *plan, struct worker_plan *worker
     paddle_plan_collective_worker(plan, worker);
     env_set_int(&worker->variables, "PADDLE_GLOBAL_RANK", worker->rank);
     env_set_int(&worker->variables, "PADDLE_LOCAL_RANK", worker->local_rank);
-    paddle_set_backup_path(plan, worker);
+    set_backup_path(plan, worker);
 }
 
 static const struct dialect collective_dialect = {
@@ -51,7 +66,7 @@ static const struct dialect collective_dialect = {
 /* An RPC job is read like a collective one, and differs only in its environment. */
 static void plan_rpc_job(struct plan *plan)
 {
-    paddle_set_pod_env(plan);
+    set_pod_env(plan);
     paddle_limit_threads(plan);
     torch_set_job_env(plan, &plan->variables, "default");
     env_set(&plan->variables, "PADDLE_MASTER_ENDPOINT", paddle_store_endpoint(plan));
@@ -63,7 +78,7 @@ static void plan_rpc_worker(struct plan *plan, struct worker_plan *worker)
     env_set_int(&worker->variables, "PADDLE_TRAINER_ID", worker->rank);
     env_set(&worker->variables, "PADDLE_WORKER_ENDPOINT",
             plan->generation->endpoints.items[worker->rank]);
-    paddle_set_backup_path(plan, worker);
+    set_backup_path(plan, worker);
     paddle_set_torch_env(plan, worker);
     paddle_set_log(plan, worker, "workerlog", worker->rank);
     worker->streams[CHANNEL_STDOUT].shown = worker->local_rank == 0;
@@ -76,14 +91,13 @@ static const struct dialect rpc_dialect = {
     .write_files = paddle_write_env_files,
 };
 
-static bool read_devices(struct job_spec *spec, struct paddle_settings *settings,
-                         const struct options *options, struct error *error)
+static bool read_devices(struct job_spec *spec, const struct options *options, struct error *error)
 {
+    struct paddle_settings *settings = spec->paddle;
     struct devices devices = devices_find(spec->arena, &spec->inherited);
-    struct strlist positions = {0};
-    if (!paddle_select_devices(spec->arena, &devices, option(options, "devices"), &positions,
-                               error))
+    if (!select_devices(spec, options, &devices, error))
         return false;
+    struct strlist positions = settings->device_values;
     if (positions.count == 0 && !devices.listed && !text_equal(devices.type, "gpu"))
         return fail_invalid(error,
                             "cannot count devices of type %s; list them in %s or with --devices",
@@ -96,21 +110,12 @@ static bool read_devices(struct job_spec *spec, struct paddle_settings *settings
                             "%s='' to train on CPUs",
                             count->source, spec->workers, positions.count, plural(positions.count),
                             devices.variable);
-    settings->device_variable = paddle_device_variable(spec->arena, &devices);
     settings->backend = positions.count == 0 ? "gloo" : devices.custom ? "xccl" : NULL;
-    if (spec->workers == 1 && positions.count > 0)
-        strlist_add(spec->arena, &settings->device_values,
-                    strlist_join(spec->arena, &positions, ","));
-    else
-        settings->device_values = positions;
-    choose_logged_gpus(spec, &devices, options);
+    if (spec->workers == 1 && positions.count > 0) {
+        settings->device_values.items[0] = strlist_join(spec->arena, &positions, ",");
+        settings->device_values.count = 1;
+    }
     return true;
-}
-
-static bool is_static(const struct job_spec *spec, const struct options *options)
-{
-    return !nodes_have_master(spec, options) && !text_is_blank(option(options, "ips")->text) &&
-           option(options, "start_port")->number != 0;
 }
 
 static bool read_static_nodes(struct job_spec *spec, const struct options *options,
@@ -147,24 +152,16 @@ static bool read_rendezvous_nodes(struct job_spec *spec, const struct options *o
 
 /* Parameter-server jobs */
 
-static void write_ps_files(struct plan *plan)
-{
-    ps_warn_of_barrier(plan);
-    paddle_write_env_files(plan);
-}
-
 static void plan_ps_job(struct plan *plan)
 {
-    const struct paddle_settings *settings = plan->spec->dialect_data;
     ps_plan_job(plan);
-    paddle_set_pod_env(plan);
-    if (!settings->has_both_lists)
+    set_pod_env(plan);
+    if (!plan->spec->paddle->has_both_lists)
         env_set_int(&plan->variables, "PADDLE_NNODES", plan->generation->nodes);
 }
 
 static void plan_ps_worker(struct plan *plan, struct worker_plan *worker)
 {
-
     struct role_rank who = worker->role_rank;
     ps_plan_worker(plan, worker);
     env_set(&worker->variables, "PADDLE_ROLE", env_get(&worker->variables, "TRAINING_ROLE"));
@@ -173,7 +170,7 @@ static void plan_ps_worker(struct plan *plan, struct worker_plan *worker)
         worker->local_index == 0 &&
         (who.role == ROLE_SERVER || plan->spec->helpers.of[ROLE_SERVER] == 0);
     if (who.role == ROLE_TRAINER)
-        paddle_set_backup_path(plan, worker);
+        set_backup_path(plan, worker);
     ps_set_trainer_device(plan, worker);
 }
 
@@ -181,7 +178,7 @@ static const struct dialect ps_dialect = {
     .name = "paddle-ps",
     .plan_job = plan_ps_job,
     .plan_worker = plan_ps_worker,
-    .write_files = write_ps_files,
+    .write_files = paddle_write_env_files,
 };
 
 /* Counts are for each node that joins at --master. Lists are for the whole job. */
@@ -201,25 +198,24 @@ static bool read_ps_nodes(struct job_spec *spec, const struct ps_topology *topol
     return nodes_read_master(spec, options, error);
 }
 
-static bool read_ps_topology(struct job_spec *spec, struct paddle_settings *settings,
-                             const struct options *options, struct error *error)
+static bool read_ps_topology(struct job_spec *spec, const struct options *options,
+                             struct error *error)
 {
     struct ps_topology topology = {.arena = spec->arena};
     struct ps_role_options trainers = ps_role_options(options, "trainers", "trainer_num", 1);
     struct ps_role_options servers = ps_role_options(options, "servers", "server_num", 1);
-    settings->has_both_lists = !text_is_blank(trainers.list) && !text_is_blank(servers.list);
+    spec->paddle->has_both_lists = !text_is_blank(trainers.list) && !text_is_blank(servers.list);
     struct ps_port_options ports = {.barrier = (int)option(options, "gloo_port")->number,
-                                    .default_barrier = settings->has_both_lists};
+                                    .default_barrier = spec->paddle->has_both_lists};
     if (!ps_topology_add(&topology, ROLE_TRAINER, trainers, error) ||
         !ps_topology_add(&topology, ROLE_SERVER, servers, error) ||
-        !read_ps_nodes(spec, &topology, settings->has_both_lists, options, error) ||
+        !read_ps_nodes(spec, &topology, spec->paddle->has_both_lists, options, error) ||
         !nodes_read_port(spec, "FLAGS_FIXED_PORT", &ports.first, error))
         return false;
     return ps_topology_finish(&topology, spec, ports, error);
 }
 
-static bool read_ps(struct job_spec *spec, struct paddle_settings *settings,
-                    const struct options *options, struct error *error)
+static bool read_ps(struct job_spec *spec, const struct options *options, struct error *error)
 {
     const struct option_value *count = option(options, "nproc_per_node");
     if (count->source)
@@ -233,31 +229,28 @@ static bool read_ps(struct job_spec *spec, struct paddle_settings *settings,
             "--servers and --trainers",
             ips->source);
     spec->dialect = &ps_dialect;
-    settings->with_gloo = option(options, "with_gloo")->text;
+    spec->paddle->with_gloo = option(options, "with_gloo")->text;
     struct devices devices = devices_find(spec->arena, &spec->inherited);
-    settings->device_variable = paddle_device_variable(spec->arena, &devices);
-    choose_logged_gpus(spec, &devices, options);
-    if (!paddle_select_devices(spec->arena, &devices, option(options, "devices"),
-                               &settings->device_values, error))
+    if (!select_devices(spec, options, &devices, error))
         return false;
-    return read_ps_topology(spec, settings, options, error);
+    return read_ps_topology(spec, options, error);
 }
 
 /* All modes */
 
-static bool read_mode(struct job_spec *spec, struct paddle_settings *settings,
-                      const struct options *options, struct error *error)
+static bool read_mode(struct job_spec *spec, const struct options *options, struct error *error)
 {
     const struct option_value *mode = option(options, "run_mode");
     if (paddle_wants_ps(options))
-        return read_ps(spec, settings, options, error);
+        return read_ps(spec, options, error);
     spec->dialect = text_equal(mode->text, "rpc") ? &rpc_dialect : &collective_dialect;
     if (spec->dialect == &rpc_dialect && !nodes_have_master(spec, options) &&
         !text_equal(option(options, "nnodes")->text, "auto"))
         return fail_invalid(error, "%s rpc needs --master HOST:PORT", mode->source);
-    if (!read_devices(spec, settings, options, error))
+    if (!read_devices(spec, options, error))
         return false;
-    if (is_static(spec, options))
+    if (!nodes_have_master(spec, options) && !text_is_blank(option(options, "ips")->text) &&
+        option(options, "start_port")->number != 0)
         return read_static_nodes(spec, options, error);
     return read_rendezvous_nodes(spec, options, error);
 }
@@ -267,37 +260,30 @@ static bool read_command(struct job_spec *spec, struct options *options, struct 
     const char *script = options->operands.items[0];
     if (text_equal(script, "run_check")) {
         options->operands.items[0] = "paddle.distributed.launch.plugins.test";
-        struct python_call call = {.flags = (const char *const[]){"-u", "-m", NULL}};
-        return command_with_python(spec, options, call, error);
+        return command_with_python(spec, options, ARGV("-u", "-m"), error);
     }
     if (text_ends(script, ".py"))
         return paddle_python_command(spec, options, error);
-    if (!text_ends(script, ".pyxes"))
-        return command_direct(spec, options, error);
-    struct python_call call = {.flags = (const char *const[]){NULL}, .script_is_file = true};
-    return command_with_python(spec, options, call, error);
+    if (text_ends(script, ".pyxes"))
+        return command_with_python(spec, options, ARGV(NULL), error);
+    return command_direct(spec, options, error);
 }
 
-bool paddle_read_launch_job(struct job_spec *spec, struct paddle_settings *settings,
-                            const struct options *options, struct error *error)
+bool paddle_read_launch_job(struct job_spec *spec, const struct options *options,
+                            struct error *error)
 {
-    settings->auto_cluster = option(options, "auto_cluster_config")->number;
-    if (!read_mode(spec, settings, options, error))
+    spec->paddle->auto_cluster = option(options, "auto_cluster_config")->number;
+    if (!read_mode(spec, options, error))
         return false;
     /* Or workers would inherit it when the job's own list is too long for a variable. */
     env_unset(&spec->inherited, "PADDLE_TRAINER_ENDPOINTS");
-    if (!paddle_read_common(spec, settings, options, error))
-        return false;
-    if (!paddle_wants_ps(options))
-        return true;
-    return ps_check_host(spec, error);
+    return paddle_read_common(spec, options, error);
 }
 
-bool paddle_read_launch(struct job_spec *spec, struct paddle_settings *settings,
-                        struct options *options, struct error *error)
+bool paddle_read_launch(struct job_spec *spec, struct options *options, struct error *error)
 {
     if (!options_read_variables(options, &spec->inherited, VARIABLES_WIN, error) ||
-        !paddle_read_launch_job(spec, settings, options, error))
+        !paddle_read_launch_job(spec, options, error))
         return false;
     return read_command(spec, options, error);
 }

@@ -3,9 +3,8 @@
 
 #include "job/paddle/common.h"
 
-bool paddle_read_launch(struct job_spec *spec, struct paddle_settings *settings,
-                        struct options *options, struct error *error);
+bool paddle_read_launch(struct job_spec *spec, struct options *options, struct error *error);
 
 /* The same, without reading the options' environment variables or the command. */
-bool paddle_read_launch_job(struct job_spec *spec, struct paddle_settings *settings,
-                            const struct options *options, struct error *error);
+bool paddle_read_launch_job(struct job_spec *spec, const struct options *options,
+                            struct error *error);

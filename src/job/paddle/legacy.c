@@ -4,7 +4,6 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "job/paddle/env_files.h"
 #include "job/paddle/nodes.h"
 #include "job/paddle/ps.h"
 #include "job/paddle/worker_env.h"
@@ -29,11 +28,9 @@ static bool is_on_paddle_cloud(const struct job_spec *spec)
 
 static const struct option_value *devices_option(const struct options *options)
 {
-    static const char *const names[] = {"selected_gpus", "selected_xpus"};
-    for (size_t i = 0; i < COUNT_OF(names); i++)
-        if (option(options, names[i])->source)
-            return option(options, names[i]);
-    return option(options, "devices");
+    const struct option_value *gpus = option(options, "selected_gpus");
+    const struct option_value *xpus = option(options, "selected_xpus");
+    return gpus->source ? gpus : xpus->source ? xpus : option(options, "devices");
 }
 
 /* Elastic jobs: --elastic_server, --job_id and --np */
@@ -51,48 +48,26 @@ static struct option_value option_or_variable(const struct job_spec *spec,
     return value;
 }
 
-struct legacy_elastic_options {
-    struct option_value server, job, size;
-};
-
-static bool find_elastic_options(const struct job_spec *spec, const struct options *options,
-                                 struct legacy_elastic_options *found)
-{
-    found->server = option_or_variable(spec, options, "elastic_server", "PADDLE_ELASTIC_SERVER");
-    found->job = option_or_variable(spec, options, "job_id", "PADDLE_ELASTIC_JOB_ID");
-    found->size = option_or_variable(spec, options, "np", "PADDLE_ELASTIC_NP");
-    return found->server.source && found->job.source && found->size.source;
-}
-
 static bool is_elastic(const struct job_spec *spec, const struct options *options)
 {
-    return option(options, "elastic_server")->source || option(options, "np")->source ||
-           option(options, "elastic_pre_hook")->source ||
-           find_elastic_options(spec, options, &(struct legacy_elastic_options){0});
-}
-
-static bool read_seconds(struct job_spec *spec, struct option_value value, millis *duration,
-                         struct error *error)
-{
-    if (!value.source)
+    const struct env *env = &spec->inherited;
+    if (option(options, "elastic_server")->source || option(options, "np")->source ||
+        option(options, "elastic_pre_hook")->source)
         return true;
-    bool valid = option_value_set(spec->arena, &value, value.source, value.text, error);
-    *duration = value.number;
-    return valid;
+    return env_get_or(env, "PADDLE_ELASTIC_SERVER", NULL) &&
+           env_get_or(env, "PADDLE_ELASTIC_NP", NULL) &&
+           option_or_variable(spec, options, "job_id", "PADDLE_ELASTIC_JOB_ID").source;
 }
 
-static bool read_elastic_timeouts(struct job_spec *spec, const struct options *options,
-                                  struct error *error)
+/* Leaves `duration` alone if neither the option nor its variable is given. */
+static bool read_seconds(struct job_spec *spec, const struct options *options, const char *name,
+                         const char *variable, millis *duration, struct error *error)
 {
-    struct rdzv_config *rdzv = &spec->rdzv;
-    rdzv->last_call = LAST_CALL;
-    if (!read_seconds(
-            spec, option_or_variable(spec, options, "elastic_timeout", "PADDLE_ELASTIC_TIMEOUT"),
-            &rdzv->last_call, error))
+    struct option_value value = option_or_variable(spec, options, name, variable);
+    if (value.source && !option_value_set(spec->arena, &value, value.source, value.text, error))
         return false;
-    return read_seconds(spec,
-                        option_or_variable(spec, options, "node-timeout", "PADDLE_ELASTIC_TTL"),
-                        &rdzv->node_timeout, error);
+    *duration = value.source ? value.number : *duration;
+    return true;
 }
 
 /* A `start_port` of 0 gives workers free ports. */
@@ -101,18 +76,24 @@ static bool read_elastic_nodes(struct job_spec *spec, const struct options *opti
 {
     struct rdzv_config *rdzv = &spec->rdzv;
     struct option_value host = option_or_variable(spec, options, "host", "POD_IP");
-    struct legacy_elastic_options settings;
-    if (!find_elastic_options(spec, options, &settings))
+    struct option_value etcd =
+        option_or_variable(spec, options, "elastic_server", "PADDLE_ELASTIC_SERVER");
+    struct option_value job = option_or_variable(spec, options, "job_id", "PADDLE_ELASTIC_JOB_ID");
+    struct option_value size = option_or_variable(spec, options, "np", "PADDLE_ELASTIC_NP");
+    rdzv->last_call = LAST_CALL;
+    if (!etcd.source || !job.source || !size.source)
         return fail_invalid(
             error, "an elastic job of the legacy launcher needs --elastic_server, --job_id "
                    "and --np, or their PADDLE_ELASTIC_* variables");
-    if (!rdzv_read_node_count(spec, &settings.size, error) ||
-        !rdzv_read_etcd(spec, &settings.server, error) ||
-        !read_elastic_timeouts(spec, options, error) ||
+    if (!rdzv_read_node_count(spec, &size, error) || !rdzv_read_etcd(spec, &etcd, error) ||
+        !read_seconds(spec, options, "elastic_timeout", "PADDLE_ELASTIC_TIMEOUT", &rdzv->last_call,
+                      error) ||
+        !read_seconds(spec, options, "node-timeout", "PADDLE_ELASTIC_TTL", &rdzv->node_timeout,
+                      error) ||
         !rdzv_use_assigned_ranks(spec, &host, error))
         return false;
     rdzv->replaceable = true;
-    spec->job_id = settings.job.text;
+    spec->job_id = job.text;
     const char *hook = option(options, "elastic_pre_hook")->text;
     spec->pre_hook = text_is_blank(hook) ? NULL : hook;
     spec->restarts.rerun_status = STATUS_RERUN;
@@ -129,7 +110,7 @@ static bool read_elastic_nodes(struct job_spec *spec, const struct options *opti
 /* Each rank's devices, with ":" within a rank and "," between ranks. */
 static const char *world_device_ids(struct plan *plan)
 {
-    const struct paddle_settings *settings = plan->spec->dialect_data;
+    const struct paddle_settings *settings = plan->spec->paddle;
     struct strlist ranks = {0};
     for (int rank = 0; rank < generation_world_size(plan->generation); rank++) {
         const char *selection = settings->device_values.count
@@ -157,7 +138,7 @@ static void plan_collective_job(struct plan *plan)
 
 static void plan_collective_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->dialect_data;
+    const struct paddle_settings *settings = plan->spec->paddle;
     const char *devices =
         settings->device_values.count ? settings->device_values.items[worker->local_rank] : "";
     paddle_plan_collective_worker(plan, worker);
@@ -211,8 +192,7 @@ static bool select_devices(struct job_spec *spec, const struct option_value *cho
     return true;
 }
 
-static bool divide_devices(struct job_spec *spec, struct paddle_settings *settings,
-                           const struct strlist *ids, struct error *error)
+static bool divide_devices(struct job_spec *spec, const struct strlist *ids, struct error *error)
 {
     if (ids->count % spec->workers != 0)
         return fail_invalid(error,
@@ -222,7 +202,8 @@ static bool divide_devices(struct job_spec *spec, struct paddle_settings *settin
     int each = ids->count / spec->workers;
     for (int i = 0; each > 0 && i < spec->workers; i++) {
         struct strlist slice = strlist_slice(ids, i * each, each);
-        strlist_add(spec->arena, &settings->device_values, strlist_join(spec->arena, &slice, ","));
+        strlist_add(spec->arena, &spec->paddle->device_values,
+                    strlist_join(spec->arena, &slice, ","));
     }
     return true;
 }
@@ -236,9 +217,9 @@ static const char *backend_for(const struct devices *devices, int count)
     return text_equal(devices->type, "xpu") ? "bkcl" : "nccl";
 }
 
-static bool read_devices(struct job_spec *spec, struct paddle_settings *settings,
-                         const struct options *options, struct error *error)
+static bool read_devices(struct job_spec *spec, const struct options *options, struct error *error)
 {
+    struct paddle_settings *settings = spec->paddle;
     const struct option_value *chosen = devices_option(options);
     struct strlist ids = {0};
     if (!read_backend(spec, options, &settings->backend, error))
@@ -260,7 +241,7 @@ static bool read_devices(struct job_spec *spec, struct paddle_settings *settings
     }
     const struct option_value *count = option(options, "nproc_per_node");
     spec->workers = count->source ? (int)count->number : ids.count ? ids.count : 1;
-    return divide_devices(spec, settings, &ids, error);
+    return divide_devices(spec, &ids, error);
 }
 
 /* The cloud lists `group` endpoints for each node, of which its workers take the first. */
@@ -328,8 +309,8 @@ static bool read_nodes(struct job_spec *spec, const struct options *options, str
     return true;
 }
 
-static bool check_node_options(const struct job_spec *spec, const struct paddle_settings *settings,
-                               const struct options *options, struct error *error)
+static bool check_node_options(const struct job_spec *spec, const struct options *options,
+                               struct error *error)
 {
     const struct option_value *nodes = option(options, "nnodes");
     const char *ips = option(options, "ips")->text;
@@ -339,7 +320,7 @@ static bool check_node_options(const struct job_spec *spec, const struct paddle_
             "%s is not an option of the legacy launcher; list the nodes with --ips, or "
             "use --elastic_server and --np",
             nodes->source);
-    if (text_equal(settings->backend, "gloo") && !is_elastic(spec, options) && ips &&
+    if (text_equal(spec->paddle->backend, "gloo") && !is_elastic(spec, options) && ips &&
         strchr(ips, ','))
         return fail_invalid(error,
                             "the legacy launcher runs the backend gloo on one node only; leave out "
@@ -347,8 +328,8 @@ static bool check_node_options(const struct job_spec *spec, const struct paddle_
     return true;
 }
 
-static bool read_collective(struct job_spec *spec, struct paddle_settings *settings,
-                            const struct options *options, struct error *error)
+static bool read_collective(struct job_spec *spec, const struct options *options,
+                            struct error *error)
 {
     static const char allowed[] =
         "legacy backend selected_gpus selected_xpus devices nproc_per_node ips host log_dir "
@@ -362,11 +343,9 @@ static bool read_collective(struct job_spec *spec, struct paddle_settings *setti
     if (!paddle_reject_other_options(
             options, allowed,
             "the legacy launcher, which --legacy, --backend and --selected_gpus choose", error) ||
-        !read_devices(spec, settings, options, error) ||
-        !check_node_options(spec, settings, options, error) || !read_nodes(spec, options, error) ||
-        !paddle_read_common(spec, settings, options, error))
+        !read_devices(spec, options, error) || !check_node_options(spec, options, error))
         return false;
-    return paddle_python_command(spec, options, error);
+    return read_nodes(spec, options, error);
 }
 
 /* Parameter-server jobs: the modes ps and ps-heter */
@@ -374,7 +353,7 @@ static bool read_collective(struct job_spec *spec, struct paddle_settings *setti
 /* Heterogeneous training is a pipeline. Its first stage, here number 0, is the trainers. */
 static const char *stage_endpoints(struct plan *plan, int stage)
 {
-    const struct paddle_settings *settings = plan->spec->dialect_data;
+    const struct paddle_settings *settings = plan->spec->paddle;
     if (stage < 0 || stage >= settings->stage_count)
         return "";
     const struct paddle_stage *members = &settings->stages[stage];
@@ -392,7 +371,7 @@ static int stage_of(const struct paddle_settings *settings, struct role_rank who
 
 static void set_stage_env(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->dialect_data;
+    const struct paddle_settings *settings = plan->spec->paddle;
     struct env *env = &worker->variables;
     int stage = stage_of(settings, worker->role_rank);
     struct strlist sizes = {0};
@@ -423,7 +402,7 @@ static void set_device_env(const struct paddle_settings *settings, struct worker
 
 static void plan_ps_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->dialect_data;
+    const struct paddle_settings *settings = plan->spec->paddle;
     const int *counts = plan->generation->roles.of;
     enum role role = worker->role_rank.role;
     struct env *env = &worker->variables;
@@ -447,7 +426,6 @@ static void write_ps_files(struct plan *plan)
 {
     dir_make(paddle_gloo_dir(plan), 0700);
     paddle_spill_long_variables(plan);
-    ps_warn_of_barrier(plan);
 }
 
 static const struct dialect ps_dialect = {
@@ -466,9 +444,9 @@ static bool has_stages(const struct options *options)
 
 /* Each of the three options has an entry for each stage after the first. */
 static bool read_stages(struct ps_topology *topology, struct job_spec *spec,
-                        struct paddle_settings *settings, const struct options *options,
-                        struct error *error)
+                        const struct options *options, struct error *error)
 {
+    struct paddle_settings *settings = spec->paddle;
     const struct option_value *count_option = option(options, "heter_worker_num");
     struct strlist devices =
         strlist_split(spec->arena, option(options, "heter_devices")->text, ';');
@@ -502,16 +480,8 @@ static bool read_stages(struct ps_topology *topology, struct job_spec *spec,
     return true;
 }
 
-static bool add_required(struct ps_topology *topology, enum role role, struct ps_role_options given,
-                         const char *flags, struct error *error)
-{
-    if (text_is_blank(given.list) && given.count < 0)
-        return fail_invalid(error, "a parameter-server job of the legacy launcher needs %s", flags);
-    return ps_topology_add(topology, role, given, error);
-}
-
-static bool read_ps_topology(struct job_spec *spec, struct paddle_settings *settings,
-                             const struct options *options, struct error *error)
+static bool read_ps_topology(struct job_spec *spec, const struct options *options,
+                             struct error *error)
 {
     struct ps_topology *topology = &(struct ps_topology){.arena = spec->arena};
     struct ps_role_options trainers = ps_role_options(options, "workers", "worker_num", 0);
@@ -521,9 +491,14 @@ static bool read_ps_topology(struct job_spec *spec, struct paddle_settings *sett
     struct ps_port_options ports = {.barrier = (int)option(options, "http_port")->number,
                                     .default_trainers = !text_is_blank(trainers.list)};
     const struct option_value *host = option(options, "host");
-    if (!add_required(topology, ROLE_TRAINER, trainers, "--worker_num or --workers", error) ||
-        !add_required(topology, ROLE_SERVER, servers, "--server_num or --servers", error) ||
-        (has_stages(options) && !read_stages(topology, spec, settings, options, error)) ||
+    bool lacks_trainers = text_is_blank(trainers.list) && trainers.count < 0;
+    if (lacks_trainers || (text_is_blank(servers.list) && servers.count < 0))
+        return fail_invalid(error, "a parameter-server job of the legacy launcher needs %s",
+                            lacks_trainers ? "--worker_num or --workers"
+                                           : "--server_num or --servers");
+    if (!ps_topology_add(topology, ROLE_TRAINER, trainers, error) ||
+        !ps_topology_add(topology, ROLE_SERVER, servers, error) ||
+        (has_stages(options) && !read_stages(topology, spec, options, error)) ||
         !ps_topology_add(topology, ROLE_COORDINATOR, coordinators, error))
         return false;
     if (!ps_topology_read_nodes(
@@ -546,11 +521,6 @@ static bool read_device_labels(struct job_spec *spec, const struct option_value 
     return true;
 }
 
-static void plan_cloud_job(struct plan *plan)
-{
-    (void)plan;
-}
-
 static void plan_cloud_worker(struct plan *plan, struct worker_plan *worker)
 {
     (void)plan;
@@ -559,21 +529,10 @@ static void plan_cloud_worker(struct plan *plan, struct worker_plan *worker)
 }
 
 /* PaddleCloud starts a launcher for each worker, with the variables of its role already set. */
-static bool read_cloud_worker(struct job_spec *spec, struct paddle_settings *settings,
-                              const struct options *options, struct error *error)
-{
-    static const struct dialect cloud_dialect = {
-        .name = "paddle-legacy-ps", .plan_job = plan_cloud_job, .plan_worker = plan_cloud_worker};
-    spec->dialect = &cloud_dialect;
-    spec->workers = 1;
-    if (!nodes_read_list(spec, "POD_IP", env_get(&spec->inherited, "POD_IP"), error) ||
-        !paddle_read_common(spec, settings, options, error))
-        return false;
-    return paddle_python_command(spec, options, error);
-}
+static const struct dialect cloud_dialect = {.name = "paddle-legacy-ps",
+                                             .plan_worker = plan_cloud_worker};
 
-static bool read_ps(struct job_spec *spec, struct paddle_settings *settings,
-                    const struct options *options, struct error *error)
+static bool read_ps(struct job_spec *spec, const struct options *options, struct error *error)
 {
     static const char allowed[] =
         "legacy run_mode servers server_num workers worker_num heter_workers heter_worker_num "
@@ -583,26 +542,27 @@ static bool read_ps(struct job_spec *spec, struct paddle_settings *settings,
     if (backend->source && !text_equal(backend->text, "auto"))
         return option_fail(backend, error, "auto in a parameter-server job");
     spec->dialect = &ps_dialect;
-    settings->with_gloo = env_get_or(&spec->inherited, "PADDLE_WITH_GLOO", "0");
+    spec->paddle->with_gloo = env_get_or(&spec->inherited, "PADDLE_WITH_GLOO", "0");
     if (!paddle_reject_other_options(options, allowed,
                                      "the legacy launcher's parameter-server jobs", error))
         return false;
-    if (is_on_paddle_cloud(spec) && !has_stages(options))
-        return read_cloud_worker(spec, settings, options, error);
-    if (!read_ps_topology(spec, settings, options, error) ||
-        !read_device_labels(spec, devices_option(options), &settings->device_values, error) ||
-        !paddle_read_common(spec, settings, options, error))
+    if (is_on_paddle_cloud(spec) && !has_stages(options)) {
+        spec->dialect = &cloud_dialect;
+        spec->workers = 1;
+        return nodes_read_list(spec, "POD_IP", env_get(&spec->inherited, "POD_IP"), error);
+    }
+    spec->paddle->overwrite_logs = true;
+    if (!read_ps_topology(spec, options, error))
         return false;
-    settings->overwrite_logs = true;
-    if (!ps_check_host(spec, error))
-        return false;
-    return paddle_python_command(spec, options, error);
+    return read_device_labels(spec, devices_option(options), &spec->paddle->device_values, error);
 }
 
-bool paddle_read_legacy(struct job_spec *spec, struct paddle_settings *settings,
-                        const struct options *options, struct error *error)
+bool paddle_read_legacy(struct job_spec *spec, const struct options *options, struct error *error)
 {
-    if (paddle_wants_ps(options) && !text_equal(option(options, "run_mode")->text, "collective"))
-        return read_ps(spec, settings, options, error);
-    return read_collective(spec, settings, options, error);
+    bool is_ps =
+        paddle_wants_ps(options) && !text_equal(option(options, "run_mode")->text, "collective");
+    bool ok = is_ps ? read_ps(spec, options, error) : read_collective(spec, options, error);
+    if (!ok || !paddle_read_common(spec, options, error))
+        return false;
+    return paddle_python_command(spec, options, error);
 }

@@ -3,5 +3,4 @@
 
 #include "job/paddle/common.h"
 
-bool paddle_read_legacy(struct job_spec *spec, struct paddle_settings *settings,
-                        const struct options *options, struct error *error);
+bool paddle_read_legacy(struct job_spec *spec, const struct options *options, struct error *error);

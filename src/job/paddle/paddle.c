@@ -154,19 +154,14 @@ const struct option_group *const paddle_options[] = {
     &current_group,    &legacy_group, &common_options, &additions_group,
     &recovery_options, &rdzv_options, &token_options,  NULL};
 
-static bool has_legacy_option(const struct options *options)
+bool paddle_is_legacy_line(const struct options *options)
 {
     for (int i = 0; i < options->count; i++)
         if (options->values[i].source && options->values[i].group->tier == TIER_LEGACY)
             return true;
-    return false;
-}
-
-bool paddle_is_legacy_line(const struct options *options)
-{
     const char *compat = option(options, "compat")->text;
     return text_equal(compat, "1.2") || text_equal(compat, "legacy") ||
-           option(options, "legacy")->number || has_legacy_option(options) ||
+           option(options, "legacy")->number ||
            text_equal(option(options, "run_mode")->text, "ps-heter");
 }
 
@@ -188,19 +183,19 @@ bool paddle_read(struct job_spec *spec, struct options *options, struct error *e
                             "ipu is not supported: Longboat does not launch IPU jobs; use poprun");
     if (!read_port_range(spec, options, error))
         return false;
-    struct paddle_settings *settings = arena_alloc(spec->arena, 1, sizeof *settings);
-    spec->dialect_data = settings;
+    spec->paddle = arena_alloc(spec->arena, 1, sizeof *spec->paddle);
+    spec->dry_run = option(options, "dry-run")->number;
 
     const char *compat = option(options, "compat")->text;
     bool is_legacy = paddle_is_legacy_line(options);
     if (text_equal(compat, "1.2"))
-        return paddle_read_1_2(spec, settings, options, error);
+        return paddle_read_1_2(spec, options, error);
     if (text_equal(compat, "paddlerec") && is_legacy)
         return fail_invalid(error, "--compat paddlerec takes none of Paddle's legacy options; "
                                    "count the workers with --server_num and --trainer_num");
     if (text_equal(compat, "paddlerec"))
-        return paddlerec_read(spec, settings, options, error);
+        return paddlerec_read(spec, options, error);
     if (is_legacy)
-        return paddle_read_legacy(spec, settings, options, error);
-    return paddle_read_launch(spec, settings, options, error);
+        return paddle_read_legacy(spec, options, error);
+    return paddle_read_launch(spec, options, error);
 }

@@ -3,13 +3,11 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "job/command.h"
-#include "job/paddle/env_files.h"
 #include "job/paddle/launch.h"
 #include "job/paddle/nodes.h"
 #include "job/paddle/ps.h"
 #include "job/paddle/worker_env.h"
 
-#include <stdio.h>
 #include <string.h>
 
 /* The command. It was written for a platform where `python` is the job's Python and `sh` is bash.
@@ -25,17 +23,6 @@ static bool is_sh(const char *word)
     return text_equal(word, "sh") || text_equal(word, "/bin/sh");
 }
 
-static bool is_sh_script(const char *path)
-{
-    char line[sizeof "#! /bin/sh\n"] = "";
-    FILE *file = fopen(path, "re");
-    bool has_shebang =
-        file && fgets(line, sizeof line, file) && text_starts(line, "#!") && strchr(line, '\n');
-    if (file)
-        fclose(file);
-    return has_shebang && is_sh(text_trim(line + 2));
-}
-
 static bool read_python(struct job_spec *spec, const struct options *options, struct error *error)
 {
     const struct strlist *words = &options->operands;
@@ -45,9 +32,7 @@ static bool read_python(struct job_spec *spec, const struct options *options, st
     first += is_module;
     struct options rest = *options;
     rest.operands = strlist_slice(words, first, words->count - first);
-    struct python_call call = {.flags = (const char *const[]){"-u", is_module ? "-m" : NULL, NULL},
-                               .script_is_file = !is_module};
-    bool ok = command_with_python(spec, &rest, call, error);
+    bool ok = command_with_python(spec, &rest, is_module ? ARGV("-u", "-m") : ARGV("-u"), error);
     /* Another flag may keep a standby's shim from loading. */
     spec->command.is_python = *words->items[first] != '-';
     return ok;
@@ -72,8 +57,8 @@ static void prefer_bash(struct job_spec *spec)
 {
     struct worker_command *command = &spec->command;
     const char *bash = command_find(spec, "bash");
-    bool is_script =
-        !is_sh(command->script) && command_find(spec, command->path) && is_sh_script(command->path);
+    bool is_script = !is_sh(command->script) && command_find(spec, command->path) &&
+                     is_sh(command_shebang(spec->arena, command->path));
     if (!bash || (!is_script && !is_sh(command->script)))
         return;
     struct strlist argv = {0};
@@ -118,19 +103,15 @@ static bool has_engine(const struct job_spec *spec, const char *engine)
     return text_equal(env_get(&spec->inherited, "train.trainer.engine"), engine);
 }
 
-/* Only the early form of a backend file, with an `engine` section, has this variable. */
-static void set_temp_dir(struct plan *plan)
+static void set_engine_env(struct plan *plan)
 {
+    /* Only the early form of a backend file, with an `engine` section, has this variable. */
     if (env_get(&plan->spec->inherited, "engine_backend"))
         env_set(&plan->variables, TEMP_DIR_VARIABLE,
                 arena_printf(&plan->arena, "%s/engine", plan->spec->temp_dir));
-}
-
-static void set_local_cluster_env(struct plan *plan)
-{
-    const struct generation *generation = plan->generation;
     if (!has_engine(plan->spec, "local_cluster"))
         return;
+    const struct generation *generation = plan->generation;
     int first =
         generation->roles.of[ROLE_SERVER] ? role_first_rank(&generation->roles, ROLE_SERVER) : 0;
     env_set(&plan->variables, "CLUSTER_INSTANCE", "1");
@@ -140,8 +121,7 @@ static void set_local_cluster_env(struct plan *plan)
 static void plan_ps_job(struct plan *plan)
 {
     ps_plan_job(plan);
-    set_local_cluster_env(plan);
-    set_temp_dir(plan);
+    set_engine_env(plan);
 }
 
 static void plan_ps_worker(struct plan *plan, struct worker_plan *worker)
@@ -153,13 +133,12 @@ static void plan_ps_worker(struct plan *plan, struct worker_plan *worker)
 
 static void plan_collective_job(struct plan *plan)
 {
-    const struct paddle_settings *settings = plan->spec->dialect_data;
     paddle_plan_collective_job(plan);
-    set_local_cluster_env(plan);
-    set_temp_dir(plan);
+    set_engine_env(plan);
     env_set(&plan->variables, "PADDLE_MASTER", paddle_store_endpoint(plan));
     env_set(&plan->variables, "TRAINING_ROLE", "TRAINER");
-    if (settings->device_values.count > 0 && env_get(&plan->variables, "CLUSTER_INSTANCE"))
+    if (plan->spec->paddle->device_values.count > 0 &&
+        env_get(&plan->variables, "CLUSTER_INSTANCE"))
         env_set_int(&plan->variables, "PADDLEREC_GPU_NUMS", plan->spec->workers);
 }
 
@@ -179,17 +158,11 @@ static void write_files(struct plan *plan)
     paddle_spill_long_variables(plan);
 }
 
-static void write_ps_files(struct plan *plan)
-{
-    ps_warn_of_barrier(plan);
-    write_files(plan);
-}
-
 static const struct dialect ps_dialect = {
     .name = "paddlerec-ps",
     .plan_job = plan_ps_job,
     .plan_worker = plan_ps_worker,
-    .write_files = write_ps_files,
+    .write_files = write_files,
 };
 
 static const struct dialect collective_dialect = {
@@ -199,41 +172,35 @@ static const struct dialect collective_dialect = {
     .write_files = write_files,
 };
 
-static bool is_single_node(const struct job_spec *spec, const struct options *options)
-{
-    return nodes_is_single(options) && !nodes_have_master(spec, options) &&
-           text_is_blank(option(options, "ips")->text) &&
-           text_is_blank(option(options, "servers")->text);
-}
-
 /* Paddle gives a single worker all devices, and PaddleRec reads the variable as one number. */
-static void select_one_device(const struct job_spec *spec, struct paddle_settings *settings,
-                              const struct options *options)
+static void select_one_device(const struct job_spec *spec, const struct options *options)
 {
-    if (spec->workers > 1 || settings->device_values.count == 0)
+    if (spec->workers > 1 || spec->paddle->device_values.count == 0)
         return;
-    const char **selection = &settings->device_values.items[0];
+    const char **selection = &spec->paddle->device_values.items[0];
     *selection = arena_strndup(spec->arena, *selection, strcspn(*selection, ","));
     if (!option(options, "devices")->source)
-        *selection = env_get_or(&spec->inherited, settings->device_variable, *selection);
+        *selection = env_get_or(&spec->inherited, spec->paddle->device_variable, *selection);
 }
 
-bool paddlerec_read(struct job_spec *spec, struct paddle_settings *settings,
-                    struct options *options, struct error *error)
+bool paddlerec_read(struct job_spec *spec, struct options *options, struct error *error)
 {
     if (!options_read_variables(options, &spec->inherited, FLAGS_WIN, error))
         return false;
     if (text_equal(option(options, "run_mode")->text, "rpc"))
         return fail_invalid(error, "--compat paddlerec runs no RPC jobs; leave it out");
-    for (int i = 0; is_single_node(spec, options) && i < options->count; i++)
+    bool is_single_node = nodes_is_single(options) && !nodes_have_master(spec, options) &&
+                          text_is_blank(option(options, "ips")->text) &&
+                          text_is_blank(option(options, "servers")->text);
+    for (int i = 0; is_single_node && i < options->count; i++)
         if (&options->values[i] == option(options, "host") && !options->values[i].source)
             options->values[i].text = "127.0.0.1";
-    if (!paddle_read_launch_job(spec, settings, options, error))
+    if (!paddle_read_launch_job(spec, options, error))
         return false;
     spec->dialect = paddle_wants_ps(options) ? &ps_dialect : &collective_dialect;
     spec->log_dir = option(options, "log_dir")->source ? spec->log_dir : "logs";
-    settings->overwrite_logs |= !option(options, "log_overwrite")->source;
-    select_one_device(spec, settings, options);
+    spec->paddle->overwrite_logs |= !option(options, "log_overwrite")->source;
+    select_one_device(spec, options);
     if (!has_engine(spec, "single")) {
         env_unset(&spec->inherited, "http_proxy");
         env_unset(&spec->inherited, "https_proxy");

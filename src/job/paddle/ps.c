@@ -218,16 +218,11 @@ bool ps_topology_finish(const struct ps_topology *topology, struct job_spec *spe
     if (topology->hosts.count > 1 && spec->rdzv.mode == RDZV_NONE)
         choose_coordinator(spec, barrier);
     skip_taken_ports(spec, barrier.port);
-    return true;
-}
-
-bool ps_check_host(struct job_spec *spec, struct error *error)
-{
     const char *host = spec->nodes.hosts.items[0];
-    if (spec->dry_run || spec->rdzv.mode != RDZV_NONE || host_is_local(spec->arena, host))
-        return true;
-    return fail_invalid(
-        error, "the servers and trainers are to listen on %s, which is not this machine", host);
+    if (!spec->dry_run && spec->rdzv.mode == RDZV_NONE && !host_is_local(spec->arena, host))
+        return fail_invalid(
+            error, "the servers and trainers are to listen on %s, which is not this machine", host);
+    return true;
 }
 
 /* The workers' environment */
@@ -240,39 +235,54 @@ const char *ps_endpoints(struct plan *plan, enum role role, int first, int count
     return strlist_join(&plan->arena, &endpoints, ",");
 }
 
-/* With only servers or only trainers, the rest of the job is started by another launcher. */
-static bool is_whole_on_one_node(const struct plan *plan)
-{
-    const struct job_spec *spec = plan->spec;
-    return plan->generation->nodes == 1 && spec->rdzv.max_nodes <= 1 && spec_trainers(spec) > 0 &&
-           spec->helpers.of[ROLE_SERVER] > 0;
-}
-
 static void set_token_env(struct plan *plan)
 {
-    const char *token = plan->spec->rdzv.token;
-    if (is_whole_on_one_node(plan)) {
+    const struct job_spec *spec = plan->spec;
+    const char *token = spec->rdzv.token;
+    /* With only servers or only trainers, the rest of the job is started by another launcher. */
+    if (plan->generation->nodes == 1 && spec->rdzv.max_nodes <= 1 && spec_trainers(spec) > 0 &&
+        spec->helpers.of[ROLE_SERVER] > 0) {
         env_set(&plan->variables, "LONGBOAT_ONE_NODE", "1");
         token = token ? token : random_token(&plan->arena);
     }
     if (token)
         env_set(&plan->variables, TOKEN_VARIABLE, token);
-    else if (plan->spec->rdzv.no_token)
+    else if (spec->rdzv.no_token)
         env_set(&plan->variables, NO_TOKEN_VARIABLE, "1");
+}
+
+static bool may_run_python(const struct worker_command *command)
+{
+    for (int i = 0; i < command->argv.count; i++)
+        if (text_has_any(command->argv.items[i],
+                         (const char *const[]){"python", ".py", ".sh", NULL}))
+            return true;
+    return command->is_python;
+}
+
+/* Paddle's gloo barrier ignores GLOO_SOCKET_IFNAME, and so may bind the wrong address. */
+static void warn_of_barrier(const struct plan *plan)
+{
+    if (plan->is_first && plan->generation->interface && may_run_python(&plan->spec->command) &&
+        !text_equal(plan->spec->paddle->with_gloo, "0"))
+        log_warning(
+            "the barrier of Paddle's own parameter server listens on the address of the name %s, "
+            "and cannot be told otherwise; if it fails, map that name to %s in /etc/hosts",
+            plan->spec->host, plan->generation->address);
 }
 
 void ps_plan_job(struct plan *plan)
 {
-    const struct paddle_settings *settings = plan->spec->dialect_data;
     struct env *env = &plan->variables;
     paddle_set_trainer_list(plan);
     paddle_limit_threads(plan);
     set_token_env(plan);
+    warn_of_barrier(plan);
     env_set(env, "PADDLE_PSERVERS_IP_PORT_LIST",
             ps_endpoints(plan, ROLE_SERVER, 0, plan->generation->roles.of[ROLE_SERVER]));
     /* A server finds itself by looking for POD_IP:PADDLE_PORT in that list. */
     env_set(env, "POD_IP", plan->generation->address);
-    env_set(env, "PADDLE_WITH_GLOO", settings->with_gloo);
+    env_set(env, "PADDLE_WITH_GLOO", plan->spec->paddle->with_gloo);
     env_set(env, "PADDLE_GLOO_RENDEZVOUS", "3");
     env_set(env, "PADDLE_GLOO_FS_PATH", paddle_gloo_dir(plan));
     env_set(env, "PADDLE_GLOO_HTTP_ENDPOINT", plan->generation->barrier);
@@ -299,29 +309,9 @@ void ps_plan_worker(struct plan *plan, struct worker_plan *worker)
 
 void ps_set_trainer_device(const struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->dialect_data;
+    const struct paddle_settings *settings = plan->spec->paddle;
     const struct strlist *devices = &settings->device_values;
     if (worker->role_rank.role == ROLE_TRAINER && devices->count > 0)
         env_set(&worker->variables, settings->device_variable,
                 devices->items[worker->local_index % devices->count]);
-}
-
-static bool may_run_python(const struct worker_command *command)
-{
-    for (int i = 0; i < command->argv.count; i++)
-        if (text_has_any(command->argv.items[i],
-                         (const char *const[]){"python", ".py", ".sh", NULL}))
-            return true;
-    return command->is_python;
-}
-
-void ps_warn_of_barrier(const struct plan *plan)
-{
-    const struct paddle_settings *settings = plan->spec->dialect_data;
-    if (plan->is_first && plan->generation->interface && may_run_python(&plan->spec->command) &&
-        !text_equal(settings->with_gloo, "0"))
-        log_warning(
-            "the barrier of Paddle's own parameter server listens on the address of the name %s, "
-            "and cannot be told otherwise; if it fails, map that name to %s in /etc/hosts",
-            plan->spec->host, plan->generation->address);
 }

@@ -46,9 +46,6 @@ bool ps_topology_read_nodes(const struct ps_topology *topology, struct job_spec 
 bool ps_topology_finish(const struct ps_topology *topology, struct job_spec *spec,
                         struct ps_port_options ports, struct error *error);
 
-/* Fails if a job on one node lists another machine. Call it once `spec->dry_run` is set. */
-bool ps_check_host(struct job_spec *spec, struct error *error);
-
 /* The endpoints of `count` workers of a role, from its `first` on, joined by commas. */
 const char *ps_endpoints(struct plan *plan, enum role role, int first, int count);
 
@@ -56,6 +53,3 @@ void ps_plan_job(struct plan *plan);
 void ps_plan_worker(struct plan *plan, struct worker_plan *worker);
 /* Assigns the devices to the trainers, round-robin. */
 void ps_set_trainer_device(const struct plan *plan, struct worker_plan *worker);
-
-/* Warns if Paddle's gloo barrier, which ignores GLOO_SOCKET_IFNAME, may bind the wrong address. */
-void ps_warn_of_barrier(const struct plan *plan);

@@ -3,7 +3,6 @@
 #include "base/address.h"
 #include "base/text.h"
 #include "job/command.h"
-#include "job/paddle/env_files.h"
 #include "job/paddle/nodes.h"
 #include "job/paddle/worker_env.h"
 
@@ -34,11 +33,10 @@ static void plan_job(struct plan *plan)
 
 static void plan_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct paddle_settings *settings = plan->spec->dialect_data;
     paddle_plan_basic_worker(plan, worker);
     const char *port = strrchr(plan->generation->endpoints.items[worker->rank], ':');
     env_set(&worker->variables, "PADDLE_CURRENT_ENDPOINT",
-            arena_printf(&plan->arena, "%s%s", settings->own_address, port));
+            arena_printf(&plan->arena, "%s%s", plan->spec->paddle->own_address, port));
 }
 
 static const struct dialect dialect = {
@@ -49,8 +47,7 @@ static const struct dialect dialect = {
 };
 
 /* Workers get physical ids, since they do not inherit CUDA_VISIBLE_DEVICES. */
-static bool read_gpus(struct job_spec *spec, struct paddle_settings *settings,
-                      const struct option_value *count, struct error *error)
+static bool read_gpus(struct job_spec *spec, const struct option_value *count, struct error *error)
 {
     spec->workers = DEFAULT_GPUS;
     if (count->source && !text_to_int(count->text, 1, MAX_WORKERS, &spec->workers))
@@ -60,15 +57,16 @@ static bool read_gpus(struct job_spec *spec, struct paddle_settings *settings,
     if (visible && labels.count < spec->workers)
         return fail_invalid(error, "--gpus is %d, but CUDA_VISIBLE_DEVICES='%s' lists only %d",
                             spec->workers, visible, labels.count);
-    settings->device_variable = "FLAGS_selected_gpus";
+    spec->paddle->device_variable = "FLAGS_selected_gpus";
     for (int i = 0; i < spec->workers; i++)
-        strlist_add(spec->arena, &settings->device_values,
+        strlist_add(spec->arena, &spec->paddle->device_values,
                     visible ? labels.items[i] : arena_printf(spec->arena, "%d", i));
     return true;
 }
 
-static bool read_nodes(struct job_spec *spec, struct paddle_settings *settings, struct error *error)
+static bool read_nodes(struct job_spec *spec, struct error *error)
 {
+    struct paddle_settings *settings = spec->paddle;
     settings->own_address = env_get_or(&spec->inherited, "POD_IP", "127.0.0.1");
     if (!host_is_valid(settings->own_address))
         return fail_invalid(error, "POD_IP: '%s' is not a host name or an IPv4 address",
@@ -95,22 +93,19 @@ static void keep_inherited_subset(struct env *env)
     env->entries = kept;
 }
 
-bool paddle_read_1_2(struct job_spec *spec, struct paddle_settings *settings,
-                     const struct options *options, struct error *error)
+bool paddle_read_1_2(struct job_spec *spec, const struct options *options, struct error *error)
 {
-
-    struct python_call call = {.flags = (const char *const[]){"-u", NULL}, .script_is_file = true};
     spec->dialect = &dialect;
     if (!paddle_reject_other_options(options, "gpus log_dir log_level max_restart",
                                      "Paddle 1.2's launcher, which has --gpus and --log_dir",
                                      error) ||
-        !read_gpus(spec, settings, option(options, "gpus"), error) ||
-        !read_nodes(spec, settings, error) || !paddle_read_common(spec, settings, options, error) ||
-        !command_with_python(spec, options, call, error))
+        !read_gpus(spec, option(options, "gpus"), error) || !read_nodes(spec, error) ||
+        !paddle_read_common(spec, options, error) ||
+        !command_with_python(spec, options, ARGV("-u"), error))
         return false;
     if (!option(options, "log_dir")->source)
         spec->log_dir = "mylog";
-    settings->overwrite_logs = true;
+    spec->paddle->overwrite_logs = true;
     keep_inherited_subset(&spec->inherited);
     return true;
 }

@@ -13,10 +13,6 @@ void paddle_plan_basic_worker(struct plan *plan, struct worker_plan *worker);
 void paddle_plan_collective_job(struct plan *plan);
 void paddle_plan_collective_worker(struct plan *plan, struct worker_plan *worker);
 
-/* What paddle.distributed.launch sets in every mode. */
-void paddle_set_pod_env(struct plan *plan);
-void paddle_set_backup_path(struct plan *plan, struct worker_plan *worker);
-
 /* PyTorch's variables, so that its scripts run under `longboat run` too. */
 void paddle_set_torch_env(struct plan *plan, struct worker_plan *worker);
 void paddle_limit_threads(struct plan *plan);
@@ -28,3 +24,10 @@ void paddle_set_log(struct plan *plan, struct worker_plan *worker, const char *s
 const char *paddle_log_path(struct plan *plan, const char *format, ...) PRINTF_LIKE(2);
 const char *paddle_gloo_dir(struct plan *plan);
 const char *paddle_store_endpoint(struct plan *plan);
+
+/* Writes the pod log, envlog.<i> and backup_env.<rank>.json, as paddle.distributed.launch does.
+ * Paddle reads variables that are too long for exec() from the file that PADDLE_BACKUP_ENV_PATH
+ * names, so a long endpoint list is then only in the backup files. */
+void paddle_write_env_files(struct plan *plan);
+/* Only moves the variables that are too long for exec() into a backup file. */
+void paddle_spill_long_variables(struct plan *plan);

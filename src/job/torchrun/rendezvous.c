@@ -104,12 +104,6 @@ static void apply_conf(struct rdzv_config *rdzv, const char *backend, const stru
     rdzv->etcd.prefix = option(conf, "etcd_prefix")->text;
 }
 
-static bool has_address(const struct options *options)
-{
-    return !text_is_blank(option(options, "rdzv-endpoint")->text) ||
-           option(options, "master-port")->source;
-}
-
 static bool read_static_address(struct job_spec *spec, const struct options *options, int port,
                                 struct endpoint *found, struct error *error)
 {
@@ -136,7 +130,9 @@ static bool read_single_node(struct job_spec *spec, const struct options *option
     const char *backend = option(options, "rdzv-backend")->text;
     const struct option_value *node_rank = option(options, "node-rank");
     bool is_static = text_equal(backend, "static");
-    bool standalone = option(options, "standalone")->number || (is_static && !has_address(options));
+    bool has_address = !text_is_blank(option(options, "rdzv-endpoint")->text) ||
+                       option(options, "master-port")->source;
+    bool standalone = option(options, "standalone")->number || (is_static && !has_address);
     const char *local = option(options, "local-addr")->text;
     struct endpoint store = {.host = text_is_blank(local) ? "localhost" : local};
     if (is_static && !standalone && node_rank->number != 0)

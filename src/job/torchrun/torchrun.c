@@ -1,7 +1,9 @@
 #include "job/torchrun/torchrun.h"
 
 #include "base/address.h"
+#include "base/buffer.h"
 #include "base/log.h"
+#include "base/random.h"
 #include "base/signals.h"
 #include "base/text.h"
 #include "job/command.h"
@@ -11,10 +13,10 @@
 #include "job/rdzv_options.h"
 #include "job/secrets.h"
 #include "job/torch_variables.h"
-#include "job/torchrun/logs.h"
 #include "job/torchrun/rendezvous.h"
 #include "job/torchrun/store_host.h"
 
+#include <ctype.h>
 #include <sched.h>
 #include <string.h>
 
@@ -116,45 +118,205 @@ const struct option_group *const torchrun_options[] = {
     "    raise\n"
 
 struct torchrun_settings {
-    struct torchrun_logs logs;
+    const char *role;
     const char *signals;
     struct strlist worker_gpus; /* with --virtual-local-rank, one for each worker */
+
+    bool discards_logs;   /* --log-dir /dev/null */
+    const char *template; /* of the prefix of --tee */
+    const char *run_dir;
+    struct bitset redirected[CHANNEL_COUNT];
+    struct bitset teed[CHANNEL_COUNT];
+    struct bitset shown; /* empty for all */
+    struct strlist needles[CHANNEL_COUNT];
 };
+
+/* The options for logs */
+
+static void mark_channels(struct bitset ranks[CHANNEL_COUNT], int rank, int mask)
+{
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++)
+        if (mask & (1 << channel))
+            bitset_add(&ranks[channel], rank);
+}
+
+/* Reads "3" for all ranks, or "0:1,1:3" for some. */
+static bool read_streams(const struct job_spec *spec, const struct option_value *value,
+                         struct bitset ranks[CHANNEL_COUNT], struct error *error)
+{
+    int mask;
+    if (text_to_int(value->text, 0, 3, &mask)) {
+        for (int rank = 0; rank < spec->workers; rank++)
+            mark_channels(ranks, rank, mask);
+        return true;
+    }
+    struct strlist entries = strlist_split(spec->arena, value->text, ',');
+    for (int i = 0; i < entries.count; i++) {
+        struct strlist pair = strlist_split(spec->arena, entries.items[i], ':');
+        int rank;
+        if (pair.count != 2 || !text_to_int(pair.items[0], 0, INT_MAX, &rank) ||
+            !text_to_int(pair.items[1], 0, 3, &mask))
+            return option_fail(value, error,
+                               "0 to 3, or pairs of a local rank and that, such as 0:1,1:3");
+        mark_channels(ranks, rank, mask);
+    }
+    return true;
+}
+
+/* Splits at commas, where two stand for a comma in the text. Spaces are kept. */
+static struct strlist read_needles(struct arena *arena, const char *list)
+{
+    struct strlist needles = {0};
+    struct buffer needle = {0};
+    for (const char *at = list; at && *list; at++) {
+        if (*at && (*at != ',' || at[1] == ',')) {
+            buffer_append(&needle, at, 1);
+            at += *at == ',';
+            continue;
+        }
+        strlist_add(arena, &needles, buffer_finish(&needle, arena));
+        if (!*at)
+            break;
+    }
+    return needles;
+}
+
+/* The job's id and number of workers must be known. */
+static bool read_logs(struct job_spec *spec, const struct options *options, struct error *error)
+{
+    struct torchrun_settings *settings = spec->torchrun;
+    const char *log_dir = option(options, "log-dir")->text;
+    settings->discards_logs = text_equal(log_dir, "/dev/null");
+    spec->log_dir = settings->discards_logs || text_is_blank(log_dir) ? NULL : log_dir;
+    const char *template = option(options, "log-line-prefix-template")->text;
+    settings->template = template && *template ? template : "[${role_name}${local_rank}]:";
+    settings->run_dir =
+        arena_printf(spec->arena, "%s_%s", text_as_file_name(spec->arena, spec->job_id),
+                     random_letters(spec->arena, 8));
+    settings->needles[CHANNEL_STDOUT] =
+        read_needles(spec->arena, option(options, "duplicate-stdout-filters")->text);
+    settings->needles[CHANNEL_STDERR] =
+        read_needles(spec->arena, option(options, "duplicate-stderr-filters")->text);
+    const struct option_value *filter = option(options, "local-ranks-filter");
+    if (!bitset_parse(&settings->shown, filter->text, BITSET_SIZE - 1))
+        return option_fail(filter, error, "local ranks, such as 0,1,2");
+    if (!read_streams(spec, option(options, "redirects"), settings->redirected, error))
+        return false;
+    return read_streams(spec, option(options, "tee"), settings->teed, error);
+}
+
+/* The plan. A worker logs to <run id>_<suffix>/attempt_<n>/<local rank>/ in the log directory. */
+
+static const char *attempt_dir(struct plan *plan)
+{
+    return arena_printf(&plan->arena, "%s/attempt_%d", plan->attempts_dir,
+                        plan->generation->number);
+}
 
 static void plan_job(struct plan *plan)
 {
-    const struct torchrun_settings *settings = plan->spec->dialect_data;
-    torch_set_job_env(plan, &plan->variables, settings->logs.role);
-    torchrun_logs_plan_job(&settings->logs, plan);
+    const struct torchrun_settings *settings = plan->spec->torchrun;
+    torch_set_job_env(plan, &plan->variables, settings->role);
     env_set(&plan->variables, "TORCHELASTIC_SIGNALS_TO_HANDLE", settings->signals);
     if (plan->spec->workers > 1 && !env_get(&plan->spec->inherited, "OMP_NUM_THREADS"))
         env_set(&plan->variables, "OMP_NUM_THREADS", "1");
+    const struct job_dirs *dirs = plan->dirs;
+    plan->attempts_dir =
+        dirs->logs ? arena_printf(&plan->arena, "%s/%s", dirs->logs, settings->run_dir) : dirs->own;
+    for (int channel = 0; channel < CHANNEL_COUNT && !settings->discards_logs; channel++) {
+        if (settings->needles[channel].count == 0)
+            continue;
+        plan->filters[channel].needles = settings->needles[channel];
+        plan->filters[channel].path = arena_printf(&plan->arena, "%s/filtered_%s.log",
+                                                   attempt_dir(plan), channel_name(channel));
+    }
+}
+
+/* The length of "$name" or "${name}" at `text`, or 0. */
+static size_t match_placeholder(const char *text, const char *name)
+{
+    size_t length = strlen(name);
+    if (text[0] != '$')
+        return 0;
+    if (text[1] == '{')
+        return text_starts(text + 2, name) && text[2 + length] == '}' ? length + 3 : 0;
+    if (!text_starts(text + 1, name))
+        return 0;
+    return isalnum((unsigned char)text[1 + length]) || text[1 + length] == '_' ? 0 : length + 1;
+}
+
+const char *torchrun_expand_prefix(struct arena *arena, const char *template, const char *role,
+                                   const struct worker_plan *worker)
+{
+    struct buffer prefix = {0};
+    for (size_t length; *template; template += length) {
+        if ((length = match_placeholder(template, "role_name"))) {
+            buffer_add(&prefix, role);
+        } else if ((length = match_placeholder(template, "local_rank"))) {
+            buffer_printf(&prefix, "%d", worker->local_rank);
+        } else if ((length = match_placeholder(template, "rank"))) {
+            buffer_printf(&prefix, "%d", worker->rank);
+        } else if ((length = match_placeholder(template, "hostname"))) {
+            buffer_add(&prefix, host_name(arena));
+        } else {
+            buffer_append(&prefix, template, 1);
+            length = text_starts(template, "$$") ? 2 : 1;
+        }
+    }
+    return buffer_finish(&prefix, arena);
 }
 
 static void plan_worker(struct plan *plan, struct worker_plan *worker)
 {
-    const struct torchrun_settings *settings = plan->spec->dialect_data;
-    torchrun_logs_plan_worker(&settings->logs, plan, worker);
+    const struct torchrun_settings *settings = plan->spec->torchrun;
+    int rank = worker->local_rank;
+    const char *dir = arena_printf(&plan->arena, "%s/%d", attempt_dir(plan), rank);
+    bool wanted = bitset_count(&settings->shown) == 0 || bitset_has(&settings->shown, rank);
+    if (!settings->discards_logs)
+        worker->error_file = arena_printf(&plan->arena, "%s/error.json", dir);
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
+        struct stream_plan *stream = &worker->streams[channel];
+        bool teed = !settings->discards_logs && bitset_has(&settings->teed[channel], rank);
+        bool redirected =
+            !settings->discards_logs && bitset_has(&settings->redirected[channel], rank);
+        if (teed || redirected)
+            stream->path = arena_printf(&plan->arena, "%s/%s.log", dir, channel_name(channel));
+        stream->shown = wanted && (teed || !redirected);
+        stream->prefix =
+            teed ? torchrun_expand_prefix(&plan->arena, settings->template, settings->role, worker)
+                 : NULL;
+        stream->filtered = wanted && teed && plan->filters[channel].path;
+    }
     torch_set_worker_env(worker);
     if (settings->worker_gpus.count > 0) {
         env_set(&worker->variables, "LOCAL_RANK", "0");
-        env_set(&worker->variables, "CUDA_VISIBLE_DEVICES",
-                settings->worker_gpus.items[worker->local_rank]);
+        env_set(&worker->variables, "CUDA_VISIBLE_DEVICES", settings->worker_gpus.items[rank]);
     }
 }
 
-static void write_files(struct plan *plan)
+static void make_log_dirs(struct plan *plan)
 {
-    const struct torchrun_settings *settings = plan->spec->dialect_data;
-    torchrun_logs_make_dirs(&settings->logs, plan);
+    if (plan->spec->torchrun->discards_logs || !plan->write)
+        return;
+    const char *attempt = attempt_dir(plan);
+    bool has_logs = false;
+    for (int rank = 0; rank < plan->spec->workers; rank++) {
+        plan_make_dir(plan, arena_printf(&plan->arena, "%s/%d", attempt, rank));
+        for (int channel = 0; channel < CHANNEL_COUNT; channel++)
+            has_logs = has_logs || plan->workers[rank].streams[channel].path;
+    }
+    if (has_logs && !plan->dirs->logs)
+        log_info("logging to %s", attempt);
 }
 
 static const struct dialect dialect = {
     .name = "torchrun",
     .plan_job = plan_job,
     .plan_worker = plan_worker,
-    .write_files = write_files,
+    .write_files = make_log_dirs,
 };
+
+/* The other options */
 
 static int usable_cpus(void)
 {
@@ -221,21 +383,14 @@ static bool read_worker_gpus(struct job_spec *spec, struct strlist *gpus, struct
 
 static bool read_command(struct job_spec *spec, const struct options *options, struct error *error)
 {
-    static const char *const script_flags[] = {"-u", NULL};
-    static const char *const module_flags[] = {"-u", "-m", NULL};
-    static const char *const run_path_flags[] = {"-u", "-c", RUN_PATH_PROGRAM, NULL};
     bool is_module = option(options, "module")->number;
-    bool no_python = option(options, "no-python")->number;
-    struct python_call call = {.flags = script_flags, .script_is_file = true};
     if (option(options, "run-path")->number)
-        call.flags = run_path_flags;
-    else if (no_python && is_module)
+        return command_with_python(spec, options, ARGV("-u", "-c", RUN_PATH_PROGRAM), error);
+    if (!option(options, "no-python")->number)
+        return command_with_python(spec, options, is_module ? ARGV("-u", "-m") : ARGV("-u"), error);
+    if (is_module)
         return fail_invalid(error, "--module needs Python, so it cannot go with --no-python");
-    else if (no_python)
-        return command_direct(spec, options, error);
-    else if (is_module)
-        call = (struct python_call){.flags = module_flags, .script_is_file = false};
-    return command_with_python(spec, options, call, error);
+    return command_direct(spec, options, error);
 }
 
 /* A command that is not Python most often starts the one on PATH. */
@@ -261,10 +416,11 @@ bool torchrun_read(struct job_spec *spec, struct options *options, struct error 
 {
     struct torchrun_settings *settings = arena_alloc(spec->arena, 1, sizeof *settings);
     spec->dialect = &dialect;
-    spec->dialect_data = settings;
+    spec->torchrun = settings;
     if (!options_read_variables(options, &spec->inherited, FLAGS_WIN, error))
         return false;
     warn_of_agent_features(&spec->inherited);
+    settings->role = option(options, "role")->text;
     settings->signals = option(options, "signals-to-handle")->text;
     spec->console.show_events = text_equal(option(options, "event-log-handler")->text, "console");
     const char *numa_mode = option(options, "numa-binding")->text;
@@ -272,7 +428,7 @@ bool torchrun_read(struct job_spec *spec, struct options *options, struct error 
         !torchrun_read_rendezvous(spec, options, error) ||
         !common_options_read(spec, options, error) ||
         !read_signals(spec, option(options, "signals-to-handle"), error) ||
-        !torchrun_logs_read(&settings->logs, spec, options, error))
+        !read_logs(spec, options, error))
         return false;
     if (option(options, "virtual-local-rank")->number &&
         !read_worker_gpus(spec, &settings->worker_gpus, error))

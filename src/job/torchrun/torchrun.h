@@ -1,11 +1,14 @@
-/* `longboat torchrun`: the command line of torchrun, as of torch 2.13. torchrun_read() fills the
- * job spec from it, and sets `spec->dialect` to the functions that give workers their environment.
- */
+/* `longboat torchrun`: the command line of torchrun, as of torch 2.13. */
 #pragma once
 
 #include "base/options.h"
-#include "job/spec.h"
+#include "job/plan.h"
 
 extern const struct option_group *const torchrun_options[];
 
+/* Fills the job spec, and sets `spec->dialect` to what gives the workers their environment. */
 bool torchrun_read(struct job_spec *spec, struct options *options, struct error *error);
+
+/* Fills in ${role_name}, ${rank}, ${local_rank} and ${hostname} like Python's string.Template. */
+const char *torchrun_expand_prefix(struct arena *arena, const char *template, const char *role,
+                                   const struct worker_plan *worker);
