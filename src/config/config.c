@@ -337,29 +337,18 @@ static bool read_own_split(struct data_split *split, struct error *error)
     return true;
 }
 
-static bool is_server(void)
-{
-    const char *role = getenv("TRAINING_ROLE");
-    return role && strcasecmp(role, "PSERVER") == 0;
-}
-
-static const char *data_path_of(const struct config_json *file, const char *dataset)
-{
-    struct arena arena = {0};
-    const char *name = arena_printf(&arena, "dataset.%s.data_path", dataset);
-    const char *path = json_get_text(file->whole.values, name);
-    arena_free(&arena);
-    return path;
-}
-
 static bool list_own_files(char ***files, const struct config_json *file, const char *dataset,
                            struct error *error)
 {
-    const char *path = data_path_of(file, dataset);
+    struct arena arena = {0};
+    const char *path =
+        json_get_text(file->whole.values, arena_printf(&arena, "dataset.%s.data_path", dataset));
+    arena_free(&arena);
     if (!*path)
         return fail_invalid(error, "the configuration has no dataset '%s' with a data_path",
                             dataset);
-    if (is_server()) {
+    const char *role = getenv("TRAINING_ROLE");
+    if (role && strcasecmp(role, "PSERVER") == 0) {
         *files = xcalloc(1, sizeof **files);
         return true;
     }

@@ -87,3 +87,25 @@ def test_a_damaged_error_file_is_ignored(box, contents):
         raise ValueError("from the output")
     """)
     assert "ValueError: from the output" in box.run("torchrun", script, status=1).report
+
+
+@pytest.mark.parametrize(
+    "scontrol, host",
+    [
+        ("echo 'NodeName=localhost'; echo '   NodeAddr=127.0.0.7 NodeHostName=n1'", "127.0.0.7"),
+        ("echo 'Node localhost not found' >&2; exit 1", "localhost"),
+    ],
+)
+def test_slurm_gives_the_address_of_a_first_node_whose_name_is_of_no_use(box, port, scontrol, host):
+    box.shell_script(f'echo "$@" >scontrol.args; {scontrol}', "scontrol")
+    env = {
+        "PATH": f"{box.path}:{box.env['PATH']}",
+        "SLURM_JOB_ID": 41,
+        "SLURM_STEP_ID": 0,
+        "SLURM_JOB_NUM_NODES": 2,
+        "SLURM_NODEID": 1,
+        "SLURM_JOB_NODELIST": "localhost,n2",
+    }
+    line = f"torchrun --nnodes auto --master-port {port} --join-timeout 0.2 --no-python true"
+    assert f"{host}:{port}" in box.run(line, env=env, status=124).err
+    assert (box.path / "scontrol.args").read_text() == "show node localhost\n"

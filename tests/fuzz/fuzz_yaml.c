@@ -7,7 +7,7 @@
 #include "submit/paddlerec/command.h"
 #include "submit/paddlerec/config_json.h"
 #include "submit/paddlerec/master.h"
-#include "submit/yaml/python_text.h"
+#include "submit/yaml/pyyaml.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 #include "submit/yaml/document.h"
-#include "submit/yaml/python_text.h"
+#include "submit/yaml/pyyaml.h"
 
 static struct arena arena;
 

@@ -37,7 +37,7 @@ static bool select_devices(struct job_spec *spec, const struct options *options,
 static void plan_collective_job(struct plan *plan)
 {
     const struct job_spec *spec = plan->spec;
-    const struct paddle_settings *settings = spec->dialect_data;
+    const struct paddle_settings *settings = spec->paddle;
     struct env *env = &plan->variables;
     paddle_plan_collective_job(plan);
     set_pod_env(plan);

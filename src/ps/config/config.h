@@ -76,8 +76,7 @@ struct ps_config {
 /* NULL if the table's hyperparameters are valid, or else what is wrong. */
 const char *table_config_problem(const struct table_config *table);
 
-/* Whether both have the same row layout, so that one can load the other's data. Rates may differ.
- */
+/* Whether one can load the other's data: their rows are alike, though rates may differ. */
 bool table_configs_match(const struct table_config *a, const struct table_config *b);
 
 /* NULL if there is none. */

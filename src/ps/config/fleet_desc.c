@@ -223,15 +223,15 @@ static const struct fleet_desc_choice table_classes[] = {
 struct fleet_desc_reader {
     struct ps_config *config;
     struct arena *arena;
-    struct error *error;
-    bool is_2018_form; /* of the table that is being read */
+    struct error *error; /* keeps the first */
 };
 
-static bool fail_at(struct fleet_desc_reader *reader, const json_t *message, const char *field,
+static void fail_at(struct fleet_desc_reader *reader, const json_t *message, const char *field,
                     const char *what)
 {
-    return fail_invalid(reader->error, SOURCE ", line %d: %s", prototext_line(message, field),
-                        what);
+    if (reader->error->kind == ERROR_NONE)
+        error_set(reader->error, ERROR_INVALID, SOURCE ", line %d: %s",
+                  prototext_line(message, field), what);
 }
 
 static void add_notice(struct fleet_desc_reader *reader, const char *text)
@@ -240,24 +240,21 @@ static void add_notice(struct fleet_desc_reader *reader, const char *text)
         strlist_add(reader->arena, &reader->config->notices, text);
 }
 
-/* Leaves `value` alone if the field is not given. */
-static bool read_choice(struct fleet_desc_reader *reader, const json_t *message, const char *field,
-                        const struct fleet_desc_choice *choices, int *value)
+static int get_choice(struct fleet_desc_reader *reader, const json_t *message, const char *field,
+                      const struct fleet_desc_choice *choices, int fallback)
 {
     const char *name = json_get_text(message, field);
     struct strlist names = {0};
     for (; *name && choices->name; choices++) {
-        if (strcasecmp(name, choices->name) == 0) {
-            *value = choices->value;
-            return true;
-        }
+        if (strcasecmp(name, choices->name) == 0)
+            return choices->value;
         strlist_add(reader->arena, &names, choices->name);
     }
-    if (!*name)
-        return true;
-    return fail_at(reader, message, field,
-                   arena_printf(reader->arena, "%s must be one of %s", field,
-                                strlist_join(reader->arena, &names, ", ")));
+    if (*name)
+        fail_at(reader, message, field,
+                arena_printf(reader->arena, "%s must be one of %s", field,
+                             strlist_join(reader->arena, &names, ", ")));
+    return fallback;
 }
 
 static double get_real(const json_t *message, const char *field, double fallback)
@@ -265,37 +262,33 @@ static double get_real(const json_t *message, const char *field, double fallback
     return prototext_real(json_object_get(message, field), fallback);
 }
 
-static void read_float(const json_t *message, const char *field, float *value)
+static struct sparse_rule read_sparse_rule(struct fleet_desc_reader *reader, const json_t *message,
+                                           int kind)
 {
-    *value = (float)get_real(message, field, *value);
-}
-
-static bool read_sparse_numbers(struct fleet_desc_reader *reader, const json_t *message,
-                                struct sparse_rule *rule)
-{
+    struct sparse_rule rule = sparse_rule_defaults((enum sparse_rule_kind)kind);
     const json_t *bounds = json_object_get(message, "weight_bounds");
     if (json_array_size(bounds) != 0 && json_array_size(bounds) != 2)
-        return fail_at(reader, message, "weight_bounds",
-                       "weight_bounds needs two values, the lowest weight and the highest");
-    read_float(message, "learning_rate", &rule->learning_rate);
-    read_float(message, "initial_range", &rule->initial_range);
-    read_float(message, "initial_g2sum", &rule->initial_g2sum);
-    read_float(message, "beta1_decay_rate", &rule->beta1);
-    read_float(message, "beta2_decay_rate", &rule->beta2);
-    read_float(message, "ada_epsilon", &rule->epsilon);
-    rule->lowest = (float)prototext_real(json_array_get(bounds, 0), rule->lowest);
-    rule->highest = (float)prototext_real(json_array_get(bounds, 1), rule->highest);
-    return true;
+        fail_at(reader, message, "weight_bounds",
+                "weight_bounds needs two values, the lowest weight and the highest");
+    rule.learning_rate = (float)get_real(message, "learning_rate", rule.learning_rate);
+    rule.initial_range = (float)get_real(message, "initial_range", rule.initial_range);
+    rule.initial_g2sum = (float)get_real(message, "initial_g2sum", rule.initial_g2sum);
+    rule.beta1 = (float)get_real(message, "beta1_decay_rate", rule.beta1);
+    rule.beta2 = (float)get_real(message, "beta2_decay_rate", rule.beta2);
+    rule.epsilon = (float)get_real(message, "ada_epsilon", rule.epsilon);
+    rule.lowest = (float)prototext_real(json_array_get(bounds, 0), rule.lowest);
+    rule.highest = (float)prototext_real(json_array_get(bounds, 1), rule.highest);
+    return rule;
 }
 
-static bool read_rule_choice(struct fleet_desc_reader *reader, const json_t *choice, int kind,
-                             struct sparse_rule *rule)
+/* The accessor's `field` names a rule, and has a block of numbers for each kind. */
+static struct sparse_rule read_rule_choice(struct fleet_desc_reader *reader, const json_t *accessor,
+                                           const char *field, int fallback)
 {
-    if (!read_choice(reader, choice, "name", sparse_rules, &kind))
-        return false;
-    *rule = sparse_rule_defaults((enum sparse_rule_kind)kind);
-    const char *block = sparse_rule_name(kind == SPARSE_STD_ADAGRAD ? SPARSE_ADAGRAD : rule->kind);
-    return read_sparse_numbers(reader, json_object_get(choice, block), rule);
+    const json_t *choice = json_object_get(accessor, field);
+    int kind = get_choice(reader, choice, "name", sparse_rules, fallback);
+    const char *block = sparse_rule_name(kind == SPARSE_STD_ADAGRAD ? SPARSE_ADAGRAD : kind);
+    return read_sparse_rule(reader, json_object_get(choice, block), kind);
 }
 
 static void read_ctr_numbers(const json_t *accessor, struct ctr_config *ctr)
@@ -315,48 +308,41 @@ static size_t get_size(const json_t *message, const char *field, size_t fallback
     return value ? (size_t)json_integer_value(value) : fallback;
 }
 
-static bool read_sparse(struct fleet_desc_reader *reader, const json_t *accessor, int kind,
+static void read_sparse(struct fleet_desc_reader *reader, const json_t *message, int kind,
                         struct table_config *table)
 {
+    const json_t *accessor = json_object_get(message, "accessor");
+    struct ctr_config *ctr = &table->ctr;
     table->dim = get_size(accessor, "embedx_dim", 8);
     table->kind = kind == ACCESSOR_PLAIN ? TABLE_SPARSE : TABLE_CTR;
-    if (kind == ACCESSOR_PLAIN)
-        return read_rule_choice(reader, json_object_get(accessor, "sparse_commonsgd_param"),
-                                SPARSE_ADAM, &table->rule);
-    table->ctr = ctr_config_defaults((enum ctr_layout)kind, table->rule);
-    if (reader->is_2018_form) /* which has no defaults for these */
-        table->ctr =
-            (struct ctr_config){.layout = table->ctr.layout,
-                                .delete_after_unseen_days = table->ctr.delete_after_unseen_days};
-    read_ctr_numbers(accessor, &table->ctr);
-    if (get_size(accessor, "fea_dim", table->dim + 3) != table->dim + 3)
-        add_notice(reader,
-                   arena_printf(
-                       reader->arena,
-                       SOURCE
-                       "'s table %d has a fea_dim other than embedx_dim + 3, and embedx_dim counts",
-                       table->id));
-    if (kind == CTR_UNIT) {
-        if (!read_rule_choice(reader, json_object_get(accessor, "embed_sgd_param"), SPARSE_ADAGRAD,
-                              &table->rule))
-            return false;
-        return read_rule_choice(reader, json_object_get(accessor, "embedx_sgd_param"),
-                                SPARSE_ADAGRAD, &table->ctr.embedx_rule);
+    if (kind == ACCESSOR_PLAIN) {
+        table->rule = read_rule_choice(reader, accessor, "sparse_commonsgd_param", SPARSE_ADAM);
+        return;
     }
-    table->rule = sparse_rule_defaults(SPARSE_ADAGRAD);
-    bool ok =
-        read_sparse_numbers(reader, json_object_get(accessor, "sparse_sgd_param"), &table->rule);
-    table->ctr.embedx_rule = table->rule;
-    return ok;
+    *ctr = ctr_config_defaults((enum ctr_layout)kind, table->rule);
+    if (json_object_get(message, "shared_num")) /* the 2018 form, which has no other defaults */
+        *ctr = (struct ctr_config){.layout = ctr->layout,
+                                   .delete_after_unseen_days = ctr->delete_after_unseen_days};
+    read_ctr_numbers(accessor, ctr);
+    if (get_size(accessor, "fea_dim", table->dim + 3) != table->dim + 3)
+        add_notice(reader, arena_printf(reader->arena,
+                                        SOURCE "'s table %d has a fea_dim other than "
+                                               "embedx_dim + 3, and embedx_dim counts",
+                                        table->id));
+    if (kind == CTR_UNIT) {
+        table->rule = read_rule_choice(reader, accessor, "embed_sgd_param", SPARSE_ADAGRAD);
+        ctr->embedx_rule = read_rule_choice(reader, accessor, "embedx_sgd_param", SPARSE_ADAGRAD);
+    } else {
+        table->rule = ctr->embedx_rule =
+            read_sparse_rule(reader, json_object_get(accessor, "sparse_sgd_param"), SPARSE_ADAGRAD);
+    }
 }
 
-static bool read_dense(struct fleet_desc_reader *reader, const json_t *accessor,
+static void read_dense(struct fleet_desc_reader *reader, const json_t *accessor,
                        struct table_config *table)
 {
     const json_t *choice = json_object_get(accessor, "dense_sgd_param");
-    int kind = DENSE_ADAM_D2SUM;
-    if (!read_choice(reader, choice, "name", dense_rules, &kind))
-        return false;
+    int kind = get_choice(reader, choice, "name", dense_rules, DENSE_ADAM_D2SUM);
     struct dense_rule rule = dense_rule_defaults((enum dense_rule_kind)kind);
     const json_t *numbers = json_object_get(choice, kind == DENSE_SGD ? "naive" : "adam");
     rule.learning_rate = get_real(numbers, "learning_rate", rule.learning_rate);
@@ -372,27 +358,22 @@ static bool read_dense(struct fleet_desc_reader *reader, const json_t *accessor,
     table->kind = TABLE_DENSE;
     table->dim = get_size(accessor, "fea_dim", 0);
     table->dense_rule = rule;
-    return true;
 }
 
 /* The type, the table's class and the accessor's can each give the kind, and must agree. */
-static bool read_kind(struct fleet_desc_reader *reader, const json_t *message, int *kind)
+static int read_kind(struct fleet_desc_reader *reader, const json_t *message)
 {
-    const json_t *accessor = json_object_get(message, "accessor");
-    bool has_type = json_object_get(message, "type") != NULL;
-    int dense = has_type ? json_get_int(message, "type") : -1;
-    int class_is_dense = dense;
-    if (!read_choice(reader, message, "table_class", table_classes, &class_is_dense))
-        return false;
-    *kind = class_is_dense == 1 ? ACCESSOR_DENSE : CTR_CLASSIC;
-    if (!read_choice(reader, accessor, "accessor_class", accessors, kind))
-        return false;
-    if ((has_type && dense != class_is_dense) ||
-        (class_is_dense >= 0 && class_is_dense != (*kind == ACCESSOR_DENSE)))
-        return fail_at(
+    /* Each is 1 for dense, 0 for sparse, or -1 if it is not given. */
+    int by_type = json_object_get(message, "type") ? json_get_int(message, "type") : -1;
+    int by_class = get_choice(reader, message, "table_class", table_classes, by_type);
+    int kind = get_choice(reader, json_object_get(message, "accessor"), "accessor_class", accessors,
+                          by_class == 1 ? ACCESSOR_DENSE : CTR_CLASSIC);
+    if ((by_type >= 0 && by_type != by_class) ||
+        (by_class >= 0 && by_class != (kind == ACCESSOR_DENSE)))
+        fail_at(
             reader, message, NULL,
             "this table's type, table_class and accessor_class disagree on whether it is dense");
-    return true;
+    return kind;
 }
 
 static void note_unsupported(struct fleet_desc_reader *reader, const json_t *message)
@@ -407,19 +388,17 @@ static void note_unsupported(struct fleet_desc_reader *reader, const json_t *mes
         add_notice(reader, SOURCE "'s SSD tables are kept wholly in memory");
 }
 
-static bool read_table(struct fleet_desc_reader *reader, const json_t *message,
+static void read_table(struct fleet_desc_reader *reader, const json_t *message,
                        struct table_config *table)
 {
-    const json_t *accessor = json_object_get(message, "accessor");
     size_t id = get_size(message, "table_id", 0);
     size_t shards = get_size(message, "shard_num", get_size(message, "shared_num", 0));
-    int kind;
     if (id > INT_MAX || shards > INT_MAX)
-        return fail_at(reader, message, id > INT_MAX ? "table_id" : "shard_num",
-                       "this number is too large");
+        fail_at(reader, message, id > INT_MAX ? "table_id" : "shard_num",
+                "this number is too large");
     if (config_find_table(reader->config, (int)id))
-        return fail_at(reader, message, "table_id",
-                       arena_printf(reader->arena, "there is a table %zu already", id));
+        fail_at(reader, message, "table_id",
+                arena_printf(reader->arena, "there is a table %zu already", id));
     *table = (struct table_config){
         .id = (int)id,
         .seed = id,
@@ -427,18 +406,15 @@ static bool read_table(struct fleet_desc_reader *reader, const json_t *message,
         .paddle_compresses = json_is_true(json_object_get(message, "compress_in_save")),
     };
     note_unsupported(reader, message);
-    reader->is_2018_form = json_object_get(message, "shared_num") != NULL;
-    if (!read_kind(reader, message, &kind))
-        return false;
-    bool ok = kind == ACCESSOR_DENSE ? read_dense(reader, accessor, table)
-                                     : read_sparse(reader, accessor, kind, table);
-    if (!ok)
-        return false;
+    int kind = read_kind(reader, message);
+    if (kind == ACCESSOR_DENSE)
+        read_dense(reader, json_object_get(message, "accessor"), table);
+    else
+        read_sparse(reader, message, kind, table);
     const char *problem = table_config_problem(table);
-    if (!problem)
-        return true;
-    return fail_at(reader, message, "accessor",
-                   arena_printf(reader->arena, "table %zu: %s", id, problem));
+    if (problem)
+        fail_at(reader, message, "accessor",
+                arena_printf(reader->arena, "table %zu: %s", id, problem));
 }
 
 static bool read_tables(struct fleet_desc_reader *reader, const json_t *root)
@@ -453,22 +429,23 @@ static bool read_tables(struct fleet_desc_reader *reader, const json_t *root)
                             SOURCE " describes no table; give it server_param { "
                                    "downpour_server_param { downpour_table_param { ... } } }");
     if (count > MAX_TABLES)
-        return fail_at(reader, json_array_get(tables, MAX_TABLES), NULL,
-                       "there can be 4,096 tables at most");
-    config->tables = arena_alloc(reader->arena, count, sizeof *config->tables);
-    for (size_t i = 0; i < count; i++, config->table_count++)
-        if (!read_table(reader, json_array_get(tables, i), &config->tables[i]))
-            return false;
+        fail_at(reader, json_array_get(tables, MAX_TABLES), NULL,
+                "there can be 4,096 tables at most");
+    config->tables =
+        arena_alloc(reader->arena, count > MAX_TABLES ? 0 : count, sizeof *config->tables);
+    for (size_t i = 0; i < count && reader->error->kind == ERROR_NONE; i++, config->table_count++)
+        read_table(reader, json_array_get(tables, i), &config->tables[i]);
     if (*json_get_text(json_object_get(root, "fs_client_param"), "hadoop_bin"))
         add_notice(reader, SOURCE
                    "'s hadoop_bin is never run, so checkpoints are in local directories only");
-    return true;
+    return reader->error->kind == ERROR_NONE;
 }
 
 bool fleet_desc_read(struct ps_config *config, struct arena *arena, const char *text, size_t length,
                      struct error *error)
 {
     *config = (struct ps_config){0};
+    error->kind = ERROR_NONE;
     json_t *root = prototext_parse(fleet_desc_schema, SOURCE, text, length, error);
     if (!root)
         return false;

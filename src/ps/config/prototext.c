@@ -158,15 +158,6 @@ static void lexer_next(struct prototext_lexer *lexer)
     }
 }
 
-/* Reads the first token. Free `text` when done. */
-static void lexer_begin(struct prototext_lexer *lexer, const char *text, size_t length)
-{
-    size_t mark = strlen(BYTE_ORDER_MARK);
-    *lexer = (struct prototext_lexer){.at = text, .end = text + length, .line = 1};
-    lexer->at += length >= mark && memcmp(text, BYTE_ORDER_MARK, mark) == 0 ? mark : 0;
-    lexer_next(lexer);
-}
-
 /* Advances if the current token is that punctuation mark. */
 static bool lexer_accept(struct prototext_lexer *lexer, char mark)
 {
@@ -176,26 +167,16 @@ static bool lexer_accept(struct prototext_lexer *lexer, char mark)
     return true;
 }
 
-/* The parser */
+/* The parser, by recursive descent. It goes no deeper than the schema. */
 
 /* The members that hold line numbers. No field's name can start with @. */
 #define LINES "@lines"
 #define OWN_LINE "@"
 
 enum {
-    MAX_DEPTH = 16,
     MAX_NAME_BYTES = 64,
     MAX_REPEATS = 100000,
     MAX_MESSAGES = 100000,
-};
-
-struct prototext_level {
-    const struct proto_field *schema;
-    json_t *object;
-    char closer;
-    /* Of the field whose list of messages is open at this level. */
-    const struct proto_field *listed;
-    json_t *list;
 };
 
 struct prototext_parser {
@@ -203,8 +184,6 @@ struct prototext_parser {
     const char *source;
     struct error *error;
     locale_t c_locale; /* a library's host may have a locale with a decimal comma */
-    struct prototext_level levels[MAX_DEPTH];
-    int depth;
     int messages;
     char name[MAX_NAME_BYTES]; /* of the current field, as the schema spells it */
 };
@@ -273,19 +252,8 @@ static json_t *read_word(const struct prototext_parser *parser, const struct pro
                                      : read_integer(word, field->type == PROTO_INTEGER);
 }
 
-/* Takes ownership of `value`. */
-static bool store(struct prototext_parser *parser, json_t *list, json_t *value)
-{
-    if (!list)
-        return json_object_set_new(parser->levels[parser->depth].object, parser->name, value) == 0;
-    json_array_append_new(list, value);
-    if (json_array_size(list) > MAX_REPEATS)
-        return fail_expected(parser, "at most 100,000 values");
-    return true;
-}
-
-static bool read_scalar(struct prototext_parser *parser, const struct proto_field *field,
-                        json_t *list)
+/* NULL if it fails. */
+static json_t *read_scalar(struct prototext_parser *parser, const struct proto_field *field)
 {
     static const char *const expected[] = {[PROTO_STRING] = "a string in quotes",
                                            [PROTO_INTEGER] = "a whole number",
@@ -300,10 +268,11 @@ static bool read_scalar(struct prototext_parser *parser, const struct proto_fiel
     if (!value) {
         char choice[200];
         snprintf(choice, sizeof choice, "one of %s", field->values ? field->values : "");
-        return fail_expected(parser, field->type == PROTO_ENUM ? choice : expected[field->type]);
+        fail_expected(parser, field->type == PROTO_ENUM ? choice : expected[field->type]);
+        return NULL;
     }
     lexer_next(lexer);
-    return store(parser, list, value);
+    return value;
 }
 
 static void set_line(json_t *message, const char *field, int line)
@@ -313,59 +282,55 @@ static void set_line(json_t *message, const char *field, int line)
     json_object_set_new(json_object_get(message, LINES), field, json_integer(line));
 }
 
-static bool open_message(struct prototext_parser *parser, const struct proto_field *field,
-                         json_t *list)
+static bool read_field(struct prototext_parser *parser, const struct proto_field *schema,
+                       json_t *message, const char *expected);
+
+/* NOLINTNEXTLINE(misc-no-recursion): the depth is bounded */
+static bool read_block(struct prototext_parser *parser, const struct proto_field *schema,
+                       json_t *message)
 {
-    int line = parser->lexer.token_line;
+    set_line(message, OWN_LINE, parser->lexer.token_line);
     bool has_braces = lexer_accept(&parser->lexer, '{');
     if (!has_braces && !lexer_accept(&parser->lexer, '<'))
         return fail_expected(parser, "{");
-    if (parser->depth + 1 == MAX_DEPTH || ++parser->messages > MAX_MESSAGES)
-        return fail_expected(parser, "at most 100,000 blocks, nested 15 deep,");
-    json_t *object =
-        list ? NULL : json_object_get(parser->levels[parser->depth].object, parser->name);
-    if (!object) {
-        object = json_object();
-        if (!store(parser, list, object))
+    if (++parser->messages > MAX_MESSAGES)
+        return fail_expected(parser, "at most 100,000 blocks");
+    while (!lexer_accept(&parser->lexer, has_braces ? '}' : '>'))
+        if (!read_field(parser, schema, message, "a field's name, or the end of a block"))
             return false;
-    }
-    set_line(object, OWN_LINE, line);
-    parser->levels[++parser->depth] = (struct prototext_level){
-        .schema = field->message, .object = object, .closer = has_braces ? '}' : '>'};
+    *parser->name = '\0';
     return true;
 }
 
-static void skip_separator(struct prototext_parser *parser)
+/* Appends it to `list` if the field is repeated, or else makes it a member of `message`. */
+/* NOLINTNEXTLINE(misc-no-recursion): the depth is bounded */
+static bool read_value(struct prototext_parser *parser, const struct proto_field *field,
+                       json_t *message, json_t *list)
 {
-    if (!lexer_accept(&parser->lexer, ','))
-        lexer_accept(&parser->lexer, ';');
+    bool is_block = field->type == PROTO_MESSAGE;
+    json_t *earlier = list ? NULL : json_object_get(message, parser->name);
+    if (is_block && earlier)
+        return read_block(parser, field->message, earlier);
+    json_t *value = is_block ? json_object() : read_scalar(parser, field);
+    if (!value)
+        return false;
+    if (list)
+        json_array_append_new(list, value);
+    else
+        json_object_set_new(message, parser->name, value);
+    if (json_array_size(list) > MAX_REPEATS)
+        return fail_expected(parser, "at most 100,000 values");
+    return is_block ? read_block(parser, field->message, value) : true;
 }
 
-static bool close_message(struct prototext_parser *parser)
-{
-    struct prototext_level *level = &parser->levels[--parser->depth];
-    if (level->listed && lexer_accept(&parser->lexer, ','))
-        return open_message(parser, level->listed, level->list);
-    if (level->listed && !lexer_accept(&parser->lexer, ']'))
-        return fail_expected(parser, "a comma or ]");
-    level->listed = NULL;
-    skip_separator(parser);
-    return true;
-}
-
-/* After its [. */
+/* NOLINTNEXTLINE(misc-no-recursion): the depth is bounded */
 static bool read_list(struct prototext_parser *parser, const struct proto_field *field,
                       json_t *list)
 {
     if (lexer_accept(&parser->lexer, ']'))
         return true;
-    if (field->type == PROTO_MESSAGE) {
-        parser->levels[parser->depth].listed = field;
-        parser->levels[parser->depth].list = list;
-        return open_message(parser, field, list);
-    }
     do
-        if (!read_scalar(parser, field, list))
+        if (!read_value(parser, field, NULL, list))
             return false;
     while (lexer_accept(&parser->lexer, ','));
     if (!lexer_accept(&parser->lexer, ']'))
@@ -373,50 +338,32 @@ static bool read_list(struct prototext_parser *parser, const struct proto_field 
     return true;
 }
 
-static const struct proto_field *read_name(struct prototext_parser *parser)
+/* NOLINTNEXTLINE(misc-no-recursion): the depth is bounded */
+static bool read_field(struct prototext_parser *parser, const struct proto_field *schema,
+                       json_t *message, const char *expected)
 {
-    const struct prototext_level *level = &parser->levels[parser->depth];
-    const struct proto_field *field = level->schema;
     struct prototext_lexer *lexer = &parser->lexer;
-    if (lexer->kind != TOKEN_WORD) {
-        fail_expected(parser,
-                      parser->depth ? "a field's name, or the end of a block" : "a field's name");
-        return NULL;
-    }
+    const struct proto_field *field = schema;
+    *parser->name = '\0';
+    if (lexer->kind != TOKEN_WORD)
+        return fail_expected(parser, expected);
     while (field->names && find_word(field->names, lexer->text.data, parser->name) < 0)
         field++;
-    if (!field->names) {
-        error_set(parser->error, ERROR_INVALID,
-                  "%s, line %d: there is no field %.64s in this place", parser->source,
-                  lexer->token_line, lexer->text.data);
-        return NULL;
-    }
-    set_line(level->object, parser->name, lexer->token_line);
+    if (!field->names)
+        return fail_invalid(parser->error, "%s, line %d: there is no field %.64s in this place",
+                            parser->source, lexer->token_line, lexer->text.data);
+    set_line(message, parser->name, lexer->token_line);
     lexer_next(lexer);
-    return field;
-}
-
-static bool read_field(struct prototext_parser *parser)
-{
-    json_t *object = parser->levels[parser->depth].object;
-    const struct proto_field *field = read_name(parser);
-    if (!field)
-        return false;
-    if (!lexer_accept(&parser->lexer, ':') && field->type != PROTO_MESSAGE)
+    if (!lexer_accept(lexer, ':') && field->type != PROTO_MESSAGE)
         return fail_expected(parser, "a colon");
-    if (field->repeated && !json_object_get(object, parser->name))
-        json_object_set_new(object, parser->name, json_array());
-    json_t *list = field->repeated ? json_object_get(object, parser->name) : NULL;
-    int depth = parser->depth;
-    bool ok;
-    if (list && lexer_accept(&parser->lexer, '['))
-        ok = read_list(parser, field, list);
-    else if (field->type == PROTO_MESSAGE)
-        ok = open_message(parser, field, list);
-    else
-        ok = read_scalar(parser, field, list);
-    if (ok && parser->depth == depth)
-        skip_separator(parser);
+
+    if (field->repeated && !json_object_get(message, parser->name))
+        json_object_set_new(message, parser->name, json_array());
+    json_t *list = field->repeated ? json_object_get(message, parser->name) : NULL;
+    bool ok = list && lexer_accept(lexer, '[') ? read_list(parser, field, list)
+                                               : read_value(parser, field, message, list);
+    if (ok && !lexer_accept(lexer, ','))
+        lexer_accept(lexer, ';');
     return ok;
 }
 
@@ -427,20 +374,20 @@ json_t *prototext_parse(const struct proto_field *schema, const char *source, co
         error_set(error, ERROR_INVALID, "%s is longer than 16 MiB", source);
         return NULL;
     }
-    json_t *root = json_object();
     struct prototext_parser parser = {
-        .source = source, .error = error, .levels[0] = {.schema = schema, .object = root}};
-    parser.c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0);
+        .lexer = {.at = text, .end = text + length, .line = 1},
+        .source = source,
+        .error = error,
+        .c_locale = newlocale(LC_ALL_MASK, "C", (locale_t)0),
+    };
+    size_t mark = strlen(BYTE_ORDER_MARK);
+    parser.lexer.at += length >= mark && memcmp(text, BYTE_ORDER_MARK, mark) == 0 ? mark : 0;
+    lexer_next(&parser.lexer);
+    json_t *root = json_object();
     set_line(root, OWN_LINE, 1);
-    lexer_begin(&parser.lexer, text, length);
     bool ok = true;
-    while (ok && (parser.depth > 0 || parser.lexer.kind != TOKEN_END)) {
-        *parser.name = '\0';
-        if (parser.depth > 0 && lexer_accept(&parser.lexer, parser.levels[parser.depth].closer))
-            ok = close_message(&parser);
-        else
-            ok = read_field(&parser);
-    }
+    while (ok && parser.lexer.kind != TOKEN_END)
+        ok = read_field(&parser, schema, root, "a field's name");
     buffer_free(&parser.lexer.text);
     freelocale(parser.c_locale);
     if (!ok)

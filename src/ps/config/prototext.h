@@ -21,7 +21,7 @@ enum proto_type {
     PROTO_MESSAGE,
 };
 
-/* A message is an array of these, which ends with a zeroed one. */
+/* A message is an array of these, which ends with a zeroed one. It may not contain itself. */
 struct proto_field {
     const char *names; /* of fields that are alike, separated by spaces */
     enum proto_type type;

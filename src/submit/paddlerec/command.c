@@ -41,22 +41,18 @@ static const char *replace_workspace_quoted(const struct rec_config *config, con
     return buffer_finish(&out, config->arena);
 }
 
-static bool starts_with_builtin(const struct strlist *words)
-{
-    static const char *const builtins[] = {"exec",   "exit",   "cd",   "source", ".", "eval",
-                                           "export", "ulimit", "time", "!",      ":", NULL};
-    return words->count > 0 && text_is_among(words->items[0], builtins);
-}
-
 static bool read_shell_line(const struct rec_config *config, struct rec_command *command,
                             struct error *error)
 {
+    static const char *const builtins[] = {"exec",   "exit",   "cd",   "source", ".", "eval",
+                                           "export", "ulimit", "time", "!",      ":", NULL};
     const char *text = replace_workspace_quoted(config, command->source->text);
     struct shell_words split;
     /* In a comment or a here-document a lone quote is fine, so that is left to the shell. */
     if (!shell_words_split(config->arena, text, &split) && !split.needs_shell)
         return value_fail(command->source, error, "a quote is not closed");
-    command->words = split.needs_shell || starts_with_builtin(&split.words)
+    bool is_builtin = split.words.count > 0 && text_is_among(split.words.items[0], builtins);
+    command->words = split.needs_shell || is_builtin
                          ? words_of(config->arena, ARGV("sh", "-c", text))
                          : split.words;
     return true;
@@ -74,7 +70,7 @@ static bool read_words(const struct rec_config *config, struct rec_command *comm
         return false;
     for (int i = 0; i < source->count; i++) {
         const struct value *word = source->items[i];
-        if (word->kind == VALUE_LIST || word->kind == VALUE_MAP)
+        if (!value_is_scalar(word))
             return value_fail(word, error, "expected a word; put it in quotes");
         strlist_add(config->arena, &command->words,
                     rec_replace_workspace(config->arena, word->text, config->workspace));
@@ -82,12 +78,6 @@ static bool read_words(const struct rec_config *config, struct rec_command *comm
     if (command->words.count <= 0 || !*command->words.items[0])
         return value_fail(source, error, "expected a program to run");
     return true;
-}
-
-static bool runs_module(const struct strlist *words, const char *module)
-{
-    int index = strlist_find(words, "-m");
-    return index > 0 && index + 1 < words->count && text_equal(words->items[index + 1], module);
 }
 
 /* paddlerec.run goes through the file's own modes on each node. In collective mode it also starts
@@ -101,20 +91,23 @@ static bool can_use_paddlerec_run(const struct rec_runner *runner)
     return modes.count == 1 && text_equal(modes.items[0], runner->name);
 }
 
-static const struct value *unless_blank(const struct value *value)
+static bool is_given(const struct value *value)
 {
-    return value && value->kind == VALUE_STRING && text_is_blank(value->text) ? NULL : value;
+    return value && (value->kind != VALUE_STRING || !text_is_blank(value->text));
 }
 
 bool rec_command_choose(const struct rec_runner *runner, const struct value *start_cmd,
                         const char *config_path, struct rec_command *command, struct error *error)
 {
     const struct rec_config *config = runner->config;
-    const struct value *own = unless_blank(value_get(runner->keys, "command"));
-    *command = (struct rec_command){.source = own ? own : unless_blank(start_cmd)};
+    const struct value *own = value_get(runner->keys, "command");
+    *command = (struct rec_command){.source = is_given(own)         ? own
+                                              : is_given(start_cmd) ? start_cmd
+                                                                    : NULL};
     if (command->source && !read_words(config, command, error))
         return false;
-    bool is_paddlerec_run = command->source && runs_module(&command->words, "paddlerec.run");
+    int module = strlist_find(&command->words, "-m") + 1;
+    bool is_paddlerec_run = module > 1 && text_equal(command->words.items[module], "paddlerec.run");
     if (is_paddlerec_run && !can_use_paddlerec_run(runner)) {
         log_info("%s:%d: paddlerec.run would not run just the runner %s, so its trainer is started "
                  "directly",
@@ -133,7 +126,7 @@ bool rec_command_choose(const struct rec_runner *runner, const struct value *sta
 int rec_command_script_index(const struct strlist *words)
 {
     const char *first = words->items[0];
-    const char *name = strrchr(first, '/') ? strrchr(first, '/') + 1 : first;
+    const char *name = basename(first);
     bool is_interpreter = (text_starts(name, "python") && !text_ends(name, ".py")) ||
                           text_equal(name, "sh") || text_equal(name, "bash");
     if (!is_interpreter)

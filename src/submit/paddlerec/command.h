@@ -3,7 +3,7 @@
 #pragma once
 
 #include "job/spec.h"
-#include "submit/paddlerec/runner.h"
+#include "submit/paddlerec/config.h"
 
 #define PACKAGE_ADVICE "install paddle-rec for the job's Python, or name that with PYTHON_EXEC"
 

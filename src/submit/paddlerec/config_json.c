@@ -1,9 +1,10 @@
 #include "submit/paddlerec/config_json.h"
 
+#include "base/array.h"
 #include "base/text.h"
 #include "submit/paddlerec/env_table.h"
 #include "submit/paddlerec/uploads.h"
-#include "submit/yaml/python_text.h"
+#include "submit/yaml/pyyaml.h"
 
 #include <limits.h>
 
@@ -98,32 +99,33 @@ static json_t *resolve_value(const struct rec_resolver *resolver, const struct v
     return json_text(is_path ? rec_uploads_path(config->arena, resolver->file_set, text) : text);
 }
 
-typedef void leaf_visitor(const struct rec_resolver *resolver, const char *name,
-                          const struct value *leaf, void *context);
+/* The file's values under their dotted names. */
+struct rec_leaves {
+    struct strlist names;
+    const struct value **values;
+    int count;
+};
 
 /* NOLINTNEXTLINE(misc-no-recursion): the depth is bounded */
-static void flatten(const struct rec_resolver *resolver, const struct value *map,
-                    const char *prefix, leaf_visitor *visit, void *context)
+static void flatten(struct arena *arena, const struct value *map, const char *prefix,
+                    struct rec_leaves *leaves)
 {
-    struct arena *arena = resolver->config->arena;
     for (int i = 0; i < map->count; i++) {
         const struct value *value = map->items[i];
         const char *name = arena_printf(arena, "%s%s", prefix, value->key);
-        if (value->kind == VALUE_MAP)
-            flatten(resolver, value, arena_printf(arena, "%s.", name), visit, context);
-        else if (!rec_is_named_list(value))
-            visit(resolver, name, value, context);
-        for (int j = 0; rec_is_named_list(value) && j < value->count; j++)
-            flatten(resolver, value->items[j],
-                    arena_printf(arena, "%s.%s.", name, value_get(value->items[j], "name")->text),
-                    visit, context);
+        if (value->kind == VALUE_MAP) {
+            flatten(arena, value, arena_printf(arena, "%s.", name), leaves);
+        } else if (rec_is_named_list(value)) {
+            for (int j = 0; j < value->count; j++) {
+                const char *element = value_get(value->items[j], "name")->text;
+                flatten(arena, value->items[j], arena_printf(arena, "%s.%s.", name, element),
+                        leaves);
+            }
+        } else {
+            strlist_add(arena, &leaves->names, name);
+            *ARRAY_ADD(arena, leaves->values, leaves->count) = value;
+        }
     }
-}
-
-static void add_member(const struct rec_resolver *resolver, const char *name,
-                       const struct value *leaf, void *object)
-{
-    json_object_set_new(object, name, resolve_value(resolver, leaf));
 }
 
 /* Frees `defaults`. */
@@ -195,7 +197,11 @@ const char *rec_config_json(const struct rec_runner *runner, const struct file_s
     json_t *phases = json_array(), *values = json_object();
     for (int i = 0; i < runner->phase_count; i++)
         json_array_append_new(phases, phase_to_json(&resolver, &runner->phases[i]));
-    flatten(&resolver, runner->config->root, "", add_member, values);
+    struct rec_leaves leaves = {0};
+    flatten(runner->config->arena, runner->config->root, "", &leaves);
+    for (int i = 0; i < leaves.count; i++)
+        json_object_set_new(values, leaves.names.items[i],
+                            resolve_value(&resolver, leaves.values[i]));
     return json_finish(json_pack("{si so so so ss sb}", "version", CONFIG_JSON_VERSION, "runner",
                                  runner_to_json(&resolver, runner), "phases", phases, "values",
                                  with_defaults(values, json_pack("{sb}", "debug", false)), "engine",
@@ -203,34 +209,25 @@ const char *rec_config_json(const struct rec_runner *runner, const struct file_s
                        runner->config->arena);
 }
 
-struct rec_config_printer {
-    struct env_table table;
-    const char *own_prefix; /* of the runner's keys */
-};
-
-static void add_row(const struct rec_resolver *resolver, const char *name, const struct value *leaf,
-                    void *context)
-{
-    struct rec_config_printer *printer = context;
-    struct arena *arena = resolver->config->arena;
-    if (text_starts(name, "runner.") && !text_starts(name, printer->own_prefix))
-        return;
-    json_t *json = resolve_value(resolver, leaf);
-    const char *text =
-        json_is_string(json) ? json_string_value(json) : value_python_text(arena, leaf);
-    if (json_is_string(json) || json_is_array(json))
-        text = env_table_masked(arena, leaf->key, text, json_is_array(json));
-    env_table_set(&printer->table, name, text);
-    json_decref(json);
-}
-
 void rec_config_print(const struct rec_runner *runner, const struct file_set *file_set)
 {
     struct arena *arena = runner->config->arena;
-    struct rec_config_printer printer = {
-        .table = {.arena = arena, .title = "paddlerec Global Envs"},
-        .own_prefix = arena_printf(arena, "runner.%s.", runner->name)};
-    flatten(&(struct rec_resolver){runner->config, file_set}, runner->config->root, "", add_row,
-            &printer);
-    env_table_print(&printer.table, stdout);
+    struct env_table table = {.arena = arena, .title = "paddlerec Global Envs"};
+    const char *own_prefix = arena_printf(arena, "runner.%s.", runner->name);
+    struct rec_leaves leaves = {0};
+    flatten(arena, runner->config->root, "", &leaves);
+    for (int i = 0; i < leaves.count; i++) {
+        const char *name = leaves.names.items[i];
+        const struct value *leaf = leaves.values[i];
+        if (text_starts(name, "runner.") && !text_starts(name, own_prefix))
+            continue;
+        json_t *json = resolve_value(&(struct rec_resolver){runner->config, file_set}, leaf);
+        const char *text =
+            json_is_string(json) ? json_string_value(json) : value_python_text(arena, leaf);
+        if (json_is_string(json) || json_is_array(json))
+            text = env_table_masked(arena, leaf->key, text, json_is_array(json));
+        env_table_set(&table, name, text);
+        json_decref(json);
+    }
+    env_table_print(&table, stdout);
 }

@@ -1,17 +1,19 @@
 #include "submit/paddlerec/engine.h"
 
+#include "base/file_tree.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "job/devices.h"
 #include "job/paddle/paddle.h"
 #include "submit/back_end.h"
 #include "submit/interrupts.h"
 #include "submit/paddlerec/config_json.h"
 #include "submit/paddlerec/master.h"
-#include "submit/paddlerec/preflight.h"
 #include "submit/paddlerec/uploads.h"
 #include "submit/paddlerec/worker.h"
 #include "submit/submit.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -19,13 +21,204 @@
 
 #define PACKAGE_PREFIX "paddlerec."
 
+enum preflight_mode {
+    PREFLIGHT_WARN,      /* in a dry run: every problem is a warning */
+    PREFLIGHT_SKIP_DATA, /* an earlier runner, which has not run yet, may produce the data */
+    PREFLIGHT_STRICT,
+};
+
 /* One runner and its submission. Each is prepared afresh, so none has another's variables. */
 struct rec_run {
     struct rec_runner runner;
     struct submission submission;
     struct rec_master master;
+    struct rec_command command;
+    enum preflight_mode mode;
     bool is_worker; /* this process is one of the runner's workers, and not its submitter */
 };
+
+/* Preflight: that the data, models and command exist, as far as this machine can tell. A problem
+ * is an error only if the job is certain to fail on it. */
+
+#define RELATIVE_PATH_HINT "; a relative path starts from the current directory"
+
+/* That the job fails because of something that is missing on this machine. */
+enum failure_odds {
+    ODDS_UNKNOWN,
+    ODDS_LIKELY,
+    ODDS_CERTAIN,
+};
+
+/* A `setup` command may fetch files, or choose another Python. */
+static bool runs_in_this_environment(const struct submission *submission)
+{
+    const struct node_job *job = &submission->job;
+    return submission->back_end == &local_back_end && !job->directory && !job->setup &&
+           !(job->python && *job->python == '~');
+}
+
+/* Whether the nodes look for it in this very directory, or in a copy. */
+static bool is_read_from_this_dir(const struct submission *submission, const char *path)
+{
+    const struct node_job *job = &submission->job;
+    return submission->back_end && !job->directory && !job->setup &&
+           (*path != '/' || submission->back_end == &local_back_end);
+}
+
+/* Whether the job may go on despite `error`, which is logged as a warning where that helps. */
+static bool tolerate(struct rec_run *run, enum failure_odds odds, const struct error *error)
+{
+    if (run->mode == PREFLIGHT_WARN || odds == ODDS_LIKELY)
+        log_warning("warning: %s", error->message);
+    return run->mode == PREFLIGHT_WARN || odds != ODDS_CERTAIN;
+}
+
+/* A single command may fetch its data, or need none. A link may lead to each node's own disk. */
+static enum failure_odds odds_without_data(struct rec_run *run, const char *path)
+{
+    enum rec_engine engine = run->runner.engine;
+    bool is_needed = engine == ENGINE_LOCAL_CLUSTER || run->command.needs_paddlerec;
+    if (run->mode != PREFLIGHT_STRICT || !is_read_from_this_dir(&run->submission, path))
+        return ODDS_UNKNOWN;
+    if (is_needed && runs_in_this_environment(&run->submission))
+        return ODDS_CERTAIN;
+    return engine == ENGINE_CLUSTER ? ODDS_LIKELY : ODDS_UNKNOWN;
+}
+
+static bool check_data(struct rec_run *run, const struct value *dataset, struct error *error)
+{
+    struct rec_runner *runner = &run->runner;
+    const struct value *source = value_get(dataset, "data_path");
+    const char *path = rec_config_path(runner->config, dataset, "data_path");
+    enum failure_odds odds = odds_without_data(run, path);
+    struct strlist files;
+    struct error cause;
+    if (odds == ODDS_UNKNOWN && run->mode != PREFLIGHT_WARN)
+        return true;
+    bool is_listed = file_tree_list(&files, runner->config->arena, path, &cause);
+    if (is_listed && files.count > 0) {
+        if (runner->engine != ENGINE_LOCAL_CLUSTER || files.count >= runner->workers)
+            return true;
+        log_info("%s has only %d data file%s, so %s runs %d trainer%s, not %d", path, files.count,
+                 plural(files.count), runner->name, files.count, plural(files.count),
+                 runner->workers);
+        runner->workers = files.count;
+        runner->gpus.count = runner->on_gpu ? files.count : runner->gpus.count;
+        return true;
+    }
+    if (is_listed)
+        value_error(source, error, "the directory %s has no data files", path);
+    else if (access(path, F_OK) == 0)
+        value_error(source, error, "%s", cause.message);
+    else
+        value_error(source, error, "cannot read the data directory %s: %s%s", path, strerror(errno),
+                    *path == '/' ? "" : RELATIVE_PATH_HINT);
+    return tolerate(run, odds, error);
+}
+
+static bool check_model(struct rec_run *run, const struct value *phase, struct error *error)
+{
+    const char *path = rec_config_path(run->runner.config, phase, "model");
+    if (!path || access(path, R_OK) == 0)
+        return true;
+    value_error(value_get(phase, "model"), error, "cannot read the model %s: %s%s", path,
+                strerror(errno), *path == '/' ? "" : RELATIVE_PATH_HINT);
+    bool is_needed = run->command.needs_paddlerec && is_read_from_this_dir(&run->submission, path);
+    return tolerate(run, is_needed ? ODDS_CERTAIN : ODDS_UNKNOWN, error);
+}
+
+static bool check_package(struct rec_run *run, struct error *error)
+{
+    struct submission *submission = &run->submission;
+    const struct rec_config *config = run->runner.config;
+    bool is_here = runs_in_this_environment(submission);
+    if (!run->command.needs_paddlerec || config->package_base ||
+        (!is_here && run->mode != PREFLIGHT_WARN))
+        return true;
+    const char *base =
+        rec_package_base(config->arena, submission->job.python, &submission->launcher_options);
+    if (base && is_here)
+        env_set(&submission->job.variables, "PACKAGE_BASE", base);
+    if (base)
+        return true;
+    value_error(run->runner.keys, error,
+                "PaddleRec's trainer is not on this machine; " PACKAGE_ADVICE
+                ", or give the runner a 'command'");
+    return tolerate(run, is_here ? ODDS_CERTAIN : ODDS_UNKNOWN, error);
+}
+
+/* The nodes may have another Python, and other programs, but probably not another script. */
+static enum failure_odds odds_without_command(struct rec_run *run)
+{
+    const struct strlist *words = &run->command.words;
+    int index = rec_command_script_index(words);
+    if (runs_in_this_environment(&run->submission))
+        return ODDS_CERTAIN;
+    return index >= 0 && is_read_from_this_dir(&run->submission, words->items[index]) &&
+                   access(words->items[index], F_OK) < 0
+               ? ODDS_LIKELY
+               : ODDS_UNKNOWN;
+}
+
+static bool check_command(struct rec_run *run, struct error *error)
+{
+    const struct submission *submission = &run->submission;
+    const struct rec_command *command = &run->command;
+    struct job_spec spec = {.arena = submission->arena,
+                            .inherited = env_from(submission->arena, environ)};
+    if (submission->job.python)
+        env_set(&spec.inherited, "PYTHON_EXEC", submission->job.python);
+    if (!command->source)
+        return true;
+    if (rec_command_resolve(&spec, &submission->launcher_options, &command->words, error))
+        return true;
+    enum error_kind kind = error->kind;
+    value_error(command->source, error, "%s", arena_strdup(submission->arena, error->message));
+    error->kind = kind;
+    return tolerate(run, odds_without_command(run), error);
+}
+
+/* PaddleRec's trainer reads config.yaml itself, and so goes by the workspace as it is written. */
+static void warn_of_workspace(struct rec_run *run)
+{
+    const struct rec_config *config = run->runner.config;
+    const struct value *source = value_get(config->root, "workspace");
+    if (rec_uploads_needed(&run->submission) && run->command.needs_paddlerec &&
+        (*config->workspace == '/' || text_starts(config->workspace, "..")))
+        log_warning("%s:%d: the workspace %s must be at that path on every node; one below the "
+                    "current directory would be uploaded with the job",
+                    source->file, source->line, config->workspace);
+}
+
+static void warn_if_no_gpu(const struct rec_runner *runner)
+{
+    struct arena *arena = runner->config->arena;
+    const struct value *source = value_get(runner->keys, "device");
+    struct env env = env_from(arena, environ);
+    if (runner->on_gpu && runner->engine != ENGINE_CLUSTER &&
+        devices_find(arena, &env).labels.count == 0)
+        log_warning("warning: %s:%d: %s asks for a GPU, and none was found on this machine",
+                    source->file, source->line, runner->name);
+}
+
+/* Also lowers a local cluster's workers to the number of its data files. */
+static bool preflight(struct rec_run *run, struct error *error)
+{
+    const struct rec_runner *runner = &run->runner;
+    for (int i = 0; i < runner->phase_count; i++) {
+        const struct value *dataset = rec_runner_new_dataset(runner, i);
+        if (!check_model(run, runner->phases[i].keys, error) ||
+            (dataset && !check_data(run, dataset, error)))
+            return false;
+    }
+    warn_of_workspace(run);
+    warn_if_no_gpu(runner);
+    if (!check_package(run, error))
+        return false;
+    return check_command(run, error);
+}
+
+/* From a runner to a submission */
 
 static bool fail_paddlecloud(const struct submission *submission, struct error *error)
 {
@@ -36,7 +229,7 @@ static bool fail_paddlecloud(const struct submission *submission, struct error *
         submission->file->file);
 }
 
-static struct strlist launcher_argv(const struct rec_run *run, const struct rec_command *command)
+static struct strlist launcher_argv(const struct rec_run *run)
 {
     const struct rec_runner *runner = &run->runner;
     struct arena *arena = runner->config->arena;
@@ -55,15 +248,8 @@ static struct strlist launcher_argv(const struct rec_run *run, const struct rec_
         strlist_add(arena, &argv,
                     arena_printf(arena, "--devices=%s", strlist_join(arena, &runner->gpus, ",")));
     strlist_add(arena, &argv, "--");
-    strlist_extend(arena, &argv, &command->words);
+    strlist_extend(arena, &argv, &run->command.words);
     return argv;
-}
-
-static struct topology local_topology(const struct rec_runner *runner)
-{
-    if (runner->engine == ENGINE_SINGLE || runner->is_collective)
-        return (struct topology){.workers = runner->workers};
-    return (struct topology){.servers = runner->servers, .trainers = runner->workers};
 }
 
 static void log_unused_counts(const struct rec_runner *runner, const struct topology *topology)
@@ -105,22 +291,23 @@ static bool prepare_submission(struct rec_run *run, const struct submit_request 
 {
     struct rec_runner *runner = &run->runner;
     struct submission *submission = &run->submission;
-    struct rec_command command;
-    const struct rec_preflight check = {
-        .submission = submission, .runner = runner, .command = &command, .mode = mode};
+    run->mode = mode;
     if (!begin_submission(run, request, error))
         return false;
     if (!submission->back_end && mode != PREFLIGHT_WARN)
         return fail_paddlecloud(submission, error);
     const char *config_path = rec_uploads_config_path(submission, runner->config);
-    if (!rec_command_choose(runner, submission->start_cmd, config_path, &command, error) ||
-        !rec_preflight_check(&check, error))
+    if (!rec_command_choose(runner, submission->start_cmd, config_path, &run->command, error) ||
+        !preflight(run, error))
         return false;
-    rec_uploads_add_code(submission, runner, &command);
+    rec_uploads_add_code(submission, runner, &run->command);
     rec_worker_set_variables(runner, &submission->job.variables);
-    if (runner->engine != ENGINE_CLUSTER)
-        submission->job.topology = local_topology(runner);
-    struct strlist argv = launcher_argv(run, &command);
+    if (runner->engine == ENGINE_LOCAL_CLUSTER && !runner->is_collective)
+        submission->job.topology =
+            (struct topology){.servers = runner->servers, .trainers = runner->workers};
+    else if (runner->engine != ENGINE_CLUSTER)
+        submission->job.topology = (struct topology){.workers = runner->workers};
+    struct strlist argv = launcher_argv(run);
     if (submission->back_end && !submission_resolve(submission, &argv, error))
         return false;
     rec_uploads_warn_of_data(submission, runner);
@@ -192,6 +379,8 @@ static int run_mode(const struct submit_request *request, const struct rec_confi
     return 0;
 }
 
+/* The file and its modes */
+
 /* Whether it is such as "paddlerec.models.rank.dnn", which names a directory in the package. */
 static bool is_package_name(const char *name)
 {
@@ -254,33 +443,20 @@ static bool read_config(const struct submit_request *request, struct rec_config 
     return find_workspace(request, config, error);
 }
 
-/* A worker whose start_cmd is `longboat submit` runs only the runner that was submitted. */
-static const char *chosen_mode(const struct submit_request *request)
-{
-    return !request->mode && rec_is_worker() && getenv("LONGBOAT_SUBMISSION") ? getenv("mode")
-                                                                              : request->mode;
-}
-
-static struct strlist cluster_runners(const struct rec_config *config)
-{
-    struct strlist names = {0};
-    for (int i = 0; i < config->runners->count; i++) {
-        const struct value *class = value_get(config->runners->items[i], "class");
-        if (class && strcasecmp(class->text, "cluster_train") == 0)
-            strlist_add(config->arena, &names, config->runners->items[i]->key);
-    }
-    return names;
-}
-
 /* Keeps a job that was meant for a cluster from training on its login node. */
 static bool check_for_cluster(const struct submit_request *request, const struct rec_config *config,
                               const struct strlist *modes, struct error *error)
 {
-    struct strlist runners = cluster_runners(config);
-    const struct back_end *back_end = request_back_end(request);
-    for (int i = 0; i < modes->count; i++)
-        if (strlist_find(&runners, modes->items[i]) >= 0)
+    struct strlist runners = {0}; /* those of the class cluster_train */
+    for (int i = 0; i < config->runners->count; i++) {
+        const struct value *keys = config->runners->items[i], *class = value_get(keys, "class");
+        if (!class || strcasecmp(class->text, "cluster_train") != 0)
+            continue;
+        if (strlist_find(modes, keys->key) >= 0)
             return true;
+        strlist_add(config->arena, &runners, keys->key);
+    }
+    const struct back_end *back_end = request_back_end(request);
     if (!back_end && !request->backend)
         return true;
     const char *advice = runners.count
@@ -302,7 +478,9 @@ static bool check_for_cluster(const struct submit_request *request, const struct
 static bool read_modes(const struct submit_request *request, const struct rec_config *config,
                        struct strlist *modes, struct error *error)
 {
-    if (!rec_config_modes(config, chosen_mode(request), modes, error))
+    /* A worker whose start_cmd is `longboat submit` runs only the runner that was submitted. */
+    bool is_submitted = !request->mode && rec_is_worker() && getenv("LONGBOAT_SUBMISSION");
+    if (!rec_config_modes(config, is_submitted ? getenv("mode") : request->mode, modes, error))
         return false;
     if (modes->count > 1 && request->detached)
         return value_fail(

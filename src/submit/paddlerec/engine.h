@@ -1,10 +1,10 @@
 /* `longboat submit -m config.yaml`: PaddleRec's engine. For each runner that the file's `mode`
  * names:
  *
- *     runner.c       validates its keys, and selects single, local cluster or cluster
+ *     config.c       validates its keys, and selects single, local cluster or cluster
  *     master.c       applies PaddleRec's keys in the backend file, for a cluster
  *     command.c      chooses what its processes run
- *     preflight.c    checks that the data, models and command exist
+ *     engine.c       checks that the data, models and command exist
  *     uploads.c      chooses the files that go to the nodes
  *     worker.c       sets the processes' variables
  *     config_json.c  writes the configuration that they read
@@ -19,4 +19,4 @@ int engine_submit(const struct submit_request *request);
 
 /* For a job with no config.yaml, after submission_begin(): applies PaddleRec's keys in the backend
  * file, and prints the master's tables if the file has such keys or this is a dry run. */
-bool master_prepare(struct submission *submission, const struct strlist *line, struct error *error);
+bool master_prepare(struct submission *submission, const struct strlist *argv, struct error *error);

@@ -1,5 +1,6 @@
 #include "submit/paddlerec/master.h"
 
+#include "base/array.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "job/spec.h"
@@ -7,7 +8,7 @@
 #include "submit/backend_file.h"
 #include "submit/node.h"
 #include "submit/paddlerec/uploads.h"
-#include "submit/yaml/python_text.h"
+#include "submit/yaml/pyyaml.h"
 
 #include <libgen.h>
 #include <stdlib.h>
@@ -89,7 +90,7 @@ static bool add_entry(struct rec_master *master, struct flat_entry entry, bool i
     } else {
         entry.shown = env_table_masked(arena, entry.name, text, value->kind == VALUE_LIST);
     }
-    master->entries[master->entry_count++] = entry;
+    *ARRAY_ADD(arena, master->entries, master->entry_count) = entry;
     return true;
 }
 
@@ -108,29 +109,6 @@ static bool flatten(struct rec_master *master, struct flat_entry entry, bool is_
             return false;
     }
     return true;
-}
-
-static bool flatten_file(struct rec_master *master, struct error *error)
-{
-    const struct value *file = master->submission->file;
-    master->entries =
-        arena_alloc(master->submission->arena, MAX_VARIABLES, sizeof *master->entries);
-    for (int i = 0; file && i < file->count; i++) {
-        const struct value *value = file->items[i];
-        struct flat_entry entry = {.name = value->key, .section = value->key, .source = value};
-        if (!flatten(master, entry, false, error))
-            return false;
-    }
-    return true;
-}
-
-static const struct flat_entry *find_entry(const struct rec_master *master,
-                                           const struct value *value)
-{
-    for (int i = 0; i < master->entry_count; i++)
-        if (master->entries[i].source == value)
-            return &master->entries[i];
-    return NULL;
 }
 
 /* PaddleCloud's keys */
@@ -210,18 +188,21 @@ static const struct cloud_key k8s_collective_keys[] = {
     {0},
 };
 
-/* Looks up a dotted path. `nearest` is the value, or else its closest ancestor, for messages. */
-static const struct value *find_path(const struct submission *submission, const char *path,
-                                     const struct value **nearest)
+/* The entry at a dotted path, or NULL. `nearest` is its value or the closest ancestor there is. */
+static const struct flat_entry *find_entry(const struct rec_master *master, const char *path,
+                                           const struct value **nearest)
 {
-    struct strlist keys = strlist_split(submission->arena, path, '.');
-    const struct value *value = path ? submission->file : NULL;
-    *nearest = submission->file;
+    struct strlist keys = strlist_split(master->submission->arena, path, '.');
+    const struct value *value = path ? master->submission->file : NULL;
+    *nearest = master->submission->file;
     for (int i = 0; value && i < keys.count; i++) {
         value = value_get(value, keys.items[i]);
         *nearest = value ? value : *nearest;
     }
-    return value;
+    for (int i = 0; i < master->entry_count; i++)
+        if (master->entries[i].source == value)
+            return &master->entries[i];
+    return NULL;
 }
 
 /* Another back end needs none of them, so there only missing credentials get a warning. */
@@ -245,8 +226,8 @@ static bool read_cloud_keys(struct rec_master *master, const struct cloud_key *k
     const char *threads = arena_printf(master->submission->arena, "%d",
                                        master->runner ? master->runner->max_threads : 1);
     for (const struct cloud_key *key = keys; key->variable; key++) {
-        const struct value *nearest, *value = find_path(master->submission, key->path, &nearest);
-        const struct flat_entry *entry = find_entry(master, value);
+        const struct value *nearest;
+        const struct flat_entry *entry = find_entry(master, key->path, &nearest);
         const char *fallback = text_equal(key->fallback, THREADS) ? threads : key->fallback;
         const char *shown = entry ? entry->shown : fallback;
         env_table_set(&master->cloud, key->variable, shown);
@@ -294,13 +275,11 @@ static bool read_k8s_ps(struct rec_master *master, struct fields *submit, struct
     field_int(submit, "k8s_cpu_cores", &cores, 1, MAX_WORKERS);
     field_int(submit, "k8s_ps_num", &counts->servers, 1, MAX_NODES);
     field_int(submit, "k8s_ps_cores", &server_cores, 1, MAX_WORKERS);
-    if (!fields_ok(submit))
-        return false;
     if (!submission->resources.cpus) {
         submission->resources.cpus = cores;
         submission->server_resources.cpus = server_cores;
     }
-    return true;
+    return fields_ok(submit);
 }
 
 static bool read_k8s_collective(struct rec_master *master, struct fields *submit,
@@ -314,15 +293,13 @@ static bool read_k8s_collective(struct rec_master *master, struct fields *submit
     field_int(submit, "k8s_trainers", &counts->trainers, 1, MAX_NODES);
     field_int(submit, "k8s_gpu_card", &cards, 0, MAX_WORKERS);
     field_int(submit, "k8s_cpu_cores", &cores, 1, MAX_WORKERS);
-    if (!fields_ok(submit))
-        return false;
     submission->resources.cpus = submission->resources.cpus ? submission->resources.cpus : cores;
     bool wants_gpus =
         master->runner ? master->runner->on_gpu : value_get(submit->map, "k8s_gpu_card") != NULL;
     if (wants_gpus && !value_get(submission->file, "gpus"))
         submission->resources.gpus = cards;
     counts->workers = master->runner ? cards : 0;
-    return true;
+    return fields_ok(submit);
 }
 
 static bool read_paddlecloud(struct rec_master *master, struct topology *counts,
@@ -368,21 +345,22 @@ FILE *rec_table_stream(const struct submit_request *request)
     return request->detached && !request->dry_run ? stderr : stdout;
 }
 
-/* Longboat's own keys have had their effect, and may hold secrets that are not for workers. */
-static bool is_exported(const struct flat_entry *entry)
-{
-    return entry->text &&
-           (text_equal(entry->section, "backend") || !backend_file_owns(entry->section));
-}
-
 static bool export_file(struct rec_master *master, struct error *error)
 {
     struct submission *submission = master->submission;
-    const struct value *env = value_get(submission->file, "env");
+    const struct value *file = submission->file, *env = value_get(file, "env");
+    for (int i = 0; file && i < file->count; i++) {
+        const struct value *value = file->items[i];
+        struct flat_entry entry = {.name = value->key, .section = value->key, .source = value};
+        if (!flatten(master, entry, false, error))
+            return false;
+    }
     for (int i = 0; i < master->entry_count; i++) {
         const struct flat_entry *entry = &master->entries[i];
         env_table_set(&master->exports, entry->name, entry->shown);
-        if (!is_exported(entry) || value_get(env, entry->name))
+        /* Longboat's own keys have had their effect, and may hold secrets not meant for workers. */
+        bool is_own = backend_file_owns(entry->section) && !text_equal(entry->section, "backend");
+        if (!entry->text || is_own || value_get(env, entry->name))
             continue;
         if (strlen(entry->name) + strlen(entry->text) > MAX_VARIABLE_BYTES)
             return value_fail(entry->source, error, "a variable can have 128 KiB at most");
@@ -501,7 +479,7 @@ bool rec_master_read(struct rec_master *master, struct error *error)
     master->exports = (struct env_table){.arena = submission->arena, .title = "Submit Envs"};
     master->cloud = (struct env_table){.arena = submission->arena, .title = "Cluster Envs"};
     master->splits_data = true;
-    if (!flatten_file(master, error) || !export_file(master, error))
+    if (!export_file(master, error))
         return false;
     export_role(master);
 

@@ -4,8 +4,8 @@
  * and its counts serve another back end. */
 #pragma once
 
+#include "submit/paddlerec/config.h"
 #include "submit/paddlerec/env_table.h"
-#include "submit/paddlerec/runner.h"
 #include "submit/submission.h"
 
 struct rec_master {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/env.h"
-#include "submit/paddlerec/runner.h"
+#include "submit/paddlerec/config.h"
 
 #include <stdio.h>
 

@@ -1,10 +1,10 @@
 #include "submit/yaml/document.h"
 
+#include "base/array.h"
 #include "base/buffer.h"
 #include "base/text.h"
 #include "submit/shell_words.h"
-#include "submit/yaml/python_text.h"
-#include "submit/yaml/scalar.h"
+#include "submit/yaml/pyyaml.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -25,15 +25,11 @@ struct yaml_reader {
     size_t length;
     yaml_parser_t parser;
     yaml_event_t event;
-    json_t *anchors;        /* each name's index in `anchored` */
-    struct buffer anchored; /* pointers to values */
+    json_t *anchors; /* each name's index in `anchored` */
+    const struct value **anchored;
+    int anchor_count;
     struct error *error;
 };
-
-static bool is_merge_key(const struct value *key)
-{
-    return key->text == merge_key;
-}
 
 /* As in YAML, a line ends with LF, CR LF or CR. */
 static int line_at(const struct yaml_reader *reader, size_t offset)
@@ -83,7 +79,9 @@ static bool fail_syntax(const struct yaml_reader *reader)
 static bool next_event(struct yaml_reader *reader)
 {
     yaml_event_delete(&reader->event);
-    return yaml_parser_parse(&reader->parser, &reader->event) || fail_syntax(reader);
+    if (!yaml_parser_parse(&reader->parser, &reader->event))
+        return fail_syntax(reader);
+    return true;
 }
 
 static struct value *new_value(const struct yaml_reader *reader, enum value_kind kind)
@@ -112,9 +110,8 @@ static void define_anchor(struct yaml_reader *reader, const char *anchor, const 
 {
     if (!anchor)
         return;
-    size_t index = reader->anchored.length / sizeof(void *);
-    json_object_set_new_nocheck(reader->anchors, anchor, json_integer((json_int_t)index));
-    buffer_append(&reader->anchored, (const void *)&value, sizeof(void *));
+    json_object_set_new_nocheck(reader->anchors, anchor, json_integer(reader->anchor_count));
+    *ARRAY_ADD(reader->arena, reader->anchored, reader->anchor_count) = value;
 }
 
 /* No message repeats the name, which may be a password that starts with a star. */
@@ -124,7 +121,7 @@ static bool read_alias(const struct yaml_reader *reader, const struct value **va
     if (!index)
         return fail_here(reader, "this alias names no anchor that ends before it; put text that "
                                  "starts with * in quotes");
-    *value = ((const struct value **)reader->anchored.data)[json_integer_value(index)];
+    *value = reader->anchored[json_integer_value(index)];
     return true;
 }
 
@@ -172,8 +169,7 @@ static bool read_scalar(struct yaml_reader *reader, const struct value **result)
     }
     if (value->kind == VALUE_INTEGER && event->data.scalar.length > MAX_INTEGER_LENGTH)
         return value_fail(value, reader->error,
-                          "an integer can have %d digits at most; put "
-                          "it in quotes",
+                          "an integer can have %d digits at most; put it in quotes",
                           MAX_INTEGER_LENGTH);
     if (value->kind != VALUE_NULL && value->kind != VALUE_STRING)
         value->number = scalar_number(value->kind, value->text);
@@ -183,21 +179,6 @@ static bool read_scalar(struct yaml_reader *reader, const struct value **result)
 }
 
 static bool read_value(struct yaml_reader *reader, int depth, const struct value **value);
-
-/* NOLINTNEXTLINE(misc-no-recursion): the depth is bounded */
-static bool read_items(struct yaml_reader *reader, int depth, struct buffer *items)
-{
-    while (next_event(reader)) {
-        yaml_event_type_t type = reader->event.type;
-        if (type == YAML_SEQUENCE_END_EVENT || type == YAML_MAPPING_END_EVENT)
-            return true;
-        const struct value *item;
-        if (!read_value(reader, depth + 1, &item))
-            break;
-        buffer_append(items, (const void *)&item, sizeof(void *));
-    }
-    return false;
-}
 
 /* NOLINTNEXTLINE(misc-no-recursion): the depth is bounded */
 static bool read_collection(struct yaml_reader *reader, int depth, const struct value **result)
@@ -215,13 +196,16 @@ static bool read_collection(struct yaml_reader *reader, int depth, const struct 
         return value_fail(value, reader->error, "lists and maps can nest %d deep at most",
                           MAX_YAML_DEPTH);
 
-    struct buffer items = {0};
-    bool ok = read_items(reader, depth, &items);
-    value->count = (int)(items.length / sizeof(void *));
-    value->items = (const struct value **)buffer_finish(&items, reader->arena);
-    define_anchor(reader, anchor, value);
-    *result = value;
-    return ok;
+    while (next_event(reader)) {
+        if (event->type == YAML_SEQUENCE_END_EVENT || event->type == YAML_MAPPING_END_EVENT) {
+            define_anchor(reader, anchor, value);
+            *result = value;
+            return true;
+        }
+        if (!read_value(reader, depth + 1, ARRAY_ADD(reader->arena, value->items, value->count)))
+            break;
+    }
+    return false;
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): the depth is bounded */
@@ -269,7 +253,6 @@ static bool parse_events(struct arena *arena, const char *name, const char *byte
     yaml_event_delete(&reader.event);
     yaml_parser_delete(&reader.parser);
     json_decref(reader.anchors);
-    buffer_free(&reader.anchored);
     return ok;
 }
 
@@ -287,7 +270,8 @@ struct yaml_pair {
 };
 
 struct yaml_pairs {
-    struct buffer items;
+    struct yaml_pair *items;
+    int count;
     json_t *indexes; /* of each key in `items` */
 };
 
@@ -307,16 +291,15 @@ static bool count_value(struct yaml_expansion *expansion, const struct value *so
     return true;
 }
 
-static void put_pair(struct yaml_pairs *pairs, struct yaml_pair pair)
+static void put_pair(struct arena *arena, struct yaml_pairs *pairs, struct yaml_pair pair)
 {
     json_t *index = json_object_get(pairs->indexes, pair.key->text);
     if (index) {
-        ((struct yaml_pair *)pairs->items.data)[json_integer_value(index)] = pair;
+        pairs->items[json_integer_value(index)] = pair;
         return;
     }
-    size_t count = pairs->items.length / sizeof pair;
-    json_object_set_new_nocheck(pairs->indexes, pair.key->text, json_integer((json_int_t)count));
-    buffer_append(&pairs->items, &pair, sizeof pair);
+    json_object_set_new_nocheck(pairs->indexes, pair.key->text, json_integer(pairs->count));
+    *ARRAY_ADD(arena, pairs->items, pairs->count) = pair;
 }
 
 static bool collect_pairs(struct yaml_expansion *expansion, const struct value *map, int depth,
@@ -345,17 +328,17 @@ static bool collect_pairs(struct yaml_expansion *expansion, const struct value *
 {
     for (int i = 0; i < map->count; i += 2) {
         struct yaml_pair pair = {map->items[i], map->items[i + 1]};
-        if (is_merge_key(pair.key) && !merge_maps(expansion, pair, depth, pairs))
+        if (pair.key->text == merge_key && !merge_maps(expansion, pair, depth, pairs))
             return false;
     }
     for (int i = 0; i < map->count; i += 2) {
         struct yaml_pair pair = {map->items[i], map->items[i + 1]};
-        if (pair.key->kind == VALUE_LIST || pair.key->kind == VALUE_MAP)
+        if (!value_is_scalar(pair.key))
             return value_fail(pair.key, expansion->error, "a key cannot be a list or a map");
         if (!count_value(expansion, pair.key, depth, strlen(pair.key->text)))
             return false;
-        if (!is_merge_key(pair.key))
-            put_pair(pairs, pair);
+        if (pair.key->text != merge_key)
+            put_pair(expansion->arena, pairs, pair);
     }
     return true;
 }
@@ -392,11 +375,11 @@ static bool expand_map(struct yaml_expansion *expansion, struct value *map, int 
 {
     struct yaml_pairs pairs = {.indexes = json_object()};
     bool ok = collect_pairs(expansion, map, depth, &pairs);
-    map->count = (int)(pairs.items.length / sizeof(struct yaml_pair));
+    map->count = pairs.count;
     map->items =
         (const struct value **)arena_alloc(expansion->arena, (size_t)map->count, sizeof(void *));
     for (int i = 0; ok && i < map->count; i++) {
-        struct yaml_pair pair = ((struct yaml_pair *)pairs.items.data)[i];
+        struct yaml_pair pair = pairs.items[i];
         const char *path = arena_printf(expansion->arena, "%s%s%s", map->path,
                                         *map->path ? "." : "", pair.key->text);
         struct value *item = copy_value(expansion, pair.value, path);
@@ -408,7 +391,6 @@ static bool expand_map(struct yaml_expansion *expansion, struct value *map, int 
         ok = expand(expansion, item, depth + 1);
     }
     json_decref(pairs.indexes);
-    buffer_free(&pairs.items);
     return ok;
 }
 
