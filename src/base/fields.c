@@ -30,6 +30,12 @@ static void yaml_fail(const struct fields *fields, const struct value *value, co
                     value->kind == VALUE_LIST ? "list" : "map");
 }
 
+/* PaddleRec's templates leave unused keys as "". */
+static const struct value *unless_blank(const struct value *yaml)
+{
+    return yaml && value_is_scalar(yaml) && text_is_blank(yaml->text) ? NULL : yaml;
+}
+
 static struct fields nested_json(const struct fields *parent, json_t *object, const char *where)
 {
     if (!json_is_object(object) && fields_ok(parent))
@@ -58,7 +64,8 @@ struct fields fields_read_json(json_t *object, const char *where, struct arena *
 struct fields fields_read_yaml(const struct value *map, struct arena *arena, struct error *error)
 {
     error->kind = ERROR_NONE;
-    return nested_yaml(&(struct fields){.where = "the file", .arena = arena, .error = error}, map);
+    return nested_yaml(&(struct fields){.where = "the file", .arena = arena, .error = error},
+                       unless_blank(map));
 }
 
 struct fields fields_write_json(void)
@@ -79,10 +86,7 @@ static struct field_member find(struct fields *fields, const char *name)
     if (strlist_find(&fields->known, name) < 0)
         strlist_add(fields->arena, &fields->known, name);
     json_t *json = json_object_get(fields->object, name);
-    const struct value *yaml = value_get(fields->map, name);
-    /* PaddleRec's templates leave unused keys as "". */
-    if (yaml && value_is_scalar(yaml) && text_is_blank(yaml->text))
-        yaml = NULL;
+    const struct value *yaml = unless_blank(value_get(fields->map, name));
     return (struct field_member){.json = json_is_null(json) ? NULL : json, .yaml = yaml};
 }
 

@@ -33,8 +33,8 @@ struct fields {
     struct strlist known; /* the names that have been looked up */
 };
 
-/* Both clear `error`. Strings that are read from JSON are copied into `arena`. A NULL `map` reads
- * as an empty one. */
+/* Both clear `error`. Strings that are read from JSON are copied into `arena`. A `map` that is NULL
+ * or a blank scalar reads as an empty one. */
 struct fields fields_read_json(json_t *object, const char *where, struct arena *arena,
                                struct error *error);
 struct fields fields_read_yaml(const struct value *map, struct arena *arena, struct error *error);

@@ -13,6 +13,9 @@ json_t *json_texts(const struct strlist *texts);
 /* Frees `json`, and returns it as text on one line; empty for NULL. */
 const char *json_finish(json_t *json, struct arena *arena);
 
+/* For JSON in which anything may be missing, such as another program's output. To check it, and
+ * name the member at fault, use fields.h. */
+
 /* A member's value, or "" and 0 when it is missing or has another type. */
 const char *json_get_text(const json_t *object, const char *key);
 int json_get_int(const json_t *object, const char *key);

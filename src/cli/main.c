@@ -23,14 +23,6 @@ static const struct cli_command *const internal_commands[] = {
     NULL,
 };
 
-/* Otherwise the first file that is opened would become a closed stdin, stdout or stderr. */
-static void open_closed_standard_fds(void)
-{
-    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
-        if (fcntl(fd, F_GETFD) < 0)
-            open("/dev/null", O_RDWR);
-}
-
 static const struct cli_command *find_command(const char *name)
 {
     struct suggestion best = {0};
@@ -116,7 +108,10 @@ static int dispatch(struct invocation *invocation, const struct strlist *args)
 
 int main(int argc, char **argv)
 {
-    open_closed_standard_fds();
+    /* Otherwise the first file that is opened would become a closed stdin, stdout or stderr. */
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0)
+            open("/dev/null", O_RDWR);
     struct arena arena = {0};
     struct strlist args = {0};
     for (int i = 1; i < argc; i++)

@@ -70,22 +70,18 @@ int devices_count_for_torch(struct arena *arena, const struct env *env)
     return gpus.labels.count ? gpus.labels.count : listed_in(arena, env, "gpu", amd).labels.count;
 }
 
-static struct devices find_custom(struct arena *arena, const struct env *env, const char *type)
-{
-    char *variable = arena_printf(arena, "%s_VISIBLE_DEVICES", type);
-    for (char *letter = variable; *letter; letter++)
-        *letter = (char)toupper((unsigned char)*letter);
-    struct devices devices = listed_in(arena, env, type, variable);
-    devices.custom = true;
-    return devices;
-}
-
 struct devices devices_find(struct arena *arena, const struct env *env)
 {
     static const char *const xpu_variables[] = {"XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES"};
     const char *custom = env_get_or(env, "PADDLE_XCCL_BACKEND", NULL);
-    if (custom)
-        return find_custom(arena, env, custom);
+    if (custom) {
+        char *variable = arena_printf(arena, "%s_VISIBLE_DEVICES", custom);
+        for (char *letter = variable; *letter; letter++)
+            *letter = (char)toupper((unsigned char)*letter);
+        struct devices devices = listed_in(arena, env, custom, variable);
+        devices.custom = true;
+        return devices;
+    }
     for (size_t i = 0; i < COUNT_OF(xpu_variables); i++)
         if (env_get(env, xpu_variables[i]))
             return listed_in(arena, env, "xpu", xpu_variables[i]);

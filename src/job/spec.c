@@ -19,14 +19,6 @@ static void unset_outer_job_variables(struct env *env)
         env_unset(env, names[i]);
 }
 
-static const char *name_from_time(struct arena *arena, const char *pod)
-{
-    time_t now = time(NULL);
-    char stamp[32];
-    strftime(stamp, sizeof stamp, "%Y%m%d-%H%M%S", gmtime_r(&now, &(struct tm){0}));
-    return arena_printf(arena, "%s-%s", stamp, pod);
-}
-
 void spec_init(struct job_spec *spec, struct arena *arena, char *const *environment)
 {
     *spec = (struct job_spec){.arena = arena, .inherited = env_from(arena, environment)};
@@ -36,7 +28,10 @@ void spec_init(struct job_spec *spec, struct arena *arena, char *const *environm
         spec->submission = env_get_or(&spec->inherited, "LONGBOAT_SUBMISSION", NULL);
     unset_outer_job_variables(&spec->inherited);
     spec->pod = random_letters(arena, 6);
-    spec->name = name_from_time(arena, spec->pod);
+    time_t now = time(NULL);
+    char stamp[32];
+    strftime(stamp, sizeof stamp, "%Y%m%d-%H%M%S", gmtime_r(&now, &(struct tm){0}));
+    spec->name = arena_printf(arena, "%s-%s", stamp, spec->pod);
     spec->host = host_name(arena);
     const char *temp_root = env_get_or(&spec->inherited, "TMPDIR", "/tmp");
     spec->temp_dir = path_absolute(

@@ -99,6 +99,11 @@ TEST(a_missing_or_invalid_member_keeps_its_default)
     assert_false(read_json("{'count': 0, 'colour': 'blue', 'name': 1}", &sample));
     assert_true(sample.count == 7 && sample.colour == 1);
     assert_string_equal(sample.name, "default");
+
+    /* A section that is left blank, as in `engine: ""`. */
+    struct fields blank =
+        fields_read_yaml(&(struct value){.kind = VALUE_STRING, .text = ""}, &arena, &error);
+    assert_true(sample_fields(&blank, &sample));
     arena_free(&arena);
 }
 

@@ -148,9 +148,10 @@ TEST(known_keys_reach_the_job_with_the_types_that_they_were_checked_as)
 
 TEST(paths_follow_the_uploaded_files)
 {
-    struct file_entry entries[] = {
-        {"/x/w/data/a", "data/a"}, {"/x/w/d/b/c", "d/b/c"}, {"/x/w/m.py", "m.py"}};
-    struct file_set file_set = {entries, COUNT_OF(entries)};
+    struct file_entry entries[] = {{.source = "/x/w/data/a", .name = "data/a"},
+                                   {.source = "/x/w/d/b/c", .name = "d/b/c"},
+                                   {.source = "/x/w/m.py", .name = "m.py"}};
+    struct file_set file_set = {.items = entries, .count = COUNT_OF(entries)};
     assert_string_equal(error_for(WITH("class: infer") "workspace: /x/w/"), "");
     assert_contains(rec_config_json(&runner, &file_set, true),
                     "\"dataset\":{\"name\":\"d\",\"data_path\":\"d\"");

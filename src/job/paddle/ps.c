@@ -76,8 +76,7 @@ bool ps_topology_add(struct ps_topology *topology, enum role role, struct ps_rol
     return true;
 }
 
-/* Nodes that were given different lists would otherwise join one job, and disagree about every
- * rank. */
+/* Without it, nodes with different lists would join one job and disagree about every rank. */
 static const char *lists_fingerprint(const struct ps_topology *topology)
 {
     const char *lists = arena_printf(topology->arena, "%d %d %s", topology->counts.of[ROLE_TRAINER],

@@ -318,13 +318,6 @@ static const struct dialect dialect = {
 
 /* The other options */
 
-static int usable_cpus(void)
-{
-    struct bitset cpus = {0};
-    sched_getaffinity(0, sizeof cpus, (cpu_set_t *)&cpus);
-    return bitset_count(&cpus);
-}
-
 static bool read_worker_count(struct job_spec *spec, const struct option_value *count,
                               struct error *error)
 {
@@ -332,8 +325,11 @@ static bool read_worker_count(struct job_spec *spec, const struct option_value *
     bool either = text_equal(count->text, "auto");
     if (gpus_only || either)
         spec->workers = devices_count_for_torch(spec->arena, &spec->inherited);
-    if (text_equal(count->text, "cpu") || (either && spec->workers == 0))
-        spec->workers = usable_cpus();
+    if (text_equal(count->text, "cpu") || (either && spec->workers == 0)) {
+        struct bitset cpus = {0};
+        sched_getaffinity(0, sizeof cpus, (cpu_set_t *)&cpus);
+        spec->workers = bitset_count(&cpus);
+    }
     if (gpus_only && spec->workers == 0)
         return fail_invalid(error,
                             "%s gpu: no GPU was found; check the driver and CUDA_VISIBLE_DEVICES",

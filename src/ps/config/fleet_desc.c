@@ -1,7 +1,6 @@
 #include "ps/config/fleet_desc.h"
 
 #include "base/json.h"
-#include "base/text.h"
 #include "ps/config/prototext.h"
 
 #include <limits.h>

@@ -1,5 +1,4 @@
-/* Reads the tables from a fleet_desc: Paddle's PSParameter message, in protocol buffers' text
- * format. */
+/* Reads the tables from a fleet_desc: Paddle's PSParameter message, as protobuf text. */
 #pragma once
 
 #include "ps/config/config.h"

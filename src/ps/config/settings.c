@@ -46,8 +46,8 @@ bool size_parse(const char *text, uint64_t *bytes)
     bool is_decimal = strcasecmp(text, "b") == 0;
     for (const char *step = units; unit && step <= unit; step++)
         value *= is_decimal ? 1000 : 1024;
-    bool has_good_end = !*text || is_decimal || (unit && strcasecmp(text, "ib") == 0);
-    if (!has_good_end || !(value <= (double)MAX_SIZE_BYTES))
+    bool has_valid_suffix = !*text || is_decimal || (unit && strcasecmp(text, "ib") == 0);
+    if (!has_valid_suffix || !(value <= (double)MAX_SIZE_BYTES))
         return false;
     *bytes = (uint64_t)value;
     return true;

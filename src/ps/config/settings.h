@@ -1,5 +1,4 @@
-/* opt_info, the parameter server's settings: its tables, and how they are served, trained and
- * saved. */
+/* opt_info: the parameter server's tables, and how they are served, trained and saved. */
 #pragma once
 
 #include "base/clock.h"

@@ -1,5 +1,4 @@
-/* The command that a runner's processes run, and the paddle-rec package that provides the default
- * one. */
+/* The command that a runner's processes run, and the paddle-rec package for the default one. */
 #pragma once
 
 #include "job/spec.h"

@@ -22,15 +22,6 @@
 /* Names the runner that a worker has started, so that its command cannot start it again. */
 #define RUNNER_VARIABLE "LONGBOAT_WORKER_OF"
 
-static void set_local_cluster(const struct rec_runner *runner, struct env *variables)
-{
-    env_set_int(variables, "server_num", runner->servers);
-    env_set_int(variables, "worker_num", runner->workers);
-    env_set(variables, "CPU_NUM", "2");
-    if (runner->on_gpu)
-        env_set(variables, "selected_gpus", strlist_join(variables->arena, &runner->gpus, ","));
-}
-
 static void set_devices(const struct rec_runner *runner, struct env *variables)
 {
     if (runner->engine == ENGINE_SINGLE && runner->on_gpu)
@@ -67,12 +58,16 @@ void rec_worker_set_variables(const struct rec_runner *runner, struct env *varia
         return;
     env_set(variables, "train.trainer.strategy", runner->strategy);
     env_set(variables, "log_dir", "logs");
-    if (!is_cluster) {
-        set_local_cluster(runner, variables);
+    if (is_cluster) {
+        env_set(variables, "engine_role", "WORKER");
+        env_set(variables, "PADDLE_PADDLEREC_ROLE", "WORKER");
         return;
     }
-    env_set(variables, "engine_role", "WORKER");
-    env_set(variables, "PADDLE_PADDLEREC_ROLE", "WORKER");
+    env_set_int(variables, "server_num", runner->servers);
+    env_set_int(variables, "worker_num", runner->workers);
+    env_set(variables, "CPU_NUM", "2");
+    if (runner->on_gpu)
+        env_set(variables, "selected_gpus", strlist_join(variables->arena, &runner->gpus, ","));
 }
 
 void rec_worker_print(const struct env *variables, FILE *stream)
