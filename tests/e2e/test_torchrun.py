@@ -89,14 +89,17 @@ def test_a_damaged_error_file_is_ignored(box, contents):
     assert "ValueError: from the output" in box.run("torchrun", script, status=1).report
 
 
+FIRST_NODE = "0x7f000001"  # looks like a name, and resolves to 127.0.0.1 without DNS
+
+
 @pytest.mark.parametrize(
     "scontrol, host",
     [
-        ("echo 'NodeName=localhost'; echo '   NodeAddr=127.0.0.7 NodeHostName=n1'", "127.0.0.7"),
-        ("echo 'Node localhost not found' >&2; exit 1", "localhost"),
+        ("echo '   NodeAddr=127.0.0.7 NodeHostName=n1'", "127.0.0.7"),
+        ("echo 'Node not found' >&2; exit 1", FIRST_NODE),
     ],
 )
-def test_slurm_gives_the_address_of_a_first_node_whose_name_is_of_no_use(box, port, scontrol, host):
+def test_slurm_gives_the_address_of_a_node_whose_name_is_loopback(box, port, scontrol, host):
     box.shell_script(f'echo "$@" >scontrol.args; {scontrol}', "scontrol")
     env = {
         "PATH": f"{box.path}:{box.env['PATH']}",
@@ -104,8 +107,8 @@ def test_slurm_gives_the_address_of_a_first_node_whose_name_is_of_no_use(box, po
         "SLURM_STEP_ID": 0,
         "SLURM_JOB_NUM_NODES": 2,
         "SLURM_NODEID": 1,
-        "SLURM_JOB_NODELIST": "localhost,n2",
+        "SLURM_JOB_NODELIST": f"{FIRST_NODE},n2",
     }
     line = f"torchrun --nnodes auto --master-port {port} --join-timeout 0.2 --no-python true"
     assert f"{host}:{port}" in box.run(line, env=env, status=124).err
-    assert (box.path / "scontrol.args").read_text() == "show node localhost\n"
+    assert (box.path / "scontrol.args").read_text() == f"show node {FIRST_NODE}\n"

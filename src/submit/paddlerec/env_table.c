@@ -1,5 +1,6 @@
 #include "submit/paddlerec/env_table.h"
 
+#include "base/buffer.h"
 #include "base/env.h"
 #include "base/text.h"
 #include "submit/shell_words.h"
@@ -23,6 +24,20 @@ const char *env_table_masked(struct arena *arena, const char *name, const char *
     return env_entry_redacted(arena, entry) != entry ? MASK : shell_redact_secrets(arena, text);
 }
 
+/* A row stays one line, and sends a terminal no commands. */
+static const char *printable(struct arena *arena, const char *text)
+{
+    struct buffer out = {0};
+    for (size_t length; *text; text += length) {
+        length = text_utf8_length(text) ? text_utf8_length(text) : 1;
+        if (utf8_is_printable(text) && *text != '\n' && *text != '\t')
+            buffer_append(&out, text, length);
+        else
+            buffer_add(&out, " ");
+    }
+    return buffer_finish(&out, arena);
+}
+
 static int code_points(const char *text)
 {
     int count = 0;
@@ -33,8 +48,8 @@ static int code_points(const char *text)
 
 void env_table_set(struct env_table *table, const char *name, const char *value)
 {
-    name = text_printable_line(table->arena, name);
-    value = text_printable_line(table->arena, value);
+    name = printable(table->arena, name);
+    value = printable(table->arena, value);
     int length = code_points(value), row = strlist_find(&table->names, name);
     if (length >= VALUE_WIDTH) {
         for (int i = LONG_VALUE_TAIL; i < length; i++)
