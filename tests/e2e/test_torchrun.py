@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import socket
+from pathlib import Path
 
 import pytest
 from harness import DUMP, column
@@ -89,26 +91,22 @@ def test_a_damaged_error_file_is_ignored(box, contents):
     assert "ValueError: from the output" in box.run("torchrun", script, status=1).report
 
 
-FIRST_NODE = "0x7f000001"  # looks like a name, and resolves to 127.0.0.1 without DNS
-
-
-@pytest.mark.parametrize(
-    "scontrol, host",
-    [
-        ("echo '   NodeAddr=127.0.0.7 NodeHostName=n1'", "127.0.0.7"),
-        ("echo 'Node not found' >&2; exit 1", FIRST_NODE),
-    ],
-)
-def test_slurm_gives_the_address_of_a_node_whose_name_is_loopback(box, port, scontrol, host):
-    box.shell_script(f'echo "$@" >scontrol.args; {scontrol}', "scontrol")
+@pytest.mark.parametrize("is_known", [True, False])
+def test_slurm_gives_the_address_of_a_node_whose_name_resolves_to_loopback(box, port, is_known):
+    names = re.findall(r"^127\S+\s+(?!localhost)([\w-]+)", Path("/etc/hosts").read_text(), re.M)
+    if not names:
+        pytest.skip("/etc/hosts has no such name")
+    reply = "echo '   NodeAddr=127.0.0.7 NodeHostName=n1'" if is_known else "exit 1"
+    box.shell_script(f'echo "$@" >scontrol.args; {reply}', "scontrol")
     env = {
         "PATH": f"{box.path}:{box.env['PATH']}",
         "SLURM_JOB_ID": 41,
         "SLURM_STEP_ID": 0,
         "SLURM_JOB_NUM_NODES": 2,
         "SLURM_NODEID": 1,
-        "SLURM_JOB_NODELIST": f"{FIRST_NODE},n2",
+        "SLURM_JOB_NODELIST": f"{names[0]},n2",
     }
     line = f"torchrun --nnodes auto --master-port {port} --join-timeout 0.2 --no-python true"
+    host = "127.0.0.7" if is_known else names[0]
     assert f"{host}:{port}" in box.run(line, env=env, status=124).err
-    assert (box.path / "scontrol.args").read_text() == f"show node {FIRST_NODE}\n"
+    assert (box.path / "scontrol.args").read_text() == f"show node {names[0]}\n"

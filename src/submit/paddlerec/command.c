@@ -107,7 +107,8 @@ bool rec_command_choose(const struct rec_runner *runner, const struct value *sta
     if (command->source && !read_words(config, command, error))
         return false;
     int module = strlist_find(&command->words, "-m") + 1;
-    bool is_paddlerec_run = module > 1 && text_equal(command->words.items[module], "paddlerec.run");
+    bool is_paddlerec_run =
+        command->source && module > 1 && text_equal(command->words.items[module], "paddlerec.run");
     if (is_paddlerec_run && !can_use_paddlerec_run(runner)) {
         log_info("%s:%d: paddlerec.run would not run just the runner %s, so its trainer is started "
                  "directly",
