@@ -1,5 +1,6 @@
 #include "job/root_cause.h"
 
+#include "base/array.h"
 #include "base/error.h"
 #include "base/range.h"
 #include "base/text.h"
@@ -157,12 +158,26 @@ static const char *finish_ranks(struct buffer *ranks, struct arena *arena)
     return ranges_tidy(arena, buffer_finish(ranks, arena));
 }
 
-static struct failure_suspect choose_suspect(struct arena *arena, struct ranked_candidate *all,
-                                             int count)
+static struct failure_suspect find_suspect(struct arena *arena, const struct node_failure *nodes,
+                                           int node_count)
 {
+    struct ranked_candidate *all = NULL;
+    int count = 0;
+    for (int node = 0; node < node_count; node++) {
+        for (int i = 0; i < nodes[node].candidate_count; i++) {
+            const struct suspect_candidate *candidate = &nodes[node].candidates[i];
+            *ARRAY_ADD(arena, all, count) = (struct ranked_candidate){
+                .candidate = candidate,
+                .group = candidate->group ? candidate->group : "",
+                .where = candidate->where ? candidate->where : "",
+            };
+        }
+    }
+    if (!all)
+        return (struct failure_suspect){0};
     compare_within_groups(all, count);
     int fewest = count_by_place(all, count);
-    if (count == 0 || all[0].suspicion == SUSPICION_NONE)
+    if (all[0].suspicion == SUSPICION_NONE)
         return (struct failure_suspect){0};
     enum suspicion highest = all[0].suspicion;
 
@@ -191,26 +206,6 @@ static struct failure_suspect choose_suspect(struct arena *arena, struct ranked_
         .is_outside = highest >= SUSPICION_OUTSIDE,
         .awaited = highest == SUSPICION_BEHIND ? lowest->awaited : 0,
     };
-}
-
-static struct failure_suspect find_suspect(struct arena *arena, const struct node_failure *nodes,
-                                           int node_count)
-{
-    int count = 0;
-    for (int node = 0; node < node_count; node++)
-        count += nodes[node].candidate_count;
-    struct ranked_candidate *all = arena_alloc(arena, (size_t)count, sizeof *all);
-    for (int node = 0, at = 0; node < node_count; node++) {
-        for (int i = 0; i < nodes[node].candidate_count; i++) {
-            const struct suspect_candidate *candidate = &nodes[node].candidates[i];
-            all[at++] = (struct ranked_candidate){
-                .candidate = candidate,
-                .group = candidate->group ? candidate->group : "",
-                .where = candidate->where ? candidate->where : "",
-            };
-        }
-    }
-    return choose_suspect(arena, all, count);
 }
 
 /* Merging */

@@ -5,7 +5,6 @@
 #include "base/net/dial.h"
 #include "base/text.h"
 #include "rendezvous/coordinator_server.h"
-#include "rendezvous/etcd/election.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -27,7 +26,8 @@ enum {
 struct coordinator_client {
     uv_loop_t *loop;
     const struct job_spec *spec;
-    const struct coordinator_client_handlers *handlers;
+    struct member *member;
+    loop_callback *on_input, *on_closed;
     void *context;
     struct token token;
     struct timer *timer; /* for the next try, or for the handshake */
@@ -35,13 +35,12 @@ struct coordinator_client {
 
     /* With etcd, this is also where the node takes connections when it is elected. */
     int liveness_listener;
-    int liveness_port;
 
     millis searching_since; /* or NEVER */
-    bool knows_generation, must_not_host;
-    bool was_admitted;   /* by any coordinator */
-    bool met_standalone; /* which is to be waited for, and not replaced */
-    bool port_is_taken;  /* by whatever listens at the coordinator's address on this machine */
+    bool must_not_host;     /* in place of the lost launcher, whose loss is to fail the job */
+    bool was_admitted;      /* by any coordinator */
+    bool met_standalone;    /* which is to be waited for, and not replaced */
+    bool port_is_taken;     /* by whatever listens at the coordinator's address on this machine */
     millis unresponsive_since; /* of that, or NEVER */
 
     /* To a coordinator in another process. */
@@ -67,19 +66,45 @@ static void schedule_retry(struct coordinator_client *client)
     timer_set(client->timer, now + pause);
 }
 
+static void report_failure(struct coordinator_client *client, enum connect_failure failure,
+                           const char *text)
+{
+    member_connect_failed(client->member, failure, text, clock_now());
+    client->on_input(client->context);
+}
+
+static void report_disconnected(struct coordinator_client *client)
+{
+    member_disconnected(client->member, clock_now());
+    client->on_input(client->context);
+}
+
 static void retry_later(struct coordinator_client *client, enum connect_failure failure,
                         const char *text)
 {
     schedule_retry(client);
-    client->handlers->on_connect_failed(client->context, failure, text);
+    report_failure(client, failure, text);
 }
 
-static void give_up(struct coordinator_client *client, const struct error *error)
+static void quit(struct coordinator_client *client, struct decision decision, const char *text)
 {
     timer_set(client->timer, NEVER);
-    client->handlers->on_given_up(client->context,
-                                  (struct decision){OUTCOME_REFUSED, error_exit_status(error)},
-                                  error->message);
+    member_quit(client->member, decision, text, clock_now());
+    client->on_input(client->context);
+}
+
+/* For a mistake in the command, which no retry can mend. */
+static void give_up(struct coordinator_client *client, const char *format, ...) PRINTF_LIKE(2);
+
+static void give_up(struct coordinator_client *client, const char *format, ...)
+{
+    struct arena arena = {0};
+    va_list arguments;
+    va_start(arguments, format);
+    quit(client, (struct decision){OUTCOME_REFUSED, STATUS_USAGE},
+         arena_vprintf(&arena, format, arguments));
+    va_end(arguments);
+    arena_free(&arena);
 }
 
 static bool open_liveness_port(struct coordinator_client *client)
@@ -87,24 +112,24 @@ static bool open_liveness_port(struct coordinator_client *client)
     const struct job_spec *spec = client->spec;
     if (client->liveness_listener >= 0 || spec->rdzv.mode == RDZV_NONE)
         return true;
-    client->liveness_port = 0;
-    client->liveness_listener = port_listen(spec->ports.range, &client->liveness_port);
+    int *port = &client->member->setup.hello.liveness_port;
+    *port = 0;
+    client->liveness_listener = port_listen(spec->ports.range, port);
     if (client->liveness_listener >= 0)
         return true;
-    struct error error;
-    error_set(&error, ERROR_INVALID, "cannot listen on a port%s: %s",
-              spec->ports.restricted ? " within --port-range" : "", strerror(errno));
-    give_up(client, &error);
+    give_up(client, "cannot listen on a port%s: %s",
+            spec->ports.restricted ? " within --port-range" : "", strerror(errno));
     return false;
 }
 
-/* The liveness port is opened last, so that it cannot take that of a coordinator on this machine.
- */
+/* The liveness port is opened last, so that it cannot take a local coordinator's port. */
 static void report_connected(struct coordinator_client *client, const char *address)
 {
     timer_set(client->timer, NEVER);
-    if (open_liveness_port(client))
-        client->handlers->on_connected(client->context, address, client->liveness_port);
+    if (!open_liveness_port(client))
+        return;
+    member_connected(client->member, address, clock_now());
+    client->on_input(client->context);
 }
 
 static void on_message(void *context, const struct message *message)
@@ -113,7 +138,7 @@ static void on_message(void *context, const struct message *message)
     if (client->is_closing)
         return;
     if (!message) {
-        client->handlers->on_disconnected(client->context);
+        report_disconnected(client);
         return;
     }
     if (message->kind == MESSAGE_LEASE) {
@@ -121,7 +146,8 @@ static void on_message(void *context, const struct message *message)
         client->met_standalone |= !message->lease.hosted;
         client->searching_since = NEVER;
     }
-    client->handlers->on_message(client->context, message);
+    member_receive(client->member, message, clock_now());
+    client->on_input(client->context);
 }
 
 /* Closing */
@@ -129,7 +155,7 @@ static void on_message(void *context, const struct message *message)
 static void finish_closing(void *context)
 {
     struct coordinator_client *client = context;
-    loop_callback *on_closed = client->handlers->on_closed;
+    loop_callback *on_closed = client->on_closed;
     void *owner = client->context;
     timer_free(client->timer);
     free(client);
@@ -180,12 +206,6 @@ static void on_server_finished(void *context)
         close_sockets(client);
 }
 
-static void record_in_etcd(void *context, const struct last_generation *generation)
-{
-    struct coordinator_client *client = context;
-    election_record(client->election, generation);
-}
-
 static void open_server(struct coordinator_client *client, int listener,
                         struct coordinator_setup setup)
 {
@@ -194,10 +214,10 @@ static void open_server(struct coordinator_client *client, int listener,
         .listener = listener,
         .token = &client->token,
         .holder_file = client->holder_file,
+        .election = client->election,
         .coordinator = setup,
         .context = client,
         .on_host_message = on_message,
-        .record = client->election ? record_in_etcd : NULL,
         .on_finished = on_server_finished,
     });
 }
@@ -228,10 +248,8 @@ static bool try_to_host(struct coordinator_client *client, const char *address)
         client->port_is_taken = errno == EADDRINUSE && client->spec->rdzv.coordinator.port;
         if (client->port_is_taken)
             return false;
-        struct error error;
-        error_set(&error, ERROR_INVALID, "the coordinator cannot listen on port %d: %s",
-                  client->port, strerror(errno));
-        give_up(client, &error);
+        give_up(client, "the coordinator cannot listen on port %d: %s", client->port,
+                strerror(errno));
         return true;
     }
     /* A launcher keeps the port for life, so one that had it before is dead. */
@@ -260,12 +278,10 @@ static void on_handshake_failed(struct coordinator_client *client, bool is_forei
                     is_foreign ? "what listens there is not Longboat"
                                : "what listens there does not answer");
     } else if (is_foreign || clock_now() - client->unresponsive_since >= MAX_UNRESPONSIVE) {
-        struct error error;
-        error_set(
-            &error, ERROR_INVALID,
+        give_up(
+            client,
             "the coordinator cannot listen on port %d, which another program has; choose another",
             client->port);
-        give_up(client, &error);
     } else {
         retry_later(client, CONNECT_FAILED, PORT_SEEMS_TAKEN);
     }
@@ -298,13 +314,11 @@ static void on_connection_ended(void *context, enum session_step reason, int the
         election_on_leader_closed(client->election);
     /* A greeting proves nothing, so it must not end a node that has a job to go back to. */
     if (mismatch && !client->was_admitted) {
-        struct error error;
-        error_set(&error, ERROR_INVALID, "cannot join the coordinator at %s: %s",
-                  rdzv_endpoint_text(&arena, &client->spec->rdzv), mismatch);
-        give_up(client, &error);
+        give_up(client, "cannot join the coordinator at %s: %s",
+                rdzv_endpoint_text(&arena, &client->spec->rdzv), mismatch);
     } else {
         if (was_open)
-            client->handlers->on_disconnected(client->context);
+            report_disconnected(client);
         if (mismatch) /* that of a token shows only once the connection is open */
             retry_later(client, CONNECT_FAILED, mismatch);
         else if (!was_open)
@@ -343,11 +357,10 @@ static void on_dialled(void *context, int fd, int reason)
                                                   .context = client});
     timer_set(client->timer, clock_now() + HANDSHAKE_TIMEOUT);
     if (client->port_is_taken && !client->was_admitted)
-        client->handlers->on_connect_failed(client->context, CONNECT_FAILED, PORT_SEEMS_TAKEN);
+        report_failure(client, CONNECT_FAILED, PORT_SEEMS_TAKEN);
 }
 
-/* If the coordinator's address is this machine's, hosts it, and returns false to cancel the dial.
- */
+/* Hosts the coordinator if its address is this machine's. False cancels the dial. */
 static bool on_resolved(void *context, const struct addresses *addresses)
 {
     struct coordinator_client *client = context;
@@ -393,8 +406,7 @@ static void on_election_result(void *context, const struct campaign_result *resu
         report_connected(client, result->host);
     } else if (result->kind == CAMPAIGN_LOST) {
         if (result->revision != client->last_revision)
-            client->handlers->on_connect_failed(client->context, CONNECT_FAILED,
-                                                election_on_dial_failed(client->election, 0));
+            report_failure(client, CONNECT_FAILED, election_on_dial_failed(client->election, 0));
         client->last_revision = result->revision;
         dial(client, result->host, result->port);
     } else if (result->kind == CAMPAIGN_UNDECIDED ||
@@ -402,7 +414,7 @@ static void on_election_result(void *context, const struct campaign_result *resu
         /* What has worked before is no mistake in the command: a proxy may answer for etcd. */
         retry_later(client, CONNECT_NO_ETCD, result->error.message);
     } else {
-        client->handlers->on_given_up(client->context, result->decision, result->error.message);
+        quit(client, result->decision, result->error.message);
     }
 }
 
@@ -411,7 +423,7 @@ static void on_leader_lease(void *context, millis until)
     struct coordinator_client *client = context;
     coordinator_limit_leases(coordinator_of(client->server), until);
     if (until == 0 && !client->is_closing)
-        client->handlers->on_disconnected(client->context);
+        report_disconnected(client);
 }
 
 static void on_recorded(void *context, int generation)
@@ -429,7 +441,8 @@ void coordinator_client_start(struct coordinator_client *client)
     } else if (rdzv->mode == RDZV_ADDRESS) {
         dial(client, rdzv->coordinator.host, client->port);
     } else if (open_liveness_port(client)) {
-        election_campaign(client->election, client->liveness_port, client->knows_generation,
+        election_campaign(client->election, client->member->setup.hello.liveness_port,
+                          client->member->last.generation >= 0,
                           clock_now() - client->searching_since);
     }
 }
@@ -445,9 +458,9 @@ static void on_timer(void *context)
     }
 }
 
-struct coordinator_client *
-coordinator_client_open(uv_loop_t *loop, const struct job_spec *spec, int64_t identity,
-                        const struct coordinator_client_handlers *handlers, void *context)
+struct coordinator_client *coordinator_client_open(uv_loop_t *loop, const struct job_spec *spec,
+                                                   struct member *member, loop_callback *on_input,
+                                                   loop_callback *on_closed, void *context)
 {
     static const struct election_handlers election_handlers = {
         .on_result = on_election_result, .on_lease = on_leader_lease, .on_recorded = on_recorded};
@@ -455,7 +468,9 @@ coordinator_client_open(uv_loop_t *loop, const struct job_spec *spec, int64_t id
     *client = (struct coordinator_client){
         .loop = loop,
         .spec = spec,
-        .handlers = handlers,
+        .member = member,
+        .on_input = on_input,
+        .on_closed = on_closed,
         .context = context,
         .timer = timer_new(loop, on_timer, client),
         .searching_since = clock_now(),
@@ -467,7 +482,8 @@ coordinator_client_open(uv_loop_t *loop, const struct job_spec *spec, int64_t id
     if (spec->rdzv.mode != RDZV_NONE)
         token_make(&client->token, spec->rdzv.token);
     if (spec->rdzv.mode == RDZV_ETCD)
-        client->election = election_open(loop, spec, identity, &election_handlers, client);
+        client->election =
+            election_open(loop, spec, member->setup.hello.identity, &election_handlers, client);
     return client;
 }
 
@@ -479,11 +495,11 @@ void coordinator_client_send(struct coordinator_client *client, const struct mes
         message_send(client->connection, message);
 }
 
-void coordinator_client_reconnect(struct coordinator_client *client, bool knows_generation,
-                                  bool must_not_host)
+void coordinator_client_reconnect(struct coordinator_client *client)
 {
-    client->knows_generation = knows_generation;
-    client->must_not_host = must_not_host;
+    if (client->member->state == MEMBER_FINISHED)
+        return;
+    client->must_not_host = client->member->fails_at != NEVER;
     client->searching_since = clock_earlier(client->searching_since, clock_now());
     /* A coordinator that its own node has lost is of no more use to the others. */
     if (client->server && client->election)

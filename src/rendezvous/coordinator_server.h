@@ -1,22 +1,23 @@
 /* The coordinator's I/O: its listener and connections, its timer, its probes and its record. */
 #pragma once
 
-#include "base/loop.h"
+#include "rendezvous/etcd/election.h"
 #include "rendezvous/holder_file.h"
-#include "rendezvous/message_queue.h"
 
 struct coordinator_server_setup {
     uv_loop_t *loop;
     int listener; /* which stays its owner's; -1 for a job that takes no connection */
     const struct token *token;
-    struct holder_file *holder_file;      /* likewise; NULL with etcd, or with no listener */
+    /* Where it records generations, if anywhere. Both stay their owner's. */
+    struct holder_file *holder_file;
+    struct election *election;
     struct coordinator_setup coordinator; /* without its effects and context */
 
     void *context;
-    /* Gets the messages for the node that hosts it. NULL for a standalone coordinator. */
-    message_callback *on_host_message;
-    /* Optional, and as in struct coordinator_effects. The first is for etcd. */
-    void (*record)(void *context, const struct last_generation *generation);
+    /* Gets the messages for the node that hosts it, and NULL for a disconnection. It may close the
+     * server. A standalone coordinator has none. */
+    void (*on_host_message)(void *context, const struct message *message);
+    /* Optional, and as in struct coordinator_effects. */
     void (*report)(void *context, const struct message *message);
     /* The job is over, and all nodes have disconnected. It may close the server. */
     loop_callback *on_finished;

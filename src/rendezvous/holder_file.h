@@ -1,7 +1,6 @@
 /* A coordinator's record when there is no etcd: a file that lists its lease holders, so that the
  * next coordinator on this machine's port can fence them. It is in the state directory, which
- * outlasts a reboot but may be on a file server that hangs, so all I/O goes through a work queue.
- */
+ * outlasts a reboot but may be on a file server that hangs, so a work queue does all I/O. */
 #pragma once
 
 #include "base/loop.h"

@@ -210,7 +210,8 @@ static void begin_search(struct member *member, millis now)
 {
     const struct hello *hello = &member->setup.hello;
     member->notice_at = now + FIRST_NOTICE_AFTER;
-    member->is_rejoining = !member->setup.can_elect && hello->rejoin_timeout &&
+    bool job_has_begun = member->last.generation >= 0;
+    member->is_rejoining = job_has_begun && !member->setup.can_elect && hello->rejoin_timeout &&
                            hello->rejoin_timeout < hello->join_timeout;
     if (member->setup.can_elect)
         member->gives_up_at = NEVER;
@@ -335,14 +336,6 @@ static void on_plan(struct member *member, const struct message *plan)
     act(member, *plan);
 }
 
-static void on_release(struct member *member, const struct message *release)
-{
-    if (member->state != MEMBER_CHECKED)
-        return;
-    member->state = MEMBER_RELEASING;
-    act(member, *release);
-}
-
 static void on_start(struct member *member, const struct message *start)
 {
     if (member->state != MEMBER_RELEASED)
@@ -454,7 +447,10 @@ static void dispatch(struct member *member, const struct message *message, milli
         on_plan(member, message);
         break;
     case MESSAGE_RELEASE:
-        on_release(member, message);
+        if (member->state == MEMBER_CHECKED) {
+            member->state = MEMBER_RELEASING;
+            act(member, *message);
+        }
         break;
     case MESSAGE_START:
         on_start(member, message);

@@ -100,15 +100,6 @@ static void choose_interface(struct node *node)
         generation->interface = arena_strdup(&generation->arena, name);
 }
 
-static void warn_of_ipv6(struct node *node)
-{
-    if (node->has_warned_of_ipv6 || node->generation.endpoints.count == 0 ||
-        !strchr(node->generation.store_host, ':'))
-        return;
-    node->has_warned_of_ipv6 = true;
-    log_warning("this job's addresses are IPv6, which PyTorch can use and Paddle cannot");
-}
-
 static void on_checked(void *context, const char *blocked, const char *reason)
 {
     member_checked(&((struct node *)context)->member, blocked, reason);
@@ -137,7 +128,11 @@ static void apply_plan(struct node *node, const struct message *plan)
         leave_earlier_job(node);
     resume_info_update(&node->resume, &plan->resume);
     choose_interface(node);
-    warn_of_ipv6(node);
+    if (!node->has_warned_of_ipv6 && node->generation.endpoints.count > 0 &&
+        strchr(node->generation.store_host, ':')) {
+        node->has_warned_of_ipv6 = true;
+        log_warning("this job's addresses are IPv6, which PyTorch can use and Paddle cannot");
+    }
     if (node->check && node->spec->rdzv.port_check_timeout)
         port_check_run(node->check, &node->generation, plan->next_node, on_checked, node);
     else
@@ -155,8 +150,7 @@ static const char *store_listen_address(const struct node *node)
     return ip_is_numeric(host) ? host : NULL;
 }
 
-/* It is open before any worker needs it, since none starts before all nodes have answered RELEASE.
- */
+/* No worker can come too early, since none starts before all nodes have answered RELEASE. */
 static bool open_store(struct node *node, struct error *error)
 {
     const struct generation *generation = &node->generation;
@@ -211,10 +205,7 @@ static void send_message(void *context, const struct message *message)
 
 static void reconnect(void *context)
 {
-    struct node *node = context;
-    if (node->member.state != MEMBER_FINISHED)
-        coordinator_client_reconnect(node->client, node->member.last.generation >= 0,
-                                     node->member.fails_at != NEVER);
+    coordinator_client_reconnect(((struct node *)context)->client);
 }
 
 void node_rearm_timers(struct node *node)
@@ -235,37 +226,9 @@ static void on_timer(void *context)
     node_rearm_timers(node);
 }
 
-static void on_connected(void *context, const char *address, int liveness_port)
+static void on_input(void *node)
 {
-    struct node *node = context;
-    node->member.setup.hello.liveness_port = liveness_port;
-    member_connected(&node->member, address, clock_now());
     node_rearm_timers(node);
-}
-
-static void on_message(void *context, const struct message *message)
-{
-    member_receive(node_member(context), message, clock_now());
-    node_rearm_timers(context);
-}
-
-static void on_disconnected(void *context)
-{
-    member_disconnected(node_member(context), clock_now());
-    node_rearm_timers(context);
-}
-
-static void on_connect_failed(void *context, enum connect_failure failure, const char *text)
-{
-    struct node *node = context;
-    member_connect_failed(&node->member, failure, text, clock_now());
-    timer_set(node->timer, member_wake_at(&node->member));
-}
-
-static void on_given_up(void *context, struct decision decision, const char *text)
-{
-    member_quit(node_member(context), decision, text, clock_now());
-    node_rearm_timers(context);
 }
 
 static void on_closed(void *context)
@@ -348,14 +311,6 @@ struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
 {
     static const struct member_effects effects = {
         .send = send_message, .disconnect = reconnect, .on_action = on_action};
-    static const struct coordinator_client_handlers client_handlers = {
-        .on_connected = on_connected,
-        .on_message = on_message,
-        .on_disconnected = on_disconnected,
-        .on_connect_failed = on_connect_failed,
-        .on_given_up = on_given_up,
-        .on_closed = on_closed,
-    };
     struct node *node = xcalloc(1, sizeof *node);
     *node = (struct node){.loop = loop, .spec = spec, .handlers = handlers, .context = context};
     node->resume.run = identify_run(spec);
@@ -371,8 +326,7 @@ struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
     };
     member_begin(&node->member, &setup, clock_now());
     node->timer = timer_new(loop, on_timer, node);
-    node->client =
-        coordinator_client_open(loop, spec, setup.hello.identity, &client_handlers, node);
+    node->client = coordinator_client_open(loop, spec, &node->member, on_input, on_closed, node);
     return node;
 }
 

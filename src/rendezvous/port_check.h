@@ -1,6 +1,5 @@
 /* Before workers start, each node listens on the ports that its workers will serve, and connects to
- * those of other nodes. A firewall then shows as an error that names both ends, and not as a hang.
- */
+ * those of other nodes. A firewall then shows as an error that names both ends, not as a hang. */
 #pragma once
 
 #include "base/loop.h"

@@ -12,9 +12,7 @@
 enum {
     SCHEDULES = 1500, /* for each topology */
     FAULTS = 24,
-    /* A lease that ends, a wait for unknown nodes, slow workers, and a last call, with room to
-     * spare.
-     */
+    /* A lease that ends, a wait for unknown nodes, slow workers, and a last call, with a margin. */
     RECOVERY_TIME = 12 * NODE_TIMEOUT,
 };
 
@@ -739,6 +737,42 @@ TEST(the_rejoin_timeout_ends_the_wait_for_a_lost_node_or_coordinator_and_no_othe
     }
 }
 
+TEST(the_rejoin_timeout_counts_from_a_loss_during_a_back_off)
+{
+    struct cluster *cluster = cluster_new(1, COORDINATOR_HOSTED, 2, 2, 2);
+    cluster->exits_are_quick = true;
+    cluster->rejoin_timeout = NODE_TIMEOUT;
+    cluster->config.restarts = (struct restart_config){
+        .max_restarts = 5, .backoff = 3 * NODE_TIMEOUT, .steady_after = 100 * NODE_TIMEOUT};
+    boot_all(cluster);
+    for (int crash = 0; crash < 2; crash++) {
+        cluster_run(cluster, 3000);
+        machine_fail_worker(&cluster->machines[1]);
+    }
+    cluster_run(cluster, 2 * NODE_TIMEOUT);
+    assert_int_equal(cluster_working(cluster), 0);
+    machine_kill(&cluster->machines[1], false);
+    cluster_run(cluster, NODE_TIMEOUT / 2);
+    machine_boot(&cluster->machines[1]);
+    cluster_run(cluster, NODE_TIMEOUT);
+    assert_int_equal(cluster_working(cluster), 2);
+    cluster_free(cluster);
+}
+
+TEST(the_rejoin_timeout_does_not_apply_before_the_job_has_begun)
+{
+    struct cluster *cluster = cluster_new(1, COORDINATOR_HOSTED, 3, 3, 3);
+    cluster->exits_are_quick = true;
+    cluster->rejoin_timeout = NODE_TIMEOUT;
+    machine_boot(&cluster->machines[0]);
+    machine_boot(&cluster->machines[1]);
+    cluster_run(cluster, 2000);
+    machine_kill(&cluster->machines[0], false);
+    cluster_run(cluster, 2 * NODE_TIMEOUT);
+    assert_true(cluster->machines[1].alive);
+    cluster_free(cluster);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -778,6 +812,8 @@ int main(void)
             a_coordinator_is_not_idle_before_it_has_inherited_a_generation_that_may_run),
         cmocka_unit_test(
             the_rejoin_timeout_ends_the_wait_for_a_lost_node_or_coordinator_and_no_other),
+        cmocka_unit_test(the_rejoin_timeout_counts_from_a_loss_during_a_back_off),
+        cmocka_unit_test(the_rejoin_timeout_does_not_apply_before_the_job_has_begun),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

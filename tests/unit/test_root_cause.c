@@ -264,6 +264,44 @@ TEST(the_one_rank_that_is_behind_is_found_among_any_others)
     }
 }
 
+static const char *keys_of(struct arena *arena, json_t *object)
+{
+    struct strlist keys = {0};
+    for (void *at = json_object_iter(object); at; at = json_object_iter_next(object, at))
+        strlist_add(arena, &keys, json_object_iter_key(at));
+    return strlist_join(arena, &keys, " ");
+}
+
+TEST(a_peers_failure_is_bounded_and_its_event_has_the_documented_keys)
+{
+    struct arena arena = {0};
+    struct node_failure node;
+    json_t *sent = json_loads("{\"priority\": 4, \"began_by\": 5, \"candidates\": [7], \"failure\":"
+                              "{\"status\": 256, \"seconds\": -1, \"errors\": {}, \"cause\":"
+                              "{\"rank\": -1, \"host\": 3, \"reason\": \"new\", \"lines\": []}}}",
+                              0, NULL);
+    json_t *cause = json_object_get(json_object_get(sent, "failure"), "cause");
+    for (int i = 0; i <= MAX_FAILURE_LINES; i++)
+        json_array_append_new(json_object_get(cause, "lines"), json_string("a line"));
+    node_failure_from_json(&arena, sent, &node);
+    struct failure failure = root_cause_merge(&arena, &node, 1, NULL).failure;
+    assert_int_equal(node.evidence.began_by, 0);
+    assert_int_equal(failure.status, 0);
+    assert_int_equal(failure.cause.worker.rank, 0);
+    assert_int_equal(failure.cause.reason, REASON_UNKNOWN);
+    assert_int_equal(failure.cause.lines.count, MAX_FAILURE_LINES);
+
+    json_t *event = failure_to_json(&failure);
+    assert_string_equal(keys_of(&arena, event), "attempt seconds status cause witness nodes roles "
+                                                "followed also_failed stopped suspect errors next");
+    assert_string_equal(keys_of(&arena, json_object_get(event, "cause")),
+                        "rank local_rank node_rank host pid log reason exit_code signal oom_kills "
+                        "exception lines");
+    json_decref(event);
+    json_decref(sent);
+    arena_free(&arena);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -281,6 +319,7 @@ int main(void)
         cmocka_unit_test(stacks_point_to_the_few_that_are_outside),
         cmocka_unit_test(sequence_numbers_count_for_more_and_only_within_a_group),
         cmocka_unit_test(the_one_rank_that_is_behind_is_found_among_any_others),
+        cmocka_unit_test(a_peers_failure_is_bounded_and_its_event_has_the_documented_keys),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -3,9 +3,11 @@
  *
  *   Deadlines                  when each step is due; they change nothing
  *   Notices                    what the users are told while the job waits
- *   Transitions                stopping the workers, restarting, and ending the job
- *   A previous coordinator     inheriting its generation
- *   Joining and leaving        admission, quarantine, departure and loss
+ *   Stopping the workers
+ *   Admitting a node           and inheriting the generation of a previous coordinator
+ *   Removing a node            dismissal, quarantine and loss
+ *   Transitions                restarting, and ending the job
+ *   Joining and leaving        the messages with which nodes ask for that
  *   Starting a generation
  *   A running generation       messages from its nodes, and the decision that ends it
  *   Inputs */
@@ -16,8 +18,8 @@
 #include "base/text.h"
 #include "job/query.h"
 #include "job/root_cause.h"
-#include "rendezvous/coordinator/assign.h"
 #include "rendezvous/coordinator/fencing.h"
+#include "rendezvous/coordinator/membership.h"
 #include "rendezvous/coordinator/query.h"
 
 #include <signal.h>
@@ -101,6 +103,7 @@ struct coordinator {
     millis waiting_since; /* for them to join, or for those that have joined to start */
     bool was_blocked;     /* by a port since then, so that a retry does not put the deadline off */
     millis last_joined_at;
+    millis enough_until;     /* when it last had enough nodes, if it lacks some */
     millis not_before;       /* for the next plan */
     millis max_join_timeout; /* the longest that any node looks for a lost coordinator */
     millis unlisted_until;   /* nodes that found no room in the fencing list may come back */
@@ -120,10 +123,6 @@ struct coordinator {
 };
 
 static const struct decision INTERNAL_FAILURE = {OUTCOME_FAILED, STATUS_INTERNAL};
-
-static void dismiss(struct coordinator *coordinator, struct peer *peer, struct decision decision,
-                    const char *text, millis now);
-static void quarantine(struct coordinator *coordinator, struct peer *peer, millis now);
 
 static bool is_elastic(const struct coordinator *coordinator)
 {
@@ -201,6 +200,12 @@ static struct last_generation describe_generation(const struct coordinator *coor
                                     .node_rank = -1,
                                     .host_rank = coordinator->latest.host_rank,
                                     .node_timeout = coordinator->config.node_timeout};
+}
+
+static struct liveness_address liveness_address_of(const struct hello *hello)
+{
+    return (struct liveness_address){
+        .identity = hello->identity, .address = hello->address, .port = hello->liveness_port};
 }
 
 /* Deadlines. Each is NEVER while its step is not possible. */
@@ -345,6 +350,8 @@ static struct wait_deadline wait_deadline_of(const struct coordinator *coordinat
         millis since = clock_later(coordinator->waiting_since, peer->joined_at);
         if (peer_is_node(peer) && peer->hello.join_timeout)
             limit_wait(&deadline, LIMIT_JOIN, since + peer->hello.join_timeout);
+        /* A node may be lost late in a back-off or a port check. */
+        since = clock_later(since, coordinator->enough_until);
         if (peer_is_node(peer) && peer->hello.rejoin_timeout && lacks_nodes && coordinator->has_run)
             limit_wait(&deadline, LIMIT_REJOIN, since + peer->hello.rejoin_timeout);
     }
@@ -551,7 +558,7 @@ static void notify_spare(struct coordinator *coordinator, struct peer *peer, boo
     send_modules(coordinator, peer);
 }
 
-/* Transitions */
+/* Stopping the workers */
 
 /* `except` is stopping its workers itself, or is NULL. */
 static void stop_workers(struct coordinator *coordinator, const struct node_slot *except,
@@ -579,8 +586,246 @@ static void stop_for_change(struct coordinator *coordinator, const struct node_s
                      arena_printf(&coordinator->scratch, "%s; stopping the workers", change.text));
 }
 
-/* NOLINTBEGIN(misc-no-recursion): dismissing a node that has a slot may restart the generation,
- * which dismisses those that are leaving; but it clears their slots first. */
+/* Admitting a node */
+
+/* Whether a recorded generation may be running, and is yet to be inherited. That waits for the
+ * first node, which brings the job's config. */
+static bool has_uninherited_record(const struct coordinator *coordinator)
+{
+    return !coordinator->has_planned && coordinator->latest.size == 0 &&
+           coordinator->setup.has_record && !coordinator->setup.leases_expired;
+}
+
+/* Makes it the latest generation, with all of its nodes absent. */
+static void inherit(struct coordinator *coordinator, const struct last_generation *last, millis now)
+{
+    const struct coordinator_setup *setup = &coordinator->setup;
+    struct membership *latest = &coordinator->latest;
+    millis wait = last->node_timeout ? last->node_timeout : coordinator->config.node_timeout;
+    /* An etcd that has lost its record has lost its leases too, and before their time. */
+    if (setup->has_record && setup->leases_expired)
+        wait /= EXPIRED_WAIT_DIVISOR;
+    /* The first node may have come late, and the others be just behind it. */
+    millis lease_end =
+        clock_later(coordinator->created_at + wait + 1, now + clock_earlier(wait, RECONNECT_TIME));
+    fencing_forget_ranks(&coordinator->fencing);
+    membership_reset(latest, last->generation, last->nodes);
+    latest->is_inherited = true;
+    for (int rank = 0; rank < latest->size; rank++) {
+        struct node_slot *slot = &latest->slots[rank];
+        slot->name = arena_printf(&latest->arena, "node %d", rank);
+        slot->is_lost = true;
+        struct absent_node node = {.rank = rank, .name = slot->name, .lease_end = lease_end};
+        if (rank != last->host_rank || !setup->host_is_dead)
+            check_by(coordinator, fencing_add(&coordinator->fencing, node, 0));
+    }
+}
+
+/* Before its first plan, a coordinator learns of the job's past from the nodes that join. */
+static void learn_from_node(struct coordinator *coordinator, const struct last_generation *last,
+                            millis now)
+{
+    struct membership *latest = &coordinator->latest;
+    if (has_uninherited_record(coordinator))
+        inherit(coordinator, &coordinator->setup.record, now);
+    if (last->generation < 0)
+        return;
+    if (last->generation > latest->generation ||
+        (last->generation == latest->generation && latest->size == 0))
+        inherit(coordinator, last, now);
+    coordinator->has_run = coordinator->has_predecessor = true;
+    coordinator->previous_node_timeout =
+        clock_later(coordinator->previous_node_timeout, last->node_timeout);
+    latest->was_running |= last->generation == latest->generation && last->running;
+    if (last->restarts > coordinator->count.restarts)
+        coordinator->count.restarts = last->restarts;
+    if (last->etcd_failed) { /* the other nodes need some time to see that it is back */
+        coordinator->etcd_failed = true;
+        coordinator->waiting_since = coordinator->created_at + coordinator->config.node_timeout;
+    }
+}
+
+/* For a node that has been admitted, and again when it is ready: it may be an absent one. */
+static void check_for_return(struct coordinator *coordinator, const struct peer *peer, millis now)
+{
+    struct membership *latest = &coordinator->latest;
+    const struct hello *hello = &peer->hello;
+    int rank = hello->last.node_rank;
+    /* An earlier job at this address may have had a generation of the same number. */
+    bool had_slot = hello->last.generation == latest->generation && rank >= 0 &&
+                    rank < latest->size &&
+                    (!coordinator->has_planned || latest->slots[rank].identity == hello->identity);
+    if (had_slot) {
+        latest->slots[rank].is_lost = false;
+        if (latest->slots[rank].due_back)
+            latest->slots[rank].loss.kind = CHANGE_NONE;
+    }
+    fencing_on_return(&coordinator->fencing, hello, peer->is_ready, had_slot ? rank : -1, now);
+}
+
+static void admit(struct coordinator *coordinator, struct peer *peer, millis now)
+{
+    const struct hello *hello = &peer->hello;
+    peer_set_state(&coordinator->peers, peer, PEER_ADMITTED);
+    peer->joined_at = coordinator->last_joined_at = now;
+    peer->is_previous_member =
+        hello->last.node_rank >= 0 &&
+        (!coordinator->has_planned || hello->last.generation == coordinator->latest.generation);
+    coordinator->max_join_timeout = clock_later(coordinator->max_join_timeout, hello->join_timeout);
+    if (!coordinator->has_planned)
+        learn_from_node(coordinator, &hello->last, now);
+    check_for_return(coordinator, peer, now);
+    if (hello->join_timeout)
+        check_by(coordinator, now + hello->join_timeout);
+    if (hello->rejoin_timeout)
+        check_by(coordinator, now + hello->rejoin_timeout);
+    if (coordinator->stage == STAGE_GATHERING)
+        schedule_wait_notice(coordinator, now);
+    else
+        notify_spare(coordinator, peer, true);
+}
+
+/* Removing a node */
+
+/* A closed connection does not prove that the node is dead, and its lease may still be valid. */
+static void add_absent(struct coordinator *coordinator, const struct peer *peer,
+                       enum disconnect_reason reason, millis now)
+{
+    millis timeout = coordinator->config.node_timeout;
+    bool has_workers = coordinator->stage == STAGE_RUNNING && peer->slot && peer->slot->is_awaited;
+    bool has_lease = has_workers && peer->last_seen_at + timeout > now;
+    bool may_return = reason != DISCONNECT_DISMISSED && !peer->leave.outcome;
+    struct absent_node node = {
+        .launcher = liveness_address_of(&peer->hello),
+        .rank = -1,
+        .name = peer_name(peer),
+        .lease_end = has_lease ? peer->last_seen_at + timeout : 0,
+        .expected_until = may_return ? search_ends_at(coordinator, now) : 0,
+    };
+    if (!has_lease && (!may_return || coordinator->fencing.count >= MAX_NODES)) {
+        coordinator->unlisted_until = clock_later(coordinator->unlisted_until, node.expected_until);
+        return;
+    }
+    millis probe_until = peer->slot && reason != DISCONNECT_TIMED_OUT ? now + timeout : 0;
+    check_by(coordinator, fencing_add(&coordinator->fencing, node, probe_until));
+}
+
+static struct membership_change describe_loss(struct coordinator *coordinator,
+                                              const struct peer *peer,
+                                              enum disconnect_reason reason)
+{
+    struct arena *arena = &coordinator->latest.arena;
+    const char *how = "its connection broke, and it stopped its workers";
+    if (reason == DISCONNECT_CLOSED)
+        how = "its connection closed";
+    else if (reason == DISCONNECT_TIMED_OUT)
+        how = arena_printf(arena, "nothing came from it for %g s (--node-timeout)",
+                           clock_seconds(coordinator->config.node_timeout));
+    return (struct membership_change){
+        .kind = CHANGE_LOSS,
+        .at = peer->last_seen_at,
+        .status = reason == DISCONNECT_CLOSED ? STATUS_INTERNAL : STATUS_TIMED_OUT,
+        .text = arena_printf(arena, "%s was lost: %s", peer->slot->name, how),
+    };
+}
+
+/* For a node whose workers have all exited. */
+static bool has_work_left(const struct node_slot *slot)
+{
+    return slot->failure != FAILURE_NONE || (slot->trainers > 0 && !slot->is_trained);
+}
+
+static void lose_running_node(struct coordinator *coordinator, const struct peer *peer,
+                              enum disconnect_reason reason, millis now)
+{
+    struct node_slot *slot = peer->slot;
+    bool had_workers = membership_acknowledge(&coordinator->latest, slot);
+    coordinator->latest.lost_servers |= had_workers && peer->hello.counts.of[ROLE_SERVER] > 0;
+    if (reason == DISCONNECT_DISMISSED || (!had_workers && !has_work_left(slot)))
+        return;
+    struct membership_change loss = describe_loss(coordinator, peer, reason);
+    if (!slot->loss.kind) {
+        slot->loss = loss;
+        /* A node that lives costs the job no restart, so it gets the node time-out to reconnect. */
+        if (reason != DISCONNECT_TIMED_OUT && slot->failure != FAILURE_OWN)
+            slot->due_back = now + coordinator->config.node_timeout;
+    }
+    stop_for_change(coordinator, slot, loss);
+    schedule_wait_notice(coordinator, now);
+}
+
+/* Takes a peer out of the job, and leaves it connected. If it has a slot in a generation that is
+ * starting, the caller must have restarted that. */
+static void withdraw(struct coordinator *coordinator, struct peer *peer,
+                     enum disconnect_reason reason, millis now)
+{
+    bool was_admitted = peer->state == PEER_ADMITTED;
+    struct peer *conflict = peer->conflict;
+    if (has_enough_nodes(coordinator))
+        coordinator->enough_until = now;
+    peer_set_ready(&coordinator->peers, peer, false);
+    peer_set_state(&coordinator->peers, peer, PEER_DISMISSED);
+    if (conflict)
+        peer->conflict = conflict->conflict = NULL;
+    if (!was_admitted)
+        return;
+    coordinator->last_leave = peer->is_previous_member ? peer->leave : (struct decision){0};
+    add_absent(coordinator, peer, reason, now);
+    if (peer->slot) {
+        peer->slot->peer = NULL;
+        peer->slot->is_lost = reason != DISCONNECT_DISMISSED;
+        if (coordinator->stage == STAGE_RUNNING)
+            lose_running_node(coordinator, peer, reason, now);
+        peer->slot = NULL;
+    }
+    if (coordinator->stage == STAGE_OVER)
+        return;
+    if (conflict)
+        admit(coordinator, conflict, now);
+    if (coordinator->stage == STAGE_GATHERING)
+        schedule_wait_notice(coordinator, now);
+    check_by(coordinator, now); /* the job may lack nodes, and so have a deadline again */
+}
+
+/* Takes a peer out of the job, and has it end with that decision. */
+static void dismiss(struct coordinator *coordinator, struct peer *peer, struct decision decision,
+                    const char *text, millis now)
+{
+    peer_send(peer, &(struct message){.kind = MESSAGE_END, .text = text, .decision = decision});
+    withdraw(coordinator, peer, DISCONNECT_DISMISSED, now);
+    peer->last_seen_at = now;
+    check_by(coordinator, now);
+}
+
+/* For a node that has a quarantine_reason and no slot. Messages and events call it "set aside". */
+static void quarantine(struct coordinator *coordinator, struct peer *peer, millis now)
+{
+    struct arena *arena = &coordinator->scratch;
+    const struct job_config *config = &coordinator->config;
+    const char *reason = peer->quarantine_reason;
+    struct message notice = {
+        .kind = MESSAGE_NOTICE,
+        .value = 1,
+        .text = arena_printf(arena, "%s is set aside: %s", peer_name(peer), reason)};
+    peer_send(peer, &(struct message){.kind = MESSAGE_QUARANTINE, .text = reason});
+    withdraw(coordinator, peer, DISCONNECT_DISMISSED, now);
+    peer_set_state(&coordinator->peers, peer, PEER_QUARANTINED);
+    peer->is_previous_member = false;
+    coordinator->quarantined++;
+    report(coordinator, &notice);
+    peer_table_send_to_admitted(&coordinator->peers, &notice);
+
+    bool waits_for_replacement =
+        is_elastic(coordinator) || config->replaceable || config->restarts.max_restarts > 0;
+    if (waits_for_replacement && !has_no_node_left(coordinator))
+        return;
+    free(coordinator->shortage);
+    coordinator->shortage = xstrdup(
+        config->node_timeout ? notice.text : arena_printf(arena, "this node is unfit: %s", reason));
+    coordinator->shortage_since = now;
+}
+
+/* Transitions */
 
 static void end_job(struct coordinator *coordinator, struct decision decision, const char *text,
                     millis now)
@@ -595,8 +840,7 @@ static void end_job(struct coordinator *coordinator, struct decision decision, c
             dismiss(coordinator, coordinator->peers.items[i], decision, text, now);
 }
 
-/* Goes back to gathering, and has the nodes reserve fresh ports. `text` and `failure` may be NULL.
- */
+/* Goes back to gathering, with fresh ports. `text` and `failure` may be NULL. */
 static void restart(struct coordinator *coordinator, const char *text,
                     const struct failure *failure, millis now)
 {
@@ -725,65 +969,6 @@ static void decide_after_loss(struct coordinator *coordinator, const struct memb
                      coordinator->config.restarts.max_restarts));
 }
 
-/* A previous coordinator */
-
-/* Whether a recorded generation may be running, and is yet to be inherited. That waits for the
- * first node, which brings the job's config. */
-static bool has_uninherited_record(const struct coordinator *coordinator)
-{
-    return !coordinator->has_planned && coordinator->latest.size == 0 &&
-           coordinator->setup.has_record && !coordinator->setup.leases_expired;
-}
-
-/* Makes it the latest generation, with all of its nodes absent. */
-static void inherit(struct coordinator *coordinator, const struct last_generation *last, millis now)
-{
-    const struct coordinator_setup *setup = &coordinator->setup;
-    struct membership *latest = &coordinator->latest;
-    millis wait = last->node_timeout ? last->node_timeout : coordinator->config.node_timeout;
-    /* An etcd that has lost its record has lost its leases too, and before their time. */
-    if (setup->has_record && setup->leases_expired)
-        wait /= EXPIRED_WAIT_DIVISOR;
-    /* The first node may have come late, and the others be just behind it. */
-    millis lease_end =
-        clock_later(coordinator->created_at + wait + 1, now + clock_earlier(wait, RECONNECT_TIME));
-    fencing_forget_ranks(&coordinator->fencing);
-    membership_reset(latest, last->generation, last->nodes);
-    latest->is_inherited = true;
-    for (int rank = 0; rank < latest->size; rank++) {
-        struct node_slot *slot = &latest->slots[rank];
-        slot->name = arena_printf(&latest->arena, "node %d", rank);
-        slot->is_lost = true;
-        struct absent_node node = {.rank = rank, .name = slot->name, .lease_end = lease_end};
-        if (rank != last->host_rank || !setup->host_is_dead)
-            check_by(coordinator, fencing_add(&coordinator->fencing, node, 0));
-    }
-}
-
-/* Before its first plan, a coordinator learns of the job's past from the nodes that join. */
-static void learn_from_node(struct coordinator *coordinator, const struct last_generation *last,
-                            millis now)
-{
-    struct membership *latest = &coordinator->latest;
-    if (has_uninherited_record(coordinator))
-        inherit(coordinator, &coordinator->setup.record, now);
-    if (last->generation < 0)
-        return;
-    if (last->generation > latest->generation ||
-        (last->generation == latest->generation && latest->size == 0))
-        inherit(coordinator, last, now);
-    coordinator->has_run = coordinator->has_predecessor = true;
-    coordinator->previous_node_timeout =
-        clock_later(coordinator->previous_node_timeout, last->node_timeout);
-    latest->was_running |= last->generation == latest->generation && last->running;
-    if (last->restarts > coordinator->count.restarts)
-        coordinator->count.restarts = last->restarts;
-    if (last->etcd_failed) { /* the other nodes need some time to see that it is back */
-        coordinator->etcd_failed = true;
-        coordinator->waiting_since = coordinator->created_at + coordinator->config.node_timeout;
-    }
-}
-
 static void complete_takeover(struct coordinator *coordinator, millis now)
 {
     struct arena *arena = &coordinator->scratch;
@@ -811,199 +996,15 @@ static void complete_takeover(struct coordinator *coordinator, millis now)
 
 /* Joining and leaving */
 
-/* For a node that has been admitted, and again when it is ready: it may be an absent one. */
-static void check_for_return(struct coordinator *coordinator, const struct peer *peer, millis now)
-{
-    struct membership *latest = &coordinator->latest;
-    const struct hello *hello = &peer->hello;
-    int rank = hello->last.node_rank;
-    /* An earlier job at this address may have had a generation of the same number. */
-    bool had_slot = hello->last.generation == latest->generation && rank >= 0 &&
-                    rank < latest->size &&
-                    (!coordinator->has_planned || latest->slots[rank].identity == hello->identity);
-    if (had_slot) {
-        latest->slots[rank].is_lost = false;
-        if (latest->slots[rank].due_back)
-            latest->slots[rank].loss.kind = CHANGE_NONE;
-    }
-    fencing_on_return(&coordinator->fencing, hello, peer->is_ready, had_slot ? rank : -1, now);
-}
-
-static void admit(struct coordinator *coordinator, struct peer *peer, millis now)
-{
-    const struct hello *hello = &peer->hello;
-    peer_set_state(&coordinator->peers, peer, PEER_ADMITTED);
-    peer->joined_at = coordinator->last_joined_at = now;
-    peer->is_previous_member =
-        hello->last.node_rank >= 0 &&
-        (!coordinator->has_planned || hello->last.generation == coordinator->latest.generation);
-    coordinator->max_join_timeout = clock_later(coordinator->max_join_timeout, hello->join_timeout);
-    if (!coordinator->has_planned)
-        learn_from_node(coordinator, &hello->last, now);
-    check_for_return(coordinator, peer, now);
-    if (hello->join_timeout)
-        check_by(coordinator, now + hello->join_timeout);
-    if (hello->rejoin_timeout)
-        check_by(coordinator, now + hello->rejoin_timeout);
-    if (coordinator->stage == STAGE_GATHERING)
-        schedule_wait_notice(coordinator, now);
-    else
-        notify_spare(coordinator, peer, true);
-}
-
-/* A closed connection does not prove that the node is dead, and its lease may still be valid. */
-static void add_absent(struct coordinator *coordinator, const struct peer *peer,
-                       enum disconnect_reason reason, millis now)
-{
-    millis timeout = coordinator->config.node_timeout;
-    bool has_workers = coordinator->stage == STAGE_RUNNING && peer->slot && peer->slot->is_awaited;
-    bool has_lease = has_workers && peer->last_seen_at + timeout > now;
-    bool may_return = reason != DISCONNECT_DISMISSED && !peer->leave.outcome;
-    struct absent_node node = {
-        .launcher = {.identity = peer->hello.identity,
-                     .address = peer->hello.address,
-                     .port = peer->hello.liveness_port},
-        .rank = -1,
-        .name = peer_name(peer),
-        .lease_end = has_lease ? peer->last_seen_at + timeout : 0,
-        .expected_until = may_return ? search_ends_at(coordinator, now) : 0,
-    };
-    if (!has_lease && (!may_return || coordinator->fencing.count >= MAX_NODES)) {
-        coordinator->unlisted_until = clock_later(coordinator->unlisted_until, node.expected_until);
-        return;
-    }
-    millis probe_until = peer->slot && reason != DISCONNECT_TIMED_OUT ? now + timeout : 0;
-    check_by(coordinator, fencing_add(&coordinator->fencing, node, probe_until));
-}
-
-static struct membership_change describe_loss(struct coordinator *coordinator,
-                                              const struct peer *peer,
-                                              enum disconnect_reason reason)
-{
-    struct arena *arena = &coordinator->latest.arena;
-    const char *how = "its connection broke, and it stopped its workers";
-    if (reason == DISCONNECT_CLOSED)
-        how = "its connection closed";
-    else if (reason == DISCONNECT_TIMED_OUT)
-        how = arena_printf(arena, "nothing came from it for %g s (--node-timeout)",
-                           clock_seconds(coordinator->config.node_timeout));
-    return (struct membership_change){
-        .kind = CHANGE_LOSS,
-        .at = peer->last_seen_at,
-        .status = reason == DISCONNECT_CLOSED ? STATUS_INTERNAL : STATUS_TIMED_OUT,
-        .text = arena_printf(arena, "%s was lost: %s", peer->slot->name, how),
-    };
-}
-
-/* For a node whose workers have all exited. */
-static bool has_work_left(const struct node_slot *slot)
-{
-    return slot->failure != FAILURE_NONE || (slot->trainers > 0 && !slot->is_trained);
-}
-
-static void lose_running_node(struct coordinator *coordinator, const struct peer *peer,
-                              enum disconnect_reason reason, millis now)
-{
-    struct node_slot *slot = peer->slot;
-    bool had_workers = membership_acknowledge(&coordinator->latest, slot);
-    coordinator->latest.lost_servers |= had_workers && peer->hello.counts.of[ROLE_SERVER] > 0;
-    if (reason == DISCONNECT_DISMISSED || (!had_workers && !has_work_left(slot)))
-        return;
-    struct membership_change loss = describe_loss(coordinator, peer, reason);
-    if (!slot->loss.kind) {
-        slot->loss = loss;
-        /* A node that lives costs the job no restart, so it gets the node time-out to reconnect. */
-        if (reason != DISCONNECT_TIMED_OUT && slot->failure != FAILURE_OWN)
-            slot->due_back = now + coordinator->config.node_timeout;
-    }
-    stop_for_change(coordinator, slot, loss);
-    schedule_wait_notice(coordinator, now);
-}
-
-static void vacate_slot(struct coordinator *coordinator, struct peer *peer,
-                        enum disconnect_reason reason, millis now)
-{
-    bool is_lost = reason != DISCONNECT_DISMISSED;
-    peer->slot->peer = NULL;
-    peer->slot->is_lost = is_lost;
-    if (coordinator->stage == STAGE_RUNNING)
-        lose_running_node(coordinator, peer, reason, now);
-    else if (coordinator->stage != STAGE_OVER)
-        restart(coordinator, is_lost ? describe_loss(coordinator, peer, reason).text : NULL, NULL,
-                now);
-    peer->slot = NULL;
-}
-
-/* Takes a peer out of the job, and leaves it connected. */
-static void withdraw(struct coordinator *coordinator, struct peer *peer,
-                     enum disconnect_reason reason, millis now)
-{
-    bool was_admitted = peer->state == PEER_ADMITTED;
-    struct peer *conflict = peer->conflict;
-    peer_set_ready(&coordinator->peers, peer, false);
-    peer_set_state(&coordinator->peers, peer, PEER_DISMISSED);
-    if (conflict)
-        peer->conflict = conflict->conflict = NULL;
-    if (!was_admitted)
-        return;
-    coordinator->last_leave = peer->is_previous_member ? peer->leave : (struct decision){0};
-    add_absent(coordinator, peer, reason, now);
-    if (peer->slot)
-        vacate_slot(coordinator, peer, reason, now);
-    if (coordinator->stage == STAGE_OVER)
-        return;
-    if (conflict)
-        admit(coordinator, conflict, now);
-    if (coordinator->stage == STAGE_GATHERING)
-        schedule_wait_notice(coordinator, now);
-    check_by(coordinator, now); /* the job may lack nodes, and so have a deadline again */
-}
-
-/* Takes a peer out of the job, and has it end with that decision. */
-static void dismiss(struct coordinator *coordinator, struct peer *peer, struct decision decision,
-                    const char *text, millis now)
-{
-    peer_send(peer, &(struct message){.kind = MESSAGE_END, .text = text, .decision = decision});
-    withdraw(coordinator, peer, DISCONNECT_DISMISSED, now);
-    peer->last_seen_at = now;
-    check_by(coordinator, now);
-}
-
-/* For a node that has a quarantine_reason and no slot. Messages and events call it "set aside". */
-static void quarantine(struct coordinator *coordinator, struct peer *peer, millis now)
-{
-    struct arena *arena = &coordinator->scratch;
-    const struct job_config *config = &coordinator->config;
-    const char *reason = peer->quarantine_reason;
-    struct message notice = {
-        .kind = MESSAGE_NOTICE,
-        .value = 1,
-        .text = arena_printf(arena, "%s is set aside: %s", peer_name(peer), reason)};
-    peer_send(peer, &(struct message){.kind = MESSAGE_QUARANTINE, .text = reason});
-    withdraw(coordinator, peer, DISCONNECT_DISMISSED, now);
-    peer_set_state(&coordinator->peers, peer, PEER_QUARANTINED);
-    peer->is_previous_member = false;
-    coordinator->quarantined++;
-    report(coordinator, &notice);
-    peer_table_send_to_admitted(&coordinator->peers, &notice);
-
-    bool waits_for_replacement =
-        is_elastic(coordinator) || config->replaceable || config->restarts.max_restarts > 0;
-    if (waits_for_replacement && !has_no_node_left(coordinator))
-        return;
-    free(coordinator->shortage);
-    coordinator->shortage = xstrdup(
-        config->node_timeout ? notice.text : arena_printf(arena, "this node is unfit: %s", reason));
-    coordinator->shortage_since = now;
-}
-
-/* NOLINTEND(misc-no-recursion) */
-
 /* Takes a peer out of the job, and frees it. */
 static void drop(struct coordinator *coordinator, struct peer *peer, enum disconnect_reason reason,
                  millis now)
 {
     void *link = peer->link;
+    if (peer->slot && coordinator->stage < STAGE_RUNNING) {
+        peer->slot->peer = NULL;
+        restart(coordinator, describe_loss(coordinator, peer, reason).text, NULL, now);
+    }
     withdraw(coordinator, peer, reason, now);
     query_relay_forget(&coordinator->queries, peer);
     peer_table_remove(&coordinator->peers, peer);
@@ -1113,16 +1114,6 @@ static void claim_rank(struct coordinator *coordinator, struct peer *peer, milli
     }
 }
 
-static void drop_earlier_connection(struct coordinator *coordinator, int64_t identity, millis now)
-{
-    for (int i = coordinator->peers.count - 1; i >= 0; i--) {
-        struct peer *other = coordinator->peers.items[i];
-        if (other->state != PEER_NEW && other->state != PEER_CLIENT &&
-            other->hello.identity == identity)
-            drop(coordinator, other, DISCONNECT_REPLACED, now);
-    }
-}
-
 static void on_hello(struct coordinator *coordinator, struct peer *peer, const struct hello *hello,
                      millis now)
 {
@@ -1141,10 +1132,15 @@ static void on_hello(struct coordinator *coordinator, struct peer *peer, const s
         adopt_config(coordinator, &hello->config);
     if (config->node_timeout)
         check_by(coordinator, now + config->node_timeout);
-    if (hello->is_reconnect)
-        drop_earlier_connection(coordinator, hello->identity, now);
-    else if (hello->config.restarts.max_restarts != config->restarts.max_restarts ||
-             hello->config.node_timeout != config->node_timeout)
+    for (int i = coordinator->peers.count - 1; hello->is_reconnect && i >= 0; i--) {
+        struct peer *other = coordinator->peers.items[i];
+        if (other->state != PEER_NEW && other->state != PEER_CLIENT &&
+            other->hello.identity == hello->identity)
+            drop(coordinator, other, DISCONNECT_REPLACED, now);
+    }
+    if (!hello->is_reconnect &&
+        (hello->config.restarts.max_restarts != config->restarts.max_restarts ||
+         hello->config.node_timeout != config->node_timeout))
         peer_send_notice(
             peer,
             arena_printf(&coordinator->scratch,
@@ -1234,6 +1230,8 @@ static void let_leave(struct coordinator *coordinator, struct peer *peer,
     /* The host stays until the generation is over, which cannot end well without a coordinator. */
     if (slot && (slot->is_awaited || peer->is_host))
         schedule_wait_notice(coordinator, now);
+    else if (peer->slot && coordinator->stage < STAGE_RUNNING)
+        restart(coordinator, NULL, NULL, now); /* which dismisses it */
     else
         dismiss(coordinator, peer, peer->leave, NULL, now);
 }
@@ -1257,10 +1255,13 @@ static void on_leaving(struct coordinator *coordinator, struct peer *peer,
 
 /* Starting a generation */
 
+/* Expects an answer from every node. */
 static void enter_stage(struct coordinator *coordinator, enum coordinator_stage stage)
 {
     coordinator->stage = stage;
-    membership_await_all(&coordinator->latest);
+    coordinator->latest.awaited = coordinator->latest.size;
+    for (int rank = 0; rank < coordinator->latest.size; rank++)
+        coordinator->latest.slots[rank].is_awaited = true;
 }
 
 static void announce_generation(struct coordinator *coordinator, millis now)
@@ -1278,7 +1279,7 @@ static void announce_generation(struct coordinator *coordinator, millis now)
         .resume = coordinator->resume,
         .placement = {.restarts = coordinator->count.restarts,
                       .max_restarts = coordinator->config.restarts.max_restarts}};
-    assign_send_plans(latest, plan);
+    membership_send_plans(latest, plan);
     for (int i = 0; i < coordinator->peers.count; i++) {
         struct peer *peer = coordinator->peers.items[i];
         if (peer->slot)
@@ -1291,7 +1292,7 @@ static void announce_generation(struct coordinator *coordinator, millis now)
 static void plan_generation(struct coordinator *coordinator, millis now)
 {
     struct membership *latest = &coordinator->latest;
-    assign_ranks(latest, &coordinator->peers, &coordinator->config, &coordinator->needed);
+    membership_assign(latest, &coordinator->peers, &coordinator->config, &coordinator->needed);
     coordinator->has_planned = true;
     coordinator->stage = STAGE_RECORDING;
     if (!coordinator->setup.effects->record) {
@@ -1302,14 +1303,10 @@ static void plan_generation(struct coordinator *coordinator, millis now)
     struct lease_holders holders = {.node_timeout = generation.node_timeout};
     holders.launchers =
         arena_alloc(&coordinator->scratch, (size_t)latest->size, sizeof *holders.launchers);
-    for (int rank = 0; rank < latest->size; rank++) {
-        const struct hello *hello = &latest->slots[rank].peer->hello;
+    for (int rank = 0; rank < latest->size; rank++)
         if (rank != latest->host_rank)
             holders.launchers[holders.count++] =
-                (struct liveness_address){.identity = hello->identity,
-                                          .address = hello->address,
-                                          .port = hello->liveness_port};
-    }
+                liveness_address_of(&latest->slots[rank].peer->hello);
     coordinator->setup.effects->record(coordinator->setup.context, &generation, &holders);
 }
 

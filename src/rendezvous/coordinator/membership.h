@@ -1,6 +1,4 @@
-/* One generation as the coordinator sees it: a slot for each node, and what the nodes have
- * reported.
- */
+/* One generation as the coordinator sees it: which node has which rank, and what each reported. */
 #pragma once
 
 #include "rendezvous/coordinator/peers.h"
@@ -79,8 +77,14 @@ struct membership {
 /* Frees what it held, and leaves `size` empty slots. */
 void membership_reset(struct membership *membership, int generation, int size);
 
-/* Expects an answer from every node. */
-void membership_await_all(struct membership *membership);
+/* Replaces it with the next generation, made of the admitted peers. Nodes of the last one keep
+ * their order, and those beyond the job's largest size stay spares. A role that `needed` has is
+ * kept if any node has it. */
+void membership_assign(struct membership *membership, const struct peer_table *peers,
+                       const struct job_config *config, const struct role_counts *needed);
+/* Sends `plan` to each node, with that node's placement filled in. */
+void membership_send_plans(const struct membership *membership, struct message plan);
+
 /* Returns whether the slot's answer was still awaited. */
 bool membership_acknowledge(struct membership *membership, struct node_slot *slot);
 

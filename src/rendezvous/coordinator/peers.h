@@ -8,8 +8,7 @@ enum peer_state {
     PEER_NEW,
     PEER_RANK_CONFLICT, /* it asks for the rank of a node that may have died unnoticed */
     PEER_ADMITTED,
-    PEER_QUARANTINED, /* it stays connected, since it may host the coordinator, but is not counted
-                       */
+    PEER_QUARANTINED, /* it is not counted, but stays connected: it may host the coordinator */
     PEER_CLIENT,      /* it is no node, and only sends queries and commands */
     PEER_DISMISSED,   /* it has been sent END, and should disconnect */
 };

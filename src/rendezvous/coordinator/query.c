@@ -62,7 +62,7 @@ void query_relay_begin(struct query_relay *relay, struct peer *requester,
     while (query < relay->queries + MAX_RELAYED_QUERIES && query->requester)
         query++;
     if (query == relay->queries + MAX_RELAYED_QUERIES) {
-        query_send_done(requester, message, "the job is being asked too much at once");
+        query_send_done(requester, message, "the job has too many queries at once");
         return;
     }
     *query = (struct relayed_query){.requester = requester,

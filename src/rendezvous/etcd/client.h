@@ -1,10 +1,11 @@
 /* Blocking calls to etcd's JSON gateway, which log in as needed and move on to another endpoint
- * when one does not answer. */
+ * when one does not answer. libcurl is loaded on first use, so only jobs with etcd need it. */
 #pragma once
 
-#include "rendezvous/etcd/http.h"
+#include "job/rdzv_config.h"
 
 #include <jansson.h>
+#include <stdatomic.h>
 
 struct etcd {
     const struct etcd_config *config;

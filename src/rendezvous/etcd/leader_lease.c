@@ -267,8 +267,7 @@ enum leadership leader_lease_renew(struct leader_lease *lease, struct error *err
     json_decref(reply);
     if (!is_alive)
         return LEADERSHIP_LOST;
-    /* An etcd member that is cut off from the rest may still renew a lease, but cannot answer this.
-     */
+    /* An etcd member that is cut off may still renew a lease, but cannot answer this. */
     return transact_as_leader(lease, json_pack("[o]", get_request(lease->leader_key)), error);
 }
 

@@ -94,13 +94,14 @@ static const char *copy_at_most(struct arena *arena, const char *text, size_t ma
     return text ? arena_strndup(arena, text, strnlen(text, max_length)) : NULL;
 }
 
-static void add_cause(struct attempt *attempt, struct arena *arena, int local_rank,
+static void add_cause(struct attempt *attempt, struct arena *arena, int local_rank, bool is_hung,
                       struct node_failure *node)
 {
     const struct generation *generation = attempt->generation;
     const struct worker *worker = &attempt->workers[local_rank];
     const struct worker_end *end = &attempt->ends[local_rank];
-    bool has_peers = attempt->started > 1 || generation->nodes > 1;
+    /* A time-out that a lone worker raises does not explain its hang. */
+    bool has_peers = attempt->started > 1 || generation->nodes > 1 || is_hung;
     enum failure_reason reason = worker_failure_reason(end, has_peers);
     int status = worker_failure_status(end);
     millis failed_at = reason == REASON_STUCK_RAISING ? end->began_by : worker->ended_at;
@@ -241,10 +242,9 @@ struct node_report failure_collect(struct attempt *attempt, struct arena *arena,
     snprintf(source->error_file, sizeof source->error_file, "%s", error_file ? error_file : "");
 
     if (cause >= 0)
-        add_cause(attempt, arena, cause, node);
+        add_cause(attempt, arena, cause, is_hung, node);
     add_other_ranks(attempt, arena, cause, &node->failure);
-    /* With only victims to go by, the coordinator looks for an early exit, and then for suspects.
-     */
+    /* With only victims to go by, the coordinator looks for an early exit, then for suspects. */
     bool has_only_victims = cause >= 0 ? failure_is_unexplained(&node->failure)
                                        : attempt->remote_failure == FAILURE_LOST_PEER ||
                                              attempt->remote_failure == FAILURE_LATE_PEER;

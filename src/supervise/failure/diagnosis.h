@@ -34,7 +34,6 @@ struct diagnosis diagnose_scanned(struct arena *arena, struct scanner *scanner, 
 /* For a text that is at hand whole. */
 struct diagnosis diagnose(struct arena *arena, const char *output, enum exit_kind exit_kind);
 
-/* Chooses between those of standard output and standard error, when something was written to both.
- */
+/* Chooses between those of standard output and standard error, when both were written to. */
 struct diagnosis diagnosis_choose(struct diagnosis out, struct diagnosis err,
                                   millis out_is_later_by, enum exit_kind exit_kind);

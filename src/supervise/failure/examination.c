@@ -181,8 +181,7 @@ static millis first_failure_at(const struct attempt *attempt)
     return first;
 }
 
-/* Whether an exception was the last thing that it printed. A message of any length comes at once.
- */
+/* Whether an exception was the last thing that it printed. Even a long message comes at once. */
 static bool output_ends_in_exception(const struct worker *worker, const struct worker_end *end)
 {
     const struct traceback *last = worker_traceback(worker);

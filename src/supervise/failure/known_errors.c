@@ -11,13 +11,6 @@ enum {
     MAX_MESSAGE_BYTES = 8192
 };
 
-enum known_error_kind {
-    KNOWN_OWN,
-    KNOWN_UNCLEAR,
-    KNOWN_LOST,
-    KNOWN_LATE,
-};
-
 enum known_error_source {
     FROM_ANY,
     FROM_FRAMEWORK, /* from other code, these words say nothing of a peer */
@@ -56,83 +49,83 @@ static const char *const framework_phrases[] = {"gloo",
 /* The first that matches decides. */
 static const struct {
     const char *phrase;
-    enum known_error_kind kind;
+    enum symptom symptom; /* SYMPTOM_NONE for an error of the worker's own */
     enum known_error_source source;
 } known_errors[] = {
     /* A GPU that reads a dead peer's memory fails in these ways too. */
-    {"peer GPU memory", KNOWN_UNCLEAR, FROM_ANY},
-    {"uncorrectable NVLink error", KNOWN_UNCLEAR, FROM_ANY},
+    {"peer GPU memory", SYMPTOM_CONNECTION, FROM_ANY},
+    {"uncorrectable NVLink error", SYMPTOM_CONNECTION, FROM_ANY},
 
     /* CUDA and its libraries. */
-    {"out of memory", KNOWN_OWN, FROM_ANY},
-    {"CUDA error", KNOWN_OWN, FROM_ANY},
-    {"CUDA driver error", KNOWN_OWN, FROM_ANY},
-    {"Cuda failure", KNOWN_OWN, FROM_ANY},
-    {"HIP error", KNOWN_OWN, FROM_ANY},
-    {"CUBLAS error", KNOWN_OWN, FROM_ANY},
-    {"cuDNN error", KNOWN_OWN, FROM_ANY},
-    {"ResourceExhausted", KNOWN_OWN, FROM_ANY},
+    {"out of memory", SYMPTOM_NONE, FROM_ANY},
+    {"CUDA error", SYMPTOM_NONE, FROM_ANY},
+    {"CUDA driver error", SYMPTOM_NONE, FROM_ANY},
+    {"Cuda failure", SYMPTOM_NONE, FROM_ANY},
+    {"HIP error", SYMPTOM_NONE, FROM_ANY},
+    {"CUBLAS error", SYMPTOM_NONE, FROM_ANY},
+    {"cuDNN error", SYMPTOM_NONE, FROM_ANY},
+    {"ResourceExhausted", SYMPTOM_NONE, FROM_ANY},
 
     /* NCCL, for what is wrong on this rank or its host. */
-    {"Duplicate GPU detected", KNOWN_OWN, FROM_FRAMEWORK},
-    {"ncclInvalidUsage", KNOWN_OWN, FROM_FRAMEWORK},
-    {"ncclInvalidArgument", KNOWN_OWN, FROM_FRAMEWORK},
-    {"invalid usage", KNOWN_OWN, FROM_FRAMEWORK},
-    {"invalid argument (run with", KNOWN_OWN, FROM_FRAMEWORK},
-    {"no socket interface found", KNOWN_OWN, FROM_FRAMEWORK},
-    {"No space left on device", KNOWN_OWN, FROM_ANY},
-    {"Cannot allocate memory", KNOWN_OWN, FROM_ANY},
-    {"Too many open files", KNOWN_OWN, FROM_ANY},
-    {"async fatal event", KNOWN_OWN, FROM_FRAMEWORK},
-    {"Message truncated", KNOWN_OWN, FROM_FRAMEWORK},
+    {"Duplicate GPU detected", SYMPTOM_NONE, FROM_FRAMEWORK},
+    {"ncclInvalidUsage", SYMPTOM_NONE, FROM_FRAMEWORK},
+    {"ncclInvalidArgument", SYMPTOM_NONE, FROM_FRAMEWORK},
+    {"invalid usage", SYMPTOM_NONE, FROM_FRAMEWORK},
+    {"invalid argument (run with", SYMPTOM_NONE, FROM_FRAMEWORK},
+    {"no socket interface found", SYMPTOM_NONE, FROM_FRAMEWORK},
+    {"No space left on device", SYMPTOM_NONE, FROM_ANY},
+    {"Cannot allocate memory", SYMPTOM_NONE, FROM_ANY},
+    {"Too many open files", SYMPTOM_NONE, FROM_ANY},
+    {"async fatal event", SYMPTOM_NONE, FROM_FRAMEWORK},
+    {"Message truncated", SYMPTOM_NONE, FROM_FRAMEWORK},
 
     /* c10d and gloo, for the same. */
-    {"address already in use", KNOWN_OWN, FROM_ANY},
-    {"EADDRINUSE", KNOWN_OWN, FROM_ANY},
-    {"watchdog got stuck", KNOWN_OWN, FROM_FRAMEWORK},
-    {"mismatch between collectives", KNOWN_OWN, FROM_ANY},
-    {"op.preamble.length", KNOWN_OWN, FROM_ANY},
-    {"DataLoader worker", KNOWN_OWN, FROM_ANY},
-    {"DataLoader timed out", KNOWN_OWN, FROM_ANY},
+    {"address already in use", SYMPTOM_NONE, FROM_ANY},
+    {"EADDRINUSE", SYMPTOM_NONE, FROM_ANY},
+    {"watchdog got stuck", SYMPTOM_NONE, FROM_FRAMEWORK},
+    {"mismatch between collectives", SYMPTOM_NONE, FROM_ANY},
+    {"op.preamble.length", SYMPTOM_NONE, FROM_ANY},
+    {"DataLoader worker", SYMPTOM_NONE, FROM_ANY},
+    {"DataLoader timed out", SYMPTOM_NONE, FROM_ANY},
 
     /* After a time-out, the connections are closed and the communicator is aborted. */
-    {"collective operation timeout", KNOWN_LATE, FROM_FRAMEWORK},
-    {"collective timeout", KNOWN_LATE, FROM_FRAMEWORK},
-    {"Application timeout caused pair closure", KNOWN_LATE, FROM_FRAMEWORK},
+    {"collective operation timeout", SYMPTOM_PEER_LATE, FROM_FRAMEWORK},
+    {"collective timeout", SYMPTOM_PEER_LATE, FROM_FRAMEWORK},
+    {"Application timeout caused pair closure", SYMPTOM_PEER_LATE, FROM_FRAMEWORK},
 
-    {"closed by peer", KNOWN_LOST, FROM_FRAMEWORK},
-    {"remote process exit", KNOWN_LOST, FROM_FRAMEWORK},
-    {"ncclRemoteError", KNOWN_LOST, FROM_FRAMEWORK},
-    {"Got completion from peer", KNOWN_LOST, FROM_FRAMEWORK},
-    {"communicator was aborted", KNOWN_LOST, FROM_FRAMEWORK},
-    {"No route to host", KNOWN_LOST, FROM_FRAMEWORK},
-    {"failed to recv", KNOWN_LOST, FROM_FRAMEWORK},
-    {"failed to send", KNOWN_LOST, FROM_FRAMEWORK},
-    {"TCP receive", KNOWN_LOST, FROM_FRAMEWORK},
-    {"TCP send", KNOWN_LOST, FROM_FRAMEWORK},
-    {"connectFullMesh", KNOWN_LOST, FROM_FRAMEWORK},
-    {"Socket unexpectedly closed", KNOWN_LOST, FROM_FRAMEWORK},
-    {"pair closure", KNOWN_LOST, FROM_FRAMEWORK},
-    {"read error", KNOWN_LOST, FROM_FRAMEWORK},
-    {"eof: end of file", KNOWN_LOST, FROM_FRAMEWORK},
+    {"closed by peer", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"remote process exit", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"ncclRemoteError", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"Got completion from peer", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"communicator was aborted", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"No route to host", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"failed to recv", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"failed to send", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"TCP receive", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"TCP send", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"connectFullMesh", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"Socket unexpectedly closed", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"pair closure", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"read error", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
+    {"eof: end of file", SYMPTOM_PEER_LOST, FROM_FRAMEWORK},
     /* From other code, these are unclear. They also match the names of Python's exceptions. */
-    {"connection closed", KNOWN_LOST, FROM_ANY},
-    {"connection reset", KNOWN_LOST, FROM_ANY},
-    {"connection refused", KNOWN_LOST, FROM_ANY},
-    {"connection abort", KNOWN_LOST, FROM_ANY},
-    {"broken pipe", KNOWN_LOST, FROM_ANY},
-    {"socket closed", KNOWN_LOST, FROM_ANY},
+    {"connection closed", SYMPTOM_PEER_LOST, FROM_ANY},
+    {"connection reset", SYMPTOM_PEER_LOST, FROM_ANY},
+    {"connection refused", SYMPTOM_PEER_LOST, FROM_ANY},
+    {"connection abort", SYMPTOM_PEER_LOST, FROM_ANY},
+    {"broken pipe", SYMPTOM_PEER_LOST, FROM_ANY},
+    {"socket closed", SYMPTOM_PEER_LOST, FROM_ANY},
 
-    {"timeout", KNOWN_LATE, FROM_FRAMEWORK},
-    {"timed out", KNOWN_LATE, FROM_FRAMEWORK},
-    {"failed to pass monitoredBarrier", KNOWN_LATE, FROM_FRAMEWORK},
-    {"clients joined", KNOWN_LATE, FROM_FRAMEWORK},
+    {"timeout", SYMPTOM_PEER_LATE, FROM_FRAMEWORK},
+    {"timed out", SYMPTOM_PEER_LATE, FROM_FRAMEWORK},
+    {"failed to pass monitoredBarrier", SYMPTOM_PEER_LATE, FROM_FRAMEWORK},
+    {"clients joined", SYMPTOM_PEER_LATE, FROM_FRAMEWORK},
 
-    {"cannot be connected", KNOWN_UNCLEAR, FROM_ANY},
-    {"NCCL error", KNOWN_UNCLEAR, FROM_FRAMEWORK},
-    {"DistBackendError", KNOWN_UNCLEAR, FROM_FRAMEWORK},
-    {"DistNetworkError", KNOWN_UNCLEAR, FROM_FRAMEWORK},
-    {"DistStoreError", KNOWN_UNCLEAR, FROM_FRAMEWORK},
+    {"cannot be connected", SYMPTOM_CONNECTION, FROM_ANY},
+    {"NCCL error", SYMPTOM_CONNECTION, FROM_FRAMEWORK},
+    {"DistBackendError", SYMPTOM_CONNECTION, FROM_FRAMEWORK},
+    {"DistNetworkError", SYMPTOM_CONNECTION, FROM_FRAMEWORK},
+    {"DistStoreError", SYMPTOM_CONNECTION, FROM_FRAMEWORK},
 };
 
 /* No library reports a lost peer as one of these, whatever words follow. */
@@ -184,10 +177,6 @@ static bool has_own_exception_type(const char *message)
 
 struct error_class error_classify(const char *message)
 {
-    static const enum symptom symptoms[] = {[KNOWN_OWN] = SYMPTOM_NONE,
-                                            [KNOWN_UNCLEAR] = SYMPTOM_CONNECTION,
-                                            [KNOWN_LOST] = SYMPTOM_PEER_LOST,
-                                            [KNOWN_LATE] = SYMPTOM_PEER_LATE};
     if (has_own_exception_type(message))
         return (struct error_class){.is_own = true};
     char squeezed[MAX_MESSAGE_BYTES];
@@ -196,19 +185,19 @@ struct error_class error_classify(const char *message)
     if (from_framework)
         squeeze(squeezed, sizeof squeezed, message, strlen(message));
     for (size_t i = 0; i < COUNT_OF(known_errors); i++) {
-        enum known_error_kind kind = known_errors[i].kind;
+        enum symptom symptom = known_errors[i].symptom;
         if ((known_errors[i].source == FROM_FRAMEWORK && !from_framework) ||
             !has(squeezed, known_errors[i].phrase))
             continue;
-        if (kind == KNOWN_LOST && !from_framework)
-            kind = KNOWN_UNCLEAR;
-        return (struct error_class){.symptom = symptoms[kind], .is_own = kind == KNOWN_OWN};
+        if (symptom == SYMPTOM_PEER_LOST && !from_framework)
+            symptom = SYMPTOM_CONNECTION;
+        return (struct error_class){.symptom = symptom, .is_own = symptom == SYMPTOM_NONE};
     }
     return (struct error_class){0};
 }
 
 bool error_mentions_gpu(const char *message)
 {
-    static const char *const phrase[] = {"cuda", "cudnn", "cublas", "nccl", "gpu", "nvidia", NULL};
-    return text_has_any(message, phrase);
+    static const char *const words[] = {"cuda", "cudnn", "cublas", "nccl", "gpu", "nvidia", NULL};
+    return text_has_any(message, words);
 }

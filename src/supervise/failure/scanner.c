@@ -3,9 +3,14 @@
 #include "base/text.h"
 #include "supervise/failure/output_line.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
+#define MAX_SEQUENCE_NUMBER (1LL << 52)
+
 enum {
+    MAX_CRASH_TIME = 5000, /* within which the messages of one crash come */
     MAX_LINE_BYTES = 8192,
     /* Of a flood with no sign of an error, only the end is read line by line. */
     FLOOD_END_BYTES = 512,
@@ -13,6 +18,134 @@ enum {
     LINES_BEFORE_FLOOD = 64,
     MAX_MISSES = 64,
 };
+
+/* Crashes */
+
+static void crash_free(struct crash *crash)
+{
+    buffer_free(&crash->message);
+    buffer_free(&crash->fault);
+    frame_quote_free(&crash->frames);
+    *crash = (struct crash){0};
+}
+
+static void crash_begin(struct crash *crash, millis now)
+{
+    crash_free(crash);
+    crash->began_at = now;
+}
+
+static bool read_in_dump(struct crash *crash, const char *line)
+{
+    struct printed_frame frame;
+    /* A free-threaded build shows only the thread that crashed, as "Stack". */
+    bool is_current = text_starts(line, "Current thread 0x") || text_starts(line, "Stack (most");
+    if (is_current || text_starts(line, "Thread 0x")) {
+        /* The main thread is the last. */
+        crash->keeps_frames = !crash->knows_thread;
+        crash->knows_thread |= is_current;
+        if (crash->keeps_frames)
+            frame_quote_free(&crash->frames);
+        return true;
+    }
+    crash->was_in_script |= text_ends(line, " in <module>");
+    if (crash->keeps_frames && frame_parse(line, &frame))
+        frame_quote_add_caller(&crash->frames, frame);
+    return *line == ' ' || *line == '<' || text_starts(line, "Extension modules") ||
+           text_starts(line, "Current thread's");
+}
+
+/* Returns whether the line belongs to the fault handler's dump. */
+static bool crash_read(struct crash *crash, const char *line, millis now)
+{
+    static const char THROWN[] = "terminate called after throwing an instance of '";
+    bool is_recent = crash->began_at && now - crash->began_at < MAX_CRASH_TIME;
+    const char *what = strstr(line, "what():");
+    const char *fault = strstr(line, "Fatal Python error: ");
+    const char *type = strstr(line, THROWN);
+    if (type) {
+        crash_begin(crash, now);
+        type += strlen(THROWN);
+        buffer_printf(&crash->message, "%.*s", (int)strcspn(type, "'"), type);
+    } else if (what) {
+        if (!is_recent || crash->message_lines > 0 || crash->fault.length > 0)
+            crash_begin(crash, now);
+        what += strlen("what():");
+        buffer_printf(&crash->message, "%s%s", crash->message.length ? ": " : "",
+                      what + strspn(what, " "));
+        crash->message_lines = 1;
+    } else if (fault) {
+        if (!is_recent || crash->fault.length > 0)
+            crash_begin(crash, now);
+        buffer_add(&crash->fault, fault);
+        crash->lines_after = 0;
+        crash->is_in_dump = true;
+        return true;
+    } else if (text_starts(line, "FatalError: `") && !strstr(line, "Termination signal")) {
+        if (!is_recent)
+            crash_begin(crash, now);
+        if (crash->fault.length == 0)
+            buffer_add(&crash->fault, line);
+    } else if (is_recent && crash->is_in_dump && read_in_dump(crash, line)) {
+        return true;
+    } else if (crash->began_at && *line != ' ' && !line_is_library_output(line)) {
+        crash->lines_after++;
+        if (crash->message_lines > 0 && crash->message_lines < MESSAGE_LINES &&
+            crash->fault.length == 0) {
+            buffer_printf(&crash->message, "\n%s", line);
+            crash->message_lines++;
+        }
+    }
+    return false;
+}
+
+/* The numbers of collectives */
+
+static bool number_after(const char *line, const char *label, long long *number)
+{
+    const char *at = strstr(line, label);
+    if (!at)
+        return false;
+    char *end;
+    *number = strtoll(at + strlen(label), &end, 10);
+    return end > at + strlen(label) && *number >= -1 && *number < MAX_SEQUENCE_NUMBER;
+}
+
+/* "PG ID" counts a rank's own groups, and so differs between ranks. */
+static void read_group(struct collective_sequence *sequence, const char *line)
+{
+    static const char *const labels[] = {"PG GUID ", "group_key:", "[PG "};
+    for (size_t i = 0; i < COUNT_OF(labels); i++) {
+        const char *name = strstr(line, labels[i]);
+        if (!name)
+            continue;
+        name += strlen(labels[i]);
+        snprintf(sequence->group, sizeof sequence->group, "%.*s", (int)strcspn(name, "(, ]"), name);
+        return;
+    }
+}
+
+static void sequence_read(struct collective_sequence *sequence, const char *line)
+{
+    struct collective_sequence read = {.is_known = true};
+    bool has_both = (number_after(line, "ast enqueued work: ", &read.entered) &&
+                     number_after(line, "ast completed work: ", &read.completed)) ||
+                    (number_after(line, "ast enqueued NCCL work: ", &read.entered) &&
+                     number_after(line, "ast completed NCCL work: ", &read.completed));
+    if (!has_both) {
+        if (!(strstr(line, "timeout") && (number_after(line, "WorkNCCL(SeqNum=", &read.entered) ||
+                                          number_after(line, ",comm_count:", &read.entered))))
+            return;
+        read.completed = read.entered - 1;
+    }
+    read_group(&read, line);
+    /* The group that a rank waits in says more than the default one, which it logs as well. */
+    bool adds_group = has_both && sequence_is_waiting(&read) && !*sequence->group;
+    if (!sequence_is_waiting(sequence) || adds_group)
+        *sequence = read;
+}
+
+/* Splitting the stream into lines */
 
 static void scan_line(struct scanner *scanner, const char *start, size_t length, millis now)
 {

@@ -257,8 +257,7 @@ static bool is_embedded(const struct traceback_reader *reader, const char *line)
             text_ends(before, "with message:"));
 }
 
-/* Paddle's main thread raises this when its loader's thread has failed, and that prints the cause.
- */
+/* Paddle's main thread raises this after its loader's thread has failed and printed the cause. */
 static bool is_reader_error(const struct buffer *message)
 {
     return strstr(buffer_text(message), "the data reader raises an exception") != NULL;
