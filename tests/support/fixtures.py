@@ -36,7 +36,7 @@ def box(tmp_path):
     sandbox = Sandbox(tmp_path)
     yield sandbox
     assert sandbox.kill_all() == []
-    assert sandbox.sanitizer_reports() == []
+    assert not (reports := sandbox.sanitizer_reports()), "\n".join(reports)
     assert list(sandbox.tmp.rglob("longboat*")) == []
 
 
