@@ -127,13 +127,14 @@ static int open_checked(const char *path, const struct saved_file *file, struct 
 static bool read_and_verify(int fd, const char *path, uint64_t expected_checksum,
                             struct saved_file_reader reader, struct error *error)
 {
-    char *bytes = xcalloc(FILE_CHUNK + reader.max_record_size, 1);
+    size_t capacity = FILE_CHUNK + reader.max_record_size;
+    char *bytes = xcalloc(capacity, 1);
     XXH3_state_t *checksum = checksum_new();
     bool ok = true;
     size_t leftover = 0;
     ssize_t length;
     posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
-    while ((length = read(fd, bytes + leftover, FILE_CHUNK)) > 0) {
+    while ((length = read(fd, bytes + leftover, capacity - leftover)) > 0) {
         XXH3_64bits_update(checksum, bytes + leftover, (size_t)length);
         size_t available = leftover + (size_t)length;
         size_t consumed = available;
