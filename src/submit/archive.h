@@ -19,8 +19,7 @@ struct archive_writer {
     off_t written; /* of the files' contents */
 };
 
-/* Appends the next part of the stream, until `out` has about `limit` bytes or the writer is done.
- */
+/* Appends the next part of the stream, until it ends or `out` has about `limit` bytes. */
 bool archive_write(struct archive_writer *writer, struct buffer *out, size_t limit,
                    struct error *error);
 

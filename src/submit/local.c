@@ -64,8 +64,7 @@ static int run_probe(void *unused)
     return 0;
 }
 
-/* A signal that the launcher has had already would count twice, and two SIGINTs kill the workers.
- */
+/* A signal that the launcher has had would count twice, and two SIGINTs kill the workers. */
 static void on_foreground_signal(void *context, const struct signalfd_siginfo *info)
 {
     const struct foreground_agent *foreground = context;

@@ -106,8 +106,11 @@ struct launcher_status node_dir_status(struct arena *arena, const char *dir)
     const char *text = file_read(arena, path_in(arena, dir, NODE_STATUS_FILE), BUFSIZ);
     int status;
     /* For a moment the file still has the pid, which has no newline. */
-    if (text && (!is_locked || text_ends(text, "\n")) && text_to_int(text, 0, UINT8_MAX, &status))
-        return (struct launcher_status){LAUNCHER_EXITED, status};
+    if (text && (!is_locked || text_ends(text, "\n")) && text_to_int(text, 0, UINT8_MAX, &status)) {
+        bool was_aborted =
+            status == STATUS_STOPPED && access(path_in(arena, dir, NODE_ABORTED_FILE), F_OK) == 0;
+        return (struct launcher_status){was_aborted ? LAUNCHER_ABORTED : LAUNCHER_EXITED, status};
+    }
     if (is_locked)
         return (struct launcher_status){LAUNCHER_RUNNING, 0};
     node_dir_remove_secrets(arena, dir); /* which an agent that was killed has left */

@@ -7,6 +7,7 @@
 #include <sys/types.h>
 
 #define NODE_STATUS_FILE "status"
+#define NODE_ABORTED_FILE "aborted" /* the agent has stopped the launcher unasked */
 
 enum {
     /* In seconds. After this, what Longboat has put on a cluster for a job is pruned. */

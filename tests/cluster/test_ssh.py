@@ -18,7 +18,7 @@ from sshd import USER, Site
 
 AWKWARD = 'it\'s "a" $HOME `id` \\ ! * 船\n  second line'
 
-# It tells of itself in the directory that all hosts share, and runs until it is told to finish.
+# It writes marker files in the directory that all hosts share, and runs until NAME.finish is there.
 WORKER = """
 os.chdir(os.environ["SHARED"])
 NAME = sys.argv[1] if sys.argv[1:] else "job"
@@ -407,6 +407,30 @@ def test_a_node_that_cannot_start_is_not_waited_for(site, box):
     job = site.submit("-- torchrun", box.script("")).finish(125)
     assert "[two] longboat: setup ended with status 1" in job.err
     assert "only 1 of the 2 nodes" in job.err
+
+
+@pytest.mark.parametrize(
+    ("nodes", "failing", "status"),
+    [(3, "one", 125), (3, "two", 125), ("2:3", "two three", 125), ("2:3", "two", 0)],
+)
+def test_a_detached_job_waits_for_no_node_whose_setup_failed(site, box, nodes, failing, status):
+    site.host("one"), site.host("two"), site.host("three")
+    setup = f'case "{failing}" in *$HOST_ALIAS*) false; esac'
+    launcher = f"--join-timeout {FOREVER} --rdzv-conf last_call_timeout=3"
+    site.backend(nodes=nodes, setup=setup, launcher=launcher)
+    id_ = site.submit("--detach -- torchrun", box.script("")).finish().out.strip()
+    site.box.await_silence()
+    assert json.loads(site.run(f"status --json {id_}").out)["submission"]["status"] == status
+
+
+def test_a_detached_job_stops_a_spare_that_is_still_in_setup(site, box):
+    site.host("one"), site.host("two")
+    setup = f'test "$HOST_ALIAS" = one || sleep {FOREVER}'
+    launcher = "--rdzv-conf last_call_timeout=1"
+    site.backend({"link_timeout": 2}, nodes="1:2", setup=setup, launcher=launcher)
+    id_ = site.submit("--detach -- torchrun", box.script("")).finish().out.strip()
+    site.box.await_silence()
+    assert json.loads(site.run(f"status --json {id_}").out)["submission"]["status"] == 0
 
 
 def test_listed_nodes_behind_a_jump_host_end_with_the_one_that_failed(site, box):

@@ -8,9 +8,13 @@
 #include "submit/kubernetes/follow.h"
 #include "submit/kubernetes/manifests.h"
 #include "submit/kubernetes/pod_logs.h"
-#include "submit/kubernetes/yaml_output.h"
 
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
 #include <unistd.h>
+#include <yaml.h>
 
 enum {
     UPLOAD_TIMEOUT = 30000, /* for each object, which may have a megabyte */
@@ -26,6 +30,71 @@ static bool pack_files(const struct submission *submission, struct buffer *bundl
     return bundle_pack(&submission->file_set, submission->token, bundle, error);
 }
 
+/* libyaml quotes what its syntax requires, but not text that would be read as another type. */
+static bool is_plain_text(const char *text)
+{
+    static const char *const special[] = {"y",   "n",    "yes",   "no",  "on",
+                                          "off", "true", "false", "null"};
+    for (size_t i = 0; i < COUNT_OF(special); i++)
+        if (strcasecmp(text, special[i]) == 0)
+            return false;
+    for (const char *at = text; *at; at++)
+        if (!isgraph((unsigned char)*at))
+            return false;
+    return isalpha((unsigned char)*text) || *text == '/';
+}
+
+static int add_yaml_scalar(yaml_document_t *document, const char *text, bool is_plain)
+{
+    return yaml_document_add_scalar(document, NULL, (yaml_char_t *)text, (int)strlen(text),
+                                    is_plain ? YAML_PLAIN_SCALAR_STYLE
+                                             : YAML_DOUBLE_QUOTED_SCALAR_STYLE);
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): as deep as the backend file, which is limited */
+static int add_yaml_node(yaml_document_t *document, json_t *json)
+{
+    int node;
+    if (json_is_object(json)) {
+        node = yaml_document_add_mapping(document, NULL, YAML_BLOCK_MAPPING_STYLE);
+        for (void *at = json_object_iter(json); at; at = json_object_iter_next(json, at)) {
+            const char *name = json_object_iter_key(at);
+            int key = add_yaml_scalar(document, name, is_plain_text(name));
+            yaml_document_append_mapping_pair(document, node, key,
+                                              add_yaml_node(document, json_object_iter_value(at)));
+        }
+    } else if (json_is_array(json)) {
+        node = yaml_document_add_sequence(document, NULL, YAML_BLOCK_SEQUENCE_STYLE);
+        for (size_t i = 0; i < json_array_size(json); i++)
+            yaml_document_append_sequence_item(document, node,
+                                               add_yaml_node(document, json_array_get(json, i)));
+    } else if (json_is_string(json)) {
+        node = add_yaml_scalar(document, json_string_value(json),
+                               is_plain_text(json_string_value(json)));
+    } else {
+        char *text = json_dumps(json, JSON_ENCODE_ANY | JSON_REAL_PRECISION(15));
+        node = add_yaml_scalar(document, text ? text : "null", true);
+        free(text);
+    }
+    return node;
+}
+
+/* For a dry run; kubectl itself is sent JSON. Any YAML reader takes it for the same as `object`. */
+static void print_as_yaml(json_t *object)
+{
+    yaml_emitter_t emitter;
+    yaml_document_t document;
+    yaml_emitter_initialize(&emitter);
+    yaml_emitter_set_output_file(&emitter, stdout);
+    yaml_emitter_set_unicode(&emitter, true);
+    yaml_emitter_set_width(&emitter, -1);
+    yaml_document_initialize(&document, NULL, NULL, NULL, false, true);
+    add_yaml_node(&document, object);
+    yaml_emitter_dump(&emitter, &document); /* frees the document */
+    yaml_emitter_close(&emitter);
+    yaml_emitter_delete(&emitter);
+}
+
 static void print(const struct submission *submission)
 {
     const struct kube_options *options = submission->options;
@@ -39,7 +108,7 @@ static void print(const struct submission *submission)
            options->context ? options->context : "", bundle.length);
     json_t *objects = manifests_make(submission, &bundle);
     for (size_t i = 0; i < json_array_size(objects); i++)
-        yaml_print_json(stdout, json_array_get(objects, i));
+        print_as_yaml(json_array_get(objects, i));
     json_decref(objects);
     buffer_free(&bundle);
 }

@@ -150,9 +150,7 @@ struct submission_state slurm_job_state_from_info(const struct slurm_job *job,
     return state;
 }
 
-/* Clusters may share their users' directories, and that another does not know the job means
- * nothing.
- */
+/* Clusters may share their users' directories, and only the job's own can know it. */
 static bool check_same_cluster(const struct slurm_job *job, struct error *error)
 {
     if (!job->home)

@@ -1,8 +1,7 @@
 /* The Slurm back end. sbatch runs a script, which becomes the batch process (batch.c). That has
  * srun start a task on each node, which is the node agent (task.c). All of them share the job's
  * directory with this machine, so following a job is mostly reading files, and the controller is
- * asked seldom.
- */
+ * asked seldom. */
 #include "base/files.h"
 #include "base/log.h"
 #include "base/subprocess.h"
@@ -109,8 +108,7 @@ static bool start(struct submission *submission, struct job_record *record, stru
     return true;
 }
 
-/* Reads the launchers' consoles and the batch script's log from the job's directory as they grow.
- */
+/* Reads the launchers' consoles and the batch script's log in the job's directory as they grow. */
 struct slurm_consoles {
     const char *dir;
     int nodes;

@@ -104,8 +104,7 @@ static void stop_launcher(struct slurm_task *task)
     timer_set(task->kill_timer, 0);
 }
 
-/* A launcher that is stopping takes SIGINT as the request to kill its workers, and records its end.
- */
+/* At SIGINT a launcher that is stopping kills its workers, and can still record its end. */
 static void on_kill_timer(void *context)
 {
     struct slurm_task *task = context;

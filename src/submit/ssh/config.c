@@ -201,7 +201,7 @@ int ssh_job_status(const struct ssh_config *config, const struct launcher_status
             failure = launchers[i].status;
     }
     /* Launchers with a coordinator agree on the status, except for those that left the job early.
-     * In a job of a fixed size, node 0 times out if another has failed before it joined. */
+     * In a job of a fixed size, node 0 may time out if another has failed before it joined. */
     bool is_fixed = config->min_nodes == config->hosts.count;
     int status = failure ? failure : STATUS_INTERNAL;
     if (config->has_coordinator && launchers[0].state == LAUNCHER_EXITED) {

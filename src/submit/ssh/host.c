@@ -19,7 +19,6 @@
 enum {
     MAX_CONSOLE_BYTES = 8 << 20,
     CHUNK_BYTES = 64 << 10,
-    ABORT_DELAY = 2000, /* launchers that fail together do so within this time */
 };
 
 struct ssh_host {
@@ -40,6 +39,7 @@ struct ssh_host {
     bool is_detached;
 
     struct subprocess *command; /* of PACKET_EXEC */
+    int failed_peers;
     struct timer *abort_timer;
     bool is_stopping;
     int console_fd;
@@ -104,7 +104,7 @@ static void on_launcher_exit(void *context)
     struct ssh_host *host = context;
     int status = host->agent.status;
     close(host->console_fd);
-    peers_close(&host->peers, status == 0);
+    peers_close(&host->peers, status);
     respond(host, PACKET_EXITED,
             launcher_status_to_json((struct launcher_status){LAUNCHER_EXITED, status}));
     quit_if_done(host);
@@ -122,18 +122,35 @@ static void stop_launcher(struct ssh_host *host, int signal, const char *message
 static void on_abort_timer(void *context)
 {
     struct ssh_host *host = context;
-    if (!host->is_stopping)
-        stop_launcher(host, SIGTERM,
-                      "longboat: another node has failed or is gone; stopping this one\n");
+    const struct staging *staging = &host->staging;
+    if (!staging->is_committed) { /* its own launch is still on its way */
+        timer_set(host->abort_timer, clock_now() + ABORT_DELAY);
+        return;
+    }
+    if (host->is_stopping || !host->agent.launcher ||
+        access(staging_node_file(staging, NODE_CANCELLED), F_OK) == 0)
+        return;
+    file_write(staging_node_file(staging, NODE_ABORTED_FILE), "", true, 0600);
+    stop_launcher(host, SIGTERM,
+                  "longboat: another node has failed or is gone; stopping this one\n");
 }
 
-static void on_peer_failed(void *context)
+/* A launcher would wait for one that has exited before it joined, as after a failed `setup`. Node 0
+ * gets the exit statuses of the others, and they get its own. Whether a silent node is lost is for
+ * the coordinator to decide, if the job has one. */
+static void on_peer_ended(void *context, struct launcher_status peer)
 {
     struct ssh_host *host = context;
-    if (host->abort_timer)
+    bool has_failed = peer.status != 0;
+    if (host->peers.has_coordinator ? peer.state == LAUNCHER_LOST : !has_failed)
         return;
+    host->failed_peers += has_failed;
+    if (host->abort_timer ||
+        (host->agent.assignment.index == 0 && host->failed_peers <= host->peers.optional_nodes))
+        return;
+    /* After a success, this launcher may have much output to show yet. */
     host->abort_timer = timer_new(&host->agent.loop, on_abort_timer, host);
-    timer_set(host->abort_timer, clock_now() + ABORT_DELAY);
+    timer_set(host->abort_timer, clock_now() + (has_failed ? ABORT_DELAY : host->link_timeout));
 }
 
 static void on_probed(void *context, const char *address, const struct error *error)
@@ -274,6 +291,7 @@ static bool handle_request(struct ssh_host *host, enum packet_kind kind, const j
             response, launcher_status_to_json(node_dir_status(staging->arena, staging->node_dir)));
         return true;
     case PACKET_CANCEL:
+        file_write(staging_node_file(staging, NODE_CANCELLED), "", true, 0600);
         node_dir_signal(staging->arena, staging->node_dir,
                         json_is_true(json_object_get(request, "now")) ? SIGKILL : SIGTERM);
         return true;
@@ -372,7 +390,7 @@ static int serve(void *argument, int proxy_fd)
                   .link_timeout = options->link_timeout,
                   .context = &host,
                   .on_probed = on_probed,
-                  .on_peer_failed = on_peer_failed},
+                  .on_peer_ended = on_peer_ended},
         .file_limit = file_limit_raise(),
         .proxy_fd = proxy_fd,
         .link_timeout = options->link_timeout,
@@ -402,7 +420,7 @@ static int serve(void *argument, int proxy_fd)
     respond(&host, PACKET_RESPONSE, NULL);
     on_heartbeat(&host);
     agent_run(&host.agent);
-    peers_close(&host.peers, false);
+    peers_close(&host.peers, STATUS_INTERNAL);
     timer_free(host.abort_timer);
     agent_close(&host.agent);
 

@@ -1,5 +1,5 @@
-/* After the handshake the client sends one frame, and node 0 one in return. Any later frame
- * announces a success. */
+/* After the handshake the client sends one frame, and node 0 one in return. A later frame is one
+ * byte of exit status. */
 #include "submit/ssh/peers.h"
 
 #include "base/net/dial.h"
@@ -29,7 +29,7 @@ struct ssh_peer_link {
     struct ssh_peer_link *next;
     struct peers *peers;
     struct connection *connection; /* NULL once it has ended */
-    bool has_succeeded;
+    struct launcher_status launcher;
 };
 
 struct peer_probe {
@@ -43,8 +43,9 @@ struct peer_probe {
 
 static void on_link_frame(void *context, struct frame frame)
 {
-    (void)frame;
-    ((struct ssh_peer_link *)context)->has_succeeded = true;
+    struct ssh_peer_link *link = context;
+    if (frame.length == 1)
+        link->launcher = (struct launcher_status){LAUNCHER_EXITED, *(const uint8_t *)frame.data};
 }
 
 static void on_link_ended(void *context, enum session_step reason, int their_version)
@@ -54,8 +55,8 @@ static void on_link_ended(void *context, enum session_step reason, int their_ver
     struct ssh_peer_link *link = context;
     connection_close(link->connection);
     link->connection = NULL;
-    if (link->peers->shares_fate && !link->has_succeeded)
-        link->peers->on_peer_failed(link->peers->context);
+    if (link->peers->keeps_links)
+        link->peers->on_peer_ended(link->peers->context, link->launcher);
 }
 
 /* The kernel ends it after the link time-out's silence, whatever the processes are doing. */
@@ -72,7 +73,10 @@ static void add_link(struct peers *peers, struct connection *connection)
     setsockopt(fd, IPPROTO_TCP, TCP_KEEPINTVL, &interval, sizeof interval);
     setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &timeout, sizeof timeout);
     struct ssh_peer_link *link = arena_alloc(peers->arena, 1, sizeof *link);
-    *link = (struct ssh_peer_link){.next = peers->links, .peers = peers, .connection = connection};
+    *link = (struct ssh_peer_link){.next = peers->links,
+                                   .peers = peers,
+                                   .connection = connection,
+                                   .launcher = {LAUNCHER_LOST, STATUS_INTERNAL}};
     peers->links = link;
     connection_redirect(connection, &handlers, link);
 }
@@ -80,7 +84,9 @@ static void add_link(struct peers *peers, struct connection *connection)
 static void read_request(struct peers *peers, const json_t *request)
 {
     token_make(&peers->token, json_get_text(request, "secret"));
-    peers->shares_fate = json_is_true(json_object_get(request, "shares_fate"));
+    peers->keeps_links = json_is_true(json_object_get(request, "keeps_links"));
+    peers->has_coordinator = json_is_true(json_object_get(request, "has_coordinator"));
+    peers->optional_nodes = json_get_int(request, "optional_nodes");
 }
 
 static void add_address(struct arena *arena, struct strlist *addresses, const char *ip)
@@ -144,6 +150,7 @@ bool peers_listen(struct peers *peers, const json_t *request, json_t *response, 
                                                              .admit = on_admitted,
                                                              .context = peers});
     struct strlist addresses = own_addresses(peers->arena);
+    json_object_update(response, (json_t *)request);
     json_object_update_new(response,
                            json_pack("{si so}", "port", port, "addresses", json_texts(&addresses)));
     return true;
@@ -191,7 +198,7 @@ static void on_probe_frame(void *context, struct frame frame)
     struct peer_probe *probe = context;
     struct peers *peers = probe->peers;
     struct ip resolved = socket_peer_ip(connection_socket(probe->connection));
-    if (peers->shares_fate) {
+    if (peers->keeps_links) {
         add_link(peers, probe->connection);
         probe->connection = NULL;
     }
@@ -279,13 +286,13 @@ void peers_probe(struct peers *peers, const json_t *request)
     }
 }
 
-void peers_close(struct peers *peers, bool has_succeeded)
+void peers_close(struct peers *peers, int status)
 {
     peers_stop_listening(peers);
     end_probes(peers);
     for (; peers->links; peers->links = peers->links->next) {
-        if (has_succeeded && peers->links->connection)
-            connection_send(peers->links->connection, any_frame);
+        if (peers->links->connection)
+            connection_send(peers->links->connection, (struct frame){&(char){(char)status}, 1});
         connection_close(peers->links->connection);
     }
 }

@@ -3,14 +3,14 @@
  * Node 0 reserves the coordinator's port and listens there. Each other node tries all of node 0's
  * addresses, and takes the first in the list at which the handshake succeeds.
  *
- * The connections then close, except in a detached job of listed nodes. Such a job has no
- * coordinator, so its nodes share their fate through them: a connection that ends without a
- * success having been announced means that a node has failed or is gone. */
+ * The connections then close, unless the job is detached. In that case each agent sends its
+ * launcher's exit status over them, which no submitter is there to receive. */
 #pragma once
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/net/listener.h"
+#include "submit/node.h"
 
 struct peers {
     struct arena *arena;
@@ -19,11 +19,13 @@ struct peers {
     void *context;
     /* Gets the address that works, or NULL and the error. */
     void (*on_probed)(void *context, const char *address, const struct error *error);
-    void (*on_peer_failed)(void *context);
+    /* LAUNCHER_LOST if the connection has ended with no exit status. */
+    void (*on_peer_ended)(void *context, struct launcher_status launcher);
 
     /* The rest starts zeroed. */
     struct token token;
-    bool shares_fate;
+    bool keeps_links, has_coordinator;
+    int optional_nodes; /* how many the job can do without */
     struct ssh_peer_link *links;
 
     struct listener *listener; /* on node 0 */
@@ -43,4 +45,5 @@ void peers_probe(struct peers *peers, const json_t *request);
 
 /* Leaves the port, still reserved, to the coordinator. */
 void peers_stop_listening(struct peers *peers);
-void peers_close(struct peers *peers, bool has_succeeded);
+/* Sends this node's exit status first. */
+void peers_close(struct peers *peers, int status);

@@ -1,7 +1,7 @@
 /* What the submitter and `longboat ssh-host` agree on: how a login becomes that command, the
- * packets that follow, and the files on a host. Both ends are copies of one release, so it has no
- * version.
- */
+ * packets that follow, and the files on a host. A new job's ends are of one release, so it has no
+ * version. But a job's record leads a newer submitter to the release that the job was sent, so
+ * the boot script and the requests about an existing job must stay as they are. */
 #pragma once
 
 #include "base/buffer.h"
@@ -19,6 +19,7 @@
 
 /* In a node's directory. */
 #define NODE_CONSOLE "console"
+#define NODE_CANCELLED "cancelled"      /* `longboat stop` has signalled the launcher */
 #define NODE_RELEASE "release"          /* a link to the one that it uses */
 #define NODE_INVENTORY "inventory.json" /* the uploaded files, for pruning */
 #define INVENTORY_VERSION 1
@@ -83,6 +84,7 @@ enum packet_kind {
 };
 
 enum {
+    ABORT_DELAY = 2000, /* launchers that end together do so within this time */
     /* No more is read from a file or a process while this much is unsent. */
     MAX_BACKLOG_BYTES = 256 << 10,
     /* Each end sends this many in a link time-out, and gives up after it has sent as many with

@@ -18,7 +18,7 @@ static bool open_pool(struct ssh_pool *pool, const struct job_record *record, st
     return true;
 }
 
-/* Each host gets the request as soon as it can, so one that is down delays no other. Frees `json`.
+/* Each host gets the request when it is ready, so one that is down delays no other. Frees `json`.
  */
 static void request_from(struct ssh_pool *pool, int first, int count, enum packet_kind kind,
                          json_t *json)

@@ -3,9 +3,9 @@
  * start() takes each step on all hosts before the next, and only the last leaves anything behind:
  *
  *   check_hosts      logs in, and checks each host's system (session.c)
- *   ssh_upload       sends Longboat and the files (upload.c), and so starts each host's agent
- * (host.c) probe_addresses  finds the address at which each node reaches node 0 (peers.c) launch
- * has each agent start its launcher
+ *   ssh_upload       sends Longboat and the files (upload.c), and starts the agents (host.c)
+ *   probe_addresses  finds the address at which each node reaches node 0 (peers.c)
+ *   launch           has each agent start its launcher
  *
  * The launchers then meet at their coordinator, like those of any job, and it alone decides who is
  * a member. The follow loop shows their output until all have exited. A host stops its launcher if
@@ -27,7 +27,6 @@
 #include <unistd.h>
 
 enum {
-    ABORT_DELAY = 2000, /* launchers that end together do so within this time */
     NOTICE_DELAY = 5000,
     KILL_TIMEOUT = 10000,
 };
@@ -140,26 +139,28 @@ static bool probe_addresses(struct ssh_job *job, struct error *error)
     struct ssh_pool *pool = &job->pool;
     const struct submission *submission = job->submission;
     struct ssh_session *first = pool->sessions[0];
-    /* Listed nodes have no coordinator. Once the submitter has gone, nothing else would stop them
-     * when one has failed. */
-    bool shares_fate = submission->request->detached && submission->job.lists_nodes &&
-                       pool->count > 1 && job->config.min_nodes == pool->count;
+    bool needs_all_listed =
+        submission->job.lists_nodes && pool->count > 1 && job->config.min_nodes == pool->count;
+    bool keeps_links =
+        submission->request->detached && (job->config.has_coordinator || needs_all_listed);
     struct port_range ports;
-    if (!job->config.has_coordinator && !shares_fate)
+    if (!job->config.has_coordinator && !keeps_links)
         return true;
     if (!launcher_port_range(pool->arena, &submission->job, &ports, error))
         return false;
 
-    const char *secret = random_token(pool->arena), *address = job->config.hosts.items[0].address;
-    ssh_session_request(first, PACKET_LISTEN,
-                        json_pack("{ss sb si si}", "secret", secret, "shares_fate", shares_fate,
-                                  "low_port", ports.low, "high_port", ports.high));
+    json_t *request =
+        json_pack("{ss sb sb si si si ss}", "secret", random_token(pool->arena), "keeps_links",
+                  keeps_links, "has_coordinator", job->config.has_coordinator, "optional_nodes",
+                  pool->count - job->config.min_nodes, "low_port", ports.low, "high_port",
+                  ports.high, "name", first->label);
+    ssh_session_request(first, PACKET_LISTEN, request);
     if (!ssh_pool_await(pool, "to open a port", error) || !ssh_pool_check(pool, error))
         return false;
+    /* Node 0 has sent the request back, with its port and addresses added. */
+    const char *address = job->config.hosts.items[0].address;
     if (address)
         json_object_set_new(first->response, "addresses", json_pack("[s]", address));
-    json_object_update_new(first->response, json_pack("{ss sb ss}", "secret", secret, "shares_fate",
-                                                      shares_fate, "name", first->label));
     for (int i = 1; i < pool->count; i++)
         ssh_session_request(pool->sessions[i], PACKET_PROBE, json_incref(first->response));
     if (!ssh_pool_await(pool, "to reach node 0", error))
@@ -234,8 +235,7 @@ static bool launch(struct ssh_job *job, struct error *error)
     pool->context = job;
     for (int i = 0; i < pool->count; i++) {
         const char *master = NULL;
-        /* Node 0 tells the workers of the address that it is given, so that must be a proven one.
-         */
+        /* Node 0 tells the workers of the address that it is given, so it gets a proven one. */
         if (job->config.has_coordinator)
             master = endpoint_format(pool->arena,
                                      json_get_text(pool->sessions[i ? i : 1]->response, "address"),

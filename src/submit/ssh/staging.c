@@ -74,8 +74,7 @@ bool staging_finish(struct staging *staging, struct error *error)
     return archive_extract_finish(&staging->work_files, error);
 }
 
-/* It lets pruning distinguish the uploads in the job's own directory from what the job has written.
- */
+/* With it, pruning tells the uploads in the job's own directory from what the job has written. */
 static bool write_inventory(const struct staging *staging, struct error *error)
 {
     json_t *copies = json_object();
