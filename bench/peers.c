@@ -144,12 +144,12 @@ static void connect_next(void)
             .effects = &effects, .context = peer, .hello = swarm.hello, .endpoint = "loopback"},
         clock_now());
     peer->timer = timer_new(&swarm.loop, on_timer, peer);
-    peer->connection =
-        connection_open(&swarm.loop, (struct connection_request){.fd = fd,
-                                                                 .token = &swarm.token,
-                                                                 .largest_frame = MAX_FRAME_TO_NODE,
-                                                                 .handlers = &handlers,
-                                                                 .context = peer});
+    peer->connection = connection_open(
+        &swarm.loop, (struct connection_request){.fd = fd,
+                                                 .token = &swarm.token,
+                                                 .max_frame_bytes = MAX_FRAME_TO_NODE,
+                                                 .handlers = &handlers,
+                                                 .context = peer});
 }
 
 static void describe_nodes(int nodes, int workers, const char *dialect)

@@ -1,10 +1,14 @@
-list = [find_program('sh'), '-c']
-base_sources = files(run_command(list, 'cd "$MESON_SOURCE_ROOT/src"; find base -name "*.c" | sort', check: true).stdout().split())
-core_sources = files(run_command(list, 'cd "$MESON_SOURCE_ROOT/src"; find job observe rendezvous supervise -name "*.c" | sort', check: true).stdout().split())
-cli_sources = files(run_command(list, 'cd "$MESON_SOURCE_ROOT/src"; find cli -name "*.c" | sort', check: true).stdout().split())
-submit_sources = files(run_command(list, 'cd "$MESON_SOURCE_ROOT/src"; find submit -name "*.c" | sort', check: true).stdout().split())
-convert_sources = files(run_command(list, 'cd "$MESON_SOURCE_ROOT/src"; find ps/convert -name "*.c" | sort', check: true).stdout().split())
-ps_sources = files(run_command(list, 'cd "$MESON_SOURCE_ROOT/src"; find ps config heartbeat -name "*.c" ! -path "ps/convert/*" | sort', check: true).stdout().split())
+subdir('base')
+subdir('job')
+subdir('rendezvous')
+subdir('observe')
+subdir('supervise')
+subdir('submit')
+subdir('ps')
+subdir('cli')
+
+core_sources = job_sources + rendezvous_sources + observe_sources + supervise_sources
+ps_sources += files('config/config.c', 'heartbeat/heartbeat.c')
 
 headers = declare_dependency(include_directories: ['.', '../include'])
 foreach library : shared_libraries

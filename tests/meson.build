@@ -9,9 +9,75 @@ helpers = {
   'paddle_line': ['unit/ps/saving.c'],
   'training_modes': ['unit/ps/test_job.c'],
 }
-threaded = ['background_read', 'fleet', 'log_index', 'logfile', 'sink', 'training_modes', 'ps_client']
+threaded = [
+  'background_read',
+  'fleet',
+  'log_index',
+  'logfile',
+  'ps_client',
+  'shared_helpers',
+  'sink',
+  'training_modes',
+]
 
-foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/unit"; ls test_*.c | sed "s/^test_//; s/.c$//" | grep -vx membership', check: true).stdout().split()
+foreach name : [
+  'array',
+  'background_read',
+  'backlog',
+  'barrier',
+  'barrier_simulation',
+  'base',
+  'checkpoint',
+  'checkpoint_damage',
+  'console',
+  'diagnosis',
+  'dir_lock',
+  'failure_report',
+  'fields',
+  'fleet',
+  'fleet_desc',
+  'hang_clock',
+  'hash_table',
+  'heartbeats',
+  'history',
+  'key_batch',
+  'keys',
+  'known_errors',
+  'line_table',
+  'log_index',
+  'logfile',
+  'message',
+  'metrics',
+  'numa',
+  'options',
+  'paddle_line',
+  'paddlerec',
+  'progress',
+  'ps_client',
+  'python_source',
+  'restarts',
+  'resume',
+  'root_cause',
+  'rules',
+  'runner_fsm',
+  'save_txn',
+  'session',
+  'settings',
+  'shard',
+  'shared_helpers',
+  'sink',
+  'slurm',
+  'sparse_table',
+  'ssh',
+  'stack_comparison',
+  'straggler',
+  'submission',
+  'subprocess',
+  'tcp_store',
+  'traceback',
+  'training_modes',
+  'yaml',
+]
   sources = ['unit' / 'test_' + name + '.c'] + helpers.get(name, [])
   test(
     name,
@@ -20,6 +86,7 @@ foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/unit"; ls test_*.
       sources,
       c_args: '-DFIXTURES="@0@"'.format(meson.current_source_dir() / 'fixtures'),
       dependencies: [submit, convert, cmocka],
+      build_by_default: false,
       link_args: name == 'save_txn' ? '-Wl,--wrap=dir_list,--wrap=dir_read' : [],
     ),
     suite: name in threaded ? ['unit', 'threaded'] : 'unit',
@@ -27,16 +94,64 @@ foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/unit"; ls test_*.
   )
 endforeach
 
-simulation = files(run_command(list, 'cd "$MESON_SOURCE_ROOT/tests"; ls unit/simulation/*.c', check: true).stdout().split())
+simulation = files(
+  'unit/simulation/cluster.c',
+  'unit/simulation/coordinators.c',
+  'unit/simulation/machines.c',
+  'unit/simulation/network.c',
+)
 test(
   'membership',
-  executable('test_membership', 'unit/test_membership.c', simulation, dependencies: [core, cmocka]),
+  executable(
+    'test_membership',
+    'unit/test_membership.c',
+    simulation,
+    dependencies: [core, cmocka],
+    build_by_default: false,
+  ),
   suite: 'unit',
   timeout: 600,
 )
 
 # Without libFuzzer the targets are only declared, which gives clang-tidy their commands.
-foreach name : run_command(list, 'cd "$MESON_SOURCE_ROOT/tests/fuzz"; ls fuzz_*.c | sed "s/^fuzz_//; s/.c$//"', check: true).stdout().split()
+foreach name : [
+  'checkpoint',
+  'command_line',
+  'config_json',
+  'control',
+  'error_file',
+  'etcd',
+  'failure',
+  'file_archive',
+  'fleet_desc',
+  'framing',
+  'handover',
+  'heartbeats',
+  'history',
+  'http',
+  'kubernetes',
+  'log_requests',
+  'log_responses',
+  'messages',
+  'opt_info',
+  'output',
+  'progress',
+  'ps_handshake',
+  'python_memory',
+  'python_source',
+  'requests',
+  'resume',
+  'session',
+  'slots',
+  'slurm',
+  'ssh',
+  'stack_report',
+  'status',
+  'submission',
+  'tcp_store',
+  'values',
+  'yaml',
+]
   source = ['fuzz' / 'fuzz_' + name + '.c'] + (name == 'slots' ? slot_reader : [])
   if not get_option('fuzz')
     static_library('fuzz_' + name, source, dependencies: [submit, convert], build_by_default: false)

@@ -88,8 +88,8 @@ bool heartbeats_interpret(const struct heartbeat_file *file, int64_t now,
                                         .steps_made = last->steps_made,
                                         .arrival_count = arrivals.count};
     for (int i = 0; i < arrivals.count; i++)
-        beats->arrivals[i] = (struct arrival){.step = arrivals.beats[i].step,
-                                              .at = arrivals.beats[i].at / MILLISECOND};
+        beats->arrivals[i] = (struct step_arrival){.step = arrivals.beats[i].step,
+                                                   .at = arrivals.beats[i].at / MILLISECOND};
     return true;
 }
 

@@ -7,7 +7,7 @@
 #include <jansson.h>
 #include <stdbool.h>
 
-struct arrival {
+struct step_arrival {
     int64_t step;
     millis at;
 };
@@ -18,7 +18,8 @@ struct heartbeat_summary {
     int64_t step;
     double steps_per_second; /* over several seconds; 0 if unknown; falls when beats stop */
     uint64_t steps_made;     /* since the first beat */
-    struct arrival arrivals[HEARTBEATS_KEPT]; /* when the latest steps were reached, oldest first */
+    struct step_arrival
+        arrivals[HEARTBEATS_KEPT]; /* when the latest steps were reached, oldest first */
     int arrival_count;
 };
 

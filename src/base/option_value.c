@@ -99,8 +99,8 @@ static bool convert_choice(struct arena *arena, struct option_value *value, stru
 bool option_value_set(struct arena *arena, struct option_value *value, const char *source,
                       const char *text, struct error *error)
 {
-    if (value->def->refusal)
-        return fail_invalid(error, "%s is not supported: %s", source, value->def->refusal);
+    if (value->def->unsupported)
+        return fail_invalid(error, "%s is not supported: %s", source, value->def->unsupported);
     value->source = source;
     value->text = text;
     switch (value->def->kind) {

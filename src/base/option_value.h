@@ -18,18 +18,18 @@ struct option_def {
     const char *names; /* the name, then its aliases, separated by spaces */
     char letter;
     enum option_kind kind;
-    const char *value;     /* what help shows for the value; for a choice, "a|b|c" */
-    const char *fallback;  /* the value when the option is not given */
+    const char *value;        /* what help shows for the value; for a choice, "a|b|c" */
+    const char *default_text; /* the value when the option is not given */
     const char *variables; /* environment variables that also give it; the first one set counts */
     int min, max;          /* of an integer; for seconds, a `min` of 1 rules out 0 */
     const char *help;
-    const char *refusal; /* why the option is not supported; it then needs no help */
+    const char *unsupported; /* why the option is not supported; it then needs no help */
 };
 
 struct option_value {
     const struct option_def *def;
     const struct option_group *group;
-    const char *text;   /* NULL when it was not given and has no fallback */
+    const char *text;   /* NULL when it was not given and has no default */
     const char *source; /* the flag or variable that gave it, or NULL */
     int64_t number;     /* of a switch, boolean or integer; milliseconds for seconds */
 };

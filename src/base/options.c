@@ -144,7 +144,7 @@ static bool take_value(struct options *options, struct option_value *value, cons
         return fail_invalid(error,
                             "%s takes no value; to run a program named '%s', put -- before it",
                             flag, **words);
-    if (def->refusal || (def->kind == OPTION_SWITCH && !attached))
+    if (def->unsupported || (def->kind == OPTION_SWITCH && !attached))
         return option_value_set(options->arena, value, flag, "1", error);
     if (def->kind == OPTION_SWITCH)
         return fail_invalid(error, "%s takes no value", flag);
@@ -204,8 +204,8 @@ static bool load_table(struct options *options, const struct option_group *const
         for (const struct option_def *def = (*group)->options; def->names; def++) {
             struct option_value *value = &options->values[options->count++];
             *value = (struct option_value){.def = def, .group = *group};
-            if (def->fallback &&
-                !option_value_set(options->arena, value, def->names, def->fallback, error))
+            if (def->default_text &&
+                !option_value_set(options->arena, value, def->names, def->default_text, error))
                 return false;
             value->source = NULL;
         }

@@ -28,7 +28,7 @@ static int by_low_end(const void *left, const void *right)
     return ((const struct int_range *)left)->low - ((const struct int_range *)right)->low;
 }
 
-const char *ranges_tidy(struct arena *arena, const char *list)
+const char *ranges_normalize(struct arena *arena, const char *list)
 {
     struct strlist pieces = strlist_split(arena, list, ',');
     struct int_range *ranges = arena_alloc(arena, (size_t)pieces.count, sizeof *ranges);

@@ -58,12 +58,12 @@ bool secret_read_file(struct arena *arena, const char *source, const char *path,
     return true;
 }
 
-bool token_read_waiver(const struct env *env, bool *is_waived, struct error *error)
+bool token_read_opt_out(const struct env *env, bool *is_disabled, struct error *error)
 {
     struct option_value value = {.def = &(struct option_def){.kind = OPTION_BOOLEAN}};
     bool ok = option_value_set(env->arena, &value, NO_TOKEN_VARIABLE,
                                env_get_or(env, NO_TOKEN_VARIABLE, "0"), error);
-    *is_waived = value.number != 0;
+    *is_disabled = value.number != 0;
     return ok;
 }
 

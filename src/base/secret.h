@@ -15,7 +15,7 @@ bool secret_read_file(struct arena *arena, const char *source, const char *path,
                       const char **secret, struct error *error);
 
 /* Whether LONGBOAT_NO_TOKEN asks for none. */
-bool token_read_waiver(const struct env *env, bool *is_waived, struct error *error);
+bool token_read_opt_out(const struct env *env, bool *is_disabled, struct error *error);
 
 /* Makes it on first use. */
 bool user_token_read(struct arena *arena, const char **token, struct error *error);

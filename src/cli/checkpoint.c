@@ -15,7 +15,7 @@
 
 static const struct option_def definitions[] = {
     {"table", .kind = OPTION_INTEGER, .value = "ID", .max = INT32_MAX, .help = "Only this table."},
-    {"servers", .kind = OPTION_INTEGER, .value = "N", .min = 1, .max = 1000, .fallback = "1",
+    {"servers", .kind = OPTION_INTEGER, .value = "N", .min = 1, .max = 1000, .default_text = "1",
      .help = "For to-paddle: the number of Paddle's servers to name the files after."},
     {"json", .kind = OPTION_SWITCH, .help = "For inspect: print JSON."},
     {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},

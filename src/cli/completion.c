@@ -14,7 +14,7 @@ static void for_each_option(struct arena *arena, const struct cli_command *comma
 {
     for (const struct option_group *const *group = command->options; *group; group++)
         for (const struct option_def *def = (*group)->options; def->names; def++)
-            if (!def->refusal)
+            if (!def->unsupported)
                 print(arena, command, def);
 }
 

@@ -26,7 +26,7 @@ static const struct option_def definitions[] = {
      .help = "Refuse nodes whose count is not this N or MIN:MAX. Otherwise the first sets it."},
     {"job-id rdzv-id", .value = "ID",
      .help = "Refuse nodes of any other job. Otherwise the first sets it."},
-    {"join-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "600",
+    {"join-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "600",
      .help = "How long to wait for enough nodes, unless their own time-out is shorter."},
     {"port-range", .value = "LOW:HIGH", .help = "Choose a free port in this range only."},
     {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},
@@ -151,12 +151,13 @@ static int serve(const struct job_spec *spec, struct coordinator_setup setup, in
     struct token token;
     uv_loop_init(&loop);
     token_make(&token, spec->rdzv.token);
-    struct holder_file *file = holder_file_open(&loop, spec->host, spec->rdzv.coordinator.port);
+    struct fencing_record *file =
+        fencing_record_open(&loop, spec->host, spec->rdzv.coordinator.port);
     struct coordinator_server *server =
         coordinator_server_open(&(struct coordinator_server_setup){.loop = &loop,
                                                                    .listener = listener,
                                                                    .token = &token,
-                                                                   .holder_file = file,
+                                                                   .fencing_record = file,
                                                                    .coordinator = setup,
                                                                    .context = &loop,
                                                                    .report = report,
@@ -164,7 +165,7 @@ static int serve(const struct job_spec *spec, struct coordinator_setup setup, in
     uv_run(&loop, UV_RUN_DEFAULT);
     int status = coordinator_decision(coordinator_of(server)).status;
     coordinator_server_close(server);
-    holder_file_close(file);
+    fencing_record_close(file);
     uv_run(&loop, UV_RUN_DEFAULT);
     uv_loop_close(&loop);
     close(listener);

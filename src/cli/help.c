@@ -38,8 +38,8 @@ static const char *help_explanation(struct arena *arena, const struct option_def
     struct buffer text = {0};
     struct strlist variables = strlist_split(arena, def->variables, ' ');
     buffer_add(&text, def->help);
-    if (def->fallback)
-        buffer_printf(&text, " Default: %s.", def->fallback);
+    if (def->default_text)
+        buffer_printf(&text, " Default: %s.", def->default_text);
     if (variables.count > 0)
         buffer_printf(&text, " Variable: %s.", strlist_join(arena, &variables, " or "));
     return buffer_finish(&text, arena);
@@ -51,7 +51,7 @@ static const char *help_unsupported(struct arena *arena, const struct cli_comman
     struct strlist names = {0};
     for (const struct option_group *const *group = command->options; *group; group++)
         for (const struct option_def *def = (*group)->options; def->names; def++)
-            if (def->refusal)
+            if (def->unsupported)
                 strlist_add(arena, &names, option_names(arena, def).items[0]);
     return names.count
                ? arena_printf(arena, "Not supported: --%s.", strlist_join(arena, &names, ", --"))
@@ -81,7 +81,7 @@ void help_print_command(struct arena *arena, const struct cli_command *command)
         if ((*group)->title)
             printf("\n%s:\n", (*group)->title);
         for (const struct option_def *def = (*group)->options; def->names; def++) {
-            if (def->refusal)
+            if (def->unsupported)
                 continue;
             printf("  %s\n", help_synopsis(arena, def));
             print_wrapped(help_explanation(arena, def), EXPLANATION_INDENT);
@@ -176,7 +176,7 @@ static void print_command(struct arena *arena, const struct cli_command *command
         if ((*group)->title)
             printf(".SS %s\n", (*group)->title);
         for (const struct option_def *def = (*group)->options; def->names; def++)
-            if (!def->refusal)
+            if (!def->unsupported)
                 print_item(help_synopsis(arena, def), help_explanation(arena, def));
     }
     const char *unsupported = help_unsupported(arena, command);

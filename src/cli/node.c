@@ -1,12 +1,12 @@
 /* `longboat node`: starts one node of a submitted job from its job files, with no agent. */
-#include "submit/node.h"
 #include "cli/commands.h"
 #include "job/rdzv_config.h"
+#include "submit/node_dir.h"
 
 static const struct option_def definitions[] = {
-    {"index", .kind = OPTION_INTEGER, .value = "N", .max = 2 * MAX_NODES, .fallback = "0",
+    {"index", .kind = OPTION_INTEGER, .value = "N", .max = 2 * MAX_NODES, .default_text = "0",
      .help = "This node's number."},
-    {"first", .kind = OPTION_INTEGER, .value = "N", .max = MAX_NODES, .fallback = "0",
+    {"first", .kind = OPTION_INTEGER, .value = "N", .max = MAX_NODES, .default_text = "0",
      .help = "Is added to that, where each role is numbered from 0."},
     {"master", .value = "HOST:PORT", .help = "Where node 0 is."},
     {"address", .value = "ADDRESS", .help = "This node's address, for the others to use."},

@@ -7,11 +7,11 @@
 #include <stdlib.h>
 
 static const struct option_def definitions[] = {
-    {"first", .kind = OPTION_INTEGER, .value = "N", .max = MAX_NODES, .fallback = "0",
+    {"first", .kind = OPTION_INTEGER, .value = "N", .max = MAX_NODES, .default_text = "0",
      .help = "The node that this Job's index 0 is."},
-    {"master", .value = "HOST", .fallback = "localhost", .help = "The name of node 0."},
+    {"master", .value = "HOST", .default_text = "localhost", .help = "The name of node 0."},
     {"port", .kind = OPTION_INTEGER, .value = "PORT", .min = 1, .max = MAX_PORT,
-     .fallback = "29400", .help = "The coordinator's port."},
+     .default_text = "29400", .help = "The coordinator's port."},
     {"encrypted", .kind = OPTION_SWITCH,
      .help = "Decrypt the job's files with " POD_TOKEN_VARIABLE "."},
     {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},

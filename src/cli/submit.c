@@ -76,7 +76,7 @@ static int run(struct invocation *invocation)
     if (request.model)
         return engine_submit(&request);
     struct strlist line = without_program(&invocation->options.operands);
-    if (!submission_begin(&submission, &request, true, &error) ||
+    if (!submission_read_backend_file(&submission, &request, true, &error) ||
         !master_prepare(&submission, &line, &error))
         return error_report(&error);
     if (!submission.back_end && request.dry_run)

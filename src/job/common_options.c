@@ -20,18 +20,19 @@ static const struct option_def common_definitions[] = {
      .help = "Print each worker's command and variables, and start nothing."},
     {"fatal-exit-codes", .value = "LIST",
      .help = "Exit statuses that are never followed by a restart, such as 2,64-78."},
-    {"restart-backoff", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "0.5",
+    {"restart-backoff", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "0.5",
      .help = "The first pause in a crash loop. It doubles with each crash, up to 30 seconds."},
-    {"cause-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "5",
+    {"cause-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "5",
      .help = "When a rank fails on a lost connection, how long to wait for the rank that "
              "caused it to fail too."},
-    {"exit-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "30",
+    {"exit-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "30",
      .help = "How long a rank may take to exit after an uncaught exception, or 0 for no limit."},
-    {"kill-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "60",
+    {"kill-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "60",
      .help = "How long to wait for processes that outlast SIGKILL."},
     {"no-gpu-check", .kind = OPTION_SWITCH,
      .help = "Never set this node aside for a GPU fault that NVML reports."},
-    {"gpu-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1, .fallback = "60",
+    {"gpu-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1,
+     .default_text = "60",
      .help = "Before a start, how long to wait for NVML. A node whose driver takes longer to "
              "answer is set aside."},
     {"show-ranks", .value = "LIST",
@@ -39,9 +40,9 @@ static const struct option_def common_definitions[] = {
     {"rank-prefix", .kind = OPTION_SWITCH,
      .help = "Start each line on the console with its rank. Shows all ranks unless --show-ranks "
              "says otherwise."},
-    {"stdin-rank", .value = "RANK", .fallback = "0",
+    {"stdin-rank", .value = "RANK", .default_text = "0",
      .help = "The local rank that gets standard input, or none."},
-    {"console-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "10",
+    {"console-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "10",
      .help = "At the end, how long to wait for a console that is not being read, before saving the "
              "rest of the output to a file."},
     {"metrics-port", .value = "[HOST:]PORT",
@@ -64,7 +65,7 @@ static const struct option_def recovery_definitions[] = {
      .help = "After a crash or a hang, kill any worker that is still idle this long after SIGTERM. "
              "Without this option, only workers that wait in a collective are killed early, and "
              "after a hang all that are idle for 3 s. 0 kills none early."},
-    {"hang-warning", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "10m",
+    {"hang-warning", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "10m",
      .help = "After this long with no progress, print where each rank is, and keep running. 0 "
              "turns this off."},
     {"hang-timeout", .kind = OPTION_SECONDS, .value = "SECONDS",
@@ -78,8 +79,8 @@ static const struct option_def recovery_definitions[] = {
      .help = "A shell command that this node runs before each start of the workers. If it "
              "fails, the node is set aside and a spare takes over."},
     {"health-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1,
-     .fallback = "120", .help = "A health check that takes longer has failed."},
-    {"max-node-failures", .kind = OPTION_INTEGER, .value = "N", .fallback = "3",
+     .default_text = "120", .help = "A health check that takes longer has failed."},
+    {"max-node-failures", .kind = OPTION_INTEGER, .value = "N", .default_text = "3",
      .max = MAX_RESTARTS,
      .help = "Set a node aside once it has caused this many failures, if the job can do without "
              "it. 0 turns this off."},

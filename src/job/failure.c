@@ -58,7 +58,7 @@ void failure_errors_finish(struct failure_error_groups *groups, struct arena *ar
     struct failure_error *errors = arena_alloc(arena, (size_t)groups->count, sizeof *errors);
     for (int i = 0; i < groups->count; i++) {
         struct failure_error_group *group = &groups->items[i];
-        errors[i].ranks = ranges_tidy(arena, buffer_finish(&group->ranks, arena));
+        errors[i].ranks = ranges_normalize(arena, buffer_finish(&group->ranks, arena));
         errors[i].exception = *group->exception ? group->exception : NULL;
     }
     failure->errors = errors;

@@ -15,6 +15,6 @@ const char *rdzv_endpoint_text(struct arena *arena, const struct rdzv_config *rd
 const char *rdzv_guess_address(struct arena *arena, const struct rdzv_config *rdzv)
 {
     const char *address = rdzv->address ? rdzv->address : host_own_address(arena);
-    return !rdzv->address && ip_is_loopback(address) ? arena_strdup(arena, ip_likeliest().text)
+    return !rdzv->address && ip_is_loopback(address) ? arena_strdup(arena, ip_default().text)
                                                      : address;
 }

@@ -19,12 +19,12 @@ enum {
 };
 
 static const struct option_def definitions[] = {
-    {"join-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1, .fallback = "600",
+    {"join-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1, .default_text = "600",
      .help = "How long to wait for the other nodes, or for a lost coordinator."},
     {"rejoin-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1,
      .help = "Once the job has started, how long to wait for lost nodes or a lost coordinator, if "
              "that is less than --join-timeout. For hosts that nothing starts again."},
-    {"node-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "30",
+    {"node-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "30",
      .help = "A node that is silent for this long is lost. A node that is cut off kills its own "
              "workers before then. The coordinator's value applies to all nodes."},
     {"replace-nodes", .kind = OPTION_SWITCH,
@@ -32,7 +32,7 @@ static const struct option_def definitions[] = {
              "restart. For schedulers that start such a node again."},
     {"port-range", .value = "LOW:HIGH",
      .help = "Choose only ports in this range, so that a firewall can let them through."},
-    {"port-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "5",
+    {"port-check-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "5",
      .help = "Before workers start, how long to try the ports of other nodes. 0 skips the check."},
     {"etcd-cacert", .kind = OPTION_PATH, .value = "FILE",
      .help = "Use TLS with etcd, and trust this certificate authority."},

@@ -155,7 +155,7 @@ static int count_by_place(struct ranked_candidate *all, int count)
 
 static const char *finish_ranks(struct buffer *ranks, struct arena *arena)
 {
-    return ranges_tidy(arena, buffer_finish(ranks, arena));
+    return ranges_normalize(arena, buffer_finish(ranks, arena));
 }
 
 static struct failure_suspect find_suspect(struct arena *arena, const struct node_failure *nodes,

@@ -37,7 +37,7 @@ bool secret_read_given_token(const struct options *options, const struct env *en
     const struct option_value *file = option(options, "token-file");
     const struct option_value *flag = option(options, "no-token");
     if (!secret_read(options, "token-file", env, TOKEN_VARIABLE, token, error) ||
-        !token_read_waiver(env, no_token, error))
+        !token_read_opt_out(env, no_token, error))
         return false;
     /* A submitted job always has a token of its own. */
     if (*token && flag->number && !env_get(env, "LONGBOAT_SUBMISSION"))

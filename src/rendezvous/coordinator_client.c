@@ -53,7 +53,7 @@ struct coordinator_client {
     int listener;
     int port;
     struct coordinator_server *server;
-    struct holder_file *holder_file; /* goes with the listener */
+    struct fencing_record *fencing_record; /* goes with the listener */
 
     struct election *election;
     int64_t last_revision; /* of the leader key whose holder was last dialled */
@@ -179,7 +179,7 @@ static void close_sockets(struct coordinator_client *client)
         close(client->listener);
     if (client->liveness_listener >= 0)
         close(client->liveness_listener);
-    holder_file_close(client->holder_file);
+    fencing_record_close(client->fencing_record);
     if (client->election)
         election_close(client->election, decision, is_idle, finish_closing);
     else
@@ -213,7 +213,7 @@ static void open_server(struct coordinator_client *client, int listener,
         .loop = client->loop,
         .listener = listener,
         .token = &client->token,
-        .holder_file = client->holder_file,
+        .fencing_record = client->fencing_record,
         .election = client->election,
         .coordinator = setup,
         .context = client,
@@ -235,7 +235,7 @@ static bool open_listener(struct coordinator_client *client)
                     endpoint_format(&arena, rdzv_guess_address(&arena, &spec->rdzv), client->port));
         arena_free(&arena);
     }
-    client->holder_file = holder_file_open(client->loop, spec->host, client->port);
+    client->fencing_record = fencing_record_open(client->loop, spec->host, client->port);
     return true;
 }
 
@@ -352,7 +352,7 @@ static void on_dialled(void *context, int fd, int reason)
     client->connection = connection_open(
         client->loop, (struct connection_request){.fd = fd,
                                                   .token = &client->token,
-                                                  .largest_frame = MAX_FRAME_TO_NODE,
+                                                  .max_frame_bytes = MAX_FRAME_TO_NODE,
                                                   .handlers = &handlers,
                                                   .context = client});
     timer_set(client->timer, clock_now() + HANDSHAKE_TIMEOUT);

@@ -209,8 +209,8 @@ static void record(void *context, const struct last_generation *generation,
 {
     struct coordinator_server *server = context;
     server->recording = generation->generation;
-    if (server->setup.holder_file)
-        holder_file_write(server->setup.holder_file, holders);
+    if (server->setup.fencing_record)
+        fencing_record_write(server->setup.fencing_record, holders);
     else
         election_record(server->setup.election, generation);
 }
@@ -308,7 +308,7 @@ struct coordinator_server *coordinator_server_open(const struct coordinator_serv
         .effects = {.send = send_to_peer,
                     .disconnect = disconnect_peer,
                     .probe = start_probe,
-                    .record = setup->election || setup->holder_file ? record : NULL,
+                    .record = setup->election || setup->fencing_record ? record : NULL,
                     .report = report},
         .timer = timer_new(setup->loop, on_timer, server),
         .host.server = server,
@@ -322,11 +322,11 @@ struct coordinator_server *coordinator_server_open(const struct coordinator_serv
     coordinator.context = server;
     coordinator.hosted = setup->on_host_message != NULL;
     coordinator.has_token = setup->token->given;
-    coordinator.awaits_holders = setup->holder_file != NULL;
+    coordinator.awaits_holders = setup->fencing_record != NULL;
     server->coordinator = coordinator_new(&coordinator, clock_now());
 
-    if (setup->holder_file)
-        holder_file_attach(setup->holder_file, on_holders_read, on_holders_written, server);
+    if (setup->fencing_record)
+        fencing_record_attach(setup->fencing_record, on_holders_read, on_holders_written, server);
     if (coordinator.hosted)
         server->host.peer =
             coordinator_connect(server->coordinator, &server->host, "", clock_now());
@@ -335,7 +335,7 @@ struct coordinator_server *coordinator_server_open(const struct coordinator_serv
             listener_open((struct listener_config){.loop = setup->loop,
                                                    .listener = setup->listener,
                                                    .token = setup->token,
-                                                   .largest_frame = MAX_FRAME_TO_COORDINATOR,
+                                                   .max_frame_bytes = MAX_FRAME_TO_COORDINATOR,
                                                    .admit = on_accepted,
                                                    .context = server});
     after_input(server);
@@ -368,9 +368,9 @@ void coordinator_server_close(struct coordinator_server *server)
         next = LIST_NEXT(probe, in_server);
         probe_free(probe);
     }
-    if (server->setup.holder_file)
-        holder_file_detach(server->setup.holder_file, coordinator_is_idle(server->coordinator),
-                           is_over(server));
+    if (server->setup.fencing_record)
+        fencing_record_detach(server->setup.fencing_record,
+                              coordinator_is_idle(server->coordinator), is_over(server));
     coordinator_free(server->coordinator);
     uv_close((uv_handle_t *)&server->delivery, on_closed);
 }

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "rendezvous/etcd/election.h"
-#include "rendezvous/holder_file.h"
+#include "rendezvous/fencing_record.h"
 
 struct coordinator_server_setup {
     uv_loop_t *loop;
     int listener; /* which stays its owner's; -1 for a job that takes no connection */
     const struct token *token;
     /* Where it records generations, if anywhere. Both stay their owner's. */
-    struct holder_file *holder_file;
+    struct fencing_record *fencing_record;
     struct election *election;
     struct coordinator_setup coordinator; /* without its effects and context */
 

@@ -198,8 +198,8 @@ static bool loss_fails_job(const struct member *member, bool silent)
 {
     const struct job_config *config = &member->setup.hello.config;
     /* The job can do without an idle node, so silence may only mean that this one is cut off. */
-    bool is_idle =
-        member->last.node_rank < 0 || (member->state == MEMBER_ENDED && member->is_trained);
+    bool is_idle = member->last.node_rank < 0 ||
+                   (member->state == MEMBER_ENDED && member->local_trainers_done);
     bool is_sure = is_idle ? member->is_admitted && !silent : member->in_generation;
     return is_sure && member->last.host_rank >= 0 && !member->setup.can_elect &&
            config->min_nodes == config->max_nodes && !member->replaceable &&
@@ -348,7 +348,7 @@ static void on_start(struct member *member, const struct message *start)
     }
     member->state = MEMBER_RUNNING;
     member->last.running = true;
-    member->killed = member->is_trained = member->training_is_done = false;
+    member->killed = member->local_trainers_done = member->training_is_done = false;
     member->workers_lease_end = member->lease_end;
     act(member, *start);
 }
@@ -534,7 +534,7 @@ void member_released(struct member *member)
 
 void member_report(struct member *member, enum message_kind kind, int value)
 {
-    member->is_trained |= kind == MESSAGE_PROGRESS && value == COMPLETION_TRAINED;
+    member->local_trainers_done |= kind == MESSAGE_PROGRESS && value == COMPLETION_TRAINED;
     if (member->in_generation)
         send_message(member, (struct message){.kind = kind, .value = value});
 }

@@ -82,10 +82,10 @@ struct member {
 
     /* Of the latest attempt. */
     millis workers_lease_end;
-    bool killed;           /* for the end of that lease */
-    bool is_trained;       /* this node's trainers have finished */
-    bool training_is_done; /* all nodes' have */
-    bool can_end_alone;    /* so if the coordinator is lost, the node ends with `own_status` */
+    bool killed;              /* for the end of that lease */
+    bool local_trainers_done; /* this node's trainers have finished */
+    bool training_is_done;    /* all nodes' have */
+    bool can_end_alone;       /* so if the coordinator is lost, the node ends with `own_status` */
     int own_status;
     char lost_save[400]; /* as in its report */
 

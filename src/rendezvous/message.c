@@ -253,7 +253,7 @@ static void code_node_report(struct message_codec *codec, struct node_report *va
     code_int(codec, &value->server_restarts, 0, MAX_RESTARTS);
     code_text(codec, &value->lost_save, LONG_TEXT_BYTES);
     code_bool(codec, &value->needs_lost_save);
-    code_bool(codec, &value->servers_lived);
+    code_bool(codec, &value->last_saves_begun);
 }
 
 static void code_reserved_ports(struct message_codec *codec, struct reserved_ports *value)

@@ -169,7 +169,7 @@ struct node_report {
     int server_restarts;                /* of servers alone; each has used up one of the job's */
     const char *lost_save;              /* says which server's last save is missing, or is blank */
     bool needs_lost_save;               /* a restart would have resumed from it */
-    bool servers_lived;                 /* each has begun its last save, or owed none */
+    bool last_saves_begun;              /* each has begun its last save, or owed none */
 };
 
 /* How a generation, a job or one node's part in it ends. */

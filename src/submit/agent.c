@@ -2,7 +2,7 @@
 
 #include "base/files.h"
 #include "base/text.h"
-#include "submit/node.h"
+#include "submit/node_dir.h"
 
 #include <errno.h>
 #include <limits.h>

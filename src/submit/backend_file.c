@@ -209,8 +209,9 @@ static bool read_common_keys(struct submission *submission, struct error *error)
     return read_variables(submission, env, error);
 }
 
-bool submission_begin(struct submission *submission, const struct submit_request *request,
-                      bool for_cluster, struct error *error)
+bool submission_read_backend_file(struct submission *submission,
+                                  const struct submit_request *request, bool for_cluster,
+                                  struct error *error)
 {
     *submission = (struct submission){
         .arena = request->arena,

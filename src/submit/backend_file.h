@@ -7,8 +7,9 @@
 const struct back_end *request_back_end(const struct submit_request *request);
 /* Chooses the back end, and reads the shared keys. A job that is not `for_cluster` runs on this
  * machine and takes no backend file. */
-bool submission_begin(struct submission *submission, const struct submit_request *request,
-                      bool for_cluster, struct error *error);
+bool submission_read_backend_file(struct submission *submission,
+                                  const struct submit_request *request, bool for_cluster,
+                                  struct error *error);
 /* Whether a top-level key is Longboat's, rather than PaddleRec's or the user's. */
 bool backend_file_owns(const char *key);
 /* Sets a variable that the key `source` asks for. It refuses the names that decide which code is

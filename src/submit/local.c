@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "submit/agent.h"
 #include "submit/back_end.h"
-#include "submit/node.h"
+#include "submit/node_dir.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 #include "submit/submission.h"
 
-#include "submit/node.h"
+#include "submit/node_dir.h"
 #include "submit/shell_words.h"
 
 #include <stdlib.h>

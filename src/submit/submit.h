@@ -1,5 +1,6 @@
-/* Submitting a job: submission_begin() reads the backend file, submission_resolve() works out what
- * each node is to run, and submission_run() hands that to the back end and follows the job. */
+/* Submitting a job: after submission_read_backend_file() (backend_file.h), submission_resolve()
+ * works out what each node is to run, and submission_run() hands that to the back end and follows
+ * the job. */
 #pragma once
 
 #include "submit/backend_file.h"

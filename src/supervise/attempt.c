@@ -88,7 +88,7 @@ static void close_streams(struct worker *worker)
     }
     json_decref(worker->main.exception);
     json_decref(worker->main.process);
-    worker->main = (struct main_record){.read_at = clock_now()};
+    worker->main = (struct main_thread_reading){.read_at = clock_now()};
 }
 
 /* Its logs are opened only once it runs, so that a program that cannot start empties none. Until
@@ -333,7 +333,7 @@ const char *attempt_format_ranks(struct attempt *attempt, const struct bitset *l
     for (int i = -1; (i = bitset_next(local_ranks, i + 1)) >= 0;)
         strlist_add(&attempt->arena, &ranks,
                     arena_printf(&attempt->arena, "%d", attempt->generation->ranks[i]));
-    return ranges_tidy(&attempt->arena, strlist_join(&attempt->arena, &ranks, ","));
+    return ranges_normalize(&attempt->arena, strlist_join(&attempt->arena, &ranks, ","));
 }
 
 const char *attempt_worker_name(struct attempt *attempt, int local_rank)

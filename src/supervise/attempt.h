@@ -21,7 +21,7 @@ struct scanned_output {
 };
 
 /* What failure/exit_watch.c has read of a worker's main thread. */
-struct main_record {
+struct main_thread_reading {
     enum main_state state;
     millis read_at;
     millis failing_since; /* since when an exception has been ending it, or 0 */
@@ -38,7 +38,7 @@ struct worker {
     /* Standard error has none when it shares standard output's. */
     struct stream *streams[CHANNEL_COUNT];
     struct scanned_output *outputs[CHANNEL_COUNT]; /* one for each of those */
-    struct main_record main;
+    struct main_thread_reading main;
     long long peak_memory; /* in bytes, once it has been reaped */
     millis ended_at;
     long oom_kills; /* during the attempt, up to its end */

@@ -224,7 +224,7 @@ static void check_leftovers(struct runner_step *step)
         end_attempt(step, false);
     else if (runner_fsm_is_active(fsm) ||
              (fsm->state == RUNNER_STOPPING && leftovers == LEFTOVERS_RUNNING))
-        enter(step, RUNNER_LINGERING, LINGER_TIME);
+        enter(step, RUNNER_AWAITING_LEFTOVERS, LINGER_TIME);
 }
 
 static void begin_killing(struct runner_step *step)
@@ -265,7 +265,7 @@ static void clear_at_deadline(struct runner_step *step)
 {
     if (!check_deadline(step))
         return;
-    enter(step, RUNNER_CLEARING,
+    enter(step, RUNNER_ENDING_LEFTOVERS,
           clock_earlier(LEFTOVER_GRACE, step->fsm->config->shutdown_timeout));
     emit(step, ACTION_TERMINATE_LEFTOVERS, 0);
 }
@@ -337,7 +337,7 @@ static void resume(struct runner_step *step)
 #define NO_ATTEMPT (IN(IDLE) | IN(PREFLIGHT) | IN(READY))
 #define AWAITING (IN(AWAITING_HELPERS) | IN(AWAITING_CAUSE))
 #define ACTIVE (IN(RUNNING) | AWAITING)
-#define CLEANING_UP (IN(LINGERING) | IN(CLEARING) | IN(KILLING))
+#define CLEANING_UP (IN(AWAITING_LEFTOVERS) | IN(ENDING_LEFTOVERS) | IN(KILLING))
 #define ENDING (IN(STOPPING) | CLEANING_UP)
 #define ATTEMPT (ACTIVE | ENDING)
 
@@ -368,8 +368,8 @@ static const struct {
     [RUNNER_EVENT_WORKERS_GONE] = {{ATTEMPT, check_leftovers}, {NO_ATTEMPT, ignore}},
     [RUNNER_EVENT_KILL] = {{ATTEMPT, kill_on_request}, {NO_ATTEMPT, ignore}},
     [RUNNER_EVENT_TIMER] = {{AWAITING, terminate_at_deadline},
-                            {IN(LINGERING), clear_at_deadline},
-                            {IN(STOPPING) | IN(CLEARING), kill_at_deadline},
+                            {IN(AWAITING_LEFTOVERS), clear_at_deadline},
+                            {IN(STOPPING) | IN(ENDING_LEFTOVERS), kill_at_deadline},
                             {IN(KILLING), kill_until_deadline},
                             {NO_ATTEMPT | IN(RUNNING), ignore}},
     [RUNNER_EVENT_SIGNAL] = {{NO_ATTEMPT | ATTEMPT, stop_for_user}},

@@ -12,9 +12,9 @@
  *    |                                                        |    |
  *    |                     workers gone, other processes left |    | --shutdown-timeout
  *    |                                                        v    |
- *    |                    CLEARING <--------time-out---- LINGERING |
- *    |                       |                                     v
- *    |                       +-----------time-out-------------> KILLING
+ *    |          ENDING_LEFTOVERS <--time-out-- AWAITING_LEFTOVERS  |
+ *    |                 |                                           v
+ *    |                 +-----------------time-out-------------> KILLING
  *    |                                                             |
  *    +----------------- no process left, or --kill-timeout --------+
  *
@@ -32,11 +32,11 @@ enum runner_state {
     RUNNER_PREFLIGHT, /* checking the node and writing the attempt's files */
     RUNNER_READY,     /* waiting for the other nodes' preflights */
     RUNNER_RUNNING,
-    RUNNER_AWAITING_HELPERS, /* the trainers have finished; servers may exit by themselves */
-    RUNNER_AWAITING_CAUSE,   /* only victims have failed; the cause gets time to show itself */
-    RUNNER_STOPPING,         /* the workers were signalled, and have their grace time */
-    RUNNER_LINGERING,        /* the workers are gone; their leftover processes may follow */
-    RUNNER_CLEARING,         /* the leftover processes were sent SIGTERM */
+    RUNNER_AWAITING_HELPERS,   /* the trainers have finished; servers may exit by themselves */
+    RUNNER_AWAITING_CAUSE,     /* only victims have failed; the cause gets time to show itself */
+    RUNNER_STOPPING,           /* the workers were signalled, and have their grace time */
+    RUNNER_AWAITING_LEFTOVERS, /* the workers are gone; their leftover processes may follow */
+    RUNNER_ENDING_LEFTOVERS,   /* the leftover processes were sent SIGTERM */
     RUNNER_KILLING,
     RUNNER_STATE_COUNT,
 };
@@ -138,7 +138,8 @@ struct runner_attempt_state {
     bool kills_stuck;           /* workers that cannot act on it lose their grace time */
     bool has_lost_peer;         /* by then, so a save that waits in a collective will not finish */
     bool kill_requested;
-    millis grace_end; /* of RUNNER_STOPPING. The time that saves take does not count. */
+    millis grace_end; /* of RUNNER_STOPPING. A server's last save extends it; a worker's checkpoint
+                         does not. */
     millis saving_at; /* when the save that is under way last made progress, or NEVER */
 };
 

@@ -61,7 +61,7 @@ static json_t *job_info_to_json(struct server_monitor *monitor, const struct wor
     bool may_be_rerun = spec->submission ||
                         !text_equal(env_get_or(&spec->inherited, "SLURM_RESTART_COUNT", "0"), "0");
     /* Kept in its merged form, so that it stays short. */
-    const char *finished = ranges_tidy(&arena, buffer_text(&monitor->finished_trainers));
+    const char *finished = ranges_normalize(&arena, buffer_text(&monitor->finished_trainers));
     monitor->finished_trainers.length = 0;
     buffer_add(&monitor->finished_trainers, finished);
     json_t *info = json_pack("{ss ss* sb sI ss* sb sb ss sb sb}", "job",
@@ -273,7 +273,7 @@ void server_monitor_report_last_saves(const struct server_monitor *monitor, stru
 {
     struct attempt *attempt = monitor->attempt;
     const struct member *member = node_member(monitor->node);
-    node_report->servers_lived = !member->killed;
+    node_report->last_saves_begun = !member->killed;
     for (int i = 0; i < attempt->started; i++) {
         const struct server_report *report = &attempt->workers[i].report;
         const struct worker_end *end = &attempt->ends[i];
@@ -281,7 +281,7 @@ void server_monitor_report_last_saves(const struct server_monitor *monitor, stru
             continue;
         bool has_died = !end->sent_signal || (end->signal && end->signal != end->sent_signal);
         if (has_died || !report->is_closed)
-            node_report->servers_lived = false;
+            node_report->last_saves_begun = false;
         if ((member->training_is_done || report->has_updates) &&
             (!node_report->lost_save || has_died)) {
             node_report->lost_save = describe_lost_save(attempt, i, arena);

@@ -1,7 +1,6 @@
 import os
 import re
 import resource
-import shutil
 import signal
 import subprocess
 import time
@@ -174,14 +173,6 @@ def test_a_limit_on_file_size_does_not_kill_the_launcher(box):
 
     job = box.run("run", box.script(FLOOD + "sys.exit(3)"), 2, preexec_fn=limit, status=3)
     assert "File too large" in job.err and "rank 0 exited with status 3" in job.report
-
-
-@pytest.fixture
-def unshare():
-    command = [shutil.which("unshare"), "--mount", *(["--map-root-user"] if os.getuid() else [])]
-    if subprocess.run([*command, "true"], check=False).returncode:
-        pytest.skip("cannot make a mount namespace")
-    return command
 
 
 @pytest.mark.parametrize("options", ["size=64k", "ro"])

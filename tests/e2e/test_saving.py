@@ -190,6 +190,7 @@ FRAMEWORKS = [
 
 
 @pytest.mark.framework
+@pytest.mark.slow
 def test_the_saves_of_pytorch_and_its_libraries_are_finished(box):
     evidence = crash_during_each(box, *[(save, check) for save, check, _ in FRAMEWORKS])
     for (_, _, expected), why in zip(FRAMEWORKS, evidence):

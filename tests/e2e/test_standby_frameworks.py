@@ -1,6 +1,5 @@
 """Warm takeovers with the real frameworks."""
 
-import os
 import subprocess
 import sys
 import sysconfig
@@ -13,7 +12,7 @@ from standbys import Attempts, report_of, write_script
 
 pytestmark = pytest.mark.framework
 
-KILLS = int(os.environ.get("LONGBOAT_TEST_KILLS", "10"))
+KILLS = 10
 TWO = f"torchrun --nproc-per-node 2 --max-restarts {KILLS}"
 
 COUNT_IMPORTS = """
@@ -84,6 +83,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_a_job_killed_again_and_again_ends_with_the_weights_of_an_undisturbed_one(box):
     """Nor does a client that is early ever meet PyTorch's back-off."""
     script = write_script(box, COUNT_IMPORTS + LATE_LEADER + DDP)
@@ -255,6 +255,7 @@ def test_pytorch_is_preloaded_from_pythonpath(box):
 
 
 @pytest.mark.parametrize("body", [TRAINER, LIGHTNING], ids=["transformers", "lightning"])
+@pytest.mark.slow
 def test_trainers_resume_warm_to_the_same_weights(box, body):
     env = {**QUIET, "HF_HUB_OFFLINE": 1}
     script = write_script(box, PREPARED + body)

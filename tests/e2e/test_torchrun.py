@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 import socket
-from pathlib import Path
 
 import pytest
-from harness import DUMP, column
+from harness import DUMP, LONGBOAT, column
 
 BOTH_OUTPUTS = "print('out', RANK); print('err', RANK, file=sys.stderr)"
 
@@ -92,10 +90,8 @@ def test_a_damaged_error_file_is_ignored(box, contents):
 
 
 @pytest.mark.parametrize("is_known", [True, False])
-def test_slurm_gives_the_address_of_a_node_whose_name_resolves_to_loopback(box, port, is_known):
-    names = re.findall(r"^127\S+\s+(?!localhost)([\w-]+)", Path("/etc/hosts").read_text(), re.M)
-    if not names:
-        pytest.skip("/etc/hosts has no such name")
+def test_slurm_gives_the_address_of_a_name_that_is_loopback(box, unshare, port, is_known):
+    (box.path / "hosts").write_text("127.0.0.1 localhost\n127.0.1.1 n1\n")
     reply = "echo '   NodeAddr=127.0.0.7 NodeHostName=n1'" if is_known else "exit 1"
     box.shell_script(f'echo "$@" >scontrol.args; {reply}', "scontrol")
     env = {
@@ -104,9 +100,10 @@ def test_slurm_gives_the_address_of_a_node_whose_name_resolves_to_loopback(box, 
         "SLURM_STEP_ID": 0,
         "SLURM_JOB_NUM_NODES": 2,
         "SLURM_NODEID": 1,
-        "SLURM_JOB_NODELIST": f"{names[0]},n2",
+        "SLURM_JOB_NODELIST": "n1,n2",
     }
     line = f"torchrun --nnodes auto --master-port {port} --join-timeout 0.2 --no-python true"
-    host = "127.0.0.7" if is_known else names[0]
-    assert f"{host}:{port}" in box.run(line, env=env, status=124).err
-    assert (box.path / "scontrol.args").read_text() == f"show node {names[0]}\n"
+    host = "127.0.0.7" if is_known else "n1"
+    script = f"mount --bind hosts /etc/hosts && exec {LONGBOAT} {line}"
+    assert f"{host}:{port}" in box.run("sh -c", script, program=unshare, env=env, status=124).err
+    assert (box.path / "scontrol.args").read_text() == "show node n1\n"

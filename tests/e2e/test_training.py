@@ -69,6 +69,7 @@ def test_paddle_trains_through_the_1_2_dialect(box, reference):
 
 
 @pytest.mark.parametrize("framework", ["paddle", "torch"])
+@pytest.mark.slow
 def test_two_listed_nodes_train_together(box, port, reference, framework):
     line = f"run --ips 127.0.0.2,127.0.0.3 --start_port {port}"
     jobs = [
@@ -243,6 +244,7 @@ def test_paddles_rpc(box):
 
 
 @pytest.mark.parametrize("trainers", ["--trainer_num", "--worker_num"])
+@pytest.mark.slow
 def test_paddles_own_parameter_server_trains(box, trainers):
     example = ROOT / "examples" / "train_paddle_ps.py"
     env = {**older_paddle("3.0.0"), "PADDLE_WITH_GLOO": 1}

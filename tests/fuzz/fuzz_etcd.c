@@ -2,7 +2,7 @@
 #include "fuzzing.h"
 
 #include "rendezvous/etcd/leader_lease.h"
-#include "rendezvous/holder_file.h"
+#include "rendezvous/fencing_record.h"
 
 static json_t *found(const char *value)
 {
@@ -35,7 +35,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     read_reply(json_pack("{s[oo]}", "responses", found(value), found(value)));
     json_t *record = json_loads(value, 0, NULL);
     struct lease_holders holders;
-    if (holder_file_parse(&arena, record, &holders))
+    if (fencing_record_parse(&arena, record, &holders))
         require(holders.count <= MAX_NODES && holders.node_timeout >= 0);
     json_decref(record);
     arena_free(&arena);

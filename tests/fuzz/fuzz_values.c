@@ -24,8 +24,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (bitset_parse(&set, text, BITSET_SIZE - 1))
         require(bitset_parse(&again, bitset_format(&arena, &set, 0), BITSET_SIZE - 1) &&
                 memcmp(&set, &again, sizeof set) == 0);
-    const char *tidy = ranges_tidy(&arena, text);
-    require(text_equal(tidy, ranges_tidy(&arena, tidy)));
+    const char *tidy = ranges_normalize(&arena, text);
+    require(text_equal(tidy, ranges_normalize(&arena, tidy)));
     const char *node = slurm_first_node(&arena, text);
     require(!node || host_is_valid(node));
 

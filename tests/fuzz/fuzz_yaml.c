@@ -43,7 +43,8 @@ static void try_backend(struct arena *arena, const struct value *root)
     struct submission submission;
     struct rec_master master = {.submission = &submission};
     struct error error;
-    if (!submission_begin(&submission, &request, true, &error) || !rec_master_read(&master, &error))
+    if (!submission_read_backend_file(&submission, &request, true, &error) ||
+        !rec_master_read(&master, &error))
         require(error.kind == ERROR_INVALID);
     require(!env_get(&submission.job.variables, "PATH"));
 }

@@ -1,6 +1,8 @@
 import os
+import shutil
 import signal
 import socket
+import subprocess
 import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -88,3 +90,12 @@ def small_cgroup():
             limit.write_text(str(100 << 20))
     yield directory / "cgroup.procs"
     directory.rmdir()
+
+
+@pytest.fixture
+def unshare():
+    """What goes before a command that is to have mounts of its own."""
+    command = [shutil.which("unshare"), "--mount", *(["--map-root-user"] if os.getuid() else [])]
+    if subprocess.run([*command, "true"], check=False).returncode:
+        pytest.skip("cannot make a mount namespace")
+    return command

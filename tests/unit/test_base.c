@@ -139,8 +139,8 @@ TEST(cpu_time_outlasts_a_month_on_many_cores)
 
 TEST(ranges_are_sorted_and_joined)
 {
-    assert_string_equal(ranges_tidy(&arena, "7,,2-3,x,4,9-12,10"), "2-4,7,9-12");
-    assert_string_equal(ranges_tidy(&arena, ""), "");
+    assert_string_equal(ranges_normalize(&arena, "7,,2-3,x,4,9-12,10"), "2-4,7,9-12");
+    assert_string_equal(ranges_normalize(&arena, ""), "");
     arena_free(&arena);
 }
 

@@ -58,8 +58,8 @@ static void check_table(const struct option_group *const *table)
         struct strlist names = option_names(&arena, def);
         for (int n = 0; n < names.count; n++)
             assert_ptr_equal(option(&options, names.items[n])->def, def);
-        assert_true(def->refusal || text_ends(def->help, "."));
-        assert_true(def->refusal || (def->value != NULL) == (def->kind != OPTION_SWITCH));
+        assert_true(def->unsupported || text_ends(def->help, "."));
+        assert_true(def->unsupported || (def->value != NULL) == (def->kind != OPTION_SWITCH));
         assert_true(def->kind != OPTION_INTEGER || def->max > def->min);
     }
 }

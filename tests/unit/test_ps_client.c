@@ -119,7 +119,7 @@ static void end(void)
 static bool write_to(const struct table_config *table, enum data_operation operation,
                      const uint64_t *keys, size_t count, const float *values)
 {
-    return ps_perform(
+    return ps_client_execute(
         &client,
         &(struct table_request){
             .table = table, .operation = operation, .keys = keys, .count = count, .sent = values},
@@ -132,7 +132,7 @@ static bool read_from(const struct table_config *table, enum data_operation oper
     struct table_request request = {
         .table = table, .operation = operation, .keys = keys, .count = count};
     request.received = values;
-    return ps_perform(&client, &request, &error);
+    return ps_client_execute(&client, &request, &error);
 }
 
 static bool run_admin(const struct table_config *table, enum admin_kind kind)
@@ -316,7 +316,7 @@ static void *push_often(void *failed)
                                  .sent = *ones};
     bool opened = ps_client_open(&own, &setup, &own_error);
     for (int i = 0; i < 5; i++)
-        if (!opened || !ps_perform(&own, &push, &own_error))
+        if (!opened || !ps_client_execute(&own, &push, &own_error))
             *(atomic_bool *)failed = true;
     if (opened)
         ps_client_close(&own);

@@ -92,7 +92,7 @@ struct connection *connection_open(uv_loop_t *loop, struct connection_request re
     *connection = (struct connection){
         .fd = request.fd, .handlers = request.handlers, .context = request.context};
     setsockopt(request.fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    session_begin(&connection->session, request.token, request.is_server, request.largest_frame);
+    session_begin(&connection->session, request.token, request.is_server, request.max_frame_bytes);
     connection->watcher = io_watcher_new(loop, request.fd, UV_READABLE, on_ready, connection);
     flush(connection);
     return connection;

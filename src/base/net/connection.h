@@ -17,7 +17,7 @@ struct connection_request {
     int fd; /* which the connection takes over */
     bool is_server;
     const struct token *token;
-    size_t largest_frame; /* that it accepts */
+    size_t max_frame_bytes; /* that it accepts */
     const struct connection_handlers *handlers;
     void *context;
 };

@@ -140,7 +140,7 @@ static bool is_external(const struct ifaddrs *entry, const char *ip, const char 
            !text_starts_any(entry->ifa_name, containers_bridges);
 }
 
-struct ip ip_likeliest(void)
+struct ip ip_default(void)
 {
     struct ip own = ip_routing_to("192.0.2.1"); /* TEST-NET-1, so on no local network */
     if (!*own.text)

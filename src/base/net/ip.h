@@ -23,7 +23,7 @@ int ip_compare(const char *a, const char *b);
 /* This machine's address on the route to `ip`. No packet is sent. */
 struct ip ip_routing_to(const char *ip);
 /* Its address on the default route, or else on its first real network, or else loopback. */
-struct ip ip_likeliest(void);
+struct ip ip_default(void);
 /* Writes the name of the interface that has `ip`. */
 bool ip_interface(const char *ip, char *name, size_t size);
 

@@ -87,14 +87,14 @@ static void add_pending(struct listener *listener, int fd)
     *pending = (struct pending_connection){.listener = listener,
                                            .from = socket_peer_ip(fd),
                                            .deadline = clock_now() + HANDSHAKE_TIMEOUT};
-    pending->connection =
-        connection_open(listener->config.loop,
-                        (struct connection_request){.fd = fd,
-                                                    .is_server = true,
-                                                    .token = listener->config.token,
-                                                    .largest_frame = listener->config.largest_frame,
-                                                    .handlers = &handlers,
-                                                    .context = pending});
+    pending->connection = connection_open(
+        listener->config.loop,
+        (struct connection_request){.fd = fd,
+                                    .is_server = true,
+                                    .token = listener->config.token,
+                                    .max_frame_bytes = listener->config.max_frame_bytes,
+                                    .handlers = &handlers,
+                                    .context = pending});
     TAILQ_INSERT_TAIL(&listener->pending_list, pending, link);
     if (--listener->free_slots < 0)
         connection_close(remove_pending(TAILQ_FIRST(&listener->pending_list)));

@@ -9,7 +9,7 @@ struct listener_config {
     uv_loop_t *loop;
     int listener; /* which stays its owner's */
     const struct token *token;
-    size_t largest_frame;
+    size_t max_frame_bytes;
     /* Takes over the connection, and must redirect or close it. It may close the listener. */
     void (*admit)(void *context, struct connection *connection, struct frame first);
     void *context;

@@ -15,10 +15,10 @@ static void send_greeting(struct session *session, bool is_server)
 }
 
 void session_begin(struct session *session, const struct token *token, bool is_server,
-                   size_t largest_frame)
+                   size_t max_frame_bytes)
 {
     *session = (struct session){
-        .token = token, .cipher.is_server = is_server, .largest_frame = largest_frame};
+        .token = token, .cipher.is_server = is_server, .max_frame_bytes = max_frame_bytes};
     if (!is_server)
         send_greeting(session, false);
 }
@@ -58,7 +58,7 @@ static enum session_step read_frame(struct session *session, struct frame *frame
     length = be32toh(length);
     if (length == TOKEN_REFUSED && first && !is_server && session->token->given)
         return SESSION_OTHER_TOKEN;
-    if (length == 0 || length > (first && is_server ? MAX_FIRST_FRAME : session->largest_frame))
+    if (length == 0 || length > (first && is_server ? MAX_FIRST_FRAME : session->max_frame_bytes))
         return SESSION_FOREIGN;
     if (available < sizeof length + length + CIPHER_TAG_BYTES)
         return SESSION_WANTS_MORE;

@@ -32,7 +32,7 @@ struct session {
     const struct token *token;
     struct cipher cipher;
     bool opened;
-    size_t largest_frame;
+    size_t max_frame_bytes;
     int their_version;
     struct buffer in;  /* append what was received */
     size_t consumed;   /* of that */
@@ -45,7 +45,7 @@ struct frame {
 };
 
 void session_begin(struct session *session, const struct token *token, bool is_server,
-                   size_t largest_frame);
+                   size_t max_frame_bytes);
 enum session_step session_step(struct session *session, struct frame *frame);
 void session_send(struct session *session, struct frame frame);
 void session_free(struct session *session);

@@ -89,7 +89,7 @@ static bool wait_for_effect(struct job *job, struct poll_deadline *deadline, int
 
 static const struct option_def stop_definitions[] = {
     {"now", .kind = OPTION_SWITCH, .help = "Kill the workers at once, with no time to clean up."},
-    {"timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "120",
+    {"timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "120",
      .help = "How long to wait for the job to end. After that the status is 124, and the job "
              "goes on stopping."},
     {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},
@@ -146,7 +146,7 @@ static const struct option_def restart_definitions[] = {
      .help = "Restart even if the parameter servers have updates that no save has."},
     {"no-wait", .kind = OPTION_SWITCH,
      .help = "Return as soon as the job has accepted the request."},
-    {"timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "600",
+    {"timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "600",
      .help = "How long to wait for the next generation. After that the status is 124, and the "
              "job goes on restarting."},
     {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},

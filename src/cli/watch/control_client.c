@@ -179,7 +179,7 @@ static void on_dialled(void *context, int fd, int reason)
         call->connection = connection_open(
             &call->loop, (struct connection_request){.fd = fd,
                                                      .token = &call->token,
-                                                     .largest_frame = MAX_FRAME_TO_NODE,
+                                                     .max_frame_bytes = MAX_FRAME_TO_NODE,
                                                      .handlers = &handlers,
                                                      .context = call});
     else if (reason == ECONNREFUSED)

@@ -96,7 +96,7 @@ const char *format_outcome(struct arena *arena, const char *outcome, int status)
 
 const char *format_ranks(struct arena *arena, const struct strlist *ranks)
 {
-    const char *list = ranges_tidy(arena, strlist_join(arena, ranks, ","));
+    const char *list = ranges_normalize(arena, strlist_join(arena, ranks, ","));
     return arena_printf(arena, "rank%s %s", strpbrk(list, ",-") ? "s" : "", list);
 }
 

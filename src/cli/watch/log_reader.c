@@ -266,7 +266,7 @@ static void add_recorded_logs(struct log_reader *reader, struct arena *arena,
     }
     if (lost_ranks.count == 0)
         return;
-    const char *generations = ranges_tidy(arena, strlist_join(arena, &lost_generations, ","));
+    const char *generations = ranges_normalize(arena, strlist_join(arena, &lost_generations, ","));
     warn_once(reader,
               "logs of %s in generation%s %s have been removed or overwritten, or cannot be read",
               format_ranks(arena, &lost_ranks), strpbrk(generations, ",-") ? "s" : "", generations);

@@ -22,7 +22,7 @@ bool rank_choice_read(const struct options *options, struct rank_choice *choice,
     struct strlist list = strlist_split(options->arena, value->text, ',');
     choice->ranges = arena_alloc(options->arena, (size_t)list.count, sizeof *choice->ranges);
     choice->count = list.count;
-    choice->text = ranges_tidy(options->arena, value->text);
+    choice->text = ranges_normalize(options->arena, value->text);
     int parsed = 0;
     while (parsed < list.count &&
            range_parse(list.items[parsed], '-', 0, INT_MAX, &choice->ranges[parsed].low,

@@ -16,7 +16,7 @@
 #include <unistd.h>
 
 static const struct option_def definitions[] = {
-    {"output", .letter = 'o', .kind = OPTION_PATH, .value = "FILE", .fallback = "report.html",
+    {"output", .letter = 'o', .kind = OPTION_PATH, .value = "FILE", .default_text = "report.html",
      .help = "Where to write the page; - is standard output."},
     {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},
     {0},

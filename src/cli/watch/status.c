@@ -32,7 +32,7 @@ static const struct option_def definitions[] = {
      .help = "List finished jobs too. For one job, show every rank, GPU and restart."},
     {"watch", .letter = 'w', .kind = OPTION_SWITCH,
      .help = "Show it again and again, until the job ends."},
-    {"interval", .kind = OPTION_SECONDS, .value = "SECONDS", .fallback = "2",
+    {"interval", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "2",
      .help = "How often --watch does so."},
     {"json", .kind = OPTION_SWITCH, .help = "Print a JSON object on one line, each time."},
     {"help", .letter = 'h', .kind = OPTION_SWITCH, .help = "Show this help."},

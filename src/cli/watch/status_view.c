@@ -204,8 +204,8 @@ static void add_node_usage(const struct status_view *view, struct text_table *ta
     }
     for (int i = 0; i < node->gpu_count; i++)
         busy = add_known(busy, (double)node->gpus[i].busy_percent / node->gpu_count);
-    text_table_add(table, ranges_tidy(arena, strlist_join(arena, &ranks, ",")), percent(view, cpu),
-                   format_bytes(arena, memory), percent(view, busy));
+    text_table_add(table, ranges_normalize(arena, strlist_join(arena, &ranks, ",")),
+                   percent(view, cpu), format_bytes(arena, memory), percent(view, busy));
 }
 
 static const char *node_number(const struct status_view *view, const struct node_status *node)

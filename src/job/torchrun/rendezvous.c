@@ -16,10 +16,10 @@ enum {
  * read and not used. */
 static const struct option_def conf_keys[] = {
     {"join_timeout", .kind = OPTION_SECONDS},
-    {"timeout", .kind = OPTION_SECONDS, .fallback = "900"},
-    {"last_call_timeout", .kind = OPTION_SECONDS, .fallback = "30"},
-    {"keep_alive_interval", .kind = OPTION_SECONDS, .fallback = "5"},
-    {"keep_alive_max_attempt", .kind = OPTION_INTEGER, .fallback = "3", .min = 1, .max = 1000},
+    {"timeout", .kind = OPTION_SECONDS, .default_text = "900"},
+    {"last_call_timeout", .kind = OPTION_SECONDS, .default_text = "30"},
+    {"keep_alive_interval", .kind = OPTION_SECONDS, .default_text = "5"},
+    {"keep_alive_max_attempt", .kind = OPTION_INTEGER, .default_text = "3", .min = 1, .max = 1000},
     {"is_host", .kind = OPTION_BOOLEAN},
     {"protocol", .kind = OPTION_CHOICE, .value = "http|https"},
     {"ca_cert cacert"},

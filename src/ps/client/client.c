@@ -279,7 +279,8 @@ static bool needs_reservation(const struct chunk_plan *plan)
     return chunks > 1;
 }
 
-bool ps_perform(struct ps_client *client, const struct table_request *request, struct error *error)
+bool ps_client_execute(struct ps_client *client, const struct table_request *request,
+                       struct error *error)
 {
     struct pipeline *pipeline = &client->pipeline;
     struct chunk_plan plan = {
@@ -381,7 +382,7 @@ bool client_pool_perform(struct client_pool *pool, struct table_request request,
     struct ps_client *client = borrow(pool, error);
     if (!client)
         return false;
-    return release(pool, client, ps_perform(client, &request, error));
+    return release(pool, client, ps_client_execute(client, &request, error));
 }
 
 bool client_pool_apply(struct client_pool *pool, const struct barrier_reply *step,

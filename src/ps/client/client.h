@@ -40,7 +40,8 @@ bool table_request_check(const struct table_request *request, struct error *erro
 
 /* Repeated keys are summed first. A change is applied exactly once, even if the connection breaks,
  * and one that is refused not at all. */
-bool ps_perform(struct ps_client *client, const struct table_request *request, struct error *error);
+bool ps_client_execute(struct ps_client *client, const struct table_request *request,
+                       struct error *error);
 
 bool ps_statistics(struct ps_client *client, const struct table_config *table,
                    struct table_stats *totals, struct error *error);

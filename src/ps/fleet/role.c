@@ -46,15 +46,15 @@ bool fleet_role_read_servers(struct fleet_role *role, struct arena *arena, const
 bool fleet_role_find_token(struct fleet_role *role, struct arena *arena, const struct env *env,
                            struct error *error)
 {
-    bool is_waived;
+    bool is_disabled;
     role->token = secret_trim(arena, env_get(env, TOKEN_VARIABLE));
     if (role->token && !role->is_on_one_node)
         user_token_recognise(role->token);
     if (role->token)
         return true;
-    if (!token_read_waiver(env, &is_waived, error))
+    if (!token_read_opt_out(env, &is_disabled, error))
         return false;
-    return is_waived ? true : user_token_read(arena, &role->token, error);
+    return is_disabled ? true : user_token_read(arena, &role->token, error);
 }
 
 static bool read_number(const struct env *env, const char *name, int fallback, int min, int max,

@@ -275,7 +275,7 @@ static void format_missing(const struct barrier_set *barriers, enum barrier_kind
             count++;
         }
     }
-    const char *list = ranges_tidy(&arena, buffer_finish(&numbers, &arena));
+    const char *list = ranges_normalize(&arena, buffer_finish(&numbers, &arena));
     if (count > 0)
         buffer_printf(names, "%s%s%s %.*s", names->length ? " and " : "",
                       are_servers ? "server" : "worker", count > 1 ? "s" : "", MAX_LIST_LENGTH,

@@ -560,7 +560,7 @@ static bool start_accepting(struct ps_server *server)
         listener_open((struct listener_config){.loop = &server->loop,
                                                .listener = server->setup.listener,
                                                .token = &server->token,
-                                               .largest_frame = MAX_CONTROL_REQUEST_BYTES,
+                                               .max_frame_bytes = MAX_CONTROL_REQUEST_BYTES,
                                                .admit = on_connection,
                                                .context = server});
     if (thread_start(&server->thread, run_accept_loop, server))

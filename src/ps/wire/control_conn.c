@@ -18,9 +18,10 @@ enum {
 
 struct control_conn control_conn_adopt(int fd, const struct cipher *cipher)
 {
-    return (struct control_conn){
-        .fd = fd,
-        .session = {.cipher = *cipher, .opened = true, .largest_frame = MAX_CONTROL_REQUEST_BYTES}};
+    return (struct control_conn){.fd = fd,
+                                 .session = {.cipher = *cipher,
+                                             .opened = true,
+                                             .max_frame_bytes = MAX_CONTROL_REQUEST_BYTES}};
 }
 
 void control_conn_close(struct control_conn *conn)

@@ -445,7 +445,7 @@ static const char *name_missing_nodes(struct coordinator *coordinator)
     if (has_names)
         return strlist_join(arena, &missing, ", ");
     return arena_printf(arena, "node rank%s %.200s", plural(missing.count),
-                        ranges_tidy(arena, strlist_join(arena, &missing, ",")));
+                        ranges_normalize(arena, strlist_join(arena, &missing, ",")));
 }
 
 static const char *describe_shortfall(struct coordinator *coordinator)

@@ -318,7 +318,7 @@ const char *membership_failed_save(const struct membership *membership)
     const char *text = NULL;
     for (int rank = 0; rank < membership->size; rank++) {
         const struct node_report *report = &membership->slots[rank].report;
-        if (!report->servers_lived)
+        if (!report->last_saves_begun)
             return NULL;
         if (report->needs_lost_save)
             text = report->lost_save;

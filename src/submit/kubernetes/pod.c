@@ -3,7 +3,7 @@
 #include "base/files.h"
 #include "submit/agent.h"
 #include "submit/kubernetes/bundle.h"
-#include "submit/node.h"
+#include "submit/node_dir.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -43,10 +43,10 @@ struct rec_run {
 #define RELATIVE_PATH_HINT "; a relative path starts from the current directory"
 
 /* That the job fails because of something that is missing on this machine. */
-enum failure_odds {
-    ODDS_UNKNOWN,
-    ODDS_LIKELY,
-    ODDS_CERTAIN,
+enum failure_likelihood {
+    LIKELIHOOD_UNKNOWN,
+    LIKELIHOOD_LIKELY,
+    LIKELIHOOD_CERTAIN,
 };
 
 /* A `setup` command may fetch files, or choose another Python. */
@@ -66,23 +66,24 @@ static bool is_read_from_this_dir(const struct submission *submission, const cha
 }
 
 /* Whether the job may go on despite `error`, which is logged as a warning where that helps. */
-static bool tolerate(struct rec_run *run, enum failure_odds odds, const struct error *error)
+static bool tolerate(struct rec_run *run, enum failure_likelihood likelihood,
+                     const struct error *error)
 {
-    if (run->mode == PREFLIGHT_WARN || odds == ODDS_LIKELY)
+    if (run->mode == PREFLIGHT_WARN || likelihood == LIKELIHOOD_LIKELY)
         log_warning("warning: %s", error->message);
-    return run->mode == PREFLIGHT_WARN || odds != ODDS_CERTAIN;
+    return run->mode == PREFLIGHT_WARN || likelihood != LIKELIHOOD_CERTAIN;
 }
 
 /* A single command may fetch its data, or need none. A link may lead to each node's own disk. */
-static enum failure_odds odds_without_data(struct rec_run *run, const char *path)
+static enum failure_likelihood likelihood_without_data(struct rec_run *run, const char *path)
 {
     enum rec_engine engine = run->runner.engine;
     bool is_needed = engine == ENGINE_LOCAL_CLUSTER || run->command.needs_paddlerec;
     if (run->mode != PREFLIGHT_STRICT || !is_read_from_this_dir(&run->submission, path))
-        return ODDS_UNKNOWN;
+        return LIKELIHOOD_UNKNOWN;
     if (is_needed && runs_in_this_environment(&run->submission))
-        return ODDS_CERTAIN;
-    return engine == ENGINE_CLUSTER ? ODDS_LIKELY : ODDS_UNKNOWN;
+        return LIKELIHOOD_CERTAIN;
+    return engine == ENGINE_CLUSTER ? LIKELIHOOD_LIKELY : LIKELIHOOD_UNKNOWN;
 }
 
 static bool check_data(struct rec_run *run, const struct value *dataset, struct error *error)
@@ -90,10 +91,10 @@ static bool check_data(struct rec_run *run, const struct value *dataset, struct 
     struct rec_runner *runner = &run->runner;
     const struct value *source = value_get(dataset, "data_path");
     const char *path = rec_config_path(runner->config, dataset, "data_path");
-    enum failure_odds odds = odds_without_data(run, path);
+    enum failure_likelihood likelihood = likelihood_without_data(run, path);
     struct strlist files;
     struct error cause;
-    if (odds == ODDS_UNKNOWN && run->mode != PREFLIGHT_WARN)
+    if (likelihood == LIKELIHOOD_UNKNOWN && run->mode != PREFLIGHT_WARN)
         return true;
     bool is_listed = file_tree_list(&files, runner->config->arena, path, &cause);
     if (is_listed && files.count > 0) {
@@ -113,7 +114,7 @@ static bool check_data(struct rec_run *run, const struct value *dataset, struct 
     else
         value_error(source, error, "cannot read the data directory %s: %s%s", path, strerror(errno),
                     *path == '/' ? "" : RELATIVE_PATH_HINT);
-    return tolerate(run, odds, error);
+    return tolerate(run, likelihood, error);
 }
 
 static bool check_model(struct rec_run *run, const struct value *phase, struct error *error)
@@ -124,7 +125,7 @@ static bool check_model(struct rec_run *run, const struct value *phase, struct e
     value_error(value_get(phase, "model"), error, "cannot read the model %s: %s%s", path,
                 strerror(errno), *path == '/' ? "" : RELATIVE_PATH_HINT);
     bool is_needed = run->command.needs_paddlerec && is_read_from_this_dir(&run->submission, path);
-    return tolerate(run, is_needed ? ODDS_CERTAIN : ODDS_UNKNOWN, error);
+    return tolerate(run, is_needed ? LIKELIHOOD_CERTAIN : LIKELIHOOD_UNKNOWN, error);
 }
 
 static bool check_package(struct rec_run *run, struct error *error)
@@ -144,20 +145,20 @@ static bool check_package(struct rec_run *run, struct error *error)
     value_error(run->runner.keys, error,
                 "PaddleRec's trainer is not on this machine; " PACKAGE_ADVICE
                 ", or give the runner a 'command'");
-    return tolerate(run, is_here ? ODDS_CERTAIN : ODDS_UNKNOWN, error);
+    return tolerate(run, is_here ? LIKELIHOOD_CERTAIN : LIKELIHOOD_UNKNOWN, error);
 }
 
 /* The nodes may have another Python, and other programs, but probably not another script. */
-static enum failure_odds odds_without_command(struct rec_run *run)
+static enum failure_likelihood likelihood_without_command(struct rec_run *run)
 {
     const struct strlist *words = &run->command.words;
     int index = rec_command_script_index(words);
     if (runs_in_this_environment(&run->submission))
-        return ODDS_CERTAIN;
+        return LIKELIHOOD_CERTAIN;
     return index >= 0 && is_read_from_this_dir(&run->submission, words->items[index]) &&
                    access(words->items[index], F_OK) < 0
-               ? ODDS_LIKELY
-               : ODDS_UNKNOWN;
+               ? LIKELIHOOD_LIKELY
+               : LIKELIHOOD_UNKNOWN;
 }
 
 static bool check_command(struct rec_run *run, struct error *error)
@@ -175,7 +176,7 @@ static bool check_command(struct rec_run *run, struct error *error)
     enum error_kind kind = error->kind;
     value_error(command->source, error, "%s", arena_strdup(submission->arena, error->message));
     error->kind = kind;
-    return tolerate(run, odds_without_command(run), error);
+    return tolerate(run, likelihood_without_command(run), error);
 }
 
 /* PaddleRec's trainer reads config.yaml itself, and so goes by the workspace as it is written. */
@@ -273,7 +274,7 @@ static bool begin_submission(struct rec_run *run, const struct submit_request *r
                                       .runner = runner,
                                       .is_collective = runner->is_collective,
                                       .splits_data = runner->engine == ENGINE_LOCAL_CLUSTER};
-    if (!submission_begin(submission, request, is_cluster, error))
+    if (!submission_read_backend_file(submission, request, is_cluster, error))
         return false;
     if (is_cluster) {
         if (!rec_master_read(&run->master, error))

@@ -17,6 +17,7 @@
 /* Runs the config's modes one after another, and returns the status of the first that fails. */
 int engine_submit(const struct submit_request *request);
 
-/* For a job with no config.yaml, after submission_begin(): applies PaddleRec's keys in the backend
- * file, and prints the master's tables if the file has such keys or this is a dry run. */
+/* For a job with no config.yaml, after submission_read_backend_file(): applies PaddleRec's keys in
+ * the backend file, and prints the master's tables if the file has such keys or this is a dry run.
+ */
 bool master_prepare(struct submission *submission, const struct strlist *argv, struct error *error);

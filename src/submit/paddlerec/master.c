@@ -6,7 +6,7 @@
 #include "job/spec.h"
 #include "submit/back_end.h"
 #include "submit/backend_file.h"
-#include "submit/node.h"
+#include "submit/node_dir.h"
 #include "submit/paddlerec/uploads.h"
 #include "submit/yaml/pyyaml.h"
 
@@ -121,7 +121,7 @@ static bool flatten(struct rec_master *master, struct flat_entry entry, bool is_
     }
 
 struct cloud_key {
-    const char *variable, *path, *fallback;
+    const char *variable, *path, *default_text;
     enum {
         KEY_OPTIONAL,
         KEY_RECOMMENDED,
@@ -228,7 +228,7 @@ static bool read_cloud_keys(struct rec_master *master, const struct cloud_key *k
     for (const struct cloud_key *key = keys; key->variable; key++) {
         const struct value *nearest;
         const struct flat_entry *entry = find_entry(master, key->path, &nearest);
-        const char *fallback = text_equal(key->fallback, THREADS) ? threads : key->fallback;
+        const char *fallback = text_equal(key->default_text, THREADS) ? threads : key->default_text;
         const char *shown = entry ? entry->shown : fallback;
         env_table_set(&master->cloud, key->variable, shown);
         if (text_is_blank(shown) && !report_missing_key(master, key, nearest, error))

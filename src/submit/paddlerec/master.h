@@ -22,7 +22,7 @@ struct rec_master {
     bool splits_data;
 };
 
-/* Set the first three fields, and call submission_begin(), first. */
+/* Set the first three fields, and call submission_read_backend_file(), first. */
 bool rec_master_read(struct rec_master *master, struct error *error);
 void rec_master_print(const struct rec_master *master);
 

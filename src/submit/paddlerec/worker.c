@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "job/command.h"
 #include "submit/interrupts.h"
-#include "submit/node.h"
+#include "submit/node_dir.h"
 #include "submit/paddlerec/command.h"
 #include "submit/paddlerec/config_json.h"
 #include "submit/paddlerec/env_table.h"

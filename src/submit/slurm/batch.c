@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "job/rdzv_config.h"
 #include "submit/agent.h"
-#include "submit/node.h"
+#include "submit/node_dir.h"
 #include "submit/slurm/commands.h"
 #include "submit/slurm/node_table.h"
 

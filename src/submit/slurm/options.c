@@ -4,7 +4,7 @@
 #include "base/log.h"
 #include "base/subprocess.h"
 #include "base/text.h"
-#include "submit/node.h"
+#include "submit/node_dir.h"
 #include "submit/shell_words.h"
 #include "submit/slurm/allocation.h"
 

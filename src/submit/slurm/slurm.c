@@ -9,7 +9,7 @@
 #include "job/command.h"
 #include "submit/follow.h"
 #include "submit/interrupts.h"
-#include "submit/node.h"
+#include "submit/node_dir.h"
 #include "submit/output_mux.h"
 #include "submit/shell_words.h"
 #include "submit/slurm/job_state.h"

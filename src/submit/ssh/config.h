@@ -4,7 +4,7 @@
 
 #include "base/fields.h"
 #include "submit/job_record.h"
-#include "submit/node.h"
+#include "submit/node_dir.h"
 #include "submit/ssh/hostfile.h"
 #include "submit/submission.h"
 

@@ -104,7 +104,7 @@ static struct strlist own_addresses(struct arena *arena)
     struct strlist ends = strlist_split(arena, connection ? connection : "", ' ');
     struct ifaddrs *all = NULL;
     add_address(arena, &found, ends.count > 2 ? ends.items[2] : "");
-    add_address(arena, &found, ip_likeliest().text);
+    add_address(arena, &found, ip_default().text);
     for (const struct ifaddrs *entry = getifaddrs(&all) == 0 ? all : NULL; entry;
          entry = entry->ifa_next) {
         int family =
@@ -146,7 +146,7 @@ bool peers_listen(struct peers *peers, const json_t *request, json_t *response, 
     peers->listener = listener_open((struct listener_config){.loop = peers->loop,
                                                              .listener = peers->listener_fd,
                                                              .token = &peers->token,
-                                                             .largest_frame = any_frame.length,
+                                                             .max_frame_bytes = any_frame.length,
                                                              .admit = on_admitted,
                                                              .context = peers});
     struct strlist addresses = own_addresses(peers->arena);
@@ -246,7 +246,7 @@ static void on_probe_timer(void *context)
         probe->connection = connection_open(
             peers->loop, (struct connection_request){.fd = probe->fd,
                                                      .token = &peers->token,
-                                                     .largest_frame = any_frame.length,
+                                                     .max_frame_bytes = any_frame.length,
                                                      .handlers = &handlers,
                                                      .context = probe});
         probe->fd = -1;

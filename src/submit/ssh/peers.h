@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/net/listener.h"
-#include "submit/node.h"
+#include "submit/node_dir.h"
 
 struct peers {
     struct arena *arena;

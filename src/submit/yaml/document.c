@@ -413,7 +413,8 @@ bool document_parse(struct arena *arena, const char *name, const char *bytes, si
     if (length > MAX_YAML_BYTES)
         return fail_invalid(error, "%s: a YAML file can have %d MiB at most", name,
                             MAX_YAML_BYTES >> 20);
-    const struct value *syntax, empty = {.kind = VALUE_MAP, .text = "", .file = name, .line = 1};
+    const struct value *syntax = NULL;
+    const struct value empty = {.kind = VALUE_MAP, .text = "", .file = name, .line = 1};
     if (!parse_events(arena, name, length ? bytes : "", length, &syntax, error))
         return false;
     if (syntax && syntax->kind != VALUE_MAP)

@@ -169,7 +169,7 @@ static const struct collective_sequence *sequence_of(const struct worker *worker
 static bool failed_after_time_out(const struct attempt *attempt, const struct node_failure *node,
                                   int local_rank)
 {
-    const struct main_record *main = &attempt->workers[local_rank].main;
+    const struct main_thread_reading *main = &attempt->workers[local_rank].main;
     millis timed_out_at =
         attempt->remote_failure == FAILURE_LATE_PEER ? attempt->remote_failure_at : NEVER;
     if (node->failure.cause.reason == REASON_TIMED_OUT)

@@ -116,7 +116,7 @@ static struct diagnosis diagnose_worker(struct attempt *attempt, struct arena *a
                                         int local_rank)
 {
     const struct worker *worker = &attempt->workers[local_rank];
-    const struct main_record *main = &worker->main;
+    const struct main_thread_reading *main = &worker->main;
     enum exit_kind exit_kind = exit_kind_of(&attempt->ends[local_rank]);
     /* One that is examined alive has shown an exception, and is likely on its way out. */
     if (attempt_is_running(attempt, local_rank))
@@ -129,7 +129,7 @@ static struct diagnosis diagnose_worker(struct attempt *attempt, struct arena *a
         diagnosis.began_at = began_at;
         diagnosis.ends_in_exception = true;
     } else if ((main->state == MAIN_DIED || main->state == MAIN_UNWINDING) &&
-               !main_record_matches(main, strlist_join(arena, &diagnosis.excerpt, "\n")) &&
+               !main_thread_reading_matches(main, strlist_join(arena, &diagnosis.excerpt, "\n")) &&
                (attempt_is_running(attempt, local_rank) || !diagnosis.exception)) {
         diagnosis = diagnose_memory(arena, main->exception);
     }
@@ -140,12 +140,12 @@ static void examine(struct attempt *attempt, int local_rank)
 {
     struct arena scratch = {0};
     struct worker_end *end = &attempt->ends[local_rank];
-    const struct main_record *main = &attempt->workers[local_rank].main;
+    const struct main_thread_reading *main = &attempt->workers[local_rank].main;
     end->diagnosis = copy_of(&attempt->arena, diagnose_worker(attempt, &scratch, local_rank));
     end->began_after = end->began_by =
         end->diagnosis.began_at ? end->diagnosis.began_at : clock_now();
     if (main->exception_by < end->began_by &&
-        main_record_matches(main, strlist_join(&scratch, &end->diagnosis.excerpt, "\n"))) {
+        main_thread_reading_matches(main, strlist_join(&scratch, &end->diagnosis.excerpt, "\n"))) {
         end->began_after = main->exception_after;
         end->began_by = main->exception_by;
     }

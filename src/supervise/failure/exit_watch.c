@@ -19,7 +19,7 @@ enum {
     READING_FRESH_FOR = 20,
 };
 
-bool main_record_matches(const struct main_record *record, const char *text)
+bool main_thread_reading_matches(const struct main_thread_reading *record, const char *text)
 {
     const char *name = json_get_text(record->exception, "exception");
     const char *end = strchrnul(name, ':');
@@ -35,7 +35,7 @@ static void replace(json_t **stored, json_t *json)
     *stored = json_incref(json);
 }
 
-static void note_exception(struct main_record *record, json_t *main, millis read_at)
+static void note_exception(struct main_thread_reading *record, json_t *main, millis read_at)
 {
     json_t *id = json_object_get(main, "id");
     if (json_integer_value(id) == 0) {
@@ -53,7 +53,7 @@ static void note_exception(struct main_record *record, json_t *main, millis read
 static millis find_failing_since(const struct worker *worker, const struct traceback *printed,
                                  millis read_at)
 {
-    const struct main_record *record = &worker->main;
+    const struct main_thread_reading *record = &worker->main;
     bool is_confirmed = printed && printed->is_confirmed;
     /* Late in its exit, the interpreter forgets the exception. */
     if (record->state == MAIN_ENDED)
@@ -70,7 +70,7 @@ static millis find_failing_since(const struct worker *worker, const struct trace
 
 static void note_reading(struct worker *worker, json_t *process, millis read_at, bool keeps_stack)
 {
-    struct main_record *record = &worker->main;
+    struct main_thread_reading *record = &worker->main;
     json_t *main = json_object_get(process, "main");
     struct traceback *printed = worker_traceback(worker);
     if (keeps_stack && (!printed || printed->survived_at || !record->process)) {
@@ -83,7 +83,7 @@ static void note_reading(struct worker *worker, json_t *process, millis read_at,
     record->state = (enum main_state)json_get_int(main, "state");
     note_exception(record, main, read_at);
     if (printed && record->state == MAIN_DIED && !printed->survived_at &&
-        main_record_matches(record, buffer_text(&printed->message)))
+        main_thread_reading_matches(record, buffer_text(&printed->message)))
         printed->is_confirmed = true;
     /* A wrapper script may have gone on to something else. */
     if (printed && record->state == MAIN_RUNNING)
@@ -98,7 +98,7 @@ static void note_reading(struct worker *worker, json_t *process, millis read_at,
 /* That an exception is fatal was guessed from the source. A later heartbeat disproves it. */
 static void clear_failure_if_beating(struct attempt *attempt, int local_rank)
 {
-    struct main_record *record = &attempt->workers[local_rank].main;
+    struct main_thread_reading *record = &attempt->workers[local_rank].main;
     struct heartbeat_summary beats;
     if (!record->failing_since || record->state != MAIN_UNWINDING)
         return;

@@ -1,5 +1,5 @@
 /* Enforces --exit-timeout. It reads the workers' main threads from their memory, to find a worker
- * that has raised an exception and does not exit, and keeps what it read in each main_record.
+ * that has raised an exception and does not exit, and keeps what it read with each worker.
  *
  * It reads when some worker prints an error, and otherwise every ten seconds: an exception that is
  * held up in a `finally` block prints nothing. */
@@ -36,4 +36,4 @@ void exit_watch_read_soon(struct exit_watch *watch);
 void exit_watch_read_now(struct exit_watch *watch);
 
 /* Whether `text` names the class of the exception in `record`. */
-bool main_record_matches(const struct main_record *record, const char *text);
+bool main_thread_reading_matches(const struct main_thread_reading *record, const char *text);

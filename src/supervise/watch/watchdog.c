@@ -101,7 +101,7 @@ static const char *format_sections(struct arena *arena, const struct job_progres
             if (text_equal(progress->sections[j].name, name))
                 strlist_add(arena, &ranks, arena_printf(arena, "%d", progress->sections[j].rank));
         text = arena_printf(arena, "%s; rank%s %s %s in section `%s`", text, plural(ranks.count),
-                            ranges_tidy(arena, strlist_join(arena, &ranks, ",")),
+                            ranges_normalize(arena, strlist_join(arena, &ranks, ",")),
                             ranks.count == 1 ? "is" : "are", text_printable_line(arena, name));
     }
     return text;

@@ -1,4 +1,4 @@
-#include "rendezvous/holder_file.h"
+#include "rendezvous/fencing_record.h"
 
 #include "base/fields.h"
 #include "base/files.h"
@@ -25,13 +25,13 @@ enum {
     PRUNED_AFTER = 24 * 3600 * 1000,
 };
 
-enum holder_file_task {
+enum fencing_record_task {
     FILE_NONE,
     FILE_READ,
     FILE_WRITE,
 };
 
-struct holder_file {
+struct fencing_record {
     struct arena arena;
     const char *dir; /* NULL if there is no home for one */
     const char *path;
@@ -49,7 +49,7 @@ struct holder_file {
     char *text; /* that the file is to hold; NULL for no file, or until this process has set it */
 
     /* These belong to the work queue's thread while there is a task. */
-    enum holder_file_task task;
+    enum fencing_record_task task;
     millis began_at;
     struct arena task_arena;
     const char *task_text;
@@ -62,7 +62,7 @@ static millis age_of(const struct stat *status)
     return (millis)((clock_wall() - (double)status->st_mtime) * 1000);
 }
 
-static void prune_files(struct holder_file *file)
+static void prune_files(struct fencing_record *file)
 {
     struct strlist names = dir_list(&file->task_arena, file->dir);
     for (int i = 0; i < names.count; i++) {
@@ -74,7 +74,7 @@ static void prune_files(struct holder_file *file)
 }
 
 /* This and write_file() return an error number, or 0. */
-static int read_file(struct holder_file *file)
+static int read_file(struct fencing_record *file)
 {
     struct stat status;
     prune_files(file);
@@ -86,7 +86,7 @@ static int read_file(struct holder_file *file)
 }
 
 /* In place, since a torn file is safe: it cannot be parsed, and all leases are then waited out. */
-static int write_file(const struct holder_file *file, const char *text)
+static int write_file(const struct fencing_record *file, const char *text)
 {
     if (text && dir_make(file->dir, 0700) && file_write(file->path, text, true, 0600))
         return 0;
@@ -97,7 +97,7 @@ static int write_file(const struct holder_file *file, const char *text)
 
 static void run_task(void *argument)
 {
-    struct holder_file *file = argument;
+    struct fencing_record *file = argument;
     if (!file->dir)
         file->error = ENOENT;
     else
@@ -106,7 +106,7 @@ static void run_task(void *argument)
 }
 
 /* A write goes first, so that a later coordinator in this process reads it. */
-static void start_next_task(struct holder_file *file)
+static void start_next_task(struct fencing_record *file)
 {
     if (file->task != FILE_NONE || (!file->wants_write && !file->wants_read))
         return;
@@ -142,7 +142,7 @@ static void holders_fields(struct fields *fields, struct lease_holders *holders)
     }
 }
 
-bool holder_file_parse(struct arena *arena, json_t *record, struct lease_holders *holders)
+bool fencing_record_parse(struct arena *arena, json_t *record, struct lease_holders *holders)
 {
     struct error error;
     struct fields fields = fields_read_json(record, "the record", arena, &error);
@@ -151,12 +151,12 @@ bool holder_file_parse(struct arena *arena, json_t *record, struct lease_holders
     return fields_ok(&fields);
 }
 
-static void finish_read(struct holder_file *file)
+static void finish_read(struct fencing_record *file)
 {
     struct arena arena = {0};
     struct lease_holders holders;
     json_t *record = file->error ? NULL : json_loads(file->task_text, 0, NULL);
-    bool is_parsed = holder_file_parse(&arena, record, &holders);
+    bool is_parsed = fencing_record_parse(&arena, record, &holders);
     int version = json_get_int(record, "version");
     json_decref(record);
     /* Where this process cannot look, none before it could write. */
@@ -175,7 +175,7 @@ static void finish_read(struct holder_file *file)
 }
 
 /* `problem` is NULL if the file was written. */
-static void finish_write(struct holder_file *file, const char *problem)
+static void finish_write(struct fencing_record *file, const char *problem)
 {
     if (problem && !file->has_warned)
         log_warning(
@@ -190,9 +190,9 @@ static void finish_write(struct holder_file *file, const char *problem)
 
 static void on_task_done(void *context)
 {
-    struct holder_file *file = context;
+    struct fencing_record *file = context;
     eventfd_t count;
-    enum holder_file_task task = file->task;
+    enum fencing_record_task task = file->task;
     if (eventfd_read(file->done_event, &count) < 0)
         return;
     /* The thread counts the task as done a moment after its signal. */
@@ -214,13 +214,13 @@ static void on_write_timeout(void *context)
 
 static void refresh(void *context)
 {
-    struct holder_file *file = context;
+    struct fencing_record *file = context;
     timer_set(file->refresh_timer, clock_now() + REFRESH_INTERVAL);
     file->wants_write = true;
     start_next_task(file);
 }
 
-struct holder_file *holder_file_open(uv_loop_t *loop, const char *host, int port)
+struct fencing_record *fencing_record_open(uv_loop_t *loop, const char *host, int port)
 {
     int done_event = eventfd(0, EFD_CLOEXEC);
     struct work_queue *queue = done_event < 0 ? NULL : work_queue_start();
@@ -231,8 +231,8 @@ struct holder_file *holder_file_open(uv_loop_t *loop, const char *host, int port
             close(done_event);
         return NULL;
     }
-    struct holder_file *file = xcalloc(1, sizeof *file);
-    *file = (struct holder_file){.queue = queue, .done_event = done_event};
+    struct fencing_record *file = xcalloc(1, sizeof *file);
+    *file = (struct fencing_record){.queue = queue, .done_event = done_event};
     const char *state = dirs_state(&file->arena);
     if (state) {
         file->dir = arena_printf(&file->arena, "%s/coordinators", state);
@@ -245,9 +245,9 @@ struct holder_file *holder_file_open(uv_loop_t *loop, const char *host, int port
     return file;
 }
 
-void holder_file_attach(struct holder_file *file,
-                        void (*on_read)(void *context, const struct lease_holders *holders),
-                        loop_callback *on_written, void *context)
+void fencing_record_attach(struct fencing_record *file,
+                           void (*on_read)(void *context, const struct lease_holders *holders),
+                           loop_callback *on_written, void *context)
 {
     file->on_read = on_read;
     file->on_written = on_written;
@@ -256,7 +256,7 @@ void holder_file_attach(struct holder_file *file,
     start_next_task(file);
 }
 
-static void set_holders(struct holder_file *file, struct lease_holders holders)
+static void set_holders(struct fencing_record *file, struct lease_holders holders)
 {
     struct arena arena = {0};
     struct fields fields = fields_write_json();
@@ -267,14 +267,14 @@ static void set_holders(struct holder_file *file, struct lease_holders holders)
     refresh(file);
 }
 
-void holder_file_write(struct holder_file *file, const struct lease_holders *holders)
+void fencing_record_write(struct fencing_record *file, const struct lease_holders *holders)
 {
     set_holders(file, *holders);
     file->is_write_awaited = true;
     timer_set(file->write_timer, file->began_at + IO_TIMEOUT);
 }
 
-void holder_file_detach(struct holder_file *file, bool is_idle, bool is_over)
+void fencing_record_detach(struct fencing_record *file, bool is_idle, bool is_over)
 {
     file->on_read = NULL;
     file->wants_read = file->is_write_awaited = false;
@@ -288,13 +288,13 @@ void holder_file_detach(struct holder_file *file, bool is_idle, bool is_over)
     }
 }
 
-static bool await_task(struct holder_file *file)
+static bool await_task(struct fencing_record *file)
 {
     return work_queue_wait(file->queue, work_queue_last_number(file->queue),
                            file->began_at + IO_TIMEOUT - clock_now());
 }
 
-void holder_file_close(struct holder_file *file)
+void fencing_record_close(struct fencing_record *file)
 {
     if (!file)
         return;

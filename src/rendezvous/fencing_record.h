@@ -8,21 +8,21 @@
 
 #include <jansson.h>
 
-struct holder_file;
+struct fencing_record;
 
 /* For the process that has the port. NULL, with a warning, if there is no thread to be had. */
-struct holder_file *holder_file_open(uv_loop_t *loop, const char *host, int port);
+struct fencing_record *fencing_record_open(uv_loop_t *loop, const char *host, int port);
 /* Waits a moment for what is left to write. Takes NULL too. */
-void holder_file_close(struct holder_file *file);
+void fencing_record_close(struct fencing_record *file);
 
 /* For a new coordinator. `on_read` gets what the file holds, or NULL if there is none; it is not
  * called for one that cannot be read. No function here calls back before it has returned. */
-void holder_file_attach(struct holder_file *file,
-                        void (*on_read)(void *context, const struct lease_holders *holders),
-                        loop_callback *on_written, void *context);
+void fencing_record_attach(struct fencing_record *file,
+                           void (*on_read)(void *context, const struct lease_holders *holders),
+                           loop_callback *on_written, void *context);
 /* Calls `on_written`, even if the write fails or hangs: training matters more. */
-void holder_file_write(struct holder_file *file, const struct lease_holders *holders);
+void fencing_record_write(struct fencing_record *file, const struct lease_holders *holders);
 /* If `is_idle`, no holder runs workers, and the file says so, or goes if the job is over. */
-void holder_file_detach(struct holder_file *file, bool is_idle, bool is_over);
+void fencing_record_detach(struct fencing_record *file, bool is_idle, bool is_over);
 
-bool holder_file_parse(struct arena *arena, json_t *record, struct lease_holders *holders);
+bool fencing_record_parse(struct arena *arena, json_t *record, struct lease_holders *holders);

@@ -1,4 +1,4 @@
-#include "submit/node.h"
+#include "submit/node_dir.h"
 
 #include "base/clock.h"
 #include "base/files.h"
