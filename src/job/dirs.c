@@ -97,6 +97,9 @@ static void open_state(struct job_dirs *dirs, const struct job_spec *spec)
         return;
     }
     /* Containers often have no home directory to write to. */
+    if (dirs->has_temp && !dirs->logs)
+        log_warning("there is no state directory to write to, so this job's logs are deleted when "
+                    "it ends; set XDG_STATE_HOME");
     dirs->state = NULL;
     dirs->own = spec->temp_dir;
 }

@@ -7,6 +7,8 @@
 
 /* With an attempt's number, it names the directory in `own` for that attempt's rotating logs. */
 #define OUTPUT_DIR_PREFIX "output."
+/* In `own`, if some output could not be written. It is empty, so that a full disk takes it. */
+#define OUTPUT_LOST_FILE "output-lost"
 
 enum {
     STATE_DIR_MAX_JOBS = 200,
@@ -14,8 +16,8 @@ enum {
 };
 
 struct job_dirs {
-    const char *logs;  /* the user's log directory or this launcher's part of it; NULL for none */
-    const char *own;   /* for Longboat's own files: in `logs`, else `state`, else the temporary one */
+    const char *logs; /* the user's log directory or this launcher's part of it; NULL for none */
+    const char *own; /* for Longboat's own files: in `logs`, else `state`, else the temporary one */
     const char *state; /* the state directory, or NULL if this job has no entry in it */
     bool has_temp;
     /* Descriptors that hold locks, or -1. */

@@ -16,6 +16,7 @@
 enum {
     MAX_EVENT_NUMBER = 1 << 30,
     MAX_RECORDED_WORKERS = 1 << 16,
+    MAX_RECORDED_RANKS = 1 << 20,
     MAX_RECORDED_SECTIONS = 256,
 };
 
@@ -123,6 +124,8 @@ static void add_workers(const struct event_input *event, struct attempt_record *
     size_t count = MIN(json_array_size(pids), MAX_RECORDED_WORKERS);
     attempt->workers = arena_alloc(event->arena, count, sizeof *attempt->workers);
     attempt->worker_count = (int)count;
+    for (enum role role = ROLE_TRAINER; role < ROLE_COUNT; role++)
+        attempt->rank_count = MIN(attempt->rank_count + roles.of[role], MAX_RECORDED_RANKS);
     for (size_t i = 0; i < count; i++) {
         const json_t *logs = json_array_get(json_object_get(event->json, "logs"), i);
         const json_t *offsets = json_array_get(json_object_get(event->json, "log_offsets"), i);

@@ -55,7 +55,8 @@ struct attempt_record {
     int generation;
     int store_port; /* tells generations of the same number apart */
     int nodes, node_rank;
-    int restarts; /* that count against max_restarts, as of its start */
+    int rank_count; /* on all nodes; 0 if it is not recorded */
+    int restarts;   /* that count against max_restarts, as of its start */
     double start, signalled_at, end;
     struct worker_record *workers;
     int worker_count;

@@ -181,7 +181,7 @@ size_t log_range_read(const struct log_range *range, int64_t *offset, char *out,
     struct log_segment newest;
     struct arena arena = {0};
     int fd = open_newest(&arena, range->path, &newest);
-    if (from < newest.from) {
+    if (newest.from > 0 && from < newest.from) {
         struct log_segment older = segment_before(newest);
         int older_fd = open(segment_path(&arena, range->path, older), READ_FLAGS);
         read_segment(&cursor, older_fd, older, range->inode);

@@ -22,8 +22,9 @@ int64_t log_end_offset(const char *path);
 /* The part of a log that one stream has written. */
 struct log_range {
     const char *path;
-    ino_t inode; /* that the file must have, or 0 for any */
-    int64_t start, size;
+    ino_t inode;   /* that the file must have, or 0 for any */
+    int64_t start; /* negative if the file has been truncated since */
+    int64_t size;
 };
 
 /* Reads what is left of the `length` bytes at `*offset`, which counts from the range's start.

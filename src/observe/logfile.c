@@ -107,6 +107,8 @@ static size_t append(struct logfile *log, const char *data, size_t length)
     int reason = errno;
     off_t end = lseek(log->fd, 0, SEEK_CUR); /* others may append to it too */
     pthread_mutex_lock(&log->lock);
+    if (end - (off_t)written < log->state.end)
+        log->state.truncated += log->state.end - (end - (off_t)written);
     log->state.end = end;
     pthread_mutex_unlock(&log->lock);
     errno = reason;

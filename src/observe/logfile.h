@@ -43,6 +43,7 @@ struct log_state {
     bool is_closed;
     ino_t inode;        /* 0 for a rotating log */
     int64_t start, end; /* the log's size when it was opened, and after the last write */
+    int64_t truncated;  /* bytes that something else has cut from a plain log since then */
 };
 
 /* Any thread may call it. */

@@ -3,15 +3,17 @@
 import os
 import pty
 import re
+import resource
 import shutil
 import signal
+import socket
 import stat
 import subprocess
 from pathlib import Path
 
 import pytest
 from harness import LONGBOAT, wait_until
-from nodes import supervisor_of
+from nodes import await_words, supervisor_of
 from watching import TALKER, TOKEN, cluster, far_away
 
 COUNTER = """
@@ -71,7 +73,7 @@ def test_all_generations_and_ranks_come_in_order(box, launch):
     assert "has had no rank 2-3" in box.run("logs -r 2,3", status=2).err
     box.touch("finish")
     job.finish()
-    after = box.run("logs")
+    after = box.run("logs", job.pid)
     assert sorted(greetings(after.out)) == sorted(lines([0, 1], [0, 1]) + lines([1], [0, 1], "bye"))
     assert "ValueError" in after.out and after.err == "longboat: generation 1\n"
 
@@ -85,7 +87,7 @@ def test_a_failed_job_keeps_private_logs_and_its_report_names_one(box):
     files = sorted(own.glob("output.0/*"))
     assert list(map(str, files)) == [out, err]
     assert [stat.S_IMODE(path.stat().st_mode) for path in files] == [0o600] * 2
-    shown = box.run("logs")
+    shown = box.run("logs", job.pid)
     assert (shown.out, shown.err) == ("out 0\nerr 0\n", "")
     assert box.run("logs", own.rename(box.path / "moved")).out == shown.out
 
@@ -101,7 +103,7 @@ def test_a_killed_launcher_leaves_its_logs_and_ends_its_follower(box):
     os.kill(supervisor, signal.SIGKILL)
     job.process.wait()
     assert sorted(follower.finish().out.splitlines()) == lines([0], [0, 1])
-    shown = box.run("logs")
+    shown = box.run("logs", job.pid)
     assert (shown.out.splitlines(), shown.err) == (lines([0], [0, 1]), "")
     assert box.events("job_ended") == []
     box.await_silence()
@@ -115,6 +117,7 @@ def test_a_job_with_no_state_dir_has_logs_while_it_runs(box):
     assert await_logs(box, 1, env=env) == ["hello 0.0"]
     box.touch("fail.0.0")
     assert str(box.tmp) not in job.finish(1).report
+    assert "logs are deleted when it ends" in job.err
 
 
 def test_any_bytes_and_any_amount_survive(box):
@@ -175,7 +178,8 @@ def test_a_log_in_the_state_dir_keeps_its_newest_output_and_the_gap_is_reported(
         for shown in (box.run("logs"), box.run(f"logs -n {end}")):
             is_kept = shown.out == kept
             assert is_kept and "skipping 16.0 MiB from rank 0" in shown.err
-        across = box.run("logs -n 20")
+            assert "--tee 3" in shown.err
+        across = box.run("logs -n 20", job.pid)
         assert (across.out, across.err) == (numbered(end - 20, end), "")
         job.process.terminate()
         job.finish(143)
@@ -285,6 +289,8 @@ def test_a_holder_of_the_token_follows_from_afar(box, port):
     box.touch("followed")
     nodes.finish()
     assert follower.finish().out == "hello 0.1\nbye 0.1\n"
+    assert "of rank 1 may be missing" in follower.err
+    assert f"{socket.gethostname()}:{box.path}/log/b/longboat/" in follower.err
     part = box.run("logs log/b")
     assert part.out == "hello 0.1\nbye 0.1\n" and "nodes are left out" in part.err
     assert "whose files are not here" in box.run("status log/b").out
@@ -317,3 +323,85 @@ def test_a_terminal_sees_a_progress_bar_and_a_closed_pipe_ends_the_follower(box)
     assert len(pipeline.out.split("\n")) == 3
     job.process.terminate()
     job.finish(143)
+
+
+@pytest.mark.parametrize("shares_files", [False, True])
+def test_a_follower_reads_or_names_a_node_that_came_and_went_unseen(box, port, shares_files):
+    line = f"torchrun --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --no-python"
+    script = box.shell_script("echo last $RANK")
+    first = box.start(f"{line} --node-rank 0", script)
+    await_words(first, "nodes joined", "waits")
+    follower = box.start("logs -f --no-prefix")
+    await_words(follower, "waiting for the workers")
+    follower.send(signal.SIGSTOP)
+    env = {} if shares_files else {"XDG_STATE_HOME": box.path / "other"}
+    box.run(f"{line} --node-rank 1", script, env=env)
+    first.finish()
+    follower.send(signal.SIGCONT)
+    follower.finish()
+    both = "last 0\nlast 1\n"
+    if shares_files:
+        assert follower.out == both and "not here" not in follower.err
+        return
+    assert follower.out == "last 0\n"
+    for err in (follower.err, box.run("logs -r 1", status=2).err):
+        assert "rank 1 ran in generation 0" in err and "host of node 1" in err
+    assert "has had no rank 2" in box.run("logs -r 2", status=2).err
+    for own in (*box.state.iterdir(), *box.path.glob("other/longboat/*")):
+        shutil.copytree(own, box.path / "copies" / own.name)
+    assert box.run("logs --no-prefix copies").out == both
+
+
+def test_an_ended_job_that_was_not_named_is_named(box):
+    box.run("torchrun --no-python echo older")
+    (own,) = box.state.iterdir()
+    box.run("run echo newer")
+    shutil.rmtree(box.path / "log")
+    shown = box.run("logs")
+    assert shown.out == "older\n" and own.name in shown.err
+
+
+STEPS = """
+for step in ("a long first line", "second", "third", "4"):
+    print(step, flush=True)
+    wait_for(f"after {step}")
+"""
+
+
+def test_following_goes_on_after_a_truncation(box):
+    job = box.start("run", box.script(STEPS))
+    wait_until(lambda: job.out)
+    follower = box.start("logs -f")
+    wait_until(lambda: follower.out)
+    os.truncate(box.path / "log/workerlog.0", 0)
+    box.touch("after a long first line"), box.touch("after second")
+    wait_until(lambda: "third" in follower.out)
+    shown = box.run("logs")
+    assert "third" in shown.out and "truncated" in shown.err and "--tee" not in shown.err
+    follower.send(signal.SIGSTOP)  # so that it finds the second truncation in the file
+    os.truncate(box.path / "log/workerlog.0", 0)
+    box.touch("after third"), box.touch("after 4")
+    job.finish()
+    follower.send(signal.SIGCONT)
+    assert follower.finish().out == "a long first line\nsecond\nthird\n4\n"
+
+
+def test_a_removed_log_is_reported_as_such(box):
+    job = box.start("run", box.script(TALKER))
+    box.ready(1)
+    await_logs(box, 1)
+    (box.path / "log/workerlog.0").unlink()
+    shown = box.run("logs")
+    assert "has been removed" in shown.err and "--tee" not in shown.err
+    box.touch("finish")
+    job.finish()
+
+
+@pytest.mark.parametrize("launch", ["run", "torchrun"])
+def test_output_that_could_not_be_written_is_reported_after_the_job(box, launch):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50000, 50000))
+
+    script = box.script(NUMBERED + "write_numbered(0, 1000)")
+    box.run(f"{launch} --show-ranks none", script, preexec_fn=limit)
+    assert "could not write it" in box.run("logs").err

@@ -52,7 +52,7 @@ json_t *job_query(struct job *job, enum query_kind kind, const json_t *params, s
         json_object_set_new(response, "oldest", any_value('i'));
         json_object_set_new(response, "more", any_value('b'));
         json_object_set_new(response, is_read ? "data" : "logs",
-                            any_rows(is_read ? "iis" : "iiisiib"));
+                            any_rows(is_read ? "iis" : "iiisiibbi"));
         json_array_append_new(responses, response);
     }
     return json_pack("{so}", "answers", responses);

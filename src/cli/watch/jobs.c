@@ -220,6 +220,20 @@ static struct launchers launchers_nearby(const struct job *job)
     return nearby;
 }
 
+void job_add_late_launchers(struct job *job)
+{
+    if (job->launchers.count == 0 || job->launchers.items[0]->record->max_nodes <= 1)
+        return;
+    struct jobs nearby = jobs_from_launchers(job->arena, launchers_nearby(job));
+    for (int i = 0; i < nearby.count; i++) {
+        const struct launchers *group = &nearby.items[i].launchers;
+        if (!launchers_find(group, job->launchers.items[0]->record->name))
+            continue;
+        for (int j = 0; j < group->count; j++)
+            launchers_add(job->arena, &job->launchers, group->items[j]);
+    }
+}
+
 /* They give another way in when a node leaves, and their files show how the job ended. */
 static void add_answering_launchers(struct job *job, const json_t *answers)
 {

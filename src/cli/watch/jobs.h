@@ -30,6 +30,8 @@ const struct launcher *job_primary_launcher(const struct job *job);
 
 /* Checks its launchers' files and processes again. */
 void job_refresh(struct job *job);
+/* Adds those of its launchers whose files are here, but which started after it was found. */
+void job_add_late_launchers(struct job *job);
 /* Gives the launchers of a job that has ended a moment to exit, and then refreshes it. */
 void job_wait_for_launchers(struct job *job);
 

@@ -233,6 +233,14 @@ struct launchers launchers_of_user(struct arena *arena)
     return sorted(list);
 }
 
+/* It may be any directory, so one that cannot be read is no error. */
+static void add_copied_dir(struct arena *arena, struct launchers *list, const char *dir)
+{
+    const char *error = list->error;
+    add_file(arena, list, dir, EVENTS_FILE);
+    list->error = error;
+}
+
 /* Breadth first, and through timed_files.h, since any directory may hang. */
 static void search_log_dirs(struct arena *arena, struct launchers *list, const char *root)
 {
@@ -242,6 +250,8 @@ static void search_log_dirs(struct arena *arena, struct launchers *list, const c
         struct strlist below = {0};
         for (int i = 0; i < level.count; i++) {
             add_entries(arena, list, arena_printf(arena, "%s/longboat", level.items[i]));
+            if (depth == 1)
+                add_copied_dir(arena, list, level.items[i]);
             if (depth == MAX_SEARCH_DEPTH)
                 continue;
             struct strlist names = timed_dir_list(arena, level.items[i]);

@@ -32,7 +32,7 @@ struct launcher *launchers_find(const struct launchers *list, const char *name);
 
 /* Those in the user's state directory, and those that listen in the temporary one. Oldest first. */
 struct launchers launchers_of_user(struct arena *arena);
-/* `path` is a log directory or one above it, a launcher's own directory, or an events file. */
+/* `path` is a log directory, a launcher's own directory, one above either, or an events file. */
 struct launchers launchers_under(struct arena *arena, const char *path);
 
 /* Brings its state and its outcome up to date. */

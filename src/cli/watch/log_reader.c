@@ -43,8 +43,10 @@ void log_reader_init(struct log_reader *reader, struct job *job, const struct ra
                                   .is_following = is_following,
                                   .lowest_rank = -1,
                                   .highest_rank = -1,
+                                  .last_generation = -1,
                                   .source_indices = json_object(),
                                   .log_indices = json_object(),
+                                  .seen_ranks = json_object(),
                                   .warnings = json_object()};
 }
 
@@ -52,6 +54,7 @@ void log_reader_free(struct log_reader *reader)
 {
     json_decref(reader->source_indices);
     json_decref(reader->log_indices);
+    json_decref(reader->seen_ranks);
     json_decref(reader->warnings);
 }
 
@@ -109,7 +112,18 @@ static struct worker_log *get_log(struct log_reader *reader, struct worker_log k
         reader->lowest_rank = key.rank;
     if (key.rank > reader->highest_rank)
         reader->highest_rank = key.rank;
+    if (key.generation > reader->last_generation)
+        reader->last_generation = key.generation;
+    snprintf(text, sizeof text, "%d %d", key.generation, key.rank);
+    json_object_set_new(reader->seen_ranks, text, json_true());
     return log;
+}
+
+bool log_reader_has_rank(const struct log_reader *reader, int generation, int rank)
+{
+    char text[32];
+    snprintf(text, sizeof text, "%d %d", generation, rank);
+    return json_object_get(reader->seen_ranks, text) != NULL;
 }
 
 /* ---- Listing through launchers; log_index.h has the format ---- */
@@ -118,11 +132,12 @@ static struct worker_log *get_log(struct log_reader *reader, struct worker_log k
 static int64_t add_listed_log(struct log_reader *reader, struct log_source *source, json_t *entry)
 {
     struct worker_log key = {.source = source};
-    json_int_t id, size;
-    int has_ended;
-    if (json_unpack(entry, "[I i i s i I b]", &id, &key.generation, &key.rank, &key.name,
-                    &key.channel, &size, &has_ended) < 0 ||
-        id < 0 || id > MAX_OFFSET || size < 0 || size > MAX_OFFSET)
+    json_int_t id, size, start;
+    int has_ended, is_rotating;
+    if (json_unpack(entry, "[I i i s i I b b I]", &id, &key.generation, &key.rank, &key.name,
+                    &key.channel, &size, &has_ended, &is_rotating, &start) < 0 ||
+        id < 0 || id > MAX_OFFSET || size < 0 || size > MAX_OFFSET || start < -MAX_OFFSET ||
+        start > MAX_OFFSET)
         return -1;
     key.channel = key.channel > 0;
     if (id == source->first_open_id && has_ended)
@@ -130,7 +145,9 @@ static int64_t add_listed_log(struct log_reader *reader, struct log_source *sour
     struct worker_log *log = get_log(reader, key);
     if (log) {
         log->id = id;
+        log->range.start = start;
         log->range.size = size;
+        log->is_rotating = is_rotating;
         log->has_ended = has_ended;
     }
     return id;
@@ -165,6 +182,10 @@ static bool add_listing(struct log_reader *reader, const json_t *response, json_
 {
     struct log_source *source = get_source(reader, json_get_text(response, "name"));
     source->is_online = true;
+    if (!source->location)
+        source->location =
+            arena_printf(reader->job->arena, "%s:%s", json_get_text(response, "host"),
+                         json_get_text(response, "dir"));
     warn_of_listing(reader, source, response);
     const json_t *entries = json_object_get(response, "logs");
     int64_t last_id = -1;
@@ -240,6 +261,24 @@ static bool refresh_offline_launchers(struct log_reader *reader)
     return is_due;
 }
 
+/* Keeps the start that the launcher has listed, which allows for truncations up to then. */
+static void use_file(struct log_reader *reader, struct worker_log *log,
+                     const struct recorded_log *found)
+{
+    int64_t end = found->range.start + found->range.size;
+    if (!log->range.path) {
+        log->range.path = arena_strdup(reader->job->arena, found->range.path);
+        log->range.start = log->range.size > 0 ? log->range.start : found->range.start;
+    }
+    log->is_rotating = text_starts(found->range.path, found->launcher->dir);
+    /* The file of a launcher that was lost may be short for want of a flush instead. */
+    bool was_truncated = end - log->range.start < log->range.size && !log->is_rotating &&
+                         !log->has_ended && found->launcher->state == LAUNCHER_ENDED;
+    if (was_truncated)
+        log->range.start = -log->range.size;
+    log->range.size = end - log->range.start;
+}
+
 static void add_recorded_logs(struct log_reader *reader, struct arena *arena,
                               const struct recorded_logs *recorded)
 {
@@ -255,9 +294,7 @@ static void add_recorded_logs(struct log_reader *reader, struct arena *arena,
                                         .channel = found->channel,
                                         .name = found->name});
         if (log && !found->is_lost) {
-            const char *path = log->range.path;
-            log->range = found->range;
-            log->range.path = path ? path : arena_strdup(reader->job->arena, found->range.path);
+            use_file(reader, log, found);
         } else if (log && (is_gone(found->launcher) || !reader->is_following)) {
             /* A launcher that still runs may be about to create the file. */
             strlist_add(arena, &lost_ranks, arena_printf(arena, "%d", found->rank));

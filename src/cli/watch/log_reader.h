@@ -12,6 +12,7 @@
 /* What is known of one launcher. */
 struct log_source {
     const char *name;
+    const char *location;  /* of its own directory, as "HOST:DIR"; NULL if it has never responded */
     bool is_online;        /* it responded to the last request */
     bool is_final;         /* it is gone, and its files have been listed since */
     int64_t first_open_id; /* every log with a lower id is known, and has ended */
@@ -26,7 +27,7 @@ struct worker_log {
     const char *name;       /* such as "rank 3" */
     int64_t id;             /* at its launcher, or -1 */
     struct log_range range; /* has a path only once its file has been found here */
-    bool has_ended;
+    bool has_ended, is_rotating;
 
     int64_t position;              /* how far it has been printed */
     struct printer_stream *output; /* while it is being printed */
@@ -38,6 +39,7 @@ struct log_reader {
     bool is_following;
     bool is_incomplete;            /* some node did not respond */
     int lowest_rank, highest_rank; /* of all logs so far; -1 before any */
+    int last_generation;           /* likewise */
 
     struct worker_log **open; /* not yet printed to their ends; by generation, rank and channel */
     int open_count;
@@ -47,7 +49,7 @@ struct log_reader {
     int source_count;
 
     /* JSON objects that serve as hash tables. */
-    json_t *source_indices, *log_indices, *warnings;
+    json_t *source_indices, *log_indices, *seen_ranks, *warnings;
     millis next_file_listing;
 };
 
@@ -59,6 +61,9 @@ void log_reader_free(struct log_reader *reader);
 bool log_reader_update(struct log_reader *reader, struct error *error);
 /* The part of that which goes by files, for the launchers that are not online. */
 void log_reader_list_files(struct log_reader *reader);
+
+/* Whether a log of that rank in that generation has been found. */
+bool log_reader_has_rank(const struct log_reader *reader, int generation, int rank);
 
 /* Sets the logs' positions so that only the last `lines` of each rank's streams are left. */
 void log_reader_seek_last_lines(struct log_reader *reader, int lines);

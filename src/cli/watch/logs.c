@@ -2,6 +2,7 @@
 #include "base/files.h"
 #include "base/line_splitter.h"
 #include "base/log.h"
+#include "base/range.h"
 #include "base/text.h"
 #include "cli/watch/deadline.h"
 #include "cli/watch/event_reader.h"
@@ -9,6 +10,7 @@
 #include "cli/watch/log_reader.h"
 #include "cli/watch/resolve.h"
 #include "cli/watch/submitted.h"
+#include "job/dirs.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
 #include "supervise/output/console.h"
@@ -27,6 +29,7 @@ enum {
     POLL_INTERVAL_PER_NODE = 2,
     MAX_LINE_BYTES_IN_MEMORY = 16 * 1024 * 1024,
     MAX_REPORTED_GAPS = 8,
+    MAX_REPORTED_NODES = 8,
 };
 
 static const struct option_def definitions[] = {
@@ -50,6 +53,7 @@ struct log_printer {
     struct console console;
     int generation; /* the latest that was announced */
     int gaps;
+    bool has_rotation_gaps;
     int64_t unreported_bytes; /* in the gaps that were too many to report one by one */
 };
 
@@ -97,13 +101,16 @@ static void report_gap(struct log_printer *printer, const struct worker_log *log
     if (skipped == 0)
         return;
     log->output->skipped = 0;
+    printer->has_rotation_gaps |= log->is_rotating;
     if (printer->gaps++ >= MAX_REPORTED_GAPS) {
         printer->unreported_bytes += skipped;
         return;
     }
     struct arena arena = {0};
-    print_notice(printer, "skipping %s from %s in generation %d, which is no longer kept",
-                 format_bytes(&arena, (double)skipped), log->name, log->generation);
+    print_notice(printer, "skipping %s from %s in generation %d, %s",
+                 format_bytes(&arena, (double)skipped), log->name, log->generation,
+                 log->is_rotating ? "which is no longer kept"
+                                  : "whose log file has been removed or truncated");
     arena_free(&arena);
 }
 
@@ -209,6 +216,8 @@ static void print_slice(struct log_printer *printer, const struct log_slice *sli
         stream->is_in_cut_line = *start != '\n' && *start != '\r';
         stream->skipped++;
     }
+    if (slice->length == 0 && !log->is_rotating) /* nothing may ever follow */
+        report_gap(printer, log);
     if (start == end)
         return;
     if (log->generation > printer->generation) {
@@ -253,10 +262,117 @@ static void finish_output(const struct log_printer *printer)
         log_info("skipped another %s in %d places",
                  format_bytes(&arena, (double)printer->unreported_bytes),
                  printer->gaps - MAX_REPORTED_GAPS);
-    if (printer->gaps > 0)
+    if (printer->has_rotation_gaps)
         log_info("a launcher keeps only the newest output, unless it is given a file for it; "
                  "torchrun keeps it all with --log-dir DIR --tee 3");
     arena_free(&arena);
+}
+
+/* ---- Saying what is missing ---- */
+
+static void add_number(struct arena *arena, struct strlist *list, int number)
+{
+    strlist_add(arena, list, arena_printf(arena, "%d", number));
+}
+
+/* With none of the job's files, nothing shows that the last generation seen was its last. */
+static bool may_have_more(const struct log_reader *reader, const struct worker_log *log)
+{
+    if (log->source->is_final)
+        return false;
+    if (!reader->is_following)
+        return log->position < log->range.size;
+    return !log->has_ended || log->position < log->range.size ||
+           (reader->job->launchers.count == 0 && log->generation == reader->last_generation);
+}
+
+static void warn_of_unfinished_logs(const struct log_reader *reader)
+{
+    struct arena *arena = reader->job->arena;
+    struct strlist other_ranks = {0};
+    int reported = 0;
+    for (int i = 0; i < reader->source_count; i++) {
+        const struct log_source *source = reader->sources[i];
+        const struct launcher *launcher = launchers_find(&reader->job->launchers, source->name);
+        bool is_named = reported < MAX_REPORTED_NODES;
+        struct strlist ranks = {0};
+        for (int j = 0; j < reader->count; j++)
+            if (reader->all[j]->source == source && may_have_more(reader, reader->all[j]))
+                add_number(arena, is_named ? &ranks : &other_ranks, reader->all[j]->rank);
+        if (ranks.count == 0)
+            continue;
+        reported++;
+        const char *location =
+            launcher ? arena_printf(arena, "%s:%s", launcher->record->host, launcher->dir)
+                     : source->location;
+        log_warning("the last output of %s may be missing; see the logs in %s",
+                    format_ranks(arena, &ranks), text_printable_line(arena, location));
+    }
+    if (other_ranks.count > 0)
+        log_warning("so may that of %s, on further nodes", format_ranks(arena, &other_ranks));
+}
+
+static void add_absent_nodes(struct arena *arena, const struct generation_record *generation,
+                             struct strlist *nodes)
+{
+    const struct attempt_record *next = generation->attempts,
+                                *end = next + generation->attempt_count;
+    for (int node = 0; node < generation->nodes && node < MAX_NODES; node++) {
+        while (next < end && next->node_rank < node)
+            next++;
+        if (next == end || next->node_rank != node)
+            add_number(arena, nodes, node);
+    }
+}
+
+/* Describes the chosen ranks that ran in some generation, and of which no log was found in it. NULL
+ * if there are none. */
+static const char *describe_unseen_ranks(const struct log_reader *reader)
+{
+    struct arena *arena = reader->job->arena;
+    const struct job_history *history =
+        job_read_history(reader->job, true, arena, &(struct error){0});
+    struct strlist ranks = {0}, nodes = {0}, generations = {0};
+    for (int i = 0; history && i < history->generation_count; i++) {
+        const struct generation_record *generation = &history->generations[i];
+        int count_before = ranks.count;
+        for (int rank = 0; rank < generation->attempts[0].rank_count; rank++)
+            if (rank_choice_has(reader->ranks, rank) &&
+                !log_reader_has_rank(reader, generation->number, rank))
+                add_number(arena, &ranks, rank);
+        if (ranks.count == count_before)
+            continue;
+        add_number(arena, &generations, generation->number);
+        add_absent_nodes(arena, generation, &nodes);
+    }
+    if (ranks.count == 0)
+        return NULL;
+    const char *where = ranges_tidy(arena, strlist_join(arena, &nodes, ","));
+    return arena_printf(
+        arena, "%s ran in generation %s, but the logs are not here; run this on the host of %s%s",
+        format_ranks(arena, &ranks), ranges_tidy(arena, strlist_join(arena, &generations, ",")),
+        nodes.count ? "node " : "each", nodes.count ? where : "");
+}
+
+static void warn_of_lost_output(const struct job *job)
+{
+    for (int i = 0; i < job->launchers.count; i++) {
+        const struct launcher *launcher = job->launchers.items[i];
+        const char *path = arena_printf(job->arena, "%s/" OUTPUT_LOST_FILE, launcher->dir);
+        if (launcher->state == LAUNCHER_ENDED && timed_read(path, &(char){0}, 1, 0, NULL) >= 0)
+            log_warning("some output is missing, since %s could not write it; was its disk full, "
+                        "or the size of files limited?",
+                        text_printable_line(job->arena, launcher->record->name));
+    }
+}
+
+/* The latest job that left a record may not be the one that the user has in mind. */
+static void name_job(const struct job *job)
+{
+    const struct launcher_record *record = job_primary_launcher(job)->record;
+    log_info("showing job %s (%s), started at %s: %s", job->name,
+             text_printable_line(job->arena, arena_printf(job->arena, "%.50s", record->script)),
+             format_time(job->arena, record->start), job_state_text(job->arena, job));
 }
 
 /* ---- The command ---- */
@@ -319,12 +435,19 @@ static bool follow(struct log_printer *printer, struct error *error)
 {
     struct log_reader *reader = &printer->reader;
     struct retry_timer retry = {0};
+    int recorded_generation = -1;
     while (print_new_output(printer) && job_may_be_running(reader->job)) {
+        /* The events say which ranks to expect, and from afar they go with the job. */
+        if (reader->job->launchers.count == 0 && recorded_generation < reader->last_generation) {
+            recorded_generation = reader->last_generation;
+            job_read_history(reader->job, false, reader->job->arena, error);
+        }
         poll(NULL, 0, POLL_INTERVAL + POLL_INTERVAL_PER_NODE * reader->source_count);
         if (!retry_timer_update(&retry, log_reader_update(reader, error), error))
             return false;
     }
     /* Other nodes end a moment after the first. */
+    job_add_late_launchers(reader->job);
     job_wait_for_launchers(reader->job);
     log_reader_update(reader, error);
     print_new_output(printer);
@@ -346,20 +469,27 @@ static void print_once(struct log_printer *printer)
 static int finish(struct log_printer *printer)
 {
     struct log_reader *reader = &printer->reader;
-    bool is_cut_short = false;
-    for (int i = 0; i < reader->open_count; i++) {
-        is_cut_short |= !reader->open[i]->range.path;
+    for (int i = 0; i < reader->open_count; i++)
         close_log(printer, reader->open[i]);
-    }
     finish_output(printer);
-    if (is_cut_short && !ferror(stdout))
-        log_warning("the last output may be missing: a node is gone or its disk hangs, and "
-                    "its files cannot be read here");
-    if (reader->count == 0 && reader->ranks->text && json_object_size(reader->warnings) == 0) {
-        log_error("job %s has had no rank %s",
-                  text_printable_line(reader->job->arena, reader->job->name), reader->ranks->text);
+    if (ferror(stdout))
+        return 0;
+    warn_of_lost_output(reader->job);
+    warn_of_unfinished_logs(reader);
+    bool has_no_rank =
+        reader->count == 0 && reader->ranks->text && json_object_size(reader->warnings) == 0;
+    const char *unseen = reader->is_following || has_no_rank ? describe_unseen_ranks(reader) : NULL;
+    if (has_no_rank) {
+        if (unseen)
+            log_error("%s", unseen);
+        else
+            log_error("job %s has had no rank %s", reader->job->name, reader->ranks->text);
         return STATUS_USAGE;
     }
+    if (unseen)
+        log_warning("%s", unseen);
+    else if (reader->is_following && reader->count == 0 && reader->job->launchers.count == 0)
+        log_warning("the job ended before any output was read; its logs are on its nodes");
     return reader->is_incomplete && !reader->is_following ? STATUS_TIMED_OUT : 0;
 }
 
@@ -405,6 +535,8 @@ static int run(struct invocation *invocation)
     if (!rank_choice_read(options, &ranks, &error) ||
         !job_resolve(invocation, JOB_RUNNING_OR_ENDED, &job, &error))
         return error_report(&error);
+    if (options->operands.count == 0 && !job.is_running)
+        name_job(&job);
     bool is_following = option(options, "follow")->number && job_may_be_running(&job);
     struct log_printer printer = {.allows_prefixes = !option(options, "no-prefix")->number,
                                   .is_live = is_following && isatty(STDOUT_FILENO),

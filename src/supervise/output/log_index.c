@@ -1,5 +1,6 @@
 #include "supervise/output/log_index.h"
 
+#include "base/files.h"
 #include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -10,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
     /* More than the largest attempt has, so that no entry is forgotten while it is written. */
@@ -120,12 +122,32 @@ void log_index_wait(struct log_index *index)
     file_queue_wait(index->rotating_writes, file_queue_defaults.late_after);
 }
 
+static void create_file_task(void *context, const void *path, size_t length)
+{
+    (void)context, (void)length;
+    int fd = file_open_log(path, false, 0666);
+    if (fd >= 0)
+        close(fd);
+}
+
+static void record_gaps(struct log_index *index)
+{
+    bool has_gaps = false;
+    for (int64_t id = index->oldest_id; id < index->next_id; id++)
+        has_gaps |= logfile_state(entry_at(index, id)->last).has_gaps;
+    if (!has_gaps)
+        return;
+    const char *path = arena_printf(index->spec->arena, "%s/" OUTPUT_LOST_FILE, index->dirs->own);
+    file_queue_add(index->writes, create_file_task, NULL, path, strlen(path));
+}
+
 bool log_index_close(struct log_index *index)
 {
     timer_free(index->trim_timer);
     if (!file_queue_drain(index->rotating_writes))
         log_warning("the logs in %s may lack the last output, since its disk is slow or hangs",
                     index->dirs->own);
+    record_gaps(index);
     bool is_closed = file_queue_close(index->rotating_writes);
     return thread_stop_within(&index->trim_thread, 0) && is_closed;
 }
@@ -227,16 +249,18 @@ struct log_query {
     int read_count;
 };
 
-/* As far as it is on disk. */
+/* As far as it is on disk. A truncation moves its start back, so that offsets keep growing. */
 static struct log_range range_of(const struct log_entry *entry)
 {
-    struct log_state first = logfile_state(entry->first), last = logfile_state(entry->last);
+    struct log_state last = logfile_state(entry->last);
+    struct log_state first = entry->first == entry->last ? last : logfile_state(entry->first);
+    int64_t start =
+        first.start - first.truncated - (entry->first == entry->last ? 0 : last.truncated);
     int64_t end = last.is_regular ? last.end : first.end;
-    int64_t size = first.is_regular && end > first.start ? end - first.start : 0;
     return (struct log_range){.path = logfile_path(entry->first),
                               .inode = first.inode,
-                              .start = first.start,
-                              .size = size};
+                              .start = start,
+                              .size = first.is_regular && end > start ? end - start : 0};
 }
 
 static json_t *list_logs(const struct log_index *index, int64_t first_id)
@@ -250,14 +274,17 @@ static json_t *list_logs(const struct log_index *index, int64_t first_id)
         struct log_state state = logfile_state(entry->last);
         has_removed |= !entry->last;
         has_failed |= state.has_gaps;
-        json_array_append_new(logs, json_pack("[I i i o i I b]", (json_int_t)id, entry->attempt,
-                                              entry->rank, json_text(entry->name),
-                                              (int)entry->channel, (json_int_t)range_of(entry).size,
-                                              !entry->last || state.is_closed));
+        struct log_range range = range_of(entry);
+        json_array_append_new(logs,
+                              json_pack("[I i i o i I b b I]", (json_int_t)id, entry->attempt,
+                                        entry->rank, json_text(entry->name), (int)entry->channel,
+                                        (json_int_t)range.size, !entry->last || state.is_closed,
+                                        entry->is_rotating, (json_int_t)range.start));
     }
     bool is_stalled = file_queue_is_late(index->writes) || file_queue_is_late(index->reads) ||
                       file_queue_is_late(index->rotating_writes);
-    return json_pack("{ss sI sb sb sb sb so}", "name", index->spec->name, "oldest",
+    return json_pack("{ss so so sI sb sb sb sb so}", "name", index->spec->name, "host",
+                     json_text(index->spec->host), "dir", json_text(index->dirs->own), "oldest",
                      (json_int_t)index->oldest_id, "more", id < index->next_id, "stalled",
                      is_stalled, "removed", has_removed, "failed", has_failed, "logs", logs);
 }

@@ -61,9 +61,10 @@ enum {
  * the part for each under its name. It is one of these:
  *
  *   "list": {NAME: the id to start from}, where a launcher that is not named starts from 0
- *     -> {"name", "oldest": id, "more": bool, "stalled": whether a disk is slow or hung,
- *         "removed": whether some of these logs have been, "failed": whether some lack output that
- *         could not be written, "logs": [[id, attempt, rank, name, channel, size, ended]]}
+ *     -> {"name", "host", "dir": its own, "oldest": id, "more": bool, "stalled": whether a disk is
+ *         slow or hung, "removed": whether some of these logs have been, "failed": whether some
+ *         lack output that could not be written,
+ *         "logs": [[id, attempt, rank, name, channel, size, ended, rotating, start in its file]]}
  *   "read": {NAME: [[id, offset, length]]}
  *     -> {"name", "data": [[id, offset, base64]]}
  *
