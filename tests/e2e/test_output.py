@@ -182,8 +182,9 @@ def test_a_full_or_read_only_state_dir_does_not_hold_up_the_console(box, unshare
     line = f"{mount} && exec {LONGBOAT} torchrun {box.script(FLOOD)} 10"
     job = box.run("sh -c", line, program=unshare)
     is_whole = job.paths[0].read_bytes() == flood_text(10)
-    assert is_whole and job.err.count("No space left on device") == len(job.err.splitlines())
-    assert len(job.err.splitlines()) == (options != "ro")
+    cause = "no state directory" if options == "ro" else "No space left on device"
+    assert is_whole and job.err.count(cause) == len(job.err.splitlines())
+    assert len(job.err.splitlines()) == 1
 
 
 @pytest.mark.parametrize("size", ["size=64k", "size=4k,nr_inodes=2"])
