@@ -347,10 +347,11 @@ static const char *describe_unseen_ranks(const struct log_reader *reader)
     }
     if (ranks.count == 0)
         return NULL;
-    const char *where = ranges_tidy(arena, strlist_join(arena, &nodes, ","));
+    const char *where = ranges_normalize(arena, strlist_join(arena, &nodes, ","));
     return arena_printf(
         arena, "%s ran in generation %s, but the logs are not here; run this on the host of %s%s",
-        format_ranks(arena, &ranks), ranges_tidy(arena, strlist_join(arena, &generations, ",")),
+        format_ranks(arena, &ranks),
+        ranges_normalize(arena, strlist_join(arena, &generations, ",")),
         nodes.count ? "node " : "each", nodes.count ? where : "");
 }
 
