@@ -84,8 +84,8 @@ void rank_status_fields(struct fields *fields, struct rank_status *rank)
     optional_text(fields, "role", &rank->role);
     optional_int(fields, "index", &rank->index);
     optional_int(fields, "pid", &rank->pid);
-    rank->state =
-        field_choice(fields, "state", (int)rank->state, rank_state_names, RANK_STATE_COUNT);
+    rank->state = (enum rank_state)field_choice(fields, "state", (int)rank->state, rank_state_names,
+                                                RANK_STATE_COUNT);
     optional_int(fields, "exit_code", &rank->exit_code);
     optional_int(fields, "signal", &rank->signal);
     optional_double(fields, "cpu_seconds", &rank->cpu_seconds);
@@ -132,7 +132,8 @@ void node_status_public_fields(struct fields *fields, struct node_status *node)
     optional_text(fields, "host", &node->host);
     optional_int(fields, "pid", &node->pid);
     optional_int(fields, "node_rank", &node->node_rank);
-    node->state = field_choice(fields, "state", (int)node->state, run_state_names, RUN_STATE_COUNT);
+    node->state = (enum run_state)field_choice(fields, "state", (int)node->state, run_state_names,
+                                               RUN_STATE_COUNT);
     optional_text(fields, "why", &node->why);
     optional_text(fields, "folder", &node->dir);
     optional_int(fields, "standbys_ready", &node->standbys_ready);

@@ -269,7 +269,7 @@ TEST(a_job_and_its_steps_keep_their_numbers_under_a_new_server_0)
     requests[W1].step = 7;
     restart_server_0();
     for (int member = W2; member >= W0; member--)
-        arrive(member, BARRIER_STEP);
+        arrive((enum member)member, BARRIER_STEP);
     expect("W0 step 8 of 3; W1 step 8 of 3; W2 step 8 of 3; ");
     assert_int_equal(replied_job, job);
 

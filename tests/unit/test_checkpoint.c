@@ -49,8 +49,10 @@ TEST(rows_under_every_rule_load_into_any_other_partitions_and_train_on_alike)
     for (enum sparse_rule_kind rule = 0; rule < SPARSE_RULE_COUNT; rule++) {
         check_round_trip(sparse_config(rule, 1 + pick(&seed, 20)), &seed);
         for (enum ctr_layout layout = CTR_FEATURE_VALUE; layout <= CTR_UNIT; layout++)
-            check_round_trip(ctr_table_config(layout, rule, (rule + layout) % SPARSE_RULE_COUNT),
-                             &seed);
+            check_round_trip(
+                ctr_table_config(layout, rule,
+                                 ((unsigned)rule + (unsigned)layout) % SPARSE_RULE_COUNT),
+                &seed);
     }
 }
 

@@ -20,8 +20,8 @@ static void summary_fields(struct fields *fields, struct job_status *status)
     optional_double(fields, "ended", &status->ended);
     optional_text(fields, "outcome", &status->outcome);
     optional_int(fields, "status", &status->exit_status);
-    status->state =
-        field_choice(fields, "state", (int)status->state, run_state_names, RUN_STATE_COUNT);
+    status->state = (enum run_state)field_choice(fields, "state", (int)status->state,
+                                                 run_state_names, RUN_STATE_COUNT);
     optional_int64(fields, "step", &status->step);
     optional_double(fields, "steps_per_second", &status->steps_per_second);
     optional_int(fields, "generation", &status->generation);

@@ -286,7 +286,8 @@ static struct sparse_rule read_rule_choice(struct fleet_desc_reader *reader, con
 {
     const json_t *choice = json_object_get(accessor, field);
     int kind = get_choice(reader, choice, "name", sparse_rules, fallback);
-    const char *block = sparse_rule_name(kind == SPARSE_STD_ADAGRAD ? SPARSE_ADAGRAD : kind);
+    const char *block =
+        sparse_rule_name(kind == SPARSE_STD_ADAGRAD ? SPARSE_ADAGRAD : (enum sparse_rule_kind)kind);
     return read_sparse_rule(reader, json_object_get(choice, block), kind);
 }
 
