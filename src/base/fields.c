@@ -199,7 +199,7 @@ void field_int64(struct fields *fields, const char *name, int64_t *value, int64_
         json_object_set_new(fields->object, name, json_integer(*value));
     if (!member.json && !member.yaml)
         return;
-    int64_t number;
+    int64_t number = 0;
     if (member_to_int64(member, &number) && number >= min && number <= max)
         *value = number;
     else

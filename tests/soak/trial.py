@@ -128,7 +128,10 @@ class Trial:
     def measure(self):
         coordinator = self.bed.coordinator()
         for node in self.bed.nodes:
-            role = "working" if node.attempt() else "idle"
+            attempt = node.attempt()
+            role = "working" if attempt else "idle"
+            if attempt and attempt["node_rank"] == 0 and self.bed.job.workload == "torch":
+                role += ", hosting the store"
             name = f"{node.name}.{node.lives} ({role}{', coordinating' * (node is coordinator)})"
             self.footprints[name].append(self.footprint_at_rest(node, self.footprints[name]))
 
