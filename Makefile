@@ -76,8 +76,9 @@ test-sanitized: packages-test sanitized-build .venv/has-test
 		ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --junitxml=build/sanitized.xml \
 		-m 'not ($(UNSANITIZED))' $(PYTEST_OPTIONS)
 
-# Under TSan: the threaded C tests, and the end-to-end tests of the launcher's threads.
-THREADED := $(patsubst %,tests/e2e/test_%.py,control gpu_faults hangs hung_disk logs metrics \
+# Under TSan: the threaded C tests, and the end-to-end tests of the launcher's threads. Those of
+# hung disks need threads with descriptors of their own, which TSan cannot follow.
+THREADED := $(patsubst %,tests/e2e/test_%.py,control gpu_faults hangs logs metrics \
 	output saving stack_reading status store)
 test-threads: packages-test all .venv/has-test
 	@$(call configure,build/tsan,$(SANITIZED) -Db_sanitize=thread)

@@ -9,6 +9,7 @@
 #include <stdalign.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <termios.h>
@@ -58,11 +59,27 @@ __attribute__((no_sanitize_address)) static int exec_child(void *argument)
     return STATUS_CANNOT_EXECUTE;
 }
 
-pid_t spawn(const struct spawn_request *request)
+static pid_t clone_child(struct spawn_args *args)
 {
     alignas(max_align_t) char stack[STACK_SIZE];
+#ifdef __SANITIZE_THREAD__ /* which takes any clone() for a fork, and resets its state in the \
+                              child */
+    struct spawn_args *shared =
+        mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    *shared = *args;
+    pid_t pid = clone(exec_child, stack + sizeof stack, CLONE_VFORK | SIGCHLD, shared);
+    *args = *shared;
+    munmap(shared, sizeof *shared);
+    return pid;
+#else
+    return clone(exec_child, stack + sizeof stack, CLONE_VM | CLONE_VFORK | SIGCHLD, args);
+#endif
+}
+
+pid_t spawn(const struct spawn_request *request)
+{
     struct spawn_args args = {.request = request, .parent = getpid()};
-    pid_t pid = clone(exec_child, stack + sizeof stack, CLONE_VM | CLONE_VFORK | SIGCHLD, &args);
+    pid_t pid = clone_child(&args);
     if (pid < 0 || !args.error_number)
         return pid;
     waitpid(pid, NULL, 0);
