@@ -32,23 +32,23 @@ shim = custom_target(
   ],
 )
 
-crash_files = custom_target(
-  output: 'crash_files.c',
-  depfile: 'crash_files.d',
+startup_files = custom_target(
+  output: 'startup_files.c',
+  depfile: 'startup_files.d',
   command: [
     find_program('../scripts/embed'),
-    meson.project_source_root() / 'python/crashes',
+    meson.project_source_root() / 'python/startup',
     '@OUTPUT@',
     '@DEPFILE@',
-    'supervise/failure/fault_handler.h',
-    'crash_file',
+    'supervise/startup.h',
+    'startup_file',
   ],
 )
 
 core = declare_dependency(
   link_with: static_library(
     'core',
-    [core_sources, shim, crash_files],
+    [core_sources, shim, startup_files],
     link_with: base_library,
     dependencies: headers,
   ),

@@ -1,7 +1,11 @@
 #include "job/common_options.h"
 
+#include "base/files.h"
 #include "base/text.h"
 #include "job/rdzv_options.h"
+
+#include <string.h>
+#include <sys/stat.h>
 
 enum {
     PAGER_TIMEOUT = 3600 * 1000,
@@ -56,6 +60,9 @@ const struct option_group common_options = {
     .title = "Longboat's options", .options = common_definitions, .tier = TIER_LONGBOAT};
 
 static const struct option_def recovery_definitions[] = {
+    {"state-dir", .kind = OPTION_PATH, .value = "DIR",
+     .help = "The checkpoint directory. A script that uses Hugging Face's Trainer or Lightning "
+             "then goes on from its last step with no edit. It is also longboat.State's default."},
     {"standby", .kind = OPTION_SWITCH,
      .help = "Keep a second Python beside each worker, with its packages imported, to take over at "
              "a restart."},
@@ -173,12 +180,28 @@ static bool read_console(struct job_spec *spec, const struct options *options, s
     return true;
 }
 
+static bool read_checkpoint_dir(struct job_spec *spec, const struct options *options,
+                                struct error *error)
+{
+    const struct option_value *dir = option(options, "state-dir");
+    struct stat status;
+    if (!dir->text)
+        return true;
+    if (strstr(dir->text, "://"))
+        return option_fail(dir, error, "a directory of a mounted file system");
+    if (text_is_blank(dir->text) || (stat(dir->text, &status) == 0 && !S_ISDIR(status.st_mode)))
+        return option_fail(dir, error, "a directory");
+    /* The script may change its working directory. */
+    spec->checkpoint_dir = path_absolute(spec->arena, dir->text);
+    return true;
+}
+
 bool common_options_read(struct job_spec *spec, const struct options *options, struct error *error)
 {
     spec->dry_run = option(options, "dry-run")->number;
     spec->metrics_endpoint = option(options, "metrics-port")->text;
     if (!read_lifecycle(spec, options, error) || !read_health(&spec->health, options, error) ||
-        !rdzv_read_options(spec, options, error))
+        !read_checkpoint_dir(spec, options, error) || !rdzv_read_options(spec, options, error))
         return false;
     return read_console(spec, options, error);
 }

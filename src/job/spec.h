@@ -127,6 +127,7 @@ struct job_spec {
     const char *log_dir;    /* NULL for none */
     bool log_names_collide; /* with those of another launcher in the same directory */
     const char *temp_dir;   /* removed with the job */
+    const char *checkpoint_dir; /* --state-dir as an absolute path, or NULL */
     struct strlist gpu_log; /* the GPUs whose use is sampled */
 
     struct lifecycle_config lifecycle;

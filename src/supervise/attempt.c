@@ -7,10 +7,10 @@
 #include "base/signals.h"
 #include "job/command.h"
 #include "supervise/failure/error_file.h"
-#include "supervise/failure/fault_handler.h"
 #include "supervise/output/log_index.h"
 #include "supervise/spawn.h"
 #include "supervise/standby/standbys.h"
+#include "supervise/startup.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -99,7 +99,7 @@ static bool start_worker(struct attempt *attempt, int local_rank, bool is_first)
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
     struct arena scratch = {0};
     struct env env = env_layer(&scratch, &attempt->shared, &plan->variables);
-    fault_handler_protect(supervisor, &env);
+    startup_add_hooks(supervisor, &env);
     struct worker_process process = supervisor->standbys
                                         ? standbys_start_worker(supervisor->standbys, plan, &env)
                                         : spawn_worker(supervisor, plan, &env, NULL, 0);

@@ -53,7 +53,7 @@ def skip_sigterm_backtrace() -> None:
 def restore_fault_handler() -> None:
     """Paddle has replaced it. Enabled again, it passes a signal on to Paddle's after its dump.
 
-    Without standbys, python/crashes does this while Paddle is imported. Here it must come after
+    Without standbys, python/startup does this while Paddle is imported. Here it must come after
     skip_sigterm_backtrace(), which recognises Paddle's handler by its being on SIGILL too.
     """
     import faulthandler

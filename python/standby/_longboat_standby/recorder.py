@@ -50,6 +50,11 @@ class Recorder:
         self.writer.add_modules([entry for entry in entries.items() if entry[0] not in self.names])
         self.names.update(entries)
 
+    def preloaded_module(self, name: str) -> object:
+        """For python/startup, which cannot see such a module load."""
+        packages = self.module_cache.hidden.values() if self.module_cache else ()
+        return next((p.modules[name] for p in packages if name in p.modules), None)
+
     def recording(self) -> bool:
         return not self.broken and os.getpid() == self.pid
 

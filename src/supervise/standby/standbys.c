@@ -10,6 +10,7 @@
 #include "supervise/memory.h"
 #include "supervise/proctree.h"
 #include "supervise/standby/shim.h"
+#include "supervise/startup.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -181,6 +182,7 @@ static void start_standby(struct standby_slot *slot, const struct plan *plan,
     struct shim *standby = slot->standby;
     struct env own = plan_variables(&arena, plan, worker);
     struct env env = env_layer(&arena, &plan->spec->inherited, &own);
+    startup_add_hooks(slot->standbys->supervisor, &env);
     standby->on_message = on_standby_message;
     if (shim_start(standby, slot->standbys->supervisor, worker, &env, SHIM_STANDBY)) {
         set_oom_score(standby->process.pid, true);

@@ -1,9 +1,5 @@
-"""Keeps Python's fault handler in front of Paddle's, which shows no Python line.
+"""Keeps Python's fault handler in front of Paddle's, which shows no Python line."""
 
-Workers import this as sitecustomize. Any Python can run it, and it leaves no trace but its finder.
-"""
-
-import os
 import sys
 
 
@@ -31,19 +27,5 @@ class Finder:
         return getattr(sys.modules[self.core].__spec__, "_initializing", False)
 
 
-def begin():  # type: () -> None
-    here = os.path.dirname(__file__)
-    sys.path[:] = [directory for directory in sys.path if directory != here]
-    sys.path_importer_cache.pop(here, None)
-    directories = os.environ.pop("PYTHONPATH", "").split(os.pathsep)
-    rest = [directory for directory in directories if os.path.abspath(directory) != here]
-    if rest:
-        os.environ["PYTHONPATH"] = os.pathsep.join(rest)
-    if hasattr(sys, "implementation"):  # Python 2 has other finders, and no fault handler
-        sys.meta_path.insert(0, Finder())
-
-
-begin()
-# The real sitecustomize takes this one's place. If there is none, site expects this ImportError.
-itself = sys.modules.pop("sitecustomize")
-__import__("sitecustomize")
+def install():  # type: () -> None
+    sys.meta_path.insert(0, Finder())
