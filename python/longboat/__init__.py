@@ -1,7 +1,8 @@
 """Longboat starts distributed training jobs, keeps them alive and serves their sparse parameters.
 
-`python -m longboat` is the launcher. `heartbeat()` and `section()` report progress to it, `Fleet`
-is the parameter server's API, and `longboat.config` reads a submitted job's config.yaml.
+`python -m longboat` is the launcher. `State` keeps the training state over failures, `heartbeat()`
+and `section()` report progress, `Fleet` is the parameter server's API, and `longboat.config` reads
+a submitted job's config.yaml.
 """
 
 import importlib
@@ -13,6 +14,7 @@ from longboat._heartbeat import heartbeat, section
 if TYPE_CHECKING:
     from longboat._library import FleetError, FleetTimeout, InvalidRequest, TableFull
     from longboat.fleet import Fleet, Resumed
+    from longboat.state import InvalidState, State, StateError
     from longboat.tables import DenseTable, SparseTable
     from longboat.tickets import Ticket
 
@@ -22,8 +24,11 @@ __all__ = [
     "FleetError",
     "FleetTimeout",
     "InvalidRequest",
+    "InvalidState",
     "Resumed",
     "SparseTable",
+    "State",
+    "StateError",
     "TableFull",
     "Ticket",
     "heartbeat",
@@ -41,6 +46,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("longboat._library").library.lb_version().decode()
     if name not in __all__:
         raise AttributeError(f"module 'longboat' has no attribute {name!r}")
+    if "State" in name:
+        return getattr(importlib.import_module("longboat.state"), name)
     modules = (
         importlib.import_module(f"longboat.{each}") for each in ("_library", "fleet", "tables")
     )

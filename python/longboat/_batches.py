@@ -1,0 +1,232 @@
+"""The position in a script's calls of batches().
+
+A restarted script makes its calls again. Those that had finished give no batches, and the one that
+was under way goes on. A call is known by its place in the script, and by its turn there."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import weakref
+from numbers import Integral
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, Callable, Iterator
+
+from longboat._epoch import Epoch
+from longboat._state_native import InvalidState
+
+if TYPE_CHECKING:
+    from longboat._state_keeper import Keeper
+
+ADVICE = "loop over `range(state.epoch, epochs)`, or make one call of batches() for all epochs"
+
+
+@functools.lru_cache(maxsize=256)
+def _loop_variables(code: CodeType, offset: int) -> list[str]:
+    """Of the `for` statements around an instruction, outermost first."""
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    names = []
+    for index, each in enumerate(instructions):
+        if each.opname == "FOR_ITER" and each.offset < offset < each.argval:
+            store = next(x for x in instructions[index:] if x.opname.startswith("STORE_"))
+            names.append(store.argval if isinstance(store.argval, str) else store.argval[0])
+    return names
+
+
+class Call:
+    """Where the script is calling from, and how far its loops have come."""
+
+    def __init__(self, frame: FrameType | None) -> None:
+        self.place = ""
+        self.counters: list[int] = []
+        while frame:
+            module = frame.f_globals.get("__name__", "")
+            if not module.startswith(("_longboat_standby", "runpy", "sitecustomize")):
+                self.place += f"{frame.f_code.co_name}:{frame.f_lineno} "
+                names = _loop_variables(frame.f_code, frame.f_lasti)
+                values = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
+                self.counters[:0] = [int(each) for each in values if isinstance(each, Integral)]
+            frame = frame.f_back
+
+
+class _Site:
+    """A place in the script that calls batches()."""
+
+    def __init__(self, place: str = "", epoch: int = 0) -> None:
+        self.place = place
+        self.calls = 0  # that have begun
+        self.counters: list[int] = []  # at the last of them
+        self.is_rising = True  # whether they were higher than at the one before
+        self.first_epoch = self.epoch = epoch  # of that call, and the one under way or next
+        self.has_commits = False
+        self.carried: dict[str, Any] | None = None
+
+
+class Batches:
+    def __init__(self) -> None:
+        self.keeper: Keeper
+        self.sites: list[_Site] = []
+        self.main = 0  # the site whose epoch the State shows
+        self.active: _Site | None = None
+        self.current: Epoch | None = None
+        self.has_begun_step = False  # a batch has been handed out since the last commit
+        self._nested = 0
+        self._places: dict[str, int] = {}  # the sites that this process has reached
+        self._loaders: dict[int, Callable[[], Any]] = {}
+        # While a restarted script has not yet come to where it was:
+        self._to_pass: dict[int, int] = {}  # calls, by site
+        self._resume: tuple[int, Any] | None = None
+        self._rewind: Callable[[], bool] | None = None
+        self._restored_sites: set[int] = set()  # whose loaders are as the script made them
+        self._is_resized = self._is_new_rank = False
+
+    @property
+    def epoch(self) -> int:
+        if self.active:
+            return self.active.epoch
+        return self.sites[self.main].epoch if self.sites else 0
+
+    def position(self) -> dict[str, Any]:
+        under_way = self._resume
+        if self.active and self.current:
+            under_way = self.sites.index(self.active), self.current.position()
+        return {"sites": [vars(each) for each in self.sites], "main": self.main, "epoch": under_way}
+
+    def restore(self, position: dict[str, Any], is_resized: bool, is_new_rank: bool) -> None:
+        self.main, self._resume = position["main"], position["epoch"]
+        self._is_resized, self._is_new_rank = is_resized, is_new_rank
+        for index, saved in enumerate(position["sites"]):
+            self.sites.append(_Site())
+            vars(self.sites[-1]).update(saved)
+            self._to_pass[index] = saved["calls"]
+            self._restored_sites.add(index)
+
+    def before_commit(self) -> bool:
+        """False if the script is only repeating a commit that followed a finished call."""
+        if self._nested:
+            raise InvalidState(
+                "commit() was called inside two loops over batches(), and only the outer one has a "
+                "position; zip the loaders in one iterable, or iterate over the inner one directly"
+            )
+        if self._rewind and self._rewind():
+            return False
+        if self._rewind and (self._resume or self._to_pass.get(self.main)):
+            raise self._changed_too_early()
+        self._rewind = None
+        if self.active:
+            self.active.has_commits = True
+            self.main = self.sites.index(self.active)
+        self.has_begun_step = False
+        return True
+
+    def _changed_too_early(self) -> InvalidState:
+        return InvalidState(
+            "the script changed its restored tensors between calls of batches() that it had "
+            f"finished before the restart; skip that code by `state.step`, or {ADVICE}"
+        )
+
+    def _site_of(self, call: Call, loader: Any) -> int:
+        if call.place not in self._places:
+            saved = [index for index, each in enumerate(self.sites) if each.place == call.place]
+            # An edit moves the lines, but keeps the order.
+            index = saved[0] if saved else max(self._places.values(), default=-1) + 1
+            if index == len(self.sites):
+                same = [
+                    self.sites[i].epoch for i, each in self._loaders.items() if each() is loader
+                ]
+                self.sites.append(_Site(call.place, max(same, default=0)))
+            self._places[call.place] = index
+            self.sites[index].place = call.place
+        index = self._places[call.place]
+        try:
+            self._loaders[index] = weakref.ref(loader)
+        except TypeError:
+            self._loaders[index] = lambda: loader
+        return index
+
+    def _turns_left(self, index: int, call: Call) -> int:
+        """How many calls from this site had begun, from this one on."""
+        site, left = self.sites[index], self._to_pass.get(index, 0)
+        if left and call.counters and len(call.counters) == len(site.counters):
+            # The script's own loop may start where it left off.
+            if call.counters == site.counters:
+                left = 1
+            elif call.counters > site.counters and site.is_rising:
+                left = 0
+        self._to_pass[index] = max(left - 1, 0)
+        return left
+
+    def run(self, call: Call, loader: Any, epochs: int) -> Iterator[Any]:
+        if self.active:
+            yield from self._run_nested(loader, epochs)
+            return
+        index = self._site_of(call, loader)
+        site, left = self.sites[index], self._turns_left(index, call)
+        is_resumed = left == 1 and self._resume is not None and self._resume[0] == index
+        if left and not is_resumed:
+            self._rewind = self._rewind or self.keeper.remember()
+            if not site.has_commits and index != self.main:  # an evaluation, say
+                yield from self._run_nested(loader, epochs)
+            return
+        saved = self._arrive(index, is_resumed)
+        if not is_resumed:
+            site.is_rising = not site.calls or call.counters > site.counters
+            site.calls, site.counters, site.first_epoch = site.calls + 1, call.counters, site.epoch
+        self.active = site
+        try:
+            yield from self._run_epochs(site, loader, epochs, saved)
+        finally:
+            if self.current:  # the script has left the loop
+                site.epoch, site.carried = site.epoch + 1, self.current.carry()
+            self.active = self.current = None
+        self.has_begun_step = False
+        if self.keeper.core:
+            self.keeper.keep_last(is_between_steps=True)
+
+    def _arrive(self, index: int, is_resumed: bool) -> Any:
+        """The script is where it was, or beyond. Returns the saved position in this epoch."""
+        if self._rewind and not self._rewind():
+            raise self._changed_too_early()
+        self._rewind = None
+        resume, self._resume = self._resume, None
+        if resume and is_resumed:
+            self.keeper.rewind_generators()  # the script's set-up has drawn again
+            self._to_pass.clear()
+            return resume[1]
+        if resume and resume[1]["done"] != resume[1]["size"]:
+            raise InvalidState(
+                f"the saved state is in the middle of epoch {self.sites[resume[0]].epoch}, and the "
+                f"script has gone on to a later call of batches(); {ADVICE}"
+            )
+        if resume:
+            self.sites[resume[0]].epoch += 1
+        return None
+
+    def _run_epochs(self, site: _Site, loader: Any, epochs: int, saved: Any) -> Iterator[Any]:
+        while site.epoch < site.first_epoch + epochs:
+            index = self.sites.index(site)
+            self.current = Epoch(
+                loader,
+                site.epoch,
+                saved,
+                carried=site.carried if index in self._restored_sites else None,
+                is_resized=self._is_resized and index in self._restored_sites,
+                is_new_rank=self._is_new_rank,
+            )
+            self._restored_sites.discard(index)
+            saved = site.carried = None
+            for batch in self.current:
+                self.has_begun_step = True
+                yield batch
+            site.epoch += 1
+            if site.epoch == site.first_epoch + epochs:
+                site.carried = self.current.carry()
+            self.current = None
+
+    def _run_nested(self, loader: Any, epochs: int) -> Iterator[Any]:
+        self._nested += 1
+        try:
+            for _ in range(epochs):
+                yield from loader
+        finally:
+            self._nested -= 1

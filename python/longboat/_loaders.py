@@ -1,0 +1,234 @@
+"""The insides of PyTorch's and Paddle's DataLoader, as far as resuming needs them."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import sys
+import weakref
+from typing import Any, Iterator
+
+import numpy as np
+
+from longboat import _generators
+from longboat._state_native import InvalidState
+
+# Wrappers that pass on each batch of one loader, and the attribute that holds it.
+_WRAPPERS = {"DataLoaderShard": "base_dataloader", "tqdm": "iterable"}
+_INNER_SAMPLERS = ("batch_sampler", "sampler")
+
+
+class Loader:
+    """A DataLoader."""
+
+    seeds_from: str  # the global generator that gives its workers their seeds
+    sampler_of_iterator: str
+
+    def __init__(self, loader: Any, is_indexed: bool) -> None:
+        self.loader, self.is_indexed = loader, is_indexed
+        self.attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
+
+    @property
+    def sampler(self) -> Any:
+        """It gives the indices of each batch."""
+        return getattr(self.loader, self.attribute)
+
+    def samplers(self) -> list[Any]:
+        found = [self.sampler]
+        for each in found:
+            inner = (getattr(each, name, None) for name in _INNER_SAMPLERS)
+            found += [x for x in inner if x is not None and not any(x is y for y in found)]
+        return found
+
+    def _number(self, *names: str) -> Any:
+        values = (getattr(each, name, None) for each in self.samplers() for name in names)
+        return next((value for value in values if isinstance(value, int)), None)
+
+    def rank(self) -> int | None:
+        return self._number("rank", "local_rank", "process_index")  # type: ignore[no-any-return]
+
+    def stride(self) -> int | None:
+        """The samples that all ranks take from a shared order in each step, if they share one."""
+        ranks = self._number("num_replicas", "nranks", "num_processes")
+        if ranks and self._number("split_batches"):
+            ranks = 1
+        return ranks and ranks * (self._number("batch_size") or 1)  # type: ignore[no-any-return]
+
+    def has_workers(self) -> bool:
+        return getattr(self.loader, "_iterator", None) is not None
+
+    def needs_seeds(self) -> bool:
+        """An iterable dataset is read again from its start, so new workers draw as the old did."""
+        names = ("persistent_workers", "_persistent_workers")
+        is_persistent = any(getattr(self.loader, name, False) for name in names)
+        return bool(self.loader.num_workers) and (self.is_indexed or is_persistent)
+
+    @contextlib.contextmanager
+    def reading(self, indices: Any) -> Iterator[None]:
+        """Iterators that are made or reset meanwhile read `indices` in place of the sampler."""
+        sampler = self.sampler
+        self._set_sampler(indices)
+        try:
+            yield
+        finally:
+            self._set_sampler(sampler)
+
+    def _set_sampler(self, sampler: Any) -> None:
+        vars(self.loader)[self.attribute] = sampler
+        if self.has_workers():
+            setattr(self.loader._iterator, self.sampler_of_iterator, sampler)
+
+    def iterate(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+
+class _TorchLoader(Loader):
+    seeds_from = "torch"
+    sampler_of_iterator = "_index_sampler"
+
+
+class _PaddleLoader(Loader):
+    seeds_from = "numpy"
+    sampler_of_iterator = "_batch_sampler"
+
+    def iterate(self) -> Iterator[Any]:
+        """With no workers it would read ahead in a thread, which races the script for draws."""
+        if self.loader.num_workers:
+            return iter(self.loader)
+        parts = sys.modules["paddle.io.dataloader.dataloader_iter"]
+        collate = self.loader.collate_fn or parts.default_collate_fn
+        loader = self.loader
+        fetcher = parts._DatasetKind.create_fetcher(
+            loader.dataset_kind, loader.dataset, True, collate, loader.drop_last
+        )
+
+        def load(indices: Any) -> Any:
+            arrays, structure = parts._flatten_batch(fetcher.fetch(indices))
+            tensors = [parts.paddle.to_tensor(each, place=loader.places[0]) for each in arrays]
+            return parts._restore_batch(tensors, structure)
+
+        return map(load, self.sampler)
+
+
+def find(loader: Any) -> Loader | None:
+    """None if it is no DataLoader, or iterates in a way of its own."""
+    for kind in type(loader).__mro__:
+        if kind.__name__ in _WRAPPERS and hasattr(loader, _WRAPPERS[kind.__name__]):
+            return find(getattr(loader, _WRAPPERS[kind.__name__]))
+    data = sys.modules.get("torch.utils.data")
+    if data and isinstance(loader, data.DataLoader):
+        if loader.num_workers and not getattr(loader, "in_order", True):
+            raise InvalidState("batches() cannot resume a DataLoader with in_order=False; drop it")
+        if type(loader).__iter__ is data.DataLoader.__iter__:
+            return _TorchLoader(loader, not isinstance(loader.dataset, data.IterableDataset))
+    data = sys.modules.get("paddle.io")
+    is_paddles = data and getattr(type(loader), "__iter__", None) is data.DataLoader.__iter__
+    if data and is_paddles and loader.batch_sampler is not None:
+        return _PaddleLoader(loader, not isinstance(loader.dataset, data.IterableDataset))
+    return None
+
+
+def length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, ValueError, NotImplementedError):
+        return None
+
+
+def set_epoch(loader: Any, inner: Loader | None, epoch: int) -> None:
+    found = [loader, *(inner.samplers() if inner else ())]
+    for each in found:
+        parts = (getattr(each, name, None) for name in (*_INNER_SAMPLERS, "dataset", "loader"))
+        found += [x for x in parts if x is not None and not any(x is y for y in found)]
+    for each in found:
+        if callable(getattr(each, "set_epoch", None)):
+            each.set_epoch(epoch)
+
+
+def _is_stock(sampler: Any) -> bool:
+    return type(sampler).__module__.startswith(("torch.", "paddle.", "accelerate.", "builtins"))
+
+
+def draws_only_at_start(sampler: Any) -> bool:
+    inner = (getattr(sampler, name, None) for name in _INNER_SAMPLERS)
+    is_plain = sampler is None or (_is_stock(sampler) and type(sampler).__name__ != "generator")
+    return is_plain and (sampler is None or all(map(draws_only_at_start, inner)))
+
+
+# The attributes of the script's own samplers when they were first seen.
+_first_seen: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+def _plain_copy(value: Any, depth: int = 0) -> Any:
+    """Of numbers and of containers of them. Anything else raises TypeError."""
+    if value is None or isinstance(value, (int, float, str, np.number)):
+        return value
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.copy()
+    if type(value) in (list, tuple) and depth < 3:
+        if set(map(type, value)) <= {int}:
+            return copy.copy(value)
+        return type(value)(_plain_copy(each, depth + 1) for each in value)
+    if isinstance(value, dict) and depth < 3:
+        return {_plain_copy(key): _plain_copy(each, depth + 1) for key, each in value.items()}
+    raise TypeError
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    try:
+        return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
+    except ValueError:  # it holds arrays
+        return False
+
+
+def changes(inner: Loader | None) -> dict[int, Any]:
+    """What samplers carry from one epoch to the next, such as a list that they shuffle in place."""
+    found: dict[int, Any] = {}
+    for index, sampler in enumerate(inner.samplers() if inner else ()):
+        if _is_stock(sampler) or not hasattr(sampler, "__dict__") or not sampler.__hash__:
+            continue
+        now = {}
+        for name, value in vars(sampler).items():
+            with contextlib.suppress(TypeError):
+                now[name] = _plain_copy(value)
+        first = _first_seen.setdefault(sampler, now)
+        if now is not first:
+            found[index] = {k: v for k, v in now.items() if not _is_same(v, first.get(k))}
+    return found
+
+
+def put_back(inner: Loader | None, saved: dict[int, Any]) -> None:
+    changes(inner)
+    for index, sampler in enumerate(inner.samplers() if inner else ()):
+        for name, value in saved.get(index, {}).items():
+            setattr(sampler, name, _plain_copy(value))
+
+
+class Seeded:
+    """A batch's indices on their way to a worker process, which seeds itself on receiving them.
+
+    A batch then gets the same random numbers whichever worker loads it, after whichever others."""
+
+    def __init__(self, indices: Any, seed: int, epoch: int) -> None:
+        self.arguments = indices, seed, epoch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_worker, self.arguments
+
+
+_worker_epoch: int | None = None
+_worker_generators: dict[str, _generators.Generator] = {}
+
+
+def _seed_worker(indices: Any, seed: int, epoch: int) -> Any:
+    global _worker_epoch, _worker_generators
+    if epoch != _worker_epoch:
+        modules = filter(None, map(sys.modules.get, ("torch.utils.data", "paddle.io")))
+        dataset = next(info for each in modules if (info := each.get_worker_info())).dataset
+        if _worker_epoch is not None:  # persistent workers have their own copies of the dataset
+            set_epoch(dataset, None, epoch)
+        _worker_epoch = epoch
+        _worker_generators = {**_generators.held_by(dataset), **_generators.on_host()}
+    for name, generator in _worker_generators.items():
+        generator.seed(_generators.seed_from(seed, name))
+    return indices
