@@ -4,6 +4,7 @@ package = python.get_install_dir(pure: false) / 'longboat'
 python.install_sources(
   'longboat/__init__.py',
   'longboat/__main__.py',
+  'longboat/_attributes.py',
   'longboat/_batches.py',
   'longboat/_epoch.py',
   'longboat/_generators.py',

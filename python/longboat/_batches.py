@@ -58,7 +58,9 @@ class _Site:
         self.counters: list[int] = []  # at the last of them
         self.is_rising = True  # whether they were higher than at the one before
         self.first_epoch = self.epoch = epoch  # of that call, and the one under way or next
-        self.has_commits = False
+        self.epochs = 0  # that it asked for
+        self.trains = False
+        self.made_with: int | None = None  # see Epoch
         self.carried: dict[str, Any] | None = None
 
 
@@ -70,6 +72,7 @@ class Batches:
         self.active: _Site | None = None
         self.current: Epoch | None = None
         self.has_begun_step = False  # a batch has been handed out since the last commit
+        self.was_epoch_read = False
         self._nested = 0
         self._places: dict[str, int] = {}  # the sites that this process has reached
         self._loaders: dict[int, Callable[[], Any]] = {}
@@ -82,6 +85,7 @@ class Batches:
 
     @property
     def epoch(self) -> int:
+        self.was_epoch_read = True
         if self.active:
             return self.active.epoch
         return self.sites[self.main].epoch if self.sites else 0
@@ -114,10 +118,13 @@ class Batches:
             raise self._changed_too_early()
         self._rewind = None
         if self.active:
-            self.active.has_commits = True
-            self.main = self.sites.index(self.active)
+            self._mark_as_training(self.active)
         self.has_begun_step = False
         return True
+
+    def _mark_as_training(self, site: _Site) -> None:
+        site.trains = True
+        self.main = self.sites.index(site)
 
     def _changed_too_early(self) -> InvalidState:
         return InvalidState(
@@ -163,21 +170,32 @@ class Batches:
         index = self._site_of(call, loader)
         site, left = self.sites[index], self._turns_left(index, call)
         is_resumed = left == 1 and self._resume is not None and self._resume[0] == index
+        if (
+            is_resumed
+            and self.was_epoch_read
+            and epochs == site.first_epoch + site.epochs - site.epoch
+        ):
+            site.first_epoch = site.epoch  # it asks for the epochs that are left
+        elif left == 1 and not self._resume and epochs > site.epochs:
+            is_resumed = True  # the script has been given more epochs
         if left and not is_resumed:
             self._rewind = self._rewind or self.keeper.remember()
-            if not site.has_commits and index != self.main:  # an evaluation, say
+            if not site.trains and index != self.main:  # an evaluation, say
                 yield from self._run_nested(loader, epochs)
             return
         saved = self._arrive(index, is_resumed)
         if not is_resumed:
             site.is_rising = not site.calls or call.counters > site.counters
             site.calls, site.counters, site.first_epoch = site.calls + 1, call.counters, site.epoch
-        self.active = site
+        self.active, site.epochs = site, epochs
+        had_stepped = self.keeper.has_stepped
         try:
             yield from self._run_epochs(site, loader, epochs, saved)
         finally:
             if self.current:  # the script has left the loop
-                site.epoch, site.carried = site.epoch + 1, self.current.carry()
+                site.epoch, site.carried = site.epoch + 1, self.current.carry(site.made_with)
+            if self.keeper.has_stepped and not had_stepped:
+                self._mark_as_training(site)
             self.active = self.current = None
         self.has_begun_step = False
         if self.keeper.core:
@@ -214,13 +232,14 @@ class Batches:
                 is_new_rank=self._is_new_rank,
             )
             self._restored_sites.discard(index)
+            site.made_with = site.made_with or self.current.made_with
             saved = site.carried = None
             for batch in self.current:
                 self.has_begun_step = True
                 yield batch
             site.epoch += 1
             if site.epoch == site.first_epoch + epochs:
-                site.carried = self.current.carry()
+                site.carried = self.current.carry(site.made_with)
             self.current = None
 
     def _run_nested(self, loader: Any, epochs: int) -> Iterator[Any]:

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Callable, Iterable, Iterator
 
-from longboat import _generators, _loaders
+from longboat import _attributes, _generators, _loaders
 from longboat._generators import get_states, seed_from, set_states
 from longboat._state_encoder import loader_of
 from longboat._state_native import InvalidState
@@ -122,17 +122,22 @@ class Epoch:
         self.seeded_from: dict[str, int] = saved["seeded_from"] if saved else {}
         self.sampler_seeded_from: dict[str, int] = saved["sampler_seeded_from"] if saved else {}
         self.had_workers = bool(self.inner and self.inner.has_workers())
+        self.parts = [] if loader_of(loader) else _loaders.own_parts(loader, self.inner)
         now = get_states(_generators.on_host_and_devices())
         before = saved or carried
+        self.made_with = seed_from(get_states(self.own))
         if before:
             self.had_workers = before["had_workers"]
-            set_states(self.own, before["own_start"])
-            _loaders.put_back(self.inner, before["samplers"])
-        self.start = saved["start"] if saved else get_states(_generators.on_host())
+            # The script may have seeded the loader for this epoch.
+            if saved or self.made_with == before["made_with"]:
+                set_states(self.own, before["own_start"])
+            # Lists may hold the samples that the rank had at another world size.
+            _attributes.put_back(self.parts, before["attributes"], only_numbers=is_resized)
+        self.start = (
+            saved["start"] if saved and not is_new_rank else get_states(_generators.on_host())
+        )
         self.own_start = get_states(self.own)
-        self.samplers = _loaders.changes(self.inner)
-        if saved and is_new_rank:
-            self.start = get_states(_generators.on_host())
+        self.attributes = _attributes.changes(self.parts)
         if saved:
             set_states(_generators.on_host(), self.start)
         # A loader's own state is for the share of the data that its rank had.
@@ -233,16 +238,17 @@ class Epoch:
             "seeded_from": dict(self.seeded_from),
             "sampler_seeded_from": dict(self.sampler_seeded_from),
             "had_workers": self.had_workers,
-            "samplers": self.samplers,
+            "attributes": self.attributes,
             **self._loader_state(),
         }
 
-    def carry(self) -> dict[str, Any]:
-        """What this epoch leaves in the loader for the next."""
+    def carry(self, made_with: int | None) -> dict[str, Any]:
+        """What this epoch leaves in the loader for the next. `made_with` is the first epoch's."""
         return {
+            "made_with": made_with,
             "own_start": get_states(self.own),
             "had_workers": bool(self.inner and self.inner.has_workers()),
-            "samplers": _loaders.changes(self.inner),
+            "attributes": _attributes.changes(self.parts),
             **self._loader_state(),
         }
 

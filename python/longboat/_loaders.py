@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import sys
-import weakref
 from typing import Any, Iterator
-
-import numpy as np
 
 from longboat import _generators
 from longboat._state_native import InvalidState
@@ -128,6 +124,14 @@ def find(loader: Any) -> Loader | None:
     return None
 
 
+def own_parts(loader: Any, inner: Loader | None) -> list[Any]:
+    """The script's own objects that decide the order of the samples."""
+    parts = (
+        [loader] if not inner else inner.samplers() if inner.is_indexed else [inner.loader.dataset]
+    )
+    return [each for each in parts if not is_stock(each)]
+
+
 def length(loader: Any) -> int | None:
     try:
         return len(loader)
@@ -145,63 +149,14 @@ def set_epoch(loader: Any, inner: Loader | None, epoch: int) -> None:
             each.set_epoch(epoch)
 
 
-def _is_stock(sampler: Any) -> bool:
+def is_stock(sampler: Any) -> bool:
     return type(sampler).__module__.startswith(("torch.", "paddle.", "accelerate.", "builtins"))
 
 
 def draws_only_at_start(sampler: Any) -> bool:
-    inner = (getattr(sampler, name, None) for name in _INNER_SAMPLERS)
-    is_plain = sampler is None or (_is_stock(sampler) and type(sampler).__name__ != "generator")
-    return is_plain and (sampler is None or all(map(draws_only_at_start, inner)))
-
-
-# The attributes of the script's own samplers when they were first seen.
-_first_seen: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
-
-
-def _plain_copy(value: Any, depth: int = 0) -> Any:
-    """Of numbers and of containers of them. Anything else raises TypeError."""
-    if value is None or isinstance(value, (int, float, str, np.number)):
-        return value
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.copy()
-    if type(value) in (list, tuple) and depth < 3:
-        if set(map(type, value)) <= {int}:
-            return copy.copy(value)
-        return type(value)(_plain_copy(each, depth + 1) for each in value)
-    if isinstance(value, dict) and depth < 3:
-        return {_plain_copy(key): _plain_copy(each, depth + 1) for key, each in value.items()}
-    raise TypeError
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    try:
-        return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
-    except ValueError:  # it holds arrays
-        return False
-
-
-def changes(inner: Loader | None) -> dict[int, Any]:
-    """What samplers carry from one epoch to the next, such as a list that they shuffle in place."""
-    found: dict[int, Any] = {}
-    for index, sampler in enumerate(inner.samplers() if inner else ()):
-        if _is_stock(sampler) or not hasattr(sampler, "__dict__") or not sampler.__hash__:
-            continue
-        now = {}
-        for name, value in vars(sampler).items():
-            with contextlib.suppress(TypeError):
-                now[name] = _plain_copy(value)
-        first = _first_seen.setdefault(sampler, now)
-        if now is not first:
-            found[index] = {k: v for k, v in now.items() if not _is_same(v, first.get(k))}
-    return found
-
-
-def put_back(inner: Loader | None, saved: dict[int, Any]) -> None:
-    changes(inner)
-    for index, sampler in enumerate(inner.samplers() if inner else ()):
-        for name, value in saved.get(index, {}).items():
-            setattr(sampler, name, _plain_copy(value))
+    inner = [each for name in _INNER_SAMPLERS if (each := getattr(sampler, name, None)) is not None]
+    is_plain = is_stock(sampler) and not isinstance(sampler, Iterator)
+    return is_plain and all(map(draws_only_at_start, inner))
 
 
 class Seeded:

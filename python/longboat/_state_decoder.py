@@ -188,12 +188,13 @@ class Decoder:
         if isinstance(live, base) and name.endswith(f".{type(live).__qualname__}"):
             return type(live)
         if name not in self._classes:
-            level = [base]
+            level, found = [base], []
             while level:
                 level = [each for parent in level for each in type.__subclasses__(parent)]
-                self._classes.update({name: each for each in level if _is_named(each, name)})
-        if not issubclass(self._classes.get(name, type(None)), base) or name not in self._classes:
-            raise Misfit(f"{path} is a {name} there, a class that the script has not defined yet")
+                found += [each for each in level if _is_named(each, name)]
+            if not found:
+                raise Misfit(f"{path} is a {name} there, which the script has not defined yet")
+            self._classes[name] = found[-1]
         return self._classes[name]
 
     def _enum(self, node: Node, live: Any, path: str) -> Later:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
-import operator
 import os
 import sys
 import threading
@@ -15,8 +14,8 @@ from typing import Any, Callable
 from longboat import _generators
 from longboat._state_decoder import Decoder, Later, Misfit, Rewinder, misfit
 from longboat._state_encoder import Encoder
-from longboat._state_native import Core, InvalidState, Layout, Saved, StateError
-from longboat._state_tensors import Entry, Fingerprint, Framework, Group, NumPy
+from longboat._state_native import ANY_RANK, Core, InvalidState, Layout, Saved, StateError
+from longboat._state_tensors import Entry, Fingerprint, Framework, Group, NumPy, are_same
 
 FORMAT = 1
 
@@ -36,9 +35,9 @@ class _Part:
         self.seconds = [0.0, 0.0]  # of the last two times, since one may have filled a cache
 
     def encode(self) -> None:
-        start = time.perf_counter()
+        start = time.thread_time()
         self.tree = self.encoder.run(self._encode)
-        self.seconds = [self.seconds[1], time.perf_counter() - start]
+        self.seconds = [self.seconds[1], time.thread_time() - start]
         self.is_stale = False
 
 
@@ -55,12 +54,14 @@ class Keeper:
         self.frameworks: list[Framework] = [NumPy()]
         self.at_once: set[str] = set()  # tensors that have changed during their copy
         self.parts = {name: self._part(name) for name in objects}
-        self.position = self._new_part(lambda encoder: encoder.encode(position(), "$data"), False)
+        self.position = self._new_part(
+            lambda encoder: encoder.encode(position(), "$data", ANY_RANK), False
+        )
         self.steps: dict[str, _Part] = {}
         self.generators: _generators.States = {}
         self.checking_thread: int | None = None
         self.is_kept = True
-        self._has_committed = self._has_stepped = False
+        self._has_committed = self.has_stepped = False
         self._committed_at = time.perf_counter()
         self._roles: list[dict[int, int]] = []
         self._at_once_count = 0
@@ -104,6 +105,7 @@ class Keeper:
         self._add_frameworks()
         for part in self.parts.values():
             part.encode()
+            part.seconds = [0.0, 0.0]
         self._initial = self._layouts()
 
     def check(self, name: str, value: Any) -> None:
@@ -218,7 +220,7 @@ class Keeper:
         objects = dict(self.objects)
 
         def rewind() -> bool:
-            if self._has_stepped or _has_changed(fingerprints):
+            if self.has_stepped or _has_changed(fingerprints):
                 return False
             self.objects.update(objects)
             trees = {name: part.tree for name, part in parts.items()}
@@ -242,7 +244,7 @@ class Keeper:
             self._pass()
         core.call("commit")
         self.step = core.step()
-        self.is_kept, self._has_stepped = is_due, False
+        self.is_kept, self.has_stepped = is_due, False
         self._committed_at = time.perf_counter()
 
     def _encode(self, is_due: bool) -> None:
@@ -265,7 +267,7 @@ class Keeper:
 
     def _update_flags(self) -> None:
         roles = [framework.roles() for framework in self.frameworks]
-        is_same = len(roles) == len(self._roles) and all(map(operator.is_, roles, self._roles))
+        is_same = are_same(roles, self._roles)
         if is_same and len(self.at_once) == self._at_once_count:
             return
         self._roles, self._at_once_count = roles, len(self.at_once)
@@ -330,9 +332,9 @@ class Keeper:
         copying = self._copying
         if copying:
             self.wait()
-        if not self._has_stepped:
+        if not self.has_stepped:
             self._note_changes(copying)  # a change that missed this copy may hit the next
-        self._has_stepped = True
+        self.has_stepped = True
 
     def keep_last(self, is_between_steps: bool) -> bool:
         """Whether the last commit is kept now. Changes to NumPy's arrays and to objects that the
@@ -342,7 +344,7 @@ class Keeper:
             return True
         stale = [part for part in self.parts.values() if part.is_stale]
         is_certain = not stale and all(group.watch.is_certain for group in self._fingerprints)
-        if self._has_stepped or _has_changed(self._fingerprints):
+        if self.has_stepped or _has_changed(self._fingerprints):
             return False
         if not (is_certain or is_between_steps):
             return False

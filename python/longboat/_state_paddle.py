@@ -11,13 +11,25 @@ import paddle
 
 from longboat._state_decoder import kind_of, misfit
 from longboat._state_native import ANY_RANK, BACKGROUND, FINITE, MODEL, REPLICATED, Layout
-from longboat._state_tensors import DTYPE_NAMES, DTYPES, Entry, Framework, Node, unstorable
+from longboat._state_tensors import (
+    DTYPE_NAMES,
+    DTYPES,
+    Encoded,
+    Entry,
+    Framework,
+    Node,
+    are_same,
+    each_once,
+    overrides,
+    unstorable,
+)
 
 if TYPE_CHECKING:
     from longboat._state_decoder import Decoder, Later
     from longboat._state_encoder import Encoder
 
 Optimizer = paddle.optimizer.Optimizer
+Parameter = paddle.base.framework.EagerParamBase
 # step() and minimize() both call the last, also when the script has taken them before the State.
 _STEP_METHODS = ("step", "minimize", "_apply_optimize")
 
@@ -60,6 +72,15 @@ def _group_sizes(optimizer: Any) -> list[int]:
     return [len(each["params"]) for each in groups] or [len(_parameters(optimizer))]
 
 
+def _last_gradient(optimizer: Any) -> bytes:
+    """The start of one gradient, which tells whether a backward pass has followed a step."""
+    for parameter in reversed(_parameters(optimizer)):
+        gradient = parameter._grad_ivar()
+        if gradient is not None and gradient.is_dense() and gradient._is_initialized():
+            return bytes(gradient.flatten()[:64].numpy().tobytes())
+    return b""
+
+
 class Paddle(Framework):
     name = "paddle"
     tensor_type = paddle.Tensor
@@ -68,10 +89,11 @@ class Paddle(Framework):
         self.before_step = before_step
         self.optimizers: dict[str, Any] = {}
         self.layers: dict[str, Any] = {}
-        self._named: dict[str, dict[str, Any]] = {}  # parameters, by the path of what holds them
+        self._held: dict[str, dict[str, Any]] = {}  # parameters, by the path of what holds them
+        self._named: dict[str, Any] | None = None
         self._replicated: list[Any] = []
         self._roles: dict[int, int] = {}
-        self._stepped: set[Any] = set()
+        self._stepped: dict[Any, bytes] = {}  # optimizers, since the last commit
         self._hooks: dict[tuple[Any, str], tuple[Any, Any]] = {}
 
     def measure(self, tensor: Any) -> tuple[int, int, Hashable]:
@@ -147,8 +169,9 @@ class Paddle(Framework):
         @functools.wraps(original)
         def hooked(*arguments: Any, **keywords: Any) -> Any:
             self.before_step()
-            self._stepped.add(optimizer)
-            return original(*arguments, **keywords)
+            result = original(*arguments, **keywords)
+            self._stepped[optimizer] = _last_gradient(optimizer)
+            return result
 
         self._hooks[optimizer, method] = hooked, vars(optimizer).get(method)
         setattr(optimizer, method, hooked)
@@ -189,24 +212,67 @@ class Paddle(Framework):
         def finish() -> Any:
             restored = {key: value() for key, value in values.items()}
             is_in_place = all(value is state.get(key) for key, value in restored.items())
-            if not is_in_place or type(layer).set_state_dict is not paddle.nn.Layer.set_state_dict:
+            if not is_in_place or overrides(layer, paddle.nn.Layer, "set_state_dict"):
                 layer.set_state_dict(restored)
             return live
 
         return finish
 
-    def _encode_layer(self, encoder: Encoder, layer: Any, path: str) -> Node:
-        self.layers[path] = layer
-        nodes, named = {}, {}
-        for key, value in _bare(layer).state_dict().items():
-            flags = MODEL | ANY_RANK if isinstance(value, paddle.Tensor) else None
-            if isinstance(value, paddle.base.framework.EagerParamBase):
-                named[f"{path}.{key}"] = value
-                # The statistics of batch normalization are parameters, which forward passes change.
-                flags = MODEL | (ANY_RANK if value.stop_gradient else FINITE)
-            nodes[key] = encoder.encode(value, f"{path}.{key}", flags)
-        self._named[path] = named
-        return {"is": "paddle", "layer": nodes}
+    def _hold(self, path: str, parameters: dict[str, Any]) -> None:
+        self._held[path] = parameters
+        self._named = None
+
+    def _encode_layer(self, encoder: Encoder, outer: Any, path: str) -> Node:
+        last = encoder.cache.get(path)
+        if not (last and self.layers.get(path) is outer and last.holds()):
+            self.layers[path] = outer
+            last = encoder.cache[path] = self._encode_new_layer(encoder, _bare(outer), path, last)
+        encoder.groups.append(last.group)
+        return {"is": "paddle", "layer": last.tree}
+
+    def _encode_new_layer(self, encoder: Encoder, layer: Any, path: str, last: Any) -> Encoded:
+        state = layer.state_dict()
+        self._hold(path, {f"{path}.{k}": v for k, v in state.items() if isinstance(v, Parameter)})
+
+        def flags_of(value: Any) -> int | None:
+            if not isinstance(value, paddle.Tensor):
+                return None
+            # The statistics of batch normalization are parameters, which forward passes change.
+            return MODEL | (ANY_RANK if value.stop_gradient else FINITE)
+
+        def encode() -> Node:
+            return {k: encoder.encode(v, f"{path}.{k}", flags_of(v)) for k, v in state.items()}
+
+        inner = layer.sublayers(include_self=True)
+        dicts = [part for x in inner for part in (x._parameters, x._buffers, x._sub_layers)]
+        own = {id(value) for part in dicts for value in part.values()}
+        is_fixed = all(id(value) in own for value in state.values()) and not any(
+            overrides(each, paddle.nn.Layer, "state_dict") for each in inner
+        )
+        return Encoded(*encoder.group(encode, last and last.group), dicts if is_fixed else None)
+
+    def _encode_state(self, encoder: Encoder, optimizer: Any, path: str, last: Any) -> Encoded:
+        """Its own keys count the layers that the process has made, so positions replace them."""
+        accumulators, masters = optimizer._accumulators, optimizer._master_weights
+
+        def encode_one(index: int, parameter: Any) -> Any:
+            master = masters.get(parameter.name)
+            key = (parameter if master is None else master).name
+            state = {name: each[key] for name, each in accumulators.items() if key in each}
+            if master is not None:
+                state["master_weight"] = master
+            flags = BACKGROUND | FINITE | encoder.roles.get(_address(parameter), 0) & REPLICATED
+            return encoder.encode(state, f"{path}.state.{index}", flags)
+
+        def encode() -> Node:
+            parameters = _parameters(optimizer)
+            return {
+                "params": [list(each.shape) for each in parameters],
+                "state": [encode_one(*each) for each in enumerate(parameters)],
+            }
+
+        dicts = [accumulators, masters, *accumulators.values()]
+        return Encoded(*encoder.group(encode, last and last.group), dicts)
 
     def _encode_optimizer(self, encoder: Encoder, optimizer: Any, path: str) -> Node:
         self.optimizers[path] = optimizer
@@ -214,27 +280,21 @@ class Paddle(Framework):
             if (optimizer, method) not in self._hooks:
                 self._hook(optimizer, method)
         parameters = _parameters(optimizer)
-        self._named[path] = {f"{path}.params.{i}": each for i, each in enumerate(parameters)}
-        if type(optimizer).state_dict is not Optimizer.state_dict:
+        if not are_same(self._held.get(path, {}).values(), parameters):
+            self._hold(path, {f"{path}.params.{i}": each for i, each in enumerate(parameters)})
+            encoder.cache.pop(path, None)
+        if overrides(optimizer, Optimizer, "state_dict"):
             return encoder.state_dict(optimizer, path, FINITE)
-        # Its own keys count the layers that the process has made, so positions take their place.
-        states = []
-        for index, parameter in enumerate(parameters):
-            master = optimizer._master_weights.get(parameter.name)
-            key = (parameter if master is None else master).name
-            state = {
-                name: each[key] for name, each in optimizer._accumulators.items() if key in each
-            }
-            if master is not None:
-                state["master_weight"] = master
-            flags = BACKGROUND | FINITE | encoder.roles.get(_address(parameter), 0) & REPLICATED
-            states.append(encoder.encode(state, f"{path}.state.{index}", flags))
+        last = encoder.cache.get(path)
+        tables = [optimizer._accumulators, optimizer._master_weights]
+        if not (last and are_same(last.dicts[:2], tables) and last.holds()):
+            last = encoder.cache[path] = self._encode_state(encoder, optimizer, path, last)
+        encoder.groups.append(last.group)
         node = {
             "is": "paddle",
             "optimizer": type(optimizer).__name__,
             "groups": _group_sizes(optimizer),
-            "params": [list(each.shape) for each in parameters],
-            "state": states,
+            **last.tree,
             "learning_rate": encoder.encode(optimizer._learning_rate, f"{path}.learning_rate"),
         }
         if optimizer._accumulators_holder:  # what set_state_dict() has left for the first step
@@ -283,13 +343,19 @@ class Paddle(Framework):
         return finish
 
     def named_parameters(self) -> dict[str, Any]:
-        paths = sorted(self._named, key=lambda path: (path in self.optimizers, path))
-        items = [item for path in paths for item in self._named[path].items()]
-        return dict({id(item[1]): item for item in reversed(items)}.values())
+        if self._named is None:
+            self._named = each_once(self._held, self.optimizers)
+        return self._named
 
     def encode_step(self, encoder: Encoder) -> Node | None:
-        used = {id(parameter) for each in self._stepped for parameter in _parameters(each)}
-        self._stepped = set()
+        # Gradients that an optimizer has used are cleared before the next backward pass.
+        used = {
+            id(parameter)
+            for optimizer, before in self._stepped.items()
+            if (now := _last_gradient(optimizer)) == before or not now.strip(b"\0")
+            for parameter in _parameters(optimizer)
+        }
+        self._stepped = {}
         gradients, zeros = {}, []
         for name, parameter in self.named_parameters().items():
             gradient = parameter._grad_ivar()

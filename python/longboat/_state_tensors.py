@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import math
 from functools import cached_property
-from operator import attrgetter, methodcaller
-from typing import TYPE_CHECKING, Any, Callable, Dict, Hashable, List, Sequence, Tuple
+from itertools import chain
+from operator import attrgetter, is_, methodcaller
+from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, Hashable, List, Sequence, Tuple
 
 import numpy as np
 
-from longboat._state_native import BACKGROUND, CUDA, MAX_DIMS, SHARDED, TENSOR, Layout
+from longboat._state_native import BACKGROUND, CUDA, FINITE, MAX_DIMS, SHARDED, TENSOR, Layout
 
 if TYPE_CHECKING:
     from longboat._state_decoder import Decoder, Later
@@ -37,6 +38,26 @@ SAMPLES_WITH_VERSION = 4
 SAMPLES_WITHOUT_VERSION = 1024
 
 data_ptr = methodcaller("data_ptr")
+
+
+def are_same(some: Collection[Any], others: Collection[Any]) -> bool:
+    return len(some) == len(others) and all(map(is_, some, others))
+
+
+def overrides(value: Any, base: type, *methods: str) -> bool:
+    return any(
+        getattr(getattr(value, name), "__func__", None) is not getattr(base, name)
+        for name in methods
+    )
+
+
+def each_once(held: dict[str, dict[str, Any]], optimizers: Collection[str]) -> dict[str, Any]:
+    """Parameters by their name in a model, or else in an optimizer."""
+    found: dict[int, tuple[str, Any]] = {}
+    for path in sorted(held, key=lambda path: (path in optimizers, path)):
+        for name, parameter in held[path].items():
+            found.setdefault(id(parameter), (name, parameter))
+    return dict(found.values())
 
 
 def unstorable(path: str, what: str, advice: str = "leave it out of the state") -> TypeError:
@@ -174,6 +195,39 @@ class Group:
         """The tensors that have changed although a thread may be copying them."""
         changed = self.watch.changed(before)
         return [entry.name for entry in changed if entry.flags & BACKGROUND and not entry.fill]
+
+
+class Encoded:
+    """A tree and its tensors. They hold while some dicts have the same values, at the same
+    addresses; with no dicts, they hold for one commit."""
+
+    def __init__(
+        self,
+        tree: Any,
+        group: Group,
+        dicts: list[Any] | None,
+        local: Callable[[Any], Any] | None = None,
+    ) -> None:
+        self.tree, self.group, self.dicts = tree, group, dicts
+        self.tensors = [entry.source for entry in group.entries]
+        self.local = local if local and any(local(x) is not x for x in self.tensors) else None
+        self.resizable = [each.source for each in group.entries if not each.flags & FINITE]
+        if dicts is not None:
+            self.values, self.places = self._values(dicts), self._places()
+
+    @staticmethod
+    def _values(dicts: list[Any]) -> list[Any]:
+        return list(chain.from_iterable([each.values() for each in dicts if each]))
+
+    def _places(self) -> object:
+        tensors = map(self.local, self.tensors) if self.local else self.tensors
+        return list(map(data_ptr, tensors)), [each.shape for each in self.resizable]
+
+    def holds(self) -> bool:
+        if self.dicts is None:
+            return False
+        values = self._values(self.dicts)
+        return are_same(values, self.values) and self._places() == self.places
 
 
 class Framework:

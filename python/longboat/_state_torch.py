@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import weakref
 from itertools import chain
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 import torch
@@ -15,7 +15,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from longboat._state_ddp import Replicas
 from longboat._state_decoder import Misfit, kind_of, misfit
 from longboat._state_native import ANY_RANK, BACKGROUND, FINITE, MODEL, REPLICATED
-from longboat._state_tensors import Arena, Group, Node, data_ptr, unstorable
+from longboat._state_tensors import (
+    Arena,
+    Encoded,
+    Node,
+    are_same,
+    data_ptr,
+    each_once,
+    overrides,
+    unstorable,
+)
 from longboat._state_torch_tensors import TorchTensors, local
 
 if TYPE_CHECKING:
@@ -31,7 +40,6 @@ _WRAPPERS = {
 _FIRST_VERSION = {"version": 1}
 
 _grad = attrgetter("grad")
-_shape = attrgetter("shape")
 
 
 def _is_a(value: Any, name: str) -> bool:
@@ -67,22 +75,15 @@ def _renamer(module: Any) -> Callable[[str], str]:
     return rename
 
 
-def _overrides(value: Any, base: type, *methods: str) -> bool:
-    return any(
-        getattr(getattr(value, name), "__func__", None) is not getattr(base, name)
-        for name in methods
-    )
-
-
 def _has_computed_state(module: Any) -> bool:
-    if _overrides(module, torch.nn.Module, "state_dict", "_save_to_state_dict", "get_extra_state"):
+    if overrides(module, torch.nn.Module, "state_dict", "_save_to_state_dict", "get_extra_state"):
         return True
     hooks = getattr(module, "_state_dict_pre_hooks", {}).values()
     return not all(getattr(hook, "__module__", "").startswith("torch.") for hook in hooks)
 
 
 def _state_dict(module: Any) -> Any:
-    is_plain = not _overrides(module, torch.nn.Module, "state_dict")
+    is_plain = not overrides(module, torch.nn.Module, "state_dict")
     state = module.state_dict(keep_vars=True) if is_plain else module.state_dict()
     for key in [key for key, value in state.items() if torch.nn.parameter.is_lazy(value)]:
         del state[key]
@@ -97,32 +98,22 @@ def _addresses(tensors: Iterable[Any]) -> list[int]:
     return list(map(data_ptr, map(local, tensors)))
 
 
-class _Encoded:
-    """A tree and its tensors, which hold for as long as some dicts have the same values."""
+class _Probe:
+    """One parameter of a step, which tells whether a backward pass has followed that step."""
 
-    def __init__(self, tree: Any, group: Group, dicts: list[Any] | None) -> None:
-        self.tree, self.group, self.dicts = tree, group, dicts
-        self.values = self._values() if dicts is not None else []
-        self.tensors = [entry.source for entry in group.entries]
-        self.has_shards = any(local(each) is not each for each in self.tensors)
-        self.resizable = [each.source for each in group.entries if not each.flags & FINITE]
-        self.places = self._places()
+    def __init__(self, parameters: list[Any]) -> None:
+        used = (each for each in reversed(parameters) if each.grad is not None)
+        self.parameter = next((each for each in used if local(each).numel()), None)
+        if self.parameter is not None:
+            self.gradient = weakref.ref(self.parameter.grad)
+            self.version = self.parameter.grad._version
 
-    def _values(self) -> list[Any]:
-        return list(chain.from_iterable([each.values() for each in self.dicts or ()]))
-
-    def _places(self) -> object:
-        if self.dicts is None:
-            return None
-        tensors = map(local, self.tensors) if self.has_shards else self.tensors
-        return list(map(data_ptr, tensors)), list(map(_shape, self.resizable))
-
-    def holds(self) -> bool:
-        if self.dicts is None:
-            return False
-        values = self._values()
-        is_same = len(values) == len(self.values) and all(map(is_, values, self.values))
-        return is_same and self._places() == self.places
+    def has_new_gradient(self) -> bool:
+        gradient = None if self.parameter is None else self.parameter.grad
+        if gradient is None or gradient is not self.gradient():
+            return gradient is not None
+        # Setting it to zero is one change.
+        return gradient._version > self.version + 1 and bool(local(gradient).any())
 
 
 class Torch(TorchTensors):
@@ -139,8 +130,7 @@ class Torch(TorchTensors):
         self._roles: dict[int, int] = {}
         self._roles_key: object = None
         self._has_stepped = False
-        # Optimizers that have stepped since the last commit, each with one gradient that it used.
-        self._stepped: dict[Any, tuple[Any, Any]] = {}
+        self._stepped: dict[Any, _Probe] = {}  # optimizers, since the last commit
         hook: Any = lambda optimizer, *_: self._on_step(optimizer)  # noqa: E731
         # All optimizers, since one that the state lacks, or a wrapped one, may change its weights.
         self._hook = register_optimizer_step_pre_hook(
@@ -160,9 +150,7 @@ class Torch(TorchTensors):
     def _on_step(self, optimizer: Any) -> None:
         self.before_step()
         self._has_stepped = True
-        groups = getattr(optimizer, "param_groups", ())
-        used = next((p for group in groups for p in group["params"] if p.grad is not None), None)
-        self._stepped[optimizer] = used, None if used is None else weakref.ref(used.grad)
+        self._stepped[optimizer] = _Probe(_parameters(optimizer))
 
     def roles(self) -> dict[int, int]:
         owned = [_addresses(_parameters(each)) for each in self.optimizers.values()]
@@ -186,11 +174,8 @@ class Torch(TorchTensors):
         self._named = None
 
     def named_parameters(self) -> dict[str, Any]:
-        """Each once, by its name in a module if it has one."""
         if self._named is None:
-            paths = sorted(self._held, key=lambda path: (path in self.optimizers, path))
-            items = [item for path in paths for item in self._held[path].items()]
-            self._named = dict(reversed({id(item[1]): item for item in reversed(items)}.values()))
+            self._named = each_once(self._held, self.optimizers)
         return self._named
 
     def encode(self, encoder: Encoder, value: Any, path: str, flags: int | None) -> Node | None:
@@ -230,7 +215,7 @@ class Torch(TorchTensors):
         encoder.groups.append(last.group)
         return last.tree  # type: ignore[no-any-return]
 
-    def _encode_new_module(self, encoder: Encoder, module: Any, path: str, last: Any) -> _Encoded:
+    def _encode_new_module(self, encoder: Encoder, module: Any, path: str, last: Any) -> Encoded:
         inner = list(module.modules())
         if any(type(each).__name__ == "FullyShardedDataParallel" for each in inner):
             raise unstorable(path, "wrapped in FullyShardedDataParallel", "use fully_shard()")
@@ -270,7 +255,7 @@ class Torch(TorchTensors):
         is_fixed = len(ready) == len(parameters) and not any(map(_has_computed_state, inner))
         is_fixed = is_fixed and all(id(v) in own and not v.is_sparse for v in state.values())
         tree, group = encoder.group(encode, last and last.group)
-        return _Encoded(tree, group, dicts if is_fixed else None)
+        return Encoded(tree, group, dicts if is_fixed else None, local)
 
     def _decode_module(self, decoder: Decoder, node: Node, outer: Any, path: str) -> Later:
         if not isinstance(outer, torch.nn.Module):
@@ -311,7 +296,7 @@ class Torch(TorchTensors):
         is_zero = _is_a(optimizer, "ZeroRedundancyOptimizer")
         parameters = _parameters(optimizer)
         held = self._held.get(path, {}).values()
-        if len(held) != len(parameters) or not all(map(is_, held, parameters)):
+        if not are_same(held, parameters):
             self._hold(path, {f"{path}.params.{i}": each for i, each in enumerate(parameters)})
             encoder.cache.pop(path, None)
         if not is_zero and _has_own_format(optimizer):
@@ -348,7 +333,7 @@ class Torch(TorchTensors):
         path: str,
         flags: int,
         is_per_rank: bool,
-    ) -> _Encoded:
+    ) -> Encoded:
         indices = {id(each): index for index, each in enumerate(parameters)}
 
         def encode() -> Node:
@@ -371,7 +356,7 @@ class Torch(TorchTensors):
         )
         last = encoder.cache.get(path)
         tree, group = encoder.group(encode, last and last.group)
-        return _Encoded(tree, group, dicts if is_fixed else None)
+        return Encoded(tree, group, dicts if is_fixed else None, local)
 
     def _describe_parameters(self, parameters: list[Any]) -> list[list[Any]]:
         names = {id(each): name for name, each in self.named_parameters().items()}
@@ -434,8 +419,8 @@ class Torch(TorchTensors):
         # Gradients that an optimizer has used are dropped before the next backward pass.
         used = {
             id(parameter)
-            for optimizer, (probe, gradient) in self._stepped.items()
-            if probe is None or probe.grad is None or probe.grad is gradient()
+            for optimizer, probe in self._stepped.items()
+            if not probe.has_new_gradient()
             for parameter in _parameters(optimizer)
         }
         self._stepped = {}
@@ -513,12 +498,12 @@ def _unwrapped(optimizer: Any) -> Any:
 
 def _has_own_format(optimizer: Any) -> bool:
     hooks = (f"_optimizer_state_dict_{when}_hooks" for when in ("pre", "post"))
-    return _overrides(optimizer, Optimizer, "state_dict") or any(map(vars(optimizer).get, hooks))
+    return overrides(optimizer, Optimizer, "state_dict") or any(map(vars(optimizer).get, hooks))
 
 
 def _has_own_loading(optimizer: Any) -> bool:
     hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
-    is_own = _overrides(optimizer, Optimizer, "load_state_dict")
+    is_own = overrides(optimizer, Optimizer, "load_state_dict")
     return is_own or any(map(vars(optimizer).get, hooks))
 
 
@@ -529,10 +514,10 @@ def _register_late_buffer(module: Any, key: str, value: Any) -> None:
         owner = module.get_submodule(prefix)
     except AttributeError:
         return
-    if isinstance(value, torch.Tensor) and getattr(owner, name, None) is None:
-        if name not in owner._parameters and name != "_extra_state":
-            owner.__dict__.pop(name, None)
-            owner.register_buffer(name, value)
+    is_free = name not in owner._parameters and getattr(owner, name, None) is None
+    if is_free and isinstance(value, torch.Tensor) and name != "_extra_state":
+        vars(owner).pop(name, None)
+        owner.register_buffer(name, value)
 
 
 def _fsdp_parameters(modules: list[Any], parameters: dict[str, Any]) -> dict[str, Any]:

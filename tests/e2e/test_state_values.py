@@ -1,0 +1,326 @@
+"""State with plain values, arrays and iterables, which need no framework."""
+
+import argparse
+import collections
+import dataclasses
+import datetime
+import enum
+import pathlib
+import random
+import sys
+
+import numpy as np
+import pytest
+from fleets import PACKAGE
+
+import longboat
+
+
+class Color(enum.Enum):
+    RED = 1
+    BLUE = "b"
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    loss: float
+    tags: tuple = ()
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+class Meter:
+    def __init__(self):
+        self.values = {}
+
+    def state_dict(self):
+        return self.values
+
+    def load_state_dict(self, state):
+        self.values.clear()
+        self.values.update(state)
+
+
+LEAVES = [
+    *(None, True, 0, -(1 << 63), 1 << 63, -(10**40), 1.0, -0.0, 0.1, 5e-324, 2j),
+    *(float("inf"), float("-inf"), float("nan"), "", "é\0\udc80", "is", b"\xff", range(1, 9, 2)),
+    *(Color.BLUE, pathlib.Path("/a/b"), datetime.timedelta(days=-1.5), frozenset([1])),
+    *(np.float32(0.1), np.float64(2), np.int8(-3), np.bool_(True), np.str_("x")),
+]
+ARRAYS = [
+    *(np.array(3), np.empty((0, 2)), np.arange(12.0).reshape(3, 4).T, np.arange(9)[::2]),
+    *(np.array(["ab", "c"]), np.array([1], ">i4"), np.array([1j]), np.array([1], "M8[s]")),
+    np.array([(1, [2, 3])], [("a", "u1"), ("b", "f4", 2)]),
+]
+
+
+def random_value(rng, depth):
+    if not depth:
+        return rng.choice(LEAVES + ARRAYS)
+    items = [random_value(rng, rng.randrange(depth)) for _ in range(rng.randrange(4))]
+    keys = rng.choice([["is", "tensor", "items"], [1, "1", (1, None)], ["a.b", "a", "\0"]])
+    pairs = dict(zip(keys, items))
+    return rng.choice(
+        [
+            *(items, tuple(items), collections.deque(items, 5), Pair(items, 1), {rng.choice(keys)}),
+            *(pairs, collections.OrderedDict(pairs), collections.defaultdict(list, pairs)),
+            *(collections.Counter(keys), Record(0.5, tuple(items)), argparse.Namespace(x=items)),
+            bytearray(b"ab"),
+        ]
+    )
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_random_values_come_back_with_their_types():
+    rng = random.Random(0)
+    values = [random_value(rng, 3) for _ in range(300)]
+    with longboat.State("state", values=None) as state:
+        assert (state.step, state.restored) == (0, False)
+        state.values = values
+        state.commit()
+    with longboat.State("state", values=None) as state:
+        assert (state.step, state.restored) == (1, True)
+        assert list(map(repr, state["values"])) == list(map(repr, values))
+
+
+def test_objects_are_restored_in_place():
+    def objects(seed):
+        generators = [random.Random(seed), np.random.default_rng(seed), np.random.RandomState(seed)]
+        return {
+            "nested": {"weights": np.full((300, 300), seed)[:, ::2], "list": [seed]},
+            "counts": collections.defaultdict(lambda: 7, {seed: 1}),
+            "options": argparse.Namespace(rate=seed),
+            "meter": Meter(),
+            "generators": generators,
+        }
+
+    def draw(generators):
+        return [each.random() for each in (*generators, random, np.random)]
+
+    saved, live = objects(1), objects(2)
+    weights, generators = live["nested"]["weights"], list(live["generators"])
+    with longboat.State("state", **saved) as state:
+        state.meter.values["a"] = np.arange(3)
+        state.commit()
+        expected = draw(saved["generators"])
+    with longboat.State("state", **live) as state:
+        assert all(state[name] is value for name, value in live.items())
+        assert draw(generators) == expected
+    assert (weights == 1).all() and live["nested"]["list"] == [1] and live["options"].rate == 1
+    assert live["counts"] == {1: 1} and live["counts"][5] == 7
+    assert live["meter"].values["a"].tolist() == [0, 1, 2]
+
+
+def test_what_cannot_be_stored_is_refused_before_anything_is_made(tmp_path):
+    loop = []
+    loop.append(loop)
+    for value in (object(), len, np.array([None]), np.zeros((1,) * 9), loop):
+        with pytest.raises(TypeError, match=r"config\.hooks\.1"):
+            longboat.State("state", config={"hooks": [1, value]})
+    for options in ({"every": 0}, {"keep": 0}, {"save_interval": 0}, {"step": 0}, {"epoch": 0}):
+        with pytest.raises(longboat.InvalidState, match=next(iter(options))):
+            longboat.State("state", **options)
+    assert list(tmp_path.iterdir()) == []
+    with longboat.State("state", best=1.0) as state:
+        with pytest.raises(AttributeError, match="bset"):
+            state.bset = 0.5
+        with pytest.raises(TypeError, match="best"):
+            state.best = object()
+
+
+def test_state_that_does_not_fit_is_an_error():
+    with longboat.State("state", weights={"a": np.zeros(3), "b": np.zeros(1)}, count=0) as state:
+        state.weights["b"] = np.ones(2)
+        state.commit()
+    for weights, name in (
+        ({"a": np.zeros(4), "b": np.zeros(1)}, "weights.a"),
+        ({"a": np.zeros(3, "f4"), "b": np.zeros(1)}, "weights.a"),
+        ({"a": np.zeros(3), "b": np.zeros(5)}, "weights.b"),
+        ({"a": np.zeros(3)}, "weights.b"),
+        ({"a": np.zeros(3), "b": np.zeros(1), "c": np.zeros(1)}, "weights.c"),
+    ):
+        with pytest.raises(longboat.InvalidState, match=name):
+            longboat.State("state", weights=weights, count=0)
+    weights = {"a": np.zeros(3), "b": np.zeros(1)}
+    with pytest.raises(longboat.InvalidState, match="count"):
+        longboat.State("state", weights=weights)
+    longboat.State("state", weights=weights, count=0).close()
+    assert weights["b"].tolist() == [1, 1]
+
+
+def test_a_second_state_in_a_directory_replaces_the_first():
+    first = longboat.State("state", every=100, count=0)
+    first.count = 1
+    first.commit()
+    first.count = 2
+    with longboat.State("./state", count=0) as second:
+        assert (second.step, second.count) == (1, 1)
+    with pytest.raises(longboat.StateError, match="replaced"):
+        first.commit()
+
+
+def test_a_commit_is_not_kept_once_its_arrays_have_changed():
+    with longboat.State("state", every=2, weights=np.zeros(1 << 20)) as state:
+        for _ in range(3):
+            state.weights += 0.5
+            state.commit()
+        state.weights += 0.5
+        with pytest.raises(longboat.StateError, match="step 3"):
+            state.save()
+        state.weights -= 0.5
+    with longboat.State("state", weights=np.zeros(1 << 20)) as state:
+        assert (state.step, state.weights[-1]) == (3, 1.5)
+
+
+@pytest.mark.parametrize(("ending", "status"), [("pass", 0), ("raise KeyError", 1)])
+def test_the_last_commit_is_kept_at_exit(box, ending, status):
+    script = box.script(f"""
+        import longboat, numpy as np
+        state = longboat.State("state", every=100, weights=np.zeros(3))
+        tell("restored", [state.step, state.weights.sum()])
+        state.weights += 1
+        state.commit()
+        if not os.fork():
+            sys.exit()
+        os.wait()
+        state.weights += 1
+        {ending}
+    """)
+    for _ in range(2):
+        box.run(script, program=(sys.executable,), env=PACKAGE, status=status)
+    assert box.told("restored") == [1, 3]
+
+
+class Stop(Exception):
+    pass
+
+
+class Shuffling:
+    def __init__(self):
+        self.items = list(range(4))
+
+    def __iter__(self):
+        random.shuffle(self.items)
+        return (each + random.random() for each in self.items)
+
+
+class Stateful:
+    def __init__(self):
+        self.next = 0
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+    def __iter__(self):
+        while True:
+            self.next += 1
+            if self.next % 5 == 0:
+                return
+            yield self.next
+
+
+def one_call(state, loader, step):
+    for batch in state.batches(loader, epochs=3):
+        step([state.epoch, batch])
+
+
+def epochs_that_are_left(state, loader, step):
+    for batch in state.batches(loader, epochs=3 - state.epoch):
+        step([state.epoch, batch])
+
+
+def a_call_for_each_epoch(state, loader, step):
+    for epoch in range(state.epoch, 3):
+        for batch in state.batches(loader):
+            step([epoch, batch])
+        state.log.append([random.random() for _ in state.batches(range(2))])
+
+
+def calls_from_the_first_epoch(state, loader, step):
+    assert state.epoch < 4
+    for epoch in range(3):
+        for batch in state.batches(loader):
+            step([epoch, batch])
+        state.log.append(sum(state.batches(range(3))) + random.random())
+
+
+def commits_after_each_epoch(state, loader, step):
+    for epoch in range(state.epoch, 3):
+        step([epoch, *state.batches(loader)])
+
+
+def commits_in_and_after_each_epoch(state, loader, step):
+    for epoch in range(3):
+        for batch in state.batches(loader):
+            step(batch)
+        step(epoch)
+
+
+def two_phases(state, loader, step):
+    for batch in state.batches("ab", epochs=2):
+        step([batch, *state.batches(range(2))])
+    state.log.append("between")
+    for batch in state.batches(loader):
+        step([state.epoch, batch])
+
+
+def leaving_early(state, loader, step):
+    while state.epoch < 3:
+        for batch in state.batches(loader):
+            if len(state.log) % 4 == 2:
+                break
+            step(batch)
+        state.log.append("end")
+
+
+@pytest.mark.parametrize("loader", [lambda: [3, 1, 2], Shuffling, Stateful])
+@pytest.mark.parametrize(
+    "script",
+    [
+        one_call,
+        epochs_that_are_left,
+        a_call_for_each_epoch,
+        calls_from_the_first_epoch,
+        commits_after_each_epoch,
+        commits_in_and_after_each_epoch,
+        two_phases,
+        leaving_early,
+    ],
+)
+def test_a_script_that_fails_after_every_commit_does_the_same(script, loader):
+    def run(directory, fails):
+        def step(value):
+            state.log.append([value, random.random()])
+            state.commit()
+            if fails:
+                raise Stop
+
+        random.seed(0)
+        try:
+            with longboat.State(directory, every=1000, log=[]) as state:
+                script(state, loader(), step)
+        except Stop:
+            return None
+        return state.step, state.log
+
+    expected = run("undisturbed", False)
+    for _ in range(expected[0]):
+        assert run("failing", True) is None
+    assert run("failing", True) == expected
+
+
+def test_batches_refuses_what_it_cannot_resume():
+    with longboat.State("state") as state:
+        with pytest.raises(longboat.InvalidState, match="only once"):
+            state.batches(iter([1]), epochs=2)
+        with pytest.raises(longboat.InvalidState, match="two loops"):
+            for _ in zip(state.batches([1]), state.batches([2])):
+                state.commit()
