@@ -113,6 +113,7 @@ class Epoch:
         carried: dict[str, Any] | None = None,
         is_resized: bool = False,
         is_new_rank: bool = False,
+        sets_epoch: bool = True,
     ) -> None:
         self.loader, self.number, self.is_resized = loader, number, is_resized
         self.inner = _loaders.find(loader)
@@ -144,7 +145,8 @@ class Epoch:
         has_state = bool(before and "loader" in before and not is_resized)
         if before and has_state:
             loader_of(loader)(before["loader"])  # type: ignore[misc]
-        _loaders.set_epoch(loader, self.inner, number)
+        if sets_epoch:
+            _loaders.set_epoch(loader, self.inner, number)
         try:
             self.iterator = self._open(0 if has_state else self.done)
         finally:

@@ -257,4 +257,5 @@ class Encoder:
         raise unstorable(path, f"a {class_name(type(value))}", advice)
 
     def state_dict(self, value: Any, path: str, flags: int | None) -> Node:
+        flags = getattr(type(value), "_state_flags", flags)  # for the adapters' own objects
         return {"is": "state_dict", "state": self.encode(value.state_dict(), path, flags)}

@@ -32,6 +32,23 @@ def _require_count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def check_arguments(directory: Any, every: Any, keep: Any, save_interval: Any) -> str:
+    """Returns the directory."""
+    if directory is None and not (directory := os.environ.get("LONGBOAT_STATE_DIR")):
+        raise InvalidState("give a checkpoint directory, or launch the script with --state-dir")
+    path = os.fsdecode(directory)
+    if not path or "\0" in path:
+        raise InvalidState(f"{path!r} cannot be a State's directory")
+    if every is not None:
+        _require_count("every", every, 1)
+    _require_count("keep", keep, 1)
+    if not isinstance(save_interval, Real):
+        raise TypeError(f"save_interval must be a number of seconds, not {save_interval!r}")
+    if not 0 < float(save_interval) < math.inf:
+        raise InvalidState(f"save_interval must be finite and above 0, not {save_interval}")
+    return path
+
+
 def _changed(keeper: Keeper) -> str:
     return (
         f"step {keeper.step} cannot be kept, since the script has changed the state after its "
@@ -70,6 +87,7 @@ class State:
     An object is anything with a state dict, a tensor, an array, a plain value or a container of
     those. Each is restored in place where it can be, and is an attribute that can be set.
 
+    With no directory, it has that of the launcher's --state-dir.
     `every` keeps each step that is a multiple of it; by default as many are kept as cost 1% of the
     time. The directory gets a save each `save_interval` seconds, and holds the last `keep`.
     Every rank must make the State, and call commit(), save() and close(), in the same order.
@@ -79,7 +97,7 @@ class State:
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
+        directory: str | os.PathLike[str] | None = None,
         /,
         *,
         every: int | None = None,
@@ -87,15 +105,7 @@ class State:
         save_interval: float = 600,
         **objects: Any,
     ) -> None:
-        path = os.fsdecode(directory)
-        if not path or "\0" in path:
-            raise InvalidState(f"{path!r} cannot be a State's directory")
-        every = 0 if every is None else _require_count("every", every, 1)
-        keep = _require_count("keep", keep, 1)
-        if not isinstance(save_interval, Real):
-            raise TypeError(f"save_interval must be a number of seconds, not {save_interval!r}")
-        if not 0 < save_interval < math.inf:
-            raise InvalidState(f"save_interval must be finite and above 0, not {save_interval}")
+        path = check_arguments(directory, every, keep, save_interval)
         for name in objects:
             if (
                 hasattr(State, name)
@@ -111,7 +121,7 @@ class State:
             keeper.inspect()
             if earlier := _ends.pop(os.path.realpath(path), None):  # a notebook's cell is run again
                 earlier()
-            keeper.open(every, keep, float(save_interval))
+            keeper.open(int(every or 0), int(keep), float(save_interval))
             restored = keeper.restore()
         except BaseException:
             keeper.free()
