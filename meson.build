@@ -105,11 +105,12 @@ if not get_option('python')
     'include/longboat/config.h',
     'include/longboat/fleet.h',
     'include/longboat/heartbeat.h',
+    'include/longboat/state.h',
     subdir: 'longboat',
   )
   import('pkgconfig').generate(
     name: 'longboat',
-    description: 'Longboat\'s parameter server, heartbeats and job configuration',
+    description: 'Longboat\'s training state, parameter server, heartbeats and job configuration',
     libraries: ['-L${libdir}', '-llongboat'],
   )
 endif

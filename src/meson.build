@@ -5,10 +5,11 @@ subdir('observe')
 subdir('supervise')
 subdir('submit')
 subdir('ps')
+subdir('state')
 subdir('cli')
 
 core_sources = job_sources + rendezvous_sources + observe_sources + supervise_sources
-ps_sources += files('config/config.c', 'heartbeat/heartbeat.c')
+ps_sources += state_sources + files('config/config.c', 'heartbeat/heartbeat.c')
 
 headers = declare_dependency(include_directories: ['.', '../include'])
 foreach library : shared_libraries
@@ -18,6 +19,21 @@ mathematics = cc.find_library('m')
 
 base_library = static_library('base', base_sources, dependencies: headers)
 base = declare_dependency(link_with: base_library, dependencies: [headers, libraries])
+
+# The rules' loops are to be vectorised, and with no fused multiply-add all machines get the same bits.
+ps_library = static_library(
+  'ps',
+  ps_sources,
+  c_args: [
+    '-ffp-contract=off',
+    '-fno-math-errno',
+    '-fno-trapping-math',
+    '-fno-semantic-interposition',
+  ],
+  dependencies: headers,
+  override_options: ['optimization=3'],
+)
+ps = declare_dependency(link_with: [ps_library, base_library], dependencies: [base, mathematics])
 
 shim = custom_target(
   output: 'shim_files.c',
@@ -49,10 +65,10 @@ core = declare_dependency(
   link_with: static_library(
     'core',
     [core_sources, shim, startup_files],
-    link_with: base_library,
+    link_with: [ps_library, base_library],
     dependencies: headers,
   ),
-  dependencies: base,
+  dependencies: ps,
 )
 
 package_files = custom_target(
@@ -72,21 +88,6 @@ submit = declare_dependency(
   link_with: static_library('submit', [submit_sources, package_files], dependencies: headers),
   dependencies: core,
 )
-
-# The rules' loops are to be vectorised, and with no fused multiply-add all machines get the same bits.
-ps_library = static_library(
-  'ps',
-  ps_sources,
-  c_args: [
-    '-ffp-contract=off',
-    '-fno-math-errno',
-    '-fno-trapping-math',
-    '-fno-semantic-interposition',
-  ],
-  dependencies: headers,
-  override_options: ['optimization=3'],
-)
-ps = declare_dependency(link_with: [ps_library, base_library], dependencies: [base, mathematics])
 
 convert = declare_dependency(
   link_with: static_library('convert', convert_sources, dependencies: headers),

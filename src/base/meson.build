@@ -13,6 +13,7 @@ base_sources = files(
   'files.c',
   'heartbeat_file.c',
   'heartbeat_reader.c',
+  'inbox.c',
   'json.c',
   'line_splitter.c',
   'log.c',

@@ -33,6 +33,12 @@ void condition_wait(pthread_cond_t *condition, pthread_mutex_t *lock, millis tim
     pthread_cond_timedwait(condition, lock, &deadline);
 }
 
+int thread_count_cores(void)
+{
+    cpu_set_t cpus;
+    return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : CPU_SETSIZE;
+}
+
 bool thread_create(pthread_t *thread, void *(*body)(void *), void *argument)
 {
     sigset_t all;

@@ -10,6 +10,9 @@
 void condition_init(pthread_cond_t *condition);
 void condition_wait(pthread_cond_t *condition, pthread_mutex_t *lock, millis timeout);
 
+/* The number of cores that this process may use. */
+int thread_count_cores(void);
+
 /* pthread_create() with all signals blocked, so that none is delivered to the thread by chance. */
 bool thread_create(pthread_t *thread, void *(*body)(void *), void *argument);
 

@@ -78,6 +78,17 @@ struct gpu_sample {
     int64_t memory_used_bytes, memory_total_bytes;
 };
 
+/* Of the training state in a launcher. A step is -1 if there is none. */
+struct state_status {
+    const char *dir;     /* NULL if the script has made no State */
+    int64_t step;        /* the last that a rank on this node has committed */
+    int64_t first_step;  /* that the current attempt has restored */
+    double seconds;      /* from that restore to that commit */
+    int64_t memory_step; /* the newest that is whole on all ranks */
+    int64_t disk_step;
+    int64_t memory_bytes;
+};
+
 struct node_status {
     const char *name, *host;
     int pid, node_rank;

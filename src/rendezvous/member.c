@@ -471,6 +471,7 @@ static void dispatch(struct member *member, const struct message *message, milli
     case MESSAGE_SIGNAL:
     case MESSAGE_STOP:
     case MESSAGE_TABLE_EVENT:
+    case MESSAGE_STATE:
         if (member->in_generation)
             receive_in_generation(member, message, now);
         break;

@@ -25,7 +25,7 @@ struct member_effects {
      *   RELEASE  free the ports for the workers, then call member_released()
      *   START    start the workers, and call member_ended() when they are gone
      *   FAILURE, PROGRESS, SIGNAL, STOP, NOTICE, QUARANTINE
-     *   QUERY, QUERY_REPLY, DONE, MODULES, TABLE_EVENT, which the member only passes on
+     *   QUERY, QUERY_REPLY, DONE, MODULES, TABLE_EVENT, STATE, which the member only passes on
      *   END      the last */
     void (*on_action)(void *context, const struct message *message);
 };

@@ -306,6 +306,7 @@ static void code_body(struct message_codec *codec, struct message *message)
         code_resume_info(codec, &message->resume);
         code_int(codec, &message->trainer, 0, MAX_RANKS);
         break;
+    case MESSAGE_STATE:
     case MESSAGE_MODULES:
         code_text(codec, &message->payload, MAX_TEXT_TO_COORDINATOR);
         break;

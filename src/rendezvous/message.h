@@ -39,6 +39,7 @@ enum message_kind {
     MESSAGE_PROGRESS,    /* `value` is an enum completion */
     MESSAGE_SIGNAL,      /* `value` is SIGUSR1, SIGUSR2, or SIGKILL for a second Ctrl-C */
     MESSAGE_TABLE_EVENT, /* `value` is an enum table_event */
+    MESSAGE_STATE,       /* a `payload` for the first node with trainers, or with `value` for all */
     MESSAGE_MODULES,     /* `payload` lists what a worker has imported; it is for spares */
 
     /* From the coordinator. */

@@ -9,6 +9,7 @@
 #include "supervise/worker_gpus.h"
 
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 
 static struct member *member_of(struct runner *runner)
@@ -100,6 +101,7 @@ static bool start_attempt(struct runner *runner)
     server_monitor_reset(&runner->servers);
     *runner->fence_at = member_fence_at(member_of(runner));
     job_events_generation_started(supervisor, generation);
+    state_service_begin_attempt(runner->states);
     if (!attempt_start(&runner->attempt, preflight_take_plan(&runner->preflight), &runner->error)) {
         leave_for_error(runner, OUTCOME_START_FAILED);
         return false;
@@ -127,12 +129,39 @@ static void examine_workers(struct runner *runner)
     examine_running(&runner->attempt);
 }
 
+static void send_stop_signal(void *context)
+{
+    struct runner *runner = context;
+    if (runner->fsm.state == RUNNER_KILLING)
+        return;
+    shutdown_signal(&runner->shutdown);
+    job_events_workers_signalled(&runner->attempt, runner->fsm.attempt.signal);
+}
+
 static void signal_workers(struct runner *runner, int signal)
 {
+    struct attempt *attempt = &runner->attempt;
     exit_watch_end(&runner->exit_watch);
     standbys_set_plan(runner->supervisor->standbys, NULL);
-    shutdown_signal(&runner->shutdown);
-    job_events_workers_signalled(&runner->attempt, signal);
+    if (!state_service_stop(runner->states, runner->fsm.attempt.fault != FAULT_NONE,
+                            send_stop_signal, runner))
+        return;
+    /* However they end from now on, they were being stopped. */
+    for (int i = 0; i < attempt->started; i++)
+        if (attempt_is_running(attempt, i))
+            attempt->ends[i].sent_signal = signal;
+}
+
+/* Whether the state that it restored could be to blame, which it is not for a kill from outside. */
+static bool script_has_failed(const struct runner *runner)
+{
+    const struct attempt *attempt = &runner->attempt;
+    int cause = worker_find_cause(attempt->ends, attempt->started, false);
+    if (cause < 0 || runner->fsm.attempt.fault != FAULT_WORKER_FAILED)
+        return runner->fsm.attempt.fault == FAULT_HANG;
+    int signal = worker_failure_status(&attempt->ends[cause]) - STATUS_SIGNAL_BASE;
+    return worker_failure_kind(&attempt->ends[cause]) == FAILURE_OWN && signal != SIGKILL &&
+           signal != SIGTERM && signal != SIGINT;
 }
 
 static void log_wait(struct runner *runner)
@@ -173,6 +202,7 @@ static void end_attempt(struct runner *runner, bool kill_timed_out)
     /* A user who has the workers killed expects no last save. The end of a lease kills them too. */
     if (!runner->fsm.attempt.kill_requested || member_of(runner)->killed)
         server_monitor_report_last_saves(&runner->servers, &arena, &report);
+    state_service_end_attempt(runner->states, script_has_failed(runner));
     attempt_close(attempt);
     member_ended(member_of(runner), report);
     arena_free(&arena);
@@ -193,6 +223,7 @@ static void notify(struct runner *runner, struct runner_action action)
         break;
     case ACTION_FORCE_LEAVE:
         member_force_leave(member_of(runner), clock_now());
+        state_service_interrupt(runner->states);
         break;
     case ACTION_LOG_GRACE_TIME:
         log_info("received %s; the workers have %g s to exit%s", signal_name(action.value),
@@ -286,13 +317,50 @@ static void dispatch_kind(struct runner *runner, enum runner_event_kind kind)
 
 /* Events from the coordinator */
 
+static void stop_loop_if_done(struct runner *runner)
+{
+    if (runner->has_ended && runner->is_node_closed)
+        uv_stop(runner->supervisor->loop);
+}
+
+/* Neither a success nor a clean stop is reported without the last save of the training state. To a
+ * scheduler that starts the node again, though, any other status would fail the whole job. */
+static void on_states_saved(void *context)
+{
+    struct runner *runner = context;
+    struct message *end = &runner->end;
+    const char *failure = state_service_failure(runner->states);
+    bool is_signalled = end->decision.outcome == OUTCOME_SIGNALLED;
+    if (failure && (end->decision.outcome == OUTCOME_SUCCEEDED ||
+                    (is_signalled && !runner->supervisor->spec->rdzv.is_respawned))) {
+        end->decision = (struct decision){.outcome = OUTCOME_FAILED, .status = STATUS_INTERNAL};
+        end->text = failure;
+    } else if (failure) {
+        log_error("%s", failure);
+    }
+    runner->status = end->decision.status;
+    job_events_job_ended(runner->supervisor, end, &runner->error, runner->fsm.stop_signal);
+    runner->has_ended = true;
+    stop_loop_if_done(runner);
+}
+
 static void end_job(struct runner *runner, const struct message *end)
 {
-    runner->status = end->decision.status;
+    const struct rdzv_config *rdzv = &runner->supervisor->spec->rdzv;
+    const struct member *member = member_of(runner);
     dispatch_kind(runner, RUNNER_EVENT_CANCEL);
     if (runner->preflight.has_run_commands && proctree_has_children())
         proctree_kill(reap_killed, runner);
-    job_events_job_ended(runner->supervisor, end, &runner->error, runner->fsm.stop_signal);
+    runner->end_text = xstrdup(end->text ? end->text : "");
+    runner->end = *end;
+    runner->end.text = runner->end_text;
+    runner->end.decision.failure = NULL;
+    bool leaves_alone = end->decision.outcome == OUTCOME_SIGNALLED &&
+                        (rdzv->min_nodes < rdzv->max_nodes || rdzv->is_respawned ||
+                         end->decision.status == STATUS_SIGNAL_BASE + SIGKILL);
+    state_service_finish(runner->states,
+                         !leaves_alone && !member->is_spare && !*member->quarantine_reason,
+                         on_states_saved, runner);
 }
 
 static void on_message(void *context, const struct message *message)
@@ -345,6 +413,9 @@ static void on_message(void *context, const struct message *message)
     case MESSAGE_TABLE_EVENT:
         server_monitor_receive(&runner->servers, message);
         break;
+    case MESSAGE_STATE:
+        state_service_receive(runner->states, message);
+        break;
     case MESSAGE_QUERY:
     case MESSAGE_QUERY_REPLY:
     case MESSAGE_DONE:
@@ -365,7 +436,8 @@ static void on_member_changed(void *context)
 static void on_node_closed(void *context)
 {
     struct runner *runner = context;
-    uv_stop(runner->supervisor->loop);
+    runner->is_node_closed = true;
+    stop_loop_if_done(runner);
 }
 
 /* Events from this node */
@@ -492,6 +564,7 @@ void runner_start(struct runner *runner, struct supervisor_state *supervisor,
     job_events_job_started(supervisor);
     runner->node = node_open(supervisor->loop, supervisor->spec, &handlers, runner);
     supervisor->member = node_member(runner->node);
+    runner->states = state_service_new(supervisor, runner->node);
     runner->query_client = query_client_new(supervisor->loop, member_of(runner), on_query, runner);
     preflight_init(&runner->preflight, supervisor, on_preflight_done, runner);
     server_monitor_init(&runner->servers, &runner->attempt, runner->node, &runner->fsm,
@@ -502,8 +575,9 @@ void runner_start(struct runner *runner, struct supervisor_state *supervisor,
     node_start(runner->node);
 }
 
-void runner_close(struct runner *runner)
+bool runner_close(struct runner *runner)
 {
+    bool is_closed = state_service_free(runner->states);
     gpu_log_stop(runner->gpu_log);
     gpu_watch_stop(runner->gpu_watch);
     query_client_free(runner->query_client);
@@ -516,4 +590,6 @@ void runner_close(struct runner *runner)
     standbys_close(runner->supervisor->standbys);
     runner->supervisor->standbys = NULL;
     timer_free(runner->timer);
+    free(runner->end_text);
+    return is_closed;
 }

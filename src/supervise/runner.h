@@ -12,6 +12,7 @@
 #include "supervise/runner_fsm.h"
 #include "supervise/server_monitor.h"
 #include "supervise/shutdown.h"
+#include "supervise/state/service.h"
 #include "supervise/watch/watchdog.h"
 
 #include <stdatomic.h>
@@ -32,6 +33,7 @@ struct runner {
     struct exit_watch exit_watch;
     struct shutdown shutdown;
     struct retention retention;
+    struct state_service *states;
 
     struct gpu_log *gpu_log;
     struct gpu_watch *gpu_watch; /* NULL until it is of use, and with no GPUs */
@@ -42,13 +44,18 @@ struct runner {
     struct error_source error_source; /* of the last failure here */
 
     struct error error; /* why an attempt could not be started or cleared */
-    int status;         /* the job's, once it is over */
+    /* The job's end, which waits for the last save of the training state. */
+    struct message end;
+    char *end_text;
+    bool has_ended, is_node_closed;
+    int status; /* the job's, once it is over */
 };
 
 /* Joins the job, and stops the loop at its end. `on_query` gets the runner as its context. */
 void runner_start(struct runner *runner, struct supervisor_state *supervisor,
                   _Atomic millis *fence_at, query_handler *on_query);
-void runner_close(struct runner *runner);
+/* False if a thread is blocked for good. */
+bool runner_close(struct runner *runner);
 
 /* For SIGCHLD. */
 void runner_reap(struct runner *runner);

@@ -220,7 +220,7 @@ static void run_job(struct supervisor *supervisor)
     metrics_close(supervisor->metrics);
     if (runner->status == 0 && !server_monitor_remove_resume_file(&runner->servers))
         supervisor->has_blocked_thread = true;
-    runner_close(runner);
+    supervisor->has_blocked_thread |= !runner_close(runner);
     events_close(state->events);
     log_index_wait(state->log_index);
     /* Whoever finds the socket gone looks for the job's end in its files. */

@@ -15,12 +15,13 @@ LAYERS = {
     "heartbeat": ["base"],
     **{f"ps/{name}": ["base", *(f"ps/{below}" for below in PS[:i])] for i, name in enumerate(PS)},
     "config": ["base", "ps"],
+    "state": ["base", "ps"],
     "job": ["base", "ps/config"],
     "rendezvous": ["base", "job"],
     "observe": ["base", "job"],
-    "supervise": ["base", "job", "rendezvous", "observe"],
+    "supervise": ["base", "job", "rendezvous", "observe", "ps", "state"],
     "submit": ["base", "job", "ps", "config"],
-    "cli": ["base", "job", "rendezvous", "observe", "supervise", "submit", "ps", "config"],
+    "cli": ["base", "job", "rendezvous", "observe", "supervise", "submit", "ps", "config", "state"],
 }
 
 

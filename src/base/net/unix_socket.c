@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <stdbool.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -41,6 +42,44 @@ static int open_socket(const char *dir, bool listens)
         return close_and_fail(dir_fd);
     close(dir_fd);
     return fd;
+}
+
+struct fd_control {
+    _Alignas(struct cmsghdr) char bytes[CMSG_SPACE(MAX_PASSED_FDS * sizeof(int))];
+};
+
+bool unix_socket_send(int socket, const void *data, size_t length, const int *fds, int count)
+{
+    struct fd_control control = {0};
+    struct iovec bytes = {.iov_base = (void *)data, .iov_len = length};
+    struct msghdr message = {.msg_iov = &bytes, .msg_iovlen = 1};
+    size_t size = (size_t)count * sizeof *fds;
+    if (count > 0) {
+        message.msg_control = control.bytes;
+        message.msg_controllen = CMSG_SPACE(size);
+        struct cmsghdr *header = CMSG_FIRSTHDR(&message);
+        *header = (struct cmsghdr){
+            .cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+        memcpy(CMSG_DATA(header), fds, size);
+    }
+    return sendmsg(socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT) == (ssize_t)length;
+}
+
+ssize_t unix_socket_receive(int socket, void *data, size_t size, int *fds, int count)
+{
+    struct fd_control control;
+    struct iovec bytes = {.iov_base = data, .iov_len = size};
+    struct msghdr message = {.msg_iov = &bytes,
+                             .msg_iovlen = 1,
+                             .msg_control = control.bytes,
+                             .msg_controllen = CMSG_LEN((size_t)count * sizeof *fds)};
+    for (int i = 0; i < count; i++)
+        fds[i] = -1;
+    ssize_t length = recvmsg(socket, &message, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+    const struct cmsghdr *header = length < 0 ? NULL : CMSG_FIRSTHDR(&message);
+    if (header && header->cmsg_type == SCM_RIGHTS)
+        memcpy(fds, CMSG_DATA(header), header->cmsg_len - CMSG_LEN(0));
+    return length;
 }
 
 uid_t unix_socket_peer_uid(int fd)

@@ -6,6 +6,7 @@
  * by the earlier job's id in 16 hex digits. */
 #define LEFT_JOB_PREFIX "left-job-"
 
+#include <stdbool.h>
 #include <sys/types.h>
 
 int unix_socket_listen(const char *dir);
@@ -13,6 +14,15 @@ int unix_socket_listen(const char *dir);
 int unix_socket_accept(int listener);
 /* Fails with EACCES if another user's launcher listens there, unless this is root. */
 int unix_socket_connect(const char *dir);
+
+enum {
+    MAX_PASSED_FDS = 2
+};
+
+/* For any Unix socket, and without blocking: bytes with up to MAX_PASSED_FDS descriptors. */
+bool unix_socket_send(int socket, const void *data, size_t length, const int *fds, int count);
+/* As recv(). Sets `count` descriptors, with -1 for those that did not come. */
+ssize_t unix_socket_receive(int socket, void *data, size_t size, int *fds, int count);
 
 /* The user at the other end of any Unix socket. */
 uid_t unix_socket_peer_uid(int fd);

@@ -8,6 +8,7 @@
 #include "ps/config/settings.h"
 #include "ps/config/table_fields.h"
 #include "ps/wire/control_message.h"
+#include "ps/wire/data_conn.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -17,6 +18,7 @@
 #include <sys/stat.h>
 
 #define FORMAT "longboat-checkpoint"
+#define STATE_FORMAT "longboat-state"
 #define DIR_PREFIX "save-"
 #define DIGITS "0123456789"
 #define LETTERS "abcdefghijklmnopqrstuvwxyz"
@@ -53,7 +55,7 @@ int save_dir_number(const char *name)
 /* So that no manifest can lead outside its directory. */
 static bool is_file_name(const char *name)
 {
-    static const char *const kinds[] = {"/table-", "/server-", NULL};
+    static const char *const kinds[] = {"/table-", "/server-", "/shared-", "/rank-", NULL};
     if (!name || !starts_with_dir(name) || !text_starts_any(name + DIR_LENGTH, kinds))
         return false;
     const char *file = name + DIR_LENGTH + 1;
@@ -189,15 +191,50 @@ static void origin_fields(struct fields *fields, struct manifest *manifest)
     handovers_fields(fields, &manifest->handovers, &manifest->handover_count);
 }
 
-static void manifest_fields(struct fields *fields, struct manifest *manifest)
+void snapshot_id_fields(struct fields fields, struct snapshot_id *id)
 {
-    field_text(fields, "format", &(const char *){FORMAT});
-    field_int(fields, "version", &(int){CHECKPOINT_VERSION}, 1, CHECKPOINT_VERSION);
+    field_int64(&fields, "run", &id->run, 0, INT64_MAX / 4);
+    field_int64(&fields, "step", &id->step, 0, INT64_MAX / 4);
+    field_hex64(&fields, "nonce", &id->nonce);
+    field_hex64(&fields, "fingerprint", &id->fingerprint);
+}
+
+static void saved_snapshot_fields(struct fields *fields, struct saved_snapshot *snapshot)
+{
+    snapshot_id_fields(field_object(fields, "snapshot"), &snapshot->id);
+    field_int(fields, "shared_parts", &snapshot->shared_parts, 1, MAX_TRAINERS);
+    field_int(fields, "world_size", &snapshot->world_size, 1, MAX_TRAINERS);
+    field_int64(fields, "next_step", &snapshot->next_step, 0, INT64_MAX / 2);
+    int count = snapshot->shared_parts + snapshot->world_size;
+    if (field_list(fields, "files", count, 2 * MAX_TRAINERS) != count || !snapshot->shared_parts ||
+        !snapshot->world_size || !snapshot->id.run)
+        field_fail(fields, "files", "one for each part of a snapshot");
+    if (!fields->writing)
+        snapshot->files = arena_alloc(fields->arena, (size_t)count, sizeof *snapshot->files);
+    for (int i = 0; i < count && fields_ok(fields); i++)
+        file_fields(field_item(fields, "files", (size_t)i), &snapshot->files[i]);
+}
+
+static int version_of(bool is_state)
+{
+    if (is_state)
+        return STATE_MANIFEST_VERSION;
+    return CHECKPOINT_VERSION;
+}
+
+static void manifest_fields(struct fields *fields, struct manifest *manifest, bool is_state)
+{
+    field_text(fields, "format", &(const char *){is_state ? STATE_FORMAT : FORMAT});
+    field_int(fields, "version", &(int){version_of(is_state)}, 1, version_of(is_state));
     field_int(fields, "number", &manifest->number, 1, LAST_NUMBER);
     field_double(fields, "time", &manifest->time);
     if (!fields->writing && manifest->number == 0)
         field_fail(fields, "number", "given");
     origin_fields(fields, manifest);
+    if (is_state) {
+        saved_snapshot_fields(fields, &manifest->snapshot);
+        return;
+    }
     manifest->table_count = field_list(fields, "tables", manifest->table_count, MAX_TABLES);
     if (!fields->writing)
         manifest->tables =
@@ -224,7 +261,7 @@ const char *manifest_format(const struct manifest *manifest, struct arena *arena
 {
     struct fields fields = fields_write_json();
     struct manifest copy = *manifest;
-    manifest_fields(&fields, &copy);
+    manifest_fields(&fields, &copy, manifest->snapshot.world_size > 0);
     char *dumped = json_dumps(fields.object, JSON_INDENT(1));
     const char *head =
         arena_printf(arena, "%.*s,\n ", (int)(strlen(dumped) - strlen("\n}")), dumped);
@@ -245,12 +282,13 @@ static enum manifest_state manifest_from_json(struct manifest *manifest, struct 
                                               struct error *error)
 {
     struct error problem;
-    if (!text_equal(json_get_text(json, "format"), FORMAT))
+    bool is_state = text_equal(json_get_text(json, "format"), STATE_FORMAT);
+    if (!is_state && !text_equal(json_get_text(json, "format"), FORMAT))
         return report_damage(name, "it is no manifest of Longboat's", error);
-    if (json_get_int(json, "version") > CHECKPOINT_VERSION) {
+    if (json_get_int(json, "version") > version_of(is_state)) {
         error_set(error, ERROR_INVALID,
                   "%s has format version %d, and this Longboat reads up to %d; use a later release",
-                  name, json_get_int(json, "version"), CHECKPOINT_VERSION);
+                  name, json_get_int(json, "version"), version_of(is_state));
         return MANIFEST_NEWER;
     }
     struct fields fields = fields_read_json(json, "the manifest", arena, &problem);
@@ -258,7 +296,7 @@ static enum manifest_state manifest_from_json(struct manifest *manifest, struct 
     field_hex64(&fields, "seal", &manifest->checksum);
     if (!seal || checksum_before(text, seal) != manifest->checksum)
         return report_damage(name, "its checksum is wrong", error);
-    manifest_fields(&fields, manifest);
+    manifest_fields(&fields, manifest, is_state);
     return fields_ok(&fields) ? MANIFEST_GOOD : report_damage(name, problem.message, error);
 }
 

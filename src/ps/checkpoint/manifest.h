@@ -1,5 +1,5 @@
-/* A checkpoint's manifest: the JSON file that lists its tables, their partitions and their
- * files. */
+/* A checkpoint's manifest: the JSON file that lists its files. They hold either the partitions of
+ * a parameter server's tables, or a snapshot of the training state. */
 #pragma once
 
 #include "base/fields.h"
@@ -10,6 +10,7 @@
 
 enum {
     CHECKPOINT_VERSION = 1,
+    STATE_MANIFEST_VERSION = 1,
     MAX_PART_FILES = 16,
     MAX_METADATA_BYTES = 64 * 1024,
     MAX_MANIFEST_BYTES = 256 * 1024 * 1024,
@@ -51,6 +52,21 @@ enum save_origin {
     ORIGIN_EXTRA,    /* not resumed from, since the script resumes from its own save */
 };
 
+/* Names a snapshot of the training state. Zeroed, it is none. */
+struct snapshot_id {
+    int64_t run; /* counts the restores that led to it, from 1 */
+    int64_t step;
+    uint64_t nonce;       /* tells apart runs with the same number */
+    uint64_t fingerprint; /* of the replicated tensors, which must be the same on all ranks */
+};
+
+struct saved_snapshot {
+    struct snapshot_id id;
+    int shared_parts, world_size;
+    struct saved_file *files; /* the shared parts, and then each rank's */
+    int64_t next_step;        /* the next to be saved by ranks that have no launcher */
+};
+
 struct manifest {
     const char *dir; /* where it was read */
     int number;      /* counts the saves to that directory */
@@ -64,6 +80,8 @@ struct manifest {
     uint64_t job, serial;         /* as in the job's resume state, once this save is in it */
     struct saved_file *handovers; /* the servers' state beside the tables, for their successors */
     int handover_count;
+
+    struct saved_snapshot snapshot; /* in place of tables, if it has a `world_size` */
 };
 
 enum manifest_state {
@@ -93,6 +111,7 @@ const struct saved_table *manifest_find(const struct manifest *manifest, int tab
 /* Whether the parts make up one table between them, with nothing twice. */
 bool saved_table_is_complete(const struct saved_table *table);
 
+void snapshot_id_fields(struct fields fields, struct snapshot_id *id);
 /* The members "parts" and "handovers". */
 void handovers_fields(struct fields *fields, struct saved_file **files, int *count);
 void saved_parts_fields(struct fields *fields, struct saved_part **parts, int *count);

@@ -100,6 +100,9 @@ static void add_files(struct arena *arena, struct strlist *names, const struct m
                             arena_strdup(arena, manifest->tables[i].parts[j].files[k].name));
     for (int i = 0; i < manifest->handover_count; i++)
         strlist_add(arena, names, arena_strdup(arena, manifest->handovers[i].name));
+    const struct saved_snapshot *snapshot = &manifest->snapshot;
+    for (int i = 0; i < snapshot->shared_parts + snapshot->world_size; i++)
+        strlist_add(arena, names, arena_strdup(arena, snapshot->files[i].name));
 }
 
 static bool is_automatic(const struct manifest *manifest)
@@ -277,6 +280,9 @@ bool save_txn_commit(struct save_txn *txn, struct manifest *manifest, int keep, 
     struct arena *arena = &txn->arena;
     const struct manifest *earlier = &txn->earlier;
     bool keeps_last = txn->keeps_last;
+    if (earlier->number && !earlier->snapshot.world_size != !manifest->snapshot.world_size)
+        return fail_invalid(error, "%s cannot hold both tables and a State; give each a directory",
+                            txn->path);
     manifest->number = txn->number;
     keep = keep ? keep : 1 + txn->kept_count;
     if (!dir_sync(path_of(txn, txn->dir), error))

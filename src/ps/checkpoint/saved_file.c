@@ -169,6 +169,20 @@ bool saved_file_read(const char *checkpoint, const struct saved_file *file,
     return ok;
 }
 
+bool saved_file_checksum(int fd, const char *path, uint64_t *checksum, struct error *error)
+{
+    char *bytes = xrealloc(NULL, FILE_CHUNK);
+    XXH3_state_t *state = checksum_new();
+    ssize_t length;
+    while ((length = read(fd, bytes, FILE_CHUNK)) > 0)
+        XXH3_64bits_update(state, bytes, (size_t)length);
+    bool ok = length == 0 || fail_to_read(path, error);
+    *checksum = XXH3_64bits_digest(state);
+    XXH3_freeState(state);
+    free(bytes);
+    return ok;
+}
+
 /* It opens the file, which makes NFS revalidate its attributes. */
 bool saved_file_exists(const char *checkpoint, const struct saved_file *file)
 {

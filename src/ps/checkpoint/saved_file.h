@@ -33,6 +33,9 @@ struct saved_file_reader {
 bool saved_file_read(const char *checkpoint, const struct saved_file *file,
                      struct saved_file_reader reader, struct error *error);
 
+/* Of a file that was written some other way, and is open at its start. */
+bool saved_file_checksum(int fd, const char *path, uint64_t *checksum, struct error *error);
+
 /* Whether it exists, with the right length. */
 bool saved_file_exists(const char *checkpoint, const struct saved_file *file);
 

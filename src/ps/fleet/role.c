@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/secret.h"
 #include "base/text.h"
+#include "base/thread.h"
 #include "ps/checkpoint/checksum.h"
 #include "ps/wire/control_message.h"
 
@@ -12,7 +13,6 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <libgen.h>
-#include <sched.h>
 #include <stdio.h>
 #include <strings.h>
 #include <unistd.h>
@@ -164,14 +164,11 @@ bool fleet_role_read(struct fleet_role *role, struct arena *arena, const struct 
 
 int fleet_role_count_threads(const struct fleet_role *role)
 {
-    cpu_set_t cpus;
     int local_servers = 1;
     for (int i = 0; i < role->servers; i++)
         local_servers += i != role->index &&
                          text_equal(role->endpoints[i].host, role->endpoints[role->index].host);
-    int cores =
-        sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : MAX_DEFAULT_THREADS;
-    int threads = cores / local_servers;
+    int threads = thread_count_cores() / local_servers;
     return threads < 1 ? 1 : threads < MAX_DEFAULT_THREADS ? threads : MAX_DEFAULT_THREADS;
 }
 

@@ -7,7 +7,6 @@
 #include <inttypes.h>
 #include <sodium.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -17,46 +16,6 @@
 enum {
     STRICT_OVERCOMMIT = 2
 };
-
-/* One byte, with one descriptor. */
-struct shm_fd_message {
-    char byte;
-    struct iovec data;
-    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
-    struct msghdr message;
-};
-
-static struct msghdr *fd_message_init(struct shm_fd_message *storage)
-{
-    *storage = (struct shm_fd_message){.data = {&storage->byte, 1},
-                                       .message = {.msg_iov = &storage->data,
-                                                   .msg_iovlen = 1,
-                                                   .msg_control = storage->control,
-                                                   .msg_controllen = sizeof storage->control}};
-    return &storage->message;
-}
-
-static bool send_fd(int socket, int file)
-{
-    struct shm_fd_message storage;
-    struct cmsghdr *header = CMSG_FIRSTHDR(fd_message_init(&storage));
-    *header = (struct cmsghdr){
-        .cmsg_len = CMSG_LEN(sizeof file), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    memcpy(CMSG_DATA(header), &file, sizeof file);
-    return sendmsg(socket, &storage.message, MSG_NOSIGNAL) == 1;
-}
-
-static int receive_fd(int socket)
-{
-    struct shm_fd_message storage;
-    int file = -1;
-    if (recvmsg(socket, fd_message_init(&storage), MSG_CMSG_CLOEXEC) != 1)
-        return -1;
-    const struct cmsghdr *header = CMSG_FIRSTHDR(&storage.message);
-    if (header && header->cmsg_type == SCM_RIGHTS && header->cmsg_len == CMSG_LEN(sizeof file))
-        memcpy(&file, CMSG_DATA(header), sizeof file);
-    return file;
-}
 
 static int open_named(uint64_t name, bool listens)
 {
@@ -98,7 +57,8 @@ bool shm_receive(int listener, size_t size, struct pages *memory)
     int server = unix_socket_accept(listener);
     if (server < 0)
         return false;
-    int file = receive_fd(server);
+    int file;
+    unix_socket_receive(server, &(char){0}, 1, &file, 1);
     close(server);
     if (file < 0)
         return false;
@@ -123,7 +83,7 @@ static bool make_and_send(int client, size_t size, struct pages *memory)
     bool is_sent = false;
     if (set_size(file, size) && fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0 &&
         map(file, size, memory))
-        is_sent = send_fd(client, file);
+        is_sent = unix_socket_send(client, "", 1, &file, 1);
     close(file);
     return is_sent;
 }

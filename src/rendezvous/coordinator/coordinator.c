@@ -1448,6 +1448,17 @@ static void on_table_event(struct coordinator *coordinator, const struct node_sl
     }
 }
 
+static void relay_state(const struct coordinator *coordinator, const struct message *message)
+{
+    for (int rank = 0; rank < coordinator->latest.size; rank++) {
+        const struct node_slot *slot = &coordinator->latest.slots[rank];
+        if (slot->trainers > 0 && slot->peer)
+            peer_send(slot->peer, message);
+        if (slot->trainers > 0 && !message->value)
+            return;
+    }
+}
+
 static void on_ended(struct coordinator *coordinator, struct peer *peer,
                      const struct node_report *node_report, millis now)
 {
@@ -1486,6 +1497,9 @@ static void receive_while_running(struct coordinator *coordinator, struct peer *
         break;
     case MESSAGE_TABLE_EVENT:
         on_table_event(coordinator, slot, message);
+        break;
+    case MESSAGE_STATE:
+        relay_state(coordinator, message);
         break;
     case MESSAGE_ENDED:
         on_ended(coordinator, peer, &message->node_report, now);

@@ -118,6 +118,9 @@ static void handle_request(struct control_socket_client *client, const json_t *r
         if (runner->attempt.started > 0)
             watchdog_note_section(&runner->watchdog, progress_shortest_timeout(&runner->attempt));
         close_client(client);
+    } else if (json_object_get(request, "state")) {
+        state_service_connect(runner->states, client->fd);
+        close_client(client);
     } else if (json_object_get(request, "tables")) {
         reply(client,
               server_monitor_handle_request(&runner->servers, json_object_get(request, "tables")));
