@@ -81,7 +81,7 @@ struct gpu_sample {
 /* Of the training state in a launcher. A step is -1 if there is none. */
 struct state_status {
     const char *dir;     /* NULL if the script has made no State */
-    int64_t step;        /* the last that a rank on this node has committed */
+    int64_t step;        /* the last that all ranks on this node have committed */
     int64_t first_step;  /* that the current attempt has restored */
     double seconds;      /* from that restore to that commit */
     int64_t memory_step; /* the newest that is whole on all ranks */

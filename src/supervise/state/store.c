@@ -39,27 +39,33 @@ struct run_progress {
     int64_t first_step, step; /* `step` is -1 before a restore */
     millis elapsed;           /* from the restore to the last commit */
     double step_time;
+    int64_t highest_step; /* of any rank */
 };
 
-/* Of the rank that is furthest. */
+/* Of the slowest rank, since a step counts once all have made it. */
 static struct run_progress read_progress(const struct state_store *store)
 {
-    struct run_progress furthest = {.step = -1};
+    struct run_progress slowest = {.step = -1};
+    int64_t highest_step = -1;
     for (int i = 0; store->workers && i < store->holder.placement.ranks; i++) {
         struct state_progress page;
         if (store->workers[i].progress < 0 ||
             pread(store->workers[i].progress, &page, sizeof page, 0) != sizeof page ||
             page.began_at <= 0 || page.committed_at < page.began_at || page.first_step < 0 ||
-            page.step < page.first_step || page.step <= furthest.step)
+            page.step < page.first_step)
+            continue;
+        highest_step = page.step > highest_step ? page.step : highest_step;
+        if (slowest.step >= 0 && page.step >= slowest.step)
             continue;
         double elapsed = (double)(page.committed_at - page.began_at) / 1000;
         int64_t steps = page.step - page.first_step;
-        furthest = (struct run_progress){.first_step = page.first_step,
-                                         .step = page.step,
-                                         .elapsed = (millis)elapsed,
-                                         .step_time = steps ? elapsed / (double)steps : 0};
+        slowest = (struct run_progress){.first_step = page.first_step,
+                                        .step = page.step,
+                                        .elapsed = (millis)elapsed,
+                                        .step_time = steps ? elapsed / (double)steps : 0};
     }
-    return furthest;
+    slowest.highest_step = highest_step;
+    return slowest;
 }
 
 static void add_event(const struct state_store *store, const char *name, json_t *fields)
@@ -450,7 +456,7 @@ bool store_has_caught_up(const struct state_store *store)
 {
     struct run_progress progress = read_progress(store);
     return store->holder.phase != HOLDER_RUNNING || store->has_kept_last ||
-           (progress.step <= store->holder.whole.step &&
+           (progress.highest_step <= store->holder.whole.step &&
             (progress.step_time == 0 || progress.step_time > SHORT_STEP));
 }
 

@@ -49,7 +49,7 @@ struct state_store {
     struct timer *timer;
     struct store_worker *workers; /* by local rank; NULL between attempts */
 
-    int64_t reached;    /* the last step that a rank on this node has committed, or -1 */
+    int64_t reached;    /* the last step that all ranks on this node have committed, or -1 */
     millis opened_at;   /* when the current restore began */
     bool is_in_run;     /* whose steps are yet to be recorded */
     bool is_urgent;     /* the round is the last before a stop */
