@@ -323,6 +323,15 @@ static void stop_loop_if_done(struct runner *runner)
         uv_stop(runner->supervisor->loop);
 }
 
+static void warn_of_unused_state_dir(const struct runner *runner)
+{
+    const struct supervisor_state *supervisor = runner->supervisor;
+    if (supervisor->spec->checkpoint_dir && spec_trainers(supervisor->spec) > 0 &&
+        !member_of(runner)->is_spare && !state_service_status(runner->states).dir)
+        log_warning("nothing used --state-dir, so no state was kept; it serves Hugging Face's "
+                    "Trainer, Lightning's Trainer and longboat.State()");
+}
+
 /* Neither a success nor a clean stop is reported without the last save of the training state. To a
  * scheduler that starts the node again, though, any other status would fail the whole job. */
 static void on_states_saved(void *context)
@@ -338,6 +347,8 @@ static void on_states_saved(void *context)
     } else if (failure) {
         log_error("%s", failure);
     }
+    if (end->decision.outcome == OUTCOME_SUCCEEDED)
+        warn_of_unused_state_dir(runner);
     runner->status = end->decision.status;
     job_events_job_ended(runner->supervisor, end, &runner->error, runner->fsm.stop_signal);
     runner->has_ended = true;
