@@ -22,31 +22,38 @@ ADVICE = "loop over `range(state.epoch, epochs)`, or make one call of batches() 
 
 
 @functools.lru_cache(maxsize=256)
-def _loop_variables(code: CodeType, offset: int) -> list[str]:
-    """Of the `for` statements around an instruction, outermost first."""
-    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+def _loop_variables(code: CodeType, offset: int, since: int) -> list[str]:
+    """Of the `for` statements that are around `offset` and not around `since`, outermost first."""
+    instructions = list(dis.get_instructions(code))
     names = []
     for index, each in enumerate(instructions):
-        if each.opname == "FOR_ITER" and each.offset < offset < each.argval:
+        body = range(each.offset, each.argval) if each.opname == "FOR_ITER" else ()
+        if offset in body and since not in body:
             store = next(x for x in instructions[index:] if x.opname.startswith("STORE_"))
             names.append(store.argval if isinstance(store.argval, str) else store.argval[0])
     return names
 
 
-class Call:
-    """Where the script is calling from, and how far its loops have come."""
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
 
-    def __init__(self, frame: FrameType | None) -> None:
+
+class Call:
+    """Where the script calls from, and how far the loops have come that it began after `origin`."""
+
+    def __init__(self, caller: FrameType, origin: dict[tuple[int, CodeType], int]) -> None:
         self.place = ""
         self.counters: list[int] = []
-        while frame:
-            module = frame.f_globals.get("__name__", "")
-            if not module.startswith(("_longboat_standby", "runpy", "sitecustomize")):
-                self.place += f"{frame.f_code.co_name}:{frame.f_lineno} "
-                names = _loop_variables(frame.f_code, frame.f_lasti)
-                values = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
-                self.counters[:0] = [int(each) for each in values if isinstance(each, Integral)]
-            frame = frame.f_back
+        for frame in _stack(caller):
+            since = origin.get((id(frame), frame.f_code), -1)
+            self.place += f"{frame.f_code.co_name}:{frame.f_lineno} "
+            names = _loop_variables(frame.f_code, frame.f_lasti, since)
+            values = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
+            self.counters[:0] = [int(each) for each in values if isinstance(each, Integral)]
+            if since >= 0:
+                break
 
 
 class _Site:
@@ -65,14 +72,16 @@ class _Site:
 
 
 class Batches:
-    def __init__(self) -> None:
+    def __init__(self, maker: FrameType) -> None:
         self.keeper: Keeper
+        self.origin = {(id(each), each.f_code): each.f_lasti for each in _stack(maker)}
         self.sites: list[_Site] = []
         self.main = 0  # the site whose epoch the State shows
         self.active: _Site | None = None
         self.current: Epoch | None = None
         self.has_begun_step = False  # a batch has been handed out since the last commit
         self.was_epoch_read = False
+        self.commits_since = 0  # the last call began, and outside it
         self._nested = 0
         self._places: dict[str, int] = {}  # the sites that this process has reached
         self._loaders: dict[int, Callable[[], Any]] = {}
@@ -94,10 +103,16 @@ class Batches:
         under_way = self._resume
         if self.active and self.current:
             under_way = self.sites.index(self.active), self.current.position()
-        return {"sites": [vars(each) for each in self.sites], "main": self.main, "epoch": under_way}
+        return {
+            "sites": [vars(each) for each in self.sites],
+            "main": self.main,
+            "commits_since": self.commits_since,
+            "epoch": under_way,
+        }
 
     def restore(self, position: dict[str, Any], is_resized: bool, is_new_rank: bool) -> None:
         self.main, self._resume = position["main"], position["epoch"]
+        self.commits_since = position["commits_since"]
         self._is_resized, self._is_new_rank = is_resized, is_new_rank
         for index, saved in enumerate(position["sites"]):
             self.sites.append(_Site())
@@ -105,20 +120,27 @@ class Batches:
             self._to_pass[index] = saved["calls"]
             self._restored_sites.add(index)
 
-    def before_commit(self) -> bool:
+    def before_commit(self, caller: FrameType) -> bool:
         """False if the script is only repeating a commit that followed a finished call."""
         if self._nested:
             raise InvalidState(
                 "commit() was called inside two loops over batches(), and only the outer one has a "
                 "position; zip the loaders in one iterable, or iterate over the inner one directly"
             )
-        if self._rewind and self._rewind():
-            return False
-        if self._rewind and (self._resume or self._to_pass.get(self.main)):
-            raise self._changed_too_early()
-        self._rewind = None
+        if self._rewind:
+            is_behind = self._resume or self._to_pass.get(self.main)
+            # The last commit ended an epoch, unless a loop of its own goes on after the calls.
+            depth = len(Call(caller, self.origin).counters)
+            ends_epoch = self.commits_since == 1 and depth == len(self.sites[self.main].counters)
+            if (is_behind or ends_epoch) and self._rewind():
+                self._rewind = self._rewind if is_behind else None
+                return False
+            if is_behind:
+                raise self._changed_too_early()
+            self._rewind = None
         if self.active:
             self._mark_as_training(self.active)
+        self.commits_since = 0 if self.active else self.commits_since + 1
         self.has_begun_step = False
         return True
 
@@ -187,7 +209,7 @@ class Batches:
         if not is_resumed:
             site.is_rising = not site.calls or call.counters > site.counters
             site.calls, site.counters, site.first_epoch = site.calls + 1, call.counters, site.epoch
-        self.active, site.epochs = site, epochs
+        self.active, site.epochs, self.commits_since = site, epochs, 0
         had_stepped = self.keeper.has_stepped
         try:
             yield from self._run_epochs(site, loader, epochs, saved)

@@ -57,8 +57,9 @@ class _Repeatable:
 class _Indices:
     """Stands in for a loader's sampler while the loader makes its iterator."""
 
-    def __init__(self, epoch: Epoch, sampler: Any, skip: int, seed: Callable[[int], Any]) -> None:
-        self.epoch, self.sampler, self.skip, self.seed = epoch, sampler, skip, seed
+    def __init__(self, epoch: Epoch, sampler: Any, skip: int) -> None:
+        self.epoch, self.sampler, self.skip = epoch, sampler, skip
+        self.with_seed = epoch.seeder()
         self.before_first: Callable[[], None] | None = None
         self.catch_up: Callable[[], None] = lambda: None
 
@@ -91,8 +92,7 @@ class _Indices:
         def rest() -> Iterator[Any]:
             catch_up()
             for number, index in enumerate(indices, self.skip):
-                seed = self.seed(number)
-                yield index if seed is None else _loaders.Seeded(index, seed, self.epoch.number)
+                yield self.with_seed(number, index)
 
         self.catch_up = catch_up
         return rest()
@@ -118,7 +118,10 @@ class Epoch:
         self.loader, self.number, self.is_resized = loader, number, is_resized
         self.inner = _loaders.find(loader)
         self.own = _generators.held_by(self.inner.loader if self.inner else loader)
-        self.size, self.stride = _loaders.length(loader), self.inner and self.inner.stride()
+        self.size, self.stride = (
+            _loaders.length(loader),
+            self.inner.stride() if self.inner else None,
+        )
         self.done = _batches_done(saved, self.size, self.stride) if saved else 0
         self.seeded_from: dict[str, int] = saved["seeded_from"] if saved else {}
         self.sampler_seeded_from: dict[str, int] = saved["sampler_seeded_from"] if saved else {}
@@ -168,7 +171,7 @@ class Epoch:
         first = skip if inner.is_indexed else 0
         if inner.loader is not loader:
             first = max(first - 2, 0)  # it may hold one batch back, which must be loaded as before
-        indices = _Indices(self, inner.sampler, first, self._seeder())
+        indices = _Indices(self, inner.sampler, first)
         if self.had_workers and not inner.has_workers():
             # Only the first epoch of persistent workers draws a seed for them.
             indices.before_first = self._rewind
@@ -188,14 +191,15 @@ class Epoch:
         set_states(_generators.on_host(), self.start)
         set_states(self.own, self.own_start)
 
-    def _seeder(self) -> Callable[[int], int | None]:
-        """Gives each batch's seed for the worker process that loads it."""
+    def seeder(self) -> Callable[[int, Any], Any]:
+        """Adds the seed to the indices of the batch with a given number, if workers need one."""
         assert self.inner
         if not self.inner.needs_seeds():
-            return lambda _: None
+            return lambda _, indices: indices
         source = self.own_start.get("0.generator") or self.start.get(self.inner.seeds_from)
         seed = seed_from(source, self.number, self.inner.rank())
-        return lambda number: seed_from(seed, number)
+        epoch = self.number if self.inner.is_persistent() else None
+        return lambda number, indices: _loaders.Seeded(indices, seed_from(seed, number), epoch)
 
     def _repeat(self, batches: Iterable[Any], first: int, skip: int) -> Iterator[Any]:
         repeatable = _Repeatable(self.start, self.seeded_from, first)

@@ -18,7 +18,7 @@ States = Dict[str, Any]
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
-def text_of(data: bytes) -> str:
+def text_of(data: bytes | bytearray) -> str:
     return b64encode(data).decode()
 
 
@@ -109,12 +109,15 @@ class _Torch(Generator):
 
 class _Paddle(Generator):
     def get(self) -> Any:
-        return [_flatten(each) for each in self.generator.get_state().__getstate__()]
+        _, seed, offset, engine = self.generator.get_state().__getstate__()
+        return [hex(seed), hex(offset), text_of(bytes(engine))]
 
     def set(self, state: Any) -> None:
         current = self.generator.get_state()
-        new = type(current).__new__(type(current))
-        new.__setstate__((current.__getstate__()[0], *map(_unflatten, state[1:])))  # its own device
+        kind: Any = type(current)
+        new = kind.__new__(kind)
+        device = current.__getstate__()[0]
+        new.__setstate__((device, int(state[0], 16), int(state[1], 16), list(b64decode(state[2]))))
         self.generator.set_state(new)
 
 

@@ -53,11 +53,13 @@ class Loader:
     def has_workers(self) -> bool:
         return getattr(self.loader, "_iterator", None) is not None
 
+    def is_persistent(self) -> bool:
+        names = ("persistent_workers", "_persistent_workers")
+        return any(getattr(self.loader, name, False) for name in names)
+
     def needs_seeds(self) -> bool:
         """An iterable dataset is read again from its start, so new workers draw as the old did."""
-        names = ("persistent_workers", "_persistent_workers")
-        is_persistent = any(getattr(self.loader, name, False) for name in names)
-        return bool(self.loader.num_workers) and (self.is_indexed or is_persistent)
+        return bool(self.loader.num_workers) and (self.is_indexed or self.is_persistent())
 
     @contextlib.contextmanager
     def reading(self, indices: Any) -> Iterator[None]:
@@ -75,7 +77,8 @@ class Loader:
             setattr(self.loader._iterator, self.sampler_of_iterator, sampler)
 
     def iterate(self) -> Iterator[Any]:
-        return iter(self.loader)
+        iterator: Iterator[Any] = iter(self.loader)
+        return iterator
 
 
 class _TorchLoader(Loader):
@@ -90,7 +93,7 @@ class _PaddleLoader(Loader):
     def iterate(self) -> Iterator[Any]:
         """With no workers it would read ahead in a thread, which races the script for draws."""
         if self.loader.num_workers:
-            return iter(self.loader)
+            return super().iterate()
         parts = sys.modules["paddle.io.dataloader.dataloader_iter"]
         collate = self.loader.collate_fn or parts.default_collate_fn
         loader = self.loader
@@ -162,9 +165,10 @@ def draws_only_at_start(sampler: Any) -> bool:
 class Seeded:
     """A batch's indices on their way to a worker process, which seeds itself on receiving them.
 
-    A batch then gets the same random numbers whichever worker loads it, after whichever others."""
+    A batch then gets the same random numbers whichever worker loads it, after whichever others.
+    Persistent workers are also told the epoch, since they have their own copies of the dataset."""
 
-    def __init__(self, indices: Any, seed: int, epoch: int) -> None:
+    def __init__(self, indices: Any, seed: int, epoch: int | None) -> None:
         self.arguments = indices, seed, epoch
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -175,12 +179,12 @@ _worker_epoch: int | None = None
 _worker_generators: dict[str, _generators.Generator] = {}
 
 
-def _seed_worker(indices: Any, seed: int, epoch: int) -> Any:
+def _seed_worker(indices: Any, seed: int, epoch: int | None) -> Any:
     global _worker_epoch, _worker_generators
-    if epoch != _worker_epoch:
+    if epoch != _worker_epoch or not _worker_generators:
         modules = filter(None, map(sys.modules.get, ("torch.utils.data", "paddle.io")))
         dataset = next(info for each in modules if (info := each.get_worker_info())).dataset
-        if _worker_epoch is not None:  # persistent workers have their own copies of the dataset
+        if epoch is not None:
             set_epoch(dataset, None, epoch)
         _worker_epoch = epoch
         _worker_generators = {**_generators.held_by(dataset), **_generators.on_host()}

@@ -97,6 +97,7 @@ class Replicas:
                     "first": _first_name(wrapper, named),
                     "order": self._orders.get(index),
                     "is_synced": wrapper.require_forward_param_sync,
+                    "has_views": wrapper.gradient_as_bucket_view and _has_views(wrapper),
                 }
             )
         return nodes
@@ -115,14 +116,17 @@ class Replicas:
             if is_whole and _can_rebuild(wrapper) and not wrapper._has_rebuilt_buckets:
                 wrapper.reducer.prepare_for_forward()
                 wrapper.reducer.prepare_for_backward([])
-                _run_backward([(parameters[index], sparse[index]) for index in order])
-                _rebuild(wrapper)
+                with _without_gradients(parameters):
+                    _run_backward([(parameters[index], sparse[index]) for index in order])
+                # It moves gradients into its buckets, where it divides them with other rounding.
+                with _without_gradients([] if node["has_views"] else parameters):
+                    _rebuild(wrapper)
             wrapper.require_forward_param_sync = node["is_synced"]
             if wrapper.find_unused_parameters and not node["is_synced"]:
                 # It reduces only the gradients that it has seen being made.
-                _run_backward(
-                    [each for each in zip(parameters, sparse) if each[0].grad is not None]
-                )
+                used = [each for each in zip(parameters, sparse) if each[0].grad is not None]
+                with _without_gradients(parameters):
+                    _run_backward(used)
 
 
 def _order_matters(wrapper: Any) -> bool:
@@ -150,26 +154,34 @@ def _first_name(wrapper: Any, named: dict[str, Any]) -> str | None:
     return next((name for name, each in named.items() if each is first), None)
 
 
+def _has_views(wrapper: Any) -> bool:
+    gradient = next((each.grad for each in wrapper.parameters() if each.requires_grad), None)
+    return gradient is not None and gradient._base is not None
+
+
 def _run_backward(parameters: list[tuple[Any, bool]]) -> None:
-    """Shows the reducer a gradient for each in turn, and leaves no other trace."""
-    with contextlib.ExitStack() as stack, torch.enable_grad():
-        for parameter, _ in parameters:
-            stack.enter_context(_without_gradient_and_hooks(parameter))
+    """Shows the reducer a gradient for each in turn."""
+    with torch.enable_grad():
         for parameter, is_sparse in parameters:
             zeros = torch.zeros_like(parameter)
             parameter.backward(zeros.to_sparse(1) if is_sparse else zeros)
 
 
 @contextlib.contextmanager
-def _without_gradient_and_hooks(parameter: Any) -> Iterator[None]:
+def _without_gradients(parameters: list[Any]) -> Iterator[None]:
+    """And without the script's hooks on them."""
     names = ("_backward_hooks", "_post_accumulate_grad_hooks")
-    hooks = [(each, dict(each)) for name in names if (each := getattr(parameter, name, None))]
-    gradient, parameter.grad = parameter.grad, None
-    for each, _ in hooks:
-        each.clear()
+    tables = [getattr(each, name, None) for each in parameters for name in names]
+    hooks = [(table, dict(table)) for table in tables if table]
+    gradients = [each.grad for each in parameters]
+    for table, _ in hooks:
+        table.clear()
+    for each in parameters:
+        each.grad = None
     try:
         yield
     finally:
-        parameter.grad = gradient
-        for each, saved in hooks:
-            each.update(saved)
+        for each, gradient in zip(parameters, gradients):
+            each.grad = gradient
+        for table, saved in hooks:
+            table.update(saved)

@@ -157,7 +157,7 @@ class Decoder:
 
     def _tuple(self, node: Node, live: Any, path: str) -> Later:
         items = self._each(node["items"], live, path)
-        kind = self._class(node, live, path, tuple) if "class" in node else tuple
+        kind: Any = self._class(node, live, path, tuple) if "class" in node else tuple
         if len(getattr(kind, "_fields", node["items"])) != len(node["items"]):
             raise misfit(path, f"a tuple of {len(node['items'])}", f"one of {len(kind._fields)}")
         return lambda: tuple.__new__(kind, items())
@@ -188,9 +188,10 @@ class Decoder:
         if isinstance(live, base) and name.endswith(f".{type(live).__qualname__}"):
             return type(live)
         if name not in self._classes:
-            level, found = [base], []
+            level: list[type] = [base]
+            found = []
             while level:
-                level = [each for parent in level for each in type.__subclasses__(parent)]
+                level = [each for parent in level for each in _subclasses(parent)]
                 found += [each for each in level if _is_named(each, name)]
             if not found:
                 raise Misfit(f"{path} is a {name} there, which the script has not defined yet")
@@ -223,10 +224,15 @@ class Decoder:
         generator = _generators.wrap(live)
         if generator is None:
             raise Misfit(f"{path} is a {node['class']} there, but not in the script")
-        if self.new_rank is None:
-            return lambda: (generator.set(node["state"]), live)[1]
-        seed = _generators.seed_from(node["state"], self.new_rank)
-        return lambda: (generator.seed(seed), live)[1]
+
+        def finish() -> Any:
+            if self.new_rank is None:
+                generator.set(node["state"])
+            else:
+                generator.seed(_generators.seed_from(node["state"], self.new_rank))
+            return live
+
+        return finish
 
     def _code(self, node: Node, live: Any, path: str) -> Later:
         return lambda: live
@@ -238,6 +244,10 @@ class Decoder:
         with self.making_new():
             state = self.decode(node["state"], live.state_dict(), path)
         return lambda: (load(state()), live)[1]
+
+
+def _subclasses(kind: type) -> list[type]:
+    return type.__subclasses__(kind)
 
 
 def _is_named(kind: type, name: str) -> bool:

@@ -15,6 +15,7 @@ import fractions
 import math
 import pathlib
 import types
+from base64 import b64decode
 from typing import Any, Callable, Iterable, Iterator
 
 import numpy as np
@@ -44,7 +45,7 @@ TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
         lambda text: text.encode(errors="surrogatepass").hex(),
         lambda text: bytes.fromhex(text).decode(errors="surrogatepass"),
     ),
-    bytes: (_generators.text_of, _generators.b64decode),
+    bytes: (_generators.text_of, b64decode),
     range: (
         lambda each: f"{each.start} {each.stop} {each.step}",
         lambda text: range(*map(int, text.split())),

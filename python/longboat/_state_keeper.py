@@ -241,6 +241,7 @@ class Keeper:
         is_due = core.ask("is_due")
         self._encode(is_due)
         if is_due:
+            self.wait()
             self._pass()
         core.call("commit")
         self.step = core.step()
@@ -279,7 +280,6 @@ class Keeper:
     def _pass(self) -> None:
         """Gives the library the last commit."""
         core, groups = self._core(), self._groups()
-        self.wait()
         for group in groups:
             for entry in group.staged:
                 entry.fill(entry.source)  # type: ignore[misc]
@@ -330,8 +330,7 @@ class Keeper:
         if self.core is None or self.process != os.getpid():
             return
         copying = self._copying
-        if copying:
-            self.wait()
+        self.wait()
         if not self.has_stepped:
             self._note_changes(copying)  # a change that missed this copy may hit the next
         self.has_stepped = True
@@ -339,11 +338,15 @@ class Keeper:
     def keep_last(self, is_between_steps: bool) -> bool:
         """Whether the last commit is kept now. Changes to NumPy's arrays and to objects that the
         commit passed over may go unnoticed, so these need the script to be between two steps."""
-        self.wait()
+        if self._copying:
+            # Unlike wait(), this waits for the copy alone, and for no other rank.
+            self._core().pass_table("set_tensors", b"".join(each.table for each in self._passed))
+            self._copying = {}
         if self.is_kept:
             return True
         stale = [part for part in self.parts.values() if part.is_stale]
-        is_certain = not stale and all(group.watch.is_certain for group in self._fingerprints)
+        groups = [group for part in self.parts.values() for group in part.encoder.groups]
+        is_certain = not stale and all(group.watch.is_certain for group in groups)
         if self.has_stepped or _has_changed(self._fingerprints):
             return False
         if not (is_certain or is_between_steps):
@@ -354,7 +357,7 @@ class Keeper:
         self._pass()
         self.is_kept = True
         self._core().call("keep")
-        self.wait()
+        self._copying = {}
         return self.is_kept
 
     def set_step(self, step: int) -> None:

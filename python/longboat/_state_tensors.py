@@ -316,7 +316,7 @@ class NumPy(Framework):
         if copy or not tensor.flags.c_contiguous:
             buffer = entry.owner = np.empty(tensor.shape, tensor.dtype)
             entry.fill = lambda source: np.copyto(buffer, source)
-            entry.write_back = lambda source: source.flags.writeable and np.copyto(source, buffer)
+            entry.write_back = lambda x: np.copyto(x, buffer) if x.flags.writeable else None
         entry.address = entry.owner.ctypes.data
         return entry
 

@@ -103,13 +103,15 @@ class _Probe:
 
     def __init__(self, parameters: list[Any]) -> None:
         used = (each for each in reversed(parameters) if each.grad is not None)
-        self.parameter = next((each for each in used if local(each).numel()), None)
+        self.parameter: Any = next((each for each in used if local(each).numel()), None)
         if self.parameter is not None:
             self.gradient = weakref.ref(self.parameter.grad)
             self.version = self.parameter.grad._version
 
     def has_new_gradient(self) -> bool:
-        gradient = None if self.parameter is None else self.parameter.grad
+        if self.parameter is None:
+            return True
+        gradient = self.parameter.grad
         if gradient is None or gradient is not self.gradient():
             return gradient is not None
         # Setting it to zero is one change.
@@ -263,12 +265,16 @@ class Torch(TorchTensors):
         module = _bare(outer)
         live, rename = _state_dict(module), _renamer(module)
         keys = {rename(key): key for key in live}
-        own = {id(each) for each in chain(module.parameters(), module.buffers())}
+        own = {
+            f"{prefix}.{name}".lstrip("."): tensor
+            for prefix, each in module.named_modules(remove_duplicate=False)
+            for name, tensor in chain(each._parameters.items(), each._buffers.items())
+        }
         values = {}
         for name, saved in node["module"].items():
             key = keys.get(name, name)
-            if id(live.get(key)) in own:
-                values[key] = decoder.decode(saved, live[key], f"{path}.{name}")
+            if _is_alias(live.get(key), own.get(key)):
+                values[key] = decoder.decode(saved, own[key], f"{path}.{name}")
             else:
                 with decoder.making_new(like=next(module.parameters(), None)):
                     values[key] = decoder.decode(saved, live.get(key), f"{path}.{name}")
@@ -477,6 +483,12 @@ class Torch(TorchTensors):
 
 def _same(function: Any) -> Any:
     return function
+
+
+def _is_alias(one: Any, other: Any) -> bool:
+    if not (isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor)) or one.is_sparse:
+        return False
+    return bool(_addresses([one]) == _addresses([other]) and one.shape == other.shape)
 
 
 def _sparse(indices: Any, values: Any, shape: list[int], is_coalesced: bool) -> Any:

@@ -115,7 +115,7 @@ class State:
                 raise InvalidState(
                     f"{name!r} cannot name an object of a State; use another keyword"
                 )
-        batches = self._batches = Batches()
+        batches = self._batches = Batches(sys._getframe(1))
         keeper = self._keeper = batches.keeper = Keeper(path, objects, batches.position)
         try:
             keeper.inspect()
@@ -148,7 +148,7 @@ class State:
 
     def commit(self) -> None:
         """Ends a step. A restart goes on from here, so make it the last thing in the step."""
-        if self._batches.before_commit():
+        if self._batches.before_commit(sys._getframe(1)):
             self._keeper.commit()
 
     def batches(self, loader: Iterable[Batch], epochs: int = 1) -> Iterator[Batch]:
@@ -161,7 +161,7 @@ class State:
                 f"a {type(loader).__name__} can be read only once, not for {epochs} epochs; "
                 "pass the loader itself"
             )
-        return self._run(Call(sys._getframe(1)), loader, epochs)
+        return self._run(Call(sys._getframe(1), self._batches.origin), loader, epochs)
 
     def _run(self, call: Call, loader: Any, epochs: int) -> Iterator[Any]:
         yield from self._batches.run(call, loader, epochs)  # the generator keeps the State alive

@@ -272,6 +272,13 @@ def two_phases(state, loader, step):
         step([state.epoch, batch])
 
 
+def steps_after_the_batches(state, loader, step):
+    for batch in state.batches(loader):
+        step(batch)
+    for number in range(state.step, 8):
+        step(number)
+
+
 def leaving_early(state, loader, step):
     while state.epoch < 3:
         for batch in state.batches(loader):
@@ -292,6 +299,7 @@ def leaving_early(state, loader, step):
         commits_after_each_epoch,
         commits_in_and_after_each_epoch,
         two_phases,
+        steps_after_the_batches,
         leaving_early,
     ],
 )
@@ -299,8 +307,9 @@ def test_a_script_that_fails_after_every_commit_does_the_same(script, loader):
     def run(directory, fails):
         def step(value):
             state.log.append([value, random.random()])
+            before = state.step
             state.commit()
-            if fails:
+            if fails and state.step > before:
                 raise Stop
 
         random.seed(0)

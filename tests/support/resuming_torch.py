@@ -28,6 +28,7 @@ def seed(number):
 
 def bits(*modules):
     values = [each for module in modules for each in module.state_dict().values()]
+    values = filter(torch.is_tensor, values)
     tensors = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in values]
     return [each.contiguous().view(-1).view(torch.uint8).numpy().tobytes() for each in tensors]
 
@@ -333,7 +334,7 @@ class Branches(nn.Module):
         return self.last(x)
 
 
-def replicated(run, given="wrapper", accumulate=1, is_zero=False, **options):
+def replicated(run, given="wrapper", accumulate=1, is_zero=False, to_none=True, **options):
     join(run)
     seed(run.rank)
     inner = Branches()
@@ -351,7 +352,7 @@ def replicated(run, given="wrapper", accumulate=1, is_zero=False, **options):
             model(torch.randn(6, 4), skipped).square().mean().backward()
         if is_last:
             optimizer.step()
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=to_none)
         run.commit()
     return bits(inner)
 
@@ -381,7 +382,7 @@ def check_ddp():
     assert check_exact(replicated, [1, 3], ranks=3) == without_longboat(replicated, ranks=3)
     for options in (
         {"given": "inner", "accumulate": 2, "gradient_as_bucket_view": True},
-        {"given": "before", "is_zero": False},
+        {"given": "before", "gradient_as_bucket_view": True, "to_none": False},
         {"accumulate": 2, "find_unused_parameters": True},
         {"static_graph": True, "is_zero": True},
     ):
