@@ -70,6 +70,8 @@ foreach name : [
   'sparse_table',
   'ssh',
   'stack_comparison',
+  'state_image',
+  'state_protocol',
   'straggler',
   'submission',
   'subprocess',

@@ -1,6 +1,7 @@
 #include "state/directory.h"
 
 #include "base/files.h"
+#include "base/log.h"
 #include "base/random.h"
 #include "ps/checkpoint/checksum.h"
 #include "ps/checkpoint/save_txn.h"
@@ -57,7 +58,8 @@ static bool read_identity(struct directory_lock *lock, struct arena *arena)
     return true;
 }
 
-static bool await_lock(int fd, const char *dir, uint64_t job, millis timeout, struct error *error)
+static bool await_lock(int fd, const char *dir, uint64_t job, millis timeout, bool may_log,
+                       struct error *error)
 {
     for (struct long_wait wait = wait_begin(timeout); !try_lock(fd, job);) {
         if (wait_timed_out(&wait))
@@ -65,6 +67,10 @@ static bool await_lock(int fd, const char *dir, uint64_t job, millis timeout, st
                         "another job keeps its state in %s; stop that job, or give this one "
                         "another directory",
                         dir);
+        if (may_log && clock_now() - wait.since > WAIT_SLICE_MS * 5) {
+            log_info("waiting for another job to leave %s", dir);
+            may_log = false;
+        }
         if (!wait_may_continue(error))
             return false;
         poll(NULL, 0, 1 + (int)random_below(WAIT_SLICE_MS));
@@ -73,7 +79,7 @@ static bool await_lock(int fd, const char *dir, uint64_t job, millis timeout, st
 }
 
 bool directory_lock(struct directory_lock *lock, const char *dir, uint64_t job, millis timeout,
-                    struct error *error)
+                    bool may_log, struct error *error)
 {
     struct arena arena = {0};
     lock->fd = -1;
@@ -82,7 +88,7 @@ bool directory_lock(struct directory_lock *lock, const char *dir, uint64_t job, 
                         O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
     bool ok = lock->fd >= 0 && read_identity(lock, &arena) ? true : fail_to_write(dir, error);
     if (ok)
-        ok = await_lock(lock->fd, dir, job, timeout, error);
+        ok = await_lock(lock->fd, dir, job, timeout, may_log, error);
     if (!ok && lock->fd >= 0)
         lock->fd = close_and_fail(lock->fd);
     arena_free(&arena);

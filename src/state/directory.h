@@ -12,7 +12,7 @@ struct directory_lock {
 /* Makes the directory, and takes a lock that all processes of one job can share. The lock belongs
  * to the calling thread's table of descriptors, so a forked child does not keep it. */
 bool directory_lock(struct directory_lock *lock, const char *dir, uint64_t job, millis timeout,
-                    struct error *error);
+                    bool may_log, struct error *error);
 
 struct directory_saves {
     struct holdings saves; /* those to restore from, the newest first */

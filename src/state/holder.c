@@ -174,6 +174,9 @@ static void on_open(struct holder *holder, int local_rank, const struct state_me
     struct arena arena = {0};
     struct state_message open = *message;
     open.holdings = slots_list(&holder->slots, &arena, holder->placement.node);
+    for (int i = 0; i < open.holdings.count; i++)
+        open.holdings.items[i].is_confirmed =
+            snapshot_equal(open.holdings.items[i].id, holder->whole);
     open.run = holder->last_run > open.run ? holder->last_run : open.run;
     open.save_in = clock_later(holder->save_at - now, 0);
     open.addresses = (struct strlist){0};

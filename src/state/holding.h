@@ -15,6 +15,7 @@ struct holding {
     int world_size;
     int shared_parts;      /* how many there are, if it has them all; or 0 */
     int first_rank, ranks; /* a run of ranks' parts */
+    bool is_confirmed;     /* a leader has found it whole, so it has its replicas */
 };
 
 struct holdings {

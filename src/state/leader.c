@@ -84,30 +84,42 @@ static bool is_rejected(const struct holdings *sources, struct snapshot_id id)
     return false;
 }
 
-/* A rejected step is still better than a fresh start. Sets `note` if a newer one is passed over. */
+static bool is_confirmed(const struct holdings *whole)
+{
+    for (int i = 0; i < whole->count; i++)
+        if (whole->items[i].is_confirmed)
+            return true;
+    return false;
+}
+
+/* The newest step that is whole, with two exceptions. One that keeps failing is taken only in place
+ * of a fresh start. And one whose round never ended may lack its replicas, so it does not replace
+ * a step that has them. */
 static struct holdings choose(struct leader *leader, const char **note)
 {
     const struct holdings *sources = &leader->sources;
     struct holdings rejected = {0};
+    struct holdings chosen = {0};
     for (int first = 0, end = 0; first < sources->count; first = end) {
         struct snapshot_id id = sources->items[first].id;
         while (end < sources->count && snapshot_equal(sources->items[end].id, id))
             end++;
         struct holdings whole = whole_sources(&leader->arena, &sources->items[first], end - first);
-        if (whole.count == 0)
+        if (whole.count == 0 || is_rejected(sources, id)) {
+            rejected = rejected.count || chosen.count ? rejected : whole;
             continue;
-        if (!is_rejected(sources, id)) {
-            if (rejected.count > 0)
-                *note = arena_printf(&leader->arena,
-                                     "the script keeps failing at once after step %" PRId64
-                                     ", so the job goes back to an older save",
-                                     rejected.items->id.step);
-            return whole;
         }
-        if (rejected.count == 0)
-            rejected = whole;
+        if (chosen.count == 0 || is_confirmed(&whole))
+            chosen = whole;
+        if (leader->nodes == 1 || is_confirmed(&whole) || whole.items->node == IN_DIRECTORY)
+            break;
     }
-    return rejected;
+    if (chosen.count > 0 && rejected.count > 0)
+        *note = arena_printf(&leader->arena,
+                             "the script keeps failing at once after step %" PRId64
+                             ", so the job goes back",
+                             rejected.items->id.step);
+    return chosen.count ? chosen : rejected;
 }
 
 static void send_plan(struct leader *leader)

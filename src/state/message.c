@@ -39,6 +39,7 @@ static void holding_fields(struct fields *fields, struct holding *holding)
     OPTIONAL(field_int, "shared", holding->shared_parts, 0, holding->world_size);
     OPTIONAL(field_int, "first", holding->first_rank, 0, holding->world_size);
     OPTIONAL(field_int, "ranks", holding->ranks, 0, holding->world_size - holding->first_rank);
+    OPTIONAL(field_bool, "is_confirmed", holding->is_confirmed);
 }
 
 static void holdings_field(struct fields *fields, struct holdings *list)

@@ -120,7 +120,7 @@ static bool open_state(lb_state *state, const char *given, lb_state_options opti
     bool is_alone = state->link.fd < 0;
     uint64_t job = is_alone ? identify_job(&state->arena, rank.count) : state->link.job;
     if (!committer_init(&state->committer, &state->link, dir, options, error) ||
-        !directory_lock(&state->lock, dir, job, LOCK_TIMEOUT, error))
+        !directory_lock(&state->lock, dir, job, LOCK_TIMEOUT, true, error))
         return false;
     if (is_alone)
         staging_forget_rank(dir, job, rank.index);

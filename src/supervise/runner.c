@@ -323,7 +323,7 @@ static void stop_loop_if_done(struct runner *runner)
         uv_stop(runner->supervisor->loop);
 }
 
-static void warn_of_unused_state_dir(const struct runner *runner)
+static void warn_of_unused_state_dir(struct runner *runner)
 {
     const struct supervisor_state *supervisor = runner->supervisor;
     if (supervisor->spec->checkpoint_dir && spec_trainers(supervisor->spec) > 0 &&

@@ -166,7 +166,7 @@ static void *run(void *context)
     struct directory_lock lock;
     thread_take_own_descriptors(&(int){inbox_fd(saver->inbox)}, 1);
     wait_set_cancel_flag(&saver->is_cancelled);
-    if (directory_lock(&lock, saver->dir, saver->job, saver->timeout, &saver->error)) {
+    if (directory_lock(&lock, saver->dir, saver->job, saver->timeout, false, &saver->error)) {
         if (save(saver))
             saver->error = (struct error){0};
         close(lock.fd);

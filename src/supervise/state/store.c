@@ -39,6 +39,7 @@ struct run_progress {
     int64_t first_step, step; /* `step` is -1 before a restore */
     millis elapsed;           /* from the restore to the last commit */
     double step_time;
+    millis committed_at;
     int64_t highest_step; /* of any rank */
 };
 
@@ -62,6 +63,7 @@ static struct run_progress read_progress(const struct state_store *store)
         slowest = (struct run_progress){.first_step = page.first_step,
                                         .step = page.step,
                                         .elapsed = (millis)elapsed,
+                                        .committed_at = page.committed_at / 1000,
                                         .step_time = steps ? elapsed / (double)steps : 0};
     }
     slowest.highest_step = highest_step;
@@ -457,7 +459,7 @@ bool store_has_caught_up(const struct state_store *store)
     struct run_progress progress = read_progress(store);
     return store->holder.phase != HOLDER_RUNNING || store->has_kept_last ||
            (progress.highest_step <= store->holder.whole.step &&
-            (progress.step_time == 0 || progress.step_time > SHORT_STEP));
+            (progress.step_time > SHORT_STEP || clock_now() - progress.committed_at > SHORT_STEP));
 }
 
 void store_resume(struct state_store *store)
