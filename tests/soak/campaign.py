@@ -16,6 +16,7 @@ import checks
 import schedule
 import summary
 from harness import ROOT
+from state_trial import StateTestbed, StateTrial
 from testbed import Testbed
 from trial import Trial
 
@@ -32,7 +33,9 @@ def parse_options():
     add("--seed", type=int, default=1, help="default: 1")
     add("--faults", type=int, default=1000, help="go on until so many have hit; default: 1000")
     add("--only", type=int, metavar="N", help="run only the schedule with this number")
-    add("--workload", choices=schedule.WORKLOADS, help="for every schedule")
+    workloads = [*schedule.WORKLOADS, "state", *schedule.STATE_WORKLOADS]
+    add("--workload", choices=workloads, help="for every schedule; `state` takes the four in turn")
+    add("--standby", action="store_true", help="jobs with a State use standbys, and are not forked")
     add("--meeting", choices=schedule.MEETINGS, help="for every schedule")
     add("--kind", choices=schedule.KINDS, action="append", help="only this kind; may be repeated")
     add("--fragile", action="store_true", help="only the schedules of jobs that may not restart")
@@ -40,18 +43,28 @@ def parse_options():
     add("--parallel", type=int, default=3, metavar="N", help="schedules at once; default: 3")
     add("--logs", type=Path, default=ROOT / "build/soak", help="default: build/soak")
     add("--inside", action="store_true", help=argparse.SUPPRESS)
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.standby and not has_state(options):
+        parser.error("--standby needs a --workload with a State")
+    if options.fragile and has_state(options):
+        parser.error("the jobs with a State always restart, so none is --fragile")
+    return options
+
+
+def has_state(options):
+    return (options.workload or "").startswith("state")
 
 
 def draw(options, number, most_faults):
     kinds = options.kind or schedule.KINDS
-    return schedule.draw(
-        options.seed, number, most_faults, options.workload, options.meeting, kinds
-    )
+    choices = options.seed, number, most_faults, options.workload, options.meeting, kinds
+    if has_state(options):
+        return schedule.draw_with_state(*choices, options.standby)
+    return schedule.draw(*choices)
 
 
 def dir_of(options, number):
-    return options.logs.resolve() / f"{options.seed}.{number}"
+    return options.logs.resolve() / f"{'state.' * has_state(options)}{options.seed}.{number}"
 
 
 def run_inside(options):
@@ -59,12 +72,14 @@ def run_inside(options):
     job, faults = draw(options, options.only, options.faults)
     timeout = options.timeout * (1 if job.restarts else CAUTION)
     timeout += ETCD_ELECTION * job.has_etcd
-    bed = Testbed(directory, job, node_timeout=timeout, hang_timeout=1.5 * timeout)
-    trial = Trial(bed)
+    if job.has_state:
+        trial = StateTrial(StateTestbed(directory, job, node_timeout=timeout))
+    else:
+        trial = Trial(Testbed(directory, job, node_timeout=timeout, hang_timeout=1.5 * timeout))
     try:
         trial.run(faults)
     finally:
-        bed.close()
+        trial.bed.close()
     series = trial.footprints.values()
     outcome = {
         "faults": trial.results,
@@ -74,6 +89,7 @@ def run_inside(options):
             for unit in checks.MOST_GROWTH
         },
         "longest_series": max(map(len, series), default=0),
+        "losses": trial.losses if job.has_state else [],
     }
     (directory / "outcome.json").write_text(json.dumps(outcome))
 
@@ -83,6 +99,7 @@ def options_to_repeat(options, number, faults):
     for name in ("workload", "meeting"):
         words += [f"--{name}", getattr(options, name)] if getattr(options, name) else []
     words += [word for kind in options.kind or [] for word in ("--kind", kind)]
+    words += ["--standby"] * options.standby
     return [*map(str, words), "--timeout", f"{options.timeout:g}"]
 
 
@@ -134,6 +151,14 @@ def main():
         sys.exit("the campaign needs root, for its namespaces")
     if options.inside:
         return run_inside(options)
+    has_failed = run_and_describe(options)
+    if options.only is None and not (options.workload or options.kind or options.fragile):
+        options.workload = "state"
+        has_failed |= run_and_describe(options)
+    return has_failed
+
+
+def run_and_describe(options):
     if options.only is None:
         outcomes = run_campaign(options)
     else:

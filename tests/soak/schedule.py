@@ -6,6 +6,12 @@ from dataclasses import dataclass
 # The frameworks take seconds to import, so the parameter server gets most of the faults.
 WORKLOADS = {"sync": 40, "async": 40, "resuming": 40, "torch": 8, "paddle": 8}
 ROTATION = ["sync", "async", "torch", "resuming", "sync", "async", "paddle", "resuming"]
+STATE_WORKLOADS = [f"state-{name}" for name in ("torch", "paddle", "trainer", "lightning")]
+STATE_KILLS = 50  # in a schedule
+STATE_KINDS = {"kill trainer": 10, "kill launcher": 2, "kill supervisor": 1, "kill host": 4}
+STATE_MOMENTS = {"training": 3, "committing": 3, "restoring": 3}
+# --nnodes, and the hosts that run a launcher. Two ranks add up their gradients in only one order.
+STATE_SHAPES = [("2", 2), ("2", 3), ("2", 2), ("2", 3), ("1", 1)]
 MEETINGS = ["hosted", "etcd", "alone"]
 # --nnodes, and the hosts that run a launcher
 SHAPES = [("2", 2), ("2", 3), ("1:2", 2), ("2:3", 3)]
@@ -71,6 +77,19 @@ class Job:
     standby: bool
     spares_elder: bool  # so that one launcher lives long enough to show a leak
     has_hanging_disk: bool  # for the first launcher's logs
+    ranks_of_node: int = 1
+
+    @property
+    def has_state(self):
+        return self.workload in STATE_WORKLOADS
+
+    @property
+    def framework(self):
+        return self.workload.removeprefix("state-")
+
+    @property
+    def uses_torch(self):
+        return self.framework in ("torch", "trainer", "lightning")
 
     @property
     def sizes(self):
@@ -142,6 +161,51 @@ def draw_fault(chance, job, kinds, earlier):
     if len(earlier) >= LONG_RUN and KINDS[name].spares_launchers and chance.random() < 0.1:
         moment = "ending"
     return Fault(name, moment, chance.randrange(60), chance.random() < 0.5)
+
+
+def draw_kill(chance, job, kinds, earlier):
+    """Memory does not outlive a job's only node, nor two nodes that are lost before the next step."""
+    moments = {name: n for name, n in STATE_MOMENTS.items() if earlier or name != "restoring"}
+    (moment,) = chance.choices(list(moments), moments.values())
+    is_one_lost = False
+    for fault in earlier if moment == "restoring" else []:
+        is_one_lost = fault.kind != "kill trainer" or (is_one_lost and fault.moment == "restoring")
+    suitable = ["kill trainer"] if job.hosts == 1 or is_one_lost else STATE_KINDS
+    if not (names := [name for name in suitable if name in kinds]):
+        moment, names = (
+            "training",
+            [name for name in STATE_KINDS if name in kinds and job.hosts > 1],
+        )
+    if not names:
+        return None
+    (name,) = chance.choices(names, [STATE_KINDS[name] for name in names])
+    return Fault(name, moment, chance.randrange(60), chance.random() < 0.5)
+
+
+def draw_with_state(seed, number, most_faults, workload, meeting, kinds, standby=False):
+    """The workload "state" stands for each in turn."""
+    chance = random.Random(f"{seed}.{number}")
+    if workload == "state":
+        workload = STATE_WORKLOADS[number % len(STATE_WORKLOADS)]
+    nnodes, hosts = STATE_SHAPES[number % len(STATE_SHAPES)]
+    job = Job(
+        workload,
+        meeting or MEETINGS[number % len(MEETINGS)],
+        nnodes,
+        hosts,
+        restarts=True,
+        replaces_nodes=False,
+        standby=standby,
+        spares_elder=hosts > 1 and chance.random() < 0.5,
+        has_hanging_disk=False,
+        ranks_of_node=2 // int(nnodes),
+    )
+    faults = []
+    while len(faults) < min(most_faults, STATE_KILLS):
+        if not (fault := draw_kill(chance, job, kinds, faults)):
+            break
+        faults.append(fault)
+    return job, faults
 
 
 def draw(seed, number, most_faults, workload=None, meeting=None, kinds=tuple(KINDS)):

@@ -40,7 +40,7 @@ class Testbed:
         (self.path / "trainers").mkdir()
         self.journal = Tail(self.path / "journal")
         self.network = Network(directory)
-        self.checkpoints = Disk(self.path / "checkpoints", 8)
+        self.checkpoints = Disk(self.path / "checkpoints", 64 if job.has_state else 8)
         self.disks = [self.checkpoints]
         self.etcd = self.start_etcd(directory) if job.has_etcd else None
         hosts = [self.network.host() for _ in range(job.hosts)]
@@ -76,11 +76,11 @@ class Testbed:
         if self.job.has_hanging_disk and not self.hanging_disk:
             self.hanging_disk = HangingDisk(disk.path)
             logs = self.hanging_disk.mount / "log"
-        words = [*line.split(), "--log_dir", logs, self.script()]
+        words = [*line.split(), "--log_dir", logs, *self.program()]
         return Node(host, words, self.path, self.environment(TMPDIR=disk.path / "tmp"), disk)
 
     def dialect(self):
-        if self.job.workload == "torch":
+        if self.job.uses_torch:
             return f"""torchrun --rdzv-backend {"etcd" if self.etcd else "c10d"} --rdzv-id soak
                 --rdzv-endpoint {self.place} --rdzv-conf last_call_timeout=1 --redirects 3
                 --event-log-handler console"""
@@ -97,17 +97,18 @@ class Testbed:
             --join-timeout {self.join_timeout}
             {"--replace-nodes" * job.replaces_nodes} {"--standby" * job.standby}"""
 
-    def script(self):
+    def program(self):
         """Servers are `longboat serve`, which needs no Python. Its greeting goes to a file, since
         any output ends the time that a job has for its start."""
         trainer = HERE / "jobs" / SCRIPTS[self.job.workload]
         if not self.job.has_servers:
-            return trainer
+            return [trainer]
         (self.path / "tables.json").write_text(json.dumps(tables.OPT_INFO[self.job.workload]))
-        return self.box.shell_script(f"""
+        script = self.box.shell_script(f"""
             [ "$TRAINING_ROLE" = TRAINER ] && exec {shlex.join([sys.executable, str(trainer)])}
             exec {shlex.quote(LONGBOAT)} serve --config tables.json 2>>servers.log
         """)
+        return [script]
 
     def coordinator(self):
         """Its node, or None while there is none."""

@@ -18,6 +18,8 @@ class Violation(Exception):
 
 
 class Trial:
+    striker = Striker
+
     def __init__(self, bed):
         self.bed = bed
         self.results = []  # each fault's kind, moment and outcome
@@ -130,7 +132,7 @@ class Trial:
         for node in self.bed.nodes:
             attempt = node.attempt()
             role = "working" if attempt else "idle"
-            if attempt and attempt["node_rank"] == 0 and self.bed.job.workload == "torch":
+            if attempt and attempt["node_rank"] == 0 and self.bed.job.uses_torch:
                 role += ", hosting the store"
             name = f"{node.name}.{node.lives} ({role}{', coordinating' * (node is coordinator)})"
             self.footprints[name].append(self.footprint_at_rest(node, self.footprints[name]))
@@ -186,7 +188,7 @@ class Trial:
         held = [blow.holds for blow in self.in_force]
         result = {"kind": fault.kind, "moment": moment, "outcome": "missed"}
         self.results.append(result)
-        striker = Striker(self.bed, fault.pick, held, paused)
+        striker = self.striker(self.bed, fault.pick, held, paused)
         try:
             blow = striker.strike(fault.kind)
         except Missed:
@@ -311,6 +313,10 @@ class Trial:
         if not has_failed:
             yield from checks.all_ranks_finished(records, loaded)
             yield from checks.no_remains_of_saves(bed.checkpoints.path / "model")
+        yield from self.check_remains()
+
+    def check_remains(self):
+        bed = self.bed
         yield from checks.nothing_is_left(
             bed.box.processes(),
             {node.name: node.host.pid for node in bed.nodes},
