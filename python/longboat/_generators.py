@@ -18,6 +18,10 @@ States = Dict[str, Any]
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
+class Captured(Dict[str, Any]):
+    """The states of generators, by name. They need no further encoding."""
+
+
 def text_of(data: bytes | bytearray) -> str:
     return b64encode(data).decode()
 
@@ -181,7 +185,7 @@ def on_host_and_devices() -> dict[str, Generator]:
 
 
 def get_states(generators: Mapping[str, Generator]) -> States:
-    return {name: generator.get() for name, generator in generators.items()}
+    return Captured({name: generator.get() for name, generator in generators.items()})
 
 
 def set_states(generators: Mapping[str, Generator], states: States) -> None:

@@ -54,6 +54,7 @@ class Decoder:
         self.layouts = layouts
         self.new_rank = new_rank  # set if the saved job did not have this rank
         self.has_other_world_size = False
+        self.known: dict[str, Entry] = {}  # of the script's tensors, as they are now
         self.targets: list[Entry] = []
         self.in_place = True
         self.like: Any = None  # the parameter whose state is being decoded
@@ -75,6 +76,8 @@ class Decoder:
         if not isinstance(node, dict):
             return lambda: node
         kind = node["is"]
+        if "tensor" in node and kind in self.frameworks:
+            return self.tensor(self.frameworks[kind], node, live)
         if kind in _READERS:
             value = _READERS[kind](node["text"])
             return lambda: value
@@ -85,8 +88,6 @@ class Decoder:
         framework = self.frameworks.get(kind)
         if framework is None:
             raise misfit(path, f"an object of {kind}", kind_of(live))
-        if "tensor" in node:
-            return self.tensor(framework, node, live)
         return framework.decode(self, node, live, path)
 
     def tensor(self, framework: Framework, node: Node, live: Any) -> Later:
@@ -95,7 +96,9 @@ class Decoder:
         is_tensor = isinstance(live, framework.tensor_type)
         entry = None
         if is_tensor and self.in_place and framework.is_writable(live):
-            entry = framework.entry(name, live, 0)
+            entry = self.known.get(name)
+            if entry is None or entry.source is not live:
+                entry = framework.entry(name, live, 0)
         is_new = entry is None or entry.layout != layout
         if entry is None or is_new:
             new = framework.empty(node, layout, live if is_tensor else self.like)
@@ -234,6 +237,9 @@ class Decoder:
 
         return finish
 
+    def _states(self, node: Node, live: Any, path: str) -> Later:
+        return lambda: _generators.Captured(node["states"])
+
     def _code(self, node: Node, live: Any, path: str) -> Later:
         return lambda: live
 
@@ -264,6 +270,7 @@ _KINDS: dict[str, Callable[[Decoder, Node, Any, str], Later]] = {
     "enum": Decoder._enum,
     "fields": Decoder._fields,
     "generator": Decoder._generator,
+    "states": Decoder._states,
     "code": Decoder._code,
     "state_dict": Decoder._state_dict,
 }

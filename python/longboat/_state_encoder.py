@@ -14,9 +14,10 @@ import enum
 import fractions
 import math
 import pathlib
+import re
 import types
 from base64 import b64decode
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Callable, Collection, Iterator
 
 import numpy as np
 
@@ -28,6 +29,7 @@ MAX_DEPTH = 64
 # Tensors outside models and optimizers are copied in every commit, up to this many bytes of them.
 SMALL_BYTES = 256 << 10
 
+_ALWAYS_PLAIN = {bool, type(None)}
 NAMESPACES = {"Namespace": argparse.Namespace, "SimpleNamespace": types.SimpleNamespace}
 MAPPINGS: dict[str, Any] = {
     each.__name__: each
@@ -92,7 +94,14 @@ def _is_plain_text(value: Any) -> bool:
     """JSON parsers refuse NUL and lone surrogates."""
     if type(value) is not str or "\0" in value:
         return False
-    return value.isascii() or not any("\ud800" <= each <= "\udfff" for each in value)
+    return value.isascii() or not re.search("[\ud800-\udfff]", value)
+
+
+def _are_plain_numbers(values: Collection[Any]) -> bool:
+    kinds = set(map(type, values))
+    if kinds == {int}:
+        return bool(max(map(abs, values)) < 1 << 63)
+    return kinds == {float} and math.isfinite(sum(values))
 
 
 class Encoder:
@@ -152,9 +161,11 @@ class Encoder:
             or kind is bool
             or (kind is float and math.isfinite(value))
             or (kind is int and -(1 << 63) <= value < 1 << 63)
-            or _is_plain_text(value)
+            or (kind is str and _is_plain_text(value))
         ):
             return value
+        if kind is _generators.Captured:
+            return {"is": "states", "states": value}
         if kind in TEXTS:
             return {"is": kind.__name__, "text": TEXTS[kind][0](value)}
         self._depth += 1
@@ -190,12 +201,19 @@ class Encoder:
         self._entries[name] = entry
         return entry.node
 
-    def _each(self, values: Iterable[Any], path: str, flags: int | None) -> list[Any]:
+    def _each(self, values: Collection[Any], path: str, flags: int | None) -> list[Any]:
+        if len(values) > 16 and _are_plain_numbers(values):
+            return list(values)
         return [self.encode(each, f"{path}.{index}", flags) for index, each in enumerate(values)]
 
     def _items(self, mapping: Any, path: str, flags: int | None) -> Any:
-        if all(map(_is_plain_text, mapping)):
-            return {key: self.encode(each, f"{path}.{key}", flags) for key, each in mapping.items()}
+        if set(map(type, mapping)) <= {str} and _is_plain_text("".join(mapping)):
+            return {
+                key: each
+                if type(each) in _ALWAYS_PLAIN
+                else self.encode(each, f"{path}.{key}", flags)
+                for key, each in mapping.items()
+            }
         return [
             [self._key(key, path), self.encode(each, f"{path}.{key}", flags)]
             for key, each in mapping.items()
@@ -213,8 +231,10 @@ class Encoder:
         if isinstance(value, tuple):
             node = {"is": "tuple", "items": self._each(value, path, flags)}
             return {**node, "class": class_name(type(value))} if hasattr(value, "_fields") else node
+        if type(value) is dict:
+            return {"is": "dict", "items": self._items(value, path, flags)}
         if isinstance(value, (dict, collections.UserDict)):
-            base = next((each for each in type(value).__mro__ if each in MAPPINGS.values()), dict)
+            base = next(each for each in (*type(value).__mro__, dict) if each in MAPPINGS.values())
             node = {"is": base.__name__, "items": self._items(value, path, flags)}
             if (factory := getattr(value, "default_factory", None)) in FACTORIES.values():
                 node["factory"] = factory.__name__  # type: ignore[union-attr]

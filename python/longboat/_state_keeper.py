@@ -15,7 +15,17 @@ from longboat import _generators
 from longboat._state_decoder import Decoder, Later, Misfit, Rewinder, misfit
 from longboat._state_encoder import Encoder
 from longboat._state_native import ANY_RANK, Core, InvalidState, Layout, Saved, StateError
-from longboat._state_tensors import Entry, Fingerprint, Framework, Group, NumPy, are_same
+from longboat._state_tensors import (
+    Encoded,
+    Entry,
+    Fingerprint,
+    Framework,
+    Group,
+    NumPy,
+    Structure,
+    are_same,
+    to_json,
+)
 
 FORMAT = 1
 
@@ -31,14 +41,15 @@ class _Part:
     def __init__(self, encoder: Encoder, encode: Callable[[], Any]) -> None:
         self.encoder, self._encode = encoder, encode
         self.tree: Any = None
-        self.is_stale = False
+        self.is_stale = False  # the last commit passed over it
+        self.structures: dict[Encoded, Structure] = {}  # as they were then
         self.seconds = [0.0, 0.0]  # of the last two times, since one may have filled a cache
 
     def encode(self) -> None:
         start = time.thread_time()
         self.tree = self.encoder.run(self._encode)
         self.seconds = [self.seconds[1], time.thread_time() - start]
-        self.is_stale = False
+        self.is_stale, self.structures = False, {}
 
 
 class Keeper:
@@ -138,7 +149,7 @@ class Keeper:
                 decoder, finish = self._decode(saved)
                 for framework in self.frameworks:
                     framework.synchronize()
-                core.pass_table("read", b"".join(entry.packed for entry in decoder.targets))
+                core.pass_table("read", b"".join(entry.pack() for entry in decoder.targets))
                 if core.ask("restore_end"):
                     self.step = saved.step
                     return finish(), decoder
@@ -167,6 +178,7 @@ class Keeper:
         decoder = Decoder(
             self.frameworks, saved.layouts, rank if rank >= saved.world_size else None
         )
+        decoder.known = self._entries()
         decoder.has_other_world_size = size != saved.world_size
         objects = self._decode_objects(decoder, metadata["objects"])
         steps = [
@@ -223,7 +235,7 @@ class Keeper:
             if self.has_stepped or _has_changed(fingerprints):
                 return False
             self.objects.update(objects)
-            trees = {name: part.tree for name, part in parts.items()}
+            trees = json.loads(to_json({name: part.tree for name, part in parts.items()}))
             self._decode_objects(Rewinder(self.frameworks, entries), trees)()
             self.rewind_generators()
             fingerprints.update({group: group.watch.fingerprint() for group in groups})
@@ -259,12 +271,18 @@ class Keeper:
         slow = max(SLOW_SECONDS, SLOW_SHARE * (time.perf_counter() - self._committed_at))
         for part in self.parts.values():
             part.is_stale = not is_due and min(part.seconds) > slow
-            if not part.is_stale:
+            if part.is_stale:
+                part.structures = {each: each.structure() for each in part.encoder.cache.values()}
+            else:
                 part.encode()
         for part in (*self.steps.values(), self.position):
             part.encode()
         self.generators = _generators.get_states(_generators.on_host_and_devices())
-        self._fingerprints = {group: group.watch.fingerprint() for group in self._groups()}
+        self._fingerprints = {
+            group: group.watch.fingerprint(is_fresh=not part.is_stale)
+            for part in self._all_parts()
+            for group in part.encoder.groups
+        }
 
     def _update_flags(self) -> None:
         roles = [framework.roles() for framework in self.frameworks]
@@ -276,6 +294,7 @@ class Keeper:
         for part in self.parts.values():
             part.encoder.roles = merged
             part.encoder.cache.clear()
+            part.seconds = [0.0, 0.0]
 
     def _pass(self) -> None:
         """Gives the library the last commit."""
@@ -301,7 +320,7 @@ class Keeper:
             **self._fit,
             "at_once": sorted(self.at_once),
         }
-        core.call("set_metadata", _to_json(metadata).encode())
+        core.call("set_metadata", to_json(metadata).encode())
         self._copying = self._fingerprints
 
     def _note_changes(self, fingerprints: dict[Group, Fingerprint]) -> bool:
@@ -349,6 +368,8 @@ class Keeper:
         is_certain = not stale and all(group.watch.is_certain for group in groups)
         if self.has_stepped or _has_changed(self._fingerprints):
             return False
+        if not all(each.has(old) for part in stale for each, old in part.structures.items()):
+            return False
         if not (is_certain or is_between_steps):
             return False
         for part in stale:
@@ -373,9 +394,6 @@ class Keeper:
         core, self.core = self.core, None
         if core:
             core.call("free")
-
-
-_to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False, allow_nan=False).encode
 
 
 def _has_changed(fingerprints: dict[Group, Fingerprint]) -> bool:

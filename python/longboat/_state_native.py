@@ -96,10 +96,12 @@ def _check(status: int) -> None:
 def _layouts(saved: _Saved) -> dict[str, Layout]:
     table = ctypes.string_at(saved.tensors or 0, saved.tensor_count * TENSOR.size)
     layouts = {}
-    for name, dtype, _, flags, dims, *sizes in TENSOR.iter_unpack(table):
-        shape = sizes[MAX_DIMS:] if flags & SHARDED else sizes
-        layout = Layout(ctypes.string_at(dtype).decode(), tuple(shape[:dims]))
-        layouts[ctypes.string_at(name).decode()] = layout
+    texts = (c_char_p * (len(table) // ctypes.sizeof(c_char_p))).from_buffer_copy(table)
+    step = TENSOR.size // ctypes.sizeof(c_char_p)
+    for name, dtype, row in zip(texts[::step], texts[1::step], TENSOR.iter_unpack(table)):
+        flags, dims, first = row[3], row[4], 5
+        first += MAX_DIMS if flags & SHARDED else 0
+        layouts[name.decode()] = Layout(dtype.decode(), row[first : first + dims])
     return layouts
 
 

@@ -228,11 +228,13 @@ class Paddle(Framework):
             self.layers[path] = outer
             last = encoder.cache[path] = self._encode_new_layer(encoder, _bare(outer), path, last)
         encoder.groups.append(last.group)
-        return {"is": "paddle", "layer": last.tree}
+        return {"is": "paddle", "layer": last}
 
     def _encode_new_layer(self, encoder: Encoder, layer: Any, path: str, last: Any) -> Encoded:
         state = layer.state_dict()
         self._hold(path, {f"{path}.{k}": v for k, v in state.items() if isinstance(v, Parameter)})
+
+        parameters = list(self._held[path].values())
 
         def flags_of(value: Any) -> int | None:
             if not isinstance(value, paddle.Tensor):
@@ -249,7 +251,7 @@ class Paddle(Framework):
         is_fixed = all(id(value) in own for value in state.values()) and not any(
             overrides(each, paddle.nn.Layer, "state_dict") for each in inner
         )
-        return Encoded(*encoder.group(encode, last and last.group), dicts if is_fixed else None)
+        return Encoded(*encoder.group(encode, last and last.group), dicts, is_fixed, parameters)
 
     def _encode_state(self, encoder: Encoder, optimizer: Any, path: str, last: Any) -> Encoded:
         """Its own keys count the layers that the process has made, so positions replace them."""
@@ -272,7 +274,7 @@ class Paddle(Framework):
             }
 
         dicts = [accumulators, masters, *accumulators.values()]
-        return Encoded(*encoder.group(encode, last and last.group), dicts)
+        return Encoded(*encoder.group(encode, last and last.group), dicts, True, [])
 
     def _encode_optimizer(self, encoder: Encoder, optimizer: Any, path: str) -> Node:
         self.optimizers[path] = optimizer
@@ -294,7 +296,7 @@ class Paddle(Framework):
             "is": "paddle",
             "optimizer": type(optimizer).__name__,
             "groups": _group_sizes(optimizer),
-            **last.tree,
+            "contents": last,
             "learning_rate": encoder.encode(optimizer._learning_rate, f"{path}.learning_rate"),
         }
         if optimizer._accumulators_holder:  # what set_state_dict() has left for the first step
@@ -313,10 +315,10 @@ class Paddle(Framework):
         if (sizes := _group_sizes(optimizer)) != node["groups"]:
             raise misfit(f"{path}.param_groups", f"of sizes {node['groups']}", f"of sizes {sizes}")
         parameters = _parameters(optimizer)
-        for index, (parameter, shape) in enumerate(zip(parameters, node["params"])):
+        for index, (parameter, shape) in enumerate(zip(parameters, node["contents"]["params"])):
             if (own := list(parameter.shape)) != shape:
                 raise misfit(f"{path}.params.{index}", f"of shape {shape}", f"of shape {own}")
-        states = decoder.decode(node["state"], None, f"{path}.state")
+        states = decoder.decode(node["contents"]["state"], None, f"{path}.state")
         rate = decoder.decode(node["learning_rate"], optimizer._learning_rate, path)
         loaded = decoder.decode(node.get("loaded"), None, path)
         inner = decoder.decode(node.get("inner"), getattr(optimizer, "inner_optimizer", None), path)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import math
+import sys
 from functools import cached_property
 from itertools import chain
 from operator import attrgetter, is_, methodcaller
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from longboat._state_encoder import Encoder
 
 Node = Dict[str, Any]
+Structure = Tuple[List[Any], List[int], List[Any]]
 Fingerprint = Tuple[List[List[int]], List[int], bytes]
 
 # By NumPy's names, which the frameworks share.
@@ -34,8 +37,10 @@ DTYPES = {
 DTYPE_NAMES = {code: name for name, code in DTYPES.items()}
 
 # Writes through `.data` or NumPy leave no version, so some elements are compared as well.
-SAMPLES_WITH_VERSION = 4
+SAMPLES_WITH_VERSION = 2
 SAMPLES_WITHOUT_VERSION = 1024
+
+_ZEROS = (0,) * MAX_DIMS
 
 data_ptr = methodcaller("data_ptr")
 
@@ -79,6 +84,7 @@ class Entry:
     must_fit = True  # the script has it before its first step
     # What to sample: an object with data_ptr() or None, its address, and its count of elements.
     sampled: tuple[Any, int, int] = (None, 0, 0)
+    _packed = b""
 
     def __init__(
         self, name: str, source: Any, dtype: str, itemsize: int, shape: Sequence[int], flags: int
@@ -97,15 +103,22 @@ class Entry:
     def layout(self) -> Layout:
         return Layout(self.dtype, self.full_shape if self.flags & SHARDED else self.shape)
 
-    @cached_property
-    def packed(self) -> bytes:
-        self.text = ctypes.create_string_buffer(f"{self.dtype}\0{self.name}".encode())
-        dtype = ctypes.addressof(self.text)
-        sizes = [0] * (3 * MAX_DIMS)
-        for index, part in enumerate((self.shape, self.full_shape, self.offset)):
-            sizes[index * MAX_DIMS : index * MAX_DIMS + len(part)] = part
-        name = dtype + len(self.dtype) + 1
-        return TENSOR.pack(name, dtype, self.address, self.flags, len(self.shape), *sizes)
+    def pack(self) -> bytes:
+        """As an lb_tensor, which points into this entry."""
+        if not self._packed:
+            self._text = f"{self.dtype}\0{self.name}".encode()
+            dtype = _address_of(self._text)
+            self._packed = TENSOR.pack(
+                *(dtype + len(self.dtype) + 1, dtype, self.address, self.flags, len(self.shape)),
+                *(self.shape + _ZEROS)[:MAX_DIMS],
+                *(self.full_shape + _ZEROS)[:MAX_DIMS],
+                *(self.offset + _ZEROS)[:MAX_DIMS],
+            )
+        return self._packed
+
+
+def _address_of(text: bytes) -> int:
+    return int.from_bytes(bytes(ctypes.c_char_p(text)), sys.byteorder)
 
 
 class Watch:
@@ -148,9 +161,10 @@ class Watch:
         self.memory = np.asarray(type("Memory", (), {"__array_interface__": interface})())
         self.places = places - low
 
-    def fingerprint(self) -> Fingerprint:
+    def fingerprint(self, is_fresh: bool = False) -> Fingerprint:
+        """`is_fresh` says that the tensors' addresses have just been checked."""
         versions = [list(map(version, sources)) for version, sources in self.sources]
-        addresses = list(map(data_ptr, self.movable))
+        addresses = self.addresses if is_fresh else list(map(data_ptr, self.movable))
         can_read = self.sampled and addresses == self.addresses
         return versions, addresses, self.memory[self.places].tobytes() if can_read else b""
 
@@ -181,7 +195,7 @@ class Group:
 
     @cached_property
     def table(self) -> bytes:
-        return b"".join(entry.packed for entry in self.entries)
+        return b"".join(entry.pack() for entry in self.entries)
 
     @cached_property
     def watch(self) -> Watch:
@@ -198,36 +212,52 @@ class Group:
 
 
 class Encoded:
-    """A tree and its tensors. They hold while some dicts have the same values, at the same
-    addresses; with no dicts, they hold for one commit."""
+    """Stands in the tree for that of a model or an optimizer, and is used again while it holds.
+
+    Its tensors are among the values of `dicts`. If `is_fixed`, it depends on nothing else."""
 
     def __init__(
         self,
         tree: Any,
         group: Group,
-        dicts: list[Any] | None,
+        dicts: list[Any],
+        is_fixed: bool,
+        parameters: list[Any],
         local: Callable[[Any], Any] | None = None,
     ) -> None:
         self.tree, self.group, self.dicts = tree, group, dicts
-        self.tensors = [entry.source for entry in group.entries]
+        self.tensors = [entry.source for entry in group.entries] if is_fixed else parameters
         self.local = local if local and any(local(x) is not x for x in self.tensors) else None
         self.resizable = [each.source for each in group.entries if not each.flags & FINITE]
-        if dicts is not None:
-            self.values, self.places = self._values(dicts), self._places()
+        self.first = self.structure() if is_fixed else None
 
-    @staticmethod
-    def _values(dicts: list[Any]) -> list[Any]:
-        return list(chain.from_iterable([each.values() for each in dicts if each]))
+    @cached_property
+    def text(self) -> str:
+        return to_json(self.tree)
 
-    def _places(self) -> object:
+    def structure(self) -> Structure:
+        values = list(chain.from_iterable([each.values() for each in self.dicts if each]))
         tensors = map(self.local, self.tensors) if self.local else self.tensors
-        return list(map(data_ptr, tensors)), [each.shape for each in self.resizable]
+        return values, list(map(data_ptr, tensors)), [each.shape for each in self.resizable]
+
+    def has(self, structure: Structure) -> bool:
+        now = self.structure()
+        return are_same(now[0], structure[0]) and now[1:] == structure[1:]
 
     def holds(self) -> bool:
-        if self.dicts is None:
-            return False
-        values = self._values(self.dicts)
-        return are_same(values, self.values) and self._places() == self.places
+        return self.first is not None and self.has(self.first)
+
+
+def to_json(tree: Any) -> str:
+    texts = []
+
+    def mark(encoded: Encoded) -> str:
+        texts.append(encoded.text)
+        return "\0"  # which no string in a tree has
+
+    text = json.dumps(tree, separators=(",", ":"), check_circular=False, default=mark)
+    pieces = text.split('"\\u0000"')
+    return "".join(chain.from_iterable(zip(pieces, [*texts, ""])))
 
 
 class Framework:
@@ -354,6 +384,7 @@ class Arena:
 
     Large blocks get huge pages from NumPy, and page faults would take longer than the copy."""
 
+    LEAST = 16 << 10
     BLOCK = 64 << 20
     ALIGNMENT = 64
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import weakref
 from itertools import chain
 from operator import attrgetter
@@ -47,13 +48,13 @@ def _is_a(value: Any, name: str) -> bool:
     return any(each.__name__ == name for each in type(value).__mro__)
 
 
-def _wrapped_in(module: Any) -> str | None:
-    names = (each.__name__ for each in type(module).__mro__)
-    return next((_WRAPPERS[name] for name in names if name in _WRAPPERS), None)
+@functools.lru_cache(maxsize=1024)
+def _wrapped_in(kind: type) -> str | None:
+    return next((_WRAPPERS[x.__name__] for x in kind.__mro__ if x.__name__ in _WRAPPERS), None)
 
 
 def _bare(module: Any) -> Any:
-    while attribute := _wrapped_in(module):
+    while attribute := _wrapped_in(type(module)):
         module = getattr(module, attribute)
     return module
 
@@ -63,7 +64,7 @@ def _renamer(module: Any) -> Callable[[str], str]:
     prefixes = [
         (f"{name}.{attribute}.", f"{name}.")
         for name, inner in module.named_modules(remove_duplicate=False)
-        if (attribute := _wrapped_in(inner))
+        if (attribute := _wrapped_in(type(inner)))
     ][::-1]
 
     def rename(key: str) -> str:
@@ -75,11 +76,27 @@ def _renamer(module: Any) -> Callable[[str], str]:
     return rename
 
 
+@functools.lru_cache(maxsize=1024)
+def _overrides_saving(kind: type) -> bool:
+    names = ("state_dict", "_save_to_state_dict", "get_extra_state")
+    return any(getattr(kind, name) is not getattr(torch.nn.Module, name) for name in names)
+
+
 def _has_computed_state(module: Any) -> bool:
-    if overrides(module, torch.nn.Module, "state_dict", "_save_to_state_dict", "get_extra_state"):
+    if _overrides_saving(type(module)) or "state_dict" in vars(module):
         return True
     hooks = getattr(module, "_state_dict_pre_hooks", {}).values()
     return not all(getattr(hook, "__module__", "").startswith("torch.") for hook in hooks)
+
+
+def _has_loading_code(module: Any) -> bool:
+    """PyTorch's own only converts older state dicts."""
+    inner = list(module.modules())
+    if any(x._load_state_dict_pre_hooks or x._load_state_dict_post_hooks for x in inner):
+        return True
+    kinds = set(map(type, inner))
+    methods = [x for kind in kinds for x in (kind.load_state_dict, kind._load_from_state_dict)]
+    return not all(each.__module__.startswith("torch.nn.") for each in methods)
 
 
 def _state_dict(module: Any) -> Any:
@@ -129,6 +146,7 @@ class Torch(TorchTensors):
         self._held: dict[str, dict[str, Any]] = {}
         self._named: dict[str, Any] | None = None
         self._fsdp_parameters: dict[str, dict[str, Any]] = {}
+        self._plain_states: dict[str, dict[str, Any]] = {}
         self._roles: dict[int, int] = {}
         self._roles_key: object = None
         self._has_stepped = False
@@ -200,7 +218,7 @@ class Torch(TorchTensors):
 
     def decode(self, decoder: Decoder, node: Node, live: Any, path: str) -> Later:
         if "module" in node:
-            return self._decode_module(decoder, node, live, path)
+            return self._decode_module(decoder, node["module"], live, path)
         if "optimizer" in node:
             return self._decode_optimizer(decoder, node, live, path)
         if "sparse" in node:
@@ -215,7 +233,7 @@ class Torch(TorchTensors):
             self.modules[path] = outer
             last = encoder.cache[path] = self._encode_new_module(encoder, _bare(outer), path, last)
         encoder.groups.append(last.group)
-        return last.tree  # type: ignore[no-any-return]
+        return {"is": "torch", "module": last}
 
     def _encode_new_module(self, encoder: Encoder, module: Any, path: str, last: Any) -> Encoded:
         inner = list(module.modules())
@@ -238,17 +256,18 @@ class Torch(TorchTensors):
             if parameter.requires_grad:
                 return MODEL | FINITE
             # It may be a moving average. Only on the CPU is a write through `.data` noticed.
-            return MODEL | (BACKGROUND if is_trained and parameter.device.type == "cpu" else 0)
+            return MODEL | (BACKGROUND if is_trained and parameter.is_cpu else 0)
+
+        names = {rename(key): value for key, value in state.items()}
 
         def encode() -> Node:
-            names = {rename(key): value for key, value in state.items()}
             nodes = {k: encoder.encode(v, f"{path}.{k}", flags_of(v)) for k, v in names.items()}
             versions = {
                 rename(f"{key}."): encoder.encode(dict(value), f"{path}._metadata")
                 for key, value in getattr(state, "_metadata", {}).items()
                 if value != _FIRST_VERSION
             }
-            return {"is": "torch", "module": nodes, "metadata": versions}
+            return {"state": nodes, "metadata": versions}
 
         dicts = [
             part for each in inner for part in (each._parameters, each._buffers, each._modules)
@@ -257,12 +276,21 @@ class Torch(TorchTensors):
         is_fixed = len(ready) == len(parameters) and not any(map(_has_computed_state, inner))
         is_fixed = is_fixed and all(id(v) in own and not v.is_sparse for v in state.values())
         tree, group = encoder.group(encode, last and last.group)
-        return Encoded(tree, group, dicts if is_fixed else None, local)
+        self._plain_states[path] = names if is_fixed else {}
+        return Encoded(tree, group, dicts, is_fixed, ready, local)
 
     def _decode_module(self, decoder: Decoder, node: Node, outer: Any, path: str) -> Later:
         if not isinstance(outer, torch.nn.Module):
             raise misfit(path, "a module", kind_of(outer))
         module = _bare(outer)
+        # The tensors that inspecting it found are its whole state, and nothing hooks their loading.
+        known = self._plain_states.get(path, {}) if self.modules.get(path) is outer else {}
+        is_plain = known.keys() == node["state"].keys() and all(
+            map(self.is_writable, known.values())
+        )
+        if known and is_plain and decoder.in_place and not _has_loading_code(module):
+            tensors = decoder.decode({"is": "dict", "items": node["state"]}, dict(known), path)
+            return lambda: (tensors(), outer)[1]
         live, rename = _state_dict(module), _renamer(module)
         keys = {rename(key): key for key in live}
         own = {
@@ -271,7 +299,7 @@ class Torch(TorchTensors):
             for name, tensor in chain(each._parameters.items(), each._buffers.items())
         }
         values = {}
-        for name, saved in node["module"].items():
+        for name, saved in node["state"].items():
             key = keys.get(name, name)
             if _is_alias(live.get(key), own.get(key)):
                 values[key] = decoder.decode(saved, own[key], f"{path}.{name}")
@@ -311,7 +339,7 @@ class Torch(TorchTensors):
         last = encoder.cache.get(path)
         # ZeRO has each parameter's state on one rank.
         state = optimizer.optim.state if is_zero else optimizer.state
-        if not (last and last.dicts and last.dicts[0] is state and last.holds()):
+        if not (last and last.dicts[0] is state and last.holds()):
             flags = self._flags_of(optimizer)
             with encoder.setting("must_fit", False):
                 last = self._encode_state(encoder, state, parameters, path, flags, is_zero)
@@ -328,7 +356,7 @@ class Torch(TorchTensors):
             "is": "torch",
             "optimizer": type(optimizer).__name__,
             "groups": encoder.encode(options, f"{path}.param_groups"),
-            **last.tree,
+            "contents": last,
         }
 
     def _encode_state(
@@ -362,7 +390,7 @@ class Torch(TorchTensors):
         )
         last = encoder.cache.get(path)
         tree, group = encoder.group(encode, last and last.group)
-        return Encoded(tree, group, dicts if is_fixed else None, local)
+        return Encoded(tree, group, dicts, is_fixed, [], local)
 
     def _describe_parameters(self, parameters: list[Any]) -> list[list[Any]]:
         names = {id(each): name for name, each in self.named_parameters().items()}
@@ -378,13 +406,15 @@ class Torch(TorchTensors):
         saved_sizes = [group["items"]["params"] for group in node["groups"]]
         if sizes != saved_sizes:
             raise misfit(f"{path}.param_groups", f"of sizes {saved_sizes}", f"of sizes {sizes}")
-        parameters = self._match_parameters(node["params"], _parameters(optimizer), sizes, path)
+        parameters = self._match_parameters(
+            node["contents"]["params"], _parameters(optimizer), sizes, path
+        )
         is_zero = _is_a(optimizer, "ZeroRedundancyOptimizer")
         if is_zero and decoder.has_other_world_size:
             raise Misfit(f"{path} is a ZeroRedundancyOptimizer, and the world size has changed")
         options = decoder.decode(node["groups"], [dict(group) for group in groups], path)
         values = {}
-        for key, tree in node["state"]:
+        for key, tree in node["contents"]["state"]:
             like = None if isinstance(key, list) else parameters[key]
             with decoder.making_new(like):
                 value = decoder.decode(tree, None, f"{path}.state.{key}")
@@ -535,7 +565,7 @@ def _register_late_buffer(module: Any, key: str, value: Any) -> None:
 def _fsdp_parameters(modules: list[Any], parameters: dict[str, Any]) -> dict[str, Any]:
     """FSDP2's records of these parameters, by name."""
     names = {id(each): name for name, each in parameters.items()}
-    states = [each._get_fsdp_state() for each in modules if hasattr(each, "_get_fsdp_state")]
+    states = [each._get_fsdp_state() for each in modules if hasattr(type(each), "_get_fsdp_state")]
     return {
         names[id(each.sharded_param)]: each
         for state in states

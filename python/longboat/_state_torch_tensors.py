@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import mmap
 import sys
@@ -17,8 +18,9 @@ def local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def _dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).split(".")[1]
+@functools.lru_cache(maxsize=None)
+def _name_and_size(dtype: Any) -> tuple[str, int]:
+    return str(dtype).split(".")[1], torch.empty(0, dtype=dtype).element_size()
 
 
 def _offset(tensor: Any) -> list[int] | None:
@@ -53,26 +55,24 @@ class TorchTensors(Framework):
         return shard.data_ptr(), shard.numel() * shard.element_size(), details
 
     def entry(self, name: str, tensor: Any, flags: int, copy: bool = False) -> Entry:
-        shard = local(tensor).detach()
-        entry = Entry(name, tensor, _dtype_name(shard), shard.element_size(), shard.shape, flags)
-        if local(tensor) is not tensor and not entry.is_raw and (offset := _offset(tensor)):
+        inner = local(tensor)
+        shard = inner.detach()
+        entry = Entry(name, tensor, *_name_and_size(shard.dtype), shard.shape, flags)
+        if inner is not tensor and not entry.is_raw and (offset := _offset(tensor)):
             entry.flags = flags & ~(REPLICATED | ANY_RANK) | SHARDED
             entry.full_shape, entry.offset = tuple(tensor.shape), tuple(offset)
         entry.version = None if tensor.is_inference() else "_version"
-        if shard.is_cuda and self.gpu is None and not torch.version.hip:
-            self.gpu = shard.device
-        is_on_cpu = shard.device.type == "cpu"
-        if is_on_cpu and shard.numel():
-            span = 1 + sum((size - 1) * step for size, step in zip(shard.shape, shard.stride()))
+        is_contiguous = shard.is_contiguous()
+        if shard.is_cpu:
+            span = shard.numel()
+            if span and not is_contiguous:
+                span = 1 + sum((size - 1) * step for size, step in zip(shard.shape, shard.stride()))
             entry.sampled = shard, shard.data_ptr(), span
-        is_reachable = is_on_cpu or shard.device == self.gpu
+        elif shard.is_cuda and self.gpu is None and not torch.version.hip:
+            self.gpu = shard.device
+        is_reachable = shard.is_cpu or shard.device == self.gpu
         entry.owner = shard
-        if (
-            copy
-            or not (is_reachable and shard.is_contiguous())
-            or shard.is_conj()
-            or shard.is_neg()
-        ):
+        if copy or not (is_reachable and is_contiguous) or shard.is_conj() or shard.is_neg():
             with torch.inference_mode(False):
                 device = shard.device if is_reachable else "cpu"
                 buffer = entry.owner = torch.empty(shard.shape, dtype=shard.dtype, device=device)
@@ -94,9 +94,9 @@ class TorchTensors(Framework):
 
     def describe(self, tensor: Any) -> Node:
         node: Node = {}
-        if _dtype_name(tensor) not in DTYPES:
-            node["dtype"] = _dtype_name(tensor)
-        if tensor.device.type != "cpu":
+        if (dtype := _name_and_size(tensor.dtype)[0]) not in DTYPES:
+            node["dtype"] = dtype
+        if not tensor.is_cpu:
             node["device"] = tensor.device.type
         if local(tensor) is not tensor:
             node["shards"] = [getattr(each, "dim", None) for each in tensor.placements]
@@ -107,7 +107,7 @@ class TorchTensors(Framework):
     def is_writable(self, tensor: Any) -> bool:
         if torch.nn.parameter.is_lazy(tensor) or tensor.is_sparse or tensor.is_inference():
             return False
-        return all(step or size < 2 for size, step in zip(tensor.shape, tensor.stride()))
+        return 0 not in tensor.stride() or bool(tensor.is_contiguous())
 
     def empty(self, node: Node, layout: Layout, like: Any) -> Any:
         shape = layout.shape[:-1] if "dtype" in node else layout.shape
@@ -117,26 +117,25 @@ class TorchTensors(Framework):
                 return torch.empty_like(like, dtype=dtype)
             if "shards" in node:
                 return _empty_dtensor(node["shards"], shape, dtype, like.device_mesh)
-        device = torch.device("cpu")
+        device = None
         if "device" in node and like is not None:
             device = like.device
         elif "device" in node and getattr(torch, node["device"]).is_available():
             is_gpu = node["device"] == "cuda" and self.gpu is not None
-            device = self.gpu if is_gpu else torch.device(node["device"])
-        order = node.get("order", range(len(shape)))
-        count = math.prod(shape)
-        if device.type == "cpu" and count >= 1024:
-            size = count * torch.empty(0, dtype=dtype).element_size()
-            flat = torch.frombuffer(self.arena.take(size), dtype=dtype)
+            device = self.gpu if is_gpu else node["device"]
+        order = node.get("order")
+        dense_shape = [shape[dim] for dim in order] if order else shape
+        size = math.prod(shape) * _name_and_size(dtype)[1]
+        if device is None and size >= Arena.LEAST:
+            dense = torch.frombuffer(self.arena.take(size), dtype=dtype).resize_(dense_shape)
         else:
-            flat = torch.empty(count, dtype=dtype, device=device)
-        dense = flat.view([shape[dim] for dim in order])
-        return dense.permute(sorted(range(len(shape)), key=order.__getitem__)).data
+            dense = torch.empty(dense_shape, dtype=dtype, device=device or "cpu")
+        return dense.permute(list(map(order.index, range(len(order))))).data if order else dense
 
     def zeros_like(self, tensor: Any) -> Any:
         """It takes no memory until it is written, since most scripts drop it first."""
         is_plain = local(tensor) is tensor and tensor.is_contiguous() and tensor.numel()
-        if not is_plain or tensor.device.type != "cpu":
+        if not is_plain or not tensor.is_cpu:
             return torch.zeros_like(tensor)
         pages = mmap.mmap(-1, tensor.numel() * tensor.element_size(), mmap.MAP_PRIVATE)
         return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).data

@@ -1,6 +1,7 @@
 """Paddle's cases for `resuming`."""
 
 import random
+import warnings
 from functools import partial
 
 import numpy as np
@@ -100,5 +101,6 @@ def check_in_one_process():
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", module="paddle")
     check_exactness()
     check_in_one_process()
