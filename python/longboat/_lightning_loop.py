@@ -26,7 +26,11 @@ _OTHER_STRATEGIES = {"DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrateg
 def package_of(trainer: Any) -> tuple[str, str, str]:
     """Its name, the first version that is known, and the first that is not."""
     modules = (kind.__module__.partition(".")[0] for kind in type(trainer).__mro__)
-    return next(name for name in modules if name in ("lightning", "pytorch_lightning")), "2.2", "2.7"
+    return (
+        next(name for name in modules if name in ("lightning", "pytorch_lightning")),
+        "2.2",
+        "2.7",
+    )
 
 
 def why_unsupported(trainer: Any) -> str | None:
@@ -79,6 +83,8 @@ class Loop:
 
     def _setup_data(self, setup_data: Method) -> None:
         before, states = self.loop._combined_loader, host_states()
+        if self.saved and before is not None:  # a reload that is due waits for the generators
+            return
         setup_data()
         if self.loop._combined_loader is not before:
             self.built_with = states

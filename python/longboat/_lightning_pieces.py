@@ -45,7 +45,9 @@ def loops_of(loop: Any, path: str = "") -> dict[str, Any]:
 def _files_in(directory: Any) -> list[str]:
     """A file name's template may have directories."""
     walk = os.walk(directory) if directory else ()
-    return [os.path.join(folder, x) for folder, _, names in walk for x in names if x.endswith(".ckpt")]
+    return [
+        os.path.join(folder, x) for folder, _, names in walk for x in names if x.endswith(".ckpt")
+    ]
 
 
 class Pieces:
@@ -54,7 +56,9 @@ class Pieces:
         self.trainer, self.version = trainer, version
         self.savers = [each for each in trainer.callbacks if _is_a(each, "ModelCheckpoint")]
         self.chosen_directories = [
-            str(each.dirpath) for each in self.savers if _has_chosen.setdefault(each, bool(each.dirpath))
+            str(each.dirpath)
+            for each in self.savers
+            if _has_chosen.setdefault(each, bool(each.dirpath))
         ]
         self.counters = {
             f"{path}{name}": value
@@ -125,7 +129,10 @@ class Pieces:
         if self.has_new_groups():
             names = {id(each): name for name, each in module.named_parameters()}
             pieces["optimizers"] = [
-                [[[names[id(x)] for x in g["params"]] for g in each.param_groups], each.state_dict()]
+                [
+                    [[names[id(x)] for x in g["params"]] for g in each.param_groups],
+                    each.state_dict(),
+                ]
                 for each in trainer.optimizers
             ]
         return pieces
@@ -231,7 +238,10 @@ class Pieces:
         module, optimizers = self.trainer.lightning_module, self.trainer.optimizers
         buffers = {name: each.clone() for name, each in module.named_buffers()}
         settings = [
-            [copy.deepcopy({k: v for k, v in x.items() if k != "params"}) for x in each.param_groups]
+            [
+                copy.deepcopy({k: v for k, v in x.items() if k != "params"})
+                for x in each.param_groups
+            ]
             for each in optimizers
         ]
 

@@ -1,4 +1,4 @@
-"""Gives each training run of a script, such as a fold or a stage, a checkpoint directory of its own.
+"""Gives each training run of a script, such as a fold, a checkpoint directory of its own.
 
 The first run has the directory itself, and later ones have run-2, run-3 and so on in it. Their
 order alone would not do, since a script may skip on a restart the folds that it has results for.

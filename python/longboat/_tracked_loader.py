@@ -113,7 +113,10 @@ class Tracker:
     def _batches(self, held: deque[_generators.States], made_with: object) -> Iterator[Any]:
         if made_with and made_with != host_states():
             # The script has drawn between iter() and next(), which a restart could not repeat.
-            self._epoch = Epoch(self.loader, self.number, sets_epoch=False)
+            # So the pass begins here, but as one whose seed for workers has been drawn already.
+            assert self._epoch
+            carried = {**self._epoch.carry(None), "had_workers": True, "attributes": {}}
+            self._epoch = Epoch(self.loader, self.number, carried=carried, sets_epoch=False)
         epoch, end = self._epoch, object()
         assert epoch
         while True:

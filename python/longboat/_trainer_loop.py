@@ -150,6 +150,7 @@ class Loop:
         self.skipped = self.done = 0  # of its batches, before the restart and since
         self.saved: dict[str, Any] = {}  # until all of it is in place
         self.is_finished = self.has_saved = self.stopped_by_evaluation = False
+        self.needs_own_generators = False
         self.last_event = ""
         self.loader: Any = None
         self.loss: Any = None  # since the last log
@@ -233,13 +234,12 @@ class Loop:
             return get_train_dataloader()
         self.loader = loader = get_train_dataloader()
         self.size = _loaders.length(loader)
-        self.loads_per_batch = 1
+        self.loads_per_batch = self.length_per_batch = 1
         base = vars(loader).get("base_dataloader") if hasattr(loader, "__dict__") else None
-        if type(loader).__name__ == "DataLoaderDispatcher" and not loader.split_batches:
-            self.loads_per_batch = self.args.world_size  # all by rank 0
-        self.is_reading = type(loader).__name__ != "DataLoaderDispatcher" or (
-            self.args.process_index == 0
-        )
+        if type(loader).__name__ == "DataLoaderDispatcher":  # rank 0 loads for all
+            batches = 1 if loader.split_batches else self.args.world_size
+            self.loads_per_batch = batches if self.args.process_index == 0 else 0
+            self.length_per_batch = batches
         if base is None:
             self.tracker = Tracker(loader, 0)
             return _Shortened(loader, self)
@@ -286,7 +286,7 @@ class Loop:
             self.skipped = 0
         elif self.size is not None and self.skipped >= self.size:
             self.epoch, self.skipped = self.epoch + 1, 0
-        if self.skipped and self.is_reading:
+        if self.skipped:
             done = self.skipped * self.loads_per_batch if is_resized else None
             is_new_rank = self.args.process_index >= place["world_size"]
             self.tracker.resume(saved["data"], done, is_resized=is_resized, is_new_rank=is_new_rank)
@@ -302,8 +302,8 @@ class Loop:
         steps = self._max_steps() if self.size is None else self._steps_for(self.size)
         self.epoch = step // steps
         self.skipped = 0 if self.args.ignore_data_skip else step % steps * accumulation
-        self.load_rng_state(self.checkpoint)
-        if self.skipped and self.is_reading:
+        self.needs_own_generators = True
+        if self.skipped:
             self.tracker.resume({}, self.skipped * self.loads_per_batch)
         self._check_finished(False)
 
@@ -313,7 +313,7 @@ class Loop:
     def _max_steps(self) -> int:
         if self.args.max_steps > 0 or self.size is None:
             return int(self.args.max_steps)
-        return int(math.ceil(self.args.num_train_epochs * self._steps_for(self.size)))
+        return math.ceil(float(self.args.num_train_epochs) * self._steps_for(self.size))
 
     def _check_finished(self, is_stopped: bool) -> None:
         self.is_finished = is_stopped or self.trainer.state.global_step >= self._max_steps()
@@ -339,7 +339,8 @@ class Loop:
         # Persistent workers draw their seed only when they start.
         with drawing_from():
             for key in saved["evaluated"]:
-                iter(self.trainer.get_eval_dataloader(None if key == "eval" else key))
+                loader = self.trainer.get_eval_dataloader(None if key == "eval" else key)
+                iter(getattr(loader, "base_dataloader", loader))
         _generators.restore_global(self.generators)
 
     # Committing
@@ -347,7 +348,9 @@ class Loop:
     def _stateful_callbacks(self) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for callback in self.trainer.callback_handler.callbacks:
-            has_state_dict = hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
+            has_state_dict = hasattr(callback, "state_dict") and hasattr(
+                callback, "load_state_dict"
+            )
             if has_state_dict or hasattr(callback, "from_state"):
                 name = type(callback).__name__
                 while name in found:
@@ -412,6 +415,9 @@ class Loop:
         control = call(event, *args, **keywords)
         if event == "on_epoch_begin" and self.saved:
             self._settle()
+        elif event == "on_epoch_begin" and self.needs_own_generators:
+            self.needs_own_generators = False
+            self.load_rng_state(self.checkpoint)
         if event == "on_train_end" or (event == "on_train_begin" and self.is_finished):
             training.finish()
         return control
@@ -473,4 +479,4 @@ class _Shortened(TrackedLoader):
     def __len__(self) -> int:
         """Where the Trainer has one loop, it asks at the beginning of each epoch."""
         loop = self._longboat_loop
-        return super().__len__() - (loop.skipped * loop.loads_per_batch if _has_one_loop() else 0)
+        return super().__len__() - (loop.skipped * loop.length_per_batch if _has_one_loop() else 0)

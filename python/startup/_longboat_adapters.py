@@ -4,6 +4,7 @@ A function is wrapped when its module has loaded, and the adapter is imported wh
 The adapter's function gets the original, and then the arguments.
 """
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -44,6 +45,8 @@ def wrap(module: "Any") -> None:
 
     @wraps(original)
     def wrapper(*args: "Any", **keywords: "Any") -> "Any":
+        if not os.environ.get("LONGBOAT_STATE_DIR"):  # the script has opted out
+            return original(*args, **keywords)
         return getattr(import_adapter(adapter), replacement)(original, *args, **keywords)
 
     setattr(owner, name, wrapper)
