@@ -1,6 +1,8 @@
-/* `longboat checkpoint`: looking into a parameter server's checkpoint, and converting it. */
+/* `longboat checkpoint`: looking into a checkpoint, and converting it. This file has the actions
+ * for a parameter server's tables. */
 #include "base/log.h"
 #include "base/text.h"
+#include "cli/checkpoint_state.h"
 #include "cli/commands.h"
 #include "cli/opt_info.h"
 #include "ps/checkpoint/save_txn.h"
@@ -11,7 +13,6 @@
 
 #include <inttypes.h>
 #include <stdio.h>
-#include <time.h>
 
 static const struct option_def definitions[] = {
     {"table", .kind = OPTION_INTEGER, .value = "ID", .max = INT32_MAX, .help = "Only this table."},
@@ -88,12 +89,8 @@ static bool inspect(struct checkpoint_task *task)
         print_json(task, &kept);
         return true;
     }
-    char date[64] = "an unknown time";
-    struct tm parts;
-    if (manifest->time > 0 && manifest->time < UINT32_MAX * 2.0)
-        strftime(date, sizeof date, "%F %T %Z",
-                 localtime_r(&(time_t){(time_t)manifest->time}, &parts));
-    printf("%s: save %d, begun at %s%s\n", task->source, manifest->number, date,
+    printf("%s: save %d, begun at %s%s\n", task->source, manifest->number,
+           manifest_date(manifest, task->arena),
            manifest->origin == ORIGIN_SCRIPT    ? " by the script"
            : manifest->origin == ORIGIN_UNKNOWN ? ""
                                                 : " by the servers");
@@ -206,11 +203,34 @@ static bool read_source(struct checkpoint_task *task)
         return false;
     if (task->table == ALL_TABLES)
         return true;
+    if (manifest->snapshot.world_size)
+        return fail_invalid(
+            &task->error,
+            "--table is for a parameter server's tables, and %s holds a training state",
+            task->source);
     manifest->tables = (struct saved_table *)manifest_find(manifest, task->table);
     manifest->table_count = 1;
     if (!manifest->tables)
         return fail_invalid(&task->error, "%s has no table %d", task->source, task->table);
     return true;
+}
+
+static bool run_on_state(struct checkpoint_task *task, const struct checkpoint_action *action,
+                         const struct strlist *operands)
+{
+    const struct manifest *manifest = &task->manifest;
+    if (action->run == inspect)
+        return checkpoint_state_inspect(manifest, task->arena, task->source,
+                                        option(task->options, "json")->number, &task->error);
+    if (action->run == verify)
+        return checkpoint_state_verify(manifest, task->source, &task->error);
+    if (action->run != to_numpy)
+        return fail_invalid(&task->error,
+                            "%s is for a parameter server's tables, and %s holds a training state; "
+                            "export writes its models",
+                            action->name, task->source);
+    return output_begin(&task->output, task->arena, operands->items[2], &task->error) &&
+           checkpoint_state_export(manifest, &task->output, &task->error);
 }
 
 static bool run_action(struct checkpoint_task *task, const struct strlist *operands)
@@ -227,6 +247,8 @@ static bool run_action(struct checkpoint_task *task, const struct strlist *opera
     task->source = operands->items[1];
     if (!check_options(task, action) || (action->run != from_paddle && !read_source(task)))
         return false;
+    if (task->manifest.snapshot.world_size)
+        return run_on_state(task, action, operands);
     if (!action->writes)
         return action->run(task);
     if (!output_begin(&task->output, task->arena, operands->items[2], &task->error))
@@ -248,10 +270,11 @@ const struct cli_command checkpoint_command = {
     .operands = "ACTION PATH [NEW_DIR]",
     .choices = "inspect|verify|export|to-paddle|from-paddle",
     .takes_options_anywhere = true,
-    .summary = "Inspect, verify or convert a parameter server's checkpoint",
+    .summary = "Inspect, verify or convert a checkpoint of a training state or of tables",
     .description =
-        "inspect lists the tables of the checkpoint at PATH, and verify checks all its "
-        "files. export writes them to NEW_DIR as NumPy arrays, and to-paddle in "
+        "inspect lists what the checkpoint at PATH holds, and verify checks all its files. "
+        "export writes a training state's models to NEW_DIR, for safetensors and for torch.load, "
+        "and a parameter server's tables as NumPy arrays. to-paddle writes tables in "
         "Paddle's text layout. from-paddle makes a checkpoint of such a directory, whose "
         "tables --config describes.",
     .options = (const struct option_group *const[]){&opt_info_options, &group, NULL},

@@ -1,5 +1,6 @@
 cli_sources = files(
   'checkpoint.c',
+  'checkpoint_state.c',
   'completion.c',
   'coordinator.c',
   'help.c',

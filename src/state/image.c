@@ -109,8 +109,8 @@ static json_t *numbers_to_json(const int64_t *numbers, int count)
     return list;
 }
 
-static json_t *describe_for_safetensors(const char *dtype, const int64_t *shape, int dims,
-                                        uint64_t start, uint64_t bytes)
+json_t *describe_for_safetensors(const char *dtype, const int64_t *shape, int dims, uint64_t start,
+                                 uint64_t bytes)
 {
     return json_pack("{ss so s[II]}", "dtype", dtype, "shape", numbers_to_json(shape, dims),
                      "data_offsets", (json_int_t)start, (json_int_t)(start + bytes));

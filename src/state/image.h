@@ -45,6 +45,10 @@ bool image_entry_init(struct image_entry *entry, const lb_tensor *tensor, struct
 /* Such as "F32[3, 4]". */
 const char *tensor_describe(struct arena *arena, const char *dtype, const int64_t *shape, int dims);
 
+/* A member of a safetensors header. */
+json_t *describe_for_safetensors(const char *dtype, const int64_t *shape, int dims, uint64_t start,
+                                 uint64_t bytes);
+
 /* Places the entries in their order, and makes the header. */
 bool image_lay_out(struct image *image, struct arena *arena, struct error *error);
 /* Makes the trailer, from the entries' checksums. */

@@ -20,3 +20,9 @@ state_sources = files(
   'state.c',
   'writer.c',
 )
+
+convert_sources += files(
+  'convert/catalog.c',
+  'convert/export.c',
+  'convert/torch_file.c',
+)

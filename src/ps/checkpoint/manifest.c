@@ -16,9 +16,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 
 #define FORMAT "longboat-checkpoint"
-#define STATE_FORMAT "longboat-state"
 #define DIR_PREFIX "save-"
 #define DIGITS "0123456789"
 #define LETTERS "abcdefghijklmnopqrstuvwxyz"
@@ -361,6 +361,25 @@ enum manifest_state manifest_read(struct manifest *manifest, struct arena *arena
     enum manifest_state state = manifest_parse(manifest, arena, text, name, error);
     manifest->dir = arena_strdup(arena, dir);
     return state;
+}
+
+bool manifest_check_is_of_tables(const struct manifest *manifest, struct error *error)
+{
+    if (!manifest->snapshot.world_size)
+        return true;
+    return fail_invalid(
+        error, "%s holds a training state, and no tables; give the tables another directory",
+        manifest->dir);
+}
+
+const char *manifest_date(const struct manifest *manifest, struct arena *arena)
+{
+    char date[64] = "an unknown time";
+    struct tm parts;
+    if (manifest->time > 0 && manifest->time < UINT32_MAX * 2.0)
+        strftime(date, sizeof date, "%F %T %Z",
+                 localtime_r(&(time_t){(time_t)manifest->time}, &parts));
+    return arena_strdup(arena, date);
 }
 
 const struct saved_table *manifest_find(const struct manifest *manifest, int table)

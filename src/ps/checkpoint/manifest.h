@@ -7,6 +7,7 @@
 #include "ps/table/sparse_table.h"
 
 #define MANIFEST_NAME "manifest.json"
+#define STATE_FORMAT "longboat-state"
 
 enum {
     CHECKPOINT_VERSION = 1,
@@ -100,6 +101,11 @@ const char *manifest_dir(struct arena *arena, const char *path);
 enum manifest_state manifest_parse(struct manifest *manifest, struct arena *arena, const char *text,
                                    const char *name, struct error *error);
 const char *manifest_format(const struct manifest *manifest, struct arena *arena);
+
+/* Fails for a manifest of the training state, which tables must neither load nor replace. */
+bool manifest_check_is_of_tables(const struct manifest *manifest, struct error *error);
+/* Its time, in the local zone. */
+const char *manifest_date(const struct manifest *manifest, struct arena *arena);
 
 const char *save_origin_name(enum save_origin origin);
 /* NULL unless `text` is a JSON object. Takes NULL too. */

@@ -473,7 +473,8 @@ static bool save(struct coordinator_run *run, const char *path)
         return false;
     struct save_txn txn;
     int keep = run->is_checkpoint_dir && !request->keep ? rules->keep : request->keep;
-    bool is_saved = save_txn_begin(&txn, path, run->wait.timeout, error);
+    bool is_saved = save_txn_begin(&txn, path, run->wait.timeout, error) &&
+                    manifest_check_is_of_tables(&txn.earlier, error);
     if (is_saved)
         is_saved = save_to(run, &txn, keep, &new_lock);
     save_txn_close(&txn);
@@ -487,7 +488,8 @@ static bool read_manifest_to_load(struct coordinator_run *run, struct manifest *
                                   const char *path)
 {
     const struct restore_plan *plan = &run->state.job_plan;
-    if (manifest_read(manifest, &run->arena, path, run->error) != MANIFEST_GOOD)
+    if (manifest_read(manifest, &run->arena, path, run->error) != MANIFEST_GOOD ||
+        !manifest_check_is_of_tables(manifest, run->error))
         return false;
     if (!text_equal(path, run->coordinator->paths->checkpoints) ||
         manifest->origin < ORIGIN_FINISHED || plan->count == 0 || plan->steps->path ||

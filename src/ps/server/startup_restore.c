@@ -137,6 +137,8 @@ static bool read_disk(struct startup_restore *restore)
         restore->is_from_file = false;
         return fail_with_hint(restore, &problem);
     }
+    if (!manifest_check_is_of_tables(&restore->last, restore->error))
+        return false;
     if (has_newer_save_than_file(restore))
         restore->is_from_file = false;
     if (state == MANIFEST_GOOD && !restore->is_from_file)
