@@ -22,6 +22,10 @@ void lb_heartbeat(int64_t step);
  * Call it early in main(). */
 void lb_expect_heartbeats(void);
 
+/* Says that the steps are counted from this process's start, and not the training's. The launcher
+ * then does not warn that they have gone back after a restart. */
+void lb_heartbeats_are_unnumbered(void);
+
 typedef uint64_t lb_section;
 
 /* Begins a phase of this rank, such as "evaluate", whose name `longboat status` and the reports

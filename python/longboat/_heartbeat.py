@@ -34,6 +34,7 @@ def _library() -> Any:
         for function in (
             library.lb_heartbeat,
             library.lb_expect_heartbeats,
+            library.lb_heartbeats_are_unnumbered,
             library.lb_section_end,
         ):
             function.restype = None
@@ -66,11 +67,13 @@ def heartbeat(step: SupportsIndex | None = None) -> None:
     """
     global _steps
     if step is None:
-        _beat(next(_steps))
+        number = next(_steps)
+        if number == 1 and _library():
+            _library().lb_heartbeats_are_unnumbered()
     else:
         number = index(step)
         _steps = count(number + 1)
-        _beat(number)
+    _beat(number)
 
 
 def section(name: str, timeout: float | timedelta | None = None, saving: bool = False) -> _Section:

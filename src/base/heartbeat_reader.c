@@ -86,7 +86,8 @@ bool heartbeats_interpret(const struct heartbeat_file *file, int64_t now,
                                         .step = last->step,
                                         .steps_per_second = find_rate(&marks, last, now),
                                         .steps_made = last->steps_made,
-                                        .arrival_count = arrivals.count};
+                                        .arrival_count = arrivals.count,
+                                        .arrivals_so_far = file->arrivals.written};
     for (int i = 0; i < arrivals.count; i++)
         beats->arrivals[i] = (struct step_arrival){.step = arrivals.beats[i].step,
                                                    .at = arrivals.beats[i].at / MILLISECOND};

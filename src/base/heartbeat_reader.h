@@ -21,6 +21,7 @@ struct heartbeat_summary {
     struct step_arrival
         arrivals[HEARTBEATS_KEPT]; /* when the latest steps were reached, oldest first */
     int arrival_count;
+    uint64_t arrivals_so_far; /* with those that are no longer kept */
 };
 
 /* False, with `beats` zeroed, if there has been none. */

@@ -47,7 +47,8 @@ struct section_table {
 /* The whole file that LONGBOAT_HEARTBEAT names. */
 struct progress_file {
     struct heartbeat_file beats;
-    uint32_t expects_beats;
+    uint16_t expects_beats;
+    uint16_t has_unnumbered_beats;
     uint32_t signal_waits; /* set by the launcher while it defers a stop signal for a save */
     struct section_table sections;
 };

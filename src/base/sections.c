@@ -69,6 +69,7 @@ void sections_interpret(const struct progress_file *file, millis now, struct sec
     const struct section_table *table = &file->sections;
     *sections = (struct sections){
         .expects_beats = file->expects_beats != 0,
+        .has_unnumbered_beats = file->has_unnumbered_beats != 0,
         .shortest_timeout = as_timeout(table->shortest_timeout),
         .changed_at = is_past(table->changed_at, now) ? table->changed_at / MILLISECOND : 0};
     read_open(sections, table, now);

@@ -21,7 +21,7 @@ struct section_time {
 };
 
 struct sections {
-    bool expects_beats;
+    bool expects_beats, has_unnumbered_beats;
     millis changed_at;                      /* when one last began or ended, or 0 */
     millis shortest_timeout;                /* of all so far, or 0 */
     struct section open[MAX_OPEN_SECTIONS]; /* background ones first, then the outermost */

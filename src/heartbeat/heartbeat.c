@@ -99,6 +99,12 @@ void lb_expect_heartbeats(void)
         __atomic_store_n(&file->expects_beats, 1, __ATOMIC_RELAXED);
 }
 
+void lb_heartbeats_are_unnumbered(void)
+{
+    if (has_launcher())
+        __atomic_store_n(&file->has_unnumbered_beats, 1, __ATOMIC_RELAXED);
+}
+
 /* Between saves that follow closely on each other, the launcher might never see a gap. */
 static void await_deferred_signal(void)
 {

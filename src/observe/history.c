@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "job/outcome.h"
 #include "observe/failure_report.h"
+#include "observe/state_history.h"
 
 #include <math.h>
 #include <string.h>
@@ -23,13 +24,15 @@ static const double MIN_STEPS_IN_HANG = 3;
 static const double ERROR_OUTPUT_FRACTION = 0.25;
 
 const char *const time_use_names[TIME_USE_COUNT] = {
-    [TIME_TRAINING] = "training", [TIME_STARTUP] = "startup", [TIME_RECOVERY] = "recovery",
-    [TIME_HANG] = "hang",         [TIME_WAITING] = "waiting", [TIME_STOPPING] = "stopping",
-    [TIME_UNKNOWN] = "unknown",
+    [TIME_TRAINING] = "training", [TIME_STARTUP] = "startup",       [TIME_RECOVERY] = "recovery",
+    [TIME_HANG] = "hang",         [TIME_WAITING] = "waiting",       [TIME_STOPPING] = "stopping",
+    [TIME_UNKNOWN] = "unknown",   [TIME_LOST_STEPS] = "lost_steps",
 };
 
-const char *const progress_sign_names[SIGN_COUNT] = {
-    [SIGN_HEARTBEAT] = "heartbeat", [SIGN_OUTPUT] = "output", [SIGN_START] = "start"};
+const char *const progress_sign_names[SIGN_COUNT] = {[SIGN_HEARTBEAT] = "heartbeat",
+                                                     [SIGN_RESTORE] = "restore",
+                                                     [SIGN_OUTPUT] = "output",
+                                                     [SIGN_START] = "start"};
 
 const char *const generation_end_names[GENERATION_END_COUNT] = {
     [GENERATION_RUNNING] = "running",
@@ -76,6 +79,12 @@ const struct generation_record *history_last_generation(const struct job_history
     if (!history || history->generation_count == 0)
         return NULL;
     return &history->generations[history->generation_count - 1];
+}
+
+double history_training_share(const struct job_history *history)
+{
+    double wall = history->end - history->start;
+    return wall > 0 ? fmin(history->seconds[TIME_TRAINING] / wall, 1) : NAN;
 }
 
 /* Aligning the launchers' clocks. */
@@ -162,6 +171,7 @@ static void align_clocks(struct arena *arena, struct job_history *history)
         launcher->clock_offset = align_starts(arena, history, launcher, starts);
         shift(&launcher->start, launcher->clock_offset);
         shift(&launcher->set_aside_at, launcher->clock_offset);
+        shift(&launcher->state_changed_at, launcher->clock_offset);
         shift(&launcher->last_event, launcher->clock_offset);
         shift(&launcher->end, launcher->clock_offset);
     }
@@ -356,6 +366,7 @@ struct generation_facts {
     bool any_runs, restart_requested, hung_in_startup;
     bool job_has_heartbeats;     /* in some generation */
     bool job_expects_heartbeats; /* and it has not succeeded without */
+    bool job_has_state;
 };
 
 /* Gives an end to the attempts that recorded none, but for those that were lost with their
@@ -525,6 +536,9 @@ static bool never_took_a_step(const struct generation_record *generation,
 {
     if (!isnan(facts->first_heartbeat) || generation->ending == GENERATION_SUCCEEDED)
         return false;
+    if (facts->job_has_state)
+        return !generation->state.run.dir ||
+               generation->state.run.last_step == generation->state.run.first_step;
     /* The ranks that send heartbeats may all be on nodes whose events are missing. */
     if (generation->attempt_count < generation->nodes)
         return facts->job_has_heartbeats && generation->ending == GENERATION_FAILED;
@@ -557,6 +571,8 @@ static void find_training(struct arena *arena, struct generation_record *generat
     generation->ends_in_hang = !isnan(to);
     if (isnan(to) && generation->ending == GENERATION_MEMBERSHIP_CHANGED)
         to = last_progress(facts, generation->stopped);
+    if (generation->state.run.committed_at > to) /* a script may commit in silence */
+        to = generation->state.run.committed_at;
     to = clamp(to, generation->start, generation->stopped);
 
     double from = generation->start;
@@ -564,6 +580,9 @@ static void find_training(struct arena *arena, struct generation_record *generat
     if (!isnan(facts->first_heartbeat)) {
         from = facts->first_heartbeat;
         generation->first_progress = SIGN_HEARTBEAT;
+    } else if (generation->state.run.dir) {
+        from = generation->state.began_at;
+        generation->first_progress = SIGN_RESTORE;
     } else if (!isnan(facts->first_output)) {
         from = facts->first_output;
         generation->first_progress = SIGN_OUTPUT;
@@ -664,6 +683,7 @@ static void analyse_generations(struct arena *arena, struct job_history *history
         facts.job_has_heartbeats = has_heartbeats;
         facts.job_expects_heartbeats =
             expects_heartbeats && !has_outcome(history, OUTCOME_SUCCEEDED);
+        facts.job_has_state = history->state.dir;
         count_steps_and_starts(generation);
         find_ending(arena, history, generation, &facts);
         find_stop_and_end(generation, &facts, limit);
@@ -739,6 +759,13 @@ static enum time_use use_of_gap(const struct job_history *history,
     return TIME_RECOVERY;
 }
 
+static void add_training(struct arena *arena, struct job_history *history,
+                         const struct generation_record *generation, double end)
+{
+    add_span(arena, history, TIME_TRAINING, fmin(end, generation->state.lost_from));
+    add_span(arena, history, TIME_LOST_STEPS, end);
+}
+
 static void account_for_time(struct arena *arena, struct job_history *history)
 {
     const struct generation_record *before = NULL;
@@ -749,10 +776,10 @@ static void account_for_time(struct arena *arena, struct job_history *history)
         add_span(arena, history, use_of_gap(history, before, generation), generation->start);
         add_span(arena, history, before ? TIME_RECOVERY : TIME_STARTUP, generation->training_from);
         for (int j = 0; j < generation->hang_count; j++) {
-            add_span(arena, history, TIME_TRAINING, generation->hangs[j].start);
+            add_training(arena, history, generation, generation->hangs[j].start);
             add_span(arena, history, TIME_HANG, generation->hangs[j].end);
         }
-        add_span(arena, history, TIME_TRAINING, generation->training_to);
+        add_training(arena, history, generation, generation->training_to);
         add_span(arena, history, generation->ends_in_hang ? TIME_HANG : stopping,
                  generation->stopped);
         add_span(arena, history, stopping, generation->end);
@@ -783,7 +810,7 @@ static void measure_recoveries(struct arena *arena, struct job_history *history)
             generation->recovery = next_to_train->training_from - generation->stopped;
             generation->recovery_until = next_to_train->first_progress;
             *ARRAY_ADD(arena, recoveries, count) = generation->recovery;
-            if (!history->recovery_until || generation->recovery_until != SIGN_HEARTBEAT)
+            if (generation->recovery_until > history->recovery_until)
                 history->recovery_until = generation->recovery_until;
         }
         if (has_trained(generation))
@@ -806,6 +833,7 @@ struct job_history *history_build(struct arena *arena, struct launcher_record *c
     group_attempts(arena, history);
     merge_incidents(arena, history);
     find_outcome(history, now);
+    state_history_build(arena, history);
     analyse_generations(arena, history);
     account_for_time(arena, history);
     measure_recoveries(arena, history);

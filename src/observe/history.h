@@ -12,6 +12,7 @@
 
 enum time_use {
     TIME_TRAINING,
+    TIME_LOST_STEPS, /* training that the training state did not keep */
     TIME_STARTUP,
     TIME_RECOVERY,
     TIME_HANG,
@@ -30,6 +31,7 @@ struct history_span {
 enum progress_sign {
     SIGN_NONE,
     SIGN_HEARTBEAT,
+    SIGN_RESTORE, /* of the training state */
     SIGN_OUTPUT,
     SIGN_START,
     SIGN_COUNT,
@@ -53,6 +55,13 @@ extern const char *const time_use_names[TIME_USE_COUNT];
 extern const char *const progress_sign_names[SIGN_COUNT];
 extern const char *const generation_end_names[GENERATION_END_COUNT];
 
+struct generation_state {
+    struct state_run run; /* the last, of the slowest node; with no `dir` if there was none */
+    double began_at;      /* the first restore */
+    int64_t lost_steps;   /* by the generation's end; known once the state is restored again */
+    double lost_from;     /* when the last step that was kept ended */
+};
+
 struct generation_record {
     int number, nodes;
     int restarts;                    /* that count against max_restarts, as of its start */
@@ -60,6 +69,7 @@ struct generation_record {
     int attempt_count;
     int warm, cold; /* workers that were started in each way under --standby */
     int64_t step;   /* the highest, or NO_STEP */
+    struct generation_state state;
 
     /* These five are in order. It `stopped` when it failed or was told to stop. */
     double start, training_from, training_to, stopped, end;
@@ -99,17 +109,23 @@ struct job_history {
     int status;
     const char *error;
 
+    struct state_status state; /* as of the last event */
+    int64_t lost_steps;        /* over all generations, if there is such a state */
+
     struct history_span *spans; /* which cover `start` to `end` */
     int span_count;
     double seconds[TIME_USE_COUNT];
     double typical_recovery;           /* the median of the generations' */
-    enum progress_sign recovery_until; /* SIGN_HEARTBEAT only if it is that for all of them */
+    enum progress_sign recovery_until; /* the worst of theirs */
 };
 
 /* Leaves out records with no job, and returns NULL if that is all. Of two with one name it uses the
  * one with the later last event. The history points into the records, but does not change them. */
 struct job_history *history_build(struct arena *arena, struct launcher_record *const *records,
                                   int count, double now);
+
+/* The share of the wall time that went into training, and with a training state into new steps. */
+double history_training_share(const struct job_history *history);
 
 /* NULL if it has had none. Takes NULL too. */
 const struct generation_record *history_last_generation(const struct job_history *history);

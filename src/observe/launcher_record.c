@@ -18,6 +18,7 @@ enum {
     MAX_RECORDED_WORKERS = 1 << 16,
     MAX_RECORDED_RANKS = 1 << 20,
     MAX_RECORDED_SECTIONS = 256,
+    MAX_RECORDED_STATE_RUNS = 1024,
 };
 
 /* A membership change longer ago than this is not why workers are stopped. */
@@ -359,6 +360,73 @@ static void on_sections_timed(const struct event_input *event)
     }
 }
 
+static int64_t get_step(const json_t *object, const char *key)
+{
+    const json_t *step = json_object_get(object, key);
+    return json_is_integer(step) && json_integer_value(step) >= 0 ? json_integer_value(step) : -1;
+}
+
+static void on_state_restored(const struct event_input *event)
+{
+    struct attempt_record *attempt = event->attempt;
+    struct state_run run = {.dir = get_text(event, "dir"),
+                            .source = get_text(event, "source"),
+                            .first_step = MAX(get_step(event->json, "step"), 0),
+                            .last_step = -1,
+                            .restored_at = event->time,
+                            .committed_at = NAN};
+    if (attempt->state_run_count == MAX_RECORDED_STATE_RUNS)
+        attempt->state_runs[attempt->state_run_count - 1] = run;
+    else
+        *ARRAY_ADD(event->arena, attempt->state_runs, attempt->state_run_count) = run;
+    struct state_status *state = &event->record->state;
+    *state = state_status_none();
+    state->dir = run.dir;
+    state->disk_step = get_step(event->json, "disk_step");
+    if (text_equal(run.source, "memory") || text_equal(run.source, "peer"))
+        state->memory_step = run.first_step;
+    event->record->state_changed_at = event->time;
+}
+
+/* The record's, or a dummy if the event is about a directory that the script has left. */
+static struct state_status *changed_state(const struct event_input *event,
+                                          struct state_status *dummy)
+{
+    struct launcher_record *record = event->record;
+    if (!record->state.dir || !text_equal(record->state.dir, json_get_text(event->json, "dir")))
+        return dummy;
+    record->state_changed_at = event->time;
+    return &record->state;
+}
+
+static void on_state_progress(const struct event_input *event)
+{
+    struct state_status dummy, *state = changed_state(event, &dummy);
+    state->memory_step = get_step(event->json, "memory_step");
+    state->disk_step = get_step(event->json, "disk_step");
+    for (int i = event->attempt->state_run_count; i-- > 0;) {
+        struct state_run *run = &event->attempt->state_runs[i];
+        if (!text_equal(run->dir, json_get_text(event->json, "dir")))
+            continue;
+        run->last_step = MAX(get_step(event->json, "last_step"), run->first_step);
+        run->committed_at = run->restored_at + fmax(get_seconds(event->json, "seconds"), 0);
+        break;
+    }
+}
+
+static void on_state_saved(const struct event_input *event)
+{
+    struct state_status dummy, *state = changed_state(event, &dummy);
+    state->disk_step = get_step(event->json, "step");
+    state->save_error = NULL;
+}
+
+static void on_state_save_failed(const struct event_input *event)
+{
+    struct state_status dummy;
+    changed_state(event, &dummy)->save_error = get_text(event, "error");
+}
+
 static void on_job_ended(const struct event_input *event)
 {
     event->record->end = event->time;
@@ -390,6 +458,10 @@ static const struct {
     {"hang_warning", on_hang_warning},
     {"progress_resumed", on_progress_resumed},
     {"sections_timed", on_sections_timed},
+    {"state_restored", on_state_restored},
+    {"state_progress", on_state_progress},
+    {"state_saved", on_state_saved},
+    {"state_save_failed", on_state_save_failed},
     {"job_ended", on_job_ended},
 };
 
@@ -457,6 +529,7 @@ struct launcher_record *launcher_record_new(struct arena *arena)
     record->arena = arena;
     record->start = record->set_aside_at = record->last_event = record->end = NAN;
     record->status = -1;
+    record->state = state_status_none();
     return record;
 }
 

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "job/failure.h"
 #include "job/roles.h"
+#include "observe/node_status.h"
 
 #include <stdint.h>
 #include <sys/types.h>
@@ -50,6 +51,14 @@ struct unfinished_section {
     bool has_timeout;
 };
 
+/* The steps that a node made with one longboat.State, from its restore on. */
+struct state_run {
+    const char *dir;
+    const char *source;            /* of the restore, as in the event */
+    int64_t first_step, last_step; /* the last is not known until the run has ended */
+    double restored_at, committed_at;
+};
+
 /* This launcher's part in one generation. */
 struct attempt_record {
     int generation;
@@ -70,6 +79,8 @@ struct attempt_record {
     int section_count;
     struct unfinished_section *unfinished_sections;
     int unfinished_section_count;
+    struct state_run *state_runs;
+    int state_run_count;
 
     const struct failure *failure; /* or NULL */
     double failed_after, hung_for; /* seconds */
@@ -116,6 +127,8 @@ struct launcher_record {
     struct attempt_record *attempts;
     int attempt_count;
     struct incidents incidents[INCIDENT_KIND_COUNT];
+    struct state_status state; /* of the directory that was restored last; without `step` */
+    double state_changed_at;
     double set_aside_at;
     const char *why_set_aside; /* or NULL */
     double last_event;

@@ -24,6 +24,7 @@ observe_sources = files(
   'stacks/memory.c',
   'stacks/source.c',
   'stacks/stacks.c',
+  'state_history.c',
   'straggler.c',
   'timed_files.c',
 )

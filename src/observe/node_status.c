@@ -126,6 +126,21 @@ static void straggler_fields(struct fields *fields, struct straggler *straggler)
     optional_double(fields, "seconds", &straggler->seconds);
 }
 
+void state_status_fields(struct fields *fields, struct state_status *state)
+{
+    if (!optional_object(fields, "training_state", state->dir)) {
+        *state = state_status_none();
+        return;
+    }
+    struct fields members = field_object(fields, "training_state");
+    optional_text(&members, "dir", &state->dir);
+    optional_int64(&members, "step", &state->step);
+    optional_int64(&members, "memory_step", &state->memory_step);
+    optional_int64(&members, "disk_step", &state->disk_step);
+    optional_int64(&members, "memory_bytes", &state->memory_bytes);
+    optional_text(&members, "save_error", &state->save_error);
+}
+
 void node_status_public_fields(struct fields *fields, struct node_status *node)
 {
     optional_text(fields, "name", &node->name);
@@ -139,6 +154,7 @@ void node_status_public_fields(struct fields *fields, struct node_status *node)
     optional_int(fields, "standbys_ready", &node->standbys_ready);
     optional_int64(fields, "standby_memory_bytes", &node->standby_memory_bytes);
     STATUS_LIST(fields, "gpus", node->gpus, node->gpu_count, gpu_sample_fields);
+    state_status_fields(fields, &node->training_state);
 }
 
 static void node_status_fields(struct fields *fields, struct node_status *node)
@@ -168,6 +184,44 @@ struct rank_status rank_status_unknown(struct arena *arena)
     struct fields none = fields_read_json(NULL, "rank", arena, &ignored);
     rank_status_fields(&none, &rank);
     return rank;
+}
+
+struct state_status state_status_none(void)
+{
+    return (struct state_status){
+        .step = -1, .memory_step = -1, .disk_step = -1, .memory_bytes = -1};
+}
+
+/* As unsigned numbers, so that an unknown one is the higher. */
+static int64_t lower_step(int64_t a, int64_t b)
+{
+    return (uint64_t)a < (uint64_t)b ? a : b;
+}
+
+struct state_status state_status_of_job(const struct status_reply *reply,
+                                        struct state_status recorded)
+{
+    struct state_status job = state_status_none();
+    int generation = -1;
+    for (int i = 0; reply && i < reply->node_count; i++) {
+        const struct node_status *node = &reply->nodes[i];
+        const struct state_status *own = &node->training_state;
+        if (!own->dir || node->generation < generation)
+            continue;
+        if (!job.dir || node->generation > generation) {
+            job = *own;
+            generation = node->generation;
+            continue;
+        }
+        job.step = lower_step(job.step, own->step);
+        job.memory_step = lower_step(job.memory_step, own->memory_step);
+        /* A save is complete as soon as any node has seen that. */
+        job.disk_step = own->disk_step > job.disk_step ? own->disk_step : job.disk_step;
+        if (__builtin_add_overflow(job.memory_bytes, own->memory_bytes, &job.memory_bytes))
+            job.memory_bytes = -1;
+        job.save_error = job.save_error ? job.save_error : own->save_error;
+    }
+    return job.dir ? job : recorded;
 }
 
 json_t *node_status_to_json(const struct node_status *node)

@@ -82,11 +82,10 @@ struct gpu_sample {
 struct state_status {
     const char *dir;     /* NULL if the script has made no State */
     int64_t step;        /* the last that all ranks on this node have committed */
-    int64_t first_step;  /* that the current attempt has restored */
-    double seconds;      /* from that restore to that commit */
     int64_t memory_step; /* the newest that is whole on all ranks */
     int64_t disk_step;
     int64_t memory_bytes;
+    const char *save_error; /* of the last save, if that failed */
 };
 
 struct node_status {
@@ -99,6 +98,7 @@ struct node_status {
     int64_t standby_memory_bytes;
     struct gpu_sample *gpus;
     int gpu_count;
+    struct state_status training_state;
 
     const char *job_id, *script;
     double started;
@@ -123,6 +123,12 @@ struct status_reply {
 /* Every member is unknown. */
 struct rank_status rank_status_unknown(struct arena *arena);
 
+struct state_status state_status_none(void);
+/* Of a whole job: what the nodes of its latest generation say, or else `recorded`. `reply` may be
+ * NULL. */
+struct state_status state_status_of_job(const struct status_reply *reply,
+                                        struct state_status recorded);
+
 json_t *node_status_to_json(const struct node_status *node);
 /* Takes any JSON: a member that is missing, negative or of the wrong type is unknown. */
 struct status_reply *status_reply_from_json(struct arena *arena, json_t *json);
@@ -138,7 +144,9 @@ bool optional_object(struct fields *fields, const char *name, const void *object
 
 void server_status_fields(struct fields *fields, struct server_status *server);
 void rank_status_fields(struct fields *fields, struct rank_status *rank);
-/* Those up to `gpus`. */
+/* As the member "training_state". */
+void state_status_fields(struct fields *fields, struct state_status *state);
+/* Those up to `training_state`. */
 void node_status_public_fields(struct fields *fields, struct node_status *node);
 
 /* A list of structs that `item_fields` describes. */

@@ -391,6 +391,7 @@ struct worker_activity attempt_activity(const struct attempt *attempt, int first
         attempt_read_sections(attempt, i, &sections);
         activity.section_changed_at = clock_later(activity.section_changed_at, sections.changed_at);
         activity.expects_heartbeats |= sections.expects_beats;
+        activity.has_unnumbered_heartbeats |= sections.has_unnumbered_beats;
         if (!heartbeats_read(attempt->plan->workers[i].heartbeat, &beats))
             continue;
         if (beats.last_at >= activity.heartbeats.last)

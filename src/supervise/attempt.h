@@ -123,6 +123,7 @@ struct worker_activity {
     struct time_span output, heartbeats;
     millis section_changed_at;       /* when a section last began or ended, or 0 */
     bool expects_heartbeats;         /* some worker has declared that it will send them */
+    bool has_unnumbered_heartbeats;  /* its steps are counted from its own start */
     millis held_at;                  /* when a stalled disk last held up their output, or 0 */
     struct heartbeat_summary latest; /* of the worker that sent the last heartbeat */
 };

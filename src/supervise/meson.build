@@ -43,6 +43,7 @@ supervise_sources = files(
   'watch/progress.c',
   'watch/query_client.c',
   'watch/query_handlers.c',
+  'watch/setback.c',
   'watch/stack_reading.c',
   'watch/watchdog.c',
   'worker_gpus.c',

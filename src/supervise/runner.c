@@ -188,6 +188,7 @@ static void end_attempt(struct runner *runner, bool kill_timed_out)
     }
     shutdown_reset(&runner->shutdown);
     exit_watch_end(&runner->exit_watch);
+    setback_watch_end_attempt(&runner->setbacks);
     runner->last_activity = attempt_activity(attempt, 0, attempt->started);
     job_events_attempt_ended(attempt, &runner->last_activity);
 
@@ -581,6 +582,7 @@ void runner_start(struct runner *runner, struct supervisor_state *supervisor,
     server_monitor_init(&runner->servers, &runner->attempt, runner->node, &runner->fsm,
                         on_save_progress, runner);
     watchdog_init(&runner->watchdog, supervisor, runner->query_client);
+    setback_watch_init(&runner->setbacks, supervisor->loop, &runner->attempt, runner->states);
     exit_watch_init(&runner->exit_watch, &runner->attempt, on_exit_overdue, runner);
     shutdown_init(&runner->shutdown, &runner->attempt, &runner->fsm.attempt);
     node_start(runner->node);
@@ -595,6 +597,7 @@ bool runner_close(struct runner *runner)
     preflight_close(&runner->preflight);
     server_monitor_close(&runner->servers);
     watchdog_close(&runner->watchdog);
+    setback_watch_close(&runner->setbacks);
     exit_watch_close(&runner->exit_watch);
     shutdown_close(&runner->shutdown);
     node_free(runner->node);

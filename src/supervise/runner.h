@@ -13,6 +13,7 @@
 #include "supervise/server_monitor.h"
 #include "supervise/shutdown.h"
 #include "supervise/state/service.h"
+#include "supervise/watch/setback.h"
 #include "supervise/watch/watchdog.h"
 
 #include <stdatomic.h>
@@ -30,6 +31,7 @@ struct runner {
     struct attempt attempt;
     struct server_monitor servers;
     struct watchdog watchdog;
+    struct setback_watch setbacks;
     struct exit_watch exit_watch;
     struct shutdown shutdown;
     struct retention retention;

@@ -38,6 +38,7 @@ static void restart_fields(struct fields *fields, struct restart_status *restart
     optional_text(fields, "cause", &restart->cause);
     optional_double(fields, "recovery", &restart->recovery);
     optional_text(fields, "recovery_until", &restart->recovery_until);
+    optional_int64(fields, "lost_steps", &restart->lost_steps);
 }
 
 static void submission_summary_fields(struct fields *fields, struct submission_status *submission)
@@ -57,6 +58,9 @@ static void job_status_fields(struct fields *fields, struct job_status *status)
     optional_text(fields, "error", &status->error);
     optional_int(fields, "max_restarts", &status->max_restarts);
     optional_int(fields, "counted_restarts", &status->counted_restarts);
+    optional_double(fields, "training_share", &status->training_share);
+    state_status_fields(fields, &status->training_state);
+    optional_int64(fields, "lost_steps", &status->lost_steps);
     STATUS_LIST(fields, "restarts", status->restarts, status->restart_count, restart_fields);
     STATUS_LIST(fields, "nodes", status->nodes, status->node_count, node_status_public_fields);
     STATUS_LIST(fields, "ranks", status->ranks, status->rank_count, rank_status_fields);
@@ -211,6 +215,10 @@ struct job_status job_status_summary(struct arena *arena, const struct job *job,
         identify_by_answers(&status, reply, history);
     if (reply)
         add_progress(&status, reply);
+    status.training_state =
+        state_status_of_job(reply, history ? history->state : state_status_none());
+    if (status.step < 0)
+        status.step = status.training_state.step;
     return status;
 }
 
@@ -229,7 +237,8 @@ static void add_restarts(struct arena *arena, struct job_status *status,
                 .kind = "server",
                 .cause = arena_printf(arena, "server %d died, and started again alone",
                                       servers->items[next].subject),
-                .recovery = NAN};
+                .recovery = NAN,
+                .lost_steps = -1};
         if (i + 1 < history->generation_count)
             *ARRAY_ADD(arena, status->restarts, status->restart_count) = (struct restart_status){
                 .time = generation->stopped,
@@ -237,7 +246,8 @@ static void add_restarts(struct arena *arena, struct job_status *status,
                 .kind = generation_end_names[generation->ending],
                 .cause = generation->cause,
                 .recovery = generation->recovery,
-                .recovery_until = progress_sign_names[generation->recovery_until]};
+                .recovery_until = progress_sign_names[generation->recovery_until],
+                .lost_steps = generation->state.lost_steps};
     }
 }
 
@@ -246,6 +256,8 @@ static void add_history(struct arena *arena, struct job_status *status,
 {
     const struct generation_record *last = history_last_generation(history);
     status->error = history->error;
+    status->training_share = history_training_share(history);
+    status->lost_steps = history->lost_steps;
     status->max_restarts = history->launchers[0].max_restarts;
     if (!last)
         return;
@@ -343,7 +355,8 @@ static void add_recorded_ranks(struct arena *arena, struct job_status *status,
         }
     }
     status->generation = last->number;
-    status->step = last->step;
+    if (last->step != NO_STEP)
+        status->step = last->step;
     status->active_nodes = last->nodes;
     if (status->rank_count > 0 && last->attempt_count >= last->nodes)
         status->active_ranks = status->rank_count;

@@ -15,6 +15,7 @@ struct restart_status {
     const char *cause;
     double recovery;
     const char *recovery_until; /* one of progress_sign_names */
+    int64_t lost_steps;
 };
 
 /* Of a job that was submitted from this machine. */
@@ -41,6 +42,9 @@ struct job_status {
     const char *cause; /* of the last generation's end, if that was abnormal */
     const char *error;
     int max_restarts, counted_restarts;
+    double training_share;
+    struct state_status training_state;
+    int64_t lost_steps;
     struct restart_status *restarts;
     int restart_count;
     struct node_status *nodes; /* by node rank, and then those with none */

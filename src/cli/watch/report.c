@@ -78,7 +78,12 @@ static int run(struct invocation *invocation)
     if (!history)
         return error_report(&error);
     struct buffer html = {0};
-    page_write(&html, history);
+    struct job_history current = *history;
+    /* No event records a commit. */
+    if (job.is_running && history->state.dir)
+        current.state =
+            state_status_of_job(job_query_status(&job, job.arena, &error), history->state);
+    page_write(&html, &current);
     int status = output_page(invocation, job.name, html.data, html.length);
     buffer_free(&html);
     return status;

@@ -147,6 +147,40 @@ static const char *restart_budget(const struct status_view *view, const struct j
                         job->counted_restarts, allowed);
 }
 
+static const char *step_in(const struct status_view *view, int64_t step, const char *place)
+{
+    if (step < 0)
+        return arena_printf(view->arena, "no step %s", place);
+    return arena_printf(view->arena, "step %s %s", integer(view, step), place);
+}
+
+static void write_training_state(const struct status_view *view, const struct job_status *job)
+{
+    struct arena *arena = view->arena;
+    const struct state_status *state = &job->training_state;
+    if (!state->dir)
+        return;
+    const char *size =
+        state->memory_bytes > 0
+            ? arena_printf(arena, " (%s)", format_bytes(arena, (double)state->memory_bytes))
+            : "";
+    write_line(view, "kept",
+               arena_printf(arena, "%s%s, %s in %s",
+                            step_in(view, state->memory_step,
+                                    isnan(job->ended) ? "in memory" : "in memory at the end"),
+                            size, step_in(view, state->disk_step, "on disk"),
+                            printable(view, state->dir)));
+    if (state->save_error)
+        write_line(
+            view, "",
+            arena_printf(arena, "the last save failed: %s", printable(view, state->save_error)));
+    if (job->lost_steps >= 0 && job->training_share >= 0)
+        write_line(view, "",
+                   arena_printf(arena, "%.1f%% of the time went into new steps; %s step%s lost",
+                                100 * job->training_share, integer(view, job->lost_steps),
+                                job->lost_steps == 1 ? " was" : "s were"));
+}
+
 static const char *submission_line(const struct status_view *view,
                                    const struct submission_status *submission)
 {
@@ -170,6 +204,7 @@ static void write_header(const struct status_view *view, const struct job_status
         write_line(view, "error", printable(view, job->error));
     write_line(view, "progress", progress(view, job));
     write_line(view, "", last_progress(view, job));
+    write_training_state(view, job);
     write_line(view, "restarts", restart_budget(view, job));
     if (job->node_count == 1)
         write_line(view, "files", printable(view, job->nodes[0].dir));
@@ -365,14 +400,15 @@ static void write_restarts(const struct status_view *view, const struct job_stat
     struct arena *arena = view->arena;
     bool is_cut = job->restart_count > MAX_RESTARTS_SHOWN && !view->shows_all;
     int first = is_cut ? job->restart_count - MAX_RESTARTS_SHOWN : 0;
-    struct text_table table = text_table_new(arena, "RESTART|>FROM GEN|>TOOK|CAUSE");
+    struct text_table table = text_table_new(arena, "RESTART|>FROM GEN|>TOOK|>STEPS LOST|CAUSE");
     for (int i = first; i < job->restart_count; i++) {
         const struct restart_status *restart = &job->restarts[i];
         const char *took = format_duration(arena, restart->recovery);
         if (text_equal(restart->recovery_until, progress_sign_names[SIGN_OUTPUT]))
             took = arena_printf(arena, "%s to first output", took);
         text_table_add(&table, format_time(arena, restart->time),
-                       integer(view, restart->generation), took, printable(view, restart->cause));
+                       integer(view, restart->generation), took, integer(view, restart->lost_steps),
+                       printable(view, restart->cause));
     }
     text_table_write(&table, view->out, view->width);
     if (is_cut)

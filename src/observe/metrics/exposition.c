@@ -3,6 +3,11 @@
 #include "base/array.h"
 #include "base/text.h"
 
+enum {
+    /* Each is a series of its own. */
+    MAX_LOSSES_SHOWN = 16
+};
+
 /* The format wants all samples of one metric together, so each collects its own. */
 struct metric_family {
     const char *name;
@@ -79,6 +84,40 @@ static void add_node(struct metrics_writer *writer, const struct node_status *no
         "Standbys on this node that could take over now.");
 }
 
+static void add_training_state(struct metrics_writer *writer, const struct state_status *state)
+{
+    writer->labels = "";
+    add(writer, "committed_step", (double)state->step,
+        "The last step that all ranks on this node have committed.");
+    add(writer, "memory_step", (double)state->memory_step,
+        "The last step that is whole in memory.");
+    add(writer, "disk_step", (double)state->disk_step,
+        "The last step in the checkpoint directory.");
+    add(writer, "snapshot_memory_bytes", (double)state->memory_bytes,
+        "Memory of this node's snapshots of the training state.");
+    add(writer, "last_save_failed", state->save_error != NULL,
+        "1 if the last save of the training state failed.");
+}
+
+static void add_lost_steps(struct metrics_writer *writer, const struct job_history *history)
+{
+    writer->labels = "";
+    add(writer, "lost_steps_total", (double)history->lost_steps,
+        "Steps that were made and not kept.");
+    /* A new coordinator numbers the generations from 0 again, and a series may appear only once. */
+    int below = INT_MAX;
+    for (int i = history->generation_count, shown = 0; i-- > 0 && shown < MAX_LOSSES_SHOWN;) {
+        const struct generation_record *generation = &history->generations[i];
+        if (generation->state.lost_steps < 0 || generation->number >= below)
+            continue;
+        below = generation->number;
+        shown++;
+        writer->labels = arena_printf(&writer->arena, "generation=\"%d\"", generation->number);
+        add(writer, "generation_lost_steps", (double)generation->state.lost_steps,
+            "Steps that the end of a recent generation cost.");
+    }
+}
+
 static void add_history(struct metrics_writer *writer, const struct job_history *history)
 {
     int failures[REASON_UNKNOWN + 1] = {0};
@@ -98,11 +137,15 @@ static void add_history(struct metrics_writer *writer, const struct job_history 
     add(writer, "wall_seconds", history->end - history->start, "Time since this launcher started.");
     add(writer, "training_seconds", history->seconds[TIME_TRAINING],
         "The part of that time that was spent training.");
+    add(writer, "training_ratio", history_training_share(history),
+        "That part as a share, without steps that were lost.");
     for (enum time_use use = 0; use < TIME_USE_COUNT; use++) {
         writer->labels = label(writer, "to", time_use_names[use]);
-        if (use != TIME_TRAINING && use != TIME_STOPPING)
+        if (use != TIME_TRAINING && use != TIME_STOPPING &&
+            (use != TIME_LOST_STEPS || history->state.dir))
             add(writer, "lost_seconds", history->seconds[use], "Time not spent training here.");
     }
+    add_lost_steps(writer, history);
 }
 
 static void add_server(struct metrics_writer *writer, const struct server_status *server)
@@ -166,6 +209,8 @@ void metrics_write(struct buffer *text, const struct node_status *node,
 {
     struct metrics_writer writer = {0};
     add_node(&writer, node);
+    if (node->training_state.dir)
+        add_training_state(&writer, &node->training_state);
     if (history)
         add_history(&writer, history);
     for (int i = 0; i < node->rank_count; i++)

@@ -39,6 +39,7 @@ static const struct {
     const char *title, *meaning;
 } time_use_labels[TIME_USE_COUNT] = {
     [TIME_TRAINING] = {"Training", "from each generation's first progress to its last"},
+    [TIME_LOST_STEPS] = {"Lost steps", "training after the last step that was kept"},
     [TIME_STARTUP] = {"Start-up", "until the first progress"},
     [TIME_RECOVERY] = {"Recovery", "stopping the workers and starting them again"},
     [TIME_HANG] = {"Hangs", "from the last progress until the next, or the stop"},
@@ -200,11 +201,10 @@ static void add_restart_count(const struct html_page *page)
 
 static void add_recovery_time(const struct html_page *page)
 {
-    /* Only a heartbeat shows that training has gone on. */
+    /* Only a heartbeat or a restore shows that training has gone on. */
     static const char *const titles[SIGN_COUNT] = {
-        [SIGN_NONE] = "Typical recovery",
-        [SIGN_HEARTBEAT] = "Typical recovery",
-        [SIGN_OUTPUT] = "Restart to first output",
+        [SIGN_NONE] = "Typical recovery",    [SIGN_HEARTBEAT] = "Typical recovery",
+        [SIGN_RESTORE] = "Typical recovery", [SIGN_OUTPUT] = "Restart to first output",
         [SIGN_START] = "Typical restart",
     };
     const struct job_history *history = page->history;
@@ -220,6 +220,27 @@ static void add_recovery_time(const struct html_page *page)
                    arena_printf(page->arena, "longest %s", html_duration(page, longest)));
 }
 
+static const char *html_step(const struct html_page *page, int64_t step)
+{
+    return step < 0 ? "&ndash;" : arena_printf(page->arena, "%lld", (long long)step);
+}
+
+static void add_state_figures(const struct html_page *page)
+{
+    const struct job_history *history = page->history;
+    const struct state_status *state = &history->state;
+    html_printf(page, "<dl class=\"figures\">\n");
+    add_key_figure(page, "step", "", "Last step made", html_step(page, state->step),
+                   "by all ranks");
+    add_key_figure(page, "memory-step", "", "Last step in memory",
+                   html_step(page, state->memory_step), history->is_running ? "" : "at the end");
+    add_key_figure(page, "disk-step", state->save_error ? "bad" : "", "Last step on disk",
+                   html_step(page, state->disk_step), html_text(page, state->dir));
+    add_key_figure(page, "lost-steps", "", "Steps lost", html_step(page, history->lost_steps),
+                   html_duration(page, history->seconds[TIME_LOST_STEPS]));
+    html_printf(page, "</dl>\n");
+}
+
 static void add_notices(const struct html_page *page)
 {
     const struct job_history *history = page->history;
@@ -228,6 +249,10 @@ static void add_notices(const struct html_page *page)
         is_damaged |= history->launchers[i].damaged_lines > 0;
     if (history->error)
         html_printf(page, "<p class=\"notice bad\">%s</p>\n", html_text(page, history->error));
+    if (history->state.save_error)
+        html_printf(page,
+                    "<p class=\"notice bad\">The last save of the training state failed: %s</p>\n",
+                    html_text(page, history->state.save_error));
     if (history->is_running)
         html_printf(page,
                     "<p class=\"notice\">The job was still running when this was written.</p>\n");
@@ -265,12 +290,14 @@ static void add_headline(const struct html_page *page)
     add_key_figure(page, "wall", "", "Wall time", html_duration(page, page->wall),
                    arena_printf(page->arena, "%s %s", history->is_running ? "as of" : "until",
                                 html_time(page, history->end)));
-    add_key_figure(page, "share", "", "Spent training",
+    add_key_figure(page, "share", "", history->state.dir ? "Spent on new steps" : "Spent training",
                    html_share(page, history->seconds[TIME_TRAINING]),
                    html_duration(page, history->seconds[TIME_TRAINING]));
     add_restart_count(page);
     add_recovery_time(page);
     html_printf(page, "</dl>\n");
+    if (history->state.dir)
+        add_state_figures(page);
     add_notices(page);
 }
 
@@ -710,9 +737,16 @@ static void add_tally(const struct html_page *page, const char *title,
     html_printf(page, "</table>\n");
 }
 
+/* By its commits, or else by its heartbeats. */
+static int64_t last_step(const struct generation_record *generation)
+{
+    return generation->state.run.last_step < 0 ? generation->step : generation->state.run.last_step;
+}
+
 static void add_failure(const struct html_page *page, int index, bool is_expanded)
 {
     static const char *const recovered[SIGN_COUNT] = {[SIGN_HEARTBEAT] = "training again",
+                                                      [SIGN_RESTORE] = "training again",
                                                       [SIGN_OUTPUT] = "first output",
                                                       [SIGN_START] = "started again"};
     const struct generation_record *generation = &page->history->generations[index];
@@ -722,8 +756,11 @@ static void add_failure(const struct html_page *page, int index, bool is_expande
                 index, generation_end_names[generation->ending], is_expanded ? " open" : "",
                 html_text(page, generation->cause), html_time(page, generation->stopped),
                 generation->number, failure_host(page, generation->failure));
-    if (generation->step != NO_STEP)
-        html_printf(page, " &middot; step %lld", (long long)generation->step);
+    if (last_step(generation) != NO_STEP)
+        html_printf(page, " &middot; step %lld", (long long)last_step(generation));
+    if (generation->state.lost_steps >= 0)
+        html_printf(page, " &middot; %s step%s lost", html_step(page, generation->state.lost_steps),
+                    plural(generation->state.lost_steps));
     if (generation->failed_section)
         html_printf(page, " &middot; in section %s", html_text(page, generation->failed_section));
     if (generation->recovery_until != SIGN_NONE)
@@ -816,6 +853,17 @@ static const char *why_cold(const struct generation_record *generation)
     return "";
 }
 
+static void add_state_cells(const struct html_page *page, const struct generation_state *state)
+{
+    if (!state->run.dir || text_equal(state->run.source, "none"))
+        html_printf(page, "<td></td>");
+    else
+        html_printf(page, "<td>step %s <small>%s</small></td>",
+                    html_step(page, state->run.first_step), html_text(page, state->run.source));
+    html_printf(page, "<td class=\"number\">%s</td>",
+                state->lost_steps < 0 ? "" : html_step(page, state->lost_steps));
+}
+
 static void add_generation_row(const struct html_page *page, const void *item)
 {
     const struct generation_record *generation = item;
@@ -828,10 +876,12 @@ static void add_generation_row(const struct html_page *page, const void *item)
     else
         html_printf(page, "<td>%s</td>", generation->warm ? "warm" : "cold");
     add_duration_cell(page, generation->trained);
-    if (generation->step == NO_STEP)
+    if (last_step(generation) == NO_STEP)
         html_printf(page, "<td></td>");
     else
-        add_number_cell(page, generation->step);
+        add_number_cell(page, last_step(generation));
+    if (page->history->state.dir)
+        add_state_cells(page, &generation->state);
     add_text_cell(page,
                   generation->ending == GENERATION_RUNNING ? "still running" : generation->cause);
 }
@@ -897,9 +947,12 @@ static void add_tables(const struct html_page *page)
     add_table(page, "sections", "Sections",
               TEXT("Name") NUMBER("Times") NUMBER("In all") NUMBER("Longest"),
               ROWS(history->sections.items, history->sections.count), add_section_row);
+    const char *state_headings = history->state.dir ? TEXT("Restored") NUMBER("Steps lost") : "";
     add_table(page, "generations", "Generations",
-              NUMBER("#") TEXT("Started") NUMBER("Nodes") TEXT("Start") NUMBER("Trained")
-                  NUMBER("Last step") TEXT("How it ended"),
+              arena_printf(page->arena,
+                           NUMBER("#") TEXT("Started") NUMBER("Nodes") TEXT("Start")
+                               NUMBER("Trained") NUMBER("Last step") "%s" TEXT("How it ended"),
+                           state_headings),
               ROWS(history->generations, history->generation_count), add_generation_row);
     add_table(page, "launchers", "Launchers",
               TEXT("Host") TEXT("Started") TEXT("How it ended") TEXT("Logs"),

@@ -76,6 +76,11 @@ static void add_event(const struct state_store *store, const char *name, json_t 
     events_add(supervisor_of(store)->events, name, fields);
 }
 
+static json_t *step_to_json(int64_t step)
+{
+    return step < 0 ? json_null() : json_integer(step);
+}
+
 static struct run_progress end_run(struct state_store *store)
 {
     struct run_progress progress = read_progress(store);
@@ -83,10 +88,12 @@ static struct run_progress end_run(struct state_store *store)
         return (struct run_progress){.step = -1};
     store->is_in_run = false;
     store->reached = progress.step;
+    struct state_status status = store_status(store);
     add_event(store, "state_progress",
-              json_pack("{sI sI sI sf}", "first_step", (json_int_t)progress.first_step, "last_step",
-                        (json_int_t)progress.step, "memory_step",
-                        (json_int_t)store->holder.whole.step, "seconds",
+              json_pack("{sI sI so so sf}", "first_step", (json_int_t)progress.first_step,
+                        "last_step", (json_int_t)progress.step, "memory_step",
+                        step_to_json(status.memory_step), "disk_step",
+                        step_to_json(status.disk_step), "seconds",
                         clock_seconds(progress.elapsed)));
     return progress;
 }
@@ -97,13 +104,13 @@ struct state_status store_status(const struct state_store *store)
     struct run_progress progress =
         store->is_in_run ? read_progress(store) : (struct run_progress){.step = -1};
     bool is_in_memory = holder->whole.run && slots_bytes(&holder->slots) > 0;
-    return (struct state_status){.dir = store->dir,
-                                 .step = progress.step < 0 ? store->reached : progress.step,
-                                 .first_step = progress.step < 0 ? -1 : progress.first_step,
-                                 .seconds = clock_seconds(progress.elapsed),
-                                 .memory_step = is_in_memory ? holder->whole.step : -1,
-                                 .disk_step = holder->saved.run ? holder->saved.step : -1,
-                                 .memory_bytes = (int64_t)slots_bytes(&holder->slots)};
+    return (struct state_status){
+        .dir = store->dir,
+        .step = progress.step < 0 ? store->reached : progress.step,
+        .memory_step = is_in_memory ? holder->whole.step : -1,
+        .disk_step = holder->saved.run ? holder->saved.step : -1,
+        .memory_bytes = (int64_t)slots_bytes(&holder->slots),
+        .save_error = store->last_save_error.kind ? store->last_save_error.message : NULL};
 }
 
 /* The holder's effects */
@@ -282,6 +289,7 @@ static void report_failed_save(struct state_store *store, enum save_reason reaso
     if ((error->kind == ERROR_INTERRUPTED && reason != SAVE_FINAL) || reason == SAVE_IN_CASE ||
         (reason == SAVE_FINAL && lacks_others && !store->is_needed))
         return;
+    store->last_save_error = *error;
     add_event(store, "state_save_failed", json_pack("{so}", "error", json_text(error->message)));
     if (reason == SAVE_FINAL && !(lacks_others && has_whole))
         store->save_error = failure;
@@ -292,6 +300,7 @@ static void report_failed_save(struct state_store *store, enum save_reason reaso
 static void report_save(struct state_store *store, const struct saver *saver)
 {
     struct snapshot_id saved = saver->saved;
+    store->last_save_error.kind = ERROR_NONE;
     add_event(store, "state_saved",
               json_pack("{sI sf}", "step", (json_int_t)saved.step, "seconds",
                         clock_seconds(clock_now() - store->save_began_at)));

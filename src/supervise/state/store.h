@@ -59,8 +59,9 @@ struct state_store {
     struct saver *saver; /* or NULL */
     enum save_reason save_reason, next_save;
     millis save_began_at;
-    bool is_needed;          /* for the final save; if not, it does not wait long for others */
-    struct error save_error; /* of the final save */
+    bool is_needed;               /* for the final save; if not, it does not wait long for others */
+    struct error save_error;      /* of the final save */
+    struct error last_save_error; /* of any, until one succeeds */
 };
 
 struct state_store *store_new(const struct store_context *context, uint64_t key);

@@ -113,6 +113,7 @@ static void handle_request(struct control_socket_client *client, const json_t *r
     if (json_object_get(request, "heartbeat")) {
         attempt_note_heartbeat(&runner->attempt);
         watchdog_note_heartbeats(&runner->watchdog);
+        setback_watch_note_heartbeats(&runner->setbacks);
         close_client(client);
     } else if (json_object_get(request, "section")) {
         if (runner->attempt.started > 0)

@@ -160,6 +160,7 @@ struct node_status node_status_collect(void *context, struct arena *arena)
         .max_restarts = member->max_restarts,
         .stragglers = runner->watchdog.late,
         .straggler_count = runner->watchdog.late_count,
+        .training_state = state_service_status(runner->states),
     };
     if (*member->quarantine_reason)
         node.why = member->quarantine_reason;
