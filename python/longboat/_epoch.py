@@ -126,7 +126,8 @@ class Epoch:
         self.seeded_from: dict[str, int] = saved["seeded_from"] if saved else {}
         self.sampler_seeded_from: dict[str, int] = saved["sampler_seeded_from"] if saved else {}
         self.had_workers = bool(self.inner and self.inner.has_workers())
-        self.parts = [] if loader_of(loader) else _loaders.own_parts(loader, self.inner)
+        self.has_own_state = _loaders.has_own_state(loader)
+        self.parts = [] if self.has_own_state else _loaders.own_parts(loader, self.inner)
         now = get_states(_generators.on_host_and_devices())
         before = saved or carried
         self.made_with = seed_from(get_states(self.own))
@@ -145,9 +146,12 @@ class Epoch:
         if saved:
             set_states(_generators.on_host(), self.start)
         # A loader's own state is for the share of the data that its rank had.
-        has_state = bool(before and "loader" in before and not is_resized)
+        has_state = bool(self.has_own_state and before and "loader" in before and not is_resized)
         if before and has_state:
             loader_of(loader)(before["loader"])  # type: ignore[misc]
+            if not saved:
+                loader.state_dict()  # torchdata loads it only now, and draws as it does
+                set_states(_generators.on_host(), self.start)
         if sets_epoch:
             _loaders.set_epoch(loader, self.inner, number)
         try:
@@ -155,12 +159,12 @@ class Epoch:
         finally:
             if saved:
                 set_states(_generators.on_host_and_devices(), now)
-        if saved and not has_state:
+        if saved:
             set_states(self.own, saved["own"])
 
     def _open(self, skip: int) -> Iterator[Any]:
         loader, inner = self.loader, self.inner
-        if loader_of(loader):
+        if self.has_own_state:
             return self._discard(iter(loader), skip)
         if _is_sequence(loader):
             return (
@@ -211,8 +215,13 @@ class Epoch:
         head = list(itertools.islice(iterator, 1))
         assert self.inner
         if not self.inner.loader.num_workers:
-            self.seeded_from.update(dict.fromkeys(self.start, 1))
-            iterator = _Repeatable(self.start, self.seeded_from, first + 1).over(iterator)
+            repeatable = _Repeatable(self.start, self.seeded_from, first + 1)
+            repeatable.generators.update({k: v for k, v in self.own.items() if ".dataset" in k})
+            self.seeded_from.update(dict.fromkeys(repeatable.generators, 1))
+            repeatable.seeds.update(
+                {k: seed_from(v, self.number) for k, v in self.own_start.items()}
+            )
+            iterator = repeatable.over(iterator)
         return self._discard(itertools.chain(head, iterator), skip - first)
 
     def _discard(self, iterator: Iterator[Any], count: int) -> Iterator[Any]:
@@ -259,7 +268,7 @@ class Epoch:
         }
 
     def _loader_state(self) -> dict[str, Any]:
-        return {"loader": self.loader.state_dict()} if loader_of(self.loader) else {}
+        return {"loader": self.loader.state_dict()} if self.has_own_state else {}
 
 
 def _is_sequence(loader: Any) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import hashlib
 import importlib
 import os
@@ -34,9 +36,20 @@ def seed_from(*values: object) -> int:
 class Generator:
     def __init__(self, generator: Any) -> None:
         self.generator = generator
+        self.last: tuple[Any, Any] = None, None
+
+    def read(self) -> Any:
+        """Something quick to get that differs whenever the state does, or None."""
+        return None
+
+    def encode(self, raw: Any) -> Any:
+        raise NotImplementedError
 
     def get(self) -> Any:
-        raise NotImplementedError
+        raw = self.read()
+        if raw is None or raw != self.last[0]:
+            self.last = raw, self.encode(raw)
+        return self.last[1]
 
     def set(self, state: Any) -> None:
         raise NotImplementedError
@@ -48,9 +61,11 @@ class Generator:
 class _Python(Generator):
     WORDS = struct.Struct("<625I")
 
-    def get(self) -> Any:
-        version, words, gauss = self.generator.getstate()
-        return [version, text_of(self.WORDS.pack(*words)), gauss]
+    def read(self) -> Any:
+        return self.generator.getstate()
+
+    def encode(self, raw: Any) -> Any:
+        return [raw[0], text_of(self.WORDS.pack(*raw[1])), raw[2]]
 
     def set(self, state: Any) -> None:
         self.generator.setstate((state[0], self.WORDS.unpack(b64decode(state[1])), state[2]))
@@ -78,7 +93,7 @@ def _unflatten(value: Any) -> Any:
 
 
 class _Bits(Generator):
-    def get(self) -> Any:
+    def encode(self, raw: Any) -> Any:
         return _flatten(self.generator.state)
 
     def set(self, state: Any) -> None:
@@ -89,11 +104,24 @@ class _Bits(Generator):
 
 
 class _RandomState(Generator):
-    def get(self) -> Any:
+    TWISTER_BYTES = 625 * 4
+
+    def read(self) -> Any:
+        """get_state() copies word by word, so this looks at the twister's memory. That does not
+        show the use of the second of a pair of normal numbers."""
+        bits = self.generator._bit_generator
+        if type(bits) is not np.random.MT19937 or (
+            self.last[1] and self.last[1]["has_gauss"] != ["0x0"]
+        ):
+            return None
+        return ctypes.string_at(bits.ctypes.state_address, self.TWISTER_BYTES)
+
+    def encode(self, raw: Any) -> Any:
         return _flatten(self.generator.get_state(legacy=False))
 
     def set(self, state: Any) -> None:
         self.generator.set_state(_unflatten(state))
+        self.last = None, None
 
     def seed(self, seed: int) -> None:
         try:
@@ -103,8 +131,11 @@ class _RandomState(Generator):
 
 
 class _Torch(Generator):
-    def get(self) -> Any:
-        return text_of(self.generator.get_state().numpy().tobytes())
+    def read(self) -> Any:
+        return self.generator.get_state().numpy().tobytes()
+
+    def encode(self, raw: Any) -> Any:
+        return text_of(raw)
 
     def set(self, state: Any) -> None:
         data = np.frombuffer(b64decode(state), np.uint8).copy()
@@ -112,8 +143,11 @@ class _Torch(Generator):
 
 
 class _Paddle(Generator):
-    def get(self) -> Any:
-        _, seed, offset, engine = self.generator.get_state().__getstate__()
+    def read(self) -> Any:
+        return self.generator.get_state().__getstate__()
+
+    def encode(self, raw: Any) -> Any:
+        _, seed, offset, engine = raw
         return [hex(seed), hex(offset), text_of(bytes(engine))]
 
     def set(self, state: Any) -> None:
@@ -152,13 +186,18 @@ def new(class_name: str, state: Any) -> Any:
     return random.Random() if class_name == "random.Random" else None
 
 
+@functools.lru_cache(maxsize=None)
+def _global(kind: type[Generator], generator: Any) -> Generator:
+    return kind(generator)
+
+
 def on_host() -> dict[str, Generator]:
     """The global generators of the packages that the script has imported."""
-    found: dict[str, Generator] = {"python": _Python(random)}
+    found: dict[str, Generator] = {"python": _global(_Python, random)}
     if "numpy.random" in sys.modules:
-        found["numpy"] = _RandomState(np.random.mtrand._rand)
+        found["numpy"] = _global(_RandomState, np.random.mtrand._rand)
     if "torch" in sys.modules:
-        found["torch"] = _Torch(sys.modules["torch"].default_generator)
+        found["torch"] = _global(_Torch, sys.modules["torch"].default_generator)
     if "paddle" in sys.modules:
         found["paddle"] = _Paddle(sys.modules["paddle"].base.core.default_cpu_generator())
     return found

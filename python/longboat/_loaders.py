@@ -7,6 +7,7 @@ import sys
 from typing import Any, Iterator
 
 from longboat import _generators
+from longboat._state_encoder import loader_of
 from longboat._state_native import InvalidState
 
 # Wrappers that pass on each batch of one loader, and the attribute that holds it.
@@ -51,7 +52,7 @@ class Loader:
         return ranks and ranks * (self._number("batch_size") or 1)  # type: ignore[no-any-return]
 
     def has_workers(self) -> bool:
-        return getattr(self.loader, "_iterator", None) is not None
+        return self.is_persistent() and getattr(self.loader, "_iterator", None) is not None
 
     def is_persistent(self) -> bool:
         names = ("persistent_workers", "_persistent_workers")
@@ -85,6 +86,12 @@ class _TorchLoader(Loader):
     seeds_from = "torch"
     sampler_of_iterator = "_index_sampler"
 
+    def iterate(self) -> Iterator[Any]:
+        if _is_stateful_loader(self.loader):  # the State may have it among its objects too
+            self.loader.next_iter_state = None
+            self.loader._initial_iter_for_state_dict = False
+        return super().iterate()
+
 
 class _PaddleLoader(Loader):
     seeds_from = "numpy"
@@ -109,6 +116,27 @@ class _PaddleLoader(Loader):
         return map(load, self.sampler)
 
 
+def _is_stateful_loader(loader: Any) -> bool:
+    return any(each.__name__ == "StatefulDataLoader" for each in type(loader).__mro__)
+
+
+def has_own_state(loader: Any) -> bool:
+    # Accelerate's loaders have the methods even where they do not work.
+    if not loader_of(loader) or not getattr(loader, "use_stateful_dataloader", True):
+        return False
+    # torchdata's leaves out its workers' generators, and adds nothing to an order of indices.
+    has_workers = _is_stateful_loader(loader) and loader.num_workers
+    if has_workers and not isinstance(
+        loader.dataset, sys.modules["torch"].utils.data.IterableDataset
+    ):
+        return any(map(loader_of, (loader.dataset, *_own(_TorchLoader(loader, True).samplers()))))
+    return True
+
+
+def _own(parts: list[Any]) -> list[Any]:
+    return [each for each in parts if not is_stock(each)]
+
+
 def find(loader: Any) -> Loader | None:
     """None if it is no DataLoader, or iterates in a way of its own."""
     for kind in type(loader).__mro__:
@@ -118,7 +146,7 @@ def find(loader: Any) -> Loader | None:
     if data and isinstance(loader, data.DataLoader):
         if loader.num_workers and not getattr(loader, "in_order", True):
             raise InvalidState("batches() cannot resume a DataLoader with in_order=False; drop it")
-        if type(loader).__iter__ is data.DataLoader.__iter__:
+        if type(loader).__iter__ is data.DataLoader.__iter__ or _is_stateful_loader(loader):
             return _TorchLoader(loader, not isinstance(loader.dataset, data.IterableDataset))
     data = sys.modules.get("paddle.io")
     is_paddles = data and getattr(type(loader), "__iter__", None) is data.DataLoader.__iter__
@@ -132,7 +160,7 @@ def own_parts(loader: Any, inner: Loader | None) -> list[Any]:
     parts = (
         [loader] if not inner else inner.samplers() if inner.is_indexed else [inner.loader.dataset]
     )
-    return [each for each in parts if not is_stock(each)]
+    return _own(parts)
 
 
 def length(loader: Any) -> int | None:
@@ -153,7 +181,9 @@ def set_epoch(loader: Any, inner: Loader | None, epoch: int) -> None:
 
 
 def is_stock(sampler: Any) -> bool:
-    return type(sampler).__module__.startswith(("torch.", "paddle.", "accelerate.", "builtins"))
+    return type(sampler).__module__.startswith(
+        ("torch.", "torchdata.", "paddle.", "accelerate.", "builtins")
+    )
 
 
 def draws_only_at_start(sampler: Any) -> bool:

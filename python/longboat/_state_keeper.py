@@ -262,11 +262,12 @@ class Keeper:
 
     def _encode(self, is_due: bool) -> None:
         self._add_frameworks()
-        if not self._has_committed:
-            self._has_committed = True
+        is_first, self._has_committed = not self._has_committed, True
+        if is_first:
             for framework in self.frameworks:
                 framework.on_first_commit()
-        self._update_flags()
+        if is_due or is_first:
+            self._update_flags()
         self.is_kept = True  # if this fails, the last commit can no longer be kept
         slow = max(SLOW_SECONDS, SLOW_SHARE * (time.perf_counter() - self._committed_at))
         for part in self.parts.values():

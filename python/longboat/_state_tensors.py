@@ -121,6 +121,11 @@ def _address_of(text: bytes) -> int:
     return int.from_bytes(bytes(ctypes.c_char_p(text)), sys.byteorder)
 
 
+def _is_optimizers(entry: Entry) -> bool:
+    """Scripts leave an optimizer's state to its step()."""
+    return bool(entry.flags & FINITE and entry.version) and not entry.must_fit
+
+
 class Watch:
     """Notices changes to tensors at a cost that does not depend on their size."""
 
@@ -136,7 +141,9 @@ class Watch:
             for version, some in self.versioned.items()
         ]
         self.is_certain = all(entry.version for entry in entries)
-        self.sampled = [entry for entry in entries if entry.sampled[2]]
+        self.sampled = [
+            entry for entry in entries if entry.sampled[2] and not _is_optimizers(entry)
+        ]
         movable = [entry.sampled for entry in self.sampled if entry.sampled[0] is not None]
         self.movable = [each[0] for each in movable]
         self.addresses = [each[1] for each in movable]
