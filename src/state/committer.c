@@ -233,6 +233,9 @@ static bool await_staged(struct committer *committer, struct snapshot_id id, str
         bool ok = staging_advance(&view, &arena, committer->dir, id, policy_of(committer), error);
         arena_free(&arena);
         *outcome = view.outcome;
+        if (outcome->result == OFFER_SEALED && outcome->id.nonce != id.nonce)
+            return fail(error, ERROR_FAILED, "another job has saved its state to %s",
+                        committer->dir);
         if (outcome->result == OFFER_SEALED)
             launcher_link_send(committer->link,
                                (struct state_message){.kind = STATE_SAVED, .id = outcome->id});

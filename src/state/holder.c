@@ -459,6 +459,7 @@ void holder_receive_from_worker(struct holder *holder, int local_rank,
 void holder_lose_worker(struct holder *holder, int local_rank)
 {
     holder->ranks[local_rank].has_opened = false;
+    holder->ranks[local_rank].is_lost = true;
     if (holder->is_stopping)
         leave(holder, local_rank);
 }
@@ -493,6 +494,9 @@ void holder_note_stop(struct holder *holder, bool has_fault)
     if (!holder->ranks)
         return;
     holder->is_stopping = true;
+    for (int i = 0; i < holder->placement.ranks; i++)
+        if (holder->ranks[i].is_lost)
+            leave(holder, i);
     if (has_fault && holder->phase == HOLDER_RUNNING)
         send_to_active(holder,
                        (struct state_message){.kind = STATE_ROUND, .offer.result = OFFER_LEFT});

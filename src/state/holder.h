@@ -31,6 +31,7 @@ struct holder_placement {
 struct holder_rank {
     bool has_opened;   /* and waits for the other ranks to do so */
     bool is_active;    /* it is in the current run, and has not left */
+    bool is_lost;      /* its connection has ended */
     bool has_answered; /* the plan, or the round */
     struct slot *writing[PART_KIND_COUNT];
     int unfinished_replicas;

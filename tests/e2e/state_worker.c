@@ -65,6 +65,17 @@ static int fill(const lb_tensor *tensors, int count, int64_t step)
     return were_right;
 }
 
+/* With GPU=1 their addresses are as fake_cuda_copies.c has them. */
+static void set_tensors(lb_state *state, const lb_tensor tensors[3])
+{
+    lb_tensor given[] = {tensors[0], tensors[1], tensors[2]};
+    for (int i = 0; number("GPU", 0) && i < 3; i++) {
+        given[i].data = (char *)given[i].data + ((size_t)1 << 54);
+        given[i].flags |= LB_CUDA;
+    }
+    check(lb_state_set_tensors(state, given, 3));
+}
+
 int main(void)
 {
     long size = number("FLOATS", 1000);
@@ -94,7 +105,7 @@ int main(void)
     lb_state_options options = {.every = (int)number("EVERY", 1),
                                 .save_interval = (double)number("SAVE_MS", 0) / 1000};
     check(lb_state_open(&state, getenv("DIR") ? getenv("DIR") : "saves", &options));
-    check(lb_state_set_tensors(state, tensors, 3));
+    set_tensors(state, tensors);
     check(lb_state_restore(state));
     if (!fill(tensors, 3, lb_state_step(state)))
         return STATUS_WRONG_VALUES;

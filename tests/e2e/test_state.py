@@ -278,6 +278,15 @@ def test_state_that_does_not_fit_in_memory_goes_to_the_directory(box, worker, sm
     assert saved_step(box) == 6
 
 
+@pytest.mark.parametrize("start", [launch, alone])
+def test_tensors_on_a_gpu_are_copied_by_its_driver(box, worker, tmp_path, start):
+    source = ROOT / "tests/e2e/fake_cuda_copies.c"
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "libcuda.so.1"], check=True)
+    start(box, worker, GPU=1, NAN_AFTER=8).finish()
+    launch(box, worker, 3, GPU=1).finish()
+    assert (told(box, "restored", 3), saved_step(box)) == (8, 10)
+
+
 # No launcher
 
 

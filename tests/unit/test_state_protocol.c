@@ -11,7 +11,7 @@
 
 enum {
     SCHEDULES = 120,
-    FAULTS = 8,
+    FAULTS = 16,
     MAX_NODES = 4,
     MAX_RANKS = 3,
     MAX_FILES = 4096,
@@ -393,7 +393,7 @@ static int run_schedule(unsigned seed)
         sim.nodes[i] = node_new();
     for (int fault = 0; fault < FAULTS; fault++) {
         start_generation();
-        run_events(below(500));
+        run_events(below(below(2) ? 500 : 40 * sim.node_count));
         inject_fault();
     }
     /* Once the faults stop, the steps go on. */

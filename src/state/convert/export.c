@@ -213,44 +213,57 @@ static bool is_on_rank(const struct catalog_tensor *tensor, int rank)
 }
 
 /* A model in a container, such as "models.critic", has a dot in its name. The Python package's
- * metadata shows where that ends: it maps each of a module's keys to a tensor's name. */
-static void find_model_names(struct arena *arena, json_t *node, json_t *names)
+ * metadata shows where that ends, since it has each tensor as a member `KEY: {"tensor": NAME}`.
+ * This maps each such name to what comes before its key. NOLINTNEXTLINE(misc-no-recursion): the
+ * parser limits the depth */
+static void find_owners(json_t *node, json_t *owners)
 {
-    const char *key;
-    json_t *child;
-    for (const char *const *kind = (const char *const[]){"module", "layer", NULL}; *kind; kind++) {
-        json_t *keys =
-            json_is_string(json_object_get(node, "is")) ? json_object_get(node, *kind) : NULL;
-        json_object_foreach(keys, key, child)
-        {
-            const char *name = json_get_text(child, "tensor");
-            if (text_ends(name, arena_printf(arena, ".%s", key)))
-                json_object_set_new(names, name,
-                                    json_integer((json_int_t)(strlen(name) - strlen(key) - 1)));
-        }
+    for (void *at = json_object_iter(node); at; at = json_object_iter_next(node, at)) {
+        const char *key = json_object_iter_key(at);
+        const char *name = json_get_text(json_object_iter_value(at), "tensor");
+        size_t length = strlen(name) - strlen(key) - 1;
+        if (strlen(name) > strlen(key) && text_ends(name, key) && name[length] == '.')
+            json_object_set_new(owners, name, json_stringn(name, length));
+        find_owners(json_object_iter_value(at), owners);
     }
-    json_object_foreach(node, key, child) find_model_names(arena, child, names);
     for (size_t i = 0; i < json_array_size(node); i++)
-        find_model_names(arena, json_array_get(node, i), names);
+        find_owners(json_array_get(node, i), owners);
 }
 
-/* For each tensor of the catalog, its model's name or NULL. */
+/* The longest of `known` that it starts with, or else the part before its first dot. */
+static const char *model_of(struct arena *arena, const char *name, const struct strlist *known)
+{
+    size_t length = strcspn(name, ".");
+    for (int i = 0; i < known->count; i++) {
+        size_t other = strlen(known->items[i]);
+        if (other > length && text_starts(name, known->items[i]) && name[other] == '.')
+            length = other;
+    }
+    return arena_strndup(arena, name, length);
+}
+
+/* For each tensor of the catalog, its model's name or NULL. The metadata is of one rank, and so may
+ * lack some of a model's tensors. */
 static const char **assign_models(struct exporter *exporter)
 {
     const struct state_catalog *catalog = &exporter->catalog;
-    const char **models = arena_alloc(exporter->arena, (size_t)catalog->count, sizeof *models);
-    json_t *lengths = json_object();
+    struct arena *arena = exporter->arena;
+    const char **models = arena_alloc(arena, (size_t)catalog->count, sizeof *models);
+    struct strlist known = {0};
+    json_t *owners = json_object();
     json_t *metadata = metadata_parse(exporter->reader.saved.metadata);
-    find_model_names(exporter->arena, metadata, lengths);
+    find_owners(metadata, owners);
     for (int i = 0; i < catalog->count; i++) {
         const lb_tensor *tensor = &catalog->tensors[i].whole;
-        size_t length = (size_t)json_get_int(lengths, tensor->name);
-        if (tensor->flags & LB_MODEL)
-            models[i] = arena_strndup(exporter->arena, tensor->name,
-                                      length ? length : strcspn(tensor->name, "."));
+        const char *owner = json_get_text(owners, tensor->name);
+        if ((tensor->flags & LB_MODEL) && strlist_find(&known, owner) < 0)
+            strlist_add(arena, &known, owner);
     }
+    for (int i = 0; i < catalog->count; i++)
+        if (catalog->tensors[i].whole.flags & LB_MODEL)
+            models[i] = model_of(arena, catalog->tensors[i].whole.name, &known);
     json_decref(metadata);
-    json_decref(lengths);
+    json_decref(owners);
     return models;
 }
 

@@ -331,6 +331,12 @@ static void on_save_done(void *context)
     struct snapshot_id saved = saver->saved;
     enum save_reason reason = store->save_reason;
     enum save_reason next = store->next_save;
+    /* The job has gone on without this node, or else the directory's lock has not worked. */
+    if (saved.run > store->holder.last_run ||
+        (saved.run == store->holder.plan.run && saved.nonce != store->holder.plan.nonce)) {
+        error_set(&error, ERROR_TIMED_OUT, "another job has saved its state there");
+        saved = (struct snapshot_id){0};
+    }
     if (saved.run)
         report_save(store, saver);
     free_saver(store);
