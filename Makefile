@@ -105,7 +105,8 @@ fuzz-corpus: fuzz
 lint: packages-lint build/asan/build.ninja .venv/has-lint
 	scripts/lint
 
-bench: packages-bench all .venv/has-bench .venv/paddle-3.0.0
+bench: packages-bench all .venv/has-bench .venv/paddle-3.0.0 .venv/lm-resiliency-0.2.0 \
+	.venv/dlrover-0.6.1
 	@ninja -C build bench-worker bench-peers bench-store-clients bench-tables
 	$(BIN)/python bench/run.py $(BENCH_OPTIONS)
 
@@ -166,6 +167,15 @@ $(BIN)/pip:
 .venv/paddle-%: | $(BIN)/pip
 	@echo "Installing Paddle $* into $@"
 	$(BIN)/pip install --quiet --no-deps --target $@ paddlepaddle==$* astor decorator 'protobuf<6'
+
+# The benchmarks' peers for the training state. The first would bring a second PyTorch.
+.venv/lm-resiliency-%: | $(BIN)/pip
+	@echo "Installing lm-resiliency $* into $@"
+	$(BIN)/pip install --quiet --no-deps --target $@ lm-resiliency==$*
+
+.venv/dlrover-%: | $(BIN)/pip
+	@echo "Installing DLRover $* into $@"
+	$(BIN)/pip install --quiet --target $@ dlrover==$* grpcio
 
 # For their clients of the store. PyPI has these versions only with gigabytes of CUDA.
 .venv/torch-%: | $(BIN)/pip

@@ -10,18 +10,28 @@ import launch
 import parameter_server
 import recovery
 import store
+import training_state
 
 
 def main() -> None:
-    suites = [*launch.SUITES, store.store, *recovery.SUITES, *parameter_server.SUITES]
+    suites = [*launch.SUITES, store.store, *recovery.SUITES, *training_state.SUITES]
+    suites += parameter_server.SUITES
     choices = {**{suite.__name__: [suite] for suite in suites}, "recovery": recovery.SUITES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=list(choices))
     parser.add_argument("--framework", choices=list(recovery.TITLES), help="for recovery alone")
-    parser.add_argument("--repeats", type=int, help="for recovery alone: kills for each figure")
+    parser.add_argument("--repeats", type=int, help="for recovery and state: kills for a figure")
     parser.add_argument("--transformer", action="store_true", help="recover 25M parameters")
     parser.add_argument("--gpu", action="store_true", help="recover on a GPU, with NCCL")
+    parser.add_argument("--state-mib", type=int, nargs="+", metavar="MIB", help="sizes of state")
+    keepers = ["Longboat", *training_state.INTERVALS]
+    parser.add_argument("--state-with", nargs="+", choices=keepers, help="only these")
     options = parser.parse_args()
+    if min(options.state_mib or [1]) < 1:
+        parser.error("--state-mib must be at least 1")
+    training_state.CHOSEN.sizes = options.state_mib
+    training_state.CHOSEN.keepers = options.state_with
+    training_state.CHOSEN.repeats = options.repeats
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats must be at least 1")
     recovery.CHOSEN.repeats = options.repeats
