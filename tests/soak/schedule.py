@@ -164,7 +164,7 @@ def draw_fault(chance, job, kinds, earlier):
 
 
 def draw_kill(chance, job, kinds, earlier):
-    """Memory does not outlive a job's only node, nor two nodes that are lost before the next step."""
+    """Memory does not outlive a job's only node, nor two nodes that are lost together."""
     moments = {name: n for name, n in STATE_MOMENTS.items() if earlier or name != "restoring"}
     (moment,) = chance.choices(list(moments), moments.values())
     is_one_lost = False

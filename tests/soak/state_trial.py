@@ -79,6 +79,11 @@ class StateStriker(Striker):
         began = checks.of_kinds(self.bed.journal.read(), "began")[-2:]
         return self.paused or self.choose([r["pid"] for r in began if self.is_live(r["pid"])])
 
+    def mortal_node(self):
+        """Never a spare, whose loss would cost nothing."""
+        spared = self.bed.launchers[-1] if self.bed.job.spares_elder else None
+        return self.choose([node for node in self.working_nodes() if node is not spared])
+
 
 class StateTrial(Trial):
     striker = StateStriker
@@ -150,7 +155,7 @@ class StateTrial(Trial):
             if blow := self.strike_when_due(fault, following):
                 self.until(f"the job to feel '{fault.kind}' at {blow.target}", blow.is_felt)
             if fault.is_patient and not self.order and blow and self.can_do_without(blow):
-                self.until("the spare to train", self.bed.watch_for("began"))
+                self.until("the spare to train", self.bed.watch_for("stepped"))
         self.recover()
         self.finish()
         return False

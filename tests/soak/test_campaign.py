@@ -38,6 +38,7 @@ def soak(logs, options, status=0, **env):
         (1, "--workload torch --meeting hosted --kind 'kill trainer'"),
         (1, "--workload paddle --meeting alone --kind 'kill host'"),
         (1, "--only 1 --kind 'kill server'"),
+        (10, "--workload state-torch"),
     ],
     ids=[
         "sync",
@@ -48,6 +49,7 @@ def soak(logs, options, status=0, **env):
         "torch",
         "paddle",
         "no restarts",
+        "state",
     ],
 )
 def test_a_short_run(tmp_path, faults, options):

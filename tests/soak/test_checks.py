@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+from itertools import product
 from types import SimpleNamespace
 
 import checks
@@ -11,9 +12,12 @@ import numpy as np
 import procfs
 import pytest
 import schedule
+import state_checks
 from fleets import embedded
 from harness import state_of, wait_until
 from jobs import model, step_files, tables
+
+import longboat
 
 
 def weights_after(steps, world=1):
@@ -164,6 +168,55 @@ def test_a_stopped_or_dying_process_is_no_live_target():
         assert not procfs.is_live(process.pid)
         process.kill()
         assert not procfs.is_live(process.pid)
+
+
+def start(attempt, first, *lasts):
+    """The records of ranks that each made the steps from `first` to its own last."""
+    began = [record(attempt, rank=rank, world=len(lasts)) for rank in range(len(lasts))]
+    return began + [
+        record(attempt, "stepped", rank, step=step, digest=step)
+        for step in range(first, max(lasts) + 1)
+        for rank, last in enumerate(lasts)
+        if step <= last
+    ]
+
+
+def test_weights_that_differ_on_any_rank_after_any_step_are_found():
+    journal = start(0, 1, 5, 5) + start(1, 5, 9, 9)
+    assert not list(state_checks.equal_weights(journal, start(0, 1, 9, 9)))
+    assert finds(state_checks.equal_weights(journal, start(0, 1, 9, 8)), "not those")
+    journal[5]["digest"] += 1
+    assert finds(state_checks.equal_weights(journal, start(0, 1, 9, 9)), "not those")
+
+
+def test_a_worker_may_cost_one_step_and_a_node_two():
+    def check(kind, resumed, before=()):
+        fault = {"what": "fault", "kind": kind}
+        journal = [*before, *start(1, 8, 11, 10), fault, *start(2, resumed + 1, 12, 12)]
+        return list(state_checks.little_is_lost(journal))
+
+    assert check("kill trainer", 9) == check("kill host", 8) == []
+    assert finds(check("kill trainer", 8), "a lost worker cost 2 steps")
+    assert finds(check("kill launcher", 7), "a lost node cost 3 steps")
+    earlier_loss = [*start(0, 1, 7, 7), {"what": "fault", "kind": "kill host"}]
+    assert finds(check("kill trainer", 8, earlier_loss), "a lost worker cost 2 steps")
+
+
+def test_a_damaged_or_missing_last_save_is_found(tmp_path):
+    with longboat.State(tmp_path, weights=np.ones(1000)) as kept:
+        kept.commit()
+    assert not list(state_checks.result_is_saved(tmp_path, [{"step": 1}], 1))
+    assert finds(state_checks.result_is_saved(tmp_path, [{"step": 1}], 2), "the last step")
+    for path in tmp_path.rglob("*.safetensors"):
+        os.truncate(path, 100)
+    assert finds(state_checks.result_is_saved(tmp_path, [{"step": 1}], 1), "does not verify")
+
+
+def test_jobs_with_a_state_get_every_kill_at_every_moment():
+    drawn = [schedule.draw_with_state(1, n, 50, "state", None, schedule.KINDS) for n in range(20)]
+    assert len({(job.workload, job.nnodes, job.hosts) for job, _ in drawn}) == 4 * 3
+    kills = {(fault.kind, fault.moment) for _, faults in drawn for fault in faults}
+    assert kills == set(product(schedule.STATE_KINDS, schedule.STATE_MOMENTS))
 
 
 def test_a_seed_gives_the_same_schedule_however_long():

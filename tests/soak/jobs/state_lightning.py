@@ -3,8 +3,8 @@
 import os
 
 import lightning
-from jobs import stateful, torch_parts, trainer
 
+from jobs import stateful, torch_parts, trainer
 from longboat.lightning import StateCallback
 
 

@@ -4,10 +4,10 @@ import random
 
 import numpy as np
 import paddle
-from jobs import stateful, trainer
 from paddle import nn
 
 import longboat
+from jobs import stateful, trainer
 
 paddle.disable_signal_handler()
 paddle.distributed.init_parallel_env()

@@ -1,9 +1,9 @@
 """A State in a plain loop, with PyTorch's DistributedDataParallel."""
 
 import torch
-from jobs import stateful, torch_parts, trainer
 
 import longboat
+from jobs import stateful, torch_parts, trainer
 
 torch.distributed.init_process_group("gloo")
 network = torch_parts.Network()

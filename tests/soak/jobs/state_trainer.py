@@ -1,8 +1,8 @@
 """Hugging Face's Trainer. Its callback is explicit, since --state-dir cannot set `every`."""
 
-from jobs import stateful, torch_parts
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from jobs import stateful, torch_parts
 from longboat.transformers import StateCallback
 
 
