@@ -148,6 +148,8 @@ foreach name : [
   'slurm',
   'ssh',
   'stack_report',
+  'state_image',
+  'state_texts',
   'status',
   'submission',
   'tcp_store',

@@ -73,6 +73,7 @@ static const struct status_reply *any_reply(struct arena *arena)
                                .rank_count = 1,
                                .gpus = &(struct gpu_sample){0},
                                .gpu_count = 1,
+                               .training_state = {.dir = ""},
                                .stragglers = &(struct straggler){0},
                                .straggler_count = 1};
     json_t *model = json_pack("{s[o] s[n]}", "answers", node_status_to_json(&node), "missing");

@@ -4,6 +4,7 @@
 #include "base/heartbeat_reader.h"
 #include "base/thread.h"
 #include "observe/server_report.h"
+#include "supervise/watch/setback.h"
 
 #include <sys/stat.h>
 
@@ -161,6 +162,39 @@ TEST(a_silent_servers_figures_keep_their_counts_and_lose_their_rates)
     arena_free(&scratch);
 }
 
+TEST(the_step_that_a_run_went_on_from_is_told_from_an_early_heartbeat)
+{
+    for (int64_t stride = 1; stride <= 100; stride *= 10) {
+        for (int has_early_beat = 0; has_early_beat < 2; has_early_beat++) {
+            file = (struct heartbeat_file){0};
+            if (has_early_beat)
+                heartbeat_file_add(&file, 0, START);
+            for (int i = 0; i < 100; i++) { /* twice in each step */
+                heartbeat_file_add(&file, 5000 + i / 2 * stride, START + i * MS);
+                struct heartbeat_summary beats = seen_at(START + i * MS);
+                int64_t expected = has_early_beat ? 5000 - stride : 5000;
+                assert_true(heartbeats_only_rise(&beats));
+                assert_int_equal(heartbeats_first_step(&beats),
+                                 i / 2 + has_early_beat < 2 ? -1 : expected);
+            }
+            heartbeat_file_add(&file, 1, START + 100 * MS);
+            struct heartbeat_summary beats = seen_at(START + 100 * MS);
+            assert_false(heartbeats_only_rise(&beats));
+        }
+    }
+}
+
+TEST(far_back_is_many_steps_or_a_long_time_or_most_of_the_run)
+{
+    struct heartbeat_summary quick = {.step = 1000, .steps_made = 1000, .last_at = 1000};
+    struct heartbeat_summary slow = {.step = 1000, .steps_made = 10, .last_at = 60000};
+    struct heartbeat_summary early = {.step = 30, .steps_made = 30};
+    assert_true(is_far_back(&quick, 900) && !is_far_back(&quick, 901) &&
+                !is_far_back(&quick, 2000));
+    assert_true(is_far_back(&slow, 990) && !is_far_back(&slow, 991));
+    assert_true(is_far_back(&early, 15) && !is_far_back(&early, 16));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -170,6 +204,8 @@ int main(void)
         cmocka_unit_test(steps_that_start_again_in_each_epoch_still_give_the_rate),
         cmocka_unit_test(damage_never_invents_a_beat),
         cmocka_unit_test(threads_lose_no_beat),
+        cmocka_unit_test(the_step_that_a_run_went_on_from_is_told_from_an_early_heartbeat),
+        cmocka_unit_test(far_back_is_many_steps_or_a_long_time_or_most_of_the_run),
         TEST_WITH_DIR(only_a_whole_file_of_this_version_from_the_past_is_read),
         cmocka_unit_test(a_silent_servers_figures_keep_their_counts_and_lose_their_rates),
     };

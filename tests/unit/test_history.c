@@ -458,6 +458,67 @@ TEST(a_hang_that_no_timeout_detected_is_not_training)
         assert_string_equal(spans_after_start(cases[i][0]), cases[i][1]);
 }
 
+/* clang-format off */
+#define RESTORED(time, dir, step) #time " state_restored 'dir':'" dir "','step':" #step "\n"
+#define MADE(time, dir, step, seconds) \
+    #time " attempt_ended\n" \
+    #time " state_progress 'dir':'" dir "','last_step':" #step ",'seconds':" #seconds "\n"
+#define SAVED(time, dir, step) #time " state_saved 'dir':'" dir "','step':" #step "\n"
+/* clang-format on */
+
+TEST(lost_steps_are_not_training)
+{
+    const struct job_history *history =
+        HISTORY(record(ALONE ATTEMPT(100, 0, 0) RESTORED(110, "a", 0) MADE(212, "a", 100, 100) //
+                       ATTEMPT(212, 1, 0) "213 attempt_ended\n"                                //
+                       ATTEMPT(213, 2, 0) RESTORED(215, "a", 90) MADE(300, "a", 170, 80)       //
+                       SAVED(301, "a", 170) SUCCESS(301)));
+    assert_string_equal(spans_of(history), "startup 110, training 200, lost_steps 212, "
+                                           "recovery 215, training 300, stopping 301");
+    assert_int_equal(history->generations[0].state.lost_steps, 10);
+    assert_int_equal(history->generations[1].state.lost_steps, -1);
+    assert_int_equal(history->generations[0].recovery_until, SIGN_RESTORE);
+    assert_int_equal(history->lost_steps, 10);
+    assert_int_equal(history->state.step, 170);
+    assert_int_equal(history->state.disk_step, 170);
+    assert_seconds(history_training_share(history), 175.0 / 201);
+}
+
+TEST(a_fall_back_to_an_old_save_loses_the_steps_of_earlier_generations)
+{
+    const struct job_history *history = HISTORY(
+        running(record(ALONE ATTEMPT(100, 0, 0) RESTORED(100, "a", 0) MADE(200, "a", 100, 100) //
+                       ATTEMPT(200, 1, 0) RESTORED(200, "a", 100) MADE(300, "a", 200, 100)     //
+                       ATTEMPT(300, 2, 0) RESTORED(310, "a", 40))));
+    assert_string_equal(spans_of(history),
+                        "training 140, lost_steps 300, recovery 310, training 1000");
+    assert_int_equal(history->generations[0].state.lost_steps, 0);
+    assert_int_equal(history->generations[1].state.lost_steps, 160);
+}
+
+TEST(a_job_that_gives_up_loses_what_its_slowest_node_made_after_the_last_save)
+{
+#define GAVE_UP SAVED(201, "a", 80) "201 job_ended 'status':3,'outcome':'failed'\n"
+    const struct job_history *history =
+        HISTORY(record(NODE(100, "a") ATTEMPT(100, 0, 0) RESTORED(100, "a", 0)
+                           MADE(200, "a", 101, 100) GAVE_UP),
+                record(NODE(100, "b") ATTEMPT(100, 0, 1) RESTORED(100, "a", 0)
+                           MADE(200, "a", 100, 100) GAVE_UP));
+    assert_string_equal(spans_of(history), "training 180, lost_steps 200, stopping 201");
+    assert_int_equal(history->lost_steps, 20);
+}
+
+TEST(each_directory_has_its_own_steps)
+{
+    const struct job_history *history = HISTORY(running(record(
+        ALONE ATTEMPT(100, 0, 0) RESTORED(100, "a", 0) RESTORED(150, "b", 0) //
+        MADE(200, "b", 50, 50) MADE(200, "a", 900, 50)                       //
+        ATTEMPT(200, 1, 0) RESTORED(200, "a", 900) RESTORED(201, "b", 45) SAVED(202, "a", 900))));
+    assert_string_equal(spans_of(history), "training 195, lost_steps 200, training 1000");
+    assert_int_equal(history->lost_steps, 5);
+    assert_int_equal(history->state.disk_step, -1);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -481,6 +542,10 @@ int main(void)
         cmocka_unit_test(a_generation_that_never_took_a_step_did_not_train),
         cmocka_unit_test(without_heartbeats_a_recovery_lasts_until_the_first_output),
         cmocka_unit_test(a_hang_that_no_timeout_detected_is_not_training),
+        cmocka_unit_test(lost_steps_are_not_training),
+        cmocka_unit_test(a_fall_back_to_an_old_save_loses_the_steps_of_earlier_generations),
+        cmocka_unit_test(a_job_that_gives_up_loses_what_its_slowest_node_made_after_the_last_save),
+        cmocka_unit_test(each_directory_has_its_own_steps),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
     arena_free(&arena);
