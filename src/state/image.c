@@ -113,7 +113,7 @@ json_t *describe_for_safetensors(const char *dtype, const int64_t *shape, int di
                                  uint64_t bytes)
 {
     return json_pack("{ss so s[II]}", "dtype", dtype, "shape", numbers_to_json(shape, dims),
-                     "data_offsets", (json_int_t)start, (json_int_t)(start + bytes));
+                     "data_offsets", (json_int_t)start, (json_int_t)start + (json_int_t)bytes);
 }
 
 /* What safetensors has no place for. */

@@ -162,7 +162,8 @@ static bool read_pieces(struct snapshot_reader *reader, struct piece_read *reads
     while (started + 1 < wanted && started + 1 < MAX_THREADS &&
            thread_create(&threads[started], read_ranges, &all))
         started++;
-    read_ranges(&all);
+    if (all.ranges)
+        read_ranges(&all);
     while (started > 0)
         pthread_join(threads[--started], NULL);
     arena_free(&arena);
@@ -209,7 +210,7 @@ static uint64_t position_in(const lb_tensor *tensor, const struct overlap *overl
 {
     uint64_t position = 0;
     uint64_t stride = 1;
-    for (int i = tensor->dims - 1; i >= 0; i--) {
+    for (int i = tensor->dims - 1; i >= 0 && overlap->shape[i] > 0; i--) {
         uint64_t size = (uint64_t)overlap->shape[i];
         position += (number % size + (uint64_t)(overlap->first[i] - tensor->offset[i])) * stride;
         number /= size;

@@ -375,6 +375,32 @@ static void end_job(struct runner *runner, const struct message *end)
                          on_states_saved, runner);
 }
 
+/* The messages that are no events of the state machine. */
+static void pass_on(struct runner *runner, const struct message *message)
+{
+    switch (message->kind) {
+    case MESSAGE_QUARANTINE:
+        standbys_disable(runner->supervisor->standbys);
+        break;
+    case MESSAGE_MODULES:
+        standbys_set_hints(runner->supervisor->standbys, message->payload);
+        break;
+    case MESSAGE_TABLE_EVENT:
+        server_monitor_receive(&runner->servers, message);
+        break;
+    case MESSAGE_STATE:
+        state_service_receive(runner->states, message);
+        break;
+    case MESSAGE_QUERY:
+    case MESSAGE_QUERY_REPLY:
+    case MESSAGE_DONE:
+        query_client_receive(runner->query_client, message);
+        break;
+    default:
+        break;
+    }
+}
+
 static void on_message(void *context, const struct message *message)
 {
     struct runner *runner = context;
@@ -416,25 +442,8 @@ static void on_message(void *context, const struct message *message)
     case MESSAGE_END:
         end_job(runner, message);
         break;
-    case MESSAGE_QUARANTINE:
-        standbys_disable(runner->supervisor->standbys);
-        break;
-    case MESSAGE_MODULES:
-        standbys_set_hints(runner->supervisor->standbys, message->payload);
-        break;
-    case MESSAGE_TABLE_EVENT:
-        server_monitor_receive(&runner->servers, message);
-        break;
-    case MESSAGE_STATE:
-        state_service_receive(runner->states, message);
-        break;
-    case MESSAGE_QUERY:
-    case MESSAGE_QUERY_REPLY:
-    case MESSAGE_DONE:
-        query_client_receive(runner->query_client, message);
-        break;
     default:
-        break;
+        pass_on(runner, message);
     }
     dispatch(runner, event);
 }

@@ -223,7 +223,7 @@ static void change_both(void)
 
 TEST(a_tensor_is_copied_in_the_background_only_once_it_has_held_still)
 {
-    float got[2];
+    float got[2] = {0};
     lb_tensor tensors[] = {floats("steady", &steady, 1, LB_BACKGROUND),
                            floats("clamped", &clamped, 1, LB_BACKGROUND)};
     struct snapshot_writer writer;

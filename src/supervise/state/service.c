@@ -16,7 +16,7 @@ enum {
     MAX_LINKS_PER_WORKER = 16,
     /* The rest of the grace time is for the workers to exit, and for the save. */
     HURRY_SHARE = 3,
-    MAX_MESSAGES_AT_ONCE = 64,
+    MAX_LAST_MESSAGES = 64,
     STAT_BLOCK_BYTES = 512,
 };
 
@@ -247,6 +247,36 @@ static void close_link(struct worker_link *link)
     free(link);
 }
 
+/* As state_message_receive(). A worker has no descriptors to pass. */
+static int receive(const struct worker_link *link, struct state_message *message,
+                   struct arena *arena)
+{
+    int fds[PART_KIND_COUNT];
+    int result = state_message_receive(link->fd, message, arena, fds);
+    for (int i = 0; i < PART_KIND_COUNT; i++)
+        if (fds[i] >= 0)
+            close(fds[i]);
+    return result;
+}
+
+/* Those of one rank to `store`, or with NULL all. What they have sent still counts. */
+static void close_links(struct state_service *service, const struct state_store *store,
+                        int local_rank)
+{
+    for (struct worker_link *link = LIST_FIRST(&service->links), *next; link; link = next) {
+        next = LIST_NEXT(link, link);
+        if (store && (link->store != store || link->local_rank != local_rank))
+            continue;
+        struct arena arena = {0};
+        struct state_message message;
+        for (int i = 0; link->store && i < MAX_LAST_MESSAGES && receive(link, &message, &arena) > 0;
+             i++)
+            store_receive_from_worker(link->store, link->local_rank, &message);
+        arena_free(&arena);
+        close_link(link);
+    }
+}
+
 /* Why the launcher cannot hold this worker's state, or NULL. */
 static const char *check_hello(struct state_service *service, const struct state_message *hello,
                                struct arena *arena)
@@ -264,8 +294,6 @@ static const char *check_hello(struct state_service *service, const struct state
     return get_store(service, hello->key) ? NULL : "it has too many directories open";
 }
 
-static bool receive_one(struct worker_link *link);
-
 static void on_hello(struct worker_link *link, const struct state_message *hello,
                      struct arena *arena)
 {
@@ -278,14 +306,7 @@ static void on_hello(struct worker_link *link, const struct state_message *hello
     }
     struct state_store *store = find_store(service, hello->key);
     int local_rank = hello->part.index - service->placement.first_rank;
-    /* What this rank sent before it opened the state again comes first. */
-    struct worker_link *other = LIST_FIRST(&service->links);
-    while (other && (other->store != store || other->local_rank != local_rank))
-        other = LIST_NEXT(other, link);
-    while (other && receive_one(other))
-        continue;
-    if (store->workers[local_rank].socket >= 0)
-        close_link(other);
+    close_links(service, store, local_rank);
     link->store = store;
     link->local_rank = local_rank;
     store_add_worker(store, local_rank, link->fd, hello->dir);
@@ -296,16 +317,12 @@ static void on_hello(struct worker_link *link, const struct state_message *hello
             store_save(earlier, SAVE_IN_CASE);
 }
 
-/* False if no message was waiting, or if the link has been closed. */
-static bool receive_one(struct worker_link *link)
+static void on_link_readable(void *context)
 {
+    struct worker_link *link = context;
     struct arena arena = {0};
     struct state_message message;
-    int fds[PART_KIND_COUNT];
-    int result = state_message_receive(link->fd, &message, &arena, fds);
-    for (int i = 0; result > 0 && i < PART_KIND_COUNT; i++)
-        if (fds[i] >= 0)
-            close(fds[i]);
+    int result = receive(link, &message, &arena);
     if (result > 0 && link->store)
         store_receive_from_worker(link->store, link->local_rank, &message);
     else if (result > 0)
@@ -313,12 +330,6 @@ static bool receive_one(struct worker_link *link)
     else if (result < 0)
         close_link(link);
     arena_free(&arena);
-    return result > 0;
-}
-
-static void on_link_readable(void *link)
-{
-    receive_one(link);
 }
 
 void state_service_connect(struct state_service *service, int control)
@@ -383,13 +394,7 @@ void state_service_end_attempt(struct state_service *service, bool script_failed
     service->send_signal = NULL;
     timer_free(service->hurry_timer);
     service->hurry_timer = NULL;
-    for (struct worker_link *link; (link = LIST_FIRST(&service->links));) {
-        int count = service->link_count;
-        for (int i = 0; i < MAX_MESSAGES_AT_ONCE && receive_one(link); i++)
-            continue;
-        if (service->link_count == count)
-            close_link(link);
-    }
+    close_links(service, NULL, 0);
     if (service->context.peers)
         memory_peers_cancel(service->context.peers);
     FOR_EACH_STORE (store, service) {
@@ -422,8 +427,7 @@ struct state_service *state_service_new(const struct supervisor_state *superviso
 bool state_service_free(struct state_service *service)
 {
     struct inbox *inbox = service->context.inbox;
-    while (!LIST_EMPTY(&service->links))
-        close_link(LIST_FIRST(&service->links));
+    close_links(service, NULL, 0);
     if (inbox)
         inbox_close(inbox);
     memory_peers_close(service->context.peers);

@@ -157,7 +157,8 @@ static void replicate(void *context, const struct slot *slot, int node)
 static bool has_room(struct state_store *store, uint64_t bytes)
 {
     struct standbys *standbys = supervisor_of(store)->standbys;
-    long long lack = (long long)(bytes + store->context->untouched_bytes(store->context->context));
+    long long lack =
+        (long long)bytes + (long long)store->context->untouched_bytes(store->context->context);
     long long free_bytes = memory_free_bytes();
     if (lack <= free_bytes)
         return true;
