@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-from typing import Any, Callable, Iterator
+from typing import Any, Collection, Iterator
 
 import torch
 import torch.distributed as dist
@@ -30,17 +30,16 @@ def _init_and_tell(self: Any, *arguments: Any, **keywords: Any) -> None:
 class Replicas:
     """The wrappers of a state's modules, whether it was given them or not."""
 
-    def __init__(self, modules: Callable[[], list[Any]]) -> None:
+    def __init__(self, modules: Collection[Any]) -> None:
         self.modules = modules
         self.wrappers: list[Any] = []
-        self.version = 0
         self._orders: dict[int, str] = {}
         self._saved: list[Node] = []
         self._named: dict[str, Any] = {}
 
     def look(self) -> None:
         """Finds those that exist, and until stop_looking() those that the script makes."""
-        inner = [each for module in self.modules() for each in module.modules()]
+        inner = [each for module in self.modules for each in module.modules()]
         found = [each for each in inner if isinstance(each, DistributedDataParallel)]
         covered = {id(each) for wrapper in found for each in wrapper.modules()}
         is_bare = any(each._parameters and id(each) not in covered for each in inner)
@@ -62,11 +61,10 @@ class Replicas:
     def adopt(self, wrapper: Any) -> None:
         if wrapper in self.wrappers or not hasattr(wrapper, "reducer"):
             return
-        ours = {id(each) for module in self.modules() for each in module.parameters()}
+        ours = {id(each) for module in self.modules for each in module.parameters()}
         if not any(id(each) in ours for each in wrapper.parameters()):
             return
         self.wrappers.append(wrapper)
-        self.version += 1
         # With a static graph it would rebuild them in its third step, from counts that cannot be
         # restored. So every run gets the order of the parameters.
         if wrapper.static_graph and _order_matters(wrapper):

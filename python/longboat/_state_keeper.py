@@ -106,6 +106,9 @@ class Keeper:
     def _add_frameworks(self) -> None:
         for name in ("torch", "paddle"):
             if name in sys.modules and name not in self.steps:
+                version = sys.modules[name].__version__
+                if version.startswith("1."):
+                    raise StateError(f"State needs {name} 2 or later, and this is {version}")
                 module = importlib.import_module(f"longboat._state_{name}")
                 framework = getattr(module, name.capitalize())(self._before_step)
                 self.frameworks.append(framework)
@@ -292,7 +295,7 @@ class Keeper:
             return
         self._roles, self._at_once_count = roles, len(self.at_once)
         merged = {address: flags for each in roles for address, flags in each.items()}
-        for part in self.parts.values():
+        for part in self._all_parts():
             part.encoder.roles = merged
             part.encoder.cache.clear()
             part.seconds = [0.0, 0.0]

@@ -11,6 +11,7 @@ import paddle
 
 from longboat._state_decoder import kind_of, misfit
 from longboat._state_native import ANY_RANK, BACKGROUND, FINITE, MODEL, REPLICATED, Layout
+from longboat._state_parameters import Access, Parameters
 from longboat._state_tensors import (
     DTYPE_NAMES,
     DTYPES,
@@ -19,7 +20,6 @@ from longboat._state_tensors import (
     Framework,
     Node,
     are_same,
-    each_once,
     overrides,
     unstorable,
 )
@@ -72,11 +72,15 @@ def _group_sizes(optimizer: Any) -> list[int]:
     return [len(each["params"]) for each in groups] or [len(_parameters(optimizer))]
 
 
+def _gradient(parameter: Any) -> Any:
+    gradient = parameter._grad_ivar()
+    return gradient if gradient is not None and gradient._is_initialized() else None
+
+
 def _last_gradient(optimizer: Any) -> bytes:
     """The start of one gradient, which tells whether a backward pass has followed a step."""
     for parameter in reversed(_parameters(optimizer)):
-        gradient = parameter._grad_ivar()
-        if gradient is not None and gradient.is_dense() and gradient._is_initialized():
+        if (gradient := _gradient(parameter)) is not None and gradient.is_dense():
             return bytes(gradient.flatten()[:64].numpy().tobytes())
     return b""
 
@@ -89,8 +93,14 @@ class Paddle(Framework):
         self.before_step = before_step
         self.optimizers: dict[str, Any] = {}
         self.layers: dict[str, Any] = {}
-        self._held: dict[str, dict[str, Any]] = {}  # parameters, by the path of what holds them
-        self._named: dict[str, Any] | None = None
+        access = Access(
+            gradient=_gradient,
+            set_gradient=lambda parameter, gradient: parameter._copy_gradient_from(gradient),
+            zeros_like=paddle.zeros_like,
+            is_dense=lambda tensor: tensor.is_dense(),
+            flag="stop_gradient",
+        )
+        self.parameters = Parameters(access)
         self._replicated: list[Any] = []
         self._roles: dict[int, int] = {}
         self._stepped: dict[Any, bytes] = {}  # optimizers, since the last commit
@@ -189,6 +199,8 @@ class Paddle(Framework):
                 raise unstorable(path, "a sparse or distributed tensor")
             if not value._is_initialized() and 0 not in value.shape:
                 raise unstorable(path, "a tensor with no data")
+            if flags is None and value.is_leaf and not value.stop_gradient:
+                self.parameters.hold(path, {path: value})
             return encoder.tensor(self, value, path, flags)
         if isinstance(value, paddle.nn.Layer):
             return self._encode_layer(encoder, value, path)
@@ -218,10 +230,6 @@ class Paddle(Framework):
 
         return finish
 
-    def _hold(self, path: str, parameters: dict[str, Any]) -> None:
-        self._held[path] = parameters
-        self._named = None
-
     def _encode_layer(self, encoder: Encoder, outer: Any, path: str) -> Node:
         last = encoder.cache.get(path)
         if not (last and self.layers.get(path) is outer and last.holds()):
@@ -232,9 +240,8 @@ class Paddle(Framework):
 
     def _encode_new_layer(self, encoder: Encoder, layer: Any, path: str, last: Any) -> Encoded:
         state = layer.state_dict()
-        self._hold(path, {f"{path}.{k}": v for k, v in state.items() if isinstance(v, Parameter)})
-
-        parameters = list(self._held[path].values())
+        named = {f"{path}.{k}": v for k, v in state.items() if isinstance(v, Parameter)}
+        self.parameters.hold(path, named)
 
         def flags_of(value: Any) -> int | None:
             if not isinstance(value, paddle.Tensor):
@@ -251,7 +258,9 @@ class Paddle(Framework):
         is_fixed = all(id(value) in own for value in state.values()) and not any(
             overrides(each, paddle.nn.Layer, "state_dict") for each in inner
         )
-        return Encoded(*encoder.group(encode, last and last.group), dicts, is_fixed, parameters)
+        return Encoded(
+            *encoder.group(encode, last and last.group), dicts, is_fixed, [*named.values()]
+        )
 
     def _encode_state(self, encoder: Encoder, optimizer: Any, path: str, last: Any) -> Encoded:
         """Its own keys count the layers that the process has made, so positions replace them."""
@@ -281,9 +290,7 @@ class Paddle(Framework):
         for method in _STEP_METHODS:
             if (optimizer, method) not in self._hooks:
                 self._hook(optimizer, method)
-        parameters = _parameters(optimizer)
-        if not are_same(self._held.get(path, {}).values(), parameters):
-            self._hold(path, {f"{path}.params.{i}": each for i, each in enumerate(parameters)})
+        if self.parameters.hold_for_optimizer(path, _parameters(optimizer)):
             encoder.cache.pop(path, None)
         if overrides(optimizer, Optimizer, "state_dict"):
             return encoder.state_dict(optimizer, path, FINITE)
@@ -344,13 +351,7 @@ class Paddle(Framework):
 
         return finish
 
-    def named_parameters(self) -> dict[str, Any]:
-        if self._named is None:
-            self._named = each_once(self._held, self.optimizers)
-        return self._named
-
     def encode_step(self, encoder: Encoder) -> Node | None:
-        # Gradients that an optimizer has used are cleared before the next backward pass.
         used = {
             id(parameter)
             for optimizer, before in self._stepped.items()
@@ -358,27 +359,7 @@ class Paddle(Framework):
             for parameter in _parameters(optimizer)
         }
         self._stepped = {}
-        gradients, zeros = {}, []
-        for name, parameter in self.named_parameters().items():
-            gradient = parameter._grad_ivar()
-            if gradient is None or not gradient._is_initialized():
-                continue
-            if id(parameter) not in used:
-                gradients[name] = encoder.encode(gradient, f"{name}.grad", ANY_RANK)
-            elif gradient.is_dense():
-                zeros.append(name)  # clear_grad() leaves zeros, on which an optimizer acts
-        return {"gradients": gradients, "zeros": zeros}
+        return self.parameters.encode(encoder, used)
 
     def decode_step(self, decoder: Decoder, node: Node) -> Later:
-        named = self.named_parameters()
-        for name in node["gradients"].keys() - named.keys():
-            raise misfit(name, "a parameter with a gradient", None)
-        gradients = {name: decoder.decode(x, None, name) for name, x in node["gradients"].items()}
-
-        def finish() -> None:
-            for name in named.keys() & node["zeros"]:
-                named[name]._copy_gradient_from(paddle.zeros_like(named[name]))
-            for name, gradient in gradients.items():
-                named[name]._copy_gradient_from(gradient())
-
-        return finish
+        return self.parameters.decode(decoder, node)

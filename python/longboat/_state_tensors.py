@@ -56,15 +56,6 @@ def overrides(value: Any, base: type, *methods: str) -> bool:
     )
 
 
-def each_once(held: dict[str, dict[str, Any]], optimizers: Collection[str]) -> dict[str, Any]:
-    """Parameters by their name in a model, or else in an optimizer."""
-    found: dict[int, tuple[str, Any]] = {}
-    for path in sorted(held, key=lambda path: (path in optimizers, path)):
-        for name, parameter in held[path].items():
-            found.setdefault(id(parameter), (name, parameter))
-    return dict(found.values())
-
-
 def unstorable(path: str, what: str, advice: str = "leave it out of the state") -> TypeError:
     return TypeError(f"cannot store {path}, which is {what}; {advice}")
 

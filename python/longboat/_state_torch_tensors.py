@@ -6,16 +6,34 @@ import functools
 import math
 import mmap
 import sys
-from typing import Any, Hashable
+from typing import Any, Hashable, Iterable
 
 import torch
 
 from longboat._state_native import ANY_RANK, CUDA, REPLICATED, SHARDED, Layout
-from longboat._state_tensors import DTYPE_NAMES, DTYPES, Arena, Entry, Framework, Node, unstorable
+from longboat._state_tensors import (
+    DTYPE_NAMES,
+    DTYPES,
+    Arena,
+    Entry,
+    Framework,
+    Node,
+    data_ptr,
+    unstorable,
+)
 
 
 def local(tensor: Any) -> Any:
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def addresses(tensors: Iterable[Any]) -> list[int]:
+    return list(map(data_ptr, map(local, tensors)))
+
+
+def is_a(value: Any, name: str) -> bool:
+    """For classes that are slow to import."""
+    return any(each.__name__ == name for each in type(value).__mro__)
 
 
 @functools.lru_cache(maxsize=None)

@@ -128,6 +128,27 @@ def stepping_first(run, to_none):
     return bits(model)
 
 
+def outside_modules(run):
+    """It has bare tensors, an optimizer that the State lacks, and a layer that it unfreezes."""
+    seed(0)
+    large, small, scale = (torch.randn(size, requires_grad=True) for size in (1 << 17, 4, ()))
+    model = new_model()
+    model[0].requires_grad_(False)
+    optimizers = torch.optim.Adam([large, scale]), torch.optim.SGD(model.parameters(), lr=0.1)
+    state = run.state(large=large, small=small, model=model, optimizer=optimizers[0])
+    for step in range(state.step, 6):
+        if step == 2:
+            model.requires_grad_(True)
+        model[3].bias.data.mul_(0.9)
+        (model(torch.randn(6, 4) * small).square().sum() * scale + large.std()).backward()
+        for optimizer in optimizers if step % 2 else ():
+            optimizer.step()
+            optimizer.zero_grad()
+        small.data -= 0.01 * small.grad
+        run.commit()
+    return bits(model), [each.detach().numpy().tobytes() for each in (large, small, scale)]
+
+
 def check_steps():
     assert check_exact(steps, [1, 4]) == without_longboat(steps)
     for options in (
@@ -139,6 +160,7 @@ def check_steps():
     ):
         check_exact(partial(steps, **options), [1, 4])
     check_exact(with_closure, [1, 4])
+    check_exact(outside_modules, [1, 3])
     for to_none in (False, True):
         check_exact(partial(stepping_first, to_none=to_none), [1, 4])
 
@@ -225,6 +247,29 @@ def check_last_commit():
         optimizer = torch.optim.Adam(model.parameters())
         with longboat.State(directory, model=model, optimizer=optimizer) as state:
             assert (state.step, torch.get_rng_state().equal(generator)) == (step, step == 3)
+
+
+def check_change_during_copy():
+    """Whichever step survives has the weights of its commit."""
+
+    def train(run):
+        weight = torch.zeros(1 << 21, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=1)
+        state = run.state(weight=weight, optimizer=optimizer)
+        assert (weight == state.step).all()
+        while not state.restored:
+            weight.grad = -torch.ones_like(weight)
+            optimizer.step()
+            optimizer.zero_grad()
+            state.commit()
+            if state.step == 4:
+                weight.detach().add_(100)
+                with raises(KeyError), state:
+                    raise KeyError
+                return
+
+    start(train, "changed")
+    assert start(train, "changed")[0][0] in (3, 4)
 
 
 class Samples(data.Dataset):

@@ -1,0 +1,239 @@
+"""The state of PyTorch's optimizers, and the hook that comes before their steps."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any, Callable
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from longboat._state_decoder import Misfit, kind_of, misfit
+from longboat._state_native import BACKGROUND, FINITE, REPLICATED
+from longboat._state_tensors import (
+    Encoded,
+    Node,
+    overrides,
+)
+from longboat._state_torch_tensors import addresses, is_a, local
+
+if TYPE_CHECKING:
+    from longboat._state_decoder import Decoder, Later
+    from longboat._state_encoder import Encoder
+    from longboat._state_parameters import Parameters
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [each for group in optimizer.param_groups for each in group["params"]]
+
+
+def _same(function: Any) -> Any:
+    return function
+
+
+def _is_dense_or_scalar(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not value.is_sparse
+    return value is None or isinstance(value, (int, float, str))
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    while is_a(optimizer, "AcceleratedOptimizer") or is_a(optimizer, "LightningOptimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _inner(optimizer: Any) -> dict[str, Any]:
+    """Those that it leaves its steps to, as sharpness-aware minimization does."""
+    return {name: x for name, x in vars(optimizer).items() if isinstance(x, Optimizer)}
+
+
+def _has_own_format(optimizer: Any) -> bool:
+    hooks = (f"_optimizer_state_dict_{when}_hooks" for when in ("pre", "post"))
+    return overrides(optimizer, Optimizer, "state_dict") or any(map(vars(optimizer).get, hooks))
+
+
+def _has_own_loading(optimizer: Any) -> bool:
+    hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
+    is_own = overrides(optimizer, Optimizer, "load_state_dict")
+    return is_own or any(map(vars(optimizer).get, hooks))
+
+
+class _Probe:
+    """One parameter of a step, which tells whether a backward pass has followed that step."""
+
+    def __init__(self, parameters: list[Any]) -> None:
+        used = (each for each in reversed(parameters) if each.grad is not None)
+        self.parameter: Any = next((each for each in used if local(each).numel()), None)
+        if (gradient := getattr(self.parameter, "grad", None)) is not None:
+            self.gradient, self.version = weakref.ref(gradient), gradient._version
+
+    def has_new_gradient(self) -> bool:
+        if self.parameter is None:
+            return True
+        gradient = self.parameter.grad
+        if gradient is None or gradient is not self.gradient():
+            return gradient is not None
+        # Setting it to zero is one change.
+        return gradient._version > self.version + 1 and bool(local(gradient).any())
+
+
+class Optimizers:
+    def __init__(self, parameters: Parameters, before_step: Callable[[], None]) -> None:
+        self.parameters = parameters
+        self.by_path: dict[str, Any] = {}
+        self.has_stepped = False
+        self._stepped: dict[Any, _Probe] = {}  # since the last commit
+
+        def on_step(optimizer: Any, *_: object) -> None:
+            before_step()
+            self.has_stepped = True
+            self._stepped[optimizer] = _Probe(_parameters(optimizer))
+
+        # All optimizers, since one that the state lacks, or a wrapped one, may change its weights.
+        self.hook = register_optimizer_step_pre_hook(
+            getattr(torch, "_disable_dynamo", _same)(on_step)
+        )
+
+    def owned(self) -> list[tuple[int, list[int]]]:
+        """The flags and the addresses of each one's parameters."""
+        return [(self._flags_of(x), addresses(_parameters(x))) for x in self.by_path.values()]
+
+    def _flags_of(self, optimizer: Any) -> int:
+        # A step that a CUDA graph replays calls no hook.
+        is_graph = any(group.get("capturable") for group in optimizer.param_groups)
+        return FINITE | (BACKGROUND if self.has_stepped and not is_graph else 0)
+
+    def end_step(self) -> set[int]:
+        """The ids of the parameters whose gradients have been used."""
+        stepped, self._stepped = self._stepped, {}
+        done = [each for each, probe in stepped.items() if not probe.has_new_gradient()]
+        return {id(parameter) for each in done for parameter in _parameters(each)}
+
+    def encode(self, encoder: Encoder, outer: Any, path: str) -> Node:
+        optimizer = self.by_path[path] = _unwrapped(outer)
+        is_zero = is_a(optimizer, "ZeroRedundancyOptimizer")
+        parameters = _parameters(optimizer)
+        if self.parameters.hold_for_optimizer(path, parameters):
+            encoder.cache.pop(path, None)
+        if not is_zero and _has_own_format(optimizer):
+            with encoder.setting("must_fit", False):
+                return encoder.state_dict(optimizer, path, FINITE)
+        last = encoder.cache.get(path)
+        # ZeRO has each parameter's state on one rank.
+        state = optimizer.optim.state if is_zero else optimizer.state
+        if not (last and last.dicts[0] is state and last.holds()):
+            flags = self._flags_of(optimizer)
+            with encoder.setting("must_fit", False):
+                last = self._encode_state(encoder, state, parameters, path, flags, is_zero)
+            encoder.cache[path] = last
+        encoder.groups.append(last.group)
+        options = [
+            {
+                **{k: v for k, v in group.items() if k != "param_names"},
+                "params": len(group["params"]),
+            }
+            for group in optimizer.param_groups
+        ]
+        return {
+            "is": "torch",
+            "optimizer": type(optimizer).__name__,
+            "groups": encoder.encode(options, f"{path}.param_groups"),
+            "contents": last,
+            "inner": encoder.encode({} if is_zero else _inner(optimizer), path),
+        }
+
+    def _encode_state(
+        self,
+        encoder: Encoder,
+        state: Any,
+        parameters: list[Any],
+        path: str,
+        flags: int,
+        is_per_rank: bool,
+    ) -> Encoded:
+        indices = {id(each): index for index, each in enumerate(parameters)}
+
+        def encode() -> Node:
+            items = []
+            for key, value in state.items():
+                is_parameter = isinstance(key, torch.Tensor)
+                if is_parameter and id(key) not in indices:
+                    continue
+                role = encoder.roles.get(local(key).data_ptr(), 0) if is_parameter else 0
+                name = indices[id(key)] if is_parameter else key
+                own_flags = flags | (0 if is_per_rank else role & REPLICATED)
+                tree = encoder.encode(value, f"{path}.state.{name}", own_flags)
+                items.append([name if is_parameter else [encoder.encode(key, path)], tree])
+            return {"params": self._describe_parameters(parameters), "state": items}
+
+        dicts = [state, *(each for each in state.values() if isinstance(each, dict))]
+        is_fixed = all(
+            type(each) is dict and all(map(_is_dense_or_scalar, each.values()))
+            for each in state.values()
+        )
+        last = encoder.cache.get(path)
+        tree, group = encoder.group(encode, last and last.group)
+        return Encoded(tree, group, dicts, is_fixed, [], local)
+
+    def _describe_parameters(self, parameters: list[Any]) -> list[list[Any]]:
+        names = {id(each): name for name, each in self.parameters.named().items()}
+        is_lazy = torch.nn.parameter.is_lazy
+        return [[names[id(p)], None if is_lazy(p) else list(p.shape)] for p in parameters]
+
+    def decode(self, decoder: Decoder, node: Node, outer: Any, path: str) -> Later:
+        optimizer = _unwrapped(outer)
+        if type(optimizer).__name__ != node["optimizer"]:
+            raise misfit(path, f"a {node['optimizer']}", kind_of(optimizer))
+        groups = optimizer.param_groups
+        sizes = [len(group["params"]) for group in groups]
+        saved_sizes = [group["items"]["params"] for group in node["groups"]]
+        if sizes != saved_sizes:
+            raise misfit(f"{path}.param_groups", f"of sizes {saved_sizes}", f"of sizes {sizes}")
+        parameters = self._match_parameters(
+            node["contents"]["params"], _parameters(optimizer), sizes, path
+        )
+        is_zero = is_a(optimizer, "ZeroRedundancyOptimizer")
+        if is_zero and decoder.has_other_world_size:
+            raise Misfit(f"{path} is a ZeroRedundancyOptimizer, and the world size has changed")
+        options = decoder.decode(node["groups"], [dict(group) for group in groups], path)
+        inner = decoder.decode(node["inner"], _inner(optimizer), path)
+        values = {}
+        for key, tree in node["contents"]["state"]:
+            like = None if isinstance(key, list) else parameters[key]
+            with decoder.making_new(like):
+                value = decoder.decode(tree, None, f"{path}.state.{key}")
+            values[decoder.decode(key[0], None, path)() if like is None else like] = value
+
+        def finish() -> Any:
+            # load_state_dict() would round the state to the parameters' type, and copy the groups.
+            for group, saved in zip(groups, options()):
+                group.update({key: value for key, value in saved.items() if key != "params"})
+            state = optimizer.optim.state if is_zero else optimizer.state
+            inner()
+            state.clear()
+            state.update({key: value() for key, value in values.items()})
+            if not is_zero and _has_own_loading(optimizer):
+                optimizer.load_state_dict(optimizer.state_dict())
+            return outer
+
+        return finish
+
+    def _match_parameters(
+        self, saved: list[list[Any]], parameters: list[Any], sizes: list[int], path: str
+    ) -> list[Any]:
+        """In the saved order. A script that takes them from a set has another in each start."""
+        live = self._describe_parameters(parameters)
+        group_of = [index for index, size in enumerate(sizes) for _ in range(size)]
+        places = {name: index for index, (name, _) in enumerate(live)}
+        matched = []
+        for index, (name, shape) in enumerate(saved):
+            place = places.get(name, index)
+            is_named = not any(each.startswith(f"{path}.") for each in (name, live[place][0]))
+            if group_of[place] != group_of[index] or (is_named and live[place][0] != name):
+                raise Misfit(f"{name} is in group {group_of[index]} of {path} only there")
+            if not is_named and live[place][1] not in (shape, None):
+                raise misfit(name, f"of shape {shape}", f"of shape {live[place][1]}")
+            matched.append(parameters[place])
+        return matched
