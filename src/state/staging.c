@@ -145,7 +145,7 @@ bool staged_file_finish(struct staged_file *file, struct offer offer, uint64_t c
 
 /* Committing */
 
-struct staging {
+struct staging_dir {
     struct arena *arena;
     const char *dir, *path;
     struct snapshot_id id;
@@ -154,7 +154,7 @@ struct staging {
     uint64_t activity;
 };
 
-static void read_staging(struct staging *staging)
+static void read_staging(struct staging_dir *staging)
 {
     struct strlist names = dir_list(staging->arena, staging->path);
     staging->parts = arena_alloc(staging->arena, (size_t)names.count, sizeof *staging->parts);
@@ -177,7 +177,7 @@ static void read_staging(struct staging *staging)
 }
 
 /* One file for each of the `count` parts of that kind, sealed if there is a choice; or NULL. */
-static struct staged_part *complete_set(const struct staging *staging, enum part_kind kind,
+static struct staged_part *complete_set(const struct staging_dir *staging, enum part_kind kind,
                                         int count)
 {
     if (count > staging->count)
@@ -197,7 +197,7 @@ static struct staged_part *complete_set(const struct staging *staging, enum part
 }
 
 /* Merges the offers, and sets `sets` to the files of a save. OFFER_NONE if parts are missing. */
-static struct offer find_outcome(const struct staging *staging,
+static struct offer find_outcome(const struct staging_dir *staging,
                                  struct staged_part *sets[PART_KIND_COUNT])
 {
     sets[PART_SHARED] = sets[PART_RANK] = NULL;
@@ -213,7 +213,7 @@ static struct offer find_outcome(const struct staging *staging,
     return outcome;
 }
 
-static bool is_saved(const struct staging *staging, const struct manifest *last,
+static bool is_saved(const struct staging_dir *staging, const struct manifest *last,
                      struct save_policy policy, struct offer *outcome)
 {
     struct manifest extra;
@@ -227,7 +227,7 @@ static bool is_saved(const struct staging *staging, const struct manifest *last,
     return true;
 }
 
-static void remove_staging_up_to(const struct staging *staging)
+static void remove_staging_up_to(const struct staging_dir *staging)
 {
     struct strlist names = dir_list(staging->arena, staging->dir);
     struct snapshot_id id;
@@ -239,7 +239,7 @@ static void remove_staging_up_to(const struct staging *staging)
 }
 
 /* Under the directory's lock, so it looks again. */
-static bool commit(struct staging *staging, struct save_txn *txn, struct save_policy policy,
+static bool commit(struct staging_dir *staging, struct save_txn *txn, struct save_policy policy,
                    struct offer *outcome, struct error *error)
 {
     struct arena *arena = staging->arena;
@@ -279,7 +279,7 @@ static bool commit(struct staging *staging, struct save_txn *txn, struct save_po
 bool staging_advance(struct staging_view *view, struct arena *arena, const char *dir,
                      struct snapshot_id id, struct save_policy policy, struct error *error)
 {
-    struct staging staging = {
+    struct staging_dir staging = {
         .arena = arena, .dir = dir, .path = staging_path(arena, dir, id), .id = id};
     struct manifest last;
     *view = (struct staging_view){0};
@@ -318,8 +318,8 @@ void staging_forget_rank(const char *dir, uint64_t nonce, int rank)
     struct arena arena = {0};
     struct strlist names = dir_list(&arena, dir);
     for (int i = 0; i < names.count; i++) {
-        struct staging staging = {.arena = &arena,
-                                  .path = arena_printf(&arena, "%s/%s", dir, names.items[i])};
+        struct staging_dir staging = {.arena = &arena,
+                                      .path = arena_printf(&arena, "%s/%s", dir, names.items[i])};
         if (!parse_staging_name(names.items[i], &staging.id) || staging.id.nonce != nonce)
             continue;
         read_staging(&staging);
