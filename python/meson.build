@@ -7,6 +7,7 @@ python.install_sources(
   'longboat/_adapter.py',
   'longboat/_attributes.py',
   'longboat/_batches.py',
+  'longboat/_calls.py',
   'longboat/_epoch.py',
   'longboat/_generators.py',
   'longboat/_heartbeat.py',

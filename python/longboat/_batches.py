@@ -5,13 +5,14 @@ was under way goes on. A call is known by its place in the script, and by its tu
 
 from __future__ import annotations
 
-import dis
-import functools
+import contextlib
+import sys
 import weakref
-from numbers import Integral
-from types import CodeType, FrameType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
+from longboat import _generators
+from longboat._calls import Call, is_in_for_statement, origin_of
 from longboat._epoch import Epoch
 from longboat._state_native import InvalidState
 
@@ -19,41 +20,6 @@ if TYPE_CHECKING:
     from longboat._state_keeper import Keeper
 
 ADVICE = "loop over `range(state.epoch, epochs)`, or make one call of batches() for all epochs"
-
-
-@functools.lru_cache(maxsize=256)
-def _loop_variables(code: CodeType, offset: int, since: int) -> list[str]:
-    """Of the `for` statements that are around `offset` and not around `since`, outermost first."""
-    instructions = list(dis.get_instructions(code))
-    names = []
-    for index, each in enumerate(instructions):
-        body = range(each.offset, each.argval) if each.opname == "FOR_ITER" else ()
-        if offset in body and since not in body:
-            store = next(x for x in instructions[index:] if x.opname.startswith("STORE_"))
-            names.append(store.argval if isinstance(store.argval, str) else store.argval[0])
-    return names
-
-
-def _stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
-
-
-class Call:
-    """Where the script calls from, and how far the loops have come that it began after `origin`."""
-
-    def __init__(self, caller: FrameType, origin: dict[tuple[int, CodeType], int]) -> None:
-        self.place = ""
-        self.counters: list[int] = []
-        for frame in _stack(caller):
-            since = origin.get((id(frame), frame.f_code), -1)
-            self.place += f"{frame.f_code.co_name}:{frame.f_lineno} "
-            names = _loop_variables(frame.f_code, frame.f_lasti, since)
-            values = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
-            self.counters[:0] = [int(each) for each in values if isinstance(each, Integral)]
-            if since >= 0:
-                break
 
 
 class _Site:
@@ -71,10 +37,42 @@ class _Site:
         self.carried: dict[str, Any] | None = None
 
 
+class _Asides:
+    """Takes back what a loop's body draws after its commit, as an evaluation there does.
+
+    A restart goes on with the next batch, so those draws must not affect it."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []  # of the generators that have been drawn from there
+        self.is_in_body = False
+        self.committed: _generators.States | None = None
+
+    def __enter__(self) -> None:
+        self.is_in_body = True
+
+    def begin(self, committed: _generators.States, step: int) -> None:
+        if not self.is_in_body:
+            return
+        self.committed = committed
+        generators = _generators.on_host_and_devices() if self.names else {}
+        # Or they would give the same numbers after each commit.
+        for name in generators.keys() & self.names:
+            generators[name].seed(_generators.seed_from(committed[name], step))
+
+    def __exit__(self, *_: object) -> None:
+        committed, self.committed, self.is_in_body = self.committed, None, False
+        if not committed:
+            return
+        for name, generator in _generators.on_host_and_devices().items():
+            if name in committed and generator.get() != committed[name]:
+                generator.set(committed[name])
+                self.names = sorted({*self.names, name})
+
+
 class Batches:
     def __init__(self, maker: FrameType) -> None:
         self.keeper: Keeper
-        self.origin = {(id(each), each.f_code): each.f_lasti for each in _stack(maker)}
+        self.origin = origin_of(maker)
         self.sites: list[_Site] = []
         self.main = 0  # the site whose epoch the State shows
         self.active: _Site | None = None
@@ -82,6 +80,7 @@ class Batches:
         self.has_begun_step = False  # a batch has been handed out since the last commit
         self.was_epoch_read = False
         self.commits_since = 0  # the last call began, and outside it
+        self.asides = _Asides()
         self._nested = 0
         self._places: dict[str, int] = {}  # the sites that this process has reached
         self._loaders: dict[int, Callable[[], Any]] = {}
@@ -89,12 +88,14 @@ class Batches:
         self._to_pass: dict[int, int] = {}  # calls, by site
         self._resume: tuple[int, Any] | None = None
         self._rewind: Callable[[], bool] | None = None
+        self._before_loop: Callable[[], bool] | None = None  # rewinds to a loop over the epochs
         self._restored_sites: set[int] = set()  # whose loaders are as the script made them
         self._is_resized = self._is_new_rank = False
 
-    @property
-    def epoch(self) -> int:
+    def epoch(self, reader: FrameType) -> int:
         self.was_epoch_read = True
+        if self._resume and not Call(reader, self.origin).counters:
+            self._before_loop = self.keeper.remember()
         if self.active:
             return self.active.epoch
         return self.sites[self.main].epoch if self.sites else 0
@@ -107,12 +108,13 @@ class Batches:
             "sites": [vars(each) for each in self.sites],
             "main": self.main,
             "commits_since": self.commits_since,
+            "asides": self.asides.names,
             "epoch": under_way,
         }
 
     def restore(self, position: dict[str, Any], is_resized: bool, is_new_rank: bool) -> None:
         self.main, self._resume = position["main"], position["epoch"]
-        self.commits_since = position["commits_since"]
+        self.commits_since, self.asides.names = position["commits_since"], position["asides"]
         self._is_resized, self._is_new_rank = is_resized, is_new_rank
         for index, saved in enumerate(position["sites"]):
             self.sites.append(_Site())
@@ -143,6 +145,9 @@ class Batches:
         self.commits_since = 0 if self.active else self.commits_since + 1
         self.has_begun_step = False
         return True
+
+    def after_commit(self) -> None:
+        self.asides.begin(self.keeper.generators, self.keeper.step)
 
     def _mark_as_training(self, site: _Site) -> None:
         site.trains = True
@@ -185,6 +190,10 @@ class Batches:
         self._to_pass[index] = max(left - 1, 0)
         return left
 
+    def prepare(self) -> None:
+        if self._resume:
+            self.keeper.rewind_generators()  # the script's set-up has drawn again
+
     def run(self, call: Call, loader: Any, epochs: int) -> Iterator[Any]:
         if self.active:
             yield from self._run_nested(loader, epochs)
@@ -206,13 +215,20 @@ class Batches:
                 yield from self._run_nested(loader, epochs)
             return
         saved = self._arrive(index, is_resumed)
+        is_loop = is_in_for_statement(sys._getframe())
+        if saved and is_loop:
+            # What the script does at the start of this epoch, it has done before.
+            if call.counters and self._before_loop:
+                self._before_loop()
+            self.keeper.rewind_generators()
+        self._before_loop = None
         if not is_resumed:
             site.is_rising = not site.calls or call.counters > site.counters
             site.calls, site.counters, site.first_epoch = site.calls + 1, call.counters, site.epoch
         self.active, site.epochs, self.commits_since = site, epochs, 0
         had_stepped = self.keeper.has_stepped
         try:
-            yield from self._run_epochs(site, loader, epochs, saved)
+            yield from self._run_epochs(site, loader, epochs, saved, is_loop)
         finally:
             if self.current:  # the script has left the loop
                 site.epoch, site.carried = site.epoch + 1, self.current.carry(site.made_with)
@@ -230,7 +246,6 @@ class Batches:
         self._rewind = None
         resume, self._resume = self._resume, None
         if resume and is_resumed:
-            self.keeper.rewind_generators()  # the script's set-up has drawn again
             self._to_pass.clear()
             return resume[1]
         if resume and resume[1]["done"] != resume[1]["size"]:
@@ -242,7 +257,9 @@ class Batches:
             self.sites[resume[0]].epoch += 1
         return None
 
-    def _run_epochs(self, site: _Site, loader: Any, epochs: int, saved: Any) -> Iterator[Any]:
+    def _run_epochs(
+        self, site: _Site, loader: Any, epochs: int, saved: Any, is_loop: bool
+    ) -> Iterator[Any]:
         while site.epoch < site.first_epoch + epochs:
             index = self.sites.index(site)
             self.current = Epoch(
@@ -258,7 +275,8 @@ class Batches:
             saved = site.carried = None
             for batch in self.current:
                 self.has_begun_step = True
-                yield batch
+                with self.asides if is_loop else contextlib.nullcontext():
+                    yield batch
             site.epoch += 1
             if site.epoch == site.first_epoch + epochs:
                 site.carried = self.current.carry(site.made_with)

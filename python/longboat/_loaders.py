@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 from typing import Any, Iterator
 
@@ -97,15 +98,26 @@ class _PaddleLoader(Loader):
     seeds_from = "numpy"
     sampler_of_iterator = "_batch_sampler"
 
+    def __init__(self, loader: Any, is_indexed: bool) -> None:
+        if loader.batch_sampler is None:  # it gives single samples, in order
+            indices = range(len(loader.dataset)) if is_indexed else itertools.repeat(None)
+            vars(loader)["sampler"] = indices
+        super().__init__(loader, is_indexed)
+
     def iterate(self) -> Iterator[Any]:
         """With no workers it would read ahead in a thread, which races the script for draws."""
         if self.loader.num_workers:
             return super().iterate()
         parts = sys.modules["paddle.io.dataloader.dataloader_iter"]
-        collate = self.loader.collate_fn or parts.default_collate_fn
         loader = self.loader
+        collates = loader.auto_collate_batch
+        default = parts.default_collate_fn if collates else parts.default_convert_fn
         fetcher = parts._DatasetKind.create_fetcher(
-            loader.dataset_kind, loader.dataset, True, collate, loader.drop_last
+            loader.dataset_kind,
+            loader.dataset,
+            collates,
+            loader.collate_fn or default,
+            loader.drop_last,
         )
 
         def load(indices: Any) -> Any:
@@ -150,7 +162,7 @@ def find(loader: Any) -> Loader | None:
             return _TorchLoader(loader, not isinstance(loader.dataset, data.IterableDataset))
     data = sys.modules.get("paddle.io")
     is_paddles = data and getattr(type(loader), "__iter__", None) is data.DataLoader.__iter__
-    if data and is_paddles and loader.batch_sampler is not None:
+    if data and is_paddles and (loader.batch_sampler is not None or not loader.num_workers):
         return _PaddleLoader(loader, not isinstance(loader.dataset, data.IterableDataset))
     return None
 

@@ -179,8 +179,10 @@ class Paddle(Framework):
         @functools.wraps(original)
         def hooked(*arguments: Any, **keywords: Any) -> Any:
             self.before_step()
+            self._stepped.pop(optimizer, None)
             result = original(*arguments, **keywords)
-            self._stepped[optimizer] = _last_gradient(optimizer)
+            if optimizer not in self._stepped:  # one of these methods calls another
+                self._stepped[optimizer] = _last_gradient(optimizer)
             return result
 
         self._hooks[optimizer, method] = hooked, vars(optimizer).get(method)

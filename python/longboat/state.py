@@ -12,7 +12,8 @@ import weakref
 from numbers import Integral, Real
 from typing import Any, Iterable, Iterator, TypeVar
 
-from longboat._batches import Batches, Call
+from longboat._batches import Batches
+from longboat._calls import Call
 from longboat._library import library
 from longboat._state_keeper import Keeper
 from longboat._state_native import InvalidState, StateError
@@ -140,7 +141,7 @@ class State:
     @property
     def epoch(self) -> int:
         """The epoch of batches() that is under way, or else the next one."""
-        return self._batches.epoch
+        return self._batches.epoch(sys._getframe(1))
 
     @property
     def restored(self) -> bool:
@@ -150,6 +151,7 @@ class State:
         """Ends a step. A restart goes on from here, so make it the last thing in the step."""
         if self._batches.before_commit(sys._getframe(1)):
             self._keeper.commit()
+            self._batches.after_commit()
 
     def batches(self, loader: Iterable[Batch], epochs: int = 1) -> Iterator[Batch]:
         """The loader's batches for that many epochs, from where the restored step left off."""
@@ -161,6 +163,7 @@ class State:
                 f"a {type(loader).__name__} can be read only once, not for {epochs} epochs; "
                 "pass the loader itself"
             )
+        self._batches.prepare()
         return self._run(Call(sys._getframe(1), self._batches.origin), loader, epochs)
 
     def _run(self, call: Call, loader: Any, epochs: int) -> Iterator[Any]:

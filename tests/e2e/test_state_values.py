@@ -279,6 +279,27 @@ def steps_after_the_batches(state, loader, step):
         step(number)
 
 
+def changes_before_each_epoch(state, loader, step):
+    for epoch in range(state.epoch, 3):
+        state.log.append([epoch, random.random()])
+        for batch in state.batches(loader):
+            step(batch)
+
+
+def draws_after_each_commit(state, loader, step):
+    drawn = []
+    for batch in state.batches(loader, epochs=2):
+        step([batch, np.random.rand() if state.step == 4 else 0])
+        drawn += [random.random(), np.random.rand()]
+    assert len(set(drawn)) == len(drawn)
+
+
+def calls_of_next(state, loader, step):
+    batches = state.batches(loader, epochs=3)
+    for _ in range(state.step, 8):
+        step([random.random(), next(batches)])
+
+
 def leaving_early(state, loader, step):
     while state.epoch < 3:
         for batch in state.batches(loader):
@@ -299,6 +320,9 @@ def leaving_early(state, loader, step):
         commits_after_each_epoch,
         commits_in_and_after_each_epoch,
         two_phases,
+        changes_before_each_epoch,
+        draws_after_each_commit,
+        calls_of_next,
         steps_after_the_batches,
         leaving_early,
     ],
@@ -313,6 +337,7 @@ def test_a_script_that_fails_after_every_commit_does_the_same(script, loader):
                 raise Stop
 
         random.seed(0)
+        np.random.seed(0)
         try:
             with longboat.State(directory, every=1000, log=[]) as state:
                 script(state, loader(), step)
