@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import sys
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import torch.distributed as dist
 
@@ -162,6 +162,8 @@ class Training:
         self.is_open = True
 
     def beat(self) -> None:
+        if self.is_open:
+            _after_training.close()
         heartbeat(self.state.step)
 
     def commit(self, must_keep: bool) -> None:
@@ -192,6 +194,8 @@ class Training:
     def finish(self) -> None:
         if not self.is_open:
             return
+        _after_training.close()
+        _after_training.enter_context(section("after training", QUIET_SECONDS))
         with saving():
             self.close()
         if not _is_distributed() or dist.get_rank() == 0:
@@ -201,11 +205,3 @@ class Training:
         """While an exception is being handled, it waits for no other rank."""
         self.is_open = False
         self.state.close()
-
-
-@contextlib.contextmanager
-def training_call() -> Iterator[None]:
-    """Around the framework's train() or fit()."""
-    _after_training.close()
-    yield
-    _after_training.enter_context(section("after training", QUIET_SECONDS))

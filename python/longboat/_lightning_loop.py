@@ -62,6 +62,7 @@ class Loop:
         self.built_with: _generators.States = {}  # the generators, before the loaders were made
         self.is_between_epochs = self.has_saved = self.has_started = False
         self.unusable: str | None = None  # the script's own checkpoint, if it is not whole
+        self.is_cut_short = False  # it is one that the script was writing
         self.global_step = 0  # at the last commit
         self.overrides = _adapter.Overrides()
         self.tracking = self.overrides.enter_context(_adapter.Overrides())
@@ -72,11 +73,15 @@ class Loop:
         wrap(self.loop, "run", self._run)
 
     def _load_own_checkpoint(self, load: Method, path: Any = None, *args: Any, **kw: Any) -> None:
-        """Whether a restart can do without it is known only later."""
-        is_file = path and "://" not in str(path) and not os.path.isdir(path)
-        is_cut = is_file and not (os.path.exists(path) and _is_whole(path))
-        if path and self.trainer.strategy.reduce_boolean_decision(bool(is_cut), all=False):
-            self.unusable, path = str(path), None
+        """Whether a restart can do without one that is not whole is known only later."""
+        if path and "://" not in str(path) and not os.path.isdir(path):
+            is_whole, folder = _is_whole(path), os.path.dirname(os.path.realpath(path))
+            is_ours = any(folder == os.path.realpath(x.dirpath or "") for x in self.pieces.savers)
+            is_cut_short = not is_whole and is_ours and os.path.exists(path)
+            found = is_whole, is_cut_short, _last_whole(folder) if is_cut_short else None
+            is_whole, self.is_cut_short, older = self.trainer.strategy.broadcast(found)
+            if not is_whole:
+                self.unusable, path = str(path), older
         load(path, *args, **kw)
 
     # The loaders
@@ -124,11 +129,11 @@ class Loop:
         if loop._combined_loader is not None:  # to count the steps for a scheduler, perhaps
             loop._combined_loader.reset()
             loop._combined_loader = None
-        processed, counters.processed = counters.processed, place["built_in"]
+        completed, counters.completed = counters.completed, place["built_in"]
         self.trackers = []
         with drawing_from(place["built_with"]):
             loop.setup_data()
-        counters.processed = processed
+        counters.completed = completed
 
     # Restoring
 
@@ -139,7 +144,7 @@ class Loop:
         if reason := _adapter.why_unstorable(model=trainer.lightning_module):
             _adapter.say_unsupported(reason)
             return run()  # type: ignore[no-any-return]
-        with _adapter.training_call(), _adapter.Overrides() as self.during_run:
+        with _adapter.Overrides() as self.during_run:
             training = self._begin()
             try:
                 wrap = self.during_run.wrap
@@ -172,7 +177,7 @@ class Loop:
                 "seed": os.environ.get("PL_GLOBAL_SEED"),
             },
         )
-        if self.unusable and not run.is_known:
+        if self.unusable and not (run.is_known or self.is_cut_short):
             run.forget()
             raise FileNotFoundError(f"the checkpoint {self.unusable} is missing or not whole")
         self.training = training = _adapter.Training(
@@ -188,7 +193,8 @@ class Loop:
             self._resume(self.saved["place"])
         else:
             if self.unusable:
-                _adapter.say(f"{self.unusable} is not whole, so training starts from the beginning")
+                start = trainer.ckpt_path or "the beginning"
+                _adapter.say(f"resuming from {start}, since {self.unusable} is not whole")
             training.state._set_step(trainer.global_step)
         self.pieces.note_files(self.saved, self.during_run)
         self.global_step = trainer.global_step
@@ -328,6 +334,12 @@ class Loop:
 
 def _is_whole(path: Any) -> bool:
     """PyTorch's archives have their directory at the end. Other formats cannot be judged."""
+    if not os.path.exists(path):
+        return False
     with open(path, "rb") as file:
-        start = file.read(2)
-    return zipfile.is_zipfile(path) or not b"PK".startswith(start)
+        return not b"PK".startswith(file.read(2)) or zipfile.is_zipfile(path)
+
+
+def _last_whole(folder: str) -> str | None:
+    paths = (os.path.join(folder, name) for name in os.listdir(folder) if name.endswith(".ckpt"))
+    return max(filter(zipfile.is_zipfile, paths), key=os.path.getmtime, default=None)

@@ -68,6 +68,7 @@ class Pieces:
         }
         self.files: list[str] = []  # the checkpoints that there were after the last save
         self.stale: set[str] = set()  # those of steps that are done again
+        self.calls_hooks = True
         self.group_sizes: list[list[int]] = []
         self.restored: Callable[[], None] = lambda: None
 
@@ -124,8 +125,14 @@ class Pieces:
         for name, each in (*self._callbacks().items(), ("data module", trainer.datamodule)):
             if each is not None and (state := each.state_dict()):
                 pieces[name] = state
-        if self._hooked():
-            pieces["on_save_checkpoint()"] = self._added_by_hooks()
+        try:
+            if self.calls_hooks and self._hooked():
+                pieces["on_save_checkpoint()"] = self._added_by_hooks()
+        except Exception as error:  # they get less than a whole checkpoint
+            self.calls_hooks = False
+            _adapter.say(
+                f"warning: a restart will not restore what on_save_checkpoint() adds: {error!r}"
+            )
         if self.has_new_groups():
             names = {id(each): name for name, each in module.named_parameters()}
             pieces["optimizers"] = [

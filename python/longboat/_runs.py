@@ -90,8 +90,9 @@ class Run:
         begun.append(self.number)
 
     def forget(self) -> None:
-        """For a new run that cannot begin."""
-        _write_index(self.base, read_index(self.base)[: self.number])
+        """For a run that cannot begin."""
+        if not self.is_known:
+            _write_index(self.base, read_index(self.base)[: self.number])
 
     def mark_finished(self) -> None:
         runs = read_index(self.base)

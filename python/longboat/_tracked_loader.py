@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from typing import Any, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from longboat import _attributes, _generators, _loaders
 from longboat._epoch import Epoch
@@ -31,13 +31,13 @@ class _Opaque:
     """Hides a loader whose order is not repeatable, so that only its batches are counted."""
 
     def __init__(self, loader: Any) -> None:
-        self.batches = lambda: loader
+        self.batches: Callable[[], Iterable[Any]] = lambda: loader
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.batches())
 
     def __len__(self) -> int:
-        return len(self.batches())
+        return len(self.batches())  # type: ignore[arg-type]
 
 
 class Tracker:

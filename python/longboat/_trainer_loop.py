@@ -16,7 +16,6 @@ import transformers
 from transformers import Trainer
 
 from longboat import _adapter, _generators, _loaders
-from longboat._heartbeat import heartbeat
 from longboat._runs import describe_data
 from longboat._tracked_loader import TrackedLoader, Tracker, drawing_from
 from longboat._trainer_checkpoints import NAME, STATE_FILE, is_whole, last_whole
@@ -141,6 +140,7 @@ class Loop:
         # One that has gone may have been rotated out. In a first start, it is a mistake.
         if match and is_ours and (self.run.is_known or os.path.isdir(self.asked)):
             return last_whole(folder, before=int(match[1]))
+        self.run.forget()  # the Trainer will refuse it, and must again after a restart
         return self.asked
 
     def _loop(self, loop: Method, batch_size: int | None = None, **keywords: Any) -> Any:
@@ -213,6 +213,8 @@ class Loop:
         def begin(load_callback_state: Method) -> None:
             if self.checkpoint:
                 load_callback_state()
+            else:
+                trainer.state.epoch = 0
             self._begin()
             self.global_step = trainer.state.global_step
             trainer.state.global_step = _StepAtEpoch(self.epoch)
@@ -411,7 +413,7 @@ class Loop:
         if event in ("on_step_end", "on_epoch_end"):
             self.last_event = event
         if event in ("on_substep_end", "on_step_end", "on_prediction_step", "on_evaluate"):
-            heartbeat(state.global_step)
+            training.beat()
         control = call(event, *args, **keywords)
         if event == "on_epoch_begin" and self.saved:
             self._settle()

@@ -78,7 +78,7 @@ class StateCallback(_Hooks, *_base_classes()):  # type: ignore[misc]
 
     def __new__(cls, *_: Any, **__: Any) -> StateCallback:
         later = tuple(base for base in _base_classes() if not issubclass(cls, base))
-        return object.__new__(type(cls.__name__, (cls, *later), {}) if later else cls)  # type: ignore[no-any-return]
+        return object.__new__(type(cls.__name__, (cls, *later), {}) if later else cls)
 
 
 def _fit_with_callback(fit: Callable[..., Any], trainer: Any, *args: Any, **keywords: Any) -> Any:

@@ -40,10 +40,9 @@ def _train(train: Callable[..., Any], trainer: Any, *args: Any, **keywords: Any)
             _adapter.say_unsupported(reason)
             return train(trainer, *args, **keywords)
         callback._step = None
-        with _adapter.training_call():
-            asked = args[0] if args else keywords.pop("resume_from_checkpoint", None)
-            loop = Loop(trainer, callback, asked, overrides)
-            result = train(trainer, loop.checkpoint, *args[1:], **keywords)
+        asked = args[0] if args else keywords.pop("resume_from_checkpoint", None)
+        loop = Loop(trainer, callback, asked, overrides)
+        result = train(trainer, loop.checkpoint, *args[1:], **keywords)
         callback._step = trainer.state.global_step
         return result
 

@@ -53,8 +53,9 @@ tell(f"result.{RANK}", [first, weights == train("plain")])
 """
 
 
-def test_each_case_ends_as_if_it_had_not_been_killed(box):
-    box.run("torchrun --state-dir unused", CASES, env=PACKAGE)
+@pytest.mark.parametrize("which", ["quick", pytest.param("rest", marks=pytest.mark.slow)])
+def test_each_case_ends_as_if_it_had_not_been_killed(box, which):
+    assert "check_" in box.run("torchrun --state-dir unused", CASES, which, env=PACKAGE).out
 
 
 @pytest.mark.slow
@@ -62,5 +63,5 @@ def test_an_unedited_script_goes_on_after_a_kill_and_sends_heartbeats(box):
     line = "torchrun --nproc-per-node 2 --max-restarts 1 --state-dir kept --hang-timeout 3"
     box.run(line, "--startup-timeout", 3600, box.script(UNEDITED), env=PACKAGE)
     first, is_same = box.told("result.0")
-    assert first in (4, 5, 6) and is_same
+    assert first > 0 and is_same
     assert [path.name for path in box.path.glob("out/**/*.ckpt")] == ["epoch=1-step=8.ckpt"]

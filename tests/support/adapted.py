@@ -149,9 +149,10 @@ def check_exact(case, kills, ranks=1, as_plain=True, most_lost=2):
 
 
 def main(cases):
-    """Runs those that the arguments name, or else all."""
+    """The argument `quick` runs those that the module lists in QUICK, and `rest` the others."""
     torch.set_num_threads(1)
-    for name in sys.argv[1:] or [name for name in cases if name.startswith("check_")]:
-        if cases[name] is not check_exact:
-            cases[name]()
+    for name, case in cases.items():
+        is_case = name.startswith("check_") and case is not check_exact
+        if is_case and (case in cases["QUICK"]) == (sys.argv[1] == "quick"):
+            case()
             print(name, flush=True)

@@ -208,6 +208,15 @@ def check_callbacks():
     check_exact(partial(fit, callbacks=[averaging], kind=Unscheduled), [*kills, ("train_end", 12)])
 
 
+def check_loss_scaling():
+    def case(start):
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**15, growth_interval=2)
+        plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+        return fit(start, plugins=[plugin])["weights"], scaler.get_scale()
+
+    check_exact(case, [("step", 3), ("step", 8)])
+
+
 def check_manual_optimization():
     class Manual(Model):
         def __init__(self, start):
@@ -247,6 +256,10 @@ def check_its_own_checkpoint_is_honoured():
     run(resuming, directory, ("save", 12))
     result, steps = run(resuming, directory)
     assert steps[0] > 9 and result["progress"] == [12, 3]
+    directory = new_directory()
+    run(case, directory, ("save", 8), is_plain=True)
+    assert run(partial(case, resume="last"), directory)[1][-1] == 12
+    assert "resuming from" in output(directory) and "step=8.ckpt" in output(directory)
     directory = new_directory()
     for _ in range(2):
         run(resuming, directory, fails=True)
@@ -292,6 +305,13 @@ def check_what_cannot_be_kept():
     run(case, directory)
     assert "lightning 99.1.0" in output(directory) and not (directory / "state").exists()
 
+
+QUICK = [
+    check_kills_at_each_kind_of_point,
+    check_the_hook_and_the_loggers_directory,
+    check_skipped_samples_are_not_loaded,
+    check_what_cannot_be_kept,
+]
 
 if __name__ == "__main__":
     adapted.main(globals())

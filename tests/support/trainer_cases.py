@@ -98,7 +98,7 @@ EACH_EPOCH = {"eval_strategy": "epoch", "save_strategy": "epoch"}
 def check_kills_at_each_kind_of_point():
     kills = [("step", 2), ("evaluate", 3), ("save", 3), ("epoch_end", 4), ("epoch_begin", 4)]
     kills += [("step", 6), ("save", 9), ("step", 12), ("train_end", 12)]
-    case = partial(train, data=Rows(27, noise=0.1), resume=True, eval_on_start=True, **EVALUATING)
+    case = partial(train, data=Rows(27, noise=0.1), eval_on_start=True, max_steps=12, **EVALUATING)
     check_exact(lambda start: case(start, resume=not start.is_plain), kills)
 
 
@@ -170,7 +170,9 @@ def check_its_own_checkpoint_is_honoured():
     run(partial(case, resume=True), directory, ("step", 8))
     result, steps = run(partial(case, resume=True), directory)
     assert steps[0] in (7, 8) and result["weights"] == expected["weights"]
-    run(partial(case, resume="out/checkpoint-99"), new_directory(), fails=True)
+    directory = new_directory()
+    for _ in range(2):
+        run(partial(case, resume="out/checkpoint-99"), directory, fails=True)
 
 
 def check_folds():
@@ -228,6 +230,13 @@ def check_an_unknown_version():
     assert run(case, directory)[1] == [1, 2]
     assert "transformers 99.1.0" in output(directory) and not (directory / "state").exists()
 
+
+QUICK = [
+    check_kills_at_each_kind_of_point,
+    check_the_examples_way_to_resume,
+    check_skipped_samples_are_not_loaded,
+    check_an_unknown_version,
+]
 
 if __name__ == "__main__":
     adapted.main(globals())
