@@ -16,7 +16,7 @@ DOCUMENTS = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("example
 def local_pages():
     for name in sorted(set(PAGES) - set(CLUSTER_PAGES)):
         uses_torch = re.search(
-            r"^\$ .*train\.py|^import torch", (GUIDE / f"{name}.md").read_text(), re.M
+            r"^\$ .*train\.py|^import .*torch", (GUIDE / f"{name}.md").read_text(), re.M
         )
         yield pytest.param(name, marks=[pytest.mark.framework] if uses_torch else [])
 

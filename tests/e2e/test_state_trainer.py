@@ -39,7 +39,8 @@ def train(output):
     arguments = transformers.TrainingArguments(
         output, per_device_train_batch_size=2, per_device_eval_batch_size=1, max_steps=8,
         eval_strategy="steps", eval_steps=8, save_steps=4, use_cpu=True, report_to=[])
-    trainer = Trainer(Model(), arguments, train_dataset=adapted.Rows(24), eval_dataset=adapted.Rows(8))
+    trainer = Trainer(
+        Model(), arguments, train_dataset=adapted.Rows(24), eval_dataset=adapted.Rows(8))
     trainer.train()
     return adapted.digest(trainer.model)
 
