@@ -35,12 +35,13 @@ static void list_objects(struct state_listing *listing, struct arena *arena,
                          const struct state_catalog *catalog)
 {
     json_t *indices = json_object();
+    listing->objects = arena_alloc(arena, (size_t)catalog->count, sizeof *listing->objects);
     for (int i = 0; i < catalog->count; i++) {
         const lb_tensor *tensor = &catalog->tensors[i].whole;
         const char *name = arena_strndup(arena, tensor->name, strcspn(tensor->name, "."));
         if (!json_object_get(indices, name)) {
             json_object_set_new(indices, name, json_integer(listing->object_count));
-            ARRAY_ADD(arena, listing->objects, listing->object_count)->name = name;
+            listing->objects[listing->object_count++].name = name;
         }
         struct saved_object *object = &listing->objects[json_get_int(indices, name)];
         object->tensors++;

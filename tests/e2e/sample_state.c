@@ -42,7 +42,7 @@ int main(int count, char **words)
     check(count == 3 && rank_text && size_text, "usage");
     int rank = (int)strtol(rank_text, NULL, 10), size = (int)strtol(size_text, NULL, 10);
     int first = ROWS * rank / size, rows = ROWS * (rank + 1) / size - first;
-    struct values now = {0};
+    static struct values now;
     const lb_tensor tensors[] = {
         {"model.embedding", "F32", now.embedding, LB_MODEL | LB_REPLICATED, 1, {3}},
         {"model.head", "F32", now.embedding, LB_MODEL | LB_REPLICATED, 1, {3}},

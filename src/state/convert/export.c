@@ -214,8 +214,8 @@ static bool is_on_rank(const struct catalog_tensor *tensor, int rank)
 
 /* A model in a container, such as "models.critic", has a dot in its name. The Python package's
  * metadata shows where that ends, since it has each tensor as a member `KEY: {"tensor": NAME}`.
- * This maps each such name to what comes before its key. NOLINTNEXTLINE(misc-no-recursion): the
- * parser limits the depth */
+ * This maps each such name to what comes before its key. */
+/* NOLINTNEXTLINE(misc-no-recursion): the parser limits the depth */
 static void find_owners(json_t *node, json_t *owners)
 {
     for (void *at = json_object_iter(node); at; at = json_object_iter_next(node, at)) {
