@@ -313,6 +313,21 @@ bool staging_view_has(const struct staging_view *view, struct part_id part)
     return false;
 }
 
+bool fail_for_divergence(struct snapshot_id id, struct error *error)
+{
+    return fail(error, ERROR_FAILED,
+                "step %" PRId64 " cannot be saved, since the replicated tensors differ between "
+                "ranks; change them alike on all ranks",
+                id.step);
+}
+
+void staging_remove(const char *dir, struct snapshot_id id)
+{
+    struct arena arena = {0};
+    dir_remove(staging_path(&arena, dir, id));
+    arena_free(&arena);
+}
+
 void staging_forget_rank(const char *dir, uint64_t nonce, int rank)
 {
     struct arena arena = {0};
