@@ -67,7 +67,8 @@ typedef struct {
     int64_t full_shape[LB_MAX_DIMS], offset[LB_MAX_DIMS]; /* with LB_SHARDED */
 } lb_tensor;
 
-/* `options` may be NULL. It fails if the directory cannot be written, or another job is using it. */
+/* `options` may be NULL. It fails if the directory cannot be written, or another job is using it.
+ */
 lb_status lb_state_open(lb_state **state, const char *dir, const lb_state_options *options);
 /* Adds a range of bytes to the state. It must stay valid until the state is closed. */
 lb_status lb_state_add(lb_state *state, const char *name, void *data, size_t bytes, int flags);
@@ -102,7 +103,8 @@ lb_status lb_state_is_due(lb_state *state, int *is_due);
 /* Keeps the last commit after all, if it was not kept, from the tensors and the metadata as they
  * are now. It waits for no other rank. */
 lb_status lb_state_keep(lb_state *state);
-/* Waits until the last step that this rank has kept or restored is in the directory. */
+/* Waits until the last step that this rank has kept or restored is in the directory. If it follows
+ * lb_state_keep(), it may read the tensors again, so they must not change in between. */
 lb_status lb_state_save(lb_state *state);
 /* Frees the state once its copy is done, and waits for no other rank. The launcher still saves the
  * newest step when the job ends. Takes NULL too. */

@@ -79,6 +79,8 @@ static void finish_files(struct committer *committer)
     if (ok && !staging_advance(&view, &job->arena, committer->dir, job->offer.id,
                                policy_of(committer), &error))
         job->error = error;
+    else if (ok && job->is_extra && view.outcome.result == OFFER_DIVERGED)
+        fail_for_divergence(job->offer.id, &job->error);
 }
 
 static void send_offer(const struct committer *committer, struct offer offer, bool is_extra)
@@ -94,6 +96,8 @@ static void run_copy_job(void *context)
     struct copy_job *job = &committer->job;
     struct snapshot_writer *writer = &committer->writer;
     double cpu_at = seconds_on(CLOCK_THREAD_CPUTIME_ID);
+    if (job->is_in_background && writer->cuda.context)
+        cuda_ignore_captures();
     bool ok = !job->error.kind && writer_copy_background(writer, &job->error) &&
               tensors_are_unchanged(committer);
     set_phase(committer, COPY_SEALING);
@@ -137,8 +141,10 @@ bool committer_await_idle(struct committer *committer, struct error *error)
     struct copy_job *job = &committer->job;
     if (!await_phase(committer, COPY_IDLE, error))
         return false;
-    if (job->offer.result == OFFER_SEALED && !job->error.kind)
+    if (job->offer.result == OFFER_SEALED && !job->error.kind) {
         committer->sealed = job->offer.id;
+        committer->is_staged = job->is_to_directory;
+    }
     if (job->offer.result == OFFER_NOT_FINITE && !committer->has_warned)
         log_warning("step %" PRId64 " is not kept, since %s is not finite", job->offer.id.step,
                     committer->writer.not_finite);
@@ -177,8 +183,9 @@ static bool apply_outcome(struct committer *committer, struct offer outcome, dou
     }
     if (!committer_await_idle(committer, error))
         return false;
-    if (outcome.result != OFFER_SEALED && committer->sealed.run == committer->offered.run &&
-        committer->sealed.step == committer->offered.step && outcome.result != OFFER_HURRIED)
+    bool has_failed = outcome.result > OFFER_HURRIED &&
+                      snapshot_compare(committer->sealed, committer->offered) == 0;
+    if (has_failed || outcome.result == OFFER_DIVERGED)
         committer->sealed = (struct snapshot_id){0};
     committer->offered.run = 0;
     committer->sample.latency = at - committer->sample_began_at;
@@ -206,7 +213,7 @@ static bool receive(struct committer *committer, struct link_message *received, 
     if (message->kind == STATE_RESUME && message->is_extra)
         committer->awaits_replicas = false;
     else if (message->kind == STATE_RESUME)
-        committer->is_hurried = committer->awaits_resume = false;
+        committer->is_resumed = true;
     if (message->kind == STATE_SAVED) {
         committer->awaits_save = false;
         if (message->text)
@@ -248,14 +255,24 @@ static bool await_staged(struct committer *committer, struct snapshot_id id, str
     }
 }
 
+static bool await_outcome_in_directory(struct committer *committer, struct error *error)
+{
+    struct offer outcome;
+    if (!committer_await_idle(committer, error) ||
+        !await_staged(committer, committer->offered, &outcome, error))
+        return false;
+    /* All ranks have offered again, so all have read the outcome before this one. */
+    if (committer->failed.run)
+        staging_remove(committer->dir, committer->failed);
+    committer->failed =
+        outcome.result == OFFER_SEALED ? (struct snapshot_id){0} : committer->offered;
+    return apply_outcome(committer, outcome, committer->sample_began_at, error);
+}
+
 static bool await_outcome(struct committer *committer, struct error *error)
 {
-    if (committer->offered.run && committer->is_to_directory) {
-        struct offer outcome;
-        return committer_await_idle(committer, error) &&
-               await_staged(committer, committer->offered, &outcome, error) &&
-               apply_outcome(committer, outcome, committer->sample_began_at, error);
-    }
+    if (committer->offered.run && committer->is_to_directory)
+        return await_outcome_in_directory(committer, error);
     while (committer->offered.run)
         if (!handle_message(committer, ALL_RANKS_COMMIT, error))
             return false;
@@ -272,7 +289,8 @@ static int64_t propose_next_step(const struct committer *committer)
 }
 
 /* It proposes the commit after this one. Had it to wait in this one, a rank that has just passed
- * that could wait for it in a collective. */
+ * that could wait for it in a collective. For the same reason each rank makes this offer once it
+ * has been asked to, even if the signal has come since. */
 static void offer_to_hurry(struct committer *committer)
 {
     committer->due_step = committer->current.step + 2;
@@ -357,15 +375,31 @@ static bool needs_thread(const struct committer *committer)
     return committer->is_to_directory || writer->cuda.context || writer->largest_background_bytes;
 }
 
+/* The outcome of an earlier round can come before the slots, and change the plan. */
+static bool plan_and_acquire(struct committer *committer,
+                             struct write_target targets[PART_KIND_COUNT],
+                             enum offer_result *refusal, struct error *error)
+{
+    do {
+        *refusal = OFFER_NONE;
+        if (!writer_plan(&committer->writer, error) ||
+            (!committer->is_to_directory && !acquire_slots(committer, targets, refusal, error)))
+            return false;
+    } while (!committer->writer.is_planned);
+    return true;
+}
+
 /* Of the last commit. An extra one is done when this returns. */
 static bool take_snapshot(struct committer *committer, bool is_extra, struct error *error)
 {
     struct copy_job *job = &committer->job;
     struct write_target targets[PART_KIND_COUNT] = {0};
     enum offer_result refusal = OFFER_NONE;
-    if (!writer_plan(&committer->writer, error) ||
-        !(committer->is_to_directory ? open_files(committer, targets, error)
-                                     : acquire_slots(committer, targets, &refusal, error)))
+    if (!plan_and_acquire(committer, targets, &refusal, error))
+        return false;
+    /* No later snapshot may follow an extra one, so it cannot be left out for lack of memory. */
+    bool is_to_directory = committer->is_to_directory || (is_extra && refusal);
+    if (is_to_directory && !open_files(committer, targets, error))
         return false;
     if (!is_extra) {
         committer->offered = committer->current;
@@ -373,14 +407,16 @@ static bool take_snapshot(struct committer *committer, bool is_extra, struct err
     }
     struct offer offer = {
         .result = refusal, .id = committer->current, .next_step = committer->due_step};
-    committer->awaits_replicas = is_extra && !committer->is_to_directory;
-    if (refusal) {
-        send_offer(committer, offer, is_extra);
+    committer->awaits_replicas = is_extra && committer->link->fd >= 0;
+    if (is_extra && is_to_directory) {
+        send_offer(committer, (struct offer){.result = OFFER_NO_MEMORY, .id = offer.id}, true);
+    } else if (refusal) {
+        send_offer(committer, offer, false);
         return true;
     }
     job->offer = offer;
     job->is_extra = is_extra;
-    job->is_to_directory = committer->is_to_directory;
+    job->is_to_directory = is_to_directory;
     job->is_in_background = !is_extra && needs_thread(committer);
     writer_copy_at_once(&committer->writer, targets, &job->error);
     committer->may_verify = true;
@@ -427,10 +463,9 @@ static void publish_progress(const struct committer *committer, bool is_first)
 /* So that the signal comes before another step is made. */
 static bool await_resume(struct committer *committer, struct error *error)
 {
-    committer->awaits_resume = committer->is_hurried;
     if (!committer_await_idle(committer, error))
         return false;
-    for (millis end = clock_now() + RESUME_TIMEOUT; committer->awaits_resume && clock_now() < end;)
+    for (millis end = clock_now() + RESUME_TIMEOUT; !committer->is_resumed && clock_now() < end;)
         if (launcher_link_is_readable(committer->link, WAIT_SLICE_MS) &&
             !handle_message(committer, "the launcher", error))
             return false;
@@ -446,7 +481,7 @@ bool committer_commit(struct committer *committer, struct error *error)
         return false;
     committer->current.step++;
     committer->sample.steps++;
-    committer->may_verify = false;
+    committer->may_verify = committer->must_keep = false;
     publish_progress(committer, false);
     if (!is_due)
         return true;
@@ -463,9 +498,11 @@ bool committer_wait(struct committer *committer, struct error *error)
     bool ok = await_phase(committer, COPY_SEALING, error);
     if (ok && committer->may_verify && committer->writer.has_unverified)
         ok = committer_await_idle(committer, error) && writer_verify(&committer->writer, error);
-    committer->may_verify = false;
-    /* The next step is made only once the last is whole, so that a failure costs one at most. */
-    if (ok && committer->options.every && committer->current.step + 1 >= committer->due_step)
+    committer->may_verify = committer->must_keep = false;
+    /* The next step is made only once the last is whole, so that a failure costs one at most. In a
+     * hurry, though, another rank may make its offer only after that step. */
+    if (ok && committer->options.every && !committer->is_hurried &&
+        committer->current.step + 1 >= committer->due_step)
         ok = await_outcome(committer, error);
     committer->sample.blocked += seconds_now() - began_at;
     return ok;
@@ -478,6 +515,7 @@ bool committer_keep(struct committer *committer, struct error *error)
     while (launcher_link_is_readable(committer->link, 0))
         if (!handle_message(committer, "the launcher", error))
             return false;
+    committer->must_keep = true;
     if (committer->current.step == committer->sealed.step)
         return true;
     if (!take_snapshot(committer, true, error))
@@ -488,15 +526,8 @@ bool committer_keep(struct committer *committer, struct error *error)
     return true;
 }
 
-bool committer_save(struct committer *committer, struct error *error)
+static bool await_launchers_save(struct committer *committer, struct error *error)
 {
-    if (!committer_await_idle(committer, error) || !await_outcome(committer, error))
-        return false;
-    if (committer->is_to_directory) {
-        struct offer outcome;
-        return committer->sealed.run != committer->current.run ||
-               await_staged(committer, committer->sealed, &outcome, error);
-    }
     committer->awaits_save = true;
     committer->save_error = (struct error){0};
     launcher_link_send(committer->link, (struct state_message){.kind = STATE_SAVE});
@@ -505,6 +536,22 @@ bool committer_save(struct committer *committer, struct error *error)
             return false;
     *error = committer->save_error;
     return !error->kind;
+}
+
+bool committer_save(struct committer *committer, struct error *error)
+{
+    if (!committer_await_idle(committer, error))
+        return false;
+    /* The outcome can undo what has been kept. */
+    bool must_keep = committer->must_keep && committer->offered.run;
+    if (!await_outcome(committer, error) || (must_keep && !committer_keep(committer, error)) ||
+        (committer->link->fd >= 0 && !await_launchers_save(committer, error)))
+        return false;
+    struct offer outcome = {0};
+    if (committer->is_staged && committer->sealed.run &&
+        !await_staged(committer, committer->sealed, &outcome, error))
+        return false;
+    return outcome.result != OFFER_DIVERGED || fail_for_divergence(committer->sealed, error);
 }
 
 void committer_begin(struct committer *committer, struct snapshot_id run,

@@ -31,16 +31,20 @@ struct committer {
 
     struct snapshot_id current; /* this run, at the last commit */
     struct snapshot_id sealed;  /* the newest that this rank has sealed or restored */
+    bool is_staged;             /* `sealed` is in files, and not in the launcher's memory */
     bool is_to_directory;
+    bool must_keep;  /* committer_keep() was the last to see the tensors */
     bool may_verify; /* the last commit was a snapshot, and no wait has followed */
     bool has_warned;
 
     /* The round. */
     int64_t due_step;
     struct snapshot_id offered; /* with no `run` if the outcome has come */
+    struct snapshot_id failed;  /* the last in the directory that was not whole */
     bool is_over;
     bool is_hurried, is_urgent; /* the job is stopping, and this round is its last */
-    bool awaits_resume, awaits_replicas, awaits_save;
+    bool is_resumed;            /* its signal has been sent */
+    bool awaits_replicas, awaits_save;
     struct error save_error;
 
     struct pacer pacer;

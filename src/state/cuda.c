@@ -9,6 +9,7 @@ enum {
     EVENT_BLOCKING_SYNC = 1,
     EVENT_DISABLE_TIMING = 2,
     HOST_REGISTER_PORTABLE = 1,
+    STREAM_CAPTURE_MODE_RELAXED = 2,
 };
 
 /* Handles are pointers, and so are addresses on a device, which the driver declares as numbers. */
@@ -24,6 +25,7 @@ enum {
     X(cuStreamCreate, void **, unsigned)                \
     X(cuStreamDestroy_v2, void *)                       \
     X(cuStreamWaitEvent, void *, void *, unsigned)      \
+    X(cuThreadExchangeStreamCaptureMode, int *)         \
     X(cuEventCreate, void **, unsigned)                 \
     X(cuEventDestroy_v2, void *)                        \
     X(cuEventRecord, void *, void *)                    \
@@ -130,6 +132,11 @@ void cuda_copier_close(struct cuda_copier *copier)
     driver.cuStreamDestroy_v2(copier->side_stream);
     driver.cuDevicePrimaryCtxRelease_v2(copier->device);
     *copier = (struct cuda_copier){0};
+}
+
+void cuda_ignore_captures(void)
+{
+    driver.cuThreadExchangeStreamCaptureMode(&(int){STREAM_CAPTURE_MODE_RELAXED});
 }
 
 bool cuda_pin(struct cuda_copier *copier, void *memory, size_t bytes)

@@ -23,6 +23,10 @@ bool cuda_write(void *to, const void *from, size_t bytes, struct error *error);
 bool cuda_copier_open(struct cuda_copier *copier, int fallback, struct error *error);
 void cuda_copier_close(struct cuda_copier *copier);
 
+/* For a thread of Longboat's own, whose calls would otherwise break the script's capture of a CUDA
+ * graph. */
+void cuda_ignore_captures(void);
+
 /* Page-locks host memory. If the driver refuses, copies still work, but block their thread. */
 bool cuda_pin(struct cuda_copier *copier, void *memory, size_t bytes);
 void cuda_unpin(struct cuda_copier *copier, void *memory);

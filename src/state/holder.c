@@ -87,6 +87,22 @@ static void advance_whole(struct holder *holder, struct snapshot_id id)
     slots_trim(&holder->slots);
 }
 
+static bool is_of_failed_round(const struct holder *holder, const struct slot *slot)
+{
+    return slot->state == SLOT_SEALED && !slot->is_extra && is_of_this_run(holder, slot->id) &&
+           slot->id.step <= holder->failed_step && !snapshot_equal(slot->id, holder->whole);
+}
+
+/* A part of a failed round stays until now. If that was the last step, its rank may have left
+ * without the outcome, and the others' extra snapshots make it whole. */
+static struct slot *acquire(struct holder *holder, struct part_id part, uint64_t bytes)
+{
+    FOR_EACH_SLOT (slot, &holder->slots)
+        if (part_equal(slot->part, part) && is_of_failed_round(holder, slot))
+            free_slot(holder, slot);
+    return slots_acquire(&holder->slots, part, bytes);
+}
+
 static void abandon_writing(struct holder_rank *rank)
 {
     for (int kind = 0; kind < PART_KIND_COUNT; kind++) {
@@ -221,6 +237,7 @@ static void on_plan(struct holder *holder, const struct state_message *plan)
     holder->phase = plan->is_fatal ? HOLDER_IDLE : HOLDER_RESTORING;
     holder->last_run = plan->run;
     holder->reads_from_peers = false;
+    holder->failed_step = 0;
     expect_answers(holder, STATE_VERDICT);
     /* Nodes with other numbers of ranks have shared the replicated tensors out differently. */
     for (int i = 0; i < holder->placement.ranks; i++) {
@@ -289,7 +306,7 @@ static void on_acquire(struct holder *holder, int local_rank, const struct state
     abandon_writing(rank);
     for (enum part_kind kind = 0; kind < PART_KIND_COUNT; kind++) {
         struct slot *slot =
-            slots_acquire(&holder->slots, part_of(holder, local_rank, kind), request->bytes[kind]);
+            acquire(holder, part_of(holder, local_rank, kind), request->bytes[kind]);
         if (!slot) {
             /* A save that is being written gives its memory back in time. */
             abandon_writing(rank);
@@ -327,7 +344,8 @@ static void seal(struct holder *holder, struct slot *slot)
 static void resume_if_replicated(struct holder *holder, int local_rank)
 {
     struct holder_rank *rank = &holder->ranks[local_rank];
-    if (!rank->awaits_replicas || rank->unfinished_replicas > 0)
+    /* A fault cancels the copies. */
+    if (!rank->awaits_replicas || (rank->unfinished_replicas > 0 && !holder->has_fault))
         return;
     rank->awaits_replicas = false;
     reply(holder, local_rank, (struct state_message){.kind = STATE_RESUME, .is_extra = true});
@@ -363,6 +381,8 @@ static void on_offer(struct holder *holder, int local_rank, const struct state_m
     }
     abandon_writing(rank);
     if (message->is_extra) {
+        if (offer.result == OFFER_NO_MEMORY)
+            holder->staged = offer.id;
         rank->awaits_replicas = true;
         resume_if_replicated(holder, local_rank);
     } else if (holder->phase == HOLDER_RUNNING && !rank->has_answered) {
@@ -389,7 +409,7 @@ struct slot *holder_begin_replica(struct holder *holder, const struct state_mess
     if (!id.run || id.run != holder->plan.run || id.nonce != holder->plan.nonce ||
         request->part.kind != PART_RANK || request->part.count != holder->placement.world_size)
         return NULL;
-    struct slot *slot = slots_acquire(&holder->slots, request->part, request->bytes[0]);
+    struct slot *slot = acquire(holder, request->part, request->bytes[0]);
     if (slot) {
         slot->id = id;
         slot->is_replica = true;
@@ -416,11 +436,11 @@ static void on_round(struct holder *holder, struct offer outcome, millis now)
     } else if (outcome.result == OFFER_SEALED) {
         advance_whole(holder, outcome.id);
     } else if (outcome.result != OFFER_LEFT) {
+        if (outcome.id.step > holder->failed_step)
+            holder->failed_step = outcome.id.step;
         FOR_EACH_SLOT (slot, &holder->slots) {
-            bool has_failed =
-                slot->state == SLOT_SEALED && !slot->is_extra && is_of_this_run(holder, slot->id) &&
-                slot->id.step <= outcome.id.step && !snapshot_equal(slot->id, holder->whole);
-            if (has_failed || slot->state == SLOT_FREE)
+            bool is_useless = slot->id.step < outcome.id.step || outcome.result == OFFER_NOT_FINITE;
+            if ((is_useless && is_of_failed_round(holder, slot)) || slot->state == SLOT_FREE)
                 free_slot(holder, slot);
         }
     }
@@ -486,7 +506,7 @@ void holder_begin_attempt(struct holder *holder, struct holder_placement placeme
     holder->placement = placement;
     holder->ranks = xcalloc((size_t)placement.ranks, sizeof *holder->ranks);
     holder->phase = HOLDER_IDLE;
-    holder->is_stopping = false;
+    holder->is_stopping = holder->has_fault = false;
 }
 
 void holder_note_stop(struct holder *holder, bool has_fault)
@@ -494,9 +514,12 @@ void holder_note_stop(struct holder *holder, bool has_fault)
     if (!holder->ranks)
         return;
     holder->is_stopping = true;
-    for (int i = 0; i < holder->placement.ranks; i++)
+    holder->has_fault |= has_fault;
+    for (int i = 0; i < holder->placement.ranks; i++) {
         if (holder->ranks[i].is_lost)
             leave(holder, i);
+        resume_if_replicated(holder, i);
+    }
     if (has_fault && holder->phase == HOLDER_RUNNING)
         send_to_active(holder,
                        (struct state_message){.kind = STATE_ROUND, .offer.result = OFFER_LEFT});

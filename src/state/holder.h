@@ -50,8 +50,9 @@ struct holder {
     struct slots slots;
 
     /* These outlive the attempts. */
-    struct snapshot_id whole; /* the newest that is known to be whole on all ranks */
-    struct snapshot_id saved; /* in the directory */
+    struct snapshot_id whole;  /* the newest that is known to be whole on all ranks */
+    struct snapshot_id saved;  /* in the directory */
+    struct snapshot_id staged; /* an extra one, of which some rank has written its parts there */
     struct snapshot_id restored;
     int failures; /* at once, after `restored` */
     struct snapshot_id rejected[MAX_REJECTED];
@@ -62,7 +63,7 @@ struct holder {
 
     struct holder_placement placement;
     struct holder_rank *ranks; /* NULL between attempts */
-    bool is_stopping;
+    bool is_stopping, has_fault;
     enum holder_phase {
         HOLDER_IDLE,
         HOLDER_OPENING,
@@ -77,6 +78,7 @@ struct holder {
     struct state_message answer; /* merged so far */
     bool has_answered;
     bool reads_from_peers;
+    int64_t failed_step; /* of the last round that was not whole */
 };
 
 void holder_init(struct holder *holder, const struct holder_effects *effects, void *context);

@@ -29,6 +29,18 @@ struct memory_source {
     pthread_mutex_t lock;
 };
 
+/* A stop or an earlier run can send others meanwhile. A plan is always let through. */
+static bool receive(const struct restore *restore, enum state_message_kind kind,
+                    struct link_message *reply, const char *what, struct error *error)
+{
+    while (launcher_link_receive(restore->link, reply, what, error)) {
+        if (reply->message.kind == kind || reply->message.kind == STATE_PLAN)
+            return true;
+        link_message_free(reply);
+    }
+    return false;
+}
+
 /* Sources in memory */
 
 static bool ask_node(struct memory_source *source, void *to, uint64_t length, uint64_t at,
@@ -86,7 +98,7 @@ static bool open_in_memory(void *context, struct part_id part, struct image_sour
     struct restore *restore = context;
     struct link_message reply;
     launcher_link_send(restore->link, (struct state_message){.kind = STATE_LOCATE, .part = part});
-    if (!launcher_link_receive(restore->link, &reply, "the launcher", error)) {
+    if (!receive(restore, STATE_LOCATION, &reply, "the launcher", error)) {
         link_message_free(&reply);
         return false;
     }
@@ -202,10 +214,11 @@ static bool take_plan(struct restore *restore, const struct state_message *plan,
 }
 
 /* The leader answers a verdict with another plan, or with the first round. */
-static bool await_leader(struct restore *restore, const char *what, struct error *error)
+static bool await_leader(struct restore *restore, enum state_message_kind kind, const char *what,
+                         struct error *error)
 {
     struct link_message reply;
-    bool ok = launcher_link_receive(restore->link, &reply, what, error);
+    bool ok = receive(restore, kind, &reply, what, error);
     if (ok && reply.message.kind == STATE_PLAN)
         ok = take_plan(restore, &reply.message, error);
     link_message_free(&reply);
@@ -238,7 +251,7 @@ bool restore_end(struct restore *restore, bool *is_restored, struct error *error
     restore->has_plan = false;
     if (restore->link->fd >= 0) {
         launcher_link_send(restore->link, verdict);
-        if (!await_leader(restore, ALL_RANKS_RESTORE, error))
+        if (!await_leader(restore, STATE_ROUND, ALL_RANKS_RESTORE, error))
             return false;
     }
     *is_restored = !restore->has_plan && !restore->damage.kind;
@@ -252,7 +265,7 @@ bool restore_begin(struct restore *restore, const lb_saved_state **saved, struct
 {
     for (bool is_restored = false; !is_restored;) {
         if (!restore->has_plan &&
-            !(restore->link->fd >= 0 ? await_leader(restore, ALL_RANKS_OPEN, error)
+            !(restore->link->fd >= 0 ? await_leader(restore, STATE_PLAN, ALL_RANKS_OPEN, error)
                                      : take_next_save(restore, error)))
             return false;
         restore->damage = (struct error){0};

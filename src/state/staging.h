@@ -38,5 +38,9 @@ bool staging_advance(struct staging_view *view, struct arena *arena, const char 
                      struct snapshot_id id, struct save_policy policy, struct error *error);
 bool staging_view_has(const struct staging_view *view, struct part_id part);
 
+/* Returns false, for a snapshot whose outcome is OFFER_DIVERGED and that none will follow. */
+bool fail_for_divergence(struct snapshot_id id, struct error *error);
+
+void staging_remove(const char *dir, struct snapshot_id id);
 /* Removes what an earlier process of this rank has staged with that nonce. */
 void staging_forget_rank(const char *dir, uint64_t nonce, int rank);

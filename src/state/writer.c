@@ -166,6 +166,20 @@ static bool *share_out(struct snapshot_writer *writer)
     return is_own;
 }
 
+/* Even if this rank copies none of them, since it samples them for the fingerprint. */
+static bool open_copier_for_gpu_tensors(struct snapshot_writer *writer, struct error *error)
+{
+    for (int i = 0; !writer->cuda.context && i < writer->tensor_count; i++) {
+        const lb_tensor *tensor = &writer->tensors[i].tensor;
+        if (!(tensor->flags & LB_CUDA))
+            continue;
+        int device = cuda_device_of(tensor->data, error);
+        if (device < 0 || !cuda_copier_open(&writer->cuda, device, error))
+            return false;
+    }
+    return true;
+}
+
 static bool plan_entry(struct snapshot_writer *writer, struct image_entry *entry,
                        struct error *error)
 {
@@ -179,8 +193,6 @@ static bool plan_entry(struct snapshot_writer *writer, struct image_entry *entry
     if (tensor->flags & LB_CUDA) {
         int device = cuda_device_of(tensor->data, error);
         if (device < 0)
-            return false;
-        if (!writer->cuda.context && !cuda_copier_open(&writer->cuda, device, error))
             return false;
         /* The script's stream says nothing of the work on another device. */
         if (device != writer->cuda.device)
@@ -215,6 +227,8 @@ static bool make_plan(struct snapshot_writer *writer, struct error *error)
 {
     struct arena *arena = &writer->plan_arena;
     size_t count = (size_t)writer->tensor_count;
+    if (!open_copier_for_gpu_tensors(writer, error))
+        return false;
     arena_free(arena);
     for (int kind = 0; kind < PART_KIND_COUNT; kind++)
         writer->images[kind] =

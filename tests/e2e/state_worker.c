@@ -105,6 +105,7 @@ int main(void)
     lb_state_options options = {.every = (int)number("EVERY", 1),
                                 .save_interval = (double)number("SAVE_MS", 0) / 1000};
     check(lb_state_open(&state, getenv("DIR") ? getenv("DIR") : "saves", &options));
+    tell("opened", 0);
     set_tensors(state, tensors);
     check(lb_state_restore(state));
     if (!fill(tensors, 3, lb_state_step(state)))

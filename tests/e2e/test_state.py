@@ -224,6 +224,7 @@ def test_with_no_older_save_such_a_step_is_tried_again(box, worker):
 def test_weights_that_are_not_finite_are_not_kept(box, worker, start):
     start(box, worker, NAN_AFTER=4).finish()
     assert saved_step(box) == 4
+    assert len(list(box.path.glob("saves/staging-*"))) <= 2
 
 
 def test_replicated_tensors_that_differ_are_kept_by_each_rank(box, worker):
@@ -231,6 +232,31 @@ def test_replicated_tensors_that_differ_are_kept_by_each_rank(box, worker):
     launch(box, worker, SKEW=1, STEPS=12).finish()
     assert told(box, "restored", 2) == 10
     assert "a differs between" in launch(box, worker, 3, SKEW=1).finish(STATUS_ERROR).err
+
+
+def test_closing_keeps_the_last_step_again_if_its_round_finds_that_ranks_differ(box, worker):
+    launch(box, worker, SKEW=1, STEPS=1, CLOSES=1).finish()
+    launch(box, worker, SKEW=1, STEPS=1).finish()
+    assert told(box, "restored", 2) == 1
+
+
+@pytest.mark.parametrize(("closes", "status"), [(0, 125), (1, STATUS_ERROR)])
+def test_a_last_step_that_differs_between_ranks_is_no_success(box, worker, closes, status):
+    job = launch(box, worker, SKEW=1, EVERY=100, CLOSES=closes).finish(status)
+    assert "step 10 cannot be saved" in job.err
+
+
+def test_a_stop_is_not_taken_for_the_plan_of_a_restore(box, worker):
+    launch(box, worker).finish()
+    late = f'trap "" TERM; until [ $RANK = 0 -o -e go ]; do sleep 0.01; done; exec {worker}'
+    (box.path / "opened.0.0").unlink()
+    job = box.start("torchrun --no-python --nproc-per-node 2 sh -c", late, env={"STEPS": 12})
+    box.told("opened.0.0")
+    job.send(signal.SIGTERM)
+    wait_until(lambda: events(box, "workers_signalled"))
+    box.touch("go")
+    job.finish(128 + signal.SIGTERM)
+    assert (told(box, "restored", 2), saved_step(box)) == (10, 12)
 
 
 def test_state_that_does_not_fit_names_the_tensor(box, worker):
@@ -276,6 +302,15 @@ def test_state_that_does_not_fit_in_memory_goes_to_the_directory(box, worker, sm
     assert "does not fit in memory" in job.finish().err
     assert restores(events(box, "state_restored")) == [(0, "none"), (5, "directory")]
     assert saved_step(box) == 6
+
+
+@pytest.mark.release_build
+@pytest.mark.parametrize(("every", "closes"), [(100, 0), (100, 1), (2, 1)])
+def test_so_does_a_last_step_that_is_the_first_not_to_fit(box, worker, small_cgroup, every, closes):
+    enter = ["sh", "-c", f'echo $$ >{small_cgroup} && exec "$@"', "sh", LONGBOAT]
+    env = {"FLOATS": 7 << 20, "STEPS": 2, "EVERY": every, "CLOSES": closes}
+    assert "lacks" in box.start("torchrun --no-python", worker, env=env, program=enter).finish().err
+    assert saved_step(box) == 2
 
 
 @pytest.mark.parametrize("start", [launch, alone])

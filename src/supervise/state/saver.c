@@ -23,6 +23,7 @@ struct save_progress {
     struct saver *saver;
     uint64_t activity;
     millis changed_at;
+    bool has_diverged; /* the wanted snapshot has */
 };
 
 static bool is_done(const struct saver *saver, struct snapshot_id id)
@@ -47,6 +48,8 @@ static bool look(struct save_progress *progress, const struct saver_part *part, 
         activity += view.activity;
         if (view.outcome.result == OFFER_SEALED)
             saver->saved = view.outcome.id;
+        if (view.outcome.result == OFFER_DIVERGED && snapshot_equal(id, saver->wanted))
+            progress->has_diverged = true;
         *is_staged |= snapshot_equal(id, part->id) && staging_view_has(&view, part->part);
     }
     arena_free(&arena);
@@ -133,6 +136,8 @@ static bool save(struct saver *saver)
         return false;
     for (bool has_taken_over = false; !is_done(saver, saver->wanted);) {
         millis still = clock_now() - progress.changed_at;
+        if (progress.has_diverged)
+            return fail_for_divergence(saver->wanted, &saver->error);
         if (!has_taken_over && still >= saver->takeover_after) {
             has_taken_over = true;
             if (!write_parts(&progress, false))

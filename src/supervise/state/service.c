@@ -229,8 +229,8 @@ void state_service_interrupt(struct state_service *service)
 const char *state_service_failure(const struct state_service *service)
 {
     FOR_EACH_STORE (store, service)
-        if (store->save_error.kind)
-            return store->save_error.message;
+        if (store_failure(store))
+            return store_failure(store);
     return NULL;
 }
 

@@ -208,14 +208,15 @@ static void release_slot(void *context, struct slot *slot)
 
 /* Saving */
 
-/* A step that only some of this node's ranks have sealed is whole nowhere. */
+/* A step that only some of this node's ranks have sealed or staged is whole nowhere. */
 static bool is_worth_saving(const struct state_store *store, const struct holdings *held,
                             struct snapshot_id id, enum save_reason reason)
 {
     const struct holder *holder = &store->holder;
     if (snapshot_compare(id, holder->saved) <= 0 || snapshot_compare(id, holder->whole) < 0)
         return false;
-    if (snapshot_equal(id, holder->whole))
+    if (snapshot_equal(id, holder->whole) ||
+        (reason != SAVE_PERIODIC && snapshot_compare(id, holder->staged) == 0))
         return true;
     for (int i = 0; reason != SAVE_PERIODIC && i < held->count; i++)
         if (snapshot_equal(held->items[i].id, id) && held->items[i].shared_parts)
@@ -239,6 +240,30 @@ static struct snapshot_id newest_to_save(const struct state_store *store, enum s
 bool store_has_unsaved(const struct state_store *store)
 {
     return newest_to_save(store, SAVE_FINAL).run != 0;
+}
+
+/* Fails if the ranks' last step is whole nowhere, since they have sealed different snapshots. */
+static bool check_ranks_agree(const struct holder *holder, struct error *error)
+{
+    const struct slot *last = NULL;
+    bool agree = true;
+    FOR_EACH_SLOT (slot, &holder->slots) {
+        if (slot->state != SLOT_SEALED || slot->is_replica ||
+            snapshot_compare(slot->id, holder->whole) <= 0)
+            continue;
+        int order = last ? snapshot_compare(slot->id, last->id) : 1;
+        if (order > 0)
+            last = slot;
+        agree = order > 0 || (agree && (order < 0 || snapshot_equal(slot->id, last->id)));
+    }
+    return agree || fail_for_divergence(last->id, error);
+}
+
+const char *store_failure(struct state_store *store)
+{
+    if (!store->save_error.kind && !store->holder.is_stopping)
+        check_ranks_agree(&store->holder, &store->save_error);
+    return store->save_error.kind ? store->save_error.message : NULL;
 }
 
 bool store_is_saving(const struct state_store *store)
@@ -269,6 +294,9 @@ static void rearm_timer(struct state_store *store)
 
 static void answer_save_requests(struct state_store *store, const char *failure)
 {
+    struct error error;
+    if (!failure && !check_ranks_agree(&store->holder, &error))
+        failure = error.message;
     for (int i = 0; store->workers && i < store->holder.placement.ranks; i++) {
         if (store->workers[i].awaits_save)
             send_to_worker(store, i, &(struct state_message){.kind = STATE_SAVED, .text = failure},

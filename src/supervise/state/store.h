@@ -92,5 +92,7 @@ void store_save(struct state_store *store, enum save_reason reason);
 bool store_has_unsaved(const struct state_store *store);
 bool store_is_saving(const struct state_store *store);
 void store_cancel_save(struct state_store *store);
+/* After the final save: why the last step is not in the directory, or NULL. */
+const char *store_failure(struct state_store *store);
 
 struct state_status store_status(const struct state_store *store);
