@@ -72,6 +72,7 @@ class Keeper:
         self.generators: _generators.States = {}
         self.checking_thread: int | None = None
         self.is_kept = True
+        self._due_step = -1
         self._has_committed = self.has_stepped = False
         self._committed_at = time.perf_counter()
         self._roles: list[dict[int, int]] = []
@@ -261,6 +262,7 @@ class Keeper:
         core.call("commit")
         self.step = core.step()
         self.is_kept, self.has_stepped = is_due, False
+        self._due_step = self.step if is_due else -1
         self._committed_at = time.perf_counter()
 
     def _encode(self, is_due: bool) -> None:
@@ -365,11 +367,16 @@ class Keeper:
             # Unlike wait(), this waits for the copy alone, and for no other rank.
             self._core().pass_table("set_tensors", b"".join(each.table for each in self._passed))
             self._copying = {}
-        if self.is_kept:
-            return True
         stale = [part for part in self.parts.values() if part.is_stale]
         groups = [group for part in self.parts.values() for group in part.encoder.groups]
         is_certain = not stale and all(group.watch.is_certain for group in groups)
+        if self.is_kept:
+            # The library takes it again if it had no memory, or if the ranks' round has failed.
+            is_intact = self._due_step == self.step and not self.has_stepped
+            is_intact = is_intact and (is_certain or is_between_steps)
+            if is_intact and not _has_changed(self._fingerprints):
+                self._core().call("keep")
+            return True
         if self.has_stepped or _has_changed(self._fingerprints):
             return False
         if not all(each.has(old) for part in stale for each, old in part.structures.items()):
