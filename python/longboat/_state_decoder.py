@@ -160,9 +160,11 @@ class Decoder:
 
     def _tuple(self, node: Node, live: Any, path: str) -> Later:
         items = self._each(node["items"], live, path)
-        kind: Any = self._class(node, live, path, tuple) if "class" in node else tuple
-        if len(getattr(kind, "_fields", node["items"])) != len(node["items"]):
-            raise misfit(path, f"a tuple of {len(node['items'])}", f"one of {len(kind._fields)}")
+        if "class" not in node:
+            return lambda: tuple(items())
+        kind = self._class(node, live, path, tuple)
+        if len(getattr(kind, "_fields", ())) != len(node["items"]):
+            raise misfit(path, f"a named tuple of {len(node['items'])}", "another tuple")
         return lambda: tuple.__new__(kind, items())
 
     def _set(self, node: Node, live: Any, path: str) -> Later:

@@ -96,7 +96,7 @@ def _check(status: int) -> None:
 def _layouts(saved: _Saved) -> dict[str, Layout]:
     table = ctypes.string_at(saved.tensors or 0, saved.tensor_count * TENSOR.size)
     layouts = {}
-    texts = (c_char_p * (len(table) // ctypes.sizeof(c_char_p))).from_buffer_copy(table)
+    texts: Any = (c_char_p * (len(table) // ctypes.sizeof(c_char_p))).from_buffer_copy(table)
     step = TENSOR.size // ctypes.sizeof(c_char_p)
     for name, dtype, row in zip(texts[::step], texts[1::step], TENSOR.iter_unpack(table)):
         flags, dims, first = row[3], row[4], 5

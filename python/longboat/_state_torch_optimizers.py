@@ -66,8 +66,9 @@ class _Probe:
     def __init__(self, parameters: list[Any]) -> None:
         used = (each for each in reversed(parameters) if each.grad is not None)
         self.parameter: Any = next((each for each in used if local(each).numel()), None)
-        if (gradient := getattr(self.parameter, "grad", None)) is not None:
-            self.gradient, self.version = weakref.ref(gradient), gradient._version
+        gradient: Any = getattr(self.parameter, "grad", None)
+        self.gradient: Any = None if gradient is None else weakref.ref(gradient)
+        self.version = getattr(gradient, "_version", 0)
 
     def has_new_gradient(self) -> bool:
         if self.parameter is None:

@@ -11,8 +11,11 @@ pytestmark = pytest.mark.framework
 
 @pytest.mark.parametrize(
     "checks",
-    ["steps loaders fit tensors last_commit change_during_copy", "ddp fsdp"],
-    ids=["one-rank", "several-ranks"],
+    [
+        pytest.param("steps fit tensors last_commit change_during_copy", id="objects"),
+        "loaders",
+        pytest.param("ddp fsdp", id="several-ranks", marks=pytest.mark.slow),
+    ],
 )
 def test_a_restarted_run_ends_with_the_same_bits(box, checks):
     program = (sys.executable, ROOT / "tests/support/resuming_torch.py")
