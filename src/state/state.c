@@ -7,6 +7,7 @@
 #include "state/committer.h"
 #include "state/restore.h"
 
+#include <longboat/heartbeat.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -359,7 +360,11 @@ static lb_status call(lb_state *state, bool (*function)(struct committer *, stru
 
 lb_status lb_state_commit(lb_state *state)
 {
-    return call(state, committer_commit);
+    /* A section counts as progress. A heartbeat would too, but would stop output from counting. */
+    lb_section section = lb_section_begin("commit", 0, false);
+    lb_status status = call(state, committer_commit);
+    lb_section_end(section);
+    return status;
 }
 
 lb_status lb_state_wait(lb_state *state)

@@ -150,6 +150,14 @@ def test_saves_come_in_the_background_and_are_pruned(box, worker):
     assert sum(name.startswith("manifest") for name in names) == 3
 
 
+def test_commits_count_as_progress(box, worker):
+    job = launch(box, worker, 1, "--hang-timeout 2 --startup-timeout 3", STEP_US=10000, **ENDLESS)
+    wait_until(lambda: job.process.poll() is not None or box.told("made.0.0") > 350)
+    hold(box, box.told("made.0.0") + 50)
+    job.finish(124)
+    assert saved_step(box) > 350
+
+
 def test_closing_waits_for_the_save(box, worker):
     launch(box, worker, EVERY=4, CLOSES=1).finish()
     assert (told(box, "closed", 2), saved_step(box), manifest(box)["number"]) == (1, 10, 1)
