@@ -227,8 +227,6 @@ static bool make_plan(struct snapshot_writer *writer, struct error *error)
 {
     struct arena *arena = &writer->plan_arena;
     size_t count = (size_t)writer->tensor_count;
-    if (!open_copier_for_gpu_tensors(writer, error))
-        return false;
     arena_free(arena);
     for (int kind = 0; kind < PART_KIND_COUNT; kind++)
         writer->images[kind] =
@@ -265,7 +263,7 @@ bool writer_plan(struct snapshot_writer *writer, struct error *error)
 {
     size_t length = strlen(writer->metadata);
     if (!writer->is_planned || length > metadata_entry(writer)->bytes)
-        writer->is_planned = make_plan(writer, error);
+        writer->is_planned = open_copier_for_gpu_tensors(writer, error) && make_plan(writer, error);
     if (!writer->is_planned)
         return false;
     struct image_entry *entry = metadata_entry(writer);
