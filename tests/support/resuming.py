@@ -12,7 +12,7 @@ import sys
 import traceback
 from pathlib import Path
 
-import longboat
+import longboat.state  # once, rather than in each child
 
 _numbers = itertools.count()
 

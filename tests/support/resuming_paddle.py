@@ -9,7 +9,7 @@ import paddle
 from paddle import nn
 from resuming import check_exact, raises, without_longboat
 
-import longboat
+import longboat._state_paddle
 
 
 def seed(number):

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
-import longboat
+import longboat._state_torch
 
 torch.set_num_threads(1)
 
