@@ -58,7 +58,10 @@ class _Indices:
     """Stands in for a loader's sampler while the loader makes its iterator."""
 
     def __init__(self, epoch: Epoch, sampler: Any, skip: int) -> None:
-        self.epoch, self.sampler, self.skip = epoch, sampler, skip
+        # Not the epoch itself: in a cycle, an unfinished iterator would keep its workers until the
+        # garbage collector comes, which then waits 5 s for each.
+        self.start, self.seeded_from = epoch.start, epoch.sampler_seeded_from
+        self.sampler, self.skip = sampler, skip
         self.with_seed = epoch.seeder()
         self.before_first: Callable[[], None] | None = None
         self.catch_up: Callable[[], None] = lambda: None
@@ -78,7 +81,7 @@ class _Indices:
                 self.before_first()
             indices = iter(self.sampler) if early is None else early
             if not _loaders.draws_only_at_start(self.sampler):
-                repeatable = _Repeatable(self.epoch.start, self.epoch.sampler_seeded_from, 0)
+                repeatable = _Repeatable(self.start, self.seeded_from, 0)
                 indices = repeatable.over(indices)
             yield from indices
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.framework
     "checks",
     [
         pytest.param("steps fit tensors last_commit change_during_copy", id="objects"),
-        "loaders",
+        pytest.param("loaders unfinished_epoch", id="loaders"),
         pytest.param("ddp fsdp", id="several-ranks", marks=pytest.mark.slow),
     ],
 )

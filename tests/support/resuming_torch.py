@@ -1,6 +1,8 @@
 """PyTorch's cases for `resuming`. The argument names a function of checks."""
 
 import copy
+import gc
+import multiprocessing
 import random
 import sys
 from contextlib import nullcontext
@@ -16,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
 import longboat._state_torch
+from longboat._epoch import Epoch
 
 torch.set_num_threads(1)
 
@@ -457,6 +460,14 @@ def sharded(run, shape=None, accumulate=1, total=5):
         run.commit()
     moments = [each["exp_avg"].full_tensor().tolist() for each in optimizer.state.values()]
     return bits(model), moments
+
+
+def check_unfinished_epoch():
+    """Lightning leaves each epoch without asking for a batch beyond the last."""
+    gc.disable()
+    next(Epoch(data.DataLoader(range(8), 2, shuffle=True, num_workers=1), 0))
+    assert not multiprocessing.active_children()
+    gc.enable()
 
 
 def check_fsdp():
