@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,13 +17,17 @@ Batch = tuple[NDArray[np.float32], NDArray[np.int64]]
 
 BATCH_SIZE = 64  # over all workers
 TEST_SIZE = 360
+STEPS_IN_EPOCH = (1797 - TEST_SIZE) // BATCH_SIZE
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train a small classifier on 8x8 digits.")
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument(
-        "--checkpoint", type=Path, help="save here each epoch, and resume from here"
+        "--checkpoint",
+        default=Path("checkpoints", Path(sys.argv[0]).stem),
+        metavar="DIR",
+        help="keep the state here, and resume from here; default: %(default)s",
     )
     parser.add_argument("--crash-at", type=int, metavar="EPOCH", help="kill the last rank, once")
     parser.add_argument(
@@ -48,11 +53,45 @@ def batches(data: Batch, epoch: int, rank: int, world_size: int) -> Iterator[Bat
         yield images[share], labels[share]
 
 
-def crash_if_asked(arguments: argparse.Namespace, epoch: int, rank: int, world_size: int) -> None:
-    first_attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
-    if not first_attempt or rank != world_size - 1:
-        return
-    if epoch == arguments.crash_at:
-        os.kill(os.getpid(), signal.SIGKILL)
-    while epoch == arguments.pause_at:
-        signal.pause()
+class Loader:
+    """As a DataLoader with a DistributedSampler, for either framework."""
+
+    def __init__(self, data: Batch, rank: int, world_size: int) -> None:
+        self.data, self.rank, self.world_size, self.epoch = data, rank, world_size, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __iter__(self) -> Iterator[Batch]:
+        return batches(self.data, self.epoch + 1, self.rank, self.world_size)
+
+
+class Progress:
+    """Prints the losses, and has the last rank die in the middle of an epoch if asked to."""
+
+    def __init__(self, arguments: argparse.Namespace, rank: int, world_size: int) -> None:
+        self.arguments, self.rank, self.is_last = arguments, rank, rank == world_size - 1
+        self.has_begun = False
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            print(text, flush=True)
+
+    def note(self, step: int, losses: list[float]) -> None:
+        """`step` counts from 0. `losses` are those of its epoch, and are emptied at its end."""
+        epoch, batch = step // STEPS_IN_EPOCH + 1, step % STEPS_IN_EPOCH + 1
+        place = f"step {step + 1}, batch {batch} of {STEPS_IN_EPOCH} in epoch {epoch}"
+        if not self.has_begun:
+            self.say(f"training from {place}")
+            self.has_begun = True
+        if batch == STEPS_IN_EPOCH:
+            self.say(f"epoch {epoch}: loss {sum(losses) / len(losses):.6f}")
+            losses.clear()
+        if batch != STEPS_IN_EPOCH // 2 or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+            return
+        if epoch == self.arguments.crash_at and self.is_last:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if epoch == self.arguments.pause_at:
+            self.say(f"pausing in {place}")
+            while self.is_last:
+                signal.pause()

@@ -1,7 +1,7 @@
-"""The demo's saboteur: `kill_a_worker.py DIR EPOCH COMMAND...`.
+"""The demo's saboteur: `kill_a_worker.py DIR COMMAND...`.
 
-Runs a launcher whose files are under DIR, and whose script pauses in EPOCH. Kills the last
-worker there once the standbys are ready, and times the job's return.
+Runs a launcher whose files are under DIR, and whose script pauses in some step. Kills the last
+worker there once the standbys are ready, and says how many steps and how much time that cost.
 """
 
 from __future__ import annotations
@@ -51,20 +51,23 @@ def kill_when_ready(job: subprocess.Popen[str], directory: Path) -> float:
 
 
 def main() -> None:
-    directory, epoch, command = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
+    directory, command = Path(sys.argv[1]), sys.argv[2:]
     print("+", *command, flush=True)
     began = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
-        cold_start = relay_until(job, "training from epoch") - began
-        relay_until(job, f"epoch {epoch - 1}:")
+        cold_start = relay_until(job, "training from") - began
+        relay_until(job, "pausing in")
         killed_at = kill_when_ready(job, directory)
-        recovery = relay_until(job, "training from epoch") - killed_at
+        recovery = relay_until(job, "training from") - killed_at
         print(job.stdout and job.stdout.read(), end="")
     if job.returncode:
         sys.exit(job.returncode)
+    restored = events(directory, "state_restored")[-1]
     print(
-        f"demo: the next step was finished {recovery * 1e3:,.0f} ms after the kill; "
-        f"the job's first had taken {cold_start * 1e3:,.0f} ms"
+        f"demo: the job went on from step {restored['step']} (source: {restored['source']})\n"
+        f"demo: steps lost: {restored['lost_steps']}, besides the one that was under way\n"
+        f"demo: time lost: {recovery * 1e3:,.0f} ms, from the kill to the end of that step; "
+        f"the job's first step had come after {cold_start * 1e3:,.0f} ms"
     )
     if not events(directory, "worker_started_warm") or events(directory, "worker_started_cold"):
         sys.exit("demo: a worker started cold, and not from its standby")

@@ -1,11 +1,9 @@
-"""Data-parallel training with PyTorch. Nothing in it knows which launcher is used.
+"""Data-parallel training with PyTorch. It runs under any launcher, and resumes by itself.
 
 longboat torchrun --nproc-per-node 2 examples/train_torch.py
 """
 
 from __future__ import annotations
-
-from pathlib import Path
 
 import digits
 import torch
@@ -13,24 +11,7 @@ import torch.distributed as dist
 import torch.distributed.nn  # or PyTorch imports it later, when it would keep the process group
 from torch import nn
 
-
-def resume(path: Path | None, network: nn.Module, optimizer: torch.optim.Optimizer) -> int:
-    """Returns the first epoch that is still to do."""
-    if path is None or not path.exists():
-        return 1
-    state = torch.load(path)
-    network.load_state_dict(state["network"])
-    optimizer.load_state_dict(state["optimizer"])
-    if dist.get_rank() == 0:
-        print(f"resuming after epoch {state['epoch']}")
-    return int(state["epoch"]) + 1
-
-
-def save(path: Path, epoch: int, network: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    state = {"epoch": epoch, "network": network.state_dict(), "optimizer": optimizer.state_dict()}
-    partial = path.with_suffix(".partial")
-    torch.save(state, partial)
-    partial.replace(path)  # so that a crash never leaves half a checkpoint
+import longboat
 
 
 def main() -> None:
@@ -42,31 +23,27 @@ def main() -> None:
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9)
-    first_epoch = resume(arguments.checkpoint, network, optimizer)
     model = nn.parallel.DistributedDataParallel(network)
+    state = longboat.State(
+        arguments.checkpoint, every=1, model=model, optimizer=optimizer, losses=[]
+    )
+    progress = digits.Progress(arguments, rank, world_size)
 
-    for epoch in range(first_epoch, arguments.epochs + 1):
-        losses = []
-        for images, labels in digits.batches(train, epoch, rank, world_size):
-            scores = model(torch.from_numpy(images))
-            loss = nn.functional.cross_entropy(scores, torch.from_numpy(labels))
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-            if rank == 0 and epoch == first_epoch and len(losses) == 1:
-                print(f"training from epoch {epoch}")
-            digits.crash_if_asked(arguments, epoch, rank, world_size)
-        if rank == 0:
-            print(f"epoch {epoch}: loss {sum(losses) / len(losses):.6f}")
-            if arguments.checkpoint:
-                save(arguments.checkpoint, epoch, network, optimizer)
+    for images, labels in state.batches(digits.Loader(train, rank, world_size), arguments.epochs):
+        loss = nn.functional.cross_entropy(model(torch.tensor(images)), torch.tensor(labels))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        state.losses.append(loss.item())
+        progress.note(state.step, state.losses)
+        state.commit()
+    state.close()
 
     if rank == 0:
         guesses = network(torch.from_numpy(test_images)).argmax(dim=1).numpy()
         print(f"test accuracy: {(guesses == test_labels).mean():.4f}")
     dist.barrier()
-    del model  # gloo's threads last while anything has the group, and may abort Python's exit
+    del model, state  # gloo's threads last while anything has the group, and may abort the exit
     dist.destroy_process_group()
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from fleets import PACKAGE, fleet_script, sums
-from frameworks import QUIET, older_paddle, results
+from frameworks import older_paddle, results
 from harness import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -15,7 +15,7 @@ def run_on_both(box, network, line, *words, env=None, name_maps_to="127.0.1.1"):
     hosts = network.host("worker", name_maps_to), network.host("worker", name_maps_to)
     first = f"[{hosts[0].address6}]" if network.ipv6 else hosts[0].address
     line = line.format(first=first, second=hosts[1].address)
-    env = {**QUIET, **PROXY, "LONGBOAT_TOKEN": "a" * 32, **(env or {})}
+    env = {**PACKAGE, **PROXY, "LONGBOAT_TOKEN": "a" * 32, **(env or {})}
     jobs = [
         box.start(f"{line} --log_dir {name}", *words, program=host.longboat, env=env)
         for name, host in zip("ab", hosts)
@@ -38,7 +38,7 @@ def test_collective_training_recovers_from_a_crash_on_the_other_host(box, networ
     words = EXAMPLES / example, "--epochs", 8, "--checkpoint", "saved", "--crash-at", 4
     jobs = run_on_both(box, network, f"{line} --nnodes 2", *words)
     assert all("attempt failed: rank 1 was killed by SIGKILL" in job.err for job in jobs)
-    assert "resuming after epoch 3" in jobs[0].out and accuracy(jobs[0]) > 0.9
+    assert re.search(r"training from step 7[67], ", jobs[0].out) and accuracy(jobs[0]) > 0.9
 
 
 def test_paddle_trains_on_listed_nodes(box, network):

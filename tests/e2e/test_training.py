@@ -1,11 +1,13 @@
 """Real training, through each dialect that a framework can use."""
 
 import fcntl
+import re
 import signal
 import sys
 
 import pytest
-from frameworks import QUIET, older_paddle, results
+from fleets import LIBRARY, PACKAGE
+from frameworks import older_paddle, results
 from harness import FOREVER, ROOT, Sandbox, column, wait_until
 
 pytestmark = pytest.mark.framework
@@ -18,7 +20,7 @@ EPOCHS = ["--epochs", 4]
 def run_own_launcher(box, framework):
     program = [sys.executable, "-m", OWN_LAUNCHER[framework]]
     # Paddle does not hold the port that it picks, so it picks where no other test does.
-    env = {**QUIET, "PORT_RANGE": "21000:28999"}
+    env = {**PACKAGE, "PORT_RANGE": "21000:28999"}
     job = box.run("--nproc_per_node 2", EXAMPLES[framework], *EPOCHS, program=program, env=env)
     lines = results(box.read("log/workerlog.0") if framework == "paddle" else job.out)
     assert len(lines) == 5 and float(lines[-1].split()[-1]) > 0.85
@@ -51,7 +53,7 @@ def reference(tmp_path_factory, worker_id):
     [("paddle", "run --backend gloo"), ("torch", "run"), ("torch", "run --backend gloo")],
 )
 def test_the_losses_are_those_of_the_frameworks_own_launcher(box, reference, framework, line):
-    job = box.run(f"{line} --nproc_per_node 2", EXAMPLES[framework], *EPOCHS, env=QUIET)
+    job = box.run(f"{line} --nproc_per_node 2", EXAMPLES[framework], *EPOCHS, env=PACKAGE)
     assert results(job.out) == reference(framework)
 
 
@@ -60,11 +62,12 @@ def test_paddle_trains_through_the_1_2_dialect(box, reference):
     script = box.script(f"""
         import runpy
         os.environ.update(PADDLE_DISTRI_BACKEND="gloo", OMP_NUM_THREADS="1")
+        os.environ["LONGBOAT_LIBRARY"] = "{LIBRARY}"
         sys.dont_write_bytecode = True
         sys.path.insert(0, "{ROOT / "examples"}")
         runpy.run_path("{EXAMPLES["paddle"]}", run_name="__main__")
     """)
-    box.run("run --compat 1.2 --gpus 2", script, *EPOCHS)
+    box.run("run --compat 1.2 --gpus 2", script, *EPOCHS, env=PACKAGE)
     assert results(box.read("mylog/workerlog.0")) == reference("paddle")
 
 
@@ -77,7 +80,7 @@ def test_two_listed_nodes_train_together(box, port, reference, framework):
             f"{line} --host 127.0.0.{host} --log_dir {host}",
             EXAMPLES[framework],
             *EPOCHS,
-            env=QUIET,
+            env=PACKAGE,
         )
         for host in (2, 3)
     ]
@@ -89,11 +92,14 @@ def test_two_listed_nodes_train_together(box, port, reference, framework):
 def test_a_killed_worker_costs_nothing_but_time(box, reference, framework, command):
     arguments = [*EPOCHS, "--checkpoint", "saved", "--crash-at", 3]
     job = box.run(
-        f"{command} --nproc_per_node 2 --max-restarts 1", EXAMPLES[framework], *arguments, env=QUIET
+        f"{command} --nproc_per_node 2 --max-restarts 1",
+        EXAMPLES[framework],
+        *arguments,
+        env=PACKAGE,
     )
     (failure,) = box.events("attempt_failed")
     assert (failure["cause"]["rank"], failure["cause"]["signal"]) == (1, signal.SIGKILL)
-    assert "resuming after epoch 2" in job.out
+    assert re.search(r"training from step 5[45], batch 1[01] of 22 in epoch 3", job.out)
     assert results(job.out) == reference(framework)
 
 
