@@ -68,6 +68,7 @@ def job_of(launcher: str, loop: str, keeper: str, mib: int, every: int) -> Itera
         if keeper == "DLRover":
             cleanup.enter_context(dlrover_saver(directory.name))
         words = [f"--rdzv-id={directory.name}", f"--master-port={free_port()}"]
+        words += [f"--max-restarts={(CHOSEN.repeats or 3) + 2}"]  # so that an error soon shows
         words += ["--nproc_per_node=1"] * (loop == "commit")
         words += map(str, [HERE / "state_worker.py", loop, directory, keeper, mib, every])
         (directory / "records").touch()
@@ -152,15 +153,14 @@ def measure_progress(launcher: str, keeper: str, mib: int, every: int) -> Progre
         job.wait_for("the first steps", lambda: len(steps()) >= STEPS_BEFORE_A_KILL)
         if job.setup.has_standbys:
             job.wait_for("standbys", job.nodes[0].has_ready_standbys)
-        began, victims = time.monotonic(), {}
-        for number in range(1, kills + 1):
+        victims: dict[float, float] = {}  # when each was killed, by pid
+        for _ in range(kills):
+            job.wait_for("a new start's step", lambda: steps()[-1]["pid"] not in victims)
             pid = steps()[-1]["pid"]
-            if pid in victims:
-                raise job.fail(f"it made no step in {KILL_INTERVAL} s")
             victims[pid] = time.monotonic()
             os.kill(int(pid), signal.SIGKILL)
-            time.sleep(began + number * KILL_INTERVAL - time.monotonic())
-        made = [each for each in steps() if each["at"] < began + kills * KILL_INTERVAL]
+            time.sleep(KILL_INTERVAL)
+        seconds, made = time.monotonic() - min(victims.values()), steps()
     before = [each for each in made if each["pid"] == next(iter(victims))]
     new = max(each["step"] for each in made) - before[-1]["step"]
     stills = [
@@ -168,7 +168,7 @@ def measure_progress(launcher: str, keeper: str, mib: int, every: int) -> Progre
         for pid, at in victims.items()
     ]
     return Progress(
-        new / (kills * KILL_INTERVAL),
+        new / seconds,
         median(each["seconds"] for each in made),
         (len(made) - len(before) - new) / kills,
         median(stills),

@@ -76,6 +76,9 @@ def serve(address, *modules):
 
     for name in modules:
         importlib.import_module(name)
+    # As in a standby, or a rank that comes early would sleep for seconds.
+    sys.path.append(os.path.join(os.path.dirname(__file__), "../../python/standby"))
+    importlib.import_module("_longboat_standby.tcpstore").StorePatches().patch()
     gc.freeze()
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     listener.bind(address)

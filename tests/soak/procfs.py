@@ -34,6 +34,15 @@ def are_gone(pids):
     return all(state_of(pid) in "ZX" for pid in pids)
 
 
+def dying():
+    """The processes that are on their way out, and may still have sockets."""
+    tasks = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            tasks += os.listdir(f"/proc/{pid}/task")
+    return [task for task in tasks if not is_live(task) and state_of(task) not in "TZX"]
+
+
 def tree_of(pid):
     """Parents come before their children."""
     with suppress(OSError):

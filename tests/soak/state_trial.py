@@ -10,7 +10,7 @@ import checks
 import procfs
 import state_checks
 from faults import Striker
-from harness import LONGBOAT, PATIENCE
+from harness import LONGBOAT
 from tail import Tail
 from testbed import AMPLE, HERE, Testbed
 from trial import Trial, Violation
@@ -48,20 +48,21 @@ class StateTestbed(Testbed):
         return [*forked, script]
 
     def rules(self):
-        return f"{super().rules()} --nproc_per_node {self.job.ranks_of_node}"
+        """Lightning heeds SIGTERM only after its step, which a lost node keeps from ending."""
+        return f"{super().rules()} --nproc_per_node {self.job.ranks_of_node} --shutdown-timeout 0.5"
 
     def run_undisturbed(self, steps):
         """Returns its journal."""
         path = self.path / "undisturbed"
         (path / "trainers").mkdir(parents=True)
         line = ["run" if self.job.framework == "paddle" else "torchrun", "--nproc_per_node", 2]
+        line += ["--hang-timeout", AMPLE / 2, "--startup-timeout", AMPLE]
         ended = subprocess.run(
             self.launchers[0].host.command(LONGBOAT, *line, *self.program()),
             cwd=path,
             env=self.environment(SOAK_STEPS=steps),
             capture_output=True,
             text=True,
-            timeout=PATIENCE + steps,
         )
         if ended.returncode:
             raise Violation(f"the undisturbed run failed:\n{ended.stderr[-3000:]}")
@@ -167,6 +168,7 @@ class StateTrial(Trial):
         steps = [record["step"] for record in checks.of_kinds(journal, "stepped")]
         undisturbed = bed.run_undisturbed(max(steps))
         bed.stop_server()
+        self.until("forked workers to be gone", lambda: not procfs.dying())
         self.losses = list(state_checks.losses(journal))
         yield from state_checks.equal_weights(journal, undisturbed)
         yield from state_checks.little_is_lost(journal)

@@ -81,6 +81,7 @@ def begin_step(step):
 def end_step(step, arrays):
     """After the update, and before its commit. Returns whether it was the last."""
     digest = zlib.crc32(b"".join(array.tobytes() for array in arrays))
+    longboat.heartbeat(step)
     trainer.note("stepped", step=step, digest=digest, seconds=seconds)
     return step == STEPS or trainer.is_last(step)
 
