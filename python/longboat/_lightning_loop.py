@@ -66,6 +66,7 @@ class Loop:
         self.global_step = 0  # at the last commit
         self.overrides = _adapter.Overrides()
         self.tracking = self.overrides.enter_context(_adapter.Overrides())
+        self.overrides.callback(self._close_trackers)
         wrap = self.overrides.wrap
         wrap(trainer._checkpoint_connector, "resume_start", self._load_own_checkpoint)
         wrap(self.loop, "setup_data", self._setup_data)
@@ -122,6 +123,10 @@ class Loop:
 
         self.tracking.callback(setattr, combined, "__class__", kind)
         combined.__class__ = type(kind.__name__, (kind,), {"__iter__": iterate})
+
+    def _close_trackers(self) -> None:
+        for tracker in self.trackers:
+            tracker.close()
 
     def _rebuild_loaders(self, place: dict[str, Any]) -> None:
         """As they were made in the saved run, which a random split depends on."""

@@ -93,6 +93,10 @@ class Tracker:
         position.pop("loader", None)
         return position
 
+    def close(self) -> None:
+        """Ends the workers of an unfinished pass, which must not wait for the garbage collector."""
+        self._epoch = None
+
     def iterate(self) -> Iterator[Any]:
         if self.is_paused:
             return iter(())

@@ -176,6 +176,8 @@ class Loop:
             finally:
                 if self.training:
                     self.training.close()
+                if self.loader is not None:
+                    self.tracker.close()
         if not self.training:
             _adapter.say_unsupported(f"{type(trainer).__name__} has a training loop of its own")
         return result

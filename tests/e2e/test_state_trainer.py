@@ -54,9 +54,11 @@ tell(f"result.{RANK}", [first, weights == train("plain")])
 """
 
 
-@pytest.mark.parametrize("which", ["quick", pytest.param("rest", marks=pytest.mark.slow)])
-def test_each_case_ends_as_if_it_had_not_been_killed(box, which):
-    assert "check_" in box.run("torchrun --state-dir unused", CASES, which, env=PACKAGE).out
+@pytest.mark.parametrize(
+    "share", [0, *(pytest.param(share, marks=pytest.mark.slow) for share in (1, 2, 3))]
+)
+def test_each_case_ends_as_if_it_had_not_been_killed(box, share):
+    assert "check_" in box.run("torchrun --state-dir unused", CASES, share, env=PACKAGE).out
 
 
 @pytest.mark.slow

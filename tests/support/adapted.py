@@ -148,11 +148,12 @@ def check_exact(case, kills, ranks=1, as_plain=True, most_lost=2):
     return directory
 
 
-def main(cases):
-    """The argument `quick` runs those that the module lists in QUICK, and `rest` the others."""
+def main(names):
+    """Share 0 has the cases that the module lists in QUICK, and shares 1 to 3 have the others."""
     torch.set_num_threads(1)
-    for name, case in cases.items():
-        is_case = name.startswith("check_") and case is not check_exact
-        if is_case and (case in cases["QUICK"]) == (sys.argv[1] == "quick"):
-            case()
-            print(name, flush=True)
+    share, quick = int(sys.argv[1]), names["QUICK"]
+    cases = [each for name, each in names.items() if name.startswith("check_")]
+    rest = [each for each in cases if each not in (*quick, check_exact)]
+    for case in rest[share - 1 :: 3] if share else quick:
+        case()
+        print(case.__name__, flush=True)
