@@ -124,11 +124,11 @@ struct job_spec {
     struct port_config ports;
     struct bitset *cpus; /* for each worker, or NULL when they are not bound */
 
-    const char *log_dir;    /* NULL for none */
-    bool log_names_collide; /* with those of another launcher in the same directory */
-    const char *temp_dir;   /* removed with the job */
+    const char *log_dir;        /* NULL for none */
+    bool log_names_collide;     /* with those of another launcher in the same directory */
+    const char *temp_dir;       /* removed with the job */
     const char *checkpoint_dir; /* --state-dir as an absolute path, or NULL */
-    struct strlist gpu_log; /* the GPUs whose use is sampled */
+    struct strlist gpu_log;     /* the GPUs whose use is sampled */
 
     struct lifecycle_config lifecycle;
     struct restart_config restarts;

@@ -14,5 +14,6 @@ struct startup_file {
 /* Made from python/startup. Ends with a zeroed entry. */
 extern const struct startup_file startup_files[];
 
-/* Adds to the `env` of a worker or a standby those that it has a use for, if they can be written. */
+/* Adds to the `env` of a worker or a standby those that it has a use for, if they can be written.
+ */
 void startup_add_hooks(const struct supervisor_state *supervisor, struct env *env);
