@@ -67,7 +67,8 @@ def job_of(launcher: str, loop: str, keeper: str, mib: int, every: int) -> Itera
             os.environ["PYTHONPATH"] = str(PEERS / PACKAGES[keeper])
         if keeper == "DLRover":
             cleanup.enter_context(dlrover_saver(directory.name))
-        words = [f"--rdzv-id={directory.name}", f"--master-port={free_port()}"]
+        words = [f"--rdzv-id={directory.name}", "--rdzv-backend=c10d"]
+        words += [f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
         words += [f"--max-restarts={(CHOSEN.repeats or 3) + 2}"]  # so that an error soon shows
         words += ["--nproc_per_node=1"] * (loop == "commit")
         words += map(str, [HERE / "state_worker.py", loop, directory, keeper, mib, every])

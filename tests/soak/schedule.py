@@ -190,7 +190,7 @@ def draw_with_state(seed, number, most_faults, workload, meeting, kinds, standby
     nnodes, hosts = STATE_SHAPES[number % len(STATE_SHAPES)]
     job = Job(
         workload,
-        meeting or MEETINGS[number % len(MEETINGS)],
+        "hosted" if hosts == 1 else meeting or MEETINGS[number % len(MEETINGS)],
         nnodes,
         hosts,
         restarts=True,

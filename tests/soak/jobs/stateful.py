@@ -2,6 +2,7 @@
 commit or a restore."""
 
 import ctypes
+import faulthandler
 import json
 import os
 import random
@@ -21,6 +22,7 @@ OPTIONS = {"every": 1, "save_interval": 1}
 INPUTS, WIDTH, BATCH, LOADER_WORKERS = 16, 256, 4, 2
 # They never come to that many steps or epochs.
 ENDLESS = 100_000
+STALL_SECONDS = 20
 # An undisturbed run is told its length.
 STEPS = int(os.environ.get("SOAK_STEPS", 0))
 
@@ -75,6 +77,7 @@ def watch(method, phase):
 
 
 def begin_step(step):
+    faulthandler.dump_traceback_later(STALL_SECONDS)  # the launcher cannot see a forked worker
     trainer.decide_on_last(step)
 
 
