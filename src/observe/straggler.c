@@ -55,7 +55,7 @@ struct rank_lags {
     bool drifts; /* each lag builds on the last, which a wait for all ranks would have wiped out */
 };
 
-struct step_arrival {
+struct rank_arrival {
     int64_t step;
     double at;
     struct rank_lags *rank;
@@ -191,14 +191,14 @@ static size_t drop_repeated_ranks(struct rank_lags *ranks, size_t count)
 
 static int compare_arrivals(const void *a, const void *b)
 {
-    const struct step_arrival *first = a;
-    const struct step_arrival *second = b;
+    const struct rank_arrival *first = a;
+    const struct rank_arrival *second = b;
     return first->step != second->step ? COMPARE(first->step, second->step)
                                        : COMPARE(first->at, second->at);
 }
 
 /* `times` is room for as many numbers. */
-static void compare_at_step(const struct step_arrival *arrivals, size_t count, double *times)
+static void compare_at_step(const struct rank_arrival *arrivals, size_t count, double *times)
 {
     for (size_t i = 0; i < count; i++)
         times[i] = arrivals[i].at;
@@ -225,12 +225,12 @@ static bool lags_drift(const struct rank_lags *rank)
 
 static void find_lags(struct arena *arena, struct rank_lags *ranks, size_t count)
 {
-    struct step_arrival *arrivals = arena_alloc(arena, count * HEARTBEATS_KEPT, sizeof *arrivals);
+    struct rank_arrival *arrivals = arena_alloc(arena, count * HEARTBEATS_KEPT, sizeof *arrivals);
     double *times = arena_alloc(arena, count, sizeof *times);
     size_t total = 0;
     for (struct rank_lags *rank = ranks; rank < ranks + count; rank++)
         for (int i = 0; i < rank->arrival_count; i++)
-            arrivals[total++] = (struct step_arrival){
+            arrivals[total++] = (struct rank_arrival){
                 .step = rank->arrivals[i].step, .at = rank->arrivals[i].at, .rank = rank};
     qsort(arrivals, total, sizeof *arrivals, compare_arrivals);
     for (size_t first = 0, end = 0; first < total; first = end) {
