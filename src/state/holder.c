@@ -328,14 +328,26 @@ static void on_acquire(struct holder *holder, int local_rank, const struct state
     buffer_free(&live);
 }
 
-/* It takes the place of an earlier extra one, and of an earlier try at the same step. */
+static bool is_sealed_for(const struct slot *slot, struct part_id part)
+{
+    return slot->state == SLOT_SEALED && part_equal(slot->part, part);
+}
+
+/* It takes the place of an earlier try at the same step. An extra one also takes that of the
+ * earlier extra ones but the last, which the other ranks may not have got past. */
 static void seal(struct holder *holder, struct slot *slot)
 {
+    struct snapshot_id last_extra = {0};
+    FOR_EACH_SLOT (other, &holder->slots)
+        if (is_sealed_for(other, slot->part) && other->is_extra &&
+            snapshot_compare(other->id, last_extra) > 0)
+            last_extra = other->id;
     FOR_EACH_SLOT (other, &holder->slots) {
-        bool is_replaced =
-            snapshot_compare(other->id, slot->id) == 0 ||
-            (slot->is_extra && other->is_extra && !snapshot_equal(other->id, holder->whole));
-        if (other->state == SLOT_SEALED && part_equal(other->part, slot->part) && is_replaced)
+        bool is_old_extra = slot->is_extra && other->is_extra &&
+                            !snapshot_equal(other->id, last_extra) &&
+                            !snapshot_equal(other->id, holder->whole);
+        if (is_sealed_for(other, slot->part) &&
+            (is_old_extra || snapshot_compare(other->id, slot->id) == 0))
             free_slot(holder, other);
     }
     slot->state = SLOT_SEALED;
