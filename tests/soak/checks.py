@@ -162,8 +162,7 @@ def nothing_is_left(processes, networks, temporary_dirs):
             yield f"port {port} of {name} is still held"
     for directory in temporary_dirs:
         for path in directory.iterdir():
-            # PyTorch's cache, and the sockets of a killed loader's workers
-            if not path.name.startswith(("torchinductor_", "pymp-")):
+            if not path.name.startswith("torchinductor_"):  # PyTorch's cache
                 yield f"{path} is left"
 
 

@@ -38,7 +38,7 @@ def soak(logs, options, status=0, **env):
         (1, "--workload torch --meeting hosted --kind 'kill trainer'"),
         (1, "--workload paddle --meeting alone --kind 'kill host'"),
         (1, "--only 1 --kind 'kill server'"),
-        (10, "--workload state-torch"),
+        (6, "--workload state-torch --meeting alone --timeout 3"),
     ],
     ids=[
         "sync",

@@ -4,6 +4,7 @@ commit or a restore."""
 import ctypes
 import faulthandler
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -94,5 +95,7 @@ def finish(step):
     os._exit(0)  # to unload a framework takes longer than all the rest
 
 
+# In the temporary directory, the path of a loader's socket may be too long to bind.
+multiprocessing.current_process()._config["tempdir"] = "."
 watch("__init__", "restoring")
 watch("commit", "committing")
