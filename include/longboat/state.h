@@ -1,17 +1,19 @@
 /* Training state that outlives its process. Build with `pkg-config --cflags --libs longboat`.
  *
  *     lb_state *state;
- *     lb_state_open(&state, "checkpoints", NULL);
- *     lb_state_add(state, "weights", weights, sizeof weights, 0);
- *     lb_state_restore(state);
+ *     check(lb_state_open(&state, "checkpoints", NULL));
+ *     check(lb_state_add(state, "weights", weights, sizeof weights, 0));
+ *     check(lb_state_restore(state));
  *     while (lb_state_step(state) < total) {
  *         train(weights);
- *         lb_state_commit(state);
+ *         check(lb_state_commit(state));
  *     }
- *     lb_state_close(state);
+ *     check(lb_state_close(state));
+ *
+ * There, check() prints lb_last_error() and exits unless the status is LB_OK.
  *
  * Every rank makes these calls in the same order, and one thread at a time. A state cannot be used
- * in a forked child. lb_last_error() describes a failure, and lb_on_wait() can end a wait. */
+ * in a forked child. lb_on_wait() can end a wait. */
 #ifndef LONGBOAT_STATE_H
 #define LONGBOAT_STATE_H
 
@@ -97,6 +99,10 @@ void lb_state_set_stream(lb_state *state, void *stream);
 /* `is_unchanged` is called on the copying thread after each background copy. If it returns 0, that
  * step is not kept. */
 void lb_state_set_check(lb_state *state, int (*is_unchanged)(void *context), void *context);
+
+/* A script that keeps failing with no commit is taken back to an older save, unless this has said
+ * that it is outside its training loop. */
+void lb_state_set_in_loop(lb_state *state, int is_in_loop);
 
 /* Whether the next commit will be kept. If not, the tensors and the metadata need no update. */
 lb_status lb_state_is_due(lb_state *state, int *is_due);

@@ -1,5 +1,6 @@
 #include "cli/checkpoint_state.h"
 
+#include "base/files.h"
 #include "base/text.h"
 #include "cli/watch/format.h"
 #include "ps/checkpoint/save_txn.h"
@@ -109,6 +110,16 @@ static void print_listing(const struct state_listing *listing, struct arena *are
     for (int i = 0; i < listing->earlier_count; i++)
         printf("  earlier: %s: %s\n", listing->earlier[i].path,
                describe_save(arena, &listing->earlier[i].manifest));
+    /* Under --state-dir, a script's later training runs have these. */
+    struct strlist names = dir_list(arena, source);
+    for (int i = 0; i < names.count; i++) {
+        const char *path = arena_printf(arena, "%s/%s", source, names.items[i]);
+        struct manifest later;
+        if (text_starts(names.items[i], "run-") &&
+            manifest_read(&later, arena, path, &(struct error){0}) == MANIFEST_GOOD)
+            printf("  later run: %s: %s\n", text_printable_line(arena, path),
+                   describe_save(arena, &later));
+    }
 }
 
 bool checkpoint_state_inspect(const struct manifest *manifest, struct arena *arena,

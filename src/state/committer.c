@@ -532,7 +532,7 @@ static bool await_launchers_save(struct committer *committer, struct error *erro
     committer->save_error = (struct error){0};
     launcher_link_send(committer->link, (struct state_message){.kind = STATE_SAVE});
     while (committer->awaits_save)
-        if (!handle_message(committer, "the save of the state", error))
+        if (!handle_message(committer, "all ranks to ask for a save, and for that save", error))
             return false;
     *error = committer->save_error;
     return !error->kind;

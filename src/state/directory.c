@@ -133,6 +133,11 @@ bool directory_list(struct directory_saves *list, struct arena *arena, const cha
                                 dir);
         if (saved->id.run > list->last_run)
             list->last_run = saved->id.run;
+        if (i > 0 && manifest.origin == ORIGIN_EXTRA && !list->set_aside &&
+            list->saves.count == 1 && snapshot_compare(saved->id, list->saves.items->id) > 0) {
+            list->set_aside = paths.items[i];
+            list->set_aside_step = saved->id.step;
+        }
         if (i == 0 || manifest.origin != ORIGIN_EXTRA)
             holdings_add(&list->saves, arena,
                          (struct holding){.id = saved->id,

@@ -17,7 +17,9 @@ bool directory_lock(struct directory_lock *lock, const char *dir, uint64_t job, 
 struct directory_saves {
     struct holdings saves; /* those to restore from, the newest first */
     int64_t last_run;      /* of any save */
-    const char *damage;    /* of a manifest, or NULL */
+    const char *set_aside; /* the manifest of a newer step that kept failing, or NULL */
+    int64_t set_aside_step;
+    const char *damage; /* of a manifest, or NULL */
 };
 
 bool directory_list(struct directory_saves *list, struct arena *arena, const char *dir,

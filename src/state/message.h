@@ -84,4 +84,5 @@ int state_message_receive(int socket, struct state_message *message, struct aren
 struct state_progress {
     _Atomic int64_t first_step, step;       /* the restored one, and the last commit */
     _Atomic int64_t began_at, committed_at; /* in microseconds, on the monotonic clock */
+    _Atomic int64_t has_left_loop;          /* so a failure is not the restored step's */
 };

@@ -204,6 +204,8 @@ static bool fail_for_damage(const struct restore *restore, const char *damage, s
 static bool take_plan(struct restore *restore, const struct state_message *plan,
                       struct error *error)
 {
+    if (plan->is_fatal && !plan->run)
+        return fail_invalid(error, "%s", plan->text);
     if (plan->is_fatal)
         return fail_for_damage(restore, plan->text, error);
     restore->source = plan->holdings.count ? plan->holdings.items[0] : (struct holding){0};
@@ -296,6 +298,11 @@ bool restore_open(struct restore *restore, const struct launcher_link *link, con
     *restore = (struct restore){.link = link, .dir = dir, .rank = rank};
     if (!directory_list(&restore->saves, &restore->arena, dir, error))
         return false;
+    if (restore->saves.set_aside && rank.index == 0)
+        log_warning("step %" PRId64
+                    " is passed over, since a script kept failing at once after it; "
+                    "to go on from it, rename %s to " MANIFEST_NAME,
+                    restore->saves.set_aside_step, restore->saves.set_aside);
     restore->run = (struct snapshot_id){.run = restore->saves.last_run + 1, .nonce = open.nonce};
     open.kind = STATE_OPEN;
     open.holdings = restore->saves.saves;

@@ -324,7 +324,7 @@ lb_status lb_state_restore(lb_state *state)
 
 int64_t lb_state_step(const lb_state *state)
 {
-    return state->committer.current.step;
+    return state ? state->committer.current.step : 0;
 }
 
 lb_status lb_state_set_step(lb_state *state, int64_t step)
@@ -338,6 +338,12 @@ lb_status lb_state_set_step(lb_state *state, int64_t step)
     state->restore.run.step = step;
     committer_begin(&state->committer, state->restore.run, (struct snapshot_id){.step = step});
     return LB_OK;
+}
+
+void lb_state_set_in_loop(lb_state *state, int is_in_loop)
+{
+    if (state->link.progress)
+        state->link.progress->has_left_loop = !is_in_loop;
 }
 
 lb_status lb_state_is_due(lb_state *state, int *is_due)

@@ -34,6 +34,7 @@ supervise_sources = files(
   'standby/shim.c',
   'standby/standbys.c',
   'startup.c',
+  'state/lock_thread.c',
   'state/peers.c',
   'state/saver.c',
   'state/service.c',

@@ -36,8 +36,10 @@ static enum failure_kind reap_workers(struct runner *runner, bool may_restart_al
     struct attempt *attempt = &runner->attempt;
     enum failure_kind worst = FAILURE_NONE;
     for (int local_rank; (local_rank = attempt_reap(attempt, may_restart_alone)) >= 0;) {
-        if (!worker_failed(&attempt->ends[local_rank]))
+        if (!worker_failed(&attempt->ends[local_rank])) {
+            state_service_note_finished(runner->states, local_rank);
             continue;
+        }
         if (may_restart_alone && !attempt->has_failure &&
             server_monitor_restart(&runner->servers, local_rank))
             continue;

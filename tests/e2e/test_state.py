@@ -220,6 +220,10 @@ def test_such_a_step_does_not_replace_the_last_good_save(box, worker):
     assert saved_step(box) == 3
     extra = json.loads(box.read("saves/manifest-00000002.json"))
     assert (extra["origin"], extra["snapshot"]["step"]) == ("extra", 6)
+    assert "manifest-00000002.json" in launch(box, worker, STEPS=0).finish().err
+    (box.path / "saves/manifest-00000002.json").rename(box.path / "saves/manifest.json")
+    launch(box, worker).finish()
+    assert [event["step"] for event in events(box, "state_restored")][-2:] == [3, 6]
 
 
 def test_with_no_older_save_such_a_step_is_tried_again(box, worker):
@@ -286,15 +290,29 @@ def test_a_last_save_that_fails_is_no_success(box, worker):
 
 
 def test_a_second_job_waits_for_the_first_to_leave_the_directory(box, worker):
+    box.shell_script("sleep 0.3", "pause")  # in which the first job has no worker
     hold(box, 4)
-    first = launch(box, worker, 1, STEPS=6)
+    first = launch(box, worker, 1, "--max-restarts 1 --health-check ./pause", STEPS=6)
     told(box, "held", 1)
     second = launch(box, worker, 1)
     await_words(second, "another job")
+    os.kill(worker_pids(first)[0], signal.SIGKILL)
+    told(box, "held", 1, generation=1)
     hold(box, -1)
     first.finish()
     second.finish()
-    assert restores(events(box, "state_restored")) == [(0, "none"), (6, "directory")]
+    assert restores(events(box, "state_restored")) == [(0, "none"), (4, "memory"), (6, "directory")]
+
+
+def test_a_rank_that_finishes_without_a_state_ends_the_others_wait(box, worker):
+    script = box.shell_script(f'[ "$RANK" = 1 ] || exec {worker}')
+    assert "rank 1 has finished" in launch(box, script).finish(STATUS_ERROR).err
+
+
+def test_ranks_that_commit_unequally_are_named(box, worker):
+    script = box.shell_script(f"STEPS=$((3 + RANK)) exec {worker}")
+    assert "every rank must commit" in launch(box, script).finish().err
+    assert saved_step(box) == 3
 
 
 @pytest.mark.release_build

@@ -42,6 +42,8 @@ struct state_service {
     struct holder_placement placement; /* with no `address` until it is needed */
     const char *refusal;               /* why this attempt's state cannot be held, or NULL */
     bool is_stopping, has_fault;
+    int finished_rank; /* the local rank of one that has exited with 0, or -1 */
+    bool has_had_hello;
 
     struct timer *hurry_timer;
     loop_callback *send_signal; /* while it waits for the last step */
@@ -306,6 +308,14 @@ static void on_hello(struct worker_link *link, const struct state_message *hello
     }
     struct state_store *store = find_store(service, hello->key);
     int local_rank = hello->part.index - service->placement.first_rank;
+    const struct state_store *last = LIST_FIRST(&service->stores);
+    while (last && (last == store || !store_has_unsaved(last)))
+        last = LIST_NEXT(last, link);
+    if (!service->has_had_hello && !store->dir && last)
+        log_warning("the last attempt kept its state in %s, and this one opens %s; a directory "
+                    "whose name changes with each start is never restored from",
+                    last->dir, hello->dir);
+    service->has_had_hello = true;
     close_links(service, store, local_rank);
     link->store = store;
     link->local_rank = local_rank;
@@ -323,13 +333,27 @@ static void on_link_readable(void *context)
     struct arena arena = {0};
     struct state_message message;
     int result = receive(link, &message, &arena);
-    if (result > 0 && link->store)
+    if (result > 0 && link->store) {
         store_receive_from_worker(link->store, link->local_rank, &message);
-    else if (result > 0)
+        if (message.kind == STATE_OPEN && link->service->finished_rank >= 0)
+            store_note_finished(link->store, link->service->finished_rank);
+    } else if (result > 0) {
         on_hello(link, &message, &arena);
-    else if (result < 0)
+    } else if (result < 0) {
         close_link(link);
+    }
     arena_free(&arena);
+}
+
+void state_service_note_finished(struct state_service *service, int local_rank)
+{
+    if (!service->has_attempt || service->refusal || local_rank >= service->placement.ranks)
+        return;
+    service->finished_rank = local_rank;
+    FOR_EACH_STORE (store, service) {
+        close_links(service, store, local_rank);
+        store_note_finished(store, local_rank);
+    }
 }
 
 void state_service_connect(struct state_service *service, int control)
@@ -373,7 +397,8 @@ void state_service_begin_attempt(struct state_service *service)
     const struct generation *generation = node_generation(service->node);
     arena_free(&service->attempt_arena);
     service->has_attempt = true;
-    service->is_stopping = service->has_fault = false;
+    service->is_stopping = service->has_fault = service->has_had_hello = false;
+    service->finished_rank = -1;
     service->context.job = (uint64_t)node_resume_info(service->node)->job;
     service->refusal = check_generation(generation, spec, spec_trainers(spec));
     service->placement = (struct holder_placement){.node = generation->trainer_node_rank,

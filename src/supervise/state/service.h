@@ -20,6 +20,8 @@ void state_service_end_attempt(struct state_service *service, bool script_failed
 
 /* Passes a worker that has asked on the control socket a connection of its own. */
 void state_service_connect(struct state_service *service, int control);
+/* For a trainer that has exited with 0. */
+void state_service_note_finished(struct state_service *service, int local_rank);
 /* For MESSAGE_STATE. */
 void state_service_receive(struct state_service *service, const struct message *message);
 

@@ -4,6 +4,7 @@
 #include "base/random.h"
 #include "supervise/memory.h"
 #include "supervise/standby/standbys.h"
+#include "supervise/state/lock_thread.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -40,6 +41,7 @@ struct run_progress {
     millis elapsed;           /* from the restore to the last commit */
     double step_time;
     millis committed_at;
+    bool has_left_loop;
     int64_t highest_step; /* of any rank */
 };
 
@@ -63,6 +65,7 @@ static struct run_progress read_progress(const struct state_store *store)
         slowest = (struct run_progress){.first_step = page.first_step,
                                         .step = page.step,
                                         .elapsed = (millis)elapsed,
+                                        .has_left_loop = page.has_left_loop,
                                         .committed_at = page.committed_at / 1000,
                                         .step_time = steps ? elapsed / (double)steps : 0};
     }
@@ -594,6 +597,12 @@ static void on_save_request(struct state_store *store, int local_rank)
     store_save(store, SAVE_REQUESTED);
 }
 
+static void unlock_dir(struct state_store *store)
+{
+    lock_thread_stop(store->lock);
+    store->lock = NULL;
+}
+
 void store_receive_from_worker(struct state_store *store, int local_rank,
                                const struct state_message *message)
 {
@@ -601,13 +610,24 @@ void store_receive_from_worker(struct state_store *store, int local_rank,
     if (message->kind == STATE_OPEN) {
         store->keep = message->keep ? message->keep : 1;
         store->opened_at = clock_now();
+        store->locked_job = store->context->job;
+        if (!store->lock)
+            store->lock = lock_thread_start(store->dir, store->locked_job);
     }
     holder_receive_from_worker(holder, local_rank, message, clock_now());
     if (message->kind == STATE_SAVE)
         on_save_request(store, local_rank);
-    for (int i = 0; message->kind == STATE_GOODBYE && i < holder->placement.ranks; i++)
+    if (message->kind != STATE_GOODBYE)
+        return;
+    bool is_in_use = store_has_unsaved(store);
+    for (int i = 0; i < holder->placement.ranks; i++) {
+        is_in_use |= holder->ranks[i].is_active || holder->ranks[i].has_opened;
         if (store->workers[i].awaits_save)
             on_save_request(store, i);
+    }
+    /* The script may have another program read what it has saved. */
+    if (!is_in_use)
+        unlock_dir(store);
 }
 
 /* Workers and attempts */
@@ -633,6 +653,22 @@ void store_add_worker(struct state_store *store, int local_rank, int socket, con
                    &worker->progress, has_file);
 }
 
+void store_note_finished(struct state_store *store, int local_rank)
+{
+    struct holder *holder = &store->holder;
+    struct arena arena = {0};
+    struct state_message refusal = {
+        .kind = STATE_PLAN,
+        .is_fatal = true,
+        .text = arena_printf(&arena, "rank %d has finished, and every rank must make the State",
+                             holder->placement.first_rank + local_rank)};
+    store_receive_from_worker(store, local_rank, &(struct state_message){.kind = STATE_GOODBYE});
+    for (int i = 0; i < holder->placement.ranks; i++)
+        if (holder->ranks[i].has_opened)
+            send_to_worker(store, i, &refusal, NULL, 0);
+    arena_free(&arena);
+}
+
 void store_remove_worker(struct state_store *store, int local_rank)
 {
     store->workers[local_rank].socket = -1;
@@ -649,6 +685,8 @@ bool store_has_workers(const struct state_store *store)
 
 void store_begin_attempt(struct state_store *store, struct holder_placement placement)
 {
+    if (store->locked_job != store->context->job)
+        unlock_dir(store);
     holder_begin_attempt(&store->holder, placement);
     leader_free(&store->leader);
     uint64_t nonce = (uint64_t)random_below(UINT32_MAX) << 32 | random_below(UINT32_MAX);
@@ -665,7 +703,12 @@ void store_end_attempt(struct state_store *store, bool script_failed)
     if (!store->workers)
         return;
     struct run_progress progress = end_run(store);
-    holder_end_attempt(&store->holder, script_failed && progress.step == progress.first_step);
+    if (!store->holder.is_stopping && progress.step >= 0 && progress.step < progress.highest_step)
+        log_warning("one rank has committed step %" PRId64 " and another only step %" PRId64
+                    ", so the later steps are not kept; every rank must commit each step",
+                    progress.highest_step, progress.step);
+    holder_end_attempt(&store->holder, script_failed && !progress.has_left_loop &&
+                                           progress.step == progress.first_step);
     for (int i = 0; i < store->holder.placement.ranks; i++)
         if (store->workers[i].progress >= 0)
             close(store->workers[i].progress);
@@ -692,8 +735,11 @@ struct state_store *store_new(const struct store_context *context, uint64_t key)
 bool store_free(struct state_store *store)
 {
     timer_free(store->timer);
-    if (store->saver) {
+    if (store->saver)
         store->saver->is_cancelled = true;
+    if (!lock_thread_stop(store->lock))
+        return false;
+    if (store->saver) {
         if (!thread_stop_within(&store->saver->thread, JOIN_TIMEOUT))
             return false;
         free_saver(store);

@@ -44,6 +44,8 @@ struct state_store {
     uint64_t key;
     char *dir; /* NULL until a worker on this node has named it */
     int keep;
+    struct lock_thread *lock; /* or NULL */
+    uint64_t locked_job;
     struct holder holder;
     struct leader leader; /* with no `nodes` on the other nodes */
     struct timer *timer;
@@ -74,6 +76,8 @@ void store_end_attempt(struct state_store *store, bool script_failed);
 
 /* The socket stays its caller's. */
 void store_add_worker(struct state_store *store, int local_rank, int socket, const char *dir);
+/* That worker has exited with 0, so those that wait for it to open this state are told. */
+void store_note_finished(struct state_store *store, int local_rank);
 void store_remove_worker(struct state_store *store, int local_rank);
 bool store_has_workers(const struct state_store *store);
 void store_receive_from_worker(struct state_store *store, int local_rank,
