@@ -400,7 +400,8 @@ static void start_save(struct state_store *store, enum save_reason reason,
 {
     struct holder *holder = &store->holder;
     /* After a stop, the other nodes may not have got as far as this one. */
-    bool wants_newest = reason == SAVE_REQUESTED || !holder->is_stopping;
+    bool wants_newest = reason == SAVE_REQUESTED ||
+                        (!holder->is_stopping && (reason != SAVE_FINAL || store->is_needed));
     bool is_whole_unsaved = snapshot_compare(holder->whole, holder->saved) > 0;
     struct saver *saver = xcalloc(1, sizeof *saver);
     *saver = (struct saver){
