@@ -34,6 +34,7 @@ class Replicas:
         self.modules = modules
         self.wrappers: list[Any] = []
         self._orders: dict[int, str] = {}
+        self._views: dict[Any, Any] = {}  # into the buckets of a static graph, by parameter
         self._saved: list[Node] = []
         self._named: dict[str, Any] = {}
 
@@ -69,7 +70,12 @@ class Replicas:
         # restored. So every run gets the order of the parameters.
         if wrapper.static_graph and _order_matters(wrapper):
             wrapper.reducer._push_all_rebuilt_params()
-            _rebuild(wrapper)
+            parameters = _reduced(wrapper)[0] if wrapper.gradient_as_bucket_view else []
+            with _without_gradients(parameters):
+                for each in parameters:
+                    each.grad = torch.zeros_like(each)
+                _rebuild(wrapper)
+                self._views.update({each: each.grad for each in parameters})
         self._restore(wrapper)
 
     def parameters(self) -> list[Any]:
@@ -109,6 +115,9 @@ class Replicas:
         first = _first_name(wrapper, self._named)
         for node in (each for each in self._saved if each["first"] == first):
             parameters, sparse = _reduced(wrapper)
+            for each in () if node["has_views"] else parameters:
+                if each.grad is not None and each.grad._base is not None:  # a new wrapper's doing
+                    each.grad = each.grad.clone()
             order = [int(index) for index in (node["order"] or "").split()]
             is_whole = sorted(order) == list(range(len(parameters)))
             if is_whole and _can_rebuild(wrapper) and not wrapper._has_rebuilt_buckets:
@@ -119,12 +128,30 @@ class Replicas:
                 # It moves gradients into its buckets, where it divides them with other rounding.
                 with _without_gradients([] if node["has_views"] else parameters):
                     _rebuild(wrapper)
+            elif node["has_views"] and wrapper.gradient_as_bucket_view:
+                self._move_into_buckets(wrapper)
             wrapper.require_forward_param_sync = node["is_synced"]
             if wrapper.find_unused_parameters and not node["is_synced"]:
                 # It reduces only the gradients that it has seen being made.
                 used = [each for each in zip(parameters, sparse) if each[0].grad is not None]
                 with _without_gradients(parameters):
                     _run_backward(used)
+
+    def _move_into_buckets(self, wrapper: Any) -> None:
+        """The gradients, where no rebuilding of the buckets does it."""
+        (parameters, sparse), views = _reduced(wrapper), self._views
+        if wrapper.find_unused_parameters and not wrapper.static_graph and _order_matters(wrapper):
+            # Only a backward pass shows the views. It warns of one that uses all parameters.
+            pairs = list(zip(parameters, sparse))
+            with _without_gradients(parameters), torch.enable_grad():
+                for some in filter(None, (pairs[:1], pairs[1:])):
+                    wrapper.reducer.prepare_for_forward()
+                    wrapper.reducer.prepare_for_backward([each.view_as(each) for each, _ in some])
+                    _run_backward(some)
+                views = {each: each.grad for each in parameters}
+        for each in parameters:
+            if each in views and each.grad is not None and not each.grad.is_sparse:
+                each.grad = views[each].copy_(each.grad)
 
 
 def _order_matters(wrapper: Any) -> bool:
@@ -153,8 +180,8 @@ def _first_name(wrapper: Any, named: dict[str, Any]) -> str | None:
 
 
 def _has_views(wrapper: Any) -> bool:
-    gradient = next((each.grad for each in wrapper.parameters() if each.requires_grad), None)
-    return gradient is not None and gradient._base is not None
+    gradients = (each.grad for each in wrapper.parameters() if each.grad is not None)
+    return any(each._base is not None for each in gradients)
 
 
 def _run_backward(parameters: list[tuple[Any, bool]]) -> None:
