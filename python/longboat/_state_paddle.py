@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import gc
+import types
 from typing import TYPE_CHECKING, Any, Callable, Hashable
 
 import paddle
@@ -177,7 +178,9 @@ class Paddle(Framework):
         original = getattr(optimizer, method)
 
         @functools.wraps(original)
-        def hooked(*arguments: Any, **keywords: Any) -> Any:
+        def hook(owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            if owner is not optimizer:  # a deep copy, which binds a method to itself
+                return getattr(type(owner), method)(owner, *arguments, **keywords)
             self.before_step()
             self._stepped.pop(optimizer, None)
             result = original(*arguments, **keywords)
@@ -185,6 +188,8 @@ class Paddle(Framework):
                 self._stepped[optimizer] = _last_gradient(optimizer)
             return result
 
+        hook.__name__ = method  # by which pickle finds it
+        hooked = types.MethodType(hook, optimizer)
         self._hooks[optimizer, method] = hooked, vars(optimizer).get(method)
         setattr(optimizer, method, hooked)
 

@@ -1,5 +1,6 @@
 """Paddle's cases for `resuming`."""
 
+import copy
 import random
 import warnings
 from functools import partial
@@ -90,6 +91,10 @@ def check_in_one_process():
         return bits(state.model), [each.tolist() for each in state.tensors]
 
     with make() as first:
+        model, optimizer = copy.deepcopy((first.model, first.optimizer))
+        model(paddle.rand([6, 4])).square().mean().backward()
+        optimizer.step()
+        assert not model[0].weight.equal_all(first.model[0].weight)
         step(first)
         first.optimizer.set_lr(0.2)
         first.commit()
