@@ -20,6 +20,7 @@ python.install_sources(
   'longboat/_native.py',
   'longboat/_opt_info.py',
   'longboat/_runs.py',
+  'longboat/_set_up.py',
   'longboat/_state_ddp.py',
   'longboat/_state_decoder.py',
   'longboat/_state_encoder.py',

@@ -12,8 +12,17 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from longboat import _generators
-from longboat._calls import Call, is_in_for_statement, origin_of
+from longboat._calls import (
+    Call,
+    Loop,
+    begins_loop,
+    is_in_for_statement,
+    is_in_loop,
+    loops_over_difference,
+    origin_of,
+)
 from longboat._epoch import Epoch
+from longboat._set_up import SetUp
 from longboat._state_native import InvalidState
 
 if TYPE_CHECKING:
@@ -81,6 +90,9 @@ class Batches:
         self.was_epoch_read = False
         self.commits_since = 0  # the last call began, and outside it
         self.asides = _Asides()
+        self.set_up = SetUp()
+        self.has_committed = False  # in this process
+        self._loops_over_steps = False
         self._nested = 0
         self._places: dict[str, int] = {}  # the sites that this process has reached
         self._loaders: dict[int, Callable[[], Any]] = {}
@@ -89,13 +101,35 @@ class Batches:
         self._resume: tuple[int, Any] | None = None
         self._rewind: Callable[[], bool] | None = None
         self._before_loop: Callable[[], bool] | None = None  # rewinds to a loop over the epochs
+        self._over_epochs_left: set[Loop | None] = set()  # see loops_over_difference()
         self._restored_sites: set[int] = set()  # whose loaders are as the script made them
         self._is_resized = self._is_new_rank = False
 
+    def note_step_read(self, reader: FrameType) -> None:
+        self._loops_over_steps |= self._note_loop(reader)
+
+    def _note_loop(self, reader: FrameType) -> bool:
+        is_head = not self.has_committed and begins_loop(reader)
+        if is_head:
+            self.set_up.end(not is_in_loop(reader, self.origin))
+        return is_head
+
+    def _is_in_step(self) -> bool:
+        """Whether a step has begun that fetches its own batch, and whose draws must stand."""
+        frame = sys._getframe()
+        return (
+            self._loops_over_steps
+            and is_in_loop(frame, self.origin)
+            and not is_in_for_statement(frame.f_back or frame)
+        )
+
     def epoch(self, reader: FrameType) -> int:
         self.was_epoch_read = True
-        if self._resume and not Call(reader, self.origin).counters:
-            self._before_loop = self.keeper.remember()
+        self._note_loop(reader)
+        if any(self._to_pass.values()) and not Call(reader, self.origin).counters:
+            self._over_epochs_left |= loops_over_difference(reader)
+            if self._resume:
+                self._before_loop = self.keeper.remember()
         if self.active:
             return self.active.epoch
         return self.sites[self.main].epoch if self.sites else 0
@@ -109,6 +143,7 @@ class Batches:
             "main": self.main,
             "commits_since": self.commits_since,
             "asides": self.asides.names,
+            "set_up": self.set_up.drawn_from,
             "epoch": under_way,
         }
 
@@ -116,6 +151,7 @@ class Batches:
         self.main, self._resume = position["main"], position["epoch"]
         self.commits_since, self.asides.names = position["commits_since"], position["asides"]
         self._is_resized, self._is_new_rank = is_resized, is_new_rank
+        self.set_up.restore(position.get("set_up"), is_new_rank)
         for index, saved in enumerate(position["sites"]):
             self.sites.append(_Site())
             vars(self.sites[-1]).update(saved)
@@ -124,6 +160,7 @@ class Batches:
 
     def before_commit(self, caller: FrameType) -> bool:
         """False if the script is only repeating a commit that followed a finished call."""
+        self.set_up.end(is_before_loop=False)
         if self._nested:
             raise InvalidState(
                 "commit() was called inside two loops over batches(), and only the outer one has a "
@@ -143,7 +180,7 @@ class Batches:
         if self.active:
             self._mark_as_training(self.active)
         self.commits_since = 0 if self.active else self.commits_since + 1
-        self.has_begun_step = False
+        self.has_begun_step, self.has_committed = False, True
         return True
 
     def after_commit(self) -> None:
@@ -178,28 +215,35 @@ class Batches:
             self._loaders[index] = lambda: loader
         return index
 
-    def _turns_left(self, index: int, call: Call) -> int:
+    def _turns_left(self, index: int, call: Call, is_in_step: bool) -> int:
         """How many calls from this site had begun, from this one on."""
         site, left = self.sites[index], self._to_pass.get(index, 0)
-        if left and call.counters and len(call.counters) == len(site.counters):
+        if left and call.loops & self._over_epochs_left:
+            left = 1 if self._resume else 0
+        elif left and call.counters and len(call.counters) == len(site.counters):
             # The script's own loop may start where it left off.
             if call.counters == site.counters:
                 left = 1
             elif call.counters > site.counters and site.is_rising:
-                left = 0
+                # A loop over steps comes to the same call at a later count.
+                saved = self._resume[1] if self._resume and self._resume[0] == index else None
+                left = int(bool(is_in_step and saved and saved["done"] != saved["size"]))
         self._to_pass[index] = max(left - 1, 0)
         return left
 
     def prepare(self) -> None:
-        if self._resume:
-            self.keeper.rewind_generators()  # the script's set-up has drawn again
+        if not self.has_committed:
+            self.set_up.end(not is_in_loop(sys._getframe(), self.origin))
+        if self._resume and not self._is_in_step():
+            self.keeper.rewind_generators()  # the script has drawn again
 
     def run(self, call: Call, loader: Any, epochs: int) -> Iterator[Any]:
         if self.active:
             yield from self._run_nested(loader, epochs)
             return
         index = self._site_of(call, loader)
-        site, left = self.sites[index], self._turns_left(index, call)
+        is_in_step = not self.has_committed and self._is_in_step()
+        site, left = self.sites[index], self._turns_left(index, call, is_in_step)
         is_resumed = left == 1 and self._resume is not None and self._resume[0] == index
         if (
             is_resumed
@@ -210,7 +254,12 @@ class Batches:
         elif left == 1 and not self._resume and epochs > site.epochs:
             is_resumed = True  # the script has been given more epochs
         if left and not is_resumed:
-            self._rewind = self._rewind or self.keeper.remember()
+            if None in self._over_epochs_left and index == self.main and (call.loops or left > 1):
+                raise InvalidState(
+                    "the script has subtracted state.epoch from a number, so it is not clear "
+                    f"whether its loop starts at the first epoch or at epoch {site.epoch}; {ADVICE}"
+                )
+            self._rewind = self._rewind or self.keeper.remember(with_generators=not is_in_step)
             if not site.trains and index != self.main:  # an evaluation, say
                 yield from self._run_nested(loader, epochs)
             return

@@ -11,6 +11,8 @@ from typing import Dict, Iterator, Tuple
 
 # The instruction that each frame of a stack was at.
 Origin = Dict[Tuple[int, CodeType], int]
+# A `for` statement, by the offset of its FOR_ITER.
+Loop = Tuple[CodeType, int]
 
 
 @functools.lru_cache(maxsize=64)
@@ -19,16 +21,101 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 @functools.lru_cache(maxsize=256)
-def _loop_variables(code: CodeType, offset: int, since: int) -> list[str]:
+def _loop_variables(code: CodeType, offset: int, since: int) -> dict[Loop, str]:
     """Of the `for` statements that are around `offset` and not around `since`, outermost first."""
     instructions = _instructions(code)
-    names = []
+    names = {}
     for index, each in enumerate(instructions):
         body = range(each.offset, each.argval) if each.opname == "FOR_ITER" else ()
         if offset in body and since not in body:
             store = next(x for x in instructions[index:] if x.opname.startswith("STORE_"))
-            names.append(store.argval if isinstance(store.argval, str) else store.argval[0])
+            names[code, each.offset] = _variables(store)[0]
     return names
+
+
+def _variables(instruction: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13, one instruction may name two."""
+    return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+
+
+def _uses(instructions: list[dis.Instruction], index: int) -> list[int]:
+    """The instructions that follow the value of this one, or the variable that it is stored in."""
+    following = instructions[index + 1]
+    if not following.opname.startswith("STORE_"):
+        return [index + 1]
+    name = _variables(following)[0]
+    return [
+        place + 1
+        for place, each in enumerate(instructions)
+        if "LOAD_" in each.opname
+        and "CONST" not in each.opname
+        and _variables(each)[-1:] == (name,)
+    ]
+
+
+def _index_of(frame: FrameType) -> int:
+    return sum(each.offset <= frame.f_lasti for each in _instructions(frame.f_code)) - 1
+
+
+def _end_of_expression(instructions: list[dis.Instruction], index: int) -> int:
+    ends = ("FOR_ITER", "FORMAT_", "STORE_", "POP_", "RETURN_")
+    places = range(index, len(instructions))
+    return next((each for each in places if instructions[each].opname.startswith(ends)), -1)
+
+
+@functools.lru_cache(maxsize=64)
+def _repeated(code: CodeType) -> list[range]:
+    """The offsets of each loop's body."""
+    instructions, bodies = _instructions(code), []
+    for jump in instructions:
+        if "JUMP" in jump.opname and (start := jump.argval) < jump.offset:
+            # Some versions of Python jump back to a `while` statement's test, and others repeat it.
+            end = _end_of_expression(instructions, sum(x.offset < start for x in instructions))
+            test = instructions[end]
+            if test.opname.startswith("POP_JUMP") and test.offset < jump.offset < test.argval:
+                start = instructions[end + 1].offset
+            bodies.append(range(start, jump.offset))
+    return bodies
+
+
+def is_in_loop(caller: FrameType, origin: Origin) -> bool:
+    """In a `for` or `while` statement that the script began after `origin`."""
+    for frame in _stack(caller):
+        since = origin.get((id(frame), frame.f_code), -1)
+        if any(frame.f_lasti in each and since not in each for each in _repeated(frame.f_code)):
+            return True
+        if since >= 0:
+            break
+    return False
+
+
+def begins_loop(reader: FrameType) -> bool:
+    """Whether the frame is in the head of a `for` or `while` statement."""
+    instructions = _instructions(reader.f_code)
+    end = _end_of_expression(instructions, _index_of(reader))
+    if instructions[end].opname.startswith("POP_JUMP"):
+        return any(each.start == instructions[end + 1].offset for each in _repeated(reader.f_code))
+    return instructions[end].opname == "FOR_ITER"
+
+
+def loops_over_difference(reader: FrameType) -> set[Loop | None]:
+    """The loops like `for _ in range(total - x)`, where x is what the frame is reading.
+
+    None stands for any other use of such a difference, but for one in an f-string."""
+    instructions = _instructions(reader.f_code)
+    differences = [
+        index
+        for index in _uses(instructions, _index_of(reader))
+        if "SUBTRACT" in instructions[index].opname or instructions[index].argrepr in ("-", "-=")
+    ]
+    found: set[Loop | None] = set()
+    for use in (each for index in differences for each in _uses(instructions, index)):
+        end = instructions[_end_of_expression(instructions, use)]
+        if end.opname == "FOR_ITER":
+            found.add((reader.f_code, end.offset))
+        elif not end.opname.startswith("FORMAT_"):
+            found.add(None)
+    return found
 
 
 def _stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -46,8 +133,7 @@ def is_in_for_statement(generator: FrameType) -> bool:
     for frame in _stack(generator):
         if not frame.f_code.co_flags & inspect.CO_GENERATOR:
             # Before Python 3.11, a frame may show the instruction that leads up to it.
-            done = [each for each in _instructions(frame.f_code) if each.offset <= frame.f_lasti]
-            return done[-1].opname in ("FOR_ITER", "GET_ITER")
+            return _instructions(frame.f_code)[_index_of(frame)].opname in ("FOR_ITER", "GET_ITER")
     return False
 
 
@@ -57,11 +143,13 @@ class Call:
     def __init__(self, caller: FrameType, origin: Origin) -> None:
         self.place = ""
         self.counters: list[int] = []
+        self.loops: set[Loop] = set()
         for frame in _stack(caller):
             since = origin.get((id(frame), frame.f_code), -1)
             self.place += f"{frame.f_code.co_name}:{frame.f_lineno} "
             names = _loop_variables(frame.f_code, frame.f_lasti, since)
-            values = [frame.f_locals.get(name, frame.f_globals.get(name)) for name in names]
+            self.loops.update(names)
+            values = [frame.f_locals.get(x, frame.f_globals.get(x)) for x in names.values()]
             self.counters[:0] = [int(each) for each in values if isinstance(each, Integral)]
             if since >= 0:
                 break

@@ -93,7 +93,7 @@ class Decoder:
     def tensor(self, framework: Framework, node: Node, live: Any) -> Later:
         name = node["tensor"]
         layout = self.layouts[name]
-        is_tensor = isinstance(live, framework.tensor_type)
+        is_tensor = live is not None and isinstance(live, framework.tensor_type)
         entry = None
         if is_tensor and self.in_place and framework.is_writable(live):
             entry = self.known.get(name)
@@ -101,8 +101,7 @@ class Decoder:
                 entry = framework.entry(name, live, 0)
         is_new = entry is None or entry.layout != layout
         if entry is None or is_new:
-            new = framework.empty(node, layout, live if is_tensor else self.like)
-            entry = framework.entry(name, new, 0)
+            entry = framework.new_entry(name, node, layout, live if is_tensor else self.like)
         self.targets.append(entry)
         replaces = is_new and is_tensor and self.in_place
 

@@ -210,7 +210,8 @@ class Encoder:
         if set(map(type, mapping)) <= {str} and _is_plain_text("".join(mapping)):
             return {
                 key: each
-                if type(each) in _ALWAYS_PLAIN
+                if (kind := type(each)) in _ALWAYS_PLAIN
+                or ((kind is int or kind is float) and -1e18 < each < 1e18)
                 else self.encode(each, f"{path}.{key}", flags)
                 for key, each in mapping.items()
             }

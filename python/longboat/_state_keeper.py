@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from longboat import _generators
 from longboat._state_decoder import Decoder, Later, Misfit, Rewinder, misfit
-from longboat._state_encoder import Encoder
+from longboat._state_encoder import Encoder, loader_of
 from longboat._state_native import ANY_RANK, Core, InvalidState, Layout, Saved, StateError
 from longboat._state_tensors import (
     Encoded,
@@ -46,10 +46,15 @@ class _Part:
         self.seconds = [0.0, 0.0]  # of the last two times, since one may have filled a cache
 
     def encode(self) -> None:
-        start = time.thread_time()
         self.tree = self.encoder.run(self._encode)
-        self.seconds = [self.seconds[1], time.thread_time() - start]
         self.is_stale, self.structures = False, {}
+
+    def encode_and_time(self) -> None:
+        start = time.thread_time()
+        self.encode()
+        # Passing over it would not save the look at its structure.
+        looking = sum(each.seconds for each in self.encoder.cache.values())
+        self.seconds = [self.seconds[1], time.thread_time() - start - looking]
 
 
 class Keeper:
@@ -58,6 +63,7 @@ class Keeper:
     ) -> None:
         """`position` gives the position in the data."""
         self.directory, self.objects = directory, objects
+        self._given_as_none = {name for name, value in objects.items() if value is None}
         self.process = os.getpid()
         self.core: Core | None = None
         self.step = 0
@@ -120,10 +126,14 @@ class Keeper:
         self._add_frameworks()
         for part in self.parts.values():
             part.encode()
-            part.seconds = [0.0, 0.0]
         self._initial = self._layouts()
 
     def check(self, name: str, value: Any) -> None:
+        if name in self._given_as_none and loader_of(value):
+            raise TypeError(
+                f"`{name}` was None when the State was made, so a restart would have no "
+                f"{type(value).__name__} to restore; give one at the start, or set its state_dict()"
+            )
         self._add_frameworks()
         Encoder(self.frameworks, set()).encode(value, name)
 
@@ -224,7 +234,7 @@ class Keeper:
             if self._initial.get(name) not in (initial.get(name), saved.get(name)):
                 raise misfit(name, saved.get(name) or initial.get(name), self._initial.get(name))
 
-    def remember(self) -> Callable[[], bool]:
+    def remember(self, with_generators: bool = True) -> Callable[[], bool]:
         """Returns a function that undoes changes since now. It answers False, and does nothing, if
         an optimizer has stepped or a large tensor has changed."""
         parts = {name: self._part(name) for name in self.parts}
@@ -241,7 +251,8 @@ class Keeper:
             self.objects.update(objects)
             trees = json.loads(to_json({name: part.tree for name, part in parts.items()}))
             self._decode_objects(Rewinder(self.frameworks, entries), trees)()
-            self.rewind_generators()
+            if with_generators:
+                self.rewind_generators()
             fingerprints.update({group: group.watch.fingerprint() for group in groups})
             return True
 
@@ -280,7 +291,7 @@ class Keeper:
             if part.is_stale:
                 part.structures = {each: each.structure() for each in part.encoder.cache.values()}
             else:
-                part.encode()
+                part.encode_and_time()
         for part in (*self.steps.values(), self.position):
             part.encode()
         self.generators = _generators.get_states(_generators.on_host_and_devices())
@@ -289,6 +300,13 @@ class Keeper:
             for part in self._all_parts()
             for group in part.encoder.groups
         }
+        for group, fingerprint in self._fingerprints.items():
+            group.watch.note_step(fingerprint)
+
+    def may_miss_a_step(self) -> bool:
+        """Whether a step might have begun since the last commit, with no sign of it."""
+        parts = self.parts.values()
+        return any(group.watch.may_miss_a_step() for x in parts for group in x.encoder.groups)
 
     def _update_flags(self) -> None:
         roles = [framework.roles() for framework in self.frameworks]

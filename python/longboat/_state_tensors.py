@@ -5,15 +5,18 @@ from __future__ import annotations
 import ctypes
 import json
 import math
+import struct
 import sys
-from functools import cached_property
+import time
+import zlib
+from functools import cached_property, lru_cache
 from itertools import chain
 from operator import attrgetter, is_, methodcaller
 from typing import TYPE_CHECKING, Any, Callable, Collection, Dict, Hashable, List, Sequence, Tuple
 
 import numpy as np
 
-from longboat._state_native import BACKGROUND, CUDA, FINITE, MAX_DIMS, SHARDED, TENSOR, Layout
+from longboat._state_native import BACKGROUND, CUDA, FINITE, MAX_DIMS, SHARDED, Layout
 
 if TYPE_CHECKING:
     from longboat._state_decoder import Decoder, Later
@@ -39,8 +42,11 @@ DTYPE_NAMES = {code: name for name, code in DTYPES.items()}
 # Writes through `.data` or NumPy leave no version, so some elements are compared as well.
 SAMPLES_WITH_VERSION = 2
 SAMPLES_WITHOUT_VERSION = 1024
+# A step that changes this share of an array's samples is taken to write all over it.
+DENSE_SHARE = 1 / 16
 
-_ZEROS = (0,) * MAX_DIMS
+_POINTERS = struct.Struct("PPP")  # with which an lb_tensor begins
+_LAYOUT = struct.Struct(f"ii{3 * MAX_DIMS}q")
 
 data_ptr = methodcaller("data_ptr")
 
@@ -75,6 +81,10 @@ class Entry:
     must_fit = True  # the script has it before its first step
     # What to sample: an object with data_ptr() or None, its address, and its count of elements.
     sampled: tuple[Any, int, int] = (None, 0, 0)
+    # For an array, which has no version. See Watch.note_step().
+    samples: Any = None
+    is_written_densely = False
+    checksum: int | None = None
     _packed = b""
 
     def __init__(
@@ -99,13 +109,19 @@ class Entry:
         if not self._packed:
             self._text = f"{self.dtype}\0{self.name}".encode()
             dtype = _address_of(self._text)
-            self._packed = TENSOR.pack(
-                *(dtype + len(self.dtype) + 1, dtype, self.address, self.flags, len(self.shape)),
-                *(self.shape + _ZEROS)[:MAX_DIMS],
-                *(self.full_shape + _ZEROS)[:MAX_DIMS],
-                *(self.offset + _ZEROS)[:MAX_DIMS],
-            )
+            pointers = _POINTERS.pack(dtype + len(self.dtype) + 1, dtype, self.address)
+            self._packed = pointers + _layout(self.flags, self.shape, self.full_shape, self.offset)
         return self._packed
+
+
+@lru_cache(maxsize=1024)
+def _layout(flags: int, *rows: tuple[int, ...]) -> bytes:
+    padded = [each for row in rows for each in (*row, *[0] * (MAX_DIMS - len(row)))]
+    return _LAYOUT.pack(flags, len(rows[0]), *padded)
+
+
+def _checksum(array: Any) -> int:
+    return zlib.crc32(array.ravel("K").view(np.uint8))
 
 
 def _address_of(text: bytes) -> int:
@@ -138,6 +154,7 @@ class Watch:
         movable = [entry.sampled for entry in self.sampled if entry.sampled[0] is not None]
         self.movable = [each[0] for each in movable]
         self.addresses = [each[1] for each in movable]
+        self.arrays = [x for x in enumerate(self.sampled) if isinstance(x[1].source, np.ndarray)]
         if self.sampled:
             self._choose_samples()
 
@@ -158,6 +175,29 @@ class Watch:
         interface = {"data": (low, True), "shape": (high - low + 1,), "typestr": "|u1"}
         self.memory = np.asarray(type("Memory", (), {"__array_interface__": interface})())
         self.places = places - low
+        self.bounds = [0, *np.cumsum(count).tolist()]  # of each one's samples
+
+    def note_step(self, fingerprint: Fingerprint) -> None:
+        """Learns for which arrays the samples would show a step that has begun."""
+        for index, entry in self.arrays:
+            if entry.is_written_densely:
+                continue
+            before = entry.samples
+            samples = fingerprint[2][self.bounds[index] : self.bounds[index + 1]]
+            now = entry.samples = np.frombuffer(samples, np.uint8)
+            if before is None or before.size != now.size:
+                continue
+            entry.is_written_densely = (now != before).sum() > max(1, DENSE_SHARE * now.size)
+            if not entry.is_written_densely and entry.checksum is None:
+                entry.checksum = _checksum(entry.source)  # once, to tell one that is constant
+
+    def may_miss_a_step(self) -> bool:
+        """As with a table in which each step changes a few rows."""
+        return any(
+            entry.checksum is not None and entry.checksum != _checksum(entry.source)
+            for _, entry in self.arrays
+            if not entry.is_written_densely
+        )
 
     def fingerprint(self, is_fresh: bool = False) -> Fingerprint:
         """`is_fresh` says that the tensors' addresses have just been checked."""
@@ -227,6 +267,7 @@ class Encoded:
         self.tensors = [entry.source for entry in group.entries] if is_fixed else parameters
         self.local = local if local and any(local(x) is not x for x in self.tensors) else None
         self.resizable = [each.source for each in group.entries if not each.flags & FINITE]
+        self.seconds = 0.0  # that has() last took
         self.first = self.structure() if is_fixed else None
 
     @cached_property
@@ -239,8 +280,11 @@ class Encoded:
         return values, list(map(data_ptr, tensors)), [each.shape for each in self.resizable]
 
     def has(self, structure: Structure) -> bool:
+        start = time.perf_counter()
         now = self.structure()
-        return are_same(now[0], structure[0]) and now[1:] == structure[1:]
+        is_same = are_same(now[0], structure[0]) and now[1:] == structure[1:]
+        self.seconds = time.perf_counter() - start
+        return is_same
 
     def holds(self) -> bool:
         return self.first is not None and self.has(self.first)
@@ -278,6 +322,9 @@ class Framework:
     def empty(self, node: Node, layout: Layout, like: Any) -> Any:
         """A tensor to read into. `like` is one that it belongs to, such as its parameter."""
         raise NotImplementedError
+
+    def new_entry(self, name: str, node: Node, layout: Layout, like: Any) -> Entry:
+        return self.entry(name, self.empty(node, layout, like), 0)
 
     def is_writable(self, tensor: Any) -> bool:
         return True

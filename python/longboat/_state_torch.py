@@ -48,7 +48,7 @@ class Torch(TorchTensors):
         self.replicas.stop_looking()
 
     def close(self) -> None:
-        self.optimizers.hook.remove()
+        self.optimizers.close()
         self.replicas.stop_looking()
 
     def roles(self) -> dict[int, int]:

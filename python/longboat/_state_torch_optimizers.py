@@ -86,16 +86,41 @@ class Optimizers:
         self.by_path: dict[str, Any] = {}
         self.has_stepped = False
         self._stepped: dict[Any, _Probe] = {}  # since the last commit
+        self._first_group_counts: dict[str, int] = {}
+        self._extended: list[Any] = []  # those to which a restore has added groups
 
         def on_step(optimizer: Any, *_: object) -> None:
             before_step()
             self.has_stepped = True
+            self._stop_ignoring_groups()
             self._stepped[optimizer] = _Probe(_parameters(optimizer))
 
         # All optimizers, since one that the state lacks, or a wrapped one, may change its weights.
         self.hook = register_optimizer_step_pre_hook(
             getattr(torch, "_disable_dynamo", _same)(on_step)
         )
+
+    def close(self) -> None:
+        self.hook.remove()
+        self._stop_ignoring_groups()
+
+    def _add_groups(self, optimizer: Any, added: list[dict[str, Any]]) -> None:
+        """The script may add them again, as at the start of the epoch that it resumes."""
+        optimizer.param_groups.extend(added)
+        known = [{id(each) for each in group["params"]} for group in added]
+
+        def add_param_group(group: dict[str, Any]) -> None:
+            given = group["params"]
+            group["params"] = given = [given] if isinstance(given, torch.Tensor) else list(given)
+            if {id(x[1] if isinstance(x, tuple) else x) for x in given} not in known:
+                type(optimizer).add_param_group(optimizer, group)
+
+        optimizer.add_param_group = add_param_group
+        self._extended.append(optimizer)
+
+    def _stop_ignoring_groups(self) -> None:
+        while self._extended:
+            vars(self._extended.pop()).pop("add_param_group", None)
 
     def owned(self) -> list[tuple[int, list[int]]]:
         """The flags and the addresses of each one's parameters."""
@@ -141,6 +166,7 @@ class Optimizers:
             "is": "torch",
             "optimizer": type(optimizer).__name__,
             "groups": encoder.encode(options, f"{path}.param_groups"),
+            "first_groups": self._first_group_counts.setdefault(path, len(options)),
             "contents": last,
             "inner": encoder.encode({} if is_zero else _inner(optimizer), path),
         }
@@ -188,14 +214,17 @@ class Optimizers:
         if type(optimizer).__name__ != node["optimizer"]:
             raise misfit(path, f"a {node['optimizer']}", kind_of(optimizer))
         groups = optimizer.param_groups
-        sizes = [len(group["params"]) for group in groups]
+        is_zero = is_a(optimizer, "ZeroRedundancyOptimizer")
         saved_sizes = [group["items"]["params"] for group in node["groups"]]
+        added = []
+        if len(groups) == node.get("first_groups") and not is_zero:
+            added = self._added_groups(groups, saved_sizes, node["contents"]["params"])
+        groups = [*groups, *added]
+        sizes = [len(group["params"]) for group in groups]
         if sizes != saved_sizes:
             raise misfit(f"{path}.param_groups", f"of sizes {saved_sizes}", f"of sizes {sizes}")
-        parameters = self._match_parameters(
-            node["contents"]["params"], _parameters(optimizer), sizes, path
-        )
-        is_zero = is_a(optimizer, "ZeroRedundancyOptimizer")
+        parameters = [each for group in groups for each in group["params"]]
+        parameters = self._match_parameters(node["contents"]["params"], parameters, sizes, path)
         if is_zero and decoder.has_other_world_size:
             raise Misfit(f"{path} is a ZeroRedundancyOptimizer, and the world size has changed")
         options = decoder.decode(node["groups"], [dict(group) for group in groups], path)
@@ -211,6 +240,8 @@ class Optimizers:
             # load_state_dict() would round the state to the parameters' type, and copy the groups.
             for group, saved in zip(groups, options()):
                 group.update({key: value for key, value in saved.items() if key != "params"})
+            if added:
+                self._add_groups(optimizer, added)
             state = optimizer.optim.state if is_zero else optimizer.state
             inner()
             state.clear()
@@ -220,6 +251,19 @@ class Optimizers:
             return outer
 
         return finish
+
+    def _added_groups(
+        self, groups: list[Any], sizes: list[int], saved: list[list[Any]]
+    ) -> list[dict[str, Any]]:
+        """Those that the saved run added, with the parameters that the state's modules have."""
+        named, added = self.parameters.named(), []
+        for index in range(len(groups), len(sizes)):
+            some = saved[sum(sizes[:index]) :][: sizes[index]]
+            names = [name for name, _ in some if name in named]
+            added.append({"params": [named[name] for name in names]})
+            if "param_names" in groups[0]:
+                added[-1]["param_names"] = [name.partition(".")[2] for name in names]
+        return added
 
     def _match_parameters(
         self, saved: list[list[Any]], parameters: list[Any], sizes: list[int], path: str

@@ -6,7 +6,7 @@ import functools
 import math
 import mmap
 import sys
-from typing import Any, Hashable, Iterable
+from typing import Any, Hashable, Iterable, Sequence
 
 import torch
 
@@ -21,6 +21,9 @@ from longboat._state_tensors import (
     data_ptr,
     unstorable,
 )
+
+_CPU = torch.device("cpu")
+_PLAIN_KEYS = {"is", "tensor"}  # of the node of a contiguous tensor on the CPU
 
 
 def local(tensor: Any) -> Any:
@@ -142,13 +145,24 @@ class TorchTensors(Framework):
             is_gpu = node["device"] == "cuda" and self.gpu is not None
             device = self.gpu if is_gpu else node["device"]
         order = node.get("order")
-        dense_shape = [shape[dim] for dim in order] if order else shape
+        dense = self._dense([shape[dim] for dim in order] if order else shape, dtype, device)
+        return dense.permute(list(map(order.index, range(len(order))))).data if order else dense
+
+    def _dense(self, shape: Sequence[int], dtype: Any, device: Any = None) -> Any:
         size = math.prod(shape) * _name_and_size(dtype)[1]
         if device is None and size >= Arena.LEAST:
-            dense = torch.frombuffer(self.arena.take(size), dtype=dtype).resize_(dense_shape)
-        else:
-            dense = torch.empty(dense_shape, dtype=dtype, device=device or "cpu")
-        return dense.permute(list(map(order.index, range(len(order))))).data if order else dense
+            return torch.frombuffer(self.arena.take(size), dtype=dtype).resize_(shape)
+        return torch.empty(shape, dtype=dtype, device=device or _CPU)
+
+    def new_entry(self, name: str, node: Node, layout: Layout, like: Any) -> Entry:
+        """Most are plain, which takes half the time to make."""
+        if node.keys() != _PLAIN_KEYS or local(like) is not like:
+            return super().new_entry(name, node, layout, like)
+        dtype = getattr(torch, DTYPE_NAMES[layout.dtype])
+        tensor = self._dense(layout.shape, dtype)
+        entry = Entry(name, tensor, *_name_and_size(dtype), layout.shape, 0)
+        entry.address = tensor.data_ptr()
+        return entry
 
     def zeros_like(self, tensor: Any) -> Any:
         """It takes no memory until it is written, since most scripts drop it first."""

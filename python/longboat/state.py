@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import math
 import os
 import sys
@@ -57,6 +59,25 @@ def _changed(keeper: Keeper) -> str:
     )
 
 
+def _unclear(keeper: Keeper) -> str:
+    return (
+        f"step {keeper.step} is not kept, since the script may have changed part of a large array "
+        "after its commit(); call close() after the last step"
+    )
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A restore makes thousands of objects, and one full garbage collection would take longer."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _end(keeper: Keeper, batches: Batches, has_failed: bool = False) -> None:
     """For a State that was not closed. It waits for no other rank, since one may have died."""
     if keeper.process != os.getpid() or keeper.core is None:
@@ -68,8 +89,9 @@ def _end(keeper: Keeper, batches: Batches, has_failed: bool = False) -> None:
     is_between_steps = not has_failed and not batches.has_begun_step
     try:
         try:
-            if not keeper.keep_last(is_between_steps) and is_between_steps:
-                warnings.warn(_changed(keeper), stacklevel=1)
+            is_unclear = is_between_steps and keeper.may_miss_a_step()
+            if not keeper.keep_last(is_between_steps and not is_unclear) and is_between_steps:
+                warnings.warn(_unclear(keeper) if is_unclear else _changed(keeper), stacklevel=1)
         finally:
             keeper.free()
     except StateError:
@@ -123,7 +145,8 @@ class State:
             if earlier := _ends.pop(os.path.realpath(path), None):  # a notebook's cell is run again
                 earlier()
             keeper.open(int(every or 0), int(keep), float(save_interval))
-            restored = keeper.restore()
+            with _without_collections():
+                restored = keeper.restore()
         except BaseException:
             keeper.free()
             raise
@@ -136,6 +159,7 @@ class State:
     @property
     def step(self) -> int:
         """The number of commits so far, over all runs."""
+        self._batches.note_step_read(sys._getframe(1))
         return self._keeper.step
 
     @property

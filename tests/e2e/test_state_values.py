@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import contextlib
 import dataclasses
 import datetime
 import enum
@@ -126,7 +127,9 @@ def test_what_cannot_be_stored_is_refused_before_anything_is_made(tmp_path):
         with pytest.raises(longboat.InvalidState, match=next(iter(options))):
             longboat.State("state", **options)
     assert list(tmp_path.iterdir()) == []
-    with longboat.State("state", best=1.0) as state:
+    with longboat.State("state", best=1.0, meter=None) as state:
+        with pytest.raises(TypeError, match="meter"):
+            state.meter = Meter()
         with pytest.raises(AttributeError, match="bset"):
             state.bset = 0.5
         with pytest.raises(TypeError, match="best"):
@@ -196,6 +199,20 @@ def test_the_last_commit_is_kept_at_exit(box, ending, status):
     assert box.told("restored") == [1, 3]
 
 
+@pytest.mark.parametrize(("rows", "kept"), [(slice(None), 6), (slice(0), 6), (slice(1, 2), 4)])
+@pytest.mark.filterwarnings("ignore:step 6 is not kept")
+def test_an_unclosed_state_keeps_no_step_whose_change_it_could_miss(rows, kept):
+    state = longboat.State("state", every=4, table=np.zeros((1 << 16, 2)))
+    for _ in range(6):
+        state.table[rows] += 0.1
+        state.commit()
+    if kept < state.step:
+        state.table[rows] += 0.1
+    with longboat.State("state", table=np.zeros((1 << 16, 2))) as state:
+        assert state.step == kept
+        assert np.allclose(state.table[rows], 0.1 * kept)
+
+
 class Stop(Exception):
     pass
 
@@ -244,8 +261,21 @@ def a_call_for_each_epoch(state, loader, step):
         state.log.append([random.random() for _ in state.batches(range(2))])
 
 
+def a_call_for_each_epoch_that_is_left(state, loader, step):
+    for _ in range(4 - state.epoch):
+        for batch in state.batches(loader):
+            step([state.epoch, batch])
+
+
+def commits_after_each_epoch_that_is_left(state, loader, step):
+    first = state.epoch
+    left = 4 - first
+    for _ in range(left):
+        step(list(state.batches(loader)))
+
+
 def calls_from_the_first_epoch(state, loader, step):
-    assert state.epoch < 4
+    print(state.epoch, f"{3 - state.epoch} are left")
     for epoch in range(3):
         for batch in state.batches(loader):
             step([epoch, batch])
@@ -300,6 +330,44 @@ def calls_of_next(state, loader, step):
         step([random.random(), next(batches)])
 
 
+def draws_before_the_steps(state, loader, step):
+    fixed = random.random()
+    for _ in range(state.step, 3):
+        step(fixed)
+
+
+def seeds_before_the_steps(state, loader, step):
+    random.seed(1)
+    while state.step < 3:
+        step(random.random())
+
+
+def draws_before_the_batches(state, loader, step):
+    fixed = random.random()
+    for batch in state.batches(loader, epochs=2):
+        step([fixed, batch])
+
+
+def endless_batches(state, loader, step):
+    def endless():
+        while True:
+            yield from state.batches(loader)
+
+    batches = endless()
+    for _ in range(state.step, 10):
+        step([random.random(), next(batches)])
+
+
+def a_new_call_when_the_batches_end(state, loader, step):
+    batches = state.batches(loader)
+    for _ in range(state.step, 10):
+        drawn, batch = random.random(), next(batches, None)
+        while batch is None:
+            batches = state.batches(loader)
+            batch = next(batches, None)
+        step([drawn, batch])
+
+
 def leaving_early(state, loader, step):
     while state.epoch < 3:
         for batch in state.batches(loader):
@@ -316,6 +384,8 @@ def leaving_early(state, loader, step):
         one_call,
         epochs_that_are_left,
         a_call_for_each_epoch,
+        a_call_for_each_epoch_that_is_left,
+        commits_after_each_epoch_that_is_left,
         calls_from_the_first_epoch,
         commits_after_each_epoch,
         commits_in_and_after_each_epoch,
@@ -325,6 +395,11 @@ def leaving_early(state, loader, step):
         calls_of_next,
         steps_after_the_batches,
         leaving_early,
+        draws_before_the_steps,
+        seeds_before_the_steps,
+        draws_before_the_batches,
+        endless_batches,
+        a_new_call_when_the_batches_end,
     ],
 )
 def test_a_script_that_fails_after_every_commit_does_the_same(script, loader):
@@ -349,6 +424,18 @@ def test_a_script_that_fails_after_every_commit_does_the_same(script, loader):
     for _ in range(expected[0]):
         assert run("failing", True) is None
     assert run("failing", True) == expected
+
+
+def test_a_loop_that_may_count_the_epochs_that_are_left_is_refused():
+    def train(state, epochs):
+        for _ in range(epochs):
+            for _ in state.batches([1]):
+                state.commit()
+
+    for total in (2, 4):
+        refusal = pytest.raises(longboat.InvalidState, match="subtracted")
+        with refusal if total == 4 else contextlib.nullcontext(), longboat.State("state") as state:
+            train(state, total - state.epoch)
 
 
 def test_batches_refuses_what_it_cannot_resume():

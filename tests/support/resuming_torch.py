@@ -152,6 +152,25 @@ def outside_modules(run):
     return bits(model), [each.detach().numpy().tobytes() for each in (large, small, scale)]
 
 
+def adding_groups(run):
+    seed(0)
+    model = new_model()
+    model[:2].requires_grad_(False)
+    optimizer = torch.optim.Adam(model[3].parameters())
+    state = run.state(model=model, optimizer=optimizer)
+    for epoch in range(state.epoch, 3):
+        if epoch:
+            layer = model[2 - epoch].requires_grad_(True)
+            optimizer.add_param_group({"params": layer.parameters(), "lr": 0.1 / epoch})
+        for _ in state.batches(range(2)):
+            model(torch.randn(6, 4)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            run.commit()
+    assert "add_param_group" not in vars(optimizer)
+    return bits(model)
+
+
 def check_steps():
     assert check_exact(steps, [1, 4]) == without_longboat(steps)
     for options in (
@@ -163,6 +182,7 @@ def check_steps():
     ):
         check_exact(partial(steps, **options), [1, 4])
     check_exact(with_closure, [1, 4])
+    check_exact(adding_groups, [3, 5])
     check_exact(outside_modules, [1, 3])
     for to_none in (False, True):
         check_exact(partial(stepping_first, to_none=to_none), [1, 4])
@@ -411,7 +431,6 @@ def resized(run):
     model = DistributedDataParallel(new_model())
     optimizer = torch.optim.Adam(model.parameters())
     state = run.state(model=model, optimizer=optimizer, seen=[])
-    draw = torch.rand(()).item()
     loader = data.DataLoader(range(50), 3, sampler=data.DistributedSampler(range(50)))
     for indices in state.batches(loader):
         model(torch.randn(6, 4)).sum().backward()
@@ -420,7 +439,7 @@ def resized(run):
         dist.all_gather_object(of_all, indices.tolist())
         state.seen += [index for each in of_all for index in each]
         run.commit()
-    return state.seen, draw
+    return state.seen, random.random()
 
 
 def check_ddp():
@@ -433,6 +452,8 @@ def check_ddp():
         {"given": "before", "gradient_as_bucket_view": True, "to_none": False},
         {"accumulate": 2, "find_unused_parameters": True},
         {"static_graph": True, "is_zero": True},
+        {"static_graph": True, "gradient_as_bucket_view": True, "to_none": False},
+        {"find_unused_parameters": True, "gradient_as_bucket_view": True, "to_none": False},
     ):
         check_exact(partial(replicated, **options), [3], ranks=3)
     start(resized, "resized", kill_at=4, ranks=2)
