@@ -10,14 +10,15 @@ import sys
 from typing import Any, Callable
 
 import torch.distributed as dist
+from torch.nn.parameter import is_lazy
 
 from longboat._heartbeat import heartbeat, section
-from longboat._runs import Run
+from longboat._runs import Run, checksum
 from longboat._state_keeper import Keeper
 from longboat._state_native import ANY_RANK, InvalidState
 from longboat.state import State, check_arguments
 
-# The limit for phases that send no heartbeats. It is that of PyTorch's collectives.
+# The least limit for phases that send no heartbeats. It is that of PyTorch's collectives.
 QUIET_SECONDS = 1800
 _MISSING = object()
 
@@ -26,8 +27,14 @@ _MISSING = object()
 _after_training = contextlib.ExitStack()
 
 
+def _quiet_timeout() -> float | None:
+    """A section's time-out would also end a job that has no --hang-timeout."""
+    seconds = os.environ.get("LONGBOAT_HANG_TIMEOUT")
+    return max(float(seconds), QUIET_SECONDS) if seconds else None
+
+
 def saving() -> Any:
-    return section("save", QUIET_SECONDS, saving=True)
+    return section("save", _quiet_timeout(), saving=True)
 
 
 def say(text: str) -> None:
@@ -54,12 +61,16 @@ def why_unknown(package: str, first: str, beyond: str) -> str | None:
 
 
 def why_not_launched(world_size: int) -> str | None:
-    if "LONGBOAT_JOB" in os.environ and world_size > int(os.environ.get("WORLD_SIZE") or 1):
+    launched = int(os.environ.get("WORLD_SIZE") or 1)
+    if "LONGBOAT_JOB" in os.environ and world_size > launched:
         return "the script starts ranks of its own, which Longboat can do with --nproc-per-node"
+    # The others may never come, as when rank 0 alone fits a probe.
+    if world_size < (ranks := dist.get_world_size() if _is_distributed() else launched):
+        return f"this trainer has only {world_size} of the job's {ranks} ranks"
     return None
 
 
-def why_unstorable(**objects: Any) -> str | None:
+def _why_unstorable(**objects: Any) -> str | None:
     keeper = Keeper("", objects, dict)
     try:
         keeper.inspect()
@@ -133,17 +144,23 @@ class _Pieces:
         self.saved = saved
 
 
-def choose_run(settings: Settings, what: dict[str, Any]) -> Run:
+def choose_run(settings: Settings, model: Any, what: dict[str, Any]) -> Run:
+    shapes = [tuple(each.shape) for each in model.parameters() if not is_lazy(each)]
     chosen: list[Any] = [None]
     if not _is_distributed() or dist.get_rank() == 0:
-        chosen = [Run(settings.directory, what)]
+        chosen = [Run(settings.directory, {**what, "shapes": checksum(shapes)})]
     if _is_distributed():
         dist.broadcast_object_list(chosen)
     run: Run = chosen[0]
-    if run.changes:
+    changes = " and ".join(run.changes)
+    if changes and run.is_known:
         say(
-            f"the finished run in {run.base} had another {' and '.join(run.changes)}, so this is "
-            f"a new one, in {run.directory}"
+            f"going on with the unfinished run in {run.directory}, which had another {changes}; "
+            f"remove {run.base} to start afresh"
+        )
+    elif changes:
+        say(
+            f"the run in {run.base} had another {changes}, so this is a new one, in {run.directory}"
         )
     return run
 
@@ -155,48 +172,77 @@ class Training:
         self, settings: Settings, run: Run, collect: Callable[[], dict[str, Any]], **objects: Any
     ) -> None:
         """`collect` gives the pieces for a commit. If a step is restored, `saved` has them."""
-        self.run, self.pieces = run, _Pieces()
-        self.state = State(run.directory, **settings.options, **objects, trainer=self.pieces)
+        self.run, self.objects, self.pieces = run, objects, _Pieces()
+        self.state: State | None = None
+        try:
+            self.state = State(run.directory, **settings.options, **objects, trainer=self.pieces)
+        except (InvalidState, TypeError):
+            if not self._give_up_if_unstorable():
+                raise
+        self.step = self.state.step if self.state else 0
         self.saved, self.pieces.saved = self.pieces.saved, {}
         self.pieces.collect = collect
         self.is_open = True
 
+    def set_step(self, step: int) -> None:
+        self.step = step
+        if self.state:
+            self.state._set_step(step)
+
     def beat(self) -> None:
         if self.is_open:
             _after_training.close()
-        heartbeat(self.state.step)
+        heartbeat(self.step)
 
     def commit(self, must_keep: bool) -> None:
-        try:
-            self.state.commit()
-        except (InvalidState, TypeError):
-            if not self._leave_out_unstorable():
-                raise
-            self.state.commit()
+        self._store(State.commit)
+        self.step += 1
         if must_keep:
-            self.state._keeper.keep_last(is_between_steps=True)
+            self._keep_last()
         self.beat()
 
-    def _leave_out_unstorable(self) -> bool:
+    def _keep_last(self) -> None:
+        self._store(lambda state: state._keeper.keep_last(is_between_steps=True))
+
+    def _store(self, action: Callable[[State], object]) -> None:
         """A script that was written for pickle must still train."""
+        try:
+            if self.state:
+                action(self.state)
+        except (InvalidState, TypeError):
+            if not (self._give_up_if_unstorable() or self._leave_out_unstorable()):
+                raise
+            self._store(action)
+
+    def _give_up_if_unstorable(self) -> bool:
+        """A restart without the model or an optimizer would give a wrong result."""
+        if reason := _why_unstorable(**self.objects):
+            say_unsupported(reason)
+            state, self.state = self.state, None
+            if state:
+                state._keeper.free()
+        return bool(reason)
+
+    def _leave_out_unstorable(self) -> bool:
         count = len(self.pieces.left_out)
         for name, piece in self.pieces.state_dict().items():
-            if reason := why_unstorable(**{name: piece}):
+            if reason := _why_unstorable(**{name: piece}):
                 say(f"warning: a restart will not restore the state of {name}: {reason}")
                 self.pieces.left_out.add(name)
         return len(self.pieces.left_out) > count
 
     def wait(self) -> None:
         """Before the script's hooks that may change weights, as a moving average's do."""
-        if self.is_open:
+        if self.is_open and self.state:
             self.state._keeper.wait()
 
     def finish(self) -> None:
         if not self.is_open:
             return
         _after_training.close()
-        _after_training.enter_context(section("after training", QUIET_SECONDS))
+        _after_training.enter_context(section("after training", _quiet_timeout()))
         with saving():
+            self._keep_last()
             self.close()
         if not _is_distributed() or dist.get_rank() == 0:
             self.run.mark_finished()
@@ -204,4 +250,5 @@ class Training:
     def close(self) -> None:
         """While an exception is being handled, it waits for no other rank."""
         self.is_open = False
-        self.state.close()
+        if self.state:
+            self.state.close()

@@ -10,11 +10,12 @@ from __future__ import annotations
 import os
 import sys
 import zipfile
+from itertools import repeat
 from typing import Any, Callable
 
 from longboat import _adapter, _generators, _loaders
 from longboat._lightning_pieces import Pieces, loops_of
-from longboat._runs import describe_data
+from longboat._runs import describe_data, describe_hyperparameters
 from longboat._tracked_loader import TrackedLoader, Tracker, drawing_from, host_states
 
 Method = Callable[..., Any]
@@ -146,9 +147,6 @@ class Loop:
         trainer, loop = self.trainer, self.loop
         if self.settings not in trainer.callbacks:  # the Tuner is trying something out
             return run()  # type: ignore[no-any-return]
-        if reason := _adapter.why_unstorable(model=trainer.lightning_module):
-            _adapter.say_unsupported(reason)
-            return run()  # type: ignore[no-any-return]
         with _adapter.Overrides() as self.during_run:
             training = self._begin()
             try:
@@ -171,15 +169,20 @@ class Loop:
 
     def _begin(self) -> _adapter.Training:
         trainer = self.trainer
-        rates = [each.defaults.get("lr") for each in trainer.optimizers]
+        defaults = [getattr(each, "defaults", {}) for each in trainer.optimizers]
+        rates = [each.get("lr") for each in defaults]
         run = _adapter.choose_run(
             self.settings,
+            trainer.lightning_module,
             {
                 "default_root_dir": os.path.abspath(trainer.default_root_dir),
                 "checkpoint directory": self.pieces.chosen_directories,
                 "dataset": repr(_describe_source(self.loop._data_source.instance)),
                 "learning rate": [None if each is None else float(each) for each in rates],
                 "seed": os.environ.get("PL_GLOBAL_SEED"),
+                "hyperparameters": describe_hyperparameters(
+                    trainer.lightning_module.hparams, *defaults
+                ),
             },
         )
         if self.unusable and not (run.is_known or self.is_cut_short):
@@ -192,7 +195,7 @@ class Loop:
             model=trainer.strategy.model,
             optimizers=list(trainer.optimizers),
         )
-        if training.state.restored:
+        if training.saved:
             self.saved, training.saved = training.saved, {}
             self.generators = _generators.get_states(_generators.on_host_and_devices())
             self._resume(self.saved["place"])
@@ -200,7 +203,7 @@ class Loop:
             if self.unusable:
                 start = trainer.ckpt_path or "the beginning"
                 _adapter.say(f"resuming from {start}, since {self.unusable} is not whole")
-            training.state._set_step(trainer.global_step)
+            training.set_step(trainer.global_step)
         self.pieces.note_files(self.saved, self.during_run)
         self.global_step = trainer.global_step
         return training
@@ -256,7 +259,9 @@ class Loop:
         place = saved["place"]
         self.pieces.load(saved, is_last=True)
         self.pieces.resume_logging(saved, self.during_run)
-        for tracker, data in zip(self.trackers, saved["data"]):
+        if "data" not in saved and not place["is_between_epochs"]:
+            done = self.loop.epoch_loop.batch_progress.current.ready
+        for tracker, data in zip(self.trackers, saved.get("data") or repeat({})):
             size = _loaders.length(tracker.loader)
             tracker.is_paused = False
             tracker.resume(
@@ -323,7 +328,7 @@ class Loop:
         assert self.training
         if self.has_saved:
             self.pieces.list_files()
-        if self.pieces.has_new_groups():
+        if self.training.state and self.pieces.has_new_groups():
             self.training.state["optimizers"] = []
         # Then a restart does not write that checkpoint again.
         self.training.commit(must_keep=self.has_saved)

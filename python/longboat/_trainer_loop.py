@@ -16,7 +16,7 @@ import transformers
 from transformers import Trainer
 
 from longboat import _adapter, _generators, _loaders
-from longboat._runs import describe_data
+from longboat._runs import describe_data, describe_hyperparameters
 from longboat._tracked_loader import TrackedLoader, Tracker, drawing_from
 from longboat._trainer_checkpoints import NAME, STATE_FILE, is_whole, last_whole
 
@@ -39,7 +39,6 @@ _PROGRESS = (
     "global_step",
     "num_input_tokens_seen",
     "total_flos",
-    "log_history",
     "best_metric",
     "best_global_step",
     "best_model_checkpoint",
@@ -80,9 +79,7 @@ def why_unsupported(trainer: Any, trial: Any) -> str | None:
         return "a restarted hyperparameter search may try other values, so Longboat keeps no trial"
     if _has_one_loop() and type(trainer)._inner_training_loop is not Trainer._inner_training_loop:
         return f"{type(trainer).__name__} has a training loop of its own"
-    return _adapter.why_not_launched(trainer.args.world_size) or _adapter.why_unstorable(
-        model=trainer.model
-    )
+    return _adapter.why_not_launched(trainer.args.world_size)
 
 
 class _FirstEpoch:
@@ -114,13 +111,20 @@ class Loop:
     ) -> None:
         """`asked` is the script's resume_from_checkpoint, and `checkpoint` what to pass instead."""
         self.trainer, self.settings, self.args = trainer, settings, trainer.args
+        config = getattr(trainer.model, "config", None)
+        arguments = {k: v for k, v in vars(self.args).items() if k != "learning_rate"}
         self.run = _adapter.choose_run(
             settings,
+            trainer.model,
             {
                 "output_dir": os.path.abspath(self.args.output_dir),
                 "dataset": describe_data(trainer.train_dataset),
                 "learning_rate": self.args.learning_rate,
                 "seed": self.args.seed,
+                "pretrained model": str(getattr(config, "_name_or_path", "")),
+                "hyperparameters": describe_hyperparameters(
+                    arguments, getattr(config, "__dict__", {})
+                ),
             },
         )
         self.asked = asked
@@ -140,7 +144,8 @@ class Loop:
         # One that has gone may have been rotated out. In a first start, it is a mistake.
         if match and is_ours and (self.run.is_known or os.path.isdir(self.asked)):
             return last_whole(folder, before=int(match[1]))
-        self.run.forget()  # the Trainer will refuse it, and must again after a restart
+        if not os.path.isfile(os.path.join(self.asked, STATE_FILE)):
+            self.run.forget()  # the Trainer will refuse it, and must again after a restart
         return self.asked
 
     def _loop(self, loop: Method, batch_size: int | None = None, **keywords: Any) -> Any:
@@ -264,12 +269,13 @@ class Loop:
             scheduler=trainer.lr_scheduler,
             scaler=trainer.accelerator.scaler,
         )
-        if training.state.restored:
+        is_restored = bool(training.saved)
+        if is_restored:
             self._resume(training.saved)
         elif self.checkpoint:
-            training.state._set_step(trainer.state.global_step)
+            training.set_step(trainer.state.global_step)
             self._resume_own_checkpoint()
-        if self.asked and self.checkpoint != self.asked and not training.state.restored:
+        if self.asked and self.checkpoint != self.asked and not is_restored:
             start = self.checkpoint or "the beginning"
             _adapter.say(f"resuming from {start}, since there is no newer whole checkpoint")
 
@@ -280,7 +286,8 @@ class Loop:
         state, place = self.trainer.state, saved["place"]
         self.saved, self.training.saved = saved, {}  # type: ignore[union-attr]
         self.generators = _generators.get_states(_generators.on_host_and_devices())
-        vars(state).update(saved["progress"])
+        vars(state).update(saved["progress"], log_history=saved.get("log_history", []))
+        data = saved.get("data", {})
         _adapter.set_flags(self.trainer.model.parameters(), "requires_grad", saved["trainable"])
         self.epoch, self.skipped = place["epoch"], place["batches"]
         is_resized = place["total_batch"] != self._total_batch()
@@ -291,11 +298,11 @@ class Loop:
         elif self.size is not None and self.skipped >= self.size:
             self.epoch, self.skipped = self.epoch + 1, 0
         if self.skipped:
-            done = self.skipped * self.loads_per_batch if is_resized else None
+            done = self.skipped * self.loads_per_batch if is_resized or not data else None
             is_new_rank = self.args.process_index >= place["world_size"]
-            self.tracker.resume(saved["data"], done, is_resized=is_resized, is_new_rank=is_new_rank)
+            self.tracker.resume(data, done, is_resized=is_resized, is_new_rank=is_new_rank)
         elif not place["batches"]:
-            self.tracker.resume(saved["data"], is_resized=is_resized)
+            self.tracker.resume(data, is_resized=is_resized)
         # A script that stops at a time limit or a signal, and resumes, means to go on.
         goes_on = self.asked or getattr(self.args, "enable_jit_checkpoint", False)
         is_stopped = place["stopped_by_evaluation"] or (place["stopped"] and not goes_on)
@@ -386,6 +393,7 @@ class Loop:
             },
             "data": self.tracker.carry() if is_between else self.tracker.position(ahead),
             "progress": {name: getattr(state, name) for name in _PROGRESS if hasattr(state, name)},
+            "log_history": state.log_history,  # apart, since a script may log any object
             "totals": {name: getattr(trainer, name) for name in _TOTALS if hasattr(trainer, name)},
             "loss": self.loss,
             "trainable": _adapter.flags_of(trainer.model.parameters(), "requires_grad"),

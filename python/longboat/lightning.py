@@ -46,7 +46,7 @@ class _Hooks(_adapter.Settings):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._loop and self._loop.training:
-            self._step = self._loop.training.state.step
+            self._step = self._loop.training.step
         self._end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:

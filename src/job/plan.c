@@ -52,6 +52,9 @@ struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
     env_set_int(&plan->variables, "LONGBOAT_RESTART_COUNT", generation->restarts);
     if (spec->checkpoint_dir)
         env_set(&plan->variables, "LONGBOAT_STATE_DIR", spec->checkpoint_dir);
+    if (spec->health.hang_timeout)
+        env_set(&plan->variables, "LONGBOAT_HANG_TIMEOUT",
+                arena_printf(&plan->arena, "%.3f", clock_seconds(spec->health.hang_timeout)));
     /* So that a crash shows its Python line. A user's empty value turns that off. */
     if (!env_get(&spec->inherited, "PYTHONFAULTHANDLER"))
         env_set(&plan->variables, "PYTHONFAULTHANDLER", "1");

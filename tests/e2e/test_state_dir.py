@@ -1,8 +1,15 @@
 """--state-dir, and its hook in the workers' Python. Made-up packages stand in for the real ones."""
 
+import json
+import shutil
+import sys
+
+import numpy as np
 import pytest
-from harness import column
+from harness import ROOT, column
 from standbys import Attempts, write_script
+
+from longboat import _runs
 
 UNUSED = "nothing used --state-dir"
 
@@ -43,6 +50,12 @@ def test_what_is_no_directory_is_refused(box, value):
     assert "--state-dir" in box.refused("torchrun", "--state-dir", value, "worker.py")
 
 
+def test_workers_learn_of_a_hang_timeout_only_if_there_is_one(box):
+    name = "LONGBOAT_HANG_TIMEOUT"
+    assert column(box.variables("torchrun --hang-timeout 2h"), name) == ["7200.000"]
+    assert column(box.variables("torchrun --state-dir kept"), name) == [None]
+
+
 def test_a_submission_passes_it_on(box):
     (seen,) = box.variables(f"submit --on local -- torchrun --state-dir {box.path}/kept")
     assert seen["LONGBOAT_STATE_DIR"] == f"{box.path}/kept"
@@ -80,3 +93,51 @@ def test_a_python_without_the_adapters_is_named(box):
     env = make_packages(box, with_longboat=False)
     job = box.run("torchrun --state-dir kept", write_script(box, TRAINS), env=env, status=1)
     assert "--state-dir needs" in job.err and "--python" in job.err
+
+
+@pytest.mark.parametrize(
+    ("script", "changes", "directory"),
+    [
+        ("folds.py", {}, ""),
+        ("folds.py", {"dataset": [80, 22]}, "run-2"),
+        ("folds.py", {"dataset": [80, 22], "output_dir": "/later"}, "run-2"),
+        ("folds.py", {"learning_rate": 0.5}, "run-3"),
+        ("folds.py", {"shapes": 1}, ""),
+        ("other.py", {"dataset": [80, 22]}, "run-3"),
+    ],
+)
+def test_runs_of_version_1_are_found(tmp_path, monkeypatch, script, changes, directory):
+    shutil.copy(ROOT / "tests/fixtures/runs-v1.json", tmp_path / "runs.json")
+    monkeypatch.setattr(sys, "argv", [script])
+    what = _runs.read_index(str(tmp_path))[0]["what"]
+    del what["script"]
+    assert _runs.Run(str(tmp_path), {**what, **changes}).directory == str(tmp_path / directory)
+
+
+def test_another_script_does_not_take_an_unfinished_run(tmp_path, monkeypatch):
+    for number, script in enumerate(["pretrain.py", "finetune.py"]):
+        monkeypatch.setattr(sys, "argv", [script])
+        _runs._begun.clear()
+        assert _runs.Run(str(tmp_path), {}).number == number
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        [],
+        {"version": 2, "runs": []},
+        {"version": 1, "runs": [{"order": 0, "finished": True, "what": None}]},
+        {"version": 1, "runs": [{"order": 0, "finished": "no", "what": {}}]},
+    ],
+)
+def test_a_bad_list_of_runs_is_named(tmp_path, index):
+    (tmp_path / "runs.json").write_text(json.dumps(index))
+    with pytest.raises(ValueError, match=r"cannot read .*runs\.json"):
+        _runs.read_index(str(tmp_path))
+
+
+def test_folds_of_one_size_are_told_apart():
+    rows = np.arange(6000).reshape(1000, 2, 3)
+    for make in (np.copy, np.ndarray.tolist, lambda some: [{"x": row} for row in some]):
+        first, again, other = (_runs.describe_data(make(rows[n : n + 800])) for n in (0, 0, 200))
+        assert first == again != other

@@ -159,6 +159,30 @@ def check_ranks():
     assert run(case, directory, ranks=2)[1][0] in (5, 6, 7)
 
 
+def check_a_trainer_on_one_rank_of_two():
+    class Probe(Model):
+        def log(self, *_, **__):
+            pass
+
+        def configure_optimizers(self):
+            return super().configure_optimizers()[0]
+
+        def on_train_epoch_end(self):
+            pass
+
+    def case(start):
+        torch.distributed.init_process_group("gloo")
+        if torch.distributed.get_rank() == 0:
+            model = Probe(start)
+            model.error.sync_on_compute = False
+            make(start, devices=1, max_steps=2).fit(model, DataLoader(Rows(27), 4))
+        torch.distributed.barrier()
+
+    directory = new_directory()
+    assert run(case, directory, ranks=2)[1][-1] == 2
+    assert "only 1 of the job's 2 ranks" in output(directory)
+
+
 def check_streams_and_several_loaders():
     kills = [("step", 3), ("step", 5), ("step", 8)]
     check_exact(partial(fit, data=Stream(27), max_epochs=-1, max_steps=10), kills, as_plain=False)
@@ -296,6 +320,17 @@ def check_what_cannot_be_kept():
     directory = new_directory()
     run(partial(fit, callbacks=[Pickled()], max_epochs=1), directory)
     assert "not restore the state of callback" in output(directory)
+
+    class Extra(Model):
+        def get_extra_state(self):
+            return object()
+
+    def with_extra_state(start):
+        make(start, max_steps=2).fit(Extra(start), DataLoader(Rows(27), 4))
+
+    directory = new_directory()
+    assert run(with_extra_state, directory)[1][-1] == 2
+    assert "a restart will not resume" in output(directory)
 
     def case(start):
         sys.modules[PACKAGE.partition(".")[0]].__version__ = "99.1.0"

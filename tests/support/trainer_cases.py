@@ -219,6 +219,45 @@ def check_changes_after_the_end():
     assert "model.layers." in output(directory)
 
 
+def check_a_sweep_that_skips_what_it_has_done():
+    directory = new_directory()
+    run(partial(train, max_steps=2), directory)
+    assert run(partial(train, max_steps=2, weight_decay=0.1), directory)[1] == [1, 2]
+    other = Rows(27)
+    other.rows += 1
+    assert run(partial(train, max_steps=2, data=other), directory)[1] == [1, 2]
+
+
+def check_a_script_that_catches_a_missing_checkpoint():
+    def case(start):
+        try:
+            return train(start, resume="missing", max_steps=4)
+        except ValueError:
+            return train(start, max_steps=4)
+
+    check_exact(case, [("step", 4)])
+
+
+def check_what_cannot_be_kept():
+    class Spoiler(TrainerCallback):
+        def __init__(self, where):
+            self.where = where
+
+        def on_step_end(self, args, state, control, optimizer, **_):
+            if self.where == "logs":
+                state.log_history.append({"picture": object()})
+            else:
+                optimizer.param_groups[0]["projector"] = object()
+
+    def case(start, where):
+        return train(start, callbacks=[Spoiler(where)], max_steps=4)["weights"]
+
+    check_exact(partial(case, where="logs"), [("step", 4)])
+    directory = new_directory()
+    assert run(partial(case, where="optimizer"), directory)[1] == [1, 2, 3, 4]
+    assert "a restart will not resume" in output(directory)
+
+
 def check_an_unknown_version():
     def case(start):
         import transformers
