@@ -181,6 +181,11 @@ class Training:
                 raise
         self.step = self.state.step if self.state else 0
         self.saved, self.pieces.saved = self.pieces.saved, {}
+        if self.saved and run.has_finished:
+            say(
+                f"the run in {run.directory} had finished at step {self.step}, and trains only if "
+                f"it now has more steps; remove {run.base} to start afresh"
+            )
         self.pieces.collect = collect
         self.is_open = True
 

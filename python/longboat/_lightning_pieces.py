@@ -11,6 +11,7 @@ from typing import Any, Callable
 import torch
 
 from longboat import _adapter
+from longboat._state_encoder import loader_of
 
 # What a ModelCheckpoint has besides its state dict.
 _SAVER_FIELDS = (
@@ -20,6 +21,7 @@ _SAVER_FIELDS = (
     "_defer_save_until_validation",
 )
 _CODE = "<code>"
+_NESTED = "<state dict>"
 # Whether the script chose its directory. Otherwise a logger's version does, anew in each start.
 _has_chosen: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
@@ -124,7 +126,7 @@ class Pieces:
         }
         for name, each in (*self._callbacks().items(), ("data module", trainer.datamodule)):
             if each is not None and (state := each.state_dict()):
-                pieces[name] = state
+                pieces[name] = _without_code(state)
         try:
             if self.calls_hooks and self._hooked():
                 pieces["on_save_checkpoint()"] = self._added_by_hooks()
@@ -218,11 +220,11 @@ class Pieces:
             if name in saved and each is not None:
                 if each in self.savers and not _has_chosen[each]:
                     each.dirpath = saved[name].get("dirpath", each.dirpath)
-                each.load_state_dict(saved[name])
+                _load(name, each, saved[name], is_last)
         for each, fields in zip(self.savers, saved["savers"]):
             vars(each).update(fields)
         for config, state in zip(trainer.lr_scheduler_configs, saved.get("schedulers", ())):
-            config.scheduler.load_state_dict(_with_code(state, config.scheduler.state_dict()))
+            _load("a scheduler", config.scheduler, state, is_last)
         for name, each in self._metrics().items():
             for key, value in saved.get("metrics", {}).get(name, {}).items():
                 setattr(each, key, value)
@@ -280,18 +282,51 @@ class Pieces:
             overrides.wrap(results, "update_metrics", update)
 
 
+class _Absent(Exception):
+    """The script has not made an object whose state is inside another's."""
+
+
+def _load(name: str, owner: Any, saved: Any, is_last: bool) -> None:
+    try:
+        state = _with_code(saved, owner.state_dict()) if _has_code(saved) else saved
+    except _Absent:
+        if is_last:
+            _adapter.say(f"warning: {name} is not restored, since it lacks an object that it had")
+        return
+    owner.load_state_dict(state)
+
+
 def _without_code(value: Any) -> Any:
-    """A scheduler's state dict has all its attributes, and the script's functions among them."""
+    """A state dict may have all attributes, with functions and other schedulers among them."""
     if type(value) is dict:
         return {key: _without_code(each) for key, each in value.items()}
     if type(value) is list:
         return [_without_code(each) for each in value]
+    if loader_of(value):
+        return {_NESTED: _without_code(value.state_dict())}
     return _CODE if callable(value) else value
 
 
+def _has_code(value: Any) -> bool:
+    if type(value) is dict:
+        return _NESTED in value or any(map(_has_code, value.values()))
+    if type(value) is list:
+        return any(map(_has_code, value))
+    return isinstance(value, str) and value == _CODE
+
+
 def _with_code(value: Any, live: Any) -> Any:
+    if type(value) is dict and _NESTED in value:
+        if not loader_of(live):
+            raise _Absent
+        live.load_state_dict(_with_code(value[_NESTED], live.state_dict()))
+        return live
     if type(value) is dict and isinstance(live, dict):
         return {key: _with_code(each, live.get(key)) for key, each in value.items()}
     if type(value) is list and isinstance(live, list) and len(live) == len(value):
         return list(map(_with_code, value, live))
-    return live if isinstance(value, str) and value == _CODE else value
+    if not _has_code(value):
+        return value
+    if not callable(live):
+        raise _Absent
+    return live

@@ -139,6 +139,7 @@ class Run:
         found = _find(runs, what, begun)
         self.base = base
         self.is_known = found is not None
+        self.has_finished = found is not None and runs[found]["finished"]
         self.number = len(runs) if found is None else found
         self.directory = os.path.join(base, f"run-{self.number + 1}") if self.number else base
         # How it differs from the run that it goes on from, or whose place in the script it has.

@@ -232,6 +232,24 @@ def check_callbacks():
     check_exact(partial(fit, callbacks=[averaging], kind=Unscheduled), [*kills, ("train_end", 12)])
 
 
+def check_a_scheduler_inside_another():
+    class Warmup(torch.optim.lr_scheduler.LRScheduler):
+        def __init__(self, optimizer):
+            self.after = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.9**step)
+            super().__init__(optimizer)
+
+        def step(self):
+            self.after.step()
+
+    class Warming(Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+            return [optimizer], [{"scheduler": Warmup(optimizer), "interval": "step"}]
+
+    directory = check_exact(partial(fit, kind=Warming, max_epochs=1), [("step", 3)])
+    assert "had finished at step 4" in output(directory)
+
+
 def check_loss_scaling():
     def case(start):
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**15, growth_interval=2)
