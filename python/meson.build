@@ -33,6 +33,7 @@ python.install_sources(
   'longboat/_state_torch_modules.py',
   'longboat/_state_torch_optimizers.py',
   'longboat/_state_torch_tensors.py',
+  'longboat/_step_limit.py',
   'longboat/_tracked_loader.py',
   'longboat/_trainer_checkpoints.py',
   'longboat/_trainer_loop.py',

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import warnings
 import weakref
-from types import FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from longboat import _generators
@@ -16,19 +17,23 @@ from longboat._calls import (
     Call,
     Loop,
     begins_loop,
+    consumer_of,
     is_in_for_statement,
     is_in_loop,
     loops_over_difference,
     origin_of,
+    was_raised_in_loop,
 )
 from longboat._epoch import Epoch
 from longboat._set_up import SetUp
 from longboat._state_native import InvalidState
+from longboat._step_limit import breaks_at
 
 if TYPE_CHECKING:
     from longboat._state_keeper import Keeper
 
 ADVICE = "loop over `range(state.epoch, epochs)`, or make one call of batches() for all epochs"
+ENDLESS = 1 << 31  # epochs
 
 
 class _Site:
@@ -41,6 +46,7 @@ class _Site:
         self.is_rising = True  # whether they were higher than at the one before
         self.first_epoch = self.epoch = epoch  # of that call, and the one under way or next
         self.epochs = 0  # that it asked for
+        self.is_cut_short = False  # by its max_steps
         self.trains = False
         self.made_with: int | None = None  # see Epoch
         self.carried: dict[str, Any] | None = None
@@ -93,6 +99,9 @@ class Batches:
         self.set_up = SetUp()
         self.has_committed = False  # in this process
         self._loops_over_steps = False
+        self._code_of_loop: CodeType | None = None  # of the last one over steps
+        self._relies_on_epoch = self._has_warned = False
+        self._epochs_run = 0  # to their end, in this process
         self._nested = 0
         self._places: dict[str, int] = {}  # the sites that this process has reached
         self._loaders: dict[int, Callable[[], Any]] = {}
@@ -106,7 +115,22 @@ class Batches:
         self._is_resized = self._is_new_rank = False
 
     def note_step_read(self, reader: FrameType) -> None:
-        self._loops_over_steps |= self._note_loop(reader)
+        if self._note_loop(reader):
+            self._loops_over_steps, self._code_of_loop = True, reader.f_code
+
+    def note_failure(self, trace: TracebackType | None) -> None:
+        """A loop over `range(state.step, total)` shows in no other way that it has ended."""
+        if trace and self._code_of_loop and not self.active:
+            self.keeper.set_in_loop(was_raised_in_loop(trace, self._code_of_loop))
+
+    def warn_if_never_committed(self) -> None:
+        if self._epochs_run and not self.keeper.step and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "batches() has given a whole epoch with no commit(), so a restart would start "
+                "afresh; end each step with state.commit()",
+                stacklevel=1,
+            )
 
     def _note_loop(self, reader: FrameType) -> bool:
         is_head = not self.has_committed and begins_loop(reader)
@@ -125,7 +149,7 @@ class Batches:
 
     def epoch(self, reader: FrameType) -> int:
         self.was_epoch_read = True
-        self._note_loop(reader)
+        self._relies_on_epoch |= self._note_loop(reader) or self.keeper.step > 0
         if any(self._to_pass.values()) and not Call(reader, self.origin).counters:
             self._over_epochs_left |= loops_over_difference(reader)
             if self._resume:
@@ -133,6 +157,9 @@ class Batches:
         if self.active:
             return self.active.epoch
         return self.sites[self.main].epoch if self.sites else 0
+
+    def batch(self) -> int:
+        return max(self.current.done - 1, 0) if self.current else 0
 
     def position(self) -> dict[str, Any]:
         under_way = self._resume
@@ -161,6 +188,12 @@ class Batches:
     def before_commit(self, caller: FrameType) -> bool:
         """False if the script is only repeating a commit that followed a finished call."""
         self.set_up.end(is_before_loop=False)
+        if self._relies_on_epoch and not self.sites:
+            raise InvalidState(
+                "state.epoch counts the epochs of batches(), which this script does not use, so it "
+                "stays 0; loop over `state.batches(loader)`, or with one commit() for each epoch "
+                "over `range(state.step, epochs)`"
+            )
         if self._nested:
             raise InvalidState(
                 "commit() was called inside two loops over batches(), and only the outer one has a "
@@ -237,10 +270,17 @@ class Batches:
         if self._resume and not self._is_in_step():
             self.keeper.rewind_generators()  # the script has drawn again
 
-    def run(self, call: Call, loader: Any, epochs: int) -> Iterator[Any]:
+    def run(self, call: Call, loader: Any, epochs: int, max_steps: float) -> Iterator[Any]:
         if self.active:
             yield from self._run_nested(loader, epochs)
             return
+        self.keeper.set_in_loop(True)
+        yield from self._run_outermost(call, loader, epochs, max_steps)
+        self.keeper.set_in_loop(False)
+
+    def _run_outermost(
+        self, call: Call, loader: Any, epochs: int, max_steps: float
+    ) -> Iterator[Any]:
         index = self._site_of(call, loader)
         is_in_step = not self.has_committed and self._is_in_step()
         site, left = self.sites[index], self._turns_left(index, call, is_in_step)
@@ -253,6 +293,8 @@ class Batches:
             site.first_epoch = site.epoch  # it asks for the epochs that are left
         elif left == 1 and not self._resume and epochs > site.epochs:
             is_resumed = True  # the script has been given more epochs
+        elif left == 1 and not self._resume and site.is_cut_short:
+            is_resumed = index == self.main and max_steps > self.keeper.step
         if left and not is_resumed:
             if None in self._over_epochs_left and index == self.main and (call.loops or left > 1):
                 raise InvalidState(
@@ -264,12 +306,13 @@ class Batches:
                 yield from self._run_nested(loader, epochs)
             return
         saved = self._arrive(index, is_resumed)
-        is_loop = is_in_for_statement(sys._getframe())
+        is_loop, has_ended = is_in_for_statement(sys._getframe()), False
         if saved and is_loop:
             # What the script does at the start of this epoch, it has done before.
             if call.counters and self._before_loop:
                 self._before_loop()
             self.keeper.rewind_generators()
+            has_ended = breaks_at(consumer_of(sys._getframe()), self.keeper.step)
         self._before_loop = None
         if not is_resumed:
             site.is_rising = not site.calls or call.counters > site.counters
@@ -277,10 +320,11 @@ class Batches:
         self.active, site.epochs, self.commits_since = site, epochs, 0
         had_stepped = self.keeper.has_stepped
         try:
-            yield from self._run_epochs(site, loader, epochs, saved, is_loop)
+            yield from self._run_epochs(site, loader, 0 if has_ended else max_steps, saved, is_loop)
         finally:
             if self.current:  # the script has left the loop
                 site.epoch, site.carried = site.epoch + 1, self.current.carry(site.made_with)
+            site.is_cut_short = self.keeper.step >= max_steps
             if self.keeper.has_stepped and not had_stepped:
                 self._mark_as_training(site)
             self.active = self.current = None
@@ -307,9 +351,12 @@ class Batches:
         return None
 
     def _run_epochs(
-        self, site: _Site, loader: Any, epochs: int, saved: Any, is_loop: bool
+        self, site: _Site, loader: Any, max_steps: float, saved: Any, is_loop: bool
     ) -> Iterator[Any]:
-        while site.epoch < site.first_epoch + epochs:
+        while site.epoch < site.first_epoch + site.epochs:
+            is_repeating = site.epochs == ENDLESS and site.epoch > site.first_epoch
+            if self.keeper.has_stepped or is_repeating:
+                self.warn_if_never_committed()
             index = self.sites.index(site)
             self.current = Epoch(
                 loader,
@@ -322,19 +369,29 @@ class Batches:
             self._restored_sites.discard(index)
             site.made_with = site.made_with or self.current.made_with
             saved = site.carried = None
+            if self.keeper.step >= max_steps:
+                return
             for batch in self.current:
                 self.has_begun_step = True
                 with self.asides if is_loop else contextlib.nullcontext():
                     yield batch
+                if self.keeper.step >= max_steps:
+                    return
+            if is_repeating and not self.current.done:
+                raise InvalidState(
+                    f"the loader gave no batch in epoch {site.epoch}, so step {max_steps} cannot "
+                    "be reached; pass one that can be read again, or give `epochs`"
+                )
+            self._epochs_run += 1
             site.epoch += 1
-            if site.epoch == site.first_epoch + epochs:
+            if site.epoch == site.first_epoch + site.epochs:
                 site.carried = self.current.carry(site.made_with)
             self.current = None
 
     def _run_nested(self, loader: Any, epochs: int) -> Iterator[Any]:
         self._nested += 1
         try:
-            for _ in range(epochs):
+            for _ in range(1 if epochs == ENDLESS else epochs):
                 yield from loader
         finally:
             self._nested -= 1

@@ -6,7 +6,7 @@ import dis
 import functools
 import inspect
 from numbers import Integral
-from types import CodeType, FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import Dict, Iterator, Tuple
 
 # The instruction that each frame of a stack was at.
@@ -128,12 +128,24 @@ def origin_of(frame: FrameType) -> Origin:
     return {(id(each), each.f_code): each.f_lasti for each in _stack(frame)}
 
 
+def consumer_of(generator: FrameType) -> FrameType:
+    """The frame that has asked this generator for an item, perhaps through others."""
+    frames = (x for x in _stack(generator) if not x.f_code.co_flags & inspect.CO_GENERATOR)
+    return next(frames, generator)
+
+
 def is_in_for_statement(generator: FrameType) -> bool:
     """Whether a `for` statement has asked this generator for an item, rather than next()."""
-    for frame in _stack(generator):
-        if not frame.f_code.co_flags & inspect.CO_GENERATOR:
-            # Before Python 3.11, a frame may show the instruction that leads up to it.
-            return _instructions(frame.f_code)[_index_of(frame)].opname in ("FOR_ITER", "GET_ITER")
+    frame = consumer_of(generator)
+    # Before Python 3.11, a frame may show the instruction that leads up to it.
+    return _instructions(frame.f_code)[_index_of(frame)].opname in ("FOR_ITER", "GET_ITER")
+
+
+def was_raised_in_loop(trace: TracebackType | None, code: CodeType) -> bool:
+    while trace:
+        if trace.tb_frame.f_code is code and any(trace.tb_lasti in x for x in _repeated(code)):
+            return True
+        trace = trace.tb_next
     return False
 
 

@@ -249,6 +249,11 @@ def restore_global(states: States, new_rank: int | None = None) -> None:
             generators[name].seed(seed_from(states[name], new_rank))
 
 
+def _of_class(kind: type) -> dict[str, Any]:
+    attributes = (each for base in reversed(kind.__mro__) for each in vars(base).items())
+    return {name: value for name, value in attributes if wrap(value)}
+
+
 def held_by(*objects: Any) -> dict[str, Generator]:
     """The generators in the attributes of a loader, its samplers, datasets and transforms."""
     found: dict[str, Generator] = {}
@@ -265,7 +270,7 @@ def held_by(*objects: Any) -> dict[str, Generator]:
             elif isinstance(value, (list, tuple)) and len(value) <= 64:  # longer ones hold samples
                 inner += [(f"{path}.{index}", each) for index, each in enumerate(value)]
             elif not isinstance(value, (type, type(sys))) and hasattr(value, "__dict__"):
-                attributes = vars(value).items()
+                attributes = {**_of_class(type(value)), **vars(value)}.items()
                 inner += [(f"{path}.{key}", each) for key, each in attributes if key != "_iterator"]
         level = inner
     return found

@@ -56,6 +56,7 @@ class Decoder:
         self.has_other_world_size = False
         self.known: dict[str, Entry] = {}  # of the script's tensors, as they are now
         self.targets: list[Entry] = []
+        self.overridden: list[str] = []  # the script's settings that the saved ones replace
         self.in_place = True
         self.like: Any = None  # the parameter whose state is being decoded
         self._classes: dict[str, Any] = {}

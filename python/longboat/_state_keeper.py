@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import warnings
 from typing import Any, Callable
 
 from longboat import _generators
@@ -206,6 +207,13 @@ class Keeper:
             objects()
             for step in steps:
                 step()
+            if decoder.overridden and rank == 0:
+                print(
+                    f"longboat: {'; '.join(decoder.overridden)} when the run began; the saved "
+                    "values are restored, so change `param_groups` afterwards or start afresh",
+                    file=sys.stderr,
+                    flush=True,
+                )
             self.at_once.update(metadata["at_once"])
             _generators.restore_global(metadata["generators"], decoder.new_rank)
             self.generators = _generators.get_states(_generators.on_host_and_devices())
@@ -302,6 +310,18 @@ class Keeper:
         }
         for group, fingerprint in self._fingerprints.items():
             group.watch.note_step(fingerprint)
+        if is_first:
+            self._warn_of_missing_scheduler()
+
+    def _warn_of_missing_scheduler(self) -> None:
+        paths = [path for each in self.frameworks for path in each.scheduled_optimizers()]
+        # By its key, since another object's state dict may hold the scheduler's.
+        if paths and "last_epoch" not in to_json({k: v.tree for k, v in self.parts.items()}):
+            warnings.warn(
+                f"`{paths[0]}` has a learning rate scheduler that the State lacks, so a restart "
+                "would begin its schedule again; give it to the State too",
+                stacklevel=5,
+            )
 
     def may_miss_a_step(self) -> bool:
         """Whether a step might have begun since the last commit, with no sign of it."""
@@ -409,6 +429,11 @@ class Keeper:
         self._core().call("keep")
         self._copying = {}
         return self.is_kept
+
+    def set_in_loop(self, is_in_loop: bool) -> None:
+        """A failure outside the loop is no reason to go back to an older step."""
+        if self.core and self.process == os.getpid():
+            self.core.call("set_in_loop", is_in_loop)
 
     def set_step(self, step: int) -> None:
         self._core().call("set_step", step)

@@ -75,6 +75,7 @@ def _declare() -> None:
         "set_stream": [c_void_p, c_void_p],
         "set_check": [c_void_p, _Check, c_void_p],
         "is_due restore_end": [c_void_p, POINTER(c_int)],
+        "set_in_loop": [c_void_p, c_int],
         "set_step": [c_void_p, c_int64],
         "restore_begin": [c_void_p, POINTER(POINTER(_Saved))],
     }
@@ -82,6 +83,7 @@ def _declare() -> None:
         for name in names.split():
             getattr(library, f"lb_state_{name}").argtypes = arguments
     library.lb_state_step.restype = c_int64
+    library.lb_state_set_in_loop.restype = None
     library.lb_state_set_stream.restype = library.lb_state_set_check.restype = None
 
 

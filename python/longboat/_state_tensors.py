@@ -359,6 +359,10 @@ class Framework:
     def stream(self) -> int:
         return 0
 
+    def scheduled_optimizers(self) -> list[str]:
+        """The paths of those whose state lacks that of their scheduler."""
+        return []
+
     def on_open(self) -> None:
         """The state's objects have been encoded once, and are not restored yet."""
 

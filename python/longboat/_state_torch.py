@@ -16,7 +16,7 @@ from longboat._state_tensors import (
     Node,
 )
 from longboat._state_torch_modules import Modules
-from longboat._state_torch_optimizers import Optimizers
+from longboat._state_torch_optimizers import Optimizers, has_scheduler
 from longboat._state_torch_tensors import TorchTensors, addresses, is_a
 
 if TYPE_CHECKING:
@@ -46,6 +46,9 @@ class Torch(TorchTensors):
 
     def on_first_commit(self) -> None:
         self.replicas.stop_looking()
+
+    def scheduled_optimizers(self) -> list[str]:
+        return [path for path, each in self.optimizers.by_path.items() if has_scheduler(each)]
 
     def close(self) -> None:
         self.optimizers.close()

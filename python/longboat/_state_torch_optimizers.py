@@ -60,6 +60,20 @@ def _has_own_loading(optimizer: Any) -> bool:
     return is_own or any(map(vars(optimizer).get, hooks))
 
 
+def has_scheduler(optimizer: Any) -> bool:
+    """One of PyTorch's, which wrap step(). Others may compute the rate from the step alone."""
+    return "step" in vars(optimizer) and any("initial_lr" in x for x in optimizer.param_groups)
+
+
+def _settings(optimizer: Any) -> dict[str, str]:
+    """The numbers that the script gave its constructor."""
+    return {
+        name: str(value)
+        for name, value in getattr(optimizer, "defaults", {}).items()
+        if isinstance(value[0] if isinstance(value, tuple) and value else value, (int, float))
+    }
+
+
 class _Probe:
     """One parameter of a step, which tells whether a backward pass has followed that step."""
 
@@ -87,6 +101,7 @@ class Optimizers:
         self.has_stepped = False
         self._stepped: dict[Any, _Probe] = {}  # since the last commit
         self._first_group_counts: dict[str, int] = {}
+        self._first_settings: dict[str, dict[str, str]] = {}  # of the first run
         self._extended: list[Any] = []  # those to which a restore has added groups
 
         def on_step(optimizer: Any, *_: object) -> None:
@@ -162,8 +177,11 @@ class Optimizers:
             }
             for group in optimizer.param_groups
         ]
+        if path not in self._first_settings:
+            self._first_settings[path] = _settings(optimizer)
         return {
             "is": "torch",
+            "settings": self._first_settings[path],
             "optimizer": type(optimizer).__name__,
             "groups": encoder.encode(options, f"{path}.param_groups"),
             "first_groups": self._first_group_counts.setdefault(path, len(options)),
@@ -236,7 +254,16 @@ class Optimizers:
                 value = decoder.decode(tree, None, f"{path}.state.{key}")
             values[decoder.decode(key[0], None, path)() if like is None else like] = value
 
+        settings = _settings(optimizer)
+        first_settings = node.get("settings", settings)
+        decoder.overridden += [
+            f"{path}'s {name} is {value} in the script, but was {first_settings[name]}"
+            for name, value in settings.items()
+            if first_settings.get(name, value) != value
+        ]
+
         def finish() -> Any:
+            self._first_settings[path] = first_settings
             # load_state_dict() would round the state to the parameters' type, and copy the groups.
             for group, saved in zip(groups, options()):
                 group.update({key: value for key, value in saved.items() if key != "params"})

@@ -14,7 +14,7 @@ import weakref
 from numbers import Integral, Real
 from typing import Any, Iterable, Iterator, TypeVar
 
-from longboat._batches import Batches
+from longboat._batches import ENDLESS, Batches
 from longboat._calls import Call
 from longboat._library import library
 from longboat._state_keeper import Keeper
@@ -87,11 +87,14 @@ def _end(keeper: Keeper, batches: Batches, has_failed: bool = False) -> None:
         return
     has_failed = has_failed or hasattr(sys, "last_value") or sys.exc_info()[0] is not None
     is_between_steps = not has_failed and not batches.has_begun_step
+    batches.note_failure(getattr(sys, "last_traceback", None))
     try:
         try:
             is_unclear = is_between_steps and keeper.may_miss_a_step()
             if not keeper.keep_last(is_between_steps and not is_unclear) and is_between_steps:
                 warnings.warn(_unclear(keeper) if is_unclear else _changed(keeper), stacklevel=1)
+            if is_between_steps:
+                batches.warn_if_never_committed()
         finally:
             keeper.free()
     except StateError:
@@ -168,6 +171,11 @@ class State:
         return self._batches.epoch(sys._getframe(1))
 
     @property
+    def batch(self) -> int:
+        """The index in its epoch of the batch that batches() gave last, or 0 outside it."""
+        return self._batches.batch()
+
+    @property
     def restored(self) -> bool:
         return self._restored
 
@@ -177,21 +185,34 @@ class State:
             self._keeper.commit()
             self._batches.after_commit()
 
-    def batches(self, loader: Iterable[Batch], epochs: int = 1) -> Iterator[Batch]:
-        """The loader's batches for that many epochs, from where the restored step left off."""
-        epochs = _require_count("epochs", epochs, 0)
+    def batches(
+        self, loader: Iterable[Batch], epochs: int | None = None, max_steps: int | None = None
+    ) -> Iterator[Batch]:
+        """The loader's batches, from where the restored step left off.
+
+        It ends after `epochs`, or once `step` reaches `max_steps`. The default is one epoch."""
+        limit = math.inf if max_steps is None else _require_count("max_steps", max_steps, 0)
+        if epochs is None:
+            epochs = 1 if max_steps is None else ENDLESS
+        else:
+            epochs = _require_count("epochs", epochs, 0)
         if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
             raise TypeError(f"batches() needs a loader or another iterable, not {loader!r}")
-        if epochs > 1 and isinstance(loader, Iterator) and not hasattr(loader, "state_dict"):
+        if (
+            1 < epochs < ENDLESS
+            and isinstance(loader, Iterator)
+            and not hasattr(loader, "state_dict")
+        ):
             raise InvalidState(
                 f"a {type(loader).__name__} can be read only once, not for {epochs} epochs; "
                 "pass the loader itself"
             )
         self._batches.prepare()
-        return self._run(Call(sys._getframe(1), self._batches.origin), loader, epochs)
+        return self._run(Call(sys._getframe(1), self._batches.origin), loader, epochs, limit)
 
-    def _run(self, call: Call, loader: Any, epochs: int) -> Iterator[Any]:
-        yield from self._batches.run(call, loader, epochs)  # the generator keeps the State alive
+    def _run(self, call: Call, loader: Any, epochs: int, max_steps: float) -> Iterator[Any]:
+        # The generator keeps the State alive.
+        yield from self._batches.run(call, loader, epochs, max_steps)
 
     def save(self) -> None:
         """Keeps the last commit, and waits until it is in the directory."""
@@ -207,11 +228,14 @@ class State:
         try:
             # In a `finally` block the other ranks may be gone, and the step half done.
             if sys.exc_info()[0] is not None:
+                self._batches.note_failure(sys.exc_info()[2])
                 keeper.keep_last(is_between_steps=False)
                 return
+            keeper.set_in_loop(False)
             if not keeper.keep_last(is_between_steps=True):
                 warnings.warn(_changed(keeper), stacklevel=2)
             keeper.save()
+            self._batches.warn_if_never_committed()
         finally:
             keeper.free()
 

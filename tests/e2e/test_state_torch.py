@@ -12,7 +12,7 @@ pytestmark = pytest.mark.framework
 @pytest.mark.parametrize(
     "checks",
     [
-        pytest.param("steps fit tensors last_commit change_during_copy", id="objects"),
+        pytest.param("steps fit tensors last_commit change_during_copy advice", id="objects"),
         pytest.param("loaders unfinished_epoch", id="loaders"),
         pytest.param("ddp fsdp", id="several-ranks", marks=pytest.mark.slow),
     ],

@@ -213,6 +213,24 @@ def test_an_unclosed_state_keeps_no_step_whose_change_it_could_miss(rows, kept):
         assert np.allclose(state.table[rows], 0.1 * kept)
 
 
+@pytest.mark.parametrize(
+    "loop", ["range(state.step, total)", "state.batches([1], max_steps=total)"]
+)
+def test_a_failure_after_the_loop_is_not_blamed_on_the_last_step(box, loop):
+    script = box.script(f"""
+        import longboat
+        state, total = longboat.State("state", every=1), int(os.environ["TOTAL"])
+        for _ in {loop}:
+            state.commit()
+        assert total == 1
+    """)
+    line = "torchrun --max-restarts 2 --restart-backoff 0"
+    box.run(line, script, env={**PACKAGE, "TOTAL": 1})
+    box.run(line, script, env={**PACKAGE, "TOTAL": 3}, status=1)
+    with longboat.State(box.path / "state") as state:
+        assert state.step == 3
+
+
 class Stop(Exception):
     pass
 
@@ -368,6 +386,27 @@ def a_new_call_when_the_batches_end(state, loader, step):
         step([drawn, batch])
 
 
+def a_limit_of_steps(state, loader, step):
+    for batch in state.batches(loader, max_steps=7):
+        step([state.epoch, state.batch, batch])
+    for batch in state.batches(loader, epochs=2, max_steps=9):
+        step(batch)
+    assert state.step == 9
+
+
+def breaks_after_the_commit(state, loader, step):
+    for batch in state.batches(loader, epochs=9):
+        step(batch)
+        if state.step == 5:
+            break
+    count, options = state.step, argparse.Namespace(limit=7)
+    for batch in state.batches(loader, epochs=9):
+        step(batch)
+        count += 1
+        if options.limit and count >= options.limit:
+            break
+
+
 def leaving_early(state, loader, step):
     while state.epoch < 3:
         for batch in state.batches(loader):
@@ -395,6 +434,8 @@ def leaving_early(state, loader, step):
         calls_of_next,
         steps_after_the_batches,
         leaving_early,
+        a_limit_of_steps,
+        breaks_after_the_commit,
         draws_before_the_steps,
         seeds_before_the_steps,
         draws_before_the_batches,
@@ -436,6 +477,44 @@ def test_a_loop_that_may_count_the_epochs_that_are_left_is_refused():
         refusal = pytest.raises(longboat.InvalidState, match="subtracted")
         with refusal if total == 4 else contextlib.nullcontext(), longboat.State("state") as state:
             train(state, total - state.epoch)
+
+
+def test_a_finished_loop_goes_on_only_with_a_higher_limit():
+    for limit in (3, 3, 6):
+        with longboat.State("break", log=[]) as first, longboat.State("max", log=[]) as second:
+            for _ in first.batches("abcd", epochs=9):
+                first.log.append(first.batch)
+                first.commit()
+                if first.step >= limit:
+                    break
+            for batch in second.batches(range(4), max_steps=limit):
+                second.log.append(batch)
+                second.commit()
+            assert first.log == second.log == [0, 1, 2, 3, 0, 1][:limit]
+
+
+def test_a_restart_that_would_pass_a_return_is_refused():
+    def train():
+        with longboat.State("state") as state:
+            for _ in state.batches(range(4)):
+                state.commit()
+                if state.step == 2:
+                    return
+
+    train()
+    with pytest.raises(longboat.InvalidState, match="max_steps"):
+        train()
+
+
+def test_loops_that_would_not_resume_are_reported():
+    with longboat.State("state") as state, pytest.raises(longboat.InvalidState, match="stays 0"):
+        for _ in range(state.epoch, 2):
+            state.commit()
+    with pytest.warns(UserWarning, match="no commit"), longboat.State("state") as state:
+        list(state.batches([1]))
+    with longboat.State("state") as state, pytest.raises(longboat.InvalidState, match="no batch"):
+        for _ in state.batches(iter([1]), max_steps=2):
+            state.commit()
 
 
 def test_batches_refuses_what_it_cannot_resume():

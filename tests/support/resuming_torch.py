@@ -2,10 +2,11 @@
 
 import copy
 import gc
+import io
 import multiprocessing
 import random
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
 from functools import partial
 
 import numpy as np
@@ -295,6 +296,25 @@ def check_change_during_copy():
     assert start(train, "changed")[0][0] in (3, 4)
 
 
+def check_advice():
+    def train(run, rate, keeps_scheduler):
+        model = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        with redirect_stderr(io.StringIO()) as said:
+            run.state(optimizer=optimizer, others=[scheduler] * keeps_scheduler)
+            run.commit()
+        return said.getvalue()
+
+    def said(directory, rate, keeps_scheduler=True):
+        return start(partial(train, rate=rate, keeps_scheduler=keeps_scheduler), directory)[0][1]
+
+    assert said("advice", 0.5) == said("advice", 0.5) == ""
+    for _ in range(2):
+        assert "lr is 0.25 in the script, but was 0.5" in said("advice", 0.25)
+    assert "scheduler" in said(new_directory(), 0.5, keeps_scheduler=False)
+
+
 class Samples(data.Dataset):
     def __init__(self, is_random):
         self.is_random, self.epoch, self.loaded = is_random, 0, 0
@@ -310,6 +330,13 @@ class Samples(data.Dataset):
         self.loaded += 1
         noise = random.random() + np.random.rand() + torch.rand(()).item() + self.own.random()
         return torch.arange(4.0) * index + self.epoch + noise * self.is_random
+
+
+class SamplesWithClassGenerator(Samples):
+    shared = np.random.default_rng(2)
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) + self.shared.random()
 
 
 class Stream(data.IterableDataset):
@@ -365,7 +392,7 @@ def check_loaders():
         assert check_exact(case, [2, 4, 7]) == without_longboat(case)
     for loader in (
         of_samples(True, shuffle=True),
-        of_samples(True, shuffle=True, num_workers=2),
+        lambda: data.DataLoader(SamplesWithClassGenerator(True), 4, shuffle=True, num_workers=2),
         of_samples(True, shuffle=True, num_workers=2, persistent_workers=True),
         of_samples(True, batch_size=1, batch_sampler=Buckets()),
         of_samples(True, batch_size=1, batch_sampler=Buckets(), num_workers=1),
