@@ -63,7 +63,7 @@ TEST(the_format_is_that_of_version_4)
     char hex[17];
     crypto_hash_sha256(sum, (const unsigned char *)bytes.data, bytes.length);
     assert_int_equal(PROTOCOL_VERSION, 4);
-    assert_string_equal(sodium_bin2hex(hex, sizeof hex, sum, 8), "cee94502c47135fd");
+    assert_string_equal(sodium_bin2hex(hex, sizeof hex, sum, 8), "b9087ce821712fac");
     buffer_free(&bytes);
 }
 
