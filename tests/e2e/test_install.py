@@ -68,6 +68,7 @@ def test_make_install_gives_a_program_and_a_library_that_need_no_python(box, tmp
         "config.h",
         "fleet.h",
         "heartbeat.h",
+        "state.h",
         "longboat.pc",
         "liblongboat.so",
         "liblongboat.so.0",

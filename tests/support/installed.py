@@ -8,6 +8,7 @@ C_PROGRAM = r"""
 #include <longboat/config.h>
 #include <longboat/fleet.h>
 #include <longboat/heartbeat.h>
+#include <longboat/state.h>
 #include <stdio.h>
 
 int main(void)

@@ -143,12 +143,45 @@ TEST(an_error_that_training_went_on_from_makes_no_victim)
     assert_int_equal(after_training_on(TRACE CLOSED, 60, EXIT_STATUS_1).symptom, SYMPTOM_PEER_LOST);
 }
 
+/* Each item is one write of a thread. */
+TEST(a_paddle_loaders_error_is_found_however_the_two_threads_are_mixed)
+{
+    static const char *const threads[2][12] = {
+        {"Exception in thread Thread-1 (_thread_loop):\n", "Traceback (most recent call last):\n",
+         "  File \"threading.py\", line 1, in run\n", "    self.run()\n",
+         "  File \"worker.py\", line 2, in reraise\n", "    raise self.exc_type(msg)\n",
+         "ValueError: DataLoader worker(1) caught ValueError with message:\n"
+         "Traceback (most recent call last):\n  File \"t.py\", line 3, in __getitem__\n"
+         "    raise ValueError\nValueError: corrupt sample 17\n\n"},
+        {"Traceback (most recent call last):\n", "  File \"t.py\", line 9, in <module>\n", "    ",
+         "next(batches)", "\n",
+         "  File \"iter.py\", line 8, in __next__\n    self._reader.read_next_list()[0]\n",
+         "SystemError: (Fatal) Blocking queue is killed because the data reader raises an "
+         "exception.\n  [Hint: Expected killed_ != true]\n\n"},
+    };
+    for (uint64_t seed = 1; seed <= 2000; seed++) {
+        struct buffer output = {0};
+        uint64_t random = seed;
+        for (int done[2] = {0}; threads[0][done[0]] || threads[1][done[1]];) {
+            unsigned thread = pick(&random, 2);
+            if (threads[thread][done[thread]])
+                buffer_add(&output, threads[thread][done[thread]++]);
+        }
+        const char *text = buffer_finish(&output, &arena);
+        const char *excerpt = excerpt_of(text);
+        if (!strstr(excerpt, "ValueError: corrupt sample 17"))
+            print_error("for:\n%s", text);
+        assert_contains(excerpt, "ValueError: corrupt sample 17");
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(symptoms),
         cmocka_unit_test(the_excerpt_has_the_users_frame_and_the_innermost),
         cmocka_unit_test(a_syntax_error_has_no_header),
+        cmocka_unit_test(a_paddle_loaders_error_is_found_however_the_two_threads_are_mixed),
         cmocka_unit_test(an_exception_that_was_handled_is_passed_over),
         cmocka_unit_test(exit_handlers_do_not_bury_an_uncaught_exception),
         cmocka_unit_test(an_error_that_training_went_on_from_makes_no_victim),

@@ -149,6 +149,7 @@ void traceback_reader_free(struct traceback_reader *reader)
     drop_member(reader);
     for (int i = 0; i < SLOT_COUNT; i++)
         traceback_free(&reader->slots[i]);
+    traceback_free(&reader->loader_error);
     buffer_free(&reader->last_unindented);
     buffer_free(&reader->prefix);
     buffer_free(&reader->location);
@@ -268,7 +269,6 @@ static void begin(struct traceback_reader *reader, const char *line, millis now)
     struct traceback *current = &reader->slots[SLOT_CURRENT];
     bool is_fresh = current->number && now - current->printed_at < MAX_PRINT_TIME;
     traceback_flush(reader);
-    reader->is_reading_root = false;
     if (is_fresh && reader->link_lines > 0) {
         if (current->root.length == 0) {
             const struct buffer *first =
@@ -277,10 +277,12 @@ static void begin(struct traceback_reader *reader, const char *line, millis now)
         }
         reader->keeps_frames = false;
         reader->frame_count = 0;
+    } else if (reader->awaits_loader_error && is_reader_error(&current->message)) {
+        begin_unrelated(reader, line, now);
+        current->is_secondary = true;
+        reader->frame_count = 0;
     } else if (is_fresh && is_embedded(reader, line)) {
         reader->keeps_frames = current->root.length == 0;
-        /* The two threads' tracebacks have interleaved, and this is the end of the loader's. */
-        reader->is_reading_root = reader->keeps_frames && is_reader_error(&current->message);
         if (reader->keeps_frames)
             frame_quote_free(&current->frames);
     } else {
@@ -386,12 +388,6 @@ static void track_wrapping(struct traceback_reader *reader, const char *line)
 static void read_exception(struct traceback_reader *reader, const char *line, millis now)
 {
     struct traceback *current = &reader->slots[SLOT_CURRENT];
-    if (reader->is_reading_root) {
-        set_text(&current->root, line, trimmed_length(line));
-        reader->is_reading_root = false;
-        reader->stage = STAGE_IDLE;
-        return;
-    }
     set_text(&current->message, line, trimmed_length(line));
     buffer_free(&current->members);
     current->frames.wants_source = false;
@@ -544,6 +540,16 @@ static bool read_line(struct traceback_reader *reader, const char *line, millis 
     return true;
 }
 
+static void read_loader_error(struct traceback_reader *reader, const char *line)
+{
+    if (strstr(line, "DataLoader worker(") && text_ends(line, "with message:")) {
+        reader->awaits_loader_error = true;
+    } else if (reader->awaits_loader_error && exception_name_in(line) > 0) {
+        set_text(&reader->loader_error.message, line, trimmed_length(line));
+        reader->awaits_loader_error = false;
+    }
+}
+
 void traceback_read(struct traceback_reader *reader, const char *whole_line, millis now)
 {
     const char *line = without_prefix(buffer_text(&reader->prefix), whole_line);
@@ -551,6 +557,7 @@ void traceback_read(struct traceback_reader *reader, const char *whole_line, mil
         reader->last_width = 0;
         return;
     }
+    read_loader_error(reader, line);
     if (reader->stage == STAGE_MESSAGE && read_in_group(reader, line, now))
         return;
     if (reader->is_group && text_starts(line, "  | "))
@@ -605,8 +612,14 @@ const struct traceback *traceback_origin(const struct traceback_reader *reader,
     const struct traceback *origin = NULL;
     if (!is_reader_error(last->root.length ? &last->root : &last->message))
         return last;
-    for (const struct traceback *it = reader->slots; it < reader->slots + SLOT_COUNT; it++)
+    const char *quoted = buffer_text(&reader->loader_error.message);
+    for (const struct traceback *it = reader->slots; it < reader->slots + SLOT_COUNT; it++) {
+        if (*quoted && text_equal(buffer_text(&it->message), quoted))
+            return it;
         if (it->number && it->number < last->number && (!origin || it->number > origin->number))
             origin = it;
+    }
+    if (*quoted)
+        return &reader->loader_error;
     return origin ? origin : last;
 }

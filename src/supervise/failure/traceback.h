@@ -59,8 +59,11 @@ struct traceback_reader {
     int last_width;      /* of the message's last line, if it may have been wrapped; else 0 */
     bool was_folded;     /* in the middle of a word */
     bool has_header, has_bare_frames, keeps_frames, is_group;
-    bool interrupts_secondary;       /* the current one began among the frames of a secondary one */
-    bool is_reading_root;            /* the frames lead to the current exception's cause */
+    bool interrupts_secondary; /* the current one began among the frames of a secondary one */
+    /* What a data loader's process has raised, if its message quotes that. The message is written
+     * at once, so it can be read even where the frames of two threads are mixed up. */
+    struct traceback loader_error;
+    bool awaits_loader_error;
     struct traceback_reader *member; /* reads the current member of a group */
     int depth;
 };
