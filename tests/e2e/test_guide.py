@@ -16,9 +16,11 @@ DOCUMENTS = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("example
 def local_pages():
     for name in sorted(set(PAGES) - set(CLUSTER_PAGES)):
         uses_torch = re.search(
-            r"^\$ .*train\.py|^import .*torch", (GUIDE / f"{name}.md").read_text(), re.M
+            r"^\$ .*(train|fit)\.py|^import .*torch", (GUIDE / f"{name}.md").read_text(), re.M
         )
-        yield pytest.param(name, marks=[pytest.mark.framework] if uses_torch else [])
+        marks = [pytest.mark.framework] * bool(uses_torch)
+        marks += [pytest.mark.slow] * (name in ("training-state", "trainer-and-lightning"))
+        yield pytest.param(name, marks=marks)
 
 
 @pytest.mark.parametrize("name", list(local_pages()))
