@@ -40,8 +40,10 @@ test-c: packages-test all
 
 test-e2e test-slow: packages-test all .venv/has-test .venv/paddle-3.1.0 .venv/paddle-3.0.0
 	@ninja -C build bench-peers
-	$(BIN)/pytest --junitxml=build/$(@:test-%=%).xml -m '$(MARKS)' $(PYTEST_OPTIONS)
+	$(BIN)/pytest --junitxml=build/$(@:test-%=%).xml -m '$(MARKS)' $(PROCESSES) $(PYTEST_OPTIONS)
 test-slow: MARKS := slow
+# Each of these keeps several ranks busy, so more at a time would only starve each other.
+test-slow: PROCESSES := --numprocesses=2
 
 build/asan/build.ninja: | packages-test
 	@$(call configure,build/asan,$(SANITIZED) -Db_sanitize=address$(COMMA)undefined)

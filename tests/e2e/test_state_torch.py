@@ -13,8 +13,9 @@ pytestmark = pytest.mark.framework
     "checks",
     [
         pytest.param("steps fit tensors last_commit change_during_copy advice", id="objects"),
-        pytest.param("loaders unfinished_epoch", id="loaders"),
-        pytest.param("ddp fsdp", id="several-ranks", marks=pytest.mark.slow),
+        pytest.param("loaders unfinished_epoch", id="loaders", marks=pytest.mark.slow),
+        pytest.param("ddp", marks=pytest.mark.slow),
+        pytest.param("fsdp", marks=pytest.mark.slow),
     ],
 )
 def test_a_restarted_run_ends_with_the_same_bits(box, checks):
