@@ -1,5 +1,5 @@
 /* Bounds the files of a job that keeps restarting: only those of this launcher's first attempt and
- * of its latest KEPT_ATTEMPTS are kept, and the log index bounds the size of their rotating logs. */
+ * of its latest KEPT_ATTEMPTS are kept, and the log index bounds their rotating logs. */
 #pragma once
 
 #include "job/plan.h"

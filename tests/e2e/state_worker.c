@@ -17,7 +17,8 @@ enum {
 
 static long number(const char *name, long fallback)
 {
-    return getenv(name) ? strtol(getenv(name), NULL, 10) : fallback;
+    const char *text = getenv(name);
+    return text ? strtol(text, NULL, 10) : fallback;
 }
 
 static void check(lb_status status)

@@ -286,13 +286,19 @@ static bool is_own_to_save(const struct holder *holder, const struct slot *slot)
     return at->node == (are_alike ? slot->part.index % at->nodes : 0);
 }
 
+/* When a final save counts as stuck on its disk, or NEVER. */
+static millis save_stalls_at(const struct state_store *store)
+{
+    const struct saver *saver = store->saver;
+    if (!saver || store->save_error.kind || store->save_reason != SAVE_FINAL)
+        return NEVER;
+    return saver->progress_at + saver->timeout + SHORT_SAVE_TIMEOUT;
+}
+
 static void rearm_timer(struct state_store *store)
 {
     millis at = store->leader.nodes ? leader_wake_at(&store->leader) : NEVER;
-    if (store_is_saving(store) && store->save_reason == SAVE_FINAL)
-        at = clock_earlier(at, store->saver->progress_at + store->saver->timeout + JOIN_TIMEOUT +
-                                   SHORT_SAVE_TIMEOUT);
-    timer_set(store->timer, at);
+    timer_set(store->timer, clock_earlier(at, save_stalls_at(store)));
 }
 
 static void answer_save_requests(struct state_store *store, const char *failure)
@@ -474,8 +480,7 @@ static void on_timer(void *context)
     millis now = clock_now();
     if (store->leader.nodes)
         leader_tick(&store->leader, now);
-    if (store_is_saving(store) && store->save_reason == SAVE_FINAL &&
-        now >= store->saver->progress_at + store->saver->timeout + SHORT_SAVE_TIMEOUT) {
+    if (store->saver && now >= save_stalls_at(store)) {
         struct error error;
         error_set(&error, ERROR_FAILED, "the disk has not answered for %.0f s",
                   clock_seconds(now - store->saver->progress_at));
