@@ -184,7 +184,9 @@ def test_a_preempted_job_saves_is_requeued_and_resumes(box, login):
     login.slurm.ask("sbatch -p urgent -N2 -c4 -o /dev/null --wrap true")
     job.finish()
     assert login.saves() == SAVED_WELL
-    assert re.search(r"(?s)pre-empted.*was requeued.*starts again on n\[1-2\]", job.err), job.err
+    # One message comes from the job's log and the other from squeue, so either may be first.
+    before, restart, _ = job.err.partition("starts again on n[1-2]")
+    assert restart and "pre-empted" in before and "was requeued" in before, job.err
     assert "waits in the queue" in job.err
     lines = job.out.splitlines()
     assert sorted(lines[:2]) == ["[n1] training 0", "[n2] training 1"]

@@ -150,14 +150,14 @@ TEST(a_paddle_loaders_error_is_found_however_the_two_threads_are_mixed)
         {"Exception in thread Thread-1 (_thread_loop):\n", "Traceback (most recent call last):\n",
          "  File \"threading.py\", line 1, in run\n", "    self.run()\n",
          "  File \"worker.py\", line 2, in reraise\n", "    raise self.exc_type(msg)\n",
-         "ValueError: DataLoader worker(1) caught ValueError with message:\n"
-         "Traceback (most recent call last):\n  File \"t.py\", line 3, in __getitem__\n"
-         "    raise ValueError\nValueError: corrupt sample 17\n\n"},
+         ("ValueError: DataLoader worker(1) caught ValueError with message:\n"
+          "Traceback (most recent call last):\n  File \"t.py\", line 3, in __getitem__\n"
+          "    raise ValueError\nValueError: corrupt sample 17\n\n")},
         {"Traceback (most recent call last):\n", "  File \"t.py\", line 9, in <module>\n", "    ",
          "next(batches)", "\n",
          "  File \"iter.py\", line 8, in __next__\n    self._reader.read_next_list()[0]\n",
-         "SystemError: (Fatal) Blocking queue is killed because the data reader raises an "
-         "exception.\n  [Hint: Expected killed_ != true]\n\n"},
+         ("SystemError: (Fatal) Blocking queue is killed because the data reader raises an "
+          "exception.\n  [Hint: Expected killed_ != true]\n\n")},
     };
     for (uint64_t seed = 1; seed <= 2000; seed++) {
         struct buffer output = {0};
