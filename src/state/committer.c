@@ -161,7 +161,7 @@ bool committer_await_idle(struct committer *committer, struct error *error)
 
 /* Rounds */
 
-/* It has all the ranks' parts to itself, so the replicated tensors are shared out over them. */
+/* The directory needs one copy of the replicated tensors, so all the job's ranks share them out. */
 static void turn_to_directory(struct committer *committer)
 {
     struct snapshot_writer *writer = &committer->writer;
@@ -230,6 +230,14 @@ static bool handle_message(struct committer *committer, const char *what, struct
     return ok;
 }
 
+static bool handle_pending_messages(struct committer *committer, struct error *error)
+{
+    while (launcher_link_is_readable(committer->link, 0))
+        if (!handle_message(committer, "the launcher", error))
+            return false;
+    return true;
+}
+
 static bool await_staged(struct committer *committer, struct snapshot_id id, struct offer *outcome,
                          struct error *error)
 {
@@ -288,9 +296,9 @@ static int64_t propose_next_step(const struct committer *committer)
     return step + pacer_interval(&committer->pacer, committer->options.save_interval);
 }
 
-/* It proposes the commit after this one. Had it to wait in this one, a rank that has just passed
- * that could wait for it in a collective. For the same reason each rank makes this offer once it
- * has been asked to, even if the signal has come since. */
+/* Proposes the next commit, not the current one. Blocking in the current one could deadlock with a
+ * rank that has already passed it and is in a collective. For the same reason a rank makes this
+ * offer once it has been asked to, even if the signal has come since. */
 static void offer_to_hurry(struct committer *committer)
 {
     committer->due_step = committer->current.step + 2;
@@ -303,9 +311,8 @@ bool committer_is_due(struct committer *committer, bool *is_due, struct error *e
 {
     double began_at = seconds_now();
     int64_t step = committer->current.step + 1;
-    while (committer->due_at == 0 && launcher_link_is_readable(committer->link, 0))
-        if (!handle_message(committer, "the launcher", error))
-            return false;
+    if (committer->due_at == 0 && !handle_pending_messages(committer, error))
+        return false;
     if (step >= committer->due_step && !await_outcome(committer, error))
         return false;
     if (committer->due_at == 0 && committer->is_hurried && !committer->is_urgent &&
@@ -315,14 +322,12 @@ bool committer_is_due(struct committer *committer, bool *is_due, struct error *e
     /* What the script does until it commits is for the snapshot. */
     if (*is_due && committer->due_at == 0)
         committer->due_at = began_at;
-    else if (!*is_due)
-        committer->sample.blocked += step == committer->due_step ? seconds_now() - began_at : 0;
     return true;
 }
 
 /* Snapshots */
 
-/* Leaves the targets empty if the launcher has no memory, and says why in the job's offer. */
+/* Leaves the targets empty if the launcher has no memory, and says why in `refusal`. */
 static bool acquire_slots(struct committer *committer, struct write_target targets[PART_KIND_COUNT],
                           enum offer_result *refusal, struct error *error)
 {
@@ -430,7 +435,8 @@ static bool take_snapshot(struct committer *committer, bool is_extra, struct err
     return committer_await_idle(committer, error);
 }
 
-/* The first snapshot is left out, since it has the cost of verifying the tensors. */
+/* No sample ends at the first snapshot. In memory the first sample is skipped too, since it has the
+ * one-time cost of verifying the tensors. */
 static void end_sample(struct committer *committer)
 {
     struct pacer_sample *sample = &committer->sample;
@@ -439,7 +445,8 @@ static void end_sample(struct committer *committer)
     sample->elapsed = now - committer->sample_began_at;
     sample->blocked += now - committer->due_at;
     sample->training_cpu = cpu_at - committer->sample_cpu_at - sample->copy_cpu;
-    if (committer->snapshots++ > !committer->is_to_directory)
+    int first_sampled = committer->is_to_directory ? 1 : 2;
+    if (committer->snapshots++ >= first_sampled)
         pacer_add(&committer->pacer, *sample);
     *sample = (struct pacer_sample){0};
     committer->sample_began_at = now;
@@ -510,11 +517,8 @@ bool committer_wait(struct committer *committer, struct error *error)
 
 bool committer_keep(struct committer *committer, struct error *error)
 {
-    if (!committer_await_idle(committer, error))
+    if (!committer_await_idle(committer, error) || !handle_pending_messages(committer, error))
         return false;
-    while (launcher_link_is_readable(committer->link, 0))
-        if (!handle_message(committer, "the launcher", error))
-            return false;
     committer->must_keep = true;
     if (committer->current.step == committer->sealed.step)
         return true;
