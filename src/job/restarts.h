@@ -12,6 +12,7 @@
 
 struct restart_config {
     int max_restarts;
+    millis window; /* a restart stops counting after this long, or never if it is 0 */
     millis backoff;
     millis steady_after;        /* an attempt that lasted this long was no part of a crash loop */
     const char *fatal_statuses; /* a list such as "2,64-78", or NULL */

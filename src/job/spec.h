@@ -39,6 +39,7 @@ struct worker_command {
     struct strlist argv;
     const char *script; /* as the user named it */
     bool is_python;     /* known to be a Python that honours PYTHONPATH */
+    struct strlist restart_args; /* added to `argv` from the job's second attempt on */
 };
 
 /* The nodes that are known beforehand: all of them, or this one alone if the coordinator assigns
