@@ -35,6 +35,7 @@ base_sources = files(
   'secret.c',
   'section_table.c',
   'sections.c',
+  'shell_words.c',
   'signals.c',
   'strlist.c',
   'subprocess.c',

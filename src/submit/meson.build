@@ -30,7 +30,6 @@ submit_sources = files(
   'paddlerec/master.c',
   'paddlerec/uploads.c',
   'paddlerec/worker.c',
-  'shell_words.c',
   'slurm/batch.c',
   'slurm/commands.c',
   'slurm/job_dir.c',

@@ -2,9 +2,9 @@
 
 #include "base/clock.h"
 #include "base/files.h"
+#include "base/shell_words.h"
 #include "base/subprocess.h"
 #include "base/text.h"
-#include "submit/shell_words.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -2,9 +2,9 @@
 
 #include "base/fields.h"
 #include "base/files.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "job/spec.h"
-#include "submit/shell_words.h"
 
 #include <errno.h>
 #include <string.h>

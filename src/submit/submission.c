@@ -1,7 +1,7 @@
 #include "submit/submission.h"
 
+#include "base/shell_words.h"
 #include "submit/node_dir.h"
-#include "submit/shell_words.h"
 
 #include <stdlib.h>
 #include <string.h>

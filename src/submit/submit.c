@@ -2,12 +2,12 @@
 
 #include "base/log.h"
 #include "base/random.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "job/spec.h"
 #include "submit/follow.h"
 #include "submit/interrupts.h"
 #include "submit/launcher_argv.h"
-#include "submit/shell_words.h"
 
 #include <ctype.h>
 #include <stdio.h>

@@ -1,10 +1,10 @@
 /* A node's job file, a job's record, and a command's words. */
 #include "fuzzing.h"
 
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "submit/job_record.h"
 #include "submit/node_job.h"
-#include "submit/shell_words.h"
 
 #include <string.h>
 

@@ -1,6 +1,7 @@
 #include "testing.h"
 
 #include "base/buffer.h"
+#include "base/shell_words.h"
 #include "base/subprocess.h"
 #include "base/text.h"
 #include "scratch.h"
@@ -8,7 +9,6 @@
 #include "submit/kubernetes/bundle.h"
 #include "submit/node_job.h"
 #include "submit/output_mux.h"
-#include "submit/shell_words.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

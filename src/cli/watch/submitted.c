@@ -1,13 +1,13 @@
 #include "cli/watch/submitted.h"
 
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "cli/watch/deadline.h"
 #include "cli/watch/format.h"
 #include "job/dirs.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
-#include "submit/shell_words.h"
 
 #include <poll.h>
 #include <stdlib.h>

@@ -2,11 +2,11 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "job/rdzv_config.h"
 #include "submit/interrupts.h"
 #include "submit/kubernetes/manifests.h"
-#include "submit/shell_words.h"
 
 #include <stdlib.h>
 #include <string.h>

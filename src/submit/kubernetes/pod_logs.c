@@ -1,12 +1,12 @@
 #include "submit/kubernetes/pod_logs.h"
 
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "submit/interrupts.h"
 #include "submit/kubernetes/manifests.h"
 #include "submit/kubernetes/pod_log_cursor.h"
 #include "submit/output_mux.h"
-#include "submit/shell_words.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -2,12 +2,12 @@
 
 #include "base/buffer.h"
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/subprocess.h"
 #include "base/text.h"
 #include "job/paddle/paddle.h"
 #include "job/paddle/paddlerec.h"
 #include "submit/interrupts.h"
-#include "submit/shell_words.h"
 
 #include <string.h>
 #include <unistd.h>

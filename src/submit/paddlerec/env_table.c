@@ -2,8 +2,8 @@
 
 #include "base/buffer.h"
 #include "base/env.h"
+#include "base/shell_words.h"
 #include "base/text.h"
-#include "submit/shell_words.h"
 
 #include <string.h>
 

@@ -2,9 +2,9 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "submit/back_end.h"
-#include "submit/shell_words.h"
 
 #include <string.h>
 #include <sys/stat.h>

@@ -1,6 +1,7 @@
 #include "submit/paddlerec/worker.h"
 
 #include "base/files.h"
+#include "base/shell_words.h"
 #include "base/subprocess.h"
 #include "base/text.h"
 #include "job/command.h"
@@ -9,7 +10,6 @@
 #include "submit/paddlerec/command.h"
 #include "submit/paddlerec/config_json.h"
 #include "submit/paddlerec/env_table.h"
-#include "submit/shell_words.h"
 
 #include <errno.h>
 #include <signal.h>

@@ -1,10 +1,10 @@
 #include "submit/slurm/commands.h"
 
 #include "base/env.h"
+#include "base/shell_words.h"
 #include "base/subprocess.h"
 #include "base/text.h"
 #include "submit/interrupts.h"
-#include "submit/shell_words.h"
 
 #include <limits.h>
 #include <stdint.h>

@@ -2,10 +2,10 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/subprocess.h"
 #include "base/text.h"
 #include "submit/node_dir.h"
-#include "submit/shell_words.h"
 #include "submit/slurm/allocation.h"
 
 #include <ctype.h>

@@ -4,6 +4,7 @@
  * asked seldom. */
 #include "base/files.h"
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/subprocess.h"
 #include "base/text.h"
 #include "job/command.h"
@@ -11,7 +12,6 @@
 #include "submit/interrupts.h"
 #include "submit/node_dir.h"
 #include "submit/output_mux.h"
-#include "submit/shell_words.h"
 #include "submit/slurm/job_state.h"
 #include "submit/slurm/options.h"
 

@@ -1,9 +1,9 @@
 #include "submit/ssh/config.h"
 
 #include "base/files.h"
+#include "base/shell_words.h"
 #include "base/subprocess.h"
 #include "base/text.h"
-#include "submit/shell_words.h"
 
 #include <string.h>
 

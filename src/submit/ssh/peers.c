@@ -4,8 +4,8 @@
 
 #include "base/net/dial.h"
 #include "base/ports.h"
+#include "base/shell_words.h"
 #include "base/text.h"
-#include "submit/shell_words.h"
 
 #include <errno.h>
 #include <ifaddrs.h>

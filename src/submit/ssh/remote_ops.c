@@ -1,9 +1,9 @@
 #include "submit/ssh/remote_ops.h"
 
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "submit/output_mux.h"
-#include "submit/shell_words.h"
 #include "submit/ssh/session.h"
 
 #include <unistd.h>

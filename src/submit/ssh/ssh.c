@@ -13,12 +13,12 @@
 #include "base/address.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "submit/follow.h"
 #include "submit/interrupts.h"
 #include "submit/launcher_argv.h"
 #include "submit/output_mux.h"
-#include "submit/shell_words.h"
 #include "submit/ssh/remote_ops.h"
 #include "submit/ssh/upload.h"
 

@@ -2,8 +2,8 @@
 
 #include "base/array.h"
 #include "base/buffer.h"
+#include "base/shell_words.h"
 #include "base/text.h"
-#include "submit/shell_words.h"
 #include "submit/yaml/pyyaml.h"
 
 #include <errno.h>

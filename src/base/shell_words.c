@@ -1,4 +1,4 @@
-#include "submit/shell_words.h"
+#include "base/shell_words.h"
 
 #include "base/buffer.h"
 #include "base/env.h"
