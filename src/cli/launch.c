@@ -1,6 +1,6 @@
-/* The commands that launch a job. They differ only in their dialect. */
+#include "cli/launch.h"
+
 #include "base/text.h"
-#include "cli/commands.h"
 #include "job/paddle/paddle.h"
 #include "job/placement.h"
 #include "job/plan.h"
@@ -28,7 +28,7 @@ static void print_worker(struct plan *plan, const struct worker_plan *worker)
         printf("%s=%s \\\n", env_entry_name(&arena, entry),
                text_shell_quote(&arena, env_entry_value(entry)));
     }
-    const struct strlist *argv = &plan->spec->command.argv;
+    const struct strlist *argv = &worker->argv;
     for (int i = 0; i < argv->count; i++)
         printf("%s%c", text_shell_quote(&arena, argv->items[i]), i + 1 < argv->count ? ' ' : '\n');
     arena_free(&arena);
@@ -61,21 +61,25 @@ static int dry_run(const struct job_spec *spec)
     return 0;
 }
 
-typedef bool spec_reader(struct job_spec *spec, struct options *options, struct error *error);
+int launch_spec(struct invocation *invocation, const struct job_spec *spec)
+{
+    struct error error;
+    if (spec->metrics_endpoint && !metrics_endpoint_is_valid(spec->metrics_endpoint)) {
+        error_set(&error, ERROR_INVALID, "--metrics-port: expected a port, or HOST:PORT, not '%s'",
+                  spec->metrics_endpoint);
+        return error_report(&error);
+    }
+    return spec->dry_run ? dry_run(spec) : guardian_run(spec, invocation->process_argv);
+}
 
-static int launch(struct invocation *invocation, spec_reader *read_spec)
+int launch(struct invocation *invocation, spec_reader *read_spec)
 {
     struct job_spec spec;
     struct error error;
     spec_init(&spec, invocation->arena, environ);
     if (!read_spec(&spec, &invocation->options, &error))
         return error_report(&error);
-    if (spec.metrics_endpoint && !metrics_endpoint_is_valid(spec.metrics_endpoint)) {
-        error_set(&error, ERROR_INVALID, "--metrics-port: expected a port, or HOST:PORT, not '%s'",
-                  spec.metrics_endpoint);
-        return error_report(&error);
-    }
-    return spec.dry_run ? dry_run(&spec) : guardian_run(&spec, invocation->process_argv);
+    return launch_spec(invocation, &spec);
 }
 
 static int launch_paddle(struct invocation *invocation)

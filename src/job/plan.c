@@ -3,6 +3,7 @@
 #include "job/proxy.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static void apply_console_config(struct plan *plan, struct worker_plan *worker)
 {
@@ -39,6 +40,40 @@ static void set_network_variables(struct plan *plan)
             env_set(&plan->variables, names[i], generation->interface);
 }
 
+int plan_first_argument(const struct plan *plan)
+{
+    const struct worker_command *command = &plan->spec->command;
+    for (int i = 0; i < command->argv.count; i++)
+        if (command->argv.items[i] == command->script)
+            return i + 1;
+    return command->argv.count;
+}
+
+void plan_prepend_argument(struct plan *plan, struct worker_plan *worker, const char *word)
+{
+    strlist_add(&plan->arena, &worker->argv, word);
+    const char **items = worker->argv.items;
+    int first = plan_first_argument(plan);
+    memmove(items + first + 1, items + first,
+            (size_t)(worker->argv.count - first - 1) * sizeof *items);
+    items[first] = word;
+}
+
+/* The dialect sees the restart's arguments too, since it may fill in placeholders. */
+static void plan_with_dialect(struct plan *plan, struct worker_plan *worker)
+{
+    const struct worker_command *command = &plan->spec->command;
+    strlist_extend(&plan->arena, &worker->argv, &command->argv);
+    strlist_extend(&plan->arena, &worker->argv, &command->restart_args);
+    plan->spec->dialect->plan_worker(plan, worker);
+    worker->restart_argv = worker->argv;
+    if (plan->generation->number > 0 || command->restart_args.count == 0)
+        return;
+    struct strlist first =
+        strlist_slice(&worker->restart_argv, 0, worker->argv.count - command->restart_args.count);
+    worker->argv = strlist_copy(&plan->arena, &first);
+}
+
 struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
                        const struct generation *generation, bool is_first)
 {
@@ -70,7 +105,7 @@ struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
         worker->role_rank = role_of_rank(&generation->roles, worker->rank);
         worker->local_index = role_of_rank(&own_roles, i).index;
         worker->variables.arena = &plan->arena;
-        spec->dialect->plan_worker(plan, worker);
+        plan_with_dialect(plan, worker);
         worker->heartbeat =
             arena_printf(&plan->arena, "%s/beats.%d.%d", spec->temp_dir, generation->number, i);
         env_set(&worker->variables, "LONGBOAT_HEARTBEAT", worker->heartbeat);

@@ -1,5 +1,5 @@
-/* The plan of one attempt: the variables that each worker gets, and where its output goes. The
- * dialect fills it in. Making it does no I/O. */
+/* The plan of one attempt: each worker's command line and variables, and where its output goes.
+ * The dialect fills it in. Making it does no I/O. */
 #pragma once
 
 #include "job/dirs.h"
@@ -43,6 +43,9 @@ struct worker_plan {
     struct role_rank role_rank;
     int local_index;      /* within its role on this node */
     struct env variables; /* on top of the plan's */
+    /* A dialect may change it, but adds nothing at its end, where --restart-args are. */
+    struct strlist argv;
+    struct strlist restart_argv; /* what any later attempt has, and so a standby */
     bool merged;          /* standard error follows the plan for standard output */
     struct stream_plan streams[CHANNEL_COUNT];
     const char *error_file; /* where PyTorch's @record leaves an exception, or NULL */
@@ -75,6 +78,11 @@ struct plan {
 struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
                        const struct generation *generation, bool is_first);
 void plan_free(struct plan *plan);
+
+/* For a dialect's plan_worker(): the position in `argv` of the script's first argument, and putting
+ * a word there. */
+int plan_first_argument(const struct plan *plan);
+void plan_prepend_argument(struct plan *plan, struct worker_plan *worker, const char *word);
 
 /* These return false if the log directory is known not to take them. */
 bool plan_write_file(const struct plan *plan, const char *path, const char *text, bool truncate,

@@ -163,7 +163,7 @@ struct worker_process spawn_worker(const struct supervisor_state *supervisor,
     struct worker_process process = {.pid = -1, .outputs = {-1, -1}};
     struct spawn_request request = {
         .path = spec->command.path,
-        .argv = spec->command.argv.items,
+        .argv = plan->argv.items,
         .envp = env->entries.items,
         .fds = {plan->local_rank == spec->console.stdin_rank ? STDIN_FILENO : supervisor->dev_null,
                 -1, -1},

@@ -183,8 +183,10 @@ static void start_standby(struct standby_slot *slot, const struct plan *plan,
     struct env own = plan_variables(&arena, plan, worker);
     struct env env = env_layer(&arena, &plan->spec->inherited, &own);
     startup_add_hooks(slot->standbys->supervisor, &env);
+    struct worker_plan next = *worker;
+    next.argv = worker->restart_argv;
     standby->on_message = on_standby_message;
-    if (shim_start(standby, slot->standbys->supervisor, worker, &env, SHIM_STANDBY)) {
+    if (shim_start(standby, slot->standbys->supervisor, &next, &env, SHIM_STANDBY)) {
         set_oom_score(standby->process.pid, true);
         proctree_set_standby(standby->process.pid, true);
         *slot->why_none = '\0';
