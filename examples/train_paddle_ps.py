@@ -8,9 +8,6 @@ the legacy --worker_num, also set PADDLE_WITH_GLOO=1, or trainers do not wait fo
 
 from __future__ import annotations
 
-import socket
-import time
-
 import digits
 import numpy as np
 import paddle
@@ -34,22 +31,10 @@ def build_loss() -> paddle.Tensor:
     return paddle.nn.functional.cross_entropy(scores, labels)
 
 
-def await_server(endpoint: str) -> None:
-    """Paddle 3.0 gives up on a server that is not listening yet."""
-    host, port = endpoint.split(":")
-    while True:
-        try:
-            return socket.create_connection((host, int(port))).close()
-        except ConnectionRefusedError:
-            time.sleep(0.05)
-
-
 def train(loss: paddle.Tensor, epochs: int) -> None:
     data, _ = digits.load()
     executor = paddle.static.Executor(paddle.CPUPlace())
     executor.run(paddle.static.default_startup_program())
-    for endpoint in fleet.server_endpoints():
-        await_server(endpoint)
     fleet.init_worker()
     for epoch in range(1, epochs + 1):
         losses = []

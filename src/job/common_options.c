@@ -1,6 +1,7 @@
 #include "job/common_options.h"
 
 #include "base/files.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "job/rdzv_options.h"
 
@@ -8,6 +9,7 @@
 #include <sys/stat.h>
 
 enum {
+    MAX_NAME_BYTES = 100,
     PAGER_TIMEOUT = 3600 * 1000,
     STARTUP_FACTOR = 5, /* times --hang-timeout */
     MIN_STARTUP_TIMEOUT = 60000,
@@ -20,6 +22,13 @@ static const struct option_def common_definitions[] = {
     {"python", .kind = OPTION_PATH, .value = "PROGRAM",
      .help = "The Python interpreter for workers. Otherwise PYTHON_EXEC, the one in the "
              "environment that Longboat is installed in, or python3 on PATH."},
+    {"name", .value = "NAME",
+     .help = "A name for the job, which status, logs, stop and the other commands take."},
+    {"on-event", .value = "COMMAND",
+     .help = "A shell command that runs once for the job on each failure, hang warning, restart "
+             "and end, with the event as JSON on its standard input."},
+    {"on-event-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1, .default_text = "10",
+     .help = "That command is killed after this long."},
     {"dry-run", .kind = OPTION_SWITCH,
      .help = "Print each worker's command and variables, and start nothing."},
     {"fatal-exit-codes", .value = "LIST",
@@ -63,6 +72,14 @@ static const struct option_def recovery_definitions[] = {
     {"state-dir", .kind = OPTION_PATH, .value = "DIR",
      .help = "The checkpoint directory. A script that uses Hugging Face's Trainer or Lightning "
              "then goes on from its last step with no edit. It is also longboat.State's default."},
+    {"restart-args", .value = "ARGUMENTS",
+     .help = "Arguments that the script gets on restarts only, after its others. They are split as "
+             "a shell would, and nothing is expanded."},
+    {"restart-window", .kind = OPTION_SECONDS, .value = "SECONDS", .min = 1,
+     .help = "A restart stops counting against --max-restarts after this long, such as 1h."},
+    {"always-restart", .kind = OPTION_SWITCH,
+     .help = "Restart even when all ranks have failed twice running with the same error, before "
+             "any progress."},
     {"standby", .kind = OPTION_SWITCH,
      .help = "Keep a second Python beside each worker, with its packages imported, to take over at "
              "a restart."},
@@ -97,6 +114,23 @@ static const struct option_def recovery_definitions[] = {
 const struct option_group recovery_options = {
     .title = "Recovery", .options = recovery_definitions, .tier = TIER_LONGBOAT};
 
+/* A dialect may have set its own default for --max-restarts. */
+static bool read_restart_budget(struct restart_config *restarts, const struct options *options,
+                                struct error *error)
+{
+    const struct option_value *max = option(options, "max-restarts");
+    const struct option_value *window = option(options, "restart-window");
+    const struct option_value *always = option(options, "always-restart");
+    if (max->source || !restarts->max_restarts)
+        restarts->max_restarts = (int)max->number;
+    restarts->window = window->number;
+    restarts->always = always->number;
+    if (restarts->max_restarts == 0 && (restarts->window || restarts->always))
+        return fail_invalid(error, "%s needs --max-restarts",
+                            restarts->window ? window->source : always->source);
+    return true;
+}
+
 static bool read_lifecycle(struct job_spec *spec, const struct options *options,
                            struct error *error)
 {
@@ -105,7 +139,6 @@ static bool read_lifecycle(struct job_spec *spec, const struct options *options,
     spec->standby.with_cuda = option(options, "standby-cuda")->number;
     spec->standby.enabled = option(options, "standby")->number || spec->standby.with_cuda;
     spec->restarts.steady_after = spec->standby.enabled ? STEADY_AFTER_WARM_START : STEADY_AFTER;
-    spec->restarts.max_restarts = (int)option(options, "max-restarts")->number;
     spec->restarts.backoff = option(options, "restart-backoff")->number;
     lifecycle->cause_timeout = option(options, "cause-timeout")->number;
     lifecycle->exit_timeout = option(options, "exit-timeout")->number;
@@ -118,7 +151,7 @@ static bool read_lifecycle(struct job_spec *spec, const struct options *options,
     if (fatal->text && !bitset_parse(&statuses, fatal->text, MAX_EXIT_STATUS))
         return option_fail(fatal, error, "exit statuses up to 255, such as 2,64-78");
     spec->restarts.fatal_statuses = bitset_format(spec->arena, &statuses, 0);
-    return true;
+    return read_restart_budget(&spec->restarts, options, error);
 }
 
 static bool read_health(struct health_config *health, const struct options *options,
@@ -196,12 +229,51 @@ static bool read_checkpoint_dir(struct job_spec *spec, const struct options *opt
     return true;
 }
 
+static bool read_restart_args(struct job_spec *spec, const struct options *options,
+                              struct error *error)
+{
+    const struct option_value *given = option(options, "restart-args");
+    struct shell_words split = {0};
+    if (given->text && (!shell_words_split(spec->arena, given->text, &split) || !split.words.count))
+        return option_fail(given, error, "one or more arguments, with every quote closed");
+    spec->command.restart_args = split.words;
+    return true;
+}
+
+/* It must be something that a user can type as the operand of `longboat status`. */
+static bool read_name(struct job_spec *spec, const struct options *options, struct error *error)
+{
+    const struct option_value *name = option(options, "name");
+    spec->job_name = name->text;
+    if (name->text &&
+        (text_is_blank(name->text) || *name->text == '-' || strlen(name->text) > MAX_NAME_BYTES ||
+         !text_equal(name->text, text_printable_line(spec->arena, name->text))))
+        return fail_invalid(error,
+                            "%s: expected 1 to %d bytes of printable text, with no '-' in front",
+                            name->source, MAX_NAME_BYTES);
+    return true;
+}
+
+static bool read_on_event(struct job_spec *spec, const struct options *options, struct error *error)
+{
+    const struct option_value *command = option(options, "on-event");
+    const struct option_value *timeout = option(options, "on-event-timeout");
+    spec->on_event = (struct event_command_config){command->text, timeout->number};
+    if (command->text && text_is_blank(command->text))
+        return option_fail(command, error, "a shell command");
+    if (timeout->source && !command->text)
+        return fail_invalid(error, "%s needs --on-event", timeout->source);
+    return true;
+}
+
 bool common_options_read(struct job_spec *spec, const struct options *options, struct error *error)
 {
     spec->dry_run = option(options, "dry-run")->number;
     spec->metrics_endpoint = option(options, "metrics-port")->text;
     if (!read_lifecycle(spec, options, error) || !read_health(&spec->health, options, error) ||
-        !read_checkpoint_dir(spec, options, error) || !rdzv_read_options(spec, options, error))
+        !read_name(spec, options, error) || !read_on_event(spec, options, error) ||
+        !read_restart_args(spec, options, error) || !read_checkpoint_dir(spec, options, error) ||
+        !rdzv_read_options(spec, options, error))
         return false;
     return read_console(spec, options, error);
 }

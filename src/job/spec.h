@@ -37,8 +37,8 @@ struct dialect {
 struct worker_command {
     const char *path; /* of the program to execute */
     struct strlist argv;
-    const char *script; /* as the user named it */
-    bool is_python;     /* known to be a Python that honours PYTHONPATH */
+    const char *script;          /* as the user named it */
+    bool is_python;              /* known to be a Python that honours PYTHONPATH */
     struct strlist restart_args; /* added to `argv` from the job's second attempt on */
 };
 
@@ -71,6 +71,7 @@ struct port_config {
 struct lifecycle_config {
     millis cause_timeout;    /* after a lost connection, for the worker that caused it to fail */
     millis exit_timeout;     /* for a worker that has raised; 0 for no limit */
+    millis listen_timeout;   /* for the servers to listen; 0 if the trainers do not wait for that */
     millis helper_timeout;   /* for the helpers to exit once the trainers have */
     millis shutdown_timeout; /* from the stop signal to SIGKILL */
     millis kill_timeout;     /* for processes that outlast SIGKILL */
@@ -93,6 +94,11 @@ struct health_config {
     millis gpu_timeout;
 };
 
+struct event_command_config {
+    const char *command; /* --on-event, or NULL. It may hold a secret. */
+    millis timeout;
+};
+
 struct console_config {
     bool ranks_chosen; /* if not, the dialect decides which are shown */
     struct bitset ranks;
@@ -106,12 +112,14 @@ struct console_config {
 struct job_spec {
     struct arena *arena;
     const struct dialect *dialect;
-    struct paddle_settings *paddle;     /* what only Paddle's dialects read, or NULL */
-    struct torchrun_settings *torchrun; /* likewise */
+    struct paddle_settings *paddle;       /* what only Paddle's dialects read, or NULL */
+    struct torchrun_settings *torchrun;   /* likewise */
+    struct deepspeed_settings *deepspeed; /* likewise */
 
-    const char *job_id;     /* the user's name for the job, the same on every node */
+    const char *job_id;     /* the dialect's id, which all nodes must have in order to meet */
+    const char *job_name;   /* --name, or NULL */
     const char *pod;        /* six random letters for this launcher */
-    const char *name;       /* the start time and the pod; names Longboat's own directory */
+    const char *name;       /* the launcher's: its start time and the pod; names its directory */
     const char *host;       /* this machine's name */
     const char *submission; /* the id that `longboat submit` gave the job, or NULL */
 
@@ -135,6 +143,7 @@ struct job_spec {
     struct restart_config restarts;
     struct standby_config standby;
     struct health_config health;
+    struct event_command_config on_event;
     const char *metrics_endpoint; /* "[HOST:]PORT", or NULL */
     struct bitset stop_signals;   /* on top of those that always stop a job */
     struct console_config console;

@@ -119,12 +119,18 @@ static int append_to_line(const char *text, size_t length, void *line)
     return 0;
 }
 
-void events_add_with_offsets(struct event_log *log, const char *name, json_t *fields,
-                             const struct worker_logs *logs, int workers)
+json_t *event_new(const char *name, json_t *fields)
 {
     json_t *event =
         json_pack("{si sf ss}", "version", EVENTS_VERSION, "time", clock_wall(), "event", name);
-    json_object_update(event, fields);
+    json_object_update_new(event, fields);
+    return event;
+}
+
+void events_add_with_offsets(struct event_log *log, const char *name, json_t *fields,
+                             const struct worker_logs *logs, int workers)
+{
+    json_t *event = event_new(name, fields);
     struct buffer line = {0};
     /* Thirteen digits give the time to the millisecond. */
     json_dump_callback(event, append_to_line, &line, JSON_COMPACT | JSON_REAL_PRECISION(13));
@@ -144,7 +150,6 @@ void events_add_with_offsets(struct event_log *log, const char *name, json_t *fi
         log->listener(log->context, line.data, line.length);
     buffer_free(&line);
     json_decref(event);
-    json_decref(fields);
 }
 
 void events_add(struct event_log *log, const char *name, json_t *fields)

@@ -33,7 +33,8 @@ struct event_log {
 void events_open(struct event_log *log, struct file_queue *queue, const char *dir,
                  const char *temp_dir);
 
-/* Takes over `fields`. */
+/* Both take over `fields`. */
+json_t *event_new(const char *name, json_t *fields);
 void events_add(struct event_log *log, const char *name, json_t *fields);
 
 struct worker_logs {

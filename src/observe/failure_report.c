@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/signals.h"
 #include "base/text.h"
+#include "job/restarts.h"
 
 #include <signal.h>
 #include <string.h>
@@ -269,18 +270,23 @@ static void add_next_step(struct report_writer *writer)
     const struct failure_next *next = &writer->failure->next;
     const char *when =
         next->delay > 0 ? arena_printf(writer->arena, "in %g s", next->delay) : "now";
+    const char *window = restart_window_text(writer->arena, (millis)(next->window * 1000 + 0.5));
+    int used = *window ? next->used : next->restarts;
     if (next->action == OUTCOME_OPEN && next->asked_for)
         add_row(writer, "next", "restart %s, as this status asks", when);
     else if (next->action == OUTCOME_OPEN)
-        add_row(writer, "next", "restart %d of %d, %s", next->restarts + 1, next->max_restarts,
+        add_row(writer, "next", "restart %d of %d%s, %s", used + 1, next->max_restarts, window,
                 when);
+    else if (next->is_repeated)
+        add_row(writer, "next",
+                "no restart, since all ranks had the same error twice, before any progress "
+                "(see --always-restart)");
     else if (next->action == OUTCOME_FATAL_STATUS)
         add_row(writer, "next", "no restart, since this status is in --fatal-exit-codes");
-    else if (next->action == OUTCOME_FAILED && next->restarts < next->max_restarts)
+    else if (next->action == OUTCOME_FAILED && used < next->max_restarts)
         add_row(writer, "next", "no restart, since the trainers had finished");
     else if (next->action == OUTCOME_FAILED && next->max_restarts > 0)
-        add_row(writer, "next", "giving up after %d restart%s", next->restarts,
-                plural(next->restarts));
+        add_row(writer, "next", "giving up after %d restart%s%s", used, plural(used), window);
 }
 
 const char *failure_report(struct arena *arena, const struct failure *failure)

@@ -103,6 +103,7 @@ static void on_job_started(const struct event_input *event)
     record->start = event->time;
     record->name = get_text(event, "name");
     record->host = get_text(event, "host");
+    record->job_name = get_text_or_null(event, "job_name");
     record->job_id = get_text(event, "job_id");
     record->submission = get_text(event, "submission");
     record->script = get_text(event, "script");
@@ -114,6 +115,9 @@ static void on_job_started(const struct event_input *event)
     record->min_nodes = get_int(event->json, "min_nodes", record->max_nodes);
     record->max_restarts = get_int(event->json, "max_restarts", 0);
     record->node_rank = get_int(event->json, "node_rank", -1);
+    record->node_sizes = get_text_or_null(event, "node_sizes");
+    double window = json_number_value(json_object_get(event->json, "restart_window"));
+    record->restart_window = window > 0 && window < INT_MAX ? window : 0;
 }
 
 static void add_workers(const struct event_input *event, struct attempt_record *attempt)

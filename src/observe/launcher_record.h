@@ -121,6 +121,8 @@ struct launcher_record {
     /* From "job_started". Without that, `start` is NAN and the texts are NULL. */
     double start;
     const char *name, *host, *job_id, *submission, *script, *dialect, *log_dir, *control;
+    const char *job_name, *node_sizes; /* each may be NULL */
+    double restart_window;             /* in seconds, or 0 */
     int pid, min_nodes, max_nodes, max_restarts;
     int node_rank; /* as requested */
 

@@ -160,6 +160,7 @@ void node_status_public_fields(struct fields *fields, struct node_status *node)
 static void node_status_fields(struct fields *fields, struct node_status *node)
 {
     node_status_public_fields(fields, node);
+    optional_text(fields, "job_name", &node->job_name);
     optional_text(fields, "job_id", &node->job_id);
     optional_text(fields, "script", &node->script);
     optional_double(fields, "started", &node->started);

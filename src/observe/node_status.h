@@ -100,7 +100,7 @@ struct node_status {
     int gpu_count;
     struct state_status training_state;
 
-    const char *job_id, *script;
+    const char *job_name, *job_id, *script;
     double started;
     int generation, nodes, restarts, max_restarts;
     double progress_age, section_change_age;

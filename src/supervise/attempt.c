@@ -6,6 +6,7 @@
 #include "base/range.h"
 #include "base/signals.h"
 #include "job/command.h"
+#include "supervise/event_command.h"
 #include "supervise/failure/error_file.h"
 #include "supervise/output/log_index.h"
 #include "supervise/spawn.h"
@@ -208,6 +209,7 @@ int attempt_reap(struct attempt *attempt, bool replaces_standbys)
     struct rusage usage;
     for (pid_t pid; (pid = wait4(-1, &wait_status, WNOHANG | __WALL, &usage)) > 0;) {
         standbys_note_exit(standbys, pid, wait_status);
+        event_command_note_exit(attempt->supervisor->event_command, pid, wait_status);
         int local_rank = find_running_worker(attempt, pid);
         if (local_rank < 0)
             continue;
@@ -360,6 +362,11 @@ const char *attempt_describe_survivors(struct attempt *attempt)
     if (tree.count > MAX_SURVIVORS_NAMED)
         buffer_printf(&text, " and %d more", tree.count - MAX_SURVIVORS_NAMED);
     return text.length ? buffer_finish(&text, &attempt->arena) : "the workers' children";
+}
+
+void attempt_hide_termination(const struct attempt *attempt)
+{
+    for_each_stream(attempt, stream_hide_termination);
 }
 
 void attempt_resize_terminals(const struct attempt *attempt)

@@ -91,6 +91,8 @@ void attempt_warn_of_stopped_workers(struct attempt *attempt);
  * of a worker's group would only die of it, and so would a server that does not handle it. */
 void attempt_forward_signal(const struct attempt *attempt, int signal);
 void attempt_resize_terminals(const struct attempt *attempt);
+/* See stream_hide_termination(). */
+void attempt_hide_termination(const struct attempt *attempt);
 
 void attempt_note_heartbeat(struct attempt *attempt);
 void attempt_set_remote_failure(struct attempt *attempt, enum failure_kind failure);

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/signals.h"
 #include "base/text.h"
+#include "job/run_id.h"
 #include "observe/failure_report.h"
 #include "supervise/failure/error_file.h"
 
@@ -15,21 +16,24 @@ void job_events_job_started(const struct supervisor_state *supervisor)
 {
     const struct job_spec *spec = supervisor->spec;
     bool is_dynamic = spec->rdzv.has_assigned_ranks;
+    millis window = spec->restarts.window;
     struct generation known;
     generation_init(&known, spec);
-    events_add(supervisor->events, "job_started",
-               json_pack("{ss ss ss so so si so si si si si so so so sb si so}", "longboat",
-                         LONGBOAT_VERSION, "name", spec->name, "dialect", spec->dialect->name,
-                         "job_id", json_text(spec->job_id), "host", json_text(spec->host), "pid",
-                         (int)supervisor->launcher, "script", json_text(spec->command.script),
-                         "nodes", is_dynamic ? spec->rdzv.max_nodes : known.nodes, "node_rank",
-                         is_dynamic ? spec->rdzv.rank : known.node_rank, "workers", spec->workers,
-                         "max_restarts", spec->restarts.max_restarts, "log_dir",
-                         json_text(supervisor->dirs->logs), "roles", roles_to_json(&known.roles),
-                         "control", json_text(spec->temp_dir), "standby",
-                         supervisor->standbys != NULL, "min_nodes",
-                         is_dynamic ? spec->rdzv.min_nodes : known.nodes, "submission",
-                         json_text(spec->submission)));
+    events_add(
+        supervisor->events, "job_started",
+        json_pack("{ss ss ss so so si so si si si si so so so sb si so so so so}", "longboat",
+                  LONGBOAT_VERSION, "name", spec->name, "dialect", spec->dialect->name, "job_id",
+                  json_text(spec->job_id), "host", json_text(spec->host), "pid",
+                  (int)supervisor->launcher, "script", json_text(spec->command.script), "nodes",
+                  is_dynamic ? spec->rdzv.max_nodes : known.nodes, "node_rank",
+                  is_dynamic ? spec->rdzv.rank : known.node_rank, "workers", spec->workers,
+                  "max_restarts", spec->restarts.max_restarts, "log_dir",
+                  json_text(supervisor->dirs->logs), "roles", roles_to_json(&known.roles),
+                  "control", json_text(spec->temp_dir), "standby", supervisor->standbys != NULL,
+                  "min_nodes", is_dynamic ? spec->rdzv.min_nodes : known.nodes, "submission",
+                  json_text(spec->submission), "job_name", json_text(spec->job_name), "node_sizes",
+                  json_text(spec->rdzv.node_sizes), "restart_window",
+                  window ? json_real(clock_seconds(window)) : json_null()));
     generation_close(&known);
 }
 
@@ -59,12 +63,13 @@ void job_events_attempt_started(struct attempt *attempt)
         json_array_append_new(pids, json_integer(attempt->workers[i].pid));
         json_array_append_new(ranks, json_integer(generation->ranks[i]));
     }
-    json_t *fields = json_pack("{si so si si so si si si so so so}", "attempt", generation->number,
-                               "store_host", json_text(generation->store_host), "store_port",
-                               generation->store_port, "first_rank", generation->ranks[0], "pids",
-                               pids, "restarts", generation->restarts, "nodes", generation->nodes,
-                               "node_rank", generation->node_rank, "roles",
-                               roles_to_json(&generation->roles), "ranks", ranks, "logs", paths);
+    json_t *fields =
+        json_pack("{si so si si so si si si so so so ss}", "attempt", generation->number,
+                  "store_host", json_text(generation->store_host), "store_port",
+                  generation->store_port, "first_rank", generation->ranks[0], "pids", pids,
+                  "restarts", generation->restarts, "nodes", generation->nodes, "node_rank",
+                  generation->node_rank, "roles", roles_to_json(&generation->roles), "ranks", ranks,
+                  "logs", paths, "run_id", run_id_format(&attempt->arena, generation->run_id));
     events_add_with_offsets(attempt->supervisor->events, "attempt_started", fields, logs,
                             attempt->started);
 }
@@ -186,7 +191,10 @@ void job_events_waiting(struct attempt *attempt, const struct runner_fsm *fsm,
     bool cut_short = fsm->state == RUNNER_STOPPING && lease_kills_at < fsm->deadline;
     double left =
         clock_seconds(clock_later((cut_short ? lease_kills_at : fsm->deadline) - clock_now(), 0));
-    if (fsm->state == RUNNER_AWAITING_CAUSE)
+    if (fsm->state == RUNNER_AWAITING_CAUSE && attempt->generation->last_error.status)
+        log_info("a rank has failed again; waiting %.0f s more to see whether %s will too", left,
+                 survivors);
+    else if (fsm->state == RUNNER_AWAITING_CAUSE)
         log_info("a rank has lost its peers; waiting %.0f s more for %s to show why", left,
                  survivors);
     else if (fsm->state == RUNNER_AWAITING_HELPERS)
@@ -265,8 +273,8 @@ static void log_stop_by_signal(const struct message *end, int own_signal, bool h
         log_warning("job stopped by %s: %s", name, end->text);
 }
 
-void job_events_job_ended(const struct supervisor_state *supervisor, const struct message *end,
-                          const struct error *error, int own_signal)
+json_t *job_events_job_ended(const struct supervisor_state *supervisor, const struct message *end,
+                             const struct error *error, int own_signal)
 {
     enum outcome outcome = end->decision.outcome;
     const char *text = outcome == OUTCOME_SIGNALLED || text_is_blank(end->text) ? NULL : end->text;
@@ -274,11 +282,12 @@ void job_events_job_ended(const struct supervisor_state *supervisor, const struc
         text = error->message;
     /* After a failure, the report is the last thing on the console. */
     supervisor->events->shown &= outcome != OUTCOME_FAILED && outcome != OUTCOME_FATAL_STATUS;
-    events_add(supervisor->events, "job_ended",
-               json_pack("{si ss so}", "status", end->decision.status, "outcome",
-                         outcome_name(outcome), "error", json_text(text)));
+    json_t *fields = json_pack("{si ss so}", "status", end->decision.status, "outcome",
+                               outcome_name(outcome), "error", json_text(text));
+    events_add(supervisor->events, "job_ended", json_incref(fields));
     if (text)
         log_error("%s", text);
     else if (outcome == OUTCOME_SIGNALLED)
         log_stop_by_signal(end, own_signal, supervisor->spec->rdzv.mode != RDZV_NONE);
+    return fields;
 }

@@ -23,6 +23,7 @@ void job_events_waiting(struct attempt *attempt, const struct runner_fsm *fsm,
 /* Call it before the attempt is closed. */
 void job_events_attempt_ended(const struct attempt *attempt,
                               const struct worker_activity *activity);
-/* `error` is this node's own, and may be empty. `own_signal` is the one that it received, or 0. */
-void job_events_job_ended(const struct supervisor_state *supervisor, const struct message *end,
-                          const struct error *error, int own_signal);
+/* `error` is this node's own, and may be empty. `own_signal` is the one that it received, or 0.
+ * Returns the event's fields, for the caller to free. */
+json_t *job_events_job_ended(const struct supervisor_state *supervisor, const struct message *end,
+                             const struct error *error, int own_signal);

@@ -14,30 +14,30 @@ enum {
     LIST_GROWTH = 64,
     KILL_TIME = 100,
     KILL_ROUND_TIME = 10,
-    MAX_STANDBYS = 4096,
+    MAX_APART = 4096 + 1,
     MAX_CHILDREN_FILE_BYTES = 64 * 1024 * 1024,
 };
 
 static struct {
-    pid_t children[MAX_STANDBYS];
+    pid_t children[MAX_APART];
     int count;
-} standbys;
+} apart;
 
-static int find_standby(pid_t pid)
+static int find_apart(pid_t pid)
 {
-    for (int i = 0; i < standbys.count; i++)
-        if (standbys.children[i] == pid)
+    for (int i = 0; i < apart.count; i++)
+        if (apart.children[i] == pid)
             return i;
     return -1;
 }
 
-void proctree_set_standby(pid_t child, bool is_standby)
+void proctree_set_apart(pid_t child, bool is_apart)
 {
-    int at = find_standby(child);
-    if (is_standby && at < 0 && standbys.count < MAX_STANDBYS)
-        standbys.children[standbys.count++] = child;
-    else if (!is_standby && at >= 0)
-        standbys.children[at] = standbys.children[--standbys.count];
+    int at = find_apart(child);
+    if (is_apart && at < 0 && apart.count < MAX_APART)
+        apart.children[apart.count++] = child;
+    else if (!is_apart && at >= 0)
+        apart.children[at] = apart.children[--apart.count];
 }
 
 bool proctree_is_visible(void)
@@ -75,7 +75,7 @@ static struct process_list read_candidates(session_filter *filter, const void *c
     for (const struct dirent *entry; (entry = readdir(proc));) {
         int pid;
         pid_t session = text_to_int(entry->d_name, 1, INT_MAX, &pid) ? getsid(pid) : 0;
-        if (session > 0 && session != own_session && find_standby(session) < 0 &&
+        if (session > 0 && session != own_session && find_apart(session) < 0 &&
             (!filter || filter(session, context)) && process_read(pid, &process))
             append(&all, &process);
     }
@@ -145,7 +145,7 @@ static int for_each_child(void (*action)(pid_t child))
         long pid = strtol(list, &end, 10);
         if (pid <= 0)
             break;
-        if (find_standby((pid_t)pid) >= 0)
+        if (apart.count > 0 && find_apart(getsid((pid_t)pid)) >= 0)
             continue;
         count++;
         if (action)
@@ -158,7 +158,7 @@ static int for_each_child(void (*action)(pid_t child))
 bool proctree_has_children(void)
 {
     siginfo_t info;
-    if (standbys.count == 0)
+    if (apart.count == 0)
         return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0;
     /* A child leaves the list only when it is reaped, and has handed over its own by then. */
     int count = for_each_child(NULL);

@@ -1,5 +1,6 @@
 /* The processes below this one. It is a subreaper, so none can leave the tree by daemonising, and
- * having no child proves that the tree is gone. Only standbys are no part of it. */
+ * having no child proves that the tree is gone. Only standbys and the command of --on-event are no
+ * part of it. */
 #pragma once
 
 #include "base/proc_stat.h"
@@ -12,8 +13,8 @@ struct process_list {
 /* Whether /proc is there, and numbers processes as this one does. */
 bool proctree_is_visible(void);
 
-/* Marks a child, which leads a session, as a standby. All functions below leave those out. */
-void proctree_set_standby(pid_t child, bool is_standby);
+/* All functions below leave out the session that such a child leads. */
+void proctree_set_apart(pid_t child, bool is_apart);
 
 /* The live descendants. Those in this process's own session are left out with all below them: no
  * worker's can be there, but the shell that started the launcher may have left it a child. */

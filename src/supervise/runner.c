@@ -2,7 +2,10 @@
 
 #include "base/log.h"
 #include "base/signals.h"
+#include "job/run_id.h"
 #include "observe/gpu_watch.h"
+#include "supervise/event_command.h"
+#include "supervise/failure/early_failures.h"
 #include "supervise/failure/examination.h"
 #include "supervise/job_events.h"
 #include "supervise/standby/standbys.h"
@@ -96,6 +99,22 @@ static void prune_jobs(void *context, const void *state, size_t length)
     dirs_prune(state);
 }
 
+static void store_task(void *context, const void *data, size_t length)
+{
+    (void)length;
+    run_id_store(context, *(const int64_t *)data);
+}
+
+/* Every node does, since they may not share the directory. It is no log, so it must not wait for a
+ * log directory that hangs. */
+static void store_run_id(struct runner *runner, const struct generation *generation)
+{
+    const struct supervisor_state *supervisor = runner->supervisor;
+    if (supervisor->spec->checkpoint_dir && runner->attempt.plan->is_first)
+        file_queue_add(supervisor->reads, store_task, (void *)supervisor->spec->checkpoint_dir,
+                       &generation->run_id, sizeof generation->run_id);
+}
+
 static bool start_attempt(struct runner *runner)
 {
     const struct supervisor_state *supervisor = runner->supervisor;
@@ -104,11 +123,14 @@ static bool start_attempt(struct runner *runner)
     *runner->fence_at = member_fence_at(member_of(runner));
     job_events_generation_started(supervisor, generation);
     state_service_begin_attempt(runner->states);
+    server_wait_begin(&runner->server_wait, generation);
     if (!attempt_start(&runner->attempt, preflight_take_plan(&runner->preflight), &runner->error)) {
         leave_for_error(runner, OUTCOME_START_FAILED);
         return false;
     }
     job_events_attempt_started(&runner->attempt);
+    on_event_attempt_started(&runner->on_event);
+    store_run_id(runner, generation);
     exit_watch_begin(&runner->exit_watch);
     watchdog_begin(&runner->watchdog, generation);
     retention_prune(&runner->retention, supervisor, runner->attempt.plan);
@@ -140,10 +162,20 @@ static void send_stop_signal(void *context)
     job_events_workers_signalled(&runner->attempt, runner->fsm.attempt.signal);
 }
 
+static void hide_termination_if_trained(struct runner *runner)
+{
+    const struct member *member = member_of(runner);
+    if (runner->fsm.attempt.fault == FAULT_NONE &&
+        (member->training_is_done || member->local_trainers_done))
+        attempt_hide_termination(&runner->attempt);
+}
+
 static void signal_workers(struct runner *runner, int signal)
 {
     struct attempt *attempt = &runner->attempt;
     exit_watch_end(&runner->exit_watch);
+    server_wait_end(&runner->server_wait);
+    hide_termination_if_trained(runner);
     standbys_set_plan(runner->supervisor->standbys, NULL);
     if (!state_service_stop(runner->states, runner->fsm.attempt.fault != FAULT_NONE,
                             send_stop_signal, runner))
@@ -189,6 +221,7 @@ static void end_attempt(struct runner *runner, bool kill_timed_out)
         leave_for_error(runner, OUTCOME_UNKILLABLE);
     }
     shutdown_reset(&runner->shutdown);
+    server_wait_end(&runner->server_wait);
     exit_watch_end(&runner->exit_watch);
     setback_watch_end_attempt(&runner->setbacks);
     runner->last_activity = attempt_activity(attempt, 0, attempt->started);
@@ -205,7 +238,9 @@ static void end_attempt(struct runner *runner, bool kill_timed_out)
     /* A user who has the workers killed expects no last save. The end of a lease kills them too. */
     if (!runner->fsm.attempt.kill_requested || member_of(runner)->killed)
         server_monitor_report_last_saves(&runner->servers, &arena, &report);
+    report.early = early_failures_find(attempt, state_service_has_step(runner->states));
     state_service_end_attempt(runner->states, script_has_failed(runner));
+    report.holds_state = state_service_status(runner->states).memory_bytes > 0;
     attempt_close(attempt);
     member_ended(member_of(runner), report);
     arena_free(&arena);
@@ -280,6 +315,7 @@ static void perform(struct runner *runner, struct runner_action action, struct r
         signal_workers(runner, action.value);
         break;
     case ACTION_TERMINATE_LEFTOVERS:
+        hide_termination_if_trained(runner);
         proctree_signal(SIGTERM);
         break;
     case ACTION_KILL:
@@ -322,8 +358,15 @@ static void dispatch_kind(struct runner *runner, enum runner_event_kind kind)
 
 static void stop_loop_if_done(struct runner *runner)
 {
-    if (runner->has_ended && runner->is_node_closed)
+    if (runner->has_ended && runner->is_node_closed && !runner->awaits_event_command)
         uv_stop(runner->supervisor->loop);
+}
+
+static void on_event_command_finished(void *context)
+{
+    struct runner *runner = context;
+    runner->awaits_event_command = false;
+    stop_loop_if_done(runner);
 }
 
 static void warn_of_unused_state_dir(struct runner *runner)
@@ -353,7 +396,13 @@ static void on_states_saved(void *context)
     if (end->decision.outcome == OUTCOME_SUCCEEDED)
         warn_of_unused_state_dir(runner);
     runner->status = end->decision.status;
-    job_events_job_ended(runner->supervisor, end, &runner->error, runner->fsm.stop_signal);
+    on_event_job_ended(
+        &runner->on_event, &end->decision,
+        job_events_job_ended(runner->supervisor, end, &runner->error, runner->fsm.stop_signal));
+    runner->awaits_event_command =
+        event_command_finish(runner->supervisor->event_command, on_event_command_finished, runner);
+    if (runner->awaits_event_command) /* which may hold much memory */
+        standbys_disable(runner->supervisor->standbys);
     runner->has_ended = true;
     stop_loop_if_done(runner);
 }
@@ -384,10 +433,15 @@ static void pass_on(struct runner *runner, const struct message *message)
     case MESSAGE_QUARANTINE:
         standbys_disable(runner->supervisor->standbys);
         break;
+    case MESSAGE_SPARE:
+        if (message->value)
+            state_service_save(runner->states, NULL, NULL);
+        break;
     case MESSAGE_MODULES:
         standbys_set_hints(runner->supervisor->standbys, message->payload);
         break;
     case MESSAGE_TABLE_EVENT:
+        server_wait_receive(&runner->server_wait, message);
         server_monitor_receive(&runner->servers, message);
         break;
     case MESSAGE_STATE:
@@ -409,13 +463,15 @@ static void on_message(void *context, const struct message *message)
     const struct generation *generation = node_generation(runner->node);
     struct runner_event event = {.kind = RUNNER_EVENT_NONE};
     job_events_record_message(runner->supervisor, message, &runner->error_source);
+    on_event_receive(&runner->on_event, message);
     switch (message->kind) {
     case MESSAGE_RELEASE:
         event.kind = RUNNER_EVENT_PREPARE;
         break;
     case MESSAGE_START:
         event.kind = RUNNER_EVENT_START;
-        event.may_restart = generation->restarts < generation->max_restarts;
+        event.may_restart =
+            generation->restarts < generation->max_restarts || member_of(runner)->restart_window;
         break;
     case MESSAGE_FAILURE:
         event.kind = RUNNER_EVENT_REMOTE_FAILURE;
@@ -454,6 +510,7 @@ static void on_member_changed(void *context)
 {
     struct runner *runner = context;
     *runner->fence_at = member_fence_at(member_of(runner));
+    on_event_note_member(&runner->on_event);
 }
 
 static void on_node_closed(void *context)
@@ -472,12 +529,23 @@ static void on_timer(void *context)
     node_rearm_timers(runner->node);
 }
 
+static void release_ports(void *context)
+{
+    struct runner *runner = context;
+    if (runner->fsm.state != RUNNER_READY) /* the generation was given up during a save */
+        return;
+    member_released(member_of(runner));
+    node_rearm_timers(runner->node);
+}
+
 static void on_preflight_done(void *context, const char *fault)
 {
     struct runner *runner = context;
     dispatch_kind(runner, fault ? RUNNER_EVENT_CANCEL : RUNNER_EVENT_PREFLIGHT_PASSED);
     if (fault)
         member_report_unhealthy(member_of(runner), fault);
+    else if (node_generation(runner->node)->saves_first)
+        state_service_save(runner->states, release_ports, runner);
     else
         member_released(member_of(runner));
     node_rearm_timers(runner->node);
@@ -497,6 +565,9 @@ static void handle_exits(struct runner *runner, enum failure_kind failure)
     if (failure == FAILURE_OWN && runner_fsm_is_active(&runner->fsm) &&
         cause_is_still_running(attempt))
         failure = FAILURE_LOST_PEER;
+    if (failure == FAILURE_OWN && runner_fsm_is_active(&runner->fsm) &&
+        early_failures_may_repeat(attempt, state_service_has_step(runner->states)))
+        failure = FAILURE_REPEATED;
     if (failure != FAILURE_NONE)
         dispatch(runner,
                  (struct runner_event){.kind = RUNNER_EVENT_WORKER_FAILED, .failure = failure});
@@ -546,6 +617,11 @@ static void on_save_progress(void *context, bool is_done)
 
 void runner_stop(struct runner *runner, int signal)
 {
+    if (runner->awaits_event_command) { /* a scheduler repeats its signal, and a user means it */
+        if (signal == SIGINT)
+            event_command_cancel(runner->supervisor->event_command);
+        return;
+    }
     events_add(runner->supervisor->events, "signal_received", json_pack("{si}", "signal", signal));
     dispatch(runner, (struct runner_event){.kind = RUNNER_EVENT_SIGNAL, .signal = signal});
     node_rearm_timers(runner->node);
@@ -587,6 +663,9 @@ void runner_start(struct runner *runner, struct supervisor_state *supervisor,
     job_events_job_started(supervisor);
     runner->node = node_open(supervisor->loop, supervisor->spec, &handlers, runner);
     supervisor->member = node_member(runner->node);
+    supervisor->event_command = event_command_new(supervisor);
+    runner->on_event = (struct on_event){.supervisor = supervisor, .node = runner->node};
+    server_wait_init(&runner->server_wait, &runner->attempt);
     runner->states = state_service_new(supervisor, runner->node);
     runner->query_client = query_client_new(supervisor->loop, member_of(runner), on_query, runner);
     preflight_init(&runner->preflight, supervisor, on_preflight_done, runner);
@@ -606,7 +685,9 @@ bool runner_close(struct runner *runner)
     gpu_watch_stop(runner->gpu_watch);
     query_client_free(runner->query_client);
     preflight_close(&runner->preflight);
+    server_wait_close(&runner->server_wait);
     server_monitor_close(&runner->servers);
+    event_command_free(runner->supervisor->event_command);
     watchdog_close(&runner->watchdog);
     setback_watch_close(&runner->setbacks);
     exit_watch_close(&runner->exit_watch);

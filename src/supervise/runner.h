@@ -7,10 +7,12 @@
 #include "rendezvous/node.h"
 #include "supervise/failure/collect.h"
 #include "supervise/failure/exit_watch.h"
+#include "supervise/on_event.h"
 #include "supervise/preflight.h"
 #include "supervise/retention.h"
 #include "supervise/runner_fsm.h"
 #include "supervise/server_monitor.h"
+#include "supervise/server_wait.h"
 #include "supervise/shutdown.h"
 #include "supervise/state/service.h"
 #include "supervise/watch/setback.h"
@@ -29,6 +31,7 @@ struct runner {
     /* In the order of an attempt's life. */
     struct preflight preflight;
     struct attempt attempt;
+    struct server_wait server_wait;
     struct server_monitor servers;
     struct watchdog watchdog;
     struct setback_watch setbacks;
@@ -37,6 +40,7 @@ struct runner {
     struct retention retention;
     struct state_service *states;
 
+    struct on_event on_event;
     struct gpu_log *gpu_log;
     struct gpu_watch *gpu_watch; /* NULL until it is of use, and with no GPUs */
     bool has_looked_for_gpus;
@@ -49,7 +53,7 @@ struct runner {
     /* The job's end, which waits for the last save of the training state. */
     struct message end;
     char *end_text;
-    bool has_ended, is_node_closed;
+    bool has_ended, is_node_closed, awaits_event_command;
     int status; /* the job's, once it is over */
 };
 

@@ -5,6 +5,7 @@
 #include "base/range.h"
 #include "base/signals.h"
 #include "base/text.h"
+#include "supervise/on_event.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -148,7 +149,9 @@ static bool has_restart_left(const struct attempt *attempt, const struct worker_
 {
     struct restart_config config = attempt->supervisor->spec->restarts;
     config.max_restarts = attempt->generation->max_restarts;
-    struct restart_count count = {.restarts = restarts_so_far(attempt)};
+    config.window = 0; /* the member has left out the restarts that no longer count */
+    struct restart_count count = {
+        .restarts = member_restarts_used(attempt->supervisor->member, clock_now())};
     struct failed_attempt failure = {.status = end->signal ? STATUS_SIGNAL_BASE + end->signal
                                                            : end->exit_code};
     struct restart_decision decision = restart_decide(&count, &config, failure);
@@ -169,22 +172,28 @@ static void announce_restart(struct attempt *attempt, int local_rank, const stru
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
     struct arena *arena = &attempt->arena;
     double now = clock_wall();
-    events_add(attempt->supervisor->events, "server_restarted",
-               json_pack("{si si si si si so sf sf}", "attempt", attempt->generation->number,
-                         "rank", plan->rank, "server", plan->role_rank.index, "pid",
-                         (int)attempt->workers[local_rank].pid, "restarts",
-                         restarts_so_far(attempt), "checkpoint", json_text(report->checkpoint),
-                         "lost_from", report->since, "lost_to", now));
-    log_warning(
-        "%s %s, and starts again alone from %s (restart %d of %d); its updates of the %.1f s from "
-        "%s to %s are lost",
+    json_t *fields = json_pack(
+        "{si si si si si so sf sf}", "attempt", attempt->generation->number, "rank", plan->rank,
+        "server", plan->role_rank.index, "pid", (int)attempt->workers[local_rank].pid, "restarts",
+        restarts_so_far(attempt), "checkpoint", json_text(report->checkpoint), "lost_from",
+        report->since, "lost_to", now);
+    const char *text = arena_printf(
+        arena,
+        "%s %s, and starts again alone from %s (restart %d of %d%s); its updates of the %.1f s "
+        "from %s to %s are lost",
         attempt_worker_name(attempt, local_rank),
         end->signal ? arena_printf(arena, "was killed by %s", signal_name(end->signal))
                     : arena_printf(arena, "exited with status %d", end->exit_code),
         report->checkpoint ? arena_printf(arena, "the checkpoint at %s", report->checkpoint)
                            : "empty tables, with no checkpoint yet",
-        restarts_so_far(attempt), attempt->generation->max_restarts, now - report->since,
-        format_time_of_day(arena, report->since), format_time_of_day(arena, now));
+        member_restarts_used(attempt->supervisor->member, clock_now()),
+        attempt->generation->max_restarts,
+        restart_window_text(arena, attempt->supervisor->member->restart_window),
+        now - report->since, format_time_of_day(arena, report->since),
+        format_time_of_day(arena, now));
+    events_add(attempt->supervisor->events, "server_restarted", json_incref(fields));
+    on_event_send(attempt->supervisor, "server_restarted", fields, text);
+    log_warning("%s", text);
 }
 
 bool server_monitor_restart(struct server_monitor *monitor, int local_rank)
@@ -203,6 +212,7 @@ bool server_monitor_restart(struct server_monitor *monitor, int local_rank)
         return false;
     worker->was_restarted = true;
     attempt->server_restarts++;
+    member_count_server_restart(attempt->supervisor->member, clock_now());
     announce_restart(attempt, local_rank, &end);
     return true;
 }

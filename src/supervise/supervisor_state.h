@@ -18,8 +18,9 @@ struct supervisor_state {
     struct display *display;
     struct event_log *events;
     struct log_index *log_index;
-    struct member *member;           /* this node's end of the rendezvous */
-    struct standbys *standbys;       /* or NULL */
+    struct member *member;               /* this node's end of the rendezvous */
+    struct standbys *standbys;           /* or NULL */
+    struct event_command *event_command; /* likewise */
     pid_t launcher;                  /* the guardian, which is the process that the user started */
     double started;                  /* on the wall clock */
     int dev_null;                    /* open for reading */

@@ -254,7 +254,9 @@ def test_paddles_rpc(box):
 def test_paddles_own_parameter_server_trains(box, trainers):
     example = ROOT / "examples" / "train_paddle_ps.py"
     env = {**older_paddle("3.0.0"), "PADDLE_WITH_GLOO": 1}
-    box.run(f"run --server_num 2 {trainers} 2 --server-timeout 0", example, "--epochs", 15, env=env)
+    line = f"run --server_num 2 {trainers} 2 --server-timeout 0"
+    job = box.run(line, example, "--epochs", 15, env=env)
+    assert "FatalError" in box.read("log/serverlog.0") and "FatalError" not in job.out + job.err
     for trainer in (0, 1):
         losses = [float(line.split()[-1]) for line in results(box.read(f"log/workerlog.{trainer}"))]
         assert len(losses) == 15 and losses[-1] < losses[0] * 0.8

@@ -13,6 +13,7 @@ enum {
 static void summary_fields(struct fields *fields, struct job_status *status)
 {
     optional_text(fields, "name", &status->name);
+    optional_text(fields, "job_name", &status->job_name);
     optional_text(fields, "job_id", &status->job_id);
     optional_text(fields, "script", &status->script);
     optional_text(fields, "host", &status->host);
@@ -57,6 +58,8 @@ static void job_status_fields(struct fields *fields, struct job_status *status)
     optional_text(fields, "cause", &status->cause);
     optional_text(fields, "error", &status->error);
     optional_int(fields, "max_restarts", &status->max_restarts);
+    optional_double(fields, "restart_window", &status->restart_window);
+    optional_text(fields, "node_sizes", &status->node_sizes);
     optional_int(fields, "counted_restarts", &status->counted_restarts);
     optional_double(fields, "training_share", &status->training_share);
     state_status_fields(fields, &status->training_state);
@@ -145,6 +148,8 @@ static void identify_by_launchers(struct job_status *status, const struct job *j
         if (job->launchers.items[i]->record->start < first->start)
             first = job->launchers.items[i]->record;
     status->name = first->name;
+    for (int i = 0; i < job->launchers.count && !status->job_name; i++)
+        status->job_name = job->launchers.items[i]->record->job_name;
     status->job_id = first->job_id;
     status->script = first->script;
     status->started = first->start;
@@ -163,6 +168,7 @@ static void identify_by_answers(struct job_status *status, const struct status_r
 {
     if (reply && reply->node_count > 0) {
         status->name = reply->nodes[0].name;
+        status->job_name = reply->nodes[0].job_name;
         status->job_id = reply->nodes[0].job_id;
         status->script = reply->nodes[0].script;
         status->started = reply->nodes[0].started;
@@ -170,6 +176,7 @@ static void identify_by_answers(struct job_status *status, const struct status_r
     }
     if (history) {
         status->name = history->launchers[0].name;
+        status->job_name = history->launchers[0].job_name;
         status->job_id = history->launchers[0].job_id;
         status->script = history->launchers[0].script;
         status->started = history->start;
@@ -259,6 +266,9 @@ static void add_history(struct arena *arena, struct job_status *status,
     status->training_share = history_training_share(history);
     status->lost_steps = history->lost_steps;
     status->max_restarts = history->launchers[0].max_restarts;
+    status->node_sizes = history->launchers[0].node_sizes;
+    if (history->launchers[0].restart_window > 0)
+        status->restart_window = history->launchers[0].restart_window;
     if (!last)
         return;
     if (*last->cause && last->ending != GENERATION_SUCCEEDED &&

@@ -30,7 +30,7 @@ struct job_status {
     double time;
 
     /* The summary, which is all that a list of jobs has. */
-    const char *name, *job_id, *script, *host;
+    const char *name, *job_name, *job_id, *script, *host;
     double started, ended;
     enum run_state state;
     const char *outcome;
@@ -41,6 +41,8 @@ struct job_status {
 
     const char *cause; /* of the last generation's end, if that was abnormal */
     const char *error;
+    const char *node_sizes; /* such as "2,4,8", or NULL */
+    double restart_window;
     int max_restarts, counted_restarts;
     double training_share;
     struct state_status training_state;

@@ -56,14 +56,14 @@ static void add_launcher(struct arena *arena, struct recorded_logs *logs,
     }
 }
 
-/* Those that share a log directory with this job. torchrun's jobs share no file. */
+/* Those that share a log directory with this job. Only Paddle's jobs share files. */
 static void add_other_jobs(struct arena *arena, struct recorded_logs *logs,
                            const struct launchers *launchers)
 {
     struct strlist searched = {0};
     for (int i = 0; i < launchers->count; i++) {
         const char *dir = launcher_log_dir(arena, launchers->items[i]);
-        if (!dir || text_equal(launchers->items[i]->record->dialect, "torchrun") ||
+        if (!dir || !text_starts(launchers->items[i]->record->dialect, "paddle") ||
             strlist_find(&searched, dir) >= 0)
             continue;
         strlist_add(arena, &searched, dir);

@@ -24,6 +24,7 @@ enum {
 /* An operand is tried as each in turn. */
 enum operand_match {
     MATCH_NAME,
+    MATCH_JOB_NAME,
     MATCH_SUBMISSION,
     MATCH_PID,
     MATCH_JOB_ID,
@@ -47,6 +48,8 @@ static bool launcher_matches(struct arena *arena, const struct launcher *launche
     switch (match) {
     case MATCH_NAME:
         return text_equal(launcher->record->name, operand);
+    case MATCH_JOB_NAME:
+        return text_equal(launcher->record->job_name, operand);
     case MATCH_SUBMISSION: /* with "@" in front, the id is not looked up as a submitted job's */
         return *launcher->record->submission &&
                text_equal(launcher->record->submission, operand + (*operand == '@'));

@@ -4,6 +4,7 @@
 #include "base/signals.h"
 #include "base/text.h"
 #include "cli/watch/format.h"
+#include "job/restarts.h"
 
 #include <math.h>
 #include <string.h>
@@ -60,9 +61,11 @@ static const char *short_state(const struct status_view *view, const struct job_
     return run_state_names[job->state];
 }
 
-/* Empty for the dialects' defaults, which mean nothing to the user. */
-static const char *chosen_job_id(const struct status_view *view, const struct job_status *job)
+/* Its --name, or else its id. Empty for the dialects' default ids, which mean nothing to a user. */
+static const char *chosen_label(const struct status_view *view, const struct job_status *job)
 {
+    if (job->job_name)
+        return printable(view, job->job_name);
     const char *id = printable(view, job->job_id);
     bool is_uuid = strlen(id) == 36 && id[8] == '-' && id[23] == '-';
     return is_uuid || text_equal(id, "default") || text_equal(id, "none") ? "" : id;
@@ -141,6 +144,10 @@ static const char *restart_budget(const struct status_view *view, const struct j
     int allowed = job->max_restarts > 0 ? job->max_restarts : 0;
     if (job->restart_count == 0 && allowed == 0)
         return "";
+    if (job->restart_window > 0 && job->restart_window < INT_MAX)
+        return arena_printf(view->arena, "%d so far; %d are allowed%s", job->counted_restarts,
+                            allowed,
+                            restart_window_text(view->arena, (millis)(job->restart_window * 1000)));
     if (job->restart_count <= job->counted_restarts)
         return arena_printf(view->arena, "%d of %d allowed", job->counted_restarts, allowed);
     return arena_printf(view->arena, "%d, which used %d of the %d allowed", job->restart_count,
@@ -193,12 +200,15 @@ static const char *submission_line(const struct status_view *view,
 
 static void write_header(const struct status_view *view, const struct job_status *job)
 {
-    const char *name = printable(view, job->name), *id = chosen_job_id(view, job);
+    const char *name = printable(view, job->name), *id = chosen_label(view, job);
     write_line(view, "job", *id ? arena_printf(view->arena, "%s (%s)", name, id) : name);
     write_line(view, "script", printable(view, job->script));
     if (job->submission)
         write_line(view, "submitted", submission_line(view, job->submission));
     write_line(view, "state", long_state(view, job));
+    if (job->node_sizes)
+        write_line(view, "sizes",
+                   arena_printf(view->arena, "%s nodes", printable(view, job->node_sizes)));
     write_line(view, "cause", printable(view, job->cause));
     if (!text_equal(job->error, job->cause))
         write_line(view, "error", printable(view, job->error));
@@ -430,11 +440,11 @@ void status_view_job(const struct status_view *view, const struct job_status *jo
 static void write_jobs(const struct status_view *view, const struct job_list *list)
 {
     struct text_table table =
-        text_table_new(view->arena, "JOB|ID|STATE|STARTED|>TIME|>RANKS|>GEN|>STEP|>QUIET|SCRIPT");
+        text_table_new(view->arena, "JOB|NAME|STATE|STARTED|>TIME|>RANKS|>GEN|>STEP|>QUIET|SCRIPT");
     for (int i = 0; i < list->job_count; i++) {
         const struct job_status *job = &list->jobs[i];
         const char *script = printable(view, job->script), *slash = strrchr(script, '/');
-        text_table_add(&table, printable(view, job->name), chosen_job_id(view, job),
+        text_table_add(&table, printable(view, job->name), chosen_label(view, job),
                        short_state(view, job), format_time(view->arena, job->started),
                        job->state == RUN_ELSEWHERE ? "" : lifetime(view, job),
                        integer(view, job->active_ranks), integer(view, job->generation),

@@ -31,14 +31,12 @@ bool paddle_read_common(struct job_spec *spec, const struct options *options, st
     spec->lifecycle.helper_timeout = option(options, "server-timeout")->number;
     spec->paddle->overwrite_logs |= option(options, "log_overwrite")->number;
     read_log_level(spec, option(options, "log_level")->text);
-    if (!common_options_read(spec, options, error))
-        return false;
     const struct option_value *level = option(options, "elastic_level");
     bool is_elastic =
         level->source ? level->number >= 1 : option(options, "elastic_timeout")->source != NULL;
-    if (is_elastic && !option(options, "max_restart")->source)
+    if (is_elastic)
         spec->restarts.max_restarts = ELASTIC_RESTARTS;
-    return true;
+    return common_options_read(spec, options, error);
 }
 
 bool paddle_reject_other_options(const struct options *options, const char *allowed,

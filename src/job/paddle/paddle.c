@@ -7,6 +7,7 @@
 #include "job/paddle/launch.h"
 #include "job/paddle/legacy.h"
 #include "job/paddle/paddlerec.h"
+#include "job/paddle/ps.h"
 #include "job/paddle/v1_2.h"
 #include "job/rdzv_options.h"
 #include "job/secrets.h"
@@ -47,8 +48,8 @@ static const struct option_def current[] = {
     {"host", .value = "ADDRESS", .variables = "POD_IP",
      .help = "This node's address. Otherwise the one that routes to --master."},
     {"nnodes", .value = "N", .default_text = "1", .variables = "PADDLE_NNODES",
-     .help = "The number of nodes that join at --master, MIN:MAX for an elastic job, or auto for "
-             "those of a Slurm step."},
+     .help = "The number of nodes that join at --master, MIN:MAX or a list such as 2,4,8 for "
+             "an elastic job, or auto for those of a Slurm step."},
     {"master", .value = "HOST:PORT", .variables = "PADDLE_MASTER",
      .help = "The rendezvous endpoint: the launcher at this address is the coordinator. Or "
              "etcd://HOST:PORT,... A job on one node does not open it."},
@@ -136,6 +137,9 @@ static const struct option_def additions[] = {
     {"compat", .kind = OPTION_CHOICE, .value = "1.2|legacy|paddlerec",
      .help = "Behave as an older launcher: that of Paddle 1.2, paddle.distributed.fleet.launch, or "
              "PaddleRec's local cluster."},
+    {"server-start-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "30",
+     .help = "The longest that trainers wait for the servers to listen before they start. 0 starts "
+             "them at once."},
     {"server-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "5",
      .help = "Once the trainers have finished, the time that servers have to exit before SIGTERM."},
     {"shutdown-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "30",
@@ -188,6 +192,11 @@ bool paddle_read(struct job_spec *spec, struct options *options, struct error *e
 
     const char *compat = option(options, "compat")->text;
     bool is_legacy = paddle_is_legacy_line(options);
+    const struct option_value *start_timeout = option(options, "server-start-timeout");
+    if (paddle_wants_ps(options) || text_equal(compat, "paddlerec"))
+        spec->lifecycle.listen_timeout = start_timeout->number;
+    else if (start_timeout->source)
+        return fail_invalid(error, "%s is for jobs with parameter servers", start_timeout->source);
     if (text_equal(compat, "1.2"))
         return paddle_read_1_2(spec, options, error);
     if (text_equal(compat, "paddlerec") && is_legacy)

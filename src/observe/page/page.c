@@ -269,6 +269,14 @@ static void add_notices(const struct html_page *page)
                     "<p class=\"notice\">Damaged lines among the events were passed over.</p>\n");
 }
 
+static const char *job_title(const struct html_page *page)
+{
+    const struct launcher_record *first = &page->history->launchers[0];
+    if (!first->job_name)
+        return html_text(page, first->script);
+    return html_text(page, arena_printf(page->arena, "%s (%s)", first->job_name, first->script));
+}
+
 static void add_headline(const struct html_page *page)
 {
     const struct job_history *history = page->history;
@@ -280,8 +288,8 @@ static void add_headline(const struct html_page *page)
     html_printf(page,
                 "<header>\n<p class=\"brand\">Longboat report</p>\n<h1>%s</h1>\n"
                 "<ul class=\"about\"><li>%s</li><li>job id %s</li><li>%s</li>",
-                html_text(page, first->script), html_text(page, first->name),
-                html_text(page, first->job_id), html_text(page, first->dialect));
+                job_title(page), html_text(page, first->name), html_text(page, first->job_id),
+                html_text(page, first->dialect));
     if (nodes > 0)
         html_printf(page, "<li>%d node%s</li>", nodes, plural(nodes));
     html_printf(page, "<li>started %s</li></ul>\n</header>\n<dl class=\"figures\">\n",
@@ -974,7 +982,7 @@ void page_write(struct buffer *html, const struct job_history *history)
         "<meta name=\"viewport\" content=\"width=device-width, initial-scale=1\">\n"
         "<link rel=\"icon\" href=\"data:,\">\n"
         "<title>%s: Longboat report</title>\n<style>\n%s</style>\n</head>\n<body>\n<main>\n",
-        html_text(page, history->launchers[0].script), PAGE_STYLE);
+        job_title(page), PAGE_STYLE);
     add_headline(page);
     add_timeline(page);
     add_time_uses(page);

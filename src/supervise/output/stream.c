@@ -35,6 +35,34 @@ static void filter_line(const struct stream *stream, struct text_line line)
     buffer_free(&copy);
 }
 
+/* Returns how much of `data` is for the console. Paddle writes its report in one piece, with blank
+ * lines and a rule above it. */
+static size_t cut_at_termination(struct stream *stream, const char *data, size_t length)
+{
+    if (stream->termination != TERMINATION_AWAITED)
+        return stream->termination == TERMINATION_SHOWN ? length : 0;
+    const char *end = memmem(data, length, "C++ Traceback", strlen("C++ Traceback"));
+    end = end ? end : memmem(data, length, "FatalError", strlen("FatalError"));
+    if (!end)
+        return length;
+    stream->termination = TERMINATION_HIDDEN;
+    while (end > data && end[-1] != '\n')
+        end--;
+    const char *blank = end;
+    while (blank > data && (blank[-1] == '\n' || blank[-1] == '-'))
+        blank--;
+    return blank == data
+               ? 0
+               : (size_t)((const char *)memchr(blank, '\n', (size_t)(end - blank)) + 1 - data);
+}
+
+void stream_hide_termination(struct stream *stream)
+{
+    stream_drain(stream);
+    if (stream->termination == TERMINATION_SHOWN)
+        stream->termination = TERMINATION_AWAITED;
+}
+
 static void deliver(struct stream *stream, const char *data, size_t length)
 {
     stream->active_at = clock_now();
@@ -50,8 +78,9 @@ static void deliver(struct stream *stream, const char *data, size_t length)
         for (struct text_line line; line_splitter_next(&stream->lines, &line);)
             filter_line(stream, line);
     }
-    if (stream->shown.console) {
-        console_feed(&stream->shown, data, length, stream->active_at);
+    size_t shown = cut_at_termination(stream, data, length);
+    if (stream->shown.console && shown > 0) {
+        console_feed(&stream->shown, data, shown, stream->active_at);
         display_pump(stream->display);
     }
 }

@@ -30,6 +30,11 @@ struct stream {
     millis throttled_at;  /* 0 while it is being read */
     millis held_until;    /* when its last long throttle ended, or 0 */
     struct console_source shown;
+    enum {
+        TERMINATION_SHOWN,
+        TERMINATION_AWAITED,
+        TERMINATION_HIDDEN,
+    } termination;
     struct filter *filter;      /* or NULL */
     struct line_splitter lines; /* for the filter */
     struct tail tail;
@@ -55,6 +60,10 @@ void stream_drain(struct stream *stream);
 
 /* When a stalled disk last held it up, and so perhaps its worker; or 0. */
 millis stream_held_at(const struct stream *stream);
+
+/* For a worker that gets SIGTERM because the job has succeeded. Paddle reports that signal as a
+ * "FatalError". That report, and what follows it, then go only to the log. */
+void stream_hide_termination(struct stream *stream);
 
 /* Passes on the size of the launcher's terminal. */
 void stream_resize(struct stream *stream);

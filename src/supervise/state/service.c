@@ -219,6 +219,15 @@ void state_service_finish(struct state_service *service, bool is_needed, loop_ca
     on_change(service);
 }
 
+void state_service_save(struct state_service *service, loop_callback *done, void *context)
+{
+    service->on_finished = done;
+    service->finish_context = context;
+    FOR_EACH_STORE (store, service)
+        store_save(store, SAVE_IN_CASE);
+    on_change(service);
+}
+
 void state_service_interrupt(struct state_service *service)
 {
     if (!service->on_finished)
@@ -428,6 +437,11 @@ void state_service_end_attempt(struct state_service *service, bool script_failed
         if (service->is_stopping && !service->has_fault)
             store_save(store, SAVE_IN_CASE);
     }
+}
+
+bool state_service_has_step(const struct state_service *service)
+{
+    return service->has_had_hello && state_service_status(service).step > 0;
 }
 
 struct state_status state_service_status(const struct state_service *service)

@@ -35,10 +35,15 @@ bool state_service_stop(struct state_service *service, bool has_fault, loop_call
  * `is_needed`, the job may be going on without it. */
 void state_service_finish(struct state_service *service, bool is_needed, loop_callback *done,
                           void *context);
-/* Gives up on that. */
+/* The same while the job goes on, for a step that would otherwise be whole only with the memory of
+ * spares. `done` may be NULL. */
+void state_service_save(struct state_service *service, loop_callback *done, void *context);
+/* Gives up on either. */
 void state_service_interrupt(struct state_service *service);
 /* Why a final save has failed, or NULL. */
 const char *state_service_failure(const struct state_service *service);
 
+/* Whether this attempt's workers have restored or committed a step. */
+bool state_service_has_step(const struct state_service *service);
 /* Of the directory that a script has opened last. Its `dir` is NULL if none has been. */
 struct state_status state_service_status(const struct state_service *service);

@@ -151,6 +151,7 @@ struct node_status node_status_collect(void *context, struct arena *arena)
         .dir = supervisor->dirs->own,
         .standbys_ready = -1,
         .standby_memory_bytes = -1,
+        .job_name = spec->job_name,
         .job_id = spec->job_id,
         .script = spec->command.script,
         .started = supervisor->started,

@@ -7,6 +7,7 @@
 #include "job/failure.h"
 #include "observe/stacks/comparison.h"
 #include "observe/straggler.h"
+#include "supervise/on_event.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -230,12 +231,15 @@ static void warn_of_hang(struct watchdog *watchdog, struct arena *arena,
     if (!comparison->odd)
         return;
     save_stacks(watchdog, arena, comparison);
-    events_add(watchdog->supervisor->events, "hang_warning",
-               json_pack("{si sf so sb sb}", "attempt", watchdog->generation->number, "seconds",
-                         clock_seconds(clock_now() - watchdog->warned_since), "summary",
-                         json_text(comparison->summary), "in_startup",
-                         hang_clock_is_in_startup(clock), "expects_heartbeats",
-                         clock->expects_heartbeats));
+    json_t *fields =
+        json_pack("{si sf so sb sb}", "attempt", watchdog->generation->number, "seconds",
+                  clock_seconds(clock_now() - watchdog->warned_since), "summary",
+                  json_text(comparison->summary), "in_startup", hang_clock_is_in_startup(clock),
+                  "expects_heartbeats", clock->expects_heartbeats);
+    events_add(watchdog->supervisor->events, "hang_warning", json_incref(fields));
+    on_event_send(watchdog->supervisor, "hang_warning", fields,
+                  arena_printf(arena, "no progress for %g s: %s",
+                               clock_seconds(watchdog->config.hang_warning), comparison->summary));
     log_warning("no progress for %g s (--hang-warning): %s",
                 clock_seconds(watchdog->config.hang_warning), comparison->summary);
 }

@@ -1,0 +1,192 @@
+"""--on-event: each event reaches the command once, and the command cannot hold the job up."""
+
+import http.server
+import json
+import signal
+import threading
+
+import pytest
+from harness import FOREVER, read_events, state_of, wait_until
+from nodes import Nodes, await_words
+
+RECORD = "cat >> heard"
+FAIL_ONCE = 'if ATTEMPT == 0 and RANK == 0: raise ValueError("bad batch")'
+
+
+def heard(box, name=None):
+    path = box.path / "heard"
+    return read_events(path, name) if path.exists() else []
+
+
+def names(box):
+    return [event["event"] for event in heard(box)]
+
+
+def recording_nodes(box, line):
+    """Nodes.start() splits its line at blanks."""
+    return Nodes(box, f"{line} --name big --on-event {box.shell_script(RECORD, 'record.sh')}")
+
+
+@pytest.mark.parametrize("launcher", ["torchrun --nproc-per-node 2", "run", "run --compat 1.2"])
+def test_a_failure_a_restart_and_the_end_come_in_order(box, launcher):
+    line = f"{launcher} --max-restarts 1 --restart-backoff 0 --name tiny --on-event"
+    box.run(line, 'cat >> "$FILE"', box.script(FAIL_ONCE), env={"FILE": "heard"})
+    assert names(box) == ["attempt_failed", "job_restarted", "job_ended"]
+    failure, restart, end = heard(box)
+    assert failure["cause"] == box.events("attempt_failed")[0]["cause"]
+    assert "ValueError: bad batch" in failure["text"]
+    assert (restart["attempt"], restart["restarts"]) == (1, 1)
+    assert (end["status"], end["outcome"]) == (0, "succeeded")
+    for event in heard(box):
+        assert event["job_name"] == "tiny" and event["text"].startswith("tiny: ")
+        assert event["run_id"] == box.events("attempt_started")[0]["run_id"]
+
+
+def test_a_hang_warning_and_a_stop_are_events(box):
+    job = box.start("torchrun --hang-warning 0.2 --on-event", RECORD, box.script("hang()"))
+    wait_until(lambda: heard(box, "hang_warning"))
+    job.send(signal.SIGTERM)
+    job.finish(143)
+    assert set(names(box)[:-1]) == {"hang_warning"}
+    assert heard(box)[-1]["outcome"] == "signalled"
+
+
+def test_a_job_that_never_starts_has_an_end(box):
+    box.run("torchrun --health-check false --on-event", RECORD, box.script(""), status=125)
+    assert [event["outcome"] for event in heard(box, "job_ended")] == ["unhealthy"]
+
+
+def test_the_end_is_told_when_the_launcher_is_killed(box):
+    job = box.start("torchrun --on-event", RECORD, box.script("ready(); hang()"))
+    box.ready(1)
+    job.send(signal.SIGKILL)
+    box.await_silence()
+    assert [event["status"] for event in heard(box, "job_ended")] == [137]
+
+
+@pytest.mark.parametrize("standby", ["", "--standby"])
+def test_restarts_neither_wait_for_the_command_nor_kill_it(box, standby):
+    # What it leaves in the background is an orphan, as the workers' leftovers are.
+    command = "event=$(cat); (until [ -e go ]; do sleep 0.01; done; echo $event >> heard) &"
+    script = box.script("sys.exit(1) if ATTEMPT < 3 else ready()")
+    line = f"torchrun {standby} --max-restarts 3 --restart-backoff 0 --always-restart"
+    job = box.start(line, f"--on-event-timeout={FOREVER}", "--on-event", command, script)
+    box.ready(1)
+    wait_until(lambda: box.events("job_ended"))
+    assert job.process.poll() is None and not heard(box)
+    box.touch("go")
+    job.finish()
+    assert names(box) == ["attempt_failed", "job_restarted"] * 3 + ["job_ended"]
+
+
+def test_the_end_overtakes_events_that_are_stuck(box):
+    command = "grep job_ended >> heard || { echo $$ >> stuck; exec sleep 1000; }"
+    line = "torchrun --max-restarts 120 --restart-backoff 0 --always-restart --on-event-timeout 1"
+    box.run(
+        line, "--on-event", command, "--no-python", "sh", "-c", 'test "$LONGBOAT_GENERATION" = 120'
+    )
+    assert names(box) == ["job_ended"]
+    assert not any(state_of(pid) for pid in box.read("stuck").split())
+
+
+def test_ctrl_c_ends_the_wait_for_the_command(box):
+    line = f"torchrun --on-event-timeout {FOREVER} --on-event"
+    job = box.start(line, "echo 0 > begun; sleep 1000", box.script("sys.exit(3)"))
+    wait_until(lambda: (box.path / "begun").exists() and box.events("job_ended"))
+    job.send(signal.SIGINT)
+    job.finish(3)
+
+
+def test_a_failing_command_is_a_warning_with_little_output_and_no_secret(box):
+    command = (
+        'echo "cannot reach https://chat.example/hooks/first-secret"; echo "$HOOK";'
+        'echo "no route for /${HOOK#*//*/}"; seq 300000; exit 7'
+    )
+    env = {"HOOK": "https://chat.example/hooks/second-secret"}
+    job = box.run("run --log_level debug --on-event", command, box.script(""), env=env)
+    assert "status 7" in job.err and "cannot reach" in job.err and len(job.err) < 50_000
+    texts = [job.out, job.err, box.run("status log --json").out]
+    texts.append(box.run("run --dry-run --on-event", command, "worker.py", env=env).out)
+    box.run("report log --output report.html")
+    texts += [path.read_text() for path in box.path.rglob("*") if path.is_file()]
+    assert not any("-secret" in text for text in texts)
+
+
+def test_a_chat_webhook_gets_the_event(box):
+    posts = []
+
+    class Chat(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Chat) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        env = {"WEBHOOK": f"http://127.0.0.1:{server.server_port}/hook"}
+        command = 'curl -fsS --json @- "$WEBHOOK"'
+        try:
+            box.run("torchrun --on-event", command, box.script(FAIL_ONCE), env=env, status=1)
+        finally:
+            server.shutdown()
+    assert [post["event"] for post in posts] == ["attempt_failed", "job_ended"]
+    assert all("ValueError: bad batch" in post["text"] for post in posts)
+
+
+@pytest.mark.parametrize("flags", ["--on-event=", "--on-event-timeout 5"])
+def test_a_setting_with_no_effect_is_refused(box, flags):
+    assert "--on-event" in box.refused(f"torchrun {flags}")
+
+
+def test_three_nodes_tell_each_event_once(box, port):
+    nodes = recording_nodes(box, f"run --nnodes 3 --master 127.0.0.1:{port} --max_restart 1")
+    nodes.join("abc")
+    nodes.generation(0, 3)
+    box.touch("fail.0.2")
+    nodes.generation(1, 3)
+    nodes.finish()
+    assert names(box) == ["attempt_failed", "job_restarted", "job_ended"]
+
+
+def test_one_node_with_the_option_hears_of_the_whole_job(box, port):
+    nodes = Nodes(box, f"run --nnodes 2 --master 127.0.0.1:{port} --hang-warning 0.2")
+    nodes.start("a", "--rank 0")
+    nodes.start("b", f"--rank 1 --on-event {box.shell_script(RECORD, 'record.sh')}")
+    wait_until(lambda: heard(box, "hang_warning"))
+    nodes.finish()
+    assert len(heard(box, "job_ended")) == 1
+
+
+def test_another_node_takes_over_from_one_that_is_lost(box, port):
+    coordinator = box.start(f"coordinator --listen 127.0.0.1:{port}")
+    await_words(coordinator, "no node has joined")
+    nodes = recording_nodes(box, f"run --nnodes 2:3 --master 127.0.0.1:{port}")
+    nodes.join("abc")
+    nodes.generation(0, 3)
+    nodes.kill("a")
+    nodes.generation(1, 2)
+    nodes.finish()
+    coordinator.finish()
+    assert names(box) == ["membership_changed", "job_restarted", "job_ended"]
+
+
+def test_the_loss_of_the_coordinators_node_is_told_once(box, port):
+    nodes = recording_nodes(box, f"run --nnodes 3 --master 127.0.0.1:{port} --max_restart 0")
+    nodes.join("abc")
+    nodes.generation(0, 3)
+    nodes.kill("a")
+    for job in nodes.jobs.values():
+        job.finish(125)
+    assert names(box) == ["membership_changed", "job_ended"]
+
+
+def test_an_elastic_job_ends_with_its_last_node(box, port):
+    nodes = recording_nodes(box, f"run --nnodes 1:2 --master 127.0.0.1:{port}")
+    first, second = nodes.join("ab")
+    nodes.generation(0, 2)
+    second.send(signal.SIGTERM)
+    second.finish(143)
+    nodes.generation(1, 1)
+    first.send(signal.SIGTERM)
+    first.finish(143)
+    assert names(box) == ["membership_changed", "job_restarted", "membership_changed", "job_ended"]
