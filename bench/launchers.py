@@ -32,11 +32,20 @@ def shell_loop(workers: int, program: list[str]) -> list[str]:
 
 TORCHRUN_MODULE = (sys.executable, "-m", "torch.distributed.run")
 PADDLE_MODULE = (sys.executable, "-m", "paddle.distributed.launch")
+DEEPSPEED_DIR = BUILD.parent / ".venv" / "deepspeed-0.20.4"
+DEEPSPEED_PROGRAM = (
+    "env",
+    f"PYTHONPATH={DEEPSPEED_DIR}",
+    sys.executable,
+    str(DEEPSPEED_DIR / "bin" / "deepspeed"),
+)
+DEEPSPEED_FLAGS = ("--no_python", "--no_local_rank", "--num_gpus")
 
 RUN = Launcher("longboat run", with_count(LONGBOAT, "run", "--nproc_per_node"))
 TORCHRUN = Launcher(
     "longboat torchrun", with_count(LONGBOAT, "torchrun", "--no-python", "--nproc-per-node")
 )
+DEEPSPEED = Launcher("longboat deepspeed", with_count(LONGBOAT, "deepspeed", *DEEPSPEED_FLAGS))
 REDIRECTED = Launcher(
     "longboat torchrun -r 3",
     with_count(LONGBOAT, "torchrun", "--no-python", "-r3", "--log-dir=log", "--nproc-per-node"),
@@ -47,9 +56,10 @@ REAL_TORCHRUN = Launcher(
     "torchrun", with_count(*TORCHRUN_MODULE, "--no-python", "--nproc-per-node"), slow=True
 )
 PADDLE = Launcher("Paddle's launcher", with_count(*PADDLE_MODULE, "--nproc_per_node"), slow=True)
+REAL_DEEPSPEED = Launcher("deepspeed", with_count(*DEEPSPEED_PROGRAM, *DEEPSPEED_FLAGS), slow=True)
 PIPES_INTO_CAT = Launcher(
     "a pipe into cat each",
     lambda workers, program: shell_loop(workers, ["sh", "-c", f"{shlex.join(program)} | cat >$$"]),
 )
 
-ALL = [RUN, TORCHRUN, HYDRA, SHELL, REAL_TORCHRUN, PADDLE]
+ALL = [RUN, TORCHRUN, DEEPSPEED, HYDRA, SHELL, REAL_TORCHRUN, PADDLE, REAL_DEEPSPEED]

@@ -121,6 +121,7 @@ foreach name : [
   'command_line',
   'config_json',
   'control',
+  'deepspeed',
   'error_file',
   'etcd',
   'failure',

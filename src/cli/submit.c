@@ -87,11 +87,12 @@ static int run(struct invocation *invocation)
 
 const struct cli_command submit_command = {
     .name = "submit",
-    .operands = "[-- run|torchrun ARGUMENT...]",
+    .operands = "[-- run|torchrun|deepspeed ARGUMENT...]",
     .summary = "Send a job to this machine, ssh hosts, Slurm or Kubernetes",
-    .description = "The job is a config.yaml of PaddleRec's, or any line for 'longboat run' or "
-                   "'longboat torchrun'. Each node gets a launcher. This follows the job's output, "
-                   "stops it on Ctrl-C, and exits with its status.",
+    .description =
+        "The job is a config.yaml of PaddleRec's, or any line for Longboat's run, "
+        "torchrun or deepspeed. Each node gets a launcher. This follows the job's output, "
+        "stops it on Ctrl-C, and exits with its status.",
     .options = (const struct option_group *const[]){&group, NULL},
     .run = run,
 };

@@ -247,3 +247,30 @@ bool numa_bind_workers(struct job_spec *spec, const char *mode, struct error *er
     arena_free(&scratch);
     return ok;
 }
+
+int numa_count_nodes(void)
+{
+    struct arena scratch = {0};
+    struct numa_machine machine = {.arena = &scratch, .sysfs = "/sys"};
+    sched_getaffinity(0, sizeof machine.allowed, (cpu_set_t *)&machine.allowed);
+    struct bitset nodes = online_nodes(&machine);
+    int count = 0;
+    for (int node = bitset_next(&nodes, 0); node >= 0; node = bitset_next(&nodes, node + 1)) {
+        struct bitset cpus = cpus_of_node(&machine, node);
+        count += bitset_count(&cpus) > 0;
+    }
+    arena_free(&scratch);
+    return count ? count : 1;
+}
+
+struct bitset numa_one_cpu_per_core(const struct bitset *cpus)
+{
+    struct arena scratch = {0};
+    struct numa_machine machine = {.arena = &scratch, .sysfs = "/sys"};
+    struct cpu_groups cores = group_cpus(&machine, *cpus, same_core);
+    struct bitset firsts = {0};
+    for (int i = 0; i < cores.count; i++)
+        bitset_add(&firsts, bitset_next(&cores.members[i], 0));
+    arena_free(&scratch);
+    return firsts;
+}

@@ -18,5 +18,10 @@ struct numa_machine {
 bool numa_choose_cpus(const struct numa_machine *machine, const char *mode, int gpu,
                       struct bitset *cpus, struct error *error);
 
+/* This machine's NUMA nodes that have a CPU for this process; at least 1. */
+int numa_count_nodes(void);
+/* The first hardware thread of each core among `cpus`. */
+struct bitset numa_one_cpu_per_core(const struct bitset *cpus);
+
 /* Fills `spec->cpus`. Worker i is taken to use GPU i. */
 bool numa_bind_workers(struct job_spec *spec, const char *mode, struct error *error);

@@ -1,7 +1,6 @@
 #include "submit/backend_file.h"
 
 #include "base/log.h"
-#include "base/range.h"
 #include "base/text.h"
 #include "job/spec.h"
 #include "submit/back_end.h"
@@ -190,9 +189,12 @@ static bool read_common_keys(struct submission *submission, struct error *error)
     submission->files = value_get(submission->file, "files");
     field_text(&file, "job_name", &submission->name);
     field_text(&file, "nodes", &nodes);
-    if (nodes && !range_parse(nodes, ':', 1, MAX_NODES, &topology->min_nodes, &topology->nodes))
-        field_fail(&file, "nodes",
-                   arena_printf(file.arena, "a number up to %d, or MIN:MAX", MAX_NODES));
+    struct node_count count = {0};
+    if (nodes && !node_count_parse(file.arena, nodes, &count))
+        field_fail(&file, "nodes", NODE_COUNT_FORMS);
+    topology->min_nodes = count.min;
+    topology->nodes = count.max;
+    topology->sizes = count.sizes;
     field_int(&file, "servers", &topology->servers, 1, MAX_ROLE_COUNT);
     field_int(&file, "trainers", &topology->trainers, 1, MAX_ROLE_COUNT);
     field_int(&file, "workers", &topology->workers, 1, MAX_WORKERS);

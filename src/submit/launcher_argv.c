@@ -1,15 +1,26 @@
 #include "submit/launcher_argv.h"
 
 #include "base/log.h"
-#include "base/range.h"
 #include "base/text.h"
+#include "job/deepspeed/deepspeed.h"
 #include "job/paddle/paddle.h"
 #include "job/paddle/ps.h"
 #include "job/rdzv_options.h"
 #include "job/torchrun/torchrun.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+
+static bool is_paddle(const struct launcher_argv *launcher)
+{
+    return text_equal(launcher->command, "run");
+}
+
+static bool is_deepspeed(const struct launcher_argv *launcher)
+{
+    return text_equal(launcher->command, "deepspeed");
+}
 
 static const struct option_value *get_option(const struct launcher_argv *launcher, const char *name)
 {
@@ -33,21 +44,22 @@ static bool is_one_of(const struct launcher_argv *launcher, const struct option_
 
 static bool has_legacy_etcd(const struct launcher_argv *launcher)
 {
-    return !launcher->is_torchrun && is_given(launcher, "elastic_server");
+    return is_paddle(launcher) && is_given(launcher, "elastic_server");
 }
 
 static bool lists_nodes(const struct launcher_argv *launcher)
 {
-    return !launcher->is_torchrun && (is_given(launcher, "servers") || has_legacy_etcd(launcher) ||
-                                      (is_given(launcher, "ips") && !is_given(launcher, "master")));
+    return is_paddle(launcher) && (is_given(launcher, "servers") || has_legacy_etcd(launcher) ||
+                                   (is_given(launcher, "ips") && !is_given(launcher, "master")));
 }
 
 static bool uses_etcd(const struct launcher_argv *launcher)
 {
-    const char *text =
-        get_option(launcher, launcher->is_torchrun ? "rdzv-backend" : "master")->text;
+    bool has_backend = !is_paddle(launcher) && !is_deepspeed(launcher);
+    const char *endpoint = is_paddle(launcher) ? "master" : "rdzv-endpoint";
+    const char *text = get_option(launcher, has_backend ? "rdzv-backend" : endpoint)->text;
     return text && strncasecmp(text, "etcd", strlen("etcd")) == 0 &&
-           (launcher->is_torchrun || strstr(text, "://"));
+           (has_backend || strstr(text, "://"));
 }
 
 static bool read_node_count(const struct launcher_argv *launcher, struct topology *topology,
@@ -55,15 +67,25 @@ static bool read_node_count(const struct launcher_argv *launcher, struct topolog
 {
     const struct option_value *size =
         get_option(launcher, has_legacy_etcd(launcher) ? "np" : "nnodes");
-    int min, max;
+    if (is_deepspeed(launcher) && get_option(launcher, "num_nodes")->number > 0)
+        size = get_option(launcher, "num_nodes");
+    struct node_count count;
     if (!size->source || strcasecmp(size->text, "auto") == 0)
         return true;
-    if (!range_parse(size->text, ':', 1, MAX_NODES, &min, &max))
-        return option_fail(size, error, "a number of nodes, or MIN:MAX");
+    if (!node_count_parse(launcher->options.arena, size->text, &count))
+        return option_fail(size, error, NODE_COUNT_FORMS);
     if (!topology->nodes) {
-        topology->min_nodes = min;
-        topology->nodes = max;
-    } else if (max != topology->nodes) {
+        topology->min_nodes = count.min;
+        topology->nodes = count.max;
+        topology->sizes = count.sizes;
+    } else if (count.sizes && !topology->sizes) {
+        /* The file says how many nodes to get, and the list which sizes the script can run on. */
+        if (topology->nodes < count.min)
+            return fail_invalid(error, "the backend file asks for %d node%s, too few for %s %s",
+                                topology->nodes, plural(topology->nodes), size->source, size->text);
+        topology->min_nodes = count.min;
+        topology->sizes = count.sizes;
+    } else if (count.max != topology->nodes) {
         log_info("the backend file asks for %d node%s, which overrides %s %s", topology->nodes,
                  plural(topology->nodes), size->source, size->text);
     }
@@ -74,9 +96,31 @@ static bool parse(struct arena *arena, struct launcher_argv *launcher, const str
                   struct error *error)
 {
     const char *const nothing[] = {NULL};
-    return options_parse(&launcher->options, arena,
-                         launcher->is_torchrun ? torchrun_options : paddle_options,
-                         argv->count ? argv->items : nothing, error);
+    const struct option_group *const *table = is_paddle(launcher)      ? paddle_options
+                                              : is_deepspeed(launcher) ? deepspeed_options
+                                                                       : torchrun_options;
+    return options_parse(&launcher->options, arena, table, argv->count ? argv->items : nothing,
+                         error);
+}
+
+/* The back end chooses the hosts and reaches them. */
+static bool check_deepspeed_line(const struct launcher_argv *launcher, struct error *error)
+{
+    const struct option_value *hostfile = get_option(launcher, "hostfile");
+    for (int i = 0; i < launcher->options.count; i++) {
+        const struct option_value *value = &launcher->options.values[i];
+        if (!value->source || text_is_blank(value->text))
+            continue;
+        bool names_hosts = is_one_of(launcher, value, "include exclude") &&
+                           (!text_starts(value->text, "localhost") || strchr(value->text, '@'));
+        if (names_hosts || (value == hostfile && !deepspeed_is_no_hostfile(value->text)) ||
+            is_one_of(launcher, value, "ssh_port venv_script force_multi launcher_args"))
+            return fail_invalid(error,
+                                "%s is for the hosts that 'longboat deepspeed' starts itself; run "
+                                "that with no 'submit', or leave the hosts to the back end",
+                                value->source);
+    }
+    return true;
 }
 
 bool launcher_argv_parse(struct arena *arena, const struct strlist *argv,
@@ -84,12 +128,12 @@ bool launcher_argv_parse(struct arena *arena, const struct strlist *argv,
                          struct node_job *job, struct error *error)
 {
     const char *command = argv->count ? argv->items[0] : "";
-    launcher->is_torchrun = text_equal(command, "torchrun");
-    if (!launcher->is_torchrun && !text_equal(command, "run"))
+    launcher->command = command;
+    if (!is_launcher_command(command))
         return fail_invalid(
             error,
-            "the line to submit starts with run or torchrun, not '%s'; try 'longboat submit ... -- "
-            "run %s'",
+            "the line to submit starts with run, torchrun or deepspeed, not '%s'; try 'longboat "
+            "submit ... -- run %s'",
             command, text_starts(command, "python") && argv->count > 1 ? argv->items[1] : command);
     if (!parse(arena, launcher, defaults, error))
         return fail_invalid(error, "the backend file's launcher options: %s",
@@ -101,14 +145,17 @@ bool launcher_argv_parse(struct arena *arena, const struct strlist *argv,
     strlist_extend(arena, &all, defaults);
     for (int i = 1; i < argv->count; i++)
         strlist_add(arena, &all, argv->items[i]);
-    if (!parse(arena, launcher, &all, error))
+    if (!parse(arena, launcher, &all, error) ||
+        !options_inherit(&launcher->options, getenv(OPTIONS_VARIABLE), error))
         return false;
     if (launcher->options.operands.count == 0 || get_option(launcher, "help")->source)
         return fail_invalid(
             error, "the line to submit needs a script to run; see 'longboat %s --help'", command);
     if (get_option(launcher, "dry-run")->source)
         return fail_invalid(error, "--dry-run goes before the '--', as an option of submit");
-    job->command = launcher->is_torchrun ? "torchrun" : "run";
+    if (is_deepspeed(launcher) && !check_deepspeed_line(launcher, error))
+        return false;
+    job->command = command;
     job->operands = launcher->options.operands;
     job->lists_nodes = lists_nodes(launcher);
     job->uses_etcd = uses_etcd(launcher);
@@ -118,8 +165,8 @@ bool launcher_argv_parse(struct arena *arena, const struct strlist *argv,
 const char *launcher_argv_python_file(const struct launcher_argv *launcher)
 {
     const char *script = launcher->options.operands.items[0];
-    bool is_searched_for = launcher->is_torchrun && (get_option(launcher, "module")->number ||
-                                                     get_option(launcher, "no-python")->number);
+    bool is_searched_for = !is_paddle(launcher) && (get_option(launcher, "module")->number ||
+                                                    get_option(launcher, "no-python")->number);
     return text_ends(script, ".py") && !is_searched_for ? script : NULL;
 }
 
@@ -134,7 +181,7 @@ static int count_given(const struct launcher_argv *launcher, const char *name)
 
 static bool wants_servers(const struct launcher_argv *launcher)
 {
-    return !launcher->is_torchrun && paddle_wants_ps(&launcher->options);
+    return is_paddle(launcher) && paddle_wants_ps(&launcher->options);
 }
 
 void launcher_argv_merge_nodes(const struct launcher_argv *launcher, struct topology *topology)
@@ -148,21 +195,22 @@ void launcher_argv_merge_nodes(const struct launcher_argv *launcher, struct topo
         topology->servers = nodes * count_given(launcher, "server_num");
         topology->trainers = nodes * count_given(launcher, "trainer_num");
     } else {
-        topology->workers = nodes * (topology->workers ? topology->workers
-                                                       : count_given(launcher, "nproc_per_node"));
+        topology->workers =
+            nodes * (topology->workers
+                         ? topology->workers
+                         : count_given(launcher, worker_count_option(launcher->command)));
     }
 }
 
 static bool is_legacy(const struct launcher_argv *launcher)
 {
-    return !launcher->is_torchrun && paddle_is_legacy_line(&launcher->options);
+    return is_paddle(launcher) && paddle_is_legacy_line(&launcher->options);
 }
 
 static bool check_topology(const struct launcher_argv *launcher, const struct topology *topology,
                            struct error *error)
 {
-    if (topology->servers &&
-        (launcher->is_torchrun || is_legacy(launcher) || lists_nodes(launcher)))
+    if (topology->servers && (!is_paddle(launcher) || is_legacy(launcher) || lists_nodes(launcher)))
         return fail_invalid(error,
                             "the backend file's servers and trainers need a line of 'longboat run' "
                             "with no lists and no legacy option; else give only its nodes");
@@ -176,16 +224,26 @@ static bool check_topology(const struct launcher_argv *launcher, const struct to
     return true;
 }
 
+/* Those that give the number of workers on a node. */
+static const char *worker_options(const struct launcher_argv *launcher)
+{
+    return is_deepspeed(launcher) ? "num_gpus include exclude slots" : "nproc_per_node";
+}
+
 static bool differs_by_node(const struct launcher_argv *launcher, const struct option_value *value,
                             const struct node_job *job)
 {
     if ((job->topology.servers && is_one_of(launcher, value, "server_num trainer_num")) ||
         ((job->topology.servers || job->topology.workers) &&
-         is_one_of(launcher, value, "nproc_per_node")))
+         is_one_of(launcher, value, worker_options(launcher))))
         return true;
     if (job->lists_nodes)
         return false;
-    if (launcher->is_torchrun)
+    if (is_deepspeed(launcher))
+        return is_one_of(launcher, value,
+                         "nnodes num_nodes master_addr node_rank local-addr hostfile no_ssh") ||
+               (!job->uses_etcd && is_one_of(launcher, value, "rdzv-endpoint"));
+    if (!is_paddle(launcher))
         return is_one_of(launcher, value,
                          "nnodes standalone master-addr master-port node-rank local-addr") ||
                (!job->uses_etcd && is_one_of(launcher, value, "rdzv-backend rdzv-endpoint"));
@@ -205,7 +263,9 @@ bool launcher_argv_to_job(const struct launcher_argv *launcher, struct node_job 
         if (value->source && !differs_by_node(launcher, value, job))
             strlist_add(arena, &job->options, option_value_as_word(arena, value));
     }
-    const char *name = launcher->is_torchrun ? "rdzv-id" : "job_id";
+    if (is_deepspeed(launcher)) /* a node may have a /job/hostfile */
+        strlist_add(arena, &job->options, "--hostfile=none");
+    const char *name = is_paddle(launcher) ? "job_id" : "rdzv-id";
     if (job->topology.nodes > 1 && !is_legacy(launcher) && !is_given(launcher, name))
         strlist_add(arena, &job->options, arena_printf(arena, "--%s=%s", name, job->id));
     return true;
@@ -214,7 +274,7 @@ bool launcher_argv_to_job(const struct launcher_argv *launcher, struct node_job 
 static struct launcher_argv *parse_job_options(struct arena *arena, const struct node_job *job)
 {
     struct launcher_argv *launcher = arena_alloc(arena, 1, sizeof *launcher);
-    launcher->is_torchrun = text_equal(job->command, "torchrun");
+    launcher->command = job->command;
     parse(arena, launcher, &job->options, &(struct error){0}); /* it has been checked */
     return launcher;
 }
@@ -227,8 +287,12 @@ struct options *launcher_options_of(struct arena *arena, const struct node_job *
 bool launcher_has_worker_count(struct arena *arena, const struct node_job *job)
 {
     const struct launcher_argv *launcher = parse_job_options(arena, job);
-    return job->topology.workers || job->topology.servers || is_given(launcher, "nproc_per_node") ||
-           (!launcher->is_torchrun && is_given(launcher, "devices")) || wants_servers(launcher) ||
+    struct strlist names = strlist_split(arena, worker_options(launcher), ' ');
+    for (int i = 0; i < names.count; i++)
+        if (is_given(launcher, names.items[i]))
+            return true;
+    return job->topology.workers || job->topology.servers ||
+           (is_paddle(launcher) && is_given(launcher, "devices")) || wants_servers(launcher) ||
            is_legacy(launcher);
 }
 

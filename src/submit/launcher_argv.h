@@ -7,11 +7,11 @@
 #include "submit/node_job.h"
 
 struct launcher_argv {
-    bool is_torchrun;
+    const char *command;
     struct options options;
 };
 
-/* `argv` starts with "run" or "torchrun", and its options override `defaults`. Fills the job's
+/* `argv` starts with a launcher's command, and its options override `defaults`. Fills the job's
  * command, operands and kind of rendezvous, and its count of nodes if it has none. */
 bool launcher_argv_parse(struct arena *arena, const struct strlist *argv,
                          const struct strlist *defaults, struct launcher_argv *launcher,

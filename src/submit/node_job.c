@@ -42,6 +42,16 @@ struct node_roles topology_node_roles(const struct topology *topology, int node)
         .trainers = round_robin(topology->trainers, nodes, topology->servers % nodes, node)};
 }
 
+bool is_launcher_command(const char *command)
+{
+    return text_is_among(command, (const char *const[]){"run", "torchrun", "deepspeed", NULL});
+}
+
+const char *worker_count_option(const char *command)
+{
+    return text_equal(command, "deepspeed") ? "num_gpus" : "nproc_per_node";
+}
+
 static void field_text_or_null(struct fields *fields, const char *name, const char **value)
 {
     if (fields->writing)
@@ -60,6 +70,7 @@ static void node_job_fields(struct fields *fields, struct node_job *job, int *ve
     field_bool(fields, "has_own_meeting", &job->uses_etcd);
     field_int(fields, "nodes", &job->topology.nodes, 1, MAX_NODES);
     field_int(fields, "fewest_nodes", &job->topology.min_nodes, 0, MAX_NODES);
+    field_text(fields, "node_sizes", &job->topology.sizes);
     field_int(fields, "servers", &job->topology.servers, 0, INT_MAX);
     field_int(fields, "trainers", &job->topology.trainers, 0, INT_MAX);
     field_int(fields, "workers", &job->topology.workers, 0, INT_MAX);
@@ -84,8 +95,8 @@ static bool is_complete(const struct node_job *job)
     for (int i = 0; i < job->variables.entries.count; i++)
         if (!strchr(job->variables.entries.items[i], '='))
             return false;
-    return job->id && (text_equal(job->command, "run") || text_equal(job->command, "torchrun")) &&
-           job->operands.count > 0 && job->topology.nodes > 0;
+    return job->id && is_launcher_command(job->command) && job->operands.count > 0 &&
+           job->topology.nodes > 0;
 }
 
 bool node_job_parse(struct arena *arena, const char *text, struct node_job *job,
@@ -120,21 +131,22 @@ static void add_rdzv_options(struct arena *arena, struct strlist *argv, const st
                              struct node_assignment assignment)
 {
     const struct topology *topology = &job->topology;
-    bool is_torchrun = text_equal(job->command, "torchrun");
+    bool is_paddle = text_equal(job->command, "run");
     bool is_elastic = topology->min_nodes > 0 && topology->min_nodes < topology->nodes;
     bool has_rank = !is_elastic && !job->uses_etcd && assignment.index < topology->nodes;
-    if (is_elastic)
-        argv_printf(arena, argv, "--nnodes=%d:%d", topology->min_nodes,
-                    assignment.max_nodes ? assignment.max_nodes : topology->nodes);
-    else
-        argv_printf(arena, argv, "--nnodes=%d", topology->nodes);
-    if (!job->uses_etcd && is_torchrun && !has_rank)
+    struct node_count count = {is_elastic ? topology->min_nodes : topology->nodes, topology->nodes};
+    if (is_elastic && topology->sizes) /* of which the back end may have too few nodes for some */
+        node_count_parse(arena, topology->sizes, &count);
+    count = node_count_limit(arena, count,
+                             assignment.max_nodes ? assignment.max_nodes : topology->nodes);
+    argv_printf(arena, argv, "--nnodes=%s", node_count_format(arena, count));
+    if (!job->uses_etcd && text_equal(job->command, "torchrun") && !has_rank)
         strlist_add(arena, argv, "--rdzv-backend=c10d");
     if (!job->uses_etcd)
-        argv_add_option(arena, argv, is_torchrun ? "rdzv-endpoint" : "master", assignment.master);
+        argv_add_option(arena, argv, is_paddle ? "master" : "rdzv-endpoint", assignment.master);
     if (has_rank)
-        argv_printf(arena, argv, "--%s=%d", is_torchrun ? "node-rank" : "rank", assignment.index);
-    argv_add_option(arena, argv, is_torchrun ? "local-addr" : "host", assignment.address);
+        argv_printf(arena, argv, "--%s=%d", is_paddle ? "rank" : "node-rank", assignment.index);
+    argv_add_option(arena, argv, is_paddle ? "host" : "local-addr", assignment.address);
     if (job->replaces_nodes)
         strlist_add(arena, argv, "--replace-nodes");
 }
@@ -150,7 +162,8 @@ struct strlist node_job_argv(struct arena *arena, const struct node_job *job,
         argv_printf(arena, &argv, "--server_num=%d", roles.servers);
         argv_printf(arena, &argv, "--trainer_num=%d", roles.trainers);
     } else if (job->topology.workers > 0) {
-        argv_printf(arena, &argv, "--nproc_per_node=%d", job->topology.workers);
+        argv_printf(arena, &argv, "--%s=%d", worker_count_option(job->command),
+                    job->topology.workers);
     }
     if (job->topology.nodes > 1 && !job->lists_nodes)
         add_rdzv_options(arena, &argv, job, assignment);

@@ -19,7 +19,8 @@
 /* How many nodes a job has, and what runs on each. A count of 0 has not been given. */
 struct topology {
     int nodes;
-    int min_nodes; /* below `nodes` in an elastic job */
+    int min_nodes;     /* below `nodes` in an elastic job */
+    const char *sizes; /* the only ones that it may have, such as "2,4,8"; or NULL */
     /* Of a parameter-server job, over all nodes. Without them the launcher's options decide. */
     int servers, trainers;
     int workers;      /* of a collective job, on each node; likewise */
@@ -35,7 +36,7 @@ struct node_roles topology_node_roles(const struct topology *topology, int node)
 
 struct node_job {
     const char *id;
-    const char *command;     /* "run" or "torchrun" */
+    const char *command;     /* "run", "torchrun" or "deepspeed" */
     struct strlist options;  /* each as one word, and none that a node's assignment gives */
     struct strlist operands; /* the script and its arguments */
     bool lists_nodes;        /* as with --ips, so that the launchers have no coordinator */
@@ -64,6 +65,10 @@ struct node_assignment {
 
 /* The variables through which a launcher would override its assignment. Ends with NULL. */
 extern const char *const assignment_variables[];
+
+bool is_launcher_command(const char *command);
+/* The name of that command's option for the number of workers on a node. */
+const char *worker_count_option(const char *command);
 
 json_t *node_job_to_json(const struct node_job *job);
 bool node_job_parse(struct arena *arena, const char *text, struct node_job *job,

@@ -1,6 +1,9 @@
 #include "submit/submission.h"
 
+#include "base/options.h"
 #include "base/shell_words.h"
+#include "base/subprocess.h"
+#include "base/text.h"
 #include "submit/node_dir.h"
 
 #include <stdlib.h>
@@ -13,19 +16,31 @@ static void add_job_file(struct arena *arena, struct file_set *files, const char
         file_set_add_bytes(arena, files, name, text, strlen(text));
 }
 
-struct file_set submission_job_files(const struct submission *submission)
+/* The command of --on-event often holds a webhook's secret address. */
+struct node_job submission_redacted_job(const struct submission *submission)
 {
     struct arena *arena = submission->arena;
     struct node_job job = submission->job;
-    const char *token = submission->token;
-    if (submission->request->dry_run) {
-        const struct strlist *real = &submission->job.variables.entries;
-        job.variables = (struct env){.arena = arena};
-        for (int i = 0; i < real->count; i++)
-            strlist_add(arena, &job.variables.entries, env_entry_redacted(arena, real->items[i]));
-        job.setup = job.setup ? shell_redact_secrets(arena, job.setup) : NULL;
-        token = token ? "***" : NULL;
-    }
+    const struct strlist *real = &submission->job.variables.entries;
+    job.variables = (struct env){.arena = arena};
+    for (int i = 0; i < real->count; i++)
+        strlist_add(arena, &job.variables.entries, env_entry_redacted(arena, real->items[i]));
+    if (strstr(env_get_or(&job.variables, OPTIONS_VARIABLE, ""), "--on"))
+        env_set(&job.variables, OPTIONS_VARIABLE, "***");
+    job.options = strlist_copy(arena, &job.options);
+    for (int i = 0; i < job.options.count; i++)
+        if (text_starts_any(job.options.items[i], ARGV("--on-event=", "--on_event=")))
+            job.options.items[i] = "--on-event=***";
+    job.setup = job.setup ? shell_redact_secrets(arena, job.setup) : NULL;
+    return job;
+}
+
+struct file_set submission_job_files(const struct submission *submission)
+{
+    struct arena *arena = submission->arena;
+    bool is_shown = submission->request->dry_run;
+    struct node_job job = is_shown ? submission_redacted_job(submission) : submission->job;
+    const char *token = is_shown && submission->token ? "***" : submission->token;
     json_t *json = node_job_to_json(&job);
     char *text = json_dumps(json, JSON_INDENT(2));
     struct file_set files = {0};

@@ -1,6 +1,7 @@
 /* All that is known about one job on its way to a back end. submit.h has the steps. */
 #pragma once
 
+#include "job/hostfile.h"
 #include "submit/file_set.h"
 #include "submit/node_job.h"
 #include "submit/yaml/document.h"
@@ -15,6 +16,10 @@ struct submit_request {
     const char *on;
     const char *hosts, *hostfile, *image; /* these override the file's */
     bool dry_run, detached;
+
+    /* From `longboat deepspeed`, which has no backend file. */
+    const struct hosts *chosen_hosts;
+    struct strlist ssh_options;
 };
 
 /* Of one node. 0 and NULL leave it to the back end. */
@@ -48,6 +53,9 @@ struct submission {
 
     void *options; /* the back end's own */
 };
+
+/* The job as it may be shown. */
+struct node_job submission_redacted_job(const struct submission *submission);
 
 /* The job files, which each node needs in a private directory: job.json, the token and config.json.
  * For a dry run the secrets in them are masked. */

@@ -174,9 +174,9 @@ bool submission_resolve(struct submission *submission, const struct strlist *arg
     if (!launcher_argv_parse(arena, argv, &submission->launcher_options, &launcher, job, error))
         return false;
     const char *script = launcher_argv_python_file(&launcher);
-    job->id =
-        make_id(arena, submission->name ? submission->name
-                                        : script_stem(arena, launcher.options.operands.items[0]));
+    const char *name =
+        submission->name ? submission->name : option(&launcher.options, "name")->text;
+    job->id = make_id(arena, name ? name : script_stem(arena, launcher.options.operands.items[0]));
     submission->token = random_token(arena);
     complete_roles(&job->topology);
     if (back_end->is_one_node)
@@ -194,15 +194,15 @@ bool submission_resolve(struct submission *submission, const struct strlist *arg
 
 static void print_dry_run(const struct submission *submission)
 {
-    const struct node_job *job = &submission->job;
-    int nodes = job->topology.nodes;
-    printf("# %s, on %d node%s of the %s back end\n", job->id, nodes, plural(nodes),
+    struct node_job job = submission_redacted_job(submission);
+    int nodes = job.topology.nodes;
+    printf("# %s, on %d node%s of the %s back end\n", job.id, nodes, plural(nodes),
            submission->back_end->name);
     for (int node = 0; node < nodes; node++) {
         if (node >= MAX_NODES_SHOWN - 1 && node < nodes - 1)
             continue;
         struct strlist argv =
-            node_job_argv(submission->arena, job,
+            node_job_argv(submission->arena, &job,
                           (struct node_assignment){.index = node, .master = "NODE0:PORT"});
         printf("node %d: longboat %s\n", node, shell_words_join(submission->arena, &argv));
     }

@@ -5,7 +5,7 @@
 
 #include "submit/backend_file.h"
 
-/* `argv` starts with "run" or "torchrun". Nothing is started, and no cluster is contacted. */
+/* `argv` starts with a launcher's command. Nothing is started, and no cluster is contacted. */
 bool submission_resolve(struct submission *submission, const struct strlist *argv,
                         struct error *error);
 /* Prints it for a dry run. Else starts it, and follows it unless it is detached. Returns the exit

@@ -2,6 +2,7 @@
 #include "fuzzing.h"
 
 #include "base/log.h"
+#include "base/subprocess.h"
 #include "job/paddle/paddle.h"
 #include "job/plan.h"
 #include "job/torchrun/torchrun.h"
@@ -53,7 +54,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct strlist words = {0};
     struct strlist variables = {0};
     bool torchrun = size % 2;
-    split_input(&arena, as_text(&arena, data, size), torchrun, &words, &variables);
+    const char *text = as_text(&arena, data, size);
+    split_input(&arena, text, torchrun, &words, &variables);
     log_set_handler(discard, NULL);
     struct options options;
     struct error error = {0};
@@ -62,12 +64,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (options_parse(&options, &arena, torchrun ? torchrun_options : paddle_options, words.items,
                       &error) &&
         options.operands.count > 0 &&
-        (torchrun ? torchrun_read : paddle_read)(&spec, &options, &error)) {
+        (!torchrun       ? paddle_read
+         : size % 4 == 1 ? torchrun_read
+                         : torchrun_read_launch)(&spec, &options, &error)) {
         require(spec.workers >= 1 && spec.workers <= MAX_WORKERS);
         require(spec.nodes.self >= 0 && spec.nodes.self < spec.nodes.hosts.count);
         if (spec.workers * spec.nodes.hosts.count <= MAX_PLANNED_JOB)
             make_plan(&spec);
     }
+    if (options_parse(&options, &arena, torchrun_options, ARGV("train.py"), &error))
+        options_inherit(&options, text, &error);
     arena_free(&arena);
     return 0;
 }

@@ -1,8 +1,9 @@
-/* A node's job file, a job's record, and a command's words. */
+/* A node's job file, a job's record, a command's words, and a count of nodes. */
 #include "fuzzing.h"
 
 #include "base/shell_words.h"
 #include "base/text.h"
+#include "job/node_count.h"
 #include "submit/job_record.h"
 #include "submit/node_job.h"
 
@@ -17,6 +18,19 @@ static void try_words(struct arena *arena, const char *text)
     require(again.words.count == split.words.count);
     for (int i = 0; i < split.words.count; i++)
         require(text_equal(again.words.items[i], split.words.items[i]));
+}
+
+static void try_node_count(struct arena *arena, const char *text, int nodes)
+{
+    struct node_count count, again;
+    if (!node_count_parse(arena, text, &count))
+        return;
+    require(node_count_parse(arena, node_count_format(arena, count), &again));
+    require(again.min == count.min && again.max == count.max);
+    int fit = node_count_fit(count, nodes), next = node_count_next(count, nodes);
+    require(fit <= nodes && (next == 0 || next > nodes));
+    require(fit == node_count_fit(again, nodes) && next == node_count_next(again, nodes));
+    require(fit == 0 || node_count_limit(arena, count, nodes).max == fit);
 }
 
 static void try_files(struct arena *arena, const char *text)
@@ -36,6 +50,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct arena arena = {0};
     const char *text = as_text(&arena, data, size);
     try_words(&arena, text);
+    try_node_count(&arena, text, (int)size);
     try_files(&arena, text);
     const char *masked = shell_redact_secrets(&arena, text);
     require(strstr(masked, "***") || strcmp(masked, text) == 0);

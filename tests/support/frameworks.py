@@ -5,6 +5,7 @@ import re
 from harness import ROOT
 
 QUIET = {"PYTHONDONTWRITEBYTECODE": 1}
+DEEPSPEED = ROOT / ".venv" / "deepspeed-0.20.4"
 
 
 def results(text):

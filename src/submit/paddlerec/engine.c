@@ -522,7 +522,8 @@ static bool is_collective_line(struct arena *arena, const struct strlist *argv)
 {
     struct options options;
     if (argv->count < 2 || !text_equal(argv->items[0], "run"))
-        return argv->count > 0 && text_equal(argv->items[0], "torchrun");
+        return argv->count > 0 && !text_equal(argv->items[0], "run") &&
+               is_launcher_command(argv->items[0]);
     if (!options_parse(&options, arena, paddle_options, argv->items + 1, &(struct error){0}))
         return false;
     return option(&options, "nproc_per_node")->source || option(&options, "devices")->source;

@@ -4,6 +4,7 @@
 #include "base/shell_words.h"
 #include "base/subprocess.h"
 #include "base/text.h"
+#include "submit/launcher_argv.h"
 
 #include <string.h>
 
@@ -41,6 +42,10 @@ static bool read_hosts(const struct submit_request *request, const struct value 
                        const char *hostfile, struct hosts *hosts, struct error *error)
 {
     struct arena *arena = request->arena;
+    if (request->chosen_hosts) {
+        *hosts = *request->chosen_hosts;
+        return true;
+    }
     if (request->hosts && request->hostfile)
         return fail_invalid(error, "give --hosts or --hostfile, and not both");
     if (request->hosts)
@@ -78,6 +83,7 @@ bool ssh_config_read(struct submission *submission, struct fields *section,
     if (config->command.count == 0)
         strlist_add(submission->arena, &config->command, "ssh");
     field_words(section, "options", &config->command);
+    strlist_extend(submission->arena, &config->command, &submission->request->ssh_options);
     field_text(section, "folder", &config->root);
     if (strpbrk(config->root, ":;"))
         field_fail(section, "folder", "a path with no ':' or ';', since it goes on search paths");
@@ -118,6 +124,16 @@ void ssh_config_fit(struct ssh_config *config, const struct node_job *job)
     config->id = job->id;
     config->min_nodes = job->topology.min_nodes;
     config->has_coordinator = config->hosts.count > 1 && node_job_first_node_coordinates(job);
+}
+
+const char *ssh_slots_option(struct arena *arena, const struct node_job *job,
+                             const struct host *host)
+{
+    if (host->devices)
+        return arena_printf(arena, "--slots=%s", host->devices);
+    if (!host->slots || launcher_has_worker_count(arena, job))
+        return NULL;
+    return arena_printf(arena, "--%s=%d", worker_count_option(job->command), host->slots);
 }
 
 static void config_fields(struct fields *fields, struct ssh_config *config, struct strlist *hosts)

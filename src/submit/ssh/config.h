@@ -3,9 +3,9 @@
 #pragma once
 
 #include "base/fields.h"
+#include "job/hostfile.h"
 #include "submit/job_record.h"
 #include "submit/node_dir.h"
-#include "submit/ssh/hostfile.h"
 #include "submit/submission.h"
 
 struct ssh_config {
@@ -30,6 +30,10 @@ bool ssh_config_read(struct submission *submission, struct fields *section,
 bool job_takes_any_hosts(const struct node_job *job);
 /* Completes it for a resolved job, and keeps only the hosts that this uses. */
 void ssh_config_fit(struct ssh_config *config, const struct node_job *job);
+
+/* The option that gives that host's launcher its slots, or NULL if the job does not go by them. */
+const char *ssh_slots_option(struct arena *arena, const struct node_job *job,
+                             const struct host *host);
 
 json_t *ssh_config_to_json(struct arena *arena, const struct ssh_config *config);
 bool ssh_config_load(const struct job_record *record, struct ssh_config *config,

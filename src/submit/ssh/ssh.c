@@ -62,16 +62,16 @@ static void print(const struct submission *submission)
 {
     struct arena *arena = submission->arena;
     struct ssh_job *job = submission->options;
-    bool uses_slots = !launcher_has_worker_count(arena, &submission->job);
     struct error error;
     ssh_config_fit(&job->config, &submission->job);
     puts("\n# One login to each host");
     for (int node = 0; node < job->config.hosts.count; node++) {
         const struct host *host = &job->config.hosts.items[node];
         struct strlist login = ssh_login_argv(arena, &job->config, node);
+        const char *slots = ssh_slots_option(arena, &submission->job, host);
         printf("node %d", node);
-        if (uses_slots && host->slots)
-            printf(", with --nproc_per_node=%d", host->slots);
+        if (slots)
+            printf(", with %s", slots);
         if (host->address)
             printf(", at %s", host->address);
         printf(": %s\n", shell_words_join(arena, &login));

@@ -4,7 +4,6 @@
 #include "base/text.h"
 #include "submit/archive.h"
 #include "submit/interrupts.h"
-#include "submit/launcher_argv.h"
 
 enum {
     PROGRESS_INTERVAL = 3000,
@@ -45,14 +44,16 @@ static void plan(struct ssh_upload *upload)
 {
     struct ssh_pool *pool = upload->pool;
     const struct file_set *files = &upload->submission->file_set;
-    struct submission for_host = *upload->submission;
-    bool uses_slots = !launcher_has_worker_count(pool->arena, &for_host.job);
     int lacking = 0;
     for (int i = 0; i < pool->count; i++) {
         struct host_upload *host = &upload->hosts[i];
         bool has_release = pool->sessions[i]->facts.has_release;
-        if (uses_slots)
-            for_host.job.topology.workers = pool->config->hosts.items[i].slots;
+        struct submission for_host = *upload->submission;
+        const char *slots =
+            ssh_slots_option(pool->arena, &for_host.job, &pool->config->hosts.items[i]);
+        for_host.job.options = strlist_copy(pool->arena, &for_host.job.options);
+        if (slots)
+            strlist_add(pool->arena, &for_host.job.options, slots);
         *host =
             (struct host_upload){.session = pool->sessions[i],
                                  .program_left = has_release ? 0 : upload->release->program.size,

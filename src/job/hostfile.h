@@ -9,6 +9,8 @@ struct host {
     int port;            /* of its sshd, or 0 */
     const char *address; /* for the other nodes to use, or NULL */
     int slots;           /* 0 if the list does not give them */
+    bool is_repeated;    /* in the list */
+    const char *devices; /* those of its slots that a job has chosen, such as "0,2"; or NULL */
 };
 
 struct hosts {

@@ -1,4 +1,4 @@
-#include "submit/ssh/hostfile.h"
+#include "job/hostfile.h"
 
 #include "base/address.h"
 #include "base/buffer.h"
@@ -154,6 +154,7 @@ static int at_least_one(int slots)
 
 static bool merge(struct host *known, const struct host *again, struct error *error)
 {
+    known->is_repeated = true;
     known->slots = at_least_one(known->slots) + at_least_one(again->slots);
     if (known->address && again->address && !text_equal(known->address, again->address))
         return fail_invalid(error, "%s is given two addresses", known->name);
