@@ -7,6 +7,8 @@ The adapter's function gets the original, and then the arguments.
 import os
 import sys
 
+from _longboat_imports import after_import
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -52,43 +54,5 @@ def wrap(module: "Any") -> None:
     setattr(owner, name, wrapper)
 
 
-class Loader:
-    """Stands in for a module's loader until the module runs."""
-
-    def __init__(self, loader: "Any") -> None:
-        self.loader = loader
-
-    def __getattr__(self, name: str) -> "Any":
-        return getattr(self.loader, name)
-
-    def exec_module(self, module: "Any") -> None:
-        module.__loader__ = module.__spec__.loader = self.loader
-        self.loader.exec_module(module)
-        wrap(module)
-
-
-class Finder:
-    is_asking = False  # another hook may ask all finders too
-
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name not in TARGETS or self.is_asking:
-            return None
-        self.is_asking = True
-        try:
-            for finder in sys.meta_path:
-                spec = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
-                if spec:
-                    spec.loader = Loader(spec.loader)  # type: ignore[assignment]
-                    return spec
-            return None
-        finally:
-            self.is_asking = False
-
-
 def install() -> None:
-    # A .pth file may have imported a framework already, and a standby has, out of sight.
-    lookups = [sys.modules.get] + [getattr(f, "preloaded_module", None) for f in sys.meta_path]
-    for lookup in filter(None, lookups):
-        for module in filter(None, map(lookup, TARGETS)):
-            wrap(module)
-    sys.meta_path.insert(0, Finder())
+    after_import(TARGETS, wrap)

@@ -102,6 +102,7 @@ bool option_value_set(struct arena *arena, struct option_value *value, const cha
     if (value->def->unsupported)
         return fail_invalid(error, "%s is not supported: %s", source, value->def->unsupported);
     value->source = source;
+    value->is_inherited = false;
     value->text = text;
     switch (value->def->kind) {
     case OPTION_SWITCH:
@@ -126,7 +127,7 @@ bool option_value_set(struct arena *arena, struct option_value *value, const cha
 
 const char *option_value_as_word(struct arena *arena, const struct option_value *value)
 {
-    return value->def->kind == OPTION_SWITCH
-               ? value->source
-               : arena_printf(arena, "%s=%s", value->source, value->text);
+    const char *flag = value->is_inherited ? strstr(value->source, "--") : value->source;
+    return value->def->kind == OPTION_SWITCH ? flag
+                                             : arena_printf(arena, "%s=%s", flag, value->text);
 }

@@ -31,6 +31,7 @@ struct option_value {
     const struct option_group *group;
     const char *text;   /* NULL when it was not given and has no default */
     const char *source; /* the flag or variable that gave it, or NULL */
+    bool is_inherited;  /* from LONGBOAT_OPTIONS, which `source` then names before the flag */
     int64_t number;     /* of a switch, boolean or integer; milliseconds for seconds */
 };
 

@@ -1,6 +1,7 @@
 #include "base/options.h"
 
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 
 #include <ctype.h>
@@ -66,7 +67,7 @@ static const char *flag_of(const struct options *options, const struct option_va
 }
 
 /* Only a command that launches a script has standbys. */
-static bool takes_a_script(const struct options *options)
+bool options_take_a_script(const struct options *options)
 {
     return find_exact(options, "standby") != NULL;
 }
@@ -81,7 +82,7 @@ static void fail_unknown(const struct options *options, const char *flag, struct
     }
     if (best.word)
         error_set(error, ERROR_INVALID, "unknown option %s; did you mean --%s?", flag, best.word);
-    else if (!takes_a_script(options))
+    else if (!options_take_a_script(options))
         error_set(error, ERROR_INVALID, "unknown option %s; --help lists this command's", flag);
     else
         error_set(error, ERROR_INVALID,
@@ -127,6 +128,12 @@ static bool looks_like_option(const char *word)
     return word[0] == '-' && word[1] && !isdigit((unsigned char)word[1]) && word[1] != '.';
 }
 
+/* As in argparse, '--resume ckpt.pt' can be an option's value, for its blank. */
+static bool can_be_a_value(const char *word)
+{
+    return word && (!looks_like_option(word) || word[strcspn(word, " =")] == ' ');
+}
+
 /* `--standby true train.py` would run the program `true`. The launchers that Longboat replaces do
  * so too, and their switches are left alone. */
 static bool is_given_a_boolean(const struct option_value *value, const char *const *words)
@@ -148,7 +155,7 @@ static bool take_value(struct options *options, struct option_value *value, cons
         return option_value_set(options->arena, value, flag, "1", error);
     if (def->kind == OPTION_SWITCH)
         return fail_invalid(error, "%s takes no value", flag);
-    if (!attached && (!**words || looks_like_option(**words)))
+    if (!attached && !can_be_a_value(**words))
         return fail_invalid(error, "%s needs a value (%s)", flag, def->value);
     return option_value_set(options->arena, value, flag, attached ? attached : *(*words)++, error);
 }
@@ -213,13 +220,8 @@ static bool load_table(struct options *options, const struct option_group *const
     return true;
 }
 
-bool options_parse(struct options *options, struct arena *arena,
-                   const struct option_group *const *table, const char *const *words,
-                   struct error *error)
+static bool parse_words(struct options *options, const char *const *words, struct error *error)
 {
-    *options = (struct options){.arena = arena};
-    if (!load_table(options, table, error))
-        return false;
     const struct option_value *help = option(options, "help");
     while (*words && looks_like_option(*words) && !help->number) {
         const char *word = *words++;
@@ -229,7 +231,80 @@ bool options_parse(struct options *options, struct arena *arena,
             return false;
     }
     for (; *words; words++)
-        strlist_add(arena, &options->operands, *words);
+        strlist_add(options->arena, &options->operands, *words);
+    return true;
+}
+
+bool options_parse(struct options *options, struct arena *arena,
+                   const struct option_group *const *table, const char *const *words,
+                   struct error *error)
+{
+    *options = (struct options){.arena = arena};
+    return load_table(options, table, error) && parse_words(options, words, error);
+}
+
+/* Parses `text` against the same table as `options`. */
+static bool parse_text(const struct options *options, const char *text, const char *origin,
+                       struct options *more, struct error *error)
+{
+    struct arena *arena = options->arena;
+    *more = (struct options){.arena = arena, .count = options->count};
+    more->values = arena_alloc(arena, (size_t)options->count, sizeof *more->values);
+    for (int i = 0; i < options->count; i++)
+        more->values[i] =
+            (struct option_value){.def = options->values[i].def, .group = options->values[i].group};
+    struct shell_words split;
+    if (!shell_words_split(arena, text, &split))
+        return fail_invalid(error, "%s: a quote is not closed", origin);
+    if (split.words.count > 0 && !parse_words(more, split.words.items, error))
+        return fail_invalid(error, "%s: %s", origin, arena_strdup(arena, error->message));
+    /* The word may be a piece of a command that holds a secret, so it is not repeated. */
+    if (more->operands.count > 0 || option(more, "help")->source)
+        return fail_invalid(
+            error, "%s: word %d is not an option for a job; quote a value that has blanks", origin,
+            split.words.count - more->operands.count + !option(more, "help")->source);
+    return true;
+}
+
+bool option_is_own(const struct option_value *value)
+{
+    return value->group->tier == TIER_LONGBOAT ||
+           match_names(value->def, "max-restarts") == MATCH_EXACT ||
+           match_names(value->def, "shutdown-timeout") == MATCH_EXACT ||
+           match_names(value->def, "log-dir") == MATCH_EXACT;
+}
+
+bool options_inherit(struct options *options, const char *text, struct error *error)
+{
+    struct options more;
+    if (!parse_text(options, text ? text : "", OPTIONS_VARIABLE, &more, error))
+        return false;
+    for (int i = 0; i < more.count; i++) {
+        struct option_value *value = &more.values[i];
+        if (!value->source)
+            continue;
+        value->source = arena_printf(options->arena, OPTIONS_VARIABLE ": %s", value->source);
+        value->is_inherited = true;
+        if (!option_is_own(value))
+            return fail_invalid(error,
+                                "%s is not one of Longboat's own options; put it on the "
+                                "command line",
+                                value->source);
+        if (!options->values[i].source)
+            options->values[i] = *value;
+    }
+    return true;
+}
+
+bool options_override(struct options *options, const char *text, const char *origin,
+                      struct error *error)
+{
+    struct options more;
+    if (!parse_text(options, text, origin, &more, error))
+        return false;
+    for (int i = 0; i < more.count; i++)
+        if (more.values[i].source)
+            options->values[i] = more.values[i];
     return true;
 }
 
@@ -241,7 +316,7 @@ static bool read_variable(struct options *options, struct option_value *value,
         const char *text = env_get_or(env, names.items[i], NULL);
         if (!text)
             continue;
-        if (value->source && !text_equal(text, value->text))
+        if (value->source && !value->is_inherited && !text_equal(text, value->text))
             log_warning("%s overrides %s %s",
                         env_entry_redacted(options->arena, arena_printf(options->arena, "%s=%s",
                                                                         names.items[i], text)),
@@ -256,7 +331,7 @@ bool options_read_variables(struct options *options, const struct env *env,
 {
     for (int i = 0; i < options->count; i++) {
         struct option_value *value = &options->values[i];
-        if ((precedence == VARIABLES_WIN || !value->source) &&
+        if ((precedence == VARIABLES_WIN || !value->source || value->is_inherited) &&
             !read_variable(options, value, env, error))
             return false;
     }

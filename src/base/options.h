@@ -33,6 +33,20 @@ bool options_parse(struct options *options, struct arena *arena,
                    const struct option_group *const *table, const char *const *words,
                    struct error *error);
 
+#define OPTIONS_VARIABLE "LONGBOAT_OPTIONS"
+
+/* Whether the command launches a script. */
+bool options_take_a_script(const struct options *options);
+/* Whether every dialect has the option, with the same meaning. */
+bool option_is_own(const struct option_value *value);
+
+/* Gives Longboat's own options in `text`, the value of LONGBOAT_OPTIONS or NULL, to those that no
+ * flag gave. */
+bool options_inherit(struct options *options, const char *text, struct error *error);
+/* Reads `text`, which has options as shell words, over what was parsed. Errors name `origin`. */
+bool options_override(struct options *options, const char *text, const char *origin,
+                      struct error *error);
+
 enum variable_precedence {
     FLAGS_WIN,
     VARIABLES_WIN,

@@ -32,6 +32,8 @@ extern const struct cli_command pod_command;
 extern const struct cli_command run_command, torchrun_command, submit_command, node_command,
     status_command, logs_command, stacks_command, stop_command, restart_command, report_command,
     coordinator_command, serve_command, checkpoint_command, completion_command, man_command;
+extern const struct cli_command exec_command, accelerate_command, deepspeed_command,
+    torch_launch_command, single_process_command;
 extern const struct cli_command slurm_batch_command, slurm_task_command;
 extern const struct cli_command ssh_host_command, ssh_exec_command;
 

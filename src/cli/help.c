@@ -115,6 +115,7 @@ void help_print_overview(FILE *file)
 static const char *const environment[][2] = {
     {"CUDA_VISIBLE_DEVICES", "The GPUs that the job may use. Without it, NVML counts them."},
     {"PYTHON_EXEC", "The Python interpreter for workers, unless --python names one."},
+    {"LONGBOAT_OPTIONS", "Longboat's own options for every job, as shell words. A flag wins."},
     {"PORT_RANGE", "LOW:HIGH, within which longboat run chooses free ports."},
     {"XDG_STATE_HOME",
      "Under longboat/, the list of your jobs, and the files of those with no log directory."},
@@ -122,6 +123,8 @@ static const char *const environment[][2] = {
     {"LONGBOAT_NO_TOKEN", "With 1, as --no-token, unless a token is given."},
     {"XDG_CONFIG_HOME", "Under longboat/token, the secret for jobs that are given none."},
     {"LONGBOAT_RESTART_COUNT", "Set for workers: the number of restarts before this attempt."},
+    {"LONGBOAT_RUN_ID",
+     "Set for workers: an id that is the same on all nodes and lasts across restarts."},
     {"LONGBOAT_JOB", "Set for workers: the name of the directory that holds the job's events."},
 };
 

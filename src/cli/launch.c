@@ -92,6 +92,16 @@ static int launch_torchrun(struct invocation *invocation)
     return launch(invocation, torchrun_read);
 }
 
+static int launch_torch_launch(struct invocation *invocation)
+{
+    return launch(invocation, torchrun_read_launch);
+}
+
+static int launch_single_process(struct invocation *invocation)
+{
+    return launch(invocation, torchrun_read_single_process);
+}
+
 const struct cli_command run_command = {
     .name = "run",
     .operands = "SCRIPT [ARGUMENT...]",
@@ -112,4 +122,23 @@ const struct cli_command torchrun_command = {
                    "an option overrides its variable.",
     .options = torchrun_options,
     .run = launch_torchrun,
+};
+
+const struct cli_command torch_launch_command = {
+    .name = "torch.distributed.launch",
+    .operands = "SCRIPT [ARGUMENT...]",
+    .summary = "Launch a job as python -m torch.distributed.launch does",
+    .description = "The same as longboat torchrun, but the script's first argument is "
+                   "--local-rank=N unless --use-env is given.",
+    .options = torchrun_options,
+    .run = launch_torch_launch,
+};
+
+const struct cli_command single_process_command = {
+    .name = "single-process",
+    .operands = "SCRIPT [ARGUMENT...]",
+    .summary = "Supervise the one process of an accelerate launch",
+    .description = "longboat accelerate runs this.",
+    .options = torchrun_options,
+    .run = launch_single_process,
 };

@@ -4,23 +4,27 @@
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "cli/watch/submitted.h"
+#include "supervise/exec/exec_dir.h"
+#include "supervise/server_wait.h"
 
 #include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 const struct cli_command *const cli_commands[] = {
-    &run_command,         &torchrun_command, &submit_command,
+    &run_command,         &torchrun_command, &accelerate_command,
+    &deepspeed_command,   &exec_command,     &submit_command,
     &status_command,      &logs_command,     &stacks_command,
     &stop_command,        &restart_command,  &report_command,
     &coordinator_command, &serve_command,    &checkpoint_command,
     &completion_command,  &man_command,      NULL};
 
 static const struct cli_command *const internal_commands[] = {
-    &node_command, &slurm_batch_command, &slurm_task_command,
-    &pod_command,  &ssh_host_command,    &ssh_exec_command,
-    NULL,
+    &node_command,         &slurm_batch_command,    &slurm_task_command,
+    &pod_command,          &ssh_host_command,       &ssh_exec_command,
+    &torch_launch_command, &single_process_command, NULL,
 };
 
 static const struct cli_command *find_command(const char *name)
@@ -65,6 +69,19 @@ static bool parse_command_line(const struct cli_command *command, struct invocat
     return false;
 }
 
+/* A launch that a worker starts gets neither kind of added options: it would share the job's state
+ * directory, name and ports. */
+static int run_launcher(const struct cli_command *command, struct invocation *invocation)
+{
+    struct error error;
+    bool ok = exec_dir_join(&invocation->options, &error) &&
+              options_inherit(&invocation->options, getenv(OPTIONS_VARIABLE), &error);
+    unsetenv(OPTIONS_VARIABLE);
+    int status = ok ? command->run(invocation) : error_report(&error);
+    exec_dir_leave(status);
+    return status;
+}
+
 static int execute(const struct cli_command *command, struct invocation *invocation,
                    const char *const *args)
 {
@@ -84,7 +101,17 @@ static int execute(const struct cli_command *command, struct invocation *invocat
     }
     if (command->run_submitted && submitted_is_meant(invocation))
         return submitted_run(command, invocation);
+    if (options_take_a_script(&invocation->options))
+        return run_launcher(command, invocation);
     return command->run(invocation);
+}
+
+/* The command that a link of this name stands for, or NULL. */
+static const char *command_of_link(const char *name)
+{
+    if (text_equal(name, "fleetrun"))
+        return "run";
+    return text_equal(name, "torchrun") || text_equal(name, "deepspeed") ? name : NULL;
 }
 
 static int dispatch(struct invocation *invocation, const struct strlist *args)
@@ -108,12 +135,17 @@ static int dispatch(struct invocation *invocation, const struct strlist *args)
 
 int main(int argc, char **argv)
 {
+    if (argc > 0 && text_equal(argv[0], WAITING_TRAINER))
+        return server_wait_run_trainer(argv);
     /* Otherwise the first file that is opened would become a closed stdin, stdout or stderr. */
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         if (fcntl(fd, F_GETFD) < 0)
             open("/dev/null", O_RDWR);
     struct arena arena = {0};
     struct strlist args = {0};
+    const char *command = argc > 0 ? command_of_link(basename(argv[0])) : NULL;
+    if (command)
+        strlist_add(&arena, &args, arena_strdup(&arena, command));
     for (int i = 1; i < argc; i++)
         strlist_add(&arena, &args, arena_strdup(&arena, argv[i]));
     int status = dispatch(&(struct invocation){.arena = &arena, .process_argv = argv}, &args);

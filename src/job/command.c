@@ -1,11 +1,13 @@
 #include "job/command.h"
 
+#include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
 
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -90,17 +92,29 @@ static bool exists_in(struct arena *arena, const char *dir, const char *name)
     return access(arena_printf(arena, "%s/%s", dir, name), F_OK) == 0;
 }
 
-const char *python_beside_program(struct arena *arena)
+static const char *python_beside(struct arena *arena, const char *program)
 {
-    char dir[PATH_MAX] = "";
-    char *slash = readlink("/proc/self/exe", dir, sizeof dir - 1) > 0 ? strrchr(dir, '/') : NULL;
+    const char *slash = strrchr(program, '/');
     if (!slash)
         return NULL;
-    *slash = '\0';
+    const char *dir = arena_strndup(arena, program, (size_t)(slash - program));
     if (!exists_in(arena, dir, "../pyvenv.cfg") && !exists_in(arena, dir, "../conda-meta"))
         return NULL;
     const char *name = exists_in(arena, dir, "python") ? "python" : "python3";
     return exists_in(arena, dir, name) ? arena_printf(arena, "%s/%s", dir, name) : NULL;
+}
+
+const char *python_beside_program(struct arena *arena)
+{
+    /* A link named torchrun stands for that of its own environment, wherever it leads. */
+    const char *called = (const char *)getauxval(AT_EXECFN); /* NOLINT(performance-no-int-to-ptr) */
+    const char *python = called && !text_equal(basename(called), "longboat")
+                             ? python_beside(arena, path_absolute(arena, called))
+                             : NULL;
+    char real[PATH_MAX] = "";
+    if (python || readlink("/proc/self/exe", real, sizeof real - 1) <= 0)
+        return python;
+    return python_beside(arena, real);
 }
 
 const char *command_python(const struct job_spec *spec, const struct options *options)

@@ -1,6 +1,7 @@
 #include "job/plan.h"
 
 #include "job/proxy.h"
+#include "job/run_id.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -85,6 +86,11 @@ struct plan *plan_make(const struct job_spec *spec, const struct job_dirs *dirs,
     env_set(&plan->variables, "LONGBOAT_JOB", spec->name);
     env_set_int(&plan->variables, "LONGBOAT_GENERATION", generation->number);
     env_set_int(&plan->variables, "LONGBOAT_RESTART_COUNT", generation->restarts);
+    if (spec->job_name)
+        env_set(&plan->variables, "LONGBOAT_JOB_NAME", spec->job_name);
+    if (generation->run_id)
+        env_set(&plan->variables, "LONGBOAT_RUN_ID",
+                run_id_format(&plan->arena, generation->run_id));
     if (spec->checkpoint_dir)
         env_set(&plan->variables, "LONGBOAT_STATE_DIR", spec->checkpoint_dir);
     if (spec->health.hang_timeout)

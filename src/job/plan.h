@@ -46,7 +46,7 @@ struct worker_plan {
     /* A dialect may change it, but adds nothing at its end, where --restart-args are. */
     struct strlist argv;
     struct strlist restart_argv; /* what any later attempt has, and so a standby */
-    bool merged;          /* standard error follows the plan for standard output */
+    bool merged;                 /* standard error follows the plan for standard output */
     struct stream_plan streams[CHANNEL_COUNT];
     const char *error_file; /* where PyTorch's @record leaves an exception, or NULL */
     const char *error_copy; /* where that belongs, if it is in the temporary directory instead */

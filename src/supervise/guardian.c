@@ -79,6 +79,12 @@ static void block_signals(const struct guardian_link *link)
             signal(often_ignored[i], SIG_DFL);
 }
 
+void guardian_take_signals(const struct job_spec *spec, struct guardian_link *link)
+{
+    choose_signals(spec, link);
+    block_signals(link);
+}
+
 /* `pkill -9 longboat` and `pkill -9 -f train.py` then leave one process to clean up. */
 static void rename_process(char **argv)
 {
@@ -103,8 +109,7 @@ static void send_signal_byte(int pipe_fd, int number)
     write_all(pipe_fd, &(unsigned char){(unsigned char)number}, 1);
 }
 
-/* Returns when the shell resumes the job, or at once if no shell could. */
-static void suspend_self(void)
+void guardian_suspend_self(void)
 {
     sigset_t suspend = signal_set_of(SIGTSTP);
     raise(SIGTSTP);
@@ -121,7 +126,7 @@ static void relay_signal(int pipe_fd, int number)
     }
     send_signal_byte(pipe_fd, number);
     if (number == SIGTSTP) {
-        suspend_self();
+        guardian_suspend_self();
         send_signal_byte(pipe_fd, SIGCONT);
     }
 }
@@ -299,8 +304,7 @@ static int cannot_start(void)
 int guardian_run(const struct job_spec *spec, char **process_argv)
 {
     struct guardian_link link = {.guardian = getpid()};
-    choose_signals(spec, &link);
-    block_signals(&link);
+    guardian_take_signals(spec, &link);
     if (prctl(PR_SET_CHILD_SUBREAPER, 1) < 0 || !proctree_is_visible())
         log_warning("workers' children that leave their process group cannot be found here, and "
                     "may outlive the job; that needs /proc and Linux 3.4");

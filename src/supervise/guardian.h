@@ -6,8 +6,13 @@
  * subreapers, so whichever survives inherits the workers and kills them. */
 #pragma once
 
-#include "job/spec.h"
+#include "supervise/supervisor.h"
 
 /* Runs the job and returns the launcher's exit status. The strings of `process_argv`, which is
  * the one that main() was given, are overwritten in the supervisor. */
 int guardian_run(const struct job_spec *spec, char **process_argv);
+
+/* Fills in the sets of signals in `link`, and blocks those that are to be read. */
+void guardian_take_signals(const struct job_spec *spec, struct guardian_link *link);
+/* Acts on SIGTSTP. Returns when the shell resumes the job, or at once if no shell could. */
+void guardian_suspend_self(void);

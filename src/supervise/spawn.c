@@ -1,6 +1,7 @@
 #include "supervise/spawn.h"
 
 #include "base/error.h"
+#include "supervise/server_wait.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -172,10 +173,14 @@ struct worker_process spawn_worker(const struct supervisor_state *supervisor,
         .cpus = spec->cpus ? &spec->cpus[plan->local_rank] : NULL,
         .open_files = supervisor->worker_file_limit,
     };
+    struct arena scratch = {0};
+    if (plan->role_rank.role == ROLE_TRAINER)
+        server_wait_hold(&scratch, spec, &request);
 
     if (open_outputs(supervisor, plan, process.outputs, &request.fds[STDOUT_FILENO]))
         process.pid = spawn(&request);
     int reason = errno;
+    arena_free(&scratch);
     if (request.fds[STDOUT_FILENO] >= 0)
         close(request.fds[STDOUT_FILENO]);
     if (request.fds[STDERR_FILENO] != request.fds[STDOUT_FILENO])

@@ -2,16 +2,22 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "supervise/server_wait.h"
 #include "supervise/standby/shim.h"
 
 #include <string.h>
 
-static struct shim_file embedded(const char *name, const char *written_as)
+const char *startup_text(const char *name)
 {
     const struct startup_file *file = startup_files;
     while (!text_equal(file->path, name))
         file++;
-    return (struct shim_file){.path = written_as ? written_as : name, .text = file->text};
+    return file->text;
+}
+
+static struct shim_file embedded(const char *name, const char *written_as)
+{
+    return (struct shim_file){.path = written_as ? written_as : name, .text = startup_text(name)};
 }
 
 static bool needs_fault_handler(const struct supervisor_state *supervisor, const struct env *env)
@@ -24,14 +30,17 @@ static bool needs_fault_handler(const struct supervisor_state *supervisor, const
 void startup_add_hooks(const struct supervisor_state *supervisor, struct env *env)
 {
     const struct job_spec *spec = supervisor->spec;
-    struct shim_file files[4] = {0};
+    struct shim_file files[6] = {0};
     int count = 0;
     if (needs_fault_handler(supervisor, env))
         files[count++] = embedded("_longboat_fault_handler.py", NULL);
     if (spec->checkpoint_dir)
         files[count++] = embedded("_longboat_adapters.py", NULL);
+    if (server_wait_applies(spec))
+        files[count++] = embedded("_longboat_servers.py", NULL);
     if (count == 0)
         return;
+    files[count++] = embedded("_longboat_imports.py", NULL);
     files[count] = embedded("entry.py", "sitecustomize.py");
 
     const char *own = env_get(env, "PYTHONPATH");

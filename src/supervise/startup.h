@@ -13,6 +13,8 @@ struct startup_file {
 
 /* Made from python/startup. Ends with a zeroed entry. */
 extern const struct startup_file startup_files[];
+/* `name` must be one of them. */
+const char *startup_text(const char *name);
 
 /* Adds to the `env` of a worker or a standby those that it has a use for, if they can be written.
  */

@@ -177,7 +177,10 @@ class Preloader:
             wanted = variables.changed(self.base, {**self.written, **context.changes})
             variables.assign(variables.difference(variables.current(), wanted))
         sys.path[:] = context.path + [f for f in self.added_dirs if f not in context.path]
-        sys.argv[:] = context.argv
+        # The worker may be of the first attempt, and lack this one's --restart-args.
+        first = len(self.argv) - self.launcher.settings["restart_args"]
+        added = self.argv[first:] if context.argv[1:] == self.argv[1:first] else []
+        sys.argv[:] = context.argv + added
         os.chdir(context.cwd if os.path.isdir(context.cwd) else self.launcher.cwd)
         self.step = ImportStep(self.step.number + 1, context, root)
 

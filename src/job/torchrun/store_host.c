@@ -106,8 +106,8 @@ static const char *declared_operations(struct arena *arena, const char *torch)
     return text_ends(start, ",") ? start : arena_printf(arena, "%s,", start);
 }
 
-/* The protocol has begun with VALIDATE since 2.2. */
-static bool is_too_old(struct arena *arena, const char *torch)
+/* Whether it is older than 2.`minor`. */
+static bool is_older(struct arena *arena, const char *torch, int minor)
 {
     const char *text =
         file_read(arena, arena_printf(arena, "%s/version.py", torch), MAX_FILE_BYTES);
@@ -116,7 +116,13 @@ static bool is_too_old(struct arena *arena, const char *torch)
         return false;
     char *end;
     long major = strtol(line + strcspn(line, "0123456789"), &end, 10);
-    return major < 2 || (major == 2 && *end == '.' && strtol(end + 1, NULL, 10) < 2);
+    return major < 2 || (major == 2 && *end == '.' && strtol(end + 1, NULL, 10) < minor);
+}
+
+bool torchrun_has_torch_1(const struct job_spec *spec, const char *python)
+{
+    const char *torch = find_torch(spec->arena, &spec->inherited, python);
+    return torch && is_older(spec->arena, torch, 0);
 }
 
 static bool uses_tls(const struct env *env)
@@ -138,8 +144,9 @@ bool torchrun_launcher_hosts_store(const struct job_spec *spec, const char *pyth
     struct arena arena = {0};
     const char *torch = find_torch(&arena, &spec->inherited, python);
     const char *operations = torch ? declared_operations(&arena, torch) : NULL;
+    /* The protocol has begun with VALIDATE since 2.2. */
     bool differs = operations ? !text_starts(KNOWN_OPERATIONS, operations)
-                              : torch && is_too_old(&arena, torch);
+                              : torch && is_older(&arena, torch, 2);
     if (differs)
         log_info("rank 0 hosts the store, since the PyTorch in %s has another protocol", torch);
     arena_free(&arena);

@@ -24,7 +24,8 @@ static const struct option_def definitions[] = {
     {"nproc-per-node", .value = "N", .default_text = "1", .variables = "PET_NPROC_PER_NODE",
      .help = "Workers on this node: a number, gpu, cpu, or auto for the GPUs if there are any."},
     {"nnodes", .value = "N", .default_text = "1:1", .variables = "PET_NNODES",
-     .help = "The number of nodes, MIN:MAX for an elastic job, or auto for those of a Slurm step."},
+     .help = "The number of nodes, MIN:MAX or a list such as 2,4,8 for an elastic job, or auto for "
+             "those of a Slurm step."},
     {"standalone", .kind = OPTION_SWITCH, .variables = "PET_STANDALONE",
      .help = "Run on this node with a free port and a fresh id, whatever the --rdzv options say."},
     {"max-restarts max-restart", .kind = OPTION_INTEGER, .value = "N", .max = MAX_RESTARTS,
@@ -42,6 +43,9 @@ static const struct option_def definitions[] = {
      .help = "The script is a program, to be run without Python."},
     {"run-path", .kind = OPTION_SWITCH, .variables = "PET_RUN_PATH",
      .help = "Run the script with runpy.run_path, and record its exception in the error file."},
+    {"use-env", .kind = OPTION_SWITCH,
+     .help =
+         "Keeps torch.distributed.launch from passing --local-rank, which torchrun never does."},
     {"role", .value = "NAME", .default_text = "default", .variables = "PET_ROLE",
      .help = "The workers' ROLE_NAME, which also starts the lines of --tee."},
     {"log-dir", .kind = OPTION_PATH, .value = "DIR", .variables = "PET_LOG_DIR",
@@ -121,7 +125,8 @@ const struct option_group *const torchrun_options[] = {
 struct torchrun_settings {
     const char *role;
     const char *signals;
-    struct strlist worker_gpus; /* with --virtual-local-rank, one for each worker */
+    const char *local_rank_flag; /* that torch.distributed.launch gives the script, or NULL */
+    struct strlist worker_gpus;  /* with --virtual-local-rank, one for each worker */
 
     bool discards_logs;   /* --log-dir /dev/null */
     const char *template; /* of the prefix of --tee */
@@ -214,13 +219,9 @@ static const char *attempt_dir(struct plan *plan)
                         plan->generation->number);
 }
 
-static void plan_job(struct plan *plan)
+static void plan_logs(struct plan *plan)
 {
     const struct torchrun_settings *settings = plan->spec->torchrun;
-    torch_set_job_env(plan, &plan->variables, settings->role);
-    env_set(&plan->variables, "TORCHELASTIC_SIGNALS_TO_HANDLE", settings->signals);
-    if (plan->spec->workers > 1 && !env_get(&plan->spec->inherited, "OMP_NUM_THREADS"))
-        env_set(&plan->variables, "OMP_NUM_THREADS", "1");
     const struct job_dirs *dirs = plan->dirs;
     plan->attempts_dir =
         dirs->logs ? arena_printf(&plan->arena, "%s/%s", dirs->logs, settings->run_dir) : dirs->own;
@@ -231,6 +232,16 @@ static void plan_job(struct plan *plan)
         plan->filters[channel].path = arena_printf(&plan->arena, "%s/filtered_%s.log",
                                                    attempt_dir(plan), channel_name(channel));
     }
+}
+
+static void plan_job(struct plan *plan)
+{
+    const struct torchrun_settings *settings = plan->spec->torchrun;
+    torch_set_job_env(plan, &plan->variables, settings->role);
+    env_set(&plan->variables, "TORCHELASTIC_SIGNALS_TO_HANDLE", settings->signals);
+    if (plan->spec->workers > 1 && !env_get(&plan->spec->inherited, "OMP_NUM_THREADS"))
+        env_set(&plan->variables, "OMP_NUM_THREADS", "1");
+    plan_logs(plan);
 }
 
 /* The length of "$name" or "${name}" at `text`, or 0. */
@@ -267,7 +278,35 @@ const char *torchrun_expand_prefix(struct arena *arena, const char *template, co
     return buffer_finish(&prefix, arena);
 }
 
-static void plan_worker(struct plan *plan, struct worker_plan *worker)
+/* torchrun also turns $$ into $ in a word that has no placeholder, such as a shell's command. */
+static const char *expand_argument(struct arena *arena, const char *word, int local_rank)
+{
+    if (!strstr(word, "$local_rank") && !strstr(word, "${local_rank}"))
+        return word;
+    struct buffer expanded = {0};
+    for (size_t length; *word; word += length) {
+        if ((length = match_placeholder(word, "local_rank"))) {
+            buffer_printf(&expanded, "%d", local_rank);
+        } else {
+            buffer_append(&expanded, word, 1);
+            length = text_starts(word, "$$") ? 2 : 1;
+        }
+    }
+    return buffer_finish(&expanded, arena);
+}
+
+static void plan_arguments(struct plan *plan, struct worker_plan *worker)
+{
+    const char *flag = plan->spec->torchrun->local_rank_flag;
+    for (int i = plan_first_argument(plan); i < worker->argv.count; i++)
+        worker->argv.items[i] =
+            expand_argument(&plan->arena, worker->argv.items[i], worker->local_rank);
+    if (flag)
+        plan_prepend_argument(plan, worker,
+                              arena_printf(&plan->arena, "%s=%d", flag, worker->local_rank));
+}
+
+static void plan_streams(struct plan *plan, struct worker_plan *worker)
 {
     const struct torchrun_settings *settings = plan->spec->torchrun;
     int rank = worker->local_rank;
@@ -288,6 +327,14 @@ static void plan_worker(struct plan *plan, struct worker_plan *worker)
                  : NULL;
         stream->filtered = wanted && teed && plan->filters[channel].path;
     }
+}
+
+static void plan_worker(struct plan *plan, struct worker_plan *worker)
+{
+    const struct torchrun_settings *settings = plan->spec->torchrun;
+    int rank = worker->local_rank;
+    plan_streams(plan, worker);
+    plan_arguments(plan, worker);
     torch_set_worker_env(worker);
     if (settings->worker_gpus.count > 0) {
         env_set(&worker->variables, "LOCAL_RANK", "0");
@@ -314,6 +361,14 @@ static const struct dialect dialect = {
     .name = "torchrun",
     .plan_job = plan_job,
     .plan_worker = plan_worker,
+    .write_files = make_log_dirs,
+};
+
+/* With PyTorch's variables, accelerate would make a process group and wrap the model. */
+static const struct dialect single_process_dialect = {
+    .name = "torchrun",
+    .plan_job = plan_logs,
+    .plan_worker = plan_streams,
     .write_files = make_log_dirs,
 };
 
@@ -409,13 +464,10 @@ static void warn_of_agent_features(const struct env *env)
             log_warning("%s has no effect: Longboat lacks that part of torchrun's agent", names[i]);
 }
 
-bool torchrun_read(struct job_spec *spec, struct options *options, struct error *error)
+static bool read_job(struct job_spec *spec, struct options *options, struct error *error)
 {
     struct torchrun_settings *settings = arena_alloc(spec->arena, 1, sizeof *settings);
-    spec->dialect = &dialect;
     spec->torchrun = settings;
-    if (!options_read_variables(options, &spec->inherited, FLAGS_WIN, error))
-        return false;
     warn_of_agent_features(&spec->inherited);
     settings->role = option(options, "role")->text;
     settings->signals = option(options, "signals-to-handle")->text;
@@ -432,9 +484,41 @@ bool torchrun_read(struct job_spec *spec, struct options *options, struct error 
         return false;
     if (numa_mode && !numa_bind_workers(spec, numa_mode, error))
         return false;
-    if (!read_command(spec, options, error))
+    return read_command(spec, options, error);
+}
+
+bool torchrun_read(struct job_spec *spec, struct options *options, struct error *error)
+{
+    spec->dialect = &dialect;
+    if (!options_read_variables(options, &spec->inherited, FLAGS_WIN, error) ||
+        !read_job(spec, options, error))
         return false;
     spec->ports.launcher_hosts_store =
         torchrun_launcher_hosts_store(spec, guess_python(spec, options));
+    return true;
+}
+
+bool torchrun_read_launch(struct job_spec *spec, struct options *options, struct error *error)
+{
+    if (!torchrun_read(spec, options, error))
+        return false;
+    if (option(options, "use-env")->number)
+        return true;
+    if (option(options, "no-python")->number)
+        return fail_invalid(error, "--no-python needs --use-env, as in torch.distributed.launch");
+    spec->torchrun->local_rank_flag =
+        torchrun_has_torch_1(spec, spec->command.path) ? "--local_rank" : "--local-rank";
+    return true;
+}
+
+bool torchrun_read_single_process(struct job_spec *spec, struct options *options,
+                                  struct error *error)
+{
+    spec->dialect = &single_process_dialect;
+    if (!read_job(spec, options, error))
+        return false;
+    if (spec->workers > 1 || spec->rdzv.max_nodes > 1)
+        return fail_invalid(error, "accelerate starts a single process here; ask it for more, with "
+                                   "--multi_gpu and --num_processes or in its config file");
     return true;
 }

@@ -84,13 +84,13 @@ static struct env add_shim_variables(struct arena *arena, const struct job_spec 
     const char *own = env_get(env, "PYTHONPATH");
     const char *dir = temp_path(arena, spec, "standby");
     struct env added = {.arena = arena};
-    json_t *settings =
-        json_pack("{ss si si so so so so sb so?}", "role", fds[1] < 0 ? "worker" : "standby",
-                  "socket", fds[0], "variables", fds[1], "pythonpath", json_text(own), "import_log",
-                  json_text(shim_path(arena, spec, SHIM_IMPORT_LOG, local_rank)), "modules",
-                  json_text(shim_path(arena, spec, SHIM_MODULE_LIST, local_rank)), "hints",
-                  json_text(temp_path(arena, spec, "hints")), "cuda", spec->standby.with_cuda,
-                  "script", json_string(spec->command.script));
+    json_t *settings = json_pack(
+        "{ss si si so so so so sb so? si}", "role", fds[1] < 0 ? "worker" : "standby", "socket",
+        fds[0], "variables", fds[1], "pythonpath", json_text(own), "import_log",
+        json_text(shim_path(arena, spec, SHIM_IMPORT_LOG, local_rank)), "modules",
+        json_text(shim_path(arena, spec, SHIM_MODULE_LIST, local_rank)), "hints",
+        json_text(temp_path(arena, spec, "hints")), "cuda", spec->standby.with_cuda, "script",
+        json_string(spec->command.script), "restart_args", spec->command.restart_args.count);
     env_set(&added, "LONGBOAT_STANDBY", json_finish(settings, arena));
     env_set(&added, "PYTHONPATH", own && *own ? arena_printf(arena, "%s:%s", dir, own) : dir);
     return env_layer(arena, env, &added);

@@ -188,7 +188,7 @@ static void start_standby(struct standby_slot *slot, const struct plan *plan,
     standby->on_message = on_standby_message;
     if (shim_start(standby, slot->standbys->supervisor, &next, &env, SHIM_STANDBY)) {
         set_oom_score(standby->process.pid, true);
-        proctree_set_standby(standby->process.pid, true);
+        proctree_set_apart(standby->process.pid, true);
         *slot->why_none = '\0';
         set_state(slot, STANDBY_PREPARING);
     } else {
@@ -216,7 +216,7 @@ static void drop_standby_after_exit(struct standby_slot *slot, int wait_status)
 static void note_standby_exit(struct standby_slot *slot, int wait_status)
 {
     struct shim *standby = slot->standby;
-    proctree_set_standby(standby->process.pid, false);
+    proctree_set_apart(standby->process.pid, false);
     kill(-standby->process.pid, SIGKILL);
     standby->process.pid = 0;
     shim_receive(standby);
@@ -236,7 +236,7 @@ static bool take_over(struct standby_slot *slot, const struct env *env)
         drop_standby(slot, "its standby has just died", 0);
         return false;
     }
-    proctree_set_standby(standby->process.pid, false);
+    proctree_set_apart(standby->process.pid, false);
     set_oom_score(standby->process.pid, false);
     standby->on_message = on_worker_message;
     slot->standby = slot->worker;
