@@ -10,9 +10,12 @@ from nodes import Nodes
 
 @pytest.mark.parametrize("launcher", ["torchrun", "run", "run --compat 1.2"])
 def test_the_commands_find_a_job_by_its_name(box, launcher):
-    script = box.script(
-        "name = os.environ['LONGBOAT_JOB_NAME']; print('I am', name, flush=True); tell(name + '.runs'); hang()"
-    )
+    script = box.script("""
+        name = os.environ["LONGBOAT_JOB_NAME"]
+        print("I am", name, flush=True)
+        tell(f"{name}.runs")
+        hang()
+    """)
     jobs = {name: box.start(f"{launcher} --name", name, script) for name in ("one", "größer 2")}
     for name in jobs:
         box.told(f"{name}.runs")

@@ -1,11 +1,10 @@
 """--on-event: each event reaches the command once, and the command cannot hold the job up."""
 
-import http.server
-import json
 import signal
-import threading
 
 import pytest
+from chat import chat_webhook
+from guide import run_page
 from harness import FOREVER, read_events, state_of, wait_until
 from nodes import Nodes, await_words
 
@@ -112,25 +111,11 @@ def test_a_failing_command_is_a_warning_with_little_output_and_no_secret(box):
     assert not any("-secret" in text for text in texts)
 
 
-def test_a_chat_webhook_gets_the_event(box):
-    posts = []
-
-    class Chat(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            posts.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-            self.send_response(204)
-            self.end_headers()
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Chat) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        env = {"WEBHOOK": f"http://127.0.0.1:{server.server_port}/hook"}
-        command = 'curl -fsS --json @- "$WEBHOOK"'
-        try:
-            box.run("torchrun --on-event", command, box.script(FAIL_ONCE), env=env, status=1)
-        finally:
-            server.shutdown()
-    assert [post["event"] for post in posts] == ["attempt_failed", "job_ended"]
-    assert all("ValueError: bad batch" in post["text"] for post in posts)
+def test_the_guides_page_posts_to_a_chat(box):
+    with chat_webhook() as (url, posts):
+        run_page(box, "unattended", {"https://chat.example/hooks/secret": url})
+    assert [post["event"] for post in posts] == ["job_ended"]
+    assert posts[0]["text"].endswith("succeeded")
 
 
 @pytest.mark.parametrize("flags", ["--on-event=", "--on-event-timeout 5"])
