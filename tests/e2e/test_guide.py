@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from guide import CLUSTER_PAGES, GUIDE, Command, Page, missing_lines, run_page
+from guide import CLUSTER_PAGES, GUIDE, OWN_TEST_PAGES, Command, Page, missing_lines, run_page
 from harness import ROOT
 
 import longboat
@@ -14,7 +14,7 @@ DOCUMENTS = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("example
 
 
 def local_pages():
-    for name in sorted(set(PAGES) - set(CLUSTER_PAGES)):
+    for name in sorted(set(PAGES) - {*CLUSTER_PAGES, *OWN_TEST_PAGES}):
         uses_torch = re.search(
             r"^\$ .*(train|fit)\.py|^import .*torch", (GUIDE / f"{name}.md").read_text(), re.M
         )

@@ -4,7 +4,7 @@ A page has two kinds of code block, and any other is refused, so that nothing go
 
 - A `console` block has commands after `$ ` or `HOST$ `, each followed by some of its output.
   `$ echo $?` shows the status of the command before it, which must otherwise be 0.
-- Any other block is a file, whose first line is a comment with its name.
+- Any other block is a file, whose first line, after any `#!`, is a comment with its name.
 
 The commands run in a copy of examples/guide, in one shell for each host. Those of different hosts
 run at the same time, until the block ends.
@@ -24,6 +24,8 @@ GUIDE = ROOT / "docs" / "guide"
 
 # tests/cluster runs these pages, and tests/e2e all the others.
 CLUSTER_PAGES = ["several-nodes", "elastic", "ssh", "slurm", "kubernetes"]
+# These need more than a shell, and have tests of their own.
+OWN_TEST_PAGES = ["recipes", "unattended"]
 
 # These show a job that may still be on its way to the state on the page, so the test polls them.
 QUERY = re.compile(r"longboat (status|logs|stacks)\b")
@@ -98,7 +100,7 @@ class Page:
                 assert re.match(r"\w*\$ ", body), f"output with no command:\n{body}"
                 self.blocks.append(parse_commands(body))
             else:
-                name = re.match(r"# (\w+\.\w+)\n", body)
+                name = re.match(r"(?:#!.*\n)?# (\w+\.\w+)\n", body)
                 assert name, f"nothing runs this block:\n{body}"
                 self.files[name[1]] = body
         lines = [command.line for block in self.blocks for command in block]
@@ -160,10 +162,16 @@ class Shell:
         self.bash.finish()
 
 
-def run_page(box, name, replacements=None, prefixes=None):
+def sections(name):
+    """A page's text by its headings, with "" for what comes before the first."""
+    opening, *rest = (GUIDE / f"{name}.md").read_text().split("\n## ")
+    return {"": opening, **dict(text.split("\n", 1) for text in rest)}
+
+
+def run_page(box, name, replacements=None, prefixes=None, section=None):
     """`replacements` fit the page's addresses and names to the test's. `prefixes` has, for each
     prompt's host, the words that run a command there."""
-    text = (GUIDE / f"{name}.md").read_text()
+    text = (GUIDE / f"{name}.md").read_text() if section is None else sections(name)[section]
     for old, new in (replacements or {}).items():
         text = text.replace(old, str(new))
     page = Page(text)
