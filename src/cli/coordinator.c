@@ -2,7 +2,6 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/net/ip.h"
-#include "base/range.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "job/rdzv_options.h"
@@ -23,7 +22,8 @@ static const struct option_def definitions[] = {
     {"listen", .value = "[HOST:]PORT",
      .help = "The same, but the port is opened only on the address of HOST."},
     {"nnodes", .value = "N",
-     .help = "Refuse nodes whose count is not this N or MIN:MAX. Otherwise the first sets it."},
+     .help =
+         "Refuse nodes whose count is not this N, MIN:MAX or list. Otherwise the first sets it."},
     {"job-id rdzv-id", .value = "ID",
      .help = "Refuse nodes of any other job. Otherwise the first sets it."},
     {"join-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "600",
@@ -94,9 +94,8 @@ static bool read_setup(struct job_spec *spec, const struct options *options,
     if (options->operands.count > 0)
         return fail_invalid(error, "coordinator runs no script, and '%s' is no option",
                             options->operands.items[0]);
-    if (nodes->text &&
-        !range_parse(nodes->text, ':', 1, MAX_NODES, &setup->min_nodes, &setup->max_nodes))
-        return option_fail(nodes, error, "a number of nodes, or MIN:MAX");
+    if (nodes->text && !node_count_parse(spec->arena, nodes->text, &setup->nodes))
+        return option_fail(nodes, error, NODE_COUNT_FORMS);
     if (master->text && bound->text)
         return fail_invalid(error, "%s and %s both name the port; give one", master->source,
                             bound->source);

@@ -184,6 +184,13 @@ static void next_fields(struct fields fields, struct failure_next *next)
                                               actions, OUTCOME_COUNT);
     field_int(&fields, "restarts", &next->restarts, 0, MAX_RESTARTS);
     field_int(&fields, "max_restarts", &next->max_restarts, 0, MAX_RESTARTS);
+    if (!fields.writing || next->window > 0) {
+        next->used = fields.writing ? next->used : next->restarts;
+        seconds_field(&fields, "window", &next->window);
+        field_int(&fields, "restarts_in_window", &next->used, 0, MAX_RESTARTS);
+    }
+    if (!fields.writing || next->is_repeated)
+        field_bool(&fields, "same_error", &next->is_repeated);
     seconds_field(&fields, "delay", &next->delay);
     field_bool(&fields, "asked_for", &next->asked_for);
 }

@@ -80,8 +80,11 @@ struct failure_next {
     enum outcome action; /* OUTCOME_OPEN for a restart */
     int restarts;        /* before this failure */
     int max_restarts;
-    double delay;   /* in seconds */
-    bool asked_for; /* the exit status asked for a restart that is not counted */
+    double window;    /* in seconds, or 0 if restarts count for ever */
+    int used;         /* of `max_restarts`, before this failure */
+    bool is_repeated; /* all ranks have repeated an early error, and that ends the job */
+    double delay;     /* in seconds */
+    bool asked_for;   /* the exit status asked for a restart that is not counted */
 };
 
 struct failure {

@@ -2,6 +2,7 @@
  * ports. This node's ports stay reserved, by bound sockets, until the generation is closed. */
 #pragma once
 
+#include "job/early_error.h"
 #include "job/spec.h"
 
 struct generation {
@@ -9,6 +10,9 @@ struct generation {
     int number;
     int restarts; /* after failures, before this generation */
     int max_restarts;
+    int64_t run_id;                /* lasts across restarts; 0 in a dry run */
+    struct early_error last_error; /* of the attempt before, if to repeat it would end the job */
+    bool saves_first; /* nodes that are now spares hold training state that the others lack */
 
     int nodes;
     int node_rank;

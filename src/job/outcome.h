@@ -26,6 +26,7 @@ const char *outcome_name(enum outcome outcome);
 /* How a worker failed, from the least urgent up. It decides how soon the others are stopped. */
 enum failure_kind {
     FAILURE_NONE,
+    FAILURE_REPEATED, /* the last attempt's early error, so the others get a while to have it too */
     FAILURE_LOST_PEER, /* so the others are left alone for a while, to show the cause */
     FAILURE_LATE_PEER, /* the same after a time-out, whose cause may be long past */
     FAILURE_OWN,

@@ -5,8 +5,8 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/strlist.h"
+#include "job/node_count.h"
 
-#define MAX_NODES 16384
 /* torchrun's default for its c10d backend. */
 #define DEFAULT_RDZV_PORT 29400
 
@@ -38,8 +38,10 @@ struct rdzv_config {
 
     int min_nodes;
     int max_nodes;
-    int rank; /* -1 leaves it to the coordinator */
+    const char *node_sizes; /* the only sizes that are allowed, such as "2,4,8"; or NULL */
+    int rank;               /* -1 leaves it to the coordinator */
     bool sort_by_address;
+    bool sort_by_name; /* the nodes that are new to the job */
     bool replaceable;  /* even with a fixed size, losing a node is no failure */
     bool is_respawned; /* a scheduler restarts this node, so its SIGTERM does not stop the job */
     bool has_assigned_ranks; /* by the coordinator; the spec knows only this node */

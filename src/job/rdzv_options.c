@@ -54,11 +54,13 @@ bool rdzv_read_node_count(struct job_spec *spec, const struct option_value *node
     struct rdzv_config *rdzv = &spec->rdzv;
     if (strcasecmp(nodes->text, "auto") == 0)
         return slurm_read_allocation(spec, nodes->source, error);
-    if (range_parse(nodes->text, ':', 1, MAX_NODES, &rdzv->min_nodes, &rdzv->max_nodes))
-        return true;
-    return option_fail(
-        nodes, error,
-        arena_printf(spec->arena, "a number of nodes up to %d, MIN:MAX, or auto", MAX_NODES));
+    struct node_count count;
+    if (!node_count_parse(spec->arena, nodes->text, &count))
+        return option_fail(nodes, error, NODE_COUNT_FORMS "; or auto");
+    rdzv->min_nodes = count.min;
+    rdzv->max_nodes = count.max;
+    rdzv->node_sizes = count.sizes;
+    return true;
 }
 
 static bool skip_scheme(const char **text, const char *scheme)

@@ -61,6 +61,34 @@ static void reserve_ports(struct member *member, struct message restart)
     act(member, restart);
 }
 
+/* Restarts */
+
+static void learn_recent_restarts(struct member *member, const struct message *message, millis now)
+{
+    member->recent.count = member->recent_server_restarts.count = member->server_restarts = 0;
+    recent_restarts_import(&member->recent, &message->recent, now);
+}
+
+static int job_restarts_used(const struct member *member, millis now)
+{
+    return member->restart_window ? recent_restarts_count(&member->recent, now)
+                                  : member->last.restarts;
+}
+
+int member_restarts_used(const struct member *member, millis now)
+{
+    return job_restarts_used(member, now) +
+           (member->restart_window ? recent_restarts_count(&member->recent_server_restarts, now)
+                                   : member->server_restarts);
+}
+
+void member_count_server_restart(struct member *member, millis now)
+{
+    member->server_restarts++;
+    recent_restarts_add(&member->recent_server_restarts,
+                        (struct restart_group){1, now + member->restart_window}, now);
+}
+
 /* Ending */
 
 static void finish(struct member *member, struct message end)
@@ -142,6 +170,7 @@ void member_connected(struct member *member, const char *address, millis now)
 {
     struct message message = {.kind = MESSAGE_HELLO, .sent_at = now, .hello = member->setup.hello};
     message.hello.last = member->last;
+    message.hello.recent = recent_restarts_export(&member->recent, now);
     message.hello.is_reconnect = member->has_connected;
     if (!message.hello.address_is_given)
         message.hello.address = address;
@@ -194,7 +223,7 @@ void member_connect_failed(struct member *member, enum connect_failure failure, 
 }
 
 /* Whether losing the coordinator means that a node is lost which the job cannot do without. */
-static bool loss_fails_job(const struct member *member, bool silent)
+static bool loss_fails_job(const struct member *member, bool silent, millis now)
 {
     const struct job_config *config = &member->setup.hello.config;
     /* The job can do without an idle node, so silence may only mean that this one is cut off. */
@@ -203,7 +232,7 @@ static bool loss_fails_job(const struct member *member, bool silent)
     bool is_sure = is_idle ? member->is_admitted && !silent : member->in_generation;
     return is_sure && member->last.host_rank >= 0 && !member->setup.can_elect &&
            config->min_nodes == config->max_nodes && !member->replaceable &&
-           member->last.restarts >= member->max_restarts;
+           job_restarts_used(member, now) >= member->max_restarts;
 }
 
 static void begin_search(struct member *member, millis now)
@@ -227,7 +256,7 @@ static void lose_coordinator(struct member *member, bool silent, millis now)
     const char *how = describe_loss(member, silent);
     if (member->can_end_alone) {
         set_ending(member, (struct decision){OUTCOME_SUCCEEDED}, NULL, now);
-    } else if (loss_fails_job(member, silent)) {
+    } else if (loss_fails_job(member, silent, now)) {
         /* Perhaps only the connection broke. The coordinator waits as long for this node. */
         member->fails_at = silent ? member->lease_end : now + member->node_timeout;
         member->lost_to_silence = silent;
@@ -310,6 +339,7 @@ static void on_lease(struct member *member, const struct message *message, milli
     member->has_short_lease = lease_is_short(&message->lease);
     member->replaceable = message->lease.replaceable;
     member->max_restarts = message->lease.max_restarts;
+    member->restart_window = message->lease.restart_window;
     member->node_timeout = message->lease.node_timeout;
     if (!member->node_timeout)
         return;
@@ -319,7 +349,7 @@ static void on_lease(struct member *member, const struct message *message, milli
         member->workers_lease_end = member->lease_end;
 }
 
-static void on_plan(struct member *member, const struct message *plan)
+static void on_plan(struct member *member, const struct message *plan, millis now)
 {
     const struct placement *placement = &plan->placement;
     if (member->state != MEMBER_READY || !member->is_admitted)
@@ -330,6 +360,7 @@ static void on_plan(struct member *member, const struct message *plan)
                                             .node_rank = placement->node_rank,
                                             .host_rank = plan->host_rank,
                                             .node_timeout = member->node_timeout};
+    learn_recent_restarts(member, plan, now);
     member->state = MEMBER_CHECKING;
     member->is_spare = false;
     *member->lost_save = '\0';
@@ -353,14 +384,18 @@ static void on_start(struct member *member, const struct message *start)
     act(member, *start);
 }
 
-static void on_spare(struct member *member, const struct message *message)
+static void on_spare(struct member *member, const struct message *message, millis now)
 {
     member->is_spare = true;
     member->own_status = 0;
     *member->lost_save = '\0';
     /* A node that is back from the same generation keeps its rank in it. */
-    if (message->last.generation > member->last.generation && member->state != MEMBER_RUNNING)
+    if (message->last.generation > member->last.generation && member->state != MEMBER_RUNNING) {
         member->last = message->last;
+        learn_recent_restarts(member, message, now);
+        act(member, (struct message){
+                        .kind = MESSAGE_SPARE, .value = message->value, .resume = message->resume});
+    }
     if (*message->text)
         act(member, (struct message){.kind = MESSAGE_NOTICE, .text = message->text});
 }
@@ -371,11 +406,12 @@ static void set_quarantine_reason(struct member *member, const char *reason)
         snprintf(member->quarantine_reason, sizeof member->quarantine_reason, "%s", reason);
 }
 
-static void on_restart(struct member *member, const struct message *restart)
+static void on_restart(struct member *member, const struct message *restart, millis now)
 {
     if (member->state == MEMBER_RUNNING)
         return;
     member->last.restarts = restart->decision.restarts;
+    learn_recent_restarts(member, restart, now);
     member->last.running = false;
     if (member->ending.outcome)
         member->state = MEMBER_IDLE;
@@ -441,10 +477,10 @@ static void dispatch(struct member *member, const struct message *message, milli
         send_message(member, (struct message){.kind = MESSAGE_PING, .sent_at = now});
         break;
     case MESSAGE_SPARE:
-        on_spare(member, message);
+        on_spare(member, message, now);
         break;
     case MESSAGE_PLAN:
-        on_plan(member, message);
+        on_plan(member, message, now);
         break;
     case MESSAGE_RELEASE:
         if (member->state == MEMBER_CHECKED) {
@@ -456,7 +492,7 @@ static void dispatch(struct member *member, const struct message *message, milli
         on_start(member, message);
         break;
     case MESSAGE_RESTART:
-        on_restart(member, message);
+        on_restart(member, message, now);
         break;
     case MESSAGE_END:
         on_end(member, *message, now);
@@ -477,6 +513,8 @@ static void dispatch(struct member *member, const struct message *message, milli
         break;
     case MESSAGE_NOTICE:
     case MESSAGE_MODULES:
+    case MESSAGE_EVENT:
+    case MESSAGE_DECISION:
     case MESSAGE_QUERY:
     case MESSAGE_QUERY_REPLY:
     case MESSAGE_DONE:
@@ -517,6 +555,7 @@ void member_ready(struct member *member, struct reserved_ports ports, struct res
 {
     complete(member, MEMBER_RESERVING,
              (struct message){.kind = MESSAGE_READY,
+                              .value = member->holds_state,
                               .text = member->quarantine_reason,
                               .ports = ports,
                               .resume = resume});
@@ -544,6 +583,7 @@ void member_ended(struct member *member, struct node_report node_report)
 {
     bool killed_servers = member->killed && member->setup.hello.counts.of[ROLE_SERVER] > 0;
     member->own_status = node_report.failure ? node_report.failure->failure.status : 0;
+    member->holds_state = node_report.holds_state;
     if (killed_servers && !member->own_status)
         member->own_status = STATUS_INTERNAL;
     snprintf(member->lost_save, sizeof member->lost_save, "%s",

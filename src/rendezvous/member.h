@@ -24,8 +24,9 @@ struct member_effects {
      *   PLAN     check the other nodes' ports, then call member_checked()
      *   RELEASE  free the ports for the workers, then call member_released()
      *   START    start the workers, and call member_ended() when they are gone
-     *   FAILURE, PROGRESS, SIGNAL, STOP, NOTICE, QUARANTINE
-     *   QUERY, QUERY_REPLY, DONE, MODULES, TABLE_EVENT, STATE, which the member only passes on
+     *   FAILURE, PROGRESS, SIGNAL, STOP, NOTICE, QUARANTINE, SPARE
+     *   QUERY, QUERY_REPLY, DONE, MODULES, TABLE_EVENT, STATE, EVENT and DECISION, which the
+     *            member only passes on
      *   END      the last */
     void (*on_action)(void *context, const struct message *message);
 };
@@ -64,7 +65,9 @@ struct member {
     struct member_setup setup;
     enum member_state state;
     struct last_generation last;
+    struct recent_restarts recent; /* of `last.restarts` */
     bool is_spare;
+    bool holds_state;            /* as in its last report */
     char quarantine_reason[400]; /* or empty; any later coordinator is told too */
 
     /* Of the current connection. */
@@ -79,8 +82,11 @@ struct member {
     millis node_timeout;
     bool replaceable;
     int max_restarts;
+    millis restart_window;
 
     /* Of the latest attempt. */
+    int server_restarts; /* of servers alone, which the coordinator learns of at its end */
+    struct recent_restarts recent_server_restarts;
     millis workers_lease_end;
     bool killed;              /* for the end of that lease */
     bool local_trainers_done; /* this node's trainers have finished */
@@ -125,6 +131,10 @@ void member_released(struct member *member);
 /* Sends MESSAGE_FAILURE or MESSAGE_PROGRESS. */
 void member_report(struct member *member, enum message_kind kind, int value);
 void member_ended(struct member *member, struct node_report node_report);
+
+/* How many of the job's `max_restarts` are used up, as far as this node knows. */
+int member_restarts_used(const struct member *member, millis now);
+void member_count_server_restart(struct member *member, millis now);
 
 /* Has the coordinator quarantine this node, and stop the generation if the node is in it. */
 void member_report_unhealthy(struct member *member, const char *reason);

@@ -155,6 +155,30 @@ static void code_role_counts(struct message_codec *codec, struct role_counts *va
     codec->failed |= role_first_rank(value, ROLE_COUNT) > max;
 }
 
+static void code_recent_restarts(struct message_codec *codec, struct recent_restarts *value)
+{
+    code_int(codec, &value->count, 0, MAX_RESTART_GROUPS);
+    for (int i = 0; i < value->count; i++) {
+        code_int(codec, &value->groups[i].restarts, 1, MAX_RESTARTS);
+        code_duration(codec, &value->groups[i].until);
+    }
+}
+
+static void code_early_error(struct message_codec *codec, struct early_error *value)
+{
+    code_int(codec, &value->status, 0, MAX_EXIT_STATUS);
+    if (!value->status)
+        return;
+    const char *text = value->text;
+    code_text(codec, &text, sizeof value->text - 1);
+    if (!codec->out && !codec->failed)
+        memcpy(value->text, text, strlen(text) + 1);
+    code_int(codec, &value->rank, 0, INT_MAX);
+    code_int(codec, &value->local_rank, 0, MAX_WORKERS);
+    code_int(codec, &value->node_rank, 0, MAX_NODES);
+    code_int(codec, &value->pid, 0, INT_MAX);
+}
+
 static void code_job_config(struct message_codec *codec, struct job_config *value)
 {
     code_text(codec, &value->job_id, SHORT_TEXT_BYTES);
@@ -162,12 +186,16 @@ static void code_job_config(struct message_codec *codec, struct job_config *valu
     code_text(codec, &value->scope, SHORT_TEXT_BYTES);
     code_int(codec, &value->min_nodes, 1, MAX_NODES);
     code_int(codec, &value->max_nodes, value->min_nodes, MAX_NODES);
+    code_text(codec, &value->node_sizes, LONG_TEXT_BYTES);
     code_text(codec, &value->node_names, LONG_TEXT_BYTES);
     code_bool(codec, &value->sort_by_address);
+    code_bool(codec, &value->sort_by_name);
     code_bool(codec, &value->replaceable);
     code_duration(codec, &value->node_timeout);
     code_duration(codec, &value->last_call);
     code_int(codec, &value->restarts.max_restarts, 0, MAX_RESTARTS);
+    code_duration(codec, &value->restarts.window);
+    code_bool(codec, &value->restarts.always);
     code_duration(codec, &value->restarts.backoff);
     code_text(codec, &value->restarts.fatal_statuses, LONG_TEXT_BYTES);
     code_int(codec, &value->restarts.rerun_status, 0, MAX_EXIT_STATUS);
@@ -192,15 +220,19 @@ static void code_hello(struct message_codec *codec, struct hello *value)
 {
     code_job_config(codec, &value->config);
     code_last_generation(codec, &value->last);
+    code_recent_restarts(codec, &value->recent);
     code_int64(codec, &value->identity, INT64_MIN, INT64_MAX);
     code_bool(codec, &value->is_reconnect);
     code_text(codec, &value->host, SHORT_TEXT_BYTES);
     code_text(codec, &value->address, SHORT_TEXT_BYTES);
     code_bool(codec, &value->address_is_given);
+    code_text(codec, &value->devices, SHORT_TEXT_BYTES);
+    code_int(codec, &value->pid, 0, INT_MAX);
     code_int(codec, &value->liveness_port, 0, MAX_PORT);
     code_role_counts(codec, &value->counts, MAX_WORKERS);
     code_int(codec, &value->rank, -1, value->config.max_nodes - 1);
     code_bool(codec, &value->needs_node_list);
+    code_bool(codec, &value->runs_events);
     code_duration(codec, &value->join_timeout);
     code_duration(codec, &value->rejoin_timeout);
 }
@@ -212,6 +244,7 @@ static void code_lease(struct message_codec *codec, struct lease *value)
     code_bool(codec, &value->hosted);
     code_bool(codec, &value->replaceable);
     code_int(codec, &value->max_restarts, 0, MAX_RESTARTS);
+    code_duration(codec, &value->restart_window);
 }
 
 static void code_placement(struct message_codec *codec, struct placement *value)
@@ -243,6 +276,7 @@ static void code_resume_info(struct message_codec *codec, struct resume_info *va
 {
     code_int64(codec, &value->job, INT64_MIN, INT64_MAX);
     code_int64(codec, &value->run, INT64_MIN, INT64_MAX);
+    code_int64(codec, &value->run_id, INT64_MIN, INT64_MAX);
     code_int64(codec, &value->serial, 0, INT64_MAX);
     code_text(codec, &value->state, MAX_RESUME_STATE_BYTES);
 }
@@ -251,6 +285,11 @@ static void code_node_report(struct message_codec *codec, struct node_report *va
 {
     code_node_failure(codec, &value->failure);
     code_int(codec, &value->server_restarts, 0, MAX_RESTARTS);
+    code_recent_restarts(codec, &value->recent_server_restarts);
+    code_bool(codec, &value->early.is_ruled_out);
+    code_early_error(codec, &value->early.error);
+    code_role_counts(codec, &value->early.workers, MAX_WORKERS);
+    code_bool(codec, &value->holds_state);
     code_text(codec, &value->lost_save, LONG_TEXT_BYTES);
     code_bool(codec, &value->needs_lost_save);
     code_bool(codec, &value->last_saves_begun);
@@ -269,6 +308,7 @@ static void code_plan(struct message_codec *codec, struct message *plan)
     code_int(codec, &plan->host_rank, -1, plan->placement.nodes - 1);
     code_text(codec, &plan->next_node, SHORT_TEXT_BYTES);
     code_resume_info(codec, &plan->resume);
+    code_early_error(codec, &plan->last_error);
 }
 
 static void code_stop(struct message_codec *codec, struct message *stop)
@@ -292,6 +332,7 @@ static void code_body(struct message_codec *codec, struct message *message)
         break;
     case MESSAGE_SPARE:
         code_last_generation(codec, &message->last);
+        code_resume_info(codec, &message->resume);
         break;
     case MESSAGE_PLAN:
         code_plan(codec, message);
@@ -308,6 +349,7 @@ static void code_body(struct message_codec *codec, struct message *message)
         break;
     case MESSAGE_STATE:
     case MESSAGE_MODULES:
+    case MESSAGE_EVENT:
         code_text(codec, &message->payload, MAX_TEXT_TO_COORDINATOR);
         break;
     case MESSAGE_HUNG:
@@ -323,6 +365,7 @@ static void code_body(struct message_codec *codec, struct message *message)
     case MESSAGE_LEAVING:
     case MESSAGE_RESTART:
     case MESSAGE_END:
+    case MESSAGE_DECISION:
         code_decision(codec, &message->decision);
         break;
     case MESSAGE_QUERY:
@@ -347,6 +390,8 @@ static void code_message(struct message_codec *codec, struct message *message)
     code_text(codec, &message->text, LONG_TEXT_BYTES);
     if (kind == MESSAGE_HELLO || kind == MESSAGE_PING || kind == MESSAGE_LEASE)
         code_duration(codec, &message->sent_at);
+    if (kind == MESSAGE_PLAN || kind == MESSAGE_SPARE || kind == MESSAGE_RESTART)
+        code_recent_restarts(codec, &message->recent);
     code_body(codec, message);
 }
 

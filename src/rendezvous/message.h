@@ -26,11 +26,12 @@ enum message_kind {
     /* From a node. */
     MESSAGE_HELLO = 1,
     MESSAGE_PING,
-    MESSAGE_READY, /* it runs nothing, and has reserved ports; a `text` says why it is unhealthy */
-    MESSAGE_CHECKED,   /* it has tried the other nodes' ports */
-    MESSAGE_RELEASED,  /* its own ports are free for the workers */
-    MESSAGE_ENDED,     /* its workers are gone */
-    MESSAGE_LEAVING,   /* `value` is 1 if a scheduler will start it again */
+    MESSAGE_READY,    /* it runs nothing, and has reserved ports; a `text` says why it is unhealthy,
+                       * and `value` is 1 if it holds training state */
+    MESSAGE_CHECKED,  /* it has tried the other nodes' ports */
+    MESSAGE_RELEASED, /* its own ports are free for the workers */
+    MESSAGE_ENDED,    /* its workers are gone */
+    MESSAGE_LEAVING,  /* `value` is 1 if a scheduler will start it again */
     MESSAGE_UNHEALTHY, /* it should run no more workers, for the reason in `text` */
     MESSAGE_HUNG,      /* its watchdog has found the job hung */
 
@@ -41,19 +42,21 @@ enum message_kind {
     MESSAGE_TABLE_EVENT, /* `value` is an enum table_event */
     MESSAGE_STATE,       /* a `payload` for the first node with trainers, or with `value` for all */
     MESSAGE_MODULES,     /* `payload` lists what a worker has imported; it is for spares */
+    MESSAGE_EVENT,       /* a `payload` for --on-event, which goes to the one node that runs that */
 
     /* From the coordinator. */
     MESSAGE_LEASE,        /* answers HELLO and PING */
     MESSAGE_PING_REQUEST, /* to find out whether the node is still there */
     MESSAGE_NOTICE,       /* a `text` to show; `value` is 1 if the membership has changed */
-    MESSAGE_SPARE,        /* the job runs without this node */
-    MESSAGE_PLAN,
+    MESSAGE_SPARE,        /* the job runs without this node; `value` is as in PLAN */
+    MESSAGE_PLAN,         /* `value` is 1 if the training state must be saved first */
     MESSAGE_RELEASE,
     MESSAGE_START,
     MESSAGE_STOP,    /* `value` is the signal; the decision has an outcome if the job is to end */
     MESSAGE_RESTART, /* the generation is over, and another will follow */
     MESSAGE_END,
     MESSAGE_QUARANTINE, /* the node is to run no more workers, for the reason in `text` */
+    MESSAGE_DECISION, /* the `text` and `decision` of an event, for the node that runs --on-event */
 
     /* From a node, or from a control client such as `longboat status`. */
     MESSAGE_CLIENT_HELLO, /* a client's first message */
@@ -82,17 +85,21 @@ enum table_event {
     TABLE_EVENT_SAVED,
     TABLE_EVENT_SAVES_FAIL, /* the periodic ones */
     TABLE_EVENT_SAVES_WORK,
+    TABLE_EVENT_SERVERS_LISTEN,  /* `count` more of them do, or are no longer waited for */
+    TABLE_EVENT_BARRIER_LISTENS, /* a server waits for the trainers before it will listen */
 };
 
-/* The nodes of a job must agree on the first five members. The first node to join sets the rest. */
+/* The nodes of a job must agree on the first six members. The first node to join sets the rest. */
 struct job_config {
     const char *job_id;
     const char *dialect;
     const char *scope;
     int min_nodes;
     int max_nodes;
+    const char *node_sizes; /* as in a struct node_count */
     const char *node_names; /* by rank and separated by commas, as far as they are known */
     bool sort_by_address;
+    bool sort_by_name;
     bool replaceable;    /* losing a node costs no restart, even if the size is fixed */
     millis node_timeout; /* 0 where there is no network to fail */
     millis last_call;
@@ -118,15 +125,20 @@ struct last_generation {
 struct hello {
     struct job_config config;
     struct last_generation last;
+    struct recent_restarts recent; /* exported */
     int64_t identity; /* of the launcher: random, and the same on all its connections */
     bool is_reconnect;
     const char *host;
     const char *address;
     bool address_is_given; /* by the user */
-    int liveness_port;     /* on which the launcher listens for as long as it lives, or 0 */
+    /* These tell the launchers of one host apart, when nodes are sorted by name. */
+    const char *devices;
+    int pid;
+    int liveness_port; /* on which the launcher listens for as long as it lives, or 0 */
     struct role_counts counts;
     int rank; /* that it asks for, or -1 */
     bool needs_node_list;
+    bool runs_events;                    /* it has --on-event */
     millis join_timeout, rejoin_timeout; /* each 0 for none */
 };
 
@@ -135,6 +147,8 @@ struct hello {
 struct resume_info {
     int64_t job; /* the same on all nodes and in all generations; 0 until the first plan */
     int64_t run; /* the same too when a scheduler starts the whole job again, or 0 */
+    int64_t
+        run_id; /* LONGBOAT_RUN_ID; before the first plan, the one that this node proposes or 0 */
     int64_t serial;
     const char *state; /* opaque here; empty or NULL for none */
 };
@@ -156,6 +170,7 @@ struct lease {
     /* As in the job's config. */
     bool replaceable;
     int max_restarts;
+    millis restart_window;
 };
 
 /* Only a coordinator that has not reached etcd for a while grants such a lease. */
@@ -168,9 +183,12 @@ static inline bool lease_is_short(const struct lease *lease)
 struct node_report {
     const struct node_failure *failure; /* or NULL, as good as a zeroed one */
     int server_restarts;                /* of servers alone; each has used up one of the job's */
-    const char *lost_save;              /* says which server's last save is missing, or is blank */
-    bool needs_lost_save;               /* a restart would have resumed from it */
-    bool last_saves_begun;              /* each has begun its last save, or owed none */
+    struct recent_restarts recent_server_restarts; /* exported */
+    struct early_failures early;
+    bool holds_state;      /* a step of the training state, in memory */
+    const char *lost_save; /* says which server's last save is missing, or is blank */
+    bool needs_lost_save;  /* a restart would have resumed from it */
+    bool last_saves_begun; /* each has begun its last save, or owed none */
 };
 
 /* How a generation, a job or one node's part in it ends. */
@@ -192,11 +210,12 @@ struct message {
     enum message_kind kind;
     int generation; /* from a node: the last that it knows of */
     int value;
-    const char *text;           /* for the user; in CHECKED, why the port is blocked */
-    millis sent_at;             /* on the node's clock, in HELLO and PING; LEASE echoes it */
-    int64_t request_id;         /* in QUERY and CONTROL; QUERY_REPLY and DONE echo it */
-    enum stop_cause stop_cause; /* in STOP */
-    struct resume_info resume;  /* in READY, PLAN and TABLE_EVENT */
+    const char *text;              /* for the user; in CHECKED, why the port is blocked */
+    millis sent_at;                /* on the node's clock, in HELLO and PING; LEASE echoes it */
+    int64_t request_id;            /* in QUERY and CONTROL; QUERY_REPLY and DONE echo it */
+    enum stop_cause stop_cause;    /* in STOP */
+    struct resume_info resume;     /* in READY, PLAN, SPARE and TABLE_EVENT */
+    struct recent_restarts recent; /* exported, in PLAN, SPARE and RESTART */
     union {
         const char *payload;
         struct hello hello;
@@ -206,6 +225,7 @@ struct message {
         const char *blocked;            /* in CHECKED: an endpoint, or empty */
         bool needs_coordinator;         /* in PROGRESS: unsaved servers may be lost with it */
         int trainer;                    /* in TABLE_EVENT: the one that has finished */
+        int count;                      /* likewise: a number of servers */
         struct node_report node_report; /* in ENDED */
         const struct failure *hang;     /* in HUNG */
         struct decision decision;       /* in LEAVING, STOP, RESTART and END */
@@ -213,6 +233,7 @@ struct message {
             struct placement placement;
             int host_rank;
             const char *next_node; /* an endpoint on the node of the next rank, to be checked */
+            struct early_error last_error;
         };
     };
 };

@@ -6,6 +6,7 @@
 #include "base/net/unix_socket.h"
 #include "base/random.h"
 #include "base/text.h"
+#include "job/run_id.h"
 #include "job/secrets.h"
 #include "rendezvous/coordinator_client.h"
 #include "rendezvous/port_check.h"
@@ -16,6 +17,7 @@
 #include <net/if.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -116,6 +118,13 @@ static void leave_earlier_job(struct node *node)
     resume_info_clear(&node->resume);
 }
 
+static void join_job(struct node *node, const struct resume_info *resume)
+{
+    if (resume->job != node->resume.job)
+        leave_earlier_job(node);
+    resume_info_update(&node->resume, resume);
+}
+
 static void apply_plan(struct node *node, const struct message *plan)
 {
     struct error error;
@@ -124,9 +133,10 @@ static void apply_plan(struct node *node, const struct message *plan)
         leave_with_error(node, &error);
         return;
     }
-    if (plan->resume.job != node->resume.job)
-        leave_earlier_job(node);
-    resume_info_update(&node->resume, &plan->resume);
+    join_job(node, &plan->resume);
+    node->generation.run_id = node->resume.run_id;
+    node->generation.last_error = plan->last_error;
+    node->generation.saves_first = plan->value;
     choose_interface(node);
     if (!node->has_warned_of_ipv6 && node->generation.endpoints.count > 0 &&
         strchr(node->generation.store_host, ':')) {
@@ -188,6 +198,8 @@ static void on_action(void *context, const struct message *message)
     explain_loopback(node, message);
     if (message->kind == MESSAGE_RELEASE || message->kind == MESSAGE_END)
         close_port_check(node);
+    if (message->kind == MESSAGE_SPARE && message->resume.job)
+        join_job(node, &message->resume);
     if (message->kind == MESSAGE_PLAN)
         apply_plan(node, message);
     else if (message->kind == MESSAGE_RELEASE && !open_store(node, &error))
@@ -248,9 +260,11 @@ static struct job_config job_config_of(const struct job_spec *spec)
         .scope = rdzv->scope,
         .min_nodes = rdzv->min_nodes,
         .max_nodes = rdzv->max_nodes,
+        .node_sizes = rdzv->node_sizes,
         .node_names =
             rdzv->has_assigned_ranks ? NULL : strlist_join(spec->arena, &spec->nodes.hosts, ","),
         .sort_by_address = rdzv->sort_by_address,
+        .sort_by_name = rdzv->sort_by_name,
         .replaceable = rdzv->replaceable,
         .node_timeout = rdzv->node_timeout,
         .last_call = rdzv->last_call,
@@ -268,8 +282,11 @@ static struct hello hello_of(const struct job_spec *spec)
         .host = spec->host,
         .address = rdzv->address,
         .address_is_given = rdzv->address != NULL,
+        .devices = env_get_or(&spec->inherited, "CUDA_VISIBLE_DEVICES", ""),
+        .pid = getppid(), /* the guardian's, which the user started */
         .counts = spec_own_roles(spec),
         .needs_node_list = node_list_is_needed(spec),
+        .runs_events = spec->on_event.command != NULL,
         .join_timeout = rdzv->mode == RDZV_NONE ? 0 : rdzv->join_timeout,
         .rejoin_timeout = rdzv->mode == RDZV_NONE ? 0 : rdzv->rejoin_timeout,
     };
@@ -314,6 +331,7 @@ struct node *node_open(uv_loop_t *loop, const struct job_spec *spec,
     struct node *node = xcalloc(1, sizeof *node);
     *node = (struct node){.loop = loop, .spec = spec, .handlers = handlers, .context = context};
     node->resume.run = identify_run(spec);
+    node->resume.run_id = run_id_propose(spec);
     look_up_own_names(node);
     struct member_setup setup = {
         .effects = &effects,

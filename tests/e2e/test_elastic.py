@@ -10,6 +10,7 @@ import pytest
 from failures import shared_failure
 from harness import FOREVER, column, state_of, wait_until
 from nodes import REPORTER, Nodes, await_words, supervisor_of
+from watching import status
 
 
 def elastic(box, port, size, flags="", script=REPORTER):
@@ -41,6 +42,30 @@ def test_a_job_below_its_largest_size_starts_and_grows_after_the_last_call(box, 
     assert nodes.names(0, 1) == "a"
     nodes.start("b")
     assert nodes.names(1, 2) == "ab"
+    nodes.finish()
+
+
+def test_a_job_runs_only_on_the_listed_numbers_of_nodes(box, port):
+    nodes = elastic(box, port, "2,4")
+    *_, demoted = nodes.join("abcd")
+    assert nodes.names(0, 4) == "abcd"
+    nodes.kill("b")
+    assert nodes.names(1, 2) == "ac"
+    await_words(demoted, "as a spare")
+    assert [node["state"] for node in status(box, "log/a")["nodes"]] == [
+        "running",
+        "running",
+        "spare",
+    ]
+    assert status(box, "log/a")["node_sizes"] == "2,4"
+    nodes.jobs.pop("d").send(signal.SIGTERM)
+    demoted.finish(143)
+    await_words(nodes.start("e"), "as a spare")
+    assert all(state_of(worker["pid"]) for worker in nodes.generation(1, 2))
+    refused = nodes.start("x", "--nnodes 2:4")
+    assert "2,4" in nodes.jobs.pop("x").finish(2).err and "generation" not in refused.err
+    nodes.start("f")
+    assert nodes.names(2, 4) == "acef"
     nodes.finish()
 
 

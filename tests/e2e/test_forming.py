@@ -62,6 +62,11 @@ def test_paddles_variables_span_the_nodes(box, port):
         ("torchrun --rdzv-endpoint {at}", ["--node-rank 1", "--node-rank 2", ""], "cab"),
         ("torchrun --rdzv-backend c10d --rdzv-endpoint {at}", ["--node-rank 0"] * 3, "abc"),
         (
+            "torchrun --rdzv-backend c10d --rdzv-endpoint {at}",
+            [f"--local-addr 127.0.0.{host}" for host in (9, 200, 10)],  # sorted as texts
+            "cba",
+        ),
+        (
             "run --master {at} --sort_ip true",
             [f"--host 127.0.0.{host} --rank {rank}" for rank, host in enumerate((10, 200, 9))],
             "cab",
@@ -73,6 +78,14 @@ def test_the_order_of_nodes(box, port, line, flags, order):
     for name, own in zip("abc", flags):
         nodes.join(name, flags=own)
     assert nodes.names(0, 3) == order
+    nodes.finish()
+
+
+def test_launchers_on_one_host_are_ranked_by_their_gpus(box, port):
+    nodes = Nodes(box, f"torchrun --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port} --nnodes 3")
+    for name, gpu in zip("abc", (10, 0, 2)):
+        nodes.join(name, env={"CUDA_VISIBLE_DEVICES": gpu})
+    assert nodes.names(0, 3) == "bca"
     nodes.finish()
 
 
@@ -158,11 +171,11 @@ def test_another_protocol_version_is_refused_by_both_sides(box, port):
         job = nodes.start("x")
         with newer.accept()[0] as connection:
             connection.sendall(greeting(version=7, side=1)[:10])
-            assert "protocol version 7, and this Longboat version 4" in job.finish(2).err
+            assert "protocol version 7, and this Longboat version 5" in job.finish(2).err
     first = nodes.start("a")
     with connect(port) as connection:
         connection.sendall(greeting(version=7))
-        assert connection.recv(10) == b"LONGBOAT\0\4"
+        assert connection.recv(10) == b"LONGBOAT\0\5"
     await_words(first, "refused a connection from 127.0.0.1: it speaks protocol version 7")
     first.send(signal.SIGINT)
     first.finish(130)
@@ -285,6 +298,7 @@ def test_a_dry_run_assumes_nodes_like_this_one(box):
         ("torchrun --nnodes 2 --master-addr fe80::1", "as in fe80::1%eth0"),
         ("torchrun --local-addr fe80::1", "link-local address with no scope"),
         ("run --nnodes 3:2", "--nnodes: expected a number of nodes"),
+        ("torchrun --nnodes 2,,4", "a list such as 2,4,8"),
         ("run --nnodes 16385", "up to 16384"),
         ("run --nnodes 2 --rank 2", "a job of 2 nodes has ranks 0 to 1"),
         ("run --nnodes 2 --port-range 9:1", "--port-range: expected LOW:HIGH"),

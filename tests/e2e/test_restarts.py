@@ -6,8 +6,9 @@ import signal
 from pathlib import Path
 
 import pytest
+from fleets import PACKAGE
 from harness import FOREVER, column, wait_until
-from nodes import supervisor_of
+from nodes import Nodes, supervisor_of
 from watching import status
 
 FAIL_TWICE = """
@@ -96,6 +97,82 @@ def test_fatal_statuses_are_not_restarted(box):
     job = box.run("torchrun --max-restarts 9 --fatal-exit-codes 2,64-78", script, status=70)
     assert attempts(box) == 2
     assert "--fatal-exit-codes" in job.report
+
+
+def test_a_budget_with_a_window_refills_while_the_count_rises(box):
+    # The pause of a crash loop outlasts the window from the second restart on.
+    line = "torchrun --max-restarts 2 --restart-window 0.2 --restart-backoff 0.25"
+    script = box.shell_script(
+        'echo "$TORCHELASTIC_RESTART_COUNT"; exit $((3 - $LONGBOAT_RESTART_COUNT))'
+    )
+    assert box.run(f"{line} --no-python", script).out.split() == list("0123")
+    last = box.events("attempt_failed")[-1]["next"]
+    assert (last["restarts"], last["restarts_in_window"], last["window"]) == (2, 0, 0.2)
+
+
+def test_a_budget_with_a_window_can_run_out(box):
+    job = box.run(f"run --elastic_level 1 --restart-window 1h {QUICKLY} false", status=1)
+    assert attempts(box) == 4 and "restart 2 of 3 in 1 h" in job.err
+    assert status(box, "log")["restart_window"] == 3600
+    assert "--max-restarts" in box.refused("torchrun --restart-window 1h")
+
+
+def ends_for_the_same_error(failures):
+    return [failure["next"].get("same_error", False) for failure in failures]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "body", "code"),
+    [
+        ("torchrun", "print('Epoch 1/3'), prnit(1)", 1),
+        ("torchrun", "def (", 1),
+        ("torchrun", "time.sleep(RANK / 10), open(f'shard.{RANK}.{os.getpid()}')", 1),
+        ("torchrun", "sys.exit('the config is wrong')", 1),
+        ("run", "import argparse; argparse.ArgumentParser().parse_args(['--timeout'])", 2),
+    ],
+)
+def test_an_error_that_all_ranks_repeat_before_any_progress_ends_the_job(box, launcher, body, code):
+    line = f"{launcher} --nproc_per_node 3 --max-restarts 9 --cause-timeout {FOREVER}"
+    job = box.run(line, box.script(body), status=code)
+    assert ends_for_the_same_error(box.events("attempt_failed")) == [False, True]
+    assert column(box.events("job_ended"), "outcome") == ["failed"]
+    assert "--always-restart" in job.report
+
+
+@pytest.mark.parametrize(
+    ("flags", "body"),
+    [
+        ("--always-restart", "prnit(1)"),
+        ("--cause-timeout 0.2", "prnit(1) if RANK else hang()"),
+        ("", "raise ValueError(f'batch {ATTEMPT}')"),
+        ("", "print('step 7'), prnit(1)"),
+        ("", "import longboat; longboat.heartbeat(), prnit(1)"),
+        ("", "raise OSError(98, 'Address already in use')"),
+        ("", "raise TimeoutError('no answer')"),
+        ("--cause-timeout 0", "raise ConnectionResetError('Connection reset by peer')"),
+        ("", "print('error', file=sys.stderr), os.kill(os.getpid(), signal.SIGKILL)"),
+    ],
+)
+def test_any_other_failure_gets_all_its_restarts(box, flags, body):
+    line = f"torchrun --nproc-per-node 2 --max-restarts 2 {QUICKLY} {flags}"
+    box.run(line, box.script(f"if ATTEMPT < 2: {body}"), env=PACKAGE)
+    assert attempts(box) == 3
+
+
+def test_all_ranks_means_those_of_all_nodes(box, port):
+    line = f"run --master 127.0.0.1:{port} --nnodes 2 --max_restart 9 {QUICKLY}"
+    script = """
+        if ATTEMPT < 2 and RANK == 0:
+            wait_for(f"failed.{ATTEMPT}"), sys.exit(0)
+        import atexit
+        atexit.register(tell, f"failed.{ATTEMPT}")
+        time.sleep(RANK / 5), prnit(1) if ATTEMPT < 2 else improt(1)
+    """
+    nodes = Nodes(box, f"{line} --cause-timeout {FOREVER}", script)
+    nodes.join("ab")
+    nodes.finish(1)
+    for name in "ab":
+        assert ends_for_the_same_error(nodes.events(name, "attempt_failed")) == [0, 0, 0, 1]
 
 
 def test_restarts_leak_no_descriptor(box):

@@ -414,6 +414,21 @@ def test_an_elastic_job_shrinks_and_grows_and_loses_no_step(box, worker, port):
     assert nodes.restores("c") == [(6, "peer"), (8, "memory")]
 
 
+@pytest.mark.parametrize(("sizes", "source"), [("2,4", "peer"), ("1,4", "directory")])
+def test_nor_does_one_that_leaves_nodes_as_spares(box, worker, port, sizes, source):
+    flags = f"--nnodes {sizes} --nproc-per-node 1 --rdzv-conf last_call_timeout=999"
+    nodes = StateNodes(box, worker, port, flags)
+    hold(box, 6)
+    nodes.join("abcd")
+    told(box, "held", 4)
+    nodes.kill("d")
+    assert told(box, "held", int(sizes[0]), generation=1) == 6
+    hold(box, -1)
+    nodes.finish()
+    assert nodes.restores("a")[1] == (6, source)
+    assert saved_step(box) == 10
+
+
 def told_all(box, step, ranks):
     return all(box.told(f"held.1.{rank}") == step for rank in range(ranks))
 

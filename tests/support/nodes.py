@@ -93,7 +93,7 @@ def supervisor_of(job):
     return pid
 
 
-def greeting(version=4, side=0, token=0):
+def greeting(version=5, side=0, token=0):
     return b"LONGBOAT" + struct.pack(">HBB", version, side, token) + os.urandom(32)
 
 

@@ -7,6 +7,7 @@
 #include "rendezvous/etcd/leader_lease.h"
 #include "simulation/cluster.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 enum {
@@ -99,6 +100,13 @@ static struct cluster *random_cluster(uint64_t seed, enum topology topology)
     struct cluster *cluster = cluster_new(seed, topology, machines, min, max);
     cluster->ranks_are_given = min == machines && pick(&shape, 2);
     cluster->config.replaceable = pick(&shape, 3) == 0;
+    cluster->config.sort_by_name = pick(&shape, 2);
+    cluster->holds_state = pick(&shape, 2);
+    cluster->config.restarts.window = pick(&shape, 2) ? 3 * NODE_TIMEOUT : 0;
+    static char sizes[32];
+    snprintf(sizes, sizeof sizes, "%d,%d,%d", min,
+             min + (int)pick(&shape, (unsigned)(max - min + 1)), max);
+    cluster->config.node_sizes = pick(&shape, 2) ? sizes : NULL;
     return cluster;
 }
 
@@ -773,6 +781,179 @@ TEST(the_rejoin_timeout_does_not_apply_before_the_job_has_begun)
     cluster_free(cluster);
 }
 
+TEST(a_list_of_sizes_is_read_in_any_order_and_cut_to_the_nodes_that_there_are)
+{
+    static const struct {
+        const char *text;
+        int nodes;
+        const char *result; /* NULL if the text is refused */
+    } cases[] = {{"8, 2,4,2", 9, "2,4,8"},
+                 {"2,4,8", 7, "2,4"},
+                 {"2,4,8", 3, "2,4"},
+                 {"2,4,8", 2, "2"},
+                 {"4,3,2", 9, "2:4"},
+                 {"2:9", 5, "2:5"},
+                 {"3,3", 5, "3"},
+                 {"2,"},
+                 {",2"},
+                 {"2,,4"},
+                 {"0,2"},
+                 {"2,4:8"},
+                 {"2,16385"},
+                 {"2,four"}};
+    struct arena arena = {0};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        struct node_count count;
+        assert_int_equal(node_count_parse(&arena, cases[i].text, &count), cases[i].result != NULL);
+        if (cases[i].result)
+            assert_string_equal(
+                node_count_format(&arena, node_count_limit(&arena, count, cases[i].nodes)),
+                cases[i].result);
+    }
+    arena_free(&arena);
+}
+
+/* Its first `booted` machines have joined in their order, and the last call is over. */
+static struct cluster *sized_cluster(int booted, int min, int max, const char *sizes)
+{
+    struct cluster *cluster = cluster_new(1, COORDINATOR_STANDALONE, STANDALONE, min, max);
+    cluster->config.node_sizes = sizes;
+    cluster->config.restarts.max_restarts = 0;
+    cluster->exits_are_quick = true;
+    machine_boot(&cluster->machines[STANDALONE]);
+    for (int i = 0; i < booted; i++) {
+        machine_boot(&cluster->machines[i]);
+        cluster_run(cluster, 500);
+    }
+    cluster_run(cluster, NODE_TIMEOUT);
+    return cluster;
+}
+
+TEST(a_job_has_only_the_listed_sizes_and_restarts_for_no_other)
+{
+    struct cluster *cluster = sized_cluster(3, 2, 6, "2,4,6");
+    const struct placement *first = &cluster->machines[0].placement;
+    static const struct {
+        int machine; /* which is started, or killed if it lives */
+        int size, generation;
+    } steps[] = {{3, 4, 1}, {4, 4, 1}, {4, 4, 1}, {1, 2, 2}, {3, 2, 2}, {4, 2, 2},
+                 {1, 4, 3}, {3, 4, 3}, {5, 6, 4}, {6, 6, 4}, {2, 6, 5}};
+    assert_int_equal(cluster_working(cluster), 2);
+    for (size_t i = 0; i < COUNT_OF(steps); i++) {
+        struct machine *machine = &cluster->machines[steps[i].machine];
+        if (machine->alive)
+            machine_kill(machine, false);
+        else
+            machine_boot(machine);
+        expect_work_after(cluster, NODE_TIMEOUT, steps[i].size);
+        assert_int_equal(first->generation, steps[i].generation);
+    }
+    cluster_free(cluster);
+}
+
+/* Whether the machines in that set hold the state of all: each has its own and that of the last. */
+static bool holds_all_state(unsigned set, int nodes)
+{
+    return (set | set >> 1 | (set & 1) << (nodes - 1)) == (1U << nodes) - 1;
+}
+
+TEST(a_job_that_shrinks_keeps_the_nodes_with_its_state_or_saves_first)
+{
+    static const char *const lists[] = {"1,6", "2,6", "3,6", "4,6"};
+    for (int size = 1; size <= (int)COUNT_OF(lists); size++) {
+        for (unsigned left = 0; left < 63; left++) {
+            if (__builtin_popcount(left) < size)
+                continue;
+            struct cluster *cluster = sized_cluster(6, size, 6, lists[size - 1]);
+            cluster->holds_state = true;
+            for (int i = 0; i < 6; i++)
+                if (!(left >> i & 1))
+                    machine_kill(&cluster->machines[i], false);
+            expect_work_after(cluster, NODE_TIMEOUT, size);
+            unsigned kept = 0;
+            for (int i = 0; i < 6; i++)
+                kept |= (unsigned)cluster->machines[i].working << i;
+            bool some_can = false;
+            for (unsigned set = left; set; set = (set - 1) & left)
+                some_can |= __builtin_popcount(set) == size && holds_all_state(set, 6);
+            assert_int_equal(holds_all_state(kept, 6), some_can);
+            assert_int_equal(cluster->machines[__builtin_ctz(kept)].saves_first,
+                             !some_can && holds_all_state(left, 6));
+            cluster_free(cluster);
+        }
+    }
+}
+
+TEST(with_no_state_a_job_that_shrinks_keeps_its_first_nodes)
+{
+    struct cluster *cluster = sized_cluster(4, 2, 4, "2,4");
+    machine_kill(&cluster->machines[2], false);
+    expect_work_after(cluster, NODE_TIMEOUT, 2);
+    assert_true(cluster->machines[0].working && cluster->machines[1].working);
+    cluster_free(cluster);
+}
+
+TEST(new_nodes_are_ranked_by_name_whatever_their_order_and_old_ones_keep_theirs)
+{
+    static const char *const hosts[] = {"gpu2", "gpu10", "gpu3", "gpu2", "gpu1"};
+    static const int ranks[] = {1, 0, 3, 2};
+    for (uint64_t seed = 0; seed < 60; seed++) {
+        struct cluster *cluster = cluster_new(seed, (enum topology)(seed % 3), 5, 4, 4);
+        cluster->config.sort_by_name = cluster->exits_are_quick = true;
+        for (int i = 0; i < 5; i++)
+            cluster->machines[i].host = hosts[i];
+        if (cluster->topology == COORDINATOR_STANDALONE)
+            machine_boot(&cluster->machines[STANDALONE]);
+        while (cluster_working(cluster) == 0) {
+            machine_boot(&cluster->machines[cluster_random(cluster, 4)]);
+            cluster_run(cluster, 500);
+        }
+        machine_boot(&cluster->machines[4]);
+        machine_fail_worker(&cluster->machines[2]);
+        cluster_run(cluster, NODE_TIMEOUT);
+        for (int i = 0; i < 4; i++)
+            assert_int_equal(cluster->machines[i].placement.node_rank, ranks[i]);
+        machine_kill(&cluster->machines[2], false);
+        cluster_run(cluster, 2 * NODE_TIMEOUT);
+        assert_int_equal(cluster->machines[4].placement.node_rank, 3);
+        cluster_free(cluster);
+    }
+}
+
+/* Each launcher is replaced sooner or later, the coordinator's too. */
+TEST(a_budget_that_refills_holds_across_nodes_and_coordinators)
+{
+    const millis window = 100L * NODE_TIMEOUT, margin = 3L * NODE_TIMEOUT;
+    int refills = 0, ends = 0;
+    for (uint64_t seed = 0; seed < 45; seed++) {
+        struct cluster *cluster = cluster_new(seed, (enum topology)(seed % 3), 3, 2, 3);
+        cluster->exits_are_quick = true;
+        cluster->config.restarts = (struct restart_config){.max_restarts = 2, .window = window};
+        millis restarted_at[12];
+        boot_all(cluster);
+        for (int restarts = 0; restarts < (int)COUNT_OF(restarted_at); restarts++) {
+            cluster_run(cluster, margin + cluster_random(cluster, (int)window / 2));
+            machine_kill(any_machine(cluster), false);
+            boot_all(cluster);
+            cluster_run(cluster, margin + cluster_random(cluster, (int)window / 2));
+            CHECK(cluster, cluster_working(cluster) == 3);
+            CHECK(cluster, cluster->machines[1].placement.restarts == restarts);
+            restarted_at[restarts] = cluster->now;
+            millis age = restarts < 2 ? NEVER : cluster->now - restarted_at[restarts - 2];
+            machine_fail_worker(&cluster->machines[cluster_random(cluster, 3)]);
+            cluster_run(cluster, 1000);
+            bool has_ended = cluster->machines[1].status == 1;
+            CHECK(cluster, has_ended ? age < window + margin : age > window - 1000);
+            refills += restarts >= 2 && !has_ended;
+            ends += has_ended;
+            if (has_ended)
+                break;
+        }
+        cluster_free(cluster);
+    }
+    assert_true(refills > 20 && ends > 20);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -814,6 +995,13 @@ int main(void)
             the_rejoin_timeout_ends_the_wait_for_a_lost_node_or_coordinator_and_no_other),
         cmocka_unit_test(the_rejoin_timeout_counts_from_a_loss_during_a_back_off),
         cmocka_unit_test(the_rejoin_timeout_does_not_apply_before_the_job_has_begun),
+        cmocka_unit_test(a_job_has_only_the_listed_sizes_and_restarts_for_no_other),
+        cmocka_unit_test(a_job_that_shrinks_keeps_the_nodes_with_its_state_or_saves_first),
+        cmocka_unit_test(with_no_state_a_job_that_shrinks_keeps_its_first_nodes),
+        cmocka_unit_test(
+            new_nodes_are_ranked_by_name_whatever_their_order_and_old_ones_keep_theirs),
+        cmocka_unit_test(a_budget_that_refills_holds_across_nodes_and_coordinators),
+        cmocka_unit_test(a_list_of_sizes_is_read_in_any_order_and_cut_to_the_nodes_that_there_are),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

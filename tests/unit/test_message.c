@@ -18,14 +18,18 @@ static const struct message samples[] = {
                           .scope = "scope",
                           .min_nodes = 4,
                           .max_nodes = 50,
+                          .node_sizes = "4,50",
                           .node_names = "names",
                           .sort_by_address = true,
                           .node_timeout = 6,
                           .last_call = 7,
-                          .restarts = {8, 9, 60, "10", 11, 12},
+                          .restarts = {8, 63, true, 9, 60, "10", 11, 12},
                           .max_node_failures = 61},
                .last = {13, 14, 17, 16, 15, true, 62, false},
+               .recent = {{{64, 65}, {66, 67}}, 2},
                .identity = 18,
+               .devices = "devices",
+               .pid = 68,
                .is_reconnect = true,
                .host = "host",
                .address = "address",
@@ -35,17 +39,25 @@ static const struct message samples[] = {
                .needs_node_list = true,
                .join_timeout = 25,
                .rejoin_timeout = 26}},
-    {MESSAGE_READY, .ports = {1, 2, "3,4"}, .resume = {5, 6, 7, "{}"}},
+    {MESSAGE_READY, .ports = {1, 2, "3,4"}, .resume = {5, 6, 8, 7, "{}"}},
     {MESSAGE_CHECKED, .blocked = "a:1"},
-    {MESSAGE_ENDED, .node_report = {&node_failure, 2, "lost", true, false}},
+    {MESSAGE_ENDED, .node_report = {.failure = &node_failure,
+                                    .server_restarts = 2,
+                                    .recent_server_restarts = {{{3, 4}}, 1},
+                                    .early = {false, {5, "E", 6, 7, 8, 9}, {{10, 11}}},
+                                    .holds_state = true,
+                                    .lost_save = "lost",
+                                    .needs_lost_save = true}},
     {MESSAGE_HUNG, .hang = &failure},
-    {MESSAGE_LEASE, .sent_at = 4, .lease = {1, 2, true, false, 3}},
-    {MESSAGE_SPARE, .last = {1, 2, 5, 4, 3, false, 6, true}},
+    {MESSAGE_LEASE, .sent_at = 4, .lease = {1, 2, true, false, 3, 5}},
+    {MESSAGE_SPARE, .last = {1, 2, 5, 4, 3, false, 6, true}, .resume = {7, 8, 9},
+     .recent = {{{10, 11}}, 1}},
     {MESSAGE_PROGRESS, .value = 2, .needs_coordinator = true},
     {MESSAGE_PLAN,
      .placement = {1, 2, 3, 9, 8, 7, 6, {{10, 11, 12, 13}}, {{4, 5, 6, 7}}, "a", "b", "c", "d"},
-     .host_rank = 5, .next_node = "e", .resume = {14, 15, 16, "f"}},
-    {MESSAGE_TABLE_EVENT, .value = TABLE_EVENT_TRAINER_FINISHED, .resume = {2, 3, 4, "a"},
+     .host_rank = 5, .next_node = "e", .resume = {14, 15, 17, 16, "f"},
+     .last_error = {18, "g", 19, 20, 21, 22}},
+    {MESSAGE_TABLE_EVENT, .value = TABLE_EVENT_TRAINER_FINISHED, .resume = {2, 3, 6, 4, "a"},
      .trainer = 5},
     {MESSAGE_END, .decision = {OUTCOME_PORT_BLOCKED, 2, 3, &failure}},
     {MESSAGE_STOP, .stop_cause = STOP_ON_REQUEST, .decision = {OUTCOME_UNHEALTHY, 4, 5}},
@@ -54,7 +66,7 @@ static const struct message samples[] = {
 
 static struct arena arena;
 
-TEST(the_format_is_that_of_version_4)
+TEST(the_format_is_that_of_version_5)
 {
     struct buffer bytes = {0};
     for (size_t i = 0; i < COUNT_OF(samples); i++)
@@ -62,8 +74,8 @@ TEST(the_format_is_that_of_version_4)
     unsigned char sum[crypto_hash_sha256_BYTES];
     char hex[17];
     crypto_hash_sha256(sum, (const unsigned char *)bytes.data, bytes.length);
-    assert_int_equal(PROTOCOL_VERSION, 4);
-    assert_string_equal(sodium_bin2hex(hex, sizeof hex, sum, 8), "b9087ce821712fac");
+    assert_int_equal(PROTOCOL_VERSION, 5);
+    assert_string_equal(sodium_bin2hex(hex, sizeof hex, sum, 8), "5b96f94e8552d066");
     buffer_free(&bytes);
 }
 
@@ -120,7 +132,7 @@ TEST(a_failure_that_is_too_long_loses_only_its_details)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(the_format_is_that_of_version_4),
+        cmocka_unit_test(the_format_is_that_of_version_5),
         cmocka_unit_test(a_message_survives_a_longer_frame_and_no_shorter_one),
         cmocka_unit_test(no_text_can_steer_a_terminal),
         cmocka_unit_test(a_failure_that_is_too_long_loses_only_its_details),

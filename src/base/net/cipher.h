@@ -11,7 +11,7 @@
 #include <stdint.h>
 
 enum {
-    PROTOCOL_VERSION = 4,
+    PROTOCOL_VERSION = 5,
     CIPHER_KEY_BYTES = 32,
     CIPHER_TAG_BYTES = 16, /* of a frame, which has ChaCha20-Poly1305 */
     CIPHER_MAX_TAG_BYTES = 32,

@@ -207,9 +207,12 @@ bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *optio
     rdzv->max_nodes = standalone->number ? 1 : rdzv->max_nodes;
     if (!parse_conf(spec, option(options, "rdzv-conf"), &conf, error))
         return false;
-    if (rdzv->max_nodes == 1)
+    if (rdzv->max_nodes == 1) {
+        rdzv->node_sizes = NULL;
         return read_single_node(spec, options, error);
+    }
     rdzv->endpoint_option = "--rdzv-endpoint";
+    rdzv->sort_by_name = true;
     apply_conf(rdzv, option(options, "rdzv-backend")->text, &conf);
     read_node_rank(rdzv, options);
     if (text_equal(option(&conf, "store_type")->text, "file"))

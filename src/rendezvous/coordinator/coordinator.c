@@ -82,6 +82,7 @@ struct coordinator {
     bool has_planned; /* this coordinator has */
     bool has_run;     /* the job has, under any coordinator */
     struct restart_count count;
+    struct early_history early;
     struct role_counts needed; /* above 0 for the roles that the job has run with */
     struct resume_info resume;
     char *modules; /* that workers import, for spares; or NULL */
@@ -127,6 +128,16 @@ static const struct decision INTERNAL_FAILURE = {OUTCOME_FAILED, STATUS_INTERNAL
 static bool is_elastic(const struct coordinator *coordinator)
 {
     return coordinator->config.min_nodes < coordinator->config.max_nodes;
+}
+
+static int size_for(const struct coordinator *coordinator, int nodes)
+{
+    return node_count_fit(NODE_COUNT_OF(&coordinator->config), nodes);
+}
+
+static int restarts_used_at(const struct coordinator *coordinator, millis now)
+{
+    return restarts_used(&coordinator->count, &coordinator->config.restarts, now);
 }
 
 /* A role that the job has run with and no admitted node has, or ROLE_COUNT. */
@@ -258,7 +269,7 @@ static millis growth_due_at(const struct coordinator *coordinator)
     bool is_ending = latest->stop_signal || latest->failure || latest->is_finishing ||
                      latest->awaited < latest->size;
     if (coordinator->stage != STAGE_RUNNING || coordinator->host_is_leaving || is_ending ||
-        coordinator->peers.ready == 0 || latest->size >= coordinator->config.max_nodes)
+        size_for(coordinator, latest->size + coordinator->peers.ready) <= latest->size)
         return NEVER;
     return last_call_ends_at(coordinator, latest->size + coordinator->peers.ready);
 }
@@ -370,10 +381,33 @@ static millis peer_times_out_at(const struct coordinator *coordinator, const str
 
 /* Notices */
 
+/* To one node, so that --on-event runs once for the job: the earliest that has such a command. */
+static void send_to_event_runner(const struct coordinator *coordinator,
+                                 const struct message *message)
+{
+    const struct peer *chosen = NULL;
+    for (int i = 0; i < coordinator->peers.count; i++) {
+        const struct peer *peer = coordinator->peers.items[i];
+        if (peer_is_node(peer) && peer->hello.runs_events &&
+            (!chosen || peer->arrival < chosen->arrival))
+            chosen = peer;
+    }
+    if (chosen)
+        peer_send(chosen, message);
+}
+
 static void report(struct coordinator *coordinator, const struct message *message)
 {
     if (coordinator->setup.effects->report)
         coordinator->setup.effects->report(coordinator->setup.context, message);
+    enum message_kind kind = message->kind;
+    bool is_change = kind == MESSAGE_NOTICE
+                         ? message->value
+                         : message->stop_cause != STOP_ON_REQUEST && !message->decision.outcome;
+    if (is_change || kind == MESSAGE_END)
+        send_to_event_runner(coordinator, &(struct message){.kind = MESSAGE_DECISION,
+                                                            .text = message->text,
+                                                            .decision = message->decision});
 }
 
 /* It goes to the nodes that have nothing to do but wait. */
@@ -461,9 +495,11 @@ static const char *describe_shortfall(struct coordinator *coordinator)
         return arena_printf(arena, "no node with a %s is left",
                             role_name(missing_role(coordinator)));
     const char *missing = name_missing_nodes(coordinator);
-    const char *most = is_elastic(coordinator)
-                           ? arena_printf(arena, " (and up to %d may)", config->max_nodes)
-                           : "";
+    const char *most = "";
+    if (!text_is_blank(config->node_sizes))
+        most = arena_printf(arena, " (--nnodes %.200s)", config->node_sizes);
+    else if (is_elastic(coordinator))
+        most = arena_printf(arena, " (and up to %d may)", config->max_nodes);
     return arena_printf(arena, "%d of %d nodes joined%s%s%s", admitted, config->min_nodes, most,
                         *missing ? "; missing " : "", missing);
 }
@@ -483,6 +519,10 @@ static const char *describe_gathering(struct coordinator *coordinator, millis no
                "nodes can be training (--node-timeout)";
     if (coordinator->latest.blocked)
         return coordinator->latest.blocked;
+    if (admitted < max_nodes && size_for(coordinator, admitted) < admitted)
+        return arena_printf(arena, "%d of %d nodes joined, of which %d can run (--nnodes %.200s)",
+                            admitted, max_nodes, size_for(coordinator, admitted),
+                            coordinator->config.node_sizes);
     return arena_printf(arena, "%d of %d nodes joined", admitted,
                         admitted > max_nodes ? admitted : max_nodes);
 }
@@ -547,14 +587,34 @@ static void send_modules(const struct coordinator *coordinator, struct peer *pee
     peer_send(peer, &(struct message){.kind = MESSAGE_MODULES, .payload = coordinator->modules});
 }
 
-static void notify_spare(struct coordinator *coordinator, struct peer *peer, bool with_text)
+static const char *describe_spare(struct coordinator *coordinator)
 {
-    const char *text = coordinator->peers.admitted > coordinator->config.max_nodes
-                           ? "the job is full, so this node waits as a spare"
-                           : "the job is running, and this node waits to be taken in";
-    peer_send(peer, &(struct message){.kind = MESSAGE_SPARE,
-                                      .text = with_text ? text : NULL,
-                                      .last = describe_generation(coordinator)});
+    struct node_count count = NODE_COUNT_OF(&coordinator->config);
+    int admitted = coordinator->peers.admitted;
+    if (admitted > count.max)
+        return "the job is full, so this node waits as a spare";
+    if (node_count_fit(count, admitted) == admitted || admitted < count.min)
+        return "the job is running, and this node waits to be taken in";
+    return arena_printf(&coordinator->scratch,
+                        "the job cannot run on %d nodes (--nnodes %.200s), so this node waits as a "
+                        "spare until there are %d",
+                        admitted, count.sizes, node_count_next(count, admitted));
+}
+
+static void notify_spare(struct coordinator *coordinator, struct peer *peer, bool with_text,
+                         millis now)
+{
+    /* With the job's ids, a spare can pass them on to a new coordinator. */
+    struct resume_info ids = coordinator->resume;
+    ids.serial = 0;
+    ids.state = NULL;
+    peer_send(peer,
+              &(struct message){.kind = MESSAGE_SPARE,
+                                .value = coordinator->latest.saves_first,
+                                .text = with_text ? describe_spare(coordinator) : NULL,
+                                .resume = ids,
+                                .recent = recent_restarts_export(&coordinator->count.recent, now),
+                                .last = describe_generation(coordinator)});
     send_modules(coordinator, peer);
 }
 
@@ -622,9 +682,9 @@ static void inherit(struct coordinator *coordinator, const struct last_generatio
 }
 
 /* Before its first plan, a coordinator learns of the job's past from the nodes that join. */
-static void learn_from_node(struct coordinator *coordinator, const struct last_generation *last,
-                            millis now)
+static void learn_from_node(struct coordinator *coordinator, const struct hello *hello, millis now)
 {
+    const struct last_generation *last = &hello->last;
     struct membership *latest = &coordinator->latest;
     if (has_uninherited_record(coordinator))
         inherit(coordinator, &coordinator->setup.record, now);
@@ -637,8 +697,11 @@ static void learn_from_node(struct coordinator *coordinator, const struct last_g
     coordinator->previous_node_timeout =
         clock_later(coordinator->previous_node_timeout, last->node_timeout);
     latest->was_running |= last->generation == latest->generation && last->running;
-    if (last->restarts > coordinator->count.restarts)
+    if (last->restarts > coordinator->count.restarts) {
         coordinator->count.restarts = last->restarts;
+        coordinator->count.recent.count = 0;
+        recent_restarts_import(&coordinator->count.recent, &hello->recent, now);
+    }
     if (last->etcd_failed) { /* the other nodes need some time to see that it is back */
         coordinator->etcd_failed = true;
         coordinator->waiting_since = coordinator->created_at + coordinator->config.node_timeout;
@@ -673,7 +736,7 @@ static void admit(struct coordinator *coordinator, struct peer *peer, millis now
         (!coordinator->has_planned || hello->last.generation == coordinator->latest.generation);
     coordinator->max_join_timeout = clock_later(coordinator->max_join_timeout, hello->join_timeout);
     if (!coordinator->has_planned)
-        learn_from_node(coordinator, &hello->last, now);
+        learn_from_node(coordinator, hello, now);
     check_for_return(coordinator, peer, now);
     if (hello->join_timeout)
         check_by(coordinator, now + hello->join_timeout);
@@ -682,7 +745,7 @@ static void admit(struct coordinator *coordinator, struct peer *peer, millis now
     if (coordinator->stage == STAGE_GATHERING)
         schedule_wait_notice(coordinator, now);
     else
-        notify_spare(coordinator, peer, true);
+        notify_spare(coordinator, peer, true, now);
 }
 
 /* Removing a node */
@@ -791,6 +854,11 @@ static void withdraw(struct coordinator *coordinator, struct peer *peer,
 static void dismiss(struct coordinator *coordinator, struct peer *peer, struct decision decision,
                     const char *text, millis now)
 {
+    /* The job ends with its last node, and end_job() would find nobody to tell. */
+    if (coordinator->stage != STAGE_OVER && peer->state == PEER_ADMITTED &&
+        coordinator->peers.admitted == 1 && coordinator->fencing.unfenced == 0)
+        send_to_event_runner(coordinator,
+                             &(struct message){.kind = MESSAGE_DECISION, .decision = decision});
     peer_send(peer, &(struct message){.kind = MESSAGE_END, .text = text, .decision = decision});
     withdraw(coordinator, peer, DISCONNECT_DISMISSED, now);
     peer->last_seen_at = now;
@@ -848,7 +916,10 @@ static void restart(struct coordinator *coordinator, const char *text,
     struct message message = {
         .kind = MESSAGE_RESTART,
         .text = text,
+        .recent = recent_restarts_export(&coordinator->count.recent, now),
         .decision = {.restarts = coordinator->count.restarts, .failure = failure}};
+    if (!failure && coordinator->stage == STAGE_RUNNING)
+        coordinator->early = (struct early_history){0};
     bool was_announced = coordinator->stage != STAGE_RECORDING;
     if (coordinator->stage == STAGE_RUNNING || !was_announced)
         coordinator->waiting_since = now;
@@ -899,11 +970,13 @@ static void stop_job(struct coordinator *coordinator, const struct node_slot *ex
 
 /* Counts the restart, if there is to be one, and sets the back-off. */
 static struct restart_decision apply_restart_policy(struct coordinator *coordinator, int status,
-                                                    millis now)
+                                                    bool is_repeated, millis now)
 {
     struct failed_attempt attempt = {.status = status,
                                      .duration = now - coordinator->latest.started_at,
-                                     .trained = membership_is_complete(&coordinator->latest)};
+                                     .ended_at = now,
+                                     .trained = membership_is_complete(&coordinator->latest),
+                                     .is_repeated = is_repeated};
     struct restart_decision decision =
         restart_decide(&coordinator->count, &coordinator->config.restarts, attempt);
     coordinator->not_before = now + decision.delay;
@@ -953,7 +1026,7 @@ static void decide_after_loss(struct coordinator *coordinator, const struct memb
         restart(coordinator, NULL, NULL, now);
         return;
     }
-    struct restart_decision decision = apply_restart_policy(coordinator, loss->status, now);
+    struct restart_decision decision = apply_restart_policy(coordinator, loss->status, false, now);
     if (decision.outcome) {
         struct decision failed = {decision.outcome, decision.status};
         const char *text = arena_printf(arena, "job failed: %s", loss->text);
@@ -964,9 +1037,11 @@ static void decide_after_loss(struct coordinator *coordinator, const struct memb
     restart(coordinator, NULL, NULL, now);
     broadcast_notice(
         coordinator,
-        arena_printf(arena, "attempt failed: %s; restart %d of %d follows once all nodes are there",
-                     loss->text, coordinator->count.restarts,
-                     coordinator->config.restarts.max_restarts));
+        arena_printf(arena,
+                     "attempt failed: %s; restart %d of %d%s follows once all nodes are there",
+                     loss->text, restarts_used_at(coordinator, now),
+                     coordinator->config.restarts.max_restarts,
+                     restart_window_text(arena, coordinator->config.restarts.window)));
 }
 
 static void complete_takeover(struct coordinator *coordinator, millis now)
@@ -1037,13 +1112,6 @@ static void refuse_duplicate_rank(struct coordinator *coordinator, struct peer *
            now);
 }
 
-static const char *format_size(struct arena *arena, const struct job_config *config)
-{
-    if (config->min_nodes == config->max_nodes)
-        return arena_printf(arena, "%d", config->min_nodes);
-    return arena_printf(arena, "%d:%d", config->min_nodes, config->max_nodes);
-}
-
 /* Why the node cannot join, or NULL. */
 static const char *check_hello(struct coordinator *coordinator, const struct hello *hello)
 {
@@ -1054,15 +1122,17 @@ static const char *check_hello(struct coordinator *coordinator, const struct hel
     if (!coordinator->has_config) { /* so only a standalone coordinator's own options bind */
         ours = *theirs;
         ours.job_id = setup->job_id ? setup->job_id : theirs->job_id;
-        ours.min_nodes = setup->min_nodes ? setup->min_nodes : theirs->min_nodes;
-        ours.max_nodes = setup->max_nodes ? setup->max_nodes : theirs->max_nodes;
     }
+    struct node_count count = setup->nodes.max ? setup->nodes : NODE_COUNT_OF(&ours);
+    const char *our_sizes = node_count_format(arena, count);
+    const char *their_sizes = node_count_format(arena, NODE_COUNT_OF(theirs));
     if (!text_equal(theirs->job_id, ours.job_id))
         return arena_printf(arena, "its job id is '%s', and the coordinator's job is '%s'",
                             theirs->job_id, ours.job_id);
-    if (theirs->min_nodes != ours.min_nodes || theirs->max_nodes != ours.max_nodes)
+    if (theirs->min_nodes != count.min || theirs->max_nodes != count.max ||
+        !text_equal(their_sizes, our_sizes))
         return arena_printf(arena, "its node count (--nnodes) is %s, and the job's is %s",
-                            format_size(arena, theirs), format_size(arena, &ours));
+                            their_sizes, our_sizes);
     if (!text_equal(theirs->dialect, ours.dialect))
         return arena_printf(arena, "its launcher and mode are %s, and the job's are %s",
                             theirs->dialect, ours.dialect);
@@ -1085,8 +1155,9 @@ static void adopt_config(struct coordinator *coordinator, const struct job_confi
     struct job_config *config = &coordinator->config;
     arena_free(arena);
     *config = *theirs;
-    const char **texts[] = {&config->job_id, &config->dialect, &config->scope, &config->node_names,
-                            &config->restarts.fatal_statuses};
+    const char **texts[] = {&config->job_id,     &config->dialect,
+                            &config->scope,      &config->node_names,
+                            &config->node_sizes, &config->restarts.fatal_statuses};
     for (size_t i = 0; i < COUNT_OF(texts); i++)
         *texts[i] = arena_strdup(arena, *texts[i]);
     coordinator->peers.by_rank =
@@ -1140,12 +1211,15 @@ static void on_hello(struct coordinator *coordinator, struct peer *peer, const s
     }
     if (!hello->is_reconnect &&
         (hello->config.restarts.max_restarts != config->restarts.max_restarts ||
+         hello->config.restarts.window != config->restarts.window ||
          hello->config.node_timeout != config->node_timeout))
         peer_send_notice(
-            peer,
-            arena_printf(&coordinator->scratch,
-                         "the first node's settings count: --max-restarts %d and --node-timeout %g",
-                         config->restarts.max_restarts, clock_seconds(config->node_timeout)));
+            peer, arena_printf(
+                      &coordinator->scratch,
+                      "the first node's settings count: --max-restarts %d%s and --node-timeout %g",
+                      config->restarts.max_restarts,
+                      restart_window_text(&coordinator->scratch, config->restarts.window),
+                      clock_seconds(config->node_timeout)));
     claim_rank(coordinator, peer, now);
 }
 
@@ -1190,6 +1264,8 @@ static void on_ready(struct coordinator *coordinator, struct peer *peer,
         }
         peer_set_ports(peer, &message->ports);
         peer->run = message->resume.run;
+        peer->run_id = message->resume.run_id;
+        peer->holds_state = message->value;
         peer_set_ready(&coordinator->peers, peer, true);
         check_for_return(coordinator, peer, now);
     }
@@ -1269,7 +1345,10 @@ static void announce_generation(struct coordinator *coordinator, millis now)
     struct membership *latest = &coordinator->latest;
     const struct peer *first = latest->slots[0].peer;
     if (!coordinator->resume.job)
-        coordinator->resume = (struct resume_info){.job = first->hello.identity, .run = first->run};
+        coordinator->resume =
+            (struct resume_info){.job = first->hello.identity,
+                                 .run = first->run,
+                                 .run_id = first->run_id ? first->run_id : first->hello.identity};
     if (!coordinator->was_blocked)
         coordinator->waiting_since = now;
     check_by(coordinator, now);
@@ -1277,15 +1356,20 @@ static void announce_generation(struct coordinator *coordinator, millis now)
     struct message plan = {
         .kind = MESSAGE_PLAN,
         .resume = coordinator->resume,
+        .recent = recent_restarts_export(&coordinator->count.recent, now),
         .placement = {.restarts = coordinator->count.restarts,
                       .max_restarts = coordinator->config.restarts.max_restarts}};
+    const struct restart_config *restarts = &coordinator->config.restarts;
+    if (!restarts->always && !coordinator->early.is_partial &&
+        restarts_used_at(coordinator, now) < restarts->max_restarts)
+        plan.last_error = coordinator->early.error;
     membership_send_plans(latest, plan);
     for (int i = 0; i < coordinator->peers.count; i++) {
         struct peer *peer = coordinator->peers.items[i];
         if (peer->slot)
             peer_set_ready(&coordinator->peers, peer, false);
         else if (peer->state == PEER_ADMITTED)
-            notify_spare(coordinator, peer, !coordinator->has_run);
+            notify_spare(coordinator, peer, !coordinator->has_run || peer->is_previous_member, now);
     }
 }
 
@@ -1372,8 +1456,8 @@ static void start_generation(struct coordinator *coordinator, millis now)
 
 static void grow(struct coordinator *coordinator, millis now)
 {
-    int room = coordinator->config.max_nodes - coordinator->latest.size;
-    int count = coordinator->peers.ready < room ? coordinator->peers.ready : room;
+    int size = coordinator->latest.size;
+    int count = size_for(coordinator, size + coordinator->peers.ready) - size;
     const char *text =
         arena_printf(&coordinator->scratch, "%d more node%s joined", count, plural(count));
     stop_for_change(coordinator, NULL,
@@ -1466,6 +1550,8 @@ static void on_ended(struct coordinator *coordinator, struct peer *peer,
     if (!membership_acknowledge(latest, peer->slot))
         return;
     membership_add_report(latest, peer->slot, node_report, now);
+    recent_restarts_import(&latest->recent_server_restarts, &node_report->recent_server_restarts,
+                           now);
     if (peer->leave.outcome && !peer->is_host && latest->awaited > 0)
         dismiss(coordinator, peer, peer->leave, NULL, now);
     else
@@ -1544,7 +1630,7 @@ static void blame_node(struct coordinator *coordinator, int rank)
 }
 
 static struct root_cause find_root_cause(struct coordinator *coordinator,
-                                         const struct failure *hang)
+                                         const struct failure *hang, millis now)
 {
     const struct membership *latest = &coordinator->latest;
     struct root_cause root =
@@ -1552,8 +1638,19 @@ static struct root_cause find_root_cause(struct coordinator *coordinator,
     root.failure.next = (struct failure_next){
         .restarts = coordinator->count.restarts,
         .max_restarts = coordinator->config.restarts.max_restarts,
+        .window = clock_seconds(coordinator->config.restarts.window),
+        .used = restarts_used_at(coordinator, now),
     };
     return root;
+}
+
+static bool has_repeated_error(struct coordinator *coordinator)
+{
+    const struct membership *latest = &coordinator->latest;
+    struct early_failures all = {.is_ruled_out = latest->hang || latest->change.kind};
+    for (int rank = 0; rank < latest->size; rank++)
+        early_failures_add(&all, &latest->slots[rank].report.early);
+    return early_history_add(&coordinator->early, &all, &latest->totals);
 }
 
 static void decide_after_failure(struct coordinator *coordinator, millis now)
@@ -1564,9 +1661,13 @@ static void decide_after_failure(struct coordinator *coordinator, millis now)
         if (server_restarts <= MAX_RESTARTS - coordinator->count.restarts)
             coordinator->count.restarts += server_restarts;
     }
-    struct root_cause root = find_root_cause(coordinator, latest->hang);
+    for (int i = 0; i < latest->recent_server_restarts.count; i++)
+        recent_restarts_add(&coordinator->count.recent, latest->recent_server_restarts.groups[i],
+                            now);
+    struct root_cause root = find_root_cause(coordinator, latest->hang, now);
     struct failure *failure = &root.failure;
-    struct restart_decision decision = apply_restart_policy(coordinator, failure->status, now);
+    struct restart_decision decision =
+        apply_restart_policy(coordinator, failure->status, has_repeated_error(coordinator), now);
     const char *failed_save = membership_failed_save(latest);
     if (failed_save && !decision.outcome) {
         coordinator->count.restarts = failure->next.restarts;
@@ -1575,6 +1676,7 @@ static void decide_after_failure(struct coordinator *coordinator, millis now)
     failure->next.action = decision.outcome;
     failure->next.delay = clock_seconds(decision.delay);
     failure->next.asked_for = decision.is_rerun;
+    failure->next.is_repeated = decision.is_repeated;
     if (decision.outcome) {
         struct decision failed = {.outcome = decision.outcome,
                                   .status = latest->hang ? failure->status : decision.status,
@@ -1611,7 +1713,7 @@ static void end_stopped_job(struct coordinator *coordinator, millis now)
     int failed = membership_failed_node(latest);
     if (failed >= 0 && latest->failed_before_stop && decision.outcome != OUTCOME_START_FAILED &&
         latest->failures[failed].failure.status != decision.status) {
-        failure = find_root_cause(coordinator, NULL).failure;
+        failure = find_root_cause(coordinator, NULL, now).failure;
         failure.next.action = decision.outcome;
         decision.failure = &failure;
     }
@@ -1680,6 +1782,7 @@ static void grant_lease(struct coordinator *coordinator, const struct peer *peer
         .hosted = coordinator->setup.hosted,
         .replaceable = config->replaceable,
         .max_restarts = config->restarts.max_restarts,
+        .restart_window = config->restarts.window,
     };
     if (lease_is_short(&lease))
         coordinator->short_lease_at = now;
@@ -1695,6 +1798,7 @@ static const char *restart_on_request(struct coordinator *coordinator, millis no
         return "the job is ending";
     /* Whoever asks has probably fixed the script, so a crash loop is over. */
     coordinator->count.crashes_in_a_row = 0;
+    coordinator->early = (struct early_history){0};
     coordinator->not_before = now;
     /* This text and that of a stop are part of the events' format: the history goes by them. */
     if (is_running)
@@ -1766,6 +1870,10 @@ static void receive_from_node(struct coordinator *coordinator, struct peer *peer
     case MESSAGE_QUERY:
     case MESSAGE_CONTROL:
         on_request(coordinator, peer, message, now);
+        break;
+    case MESSAGE_EVENT:
+        if (peer->has_run_workers || peer->slot)
+            send_to_event_runner(coordinator, message);
         break;
     case MESSAGE_QUERY_REPLY:
         query_relay_reply(&coordinator->queries, peer, message);

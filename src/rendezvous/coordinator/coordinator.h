@@ -67,8 +67,7 @@ struct coordinator_setup {
 
     /* The options of a standalone coordinator. Each may be zero, for the first node to decide. */
     const char *job_id;
-    int min_nodes;
-    int max_nodes;
+    struct node_count nodes;
     millis join_timeout;
 
     /* What is known of the previous coordinator. */

@@ -5,6 +5,7 @@
 #include "job/root_cause.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 void membership_reset(struct membership *membership, int generation, int size)
 {
@@ -20,7 +21,8 @@ void membership_reset(struct membership *membership, int generation, int size)
 struct rank_candidate {
     struct peer *peer;
     const char *address;
-    int precedence; /* the lower, the earlier */
+    int precedence;   /* the lower, the earlier */
+    const char *name; /* to sort by, or NULL */
 };
 
 /* Nodes of the latest generation keep their order. Then come those that asked for a rank. */
@@ -31,12 +33,24 @@ static int precedence_of(const struct hello *hello, int generation)
     return MAX_NODES + (hello->rank >= 0 ? hello->rank : MAX_NODES);
 }
 
+/* torchrun sorts by the name, as a text, and then by the pid. The steps between order the launchers
+ * that share a name in a way that does not depend on which was started first. */
+static int compare_names(const struct rank_candidate *a, const struct rank_candidate *b)
+{
+    int order = strcmp(a->name, b->name);
+    order = order ? order : ip_compare(a->address, b->address);
+    order = order ? order : strverscmp(a->peer->hello.devices, b->peer->hello.devices);
+    return order ? order : a->peer->hello.pid - b->peer->hello.pid;
+}
+
 static int by_precedence(const void *left, const void *right)
 {
     const struct rank_candidate *a = left;
     const struct rank_candidate *b = right;
-    return a->precedence != b->precedence ? a->precedence - b->precedence
-                                          : a->peer->arrival - b->peer->arrival;
+    int order = a->precedence - b->precedence;
+    if (order == 0 && a->name)
+        order = compare_names(a, b);
+    return order ? order : a->peer->arrival - b->peer->arrival;
 }
 
 static int by_address(const void *left, const void *right)
@@ -59,7 +73,8 @@ static const char *external_address(const struct peer_table *peers)
     return NULL;
 }
 
-static struct rank_candidate *list_candidates(const struct peer_table *peers, int generation)
+static struct rank_candidate *list_candidates(const struct peer_table *peers, int generation,
+                                              bool sorts_by_name)
 {
     struct rank_candidate *candidates = xcalloc((size_t)peers->admitted, sizeof *candidates);
     const char *external = external_address(peers);
@@ -69,19 +84,67 @@ static struct rank_candidate *list_candidates(const struct peer_table *peers, in
             continue;
         /* A node on this machine may know itself only as loopback. */
         bool is_local = !peer->hello.address_is_given && ip_is_loopback(peer->hello.address);
+        const char *name = peer->hello.address_is_given ? peer->hello.address : peer->hello.host;
         candidates[count++] = (struct rank_candidate){
             .peer = peer,
             .address = is_local && external ? external : peer->hello.address,
             .precedence = precedence_of(&peer->hello, generation),
+            .name = sorts_by_name ? name : NULL,
         };
     }
     qsort(candidates, (size_t)peers->admitted, sizeof *candidates, by_precedence);
     return candidates;
 }
 
-/* The first `size` are chosen. A spare with a role that they lack replaces the last newcomer. */
-static void cover_roles(struct rank_candidate *candidates, int count, int size,
-                        const struct role_counts *needed)
+/* Marks the fewest nodes of the last generation that hold all of its training state, and returns
+ * their number, or 0 if some is lost. Each holds its own parts and those of the node before it. */
+static int mark_holders(const bool *is_back, bool *is_needed, int nodes)
+{
+    int lost = 0;
+    while (lost < nodes - 1 && is_back[lost])
+        lost++;
+    int count = 0;
+    for (int i = lost; i < lost + nodes; i++) {
+        int owner = i % nodes;
+        int holder = is_back[(i + 1) % nodes] ? (i + 1) % nodes : owner;
+        if (is_needed[owner] || is_needed[holder])
+            continue;
+        if (!is_back[holder])
+            return 0;
+        is_needed[holder] = true;
+        count++;
+    }
+    return count;
+}
+
+/* When more nodes of the last generation are left than the next can have, moves those first whose
+ * memory it needs. Returns false if they are too many. */
+static bool keep_state(struct rank_candidate *candidates, int count, int size, int last_size)
+{
+    bool *is_back = xcalloc(2 * (size_t)last_size, sizeof *is_back);
+    bool *is_needed = is_back + last_size;
+    bool has_state = false;
+    int back = 0;
+    for (; back < count && candidates[back].precedence < last_size; back++) {
+        is_back[candidates[back].precedence] = true;
+        has_state |= candidates[back].peer->holds_state;
+    }
+    int needed = has_state ? mark_holders(is_back, is_needed, last_size) : 0;
+    for (int i = 0, kept = 0; needed > 0 && needed <= size && i < back; i++) {
+        struct rank_candidate candidate = candidates[i];
+        if (!is_needed[candidate.precedence])
+            continue;
+        memmove(&candidates[kept + 1], &candidates[kept], (size_t)(i - kept) * sizeof candidate);
+        candidates[kept++] = candidate;
+    }
+    free(is_back);
+    return needed <= size;
+}
+
+/* The first `size` are chosen. A spare with a role that they lack replaces the last newcomer, or
+ * the last of all in a job that `shrinks`. Returns whether any did. */
+static bool cover_roles(struct rank_candidate *candidates, int count, int size,
+                        const struct role_counts *needed, bool shrinks)
 {
     int last = size - 1;
     for (int role = 0; role < ROLE_COUNT; role++) {
@@ -89,12 +152,13 @@ static void cover_roles(struct rank_candidate *candidates, int count, int size,
         while (first < count && candidates[first].peer->hello.counts.of[role] == 0)
             first++;
         if (!needed->of[role] || first < size || first == count || last < 0 ||
-            candidates[last].peer->is_previous_member)
+            (candidates[last].peer->is_previous_member && !shrinks))
             continue;
         struct rank_candidate displaced = candidates[last];
         candidates[last--] = candidates[first];
         candidates[first] = displaced;
     }
+    return last < size - 1;
 }
 
 static void add_counts(struct role_counts *sum, const struct role_counts *counts)
@@ -128,9 +192,15 @@ static void fill_slot(struct membership *membership, int rank,
 void membership_assign(struct membership *membership, const struct peer_table *peers,
                        const struct job_config *config, const struct role_counts *needed)
 {
-    int size = peers->admitted < config->max_nodes ? peers->admitted : config->max_nodes;
-    struct rank_candidate *candidates = list_candidates(peers, membership->generation);
-    cover_roles(candidates, peers->admitted, size, needed);
+    int size = node_count_fit(NODE_COUNT_OF(config), peers->admitted);
+    struct rank_candidate *candidates =
+        list_candidates(peers, membership->generation, config->sort_by_name);
+    bool shrinks = size < peers->admitted && candidates[size].precedence < membership->size;
+    bool has_state = !shrinks || keep_state(candidates, peers->admitted, size, membership->size);
+    if (cover_roles(candidates, peers->admitted, size, needed, shrinks))
+        has_state = !shrinks;
+    if (shrinks)
+        qsort(candidates, (size_t)size, sizeof *candidates, by_precedence);
     if (config->sort_by_address)
         qsort(candidates, (size_t)size, sizeof *candidates, by_address);
 
@@ -139,6 +209,7 @@ void membership_assign(struct membership *membership, const struct peer_table *p
         if (candidates[i].peer->hello.last.generation > highest)
             highest = candidates[i].peer->hello.last.generation;
     membership_reset(membership, highest + 1, size);
+    membership->saves_first = !has_state;
 
     /* In a job of a fixed size, a node gets the very rank that it asked for. */
     bool honours_ranks = config->min_nodes == config->max_nodes && !config->sort_by_address;
@@ -187,6 +258,7 @@ void membership_send_plans(const struct membership *membership, struct message p
     placement->store = store_endpoint(&arena, first_with(membership, ROLE_TRAINER));
     placement->barrier = endpoint_format(&arena, server->address, server->peer->ports.barrier_port);
     plan.host_rank = membership->host_rank;
+    plan.value = membership->saves_first;
 
     for (int rank = 0; rank < membership->size; rank++) {
         const struct node_slot *slot = &membership->slots[rank];

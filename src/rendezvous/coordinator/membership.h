@@ -49,7 +49,8 @@ struct membership {
     struct node_failure *failures; /* likewise, with times on the coordinator's clock */
     int host_rank;                 /* of the node that hosts the coordinator, or -1 */
     struct role_counts totals;
-    int awaited; /* slots */
+    int awaited;      /* slots */
+    bool saves_first; /* nodes that it leaves as spares hold training state that its own lack */
 
     /* It was a previous coordinator's, and it is not yet known which of its nodes are left. */
     bool is_inherited;
@@ -62,6 +63,7 @@ struct membership {
     millis started_at;
     int untrained;     /* nodes whose trainers have not all finished */
     bool is_finishing; /* some trainer has */
+    struct recent_restarts recent_server_restarts;
     bool lost_servers; /* with their node, and so before they were seen to have saved */
 
     enum failure_kind failure; /* the most urgent on any node */
@@ -78,8 +80,8 @@ struct membership {
 void membership_reset(struct membership *membership, int generation, int size);
 
 /* Replaces it with the next generation, made of the admitted peers. Nodes of the last one keep
- * their order, and those beyond the job's largest size stay spares. A role that `needed` has is
- * kept if any node has it. */
+ * their order, and those beyond the largest size that they fill are spares. A role that `needed`
+ * has is kept if any node has it. */
 void membership_assign(struct membership *membership, const struct peer_table *peers,
                        const struct job_config *config, const struct role_counts *needed);
 /* Sends `plan` to each node, with that node's placement filled in. */

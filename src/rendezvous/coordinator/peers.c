@@ -20,6 +20,7 @@ static void peer_free(struct peer *peer)
 {
     free((char *)peer->hello.host);
     free((char *)peer->hello.address);
+    free((char *)peer->hello.devices);
     free((char *)peer->ports.worker_ports);
     free(peer->name);
     free(peer->local_address);
@@ -70,6 +71,7 @@ void peer_set_hello(struct peer *peer, const struct hello *hello)
     peer->hello.config = (struct job_config){0};
     peer->hello.host = xstrdup(hello->host);
     peer->hello.address = xstrdup(hello->address);
+    peer->hello.devices = xstrdup(hello->devices ? hello->devices : "");
     peer->name = xstrdup(arena_printf(&arena, "%s (%s)", hello->host, hello->address));
     arena_free(&arena);
 }

@@ -27,8 +27,9 @@ struct peer {
     struct hello hello; /* without its config */
     char *name;         /* for messages */
     bool is_ready;
+    bool holds_state; /* a step of the training state, in memory */
     struct reserved_ports ports;
-    int64_t run; /* as in its resume info */
+    int64_t run, run_id; /* as in its resume info */
 
     struct node_slot *slot;  /* in the generation that is starting or running, or NULL */
     bool is_previous_member; /* it was in the last generation that was started */

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "observe/stacks/comparison.h"
+#include "rendezvous/member.h"
 
 #include <signal.h>
 #include <stdio.h>
@@ -257,5 +258,9 @@ struct node_report failure_collect(struct attempt *attempt, struct arena *arena,
     millis now = clock_now();
     node->evidence.began_after -= now;
     node->evidence.began_by -= now;
-    return (struct node_report){.failure = node, .server_restarts = attempt->server_restarts};
+    const struct member *member = attempt->supervisor->member;
+    return (struct node_report){.failure = node,
+                                .server_restarts = attempt->server_restarts,
+                                .recent_server_restarts =
+                                    recent_restarts_export(&member->recent_server_restarts, now)};
 }

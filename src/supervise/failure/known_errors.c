@@ -196,6 +196,19 @@ struct error_class error_classify(const char *message)
     return (struct error_class){0};
 }
 
+bool error_may_pass(const char *message)
+{
+    static const char *const words[] = {
+        "timeout",          "timed out",           "connect",
+        "already in use",   "EADDRINUSE",          "socket",
+        "unreachable",      "service not known",   "temporar",
+        "transient",        "unavailable",         "busy",
+        "try again",        "too many requests",   "server error",
+        "HTTP Error 5",     "stale file",          "input/output error",
+        "killed by signal", "exited unexpectedly", NULL};
+    return !has_own_exception_type(message) && text_has_any(message, words);
+}
+
 bool error_mentions_gpu(const char *message)
 {
     static const char *const words[] = {"cuda", "cudnn", "cublas", "nccl", "gpu", "nvidia", NULL};

@@ -20,5 +20,8 @@ struct error_class {
  * wrapped. Lines after the first count only if that comes from a framework. */
 struct error_class error_classify(const char *message);
 
+/* Whether it is of a kind that comes and goes, as those of a network or a busy device do. */
+bool error_may_pass(const char *message);
+
 /* Whether an error shows that its process meant to use a GPU. */
 bool error_mentions_gpu(const char *message);

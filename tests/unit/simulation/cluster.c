@@ -96,8 +96,7 @@ void check_plan(struct machine *machine)
 {
     struct cluster *cluster = machine->cluster;
     const struct placement *plan = &machine->placement;
-    CHECK(cluster,
-          plan->nodes >= cluster->config.min_nodes && plan->nodes <= cluster->config.max_nodes);
+    CHECK(cluster, node_count_fit(NODE_COUNT_OF(&cluster->config), plan->nodes) == plan->nodes);
     CHECK(cluster, !cluster->ranks_are_given || plan->node_rank == machine->index);
     struct observed_generation *seen =
         find_generation(cluster, machine->wire->serial, plan->generation);

@@ -56,6 +56,7 @@ struct machine {
     bool is_left_over;    /* from a job that has ended */
     millis stalled_until; /* the launcher is, while its guardian and its workers run on */
     char address[24];
+    const char *host;    /* or NULL */
     millis node_timeout; /* of its launchers, or 0 for the cluster's */
 
     struct member member;
@@ -71,6 +72,7 @@ struct machine {
     bool working;
     millis workers_exit_at;
     struct node_failure failure; /* of its workers */
+    bool saves_first;            /* as its last plan said */
 
     struct coordinator *coordinator;
     int serial;        /* counts the coordinators of the whole run */
@@ -116,6 +118,7 @@ struct cluster {
     bool all_nodes_live;
     bool ranks_are_given;
     bool exits_are_quick;
+    bool holds_state;     /* on each node that has run workers */
     bool ignores_stops;   /* its workers go on until the test says, or they are killed */
     bool is_told_to_stop; /* as a whole */
     bool timeouts_differ;

@@ -55,6 +55,7 @@ static void on_action(void *context, const struct message *message)
         machine->task_done_at = cluster->now + cluster_random(cluster, MAX_TASK_TIME);
         if (message->kind == MESSAGE_PLAN) {
             machine->placement = message->placement;
+            machine->saves_first = message->value;
             check_plan(machine);
         }
     } else if (message->kind == MESSAGE_START) {
@@ -101,6 +102,7 @@ void machine_boot(struct machine *machine)
     }
     struct hello hello = {.config = cluster->config,
                           .identity = machine->incarnation,
+                          .host = machine->host,
                           .liveness_port = machine->incarnation,
                           .counts.of[ROLE_TRAINER] = workers_of(machine),
                           .counts.of[ROLE_SERVER] = cluster->has_servers,
@@ -203,8 +205,8 @@ static void step_launcher(struct machine *machine)
     if (machine->alive && !machine->working && now >= machine->workers_exit_at) {
         machine->workers_exit_at = NEVER;
         bool has_failed = machine->failure.evidence.priority != CAUSE_NONE;
-        member_ended(member,
-                     (struct node_report){.failure = has_failed ? &machine->failure : NULL});
+        member_ended(member, (struct node_report){.failure = has_failed ? &machine->failure : NULL,
+                                                  .holds_state = machine->cluster->holds_state});
     }
     if (machine->alive && now >= machine->task_done_at) {
         machine->task_done_at = NEVER;
