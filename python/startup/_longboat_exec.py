@@ -144,13 +144,12 @@ def torchrun_words(args: "Any", parser: "Any", variables: "dict[str, str]") -> "
         value = getattr(args, action.dest, None)
         if not flags or action.dest == "use_env":
             continue
-        variables.pop("PET_" + action.dest.upper(), None)  # the parser has read it
-        is_default = str(value) == str(action.default)
-        if "PET_" + action.dest.upper() in os.environ or was_typed(flags):
-            is_default = False
-        if is_static and action.dest in ("node_rank", "master_addr"):
-            is_default = False
-        if is_default or value is None or value is False or value == []:
+        is_needed = was_typed(flags) or (is_static and action.dest in ("node_rank", "master_addr"))
+        if str(value) == str(action.default) and not is_needed:
+            continue
+        if value is None or value is False or value == []:
+            if action.default:  # it came from this variable, and no word turns it off
+                variables.pop("PET_" + action.dest.upper(), None)
             continue
         if isinstance(value, (list, tuple)):
             value = ",".join(str(item).replace(",", ",,") for item in value)
@@ -218,6 +217,8 @@ def change_accelerate(module: "Any") -> None:
         words = ["--" + name for name in ("module", "no_python") if getattr(args, name)]
         if args.max_restarts or "max_restarts" in getattr(args, "nondefault", ()):
             words.append(f"--max-restarts={args.max_restarts}")
+        if getattr(args, "log_dir", None):
+            words.append(f"--log-dir={args.log_dir}")
         script = [args.training_script, *args.training_script_args]
         run_job(["single-process", *words, "--", *script], variables)
 

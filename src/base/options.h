@@ -37,7 +37,7 @@ bool options_parse(struct options *options, struct arena *arena,
 
 /* Whether the command launches a script. */
 bool options_take_a_script(const struct options *options);
-/* Whether every dialect has the option, with the same meaning. */
+/* Whether it is about supervising a job, and not about its workers or nodes. */
 bool option_is_own(const struct option_value *value);
 
 /* Gives Longboat's own options in `text`, the value of LONGBOAT_OPTIONS or NULL, to those that no

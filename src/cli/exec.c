@@ -103,7 +103,7 @@ static int run_accelerate(struct invocation *invocation)
 const struct cli_command exec_command = {
     .name = "exec",
     .operands = "COMMAND [ARGUMENT...]",
-    .summary = "Run a command, with Longboat in place of each torchrun that it starts",
+    .summary = "Run a command, with Longboat in place of its torchrun",
     .description = "For scripts and tools that start torchrun, torch.distributed.launch, "
                    "accelerate or deepspeed. Each job gets these options, which win over those "
                    "that the command gives it. The report, the exit status and the handling of "

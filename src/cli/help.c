@@ -201,7 +201,8 @@ static int print_page(struct invocation *invocation)
                "Longboat replaces Paddle's launcher or torchrun, with the same options "
                "and scripts. When a worker fails it stops the rest, names the cause, restarts them "
                "if asked, and leaves no process behind. In an option's name, - and _ are the same. "
-               "All that follows the script's name reaches the script untouched. " HELP_ON_SECONDS);
+               "All that follows the script's name reaches the script untouched, but for "
+               "torchrun's ${local_rank}. " HELP_ON_SECONDS);
     for (const struct cli_command *const *command = cli_commands; *command; command++)
         print_command(arena, *command);
     print_items("ENVIRONMENT", environment, COUNT_OF(environment));

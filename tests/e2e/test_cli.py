@@ -106,7 +106,7 @@ def test_arguments_reach_the_script_untouched(box, dialect):
         "--nproc_per_node=9",
         "",
         "a b",
-        "${local_rank}$$",
+        "${rank}$$",
         "数",
     ]
     words.append(os.fsdecode(b"\xff\n"))
@@ -158,7 +158,7 @@ def test_a_dry_run_prints_commands_that_give_what_a_real_run_does(box, dialect):
     box.run(line, *words)
     for shown, real in zip(by_shell, box.seen()):
         assert shown["argv"] == real["argv"]
-        assert set(shown["env"]) - {"PWD", "_", "SHLVL"} == set(real["env"])
+        assert set(shown["env"]) - {"PWD", "_", "SHLVL"} == set(real["env"]) - {"LONGBOAT_RUN_ID"}
         assert shown["env"]["RANK"] == real["env"]["RANK"]
     assert len(by_shell) == 2
 

@@ -256,12 +256,14 @@ def test_a_tool_catches_what_torchrun_would_raise(box):
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, record
         from torch.distributed.run import get_args_parser, run
 
-        args = get_args_parser().parse_args(["--no-python", "sh", "-c", "exit 9"])
+        command = "echo $ROLE_NAME $PET_ROLE >role; exit 9"
+        args = get_args_parser().parse_args(["--no-python", "sh", "-c", command])
         try:
             run(args)
         except ChildFailedError as error:
             tell("caught", error.get_first_failure()[1].exitcode)
         record(run)(args)
     """
-    job = box.run("exec python", box.script(body), status=9)
+    job = box.run("exec python", box.script(body), status=9, env={"PET_ROLE": "mine"})
+    assert box.read("role").split() == ["mine", "mine"]
     assert box.told("caught") == 9 and "Traceback" not in job.err

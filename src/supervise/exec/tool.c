@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/signals.h"
 #include "base/subprocess.h"
+#include "base/text.h"
 #include "supervise/guardian.h"
 #include "supervise/proctree.h"
 
@@ -26,6 +27,7 @@ enum {
 struct tool {
     const struct job_spec *spec;
     const char *name;
+    bool prints_help;
     pid_t pid;
     int status;      /* -1 while it runs */
     int stop_signal; /* the first that came, or 0 */
@@ -163,7 +165,7 @@ static int conclude(const struct tool *tool, const struct exec_jobs *jobs)
         proctree_kill(NULL, NULL);
     if (tool->stop_signal)
         return STATUS_SIGNAL_BASE + tool->stop_signal;
-    if (!jobs->started)
+    if (!jobs->started && !tool->prints_help)
         log_warning("'%s' started no job, so Longboat supervised nothing%s", tool->name,
                     tool->status ? ""
                                  : "; it must run torchrun, accelerate or deepspeed on this "
@@ -182,6 +184,8 @@ int tool_run(const struct job_spec *spec, const struct exec_settings *settings,
         return error_report(&error);
     struct tool tool = {.spec = spec,
                         .name = basename(argv->items[0]),
+                        .prints_help =
+                            text_is_among(argv->items[argv->count - 1], ARGV("--help", "-h")),
                         .status = -1,
                         .signal_at = NEVER,
                         .kill_at = NEVER};
