@@ -6,6 +6,7 @@ import argparse
 import os
 from pathlib import Path
 
+import exec_start
 import launch
 import parameter_server
 import recovery
@@ -14,8 +15,8 @@ import training_state
 
 
 def main() -> None:
-    suites = [*launch.SUITES, store.store, *recovery.SUITES, *training_state.SUITES]
-    suites += parameter_server.SUITES
+    suites = [*launch.SUITES, exec_start.exec_start, store.store, *recovery.SUITES]
+    suites += [*training_state.SUITES, *parameter_server.SUITES]
     choices = {**{suite.__name__: [suite] for suite in suites}, "recovery": recovery.SUITES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=list(choices))

@@ -27,6 +27,11 @@ static bool check_options(const struct options *options, struct error *error)
     if (option(options, "node_rank")->number > 0)
         return fail_invalid(error, "--node_rank needs --no_ssh; without that, run the command on "
                                    "one machine, and it starts all the hosts");
+    const char *endpoint = option(options, "rdzv-endpoint")->text;
+    const char *nodes = option(options, "nnodes")->text;
+    if ((endpoint && !text_starts(endpoint, "etcd")) || (nodes && strcasecmp(nodes, "auto") == 0))
+        return fail_invalid(error, "--rdzv-endpoint HOST:PORT and --nnodes auto are for a command "
+                                   "that each node runs; give --no_ssh or --hostfile none");
     if (option(options, "local-addr")->source || option(options, "slots")->source)
         return fail_invalid(error, "--local-addr and --slots are for one node; in a hostfile, "
                                    "write address=ADDRESS and slots=N");

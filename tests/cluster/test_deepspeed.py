@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import pytest
@@ -62,17 +63,28 @@ def test_hosts_of_two_sizes_train_through_a_kill(site, box):
     assert [host.logins for host in site.hosts] == [1, 1]
 
 
-def test_a_secret_is_on_no_command_line_and_an_interrupt_stops_every_host(site, box):
+def test_a_secret_is_on_no_command_line_and_stop_reaches_every_host(site, box):
     secret = os.urandom(8).hex()
     (box.path / ".deepspeed_env").write_text(f"HF_TOKEN={secret}\nWANDB_API_KEY={secret}$HOME\n")
-    job = start(site, "", 'RANK = os.environ["RANK"]; ready(); hang()')
+    job = start(site, "--name sweep", 'RANK = os.environ["RANK"]; ready(); hang()')
     box.ready(3)
     assert not any(secret.encode() in words for words in read_each("/proc", "cmdline").values())
-    job.send(signal.SIGINT)
-    job.finish(128 + signal.SIGINT)
+    site.run("stop", wait_until(lambda: re.search(r"job (sweep-\S+) runs on", job.err))[1])
+    job.finish(128 + signal.SIGTERM)
     wait_until(lambda: not [path for host in site.hosts for path in host.jobs.rglob("job.json")])
 
 
 def test_the_report_names_the_rank_and_the_line_on_another_host(site):
     job = start(site, "", 'assert os.environ["RANK"] != "2", "on purpose"\nhang()').finish(1)
     assert "rank 2" in job.err and 'worker.py", line' in job.err
+
+
+def test_an_elastic_job_goes_on_without_a_host(site, box):
+    script = 'tell("{RANK}.of.{WORLD_SIZE}.{CROSS_SIZE}".format(**os.environ)); wait_for("finish")'
+    job = start(site, "--nnodes 1:2", script)
+    box.told("2.of.3.2")
+    assert not (box.path / "0.of.1.1").exists()
+    site.hosts[1].power_off()
+    box.told("0.of.1.1")
+    box.touch("finish")
+    job.finish()

@@ -45,6 +45,7 @@ def hosts(box):
         ("--slots 0 --num_gpus 1", "--slots"),
         ("-H hosts --num_nodes 3", "--num_nodes"),
         ("-H hosts --node_rank 1", "--no_ssh"),
+        ("-H hosts --nnodes auto", "--no_ssh"),
         ("-H hosts --launcher openmpi", "--no_ssh"),
         ("-H hosts --launcher_args=-b", "PDSH_SSH_ARGS_APPEND"),
         ("-H hosts --master_addr a,b", "--master_addr"),
@@ -53,7 +54,7 @@ def hosts(box):
     ],
 )
 def test_what_cannot_work_is_refused_by_name(box, hosts, flags, named):
-    assert named in box.refused(f"deepspeed {flags}")
+    assert named in box.refused(f"deepspeed {flags}", env={"DS_ACCELERATOR": "cpu"})
     assert not (box.path.parent / "logins").exists()
 
 
@@ -113,6 +114,13 @@ def test_a_restart_adds_to_each_ranks_log_and_the_report_has_the_line(box):
     assert "attempt 1 ['--local_rank=1', 'a', 'b']" in box.run("logs logs --rank 1").out
 
 
+def test_a_log_directory_leaves_the_output_on_the_console(box):
+    env = {"LONGBOAT_OPTIONS": "--log-dir kept"}
+    assert "hello" in box.run("deepspeed --num_gpus 1", box.script("print('hello')"), env=env).out
+    assert "hello" in box.run("logs kept").out
+    box.refused("deepspeed --num_gpus 1 --log-dir a --enable_each_rank_log b")
+
+
 @pytest.mark.parametrize(
     "flags", ["--no_ssh --num_nodes 2 --node_rank {rank}", "--nnodes 2 --rdzv-id job"]
 )
@@ -122,6 +130,16 @@ def test_nodes_meet_with_no_hostfile(box, port, flags):
     for job in [box.start(line.format(rank=rank), script, env=TOKEN) for rank in (1, 0)]:
         job.finish()
     assert seen(box, "CROSS_RANK") == list("0011") and seen(box, "WORLD_SIZE") == list("4444")
+
+
+def test_the_nodes_of_a_slurm_step_meet_by_themselves(box, port):
+    step = {"SLURM_JOB_ID": 7, "SLURM_JOB_NUM_NODES": 2, "SLURM_JOB_NODELIST": "localhost", **TOKEN}
+    line = f"deepspeed --nnodes auto --master_port {port} {dump(box)}"
+    devices = [{"SLURM_NODEID": 0, "CUDA_VISIBLE_DEVICES": "3"}]
+    devices += [{"SLURM_NODEID": 1, "CUDA_VISIBLE_DEVICES": "1,2"}]
+    for job in [box.start(line, env=step | own) for own in devices]:
+        job.finish()
+    assert seen(box, "CUDA_VISIBLE_DEVICES") == ["3", "1,2", "1,2"]
 
 
 def test_files_as_people_save_them_reach_the_hosts_and_no_command_line(box, hosts):

@@ -24,7 +24,7 @@ os.write(2, f"err {os.environ['RANK']}\\n".encode())
 ARGUMENTS = ["--lr", "0.1", "two words", "--num_gpus", "9"]
 
 # With no GPU, this is the number of slots that DeepSpeed finds.
-FOUR = {"LOCAL_SIZE": 4}
+FOUR = {"DS_ACCELERATOR": "cpu", "LOCAL_SIZE": 4}
 HOSTS = {"hosts": "# the cluster\na slots=2\n\nb  slots=1 # small\nc slots=3\n"}
 ONE_HOST = {"hosts": "localhost slots=3\n"}
 SSH = "-H hosts --master_addr 127.0.0.1 --master_port {port}"
@@ -63,13 +63,21 @@ ONE_NODE_CASES = [
 ]
 SSH_CASES = [
     (SSH, EXPORTED, {**HOSTS, ".deepspeed_env": ENV_FILE, "../.deepspeed_env": "TEXT=a\nB=b\n"}),
-    (f"{SSH} -i c:2,1@b", {"DS_ENV_FILE": "vars"}, {**HOSTS, "vars": "A=1", ".deepspeed_env": "B=1"}),
+    (
+        f"{SSH} -i c:2,1@b",
+        {"DS_ENV_FILE": "vars"},
+        {**HOSTS, "vars": "A=1", ".deepspeed_env": "B=1"},
+    ),
     (
         f"{SSH} -e a@c:1 --ssh_port 2222 --venv_script on",
         {"UCX_A": "mine"},
         {**HOSTS, "../on": "export ON=$HOST:$PWD UCX_A=lost; false"},
     ),
-    (f"{SSH} --num_nodes 2 --num_gpus 1 --module", {"AISC_JOB_NAME": 1, "UCX_NET_DEVICES": 1}, HOSTS),
+    (
+        f"{SSH} --num_nodes 2 --num_gpus 1 --module",
+        {"AISC_JOB_NAME": 1, "UCX_NET_DEVICES": 1},
+        HOSTS,
+    ),
     (f"{SSH} --force_multi --include b --enable_each_rank_log logs", {}, HOSTS),
 ]
 REFUSED_CASES = [

@@ -45,6 +45,16 @@ def test_an_empty_list_means_cpus(box, three_gpus, visible):
     assert column(workers, "FLAGS_selected_gpus") == [None, None]
 
 
+@pytest.mark.parametrize(
+    ("visible", "flags", "used"),
+    [(None, "", "0,1,2"), ("0", "-e localhost:1", "0,2"), ("2", "", "2"), ("", "", "0")],
+)
+def test_deepspeed_has_a_slot_for_each_gpu(box, three_gpus, visible, flags, used):
+    env = {**three_gpus, "CUDA_VISIBLE_DEVICES": visible, "LOCAL_SIZE": 1}
+    assert box.variables(f"deepspeed {flags}", env=env)[0]["CUDA_VISIBLE_DEVICES"] == used
+    box.refused("deepspeed --include localhost:3", env=env)
+
+
 def test_other_kinds_of_device(box):
     xpus = box.variables("run", env={"XPU_VISIBLE_DEVICES": "2,3", "CUDA_VISIBLE_DEVICES": "0"})
     assert column(xpus, "FLAGS_selected_xpus") == ["0", "1"]

@@ -72,6 +72,8 @@ static const struct option_def added_definitions[] = {
      .default_text = "0", .help = "Restart all workers after a failure, up to N times."},
     {"shutdown-timeout", .kind = OPTION_SECONDS, .value = "SECONDS", .default_text = "30",
      .help = "The time that workers have between a signal to stop and SIGKILL."},
+    {"log-dir", .kind = OPTION_PATH, .value = "DIR",
+     .help = "Keep the job's events and output there, and not in the state directory."},
     {"nnodes", .value = "N",
      .help = "The number of nodes, MIN:MAX or a list of sizes for an elastic job, or auto for "
              "those of a Slurm step."},
@@ -98,7 +100,7 @@ const struct option_group *const deepspeed_options[] = {
 struct deepspeed_settings {
     const char *devices;
     bool passes_local_rank;
-    char start_time[16]; /* as it starts the names of the logs */
+    char start_time[16]; /* as it starts the names of the ranks' own logs; else empty */
 };
 
 /* The plan */
@@ -131,7 +133,7 @@ static void plan_worker(struct plan *plan, struct worker_plan *worker)
     if (settings->passes_local_rank)
         plan_prepend_argument(plan, worker,
                               arena_printf(&plan->arena, "--local_rank=%d", local_rank));
-    worker->merged = plan->dirs->logs != NULL;
+    worker->merged = *settings->start_time && plan->dirs->logs;
     for (int channel = 0; channel < CHANNEL_COUNT; channel++)
         worker->streams[channel].shown = !worker->merged;
     if (worker->merged)
@@ -181,9 +183,15 @@ bool deepspeed_check_for_hosts(const struct job_spec *spec, const struct options
 static bool read_logs(struct job_spec *spec, const struct options *options, struct error *error)
 {
     const struct option_value *dir = option(options, "enable_each_rank_log");
+    const struct option_value *own = option(options, "log-dir");
     struct stat status;
+    spec->log_dir =
+        text_is_blank(own->text) || text_equal(own->text, "/dev/null") ? NULL : own->text;
     if (text_is_blank(dir->text) || text_equal(dir->text, "None"))
         return true;
+    if (spec->log_dir && !own->is_inherited)
+        return fail_invalid(error, "%s and %s both name the log directory; give one", dir->source,
+                            own->source);
     if (stat(dir->text, &status) == 0 && !S_ISDIR(status.st_mode))
         return option_fail(dir, error, "a directory");
     spec->log_dir = dir->text;

@@ -11,7 +11,8 @@
 #include <strings.h>
 
 enum {
-    DEFAULT_MASTER_PORT = 29500
+    DEFAULT_MASTER_PORT = 29500,
+    LAST_CALL = 30000, /* as in torchrun */
 };
 
 static bool read_size(struct job_spec *spec, const struct options *options,
@@ -33,15 +34,14 @@ static bool read_size(struct job_spec *spec, const struct options *options,
 static bool read_rank(struct rdzv_config *rdzv, const struct options *options,
                       const struct deepspeed_resources *resources, struct error *error)
 {
-    int rank = (int)option(options, "node_rank")->number;
+    int rank = rdzv->from_slurm ? rdzv->rank : (int)option(options, "node_rank")->number;
     int nodes = resources->has_hostfile ? resources->hosts.count : rdzv->max_nodes;
     bool is_needed = !option(options, "nnodes")->source || resources->has_hostfile;
     if (rank >= nodes || (rank < 0 && nodes > 1 && is_needed))
         return fail_invalid(error,
                             "the job has %d node%s, so this one needs a --node_rank from 0 to %d",
                             nodes, plural(nodes), nodes - 1);
-    if (rank >= 0 && rdzv->max_nodes > 1)
-        rdzv->rank = rank;
+    rdzv->rank = rdzv->max_nodes > 1 ? rank : -1;
     return true;
 }
 
@@ -121,6 +121,7 @@ bool deepspeed_read_nodes(struct job_spec *spec, const struct options *options,
         return true;
     }
     spec->job_id = text_is_blank(id) ? "none" : id;
+    rdzv->last_call = LAST_CALL;
     if (rdzv->rank == 0)
         rdzv->host_policy = RDZV_HOST_IF_UNREACHABLE;
     struct option_value own_address = *option(options, "local-addr");

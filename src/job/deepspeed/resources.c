@@ -123,20 +123,23 @@ static bool read_hostfile(struct arena *arena, const char *path, struct hosts *h
 
 /* This machine alone */
 
+/* The files are those of AMD's, Huawei's and Habana's drivers. */
 static bool has_other_accelerators(const struct env *env)
 {
     const char *kind = env_get_or(env, "DS_ACCELERATOR", NULL);
     if (kind)
         return !text_equal(kind, "cpu");
     return access("/dev/kfd", F_OK) == 0 || access("/dev/davinci_manager", F_OK) == 0 ||
-           access("/dev/accel", F_OK) == 0;
+           access("/sys/module/habanalabs", F_OK) == 0;
 }
 
-/* As DeepSpeed counts them, before any is hidden. 0 for accelerators that NVML does not know. */
+/* As DeepSpeed counts them, whichever are visible, unless none is. 0 for accelerators that NVML
+ * does not know. */
 static int count_own_slots(struct arena *arena, const struct env *env)
 {
     int count = 0;
-    if (!text_equal(env_get(env, "DS_ACCELERATOR"), "cpu"))
+    if (!text_equal(env_get(env, "DS_ACCELERATOR"), "cpu") &&
+        !text_equal(env_get(env, "CUDA_VISIBLE_DEVICES"), ""))
         count = devices_find_gpus(arena, &(struct env){.arena = arena}).labels.count;
     if (count > 0 || has_other_accelerators(env))
         return count;
