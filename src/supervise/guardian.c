@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/signals.h"
 #include "observe/file_queue.h"
+#include "supervise/on_event.h"
 #include "supervise/proctree.h"
 #include "supervise/supervisor.h"
 
@@ -184,7 +185,11 @@ static int report_killed_supervisor(const struct guardian *guardian, int signal)
     clean_up_after_supervisor(guardian);
     if (*guardian->error_path)
         dup2(file_open_log(guardian->error_path, false, 0666), STDERR_FILENO);
-    log_error("the supervising process was killed by %s, and the job with it", signal_name(signal));
+    const char *error = arena_printf(
+        guardian->spec->arena, "the supervising process was killed by %s, and the job with it",
+        signal_name(signal));
+    log_error("%s", error);
+    on_event_supervisor_lost(guardian->spec, error);
     return STATUS_INTERNAL;
 }
 

@@ -7,7 +7,6 @@
 #include "observe/failure_report.h"
 #include "supervise/event_command.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -19,11 +18,9 @@ static json_t *make_event(const char *name, json_t *fields, const char *text)
 }
 
 /* Says which job it is, and queues the event. */
-static void deliver(const struct on_event *on_event, json_t *event)
+static void queue_event(const struct supervisor_state *supervisor, int64_t run_id, json_t *event)
 {
-    const struct job_spec *spec = on_event->supervisor->spec;
-    int64_t run_id =
-        node_resume_info(on_event->node)->job ? node_resume_info(on_event->node)->run_id : 0;
+    const struct job_spec *spec = supervisor->spec;
     struct arena arena = {0};
     const char *text = arena_printf(&arena, "%s: %s", spec->job_name ? spec->job_name : spec->name,
                                     json_get_text(event, "text"));
@@ -33,8 +30,14 @@ static void deliver(const struct on_event *on_event, json_t *event)
                                      json_text(run_id ? run_id_format(&arena, run_id) : NULL),
                                      "name", spec->name, "host", json_text(spec->host), "text",
                                      json_text(text_printable_line(&arena, text))));
-    event_command_add(on_event->supervisor->event_command, event);
+    event_command_add(supervisor->event_command, event);
     arena_free(&arena);
+}
+
+static void deliver(const struct on_event *on_event, json_t *event)
+{
+    const struct resume_info *resume = node_resume_info(on_event->node);
+    queue_event(on_event->supervisor, resume->job ? resume->run_id : 0, event);
 }
 
 void on_event_send(const struct supervisor_state *supervisor, const char *name, json_t *fields,
@@ -160,4 +163,22 @@ void on_event_job_ended(struct on_event *on_event, const struct decision *decisi
     const char *text = describe_end(on_event, &arena, decision, json_get_text(fields, "error"));
     deliver(on_event, make_event("job_ended", fields, text));
     arena_free(&arena);
+}
+
+void on_event_supervisor_lost(const struct job_spec *spec, const char *error)
+{
+    uv_loop_t loop;
+    struct supervisor_state state = {.spec = spec, .loop = &loop};
+    bool has_others = spec->rdzv.mode != RDZV_NONE && spec->rdzv.max_nodes > 1;
+    if (!spec->on_event.command || has_others || uv_loop_init(&loop) < 0)
+        return;
+    getrlimit(RLIMIT_NOFILE, &state.worker_file_limit);
+    state.event_command = event_command_new(&state);
+    json_t *fields = json_pack("{si ss ss}", "status", STATUS_INTERNAL, "outcome",
+                               outcome_name(OUTCOME_FAILED), "error", error);
+    queue_event(&state, 0, make_event("job_ended", fields, error));
+    uv_run(&loop, UV_RUN_DEFAULT);
+    event_command_free(state.event_command);
+    uv_run(&loop, UV_RUN_DEFAULT); /* frees the closed handles */
+    uv_loop_close(&loop);
 }

@@ -27,3 +27,6 @@ void on_event_job_ended(struct on_event *on_event, const struct decision *decisi
 /* For an event that only this node has. Takes over `fields`, and `text` describes it. */
 void on_event_send(const struct supervisor_state *supervisor, const char *name, json_t *fields,
                    const char *text);
+
+/* For the guardian, in a job that has no other node to report its end. It blocks. */
+void on_event_supervisor_lost(const struct job_spec *spec, const char *error);

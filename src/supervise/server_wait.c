@@ -17,7 +17,7 @@
 #define SERVERS_FILE "servers-start"
 
 enum {
-    POLL_INTERVAL = 5,
+    POLL_INTERVAL = 10,
     SLOW_POLL_INTERVAL = 200, /* once the trainers have started */
     LOG_WAIT_AFTER = 5000,
 };

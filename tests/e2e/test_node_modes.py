@@ -8,6 +8,9 @@ from failures import cause_of, shared_failure
 from harness import FOREVER, column
 from nodes import REPORTER, Nodes, await_words
 
+# The servers here never listen.
+RUN = "run --server-start-timeout 0"
+
 # Servers never exit by themselves.
 ROLE_SCRIPT = f"""
 if os.environ["TRAINING_ROLE"] != "TRAINER":
@@ -28,7 +31,7 @@ def endpoint_of(worker):
 
 def counted(box, port, flags=""):
     nodes = Nodes(
-        box, f"run --master 127.0.0.1:{port} --nnodes 3 --server-timeout 0 {flags}", ROLE_SCRIPT
+        box, f"{RUN} --master 127.0.0.1:{port} --nnodes 3 --server-timeout 0 {flags}", ROLE_SCRIPT
     )
     for rank, (servers, trainers) in enumerate([(2, 0), (1, 1), (0, 2)]):
         counts = f"--run_mode ps --server_num {servers} --trainer_num {trainers}"
@@ -76,7 +79,7 @@ def test_a_server_that_dies_restarts_or_fails_all_nodes(box, port):
 
 def test_a_node_whose_server_exits_with_0_waits_for_the_trainers(box, port):
     script = f'if os.environ["TRAINING_ROLE"] == "PSERVER":\n    sys.exit(ready())\n{REPORTER}'
-    nodes = Nodes(box, f"run --master 127.0.0.1:{port} --nnodes 2 --run_mode ps", script)
+    nodes = Nodes(box, f"{RUN} --master 127.0.0.1:{port} --nnodes 2 --run_mode ps", script)
     (server,) = nodes.join("a", flags="--trainer_num 0")
     nodes.start("b", "--server_num 0")
     await_words(server, "to finish")
@@ -91,7 +94,7 @@ def lists(port):
 
 @pytest.mark.parametrize("trainers", ["--gloo_port {} --trainers", "--http_port {} --workers"])
 def test_lists_need_no_master(box, lists, two_ports, trainers):
-    line = f"run --server-timeout 0 {lists[0]} {trainers.format(two_ports)} {lists[1]}"
+    line = f"{RUN} --server-timeout 0 {lists[0]} {trainers.format(two_ports)} {lists[1]}"
     nodes = Nodes(box, line, ROLE_SCRIPT)
     nodes.start("a", env={"POD_IP": "127.0.0.1"})
     server = nodes.start("s", "--host 127.0.0.10")
@@ -111,7 +114,7 @@ def test_lists_need_no_master(box, lists, two_ports, trainers):
 
 def test_heter_workers_and_coordinators_on_their_own_nodes(box, port, two_ports, more_ports):
     heter, coordinator = more_ports(2)
-    line = f"""run --servers 127.0.0.2:{port} --workers 127.0.0.2:1 --http_port {two_ports}
+    line = f"""{RUN} --servers 127.0.0.2:{port} --workers 127.0.0.2:1 --http_port {two_ports}
         --heter_workers 127.0.0.3:{heter} --heter_devices cpu --server-timeout 0
         --coordinators 127.0.0.3:{coordinator}"""
     nodes = Nodes(box, line, ROLE_SCRIPT)
@@ -151,7 +154,7 @@ def test_rpc_logs_are_named_by_global_rank(box, port):
 def test_trainers_that_have_finished_are_not_run_again_for_a_lost_coordinator(box, port):
     head = box.start(f"coordinator --master {port}")
     await_words(head, "coordinating at")
-    line = f"run --master 127.0.0.1:{port} --nnodes 2 --run_mode ps --server-timeout {FOREVER}"
+    line = f"{RUN} --master 127.0.0.1:{port} --nnodes 2 --run_mode ps --server-timeout {FOREVER}"
     nodes = Nodes(box, line, ROLE_SCRIPT)
     jobs = nodes.join("ab")
     nodes.generation(0, 4)
@@ -164,7 +167,7 @@ def test_trainers_that_have_finished_are_not_run_again_for_a_lost_coordinator(bo
 
 
 def test_an_elastic_job_waits_for_a_role_that_it_has_lost(box, port):
-    line = f"run --master 127.0.0.1:{port} --nnodes 1:2 --run_mode ps --server-timeout 0"
+    line = f"{RUN} --master 127.0.0.1:{port} --nnodes 1:2 --run_mode ps --server-timeout 0"
     nodes = Nodes(box, line, ROLE_SCRIPT)
     (trainer,) = nodes.join("a", flags="--server_num 0")
     nodes.start("b", "--trainer_num 0")
@@ -177,7 +180,7 @@ def test_an_elastic_job_waits_for_a_role_that_it_has_lost(box, port):
 
 
 def test_the_spare_that_has_the_lost_role_steps_in(box, port):
-    line = f"run --master 127.0.0.1:{port} --nnodes 2 --run_mode ps --server-timeout 0"
+    line = f"{RUN} --master 127.0.0.1:{port} --nnodes 2 --run_mode ps --server-timeout 0"
     nodes = Nodes(box, line, ROLE_SCRIPT)
     for name, without in zip("abcd", ["server", "trainer"] * 2):
         nodes.join(name, flags=f"--{without}_num 0")

@@ -1,12 +1,13 @@
 """--on-event: each event reaches the command once, and the command cannot hold the job up."""
 
+import os
 import signal
 
 import pytest
 from chat import chat_webhook
 from guide import run_page
 from harness import FOREVER, read_events, state_of, wait_until
-from nodes import Nodes, await_words
+from nodes import Nodes, await_words, supervisor_of
 
 RECORD = "cat >> heard"
 FAIL_ONCE = 'if ATTEMPT == 0 and RANK == 0: raise ValueError("bad batch")'
@@ -55,12 +56,13 @@ def test_a_job_that_never_starts_has_an_end(box):
     assert [event["outcome"] for event in heard(box, "job_ended")] == ["unhealthy"]
 
 
-def test_the_end_is_told_when_the_launcher_is_killed(box):
+@pytest.mark.parametrize(("find", "status"), [(lambda job: job.pid, 137), (supervisor_of, 125)])
+def test_the_end_is_told_when_either_half_of_the_launcher_is_killed(box, find, status):
     job = box.start("torchrun --on-event", RECORD, box.script("ready(); hang()"))
     box.ready(1)
-    job.send(signal.SIGKILL)
+    os.kill(find(job), signal.SIGKILL)
     box.await_silence()
-    assert [event["status"] for event in heard(box, "job_ended")] == [137]
+    assert [event["status"] for event in heard(box, "job_ended")] == [status]
 
 
 @pytest.mark.parametrize("standby", ["", "--standby"])

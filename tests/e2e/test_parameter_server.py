@@ -15,7 +15,9 @@ def serve():
     signal.signal(signal.SIGTERM, lambda *_: (tell(f"saved.{PORT}"), sys.exit(0)))
     tell(f"up.{PORT}"), hang()
 """
-TWO_OF_EACH = "run --server_num 2 --trainer_num 2"
+# The servers here never listen.
+RUN = "run --server-start-timeout 0"
+TWO_OF_EACH = f"{RUN} --server_num 2 --trainer_num 2"
 
 
 @pytest.mark.parametrize(
@@ -34,7 +36,7 @@ def test_the_cases_of_paddles_own_tests(box, flags, files):
     assert len(counted_files(box.path / "log")) == files
 
 
-@pytest.mark.parametrize("line", [TWO_OF_EACH, "run --server_num 2 --worker_num 2"])
+@pytest.mark.parametrize("line", [TWO_OF_EACH, f"{RUN} --server_num 2 --worker_num 2"])
 def test_servers_are_stopped_gracefully_once_the_trainers_finish(box, line):
     script = box.script(ROLES + "serve() if ROLE == 'PSERVER' else await_servers()")
     box.run(f"{line} --server-timeout 0.1", script)
@@ -43,7 +45,8 @@ def test_servers_are_stopped_gracefully_once_the_trainers_finish(box, line):
 
 def test_a_server_that_dies_of_being_stopped_is_no_failure(box):
     job = box.start(
-        "run --run_mode ps --server-timeout 2.5", box.script(ROLES + "ROLE == 'TRAINER' or hang()")
+        f"{RUN} --run_mode ps --server-timeout 2.5",
+        box.script(ROLES + "ROLE == 'TRAINER' or hang()"),
     )
     assert "more for server 0 to exit" in job.finish(0).err
 
@@ -69,7 +72,7 @@ def test_a_dead_server_restarts_the_job_and_is_named(box):
 
 def test_finished_training_is_not_run_again_for_a_server_that_fails_afterwards(box):
     script = box.script(ROLES + "ROLE == 'TRAINER' or (wait_for('go'), sys.exit(3))")
-    job = box.start(f"run --run_mode ps --max_restart 1 --server-timeout {FOREVER}", script)
+    job = box.start(f"{RUN} --run_mode ps --max_restart 1 --server-timeout {FOREVER}", script)
     wait_until(lambda: "the trainers have finished" in job.err)
     box.touch("go")
     assert job.finish(3).report.endswith("no restart, since the trainers had finished")
@@ -85,7 +88,7 @@ signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
 await_servers(), ready(), hang()
 """
     )
-    job = box.start("run --run_mode ps --server-timeout 0", script)
+    job = box.start(f"{RUN} --run_mode ps --server-timeout 0", script)
     box.ready(1)
     job.send(signal.SIGUSR1)
     job.finish(0)
