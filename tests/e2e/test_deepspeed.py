@@ -168,6 +168,13 @@ def test_files_as_people_save_them_reach_the_hosts_and_no_command_line(box, host
     box.await_silence()
 
 
+def test_the_ranks_logs_override_an_inherited_log_directory_on_the_hosts(box, hosts):
+    env = {"LONGBOAT_OPTIONS": "--log-dir kept"}
+    box.run(SSH, "--enable_each_rank_log", "logs", dump(box), env=env)
+    assert len(list(box.path.glob("logs/*_rank?.log"))) == 3
+    box.await_silence()
+
+
 def test_a_venv_script_may_be_in_the_working_directory_and_must_exist(box, hosts):
     assert "gone" in box.run(SSH, "--venv_script", "gone", dump(box), status=125).err
     assert not box.seen()
