@@ -59,6 +59,7 @@ bool job_record_parse(struct arena *arena, const char *text, struct job_record *
     field_text(&fields, "id", &record->id);
     field_text(&fields, "back_end", &record->back_end);
     field_text(&fields, "script", &record->script);
+    field_text(&fields, "job_name", &record->job_name);
     field_double(&fields, "submitted", &record->submitted);
     field_int(&fields, "status", &record->status, 0, INT_MAX);
     field_bool(&fields, "presumed", &record->is_presumed);
@@ -147,11 +148,12 @@ bool job_record_save(const struct job_record *record, struct error *error)
     struct arena *arena = record->arena;
     const char *path = record_path(arena, record->dir);
     json_t *json =
-        json_pack("{si ss ss so sf sO so so*}", "version", JOB_RECORD_VERSION, "id", record->id,
+        json_pack("{si ss ss so sf sO so so* so*}", "version", JOB_RECORD_VERSION, "id", record->id,
                   "back_end", record->back_end, "script", json_text(record->script), "submitted",
                   record->submitted, "place", record->location, "status",
                   record->has_ended ? json_integer(record->status) : json_null(), "presumed",
-                  record->is_presumed ? json_true() : NULL);
+                  record->is_presumed ? json_true() : NULL, "job_name",
+                  record->job_name ? json_text(record->job_name) : NULL);
     const char *text = arena_printf(arena, "%s\n", json_finish(json, arena));
     if (!file_replace(path, text, strlen(text), 0600, FILE_UNSYNCED))
         return fail(error, ERROR_FAILED, "cannot write %s: %s", path, strerror(errno));

@@ -11,6 +11,7 @@ struct job_record {
     const char *dir; /* private to the user; a back end may keep files in it */
     const char *back_end;
     const char *script;
+    const char *job_name; /* --name, or NULL */
     double submitted;
     json_t *location; /* an object, in which the back end notes where the job is */
     bool has_ended;

@@ -34,6 +34,7 @@ struct submission {
     const struct back_end *back_end;
     const struct value *file; /* the backend file, or NULL if this job takes none */
     const char *name;         /* the user's, or NULL */
+    const char *job_name;     /* the launcher's --name, or NULL */
 
     /* submission_resolve() makes its id: a unique DNS label of up to 40 characters, which starts
      * with a letter. */

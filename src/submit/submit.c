@@ -174,8 +174,8 @@ bool submission_resolve(struct submission *submission, const struct strlist *arg
     if (!launcher_argv_parse(arena, argv, &submission->launcher_options, &launcher, job, error))
         return false;
     const char *script = launcher_argv_python_file(&launcher);
-    const char *name =
-        submission->name ? submission->name : option(&launcher.options, "name")->text;
+    submission->job_name = option(&launcher.options, "name")->text;
+    const char *name = submission->name ? submission->name : submission->job_name;
     job->id = make_id(arena, name ? name : script_stem(arena, launcher.options.operands.items[0]));
     submission->token = random_token(arena);
     complete_roles(&job->topology);
@@ -227,6 +227,7 @@ static bool start_job(struct submission *submission, struct job_record *record, 
 {
     const struct back_end *back_end = submission->back_end;
     record->back_end = back_end->name;
+    record->job_name = submission->job_name;
     record->script = submission->job.operands.items[0];
     if (!back_end->start(submission, record, error))
         return false;

@@ -239,7 +239,8 @@ def test_a_damaged_checkpoint_dir_is_not_trained_over(box):
 
 def test_a_worker_says_which_server_it_waits_for(box):
     script = fleet_script(box, {"tables": TABLES, "timeout": 0.2}, "", before_server="hang()")
-    job = start_fleet(box, script, servers=1, trainers=1, flags="--cause-timeout 0.01")
+    flags = "--cause-timeout 0.01 --server-start-timeout 0"
+    job = start_fleet(box, script, servers=1, trainers=1, flags=flags)
     assert "server 0 at 127.0.0.1" in job.finish(1).report
     assert "gave up after 0.2 s (timeout)" in job.report
 

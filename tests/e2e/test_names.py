@@ -33,6 +33,24 @@ def test_the_commands_find_a_job_by_its_name(box, launcher):
         assert name in box.read("report.html")
 
 
+def test_a_submitted_job_is_found_by_its_name(box):
+    def submission():
+        return json.loads(box.run("status --json Sent").out).get("submission")
+
+    script = box.script("tell(f'runs.{sys.argv[1]}'); hang()")
+    sent = box.run("submit --on local --detach -- torchrun --name Sent", script, 1).out.strip()
+    box.told("runs.1")
+    assert submission()["id"] == sent
+    launched = box.start("torchrun --name Sent", script, 2)
+    box.told("runs.2")
+    assert sent in box.run("stop Sent", status=2).err
+    box.run("stop", launched.pid)
+    launched.finish(143)
+    box.run("stop Sent")
+    box.await_silence()
+    assert submission() is None  # the one that was launched is the later
+
+
 @pytest.mark.parametrize("name", ["", " ", "-x", "two\nlines", "x" * 101])
 def test_a_name_that_cannot_be_typed_is_refused(box, name):
     assert "--name" in box.refused("torchrun", f"--name={name}", "worker.py")

@@ -1,10 +1,12 @@
 #include "cli/watch/submitted.h"
 
+#include "base/files.h"
 #include "base/log.h"
 #include "base/shell_words.h"
 #include "base/text.h"
 #include "cli/watch/deadline.h"
 #include "cli/watch/format.h"
+#include "cli/watch/launchers.h"
 #include "job/dirs.h"
 #include "job/secrets.h"
 #include "observe/timed_files.h"
@@ -22,6 +24,50 @@ enum {
     MAX_FAILED_POLLS = 60,
 };
 
+/* The jobs that a --name can mean, if some are submitted ones: all that may be running, or else the
+ * latest. It is empty if that is a job which was launched here. */
+static struct strlist jobs_named(struct arena *arena, const char *name)
+{
+    struct job_records records = job_records_load(arena, dir_list(arena, job_records_dir(arena)));
+    const struct job_record *latest = NULL;
+    struct strlist found = {0};
+    for (int i = 0; i < records.count; i++) {
+        if (!text_equal(records.items[i].job_name, name))
+            continue;
+        latest = &records.items[i];
+        if (!latest->has_ended)
+            strlist_add(arena, &found, latest->id);
+    }
+    bool may_run = found.count > 0;
+    struct launchers launchers = latest ? launchers_of_user(arena) : (struct launchers){0};
+    for (int i = 0; i < launchers.count; i++) {
+        const struct launcher_record *record = launchers.items[i]->record;
+        bool is_alive = launcher_is_alive(launchers.items[i]);
+        if (*record->submission || !text_equal(record->job_name, name))
+            continue;
+        if (is_alive && may_run)
+            strlist_add(arena, &found, record->name);
+        if (latest && (is_alive || record->start > latest->submitted))
+            latest = NULL;
+    }
+    if (!may_run && latest)
+        strlist_add(arena, &found, latest->id);
+    job_records_free(&records);
+    return found;
+}
+
+static bool load_record(struct arena *arena, const char *operand, struct job_record *record,
+                        struct error *error)
+{
+    struct strlist ids = {0};
+    if (!job_record_exists(arena, operand))
+        ids = jobs_named(arena, operand);
+    if (ids.count > 1)
+        return fail_invalid(error, "%d jobs of that name may be running; name one: %s", ids.count,
+                            strlist_join(arena, &ids, ", "));
+    return job_record_load(arena, ids.count ? ids.items[0] : operand, record, error);
+}
+
 /* A job's own workers are beside a launcher already. */
 bool submitted_is_meant(const struct invocation *invocation)
 {
@@ -31,7 +77,11 @@ bool submitted_is_meant(const struct invocation *invocation)
         text_equal(operands->items[0], getenv("LONGBOAT_SUBMISSION")))
         return false;
     timed_dir_list(invocation->arena, state); /* finds out whether it hangs */
-    return !timed_is_blocked(state) && job_record_exists(invocation->arena, operands->items[0]);
+    if (timed_is_blocked(state))
+        return false;
+    return job_record_exists(invocation->arena, operands->items[0]) ||
+           (!getenv("LONGBOAT_SUBMISSION") &&
+            jobs_named(invocation->arena, operands->items[0]).count > 0);
 }
 
 /* A cluster forgets its jobs, so a recorded end overrides what it says now. */
@@ -66,8 +116,7 @@ int submitted_run(const struct cli_command *command, struct invocation *invocati
     struct arena scratch = {0};
     struct submitted job = {.arena = &scratch};
     struct error error;
-    if (!job_record_load(invocation->arena, invocation->options.operands.items[0], &job.record,
-                         &error))
+    if (!load_record(invocation->arena, invocation->options.operands.items[0], &job.record, &error))
         return error_report(&error);
     job.record.arena = &scratch;
     job.back_end = back_end_named(job.record.back_end);
