@@ -127,6 +127,8 @@ static void holders_fields(struct fields *fields, struct lease_holders *holders)
     field_require(fields, "nodes");
     field_int(fields, "version", &version, FORMAT_VERSION, FORMAT_VERSION);
     field_int64(fields, "node_timeout", &holders->node_timeout, 0, INT64_C(1) << 50);
+    field_text(fields, "job_id", &holders->job_id);
+    field_int64(fields, "run_id", &holders->run_id, INT64_MIN, INT64_MAX);
     holders->count = field_list(fields, "nodes", holders->count, MAX_NODES);
     if (!fields->writing)
         holders->launchers =

@@ -227,7 +227,6 @@ static void code_hello(struct message_codec *codec, struct hello *value)
     code_text(codec, &value->address, SHORT_TEXT_BYTES);
     code_bool(codec, &value->address_is_given);
     code_text(codec, &value->devices, SHORT_TEXT_BYTES);
-    code_int(codec, &value->pid, 0, INT_MAX);
     code_int(codec, &value->liveness_port, 0, MAX_PORT);
     code_role_counts(codec, &value->counts, MAX_WORKERS);
     code_int(codec, &value->rank, -1, value->config.max_nodes - 1);

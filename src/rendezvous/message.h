@@ -131,10 +131,8 @@ struct hello {
     const char *host;
     const char *address;
     bool address_is_given; /* by the user */
-    /* These tell the launchers of one host apart, when nodes are sorted by name. */
-    const char *devices;
-    int pid;
-    int liveness_port; /* on which the launcher listens for as long as it lives, or 0 */
+    const char *devices;   /* tells the launchers of one host apart, when they are sorted by name */
+    int liveness_port;     /* on which the launcher listens for as long as it lives, or 0 */
     struct role_counts counts;
     int rank; /* that it asks for, or -1 */
     bool needs_node_list;

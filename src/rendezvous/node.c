@@ -17,7 +17,6 @@
 #include <net/if.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
@@ -283,7 +282,6 @@ static struct hello hello_of(const struct job_spec *spec)
         .address = rdzv->address,
         .address_is_given = rdzv->address != NULL,
         .devices = env_get_or(&spec->inherited, "CUDA_VISIBLE_DEVICES", ""),
-        .pid = getppid(), /* the guardian's, which the user started */
         .counts = spec_own_roles(spec),
         .needs_node_list = node_list_is_needed(spec),
         .runs_events = spec->on_event.command != NULL,

@@ -69,6 +69,27 @@ def test_a_job_runs_only_on_the_listed_numbers_of_nodes(box, port):
     nodes.finish()
 
 
+def test_the_run_id_outlasts_a_coordinator_that_starts_before_its_node_is_back(box, port):
+    nodes = elastic(box, port, "1:2", "--elastic_timeout 0 --node-timeout 2")
+    head = box.start(f"coordinator --master {port}")
+    await_words(head, str(port))
+    late = nodes.start("late", "--host 127.0.0.2")
+    (before,) = nodes.generation(0, 1)
+    head.send(signal.SIGKILL)
+    wait_until(lambda: nodes.events("late", "attempt_ended"))
+    os.kill(supervisor_of(late), signal.SIGSTOP)
+    (box.path / f"run.0.{before['pid']}").unlink()
+    head = box.start(f"coordinator --master {port}")
+    await_words(head, str(port))
+    nodes.start("new")
+    (after,) = nodes.generation(0, 1)
+    assert after["LONGBOAT_RUN_ID"] == before["LONGBOAT_RUN_ID"]
+    os.kill(supervisor_of(late), signal.SIGCONT)
+    nodes.generation(1, 2)
+    nodes.finish()
+    head.finish()
+
+
 def test_a_spare_disturbs_nobody_and_steps_in_at_once(box, port):
     nodes = elastic(box, port, "2:2")
     *_, spare, unused = nodes.join("abcd")

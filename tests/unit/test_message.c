@@ -29,7 +29,6 @@ static const struct message samples[] = {
                .recent = {{{64, 65}, {66, 67}}, 2},
                .identity = 18,
                .devices = "devices",
-               .pid = 68,
                .is_reconnect = true,
                .host = "host",
                .address = "address",
@@ -75,7 +74,7 @@ TEST(the_format_is_that_of_version_5)
     char hex[17];
     crypto_hash_sha256(sum, (const unsigned char *)bytes.data, bytes.length);
     assert_int_equal(PROTOCOL_VERSION, 5);
-    assert_string_equal(sodium_bin2hex(hex, sizeof hex, sum, 8), "5b96f94e8552d066");
+    assert_string_equal(sodium_bin2hex(hex, sizeof hex, sum, 8), "96ab8c3118025873");
     buffer_free(&bytes);
 }
 

@@ -67,7 +67,8 @@ TEST(no_window_ever_holds_more_restarts_than_the_budget)
                 within += restarted_at[i] + WINDOW > now;
             int used = restarts_used(&count, &config, now);
             /* Only a budget that is too large to keep each time apart refills late. */
-            assert_in_range(used, within, within + (seed <= MAX_RESTART_GROUPS ? 0 : (int)seed / 4));
+            assert_in_range(used, within,
+                            within + (seed <= MAX_RESTART_GROUPS ? 0 : (int)seed / 4));
             struct failed_attempt attempt = {.status = 1, .ended_at = now};
             bool is_restarted = restart_decide(&count, &config, attempt).outcome == OUTCOME_OPEN;
             assert_int_equal(is_restarted, used < config.max_restarts);

@@ -212,7 +212,7 @@ bool torchrun_read_rendezvous(struct job_spec *spec, const struct options *optio
         return read_single_node(spec, options, error);
     }
     rdzv->endpoint_option = "--rdzv-endpoint";
-    rdzv->sort_by_name = true;
+    rdzv->sort_by_name = !text_equal(option(options, "rdzv-backend")->text, "static");
     apply_conf(rdzv, option(options, "rdzv-backend")->text, &conf);
     read_node_rank(rdzv, options);
     if (text_equal(option(&conf, "store_type")->text, "file"))

@@ -97,6 +97,8 @@ struct coordinator {
         HOLDERS_UNREAD,
         HOLDERS_MISSING,
     } previous_holders;
+    char *previous_job_id; /* as recorded, or NULL */
+    int64_t previous_run_id;
     millis previous_node_timeout; /* the longest that a node has reported */
     bool etcd_failed;             /* as a node has reported, since the last generation began */
 
@@ -1343,12 +1345,6 @@ static void enter_stage(struct coordinator *coordinator, enum coordinator_stage 
 static void announce_generation(struct coordinator *coordinator, millis now)
 {
     struct membership *latest = &coordinator->latest;
-    const struct peer *first = latest->slots[0].peer;
-    if (!coordinator->resume.job)
-        coordinator->resume =
-            (struct resume_info){.job = first->hello.identity,
-                                 .run = first->run,
-                                 .run_id = first->run_id ? first->run_id : first->hello.identity};
     if (!coordinator->was_blocked)
         coordinator->waiting_since = now;
     check_by(coordinator, now);
@@ -1373,10 +1369,26 @@ static void announce_generation(struct coordinator *coordinator, millis now)
     }
 }
 
+/* For a job that none of its nodes has run in. Those of an earlier one that were never seen to be
+ * dead may only be late, and would then join this one as their own. */
+static void choose_ids(struct coordinator *coordinator)
+{
+    const struct peer *first = coordinator->latest.slots[0].peer;
+    int64_t run_id = first->run_id;
+    if (!run_id && coordinator->fencing.has_expired_lease &&
+        text_equal(coordinator->previous_job_id, coordinator->config.job_id))
+        run_id = coordinator->previous_run_id;
+    coordinator->resume = (struct resume_info){.job = first->hello.identity,
+                                               .run = first->run,
+                                               .run_id = run_id ? run_id : first->hello.identity};
+}
+
 static void plan_generation(struct coordinator *coordinator, millis now)
 {
     struct membership *latest = &coordinator->latest;
     membership_assign(latest, &coordinator->peers, &coordinator->config, &coordinator->needed);
+    if (!coordinator->resume.job)
+        choose_ids(coordinator);
     coordinator->has_planned = true;
     coordinator->stage = STAGE_RECORDING;
     if (!coordinator->setup.effects->record) {
@@ -1384,7 +1396,9 @@ static void plan_generation(struct coordinator *coordinator, millis now)
         return;
     }
     struct last_generation generation = describe_generation(coordinator);
-    struct lease_holders holders = {.node_timeout = generation.node_timeout};
+    struct lease_holders holders = {.node_timeout = generation.node_timeout,
+                                    .job_id = coordinator->config.job_id,
+                                    .run_id = coordinator->resume.run_id};
     holders.launchers =
         arena_alloc(&coordinator->scratch, (size_t)latest->size, sizeof *holders.launchers);
     for (int rank = 0; rank < latest->size; rank++)
@@ -1930,6 +1944,8 @@ void coordinator_set_holders(struct coordinator *coordinator, const struct lease
     coordinator->previous_holders = holders ? HOLDERS_KNOWN : HOLDERS_MISSING;
     if (holders && !coordinator->has_planned) {
         coordinator->has_predecessor = true;
+        coordinator->previous_job_id = xstrdup(holders->job_id ? holders->job_id : "");
+        coordinator->previous_run_id = holders->run_id;
         for (int i = 0; i < holders->count; i++) {
             struct absent_node node = {
                 .launcher = holders->launchers[i],
@@ -2079,6 +2095,7 @@ void coordinator_free(struct coordinator *coordinator)
     free(coordinator->ending_text);
     free(coordinator->shortage);
     free(coordinator->modules);
+    free(coordinator->previous_job_id);
     arena_free(&coordinator->latest.arena);
     arena_free(&coordinator->config_arena);
     arena_free(&coordinator->scratch);

@@ -39,6 +39,8 @@ struct lease_holders {
     struct liveness_address *launchers;
     int count;
     millis node_timeout;
+    const char *job_id; /* or NULL */
+    int64_t run_id;
 };
 
 /* None may call back into the coordinator. */

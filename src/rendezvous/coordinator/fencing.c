@@ -86,6 +86,7 @@ millis fencing_expire(struct fencing *fencing, millis now)
         if (node->lease_end && now >= node->lease_end) {
             node->lease_end = 0;
             fencing->unfenced--;
+            fencing->has_expired_lease = true;
         }
         if (now >= deadline_of(node))
             remove_node(fencing, i);

@@ -22,6 +22,7 @@ struct fencing {
     struct absent_node *nodes;
     int count, capacity;
     int unfenced;
+    bool has_expired_lease; /* of a node that was not known to be dead; ever */
 };
 
 /* Copies the texts. Probes the launcher until `probe_until`, unless that is 0. Returns when

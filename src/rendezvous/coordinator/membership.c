@@ -33,14 +33,13 @@ static int precedence_of(const struct hello *hello, int generation)
     return MAX_NODES + (hello->rank >= 0 ? hello->rank : MAX_NODES);
 }
 
-/* torchrun sorts by the name, as a text, and then by the pid. The steps between order the launchers
- * that share a name in a way that does not depend on which was started first. */
+/* torchrun sorts by the name too, as a text. It orders launchers that share one by their pids,
+ * which differ from run to run. */
 static int compare_names(const struct rank_candidate *a, const struct rank_candidate *b)
 {
     int order = strcmp(a->name, b->name);
     order = order ? order : ip_compare(a->address, b->address);
-    order = order ? order : strverscmp(a->peer->hello.devices, b->peer->hello.devices);
-    return order ? order : a->peer->hello.pid - b->peer->hello.pid;
+    return order ? order : strverscmp(a->peer->hello.devices, b->peer->hello.devices);
 }
 
 static int by_precedence(const void *left, const void *right)

@@ -43,6 +43,7 @@ static void record(void *context, const struct last_generation *history,
     machine->record_at = machine->cluster->now + cluster_random(machine->cluster, MAX_WRITE_TIME);
     machine->has_recorded = machine->has_file = true;
     machine->holders = *holders;
+    machine->holders.job_id = NULL;
     machine->holders.launchers = machine->launchers;
     for (int i = 0; i < holders->count; i++) {
         machine->launchers[i] = holders->launchers[i];
