@@ -23,6 +23,7 @@ base_sources = files(
   'net/dial.c',
   'net/ip.c',
   'net/listener.c',
+  'net/listening.c',
   'net/lookup.c',
   'net/session.c',
   'net/unix_socket.c',

@@ -3,6 +3,8 @@ cli_sources = files(
   'checkpoint_state.c',
   'completion.c',
   'coordinator.c',
+  'deepspeed.c',
+  'exec.c',
   'help.c',
   'launch.c',
   'main.c',
