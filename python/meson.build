@@ -19,6 +19,7 @@ python.install_sources(
   'longboat/_location.py',
   'longboat/_native.py',
   'longboat/_opt_info.py',
+  'longboat/_read_ahead.py',
   'longboat/_runs.py',
   'longboat/_set_up.py',
   'longboat/_state_ddp.py',

@@ -25,6 +25,7 @@ from longboat._calls import (
     was_raised_in_loop,
 )
 from longboat._epoch import Epoch
+from longboat._read_ahead import ReadAhead
 from longboat._set_up import SetUp
 from longboat._state_native import InvalidState
 from longboat._step_limit import breaks_at
@@ -97,6 +98,7 @@ class Batches:
         self.commits_since = 0  # the last call began, and outside it
         self.asides = _Asides()
         self.set_up = SetUp()
+        self._read_ahead = ReadAhead(self.origin)
         self.has_committed = False  # in this process
         self._loops_over_steps = False
         self._code_of_loop: CodeType | None = None  # of the last one over steps
@@ -211,6 +213,7 @@ class Batches:
                 raise self._changed_too_early()
             self._rewind = None
         if self.active:
+            self._read_ahead.check_commit()
             self._mark_as_training(self.active)
         self.commits_since = 0 if self.active else self.commits_since + 1
         self.has_begun_step, self.has_committed = False, True
@@ -318,7 +321,7 @@ class Batches:
             site.is_rising = not site.calls or call.counters > site.counters
             site.calls, site.counters, site.first_epoch = site.calls + 1, call.counters, site.epoch
         self.active, site.epochs, self.commits_since = site, epochs, 0
-        had_stepped = self.keeper.has_stepped
+        had_stepped, self._read_ahead = self.keeper.has_stepped, ReadAhead(self.origin)
         try:
             yield from self._run_epochs(site, loader, 0 if has_ended else max_steps, saved, is_loop)
         finally:
@@ -373,6 +376,7 @@ class Batches:
                 return
             for batch in self.current:
                 self.has_begun_step = True
+                self._read_ahead.note_batch(sys._getframe())
                 with self.asides if is_loop else contextlib.nullcontext():
                     yield batch
                 if self.keeper.step >= max_steps:

@@ -80,13 +80,11 @@ def _repeated(code: CodeType) -> list[range]:
 
 def is_in_loop(caller: FrameType, origin: Origin) -> bool:
     """In a `for` or `while` statement that the script began after `origin`."""
-    for frame in _stack(caller):
-        since = origin.get((id(frame), frame.f_code), -1)
-        if any(frame.f_lasti in each and since not in each for each in _repeated(frame.f_code)):
-            return True
-        if since >= 0:
-            break
-    return False
+    return any(
+        frame.f_lasti in body and since not in body
+        for frame, since in _stack_since(caller, origin)
+        for body in _repeated(frame.f_code)
+    )
 
 
 def begins_loop(reader: FrameType) -> bool:
@@ -124,6 +122,19 @@ def _stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _stack_since(caller: FrameType, origin: Origin) -> Iterator[tuple[FrameType, int]]:
+    """The frames that have moved since `origin`, each with its instruction then, or -1."""
+    for frame in _stack(caller):
+        since = origin.get((id(frame), frame.f_code), -1)
+        yield frame, since
+        if since >= 0:
+            break
+
+
+def place_of(caller: FrameType, origin: Origin) -> str:
+    return "".join(f"{x.f_code.co_name}:{x.f_lineno} " for x, _ in _stack_since(caller, origin))
+
+
 def origin_of(frame: FrameType) -> Origin:
     return {(id(each), each.f_code): each.f_lasti for each in _stack(frame)}
 
@@ -153,15 +164,11 @@ class Call:
     """Where the script calls from, and how far the loops have come that it began after `origin`."""
 
     def __init__(self, caller: FrameType, origin: Origin) -> None:
-        self.place = ""
+        self.place = place_of(caller, origin)
         self.counters: list[int] = []
         self.loops: set[Loop] = set()
-        for frame in _stack(caller):
-            since = origin.get((id(frame), frame.f_code), -1)
-            self.place += f"{frame.f_code.co_name}:{frame.f_lineno} "
+        for frame, since in _stack_since(caller, origin):
             names = _loop_variables(frame.f_code, frame.f_lasti, since)
             self.loops.update(names)
             values = [frame.f_locals.get(x, frame.f_globals.get(x)) for x in names.values()]
             self.counters[:0] = [int(each) for each in values if isinstance(each, Integral)]
-            if since >= 0:
-                break

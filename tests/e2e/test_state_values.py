@@ -6,9 +6,11 @@ import contextlib
 import dataclasses
 import datetime
 import enum
+import itertools
 import pathlib
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -515,6 +517,51 @@ def test_loops_that_would_not_resume_are_reported():
     with longboat.State("state") as state, pytest.raises(longboat.InvalidState, match="no batch"):
         for _ in state.batches(iter([1]), max_steps=2):
             state.commit()
+
+
+def one_ahead(batches):
+    held = next(batches)
+    for batch in batches:
+        yield held
+        held = batch
+    yield held
+
+
+def on_a_thread(batches):
+    with ThreadPoolExecutor(1) as pool:
+        while (batch := pool.submit(next, batches, None).result()) is not None:
+            yield batch
+
+
+def in_shrinking_groups(batches):
+    for size in (3, 2, 1):
+        yield list(itertools.islice(batches, size))
+
+
+def in_pairs(batches):
+    for first in batches:
+        yield first, next(batches)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "is_refused"),
+    [(one_ahead, True), (on_a_thread, True), (in_shrinking_groups, False), (in_pairs, False)],
+)
+def test_batches_that_are_taken_ahead_of_their_steps_are_refused(wrap, is_refused):
+    refusal = pytest.raises(longboat.InvalidState, match="skip")
+    with refusal if is_refused else contextlib.nullcontext(), longboat.State("state") as state:
+        for _ in wrap(state.batches(range(6))):
+            state.commit()
+    assert (state.step == 3) != is_refused
+
+
+def test_a_prefetcher_inside_batches_resumes():
+    for limit in (2, 6):
+        with longboat.State("state", log=[]) as state:
+            for batch in state.batches(one_ahead(iter(range(6))), epochs=1, max_steps=limit):
+                state.log.append(batch)
+                state.commit()
+    assert state.log == list(range(6))
 
 
 def test_batches_refuses_what_it_cannot_resume():
