@@ -7,11 +7,12 @@ and then sets the counters and the loaders to where they were."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import zipfile
 from itertools import repeat
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from longboat import _adapter, _generators, _loaders
 from longboat._lightning_pieces import Pieces, loops_of
@@ -315,14 +316,14 @@ class Loop:
             save(*args, **keywords)
 
     def _end_batch(self, end: Method, *args: Any) -> None:
-        end(*args)
-        if self.trainer.global_step != self.global_step and not self.loop.epoch_loop.done:
-            self._commit()
+        with _deferring_sigterm(end, *args):
+            if self.trainer.global_step != self.global_step and not self.loop.epoch_loop.done:
+                self._commit()
 
     def _end_epoch(self, end: Method) -> None:
-        end()
-        self.is_between_epochs = True
-        self._commit()
+        with _deferring_sigterm(end):
+            self.is_between_epochs = True
+            self._commit()
 
     def _commit(self) -> None:
         assert self.training
@@ -330,8 +331,8 @@ class Loop:
             self.pieces.list_files()
         if self.training.state and self.pieces.has_new_groups():
             self.training.state["optimizers"] = []
-        # Then a restart does not write that checkpoint again.
-        self.training.commit(must_keep=self.has_saved)
+        # So that a restart does not write that checkpoint again, and a stop loses no step.
+        self.training.commit(must_keep=self.has_saved or self.trainer.received_sigterm)
         self.global_step, self.has_saved = self.trainer.global_step, False
 
     def _end_training(self, end: Method) -> None:
@@ -340,6 +341,22 @@ class Loop:
             self._settle()
         self.training.finish()  # before the hooks change the weights
         end()
+
+
+@contextlib.contextmanager
+def _deferring_sigterm(end: Method, *args: Any) -> Iterator[None]:
+    """Calls `end` and then runs the block. After SIGTERM, the last thing that `end` does is to
+    raise an exception, which then waits for the block."""
+    stop = None
+    try:
+        end(*args)
+    except SystemExit as error:
+        if type(error).__name__ != "SIGTERMException":
+            raise
+        stop = error
+    yield
+    if stop:
+        raise stop
 
 
 def _is_whole(path: Any) -> bool:

@@ -1,7 +1,9 @@
 """Scripts for Lightning that are killed and started again. See adapted.py."""
 
+import contextlib
 import importlib
 import os
+import signal
 import sys
 from functools import partial
 from pathlib import Path
@@ -135,6 +137,24 @@ def check_kills_at_each_kind_of_point():
     kills += [("step", 6), ("save", 9), ("step", 12), ("train_end", 12)]
     saving = {"dirpath": "out", "every_n_train_steps": 3, "save_top_k": -1}
     check_exact(partial(fit, data=Rows(27, noise=0.1), saving=saving, resume="last"), kills)
+
+
+def check_sigterm_loses_no_step():
+    def case(start, stop_at=None):
+        def reach(*point):
+            if point == stop_at:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+        start.reach = reach
+        with contextlib.suppress(SystemExit):
+            return fit(start, every=100)
+
+    directory = new_directory()
+    assert run(partial(case, stop_at=("step", 2)), directory)[0] is None
+    result, steps = run(partial(case, stop_at=("epoch_end", 8)), directory)
+    assert (result, steps[0], steps[-1]) == (None, 2, 8)
+    result, steps = run(case, directory)
+    assert steps[0] == 8 and result == run(case, new_directory(), is_plain=True)[0]
 
 
 def check_the_hook_and_the_loggers_directory():
