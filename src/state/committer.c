@@ -183,13 +183,13 @@ static bool apply_outcome(struct committer *committer, struct offer outcome, dou
     }
     if (!committer_await_idle(committer, error))
         return false;
-    bool has_failed = outcome.result > OFFER_HURRIED &&
+    bool has_failed = outcome.result > OFFER_STOPPING &&
                       snapshot_compare(committer->sealed, committer->offered) == 0;
     if (has_failed || outcome.result == OFFER_DIVERGED)
         committer->sealed = (struct snapshot_id){0};
     committer->offered.run = 0;
     committer->sample.latency = at - committer->sample_began_at;
-    committer->is_urgent = outcome.result == OFFER_HURRIED;
+    committer->is_final_round = outcome.result == OFFER_STOPPING;
     if (outcome.next_step > committer->due_step)
         committer->due_step = outcome.next_step;
     if (outcome.result == OFFER_DIVERGED)
@@ -208,8 +208,8 @@ static bool receive(struct committer *committer, struct link_message *received, 
         return false;
     if (message->kind == STATE_ROUND && !committer->is_to_directory)
         return apply_outcome(committer, message->offer, clock_seconds(message->sent_at), error);
-    if (message->kind == STATE_HURRY)
-        committer->is_hurried = true;
+    if (message->kind == STATE_STOPPING)
+        committer->is_stopping = true;
     if (message->kind == STATE_RESUME && message->is_extra)
         committer->awaits_replicas = false;
     else if (message->kind == STATE_RESUME)
@@ -299,12 +299,12 @@ static int64_t propose_next_step(const struct committer *committer)
 /* Proposes the next commit, not the current one. Blocking in the current one could deadlock with a
  * rank that has already passed it and is in a collective. For the same reason a rank makes this
  * offer once it has been asked to, even if the signal has come since. */
-static void offer_to_hurry(struct committer *committer)
+static void propose_final_step(struct committer *committer)
 {
     committer->due_step = committer->current.step + 2;
     committer->offered = committer->current;
-    send_offer(committer, (struct offer){.result = OFFER_HURRIED, .next_step = committer->due_step},
-               false);
+    send_offer(committer,
+               (struct offer){.result = OFFER_STOPPING, .next_step = committer->due_step}, false);
 }
 
 bool committer_is_due(struct committer *committer, bool *is_due, struct error *error)
@@ -313,15 +313,18 @@ bool committer_is_due(struct committer *committer, bool *is_due, struct error *e
     int64_t step = committer->current.step + 1;
     if (committer->due_at == 0 && !handle_pending_messages(committer, error))
         return false;
-    if (step >= committer->due_step && !await_outcome(committer, error))
+    bool was_due = step >= committer->due_step; /* until the outcome names a later step */
+    if (was_due && !await_outcome(committer, error))
         return false;
-    if (committer->due_at == 0 && committer->is_hurried && !committer->is_urgent &&
+    if (committer->due_at == 0 && committer->is_stopping && !committer->is_final_round &&
         !committer->offered.run && !committer->is_over && !committer->is_to_directory)
-        offer_to_hurry(committer);
+        propose_final_step(committer);
     *is_due = step >= committer->due_step && !committer->is_over;
     /* What the script does until it commits is for the snapshot. */
     if (*is_due && committer->due_at == 0)
         committer->due_at = began_at;
+    else if (!*is_due && was_due)
+        committer->sample.blocked += seconds_now() - began_at;
     return true;
 }
 
@@ -476,7 +479,7 @@ static bool await_resume(struct committer *committer, struct error *error)
         if (launcher_link_is_readable(committer->link, WAIT_SLICE_MS) &&
             !handle_message(committer, "the launcher", error))
             return false;
-    committer->is_hurried = false;
+    committer->is_stopping = false;
     return true;
 }
 
@@ -496,7 +499,7 @@ bool committer_commit(struct committer *committer, struct error *error)
     committer->due_at = 0;
     bool ok = take_snapshot(committer, false, error);
     committer->sample.blocked += seconds_now() - committer->sample_began_at;
-    return ok && (!committer->is_urgent || await_resume(committer, error));
+    return ok && (!committer->is_final_round || await_resume(committer, error));
 }
 
 bool committer_wait(struct committer *committer, struct error *error)
@@ -506,9 +509,9 @@ bool committer_wait(struct committer *committer, struct error *error)
     if (ok && committer->may_verify && committer->writer.has_unverified)
         ok = committer_await_idle(committer, error) && writer_verify(&committer->writer, error);
     committer->may_verify = committer->must_keep = false;
-    /* The next step is made only once the last is whole, so that a failure costs one at most. In a
-     * hurry, though, another rank may make its offer only after that step. */
-    if (ok && committer->options.every && !committer->is_hurried &&
+    /* The next step is made only once the last is whole, so that a failure costs one at most.
+     * Before a stop, though, another rank may make its offer only after that step. */
+    if (ok && committer->options.every && !committer->is_stopping &&
         committer->current.step + 1 >= committer->due_step)
         ok = await_outcome(committer, error);
     committer->sample.blocked += seconds_now() - began_at;

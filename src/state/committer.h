@@ -42,8 +42,8 @@ struct committer {
     struct snapshot_id offered; /* with no `run` if the outcome has come */
     struct snapshot_id failed;  /* the last in the directory that was not whole */
     bool is_over;
-    bool is_hurried, is_urgent; /* the job is stopping, and this round is its last */
-    bool is_resumed;            /* its signal has been sent */
+    bool is_stopping, is_final_round; /* the job is stopping, and this round is its last */
+    bool is_resumed;                  /* its signal has been sent */
     bool awaits_replicas, awaits_save;
     struct error save_error;
 

@@ -508,7 +508,7 @@ void holder_receive_from_leader(struct holder *holder, const struct state_messag
         on_plan(holder, message);
     else if (message->kind == STATE_ROUND)
         on_round(holder, message->offer, now);
-    else if (message->kind == STATE_HURRY && holder->phase == HOLDER_RUNNING)
+    else if (message->kind == STATE_STOPPING && holder->phase == HOLDER_RUNNING)
         send_to_active(holder, *message);
 }
 

@@ -146,7 +146,7 @@ static void begin_run(struct leader *leader, millis now)
         .kind = STATE_PLAN, .nonce = leader->nonce++, .run = 1, .shares_directory = true};
     leader->sources = (struct holdings){0};
     leader->damage = NULL;
-    leader->is_hurried = false;
+    leader->is_stopping = false;
     leader->save_interval = leader->opens[0].save_interval;
     leader->save_at = NEVER;
     for (int node = 0; node < leader->nodes; node++) {
@@ -260,9 +260,9 @@ void leader_receive(struct leader *leader, const struct state_message *message, 
         on_verdict(leader, message);
     } else if (message->kind == STATE_OFFER) {
         on_offer(leader, message);
-    } else if (message->kind == STATE_HURRY && !leader->is_hurried) {
-        leader->is_hurried = true;
-        leader->broadcast(leader->context, &(struct state_message){.kind = STATE_HURRY});
+    } else if (message->kind == STATE_STOPPING && !leader->is_stopping) {
+        leader->is_stopping = true;
+        leader->broadcast(leader->context, &(struct state_message){.kind = STATE_STOPPING});
     }
 }
 

@@ -34,7 +34,7 @@ struct leader {
 
     bool *has_answered; /* the plan, or the round */
     int answers;
-    bool must_plan_again, is_hurried;
+    bool must_plan_again, is_stopping;
     struct offer merged;
 
     struct snapshot_id whole, saved;

@@ -24,8 +24,8 @@ enum state_message_kind {
     STATE_ROUND, /* the merged `offer`; an empty one says that all ranks have restored */
     STATE_SAVE,  /* from a worker or from the leader */
     STATE_SAVED, /* to a worker, with a failure in `text`; or from one that has saved `id` itself */
-    STATE_HURRY, /* the job is stopping, so keep one more step */
-    STATE_RESUME, /* to a worker: what it waits for is done */
+    STATE_STOPPING, /* the job is stopping, so keep one more step */
+    STATE_RESUME,   /* to a worker: what it waits for is done */
     STATE_GOODBYE,
     /* On a connection between nodes, where the bytes follow. */
     STATE_READ,  /* `bytes[0]` from `at`; the reply has the image's size there, or else a `text` */

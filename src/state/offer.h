@@ -12,7 +12,7 @@
 enum offer_result {
     OFFER_NONE,
     OFFER_SEALED,
-    OFFER_HURRIED, /* the job is stopping, so the rank proposes its very next step instead */
+    OFFER_STOPPING, /* the job is stopping, so the rank proposes its very next step instead */
     OFFER_SKIPPED,
     OFFER_NOT_FINITE,
     OFFER_DIVERGED,  /* the replicated tensors differ between ranks, so each keeps its own now */
@@ -36,7 +36,7 @@ static inline void offer_merge(struct offer *merged, struct offer other)
     enum offer_result worst = other.result > merged->result ? other.result : merged->result;
     if (worst == OFFER_SEALED && !snapshot_equal(merged->id, other.id))
         worst = merged->id.step == other.id.step ? OFFER_DIVERGED : OFFER_SKIPPED;
-    else if (worst == OFFER_HURRIED && merged->result != other.result)
+    else if (worst == OFFER_STOPPING && merged->result != other.result)
         worst = OFFER_SKIPPED;
     merged->result = worst;
     if (other.id.step > merged->id.step)

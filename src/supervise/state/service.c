@@ -15,7 +15,7 @@ enum {
     MAX_STORES = 1024,
     MAX_LINKS_PER_WORKER = 16,
     /* The rest of the grace time is for the workers to exit, and for the save. */
-    HURRY_SHARE = 3,
+    FINAL_SNAPSHOT_SHARE = 3,
     MAX_LAST_MESSAGES = 64,
     STAT_BLOCK_BYTES = 512,
 };
@@ -45,7 +45,7 @@ struct state_service {
     int finished_rank; /* the local rank of one that has exited with 0, or -1 */
     bool has_had_hello;
 
-    struct timer *hurry_timer;
+    struct timer *final_snapshot_timer;
     loop_callback *send_signal; /* while it waits for the last step */
     void *signal_context;
     loop_callback *on_finished; /* while it waits for the final saves */
@@ -151,8 +151,8 @@ static void release_signal(void *context)
     struct state_service *service = context;
     loop_callback *send_signal = service->send_signal;
     service->send_signal = NULL;
-    timer_free(service->hurry_timer);
-    service->hurry_timer = NULL;
+    timer_free(service->final_snapshot_timer);
+    service->final_snapshot_timer = NULL;
     send_signal(service->signal_context);
     FOR_EACH_STORE (store, service)
         store_resume(store);
@@ -185,12 +185,12 @@ bool state_service_stop(struct state_service *service, bool has_fault, loop_call
                         void *context)
 {
     const struct supervisor_state *supervisor = service->context.supervisor;
-    millis limit = supervisor->spec->lifecycle.shutdown_timeout / HURRY_SHARE;
+    millis limit = supervisor->spec->lifecycle.shutdown_timeout / FINAL_SNAPSHOT_SHARE;
     millis wait = 0;
     FOR_EACH_STORE (store, service) {
         holder_note_stop(&store->holder, has_fault);
         if (!has_fault && !service->is_stopping)
-            wait = clock_later(wait, store_hurry(store, limit));
+            wait = clock_later(wait, store_request_final_snapshot(store, limit));
     }
     if (has_fault && service->context.peers)
         memory_peers_cancel(service->context.peers);
@@ -202,8 +202,8 @@ bool state_service_stop(struct state_service *service, bool has_fault, loop_call
         release_signal(service);
         return false;
     }
-    service->hurry_timer = timer_new(supervisor->loop, release_signal, service);
-    timer_set(service->hurry_timer, clock_now() + wait);
+    service->final_snapshot_timer = timer_new(supervisor->loop, release_signal, service);
+    timer_set(service->final_snapshot_timer, clock_now() + wait);
     return true;
 }
 
@@ -417,8 +417,8 @@ void state_service_end_attempt(struct state_service *service, bool script_failed
 {
     service->has_attempt = false;
     service->send_signal = NULL;
-    timer_free(service->hurry_timer);
-    service->hurry_timer = NULL;
+    timer_free(service->final_snapshot_timer);
+    service->final_snapshot_timer = NULL;
     close_links(service, NULL, 0);
     if (service->context.peers)
         memory_peers_cancel(service->context.peers);

@@ -22,9 +22,9 @@ enum {
     SHORT_SAVE_TIMEOUT = 5000,
     JOIN_TIMEOUT = 1000,
 
-    /* A hurried rank makes up to three more steps, and then copies the last. */
-    HURRY_STEPS = 4,
-    HURRY_MARGIN = 2000,
+    /* A rank that is told of a stop makes up to three more steps, and then copies the last. */
+    FINAL_SNAPSHOT_STEPS = 4,
+    FINAL_SNAPSHOT_MARGIN = 2000,
     /* With longer steps, a signal comes before the next commit even if the ranks do not pause. */
     SHORT_STEP = 100,
 };
@@ -492,18 +492,18 @@ static void on_timer(void *context)
 
 /* Stopping */
 
-millis store_hurry(struct state_store *store, millis limit)
+millis store_request_final_snapshot(struct state_store *store, millis limit)
 {
     if (store->holder.phase != HOLDER_RUNNING || !store_has_workers(store))
         return 0;
     struct run_progress progress = read_progress(store);
     if (progress.step_time == 0 || store_has_caught_up(store))
         return 0;
-    double needed = progress.step_time * HURRY_STEPS + HURRY_MARGIN;
-    send_to_leader(store, &(struct state_message){.kind = STATE_HURRY});
+    double needed = progress.step_time * FINAL_SNAPSHOT_STEPS + FINAL_SNAPSHOT_MARGIN;
+    send_to_leader(store, &(struct state_message){.kind = STATE_STOPPING});
     /* With steps that are too long for that, a copy that is under way may still end. */
     if (progress.step_time * 2 > (double)limit)
-        needed = HURRY_MARGIN;
+        needed = FINAL_SNAPSHOT_MARGIN;
     return needed < (double)limit ? (millis)needed : limit;
 }
 
@@ -566,8 +566,8 @@ static void report_round(struct state_store *store, struct offer outcome)
         log_warning("the training state does not fit in memory, so the ranks write it to %s "
                     "themselves",
                     store->dir);
-    store->has_kept_last |= store->is_urgent;
-    store->is_urgent = outcome.result == OFFER_HURRIED;
+    store->has_kept_last |= store->is_final_round;
+    store->is_final_round = outcome.result == OFFER_STOPPING;
 }
 
 void store_receive_from_node(struct state_store *store, const struct state_message *message,
@@ -701,7 +701,7 @@ void store_begin_attempt(struct state_store *store, struct holder_placement plac
     store->workers = xcalloc((size_t)placement.ranks, sizeof *store->workers);
     for (int i = 0; i < placement.ranks; i++)
         store->workers[i] = (struct store_worker){.socket = -1, .progress = -1};
-    store->is_urgent = store->has_kept_last = false;
+    store->is_final_round = store->has_kept_last = false;
 }
 
 void store_end_attempt(struct state_store *store, bool script_failed)

@@ -51,11 +51,11 @@ struct state_store {
     struct timer *timer;
     struct store_worker *workers; /* by local rank; NULL between attempts */
 
-    int64_t reached;    /* the last step that all ranks on this node have committed, or -1 */
-    millis opened_at;   /* when the current restore began */
-    bool is_in_run;     /* whose steps are yet to be recorded */
-    bool is_urgent;     /* the round is the last before a stop */
-    bool has_kept_last; /* and it has ended */
+    int64_t reached;     /* the last step that all ranks on this node have committed, or -1 */
+    millis opened_at;    /* when the current restore began */
+    bool is_in_run;      /* whose steps are yet to be recorded */
+    bool is_final_round; /* the round is the last before a stop */
+    bool has_kept_last;  /* and it has ended */
     bool has_warned_of_memory;
 
     struct saver *saver; /* or NULL */
@@ -86,7 +86,7 @@ void store_receive_from_node(struct state_store *store, const struct state_messa
                              bool is_to_all);
 
 /* Asks the ranks to keep one more step. Returns how long that may take, or 0 if it is of no use. */
-millis store_hurry(struct state_store *store, millis limit);
+millis store_request_final_snapshot(struct state_store *store, millis limit);
 bool store_has_caught_up(const struct state_store *store);
 /* Lets the ranks go on from that step. */
 void store_resume(struct state_store *store);
