@@ -18,7 +18,8 @@
 #endif
 
 enum {
-    /* What a thread takes at a time. */
+    /* What a thread takes at a time. Two threads that read neighbouring small tensors would each
+     * clear a huge page for the same address. */
     RANGE_BYTES = 32 * BLOCK_BYTES,
     READ_BYTES = 4 * BLOCK_BYTES,
     MAX_THREADS = 4,
@@ -108,6 +109,8 @@ struct range_read {
 struct parallel_read {
     struct range_read *ranges;
     int count;
+    int *batches; /* the first range of each, and then `count` */
+    int batch_count;
     atomic_int next;
     struct piece_read *_Atomic failed;
     struct error error; /* of that one */
@@ -136,12 +139,13 @@ static void *read_ranges(void *context)
 {
     struct parallel_read *all = context;
     struct error error;
-    for (int i; !all->failed && (i = all->next++) < all->count;) {
-        struct piece_read *none = NULL;
-        if (!read_range(all->ranges[i], &error) &&
-            atomic_compare_exchange_strong(&all->failed, &none, all->ranges[i].whole))
-            all->error = error;
-    }
+    for (int batch; (batch = all->next++) + 1 < all->batch_count;)
+        for (int i = all->batches[batch]; !all->failed && i < all->batches[batch + 1]; i++) {
+            struct piece_read *none = NULL;
+            if (!read_range(all->ranges[i], &error) &&
+                atomic_compare_exchange_strong(&all->failed, &none, all->ranges[i].whole))
+                all->error = error;
+        }
     return NULL;
 }
 
@@ -152,18 +156,21 @@ static bool read_pieces(struct snapshot_reader *reader, struct piece_read *reads
     struct parallel_read all = {0};
     uint64_t bytes = 0;
     for (int i = 0; i < count; i++) {
-        bytes += reads[i].piece.entry->bytes;
-        for (uint64_t at = 0; at < reads[i].piece.entry->bytes; at += RANGE_BYTES)
+        for (uint64_t at = 0; at < reads[i].piece.entry->bytes; at += RANGE_BYTES) {
+            if (bytes + at >= (uint64_t)all.batch_count * RANGE_BYTES)
+                *ARRAY_ADD(&arena, all.batches, all.batch_count) = all.count;
             *ARRAY_ADD(&arena, all.ranges, all.count) = (struct range_read){&reads[i], at};
+        }
+        bytes += reads[i].piece.entry->bytes;
     }
+    *ARRAY_ADD(&arena, all.batches, all.batch_count) = all.count;
     pthread_t threads[MAX_THREADS];
     int wanted = bytes < RANGE_BYTES ? 1 : thread_count_cores();
     int started = 0;
     while (started + 1 < wanted && started + 1 < MAX_THREADS &&
            thread_create(&threads[started], read_ranges, &all))
         started++;
-    if (all.ranges)
-        read_ranges(&all);
+    read_ranges(&all);
     while (started > 0)
         pthread_join(threads[--started], NULL);
     arena_free(&arena);
