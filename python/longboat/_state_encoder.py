@@ -23,7 +23,7 @@ import numpy as np
 
 from longboat import _generators
 from longboat._state_native import ANY_RANK, BACKGROUND
-from longboat._state_tensors import Entry, Framework, Group, Node, unstorable
+from longboat._state_tensors import Encoded, Entry, Framework, Group, Node, unstorable
 
 MAX_DEPTH = 64
 # Tensors outside models and optimizers are copied in every commit, up to this many bytes of them.
@@ -111,7 +111,7 @@ class Encoder:
         self.frameworks = frameworks
         self.at_once = at_once
         self.roles: dict[int, int] = {}
-        self.cache: dict[str, Any] = {}  # for the frameworks, by path; emptied when flags change
+        self.cache: dict[str, Encoded] = {}  # by path; emptied when flags change
         self.groups: list[Group] = []
         self._loose = Group([])
         self._entries: dict[str, Entry] = {}
@@ -143,6 +143,15 @@ class Encoder:
             return tree, last if last and entries == last.entries else Group(entries)
         finally:
             self._before, self._entries = outer
+
+    def cached(self, path: str, is_same: bool, encode: Callable[[Any], Encoded]) -> Encoded:
+        """The last commit's result for this object if it holds, or else what `encode` makes from
+        it. `is_same` says that the path names the same object as then."""
+        last = self.cache.get(path)
+        if not (last and is_same and last.holds()):
+            last = self.cache[path] = encode(last)
+        self.groups.append(last.group)
+        return last
 
     @contextlib.contextmanager
     def setting(self, option: str, value: bool) -> Iterator[None]:

@@ -238,12 +238,9 @@ class Paddle(Framework):
         return finish
 
     def _encode_layer(self, encoder: Encoder, outer: Any, path: str) -> Node:
-        last = encoder.cache.get(path)
-        if not (last and self.layers.get(path) is outer and last.holds()):
-            self.layers[path] = outer
-            last = encoder.cache[path] = self._encode_new_layer(encoder, _bare(outer), path, last)
-        encoder.groups.append(last.group)
-        return {"is": "paddle", "layer": last}
+        is_same, self.layers[path] = self.layers.get(path) is outer, outer
+        anew = functools.partial(self._encode_new_layer, encoder, _bare(outer), path)
+        return {"is": "paddle", "layer": encoder.cached(path, is_same, anew)}
 
     def _encode_new_layer(self, encoder: Encoder, layer: Any, path: str, last: Any) -> Encoded:
         state = layer.state_dict()
@@ -301,11 +298,10 @@ class Paddle(Framework):
             encoder.cache.pop(path, None)
         if overrides(optimizer, Optimizer, "state_dict"):
             return encoder.state_dict(optimizer, path, FINITE)
-        last = encoder.cache.get(path)
         tables = [optimizer._accumulators, optimizer._master_weights]
-        if not (last and are_same(last.dicts[:2], tables) and last.holds()):
-            last = encoder.cache[path] = self._encode_state(encoder, optimizer, path, last)
-        encoder.groups.append(last.group)
+        is_same = path in encoder.cache and are_same(encoder.cache[path].dicts[:2], tables)
+        anew = functools.partial(self._encode_state, encoder, optimizer, path)
+        last = encoder.cached(path, is_same, anew)
         node = {
             "is": "paddle",
             "optimizer": type(optimizer).__name__,

@@ -139,12 +139,9 @@ class Modules:
         self._plain_states: dict[str, dict[str, Any]] = {}
 
     def encode(self, encoder: Encoder, outer: Any, path: str) -> Node:
-        last = encoder.cache.get(path)
-        if not (last and self.by_path.get(path) is outer and last.holds()):
-            self.by_path[path] = outer
-            last = encoder.cache[path] = self._encode_anew(encoder, _bare(outer), path, last)
-        encoder.groups.append(last.group)
-        return {"is": "torch", "module": last}
+        is_same, self.by_path[path] = self.by_path.get(path) is outer, outer
+        anew = functools.partial(self._encode_anew, encoder, _bare(outer), path)
+        return {"is": "torch", "module": encoder.cached(path, is_same, anew)}
 
     def _encode_anew(self, encoder: Encoder, module: Any, path: str, last: Any) -> Encoded:
         inner = list(module.modules())

@@ -161,15 +161,16 @@ class Optimizers:
         if not is_zero and _has_own_format(optimizer):
             with encoder.setting("must_fit", False):
                 return encoder.state_dict(optimizer, path, FINITE)
-        last = encoder.cache.get(path)
         # ZeRO has each parameter's state on one rank.
         state = optimizer.optim.state if is_zero else optimizer.state
-        if not (last and last.dicts[0] is state and last.holds()):
+
+        def anew(last: Encoded | None) -> Encoded:
             flags = self._flags_of(optimizer)
             with encoder.setting("must_fit", False):
-                last = self._encode_state(encoder, state, parameters, path, flags, is_zero)
-            encoder.cache[path] = last
-        encoder.groups.append(last.group)
+                return self._encode_state(encoder, state, parameters, path, flags, is_zero, last)
+
+        is_same = path in encoder.cache and encoder.cache[path].dicts[0] is state
+        contents = encoder.cached(path, is_same, anew)
         options = [
             {
                 **{k: v for k, v in group.items() if k != "param_names"},
@@ -185,7 +186,7 @@ class Optimizers:
             "optimizer": type(optimizer).__name__,
             "groups": encoder.encode(options, f"{path}.param_groups"),
             "first_groups": self._first_group_counts.setdefault(path, len(options)),
-            "contents": last,
+            "contents": contents,
             "inner": encoder.encode({} if is_zero else _inner(optimizer), path),
         }
 
@@ -197,6 +198,7 @@ class Optimizers:
         path: str,
         flags: int,
         is_per_rank: bool,
+        last: Encoded | None,
     ) -> Encoded:
         indices = {id(each): index for index, each in enumerate(parameters)}
 
@@ -218,8 +220,7 @@ class Optimizers:
             type(each) is dict and all(map(_is_dense_or_scalar, each.values()))
             for each in state.values()
         )
-        last = encoder.cache.get(path)
-        tree, group = encoder.group(encode, last and last.group)
+        tree, group = encoder.group(encode, last.group if last else None)
         return Encoded(tree, group, dicts, is_fixed, [], local)
 
     def _describe_parameters(self, parameters: list[Any]) -> list[list[Any]]:
