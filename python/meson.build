@@ -24,6 +24,7 @@ python.install_sources(
   'longboat/_set_up.py',
   'longboat/_state_ddp.py',
   'longboat/_state_decoder.py',
+  'longboat/_state_deepspeed.py',
   'longboat/_state_encoder.py',
   'longboat/_state_keeper.py',
   'longboat/_state_native.py',

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -9,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from longboat._state_ddp import Replicas
+from longboat._state_deepspeed import Engines, is_engine, is_optimizer
 from longboat._state_native import REPLICATED
 from longboat._state_parameters import Access, Parameters
 from longboat._state_tensors import (
@@ -37,11 +39,13 @@ class Torch(TorchTensors):
         self.parameters = Parameters(access)
         self.modules = Modules(self, self.parameters)
         self.optimizers = Optimizers(self.parameters, before_step)
+        self.engines = Engines(self.optimizers)
         self.replicas = Replicas(self.modules.by_path.values())
         self._roles: dict[int, int] = {}
         self._roles_key: object = None
 
     def on_open(self) -> None:
+        self.engines.check_optimizers()
         self.replicas.look()
 
     def on_first_commit(self) -> None:
@@ -55,7 +59,7 @@ class Torch(TorchTensors):
         self.replicas.stop_looking()
 
     def roles(self) -> dict[int, int]:
-        owned = self.optimizers.owned()
+        owned = self.optimizers.owned() + self.engines.owned()
         if (key := (owned, len(self.replicas.wrappers))) != self._roles_key:
             self._roles_key = key
             self._roles = dict.fromkeys(addresses(self.replicas.parameters()), REPLICATED)
@@ -73,6 +77,8 @@ class Torch(TorchTensors):
             if flags is None and value.requires_grad and value.is_leaf:
                 self.parameters.hold(path, {path: value})
             return encoder.tensor(self, value, path, flags)
+        if "deepspeed" in sys.modules and (is_engine(value) or is_optimizer(value)):
+            return self.engines.encode(encoder, value, path)
         if isinstance(value, torch.nn.Module):
             return self.modules.encode(encoder, value, path)
         if isinstance(value, Optimizer):
@@ -85,6 +91,8 @@ class Torch(TorchTensors):
         return None
 
     def decode(self, decoder: Decoder, node: Node, live: Any, path: str) -> Later:
+        if "engine" in node:
+            return self.engines.decode(decoder, node["engine"], live, path)
         if "module" in node:
             return self.modules.decode(decoder, node["module"], live, path)
         if "optimizer" in node:
@@ -96,8 +104,9 @@ class Torch(TorchTensors):
         return lambda: value
 
     def encode_step(self, encoder: Encoder) -> Node | None:
+        used = self.optimizers.end_step() | self.engines.end_step()
         return {
-            "parameters": self.parameters.encode(encoder, self.optimizers.end_step()),
+            "parameters": self.parameters.encode(encoder, used),
             "unreduced": self.modules.encode_unreduced(encoder),
             "ddp": self.replicas.encode(self.parameters.named()),
         }

@@ -147,6 +147,8 @@ class Modules:
         inner = list(module.modules())
         if any(type(each).__name__ == "FullyShardedDataParallel" for each in inner):
             raise unstorable(path, "wrapped in FullyShardedDataParallel", "use fully_shard()")
+        if any(hasattr(each, "ds_tensor") for each in module.parameters()):
+            raise unstorable(path, "shared out by ZeRO-3", "give the State its DeepSpeed engine")
         state, rename = _state_dict(module), _renamer(module)
         parameters = {f"{path}.{rename(key)}": each for key, each in module.named_parameters()}
         self.parameters.hold(path, parameters)

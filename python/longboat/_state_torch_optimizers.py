@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from longboat._state_parameters import Parameters
 
 
-def _parameters(optimizer: Any) -> list[Any]:
+def parameters_of(optimizer: Any) -> list[Any]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
@@ -38,7 +38,7 @@ def _is_dense_or_scalar(value: Any) -> bool:
     return value is None or isinstance(value, (int, float, str))
 
 
-def _unwrapped(optimizer: Any) -> Any:
+def unwrapped(optimizer: Any) -> Any:
     while is_a(optimizer, "AcceleratedOptimizer") or is_a(optimizer, "LightningOptimizer"):
         optimizer = optimizer.optimizer
     return optimizer
@@ -108,7 +108,7 @@ class Optimizers:
             before_step()
             self.has_stepped = True
             self._stop_ignoring_groups()
-            self._stepped[optimizer] = _Probe(_parameters(optimizer))
+            self._stepped[optimizer] = _Probe(parameters_of(optimizer))
 
         # All optimizers, since one that the state lacks, or a wrapped one, may change its weights.
         self.hook = register_optimizer_step_pre_hook(
@@ -139,7 +139,7 @@ class Optimizers:
 
     def owned(self) -> list[tuple[int, list[int]]]:
         """The flags and the addresses of each one's parameters."""
-        return [(self._flags_of(x), addresses(_parameters(x))) for x in self.by_path.values()]
+        return [(self._flags_of(x), addresses(parameters_of(x))) for x in self.by_path.values()]
 
     def _flags_of(self, optimizer: Any) -> int:
         # A step that a CUDA graph replays calls no hook.
@@ -150,12 +150,12 @@ class Optimizers:
         """The ids of the parameters whose gradients have been used."""
         stepped, self._stepped = self._stepped, {}
         done = [each for each, probe in stepped.items() if not probe.has_new_gradient()]
-        return {id(parameter) for each in done for parameter in _parameters(each)}
+        return {id(parameter) for each in done for parameter in parameters_of(each)}
 
     def encode(self, encoder: Encoder, outer: Any, path: str) -> Node:
-        optimizer = self.by_path[path] = _unwrapped(outer)
+        optimizer = self.by_path[path] = unwrapped(outer)
         is_zero = is_a(optimizer, "ZeroRedundancyOptimizer")
-        parameters = _parameters(optimizer)
+        parameters = parameters_of(optimizer)
         if self.parameters.hold_for_optimizer(path, parameters):
             encoder.cache.pop(path, None)
         if not is_zero and _has_own_format(optimizer):
@@ -229,7 +229,7 @@ class Optimizers:
         return [[names[id(p)], None if is_lazy(p) else list(p.shape)] for p in parameters]
 
     def decode(self, decoder: Decoder, node: Node, outer: Any, path: str) -> Later:
-        optimizer = _unwrapped(outer)
+        optimizer = unwrapped(outer)
         if type(optimizer).__name__ != node["optimizer"]:
             raise misfit(path, f"a {node['optimizer']}", kind_of(optimizer))
         groups = optimizer.param_groups

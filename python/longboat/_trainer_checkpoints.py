@@ -16,6 +16,7 @@ STATE_FILE = "trainer_state.json"
 
 
 def _is_whole_file(path: str) -> bool:
+    name = os.path.basename(path)
     if path.endswith(".json"):
         with open(path, "rb") as file:
             json.load(file)
@@ -25,9 +26,10 @@ def _is_whole_file(path: str) -> bool:
             header = json.loads(file.read(length))
         ends = [entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"]
         return bool(os.path.getsize(path) == 8 + length + max(ends, default=0))
-    elif re.fullmatch(
-        r"(optimizer|scheduler|scaler|rng_state|pytorch_model|training_args).*\.(pt|pth|bin)",
-        os.path.basename(path),
+    elif re.fullmatch(r"global_step\d+", name):  # DeepSpeed's
+        return all(_is_whole_file(os.path.join(path, each)) for each in os.listdir(path))
+    elif name.endswith("_states.pt") or re.fullmatch(
+        r"(optimizer|scheduler|scaler|rng_state|pytorch_model|training_args).*\.(pt|pth|bin)", name
     ):
         return zipfile.is_zipfile(path)  # its directory is at the end
     return True

@@ -71,9 +71,9 @@ def why_unsupported(trainer: Any, trial: Any) -> str | None:
     kind = trainer.accelerator.distributed_type.name
     plugin = getattr(trainer.accelerator.state, "fsdp_plugin", None) if kind == "FSDP" else None
     is_fsdp2 = getattr(plugin, "fsdp_version", 1) == 2
-    if trainer.is_deepspeed_enabled:
-        return "Longboat cannot keep the state of DeepSpeed"
-    if not (kind == "NO" or kind.startswith("MULTI_") or is_fsdp2):
+    if trainer.is_deepspeed_enabled and _has_one_loop():  # it would load the stub of a checkpoint
+        return f"Longboat cannot resume DeepSpeed with transformers {transformers.__version__}"
+    if not (kind in ("NO", "DEEPSPEED") or kind.startswith("MULTI_") or is_fsdp2):
         return f"Longboat cannot keep the state of {'FSDP 1' if plugin else kind}"
     if trial is not None:
         return "a restarted hyperparameter search may try other values, so Longboat keeps no trial"
