@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from fleets import PACKAGE
+from frameworks import DEEPSPEED
 from harness import ROOT
 
 pytestmark = pytest.mark.framework
@@ -21,3 +22,13 @@ pytestmark = pytest.mark.framework
 def test_a_restarted_run_ends_with_the_same_bits(box, checks):
     program = (sys.executable, ROOT / "tests/support/resuming_torch.py")
     box.run(checks, program=program, env={**PACKAGE, "GLOO_SOCKET_IFNAME": "lo"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checks", ["engine", "trainer"])
+def test_deepspeed_ends_with_the_same_bits(box, checks):
+    program = (sys.executable, ROOT / "tests/support/deepspeed_cases.py")
+    paths = f"{PACKAGE['PYTHONPATH']}:{DEEPSPEED}"
+    box.run(
+        checks, program=program, env={**PACKAGE, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
+    )
