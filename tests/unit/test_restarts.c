@@ -55,7 +55,7 @@ TEST(no_window_ever_holds_more_restarts_than_the_budget)
     };
     for (uint64_t seed = 1; seed <= 60; seed++) {
         struct restart_config config = {.max_restarts = (int)seed, .window = WINDOW};
-        millis restarted_at[FAILURES];
+        millis restarted_at[FAILURES] = {0};
         millis now = 1;
         uint64_t random = seed;
         count = (struct restart_count){0};
@@ -154,15 +154,16 @@ TEST(an_error_is_repeated_only_when_all_ranks_have_it_again)
 
 TEST(logged_steps_are_progress_and_settings_are_not)
 {
-    static const char *const progress[] = {"step 1: x\n",
-                                           "{'loss': 0.69, 'epoch': 0.1}\n",
-                                           "[rank0]: train_loss=0.5\n",
-                                           "Epoch [2/10]\n",
-                                           "iter 40\n",
-                                           " 3%|#| 3/100 [00:01<00:30, 3.10it/s]\n",
-                                           "Schritt 9\nSchritt 10\nSchritt 11\n",
-                                           "Traceback (most recent call last):\nE: handled\nstep "
-                                           "5\nTraceback (most recent call last):\n"};
+    static const char *const progress[] = {
+        "step 1: x\n",
+        "{'loss': 0.69, 'epoch': 0.1}\n",
+        "[rank0]: train_loss=0.5\n",
+        "Epoch [2/10]\n",
+        "iter 40\n",
+        " 3%|#| 3/100 [00:01<00:30, 3.10it/s]\n",
+        "Schritt 9\nSchritt 10\nSchritt 11\n",
+        "Traceback (most recent call last):\nE\nstep 5\nTraceback (most recent call last):\n",
+    };
     static const char *const none[] = {
         "",
         "Epoch 1/10\nstep 0\n",
