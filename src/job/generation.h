@@ -11,6 +11,7 @@ struct generation {
     int restarts; /* after failures, before this generation */
     int max_restarts;
     int64_t run_id;                /* lasts across restarts; 0 in a dry run */
+    bool follows_workers;          /* some have run in an earlier generation of the job */
     struct early_error last_error; /* of the attempt before, if to repeat it would end the job */
     bool saves_first; /* nodes that are now spares hold training state that the others lack */
 

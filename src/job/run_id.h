@@ -1,7 +1,7 @@
 /* The run id, which workers get as LONGBOAT_RUN_ID. It stands for one course of training, so it
  * lasts across restarts, and from one launch to the next for as long as --state-dir does.
  *
- * The coordinator adopts the id that node 0 proposes, or else makes one. */
+ * The coordinator adopts the first id that a node proposes, or else makes one. */
 #pragma once
 
 #include "job/spec.h"

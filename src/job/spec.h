@@ -39,7 +39,7 @@ struct worker_command {
     struct strlist argv;
     const char *script;          /* as the user named it */
     bool is_python;              /* known to be a Python that honours PYTHONPATH */
-    struct strlist restart_args; /* added to `argv` from the job's second attempt on */
+    struct strlist restart_args; /* added to `argv` once the job's workers have run */
 };
 
 /* The nodes that are known beforehand: all of them, or this one alone if the coordinator assigns
@@ -76,6 +76,7 @@ struct lifecycle_config {
     millis shutdown_timeout; /* from the stop signal to SIGKILL */
     millis kill_timeout;     /* for processes that outlast SIGKILL */
     millis stuck_timeout;    /* --stuck-timeout, or NEVER if that was not given */
+    bool clients_wait;       /* for the servers themselves, so the trainers may start at once */
 };
 
 struct standby_config {

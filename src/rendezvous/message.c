@@ -308,6 +308,7 @@ static void code_plan(struct message_codec *codec, struct message *plan)
     code_text(codec, &plan->next_node, SHORT_TEXT_BYTES);
     code_resume_info(codec, &plan->resume);
     code_early_error(codec, &plan->last_error);
+    code_bool(codec, &plan->has_run);
 }
 
 static void code_stop(struct message_codec *codec, struct message *stop)

@@ -85,8 +85,8 @@ enum table_event {
     TABLE_EVENT_SAVED,
     TABLE_EVENT_SAVES_FAIL, /* the periodic ones */
     TABLE_EVENT_SAVES_WORK,
-    TABLE_EVENT_SERVERS_LISTEN,  /* `count` more of them do, or are no longer waited for */
-    TABLE_EVENT_BARRIER_LISTENS, /* a server waits for the trainers before it will listen */
+    TABLE_EVENT_SERVERS_LISTEN, /* `count` more of them do, or have exited */
+    TABLE_EVENT_START_TRAINERS, /* though not all servers listen yet */
 };
 
 /* The nodes of a job must agree on the first six members. The first node to join sets the rest. */
@@ -143,10 +143,9 @@ struct hello {
 /* What the parameter servers need to resume from the right checkpoint. The launchers and the
  * coordinator each keep the newest that they have seen, so that it outlives any of them. */
 struct resume_info {
-    int64_t job; /* the same on all nodes and in all generations; 0 until the first plan */
-    int64_t run; /* the same too when a scheduler starts the whole job again, or 0 */
-    int64_t
-        run_id; /* LONGBOAT_RUN_ID; before the first plan, the one that this node proposes or 0 */
+    int64_t job;    /* the same on all nodes and in all generations; 0 until the first plan */
+    int64_t run;    /* the same too when a scheduler starts the whole job again, or 0 */
+    int64_t run_id; /* LONGBOAT_RUN_ID; before the first plan, this node's proposal or 0 */
     int64_t serial;
     const char *state; /* opaque here; empty or NULL for none */
 };
@@ -232,6 +231,7 @@ struct message {
             int host_rank;
             const char *next_node; /* an endpoint on the node of the next rank, to be checked */
             struct early_error last_error;
+            bool has_run; /* the job's workers have, in an earlier generation */
         };
     };
 };

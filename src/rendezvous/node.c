@@ -134,6 +134,7 @@ static void apply_plan(struct node *node, const struct message *plan)
     }
     join_job(node, &plan->resume);
     node->generation.run_id = node->resume.run_id;
+    node->generation.follows_workers = plan->has_run;
     node->generation.last_error = plan->last_error;
     node->generation.saves_first = plan->value;
     choose_interface(node);

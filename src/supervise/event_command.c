@@ -17,6 +17,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+/* It may hold a secret URL, and other users can read command lines. */
+#define COMMAND_VARIABLE "LONGBOAT_EVENT_COMMAND"
+#define RUN_COMMAND "eval \"unset " COMMAND_VARIABLE "; $" COMMAND_VARIABLE "\""
 #define URL_ENDS " \t\r\n\"'`<>\\"
 
 enum {
@@ -96,7 +99,8 @@ static void show_output(struct event_command *command)
     struct strlist lines = strlist_split(
         &arena, arena_printf(&arena, "%s%s", text, delivery->is_cut ? "..." : ""), '\n');
     for (int i = 0; i < lines.count; i++)
-        log_info("--on-event: %s", text_printable_line(&arena, lines.items[i]));
+        if (!text_is_blank(lines.items[i]))
+            log_info("--on-event: %s", text_printable_line(&arena, lines.items[i]));
     arena_free(&arena);
 }
 
@@ -149,15 +153,21 @@ static bool spawn_command(struct event_command *command)
     delivery->output_fd = ends[0];
     delivery->watcher =
         io_watcher_new(supervisor->loop, ends[0], UV_READABLE, read_output, delivery);
+    struct arena arena = {0};
+    struct env env = env_from(&arena, environ);
+    env_set(&env, COMMAND_VARIABLE, supervisor->spec->on_event.command);
     delivery->pid = spawn(&(struct spawn_request){
         .path = "/bin/sh",
-        .argv = (const char *const[]){"sh", "-c", supervisor->spec->on_event.command, NULL},
-        .envp = (const char *const *)environ,
+        .argv = (const char *const[]){"sh", "-c", RUN_COMMAND, NULL},
+        .envp = env.entries.items,
         .fds = {input, ends[1], ends[1]},
         .open_files = supervisor->worker_file_limit,
     });
-    close_and_fail(input);
-    close_and_fail(ends[1]);
+    int reason = errno;
+    arena_free(&arena);
+    close(input);
+    close(ends[1]);
+    errno = reason;
     return delivery->pid > 0;
 }
 

@@ -51,12 +51,12 @@ void server_wait_receive(struct server_wait *wait, const struct message *message
 {
     if (wait->awaited <= 0)
         return;
-    wait->has_barrier |= message->value == TABLE_EVENT_BARRIER_LISTENS;
+    wait->may_start |= message->value == TABLE_EVENT_START_TRAINERS;
     if (message->value == TABLE_EVENT_SERVERS_LISTEN)
         wait->awaited -= message->count;
     if (wait->awaited <= 0)
         set_file(wait, SERVERS_FILE, false);
-    if (wait->awaited <= 0 || wait->has_barrier)
+    if (wait->awaited <= 0 || wait->may_start)
         start_trainers(wait);
 }
 
@@ -89,9 +89,9 @@ static const char *check_own_servers(struct server_wait *wait, struct arena *are
         if (!late && !listens(arena, &sockets, endpoint))
             late =
                 arena_printf(arena, "server %d to listen on %s", worker->role_rank.index, endpoint);
-        if (worker->role_rank.index == 0 && !wait->has_barrier && generation->barrier &&
+        if (worker->role_rank.index == 0 && !wait->may_start && generation->barrier &&
             listens(arena, &sockets, generation->barrier))
-            broadcast(wait, TABLE_EVENT_BARRIER_LISTENS, 0);
+            broadcast(wait, TABLE_EVENT_START_TRAINERS, 0);
     }
     if (!late) {
         wait->watches_own = false;
@@ -136,14 +136,18 @@ void server_wait_begin(struct server_wait *wait, const struct generation *genera
     const struct job_spec *spec = spec_of(wait);
     int own = spec->helpers.of[ROLE_SERVER];
     int all = spec->rdzv.mode == RDZV_NONE ? own : generation->roles.of[ROLE_SERVER];
-    if (!server_wait_applies(spec) || all == 0 ||
-        generation->endpoints.count < role_first_rank(&generation->roles, ROLE_COUNT))
+    if (all == 0 || generation->endpoints.count < role_first_rank(&generation->roles, ROLE_COUNT))
         return;
     wait->awaited = all;
     wait->watches_own = own > 0;
-    wait->has_barrier = false;
-    wait->holds_trainers = spec_trainers(spec) > 0 && proctree_is_visible() &&
-                           set_file(wait, SERVERS_FILE, true) && set_file(wait, HOLD_FILE, true);
+    wait->may_start = wait->is_needless || spec->lifecycle.clients_wait;
+    if (wait->may_start && own > 0)
+        broadcast(wait, TABLE_EVENT_START_TRAINERS, 0);
+    wait->holds_trainers = server_wait_applies(spec) && spec_trainers(spec) > 0 &&
+                           proctree_is_visible() && set_file(wait, SERVERS_FILE, true) &&
+                           !wait->may_start && set_file(wait, HOLD_FILE, true);
+    if (!wait->holds_trainers) /* an attempt that ended during the wait has left it */
+        set_file(wait, HOLD_FILE, false);
     wait->log_at = clock_now() + LOG_WAIT_AFTER;
     wait->gives_up_at = clock_now() + spec->lifecycle.listen_timeout;
     timer_set(wait->timer, clock_now());
@@ -151,6 +155,11 @@ void server_wait_begin(struct server_wait *wait, const struct generation *genera
 
 void server_wait_end(struct server_wait *wait)
 {
+    const struct attempt *attempt = wait->attempt;
+    wait->is_needless |=
+        wait->watches_own && server_wait_applies(spec_of(wait)) && clock_now() >= wait->gives_up_at;
+    for (int i = 0; i < attempt->started; i++)
+        wait->is_needless |= attempt->workers[i].report.has_state;
     wait->awaited = 0;
     wait->watches_own = wait->holds_trainers = false;
     timer_set(wait->timer, NEVER);

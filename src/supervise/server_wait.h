@@ -6,7 +6,8 @@
  *
  * Under Paddle's gloo barrier, server 0 listens only after all trainers have come to it. So they
  * start when the barrier listens, and python/startup/_longboat_servers.py has them wait for a
- * second file, just before they connect. */
+ * second file, just before they connect. They also start at once if the servers are Longboat's,
+ * whose clients wait, or did not listen in an earlier attempt. */
 #pragma once
 
 #include "rendezvous/message.h"
@@ -22,7 +23,8 @@ struct server_wait {
     int awaited;         /* the job's servers that do not listen yet */
     bool watches_own;    /* this node has some of them */
     bool holds_trainers; /* on this node */
-    bool has_barrier;    /* it has been seen to listen */
+    bool may_start;      /* the trainers of all nodes, though not all servers listen */
+    bool is_needless;    /* to hold the trainers, as an earlier attempt has shown */
     millis log_at, gives_up_at;
 };
 
@@ -36,7 +38,7 @@ void server_wait_end(struct server_wait *wait);
 /* For table events. */
 void server_wait_receive(struct server_wait *wait, const struct message *message);
 
-/* Whether the job has servers that its trainers wait for. */
+/* Whether the job may have servers that this node's trainers wait for. */
 bool server_wait_applies(const struct job_spec *spec);
 
 /* Makes a trainer's request one for a process that waits first, if it has to. */

@@ -70,6 +70,16 @@ def test_the_run_id_is_one_for_all_nodes_and_restarts(box, port):
     assert run_id.isalnum()
 
 
+def test_any_node_may_bring_the_run_id(box, port):
+    """Such as when a new machine is first, and the state directory is on each one's own disk."""
+    earlier = box.variables("run --state-dir old")[0]["LONGBOAT_RUN_ID"]
+    nodes = Nodes(box, f"run --nnodes 2 --master 127.0.0.1:{port}")
+    nodes.start("a", "--rank 0 --state-dir new")
+    nodes.start("b", "--rank 1 --state-dir old")
+    assert column(nodes.generation(0, 2), "LONGBOAT_RUN_ID") == [earlier] * 2
+    nodes.finish()
+
+
 def test_the_run_id_lasts_as_long_as_the_state_directory(box):
     def run_id(flags=""):
         return box.variables(f"torchrun --name same {flags}")[0]["LONGBOAT_RUN_ID"]

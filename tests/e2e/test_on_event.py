@@ -5,6 +5,7 @@ import signal
 
 import pytest
 from chat import chat_webhook
+from fleets import fleet_script, start_fleet, sums
 from guide import run_page
 from harness import FOREVER, read_events, state_of, wait_until
 from nodes import Nodes, await_words, supervisor_of
@@ -49,6 +50,18 @@ def test_a_hang_warning_and_a_stop_are_events(box):
     job.finish(143)
     assert set(names(box)[:-1]) == {"hang_warning"}
     assert heard(box)[-1]["outcome"] == "signalled"
+
+
+def test_a_server_that_starts_again_alone_is_an_event(box):
+    options = {"tables": [sums()], "checkpoint_dir": "auto", "checkpoint_interval": 3600}
+    script = fleet_script(box, options, 'ready(), wait_for("server.0.1")')
+    flags = f"--max_restart 1 --on-event {box.shell_script(RECORD, 'record.sh')}"
+    job = start_fleet(box, script, servers=1, trainers=1, flags=flags)
+    box.ready(1)
+    os.kill(box.told("server.0.0"), signal.SIGKILL)
+    job.finish()
+    assert names(box) == ["server_restarted", "job_ended"]
+    assert (heard(box)[0]["server"], heard(box)[0]["restarts"]) == (0, 1)
 
 
 def test_a_job_that_never_starts_has_an_end(box):
@@ -111,6 +124,17 @@ def test_a_failing_command_is_a_warning_with_little_output_and_no_secret(box):
     box.run("report log --output report.html")
     texts += [path.read_text() for path in box.path.rglob("*") if path.is_file()]
     assert not any("-secret" in text for text in texts)
+
+
+def test_the_commands_output_is_shown_line_by_line(box):
+    job = box.run("torchrun --on-event", "echo one; echo two", box.script(""))
+    assert [line.split()[-1] for line in job.err.splitlines()] == ["one", "two"]
+
+
+def test_the_command_is_not_on_its_shells_command_line(box):
+    options = "--on-event 'cat /proc/$$/cmdline > seen; env >> seen # hooks/'-secret"
+    box.run("torchrun", box.script(""), env={"LONGBOAT_OPTIONS": options})
+    assert "PATH=" in box.read("seen") and "hooks/-secret" not in box.read("seen")
 
 
 def test_the_guides_page_posts_to_a_chat(box):

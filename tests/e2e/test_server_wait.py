@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from fleets import PACKAGE, sums
 from harness import FOREVER, wait_until
 
 # A server listens when it is told to, and fails if its first connection is not a trainer's.
@@ -115,6 +116,41 @@ def test_a_server_that_will_not_listen_is_not_awaited(box, server, timeout):
     job = box.run(line, timeout, script)
     box.ready(1)
     assert ("--server-start-timeout" in job.err) == (timeout == 0.1)
+
+
+def test_servers_that_never_listened_are_not_awaited_again(box):
+    script = box.script("hang() if os.environ['TRAINING_ROLE'] == 'PSERVER' else exit(ATTEMPT < 1)")
+    line = "run --server_num 1 --trainer_num 1 --max_restart 1 --server-timeout 0"
+    box.run(f"{line} --server-start-timeout 0.1", script)
+    assert [event["attempt"] for event in box.events("trainers_started")] == [0]
+
+
+def test_a_node_that_does_not_wait_still_reports_its_servers(box, port):
+    line = f"run --master 127.0.0.1:{port} --nnodes 2 --run_mode ps {PATIENT}"
+    script = box.script(SCRIPT)
+    jobs = [
+        box.start(f"{line} --trainer_num 0 --log_dir a --server-start-timeout 0", script),
+        box.start(f"{line} --server_num 0 --log_dir b", script),
+    ]
+    listen_in_turn(box, 1)
+    for job in jobs:
+        job.finish()
+
+
+@pytest.mark.parametrize(("make", "held"), [("longboat.Fleet()", []), ("make()", [0])])
+def test_trainers_start_beside_longboats_own_servers(box, make, held):
+    """That is known from the script's text, or else once those have run."""
+    script = box.script(f"""
+        import longboat
+        make = longboat.Fleet
+        fleet = {make}
+        (fleet.init_pserver if fleet.is_server() else fleet.init_worker)({{"tables": [{sums()}]}})
+        if fleet.is_worker() and ATTEMPT == 0:
+            sys.exit(1)
+        fleet.stop()
+    """)
+    box.run("run --server_num 1 --trainer_num 1 --max_restart 1", script, env=PACKAGE)
+    assert [event["attempt"] for event in box.events("trainers_started")] == held
 
 
 def test_the_time_out_is_refused_without_servers(box):

@@ -1,6 +1,7 @@
 #include "job/paddle/paddle.h"
 
 #include "base/address.h"
+#include "base/files.h"
 #include "base/range.h"
 #include "base/text.h"
 #include "job/common_options.h"
@@ -17,6 +18,10 @@
 #define NO_TUNER "Longboat does not run Paddle's tuners; use Paddle's launcher for tuning"
 #define NO_MAPPING "Longboat does not place ranks from a cluster description"
 #define OF_PADDLE_1 "it belongs to a launcher of Paddle 1; "
+
+enum {
+    MAX_SCRIPT_BYTES = 1 << 20
+};
 
 static const struct option_def current[] = {
     {"nproc_per_node", .kind = OPTION_INTEGER, .value = "N", .min = 1, .max = MAX_WORKERS,
@@ -180,23 +185,10 @@ static bool read_port_range(struct job_spec *spec, const struct options *options
     return rdzv_read_port_range(spec, options, error);
 }
 
-bool paddle_read(struct job_spec *spec, struct options *options, struct error *error)
+static bool read_job(struct job_spec *spec, struct options *options, struct error *error)
 {
-    if (text_equal(options->operands.items[0], "ipu"))
-        return fail_invalid(error,
-                            "ipu is not supported: Longboat does not launch IPU jobs; use poprun");
-    if (!read_port_range(spec, options, error))
-        return false;
-    spec->paddle = arena_alloc(spec->arena, 1, sizeof *spec->paddle);
-    spec->dry_run = option(options, "dry-run")->number;
-
     const char *compat = option(options, "compat")->text;
     bool is_legacy = paddle_is_legacy_line(options);
-    const struct option_value *start_timeout = option(options, "server-start-timeout");
-    if (paddle_wants_ps(options) || text_equal(compat, "paddlerec"))
-        spec->lifecycle.listen_timeout = start_timeout->number;
-    else if (start_timeout->source)
-        return fail_invalid(error, "%s is for jobs with parameter servers", start_timeout->source);
     if (text_equal(compat, "1.2"))
         return paddle_read_1_2(spec, options, error);
     if (text_equal(compat, "paddlerec") && is_legacy)
@@ -207,4 +199,34 @@ bool paddle_read(struct job_spec *spec, struct options *options, struct error *e
     if (is_legacy)
         return paddle_read_legacy(spec, options, error);
     return paddle_read_launch(spec, options, error);
+}
+
+static bool script_makes_fleet(const struct job_spec *spec)
+{
+    const char *script = spec->command.script;
+    const char *text = script ? file_read(spec->arena, script, MAX_SCRIPT_BYTES) : NULL;
+    return text && strstr(text, "Fleet(") &&
+           (strstr(text, "import longboat") || strstr(text, "from longboat"));
+}
+
+bool paddle_read(struct job_spec *spec, struct options *options, struct error *error)
+{
+    if (text_equal(options->operands.items[0], "ipu"))
+        return fail_invalid(error,
+                            "ipu is not supported: Longboat does not launch IPU jobs; use poprun");
+    if (!read_port_range(spec, options, error))
+        return false;
+    spec->paddle = arena_alloc(spec->arena, 1, sizeof *spec->paddle);
+    spec->dry_run = option(options, "dry-run")->number;
+
+    const struct option_value *start_timeout = option(options, "server-start-timeout");
+    if (paddle_wants_ps(options) || text_equal(option(options, "compat")->text, "paddlerec"))
+        spec->lifecycle.listen_timeout = start_timeout->number;
+    else if (start_timeout->source)
+        return fail_invalid(error, "%s is for jobs with parameter servers", start_timeout->source);
+    if (!read_job(spec, options, error))
+        return false;
+    spec->lifecycle.clients_wait =
+        spec->lifecycle.listen_timeout && !start_timeout->source && script_makes_fleet(spec);
+    return true;
 }

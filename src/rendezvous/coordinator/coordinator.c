@@ -1359,6 +1359,7 @@ static void announce_generation(struct coordinator *coordinator, millis now)
     if (!restarts->always && !coordinator->early.is_partial &&
         restarts_used_at(coordinator, now) < restarts->max_restarts)
         plan.last_error = coordinator->early.error;
+    plan.has_run = coordinator->has_run;
     membership_send_plans(latest, plan);
     for (int i = 0; i < coordinator->peers.count; i++) {
         struct peer *peer = coordinator->peers.items[i];
@@ -1374,7 +1375,9 @@ static void announce_generation(struct coordinator *coordinator, millis now)
 static void choose_ids(struct coordinator *coordinator)
 {
     const struct peer *first = coordinator->latest.slots[0].peer;
-    int64_t run_id = first->run_id;
+    int64_t run_id = 0;
+    for (int rank = 0; rank < coordinator->latest.size && !run_id; rank++)
+        run_id = coordinator->latest.slots[rank].peer->run_id;
     if (!run_id && coordinator->fencing.has_expired_lease &&
         text_equal(coordinator->previous_job_id, coordinator->config.job_id))
         run_id = coordinator->previous_run_id;
