@@ -44,6 +44,7 @@ enum launcher_phase {
 struct launcher_status {
     enum launcher_phase state;
     int status;
+    bool was_cancelled; /* by `longboat stop`; only the ssh back end knows */
 };
 
 struct launcher_status node_dir_status(struct arena *arena, const char *dir);

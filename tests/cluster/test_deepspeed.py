@@ -79,12 +79,16 @@ def test_the_report_names_the_rank_and_the_line_on_another_host(site):
     assert "rank 2" in job.err and 'worker.py", line' in job.err
 
 
-def test_an_elastic_job_goes_on_without_a_host(site, box):
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_an_elastic_job_goes_on_without_a_host(site, box, is_stopped):
     script = 'tell("{RANK}.of.{WORLD_SIZE}.{CROSS_SIZE}".format(**os.environ)); wait_for("finish")'
-    job = start(site, "--nnodes 1:2", script)
+    job = start(site, "--nnodes 1:2 --name sweep", script)
     box.told("2.of.3.2")
     assert not (box.path / "0.of.1.1").exists()
     site.hosts[1].power_off()
     box.told("0.of.1.1")
-    box.touch("finish")
-    job.finish()
+    if is_stopped:
+        site.run("stop", re.search(r"job (sweep-\S+) runs on", job.err)[1])
+    else:
+        box.touch("finish")
+    job.finish(128 + signal.SIGTERM if is_stopped else 0)

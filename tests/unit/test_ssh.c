@@ -136,6 +136,8 @@ TEST(the_status_is_that_of_the_cause)
     assert_int_equal(status_of(true, 2, timed_out, lost), 124);
     assert_int_equal(status_of(true, 2, stopped, stopped), 143);
     assert_int_equal(status_of(true, 2, stopped, lost), 125);
+    assert_int_equal(status_of(true, 1, (struct launcher_status){LAUNCHER_EXITED, 143, true}, lost),
+                     143);
     assert_int_equal(status_of(true, 1, lost, aborted), 125);
     assert_int_equal(status_of(false, 2, fine, failed), 7);
     assert_int_equal(status_of(false, 2, stopped, failed), 7);

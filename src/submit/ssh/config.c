@@ -207,9 +207,10 @@ static int failure_priority(int status)
 int ssh_job_status(const struct ssh_config *config, const struct launcher_status *launchers)
 {
     int successes = 0, failure = 0;
-    bool has_loss = false;
+    bool has_loss = false, was_cancelled = false;
     for (int i = 0; i < config->hosts.count; i++) {
         has_loss |= launchers[i].state == LAUNCHER_LOST;
+        was_cancelled |= launchers[i].was_cancelled;
         if (launchers[i].state != LAUNCHER_EXITED)
             continue;
         successes += launchers[i].status == 0;
@@ -227,5 +228,5 @@ int ssh_job_status(const struct ssh_config *config, const struct launcher_status
         status = 0;
     }
     /* That signal came from an agent that had lost its session, and not from the user. */
-    return has_loss && status == STATUS_STOPPED ? STATUS_INTERNAL : status;
+    return has_loss && !was_cancelled && status == STATUS_STOPPED ? STATUS_INTERNAL : status;
 }

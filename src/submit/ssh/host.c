@@ -99,6 +99,17 @@ static void on_launcher_output(void *context, int fd, const char *bytes, size_t 
     relay_output(host, fd, bytes, length);
 }
 
+static bool was_cancelled(const struct ssh_host *host)
+{
+    return access(staging_node_file(&host->staging, NODE_CANCELLED), F_OK) == 0;
+}
+
+static json_t *describe_launcher(const struct ssh_host *host, struct launcher_status launcher)
+{
+    launcher.was_cancelled = was_cancelled(host);
+    return launcher_status_to_json(launcher);
+}
+
 static void on_launcher_exit(void *context)
 {
     struct ssh_host *host = context;
@@ -106,7 +117,7 @@ static void on_launcher_exit(void *context)
     close(host->console_fd);
     peers_close(&host->peers, status);
     respond(host, PACKET_EXITED,
-            launcher_status_to_json((struct launcher_status){LAUNCHER_EXITED, status}));
+            describe_launcher(host, (struct launcher_status){LAUNCHER_EXITED, status}));
     quit_if_done(host);
 }
 
@@ -127,8 +138,7 @@ static void on_abort_timer(void *context)
         timer_set(host->abort_timer, clock_now() + ABORT_DELAY);
         return;
     }
-    if (host->is_stopping || !host->agent.launcher ||
-        access(staging_node_file(staging, NODE_CANCELLED), F_OK) == 0)
+    if (host->is_stopping || !host->agent.launcher || was_cancelled(host))
         return;
     file_write(staging_node_file(staging, NODE_ABORTED_FILE), "", true, 0600);
     stop_launcher(host, SIGTERM,
@@ -288,7 +298,7 @@ static bool handle_request(struct ssh_host *host, enum packet_kind kind, const j
         return true;
     case PACKET_INSPECT:
         json_object_update_new(
-            response, launcher_status_to_json(node_dir_status(staging->arena, staging->node_dir)));
+            response, describe_launcher(host, node_dir_status(staging->arena, staging->node_dir)));
         return true;
     case PACKET_CANCEL:
         file_write(staging_node_file(staging, NODE_CANCELLED), "", true, 0600);

@@ -133,7 +133,8 @@ bool packet_next(struct packet_reader *reader, struct packet *packet)
 
 json_t *launcher_status_to_json(struct launcher_status launcher)
 {
-    return json_pack("{si si}", "kind", (int)launcher.state, "status", launcher.status);
+    return json_pack("{si si sb}", "kind", (int)launcher.state, "status", launcher.status,
+                     "cancelled", launcher.was_cancelled);
 }
 
 struct launcher_status launcher_status_from_json(const json_t *json)
@@ -141,5 +142,6 @@ struct launcher_status launcher_status_from_json(const json_t *json)
     int state = json_get_int(json, "kind");
     if (!json_object_get(json, "kind") || state < LAUNCHER_RUNNING || state >= LAUNCHER_LOST)
         return (struct launcher_status){LAUNCHER_LOST, STATUS_INTERNAL};
-    return (struct launcher_status){(enum launcher_phase)state, json_get_int(json, "status")};
+    return (struct launcher_status){(enum launcher_phase)state, json_get_int(json, "status"),
+                                    json_is_true(json_object_get(json, "cancelled"))};
 }
