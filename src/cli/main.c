@@ -4,6 +4,7 @@
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "cli/watch/submitted.h"
+#include "submit/node_job.h"
 #include "supervise/exec/exec_dir.h"
 #include "supervise/server_wait.h"
 
@@ -69,13 +70,17 @@ static bool parse_command_line(const struct cli_command *command, struct invocat
     return false;
 }
 
-/* A launch that a worker starts gets neither kind of added options: it would share the job's state
+/* A launch that a worker starts gets none of the added options: it would share the job's state
  * directory, name and ports. */
 static int run_launcher(const struct cli_command *command, struct invocation *invocation)
 {
     struct error error;
-    bool ok = exec_dir_join(&invocation->options, &error) &&
-              options_inherit(&invocation->options, getenv(OPTIONS_VARIABLE), &error);
+    struct options *options = &invocation->options;
+    const char *secret = getenv(SECRET_OPTIONS_VARIABLE);
+    bool ok = (!secret || options_override(options, secret, SECRET_OPTIONS_VARIABLE, &error)) &&
+              exec_dir_join(options, &error) &&
+              options_inherit(options, getenv(OPTIONS_VARIABLE), &error);
+    unsetenv(SECRET_OPTIONS_VARIABLE);
     unsetenv(OPTIONS_VARIABLE);
     int status = ok ? command->run(invocation) : error_report(&error);
     exec_dir_leave(status);

@@ -187,6 +187,16 @@ static struct env launcher_env(struct arena *arena, const struct node_job *job, 
     return env;
 }
 
+static void move_secret_options(struct node_job *job, struct env *env)
+{
+    struct strlist shown = {0}, secret = {0};
+    for (const char *const *word = job->options.items; word && *word; word++)
+        strlist_add(env->arena, option_word_is_secret(*word) ? &secret : &shown, *word);
+    job->options = shown;
+    if (secret.count > 0)
+        env_set(env, SECRET_OPTIONS_VARIABLE, shell_words_join(env->arena, &secret));
+}
+
 void node_exec_launcher(struct arena *arena, const char *program, const char *dir,
                         struct node_assignment assignment, struct error *error)
 {
@@ -209,6 +219,7 @@ void node_exec_launcher(struct arena *arena, const char *program, const char *di
     if (work)
         env_set(&env, "PWD", path_absolute(arena, "."));
 
+    move_secret_options(&job, &env);
     struct strlist argv = {0}, arguments = node_job_argv(arena, &job, assignment);
     strlist_add(arena, &argv, program ? program : own_program_path(arena));
     strlist_extend(arena, &argv, &arguments);

@@ -47,6 +47,11 @@ bool is_launcher_command(const char *command)
     return text_is_among(command, (const char *const[]){"run", "torchrun", "deepspeed", NULL});
 }
 
+bool option_word_is_secret(const char *word)
+{
+    return text_starts(word, "--on-event=") || text_starts(word, "--on_event=");
+}
+
 const char *worker_count_option(const char *command)
 {
     return text_equal(command, "deepspeed") ? "num_gpus" : "nproc_per_node";

@@ -63,6 +63,12 @@ struct node_assignment {
     int max_nodes;       /* if an elastic job was given fewer than it asked for; else 0 */
 };
 
+/* Has a node's options that may hold a secret, as shell words, since any user can read a command's
+ * arguments. It is not LONGBOAT_OPTIONS, which the job's `setup` may set. */
+#define SECRET_OPTIONS_VARIABLE "LONGBOAT_SECRET_OPTIONS"
+/* The command of --on-event often holds a webhook's address. */
+bool option_word_is_secret(const char *word);
+
 /* The variables through which a launcher would override its assignment. Ends with NULL. */
 extern const char *const assignment_variables[];
 

@@ -16,7 +16,6 @@ static void add_job_file(struct arena *arena, struct file_set *files, const char
         file_set_add_bytes(arena, files, name, text, strlen(text));
 }
 
-/* The command of --on-event often holds a webhook's secret address. */
 struct node_job submission_redacted_job(const struct submission *submission)
 {
     struct arena *arena = submission->arena;
@@ -29,7 +28,7 @@ struct node_job submission_redacted_job(const struct submission *submission)
         env_set(&job.variables, OPTIONS_VARIABLE, "***");
     job.options = strlist_copy(arena, &job.options);
     for (int i = 0; i < job.options.count; i++)
-        if (text_starts_any(job.options.items[i], ARGV("--on-event=", "--on_event=")))
+        if (option_word_is_secret(job.options.items[i]))
             job.options.items[i] = "--on-event=***";
     job.setup = job.setup ? shell_redact_secrets(arena, job.setup) : NULL;
     return job;
