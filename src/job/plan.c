@@ -68,7 +68,7 @@ static void plan_with_dialect(struct plan *plan, struct worker_plan *worker)
     strlist_extend(&plan->arena, &worker->argv, &command->restart_args);
     plan->spec->dialect->plan_worker(plan, worker);
     worker->restart_argv = worker->argv;
-    if (plan->generation->number > 0 || command->restart_args.count == 0)
+    if (plan->generation->follows_workers || command->restart_args.count == 0)
         return;
     struct strlist first =
         strlist_slice(&worker->restart_argv, 0, worker->argv.count - command->restart_args.count);

@@ -1,13 +1,17 @@
 """LONGBOAT_OPTIONS, links to the program, and the arguments that differ by rank or by attempt."""
 
+import json
+import os
 import sys
 from pathlib import Path
 
 import pytest
-from harness import DUMP, LONGBOAT, column
+from harness import DUMP, FOREVER, LONGBOAT, column, read_each, wait_until
+from nodes import REPORTER, Nodes, await_words
 from standbys import Attempts, write_script
 
 COMMANDS = ["run", "torchrun", "deepspeed --num_gpus 1", "exec torchrun"]
+WITH_ARGUMENTS = f"os.environ['WORDS'] = ' '.join(sys.argv[1:])\n{REPORTER}"
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -48,6 +52,20 @@ def test_errors_name_the_variable(box, command):
     ]:
         message = box.refused(command, env={"LONGBOAT_OPTIONS": text})
         assert "LONGBOAT_OPTIONS" in message and "s3cret" not in message
+
+
+@pytest.mark.parametrize("command", ["exec torchrun", "submit -b backend.yaml -- torchrun"])
+def test_the_variables_event_command_reaches_no_command_line_and_no_worker(box, command):
+    secret = os.urandom(8).hex()
+    backend = {"backend": "local", "setup": "export LONGBOAT_OPTIONS=--standby"}
+    (box.path / "backend.yaml").write_text(json.dumps(backend))
+    env = {"LONGBOAT_OPTIONS": f"--on-event \"echo '{secret}' > heard\""}
+    job = box.start(command, box.script(f"{DUMP}\nready()\nwait_for('finish')"), env=env)
+    box.ready(1)
+    assert not any(secret.encode() in words for words in read_each("/proc", "cmdline").values())
+    box.touch("finish")
+    job.finish()
+    assert box.read("heard").split() == [secret] and secret not in str(box.seen())
 
 
 def test_other_commands_and_a_blank_variable_are_unaffected(box):
@@ -109,3 +127,32 @@ def test_restarts_add_their_arguments_once(box, standby):
     for _ in range(2):
         assert (job.again() if standby else job.kill()) == [(words, words) for words in later]
     assert job.finish() == []
+
+
+def test_a_start_that_follows_no_workers_is_no_restart(box, port):
+    """The first generation fails its health check."""
+    box.shell_script("test $NODE != b", "check")
+    line = f"run --master 127.0.0.1:{port} --nnodes 2 --node-timeout {FOREVER} --max_restart 1"
+    nodes = Nodes(box, f"{line} --health-check ./check --restart-args=again", WITH_ARGUMENTS)
+    nodes.join("a")
+    await_words(nodes.start("b"), "set aside")
+    nodes.start("c")
+    assert column(nodes.generation(1, 2), "WORDS") == ["", ""]
+    box.touch("fail.1.1")
+    assert column(nodes.generation(2, 2), "WORDS") == ["again", "again"]
+    nodes.finish()
+
+
+def test_a_standby_with_another_local_rank_does_not_take_over(box, port):
+    """DeepSpeed's local ranks depend on the sizes of the nodes before."""
+    line = f"deepspeed --master_addr 127.0.0.1 --master_port {port} --nnodes 2:3 --standby"
+    nodes = Nodes(box, f"{line} --node-timeout {FOREVER} --max-restarts 1", WITH_ARGUMENTS)
+    for name, workers in zip("abc", (1, 1, 2)):
+        job = nodes.start(name, f"--num_gpus {workers}")
+        await_words(job, "nodes joined", "generation", "waits")
+    nodes.generation(0, 4)
+    wait_until(lambda: nodes.events("c", "standbys_ready"))
+    nodes.kill("b")
+    for worker in nodes.generation(1, 3):
+        assert worker["WORDS"] == f"--local_rank={worker['LOCAL_RANK']}"
+    nodes.finish()

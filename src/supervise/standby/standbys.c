@@ -3,6 +3,7 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/signals.h"
 #include "base/text.h"
 #include "job/placement.h"
@@ -59,6 +60,7 @@ struct standby_slot {
     bool is_taking_over; /* the worker has not reported yet that it runs the script */
 
     enum standby_state state;
+    char *command;                       /* the standby's, as shell words */
     char why_none[MAX_SHIM_LINE_LENGTH]; /* empty if nothing is wrong */
     millis retry_at;                     /* the earliest time for the next standby */
     int deaths;
@@ -185,6 +187,8 @@ static void start_standby(struct standby_slot *slot, const struct plan *plan,
     startup_add_hooks(slot->standbys->supervisor, &env);
     struct worker_plan next = *worker;
     next.argv = worker->restart_argv;
+    free(slot->command);
+    slot->command = xstrdup(shell_words_join(&arena, &next.argv));
     standby->on_message = on_standby_message;
     if (shim_start(standby, slot->standbys->supervisor, &next, &env, SHIM_STANDBY)) {
         set_oom_score(standby->process.pid, true);
@@ -226,12 +230,27 @@ static void note_standby_exit(struct standby_slot *slot, int wait_status)
         drop_standby_after_exit(slot, wait_status);
 }
 
-static bool take_over(struct standby_slot *slot, const struct env *env)
+/* It may not: the job's first start has no --restart-args, and DeepSpeed's --local_rank depends on
+ * the other nodes. */
+static bool has_command_of(const struct standby_slot *slot, const struct worker_plan *worker)
+{
+    struct arena arena = {0};
+    bool is_same = text_equal(slot->command, shell_words_join(&arena, &worker->argv));
+    arena_free(&arena);
+    return is_same;
+}
+
+static bool take_over(struct standby_slot *slot, const struct worker_plan *worker,
+                      const struct env *env)
 {
     struct shim *standby = slot->standby;
     shim_receive(standby);
     if (slot->state == STANDBY_NONE)
         return false;
+    if (!has_command_of(slot, worker)) {
+        drop_standby(slot, "its standby was started with other arguments", 0);
+        return false;
+    }
     if (!shim_take_over(standby, env)) {
         drop_standby(slot, "its standby has just died", 0);
         return false;
@@ -446,8 +465,10 @@ void standbys_close(struct standbys *standbys)
         return;
     millis deadline = clock_now() + REAP_TIMEOUT;
     standbys_disable(standbys);
-    for (int i = 0; i < standbys->count; i++)
+    for (int i = 0; i < standbys->count; i++) {
         close_slot(&standbys->slots[i], deadline);
+        free(standbys->slots[i].command);
+    }
     /* A package may have started a process of its own on being imported. */
     if (proctree_has_children())
         proctree_kill(NULL, NULL);
@@ -501,7 +522,7 @@ struct worker_process standbys_start_worker(struct standbys *standbys,
     shim_disconnect(slot->worker);
     slot->worker->process.pid = 0;
     slot->rank = worker->rank;
-    slot->is_taking_over = take_over(slot, env);
+    slot->is_taking_over = take_over(slot, worker, env);
     if (slot->is_taking_over)
         return slot->worker->process;
     if (!is_quiet)
