@@ -52,7 +52,11 @@ static int run_tool(struct job_spec *spec, const struct options *options, const 
 static int run_exec(struct invocation *invocation)
 {
     struct job_spec spec;
+    struct error error;
     spec_init(&spec, invocation->arena, environ);
+    /* The command may work for hours before it starts a job. */
+    if (!torchrun_check_part(&spec, &invocation->options, &error))
+        return error_report(&error);
     return run_tool(&spec, &invocation->options, "", &invocation->options.operands);
 }
 

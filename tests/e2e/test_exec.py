@@ -86,7 +86,8 @@ def test_each_way_to_name_torchrun_becomes_a_job_without_importing_torch(box, li
     (box.path / "lib" / "torch").mkdir(parents=True)
     (box.path / "lib" / "torch" / "__init__.py").write_text("raise SystemExit(99)")
     script = box.shell_script(f"{line} --nproc_per_node 2 --max_restarts 0 {box.script(DUMP)} -x")
-    box.run("exec --max-restarts 4 --", script, env={"PYTHONPATH": "lib"})
+    env = {"PYTHONPATH": "lib", "TMPDIR": box.tmp / ".." / box.tmp.name}
+    box.run("exec --max-restarts 4 --", script, env=env)
     workers = box.seen()
     assert column(workers, "argv") == [["worker.py", "-x"]] * 2
     for env in column(workers, "env"):
@@ -145,6 +146,8 @@ def test_a_workers_own_torchrun_is_left_alone(box):
         ("job 3 || job 0", 0),
         ("job 0; exit 5", 5),
         ("job 4 &", 4),
+        ("job 0; job 4 &", 4),
+        ("(job 0; job 4) &", 4),
     ],
 )
 def test_the_status_is_the_last_jobs_if_that_failed(box, body, status):
@@ -165,6 +168,28 @@ def test_bad_lines_are_refused(box):
     assert "--hang-timeout" in box.refused("exec --hang-timeout soon python")
     box.refused("exec python", env={"TMPDIR": box.tmp / "a:b"})
     box.refused("exec python", env={"TMPDIR": box.tmp / "missing"}, status=125)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--startup-timeout 5",
+        "--max-restarts 0 --restart-window 1h",
+        "--nproc-per-node 2 --show-ranks 2",
+        "--nproc-per-node many",
+        "--nnodes 2:1",
+        "--module --no-python",
+        "--signals-to-handle SIGNONE",
+    ],
+)
+def test_options_that_no_job_could_take_are_refused_before_the_command_runs(box, flags):
+    box.run(f"exec {flags} touch ran", status=2)
+    assert not (box.path / "ran").exists()
+
+
+def test_the_command_may_give_what_an_option_needs(box):
+    line = "torchrun --nnodes 1 --nproc-per-node 2 --max-restarts 1 --no-python true"
+    box.run(f"exec --restart-window 1h --show-ranks 1 {line}")
 
 
 @pytest.mark.parametrize("route", CALLS)

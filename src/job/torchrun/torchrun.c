@@ -433,6 +433,14 @@ static bool read_worker_gpus(struct job_spec *spec, struct strlist *gpus, struct
     return true;
 }
 
+static bool check_module(const struct options *options, struct error *error)
+{
+    if (option(options, "module")->number && option(options, "no-python")->number &&
+        !option(options, "run-path")->number)
+        return fail_invalid(error, "--module needs Python, so it cannot go with --no-python");
+    return true;
+}
+
 static bool read_command(struct job_spec *spec, const struct options *options, struct error *error)
 {
     bool is_module = option(options, "module")->number;
@@ -440,9 +448,7 @@ static bool read_command(struct job_spec *spec, const struct options *options, s
         return command_with_python(spec, options, ARGV("-u", "-c", RUN_PATH_PROGRAM), error);
     if (!option(options, "no-python")->number)
         return command_with_python(spec, options, is_module ? ARGV("-u", "-m") : ARGV("-u"), error);
-    if (is_module)
-        return fail_invalid(error, "--module needs Python, so it cannot go with --no-python");
-    return command_direct(spec, options, error);
+    return check_module(options, error) && command_direct(spec, options, error);
 }
 
 /* A command that is not Python most often starts the one on PATH. */
@@ -496,6 +502,23 @@ bool torchrun_read(struct job_spec *spec, struct options *options, struct error 
     spec->ports.launcher_hosts_store =
         torchrun_launcher_hosts_store(spec, guess_python(spec, options));
     return true;
+}
+
+bool torchrun_check_part(const struct job_spec *spec, const struct options *options,
+                         struct error *error)
+{
+    const struct option_value *workers = option(options, "nproc-per-node");
+    struct job_spec any = *spec;
+    any.restarts.max_restarts = 1;
+    /* The tool may change which devices there are to count. */
+    if (!workers->source || text_is_among(workers->text, ARGV("gpu", "cpu", "auto")))
+        any.workers = MAX_WORKERS;
+    else if (!read_worker_count(&any, workers, error))
+        return false;
+    return check_module(options, error) &&
+           rdzv_read_node_count(&any, option(options, "nnodes"), error) &&
+           common_options_read(&any, options, error) &&
+           read_signals(&any, option(options, "signals-to-handle"), error);
 }
 
 bool torchrun_read_launch(struct job_spec *spec, struct options *options, struct error *error)

@@ -59,8 +59,9 @@ static void take_off_path(struct arena *arena, const char *variable, const char 
 }
 
 /* Only for programs that exist, since a tool may look for one before it chooses. */
-static bool write_wrappers(const struct job_spec *spec, const char *bin)
+static bool write_wrappers(const struct job_spec *spec)
 {
+    const char *bin = path_in(spec->arena, spec->temp_dir, "bin");
     bool ok = dir_make(bin, 0700);
     for (const char *const *name = ARGV("torchrun", "accelerate", "deepspeed"); *name; name++)
         if (ok && command_find(spec, *name))
@@ -73,7 +74,7 @@ bool exec_dir_make(const struct job_spec *spec, const struct exec_settings *sett
                    struct error *error)
 {
     struct arena *arena = spec->arena;
-    const char *dir = spec->temp_dir, *bin = path_in(arena, dir, "bin");
+    const char *dir = spec->temp_dir;
     const struct shim_file files[] = {
         {"sitecustomize.py", startup_text("entry.py")},
         {"_longboat_exec.py", startup_text("_longboat_exec.py")},
@@ -84,7 +85,7 @@ bool exec_dir_make(const struct job_spec *spec, const struct exec_settings *sett
     };
     if (strchr(dir, ':'))
         return fail_invalid(error, "TMPDIR has a colon, which PYTHONPATH cannot hold; set another");
-    if (mkdir(dir, 0700) < 0 || !shim_write(spec, ".", files) || !write_wrappers(spec, bin) ||
+    if (mkdir(dir, 0700) < 0 || !shim_write(spec, ".", files) || !write_wrappers(spec) ||
         !dir_make(path_in(arena, dir, "jobs"), 0700) ||
         symlink(settings->program, path_in(arena, dir, "longboat")) < 0) {
         error_set(error, ERROR_FAILED, "cannot write to %s: %s; set TMPDIR to a writable directory",
@@ -92,10 +93,13 @@ bool exec_dir_make(const struct job_spec *spec, const struct exec_settings *sett
         dir_remove(dir);
         return false;
     }
+    /* The hook names its directory as Python has normalized it, which must match these. */
+    char real[PATH_MAX];
+    dir = realpath(dir, real) && !strchr(real, ':') ? real : dir;
     setenv(DIR_VARIABLE, dir, true);
     put_on_path(arena, "PYTHONPATH", dir);
     if (!text_is_blank(getenv("PATH")))
-        put_on_path(arena, "PATH", bin);
+        put_on_path(arena, "PATH", path_in(arena, dir, "bin"));
     return true;
 }
 

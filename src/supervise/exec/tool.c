@@ -18,8 +18,10 @@
 enum {
     /* After its stopped job has ended, before the tool gets the signal too. */
     CLEAN_UP_TIME = 10000,
-    /* For what the tool has left in the background to start a job. */
-    BACKGROUND_TIMEOUT = 60000,
+    /* For what the tool has left in the background to start a job. Once there has been one, what is
+     * left is more likely a daemon. */
+    FIRST_JOB_TIMEOUT = 60000,
+    NEXT_JOB_TIMEOUT = 5000,
     /* Launchers need not be children of this process, so their ends are polled for. */
     POLL_INTERVAL = 20,
 };
@@ -32,7 +34,8 @@ struct tool {
     int status;      /* -1 while it runs */
     int stop_signal; /* the first that came, or 0 */
     bool has_abandoned_jobs;
-    millis signal_at, kill_at, give_up_at;
+    millis signal_at, kill_at;
+    millis busy_at; /* when the tool or a job last ran */
 };
 
 /* If this process is killed, a second one ends the tool and the jobs, and removes the directory. */
@@ -91,6 +94,7 @@ static void on_tool_exit(struct tool *tool, int wait_status)
 {
     const char *dir = tool->spec->temp_dir;
     tool->status = exit_status_of_wait(wait_status);
+    tool->busy_at = clock_now();
     if (tool->stop_signal)
         return;
     if (tool->status != 0) {
@@ -103,7 +107,6 @@ static void on_tool_exit(struct tool *tool, int wait_status)
     struct exec_jobs jobs = exec_dir_visit_jobs(dir, 0);
     if (jobs.running || (!jobs.started && proctree_has_children()))
         log_info("'%s' has ended; waiting for what it started in the background", tool->name);
-    tool->give_up_at = clock_now() + BACKGROUND_TIMEOUT;
 }
 
 static void reap(struct tool *tool)
@@ -136,8 +139,8 @@ static bool is_over(const struct tool *tool, const struct exec_jobs *jobs)
 {
     if (tool->status < 0 || jobs->running)
         return false;
-    return jobs->started || tool->status || tool->stop_signal || !proctree_has_children() ||
-           clock_now() >= tool->give_up_at;
+    return tool->status || tool->stop_signal || !proctree_has_children() ||
+           clock_now() >= tool->busy_at + (jobs->started ? NEXT_JOB_TIMEOUT : FIRST_JOB_TIMEOUT);
 }
 
 static struct exec_jobs watch(struct tool *tool, const struct guardian_link *link)
@@ -152,6 +155,8 @@ static struct exec_jobs watch(struct tool *tool, const struct guardian_link *lin
             on_other_signal(tool, number);
         reap(tool);
         struct exec_jobs jobs = exec_dir_visit_jobs(tool->spec->temp_dir, 0);
+        if (jobs.running)
+            tool->busy_at = clock_now();
         if (is_over(tool, &jobs))
             return jobs;
         if (tool->stop_signal && !jobs.running)
