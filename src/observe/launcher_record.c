@@ -21,7 +21,7 @@ enum {
     MAX_RECORDED_STATE_RUNS = 1024,
 };
 
-/* A membership change longer ago than this is not why workers are stopped. */
+/* A membership change longer ago than this is not why workers are stopped, unless it says so. */
 static const double MAX_CHANGE_TO_STOP_SECONDS = 1;
 /* Between hosts. More would join a job to a rerun that follows it at once. */
 static const double MAX_CLOCK_SKEW_SECONDS = 2;
@@ -239,7 +239,9 @@ static void on_workers_signalled(const struct event_input *event)
     if (!isnan(attempt->signalled_at))
         return;
     attempt->signalled_at = event->time;
-    if (attempt->changed_at < event->time - MAX_CHANGE_TO_STOP_SECONDS)
+    /* The signal may have waited for a final snapshot of the training state. */
+    bool was_for_change = attempt->change && strstr(attempt->change, "; stopping the workers");
+    if (!was_for_change && attempt->changed_at < event->time - MAX_CHANGE_TO_STOP_SECONDS)
         attempt->change = NULL;
 }
 

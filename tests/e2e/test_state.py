@@ -429,6 +429,23 @@ def test_nor_does_one_that_leaves_nodes_as_spares(box, worker, port, sizes, sour
     assert saved_step(box) == 10
 
 
+def test_a_node_that_leaves_is_on_record_as_the_cause(box, worker, port):
+    """Though the workers' signal comes late, after the wait for a final snapshot."""
+    flags = "--nnodes 2,4 --nproc-per-node 1 --rdzv-conf last_call_timeout=999"
+    nodes = StateNodes(box, worker, port, flags)
+    hold(box, 6)
+    nodes.join("abcd")
+    told(box, "held", 4)
+    leaving = nodes.jobs.pop("d")
+    leaving.send(signal.SIGTERM)
+    leaving.finish(143)
+    assert told(box, "held", 2, generation=1) == 6
+    hold(box, -1)
+    nodes.finish()
+    (restart,) = json.loads(box.run("status --json log/a").out)["restarts"]
+    assert "SIGTERM" in restart["cause"]
+
+
 def told_all(box, step, ranks):
     return all(box.told(f"held.1.{rank}") == step for rank in range(ranks))
 
