@@ -22,6 +22,7 @@ python.install_sources(
   'longboat/_read_ahead.py',
   'longboat/_runs.py',
   'longboat/_set_up.py',
+  'longboat/_state_accelerate.py',
   'longboat/_state_ddp.py',
   'longboat/_state_decoder.py',
   'longboat/_state_deepspeed.py',

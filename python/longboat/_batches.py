@@ -381,10 +381,11 @@ class Batches:
                     yield batch
                 if self.keeper.step >= max_steps:
                     return
-            if is_repeating and not self.current.done:
+            is_used_up = isinstance(loader, Iterator) and site.epoch > site.first_epoch
+            if (is_repeating or is_used_up) and not self.current.done:
                 raise InvalidState(
-                    f"the loader gave no batch in epoch {site.epoch}, so step {max_steps} cannot "
-                    "be reached; pass one that can be read again, or give `epochs`"
+                    f"the loader gave no batch in epoch {site.epoch}; pass one that can be read "
+                    "again, or ask for one epoch"
                 )
             self._epochs_run += 1
             site.epoch += 1

@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable
 
 from longboat._state_decoder import Misfit, kind_of, misfit
+from longboat._state_encoder import AS_IT_IS
 from longboat._state_native import ANY_RANK, BACKGROUND, FINITE, REPLICATED, InvalidState
 from longboat._state_tensors import Node, unstorable
 from longboat._state_torch_optimizers import Optimizers, parameters_of, unwrapped
@@ -148,7 +149,7 @@ class Engines:
     def encode(self, encoder: Encoder, engine: Any, path: str) -> Node:
         if not is_engine(engine):
             self.given_optimizers[path] = unwrapped(engine)
-            return {"is": "torch", "engine": None}
+            return AS_IT_IS
         if feature := _unknown_feature(engine):
             raise unstorable(path, f"a DeepSpeed engine with {feature}", "use its own checkpoints")
         self.by_path[path] = engine
@@ -176,9 +177,7 @@ class Engines:
                 "scale": encoder.encode(_attributes(_scaler(optimizer), _SCALE), path),
             }
 
-    def decode(self, decoder: Decoder, node: Node | None, engine: Any, path: str) -> Later:
-        if node is None:
-            return lambda: engine
+    def decode(self, decoder: Decoder, node: Node, engine: Any, path: str) -> Later:
         if not is_engine(engine):
             raise misfit(path, "a DeepSpeed engine", kind_of(engine))
         saved_kind = node.get("zero", {}).get("kind")

@@ -29,6 +29,8 @@ MAX_DEPTH = 64
 # Tensors outside models and optimizers are copied in every commit, up to this many bytes of them.
 SMALL_BYTES = 256 << 10
 
+AS_IT_IS = {"is": "code"}  # a restore leaves the script's own object in place
+
 _ALWAYS_PLAIN = {bool, type(None)}
 NAMESPACES = {"Namespace": argparse.Namespace, "SimpleNamespace": types.SimpleNamespace}
 MAPPINGS: dict[str, Any] = {
@@ -262,7 +264,8 @@ class Encoder:
         for framework in self.frameworks:
             if (node := framework.encode(self, value, path, flags)) is not None:
                 return node
-        if loader_of(value):
+        # Accelerate's loaders have the methods even where they do not work.
+        if loader_of(value) and getattr(value, "use_stateful_dataloader", True):
             return self.state_dict(value, path, flags)
         if isinstance(value, enum.Enum):
             member = self.encode(value.value, path)
@@ -281,8 +284,8 @@ class Encoder:
             fields = self._items(fields_of(value), path, flags)
             return {"is": "fields", "class": class_name(type(value)), "items": fields}
         if self.skips_code and callable(value):
-            return {"is": "code"}
-        if type(value).__name__ == "DataLoader":
+            return AS_IT_IS
+        if "DataLoader" in type(value).__name__:
             raise unstorable(path, "a DataLoader", "pass it to batches(), which keeps its position")
         advice = "give it state_dict() and load_state_dict(), or leave it out of the state"
         raise unstorable(path, f"a {class_name(type(value))}", advice)

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, Callable
 import torch
 from torch.optim import Optimizer
 
+from longboat._state_accelerate import Acceleration
 from longboat._state_ddp import Replicas
 from longboat._state_deepspeed import Engines, is_engine, is_optimizer
+from longboat._state_encoder import AS_IT_IS
 from longboat._state_native import REPLICATED
 from longboat._state_parameters import Access, Parameters
 from longboat._state_tensors import (
@@ -39,6 +41,7 @@ class Torch(TorchTensors):
         self.parameters = Parameters(access)
         self.modules = Modules(self, self.parameters)
         self.optimizers = Optimizers(self.parameters, before_step)
+        self.acceleration = Acceleration(self.optimizers.by_path.values())
         self.engines = Engines(self.optimizers)
         self.replicas = Replicas(self.modules.by_path.values())
         self._roles: dict[int, int] = {}
@@ -49,6 +52,7 @@ class Torch(TorchTensors):
         self.replicas.look()
 
     def on_first_commit(self) -> None:
+        self.acceleration.look()
         self.replicas.stop_looking()
 
     def scheduled_optimizers(self) -> list[str]:
@@ -83,6 +87,8 @@ class Torch(TorchTensors):
             return self.modules.encode(encoder, value, path)
         if isinstance(value, Optimizer):
             return self.optimizers.encode(encoder, value, path)
+        if is_a(value, "Accelerator"):  # see Acceleration
+            return AS_IT_IS
         if isinstance(value, (torch.dtype, torch.device)):
             return {"is": "torch", type(value).__name__: str(value).split(".")[-1]}
         if is_a(value, "LRScheduler") or is_a(value, "_LRScheduler"):
@@ -108,16 +114,19 @@ class Torch(TorchTensors):
         return {
             "parameters": self.parameters.encode(encoder, used),
             "unreduced": self.modules.encode_unreduced(encoder),
+            "accelerator": self.acceleration.encode(encoder),
             "ddp": self.replicas.encode(self.parameters.named()),
         }
 
     def decode_step(self, decoder: Decoder, node: Node) -> Later:
         parameters = self.parameters.decode(decoder, node["parameters"])
         unreduced = self.modules.decode_unreduced(decoder, node["unreduced"])
+        accelerator = self.acceleration.decode(decoder, node.get("accelerator"))
 
         def finish() -> None:
             parameters()
             unreduced()
+            accelerator()
             self.replicas.restore(node["ddp"], self.parameters.named())
             self.arena = Arena()
 

@@ -12,6 +12,7 @@ import traceback
 import warnings
 import weakref
 from numbers import Integral, Real
+from types import FunctionType
 from typing import Any, Iterable, Iterator, TypeVar
 
 from longboat._batches import ENDLESS, Batches
@@ -202,6 +203,7 @@ class State:
             1 < epochs < ENDLESS
             and isinstance(loader, Iterator)
             and not hasattr(loader, "state_dict")
+            and not isinstance(type(loader).__iter__, FunctionType)  # which may start again
         ):
             raise InvalidState(
                 f"a {type(loader).__name__} can be read only once, not for {epochs} epochs; "

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.framework
     "checks",
     [
         pytest.param("steps fit tensors last_commit change_during_copy advice", id="objects"),
-        pytest.param("loaders unfinished_epoch", id="loaders", marks=pytest.mark.slow),
+        pytest.param("loaders unfinished_epoch accelerate", id="loaders", marks=pytest.mark.slow),
         pytest.param("ddp", marks=pytest.mark.slow),
         pytest.param("fsdp", marks=pytest.mark.slow),
     ],

@@ -564,6 +564,32 @@ def test_a_prefetcher_inside_batches_resumes():
     assert state.log == list(range(6))
 
 
+class Counting:
+    """An iterator that may start again, as DeepSpeed's loader does."""
+
+    def __init__(self, starts_again):
+        self.starts_again, self.items = starts_again, iter(range(2))
+
+    def __iter__(self):
+        self.items = iter(range(2)) if self.starts_again else self.items
+        return self
+
+    def __next__(self):
+        return next(self.items)
+
+
+def test_an_iterator_serves_several_epochs_only_if_it_starts_again():
+    for limit in (3, 9):
+        with longboat.State("state", log=[]) as state:
+            for batch in state.batches(Counting(True), epochs=3, max_steps=limit):
+                state.log.append(batch)
+                state.commit()
+    assert state.log == [0, 1] * 3
+    with longboat.State("once") as state, pytest.raises(longboat.InvalidState, match="no batch"):
+        for _ in state.batches(Counting(False), epochs=2):
+            state.commit()
+
+
 def test_batches_refuses_what_it_cannot_resume():
     with longboat.State("state") as state:
         with pytest.raises(longboat.InvalidState, match="only once"):

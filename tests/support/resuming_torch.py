@@ -518,6 +518,36 @@ def check_unfinished_epoch():
     gc.enable()
 
 
+def accelerated(run, is_given):
+    seed(0)
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3)
+    model = new_model()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    loader = data.DataLoader(torch.randn(22, 4), 2, shuffle=True)
+    model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
+    with raises(TypeError, "batches()"):
+        longboat.State("unused", loader=loader)
+    given = {"accelerator": accelerator} if is_given else {}
+    state = run.state(model=model, optimizer=optimizer, scheduler=scheduler, **given)
+    for x in state.batches(loader, epochs=2):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(x).square().mean())
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        run.commit()
+    return bits(model)
+
+
+def check_accelerate():
+    global accelerate
+    import accelerate
+
+    for is_given in (False, True):
+        check_exact(partial(accelerated, is_given=is_given), [4, 10, 16])
+
+
 def check_fsdp():
     global fully_shard, init_device_mesh
     from torch.distributed.device_mesh import init_device_mesh
