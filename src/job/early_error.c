@@ -75,13 +75,24 @@ bool early_errors_match(const struct early_error *a, const struct early_error *b
     return a->status && a->status == b->status && (*x == *y || was_cut);
 }
 
+static bool is_in_code(const struct early_error *error)
+{
+    static const char *const types[] = {
+        "NameError",        "UnboundLocalError", "SyntaxError",
+        "IndentationError", "ImportError",       "ModuleNotFoundError",
+        "AttributeError",   "TypeError",         NULL};
+    return text_starts_any(error->text, types);
+}
+
 void early_failures_add(struct early_failures *sum, const struct early_failures *more)
 {
     if (!sum->error.status)
         sum->error = more->error;
     else if (more->error.status && !early_errors_match(&sum->error, &more->error))
         sum->is_ruled_out = true;
-    sum->is_ruled_out |= more->is_ruled_out;
+    sum->may_have_progressed |= more->may_have_progressed;
+    sum->is_ruled_out |= more->is_ruled_out || (sum->may_have_progressed && sum->error.status &&
+                                                !is_in_code(&sum->error));
     for (int role = 0; role < ROLE_COUNT; role++)
         sum->workers.of[role] += more->workers.of[role];
 }

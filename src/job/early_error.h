@@ -31,12 +31,13 @@ bool early_errors_match(const struct early_error *a, const struct early_error *b
 
 /* How the workers of a node, or of all nodes, ended. Zeroed, it says that they were stopped. */
 struct early_failures {
-    bool is_ruled_out; /* by progress, a success, or a failure that is not `error` */
+    bool is_ruled_out;        /* by progress, a success, or a failure that is not `error` */
+    bool may_have_progressed; /* which rules out any error but one that is plainly the code's */
     struct early_error error;
     struct role_counts workers; /* that failed with it */
 };
 
-/* Add them in the order of their ranks. */
+/* Add them in the order of their ranks. It sets `is_ruled_out` as the sum requires. */
 void early_failures_add(struct early_failures *sum, const struct early_failures *more);
 
 /* What a coordinator keeps from one attempt to the next. Start it zeroed. */

@@ -87,10 +87,10 @@ const char *restart_window_text(struct arena *arena, millis window)
     if (window == 0)
         return "";
     if (window % HOUR == 0)
-        return arena_printf(arena, " in %lld h", (long long)(window / HOUR));
+        return arena_printf(arena, " within %lld h", (long long)(window / HOUR));
     if (window % MINUTE == 0)
-        return arena_printf(arena, " in %lld min", (long long)(window / MINUTE));
-    return arena_printf(arena, " in %g s", clock_seconds(window));
+        return arena_printf(arena, " within %lld min", (long long)(window / MINUTE));
+    return arena_printf(arena, " within %g s", clock_seconds(window));
 }
 
 static millis next_backoff(struct restart_count *count, const struct restart_config *config,

@@ -50,7 +50,7 @@ struct restart_count {
 int restarts_used(const struct restart_count *count, const struct restart_config *config,
                   millis now);
 
-/* To follow a number of restarts in a message: such as " in 90 min", or empty for no window. */
+/* To follow a number of restarts in a message: such as " within 90 min", or "" for no window. */
 const char *restart_window_text(struct arena *arena, millis window);
 
 struct failed_attempt {

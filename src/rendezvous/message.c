@@ -286,6 +286,7 @@ static void code_node_report(struct message_codec *codec, struct node_report *va
     code_int(codec, &value->server_restarts, 0, MAX_RESTARTS);
     code_recent_restarts(codec, &value->recent_server_restarts);
     code_bool(codec, &value->early.is_ruled_out);
+    code_bool(codec, &value->early.may_have_progressed);
     code_early_error(codec, &value->early.error);
     code_role_counts(codec, &value->early.workers, MAX_WORKERS);
     code_bool(codec, &value->holds_state);

@@ -165,20 +165,38 @@ void on_event_job_ended(struct on_event *on_event, const struct decision *decisi
     arena_free(&arena);
 }
 
-void on_event_supervisor_lost(const struct job_spec *spec, const char *error)
+static void report_end_alone(const struct job_spec *spec, int status, enum outcome outcome,
+                             const char *error)
 {
     uv_loop_t loop;
     struct supervisor_state state = {.spec = spec, .loop = &loop};
-    bool has_others = spec->rdzv.mode != RDZV_NONE && spec->rdzv.max_nodes > 1;
-    if (!spec->on_event.command || has_others || uv_loop_init(&loop) < 0)
+    if (text_is_blank(spec->on_event.command) || uv_loop_init(&loop) < 0)
         return;
     getrlimit(RLIMIT_NOFILE, &state.worker_file_limit);
     state.event_command = event_command_new(&state);
-    json_t *fields = json_pack("{si ss ss}", "status", STATUS_INTERNAL, "outcome",
-                               outcome_name(OUTCOME_FAILED), "error", error);
+    json_t *fields =
+        json_pack("{si ss ss}", "status", status, "outcome", outcome_name(outcome), "error", error);
     queue_event(&state, 0, make_event("job_ended", fields, error));
     uv_run(&loop, UV_RUN_DEFAULT);
     event_command_free(state.event_command);
     uv_run(&loop, UV_RUN_DEFAULT); /* frees the closed handles */
     uv_loop_close(&loop);
+}
+
+void on_event_supervisor_lost(const struct job_spec *spec, const char *error)
+{
+    if (spec->rdzv.mode == RDZV_NONE || spec->rdzv.max_nodes <= 1)
+        report_end_alone(spec, STATUS_INTERNAL, OUTCOME_FAILED, error);
+}
+
+int on_event_refuse(struct job_spec *spec, const struct options *options, const struct error *error)
+{
+    int status = error_report(error);
+    /* The error may have come before these were read. */
+    spec->job_name = option(options, "name")->text;
+    spec->on_event = (struct event_command_config){option(options, "on-event")->text,
+                                                   option(options, "on-event-timeout")->number};
+    if (!option(options, "dry-run")->number)
+        report_end_alone(spec, status, OUTCOME_START_FAILED, error->message);
+    return status;
 }

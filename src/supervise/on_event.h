@@ -5,6 +5,7 @@
  * so the first one that did not host it speaks for the job. */
 #pragma once
 
+#include "base/options.h"
 #include "rendezvous/node.h"
 #include "supervise/supervisor_state.h"
 
@@ -30,3 +31,6 @@ void on_event_send(const struct supervisor_state *supervisor, const char *name, 
 
 /* For the guardian, in a job that has no other node to report its end. It blocks. */
 void on_event_supervisor_lost(const struct job_spec *spec, const char *error);
+/* For a `spec` that could not be read: error_report(), and then the job's end. It blocks. */
+int on_event_refuse(struct job_spec *spec, const struct options *options,
+                    const struct error *error);

@@ -112,7 +112,7 @@ def test_a_budget_with_a_window_refills_while_the_count_rises(box):
 
 def test_a_budget_with_a_window_can_run_out(box):
     job = box.run(f"run --elastic_level 1 --restart-window 1h {QUICKLY} false", status=1)
-    assert attempts(box) == 4 and "restart 2 of 3 in 1 h" in job.err
+    assert attempts(box) == 4 and "restart 2 of 3 within 1 h" in job.err
     assert status(box, "log")["restart_window"] == 3600
     assert "--max-restarts" in box.refused("torchrun --restart-window 1h")
 
@@ -126,6 +126,8 @@ def ends_for_the_same_error(failures):
     [
         ("torchrun", "print('Epoch 1/3'), prnit(1)", 1),
         ("torchrun", "def (", 1),
+        ("torchrun", "print('Loading weights: 2/2 [00:01, 1.2it/s]'), open('data')", 1),
+        ("torchrun", "print('2/2 [00:01, 1.2it/s]'), prnit(1)", 1),
         ("torchrun", "time.sleep(RANK / 10), open(f'shard.{RANK}.{os.getpid()}')", 1),
         ("torchrun", "sys.exit('the config is wrong')", 1),
         ("run", "import argparse; argparse.ArgumentParser().parse_args(['--timeout'])", 2),
@@ -148,7 +150,8 @@ def test_an_error_that_all_ranks_repeat_before_any_progress_ends_the_job(box, la
         ("", "print('step 7'), prnit(1)"),
         ("", "import longboat; longboat.heartbeat(), prnit(1)"),
         ("", "raise OSError(98, 'Address already in use')"),
-        ("", "raise TimeoutError('no answer')"),
+        ("", "print('2/9 [00:01, 1.2it/s]'), open('data')"),
+        ("", "raise TimeoutError('no answer') from KeyError('not in the cache')"),
         ("--cause-timeout 0", "raise ConnectionResetError('Connection reset by peer')"),
         ("", "print('error', file=sys.stderr), os.kill(os.getpid(), signal.SIGKILL)"),
     ],

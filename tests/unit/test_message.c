@@ -43,7 +43,7 @@ static const struct message samples[] = {
     {MESSAGE_ENDED, .node_report = {.failure = &node_failure,
                                     .server_restarts = 2,
                                     .recent_server_restarts = {{{3, 4}}, 1},
-                                    .early = {false, {5, "E", 6, 7, 8, 9}, {{10, 11}}},
+                                    .early = {false, true, {5, "E", 6, 7, 8, 9}, {{10, 11}}},
                                     .holds_state = true,
                                     .lost_save = "lost",
                                     .needs_lost_save = true}},
@@ -74,7 +74,7 @@ TEST(the_format_is_that_of_version_5)
     char hex[17];
     crypto_hash_sha256(sum, (const unsigned char *)bytes.data, bytes.length);
     assert_int_equal(PROTOCOL_VERSION, 5);
-    assert_string_equal(sodium_bin2hex(hex, sizeof hex, sum, 8), "96ab8c3118025873");
+    assert_string_equal(sodium_bin2hex(hex, sizeof hex, sum, 8), "00bc2088d2be2b3c");
     buffer_free(&bytes);
 }
 

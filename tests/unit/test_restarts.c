@@ -144,7 +144,8 @@ TEST(an_error_is_repeated_only_when_all_ranks_have_it_again)
             char letter = attempts[i].ranks[rank];
             struct early_failures one = {.is_ruled_out = letter == '+'};
             if (letter >= 'a')
-                one = (struct early_failures){false, error_of(rank, (char[]){letter, 0}), {{1}}};
+                one = (struct early_failures){
+                    false, false, error_of(rank, (char[]){letter, 0}), {{1}}};
             early_failures_add(&all, &one);
         }
         assert_int_equal(early_history_add(&history, &all, &(struct role_counts){{3, 1}}),
@@ -172,9 +173,34 @@ TEST(logged_steps_are_progress_and_settings_are_not)
         "warning 1\nwarning 1\nwarning 1\n",
         "Traceback (most recent call last):\n    loss = 0.5 * eror\nNameError: eror\n"};
     for (size_t i = 0; i < COUNT_OF(progress); i++)
-        assert_true(output_shows_progress(progress[i]));
+        assert_int_not_equal(progress_in_output(progress[i]), PROGRESS_NONE);
     for (size_t i = 0; i < COUNT_OF(none); i++)
-        assert_false(output_shows_progress(none[i]));
+        assert_int_equal(progress_in_output(none[i]), PROGRESS_NONE);
+}
+
+TEST(only_errors_with_no_sign_of_a_passing_fault_count)
+{
+    const char *passing[] = {"RuntimeError: An error occurred (SlowDown): reduce your request rate",
+                             "RuntimeError: CUDA error: system not yet initialized",
+                             "sqlite3.OperationalError: no", "OSError: [Errno 28]", "MemoryError"};
+    const char *lasting[] = {
+        "RuntimeError: boom",         "Exception: bad",
+        "ConfigError: no model.Name", "RuntimeError: mat1 and mat2 shapes cannot be multiplied",
+        "KeyError: 'timeout'",        "train.py: no such option"};
+    for (size_t i = 0; i < COUNT_OF(passing); i++)
+        assert_true(error_may_pass(passing[i]));
+    for (size_t i = 0; i < COUNT_OF(lasting); i++)
+        assert_false(error_may_pass(lasting[i]));
+}
+
+TEST(a_long_start_on_another_node_excuses_all_but_errors_in_the_code)
+{
+    for (int is_typo = 0; is_typo < 2; is_typo++) {
+        struct early_failures sum = {.may_have_progressed = true}, more = {.error.status = 1};
+        early_error_set_text(&more.error, is_typo ? "NameError: x" : "ValueError: x", "");
+        early_failures_add(&sum, &more);
+        assert_int_equal(sum.is_ruled_out, !is_typo);
+    }
 }
 
 int main(void)
@@ -188,6 +214,8 @@ int main(void)
         cmocka_unit_test(errors_are_the_same_but_for_what_names_their_own_worker),
         cmocka_unit_test(an_error_is_repeated_only_when_all_ranks_have_it_again),
         cmocka_unit_test(logged_steps_are_progress_and_settings_are_not),
+        cmocka_unit_test(only_errors_with_no_sign_of_a_passing_fault_count),
+        cmocka_unit_test(a_long_start_on_another_node_excuses_all_but_errors_in_the_code),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -115,7 +115,7 @@ static struct diagnosis from_traceback(struct arena *arena, const struct scanner
     frame_quote_write(&origin->frames, arena, &diagnosis.excerpt);
     if (origin != last || last->root.length > 0) {
         strlist_add(arena, &diagnosis.excerpt, diagnosis.exception);
-        strlist_add(arena, &diagnosis.excerpt, "which led to");
+        strlist_add(arena, &diagnosis.excerpt, LED_TO);
     }
     struct strlist lines = message_of(arena, scanner, last);
     quote(arena, &lines, &diagnosis.excerpt);

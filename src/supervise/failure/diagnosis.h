@@ -5,6 +5,9 @@
 #include "supervise/failure/known_errors.h"
 #include "supervise/failure/scanner.h"
 
+/* The line of an excerpt between the first and the last exception of a chain. */
+#define LED_TO "which led to"
+
 enum {
     EXCERPT_LINES = 8
 };

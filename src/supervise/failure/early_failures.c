@@ -12,8 +12,9 @@
 #define DIGITS "0123456789"
 
 enum {
-    /* A script with no heartbeats that runs for longer may be training in silence. */
-    MAX_EARLY_TIME = 30000,
+    /* A script with no heartbeats may be training in silence, or still be loading its model. */
+    PROGRESS_POSSIBLE_AFTER = 30000,
+    PROGRESS_ASSUMED_AFTER = 10 * 60 * 1000,
     /* A message is printed within this time of the exit that it explains. */
     LAST_WORDS_TIME = 1000,
     MIN_COUNTING_LINES = 3,
@@ -30,9 +31,6 @@ static bool names_progress(const char *line)
         long least;
     } counters[] = {{"loss", 0}, {"step", 1}, {"iter", 1}, {"iteration", 1}, {"epoch", 2}};
     for (const char *at = line; *at; at++) {
-        if (isdigit((unsigned char)*at) &&
-            (text_starts(at + 1, "it/s") || text_starts(at + 1, "s/it")))
-            return true;
         if (at > line && isalpha((unsigned char)at[-1]))
             continue;
         for (size_t i = 0; i < COUNT_OF(counters); i++) {
@@ -58,7 +56,22 @@ static bool differ_in_numbers_only(const char *a, const char *b)
     }
 }
 
-bool output_shows_progress(const char *output)
+static bool has_rate(const char *line)
+{
+    for (const char *at = line; *at; at++)
+        if (isdigit((unsigned char)*at) &&
+            (text_starts(at + 1, "it/s") || text_starts(at + 1, "s/it")))
+            return true;
+    return false;
+}
+
+static bool is_about_set_up(const char *line)
+{
+    static const char *const words[] = {"loading", "fetching", "resolving", "tokeniz", NULL};
+    return text_has_any(line, words);
+}
+
+enum progress_sign progress_in_output(const char *output)
 {
     struct arena arena = {0};
     struct strlist lines = lines_as_seen(&arena, output);
@@ -67,27 +80,39 @@ bool output_shows_progress(const char *output)
     for (int i = 0; i < lines.count; i++)
         if (text_starts(lines.items[i], "Traceback (most recent call last)"))
             end = i;
-    bool has_progress = false;
-    for (int i = 0, counting = 0; i < end && !has_progress; i++) {
-        bool counts_on = i > 0 && differ_in_numbers_only(lines.items[i - 1], lines.items[i]);
-        counting = counts_on ? counting + 1 : 1;
-        has_progress = counting >= MIN_COUNTING_LINES || names_progress(lines.items[i]);
+    enum progress_sign sign = PROGRESS_NONE;
+    for (int i = 0, counting = 0; i < end && sign != PROGRESS_SHOWN; i++) {
+        const char *line = lines.items[i];
+        counting = i > 0 && differ_in_numbers_only(lines.items[i - 1], line) ? counting + 1 : 1;
+        if (names_progress(line) || (counting >= MIN_COUNTING_LINES && !is_about_set_up(line)))
+            sign = PROGRESS_SHOWN;
+        else if (has_rate(line) && !is_about_set_up(line))
+            sign = PROGRESS_POSSIBLE;
     }
     arena_free(&arena);
-    return has_progress;
+    return sign;
 }
 
-static bool has_progress(const struct attempt *attempt, struct arena *arena, int local_rank)
+static struct early_failures judge_progress(const struct attempt *attempt, int local_rank)
 {
     const struct worker *worker = &attempt->workers[local_rank];
-    for (int channel = 0; channel < CHANNEL_COUNT; channel++)
-        if (worker->streams[channel] &&
-            output_shows_progress(tail_text(&worker->streams[channel]->tail, arena)))
-            return true;
     struct worker_activity activity = attempt_activity(attempt, local_rank, 1);
-    millis began_by = attempt->ends[local_rank].began_by;
-    return activity.heartbeats.last || worker->report.has_updates ||
-           (!activity.expects_heartbeats && began_by > attempt->started_at + MAX_EARLY_TIME);
+    millis ran_for =
+        activity.expects_heartbeats ? 0 : attempt->ends[local_rank].began_by - attempt->started_at;
+    struct early_failures found = {.is_ruled_out = activity.heartbeats.last ||
+                                                   worker->report.has_updates ||
+                                                   ran_for > PROGRESS_ASSUMED_AFTER,
+                                   .may_have_progressed = ran_for > PROGRESS_POSSIBLE_AFTER};
+    struct arena arena = {0};
+    for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
+        const struct stream *stream = worker->streams[channel];
+        enum progress_sign sign =
+            stream ? progress_in_output(tail_text(&stream->tail, &arena)) : PROGRESS_NONE;
+        found.is_ruled_out |= sign == PROGRESS_SHOWN;
+        found.may_have_progressed |= sign == PROGRESS_POSSIBLE;
+    }
+    arena_free(&arena);
+    return found;
 }
 
 /* Errors */
@@ -107,6 +132,15 @@ static const char *error_text(const struct worker *worker, const struct diagnosi
     return are_last_words || text_has_any(line, words) ? line : NULL;
 }
 
+/* `text` is the first exception of a chain, such as a miss in a cache before a failed download. */
+static bool may_pass(const struct diagnosis *diagnosis, const char *text)
+{
+    const struct strlist *lines = &diagnosis->excerpt;
+    int at = strlist_find(lines, LED_TO);
+    return error_may_pass(text) ||
+           (at >= 0 && at + 1 < lines->count && error_may_pass(lines->items[at + 1]));
+}
+
 static struct early_failures judge_worker(const struct attempt *attempt, int local_rank)
 {
     const struct worker_end *end = &attempt->ends[local_rank];
@@ -124,7 +158,7 @@ static struct early_failures judge_worker(const struct attempt *attempt, int loc
     const char *text = error_text(worker, &end->diagnosis);
     bool is_signal = status > STATUS_SIGNAL_BASE && status < STATUS_SIGNAL_BASE + NSIG;
     /* A usage error may quote any word, such as --timeout. */
-    if (!text || is_signal || (status != USAGE_ERROR_STATUS && error_may_pass(text)))
+    if (!text || is_signal || (status != USAGE_ERROR_STATUS && may_pass(&end->diagnosis, text)))
         return (struct early_failures){.is_ruled_out = true};
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
     struct early_failures found = {.error = {.status = status,
@@ -147,9 +181,8 @@ static struct early_failures judge_workers(const struct attempt *attempt, bool h
         early_failures_add(&sum, &of_worker);
     }
     for (int i = 0; i < searched && !sum.is_ruled_out; i++) {
-        struct arena arena = {0};
-        sum.is_ruled_out = has_progress(attempt, &arena, i);
-        arena_free(&arena);
+        struct early_failures of_worker = judge_progress(attempt, i);
+        early_failures_add(&sum, &of_worker);
     }
     return sum;
 }

@@ -196,17 +196,53 @@ struct error_class error_classify(const char *message)
     return (struct error_class){0};
 }
 
+/* Those of libraries, and OSError with most of its kinds, often stand for a passing fault. */
+static bool has_outside_exception_type(const char *message)
+{
+    static const char *const types[] = {
+        "OSError",          "EOFError",        "BrokenPipeError", "BlockingIOError",
+        "InterruptedError", "FileExistsError", "SystemError",     NULL};
+    const char *dot = memrchr(message, '.', strcspn(message, ": /"));
+    return (dot && isupper((unsigned char)dot[1])) || text_starts_any(message, types);
+}
+
 bool error_may_pass(const char *message)
 {
-    static const char *const words[] = {
-        "timeout",          "timed out",           "connect",
-        "already in use",   "EADDRINUSE",          "socket",
-        "unreachable",      "service not known",   "temporar",
-        "transient",        "unavailable",         "busy",
-        "try again",        "too many requests",   "server error",
-        "HTTP Error 5",     "stale file",          "input/output error",
-        "killed by signal", "exited unexpectedly", NULL};
-    return !has_own_exception_type(message) && text_has_any(message, words);
+    static const char *const words[] = {"timeout",
+                                        "timed out",
+                                        "connect",
+                                        "already in use",
+                                        "EADDRINUSE",
+                                        "socket",
+                                        "network",
+                                        "unreachable",
+                                        "service not known",
+                                        "temporar",
+                                        "transient",
+                                        "unavailable",
+                                        "busy",
+                                        "try again",
+                                        "retry",
+                                        "retries",
+                                        "request",
+                                        "server error",
+                                        "http",
+                                        "download",
+                                        "stale file",
+                                        "input/output",
+                                        "i/o",
+                                        "locked",
+                                        "out of memory",
+                                        "no space",
+                                        "not yet",
+                                        "not ready",
+                                        "killed by signal",
+                                        "exited unexpectedly",
+                                        NULL};
+    if (has_own_exception_type(message))
+        return text_starts(message, "MemoryError");
+    return has_outside_exception_type(message) || error_mentions_gpu(message) ||
+           text_has_any(message, words);
 }
 
 bool error_mentions_gpu(const char *message)

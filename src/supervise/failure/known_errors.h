@@ -20,7 +20,8 @@ struct error_class {
  * wrapped. Lines after the first count only if that comes from a framework. */
 struct error_class error_classify(const char *message);
 
-/* Whether it is of a kind that comes and goes, as those of a network or a busy device do. */
+/* Whether it may come and go: it is a library's or the system's, or names a GPU, a network or
+ * the like. */
 bool error_may_pass(const char *message);
 
 /* Whether an error shows that its process meant to use a GPU. */
