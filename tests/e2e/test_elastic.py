@@ -69,6 +69,18 @@ def test_a_job_runs_only_on_the_listed_numbers_of_nodes(box, port):
     nodes.finish()
 
 
+def test_deepspeed_and_a_lone_coordinator_take_a_list_of_sizes(box, port):
+    head = box.start(f"coordinator --master {port} --nnodes 1,3")
+    await_words(head, str(port))
+    nodes = Nodes(box, f"deepspeed --nnodes 1,3 --master_addr 127.0.0.1 --master_port {port}")
+    nodes.join("abc")
+    nodes.generation(0, 3)
+    nodes.kill("b")
+    assert nodes.names(1, 1) == "a"
+    nodes.finish()
+    head.finish()
+
+
 def test_the_run_id_outlasts_a_coordinator_that_starts_before_its_node_is_back(box, port):
     nodes = elastic(box, port, "1:2", "--elastic_timeout 0 --node-timeout 2")
     head = box.start(f"coordinator --master {port}")

@@ -69,6 +69,15 @@ def test_a_job_that_never_starts_has_an_end(box):
     assert [event["outcome"] for event in heard(box, "job_ended")] == ["unhealthy"]
 
 
+@pytest.mark.parametrize("launcher", ["torchrun", "run", "deepspeed"])
+def test_a_launch_that_is_refused_has_an_end(box, launcher):
+    line = f"{launcher} --name tiny --fatal-exit-codes x --on-event"
+    box.run(line, RECORD, "--dry-run", box.script(""), status=2)
+    box.run(line, RECORD, box.script(""), status=2)
+    (end,) = heard(box)
+    assert (end["event"], end["status"], end["job_name"]) == ("job_ended", 2, "tiny")
+
+
 @pytest.mark.parametrize(("find", "status"), [(lambda job: job.pid, 137), (supervisor_of, 125)])
 def test_the_end_is_told_when_either_half_of_the_launcher_is_killed(box, find, status):
     job = box.start("torchrun --on-event", RECORD, box.script("ready(); hang()"))
@@ -139,7 +148,9 @@ def test_the_command_is_not_on_its_shells_command_line(box):
 
 def test_the_guides_page_posts_to_a_chat(box):
     with chat_webhook() as (url, posts):
-        run_page(box, "unattended", {"https://chat.example/hooks/secret": url})
+        # curl hangs under ASan's runtime.
+        changes = {"https://chat.example/hooks/secret": url, "'curl": "'LD_PRELOAD= curl"}
+        run_page(box, "unattended", changes)
     assert [post["event"] for post in posts] == ["job_ended"]
     assert posts[0]["text"].endswith("succeeded")
 
