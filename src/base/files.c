@@ -311,3 +311,11 @@ const char *path_absolute(struct arena *arena, const char *path)
         buffer_add(&clean, "/");
     return buffer_finish(&clean, arena);
 }
+
+const char *path_expand_home(struct arena *arena, const char *path)
+{
+    const char *home = getenv("HOME");
+    if (path && home && (text_starts(path, "~/") || text_equal(path, "~")))
+        return arena_printf(arena, "%s%s", home, path + 1);
+    return path;
+}

@@ -74,3 +74,5 @@ void dir_remove(const char *path);
 
 /* `path` from the root, without "." components or repeated and trailing slashes. */
 const char *path_absolute(struct arena *arena, const char *path);
+/* `path`, which may be NULL, with this node's home directory for a leading "~". */
+const char *path_expand_home(struct arena *arena, const char *path);

@@ -128,6 +128,7 @@ bool option_value_set(struct arena *arena, struct option_value *value, const cha
 const char *option_value_as_word(struct arena *arena, const struct option_value *value)
 {
     const char *flag = value->is_inherited ? strstr(value->source, "--") : value->source;
-    return value->def->kind == OPTION_SWITCH ? flag
-                                             : arena_printf(arena, "%s=%s", flag, value->text);
+    return value->def->kind == OPTION_SWITCH && value->number
+               ? flag
+               : arena_printf(arena, "%s=%s", flag, value->text);
 }

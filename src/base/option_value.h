@@ -44,6 +44,12 @@ bool duration_parse(const char *text, millis *duration);
 bool option_value_set(struct arena *arena, struct option_value *value, const char *source,
                       const char *text, struct error *error);
 
+/* For refusing one that would have no effect: LONGBOAT_OPTIONS is for jobs of all kinds. */
+static inline bool option_is_for_this_job(const struct option_value *value)
+{
+    return value->source && !value->is_inherited;
+}
+
 /* Refuses the value that was given, saying what was `expected`. */
 #define option_fail(value, error, expected) \
     fail_invalid((error), "%s: expected %s, not '%s'", (value)->source, (expected), (value)->text)

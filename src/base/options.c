@@ -1,5 +1,6 @@
 #include "base/options.h"
 
+#include "base/files.h"
 #include "base/log.h"
 #include "base/shell_words.h"
 #include "base/text.h"
@@ -153,7 +154,9 @@ static bool take_value(struct options *options, struct option_value *value, cons
                             flag, **words);
     if (def->unsupported || (def->kind == OPTION_SWITCH && !attached))
         return option_value_set(options->arena, value, flag, "1", error);
-    if (def->kind == OPTION_SWITCH)
+    /* Longboat's own take =false, to undo LONGBOAT_OPTIONS. */
+    if (def->kind == OPTION_SWITCH &&
+        (value->group->tier != TIER_LONGBOAT || strcasecmp(attached, "false") != 0))
         return fail_invalid(error, "%s takes no value", flag);
     if (!attached && !can_be_a_value(**words))
         return fail_invalid(error, "%s needs a value (%s)", flag, def->value);
@@ -243,16 +246,23 @@ bool options_parse(struct options *options, struct arena *arena,
     return load_table(options, table, error) && parse_words(options, words, error);
 }
 
-/* Parses `text` against the same table as `options`. */
-static bool parse_text(const struct options *options, const char *text, const char *origin,
-                       struct options *more, struct error *error)
+/* Parses `text` against the same table as `options`. Longboat's own options that only `other` has
+ * follow those in `more`. */
+static bool parse_text(const struct options *options, const struct options *other, const char *text,
+                       const char *origin, struct options *more, struct error *error)
 {
     struct arena *arena = options->arena;
     *more = (struct options){.arena = arena, .count = options->count};
-    more->values = arena_alloc(arena, (size_t)options->count, sizeof *more->values);
+    more->values =
+        arena_alloc(arena, (size_t)options->count + (size_t)other->count, sizeof *more->values);
     for (int i = 0; i < options->count; i++)
         more->values[i] =
             (struct option_value){.def = options->values[i].def, .group = options->values[i].group};
+    for (const struct option_value *value = other->values;
+         value && value < other->values + other->count; value++)
+        if (value->group->tier == TIER_LONGBOAT &&
+            !find_exact(options, flag_of(options, value) + 2))
+            more->values[more->count++] = *value;
     struct shell_words split;
     if (!shell_words_split(arena, text, &split))
         return fail_invalid(error, "%s: a quote is not closed", origin);
@@ -274,10 +284,14 @@ bool option_is_own(const struct option_value *value)
            match_names(value->def, "log-dir") == MATCH_EXACT;
 }
 
-bool options_inherit(struct options *options, const char *text, struct error *error)
+bool options_inherit(struct options *options, const char *text,
+                     const struct option_group *const *other, struct error *error)
 {
-    struct options more;
-    if (!parse_text(options, text ? text : "", OPTIONS_VARIABLE, &more, error))
+    struct options more, others = {.arena = options->arena};
+    if (!text)
+        return true;
+    if (!load_table(&others, other, error) ||
+        !parse_text(options, &others, text, OPTIONS_VARIABLE, &more, error))
         return false;
     for (int i = 0; i < more.count; i++) {
         struct option_value *value = &more.values[i];
@@ -290,7 +304,12 @@ bool options_inherit(struct options *options, const char *text, struct error *er
                                 "%s is not one of Longboat's own options; put it on the "
                                 "command line",
                                 value->source);
-        if (!options->values[i].source)
+        if (value->def->kind == OPTION_PATH) /* no shell has seen it */
+            value->text = path_expand_home(options->arena, value->text);
+        if (i >= options->count)
+            strlist_add(options->arena, &options->passed_over,
+                        option_value_as_word(options->arena, value));
+        else if (!options->values[i].source)
             options->values[i] = *value;
     }
     return true;
@@ -300,7 +319,7 @@ bool options_override(struct options *options, const char *text, const char *ori
                       struct error *error)
 {
     struct options more;
-    if (!parse_text(options, text, origin, &more, error))
+    if (!parse_text(options, &(struct options){0}, text, origin, &more, error))
         return false;
     for (int i = 0; i < more.count; i++)
         if (more.values[i].source)

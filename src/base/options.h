@@ -26,6 +26,7 @@ struct options {
     struct option_value *values; /* one for each option of the table */
     int count;
     struct strlist operands;
+    struct strlist passed_over; /* words of LONGBOAT_OPTIONS that only another command takes */
 };
 
 /* `table` and `words` end with NULL. Stops at --help, which every table has. */
@@ -41,8 +42,9 @@ bool options_take_a_script(const struct options *options);
 bool option_is_own(const struct option_value *value);
 
 /* Gives Longboat's own options in `text`, the value of LONGBOAT_OPTIONS or NULL, to those that no
- * flag gave. */
-bool options_inherit(struct options *options, const char *text, struct error *error);
+ * flag gave. Those that only the table `other` has are passed over. */
+bool options_inherit(struct options *options, const char *text,
+                     const struct option_group *const *other, struct error *error);
 /* Reads `text`, which has options as shell words, over what was parsed. Errors name `origin`. */
 bool options_override(struct options *options, const char *text, const char *origin,
                       struct error *error);

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "cli/launch.h"
 #include "submit/deepspeed.h"
+#include "supervise/on_event.h"
 
 #include <errno.h>
 #include <string.h>
@@ -28,11 +29,12 @@ static int run_job(struct invocation *invocation)
     struct error error;
     spec_init(&spec, invocation->arena, environ);
     if (!deepspeed_read_resources(options, &spec.inherited, spec.submission, &resources, &error))
-        return error_report(&error);
+        return on_event_refuse(&spec, options, &error);
     if (deepspeed_starts_hosts(options, &resources))
         return deepspeed_submit(&spec, options, &resources.hosts);
-    return deepspeed_read(&spec, options, &resources, &error) ? launch_spec(invocation, &spec)
-                                                              : error_report(&error);
+    return deepspeed_read(&spec, options, &resources, &error)
+               ? launch_spec(invocation, &spec)
+               : on_event_refuse(&spec, options, &error);
 }
 
 static int run(struct invocation *invocation)

@@ -3,12 +3,14 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/shell_words.h"
+#include "base/subprocess.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "job/command.h"
 #include "job/torchrun/torchrun.h"
 #include "submit/node_dir.h"
 #include "supervise/exec/tool.h"
+#include "supervise/on_event.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +33,8 @@ static const char *words_of(const struct options *options, bool inherited)
          value < options->values + options->count; value++)
         if (value->source && value->is_inherited == inherited)
             strlist_add(options->arena, &words, as_word_for_any_dir(options->arena, *value));
+    if (inherited)
+        strlist_extend(options->arena, &words, &options->passed_over);
     return shell_words_join(options->arena, &words);
 }
 
@@ -43,9 +47,11 @@ static int run_tool(struct job_spec *spec, const struct options *options, const 
         setenv(OPTIONS_VARIABLE, defaults, true);
     unsetenv(CALLING_PYTHON);
     spec->lifecycle.shutdown_timeout = option(options, "shutdown-timeout")->number;
+    on_event_read_options(spec, options);
     struct exec_settings settings = {.program = own_program_path(spec->arena),
                                      .options = words_of(options, false),
-                                     .flags = flags};
+                                     .flags = flags,
+                                     .has_one_job = *flags};
     return tool_run(spec, &settings, argv);
 }
 
@@ -65,23 +71,25 @@ static const char *own_flags(const struct options *options)
     struct buffer lines = {0};
     for (int i = 0; i < options->count; i++) {
         const struct option_def *def = options->values[i].def;
-        if (option_is_own(&options->values[i]))
+        if (option_is_own(&options->values[i]) || &options->values[i] == option(options, "nnodes"))
             buffer_printf(&lines, "%s %d\n", option_names(options->arena, def).items[0],
                           def->kind != OPTION_SWITCH);
     }
     return buffer_finish(&lines, options->arena);
 }
 
-/* That of the interpreter that was asked for or that Longboat is installed with, or else PATH's. */
-static struct strlist find_accelerate(const struct job_spec *spec, const struct options *options)
+/* That of the interpreter that was asked for or that Longboat is installed with, or else PATH's.
+ * Through a link named accelerate, either could be that link. */
+static struct strlist find_accelerate(const struct job_spec *spec, const struct options *options,
+                                      bool is_link)
 {
     struct strlist argv = {0};
     const char *python = command_python(spec, options), *slash = strrchr(python, '/');
     const char *beside =
         slash ? arena_printf(spec->arena, "%.*s/accelerate", (int)(slash - python), python) : NULL;
-    if (beside && command_find(spec, beside))
+    if (!is_link && beside && command_find(spec, beside))
         strlist_add(spec->arena, &argv, beside);
-    else if (command_find(spec, "accelerate"))
+    else if (!is_link && command_find(spec, "accelerate"))
         strlist_add(spec->arena, &argv, "accelerate");
     else
         argv_extend(spec->arena, &argv, ARGV(python, "-m", "accelerate.commands.accelerate_cli"));
@@ -91,17 +99,23 @@ static struct strlist find_accelerate(const struct job_spec *spec, const struct 
 static int run_accelerate(struct invocation *invocation)
 {
     const struct options *options = &invocation->options;
-    if (!text_equal(options->operands.items[0], "launch")) {
+    bool is_link = text_equal(basename(invocation->process_argv[0]), "accelerate");
+    struct job_spec spec;
+    spec_init(&spec, invocation->arena, environ);
+    struct strlist argv = find_accelerate(&spec, options, is_link);
+    strlist_extend(spec.arena, &argv, &options->operands);
+    if (text_equal(options->operands.items[0], "launch"))
+        return run_tool(&spec, options, own_flags(options), &argv);
+    if (!is_link) {
         log_error("expected 'longboat accelerate launch', not '%s'; run accelerate itself for its "
                   "other commands",
                   options->operands.items[0]);
         return STATUS_USAGE;
     }
-    struct job_spec spec;
-    spec_init(&spec, invocation->arena, environ);
-    struct strlist argv = find_accelerate(&spec, options);
-    strlist_extend(spec.arena, &argv, &options->operands);
-    return run_tool(&spec, options, own_flags(options), &argv);
+    struct error error;
+    pid_t pid = subprocess_spawn(
+        &(struct subprocess_options){.argv = argv.items, .inherits_stdin = true}, NULL, &error);
+    return pid < 0 ? error_report(&error) : subprocess_wait(pid);
 }
 
 const struct cli_command exec_command = {

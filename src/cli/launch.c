@@ -7,6 +7,7 @@
 #include "job/torchrun/torchrun.h"
 #include "observe/metrics/server.h"
 #include "supervise/guardian.h"
+#include "supervise/on_event.h"
 
 #include <stdio.h>
 #include <unistd.h>
@@ -78,7 +79,7 @@ int launch(struct invocation *invocation, spec_reader *read_spec)
     struct error error;
     spec_init(&spec, invocation->arena, environ);
     if (!read_spec(&spec, &invocation->options, &error))
-        return error_report(&error);
+        return on_event_refuse(&spec, &invocation->options, &error);
     return launch_spec(invocation, &spec);
 }
 

@@ -1,11 +1,14 @@
 /* The program's entry: finds the command, parses its options and runs it. */
 #include "base/log.h"
+#include "base/subprocess.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "cli/watch/submitted.h"
+#include "job/paddle/paddle.h"
 #include "submit/node_job.h"
 #include "supervise/exec/exec_dir.h"
+#include "supervise/on_event.h"
 #include "supervise/server_wait.h"
 
 #include <fcntl.h>
@@ -70,19 +73,38 @@ static bool parse_command_line(const struct cli_command *command, struct invocat
     return false;
 }
 
+static bool add_options(const struct cli_command *command, struct options *options,
+                        struct error *error)
+{
+    const char *secret = getenv(SECRET_OPTIONS_VARIABLE);
+    const char *own_state_dir = option(options, "state-dir")->text;
+    if ((secret && !options_override(options, secret, SECRET_OPTIONS_VARIABLE, error)) ||
+        !exec_dir_join(options, error) ||
+        !options_inherit(options, getenv(SUBMITTED_OPTIONS_VARIABLE), paddle_options, error) ||
+        !options_inherit(options, getenv(OPTIONS_VARIABLE), paddle_options, error))
+        return false;
+    /* An exec below another leaves the choice to its own jobs. */
+    return option(options, "state-dir")->text == own_state_dir || command == &exec_command ||
+           exec_dir_choose_state_dir(options, error);
+}
+
+static int refuse(const struct invocation *invocation, const struct error *error)
+{
+    struct job_spec spec;
+    spec_init(&spec, invocation->arena, environ);
+    return on_event_refuse(&spec, &invocation->options, error);
+}
+
 /* A launch that a worker starts gets none of the added options: it would share the job's state
  * directory, name and ports. */
 static int run_launcher(const struct cli_command *command, struct invocation *invocation)
 {
     struct error error;
-    struct options *options = &invocation->options;
-    const char *secret = getenv(SECRET_OPTIONS_VARIABLE);
-    bool ok = (!secret || options_override(options, secret, SECRET_OPTIONS_VARIABLE, &error)) &&
-              exec_dir_join(options, &error) &&
-              options_inherit(options, getenv(OPTIONS_VARIABLE), &error);
+    bool ok = add_options(command, &invocation->options, &error);
     unsetenv(SECRET_OPTIONS_VARIABLE);
+    unsetenv(SUBMITTED_OPTIONS_VARIABLE);
     unsetenv(OPTIONS_VARIABLE);
-    int status = ok ? command->run(invocation) : error_report(&error);
+    int status = ok ? command->run(invocation) : refuse(invocation, &error);
     exec_dir_leave(status);
     return status;
 }
@@ -116,7 +138,7 @@ static const char *command_of_link(const char *name)
 {
     if (text_equal(name, "fleetrun"))
         return "run";
-    return text_equal(name, "torchrun") || text_equal(name, "deepspeed") ? name : NULL;
+    return text_is_among(name, ARGV("torchrun", "deepspeed", "accelerate")) ? name : NULL;
 }
 
 static int dispatch(struct invocation *invocation, const struct strlist *args)

@@ -125,9 +125,11 @@ static bool read_restart_budget(struct restart_config *restarts, const struct op
         restarts->max_restarts = (int)max->number;
     restarts->window = window->number;
     restarts->always = always->number;
-    if (restarts->max_restarts == 0 && (restarts->window || restarts->always))
-        return fail_invalid(error, "%s needs --max-restarts",
-                            restarts->window ? window->source : always->source);
+    const struct option_value *given = option_is_for_this_job(window) ? window : always;
+    if (restarts->max_restarts == 0 && option_is_for_this_job(given) && given->number)
+        return fail_invalid(error, "%s needs --max-restarts", given->source);
+    if (restarts->max_restarts == 0)
+        restarts->window = 0;
     return true;
 }
 
@@ -167,7 +169,7 @@ static bool read_health(struct health_config *health, const struct options *opti
     *health = (struct health_config){
         .hang_warning = option(options, "hang-warning")->number,
         .hang_timeout = hang->number,
-        .startup_timeout = startup->text ? startup->number : default_startup,
+        .startup_timeout = startup->text && hang->number ? startup->number : default_startup,
         .check = check->text,
         .check_timeout = check_timeout->number,
         .max_node_failures = (int)option(options, "max-node-failures")->number,
@@ -176,11 +178,11 @@ static bool read_health(struct health_config *health, const struct options *opti
     };
     if (check->text && text_is_blank(check->text))
         return option_fail(check, error, "a shell command");
-    if (check_timeout->source && !check->text)
+    if (option_is_for_this_job(check_timeout) && !check->text)
         return fail_invalid(error, "%s needs --health-check", check_timeout->source);
-    if (startup->text && !hang->number)
+    if (option_is_for_this_job(startup) && !hang->number)
         return fail_invalid(error, "%s needs --hang-timeout", startup->source);
-    if (gpu_timeout->source && no_gpus->number)
+    if (option_is_for_this_job(gpu_timeout) && no_gpus->number)
         return fail_invalid(error, "%s has no effect with %s", gpu_timeout->source,
                             no_gpus->source);
     return true;
@@ -261,7 +263,7 @@ static bool read_on_event(struct job_spec *spec, const struct options *options, 
     spec->on_event = (struct event_command_config){command->text, timeout->number};
     if (command->text && text_is_blank(command->text))
         return option_fail(command, error, "a shell command");
-    if (timeout->source && !command->text)
+    if (option_is_for_this_job(timeout) && !command->text)
         return fail_invalid(error, "%s needs --on-event", timeout->source);
     return true;
 }

@@ -40,7 +40,8 @@ bool secret_read_given_token(const struct options *options, const struct env *en
         !token_read_opt_out(env, no_token, error))
         return false;
     /* A submitted job always has a token of its own. */
-    if (*token && flag->number && !env_get(env, "LONGBOAT_SUBMISSION"))
+    if (*token && flag->number && option_is_for_this_job(flag) &&
+        !env_get(env, "LONGBOAT_SUBMISSION"))
         return fail_invalid(error, "%s and %s contradict each other; give one", flag->source,
                             file->text ? file->source : TOKEN_VARIABLE);
     *no_token = !*token && (*no_token || flag->number);

@@ -9,6 +9,7 @@
 #include "job/deepspeed/exports.h"
 #include "submit/submit.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -57,19 +58,22 @@ static bool read_ssh_options(struct arena *arena, const struct env *env, struct 
     return true;
 }
 
-/* The options that are left once the hosts and their slots have been chosen. */
+/* The options that are left once the hosts and their slots have been chosen. Inherited ones go back
+ * into their variable, where the submission looks for them. */
 static struct strlist line_for_nodes(const struct options *options)
 {
     static const char *const used_here[] = {"hostfile", "include",     "exclude",  "num_nodes",
                                             "num_gpus", "force_multi", "ssh_port", "venv_script",
                                             "save_pid", "dry-run",     NULL};
     struct arena *arena = options->arena;
-    struct strlist line = {0};
+    struct strlist line = {0}, inherited = {0};
     strlist_add(arena, &line, "deepspeed");
     for (const struct option_value *value = options->values;
          value < options->values + options->count; value++)
         if (value->source && !text_is_among(option_names(arena, value->def).items[0], used_here))
-            strlist_add(arena, &line, option_value_as_word(arena, value));
+            strlist_add(arena, value->is_inherited ? &inherited : &line,
+                        option_value_as_word(arena, value));
+    setenv(OPTIONS_VARIABLE, shell_words_join(arena, &inherited), true);
     strlist_add(arena, &line, "--");
     strlist_extend(arena, &line, &options->operands);
     return line;

@@ -1,8 +1,11 @@
 #include "submit/launcher_argv.h"
 
+#include "base/buffer.h"
 #include "base/log.h"
+#include "base/shell_words.h"
 #include "base/text.h"
 #include "job/deepspeed/deepspeed.h"
+#include "job/deepspeed/exports.h"
 #include "job/paddle/paddle.h"
 #include "job/paddle/ps.h"
 #include "job/rdzv_options.h"
@@ -146,12 +149,12 @@ bool launcher_argv_parse(struct arena *arena, const struct strlist *argv,
     for (int i = 1; i < argv->count; i++)
         strlist_add(arena, &all, argv->items[i]);
     if (!parse(arena, launcher, &all, error) ||
-        !options_inherit(&launcher->options, getenv(OPTIONS_VARIABLE), error))
+        !options_inherit(&launcher->options, getenv(OPTIONS_VARIABLE), paddle_options, error))
         return false;
     if (launcher->options.operands.count == 0 || get_option(launcher, "help")->source)
         return fail_invalid(
             error, "the line to submit needs a script to run; see 'longboat %s --help'", command);
-    if (get_option(launcher, "dry-run")->source)
+    if (get_option(launcher, "dry-run")->number)
         return fail_invalid(error, "--dry-run goes before the '--', as an option of submit");
     if (is_deepspeed(launcher) && !check_deepspeed_line(launcher, error))
         return false;
@@ -252,17 +255,51 @@ static bool differs_by_node(const struct launcher_argv *launcher, const struct o
            (!job->uses_etcd && job->topology.nodes > 1 && is_one_of(launcher, value, "master"));
 }
 
+/* The command gets the submitter's value of each variable that it names and the node lacks. */
+static const char *with_its_variables(struct arena *arena, const char *command)
+{
+    struct buffer text = {0};
+    for (const char *at = command; (at = strchr(at, '$'));) {
+        at += 1 + (at[1] == '{');
+        const char *name = arena_strndup(arena, at, shell_name_length(at));
+        const char *value = *name ? getenv(name) : NULL;
+        if (value && text_equal(text_as_utf8(arena, value), value))
+            buffer_printf(&text, "[ \"${%s+set}\" ] || export %s=%s; ", name, name,
+                          text_shell_quote(arena, value));
+    }
+    buffer_add(&text, command);
+    return buffer_finish(&text, arena);
+}
+
+/* An inherited option stays one, so that a node passes it over where it has no effect. The ssh back
+ * end has a --rejoin-timeout of its own to override. */
+static void add_options(const struct launcher_argv *launcher, struct node_job *job)
+{
+    struct arena *arena = launcher->options.arena;
+    struct strlist inherited = {0};
+    for (int i = 0; i < launcher->options.count; i++) {
+        const struct option_value *given = &launcher->options.values[i];
+        struct option_value value = *given;
+        if (!value.source || differs_by_node(launcher, given, job))
+            continue;
+        if (is_one_of(launcher, given, "on-event"))
+            value.text = with_its_variables(arena, value.text);
+        bool is_flag = !value.is_inherited || is_one_of(launcher, given, "on-event rejoin-timeout");
+        strlist_add(arena, is_flag ? &job->options : &inherited,
+                    option_value_as_word(arena, &value));
+    }
+    job->variables.arena = arena;
+    if (inherited.count > 0)
+        env_set(&job->variables, SUBMITTED_OPTIONS_VARIABLE, shell_words_join(arena, &inherited));
+}
+
 bool launcher_argv_to_job(const struct launcher_argv *launcher, struct node_job *job,
                           struct error *error)
 {
     struct arena *arena = launcher->options.arena;
     if (!check_topology(launcher, &job->topology, error))
         return false;
-    for (int i = 0; i < launcher->options.count; i++) {
-        const struct option_value *value = &launcher->options.values[i];
-        if (value->source && !differs_by_node(launcher, value, job))
-            strlist_add(arena, &job->options, option_value_as_word(arena, value));
-    }
+    add_options(launcher, job);
     if (is_deepspeed(launcher)) /* a node may have a /job/hostfile */
         strlist_add(arena, &job->options, "--hostfile=none");
     const char *name = is_paddle(launcher) ? "job_id" : "rdzv-id";
@@ -275,7 +312,10 @@ static struct launcher_argv *parse_job_options(struct arena *arena, const struct
 {
     struct launcher_argv *launcher = arena_alloc(arena, 1, sizeof *launcher);
     launcher->command = job->command;
-    parse(arena, launcher, &job->options, &(struct error){0}); /* it has been checked */
+    struct error ignored; /* they have been checked */
+    parse(arena, launcher, &job->options, &ignored);
+    options_inherit(&launcher->options, env_get(&job->variables, SUBMITTED_OPTIONS_VARIABLE),
+                    paddle_options, &ignored);
     return launcher;
 }
 

@@ -36,14 +36,6 @@ const char *own_program_path(struct arena *arena)
     return arena_strdup(arena, path);
 }
 
-const char *path_expand_home(struct arena *arena, const char *path)
-{
-    const char *home = getenv("HOME");
-    if (path && home && (text_starts(path, "~/") || text_equal(path, "~")))
-        return arena_printf(arena, "%s%s", home, path + 1);
-    return path;
-}
-
 bool path_changed_within(const char *path, int seconds)
 {
     struct stat status;

@@ -52,6 +52,4 @@ struct launcher_status node_dir_status(struct arena *arena, const char *dir);
 bool node_dir_signal(struct arena *arena, const char *dir, int signal);
 
 const char *own_program_path(struct arena *arena);
-/* `path`, which may be NULL, with this node's home directory for a leading "~". */
-const char *path_expand_home(struct arena *arena, const char *path);
 bool path_changed_within(const char *path, int seconds);

@@ -66,6 +66,8 @@ struct node_assignment {
 /* Has a node's options that may hold a secret, as shell words, since any user can read a command's
  * arguments. It is not LONGBOAT_OPTIONS, which the job's `setup` may set. */
 #define SECRET_OPTIONS_VARIABLE "LONGBOAT_SECRET_OPTIONS"
+/* Has the submitter's LONGBOAT_OPTIONS, which win over the node's own. */
+#define SUBMITTED_OPTIONS_VARIABLE "LONGBOAT_SUBMITTED_OPTIONS"
 /* The command of --on-event often holds a webhook's address. */
 bool option_word_is_secret(const char *word);
 

@@ -3,6 +3,7 @@ supervise_sources = files(
   'background_read.c',
   'event_command.c',
   'exec/exec_dir.c',
+  'exec/state_dirs.c',
   'exec/tool.c',
   'failure/collect.c',
   'failure/diagnosis.c',

@@ -165,8 +165,8 @@ void on_event_job_ended(struct on_event *on_event, const struct decision *decisi
     arena_free(&arena);
 }
 
-static void report_end_alone(const struct job_spec *spec, int status, enum outcome outcome,
-                             const char *error)
+void on_event_end_alone(const struct job_spec *spec, int status, enum outcome outcome,
+                        const char *error)
 {
     uv_loop_t loop;
     struct supervisor_state state = {.spec = spec, .loop = &loop};
@@ -186,17 +186,22 @@ static void report_end_alone(const struct job_spec *spec, int status, enum outco
 void on_event_supervisor_lost(const struct job_spec *spec, const char *error)
 {
     if (spec->rdzv.mode == RDZV_NONE || spec->rdzv.max_nodes <= 1)
-        report_end_alone(spec, STATUS_INTERNAL, OUTCOME_FAILED, error);
+        on_event_end_alone(spec, STATUS_INTERNAL, OUTCOME_FAILED, error);
+}
+
+void on_event_read_options(struct job_spec *spec, const struct options *options)
+{
+    bool is_dry_run = option(options, "dry-run")->number;
+    spec->job_name = option(options, "name")->text;
+    spec->on_event =
+        (struct event_command_config){is_dry_run ? NULL : option(options, "on-event")->text,
+                                      option(options, "on-event-timeout")->number};
 }
 
 int on_event_refuse(struct job_spec *spec, const struct options *options, const struct error *error)
 {
     int status = error_report(error);
-    /* The error may have come before these were read. */
-    spec->job_name = option(options, "name")->text;
-    spec->on_event = (struct event_command_config){option(options, "on-event")->text,
-                                                   option(options, "on-event-timeout")->number};
-    if (!option(options, "dry-run")->number)
-        report_end_alone(spec, status, OUTCOME_START_FAILED, error->message);
+    on_event_read_options(spec, options); /* the error may have come before they were read */
+    on_event_end_alone(spec, status, OUTCOME_START_FAILED, error->message);
     return status;
 }

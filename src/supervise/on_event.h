@@ -29,6 +29,11 @@ void on_event_job_ended(struct on_event *on_event, const struct decision *decisi
 void on_event_send(const struct supervisor_state *supervisor, const char *name, json_t *fields,
                    const char *text);
 
+/* For a process that has no supervisor: fills in what on_event_end_alone() needs, unchecked. */
+void on_event_read_options(struct job_spec *spec, const struct options *options);
+/* Sends job_ended, and blocks until the command has had it. */
+void on_event_end_alone(const struct job_spec *spec, int status, enum outcome outcome,
+                        const char *error);
 /* For the guardian, in a job that has no other node to report its end. It blocks. */
 void on_event_supervisor_lost(const struct job_spec *spec, const char *error);
 /* For a `spec` that could not be read: error_report(), and then the job's end. It blocks. */

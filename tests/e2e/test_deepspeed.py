@@ -148,7 +148,8 @@ def test_files_as_people_save_them_reach_the_hosts_and_no_command_line(box, host
     lines = ["\ufeff# keys", "", f"export HF_TOKEN='{secret} $(a) \"'", f"KEY={secret}\\`$HOST$"]
     (box.path / ".deepspeed_env").write_text("\r\n".join(lines))
     env = {"PDSH_SSH_ARGS_APPEND": "-i 'my key'", "LONGBOAT_OPTIONS": "--state-dir kept"}
-    env["LONGBOAT_OPTIONS"] += f" --on_event 'echo {secret} > heard'"
+    env["LONGBOAT_OPTIONS"] += f" --on_event 'echo {secret} \"$HOOK\" $HOST > heard'"
+    env |= {"HOOK": f"it's {secret}", "HOST": "here"}
     env["MLFLOW_PASSWORD"] = secret
     line = f"{SSH} --include a@b:1 --ssh_port 24"
     script = box.script(f"{OWN_RANK}{DUMP}\nready()\nwait_for('finish')")
@@ -158,7 +159,8 @@ def test_files_as_people_save_them_reach_the_hosts_and_no_command_line(box, host
     assert not any(secret.encode() in words for words in read_each("/proc", "cmdline").values())
     box.touch("finish")
     assert secret not in job.finish().err
-    assert box.read("heard").split() == [secret]
+    assert box.read("heard").split() == [secret, "it's", secret, "A"]
+    assert "HOOK" not in box.seen()[0]["env"]
     assert seen(box, "HF_TOKEN") == [f'{secret} $(a) "'] * 2
     assert seen(box, "KEY") == [f"{secret}`A$", f"{secret}`b$"]
     assert seen(box, "LONGBOAT_STATE_DIR") == [str(box.path / "kept")] * 2

@@ -48,7 +48,6 @@ def test_errors_name_the_variable(box, command):
         "--health-check curl s3cret",
         "--help",
         "--master_port 1",
-        "--startup-timeout 5",
     ]:
         message = box.refused(command, env={"LONGBOAT_OPTIONS": text})
         assert "LONGBOAT_OPTIONS" in message and "s3cret" not in message
@@ -66,6 +65,21 @@ def test_the_variables_event_command_reaches_no_command_line_and_no_worker(box, 
     box.touch("finish")
     job.finish()
     assert box.read("heard").split() == [secret] and secret not in str(box.seen())
+
+
+@pytest.mark.parametrize("command", [*COMMANDS, "submit --on local -- torchrun"])
+def test_inherited_options_that_have_no_effect_are_passed_over(box, command):
+    options = "--restart-window 1h --always-restart --server-start-timeout 5 --startup-timeout 5"
+    options += " --on-event-timeout 5 --health-check-timeout 5 --max-restarts 3 --state-dir ~/kept"
+    box.run(f"{command} --max-restarts 0", box.script(DUMP), env={"LONGBOAT_OPTIONS": options})
+    assert box.seen()[0]["env"]["LONGBOAT_STATE_DIR"] == f"{box.env['HOME']}/kept"
+
+
+@pytest.mark.parametrize("command", ["torchrun", "exec", "submit --on local -- torchrun"])
+def test_a_line_turns_an_inherited_switch_off(box, command):
+    line = f"{command} --rank-prefix=false {'torchrun' * (command == 'exec')}"
+    job = box.run(line, box.script("print('hello')"), env={"LONGBOAT_OPTIONS": "--rank-prefix"})
+    assert job.out == "hello\n"
 
 
 def test_other_commands_and_a_blank_variable_are_unaffected(box):
@@ -91,6 +105,19 @@ def test_a_link_is_its_dialect_with_the_python_of_its_environment(box, name, fla
     box.run(f"{flag} 2", script, program=[programs / name])
     assert [Path(python).parent for python in column(box.seen(), "python")] == [programs] * 2
     assert variable in box.seen()[1]["env"]
+
+
+def test_a_link_named_accelerate_runs_the_module_and_not_itself(box):
+    package = box.path / "accelerate" / "commands"
+    package.mkdir(parents=True)
+    (package.parent / "__init__.py").touch()
+    box.script("tell('argv', sys.argv[1:]); sys.exit(3)", "accelerate/commands/accelerate_cli.py")
+    (box.path / "bin").mkdir()
+    link = box.path / "bin" / "accelerate"
+    link.symlink_to(LONGBOAT)
+    for line in "launch a.py", "config --default":
+        box.run(line, program=[link], env={"PATH": f"{link.parent}:{box.env['PATH']}"}, status=3)
+        assert box.told("argv") == line.split()
 
 
 def test_only_a_word_with_the_placeholder_is_a_template(box):

@@ -1,5 +1,6 @@
 """`longboat exec`, with the real torchrun program and stand-ins for the tools around it."""
 
+import json
 import os
 import signal
 import sys
@@ -155,6 +156,57 @@ def test_the_status_is_the_last_jobs_if_that_failed(box, body, status):
     box.run("exec", box.shell_script(f"{define}\n{body}"), status=status)
 
 
+@pytest.mark.parametrize(
+    ("body", "heard"),
+    [
+        ("exit 3", [3]),
+        ("job 0; exit 5", [0, 5]),
+        ("job 0; job 4", [0, 4]),
+        ("job 0; torchrun missing.py", [0, 2]),
+        ("job 0; torchrun --unknown", [0, 2]),
+        ("job 0", [0]),
+    ],
+)
+def test_the_last_event_has_the_commands_status(box, body, heard):
+    script = box.shell_script(f'job() {{ torchrun --no-python sh -c "exit $1"; }}\n{body}')
+    box.run("exec --on-event", "cat >> heard", script, status=heard[-1])
+    events = [json.loads(line) for line in box.read("heard").splitlines()]
+    assert [event["status"] for event in events if event["event"] == "job_ended"] == heard
+
+
+def state_dirs(box, body, flags="--state-dir kept", **options):
+    """Those of the script's jobs. A job fails if the file fail.NAME exists for its argument."""
+    (box.path / "dirs").write_text("")
+    box.shell_script('basename "$LONGBOAT_STATE_DIR" >> dirs; test ! -e "fail.$1"', "train")
+    script = box.shell_script(f'job() {{ torchrun --no-python ./train "$@"; }}\n{body}')
+    box.run(f"exec {flags}", script, **options)
+    return box.read("dirs").split()
+
+
+def test_each_job_of_a_sweep_has_its_own_state_and_finds_it_again(box):
+    box.touch("fail.b")
+    assert state_dirs(box, "job a; job b; job c") == ["kept", "job-2", "job-3"]
+    assert len({path.read_text() for path in box.path.glob("kept/**/run_id")}) == 3
+    assert state_dirs(box, "job c; job a") == ["job-3", "kept"]
+    assert state_dirs(box, "job d; job b --more || job e") == ["job-4", "job-2", "job-5"]
+
+
+def test_a_job_that_is_tried_again_keeps_its_state_unless_its_variables_differ(box):
+    box.touch("fail.a")
+    body = "job a; job a; export LR=2; job a; rm fail.a; job a; job a"
+    options = {"LONGBOAT_OPTIONS": "--state-dir kept"}
+    assert state_dirs(box, body, "", env=options) == ["kept", "kept", "job-2", "job-2", "job-3"]
+
+
+def test_jobs_at_once_share_no_state_and_a_jobs_own_directory_is_kept(box):
+    assert sorted(state_dirs(box, "job & job & job & wait")) == ["job-2", "job-3", "kept"]
+    for _ in range(2):
+        nested = f"{LONGBOAT} exec torchrun --no-python ./train"
+        assert state_dirs(box, nested, "--state-dir nested") == ["nested"]
+    own = "torchrun --state-dir own --no-python ./train"
+    assert state_dirs(box, f"{own} a; {own} b", "") == ["own", "own"]
+
+
 @pytest.mark.parametrize("status", [0, 3])
 def test_a_command_that_starts_no_job_is_pointed_out(box, status):
     assert "no job" in box.run("exec sh -c", f"exit {status}", status=status).err
@@ -164,6 +216,8 @@ def test_a_command_that_starts_no_job_is_pointed_out(box, status):
 def test_bad_lines_are_refused(box):
     box.run("exec", status=2)
     box.run("exec nowhere", status=127)
+    assert "sh -c" in box.run("exec", "torchrun a.py", status=127).err
+    assert " env " in box.run("exec A=1 torchrun", status=127).err
     box.run("accelerate config", status=2)
     assert "--hang-timeout" in box.refused("exec --hang-timeout soon python")
     box.refused("exec python", env={"TMPDIR": box.tmp / "a:b"})

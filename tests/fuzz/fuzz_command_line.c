@@ -73,7 +73,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
             make_plan(&spec);
     }
     if (options_parse(&options, &arena, torchrun_options, ARGV("train.py"), &error))
-        options_inherit(&options, text, &error);
+        options_inherit(&options, text, paddle_options, &error);
     arena_free(&arena);
     return 0;
 }

@@ -189,8 +189,7 @@ static bool read_logs(struct job_spec *spec, const struct options *options, stru
         text_is_blank(own->text) || text_equal(own->text, "/dev/null") ? NULL : own->text;
     if (text_is_blank(dir->text) || text_equal(dir->text, "None"))
         return true;
-    /* A submitted job gets LONGBOAT_OPTIONS as flags. */
-    if (spec->log_dir && !own->is_inherited && !spec->submission)
+    if (spec->log_dir && option_is_for_this_job(own))
         return fail_invalid(error, "%s and %s both name the log directory; give one", dir->source,
                             own->source);
     if (stat(dir->text, &status) == 0 && !S_ISDIR(status.st_mode))

@@ -18,7 +18,7 @@ enum {
     MAX_ENV_FILE_BYTES = 1 << 20
 };
 
-static size_t name_length(const char *text)
+size_t shell_name_length(const char *text)
 {
     size_t length = 0;
     while (isalnum((unsigned char)text[length]) || text[length] == '_')
@@ -28,7 +28,7 @@ static size_t name_length(const char *text)
 
 bool is_shell_name(const char *name)
 {
-    return *name && !name[name_length(name)];
+    return *name && !name[shell_name_length(name)];
 }
 
 /* Of "$NAME" or "${NAME}" at `text`, or 0. */
@@ -37,7 +37,7 @@ static size_t reference_length(const char *text)
     if (*text != '$')
         return 0;
     bool has_braces = text[1] == '{';
-    size_t name = name_length(text + 1 + has_braces);
+    size_t name = shell_name_length(text + 1 + has_braces);
     if (name == 0 || (has_braces && text[2 + name] != '}'))
         return 0;
     return name + (has_braces ? 3 : 1);

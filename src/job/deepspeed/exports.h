@@ -13,6 +13,8 @@ struct deepspeed_exports {
 };
 
 /* Whether a shell can set a variable of that name. */
+/* Of the variable's name at `text`, or 0. */
+size_t shell_name_length(const char *text);
 bool is_shell_name(const char *name);
 
 /* The files that exist, in the order in which they are read. */

@@ -45,7 +45,7 @@ bool paddle_reject_other_options(const struct options *options, const char *allo
     struct strlist names = strlist_split(options->arena, allowed, ' ');
     for (int i = 0; i < options->count; i++) {
         const struct option_value *value = &options->values[i];
-        bool ok = !value->source || value->group->tier == TIER_LONGBOAT;
+        bool ok = !option_is_for_this_job(value) || value->group->tier == TIER_LONGBOAT;
         for (int j = 0; j < names.count && !ok; j++)
             ok = option(options, names.items[j]) == value;
         if (!ok)

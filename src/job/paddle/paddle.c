@@ -222,7 +222,7 @@ bool paddle_read(struct job_spec *spec, struct options *options, struct error *e
     const struct option_value *start_timeout = option(options, "server-start-timeout");
     if (paddle_wants_ps(options) || text_equal(option(options, "compat")->text, "paddlerec"))
         spec->lifecycle.listen_timeout = start_timeout->number;
-    else if (start_timeout->source)
+    else if (option_is_for_this_job(start_timeout))
         return fail_invalid(error, "%s is for jobs with parameter servers", start_timeout->source);
     if (!read_job(spec, options, error))
         return false;

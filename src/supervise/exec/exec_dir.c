@@ -4,6 +4,7 @@
 #include "base/signals.h"
 #include "base/text.h"
 #include "job/command.h"
+#include "supervise/exec/state_dirs.h"
 #include "supervise/standby/shim.h"
 #include "supervise/startup.h"
 
@@ -87,6 +88,7 @@ bool exec_dir_make(const struct job_spec *spec, const struct exec_settings *sett
         return fail_invalid(error, "TMPDIR has a colon, which PYTHONPATH cannot hold; set another");
     if (mkdir(dir, 0700) < 0 || !shim_write(spec, ".", files) || !write_wrappers(spec) ||
         !dir_make(path_in(arena, dir, "jobs"), 0700) ||
+        (!settings->has_one_job && !dir_make(path_in(arena, dir, "claims"), 0700)) ||
         symlink(settings->program, path_in(arena, dir, "longboat")) < 0) {
         error_set(error, ERROR_FAILED, "cannot write to %s: %s; set TMPDIR to a writable directory",
                   dir, strerror(errno));
@@ -148,6 +150,7 @@ void exec_dir_stop(const char *dir, int signal)
 static struct {
     pid_t launcher;
     int fd;
+    const char *claims;
 } record;
 
 /* It gets its name once it is locked, or it would be taken for that of a killed launcher. */
@@ -160,6 +163,7 @@ static bool make_record(struct arena *arena, const char *dir)
     if (record.fd < 0 || flock(record.fd, LOCK_EX) < 0 || rename(unnamed, path) < 0)
         return false;
     record.launcher = getpid();
+    record.claims = path_in(arena, dir, "claims");
     return true;
 }
 
@@ -196,8 +200,17 @@ bool exec_dir_join(struct options *options, struct error *error)
     return options_override(options, words, "longboat exec", error);
 }
 
+bool exec_dir_choose_state_dir(struct options *options, struct error *error)
+{
+    return !record.launcher || access(record.claims, F_OK) < 0 ||
+           state_dirs_choose(options, record.claims, error);
+}
+
 void exec_dir_leave(int status)
 {
-    if (record.launcher == getpid())
-        dprintf(record.fd, "%d", status);
+    if (record.launcher != getpid())
+        return;
+    if (status == 0)
+        state_dirs_finish();
+    dprintf(record.fd, "%d", status);
 }

@@ -6,6 +6,7 @@
 #include "base/subprocess.h"
 #include "base/text.h"
 #include "supervise/guardian.h"
+#include "supervise/on_event.h"
 #include "supervise/proctree.h"
 
 #include <signal.h>
@@ -178,6 +179,26 @@ static int conclude(const struct tool *tool, const struct exec_jobs *jobs)
     return jobs->last_status && !tool->has_abandoned_jobs ? jobs->last_status : tool->status;
 }
 
+/* Otherwise the last that --on-event has heard would be a success, or nothing. */
+static void report_failure(const struct tool *tool, const struct exec_jobs *jobs, int status)
+{
+    struct arena *arena = tool->spec->arena;
+    if (status == 0 || jobs->last_status) /* a job reports its own failure */
+        return;
+    on_event_end_alone(
+        tool->spec, status, tool->stop_signal ? OUTCOME_SIGNALLED : OUTCOME_FAILED,
+        arena_printf(arena, "'%s' ended with status %d while no job ran", tool->name, status));
+}
+
+static void suggest_shell(const char *program)
+{
+    if (strchr(program, ' '))
+        log_info(
+            "the command is not given to a shell; leave out its quotes, or put sh -c before it");
+    else if (strchr(program, '='))
+        log_info("to set a variable for the command, put env before it");
+}
+
 int tool_run(const struct job_spec *spec, const struct exec_settings *settings,
              const struct strlist *argv)
 {
@@ -200,7 +221,9 @@ int tool_run(const struct job_spec *spec, const struct exec_settings *settings,
                                 NULL, &error);
     if (tool.pid < 0) {
         dir_remove(spec->temp_dir);
-        return error_report(&error);
+        int status = error_report(&error);
+        suggest_shell(argv->items[0]);
+        return status;
     }
     pid_t cleaner = start_cleaner(&tool);
     proctree_set_apart(cleaner, true);
@@ -209,5 +232,6 @@ int tool_run(const struct job_spec *spec, const struct exec_settings *settings,
     dir_remove(spec->temp_dir);
     if (cleaner > 0 && waitpid(cleaner, NULL, WNOHANG) == 0 && kill(cleaner, SIGKILL) == 0)
         waitpid(cleaner, NULL, 0);
+    report_failure(&tool, &jobs, status);
     return status;
 }

@@ -9,6 +9,7 @@
 #include "supervise/exec/exec_dir.h"
 
 /* Returns the exit status: that of the signal that stopped it, or else of the last job if that
- * failed, or else the tool's. Uses the spec's temporary directory and shutdown time-out. */
+ * failed, or else the tool's. Uses the spec's temporary directory, shutdown time-out, name and
+ * --on-event. */
 int tool_run(const struct job_spec *spec, const struct exec_settings *settings,
              const struct strlist *argv);
