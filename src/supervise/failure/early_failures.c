@@ -71,7 +71,7 @@ static bool is_about_set_up(const char *line)
     return text_has_any(line, words);
 }
 
-enum progress_sign progress_in_output(const char *output)
+enum output_progress progress_in_output(const char *output)
 {
     struct arena arena = {0};
     struct strlist lines = lines_as_seen(&arena, output);
@@ -80,7 +80,7 @@ enum progress_sign progress_in_output(const char *output)
     for (int i = 0; i < lines.count; i++)
         if (text_starts(lines.items[i], "Traceback (most recent call last)"))
             end = i;
-    enum progress_sign sign = PROGRESS_NONE;
+    enum output_progress sign = PROGRESS_NONE;
     for (int i = 0, counting = 0; i < end && sign != PROGRESS_SHOWN; i++) {
         const char *line = lines.items[i];
         counting = i > 0 && differ_in_numbers_only(lines.items[i - 1], line) ? counting + 1 : 1;
@@ -106,7 +106,7 @@ static struct early_failures judge_progress(const struct attempt *attempt, int l
     struct arena arena = {0};
     for (int channel = 0; channel < CHANNEL_COUNT; channel++) {
         const struct stream *stream = worker->streams[channel];
-        enum progress_sign sign =
+        enum output_progress sign =
             stream ? progress_in_output(tail_text(&stream->tail, &arena)) : PROGRESS_NONE;
         found.is_ruled_out |= sign == PROGRESS_SHOWN;
         found.may_have_progressed |= sign == PROGRESS_POSSIBLE;

@@ -12,11 +12,11 @@ struct early_failures early_failures_find(const struct attempt *attempt, bool ha
  * others are worth waiting for. */
 bool early_failures_may_repeat(const struct attempt *attempt, bool has_state);
 
-enum progress_sign {
+enum output_progress {
     PROGRESS_NONE,
     PROGRESS_POSSIBLE, /* a progress bar, which may be for the set-up */
     PROGRESS_SHOWN,    /* a step, a loss or a rising count */
 };
 
 /* For a script with no heartbeats. */
-enum progress_sign progress_in_output(const char *output);
+enum output_progress progress_in_output(const char *output);
