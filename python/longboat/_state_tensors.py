@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import json
-import math
 import struct
 import sys
 import time
@@ -426,24 +425,3 @@ def _dtype_from(description: Any) -> Any:
     if dtype.hasobject:
         raise ValueError("an array of Python objects")
     return dtype
-
-
-class Arena:
-    """Memory for the tensors that a restore makes.
-
-    Large blocks get huge pages from NumPy, and page faults would take longer than the copy."""
-
-    LEAST = 16 << 10
-    BLOCK = 64 << 20
-    ALIGNMENT = 64
-
-    def __init__(self) -> None:
-        self.rest = np.empty(0, np.uint8)
-
-    def take(self, size: int) -> Any:
-        if size > self.rest.size:
-            block = np.empty(max(size, self.BLOCK) + self.ALIGNMENT, np.uint8)
-            self.rest = block[-block.ctypes.data % self.ALIGNMENT :]
-        taken = self.rest[:size]
-        self.rest = self.rest[math.ceil(size / self.ALIGNMENT) * self.ALIGNMENT :]
-        return taken

@@ -15,10 +15,7 @@ from longboat._state_deepspeed import Engines, is_engine, is_optimizer
 from longboat._state_encoder import AS_IT_IS
 from longboat._state_native import REPLICATED
 from longboat._state_parameters import Access, Parameters
-from longboat._state_tensors import (
-    Arena,
-    Node,
-)
+from longboat._state_tensors import Node
 from longboat._state_torch_modules import Modules
 from longboat._state_torch_optimizers import Optimizers, has_scheduler
 from longboat._state_torch_tensors import TorchTensors, addresses, is_a
@@ -128,7 +125,6 @@ class Torch(TorchTensors):
             unreduced()
             accelerator()
             self.replicas.restore(node["ddp"], self.parameters.named())
-            self.arena = Arena()
 
         return finish
 

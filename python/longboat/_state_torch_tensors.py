@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import math
 import mmap
 import sys
-from typing import Any, Hashable, Iterable, Sequence
+from typing import Any, Hashable, Iterable
 
 import torch
 
@@ -14,7 +13,6 @@ from longboat._state_native import ANY_RANK, CUDA, REPLICATED, SHARDED, Layout
 from longboat._state_tensors import (
     DTYPE_NAMES,
     DTYPES,
-    Arena,
     Entry,
     Framework,
     Node,
@@ -68,7 +66,6 @@ class TorchTensors(Framework):
 
     def __init__(self) -> None:
         self.gpu: Any = None  # the one from which the library copies
-        self.arena = Arena()
 
     def measure(self, tensor: Any) -> tuple[int, int, Hashable]:
         shard = local(tensor)
@@ -138,28 +135,23 @@ class TorchTensors(Framework):
                 return torch.empty_like(like, dtype=dtype)
             if "shards" in node:
                 return _empty_dtensor(node["shards"], shape, dtype, like.device_mesh)
-        device = None
+        device = _CPU
         if "device" in node and like is not None:
             device = like.device
         elif "device" in node and getattr(torch, node["device"]).is_available():
             is_gpu = node["device"] == "cuda" and self.gpu is not None
             device = self.gpu if is_gpu else node["device"]
         order = node.get("order")
-        dense = self._dense([shape[dim] for dim in order] if order else shape, dtype, device)
+        sizes = [shape[dim] for dim in order] if order else shape
+        dense = torch.empty(sizes, dtype=dtype, device=device)
         return dense.permute(list(map(order.index, range(len(order))))).data if order else dense
-
-    def _dense(self, shape: Sequence[int], dtype: Any, device: Any = None) -> Any:
-        size = math.prod(shape) * _name_and_size(dtype)[1]
-        if device is None and size >= Arena.LEAST:
-            return torch.frombuffer(self.arena.take(size), dtype=dtype).resize_(shape)
-        return torch.empty(shape, dtype=dtype, device=device or _CPU)
 
     def new_entry(self, name: str, node: Node, layout: Layout, like: Any) -> Entry:
         """Most are plain, which takes half the time to make."""
         if node.keys() != _PLAIN_KEYS or local(like) is not like:
             return super().new_entry(name, node, layout, like)
         dtype = getattr(torch, DTYPE_NAMES[layout.dtype])
-        tensor = self._dense(layout.shape, dtype)
+        tensor = torch.empty(layout.shape, dtype=dtype, device=_CPU)
         entry = Entry(name, tensor, *_name_and_size(dtype), layout.shape, 0)
         entry.address = tensor.data_ptr()
         return entry

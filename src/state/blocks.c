@@ -5,8 +5,14 @@
 #include "ps/rules/simd.h"
 
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 #if defined(__x86_64__)
 #include <emmintrin.h>
+#endif
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
 #endif
 
 enum {
@@ -54,6 +60,12 @@ uint64_t blocks_checksum(const void *data, uint64_t bytes, uint64_t at)
                         : XXH3_64bits_withSeed(block, length, index);
     }
     return sum;
+}
+
+void memory_populate(void *start, size_t bytes)
+{
+    size_t into_page = (uintptr_t)start % (uintptr_t)getpagesize();
+    madvise((char *)start - into_page, bytes + into_page, MADV_POPULATE_WRITE);
 }
 
 void block_copy(void *to, const void *from, size_t length)

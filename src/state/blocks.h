@@ -37,3 +37,6 @@ void block_copy(void *to, const void *from, size_t length);
 bool block_is_finite(const void *data, size_t length, const struct dtype *dtype);
 
 uint64_t block_hash_avx2(const void *data, size_t length, uint64_t seed);
+
+/* Gets the pages of new memory in one call, and not by a fault for each, from Linux 5.14 on. */
+void memory_populate(void *start, size_t bytes);

@@ -10,18 +10,14 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23
-#endif
-
 enum {
-    /* What a thread takes at a time. Two threads that read neighbouring small tensors would each
-     * clear a huge page for the same address. */
+    /* What a thread takes at a time. Two threads that read neighbouring small tensors would
+     * contend for the same page table or huge page. */
     RANGE_BYTES = 32 * BLOCK_BYTES,
     READ_BYTES = 4 * BLOCK_BYTES,
+    MIN_POPULATED_BYTES = 16 * 1024,
     MAX_THREADS = 4,
 };
 
@@ -121,11 +117,8 @@ static bool read_range(struct range_read range, struct error *error)
     const struct image_source *source = &range.whole->piece.part->source;
     const struct image_entry *entry = range.whole->piece.entry;
     uint64_t end = entry->bytes - range.at < RANGE_BYTES ? entry->bytes : range.at + RANGE_BYTES;
-    /* New memory gets its pages in one call, and not by a fault for each. */
-    char *start = range.whole->to + range.at;
-    size_t into_page = (uintptr_t)start % (uintptr_t)getpagesize();
-    if (end - range.at >= BLOCK_BYTES)
-        madvise(start - into_page, end - range.at + into_page, MADV_POPULATE_WRITE);
+    if (end - range.at >= MIN_POPULATED_BYTES)
+        memory_populate(range.whole->to + range.at, end - range.at);
     for (uint64_t at = range.at; at < end; at += READ_BYTES) {
         uint64_t length = end - at < READ_BYTES ? end - at : READ_BYTES;
         if (!source->read(source->context, range.whole->to + at, length, entry->start + at, error))
