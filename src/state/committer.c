@@ -90,11 +90,19 @@ static void send_offer(const struct committer *committer, struct offer offer, bo
         (struct state_message){.kind = STATE_OFFER, .offer = offer, .is_extra = is_extra});
 }
 
+static void populate_slots(struct committer *committer)
+{
+    double began_at = seconds_now();
+    slot_maps_populate(committer->maps);
+    committer->job.mapping_time += seconds_now() - began_at;
+}
+
 static void run_copy_job(void *context)
 {
     struct committer *committer = context;
     struct copy_job *job = &committer->job;
     struct snapshot_writer *writer = &committer->writer;
+    populate_slots(committer);
     double cpu_at = seconds_on(CLOCK_THREAD_CPUTIME_ID);
     if (job->is_in_background && writer->cuda.context)
         cuda_ignore_captures();
@@ -151,6 +159,7 @@ bool committer_await_idle(struct committer *committer, struct error *error)
     if (job->offer.result != OFFER_NONE)
         committer->has_warned = job->offer.result == OFFER_NOT_FINITE;
     committer->sample.copy_cpu += job->cpu_time;
+    committer->sample.mapping += job->mapping_time;
     bool ok = !job->error.kind;
     if (!ok)
         *error = job->error;
@@ -355,8 +364,7 @@ static bool acquire_slots(struct committer *committer, struct write_target targe
                           writer->images[kind].bytes, &writer->cuda, error);
         ok = targets[kind].memory != NULL;
     }
-    /* That is done once for a slot, and so is no cost of the next snapshot. */
-    committer->sample.blocked -= seconds_now() - mapping_at;
+    committer->sample.mapping += seconds_now() - mapping_at;
     link_message_free(&reply);
     return ok;
 }
@@ -426,6 +434,8 @@ static bool take_snapshot(struct committer *committer, bool is_extra, struct err
     job->is_extra = is_extra;
     job->is_to_directory = is_to_directory;
     job->is_in_background = !is_extra && needs_thread(committer);
+    if (!job->is_in_background)
+        populate_slots(committer);
     writer_copy_at_once(&committer->writer, targets, &job->error);
     committer->may_verify = true;
     committer->is_awaited = false;

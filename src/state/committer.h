@@ -17,7 +17,7 @@ struct copy_job {
     struct offer offer;
     bool is_extra, is_in_background, is_to_directory;
     struct staged_file files[PART_KIND_COUNT];
-    double cpu_time;
+    double cpu_time, mapping_time;
     struct error error;
 };
 

@@ -15,9 +15,10 @@ static double smooth(double average, double sample)
 void pacer_add(struct pacer *pacer, struct pacer_sample sample)
 {
     double training = fmax(sample.elapsed - sample.blocked, SHORTEST_STEP);
-    double load = fmin(1, fmax(0, sample.training_cpu) / training / pacer->cores);
-    pacer->cost = smooth(pacer->cost, sample.blocked + sample.copy_cpu * load);
-    pacer->latency = smooth(pacer->latency, sample.latency);
+    double load = fmin(1, fmax(0, sample.training_cpu - sample.mapping) / training / pacer->cores);
+    pacer->cost =
+        smooth(pacer->cost, fmax(0, sample.blocked - sample.mapping) + sample.copy_cpu * load);
+    pacer->latency = smooth(pacer->latency, fmax(0, sample.latency - sample.mapping));
     pacer->step_time = fmax(training / (double)sample.steps, SHORTEST_STEP);
 }
 

@@ -9,6 +9,7 @@ struct pacer_sample {
     int64_t steps;
     double elapsed;
     double blocked;      /* for which the script waited for Longboat */
+    double mapping;      /* of a new slot, for which it may have waited, and will not again */
     double copy_cpu;     /* of the copying thread */
     double training_cpu; /* of the rest of the process */
     double latency;      /* until the round's outcome came */

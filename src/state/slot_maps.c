@@ -1,5 +1,7 @@
 #include "state/slot_maps.h"
 
+#include "state/blocks.h"
+
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,7 +28,7 @@ char *slot_maps_get(struct slot_map **maps, int number, int fd, uint64_t bytes,
         return (*link)->memory;
     if (*link)
         unmap(link, cuda);
-    char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0);
+    char *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (memory == MAP_FAILED) {
         error_set(error, ERROR_FAILED, "cannot map the launcher's memory: %s", strerror(errno));
         return NULL;
@@ -41,6 +43,15 @@ char *slot_maps_get(struct slot_map **maps, int number, int fd, uint64_t bytes,
                              .is_pinned = cuda->context && cuda_pin(cuda, memory, bytes)};
     *maps = map;
     return memory;
+}
+
+void slot_maps_populate(struct slot_map *maps)
+{
+    for (struct slot_map *map = maps; map; map = map->next) {
+        if (!map->is_populated)
+            memory_populate(map->memory, map->bytes);
+        map->is_populated = true;
+    }
 }
 
 void slot_maps_keep(struct slot_map **maps, const char *live, struct cuda_copier *cuda)
