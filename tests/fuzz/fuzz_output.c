@@ -55,7 +55,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     require(diagnosis.excerpt.count <= EXCERPT_LINES);
     for (int i = 0; i < diagnosis.excerpt.count; i++)
         require(!strpbrk(diagnosis.excerpt.items[i], "\n\r\033"));
-    output_shows_progress(as_text(&arena, data, size));
+    progress_in_output(as_text(&arena, data, size));
     scan_in_pieces(data, size);
     merge(data, size);
     arena_free(&arena);
