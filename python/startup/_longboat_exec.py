@@ -144,6 +144,9 @@ def torchrun_words(args: "Any", parser: "Any", variables: "dict[str, str]") -> "
         value = getattr(args, action.dest, None)
         if not flags or action.dest == "use_env":
             continue
+        if action.dest == "rdzv_conf" and is_static and int(getattr(args, "node_rank", 0) or 0):
+            # On one machine it could take the port that node 0's tool is about to check.
+            value = ",".join(filter(None, ["is_host=0", value]))
         is_needed = was_typed(flags) or (is_static and action.dest in ("node_rank", "master_addr"))
         if str(value) == str(action.default) and not is_needed:
             continue
