@@ -35,6 +35,5 @@ def exec_start(runs: int = 51) -> None:
         seconds = medians(
             [bare, wrapped], runs, partial(probes.wall_seconds, workers=1, program=[])
         )
-        alone, under_exec = seconds[bare] * 1e3, seconds[wrapped] * 1e3
-        rows[bare] = [alone, under_exec, under_exec - alone]
-    table("A tool, start to exit", ["ms alone", "ms under longboat exec", "ms added"], rows)
+        rows[bare] = [seconds[bare] * 1e3, seconds[wrapped] * 1e3]
+    table("A tool, start to exit", ["ms alone", "ms under longboat exec"], rows)
