@@ -213,7 +213,7 @@ class Batches:
                 raise self._changed_too_early()
             self._rewind = None
         if self.active:
-            self._read_ahead.check_commit()
+            self._read_ahead.check_commit(caller)
             self._mark_as_training(self.active)
         self.commits_since = 0 if self.active else self.commits_since + 1
         self.has_begun_step, self.has_committed = False, True

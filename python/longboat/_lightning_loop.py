@@ -316,12 +316,12 @@ class Loop:
             save(*args, **keywords)
 
     def _end_batch(self, end: Method, *args: Any) -> None:
-        with _deferring_sigterm(end, *args):
+        with _deferring_sigterm(self.trainer, end, *args):
             if self.trainer.global_step != self.global_step and not self.loop.epoch_loop.done:
                 self._commit()
 
     def _end_epoch(self, end: Method) -> None:
-        with _deferring_sigterm(end):
+        with _deferring_sigterm(self.trainer, end):
             self.is_between_epochs = True
             self._commit()
 
@@ -344,14 +344,14 @@ class Loop:
 
 
 @contextlib.contextmanager
-def _deferring_sigterm(end: Method, *args: Any) -> Iterator[None]:
-    """Calls `end` and then runs the block. After SIGTERM, the last thing that `end` does is to
-    raise an exception, which then waits for the block."""
+def _deferring_sigterm(trainer: Any, end: Method, *args: Any) -> Iterator[None]:
+    """Calls `end` and then runs the block. The exception with which `end` finishes after SIGTERM
+    waits for the block, unless it has cut a validation short."""
     stop = None
     try:
         end(*args)
     except SystemExit as error:
-        if type(error).__name__ != "SIGTERMException":
+        if type(error).__name__ != "SIGTERMException" or trainer.validating:
             raise
         stop = error
     yield

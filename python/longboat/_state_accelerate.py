@@ -45,7 +45,8 @@ class Acceleration:
         if self.accelerator is None:
             return None
         scaler = encoder.encode(self.accelerator.scaler, "accelerator.scaler")
-        return {"step": self.accelerator.step, "scaler": scaler}
+        step = self.accelerator.step % self.accelerator.gradient_accumulation_steps
+        return {"step": step, "scaler": scaler}
 
     def decode(self, decoder: Decoder, node: Any) -> Later:
         self.look()

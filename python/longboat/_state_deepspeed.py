@@ -9,10 +9,12 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Callable
 
+import torch
+
 from longboat._state_decoder import Misfit, kind_of, misfit
 from longboat._state_encoder import AS_IT_IS
 from longboat._state_native import ANY_RANK, BACKGROUND, FINITE, REPLICATED, InvalidState
-from longboat._state_tensors import Node, unstorable
+from longboat._state_tensors import Node, overrides, unstorable
 from longboat._state_torch_optimizers import Optimizers, parameters_of, unwrapped
 from longboat._state_torch_tensors import addresses, is_a
 
@@ -20,7 +22,13 @@ if TYPE_CHECKING:
     from longboat._state_decoder import Decoder, Later
     from longboat._state_encoder import Encoder
 
-_COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
+_COUNTERS = (
+    "global_steps",
+    "global_samples",
+    "skipped_steps",
+    "micro_steps",
+    "_is_gradient_accumulation_boundary",
+)
 _SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 # The optimizers whose whole state is known, and where each has its master weights.
 _MASTERS: dict[str, Callable[[Any], list[Any]]] = {
@@ -52,6 +60,8 @@ def _unknown_feature(engine: Any) -> str | None:
         "offloading to NVMe": getattr(optimizer, "swap_optimizer", False)
         or getattr(optimizer, "params_in_nvme_and_cpu", False),
         "partial offloading": hasattr(optimizer, "backup_optimizer"),
+        "extra state under ZeRO-3": _is_sharded(engine)
+        and any(overrides(x, torch.nn.Module, "get_extra_state") for x in engine.module.modules()),
         "curriculum learning": engine.curriculum_learning_enabled(),
         "random layerwise token dropping": engine.random_ltd_enabled(),
     }
@@ -142,7 +152,7 @@ class Engines:
                 raise InvalidState(
                     f"`{path}` is accumulating gradients, which DeepSpeed does not show; call "
                     "commit() only after an update, as under `if engine.micro_steps % "
-                    "engine.gradient_accumulation_steps() == 0`"
+                    "engine.gradient_accumulation_steps() == 0` or `if accelerator.sync_gradients`"
                 )
         return {id(x) for each in self.by_path.values() for x in self._trained(each)}
 

@@ -555,6 +555,22 @@ def test_batches_that_are_taken_ahead_of_their_steps_are_refused(wrap, is_refuse
     assert (state.step == 3) != is_refused
 
 
+def test_a_batch_before_the_loop_is_refused_and_an_extra_one_in_a_step_is_not():
+    with longboat.State("extra") as state:
+        batches = state.batches(range(9))
+        for step in range(4):
+            if step % 3 == 0:
+                next(batches)
+            next(batches)
+            state.commit()
+    with longboat.State("ahead") as state, pytest.raises(longboat.InvalidState, match="skip"):
+        batches = state.batches(range(9))
+        next(batches)
+        for _ in range(4):
+            next(batches)
+            state.commit()
+
+
 def test_a_prefetcher_inside_batches_resumes():
     for limit in (2, 6):
         with longboat.State("state", log=[]) as state:

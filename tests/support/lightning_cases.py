@@ -157,6 +157,23 @@ def check_sigterm_loses_no_step():
     assert steps[0] == 8 and result == run(case, new_directory(), is_plain=True)[0]
 
 
+def check_sigterm_in_a_validation_keeps_none_of_it():
+    class Stopped(Model):
+        def validation_step(self, batch, index):
+            if stops and self.global_step == 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+            super().validation_step(batch, index)
+
+    def case(start):
+        with contextlib.suppress(SystemExit):
+            return fit(start, kind=Stopped, val_check_interval=4)
+
+    directory, stops = new_directory(), True
+    assert run(case, directory)[0] is None
+    stops = False
+    assert run(case, directory)[0] == run(case, new_directory(), is_plain=True)[0]
+
+
 def check_the_hook_and_the_loggers_directory():
     saving = {"monitor": "val", "save_top_k": 2}
     case = partial(fit, every=None, saving=saving, logger=True, val_check_interval=3)
