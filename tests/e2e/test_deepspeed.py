@@ -159,7 +159,8 @@ def test_files_as_people_save_them_reach_the_hosts_and_no_command_line(box, host
     assert not any(secret.encode() in words for words in read_each("/proc", "cmdline").values())
     box.touch("finish")
     assert secret not in job.finish().err
-    assert box.read("heard").split() == [secret, "it's", secret, "A"]
+    *words, host = box.read("heard").split()  # of whichever node joined first
+    assert words == [secret, "it's", secret] and host in ("A", "b")
     assert "HOOK" not in box.seen()[0]["env"]
     assert seen(box, "HF_TOKEN") == [f'{secret} $(a) "'] * 2
     assert seen(box, "KEY") == [f"{secret}`A$", f"{secret}`b$"]
