@@ -173,7 +173,8 @@ static void record_exit(struct attempt *attempt, int local_rank, int wait_status
     struct worker_end *end = &attempt->ends[local_rank];
     worker->ended_at = clock_now();
     end->order = ++attempt->exited;
-    if (!end->sent_signal) /* its own exit says more than what was seen of it before */
+    /* Its own exit says more than what was seen of it before, but cannot undo a failure. */
+    if (!end->sent_signal && (wait_status != 0 || !end->is_overdue))
         end->had_raised = end->may_have_raised = false;
     end->signal = WIFSIGNALED(wait_status) ? WTERMSIG(wait_status) : 0;
     end->exit_code = WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 0;

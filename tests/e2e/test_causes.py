@@ -262,8 +262,8 @@ def test_it_is_restarted_and_is_no_hang(box):
 def test_a_wrapper_may_go_on_after_its_python_has_failed(box):
     first = box.script(HELPERS + "atexit.register(time.sleep, 0.1); load()", "first.py")
     second = box.script("raise ValueError('the last word')", "second.py")
-    wrapper = box.shell_script(f"python3 {first}; sleep 1.5; python3 {second}")
-    failure = run_to_failure(box, "run --exit-timeout 1", wrapper)
+    wrapper = box.shell_script(f"python3 {first}; sleep 4.5; python3 {second}")
+    failure = run_to_failure(box, "run --exit-timeout 4", wrapper)
     assert cause_of(failure) == (0, "exit")
     assert "last word" in quoted(failure) and "label" not in quoted(failure)
 

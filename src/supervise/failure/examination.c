@@ -204,7 +204,9 @@ void examine_running(struct attempt *attempt)
     for (int i = 0; i < attempt->started; i++) {
         struct worker_end *end = &attempt->ends[i];
         struct worker *worker = &attempt->workers[i];
-        if (!attempt_is_running(attempt, i) || end->sent_signal)
+        /* The job is being stopped for one that is overdue, so that must stay the cause. */
+        if (!attempt_is_running(attempt, i) || end->sent_signal ||
+            (end->is_overdue && end->had_raised))
             continue;
         end->had_raised = end->may_have_raised = false;
         enum main_state state = worker->main.state;
