@@ -133,8 +133,7 @@ def _is_stateful_loader(loader: Any) -> bool:
 
 
 def has_own_state(loader: Any) -> bool:
-    # Accelerate's loaders have the methods even where they do not work.
-    if not loader_of(loader) or not getattr(loader, "use_stateful_dataloader", True):
+    if not loader_of(loader):
         return False
     # torchdata's leaves out its workers' generators, and adds nothing to an order of indices.
     has_workers = _is_stateful_loader(loader) and loader.num_workers

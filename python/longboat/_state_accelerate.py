@@ -3,12 +3,12 @@ and its loss scale."""
 
 from __future__ import annotations
 
-import gc
 import sys
 from typing import TYPE_CHECKING, Any, Collection
 
 from longboat._state_decoder import Misfit
 from longboat._state_torch_optimizers import unwrapped
+from longboat._state_torch_tensors import instances_of
 
 if TYPE_CHECKING:
     from longboat._state_decoder import Decoder, Later
@@ -35,8 +35,7 @@ class Acceleration:
         if self.accelerator is not None or not _may_have_state():
             return
         base = sys.modules["accelerate.accelerator"].Accelerator
-        kinds = [base, *base.__subclasses__()]
-        found = [x for x in gc.get_referrers(*kinds) if type(x) in kinds and "step" in vars(x)]
+        found = [each for each in instances_of(base) if "step" in vars(each)]
         ours = [x for x in found if any(unwrapped(y) in self.optimizers for y in x._optimizers)]
         # The script may call prepare() after making its State.
         self.accelerator = next(iter(ours or (found if len(found) == 1 else ())), None)

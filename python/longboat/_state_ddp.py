@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 from typing import Any, Collection, Iterator
 
 import torch
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from longboat._state_tensors import Node
+from longboat._state_torch_tensors import instances_of
 
 _listeners: list[Replicas] = []
 _original_init = DistributedDataParallel.__init__
@@ -45,8 +45,7 @@ class Replicas:
         covered = {id(each) for wrapper in found for each in wrapper.modules()}
         is_bare = any(each._parameters and id(each) not in covered for each in inner)
         if is_bare and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            kinds = [DistributedDataParallel, *DistributedDataParallel.__subclasses__()]
-            found += [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
+            found += instances_of(DistributedDataParallel)
         for wrapper in found:
             self.adopt(wrapper)
         if DistributedDataParallel.__init__ is _original_init:

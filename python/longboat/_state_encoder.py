@@ -78,6 +78,9 @@ def loader_of(value: Any) -> Callable[[Any], object] | None:
     """The method that takes what its state_dict() gives."""
     if isinstance(value, type) or not callable(getattr(value, "state_dict", None)):
         return None
+    # Accelerate's loaders have the methods even where they do not work.
+    if not getattr(value, "use_stateful_dataloader", True):
+        return None
     return getattr(value, "load_state_dict", None) or getattr(value, "set_state_dict", None)
 
 
@@ -264,8 +267,7 @@ class Encoder:
         for framework in self.frameworks:
             if (node := framework.encode(self, value, path, flags)) is not None:
                 return node
-        # Accelerate's loaders have the methods even where they do not work.
-        if loader_of(value) and getattr(value, "use_stateful_dataloader", True):
+        if loader_of(value):
             return self.state_dict(value, path, flags)
         if isinstance(value, enum.Enum):
             member = self.encode(value.value, path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import mmap
 import sys
 from typing import Any, Hashable, Iterable
@@ -35,6 +36,12 @@ def addresses(tensors: Iterable[Any]) -> list[int]:
 def is_a(value: Any, name: str) -> bool:
     """For classes that are slow to import."""
     return any(each.__name__ == name for each in type(value).__mro__)
+
+
+def instances_of(base: type) -> list[Any]:
+    """Of it and its direct subclasses. It takes a pass over all objects."""
+    kinds = [base, *base.__subclasses__()]
+    return [each for each in gc.get_referrers(*kinds) if type(each) in kinds]
 
 
 @functools.lru_cache(maxsize=None)

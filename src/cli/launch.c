@@ -73,7 +73,9 @@ int launch_spec(struct invocation *invocation, const struct job_spec *spec)
     return spec->dry_run ? dry_run(spec) : guardian_run(spec, invocation->process_argv);
 }
 
-int launch(struct invocation *invocation, spec_reader *read_spec)
+typedef bool spec_reader(struct job_spec *spec, struct options *options, struct error *error);
+
+static int launch(struct invocation *invocation, spec_reader *read_spec)
 {
     struct job_spec spec;
     struct error error;

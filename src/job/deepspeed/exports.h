@@ -12,9 +12,9 @@ struct deepspeed_exports {
     struct env expanded;
 };
 
-/* Whether a shell can set a variable of that name. */
 /* Of the variable's name at `text`, or 0. */
 size_t shell_name_length(const char *text);
+/* Whether a shell can set a variable of that name. */
 bool is_shell_name(const char *name);
 
 /* The files that exist, in the order in which they are read. */
