@@ -1,4 +1,4 @@
-/* An early error is one with which workers fail before any progress, and which no passing fault
+/* An early error is one with which workers fail before any progress, and which no transient fault
  * explains. An attempt repeats one if all its ranks fail with the early error of the attempt
  * before, and another restart would then be of no use. It does no I/O.
  *

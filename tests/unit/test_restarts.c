@@ -188,9 +188,9 @@ TEST(only_errors_with_no_sign_of_a_passing_fault_count)
         "ConfigError: no model.Name", "RuntimeError: mat1 and mat2 shapes cannot be multiplied",
         "KeyError: 'timeout'",        "train.py: no such option"};
     for (size_t i = 0; i < COUNT_OF(passing); i++)
-        assert_true(error_may_pass(passing[i]));
+        assert_true(error_may_be_transient(passing[i]));
     for (size_t i = 0; i < COUNT_OF(lasting); i++)
-        assert_false(error_may_pass(lasting[i]));
+        assert_false(error_may_be_transient(lasting[i]));
 }
 
 TEST(a_long_start_on_another_node_excuses_all_but_errors_in_the_code)

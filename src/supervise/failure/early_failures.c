@@ -16,7 +16,7 @@ enum {
     PROGRESS_POSSIBLE_AFTER = 30000,
     PROGRESS_ASSUMED_AFTER = 10 * 60 * 1000,
     /* A message is printed within this time of the exit that it explains. */
-    LAST_WORDS_TIME = 1000,
+    EXIT_MESSAGE_TIME = 1000,
     MIN_COUNTING_LINES = 3,
     USAGE_ERROR_STATUS = 2,
 };
@@ -127,18 +127,18 @@ static const char *error_text(const struct worker *worker, const struct diagnosi
         return diagnosis->exception;
     const char *line = diagnosis->excerpt.items[diagnosis->excerpt.count - 1];
     const struct stream *errors = worker->streams[CHANNEL_STDERR];
-    bool are_last_words =
-        errors && errors->active_at && worker->ended_at - errors->active_at < LAST_WORDS_TIME;
-    return are_last_words || text_has_any(line, words) ? line : NULL;
+    bool is_exit_message =
+        errors && errors->active_at && worker->ended_at - errors->active_at < EXIT_MESSAGE_TIME;
+    return is_exit_message || text_has_any(line, words) ? line : NULL;
 }
 
 /* `text` is the first exception of a chain, such as a miss in a cache before a failed download. */
-static bool may_pass(const struct diagnosis *diagnosis, const char *text)
+static bool may_be_transient(const struct diagnosis *diagnosis, const char *text)
 {
     const struct strlist *lines = &diagnosis->excerpt;
     int at = strlist_find(lines, LED_TO);
-    return error_may_pass(text) ||
-           (at >= 0 && at + 1 < lines->count && error_may_pass(lines->items[at + 1]));
+    return error_may_be_transient(text) ||
+           (at >= 0 && at + 1 < lines->count && error_may_be_transient(lines->items[at + 1]));
 }
 
 static struct early_failures judge_worker(const struct attempt *attempt, int local_rank)
@@ -158,7 +158,8 @@ static struct early_failures judge_worker(const struct attempt *attempt, int loc
     const char *text = error_text(worker, &end->diagnosis);
     bool is_signal = status > STATUS_SIGNAL_BASE && status < STATUS_SIGNAL_BASE + NSIG;
     /* A usage error may quote any word, such as --timeout. */
-    if (!text || is_signal || (status != USAGE_ERROR_STATUS && may_pass(&end->diagnosis, text)))
+    if (!text || is_signal ||
+        (status != USAGE_ERROR_STATUS && may_be_transient(&end->diagnosis, text)))
         return (struct early_failures){.is_ruled_out = true};
     const struct worker_plan *plan = &attempt->plan->workers[local_rank];
     struct early_failures found = {.error = {.status = status,

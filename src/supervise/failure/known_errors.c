@@ -196,7 +196,7 @@ struct error_class error_classify(const char *message)
     return (struct error_class){0};
 }
 
-/* Those of libraries, and OSError with most of its kinds, often stand for a passing fault. */
+/* Those of libraries, and OSError with most of its kinds, often stand for a transient fault. */
 static bool has_outside_exception_type(const char *message)
 {
     static const char *const types[] = {
@@ -206,7 +206,7 @@ static bool has_outside_exception_type(const char *message)
     return (dot && isupper((unsigned char)dot[1])) || text_starts_any(message, types);
 }
 
-bool error_may_pass(const char *message)
+bool error_may_be_transient(const char *message)
 {
     static const char *const words[] = {"timeout",
                                         "timed out",

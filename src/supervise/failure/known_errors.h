@@ -20,9 +20,9 @@ struct error_class {
  * wrapped. Lines after the first count only if that comes from a framework. */
 struct error_class error_classify(const char *message);
 
-/* Whether it may come and go: it is a library's or the system's, or names a GPU, a network or
+/* Whether a retry may cure it: it is a library's or the system's, or names a GPU, a network or
  * the like. */
-bool error_may_pass(const char *message);
+bool error_may_be_transient(const char *message);
 
 /* Whether an error shows that its process meant to use a GPU. */
 bool error_mentions_gpu(const char *message);
